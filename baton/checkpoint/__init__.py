@@ -1,0 +1,1 @@
+"""Finds or downloads a model, and reads everything in it but the weights."""

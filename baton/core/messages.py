@@ -1,0 +1,131 @@
+"""The messages between routers and nodes. `proto/baton/wire/node.proto` says what each means."""
+
+from dataclasses import dataclass
+
+from baton.core.kv import Fingerprint, PoolHandle, TransferReport
+from baton.core.node import NodeInfo, NodeStatus
+from baton.core.request import FinishReason, Request, Token
+
+# From a router to a node.
+
+
+@dataclass(frozen=True, slots=True)
+class Subscribe:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Introduce:
+    node: NodeInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    attempt: int
+    request: Request
+    prefill_incarnation: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    attempt: int
+
+
+# From a node to a router, besides NodeInfo and NodeStatus.
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class HandedOff:
+    attempt: int
+    transfer: TransferReport
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    attempt: int
+    position: int
+    token: Token
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    attempt: int
+    computed_prompt_tokens: int = 0
+    preemptions: int = 0
+    error: str | None = None
+
+
+# From a decode node to a prefill node.
+
+
+@dataclass(frozen=True, slots=True)
+class GrantId:
+    decode_incarnation: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    pool: PoolHandle
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    id: GrantId
+    prefill_incarnation: str
+    pool_epoch: int
+    fingerprint: Fingerprint
+    request: Request
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    id: GrantId
+
+
+# From a prefill node to a decode node.
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    id: GrantId
+    first_token: Token
+    transfer: TransferReport
+
+
+@dataclass(frozen=True, slots=True)
+class Drained:
+    id: GrantId
+    reason: str
+
+
+Message = (
+    Subscribe
+    | Introduce
+    | Submit
+    | Abort
+    | NodeInfo
+    | NodeStatus
+    | Accepted
+    | Refused
+    | HandedOff
+    | Output
+    | Ended
+    | Offer
+    | Grant
+    | Revoke
+    | Commit
+    | Drained
+)

@@ -1,0 +1,81 @@
+"""What a node says about itself."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from baton.core.kv import Fingerprint, KVLayout
+from baton.core.request import Request
+
+
+class NodeRole(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    MIXED = "mixed"
+
+
+class NodeState(StrEnum):
+    READY = "ready"
+    STALLED = "stalled"  # has work and makes no progress
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessId:
+    """A pid alone can be reused; with its start time it names one process."""
+
+    pid: int
+    started: float
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """What holds for a whole incarnation."""
+
+    id: str
+    incarnation: str
+    role: NodeRole
+    host: str
+    address: str
+    front_pid: int
+    ranks: tuple[ProcessId, ...]
+    fingerprint: Fingerprint
+    limits: Limits
+
+
+@dataclass(frozen=True, slots=True)
+class BlockCounts:
+    total: int
+    free: int
+    cached: int
+    held: int
+    quarantined: int
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What a node could reserve right now."""
+
+    sequences: int
+    blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    state: NodeState
+    running: int
+    waiting: int
+    blocks: BlockCounts
+    room: Room
+    computed_tokens: int
+    preemptions: int
+
+
+def blocks_to_reserve(request: Request, layout: KVLayout) -> int:
+    """The known tokens' blocks, and one to grow into if the request can get that long."""
+    return min(layout.blocks_for(len(request.token_ids)) + 1, layout.blocks_for(request.max_len))

@@ -1,0 +1,95 @@
+"""Every setting, in groups. Each field is also a flag, a `BATON_*` variable and a YAML key."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class DType(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+    @property
+    def size_bytes(self) -> int:
+        return {DType.BFLOAT16: 2, DType.FLOAT16: 2, DType.FLOAT32: 4}[self]
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class TransferProtocol(StrEnum):
+    AUTO = "auto"
+    IPC = "ipc"
+    SHM = "shm"
+
+
+class Disaggregate(StrEnum):
+    ALWAYS = "always"
+    NEVER = "never"
+
+
+def flag(default: T, text: str, *, low: float | None = None, high: float | None = None) -> T:
+    return field(default=default, metadata={"help": text, "min": low, "max": high})
+
+
+@dataclass(frozen=True)
+class TopologySettings:
+    prefill: int | None = flag(None, "Prefill nodes. Default 1, or 0 with only --mixed.", low=0)
+    decode: int | None = flag(None, "Decode nodes. Default 1, or 0 with only --mixed.", low=0)
+    mixed: int | None = flag(None, "Nodes that do both. Default 0.", low=0)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
+    hf_overrides: str = flag("{}", "JSON object laid over the model's config.json.")
+    load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy makes up random weights.")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: Device = flag(Device.AUTO, "auto takes a GPU if there is one.")
+    dtype: DType = flag(DType.AUTO, "auto is float32 on a CPU, and 16 bits on a GPU.")
+    max_model_len: int | None = flag(
+        None, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
+    )
+    max_num_seqs: int = flag(256, "Most sequences on a node at once.", low=1)
+    max_num_batched_tokens: int | None = flag(
+        None, "Most tokens in a step. Default 8,192 on a GPU, 512 on a CPU.", low=1
+    )
+    block_size: int = flag(16, "Tokens in a KV block.", low=1, high=1024)
+    gpu_memory_utilization: float = flag(
+        0.9, "Share of each GPU's memory that its nodes use together.", low=0, high=1
+    )
+    num_gpu_blocks_override: int | None = flag(
+        None, "Blocks in each node's KV pool, on any device.", low=1
+    )
+    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    cache_transfer_protocol: TransferProtocol = flag(
+        TransferProtocol.AUTO, "How KV blocks travel. auto is ipc on GPUs, shm on a CPU."
+    )
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
+    port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
+    served_model_name: str | None = flag(None, "The name that clients use. Default: MODEL.")
+    api_key: str | None = flag(None, "Bearer token for the /v1 routes.")
+    admin_key: str | None = flag(None, "Bearer token for the operator routes.")
+    disaggregate: Disaggregate = flag(
+        Disaggregate.ALWAYS, "never computes each prompt on the node that decodes it."
+    )
+    max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)

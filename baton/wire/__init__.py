@@ -1,0 +1,1 @@
+"""The contract between processes: protobuf stubs, conversion and authentication."""

@@ -1,0 +1,99 @@
+"""Authenticated gRPC streams of envelopes, for the side that calls and the side that answers.
+
+Envelopes cross this layer as bytes, so that a front can relay them without parsing them.
+"""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Protocol
+
+import grpc
+
+from baton.wire import node_pb2
+
+_SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
+_INCARNATION_KEY = "baton-incarnation"
+_OPTIONS = (
+    # The default of 4 MB would end a stream over a few long prompts.
+    ("grpc.max_receive_message_length", 64 << 20),
+    # Peers are inside the cluster, whatever `http_proxy` says.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.so_reuseport", 0),
+)
+
+
+class _Call(Protocol):
+    async def read(self) -> object: ...
+    async def write(self, message: bytes, /) -> None: ...
+
+
+class StreamClosedError(Exception):
+    """The stream has ended. It says nothing about what the peer is still doing."""
+
+
+class Stream:
+    """An open stream. It carries whatever is put into the outbox that it was opened with."""
+
+    def __init__(self, call: _Call) -> None:
+        self._call = call
+
+    async def receive(self) -> bytes:
+        try:
+            data = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise StreamClosedError(error.details()) from error
+        if not isinstance(data, bytes):
+            raise StreamClosedError("the peer closed the stream")
+        return data
+
+
+@asynccontextmanager
+async def _opened(call: _Call, outbox: asyncio.Queue[bytes]) -> AsyncIterator[Stream]:
+    async def write() -> None:
+        # The reader sees the same failure, and reports it.
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            while True:
+                await call.write(await outbox.get())
+
+    writer = asyncio.create_task(write())
+    try:
+        yield Stream(call)
+    finally:
+        writer.cancel()
+
+
+@asynccontextmanager
+async def dial(
+    address: str, token: str, outbox: asyncio.Queue[bytes], incarnation: str | None = None
+) -> AsyncIterator[Stream]:
+    metadata = [("authorization", f"Bearer {token}")]
+    if incarnation:
+        metadata.append((_INCARNATION_KEY, incarnation))
+    async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+        connect: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
+        connect = channel.stream_stream(f"/{_SERVICE}/Connect")
+        async with _opened(connect(metadata=tuple(metadata)), outbox) as stream:
+            yield stream
+
+
+def listener(
+    token: str, incarnation: str, serve: Callable[[Stream, asyncio.Queue[bytes]], Awaitable[None]]
+) -> grpc.aio.Server:
+    """A server, not yet bound, that gives `serve` each stream that proves the token."""
+
+    async def connect(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        proof = metadata.get("authorization", "")
+        if not hmac.compare_digest(proof.encode(), f"Bearer {token}".encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong BATON_CLUSTER_TOKEN")
+        if metadata.get(_INCARNATION_KEY, incarnation) != incarnation:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the node has restarted")
+        outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        async with _opened(context, outbox) as stream:
+            await serve(stream, outbox)
+
+    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(connect)
+    service = grpc.method_handlers_generic_handler(_SERVICE, {"Connect": handler})
+    return grpc.aio.server(handlers=[service], options=_OPTIONS)
