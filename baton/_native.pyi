@@ -1,0 +1,27 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def paged_attention(
+    out: NDArray[np.float32],
+    queries: NDArray[np.float32],
+    cache: NDArray[Any],
+    block_tables: NDArray[np.int32],
+    rows: NDArray[np.int32],
+    starts: NDArray[np.int32],
+    lengths: NDArray[np.int32],
+) -> None: ...
+def copy_blocks(
+    source: NDArray[np.uint8],
+    target: NDArray[np.uint8],
+    sources: NDArray[np.int32],
+    targets: NDArray[np.int32],
+) -> None: ...
+def sample(
+    logits: NDArray[np.float32],
+    temperature: NDArray[np.float32],
+    top_p: NDArray[np.float32],
+    top_k: NDArray[np.int32],
+    keys: NDArray[np.int32],
+) -> NDArray[np.int32]: ...

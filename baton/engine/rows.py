@@ -1,0 +1,108 @@
+"""What a runner remembers about each sequence, and how a step becomes one array of inputs."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.engine.step import Step
+
+Ints = NDArray[np.int32]
+
+
+class InputLayout(NamedTuple):
+    """Where each input is in the int32 array that goes to the device in one copy."""
+
+    token_ids: slice  # negative: the token last sampled for row `~id`
+    positions: slice
+    slots: slice
+    rows: slice
+    starts: slice
+    lengths: slice
+    temperature: slice
+    top_p: slice
+    top_k: slice
+    keys: slice
+
+    @staticmethod
+    def of(tokens: int, spans: int) -> "InputLayout":
+        sections, begin = [], 0
+        for size in (*[tokens] * 3, spans, spans + 1, *[spans] * 4, 2 * spans):
+            sections.append(slice(begin, begin + size))
+            begin += size + -size % 4  # Triton would compile again for a pointer off 16 bytes
+        return InputLayout(*sections)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
+    """[rows, 2]. Nothing else goes into sampling noise, so any node draws the same token."""
+    keys = _mix(_mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return keys.view(np.int32).reshape(-1, 2)
+
+
+class Rows:
+    """One row for each sequence, on the host, and a last one for padding."""
+
+    def __init__(self, count: int, max_blocks: int, block_size: int) -> None:
+        self._block_size = block_size
+        self._padding_row = count
+        self.block_tables = np.zeros((count + 1, max_blocks), np.int32)
+        self.top_logprobs: list[int | None] = [None] * count
+        self._temperature = np.zeros(count + 1, np.float32)
+        self._top_p = np.ones(count + 1, np.float32)
+        self._top_k = np.zeros(count + 1, np.int32)
+        self._seed = np.zeros(count + 1, np.uint64)
+
+    def apply(self, step: Step) -> Ints | None:
+        """Takes in a step's news. Returns the rows, columns and blocks that it set: [3, n]."""
+        for row, params in step.joins:
+            self._temperature[row] = params.temperature
+            self._top_p[row] = params.top_p
+            self._top_k[row] = params.top_k
+            self._seed[row] = params.seed
+            self.top_logprobs[row] = params.top_logprobs
+        changes = [
+            (span.row, column, block)
+            for span in step.spans
+            for column, block in enumerate(span.new_blocks, span.first_new_block)
+        ]
+        if not changes:
+            return None
+        rows, columns, blocks = table = np.array(changes, np.int32).T.copy()
+        self.block_tables[rows, columns] = blocks
+        return table
+
+    def pack(self, step: Step, padding: int = 0) -> tuple[InputLayout, Ints]:
+        """The step's inputs, followed by `padding` one-token spans that touch no KV."""
+        spans = step.spans
+        rows = np.array([span.row for span in spans] + [self._padding_row] * padding)
+        sizes = np.array([span.size for span in spans] + [1] * padding)
+        lengths = np.array([span.start + span.size for span in spans] + [0] * padding, np.int32)
+        ends = sizes.cumsum()
+        tokens = int(ends[-1])
+        positions = np.maximum(np.arange(tokens) + (lengths - ends).repeat(sizes), 0)
+        columns, offsets = np.divmod(positions, self._block_size)
+        slots = self.block_tables[rows.repeat(sizes), columns] * self._block_size + offsets
+        slots[tokens - padding :] = -1
+
+        at = InputLayout.of(tokens, len(rows))
+        packed = np.zeros(at.keys.stop, np.int32)
+        token_ids = chain.from_iterable(span.token_ids or (~span.row,) for span in spans)
+        packed[at.token_ids][: tokens - padding] = np.fromiter(token_ids, np.int32)
+        packed[at.positions] = positions
+        packed[at.slots] = slots
+        packed[at.rows] = rows
+        packed[at.starts][1:] = ends
+        packed[at.lengths] = lengths
+        packed[at.temperature] = self._temperature[rows].view(np.int32)
+        packed[at.top_p] = self._top_p[rows].view(np.int32)
+        packed[at.top_k] = self._top_k[rows]
+        packed[at.keys] = noise_keys(self._seed[rows], lengths).ravel()
+        return at, packed

@@ -1,0 +1,97 @@
+"""Decides how large a node's KV pool is, and so how long a request may be."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.kv import KVLayout
+from baton.core.node import Limits
+from baton.core.request import SamplingParams
+from baton.core.settings import EngineSettings
+from baton.core.units import GIB, ceil_div, gib
+from baton.engine.runner import ModelRunner
+from baton.engine.step import Join, Span, Step
+from baton.models.base import CausalModel
+
+log = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = GIB
+# What torch's allocator does not count: the CUDA context, loaded kernels and graphs.
+CUDA_OVERHEAD_BYTES = 3 * GIB // 2
+
+
+def size_pool(
+    model: CausalModel,
+    layout: KVLayout,
+    limits: Limits,
+    settings: EngineSettings,
+    budget_bytes: int,
+) -> tuple[int, Limits]:
+    """Returns the number of blocks, and limits under which every request fits the pool."""
+    weight = model.output_embeddings
+    if weight.is_cuda:
+        spare_bytes = budget_bytes - _peak_bytes(model, layout, limits) - CUDA_OVERHEAD_BYTES
+    else:
+        spare_bytes = budget_bytes - sum(p.nbytes for p in model.parameters())
+    affordable = max(spare_bytes, 0) // layout.block_bytes
+    least = layout.blocks_for(settings.max_model_len or 2)
+    needed = settings.num_gpu_blocks_override or least
+    if affordable < needed:
+        remedy = "raise --gpu-memory-utilization, " if weight.is_cuda else ""
+        raise BatonError(
+            f"too little memory: {needed:,} KV blocks take {gib(needed * layout.block_bytes)}, and "
+            f"the model leaves {gib(max(spare_bytes, 0))} of this node's {gib(budget_bytes)}; "
+            f"{remedy}lower --max-model-len or --num-gpu-blocks-override, or run fewer nodes"
+        )
+
+    modest = min(max(CPU_POOL_BYTES // layout.block_bytes, least), affordable)
+    num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else modest)
+    capacity = num_blocks * layout.block_size
+    if capacity < limits.max_model_len:
+        log.warning(
+            f"the KV pool holds {capacity:,} tokens, so a request is limited to that many and not "
+            f"to {limits.max_model_len:,}"
+        )
+    return num_blocks, replace(limits, max_model_len=min(capacity, limits.max_model_len))
+
+
+def _peak_bytes(model: CausalModel, layout: KVLayout, limits: Limits) -> int:
+    """GPU memory at the height of the heaviest step, with a pool of one block."""
+    cache = model.output_embeddings.new_zeros(layout.shape(1))
+    runner = ModelRunner(model, cache, limits)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    runner.launch(_heaviest_step(layout, limits))()
+    peak_bytes = torch.cuda.max_memory_reserved()
+    del runner
+    torch.cuda.empty_cache()
+    return peak_bytes
+
+
+def _heaviest_step(layout: KVLayout, limits: Limits) -> Step:
+    """The whole token budget over the most sequences, all of which want log-probabilities."""
+    count = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    size = min(ceil_div(limits.max_num_batched_tokens, count), limits.max_model_len)
+    return rehearsal(layout, [size] * count)
+
+
+def rehearsal(layout: KVLayout, sizes: list[int]) -> Step:
+    """A step of made-up prompts. They all write to block 0, so the pool must not be in use."""
+    params = SamplingParams(max_tokens=1, temperature=1.0, top_logprobs=1)
+    return Step(
+        tuple(Join(row, params) for row in range(len(sizes))),
+        tuple(
+            Span(row, 0, size, [0] * size, 0, [0] * layout.blocks_for(size), True)
+            for row, size in enumerate(sizes)
+        ),
+    )
+
+
+def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
+    """Runs each kind of step once, so that no request waits for a kernel to compile or load."""
+    longest = min(limits.max_num_batched_tokens, limits.max_model_len)
+    widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
+    for sizes in ([1], [1] * widest, *([longest >> n] for n in range(longest.bit_length()))):
+        runner.launch(rehearsal(layout, sizes))()

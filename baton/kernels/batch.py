@@ -1,0 +1,31 @@
+"""Where a batch's tokens are, in their sequences and in the KV pool."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm on each query and key head, before the rotation."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """Spans of several sequences, end to end. All tensors are int32.
+
+    A padding span has length 0 and its token has slot -1: it reads and writes no KV.
+    """
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block_size + offset, where its KV goes
+    block_tables: Tensor  # [rows, blocks]
+    rows: Tensor  # [spans]
+    starts: Tensor  # [spans + 1]: where each span begins among the tokens
+    lengths: Tensor  # [spans]: of the sequence, up to the end of the span
+    singles: int  # this many spans at the front have one token each
+    chunks: tuple[tuple[int, int], ...]  # (size, length) of each of the others, on the host

@@ -1,0 +1,37 @@
+"""The kernel of `baton.kernels.norm`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _add_rms_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    inside = column < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    scale = tl.load(weight + column, inside).to(tl.float32)
+    x = tl.load(residual + at, inside, 0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
+    wide = x.to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + EPS) * scale, inside)
+
+
+def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    tokens, size = residual.shape
+    out = torch.empty_like(residual)
+    padded = triton.next_power_of_2(size)
+    warps = min(max(padded // 512, 1), 16)
+    _add_rms_norm[tokens,](out, residual, update, weight, eps, size, padded, num_warps=warps)
+    return out

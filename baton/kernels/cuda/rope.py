@@ -1,0 +1,83 @@
+"""The kernel of `baton.kernels.rope`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.batch import HeadNorm, PagedBatch
+
+_HEAD_TILE = 16
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    cos_sin: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
+    d = tl.arange(0, PADDED_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + d
+    first = tl.load(qkv, inside, 0.0).to(tl.float32)
+    second = tl.load(qkv + HALF, inside, 0.0).to(tl.float32)
+    x, y = first, second
+    if query_weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + EPS)
+        query_weight += d
+        key_weight += d
+        x *= scale * tl.where(
+            is_query, tl.load(query_weight, d < HALF), tl.load(key_weight, d < HALF)
+        )
+        y *= scale * tl.where(
+            is_query, tl.load(query_weight + HALF, d < HALF), tl.load(key_weight + HALF, d < HALF)
+        )
+
+    cos_sin += tl.load(positions + token).to(tl.int64) * 2 * HALF + d
+    cos, sin = tl.load(cos_sin, d < HALF), tl.load(cos_sin + HALF, d < HALF)
+    first = tl.where(is_value, first, x * cos - y * sin)
+    second = tl.where(is_value, second, y * cos + x * sin)
+    tl.store(qkv, first, inside & ~is_value)
+    tl.store(qkv + HALF, second, inside & ~is_value)
+
+    slot = tl.load(slots + token).to(tl.int64)
+    half_block = (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * 2 + is_value
+    cache += (half_block * BLOCK + slot % BLOCK) * 2 * HALF + d
+    stored = inside & ~is_query & (slot >= 0)
+    tl.store(cache, first, stored)
+    tl.store(cache + HALF, second, stored)
+
+
+def rotate_and_store(
+    qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: PagedBatch, norm: HeadNorm | None
+) -> None:
+    tokens, all_heads, dim = qkv.shape
+    _, kv_heads, _, block_size, _ = cache.shape
+    _rotate_and_store[tokens, triton.cdiv(all_heads, _HEAD_TILE)](
+        qkv,
+        cos_sin,
+        cache,
+        batch.positions,
+        batch.slots,
+        *(norm or (None, None, 0.0)),
+        HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        BLOCK=block_size,
+        HALF=dim // 2,
+        PADDED_HALF=triton.next_power_of_2(dim // 2),
+        HEAD_TILE=_HEAD_TILE,
+    )

@@ -1,0 +1,133 @@
+"""Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
+
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from baton.checkpoint.config import ModelConfig
+from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
+from baton.kernels.batch import HeadNorm
+from baton.kernels.rope import rotate_and_store
+from baton.models.base import CausalModel, Context, Geometry
+from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
+from baton.models.rope import RopeConfig, cos_sin_table
+
+
+class LlamaConfig(BaseModel):
+    """An option that we do not implement is typed so that only its harmless value passes."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    rms_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig = RopeConfig()  # where transformers 5 keeps the two above
+    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    hidden_act: Literal["silu"] = "silu"
+    quantization_config: None = None
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def geometry(self) -> Geometry:
+        heads = self.num_attention_heads
+        head_dim = self.head_dim or self.hidden_size // heads
+        return Geometry(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_dim)
+
+    @model_validator(mode="after")
+    def _fits_the_kernels(self) -> Self:
+        _, heads, kv_heads, head_dim = self.geometry
+        if heads % kv_heads:
+            raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads")
+        if head_dim not in range(HEAD_DIM_MULTIPLE, MAX_HEAD_DIM + 1, HEAD_DIM_MULTIPLE):
+            raise ValueError(
+                f"head_dim is {head_dim}; it must be a multiple of {HEAD_DIM_MULTIPLE} "
+                f"up to {MAX_HEAD_DIM}"
+            )
+        return self
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        super().__init__()
+        _, heads, kv_heads, dim = config.geometry
+        parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        self.qkv_proj = MergedLinear(config.hidden_size, parts, config.qkv_bias)
+        self.o_proj = Linear(heads * dim, config.hidden_size, config.attention_bias)
+        self._layer = layer
+        self._head_dim = dim
+
+    def head_norm(self) -> HeadNorm | None:
+        return None
+
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context) -> Tensor:
+        cache = context.cache[self._layer]
+        qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
+        rotate_and_store(qkv, cos_sin, cache, context.batch, self.head_norm())
+        context.written(self._layer)
+        return self.o_proj.forward(paged_attention(qkv, cache, context.batch).flatten(1))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: LlamaConfig, attention: Attention) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+    def forward(
+        self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: Context
+    ) -> Tensor:
+        """Each norm adds the update before it to the residual, so the last one is returned."""
+        x = self.input_layernorm.forward(residual, update)
+        update = self.self_attn.forward(x, cos_sin, context)
+        x = self.post_attention_layernorm.forward(residual, update)
+        return self.mlp.forward(x)
+
+
+class Llama(CausalModel):
+    config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
+    attention_type: ClassVar[type[Attention]] = Attention
+
+    def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
+        super().__init__()
+        config = model_config.parse(self.config_type)
+        self.geometry = config.geometry
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(
+            Layer(config, self.attention_type(config, layer))
+            for layer in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else Embedding(config.vocab_size, config.hidden_size)
+
+        rope = config.rope_scaling or config.rope_parameters
+        theta = rope.rope_theta or config.rope_parameters.rope_theta or config.rope_theta
+        self._cos_sin = cos_sin_table(rope, theta, self.geometry.head_dim, max_len, device)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return nn.functional.embedding(token_ids, self.embed_tokens.weight)
+
+    def forward(self, embeddings: Tensor, context: Context) -> Tensor:
+        residual, update = embeddings, None
+        for layer in self.layers:
+            update = layer.forward(residual, update, self._cos_sin, context)
+        return self.norm.forward(residual, update)
+
+    @property
+    def output_embeddings(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight

@@ -1,0 +1,109 @@
+"""Builds the family that a config names, and fills it with weights."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.weights import weight_names
+from baton.core.errors import BatonError
+from baton.core.settings import LoadFormat
+from baton.models.base import CausalModel
+from baton.models.layers import MergedLinear
+from baton.models.llama import Llama
+from baton.models.qwen2 import Qwen2
+from baton.models.qwen3 import Qwen3
+
+FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
+    "LlamaForCausalLM": Llama,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+}
+
+# Some checkpoints store what can be derived: a head that is tied, or RoPE's frequencies.
+_REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
+
+
+def outline(config: ModelConfig, max_len: int, device: torch.device) -> CausalModel:
+    """The model with weights that have a shape and no memory."""
+    if config.architecture not in FAMILIES:
+        raise BatonError(
+            f"the architecture {config.architecture} is not supported; "
+            f"these are: {', '.join(FAMILIES)}"
+        )
+    with torch.device("meta"):
+        return FAMILIES[config.architecture](config, max_len, device)
+
+
+def load(
+    config: ModelConfig,
+    load_format: LoadFormat,
+    max_len: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> CausalModel:
+    model = outline(config, max_len, device)
+    empty = {
+        name: torch.empty(weight.shape, dtype=dtype, device=device)
+        for name, weight in model.named_parameters()
+    }
+    model.load_state_dict(empty, assign=True)
+    if load_format is LoadFormat.DUMMY:
+        _make_up(_targets(model), device)
+    else:
+        _read(_targets(model), config.folder)
+    return model
+
+
+def _targets(model: CausalModel) -> dict[str, Tensor]:
+    """Where each of a checkpoint's tensors goes, by its name without the leading `model.`."""
+    targets: dict[str, Tensor] = {}
+    for path, module in model.named_modules():
+        for kind, weight in module.named_parameters(recurse=False):
+            if isinstance(module, MergedLinear):
+                parent = path.rpartition(".")[0]
+                pieces = weight.split(list(module.parts.values()))
+                for part, piece in zip(module.parts, pieces, strict=True):
+                    targets[f"{parent}.{part}.{kind}"] = piece
+            else:
+                targets[f"{path}.{kind}"] = weight
+    return targets
+
+
+def _read(targets: dict[str, Tensor], folder: Path) -> None:
+    for path in (folder / name for name in weight_names(folder)):
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                    target = targets.pop(name.removeprefix("model."), None)
+                    if target is not None:
+                        _copy(name, file.get_tensor(name), target)
+                    elif not name.endswith(_REDUNDANT):
+                        raise BatonError(f"{path} holds {name}, which config.json has no place for")
+        except (OSError, SafetensorError) as error:
+            raise BatonError(f"cannot read {path}: {error}") from error
+    if targets:
+        raise BatonError(f"{folder} lacks {len(targets)} weights, such as {next(iter(targets))}")
+
+
+def _copy(name: str, stored: Tensor, target: Tensor) -> None:
+    if stored.shape != target.shape:
+        raise BatonError(
+            f"{name} has shape {list(stored.shape)}, but config.json implies {list(target.shape)}"
+        )
+    target.copy_(stored)
+
+
+def _make_up(targets: dict[str, Tensor], device: torch.device) -> None:
+    """Random weights, the same on every node, that keep activations at a healthy size."""
+    generator = torch.Generator(device)
+    for name, target in targets.items():
+        generator.manual_seed(zlib.crc32(name.encode()))
+        if target.ndim == 1:
+            target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+        else:
+            target.normal_(0.0, target.shape[1] ** -0.5, generator=generator)

@@ -1,0 +1,29 @@
+"""Qwen3: Llama with an RMS norm on each query and key head."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from baton.kernels.batch import HeadNorm
+from baton.models.layers import RMSNorm
+from baton.models.llama import Attention, Llama, LlamaConfig
+
+
+class Qwen3Config(LlamaConfig):
+    head_dim: PositiveInt = 128
+    use_sliding_window: Literal[False] = False
+
+
+class NormedAttention(Attention):
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.q_norm = RMSNorm(config.geometry.head_dim, config.rms_norm_eps)
+        self.k_norm = RMSNorm(config.geometry.head_dim, config.rms_norm_eps)
+
+    def head_norm(self) -> HeadNorm:
+        return HeadNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+
+
+class Qwen3(Llama):
+    config_type = Qwen3Config
+    attention_type = NormedAttention

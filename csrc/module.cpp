@@ -1,0 +1,8 @@
+// baton._native: hot loops that run without the GIL. It takes buffers and does not link libtorch.
+#include "module.h"
+
+PYBIND11_MODULE(_native, module) {
+  baton::bind_attention(module);
+  baton::bind_blocks(module);
+  baton::bind_sampling(module);
+}

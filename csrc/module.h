@@ -1,0 +1,24 @@
+// What the parts of baton._native share.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+
+namespace py = pybind11;
+
+namespace baton {
+
+template <typename T>
+using Array = py::array_t<T, py::array::c_style>;
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+void bind_attention(py::module_& module);
+void bind_blocks(py::module_& module);
+void bind_sampling(py::module_& module);
+
+}  // namespace baton

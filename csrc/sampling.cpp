@@ -1,0 +1,112 @@
+// Samples by the Gumbel-max trick, with keyed noise. baton/kernels/sampling.py gives the rules.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "module.h"
+
+namespace baton {
+namespace {
+
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
+
+uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+float gumbel(uint32_t token, const uint32_t* key) {
+  const float uniform = ((mix(mix(token ^ key[0]) + key[1]) >> 1) + 0.5f) * 0x1p-31f;
+  // The winners are where `uniform` is tiny, and that is where a float is finest.
+  return -std::log(-std::log1p(-std::min(uniform, 1 - 0x1p-24f)));
+}
+
+// The lowest logit that top-k, and then top-p, keeps.
+float cutoff(const float* logits, int vocab, float best, float temperature, float top_p, int top_k) {
+  if (top_k >= vocab && top_p >= 1) return kLowest;
+  std::vector<float> kept;
+  kept.reserve(vocab);
+  std::copy_if(logits, logits + vocab, std::back_inserter(kept), [](float x) { return x > kLowest; });
+  const std::greater<float> descending;
+
+  float lowest = kLowest;
+  if (static_cast<size_t>(top_k) < kept.size()) {
+    std::nth_element(kept.begin(), kept.begin() + top_k - 1, kept.end(), descending);
+    lowest = kept[top_k - 1];
+    const auto ties = std::remove_if(kept.begin(), kept.end(), [&](float x) { return x < lowest; });
+    kept.erase(ties, kept.end());
+  }
+  if (top_p >= 1 || kept.empty()) return lowest;
+
+  const auto mass = [&](auto first, auto last) {
+    double sum = 0;
+    for (; first != last; ++first) sum += std::exp((*first - best) / temperature);
+    return sum;
+  };
+  // Halve the range that holds the token at which the running mass reaches top_p.
+  auto first = kept.begin(), last = kept.end();
+  double needed = top_p * mass(first, last);
+  while (last - first > 1) {
+    const auto middle = first + (last - first) / 2;
+    std::nth_element(first, middle, last, descending);
+    const double above = mass(first, middle);
+    if (above >= needed) {
+      last = middle;
+    } else {
+      needed -= above;
+      first = middle;
+    }
+  }
+  return *first;
+}
+
+int sample_row(const float* logits, int vocab, float temperature, float top_p, int top_k,
+               const uint32_t* key) {
+  int chosen = std::max_element(logits, logits + vocab) - logits;
+  if (temperature == 0) return chosen;
+
+  const float best = logits[chosen];
+  const float lowest = cutoff(logits, vocab, best, temperature, top_p, top_k > 0 ? top_k : vocab);
+  constexpr float kMostNoise = 22.2f;  // -log(2^-32)
+  float best_score = gumbel(chosen, key);
+  for (int token = 0; token < vocab; ++token) {
+    const float scaled = (logits[token] - best) / temperature;
+    if (logits[token] < lowest || scaled + kMostNoise < best_score) continue;
+    if (const float score = scaled + gumbel(token, key); score > best_score) {
+      best_score = score;
+      chosen = token;
+    }
+  }
+  return chosen;
+}
+
+Array<int32_t> sample(Array<float> logits, Array<float> temperature, Array<float> top_p,
+                      Array<int32_t> top_k, Array<int32_t> keys) {
+  require(logits.ndim() == 2, "logits must be [rows, vocabulary]");
+  const py::ssize_t rows = logits.shape(0), vocab = logits.shape(1);
+  require(temperature.size() == rows && top_p.size() == rows && top_k.size() == rows &&
+              keys.size() == 2 * rows,
+          "each row needs its own parameters");
+  Array<int32_t> tokens(rows);
+  int32_t* out = tokens.mutable_data();
+  {
+    py::gil_scoped_release unlocked;
+#pragma omp parallel for schedule(dynamic) if (rows > 1)
+    for (py::ssize_t row = 0; row < rows; ++row) {
+      out[row] = sample_row(logits.data() + row * vocab, vocab, temperature.data()[row],
+                            top_p.data()[row], top_k.data()[row],
+                            reinterpret_cast<const uint32_t*>(keys.data()) + 2 * row);
+    }
+  }
+  return tokens;
+}
+
+}  // namespace
+
+void bind_sampling(py::module_& module) { module.def("sample", sample); }
+
+}  // namespace baton

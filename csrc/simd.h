@@ -1,0 +1,61 @@
+// Sixteen floats at a time, in the compiler's portable vector syntax.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+// A hot function is built once for each x86 level, and the loader picks: no flag to set.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define BATON_HOT \
+  __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#else
+#define BATON_HOT __attribute__((flatten))
+#endif
+
+namespace baton {
+
+constexpr int kLanes = 16;
+using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+template <typename To, typename From>
+inline To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// e^x for x <= 0, to float32's precision. Exactly 0 from -87 down.
+inline Floats exp_nonpositive(Floats x) {
+  const Floats clamped = max(x, splat(-87.0f));
+  const Ints n = __builtin_convertvector(clamped * 1.44269504f - 0.5f, Ints);
+  const Floats whole = __builtin_convertvector(n, Floats);
+  const Floats r = clamped - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
+  Floats series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * r + term;
+  }
+  return x > -87.0f ? series * bits_as<Floats>((n + 127) << 23) : Floats{};
+}
+
+// The two 16-bit storage types.
+struct BFloat16 {
+  uint16_t bits;
+  operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+  uint16_t bits;
+  operator float() const {
+    // Moving the exponent's bias by a product gets subnormals right too.
+    const float size = bits_as<float>(uint32_t{bits & 0x7fffu} << 13) * 0x1p112f;
+    return bits_as<float>(bits_as<uint32_t>(size) | uint32_t{bits & 0x8000u} << 16);
+  }
+};
+
+}  // namespace baton
