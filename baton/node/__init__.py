@@ -1,0 +1,1 @@
+"""The shell that the roles plug into: a front, a link, and the rank loop."""

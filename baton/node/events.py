@@ -1,0 +1,94 @@
+"""What happens to a node, and what it does about it.
+
+A *peer* is the far end of one stream. A stream that this node dialled is named after the
+incarnation it was meant for; any other gets a name that is never used again.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.core.kv import PoolHandle, Shipment, Shipped
+from baton.core.messages import Message
+from baton.core.node import ProcessId
+from baton.engine.scheduler import Sample
+from baton.engine.step import Step, StepResult
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    peer: str
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class PeerLost:
+    """The stream has closed. The peer itself may live on, and may still be writing."""
+
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    """Every rank of that incarnation has been seen to exit."""
+
+    incarnation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    elapsed_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class StepDone:
+    step: Step
+    result: StepResult
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """What a finished step gave to the sequences of all roles."""
+
+    samples: list[Sample]
+
+
+Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Shipped
+
+
+class Send(NamedTuple):
+    peer: str
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class Dial:
+    incarnation: str
+    address: str
+
+
+@dataclass(frozen=True, slots=True)
+class WatchExit:
+    incarnation: str
+    ranks: tuple[ProcessId, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OpenChannel:
+    peer: str
+    pool: PoolHandle
+
+
+@dataclass(frozen=True, slots=True)
+class CloseChannel:
+    """Lets go of the peer's pool, after the shipments already under way."""
+
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    step: Step
+    shipments: tuple[Shipment, ...]
+
+
+Action = Send | Dial | WatchExit | OpenChannel | CloseChannel | Launch

@@ -1,0 +1,91 @@
+"""A node's face to the network: it holds the gRPC streams, and relays them to rank 0."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import zmq
+import zmq.asyncio
+
+from baton.node import link
+from baton.node.link import Frame, Kind
+from baton.wire import streams
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Peer:
+    outbox: asyncio.Queue[bytes]
+    task: asyncio.Task[None]
+
+
+class Front:
+    def __init__(self, folder: Path, token: str, incarnation: str) -> None:
+        self._token = token
+        self._peers: dict[str, _Peer] = {}
+        self._callers = count()
+        self._server = streams.listener(token, incarnation, self._answer)
+        context = zmq.asyncio.Context()
+        self._from_rank = link.unbounded(context.socket(zmq.PULL))
+        self._from_rank.bind(link.to_front(folder))
+        # A socket that connects queues what it sends until the other side is there.
+        self._to_rank = link.unbounded(context.socket(zmq.PUSH))
+        self._to_rank.connect(link.to_rank(folder))
+
+    def bind(self, host: str) -> str:
+        """Picks a port, and returns the address that peers should dial."""
+        return f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=None)
+
+    async def obey_rank(self) -> None:
+        while True:
+            self._obey(Frame.from_parts(await self._from_rank.recv_multipart()))
+
+    def _obey(self, frame: Frame) -> None:
+        if frame.kind is Kind.DIAL:
+            outbox: asyncio.Queue[bytes] = asyncio.Queue()
+            dialling = self._dial(frame.peer, frame.body.decode(), outbox)
+            self._add(frame.peer, _Peer(outbox, asyncio.create_task(dialling)))
+        elif peer := self._peers.get(frame.peer):  # if not, the rank is about to hear of it
+            if frame.kind is Kind.MAIL:
+                peer.outbox.put_nowait(frame.body)
+            else:
+                peer.task.cancel()
+
+    def _add(self, name: str, peer: _Peer) -> None:
+        def closed(_: object) -> None:
+            del self._peers[name]
+            self._tell_rank(Frame(Kind.CLOSE, name))
+
+        self._peers[name] = peer
+        peer.task.add_done_callback(closed)
+
+    async def _answer(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
+        name = f"caller-{next(self._callers)}"
+        task = asyncio.create_task(self._relay(name, stream))
+        self._add(name, _Peer(outbox, task))
+        with suppress(streams.StreamClosedError, asyncio.CancelledError):
+            await task
+
+    async def _dial(self, incarnation: str, address: str, outbox: asyncio.Queue[bytes]) -> None:
+        try:
+            async with streams.dial(address, self._token, outbox, incarnation) as stream:
+                await self._relay(incarnation, stream)
+        except streams.StreamClosedError as error:
+            log.debug("the stream to %s closed: %s", address, error)
+
+    async def _relay(self, name: str, stream: streams.Stream) -> None:
+        while True:
+            self._tell_rank(Frame(Kind.MAIL, name, await stream.receive()))
+
+    def _tell_rank(self, frame: Frame) -> None:
+        self._to_rank.send_multipart(frame.to_parts())

@@ -1,0 +1,145 @@
+"""Rank 0's loop: it feeds events to the node's state machine, and carries out its actions.
+
+Whatever can block has a thread of its own, and reports back through one inbox. So the loop
+answers peers and schedules the next step while the current one runs.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import NoReturn, Protocol
+
+import zmq
+
+from baton.core.kv import PoolHandle, Shipment, Shipped
+from baton.core.messages import Message
+from baton.engine.step import LayerHook, Runner, Step, StepResult
+from baton.node import link
+from baton.node.events import (
+    Action,
+    CloseChannel,
+    Dial,
+    Event,
+    Exited,
+    Launch,
+    OpenChannel,
+    PeerLost,
+    Received,
+    Send,
+    StepDone,
+    Tick,
+    WatchExit,
+)
+from baton.node.link import Frame, Kind
+from baton.node.machine import NodeMachine
+from baton.node.processes import wait_for_exit
+from baton.wire import codec
+
+log = logging.getLogger(__name__)
+
+TICK_S = 1.0
+
+
+class Messager(Protocol):
+    def open(self, peer: str, pool: PoolHandle) -> None: ...
+    def close(self, peer: str) -> None: ...
+    def ship(self, shipments: Sequence[Shipment], done: Callable[[Shipped], None]) -> LayerHook: ...
+
+
+class RankLoop:
+    def __init__(
+        self, folder: Path, machine: NodeMachine, runner: Runner, messager: Messager
+    ) -> None:
+        self._machine = machine
+        self._runner = runner
+        self._messager = messager
+        self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
+        self._to_launch: SimpleQueue[tuple[Step, LayerHook | None]] = SimpleQueue()
+        self._to_collect: SimpleQueue[tuple[Step, Callable[[], StepResult]]] = SimpleQueue()
+        context = zmq.Context()
+        self._from_front = link.unbounded(context.socket(zmq.PULL))
+        self._from_front.bind(link.to_rank(folder))
+        self._to_front = link.unbounded(context.socket(zmq.PUSH))
+        self._to_front.connect(link.to_front(folder))
+
+    def run(self) -> NoReturn:
+        for job in (self._listen, self._launch, self._collect):
+            Thread(target=job, daemon=True).start()
+        last_tick_s = time.monotonic()
+        while True:
+            events = self._gather(timeout_s=max(last_tick_s + TICK_S - time.monotonic(), 0))
+            if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
+                last_tick_s += elapsed_s
+                events.append(Tick(elapsed_s))
+            self._perform(self._machine.turn(events))
+
+    def _gather(self, timeout_s: float) -> list[Event]:
+        """Waits for something to happen, and returns all that has."""
+        try:
+            items = [self._inbox.get(timeout=timeout_s)]
+        except Empty:
+            return []
+        items += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        events: list[Event] = []
+        for item in items:
+            events += self._read(item) if isinstance(item, Frame) else [item]
+        return events
+
+    def _read(self, frame: Frame) -> list[Event]:
+        if frame.kind is Kind.CLOSE:
+            return [PeerLost(frame.peer)]
+        try:
+            return [Received(frame.peer, message) for message in codec.decode(frame.body)]
+        except codec.MalformedError as error:
+            log.warning("closing the stream of %s: %s", frame.peer, error)
+            self._tell_front(Frame(Kind.CLOSE, frame.peer))
+            return []
+
+    def _perform(self, actions: list[Action]) -> None:
+        mail: defaultdict[str, list[Message]] = defaultdict(list)
+        for action in actions:
+            match action:
+                case Send(peer, message):
+                    mail[peer].append(message)
+                case Launch(step, shipments):
+                    hook = self._messager.ship(shipments, self._inbox.put) if shipments else None
+                    self._to_launch.put((step, hook))
+                case Dial(incarnation, address):
+                    self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
+                case WatchExit():
+                    self._watch(action)
+                case OpenChannel(peer, pool):
+                    self._messager.open(peer, pool)
+                case CloseChannel(peer):
+                    self._messager.close(peer)
+        for peer, messages in mail.items():
+            self._tell_front(Frame(Kind.MAIL, peer, codec.encode(messages)))
+
+    def _tell_front(self, frame: Frame) -> None:
+        self._to_front.send_multipart(frame.to_parts())
+
+    def _listen(self) -> None:
+        while True:
+            self._inbox.put(Frame.from_parts(self._from_front.recv_multipart()))
+
+    def _launch(self) -> None:
+        while True:
+            step, hook = self._to_launch.get()
+            self._to_collect.put((step, self._runner.launch(step, hook)))
+
+    def _collect(self) -> None:
+        while True:
+            step, result = self._to_collect.get()
+            self._inbox.put(StepDone(step, result()))
+
+    def _watch(self, watch: WatchExit) -> None:
+        def wait() -> None:
+            for rank in watch.ranks:
+                wait_for_exit(rank)
+            self._inbox.put(Exited(watch.incarnation))
+
+        Thread(target=wait, daemon=True).start()

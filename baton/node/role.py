@@ -1,0 +1,28 @@
+"""The seam at which a role plugs into a node."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from baton.core.kv import Shipment
+from baton.node.events import Action, Event
+
+
+class Role(ABC):
+    """A state machine that shares its node's scheduler with the other roles."""
+
+    @property
+    @abstractmethod
+    def waiting(self) -> int:
+        """Requests that it has taken on, and that the scheduler does not have yet."""
+
+    @abstractmethod
+    def handle(self, event: Event) -> Iterator[Action]:
+        """Sees every event, and ignores those that are not its own."""
+
+    def admit(self) -> None:
+        """Its chance to add sequences, just before a step is scheduled."""
+        return
+
+    def shipments(self) -> list[Shipment]:
+        """The blocks to send while the step that was just scheduled runs."""
+        return []

@@ -1,0 +1,1 @@
+"""The decode role: reserve, grant, receive, generate."""

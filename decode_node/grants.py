@@ -1,0 +1,99 @@
+"""The decode side of the hand-off: who may write to which blocks, and when that stops."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from baton.core.kv import PoolHandle
+from baton.core.messages import Grant, GrantId, Offer, Revoke
+from baton.core.node import NodeInfo
+from baton.core.request import Request
+from baton.engine.block_pool import BlockPool
+from baton.node.events import Action, Dial, Send, WatchExit
+
+
+@dataclass
+class _Writer:
+    """A prefill node."""
+
+    info: NodeInfo
+    connected: bool = False
+    granted: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
+    revoked: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Grants:
+    """Issues grants, and keeps a revoked one's blocks in quarantine until its writer has stopped.
+
+    Only two things prove that: the writer's own word, and the exit of its processes.
+    """
+
+    def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandle) -> None:
+        self._info = info
+        self._pool = pool
+        self._handle = handle
+        self._numbers = count(1)
+        self._writers: dict[str, _Writer] = {}
+
+    def introduce(self, node: NodeInfo) -> Iterator[Action]:
+        if node.incarnation not in self._writers:
+            writer = self._writers[node.incarnation] = _Writer(node)
+            yield WatchExit(node.incarnation, node.ranks)
+            if not self.objection(node.incarnation):
+                yield from self._connect(writer)
+
+    def objection(self, incarnation: str) -> str | None:
+        """Why that node cannot be given a grant, if it cannot."""
+        if incarnation not in self._writers:
+            return "the prefill node is gone"
+        return self._info.fingerprint.difference(self._writers[incarnation].info.fingerprint)
+
+    def new_id(self) -> GrantId:
+        return GrantId(self._info.incarnation, next(self._numbers))
+
+    def issue(
+        self, grant: GrantId, incarnation: str, request: Request, blocks: tuple[int, ...]
+    ) -> Iterator[Action]:
+        writer = self._writers[incarnation]
+        writer.granted[grant] = blocks
+        yield from self._connect(writer)
+        epoch, fingerprint = self._handle.epoch, self._info.fingerprint
+        yield Send(incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks))
+
+    def revoke(self, grant: GrantId, incarnation: str) -> Iterator[Action]:
+        """Does nothing to a grant that has been settled."""
+        writer = self._writers.get(incarnation)
+        if writer and grant in writer.granted:
+            writer.revoked[grant] = writer.granted.pop(grant)
+            self._pool.quarantine(writer.revoked[grant])
+            yield Send(incarnation, Revoke(grant))
+
+    def settle(self, grant: GrantId, incarnation: str) -> bool:
+        """The writer says that it has stopped. True if the grant was in force until now."""
+        writer = self._writers.get(incarnation)
+        if writer is None:
+            return False
+        self._pool.end_quarantine(writer.revoked.pop(grant, ()))
+        return writer.granted.pop(grant, None) is not None
+
+    def disconnected(self, incarnation: str) -> None:
+        if writer := self._writers.get(incarnation):
+            writer.connected = False
+
+    def exited(self, incarnation: str) -> None:
+        if writer := self._writers.pop(incarnation, None):
+            for blocks in writer.revoked.values():
+                self._pool.end_quarantine(blocks)
+
+    def remind(self) -> Iterator[Action]:
+        """Repeats every unanswered revoke, on a new stream if the old one closed."""
+        for incarnation, writer in self._writers.items():
+            for grant in writer.revoked:
+                yield from self._connect(writer)
+                yield Send(incarnation, Revoke(grant))
+
+    def _connect(self, writer: _Writer) -> Iterator[Action]:
+        if not writer.connected:
+            writer.connected = True
+            yield Dial(writer.info.incarnation, writer.info.address)
+            yield Send(writer.info.incarnation, Offer(self._handle))

@@ -1,0 +1,1 @@
+"""The prefill role: take a grant, compute, push, commit."""

@@ -1,0 +1,186 @@
+"""Computes a granted prompt, ships its blocks as they fill, and commits."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from baton.core.kv import LayerTiming, PoolHandle, Shipment, Shipped, TransferReport
+from baton.core.messages import Commit, Drained, Grant, GrantId, Offer, Revoke
+from baton.core.node import NodeInfo
+from baton.core.request import Token
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence
+from baton.node.events import (
+    Action,
+    CloseChannel,
+    Event,
+    OpenChannel,
+    PeerLost,
+    Received,
+    Sampled,
+    Send,
+)
+from baton.node.role import Role
+
+
+@dataclass(eq=False)
+class _Job:
+    """A grant that this node has yet to answer."""
+
+    grant: Grant
+    peer: str
+    transport: str
+    sequence: Sequence
+    shipped_blocks: int = 0
+    shipments_under_way: int = 0
+    layers: tuple[LayerTiming, ...] = ()
+    first_token: Token | None = None
+    stopped: str | None = None  # why it will end without a commit
+
+
+class PrefillRole(Role):
+    def __init__(self, info: NodeInfo, scheduler: Scheduler) -> None:
+        self._info = info
+        self._layout = info.fingerprint.layout
+        self._scheduler = scheduler
+        self._offers: dict[str, PoolHandle] = {}
+        self._highest_seen: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
+        self._jobs: dict[GrantId, _Job] = {}
+        self._queued: dict[GrantId, _Job] = {}
+        self._computing: dict[Sequence, _Job] = {}
+        self._shipment_numbers = count()
+        self._under_way: dict[int, tuple[Shipment, list[_Job]]] = {}
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queued)
+
+    def handle(self, event: Event) -> Iterator[Action]:
+        match event:
+            case Sampled(samples) if self._computing:
+                for sample in samples:
+                    if job := self._computing.pop(sample.sequence, None):
+                        job.first_token = sample.token
+                        yield from self._answer_if_done(job)
+            case Shipped():
+                yield from self._shipped(event)
+            case Received(peer, Offer(pool)) if peer not in self._offers:
+                self._offers[peer] = pool
+                yield OpenChannel(peer, pool)
+            case Received(peer, Grant() as grant) if grant.id not in self._jobs:
+                yield from self._take(peer, grant)
+            case Received(peer, Revoke(grant_id)):
+                self._see(grant_id)
+                if job := self._jobs.get(grant_id):
+                    yield from self._stop(job, "the grant was revoked")
+                else:
+                    yield Send(peer, Drained(grant_id, "the grant was revoked"))
+            case PeerLost(peer) if peer in self._offers:
+                del self._offers[peer]
+                for job in [job for job in self._jobs.values() if job.peer == peer]:
+                    yield from self._stop(job, "the stream to the decode node closed")
+                yield CloseChannel(peer)
+
+    def admit(self) -> None:
+        while self._queued:
+            job = next(iter(self._queued.values()))
+            reservation = self._scheduler.reserve(len(job.grant.blocks))
+            if reservation is None:
+                return
+            self._scheduler.add(job.sequence, reservation)
+            self._computing[job.sequence] = self._queued.pop(job.grant.id)
+
+    def shipments(self) -> list[Shipment]:
+        by_peer: defaultdict[str, list[_Job]] = defaultdict(list)
+        for job in self._computing.values():
+            if self._filled_blocks(job) > job.shipped_blocks:
+                by_peer[job.peer].append(job)
+        return [self._ship(peer, jobs) for peer, jobs in by_peer.items()]
+
+    def _see(self, grant: GrantId) -> bool:
+        """Notes a grant's number. True if it is higher than any before it."""
+        highest = self._highest_seen[grant.decode_incarnation]
+        self._highest_seen[grant.decode_incarnation] = max(highest, grant.number)
+        return grant.number > highest
+
+    def _take(self, peer: str, grant: Grant) -> Iterator[Action]:
+        is_new = self._see(grant.id)
+        if objection := self._objection(peer, grant) if is_new else "the grant came too late":
+            yield Send(peer, Drained(grant.id, objection))
+            return
+        sequence = Sequence(grant.request, max_len=len(grant.request.token_ids) + 1)
+        job = _Job(grant, peer, self._offers[peer].transport, sequence)
+        self._jobs[grant.id] = self._queued[grant.id] = job
+
+    def _objection(self, peer: str, grant: Grant) -> str | None:
+        pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
+        if grant.prefill_incarnation != self._info.incarnation:
+            return "the grant is for another incarnation"
+        if pool is None or pool.epoch != grant.pool_epoch:
+            return f"no pool of epoch {grant.pool_epoch} was offered"
+        if not 0 < tokens < self._info.limits.max_model_len:
+            return f"{tokens:,} tokens do not fit {self._info.id}"
+        if difference := self._info.fingerprint.difference(grant.fingerprint):
+            return difference
+        if len(grant.blocks) != self._layout.blocks_for(tokens):
+            return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
+        if max(grant.blocks) >= pool.num_blocks:
+            return f"block {max(grant.blocks):,} is outside a pool of {pool.num_blocks:,}"
+        return None
+
+    def _filled_blocks(self, job: _Job) -> int:
+        """Blocks that launched steps will leave final. A chunk's part-filled one has to wait."""
+        if job.sequence.computed == len(job.grant.request.token_ids):
+            return len(job.grant.blocks)
+        return job.sequence.computed // self._layout.block_size
+
+    def _ship(self, peer: str, jobs: list[_Job]) -> Shipment:
+        sources: list[int] = []
+        targets: list[int] = []
+        for job in jobs:
+            filled = slice(job.shipped_blocks, self._filled_blocks(job))
+            sources += job.sequence.blocks[filled]
+            targets += job.grant.blocks[filled]
+            job.shipped_blocks = filled.stop
+            job.shipments_under_way += 1
+        self._scheduler.pool.hold(sources)  # past the end of their sequences, if need be
+        shipment = Shipment(next(self._shipment_numbers), peer, tuple(sources), tuple(targets))
+        self._under_way[shipment.number] = shipment, jobs
+        return shipment
+
+    def _shipped(self, shipped: Shipped) -> Iterator[Action]:
+        shipment, jobs = self._under_way.pop(shipped.number)
+        self._scheduler.pool.release(shipment.sources)
+        for job in jobs:
+            job.shipments_under_way -= 1
+            job.layers = shipped.layers
+            if shipped.error:
+                yield from self._stop(job, shipped.error)
+            else:
+                yield from self._answer_if_done(job)
+
+    def _stop(self, job: _Job, reason: str) -> Iterator[Action]:
+        job.stopped = job.stopped or reason
+        self._queued.pop(job.grant.id, None)
+        if self._computing.pop(job.sequence, None):
+            self._scheduler.release(job.sequence)
+        yield from self._answer_if_done(job)
+
+    def _answer_if_done(self, job: _Job) -> Iterator[Action]:
+        """The one exit. Either answer promises that no write is left, so both wait for that."""
+        if job.shipments_under_way:
+            return
+        grant = job.grant
+        answer: Commit | Drained
+        if job.stopped:
+            answer = Drained(grant.id, job.stopped)
+        elif job.first_token:
+            size_bytes = job.shipped_blocks * self._layout.block_bytes
+            tokens = len(grant.request.token_ids)
+            report = TransferReport(job.transport, tokens, size_bytes, job.layers)
+            answer = Commit(grant.id, job.first_token, report)
+        else:
+            return
+        del self._jobs[grant.id]
+        yield Send(job.peer, answer)

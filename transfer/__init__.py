@@ -1,0 +1,1 @@
+"""The cache messager and its transports."""
