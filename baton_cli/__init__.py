@@ -1,0 +1,1 @@
+"""The `baton` command. The only package that wires the others together."""

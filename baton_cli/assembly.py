@@ -1,0 +1,93 @@
+"""Puts a rank together: model, pool, runner, scheduler, roles and cache messager."""
+
+import gc
+import logging
+import os
+import socket
+
+import torch
+
+from baton.checkpoint.weights import identity
+from baton.core.errors import BatonError
+from baton.core.kv import Fingerprint, KVLayout, PoolHandle
+from baton.core.node import Limits, NodeInfo
+from baton.core.settings import Device
+from baton.core.units import gib
+from baton.engine.block_pool import BlockPool
+from baton.engine.runner import ModelRunner
+from baton.engine.scheduler import Scheduler
+from baton.engine.sizing import size_pool, warm_up
+from baton.models.loader import load
+from baton.node.machine import NodeMachine
+from baton.node.processes import identify
+from baton.node.rank import RankLoop
+from baton_cli.children.specs import NodeSpec, RankSpec
+from decode_node.role import DecodeRole
+from prefill_node.role import PrefillRole
+from transfer.choice import TRANSPORTS
+from transfer.messager import CacheMessager
+
+log = logging.getLogger(__name__)
+
+_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}
+
+
+def assemble(spec: RankSpec) -> RankLoop:
+    try:
+        loop = _assemble(spec)
+    except torch.OutOfMemoryError as error:
+        raise BatonError(
+            f"too little memory: {spec.node.id} ran out of it on the GPU while starting; lower "
+            "--gpu-memory-utilization or --max-num-batched-tokens, or run fewer nodes"
+        ) from error
+    gc.freeze()  # a full collection would walk all of torch's objects between two steps
+    return loop
+
+
+def _assemble(spec: RankSpec) -> RankLoop:
+    node, engine = spec.node, spec.node.engine
+    dtype: torch.dtype = getattr(torch, engine.dtype)
+    limits = _wanted_limits(node)
+    model = load(
+        node.config, node.load_format, limits.max_model_len, dtype, torch.device(engine.device)
+    )
+    layers, _, kv_heads, head_dim = model.geometry
+    layout = KVLayout(
+        layers, kv_heads, head_dim, engine.block_size, engine.dtype.value, dtype.itemsize
+    )
+    num_blocks, limits = size_pool(model, layout, limits, engine, node.budget_bytes)
+
+    shape = torch.Size((layers, num_blocks, layout.layer_block_bytes))
+    transport = TRANSPORTS[engine.cache_transfer_protocol].create(shape, node.folder)
+    runner = ModelRunner(model, transport.pool.view(dtype).view(layout.shape(num_blocks)), limits)
+    if engine.device is Device.CUDA:
+        if not engine.enforce_eager:
+            runner.capture_graphs()
+        warm_up(runner, layout, limits)
+    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(shape.numel())}")
+
+    info = NodeInfo(
+        id=node.id,
+        incarnation=spec.incarnation,
+        role=node.role,
+        host=socket.gethostname(),
+        address=spec.address,
+        front_pid=spec.front_pid,
+        ranks=(identify(os.getpid()),),
+        fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
+        limits=limits,
+    )
+    pool = PoolHandle(1, num_blocks, transport.name, transport.address)
+    scheduler = Scheduler(BlockPool(num_blocks), layout.block_size, limits)
+    roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
+    machine = NodeMachine(info, scheduler, roles)
+    return RankLoop(node.folder, machine, runner, CacheMessager(transport))
+
+
+def _wanted_limits(node: NodeSpec) -> Limits:
+    engine = node.engine
+    return Limits(
+        max_model_len=engine.max_model_len or node.config.max_positions,
+        max_num_seqs=engine.max_num_seqs,
+        max_num_batched_tokens=engine.max_num_batched_tokens or _TOKEN_BUDGET[engine.device],
+    )

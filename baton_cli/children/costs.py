@@ -1,0 +1,63 @@
+"""Measures a device's ceilings, and counts the work that a model gives it."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from baton.core.units import GIB
+from baton.models.layers import Linear
+from baton.models.loader import outline
+from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.specs import Costs, ProbeSpec
+from transfer.marks import CudaMark, HostMark, Mark
+
+_WARM_RUNS, _TIMED_RUNS = 3, 20
+
+
+def measure(spec: ProbeSpec) -> Costs:
+    device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
+    model = outline(spec.config, max_len=1, device=device)
+    layers, heads, kv_heads, head_dim = model.geometry
+    in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
+    in_head = model.output_embeddings.numel()
+    return Costs(
+        read_bytes_per_s=_read_rate(device),
+        flops_per_s=_matrix_rate(device, dtype),
+        step_weight_bytes=(in_layers + in_head) * dtype.itemsize,
+        kv_bytes_per_token=layers * kv_heads * 2 * head_dim * dtype.itemsize,
+        layer_flops_per_token=2 * in_layers,
+        head_flops=2 * in_head,
+        attention_flops_per_pair=layers * heads * 4 * head_dim,
+    )
+
+
+def _read_rate(device: torch.device) -> float:
+    data = torch.rand((4 * GIB if device.type == "cuda" else GIB) // 4, device=device)
+    return data.nbytes / _median_s(data.sum, device)
+
+
+def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 1024
+    left, right = torch.randn(2, size, size, dtype=dtype, device=device)  # zeros would run faster
+    return 2 * size**3 / _median_s(lambda: left @ right.T, device)
+
+
+def _median_s(work: Callable[[], object], device: torch.device) -> float:
+    mark: type[Mark] = CudaMark if device.type == "cuda" else HostMark
+    marks = []
+    for _ in range(_WARM_RUNS + _TIMED_RUNS):
+        start = mark()
+        work()
+        marks.append((start, mark()))
+    return statistics.median(end.ms_since(start) for start, end in marks[_WARM_RUNS:]) / 1e3
+
+
+def main(parent: Parent) -> None:
+    spec = parent.read(ProbeSpec)
+    parent.watch()
+    parent.report(measure(spec))
+
+
+if __name__ == "__main__":
+    run_child(main)

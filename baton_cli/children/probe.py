@@ -1,0 +1,67 @@
+"""Finds out, before any weight is fetched, which device there is and whether the model suits it."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.settings import Device, DType
+from baton.models.loader import outline
+from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.specs import Memory, ProbeSpec, Survey
+from transfer import choice
+
+
+def survey(spec: ProbeSpec) -> Survey:
+    model = outline(spec.config, max_len=1, device=torch.device("cpu"))
+    device = _device(spec.engine.device)
+    dtype = spec.engine.dtype
+    if dtype is DType.AUTO:
+        half = DType.FLOAT16 if spec.config.dtype == DType.FLOAT16 else DType.BFLOAT16
+        dtype = half if device is Device.CUDA else DType.FLOAT32
+    return Survey(
+        device=device,
+        device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
+        dtype=dtype,
+        transport=choice.choose(spec.engine.cache_transfer_protocol, device),
+        weights_bytes=sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes,
+        memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
+    )
+
+
+def _device(wanted: Device) -> Device:
+    if wanted is Device.CPU or (wanted is Device.AUTO and not torch.cuda.is_available()):
+        return Device.CPU
+    if not torch.cuda.is_available():
+        raise BatonError(f"--device cuda was asked for, but torch {torch.__version__} sees no GPU")
+    if not find_spec("triton"):
+        raise BatonError("the GPU needs Triton, which is not installed; or pass --device cpu")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise BatonError(f"{torch.cuda.get_device_name()} is older than Ampere; pass --device cpu")
+    return Device.CUDA
+
+
+def _gpu_memories() -> tuple[Memory, ...]:
+    cards = (torch.cuda.mem_get_info(card) for card in range(torch.cuda.device_count()))
+    return tuple(Memory(total, free) for free, total in cards)
+
+
+def _host_memory() -> Memory:
+    memory = psutil.virtual_memory()
+    free_bytes = memory.available
+    with suppress(OSError, ValueError):  # not in a container, or in one without a limit
+        free_bytes = min(free_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return Memory(memory.total, free_bytes)
+
+
+def main(parent: Parent) -> None:
+    spec = parent.read(ProbeSpec)
+    parent.watch()
+    parent.report(survey(spec))
+
+
+if __name__ == "__main__":
+    run_child(main)

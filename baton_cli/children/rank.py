@@ -1,0 +1,22 @@
+"""A rank's process."""
+
+import shutil
+from functools import partial
+
+from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.specs import RankSpec
+
+
+def main(parent: Parent) -> None:
+    spec = parent.read(RankSpec)
+    parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
+    parent.watch()
+    from baton_cli.assembly import assemble  # torch takes seconds, and by now they can be cut short
+
+    loop = assemble(spec)
+    parent.report(True)
+    loop.run()
+
+
+if __name__ == "__main__":
+    run_child(main)

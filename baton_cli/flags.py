@@ -1,0 +1,77 @@
+"""Makes flags of the settings. A flag beats its `BATON_*` variable, which beats `--config`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import Field, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from baton_cli.config_file import read_config
+
+CONTEXT = {
+    "token_normalize_func": lambda token: token.replace("_", "-"),
+    "help_option_names": ["-h", "--help"],
+}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives Typer one option for each field of the command's settings parameters."""
+    parameters = signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
+    }
+
+    @wraps(command)
+    def run(config: Path | None, **values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    options = [p.replace(kind=Parameter.KEYWORD_ONLY) for p in parameters if p.name not in groups]
+    options += [_option(group, field) for group in groups.values() for field in fields(group)]
+    options.append(Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=_Config))
+    run.__signature__ = Signature(options)  # type: ignore[attr-defined]
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+def _option(group: type, field: Field[Any]) -> Parameter:
+    option = typer.Option(
+        help=field.metadata["help"],
+        min=field.metadata["min"],
+        max=field.metadata["max"],
+        callback=_refuse_nan if field.type is float else None,
+        envvar=f"BATON_{field.name.upper()}",
+        show_envvar=False,
+        rich_help_panel=group.__name__.removesuffix("Settings"),
+    )
+    kind = Annotated[field.type, option]  # type: ignore[name-defined]
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=kind)
+
+
+def _refuse_nan(value: float) -> float:
+    if math.isnan(value):  # it passes any range
+        raise typer.BadParameter("it must be a number")
+    return value
+
+
+def _load_config(context: typer.Context, path: Path | None) -> None:
+    if path:
+        names = {parameter.name for parameter in context.command.params if parameter.name}
+        context.default_map = read_config(path, names - {"config"})
+
+
+_Config = Annotated[
+    Path | None,
+    typer.Option(
+        help="YAML file with any of these flags. A flag beats its BATON_* variable, then the file.",
+        envvar="BATON_CONFIG",
+        show_envvar=False,
+        callback=_load_config,
+        is_eager=True,
+    ),
+]

@@ -1,0 +1,1 @@
+"""The HTTP API: text in and out, the queue, and placement."""

@@ -1,0 +1,93 @@
+"""Checks a body against the model, and makes of it the request that nodes see."""
+
+import asyncio
+import secrets
+from http import HTTPStatus
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from baton.core.request import Request, SamplingParams
+from router.api.bodies import Body, ChatBody, CompletionBody
+
+# Below this, dividing by the temperature overflows, and the answer would be the greedy one anyway.
+GREEDY_BELOW = 1e-5
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+# Shorter texts take less time to tokenize than to hand to a thread.
+_INLINE_CHARACTERS = 1000
+
+
+class ServedModel:
+    def __init__(self, name: str, root: str, config: ModelConfig) -> None:
+        self.name = name
+        self.root = root
+        self.tokenizer = Tokenizer(config.folder)
+        self._vocab_size = config.vocab_size
+        ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
+        self._eos_token_ids = tuple(sorted(end for end in ends if end is not None and end >= 0))
+
+    async def chat_request(self, body: ChatBody, max_model_len: int) -> Request:
+        self._check_name(body)
+        text = self.tokenizer.render_chat([message.for_template() for message in body.messages])
+        prompt = await self._encode(text, add_special_tokens=False)  # the template has added them
+        return self._request(body, prompt, max_model_len, default_max_tokens=max_model_len)
+
+    async def completion_request(self, body: CompletionBody, max_model_len: int) -> Request:
+        self._check_name(body)
+        prompt = body.prompt
+        if isinstance(prompt, str):
+            prompt = await self._encode(prompt, add_special_tokens=True)
+        return self._request(body, prompt, max_model_len, COMPLETION_MAX_TOKENS)
+
+    def _check_name(self, body: Body) -> None:
+        if body.model and body.model != self.name:
+            raise RequestError(
+                f"the model {body.model[:200]!r} is not served here; {self.name!r} is",
+                param="model",
+                status=HTTPStatus.NOT_FOUND,
+            )
+
+    async def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        encode = self.tokenizer.encode
+        if len(text) < _INLINE_CHARACTERS:
+            return encode(text, add_special_tokens=add_special_tokens)
+        return await asyncio.to_thread(encode, text, add_special_tokens=add_special_tokens)
+
+    def _request(
+        self, body: Body, prompt: list[int], max_model_len: int, default_max_tokens: int
+    ) -> Request:
+        self._check_prompt(prompt, body.prompt_field, max_model_len)
+        room = max_model_len - len(prompt)
+        max_tokens = body.wanted_tokens or min(default_max_tokens, room)
+        if max_tokens > room:
+            raise RequestError(
+                f"prompt has {len(prompt):,} tokens and max_tokens is {max_tokens:,}; "
+                f"--max-model-len is {max_model_len:,} for both together",
+                param="max_tokens",
+            )
+        params = SamplingParams(
+            max_tokens=max_tokens,
+            temperature=body.temperature if body.temperature >= GREEDY_BELOW else 0.0,
+            top_p=body.top_p,
+            top_k=body.top_k if 0 < body.top_k < self._vocab_size else 0,
+            seed=secrets.randbits(64) if body.seed is None else body.seed % (1 << 64),
+            stop_token_ids=() if body.ignore_eos else self._eos_token_ids,
+            top_logprobs=body.wanted_logprobs and min(body.wanted_logprobs, self._vocab_size),
+        )
+        return Request(tuple(prompt), len(prompt), params)
+
+    def _check_prompt(self, prompt: list[int], field: str, max_model_len: int) -> None:
+        if not prompt:
+            raise RequestError("prompt is empty", param=field)
+        if len(prompt) >= max_model_len:
+            raise RequestError(
+                f"prompt has {len(prompt):,} tokens; --max-model-len is {max_model_len:,}, "
+                "and the answer needs at least one",
+                param=field,
+            )
+        for token_id in (min(prompt), max(prompt)):
+            if not 0 <= token_id < self._vocab_size:
+                raise RequestError(
+                    f"prompt has token id {token_id}; ids go from 0 to {self._vocab_size - 1}",
+                    param=field,
+                )

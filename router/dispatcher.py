@@ -1,0 +1,189 @@
+"""The router as a state machine: a queue, and the attempts that nodes are working on."""
+
+import logging
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+from http import HTTPStatus
+from itertools import count
+
+from baton.core.errors import RequestError
+from baton.core.messages import (
+    Abort,
+    Accepted,
+    Ended,
+    HandedOff,
+    Introduce,
+    Message,
+    Output,
+    Refused,
+    Submit,
+)
+from baton.core.node import NodeInfo, NodeStatus
+from baton.core.settings import Disaggregate, RouterSettings
+from router.job import AttemptRecord, Job, JobState
+from router.placement import NodeView, Placement, place
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Attempt:
+    number: int
+    job: Job
+    nodes: Placement
+    record: AttemptRecord
+    unanswered_blocks: int  # its share of the decode node's, until that answers
+    backlog_tokens: int  # its share of the computing node's, until the first token
+
+
+class Dispatcher:
+    """Tell it what happened, then call `flush` for what to send."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        self.nodes: dict[str, NodeView] = {}  # by incarnation
+        self._queue: OrderedDict[Job, None] = OrderedDict()
+        self._numbers = count(1)
+        self._attempts: dict[int, _Attempt] = {}
+        self._current: dict[Job, _Attempt] = {}
+        self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        self._now_s = 0.0
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def enqueue(self, job: Job) -> None:
+        job.record.state = JobState.QUEUED
+        job.deadline_s = self._now_s + self._settings.max_waiting_time
+        self._queue[job] = None
+
+    def withdraw(self, job: Job, state: JobState) -> None:
+        """The one exit for a job, wherever it is."""
+        job.record.state = state
+        self._queue.pop(job, None)
+        if (attempt := self._current.pop(job, None)) and not job.finish_reason:
+            self._outbox[attempt.nodes.decode.info.incarnation].append(Abort(attempt.number))
+
+    def tick(self, elapsed_s: float) -> None:
+        for job in [job for job in self._queue if job.deadline_s <= self._now_s]:
+            self.withdraw(job, JobState.FAILED)
+            job.error = RequestError(
+                "no node could take the request; --max-waiting-time is "
+                f"{self._settings.max_waiting_time:g} s",
+                status=HTTPStatus.SERVICE_UNAVAILABLE,
+            )
+            job.notify()
+        self._now_s += elapsed_s  # only now: a job may have come just before this tick
+
+    def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
+        node = NodeView(info, status)
+        for other in self.nodes.values():
+            if node.decodes != other.decodes:
+                decode, prefill = (node, other) if node.decodes else (other, node)
+                self._outbox[decode.info.incarnation].append(Introduce(prefill.info))
+        self.nodes[info.incarnation] = node
+
+    def node_down(self, incarnation: str) -> None:
+        node = self.nodes.pop(incarnation)
+        for attempt in reversed(list(self._attempts.values())):
+            if node in attempt.nodes and (attempt.backlog_tokens or node is attempt.nodes.decode):
+                self._outbox[attempt.nodes.decode.info.incarnation].append(Abort(attempt.number))
+                self._fail(attempt, f"lost {node.info.id}")
+        self._outbox.pop(incarnation, None)
+
+    def receive(self, incarnation: str, message: Message) -> None:
+        match message:
+            case NodeStatus():
+                self.nodes[incarnation].status = message
+            case Output() | Accepted() | Refused() | HandedOff() | Ended():
+                if attempt := self._attempts.get(message.attempt):
+                    self._advance(attempt, message)
+
+    def flush(self) -> dict[str, list[Message]]:
+        """Places queued jobs in order, and returns the messages for each incarnation."""
+        while self._queue and self._try_to_start(next(iter(self._queue))):
+            self._queue.popitem(last=False)
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        return outbox
+
+    def _try_to_start(self, job: Job) -> bool:
+        request = job.resumed()
+        disaggregate = self._settings.disaggregate is Disaggregate.ALWAYS
+        prefillers = [
+            node
+            for incarnation, node in self.nodes.items()
+            if disaggregate and not node.decodes and incarnation not in job.failed_prefills
+        ]
+        nodes = place(request, [node for node in self.nodes.values() if node.decodes], prefillers)
+        if nodes is None:
+            return False
+
+        decode, prefill = nodes
+        record = AttemptRecord(decode.info.id, prefill.info.id if prefill else None)
+        blocks, tokens = decode.blocks_for(request), len(request.token_ids)
+        attempt = _Attempt(next(self._numbers), job, nodes, record, blocks, tokens)
+        self._attempts[attempt.number] = self._current[job] = attempt
+        job.record.state = JobState.RUNNING
+        job.record.attempts.append(record)
+        decode.unanswered += 1
+        decode.unanswered_blocks += blocks
+        nodes.computes_prompt.backlog_tokens += tokens
+        for node in filter(None, nodes):
+            node.placements += 1
+        submit = Submit(attempt.number, request, prefill.info.incarnation if prefill else None)
+        self._outbox[decode.info.incarnation].append(submit)
+        return True
+
+    def _advance(self, attempt: _Attempt, message: Message) -> None:
+        job = attempt.job
+        match message:
+            case Output(_, position, token, finish_reason):
+                self._prompt_done(attempt)
+                if self._current.get(job) is attempt and position == len(job.tokens):
+                    job.tokens.append(token)
+                    job.finish_reason = finish_reason
+                    job.notify()
+            case Accepted():
+                self._answered(attempt)
+            case HandedOff(_, transfer):
+                attempt.record.transfer = transfer
+            case Refused():  # the node's last report was out of date; this was no attempt
+                job.record.attempts.pop()
+                self._close(attempt)
+            case Ended(_, computed_prompt_tokens, preemptions, error):
+                attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
+                attempt.record.preemptions = preemptions
+                if error:
+                    self._fail(attempt, error)
+                else:
+                    self._close(attempt)
+
+    def _answered(self, attempt: _Attempt) -> None:
+        if attempt.unanswered_blocks:
+            attempt.nodes.decode.unanswered -= 1
+            attempt.nodes.decode.unanswered_blocks -= attempt.unanswered_blocks
+            attempt.unanswered_blocks = 0
+
+    def _prompt_done(self, attempt: _Attempt) -> None:
+        if attempt.backlog_tokens:
+            attempt.nodes.computes_prompt.backlog_tokens -= attempt.backlog_tokens
+            attempt.backlog_tokens = 0
+
+    def _fail(self, attempt: _Attempt, error: str) -> None:
+        log.warning("an attempt at %s failed: %s", attempt.job.record.id, error)
+        attempt.record.error = error
+        decode, prefill = attempt.nodes
+        if prefill and decode.info.incarnation in self.nodes:
+            attempt.job.failed_prefills.add(prefill.info.incarnation)
+        self._close(attempt)
+
+    def _close(self, attempt: _Attempt) -> None:
+        """The one exit for an attempt. A job that it leaves unfinished is next in the queue."""
+        job = attempt.job
+        del self._attempts[attempt.number]
+        self._answered(attempt)
+        self._prompt_done(attempt)
+        if self._current.pop(job, None) and not job.finish_reason:
+            self.enqueue(job)
+            self._queue.move_to_end(job, last=False)

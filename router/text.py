@@ -1,0 +1,72 @@
+"""Turns tokens into text as they come, and ends it at a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from baton.checkpoint.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6
+_UNFINISHED = "\ufffd"
+
+
+class Detokenizer:
+    """Holds back the bytes of a character until all of them are there."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        """With `prompt`, the text continues it: some tokenizers drop a text's first space."""
+        self._tokenizer = tokenizer
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        if tokenizer.decode(context).endswith(_UNFINISHED):
+            context = []  # or the stream would emit it
+        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._held: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        self._held.append(token_id)
+        try:
+            text = self._stream.step(self._tokenizer.backend, token_id)
+        except Exception:  # untyped: a stray byte has changed how earlier ones decode
+            self._stream = DecodeStream(skip_special_tokens=True)
+            return self.flush()
+        if text:
+            self._held.clear()
+        return text or ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, []
+        return self._tokenizer.decode(held)
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        # The one that ends first, as if the text had come a character at a time.
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.found, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; `len(text)` if there is none."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
