@@ -12,8 +12,8 @@ from baton.engine.graphs import DecodeGraphs
 from baton.engine.results import PendingResult
 from baton.engine.rows import InputLayout, Ints, Rows
 from baton.engine.step import LayerHook, Step, StepResult
-from baton.kernels.batch import PagedBatch
-from baton.kernels.sampling import SamplingBatch, sample
+from baton.kernels.batch import PagedBatch, SamplingBatch
+from baton.kernels.sampling import sample
 from baton.models.base import CausalModel, Context
 
 

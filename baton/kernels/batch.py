@@ -1,4 +1,4 @@
-"""Where a batch's tokens are, in their sequences and in the KV pool."""
+"""What the kernels are told about a batch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,13 @@ class HeadNorm(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+
+
+class SamplingBatch(NamedTuple):
+    temperature: Tensor  # [rows] float32; 0 is greedy
+    top_p: Tensor  # [rows] float32
+    top_k: Tensor  # [rows] int32; 0 keeps all
+    keys: Tensor  # [rows, 2] int32
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,19 +9,11 @@ Top-k keeps the k highest logits. Top-p then keeps the fewest of those that hold
 their probability. Both keep all that tie with their last.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from baton import _native
-
-
-class SamplingBatch(NamedTuple):
-    temperature: Tensor  # [rows] float32; 0 is greedy
-    top_p: Tensor  # [rows] float32
-    top_k: Tensor  # [rows] int32; 0 keeps all
-    keys: Tensor  # [rows, 2] int32
+from baton.kernels.batch import SamplingBatch
 
 
 def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
@@ -29,5 +21,5 @@ def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
     if logits.is_cuda:
         from baton.kernels.cuda import sampling
 
-        return sampling.sample(logits, *params)
+        return sampling.sample(logits, params)
     return torch.from_numpy(_native.sample(logits.float().numpy(), *(p.numpy() for p in params)))

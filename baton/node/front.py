@@ -44,6 +44,7 @@ class Front:
         await self._server.start()
 
     async def stop(self) -> None:
+        logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
         await self._server.stop(grace=None)
 
     async def obey_rank(self) -> None:

@@ -68,7 +68,7 @@ def _attend_chunks(
     position = length - size + index
     kv_head = head // (S.heads // S.kv_heads)
 
-    summed = tl.zeros([QUERIES, S.padded_dim], tl.float32)
+    summed = tl.zeros(query.shape, tl.float32)
     best = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     edge = (length - size + offset) // KEYS * KEYS  # every query sees all keys before this

@@ -43,11 +43,11 @@ def _attend_part(
     inside = in_group[:, None] & (d < S.dim)
     qkv += (span * (S.heads + 2 * S.kv_heads) + head[:, None]) * S.dim + d
 
-    summed = tl.zeros([PADDED_GROUP, S.padded_dim], tl.float32)
+    query = tl.load(qkv, inside, 0.0)
+    summed = tl.zeros(query.shape, tl.float32)
     best = tl.full([PADDED_GROUP], -1e30, tl.float32)
     total = tl.zeros([PADDED_GROUP], tl.float32)
     position = tl.zeros([PADDED_GROUP], tl.int32) + length
-    query = tl.load(qkv, inside, 0.0)
     begin, end = split * share, tl.minimum(split * share + share, length)
     summed, best, total = attend(
         query, position, summed, best, total, cache, table, kv_head, begin, end, S, KEYS, True

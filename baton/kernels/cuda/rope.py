@@ -57,9 +57,9 @@ def _rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     half_block = (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * 2 + is_value
     cache += (half_block * BLOCK + slot % BLOCK) * 2 * HALF + d
-    stored = inside & ~is_query & (slot >= 0)
-    tl.store(cache, first, stored)
-    tl.store(cache + HALF, second, stored)
+    if slot >= 0:
+        tl.store(cache, first, inside & ~is_query)
+        tl.store(cache + HALF, second, inside & ~is_query)
 
 
 def rotate_and_store(

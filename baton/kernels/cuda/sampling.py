@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.batch import SamplingBatch
+
 _INF = tl.constexpr(float("inf"))
 
 
@@ -125,12 +127,10 @@ def _sample(
     tl.store(out + row, token)
 
 
-def sample(
-    logits: Tensor, temperature: Tensor, top_p: Tensor, top_k: Tensor, keys: Tensor
-) -> Tensor:
+def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
     rows, vocab = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     tile = min(8192, triton.next_power_of_2(vocab))
     warps = max(tile // 256, 1)
-    _sample[rows,](out, logits, temperature, top_p, top_k, keys, vocab, tile, num_warps=warps)
+    _sample[rows,](out, logits, *params, vocab, tile, num_warps=warps)
     return out

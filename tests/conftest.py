@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import checkpoints
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return checkpoints.write_random(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny_model):
+    from tests.support.reference import Reference
+
+    return Reference(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    """One prefill and one decode node, shared by every test that leaves them as it found them."""
+    with Server(tiny_model, "--served-model-name tiny --max-num-batched-tokens 32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    flags = "--dtype float32 --max-num-batched-tokens 64 --num-gpu-blocks-override 24"
+    with Server(checkpoints.REAL_MODEL, flags) as server:
+        yield server

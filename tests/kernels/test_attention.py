@@ -1,0 +1,71 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from baton.kernels.batch import PagedBatch
+
+
+def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16):
+    """`spans` holds (size, length). Every slot that no sequence owns is NaN."""
+    widths = [-(-length // block) for _, length in spans]
+    free = torch.randperm(sum(widths) + 3).tolist()
+    cache = torch.full((len(free), kv_heads, 2, block, dim), torch.nan, dtype=backend.dtype)
+    tables = torch.zeros(len(spans) + 1, max(widths), dtype=torch.int32)
+    rows = list(range(len(spans), 0, -1))
+    pieces, expected = [], []
+    for row, width, (size, length) in zip(rows, widths, spans, strict=True):
+        tables[row, :width] = torch.tensor([free.pop() for _ in range(width)])
+        kv = torch.randn(length, kv_heads, 2, dim).to(backend.dtype)
+        at = torch.arange(length)
+        cache[tables[row, at // block], :, :, at % block] = kv
+        queries = (2 * torch.randn(size, heads, dim)).to(backend.dtype)
+        pieces.append(torch.cat([queries, *kv[-size:].unbind(2)], 1))
+
+        wide = kv.to(backend.device).double().repeat_interleave(heads // kv_heads, 1)
+        keys, values = wide.unbind(2)
+        scores = torch.einsum("qhd,khd->hqk", queries.to(keys), keys) / dim**0.5
+        hidden = (at[None] > at[-size:, None]).to(backend.device)
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        expected.append(torch.einsum("hqk,khd->qhd", weights, values).cpu())
+
+    singles = sum(size == 1 for size, _ in spans)
+    batch = PagedBatch(
+        positions=None,
+        slots=None,
+        block_tables=tables.to(backend.device),
+        rows=backend.ints(rows),
+        starts=backend.ints([0, *accumulate(size for size, _ in spans)]),
+        lengths=backend.ints([length for _, length in spans]),
+        singles=singles,
+        chunks=tuple(spans[singles:]),
+    )
+    attention = backend.kernel("attention", "paged_attention")
+    out = attention(torch.cat(pieces).to(backend.device), cache.to(backend.device), batch)
+    backend.assert_close(out, torch.cat(expected))
+
+
+def test_single_tokens_see_their_whole_sequence(backend):
+    check(backend, [(1, 1), (1, 16), (1, 17), (1, 300)])
+
+
+def test_many_single_tokens_need_no_split(backend):
+    check(backend, [(1, 1 + 7 * n % 40) for n in range(33)], heads=8, kv_heads=8, dim=16)
+
+
+def test_chunks_follow_earlier_ones_beside_single_tokens(backend):
+    check(
+        backend, [(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (3, 131)], heads=2, kv_heads=1
+    )
+
+
+@pytest.mark.parametrize(("heads", "dim", "block"), [(7, 24, 5), (1, 128, 1), (20, 8, 32)])
+def test_odd_shapes(backend, heads, dim, block):
+    check(backend, [(1, 23), (19, 37)], heads, 1, dim, block)
+
+
+def test_long_prompts_among_short_ones(backend):
+    if backend.device == "cpu":
+        pytest.skip("only a GPU has another kernel for these")
+    spans = [(1, 9000), (40, 40), (2500, 2500), (30, 90), (4096, 4096), (2100, 2600), (2049, 2049)]
+    check(backend, spans, heads=8, kv_heads=2, dim=128)

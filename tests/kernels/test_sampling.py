@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from baton.engine.rows import noise_keys
+from baton.kernels import sampling
+from baton.kernels.batch import SamplingBatch
+
+
+def params(rows, temperature=1.0, top_p=1.0, top_k=0, device="cpu", seeds=None, positions=None):
+    seeds = np.arange(rows) if seeds is None else seeds
+    positions = np.zeros(rows, np.int32) if positions is None else positions
+    return SamplingBatch(
+        torch.full((rows,), temperature, dtype=torch.float32, device=device),
+        torch.full((rows,), top_p, dtype=torch.float32, device=device),
+        torch.full((rows,), top_k, dtype=torch.int32, device=device),
+        torch.from_numpy(noise_keys(seeds.astype(np.uint64), positions)).to(device),
+    )
+
+
+FILTERS = [(1.0, 1.0, 0), (0.7, 0.8, 0), (1.5, 1.0, 5), (2.0, 0.6, 12)]
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "top_k"), FILTERS)
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_follow_the_distribution_that_transformers_filters(temperature, top_p, top_k, varied):
+    torch.manual_seed(0)
+    rows, logits = 40_000, torch.randn(1, 30) * 1.5
+    scores = TopKLogitsWarper(top_k or 30)(None, logits / temperature)
+    chances = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
+
+    noise = {"seeds": np.zeros(rows), varied: np.arange(rows, dtype=np.int32)}
+    drawn = sampling.sample(
+        logits.repeat(rows, 1), params(rows, temperature, top_p, top_k, **noise)
+    )
+    counts = drawn.bincount(minlength=30)
+    assert not counts[chances == 0].any()
+    assert ((counts - rows * chances).abs() <= 4.5 * (rows * chances).sqrt()).all()
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "top_k"), FILTERS)
+def test_every_device_draws_the_same_tokens(backend, temperature, top_p, top_k):
+    logits = backend.random(12, 9001) * 2
+    logits[:, 100:200] = -torch.inf
+    expected = sampling.sample(logits.cpu(), params(12, temperature, top_p, top_k))
+    sample = backend.kernel("sampling", "sample")
+    drawn = sample(logits, params(12, temperature, top_p, top_k, backend.device))
+    assert drawn.tolist() == expected.tolist()
+    assert drawn.tolist() != logits.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "narrow", [{"temperature": 0.0}, {"temperature": 1e-5}, {"top_k": 1}, {"top_p": 0.0}]
+)
+def test_the_narrowest_settings_are_greedy(backend, narrow):
+    logits = backend.random(4, 9001)
+    logits[range(4), [0, 5000, 8192, 9000]] = 6
+    drawn = backend.kernel("sampling", "sample")(logits, params(4, device=backend.device, **narrow))
+    assert drawn.tolist() == [0, 5000, 8192, 9000]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, poison):
+    logits = backend.random(2, 100)
+    logits[0], logits[1, ::3] = poison, poison
+    drawn = backend.kernel("sampling", "sample")(logits, params(2, 1.0, 0.9, 10, backend.device))
+    assert all(0 <= token < 100 for token in drawn.tolist())

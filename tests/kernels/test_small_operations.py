@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from baton.kernels.batch import HeadNorm, PagedBatch
+
+
+def wide(tensor):
+    return tensor.cpu().double()
+
+
+def rms(x, weight):
+    return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+
+@pytest.mark.parametrize("with_update", [False, True])
+def test_norm_adds_to_the_residual_in_place(backend, with_update):
+    residual, update, weight = backend.random(5, 576), backend.random(5, 576), backend.random(576)
+    total = wide(residual) + wide(update) * with_update
+    norm = backend.kernel("norm", "add_rms_norm")
+    out = norm(residual, update if with_update else None, weight, 1e-5)
+    backend.assert_close(residual, total)
+    backend.assert_close(out, rms(total, wide(weight)))
+
+
+def test_silu_gates_the_second_half(backend):
+    both = backend.random(3, 2 * 1536)
+    gate, up = wide(both).chunk(2, -1)
+    backend.assert_close(backend.kernel("activation", "silu_mul")(both), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 4, 24)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, normed):
+    positions, slots = [0, 7, 3], [13, 2, 9]
+    qkv, cache = (
+        backend.random(3, heads + 2 * kv_heads, dim),
+        backend.random(3, kv_heads, 2, 5, dim),
+    )
+    angles = torch.rand(8, dim // 2) * 6
+    norm = HeadNorm(backend.random(dim), backend.random(dim), 1e-5) if normed else None
+
+    queries, keys, values = wide(qkv).split([heads, kv_heads, kv_heads], 1)
+    if norm:
+        queries, keys = rms(queries, wide(norm.query_weight)), rms(keys, wide(norm.key_weight))
+    turned = torch.complex(*torch.cat([queries, keys], 1).chunk(2, -1))
+    turned *= torch.exp(1j * wide(angles)[positions, None])
+    rotated = torch.cat([turned.real, turned.imag], -1)
+    filled = wide(cache)
+    for token, slot in enumerate(slots):
+        filled[slot // 5, :, 0, slot % 5] = rotated[token, heads:]
+        filled[slot // 5, :, 1, slot % 5] = values[token]
+
+    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 4, 3, ())
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
+    backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm)
+    backend.assert_close(qkv, torch.cat([rotated, values], 1))
+    backend.assert_close(cache, filled)
+
+
+def test_blocks_land_byte_for_byte_and_nothing_else_changes(backend):
+    source, target = (
+        torch.randint(256, (blocks, 20_000), dtype=torch.uint8, device=backend.device)
+        for blocks in (8, 10)
+    )
+    sources, targets = [1, 2, 3, 7, 0], [4, 5, 9, 0, 1]
+    expected = target.clone()
+    expected[targets] = source[sources]
+    copy = backend.kernel("blocks", "copy_blocks")
+    copy(source, target, backend.ints(sources), backend.ints(targets))
+    assert torch.equal(target, expected)

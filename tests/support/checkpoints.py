@@ -1,0 +1,90 @@
+"""Small checkpoints made on the spot. Run it to write the Llama-3.1-8B shape into a folder."""
+
+import json
+import sys
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END = 256
+VOCAB = 272
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": LLAMA_3_ROPE,
+    "torch_dtype": "bfloat16",
+}
+
+
+def write_tokenizer(folder, vocab_size=END + 1):
+    """One token for each byte, an end token, and words to fill the vocabulary."""
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
+    names += [f"Ġw{i}" for i in range(len(names), vocab_size)]
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<end>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_shape(folder, **changes):
+    """A config and a tokenizer, for `--load-format dummy`."""
+    config = LLAMA_8B | changes
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return write_tokenizer(folder, config["vocab_size"])
+
+
+def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "bos_token_id": None,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
+    # At the default scale attention is flat, and a wrong KV block would change no token.
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            weight.data.normal_(0, 1.5 * weight.shape[1] ** -0.5)
+        else:
+            weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return write_tokenizer(folder, model.config.vocab_size)
+
+
+if __name__ == "__main__":
+    write_shape(Path(sys.argv[1]))

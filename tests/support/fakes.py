@@ -1,0 +1,241 @@
+"""A runner and a cluster with no torch, sockets or clock, around the real state machines.
+
+The fake KV of a token is a hash of all the tokens up to it, and the fake model reads every slot of
+a sequence. So any block that is wrong, stale or late changes the answer.
+"""
+
+from collections import defaultdict, deque
+
+from baton.core.kv import Fingerprint, KVLayout, LayerTiming, PoolHandle, Shipped
+from baton.core.messages import Subscribe
+from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
+from baton.core.request import Request, SamplingParams, Token
+from baton.core.settings import RouterSettings
+from baton.engine.block_pool import BlockPool
+from baton.engine.scheduler import Scheduler
+from baton.node import events
+from baton.node.machine import NodeMachine
+from baton.wire import codec
+from decode_node.role import DecodeRole
+from prefill_node.role import PrefillRole
+from router.dispatcher import Dispatcher
+from router.job import Job, Record
+
+BLOCK = 4
+LAYOUT = KVLayout(1, 1, 8, BLOCK, "float32", 4)
+VOCAB = 50
+
+
+def request(prompt, max_tokens, **params):
+    prompt = tuple(range(1, prompt + 1) if isinstance(prompt, int) else prompt)
+    return Request(prompt, len(prompt), SamplingParams(max_tokens, **params))
+
+
+def _next_token(kv, seed):
+    return hash((seed, *kv)) % VOCAB
+
+
+def expected(request):
+    """The answer, computed with no blocks or steps."""
+    tokens, params = list(request.token_ids), request.params
+    kv = []
+    while len(tokens) < request.max_len:
+        for token in tokens[len(kv) :]:
+            kv.append(hash((kv[-1] if kv else 0, token)))
+        tokens.append(_next_token(kv, params.seed))
+        if tokens[-1] in params.stop_token_ids:
+            break
+    return tokens[request.prompt_len :]
+
+
+class FakeRunner:
+    def __init__(self):
+        self.blocks = defaultdict(lambda: [-1] * BLOCK)
+        self._tables = defaultdict(list)
+        self._params, self._last = {}, {}
+
+    def run(self, step):
+        self._params.update(step.joins)
+        return [self._run(span) for span in step.spans]
+
+    def _run(self, span):
+        table = self._tables[span.row]
+        table[span.first_new_block :] = span.new_blocks
+        kv = [self.blocks[table[at // BLOCK]][at % BLOCK] for at in range(span.start)]
+        token_ids = span.token_ids or [self._last[span.row]]
+        assert len(token_ids) == span.size
+        for at, token in enumerate(token_ids, span.start):
+            kv.append(hash((kv[-1] if kv else 0, token)))
+            self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
+        self._last[span.row] = _next_token(kv, self._params[span.row].seed)
+        return (Token(self._last[span.row]),) if span.samples else ()
+
+
+def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
+    role = NodeRole(name.partition("-")[0])
+    limits = Limits(blocks * BLOCK, seqs, budget)
+    return NodeInfo(name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits)
+
+
+class FakeNode:
+    def __init__(self, name, **options):
+        self.info = node_info(name, **options)
+        blocks = self.info.limits.max_model_len // BLOCK
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, self.info.limits)
+        self.handle = PoolHandle(1, blocks, "fake", name.encode())
+        roles = (
+            DecodeRole(self.info, self.scheduler, self.handle),
+            PrefillRole(self.info, self.scheduler),
+        )
+        self.machine = NodeMachine(self.info, self.scheduler, roles)
+        self.runner = FakeRunner()
+        self.launched = deque()  # steps not yet run
+        self.writes = deque()  # shipments whose step has run, with their target's name
+        self.channels = {}
+
+
+class FakeCluster:
+    """Nothing happens by itself: `moves` lists what could happen next, in any order."""
+
+    def __init__(self, nodes, settings=None):
+        self.nodes = {node.info.id: node for node in nodes}
+        self.dispatcher = Dispatcher(settings or RouterSettings())
+        self.frozen = set()
+        self.far_end = {}  # (owner, peer) -> the same stream as its other end knows it
+        self.inboxes = defaultdict(deque)  # (owner, peer) -> lists of messages, or other events
+        self._watchers = defaultdict(list)
+        self._streams = 0
+        for name in self.nodes:
+            self._connect("router", name)
+            self._send("router", name, [Subscribe()])
+        self.settle()
+
+    def submit(self, request):
+        job = Job(request, Record("id", request.prompt_len), lambda: None)
+        self.dispatcher.enqueue(job)
+        self.flush_router()
+        return job
+
+    def moves(self):
+        moves = [
+            (self.deliver, end)
+            for end, inbox in self.inboxes.items()
+            if inbox and end[0] not in self.frozen and (end[0] in self.nodes or end[0] == "router")
+        ]
+        for name, node in self.nodes.items():
+            if name not in self.frozen:
+                moves += [(self.compute, name)] * bool(node.launched)
+                moves += [(self.write, name)] * bool(node.writes)
+        return moves
+
+    def settle(self, until=lambda: False):
+        for turn in range(100_000):
+            if until() or not (moves := self.moves()):
+                return
+            move, argument = moves[turn % len(moves)]
+            move(argument)
+        raise AssertionError("the cluster never came to rest")
+
+    def deliver(self, end):
+        (owner, peer), item = end, self.inboxes[end].popleft()
+        if owner == "router":
+            self._tell_router(peer, item)
+        elif isinstance(item, list):
+            self.turn(owner, [events.Received(peer, message) for message in item])
+        else:
+            if isinstance(item, events.PeerLost):
+                self.far_end.pop(end, None)
+            self.turn(owner, [item])
+
+    def compute(self, name):
+        node = self.nodes[name]
+        step, writes = node.launched.popleft()
+        result = node.runner.run(step)
+        node.writes += writes
+        self.turn(name, [events.StepDone(step, result)])
+
+    def write(self, name):
+        node = self.nodes[name]
+        shipment, target = node.writes.popleft()
+        if target in self.nodes:
+            for source, block in zip(shipment.sources, shipment.targets, strict=True):
+                self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
+        self.turn(name, [Shipped(shipment.number, (LayerTiming(1, 2),))])
+
+    def tick(self, elapsed_s=1.0):
+        for name in sorted(self.nodes.keys() - self.frozen):
+            self.turn(name, [events.Tick(elapsed_s)])
+
+    def cut(self, end):
+        """Closes a stream. What was in flight on it is lost."""
+        far = self.far_end.get(end)
+        for side in (end, far) if far else ():
+            self.far_end[side] = None
+            self.inboxes[side] = deque([events.PeerLost(side[1])])
+
+    def kill(self, name):
+        del self.nodes[name]
+        for end in [end for end in self.far_end if end[0] == name]:
+            self.cut(end)
+        for watcher in self._watchers[name]:
+            self.inboxes[watcher, "exits"].append(events.Exited(name))
+
+    def turn(self, name, happened):
+        node, mail = self.nodes[name], defaultdict(list)
+        for action in node.machine.turn(happened):
+            match action:
+                case events.Send(peer, message):
+                    mail[peer].append(message)
+                case events.Launch(step, shipments):
+                    node.launched.append((step, [(s, node.channels[s.peer]) for s in shipments]))
+                case events.Dial(incarnation):
+                    self._connect(name, incarnation)
+                case events.WatchExit(incarnation) if incarnation in self.nodes:
+                    self._watchers[incarnation].append(name)
+                case events.WatchExit(incarnation):
+                    self.inboxes[name, "exits"].append(events.Exited(incarnation))
+                case events.OpenChannel(peer, pool):
+                    node.channels[peer] = pool.address.decode()
+                case events.CloseChannel(peer):
+                    del node.channels[peer]
+        for peer, messages in mail.items():
+            self._send(name, peer, messages)
+
+    def flush_router(self):
+        for incarnation, messages in self.dispatcher.flush().items():
+            self._send("router", incarnation, messages)
+
+    def assert_idle(self):
+        for node in self.nodes.values():
+            status = node.machine.status()
+            assert status.blocks.free == status.blocks.total, (node.info.id, status)
+            assert status.room.sequences == node.info.limits.max_num_seqs
+            assert status.running == status.waiting == 0
+        for view in self.dispatcher.nodes.values():
+            assert view.unanswered == view.unanswered_blocks == view.backlog_tokens == 0
+
+    def _connect(self, caller, callee):
+        self._streams += 1
+        near, far = (caller, callee), (callee, f"caller-{self._streams}")
+        self.far_end[near], self.far_end[far] = far, near
+        if callee not in self.nodes:
+            self.cut(near)
+
+    def _send(self, owner, peer, messages):
+        if far := self.far_end.get((owner, peer)):
+            self.inboxes[far].append(codec.decode(codec.encode(messages)))
+
+    def _tell_router(self, peer, item):
+        match item:
+            case events.PeerLost():
+                self.dispatcher.node_down(peer)
+            case [NodeInfo() as info, NodeStatus() as status]:
+                self.dispatcher.node_up(info, status)
+            case _:
+                for message in item:
+                    self.dispatcher.receive(peer, message)
+        self.flush_router()
+
+
+def answer(job):
+    return [token.id for token in job.tokens]

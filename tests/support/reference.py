@@ -1,0 +1,35 @@
+"""What transformers computes."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TIE = 1e-3  # two float32 scores this close may swap places
+
+
+def random_prompts(lengths, vocab_size=256, seed=0):
+    generator = random.Random(seed)
+    return [generator.choices(range(vocab_size), k=length) for length in lengths]
+
+
+class Reference:
+    def __init__(self, model, dtype=torch.float32, device="cpu"):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        self._known = {}
+
+    @torch.inference_mode()
+    def logprobs(self, prompt, answer):
+        """[len(answer), vocabulary]: the distribution before each of the answer's tokens."""
+        key = (tuple(prompt), tuple(answer))
+        if key not in self._known:
+            tokens = torch.tensor([[*prompt, *answer[:-1]]], device=self.model.device)
+            logits = self.model(tokens, logits_to_keep=len(answer)).logits[0]
+            self._known[key] = logits.float().log_softmax(-1).cpu()
+        return self._known[key]
+
+    def assert_greedy(self, prompt, answer):
+        """Every token is transformers' best after those before it, or ties with the best."""
+        logprobs = self.logprobs(prompt, answer)
+        margins = logprobs.max(-1).values - logprobs[range(len(answer)), answer]
+        assert margins.max() < TIE, f"{answer} is not {logprobs.argmax(-1).tolist()}"
