@@ -73,6 +73,7 @@ class PrefillRole(Role):
             case Received(peer, Revoke(grant_id)):
                 self._see(grant_id)
                 if job := self._jobs.get(grant_id):
+                    job.peer = peer  # the stream that brought the grant may have closed
                     yield from self._stop(job, "the grant was revoked")
                 else:
                     yield Send(peer, Drained(grant_id, "the grant was revoked"))

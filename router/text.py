@@ -16,10 +16,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
         """With `prompt`, the text continues it: some tokenizers drop a text's first space."""
         self._tokenizer = tokenizer
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        if tokenizer.decode(context).endswith(_UNFINISHED):
-            context = []  # or the stream would emit it
-        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._stream = self._stream_after(prompt)
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
@@ -27,7 +24,7 @@ class Detokenizer:
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)
         except Exception:  # untyped: a stray byte has changed how earlier ones decode
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = self._stream_after(self._held)
             return self.flush()
         if text:
             self._held.clear()
@@ -36,6 +33,12 @@ class Detokenizer:
     def flush(self) -> str:
         held, self._held = self._held, []
         return self._tokenizer.decode(held)
+
+    def _stream_after(self, token_ids: Sequence[int]) -> DecodeStream:
+        context = list(token_ids[-_CONTEXT_TOKENS:])
+        if self._tokenizer.decode(context).endswith(_UNFINISHED):
+            context = []  # or the stream would emit it
+        return DecodeStream(context, skip_special_tokens=True)
 
 
 class StopStrings:

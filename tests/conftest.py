@@ -27,10 +27,3 @@ def tiny_server(tiny_model):
     """One prefill and one decode node, shared by every test that leaves them as it found them."""
     with Server(tiny_model, "--served-model-name tiny --max-num-batched-tokens 32") as server:
         yield server
-
-
-@pytest.fixture(scope="session")
-def real_server():
-    flags = "--dtype float32 --max-num-batched-tokens 64 --num-gpu-blocks-override 24"
-    with Server(checkpoints.REAL_MODEL, flags) as server:
-        yield server

@@ -4,6 +4,7 @@ The fake KV of a token is a hash of all the tokens up to it, and the fake model 
 a sequence. So any block that is wrong, stale or late changes the answer.
 """
 
+import random
 from collections import defaultdict, deque
 
 from baton.core.kv import Fingerprint, KVLayout, LayerTiming, PoolHandle, Shipped
@@ -129,10 +130,11 @@ class FakeCluster:
         return moves
 
     def settle(self, until=lambda: False):
-        for turn in range(100_000):
+        order = random.Random(0)
+        for _ in range(100_000):
             if until() or not (moves := self.moves()):
                 return
-            move, argument = moves[turn % len(moves)]
+            move, argument = order.choice(moves)
             move(argument)
         raise AssertionError("the cluster never came to rest")
 

@@ -1,0 +1,66 @@
+import json
+import shutil
+
+import pytest
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.checkpoint.weights import identity
+from baton.core.errors import BatonError, RequestError
+from baton.core.settings import LoadFormat
+from tests.support.checkpoints import END, write_random, write_tokenizer
+
+
+def test_identity_follows_the_content_and_not_the_place(tiny_model, tmp_path):
+    def of(folder, overrides="{}", load_format=LoadFormat.AUTO):
+        return identity(ModelConfig.read(folder, overrides), load_format)
+
+    assert of(shutil.copytree(tiny_model, tmp_path / "copy")) == of(tiny_model)
+    others = {
+        of(write_random(tmp_path / "tuned", seed=1)),
+        of(tiny_model, '{"rope_theta": 5}'),
+        of(tiny_model, load_format=LoadFormat.DUMMY),
+    }
+    assert len(others | {of(tiny_model)}) == 4
+
+
+def test_end_tokens_come_from_both_configs(tiny_model):
+    assert ModelConfig.read(tiny_model, '{"eos_token_id": [3, 4]}').eos_token_ids == (3, 4, END)
+
+
+def test_a_broken_config_is_named(tmp_path):
+    with pytest.raises(BatonError, match=r"has no config\.json"):
+        ModelConfig.read(tmp_path)
+    (tmp_path / "config.json").write_text('{"vocab_size": 5,')
+    with pytest.raises(BatonError, match=r"config\.json: Invalid JSON"):
+        ModelConfig.read(tmp_path)
+
+
+def render(folder, template, content="<b>{{ é }}"):
+    (write_tokenizer(folder) / "chat_template.jinja").write_text(template)
+    return Tokenizer(folder).render_chat([{"role": "user", "content": content}])
+
+
+def test_a_template_gets_the_helpers_it_expects_and_leaves_text_alone(tmp_path):
+    template = (
+        "{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}{{ eos_token }}"
+    )
+    assert render(tmp_path, template) == '"<b>{{ é }}"<end>'
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "alternate"),
+        ("{{ messages.pop() }}", "unsafe"),
+    ],
+)
+def test_a_templates_refusal_is_the_requests_error(tmp_path, template, words):
+    with pytest.raises(RequestError, match=words):
+        render(tmp_path, template)
+
+
+def test_a_model_without_a_template_points_to_completions(tmp_path):
+    (write_tokenizer(tmp_path) / "tokenizer_config.json").write_text(json.dumps({}))
+    with pytest.raises(RequestError, match="/v1/completions"):
+        Tokenizer(tmp_path).render_chat([])

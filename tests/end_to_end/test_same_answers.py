@@ -1,0 +1,102 @@
+"""In float32, every topology gives transformers' greedy tokens on the real model."""
+
+from contextlib import nullcontext
+
+import openai
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.reference import Reference
+from tests.support.server import Server, tokens
+
+# A step takes 64 tokens, and a pool holds 24 blocks of 16.
+SMALL = "--dtype float32 --max-num-batched-tokens 64 --num-gpu-blocks-override 24"
+STORY = (
+    "The relay team met at dawn, when the track was still wet. Four runners, one baton, and a "
+    "coach who believed that races are won in the twenty metres where it changes hands. "
+) * 6
+TOPOLOGIES = {"1+1": None, "2+2": "--prefill 2 --decode 2", "mixed": "--mixed 1"}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(REAL_MODEL)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(REAL_MODEL)
+
+
+@pytest.fixture(scope="module")
+def prompts(tokenizer):
+    story = tokenizer.encode(STORY)
+    return [story[length % 7 :][:length] for length in (1, 15, 16, 17, 200)]
+
+
+@pytest.fixture(scope="module")
+def real_server():
+    with Server(REAL_MODEL, SMALL) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=TOPOLOGIES)
+def server(request, real_server):
+    flags = TOPOLOGIES[request.param]
+    with Server(REAL_MODEL, f"{SMALL} {flags}") if flags else nullcontext(real_server) as server:
+        yield server
+
+
+def test_prompts_sent_alone_and_all_at_once(server, prompts, reference):
+    alone = [server.complete(prompt, max_tokens=8) for prompt in prompts]
+    together = server.complete_all(prompts, max_tokens=8)
+    for prompt, answer in zip(prompts * 2, alone + together, strict=True):
+        assert len(tokens(answer)) == 8
+        reference.assert_greedy(prompt, tokens(answer))
+    assert all(node["computed_tokens"] for node in server.nodes().values())
+    server.wait_until_idle()
+
+
+def test_a_pool_small_enough_to_force_preemption(server, prompts, reference):
+    # Each starts with up to three blocks and grows to five: a pool admits more than it can keep.
+    crowd = prompts[1:4] * 2 * sum(node["role"] != "prefill" for node in server.nodes().values())
+    answers = server.complete_all(crowd, max_tokens=60)
+    assert sum(attempt["preemptions"] for a in answers for attempt in server.attempts(a)) > 0
+    for prompt, answer in zip(crowd, answers, strict=True):
+        assert len(tokens(answer)) == 60
+        reference.assert_greedy(prompt, tokens(answer))
+    server.wait_until_idle()
+
+
+def test_a_chat_equals_generate_up_to_its_end_token(real_server, tokenizer, reference):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    [output] = reference.model.generate(**inputs, do_sample=False, max_new_tokens=40)
+    text = tokenizer.decode(output[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    with openai.OpenAI(base_url=f"{real_server.url}/v1", api_key="none") as client:
+        chat = client.chat.completions.create(model=REAL_MODEL, messages=messages, temperature=0)
+    assert "Paris" in text
+    assert (chat.choices[0].message.content, chat.choices[0].finish_reason) == (text, "stop")
+    assert chat.usage.total_tokens == len(output)
+
+
+def test_the_prompt_is_computed_elsewhere_and_sent_layer_by_layer(real_server, prompts):
+    [attempt] = real_server.attempts(real_server.complete(prompts[-1][:128], max_tokens=3))
+    assert (attempt["prefill_node"], attempt["decode_node"]) == ("prefill-0", "decode-0")
+    assert (attempt["sent_tokens"], attempt["decode_computed_prompt_tokens"]) == (128, 0)
+    layers = attempt["layers"]
+    assert len(layers) == 30
+    assert layers[0]["computed_ms"] < layers[0]["sent_ms"] < layers[-1]["computed_ms"]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
+def test_only_ranks_load_torch(real_server):
+    real_server.complete("Hello", max_tokens=2)
+    everyone = [psutil.Process(real_server.process.pid), *real_server.descendants()]
+    with_torch = {p.pid for p in everyone if any("libtorch" in m.path for m in p.memory_maps())}
+    assert len(everyone) == 6  # the launcher, the router, two fronts and two ranks
+    assert with_torch == {node["pids"][1] for node in real_server.nodes().values()}

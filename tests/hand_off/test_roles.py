@@ -1,0 +1,235 @@
+"""Both roles and the dispatcher together, with every delivery and every write under control."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.core.kv import Shipped
+from baton.core.messages import Drained, Grant, GrantId, Offer, Revoke
+from baton.core.node import NodeState
+from baton.core.request import FinishReason
+from baton.node.events import Launch, Received, Send
+from baton.node.machine import STALL_AFTER_S
+from decode_node.role import GRANT_TIMEOUT_S
+from router.job import JobState
+from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
+
+
+@pytest.fixture
+def cluster():
+    return FakeCluster([FakeNode("prefill-0"), FakeNode("decode-0")])
+
+
+def blocks(cluster, name):
+    return cluster.nodes[name].scheduler.pool.counts()
+
+
+def stop_mid_transfer(cluster, wanted):
+    """Freezes the prefill node with a write to the decode node's pool still to come."""
+    job = cluster.submit(wanted)
+    cluster.settle(until=lambda: cluster.nodes["prefill-0"].writes)
+    cluster.frozen.add("prefill-0")
+    return job
+
+
+@pytest.mark.parametrize("prompt", [1, BLOCK - 1, BLOCK, BLOCK + 1, 6 * BLOCK + 1])
+@pytest.mark.parametrize("max_tokens", [1, 2, 9])
+def test_the_decode_node_computes_none_of_the_prompt(cluster, prompt, max_tokens):
+    job = cluster.submit(request(prompt, max_tokens))
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert cluster.nodes["prefill-0"].scheduler.computed_tokens == prompt
+    assert cluster.nodes["decode-0"].scheduler.computed_tokens == max_tokens - 1
+    [attempt] = job.record.attempts
+    assert attempt.decode_computed_prompt_tokens == 0
+    assert attempt.transfer.sent_bytes == LAYOUT.blocks_for(prompt) * LAYOUT.block_bytes
+    cluster.assert_idle()
+
+
+def test_the_first_token_may_be_the_end(cluster):
+    [first] = expected(request(5, 1))
+    job = cluster.submit(request(5, 9, stop_token_ids=(first,)))
+    cluster.settle()
+    assert (answer(job), job.finish_reason) == ([first], FinishReason.STOP)
+    cluster.assert_idle()
+
+
+def test_a_request_as_large_as_the_pool_is_served(cluster):
+    job = cluster.submit(request(16 * BLOCK - 1, 1))
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+
+
+def test_the_commit_waits_for_the_last_write(cluster):
+    job = cluster.submit(request(5, 3))
+    cluster.settle(until=lambda: cluster.nodes["prefill-0"].launched)
+    cluster.compute("prefill-0")
+    assert blocks(cluster, "prefill-0").held == 2
+    cluster.frozen.add("prefill-0")
+    cluster.settle()
+    assert answer(job) == []
+
+
+def test_a_late_write_lands_in_quarantine_and_changes_no_answer(cluster):
+    left = stop_mid_transfer(cluster, request(10, 3))
+    cluster.dispatcher.withdraw(left, JobState.ABORTED)
+    cluster.cut(("router", "prefill-0"))
+    cluster.deliver(("router", "prefill-0"))
+    others = [cluster.submit(request(9, 30, seed=seed)) for seed in range(3)]
+    cluster.settle(until=lambda: others[0].tokens)
+    cluster.tick(10 * GRANT_TIMEOUT_S)
+    assert blocks(cluster, "decode-0").quarantined == 3
+
+    cluster.write("prefill-0")
+    cluster.frozen.clear()
+    cluster.settle()
+    assert [answer(job) for job in others] == [expected(job.request) for job in others]
+    cluster.assert_idle()
+
+
+def test_a_closed_stream_does_not_end_a_quarantine_but_a_new_one_can(cluster):
+    job = stop_mid_transfer(cluster, request(10, 3))
+    cluster.cut(("decode-0", "prefill-0"))
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert [attempt.prefill_node for attempt in job.record.attempts] == ["prefill-0", None]
+    assert blocks(cluster, "decode-0").quarantined == 3
+    cluster.frozen.clear()
+    cluster.tick()
+    cluster.settle()
+    cluster.assert_idle()
+
+
+def test_the_writers_exit_ends_a_quarantine(cluster):
+    job = stop_mid_transfer(cluster, request(10, 3))
+    cluster.kill("prefill-0")
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    cluster.assert_idle()
+
+
+def test_a_grant_has_a_deadline(cluster):
+    job = stop_mid_transfer(cluster, request(10, 3))
+    cluster.tick(GRANT_TIMEOUT_S)
+    cluster.settle()
+    assert "no commit within" in job.record.attempts[0].error
+    assert answer(job) == expected(job.request)
+
+
+def test_a_failed_write_is_never_committed(cluster):
+    job = stop_mid_transfer(cluster, request(5, 3))
+    shipment, _ = cluster.nodes["prefill-0"].writes.popleft()
+    cluster.frozen.clear()
+    cluster.turn("prefill-0", [Shipped(shipment.number, error="the link is down")])
+    cluster.settle()
+    assert job.record.attempts[0].error == "the link is down"
+    assert answer(job) == expected(job.request)
+    cluster.assert_idle()
+
+
+def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
+    running = cluster.submit(request(5, 40))
+    cluster.settle(until=lambda: running.tokens)
+    stop_mid_transfer(cluster, request(10, 3))
+    cluster.cut(("router", "decode-0"))
+    cluster.frozen.clear()
+    cluster.settle()
+    assert cluster.nodes["decode-0"].scheduler.computed_tokens < 20
+    cluster.assert_idle()
+
+
+def test_unequal_fingerprints_are_never_paired():
+    cluster = FakeCluster([FakeNode("prefill-0", checkpoint="other"), FakeNode("decode-0")])
+    job = cluster.submit(request(5, 2))
+    cluster.settle()
+    assert [attempt.prefill_node for attempt in job.record.attempts] == [None]
+
+
+def test_a_node_with_work_and_no_progress_says_so(cluster):
+    node = cluster.nodes["prefill-0"]
+    cluster.tick(2 * STALL_AFTER_S)
+    assert node.machine.status().state is NodeState.READY
+    cluster.submit(request(5, 2))
+    cluster.settle(until=lambda: node.launched)
+    cluster.tick(2 * STALL_AFTER_S)
+    assert node.machine.status().state is NodeState.STALLED
+    cluster.settle()
+    assert node.machine.status().state is NodeState.READY
+
+
+class TestWhichGrantsStart:
+    def setup_method(self):
+        self.node = FakeNode("prefill-0")
+        self.tell(Offer(self.node.handle))
+        fingerprint = self.node.info.fingerprint
+        self.grant = Grant(GrantId("decode", 5), "prefill-0", 1, fingerprint, request(5, 2), (3, 9))
+
+    def tell(self, *messages):
+        return self.node.machine.turn([Received("peer", message) for message in messages])
+
+    def test_a_good_one_starts_once(self):
+        [launch] = self.tell(self.grant, self.grant)
+        assert isinstance(launch, Launch)
+        assert [shipment.targets for shipment in launch.shipments] == [(3, 9)]
+
+    def test_not_one_whose_revoke_came_first(self):
+        self.tell(Revoke(self.grant.id))
+        late = Drained(self.grant.id, "the grant came too late")
+        assert self.tell(self.grant) == [Send("peer", late)]
+
+    @pytest.mark.parametrize(
+        ("change", "reason"),
+        [
+            ({"prefill_incarnation": "earlier"}, "another incarnation"),
+            ({"pool_epoch": 2}, "epoch 2"),
+            ({"blocks": (3,)}, "1 blocks were granted for 5 tokens"),
+            ({"blocks": (3, 16)}, "block 16 is outside"),
+            ({"request": request(64, 1)}, "64 tokens do not fit"),
+        ],
+    )
+    def test_not_a_stale_or_misshapen_one(self, change, reason):
+        [(_, drained)] = self.tell(replace(self.grant, **change))
+        assert reason in drained.reason
+
+    def test_not_one_with_another_fingerprint(self):
+        other = replace(self.grant.fingerprint, layout=replace(LAYOUT, block_size=8))
+        [(_, drained)] = self.tell(replace(self.grant, fingerprint=other))
+        assert drained.reason == "fingerprints differ in block_size: 4 here, 8 there"
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True))
+def test_no_order_of_events_changes_an_answer_or_leaks_a_block(random):
+    names = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+    cluster = FakeCluster(
+        [FakeNode(name, blocks=12, budget=random.randint(2, 9)) for name in names]
+    )
+    jobs = []
+    for _ in range(300):
+        dice = random.random()
+        if dice < 0.06:
+            prompt = random.choices(range(50), k=random.randint(1, 20))
+            jobs.append(cluster.submit(request(prompt, random.randint(1, 25), seed=len(jobs))))
+        elif dice < 0.08 and jobs:
+            cluster.dispatcher.withdraw(jobs.pop(random.randrange(len(jobs))), JobState.ABORTED)
+            cluster.flush_router()
+        elif dice < 0.10:
+            cluster.cut((random.choice(names[2:]), random.choice(names[:2])))
+        elif dice < 0.103 and (victim := random.choice(names[:3])) in cluster.nodes:
+            cluster.kill(victim)
+        elif dice < 0.12:
+            cluster.tick()
+        elif dice < 0.14:
+            cluster.frozen ^= {random.choice(names)}
+        elif moves := cluster.moves():
+            move, argument = random.choice(moves)
+            move(argument)
+
+    cluster.frozen.clear()
+    cluster.settle()
+    cluster.tick()
+    cluster.settle()
+    assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
+    cluster.assert_idle()

@@ -1,0 +1,85 @@
+from collections import Counter
+
+from baton.core.messages import Output
+from baton.core.request import Token
+from baton.core.settings import Disaggregate, RouterSettings
+from router.job import JobState
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+
+
+def cluster_of(names, settings=None, **options):
+    return FakeCluster([FakeNode(name, **options) for name in names.split()], settings)
+
+
+def test_work_is_spread_over_both_pools():
+    cluster = cluster_of("prefill-0 prefill-1 decode-0 decode-1")
+    jobs = [cluster.submit(request(5, 4)) for _ in range(6)]
+    cluster.settle()
+    attempts = [attempt for job in jobs for attempt in job.record.attempts]
+    assert Counter(a.prefill_node for a in attempts) == {"prefill-0": 3, "prefill-1": 3}
+    assert Counter(a.decode_node for a in attempts) == {"decode-0": 3, "decode-1": 3}
+
+
+def test_never_leaves_the_prefill_nodes_idle():
+    cluster = cluster_of("prefill-0 decode-0", RouterSettings(disaggregate=Disaggregate.NEVER))
+    job = cluster.submit(request(5, 4))
+    cluster.settle()
+    [attempt] = job.record.attempts
+    assert (attempt.prefill_node, attempt.decode_computed_prompt_tokens) == (None, 5)
+
+
+def test_requests_wait_in_the_router_while_the_prefill_node_is_behind():
+    cluster = cluster_of("prefill-0 decode-0", blocks=64, budget=4, seqs=16)
+    jobs = [cluster.submit(request(8, 2)) for _ in range(5)]
+    assert cluster.dispatcher.queued == 3
+    cluster.settle()
+    assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
+
+
+def test_no_more_is_submitted_than_the_decode_node_has_room_for():
+    cluster = cluster_of("mixed-0", blocks=8, budget=100)
+    for _ in range(3):
+        cluster.submit(request(12, 8))
+    assert cluster.dispatcher.queued == 1
+
+
+def test_a_refusal_puts_the_request_back_and_is_no_attempt():
+    cluster = cluster_of("mixed-0", blocks=8)
+    scheduler = cluster.nodes["mixed-0"].scheduler
+    unreported = scheduler.reserve(8)
+    job = cluster.submit(request(5, 2))
+    cluster.settle()
+    assert (job.record.state, job.record.attempts) == (JobState.QUEUED, [])
+    scheduler.cancel(unreported)
+    cluster.tick()
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+
+
+def test_a_request_resumes_elsewhere_from_its_emitted_tokens():
+    cluster = cluster_of("prefill-0 decode-0 decode-1")
+    job = cluster.submit(request(5, 20, seed=3))
+    cluster.settle(until=lambda: len(job.tokens) > 5)
+    cluster.kill("decode-0")
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert [attempt.error for attempt in job.record.attempts] == ["lost decode-0", None]
+
+
+def test_only_the_current_attempts_next_token_is_taken():
+    cluster = cluster_of("mixed-0")
+    job = cluster.submit(request(5, 20))
+    for attempt, position, token in [(1, 1, 11), (2, 0, 22), (1, 0, 33), (1, 0, 44)]:
+        cluster.dispatcher.receive("mixed-0", Output(attempt, position, Token(token)))
+    assert answer(job) == [33]
+
+
+def test_waiting_has_a_deadline():
+    cluster = cluster_of("prefill-0", RouterSettings(max_waiting_time=2))
+    job = cluster.submit(request(5, 2))
+    for _ in range(2):
+        cluster.dispatcher.tick(1)
+    assert job.error is None
+    cluster.dispatcher.tick(1)
+    assert (job.error.status, cluster.dispatcher.queued) == (503, 0)
+    assert "--max-waiting-time is 2 s" in str(job.error)

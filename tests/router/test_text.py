@@ -1,0 +1,72 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.checkpoint.tokenizer import Tokenizer
+from router.text import Detokenizer, StopStrings
+from tests.support.checkpoints import write_tokenizer
+
+
+@pytest.fixture(scope="module")
+def by_bytes(tmp_path_factory):
+    return Tokenizer(write_tokenizer(tmp_path_factory.mktemp("bytes")))
+
+
+@pytest.fixture(scope="module")
+def like_llama_2(tmp_path_factory):
+    """It marks spaces, drops a text's first one, and spells rare characters as bytes."""
+    names = ["▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True)
+    tokenizer, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    folder = tmp_path_factory.mktemp("pieces")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+def stream(detokenizer, token_ids):
+    return [*map(detokenizer.push, token_ids), detokenizer.flush()]
+
+
+@given(token_ids=st.lists(st.integers(0, 270)), prompt=st.lists(st.integers(0, 255)))
+def test_pieces_join_to_the_whole_text_whatever_the_bytes(by_bytes, token_ids, prompt):
+    assert "".join(stream(Detokenizer(by_bytes, prompt), token_ids)) == by_bytes.decode(token_ids)
+
+
+def test_a_character_is_sent_only_once_it_is_whole(by_bytes):
+    token_ids = by_bytes.encode("a🏃b", add_special_tokens=False)
+    assert stream(Detokenizer(by_bytes), token_ids) == ["a", "", "", "", "🏃", "b", ""]
+
+
+def test_a_completion_keeps_its_first_space(like_llama_2):
+    assert "".join(stream(Detokenizer(like_llama_2, [0]), [1, 0])) == " b a"
+    assert "".join(stream(Detokenizer(like_llama_2), [1, 0])) == "b a"
+
+
+def test_a_stray_byte_after_a_good_one_does_not_end_the_text(like_llama_2):
+    text = "".join(stream(Detokenizer(like_llama_2), [2 + ord("x"), 2 + 0xFF, 0, 1]))
+    assert text == "x\ufffd a b"
+
+
+@given(
+    pieces=st.lists(st.text("ab\n", max_size=4)),
+    stops=st.lists(st.text("ab\n", min_size=1, max_size=4), max_size=3),
+)
+def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops):
+    text = whole = "".join(pieces)
+    for end in range(len(whole) + 1):
+        if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
+            text = whole[: end - max(map(len, ending))]
+            break
+    scanner, sent = StopStrings(stops), ""
+    for piece in pieces:
+        sent += "" if scanner.found else scanner.push(piece)
+    assert (sent + scanner.flush(), scanner.found) == (text, text != whole)
+
+
+def test_only_what_could_begin_a_stop_string_is_held_back():
+    scanner = StopStrings(["</end>"])
+    assert [scanner.push(piece) for piece in ("a <", "/e", "m> <b")] == ["a ", "", "</em> <b"]
