@@ -60,10 +60,11 @@ def test_a_request_resumes_elsewhere_from_its_emitted_tokens():
     cluster = cluster_of("prefill-0 decode-0 decode-1")
     job = cluster.submit(request(5, 20, seed=3))
     cluster.settle(until=lambda: len(job.tokens) > 5)
-    cluster.kill("decode-0")
+    first = job.record.attempts[0].decode_node
+    cluster.kill(first)
     cluster.settle()
     assert answer(job) == expected(job.request)
-    assert [attempt.error for attempt in job.record.attempts] == ["lost decode-0", None]
+    assert [attempt.error for attempt in job.record.attempts] == [f"lost {first}", None]
 
 
 def test_only_the_current_attempts_next_token_is_taken():

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+
+.PHONY: serve test test-gpu test-install bench-gpu lint proto
+
+serve: $(VENV)/.installed
+	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-install: $(VENV)/.installed-dev
+	$(BIN)/pytest -m packaging $(ARGS)
+
+bench-gpu: $(VENV)/.installed
+	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape
+	$(BIN)/baton bench roofline build/llama-8b-shape --load-format dummy --device cuda $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: $(VENV)/.installed-dev
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/baton/wire/*.proto
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+	@command -v $(PYTHON) >/dev/null || { echo "Baton needs Python 3.11 or later, and there is no $(PYTHON)" >&2; exit 1; }
+	@$(PYTHON) scripts/preflight.py
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/.installed
+	$(INSTALL) -e '.[dev]'
+	@touch $@
