@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-install bench-gpu lint proto
+.PHONY: serve test test-gpu test-rdma test-netns test-install bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -15,12 +15,22 @@ test: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
+# On the machine's RDMA device, or else in a guest that has a software one.
+RDMA_GUEST := $(if $(wildcard /sys/class/infiniband/*),,RDMA_GUEST_TIMEOUT=3000 tests/support/rdma-guest)
+test-rdma: $(VENV)/.installed-dev
+	$(INSTALL) -q nixl-cu13==1.5.2
+	$(RDMA_GUEST) $(BIN)/pytest -m rdma tests/transfer tests/end_to_end/test_rdma.py $(ARGS)
+
+test-netns: $(VENV)/.installed-dev
+	$(BIN)/pytest -m netns tests/transfer $(ARGS)
+
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)
 
 bench-gpu: $(VENV)/.installed
 	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape
 	$(BIN)/baton bench roofline build/llama-8b-shape --load-format dummy --device cuda $(ARGS)
+	$(BIN)/baton bench transfer --device cuda
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

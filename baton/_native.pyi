@@ -25,3 +25,25 @@ def sample(
     top_k: NDArray[np.int32],
     keys: NDArray[np.int32],
 ) -> NDArray[np.int32]: ...
+def send_rows(
+    socket: int, rows: NDArray[np.uint8], blocks: NDArray[np.int32], timeout_s: float, /
+) -> None: ...
+def receive_rows(
+    socket: int, rows: NDArray[np.uint8], blocks: NDArray[np.int32], timeout_s: float, /
+) -> None: ...
+
+class Gate:
+    def allow(self, grant: int, blocks: NDArray[np.int32], /) -> None: ...
+    def forbid(self, grant: int, /) -> None: ...
+    def in_force(
+        self, grants: NDArray[np.uint64], blocks: NDArray[np.int32], /
+    ) -> NDArray[np.bool_]: ...
+    def receive(
+        self,
+        socket: int,
+        rows: NDArray[np.uint8],
+        grants: NDArray[np.uint64],
+        blocks: NDArray[np.int32],
+        timeout_s: float,
+        /,
+    ) -> None: ...

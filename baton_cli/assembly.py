@@ -9,7 +9,7 @@ import torch
 
 from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
-from baton.core.kv import Fingerprint, KVLayout, PoolHandle
+from baton.core.kv import Fingerprint, KVLayout
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device
 from baton.core.units import gib
@@ -19,13 +19,15 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import size_pool, warm_up
 from baton.models.loader import load
 from baton.node.machine import NodeMachine
-from baton.node.processes import identify
 from baton.node.rank import RankLoop
+from baton.telemetry.processes import identify
 from baton_cli.children.specs import NodeSpec, RankSpec
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
-from transfer.choice import TRANSPORTS
+from transfer import transports
 from transfer.messager import CacheMessager
+from transfer.pool import allocate
+from transfer.transport import Site
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def assemble(spec: RankSpec) -> RankLoop:
 
 
 def _assemble(spec: RankSpec) -> RankLoop:
-    node, engine = spec.node, spec.node.engine
+    node, engine, transfer = spec.node, spec.node.engine, spec.node.transfer
     dtype: torch.dtype = getattr(torch, engine.dtype)
     limits = _wanted_limits(node)
     model = load(
@@ -57,14 +59,16 @@ def _assemble(spec: RankSpec) -> RankLoop:
     )
     num_blocks, limits = size_pool(model, layout, limits, engine, node.budget_bytes)
 
-    shape = torch.Size((layers, num_blocks, layout.layer_block_bytes))
-    transport = TRANSPORTS[engine.cache_transfer_protocol].create(shape, node.folder)
-    runner = ModelRunner(model, transport.pool.view(dtype).view(layout.shape(num_blocks)), limits)
+    pool = allocate(layout.pool(num_blocks), engine.device, node.folder)
+    site = Site(engine.device, node.credentials.token, rdma_devices=transfer.rdma_devices)
+    messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
+    cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
+    runner = ModelRunner(model, cache, limits)
     if engine.device is Device.CUDA:
         if not engine.enforce_eager:
             runner.capture_graphs()
         warm_up(runner, layout, limits)
-    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(shape.numel())}")
+    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(len(pool.data))}")
 
     info = NodeInfo(
         id=node.id,
@@ -77,11 +81,10 @@ def _assemble(spec: RankSpec) -> RankLoop:
         fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
         limits=limits,
     )
-    pool = PoolHandle(1, num_blocks, transport.name, transport.address)
     scheduler = Scheduler(BlockPool(num_blocks), layout.block_size, limits)
-    roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
+    roles = DecodeRole(info, scheduler, messager.handle), PrefillRole(info, scheduler)
     machine = NodeMachine(info, scheduler, roles)
-    return RankLoop(node.folder, machine, runner, CacheMessager(transport))
+    return RankLoop(node.folder, machine, runner, messager)
 
 
 def _wanted_limits(node: NodeSpec) -> Limits:

@@ -1,18 +1,16 @@
-"""Starts a whole cluster on this host, watches it, and leaves nothing behind."""
+"""Starts a whole cluster on this host, and leaves nothing behind."""
 
 import asyncio
-import logging
 import os
 import secrets
 import shutil
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn, TypeVar
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
@@ -25,14 +23,15 @@ from baton.core.settings import (
     LoadFormat,
     ModelSettings,
     RouterSettings,
+    TlsSettings,
     TopologySettings,
+    TransferSettings,
 )
+from baton.wire.credentials import Credentials, Tls
 from baton_cli.children.pipes import Child, ask
-from baton_cli.children.specs import FrontSpec, NodeSpec, ProbeSpec, RouterSpec, Survey
+from baton_cli.children.specs import NodeSpec, ProbeSpec, RouterSpec, Survey
 from baton_cli.layout import Slot, lay_out
-
-log = logging.getLogger(__name__)
-T = TypeVar("T")
+from baton_cli.supervisor import Supervisor
 
 # How long an OpenMP thread spins before it sleeps: long enough to span the gaps within a step,
 # and short enough that a node that has gone idle leaves the cores to the others.
@@ -49,6 +48,8 @@ class Order:
     router: RouterSettings
     checkpoint: ModelSettings
     engine: EngineSettings
+    transfer: TransferSettings
+    tls: TlsSettings
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,11 @@ class Plan:
     config: ModelConfig
     survey: Survey
     slots: list[Slot]
+    credentials: Credentials
 
     @property
     def engine(self) -> EngineSettings:
-        return replace(
-            self.order.engine,
-            device=self.survey.device,
-            dtype=self.survey.dtype,
-            cache_transfer_protocol=self.survey.transport,
-        )
+        return replace(self.order.engine, device=self.survey.device, dtype=self.survey.dtype)
 
 
 def listen(settings: RouterSettings) -> socket.socket:
@@ -91,9 +88,11 @@ def url_of(listener: socket.socket) -> str:
 
 def prepare(order: Order) -> Plan:
     """Makes every check that it can before it downloads the weights."""
+    token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
+    credentials = Credentials(token, Tls.load(order.tls))
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
-    survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine), Survey))
+    survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine, order.transfer), Survey))
     if (order.engine.max_model_len or 0) > config.max_positions:
         raise BatonError(
             f"--max-model-len is {order.engine.max_model_len:,}, but the model's "
@@ -103,66 +102,46 @@ def prepare(order: Order) -> Plan:
     Tokenizer(folder)
     if order.checkpoint.load_format is LoadFormat.AUTO:
         hub.fetch_weights(order.model, folder)
-    return Plan(order, config, survey, slots)
-
-
-@dataclass
-class Running:
-    max_model_len: int
-    _router: Child
-    _nodes: dict[Child, tuple[NodeRole, str]]  # with the address of each
-
-    async def supervise(self) -> NoReturn:
-        """Goes on for as long as requests can be served."""
-        deaths = {asyncio.create_task(_death(c)): c for c in (self._router, *self._nodes)}
-        while True:
-            done, _ = await asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED)
-            death = done.pop()
-            was_node = self._nodes.pop(deaths.pop(death), None)
-            if not was_node or all(role is NodeRole.PREFILL for role, _ in self._nodes.values()):
-                raise BatonError(death.result())
-            log.error("%s; going on without it", death.result())
-            self._router.tell([address for _, address in self._nodes.values()])
+    return Plan(order, config, survey, slots, credentials)
 
 
 @asynccontextmanager
-async def launch(plan: Plan, listener: socket.socket) -> AsyncIterator[Running]:
-    token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
-    children: list[Child] = []
+async def launch(plan: Plan, listener: socket.socket) -> AsyncIterator[Supervisor]:
+    """Enters once every node serves."""
+    order, supervisor = plan.order, Supervisor()
     async with AsyncExitStack() as stack:
         folders = [_private_folder() for _ in plan.slots]
         for folder in folders:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.push_async_callback(lambda: asyncio.gather(*(child.stop() for child in children)))
+        stack.push_async_callback(supervisor.stop)
 
-        order = plan.order
         for slot, folder in zip(plan.slots, folders, strict=True):
-            load_format, engine = order.checkpoint.load_format, plan.engine
             node = NodeSpec(
-                slot.id, slot.role, plan.config, load_format, engine, slot.budget_bytes, folder
+                id=slot.id,
+                role=slot.role,
+                config=plan.config,
+                load_format=order.checkpoint.load_format,
+                engine=plan.engine,
+                transfer=order.transfer,
+                budget_bytes=slot.budget_bytes,
+                credentials=plan.credentials,
+                folder=folder,
             )
-            environment = _environment(slot, plan.survey)
-            children.append(
-                await Child.start("front", slot.id, FrontSpec(node, token), environment)
-            )
-        fronts = list(children)
-        spec = RouterSpec(order.model, plan.config, order.router, listener.fileno(), token)
-        router = await Child.start("router", "router", spec, descriptors=[listener.fileno()])
-        children.append(router)
+            front = await Child.start("front", slot.id, node, _environment(slot, plan.survey))
+            supervisor.add_node(front, slot.role)
+        descriptor = listener.fileno()
+        spec = RouterSpec(order.model, plan.config, order.router, descriptor, plan.credentials)
+        supervisor.add_router(await Child.start("router", "router", spec, descriptors=[descriptor]))
         listener.close()
-
-        addresses = await _all_or_first_error(front.report(str) for front in fronts)
-        router.tell(addresses)
-        roles = (slot.role for slot in plan.slots)
-        nodes = dict(zip(fronts, zip(roles, addresses, strict=True), strict=True))
-        yield Running(await router.report(int), router, nodes)
+        await supervisor.until_ready()
+        yield supervisor
 
 
 def describe(plan: Plan) -> str:
     roles = Counter(slot.role for slot in plan.slots)
     nodes = " + ".join(f"{count} {role}" for role, count in roles.items())
     survey = plan.survey
-    path = f", KV over {survey.transport}" if NodeRole.PREFILL in roles else ""
+    path = f", KV over {survey.transports[0]}" if NodeRole.PREFILL in roles else ""
     return f"{nodes} on {survey.device_name}, in {survey.dtype}{path}"
 
 
@@ -179,20 +158,3 @@ def _environment(slot: Slot, survey: Survey) -> dict[str, str]:
     cards = visible.split(",") if visible else [str(card) for card in range(len(survey.memories))]
     cards.insert(0, cards.pop(slot.card))
     return {"CUDA_VISIBLE_DEVICES": ",".join(cards)}
-
-
-async def _death(child: Child) -> str:
-    try:
-        while True:
-            await child.report(object)
-    except BatonError as error:
-        return str(error)
-
-
-async def _all_or_first_error(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

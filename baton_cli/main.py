@@ -1,5 +1,6 @@
 """The `baton` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -7,7 +8,15 @@ from typing import Annotated
 import typer
 
 from baton.core.errors import BatonError
-from baton.core.settings import EngineSettings, ModelSettings, RouterSettings, TopologySettings
+from baton.core.settings import (
+    Device,
+    EngineSettings,
+    ModelSettings,
+    RouterSettings,
+    TlsSettings,
+    TopologySettings,
+    TransferSettings,
+)
 from baton_cli.flags import CONTEXT, with_flags
 
 app = typer.Typer(
@@ -22,6 +31,7 @@ app.add_typer(bench, name="bench")
 Model = Annotated[
     str, typer.Argument(help="A Hugging Face name, or a folder.", envvar="BATON_MODEL")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,11 +57,13 @@ def serve(
     router: RouterSettings,
     checkpoint: ModelSettings,
     engine: EngineSettings,
+    transfer: TransferSettings,
+    tls: TlsSettings,
 ) -> None:
     """Run a whole cluster on this host."""
     from baton_cli import launcher, serving
 
-    serving.serve(launcher.Order(model, topology, router, checkpoint, engine))
+    serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
 
 
 @bench.command()
@@ -61,14 +73,58 @@ def roofline(
     topology: TopologySettings,
     checkpoint: ModelSettings,
     engine: EngineSettings,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    transfer: TransferSettings,
+    as_json: AsJson = False,
 ) -> None:
     """Time a cluster over HTTP, against what the device's measured ceilings allow."""
     from baton_cli import launcher
     from baton_cli.bench import roofline
 
-    order = launcher.Order(model, topology, RouterSettings(port=0), checkpoint, engine)
+    order = launcher.Order(
+        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
+    )
     roofline.report(order, as_json)
+
+
+@bench.command("transfer")
+@with_flags
+def bench_transfer(
+    transfer: TransferSettings,
+    device: Annotated[
+        Device, typer.Option(help="Where the pools are.", envvar="BATON_DEVICE")
+    ] = Device.AUTO,
+    size_mib: Annotated[
+        int | None, typer.Option(help="MiB in a run. Default 1,024 on a GPU, 256 on a CPU.", min=1)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time each transport on scattered blocks, beside a bare copy over the same link."""
+    from baton_cli.bench.transfer import report
+    from baton_cli.children.specs import TransferBench
+
+    report(TransferBench(device, transfer, size_mib), as_json)
+
+
+@app.command()
+@with_flags
+def doctor(
+    tls: TlsSettings,
+    peer: Annotated[
+        str | None, typer.Option(help="Try a real transfer to this node.", metavar="HOST:PORT")
+    ] = None,
+    rdma_devices: Annotated[
+        str | None, typer.Option(help="RDMA NICs to try.", envvar="BATON_RDMA_DEVICES")
+    ] = None,
+) -> None:
+    """Check this host's GPUs, RDMA devices, limits and versions."""
+    from baton.wire.credentials import Credentials, Tls
+    from baton_cli.doctor.report import Examination, report
+
+    token = os.environ.get("BATON_CLUSTER_TOKEN", "")
+    if peer and not token:
+        raise BatonError("--peer needs the BATON_CLUSTER_TOKEN that the node was started with")
+    if not report(Examination(peer, Credentials(token, Tls.load(tls)), rdma_devices)):
+        raise typer.Exit(1)
 
 
 def main() -> None:

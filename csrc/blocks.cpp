@@ -1,39 +1,60 @@
 // Copies scattered KV blocks from one pool to another.
 #include <cstring>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
-#include "module.h"
+#include "rows.h"
 
 namespace baton {
 namespace {
 
-// Both pools are one layer's bytes: [blocks, block_bytes].
-void copy_blocks(Array<uint8_t> source, Array<uint8_t> target, Array<int32_t> sources,
-                 Array<int32_t> targets) {
-  require(source.ndim() == 2 && target.ndim() == 2 && source.shape(1) == target.shape(1),
-          "the pools' blocks differ in size");
-  require(sources.size() == targets.size(), "sources and targets differ in number");
-  const int32_t *from = sources.data(), *to = targets.data();
-  const py::ssize_t count = sources.size(), block_bytes = source.shape(1);
-  for (py::ssize_t i = 0; i < count; ++i) {
-    require(0 <= from[i] && from[i] < source.shape(0) && 0 <= to[i] && to[i] < target.shape(0),
-            "a block is outside its pool");
+// memcpy writes around the cache only when one piece is huge. Ours are small and many, and this
+// process never reads them again.
+void copy(uint8_t* out, const uint8_t* in, size_t size) {
+#ifdef __SSE2__
+  if (reinterpret_cast<uintptr_t>(out) % 64 == 0) {
+    for (; size >= 64; size -= 64, in += 64, out += 64) {
+      for (int i = 0; i < 4; ++i) {
+        const __m128i part = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in) + i);
+        _mm_stream_si128(reinterpret_cast<__m128i*>(out) + i, part);
+      }
+    }
   }
-  const uint8_t* in = source.data();
-  uint8_t* out = target.mutable_data();
+#endif
+  std::memcpy(out, in, size);
+}
+
+void copy_blocks(py::array source_array, py::array target_array, Array<int32_t> sources,
+                 Array<int32_t> targets) {
+  const Rows source(source_array), target(target_array);
+  require(source.planes == target.planes && source.size == target.size, "the pools' rows differ");
+  require(sources.size() == targets.size(), "sources and targets differ in number");
+  source.check(sources);
+  target.check(targets);
+  const int32_t *from = sources.data(), *to = targets.data();
+  const py::ssize_t count = sources.size();
 
   py::gil_scoped_release unlocked;
-  for (py::ssize_t i = 0, run; i < count; i += run) {
-    run = 1;
-    while (i + run < count && from[i + run] == from[i] + run && to[i + run] == to[i] + run) ++run;
-    std::memcpy(out + to[i] * block_bytes, in + from[i] * block_bytes, run * block_bytes);
+  for (int64_t plane = 0; plane < source.planes; ++plane) {
+    for (py::ssize_t i = 0; i < count;) {
+      const uint8_t* in = source.at(plane, from[i]);
+      uint8_t* out = target.at(plane, to[i]);
+      int64_t size = source.size;
+      while (++i < count && source.at(plane, from[i]) == in + size &&
+             target.at(plane, to[i]) == out + size) {
+        size += source.size;
+      }
+      copy(out, in, size);
+    }
   }
+#ifdef __SSE2__
+  _mm_sfence();  // they have landed when this returns
+#endif
 }
 
 }  // namespace
 
-void bind_blocks(py::module_& module) {
-  module.def("copy_blocks", copy_blocks, py::arg("source"), py::arg("target").noconvert(),
-             py::arg("sources"), py::arg("targets"));
-}
+void bind_blocks(py::module_& module) { module.def("copy_blocks", copy_blocks); }
 
 }  // namespace baton

@@ -5,4 +5,5 @@ PYBIND11_MODULE(_native, module) {
   baton::bind_attention(module);
   baton::bind_blocks(module);
   baton::bind_sampling(module);
+  baton::bind_sockets(module);
 }

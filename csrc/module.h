@@ -20,5 +20,6 @@ inline void require(bool holds, const char* what) {
 void bind_attention(py::module_& module);
 void bind_blocks(py::module_& module);
 void bind_sampling(py::module_& module);
+void bind_sockets(py::module_& module);
 
 }  // namespace baton

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.kv import PoolHandle
 from baton.core.messages import Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeInfo
 from baton.core.request import Request
+from baton.core.shipping import PoolHandle
 from baton.engine.block_pool import BlockPool
-from baton.node.events import Action, Dial, Send, WatchExit
+from baton.node.events import Action, Allow, Dial, Forbid, Send, WatchExit
 
 
 @dataclass
@@ -18,6 +18,8 @@ class _Writer:
 
     info: NodeInfo
     connected: bool = False
+    route: int = 0  # among the offered addresses: new grants are written by this one or a later
+    # With the blocks to quarantine if it is revoked: none, if the writer can be cut off.
     granted: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
     revoked: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
 
@@ -25,7 +27,8 @@ class _Writer:
 class Grants:
     """Issues grants, and keeps a revoked one's blocks in quarantine until its writer has stopped.
 
-    Only two things prove that: the writer's own word, and the exit of its processes.
+    Only three things prove that: the writer's own word, the exit of its processes, and a transport
+    that cuts it off.
     """
 
     def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandle) -> None:
@@ -55,17 +58,21 @@ class Grants:
         self, grant: GrantId, incarnation: str, request: Request, blocks: tuple[int, ...]
     ) -> Iterator[Action]:
         writer = self._writers[incarnation]
-        writer.granted[grant] = blocks
         yield from self._connect(writer)
+        can_cut_off = all(address.can_cut_off for address in self._handle.addresses[writer.route :])
+        writer.granted[grant] = () if can_cut_off else blocks
+        yield Allow(grant.number, blocks)
         epoch, fingerprint = self._handle.epoch, self._info.fingerprint
         yield Send(incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks))
 
     def revoke(self, grant: GrantId, incarnation: str) -> Iterator[Action]:
-        """Does nothing to a grant that has been settled."""
+        """Ends a grant without a commit, whether or not it has been settled."""
+        yield Forbid(grant.number)  # bytes can outlive their writer, in a socket's buffer
         writer = self._writers.get(incarnation)
         if writer and grant in writer.granted:
-            writer.revoked[grant] = writer.granted.pop(grant)
-            self._pool.quarantine(writer.revoked[grant])
+            if blocks := writer.granted.pop(grant):
+                writer.revoked[grant] = blocks
+                self._pool.quarantine(blocks)
             yield Send(incarnation, Revoke(grant))
 
     def settle(self, grant: GrantId, incarnation: str) -> bool:
@@ -75,6 +82,11 @@ class Grants:
             return False
         self._pool.end_quarantine(writer.revoked.pop(grant, ()))
         return writer.granted.pop(grant, None) is not None
+
+    def connected(self, incarnation: str, transport: str) -> None:
+        names = [address.transport for address in self._handle.addresses]
+        if (writer := self._writers.get(incarnation)) and transport in names:
+            writer.route = max(writer.route, names.index(transport))
 
     def disconnected(self, incarnation: str) -> None:
         if writer := self._writers.get(incarnation):
@@ -94,6 +106,6 @@ class Grants:
 
     def _connect(self, writer: _Writer) -> Iterator[Action]:
         if not writer.connected:
-            writer.connected = True
+            writer.connected, writer.route = True, 0
             yield Dial(writer.info.incarnation, writer.info.address)
             yield Send(writer.info.incarnation, Offer(self._handle))

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from baton.core.kv import PoolHandle
 from baton.core.messages import (
     Abort,
     Accepted,
     Commit,
+    Connected,
     Drained,
     Ended,
+    GaveUp,
     GrantId,
     HandedOff,
     Introduce,
@@ -18,9 +19,10 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.shipping import PoolHandle
 from baton.engine.scheduler import Reservation, Sample, Scheduler
 from baton.engine.sequence import Sequence
-from baton.node.events import Action, Event, Exited, PeerLost, Received, Sampled, Send, Tick
+from baton.node.events import Action, Event, Exited, Forbid, PeerLost, Received, Sampled, Send, Tick
 from baton.node.role import Role
 from decode_node.grants import Grants
 
@@ -78,6 +80,11 @@ class DecodeRole(Role):
             case Received(peer, Drained(grant, reason)):
                 if self._grants.settle(grant, peer):
                     yield from self._end(self._by_grant[grant], reason)
+            case Received(_, GaveUp(grant, reason)):
+                if attempt := self._by_grant.get(grant):
+                    yield from self._end(attempt, reason)
+            case Received(peer, Connected(transport)):
+                self._grants.connected(peer, transport)
             case PeerLost(peer):
                 self._grants.disconnected(peer)
                 yield from self._end_all_with(peer, "the stream to the prefill node closed")
@@ -117,6 +124,7 @@ class DecodeRole(Role):
         self._scheduler.add(sequence, attempt.hand_off.reservation, computed=sequence.known)
         attempt.hand_off = None
         del self._by_grant[commit.id]
+        yield Forbid(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
         # The first token may already be the last.
         position = sequence.known - sequence.prompt_len

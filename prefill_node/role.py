@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from baton.core.kv import LayerTiming, PoolHandle, Shipment, Shipped, TransferReport
-from baton.core.messages import Commit, Drained, Grant, GrantId, Offer, Revoke
+from baton.core.messages import Commit, Connected, Drained, GaveUp, Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeInfo
 from baton.core.request import Token
+from baton.core.shipping import ChannelOpened, PoolHandle, Shipment, Shipped, Stuck, TransferReport
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.events import (
@@ -30,11 +30,10 @@ class _Job:
 
     grant: Grant
     peer: str
-    transport: str
     sequence: Sequence
     shipped_blocks: int = 0
     shipments_under_way: int = 0
-    layers: tuple[LayerTiming, ...] = ()
+    last_shipped: Shipped | None = None
     first_token: Token | None = None
     stopped: str | None = None  # why it will end without a commit
 
@@ -65,6 +64,12 @@ class PrefillRole(Role):
                         yield from self._answer_if_done(job)
             case Shipped():
                 yield from self._shipped(event)
+            case Stuck(number, error):
+                for job in self._under_way[number][1]:
+                    yield from self._stop(job, error)
+                    yield Send(job.peer, GaveUp(job.grant.id, error))
+            case ChannelOpened(peer, transport):
+                yield Send(peer, Connected(transport))
             case Received(peer, Offer(pool)) if peer not in self._offers:
                 self._offers[peer] = pool
                 yield OpenChannel(peer, pool)
@@ -111,7 +116,7 @@ class PrefillRole(Role):
             yield Send(peer, Drained(grant.id, objection))
             return
         sequence = Sequence(grant.request, max_len=len(grant.request.token_ids) + 1)
-        job = _Job(grant, peer, self._offers[peer].transport, sequence)
+        job = _Job(grant, peer, sequence)
         self._jobs[grant.id] = self._queued[grant.id] = job
 
     def _objection(self, peer: str, grant: Grant) -> str | None:
@@ -126,8 +131,8 @@ class PrefillRole(Role):
             return difference
         if len(grant.blocks) != self._layout.blocks_for(tokens):
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
-        if max(grant.blocks) >= pool.num_blocks:
-            return f"block {max(grant.blocks):,} is outside a pool of {pool.num_blocks:,}"
+        if max(grant.blocks) >= pool.spec.spare_block:
+            return f"block {max(grant.blocks):,} is outside a pool of {pool.spec.spare_block:,}"
         return None
 
     def _filled_blocks(self, job: _Job) -> int:
@@ -139,14 +144,17 @@ class PrefillRole(Role):
     def _ship(self, peer: str, jobs: list[_Job]) -> Shipment:
         sources: list[int] = []
         targets: list[int] = []
+        grants: list[int] = []
         for job in jobs:
             filled = slice(job.shipped_blocks, self._filled_blocks(job))
             sources += job.sequence.blocks[filled]
             targets += job.grant.blocks[filled]
+            grants += [job.grant.id.number] * (filled.stop - filled.start)
             job.shipped_blocks = filled.stop
             job.shipments_under_way += 1
         self._scheduler.pool.hold(sources)  # past the end of their sequences, if need be
-        shipment = Shipment(next(self._shipment_numbers), peer, tuple(sources), tuple(targets))
+        number = next(self._shipment_numbers)
+        shipment = Shipment(number, peer, tuple(sources), tuple(targets), tuple(grants))
         self._under_way[shipment.number] = shipment, jobs
         return shipment
 
@@ -155,7 +163,7 @@ class PrefillRole(Role):
         self._scheduler.pool.release(shipment.sources)
         for job in jobs:
             job.shipments_under_way -= 1
-            job.layers = shipped.layers
+            job.last_shipped = shipped
             if shipped.error:
                 yield from self._stop(job, shipped.error)
             else:
@@ -176,10 +184,10 @@ class PrefillRole(Role):
         answer: Commit | Drained
         if job.stopped:
             answer = Drained(grant.id, job.stopped)
-        elif job.first_token:
+        elif job.first_token and (last := job.last_shipped):
             size_bytes = job.shipped_blocks * self._layout.block_bytes
             tokens = len(grant.request.token_ids)
-            report = TransferReport(job.transport, tokens, size_bytes, job.layers)
+            report = TransferReport(last.transport, tokens, size_bytes, last.layers)
             answer = Commit(grant.id, job.first_token, report)
         else:
             return

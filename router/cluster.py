@@ -9,6 +9,7 @@ from baton.core.messages import Message, Subscribe
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
+from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
 from router.job import Job, JobState
 
@@ -21,11 +22,12 @@ SILENCE_S = 8.0
 
 
 class Cluster:
-    def __init__(self, settings: RouterSettings, token: str) -> None:
-        self._token = token
+    def __init__(self, settings: RouterSettings, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._dispatcher = Dispatcher(settings)
         self._followers: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
+        self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
         self.nodes = self._dispatcher.nodes.values()
         self.started = asyncio.Event()  # set once every node has answered
@@ -61,22 +63,37 @@ class Cluster:
             await asyncio.sleep(TICK_S)
             self._flush()
             self._dispatcher.tick(TICK_S)
+            # Counted in ticks, so that a stall of this process is not blamed on the nodes.
+            for silence in self._silent_s:
+                self._silent_s[silence] += TICK_S
+                if self._silent_s[silence] >= SILENCE_S and not silence.expired():
+                    silence.reschedule(0)
 
     async def _follow(self, address: str) -> None:
         while True:
             outbox: asyncio.Queue[bytes] = asyncio.Queue()
             outbox.put_nowait(codec.encode([Subscribe()]))
+            silence = asyncio.timeout(None)
             try:
-                async with streams.dial(address, self._token, outbox) as stream:
-                    await self._listen(stream, outbox)
+                async with streams.dial(address, self._credentials, outbox) as stream, silence:
+                    try:
+                        await self._listen(stream, outbox, silence)
+                    finally:
+                        del self._silent_s[silence]
             except (streams.StreamClosedError, codec.MalformedError) as error:
                 log.warning("lost the node at %s: %s", address, error)
             except TimeoutError:
                 log.warning("the node at %s has been silent for %g s", address, SILENCE_S)
             await asyncio.sleep(REDIAL_S)
 
-    async def _listen(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
-        match await _receive(stream):
+    async def _listen(
+        self, stream: streams.Stream, outbox: asyncio.Queue[bytes], silence: asyncio.Timeout
+    ) -> None:
+        async def receive() -> list[Message]:
+            self._silent_s[silence] = 0.0
+            return codec.decode(await stream.receive())
+
+        match await receive():
             case [NodeInfo() as info, NodeStatus() as status]:
                 self._add(info, status, outbox)
             case _:
@@ -84,7 +101,7 @@ class Cluster:
         try:
             while True:
                 self._flush()
-                for message in await _receive(stream):
+                for message in await receive():
                     self._dispatcher.receive(info.incarnation, message)
         finally:
             self._dispatcher.node_down(info.incarnation)
@@ -108,8 +125,3 @@ class Cluster:
         self._flush_is_due = False
         for incarnation, messages in self._dispatcher.flush().items():
             self._outboxes[incarnation].put_nowait(codec.encode(messages))
-
-
-async def _receive(stream: streams.Stream) -> list[Message]:
-    async with asyncio.timeout(SILENCE_S):
-        return codec.decode(await stream.receive())

@@ -102,10 +102,25 @@ class Dispatcher:
 
     def flush(self) -> dict[str, list[Message]]:
         """Places queued jobs in order, and returns the messages for each incarnation."""
-        while self._queue and self._try_to_start(next(iter(self._queue))):
-            self._queue.popitem(last=False)
+        started = []
+        for job in self._queue:
+            if self._try_to_start(job):
+                started.append(job)
+            elif not self._waits_on_quarantine(job):
+                break
+        for job in started:
+            del self._queue[job]
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
+
+    def _waits_on_quarantine(self, job: Job) -> bool:
+        """Keeping others behind such a job would free none of the blocks that it needs."""
+        request = job.resumed()
+        decoders = [node for node in self.nodes.values() if node.decodes]
+        return bool(decoders) and all(
+            node.blocks_for(request) > node.status.blocks.total - node.status.blocks.quarantined
+            for node in decoders
+        )
 
     def _try_to_start(self, job: Job) -> bool:
         request = job.resumed()

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from baton.core.errors import RequestError
-from baton.core.kv import TransferReport
 from baton.core.request import FinishReason, Request, Token
+from baton.core.shipping import TransferReport
 
 
 class JobState(StrEnum):

@@ -11,18 +11,24 @@ class Mark(ABC):
     """The point that the calling thread's work had reached when the mark was made."""
 
     @abstractmethod
-    def wait(self) -> None: ...
-
-    @abstractmethod
     def ms_since(self, earlier: Self) -> float: ...
+
+    # Work on the CPU is done by the time its call returns, which leaves these nothing to do.
+
+    def is_reached(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        return
+
+    def wait_on_device(self) -> None:
+        """Holds back the work that this thread queues next, and not the thread."""
+        return
 
 
 class HostMark(Mark):
     def __init__(self) -> None:
         self._time_s = time.perf_counter()
-
-    def wait(self) -> None:
-        """Work on the CPU is done by the time its call returns."""
 
     def ms_since(self, earlier: Self) -> float:
         return (self._time_s - earlier._time_s) * 1e3
@@ -33,9 +39,25 @@ class CudaMark(Mark):
         self._event = torch.cuda.Event(enable_timing=True, blocking=True)
         self._event.record()
 
-    def wait(self) -> None:
-        self._event.synchronize()
-
     def ms_since(self, earlier: Self) -> float:
         self.wait()
         return float(earlier._event.elapsed_time(self._event))
+
+    def is_reached(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def wait_on_device(self) -> None:
+        self._event.wait()
+
+
+def mark(device: torch.device) -> Mark:
+    return CudaMark() if device.type == "cuda" else HostMark()
+
+
+def use_side_stream(device: torch.device) -> None:
+    """Gives the calling thread a stream whose small kernels go ahead of the model's."""
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))

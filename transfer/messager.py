@@ -1,95 +1,77 @@
 """The cache messager: it sends each layer of a step while the next layer computes."""
 
-import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from queue import SimpleQueue
-from threading import Thread
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from baton.core.kv import LayerTiming, PoolHandle, Shipment, Shipped
-from transfer.marks import CudaMark, HostMark, Mark
-from transfer.transport import Channel, TransferError, Transport
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Job:
-    shipment: Shipment
-    done: Callable[[Shipped], None]
-    # The step's start, then each layer's KV being written, as the runner gets there.
-    marks: SimpleQueue[Mark] = field(default_factory=SimpleQueue)
+from baton.core.shipping import TRIAL_GRANT, MessagerNews, PoolAddress, PoolHandle, Shipment
+from transfer.marks import mark
+from transfer.pool import Pool
+from transfer.sender import Job, Sender
+from transfer.transport import Transport
 
 
 @dataclass(frozen=True)
 class StepHook:
     """Passes a step's progress on to its shipments. It never makes the runner wait."""
 
-    mark: type[Mark]
-    jobs: list[_Job]
+    device: torch.device
+    jobs: list[Job]
 
     def started(self) -> None:
-        mark = self.mark()
-        for job in self.jobs:
-            job.marks.put(mark)
+        self._pass_on(1)
 
     def written(self, layer: int) -> None:
-        self.started()  # layers come in order, so one mark is like the next
+        self._pass_on(1)  # layers come in order
+
+    def all_written(self, layers: int) -> None:
+        """In place of the other two, for blocks that were filled earlier."""
+        self._pass_on(1 + layers)
+
+    def _pass_on(self, marks: int) -> None:
+        here = mark(self.device)
+        for job in self.jobs * marks:
+            job.coming.put(here)
 
 
 class CacheMessager:
-    """Each peer has a thread of its own, so a slow one holds up no other."""
+    def __init__(self, pool: Pool, transports: Mapping[str, Transport]) -> None:
+        self._pool = pool
+        self._transports = transports
+        self._senders: dict[str, Sender] = {}
+        addresses = (PoolAddress(name, t.address, t.can_cut_off) for name, t in transports.items())
+        self.handle = PoolHandle(1, pool.spec, tuple(addresses))
+        self.allow(TRIAL_GRANT, [pool.spec.spare_block])
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._mark: type[Mark] = CudaMark if transport.pool.is_cuda else HostMark
-        self._queues: dict[str, SimpleQueue[_Job | None]] = {}
+    # As the owner of a pool.
 
-    def open(self, peer: str, pool: PoolHandle) -> None:
-        jobs = self._queues[peer] = SimpleQueue()
-        Thread(target=self._serve, args=(pool, jobs), name=f"to-{peer}", daemon=True).start()
+    def allow(self, grant: int, blocks: Sequence[int]) -> None:
+        for transport in self._transports.values():
+            transport.allow(grant, blocks)
+
+    def forbid(self, grant: int) -> None:
+        """On transports that can cut a writer off, nothing lands under the grant after this."""
+        for transport in self._transports.values():
+            transport.forbid(grant)
+
+    def spare_checksum(self) -> int:
+        return zlib.crc32(self._pool.block(self._pool.spec.spare_block).numpy().tobytes())
+
+    # As a writer to the pools of others.
+
+    def open(self, peer: str, pool: PoolHandle, tell: Callable[[MessagerNews], None]) -> None:
+        """Connects now, in the background. `tell` is called from other threads."""
+        self._senders[peer] = Sender(self._pool, self._transports, peer, pool, tell)
 
     def close(self, peer: str) -> None:
         """Lets go of the peer's pool, after the shipments already under way."""
-        self._queues.pop(peer).put(None)
+        self._senders.pop(peer).jobs.put(None)
 
-    def ship(self, shipments: Sequence[Shipment], done: Callable[[Shipped], None]) -> StepHook:
-        """Sends these as the hook hears of each layer. `done` is called from another thread."""
-        jobs = [_Job(shipment, done) for shipment in shipments]
+    def ship(self, shipments: Sequence[Shipment]) -> StepHook:
+        """Sends these as the hook hears of each layer."""
+        jobs = [Job(shipment) for shipment in shipments]
         for job in jobs:
-            self._queues[job.shipment.peer].put(job)
-        return StepHook(self._mark, jobs)
-
-    def _serve(self, pool: PoolHandle, jobs: SimpleQueue[_Job | None]) -> None:
-        if self._transport.pool.is_cuda:
-            # A side stream, for this thread alone, whose small kernels go ahead of the model's.
-            torch.cuda.set_stream(torch.cuda.Stream(self._transport.pool.device, priority=-1))
-        try:
-            channel = self._open(pool)
-        except TransferError as error:
-            log.error("a decode node's pool cannot be reached: %s", error)
-            while job := jobs.get():
-                job.done(Shipped(job.shipment.number, error=str(error)))
-            return
-        while job := jobs.get():
-            job.done(self._send(channel, job))
-        channel.close()
-
-    def _open(self, pool: PoolHandle) -> Channel:
-        if pool.transport != self._transport.name:
-            raise TransferError(f"it offers {pool.transport}; this node has {self._transport.name}")
-        return self._transport.open(pool.address, pool.num_blocks)
-
-    def _send(self, channel: Channel, job: _Job) -> Shipped:
-        send = channel.plan(job.shipment.sources, job.shipment.targets)
-        start = job.marks.get()
-        marks = []
-        for layer in range(len(self._transport.pool)):
-            computed = job.marks.get()
-            computed.wait()
-            send(layer)
-            marks.append((computed, self._mark()))
-        layers = (LayerTiming(done.ms_since(start), sent.ms_since(start)) for done, sent in marks)
-        return Shipped(job.shipment.number, tuple(layers))
+            self._senders[job.shipment.peer].jobs.put(job)
+        return StepHook(self._pool.data.device, jobs)

@@ -1,48 +1,38 @@
 """The `shm` transport: pools in host memory that processes on one host map."""
 
-import mmap
 import os
-import secrets
-from pathlib import Path
+import stat
 
-import torch
-from torch import Tensor
-
-from transfer.transport import Channel, MappedChannel, TransferError, Transport
-
-# The file ends with a random stamp: a path with a pid in it may name something else by now.
-_STAMP_BYTES = 16
+from baton.core.pool import PoolSpec
+from baton.core.settings import Device
+from transfer.errors import TransferError
+from transfer.mapped import MappedChannel
+from transfer.pool import STAMP_BYTES, HostPool, Pool, map_file
+from transfer.transport import Channel, Site, Transport
 
 
 class ShmTransport(Transport):
-    name = "shm"
+    def __init__(self, pool: Pool, site: Site) -> None:
+        assert isinstance(pool, HostPool)
+        self._pool = pool
+        self.address = pool.stamp + bytes(pool.path)
 
-    def __init__(self, shape: torch.Size, folder: Path) -> None:
-        if hasattr(os, "memfd_create"):
-            # It has no name to leave behind, and a container's small /dev/shm does not limit it.
-            descriptor = os.memfd_create("baton-kv")
-            path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-        else:
-            path = folder / "kv"
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        stamp = secrets.token_bytes(_STAMP_BYTES)
-        os.pwrite(descriptor, stamp, shape.numel())
-        self.pool = _map(descriptor, shape)
-        self.address = stamp + bytes(path)
+    @staticmethod
+    def lacks(site: Site) -> str | None:
+        return None if site.device is Device.CPU else "it needs --device cpu"
 
-    def open(self, address: bytes, num_blocks: int) -> Channel:
-        layers, _, block_bytes = self.pool.shape
-        shape = torch.Size((layers, num_blocks, block_bytes))
-        stamp, path = address[:_STAMP_BYTES], os.fsdecode(address[_STAMP_BYTES:])
+    def open(self, address: bytes, target: PoolSpec) -> Channel:
+        stamp, path = address[:STAMP_BYTES], os.fsdecode(address[STAMP_BYTES:])
+        stranger = TransferError(f"{path} is not the pool that was offered")
         try:
+            # On another host the path is some other process's file, pipe or device.
+            found = os.stat(path)
+            if not stat.S_ISREG(found.st_mode) or found.st_size != target.size_bytes + STAMP_BYTES:
+                raise stranger
             with open(path, "r+b") as file:
-                if os.pread(file.fileno(), _STAMP_BYTES, shape.numel()) != stamp:
-                    raise TransferError(f"{path} is not the pool that was offered")
-                target = _map(file.fileno(), shape)
+                if os.pread(file.fileno(), STAMP_BYTES, target.size_bytes) != stamp:
+                    raise stranger
+                mapped = Pool(target, map_file(file.fileno(), target.size_bytes))
         except (OSError, ValueError) as error:
             raise TransferError(f"cannot map the peer's pool: {error}") from error
-        return MappedChannel(self.pool, target, unmap=lambda: None)  # it goes with its tensor
-
-
-def _map(descriptor: int, shape: torch.Size) -> Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, shape.numel()), dtype=torch.uint8).view(shape)
+        return MappedChannel(self._pool, mapped, unmap=lambda: None)  # it goes with its tensor

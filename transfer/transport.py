@@ -2,58 +2,59 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from baton.core.pool import PoolSpec, Strip
+from baton.core.settings import Device
+from baton.core.shipping import Shipment
+from transfer.marks import Mark
+from transfer.pool import Pool
 
-from baton.kernels.blocks import copy_blocks
+Send = Callable[[Sequence[Strip], Mark], None]
+"""Sends strips of a shipment's blocks, once the mark is reached. They have landed by the next
+mark that the calling thread makes."""
 
 
-class TransferError(Exception):
-    """A peer's pool cannot be reached. No write to it is under way when this is raised."""
+@dataclass(frozen=True)
+class Site:
+    """What a transport needs to know of the rank that it serves, besides its pool."""
+
+    device: Device
+    token: str
+    host: str = "127.0.0.1"
+    rdma_devices: str | None = None
+    timeout_s: float = 20.0  # without progress
 
 
 class Channel(ABC):
-    """A way into one peer's pool. One thread opens, uses and closes it."""
+    """A way into one peer's pool. One thread opens and uses it. Failures are `TransferError`s."""
 
     @abstractmethod
-    def plan(self, sources: Sequence[int], targets: Sequence[int]) -> Callable[[int], None]:
-        """Returns a function that sends these blocks of a layer, and returns once they land."""
+    def plan(self, shipment: Shipment) -> Send: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Transport(ABC):
-    """Owns a rank's pool, since what memory it must be depends on how peers reach it."""
+    """Makes a rank's pool reachable, and reaches those of its peers."""
 
-    name: str
-    pool: Tensor  # [layers, blocks, bytes of one block in one layer], uint8
     address: bytes  # what a peer's `open` needs
+    can_cut_off = False  # whether `forbid` stops a grant's writes
 
     @abstractmethod
-    def open(self, address: bytes, num_blocks: int) -> Channel: ...
+    def __init__(self, pool: Pool, site: Site) -> None: ...
 
+    @staticmethod
+    def lacks(site: Site) -> str | None:
+        """What this transport needs and is plainly not there."""
+        return None
 
-class MappedChannel(Channel):
-    """A peer's pool that is mapped into this process, so that a write is a plain copy."""
+    @abstractmethod
+    def open(self, address: bytes, target: PoolSpec) -> Channel: ...
 
-    def __init__(self, source: Tensor, target: Tensor, unmap: Callable[[], None]) -> None:
-        self._source = source
-        self._target = target
-        self._unmap = unmap
+    def allow(self, grant: int, blocks: Sequence[int]) -> None:
+        return
 
-    def plan(self, sources: Sequence[int], targets: Sequence[int]) -> Callable[[int], None]:
-        device = self._source.device
-        routes = [torch.tensor(ids, dtype=torch.int32, device=device) for ids in (sources, targets)]
-
-        def send(layer: int) -> None:
-            copy_blocks(self._source[layer], self._target[layer], *routes)
-            if self._source.is_cuda:
-                torch.cuda.current_stream().synchronize()
-
-        return send
-
-    def close(self) -> None:
-        del self._target
-        self._unmap()
+    def forbid(self, grant: int) -> None:
+        return

@@ -46,6 +46,7 @@ class Tokenizer:
         # Some files ask for these, which would silently change a prompt.
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters, at most
 
         config = files.read(_Config, folder / "tokenizer_config.json", if_missing="{}")
         self._special_tokens = {

@@ -1,7 +1,8 @@
-"""KV pools as plain data: their shape, who may share them, and what moves between them."""
+"""The shape of a model's KV, and what must be equal for two nodes to share it."""
 
 from dataclasses import dataclass, fields
 
+from baton.core.pool import Plane, PoolSpec
 from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
@@ -19,15 +20,19 @@ class KVLayout:
     element_bytes: int
 
     @property
-    def layer_block_bytes(self) -> int:
-        return self.kv_heads * 2 * self.block_size * self.head_dim * self.element_bytes
+    def head_bytes(self) -> int:
+        return 2 * self.block_size * self.head_dim * self.element_bytes
 
     @property
     def block_bytes(self) -> int:
-        return self.layers * self.layer_block_bytes
+        return self.layers * self.kv_heads * self.head_bytes
 
     def shape(self, num_blocks: int) -> tuple[int, ...]:
         return (self.layers, num_blocks, self.kv_heads, 2, self.block_size, self.head_dim)
+
+    def pool(self, usable_blocks: int) -> PoolSpec:
+        planes = (Plane(layer, 0, self.kv_heads, self.head_bytes) for layer in range(self.layers))
+        return PoolSpec(usable_blocks + 1, tuple(planes))  # and the spare block
 
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
@@ -49,48 +54,3 @@ class Fingerprint:
                 if here != there:
                     return f"fingerprints differ in {name}: {here} here, {there} there"
         return None
-
-
-@dataclass(frozen=True, slots=True)
-class PoolHandle:
-    """How another process reaches a pool."""
-
-    epoch: int
-    num_blocks: int
-    transport: str
-    address: bytes  # only the transport reads it
-
-
-@dataclass(frozen=True, slots=True)
-class Shipment:
-    """The blocks that one step completes for one peer: `sources[i]` goes to `targets[i]`."""
-
-    number: int
-    peer: str
-    sources: tuple[int, ...]
-    targets: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class LayerTiming:
-    """When a layer's KV was ready and when it had landed, counted from the start of its step."""
-
-    computed_ms: float
-    sent_ms: float
-
-
-@dataclass(frozen=True, slots=True)
-class Shipped:
-    """No write of this shipment is under way any more. Without an error, all have landed."""
-
-    number: int
-    layers: tuple[LayerTiming, ...] = ()
-    error: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class TransferReport:
-    transport: str
-    sent_tokens: int
-    sent_bytes: int
-    layers: tuple[LayerTiming, ...]  # of the last chunk

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from baton.core.kv import Fingerprint, PoolHandle, TransferReport
+from baton.core.kv import Fingerprint
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.request import FinishReason, Request, Token
+from baton.core.shipping import PoolHandle, TransferReport
 
 # From a router to a node.
 
@@ -99,6 +100,11 @@ class Revoke:
 
 
 @dataclass(frozen=True, slots=True)
+class Connected:
+    transport: str
+
+
+@dataclass(frozen=True, slots=True)
 class Commit:
     id: GrantId
     first_token: Token
@@ -109,6 +115,26 @@ class Commit:
 class Drained:
     id: GrantId
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    id: GrantId
+    reason: str
+
+
+# Between `baton doctor` and a node.
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class TrialResult:
+    pool: PoolHandle
+    spare_crc32: int
 
 
 Message = (
@@ -128,4 +154,8 @@ Message = (
     | Revoke
     | Commit
     | Drained
+    | Connected
+    | GaveUp
+    | Trial
+    | TrialResult
 )

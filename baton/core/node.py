@@ -16,6 +16,7 @@ class NodeRole(StrEnum):
 class NodeState(StrEnum):
     READY = "ready"
     STALLED = "stalled"  # has work and makes no progress
+    DRAINING = "draining"  # finishes what it has, and takes nothing new
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +28,11 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class ProcessId:
-    """A pid alone can be reused; with its start time it names one process."""
+    """A pid can be reused, and means nothing on another host or in another container."""
 
     pid: int
     started: float
+    scope: str
 
 
 @dataclass(frozen=True, slots=True)

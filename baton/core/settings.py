@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class TransferProtocol(StrEnum):
     AUTO = "auto"
     IPC = "ipc"
     SHM = "shm"
+    RDMA = "rdma"
+    TCP = "tcp"
 
 
 class Disaggregate(StrEnum):
@@ -65,7 +68,7 @@ class EngineSettings:
     max_model_len: int | None = flag(
         None, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
     )
-    max_num_seqs: int = flag(256, "Most sequences on a node at once.", low=1)
+    max_num_seqs: int = flag(256, "Most sequences on a node at once.", low=1, high=16384)
     max_num_batched_tokens: int | None = flag(
         None, "Most tokens in a step. Default 8,192 on a GPU, 512 on a CPU.", low=1
     )
@@ -77,9 +80,24 @@ class EngineSettings:
         None, "Blocks in each node's KV pool, on any device.", low=1
     )
     enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+
+
+@dataclass(frozen=True)
+class TransferSettings:
     cache_transfer_protocol: TransferProtocol = flag(
-        TransferProtocol.AUTO, "How KV blocks travel. auto is ipc on GPUs, shm on a CPU."
+        TransferProtocol.AUTO, "How KV travels. auto takes the first of these that works."
     )
+    rdma_devices: str | None = flag(
+        None, "RDMA NICs, such as mlx5_0,mlx5_1. Default: the one nearest the GPU."
+    )
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    tls_cert: Path | None = flag(None, "PEM certificate, for mutual TLS between processes.")
+    tls_key: Path | None = flag(None, "Its PEM key.")
+    tls_ca: Path | None = flag(None, "PEM certificate of the authority that signs peers.")
+    tls_name: str = flag("baton", "The DNS name that peers' certificates must hold.")
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ def size_pool(
     modest = min(max(CPU_POOL_BYTES // layout.block_bytes, least), affordable)
     num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else modest)
     capacity = num_blocks * layout.block_size
+    if capacity < 2:
+        raise BatonError("a pool of one token fits no request; raise --num-gpu-blocks-override")
     if capacity < limits.max_model_len:
         log.warning(
             f"the KV pool holds {capacity:,} tokens, so a request is limited to that many and not "

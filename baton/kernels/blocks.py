@@ -6,11 +6,12 @@ from baton import _native
 
 
 def copy_blocks(source: Tensor, target: Tensor, sources: Tensor, targets: Tensor) -> None:
-    """`target[targets] = source[sources]`, between two [blocks, block_bytes] uint8 tensors.
+    """`target[:, targets] = source[:, sources]`, between uint8 views [planes, blocks, size].
 
-    On a GPU it is one kernel on the current stream, and `target` may be on another card.
+    On a GPU it is one kernel on the current stream, and either side may be on another card or in
+    pinned host memory.
     """
-    if source.is_cuda:
+    if sources.is_cuda:
         from baton.kernels.cuda import blocks
 
         blocks.copy_blocks(source, target, sources, targets)

@@ -7,9 +7,9 @@ incarnation it was meant for; any other gets a name that is never used again.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.core.kv import PoolHandle, Shipment, Shipped
 from baton.core.messages import Message
 from baton.core.node import ProcessId
+from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.scheduler import Sample
 from baton.engine.step import Step, StepResult
 
@@ -52,7 +52,7 @@ class Sampled:
     samples: list[Sample]
 
 
-Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Shipped
+Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | MessagerNews
 
 
 class Send(NamedTuple):
@@ -86,9 +86,43 @@ class CloseChannel:
 
 
 @dataclass(frozen=True, slots=True)
+class Allow:
+    grant: int
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Forbid:
+    """Done before any later action, so those may use blocks whose writer this cuts off."""
+
+    grant: int
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerTrial:
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """Ends this incarnation, to start another with new memory."""
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     step: Step
     shipments: tuple[Shipment, ...]
 
 
-Action = Send | Dial | WatchExit | OpenChannel | CloseChannel | Launch
+Action = (
+    Send
+    | Dial
+    | WatchExit
+    | OpenChannel
+    | CloseChannel
+    | Allow
+    | Forbid
+    | AnswerTrial
+    | Restart
+    | Launch
+)

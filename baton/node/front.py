@@ -13,6 +13,7 @@ import zmq.asyncio
 from baton.node import link
 from baton.node.link import Frame, Kind
 from baton.wire import streams
+from baton.wire.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -24,28 +25,33 @@ class _Peer:
 
 
 class Front:
-    def __init__(self, folder: Path, token: str, incarnation: str) -> None:
-        self._token = token
+    def __init__(
+        self, folder: Path, address: str, credentials: Credentials, incarnation: str
+    ) -> None:
+        """With port 0 in `address`, it picks one."""
+        self._credentials = credentials
         self._peers: dict[str, _Peer] = {}
         self._callers = count()
-        self._server = streams.listener(token, incarnation, self._answer)
-        context = zmq.asyncio.Context()
+        self._server, port = streams.listen(address, credentials, incarnation, self._answer)
+        self.address = f"{address.rpartition(':')[0]}:{port}"
+        self._context = context = zmq.asyncio.Context()
         self._from_rank = link.unbounded(context.socket(zmq.PULL))
         self._from_rank.bind(link.to_front(folder))
         # A socket that connects queues what it sends until the other side is there.
         self._to_rank = link.unbounded(context.socket(zmq.PUSH))
         self._to_rank.connect(link.to_rank(folder))
 
-    def bind(self, host: str) -> str:
-        """Picks a port, and returns the address that peers should dial."""
-        return f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
-
     async def start(self) -> None:
         await self._server.start()
 
     async def stop(self) -> None:
         logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
-        await self._server.stop(grace=None)
+        tasks = [peer.task for peer in self._peers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._server.stop(grace=0.5)
+        self._context.destroy()
 
     async def obey_rank(self) -> None:
         while True:
@@ -79,7 +85,7 @@ class Front:
 
     async def _dial(self, incarnation: str, address: str, outbox: asyncio.Queue[bytes]) -> None:
         try:
-            async with streams.dial(address, self._token, outbox, incarnation) as stream:
+            async with streams.dial(address, self._credentials, outbox, incarnation) as stream:
                 await self._relay(incarnation, stream)
         except streams.StreamClosedError as error:
             log.debug("the stream to %s closed: %s", address, error)

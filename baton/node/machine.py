@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from baton.core.messages import Subscribe
+from baton.core.messages import Subscribe, Trial
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.scheduler import Scheduler
 from baton.node.events import (
     Action,
+    AnswerTrial,
     Event,
     Launch,
     PeerLost,
     Received,
+    Restart,
     Sampled,
     Send,
     StepDone,
@@ -20,6 +22,9 @@ from baton.node.role import Role
 
 # Far above any honest step, a long chunk of a large model on a laptop included.
 STALL_AFTER_S = 300.0
+# How long a quarantine may cripple a node before it drains, and how long the drain may take.
+QUARANTINE_LIMIT_S = 60.0
+DRAIN_LIMIT_S = 60.0
 
 
 class NodeMachine:
@@ -29,6 +34,7 @@ class NodeMachine:
         self._roles = tuple(roles)
         self._routers: set[str] = set()
         self._step_age_s = 0.0
+        self._crippled_s = 0.0
 
     def turn(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches what can be launched, and tells routers how things stand."""
@@ -39,12 +45,16 @@ class NodeMachine:
             shipments = [shipment for role in self._roles for shipment in role.shipments()]
             actions.append(Launch(step, tuple(shipments)))
         status = self.status()
+        if self._is_draining and (
+            self._crippled_s >= QUARANTINE_LIMIT_S + DRAIN_LIMIT_S or not status.blocks.held
+        ):
+            actions.append(Restart())
         return actions + [Send(router, status) for router in self._routers]
 
     def status(self) -> NodeStatus:
         scheduler = self._scheduler
         return NodeStatus(
-            state=NodeState.STALLED if self._step_age_s > STALL_AFTER_S else NodeState.READY,
+            state=self._state(),
             running=len(scheduler.running),
             waiting=len(scheduler.preempted) + sum(role.waiting for role in self._roles),
             blocks=scheduler.pool.counts(),
@@ -53,13 +63,31 @@ class NodeMachine:
             preemptions=scheduler.preemptions,
         )
 
+    @property
+    def _is_draining(self) -> bool:
+        return self._crippled_s >= QUARANTINE_LIMIT_S
+
+    def _state(self) -> NodeState:
+        if self._step_age_s > STALL_AFTER_S:
+            return NodeState.STALLED
+        return NodeState.DRAINING if self._is_draining else NodeState.READY
+
+    def _is_crippled(self) -> bool:
+        """Quarantine has over half the pool, or what a preempted sequence needs to resume."""
+        scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
+        starving = bool(scheduler.preempted) and not blocks.held
+        return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
+
     def _handle(self, event: Event) -> Iterator[Action]:
         match event:
             case StepDone(step, result):
                 self._step_age_s = 0.0
                 event = Sampled(self._scheduler.finish(step, result))
-            case Tick(elapsed_s) if self._scheduler.steps_in_flight:
-                self._step_age_s += elapsed_s
+            case Tick(elapsed_s):
+                self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
+                self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
+            case Received(peer, Trial()):
+                yield AnswerTrial(peer)
             case Received(peer, Subscribe()):
                 self._routers.add(peer)
                 yield Send(peer, self._info)

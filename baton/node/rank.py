@@ -11,24 +11,28 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 import zmq
 
-from baton.core.kv import PoolHandle, Shipment, Shipped
-from baton.core.messages import Message
+from baton.core.messages import Message, TrialResult
+from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.step import LayerHook, Runner, Step, StepResult
 from baton.node import link
 from baton.node.events import (
     Action,
+    Allow,
+    AnswerTrial,
     CloseChannel,
     Dial,
     Event,
     Exited,
+    Forbid,
     Launch,
     OpenChannel,
     PeerLost,
     Received,
+    Restart,
     Send,
     StepDone,
     Tick,
@@ -36,7 +40,7 @@ from baton.node.events import (
 )
 from baton.node.link import Frame, Kind
 from baton.node.machine import NodeMachine
-from baton.node.processes import wait_for_exit
+from baton.telemetry.processes import scope, wait_for_exit
 from baton.wire import codec
 
 log = logging.getLogger(__name__)
@@ -45,9 +49,14 @@ TICK_S = 1.0
 
 
 class Messager(Protocol):
-    def open(self, peer: str, pool: PoolHandle) -> None: ...
+    handle: PoolHandle
+
+    def allow(self, grant: int, blocks: Sequence[int]) -> None: ...
+    def forbid(self, grant: int) -> None: ...
+    def spare_checksum(self) -> int: ...
+    def open(self, peer: str, pool: PoolHandle, tell: Callable[[MessagerNews], None]) -> None: ...
     def close(self, peer: str) -> None: ...
-    def ship(self, shipments: Sequence[Shipment], done: Callable[[Shipped], None]) -> LayerHook: ...
+    def ship(self, shipments: Sequence[Shipment]) -> LayerHook: ...
 
 
 class RankLoop:
@@ -66,7 +75,8 @@ class RankLoop:
         self._to_front = link.unbounded(context.socket(zmq.PUSH))
         self._to_front.connect(link.to_front(folder))
 
-    def run(self) -> NoReturn:
+    def run(self) -> None:
+        """Returns if the node has to start again with new memory."""
         for job in (self._listen, self._launch, self._collect):
             Thread(target=job, daemon=True).start()
         last_tick_s = time.monotonic()
@@ -75,7 +85,10 @@ class RankLoop:
             if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
-            self._perform(self._machine.turn(events))
+            actions = self._machine.turn(events)
+            self._perform(actions)
+            if any(isinstance(action, Restart) for action in actions):
+                return
 
     def _gather(self, timeout_s: float) -> list[Event]:
         """Waits for something to happen, and returns all that has."""
@@ -106,14 +119,21 @@ class RankLoop:
                 case Send(peer, message):
                     mail[peer].append(message)
                 case Launch(step, shipments):
-                    hook = self._messager.ship(shipments, self._inbox.put) if shipments else None
+                    hook = self._messager.ship(shipments) if shipments else None
                     self._to_launch.put((step, hook))
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
-                case WatchExit():
+                case Allow(grant, blocks):
+                    self._messager.allow(grant, blocks)
+                case Forbid(grant):
+                    self._messager.forbid(grant)
+                case AnswerTrial(peer):
+                    checksum = self._messager.spare_checksum()
+                    mail[peer].append(TrialResult(self._messager.handle, checksum))
+                case WatchExit(_, ranks) if all(rank.scope == scope() for rank in ranks):
                     self._watch(action)
                 case OpenChannel(peer, pool):
-                    self._messager.open(peer, pool)
+                    self._messager.open(peer, pool, self._inbox.put)
                 case CloseChannel(peer):
                     self._messager.close(peer)
         for peer, messages in mail.items():

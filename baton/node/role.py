@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from baton.core.kv import Shipment
+from baton.core.shipping import Shipment
 from baton.node.events import Action, Event
 
 

@@ -25,6 +25,7 @@ class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_STATE_UNSPECIFIED: _ClassVar[NodeState]
     NODE_STATE_READY: _ClassVar[NodeState]
     NODE_STATE_STALLED: _ClassVar[NodeState]
+    NODE_STATE_DRAINING: _ClassVar[NodeState]
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
@@ -35,6 +36,7 @@ NODE_ROLE_MIXED: NodeRole
 NODE_STATE_UNSPECIFIED: NodeState
 NODE_STATE_READY: NodeState
 NODE_STATE_STALLED: NodeState
+NODE_STATE_DRAINING: NodeState
 
 class Envelope(_message.Message):
     __slots__ = ("messages",)
@@ -43,7 +45,7 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "offer", "grant", "revoke", "commit", "drained")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "trial", "trial_result")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,10 @@ class Message(_message.Message):
     REVOKE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     DRAINED_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    GAVE_UP_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_RESULT_FIELD_NUMBER: _ClassVar[int]
     subscribe: Subscribe
     introduce: Introduce
     submit: Submit
@@ -76,7 +82,11 @@ class Message(_message.Message):
     revoke: Revoke
     commit: Commit
     drained: Drained
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ...) -> None: ...
+    connected: Connected
+    gave_up: GaveUp
+    trial: Trial
+    trial_result: TrialResult
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
     __slots__ = ()
@@ -202,6 +212,32 @@ class Drained(_message.Message):
     reason: str
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
 
+class Connected(_message.Message):
+    __slots__ = ("transport",)
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    def __init__(self, transport: _Optional[str] = ...) -> None: ...
+
+class GaveUp(_message.Message):
+    __slots__ = ("id", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: GrantId
+    reason: str
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TrialResult(_message.Message):
+    __slots__ = ("pool", "spare_crc32")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    SPARE_CRC32_FIELD_NUMBER: _ClassVar[int]
+    pool: PoolHandle
+    spare_crc32: int
+    def __init__(self, pool: _Optional[_Union[PoolHandle, _Mapping]] = ..., spare_crc32: _Optional[int] = ...) -> None: ...
+
 class Request(_message.Message):
     __slots__ = ("token_ids", "prompt_len", "params")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -271,12 +307,14 @@ class NodeInfo(_message.Message):
     def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
 
 class ProcessId(_message.Message):
-    __slots__ = ("pid", "started")
+    __slots__ = ("pid", "started", "scope")
     PID_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     started: float
-    def __init__(self, pid: _Optional[int] = ..., started: _Optional[float] = ...) -> None: ...
+    scope: str
+    def __init__(self, pid: _Optional[int] = ..., started: _Optional[float] = ..., scope: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
@@ -355,16 +393,44 @@ class KVLayout(_message.Message):
     def __init__(self, layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., dtype: _Optional[str] = ..., element_bytes: _Optional[int] = ...) -> None: ...
 
 class PoolHandle(_message.Message):
-    __slots__ = ("epoch", "num_blocks", "transport", "address")
+    __slots__ = ("epoch", "spec", "addresses")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
-    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
-    num_blocks: int
+    spec: PoolSpec
+    addresses: _containers.RepeatedCompositeFieldContainer[PoolAddress]
+    def __init__(self, epoch: _Optional[int] = ..., spec: _Optional[_Union[PoolSpec, _Mapping]] = ..., addresses: _Optional[_Iterable[_Union[PoolAddress, _Mapping]]] = ...) -> None: ...
+
+class PoolAddress(_message.Message):
+    __slots__ = ("transport", "data", "can_cut_off")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CAN_CUT_OFF_FIELD_NUMBER: _ClassVar[int]
     transport: str
-    address: bytes
-    def __init__(self, epoch: _Optional[int] = ..., num_blocks: _Optional[int] = ..., transport: _Optional[str] = ..., address: _Optional[bytes] = ...) -> None: ...
+    data: bytes
+    can_cut_off: bool
+    def __init__(self, transport: _Optional[str] = ..., data: _Optional[bytes] = ..., can_cut_off: _Optional[bool] = ...) -> None: ...
+
+class PoolSpec(_message.Message):
+    __slots__ = ("num_blocks", "planes")
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    num_blocks: int
+    planes: _containers.RepeatedCompositeFieldContainer[Plane]
+    def __init__(self, num_blocks: _Optional[int] = ..., planes: _Optional[_Iterable[_Union[Plane, _Mapping]]] = ...) -> None: ...
+
+class Plane(_message.Message):
+    __slots__ = ("layer", "first_head", "heads", "head_bytes")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    first_head: int
+    heads: int
+    head_bytes: int
+    def __init__(self, layer: _Optional[int] = ..., first_head: _Optional[int] = ..., heads: _Optional[int] = ..., head_bytes: _Optional[int] = ...) -> None: ...
 
 class TransferReport(_message.Message):
     __slots__ = ("transport", "sent_tokens", "sent_bytes", "layers")

@@ -12,6 +12,7 @@ from typing import Protocol
 import grpc
 
 from baton.wire import node_pb2
+from baton.wire.credentials import Credentials
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
@@ -66,27 +67,38 @@ async def _opened(call: _Call, outbox: asyncio.Queue[bytes]) -> AsyncIterator[St
 
 @asynccontextmanager
 async def dial(
-    address: str, token: str, outbox: asyncio.Queue[bytes], incarnation: str | None = None
+    address: str,
+    credentials: Credentials,
+    outbox: asyncio.Queue[bytes],
+    incarnation: str | None = None,
 ) -> AsyncIterator[Stream]:
-    metadata = [("authorization", f"Bearer {token}")]
+    metadata = [("authorization", f"Bearer {credentials.token}")]
     if incarnation:
         metadata.append((_INCARNATION_KEY, incarnation))
-    async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+    if tls := credentials.tls:
+        options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+        channel = grpc.aio.secure_channel(address, tls.for_client(), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, _OPTIONS)
+    async with channel:
         connect: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         connect = channel.stream_stream(f"/{_SERVICE}/Connect")
         async with _opened(connect(metadata=tuple(metadata)), outbox) as stream:
             yield stream
 
 
-def listener(
-    token: str, incarnation: str, serve: Callable[[Stream, asyncio.Queue[bytes]], Awaitable[None]]
-) -> grpc.aio.Server:
-    """A server, not yet bound, that gives `serve` each stream that proves the token."""
+def listen(
+    address: str,
+    credentials: Credentials,
+    incarnation: str,
+    serve: Callable[[Stream, asyncio.Queue[bytes]], Awaitable[None]],
+) -> tuple[grpc.aio.Server, int]:
+    """A server that, once started, gives `serve` each stream that proves itself; and its port."""
 
     async def connect(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         proof = metadata.get("authorization", "")
-        if not hmac.compare_digest(proof.encode(), f"Bearer {token}".encode()):
+        if not hmac.compare_digest(proof.encode(), f"Bearer {credentials.token}".encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong BATON_CLUSTER_TOKEN")
         if metadata.get(_INCARNATION_KEY, incarnation) != incarnation:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the node has restarted")
@@ -96,4 +108,7 @@ def listener(
 
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(connect)
     service = grpc.method_handlers_generic_handler(_SERVICE, {"Connect": handler})
-    return grpc.aio.server(handlers=[service], options=_OPTIONS)
+    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
+    if credentials.tls:
+        return server, server.add_secure_port(address, credentials.tls.for_server())
+    return server, server.add_insecure_port(address)

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import random
-import socket
 import statistics
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -14,10 +14,13 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.core.errors import BatonError
+from baton.core.node import NodeRole
+from baton.core.settings import TopologySettings
 from baton.telemetry import logs
 from baton_cli import launcher
 from baton_cli.children.pipes import ask
 from baton_cli.children.specs import Costs, ProbeSpec
+from baton_cli.layout import lay_out
 
 DECODE_PROMPT, DECODE_TOKENS = 1024, 256
 PREFILL_PROMPT = 8192
@@ -36,7 +39,8 @@ class Row:
 
 
 class _Client:
-    def __init__(self, url: str, vocab_size: int) -> None:
+    def __init__(self, url: str, vocab_size: int, max_model_len: int) -> None:
+        self.max_model_len = max_model_len
         self._connection = HTTPConnection(urlsplit(url).netloc, timeout=600)
         self._vocab = range(vocab_size)
         self._random = random.Random(0)
@@ -65,12 +69,18 @@ class _Client:
 
 def report(order: launcher.Order, as_json: bool) -> None:
     logs.configure("bench")
-    with launcher.listen(order.router) as listener:
-        plan = launcher.prepare(order)
-        costs, rows = asyncio.run(_measure(plan, listener))
+    plan = launcher.prepare(order)
+    costs = asyncio.run(ask("costs", ProbeSpec(plan.config, plan.engine, order.transfer), Costs))
+    rows = asyncio.run(_measure(plan, costs, (_decode, _prefill)))
+    hand_off = None
+    if any(slot.role is NodeRole.PREFILL for slot in plan.slots):
+        slots = lay_out(TopologySettings(mixed=1), plan.survey, order.engine.gpu_memory_utilization)
+        [alone] = asyncio.run(_measure(replace(plan, slots=slots), costs, (_prefill,)))
+        hand_off = {"mixed_ms": alone.measured_ms, "ratio": rows[1].measured_ms / alone.measured_ms}
     if as_json:
         shares = [asdict(row) | {"share": row.share} for row in rows]
-        print(json.dumps({"cluster": launcher.describe(plan), **asdict(costs), "rows": shares}))
+        results = {"rows": shares, "hand_off": hand_off}
+        print(json.dumps({"cluster": launcher.describe(plan), **asdict(costs), **results}))
         return
     ceilings = f"{costs.read_bytes_per_s / 1e9:,.0f} GB/s, {costs.flops_per_s / 1e12:,.3g} TFLOP/s"
     table = Table("Work", "Measured", "Floor", "Floor / measured", title=launcher.describe(plan))
@@ -79,15 +89,22 @@ def report(order: launcher.Order, as_json: bool) -> None:
         times = (f"{ms:,.2f} ms" for ms in (row.measured_ms, row.floor_ms))
         table.add_row(row.work, *times, f"{row.share:.2f}")
     Console().print(table)
+    if hand_off:
+        print(
+            "That prefill takes {ratio:.3f} of one mixed node's {mixed_ms:,.2f} ms.".format_map(
+                hand_off
+            )
+        )
 
 
-async def _measure(plan: launcher.Plan, listener: socket.socket) -> tuple[Costs, list[Row]]:
-    costs = await ask("costs", ProbeSpec(plan.config, plan.engine), Costs)
-    client = _Client(launcher.url_of(listener), plan.config.vocab_size)
-    async with launcher.launch(plan, listener) as cluster:
-        longest = min(PREFILL_PROMPT, cluster.max_model_len - 1)
-        decode = await asyncio.to_thread(_decode, client, costs)
-        return costs, [decode, await asyncio.to_thread(_prefill, client, costs, longest)]
+async def _measure(
+    plan: launcher.Plan, costs: Costs, works: Iterable[Callable[[_Client, Costs], Row]]
+) -> list[Row]:
+    with launcher.listen(plan.order.router) as listener:
+        url = launcher.url_of(listener)
+        async with launcher.launch(plan, listener) as cluster:
+            client = _Client(url, plan.config.vocab_size, cluster.max_model_len)
+            return [await asyncio.to_thread(work, client, costs) for work in works]
 
 
 def _decode(client: _Client, costs: Costs) -> Row:
@@ -99,7 +116,8 @@ def _decode(client: _Client, costs: Costs) -> Row:
     return Row(work, step_s * 1e3, read_bytes / costs.read_bytes_per_s * 1e3)
 
 
-def _prefill(client: _Client, costs: Costs, tokens: int) -> Row:
+def _prefill(client: _Client, costs: Costs) -> Row:
+    tokens = min(PREFILL_PROMPT, client.max_model_len - 1)
     runs = [client.token_times_s(tokens, 1) for _ in range(RUNS + 1)][1:]
     attention = costs.attention_flops_per_pair * tokens * (tokens + 1) / 2
     flops = costs.layer_flops_per_token * tokens + costs.head_flops + attention

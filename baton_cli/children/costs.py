@@ -10,7 +10,7 @@ from baton.models.layers import Linear
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Costs, ProbeSpec
-from transfer.marks import CudaMark, HostMark, Mark
+from transfer.marks import mark
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
 
@@ -44,12 +44,11 @@ def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _median_s(work: Callable[[], object], device: torch.device) -> float:
-    mark: type[Mark] = CudaMark if device.type == "cuda" else HostMark
     marks = []
     for _ in range(_WARM_RUNS + _TIMED_RUNS):
-        start = mark()
+        start = mark(device)
         work()
-        marks.append((start, mark()))
+        marks.append((start, mark(device)))
     return statistics.median(end.ms_since(start) for start, end in marks[_WARM_RUNS:]) / 1e3
 
 

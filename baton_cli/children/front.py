@@ -1,6 +1,7 @@
 """A node's front process. It starts the node's rank, and neither outlives the other."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -8,42 +9,48 @@ import uuid
 from contextlib import suppress
 from functools import partial
 
-from baton.core.errors import BatonError
 from baton.node.front import Front
 from baton_cli.children.pipes import Child, Parent, run_child
-from baton_cli.children.specs import FrontSpec, RankSpec
+from baton_cli.children.specs import NodeSpec, RankSpec
+
+log = logging.getLogger(__name__)
 
 
-async def serve(parent: Parent, spec: FrontSpec) -> None:
+async def serve(parent: Parent, node: NodeSpec) -> None:
     loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task
     parent.watch(when_gone=partial(loop.call_soon_threadsafe, this_task.cancel))
     loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
+    address = "127.0.0.1:0"
+    while True:
+        address = await _run_incarnation(parent, node, address)
+        log.warning("starting again with new memory: too much of the pool was in quarantine")
 
+
+async def _run_incarnation(parent: Parent, node: NodeSpec, address: str) -> str:
+    """Returns its address if the rank asks to be started again, and raises if it dies."""
     incarnation = uuid.uuid4().hex
-    front = Front(spec.node.folder, spec.token, incarnation)
-    address = front.bind("127.0.0.1")
-    rank_spec = RankSpec(spec.node, incarnation, address, os.getpid())
-    rank = await Child.start("rank", f"{spec.node.id} rank 0", rank_spec)
+    front = Front(node.folder, address, node.credentials, incarnation)
+    spec = RankSpec(node, incarnation, front.address, os.getpid())
+    rank = await Child.start("rank", f"{node.id} rank 0", spec)
+    relay = asyncio.create_task(front.obey_rank())
     try:
         await rank.report(bool)
-        async with asyncio.TaskGroup() as tasks:
-            await front.start()
-            relay = tasks.create_task(front.obey_rank())
-            parent.report(address)
-            ending = await rank.ending()
-            relay.cancel()
-        raise BatonError(ending)
+        await front.start()
+        parent.report(front.address)
+        await rank.report(bool)
     finally:
+        relay.cancel()
         await front.stop()
         await rank.stop()
+    return front.address
 
 
 def main(parent: Parent) -> None:
-    spec = parent.read(FrontSpec)
-    parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
+    node = parent.read(NodeSpec)
+    parent.clean_up = partial(shutil.rmtree, node.folder, ignore_errors=True)
     with suppress(asyncio.CancelledError):
-        asyncio.run(serve(parent, spec))
+        asyncio.run(serve(parent, node))
 
 
 if __name__ == "__main__":

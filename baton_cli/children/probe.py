@@ -1,7 +1,7 @@
 """Finds out, before any weight is fetched, which device there is and whether the model suits it."""
 
 from contextlib import suppress
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -12,33 +12,40 @@ from baton.core.settings import Device, DType
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
-from transfer import choice
+from transfer import transports
+from transfer.transport import Site
 
 
 def survey(spec: ProbeSpec) -> Survey:
     model = outline(spec.config, max_len=1, device=torch.device("cpu"))
-    device = _device(spec.engine.device)
+    device = choose_device(spec.engine.device)
     dtype = spec.engine.dtype
     if dtype is DType.AUTO:
         half = DType.FLOAT16 if spec.config.dtype == DType.FLOAT16 else DType.BFLOAT16
         dtype = half if device is Device.CUDA else DType.FLOAT32
+    site = Site(device, token="", rdma_devices=spec.transfer.rdma_devices)
     return Survey(
         device=device,
         device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
         dtype=dtype,
-        transport=choice.choose(spec.engine.cache_transfer_protocol, device),
+        transports=tuple(transports.candidates(spec.transfer.cache_transfer_protocol, site)),
         weights_bytes=sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes,
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
     )
 
 
-def _device(wanted: Device) -> Device:
+def choose_device(wanted: Device) -> Device:
     if wanted is Device.CPU or (wanted is Device.AUTO and not torch.cuda.is_available()):
         return Device.CPU
     if not torch.cuda.is_available():
         raise BatonError(f"--device cuda was asked for, but torch {torch.__version__} sees no GPU")
-    if not find_spec("triton"):
-        raise BatonError("the GPU needs Triton, which is not installed; or pass --device cpu")
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # compiles a C stub
+    except Exception as error:
+        raise BatonError(
+            f"the GPU needs Triton, and that a C compiler and Python's headers ({error}); "
+            "install them, or pass --device cpu"
+        ) from error
     if torch.cuda.get_device_capability() < (8, 0):
         raise BatonError(f"{torch.cuda.get_device_name()} is older than Ampere; pass --device cpu")
     return Device.CUDA

@@ -16,6 +16,8 @@ def main(parent: Parent) -> None:
     loop = assemble(spec)
     parent.report(True)
     loop.run()
+    parent.clean_up = lambda: None  # the next incarnation needs the folder
+    parent.report(False)
 
 
 if __name__ == "__main__":

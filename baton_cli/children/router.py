@@ -19,7 +19,7 @@ KEEP_ALIVE_S = 75
 
 async def serve(parent: Parent, spec: RouterSpec) -> None:
     loop = asyncio.get_running_loop()
-    cluster = Cluster(spec.settings, spec.token)
+    cluster = Cluster(spec.settings, spec.credentials)
 
     def follow_parent() -> None:
         for addresses in parent.messages(list[str]):

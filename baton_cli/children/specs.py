@@ -5,6 +5,7 @@ from pathlib import Path
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.node import NodeRole
+from baton.core.pool import PoolSpec
 from baton.core.settings import (
     Device,
     DType,
@@ -12,13 +13,16 @@ from baton.core.settings import (
     LoadFormat,
     RouterSettings,
     TransferProtocol,
+    TransferSettings,
 )
+from baton.wire.credentials import Credentials
 
 
 @dataclass(frozen=True)
 class ProbeSpec:
     config: ModelConfig
     engine: EngineSettings
+    transfer: TransferSettings
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Survey:
     device: Device
     device_name: str
     dtype: DType
-    transport: TransferProtocol
+    transports: tuple[TransferProtocol, ...]  # the best first
     weights_bytes: int
     memories: tuple[Memory, ...]  # one for each GPU, or the host's
 
@@ -45,15 +49,11 @@ class NodeSpec:
     role: NodeRole
     config: ModelConfig
     load_format: LoadFormat
-    engine: EngineSettings  # with no `auto` left
+    engine: EngineSettings  # with the device and the dtype decided
+    transfer: TransferSettings
     budget_bytes: int
+    credentials: Credentials
     folder: Path  # private, and removed by whichever of its users is the last to go
-
-
-@dataclass(frozen=True)
-class FrontSpec:
-    node: NodeSpec
-    token: str
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class RouterSpec:
     config: ModelConfig
     settings: RouterSettings
     socket_descriptor: int
-    token: str
+    credentials: Credentials
 
 
 @dataclass(frozen=True)
@@ -84,3 +84,38 @@ class Costs:
     layer_flops_per_token: int
     head_flops: int
     attention_flops_per_pair: int  # of a query token and a key token
+
+
+@dataclass(frozen=True)
+class TransferBench:
+    device: Device
+    transfer: TransferSettings
+    size_mib: int | None
+
+
+@dataclass(frozen=True)
+class SinkSpec:
+    bench: TransferBench
+    pool: PoolSpec
+    bare_bytes: int
+    token: str
+    folder: Path
+
+
+@dataclass(frozen=True)
+class SinkAddress:
+    offer: str  # an envelope, in hexadecimal
+    bare_port: int
+
+
+@dataclass(frozen=True)
+class TransferRate:
+    transport: str
+    block_bytes: int
+    size_bytes: int
+    gb_per_s: float
+    bare_gb_per_s: float
+
+    @property
+    def share(self) -> float:
+        return self.gb_per_s / self.bare_gb_per_s

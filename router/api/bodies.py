@@ -17,6 +17,8 @@ from baton.core.errors import RequestError
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1000  # of one message
 
 # Fields that would change the answer and that we do not implement, with the value that asks for
 # nothing. Ignoring them would be a wrong answer. Fields that we have never heard of are ignored.
@@ -48,6 +50,9 @@ _UNSUPPORTED: dict[str, object] = {
     "guided_grammar": None,
     "tools": [],
     "functions": [],
+    "allowed_token_ids": None,
+    "use_beam_search": False,
+    "truncate_prompt_tokens": None,
 }
 
 
@@ -74,15 +79,17 @@ class Body(_Model):
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]] = Field(
-        [], max_length=MAX_STOP_STRINGS
+        [], max_length=MAX_STOP_STRINGS, fail_fast=True
     )
     ignore_eos: bool = False
     return_token_ids: bool = False
+    tool_choice: Literal["none", "auto"] = "none"  # there are no tools to choose from
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -98,13 +105,13 @@ class Body(_Model):
         except ValidationError as error:
             raise _refusal(error) from error
         for name, value in (body.model_extra or {}).items():
-            if value != _UNSUPPORTED.get(name, value):
+            if name in _UNSUPPORTED and value != _UNSUPPORTED[name]:
                 raise RequestError(f"{name} is not supported; leave it out", param=name)
         return body
 
     @property
-    def wanted_tokens(self) -> int | None:
-        return self.max_tokens
+    def length_field(self) -> str:
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 
     @property
     def wanted_logprobs(self) -> int | None:
@@ -115,7 +122,7 @@ class Body(_Model):
 class CompletionBody(Body):
     prompt_field = "prompt"
 
-    prompt: str | list[StrictInt]
+    prompt: str | Annotated[list[StrictInt], Field(fail_fast=True)]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("prompt", mode="wrap")
@@ -140,7 +147,7 @@ class TextPart(_Model):
 
 class ChatMessage(_Model):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = []
+    content: list[TextPart] = Field([], max_length=MAX_PARTS, fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -155,14 +162,9 @@ class ChatMessage(_Model):
 class ChatBody(Body):
     prompt_field = "messages"
 
-    messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    @property
-    def wanted_tokens(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
 
     @property
     def wanted_logprobs(self) -> int | None:

@@ -1,6 +1,5 @@
 """Checks a body against the model, and makes of it the request that nodes see."""
 
-import asyncio
 import secrets
 from http import HTTPStatus
 
@@ -13,8 +12,6 @@ from router.api.bodies import Body, ChatBody, CompletionBody
 # Below this, dividing by the temperature overflows, and the answer would be the greedy one anyway.
 GREEDY_BELOW = 1e-5
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-# Shorter texts take less time to tokenize than to hand to a thread.
-_INLINE_CHARACTERS = 1000
 
 
 class ServedModel:
@@ -26,18 +23,20 @@ class ServedModel:
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = tuple(sorted(end for end in ends if end is not None and end >= 0))
 
-    async def chat_request(self, body: ChatBody, max_model_len: int) -> Request:
+    def chat_request(self, data: bytes, max_model_len: int) -> tuple[Body, Request]:
+        body = ChatBody.parse(data)
         self._check_name(body)
         text = self.tokenizer.render_chat([message.for_template() for message in body.messages])
-        prompt = await self._encode(text, add_special_tokens=False)  # the template has added them
-        return self._request(body, prompt, max_model_len, default_max_tokens=max_model_len)
+        prompt = self._encode(body, text, max_model_len, add_special_tokens=False)  # it has them
+        return body, self._request(body, prompt, max_model_len, default_max_tokens=max_model_len)
 
-    async def completion_request(self, body: CompletionBody, max_model_len: int) -> Request:
+    def completion_request(self, data: bytes, max_model_len: int) -> tuple[Body, Request]:
+        body = CompletionBody.parse(data)
         self._check_name(body)
         prompt = body.prompt
         if isinstance(prompt, str):
-            prompt = await self._encode(prompt, add_special_tokens=True)
-        return self._request(body, prompt, max_model_len, COMPLETION_MAX_TOKENS)
+            prompt = self._encode(body, prompt, max_model_len, add_special_tokens=True)
+        return body, self._request(body, prompt, max_model_len, COMPLETION_MAX_TOKENS)
 
     def _check_name(self, body: Body) -> None:
         if body.model and body.model != self.name:
@@ -47,23 +46,27 @@ class ServedModel:
                 status=HTTPStatus.NOT_FOUND,
             )
 
-    async def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        encode = self.tokenizer.encode
-        if len(text) < _INLINE_CHARACTERS:
-            return encode(text, add_special_tokens=add_special_tokens)
-        return await asyncio.to_thread(encode, text, add_special_tokens=add_special_tokens)
+    def _encode(
+        self, body: Body, text: str, max_model_len: int, add_special_tokens: bool
+    ) -> list[int]:
+        if len(text) > max_model_len * self.tokenizer.longest_token:  # do not even tokenize it
+            raise RequestError(
+                f"prompt has {len(text):,} characters; --max-model-len is {max_model_len:,} tokens",
+                param=body.prompt_field,
+            )
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _request(
         self, body: Body, prompt: list[int], max_model_len: int, default_max_tokens: int
     ) -> Request:
         self._check_prompt(prompt, body.prompt_field, max_model_len)
         room = max_model_len - len(prompt)
-        max_tokens = body.wanted_tokens or min(default_max_tokens, room)
+        max_tokens = body.max_completion_tokens or body.max_tokens or min(default_max_tokens, room)
         if max_tokens > room:
             raise RequestError(
-                f"prompt has {len(prompt):,} tokens and max_tokens is {max_tokens:,}; "
+                f"prompt has {len(prompt):,} tokens and {body.length_field} is {max_tokens:,}; "
                 f"--max-model-len is {max_model_len:,} for both together",
-                param="max_tokens",
+                param=body.length_field,
             )
         params = SamplingParams(
             max_tokens=max_tokens,

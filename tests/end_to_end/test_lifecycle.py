@@ -5,11 +5,12 @@ import os
 import signal
 import socket
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from baton.node.processes import identify, wait_for_exit
+from baton.telemetry.processes import identify, wait_for_exit
 from tests.support.checkpoints import write_shape
 from tests.support.server import BATON, Server, environment, eventually, tokens
 
@@ -48,6 +49,25 @@ def test_a_launcher_killed_while_nodes_load_leaves_nothing_behind(tiny_model):
         server.__exit__()
 
 
+def test_a_node_that_dies_while_another_is_loading_ends_the_start(tiny_model):
+    server = Server(tiny_model)
+
+    def ranks():
+        with suppress(psutil.Error):
+            found = [p for p in server.descendants() if "rank 0" in "".join(p.cmdline())]
+            return len(found) == 2 and found
+
+    try:
+        slow, quick = eventually(ranks)
+        slow.suspend()
+        eventually(lambda: "KV blocks" in server.log)
+        quick.kill()
+        assert server.process.wait() == 1
+        assert "rank 0 was killed by signal 9" in server.log
+    finally:
+        server.__exit__()
+
+
 def test_answers_survive_nodes_until_none_is_left_to_decode(tiny_model, tiny_server):
     undisturbed = tokens(tiny_server.complete([1] * 50, **SEEDED))
     with Server(tiny_model, "--prefill 1 --decode 2") as server:
@@ -68,6 +88,7 @@ def test_answers_survive_nodes_until_none_is_left_to_decode(tiny_model, tiny_ser
         os.kill(pids["decode-1"][1], signal.SIGKILL)
         assert server.process.wait() == 1
         assert "baton: decode-1 rank 0 was killed by signal 9" in server.log
+        assert "Traceback" not in server.log
 
 
 def test_keys_config_and_dummy_weights_in_a_folder_with_its_own_router_py(tmp_path):
@@ -114,7 +135,10 @@ def failure(*arguments, **variables):
         ("--num-gpu-blocks-override 1000000000", "too little memory: 1,000,000,000 KV blocks"),
         ("--hf-overrides [", "--hf-overrides: Invalid JSON"),
         ("--max-model-len 5000", "max_position_embeddings is 4,096"),
-        ("--cache-transfer-protocol ipc", "ipc needs --device cuda"),
+        ("--cache-transfer-protocol ipc", "ipc was asked for and is not there: it needs --device"),
+        ("--rdma-devices nothing", "rdma was asked for and is not there"),
+        ("--tls-cert a.pem", "needs all of --tls-cert, --tls-key and --tls-ca"),
+        ("--block-size 1 --num-gpu-blocks-override 1", "fits no request"),
         ("--decode 0", "no node would generate"),
     ],
 )

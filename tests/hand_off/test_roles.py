@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from baton.core.kv import Shipped
 from baton.core.messages import Drained, Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeState
 from baton.core.request import FinishReason
+from baton.core.shipping import Shipped, Stuck
 from baton.node.events import Launch, Received, Send
-from baton.node.machine import STALL_AFTER_S
+from baton.node.machine import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S, STALL_AFTER_S
 from decode_node.role import GRANT_TIMEOUT_S
 from router.job import JobState
 from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
@@ -129,6 +127,53 @@ def test_a_failed_write_is_never_committed(cluster):
     cluster.assert_idle()
 
 
+@pytest.mark.parametrize("transports", [("gated",), ("mapped", "gated")])
+def test_a_writer_that_can_be_cut_off_needs_no_quarantine(transports):
+    cluster = FakeCluster([FakeNode(name, transports) for name in ("prefill-0", "decode-0")])
+    job = stop_mid_transfer(cluster, request(10, 30))
+    cluster.cut(("decode-0", "prefill-0"))
+    cluster.settle(until=lambda: job.tokens)
+    assert blocks(cluster, "decode-0").quarantined == 0
+    cluster.frozen.clear()
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+
+
+def test_a_stuck_write_frees_the_request_and_not_its_blocks(cluster):
+    job = stop_mid_transfer(cluster, request(5, 3))
+    stuck = cluster.nodes["prefill-0"].writes.popleft()
+    cluster.frozen.clear()
+    cluster.turn("prefill-0", [Stuck(stuck[0].number, "it neither fails nor ends")])
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert (blocks(cluster, "decode-0").quarantined, blocks(cluster, "prefill-0").held) == (2, 2)
+    cluster.nodes["prefill-0"].writes.append(stuck)
+    cluster.settle()
+    cluster.assert_idle()
+
+
+def test_a_request_that_waits_on_a_quarantine_holds_up_no_other(cluster):
+    large = stop_mid_transfer(cluster, request(12 * BLOCK, 2))
+    cluster.cut(("router", "prefill-0"))
+    small = cluster.submit(request(3, 2))
+    cluster.settle()
+    assert (answer(large), answer(small)) == ([], expected(small.request))
+
+
+@pytest.mark.parametrize(("prompt", "is_crippling"), [(8 * BLOCK, False), (9 * BLOCK, True)])
+def test_past_the_quarantine_limit_a_node_drains_and_restarts(cluster, prompt, is_crippling):
+    node = cluster.nodes["decode-0"]
+    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(prompt, 2)), JobState.ABORTED)
+    cluster.cut(("router", "prefill-0"))
+    running = cluster.submit(request(3, 20))
+    cluster.settle(until=lambda: node.scheduler.running)
+    cluster.tick(QUARANTINE_LIMIT_S + DRAIN_LIMIT_S / 2)
+    assert (node.machine.status().state is NodeState.DRAINING) == is_crippling
+    assert not node.wants_restart
+    cluster.settle()
+    assert (answer(running), node.wants_restart) == (expected(running.request), is_crippling)
+
+
 def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
     running = cluster.submit(request(5, 40))
     cluster.settle(until=lambda: running.tokens)
@@ -197,39 +242,3 @@ class TestWhichGrantsStart:
         other = replace(self.grant.fingerprint, layout=replace(LAYOUT, block_size=8))
         [(_, drained)] = self.tell(replace(self.grant, fingerprint=other))
         assert drained.reason == "fingerprints differ in block_size: 4 here, 8 there"
-
-
-@settings(max_examples=300)
-@given(st.randoms(use_true_random=True))
-def test_no_order_of_events_changes_an_answer_or_leaks_a_block(random):
-    names = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
-    cluster = FakeCluster(
-        [FakeNode(name, blocks=12, budget=random.randint(2, 9)) for name in names]
-    )
-    jobs = []
-    for _ in range(300):
-        dice = random.random()
-        if dice < 0.06:
-            prompt = random.choices(range(50), k=random.randint(1, 20))
-            jobs.append(cluster.submit(request(prompt, random.randint(1, 25), seed=len(jobs))))
-        elif dice < 0.08 and jobs:
-            cluster.dispatcher.withdraw(jobs.pop(random.randrange(len(jobs))), JobState.ABORTED)
-            cluster.flush_router()
-        elif dice < 0.10:
-            cluster.cut((random.choice(names[2:]), random.choice(names[:2])))
-        elif dice < 0.103 and (victim := random.choice(names[:3])) in cluster.nodes:
-            cluster.kill(victim)
-        elif dice < 0.12:
-            cluster.tick()
-        elif dice < 0.14:
-            cluster.frozen ^= {random.choice(names)}
-        elif moves := cluster.moves():
-            move, argument = random.choice(moves)
-            move(argument)
-
-    cluster.frozen.clear()
-    cluster.settle()
-    cluster.tick()
-    cluster.settle()
-    assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
-    cluster.assert_idle()

@@ -4,7 +4,7 @@ import sys
 SCRIPT = """
 import sys, pytest
 sys.modules["torch"] = None  # importing it now fails
-sys.exit(pytest.main(["-q", "-k", "not no_order", *sys.argv[1:]]))
+sys.exit(pytest.main(["-q", *sys.argv[1:]]))
 """
 STATE_MACHINES = (
     "tests/engine/test_block_pool.py",

@@ -59,12 +59,12 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
 
 def test_blocks_land_byte_for_byte_and_nothing_else_changes(backend):
     source, target = (
-        torch.randint(256, (blocks, 20_000), dtype=torch.uint8, device=backend.device)
+        torch.randint(256, (2, blocks, 20_032), dtype=torch.uint8, device=backend.device)
         for blocks in (8, 10)
     )
     sources, targets = [1, 2, 3, 7, 0], [4, 5, 9, 0, 1]
     expected = target.clone()
-    expected[targets] = source[sources]
+    expected[:, targets, 64:] = source[:, sources, :-64]
     copy = backend.kernel("blocks", "copy_blocks")
-    copy(source, target, backend.ints(sources), backend.ints(targets))
+    copy(source[..., :-64], target[..., 64:], backend.ints(sources), backend.ints(targets))
     assert torch.equal(target, expected)

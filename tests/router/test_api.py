@@ -128,7 +128,7 @@ def test_logprobs_are_transformers_from_the_first_token_on(client, tokenizer, ti
 @pytest.mark.parametrize(
     "harmless",
     [
-        {"stop": None, "temperature": None, "stream_options": None, "n": 1, "unheard_of": 1},
+        {"stop": None, "temperature": None, "stream_options": None, "n": 1, "new": float("nan")},
         {"temperature": 1e-30, "top_k": 10**30, "top_p": 0, "seed": 2**64 - 1},
         {"stop": "", "top_k": -1, "presence_penalty": 0.0},
     ],
@@ -148,6 +148,9 @@ def test_odd_but_harmless_fields_are_served(tiny_server, harmless):
         ({"prompt": ["a", "b"]}, "prompt", "one prompt"),
         ({"prompt": "a" * 9120}, "prompt", "prompt has 9,120 tokens; --max-model-len is 4,096"),
         ({"max_tokens": 4096}, "max_tokens", "--max-model-len is 4,096"),
+        ({"prompt": "a" * 2_000_000}, "prompt", "2,000,000 characters"),
+        ({"max_completion_tokens": 4096}, "max_completion_tokens", "max_completion_tokens is"),
+        ({"tool_choice": "required"}, "tool_choice", "'none' or 'auto'"),
         ({"max_tokens": 0}, "max_tokens", "not 0"),
         ({"temperature": -1}, "temperature", "not -1"),
         ({"temperature": float("nan")}, "temperature", "finite"),
@@ -168,6 +171,22 @@ def test_a_bad_completion_is_a_400_that_names_the_field(tiny_server, fields, par
 @pytest.mark.parametrize("body", [b"", b"[1]", b"{", b"\xff", b"[" * 5000])
 def test_a_body_that_is_no_json_object_is_a_400(tiny_server, body):
     assert tiny_server.call("/v1/chat/completions", body)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("messages", "param"),
+    [
+        ([{}] * 500_000, "messages"),
+        (
+            [{"role": "user", "content": [{"type": "text", "text": ""}] * 1001}],
+            "messages.0.content",
+        ),
+    ],
+)
+def test_a_flood_of_messages_or_parts_is_refused_unread(tiny_server, messages, param):
+    status, answer = tiny_server.call("/v1/chat/completions", {"messages": messages})
+    assert status == 400
+    assert answer["error"]["param"].startswith(param)
 
 
 def test_the_client_raises_the_matching_errors(client):

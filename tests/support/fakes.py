@@ -7,11 +7,12 @@ a sequence. So any block that is wrong, stale or late changes the answer.
 import random
 from collections import defaultdict, deque
 
-from baton.core.kv import Fingerprint, KVLayout, LayerTiming, PoolHandle, Shipped
+from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Subscribe
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
 from baton.core.request import Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
+from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.node import events
@@ -79,11 +80,16 @@ def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
 
 
 class FakeNode:
-    def __init__(self, name, **options):
+    def __init__(self, name, transports=("mapped",), **options):
+        """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         self.info = node_info(name, **options)
         blocks = self.info.limits.max_model_len // BLOCK
         self.scheduler = Scheduler(BlockPool(blocks), BLOCK, self.info.limits)
-        self.handle = PoolHandle(1, blocks, "fake", name.encode())
+        addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
+        self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
+        self.transport = transports[-1]  # the one that it writes with
+        self.allowed = set()
+        self.wants_restart = False
         roles = (
             DecodeRole(self.info, self.scheduler, self.handle),
             PrefillRole(self.info, self.scheduler),
@@ -160,9 +166,11 @@ class FakeCluster:
         node = self.nodes[name]
         shipment, target = node.writes.popleft()
         if target in self.nodes:
-            for source, block in zip(shipment.sources, shipment.targets, strict=True):
-                self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
-        self.turn(name, [Shipped(shipment.number, (LayerTiming(1, 2),))])
+            routes = zip(shipment.sources, shipment.targets, shipment.grants, strict=True)
+            for source, block, grant in routes:
+                if node.transport == "mapped" or grant in self.nodes[target].allowed:
+                    self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
+        self.turn(name, [Shipped(shipment.number, node.transport, (LayerTiming(1, 2),))])
 
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
@@ -197,7 +205,14 @@ class FakeCluster:
                 case events.WatchExit(incarnation):
                     self.inboxes[name, "exits"].append(events.Exited(incarnation))
                 case events.OpenChannel(peer, pool):
-                    node.channels[peer] = pool.address.decode()
+                    node.channels[peer] = pool.addresses[0].data.decode()
+                    self.inboxes[name, "messager"].append(ChannelOpened(peer, node.transport))
+                case events.Allow(grant):
+                    node.allowed.add(grant)
+                case events.Forbid(grant):
+                    node.allowed.discard(grant)
+                case events.Restart():
+                    node.wants_restart = True
                 case events.CloseChannel(peer):
                     del node.channels[peer]
         for peer, messages in mail.items():
@@ -212,7 +227,7 @@ class FakeCluster:
             status = node.machine.status()
             assert status.blocks.free == status.blocks.total, (node.info.id, status)
             assert status.room.sequences == node.info.limits.max_num_seqs
-            assert status.running == status.waiting == 0
+            assert status.running == status.waiting == len(node.allowed) == 0
         for view in self.dispatcher.nodes.values():
             assert view.unanswered == view.unanswered_blocks == view.backlog_tokens == 0
 

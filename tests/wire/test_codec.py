@@ -13,6 +13,7 @@ from baton.core.messages import Abort, Message
 from baton.wire import codec, node_pb2
 
 SCALARS = {
+    bool: st.booleans(),
     int: st.integers(0, 2**32 - 1),
     float: st.floats(allow_nan=False, width=32),
     str: st.text(max_size=5),

@@ -1,28 +1,40 @@
 """The scatter kernel of `baton.kernels.blocks`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+_TILE_BYTES = 16 << 10
 
-@triton.jit
+
+@triton.jit(do_not_specialize_on_alignment=["sources", "targets"])
 def _copy(
     source: tl.tensor,
     target: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
-    WORDS: tl.constexpr,
+    source_plane_stride: tl.tensor,
+    source_block_stride: tl.tensor,
+    target_plane_stride: tl.tensor,
+    target_block_stride: tl.tensor,
+    SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    at = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    source += tl.load(sources + tl.program_id(0)).to(tl.int64) * WORDS
-    target += tl.load(targets + tl.program_id(0)).to(tl.int64) * WORDS
-    tl.store(target + at, tl.load(source + at, at < WORDS), at < WORDS)
+    tiles = tl.cdiv(SIZE, TILE)
+    index, plane = tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
+    at = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    source += (
+        plane * source_plane_stride + tl.load(sources + index).to(tl.int64) * source_block_stride
+    )
+    target += (
+        plane * target_plane_stride + tl.load(targets + index).to(tl.int64) * target_block_stride
+    )
+    tl.store(target + at, tl.load(source + at, at < SIZE), at < SIZE)
 
 
 def copy_blocks(source: Tensor, target: Tensor, sources: Tensor, targets: Tensor) -> None:
-    source, target = source.view(torch.int32), target.view(torch.int32)
-    words = source.shape[1]
-    tile = min(4096, triton.next_power_of_2(words))
-    _copy[len(sources), triton.cdiv(words, tile)](source, target, sources, targets, words, tile)
+    planes, _, size = source.shape
+    tile = min(_TILE_BYTES, triton.next_power_of_2(size))
+    strides = *source.stride()[:2], *target.stride()[:2]
+    grid = len(sources) * triton.cdiv(size, tile), planes
+    _copy[grid](source, target, sources, targets, *strides, size, tile, num_warps=8)

@@ -2,21 +2,34 @@
 
 import os
 import select
+import socket
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from baton.core.node import ProcessId
 
 
+def scope() -> str:
+    """Equal in two processes if a pid means the same to both."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
 def identify(pid: int) -> ProcessId:
     started = psutil.Process(pid).create_time()
-    # On Linux both figures move when the clock is set, and their difference does not.
-    return ProcessId(pid, round(started - psutil.boot_time(), 2) if psutil.LINUX else started)
+    if psutil.LINUX:  # both figures move when the clock is set, and their difference does not
+        started = round(started - psutil.boot_time(), 2)
+    return ProcessId(pid, started, scope())
 
 
 def wait_for_exit(process: ProcessId) -> None:
     """Returns once the process can run no more code, even if nobody has reaped it yet."""
+    assert process.scope == scope(), "a process elsewhere cannot be seen to exit"
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
         try:
             descriptor = os.pidfd_open(process.pid)

@@ -1,0 +1,81 @@
+"""What a rank and its cache messager tell each other, and what peers are told of it."""
+
+from dataclasses import dataclass
+
+from baton.core.pool import PoolSpec
+
+TRIAL_GRANT = 0  # stands for ever, for the spare block; real grants are numbered from 1
+
+
+@dataclass(frozen=True, slots=True)
+class PoolAddress:
+    transport: str
+    data: bytes  # only that transport reads it
+    # The pool's owner can stop a grant's writes by itself, so they need no quarantine.
+    can_cut_off: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PoolHandle:
+    """How another process reaches a pool."""
+
+    epoch: int
+    spec: PoolSpec
+    addresses: tuple[PoolAddress, ...]  # the best first; a writer only ever moves down the list
+
+
+@dataclass(frozen=True, slots=True)
+class Shipment:
+    """The blocks that one step completes for one peer.
+
+    `sources[i]` goes to `targets[i]`, under the grant numbered `grants[i]`.
+    """
+
+    number: int
+    peer: str
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+    grants: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerTiming:
+    """When a layer's KV was ready and when it had landed, counted from the start of its step."""
+
+    computed_ms: float
+    sent_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelOpened:
+    peer: str
+    transport: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stuck:
+    """A shipment's writes have passed their deadline, and may yet land. `Shipped` follows."""
+
+    number: int
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Shipped:
+    """No write of this shipment can land any more. Without an error, all have."""
+
+    number: int
+    transport: str = ""
+    layers: tuple[LayerTiming, ...] = ()
+    error: str | None = None
+
+
+MessagerNews = ChannelOpened | Stuck | Shipped
+
+
+@dataclass(frozen=True, slots=True)
+class TransferReport:
+    transport: str
+    sent_tokens: int
+    sent_bytes: int
+    layers: tuple[LayerTiming, ...]  # of the last chunk

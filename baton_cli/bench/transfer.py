@@ -1,0 +1,26 @@
+"""`baton bench transfer`: each transport's rate beside a bare copy over the same link."""
+
+import asyncio
+import json
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.table import Table
+
+from baton_cli.children.pipes import ask
+from baton_cli.children.specs import TransferBench, TransferRate
+
+
+def report(bench: TransferBench, as_json: bool) -> None:
+    with Console(stderr=True).status("Timing transfers"):
+        rates = asyncio.run(ask("transfer_rates", bench, list[TransferRate]))
+    rates.sort(key=lambda rate: (rate.transport, rate.block_bytes))
+    if as_json:
+        print(json.dumps({"rows": [asdict(rate) | {"share": rate.share} for rate in rates]}))
+        return
+    table = Table("Transport", "Block", "Scattered, GB/s", "Bare copy, GB/s", "Share")
+    table.caption = f"{rates[0].size_bytes >> 20:,} MiB into another process on this host"
+    for rate in rates:
+        speeds = (f"{speed:,.4g}" for speed in (rate.gb_per_s, rate.bare_gb_per_s))
+        table.add_row(rate.transport, f"{rate.block_bytes >> 10} KiB", *speeds, f"{rate.share:.2f}")
+    Console().print(table)

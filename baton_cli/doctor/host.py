@@ -1,0 +1,119 @@
+"""Looks at this host."""
+
+import platform
+import resource
+import shutil
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from itertools import permutations
+from pathlib import Path
+
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.settings import Device
+from baton.core.units import GIB, gib
+from baton_cli.children.probe import choose_device
+from baton_cli.doctor.report import Finding, Verdict
+from transfer import nics
+from transfer.rdma import RdmaTransport
+from transfer.transport import Site
+
+_PACKAGES = ("baton-serve", "torch", "triton", "grpcio", "protobuf", "nixl-cu13")
+
+
+def examine(site: Site) -> Iterator[Finding]:
+    yield _versions()
+    yield from _gpus()
+    yield _rdma(site)
+    yield locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], bool(nics.ports()))
+    if Path("/dev/shm").is_dir():
+        yield shared_memory(shutil.disk_usage("/dev/shm").free)
+
+
+def _versions() -> Finding:
+    def of(package: str) -> str:
+        try:
+            return f"{package} {version(package)}"
+        except PackageNotFoundError:
+            return f"no {package}"
+
+    found = ", ".join([f"Python {platform.python_version()}", *map(of, _PACKAGES)])
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+        return Finding("Versions", Verdict.PROBLEM, found, "Install torch 2.11 or later.")
+    return Finding("Versions", Verdict.OK, found)
+
+
+def _gpus() -> Iterator[Finding]:
+    if not torch.cuda.is_available():
+        remedy = (
+            "For a GPU, check `nvidia-smi`, CUDA_VISIBLE_DEVICES and the container's --gpus."
+            if torch.version.cuda
+            else "For a GPU, install a CUDA build of torch."
+        )
+        yield Finding("GPUs", Verdict.NOTE, "None is visible, so Baton will use the CPU.", remedy)
+        return
+    try:
+        choose_device(Device.CUDA)
+    except BatonError as error:
+        yield Finding("GPUs", Verdict.PROBLEM, "They cannot be used.", str(error))
+    cards = range(torch.cuda.device_count())
+    for card in cards:
+        free, total = torch.cuda.mem_get_info(card)
+        detail = f"{torch.cuda.get_device_name(card)}, {gib(free)} of {gib(total)} free"
+        yield Finding(f"GPU {card}", Verdict.OK, f"{detail}, CUDA {torch.version.cuda}")
+    if len(cards) > 1:
+        pairs = permutations(cards, 2)
+        yield peer_access([pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)])
+
+
+def peer_access(blocked: list[tuple[int, int]]) -> Finding:
+    if not blocked:
+        return Finding("Peer access", Verdict.OK, "Every GPU can write to every other.")
+    return Finding(
+        "Peer access",
+        Verdict.NOTE,
+        f"No ipc for {', '.join(f'{source}→{target}' for source, target in blocked)}.",
+        "Pair cards that `nvidia-smi topo -p2p w` shows as OK, or turn off PCIe ACS.",
+    )
+
+
+def _rdma(site: Site) -> Finding:
+    ports = nics.ports()
+    found = ", ".join(f"{port.name} is {'active' if port.is_active else 'down'}" for port in ports)
+    if not (lack := RdmaTransport.lacks(site)):
+        return Finding("RDMA", Verdict.OK, found)
+    verdict = Verdict.PROBLEM if site.rdma_devices else Verdict.NOTE
+    if not ports:
+        remedy = "If it has a NIC, load its driver; in a container, pass /dev/infiniband in."
+    elif not any(port.is_active for port in ports):
+        remedy = "Check the cable, and on InfiniBand the subnet manager."
+    else:
+        return Finding("RDMA", verdict, found, f"To use it: {lack}.")
+    return Finding(
+        "RDMA", verdict, f"{found or 'No device'}, so KV leaves this host by tcp.", remedy
+    )
+
+
+def locked_memory(limit_bytes: int, has_rdma: bool) -> Finding:
+    if limit_bytes == resource.RLIM_INFINITY:
+        return Finding("Locked memory", Verdict.OK, "Unlimited.")
+    if not has_rdma:
+        return Finding("Locked memory", Verdict.OK, f"{gib(limit_bytes)}; only RDMA needs more.")
+    return Finding(
+        "Locked memory",
+        Verdict.PROBLEM,
+        f"{gib(limit_bytes)}, and RDMA locks a whole KV pool.",
+        "Run `ulimit -l unlimited`; Docker: --ulimit memlock=-1; Kubernetes: add IPC_LOCK.",
+    )
+
+
+def shared_memory(free_bytes: int) -> Finding:
+    if free_bytes >= GIB:
+        return Finding("/dev/shm", Verdict.OK, f"{gib(free_bytes)} free.")
+    return Finding(
+        "/dev/shm",
+        Verdict.NOTE,
+        f"{gib(free_bytes)} free. KV pools do not live there, but GPU libraries use it.",
+        "Docker: --shm-size 1g; Kubernetes: mount an emptyDir with medium Memory.",
+    )

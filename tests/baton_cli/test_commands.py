@@ -1,0 +1,47 @@
+import json
+import resource
+import subprocess
+
+import pytest
+
+from baton_cli.doctor import host
+from baton_cli.doctor.report import Verdict
+from tests.support.server import BATON, environment
+
+
+def bench(*arguments):
+    command = [*BATON, "bench", *map(str, arguments), "--device", "cpu", "--json"]
+    return json.loads(subprocess.check_output(command, env=environment()))
+
+
+def test_the_transfer_bench_has_a_row_for_each_transport_and_block_size():
+    rows = [row for row in bench("transfer", "--size-mib", 2)["rows"] if row["transport"] != "rdma"]
+    cases = [(name, kib << 10) for name in ("shm", "tcp") for kib in (16, 64, 512)]
+    assert [(row["transport"], row["block_bytes"]) for row in rows] == cases
+    assert all(row["share"] == row["gb_per_s"] / row["bare_gb_per_s"] > 0 for row in rows)
+
+
+def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model):
+    result = bench("roofline", tiny_model)
+    in_layers, in_head = 3 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96), 272 * 64
+    decode, prefill, *_ = result["rows"]
+    read_bytes = 4 * (in_layers + in_head + 1152 * 3 * 2 * 32)
+    flops = 2 * in_layers * 4095 + 2 * in_head + 3 * 4 * 64 * 4095 * 4096 / 2
+    assert decode["floor_ms"] == pytest.approx(1e3 * read_bytes / result["read_bytes_per_s"])
+    assert prefill["floor_ms"] == pytest.approx(1e3 * flops / result["flops_per_s"])
+    assert result["hand_off"]["ratio"] == prefill["measured_ms"] / result["hand_off"]["mixed_ms"]
+
+
+@pytest.mark.parametrize(
+    ("finding", "verdict", "remedy"),
+    [
+        (host.locked_memory(64 << 10, has_rdma=True), Verdict.PROBLEM, "ulimit -l"),
+        (host.locked_memory(64 << 10, has_rdma=False), Verdict.OK, ""),
+        (host.locked_memory(resource.RLIM_INFINITY, has_rdma=True), Verdict.OK, ""),
+        (host.shared_memory(64 << 20), Verdict.NOTE, "--shm-size"),
+        (host.peer_access([(0, 1)]), Verdict.NOTE, "nvidia-smi topo"),
+    ],
+)
+def test_the_doctor_has_a_remedy_for_whatever_is_not_well(finding, verdict, remedy):
+    assert (finding.verdict, bool(finding.remedy)) == (verdict, bool(remedy))
+    assert remedy in finding.remedy

@@ -1,0 +1,155 @@
+"""Which transport is taken, and what happens when it fails."""
+
+from dataclasses import replace
+from threading import Event
+
+import numpy as np
+import pytest
+
+from baton.core.errors import BatonError
+from baton.core.settings import Device, TransferProtocol
+from baton.core.shipping import ChannelOpened, Shipped, Stuck
+from tests.support.ranks import plain_pool
+from transfer import nics, transports
+from transfer.errors import StuckError, TransferError
+from transfer.rdma import verbs_only
+from transfer.shm import ShmTransport
+from transfer.tcp.transport import TcpTransport
+from transfer.transport import Site
+
+
+@pytest.fixture
+def offer(owner):
+    handle = owner.reset(plain_pool(9), ["shm", "tcp"])
+    owner.allow(1, (5, 2))
+    return handle
+
+
+def has_arrived(writer, owner):
+    pairs = zip(writer.planes(), owner.planes(), strict=True)
+    return all(np.array_equal(source[[0, 1]], target[[5, 2]]) for source, target in pairs)
+
+
+def shm_that_fails_with(error):
+    """It opens and takes the trial write, and then breaks."""
+
+    class Failing(ShmTransport):
+        def open(self, address, target):
+            channel, lives = super().open(address, target), iter(range(1))
+            plan = channel.plan
+
+            def send(shipment, *arguments):
+                if next(lives, None) is None:
+                    raise error
+                plan(shipment)(*arguments)
+
+            channel.plan = lambda shipment: lambda *arguments: send(shipment, *arguments)
+            return channel
+
+    return {"shm": Failing, "tcp": TcpTransport}
+
+
+@pytest.mark.parametrize(
+    ("change", "taken"),
+    [
+        (lambda data: data, "shm"),
+        (lambda data: data + b"-gone", "tcp"),
+        (lambda data: bytes(16) + data[16:], "tcp"),  # the path names another pool by now
+        (lambda data: data[:16] + b"/dev/null", "tcp"),
+    ],
+)
+def test_shm_is_taken_only_where_the_very_pool_can_be_opened(writer, owner, offer, change, taken):
+    shm, tcp = offer.addresses
+    writer.reset(plain_pool(4), ["shm", "tcp"])
+    writer.open(replace(offer, addresses=(replace(shm, data=change(shm.data)), tcp)))
+    writer.ship((0, 1), (5, 2))
+    assert writer.news() == ChannelOpened("peer", taken)
+    assert writer.news().transport == taken
+    assert has_arrived(writer, owner)
+
+
+def test_a_failure_at_run_time_moves_to_the_next_and_says_so(writer, owner, offer, caplog):
+    writer.reset(plain_pool(4), shm_that_fails_with(TransferError("it broke")))
+    writer.open(offer)
+    writer.ship((0, 1), (5, 2))
+    assert [writer.news().transport for _ in range(3)] == ["shm", "tcp", "tcp"]
+    assert has_arrived(writer, owner)
+    assert "moving from shm to tcp: it broke" in caplog.text
+
+
+def test_a_stuck_write_is_not_sent_again_nor_called_ended(writer, owner, offer):
+    ended = Event()
+    writer.reset(plain_pool(4), shm_that_fails_with(StuckError("it hangs", ended.wait)))
+    writer.open(offer)
+    writer.ship((0, 1), (5, 2))
+    assert writer.outcome() == Stuck(1, "it hangs")
+    writer.ship((0, 1), (5, 2))
+    assert writer.outcome().transport == "tcp"
+    ended.set()
+    assert writer.outcome() == Shipped(1, error="it hangs")
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [(plain_pool(4), "it offers shm; this node has tcp"), (plain_pool(4, 2), "the same planes")],
+)
+def test_a_named_transport_has_no_fallback(writer, offer, spec, words):
+    writer.reset(spec, ["tcp"])
+    writer.open(replace(offer, addresses=offer.addresses[:1]))
+    writer.ship((0, 1), (5, 2))
+    assert words in writer.outcome().error
+
+
+def test_shm_works_through_a_file_where_there_is_no_memfd(writer, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    owner = type(writer)()
+    writer.reset(plain_pool(4), ["shm"])
+    writer.open(owner.reset(plain_pool(9), ["shm"]))
+    writer.ship((0, 1), (5, 2))
+    assert writer.outcome().error is None
+    assert has_arrived(writer, owner)
+
+
+def test_auto_leaves_out_what_is_missing_and_a_name_does_not(monkeypatch):
+    monkeypatch.setattr(nics, "ports", lambda sysfs: [])  # whatever this machine has
+    for device, best in ((Device.CPU, "shm"), (Device.CUDA, "ipc")):
+        assert transports.candidates(TransferProtocol.AUTO, Site(device, "")) == [best, "tcp"]
+    with pytest.raises(BatonError, match=r"rdma was asked for .* no active RDMA port"):
+        transports.candidates(TransferProtocol.RDMA, Site(Device.CPU, ""))
+
+
+@pytest.mark.parametrize(
+    ("asked", "on_gpu", "given"),
+    [
+        ("", False, "rc"),
+        ("all", True, "rc,cuda_copy"),
+        ("tcp,sm", False, "rc"),
+        ("^dc,rc", False, "rc"),
+        ("dc_x,tcp,cuda_ipc,ud_verbs", False, "dc_x,ud_verbs"),
+    ],
+)
+def test_ucx_is_never_left_anything_but_verbs(asked, on_gpu, given):
+    assert verbs_only(asked, on_gpu) == given
+
+
+def test_the_nearest_active_nic_is_the_default(tmp_path):
+    def device(place, link):
+        (tmp_path / "devices" / place).mkdir(parents=True)
+        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / link).symlink_to(tmp_path / "devices" / place)
+
+    device("root1/switch2/gpu", "bus/pci/devices/0000:9b:00.0")
+    for name, place, state in [
+        ("mlx5_0", "root0/switch0/nic", "4: ACTIVE"),
+        ("mlx5_1", "root1/switch1/nic", "4: ACTIVE"),
+        ("mlx5_2", "root1/switch2/nic", "1: DOWN"),
+    ]:
+        device(place, f"class/infiniband/{name}/device")
+        (tmp_path / f"class/infiniband/{name}/ports/1").mkdir(parents=True)
+        (tmp_path / f"class/infiniband/{name}/ports/1/state").write_text(f"{state}\n")
+
+    assert nics.choose(None, "0000:9b:00.0", tmp_path) == ["mlx5_1:1"]
+    assert nics.choose(None, None, tmp_path) == ["mlx5_0:1", "mlx5_1:1"]
+    assert nics.choose("mlx5_1:1, mlx5_0", None, tmp_path) == ["mlx5_1:1", "mlx5_0:1"]
+    with pytest.raises(TransferError, match="'mlx5_2', and the active ports are mlx5_0:1, mlx5_1"):
+        nics.choose("mlx5_2", None, tmp_path)

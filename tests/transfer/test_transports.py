@@ -1,0 +1,107 @@
+"""What every transport must do, from one process into another."""
+
+from dataclasses import replace
+from queue import Empty
+
+import numpy as np
+import pytest
+
+from baton.core.pool import Plane, PoolSpec
+from baton.core.shipping import ChannelOpened
+from tests.support.ranks import plain_pool
+
+SOURCES, TARGETS = (0, 1, 2, 9, 5, 4), (7, 8, 3, 0, 11, 10)
+ROUTES = [
+    pytest.param(("shm", "cpu"), id="shm"),
+    pytest.param(("tcp", "cpu"), id="tcp"),
+    pytest.param(("staged", "cpu"), id="tcp-staged"),
+    pytest.param(("rdma", "cpu"), id="rdma", marks=pytest.mark.rdma),
+    pytest.param(("ipc", "cuda"), id="ipc", marks=pytest.mark.gpu),
+    pytest.param(("tcp", "cuda"), id="tcp-gpu", marks=pytest.mark.gpu),
+]
+
+
+def with_scales(blocks, first_head, heads):
+    sizes = [(layer, size) for size in (128, 6) for layer in range(2)]
+    return PoolSpec(blocks, tuple(Plane(layer, first_head, heads, size) for layer, size in sizes))
+
+
+def with_drafter(blocks):
+    return PoolSpec(blocks, (*plain_pool(blocks).planes, Plane(3, 0, 2, 48)))
+
+
+POOLS = {
+    "keys-and-values": (plain_pool(11), plain_pool(13)),
+    "latent": (plain_pool(11, heads=1, head_bytes=1152), plain_pool(13, heads=1, head_bytes=1152)),
+    "8-bit-with-scales": (with_scales(11, 0, 4), with_scales(13, 0, 4)),
+    "extra-layer": (with_drafter(11), with_drafter(13)),
+    "into-a-wider-rank": (plain_pool(11, first_head=2, heads=2), plain_pool(13, heads=8)),
+    "into-a-narrower-rank": (with_scales(11, 0, 8), with_scales(13, 5, 2)),
+    "partly-shared-heads": (plain_pool(11, first_head=2), plain_pool(13)),
+    "no-shared-heads": (plain_pool(11, first_head=4), plain_pool(13)),
+    "several-buffers": tuple(plain_pool(n, 1, heads=1, head_bytes=3 << 19) for n in (11, 13)),
+}
+
+
+@pytest.fixture(params=ROUTES)
+def connect(request, writer, owner):
+    transport, device = request.param
+
+    def run(source_spec, target_spec):
+        handle = owner.reset(target_spec, [transport], device)
+        owner.allow(1, TARGETS)
+        writer.reset(source_spec, [transport], device)
+        writer.open(handle)
+        assert writer.news() == ChannelOpened("peer", handle.addresses[0].transport)
+
+    yield run
+    writer.close()
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_scattered_blocks_arrive_and_no_other_byte_changes(connect, writer, owner, kind):
+    source_spec, target_spec = POOLS[kind]
+    connect(source_spec, target_spec)
+    expected = owner.planes()
+    planes = zip(source_spec.planes, target_spec.planes, writer.planes(), expected, strict=True)
+    for ours, theirs, source, target in planes:
+        for head in range(theirs.first_head, theirs.first_head + theirs.heads):
+            if 0 <= head - ours.first_head < ours.heads:
+                target[TARGETS, head - theirs.first_head] = source[SOURCES, head - ours.first_head]
+
+    writer.ship(SOURCES, TARGETS)
+    shipped = writer.outcome()
+    assert (shipped.error, len(shipped.layers)) == (None, source_spec.layers)
+    assert all(map(np.array_equal, owner.planes(), expected))
+
+
+def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):
+    connect(plain_pool(11), plain_pool(13))
+    writer.ship(SOURCES, TARGETS, layers=2)
+    with pytest.raises(Empty):
+        writer.news(timeout_s=0.2)
+    writer.scramble()
+    writer.written([2])
+    shipped = writer.outcome()
+    assert np.array_equal(owner.planes()[2][TARGETS,], writer.planes()[2][SOURCES,])
+    assert all(layer.computed_ms <= layer.sent_ms for layer in shipped.layers)
+
+
+def test_more_pieces_than_one_system_call_takes(connect, writer, owner):
+    connect(*[plain_pool(5001, 2, heads=1, head_bytes=64)] * 2)
+    sources, targets = tuple(range(0, 5000, 2)), tuple(range(4999, 0, -2))
+    owner.allow(2, targets)
+    writer.ship(sources, targets, (2,) * 2500)
+    assert writer.outcome().error is None
+    assert np.array_equal(owner.planes()[1][targets,], writer.planes()[1][sources,])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_address_that_is_nonsense_is_an_error(writer, owner, route):
+    transport, device = route
+    handle = owner.reset(plain_pool(13), [transport], device)
+    writer.reset(plain_pool(11), [transport], device)
+    writer.open(replace(handle, addresses=(replace(handle.addresses[0], data=b"nonsense"),)))
+    writer.ship(SOURCES, TARGETS)
+    assert writer.outcome().error
+    writer.close()

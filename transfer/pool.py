@@ -1,0 +1,69 @@
+"""A pool's memory, of a kind that every transport can reach."""
+
+import mmap
+import os
+import secrets
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from baton.core.errors import BatonError
+from baton.core.pool import PoolSpec
+from baton.core.settings import Device
+from baton.core.units import gib
+from transfer import cuda_driver
+from transfer.errors import TransferError
+
+STAMP_BYTES = 16
+
+
+class Pool:
+    def __init__(self, spec: PoolSpec, data: Tensor) -> None:
+        self.spec = spec
+        self.data = data  # uint8, flat
+
+    def rows(self, planes: range, offset: int, size: int) -> Tensor:
+        """[planes, blocks, size]: the same bytes of every block, in a run of like planes."""
+        blocks, block_bytes = self.spec.num_blocks, self.spec.planes[planes.start].block_bytes
+        shape, strides = (len(planes), blocks, size), (blocks * block_bytes, block_bytes, 1)
+        return self.data.as_strided(shape, strides, self.spec.plane_starts[planes.start] + offset)
+
+    def block(self, block: int) -> Tensor:
+        """A copy of one block's bytes in every plane, on the host."""
+        planes = enumerate(self.spec.planes)
+        parts = [self.rows(range(i, i + 1), 0, p.block_bytes)[0, block] for i, p in planes]
+        return torch.cat(parts).cpu()
+
+
+class HostPool(Pool):
+    """It is a file, which ends with a random stamp: a path may name something else by now."""
+
+    def __init__(self, spec: PoolSpec, folder: Path) -> None:
+        if hasattr(os, "memfd_create"):
+            # It has no name to leave behind, and a container's small /dev/shm does not limit it.
+            descriptor = os.memfd_create("baton-kv")
+            self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        else:
+            self.path = folder / "kv"
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.stamp = secrets.token_bytes(STAMP_BYTES)
+        os.pwrite(descriptor, self.stamp, spec.size_bytes)
+        super().__init__(spec, map_file(descriptor, spec.size_bytes))
+
+
+def map_file(descriptor: int, size_bytes: int) -> Tensor:
+    """The mapping lasts as long as the tensor and its views."""
+    return torch.frombuffer(mmap.mmap(descriptor, size_bytes), dtype=torch.uint8)
+
+
+def allocate(spec: PoolSpec, device: Device, folder: Path) -> Pool:
+    try:
+        if device is Device.CUDA:
+            return Pool(spec, cuda_driver.allocate(spec.size_bytes))
+        return HostPool(spec, folder)
+    except (TransferError, OSError) as error:
+        raise BatonError(
+            f"too little memory: a KV pool of {gib(spec.size_bytes)} could not be had ({error}); "
+            "lower --gpu-memory-utilization or --num-gpu-blocks-override"
+        ) from error

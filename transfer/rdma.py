@@ -1,0 +1,182 @@
+"""The `rdma` transport: one-sided writes over verbs, by UCX through NIXL."""
+
+import os
+import struct
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from baton.core.pool import PoolSpec, Strip
+from baton.core.shipping import Shipment
+from transfer import nics
+from transfer.errors import StuckError, TransferError
+from transfer.marks import Mark
+from transfer.pool import Pool
+from transfer.transport import Channel, Send, Site, Transport
+
+_REGION = struct.Struct("<Q?I")  # where a pool starts, whether on a GPU, and on which
+_VERBS = ("rc", "dc", "ud", "ib")
+_IDLE_US = 100_000  # how long NIXL's thread sleeps with nothing to do; by default it spins
+_SLOWEST_BYTES_PER_S = 1e6  # NIXL reports no progress, so a write's deadline grows with its size
+
+
+def verbs_only(asked: str, on_gpu: bool) -> str:
+    """A value for UCX_TLS. UCX does not say what it took, so it must have nothing else to take."""
+    names = [] if asked.startswith("^") else asked.split(",")
+    verbs = [name for name in names if name.partition("_")[0] in _VERBS] or ["rc"]
+    return ",".join(verbs + ["cuda_copy"] * on_gpu)  # that one tells UCX what GPU memory is
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors have no common base
+        raise TransferError(f"NIXL: {error}") from error
+
+
+class RdmaTransport(Transport):
+    def __init__(self, pool: Pool, site: Site) -> None:
+        self.pool = pool
+        self.timeout_s = site.timeout_s
+        data = pool.data
+        gpu = _bus_id(data.device) if data.is_cuda else None
+        os.environ["UCX_NET_DEVICES"] = ",".join(nics.choose(site.rdma_devices, gpu))
+        os.environ["UCX_TLS"] = verbs_only(os.environ.get("UCX_TLS", ""), data.is_cuda)
+        self.region = (data.data_ptr(), data.is_cuda, data.device.index or 0)
+        self._users: Counter[str] = Counter()  # channels to each remote agent
+        self._lock = Lock()
+        with _translated():
+            from nixl_cu13 import _bindings
+
+            self.nixl: Any = _bindings
+            config = self.nixl.nixlAgentConfig()
+            config.useProgThread, config.pthrDelay = True, _IDLE_US
+            config.syncMode = self.nixl.NIXL_THREAD_SYNC_STRICT
+            self.agent = self.nixl.nixlAgent(uuid.uuid4().hex, config)
+            self.agent.createBackend("UCX", {})
+            whole = [(data.data_ptr(), len(data), self.region[2], "")]
+            self.agent.registerMem(self.nixl.nixlRegDList(self.kind(data.is_cuda), whole))
+            self.address = _REGION.pack(*self.region) + self.agent.getLocalMD()
+
+    @staticmethod
+    def lacks(site: Site) -> str | None:
+        try:
+            nics.choose(site.rdma_devices, None)
+        except TransferError as error:
+            return str(error)
+        return None if find_spec("nixl_cu13") else "it needs `pip install 'baton-serve[rdma]'`"
+
+    def kind(self, on_gpu: bool) -> Any:
+        return self.nixl.VRAM_SEG if on_gpu else self.nixl.DRAM_SEG
+
+    def open(self, address: bytes, target: PoolSpec) -> Channel:
+        with self._lock, _translated():
+            region = _REGION.unpack_from(address)
+            remote = self.agent.loadRemoteMD(address[_REGION.size :]).decode()
+            self._users[remote] += 1
+        return _RdmaChannel(self, remote, region, target)
+
+    def forget(self, remote: str) -> None:
+        with self._lock:
+            self._users[remote] -= 1
+            if not self._users[remote]:
+                del self._users[remote]
+                with suppress(TransferError), _translated():  # a failure makes NIXL forget too
+                    self.agent.invalidateRemoteMD(remote)
+
+
+class _RdmaChannel(Channel):
+    def __init__(
+        self, transport: RdmaTransport, remote: str, region: tuple[Any, ...], target: PoolSpec
+    ) -> None:
+        self._transport = transport
+        self._remote = remote
+        self._region = region
+        self._target = target
+
+    def plan(self, shipment: Shipment) -> Send:
+        transport, agent = self._transport, self._transport.agent
+        sources, targets = np.array((shipment.sources, shipment.targets), np.uint64)
+
+        def send(strips: Sequence[Strip], after: Mark) -> None:
+            if not strips:
+                return
+            ours = [(s.planes, s.source_offset, s.size) for s in strips]
+            theirs = [(s.planes, s.target_offset, s.size) for s in strips]
+            with _translated():  # NIXL merges pieces that are adjacent on both sides
+                request = agent.createXferReq(
+                    transport.nixl.NIXL_WRITE,
+                    self._pieces(transport.region, transport.pool.spec, ours, sources),
+                    self._pieces(self._region, self._target, theirs, targets),
+                    self._remote,
+                )
+            after.wait()
+            size_bytes = len(sources) * sum(len(strip.planes) * strip.size for strip in strips)
+            self._write(request, transport.timeout_s + size_bytes / _SLOWEST_BYTES_PER_S)
+
+        return send
+
+    def close(self) -> None:
+        self._transport.forget(self._remote)
+
+    def _pieces(
+        self,
+        region: tuple[Any, ...],
+        spec: PoolSpec,
+        parts: list[tuple[range, int, int]],
+        blocks: NDArray[np.uint64],
+    ) -> Any:
+        base, on_gpu, device = region
+        tables = []
+        for planes, offset, size in parts:
+            for plane in planes:
+                table = np.empty((len(blocks), 3), np.uint64)
+                start = base + spec.plane_starts[plane] + offset
+                table[:, 0] = start + blocks * spec.planes[plane].block_bytes
+                table[:, 1:] = size, device
+                tables.append(table)
+        kind = self._transport.kind(on_gpu)
+        return self._transport.nixl.nixlXferDList(kind, np.concatenate(tables))
+
+    def _write(self, request: int, timeout_s: float) -> None:
+        with suppress(TransferError), _translated():  # the status below tells of any failure
+            self._transport.agent.postXferReq(request)
+        if not self._ends_within(request, timeout_s):
+            # A write to a stopped peer neither fails nor ends, and it cannot be taken back.
+            message = f"a write has not ended in {timeout_s:.0f} s"
+            raise StuckError(message, wait=partial(self._outwait, request))
+
+    def _outwait(self, request: int) -> None:
+        with suppress(TransferError):
+            self._ends_within(request, float("inf"))
+
+    def _ends_within(self, request: int, timeout_s: float) -> bool:
+        """NIXL has nothing to wait on, so this polls: often at first, then less and less."""
+        agent, started_s = self._transport.agent, time.monotonic()
+        with _translated():
+            try:
+                while agent.getXferStatus(request) == self._transport.nixl.NIXL_IN_PROG:
+                    if (waited_s := time.monotonic() - started_s) > timeout_s:
+                        return False
+                    time.sleep(min(waited_s / 16, 0.1))
+            except Exception:
+                agent.releaseXferReq(request)
+                raise
+            agent.releaseXferReq(request)
+        return True
+
+
+def _bus_id(device: torch.device) -> str:
+    card: Any = torch.cuda.get_device_properties(device)
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"

@@ -1,0 +1,1 @@
+"""The `tcp` transport, which works everywhere."""
