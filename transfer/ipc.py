@@ -2,12 +2,14 @@
 
 from functools import partial
 
-from baton.core.pool import PoolSpec
+from baton.core.pool import Overlap, PoolSpec
 from baton.core.settings import Device
+from baton.core.shipping import Shipment
 from baton.telemetry.processes import scope
 from transfer import cuda_driver
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
+from transfer.marks import mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Site, Transport
 
@@ -18,6 +20,9 @@ class IpcTransport(Transport):
         # A handle names its process by pid, so elsewhere it could open some other memory.
         self._scope = scope().encode() + b"\0"
         self.address = self._scope + cuda_driver.export(pool.data)
+        spare = (pool.spec.spare_block,)  # a copy onto itself, to compile the kernel now
+        send = MappedChannel(pool, pool, lambda: None).plan(Shipment(0, "", spare, spare, (0,)))
+        send(Overlap(pool.spec, pool.spec).strips(range(1)), mark(pool.data.device))
 
     @staticmethod
     def lacks(site: Site) -> str | None:

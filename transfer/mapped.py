@@ -1,8 +1,8 @@
 """A channel to a pool that is mapped into this process, so that a write is a plain copy."""
 
+import struct
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +14,11 @@ from transfer.pool import Pool
 from transfer.transport import Channel, Send
 
 
-def block_ids(ids: object, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(ids, np.int32)).to(device)
+def block_ids(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
+    """Lists of one length, on the device after one copy."""
+    packed = bytearray().join(struct.pack(f"{len(ids)}i", *ids) for ids in lists)
+    ids = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
+    return ids.chunk(len(lists))
 
 
 class MappedChannel(Channel):
@@ -25,7 +28,7 @@ class MappedChannel(Channel):
         self._unmap = unmap
 
     def plan(self, shipment: Shipment) -> Send:
-        route = block_ids((shipment.sources, shipment.targets), self._source.data.device).unbind()
+        route = block_ids(self._source.data.device, shipment.sources, shipment.targets)
 
         def send(strips: Sequence[Strip], after: Mark) -> None:
             after.wait_on_device()

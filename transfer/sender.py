@@ -1,6 +1,7 @@
 """Sends shipments to one peer, over the best transport that works."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,9 +40,13 @@ class Job:
             self._marks.append(self.coming.get())
         return self._marks[layer + 1]
 
-    def is_written(self, layer: int) -> bool:
-        has_mark = len(self._marks) + self.coming.qsize() > layer + 1
-        return has_mark and self.written(layer).is_reached()
+    def last_written(self, layer: int) -> int:
+        """The latest layer that is already in the pool, if that is a later one than this."""
+        self._marks.extend(self.coming.get() for _ in range(self.coming.qsize()))
+        later = self._marks[layer + 2 :]
+        if not later or later[-1].is_reached():
+            return layer + len(later)
+        return layer + bisect_left(later, True, key=lambda mark: not mark.is_reached())
 
 
 class Sender:
@@ -107,7 +112,7 @@ class Sender:
             name, device = self._routes[0].transport, self._pool.data.device
             try:
                 self._channel = self._transports[name].open(self._routes[0].data, self._target.spec)
-                self._channel.plan(trial)(self._overlap.strips([0]), mark(device))
+                self._channel.plan(trial)(self._overlap.strips(range(1)), mark(device))
                 mark(device).wait()
             except TransferError as error:
                 if self._give_up(error):
@@ -141,9 +146,8 @@ class Sender:
         send, layers = channel.plan(job.shipment), self._pool.spec.layers
         sent: list[Mark] = []
         while (first := len(sent)) < layers:
-            ready, end = job.written(first), first + 1
-            while end < layers and job.is_written(end):  # we are behind: take them together
-                end += 1
+            ready = job.written(first)
+            end = job.last_written(first) + 1  # if we are behind, several go together
             send(self._overlap.strips(range(first, end)), ready)
             sent += [mark(self._pool.data.device)] * (end - first)
         start = job.written(-1)

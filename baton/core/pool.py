@@ -1,6 +1,5 @@
 """One description for every kind of KV pool, and which of its bytes belong in another."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -69,6 +68,7 @@ class Overlap:
 
         if kinds(source) != kinds(target):
             raise ValueError("the two pools do not have the same planes")
+        self._known: dict[range, list[Strip]] = {}
         self._pairs = list(zip(source.planes, target.planes, strict=True))
         self._by_layer: list[list[int]] = [[] for _ in range(source.layers)]
         for index, plane in enumerate(source.planes):
@@ -78,7 +78,12 @@ class Overlap:
             for ours, theirs in self._pairs
         ]
 
-    def strips(self, layers: Iterable[int]) -> list[Strip]:
+    def strips(self, layers: range) -> list[Strip]:
+        if layers not in self._known:
+            self._known[layers] = self._find_strips(layers)
+        return self._known[layers]
+
+    def _find_strips(self, layers: range) -> list[Strip]:
         runs: list[range] = []
         for index in sorted(index for layer in layers for index in self._by_layer[layer]):
             if runs and runs[-1].stop == index and self._shapes[index - 1] == self._shapes[index]:

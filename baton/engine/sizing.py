@@ -13,6 +13,7 @@ from baton.core.settings import EngineSettings
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.runner import ModelRunner
 from baton.engine.step import Join, Span, Step
+from baton.kernels.batch import DENSE_LENGTHS
 from baton.models.base import CausalModel
 
 log = logging.getLogger(__name__)
@@ -95,5 +96,7 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     """Runs each kind of step once, so that no request waits for a kernel to compile or load."""
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
-    for sizes in ([1], [1] * widest, *([longest >> n] for n in range(longest.bit_length()))):
+    lengths = {longest >> n for n in range(longest.bit_length())}
+    lengths |= {length for length in DENSE_LENGTHS if length <= longest}
+    for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
         runner.launch(rehearsal(layout, sizes))()

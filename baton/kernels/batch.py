@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# The lengths at which a prompt's start goes to cuDNN. It builds a plan for each new length, which
+# takes longer than it saves, so these are few and a node runs each one before it serves.
+DENSE_LENGTHS = range(2048, 16384 + 1, 1024)
+
 
 class HeadNorm(NamedTuple):
     """An RMS norm on each query and key head, before the rotation."""

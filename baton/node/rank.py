@@ -67,7 +67,7 @@ class RankLoop:
         self._runner = runner
         self._messager = messager
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
-        self._to_launch: SimpleQueue[tuple[Step, LayerHook | None]] = SimpleQueue()
+        self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | None] = SimpleQueue()
         self._to_collect: SimpleQueue[tuple[Step, Callable[[], StepResult]]] = SimpleQueue()
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
@@ -76,19 +76,23 @@ class RankLoop:
         self._to_front.connect(link.to_front(folder))
 
     def run(self) -> None:
-        """Returns if the node has to start again with new memory."""
-        for job in (self._listen, self._launch, self._collect):
+        """Returns if the node has to start again with new memory.
+
+        Steps are launched from the calling thread: torch keeps what a warm-up builds per thread.
+        """
+        for job in (self._listen, self._decide, self._collect):
             Thread(target=job, daemon=True).start()
+        while launch := self._to_launch.get():
+            self._to_collect.put((launch[0], self._runner.launch(*launch)))
+
+    def _decide(self) -> None:
         last_tick_s = time.monotonic()
         while True:
             events = self._gather(timeout_s=max(last_tick_s + TICK_S - time.monotonic(), 0))
             if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
-            actions = self._machine.turn(events)
-            self._perform(actions)
-            if any(isinstance(action, Restart) for action in actions):
-                return
+            self._perform(self._machine.turn(events))
 
     def _gather(self, timeout_s: float) -> list[Event]:
         """Waits for something to happen, and returns all that has."""
@@ -123,6 +127,8 @@ class RankLoop:
                     self._to_launch.put((step, hook))
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
+                case Restart():
+                    self._to_launch.put(None)
                 case Allow(grant, blocks):
                     self._messager.allow(grant, blocks)
                 case Forbid(grant):
@@ -145,11 +151,6 @@ class RankLoop:
     def _listen(self) -> None:
         while True:
             self._inbox.put(Frame.from_parts(self._from_front.recv_multipart()))
-
-    def _launch(self) -> None:
-        while True:
-            step, hook = self._to_launch.get()
-            self._to_collect.put((step, self._runner.launch(step, hook)))
 
     def _collect(self) -> None:
         while True:

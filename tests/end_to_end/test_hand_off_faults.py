@@ -33,7 +33,7 @@ class FaultyServer(Server):
         return rank
 
     def freeze_and_leave(self, prompt):
-        """Returns the prefill rank, frozen with layers still to write for a request that is over."""
+        """Returns the prefill rank, frozen with layers yet to write for a request that is over."""
         self.arm("mid-transfer")
         connection = self.send("/v1/completions", {"prompt": prompt})
         rank = self.stopped_rank()

@@ -43,8 +43,7 @@ class Stage:
         ]
 
     def send(self, socket: int, rows: Tensor, blocks: NDArray[np.int32]) -> None:
-        sources = block_ids(blocks, self._device)
-        places = block_ids(np.arange(len(blocks)), self._device)
+        sources, places = block_ids(self._device, blocks.tolist(), range(len(blocks)))
         gathered: list[tuple[_Turn, Mark]] = []
 
         def flush() -> None:
@@ -100,7 +99,8 @@ class StagedInlet:
         with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
             [places] = self._gate.in_force(grants, blocks).nonzero()
             if len(places):
-                copy_blocks(buffer, rows, *block_ids((places, blocks[places]), self._device))
+                route = block_ids(self._device, places.tolist(), blocks[places].tolist())
+                copy_blocks(buffer, rows, *route)
             self._latest = mark(self._device)
             return self._latest
 

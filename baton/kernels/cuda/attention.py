@@ -1,11 +1,16 @@
-"""Gives each span of a batch to the attention kernel that is fastest for it."""
+"""Gives each token of a batch to the attention kernel that is fastest for it."""
 
+from functools import cache
+
+import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from baton.kernels.batch import PagedBatch
+from baton.kernels.batch import DENSE_LENGTHS, PagedBatch
 from baton.kernels.cuda.chunk_attention import attend_chunks
 from baton.kernels.cuda.decode_attention import attend_singles
-from baton.kernels.cuda.softmax_tile import shape_of
+from baton.kernels.cuda.softmax_tile import Shape, shape_of
 
 
 def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
@@ -13,6 +18,27 @@ def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
     out = qkv.new_empty(len(qkv), shape.heads, shape.dim)
     if batch.singles:
         attend_singles(out, qkv, cache, batch, shape)
-    if batch.chunks:
-        attend_chunks(out, qkv, cache, batch, shape, range(len(batch.chunks)))
+
+    # cuDNN takes the start of each long prompt. One launch takes all from there to the next such.
+    first, skipped, token = 0, 0, batch.singles
+    for chunk, (size, length) in enumerate(batch.chunks):
+        if size == length and size >= DENSE_LENGTHS[0] and _has_cudnn(qkv.dtype, shape.dim):
+            attend_chunks(out, qkv, cache, batch, shape, range(first, chunk), skipped)
+            first, skipped = chunk, max(n for n in DENSE_LENGTHS if n <= size)
+            out[token : token + skipped] = _attend_densely(qkv[token : token + skipped], shape)
+        token += size
+    attend_chunks(out, qkv, cache, batch, shape, range(first, len(batch.chunks)), skipped)
     return out
+
+
+@cache
+def _has_cudnn(dtype: torch.dtype, head_dim: int) -> bool:
+    is_hopper_or_later = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+    return is_hopper_or_later and dtype.itemsize == 2 and head_dim <= 128
+
+
+def _attend_densely(qkv: Tensor, shape: Shape) -> Tensor:
+    q, k, v = qkv.transpose(0, 1)[None].split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return out[0].transpose(0, 1)

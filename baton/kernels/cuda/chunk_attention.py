@@ -24,11 +24,11 @@ def _tiling(device: torch.device, head_bytes: int) -> _Tiling:
     if head_bytes > 256:
         return _Tiling(32, 32, 4, 1)
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
-        return _Tiling(128, 64, 8, 3)
+        return _Tiling(128, 64, 4, 3)
     return _Tiling(64, 64, 4, 2)  # fits the 100 KB of shared memory that every card has
 
 
-@triton.jit(do_not_specialize=["first_span", "end_span"])
+@triton.jit(do_not_specialize=["first_span", "end_span", "skipped"])
 def _attend_chunks(
     out: tl.tensor,
     qkv: tl.tensor,
@@ -39,6 +39,7 @@ def _attend_chunks(
     lengths: tl.tensor,
     first_span: tl.tensor,
     end_span: tl.tensor,
+    skipped: tl.tensor,
     S: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -56,7 +57,7 @@ def _attend_chunks(
     start = tl.load(starts + span)
     size = tl.load(starts + span + 1) - start
     offset = (tile - start // QUERIES - span) * QUERIES
-    if (offset < 0) | (offset >= size):
+    if (offset < tl.where(span == first_span, skipped, 0)) | (offset >= size):
         return
 
     length = tl.load(lengths + span)
@@ -83,11 +84,19 @@ def _attend_chunks(
 
 
 def attend_chunks(
-    out: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch, shape: Shape, chunks: range
+    out: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    shape: Shape,
+    chunks: range,
+    skipped: int,
 ) -> None:
-    """Computes the spans whose places in `batch.chunks` are given."""
-    tiling = _tiling(qkv.device, shape.padded_dim * cache.element_size())
+    """Computes these of `batch.chunks`, but for `skipped` tokens, in whole tiles, of the first."""
     tokens = sum(batch.chunks[chunk][0] for chunk in chunks)
+    if tokens == skipped:
+        return
+    tiling = _tiling(qkv.device, shape.padded_dim * cache.element_size())
     _attend_chunks[shape.heads, triton.cdiv(tokens, tiling.queries) + len(chunks)](
         out,
         qkv,
@@ -98,6 +107,7 @@ def attend_chunks(
         batch.lengths,
         batch.singles + chunks.start,
         batch.singles + chunks.stop,
+        skipped,
         shape,
         tiling.queries,
         tiling.keys,

@@ -29,7 +29,10 @@ if "baton_cli.children.rank" in sys.orig_argv:
     from prefill_node.role import PrefillRole
     from transfer.sender import Job
 
-    Job.is_written = lambda self, layer: False  # one layer at a time, so that there is a middle
+    # Else the kernel hangs up on a stopped rank when its front dies, and it cannot outlive that.
+    os.setpgid(0, os.getppid())
+    os.setsid()
+    Job.last_written = lambda self, layer: layer  # one at a time, so that there is a middle
     stop_before(PrefillRole, "_take", "granted")
     stop_before(Job, "written", "mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_shipped", "landed")
