@@ -55,7 +55,9 @@ class Supervisor:
     async def stop(self) -> None:
         for follower in self._followers.values():
             follower.cancel()
-        await asyncio.gather(*(child.stop() for child in self._followers))
+        for child in self._followers.keys() - self._roles.keys():
+            await child.stop()  # the router first, or it would report each node as lost
+        await asyncio.gather(*(front.stop() for front in self._roles))
 
     async def _follow(self, child: Child) -> None:
         try:

@@ -16,6 +16,7 @@ from baton.wire.credentials import Credentials
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
+_GREETING_S = 30.0
 _OPTIONS = (
     # The default of 4 MB would end a stream over a few long prompts.
     ("grpc.max_receive_message_length", 64 << 20),
@@ -83,7 +84,15 @@ async def dial(
     async with channel:
         connect: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         connect = channel.stream_stream(f"/{_SERVICE}/Connect")
-        async with _opened(connect(metadata=tuple(metadata)), outbox) as stream:
+        call = connect(metadata=tuple(metadata))
+        # Nothing is written until we are let in: a write that fails would hide why we were not.
+        try:
+            async with asyncio.timeout(_GREETING_S):
+                if not (await call.initial_metadata()).get(_INCARNATION_KEY):
+                    raise StreamClosedError(await call.details())
+        except TimeoutError:
+            raise StreamClosedError(f"no answer in {_GREETING_S:g} s") from None
+        async with _opened(call, outbox) as stream:
             yield stream
 
 
@@ -102,6 +111,7 @@ def listen(
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong BATON_CLUSTER_TOKEN")
         if metadata.get(_INCARNATION_KEY, incarnation) != incarnation:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the node has restarted")
+        await context.send_initial_metadata(((_INCARNATION_KEY, incarnation),))
         outbox: asyncio.Queue[bytes] = asyncio.Queue()
         async with _opened(context, outbox) as stream:
             await serve(stream, outbox)
