@@ -93,4 +93,5 @@ def _wanted_limits(node: NodeSpec) -> Limits:
         max_model_len=engine.max_model_len or node.config.max_positions,
         max_num_seqs=engine.max_num_seqs,
         max_num_batched_tokens=engine.max_num_batched_tokens or _TOKEN_BUDGET[engine.device],
+        vocab_size=node.config.vocab_size,
     )

@@ -55,9 +55,11 @@ class Supervisor:
     async def stop(self) -> None:
         for follower in self._followers.values():
             follower.cancel()
-        for child in self._followers.keys() - self._roles.keys():
-            await child.stop()  # the router first, or it would report each node as lost
-        await asyncio.gather(*(front.stop() for front in self._roles))
+        # Callers go before those they call, or they would report them as lost.
+        for roles in ((None,), (NodeRole.DECODE, NodeRole.MIXED), (NodeRole.PREFILL,)):
+            await asyncio.gather(
+                *(c.stop() for c in self._followers if self._roles.get(c) in roles)
+            )
 
     async def _follow(self, child: Child) -> None:
         try:

@@ -49,6 +49,7 @@ class _Attempt:
 class DecodeRole(Role):
     def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandle) -> None:
         self._layout = info.fingerprint.layout
+        self._limits = info.limits
         self._scheduler = scheduler
         self._grants = Grants(info, scheduler.pool, pool)
         self._now_s = 0.0
@@ -98,7 +99,9 @@ class DecodeRole(Role):
 
     def _submit(self, router: str, submit: Submit) -> Iterator[Action]:
         request, prefill = submit.request, submit.prefill_incarnation
-        if prefill and (objection := self._grants.objection(prefill)):
+        if objection := self._limits.objection(request) or (
+            prefill and self._grants.objection(prefill)
+        ):
             yield Send(router, Ended(submit.attempt, error=objection))
             return
         reservation = self._scheduler.reserve(blocks_to_reserve(request, self._layout))
@@ -120,6 +123,9 @@ class DecodeRole(Role):
 
     def _commit(self, attempt: _Attempt, commit: Commit) -> Iterator[Action]:
         assert attempt.hand_off
+        if commit.first_token.id >= self._limits.vocab_size:
+            yield from self._end(attempt, "the first token is outside the vocabulary")
+            return
         sequence = attempt.sequence
         self._scheduler.add(sequence, attempt.hand_off.reservation, computed=sequence.known)
         attempt.hand_off = None

@@ -7,6 +7,7 @@ from itertools import count
 
 from baton.core.messages import Commit, Connected, Drained, GaveUp, Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeInfo
+from baton.core.pool import MAX_BLOCKS
 from baton.core.request import Token
 from baton.core.shipping import ChannelOpened, PoolHandle, Shipment, Shipped, Stuck, TransferReport
 from baton.engine.scheduler import Scheduler
@@ -72,7 +73,8 @@ class PrefillRole(Role):
                 yield Send(peer, Connected(transport))
             case Received(peer, Offer(pool)) if peer not in self._offers:
                 self._offers[peer] = pool
-                yield OpenChannel(peer, pool)
+                if self._fits(pool):
+                    yield OpenChannel(peer, pool)
             case Received(peer, Grant() as grant) if grant.id not in self._jobs:
                 yield from self._take(peer, grant)
             case Received(peer, Revoke(grant_id)):
@@ -83,10 +85,10 @@ class PrefillRole(Role):
                 else:
                     yield Send(peer, Drained(grant_id, "the grant was revoked"))
             case PeerLost(peer) if peer in self._offers:
-                del self._offers[peer]
                 for job in [job for job in self._jobs.values() if job.peer == peer]:
                     yield from self._stop(job, "the stream to the decode node closed")
-                yield CloseChannel(peer)
+                if self._fits(self._offers.pop(peer)):
+                    yield CloseChannel(peer)
 
     def admit(self) -> None:
         while self._queued:
@@ -119,16 +121,22 @@ class PrefillRole(Role):
         job = _Job(grant, peer, sequence)
         self._jobs[grant.id] = self._queued[grant.id] = job
 
+    def _fits(self, pool: PoolHandle) -> bool:
+        blocks = pool.spec.spare_block
+        return 0 < blocks < MAX_BLOCKS and pool.spec == self._layout.pool(blocks)
+
     def _objection(self, peer: str, grant: Grant) -> str | None:
         pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
         if grant.prefill_incarnation != self._info.incarnation:
             return "the grant is for another incarnation"
         if pool is None or pool.epoch != grant.pool_epoch:
             return f"no pool of epoch {grant.pool_epoch} was offered"
-        if not 0 < tokens < self._info.limits.max_model_len:
-            return f"{tokens:,} tokens do not fit {self._info.id}"
         if difference := self._info.fingerprint.difference(grant.fingerprint):
             return difference
+        if not self._fits(pool):
+            return "the offered pool does not have the fingerprint's layout"
+        if objection := self._info.limits.objection(grant.request):
+            return objection
         if len(grant.blocks) != self._layout.blocks_for(tokens):
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
         if max(grant.blocks) >= pool.spec.spare_block:

@@ -82,6 +82,8 @@ class Dispatcher:
             if node.decodes != other.decodes:
                 decode, prefill = (node, other) if node.decodes else (other, node)
                 self._outbox[decode.info.incarnation].append(Introduce(prefill.info))
+                if difference := decode.info.fingerprint.difference(prefill.info.fingerprint):
+                    log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
         self.nodes[info.incarnation] = node
 
     def node_down(self, incarnation: str) -> None:

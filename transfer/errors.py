@@ -10,6 +10,6 @@ class TransferError(Exception):
 class StuckError(TransferError):
     """Writes have passed their deadline and may still land."""
 
-    def __init__(self, message: str, wait: Callable[[], None]) -> None:
+    def __init__(self, message: str, wait: Callable[[], object]) -> None:
         super().__init__(message)
         self.wait = wait  # returns when they no longer can, which may be never

@@ -66,12 +66,12 @@ class CacheMessager:
         self._senders[peer] = Sender(self._pool, self._transports, peer, pool, tell)
 
     def close(self, peer: str) -> None:
-        """Lets go of the peer's pool, after the shipments already under way."""
-        self._senders.pop(peer).jobs.put(None)
+        """Lets go of the peer's pool, once the shipment under way has ended. The rest fail."""
+        self._senders.pop(peer).close()
 
     def ship(self, shipments: Sequence[Shipment]) -> StepHook:
         """Sends these as the hook hears of each layer."""
         jobs = [Job(shipment) for shipment in shipments]
         for job in jobs:
-            self._senders[job.shipment.peer].jobs.put(job)
+            self._senders[job.shipment.peer].add(job)
         return StepHook(self._pool.data.device, jobs)

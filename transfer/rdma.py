@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
-from threading import Lock
+from threading import Event, Lock
 from typing import Any
 
 import numpy as np
@@ -150,7 +150,7 @@ class _RdmaChannel(Channel):
         return self._transport.nixl.nixlXferDList(kind, np.concatenate(tables))
 
     def _write(self, request: int, timeout_s: float) -> None:
-        with suppress(TransferError), _translated():  # the status below tells of any failure
+        with self._judged(request):
             self._transport.agent.postXferReq(request)
         if not self._ends_within(request, timeout_s):
             # A write to a stopped peer neither fails nor ends, and it cannot be taken back.
@@ -158,23 +158,36 @@ class _RdmaChannel(Channel):
             raise StuckError(message, wait=partial(self._outwait, request))
 
     def _outwait(self, request: int) -> None:
-        with suppress(TransferError):
+        try:
             self._ends_within(request, float("inf"))
+        except StuckError as error:
+            error.wait()
+        except TransferError:
+            return
 
     def _ends_within(self, request: int, timeout_s: float) -> bool:
         """NIXL has nothing to wait on, so this polls: often at first, then less and less."""
         agent, started_s = self._transport.agent, time.monotonic()
-        with _translated():
-            try:
-                while agent.getXferStatus(request) == self._transport.nixl.NIXL_IN_PROG:
-                    if (waited_s := time.monotonic() - started_s) > timeout_s:
-                        return False
-                    time.sleep(min(waited_s / 16, 0.1))
-            except Exception:
-                agent.releaseXferReq(request)
-                raise
-            agent.releaseXferReq(request)
+        with self._judged(request):
+            while agent.getXferStatus(request) == self._transport.nixl.NIXL_IN_PROG:
+                if (waited_s := time.monotonic() - started_s) > timeout_s:
+                    return False
+                time.sleep(min(waited_s / 16, 0.1))
+        agent.releaseXferReq(request)
         return True
+
+    @contextmanager
+    def _judged(self, request: int) -> Iterator[None]:
+        """Only the failure of the whole endpoint shows that none of a request's pieces is left."""
+        nixl = self._transport.nixl
+        try:
+            yield
+        # The second is what other requests get once NIXL has dropped a peer for the first.
+        except (nixl.nixlRemoteDisconnectError, nixl.nixlNotFoundError) as error:
+            self._transport.agent.releaseXferReq(request)
+            raise TransferError(f"NIXL: {error}") from error
+        except Exception as error:
+            raise StuckError(f"NIXL: {error}", wait=Event().wait) from error
 
 
 def _bus_id(device: torch.device) -> str:

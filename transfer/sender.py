@@ -67,23 +67,39 @@ class Sender:
         self._tell = tell
         self._routes = [address for address in target.addresses if address.transport in transports]
         self._channel: Channel | None = None
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()  # None closes it
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._is_closed = False
         Thread(target=self._serve, name=f"to-{peer}", daemon=True).start()
+
+    def add(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        """The shipment under way goes on, and those behind it fail."""
+        self._is_closed = True
+        self._jobs.put(None)
 
     def _serve(self) -> None:
         use_side_stream(self._pool.data.device)
         with suppress(TransferError):  # the first shipment tries again, and reports it
             self._connect()
-        while job := self.jobs.get():
+        doomed, failure = 0, "the channel was closed"
+        while job := self._jobs.get():
+            number = job.shipment.number
+            if doomed or self._is_closed:
+                doomed = max(doomed - 1, 0)
+                self._tell(Shipped(number, error=failure))
+                continue
             try:
                 self._tell(self._ship(job))
             except StuckError as error:
-                self._tell(Stuck(job.shipment.number, str(error)))
-                self._give_up(error, Shipped(job.shipment.number, error=str(error)))
+                self._tell(Stuck(number, str(error)))
+                self._give_up(error, Shipped(number, error=str(error)))
             except TransferError as error:
-                self._tell(Shipped(job.shipment.number, error=str(error)))
-        if self._channel:
-            self._channel.close()
+                # Those that queued up meanwhile must not each wait for the same time-out.
+                doomed, failure = self._jobs.qsize(), str(error)
+                self._tell(Shipped(number, error=failure))
+        _close(self._channel)
 
     def _ship(self, job: Job) -> Shipped:
         while True:
@@ -117,7 +133,7 @@ class Sender:
             except TransferError as error:
                 if self._give_up(error):
                     continue
-                raise
+                raise TransferError(str(error)) from error  # a stuck trial endangers no KV
             log.info("sending KV to a decode node over %s", name)
             self._tell(ChannelOpened(self._peer, name))
             return self._channel
@@ -129,8 +145,7 @@ class Sender:
         def close() -> None:
             if isinstance(error, StuckError):
                 error.wait()
-            if channel:
-                channel.close()
+            _close(channel)
             if then:
                 self._tell(then)
 
@@ -155,3 +170,11 @@ class Sender:
             LayerTiming(job.written(layer).ms_since(start), landed.ms_since(start))
             for layer, landed in enumerate(sent)
         )
+
+
+def _close(channel: Channel | None) -> None:
+    try:
+        if channel:
+            channel.close()
+    except TransferError as error:
+        log.warning("could not let go of a decode node's pool: %s", error)

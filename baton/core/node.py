@@ -24,6 +24,18 @@ class Limits:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    vocab_size: int
+
+    def objection(self, request: Request) -> str | None:
+        """The router has checked all this. A peer's bug must still not reach the model."""
+        tokens, params = request.token_ids, request.params
+        if not 0 < request.prompt_len <= len(tokens) < request.max_len <= self.max_model_len:
+            return f"{len(tokens):,} tokens, growing to {request.max_len:,}, do not fit this node"
+        if max(tokens) >= self.vocab_size:
+            return f"token id {max(tokens):,} is outside a vocabulary of {self.vocab_size:,}"
+        if max(params.top_k, params.top_logprobs or 0) > self.vocab_size:
+            return "top_k or top_logprobs is larger than the vocabulary"
+        return None
 
 
 @dataclass(frozen=True, slots=True)

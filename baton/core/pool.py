@@ -5,6 +5,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+MAX_BLOCKS = 2**31 - 1  # kernels take their ids as int32
+
 
 @dataclass(frozen=True, slots=True)
 class Plane:

@@ -80,7 +80,7 @@ class OpenChannel:
 
 @dataclass(frozen=True, slots=True)
 class CloseChannel:
-    """Lets go of the peer's pool, after the shipments already under way."""
+    """Lets go of the peer's pool, once the shipment under way has ended."""
 
     peer: str
 

@@ -32,6 +32,7 @@ class Front:
         self._credentials = credentials
         self._peers: dict[str, _Peer] = {}
         self._callers = count()
+        self._last_complaint = "", ""
         self._server, port = streams.listen(address, credentials, incarnation, self._answer)
         self.address = f"{address.rpartition(':')[0]}:{port}"
         self._context = context = zmq.asyncio.Context()
@@ -88,7 +89,9 @@ class Front:
             async with streams.dial(address, self._credentials, outbox, incarnation) as stream:
                 await self._relay(incarnation, stream)
         except streams.StreamClosedError as error:
-            log.debug("the stream to %s closed: %s", address, error)
+            if self._last_complaint != (address, str(error)):  # it may dial every second
+                log.warning("lost the prefill node at %s: %s", address, error)
+            self._last_complaint = address, str(error)
 
     async def _relay(self, name: str, stream: streams.Stream) -> None:
         while True:

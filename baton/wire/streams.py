@@ -23,6 +23,12 @@ _OPTIONS = (
     # Peers are inside the cluster, whatever `http_proxy` says.
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
+    # A stream to a host that has vanished must close, or its peer would hold on to the pool.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
 )
 
 

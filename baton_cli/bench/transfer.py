@@ -23,4 +23,6 @@ def report(bench: TransferBench, as_json: bool) -> None:
     for rate in rates:
         speeds = (f"{speed:,.4g}" for speed in (rate.gb_per_s, rate.bare_gb_per_s))
         table.add_row(rate.transport, f"{rate.block_bytes >> 10} KiB", *speeds, f"{rate.share:.2f}")
+    if any(rate.transport == "rdma" for rate in rates):
+        table.caption += ". The bare copy of rdma is the messager on adjacent blocks"
     Console().print(table)

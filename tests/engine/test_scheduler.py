@@ -13,7 +13,9 @@ from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
 
 class Engine:
     def __init__(self, blocks=32, budget=8, seqs=4):
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, Limits(blocks * BLOCK, seqs, budget))
+        self.scheduler = Scheduler(
+            BlockPool(blocks), BLOCK, Limits(blocks * BLOCK, seqs, budget, 100)
+        )
         self.pool = self.scheduler.pool
         self.runner = FakeRunner()
         self.in_flight = deque()

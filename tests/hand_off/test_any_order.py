@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.core.shipping import Stuck
 from decode_node.role import GRANT_TIMEOUT_S
 from router.job import JobState
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
@@ -55,7 +56,16 @@ class World:
             inbox.append(messages)
 
     def cut(self, n):
+        if node := self.cluster.nodes.get(NAMES[n // 2 % 2]):
+            node.transport = node.handle.addresses[n // 4 % len(node.handle.addresses)].transport
         self.cluster.cut((NAMES[2 + n % 2], NAMES[n // 2 % 2]))
+
+    def fail_or_stick(self, n):
+        node = self.cluster.nodes.get(name := NAMES[n % 2])
+        if node and node.writes and n // 2 % 2:
+            self.cluster.write(name, error="it failed part of the way")
+        elif node and node.writes:
+            self.cluster.turn(name, [Stuck(node.writes[0][0].number, "it hangs")])
 
     def kill(self, n):
         if n % 4 == 0 and NAMES[n % 3] in self.cluster.nodes:
@@ -82,7 +92,9 @@ class World:
         return [(inbox, [envelope.pop(n % len(envelope))])]
 
 
-FAULTS = "leave lose delay repeat deliver_late deliver_late cut kill freeze_or_thaw tick"
+FAULTS = (
+    "leave lose delay repeat deliver_late deliver_late cut fail_or_stick kill freeze_or_thaw tick"
+)
 HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.core.messages import Drained, Grant, GrantId, Offer, Revoke
+from baton.core.messages import Drained, Ended, Grant, GrantId, Offer, Revoke, Submit
 from baton.core.node import NodeState
 from baton.core.request import FinishReason
 from baton.core.shipping import Shipped, Stuck
@@ -139,6 +139,26 @@ def test_a_writer_that_can_be_cut_off_needs_no_quarantine(transports):
     assert answer(job) == expected(job.request)
 
 
+def test_on_a_new_stream_a_writer_may_again_take_a_transport_that_cannot_be_cut_off():
+    cluster = FakeCluster(
+        [FakeNode(name, ("mapped", "gated")) for name in ("prefill-0", "decode-0")]
+    )
+    cluster.nodes["prefill-0"].transport = "mapped"
+    cluster.cut(("decode-0", "prefill-0"))
+    cluster.settle()
+    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(10, 3)), JobState.ABORTED)
+    cluster.flush_router()
+    cluster.settle()
+    assert blocks(cluster, "decode-0").quarantined == 3
+
+
+def test_a_submission_that_the_model_could_not_take_is_ended_unrun(cluster):
+    actions = cluster.nodes["decode-0"].machine.turn(
+        [Received("peer", Submit(1, request([100], 2)))]
+    )
+    assert Send("peer", Ended(1, error="token id 100 is outside a vocabulary of 100")) in actions
+
+
 def test_a_stuck_write_frees_the_request_and_not_its_blocks(cluster):
     job = stop_mid_transfer(cluster, request(5, 3))
     stuck = cluster.nodes["prefill-0"].writes.popleft()
@@ -185,11 +205,12 @@ def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
     cluster.assert_idle()
 
 
-def test_unequal_fingerprints_are_never_paired():
+def test_unequal_fingerprints_are_never_paired(caplog):
     cluster = FakeCluster([FakeNode("prefill-0", checkpoint="other"), FakeNode("decode-0")])
     job = cluster.submit(request(5, 2))
     cluster.settle()
     assert [attempt.prefill_node for attempt in job.record.attempts] == [None]
+    assert "decode-0 cannot use prefill-0: fingerprints differ in checkpoint" in caplog.text
 
 
 def test_a_node_with_work_and_no_progress_says_so(cluster):
@@ -231,12 +252,20 @@ class TestWhichGrantsStart:
             ({"pool_epoch": 2}, "epoch 2"),
             ({"blocks": (3,)}, "1 blocks were granted for 5 tokens"),
             ({"blocks": (3, 16)}, "block 16 is outside"),
-            ({"request": request(64, 1)}, "64 tokens do not fit"),
+            ({"request": request(64, 1)}, "growing to 65, do not fit"),
+            ({"request": request([1, 2, 3, 4, 100], 1)}, "token id 100 is outside"),
+            ({"request": request(5, 1, top_logprobs=101)}, "larger than the vocabulary"),
         ],
     )
     def test_not_a_stale_or_misshapen_one(self, change, reason):
         [(_, drained)] = self.tell(replace(self.grant, **change))
         assert reason in drained.reason
+
+    @pytest.mark.parametrize("spec", [LAYOUT.pool(2**32 - 2), replace(LAYOUT, kv_heads=0).pool(16)])
+    def test_not_one_into_a_pool_that_cannot_be(self, spec):
+        self.node = FakeNode("prefill-0")
+        [(_, drained)] = self.tell(Offer(replace(self.node.handle, spec=spec)), self.grant)
+        assert "does not have the fingerprint's layout" in drained.reason
 
     def test_not_one_with_another_fingerprint(self):
         other = replace(self.grant.fingerprint, layout=replace(LAYOUT, block_size=8))

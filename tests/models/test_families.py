@@ -38,7 +38,7 @@ def open_model(folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO
 def generate(model, prompts):
     """Greedy tokens for each prompt, all at once, in chunks, with two steps in flight."""
     layers, _, kv_heads, dim = model.geometry
-    layout, limits = KVLayout(layers, kv_heads, dim, 8, "float32", 4), Limits(256, 8, 20)
+    layout, limits = KVLayout(layers, kv_heads, dim, 8, "float32", 4), Limits(256, 8, 20, 272)
     cache = model.output_embeddings.new_full(layout.shape(64), torch.nan)
     runner, scheduler = ModelRunner(model, cache, limits), Scheduler(BlockPool(64), 8, limits)
     answers = {}

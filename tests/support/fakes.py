@@ -75,7 +75,7 @@ class FakeRunner:
 
 def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
     role = NodeRole(name.partition("-")[0])
-    limits = Limits(blocks * BLOCK, seqs, budget)
+    limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100)
     return NodeInfo(name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits)
 
 
@@ -87,7 +87,7 @@ class FakeNode:
         self.scheduler = Scheduler(BlockPool(blocks), BLOCK, self.info.limits)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
-        self.transport = transports[-1]  # the one that it writes with
+        self.transport = transports[-1]  # the one that its next channel takes
         self.allowed = set()
         self.wants_restart = False
         roles = (
@@ -162,15 +162,15 @@ class FakeCluster:
         node.writes += writes
         self.turn(name, [events.StepDone(step, result)])
 
-    def write(self, name):
+    def write(self, name, error=None):
         node = self.nodes[name]
-        shipment, target = node.writes.popleft()
+        shipment, (target, transport) = node.writes.popleft()
         if target in self.nodes:
             routes = zip(shipment.sources, shipment.targets, shipment.grants, strict=True)
-            for source, block, grant in routes:
-                if node.transport == "mapped" or grant in self.nodes[target].allowed:
+            for source, block, grant in list(routes)[: 1 if error else None]:
+                if transport == "mapped" or grant in self.nodes[target].allowed:
                     self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
-        self.turn(name, [Shipped(shipment.number, node.transport, (LayerTiming(1, 2),))])
+        self.turn(name, [Shipped(shipment.number, transport, (LayerTiming(1, 2),), error)])
 
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
@@ -205,7 +205,7 @@ class FakeCluster:
                 case events.WatchExit(incarnation):
                     self.inboxes[name, "exits"].append(events.Exited(incarnation))
                 case events.OpenChannel(peer, pool):
-                    node.channels[peer] = pool.addresses[0].data.decode()
+                    node.channels[peer] = pool.addresses[0].data.decode(), node.transport
                     self.inboxes[name, "messager"].append(ChannelOpened(peer, node.transport))
                 case events.Allow(grant):
                     node.allowed.add(grant)

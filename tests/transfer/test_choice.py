@@ -1,7 +1,8 @@
 """Which transport is taken, and what happens when it fails."""
 
+import socket
 from dataclasses import replace
-from threading import Event
+from threading import Event, Semaphore
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from transfer import nics, transports
 from transfer.errors import StuckError, TransferError
 from transfer.rdma import verbs_only
 from transfer.shm import ShmTransport
-from transfer.tcp.transport import TcpTransport
+from transfer.tcp.transport import ADDRESS, TcpTransport
 from transfer.transport import Site
 
 
@@ -98,6 +99,31 @@ def test_a_named_transport_has_no_fallback(writer, offer, spec, words):
     writer.open(replace(offer, addresses=offer.addresses[:1]))
     writer.ship((0, 1), (5, 2))
     assert words in writer.outcome().error
+
+
+def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_shipment(writer, offer, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        data = ADDRESS.pack(bytes(16), silent.getsockname()[1]) + b"127.0.0.1"
+        writer.reset(plain_pool(4), ["tcp"], timeout_s=0.5)
+        writer.open(replace(offer, addresses=(replace(offer.addresses[1], data=data),)))
+        for _ in range(6):
+            writer.ship((0, 1), (5, 2))
+        assert all("it is silent" in writer.outcome().error for _ in range(6))
+    assert caplog.text.count("tcp to a decode node failed") <= 3
+
+
+def test_a_stuck_trial_is_waited_for_once_and_fails_a_shipment_that_never_started(writer, offer):
+    waits = Semaphore(0)
+
+    class Hanging(ShmTransport):
+        def open(self, address, target):
+            raise StuckError("it hangs", waits.release)
+
+    writer.reset(plain_pool(4), {"shm": Hanging})
+    writer.open(offer)
+    writer.ship((0, 1), (5, 2))
+    assert writer.outcome() == Shipped(1, error="it hangs")
+    assert [waits.acquire(timeout=seconds) for seconds in (60, 60, 0.2)] == [True, True, False]
 
 
 def test_shm_works_through_a_file_where_there_is_no_memfd(writer, monkeypatch):

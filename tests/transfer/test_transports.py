@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from baton.core.pool import Plane, PoolSpec
-from baton.core.shipping import ChannelOpened
-from tests.support.ranks import plain_pool
+from baton.core.shipping import ChannelOpened, Shipped
+from tests.support.ranks import RemoteRank, plain_pool
 
 SOURCES, TARGETS = (0, 1, 2, 9, 5, 4), (7, 8, 3, 0, 11, 10)
 ROUTES = [
@@ -94,6 +94,19 @@ def test_more_pieces_than_one_system_call_takes(connect, writer, owner):
     writer.ship(sources, targets, (2,) * 2500)
     assert writer.outcome().error is None
     assert np.array_equal(owner.planes()[1][targets,], writer.planes()[1][sources,])
+
+
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("rdma", marks=pytest.mark.rdma)])
+def test_a_write_to_a_dead_peer_fails_and_ends(writer, transport):
+    with RemoteRank() as doomed:
+        writer.reset(plain_pool(11), [transport])
+        writer.open(doomed.reset(plain_pool(13), [transport]))
+        assert writer.news().transport == transport
+    writer.ship(SOURCES, TARGETS)
+    shipped = writer.outcome()
+    assert isinstance(shipped, Shipped)
+    assert shipped.error
+    writer.close()
 
 
 @pytest.mark.parametrize("route", ROUTES)

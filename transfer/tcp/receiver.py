@@ -59,7 +59,7 @@ class Receiver:
                 stage = Stage(self._pool, self._site.timeout_s) if self._inlet else None
                 while self._next_frame_comes(connection):
                     self._receive(connection, stage)
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, TransferError) as error:
                 log.warning("closing the tcp connection from %s: %s", address[0], error)
 
     def _authenticate(self, connection: socket.socket) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from baton import _native
 from baton.kernels.blocks import copy_blocks
+from transfer.errors import TransferError
 from transfer.mapped import block_ids
 from transfer.marks import Mark, mark
 from transfer.pool import Pool
@@ -38,9 +39,11 @@ class Stage:
         self._device = pool.data.device
         self._timeout_s = timeout_s
         size_bytes = max(BUFFER_BYTES, *(plane.block_bytes for plane in pool.spec.planes))
-        self._buffers = [
-            torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pool.data.is_cuda) for _ in "ab"
-        ]
+        try:
+            both = torch.empty(2, size_bytes, dtype=torch.uint8, pin_memory=pool.data.is_cuda)
+        except RuntimeError as error:
+            raise TransferError(f"cannot pin {2 * size_bytes:,} bytes: {error}") from error
+        self._buffers = list(both)
 
     def send(self, socket: int, rows: Tensor, blocks: NDArray[np.int32]) -> None:
         sources, places = block_ids(self._device, blocks.tolist(), range(len(blocks)))

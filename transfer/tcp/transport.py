@@ -38,9 +38,8 @@ class TcpTransport(Transport):
         self._receiver.forbid(grant)
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:
-        connection = connect(address, self._site)
         stage = Stage(self._pool, self._site.timeout_s) if self._staged else None
-        return _TcpChannel(self._pool, connection, stage, self._site.timeout_s)
+        return _TcpChannel(self._pool, connect(address, self._site), stage, self._site.timeout_s)
 
 
 def connect(address: bytes, site: Site) -> socket.socket:
@@ -57,9 +56,8 @@ def connect(address: bytes, site: Site) -> socket.socket:
         frames.read_exactly(connection, len(frames.ACK))
     except OSError as error:
         connection.close()
-        raise TransferError(
-            f"{host} port {port} did not let us in ({error}); check BATON_CLUSTER_TOKEN"
-        ) from error
+        hint = "it is silent" if isinstance(error, TimeoutError) else "check BATON_CLUSTER_TOKEN"
+        raise TransferError(f"{host} port {port} did not let us in ({error}); {hint}") from error
     return connection
 
 
