@@ -4,6 +4,8 @@
 PYBIND11_MODULE(_native, module) {
   baton::bind_attention(module);
   baton::bind_blocks(module);
+  baton::bind_fused(module);
+  baton::bind_linear(module);
   baton::bind_sampling(module);
   baton::bind_sockets(module);
 }

@@ -3,7 +3,9 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <optional>
 #include <stdexcept>
 
 namespace py = pybind11;
@@ -19,6 +21,8 @@ inline void require(bool holds, const char* what) {
 
 void bind_attention(py::module_& module);
 void bind_blocks(py::module_& module);
+void bind_fused(py::module_& module);
+void bind_linear(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sockets(py::module_& module);
 

@@ -7,6 +7,7 @@
 
 // A hot function is built once for each x86 level, and the loader picks: no flag to set.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define BATON_CLONED 1
 #define BATON_HOT \
   __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
@@ -27,6 +28,32 @@ inline To bits_as(const From& from) {
   return to;
 }
 
+// Whether one register holds a whole `Floats`.
+inline bool has_wide_vectors() {
+#if BATON_CLONED
+  return __builtin_cpu_supports("x86-64-v4");
+#else
+  return false;
+#endif
+}
+
+inline Floats load_floats(const float* from) {
+  Floats floats;
+  std::memcpy(&floats, from, sizeof floats);
+  return floats;
+}
+
+inline float sum(Floats x) {
+  using Four = float __attribute__((vector_size(16)));
+  using Eight = float __attribute__((vector_size(32)));
+  struct Eights { Eight low, high; };
+  struct Fours { Four low, high; };
+  const Eights eights = bits_as<Eights>(x);
+  const Fours fours = bits_as<Fours>(eights.low + eights.high);
+  const Four four = fours.low + fours.high;
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -42,20 +69,5 @@ inline Floats exp_nonpositive(Floats x) {
   }
   return x > -87.0f ? series * bits_as<Floats>((n + 127) << 23) : Floats{};
 }
-
-// The two 16-bit storage types.
-struct BFloat16 {
-  uint16_t bits;
-  operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
-};
-
-struct Float16 {
-  uint16_t bits;
-  operator float() const {
-    // Moving the exponent's bias by a product gets subnormals right too.
-    const float size = bits_as<float>(uint32_t{bits & 0x7fffu} << 13) * 0x1p112f;
-    return bits_as<float>(bits_as<uint32_t>(size) | uint32_t{bits & 0x8000u} << 16);
-  }
-};
 
 }  // namespace baton

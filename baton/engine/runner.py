@@ -13,6 +13,7 @@ from baton.engine.results import PendingResult
 from baton.engine.rows import InputLayout, Ints, Rows
 from baton.engine.step import LayerHook, Step, StepResult
 from baton.kernels.batch import PagedBatch, SamplingBatch
+from baton.kernels.linear import linear
 from baton.kernels.sampling import sample
 from baton.models.base import CausalModel, Context
 
@@ -105,8 +106,7 @@ class ModelRunner:
         hidden = self._model.forward(self._model.embed(token_ids), context)
         if chunks:
             hidden = hidden.index_select(0, batch.starts[1:] - 1)
-        logits = self._logits[: len(hidden)]
-        torch.mm(hidden, self._model.output_embeddings.T, out=logits)
+        logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
         sampled = sample(logits, sampling)
         self._last_sampled[batch.rows] = sampled
         return sampled

@@ -1,7 +1,9 @@
 """The gate of a SwiGLU feed-forward layer."""
 
 from torch import Tensor
-from torch.nn.functional import silu
+
+from baton import _native
+from baton.kernels.buffers import buffer
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
@@ -10,5 +12,6 @@ def silu_mul(gate_up: Tensor) -> Tensor:
         from baton.kernels.cuda import activation
 
         return activation.silu_mul(gate_up)
-    gate, up = gate_up.chunk(2, dim=-1)
-    return silu(gate).mul_(up)
+    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
+    _native.silu_mul(buffer(out), buffer(gate_up))
+    return out

@@ -1,10 +1,10 @@
 """Causal attention over paged KV."""
 
-import torch
 from torch import Tensor
 
 from baton import _native
 from baton.kernels.batch import PagedBatch
+from baton.kernels.buffers import buffer
 
 MAX_HEAD_DIM = 256
 HEAD_DIM_MULTIPLE = 8
@@ -21,15 +21,7 @@ def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         from baton.kernels.cuda import attention
 
         return attention.paged_attention(qkv, cache, batch)
-    queries = qkv[:, : -2 * cache.shape[1]].float().contiguous()
-    out = torch.empty_like(queries)
-    _native.paged_attention(
-        out.numpy(),
-        queries.numpy(),
-        (cache.view(torch.int16) if cache.dtype is torch.bfloat16 else cache).numpy(),
-        batch.block_tables.numpy(),
-        batch.rows.numpy(),
-        batch.starts.numpy(),
-        batch.lengths.numpy(),
-    )
-    return out.to(qkv.dtype)
+    out = qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * cache.shape[1], qkv.shape[2])
+    places = batch.block_tables, batch.rows, batch.starts, batch.lengths
+    _native.paged_attention(buffer(out), buffer(qkv), buffer(cache), *(p.numpy() for p in places))
+    return out

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.rms_norm(x, weight.shape, weight, eps)
+from baton import _native
+from baton.kernels.buffers import buffer
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -14,6 +13,6 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
         from baton.kernels.cuda import norm
 
         return norm.add_rms_norm(residual, update, weight, eps)
-    if update is not None:
-        residual += update
-    return rms_norm(residual, weight, eps)
+    out = torch.empty_like(residual)
+    _native.add_rms_norm(buffer(out), buffer(residual), buffer(update), buffer(weight), eps)
+    return out

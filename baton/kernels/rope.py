@@ -1,10 +1,10 @@
 """Rotary position embedding, fused with the write of K and V into the pool."""
 
-import torch
 from torch import Tensor
 
+from baton import _native
 from baton.kernels.batch import HeadNorm, PagedBatch
-from baton.kernels.norm import rms_norm
+from baton.kernels.buffers import buffer
 
 
 def rotate_and_store(
@@ -21,15 +21,14 @@ def rotate_and_store(
 
         rope.rotate_and_store(qkv, cos_sin, cache, batch, norm)
         return
-    _, kv_heads, _, block_size, _ = cache.shape
-    heads = qkv.shape[1] - 2 * kv_heads
-    if norm:
-        queries, keys = qkv[:, :heads], qkv[:, heads:-kv_heads]
-        queries.copy_(rms_norm(queries, norm.query_weight, norm.eps))
-        keys.copy_(rms_norm(keys, norm.key_weight, norm.eps))
-    cos, sin = cos_sin.index_select(0, batch.positions).chunk(2, dim=1)
-    first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
-    qkv[:, :-kv_heads] = torch.cat(rotated, dim=-1)
-    keys_values = qkv[:, heads:].unflatten(1, (2, kv_heads)).transpose(1, 2)
-    cache[batch.slots // block_size, :, :, batch.slots % block_size] = keys_values
+    query_weight, key_weight, eps = norm or (None, None, 0.0)
+    _native.rotate_and_store(
+        buffer(qkv),
+        cos_sin.numpy(),
+        buffer(cache),
+        batch.positions.numpy(),
+        batch.slots.numpy(),
+        buffer(query_weight),
+        buffer(key_weight),
+        eps,
+    )

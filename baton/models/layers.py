@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.kernels.activation import silu_mul
+from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
 
 
@@ -26,7 +27,7 @@ class Linear(nn.Module):
         self.bias = _empty(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class MergedLinear(Linear):

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from baton.kernels.batch import HeadNorm, PagedBatch
+from baton.kernels.linear import linear
+from baton.kernels.norm import add_rms_norm
 
 
 def wide(tensor):
@@ -20,6 +22,25 @@ def test_norm_adds_to_the_residual_in_place(backend, with_update):
     out = norm(residual, update if with_update else None, weight, 1e-5)
     backend.assert_close(residual, total)
     backend.assert_close(out, rms(total, wide(weight)))
+
+
+@pytest.mark.parametrize("shape", [(1, 576, 100), (7, 64, 36), (40, 64, 8), (3, 40, 7)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_linear_for_few_tokens_and_many(backend, shape, with_bias):
+    tokens, inputs, outputs = shape
+    x, weight = backend.random(tokens, inputs), backend.random(outputs, inputs)
+    bias = backend.random(outputs)
+    expected = wide(x) @ wide(weight).T + wide(bias) * with_bias
+    backend.assert_close(linear(x, weight, bias if with_bias else None), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_sums_round_as_torchs_do(dtype):
+    torch.manual_seed(0)
+    residual, update = (torch.randn(2, 9, 1000) * 10 ** torch.linspace(-8, 4, 1000)).to(dtype)
+    expected = residual + update
+    add_rms_norm(residual, update, torch.ones(1000, dtype=dtype), 1e-5)
+    assert torch.equal(residual, expected)
 
 
 def test_silu_gates_the_second_half(backend):

@@ -1,0 +1,141 @@
+// The small operations between a layer's matrix products, each in one pass over a token.
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "elements.h"
+
+namespace baton {
+namespace {
+
+constexpr int kTokensWorthThreads = 32;
+
+template <typename Work>
+void for_each_token(int64_t tokens, Work work) {
+  py::gil_scoped_release unlocked;
+#pragma omp parallel for if (tokens >= kTokensWorthThreads)
+  for (int64_t token = 0; token < tokens; ++token) work(token);
+}
+
+template <typename T>
+float inverse_rms(const T* x, int size, float eps) {
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int i = 0; i < size; ++i) squares += float(x[i]) * float(x[i]);
+  return 1 / std::sqrt(squares / size + eps);
+}
+
+template <typename T>
+BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight, int size, float eps) {
+  if (update) {
+    for (int i = 0; i < size; ++i) residual[i] = float(residual[i]) + float(update[i]);
+  }
+  const float scale = inverse_rms(residual, size, eps);
+  for (int i = 0; i < size; ++i) out[i] = float(residual[i]) * scale * float(weight[i]);
+}
+
+void add_rms_norm(py::array out, py::array residual, std::optional<py::array> update,
+                  py::array weight, float eps) {
+  const int size = weight.size();
+  require(residual.ndim() == 2 && residual.shape(1) == size && out.size() == residual.size() &&
+              (!update || update->size() == residual.size()),
+          "shapes differ");
+  with_type_of(weight, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    T *to = elements<T>(out, weight), *sum = elements<T>(residual, weight);
+    const T *added = update ? elements<T>(*update, weight) : nullptr;
+    const T* scale = elements<T>(weight, weight);
+    for_each_token(residual.shape(0), [&](int64_t token) {
+      const int64_t at = token * size;
+      norm_token(to + at, sum + at, added ? added + at : nullptr, scale, size, eps);
+    });
+  });
+}
+
+template <typename T>
+BATON_HOT void gate_token(T* out, const T* gate, const T* up, int size) {
+  constexpr int kPart = 16 * kLanes;
+  for (int first = 0; first < size; first += kPart) {
+    const int count = std::min(kPart, size - first);
+    alignas(64) float part[kPart] = {};
+    for (int i = 0; i < count; ++i) part[i] = gate[first + i];
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats x = load_floats(part + i), small = exp_nonpositive(-max(x, -x));
+      const Floats silu = (x > 0.0f ? x : x * small) / (small + 1.0f);
+      std::memcpy(part + i, &silu, sizeof silu);
+    }
+    for (int i = 0; i < count; ++i) out[first + i] = part[i] * float(up[first + i]);
+  }
+}
+
+void silu_mul(py::array out, py::array gate_up) {
+  require(out.ndim() == 2 && gate_up.size() == 2 * out.size(), "shapes differ");
+  const int size = out.shape(1);
+  with_type_of(out, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    T *to = elements<T>(out, out), *from = elements<T>(gate_up, out);
+    for_each_token(out.shape(0), [&](int64_t token) {
+      gate_token(to + token * size, from + 2 * token * size, from + (2 * token + 1) * size, size);
+    });
+  });
+}
+
+template <typename T>
+BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim, float eps) {
+  const int half = dim / 2;
+  const float scale = norm ? inverse_rms(head, dim, eps) : 1;
+  float x[kMaxHeadDim];
+  for (int i = 0; i < dim; ++i) x[i] = head[i];
+  if (norm) {
+    for (int i = 0; i < dim; ++i) x[i] *= scale * float(norm[i]);
+  }
+  for (int i = 0; i < half; ++i) {
+    head[i] = x[i] * cos_sin[i] - x[half + i] * cos_sin[half + i];
+    head[half + i] = x[half + i] * cos_sin[i] + x[i] * cos_sin[half + i];
+  }
+}
+
+void rotate_and_store(py::array qkv, Array<float> cos_sin, py::array cache, Array<int32_t> positions,
+                      Array<int32_t> slots, std::optional<py::array> query_weight,
+                      std::optional<py::array> key_weight, float eps) {
+  require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
+  const int kv_heads = cache.shape(1), block_size = cache.shape(3), dim = cache.shape(4);
+  const int heads = qkv.shape(1) - 2 * kv_heads;
+  require(dim <= kMaxHeadDim, "unsupported head size");
+  for (py::ssize_t token = 0; token < qkv.shape(0); ++token) {
+    require(0 <= positions.at(token) && positions.at(token) < cos_sin.size() / dim &&
+                0 <= slots.at(token) && slots.at(token) < cache.shape(0) * block_size,
+            "a position or a slot is out of range");
+  }
+  with_type_of(qkv, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    T *all = elements<T>(qkv, qkv), *pool = elements<T>(cache, qkv);
+    const T* query_norm = query_weight ? elements<T>(*query_weight, qkv) : nullptr;
+    const T* key_norm = key_weight ? elements<T>(*key_weight, qkv) : nullptr;
+    const int32_t *position = positions.data(), *slot = slots.data();
+    const float* angles = cos_sin.data();
+    for_each_token(qkv.shape(0), [&](int64_t token) {
+      T* first = all + token * (heads + 2 * kv_heads) * dim;
+      for (int head = 0; head < heads + kv_heads; ++head) {
+        const T* norm = head < heads ? query_norm : key_norm;
+        rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps);
+      }
+      const int64_t block = slot[token] / block_size, offset = slot[token] % block_size;
+      for (int i = 0; i < 2 * kv_heads; ++i) {  // the keys, then the values
+        const int64_t half_block = (block * kv_heads + i % kv_heads) * 2 + i / kv_heads;
+        T* to = pool + (half_block * block_size + offset) * dim;
+        std::memcpy(to, first + (heads + i) * dim, dim * sizeof(T));
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void bind_fused(py::module_& module) {
+  module.def("add_rms_norm", add_rms_norm);
+  module.def("silu_mul", silu_mul);
+  module.def("rotate_and_store", rotate_and_store);
+}
+
+}  // namespace baton
