@@ -44,7 +44,7 @@ def _option(group: type, field: Field[Any]) -> Parameter:
         help=field.metadata["help"],
         min=field.metadata["min"],
         max=field.metadata["max"],
-        callback=_refuse_nan if field.type is float else None,
+        callback=_refuse_nan if field.type in (float, float | None) else None,
         envvar=f"BATON_{field.name.upper()}",
         show_envvar=False,
         rich_help_panel=group.__name__.removesuffix("Settings"),
@@ -53,8 +53,8 @@ def _option(group: type, field: Field[Any]) -> Parameter:
     return Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=kind)
 
 
-def _refuse_nan(value: float) -> float:
-    if math.isnan(value):  # it passes any range
+def _refuse_nan(value: float | None) -> float | None:
+    if value and math.isnan(value):  # it passes any range
         raise typer.BadParameter("it must be a number")
     return value
 

@@ -17,6 +17,7 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
+from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
 from baton_cli.flags import CONTEXT, with_flags
 
 app = typer.Typer(
@@ -84,6 +85,16 @@ def roofline(
         model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
     )
     roofline.report(order, as_json)
+
+
+@bench.command("serve")
+@with_flags
+def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:
+    """Load any OpenAI-compatible server, and report its latency, throughput and goodput."""
+    from baton_cli.bench.serve import report
+
+    if not report(server, load, wanted):
+        raise typer.Exit(1)
 
 
 @bench.command("transfer")

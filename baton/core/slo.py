@@ -1,0 +1,29 @@
+"""Latency targets, and how people write them: `ttft=1s,tpot=15ms`."""
+
+import re
+from dataclasses import dataclass
+from math import inf
+from typing import Self
+
+from baton.core.errors import BatonError
+
+_PART = re.compile(r"\s*(ttft|tpot)\s*[=:]\s*(\d*\.?\d+)\s*(ms|s)\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Slo:
+    ttft_s: float = inf  # time to first token
+    tpot_s: float = inf  # mean time per output token after the first
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        targets: dict[str, float] = {}
+        for part in text.split(","):
+            match = _PART.fullmatch(part)
+            if not match or (name := f"{match[1].lower()}_s") in targets:
+                raise BatonError(f"--slo has {part!r}; write it like ttft=1s,tpot=15ms, with units")
+            targets[name] = float(match[2]) / (1000 if match[3].lower() == "ms" else 1)
+        return cls(**targets)
+
+    def is_met(self, ttft_s: float, tpot_s: float) -> bool:
+        return ttft_s <= self.ttft_s and tpot_s <= self.tpot_s

@@ -1,0 +1,35 @@
+"""The flags of `baton bench serve`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.core.settings import flag
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    url: str = flag("http://127.0.0.1:8000", "Any OpenAI-compatible server.")
+    served_model_name: str | None = flag(None, "The model to ask for. Default: its first.")
+    api_key: str | None = flag(None, "Its bearer token.")
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    trace: Path | None = flag(None, "Take times and lengths from this CSV or JSON-lines file.")
+    input_len: int = flag(128, "Prompt tokens, without a trace.", low=1)
+    output_len: int = flag(64, "Output tokens, without a trace.", low=1)
+    limit: int | None = flag(None, "Requests to send. Default: 100, or the whole trace.", low=1)
+    scale: float = flag(1.0, "Multiplies all lengths.", low=0, high=1000)
+    request_rate: float | None = flag(
+        None, "Requests a second. Default: the trace's own pace, or all at once.", low=0
+    )
+    concurrency: int | None = flag(None, "Most requests under way at once.", low=1)
+    vocab_size: int = flag(32_000, "Prompts are random token ids below this.", low=1)
+    seed: int | None = flag(None, "Default: a new one, so that no cache knows the prompts.")
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    slo: str | None = flag(None, "Targets for goodput, such as ttft=1s,tpot=15ms.")
+    json: Path | None = flag(None, "Write the results, and each request's, to this file.")
+    plot: Path | None = flag(None, "Write a plot to this .png, .svg or .pdf file.")
