@@ -64,7 +64,7 @@ class ModelSettings:
 @dataclass(frozen=True)
 class EngineSettings:
     device: Device = flag(Device.AUTO, "auto takes a GPU if there is one.")
-    dtype: DType = flag(DType.AUTO, "auto is float32 on a CPU, and 16 bits on a GPU.")
+    dtype: DType = flag(DType.AUTO, "auto is 16 bits wherever that is faster than 32.")
     max_model_len: int | None = flag(
         None, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
     )

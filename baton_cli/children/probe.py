@@ -22,7 +22,7 @@ def survey(spec: ProbeSpec) -> Survey:
     dtype = spec.engine.dtype
     if dtype is DType.AUTO:
         half = DType.FLOAT16 if spec.config.dtype == DType.FLOAT16 else DType.BFLOAT16
-        dtype = half if device is Device.CUDA else DType.FLOAT32
+        dtype = half if device is Device.CUDA else _fastest_on_cpu()
     site = Site(device, token="", rdma_devices=spec.transfer.rdma_devices)
     return Survey(
         device=device,
@@ -49,6 +49,12 @@ def choose_device(wanted: Device) -> Device:
     if torch.cuda.get_device_capability() < (8, 0):
         raise BatonError(f"{torch.cuda.get_device_name()} is older than Ampere; pass --device cpu")
     return Device.CUDA
+
+
+def _fastest_on_cpu() -> DType:
+    """bfloat16 halves what a step reads, but without its own instructions a prompt crawls."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    return DType.BFLOAT16 if features.get("avx512_bf16") else DType.FLOAT32
 
 
 def _gpu_memories() -> tuple[Memory, ...]:

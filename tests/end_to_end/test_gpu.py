@@ -63,7 +63,7 @@ def test_float32_is_greedy_under_graphs_and_preemption(tmp_path):
 
 def test_layers_leave_while_later_ones_compute(tmp_path):
     model = checkpoints.write_shape(tmp_path, num_hidden_layers=8, vocab_size=1024)
-    with Server(model, f"{GPU} --load-format dummy --enforce-eager") as server:
+    with Server(model, f"{GPU} --load-format dummy --dtype auto --enforce-eager") as server:
         server.complete([7])  # the nodes may still be connecting
         [attempt] = server.attempts(server.complete([7] * 8000, max_tokens=2))
     assert attempt["layers"][0]["sent_ms"] < attempt["layers"][-1]["computed_ms"]

@@ -32,7 +32,7 @@ def eventually(check, timeout_s=60):
 
 
 class Server:
-    """On the CPU unless the flags say otherwise. `wait` it before use, or enter it."""
+    """In float32 on the CPU unless the flags say otherwise. `wait` it before use, or enter it."""
 
     def __init__(self, model, flags="", *, command=BATON, cwd=None, admin_key=None, **variables):
         self._scratch = tempfile.TemporaryDirectory()
@@ -41,7 +41,13 @@ class Server:
         self._log = Path(self._scratch.name, "log")
         self._operator = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
         flags = flags.split() if isinstance(flags, str) else flags
-        variables = {"BATON_DEVICE": "cpu", "BATON_PORT": "0", "TMPDIR": str(self.tmp)} | variables
+        variables = {
+            "BATON_DEVICE": "cpu",
+            "BATON_DTYPE": "float32",
+            "BATON_PORT": "0",
+            "TMPDIR": str(self.tmp),
+            **variables,
+        }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", str(model), *flags],
