@@ -23,6 +23,7 @@ class IpcTransport(Transport):
         spare = (pool.spec.spare_block,)  # a copy onto itself, to compile the kernel now
         send = MappedChannel(pool, pool, lambda: None).plan(Shipment(0, "", spare, spare, (0,)))
         send(Overlap(pool.spec, pool.spec).strips(range(1)), mark(pool.data.device))
+        mark(pool.data.device).wait()
 
     @staticmethod
     def lacks(site: Site) -> str | None:

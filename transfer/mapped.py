@@ -26,9 +26,17 @@ class MappedChannel(Channel):
         self._source = source
         self.target = target
         self._unmap = unmap
+        # A shipment's ids, on the host and on the device. It has landed before the next is planned.
+        size, device = 2 * source.spec.num_blocks, source.data.device
+        self._host_ids = torch.empty(size, dtype=torch.int32, pin_memory=source.data.is_cuda)
+        self._host_view = self._host_ids.numpy().data
+        self._ids = self._host_ids.to(device)
 
     def plan(self, shipment: Shipment) -> Send:
-        route = block_ids(self._source.data.device, shipment.sources, shipment.targets)
+        count = len(shipment.sources)
+        struct.pack_into(f"{2 * count}i", self._host_view, 0, *shipment.sources, *shipment.targets)
+        self._ids.copy_(self._host_ids, non_blocking=True)
+        route = self._ids[:count], self._ids[count : 2 * count]
 
         def send(strips: Sequence[Strip], after: Mark) -> None:
             after.wait_on_device()

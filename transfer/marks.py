@@ -37,7 +37,7 @@ class HostMark(Mark):
 class CudaMark(Mark):
     def __init__(self) -> None:
         self._event = torch.cuda.Event(enable_timing=True, blocking=True)
-        self._event.record()
+        self._event.record(_current_stream())
 
     def ms_since(self, earlier: Self) -> float:
         self.wait()
@@ -50,7 +50,12 @@ class CudaMark(Mark):
         self._event.synchronize()
 
     def wait_on_device(self) -> None:
-        self._event.wait()
+        self._event.wait(_current_stream())
+
+
+def _current_stream() -> torch.cuda.Stream:
+    # With no index, torch first asks whether there is a GPU at all, which takes 100 us.
+    return torch.cuda.current_stream(torch.cuda.current_device())
 
 
 def mark(device: torch.device) -> Mark:

@@ -1,5 +1,6 @@
 """Finds out, before any weight is fetched, which device there is and whether the model suits it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -53,7 +54,7 @@ def choose_device(wanted: Device) -> Device:
 
 def _fastest_on_cpu() -> DType:
     """bfloat16 halves what a step reads, but without its own instructions a prompt crawls."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return DType.BFLOAT16 if features.get("avx512_bf16") else DType.FLOAT32
 
 
