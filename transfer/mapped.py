@@ -4,7 +4,6 @@ import struct
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from baton.core.pool import Strip
 from baton.core.shipping import Shipment
@@ -12,13 +11,6 @@ from baton.kernels.blocks import copy_blocks
 from transfer.marks import Mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Send
-
-
-def block_ids(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
-    """Lists of one length, on the device after one copy."""
-    packed = bytearray().join(struct.pack(f"{len(ids)}i", *ids) for ids in lists)
-    ids = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
-    return ids.chunk(len(lists))
 
 
 class MappedChannel(Channel):

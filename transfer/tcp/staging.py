@@ -1,6 +1,7 @@
 """Takes a GPU pool's blocks through pinned buffers: one is on the socket while the other moves."""
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from threading import Lock
 from typing import NamedTuple
@@ -13,13 +14,19 @@ from torch import Tensor
 from baton import _native
 from baton.kernels.blocks import copy_blocks
 from transfer.errors import TransferError
-from transfer.mapped import block_ids
 from transfer.marks import Mark, mark
 from transfer.pool import Pool
 from transfer.tcp.frames import Frame
 
 BUFFER_BYTES = 4 << 20
 _ONLY_ROW = np.zeros(1, np.int32)
+
+
+def _block_ids(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
+    """Lists of one length, on the device after one copy."""
+    packed = bytearray().join(struct.pack(f"{len(ids)}i", *ids) for ids in lists)
+    ids = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
+    return ids.chunk(len(lists))
 
 
 class _Turn(NamedTuple):
@@ -46,7 +53,7 @@ class Stage:
         self._buffers = list(both)
 
     def send(self, socket: int, rows: Tensor, blocks: NDArray[np.int32]) -> None:
-        sources, places = block_ids(self._device, blocks.tolist(), range(len(blocks)))
+        sources, places = _block_ids(self._device, blocks.tolist(), range(len(blocks)))
         gathered: list[tuple[_Turn, Mark]] = []
 
         def flush() -> None:
@@ -102,7 +109,7 @@ class StagedInlet:
         with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
             [places] = self._gate.in_force(grants, blocks).nonzero()
             if len(places):
-                route = block_ids(self._device, places.tolist(), blocks[places].tolist())
+                route = _block_ids(self._device, places.tolist(), blocks[places].tolist())
                 copy_blocks(buffer, rows, *route)
             self._latest = mark(self._device)
             return self._latest
