@@ -67,13 +67,17 @@ class _ClusterCollector(Collector):
         preemptions = CounterMetricFamily(
             "baton_node_preemptions", "Sequences that gave up their blocks.", labels=labels
         )
+        busy = CounterMetricFamily(
+            "baton_node_busy_seconds", "Time that the device spent in steps.", labels=labels
+        )
         for node in self._cluster.nodes:
             values, status = [node.info.id, node.info.role.value], node.status
             running.add_metric(values, status.running)
             waiting.add_metric(values, status.waiting)
             computed.add_metric(values, status.computed_tokens)
             preemptions.add_metric(values, status.preemptions)
+            busy.add_metric(values, status.busy_s)
             for state, count in asdict(status.blocks).items():
                 if state != "total":
                     blocks.add_metric([*values, state], count)
-        yield from (running, waiting, blocks, computed, preemptions)
+        yield from (running, waiting, blocks, computed, preemptions, busy)

@@ -5,11 +5,11 @@ from functools import partial
 from baton.core.pool import Overlap, PoolSpec
 from baton.core.settings import Device
 from baton.core.shipping import Shipment
+from baton.kernels.marks import mark
 from baton.telemetry.processes import scope
 from transfer import cuda_driver
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
-from transfer.marks import mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Site, Transport
 

@@ -8,7 +8,7 @@ import torch
 from baton.core.pool import Strip
 from baton.core.shipping import Shipment
 from baton.kernels.blocks import copy_blocks
-from transfer.marks import Mark
+from baton.kernels.marks import Mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Send
 

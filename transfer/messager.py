@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from baton.core.shipping import TRIAL_GRANT, MessagerNews, PoolAddress, PoolHandle, Shipment
-from transfer.marks import mark
+from baton.kernels.marks import mark
 from transfer.pool import Pool
 from transfer.sender import Job, Sender
 from transfer.transport import Transport

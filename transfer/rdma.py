@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from baton.core.pool import PoolSpec, Strip
 from baton.core.shipping import Shipment
+from baton.kernels.marks import Mark
 from transfer import nics
 from transfer.errors import StuckError, TransferError
-from transfer.marks import Mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Send, Site, Transport
 

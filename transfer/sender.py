@@ -19,8 +19,8 @@ from baton.core.shipping import (
     Shipped,
     Stuck,
 )
+from baton.kernels.marks import Mark, mark, use_side_stream
 from transfer.errors import StuckError, TransferError
-from transfer.marks import Mark, mark, use_side_stream
 from transfer.pool import Pool
 from transfer.transport import Channel, Transport
 

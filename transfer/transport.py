@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from baton.core.pool import PoolSpec, Strip
 from baton.core.settings import Device
 from baton.core.shipping import Shipment
-from transfer.marks import Mark
+from baton.kernels.marks import Mark
 from transfer.pool import Pool
 
 Send = Callable[[Sequence[Strip], Mark], None]

@@ -88,6 +88,8 @@ class NodeStatus:
     room: Room
     computed_tokens: int
     preemptions: int
+    busy_s: float = 0.0
+    idle_s: float = 0.0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -1,51 +1,90 @@
-"""CUDA graphs for steps in which every span is one token: one graph for each batch size bucket."""
+"""CUDA graphs for the steps that would take longer to launch than to compute.
+
+A decode graph takes spans of one token. A mixed graph takes any few tokens, and is cut after each
+layer's KV is written, so that the cache messager hears of every layer as it does without graphs.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from baton.engine.step import StepShape
 
-def buckets(max_size: int) -> list[int]:
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, max_size, 64)]
-    return [size for size in sizes if size < max_size] + [max_size]
+Written = Callable[[int], None]
+Compute = Callable[[Tensor, StepShape, Written], Tensor]
 
-
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: Tensor
-    output: Tensor
+_MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1024 + 1, 128))
 
 
-class DecodeGraphs:
+def decode_shapes(max_spans: int) -> list[StepShape]:
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, max_spans, 64)]
+    return [StepShape(size, size, size, ()) for size in _up_to(max_spans, sizes)]
+
+
+def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
+    sizes = _up_to(min(max_tokens, _MIXED_SIZES[-1]), list(_MIXED_SIZES))
+    return [StepShape(size, min(size, max_spans), min(size, max_spans), None) for size in sizes]
+
+
+def _up_to(largest: int, sizes: list[int]) -> list[int]:
+    return [size for size in sizes if size < largest] + [largest]
+
+
+class Graph:
+    def __init__(
+        self, shape: StepShape, inputs: Tensor, compute: Compute, memory: "torch.cuda._POOL_HANDLE"
+    ) -> None:
+        self.shape = shape
+        self.inputs = inputs
+        self._pieces: list[torch.cuda.CUDAGraph] = []
+
+        def begin() -> None:
+            self._pieces.append(torch.cuda.CUDAGraph())
+            self._pieces[-1].capture_begin(memory)
+
+        def cut(layer: int) -> None:
+            if shape.chunks is None:
+                self._pieces[-1].capture_end()
+                begin()
+
+        compute(inputs, shape, lambda layer: None)  # nothing can be compiled during a capture
+        torch.cuda.current_stream().synchronize()
+        begin()
+        self._output = compute(inputs, shape, cut)
+        self._pieces[-1].capture_end()
+
+    def replay(self, written: Written) -> Tensor:
+        """Computes whatever is in `inputs`."""
+        for layer, piece in enumerate(self._pieces[:-1]):
+            piece.replay()
+            written(layer)
+        self._pieces[-1].replay()
+        return self._output
+
+
+class StepGraphs:
     def __init__(
         self,
-        max_size: int,
-        blank_inputs: Callable[[int], Tensor],
-        compute: Callable[[Tensor, int], Tensor],
+        max_spans: int,
+        max_tokens: int,
+        blank_inputs: Callable[[StepShape], Tensor],
+        compute: Compute,
     ) -> None:
-        """Captures `compute(inputs, size)`, on inputs that are all padding."""
-        self._sizes = buckets(max_size)
-        self._graphs: dict[int, _Graph] = {}
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+        def capture(shapes: list[StepShape]) -> list[Graph]:
+            # From the largest down, so that the others reuse its memory.
+            return [Graph(s, blank_inputs(s), compute, memory) for s in reversed(shapes)][::-1]
+
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for size in reversed(self._sizes):  # so that the smaller reuse the largest's memory
-                inputs, graph = blank_inputs(size), torch.cuda.CUDAGraph()
-                compute(inputs, size)  # nothing can be compiled or loaded during a capture
-                stream.synchronize()
-                graph.capture_begin(memory)
-                output = compute(inputs, size)
-                graph.capture_end()
-                self._graphs[size] = _Graph(graph, inputs, output)
+            self._mixed = capture(mixed_shapes(max_spans, max_tokens))
+            self._decode = capture(decode_shapes(max_spans))
 
-    def bucket(self, size: int) -> int:
-        return self._sizes[bisect_left(self._sizes, size)]
-
-    def replay(self, bucket: int, host_inputs: Tensor) -> Tensor:
-        graph, inputs, output = self._graphs[bucket]
-        inputs.copy_(host_inputs, non_blocking=True)
-        graph.replay()
-        return output
+    def fit(self, shape: StepShape, by_layer: bool) -> Graph | None:
+        """The smallest graph that takes such a step, if there is one."""
+        graphs = self._mixed if shape.chunks or by_layer else self._decode
+        index = bisect_left(graphs, shape.tokens, key=lambda graph: graph.shape.tokens)
+        return graphs[index] if index < len(graphs) else None

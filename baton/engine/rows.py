@@ -1,12 +1,13 @@
 """What a runner remembers about each sequence, and how a step becomes one array of inputs."""
 
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.step import Step
+from baton.engine.step import Step, StepShape
 
 Ints = NDArray[np.int32]
 
@@ -19,16 +20,19 @@ class InputLayout(NamedTuple):
     slots: slice
     rows: slice
     starts: slice
+    last_tokens: slice  # of each span, among the tokens
     lengths: slice
     temperature: slice
     top_p: slice
     top_k: slice
     keys: slice
+    counts: slice
 
     @staticmethod
+    @lru_cache(256)
     def of(tokens: int, spans: int) -> "InputLayout":
         sections, begin = [], 0
-        for size in (*[tokens] * 3, spans, spans + 1, *[spans] * 4, 2 * spans):
+        for size in (*[tokens] * 3, spans, spans + 1, *[spans] * 5, 2 * spans, 2):
             sections.append(slice(begin, begin + size))
             begin += size + -size % 4  # Triton would compile again for a pointer off 16 bytes
         return InputLayout(*sections)
@@ -79,30 +83,32 @@ class Rows:
         self.block_tables[rows, columns] = blocks
         return table
 
-    def pack(self, step: Step, padding: int = 0) -> tuple[InputLayout, Ints]:
-        """The step's inputs, followed by `padding` one-token spans that touch no KV."""
-        spans = step.spans
+    def pack(self, step: Step, shape: StepShape) -> Ints:
+        """The step's inputs, padded to the shape with tokens and spans that touch no KV."""
+        spans, padding = step.spans, shape.spans - len(step.spans)
         rows = np.array([span.row for span in spans] + [self._padding_row] * padding)
-        sizes = np.array([span.size for span in spans] + [1] * padding)
+        sizes = np.array([span.size for span in spans] + [0] * padding)
         lengths = np.array([span.start + span.size for span in spans] + [0] * padding, np.int32)
         ends = sizes.cumsum()
         tokens = int(ends[-1])
-        positions = np.maximum(np.arange(tokens) + (lengths - ends).repeat(sizes), 0)
+        positions = np.arange(tokens) + (lengths - ends).repeat(sizes)
         columns, offsets = np.divmod(positions, self._block_size)
         slots = self.block_tables[rows.repeat(sizes), columns] * self._block_size + offsets
-        slots[tokens - padding :] = -1
 
-        at = InputLayout.of(tokens, len(rows))
-        packed = np.zeros(at.keys.stop, np.int32)
+        at = InputLayout.of(shape.tokens, shape.spans)
+        packed = np.zeros(at.counts.stop, np.int32)
         token_ids = chain.from_iterable(span.token_ids or (~span.row,) for span in spans)
-        packed[at.token_ids][: tokens - padding] = np.fromiter(token_ids, np.int32)
-        packed[at.positions] = positions
-        packed[at.slots] = slots
+        packed[at.token_ids][:tokens] = np.fromiter(token_ids, np.int32, tokens)
+        packed[at.positions][:tokens] = positions
+        packed[at.slots] = -1
+        packed[at.slots][:tokens] = slots
         packed[at.rows] = rows
         packed[at.starts][1:] = ends
+        packed[at.last_tokens] = np.maximum(ends - 1, 0)
         packed[at.lengths] = lengths
         packed[at.temperature] = self._temperature[rows].view(np.int32)
         packed[at.top_p] = self._top_p[rows].view(np.int32)
         packed[at.top_k] = self._top_k[rows]
         packed[at.keys] = noise_keys(self._seed[rows], lengths).ravel()
-        return at, packed
+        packed[at.counts] = np.count_nonzero(sizes == 1), len(spans)
+        return packed

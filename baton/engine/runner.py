@@ -1,19 +1,19 @@
 """Runs steps through a model. It holds every tensor of the engine, and decides nothing."""
 
 from collections.abc import Callable
-from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from baton.core.node import Limits
 from baton.core.units import ceil_div
-from baton.engine.graphs import DecodeGraphs
-from baton.engine.results import PendingResult
+from baton.engine.graphs import StepGraphs
+from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Ints, Rows
-from baton.engine.step import LayerHook, Step, StepResult
+from baton.engine.step import Launched, LayerHook, Step, StepShape
 from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.linear import linear
+from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
 from baton.models.base import CausalModel, Context
 
@@ -27,7 +27,8 @@ class ModelRunner:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
         self._cache = cache
-        self._max_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        self._max_tokens = limits.max_num_batched_tokens
+        self._max_spans = min(limits.max_num_seqs, self._max_tokens)
         block_size = cache.shape[4]
         max_blocks = ceil_div(limits.max_model_len, block_size)
         self._rows = Rows(limits.max_num_seqs, max_blocks, block_size)
@@ -35,54 +36,47 @@ class ModelRunner:
         # A step takes its input from here when it is launched before the host has seen that token.
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
         self._logits = cache.new_empty(self._max_spans, len(model.output_embeddings))
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: StepGraphs | None = None
+        self._last_end = mark(cache.device)
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
-        def blank_inputs(size: int) -> Tensor:
-            return self._upload(self._rows.pack(Step((), ()), padding=size)[1])
+        def blank_inputs(shape: StepShape) -> Tensor:
+            return self._upload(self._rows.pack(Step((), ()), shape))
 
-        def compute(inputs: Tensor, size: int) -> Tensor:
-            return self._compute(inputs, InputLayout.of(size, size), size, (), _ignore)
-
-        self._graphs = DecodeGraphs(self._max_spans, blank_inputs, compute)
+        self._graphs = StepGraphs(self._max_spans, self._max_tokens, blank_inputs, self._compute)
 
     @torch.inference_mode()
-    def launch(self, step: Step, hook: LayerHook | None = None) -> Callable[[], StepResult]:
+    def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
         if hook:
             hook.started()
         if (changes := self._rows.apply(step)) is not None:
             rows, columns, blocks = self._upload(changes)
             self._block_tables[rows, columns] = blocks
 
-        spans = step.spans
-        singles = sum(1 for _ in takewhile(lambda span: span.size == 1, spans))
-        if self._graphs and singles == len(spans) and not hook:
-            bucket = self._graphs.bucket(singles)
-            _, packed = self._rows.pack(step, padding=bucket - singles)
-            token_ids = self._graphs.replay(bucket, self._stage(packed))
+        shape, written = step.shape(), hook.written if hook else _ignore
+        graph = self._graphs.fit(shape, by_layer=hook is not None) if self._graphs else None
+        if graph:
+            graph.inputs.copy_(self._stage(self._rows.pack(step, graph.shape)), non_blocking=True)
+            start = mark(self._cache.device)
+            token_ids = graph.replay(written)
         else:
-            layout, packed = self._rows.pack(step)
-            chunks = tuple((span.size, span.start + span.size) for span in spans[singles:])
-            written = hook.written if hook else _ignore
-            token_ids = self._compute(self._upload(packed), layout, singles, chunks, written)
+            inputs = self._upload(self._rows.pack(step, shape))
+            start = mark(self._cache.device)
+            token_ids = self._compute(inputs, shape, written)
+        marks = StepMarks(self._last_end, start, mark(self._cache.device))
+        self._last_end = marks.end
 
         top_logprobs = {
             i: count
-            for i, span in enumerate(spans)
+            for i, span in enumerate(step.spans)
             if (count := self._rows.top_logprobs[span.row]) is not None and span.samples
         }
-        return PendingResult(step, token_ids, self._logits, top_logprobs)
+        return PendingResult(step, marks, token_ids, self._logits, top_logprobs)
 
-    def _compute(
-        self,
-        inputs: Tensor,
-        at: InputLayout,
-        singles: int,
-        chunks: tuple[tuple[int, int], ...],
-        written: Callable[[int], None],
-    ) -> Tensor:
+    def _compute(self, inputs: Tensor, shape: StepShape, written: Callable[[int], None]) -> Tensor:
         """Samples a token after each span, and leaves their logits in `self._logits`."""
+        at = InputLayout.of(shape.tokens, shape.spans)
         batch = PagedBatch(
             positions=inputs[at.positions],
             slots=inputs[at.slots],
@@ -90,8 +84,9 @@ class ModelRunner:
             rows=inputs[at.rows],
             starts=inputs[at.starts],
             lengths=inputs[at.lengths],
-            singles=singles,
-            chunks=chunks,
+            counts=inputs[at.counts],
+            most_singles=shape.most_singles,
+            chunks=shape.chunks,
         )
         sampling = SamplingBatch(
             temperature=inputs[at.temperature].view(torch.float32),
@@ -102,10 +97,9 @@ class ModelRunner:
         given = inputs[at.token_ids]
         token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
 
-        context = Context(batch, self._cache, written)
+        wanted = None if shape.chunks == () else inputs[at.last_tokens]
+        context = Context(batch, self._cache, written, wanted)
         hidden = self._model.forward(self._model.embed(token_ids), context)
-        if chunks:
-            hidden = hidden.index_select(0, batch.starts[1:] - 1)
         logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
         sampled = sample(logits, sampling)
         self._last_sampled[batch.rows] = sampled

@@ -93,14 +93,16 @@ class Scheduler:
         wanting = [(sequence, wanted) for sequence in self.running if (wanted := sequence.wanted)]
         wanting.sort(key=lambda pair: pair[1] > 1)
         budget = self._token_budget
-        sequences, spans = [], []
+        sequences: list[Sequence] = []
+        spans: list[Span] = []
         for sequence, wanted in wanting:
             if not budget:
                 break
             size = min(wanted, budget)
             budget -= size
-            sequences.append(sequence)
-            spans.append(self._advance(sequence, size, samples=size == wanted))
+            place = 0 if size == 1 < wanted else len(spans)  # the budget's last token is a single
+            sequences.insert(place, sequence)
+            spans.insert(place, self._advance(sequence, size, samples=size == wanted))
         if not spans:
             return None
 

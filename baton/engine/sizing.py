@@ -66,7 +66,7 @@ def _peak_bytes(model: CausalModel, layout: KVLayout, limits: Limits) -> int:
     runner = ModelRunner(model, cache, limits)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    runner.launch(_heaviest_step(layout, limits))()
+    runner.launch(_heaviest_step(layout, limits)).result()
     peak_bytes = torch.cuda.max_memory_reserved()
     del runner
     torch.cuda.empty_cache()
@@ -99,4 +99,4 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     lengths = {longest >> n for n in range(longest.bit_length())}
     lengths |= {length for length in DENSE_LENGTHS if length <= longest}
     for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
-        runner.launch(rehearsal(layout, sizes))()
+        runner.launch(rehearsal(layout, sizes)).result()

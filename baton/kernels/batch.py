@@ -29,7 +29,7 @@ class SamplingBatch(NamedTuple):
 class PagedBatch:
     """Spans of several sequences, end to end. All tensors are int32.
 
-    A padding span has length 0 and its token has slot -1: it reads and writes no KV.
+    A CUDA graph's batch is padded. A padding token has slot -1, and a padding span has no tokens.
     """
 
     positions: Tensor  # [tokens]
@@ -38,5 +38,7 @@ class PagedBatch:
     rows: Tensor  # [spans]
     starts: Tensor  # [spans + 1]: where each span begins among the tokens
     lengths: Tensor  # [spans]: of the sequence, up to the end of the span
-    singles: int  # this many spans at the front have one token each
-    chunks: tuple[tuple[int, int], ...]  # (size, length) of each of the others, on the host
+    counts: Tensor  # [2]: the spans of one token, which come first; and all that are no padding
+    # What the host knows when it launches, which in a graph has to hold for every replay.
+    most_singles: int
+    chunks: tuple[tuple[int, int], ...] | None  # (size, length) of the other spans; None for any

@@ -17,6 +17,10 @@ class Context:
     batch: PagedBatch
     cache: Tensor  # [layers, blocks, kv_heads, 2, block_size, head_dim]
     written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
+    wanted: Tensor | None  # the tokens whose final hidden states are needed; None for all
+
+    def keep_wanted(self, x: Tensor) -> Tensor:
+        return x if self.wanted is None else x.index_select(0, self.wanted)
 
 
 class Geometry(NamedTuple):
@@ -37,7 +41,7 @@ class CausalModel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
-        """[tokens, hidden] -> the final hidden states, of the same shape"""
+        """[tokens, hidden] -> the final hidden states [wanted tokens, hidden]"""
 
     @property
     @abstractmethod

@@ -1,6 +1,7 @@
 """Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
 
-from typing import ClassVar, Literal, Self
+from collections.abc import Iterable
+from typing import ClassVar, Literal, Self, cast
 
 import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
@@ -88,14 +89,16 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_bias)
 
-    def forward(
+    # Each half adds the update before it to the residual as it norms it, and returns its own.
+
+    def attend(
         self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: Context
     ) -> Tensor:
-        """Each norm adds the update before it to the residual, so the last one is returned."""
         x = self.input_layernorm.forward(residual, update)
-        update = self.self_attn.forward(x, cos_sin, context)
-        x = self.post_attention_layernorm.forward(residual, update)
-        return self.mlp.forward(x)
+        return self.self_attn.forward(x, cos_sin, context)
+
+    def feed_forward(self, residual: Tensor, update: Tensor) -> Tensor:
+        return self.mlp.forward(self.post_attention_layernorm.forward(residual, update))
 
 
 class Llama(CausalModel):
@@ -124,8 +127,11 @@ class Llama(CausalModel):
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         residual, update = embeddings, None
-        for layer in self.layers:
-            update = layer.forward(residual, update, self._cos_sin, context)
+        for index, layer in enumerate(cast(Iterable[Layer], self.layers), 1):
+            update = layer.attend(residual, update, self._cos_sin, context)
+            if index == self.geometry.layers:  # from here on, no token affects another
+                residual, update = context.keep_wanted(residual), context.keep_wanted(update)
+            update = layer.feed_forward(residual, update)
         return self.norm.forward(residual, update)
 
     @property

@@ -11,7 +11,7 @@ from baton.core.messages import Message
 from baton.core.node import ProcessId
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.scheduler import Sample
-from baton.engine.step import Step, StepResult
+from baton.engine.step import Step, StepResult, StepTiming
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,7 @@ class Tick:
 class StepDone:
     step: Step
     result: StepResult
+    timing: StepTiming
 
 
 @dataclass(frozen=True, slots=True)

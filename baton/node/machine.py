@@ -35,6 +35,7 @@ class NodeMachine:
         self._routers: set[str] = set()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
+        self._busy_s = self._idle_s = 0.0
 
     def turn(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches what can be launched, and tells routers how things stand."""
@@ -61,6 +62,8 @@ class NodeMachine:
             room=scheduler.room,
             computed_tokens=scheduler.computed_tokens,
             preemptions=scheduler.preemptions,
+            busy_s=self._busy_s,
+            idle_s=self._idle_s,
         )
 
     @property
@@ -80,8 +83,10 @@ class NodeMachine:
 
     def _handle(self, event: Event) -> Iterator[Action]:
         match event:
-            case StepDone(step, result):
+            case StepDone(step, result, timing):
                 self._step_age_s = 0.0
+                self._busy_s += timing.busy_s
+                self._idle_s += timing.idle_s
                 event = Sampled(self._scheduler.finish(step, result))
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0

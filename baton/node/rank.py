@@ -17,7 +17,7 @@ import zmq
 
 from baton.core.messages import Message, TrialResult
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
-from baton.engine.step import LayerHook, Runner, Step, StepResult
+from baton.engine.step import Launched, LayerHook, Runner, Step
 from baton.node import link
 from baton.node.events import (
     Action,
@@ -68,7 +68,7 @@ class RankLoop:
         self._messager = messager
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | None] = SimpleQueue()
-        self._to_collect: SimpleQueue[tuple[Step, Callable[[], StepResult]]] = SimpleQueue()
+        self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
         self._from_front.bind(link.to_rank(folder))
@@ -154,8 +154,8 @@ class RankLoop:
 
     def _collect(self) -> None:
         while True:
-            step, result = self._to_collect.get()
-            self._inbox.put(StepDone(step, result()))
+            step, launched = self._to_collect.get()
+            self._inbox.put(StepDone(step, launched.result(), launched.timing()))
 
     def _watch(self, watch: WatchExit) -> None:
         def wait() -> None:

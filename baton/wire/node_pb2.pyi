@@ -329,7 +329,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +337,8 @@ class NodeStatus(_message.Message):
     ROOM_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    IDLE_S_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
@@ -344,7 +346,9 @@ class NodeStatus(_message.Message):
     room: Room
     computed_tokens: int
     preemptions: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    busy_s: float
+    idle_s: float
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")

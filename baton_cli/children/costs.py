@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 
 from baton.core.units import GIB
+from baton.kernels.marks import mark
 from baton.models.layers import Linear
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Costs, ProbeSpec
-from transfer.marks import mark
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
 

@@ -20,6 +20,7 @@ from baton.core.messages import Offer
 from baton.core.pool import Plane, PoolSpec
 from baton.core.settings import Device
 from baton.core.shipping import PoolHandle
+from baton.kernels.marks import mark
 from baton.wire import codec
 from baton_cli.children import sink
 from baton_cli.children.pipes import Child, Parent, run_child
@@ -28,7 +29,6 @@ from baton_cli.children.specs import SinkAddress, SinkSpec, TransferBench, Trans
 from transfer import transports
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
-from transfer.marks import mark
 from transfer.messager import CacheMessager
 from transfer.pool import Pool, allocate
 from transfer.route import Route

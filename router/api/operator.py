@@ -61,6 +61,8 @@ def _node(node: NodeView) -> Json:
         "blocks": asdict(status.blocks),
         "computed_tokens": status.computed_tokens,
         "preemptions": status.preemptions,
+        "busy_s": status.busy_s,
+        "idle_s": status.idle_s,
     }
 
 

@@ -6,8 +6,11 @@ import torch
 from baton.kernels.batch import PagedBatch
 
 
-def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16):
-    """`spans` holds (size, length). Every slot that no sequence owns is NaN."""
+def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
+    """`spans` holds (size, length). Every slot that no sequence owns is NaN.
+
+    With `padding`, the batch is as a CUDA graph has it: too large, and unknown to the host.
+    """
     widths = [-(-length // block) for _, length in spans]
     free = torch.randperm(sum(widths) + 3).tolist()
     cache = torch.full((len(free), kv_heads, 2, block, dim), torch.nan, dtype=backend.dtype)
@@ -30,19 +33,22 @@ def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16):
         expected.append(torch.einsum("hqk,khd->qhd", weights, values).cpu())
 
     singles = sum(size == 1 for size, _ in spans)
+    padded = spans + [(0, 0)] * padding
     batch = PagedBatch(
         positions=None,
         slots=None,
         block_tables=tables.to(backend.device),
-        rows=backend.ints(rows),
-        starts=backend.ints([0, *accumulate(size for size, _ in spans)]),
-        lengths=backend.ints([length for _, length in spans]),
-        singles=singles,
-        chunks=tuple(spans[singles:]),
+        rows=backend.ints(rows + [0] * padding),
+        starts=backend.ints([0, *accumulate(size for size, _ in padded)]),
+        lengths=backend.ints([length for _, length in padded]),
+        counts=backend.ints([singles, len(spans)]),
+        most_singles=len(padded) if padding else singles,
+        chunks=None if padding else tuple(spans[singles:]),
     )
+    pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
     attention = backend.kernel("attention", "paged_attention")
     out = attention(torch.cat(pieces).to(backend.device), cache.to(backend.device), batch)
-    backend.assert_close(out, torch.cat(expected))
+    backend.assert_close(out[: len(out) - padding], torch.cat(expected))
 
 
 def test_single_tokens_see_their_whole_sequence(backend):
@@ -57,6 +63,15 @@ def test_chunks_follow_earlier_ones_beside_single_tokens(backend):
     check(
         backend, [(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (3, 131)], heads=2, kv_heads=1
     )
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(2, 12))]],
+    ids=["single", "chunk", "both"],
+)
+def test_padding_changes_nothing(backend, spans):
+    check(backend, spans, heads=2, kv_heads=1, dim=16, padding=5)
 
 
 @pytest.mark.parametrize(("heads", "dim", "block"), [(7, 24, 5), (1, 128, 1), (20, 8, 32)])

@@ -49,8 +49,8 @@ def generate(model, prompts):
     launched = deque()
     while scheduler.running:
         launched += [(step, runner.launch(step)) for step in iter(scheduler.schedule, None)]
-        step, result = launched.popleft()
-        for sample in scheduler.finish(step, result()):
+        step, pending = launched.popleft()
+        for sample in scheduler.finish(step, pending.result()):
             answers[sample.sequence].append(sample.token)
     return list(answers.values())
 

@@ -15,6 +15,7 @@ from baton.core.settings import RouterSettings
 from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
+from baton.engine.step import StepTiming
 from baton.node import events
 from baton.node.machine import NodeMachine
 from baton.wire import codec
@@ -160,7 +161,7 @@ class FakeCluster:
         step, writes = node.launched.popleft()
         result = node.runner.run(step)
         node.writes += writes
-        self.turn(name, [events.StepDone(step, result)])
+        self.turn(name, [events.StepDone(step, result, StepTiming())])
 
     def write(self, name, error=None):
         node = self.nodes[name]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from baton import _native
 from baton.kernels.blocks import copy_blocks
+from baton.kernels.marks import Mark, mark
 from transfer.errors import TransferError
-from transfer.marks import Mark, mark
 from transfer.pool import Pool
 from transfer.tcp.frames import Frame
 

@@ -9,8 +9,8 @@ import numpy as np
 from baton import _native
 from baton.core.pool import PoolSpec, Strip
 from baton.core.shipping import Shipment
+from baton.kernels.marks import Mark
 from transfer.errors import TransferError
-from transfer.marks import Mark
 from transfer.pool import Pool
 from transfer.tcp import frames
 from transfer.tcp.receiver import Receiver, tune

@@ -1,7 +1,5 @@
 """Gives each token of a batch to the attention kernel that is fastest for it."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -10,31 +8,36 @@ from torch.nn.functional import scaled_dot_product_attention
 from baton.kernels.batch import DENSE_LENGTHS, PagedBatch
 from baton.kernels.cuda.chunk_attention import attend_chunks
 from baton.kernels.cuda.decode_attention import attend_singles
+from baton.kernels.cuda.early_launch import IS_HOPPER_OR_LATER
 from baton.kernels.cuda.softmax_tile import Shape, shape_of
 
 
 def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-    shape = shape_of(qkv, cache, batch.block_tables)
+    shape = shape_of(qkv, cache)
     out = qkv.new_empty(len(qkv), shape.heads, shape.dim)
-    if batch.singles:
+    if batch.most_singles:
         attend_singles(out, qkv, cache, batch, shape)
+    if batch.chunks is None:
+        attend_chunks(out, qkv, cache, batch, shape, range(len(batch.rows)), 0)
+        return out
 
     # cuDNN takes the start of each long prompt. One launch takes all from there to the next such.
-    first, skipped, token = 0, 0, batch.singles
+    first, skipped, token = 0, 0, batch.most_singles
     for chunk, (size, length) in enumerate(batch.chunks):
         if size == length and size >= DENSE_LENGTHS[0] and _has_cudnn(qkv.dtype, shape.dim):
             attend_chunks(out, qkv, cache, batch, shape, range(first, chunk), skipped)
             first, skipped = chunk, max(n for n in DENSE_LENGTHS if n <= size)
-            out[token : token + skipped] = _attend_densely(qkv[token : token + skipped], shape)
+            dense = _attend_densely(qkv[token : token + skipped], shape)
+            if skipped == len(qkv):
+                return dense.contiguous()
+            out[token : token + skipped] = dense
         token += size
     attend_chunks(out, qkv, cache, batch, shape, range(first, len(batch.chunks)), skipped)
     return out
 
 
-@cache
 def _has_cudnn(dtype: torch.dtype, head_dim: int) -> bool:
-    is_hopper_or_later = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
-    return is_hopper_or_later and dtype.itemsize == 2 and head_dim <= 128
+    return IS_HOPPER_OR_LATER and dtype.itemsize == 2 and head_dim <= 128
 
 
 def _attend_densely(qkv: Tensor, shape: Shape) -> Tensor:

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+
 
 @triton.jit
 def _add_rms_norm(
@@ -20,6 +22,7 @@ def _add_rms_norm(
     inside = column < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + column
     scale = tl.load(weight + column, inside).to(tl.float32)
+    follow()
     x = tl.load(residual + at, inside, 0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
@@ -33,5 +36,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
     out = torch.empty_like(residual)
     padded = triton.next_power_of_2(size)
     warps = min(max(padded // 512, 1), 16)
-    _add_rms_norm[tokens,](out, residual, update, weight, eps, size, padded, num_warps=warps)
+    _add_rms_norm[tokens,](
+        out, residual, update, weight, eps, size, padded, num_warps=warps, launch_pdl=LAUNCHES_EARLY
+    )
     return out

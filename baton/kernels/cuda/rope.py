@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import HeadNorm, PagedBatch
+from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 
 _HEAD_TILE = 16
 
@@ -26,6 +27,7 @@ def _rotate_and_store(
     PADDED_HALF: tl.constexpr,
     HEAD_TILE: tl.constexpr,
 ) -> None:
+    follow()
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     d = tl.arange(0, PADDED_HALF)[None, :]
@@ -80,4 +82,5 @@ def rotate_and_store(
         HALF=dim // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         HEAD_TILE=_HEAD_TILE,
+        launch_pdl=LAUNCHES_EARLY,
     )

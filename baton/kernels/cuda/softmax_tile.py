@@ -16,16 +16,15 @@ class Shape(NamedTuple):
     block: int
     dim: int
     padded_dim: int
-    table_width: int
     scale: float  # includes log2(e), since the softmax uses exp2
 
 
-def shape_of(qkv: Tensor, cache: Tensor, block_tables: Tensor) -> Shape:
+def shape_of(qkv: Tensor, cache: Tensor) -> Shape:
     _, kv_heads, _, block, dim = cache.shape
     padded_dim = max(16, 1 << (dim - 1).bit_length())
     scale = math.log2(math.e) / math.sqrt(dim)
     heads = qkv.shape[1] - 2 * kv_heads
-    return Shape(heads, kv_heads, block, dim, padded_dim, block_tables.shape[1], scale)
+    return Shape(heads, kv_heads, block, dim, padded_dim, scale)
 
 
 @triton.jit
