@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 
 # The least that a node needs besides its weights: runtime, activations and a small pool.
 _HEADROOM_BYTES = {Device.CUDA: 5 * GIB // 2, Device.CPU: GIB // 2}
+# On the rest of a shared card. A prefill node holds a prompt for a step or two, and the others
+# hold it for as long as its answer takes.
+_CLAIMS = {NodeRole.PREFILL: 1, NodeRole.DECODE: 2, NodeRole.MIXED: 2}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def counts(topology: TopologySettings) -> dict[NodeRole, int]:
 
 
 def lay_out(topology: TopologySettings, survey: Survey, gpu_utilization: float) -> list[Slot]:
-    needed_bytes = survey.weights_bytes + _HEADROOM_BYTES[survey.device]
+    needed_bytes = _needed_bytes(survey)
 
     def tightest(slots: list[Slot]) -> int:
         return min(slot.budget_bytes for slot in slots)
@@ -66,6 +69,10 @@ def lay_out(topology: TopologySettings, survey: Survey, gpu_utilization: float) 
     return slots
 
 
+def _needed_bytes(survey: Survey) -> int:
+    return survey.weights_bytes + _HEADROOM_BYTES[survey.device]
+
+
 def _share_out(wanted: dict[NodeRole, int], survey: Survey, gpu_utilization: float) -> list[Slot]:
     share = gpu_utilization if survey.device is Device.CUDA else 1.0
     usable = [min(int(card.total_bytes * share), card.free_bytes) for card in survey.memories]
@@ -76,4 +83,10 @@ def _share_out(wanted: dict[NodeRole, int], survey: Survey, gpu_utilization: flo
             card = max(range(len(usable)), key=lambda card: usable[card] / (tenants[card] + 1))
             tenants[card] += 1
             nodes.append((f"{role}-{index}", role, card))
-    return [Slot(name, role, card, usable[card] // tenants[card]) for name, role, card in nodes]
+
+    def budget_bytes(role: NodeRole, card: int) -> int:
+        least = min(_needed_bytes(survey), usable[card] // tenants[card])
+        claims = sum(_CLAIMS[other] for _, other, place in nodes if place == card)
+        return least + (usable[card] - least * tenants[card]) * _CLAIMS[role] // claims
+
+    return [Slot(name, role, card, budget_bytes(role, card)) for name, role, card in nodes]

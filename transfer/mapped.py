@@ -7,7 +7,7 @@ import torch
 
 from baton.core.pool import Strip
 from baton.core.shipping import Shipment
-from baton.kernels.blocks import copy_blocks
+from baton.kernels.blocks import BlockCopy, prepare_copy
 from baton.kernels.marks import Mark
 from transfer.pool import Pool
 from transfer.transport import Channel, Send
@@ -19,25 +19,33 @@ class MappedChannel(Channel):
         self.target = target
         self._unmap = unmap
         # A shipment's ids, on the host and on the device. It has landed before the next is planned.
-        size, device = 2 * source.spec.num_blocks, source.data.device
-        self._host_ids = torch.empty(size, dtype=torch.int32, pin_memory=source.data.is_cuda)
-        self._host_view = self._host_ids.numpy().data
-        self._ids = self._host_ids.to(device)
+        shape = 2, source.spec.num_blocks
+        self._host_ids = torch.empty(shape, dtype=torch.int32, pin_memory=source.data.is_cuda)
+        self._host_views = [ids.data for ids in self._host_ids.numpy()]
+        self._ids = self._host_ids.to(source.data.device)
+        self._copies: dict[Strip, BlockCopy] = {}
 
     def plan(self, shipment: Shipment) -> Send:
         count = len(shipment.sources)
-        struct.pack_into(f"{2 * count}i", self._host_view, 0, *shipment.sources, *shipment.targets)
+        for view, ids in zip(self._host_views, (shipment.sources, shipment.targets), strict=True):
+            struct.pack_into(f"{count}i", view, 0, *ids)
         self._ids.copy_(self._host_ids, non_blocking=True)
-        route = self._ids[:count], self._ids[count : 2 * count]
 
         def send(strips: Sequence[Strip], after: Mark) -> None:
-            after.wait_on_device()
-            for planes, source_offset, target_offset, size in strips:
-                source = self._source.rows(planes, source_offset, size)
-                copy_blocks(source, self.target.rows(planes, target_offset, size), *route)
+            if not after.is_reached():
+                after.wait_on_device()
+            for strip in strips:
+                (self._copies.get(strip) or self._prepare(strip))(count)
 
         return send
 
+    def _prepare(self, strip: Strip) -> BlockCopy:
+        source = self._source.rows(strip.planes, strip.source_offset, strip.size)
+        target = self.target.rows(strip.planes, strip.target_offset, strip.size)
+        self._copies[strip] = prepare_copy(source, target, *self._ids)
+        return self._copies[strip]
+
     def close(self) -> None:
+        self._copies.clear()
         del self.target
         self._unmap()

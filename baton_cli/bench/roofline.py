@@ -2,124 +2,152 @@
 
 import asyncio
 import json
-import random
-import statistics
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, replace
 
+import aiohttp
 from rich.console import Console
 from rich.table import Table
 
-from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import TopologySettings
+from baton.core.settings import Device, TopologySettings
 from baton.telemetry import logs
 from baton_cli import launcher
+from baton_cli.bench.figures import (
+    Figure,
+    Finding,
+    Row,
+    Skipped,
+    decode_floor_ms,
+    prefill_floor_ms,
+)
+from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError
 from baton_cli.children.pipes import ask
 from baton_cli.children.specs import Costs, ProbeSpec
 from baton_cli.layout import lay_out
 
-DECODE_PROMPT, DECODE_TOKENS = 1024, 256
-PREFILL_PROMPT = 8192
-RUNS = 5  # after one to warm up
+LONG_PROMPT = {Device.CUDA: 8192, Device.CPU: 1024}
+SHORT_PROMPT = 128
+RUNS, SHORT_RUNS = 5, 21
 
 
-@dataclass(frozen=True)
-class Row:
-    work: str
-    measured_ms: float
-    floor_ms: float
+class _Bench:
+    def __init__(self, plan: launcher.Plan, costs: Costs) -> None:
+        self._plan = plan
+        self._costs = costs
+        self._on_gpu = plan.survey.device is Device.CUDA
+        self._steady: list[Steady] = []
+        self.findings: list[Finding] = []
 
-    @property
-    def share(self) -> float:
-        return self.floor_ms / self.measured_ms
+    async def run(self) -> None:
+        """The mixed node goes first, so the other start finds the kernel caches warm."""
+        plan = self._plan
+        share = plan.order.engine.gpu_memory_utilization
+        slots = lay_out(TopologySettings(mixed=1), plan.survey, share)
+        async with _timing(replace(plan, slots=slots)) as watch:
+            length = min(LONG_PROMPT[plan.survey.device], watch.max_model_len - 1)
+            alone_s = await watch.first_tokens_s(1, length, RUNS)
+            if self._on_gpu:
+                await self._decode(watch, 256, 1024, Sampling(0.8, 0.95), ", sampled, mixed node")
 
-
-class _Client:
-    def __init__(self, url: str, vocab_size: int, max_model_len: int) -> None:
-        self.max_model_len = max_model_len
-        self._connection = HTTPConnection(urlsplit(url).netloc, timeout=600)
-        self._vocab = range(vocab_size)
-        self._random = random.Random(0)
-
-    def token_times_s(self, prompt_tokens: int, max_tokens: int) -> list[float]:
-        """When each token of the answer to a new prompt came, counted from the sending."""
-        request = {
-            "prompt": self._random.choices(self._vocab, k=prompt_tokens),
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            **dict.fromkeys(("ignore_eos", "return_token_ids", "stream"), True),
-        }
-        body = json.dumps(request).encode()
         started_s = time.perf_counter()
-        self._connection.request("POST", "/v1/completions", body)
-        times_s: list[float] = []
-        with self._connection.getresponse() as response:
-            for line in response:
-                elapsed_s = time.perf_counter() - started_s
-                if b'"error"' in line and b'"choices"' not in line:
-                    raise BatonError(f"a request failed: {line.decode()}")
-                if line.startswith(b"data: {"):
-                    times_s += [elapsed_s] * len(json.loads(line[6:])["choices"][0]["token_ids"])
-        return times_s
+        plan = await asyncio.to_thread(launcher.prepare, plan.order)
+        async with _timing(plan) as watch:
+            start_s = time.perf_counter() - started_s
+            single = await self._decode(watch, 1, 1024, Sampling())
+            long_s = await self._prefill(watch, 1, length)
+            if self._on_gpu:
+                await self._decode(watch, 64, 2048, Sampling())
+                await self._prefill(watch, 16, min(512, length))
+            short_s = await watch.first_tokens_s(1, min(SHORT_PROMPT, length), SHORT_RUNS)
+
+        if any(slot.role is NodeRole.PREFILL for slot in plan.slots):
+            shown = f"{long_s / alone_s:.3f} of a mixed node's {1e3 * alone_s:,.1f} ms"
+            self._add("hand_off", f"Prefill, {length:,} tokens", long_s / alone_s, shown)
+        if single:
+            steps, work = (
+                short_s / single.step_s,
+                f"First token, {min(SHORT_PROMPT, length)} tokens",
+            )
+            self._add(
+                "first_token_steps", work, steps, f"{1e3 * short_s:,.1f} ms: {steps:.2f} steps"
+            )
+        if self._steady:
+            idle = max(steady.idle_share for steady in self._steady)
+            self._add("idle_share", "Idle between decode steps", idle, f"{idle:.1%} at most")
+        self._add("start_s", "Start to ready", start_s, f"{start_s:.1f} s")
+
+    def _add(self, key: str, work: str, value: float, shown: str) -> None:
+        self.findings.append(Figure(key, work, value, shown))
+
+    async def _decode(
+        self, watch: Stopwatch, batch: int, context: int, sampling: Sampling, note: str = ""
+    ) -> Steady | None:
+        work = f"Decode, batch {batch}, after {context:,} tokens{note}"
+        try:
+            steady = await watch.decode(batch, context, sampling)
+        except UnfitError as error:
+            self.findings.append(Skipped(work, str(error)))
+            return None
+        self._steady.append(steady)
+        floor_ms = decode_floor_ms(self._costs, batch, steady.context)
+        self.findings.append(Row(work, 1e3 * steady.step_s, floor_ms))
+        return steady
+
+    async def _prefill(self, watch: Stopwatch, prompts: int, length: int) -> float:
+        time_s = await watch.first_tokens_s(prompts, length, RUNS)
+        work = f"Prefill, {prompts} of {length:,} tokens"
+        self.findings.append(
+            Row(work, 1e3 * time_s, prefill_floor_ms(self._costs, prompts, length))
+        )
+        return time_s
+
+
+@asynccontextmanager
+async def _timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
+    with launcher.listen(plan.order.router) as listener:
+        url = launcher.url_of(listener)
+        async with (
+            launcher.launch(plan, listener) as cluster,
+            aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http,
+        ):
+            yield Stopwatch(http, plan.config.vocab_size, cluster.max_model_len)
 
 
 def report(order: launcher.Order, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
     costs = asyncio.run(ask("costs", ProbeSpec(plan.config, plan.engine, order.transfer), Costs))
-    rows = asyncio.run(_measure(plan, costs, (_decode, _prefill)))
-    hand_off = None
-    if any(slot.role is NodeRole.PREFILL for slot in plan.slots):
-        slots = lay_out(TopologySettings(mixed=1), plan.survey, order.engine.gpu_memory_utilization)
-        [alone] = asyncio.run(_measure(replace(plan, slots=slots), costs, (_prefill,)))
-        hand_off = {"mixed_ms": alone.measured_ms, "ratio": rows[1].measured_ms / alone.measured_ms}
-    if as_json:
-        shares = [asdict(row) | {"share": row.share} for row in rows]
-        results = {"rows": shares, "hand_off": hand_off}
-        print(json.dumps({"cluster": launcher.describe(plan), **asdict(costs), **results}))
-        return
-    ceilings = f"{costs.read_bytes_per_s / 1e9:,.0f} GB/s, {costs.flops_per_s / 1e12:,.3g} TFLOP/s"
-    table = Table("Work", "Measured", "Floor", "Floor / measured", title=launcher.describe(plan))
-    table.caption = f"Ceilings: {ceilings}"
-    for row in rows:
-        times = (f"{ms:,.2f} ms" for ms in (row.measured_ms, row.floor_ms))
-        table.add_row(row.work, *times, f"{row.share:.2f}")
+    bench = _Bench(plan, costs)
+    asyncio.run(bench.run())
+    (_print_json if as_json else _print_table)(launcher.describe(plan), costs, bench.findings)
+
+
+def _print_json(cluster: str, costs: Costs, findings: list[Finding]) -> None:
+    results = {
+        "rows": [asdict(f) | {"share": f.share} for f in findings if isinstance(f, Row)],
+        **{f.key: f.value for f in findings if isinstance(f, Figure)},
+        "skipped": [asdict(f) for f in findings if isinstance(f, Skipped)],
+    }
+    print(json.dumps({"cluster": cluster, **asdict(costs), **results}))
+
+
+def _print_table(cluster: str, costs: Costs, findings: list[Finding]) -> None:
+    table = Table("Work", "Measured", "Floor", "Floor / measured", title=cluster)
+    table.caption = (
+        f"Ceilings: {costs.read_bytes_per_s / 1e9:,.0f} GB/s; {costs.flops_per_s / 1e12:,.3g} "
+        f"TFLOP/s sustained, {costs.burst_flops_per_s / 1e12:,.3g} in a burst"
+    )
+    for finding in findings:
+        match finding:
+            case Row(work, measured_ms, floor_ms):
+                times = f"{measured_ms:,.2f} ms", f"{floor_ms:,.2f} ms"
+                table.add_row(work, *times, f"{finding.share:.2f}")
+            case Figure(work=work, shown=shown):
+                table.add_row(work, shown)
+            case Skipped(work, reason):
+                table.add_row(work, f"Skipped: {reason}")
     Console().print(table)
-    if hand_off:
-        print(
-            "That prefill takes {ratio:.3f} of one mixed node's {mixed_ms:,.2f} ms.".format_map(
-                hand_off
-            )
-        )
-
-
-async def _measure(
-    plan: launcher.Plan, costs: Costs, works: Iterable[Callable[[_Client, Costs], Row]]
-) -> list[Row]:
-    with launcher.listen(plan.order.router) as listener:
-        url = launcher.url_of(listener)
-        async with launcher.launch(plan, listener) as cluster:
-            client = _Client(url, plan.config.vocab_size, cluster.max_model_len)
-            return [await asyncio.to_thread(work, client, costs) for work in works]
-
-
-def _decode(client: _Client, costs: Costs) -> Row:
-    runs = [client.token_times_s(DECODE_PROMPT, DECODE_TOKENS) for _ in range(RUNS + 1)][1:]
-    step_s = statistics.median((times[-1] - times[0]) / (DECODE_TOKENS - 1) for times in runs)
-    mean_context = DECODE_PROMPT + DECODE_TOKENS / 2
-    read_bytes = costs.step_weight_bytes + mean_context * costs.kv_bytes_per_token
-    work = f"Decode, batch 1, after {DECODE_PROMPT:,} tokens"
-    return Row(work, step_s * 1e3, read_bytes / costs.read_bytes_per_s * 1e3)
-
-
-def _prefill(client: _Client, costs: Costs) -> Row:
-    tokens = min(PREFILL_PROMPT, client.max_model_len - 1)
-    runs = [client.token_times_s(tokens, 1) for _ in range(RUNS + 1)][1:]
-    attention = costs.attention_flops_per_pair * tokens * (tokens + 1) / 2
-    flops = costs.layer_flops_per_token * tokens + costs.head_flops + attention
-    first_token_s = statistics.median(times[0] for times in runs)
-    return Row(f"Prefill, {tokens:,} tokens", first_token_s * 1e3, flops / costs.flops_per_s * 1e3)

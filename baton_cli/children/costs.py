@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from math import ceil
 
 import torch
 
@@ -13,6 +14,7 @@ from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Costs, ProbeSpec
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
+_SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 
 
 def measure(spec: ProbeSpec) -> Costs:
@@ -21,9 +23,11 @@ def measure(spec: ProbeSpec) -> Costs:
     layers, heads, kv_heads, head_dim = model.geometry
     in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
     in_head = model.output_embeddings.numel()
+    burst_flops_per_s, flops_per_s = _matrix_rates(device, dtype)
     return Costs(
         read_bytes_per_s=_read_rate(device),
-        flops_per_s=_matrix_rate(device, dtype),
+        flops_per_s=flops_per_s,
+        burst_flops_per_s=burst_flops_per_s,
         step_weight_bytes=(in_layers + in_head) * dtype.itemsize,
         kv_bytes_per_token=layers * kv_heads * 2 * head_dim * dtype.itemsize,
         layer_flops_per_token=2 * in_layers,
@@ -34,18 +38,20 @@ def measure(spec: ProbeSpec) -> Costs:
 
 def _read_rate(device: torch.device) -> float:
     data = torch.rand((4 * GIB if device.type == "cuda" else GIB) // 4, device=device)
-    return data.nbytes / _median_s(data.sum, device)
+    return data.nbytes / _median_s(data.sum, device, _TIMED_RUNS)
 
 
-def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     size = 8192 if device.type == "cuda" else 1024
     left, right = torch.randn(2, size, size, dtype=dtype, device=device)  # zeros would run faster
-    return 2 * size**3 / _median_s(lambda: left @ right.T, device)
+    burst_s = _median_s(lambda: left @ right.T, device, _TIMED_RUNS)
+    sustained_s = _median_s(lambda: left @ right.T, device, ceil(_SUSTAINED_S / burst_s))
+    return 2 * size**3 / burst_s, 2 * size**3 / sustained_s
 
 
-def _median_s(work: Callable[[], object], device: torch.device) -> float:
+def _median_s(work: Callable[[], object], device: torch.device, runs: int) -> float:
     marks = []
-    for _ in range(_WARM_RUNS + _TIMED_RUNS):
+    for _ in range(_WARM_RUNS + runs):
         start = mark(device)
         work()
         marks.append((start, mark(device)))

@@ -78,7 +78,8 @@ class Costs:
     """The ceilings of a device, and the work that a model gives it."""
 
     read_bytes_per_s: float
-    flops_per_s: float
+    flops_per_s: float  # sustained
+    burst_flops_per_s: float  # before the chip meets its power limit
     step_weight_bytes: int
     kv_bytes_per_token: int
     layer_flops_per_token: int

@@ -10,7 +10,7 @@ from baton_cli.layout import lay_out
 def plan(free_gib, weights_gib=15, **topology):
     cards = tuple(Memory(80 * GIB, free * GIB) for free in free_gib)
     survey = Survey(
-        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), weights_gib * GIB, cards
+        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), int(weights_gib * GIB), cards
     )
     slots = lay_out(TopologySettings(**topology), survey, gpu_utilization=0.9)
     return {slot.id: (slot.card, slot.budget_bytes // GIB) for slot in slots}
@@ -31,7 +31,11 @@ def test_topology_defaults(topology, names):
 
 def test_nodes_get_a_card_each_or_split_one():
     assert plan([80, 80]) == {"prefill-0": (0, 72), "decode-0": (1, 72)}
-    assert plan([80]) == {"prefill-0": (0, 36), "decode-0": (0, 36)}
+    assert plan([80], mixed=2) == {"mixed-0": (0, 36), "mixed-1": (0, 36)}
+
+
+def test_a_decode_node_gets_twice_a_prefill_nodes_share_of_what_both_can_spare():
+    assert plan([80], weights_gib=15.5) == {"prefill-0": (0, 30), "decode-0": (0, 42)}
 
 
 def test_a_card_that_is_in_use_is_passed_over():

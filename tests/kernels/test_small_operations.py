@@ -86,6 +86,6 @@ def test_blocks_land_byte_for_byte_and_nothing_else_changes(backend):
     sources, targets = [1, 2, 3, 7, 0], [4, 5, 9, 0, 1]
     expected = target.clone()
     expected[:, targets, 64:] = source[:, sources, :-64]
-    copy = backend.kernel("blocks", "copy_blocks")
-    copy(source[..., :-64], target[..., 64:], backend.ints(sources), backend.ints(targets))
+    ids = backend.ints([*sources, 4]), backend.ints([*targets, 2])
+    backend.kernel("blocks", "prepare_copy")(source[..., :-64], target[..., 64:], *ids)(5)
     assert torch.equal(target, expected)

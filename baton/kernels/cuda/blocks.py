@@ -1,5 +1,7 @@
 """The scatter kernel of `baton.kernels.blocks`."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,9 +34,13 @@ def _copy(
     tl.store(target + at, tl.load(source + at, at < SIZE), at < SIZE)
 
 
-def copy_blocks(source: Tensor, target: Tensor, sources: Tensor, targets: Tensor) -> None:
+def prepare_copy(
+    source: Tensor, target: Tensor, sources: Tensor, targets: Tensor
+) -> Callable[[int], None]:
     planes, _, size = source.shape
     tile = min(_TILE_BYTES, triton.next_power_of_2(size))
-    strides = *source.stride()[:2], *target.stride()[:2]
-    grid = len(sources) * triton.cdiv(size, tile), planes
-    _copy[grid](source, target, sources, targets, *strides, size, tile, num_warps=8)
+    tiles, strides = triton.cdiv(size, tile), (*source.stride()[:2], *target.stride()[:2])
+    arguments = source, target, sources, targets, *strides, size, tile
+    # The interpreter compiles nothing.
+    kernel = _copy.warmup(*arguments, grid=(1,), num_warps=8) or _copy
+    return lambda count: kernel[count * tiles, planes, 1](*arguments)

@@ -138,7 +138,7 @@ def attend_chunks(
     chunks: range,
     skipped: int,
 ) -> None:
-    """Computes these of the batch's chunks, but for `skipped` tokens, in whole tiles, of the first."""
+    """Computes these chunks of the batch, but for `skipped` tokens (whole tiles) of the first."""
     if batch.chunks is None:
         tokens, expected_chunks = len(qkv), _USUAL_CHUNKS
     else:
