@@ -26,13 +26,14 @@ class InputLayout(NamedTuple):
     top_p: slice
     top_k: slice
     keys: slice
+    end_counts: slice  # the counts of a batch of those last tokens
     counts: slice
 
     @staticmethod
     @lru_cache(256)
     def of(tokens: int, spans: int) -> "InputLayout":
         sections, begin = [], 0
-        for size in (*[tokens] * 3, spans, spans + 1, *[spans] * 5, 2 * spans, 2):
+        for size in (*[tokens] * 3, spans, spans + 1, *[spans] * 5, 2 * spans, 2, 2):
             sections.append(slice(begin, begin + size))
             begin += size + -size % 4  # Triton would compile again for a pointer off 16 bytes
         return InputLayout(*sections)
@@ -110,5 +111,6 @@ class Rows:
         packed[at.top_p] = self._top_p[rows].view(np.int32)
         packed[at.top_k] = self._top_k[rows]
         packed[at.keys] = noise_keys(self._seed[rows], lengths).ravel()
+        packed[at.end_counts] = len(spans)
         packed[at.counts] = np.count_nonzero(sizes == 1), len(spans)
         return packed

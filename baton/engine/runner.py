@@ -1,6 +1,7 @@
 """Runs steps through a model. It holds every tensor of the engine, and decides nothing."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.linear import linear
 from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
-from baton.models.base import CausalModel, Context
+from baton.models.base import CausalModel, Context, Ends
 
 
 def _ignore(layer: int) -> None:
@@ -36,6 +37,7 @@ class ModelRunner:
         # A step takes its input from here when it is launched before the host has seen that token.
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
         self._logits = cache.new_empty(self._max_spans, len(model.output_embeddings))
+        self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
         self._graphs: StepGraphs | None = None
         self._last_end = mark(cache.device)
 
@@ -97,8 +99,14 @@ class ModelRunner:
         given = inputs[at.token_ids]
         token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
 
-        wanted = None if shape.chunks == () else inputs[at.last_tokens]
-        context = Context(batch, self._cache, written, wanted)
+        ends = None
+        if shape.chunks != ():
+            starts, counts = self._one_each[: shape.spans + 1], inputs[at.end_counts]
+            alone = replace(
+                batch, starts=starts, counts=counts, most_singles=shape.spans, chunks=()
+            )
+            ends = Ends(inputs[at.last_tokens], alone)
+        context = Context(batch, self._cache, written, ends)
         hidden = self._model.forward(self._model.embed(token_ids), context)
         logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
         sampled = sample(logits, sampling)

@@ -10,6 +10,13 @@ from torch import Tensor, nn
 from baton.kernels.batch import PagedBatch
 
 
+class Ends(NamedTuple):
+    """The last token of each span."""
+
+    tokens: Tensor  # their places in the batch
+    batch: PagedBatch  # of those alone
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     """What a forward pass needs besides its input."""
@@ -17,10 +24,9 @@ class Context:
     batch: PagedBatch
     cache: Tensor  # [layers, blocks, kv_heads, 2, block_size, head_dim]
     written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
-    wanted: Tensor | None  # the tokens whose final hidden states are needed; None for all
-
-    def keep_wanted(self, x: Tensor) -> Tensor:
-        return x if self.wanted is None else x.index_select(0, self.wanted)
+    # If given, only these tokens' final hidden states are needed. The others then stop once the
+    # last layer has their KV.
+    ends: Ends | None
 
 
 class Geometry(NamedTuple):
@@ -41,7 +47,7 @@ class CausalModel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
-        """[tokens, hidden] -> the final hidden states [wanted tokens, hidden]"""
+        """[tokens, hidden] -> the final hidden states [tokens or ends, hidden]"""
 
     @property
     @abstractmethod

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from baton.kernels.activation import silu_mul
+from baton.kernels.gated_linear import gated_linear
 from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
 
@@ -57,4 +57,5 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(inner_size, size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj.forward(silu_mul(self.gate_up_proj.forward(x)))
+        gate_up = self.gate_up_proj
+        return self.down_proj.forward(gated_linear(x, gate_up.weight, gate_up.bias))

@@ -11,7 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
 from baton.kernels.batch import HeadNorm
 from baton.kernels.rope import rotate_and_store
-from baton.models.base import CausalModel, Context, Geometry
+from baton.models.base import CausalModel, Context, Ends, Geometry
 from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
 from baton.models.rope import RopeConfig, cos_sin_table
 
@@ -67,18 +67,20 @@ class Attention(nn.Module):
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv_proj = MergedLinear(config.hidden_size, parts, config.qkv_bias)
         self.o_proj = Linear(heads * dim, config.hidden_size, config.attention_bias)
-        self._layer = layer
+        self.layer = layer
         self._head_dim = dim
 
     def head_norm(self) -> HeadNorm | None:
         return None
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context) -> Tensor:
-        cache = context.cache[self._layer]
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+        cache, batch = context.cache[self.layer], context.batch
         qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
-        rotate_and_store(qkv, cos_sin, cache, context.batch, self.head_norm())
-        context.written(self._layer)
-        return self.o_proj.forward(paged_attention(qkv, cache, context.batch).flatten(1))
+        rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm())
+        context.written(self.layer)
+        if only:
+            qkv, batch = qkv.index_select(0, only.tokens), only.batch
+        return self.o_proj.forward(paged_attention(qkv, cache, batch).flatten(1))
 
 
 class Layer(nn.Module):
@@ -88,17 +90,18 @@ class Layer(nn.Module):
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self._is_last = attention.layer == config.num_hidden_layers - 1
 
-    # Each half adds the update before it to the residual as it norms it, and returns its own.
-
-    def attend(
+    def forward(
         self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: Context
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """Each norm first adds the update before it to the residual."""
+        only = context.ends if self._is_last else None
         x = self.input_layernorm.forward(residual, update)
-        return self.self_attn.forward(x, cos_sin, context)
-
-    def feed_forward(self, residual: Tensor, update: Tensor) -> Tensor:
-        return self.mlp.forward(self.post_attention_layernorm.forward(residual, update))
+        update = self.self_attn.forward(x, cos_sin, context, only)
+        if only:
+            residual = residual.index_select(0, only.tokens)
+        return residual, self.mlp.forward(self.post_attention_layernorm.forward(residual, update))
 
 
 class Llama(CausalModel):
@@ -127,11 +130,8 @@ class Llama(CausalModel):
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         residual, update = embeddings, None
-        for index, layer in enumerate(cast(Iterable[Layer], self.layers), 1):
-            update = layer.attend(residual, update, self._cos_sin, context)
-            if index == self.geometry.layers:  # from here on, no token affects another
-                residual, update = context.keep_wanted(residual), context.keep_wanted(update)
-            update = layer.feed_forward(residual, update)
+        for layer in cast(Iterable[Layer], self.layers):
+            residual, update = layer.forward(residual, update, self._cos_sin, context)
         return self.norm.forward(residual, update)
 
     @property

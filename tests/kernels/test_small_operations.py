@@ -49,6 +49,14 @@ def test_silu_gates_the_second_half(backend):
     backend.assert_close(backend.kernel("activation", "silu_mul")(both), gate * gate.sigmoid() * up)
 
 
+@pytest.mark.parametrize("tokens", [3, 2200])
+def test_both_projections_and_the_gate_in_one(backend, tokens):
+    x, weight = backend.random(tokens, 72), backend.random(2 * 136, 72) / 8
+    gate, up = (wide(x) @ wide(weight).T).chunk(2, -1)
+    out = backend.kernel("gated_linear", "gated_linear")(x, weight)
+    backend.assert_close(out, gate * gate.sigmoid() * up)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 4, 24)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, normed):
