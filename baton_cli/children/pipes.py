@@ -30,6 +30,7 @@ _STOP_TIMEOUT_S = 10.0
 class Child:
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
         self.name = name
+        self.pid = process.pid
         self._process = process
 
     @classmethod

@@ -17,6 +17,8 @@ from baton.core.settings import (
 )
 from baton.wire.credentials import Credentials
 
+STAND_IN = "stand-in-not-a-model"
+
 
 @dataclass(frozen=True)
 class ProbeSpec:
@@ -54,6 +56,20 @@ class NodeSpec:
     budget_bytes: int
     credentials: Credentials
     folder: Path  # private, and removed by whichever of its users is the last to go
+
+
+@dataclass(frozen=True)
+class StandInSpec:
+    vocab_size: int
+    step_s: float
+    credentials: Credentials
+
+
+@dataclass(frozen=True)
+class BareAppSpec:
+    chunks: tuple[str, ...]  # of every answer
+    step_s: float
+    socket_descriptor: int
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+"""The least that an ASGI app can do to stream: the yardstick for the router's cost per token."""
+
+import asyncio
+
+import uvloop
+from starlette.types import Receive, Scope, Send
+
+from baton_cli.children.http_server import serve_http
+from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.specs import BareAppSpec
+
+
+async def serve(parent: Parent, spec: BareAppSpec) -> None:
+    chunks = [chunk.encode() for chunk in spec.chunks]
+    step = asyncio.Event()  # one timer for all streams costs less than one for each
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for chunk in chunks:
+            await step.wait()
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(serve_http(app, spec.socket_descriptor))
+        await asyncio.sleep(0)  # the server loads its modules, which is no part of streaming
+        parent.report(True)
+        while True:
+            await asyncio.sleep(spec.step_s)
+            step.set()
+            step.clear()
+
+
+def main(parent: Parent) -> None:
+    spec = parent.read(BareAppSpec)
+    parent.watch()
+    uvloop.run(serve(parent, spec))
+
+
+if __name__ == "__main__":
+    run_child(main)
