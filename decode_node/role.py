@@ -1,5 +1,6 @@
 """Owns a request from its submission to its last token."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from baton.core.messages import (
     HandedOff,
     Introduce,
     Output,
+    Outputs,
     Refused,
     Submit,
 )
@@ -64,9 +66,7 @@ class DecodeRole(Role):
     def handle(self, event: Event) -> Iterator[Action]:
         match event:
             case Sampled(samples):
-                for sample in samples:
-                    if attempt := self._by_sequence.get(sample.sequence):
-                        yield from self._emit(attempt, sample)
+                yield from self._emit_step(samples)
             case Received(_, Introduce(node)):
                 yield from self._grants.introduce(node)
             case Received(router, Submit() as submit):
@@ -136,6 +136,22 @@ class DecodeRole(Role):
         position = sequence.known - sequence.prompt_len
         reason = sequence.append(commit.first_token.id)
         yield from self._emit(attempt, Sample(sequence, commit.first_token, position, reason))
+
+    def _emit_step(self, samples: list[Sample]) -> Iterator[Action]:
+        """Bare tokens share a message. It goes first, since an attempt's last token is not bare."""
+        bare: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)
+        others = []
+        for sample in samples:
+            sequence, token, position, finish_reason = sample
+            if attempt := self._by_sequence.get(sequence):
+                if finish_reason or token.logprobs:
+                    others.append((attempt, sample))
+                else:
+                    bare[attempt.router].append((attempt.number, position, token.id))
+        for router, rows in bare.items():
+            yield Send(router, Outputs(*zip(*rows, strict=True)))
+        for attempt, sample in others:
+            yield from self._emit(attempt, sample)
 
     def _emit(self, attempt: _Attempt, sample: Sample) -> Iterator[Action]:
         output = Output(attempt.number, sample.position, sample.token, sample.finish_reason)

@@ -1,6 +1,6 @@
 """Computes a granted prompt, ships its blocks as they fill, and commits."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -47,7 +47,8 @@ class PrefillRole(Role):
         self._offers: dict[str, PoolHandle] = {}
         self._highest_seen: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
         self._jobs: dict[GrantId, _Job] = {}
-        self._queued: dict[GrantId, _Job] = {}
+        # A plain dict finds its first entry by walking over all that were taken before it.
+        self._queued: OrderedDict[GrantId, _Job] = OrderedDict()
         self._computing: dict[Sequence, _Job] = {}
         self._shipment_numbers = count()
         self._under_way: dict[int, tuple[Shipment, list[_Job]]] = {}

@@ -1,7 +1,7 @@
 """The router as a state machine: a queue, and the attempts that nodes are working on."""
 
 import logging
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import count
@@ -15,13 +15,16 @@ from baton.core.messages import (
     Introduce,
     Message,
     Output,
+    Outputs,
     Refused,
     Submit,
 )
 from baton.core.node import NodeInfo, NodeStatus
+from baton.core.request import FinishReason, Request, Token
 from baton.core.settings import Disaggregate, RouterSettings
 from router.job import AttemptRecord, Job, JobState
 from router.placement import NodeView, Placement, place
+from router.queue import JobQueue
 
 log = logging.getLogger(__name__)
 
@@ -42,31 +45,30 @@ class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self.nodes: dict[str, NodeView] = {}  # by incarnation
-        self._queue: OrderedDict[Job, None] = OrderedDict()
+        self._queue = JobQueue(settings.max_waiting_time)
+        self._usable_blocks: dict[NodeView, int] = {}  # of each decode node, at the last flush
         self._numbers = count(1)
         self._attempts: dict[int, _Attempt] = {}
         self._current: dict[Job, _Attempt] = {}
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
-        self._now_s = 0.0
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: Job, first: bool = False) -> None:
         job.record.state = JobState.QUEUED
-        job.deadline_s = self._now_s + self._settings.max_waiting_time
-        self._queue[job] = None
+        self._queue.add(job, first)
 
     def withdraw(self, job: Job, state: JobState) -> None:
         """The one exit for a job, wherever it is."""
         job.record.state = state
-        self._queue.pop(job, None)
+        self._queue.discard(job)
         if (attempt := self._current.pop(job, None)) and not job.finish_reason:
             self._outbox[attempt.nodes.decode.info.incarnation].append(Abort(attempt.number))
 
     def tick(self, elapsed_s: float) -> None:
-        for job in [job for job in self._queue if job.deadline_s <= self._now_s]:
+        for job in self._queue.tick(elapsed_s):
             self.withdraw(job, JobState.FAILED)
             job.error = RequestError(
                 "no node could take the request; --max-waiting-time is "
@@ -74,7 +76,6 @@ class Dispatcher:
                 status=HTTPStatus.SERVICE_UNAVAILABLE,
             )
             job.notify()
-        self._now_s += elapsed_s  # only now: a job may have come just before this tick
 
     def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
         node = NodeView(info, status)
@@ -98,34 +99,45 @@ class Dispatcher:
         match message:
             case NodeStatus():
                 self.nodes[incarnation].status = message
+            case Outputs(numbers, positions, token_ids):
+                for number, position, token_id in zip(numbers, positions, token_ids, strict=False):
+                    if attempt := self._attempts.get(number):
+                        self._take(attempt, position, Token(token_id), None)
             case Output() | Accepted() | Refused() | HandedOff() | Ended():
                 if attempt := self._attempts.get(message.attempt):
                     self._advance(attempt, message)
 
     def flush(self) -> dict[str, list[Message]]:
         """Places queued jobs in order, and returns the messages for each incarnation."""
-        started = []
-        for job in self._queue:
-            if self._try_to_start(job):
-                started.append(job)
-            elif not self._waits_on_quarantine(job):
+        self._note_usable_blocks()
+        while head := self._queue.head():
+            job, request = head
+            if self._try_to_start(job, request):
+                self._queue.discard(job)
+            elif self._waits_on_quarantine(request):
+                self._queue.set_aside(job)
+            else:
                 break
-        for job in started:
-            del self._queue[job]
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
 
-    def _waits_on_quarantine(self, job: Job) -> bool:
-        """Keeping others behind such a job would free none of the blocks that it needs."""
-        request = job.resumed()
-        decoders = [node for node in self.nodes.values() if node.decodes]
-        return bool(decoders) and all(
-            node.blocks_for(request) > node.status.blocks.total - node.status.blocks.quarantined
-            for node in decoders
+    def _note_usable_blocks(self) -> None:
+        before = self._usable_blocks
+        self._usable_blocks = {
+            node: node.status.blocks.total - node.status.blocks.quarantined
+            for node in self.nodes.values()
+            if node.decodes
+        }
+        if any(blocks > before.get(node, 0) for node, blocks in self._usable_blocks.items()):
+            self._queue.bring_back()
+
+    def _waits_on_quarantine(self, request: Request) -> bool:
+        """Keeping others behind such a request would free none of the blocks that it needs."""
+        return bool(self._usable_blocks) and all(
+            node.blocks_for(request) > blocks for node, blocks in self._usable_blocks.items()
         )
 
-    def _try_to_start(self, job: Job) -> bool:
-        request = job.resumed()
+    def _try_to_start(self, job: Job, request: Request) -> bool:
         disaggregate = self._settings.disaggregate is Disaggregate.ALWAYS
         prefillers = [
             node
@@ -156,11 +168,7 @@ class Dispatcher:
         job = attempt.job
         match message:
             case Output(_, position, token, finish_reason):
-                self._prompt_done(attempt)
-                if self._current.get(job) is attempt and position == len(job.tokens):
-                    job.tokens.append(token)
-                    job.finish_reason = finish_reason
-                    job.notify()
+                self._take(attempt, position, token, finish_reason)
             case Accepted():
                 self._answered(attempt)
             case HandedOff(_, transfer):
@@ -175,6 +183,16 @@ class Dispatcher:
                     self._fail(attempt, error)
                 else:
                     self._close(attempt)
+
+    def _take(
+        self, attempt: _Attempt, position: int, token: Token, finish_reason: FinishReason | None
+    ) -> None:
+        job = attempt.job
+        self._prompt_done(attempt)
+        if self._current.get(job) is attempt and position == len(job.tokens):
+            job.tokens.append(token)
+            job.finish_reason = finish_reason
+            job.notify()
 
     def _answered(self, attempt: _Attempt) -> None:
         if attempt.unanswered_blocks:
@@ -202,5 +220,4 @@ class Dispatcher:
         self._answered(attempt)
         self._prompt_done(attempt)
         if self._current.pop(job, None) and not job.finish_reason:
-            self.enqueue(job)
-            self._queue.move_to_end(job, last=False)
+            self.enqueue(job, first=True)

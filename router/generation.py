@@ -15,7 +15,7 @@ from router.text import Detokenizer, StopStrings
 RECENT_RECORDS = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # there is one for each token, and a frozen one takes twice as long to make
 class Piece:
     text: str
     tokens: list[Token]

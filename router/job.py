@@ -46,7 +46,6 @@ class Job:
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
-    deadline_s: float = 0.0  # for leaving the queue
     failed_prefills: set[str] = field(default_factory=set)  # incarnations not to try again
 
     def resumed(self) -> Request:

@@ -60,6 +60,13 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
+class Outputs:
+    attempts: tuple[int, ...]
+    positions: tuple[int, ...]
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     attempt: int
     computed_prompt_tokens: int = 0
@@ -148,6 +155,7 @@ Message = (
     | Refused
     | HandedOff
     | Output
+    | Outputs
     | Ended
     | Offer
     | Grant

@@ -11,7 +11,7 @@ from contextlib import suppress
 import uvloop
 
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Abort, Accepted, Ended, Message, Output, Submit
+from baton.core.messages import Abort, Accepted, Ended, Message, Output, Outputs, Submit
 from baton.core.node import BlockCounts, Limits, NodeInfo, NodeRole, NodeState, NodeStatus, Room
 from baton.core.request import FinishReason, Token
 from baton.wire import codec, streams
@@ -60,16 +60,18 @@ class StandIn:
         return answers
 
     def _step(self) -> list[Message]:
-        messages: list[Message] = []
+        rows = []
+        endings: list[Message] = []
         for attempt, positions in list(self._running.items()):
-            token = Token(self._random.randrange(self._spec.vocab_size))
+            token_id = self._random.randrange(self._spec.vocab_size)
             if len(positions) > 1:
                 self._running[attempt] = positions[1:]
-                messages.append(Output(attempt, positions[0], token))
+                rows.append((attempt, positions[0], token_id))
             else:
                 del self._running[attempt]
-                messages += [Output(attempt, positions[0], token, FinishReason.LENGTH), Ended(attempt)]
-        return messages
+                last = Output(attempt, positions[0], Token(token_id), FinishReason.LENGTH)
+                endings += [last, Ended(attempt)]
+        return [Outputs(*zip(*rows, strict=True)), *endings] if rows else endings
 
     def _info(self) -> NodeInfo:
         return NodeInfo(

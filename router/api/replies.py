@@ -1,9 +1,11 @@
 """OpenAI's JSON for an answer, whole or in chunks."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
@@ -22,6 +24,11 @@ def error_json(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
+def event(data: Json) -> bytes:
+    # ASCII only: some clients split lines at U+2028 and its like.
+    return b"data: %b\n\n" % json.dumps(data, separators=(",", ":")).encode()
+
+
 class Reply(ABC):
     """Formats one answer. Give it each piece once, in order."""
 
@@ -36,6 +43,8 @@ class Reply(ABC):
         self._prompt_tokens = prompt_tokens
         self._completion_tokens = 0
         self._tokenizer = tokenizer
+        self._is_plain = body.wanted_logprobs is None and not body.return_token_ids
+        self._around_text: tuple[bytes, bytes] | None = None
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         text = "".join(piece.text for piece in pieces)
@@ -44,12 +53,24 @@ class Reply(ABC):
         usage = self._usage()
         return {**self._head, "object": self.whole_object, "choices": [choice], "usage": usage}
 
-    def chunk(self, piece: Piece) -> Json:
-        choice = self._choice(piece, self._chunk_text(piece.text))
-        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+    def chunk(self, piece: Piece) -> bytes:
+        """Plain chunks between the first and the last differ only in their text."""
+        if self._around_text and not piece.finish_reason:
+            self._completion_tokens += len(piece.tokens)
+            return encode_basestring_ascii(piece.text).encode().join(self._around_text)
+        is_second = self._completion_tokens and not self._around_text
+        if self._is_plain and is_second:  # not sooner: a client is waiting for the first
+            before, _, after = self._full_chunk(Piece("", [], None)).rpartition(b'""')
+            self._around_text = before, after
+        return self._full_chunk(piece)
 
-    def usage_chunk(self) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+    def usage_chunk(self) -> bytes:
+        usage = self._usage()
+        return event({**self._head, "object": self.chunk_object, "choices": [], "usage": usage})
+
+    def _full_chunk(self, piece: Piece) -> bytes:
+        choice = self._choice(piece, self._chunk_text(piece.text))
+        return event({**self._head, "object": self.chunk_object, "choices": [choice]})
 
     @abstractmethod
     def _whole_text(self, text: str) -> Json: ...

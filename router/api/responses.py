@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from router.api.replies import Json, Reply, error_json
+from router.api.replies import Reply, error_json, event
 from router.generation import Piece
 
 _STREAM_HEADERS = [
@@ -53,27 +53,22 @@ class AnswerResponse(Response):
                 await JSONResponse(whole)(scope, receive, send)
 
     async def _stream(self, first: Piece, send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+        def write(data: bytes, more: bool = True) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": data, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(_event(self._reply.chunk(first)))
+        await write(self._reply.chunk(first))
         try:
             async for piece in self._pieces:
-                await write(_event(self._reply.chunk(piece)))
+                await write(self._reply.chunk(piece))
         except RequestError as error:
-            await write(_event(error_json(error)), more=False)
+            await write(event(error_json(error)), more=False)
             return
         if self._reply.body.stream_options.include_usage:
-            await write(_event(self._reply.usage_chunk()))
+            await write(self._reply.usage_chunk())
         await write(b"data: [DONE]\n\n", more=False)
 
 
 async def _until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _event(data: Json) -> bytes:
-    # ASCII only: some clients split lines at U+2028 and its like.
-    return b"data: %b\n\n" % json.dumps(data, separators=(",", ":")).encode()
