@@ -8,7 +8,6 @@ from itertools import count
 from pathlib import Path
 
 import zmq
-import zmq.asyncio
 
 from baton.node import link
 from baton.node.link import Frame, Kind
@@ -35,7 +34,7 @@ class Front:
         self._last_complaint = "", ""
         self._server, port = streams.listen(address, credentials, incarnation, self._answer)
         self.address = f"{address.rpartition(':')[0]}:{port}"
-        self._context = context = zmq.asyncio.Context()
+        self._context = context = zmq.Context()
         self._from_rank = link.unbounded(context.socket(zmq.PULL))
         self._from_rank.bind(link.to_front(folder))
         # A socket that connects queues what it sends until the other side is there.
@@ -43,10 +42,14 @@ class Front:
         self._to_rank.connect(link.to_rank(folder))
 
     async def start(self) -> None:
+        # `zmq.asyncio` would take several turns of the event loop for each frame.
+        asyncio.get_running_loop().add_reader(self._from_rank.fileno(), self._obey_rank)
+        self._obey_rank()
         await self._server.start()
 
     async def stop(self) -> None:
         logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
+        asyncio.get_running_loop().remove_reader(self._from_rank.fileno())
         tasks = [peer.task for peer in self._peers.values()]
         for task in tasks:
             task.cancel()
@@ -54,9 +57,10 @@ class Front:
         await self._server.stop(grace=0.5)
         self._context.destroy()
 
-    async def obey_rank(self) -> None:
-        while True:
-            self._obey(Frame.from_parts(await self._from_rank.recv_multipart()))
+    def _obey_rank(self) -> None:
+        # The descriptor signals only a change, so nothing may be left unread.
+        while self._from_rank.get(zmq.EVENTS):
+            self._obey(Frame.from_bytes(self._from_rank.recv()))
 
     def _obey(self, frame: Frame) -> None:
         if frame.kind is Kind.DIAL:
@@ -98,4 +102,4 @@ class Front:
             self._tell_rank(Frame(Kind.MAIL, name, await stream.receive()))
 
     def _tell_rank(self, frame: Frame) -> None:
-        self._to_rank.send_multipart(frame.to_parts())
+        self._to_rank.send(frame.to_bytes())

@@ -2,17 +2,20 @@
 
 from enum import Enum
 from pathlib import Path
+from struct import Struct
 from typing import Any, NamedTuple, Self, TypeVar
 
 import zmq
 
 SocketT = TypeVar("SocketT", bound=zmq.Socket[Any])
 
+_HEADER = Struct("<BI")  # the kind, and the size of the peer's name
+
 
 class Kind(Enum):
-    MAIL = b"mail"  # either way: an envelope from or for the peer
-    CLOSE = b"close"  # either way: the peer's stream has ended, or must end
-    DIAL = b"dial"  # to the front: open a stream to this address
+    MAIL = 1  # either way: an envelope from or for the peer
+    CLOSE = 2  # either way: the peer's stream has ended, or must end
+    DIAL = 3  # to the front: open a stream to this address
 
 
 class Frame(NamedTuple):
@@ -20,13 +23,16 @@ class Frame(NamedTuple):
     peer: str
     body: bytes = b""
 
-    def to_parts(self) -> list[bytes]:
-        return [self.kind.value, self.peer.encode(), self.body]
+    def to_bytes(self) -> bytes:
+        """One part, since each call into ZeroMQ may hand the GIL to another thread."""
+        peer = self.peer.encode()
+        return b"".join((_HEADER.pack(self.kind.value, len(peer)), peer, self.body))
 
     @classmethod
-    def from_parts(cls, parts: list[bytes]) -> Self:
-        kind, peer, body = parts
-        return cls(Kind(kind), peer.decode(), body)
+    def from_bytes(cls, data: bytes) -> Self:
+        kind, peer_bytes = _HEADER.unpack_from(data)
+        body_at = _HEADER.size + peer_bytes
+        return cls(Kind(kind), data[_HEADER.size : body_at].decode(), data[body_at:])
 
 
 def to_rank(folder: Path) -> str:

@@ -146,11 +146,11 @@ class RankLoop:
             self._tell_front(Frame(Kind.MAIL, peer, codec.encode(messages)))
 
     def _tell_front(self, frame: Frame) -> None:
-        self._to_front.send_multipart(frame.to_parts())
+        self._to_front.send(frame.to_bytes())
 
     def _listen(self) -> None:
         while True:
-            self._inbox.put(Frame.from_parts(self._from_front.recv_multipart()))
+            self._inbox.put(Frame.from_bytes(self._from_front.recv()))
 
     def _collect(self) -> None:
         while True:

@@ -33,14 +33,12 @@ async def _run_incarnation(parent: Parent, node: NodeSpec, address: str) -> str:
     front = Front(node.folder, address, node.credentials, incarnation)
     spec = RankSpec(node, incarnation, front.address, os.getpid())
     rank = await Child.start("rank", f"{node.id} rank 0", spec)
-    relay = asyncio.create_task(front.obey_rank())
     try:
         await rank.report(bool)
         await front.start()
         parent.report(front.address)
         await rank.report(bool)
     finally:
-        relay.cancel()
         await front.stop()
         await rank.stop()
     return front.address
