@@ -5,19 +5,20 @@ from http import HTTPStatus
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
 from router.api import openai, operator, probes
 from router.api.access import Access
 from router.api.requests import ServedModel
-from router.api.responses import error_response
+from router.api.responses import error_response, with_server_send
 from router.cluster import Cluster
 from router.generation import Generator
 from router.metrics import Metrics
 
 
-def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -> FastAPI:
+def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -> ASGIApp:
     metrics = Metrics(cluster)
     generator = Generator(cluster, metrics)
     access = Access(settings)
@@ -32,7 +33,7 @@ def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -
     )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
-    return app
+    return with_server_send(app)
 
 
 async def _in_openai_shape(_: Request, error: Exception) -> Response:

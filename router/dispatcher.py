@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from http import HTTPStatus
 from itertools import count
 
@@ -47,6 +48,7 @@ class Dispatcher:
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self._queue = JobQueue(settings.max_waiting_time)
         self._usable_blocks: dict[NodeView, int] = {}  # of each decode node, at the last flush
+        self._bare_token = cache(Token)  # shared, so that the garbage collector has few to visit
         self._numbers = count(1)
         self._attempts: dict[int, _Attempt] = {}
         self._current: dict[Job, _Attempt] = {}
@@ -102,7 +104,7 @@ class Dispatcher:
             case Outputs(numbers, positions, token_ids):
                 for number, position, token_id in zip(numbers, positions, token_ids, strict=False):
                     if attempt := self._attempts.get(number):
-                        self._take(attempt, position, Token(token_id), None)
+                        self._take(attempt, position, self._bare_token(token_id), None)
             case Output() | Accepted() | Refused() | HandedOff() | Ended():
                 if attempt := self._attempts.get(message.attempt):
                     self._advance(attempt, message)
@@ -188,7 +190,8 @@ class Dispatcher:
         self, attempt: _Attempt, position: int, token: Token, finish_reason: FinishReason | None
     ) -> None:
         job = attempt.job
-        self._prompt_done(attempt)
+        if attempt.backlog_tokens:
+            self._prompt_done(attempt)
         if self._current.get(job) is attempt and position == len(job.tokens):
             job.tokens.append(token)
             job.finish_reason = finish_reason
@@ -201,9 +204,8 @@ class Dispatcher:
             attempt.unanswered_blocks = 0
 
     def _prompt_done(self, attempt: _Attempt) -> None:
-        if attempt.backlog_tokens:
-            attempt.nodes.computes_prompt.backlog_tokens -= attempt.backlog_tokens
-            attempt.backlog_tokens = 0
+        attempt.nodes.computes_prompt.backlog_tokens -= attempt.backlog_tokens
+        attempt.backlog_tokens = 0
 
     def _fail(self, attempt: _Attempt, error: str) -> None:
         log.warning("an attempt at %s failed: %s", attempt.job.record.id, error)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from baton.checkpoint.tokenizer import Tokenizer
 
@@ -10,16 +10,31 @@ _CONTEXT_TOKENS = 6
 _UNFINISHED = "\ufffd"
 
 
+def spell_out(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Each token's text, where that is whole characters and no neighbour can change it; else ""."""
+    backend = tokenizer.backend
+    if not isinstance(backend.decoder, ByteLevel):
+        return ()
+    texts = (backend.decode([token_id]) for token_id in range(backend.get_vocab_size()))
+    return tuple("" if _UNFINISHED in text else text for text in texts)
+
+
 class Detokenizer:
     """Holds back the bytes of a character until all of them are there."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, spellings: Sequence[str], prompt: Sequence[int] = ()
+    ) -> None:
         """With `prompt`, the text continues it: some tokenizers drop a text's first space."""
+        self._spellings = spellings
         self._tokenizer = tokenizer
         self._stream = self._stream_after(prompt)
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
+        spellings = self._spellings
+        if not self._held and token_id < len(spellings) and (spelling := spellings[token_id]):
+            return spelling
         self._held.append(token_id)
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)

@@ -6,6 +6,7 @@ import random
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import aiohttp
 import psutil
@@ -19,6 +20,7 @@ from baton_cli.children.specs import STAND_IN, BareAppSpec, RouterSpec, StandInS
 STREAMS = 256
 PROMPT_TOKENS = 128
 ANSWER_TOKENS = 200
+ROUNDS = 3  # after one to warm up
 STEP_S = 0.02  # about a GPU's, at this many streams
 
 _SETTINGS = RouterSettings(port=0, served_model_name=STAND_IN)
@@ -48,6 +50,11 @@ class Server:
         return times.user + times.system
 
 
+class _Run(NamedTuple):
+    answers: list[list[str]]  # each stream's chunks
+    cpu_s: float  # the server's, from the first request to the last byte
+
+
 def compare(plan: launcher.Plan) -> Comparison:
     """The real router with the plan's tokenizer, on a stand-in for a node. No model runs."""
     return asyncio.run(_compare(plan))
@@ -58,15 +65,22 @@ async def _compare(plan: launcher.Plan) -> Comparison:
     fields = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
     body = json.dumps(fields).encode()
     async with router_on_stand_in(plan) as router:
-        answers, cpu_s = await _load(router, body)
-    async with _bare_app(max(answers, key=len)) as bare:
-        bare_answers, bare_cpu_s = await _load(bare, body)
-    chunks, bare_chunks = sum(map(len, answers)), sum(map(len, bare_answers))
-    return Comparison(chunks / cpu_s, bare_chunks / bare_cpu_s, STREAMS * ANSWER_TOKENS / chunks)
+        answers, _ = await _load(router, body)  # warms it up, and gives the bare app its chunks
+        async with _bare_app(max(answers, key=len)) as bare:
+            await _load(bare, body)
+            # In turns, so that whatever else the host does weighs on both.
+            runs = [await _load(server, body) for server in (router, bare) * ROUNDS]
+    (chunks, cpu_s), (bare_chunks, bare_cpu_s) = _total(runs[::2]), _total(runs[1::2])
+    tokens = ROUNDS * STREAMS * ANSWER_TOKENS
+    return Comparison(chunks / cpu_s, bare_chunks / bare_cpu_s, tokens / chunks)
 
 
-async def _load(server: Server, body: bytes) -> tuple[list[list[str]], float]:
-    """Each stream's chunks, and the server's CPU time from the first request to the last byte."""
+def _total(runs: list[_Run]) -> tuple[int, float]:
+    chunks = sum(len(answer) for run in runs for answer in run.answers)
+    return chunks, sum(run.cpu_s for run in runs)
+
+
+async def _load(server: Server, body: bytes) -> _Run:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
 
         async def stream() -> str:
@@ -76,7 +90,7 @@ async def _load(server: Server, body: bytes) -> tuple[list[list[str]], float]:
         before_s = server.cpu_s()
         texts = await asyncio.gather(*(stream() for _ in range(STREAMS)))
         cpu_s = server.cpu_s() - before_s
-    return list(map(_chunks, texts)), cpu_s
+    return _Run(list(map(_chunks, texts)), cpu_s)
 
 
 def _chunks(text: str) -> list[str]:

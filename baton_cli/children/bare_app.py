@@ -12,14 +12,15 @@ from baton_cli.children.specs import BareAppSpec
 
 async def serve(parent: Parent, spec: BareAppSpec) -> None:
     chunks = [chunk.encode() for chunk in spec.chunks]
-    step = asyncio.Event()  # one timer for all streams costs less than one for each
+    loop = asyncio.get_running_loop()
+    step = loop.create_future()  # one for all streams: there is no cheaper way to wait
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
         headers = [(b"content-type", b"text/event-stream")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         for chunk in chunks:
-            await step.wait()
+            await step
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
@@ -29,8 +30,8 @@ async def serve(parent: Parent, spec: BareAppSpec) -> None:
         parent.report(True)
         while True:
             await asyncio.sleep(spec.step_s)
-            step.set()
-            step.clear()
+            step.set_result(None)
+            step = loop.create_future()
 
 
 def main(parent: Parent) -> None:

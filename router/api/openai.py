@@ -12,7 +12,7 @@ from router.api.requests import ServedModel
 from router.api.responses import AnswerResponse
 from router.cluster import Cluster
 from router.generation import Generator
-from router.text import Detokenizer, StopStrings
+from router.text import StopStrings
 
 
 def routes(model: ServedModel, cluster: Cluster, generator: Generator) -> APIRouter:
@@ -35,14 +35,14 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator) -> APIRou
     async def chat(http: Request) -> Response:
         body, request = await intake.take(http, model.chat_request, max_model_len())
         reply = ChatReply(body, model.name, request.prompt_len, tokenizer)
-        text = Detokenizer(tokenizer), StopStrings(body.stop)
+        text = model.detokenizer(), StopStrings(body.stop)
         return AnswerResponse(reply, generator.generate(reply.id, request, *text))
 
     @api.post("/completions")
     async def complete(http: Request) -> Response:
         body, request = await intake.take(http, model.completion_request, max_model_len())
         reply = CompletionReply(body, model.name, request.prompt_len, tokenizer)
-        text = Detokenizer(tokenizer, request.token_ids), StopStrings(body.stop)
+        text = model.detokenizer(request.token_ids), StopStrings(body.stop)
         return AnswerResponse(reply, generator.generate(reply.id, request, *text))
 
     return api

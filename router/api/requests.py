@@ -1,6 +1,7 @@
 """Checks a body against the model, and makes of it the request that nodes see."""
 
 import secrets
+from collections.abc import Sequence
 from http import HTTPStatus
 
 from baton.checkpoint.config import ModelConfig
@@ -8,6 +9,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.request import Request, SamplingParams
 from router.api.bodies import Body, ChatBody, CompletionBody
+from router.text import Detokenizer, spell_out
 
 # Below this, dividing by the temperature overflows, and the answer would be the greedy one anyway.
 GREEDY_BELOW = 1e-5
@@ -19,9 +21,13 @@ class ServedModel:
         self.name = name
         self.root = root
         self.tokenizer = Tokenizer(config.folder)
+        self._spellings = spell_out(self.tokenizer)
         self._vocab_size = config.vocab_size
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = tuple(sorted(end for end in ends if end is not None and end >= 0))
+
+    def detokenizer(self, prompt: Sequence[int] = ()) -> Detokenizer:
+        return Detokenizer(self.tokenizer, self._spellings, prompt)
 
     def chat_request(self, data: bytes, max_model_len: int) -> tuple[Body, Request]:
         body = ChatBody.parse(data)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
 from router.api.replies import Reply, error_json, event
@@ -17,6 +17,20 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
+_SERVER_SEND = "baton.server_send"
+
+
+def with_server_send(app: ASGIApp) -> ASGIApp:
+    """Lets chunks skip the framework's wrappers of `send`, which only watch for the headers.
+
+    A middleware that changes bodies must go outside this.
+    """
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SERVER_SEND] = send
+        await app(scope, receive, send)
+
+    return wrapped
 
 
 def error_response(error: RequestError) -> Response:
@@ -47,14 +61,14 @@ class AnswerResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._pieces):
             if self._reply.body.stream:
-                await self._stream(await anext(self._pieces), send)
+                await self._stream(await anext(self._pieces), send, scope[_SERVER_SEND])
             else:
                 whole = self._reply.whole([piece async for piece in self._pieces])
                 await JSONResponse(whole)(scope, receive, send)
 
-    async def _stream(self, first: Piece, send: Send) -> None:
+    async def _stream(self, first: Piece, send: Send, server_send: Send) -> None:
         def write(data: bytes, more: bool = True) -> Awaitable[None]:
-            return send({"type": "http.response.body", "body": data, "more_body": more})
+            return server_send({"type": "http.response.body", "body": data, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(self._reply.chunk(first))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.checkpoint.tokenizer import Tokenizer
-from router.text import Detokenizer, StopStrings
+from router.text import Detokenizer, StopStrings, spell_out
 from tests.support.checkpoints import write_tokenizer
 
 
@@ -27,27 +27,31 @@ def like_llama_2(tmp_path_factory):
     return Tokenizer(folder)
 
 
-def stream(detokenizer, token_ids):
-    return [*map(detokenizer.push, token_ids), detokenizer.flush()]
+def detokenizer(tokenizer, prompt=()):
+    return Detokenizer(tokenizer, spell_out(tokenizer), prompt)
+
+
+def stream(text, token_ids):
+    return [*map(text.push, token_ids), text.flush()]
 
 
 @given(token_ids=st.lists(st.integers(0, 270)), prompt=st.lists(st.integers(0, 255)))
 def test_pieces_join_to_the_whole_text_whatever_the_bytes(by_bytes, token_ids, prompt):
-    assert "".join(stream(Detokenizer(by_bytes, prompt), token_ids)) == by_bytes.decode(token_ids)
+    assert "".join(stream(detokenizer(by_bytes, prompt), token_ids)) == by_bytes.decode(token_ids)
 
 
 def test_a_character_is_sent_only_once_it_is_whole(by_bytes):
     token_ids = by_bytes.encode("a🏃b", add_special_tokens=False)
-    assert stream(Detokenizer(by_bytes), token_ids) == ["a", "", "", "", "🏃", "b", ""]
+    assert stream(detokenizer(by_bytes), token_ids) == ["a", "", "", "", "🏃", "b", ""]
 
 
 def test_a_completion_keeps_its_first_space(like_llama_2):
-    assert "".join(stream(Detokenizer(like_llama_2, [0]), [1, 0])) == " b a"
-    assert "".join(stream(Detokenizer(like_llama_2), [1, 0])) == "b a"
+    assert "".join(stream(detokenizer(like_llama_2, [0]), [1, 0])) == " b a"
+    assert "".join(stream(detokenizer(like_llama_2), [1, 0])) == "b a"
 
 
 def test_a_stray_byte_after_a_good_one_does_not_end_the_text(like_llama_2):
-    text = "".join(stream(Detokenizer(like_llama_2), [2 + ord("x"), 2 + 0xFF, 0, 1]))
+    text = "".join(stream(detokenizer(like_llama_2), [2 + ord("x"), 2 + 0xFF, 0, 1]))
     assert text == "x\ufffd a b"
 
 
