@@ -64,7 +64,7 @@ async def _compare(plan: launcher.Plan) -> Comparison:
     prompt = random.Random(0).choices(range(plan.config.vocab_size), k=PROMPT_TOKENS)
     fields = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
     body = json.dumps(fields).encode()
-    async with router_on_stand_in(plan) as router:
+    async with _router_on_stand_in(plan) as router:
         answers, _ = await _load(router, body)  # warms it up, and gives the bare app its chunks
         async with _bare_app(max(answers, key=len)) as bare:
             await _load(bare, body)
@@ -101,7 +101,7 @@ def _chunks(text: str) -> list[str]:
 
 
 @asynccontextmanager
-async def router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
+async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         node_spec = StandInSpec(plan.config.vocab_size, STEP_S, plan.credentials)
         node = await Child.start("stand_in", STAND_IN, node_spec)

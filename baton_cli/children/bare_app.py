@@ -19,10 +19,11 @@ async def serve(parent: Parent, spec: BareAppSpec) -> None:
         await receive()
         headers = [(b"content-type", b"text/event-stream")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        for chunk in chunks:
+        for chunk in chunks[:-1]:
             await step
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await step
+        await send({"type": "http.response.body", "body": chunks[-1] + b"data: [DONE]\n\n"})
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(serve_http(app, spec.socket_descriptor))

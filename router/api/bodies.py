@@ -85,13 +85,13 @@ class Body(_Model):
     top_k: int = Field(0, ge=-1)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]] = Field(
-        [], max_length=MAX_STOP_STRINGS, fail_fast=True
+        default_factory=list, max_length=MAX_STOP_STRINGS, fail_fast=True
     )
     ignore_eos: bool = False
     return_token_ids: bool = False
     tool_choice: Literal["none", "auto"] = "none"  # there are no tools to choose from
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     @field_validator("stop", mode="before")
     @classmethod

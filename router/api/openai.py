@@ -1,6 +1,7 @@
 """The OpenAI-compatible routes."""
 
 import time
+from functools import partial
 from http import HTTPStatus
 
 from fastapi import APIRouter, Request, Response
@@ -36,13 +37,13 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator) -> APIRou
         body, request = await intake.take(http, model.chat_request, max_model_len())
         reply = ChatReply(body, model.name, request.prompt_len, tokenizer)
         text = model.detokenizer(), StopStrings(body.stop)
-        return AnswerResponse(reply, generator.generate(reply.id, request, *text))
+        return AnswerResponse(reply, partial(generator.generate, reply.id, request, *text))
 
     @api.post("/completions")
     async def complete(http: Request) -> Response:
         body, request = await intake.take(http, model.completion_request, max_model_len())
         reply = CompletionReply(body, model.name, request.prompt_len, tokenizer)
         text = model.detokenizer(request.token_ids), StopStrings(body.stop)
-        return AnswerResponse(reply, generator.generate(reply.id, request, *text))
+        return AnswerResponse(reply, partial(generator.generate, reply.id, request, *text))
 
     return api

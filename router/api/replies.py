@@ -10,8 +10,8 @@ from json.encoder import encode_basestring_ascii
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.request import Logprobs, Token
+from router.answer import Piece
 from router.api.bodies import Body
-from router.generation import Piece
 
 Json = dict[str, object]
 

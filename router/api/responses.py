@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable
-from contextlib import aclosing
+from collections.abc import Callable
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
+from router.answer import Answer, Piece
 from router.api.replies import Reply, error_json, event
-from router.generation import Piece
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,13 +41,18 @@ def error_response(error: RequestError) -> Response:
 class AnswerResponse(Response):
     """Nothing is sent before the first token, so an early failure still gets its own status."""
 
-    def __init__(self, reply: Reply, pieces: AsyncGenerator[Piece]) -> None:
+    def __init__(self, reply: Reply, generate: Callable[[], Answer]) -> None:
         super().__init__()
         self._reply = reply
-        self._pieces = pieces
+        self._generate = generate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answer = self._generate()
+        answering = asyncio.create_task(
+            self._stream(answer, send, scope[_SERVER_SEND])
+            if self._reply.body.stream
+            else self._whole(answer, scope, receive, send)
+        )
         leaving = asyncio.create_task(_until_disconnect(receive))
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -57,30 +61,34 @@ class AnswerResponse(Response):
         finally:
             answering.cancel()
             leaving.cancel()
+            answer.close()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._pieces):
-            if self._reply.body.stream:
-                await self._stream(await anext(self._pieces), send, scope[_SERVER_SEND])
-            else:
-                whole = self._reply.whole([piece async for piece in self._pieces])
-                await JSONResponse(whole)(scope, receive, send)
+    async def _whole(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
+        pieces: list[Piece] = []
+        while not (pieces and pieces[-1].finish_reason):
+            await answer.news
+            pieces.append(answer.take())
+        await JSONResponse(self._reply.whole(pieces))(scope, receive, send)
 
-    async def _stream(self, first: Piece, send: Send, server_send: Send) -> None:
-        def write(data: bytes, more: bool = True) -> Awaitable[None]:
-            return server_send({"type": "http.response.body", "body": data, "more_body": more})
-
+    async def _stream(self, answer: Answer, send: Send, server_send: Send) -> None:
+        reply = self._reply
+        await answer.news
+        piece = answer.take()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(self._reply.chunk(first))
         try:
-            async for piece in self._pieces:
-                await write(self._reply.chunk(piece))
+            while not piece.finish_reason:
+                chunk = reply.chunk(piece)
+                await server_send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await answer.news
+                piece = answer.take()
         except RequestError as error:
-            await write(event(error_json(error)), more=False)
-            return
-        if self._reply.body.stream_options.include_usage:
-            await write(self._reply.usage_chunk())
-        await write(b"data: [DONE]\n\n", more=False)
+            ending = event(error_json(error))
+        else:
+            ending = reply.chunk(piece)
+            if reply.body.stream_options.include_usage:
+                ending += reply.usage_chunk()
+            ending += b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": ending})
 
 
 async def _until_disconnect(receive: Receive) -> None:
