@@ -49,7 +49,7 @@ def _converter(kind: Any) -> _Converter:
     if get_origin(kind) is tuple:
         to_wire, from_wire = _converter(get_args(kind)[0])
         if to_wire is _same:
-            return _Converter(_same, tuple)
+            return _Converter(_same, lambda v: tuple(v[:]))  # a slice is quicker than iterating
         return _Converter(lambda v: list(map(to_wire, v)), lambda v: tuple(map(from_wire, v)))
     if issubclass(kind, Enum):
         values = node_pb2.DESCRIPTOR.enum_types_by_name[kind.__name__].values

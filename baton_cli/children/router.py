@@ -1,6 +1,7 @@
 """The router's process."""
 
 import asyncio
+import sys
 from threading import Thread
 
 import uvloop
@@ -11,6 +12,10 @@ from baton_cli.children.specs import RouterSpec
 from router.api.requests import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
+
+# While a thread prepares a long prompt, the event loop waits this long each time that it needs the
+# GIL, which is several times a step. Python's default is 5 ms.
+SWITCH_INTERVAL_S = 0.0002
 
 
 async def serve(parent: Parent, spec: RouterSpec) -> None:
@@ -32,6 +37,7 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
 
 
 def main(parent: Parent) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     uvloop.run(serve(parent, parent.read(RouterSpec)))
 
 
