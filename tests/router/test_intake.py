@@ -1,0 +1,69 @@
+"""A long prompt is prepared while the event loop goes on streaming."""
+
+import asyncio
+import json
+import sys
+import threading
+
+import pytest
+from starlette.requests import Request
+
+from baton.checkpoint.config import ModelConfig
+from router.api.intake import Intake
+from router.api.requests import ServedModel
+from tests.support.checkpoints import VOCAB, write_shape
+
+TOKENS = 100_000
+TEXT = {"prompt": "a" * TOKENS}
+IDS = {"prompt": [1] * TOKENS}
+CHAT = {"messages": [{"role": "user", "content": "a" * TOKENS}]}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_shape(tmp_path_factory.mktemp("shape"), vocab_size=VOCAB)
+    return ServedModel("model", "model", ModelConfig.read(folder, "{}"))
+
+
+def preparer(model, body):
+    return model.chat_request if "messages" in body else model.completion_request
+
+
+@pytest.mark.parametrize("body", [TEXT, IDS, CHAT], ids=["text", "ids", "chat"])
+def test_the_loop_runs_while_a_long_prompt_is_prepared(model, body):
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(body).encode()}
+
+    async def take():
+        loop = asyncio.get_running_loop()
+
+        def prepare(data, max_len):
+            loop_ran = threading.Event()
+            loop.call_soon_threadsafe(loop_ran.set)
+            assert loop_ran.wait(30)
+            return preparer(model, body)(data, max_len)
+
+        return await Intake().take(Request({"type": "http"}, receive), prepare, 2 * TOKENS)
+
+    _, request = asyncio.run(take())
+    assert request.prompt_len >= TOKENS
+
+
+def test_tokenizing_lets_go_of_the_gil(model):
+    order, began = [], threading.Event()
+
+    def tokenize():
+        began.set()
+        model.tokenizer.encode("a" * 10 * TOKENS, add_special_tokens=False)
+        order.append("tokenized")
+
+    interval_s, thread = sys.getswitchinterval(), threading.Thread(target=tokenize)
+    sys.setswitchinterval(1000)  # no thread is made to give it up
+    try:
+        thread.start()
+        began.wait()
+        order.append("streamed")
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval_s)
+    assert order == ["streamed", "tokenized"]
