@@ -75,6 +75,9 @@ def roofline(
     checkpoint: ModelSettings,
     engine: EngineSettings,
     transfer: TransferSettings,
+    comparisons: Annotated[
+        bool, typer.Option(help="Also time the router, and on a CPU transformers.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Time a cluster over HTTP, against what the device's measured ceilings allow."""
@@ -84,7 +87,7 @@ def roofline(
     order = launcher.Order(
         model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
     )
-    roofline.report(order, as_json)
+    roofline.report(order, comparisons, as_json)
 
 
 @bench.command("serve")

@@ -1,5 +1,6 @@
 """Converts core dataclasses to and from the protobuf messages of the same name and fields."""
 
+import struct
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -7,6 +8,7 @@ from functools import cache
 from types import NoneType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from baton.core.messages import Message
@@ -34,12 +36,18 @@ def decode(data: bytes) -> list[Message]:
             for message in node_pb2.Envelope.FromString(data).messages
             if (kind := message.WhichOneof("kind"))
         ]
-    except (DecodeError, KeyError) as error:  # KeyError: an enum value that we do not have
+    except (DecodeError, struct.error, KeyError) as error:  # KeyError: an unknown enum value
         raise MalformedError(f"malformed envelope: {error!r}") from error
 
 
 def _same(value: Any) -> Any:
     return value
+
+
+_PACKED = _Converter(
+    lambda values: struct.pack(f"<{len(values)}I", *values),
+    lambda data: struct.unpack(f"<{len(data) // 4}I", data),
+)
 
 
 @cache
@@ -62,11 +70,15 @@ def _converter(kind: Any) -> _Converter:
 
 def _dataclass_converter(kind: Any) -> _Converter:
     hints = get_type_hints(kind)
+    declared = node_pb2.DESCRIPTOR.message_types_by_name[kind.__name__].fields_by_name
     parts = []
     for field in fields(kind):
         hint = hints[field.name]
         optional = NoneType in get_args(hint)
-        parts.append((field.name, optional, *_converter(get_args(hint)[0] if optional else hint)))
+        converter = _converter(get_args(hint)[0] if optional else hint)
+        if hint == tuple[int, ...] and declared[field.name].type == FieldDescriptor.TYPE_BYTES:
+            converter = _PACKED
+        parts.append((field.name, optional, *converter))
 
     def to_wire(value: Any) -> Any:
         return {

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 
@@ -15,6 +15,7 @@ from baton.core.node import NodeRole
 from baton.core.settings import Device, TopologySettings
 from baton.telemetry import logs
 from baton_cli import launcher
+from baton_cli.bench import streaming
 from baton_cli.bench.figures import (
     Figure,
     Finding,
@@ -117,12 +118,20 @@ async def _timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
             yield Stopwatch(http, plan.config.vocab_size, cluster.max_model_len)
 
 
-def report(order: launcher.Order, as_json: bool) -> None:
+def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
+    router = streaming.compare(plan)
+    shown = f"{router.tokens_per_cpu_s:,.0f}: {router.share:.2f} of a bare ASGI app"
+    yield Figure("router_share", "Router, tokens per CPU-second", router.share, shown)
+
+
+def report(order: launcher.Order, with_comparisons: bool, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
     costs = asyncio.run(ask("costs", ProbeSpec(plan.config, plan.engine, order.transfer), Costs))
     bench = _Bench(plan, costs)
     asyncio.run(bench.run())
+    if with_comparisons:
+        bench.findings += _comparisons(plan)
     (_print_json if as_json else _print_table)(launcher.describe(plan), costs, bench.findings)
 
 

@@ -22,7 +22,7 @@ def test_the_transfer_bench_has_a_row_for_each_transport_and_block_size():
 
 
 def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model):
-    result = bench("roofline", tiny_model, "--dtype", "float32")
+    result = bench("roofline", tiny_model, "--dtype", "float32", "--no-comparisons")
     in_layers, in_head = 3 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96), 272 * 64
     decode, prefill, *_ = result["rows"]
     read_bytes = decode["floor_ms"] * result["read_bytes_per_s"] / 1e3
