@@ -17,6 +17,7 @@ from baton.engine.block_pool import BlockPool
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import size_pool, warm_up
+from baton.engine.vocabulary import Vocabulary
 from baton.models.loader import load
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
@@ -57,13 +58,14 @@ def _assemble(spec: RankSpec) -> RankLoop:
     layout = KVLayout(
         layers, kv_heads, head_dim, engine.block_size, engine.dtype.value, dtype.itemsize
     )
-    num_blocks, limits = size_pool(model, layout, limits, engine, node.budget_bytes)
+    vocabulary = Vocabulary(node.config)
+    num_blocks, limits = size_pool(model, vocabulary, layout, limits, engine, node.budget_bytes)
 
     pool = allocate(layout.pool(num_blocks), engine.device, node.folder)
     site = Site(engine.device, node.credentials.token, rdma_devices=transfer.rdma_devices)
     messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
     cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
-    runner = ModelRunner(model, cache, limits)
+    runner = ModelRunner(model, cache, limits, vocabulary)
     if engine.device is Device.CUDA:
         if not engine.enforce_eager:
             runner.capture_graphs()

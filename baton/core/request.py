@@ -9,6 +9,32 @@ class FinishReason(StrEnum):
     LENGTH = "length"
 
 
+class Pooling(StrEnum):
+    LAST = "last"
+    MEAN = "mean"
+
+
+@dataclass(frozen=True, slots=True)
+class Bias:
+    token_id: int
+    amount: float
+
+
+@dataclass(frozen=True, slots=True)
+class Phrase:
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """The tags around the reasoning that an answer may begin with."""
+
+    start: str
+    end: str
+    is_open: bool  # the prompt ends inside it
+    max_tokens: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     max_tokens: int
@@ -18,15 +44,32 @@ class SamplingParams:
     seed: int = 0
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None reports no log-probabilities at all
+    processed_logprobs: bool = False  # report them after the rules, temperature and filters
+
+    # For the logits rules.
+    min_p: float = 0.0
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    biases: tuple[Bias, ...] = ()
+    banned: tuple[Phrase, ...] = ()
+    grammar: str | None = None  # llguidance's; it begins after the thinking
+    thinking: Thinking | None = None
+
+    # What to read off the prompt.
+    prompt_logprobs: int | None = None  # as `top_logprobs`
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """All that a node needs to start a request, or to resume it from what was emitted."""
+    """All that a node needs to start a request, or to resume a choice from what it emitted."""
 
     token_ids: tuple[int, ...]  # the prompt, then the tokens emitted so far
     prompt_len: int
     params: SamplingParams
+    choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own
 
     @property
     def max_len(self) -> int:
@@ -35,14 +78,24 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """The model's own distribution at one position, before temperature and filters."""
+    """Of the token at one position, and of the likeliest ones there."""
 
     chosen: float
     top_ids: tuple[int, ...]
     top_values: tuple[float, ...]
+    rank: int = 1  # of the chosen one
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
     id: int
     logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What was read off a chunk of a prompt. A prompt that is computed again is read again."""
+
+    start: int = 0  # the position that `logprobs` begin at; the very first token has none
+    logprobs: tuple[Logprobs, ...] = ()
+    embedding: tuple[float, ...] = ()  # with the last chunk

@@ -1,12 +1,14 @@
 """Brings a step's tokens back to the host, without waiting for them until someone asks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from baton.core.request import Logprobs, Token
+from baton.core.request import Token
+from baton.engine.readers import PendingReading
+from baton.engine.sampler import Picks
 from baton.engine.step import Step, StepResult, StepTiming
 from baton.kernels.marks import Mark, mark
 
@@ -23,36 +25,42 @@ class PendingResult:
         step: Step,
         marks: StepMarks,
         token_ids: Tensor,
-        logits: Tensor,
-        top_logprobs: Mapping[int, int],
+        picks: Sequence[Picks],
+        readings: Mapping[int, PendingReading],
+        failures: Mapping[int, str],
     ) -> None:
-        """Queues the copies. `top_logprobs` is keyed by the spans that want log-probabilities."""
         self._step = step
         self._marks = marks
-        self._top_logprobs = top_logprobs
-        results = [token_ids]
-        if top_logprobs:
-            spans = torch.tensor(list(top_logprobs)).to(logits.device, non_blocking=True)
-            logprobs = logits[spans].log_softmax(-1, dtype=torch.float32)
-            top = logprobs.topk(max(top_logprobs.values()))
-            results += [logprobs.gather(1, token_ids[spans, None].long()), top.indices, top.values]
-        self._on_host = [result.to("cpu", non_blocking=True) for result in results]
-        self._copied = mark(logits.device)
+        self._picks = picks
+        self._readings = readings
+        self._failures = failures
+        self._token_ids = token_ids.to("cpu", non_blocking=True)
+        self._copied = mark(token_ids.device)
 
     def timing(self) -> StepTiming:
         previous_end, start, end = self._marks
         return StepTiming(start.ms_since(previous_end) / 1e3, end.ms_since(start) / 1e3)
 
+    def token_of(self, row: int) -> int:
+        return self._by_row[row]
+
+    @cached_property
+    def _by_row(self) -> dict[int, int]:
+        self._copied.wait()
+        rows = (span.row for span in self._step.spans)
+        return dict(zip(rows, self._token_ids.tolist(), strict=False))  # a graph has padding
+
     def result(self) -> StepResult:
         self._copied.wait()
-        token_ids, *columns = (result.tolist() for result in self._on_host)
-        logprobs = {
-            span: Logprobs(chosen, tuple(ids[:count]), tuple(values[:count]))
-            for (span, count), [chosen], ids, values in zip(
-                self._top_logprobs.items(), *columns, strict=True
-            )
-        }
-        return [
-            (Token(token_ids[i], logprobs.get(i)),) if span.samples else ()
-            for i, span in enumerate(self._step.spans)
+        tokens: list[tuple[Token, ...]] = [
+            (Token(token_id),) if span.samples else ()
+            for span, token_id in zip(self._step.spans, self._token_ids.tolist(), strict=False)
         ]
+        for span in {span for picks in self._picks for span in picks.spans}:
+            tokens[span] = ()
+        for spans, token_ids, scores in self._picks:
+            logprobs = scores.read() if scores else [None] * len(spans)
+            for span, token in zip(spans, map(Token, token_ids.tolist(), logprobs), strict=True):
+                tokens[span] += (token,)
+        readings = {span: read() for span, read in self._readings.items()}
+        return StepResult(tokens, readings, self._failures)

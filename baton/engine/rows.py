@@ -46,6 +46,11 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ x >> np.uint64(31)
 
 
+def choice_seed(seed: int, choice: int) -> int:
+    """Far apart, so that the choices of one seed are not the first choices of the next ones."""
+    return (seed + choice * 0xD1B54A32D192ED03) % (1 << 64)
+
+
 def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
     """[rows, 2]. Nothing else goes into sampling noise, so any node draws the same token."""
     keys = _mix(_mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
@@ -59,7 +64,6 @@ class Rows:
         self._block_size = block_size
         self._padding_row = count
         self.block_tables = np.zeros((count + 1, max_blocks), np.int32)
-        self.top_logprobs: list[int | None] = [None] * count
         self._temperature = np.zeros(count + 1, np.float32)
         self._top_p = np.ones(count + 1, np.float32)
         self._top_k = np.zeros(count + 1, np.int32)
@@ -67,12 +71,12 @@ class Rows:
 
     def apply(self, step: Step) -> Ints | None:
         """Takes in a step's news. Returns the rows, columns and blocks that it set: [3, n]."""
-        for row, params in step.joins:
+        for row, request in step.joins:
+            params = request.params
             self._temperature[row] = params.temperature
             self._top_p[row] = params.top_p
             self._top_k[row] = params.top_k
-            self._seed[row] = params.seed
-            self.top_logprobs[row] = params.top_logprobs
+            self._seed[row] = choice_seed(params.seed, request.choices[0])
         changes = [
             (span.row, column, block)
             for span in step.spans

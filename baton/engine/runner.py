@@ -1,17 +1,23 @@
 """Runs steps through a model. It holds every tensor of the engine, and decides nothing."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from baton.core.node import Limits
+from baton.core.request import Request
 from baton.core.units import ceil_div
-from baton.engine.graphs import StepGraphs
+from baton.engine.graphs import StepGraphs, Written
+from baton.engine.readers import PendingReading, Readers
 from baton.engine.results import PendingResult, StepMarks
-from baton.engine.rows import InputLayout, Ints, Rows
-from baton.engine.step import Launched, LayerHook, Step, StepShape
+from baton.engine.rows import InputLayout, Rows
+from baton.engine.sampler import Sampler
+from baton.engine.step import Launched, LayerHook, Span, Step, StepShape
+from baton.engine.uploads import stage, upload
+from baton.engine.vocabulary import GrammarError, Vocabulary
 from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.linear import linear
 from baton.kernels.marks import mark
@@ -24,10 +30,14 @@ def _ignore(layer: int) -> None:
 
 
 class ModelRunner:
-    def __init__(self, model: CausalModel, cache: Tensor, limits: Limits) -> None:
+    def __init__(
+        self, model: CausalModel, cache: Tensor, limits: Limits, vocabulary: Vocabulary
+    ) -> None:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
         self._cache = cache
+        self._device = cache.device
+        self._vocabulary = vocabulary
         self._max_tokens = limits.max_num_batched_tokens
         self._max_spans = min(limits.max_num_seqs, self._max_tokens)
         block_size = cache.shape[4]
@@ -38,46 +48,82 @@ class ModelRunner:
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
         self._logits = cache.new_empty(self._max_spans, len(model.output_embeddings))
         self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
+        self._sampler = Sampler(vocabulary)
+        self._readers = Readers(model.output_embeddings)
         self._graphs: StepGraphs | None = None
         self._last_end = mark(cache.device)
+        nothing = StepMarks(*[self._last_end] * 3)
+        self._previous = PendingResult(Step((), ()), nothing, self._last_sampled, (), {}, {})
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         def blank_inputs(shape: StepShape) -> Tensor:
-            return self._upload(self._rows.pack(Step((), ()), shape))
+            return upload(self._rows.pack(Step((), ()), shape), self._device)
 
         self._graphs = StepGraphs(self._max_spans, self._max_tokens, blank_inputs, self._compute)
+
+    def prepare(self, request: Request) -> None:
+        if request.params.grammar is not None:
+            with suppress(GrammarError):  # the sequence's first step reports it
+                self._vocabulary.matcher(request.params.grammar)
 
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
         if hook:
             hook.started()
-        if (changes := self._rows.apply(step)) is not None:
-            rows, columns, blocks = self._upload(changes)
-            self._block_tables[rows, columns] = blocks
+        second_look = self._sampler.plan(step, self._previous.token_of)
+        to_read = self._readers.plan(step)
+        self._update_blocks(step)
 
         shape, written = step.shape(), hook.written if hook else _ignore
-        graph = self._graphs.fit(shape, by_layer=hook is not None) if self._graphs else None
-        if graph:
-            graph.inputs.copy_(self._stage(self._rows.pack(step, graph.shape)), non_blocking=True)
-            start = mark(self._cache.device)
-            token_ids = graph.replay(written)
+        graphs = None if to_read else self._graphs
+        if graph := graphs and graphs.fit(shape, by_layer=hook is not None):
+            shape, inputs = graph.shape, graph.inputs
+            inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
         else:
-            inputs = self._upload(self._rows.pack(step, shape))
-            start = mark(self._cache.device)
-            token_ids = self._compute(inputs, shape, written)
-        marks = StepMarks(self._last_end, start, mark(self._cache.device))
+            inputs = upload(self._rows.pack(step, shape), self._device)
+
+        start, readings = mark(self._device), dict[int, PendingReading]()
+        if to_read:
+            token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
+        else:
+            token_ids = graph.replay(written) if graph else self._compute(inputs, shape, written)
+        picks, failures = [], dict[int, str]()
+        if second_look:
+            picks, failures = self._sampler.finish(second_look, self._logits, token_ids)
+            self._remember(token_ids, inputs, shape)
+
+        marks = StepMarks(self._last_end, start, mark(self._device))
         self._last_end = marks.end
+        self._previous = PendingResult(step, marks, token_ids, picks, readings, failures)
+        return self._previous
 
-        top_logprobs = {
-            i: count
-            for i, span in enumerate(step.spans)
-            if (count := self._rows.top_logprobs[span.row]) is not None and span.samples
+    def _update_blocks(self, step: Step) -> None:
+        if (changes := self._rows.apply(step)) is not None:
+            rows, columns, blocks = upload(changes, self._device)
+            self._block_tables[rows, columns] = blocks
+        for source, target in step.copies:
+            self._cache[:, target] = self._cache[:, source]
+
+    def _compute(self, inputs: Tensor, shape: StepShape, written: Written) -> Tensor:
+        """Samples a token after each span. This is what a graph holds."""
+        return self._sample(self._forward(inputs, shape, written, ends_only=True), inputs, shape)
+
+    def _compute_and_read(
+        self, step: Step, to_read: dict[int, Span], inputs: Tensor, written: Written
+    ) -> tuple[Tensor, dict[int, PendingReading]]:
+        shape, starts = step.shape(), [0, *accumulate(span.size for span in step.spans)]
+        hidden = self._forward(inputs, shape, written, ends_only=False)
+        readings = {
+            index: self._readers.read(span, hidden[starts[index] : starts[index + 1]])
+            for index, span in to_read.items()
         }
-        return PendingResult(step, marks, token_ids, self._logits, top_logprobs)
+        last_tokens = inputs[InputLayout.of(shape.tokens, shape.spans).last_tokens]
+        return self._sample(hidden[last_tokens], inputs, shape), readings
 
-    def _compute(self, inputs: Tensor, shape: StepShape, written: Callable[[int], None]) -> Tensor:
-        """Samples a token after each span, and leaves their logits in `self._logits`."""
+    def _forward(
+        self, inputs: Tensor, shape: StepShape, written: Written, ends_only: bool
+    ) -> Tensor:
         at = InputLayout.of(shape.tokens, shape.spans)
         batch = PagedBatch(
             positions=inputs[at.positions],
@@ -90,33 +136,31 @@ class ModelRunner:
             most_singles=shape.most_singles,
             chunks=shape.chunks,
         )
-        sampling = SamplingBatch(
-            temperature=inputs[at.temperature].view(torch.float32),
-            top_p=inputs[at.top_p].view(torch.float32),
-            top_k=inputs[at.top_k],
-            keys=inputs[at.keys],
-        )
-        given = inputs[at.token_ids]
-        token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
-
         ends = None
-        if shape.chunks != ():
+        if ends_only and shape.chunks != ():
             starts, counts = self._one_each[: shape.spans + 1], inputs[at.end_counts]
             alone = replace(
                 batch, starts=starts, counts=counts, most_singles=shape.spans, chunks=()
             )
             ends = Ends(inputs[at.last_tokens], alone)
+        given = inputs[at.token_ids]
+        token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
         context = Context(batch, self._cache, written, ends)
-        hidden = self._model.forward(self._model.embed(token_ids), context)
+        return self._model.forward(self._model.embed(token_ids), context)
+
+    def _sample(self, hidden: Tensor, inputs: Tensor, shape: StepShape) -> Tensor:
+        """Leaves the logits in `self._logits`."""
+        at = InputLayout.of(shape.tokens, shape.spans)
+        params = SamplingBatch(
+            temperature=inputs[at.temperature].view(torch.float32),
+            top_p=inputs[at.top_p].view(torch.float32),
+            top_k=inputs[at.top_k],
+            keys=inputs[at.keys],
+        )
         logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
-        sampled = sample(logits, sampling)
-        self._last_sampled[batch.rows] = sampled
-        return sampled
+        token_ids = sample(logits, params)
+        self._remember(token_ids, inputs, shape)
+        return token_ids
 
-    def _stage(self, array: Ints) -> Tensor:
-        """From pinned memory, a copy to the GPU waits for nothing that is queued there."""
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory() if self._cache.is_cuda else tensor
-
-    def _upload(self, array: Ints) -> Tensor:
-        return self._stage(array).to(self._cache.device, non_blocking=True)
+    def _remember(self, token_ids: Tensor, inputs: Tensor, shape: StepShape) -> None:
+        self._last_sampled[inputs[InputLayout.of(shape.tokens, shape.spans).rows]] = token_ids

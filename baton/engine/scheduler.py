@@ -1,13 +1,14 @@
 """Decides which tokens each step computes. It knows no phases, tensors or clock."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from baton.core.node import Limits, Room
-from baton.core.request import FinishReason, Token
+from baton.core.request import Token
 from baton.core.units import ceil_div
 from baton.engine.block_pool import BlockPool
+from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.sequence import Sequence
 from baton.engine.step import Join, Span, Step, StepResult
 
@@ -17,17 +18,15 @@ MAX_STEPS_IN_FLIGHT = 2
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
-    """A row and blocks, set aside for a sequence. It ends in `add` or in `cancel`."""
+    """Rows and blocks, set aside. It ends in `add`, `fork` or `cancel`."""
 
-    row: int
+    rows: tuple[int, ...]
     blocks: tuple[int, ...]
 
-
-class Sample(NamedTuple):
-    sequence: Sequence
-    token: Token
-    position: int  # in the answer
-    finish_reason: FinishReason | None
+    def split(self, num_blocks: int) -> tuple["Reservation", "Reservation"]:
+        """One row with the first blocks, and the rest."""
+        first = Reservation(self.rows[:1], self.blocks[:num_blocks])
+        return first, Reservation(self.rows[1:], self.blocks[num_blocks:])
 
 
 class Scheduler:
@@ -37,6 +36,8 @@ class Scheduler:
         self._token_budget = limits.max_num_batched_tokens
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._joins: dict[int, Join] = {}
+        self._copies: list[tuple[int, int]] = []
+        self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, list[Sequence]]] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()
@@ -52,24 +53,48 @@ class Scheduler:
         # Newcomers must not take the blocks that a preempted sequence is waiting for.
         return Room(0, 0) if self.preempted else Room(len(self._free_rows), self.pool.free)
 
-    def reserve(self, num_blocks: int) -> Reservation | None:
-        """Takes a row and all the blocks, or nothing."""
+    def reserve(self, num_blocks: int, num_rows: int = 1) -> Reservation | None:
+        """Takes all the rows and blocks, or nothing."""
         room = self.room
-        if not room.sequences or room.blocks < num_blocks:
+        if room.sequences < num_rows or room.blocks < num_blocks:
             return None
-        return Reservation(self._free_rows.pop(), tuple(self.pool.allocate(num_blocks)))
+        rows = tuple(self._free_rows.pop() for _ in range(num_rows))
+        return Reservation(rows, tuple(self.pool.allocate(num_blocks)))
 
     def cancel(self, reservation: Reservation) -> None:
-        self._free_rows.append(reservation.row)
+        self._free_rows += reservation.rows
         self.pool.release(reservation.blocks)
 
     def add(self, sequence: Sequence, reservation: Reservation, computed: int = 0) -> None:
         """Starts a sequence on blocks that hold the KV of its first `computed` tokens."""
-        sequence.row = reservation.row
+        [sequence.row] = reservation.rows
         sequence.blocks = list(reservation.blocks)
         sequence.computed = computed
-        self._joins[sequence.row] = Join(sequence.row, sequence.params)
+        self._joins[sequence.row] = Join(sequence.row, sequence.request)
         self.running[sequence] = None
+        if not sequence.is_prepared:
+            self._unprepared.append(sequence)
+
+    def fork(self, prompt: Sequence, spares: Reservation) -> list[Sequence]:
+        """Replaces a computed prompt with its choices, which share its full blocks.
+
+        `spares` has a block for each choice, and a row for each but one.
+        """
+        full, rest = divmod(prompt.computed, self._block_size)
+        choices = [prompt.branch(choice) for choice in prompt.request.choices]
+        shared, last = prompt.blocks[:full], prompt.blocks[-1] if rest else None
+        self.pool.hold(prompt.blocks * len(choices))
+        self.release(prompt)
+        rows = self._free_rows.pop(), *spares.rows
+        for sequence, row, block in zip(choices, rows, spares.blocks, strict=True):
+            self.add(sequence, Reservation((row,), (*shared, block)), prompt.computed)
+            sequence.borrowed = last
+        return choices
+
+    def take_unprepared(self) -> list[Sequence]:
+        """The new sequences that get no step until their `is_prepared` is set."""
+        unprepared, self._unprepared = self._unprepared, []
+        return [sequence for sequence in unprepared if not sequence.released]
 
     def release(self, sequence: Sequence) -> None:
         """The one way out for an added sequence. Its blocks outlive the steps that use them."""
@@ -106,31 +131,45 @@ class Scheduler:
         if not spans:
             return None
 
-        step = Step(tuple(self._joins.values()), tuple(spans))
+        step = Step(tuple(self._joins.values()), tuple(spans), tuple(self._copies))
+        self._copies.clear()
         self._joins.clear()
         self._in_flight.append((step, sequences))
         self.computed_tokens += self._token_budget - budget
         return step
 
-    def finish(self, step: Step, result: StepResult) -> list[Sample]:
+    def finish(self, step: Step, result: StepResult) -> list[Outcome]:
         """Applies the result of the oldest step in flight, and releases the sequences it ends."""
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest, "steps finish in the order they were scheduled"
-        samples = []
-        for sequence, span, tokens in zip(sequences, step.spans, result, strict=True):
-            sequence.unseen -= span.samples
-            for token in tokens:
-                if sequence.released:
-                    break
-                position = len(sequence.token_ids) - sequence.prompt_len
-                reason = sequence.append(token.id)
-                samples.append(Sample(sequence, token, position, reason))
-                if reason:
-                    self.release(sequence)
+        self.pool.release(source for source, _ in step.copies)
+        outcomes: list[Outcome] = [
+            Read(sequences[index], reading)
+            for index, reading in result.readings.items()
+            if not sequences[index].released
+        ]
+        for index, reason in result.failures.items():
+            if not sequences[index].released:
+                outcomes.append(Failed(sequences[index], reason))
+                self.release(sequences[index])
+        for sequence, tokens in zip(sequences, result.tokens, strict=True):
+            if tokens and not sequence.released:
+                outcomes += self._take(sequence, tokens)
             sequence.steps_in_flight -= 1
             if sequence.released and not sequence.steps_in_flight:
                 self._drop_blocks(sequence)
-        return samples
+        return outcomes
+
+    def _take(self, sequence: Sequence, tokens: tuple[Token, ...]) -> Iterator[Outcome]:
+        if sequence.stops_at_draw:
+            yield Drawn(sequence, tokens)
+            return
+        sequence.unseen -= 1
+        for token in tokens:
+            yield (sample := Sample.of(sequence, token))
+            if sample.finish_reason:
+                self.release(sequence)
+                return
 
     def _missing_blocks(self, sequence: Sequence) -> int:
         return ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
@@ -166,10 +205,15 @@ class Scheduler:
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.blocks_told = [], 0
+        if sequence.borrowed is not None:
+            self.pool.release([sequence.borrowed])
+        sequence.blocks, sequence.blocks_told, sequence.borrowed = [], 0, None
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
         start, told = sequence.computed, sequence.blocks_told
+        if sequence.borrowed is not None:  # from now on it is the step that holds it
+            self._copies.append((sequence.borrowed, sequence.blocks[start // self._block_size]))
+            sequence.borrowed = None
         sequence.computed += size
         sequence.blocks_told = len(sequence.blocks)
         sequence.unseen += samples

@@ -1,19 +1,24 @@
-"""One choice of one request, inside an engine."""
+"""One choice of one request inside an engine, or the prompt that several choices share."""
+
+from dataclasses import replace
 
 from baton.core.request import FinishReason, Request
 
 
 class Sequence:
-    def __init__(self, request: Request, max_len: int | None = None) -> None:
-        """`max_len` ends the sequence sooner than its request would."""
+    def __init__(self, request: Request, stops_at_draw: bool = False) -> None:
+        """With `stops_at_draw` it draws each choice's first token, and then waits for its role."""
+        self.request = request
         self.token_ids = list(request.token_ids)
         self.prompt_len = request.prompt_len
-        self.params = request.params
-        self.max_len = max_len or request.max_len
+        self.stops_at_draw = stops_at_draw or len(request.choices) > 1
+        self.max_len = len(self.token_ids) + 1 if self.stops_at_draw else request.max_len
+        self.is_prepared = request.params.grammar is None
 
         self.row = -1  # its place in the runner's tables
         self.blocks: list[int] = []
         self.blocks_told = 0  # how many of them the runner knows
+        self.borrowed: int | None = None  # a block that its first step copies into its last
         self.computed = 0  # tokens whose KV is written, or will be by a launched step
         self.unseen = 0  # tokens that launched steps will sample
         self.steps_in_flight = 0
@@ -30,10 +35,13 @@ class Sequence:
     def wanted(self) -> int:
         """Tokens to compute before the next can be sampled. Nothing follows the very last."""
         known = self.known
-        return known - self.computed if known < self.max_len else 0
+        return known - self.computed if known < self.max_len and self.is_prepared else 0
+
+    def branch(self, choice: int) -> "Sequence":
+        return Sequence(replace(self.request, choices=(choice,)))
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
-        if token_id in self.params.stop_token_ids:
+        if token_id in self.request.params.stop_token_ids:
             return FinishReason.STOP
         return FinishReason.LENGTH if len(self.token_ids) >= self.max_len else None

@@ -8,11 +8,12 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
-from baton.core.request import SamplingParams
+from baton.core.request import Request, SamplingParams
 from baton.core.settings import EngineSettings
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.runner import ModelRunner
 from baton.engine.step import Join, Span, Step
+from baton.engine.vocabulary import Vocabulary
 from baton.kernels.batch import DENSE_LENGTHS
 from baton.models.base import CausalModel
 
@@ -25,6 +26,7 @@ CUDA_OVERHEAD_BYTES = 3 * GIB // 2
 
 def size_pool(
     model: CausalModel,
+    vocabulary: Vocabulary,
     layout: KVLayout,
     limits: Limits,
     settings: EngineSettings,
@@ -33,7 +35,8 @@ def size_pool(
     """Returns the number of blocks, and limits under which every request fits the pool."""
     weight = model.output_embeddings
     if weight.is_cuda:
-        spare_bytes = budget_bytes - _peak_bytes(model, layout, limits) - CUDA_OVERHEAD_BYTES
+        spare_bytes = budget_bytes - _peak_bytes(model, vocabulary, layout, limits)
+        spare_bytes -= CUDA_OVERHEAD_BYTES
     else:
         spare_bytes = budget_bytes - sum(p.nbytes for p in model.parameters())
     affordable = max(spare_bytes, 0) // layout.block_bytes
@@ -60,10 +63,12 @@ def size_pool(
     return num_blocks, replace(limits, max_model_len=min(capacity, limits.max_model_len))
 
 
-def _peak_bytes(model: CausalModel, layout: KVLayout, limits: Limits) -> int:
+def _peak_bytes(
+    model: CausalModel, vocabulary: Vocabulary, layout: KVLayout, limits: Limits
+) -> int:
     """GPU memory at the height of the heaviest step, with a pool of one block."""
     cache = model.output_embeddings.new_zeros(layout.shape(1))
-    runner = ModelRunner(model, cache, limits)
+    runner = ModelRunner(model, cache, limits, vocabulary)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()
@@ -74,7 +79,7 @@ def _peak_bytes(model: CausalModel, layout: KVLayout, limits: Limits) -> int:
 
 
 def _heaviest_step(layout: KVLayout, limits: Limits) -> Step:
-    """The whole token budget over the most sequences, all of which want log-probabilities."""
+    """The whole token budget over the most sequences, all of which want a second look."""
     count = min(limits.max_num_seqs, limits.max_num_batched_tokens)
     size = min(ceil_div(limits.max_num_batched_tokens, count), limits.max_model_len)
     return rehearsal(layout, [size] * count)
@@ -82,9 +87,17 @@ def _heaviest_step(layout: KVLayout, limits: Limits) -> Step:
 
 def rehearsal(layout: KVLayout, sizes: list[int]) -> Step:
     """A step of made-up prompts. They all write to block 0, so the pool must not be in use."""
-    params = SamplingParams(max_tokens=1, temperature=1.0, top_logprobs=1)
+    params = SamplingParams(
+        1,
+        1.0,
+        top_logprobs=1,
+        processed_logprobs=True,
+        min_p=0.1,
+        repetition_penalty=2.0,
+        presence_penalty=1.0,
+    )
     return Step(
-        tuple(Join(row, params) for row in range(len(sizes))),
+        tuple(Join(row, Request((0,) * size, size, params)) for row, size in enumerate(sizes)),
         tuple(
             Span(row, 0, size, [0] * size, 0, [0] * layout.blocks_for(size), True)
             for row, size in enumerate(sizes)

@@ -1,9 +1,10 @@
 """A step as plain data, and what a scheduler expects of whatever runs it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.core.request import SamplingParams, Token
+from baton.core.request import Reading, Request, Token
 
 
 class Span(NamedTuple):
@@ -22,7 +23,7 @@ class Join(NamedTuple):
     """A sequence takes over a row."""
 
     row: int
-    params: SamplingParams
+    request: Request  # as it was added; spans bring the tokens since
 
 
 class StepShape(NamedTuple):
@@ -38,6 +39,7 @@ class StepShape(NamedTuple):
 class Step:
     joins: tuple[Join, ...]
     spans: tuple[Span, ...]  # those of one token first
+    copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
 
     def shape(self) -> StepShape:
         spans = self.spans
@@ -46,8 +48,12 @@ class Step:
         return StepShape(singles + sum(size for size, _ in chunks), len(spans), singles, chunks)
 
 
-StepResult = list[tuple[Token, ...]]
-"""Zero or more tokens for each span."""
+class StepResult(NamedTuple):
+    """All by the places of the step's spans."""
+
+    tokens: list[tuple[Token, ...]]  # zero or more for each
+    readings: Mapping[int, Reading] = {}
+    failures: Mapping[int, str] = {}
 
 
 class StepTiming(NamedTuple):
@@ -75,5 +81,8 @@ class LayerHook(Protocol):
 
 
 class Runner(Protocol):
+    def prepare(self, request: Request) -> None:
+        """Does, on any thread, what would hold up the request's first step and its neighbours."""
+
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
         """Starts a step after those launched before it."""

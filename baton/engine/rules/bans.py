@@ -1,0 +1,48 @@
+"""The rules that keep certain tokens from coming next."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from baton.core.request import SamplingParams
+from baton.engine.rules.base import Rule
+from baton.engine.rules.edits import Edit, Shift
+from baton.engine.vocabulary import Vocabulary
+
+
+class MinTokens(Rule):
+    @staticmethod
+    def applies(params: SamplingParams) -> bool:
+        return bool(params.min_tokens and params.stop_token_ids)
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], _: Vocabulary) -> None:
+        self._missing = params.min_tokens
+        self._ban = Shift.ban(params.stop_token_ids)
+
+    def push(self, token_id: int) -> None:
+        self._missing -= 1
+
+    def edit(self) -> Edit | None:
+        return self._ban if self._missing > 0 else None
+
+
+class BannedPhrases(Rule):
+    """Bans the token that would complete a phrase within the answer."""
+
+    @staticmethod
+    def applies(params: SamplingParams) -> bool:
+        return bool(params.banned)
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], _: Vocabulary) -> None:
+        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for phrase in params.banned:
+            self._endings[phrase.token_ids[:-1]].append(phrase.token_ids[-1])
+        self._longest = max(map(len, self._endings))
+        self._tail: tuple[int, ...] = ()
+
+    def push(self, token_id: int) -> None:
+        self._tail = (*self._tail, token_id)[len(self._tail) == self._longest :]
+
+    def edit(self) -> Edit | None:
+        beginnings = (self._tail[at:] for at in range(len(self._tail) + 1))
+        ids = [last for beginning in beginnings for last in self._endings.get(beginning, ())]
+        return Shift.ban(ids) if ids else None

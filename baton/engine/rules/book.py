@@ -1,0 +1,91 @@
+"""Keeps the rules of every sequence that has any, and gathers their edits for a step."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from baton.core.request import Request, SamplingParams
+from baton.engine.rules.bans import BannedPhrases, MinTokens
+from baton.engine.rules.base import Rule
+from baton.engine.rules.constant import LogitBias, MinP
+from baton.engine.rules.edits import Edit
+from baton.engine.rules.grammar import Grammar
+from baton.engine.rules.penalties import CountPenalties, RepetitionPenalty
+from baton.engine.rules.thinking import ThinkingBudget
+from baton.engine.vocabulary import GrammarError, Vocabulary
+
+# In the order that they are applied.
+RULES: tuple[type[Rule], ...] = (
+    LogitBias,
+    RepetitionPenalty,
+    CountPenalties,
+    MinTokens,
+    BannedPhrases,
+    ThinkingBudget,
+    Grammar,
+    MinP,
+)
+
+
+def has_rules(params: SamplingParams) -> bool:
+    return any(kind.applies(params) for kind in RULES)
+
+
+class SequenceRules:
+    """Made for nothing: the work is done in `edits`, which runs beside the model."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._rules: list[Rule] = []
+        self._unheard = list(request.token_ids[request.prompt_len :])
+        self.known = len(request.token_ids)
+
+    def extend(self, token_ids: Sequence[int]) -> None:
+        self._unheard += token_ids
+        self.known += len(token_ids)
+
+    def edits(self) -> dict[type[Rule], Edit]:
+        if not self._rules:
+            params, prompt = (
+                self._request.params,
+                self._request.token_ids[: self._request.prompt_len],
+            )
+            self._rules = [k(params, prompt, self._vocabulary) for k in RULES if k.applies(params)]
+        unheard, self._unheard = self._unheard, []
+        for rule in self._rules:
+            for token_id in unheard:
+                rule.push(token_id)
+        return {type(rule): edit for rule in self._rules if (edit := rule.edit()) is not None}
+
+
+@dataclass
+class StepEdits:
+    """What the rules of a step's sequences want done, by rows of a matrix of logits."""
+
+    failures: dict[int, str] = field(default_factory=dict)
+    _groups: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+
+    @classmethod
+    def gather(cls, rules: Mapping[int, SequenceRules]) -> "StepEdits":
+        gathered = cls()
+        for row, sequence in rules.items():
+            try:
+                for kind, edit in sequence.edits().items():
+                    gathered._groups[RULES.index(kind), type(edit)][row] = edit
+            except GrammarError as error:
+                gathered.failures[row] = str(error)
+        return gathered
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def apply(self, logits: Tensor) -> None:
+        """In place, on float32."""
+        for (_, kind), edits in sorted(self._groups.items(), key=lambda group: group[0][0]):
+            kind.apply(logits, list(edits), list(edits.values()))

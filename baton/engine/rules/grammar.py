@@ -1,0 +1,47 @@
+"""Structured output: only the tokens that keep the answer within a grammar."""
+
+from collections.abc import Sequence
+
+from baton.core.request import SamplingParams
+from baton.engine.rules.base import Rule
+from baton.engine.rules.edits import Edit, Keep, Shift
+from baton.engine.rules.thinking import Phase, Thought
+from baton.engine.vocabulary import Vocabulary
+
+
+class Grammar(Rule):
+    """Until it is clear whether the model thinks first, both ways stay open."""
+
+    @staticmethod
+    def applies(params: SamplingParams) -> bool:
+        return params.grammar is not None
+
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], vocabulary: Vocabulary
+    ) -> None:
+        assert params.grammar is not None
+        self._vocabulary = vocabulary
+        self._matcher = vocabulary.matcher(params.grammar)
+        self._thought = Thought(params.thinking, vocabulary)
+        self._fits = True  # false once only the start tag can explain the answer
+        self._no_ending = Shift.ban(vocabulary.end_ids)
+
+    def push(self, token_id: int) -> None:
+        before = self._thought.phase
+        self._thought.push(token_id)
+        if before is Phase.THINKING:
+            return
+        if self._thought.phase is Phase.THINKING:
+            self._matcher.reset()
+            self._fits = True
+        elif self._fits and not self._matcher.is_stopped():
+            self._fits = self._matcher.try_consume_tokens([token_id]) == 1
+
+    def edit(self) -> Edit:
+        phase = self._thought.phase
+        if phase is Phase.THINKING:
+            return self._no_ending
+        if phase is Phase.ANSWERING:
+            return Keep(self._vocabulary.allowed(self._matcher))
+        tag = self._vocabulary.only(self._thought.next_tag_token())
+        return Keep(tag | self._vocabulary.allowed(self._matcher) if self._fits else tag)

@@ -1,0 +1,128 @@
+"""A second look at the spans that want more than the one plain token that every span gets.
+
+That token is drawn inside the step's graph. Rules, log-probabilities and further choices come
+after it, and cost nothing in a step that has none.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.core.request import Request
+from baton.engine.rows import choice_seed, noise_keys
+from baton.engine.rules.book import SequenceRules, StepEdits, has_rules
+from baton.engine.scores import Scores, as_sampled
+from baton.engine.step import Span, Step
+from baton.engine.uploads import upload
+from baton.engine.vocabulary import Vocabulary
+from baton.kernels.batch import SamplingBatch
+from baton.kernels.sampling import sample
+
+
+class Picks(NamedTuple):
+    """Tokens on their way to the host. A span that is named several times gets them in order."""
+
+    spans: Sequence[int]
+    token_ids: Tensor
+    scores: Scores | None
+
+
+class _Draw(NamedTuple):
+    request: Request
+    choice: int
+    position: int
+
+
+class Plan(NamedTuple):
+    spans: dict[int, Span]  # by their places in the step
+    edits: Future[StepEdits]  # by places in `spans`
+
+
+class Sampler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._requests: dict[int, Request] = {}  # by row, of those that want a second look
+        self._rules: dict[int, SequenceRules] = {}
+        self._beside = ThreadPoolExecutor(1, "rules")
+
+    def plan(self, step: Step, last_token: Callable[[int], int]) -> Plan | None:
+        """Sets the rules to work, before the model. `last_token` waits for a row's token."""
+        for row, request in step.joins:
+            self._join(row, request)
+        if not self._requests:
+            return None
+        ours = {index: span for index, span in enumerate(step.spans) if span.row in self._requests}
+        spans = {index: span for index, span in ours.items() if span.samples}
+        heard = [(span, self._rules[span.row]) for span in ours.values() if span.row in self._rules]
+        asked = {
+            i: self._rules[s.row] for i, s in enumerate(spans.values()) if s.row in self._rules
+        }
+
+        def gather() -> StepEdits:
+            for span, rules in heard:
+                rules.extend((span.token_ids or [last_token(span.row)])[rules.known - span.start :])
+            return StepEdits.gather(asked)
+
+        edits = self._beside.submit(gather)
+        return Plan(spans, edits) if spans else None
+
+    def finish(
+        self, plan: Plan, logits: Tensor, token_ids: Tensor
+    ) -> tuple[list[Picks], dict[int, str]]:
+        """Corrects `token_ids` in place. Returns the picks, and the spans whose rules failed."""
+        spans = list(plan.spans)
+        at = upload(np.array(spans), logits.device)
+        raw = edited = logits[at].float()
+        draws = [
+            _Draw(request := self._requests[span.row], request.choices[0], span.start + span.size)
+            for span in plan.spans.values()
+        ]
+        if edits := plan.edits.result():
+            edits.apply(edited := raw.clone())
+            token_ids[at] = sample(edited, _batch(draws, logits.device))
+        picks = [_picks(spans, draws, raw, edited, token_ids[at])]
+
+        for place, first in enumerate(draws):
+            if others := [first._replace(choice=choice) for choice in first.request.choices[1:]]:
+                same_raw, same_edited = (x[place].repeat(len(others), 1) for x in (raw, edited))
+                more = sample(same_edited, _batch(others, logits.device))
+                picks.append(
+                    _picks([spans[place]] * len(others), others, same_raw, same_edited, more)
+                )
+        return picks, {spans[place]: reason for place, reason in edits.failures.items()}
+
+    def _join(self, row: int, request: Request) -> None:
+        self._requests.pop(row, None)
+        self._rules.pop(row, None)
+        if has_rules(request.params):
+            self._rules[row] = SequenceRules(request, self._vocabulary)
+        if row in self._rules or request.params.top_logprobs is not None or request.choices[1:]:
+            self._requests[row] = request
+
+
+def _batch(draws: list[_Draw], device: torch.device) -> SamplingBatch:
+    params = [draw.request.params for draw in draws]
+    seeds = np.array([choice_seed(d.request.params.seed, d.choice) for d in draws], np.uint64)
+    arrays = (
+        np.array([each.temperature for each in params], np.float32),
+        np.array([each.top_p for each in params], np.float32),
+        np.array([each.top_k for each in params], np.int32),
+        noise_keys(seeds, np.array([draw.position for draw in draws], np.int32)),
+    )
+    return SamplingBatch(*(upload(array, device) for array in arrays))
+
+
+def _picks(
+    spans: list[int], draws: list[_Draw], raw: Tensor, edited: Tensor, token_ids: Tensor
+) -> Picks:
+    params, scores = [draw.request.params for draw in draws], None
+    if any(each.top_logprobs is not None for each in params):
+        if any(processed := [each.processed_logprobs for each in params]):
+            is_processed = upload(np.array(processed), raw.device)[:, None]
+            raw = as_sampled(edited, _batch(draws, raw.device)).where(is_processed, raw)
+        scores = Scores(raw, token_ids, [each.top_logprobs for each in params])
+    return Picks(spans, token_ids.to("cpu", non_blocking=True), scores)
