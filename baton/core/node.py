@@ -93,5 +93,6 @@ class NodeStatus:
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:
-    """The known tokens' blocks, and one to grow into if the request can get that long."""
-    return min(layout.blocks_for(len(request.token_ids)) + 1, layout.blocks_for(request.max_len))
+    """The known tokens' blocks, and one for each choice: a lone one may never need it."""
+    blocks = layout.blocks_for(len(request.token_ids)) + len(request.choices)
+    return blocks if request.choices[1:] else min(blocks, layout.blocks_for(request.max_len))

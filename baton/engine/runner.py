@@ -14,7 +14,7 @@ from baton.engine.graphs import StepGraphs, Written
 from baton.engine.readers import PendingReading, Readers
 from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Rows
-from baton.engine.sampler import Sampler
+from baton.engine.sampler import Picks, Sampler
 from baton.engine.step import Launched, LayerHook, Span, Step, StepShape
 from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
@@ -88,7 +88,7 @@ class ModelRunner:
             token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
         else:
             token_ids = graph.replay(written) if graph else self._compute(inputs, shape, written)
-        picks, failures = [], dict[int, str]()
+        picks, failures = list[Picks](), dict[int, str]()
         if second_look:
             picks, failures = self._sampler.finish(second_look, self._logits, token_ids)
             self._remember(token_ids, inputs, shape)

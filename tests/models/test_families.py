@@ -1,22 +1,12 @@
 import json
-from collections import deque
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.kv import KVLayout
-from baton.core.node import Limits
-from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat
-from baton.engine.block_pool import BlockPool
-from baton.engine.runner import ModelRunner
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence
-from baton.models.loader import load
 from tests.support.checkpoints import LLAMA_3_ROPE, write_random
+from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference, random_prompts
 
 SHORT_ROPE = LLAMA_3_ROPE | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -27,32 +17,10 @@ VARIANTS = {
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 24}),
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def open_model(folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO):
-    config = ModelConfig.read(folder, json.dumps(overrides or {}))
-    return load(config, load_format, 256, torch.float32, torch.device(device))
-
-
-def generate(model, prompts):
-    """Greedy tokens for each prompt, all at once, in chunks, with two steps in flight."""
-    layers, _, kv_heads, dim = model.geometry
-    layout, limits = KVLayout(layers, kv_heads, dim, 8, "float32", 4), Limits(256, 8, 20, 272)
-    cache = model.output_embeddings.new_full(layout.shape(64), torch.nan)
-    runner, scheduler = ModelRunner(model, cache, limits), Scheduler(BlockPool(64), 8, limits)
-    answers = {}
-    for prompt in prompts:
-        sequence = Sequence(Request(tuple(prompt), len(prompt), SamplingParams(10, top_logprobs=0)))
-        scheduler.add(sequence, scheduler.reserve(layout.blocks_for(len(prompt))))
-        answers[sequence] = []
-    launched = deque()
-    while scheduler.running:
-        launched += [(step, runner.launch(step)) for step in iter(scheduler.schedule, None)]
-        step, pending = launched.popleft()
-        for sample in scheduler.finish(step, pending.result()):
-            answers[sample.sequence].append(sample.token)
-    return list(answers.values())
+def generate(engine, prompts):
+    return [answer.tokens for answer in engine.run(*map(request, prompts))]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -62,7 +30,7 @@ def test_each_family_equals_transformers(tmp_path, variant, device):
     folder = write_random(tmp_path, family, **options)
     assert (folder / "model.safetensors.index.json").exists() == ("sharded" in variant)
     reference, prompts = Reference(folder), random_prompts([1, 7, 8, 9, 150])
-    answers = generate(open_model(folder, device=device), prompts)
+    answers = generate(Engine(folder, device=device), prompts)
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = [token.id for token in answer]
         reference.assert_greedy(prompt, ids)
@@ -72,19 +40,19 @@ def test_each_family_equals_transformers(tmp_path, variant, device):
 
 def test_rope_reads_the_same_in_the_older_spelling(tmp_path):
     folder, prompts = write_random(tmp_path, rope_parameters=SHORT_ROPE), random_prompts([100])
-    newer = generate(open_model(folder), prompts)
+    newer = generate(Engine(folder), prompts)
     config = json.loads((folder / "config.json").read_text())
     config["rope_scaling"] = config.pop("rope_parameters")
     config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
     (folder / "config.json").write_text(json.dumps(config))
-    assert generate(open_model(folder), prompts) == newer
-    assert generate(open_model(folder, {"rope_scaling": None}), prompts) != newer
+    assert generate(Engine(folder), prompts) == newer
+    assert generate(Engine(folder, {"rope_scaling": None}), prompts) != newer
 
 
 def test_dummy_weights_are_the_same_on_every_node(tiny_model):
-    first, second = (open_model(tiny_model, load_format=LoadFormat.DUMMY) for _ in range(2))
+    first, second = (Engine(tiny_model, load_format=LoadFormat.DUMMY) for _ in range(2))
     assert generate(first, [[1, 2]]) == generate(second, [[1, 2]])
-    assert generate(first, [[1, 2]]) != generate(open_model(tiny_model), [[1, 2]])
+    assert generate(first, [[1, 2]]) != generate(Engine(tiny_model), [[1, 2]])
 
 
 @pytest.mark.parametrize(
@@ -103,22 +71,22 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tiny_model, overrides, words):
     with pytest.raises(BatonError, match=words):
-        open_model(tiny_model, overrides)
+        Engine(tiny_model, overrides)
 
 
 def test_a_cut_off_or_absent_weights_file_is_named(tmp_path):
     path = write_random(tmp_path) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(BatonError, match=r"cannot read .*model\.safetensors"):
-        open_model(tmp_path)
+        Engine(tmp_path)
     path.unlink()
     with pytest.raises(BatonError, match="only safetensors"):
-        open_model(tmp_path)
+        Engine(tmp_path)
 
 
 def test_a_tied_head_may_be_stored_as_well(tmp_path):
     path = write_random(tmp_path, tie_word_embeddings=True) / "model.safetensors"
-    before = generate(open_model(tmp_path), [[1]])
+    before = generate(Engine(tmp_path), [[1]])
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
-    assert generate(open_model(tmp_path), [[1]]) == before
+    assert generate(Engine(tmp_path), [[1]]) == before
