@@ -43,6 +43,18 @@ class Disaggregate(StrEnum):
     NEVER = "never"
 
 
+class ReasoningParser(StrEnum):
+    QWEN3 = "qwen3"
+    DEEPSEEK_R1 = "deepseek_r1"
+    ERNIE = "ernie"
+
+
+class ToolCallParser(StrEnum):
+    HERMES = "hermes"
+    LLAMA3_JSON = "llama3_json"
+    ERNIE = "ernie"
+
+
 def flag(default: T, text: str, *, low: float | None = None, high: float | None = None) -> T:
     return field(default=default, metadata={"help": text, "min": low, "max": high})
 
