@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from baton_cli.config_file import read_config
 
@@ -16,6 +17,17 @@ CONTEXT = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
 }
+
+
+class ModelCommand(TyperCommand):
+    """Takes `--model NAME` for the argument MODEL."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [word.removeprefix("--model=") for word in args]
+        if "--model" in words[:-1]:
+            at = words.index("--model")
+            words = [words[at + 1], *words[:at], *words[at + 2 :]]
+        return super().parse_args(ctx, words)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -18,7 +18,8 @@ from baton.core.settings import (
     TransferSettings,
 )
 from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
-from baton_cli.flags import CONTEXT, with_flags
+from baton_cli.flags import CONTEXT, ModelCommand, with_flags
+from baton_cli.foreign_flags import with_foreign_flags
 
 app = typer.Typer(
     context_settings=CONTEXT,
@@ -30,7 +31,7 @@ bench = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 
 Model = Annotated[
-    str, typer.Argument(help="A Hugging Face name, or a folder.", envvar="BATON_MODEL")
+    str, typer.Argument(help="A Hugging Face name, or a folder. Or --model.", envvar="BATON_MODEL")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
@@ -50,7 +51,8 @@ def baton(
     """Baton: a disaggregated LLM serving cluster."""
 
 
-@app.command()
+@app.command(cls=ModelCommand)
+@with_foreign_flags
 @with_flags
 def serve(
     model: Model,
@@ -67,7 +69,21 @@ def serve(
     serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
 
 
-@bench.command()
+@app.command()
+@with_flags
+def chat(
+    server: ServerSettings,
+    system: Annotated[
+        str | None, typer.Option("--system", "--system-prompt", help="A system prompt.")
+    ] = None,
+) -> None:
+    """Chat with a running server, or answer the question on standard input."""
+    from baton_cli.chat import chat
+
+    chat(server, system)
+
+
+@bench.command(cls=ModelCommand)
 @with_flags
 def roofline(
     model: Model,

@@ -1,0 +1,132 @@
+"""Flags of vLLM and FastDeploy that Baton lacks: ignored where that is harmless, else refused."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Parameter, signature
+from typing import Annotated, Any
+
+import typer
+
+from baton.core.errors import BatonError
+from baton.telemetry import logs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Switch:
+    """Given as `--name` or `--no-name`. The side that is `refused` gets `reason`."""
+
+    reason: str = ""
+    refused: bool | None = None
+
+    def allows(self, value: object) -> bool:
+        return value is not self.refused
+
+
+@dataclass(frozen=True)
+class _Value:
+    """With a `reason`, every value is refused but the `harmless` ones."""
+
+    reason: str = ""
+    harmless: tuple[str, ...] = ()
+    short: tuple[str, ...] = ()
+
+    def allows(self, value: object) -> bool:
+        return not self.reason or value in self.harmless
+
+
+_WHOLE_MODEL = "each node holds the whole model; add nodes with --prefill, --decode or --mixed"
+_BUILT_IN = "the hand-off is built in; see --prefill, --decode and --cache-transfer-protocol"
+_NO_LORA = "Baton has no LoRA adapters; merge the adapter into the weights"
+_OWN_TOKENIZER = "the tokenizer is MODEL's tokenizer.json"
+_NO_HTTPS = "the endpoint is plain HTTP; put a proxy in front of it"
+
+FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
+    "async-scheduling": _Switch(),
+    "disable-custom-all-reduce": _Switch(),
+    "disable-log-requests": _Switch(),
+    "disable-log-stats": _Switch(),
+    "disable-uvicorn-access-log": _Switch(),
+    "enable-auto-tool-choice": _Switch(),
+    "enable-custom-all-reduce": _Switch(),
+    "enable-logprob": _Switch(),
+    "enable-prompt-tokens-details": _Switch(),
+    "enable-reasoning": _Switch(),
+    "trust-remote-code": _Switch(),
+    "cache-queue-port": _Value(),
+    "distributed-executor-backend": _Value(),
+    "engine-worker-queue-port": _Value(),
+    "guided-decoding-backend": _Value(),
+    "kv-cache-ratio": _Value(),
+    "load-choices": _Value(),
+    "max-num-partial-prefills": _Value(),
+    "use-warmup": _Value(),
+    "uvicorn-log-level": _Value(),
+    "enable-chunked-prefill": _Switch("raise --max-num-batched-tokens instead", refused=False),
+    "use-cudagraph": _Switch("use --enforce-eager", refused=False),
+    "enable-expert-parallel": _Switch(_WHOLE_MODEL, refused=True),
+    "enable-log-requests": _Switch("Baton logs no requests; see /requests/{id}", refused=True),
+    "enable-lora": _Switch(_NO_LORA, refused=True),
+    "enable-prefix-caching": _Switch("Baton has no prefix cache", refused=True),
+    "tensor-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-tp",)),
+    "pipeline-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-pp",)),
+    "data-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-dp",)),
+    "cpu-offload-gb": _Value("weights stay on the device", ("0",)),
+    "download-dir": _Value("set HF_HUB_CACHE instead"),
+    "generation-config": _Value("Baton reads MODEL's generation_config.json", ("auto",)),
+    "kv-cache-dtype": _Value("the KV cache has the model's dtype", ("auto",)),
+    "kv-transfer-config": _Value(_BUILT_IN),
+    "lora-modules": _Value(_NO_LORA),
+    "metrics-port": _Value("/metrics is served on --port"),
+    "quantization": _Value("Baton serves unquantized weights", ("none", "None"), short=("-q",)),
+    "seed": _Value("send a seed with each request"),
+    "speculative-config": _Value("Baton has no speculative decoding"),
+    "splitwise-role": _Value(_BUILT_IN),
+    "ssl-certfile": _Value(_NO_HTTPS),
+    "ssl-keyfile": _Value(_NO_HTTPS),
+    "swap-space": _Value("Baton keeps no KV in host memory", ("0",)),
+    "tokenizer": _Value(_OWN_TOKENIZER),
+    "tokenizer-mode": _Value(_OWN_TOKENIZER, ("auto",)),
+}
+
+
+def with_foreign_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds them to a command that `with_flags` made, hidden from `--help`."""
+    added = {name: _option(name, flag) for name, flag in FOREIGN_FLAGS.items()}
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        given = {name: values.pop(option.name) for name, option in added.items()}
+        ignored = [_judge(name, value) for name, value in given.items() if value is not None]
+        if ignored:
+            logs.configure("launcher")
+            log.info("these flags need no action in Baton: %s", ", ".join(ignored))
+        command(**values)
+
+    options = [*signature(command).parameters.values(), *added.values()]
+    run.__signature__ = signature(command).replace(parameters=options)  # type: ignore[attr-defined]
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+def _option(name: str, flag: _Switch | _Value) -> Parameter:
+    kind: object
+    if isinstance(flag, _Switch):
+        kind = Annotated[bool | None, typer.Option(hidden=True)]
+    else:
+        kind = Annotated[str | None, typer.Option(f"--{name}", *flag.short, hidden=True)]
+    return Parameter(name.replace("-", "_"), Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+
+
+def _judge(name: str, value: bool | str) -> str:
+    """Returns the flag as it was given, if it can be ignored."""
+    if isinstance(value, str):
+        spelled = f"--{name} {value}"
+    else:
+        spelled = f"--{name}" if value else f"--no-{name}"
+    if not FOREIGN_FLAGS[name].allows(value):
+        raise BatonError(f"cannot honour {spelled}: {FOREIGN_FLAGS[name].reason}")
+    return spelled
