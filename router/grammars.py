@@ -14,6 +14,9 @@ from router.parsers.calls import ToolFormat
 
 MAX_GRAMMAR_BYTES = 512 << 10
 MAX_GBNF_BYTES = 32 << 10  # its converter's cost is quadratic
+# llguidance follows references by recursion, and a chain of a few thousand overflows the stack,
+# which kills the process. So whatever could be a link in such a chain is counted.
+MAX_LINKS = 1500
 
 _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,32}",  # room to indent, and none to pad for ever
@@ -68,7 +71,9 @@ class Grammars:
     def grammar(self, text: str, field: str) -> str:
         """Lark that begins at `start`, or GBNF (EBNF with `::=`) that begins at `root`."""
         _check_text(text, field)
-        return self._lark(_from_gbnf(text, field) if _GBNF_RULE.search(text) else text, field)
+        lark = _from_gbnf(text, field) if _GBNF_RULE.search(text) else text
+        _check_links(sum(map(lark.count, ":([")), "rules and brackets", field)
+        return self._lark(lark, field)
 
     def tool_calls(self, tools: Sequence[Tool], form: ToolFormat, *, parallel: bool) -> str:
         """One call, or with `parallel` one or more, that a parser of `form` reads back.
@@ -134,6 +139,22 @@ def _check_text(text: str, field: str, limit_bytes: int = MAX_GRAMMAR_BYTES) -> 
         raise _refusal(field, f"its grammar has {size_bytes:,} bytes; the limit is {limit_bytes:,}")
 
 
+def _check_links(count: int, what: str, field: str) -> None:
+    if count > MAX_LINKS:
+        raise _refusal(field, f"it has {count:,} {what}; the limit is {MAX_LINKS:,}")
+
+
+def _count_links(value: object) -> int:
+    """How many objects in a schema lead to another, by holding it or by `$ref`."""
+    if isinstance(value, list):
+        return sum(map(_count_links, value))
+    if not isinstance(value, Mapping):
+        return 0
+    members = [m for v in value.values() for m in (v if isinstance(v, list) else [v])]
+    is_link = "$ref" in value or any(isinstance(member, Mapping) for member in members)
+    return is_link + _count_links(members)
+
+
 def _parse_schema(text: str, field: str) -> Schema:
     _check_text(text, field)
     try:
@@ -147,6 +168,7 @@ def _parse_schema(text: str, field: str) -> Schema:
 
 def _json_rule(schema: Schema, field: str) -> str:
     try:
+        _check_links(_count_links(schema), "references and nested objects", field)
         return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
     except (ValueError, RecursionError) as error:
         raise _refusal(field, error) from error
