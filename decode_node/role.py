@@ -1,6 +1,5 @@
 """Owns a request from its submission to its last token."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,19 +12,22 @@ from baton.core.messages import (
     Ended,
     GaveUp,
     GrantId,
+    GrantRead,
     HandedOff,
     Introduce,
-    Output,
-    Outputs,
+    PromptRead,
     Refused,
     Submit,
 )
 from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.request import Token
 from baton.core.shipping import PoolHandle
-from baton.engine.scheduler import Reservation, Sample, Scheduler
+from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
+from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.events import Action, Event, Exited, Forbid, PeerLost, Received, Sampled, Send, Tick
 from baton.node.role import Role
+from decode_node import outputs
 from decode_node.grants import Grants
 
 # A last resort: a dead prefill node is noticed long before, and a slow one must not be cut off.
@@ -44,8 +46,10 @@ class _HandOff:
 class _Attempt:
     router: str
     number: int
-    sequence: Sequence
-    hand_off: _HandOff | None = None  # set until the scheduler has the sequence
+    sequences: list[Sequence]  # the prompt's, and then those that it is forked into
+    wanted: set[int]  # the choices that have not ended
+    spares: Reservation | None = None  # for the fork, if there will be one
+    hand_off: _HandOff | None = None  # set until the scheduler has the prompt's sequence
 
 
 class DecodeRole(Role):
@@ -65,16 +69,19 @@ class DecodeRole(Role):
 
     def handle(self, event: Event) -> Iterator[Action]:
         match event:
-            case Sampled(samples):
-                yield from self._emit_step(samples)
+            case Sampled(outcomes):
+                yield from self._advance(outcomes)
             case Received(_, Introduce(node)):
                 yield from self._grants.introduce(node)
             case Received(router, Submit() as submit):
                 if (router, submit.attempt) not in self._attempts:
                     yield from self._submit(router, submit)
-            case Received(router, Abort(number)):
+            case Received(router, Abort(number, choice)):
                 if attempt := self._attempts.get((router, number)):
-                    yield from self._end(attempt)
+                    yield from self._end(attempt) if choice is None else self._drop(attempt, choice)
+            case Received(_, GrantRead(grant, reading)):
+                if attempt := self._by_grant.get(grant):
+                    yield Send(attempt.router, PromptRead(attempt.number, reading))
             case Received(peer, Commit() as commit):
                 if self._grants.settle(commit.id, peer):
                     yield from self._commit(self._by_grant[commit.id], commit)
@@ -104,60 +111,85 @@ class DecodeRole(Role):
         ):
             yield Send(router, Ended(submit.attempt, error=objection))
             return
-        reservation = self._scheduler.reserve(blocks_to_reserve(request, self._layout))
+        blocks = blocks_to_reserve(request, self._layout)
+        reservation = self._scheduler.reserve(blocks, len(request.choices))
         if reservation is None:
             yield Send(router, Refused(submit.attempt))
             return
 
-        attempt = _Attempt(router, submit.attempt, Sequence(request))
-        self._attempts[router, attempt.number] = self._by_sequence[attempt.sequence] = attempt
+        sequence, known_blocks = Sequence(request), self._layout.blocks_for(len(request.token_ids))
+        attempt = _Attempt(router, submit.attempt, [sequence], set(request.choices))
+        self._attempts[router, attempt.number] = self._by_sequence[sequence] = attempt
+        if sequence.stops_at_draw:
+            reservation, attempt.spares = reservation.split(known_blocks)
         if prefill:
             grant = self._grants.new_id()
             attempt.hand_off = _HandOff(grant, prefill, reservation, self._now_s + GRANT_TIMEOUT_S)
             self._by_grant[grant] = attempt
-            blocks = reservation.blocks[: self._layout.blocks_for(len(request.token_ids))]
-            yield from self._grants.issue(grant, prefill, request, blocks)
+            yield from self._grants.issue(
+                grant, prefill, request, reservation.blocks[:known_blocks]
+            )
         else:
-            self._scheduler.add(attempt.sequence, reservation)
+            self._scheduler.add(sequence, reservation)
         yield Send(router, Accepted(attempt.number))
 
     def _commit(self, attempt: _Attempt, commit: Commit) -> Iterator[Action]:
         assert attempt.hand_off
-        if commit.first_token.id >= self._limits.vocab_size:
-            yield from self._end(attempt, "the first token is outside the vocabulary")
+        [sequence], tokens = attempt.sequences, commit.first_tokens
+        is_known = [token.id < self._limits.vocab_size for token in tokens]
+        if is_known != [True] * len(sequence.request.choices):
+            yield from self._end(attempt, "the commit lacks a token of the vocabulary for a choice")
             return
-        sequence = attempt.sequence
         self._scheduler.add(sequence, attempt.hand_off.reservation, computed=sequence.known)
         attempt.hand_off = None
         del self._by_grant[commit.id]
         yield Forbid(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
-        # The first token may already be the last.
-        position = sequence.known - sequence.prompt_len
-        reason = sequence.append(commit.first_token.id)
-        yield from self._emit(attempt, Sample(sequence, commit.first_token, position, reason))
+        yield from self._advance(self._begin(attempt, tokens))
 
-    def _emit_step(self, samples: list[Sample]) -> Iterator[Action]:
-        """Bare tokens share a message. It goes first, since an attempt's last token is not bare."""
-        bare: defaultdict[str, list[tuple[int, int, int]]] = defaultdict(list)
-        others = []
-        for sample in samples:
-            sequence, token, position, finish_reason = sample
+    def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[Outcome]:
+        """Gives each choice its first token, which may already be its last."""
+        choices = attempt.sequences
+        if attempt.spares:
+            choices = self._scheduler.fork(attempt.sequences[0], attempt.spares)
+            attempt.sequences, attempt.spares = attempt.sequences + choices, None
+            self._by_sequence |= dict.fromkeys(choices, attempt)
+            self._release_unwanted(attempt)
+        return [Sample.of(*pair) for pair in zip(choices, tokens, strict=True)]
+
+    def _advance(self, outcomes: list[Outcome]) -> Iterator[Action]:
+        samples: list[tuple[_Attempt, Sample]] = []
+        failures: list[Failed] = []
+        for outcome in outcomes:
+            if attempt := self._by_sequence.get(outcome.sequence):
+                match outcome:
+                    case Sample():
+                        samples.append((attempt, outcome))
+                    case Drawn(_, tokens):
+                        yield from self._advance(self._begin(attempt, tokens))
+                    case Read(_, reading):
+                        yield Send(attempt.router, PromptRead(attempt.number, reading))
+                    case Failed():
+                        failures.append(outcome)
+        yield from outputs.pack((a.router, a.number, sample) for a, sample in samples)
+        for attempt, sample in samples:
+            if sample.finish_reason:
+                yield from self._drop(attempt, *sample.sequence.request.choices)
+        for sequence, reason in failures:
             if attempt := self._by_sequence.get(sequence):
-                if finish_reason or token.logprobs:
-                    others.append((attempt, sample))
-                else:
-                    bare[attempt.router].append((attempt.number, position, token.id))
-        for router, rows in bare.items():
-            yield Send(router, Outputs(*zip(*rows, strict=True)))
-        for attempt, sample in others:
-            yield from self._emit(attempt, sample)
+                yield from self._end(attempt, reason, is_hopeless=True)
 
-    def _emit(self, attempt: _Attempt, sample: Sample) -> Iterator[Action]:
-        output = Output(attempt.number, sample.position, sample.token, sample.finish_reason)
-        yield Send(attempt.router, output)
-        if sample.finish_reason:
-            yield from self._end(attempt)
+    def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
+        if choice in attempt.wanted:
+            attempt.wanted.remove(choice)
+            self._release_unwanted(attempt)
+            if not attempt.wanted:
+                yield from self._end(attempt)
+
+    def _release_unwanted(self, attempt: _Attempt) -> None:
+        for sequence in attempt.sequences[1:]:
+            if attempt.wanted.isdisjoint(sequence.request.choices):
+                self._scheduler.release(sequence)
 
     def _end_all_with(self, peer: str, error: str) -> Iterator[Action]:
         for attempt in list(self._attempts.values()):
@@ -171,15 +203,21 @@ class DecodeRole(Role):
             if attempt.hand_off and attempt.hand_off.deadline_s <= self._now_s:
                 yield from self._end(attempt, f"no commit within {GRANT_TIMEOUT_S:.0f} s")
 
-    def _end(self, attempt: _Attempt, error: str | None = None) -> Iterator[Action]:
+    def _end(
+        self, attempt: _Attempt, error: str | None = None, is_hopeless: bool = False
+    ) -> Iterator[Action]:
         """The one exit, whatever the cause."""
-        sequence = attempt.sequence
-        del self._attempts[attempt.router, attempt.number], self._by_sequence[sequence]
+        del self._attempts[attempt.router, attempt.number]
         if hand_off := attempt.hand_off:
             del self._by_grant[hand_off.grant]
             yield from self._grants.revoke(hand_off.grant, hand_off.prefill_incarnation)
             self._scheduler.cancel(hand_off.reservation)
-        else:
-            self._scheduler.release(sequence)
-        ended = Ended(attempt.number, sequence.computed_prompt_tokens, sequence.preemptions, error)
-        yield Send(attempt.router, ended)
+        if attempt.spares:
+            self._scheduler.cancel(attempt.spares)
+        for sequence in attempt.sequences:
+            del self._by_sequence[sequence]
+            if not hand_off:
+                self._scheduler.release(sequence)
+        computed = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
+        preemptions = sum(sequence.preemptions for sequence in attempt.sequences)
+        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, is_hopeless))

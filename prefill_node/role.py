@@ -5,11 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from baton.core.messages import Commit, Connected, Drained, GaveUp, Grant, GrantId, Offer, Revoke
+from baton.core.messages import (
+    Commit,
+    Connected,
+    Drained,
+    GaveUp,
+    Grant,
+    GrantId,
+    GrantRead,
+    Offer,
+    Revoke,
+)
 from baton.core.node import NodeInfo
 from baton.core.pool import MAX_BLOCKS
 from baton.core.request import Token
 from baton.core.shipping import ChannelOpened, PoolHandle, Shipment, Shipped, Stuck, TransferReport
+from baton.engine.outcomes import Drawn, Failed, Outcome, Read
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.events import (
@@ -35,7 +46,7 @@ class _Job:
     shipped_blocks: int = 0
     shipments_under_way: int = 0
     last_shipped: Shipped | None = None
-    first_token: Token | None = None
+    first_tokens: tuple[Token, ...] = ()
     stopped: str | None = None  # why it will end without a commit
 
 
@@ -59,11 +70,10 @@ class PrefillRole(Role):
 
     def handle(self, event: Event) -> Iterator[Action]:
         match event:
-            case Sampled(samples) if self._computing:
-                for sample in samples:
-                    if job := self._computing.pop(sample.sequence, None):
-                        job.first_token = sample.token
-                        yield from self._answer_if_done(job)
+            case Sampled(outcomes) if self._computing:
+                for outcome in outcomes:
+                    if job := self._computing.get(outcome.sequence):
+                        yield from self._advance(job, outcome)
             case Shipped():
                 yield from self._shipped(event)
             case Stuck(number, error):
@@ -107,6 +117,18 @@ class PrefillRole(Role):
                 by_peer[job.peer].append(job)
         return [self._ship(peer, jobs) for peer, jobs in by_peer.items()]
 
+    def _advance(self, job: _Job, outcome: Outcome) -> Iterator[Action]:
+        match outcome:
+            case Read(_, reading):
+                yield Send(job.peer, GrantRead(job.grant.id, reading))
+            case Failed(_, reason):
+                yield from self._stop(job, reason)
+            case Drawn(sequence, tokens):
+                job.first_tokens = tokens
+                del self._computing[sequence]
+                self._scheduler.release(sequence)
+                yield from self._answer_if_done(job)
+
     def _see(self, grant: GrantId) -> bool:
         """Notes a grant's number. True if it is higher than any before it."""
         highest = self._highest_seen[grant.decode_incarnation]
@@ -118,7 +140,7 @@ class PrefillRole(Role):
         if objection := self._objection(peer, grant) if is_new else "the grant came too late":
             yield Send(peer, Drained(grant.id, objection))
             return
-        sequence = Sequence(grant.request, max_len=len(grant.request.token_ids) + 1)
+        sequence = Sequence(grant.request, stops_at_draw=True)
         job = _Job(grant, peer, sequence)
         self._jobs[grant.id] = self._queued[grant.id] = job
 
@@ -193,11 +215,11 @@ class PrefillRole(Role):
         answer: Commit | Drained
         if job.stopped:
             answer = Drained(grant.id, job.stopped)
-        elif job.first_token and (last := job.last_shipped):
+        elif job.first_tokens and (last := job.last_shipped):
             size_bytes = job.shipped_blocks * self._layout.block_bytes
             tokens = len(grant.request.token_ids)
             report = TransferReport(last.transport, tokens, size_bytes, last.layers)
-            answer = Commit(grant.id, job.first_token, report)
+            answer = Commit(grant.id, job.first_tokens, report)
         else:
             return
         del self._jobs[grant.id]

@@ -11,7 +11,7 @@ from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
-from router.job import Job, JobState
+from router.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Cluster:
         self._dispatcher.enqueue(job)
         self._flush_soon()
 
-    def withdraw(self, job: Job, state: JobState) -> None:
-        self._dispatcher.withdraw(job, state)
+    def withdraw(self, job: Job) -> None:
+        self._dispatcher.withdraw(job)
         self._flush_soon()
 
     async def keep_time(self) -> None:

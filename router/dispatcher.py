@@ -17,6 +17,7 @@ from baton.core.messages import (
     Message,
     Output,
     Outputs,
+    PromptRead,
     Refused,
     Submit,
 )
@@ -34,8 +35,10 @@ log = logging.getLogger(__name__)
 class _Attempt:
     number: int
     job: Job
+    jobs: dict[int, Job]  # it and its followers, by choice, until they are withdrawn
     nodes: Placement
     record: AttemptRecord
+    rows: int
     unanswered_blocks: int  # its share of the decode node's, until that answers
     backlog_tokens: int  # its share of the computing node's, until the first token
 
@@ -62,22 +65,23 @@ class Dispatcher:
         job.record.state = JobState.QUEUED
         self._queue.add(job, first)
 
-    def withdraw(self, job: Job, state: JobState) -> None:
-        """The one exit for a job, wherever it is."""
-        job.record.state = state
+    def withdraw(self, job: Job) -> None:
+        """The one exit for a job, wherever it is. Followers leave the queue only with it."""
         self._queue.discard(job)
-        if (attempt := self._current.pop(job, None)) and not job.finish_reason:
-            self._outbox[attempt.nodes.decode.info.incarnation].append(Abort(attempt.number))
+        if attempt := self._current.pop(job, None):
+            del attempt.jobs[job.choice]
+            if not job.finish_reason:
+                abort = Abort(attempt.number, job.choice if attempt.jobs else None)
+                self._outbox[attempt.nodes.decode.info.incarnation].append(abort)
 
     def tick(self, elapsed_s: float) -> None:
         for job in self._queue.tick(elapsed_s):
-            self.withdraw(job, JobState.FAILED)
-            job.error = RequestError(
+            error = RequestError(
                 "no node could take the request; --max-waiting-time is "
                 f"{self._settings.max_waiting_time:g} s",
                 status=HTTPStatus.SERVICE_UNAVAILABLE,
             )
-            job.notify()
+            self._refuse([job, *job.followers], error)
 
     def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
         node = NodeView(info, status)
@@ -101,11 +105,12 @@ class Dispatcher:
         match message:
             case NodeStatus():
                 self.nodes[incarnation].status = message
-            case Outputs(numbers, positions, token_ids):
-                for number, position, token_id in zip(numbers, positions, token_ids, strict=False):
+            case Outputs(attempts, positions, token_ids, choices):
+                rows = zip(attempts, positions, token_ids, choices, strict=False)
+                for number, position, token_id, choice in rows:
                     if attempt := self._attempts.get(number):
-                        self._take(attempt, position, self._bare_token(token_id), None)
-            case Output() | Accepted() | Refused() | HandedOff() | Ended():
+                        self._take(attempt, choice, position, self._bare_token(token_id), None)
+            case Output() | Accepted() | Refused() | HandedOff() | PromptRead() | Ended():
                 if attempt := self._attempts.get(message.attempt):
                     self._advance(attempt, message)
 
@@ -116,6 +121,9 @@ class Dispatcher:
             job, request = head
             if self._try_to_start(job, request):
                 self._queue.discard(job)
+            elif job.followers and not self._could_hold(request):
+                self._queue.discard(job)
+                self._requeue_apart([job, *job.followers])
             elif self._waits_on_quarantine(request):
                 self._queue.set_aside(job)
             else:
@@ -133,6 +141,13 @@ class Dispatcher:
         if any(blocks > before.get(node, 0) for node, blocks in self._usable_blocks.items()):
             self._queue.bring_back()
 
+    def _could_hold(self, request: Request) -> bool:
+        return not self._usable_blocks or any(
+            node.blocks_for(request) <= blocks
+            and len(request.choices) <= node.info.limits.max_num_seqs
+            for node, blocks in self._usable_blocks.items()
+        )
+
     def _waits_on_quarantine(self, request: Request) -> bool:
         """Keeping others behind such a request would free none of the blocks that it needs."""
         return bool(self._usable_blocks) and all(
@@ -140,24 +155,30 @@ class Dispatcher:
         )
 
     def _try_to_start(self, job: Job, request: Request) -> bool:
-        disaggregate = self._settings.disaggregate is Disaggregate.ALWAYS
+        decoders = [node for node in self.nodes.values() if node.decodes]
         prefillers = [
             node
             for incarnation, node in self.nodes.items()
-            if disaggregate and not node.decodes and incarnation not in job.failed_prefills
+            if not node.decodes and node.is_ready and incarnation not in job.failed_prefills
         ]
-        nodes = place(request, [node for node in self.nodes.values() if node.decodes], prefillers)
+        if request.params.pooling:  # nothing is generated, so there is nothing to hand off
+            decoders, prefillers = prefillers or decoders, []
+        elif self._settings.disaggregate is Disaggregate.NEVER:
+            prefillers = []
+        nodes = place(request, decoders, prefillers)
         if nodes is None:
             return False
 
         decode, prefill = nodes
         record = AttemptRecord(decode.info.id, prefill.info.id if prefill else None)
         blocks, tokens = decode.blocks_for(request), len(request.token_ids)
-        attempt = _Attempt(next(self._numbers), job, nodes, record, blocks, tokens)
-        self._attempts[attempt.number] = self._current[job] = attempt
+        jobs = {each.choice: each for each in (job, *job.followers)}
+        attempt = _Attempt(next(self._numbers), job, jobs, nodes, record, len(jobs), blocks, tokens)
+        self._attempts[attempt.number] = attempt
+        self._current |= dict.fromkeys(jobs.values(), attempt)
         job.record.state = JobState.RUNNING
         job.record.attempts.append(record)
-        decode.unanswered += 1
+        decode.unanswered += attempt.rows
         decode.unanswered_blocks += blocks
         nodes.computes_prompt.backlog_tokens += tokens
         for node in filter(None, nodes):
@@ -169,37 +190,51 @@ class Dispatcher:
     def _advance(self, attempt: _Attempt, message: Message) -> None:
         job = attempt.job
         match message:
-            case Output(_, position, token, finish_reason):
-                self._take(attempt, position, token, finish_reason)
+            case Output(_, position, token, finish_reason, choice):
+                self._take(attempt, choice, position, token, finish_reason)
+            case PromptRead(_, reading):
+                job.take(reading)
             case Accepted():
                 self._answered(attempt)
             case HandedOff(_, transfer):
                 attempt.record.transfer = transfer
             case Refused():  # the node's last report was out of date; this was no attempt
-                job.record.attempts.pop()
+                job.record.attempts.remove(attempt.record)
                 self._close(attempt)
-            case Ended(_, computed_prompt_tokens, preemptions, error):
+            case Ended(_, computed_prompt_tokens, preemptions, error, is_hopeless):
                 attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
                 attempt.record.preemptions = preemptions
+                if error and is_hopeless:
+                    self._refuse(list(attempt.jobs.values()), RequestError(error))
                 if error:
                     self._fail(attempt, error)
                 else:
                     self._close(attempt)
 
     def _take(
-        self, attempt: _Attempt, position: int, token: Token, finish_reason: FinishReason | None
+        self,
+        attempt: _Attempt,
+        choice: int,
+        position: int,
+        token: Token,
+        finish_reason: FinishReason | None,
     ) -> None:
-        job = attempt.job
         if attempt.backlog_tokens:
             self._prompt_done(attempt)
-        if self._current.get(job) is attempt and position == len(job.tokens):
+        if (job := attempt.jobs.get(choice)) and position == len(job.tokens):
             job.tokens.append(token)
             job.finish_reason = finish_reason
             job.notify()
 
+    def _refuse(self, jobs: list[Job], error: RequestError) -> None:
+        for job in jobs:
+            self.withdraw(job)
+            job.error = error
+            job.notify()
+
     def _answered(self, attempt: _Attempt) -> None:
         if attempt.unanswered_blocks:
-            attempt.nodes.decode.unanswered -= 1
+            attempt.nodes.decode.unanswered -= attempt.rows
             attempt.nodes.decode.unanswered_blocks -= attempt.unanswered_blocks
             attempt.unanswered_blocks = 0
 
@@ -216,10 +251,19 @@ class Dispatcher:
         self._close(attempt)
 
     def _close(self, attempt: _Attempt) -> None:
-        """The one exit for an attempt. A job that it leaves unfinished is next in the queue."""
-        job = attempt.job
+        """The one exit for an attempt. The jobs that it leaves unfinished are next in the queue."""
         del self._attempts[attempt.number]
         self._answered(attempt)
         self._prompt_done(attempt)
-        if self._current.pop(job, None) and not job.finish_reason:
+        for job in attempt.jobs.values():
+            del self._current[job]
+        left = [job for job in attempt.jobs.values() if not job.finish_reason]
+        if len(left) == attempt.rows and not any(job.tokens for job in left):
+            self.enqueue(attempt.job, first=True)
+        else:
+            self._requeue_apart(left)
+
+    def _requeue_apart(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):
+            job.followers = []
             self.enqueue(job, first=True)

@@ -38,7 +38,8 @@ class Generator:
         return answer
 
     def _end(self, job: Job, state: JobState, completion_tokens: int) -> None:
-        self._cluster.withdraw(job, state)
+        self._cluster.withdraw(job)
+        job.record.state = state
         self._metrics.count(job.record, completion_tokens)
         self._recent[job.record.id] = self._live.pop(job.record.id)
         if len(self._recent) > RECENT_RECORDS:

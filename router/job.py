@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from baton.core.errors import RequestError
-from baton.core.request import FinishReason, Request, Token
+from baton.core.request import FinishReason, Logprobs, Reading, Request, Token
 from baton.core.shipping import TransferReport
 
 
@@ -17,7 +17,7 @@ class JobState(StrEnum):
     FAILED = "failed"
 
 
-@dataclass
+@dataclass(eq=False)
 class AttemptRecord:
     decode_node: str
     prefill_node: str | None
@@ -40,17 +40,35 @@ class Record:
 
 @dataclass(eq=False)
 class Job:
+    """One choice of one prompt."""
+
     request: Request
-    record: Record
+    record: Record  # shared by all jobs of a client's request
     notify: Callable[[], None]  # called when there are new tokens, or an error
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
     failed_prefills: set[str] = field(default_factory=set)  # incarnations not to try again
+    # Other choices of the same prompt. They wait and are placed with this one, to share its KV.
+    followers: list["Job"] = field(default_factory=list)
+    # What was read off the prompt: whole by the first token. Followers get none of it.
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
+    embedding: tuple[float, ...] = ()
+
+    @property
+    def choice(self) -> int:
+        return self.request.choices[0]
+
+    def take(self, reading: Reading) -> None:
+        if (known := len(self.prompt_logprobs) + 1 - reading.start) >= 0:
+            self.prompt_logprobs += reading.logprobs[known:]
+        self.embedding = reading.embedding or self.embedding
 
     def resumed(self) -> Request:
         """The request as a node that takes over now must see it."""
+        request = self.request
         if not self.tokens:
-            return self.request
+            return replace(request, choices=(self.choice, *(job.choice for job in self.followers)))
         emitted = tuple(token.id for token in self.tokens)
-        return replace(self.request, token_ids=self.request.token_ids + emitted)
+        params = replace(request.params, prompt_logprobs=None)
+        return replace(request, token_ids=request.token_ids + emitted, params=params)

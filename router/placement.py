@@ -18,7 +18,7 @@ class NodeView:
 
     info: NodeInfo
     status: NodeStatus
-    unanswered: int = 0  # submissions
+    unanswered: int = 0  # sequences
     unanswered_blocks: int = 0
     backlog_tokens: int = 0  # of prompts that it has to compute
     placements: int = 0
@@ -44,10 +44,9 @@ class NodeView:
 
     def has_room_for(self, request: Request) -> bool:
         room = self.status.room
-        return (
-            room.sequences > self.unanswered
-            and room.blocks - self.unanswered_blocks >= self.blocks_for(request)
-        )
+        return room.sequences - self.unanswered >= len(
+            request.choices
+        ) and room.blocks - self.unanswered_blocks >= self.blocks_for(request)
 
 
 class Placement(NamedTuple):

@@ -56,13 +56,13 @@ class Tokenizer:
             if name.endswith("_token") and token
         }
         eos = self._special_tokens.get("eos_token")
-        self._eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
+        self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
         source = _template_source(folder, config)
         self._template = _compile(source) if source else None
 
     def end_ids(self, config: ModelConfig) -> tuple[int, ...]:
         """Every token that ends an answer: the tokenizer's and the configs' together."""
-        ends = {*config.eos_token_ids, self._eos_token_id}
+        ends = {*config.eos_token_ids, self.eos_token_id}
         return tuple(
             sorted(end for end in ends if end is not None and 0 <= end < config.vocab_size)
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from baton.core.kv import Fingerprint
 from baton.core.node import NodeInfo, NodeStatus
-from baton.core.request import FinishReason, Request, Token
+from baton.core.request import FinishReason, Reading, Request, Token
 from baton.core.shipping import PoolHandle, TransferReport
 
 # From a router to a node.
@@ -30,6 +30,7 @@ class Submit:
 @dataclass(frozen=True, slots=True)
 class Abort:
     attempt: int
+    choice: int | None = None
 
 
 # From a node to a router, besides NodeInfo and NodeStatus.
@@ -57,6 +58,7 @@ class Output:
     position: int
     token: Token
     finish_reason: FinishReason | None = None
+    choice: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,13 @@ class Outputs:
     attempts: tuple[int, ...]
     positions: tuple[int, ...]
     token_ids: tuple[int, ...]
+    choices: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptRead:
+    attempt: int
+    reading: Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +81,7 @@ class Ended:
     computed_prompt_tokens: int = 0
     preemptions: int = 0
     error: str | None = None
+    is_hopeless: bool = False
 
 
 # From a decode node to a prefill node.
@@ -112,9 +122,15 @@ class Connected:
 
 
 @dataclass(frozen=True, slots=True)
+class GrantRead:
+    id: GrantId
+    reading: Reading
+
+
+@dataclass(frozen=True, slots=True)
 class Commit:
     id: GrantId
-    first_token: Token
+    first_tokens: tuple[Token, ...]
     transfer: TransferReport
 
 
@@ -156,10 +172,12 @@ Message = (
     | HandedOff
     | Output
     | Outputs
+    | PromptRead
     | Ended
     | Offer
     | Grant
     | Revoke
+    | GrantRead
     | Commit
     | Drained
     | Connected

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.request import Request
+from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request
 
 
 class NodeRole(StrEnum):
@@ -31,10 +31,30 @@ class Limits:
         tokens, params = request.token_ids, request.params
         if not 0 < request.prompt_len <= len(tokens) < request.max_len <= self.max_model_len:
             return f"{len(tokens):,} tokens, growing to {request.max_len:,}, do not fit this node"
-        if max(tokens) >= self.vocab_size:
-            return f"token id {max(tokens):,} is outside a vocabulary of {self.vocab_size:,}"
-        if max(params.top_k, params.top_logprobs or 0) > self.vocab_size:
-            return "top_k or top_logprobs is larger than the vocabulary"
+        if not 0 < len(set(request.choices)) == len(request.choices) <= MAX_CHOICES:
+            return f"it needs from 1 to {MAX_CHOICES} distinct choices"
+        if not all(phrase.token_ids for phrase in params.banned):
+            return "a banned phrase is empty"
+        if params.thinking and not (params.thinking.start and params.thinking.end):
+            return "a tag of the thinking is empty"
+        named = [bias.token_id for bias in params.biases] + [p.token_ids[-1] for p in params.banned]
+        if (highest := max([max(tokens), *params.stop_token_ids, *named])) >= self.vocab_size:
+            return f"token id {highest:,} is outside a vocabulary of {self.vocab_size:,}"
+        if (
+            max(params.top_k, params.top_logprobs or 0, params.prompt_logprobs or 0)
+            > self.vocab_size
+        ):
+            return "top_k or a count of log-probabilities is larger than the vocabulary"
+        shifts = (
+            params.presence_penalty,
+            params.frequency_penalty,
+            *(b.amount for b in params.biases),
+        )
+        low, high = REPETITION_PENALTIES
+        if not (
+            all(abs(x) <= MAX_BIAS for x in shifts) and low <= params.repetition_penalty <= high
+        ):
+            return "a bias or a penalty is out of range"
         return None
 
 

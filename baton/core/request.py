@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+MAX_CHOICES = 128
+# Beyond these, logits could overflow.
+MAX_BIAS = 100.0
+REPETITION_PENALTIES = 0.01, 100.0
+
 
 class FinishReason(StrEnum):
     STOP = "stop"

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from baton.core.messages import Message
 from baton.core.node import ProcessId
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
-from baton.engine.scheduler import Sample
+from baton.engine.outcomes import Outcome
+from baton.engine.sequence import Sequence
 from baton.engine.step import Step, StepResult, StepTiming
 
 
@@ -50,10 +51,15 @@ class StepDone:
 class Sampled:
     """What a finished step gave to the sequences of all roles."""
 
-    samples: list[Sample]
+    outcomes: list[Outcome]
 
 
-Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | MessagerNews
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    sequence: Sequence
+
+
+Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Prepared | MessagerNews
 
 
 class Send(NamedTuple):
@@ -110,6 +116,13 @@ class Restart:
 
 
 @dataclass(frozen=True, slots=True)
+class Prepare:
+    """Has the runner get ready for a sequence, beside the steps. `Prepared` follows."""
+
+    sequence: Sequence
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     step: Step
     shipments: tuple[Shipment, ...]
@@ -125,5 +138,6 @@ Action = (
     | Forbid
     | AnswerTrial
     | Restart
+    | Prepare
     | Launch
 )

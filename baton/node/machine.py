@@ -11,6 +11,8 @@ from baton.node.events import (
     Event,
     Launch,
     PeerLost,
+    Prepare,
+    Prepared,
     Received,
     Restart,
     Sampled,
@@ -42,6 +44,7 @@ class NodeMachine:
         actions = [action for event in events for action in self._handle(event)]
         for role in self._roles:
             role.admit()
+        actions += map(Prepare, self._scheduler.take_unprepared())
         while step := self._scheduler.schedule():
             shipments = [shipment for role in self._roles for shipment in role.shipments()]
             actions.append(Launch(step, tuple(shipments)))
@@ -88,6 +91,8 @@ class NodeMachine:
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
                 event = Sampled(self._scheduler.finish(step, result))
+            case Prepared(sequence):
+                sequence.is_prepared = True
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
                 self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0

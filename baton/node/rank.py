@@ -8,6 +8,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -31,6 +32,8 @@ from baton.node.events import (
     Launch,
     OpenChannel,
     PeerLost,
+    Prepare,
+    Prepared,
     Received,
     Restart,
     Send,
@@ -69,6 +72,7 @@ class RankLoop:
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | None] = SimpleQueue()
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
+        self._preparers = ThreadPoolExecutor(4, "prepare")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
         self._from_front.bind(link.to_rank(folder))
@@ -125,6 +129,8 @@ class RankLoop:
                 case Launch(step, shipments):
                     hook = self._messager.ship(shipments) if shipments else None
                     self._to_launch.put((step, hook))
+                case Prepare():
+                    self._preparers.submit(self._prepare, action)
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
                 case Restart():
@@ -156,6 +162,12 @@ class RankLoop:
         while True:
             step, launched = self._to_collect.get()
             self._inbox.put(StepDone(step, launched.result(), launched.timing()))
+
+    def _prepare(self, action: Prepare) -> None:
+        try:
+            self._runner.prepare(action.sequence.request)
+        finally:
+            self._inbox.put(Prepared(action.sequence))
 
     def _watch(self, watch: WatchExit) -> None:
         def wait() -> None:

@@ -66,7 +66,7 @@ class StandIn:
             token_id = self._random.randrange(self._spec.vocab_size)
             if len(positions) > 1:
                 self._running[attempt] = positions[1:]
-                rows.append((attempt, positions[0], token_id))
+                rows.append((attempt, positions[0], token_id, 0))
             else:
                 del self._running[attempt]
                 last = Output(attempt, positions[0], Token(token_id), FinishReason.LENGTH)

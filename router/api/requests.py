@@ -23,8 +23,7 @@ class ServedModel:
         self.tokenizer = Tokenizer(config.folder)
         self._spellings = spell_out(self.tokenizer)
         self._vocab_size = config.vocab_size
-        ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
-        self._eos_token_ids = tuple(sorted(end for end in ends if end is not None and end >= 0))
+        self._eos_token_ids = self.tokenizer.end_ids(config)
 
     def detokenizer(self, prompt: Sequence[int] = ()) -> Detokenizer:
         return Detokenizer(self.tokenizer, self._spellings, prompt)

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from baton.core.shipping import Stuck
 from decode_node.role import GRANT_TIMEOUT_S
-from router.job import JobState
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
@@ -24,13 +23,15 @@ class World:
 
     def submit(self, n):
         prompt = range(n % 50, n % 50 + 1 + n % 19)
-        self.jobs.append(self.cluster.submit(request(prompt, 1 + n % 23, seed=len(self.jobs))))
+        wanted = request(prompt, 1 + n % 23, seed=len(self.jobs), grammar="any" if n % 3 else None)
+        self.jobs += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
     def leave(self, n):
         if self.jobs:
-            self.cluster.dispatcher.withdraw(
-                self.jobs.pop(-1 - n % len(self.jobs)), JobState.ABORTED
-            )
+            one = self.jobs[-1 - n % len(self.jobs)]  # as at a stop string, or else with its client
+            for job in [one] if one.tokens else [j for j in self.jobs if j.record is one.record]:
+                self.cluster.dispatcher.withdraw(job)
+                self.jobs.remove(job)
             self.cluster.flush_router()
 
     def go_on(self, n):

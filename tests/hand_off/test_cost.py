@@ -4,7 +4,7 @@ import pytest
 
 from baton.core.messages import Grant, GrantId, Offer, Output, Outputs, Submit
 from baton.core.request import FinishReason, Token
-from baton.engine.step import StepTiming
+from baton.engine.step import StepResult, StepTiming
 from baton.node.events import Launch, Received, Send, StepDone, Tick
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 from tests.support.work import lines_run
@@ -51,7 +51,7 @@ def test_requests_that_wait_on_a_quarantine_are_passed_and_then_served_in_order(
 def finish_step(node, actions):
     step = next(action.step for action in actions if isinstance(action, Launch))
     result = [(Token(7),)] * len(step.spans)
-    return node.machine.turn([StepDone(step, result, StepTiming()), Tick(1)])
+    return node.machine.turn([StepDone(step, StepResult(result), StepTiming()), Tick(1)])
 
 
 def test_a_prefill_nodes_turn_costs_the_same_however_many_grants_wait():
@@ -76,7 +76,7 @@ def test_a_steps_bare_tokens_share_one_message_for_each_router():
         [Received(router, Submit(n, request(2, most))) for router, n, most in submissions]
     )
     assert [action for action in finish_step(node, actions) if isinstance(action, Send)][:3] == [
-        Send("a", Outputs((1, 3), (0, 0), (7, 7))),
-        Send("b", Outputs((1,), (0,), (7,))),
+        Send("a", Outputs((1, 3), (0, 0), (7, 7), (0, 0))),
+        Send("b", Outputs((1,), (0,), (7,), (0,))),
         Send("a", Output(2, 0, Token(7), FinishReason.LENGTH)),
     ]

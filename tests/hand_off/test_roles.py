@@ -11,7 +11,6 @@ from baton.core.shipping import Shipped, Stuck
 from baton.node.events import Launch, Received, Send
 from baton.node.machine import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S, STALL_AFTER_S
 from decode_node.role import GRANT_TIMEOUT_S
-from router.job import JobState
 from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
 
 
@@ -72,7 +71,7 @@ def test_the_commit_waits_for_the_last_write(cluster):
 
 def test_a_late_write_lands_in_quarantine_and_changes_no_answer(cluster):
     left = stop_mid_transfer(cluster, request(10, 3))
-    cluster.dispatcher.withdraw(left, JobState.ABORTED)
+    cluster.dispatcher.withdraw(left)
     cluster.cut(("router", "prefill-0"))
     cluster.deliver(("router", "prefill-0"))
     others = [cluster.submit(request(9, 30, seed=seed)) for seed in range(3)]
@@ -146,7 +145,7 @@ def test_on_a_new_stream_a_writer_may_again_take_a_transport_that_cannot_be_cut_
     cluster.nodes["prefill-0"].transport = "mapped"
     cluster.cut(("decode-0", "prefill-0"))
     cluster.settle()
-    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(10, 3)), JobState.ABORTED)
+    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(10, 3)))
     cluster.flush_router()
     cluster.settle()
     assert blocks(cluster, "decode-0").quarantined == 3
@@ -183,7 +182,7 @@ def test_a_request_that_waits_on_a_quarantine_holds_up_no_other(cluster):
 @pytest.mark.parametrize(("prompt", "is_crippling"), [(8 * BLOCK, False), (9 * BLOCK, True)])
 def test_past_the_quarantine_limit_a_node_drains_and_restarts(cluster, prompt, is_crippling):
     node = cluster.nodes["decode-0"]
-    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(prompt, 2)), JobState.ABORTED)
+    cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(prompt, 2)))
     cluster.cut(("router", "prefill-0"))
     running = cluster.submit(request(3, 20))
     cluster.settle(until=lambda: node.scheduler.running)

@@ -6,16 +6,17 @@ a sequence. So any block that is wrong, stale or late changes the answer.
 
 import random
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Subscribe
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
-from baton.core.request import Request, SamplingParams, Token
+from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import StepTiming
+from baton.engine.step import StepResult, StepTiming
 from baton.node import events
 from baton.node.machine import NodeMachine
 from baton.wire import codec
@@ -34,8 +35,8 @@ def request(prompt, max_tokens, **params):
     return Request(prompt, len(prompt), SamplingParams(max_tokens, **params))
 
 
-def _next_token(kv, seed):
-    return hash((seed, *kv)) % VOCAB
+def _next_token(kv, seed, choice):
+    return hash((seed, *[choice] * bool(choice), *kv)) % VOCAB
 
 
 def expected(request):
@@ -45,7 +46,7 @@ def expected(request):
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
             kv.append(hash((kv[-1] if kv else 0, token)))
-        tokens.append(_next_token(kv, params.seed))
+        tokens.append(_next_token(kv, params.seed, *request.choices))
         if tokens[-1] in params.stop_token_ids:
             break
     return tokens[request.prompt_len :]
@@ -55,11 +56,22 @@ class FakeRunner:
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
         self._tables = defaultdict(list)
-        self._params, self._last = {}, {}
+        self._requests, self._last = {}, {}
 
     def run(self, step):
-        self._params.update(step.joins)
-        return [self._run(span) for span in step.spans]
+        """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
+        self._requests.update(step.joins)
+        for source, target in step.copies:
+            self.blocks[target] = list(self.blocks[source])
+        readings, failures = {}, {}
+        for index, span in enumerate(step.spans):
+            request = self._requests[span.row]
+            if request.params.prompt_logprobs is not None:
+                ids = request.token_ids[span.start + 1 : request.prompt_len][: span.size]
+                readings[index] = Reading(span.start + 1, tuple(Logprobs(i, (), ()) for i in ids))
+            if request.params.grammar == "" and span.samples:
+                failures[index] = "the grammar cannot be met"
+        return StepResult([self._run(span) for span in step.spans], readings, failures)
 
     def _run(self, span):
         table = self._tables[span.row]
@@ -70,8 +82,10 @@ class FakeRunner:
         for at, token in enumerate(token_ids, span.start):
             kv.append(hash((kv[-1] if kv else 0, token)))
             self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
-        self._last[span.row] = _next_token(kv, self._params[span.row].seed)
-        return (Token(self._last[span.row]),) if span.samples else ()
+        request = self._requests[span.row]
+        drawn = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
+        self._last[span.row] = drawn[0]
+        return tuple(map(Token, drawn)) if span.samples else ()
 
 
 def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
@@ -119,10 +133,15 @@ class FakeCluster:
         self.settle()
 
     def submit(self, request):
-        job = Job(request, Record("id", request.prompt_len), lambda: None)
-        self.dispatcher.enqueue(job)
+        return self.submit_choices(request, 1)[0]
+
+    def submit_choices(self, request, count):
+        record = Record("id", request.prompt_len)
+        jobs = [Job(replace(request, choices=(i,)), record, lambda: None) for i in range(count)]
+        jobs[0].followers = jobs[1:]
+        self.dispatcher.enqueue(jobs[0])
         self.flush_router()
-        return job
+        return jobs
 
     def moves(self):
         moves = [
@@ -199,6 +218,8 @@ class FakeCluster:
                     mail[peer].append(message)
                 case events.Launch(step, shipments):
                     node.launched.append((step, [(s, node.channels[s.peer]) for s in shipments]))
+                case events.Prepare(sequence):
+                    self.inboxes[name, "prepared"].append(events.Prepared(sequence))
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)
                 case events.WatchExit(incarnation) if incarnation in self.nodes:
