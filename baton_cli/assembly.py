@@ -12,8 +12,8 @@ from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device
-from baton.core.units import gib
-from baton.engine.block_pool import BlockPool
+from baton.core.units import GIB, gib
+from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import size_pool, warm_up
@@ -65,7 +65,8 @@ def _assemble(spec: RankSpec) -> RankLoop:
     site = Site(engine.device, node.credentials.token, rdma_devices=transfer.rdma_devices)
     messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
     cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
-    runner = ModelRunner(model, cache, limits, vocabulary)
+    host_blocks = int(engine.swap_space * GIB) // layout.block_bytes
+    runner = ModelRunner(model, cache, limits, vocabulary, host_blocks)
     if engine.device is Device.CUDA:
         if not engine.enforce_eager:
             runner.capture_graphs()
@@ -83,7 +84,8 @@ def _assemble(spec: RankSpec) -> RankLoop:
         fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
         limits=limits,
     )
-    scheduler = Scheduler(BlockPool(num_blocks), layout.block_size, limits)
+    prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
+    scheduler = Scheduler(prefixes, limits)
     roles = DecodeRole(info, scheduler, messager.handle), PrefillRole(info, scheduler)
     machine = NodeMachine(info, scheduler, roles)
     return RankLoop(node.folder, machine, runner, messager)

@@ -9,6 +9,7 @@ from baton.core.node import NodeInfo
 from baton.core.request import Request
 from baton.core.shipping import PoolHandle
 from baton.engine.block_pool import BlockPool
+from baton.engine.scheduler import Reservation
 from baton.node.events import Action, Allow, Dial, Forbid, Send, WatchExit
 
 
@@ -33,6 +34,7 @@ class Grants:
 
     def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandle) -> None:
         self._info = info
+        self._layout = info.fingerprint.layout
         self._pool = pool
         self._handle = handle
         self._numbers = count(1)
@@ -55,15 +57,20 @@ class Grants:
         return GrantId(self._info.incarnation, next(self._numbers))
 
     def issue(
-        self, grant: GrantId, incarnation: str, request: Request, blocks: tuple[int, ...]
+        self, grant: GrantId, incarnation: str, request: Request, reservation: Reservation
     ) -> Iterator[Action]:
+        """Grants the reserved blocks that the known tokens need and the cache did not supply."""
+        first, end = reservation.filled, self._layout.blocks_for(len(request.token_ids))
+        blocks = reservation.blocks[first:end]
         writer = self._writers[incarnation]
         yield from self._connect(writer)
         can_cut_off = all(address.can_cut_off for address in self._handle.addresses[writer.route :])
         writer.granted[grant] = () if can_cut_off else blocks
         yield Allow(grant.number, blocks)
         epoch, fingerprint = self._handle.epoch, self._info.fingerprint
-        yield Send(incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks))
+        yield Send(
+            incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks, first)
+        )
 
     def revoke(self, grant: GrantId, incarnation: str) -> Iterator[Action]:
         """Ends a grant without a commit, whether or not it has been settled."""

@@ -1,5 +1,6 @@
 """Owns a request from its submission to its last token."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from baton.core.messages import (
     Introduce,
     PromptRead,
     Refused,
+    Reused,
     Submit,
 )
 from baton.core.node import NodeInfo, blocks_to_reserve
@@ -25,7 +27,18 @@ from baton.core.shipping import PoolHandle
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
-from baton.node.events import Action, Event, Exited, Forbid, PeerLost, Received, Sampled, Send, Tick
+from baton.node.events import (
+    Action,
+    Event,
+    Exited,
+    Forbid,
+    PeerLost,
+    Received,
+    Sampled,
+    Send,
+    Swapped,
+    Tick,
+)
 from baton.node.role import Role
 from decode_node import outputs
 from decode_node.grants import Grants
@@ -48,6 +61,7 @@ class _Attempt:
     number: int
     sequences: list[Sequence]  # the prompt's, and then those that it is forked into
     wanted: set[int]  # the choices that have not ended
+    has_begun: bool = False
     spares: Reservation | None = None  # for the fork, if there will be one
     hand_off: _HandOff | None = None  # set until the scheduler has the prompt's sequence
 
@@ -62,6 +76,7 @@ class DecodeRole(Role):
         self._attempts: dict[tuple[str, int], _Attempt] = {}
         self._by_sequence: dict[Sequence, _Attempt] = {}
         self._by_grant: dict[GrantId, _Attempt] = {}
+        self._unissued: deque[tuple[int, GrantId]] = deque()  # with the swaps that each waits for
 
     @property
     def waiting(self) -> int:
@@ -71,6 +86,8 @@ class DecodeRole(Role):
         match event:
             case Sampled(outcomes):
                 yield from self._advance(outcomes)
+            case Swapped():
+                yield from self._issue()
             case Received(_, Introduce(node)):
                 yield from self._grants.introduce(node)
             case Received(router, Submit() as submit):
@@ -111,27 +128,33 @@ class DecodeRole(Role):
         ):
             yield Send(router, Ended(submit.attempt, error=objection))
             return
-        blocks = blocks_to_reserve(request, self._layout)
-        reservation = self._scheduler.reserve(blocks, len(request.choices))
+        sequence, blocks = Sequence(request), blocks_to_reserve(request, self._layout)
+        reservation = self._scheduler.reserve(sequence, blocks, len(request.choices), bool(prefill))
         if reservation is None:
             yield Send(router, Refused(submit.attempt))
             return
 
-        sequence, known_blocks = Sequence(request), self._layout.blocks_for(len(request.token_ids))
         attempt = _Attempt(router, submit.attempt, [sequence], set(request.choices))
         self._attempts[router, attempt.number] = self._by_sequence[sequence] = attempt
         if sequence.stops_at_draw:
-            reservation, attempt.spares = reservation.split(known_blocks)
+            reservation, attempt.spares = reservation.split(blocks - len(request.choices))
         if prefill:
             grant = self._grants.new_id()
             attempt.hand_off = _HandOff(grant, prefill, reservation, self._now_s + GRANT_TIMEOUT_S)
             self._by_grant[grant] = attempt
-            yield from self._grants.issue(
-                grant, prefill, request, reservation.blocks[:known_blocks]
-            )
+            self._unissued.append((self._scheduler.cache.swaps_begun, grant))
+            yield from self._issue()
         else:
             self._scheduler.add(sequence, reservation)
         yield Send(router, Accepted(attempt.number))
+
+    def _issue(self) -> Iterator[Action]:
+        """Grants go out in order, each once what its blocks held is safe in the host tier."""
+        while self._unissued and self._scheduler.cache.has_swapped(self._unissued[0][0]):
+            _, grant = self._unissued.popleft()
+            if (attempt := self._by_grant.get(grant)) and (hand_off := attempt.hand_off):
+                request, prefill = attempt.sequences[0].request, hand_off.prefill_incarnation
+                yield from self._grants.issue(grant, prefill, request, hand_off.reservation)
 
     def _commit(self, attempt: _Attempt, commit: Commit) -> Iterator[Action]:
         assert attempt.hand_off
@@ -145,7 +168,13 @@ class DecodeRole(Role):
         del self._by_grant[commit.id]
         yield Forbid(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
+        yield from self._tell_reuse(attempt, commit.cached_tokens)
         yield from self._advance(self._begin(attempt, tokens))
+
+    def _tell_reuse(self, attempt: _Attempt, cached_tokens: int) -> Iterator[Action]:
+        attempt.has_begun = True
+        if cached_tokens:
+            yield Send(attempt.router, Reused(attempt.number, cached_tokens))
 
     def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[Outcome]:
         """Gives each choice its first token, which may already be its last."""
@@ -162,6 +191,8 @@ class DecodeRole(Role):
         failures: list[Failed] = []
         for outcome in outcomes:
             if attempt := self._by_sequence.get(outcome.sequence):
+                if not attempt.has_begun and isinstance(outcome, Sample | Drawn):
+                    yield from self._tell_reuse(attempt, outcome.sequence.cached_tokens)
                 match outcome:
                     case Sample():
                         samples.append((attempt, outcome))

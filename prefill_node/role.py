@@ -43,11 +43,15 @@ class _Job:
     grant: Grant
     peer: str
     sequence: Sequence
-    shipped_blocks: int = 0
+    shipped_blocks: int  # or that the decode node has
     shipments_under_way: int = 0
     last_shipped: Shipped | None = None
     first_tokens: tuple[Token, ...] = ()
     stopped: str | None = None  # why it will end without a commit
+
+    @property
+    def end_block(self) -> int:
+        return self.grant.first_block + len(self.grant.blocks)
 
 
 class PrefillRole(Role):
@@ -104,7 +108,7 @@ class PrefillRole(Role):
     def admit(self) -> None:
         while self._queued:
             job = next(iter(self._queued.values()))
-            reservation = self._scheduler.reserve(len(job.grant.blocks))
+            reservation = self._scheduler.reserve(job.sequence, job.end_block)
             if reservation is None:
                 return
             self._scheduler.add(job.sequence, reservation)
@@ -141,7 +145,7 @@ class PrefillRole(Role):
             yield Send(peer, Drained(grant.id, objection))
             return
         sequence = Sequence(grant.request, stops_at_draw=True)
-        job = _Job(grant, peer, sequence)
+        job = _Job(grant, peer, sequence, grant.first_block)
         self._jobs[grant.id] = self._queued[grant.id] = job
 
     def _fits(self, pool: PoolHandle) -> bool:
@@ -160,7 +164,7 @@ class PrefillRole(Role):
             return "the offered pool does not have the fingerprint's layout"
         if objection := self._info.limits.objection(grant.request):
             return objection
-        if len(grant.blocks) != self._layout.blocks_for(tokens):
+        if not 0 < len(grant.blocks) == self._layout.blocks_for(tokens) - grant.first_block:
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
         if max(grant.blocks) >= pool.spec.spare_block:
             return f"block {max(grant.blocks):,} is outside a pool of {pool.spec.spare_block:,}"
@@ -169,7 +173,7 @@ class PrefillRole(Role):
     def _filled_blocks(self, job: _Job) -> int:
         """Blocks that launched steps will leave final. A chunk's part-filled one has to wait."""
         if job.sequence.computed == len(job.grant.request.token_ids):
-            return len(job.grant.blocks)
+            return job.end_block
         return job.sequence.computed // self._layout.block_size
 
     def _ship(self, peer: str, jobs: list[_Job]) -> Shipment:
@@ -177,11 +181,15 @@ class PrefillRole(Role):
         targets: list[int] = []
         grants: list[int] = []
         for job in jobs:
-            filled = slice(job.shipped_blocks, self._filled_blocks(job))
-            sources += job.sequence.blocks[filled]
-            targets += job.grant.blocks[filled]
-            grants += [job.grant.id.number] * (filled.stop - filled.start)
-            job.shipped_blocks = filled.stop
+            first, end, skipped = (
+                job.shipped_blocks,
+                self._filled_blocks(job),
+                job.grant.first_block,
+            )
+            sources += job.sequence.blocks[first:end]
+            targets += job.grant.blocks[first - skipped : end - skipped]
+            grants += [job.grant.id.number] * (end - first)
+            job.shipped_blocks = end
             job.shipments_under_way += 1
         self._scheduler.pool.hold(sources)  # past the end of their sequences, if need be
         number = next(self._shipment_numbers)
@@ -216,10 +224,10 @@ class PrefillRole(Role):
         if job.stopped:
             answer = Drained(grant.id, job.stopped)
         elif job.first_tokens and (last := job.last_shipped):
-            size_bytes = job.shipped_blocks * self._layout.block_bytes
-            tokens = len(grant.request.token_ids)
+            size_bytes = len(grant.blocks) * self._layout.block_bytes
+            tokens = len(grant.request.token_ids) - grant.first_block * self._layout.block_size
             report = TransferReport(last.transport, tokens, size_bytes, last.layers)
-            answer = Commit(grant.id, job.first_tokens, report)
+            answer = Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)
         else:
             return
         del self._jobs[grant.id]

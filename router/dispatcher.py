@@ -19,6 +19,7 @@ from baton.core.messages import (
     Outputs,
     PromptRead,
     Refused,
+    Reused,
     Submit,
 )
 from baton.core.node import NodeInfo, NodeStatus
@@ -110,7 +111,9 @@ class Dispatcher:
                 for number, position, token_id, choice in rows:
                     if attempt := self._attempts.get(number):
                         self._take(attempt, choice, position, self._bare_token(token_id), None)
-            case Output() | Accepted() | Refused() | HandedOff() | PromptRead() | Ended():
+            case (
+                Output() | Accepted() | Refused() | HandedOff() | PromptRead() | Reused() | Ended()
+            ):
                 if attempt := self._attempts.get(message.attempt):
                     self._advance(attempt, message)
 
@@ -194,6 +197,8 @@ class Dispatcher:
                 self._take(attempt, choice, position, token, finish_reason)
             case PromptRead(_, reading):
                 job.take(reading)
+            case Reused(_, tokens) if not job.tokens:  # a replay is none of the client's concern
+                job.cached_tokens = tokens
             case Accepted():
                 self._answered(attempt)
             case HandedOff(_, transfer):

@@ -54,6 +54,7 @@ class Job:
     # What was read off the prompt: whole by the first token. Followers get none of it.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     embedding: tuple[float, ...] = ()
+    cached_tokens: int = 0
 
     @property
     def choice(self) -> int:

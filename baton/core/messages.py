@@ -1,6 +1,7 @@
 """The messages between routers and nodes. `proto/baton/wire/node.proto` says what each means."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from baton.core.kv import Fingerprint
 from baton.core.node import NodeInfo, NodeStatus
@@ -33,7 +34,29 @@ class Abort:
     choice: int | None = None
 
 
+class Verb(StrEnum):
+    RESET_CACHE = "reset_cache"
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    number: int
+    verb: Verb
+
+
 # From a node to a router, besides NodeInfo and NodeStatus.
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    number: int
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reused:
+    attempt: int
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +129,7 @@ class Grant:
     fingerprint: Fingerprint
     request: Request
     blocks: tuple[int, ...]
+    first_block: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +156,7 @@ class Commit:
     id: GrantId
     first_tokens: tuple[Token, ...]
     transfer: TransferReport
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +190,9 @@ Message = (
     | Introduce
     | Submit
     | Abort
+    | Command
+    | Done
+    | Reused
     | NodeInfo
     | NodeStatus
     | Accepted

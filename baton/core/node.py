@@ -110,6 +110,9 @@ class NodeStatus:
     preemptions: int
     busy_s: float = 0.0
     idle_s: float = 0.0
+    hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    host_blocks: BlockCounts = BlockCounts(0, 0, 0, 0, 0)
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -68,6 +68,15 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class Media:
+    """A picture or a video in a prompt. Its bytes travel apart."""
+
+    digest: bytes  # SHA-256 of all that its embeddings depend on, besides the model
+    start: int  # its tokens are among these
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """All that a node needs to start a request, or to resume a choice from what it emitted."""
 
@@ -75,6 +84,8 @@ class Request:
     prompt_len: int
     params: SamplingParams
     choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own
+    cache_salt: str = ""  # only requests with the same one share blocks
+    media: tuple[Media, ...] = ()
 
     @property
     def max_len(self) -> int:

@@ -91,6 +91,10 @@ class EngineSettings:
     num_gpu_blocks_override: int | None = flag(
         None, "Blocks in each node's KV pool, on any device.", low=1
     )
+    enable_prefix_caching: bool = flag(True, "Reuse the KV of earlier prompts and answers.")
+    swap_space: float = flag(
+        0.0, "GiB of host memory on each node, for blocks that its pool evicts.", low=0
+    )
     enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
 
 

@@ -1,6 +1,7 @@
-"""Counts who holds each KV block."""
+"""Counts who holds each KV block, and keeps the named ones that nobody holds as a cache."""
 
-from collections.abc import Collection, Iterable
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Reversible
 
 from baton.core.node import BlockCounts
 
@@ -10,19 +11,39 @@ _FREE = b"\x01"
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.free = total
+        self._free = total
         self._quarantined = 0
         self._holders = [0] * total
         # One byte a block, so that finding a run of free ones is a substring search.
         self._is_free = bytearray(_FREE * total)
+        self.named: dict[bytes, int] = {}  # by the hashes of their KV
+        self._names: dict[int, bytes] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to go first
+
+    @property
+    def available(self) -> int:
+        return self._free + len(self._cached)
 
     def counts(self) -> BlockCounts:
-        held = self.total - self.free - self._quarantined
-        return BlockCounts(self.total, self.free, 0, held, self._quarantined)
+        held = self.total - self.available - self._quarantined
+        return BlockCounts(self.total, self._free, len(self._cached), held, self._quarantined)
+
+    def is_held(self, block: int) -> bool:
+        return self._holders[block] > 0
+
+    def evict_for(self, count: int) -> list[tuple[int, bytes]]:
+        """Frees cached blocks until `count` are free. Returns them, with the names they had."""
+        evicted = []
+        while self._free < count:
+            block, _ = self._cached.popitem(last=False)
+            del self.named[name := self._names.pop(block)]
+            self._set_free(block)
+            evicted.append((block, name))
+        return evicted
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` free blocks: adjacent ones if there are any, since those travel as one."""
-        assert count <= self.free, f"{count} blocks wanted, {self.free} free"
+        assert count <= self._free, f"{count} blocks wanted, {self._free} free"
         block = max(self._is_free.find(_FREE * count), 0)
         blocks = []
         for _ in range(count):
@@ -30,28 +51,50 @@ class BlockPool:
             self._is_free[block] = False
             self._holders[block] = 1
             blocks.append(block)
-        self.free -= count
+        self._free -= count
         return blocks
 
+    def name(self, block: int, name: bytes) -> bool:
+        """Lets others find a held block that is full. False if they can find its like already."""
+        if name in self.named or block in self._names:
+            return False
+        self.named[name], self._names[block] = block, name
+        return True
+
+    def forget_names(self) -> None:
+        for block in self._cached:
+            self._set_free(block)
+        for known in (self.named, self._names, self._cached):
+            known.clear()
+
     def hold(self, blocks: Iterable[int]) -> None:
-        """Adds a holder to blocks that already have one."""
+        """Adds a holder to blocks that are held or cached."""
         for block in blocks:
-            assert self._holders[block], f"block {block} is free"
+            if not self._holders[block]:
+                del self._cached[block]
             self._holders[block] += 1
 
-    def release(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            assert self._holders[block], f"block {block} is free already"
+    def release(self, blocks: Reversible[int]) -> None:
+        """The last is the first to be evicted: a block is of no use without those before it."""
+        for block in reversed(blocks):
+            assert self._holders[block], f"block {block} has no holder"
             self._holders[block] -= 1
-            if not self._holders[block]:
-                self._is_free[block] = True
-                self.free += 1
+            if self._holders[block]:
+                continue
+            if block in self._names:
+                self._cached[block] = None
+            else:
+                self._set_free(block)
 
     def quarantine(self, blocks: Collection[int]) -> None:
         """Holds blocks on behalf of a peer that may still write to them."""
         self.hold(blocks)
         self._quarantined += len(blocks)
 
-    def end_quarantine(self, blocks: Collection[int]) -> None:
+    def end_quarantine(self, blocks: tuple[int, ...]) -> None:
         self._quarantined -= len(blocks)
         self.release(blocks)
+
+    def _set_free(self, block: int) -> None:
+        self._is_free[block] = True
+        self._free += 1

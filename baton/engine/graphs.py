@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton.engine.step import StepShape
+from baton.engine.step import SHORT_SPAN, StepShape
 
 Written = Callable[[int], None]
 Compute = Callable[[Tensor, StepShape, Written], Tensor]
@@ -20,12 +20,13 @@ _MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1024 + 1, 128)
 
 def decode_shapes(max_spans: int) -> list[StepShape]:
     sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, max_spans, 64)]
-    return [StepShape(size, size, size, ()) for size in _up_to(max_spans, sizes)]
+    return [StepShape(size, size, size, 1, ()) for size in _up_to(max_spans, sizes)]
 
 
 def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
     sizes = _up_to(min(max_tokens, _MIXED_SIZES[-1]), list(_MIXED_SIZES))
-    return [StepShape(size, min(size, max_spans), min(size, max_spans), None) for size in sizes]
+    spans = [min(size, max_spans) for size in sizes]
+    return [StepShape(size, n, n, SHORT_SPAN, None) for size, n in zip(sizes, spans, strict=True)]
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
@@ -85,6 +86,6 @@ class StepGraphs:
 
     def fit(self, shape: StepShape, by_layer: bool) -> Graph | None:
         """The smallest graph that takes such a step, if there is one."""
-        graphs = self._mixed if shape.chunks or by_layer else self._decode
+        graphs = self._decode if shape.is_all_singles and not by_layer else self._mixed
         index = bisect_left(graphs, shape.tokens, key=lambda graph: graph.shape.tokens)
         return graphs[index] if index < len(graphs) else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.step import Step, StepShape
+from baton.engine.step import SHORT_SPAN, Step, StepShape
 
 Ints = NDArray[np.int32]
 
@@ -116,5 +116,5 @@ class Rows:
         packed[at.top_k] = self._top_k[rows]
         packed[at.keys] = noise_keys(self._seed[rows], lengths).ravel()
         packed[at.end_counts] = len(spans)
-        packed[at.counts] = np.count_nonzero(sizes == 1), len(spans)
+        packed[at.counts] = np.count_nonzero(sizes[: len(spans)] <= SHORT_SPAN), len(spans)
         return packed

@@ -1,7 +1,9 @@
 """Runs steps through a model. It holds every tensor of the engine, and decides nothing."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -11,11 +13,12 @@ from baton.core.node import Limits
 from baton.core.request import Request
 from baton.core.units import ceil_div
 from baton.engine.graphs import StepGraphs, Written
+from baton.engine.host_tier import HostTier
 from baton.engine.readers import PendingReading, Readers
 from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Rows
 from baton.engine.sampler import Picks, Sampler
-from baton.engine.step import Launched, LayerHook, Span, Step, StepShape
+from baton.engine.step import Launched, LayerHook, Span, Step, StepShape, Swap
 from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
 from baton.kernels.batch import PagedBatch, SamplingBatch
@@ -25,13 +28,19 @@ from baton.kernels.sampling import sample
 from baton.models.base import CausalModel, Context, Ends
 
 
-def _ignore(layer: int) -> None:
-    pass
+def _tell_all(listeners: list[Written], layer: int) -> None:
+    for listener in listeners:
+        listener(layer)
 
 
 class ModelRunner:
     def __init__(
-        self, model: CausalModel, cache: Tensor, limits: Limits, vocabulary: Vocabulary
+        self,
+        model: CausalModel,
+        cache: Tensor,
+        limits: Limits,
+        vocabulary: Vocabulary,
+        host_blocks: int = 0,
     ) -> None:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
@@ -48,6 +57,7 @@ class ModelRunner:
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
         self._logits = cache.new_empty(self._max_spans, len(model.output_embeddings))
         self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
+        self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)
         self._readers = Readers(model.output_embeddings)
         self._graphs: StepGraphs | None = None
@@ -67,17 +77,24 @@ class ModelRunner:
             with suppress(GrammarError):  # the sequence's first step reports it
                 self._vocabulary.matcher(request.params.grammar)
 
+    def swap(self, swap: Swap) -> Callable[[], None]:
+        return self._host_tier.start(swap).wait
+
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
+        listeners: list[Written] = []
         if hook:
             hook.started()
+            listeners.append(hook.written)
+        if step.awaits_swap and (gate := self._host_tier.gate(whole=bool(step.copies))):
+            listeners.append(gate)
         second_look = self._sampler.plan(step, self._previous.token_of)
         to_read = self._readers.plan(step)
         self._update_blocks(step)
 
-        shape, written = step.shape(), hook.written if hook else _ignore
+        shape, written = step.shape(), partial(_tell_all, listeners)
         graphs = None if to_read else self._graphs
-        if graph := graphs and graphs.fit(shape, by_layer=hook is not None):
+        if graph := graphs and graphs.fit(shape, by_layer=bool(listeners)):
             shape, inputs = graph.shape, graph.inputs
             inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
         else:
@@ -133,14 +150,15 @@ class ModelRunner:
             starts=inputs[at.starts],
             lengths=inputs[at.lengths],
             counts=inputs[at.counts],
-            most_singles=shape.most_singles,
+            most_short=shape.most_short,
+            short_size=shape.short_size,
             chunks=shape.chunks,
         )
         ends = None
-        if ends_only and shape.chunks != ():
+        if ends_only and not shape.is_all_singles:
             starts, counts = self._one_each[: shape.spans + 1], inputs[at.end_counts]
             alone = replace(
-                batch, starts=starts, counts=counts, most_singles=shape.spans, chunks=()
+                batch, starts=starts, counts=counts, most_short=shape.spans, short_size=1, chunks=()
             )
             ends = Ends(inputs[at.last_tokens], alone)
         given = inputs[at.token_ids]

@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 
 from baton.core.node import Limits, Room
 from baton.core.request import Token
 from baton.core.units import ceil_div
-from baton.engine.block_pool import BlockPool
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
+from baton.engine.prefix_cache import PrefixCache
 from baton.engine.sequence import Sequence
-from baton.engine.step import Join, Span, Step, StepResult
+from baton.engine.step import SHORT_SPAN, Join, Span, Step, StepResult
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -22,23 +23,25 @@ class Reservation:
 
     rows: tuple[int, ...]
     blocks: tuple[int, ...]
+    filled: int = 0  # how many of the blocks the prefix cache supplied
 
     def split(self, num_blocks: int) -> tuple["Reservation", "Reservation"]:
         """One row with the first blocks, and the rest."""
-        first = Reservation(self.rows[:1], self.blocks[:num_blocks])
+        first = Reservation(self.rows[:1], self.blocks[:num_blocks], self.filled)
         return first, Reservation(self.rows[1:], self.blocks[num_blocks:])
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, limits: Limits) -> None:
-        self.pool = pool
-        self._block_size = block_size
+    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+        self.cache = cache
+        self.pool = cache.pool
+        self._block_size = cache.fingerprint.layout.block_size
         self._token_budget = limits.max_num_batched_tokens
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._joins: dict[int, Join] = {}
         self._copies: list[tuple[int, int]] = []
         self._unprepared: list[Sequence] = []
-        self._in_flight: deque[tuple[Step, list[Sequence]]] = deque()
+        self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()
         self.computed_tokens = 0
@@ -51,25 +54,30 @@ class Scheduler:
     @property
     def room(self) -> Room:
         # Newcomers must not take the blocks that a preempted sequence is waiting for.
-        return Room(0, 0) if self.preempted else Room(len(self._free_rows), self.pool.free)
+        return Room(0, 0) if self.preempted else Room(len(self._free_rows), self.pool.available)
 
-    def reserve(self, num_blocks: int, num_rows: int = 1) -> Reservation | None:
-        """Takes all the rows and blocks, or nothing."""
-        room = self.room
-        if room.sequences < num_rows or room.blocks < num_blocks:
+    def reserve(
+        self, sequence: Sequence, num_blocks: int, num_rows: int = 1, for_a_peer: bool = False
+    ) -> Reservation | None:
+        """Takes all the rows and blocks, or nothing. The cache supplies the blocks that it has."""
+        found = self.room.sequences >= num_rows and self.cache.take(
+            sequence, num_blocks, for_a_peer
+        )
+        if not found:
             return None
         rows = tuple(self._free_rows.pop() for _ in range(num_rows))
-        return Reservation(rows, tuple(self.pool.allocate(num_blocks)))
+        return Reservation(rows, tuple(found.blocks), found.filled)
 
     def cancel(self, reservation: Reservation) -> None:
         self._free_rows += reservation.rows
         self.pool.release(reservation.blocks)
 
     def add(self, sequence: Sequence, reservation: Reservation, computed: int = 0) -> None:
-        """Starts a sequence on blocks that hold the KV of its first `computed` tokens."""
+        """Starts a sequence. A peer may have filled its blocks, up to `computed` tokens."""
         [sequence.row] = reservation.rows
         sequence.blocks = list(reservation.blocks)
-        sequence.computed = computed
+        sequence.computed = max(computed, reservation.filled * self._block_size)
+        self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
         self.running[sequence] = None
         if not sequence.is_prepared:
@@ -87,6 +95,7 @@ class Scheduler:
         self.release(prompt)
         rows = self._free_rows.pop(), *spares.rows
         for sequence, row, block in zip(choices, rows, spares.blocks, strict=True):
+            sequence.hashes, sequence.blocks_named = copy(prompt.hashes), prompt.blocks_named
             self.add(sequence, Reservation((row,), (*shared, block)), prompt.computed)
             sequence.borrowed = last
         return choices
@@ -103,6 +112,7 @@ class Scheduler:
         sequence.released = True
         if sequence in self.running:
             del self.running[sequence]
+            self.cache.publish(sequence)
         else:
             self.preempted.remove(sequence)
         self._free_rows.append(sequence.row)  # steps run in order, so a row is free at once
@@ -118,20 +128,23 @@ class Scheduler:
         wanting = [(sequence, wanted) for sequence in self.running if (wanted := sequence.wanted)]
         wanting.sort(key=lambda pair: pair[1] > 1)
         budget = self._token_budget
-        sequences: list[Sequence] = []
-        spans: list[Span] = []
+        shares: list[tuple[Sequence, Span]] = []
         for sequence, wanted in wanting:
             if not budget:
                 break
+            if wanted > self._block_size:
+                self.cache.catch_up(sequence)
+                wanted = sequence.wanted
             size = min(wanted, budget)
             budget -= size
-            place = 0 if size == 1 < wanted else len(spans)  # the budget's last token is a single
-            sequences.insert(place, sequence)
-            spans.insert(place, self._advance(sequence, size, samples=size == wanted))
-        if not spans:
+            shares.append((sequence, self._advance(sequence, size, samples=size == wanted)))
+        if not shares:
             return None
 
-        step = Step(tuple(self._joins.values()), tuple(spans), tuple(self._copies))
+        shares.sort(key=lambda share: share[1].size > SHORT_SPAN)
+        sequences, spans = zip(*shares, strict=True)
+        joins, copies = tuple(self._joins.values()), tuple(self._copies)
+        step = Step(joins, spans, copies, self.cache.step_must_wait())
         self._copies.clear()
         self._joins.clear()
         self._in_flight.append((step, sequences))
@@ -142,7 +155,7 @@ class Scheduler:
         """Applies the result of the oldest step in flight, and releases the sequences it ends."""
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest, "steps finish in the order they were scheduled"
-        self.pool.release(source for source, _ in step.copies)
+        self.pool.release([source for source, _ in step.copies])
         outcomes: list[Outcome] = [
             Read(sequences[index], reading)
             for index, reading in result.readings.items()
@@ -177,20 +190,21 @@ class Scheduler:
     def _grow(self) -> bool:
         """Gives running sequences blocks for all they know, at the cost of the youngest.
 
-        False means that the steps in flight must finish first: they may free enough blocks, and
-        until then no victim's blocks could be reused.
+        False means that the steps and swaps in flight must finish first: they may free enough
+        blocks, and until then no victim's blocks could be reused.
         """
         for sequence in [s for s in self.running if self._missing_blocks(s) > 0 and s.wanted]:
-            while sequence in self.running and self._missing_blocks(sequence) > self.pool.free:
-                if self._in_flight:
+            while sequence in self.running and self._missing_blocks(sequence) > self.pool.available:
+                if self._in_flight or not self.cache.has_swapped(self.cache.swaps_begun):
                     return False
                 self._preempt(next(reversed(self.running)))
             if sequence in self.running:
-                sequence.blocks += self.pool.allocate(self._missing_blocks(sequence))
+                sequence.blocks += self.cache.allocate(self._missing_blocks(sequence))
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self.cache.publish(sequence, is_preempted=True)
         self._drop_blocks(sequence)
         sequence.computed = 0
         sequence.preemptions += 1
@@ -198,16 +212,19 @@ class Scheduler:
         self.preempted.appendleft(sequence)
 
     def _resume(self) -> None:
-        while self.preempted and self._missing_blocks(self.preempted[0]) <= self.pool.free:
-            sequence = self.preempted.popleft()
-            sequence.blocks = self.pool.allocate(self._missing_blocks(sequence))
-            self.running[sequence] = None
+        while self.preempted:
+            sequence = self.preempted[0]
+            if not (found := self.cache.take(sequence, self._missing_blocks(sequence))):
+                return
+            sequence.blocks, sequence.computed = found.blocks, found.filled * self._block_size
+            self.running[self.preempted.popleft()] = None
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         if sequence.borrowed is not None:
             self.pool.release([sequence.borrowed])
-        sequence.blocks, sequence.blocks_told, sequence.borrowed = [], 0, None
+        sequence.blocks, sequence.borrowed = [], None
+        sequence.blocks_told = sequence.blocks_named = 0
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
         start, told = sequence.computed, sequence.blocks_told
@@ -220,5 +237,6 @@ class Scheduler:
         sequence.steps_in_flight += 1
         if start < sequence.prompt_len:
             sequence.computed_prompt_tokens += min(size, sequence.prompt_len - start)
+        self.cache.publish(sequence)
         token_ids = sequence.token_ids[start : start + size]
         return Span(sequence.row, start, size, token_ids, told, sequence.blocks[told:], samples)

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from baton.core.request import FinishReason, Request
+from baton.core.hashes import BlockHashes
+from baton.core.request import FinishReason, Pooling, Request
 
 
 class Sequence:
@@ -14,10 +15,15 @@ class Sequence:
         self.stops_at_draw = stops_at_draw or len(request.choices) > 1
         self.max_len = len(self.token_ids) + 1 if self.stops_at_draw else request.max_len
         self.is_prepared = request.params.grammar is None
+        # Cached blocks have no hidden states to read.
+        params = request.params
+        self.may_skip = params.prompt_logprobs is None and params.pooling is not Pooling.MEAN
 
         self.row = -1  # its place in the runner's tables
         self.blocks: list[int] = []
         self.blocks_told = 0  # how many of them the runner knows
+        self.blocks_named = 0  # and the prefix cache
+        self.hashes: BlockHashes | None = None
         self.borrowed: int | None = None  # a block that its first step copies into its last
         self.computed = 0  # tokens whose KV is written, or will be by a launched step
         self.unseen = 0  # tokens that launched steps will sample
@@ -36,6 +42,11 @@ class Sequence:
         """Tokens to compute before the next can be sampled. Nothing follows the very last."""
         known = self.known
         return known - self.computed if known < self.max_len and self.is_prepared else 0
+
+    @property
+    def cached_tokens(self) -> int:
+        """At its first token: those of the prompt that this node did not have to compute."""
+        return max(self.prompt_len - self.computed_prompt_tokens, 0)
 
     def branch(self, choice: int) -> "Sequence":
         return Sequence(replace(self.request, choices=(choice,)))

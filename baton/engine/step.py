@@ -1,10 +1,12 @@
 """A step as plain data, and what a scheduler expects of whatever runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.core.request import Reading, Request, Token
+
+SHORT_SPAN = 16  # up to this many tokens, attention is bound by reading the KV
 
 
 class Span(NamedTuple):
@@ -31,21 +33,35 @@ class StepShape(NamedTuple):
 
     tokens: int
     spans: int
-    most_singles: int  # spans of one token
+    most_short: int  # spans of up to SHORT_SPAN tokens
+    short_size: int  # 1 if all those have one token, or else SHORT_SPAN
     chunks: tuple[tuple[int, int], ...] | None  # (size, length) of the other spans; None for any
+
+    @property
+    def is_all_singles(self) -> bool:
+        return self.short_size == 1 and self.chunks == ()
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     joins: tuple[Join, ...]
-    spans: tuple[Span, ...]  # those of one token first
+    spans: tuple[Span, ...]  # the short ones first
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
+    awaits_swap: bool = False  # it may touch blocks of the swaps that were started before it
 
     def shape(self) -> StepShape:
-        spans = self.spans
-        chunks = tuple((span.size, span.start + span.size) for span in spans if span.size > 1)
-        singles = len(spans) - len(chunks)
-        return StepShape(singles + sum(size for size, _ in chunks), len(spans), singles, chunks)
+        sizes = [span.size for span in self.spans]
+        short = [size for size in sizes if size <= SHORT_SPAN]
+        chunks = tuple((span.size, span.start + span.size) for span in self.spans[len(short) :])
+        short_size = 1 if sum(short) == len(short) else SHORT_SPAN
+        return StepShape(sum(sizes), len(sizes), len(short), short_size, chunks)
+
+
+class Swap(NamedTuple):
+    """Copies between the pool's blocks and the host tier's slots. The saves come first."""
+
+    saves: list[tuple[int, int]]  # (block, slot)
+    loads: list[tuple[int, int]]  # (slot, block)
 
 
 class StepResult(NamedTuple):
@@ -83,6 +99,9 @@ class LayerHook(Protocol):
 class Runner(Protocol):
     def prepare(self, request: Request) -> None:
         """Does, on any thread, what would hold up the request's first step and its neighbours."""
+
+    def swap(self, swap: Swap) -> Callable[[], None]:
+        """Starts it, on the thread that launches steps. Returns what waits for it."""
 
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
         """Starts a step after those launched before it."""

@@ -38,7 +38,8 @@ class PagedBatch:
     rows: Tensor  # [spans]
     starts: Tensor  # [spans + 1]: where each span begins among the tokens
     lengths: Tensor  # [spans]: of the sequence, up to the end of the span
-    counts: Tensor  # [2]: the spans of one token, which come first; and all that are no padding
+    counts: Tensor  # [2]: the short spans, which come first; and all that are no padding
     # What the host knows when it launches, which in a graph has to hold for every replay.
-    most_singles: int
+    most_short: int
+    short_size: int  # the most tokens in one of those; a power of two
     chunks: tuple[tuple[int, int], ...] | None  # (size, length) of the other spans; None for any

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from typing import Self
 
 import torch
@@ -60,6 +61,20 @@ def _current_stream() -> torch.cuda.Stream:
 
 def mark(device: torch.device) -> Mark:
     return CudaMark() if device.type == "cuda" else HostMark()
+
+
+class SideStream:
+    """Within it, work is queued beside the model's and ahead of it. The CPU just does the work."""
+
+    def __init__(self, device: torch.device) -> None:
+        stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._context = torch.cuda.stream(stream) if stream else nullcontext()
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._context.__exit__(None, None, None)
 
 
 def use_side_stream(device: torch.device) -> None:

@@ -12,7 +12,7 @@ from baton.core.node import ProcessId
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.outcomes import Outcome
 from baton.engine.sequence import Sequence
-from baton.engine.step import Step, StepResult, StepTiming
+from baton.engine.step import Step, StepResult, StepTiming, Swap
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,16 @@ class Sampled:
 
 
 @dataclass(frozen=True, slots=True)
+class Swapped:
+    """The oldest swap that was under way is done."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prepared:
     sequence: Sequence
 
 
-Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Prepared | MessagerNews
+Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Swapped | Prepared | MessagerNews
 
 
 class Send(NamedTuple):
@@ -139,5 +144,6 @@ Action = (
     | AnswerTrial
     | Restart
     | Prepare
+    | Swap
     | Launch
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from baton.core.messages import Subscribe, Trial
+from baton.core.messages import Command, Done, Subscribe, Trial, Verb
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.scheduler import Scheduler
 from baton.node.events import (
@@ -18,6 +18,7 @@ from baton.node.events import (
     Sampled,
     Send,
     StepDone,
+    Swapped,
     Tick,
 )
 from baton.node.role import Role
@@ -45,7 +46,12 @@ class NodeMachine:
         for role in self._roles:
             role.admit()
         actions += map(Prepare, self._scheduler.take_unprepared())
-        while step := self._scheduler.schedule():
+        while True:
+            step = self._scheduler.schedule()
+            if swap := self._scheduler.cache.take_swap():
+                actions.append(swap)
+            if not step:
+                break
             shipments = [shipment for role in self._roles for shipment in role.shipments()]
             actions.append(Launch(step, tuple(shipments)))
         status = self.status()
@@ -67,6 +73,9 @@ class NodeMachine:
             preemptions=scheduler.preemptions,
             busy_s=self._busy_s,
             idle_s=self._idle_s,
+            hit_tokens=scheduler.cache.hit_tokens,
+            host_hit_tokens=scheduler.cache.host_hit_tokens,
+            host_blocks=scheduler.cache.host.counts(),
         )
 
     @property
@@ -91,6 +100,11 @@ class NodeMachine:
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
                 event = Sampled(self._scheduler.finish(step, result))
+            case Swapped():
+                self._scheduler.cache.swapped()
+            case Received(peer, Command(number, Verb.RESET_CACHE)):
+                self._scheduler.cache.reset()
+                yield Send(peer, Done(number))
             case Prepared(sequence):
                 sequence.is_prepared = True
             case Tick(elapsed_s):

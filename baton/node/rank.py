@@ -18,7 +18,7 @@ import zmq
 
 from baton.core.messages import Message, TrialResult
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
-from baton.engine.step import Launched, LayerHook, Runner, Step
+from baton.engine.step import Launched, LayerHook, Runner, Step, Swap
 from baton.node import link
 from baton.node.events import (
     Action,
@@ -38,6 +38,7 @@ from baton.node.events import (
     Restart,
     Send,
     StepDone,
+    Swapped,
     Tick,
     WatchExit,
 )
@@ -70,8 +71,9 @@ class RankLoop:
         self._runner = runner
         self._messager = messager
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
-        self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | None] = SimpleQueue()
+        self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | Swap | None] = SimpleQueue()
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
+        self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._preparers = ThreadPoolExecutor(4, "prepare")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
@@ -84,10 +86,13 @@ class RankLoop:
 
         Steps are launched from the calling thread: torch keeps what a warm-up builds per thread.
         """
-        for job in (self._listen, self._decide, self._collect):
+        for job in (self._listen, self._decide, self._collect, self._collect_swaps):
             Thread(target=job, daemon=True).start()
-        while launch := self._to_launch.get():
-            self._to_collect.put((launch[0], self._runner.launch(*launch)))
+        while work := self._to_launch.get():
+            if isinstance(work, Swap):
+                self._swaps.put(self._runner.swap(work))
+            else:
+                self._to_collect.put((work[0], self._runner.launch(*work)))
 
     def _decide(self) -> None:
         last_tick_s = time.monotonic()
@@ -129,6 +134,8 @@ class RankLoop:
                 case Launch(step, shipments):
                     hook = self._messager.ship(shipments) if shipments else None
                     self._to_launch.put((step, hook))
+                case Swap():
+                    self._to_launch.put(action)
                 case Prepare():
                     self._preparers.submit(self._prepare, action)
                 case Dial(incarnation, address):
@@ -162,6 +169,11 @@ class RankLoop:
         while True:
             step, launched = self._to_collect.get()
             self._inbox.put(StepDone(step, launched.result(), launched.timing()))
+
+    def _collect_swaps(self) -> None:
+        while True:
+            self._swaps.get()()
+            self._inbox.put(Swapped())
 
     def _prepare(self, action: Prepare) -> None:
         try:

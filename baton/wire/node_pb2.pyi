@@ -7,6 +7,11 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERB_UNSPECIFIED: _ClassVar[Verb]
+    VERB_RESET_CACHE: _ClassVar[Verb]
+
 class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     POOLING_UNSPECIFIED: _ClassVar[Pooling]
@@ -32,6 +37,8 @@ class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_STATE_READY: _ClassVar[NodeState]
     NODE_STATE_STALLED: _ClassVar[NodeState]
     NODE_STATE_DRAINING: _ClassVar[NodeState]
+VERB_UNSPECIFIED: Verb
+VERB_RESET_CACHE: Verb
 POOLING_UNSPECIFIED: Pooling
 POOLING_LAST: Pooling
 POOLING_MEAN: Pooling
@@ -54,11 +61,12 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
     NODE_INFO_FIELD_NUMBER: _ClassVar[int]
     NODE_STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +76,8 @@ class Message(_message.Message):
     ENDED_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_READ_FIELD_NUMBER: _ClassVar[int]
+    REUSED_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +92,7 @@ class Message(_message.Message):
     introduce: Introduce
     submit: Submit
     abort: Abort
+    command: Command
     node_info: NodeInfo
     node_status: NodeStatus
     accepted: Accepted
@@ -91,6 +102,8 @@ class Message(_message.Message):
     ended: Ended
     outputs: Outputs
     prompt_read: PromptRead
+    reused: Reused
+    done: Done
     offer: Offer
     grant: Grant
     revoke: Revoke
@@ -101,7 +114,7 @@ class Message(_message.Message):
     grant_read: GrantRead
     trial: Trial
     trial_result: TrialResult
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
     __slots__ = ()
@@ -130,6 +143,30 @@ class Abort(_message.Message):
     attempt: int
     choice: int
     def __init__(self, attempt: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("number", "verb")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERB_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    verb: Verb
+    def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ("number", "error")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    error: str
+    def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Reused(_message.Message):
+    __slots__ = ("attempt", "tokens")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    tokens: int
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Accepted(_message.Message):
     __slots__ = ("attempt",)
@@ -214,20 +251,22 @@ class GrantId(_message.Message):
     def __init__(self, decode_incarnation: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("id", "prefill_incarnation", "pool_epoch", "fingerprint", "request", "blocks")
+    __slots__ = ("id", "prefill_incarnation", "pool_epoch", "fingerprint", "request", "blocks", "first_block")
     ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_INCARNATION_FIELD_NUMBER: _ClassVar[int]
     POOL_EPOCH_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
     id: GrantId
     prefill_incarnation: str
     pool_epoch: int
     fingerprint: Fingerprint
     request: Request
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., pool_epoch: _Optional[int] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    first_block: int
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., pool_epoch: _Optional[int] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., blocks: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ...) -> None: ...
 
 class Revoke(_message.Message):
     __slots__ = ("id",)
@@ -244,14 +283,16 @@ class GrantRead(_message.Message):
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("id", "first_tokens", "transfer")
+    __slots__ = ("id", "first_tokens", "transfer", "cached_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: GrantId
     first_tokens: _containers.RepeatedCompositeFieldContainer[Token]
     transfer: TransferReport
-    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., first_tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., transfer: _Optional[_Union[TransferReport, _Mapping]] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., first_tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., transfer: _Optional[_Union[TransferReport, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Drained(_message.Message):
     __slots__ = ("id", "reason")
@@ -288,16 +329,30 @@ class TrialResult(_message.Message):
     def __init__(self, pool: _Optional[_Union[PoolHandle, _Mapping]] = ..., spare_crc32: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("token_ids", "prompt_len", "params", "choices")
+    __slots__ = ("token_ids", "prompt_len", "params", "choices", "cache_salt", "media")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     token_ids: bytes
     prompt_len: int
     params: SamplingParams
     choices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ...) -> None: ...
+    cache_salt: str
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("digest", "start", "end")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    start: int
+    end: int
+    def __init__(self, digest: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop_token_ids", "top_logprobs", "processed_logprobs", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "biases", "banned", "grammar", "thinking", "prompt_logprobs", "pooling")
@@ -442,7 +497,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +507,9 @@ class NodeStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
     IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOST_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
@@ -461,7 +519,10 @@ class NodeStatus(_message.Message):
     preemptions: int
     busy_s: float
     idle_s: float
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ...) -> None: ...
+    hit_tokens: int
+    host_hit_tokens: int
+    host_blocks: BlockCounts
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")

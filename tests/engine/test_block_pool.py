@@ -33,7 +33,7 @@ class PoolAgainstCounter(RuleBasedStateMachine):
 
     @rule(count=st.integers(0, 12))
     def allocate(self, count):
-        blocks = self.pool.allocate(min(count, self.pool.free))
+        blocks = self.pool.allocate(min(count, self.pool.available))
         assert len(set(blocks) - set(+self.holders)) == len(blocks)
         self.holders.update(blocks)
 

@@ -3,9 +3,10 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.core.kv import Fingerprint
 from baton.core.node import Limits
 from baton.core.request import FinishReason
-from baton.engine.block_pool import BlockPool
+from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
@@ -13,15 +14,17 @@ from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
 
 class Engine:
     def __init__(self, blocks=32, budget=8, seqs=4):
-        self.scheduler = Scheduler(
-            BlockPool(blocks), BLOCK, Limits(blocks * BLOCK, seqs, budget, 100)
-        )
+        cache = PrefixCache(Fingerprint("", LAYOUT), blocks, shares=False)
+        self.scheduler = Scheduler(cache, Limits(blocks * BLOCK, seqs, budget, 100))
         self.pool = self.scheduler.pool
         self.runner = FakeRunner()
         self.in_flight = deque()
 
+    def reserve(self, blocks):
+        return self.scheduler.reserve(Sequence(request(1, 1)), blocks)
+
     def add(self, request):
-        reservation = self.scheduler.reserve(LAYOUT.blocks_for(request.prompt_len))
+        reservation = self.reserve(LAYOUT.blocks_for(request.prompt_len))
         if reservation is None:
             return None
         sequence = Sequence(request)
@@ -106,13 +109,13 @@ def test_blocks_stay_held_until_the_steps_that_write_them_finish():
 
 def test_a_reservation_is_all_or_nothing():
     engine = Engine(blocks=4, seqs=2)
-    assert engine.scheduler.reserve(5) is None
-    assert engine.pool.free == 4
-    first = engine.scheduler.reserve(1)
-    assert engine.scheduler.reserve(1)
-    assert engine.scheduler.reserve(1) is None
+    assert engine.reserve(5) is None
+    assert engine.pool.available == 4
+    first = engine.reserve(1)
+    assert engine.reserve(1)
+    assert engine.reserve(1) is None
     engine.scheduler.cancel(first)
-    assert engine.scheduler.reserve(3)
+    assert engine.reserve(3)
 
 
 def test_the_youngest_is_preempted_and_no_newcomer_takes_its_place():
@@ -121,8 +124,8 @@ def test_the_youngest_is_preempted_and_no_newcomer_takes_its_place():
     old, young = map(engine.add, requests)
     while not young.preemptions:
         engine.turn()
-    assert engine.pool.free
-    assert engine.scheduler.reserve(1) is None
+    assert engine.pool.available
+    assert engine.reserve(1) is None
     engine.drain()
     assert old.preemptions == 0
     assert [answer(old), answer(young)] == list(map(expected, requests))
@@ -144,4 +147,4 @@ def test_answers_do_not_depend_on_chunks_neighbours_or_preemption(sizes, blocks,
         sequences.append(sequence)
     engine.drain()
     assert list(map(answer, sequences)) == list(map(expected, requests))
-    assert engine.pool.free == blocks
+    assert engine.pool.available == blocks

@@ -14,15 +14,15 @@ TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
 class World:
     """Each public method is something that can happen, given a number to choose details by."""
 
-    def __init__(self, transports, budget):
+    def __init__(self, transports, budget, caching):
         self.cluster = FakeCluster(
-            [FakeNode(n, transports, blocks=12, budget=budget) for n in NAMES]
+            [FakeNode(n, transports, *caching, blocks=12, budget=budget) for n in NAMES]
         )
         self.jobs = []
         self.delayed = []
 
     def submit(self, n):
-        prompt = range(n % 50, n % 50 + 1 + n % 19)
+        prompt = range(n % 4, n % 4 + 1 + n % 19)
         wanted = request(prompt, 1 + n % 23, seed=len(self.jobs), grammar="any" if n % 3 else None)
         self.jobs += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
@@ -103,10 +103,11 @@ HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
 @given(
     transports=st.sampled_from(TRANSPORTS),
     budget=st.integers(2, 9),
+    caching=st.tuples(st.sampled_from([0, 3, 20]), st.sampled_from([True, True, False])),
     history=st.lists(st.tuples(HAPPENINGS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
-def test_no_history_changes_an_answer_or_leaks_a_block(transports, budget, history):
-    world = World(transports, budget)
+def test_no_history_changes_an_answer_or_leaks_a_block(transports, budget, caching, history):
+    world = World(transports, budget, caching)
     for happening, number in history:
         getattr(world, happening)(number)
 

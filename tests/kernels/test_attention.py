@@ -32,7 +32,7 @@ def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
         expected.append(torch.einsum("hqk,khd->qhd", weights, values).cpu())
 
-    singles = sum(size == 1 for size, _ in spans)
+    short = [size for size, _ in spans if size <= 16]
     padded = spans + [(0, 0)] * padding
     batch = PagedBatch(
         positions=None,
@@ -41,9 +41,10 @@ def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
         rows=backend.ints(rows + [0] * padding),
         starts=backend.ints([0, *accumulate(size for size, _ in padded)]),
         lengths=backend.ints([length for _, length in padded]),
-        counts=backend.ints([singles, len(spans)]),
-        most_singles=len(padded) if padding else singles,
-        chunks=None if padding else tuple(spans[singles:]),
+        counts=backend.ints([len(short), len(spans)]),
+        most_short=len(padded) if padding else len(short),
+        short_size=16 if padding or max(short, default=1) > 1 else 1,
+        chunks=None if padding else tuple(spans[len(short) :]),
     )
     pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
     attention = backend.kernel("attention", "paged_attention")
@@ -59,15 +60,19 @@ def test_many_single_tokens_need_no_split(backend):
     check(backend, [(1, 1 + 7 * n % 40) for n in range(33)], heads=8, kv_heads=8, dim=16)
 
 
+def test_a_short_span_may_straddle_the_parts_that_its_sequence_is_split_into(backend):
+    check(backend, [(16, 140), (1, 9), (5, 257), (3, 3)], heads=12, kv_heads=2, dim=16)
+
+
 def test_chunks_follow_earlier_ones_beside_single_tokens(backend):
     check(
-        backend, [(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (3, 131)], heads=2, kv_heads=1
+        backend, [(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (17, 131)], heads=2, kv_heads=1
     )
 
 
 @pytest.mark.parametrize(
     "spans",
-    [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(2, 12))]],
+    [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(12, 24))]],
     ids=["single", "chunk", "both"],
 )
 def test_padding_changes_nothing(backend, spans):
@@ -76,11 +81,20 @@ def test_padding_changes_nothing(backend, spans):
 
 @pytest.mark.parametrize(("heads", "dim", "block"), [(7, 24, 5), (1, 128, 1), (20, 8, 32)])
 def test_odd_shapes(backend, heads, dim, block):
-    check(backend, [(1, 23), (19, 37)], heads, 1, dim, block)
+    check(backend, [(1, 23), (4, 30), (19, 37)], heads, 1, dim, block)
 
 
 def test_long_prompts_among_short_ones(backend):
     if backend.device == "cpu":
         pytest.skip("only a GPU has another kernel for these")
-    spans = [(1, 9000), (40, 40), (2500, 2500), (30, 90), (4096, 4096), (2100, 2600), (2049, 2049)]
+    spans = [
+        (1, 9000),
+        (16, 8192),
+        (40, 40),
+        (2500, 2500),
+        (30, 90),
+        (4096, 4096),
+        (2100, 2600),
+        (2049, 2049),
+    ]
     check(backend, spans, heads=8, kv_heads=2, dim=128)

@@ -79,7 +79,7 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
         filled[slot // 5, :, 0, slot % 5] = rotated[token, heads:]
         filled[slot // 5, :, 1, slot % 5] = values[token]
 
-    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, ())
+    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
     cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
     backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm)
     backend.assert_close(qkv, torch.cat([rotated, values], 1))

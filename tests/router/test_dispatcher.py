@@ -3,6 +3,7 @@ from collections import Counter
 from baton.core.messages import Output
 from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
+from baton.engine.sequence import Sequence
 from router.job import JobState
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
@@ -46,7 +47,7 @@ def test_no_more_is_submitted_than_the_decode_node_has_room_for():
 def test_a_refusal_puts_the_request_back_and_is_no_attempt():
     cluster = cluster_of("mixed-0", blocks=8)
     scheduler = cluster.nodes["mixed-0"].scheduler
-    unreported = scheduler.reserve(8)
+    unreported = scheduler.reserve(Sequence(request(1, 1)), 8)
     job = cluster.submit(request(5, 2))
     cluster.settle()
     assert (job.record.state, job.record.attempts) == (JobState.QUEUED, [])

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from baton.checkpoint.config import ModelConfig
-from baton.core.kv import KVLayout
+from baton.core.kv import Fingerprint, KVLayout
 from baton.core.node import Limits, blocks_to_reserve
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat
-from baton.engine.block_pool import BlockPool
 from baton.engine.outcomes import Drawn, Failed, Read, Sample
+from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
@@ -50,17 +50,21 @@ class Engine:
         self._limits = Limits(256, 8, 20, config.vocab_size)
         cache = model.output_embeddings.new_full(self._layout.shape(64), torch.nan)
         self.vocabulary = Vocabulary(config)
-        self._runner = ModelRunner(model, cache, self._limits, self.vocabulary)
+        self._runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
         if device == "cuda":
             self._runner.capture_graphs()
 
-    def run(self, *requests, blocks=64):
-        """All at once, in chunks."""
-        scheduler = Scheduler(BlockPool(blocks), 8, self._limits)
-        answers, spares, launched = {}, {}, deque()
+    def cache(self, blocks=64, host_blocks=0, shares=True):
+        return PrefixCache(Fingerprint("", self._layout), blocks, host_blocks, shares)
+
+    def run(self, *requests, blocks=64, cache=None):
+        """All at once, in chunks. With no `cache`, nothing is reused."""
+        cache = cache or self.cache(blocks, shares=False)
+        scheduler = Scheduler(cache, self._limits)
+        answers, spares, launched, swaps, begun = {}, {}, deque(), deque(), cache.swaps_begun
         for each in requests:
-            sequence = Sequence(each)
-            reserved = scheduler.reserve(blocks_to_reserve(each, self._layout), len(each.choices))
+            sequence, needed = Sequence(each), blocks_to_reserve(each, self._layout)
+            reserved = scheduler.reserve(sequence, needed, len(each.choices))
             if sequence.stops_at_draw:
                 reserved, spares[sequence] = reserved.split(
                     self._layout.blocks_for(each.prompt_len)
@@ -72,7 +76,17 @@ class Engine:
         while scheduler.running or scheduler.preempted or launched:
             for sequence in scheduler.take_unprepared():
                 sequence.is_prepared = True
-            launched += [(s, self._runner.launch(s)) for s in iter(scheduler.schedule, None)]
+            while (step := scheduler.schedule()) or cache.swaps_begun > begun:
+                if swap := cache.take_swap():
+                    swaps.append(self._runner.swap(swap))
+                    begun += 1
+                if step:
+                    launched.append((step, self._runner.launch(step)))
+            while swaps:
+                swaps.popleft()()
+                cache.swapped()
+            if not launched:
+                continue
             step, pending = launched.popleft()
             for outcome in scheduler.finish(step, pending.result()):
                 answer = answers[outcome.sequence]
@@ -90,6 +104,6 @@ class Engine:
                         answer.readings.append(reading)
                     case Failed(_, reason):
                         answer.failure = reason
-        assert scheduler.pool.free == blocks
+        assert cache.pool.counts().held == cache.host.counts().held == 0
         self.preemptions = scheduler.preemptions
         return wanted

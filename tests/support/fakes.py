@@ -14,9 +14,9 @@ from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
-from baton.engine.block_pool import BlockPool
+from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import StepResult, StepTiming
+from baton.engine.step import StepResult, StepTiming, Swap
 from baton.node import events
 from baton.node.machine import NodeMachine
 from baton.wire import codec
@@ -55,8 +55,13 @@ def expected(request):
 class FakeRunner:
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
+        self._slots = {}
         self._tables = defaultdict(list)
         self._requests, self._last = {}, {}
+
+    def swap(self, swap):
+        self._slots |= {slot: list(self.blocks[block]) for block, slot in swap.saves}
+        self.blocks |= {block: list(self._slots[slot]) for slot, block in swap.loads}
 
     def run(self, step):
         """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
@@ -71,7 +76,10 @@ class FakeRunner:
                 readings[index] = Reading(span.start + 1, tuple(Logprobs(i, (), ()) for i in ids))
             if request.params.grammar == "" and span.samples:
                 failures[index] = "the grammar cannot be met"
-        return StepResult([self._run(span) for span in step.spans], readings, failures)
+        # A span may read what an earlier one of its sequence's prefix writes in this very step.
+        in_order = sorted(step.spans, key=lambda span: span.start)
+        tokens = {span.row: self._run(span) for span in in_order}
+        return StepResult([tokens[span.row] for span in step.spans], readings, failures)
 
     def _run(self, span):
         table = self._tables[span.row]
@@ -95,11 +103,13 @@ def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
 
 
 class FakeNode:
-    def __init__(self, name, transports=("mapped",), **options):
+    def __init__(self, name, transports=("mapped",), host_blocks=0, shares=False, **options):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         self.info = node_info(name, **options)
         blocks = self.info.limits.max_model_len // BLOCK
-        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, self.info.limits)
+        self.scheduler = Scheduler(
+            PrefixCache(self.info.fingerprint, blocks, host_blocks, shares), self.info.limits
+        )
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
         self.transport = transports[-1]  # the one that its next channel takes
@@ -112,6 +122,7 @@ class FakeNode:
         self.machine = NodeMachine(self.info, self.scheduler, roles)
         self.runner = FakeRunner()
         self.launched = deque()  # steps not yet run
+        self.swaps = deque()  # not yet done; a step may overtake those that it does not await
         self.writes = deque()  # shipments whose step has run, with their target's name
         self.channels = {}
 
@@ -152,6 +163,7 @@ class FakeCluster:
         for name, node in self.nodes.items():
             if name not in self.frozen:
                 moves += [(self.compute, name)] * bool(node.launched)
+                moves += [(self.swap, name)] * bool(node.swaps)
                 moves += [(self.write, name)] * bool(node.writes)
         return moves
 
@@ -177,10 +189,17 @@ class FakeCluster:
 
     def compute(self, name):
         node = self.nodes[name]
-        step, writes = node.launched.popleft()
+        step, writes, awaited = node.launched.popleft()
+        while node.swaps and any(node.swaps[0] is swap for swap in awaited):
+            self.swap(name)
         result = node.runner.run(step)
         node.writes += writes
         self.turn(name, [events.StepDone(step, result, StepTiming())])
+
+    def swap(self, name):
+        node = self.nodes[name]
+        node.runner.swap(node.swaps.popleft())
+        self.turn(name, [events.Swapped()])
 
     def write(self, name, error=None):
         node = self.nodes[name]
@@ -217,7 +236,10 @@ class FakeCluster:
                 case events.Send(peer, message):
                     mail[peer].append(message)
                 case events.Launch(step, shipments):
-                    node.launched.append((step, [(s, node.channels[s.peer]) for s in shipments]))
+                    writes = [(each, node.channels[each.peer]) for each in shipments]
+                    node.launched.append((step, writes, list(node.swaps) * step.awaits_swap))
+                case Swap():
+                    node.swaps.append(action)
                 case events.Prepare(sequence):
                     self.inboxes[name, "prepared"].append(events.Prepared(sequence))
                 case events.Dial(incarnation):
@@ -247,7 +269,8 @@ class FakeCluster:
     def assert_idle(self):
         for node in self.nodes.values():
             status = node.machine.status()
-            assert status.blocks.free == status.blocks.total, (node.info.id, status)
+            assert status.blocks.free + status.blocks.cached == status.blocks.total, status
+            assert not status.host_blocks.held
             assert status.room.sequences == node.info.limits.max_num_seqs
             assert status.running == status.waiting == len(node.allowed) == 0
         for view in self.dispatcher.nodes.values():

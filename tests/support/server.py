@@ -123,7 +123,7 @@ class Server:
 
     def wait_until_idle(self):
         def is_idle(node):
-            return node["blocks"]["free"] == node["blocks"]["total"] and not node["waiting"]
+            return not (node["blocks"]["held"] or node["blocks"]["quarantined"] or node["waiting"])
 
         eventually(lambda: all(map(is_idle, self.nodes().values())))
 

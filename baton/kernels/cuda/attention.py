@@ -7,22 +7,22 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from baton.kernels.batch import DENSE_LENGTHS, PagedBatch
 from baton.kernels.cuda.chunk_attention import attend_chunks
-from baton.kernels.cuda.decode_attention import attend_singles
 from baton.kernels.cuda.early_launch import IS_HOPPER_OR_LATER
+from baton.kernels.cuda.short_attention import attend_shorts
 from baton.kernels.cuda.softmax_tile import Shape, shape_of
 
 
 def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
     shape = shape_of(qkv, cache)
     out = qkv.new_empty(len(qkv), shape.heads, shape.dim)
-    if batch.most_singles:
-        attend_singles(out, qkv, cache, batch, shape)
+    if batch.most_short:
+        attend_shorts(out, qkv, cache, batch, shape)
     if batch.chunks is None:
         attend_chunks(out, qkv, cache, batch, shape, range(len(batch.rows)), 0)
         return out
 
     # cuDNN takes the start of each long prompt. One launch takes all from there to the next such.
-    first, skipped, token = 0, 0, batch.most_singles
+    first, skipped, token = 0, 0, len(qkv) - sum(size for size, _ in batch.chunks)
     for chunk, (size, length) in enumerate(batch.chunks):
         if size == length and size >= DENSE_LENGTHS[0] and _has_cudnn(qkv.dtype, shape.dim):
             attend_chunks(out, qkv, cache, batch, shape, range(first, chunk), skipped)

@@ -7,10 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 _TILE_BYTES = 16 << 10
+_SLOW_PROGRAMS = 32  # their tiles are several times what PCIe has in flight
 
 
-@triton.jit(do_not_specialize_on_alignment=["sources", "targets"])
+@triton.jit(
+    do_not_specialize=["count", "planes"], do_not_specialize_on_alignment=["sources", "targets"]
+)
 def _copy(
+    count: tl.tensor,
+    planes: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
     sources: tl.tensor,
@@ -23,24 +28,31 @@ def _copy(
     TILE: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(SIZE, TILE)
-    index, plane = tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
-    at = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    source += (
-        plane * source_plane_stride + tl.load(sources + index).to(tl.int64) * source_block_stride
-    )
-    target += (
-        plane * target_plane_stride + tl.load(targets + index).to(tl.int64) * target_block_stride
-    )
-    tl.store(target + at, tl.load(source + at, at < SIZE), at < SIZE)
+    for tile in range(tl.program_id(0), planes * count * tiles, tl.num_programs(0)):
+        plane, index = tl.cast(tile // tiles // count, tl.int64), tile // tiles % count
+        at = tile % tiles * TILE + tl.arange(0, TILE)
+        here = (
+            plane * source_plane_stride
+            + tl.load(sources + index).to(tl.int64) * source_block_stride
+        )
+        there = (
+            plane * target_plane_stride
+            + tl.load(targets + index).to(tl.int64) * target_block_stride
+        )
+        tl.store(target + there + at, tl.load(source + here + at, at < SIZE), at < SIZE)
 
 
 def prepare_copy(
-    source: Tensor, target: Tensor, sources: Tensor, targets: Tensor
+    source: Tensor, target: Tensor, sources: Tensor, targets: Tensor, is_slow: bool = False
 ) -> Callable[[int], None]:
     planes, _, size = source.shape
     tile = min(_TILE_BYTES, triton.next_power_of_2(size))
     tiles, strides = triton.cdiv(size, tile), (*source.stride()[:2], *target.stride()[:2])
-    arguments = source, target, sources, targets, *strides, size, tile
+    arguments = planes, source, target, sources, targets, *strides, size, tile
     # The interpreter compiles nothing.
-    kernel = _copy.warmup(*arguments, grid=(1,), num_warps=8) or _copy
-    return lambda count: kernel[count * tiles, planes, 1](*arguments)
+    kernel = _copy.warmup(0, *arguments, grid=(1,), num_warps=8) or _copy
+
+    def copy(count: int) -> None:
+        kernel[_SLOW_PROGRAMS if is_slow else planes * count * tiles, 1, 1](count, *arguments)
+
+    return copy
