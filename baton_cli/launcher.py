@@ -99,7 +99,7 @@ def prepare(order: Order) -> Plan:
             f"max_position_embeddings is {config.max_positions:,}; --hf-overrides can raise that"
         )
     slots = lay_out(order.topology, survey, order.engine.gpu_memory_utilization)
-    Tokenizer(folder)
+    Tokenizer(folder, order.router.chat_template)
     if order.checkpoint.load_format is LoadFormat.AUTO:
         hub.fetch_weights(order.model, folder)
     return Plan(order, config, survey, slots, credentials)

@@ -1,86 +1,138 @@
-"""A request's answer: text made from its tokens as they arrive, and kept until it is taken."""
+"""A request's answer: pieces of its choices, made as tokens arrive and kept until taken."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from http import HTTPStatus
+from typing import Protocol
 
-from baton.core.request import FinishReason, Request, Token
+from baton.core.errors import RequestError
+from baton.core.request import Request
+from router.choice import Choice, Piece, TextRules
 from router.job import Job, JobState, Record
-from router.text import Detokenizer, StopStrings
 
 
-@dataclass(slots=True)
-class Piece:
-    text: str
-    tokens: list[Token]
-    finish_reason: FinishReason | None
+@dataclass(frozen=True)
+class Submission:
+    """A client's request, checked and ready for the queue."""
+
+    id: str
+    requests: list[Request]  # one for each prompt
+    text: TextRules | None  # None only reads the prompts
+    n: int = 1  # choices of each prompt
+    priority: int = 0
+    grammar_field: str | None = None  # to blame when a node finds that the grammar cannot be met
+
+
+class Owner(Protocol):
+    def started(self, answer: "Answer") -> None:
+        """The first token has come."""
+
+    def withdraw(self, job: Job) -> None:
+        """No more of this job's tokens are wanted."""
+
+    def ended(self, answer: "Answer") -> None:
+        """Its record has its last state."""
 
 
 class Answer:
-    """Await `news`, then `take`, until a piece has a finish reason. A slow reader gets fewer.
+    """Await `news`, then `take`, until it `is_over`. A slow reader gets fewer, longer pieces.
 
     A step's tokens all become text in the dispatcher's one loop. Between writes to sockets, which
     leave the processor's caches cold, the same work would cost more.
     """
 
-    def __init__(
-        self,
-        request: Request,
-        record: Record,
-        detokenizer: Detokenizer,
-        stops: StopStrings,
-        on_start: Callable[[], None],
-        on_end: Callable[[Job, JobState, int], None],
-    ) -> None:
-        """`on_start` hears of the first token. `on_end` is told how many there were in all."""
-        self.job = Job(request, record, self._catch_up)
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._stop_token_ids = request.params.stop_token_ids
-        self._on_start = on_start
-        self._on_end = on_end
+    def __init__(self, submission: Submission, owner: Owner) -> None:
         self._loop = asyncio.get_running_loop()
         self.news: asyncio.Future[None] = self._loop.create_future()
-        self._piece = Piece("", [], None)
-        self._converted = 0
+        self.is_over = False
+        self.record = Record(submission.id, sum(r.prompt_len for r in submission.requests))
+        self.choices: list[Choice] = []
+        self.leaders = [self._add_prompt(request, submission) for request in submission.requests]
+        self._grammar_field = submission.grammar_field
+        self._owner = owner
+        self._has_started = False
+        self._unfinished = len(self.choices)
+        self._pieces: dict[Choice, Piece] = {}
         self._error: Exception | None = None
-        self._has_ended = False
 
-    def take(self) -> Piece:
-        if error := self._error or self.job.error:
+    @property
+    def completion_tokens(self) -> int:
+        return sum(choice.completion_tokens for choice in self.choices)
+
+    def take(self) -> Collection[Piece]:
+        """At most one for each choice."""
+        if self._error:
             self._end(JobState.FAILED)
-            raise error
-        piece, self._piece = self._piece, Piece("", [], None)
-        self.news = self._loop.create_future()
-        if piece.finish_reason:
+            raise self._error
+        pieces, self._pieces = self._pieces, {}
+        if self._unfinished:
+            self.news = self._loop.create_future()
+        else:
             self._end(JobState.FINISHED)
-        return piece
+        return pieces.values()
+
+    async def whole(self) -> Collection[Piece]:
+        """In place of `take`: waits for the end, and gives each choice in one piece."""
+        while self._unfinished and not self._error:
+            await self.news
+            self.news = self._loop.create_future()
+        return self.take()
 
     def close(self) -> None:
         """Aborts the request, unless it has ended."""
         self._end(JobState.ABORTED)
 
-    def _end(self, state: JobState) -> None:
-        if not self._has_ended:
-            self._has_ended = True
-            self.job.notify = lambda: None  # a cycle would keep the prompt until a full collection
-            self._on_end(self.job, state, self._converted)
+    def _add_prompt(self, request: Request, submission: Submission) -> Job:
+        requests = [request, *(replace(request, choices=(i,)) for i in range(1, submission.n))]
+        jobs = [Job(each, self.record, _ignore, priority=submission.priority) for each in requests]
+        leader, *leader.followers = jobs
+        for job in jobs:
+            choice = Choice(len(self.choices), job, leader, submission.text)
+            job.notify = partial(self._hear, choice)
+            self.choices.append(choice)
+        return leader
 
-    def _catch_up(self) -> None:
-        job, piece, stops = self.job, self._piece, self._stops
-        if not self._converted and job.tokens:
-            self._on_start()
+    def _hear(self, choice: Choice) -> None:
         try:
-            while self._converted < len(job.tokens) and not stops.found:
-                token = job.tokens[self._converted]
-                self._converted += 1
-                piece.tokens.append(token)
-                if token.id not in self._stop_token_ids:
-                    piece.text += stops.push(self._detokenizer.push(token.id))
-            if job.finish_reason and not stops.found:
-                piece.text += stops.push(self._detokenizer.flush()) + stops.flush()
-            piece.finish_reason = FinishReason.STOP if stops.found else job.finish_reason
+            if error := choice.job.error:
+                raise self._with_field(error)
+            if not self._has_started:
+                self._has_started = True
+                self._owner.started(self)
+            if choice in self._pieces:
+                piece = self._pieces[choice]
+            else:
+                piece = self._pieces[choice] = Piece(choice, [])
+            choice.catch_up(piece)
+            if piece.finish_reason:
+                self._unfinished -= 1
+                self._release(choice)
         except Exception as error:  # the caller serves every stream, and only this one may fail
-            self._error = error
+            self._error = self._error or error
         if not self.news.done():
             self.news.set_result(None)
+
+    def _with_field(self, error: RequestError) -> RequestError:
+        if error.status is HTTPStatus.BAD_REQUEST:
+            error.param = error.param or self._grammar_field
+        return error
+
+    def _release(self, choice: Choice) -> None:
+        if not choice.has_ended:
+            choice.has_ended = True
+            choice.job.notify = _ignore  # a cycle would keep the prompt until a full collection
+            self._owner.withdraw(choice.job)
+
+    def _end(self, state: JobState) -> None:
+        if not self.is_over:
+            self.is_over = True
+            for choice in self.choices:
+                self._release(choice)
+            self.record.state = state
+            self._owner.ended(self)
+
+
+def _ignore() -> None:
+    pass

@@ -2,45 +2,56 @@
 
 import time
 from collections import OrderedDict
+from http import HTTPStatus
 
-from baton.core.request import Request
-from router.answer import Answer
+from baton.core.errors import RequestError
+from router.answer import Answer, Submission
 from router.cluster import Cluster
-from router.job import Job, JobState, Record
+from router.job import Job, Record
 from router.metrics import Metrics
-from router.text import Detokenizer, StopStrings
 
 RECENT_RECORDS = 4096
 
 
 class Generator:
+    """The `Owner` of every answer."""
+
     def __init__(self, cluster: Cluster, metrics: Metrics) -> None:
         self._cluster = cluster
         self._metrics = metrics
         self._live: dict[str, Record] = {}
+        self._queued_s: dict[Answer, float] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
 
     def record(self, request_id: str) -> Record | None:
         return self._live.get(request_id) or self._recent.get(request_id)
 
-    def generate(
-        self, request_id: str, request: Request, detokenizer: Detokenizer, stops: StopStrings
-    ) -> Answer:
+    def generate(self, submission: Submission) -> Answer:
         """The caller must close the answer."""
-        queued_s = time.monotonic()
-
-        def started() -> None:
-            self._metrics.time_to_first_token.observe(time.monotonic() - queued_s)
-
-        record = self._live[request_id] = Record(request_id, request.prompt_len)
-        answer = Answer(request, record, detokenizer, stops, started, self._end)
-        self._cluster.submit(answer.job)
+        if submission.id in self._live:
+            raise RequestError(
+                f"a request with the id {submission.id!r} is still running",
+                param="request_id",
+                status=HTTPStatus.CONFLICT,
+            )
+        answer = Answer(submission, self)
+        self._live[submission.id] = answer.record
+        self._queued_s[answer] = time.monotonic()
+        for job in answer.leaders:
+            self._cluster.submit(job)
         return answer
 
-    def _end(self, job: Job, state: JobState, completion_tokens: int) -> None:
+    def started(self, answer: Answer) -> None:
+        self._metrics.time_to_first_token.observe(time.monotonic() - self._queued_s[answer])
+
+    def withdraw(self, job: Job) -> None:
         self._cluster.withdraw(job)
-        job.record.state = state
-        self._metrics.count(job.record, completion_tokens)
-        self._recent[job.record.id] = self._live.pop(job.record.id)
+
+    def ended(self, answer: Answer) -> None:
+        record = answer.record
+        self._metrics.count(record, answer.completion_tokens)
+        del self._live[record.id], self._queued_s[answer]
+        self._recent[record.id] = record
+        self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
             self._recent.popitem(last=False)

@@ -44,7 +44,12 @@ class Grammars:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._vocabulary = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.eos_token_id)
+        self._vocabulary: LLTokenizer | str
+        try:
+            source = tokenizer.backend.to_str()
+            self._vocabulary = LLTokenizer(source, eos_token=tokenizer.eos_token_id)
+        except ValueError as error:  # the model can still be served
+            self._vocabulary = f"llguidance cannot read this model's tokenizer: {error}"
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
 
@@ -110,6 +115,8 @@ class Grammars:
         return self._checked(LLMatcher.grammar_from_lark(text), field, is_strict=is_strict)
 
     def _checked(self, grammar: str, field: str, *, is_strict: bool = True) -> str:
+        if isinstance(self._vocabulary, str):
+            raise _refusal(field, self._vocabulary)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         if matcher.is_error():
             raise _refusal(field, matcher.get_error())

@@ -54,6 +54,8 @@ class Job:
     # What was read off the prompt: whole by the first token. Followers get none of it.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     embedding: tuple[float, ...] = ()
+    cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
+    priority: int = 0  # lower leaves the queue first
 
     @property
     def choice(self) -> int:

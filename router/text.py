@@ -1,6 +1,6 @@
 """Turns tokens into text as they come, and ends it at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers.decoders import ByteLevel, DecodeStream
 
@@ -23,9 +23,17 @@ class Detokenizer:
     """Holds back the bytes of a character until all of them are there."""
 
     def __init__(
-        self, tokenizer: Tokenizer, spellings: Sequence[str], prompt: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        spellings: Sequence[str],
+        kept: Mapping[int, str],
+        prompt: Sequence[int] = (),
     ) -> None:
-        """With `prompt`, the text continues it: some tokenizers drop a text's first space."""
+        """Special tokens are dropped, unless they are `kept`.
+
+        With `prompt`, the text continues it: some tokenizers drop a text's first space.
+        """
+        self._kept = kept
         self._spellings = spellings
         self._tokenizer = tokenizer
         self._stream = self._stream_after(prompt)
@@ -35,6 +43,10 @@ class Detokenizer:
         spellings = self._spellings
         if not self._held and token_id < len(spellings) and (spelling := spellings[token_id]):
             return spelling
+        if token_id in self._kept:
+            if unfinished := self.flush():
+                self._stream = self._stream_after(())
+            return unfinished + self._kept[token_id]
         self._held.append(token_id)
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)
@@ -59,7 +71,8 @@ class Detokenizer:
 class StopStrings:
     """Holds back text that may be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self._keeps_stop = keeps_stop
         self._stops = stops
         self._held = ""
         self.found = False
@@ -72,7 +85,8 @@ class StopStrings:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self._keeps_stop else start]
         safe = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, PositiveInt
 
 from baton.checkpoint import files
+from baton.core.request import REPETITION_PENALTIES
 
 T = TypeVar("T")
 JsonObject = dict[str, JsonValue]
@@ -29,6 +30,29 @@ class _Common(_Ends):
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
 
 
+class _Generation(_Ends):
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(
+        None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
+    )
+    max_new_tokens: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """For what a request leaves out: generation_config.json's values, or else OpenAI's."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     folder: Path
@@ -38,6 +62,7 @@ class ModelConfig:
     max_positions: int
     dtype: str | None
     eos_token_ids: tuple[int, ...]
+    sampling: SamplingDefaults
 
     @classmethod
     def read(cls, folder: Path, overrides: str = "{}") -> Self:
@@ -45,7 +70,8 @@ class ModelConfig:
         merged = stored | files.parse(JsonObject, overrides, "--hf-overrides")
         text = json.dumps(merged, sort_keys=True)
         common = files.parse(_Common, text, "config.json")
-        generation = files.read(_Ends, folder / "generation_config.json", if_missing="{}")
+        generation = files.read(_Generation, folder / "generation_config.json", if_missing="{}")
+        sampling = generation.model_dump(exclude={"eos_token_id"}, exclude_none=True)
         return cls(
             folder=folder,
             text=text,
@@ -54,6 +80,7 @@ class ModelConfig:
             max_positions=common.max_position_embeddings,
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *generation.ids()})),
+            sampling=SamplingDefaults(**sampling),
         )
 
     def parse(self, kind: type[T]) -> T:

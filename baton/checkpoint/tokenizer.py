@@ -1,21 +1,17 @@
 """A model's tokenizer and chat template, read without transformers, which would load torch."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
 
-import jinja2
 import tokenizers
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
 from baton.checkpoint import files
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.template import compile_template
 from baton.core.errors import BatonError, RequestError
+
+_TEMPLATE_NAMES = ("default", "tool_use")
 
 
 class _AddedToken(BaseModel):
@@ -36,7 +32,8 @@ class _Config(BaseModel):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template`, a file's name or a template itself, replaces the model's."""
         path = folder / "tokenizer.json"
         if not path.exists():
             raise BatonError(f"{folder} has no tokenizer.json")
@@ -50,15 +47,15 @@ class Tokenizer:
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters, at most
 
         config = files.read(_Config, folder / "tokenizer_config.json", if_missing="{}")
-        self._special_tokens = {
+        self.named_tokens = {
             name: token if isinstance(token, str) else token.content
             for name, token in config
             if name.endswith("_token") and token
         }
-        eos = self._special_tokens.get("eos_token")
+        eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
-        source = _template_source(folder, config)
-        self._template = _compile(source) if source else None
+        sources = {"default": _given(chat_template)} if chat_template else _stored(folder, config)
+        self._templates = {name: compile_template(source) for name, source in sources.items()}
 
     def end_ids(self, config: ModelConfig) -> tuple[int, ...]:
         """Every token that ends an answer: the tokenizer's and the configs' together."""
@@ -75,55 +72,39 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
-    def render_chat(self, messages: Sequence[Mapping[str, object]]) -> str:
-        if self._template is None:
+    def special_tokens(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    def render_chat(self, variables: Mapping[str, object]) -> str:
+        """`variables` has `messages`, and whatever else the template may read."""
+        for_tools = self._templates.get("tool_use") if variables.get("tools") else None
+        template = for_tools or self._templates.get("default")
+        if template is None:
             raise RequestError(
-                "this model has no chat template; use /v1/completions", param="messages"
+                "this model has no chat template; use /v1/completions, or set --chat-template",
+                param="messages",
             )
         try:
-            return self._template.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
-            )
-        except (jinja2.TemplateError, TypeError) as error:
+            return template.render({**self.named_tokens, **variables})
+        except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", param="messages"
             ) from error
 
 
-def _template_source(folder: Path, config: _Config) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
-    if isinstance(config.chat_template, list):
-        return next((t.template for t in config.chat_template if t.name == "default"), None)
-    return config.chat_template
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _compile(source: str) -> jinja2.Template:
-    """With the settings and helpers that chat templates are written for."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+def _given(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
     try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise BatonError(f"the chat template is broken at line {error.lineno}: {error}") from error
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise BatonError(f"--chat-template is no template and no readable file: {error}") from error
+
+
+def _stored(folder: Path, config: _Config) -> dict[str, str]:
+    if (path := folder / "chat_template.jinja").exists():
+        return {"default": path.read_text(encoding="utf-8-sig")}
+    if isinstance(config.chat_template, list):
+        return {t.name: t.template for t in config.chat_template if t.name in _TEMPLATE_NAMES}
+    return {"default": config.chat_template} if config.chat_template else {}

@@ -5,6 +5,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
+from baton.core.request import Pooling
+
 T = TypeVar("T")
 
 
@@ -53,6 +55,11 @@ class ToolCallParser(StrEnum):
     HERMES = "hermes"
     LLAMA3_JSON = "llama3_json"
     ERNIE = "ernie"
+
+
+class LogprobsMode(StrEnum):
+    RAW = "raw_logprobs"
+    PROCESSED = "processed_logprobs"
 
 
 def flag(default: T, text: str, *, low: float | None = None, high: float | None = None) -> T:
@@ -117,9 +124,20 @@ class RouterSettings:
     host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
     port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
     served_model_name: str | None = flag(None, "The name that clients use. Default: MODEL.")
-    api_key: str | None = flag(None, "Bearer token for the /v1 routes.")
+    api_key: str | None = flag(None, "Bearer token for the clients' routes.")
     admin_key: str | None = flag(None, "Bearer token for the operator routes.")
     disaggregate: Disaggregate = flag(
         Disaggregate.ALWAYS, "never computes each prompt on the node that decodes it."
     )
     max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)
+    allowed_origins: str | None = flag(
+        None, "Sites whose pages may call the API, with commas or as a JSON list; * is any."
+    )
+    chat_template: str | None = flag(None, "A Jinja file or template. Default: the model's.")
+    trust_request_chat_template: bool = flag(False, "Let a request bring its own chat template.")
+    reasoning_parser: ReasoningParser | None = flag(None, "Splits off the model's thinking.")
+    tool_call_parser: ToolCallParser | None = flag(None, "Reads the model's tool calls.")
+    logprobs_mode: LogprobsMode = flag(
+        LogprobsMode.RAW, "Log-probabilities before or after penalties, temperature and filters."
+    )
+    pooling: Pooling = flag(Pooling.LAST, "An embedding is the last token's state, or the mean.")

@@ -9,7 +9,7 @@ import uvloop
 from baton_cli.children.http_server import serve_http
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import RouterSpec
-from router.api.requests import ServedModel
+from router.api.served_model import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
 
@@ -27,7 +27,7 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
             loop.call_soon_threadsafe(cluster.set_addresses, addresses)
 
     Thread(target=follow_parent, daemon=True).start()
-    model = ServedModel(spec.settings.served_model_name or spec.model, spec.model, spec.config)
+    model = ServedModel(spec.model, spec.config, spec.settings)
     app = create_app(spec.settings, model, cluster)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cluster.keep_time())

@@ -1,49 +1,73 @@
 """The OpenAI-compatible routes."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
-from http import HTTPStatus
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import Scope, Send
 
-from baton.core.errors import RequestError
-from router.api.intake import Intake
-from router.api.replies import ChatReply, CompletionReply, Json
-from router.api.requests import ServedModel
-from router.api.responses import AnswerResponse
+from router.answer import Answer, Submission
+from router.api.bodies.generating import ChatBody, CompletionBody, GeneratingBody
+from router.api.bodies.reading import EmbeddingBody
+from router.api.intake import Intake, max_model_len
+from router.api.openapi import takes
+from router.api.replies.base import Reply
+from router.api.replies.chat import ChatReply
+from router.api.replies.completion import CompletionReply
+from router.api.replies.embeddings import encode_embeddings
+from router.api.replies.encoding import Json
+from router.api.responses import AnswerResponse, send_json, send_stream, send_whole
+from router.api.served_model import ServedModel
 from router.cluster import Cluster
 from router.generation import Generator
-from router.text import StopStrings
+
+B = TypeVar("B", bound=GeneratingBody)
 
 
-def routes(model: ServedModel, cluster: Cluster, generator: Generator) -> APIRouter:
+def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: Intake) -> APIRouter:
     api = APIRouter(prefix="/v1")
     created = int(time.time())
-    tokenizer, intake = model.tokenizer, Intake()
 
-    def max_model_len() -> int:
-        if not cluster.started.is_set():
-            raise RequestError("the cluster is starting", status=HTTPStatus.SERVICE_UNAVAILABLE)
-        return cluster.max_model_len
+    def respond(
+        body: B, submission: Submission, kind: Callable[[B, ServedModel, Answer], Reply[B]]
+    ) -> Response:
+        def write(answer: Answer, scope: Scope, send: Send) -> Awaitable[None]:
+            reply = kind(body, model, answer)
+            if body.stream:
+                return send_stream(reply, answer, scope, send)
+            return send_whole(reply, answer, send)
+
+        return AnswerResponse(partial(generator.generate, submission), write)
+
+    @api.post("/chat/completions", openapi_extra=takes(ChatBody))
+    async def chat(http: Request) -> Response:
+        taken = await intake.take(http, ChatBody, model.chat, max_model_len(cluster))
+        return respond(*taken, ChatReply)
+
+    @api.post("/completions", openapi_extra=takes(CompletionBody))
+    async def complete(http: Request) -> Response:
+        taken = await intake.take(http, CompletionBody, model.completion, max_model_len(cluster))
+        return respond(*taken, CompletionReply)
+
+    @api.post("/embeddings", openapi_extra=takes(EmbeddingBody))
+    async def embed(http: Request) -> Response:
+        max_len = max_model_len(cluster)
+        body, submission = await intake.take(http, EmbeddingBody, model.embedding, max_len)
+
+        async def write(answer: Answer, _: Scope, send: Send) -> None:
+            await answer.whole()
+            data = await asyncio.to_thread(encode_embeddings, body, model.name, answer)
+            await send_json(data, send)
+
+        return AnswerResponse(partial(generator.generate, submission), write)
 
     @api.get("/models")
     async def models() -> Json:
         card = {"id": model.name, "object": "model", "created": created, "owned_by": "baton"}
-        extra = {"root": model.root, "max_model_len": max_model_len()}
+        extra = {"root": model.root, "max_model_len": max_model_len(cluster)}
         return {"object": "list", "data": [card | extra]}
-
-    @api.post("/chat/completions")
-    async def chat(http: Request) -> Response:
-        body, request = await intake.take(http, model.chat_request, max_model_len())
-        reply = ChatReply(body, model.name, request.prompt_len, tokenizer)
-        text = model.detokenizer(), StopStrings(body.stop)
-        return AnswerResponse(reply, partial(generator.generate, reply.id, request, *text))
-
-    @api.post("/completions")
-    async def complete(http: Request) -> Response:
-        body, request = await intake.take(http, model.completion_request, max_model_len())
-        reply = CompletionReply(body, model.name, request.prompt_len, tokenizer)
-        text = model.detokenizer(request.token_ids), StopStrings(body.stop)
-        return AnswerResponse(reply, partial(generator.generate, reply.id, request, *text))
 
     return api

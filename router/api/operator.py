@@ -6,7 +6,7 @@ from http import HTTPStatus
 from fastapi import APIRouter
 
 from baton.core.errors import RequestError
-from router.api.replies import Json
+from router.api.replies.encoding import Json
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
 from router.job import AttemptRecord
@@ -28,7 +28,7 @@ def routes(model_name: str, cluster: Cluster, generator: Generator) -> APIRouter
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
         }
 
-    @api.get("/requests/{request_id}")
+    @api.get("/requests/{request_id:path}")
     async def show_request(request_id: str) -> Json:
         record = generator.record(request_id)
         if record is None:

@@ -1,17 +1,35 @@
 """The routes that anyone may call: health and metrics."""
 
+import asyncio
+from contextlib import closing
 from http import HTTPStatus
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from baton.core.errors import RequestError
+from router.api.served_model import ServedModel
 from router.cluster import Cluster
+from router.generation import Generator
 from router.metrics import Metrics
 
+GENERATE_DEADLINE_S = 30.0
 
-def routes(cluster: Cluster, metrics: Metrics) -> APIRouter:
+
+def routes(
+    model: ServedModel, cluster: Cluster, generator: Generator, metrics: Metrics
+) -> APIRouter:
     api = APIRouter()
+    trial: asyncio.Task[bool] | None = None
+
+    async def can_generate() -> bool:
+        with closing(generator.generate(model.probe())) as answer:
+            try:
+                await asyncio.wait_for(answer.whole(), GENERATE_DEADLINE_S)
+            except (RequestError, TimeoutError):
+                return False
+            return True
 
     def verdict(is_well: bool) -> Response:
         status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
@@ -28,6 +46,15 @@ def routes(cluster: Cluster, metrics: Metrics) -> APIRouter:
     @api.get("/health")
     async def health() -> Response:
         return verdict(cluster.state == "serving")
+
+    @api.get("/health_generate")
+    async def health_generate() -> Response:
+        nonlocal trial
+        if cluster.state != "serving":
+            return verdict(False)
+        if trial is None or trial.done():  # callers need no key, so they share one request
+            trial = asyncio.create_task(can_generate())
+        return verdict(await asyncio.shield(trial))
 
     @api.get("/metrics")
     async def scrape() -> Response:

@@ -1,15 +1,18 @@
-"""Sends an answer over HTTP, and stops generating it when the client leaves."""
+"""Sends an answer over HTTP, and stops generating it when the client leaves or stops reading."""
 
 import asyncio
-import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from router.answer import Answer, Piece
-from router.api.replies import Reply, error_json, event
+from router.answer import Answer
+from router.api.replies.base import Reply
+from router.api.replies.encoding import encode_error, encode_in_slices, event
+
+STALL_S = 60.0  # a client that takes nothing for between one and two of these is dropped
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -17,6 +20,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
 _SERVER_SEND = "baton.server_send"
+
+Writer = Callable[[Answer, Scope, Send], Awaitable[None]]
 
 
 def with_server_send(app: ASGIApp) -> ASGIApp:
@@ -32,63 +37,76 @@ def with_server_send(app: ASGIApp) -> ASGIApp:
     return wrapped
 
 
+def json_response(data: bytes) -> Response:
+    return Response(data, media_type="application/json")
+
+
 def error_response(error: RequestError) -> Response:
     headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
-    # Escaped to ASCII, since the message may quote anything that a client sent.
-    return Response(json.dumps(error_json(error)), error.status, headers, "application/json")
+    return Response(encode_error(error), error.status, headers, "application/json")
 
 
 class AnswerResponse(Response):
     """Nothing is sent before the first token, so an early failure still gets its own status."""
 
-    def __init__(self, reply: Reply, generate: Callable[[], Answer]) -> None:
+    def __init__(self, generate: Callable[[], Answer], write: Writer) -> None:
         super().__init__()
-        self._reply = reply
         self._generate = generate
+        self._write = write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._generate()
-        answering = asyncio.create_task(
-            self._stream(answer, send, scope[_SERVER_SEND])
-            if self._reply.body.stream
-            else self._whole(answer, scope, receive, send)
-        )
+        writing = asyncio.ensure_future(self._write(answer, scope, send))
         leaving = asyncio.create_task(_until_disconnect(receive))
+        tasks = writing, leaving
         try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            untaken = None
+            while answer.news is not untaken:
+                untaken = answer.news if answer.news.done() else None
+                done, _ = await asyncio.wait(tasks, timeout=STALL_S, return_when="FIRST_COMPLETED")
+                if done:
+                    return writing.result() if writing.done() else None
         finally:
-            answering.cancel()
+            writing.cancel()
             leaving.cancel()
             answer.close()
 
-    async def _whole(self, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces: list[Piece] = []
-        while not (pieces and pieces[-1].finish_reason):
-            await answer.news
-            pieces.append(answer.take())
-        await JSONResponse(self._reply.whole(pieces))(scope, receive, send)
 
-    async def _stream(self, answer: Answer, send: Send, server_send: Send) -> None:
-        reply = self._reply
-        await answer.news
-        piece = answer.take()
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            while not piece.finish_reason:
-                chunk = reply.chunk(piece)
-                await server_send({"type": "http.response.body", "body": chunk, "more_body": True})
-                await answer.news
-                piece = answer.take()
-        except RequestError as error:
-            ending = event(error_json(error))
-        else:
-            ending = reply.chunk(piece)
-            if reply.body.stream_options.include_usage:
-                ending += reply.usage_chunk()
-            ending += b"data: [DONE]\n\n"
-        await send({"type": "http.response.body", "body": ending})
+async def send_json(data: bytes, send: Send) -> None:
+    headers = json_response(data).raw_headers
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": data})
+
+
+async def send_whole(reply: Reply[Any], answer: Answer, send: Send) -> None:
+    pieces = await answer.whole()
+    if reply.is_bulky(pieces):
+        await send_json(await asyncio.to_thread(reply.whole, pieces, encode_in_slices), send)
+    else:
+        await send_json(reply.whole(pieces), send)
+
+
+async def send_stream(reply: Reply[Any], answer: Answer, scope: Scope, send: Send) -> None:
+    server_send, may_be_bulky = scope[_SERVER_SEND], reply.may_be_bulky
+    await answer.news
+    pieces = answer.take()
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        while True:
+            if may_be_bulky and reply.is_bulky(pieces):
+                data = await asyncio.to_thread(reply.chunks, pieces, encode_in_slices)
+            else:
+                data = reply.chunks(pieces)
+            if answer.is_over:
+                break
+            await server_send({"type": "http.response.body", "body": data, "more_body": True})
+            await answer.news
+            pieces = answer.take()
+    except RequestError as error:
+        ending = event(encode_error(error))
+    else:
+        ending = data + reply.ending()
+    await send({"type": "http.response.body", "body": ending})
 
 
 async def _until_disconnect(receive: Receive) -> None:

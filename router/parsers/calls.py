@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from router.parsers.output import Output
-from router.parsers.reader import SPACE, Reader, Reading, Sink
+from router.parsers.reader import SPACE, Parsing, Reader, Sink
 
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
@@ -16,7 +16,7 @@ _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
 class ToolFormat:
     """How to read a model's calls, and how a grammar must write them to be read."""
 
-    read: Callable[[Reader, Output], Reading[None]]
+    read: Callable[[Reader, Output], Parsing[None]]
     arguments_key: str
     separator: str
     tags: tuple[str, ...] = ()
@@ -26,7 +26,7 @@ class ToolFormat:
 
 def read_call(
     reader: Reader, output: Output, lead: str, *, needs_arguments: bool = False
-) -> Reading[bool]:
+) -> Parsing[bool]:
     """Reads one call. If there is none, `lead` and what was read become content.
 
     A call starts once it has a name and its arguments have begun. It cannot be taken back, so
@@ -34,12 +34,12 @@ def read_call(
     """
     seen = [lead]
 
-    def punctuation(mark: str) -> Reading[bool]:
+    def punctuation(mark: str) -> Parsing[bool]:
         seen.append((yield from reader.take_run(SPACE)))
         seen.append((yield from reader.take(mark)))
         return bool(seen[-1])
 
-    def string() -> Reading[str | None]:
+    def string() -> Parsing[str | None]:
         if not (yield from punctuation('"')):
             return None
         start = len(seen) - 1
@@ -74,7 +74,7 @@ def read_call(
     return False
 
 
-def _pass_object(reader: Reader, sink: Sink) -> Reading[None]:
+def _pass_object(reader: Reader, sink: Sink) -> Parsing[None]:
     """Passes on an object whose `{` has been read. If it is left open, a tag ends it."""
     sink("{")
     depth = 1
@@ -90,7 +90,7 @@ def _pass_object(reader: Reader, sink: Sink) -> Reading[None]:
             depth += 1 if mark == "{" else -1
 
 
-def _pass_string(reader: Reader, sink: Sink) -> Reading[None]:
+def _pass_string(reader: Reader, sink: Sink) -> Parsing[None]:
     """Passes on what follows a string's opening quote."""
     while True:
         yield from reader.pass_run(_IN_STRING, sink)

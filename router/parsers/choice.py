@@ -3,31 +3,31 @@
 from router.parsers.calls import ToolFormat
 from router.parsers.deltas import Delta
 from router.parsers.output import Output
-from router.parsers.reader import NEWLINES, SPACE, Reader, Reading
-from router.parsers.thinking import ReasoningFormat, Thinking
+from router.parsers.reader import NEWLINES, SPACE, Parsing, Reader
+from router.parsers.thinking import Opening, ReasoningFormat
 
 
 class ChoiceParser:
     """Joined, the deltas are the same however the text is cut.
 
     Only tags, a call's framing and the white space next to them are dropped. With neither format,
-    all text is content. `thinking` comes from `reasoning.thinking_after(prompt)`.
+    all text is content. `opening` comes from `reasoning.opening_after(prompt)`.
     """
 
     def __init__(
         self,
         reasoning: ReasoningFormat | None = None,
-        thinking: Thinking = Thinking.MAY_OPEN,
+        opening: Opening = Opening.MAY_OPEN,
         tools: ToolFormat | None = None,
     ) -> None:
-        self.is_thinking = reasoning is not None and thinking is Thinking.OPEN
+        self.is_thinking = reasoning is not None and opening is Opening.OPEN
         """True from the push that completes the start tag until one completes the end tag."""
 
         self._output = Output()
         self._text, self._answer = Reader(), Reader()
         self._answer_pieces: list[str] = []
         self._reading_text = (
-            self._read(reasoning, thinking)
+            self._read(reasoning, opening)
             if reasoning
             else self._text.pass_rest(self._answer_pieces.append)
         )
@@ -57,9 +57,9 @@ class ChoiceParser:
         next(self._reading_answer, None)
         return self._output.drain()
 
-    def _read(self, reasoning: ReasoningFormat, thinking: Thinking) -> Reading[None]:
+    def _read(self, reasoning: ReasoningFormat, opening: Opening) -> Parsing[None]:
         text, answer = self._text, self._answer_pieces.append
-        if thinking is not Thinking.OFF:
+        if opening is not Opening.OFF:
             space = yield from text.take_run(SPACE)
             if (yield from text.take(reasoning.start)):  # some models repeat the prompt's
                 self.is_thinking = True

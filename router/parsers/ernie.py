@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from router.parsers import hermes
-from router.parsers.reader import NEWLINES, Reader, Reading, Sink
+from router.parsers.reader import NEWLINES, Parsing, Reader, Sink
 from router.parsers.thinking import THINK_TAGS
 
 _OPEN, _CLOSE = "<response>", "</response>"
 
 
-def _read_answer(reader: Reader, sink: Sink) -> Reading[None]:
+def _read_answer(reader: Reader, sink: Sink) -> Parsing[None]:
     newlines = yield from reader.take_run(NEWLINES)
     if (yield from reader.take(_OPEN)):
         yield from reader.take_run(NEWLINES)

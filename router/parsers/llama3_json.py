@@ -4,12 +4,12 @@ import re
 
 from router.parsers.calls import ToolFormat, read_call
 from router.parsers.output import Output
-from router.parsers.reader import SPACE, Reader, Reading
+from router.parsers.reader import SPACE, Parsing, Reader
 
 _SEPARATORS = re.compile(r"[;, \t\r\n]*")
 
 
-def _read(reader: Reader, output: Output) -> Reading[None]:
+def _read(reader: Reader, output: Output) -> Parsing[None]:
     lead = yield from reader.take_run(SPACE)
     lead += yield from reader.take("<|python_tag|>")
     # With no tag to mark a call, `{"name": "Ada"}` is just an answer.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 SPACE = re.compile(r"[ \t\r\n]*")
@@ -27,13 +27,13 @@ class Reader:
         self._at = 0
         self._is_whole = is_last
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Parsing[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self._is_whole:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, literal: str) -> Reading[str]:
+    def take(self, literal: str) -> Parsing[str]:
         """Reads and returns `literal` if it comes next, and otherwise ""."""
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
             if self._is_whole or not literal.startswith(ahead):
@@ -42,15 +42,15 @@ class Reader:
         self._at += len(literal)
         return literal
 
-    def take_any(self) -> Reading[str]:
+    def take_any(self) -> Parsing[str]:
         return (yield from self.take((yield from self.peek())))
 
-    def take_run(self, characters: re.Pattern[str]) -> Reading[str]:
+    def take_run(self, characters: re.Pattern[str]) -> Parsing[str]:
         pieces: list[str] = []
         yield from self.pass_run(characters, pieces.append)
         return "".join(pieces)
 
-    def pass_run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+    def pass_run(self, characters: re.Pattern[str], sink: Sink) -> Parsing[None]:
         """Passes on a run of `characters`, a pattern of the form `[...]*`, as it comes."""
         while (yield from self.peek()):
             run = characters.match(self._text, self._at)
@@ -59,7 +59,7 @@ class Reader:
             self._at = run.end()
             sink(run[0])
 
-    def pass_until(self, tag: str, sink: Sink) -> Reading[str]:
+    def pass_until(self, tag: str, sink: Sink) -> Parsing[str]:
         """Passes on the text up to `tag`. Returns it with the newlines before it, or ""."""
         plain = re.compile(rf"[^\n{re.escape(tag[0])}]*")
         while (yield from self.peek()):
@@ -70,5 +70,5 @@ class Reader:
             yield from self.pass_run(plain, sink)
         return ""
 
-    def pass_rest(self, sink: Sink) -> Reading[None]:
+    def pass_rest(self, sink: Sink) -> Parsing[None]:
         yield from self.pass_run(re.compile(r".*", re.DOTALL), sink)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from router.parsers.reader import Reader, Reading, Sink
+from router.parsers.reader import Parsing, Reader, Sink
 
 
-class Thinking(Enum):
+class Opening(Enum):
     """Where the prompt leaves the model."""
 
     OPEN = auto()  # thinking, until the end tag
@@ -19,7 +19,7 @@ class Thinking(Enum):
 class ReasoningFormat:
     start: str
     end: str
-    read_answer: Callable[[Reader, Sink], Reading[None]] = Reader.pass_rest
+    read_answer: Callable[[Reader, Sink], Parsing[None]] = Reader.pass_rest
     answer_tags: tuple[str, ...] = ()
 
     @property
@@ -27,18 +27,18 @@ class ReasoningFormat:
         """What the parser must see, even where the tokenizer calls it a special token."""
         return (self.start, self.end, *self.answer_tags)
 
-    def thinking_after(self, prompt: str, continued: str = "") -> Thinking:
+    def opening_after(self, prompt: str, continued: str = "") -> Opening:
         """Only the rendered prompt's end counts, since a user's message can hold tags too.
 
         `continued` is the assistant's unfinished message, if the prompt ends with one.
         """
         if continued.strip():
             is_open = continued.rfind(self.start) > continued.rfind(self.end)
-            return Thinking.OPEN if is_open else Thinking.OFF
+            return Opening.OPEN if is_open else Opening.OFF
         prompt = prompt.rstrip()
         if prompt.endswith(self.start):
-            return Thinking.OPEN
-        return Thinking.OFF if prompt.endswith(self.end) else Thinking.MAY_OPEN
+            return Opening.OPEN
+        return Opening.OFF if prompt.endswith(self.end) else Opening.MAY_OPEN
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")

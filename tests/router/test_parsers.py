@@ -10,12 +10,12 @@ from baton.core.settings import ReasoningParser, ToolCallParser
 from router.parsers.choice import ChoiceParser
 from router.parsers.deltas import Arguments, CallStart, Content
 from router.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
-from router.parsers.thinking import Thinking
+from router.parsers.thinking import Opening
 from tests.support.parsing import parse
 
 QWEN, R1, ERNIE = (REASONING_FORMATS[name] for name in ReasoningParser)
 HERMES, LLAMA, ERNIE_TOOLS = (TOOL_FORMATS[name] for name in ToolCallParser)
-OPEN, MAY_OPEN, OFF = Thinking
+OPEN, MAY_OPEN, OFF = Opening
 OSLO = '{"city": "Oslo"}'
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
 BARE = f'{{"name": "weather", "parameters": {OSLO}}}'
@@ -81,7 +81,7 @@ def test_what_only_looks_like_a_call_is_content(tools, text):
 
 @given(
     st.sampled_from([None, QWEN, ERNIE]),
-    st.sampled_from(Thinking),
+    st.sampled_from(Opening),
     st.sampled_from([None, HERMES, LLAMA]),
     texts,
     st.lists(st.integers(0, 200)),
@@ -130,7 +130,7 @@ def test_deltas_do_not_wait_for_the_end():
     ],
 )
 def test_the_end_of_the_prompt_decides_the_thinking(prompt, continued, thinking):
-    assert QWEN.thinking_after(prompt, continued) is thinking
+    assert QWEN.opening_after(prompt, continued) is thinking
 
 
 @pytest.mark.parametrize("start", ["", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])

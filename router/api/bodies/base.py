@@ -1,0 +1,96 @@
+"""What all bodies share, and how a bad one is refused."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from baton.core.errors import RequestError
+
+MAX_JSON_DEPTH = 200  # the parser's own
+MAX_REQUEST_CHOICES = 2048  # over all of a request's prompts
+MAX_ID_CHARACTERS = 1024
+
+JsonObject = dict[str, object]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_Batch = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+
+
+def _as_batch(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    if is_batch and len(value) > MAX_REQUEST_CHOICES:
+        raise ValueError(f"it has {len(value):,} prompts; the limit is {MAX_REQUEST_CHOICES:,}")
+    try:
+        return validate(value if is_batch else [value])
+    except ValidationError:
+        raise ValueError("give a text, a list of token ids, or a list of either") from None
+
+
+Prompts = Annotated[
+    _Batch, WrapValidator(_as_batch, json_schema_input_type=str | TokenIds | _Batch)
+]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(Part):
+    model_config = ConfigDict(extra="allow")
+
+    # Fields that would change the answer and that we do not implement, with the value that asks
+    # for nothing. Ignoring them would be a wrong answer. Those we have never heard of are ignored.
+    unsupported: ClassVar[Mapping[str, object]] = {"truncate_prompt_tokens": None}
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(data)
+        except ValidationError as error:
+            raise _refusal(error) from error
+        for name, value in (body.model_extra or {}).items():
+            if name in cls.unsupported and value != cls.unsupported[name]:
+                raise RequestError(f"{name} is not supported; leave it out", param=name)
+        return body
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether preparing it can take long, however short it is."""
+        return False
+
+
+class QueuedBody(Body):
+    """Of a request that nodes work on."""
+
+    request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
+    user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+
+
+def _refusal(error: ValidationError) -> RequestError:
+    first = error.errors()[0]
+    field = ".".join(map(str, first["loc"]))
+    problem = first["msg"].removeprefix("Value error, ")
+    if "recursion limit" in problem:
+        problem = f"its JSON is nested too deeply; the limit is {MAX_JSON_DEPTH} levels"
+    elif isinstance(first["input"], int | float):
+        problem += f", not {first['input']}"
+    return RequestError(f"{field or 'the body'}: {problem}", param=field or None)

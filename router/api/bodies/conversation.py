@@ -1,0 +1,132 @@
+"""Messages and tools, and what a chat template is told of them."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+
+from router.api.bodies.base import JsonObject, Part
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1000  # of one message, and its calls likewise
+MAX_TOOLS = 1024
+
+
+class TextPart(Part):
+    type: Literal["text"]
+    text: str
+
+
+# Another kind of part joins this as a union on `type`, and `Message.text` says how it is written.
+ContentPart = TextPart
+_Parts = Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True)]
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class CalledFunction(Part):
+    name: str
+    arguments: str | JsonObject = "{}"
+
+    def for_template(self) -> JsonObject:
+        """Templates expect an object. What a model left unfinished stays text."""
+        arguments = self.arguments or {}
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except (ValueError, RecursionError):
+                arguments = self.arguments
+        return {"name": self.name, "arguments": arguments}
+
+
+class ToolCall(Part):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[_Parts, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts)] = (
+        Field([])
+    )
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_PARTS, fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content)
+
+    def for_template(self) -> JsonObject:
+        """Templates ask whether a key is there, so those with nothing to say are left out."""
+        reasoning = self.reasoning_content or self.reasoning
+        optional = {
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": reasoning,
+            "reasoning": reasoning,
+            "tool_calls": [
+                {"id": call.id, "type": call.type, "function": call.function.for_template()}
+                for call in self.tool_calls
+            ],
+        }
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": self.text} | {k: v for k, v in optional.items() if v}
+
+
+class Function(Part):
+    name: str = Field(pattern=r"^[^\p{C}\p{Z}]+( [^\p{C}\p{Z}]+)*$", max_length=256)
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class _Name(Part):
+    name: str
+
+
+class NamedTool(Part):
+    type: Literal["function"] = "function"
+    function: _Name
+
+
+def _one_complaint(choice: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(choice)
+    except ValueError:
+        raise ValueError("give 'none', 'auto', 'required' or a function by name") from None
+
+
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedTool, WrapValidator(_one_complaint)
+]
+
+
+class Conversation(Part):
+    """All that goes into a chat template."""
+
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: JsonObject = Field({})
+
+    @property
+    def own_template(self) -> tuple[str, object] | None:
+        """The field that holds the request's own template, and the template."""
+        if self.chat_template:
+            return "chat_template", self.chat_template
+        if template := self.chat_template_kwargs.get("chat_template"):
+            return "chat_template_kwargs.chat_template", template
+        return None

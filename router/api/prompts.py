@@ -1,0 +1,96 @@
+"""Makes checked token ids of a text, a conversation or a client's own ids."""
+
+from collections.abc import Collection
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from router import sandbox
+from router.api.bodies.conversation import Conversation
+
+# Marks where the last message ends in the rendered text. The space shows if a template trims.
+_CUT = "BATON_CONTINUES_HERE "
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, trusts_templates: bool) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._trusts_templates = trusts_templates
+
+    def render(self, chat: Conversation) -> str:
+        if not chat.messages:
+            raise RequestError("messages: at least one is required", param="messages")
+        continues = chat.continue_final_message
+        if continues and chat.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot both be true",
+                param="continue_final_message",
+            )
+        messages = [message.for_template() for message in chat.messages]
+        if continues:
+            messages[-1]["content"] = chat.messages[-1].text + _CUT
+        variables = chat.chat_template_kwargs | {
+            "messages": messages,
+            "tools": [tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
+        }
+        if continues or chat.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = bool(chat.add_generation_prompt)
+        text = self._fill(chat, {"add_generation_prompt": True} | variables)
+        return _up_to_cut(text) if continues else text
+
+    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()  # an escape in a call's arguments can spell what JSON's parser refuses
+        except UnicodeEncodeError as error:
+            raise RequestError(f"{field} holds a lone surrogate", param=field) from error
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def prompt(
+        self, prompt: str | list[int], field: str, add_special_tokens: bool, max_model_len: int
+    ) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            if len(prompt) > max_model_len * self._tokenizer.longest_token:  # do not tokenize it
+                raise RequestError(
+                    f"prompt has {len(prompt):,} characters; "
+                    f"--max-model-len is {max_model_len:,} tokens",
+                    param=field,
+                )
+            prompt = self.encode(prompt, field, add_special_tokens)
+        if not prompt:
+            raise RequestError("prompt is empty", param=field)
+        if len(prompt) >= max_model_len:
+            raise RequestError(
+                f"prompt has {len(prompt):,} tokens; --max-model-len is {max_model_len:,}, "
+                "and the answer needs at least one",
+                param=field,
+            )
+        self.check_ids(prompt, field)
+        return tuple(prompt)
+
+    def check_ids(self, token_ids: Collection[int], field: str) -> None:
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < self._vocab_size:
+                raise RequestError(
+                    f"{field} has token id {token_id}; ids go from 0 to {self._vocab_size - 1}",
+                    param=field,
+                )
+
+    def _fill(self, chat: Conversation, variables: dict[str, object]) -> str:
+        if not chat.own_template:
+            return self._tokenizer.render_chat(variables)
+        field, source = chat.own_template
+        if not self._trusts_templates:
+            raise RequestError(f"{field} needs --trust-request-chat-template", param=field)
+        if not isinstance(source, str):
+            raise RequestError(f"{field} must be a string", param=field)
+        return sandbox.render(source, self._tokenizer.named_tokens | variables, field)
+
+
+def _up_to_cut(text: str) -> str:
+    before, found, after = text.rpartition(_CUT.rstrip())
+    if not found:
+        raise RequestError(
+            "the chat template does not write the last message, so it cannot be continued",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()

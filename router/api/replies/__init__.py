@@ -1,0 +1,1 @@
+"""What clients are sent, in OpenAI's shapes."""

@@ -1,0 +1,137 @@
+"""What the replies of both generating routes share: the envelope, usage, and cheap chunks."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from json.encoder import encode_basestring_ascii
+from typing import Generic, TypeVar
+
+from router.answer import Answer
+from router.api.bodies.generating import GeneratingBody, StreamOptions
+from router.api.replies.encoding import Json, encode, event
+from router.api.replies.logprobs import LogprobWriter, scored_prompt
+from router.api.served_model import ServedModel
+from router.choice import Choice, Piece
+
+B = TypeVar("B", bound=GeneratingBody)
+
+_BULKY_ENTRIES = 500  # of log-probabilities: about a millisecond's work
+_IDS_PER_ENTRY = 16  # as costly to write
+_USUAL_OPTIONS = StreamOptions()
+
+
+class Reply(ABC, Generic[B]):
+    """Formats one answer. Give it each piece once, in order."""
+
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: B, model: ServedModel, answer: Answer) -> None:
+        self._body = body
+        self._answer = answer
+        self._tokenizer = model.tokenizer
+        self._scores = LogprobWriter(model.tokenizer)
+        self._head = {"id": answer.record.id, "created": int(time.time()), "model": model.name}
+        self._options = body.stream_options or _USUAL_OPTIONS
+        self._tells_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        self.may_be_bulky = self._tells_prompts or body.wanted_logprobs is not None
+        self._is_plain = not (self.may_be_bulky or self._options.continuous_usage_stats)
+        self._begun: set[Choice] = set()
+        self._around_text: dict[Choice, tuple[bytes, bytes]] = {}
+
+    def is_bulky(self, pieces: Iterable[Piece]) -> bool:
+        """Whether writing these on the event loop would hold up other streams."""
+        tokens = prompt_tokens = 0
+        for piece in pieces:
+            tokens += len(piece.tokens)
+            if self._tells_prompts and piece.choice not in self._begun:
+                prompt_tokens += piece.choice.job.request.prompt_len
+        entries = _entries(tokens, self._body.wanted_logprobs)
+        return entries + _entries(prompt_tokens, self._body.wanted_prompt_logprobs) > _BULKY_ENTRIES
+
+    def whole(self, pieces: Collection[Piece], encoder: Callable[[Json], bytes] = encode) -> bytes:
+        """Takes one piece for each choice."""
+        ordered = sorted(pieces, key=lambda piece: piece.choice.index)
+        choices = [self._choice(piece, is_first=True) for piece in ordered]
+        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return encoder({**self._head, **fields, **self._preface(ordered[0].choice)})
+
+    def chunks(self, pieces: Iterable[Piece], encoder: Callable[[Json], bytes] = encode) -> bytes:
+        """Plain chunks between a choice's first and its last differ only in their text."""
+        data = b""
+        for piece in pieces:
+            around = self._around_text.get(piece.choice)
+            if around and not (piece.finish_reason or piece.deltas):
+                data += encode_basestring_ascii(piece.text).encode().join(around)
+            else:
+                data += event(encoder(self._chunk(piece)))
+        return data
+
+    def ending(self) -> bytes:
+        done = event(b"[DONE]")
+        if not self._options.include_usage:
+            return done
+        fields = {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return event(encode({**self._head, **fields})) + done
+
+    @abstractmethod
+    def _said(self, piece: Piece, is_first: bool) -> Json:
+        """The fields of a choice that differ between the routes, in a whole reply or a chunk."""
+
+    def _preface(self, choice: Choice) -> Json:
+        """What stands beside the choices, once."""
+        return {}
+
+    def _about_prompt(self, choice: Choice) -> Json:
+        fields: Json = {}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = choice.job.request.token_ids
+        if (top := self._body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = self._scores.for_prompt(scored_prompt(choice), top)
+        return fields
+
+    def _chunk(self, piece: Piece) -> Json:
+        choice = piece.choice
+        is_first = choice not in self._begun
+        preface = {} if self._begun else self._preface(choice)
+        self._begun.add(choice)
+        # Not with the first chunk: a client is waiting for that.
+        if self._is_plain and not is_first and choice not in self._around_text:
+            blank = event(encode(self._envelope(Piece(choice, []), is_first=False)))
+            before, _, after = blank.rpartition(b'""')
+            self._around_text[choice] = before, after
+        return self._envelope(piece, is_first) | preface
+
+    def _envelope(self, piece: Piece, is_first: bool) -> Json:
+        chunk = {**self._head, "object": self.chunk_object}
+        chunk["choices"] = [self._choice(piece, is_first)]
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _choice(self, piece: Piece, is_first: bool) -> Json:
+        choice = {"index": piece.choice.index, "logprobs": None}
+        ids = {"token_ids": [t.id for t in piece.tokens]} if self._body.return_token_ids else {}
+        return {
+            **choice,
+            "finish_reason": piece.finish_reason,
+            **self._said(piece, is_first),
+            **ids,
+        }
+
+    def _usage(self) -> Json:
+        answer = self._answer
+        prompt_tokens, completion_tokens = answer.record.prompt_tokens, answer.completion_tokens
+        cached_tokens = sum(job.cached_tokens for job in answer.leaders)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in answer.choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        }
+
+
+def _entries(tokens: int, top: int | None) -> int:
+    return tokens // _IDS_PER_ENTRY if top is None else tokens * (top + 1)

@@ -1,0 +1,81 @@
+"""Log-probabilities in the three shapes that clients know."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.request import Logprobs, Token
+from router.api.replies.encoding import Json
+from router.choice import Choice
+
+_LOWEST = -9999.0  # JSON has no infinity; this is what OpenAI sends
+
+
+def scored_prompt(choice: Choice) -> list[Token]:
+    """A choice that ran apart from its leader has read the prompt itself."""
+    scores = choice.job.prompt_logprobs or choice.leader.prompt_logprobs
+    return list(map(Token, choice.job.request.token_ids, [None, *scores]))
+
+
+class LogprobWriter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._spellings: dict[int, str] = {}
+
+    def for_chat(self, tokens: Iterable[Token]) -> Json:
+        content = [
+            self._entry(token.id, scores.chosen)
+            | {"top_logprobs": list(map(self._entry, scores.top_ids, scores.top_values))}
+            for token in tokens
+            if (scores := token.logprobs)
+        ]
+        return {"content": content}
+
+    def for_completion(self, tokens: Sequence[Token], top: int, offset: int) -> tuple[Json, int]:
+        """Also returns the offset of the text that comes next."""
+        texts = [self._spell(token.id) for token in tokens]
+        *offsets, end = accumulate(map(len, texts), initial=offset)
+        shape: Json = {
+            "tokens": texts,
+            "token_logprobs": [t.logprobs and _finite(t.logprobs.chosen) for t in tokens],
+            "top_logprobs": [t.logprobs and self._by_text(t.id, t.logprobs, top) for t in tokens],
+            "text_offset": offsets,
+        }
+        return shape, end
+
+    def for_prompt(self, tokens: Iterable[Token], top: int) -> list[Json | None]:
+        """As vLLM's `prompt_logprobs`."""
+        return [self._by_id(t.id, t.logprobs, top) if t.logprobs else None for t in tokens]
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        text = self._spell(token_id)
+        data = None if "\ufffd" in text else list(text.encode())  # part of a character
+        return {"token": text, "logprob": _finite(logprob), "bytes": data}
+
+    def _by_text(self, chosen_id: int, scores: Logprobs, top: int) -> dict[str, float]:
+        alternatives: dict[str, float] = {}
+        for token_id, value, _ in _ranked(chosen_id, scores, top):
+            alternatives.setdefault(self._spell(token_id), value)  # two may spell alike
+        return alternatives
+
+    def _by_id(self, chosen_id: int, scores: Logprobs, top: int) -> Json:
+        return {
+            str(token_id): {"logprob": value, "rank": rank, "decoded_token": self._spell(token_id)}
+            for token_id, value, rank in _ranked(chosen_id, scores, top)
+        }
+
+    def _spell(self, token_id: int) -> str:
+        if token_id not in self._spellings:
+            text = self._tokenizer.decode([token_id], skip_special_tokens=False)
+            self._spellings[token_id] = text
+        return self._spellings[token_id]
+
+
+def _ranked(chosen_id: int, scores: Logprobs, top: int) -> list[tuple[int, float, int]]:
+    """The likeliest tokens and then the chosen one, each with its value and its rank."""
+    best = zip(scores.top_ids, map(_finite, scores.top_values), range(1, top + 1), strict=False)
+    return [*best, (chosen_id, _finite(scores.chosen), scores.rank)]
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST else _LOWEST

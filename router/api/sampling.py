@@ -1,0 +1,149 @@
+"""Makes the parameters that nodes see from a body and the model's defaults."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import RequestError
+from baton.core.request import Bias, Phrase, Request, SamplingParams, Thinking
+from baton.core.settings import LogprobsMode
+from router.api.bodies.base import MAX_REQUEST_CHOICES
+from router.api.bodies.generating import GeneratingBody
+from router.api.prompts import Prompter
+
+T = TypeVar("T")
+
+# Below this, dividing by the temperature overflows, and the answer would be the greedy one anyway.
+GREEDY_BELOW = 1e-5
+MAX_BANNED_TOKENS = 16_384  # in all the phrases that `bad_words` come to
+# Each prompt of a batch takes its own copy of the grammar and the token lists to a node.
+MAX_BATCH_RULES_BYTES = 16 << 20
+_BYTES_PER_NAMED_TOKEN = 16
+
+
+class Sampling:
+    def __init__(
+        self, config: ModelConfig, end_ids: tuple[int, ...], prompter: Prompter, mode: LogprobsMode
+    ) -> None:
+        self._defaults = config.sampling
+        self._vocab_size = config.vocab_size
+        self._end_ids = end_ids
+        self._prompter = prompter
+        self._mode = mode
+
+    def requests(
+        self,
+        body: GeneratingBody,
+        prompts: Sequence[tuple[int, ...]],
+        max_model_len: int,
+        usual_length: int,
+        grammar: str | None,
+        thinking: Thinking | None = None,
+    ) -> list[Request]:
+        """`usual_length` is for when neither the body nor the model names one."""
+        usual_length = max(self._defaults.max_new_tokens or usual_length, body.min_tokens)
+        lengths = [_length(body, len(prompt), max_model_len, usual_length) for prompt in prompts]
+        params = self._params(body, lengths[0], grammar, thinking)
+        _check_batch(body, params, len(prompts))
+        requests = [Request(prompts[0], len(prompts[0]), params)]
+        for prompt, length in zip(prompts[1:], lengths[1:], strict=True):
+            own = replace(params, max_tokens=length, seed=_seed(body))
+            requests.append(Request(prompt, len(prompt), own))
+        return requests
+
+    def _params(
+        self, body: GeneratingBody, max_tokens: int, grammar: str | None, thinking: Thinking | None
+    ) -> SamplingParams:
+        self._prompter.check_ids(body.stop_token_ids, "stop_token_ids")
+        self._prompter.check_ids(body.logit_bias, "logit_bias")
+        defaults, size = self._defaults, self._vocab_size
+        temperature = _given(body.temperature, defaults.temperature)
+        top_k = _given(body.top_k, defaults.top_k)
+        top, prompt_top = body.wanted_logprobs, body.wanted_prompt_logprobs
+        return SamplingParams(
+            max_tokens=max_tokens,
+            temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
+            top_p=_given(body.top_p, defaults.top_p),
+            top_k=top_k if 0 < top_k < size else 0,
+            seed=_seed(body),
+            stop_token_ids=(*(() if body.ignore_eos else self._end_ids), *body.stop_token_ids),
+            top_logprobs=top and min(top, size),
+            processed_logprobs=top is not None and self._mode is LogprobsMode.PROCESSED,
+            min_p=_given(body.min_p, defaults.min_p),
+            min_tokens=body.min_tokens,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            repetition_penalty=_given(body.repetition_penalty, defaults.repetition_penalty),
+            biases=tuple(Bias(*each) for each in body.logit_bias.items()),
+            banned=self._banned(body) if body.bad_words or body.bad_words_token_ids else (),
+            grammar=grammar,
+            thinking=thinking,
+            prompt_logprobs=prompt_top and min(prompt_top, size),
+        )
+
+    def _banned(self, body: GeneratingBody) -> tuple[Phrase, ...]:
+        """A word has other tokens after a space than at the start of a text."""
+        self._prompter.check_ids(body.bad_words_token_ids, "bad_words_token_ids")
+        words = [word.lstrip(" ") or word for word in body.bad_words]
+        spellings = [*words, *(f" {word}" for word in words)]
+        phrases = [self._prompter.encode(each, "bad_words", False) for each in spellings]
+        token_ids = [token_id for phrase in phrases for token_id in phrase]
+        if len(token_ids) > MAX_BANNED_TOKENS:
+            raise RequestError(
+                f"bad_words come to {len(token_ids):,} tokens; the limit is {MAX_BANNED_TOKENS:,}",
+                param="bad_words",
+            )
+        self._prompter.check_ids(token_ids, "bad_words")
+        phrases += [[token_id] for token_id in body.bad_words_token_ids]
+        return tuple(Phrase(tuple(phrase)) for phrase in phrases if phrase)
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _seed(body: GeneratingBody) -> int:
+    return secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
+
+
+def _length(body: GeneratingBody, prompt_len: int, max_model_len: int, usual: int) -> int:
+    room, field = max_model_len - prompt_len, body.length_field
+    length = _given(body.length, min(usual, room))
+    if length == 0 and not body.echo and body.prompt_logprobs is None:
+        raise RequestError(
+            f"{field} must be at least 1, not 0, without echo or prompt_logprobs", param=field
+        )
+    if length > room:
+        raise RequestError(
+            f"prompt has {prompt_len:,} tokens and {field} is {length:,}; "
+            f"--max-model-len is {max_model_len:,} for both together",
+            param=field,
+        )
+    if body.min_tokens > length:
+        raise RequestError(
+            f"min_tokens is {body.min_tokens:,}, but the answer can have only {length:,} tokens",
+            param="min_tokens",
+        )
+    return max(length, 1)  # a node always draws one
+
+
+def _check_batch(body: GeneratingBody, params: SamplingParams, prompts: int) -> None:
+    if body.best_of not in (None, 1, body.n):
+        raise RequestError("best_of is supported only where it equals n", param="best_of")
+    if prompts * body.n > MAX_REQUEST_CHOICES:
+        raise RequestError(
+            f"{prompts:,} prompts with n={body.n} make {prompts * body.n:,} choices; "
+            f"the limit is {MAX_REQUEST_CHOICES:,}",
+            param="n",
+        )
+    named = len(params.biases) + len(params.stop_token_ids)
+    named += sum(len(phrase.token_ids) for phrase in params.banned)
+    size_bytes = len(params.grammar or "") + named * _BYTES_PER_NAMED_TOKEN
+    if prompts * size_bytes > MAX_BATCH_RULES_BYTES:
+        raise RequestError(
+            f"{prompts:,} prompts each need {size_bytes:,} bytes of grammar and token lists; "
+            f"the limit is {MAX_BATCH_RULES_BYTES >> 20} MiB in all",
+            param="prompt",
+        )
