@@ -1,39 +1,38 @@
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-_Floats = NDArray[Any]  # float32, float16, or bfloat16 as int16
+_Buffer = object  # the DLPack capsule of a contiguous tensor
 _Ints = NDArray[np.int32]
 
 LINEAR_INPUT_MULTIPLE: int
 LINEAR_OUTPUT_MULTIPLE: int
 
+def has_dots() -> bool: ...
 def has_wide_vectors() -> bool: ...
-def linear(out: _Floats, x: _Floats, weight: _Floats, bias: _Floats | None, /) -> None: ...
+def linear(out: _Buffer, x: _Buffer, weight: _Buffer, bias: _Buffer | None, /) -> None: ...
 def add_rms_norm(
-    out: _Floats, residual: _Floats, update: _Floats | None, weight: _Floats, eps: float, /
+    out: _Buffer, residual: _Buffer, update: _Buffer | None, weight: _Buffer, eps: float, /
 ) -> None: ...
-def silu_mul(out: _Floats, gate_up: _Floats, /) -> None: ...
+def silu_mul(out: _Buffer, gate_up: _Buffer, /) -> None: ...
 def rotate_and_store(
-    qkv: _Floats,
-    cos_sin: NDArray[np.float32],
-    cache: _Floats,
-    positions: _Ints,
-    slots: _Ints,
-    query_weight: _Floats | None,
-    key_weight: _Floats | None,
+    qkv: _Buffer,
+    cos_sin: _Buffer,
+    cache: _Buffer,
+    positions: _Buffer,
+    slots: _Buffer,
+    query_weight: _Buffer | None,
+    key_weight: _Buffer | None,
     eps: float,
     /,
 ) -> None: ...
 def paged_attention(
-    out: _Floats,
-    qkv: _Floats,
-    cache: _Floats,
-    block_tables: _Ints,
-    rows: _Ints,
-    starts: _Ints,
-    lengths: _Ints,
+    out: _Buffer,
+    qkv: _Buffer,
+    cache: _Buffer,
+    block_tables: _Buffer,
+    rows: _Buffer,
+    starts: _Buffer,
+    lengths: _Buffer,
     /,
 ) -> None: ...
 def copy_blocks(

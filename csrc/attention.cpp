@@ -48,11 +48,21 @@ struct Problem {
   }
 
   // Its value is `block_size * head_dim` further on.
-  const T* key(const Task& task, int at) const {
-    const int64_t head = int64_t{task.blocks[at / block_size]} * kv_heads + task.kv_head;
-    return cache + (2 * head * block_size + at % block_size) * head_dim;
+  const T* key(const Task& task, int block, int offset) const {
+    const int64_t head = int64_t{task.blocks[block]} * kv_heads + task.kv_head;
+    return cache + (2 * head * block_size + offset) * head_dim;
   }
 };
+
+// Where the keys from `first` on are. Those past `last` may be anything, so they repeat it.
+template <typename T>
+void find_keys(const Problem<T>& p, const Task& task, int first, int last, const T* (&keys)[kKeys]) {
+  int block = first / p.block_size, offset = first % p.block_size;
+  for (int j = 0; j < kKeys; ++j) {
+    keys[j] = first + j <= last ? p.key(task, block, offset) : keys[j - 1];
+    if (++offset == p.block_size) ++block, offset = 0;
+  }
+}
 
 // A row of the cache as floats: itself if it can be, else widened into `scratch`.
 template <typename T>
@@ -60,69 +70,92 @@ const float* as_floats(const T* row, int size, float* scratch) {
   if constexpr (std::is_same_v<T, float>) {
     return row;
   } else {
-    for (int i = 0; i < size; ++i) scratch[i] = row[i];
+    int i = 0;
+    for (; i + kLanes <= size; i += kLanes) store_floats(scratch + i, load_widened(row + i));
+    for (int rest = 0; rest < size % kLanes; ++rest) scratch[i + rest] = row[i + rest];
     return scratch;
   }
 }
 
 template <typename T>
 struct KeyTile {
-  alignas(64) float scratch[2][kKeys][kMaxHeadDim];
+  alignas(64) float scratch[2 * kKeys * kMaxHeadDim];
   const float *keys[kKeys], *values[kKeys];
 
   KeyTile(const Problem<T>& p, const Task& task, int first, int last) {
+    const int dim = p.head_dim;
+    const T* found[kKeys];
+    find_keys(p, task, first, last, found);
     for (int j = 0; j < kKeys; ++j) {
-      const T* key = p.key(task, std::min(first + j, last));  // beyond that may be anything
-      keys[j] = as_floats(key, p.head_dim, scratch[0][j]);
-      values[j] = as_floats(key + p.block_size * p.head_dim, p.head_dim, scratch[1][j]);
+      keys[j] = as_floats(found[j], dim, scratch + j * dim);
+      values[j] = as_floats(found[j] + p.block_size * dim, dim, scratch + (kKeys + j) * dim);
     }
   }
 };
 
+// Blocks lie anywhere, so the processor cannot guess which comes next.
+template <typename T>
+void prefetch_keys(const Problem<T>& p, const Task& task, int first, int last) {
+  const T* keys[kKeys];
+  find_keys(p, task, first, last, keys);
+  for (const int half : {0, p.block_size * p.head_dim}) {
+    for (const T* key : keys) {
+      for (int d = 0; d < p.head_dim; d += 64 / sizeof(T)) __builtin_prefetch(key + half + d);
+    }
+  }
+}
+
 template <typename T>
 BATON_HOT void attend_few(const Problem<T>& p, const Task& task) {
   static_assert(kKeys == kLanes);
+  constexpr Ints kOffsets = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int dim = p.head_dim;
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
   alignas(64) float query[kFewPairs][kMaxHeadDim], summed[kFewPairs][kMaxHeadDim];
-  float best[kFewPairs], total[kFewPairs] = {};
+  alignas(64) Floats best[kFewPairs], total[kFewPairs];
   int position[kFewPairs] = {};
   for (int i = 0; i < task.pairs; ++i) {
     const auto pair = p.pair(task, i);
     for (int d = 0; d < dim; ++d) query[i][d] = pair.query[d] * scale, summed[i][d] = 0;
-    best[i] = kMasked, position[i] = pair.position;
+    best[i] = splat(kMasked), total[i] = Floats{}, position[i] = pair.position;
   }
 
   const int last = position[task.pairs - 1];
   for (int first = 0; first <= last; first += kKeys) {
     const KeyTile<T> tile(p, task, first, last);
+    if (first + kKeys <= last) prefetch_keys(p, task, first + kKeys, last);
+
+    // One stage for all pairs, then the next: the pairs' chains of latency overlap.
+    alignas(64) Floats weights[kFewPairs], decay[kFewPairs];
     for (int i = 0; i < task.pairs; ++i) {
-      alignas(64) float weight[kKeys];
-      float new_best = best[i];
-      for (int j = 0; j < kKeys; ++j) {
-        Floats products{};
-        for (int d = 0; d < dim; d += kLanes) {
-          products += load_floats(query[i] + d) * load_floats(tile.keys[j] + d);
-        }
-        weight[j] = first + j <= position[i] ? sum(products) : kMasked;
-        new_best = std::max(new_best, weight[j]);
-      }
-      const Floats weights = exp_nonpositive(load_floats(weight) - new_best);
-      const Floats decay = exp_nonpositive(splat(best[i] - new_best));
-      best[i] = new_best, total[i] = total[i] * decay[0] + sum(weights);
-      std::memcpy(weight, &weights, sizeof weights);
+      Floats products[kKeys] = {};
       for (int d = 0; d < dim; d += kLanes) {
-        Floats parts[2] = {load_floats(summed[i] + d) * decay, Floats{}};
+        const Floats part = load_floats(query[i] + d);
+#pragma GCC unroll 16
+        for (int j = 0; j < kKeys; ++j) products[j] += part * load_floats(tile.keys[j] + d);
+      }
+      weights[i] = kOffsets <= position[i] - first ? sum_each(products) : splat(kMasked);
+    }
+    for (int i = 0; i < task.pairs; ++i) {
+      const Floats new_best = max(best[i], spread_max(weights[i]));
+      weights[i] = exp_nonpositive(weights[i] - new_best);
+      decay[i] = exp_nonpositive(best[i] - new_best);
+      best[i] = new_best, total[i] = total[i] * decay[i] + weights[i];
+    }
+    for (int i = 0; i < task.pairs; ++i) {
+      const float* weight = reinterpret_cast<const float*>(weights + i);
+      for (int d = 0; d < dim; d += kLanes) {
+        Floats parts[2] = {load_floats(summed[i] + d) * decay[i], Floats{}};
         for (int j = 0; j < kKeys; ++j) parts[j % 2] += load_floats(tile.values[j] + d) * weight[j];
-        parts[0] += parts[1];
-        std::memcpy(summed[i] + d, parts, sizeof(Floats));
+        store_floats(summed[i] + d, parts[0] + parts[1]);
       }
     }
   }
 
   for (int i = 0; i < task.pairs; ++i) {
     T* out = p.pair(task, i).out;
-    for (int d = 0; d < dim; ++d) out[d] = summed[i][d] / total[i];
+    const float all = sum(total[i]);
+    for (int d = 0; d < dim; ++d) out[d] = summed[i][d] / all;
   }
 }
 
@@ -176,27 +209,35 @@ BATON_HOT void attend(const Problem<T>& p, const Task& task) {
   }
 }
 
-void paged_attention(py::array out, py::array qkv, py::array cache, Array<int32_t> block_tables,
-                     Array<int32_t> rows, Array<int32_t> starts, Array<int32_t> lengths) {
+void paged_attention(Buffer out, Buffer qkv, Buffer cache, Buffer block_tables,
+                     Buffer rows, Buffer starts, Buffer lengths) {
   require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
   const int kv_heads = cache.shape(1), heads = qkv.shape(1) - 2 * kv_heads, dim = cache.shape(4);
   require(out.size() == qkv.shape(0) * heads * dim, "the result has another shape");
   require(dim <= kMaxHeadDim && dim % kTile == 0, "unsupported head size");
 
+  const int64_t spans = rows.size();
+  require(block_tables.ndim() == 2 && starts.size() > spans && lengths.size() >= spans,
+          "a span has no place");
+  const int32_t *row = rows.elements<int32_t>(), *start = starts.elements<int32_t>();
+  const int32_t* length = lengths.elements<int32_t>();
+
   std::vector<Task> tasks;
-  for (py::ssize_t s = 0; s < rows.size(); ++s) {
-    const int size = starts.at(s + 1) - starts.at(s), pairs = size * (heads / kv_heads);
+  for (int64_t s = 0; s < spans; ++s) {
+    require(0 <= row[s] && row[s] < block_tables.shape(0), "a row is out of range");
+    const int32_t* blocks = block_tables.elements<int32_t>() + row[s] * block_tables.shape(1);
+    const int size = start[s + 1] - start[s], pairs = size * (heads / kv_heads);
     for (int head = 0; head < kv_heads; ++head) {
       for (int pair = 0; pair < pairs; pair += kLanes) {
-        tasks.push_back({block_tables.data(rows.at(s), 0), head, starts.at(s), lengths.at(s) - size,
-                         pair, std::min(kLanes, pairs - pair)});
+        tasks.push_back(
+            {blocks, head, start[s], length[s] - size, pair, std::min(kLanes, pairs - pair)});
       }
     }
   }
 
   with_type_of(qkv, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    const Problem<T> p{elements<T>(qkv, qkv), elements<T>(out, qkv), elements<T>(cache, qkv),
+    const Problem<T> p{qkv.elements<T>(), out.elements<T>(), cache.elements<T>(),
                        heads, kv_heads, int(cache.shape(3)), dim};
     py::gil_scoped_release unlocked;
 #pragma omp parallel for schedule(dynamic)

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 
-#include "module.h"
+#include "buffer.h"
 #include "simd.h"
 
 namespace baton {
@@ -46,26 +47,32 @@ struct Float16 {
   }
 };
 
-// An array's data, once it is known to be contiguous and of the same type as `like`.
+// Sixteen elements as floats.
 template <typename T>
-T* elements(const py::array& array, const py::array& like) {
-  require(array.flags() & py::array::c_style, "a tensor is not contiguous");
-  require(array.dtype().char_() == like.dtype().char_(), "the tensors differ in type");
-  return static_cast<T*>(const_cast<void*>(array.data()));
+inline Floats load_widened(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return load_floats(from);
+  } else {
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+    Halves halves;
+    std::memcpy(&halves, from, sizeof halves);
+    return T::widen(__builtin_convertvector(halves, Words) << 16);
+  }
 }
 
-// Calls `work` with a null pointer to the array's element type.
+// Calls `work` with a null pointer to the buffer's element type.
 template <typename Work>
-void with_type_of(const py::array& array, Work work) {
-  switch (array.dtype().char_()) {
-    case 'f':
+void with_type_of(const Buffer& buffer, Work work) {
+  switch (buffer.type()) {
+    case Type::kFloat32:
       return work(static_cast<float*>(nullptr));
-    case 'e':
+    case Type::kFloat16:
       return work(static_cast<Float16*>(nullptr));
-    case 'h':  // NumPy has no bfloat16: it comes as int16
+    case Type::kBFloat16:
       return work(static_cast<BFloat16*>(nullptr));
+    default:
+      require(false, "unsupported dtype");
   }
-  require(false, "unsupported dtype");
 }
 
 }  // namespace baton

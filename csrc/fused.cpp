@@ -34,17 +34,17 @@ BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight,
   for (int i = 0; i < size; ++i) out[i] = float(residual[i]) * scale * float(weight[i]);
 }
 
-void add_rms_norm(py::array out, py::array residual, std::optional<py::array> update,
-                  py::array weight, float eps) {
+void add_rms_norm(Buffer out, Buffer residual, std::optional<Buffer> update,
+                  Buffer weight, float eps) {
   const int size = weight.size();
   require(residual.ndim() == 2 && residual.shape(1) == size && out.size() == residual.size() &&
               (!update || update->size() == residual.size()),
           "shapes differ");
   with_type_of(weight, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    T *to = elements<T>(out, weight), *sum = elements<T>(residual, weight);
-    const T *added = update ? elements<T>(*update, weight) : nullptr;
-    const T* scale = elements<T>(weight, weight);
+    T *to = out.elements<T>(), *sum = residual.elements<T>();
+    const T *added = elements_or_null<T>(update);
+    const T* scale = weight.elements<T>();
     for_each_token(residual.shape(0), [&](int64_t token) {
       const int64_t at = token * size;
       norm_token(to + at, sum + at, added ? added + at : nullptr, scale, size, eps);
@@ -68,12 +68,12 @@ BATON_HOT void gate_token(T* out, const T* gate, const T* up, int size) {
   }
 }
 
-void silu_mul(py::array out, py::array gate_up) {
+void silu_mul(Buffer out, Buffer gate_up) {
   require(out.ndim() == 2 && gate_up.size() == 2 * out.size(), "shapes differ");
   const int size = out.shape(1);
   with_type_of(out, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    T *to = elements<T>(out, out), *from = elements<T>(gate_up, out);
+    T *to = out.elements<T>(), *from = gate_up.elements<T>();
     for_each_token(out.shape(0), [&](int64_t token) {
       gate_token(to + token * size, from + 2 * token * size, from + (2 * token + 1) * size, size);
     });
@@ -95,25 +95,26 @@ BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim
   }
 }
 
-void rotate_and_store(py::array qkv, Array<float> cos_sin, py::array cache, Array<int32_t> positions,
-                      Array<int32_t> slots, std::optional<py::array> query_weight,
-                      std::optional<py::array> key_weight, float eps) {
+void rotate_and_store(Buffer qkv, Buffer cos_sin, Buffer cache, Buffer positions,
+                      Buffer slots, std::optional<Buffer> query_weight,
+                      std::optional<Buffer> key_weight, float eps) {
   require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
   const int kv_heads = cache.shape(1), block_size = cache.shape(3), dim = cache.shape(4);
   const int heads = qkv.shape(1) - 2 * kv_heads;
   require(dim <= kMaxHeadDim, "unsupported head size");
-  for (py::ssize_t token = 0; token < qkv.shape(0); ++token) {
-    require(0 <= positions.at(token) && positions.at(token) < cos_sin.size() / dim &&
-                0 <= slots.at(token) && slots.at(token) < cache.shape(0) * block_size,
+  require(positions.size() >= qkv.shape(0) && slots.size() >= qkv.shape(0), "a token has no place");
+  const int32_t *position = positions.elements<int32_t>(), *slot = slots.elements<int32_t>();
+  for (int64_t token = 0; token < qkv.shape(0); ++token) {
+    require(0 <= position[token] && position[token] < cos_sin.size() / dim && 0 <= slot[token] &&
+                slot[token] < cache.shape(0) * block_size,
             "a position or a slot is out of range");
   }
   with_type_of(qkv, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    T *all = elements<T>(qkv, qkv), *pool = elements<T>(cache, qkv);
-    const T* query_norm = query_weight ? elements<T>(*query_weight, qkv) : nullptr;
-    const T* key_norm = key_weight ? elements<T>(*key_weight, qkv) : nullptr;
-    const int32_t *position = positions.data(), *slot = slots.data();
-    const float* angles = cos_sin.data();
+    T *all = qkv.elements<T>(), *pool = cache.elements<T>();
+    const T* query_norm = elements_or_null<T>(query_weight);
+    const T* key_norm = elements_or_null<T>(key_weight);
+    const float* angles = cos_sin.elements<float>();
     for_each_token(qkv.shape(0), [&](int64_t token) {
       T* first = all + token * (heads + 2 * kv_heads) * dim;
       for (int head = 0; head < heads + kv_heads; ++head) {

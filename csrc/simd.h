@@ -43,6 +43,8 @@ inline Floats load_floats(const float* from) {
   return floats;
 }
 
+inline void store_floats(float* to, Floats floats) { std::memcpy(to, &floats, sizeof floats); }
+
 inline float sum(Floats x) {
   using Four = float __attribute__((vector_size(16)));
   using Eight = float __attribute__((vector_size(32)));
@@ -54,8 +56,56 @@ inline float sum(Floats x) {
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
+// The first halves of both, or the second halves, lane by lane in turns.
+template <bool kSecond, typename Vector>
+__attribute__((always_inline)) inline Vector zip(Vector a, Vector b) {
+  constexpr int n = kSecond ? kLanes / 2 : 0, m = n + kLanes;
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, n, m, n + 1, m + 1, n + 2, m + 2, n + 3, m + 3, n + 4, m + 4,
+                                 n + 5, m + 5, n + 6, m + 6, n + 7, m + 7);
+#else
+  return __builtin_shuffle(a, b, Ints{n, m, n + 1, m + 1, n + 2, m + 2, n + 3, m + 3, n + 4, m + 4,
+                                      n + 5, m + 5, n + 6, m + 6, n + 7, m + 7});
+#endif
+}
+
+// Read end to end, [kCount, kLanes] becomes [kLanes, kCount].
+template <typename Vector, int kCount>
+__attribute__((always_inline)) inline void transpose(Vector (&rows)[kCount]) {
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    Vector zipped[kCount];
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount / 2; ++i) {
+      zipped[2 * i] = zip<false>(rows[i], rows[i + kCount / 2]);
+      zipped[2 * i + 1] = zip<true>(rows[i], rows[i + kCount / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Each row's sum, in its own lane. It overwrites the rows.
+inline Floats sum_each(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round <= 4; ++round) {
+    const int half = kLanes >> round;
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      rows[i] = zip<false>(rows[i], rows[i + half]) + zip<true>(rows[i], rows[i + half]);
+    }
+  }
+  return rows[0];
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// The largest lane, in all of them.
+inline Floats spread_max(Floats x) {
+  for (int round = 0; round < 4; ++round) x = max(zip<false>(x, x), zip<true>(x, x));
+  return x;
+}
 
 // e^x for x <= 0, to float32's precision. Exactly 0 from -87 down.
 inline Floats exp_nonpositive(Floats x) {

@@ -23,5 +23,5 @@ def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         return attention.paged_attention(qkv, cache, batch)
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * cache.shape[1], qkv.shape[2])
     places = batch.block_tables, batch.rows, batch.starts, batch.lengths
-    _native.paged_attention(buffer(out), buffer(qkv), buffer(cache), *(p.numpy() for p in places))
+    _native.paged_attention(*map(buffer, (out, qkv, cache, *places)))
     return out

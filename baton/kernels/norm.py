@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton import _native
-from baton.kernels.buffers import buffer
+from baton.kernels.buffers import buffer, optional_buffer
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -14,5 +14,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
         return norm.add_rms_norm(residual, update, weight, eps)
     out = torch.empty_like(residual)
-    _native.add_rms_norm(buffer(out), buffer(residual), buffer(update), buffer(weight), eps)
+    _native.add_rms_norm(
+        buffer(out), buffer(residual), optional_buffer(update), buffer(weight), eps
+    )
     return out

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from baton import _native
 from baton.kernels.batch import HeadNorm, PagedBatch
-from baton.kernels.buffers import buffer
+from baton.kernels.buffers import buffer, optional_buffer
 
 
 def rotate_and_store(
@@ -24,11 +24,11 @@ def rotate_and_store(
     query_weight, key_weight, eps = norm or (None, None, 0.0)
     _native.rotate_and_store(
         buffer(qkv),
-        cos_sin.numpy(),
+        buffer(cos_sin),
         buffer(cache),
-        batch.positions.numpy(),
-        batch.slots.numpy(),
-        buffer(query_weight),
-        buffer(key_weight),
+        buffer(batch.positions),
+        buffer(batch.slots),
+        optional_buffer(query_weight),
+        optional_buffer(key_weight),
         eps,
     )

@@ -24,7 +24,20 @@ def test_norm_adds_to_the_residual_in_place(backend, with_update):
     backend.assert_close(out, rms(total, wide(weight)))
 
 
-@pytest.mark.parametrize("shape", [(1, 576, 100), (7, 64, 36), (40, 64, 8), (3, 40, 7)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 576, 104),
+        (3, 40, 7),
+        (4, 32, 8),
+        (7, 64, 40),
+        (16, 96, 24),
+        (17, 64, 8),
+        (40, 64, 8),
+        (113, 576, 72),
+        (150, 4096, 16),
+    ],
+)
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_linear_for_few_tokens_and_many(backend, shape, with_bias):
     tokens, inputs, outputs = shape

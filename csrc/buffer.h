@@ -1,0 +1,79 @@
+// A tensor's memory, as its DLPack capsule describes it. A capsule costs a fifth of a NumPy view,
+// of which a step would need a thousand, and it knows bfloat16.
+#pragma once
+
+#include <cstdint>
+
+#include "module.h"
+
+namespace baton {
+
+// DLPack's type code, and the bits of an element.
+enum class Type : uint16_t { kInt32 = 0x2000, kFloat16 = 0x1002, kFloat32 = 0x2002, kBFloat16 = 0x1004 };
+
+struct Float16;
+struct BFloat16;
+
+constexpr Type type_of(const int32_t*) { return Type::kInt32; }
+constexpr Type type_of(const float*) { return Type::kFloat32; }
+constexpr Type type_of(const Float16*) { return Type::kFloat16; }
+constexpr Type type_of(const BFloat16*) { return Type::kBFloat16; }
+
+// Contiguous, in the host's memory, and valid while its capsule lives.
+class Buffer {
+ public:
+  Buffer() = default;
+
+  explicit Buffer(const void* described) : tensor_(static_cast<const DLTensor*>(described)) {
+    require(tensor_->device_type == kHost, "a tensor is not on the CPU");
+    for (int axis = ndim() - 1; axis >= 0; size_ *= shape(axis--)) {
+      require(!tensor_->strides || shape(axis) < 2 || !size_ || tensor_->strides[axis] == size_,
+              "a tensor is not contiguous");
+    }
+  }
+
+  int ndim() const { return tensor_->ndim; }
+  int64_t shape(int axis) const { return tensor_->shape[axis]; }
+  int64_t size() const { return size_; }
+  Type type() const { return Type(tensor_->type_code | tensor_->type_bits << 8); }
+
+  template <typename T>
+  T* elements() const {
+    T* first = reinterpret_cast<T*>(tensor_->data + tensor_->byte_offset);
+    require(type() == type_of(first), "a tensor has the wrong type");
+    return first;
+  }
+
+ private:
+  static constexpr int32_t kHost = 1;
+
+  struct DLTensor {
+    char* data;
+    int32_t device_type, device_id, ndim;
+    uint8_t type_code, type_bits;
+    uint16_t type_lanes;
+    const int64_t *shape, *strides;
+    uint64_t byte_offset;
+  };
+
+  const DLTensor* tensor_ = nullptr;
+  int64_t size_ = 1;
+};
+
+template <typename T>
+const T* elements_or_null(const std::optional<Buffer>& buffer) {
+  return buffer ? buffer->elements<T>() : nullptr;
+}
+
+}  // namespace baton
+
+template <>
+struct pybind11::detail::type_caster<baton::Buffer> {
+  PYBIND11_TYPE_CASTER(baton::Buffer, const_name("Buffer"));
+
+  bool load(handle source, bool) {
+    if (!PyCapsule_IsValid(source.ptr(), "dltensor")) return false;
+    value = baton::Buffer(PyCapsule_GetPointer(source.ptr(), "dltensor"));
+    return true;
+  }
+};
