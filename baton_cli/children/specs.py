@@ -104,6 +104,19 @@ class Costs:
 
 
 @dataclass(frozen=True)
+class GenerateSpec:
+    config: ModelConfig
+    load_format: LoadFormat
+
+
+@dataclass(frozen=True)
+class GenerateTurn:
+    dtype: DType
+    prompts: list[list[int]]  # of one length
+    output_tokens: int
+
+
+@dataclass(frozen=True)
 class TransferBench:
     device: Device
     transfer: TransferSettings

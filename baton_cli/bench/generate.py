@@ -1,0 +1,102 @@
+"""Times one mixed node on the CPU against transformers' `generate`, on the same prompts."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from statistics import median
+
+from baton.core.errors import BatonError
+from baton.core.settings import Device, DType, TopologySettings
+from baton_cli import launcher
+from baton_cli.bench import load
+from baton_cli.bench.settings import LoadSettings, ServerSettings
+from baton_cli.bench.workload import Workload
+from baton_cli.children.pipes import Child
+from baton_cli.children.specs import GenerateSpec, GenerateTurn
+from baton_cli.layout import lay_out
+
+PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
+BATCHES = (1, 16)
+ROUNDS = 3  # after one to warm up
+_DTYPES = (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT16)
+_HOPELESS = 2  # a dtype that warms up this many times slower than the best is not timed again
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Medians of the time from sending a batch to its last token."""
+
+    batch: int
+    baton_s: float
+    transformers_s: float
+    transformers_dtype: DType  # its fastest for this batch
+
+    @property
+    def ratio(self) -> float:
+        return self.transformers_s / self.baton_s
+
+
+def obstacle(plan: launcher.Plan) -> str | None:
+    """Why `compare` would refuse this plan, if it would."""
+    needed = PROMPT_TOKENS + OUTPUT_TOKENS
+    if plan.survey.device is not Device.CPU:
+        return "the comparison with transformers runs on the CPU; pass --device cpu"
+    if find_spec("transformers") is None:
+        return "transformers is not installed; `pip install transformers` to compare with it"
+    if (longest := plan.engine.max_model_len or plan.config.max_positions) < needed:
+        return f"the comparison needs {needed} tokens; --max-model-len is {longest}"
+    return None
+
+
+def compare(plan: launcher.Plan) -> list[Comparison]:
+    """Starts its own cluster, whatever the plan's topology. The two sides take turns."""
+    if reason := obstacle(plan):
+        raise BatonError(reason)
+    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine.gpu_memory_utilization)
+    return asyncio.run(_compare(replace(plan, slots=slots)))
+
+
+async def _compare(plan: launcher.Plan) -> list[Comparison]:
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(launcher.listen(plan.order.router))
+        server = ServerSettings(launcher.url_of(listener), api_key=plan.order.router.api_key)
+        await stack.enter_async_context(launcher.launch(plan, listener))
+        spec = GenerateSpec(plan.config, plan.order.checkpoint.load_format)
+        peer = await Child.start("generate", "transformers", spec)
+        stack.push_async_callback(peer.stop)
+        await peer.report(bool)
+        return [await _take_turns(server, peer, batch, plan.config.vocab_size) for batch in BATCHES]
+
+
+async def _take_turns(
+    server: ServerSettings, peer: Child, batch: int, vocab_size: int
+) -> Comparison:
+    settings = LoadSettings(
+        input_len=PROMPT_TOKENS, output_len=OUTPUT_TOKENS, limit=batch, vocab_size=vocab_size
+    )
+    ours_s: list[float] = []
+    theirs_s: defaultdict[DType, list[float]] = defaultdict(list)
+    dtypes = list(_DTYPES)
+    for is_warm in (False, *[True] * ROUNDS):
+        workload = Workload(settings)  # new prompts, so that no cache knows them
+        ours_s.append(await _time_baton(server, workload))
+        prompts = [workload.prompt(index) for index in range(batch)]
+        for dtype in dtypes:
+            peer.tell(GenerateTurn(dtype, prompts, OUTPUT_TOKENS))
+            theirs_s[dtype].append(await peer.report(float))
+        if not is_warm:
+            limit_s = _HOPELESS * min(theirs_s[dtype][0] for dtype in dtypes)
+            dtypes = [dtype for dtype in dtypes if theirs_s[dtype][0] < limit_s]
+    best_s, best = min((median(theirs_s[dtype][1:]), dtype) for dtype in dtypes)
+    return Comparison(batch, median(ours_s[1:]), best_s, best)
+
+
+async def _time_baton(server: ServerSettings, workload: Workload) -> float:
+    outcomes = await load.run(server, workload, concurrency=None, done=lambda: None)
+    for outcome in outcomes:
+        if outcome.error or outcome.output_tokens != OUTPUT_TOKENS:
+            problem = outcome.error or f"it got {outcome.output_tokens} of {OUTPUT_TOKENS} tokens"
+            raise BatonError(f"a request failed: {problem}")
+    return max(outcome.chunks_s[-1] for outcome in outcomes)
