@@ -6,7 +6,7 @@ from glob import glob
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
-# On Linux the extension shares torch's OpenMP threads. Apple's compiler has no OpenMP.
+# On Linux the extension asks OpenMP how many threads torch uses. Apple's compiler has no OpenMP.
 openmp = ["-fopenmp"] if sys.platform == "linux" else []
 
 ParallelCompile().install()

@@ -1,13 +1,17 @@
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
+_T = TypeVar("_T")
 _Buffer = object  # the DLPack capsule of a contiguous tensor
 _Ints = NDArray[np.int32]
 
 LINEAR_INPUT_MULTIPLE: int
 LINEAR_OUTPUT_MULTIPLE: int
 
-def has_dots() -> bool: ...
+def has_fastest_bfloat16() -> bool: ...
 def has_wide_vectors() -> bool: ...
 def linear(out: _Buffer, x: _Buffer, weight: _Buffer, bias: _Buffer | None, /) -> None: ...
 def add_rms_norm(
@@ -42,7 +46,7 @@ def copy_blocks(
     targets: _Ints,
 ) -> None: ...
 def sample(
-    logits: NDArray[np.float32],
+    logits: _Buffer,
     temperature: NDArray[np.float32],
     top_p: NDArray[np.float32],
     top_k: _Ints,
@@ -52,6 +56,10 @@ def send_rows(socket: int, rows: NDArray[np.uint8], blocks: _Ints, timeout_s: fl
 def receive_rows(
     socket: int, rows: NDArray[np.uint8], blocks: _Ints, timeout_s: float, /
 ) -> None: ...
+
+class Tape:
+    def record(self, work: Callable[[], _T], /) -> _T: ...
+    def replay(self) -> None: ...
 
 class Gate:
     def allow(self, grant: int, blocks: _Ints, /) -> None: ...

@@ -68,6 +68,8 @@ def _assemble(spec: RankSpec) -> RankLoop:
         if not engine.enforce_eager:
             runner.capture_graphs()
         warm_up(runner, layout, limits)
+    elif not engine.enforce_eager:
+        runner.use_tapes()
     log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(len(pool.data))}")
 
     info = NodeInfo(

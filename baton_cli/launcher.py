@@ -36,6 +36,11 @@ from baton_cli.supervisor import Supervisor
 # How long an OpenMP thread spins before it sleeps: long enough to span the gaps within a step,
 # and short enough that a node that has gone idle leaves the cores to the others.
 _OPENMP_SPINS = "3000"
+# Tensors come from a heap of huge pages that is kept between steps: fewer TLB misses and faults.
+_HUGE_PAGES = ":".join(
+    f"glibc.malloc.{setting}"
+    for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"top_pad={64 << 20}")
+)
 _MAX_FOLDER_BYTES = 80  # a Unix socket's path has about 100
 
 
@@ -152,7 +157,8 @@ def _private_folder() -> Path:
 
 def _environment(slot: Slot, survey: Survey) -> dict[str, str]:
     if survey.device is Device.CPU:
-        return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", _OPENMP_SPINS)}
+        defaults = {"GOMP_SPINCOUNT": _OPENMP_SPINS, "GLIBC_TUNABLES": _HUGE_PAGES}
+        return {name: os.environ.get(name, value) for name, value in defaults.items()}
     # Its own card comes first, so every thread uses that. The rest stay visible, for CUDA IPC.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = visible.split(",") if visible else [str(card) for card in range(len(survey.memories))]

@@ -1,14 +1,16 @@
 // Causal attention that reads paged KV in place.
 //
 // A task is one KV head of one sequence, with up to sixteen (token, query head) pairs, one in each
-// vector lane, so that the softmax needs no sum across lanes. A task with few pairs, as in decoding,
-// would leave most lanes empty, and puts dimensions and keys in them instead.
+// vector lane, so that the softmax needs no sum across lanes. A task with few pairs, as in
+// decoding, would leave most lanes empty, and puts dimensions and keys in them instead.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
 #include <vector>
 
 #include "elements.h"
+#include "tape.h"
+#include "team.h"
 
 namespace baton {
 namespace {
@@ -56,7 +58,8 @@ struct Problem {
 
 // Where the keys from `first` on are. Those past `last` may be anything, so they repeat it.
 template <typename T>
-void find_keys(const Problem<T>& p, const Task& task, int first, int last, const T* (&keys)[kKeys]) {
+void find_keys(const Problem<T>& p, const Task& task, int first, int last,
+               const T* (&keys)[kKeys]) {
   int block = first / p.block_size, offset = first % p.block_size;
   for (int j = 0; j < kKeys; ++j) {
     keys[j] = first + j <= last ? p.key(task, block, offset) : keys[j - 1];
@@ -209,8 +212,9 @@ BATON_HOT void attend(const Problem<T>& p, const Task& task) {
   }
 }
 
-void paged_attention(Buffer out, Buffer qkv, Buffer cache, Buffer block_tables,
-                     Buffer rows, Buffer starts, Buffer lengths) {
+void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& cache,
+                     const Buffer& block_tables, const Buffer& rows, const Buffer& starts,
+                     const Buffer& lengths) {
   require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
   const int kv_heads = cache.shape(1), heads = qkv.shape(1) - 2 * kv_heads, dim = cache.shape(4);
   require(out.size() == qkv.shape(0) * heads * dim, "the result has another shape");
@@ -239,20 +243,20 @@ void paged_attention(Buffer out, Buffer qkv, Buffer cache, Buffer block_tables,
     using T = std::remove_pointer_t<decltype(type)>;
     const Problem<T> p{qkv.elements<T>(), out.elements<T>(), cache.elements<T>(),
                        heads, kv_heads, int(cache.shape(3)), dim};
-    py::gil_scoped_release unlocked;
-#pragma omp parallel for schedule(dynamic)
-    for (size_t i = 0; i < tasks.size(); ++i) {
+    parallel_for(tasks.size(), [&](int i) {
       if (tasks[i].pairs <= kFewPairs && dim % kLanes == 0) {
         attend_few(p, tasks[i]);
       } else {
         attend(p, tasks[i]);
       }
-    }
+    });
   });
 }
 
 }  // namespace
 
-void bind_attention(py::module_& module) { module.def("paged_attention", paged_attention); }
+void bind_attention(py::module_& module) {
+  define_kernel(module, "paged_attention", paged_attention);
+}
 
 }  // namespace baton

@@ -9,7 +9,12 @@
 namespace baton {
 
 // DLPack's type code, and the bits of an element.
-enum class Type : uint16_t { kInt32 = 0x2000, kFloat16 = 0x1002, kFloat32 = 0x2002, kBFloat16 = 0x1004 };
+enum class Type : uint16_t {
+  kInt32 = 0x2000,
+  kFloat16 = 0x1002,
+  kFloat32 = 0x2002,
+  kBFloat16 = 0x1004
+};
 
 struct Float16;
 struct BFloat16;
@@ -19,12 +24,13 @@ constexpr Type type_of(const float*) { return Type::kFloat32; }
 constexpr Type type_of(const Float16*) { return Type::kFloat16; }
 constexpr Type type_of(const BFloat16*) { return Type::kBFloat16; }
 
-// Contiguous, in the host's memory, and valid while its capsule lives.
+// Contiguous, and in the host's memory. It keeps the tensor alive, so copying it needs the GIL.
 class Buffer {
  public:
   Buffer() = default;
 
-  explicit Buffer(const void* described) : tensor_(static_cast<const DLTensor*>(described)) {
+  explicit Buffer(py::capsule capsule)
+      : capsule_(std::move(capsule)), tensor_(capsule_.get_pointer<DLTensor>()) {
     require(tensor_->device_type == kHost, "a tensor is not on the CPU");
     for (int axis = ndim() - 1; axis >= 0; size_ *= shape(axis--)) {
       require(!tensor_->strides || shape(axis) < 2 || !size_ || tensor_->strides[axis] == size_,
@@ -56,6 +62,7 @@ class Buffer {
     uint64_t byte_offset;
   };
 
+  py::capsule capsule_;
   const DLTensor* tensor_ = nullptr;
   int64_t size_ = 1;
 };
@@ -73,7 +80,7 @@ struct pybind11::detail::type_caster<baton::Buffer> {
 
   bool load(handle source, bool) {
     if (!PyCapsule_IsValid(source.ptr(), "dltensor")) return false;
-    value = baton::Buffer(PyCapsule_GetPointer(source.ptr(), "dltensor"));
+    value = baton::Buffer(reinterpret_borrow<capsule>(source));
     return true;
   }
 };

@@ -5,7 +5,9 @@
 #if BATON_CLONED
 #include <immintrin.h>
 
-#include <vector>
+#include <memory>
+
+#include "team.h"
 
 #define BATON_DOTS __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")))
 
@@ -85,13 +87,15 @@ BATON_DOTS void tile(const Product<BFloat16>& p, const Pairs* packed, int row, i
   for (int v = 0; v < kVectors; ++v) {
     __m512 totals[kRows];
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) totals[r] = kSets == 2 ? sums[0][r] + sums[kSets - 1][r] : sums[v][r];
+    for (int r = 0; r < kRows; ++r)
+      totals[r] = kSets == 2 ? sums[0][r] + sums[kSets - 1][r] : sums[v][r];
     store(p, totals, row, first + v * kLanes);
   }
 }
 
 // Multiplies `kRows` rows with all the packed tokens, and meanwhile fetches the next rows.
-void multiply_rows(const Product<BFloat16>& p, const Pairs* packed, int vectors, int row, int first) {
+void multiply_rows(const Product<BFloat16>& p, const Pairs* packed, int vectors, int row,
+                   int first) {
   const int tiles = (vectors + kWidest - 1) / kWidest;
   const int stride = (4 * kRows * sizeof(BFloat16) + tiles - 1) / tiles;
   const char* ahead = reinterpret_cast<const char*>(p.weight + int64_t{row + kRows} * p.inputs);
@@ -109,20 +113,17 @@ void multiply_by_dots(const Product<BFloat16>& p) {
   const int pairs = p.inputs / 2, vectors = (p.tokens + kLanes - 1) / kLanes;
   const int fitting = std::max<int>(kPackedBytes / (pairs * sizeof(Pairs)), kWidest);
   const int passes = (vectors + fitting - 1) / fitting;
-#pragma omp parallel
-  {
-    // A copy for each thread costs less than waiting for a shared one and fetching it.
-    static thread_local std::vector<Pairs> packed;
-    packed.resize(std::max<size_t>(packed.size(), std::min(vectors, fitting) * pairs));
-    for (int left = passes, done = 0; left; --left) {
-      const int count = (vectors - done) / left;
-      for (int v = 0; v < count; ++v) pack(p, (done + v) * kLanes, &packed[v * pairs]);
-#pragma omp for schedule(static) nowait
-      for (int row = 0; row < p.outputs; row += kRows) {
-        multiply_rows(p, packed.data(), count, row, done * kLanes);
+  const std::unique_ptr<Pairs[]> packed(new Pairs[std::min(vectors, fitting) * pairs]);
+  for (int left = passes, done = 0; left; --left) {
+    const int count = (vectors - done) / left;
+    parallel_for(count, [&](int v) { pack(p, (done + v) * kLanes, &packed[v * pairs]); });
+    parallel_for(p.tasks(), [&](int task) {
+      const int end = std::min((task + 1) * kRowsInTask, p.outputs);
+      for (int row = task * kRowsInTask; row < end; row += kRows) {
+        multiply_rows(p, packed.get(), count, row, done * kLanes);
       }
-      done += count;
-    }
+    });
+    done += count;
   }
 }
 

@@ -4,17 +4,20 @@
 #include <type_traits>
 
 #include "elements.h"
+#include "tape.h"
+#include "team.h"
 
 namespace baton {
 namespace {
 
-constexpr int kTokensWorthThreads = 32;
+constexpr int kTokensInTask = 8;
 
 template <typename Work>
 void for_each_token(int64_t tokens, Work work) {
-  py::gil_scoped_release unlocked;
-#pragma omp parallel for if (tokens >= kTokensWorthThreads)
-  for (int64_t token = 0; token < tokens; ++token) work(token);
+  parallel_for((tokens + kTokensInTask - 1) / kTokensInTask, [&](int64_t task) {
+    const int64_t first = task * kTokensInTask, end = std::min(first + kTokensInTask, tokens);
+    for (int64_t token = first; token < end; ++token) work(token);
+  });
 }
 
 template <typename T>
@@ -26,7 +29,8 @@ float inverse_rms(const T* x, int size, float eps) {
 }
 
 template <typename T>
-BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight, int size, float eps) {
+BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight, int size,
+                          float eps) {
   if (update) {
     for (int i = 0; i < size; ++i) residual[i] = float(residual[i]) + float(update[i]);
   }
@@ -34,8 +38,8 @@ BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight,
   for (int i = 0; i < size; ++i) out[i] = float(residual[i]) * scale * float(weight[i]);
 }
 
-void add_rms_norm(Buffer out, Buffer residual, std::optional<Buffer> update,
-                  Buffer weight, float eps) {
+void add_rms_norm(const Buffer& out, const Buffer& residual, const std::optional<Buffer>& update,
+                  const Buffer& weight, float eps) {
   const int size = weight.size();
   require(residual.ndim() == 2 && residual.shape(1) == size && out.size() == residual.size() &&
               (!update || update->size() == residual.size()),
@@ -68,7 +72,7 @@ BATON_HOT void gate_token(T* out, const T* gate, const T* up, int size) {
   }
 }
 
-void silu_mul(Buffer out, Buffer gate_up) {
+void silu_mul(const Buffer& out, const Buffer& gate_up) {
   require(out.ndim() == 2 && gate_up.size() == 2 * out.size(), "shapes differ");
   const int size = out.shape(1);
   with_type_of(out, [&](auto* type) {
@@ -95,9 +99,10 @@ BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim
   }
 }
 
-void rotate_and_store(Buffer qkv, Buffer cos_sin, Buffer cache, Buffer positions,
-                      Buffer slots, std::optional<Buffer> query_weight,
-                      std::optional<Buffer> key_weight, float eps) {
+void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& cache,
+                      const Buffer& positions, const Buffer& slots,
+                      const std::optional<Buffer>& query_weight,
+                      const std::optional<Buffer>& key_weight, float eps) {
   require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
   const int kv_heads = cache.shape(1), block_size = cache.shape(3), dim = cache.shape(4);
   const int heads = qkv.shape(1) - 2 * kv_heads;
@@ -134,9 +139,9 @@ void rotate_and_store(Buffer qkv, Buffer cos_sin, Buffer cache, Buffer positions
 }  // namespace
 
 void bind_fused(py::module_& module) {
-  module.def("add_rms_norm", add_rms_norm);
-  module.def("silu_mul", silu_mul);
-  module.def("rotate_and_store", rotate_and_store);
+  define_kernel(module, "add_rms_norm", add_rms_norm);
+  define_kernel(module, "silu_mul", silu_mul);
+  define_kernel(module, "rotate_and_store", rotate_and_store);
 }
 
 }  // namespace baton

@@ -1,16 +1,18 @@
-// A matrix product for a few tokens, which is bound by reading the weights and not by arithmetic.
+// A matrix product. For a few tokens it is bound by reading the weights and not by arithmetic, and
+// that is the loop here. More tokens in bfloat16 go to dots.cpp.
 #include <algorithm>
 #include <type_traits>
 #include <vector>
 
 #include "dots.h"
+#include "tape.h"
+#include "team.h"
 
 namespace baton {
 namespace {
 
 constexpr int kStep = kInputMultiple;  // inputs that one load of 16-bit weights covers
 constexpr int kRows = 4;               // of the weights, read side by side
-constexpr int kRowsInTask = 32;
 constexpr int kTokensWorthDots = 5;  // fewer leave too many of its lanes empty
 
 // A word holds two 16-bit weights. It is cheapest to split them into even and odd ones, so the
@@ -26,11 +28,26 @@ void load(const T* weights, Floats& first, Floats& second) {
   }
 }
 
+// Weights that pass by the outer caches leave the rest of the server's code and data in them. It
+// pays on AMD's cores; on Intel's, that hint also bypasses the L2 cache and its prefetcher.
+bool streams_past_caches() {
+#if BATON_CLONED
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+__attribute__((always_inline)) inline void prefetch_once(const void* address, bool bypass) {
+  bypass ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address);
+}
+
 // `wide` is the input as floats, in the order of `load`.
 template <typename T, int kTokens>
 void tile(const Product<T>& p, const float* wide, int row, int token) {
   const T* weight = p.weight + int64_t{row} * p.inputs;
   const float* x = wide + token * p.inputs;
+  const bool bypass = streams_past_caches();
   Floats sums[kRows][kTokens] = {};
   for (int input = 0; input < p.inputs; input += kStep) {
 #pragma GCC unroll 4
@@ -39,8 +56,8 @@ void tile(const Product<T>& p, const float* wide, int row, int token) {
       load(weight + r * p.inputs + input, first, second);
       // The next tile's weights, in the order that they lie in memory.
       const T* ahead = weight + kRows * (p.inputs + input) + r * kStep;
-      __builtin_prefetch(ahead);
-      if constexpr (std::is_same_v<T, float>) __builtin_prefetch(ahead + kLanes);
+      prefetch_once(ahead, bypass);
+      if constexpr (std::is_same_v<T, float>) prefetch_once(ahead + kLanes, bypass);
 #pragma GCC unroll 4
       for (int t = 0; t < kTokens; ++t) {
         sums[r][t] += first * load_floats(x + t * p.inputs + input);
@@ -83,11 +100,20 @@ void multiply_as_floats(const Product<T>& p) {
   float* wide = space.data() + -(reinterpret_cast<uintptr_t>(space.data()) / 4) % kLanes;
   widen(p, wide);
   const int widest = has_wide_vectors() ? 4 : 1;  // more sums would not fit the registers
-#pragma omp parallel for schedule(static)
-  for (int row = 0; row < p.outputs; row += kRowsInTask) multiply(p, wide, row, widest);
+  parallel_for(p.tasks(), [&](int task) { multiply(p, wide, task * kRowsInTask, widest); });
 }
 
-void linear(Buffer out, Buffer x, Buffer weight, std::optional<Buffer> bias) {
+// Whether no instruction of this processor beats the dot products. AMX does, and torch uses it.
+bool has_fastest_bfloat16() {
+#if BATON_CLONED
+  return has_dots() && !__builtin_cpu_supports("amx-bf16");
+#else
+  return false;
+#endif
+}
+
+void linear(const Buffer& out, const Buffer& x, const Buffer& weight,
+            const std::optional<Buffer>& bias) {
   require(x.ndim() == 2 && weight.ndim() == 2 && x.shape(1) == weight.shape(1), "shapes differ");
   const int tokens = x.shape(0), inputs = x.shape(1), outputs = weight.shape(0);
   require(out.size() == int64_t{tokens} * outputs && (!bias || bias->size() == outputs),
@@ -97,7 +123,6 @@ void linear(Buffer out, Buffer x, Buffer weight, std::optional<Buffer> bias) {
     using T = std::remove_pointer_t<decltype(type)>;
     const Product<T> p{out.elements<T>(), x.elements<T>(), weight.elements<T>(),
                        elements_or_null<T>(bias), tokens, inputs, outputs};
-    py::gil_scoped_release unlocked;
 #if BATON_CLONED
     if constexpr (std::is_same_v<T, BFloat16>) {
       if (tokens >= kTokensWorthDots && has_dots()) return multiply_by_dots(p);
@@ -110,8 +135,8 @@ void linear(Buffer out, Buffer x, Buffer weight, std::optional<Buffer> bias) {
 }  // namespace
 
 void bind_linear(py::module_& module) {
-  module.def("linear", linear);
-  module.def("has_dots", has_dots);
+  define_kernel(module, "linear", linear);
+  module.def("has_fastest_bfloat16", has_fastest_bfloat16);
   module.def("has_wide_vectors", has_wide_vectors);
   module.attr("LINEAR_INPUT_MULTIPLE") = kStep;
   module.attr("LINEAR_OUTPUT_MULTIPLE") = kOutputMultiple;

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_native, module) {
   baton::bind_linear(module);
   baton::bind_sampling(module);
   baton::bind_sockets(module);
+  baton::bind_tape(module);
 }

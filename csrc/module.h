@@ -25,5 +25,6 @@ void bind_fused(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sockets(py::module_& module);
+void bind_tape(py::module_& module);
 
 }  // namespace baton

@@ -6,7 +6,8 @@
 #include <numeric>
 #include <vector>
 
-#include "module.h"
+#include "elements.h"
+#include "team.h"
 
 namespace baton {
 namespace {
@@ -26,11 +27,13 @@ float gumbel(uint32_t token, const uint32_t* key) {
 }
 
 // The lowest logit that top-k, and then top-p, keeps.
-float cutoff(const float* logits, int vocab, float best, float temperature, float top_p, int top_k) {
+float cutoff(const float* logits, int vocab, float best, float temperature, float top_p,
+             int top_k) {
   if (top_k >= vocab && top_p >= 1) return kLowest;
   std::vector<float> kept;
   kept.reserve(vocab);
-  std::copy_if(logits, logits + vocab, std::back_inserter(kept), [](float x) { return x > kLowest; });
+  std::copy_if(logits, logits + vocab, std::back_inserter(kept),
+               [](float x) { return x > kLowest; });
   const std::greater<float> descending;
 
   float lowest = kLowest;
@@ -64,9 +67,18 @@ float cutoff(const float* logits, int vocab, float best, float temperature, floa
   return *first;
 }
 
+BATON_HOT int first_best(const float* logits, int vocab) {
+  Floats bests = splat(kLowest);
+  int token = 0;
+  for (; token + kLanes <= vocab; token += kLanes) bests = max(load_floats(logits + token), bests);
+  float best = spread_max(bests)[0];
+  for (; token < vocab; ++token) best = std::max(best, logits[token]);
+  return (std::find(logits, logits + vocab, best) - logits) % vocab;  // 0 if all are NaN
+}
+
 int sample_row(const float* logits, int vocab, float temperature, float top_p, int top_k,
                const uint32_t* key) {
-  int chosen = std::max_element(logits, logits + vocab) - logits;
+  int chosen = first_best(logits, vocab);
   if (temperature == 0) return chosen;
 
   const float best = logits[chosen];
@@ -84,7 +96,12 @@ int sample_row(const float* logits, int vocab, float temperature, float top_p, i
   return chosen;
 }
 
-Array<int32_t> sample(Array<float> logits, Array<float> temperature, Array<float> top_p,
+template <typename T>
+BATON_HOT std::vector<float> widened(const T* logits, int vocab) {
+  return std::vector<float>(logits, logits + vocab);
+}
+
+Array<int32_t> sample(const Buffer& logits, Array<float> temperature, Array<float> top_p,
                       Array<int32_t> top_k, Array<int32_t> keys) {
   require(logits.ndim() == 2, "logits must be [rows, vocabulary]");
   const py::ssize_t rows = logits.shape(0), vocab = logits.shape(1);
@@ -93,15 +110,15 @@ Array<int32_t> sample(Array<float> logits, Array<float> temperature, Array<float
           "each row needs its own parameters");
   Array<int32_t> tokens(rows);
   int32_t* out = tokens.mutable_data();
-  {
+  with_type_of(logits, [&](auto* type) {
+    const auto* all = logits.elements<std::remove_pointer_t<decltype(type)>>();
     py::gil_scoped_release unlocked;
-#pragma omp parallel for schedule(dynamic) if (rows > 1)
-    for (py::ssize_t row = 0; row < rows; ++row) {
-      out[row] = sample_row(logits.data() + row * vocab, vocab, temperature.data()[row],
-                            top_p.data()[row], top_k.data()[row],
+    parallel_for(rows, [&](py::ssize_t row) {
+      out[row] = sample_row(widened(all + row * vocab, vocab).data(), vocab,
+                            temperature.data()[row], top_p.data()[row], top_k.data()[row],
                             reinterpret_cast<const uint32_t*>(keys.data()) + 2 * row);
-    }
-  }
+    });
+  });
   return tokens;
 }
 

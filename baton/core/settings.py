@@ -79,7 +79,7 @@ class EngineSettings:
     num_gpu_blocks_override: int | None = flag(
         None, "Blocks in each node's KV pool, on any device.", low=1
     )
-    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from baton.engine.graphs import StepGraphs
 from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Ints, Rows
 from baton.engine.step import Launched, LayerHook, Step, StepShape
+from baton.engine.tapes import TapedForward
 from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.linear import linear
 from baton.kernels.marks import mark
@@ -27,6 +28,7 @@ class ModelRunner:
     def __init__(self, model: CausalModel, cache: Tensor, limits: Limits) -> None:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
+        self._forward: Callable[[Tensor, Context], Tensor] = model.forward
         self._cache = cache
         self._max_tokens = limits.max_num_batched_tokens
         self._max_spans = min(limits.max_num_seqs, self._max_tokens)
@@ -47,6 +49,9 @@ class ModelRunner:
             return self._upload(self._rows.pack(Step((), ()), shape))
 
         self._graphs = StepGraphs(self._max_spans, self._max_tokens, blank_inputs, self._compute)
+
+    def use_tapes(self) -> None:
+        self._forward = TapedForward(self._model)
 
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
@@ -107,7 +112,7 @@ class ModelRunner:
             )
             ends = Ends(inputs[at.last_tokens], alone)
         context = Context(batch, self._cache, written, ends)
-        hidden = self._model.forward(self._model.embed(token_ids), context)
+        hidden = self._forward(self._model.embed(token_ids), context)
         logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
         sampled = sample(logits, sampling)
         self._last_sampled[batch.rows] = sampled

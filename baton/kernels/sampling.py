@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton import _native
 from baton.kernels.batch import SamplingBatch
+from baton.kernels.buffers import buffer
 
 
 def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
@@ -22,4 +23,4 @@ def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
         from baton.kernels.cuda import sampling
 
         return sampling.sample(logits, params)
-    return torch.from_numpy(_native.sample(logits.float().numpy(), *(p.numpy() for p in params)))
+    return torch.from_numpy(_native.sample(buffer(logits), *(p.numpy() for p in params)))

@@ -52,9 +52,6 @@ def load(
         for name, weight in model.named_parameters()
     }
     model.load_state_dict(empty, assign=True)
-    for module in model.modules():
-        # nn.Module finds these by a slow fallback, which on a CPU is 6% of a small model's step.
-        vars(module).update(module._parameters | module._modules)
     if load_format is LoadFormat.DUMMY:
         _make_up(_targets(model), device)
     else:
