@@ -1,9 +1,9 @@
 """Shows CPU tensors to `baton._native`, which takes their memory as DLPack capsules."""
 
+import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-buffer = to_dlpack
+buffer = torch.to_dlpack  # type: ignore[attr-defined]
 
 
 def optional_buffer(tensor: Tensor | None) -> object | None:
