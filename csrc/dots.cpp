@@ -44,7 +44,7 @@ BATON_DOTS inline void store(const Product<BFloat16>& p, const __m512* sums, int
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     const __m512 biased = p.bias ? sums[r] + float(p.bias[row + r]) : sums[r];
-    words[r] = _mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(biased)));
+    words[r] = _mm512_maskz_cvtepu16_epi32(0xffff, __m256i(_mm512_cvtneps_pbh(biased)));
   }
   Words rows[kRows / 2];
 #pragma GCC unroll 4
