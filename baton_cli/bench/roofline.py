@@ -15,7 +15,7 @@ from baton.core.node import NodeRole
 from baton.core.settings import Device, TopologySettings
 from baton.telemetry import logs
 from baton_cli import launcher
-from baton_cli.bench import streaming
+from baton_cli.bench import generate, streaming
 from baton_cli.bench.figures import (
     Figure,
     Finding,
@@ -122,6 +122,16 @@ def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
     router = streaming.compare(plan)
     shown = f"{router.tokens_per_cpu_s:,.0f}: {router.share:.2f} of a bare ASGI app"
     yield Figure("router_share", "Router, tokens per CPU-second", router.share, shown)
+    if plan.survey.device is not Device.CPU:
+        return
+    if reason := generate.obstacle(plan):
+        yield Skipped("Against transformers", reason)
+        return
+    for each in generate.compare(plan):
+        work = f"Batch {each.batch}, {generate.PROMPT_TOKENS} in and {generate.OUTPUT_TOKENS} out"
+        theirs = f"transformers in {each.transformers_dtype}, {each.transformers_s:.2f} s"
+        shown = f"{each.baton_s:.2f} s: {each.ratio:.2f} times as fast as {theirs}"
+        yield Figure(f"speed_up_{each.batch}", work, each.ratio, shown)
 
 
 def report(order: launcher.Order, with_comparisons: bool, as_json: bool) -> None:
