@@ -102,7 +102,7 @@ class EngineSettings:
     swap_space: float = flag(
         0.0, "GiB of host memory on each node, for blocks that its pool evicts.", low=0
     )
-    enforce_eager: bool = flag(False, "Do not use CUDA graphs.")
+    enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Readers:
         return lambda: Reading(first, tuple(each for part in parts for each in part.read() if each))
 
     def _pool(self, request: Request, span: Span, hidden: Tensor) -> PendingReading:
-        pooled = hidden[-1].float()
+        pooled = hidden[-1].to(torch.float32, copy=True)  # the next step may reuse `hidden`
         if request.params.pooling is Pooling.MEAN:
             before = self._sums[span.row] if span.start else 0.0
             self._sums[span.row] = before + hidden.sum(0, dtype=torch.float32)

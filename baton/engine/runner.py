@@ -19,6 +19,7 @@ from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Rows
 from baton.engine.sampler import Picks, Sampler
 from baton.engine.step import Launched, LayerHook, Span, Step, StepShape, Swap
+from baton.engine.tapes import TapedForward
 from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
 from baton.kernels.batch import PagedBatch, SamplingBatch
@@ -44,6 +45,7 @@ class ModelRunner:
     ) -> None:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
+        self._run_model: Callable[[Tensor, Context], Tensor] = model.forward
         self._cache = cache
         self._device = cache.device
         self._vocabulary = vocabulary
@@ -79,6 +81,9 @@ class ModelRunner:
 
     def swap(self, swap: Swap) -> Callable[[], None]:
         return self._host_tier.start(swap).wait
+
+    def use_tapes(self) -> None:
+        self._run_model = TapedForward(self._model)
 
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
@@ -164,7 +169,7 @@ class ModelRunner:
         given = inputs[at.token_ids]
         token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
         context = Context(batch, self._cache, written, ends)
-        return self._model.forward(self._model.embed(token_ids), context)
+        return self._run_model(self._model.embed(token_ids), context)
 
     def _sample(self, hidden: Tensor, inputs: Tensor, shape: StepShape) -> Tensor:
         """Leaves the logits in `self._logits`."""
