@@ -104,7 +104,7 @@ class Answer:
             if choice in self._pieces:
                 piece = self._pieces[choice]
             else:
-                piece = self._pieces[choice] = Piece(choice, [])
+                piece = self._pieces[choice] = Piece(choice, [], [])
             choice.catch_up(piece)
             if piece.finish_reason:
                 self._unfinished -= 1

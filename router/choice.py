@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from baton.core.request import FinishReason, Request, Token
 from router.job import Job
 from router.parsers.choice import ChoiceParser
-from router.parsers.deltas import Delta
+from router.parsers.deltas import Content, Delta
 from router.text import Detokenizer, StopStrings
 
 
@@ -26,8 +26,8 @@ class Piece:
 
     choice: "Choice"
     tokens: list[Token]
+    deltas: list[Delta]  # what a parser took out of the text: reasoning and calls
     text: str = ""
-    deltas: tuple[Delta, ...] = ()  # in place of the text, if there is a parser
     finish_reason: FinishReason | None = None
 
 
@@ -76,7 +76,10 @@ class Choice:
 
     def _parse(self, parser: ChoiceParser, text: str, piece: Piece) -> None:
         was_thinking = parser.is_thinking
-        piece.deltas += (*parser.push(text),)
+        deltas = parser.push(text)
         self.reasoning_tokens += was_thinking or parser.is_thinking
-        if piece.finish_reason:
-            piece.deltas += (*parser.flush(),)
+        for delta in deltas + parser.flush() if piece.finish_reason else deltas:
+            if isinstance(delta, Content):
+                piece.text += delta.text
+            else:
+                piece.deltas.append(delta)

@@ -102,7 +102,7 @@ class ServedModel:
         """The least that takes a prompt, a hand-off and a step of decoding. It passes the queue."""
         request = Request((0,), 1, SamplingParams(max_tokens=2))
         text = TextRules(partial(self._detokenizer, {}, False))
-        return Submission(_id("health", QueuedBody()), [request], text, priority=-(1 << 63))
+        return Submission(f"health-{uuid.uuid4()}", [request], text, priority=-(1 << 63))
 
     def _opening(self, body: ChatBody, prompt: tuple[int, ...]) -> Opening:
         if not self._reasoning:

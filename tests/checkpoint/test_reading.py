@@ -38,7 +38,7 @@ def test_a_broken_config_is_named(tmp_path):
 
 def render(folder, template, content="<b>{{ é }}"):
     (write_tokenizer(folder) / "chat_template.jinja").write_text(template)
-    return Tokenizer(folder).render_chat([{"role": "user", "content": content}])
+    return Tokenizer(folder).render_chat({"messages": [{"role": "user", "content": content}]})
 
 
 def test_a_template_gets_the_helpers_it_expects_and_leaves_text_alone(tmp_path):
@@ -63,4 +63,12 @@ def test_a_templates_refusal_is_the_requests_error(tmp_path, template, words):
 def test_a_model_without_a_template_points_to_completions(tmp_path):
     (write_tokenizer(tmp_path) / "tokenizer_config.json").write_text(json.dumps({}))
     with pytest.raises(RequestError, match="/v1/completions"):
-        Tokenizer(tmp_path).render_chat([])
+        Tokenizer(tmp_path).render_chat({"messages": []})
+
+
+def test_a_template_can_be_given_as_text_or_as_a_file(tmp_path):
+    (write_tokenizer(tmp_path) / "mine.jinja").write_text("file {{ x }}")
+    assert Tokenizer(tmp_path, "text {{ x }}").render_chat({"x": 1}) == "text 1"
+    assert Tokenizer(tmp_path, str(tmp_path / "mine.jinja")).render_chat({"x": 1}) == "file 1"
+    with pytest.raises(BatonError, match="--chat-template"):
+        Tokenizer(tmp_path, str(tmp_path / "missing.jinja"))

@@ -1,9 +1,13 @@
 from collections import Counter
 
+from hypothesis import given
+from hypothesis import strategies as st
+
 from baton.core.messages import Output
 from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
-from router.job import JobState
+from router.job import Job, JobState, Record
+from router.queue import JobQueue
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 
@@ -73,6 +77,22 @@ def test_only_the_current_attempts_next_token_is_taken():
     for attempt, position, token in [(1, 1, 11), (2, 0, 22), (1, 0, 33), (1, 0, 44)]:
         cluster.dispatcher.receive("mixed-0", Output(attempt, position, Token(token)))
     assert answer(job) == [33]
+
+
+@given(st.lists(st.tuples(st.integers(-2, 2), st.booleans())))
+def test_the_queue_gives_lower_priorities_first_and_equal_ones_in_order(arrivals):
+    queue, staying = JobQueue(1), []
+    for priority, leaves in arrivals:
+        job = Job(request(1, 1), Record("id", 1), lambda: None, priority=priority)
+        queue.add(job)
+        if leaves:
+            queue.discard(job)
+        else:
+            staying.append(job)
+    for job in sorted(staying, key=lambda job: job.priority):
+        assert queue.head()[0] is job
+        queue.discard(job)
+    assert (queue.head(), len(queue)) == (None, 0)
 
 
 def test_waiting_has_a_deadline():

@@ -9,44 +9,45 @@ import pytest
 from starlette.requests import Request
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.settings import RouterSettings
+from router.api.bodies.generating import ChatBody, CompletionBody
 from router.api.intake import Intake
-from router.api.requests import ServedModel
+from router.api.served_model import ServedModel
 from tests.support.checkpoints import VOCAB, write_shape
 
 TOKENS = 100_000
 TEXT = {"prompt": "a" * TOKENS}
 IDS = {"prompt": [1] * TOKENS}
+GRAMMAR = {"prompt": "a", "guided_regex": "b+"}
 CHAT = {"messages": [{"role": "user", "content": "a" * TOKENS}]}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = write_shape(tmp_path_factory.mktemp("shape"), vocab_size=VOCAB)
-    return ServedModel("model", "model", ModelConfig.read(folder, "{}"))
+    return ServedModel("model", ModelConfig.read(folder, "{}"), RouterSettings())
 
 
-def preparer(model, body):
-    return model.chat_request if "messages" in body else model.completion_request
-
-
-@pytest.mark.parametrize("body", [TEXT, IDS, CHAT], ids=["text", "ids", "chat"])
+@pytest.mark.parametrize("body", [TEXT, IDS, CHAT, GRAMMAR], ids=["text", "ids", "chat", "grammar"])
 def test_the_loop_runs_while_a_long_prompt_is_prepared(model, body):
+    kind, submit = (ChatBody, model.chat) if body is CHAT else (CompletionBody, model.completion)
+
     async def receive():
         return {"type": "http.request", "body": json.dumps(body).encode()}
 
     async def take():
         loop = asyncio.get_running_loop()
 
-        def prepare(data, max_len):
+        def prepare(parsed, max_len):
             loop_ran = threading.Event()
             loop.call_soon_threadsafe(loop_ran.set)
             assert loop_ran.wait(30)
-            return preparer(model, body)(data, max_len)
+            return submit(parsed, max_len)
 
-        return await Intake().take(Request({"type": "http"}, receive), prepare, 2 * TOKENS)
+        return await Intake().take(Request({"type": "http"}, receive), kind, prepare, 2 * TOKENS)
 
-    _, request = asyncio.run(take())
-    assert request.prompt_len >= TOKENS
+    [request] = asyncio.run(take())[1].requests
+    assert request.prompt_len >= TOKENS or request.params.grammar
 
 
 def test_tokenizing_lets_go_of_the_gil(model):

@@ -1,27 +1,134 @@
+"""From tokens to bytes with no cluster: however a reader's turns fall, it gets the same answer."""
+
+import asyncio
 import json
+from collections import defaultdict
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.checkpoint.config import ModelConfig
 from baton.core.request import FinishReason, Token
-from router.answer import Piece
-from router.api.bodies import CompletionBody
-from router.api.replies import ChatReply, CompletionReply
+from baton.core.settings import ReasoningParser, RouterSettings, ToolCallParser
+from router.answer import Answer
+from router.api import responses
+from router.api.bodies.generating import ChatBody, CompletionBody
+from router.api.replies.chat import ChatReply
+from router.api.replies.completion import CompletionReply
+from router.api.replies.encoding import encode, encode_in_slices
+from router.api.served_model import ServedModel
+from router.job import JobState
+from tests.support.equipped import TAGS
+
+CALL = '<tool_call>{"name": "f", "arguments": {"é": "🏃"}}</tool_call>'
+FRAGMENTS = [*TAGS, CALL, CALL[:30], "</", "think>", "ST", "OP", '""', "%b", *"é🏃\n a\u2028"]
+texts = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=10)
+turns = st.sets(st.integers(0, 150))
+CHAT = {"messages": [{"role": "user"}], "tools": [{"function": {"name": "f"}}], "stop": "STOP"}
 
 
-@pytest.mark.parametrize("kind", [ChatReply, CompletionReply])
-@given(texts=st.lists(st.text(), min_size=1), model=st.sampled_from(["", '""', "%b é"]))
-def test_chunks_from_the_template_equal_those_made_in_full(kind, texts, model):
-    def chunks(body):
-        reply = kind(body, model, 1, tokenizer=None)
-        pieces = [Piece(text, [Token(1)], None) for text in texts]
-        pieces[-1].finish_reason = FinishReason.LENGTH
-        events = [*map(reply.chunk, pieces), reply.usage_chunk()]
-        assert all(event.isascii() and event.endswith(b"}\n\n") for event in events)
-        return [json.loads(e.removeprefix(b"data: ")) | {"id": 0, "created": 0} for e in events]
+class Bystander:
+    def started(self, _):
+        pass
 
-    in_full = chunks(CompletionBody(prompt="a", return_token_ids=True))
-    for chunk in in_full[:-1]:
-        del chunk["choices"][0]["token_ids"]
-    assert chunks(CompletionBody(prompt="a")) == in_full
+    withdraw = ended = started
+
+
+@pytest.fixture(scope="module")
+def model(equipped_model):
+    parsers = {"reasoning_parser": ReasoningParser.QWEN3, "tool_call_parser": ToolCallParser.HERMES}
+    return ServedModel('""', ModelConfig.read(equipped_model), RouterSettings(**parsers))
+
+
+def feed(job, token_id, is_last=False):
+    job.tokens.append(Token(token_id))
+    job.finish_reason = FinishReason.LENGTH if is_last else None
+    job.notify()
+
+
+async def choices(model, fields, token_ids, turns=None):
+    """Of the whole reply, or with `turns`, of the chunks that a reader takes after those tokens."""
+    is_chat = "messages" in fields
+    body = (ChatBody if is_chat else CompletionBody)(**fields, stream=turns is not None)
+    answer = Answer((model.chat if is_chat else model.completion)(body, 4096), Bystander())
+    reply, data = (ChatReply if is_chat else CompletionReply)(body, model, answer), b""
+    for at, token_id in enumerate(token_ids):
+        feed(answer.leaders[0], token_id, at == len(token_ids) - 1)
+        if at in (turns or ()):
+            data += reply.chunks(answer.take())
+    if turns is None:
+        return json.loads(reply.whole(await answer.whole()))["choices"]
+    events = (data + reply.chunks(answer.take())).decode("ascii").split("\n\n")[:-1]
+    return [json.loads(each.removeprefix("data: "))["choices"][0] for each in events]
+
+
+def joined(choices):
+    said = defaultdict(str)
+    for choice in choices:
+        message = choice.get("delta") or choice["message"]
+        said["finish_reason"] += choice["finish_reason"] or ""
+        for field in ("role", "content", "reasoning", "reasoning_content"):
+            said[field] += message.get(field) or ""
+        for place, call in enumerate(message.get("tool_calls", ())):
+            for field, text in call["function"].items():
+                said[call.get("index", place), field] += text
+    return said
+
+
+@given(texts=texts, turns=turns | st.just(range(999)))
+def test_a_streamed_chat_joins_to_the_whole_one(model, spell, texts, turns):
+    token_ids = [token_id for text in texts for token_id in spell(text)]
+    whole = asyncio.run(choices(model, CHAT, token_ids))
+    assert joined(asyncio.run(choices(model, CHAT, token_ids, turns))) == joined(whole)
+
+
+@given(texts=texts, turns=turns | st.just(range(999)), keeps=st.booleans())
+def test_a_streamed_completion_is_the_text_up_to_its_stop(model, spell, texts, turns, keeps):
+    fields = {"prompt": "a", "stop": "STOP", "skip_special_tokens": False}
+    fields["include_stop_str_in_output"] = keeps
+    before, stop, _ = "".join(texts).partition("STOP")
+    chunks = asyncio.run(choices(model, fields, spell("".join(texts)), turns))
+    assert "".join(chunk["text"] for chunk in chunks) == before + stop * keeps
+    assert chunks[-1]["finish_reason"] == ("stop" if stop else "length")
+
+
+@given(
+    st.recursive(
+        st.text() | st.just([1] * 600),
+        lambda inner: (
+            st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["index", "é"]), inner)
+        ),
+    )
+)
+def test_encoding_in_slices_changes_no_byte(data):
+    assert encode_in_slices(data) == encode(data)
+
+
+def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(model, monkeypatch):
+    monkeypatch.setattr(responses, "STALL_S", 0.01)
+    body = CompletionBody(prompt="a", stream=True)
+
+    async def never(*_):
+        await asyncio.Future()
+
+    async def run():
+        answer = Answer(model.completion(body, 4096), Bystander())
+        [job], write = (
+            answer.leaders,
+            partial(responses.send_stream, CompletionReply(body, model, answer)),
+        )
+
+        async def blocked(_):
+            feed(job, 1)
+            await never()
+
+        app = responses.with_server_send(responses.AnswerResponse(lambda: answer, write))
+        sending = asyncio.create_task(app({}, never, blocked))
+        assert (await asyncio.wait([sending], timeout=0.1))[1]
+        feed(job, 1)
+        await asyncio.wait_for(sending, 30)
+        return answer.record.state
+
+    assert asyncio.run(run()) is JobState.ABORTED

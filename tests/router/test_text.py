@@ -28,7 +28,7 @@ def like_llama_2(tmp_path_factory):
 
 
 def detokenizer(tokenizer, prompt=()):
-    return Detokenizer(tokenizer, spell_out(tokenizer), prompt)
+    return Detokenizer(tokenizer, spell_out(tokenizer), {}, prompt)
 
 
 def stream(text, token_ids):

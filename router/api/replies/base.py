@@ -97,7 +97,7 @@ class Reply(ABC, Generic[B]):
         self._begun.add(choice)
         # Not with the first chunk: a client is waiting for that.
         if self._is_plain and not is_first and choice not in self._around_text:
-            blank = event(encode(self._envelope(Piece(choice, []), is_first=False)))
+            blank = event(encode(self._envelope(Piece(choice, [], []), is_first=False)))
             before, _, after = blank.rpartition(b'""')
             self._around_text[choice] = before, after
         return self._envelope(piece, is_first) | preface

@@ -11,7 +11,7 @@ from router.api.replies.base import Reply
 from router.api.replies.encoding import Json
 from router.api.served_model import ServedModel
 from router.choice import Choice, Piece
-from router.parsers.deltas import Arguments, CallStart, Content, Delta, Reasoning
+from router.parsers.deltas import Arguments, CallStart, Delta, Reasoning
 
 
 class ChatReply(Reply[ChatBody]):
@@ -36,7 +36,7 @@ class ChatReply(Reply[ChatBody]):
         body, deltas = self._body, piece.deltas
         # The role rides with the first token: load generators time the first chunk.
         message: Json = {"role": "assistant"} if is_first else {}
-        content = piece.text + "".join(d.text for d in deltas if isinstance(d, Content))
+        content = piece.text
         if is_first and body.echo and body.messages and body.messages[-1].role == "assistant":
             content = body.messages[-1].text + content
         message["content"] = content

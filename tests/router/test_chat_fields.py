@@ -1,0 +1,182 @@
+"""Templates, structured output, tools and reasoning, through the official client."""
+
+import json
+import re
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+from tests.support.equipped import CALL, CALLED, THOUGHT
+
+
+class Trip(BaseModel, extra="forbid"):
+    city: Literal["Oslo", "Århus"]
+
+
+HI = [{"role": "user", "content": "Hi"}]
+SCHEMA = Trip.model_json_schema()
+TRIP = r'\{\s*"city"\s*:\s*"(Oslo|Århus)"\s*\}'
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in ("go", "see")]
+THINKS = {"chat_template_kwargs": {"thinks": True}}
+OPENING = "<think></think>"
+CALLS = [{"id": "c1", "function": {"name": "go", "arguments": '{"city": "Oslo"}'}}]
+HISTORY = [
+    {"role": "developer", "content": [{"type": "text", "text": t} for t in "AB"], "name": None},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "content": "wet ", "tool_call_id": "c1"},
+]
+ONE_CALL = (
+    rf"""<[{CALL}]> {json.dumps('{"name": "go", "arguments": {"city": "Århus"}}')} <[{CALLED}]>"""
+)
+TWO_CALLS = {"guided_grammar": f'start: "Off." {ONE_CALL} {ONE_CALL}'}
+
+
+@pytest.mark.parametrize(
+    ("messages", "extra", "prompt"),
+    [
+        (HISTORY, {}, f"system: A\nB<end>assistant: Oslo<end>tool: wet c1<end>{OPENING}"),
+        (HI, {"tools": TOOLS, "tool_choice": "none"}, f"[go][see]user: Hi<end>{OPENING}"),
+        (HI, THINKS, "user: Hi<end><think>"),
+        (HI, {"add_generation_prompt": False}, "user: Hi<end>"),
+        (
+            [{"role": "assistant", "content": "I "}],
+            {"continue_final_message": True},
+            "assistant: I ",
+        ),
+        (HI, {"chat_template": "{{ messages[0].content }}{{ eos_token }}"}, "Hi<end>"),
+        (HI, {"chat_template_kwargs": {"chat_template": "{{ x }}", "x": "é"}}, "é"),
+    ],
+)
+def test_what_the_template_is_told(both, spell, messages, extra, prompt):
+    assert both.chat(messages, extra, max_tokens=1).prompt_token_ids == spell(prompt)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "2 s"),
+        ("{{ messages[0].content * 10**9 }}", "512 MiB"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% if", "broken"),
+    ],
+)
+def test_a_requests_template_has_limits(both, template, words):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        both.chat(extra={"chat_template": template})
+    assert refusal.value.param == "chat_template"
+
+
+@pytest.mark.parametrize(
+    ("fields", "flag"),
+    [
+        ({"chat_template": "a"}, "--trust-request-chat-template"),
+        ({"chat_template_kwargs": {"chat_template": "a"}}, "--trust-request-chat-template"),
+        ({"tools": TOOLS}, "--tool-call-parser"),
+        ({"reasoning_max_tokens": 1}, "--reasoning-parser"),
+    ],
+)
+def test_a_field_that_needs_a_flag_names_it(tiny_server, fields, flag):
+    status, answer = tiny_server.call("/v1/chat/completions", {"messages": HI} | fields)
+    assert (status, flag in answer["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("extra", "pattern"),
+    [
+        ({"response_format": {"type": "json_object"}, "logit_bias": {92: 100}}, r"\{\s*\}"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, TRIP),
+        ({"structured_outputs": {"json": SCHEMA}}, TRIP),
+        ({"structured_outputs": {"regex": "[0-9]{3}"}}, "[0-9]{3}"),
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"structured_outputs": {"grammar": 'root ::= "a" [bc]'}}, "a[bc]"),
+        ({"guided_json": json.dumps(SCHEMA)}, TRIP),
+        ({"guided_regex": "é{2}"}, "éé"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_grammar": 'start: "a" /[bc]/'}, "a[bc]"),
+    ],
+)
+def test_every_way_of_asking_for_structure(both, extra, pattern):
+    for choice in both.chat(extra=extra, n=2, temperature=1, seed=0, max_tokens=200).choices:
+        assert re.fullmatch(pattern, choice.message.content)
+        assert choice.finish_reason == "stop"
+
+
+def test_a_dead_end_in_a_grammar_is_an_error_whole_or_in_mid_stream(both):
+    extra = {
+        "guided_grammar": 'start: /[ab]{3}/ never\nnever: "c" never_ends\nnever_ends: /x/ /[^\\s\\S]/'
+    }
+    with pytest.raises(openai.BadRequestError) as refusal:
+        both.chat(extra=extra, max_tokens=20)
+    assert refusal.value.param == "guided_grammar"
+    with pytest.raises(openai.APIError, match="cannot be met"):
+        list(
+            both.clients[0].chat.completions.create(
+                model="tiny", messages=HI, stream=True, extra_body=extra
+            )
+        )
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [("required", {"go", "see"}), ({"type": "function", "function": {"name": "see"}}, {"see"})],
+)
+def test_a_required_call_is_enforced(both, choice, names):
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+    [answer] = both.chat(max_tokens=300, **options).choices
+    [call] = answer.message.tool_calls
+    assert call.function.name in names
+    assert re.fullmatch(TRIP, call.function.arguments)
+    assert (answer.message.content, answer.finish_reason) == (None, "tool_calls")
+    [cut] = both.chat(max_tokens=len(answer.token_ids) - 5, **options).choices
+    assert (len(cut.message.tool_calls), cut.finish_reason) == (1, "length")
+
+
+def test_calls_that_the_model_chooses_are_read_whole_or_streamed(both):
+    def said(choice):
+        calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
+        return choice.message.content, calls, choice.finish_reason
+
+    options = {"tools": TOOLS, "max_tokens": 200}
+    call = ("go", '{"city": "Århus"}')
+    [whole] = both.chat(extra=TWO_CALLS, **options).choices
+    assert said(whole) == ("Off.", [call, call], "tool_calls")
+    assert len({each.id for each in whole.message.tool_calls}) == 2
+    with both.clients[0].chat.completions.stream(
+        model="tiny", messages=HI, extra_body=TWO_CALLS, **options
+    ) as stream:
+        assert said(stream.get_final_completion().choices[0]) == said(whole)
+    assert said(both.chat(extra=TWO_CALLS, parallel_tool_calls=False, **options).choices[0])[1] == [
+        call
+    ]
+    assert said(both.chat(extra=TWO_CALLS, tool_choice="none", **options).choices[0])[1:] == (
+        [],
+        "stop",
+    )
+
+
+def test_thinking_is_split_off_and_ended_before_a_grammar_starts(both):
+    extra = THINKS | {"reasoning_max_tokens": 4, "guided_choice": ["done"], "logit_bias": {64: 99}}
+    answer = both.chat(extra=extra, max_tokens=20)
+    [choice] = answer.choices
+    message = choice.message
+    assert (message.reasoning_content, message.reasoning, message.content) == (
+        "aaaa",
+        "aaaa",
+        "done",
+    )
+    assert choice.token_ids[4] == THOUGHT
+    assert answer.usage.completion_tokens_details.reasoning_tokens == 5
+
+
+def test_thinking_has_no_budget_by_default(both):
+    [choice] = both.chat(extra=THINKS, logit_bias={64: 99}, max_tokens=50).choices
+    assert (choice.message.reasoning, choice.message.content) == ("a" * 50, "")
+
+
+def test_the_clients_parser_takes_a_structured_answer(both):
+    answer = both.clients[0].chat.completions.parse(
+        model="tiny", messages=HI, response_format=Trip, max_tokens=200
+    )
+    assert isinstance(answer.choices[0].message.parsed, Trip)
