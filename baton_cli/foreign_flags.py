@@ -70,7 +70,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "enable-expert-parallel": _Switch(_WHOLE_MODEL, refused=True),
     "enable-log-requests": _Switch("Baton logs no requests; see /requests/{id}", refused=True),
     "enable-lora": _Switch(_NO_LORA, refused=True),
-    "enable-prefix-caching": _Switch("Baton has no prefix cache", refused=True),
     "tensor-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-tp",)),
     "pipeline-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-pp",)),
     "data-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-dp",)),
@@ -87,7 +86,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "splitwise-role": _Value(_BUILT_IN),
     "ssl-certfile": _Value(_NO_HTTPS),
     "ssl-keyfile": _Value(_NO_HTTPS),
-    "swap-space": _Value("Baton keeps no KV in host memory", ("0",)),
     "tokenizer": _Value(_OWN_TOKENIZER),
     "tokenizer-mode": _Value(_OWN_TOKENIZER, ("auto",)),
 }

@@ -6,13 +6,9 @@ from hypothesis import strategies as st
 from baton.core.messages import Output
 from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
-<<<<<<< HEAD
 from baton.engine.sequence import Sequence
-from router.job import JobState
-=======
 from router.job import Job, JobState, Record
 from router.queue import JobQueue
->>>>>>> api-http
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 
