@@ -7,6 +7,7 @@ import socket
 
 import torch
 
+from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint, KVLayout
@@ -85,6 +86,8 @@ def _assemble(spec: RankSpec) -> RankLoop:
         ranks=(identify(os.getpid()),),
         fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
         limits=limits,
+        tokenizer=tokenizer_digest(node.config.folder),
+        caches_prefixes=engine.enable_prefix_caching,
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
     scheduler = Scheduler(prefixes, limits)

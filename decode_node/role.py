@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from baton.core.messages import (
     Abort,
     Accepted,
+    Blame,
     Commit,
     Connected,
     Drained,
@@ -32,6 +33,7 @@ from baton.node.events import (
     Event,
     Exited,
     Forbid,
+    HandBack,
     PeerLost,
     Received,
     Sampled,
@@ -86,6 +88,9 @@ class DecodeRole(Role):
         match event:
             case Sampled(outcomes):
                 yield from self._advance(outcomes)
+            case HandBack(reason):
+                for each in reversed(list(self._attempts.values())):
+                    yield from self._end(each, reason, Blame.DRAIN)
             case Swapped():
                 yield from self._issue()
             case Received(_, Introduce(node)):
@@ -208,7 +213,7 @@ class DecodeRole(Role):
                 yield from self._drop(attempt, *sample.sequence.request.choices)
         for sequence, reason in failures:
             if attempt := self._by_sequence.get(sequence):
-                yield from self._end(attempt, reason, is_hopeless=True)
+                yield from self._end(attempt, reason, Blame.REQUEST)
 
     def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
         if choice in attempt.wanted:
@@ -227,7 +232,7 @@ class DecodeRole(Role):
             if attempt.router == peer:
                 yield from self._end(attempt)
             elif attempt.hand_off and attempt.hand_off.prefill_incarnation == peer:
-                yield from self._end(attempt, error)
+                yield from self._end(attempt, error, Blame.LOST_PREFILL)
 
     def _end_overdue(self) -> Iterator[Action]:
         for attempt in list(self._by_grant.values()):
@@ -235,7 +240,7 @@ class DecodeRole(Role):
                 yield from self._end(attempt, f"no commit within {GRANT_TIMEOUT_S:.0f} s")
 
     def _end(
-        self, attempt: _Attempt, error: str | None = None, is_hopeless: bool = False
+        self, attempt: _Attempt, error: str | None = None, blame: Blame | None = None
     ) -> Iterator[Action]:
         """The one exit, whatever the cause."""
         del self._attempts[attempt.router, attempt.number]
@@ -251,4 +256,4 @@ class DecodeRole(Role):
                 self._scheduler.release(sequence)
         computed = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
         preemptions = sum(sequence.preemptions for sequence in attempt.sequences)
-        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, is_hopeless))
+        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, blame))

@@ -26,7 +26,9 @@ from baton.engine.sequence import Sequence
 from baton.node.events import (
     Action,
     CloseChannel,
+    DoorMoved,
     Event,
+    HandBack,
     OpenChannel,
     PeerLost,
     Received,
@@ -64,6 +66,8 @@ class PrefillRole(Role):
         self._jobs: dict[GrantId, _Job] = {}
         # A plain dict finds its first entry by walking over all that were taken before it.
         self._queued: OrderedDict[GrantId, _Job] = OrderedDict()
+        self._queued_tokens = 0
+        self._refusal: str | None = None
         self._computing: dict[Sequence, _Job] = {}
         self._shipment_numbers = count()
         self._under_way: dict[int, tuple[Shipment, list[_Job]]] = {}
@@ -72,12 +76,21 @@ class PrefillRole(Role):
     def waiting(self) -> int:
         return len(self._queued)
 
+    @property
+    def waiting_tokens(self) -> int:
+        return self._queued_tokens
+
     def handle(self, event: Event) -> Iterator[Action]:
         match event:
             case Sampled(outcomes) if self._computing:
                 for outcome in outcomes:
                     if job := self._computing.get(outcome.sequence):
                         yield from self._advance(job, outcome)
+            case DoorMoved(refusal):
+                self._refusal = refusal
+            case HandBack(reason):
+                for job in list(self._jobs.values()):
+                    yield from self._stop(job, reason)
             case Shipped():
                 yield from self._shipped(event)
             case Stuck(number, error):
@@ -112,7 +125,8 @@ class PrefillRole(Role):
             if reservation is None:
                 return
             self._scheduler.add(job.sequence, reservation)
-            self._computing[job.sequence] = self._queued.pop(job.grant.id)
+            self._computing[job.sequence] = job
+            self._dequeue(job)
 
     def shipments(self) -> list[Shipment]:
         by_peer: defaultdict[str, list[_Job]] = defaultdict(list)
@@ -147,6 +161,11 @@ class PrefillRole(Role):
         sequence = Sequence(grant.request, stops_at_draw=True)
         job = _Job(grant, peer, sequence, grant.first_block)
         self._jobs[grant.id] = self._queued[grant.id] = job
+        self._queued_tokens += len(grant.request.token_ids)
+
+    def _dequeue(self, job: _Job) -> None:
+        if self._queued.pop(job.grant.id, None):
+            self._queued_tokens -= len(job.grant.request.token_ids)
 
     def _fits(self, pool: PoolHandle) -> bool:
         blocks = pool.spec.spare_block
@@ -154,6 +173,8 @@ class PrefillRole(Role):
 
     def _objection(self, peer: str, grant: Grant) -> str | None:
         pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
+        if self._refusal:
+            return self._refusal
         if grant.prefill_incarnation != self._info.incarnation:
             return "the grant is for another incarnation"
         if pool is None or pool.epoch != grant.pool_epoch:
@@ -210,7 +231,7 @@ class PrefillRole(Role):
 
     def _stop(self, job: _Job, reason: str) -> Iterator[Action]:
         job.stopped = job.stopped or reason
-        self._queued.pop(job.grant.id, None)
+        self._dequeue(job)
         if self._computing.pop(job.sequence, None):
             self._scheduler.release(job.sequence)
         yield from self._answer_if_done(job)

@@ -3,15 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from http import HTTPStatus
+from itertools import count
 from typing import Literal
 
-from baton.core.messages import Message, Subscribe
+from baton.core.errors import RequestError
+from baton.core.messages import Command, Done, Message, Subscribe, Verb
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
 from router.job import Job
+from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +26,16 @@ SILENCE_S = 8.0
 
 
 class Cluster:
-    def __init__(self, settings: RouterSettings, credentials: Credentials) -> None:
+    def __init__(self, settings: RouterSettings, credentials: Credentials, tokenizer: str) -> None:
         self._credentials = credentials
-        self._dispatcher = Dispatcher(settings)
+        self._dispatcher = Dispatcher(settings, tokenizer)
         self._followers: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
         self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
+        self._command_numbers = count(1)
+        self._awaited: dict[tuple[str, int], asyncio.Future[str | None]] = {}
+        self.check_room = self._dispatcher.check_room
         self.nodes = self._dispatcher.nodes.values()
         self.started = asyncio.Event()  # set once every node has answered
         self.max_model_len = 0
@@ -41,7 +48,7 @@ class Cluster:
     def state(self) -> Literal["starting", "serving", "unavailable"]:
         if not self.started.is_set():
             return "starting"
-        return "serving" if any(n.decodes and n.is_ready for n in self.nodes) else "unavailable"
+        return "serving" if self._dispatcher.can_serve else "unavailable"
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
         wanted = set(addresses)
@@ -57,6 +64,23 @@ class Cluster:
     def withdraw(self, job: Job) -> None:
         self._dispatcher.withdraw(job)
         self._flush_soon()
+
+    async def command(self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0) -> None:
+        """Returns when each node has done it. A node that goes silent is lost, which ends this."""
+        command, loop = (
+            Command(next(self._command_numbers), verb, grace_s),
+            asyncio.get_running_loop(),
+        )
+        answers = {node.info: loop.create_future() for node in nodes}
+        for info, answer in answers.items():
+            self._awaited[info.incarnation, command.number] = answer
+            self._dispatcher.send(self._dispatcher.nodes[info.incarnation], command)
+        self._flush()
+        errors = await asyncio.shield(asyncio.gather(*answers.values()))
+        if failed := [
+            f"{info.id}: {error}" for info, error in zip(answers, errors, strict=True) if error
+        ]:
+            raise RequestError("; ".join(failed), status=HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def keep_time(self) -> None:
         while True:
@@ -94,24 +118,36 @@ class Cluster:
             return codec.decode(await stream.receive())
 
         match await receive():
-            case [NodeInfo() as info, NodeStatus() as status]:
+            case [NodeInfo() as info, NodeStatus() as status, *messages]:
                 self._add(info, status, outbox)
             case _:
                 raise codec.MalformedError("it did not say who it is")
         try:
             while True:
+                for message in messages:
+                    if isinstance(message, Done):
+                        self._settle(info.incarnation, message.number, message.error)
+                    else:
+                        self._dispatcher.receive(info.incarnation, message)
                 self._flush()
-                for message in await receive():
-                    self._dispatcher.receive(info.incarnation, message)
+                messages = await receive()
         finally:
+            for incarnation, number in list(self._awaited):
+                if incarnation == info.incarnation:
+                    self._settle(incarnation, number, "it was lost")
             self._dispatcher.node_down(info.incarnation)
             del self._outboxes[info.incarnation]
             self._flush()
 
+    def _settle(self, incarnation: str, number: int, error: str | None) -> None:
+        if answer := self._awaited.pop((incarnation, number), None):
+            answer.set_result(error)
+
     def _add(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox
         self._dispatcher.node_up(info, status)
-        self.max_model_len = min(node.info.limits.max_model_len for node in self.nodes)
+        lengths = (node.info.limits.max_model_len for node in self._dispatcher.usable_nodes())
+        self.max_model_len = min(lengths, default=self.max_model_len)
         if len(self.nodes) == len(self._followers):
             self.started.set()
 
@@ -124,4 +160,5 @@ class Cluster:
     def _flush(self) -> None:
         self._flush_is_due = False
         for incarnation, messages in self._dispatcher.flush().items():
-            self._outboxes[incarnation].put_nowait(codec.encode(messages))
+            for envelope in codec.envelopes(messages):
+                self._outboxes[incarnation].put_nowait(envelope)

@@ -34,6 +34,7 @@ class Generator:
                 param="request_id",
                 status=HTTPStatus.CONFLICT,
             )
+        self._cluster.check_room(len(submission.requests))
         answer = Answer(submission, self)
         self._live[submission.id] = answer.record
         self._queued_s[answer] = time.monotonic()

@@ -7,6 +7,10 @@ from enum import StrEnum
 from baton.core.errors import RequestError
 from baton.core.request import FinishReason, Logprobs, Reading, Request, Token
 from baton.core.shipping import TransferReport
+from router.placement.nodes import NodeView
+from router.placement.verdicts import Ask
+
+DEATHS_BEFORE_ISOLATION = 2
 
 
 class JobState(StrEnum):
@@ -48,7 +52,9 @@ class Job:
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
-    failed_prefills: set[str] = field(default_factory=set)  # incarnations not to try again
+    failed_prefills: set[NodeView] = field(default_factory=set)  # not to be tried again
+    checkpoint: str | None = None  # of its last attempt
+    deaths: int = 0  # of nodes that were working on it
     # Other choices of the same prompt. They wait and are placed with this one, to share its KV.
     followers: list["Job"] = field(default_factory=list)
     # What was read off the prompt: whole by the first token. Followers get none of it.
@@ -66,7 +72,21 @@ class Job:
             self.prompt_logprobs += reading.logprobs[known:]
         self.embedding = reading.embedding or self.embedding
 
-    def resumed(self) -> Request:
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self.notify()
+
+    def disband(self) -> list["Job"]:
+        """It and its followers, each to go its own way."""
+        jobs, self.followers = [self, *self.followers], []
+        return jobs
+
+    def ask(self) -> Ask:
+        checkpoint = self.checkpoint if self.tokens or self.prompt_logprobs else None
+        alone = self.deaths >= DEATHS_BEFORE_ISOLATION
+        return Ask(self._resumed(), self.failed_prefills, checkpoint, alone)
+
+    def _resumed(self) -> Request:
         """The request as a node that takes over now must see it."""
         request = self.request
         if not self.tokens:

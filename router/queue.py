@@ -4,8 +4,9 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from itertools import takewhile
 
-from baton.core.request import Request
 from router.job import Job
+from router.placement.nodes import NodeView
+from router.placement.verdicts import Ask
 
 
 class JobQueue:
@@ -14,9 +15,12 @@ class JobQueue:
     def __init__(self, max_waiting_s: float) -> None:
         self._max_waiting_s = max_waiting_s
         self._now_s = 0.0
-        self._lines: dict[int, OrderedDict[Job, Request]] = {}  # none is empty
+        self._lines: dict[int, OrderedDict[Job, Ask]] = {}  # none is empty
         self._priorities: list[int] = []  # of the lines, in order
-        self._aside: dict[Job, Request] = {}
+        # By the node that they wait for; under None, for any that could take them.
+        self._aside: dict[NodeView | None, dict[Job, Ask]] = {}
+        self._waits_for: dict[Job, NodeView | None] = {}
+        self.tokens = 0
         # All may wait equally long, so the order of arrival is the order of deadlines.
         self._deadlines_s: OrderedDict[Job, float] = OrderedDict()
 
@@ -24,24 +28,31 @@ class JobQueue:
         return len(self._deadlines_s)
 
     def add(self, job: Job, first: bool = False) -> None:
-        self._join(job, job.resumed(), first)
+        self._join(job, ask := job.ask(), first)
         self._deadlines_s[job] = self._now_s + self._max_waiting_s
+        self.tokens += len(ask.request.token_ids)
 
     def discard(self, job: Job) -> None:
-        if self._deadlines_s.pop(job, None) is not None and not self._aside.pop(job, None):
-            self._leave(job)
+        if self._deadlines_s.pop(job, None) is not None:
+            is_aside = job in self._waits_for
+            ask = self._aside[self._waits_for.pop(job)].pop(job) if is_aside else self._leave(job)
+            self.tokens -= len(ask.request.token_ids)
 
-    def head(self) -> tuple[Job, Request] | None:
-        """The next job, and its request as a node must see it."""
+    def head(self) -> tuple[Job, Ask] | None:
         return next(iter(self._lines[self._priorities[0]].items())) if self._lines else None
 
-    def set_aside(self, job: Job) -> None:
-        self._aside[job] = self._leave(job)
+    def set_aside(self, job: Job, node: NodeView | None) -> None:
+        self._aside.setdefault(node, {})[job] = self._leave(job)
+        self._waits_for[job] = node
 
-    def bring_back(self) -> None:
-        """Returns the jobs that were set aside to the heads of their lines, in their order."""
-        while self._aside:
-            self._join(*self._aside.popitem(), first=True)
+    def awaited(self) -> list[NodeView]:
+        return [node for node in self._aside if node]
+
+    def bring_back(self, node: NodeView | None) -> None:
+        """Returns the jobs that wait for it to the heads of their lines, in their order."""
+        for job, ask in reversed(self._aside.pop(node, {}).items()):
+            del self._waits_for[job]
+            self._join(job, ask, first=True)
 
     def tick(self, elapsed_s: float) -> list[Job]:
         """The jobs that have waited too long."""
@@ -50,18 +61,18 @@ class JobQueue:
         self._now_s += elapsed_s  # only now: a job may have come just before this tick
         return overdue
 
-    def _join(self, job: Job, request: Request, first: bool) -> None:
+    def _join(self, job: Job, ask: Ask, first: bool) -> None:
         if job.priority not in self._lines:
             self._lines[job.priority] = OrderedDict()
             insort(self._priorities, job.priority)
         line = self._lines[job.priority]
-        line[job] = request
+        line[job] = ask
         line.move_to_end(job, last=not first)
 
-    def _leave(self, job: Job) -> Request:
+    def _leave(self, job: Job) -> Ask:
         line = self._lines[job.priority]
-        request = line.pop(job)
+        ask = line.pop(job)
         if not line:
             del self._lines[job.priority]
             del self._priorities[bisect_left(self._priorities, job.priority)]
-        return request
+        return ask

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, read without transformers, which would load torch."""
 
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 from pathlib import Path
 
 import tokenizers
@@ -29,6 +30,11 @@ class _Config(BaseModel):
     eos_token: str | _AddedToken | None = None
     pad_token: str | _AddedToken | None = None
     unk_token: str | _AddedToken | None = None
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Equal for two folders whose ids mean the same text."""
+    return sha256((folder / "tokenizer.json").read_bytes()).hexdigest()
 
 
 class Tokenizer:

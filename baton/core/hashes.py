@@ -5,7 +5,7 @@ Each hash takes in the one before it. They are SHA-256, so a client cannot make 
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from functools import lru_cache
 from hashlib import sha256
@@ -46,6 +46,11 @@ class BlockHashes:
             for item in self._media
             if item.start < position + self._block_size and position < item.end
         )
+
+
+def short_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:
+    """What routers know blocks by. A collision could only send a request to the wrong node."""
+    return tuple(int.from_bytes(each[:8]) for each in hashes)
 
 
 @lru_cache(64)

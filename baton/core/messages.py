@@ -26,6 +26,7 @@ class Submit:
     attempt: int
     request: Request
     prefill_incarnation: str | None = None
+    alone: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +37,16 @@ class Abort:
 
 class Verb(StrEnum):
     RESET_CACHE = "reset_cache"
+    DRAIN = "drain"
+    UNDRAIN = "undrain"
+    LEAVE = "leave"
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
     number: int
     verb: Verb
+    grace_s: float = 0.0
 
 
 # From a node to a router, besides NodeInfo and NodeStatus.
@@ -51,6 +56,12 @@ class Command:
 class Done:
     number: int
     error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CacheNews:
+    added: tuple[int, ...]
+    removed: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,13 +109,19 @@ class PromptRead:
     reading: Reading
 
 
+class Blame(StrEnum):
+    REQUEST = "request"
+    LOST_PREFILL = "lost_prefill"
+    DRAIN = "drain"
+
+
 @dataclass(frozen=True, slots=True)
 class Ended:
     attempt: int
     computed_prompt_tokens: int = 0
     preemptions: int = 0
     error: str | None = None
-    is_hopeless: bool = False
+    blame: Blame | None = None
 
 
 # From a decode node to a prefill node.
@@ -192,6 +209,7 @@ Message = (
     | Abort
     | Command
     | Done
+    | CacheNews
     | Reused
     | NodeInfo
     | NodeStatus

@@ -17,6 +17,7 @@ class NodeState(StrEnum):
     READY = "ready"
     STALLED = "stalled"  # has work and makes no progress
     DRAINING = "draining"  # finishes what it has, and takes nothing new
+    ISOLATED = "isolated"  # kept for one request, under which other nodes have died
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,8 @@ class NodeInfo:
     ranks: tuple[ProcessId, ...]
     fingerprint: Fingerprint
     limits: Limits
+    tokenizer: str = ""
+    caches_prefixes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +116,7 @@ class NodeStatus:
     hit_tokens: int = 0
     host_hit_tokens: int = 0
     host_blocks: BlockCounts = BlockCounts(0, 0, 0, 0, 0)
+    backlog_tokens: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -42,7 +42,14 @@ class TransferProtocol(StrEnum):
 
 class Disaggregate(StrEnum):
     ALWAYS = "always"
+    AUTO = "auto"
     NEVER = "never"
+
+
+class PlacementPolicy(StrEnum):
+    COST = "cost"
+    LEAST_LOADED = "least-loaded"
+    ROUND_ROBIN = "round-robin"
 
 
 class ReasoningParser(StrEnum):
@@ -131,8 +138,10 @@ class RouterSettings:
     api_key: str | None = flag(None, "Bearer token for the clients' routes.")
     admin_key: str | None = flag(None, "Bearer token for the operator routes.")
     disaggregate: Disaggregate = flag(
-        Disaggregate.ALWAYS, "never computes each prompt on the node that decodes it."
+        Disaggregate.ALWAYS, "auto keeps short prompts on the decode node, and never keeps all."
     )
+    policy: PlacementPolicy = flag(PlacementPolicy.COST, "cost weighs caches and queues.")
+    max_queued_requests: int = flag(4096, "Requests that may wait; more get a 429.", low=1)
     max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)
     allowed_origins: str | None = flag(
         None, "Sites whose pages may call the API, with commas or as a JSON list; * is any."

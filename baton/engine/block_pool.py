@@ -19,6 +19,7 @@ class BlockPool:
         self.named: dict[bytes, int] = {}  # by the hashes of their KV
         self._names: dict[int, bytes] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to go first
+        self.touched: set[bytes] = set()  # names that came or went, until a reader clears it
 
     @property
     def available(self) -> int:
@@ -37,6 +38,7 @@ class BlockPool:
         while self._free < count:
             block, _ = self._cached.popitem(last=False)
             del self.named[name := self._names.pop(block)]
+            self.touched.add(name)
             self._set_free(block)
             evicted.append((block, name))
         return evicted
@@ -59,11 +61,13 @@ class BlockPool:
         if name in self.named or block in self._names:
             return False
         self.named[name], self._names[block] = block, name
+        self.touched.add(name)
         return True
 
     def forget_names(self) -> None:
         for block in self._cached:
             self._set_free(block)
+        self.touched.update(self.named)
         for known in (self.named, self._names, self._cached):
             known.clear()
 

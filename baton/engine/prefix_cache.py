@@ -7,8 +7,9 @@ copies and the ones back are gathered into a swap, which holds both ends until i
 from collections import deque
 from typing import NamedTuple
 
-from baton.core.hashes import BlockHashes
+from baton.core.hashes import BlockHashes, short_keys
 from baton.core.kv import Fingerprint
+from baton.core.messages import CacheNews
 from baton.engine.block_pool import BlockPool
 from baton.engine.sequence import Sequence
 from baton.engine.step import Swap
@@ -99,6 +100,19 @@ class PrefixCache:
     def reset(self) -> None:
         self.pool.forget_names()
         self.host.forget_names()
+
+    def contents(self) -> CacheNews:
+        return CacheNews(
+            short_keys({*self.pool.named, *self.host.named} if self._shares else ()), ()
+        )
+
+    def take_news(self) -> CacheNews | None:
+        pool, host = self.pool, self.host
+        if not (pool.touched or host.touched):
+            return None
+        touched, pool.touched, host.touched = pool.touched | host.touched, set(), set()
+        here = {name for name in touched if name in pool.named or name in host.named}
+        return CacheNews(short_keys(here), short_keys(touched - here)) if self._shares else None
 
     def _candidates(self, sequence: Sequence, first: int) -> list[bytes]:
         """The last token is always computed, since the next one is drawn from it."""

@@ -52,6 +52,10 @@ class Scheduler:
         return len(self._in_flight)
 
     @property
+    def backlog_tokens(self) -> int:
+        return sum(missing for s in self.running if (missing := s.known - s.computed) > 1)
+
+    @property
     def room(self) -> Room:
         # Newcomers must not take the blocks that a preempted sequence is waiting for.
         return Room(0, 0) if self.preempted else Room(len(self._free_rows), self.pool.available)

@@ -53,6 +53,6 @@ class Sequence:
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
-        if token_id in self.request.params.stop_token_ids:
-            return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.token_ids) >= self.max_len else None
+        if len(self.token_ids) >= self.max_len:
+            return FinishReason.LENGTH
+        return FinishReason.STOP if token_id in self.request.params.stop_token_ids else None

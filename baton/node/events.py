@@ -55,6 +55,18 @@ class Sampled:
 
 
 @dataclass(frozen=True, slots=True)
+class DoorMoved:
+    refusal: str | None  # why new work is refused; None once it is taken again
+
+
+@dataclass(frozen=True, slots=True)
+class HandBack:
+    """Every request has to go on elsewhere."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Swapped:
     """The oldest swap that was under way is done."""
 
@@ -64,7 +76,19 @@ class Prepared:
     sequence: Sequence
 
 
-Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Swapped | Prepared | MessagerNews
+Event = (
+    Received
+    | PeerLost
+    | Exited
+    | Tick
+    | StepDone
+    | Sampled
+    | DoorMoved
+    | HandBack
+    | Swapped
+    | Prepared
+    | MessagerNews
+)
 
 
 class Send(NamedTuple):
@@ -116,6 +140,11 @@ class AnswerTrial:
 
 
 @dataclass(frozen=True, slots=True)
+class Exit:
+    """The node has drained, and was told to leave."""
+
+
+@dataclass(frozen=True, slots=True)
 class Restart:
     """Ends this incarnation, to start another with new memory."""
 
@@ -142,6 +171,7 @@ Action = (
     | Allow
     | Forbid
     | AnswerTrial
+    | Exit
     | Restart
     | Prepare
     | Swap

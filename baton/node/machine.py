@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from baton.core.messages import Command, Done, Subscribe, Trial, Verb
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.scheduler import Scheduler
+from baton.node.door import Door
 from baton.node.events import (
     Action,
     AnswerTrial,
     Event,
+    Exit,
     Launch,
     PeerLost,
     Prepare,
@@ -35,6 +37,7 @@ class NodeMachine:
         self._info = info
         self._scheduler = scheduler
         self._roles = tuple(roles)
+        self._door = Door()
         self._routers: set[str] = set()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
@@ -42,7 +45,9 @@ class NodeMachine:
 
     def turn(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches what can be launched, and tells routers how things stand."""
-        actions = [action for event in events for action in self._handle(event)]
+        actions = self._apply(each for event in events for each in self._door.handle(event))
+        if self._door.state is not NodeState.READY and self._is_empty():
+            actions += self._apply(self._door.node_is_empty())
         for role in self._roles:
             role.admit()
         actions += map(Prepare, self._scheduler.take_unprepared())
@@ -59,7 +64,11 @@ class NodeMachine:
             self._crippled_s >= QUARANTINE_LIMIT_S + DRAIN_LIMIT_S or not status.blocks.held
         ):
             actions.append(Restart())
-        return actions + [Send(router, status) for router in self._routers]
+        # Last, so that nothing on a request's path waits behind them.
+        news = self._scheduler.cache.take_news()
+        for router in self._routers:
+            actions += [Send(router, status), Send(router, news)] if news else [Send(router, status)]
+        return [*actions, Exit()] if self._door.is_leaving and self._is_empty() else actions
 
     def status(self) -> NodeStatus:
         scheduler = self._scheduler
@@ -76,6 +85,7 @@ class NodeMachine:
             hit_tokens=scheduler.cache.hit_tokens,
             host_hit_tokens=scheduler.cache.host_hit_tokens,
             host_blocks=scheduler.cache.host.counts(),
+            backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
         )
 
     @property
@@ -85,13 +95,23 @@ class NodeMachine:
     def _state(self) -> NodeState:
         if self._step_age_s > STALL_AFTER_S:
             return NodeState.STALLED
-        return NodeState.DRAINING if self._is_draining else NodeState.READY
+        return NodeState.DRAINING if self._is_draining else self._door.state
+
+    def _is_empty(self) -> bool:
+        scheduler, waiting = self._scheduler, any(role.waiting for role in self._roles)
+        return not (waiting or scheduler.preempted or scheduler.pool.counts().held)
 
     def _is_crippled(self) -> bool:
         """Quarantine has over half the pool, or what a preempted sequence needs to resume."""
         scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
         starving = bool(scheduler.preempted) and not blocks.held
         return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
+
+    def _apply(self, passed: Iterable[Event | Send]) -> list[Action]:
+        actions: list[Action] = []
+        for each in passed:
+            actions += [each] if isinstance(each, Send) else self._handle(each)
+        return actions
 
     def _handle(self, event: Event) -> Iterator[Action]:
         match event:
@@ -115,6 +135,8 @@ class NodeMachine:
             case Received(peer, Subscribe()):
                 self._routers.add(peer)
                 yield Send(peer, self._info)
+                yield Send(peer, self.status())
+                yield Send(peer, self._scheduler.cache.contents())
             case PeerLost(peer):
                 self._routers.discard(peer)
         for role in self._roles:

@@ -156,7 +156,8 @@ class RankLoop:
                 case CloseChannel(peer):
                     self._messager.close(peer)
         for peer, messages in mail.items():
-            self._tell_front(Frame(Kind.MAIL, peer, codec.encode(messages)))
+            for envelope in codec.envelopes(messages):
+                self._tell_front(Frame(Kind.MAIL, peer, envelope))
 
     def _tell_front(self, frame: Frame) -> None:
         self._to_front.send(frame.to_bytes())

@@ -15,6 +15,11 @@ class Role(ABC):
     def waiting(self) -> int:
         """Requests that it has taken on, and that the scheduler does not have yet."""
 
+    @property
+    def waiting_tokens(self) -> int:
+        """Of those, the prompt tokens that this node has to compute."""
+        return 0
+
     @abstractmethod
     def handle(self, event: Event) -> Iterator[Action]:
         """Sees every event, and ignores those that are not its own."""

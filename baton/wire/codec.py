@@ -15,6 +15,9 @@ from baton.core.messages import Message
 from baton.wire import node_pb2
 
 
+MAX_ENVELOPE_BYTES = 64 << 20
+
+
 class MalformedError(ValueError):
     """The bytes are not an envelope."""
 
@@ -27,6 +30,14 @@ class _Converter(NamedTuple):
 def encode(messages: Iterable[Message]) -> bytes:
     kinds = [{_FIELD[type(m)]: _TO_WIRE[type(m)](m)} for m in messages]
     return node_pb2.Envelope(messages=kinds).SerializeToString()
+
+
+def envelopes(messages: list[Message]) -> list[bytes]:
+    """In one if they fit: an oversized one would end its stream."""
+    data, half = encode(messages), len(messages) // 2
+    if len(data) <= MAX_ENVELOPE_BYTES or not half:
+        return [data]
+    return envelopes(messages[:half]) + envelopes(messages[half:])
 
 
 def decode(data: bytes) -> list[Message]:

@@ -11,6 +11,16 @@ class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     VERB_UNSPECIFIED: _ClassVar[Verb]
     VERB_RESET_CACHE: _ClassVar[Verb]
+    VERB_DRAIN: _ClassVar[Verb]
+    VERB_UNDRAIN: _ClassVar[Verb]
+    VERB_LEAVE: _ClassVar[Verb]
+
+class Blame(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    BLAME_UNSPECIFIED: _ClassVar[Blame]
+    BLAME_REQUEST: _ClassVar[Blame]
+    BLAME_LOST_PREFILL: _ClassVar[Blame]
+    BLAME_DRAIN: _ClassVar[Blame]
 
 class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,8 +47,16 @@ class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_STATE_READY: _ClassVar[NodeState]
     NODE_STATE_STALLED: _ClassVar[NodeState]
     NODE_STATE_DRAINING: _ClassVar[NodeState]
+    NODE_STATE_ISOLATED: _ClassVar[NodeState]
 VERB_UNSPECIFIED: Verb
 VERB_RESET_CACHE: Verb
+VERB_DRAIN: Verb
+VERB_UNDRAIN: Verb
+VERB_LEAVE: Verb
+BLAME_UNSPECIFIED: Blame
+BLAME_REQUEST: Blame
+BLAME_LOST_PREFILL: Blame
+BLAME_DRAIN: Blame
 POOLING_UNSPECIFIED: Pooling
 POOLING_LAST: Pooling
 POOLING_MEAN: Pooling
@@ -53,6 +71,7 @@ NODE_STATE_UNSPECIFIED: NodeState
 NODE_STATE_READY: NodeState
 NODE_STATE_STALLED: NodeState
 NODE_STATE_DRAINING: NodeState
+NODE_STATE_ISOLATED: NodeState
 
 class Envelope(_message.Message):
     __slots__ = ("messages",)
@@ -61,7 +80,7 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +97,7 @@ class Message(_message.Message):
     PROMPT_READ_FIELD_NUMBER: _ClassVar[int]
     REUSED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_NEWS_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +124,7 @@ class Message(_message.Message):
     prompt_read: PromptRead
     reused: Reused
     done: Done
+    cache_news: CacheNews
     offer: Offer
     grant: Grant
     revoke: Revoke
@@ -114,7 +135,7 @@ class Message(_message.Message):
     grant_read: GrantRead
     trial: Trial
     trial_result: TrialResult
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
     __slots__ = ()
@@ -127,14 +148,16 @@ class Introduce(_message.Message):
     def __init__(self, node: _Optional[_Union[NodeInfo, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("attempt", "request", "prefill_incarnation")
+    __slots__ = ("attempt", "request", "prefill_incarnation", "alone")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     request: Request
     prefill_incarnation: str
-    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ...) -> None: ...
+    alone: bool
+    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., alone: _Optional[bool] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ("attempt", "choice")
@@ -145,12 +168,14 @@ class Abort(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("number", "verb")
+    __slots__ = ("number", "verb", "grace_s")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VERB_FIELD_NUMBER: _ClassVar[int]
+    GRACE_S_FIELD_NUMBER: _ClassVar[int]
     number: int
     verb: Verb
-    def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ...) -> None: ...
+    grace_s: float
+    def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("number", "error")
@@ -159,6 +184,14 @@ class Done(_message.Message):
     number: int
     error: str
     def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class CacheNews(_message.Message):
+    __slots__ = ("added", "removed")
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    added: _containers.RepeatedScalarFieldContainer[int]
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, added: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reused(_message.Message):
     __slots__ = ("attempt", "tokens")
@@ -223,18 +256,18 @@ class PromptRead(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
 
 class Ended(_message.Message):
-    __slots__ = ("attempt", "computed_prompt_tokens", "preemptions", "error", "is_hopeless")
+    __slots__ = ("attempt", "computed_prompt_tokens", "preemptions", "error", "blame")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    IS_HOPELESS_FIELD_NUMBER: _ClassVar[int]
+    BLAME_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     computed_prompt_tokens: int
     preemptions: int
     error: str
-    is_hopeless: bool
-    def __init__(self, attempt: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., error: _Optional[str] = ..., is_hopeless: _Optional[bool] = ...) -> None: ...
+    blame: Blame
+    def __init__(self, attempt: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., error: _Optional[str] = ..., blame: _Optional[_Union[Blame, str]] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("pool",)
@@ -453,7 +486,7 @@ class Logprobs(_message.Message):
     def __init__(self, chosen: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_values: _Optional[_Iterable[float]] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "incarnation", "role", "host", "address", "front_pid", "ranks", "fingerprint", "limits")
+    __slots__ = ("id", "incarnation", "role", "host", "address", "front_pid", "ranks", "fingerprint", "limits", "tokenizer")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -463,6 +496,7 @@ class NodeInfo(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     role: NodeRole
@@ -472,7 +506,8 @@ class NodeInfo(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[ProcessId]
     fingerprint: Fingerprint
     limits: Limits
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    tokenizer: str
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class ProcessId(_message.Message):
     __slots__ = ("pid", "started", "scope")
@@ -497,7 +532,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -510,6 +545,7 @@ class NodeStatus(_message.Message):
     HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
@@ -522,7 +558,8 @@ class NodeStatus(_message.Message):
     hit_tokens: int
     host_hit_tokens: int
     host_blocks: BlockCounts
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ...) -> None: ...
+    backlog_tokens: int
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")

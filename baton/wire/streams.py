@@ -12,6 +12,7 @@ from typing import Protocol
 import grpc
 
 from baton.wire import node_pb2
+from baton.wire.codec import MAX_ENVELOPE_BYTES
 from baton.wire.credentials import Credentials
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
@@ -19,7 +20,7 @@ _INCARNATION_KEY = "baton-incarnation"
 _GREETING_S = 30.0
 _OPTIONS = (
     # The default of 4 MB would end a stream over a few long prompts.
-    ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.max_receive_message_length", MAX_ENVELOPE_BYTES),
     # Peers are inside the cluster, whatever `http_proxy` says.
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),

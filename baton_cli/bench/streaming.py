@@ -11,6 +11,7 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
+from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
 from baton_cli import launcher
@@ -103,7 +104,8 @@ def _chunks(text: str) -> list[str]:
 @asynccontextmanager
 async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
-        node_spec = StandInSpec(plan.config.vocab_size, STEP_S, plan.credentials)
+        tokenizer = tokenizer_digest(plan.config.folder)
+        node_spec = StandInSpec(tokenizer, plan.config.vocab_size, STEP_S, plan.credentials)
         node = await Child.start("stand_in", STAND_IN, node_spec)
         stack.push_async_callback(node.stop)
         listener = stack.enter_context(launcher.listen(_SETTINGS))

@@ -6,6 +6,7 @@ from threading import Thread
 
 import uvloop
 
+from baton.checkpoint.tokenizer import tokenizer_digest
 from baton_cli.children.http_server import serve_http
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import RouterSpec
@@ -20,7 +21,7 @@ SWITCH_INTERVAL_S = 0.0002
 
 async def serve(parent: Parent, spec: RouterSpec) -> None:
     loop = asyncio.get_running_loop()
-    cluster = Cluster(spec.settings, spec.credentials)
+    cluster = Cluster(spec.settings, spec.credentials, tokenizer_digest(spec.config.folder))
 
     def follow_parent() -> None:
         for addresses in parent.messages(list[str]):

@@ -60,6 +60,7 @@ class NodeSpec:
 
 @dataclass(frozen=True)
 class StandInSpec:
+    tokenizer: str
     vocab_size: int
     step_s: float
     credentials: Credentials

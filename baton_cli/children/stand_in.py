@@ -84,6 +84,7 @@ class StandIn:
             ranks=(),
             fingerprint=Fingerprint(STAND_IN, KVLayout(0, 0, 0, 16, "none", 0)),
             limits=Limits(_PLENTY, _PLENTY, _PLENTY, self._spec.vocab_size),
+            tokenizer=self._spec.tokenizer,
         )
 
     def _status(self) -> NodeStatus:

@@ -6,11 +6,12 @@ from http import HTTPStatus
 from fastapi import APIRouter
 
 from baton.core.errors import RequestError
+from baton.core.messages import Verb
 from router.api.replies.encoding import Json
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
 from router.job import AttemptRecord
-from router.placement import NodeView
+from router.placement.nodes import NodeView
 
 LOADED_WEIGHTS = "0"  # the version of the weights that a node starts with
 
@@ -42,6 +43,11 @@ def routes(model_name: str, cluster: Cluster, generator: Generator) -> APIRouter
             "prompt_tokens": record.prompt_tokens,
             "attempts": [_attempt(attempt) for attempt in record.attempts],
         }
+
+    @api.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Json:
+        await cluster.command(cluster.nodes, Verb.RESET_CACHE)
+        return {"success": True}
 
     return api
 

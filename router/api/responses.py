@@ -41,8 +41,11 @@ def json_response(data: bytes) -> Response:
     return Response(data, media_type="application/json")
 
 
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
 def error_response(error: RequestError) -> Response:
-    headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
+    headers = _ERROR_HEADERS.get(error.status)
     return Response(encode_error(error), error.status, headers, "application/json")
 
 

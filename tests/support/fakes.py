@@ -96,16 +96,18 @@ class FakeRunner:
         return tuple(map(Token, drawn)) if span.samples else ()
 
 
-def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
+def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same", tokenizer=""):
     role = NodeRole(name.partition("-")[0])
     limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100)
-    return NodeInfo(name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits)
+    return NodeInfo(
+        name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits, tokenizer
+    )
 
 
 class FakeNode:
     def __init__(self, name, transports=("mapped",), host_blocks=0, shares=False, **options):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
-        self.info = node_info(name, **options)
+        self.info = replace(node_info(name, **options), caches_prefixes=shares)
         blocks = self.info.limits.max_model_len // BLOCK
         self.scheduler = Scheduler(
             PrefixCache(self.info.fingerprint, blocks, host_blocks, shares), self.info.limits
@@ -114,7 +116,7 @@ class FakeNode:
         self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
         self.transport = transports[-1]  # the one that its next channel takes
         self.allowed = set()
-        self.wants_restart = False
+        self.wants_restart = self.wants_exit = False
         roles = (
             DecodeRole(self.info, self.scheduler, self.handle),
             PrefillRole(self.info, self.scheduler),
@@ -255,6 +257,8 @@ class FakeCluster:
                     node.allowed.add(grant)
                 case events.Forbid(grant):
                     node.allowed.discard(grant)
+                case events.Exit():
+                    node.wants_exit = True
                 case events.Restart():
                     node.wants_restart = True
                 case events.CloseChannel(peer):
@@ -291,8 +295,9 @@ class FakeCluster:
         match item:
             case events.PeerLost():
                 self.dispatcher.node_down(peer)
-            case [NodeInfo() as info, NodeStatus() as status]:
+            case [NodeInfo() as info, NodeStatus() as status, *rest]:
                 self.dispatcher.node_up(info, status)
+                self._tell_router(peer, rest)
             case _:
                 for message in item:
                     self.dispatcher.receive(peer, message)

@@ -47,6 +47,14 @@ def test_a_kind_from_a_later_version_is_skipped():
     assert codec.decode(later + codec.encode([Abort(1)])) == [Abort(1)]
 
 
+def test_messages_that_are_too_large_together_go_in_several_envelopes(monkeypatch):
+    monkeypatch.setattr(codec, "MAX_ENVELOPE_BYTES", 30)
+    messages = [Abort(number) for number in range(1, 20)]
+    envelopes = codec.envelopes(messages)
+    assert max(map(len, envelopes)) <= 30
+    assert [message for each in envelopes for message in codec.decode(each)] == messages
+
+
 def test_garbage_is_refused():
     with pytest.raises(codec.MalformedError):
         codec.decode(b"\xff" * 20)

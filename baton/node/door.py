@@ -1,0 +1,83 @@
+"""Decides whether a node takes work: not while it drains, nor while it keeps one request alone."""
+
+from collections.abc import Iterator
+
+from baton.core.messages import Abort, Blame, Command, Done, Ended, Refused, Submit, Verb
+from baton.core.node import NodeState
+from baton.node.events import DoorMoved, Event, HandBack, PeerLost, Received, Send, Tick
+
+_DRAINING = "the node is draining"
+
+
+class Door:
+    """It stands before the roles: it answers some events itself, and passes on the rest."""
+
+    def __init__(self) -> None:
+        self._grace_s: float | None = None  # what is left of it, in a drain
+        self.is_leaving = False  # it exits once it is empty
+        self._waiting: tuple[str, Submit] | None = None  # to have the node to itself
+        self._is_occupied = False
+
+    @property
+    def state(self) -> NodeState:
+        if self._grace_s is not None:
+            return NodeState.DRAINING
+        return NodeState.ISOLATED if self._waiting or self._is_occupied else NodeState.READY
+
+    def handle(self, event: Event) -> Iterator[Event | Send]:
+        before = self.state
+        yield from self._handle(event)
+        yield from self._tell_change(before)
+
+    def node_is_empty(self) -> Iterator[Event]:
+        before, waiting = self.state, self._waiting
+        self._waiting, self._is_occupied = None, waiting is not None
+        if waiting:
+            yield Received(*waiting)
+        yield from self._tell_change(before)
+
+    def _tell_change(self, before: NodeState) -> Iterator[Event]:
+        if (state := self.state) is not before:
+            yield DoorMoved(None if state is NodeState.READY else f"the node is {state}")
+
+    def _handle(self, event: Event) -> Iterator[Event | Send]:
+        match event:
+            case Received(router, Submit(attempt)) if self.state is not NodeState.READY:
+                yield Send(router, Refused(attempt))
+            case Received(router, Submit(alone=True) as submit):
+                self._waiting = router, submit
+            case Received(router, Abort(attempt, None)) if self._is_waiting(router, attempt):
+                self._waiting = None
+                yield Send(router, Ended(attempt))
+            case Received(peer, Command(number, Verb.DRAIN | Verb.LEAVE as verb, grace_s)):
+                self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
+                self.is_leaving |= verb is Verb.LEAVE
+                yield from self._count_down(0.0)
+                yield Send(peer, Done(number))
+            case Received(peer, Command(number, Verb.UNDRAIN)):
+                if not self.is_leaving:
+                    self._grace_s = None
+                yield Send(peer, Done(number, "the node is leaving" if self.is_leaving else None))
+            case Tick(elapsed_s):
+                yield from self._count_down(elapsed_s)
+                yield event
+            case PeerLost(peer) if self._waiting and self._waiting[0] == peer:
+                self._waiting = None
+                yield event
+            case _:
+                yield event
+
+    def _is_waiting(self, router: str, attempt: int) -> bool:
+        return bool(
+            self._waiting and (self._waiting[0], self._waiting[1].attempt) == (router, attempt)
+        )
+
+    def _count_down(self, elapsed_s: float) -> Iterator[Event | Send]:
+        if self._grace_s is None:
+            return
+        if self._waiting:
+            (router, submit), self._waiting = self._waiting, None
+            yield Send(router, Ended(submit.attempt, error=_DRAINING, blame=Blame.DRAIN))
+        self._grace_s -= elapsed_s
+        if self._grace_s <= 0:
+            yield HandBack(_DRAINING)

@@ -1,0 +1,1 @@
+"""Picks the nodes for a request."""

@@ -1,0 +1,106 @@
+"""All the nodes that a router may use, and the books of what it has sent them."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from baton.core.kv import Fingerprint
+from baton.core.messages import CacheNews
+from baton.core.node import NodeStatus, blocks_to_reserve
+from baton.core.request import Request
+from baton.core.settings import RouterSettings
+from router.placement.group import Group
+from router.placement.nodes import NodeView
+from router.placement.verdicts import Ask, Delay, Hold, Placement, Verdict
+
+
+@dataclass
+class Booking:
+    """What an attempt adds to its nodes' load, until their own reports show it."""
+
+    nodes: Placement
+    rows: int
+    blocks: int
+    is_answered: bool = False
+    is_computed: bool = False
+
+
+class Fleet:
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        self._groups: dict[Fingerprint, Group] = {}
+        self._group_of: dict[NodeView, Group] = {}
+        self._turns = count(1)
+
+    def add(self, node: NodeView) -> None:
+        fingerprint = node.info.fingerprint
+        if fingerprint not in self._groups:
+            self._groups[fingerprint] = Group(fingerprint, self._settings)
+        self._group_of[node] = self._groups[fingerprint]
+        self._group_of[node].add(node)
+
+    def remove(self, node: NodeView) -> None:
+        if group := self._group_of.pop(node, None):
+            group.remove(node)
+            if not group.slots:
+                del self._groups[node.info.fingerprint]
+
+    def report(self, node: NodeView, status: NodeStatus) -> None:
+        node.status = status
+        self._touch(node)
+
+    def hear(self, node: NodeView, news: CacheNews) -> None:
+        if group := self._group_of.get(node):
+            group.index.update(group.slots[node], news.added, news.removed)
+
+    def place(self, ask: Ask) -> Verdict:
+        verdicts = [
+            group.place(ask)
+            for fingerprint, group in self._groups.items()
+            if ask.checkpoint in (None, fingerprint.checkpoint)
+        ]
+        if offers := [verdict for verdict in verdicts if not isinstance(verdict, Delay)]:
+            return min(offers, key=lambda offer: offer.cost)
+        return Delay.BUSY if Delay.BUSY in verdicts else Delay.NOWHERE
+
+    def hold(self, hold: Hold) -> None:
+        hold.node.held_tokens += hold.missing_tokens
+        self._touch(hold.node)
+
+    def end_holds(self, node: NodeView) -> None:
+        node.held_tokens = 0
+        self._touch(node)
+
+    def book(self, nodes: Placement, request: Request) -> Booking:
+        decode, computer = nodes.decode, nodes.computes_prompt
+        blocks = blocks_to_reserve(request, decode.info.fingerprint.layout)
+        booking = Booking(nodes, len(request.choices), blocks)
+        decode.unanswered += booking.rows
+        decode.unanswered_blocks += booking.blocks
+        computer.backlog_tokens += nodes.missing_tokens
+        decode.last_placed = computer.last_placed = next(self._turns)
+        group = self._group_of[computer]
+        if computer.info.caches_prefixes:
+            group.index.expect(group.slots[computer], nodes.missing_keys)
+        group.changed |= {decode, computer}
+        return booking
+
+    def answered(self, booking: Booking) -> None:
+        """The decode node has reserved the blocks, or never will."""
+        if not booking.is_answered:
+            booking.is_answered, decode = True, booking.nodes.decode
+            decode.unanswered -= booking.rows
+            decode.unanswered_blocks -= booking.blocks
+            self._touch(decode)
+
+    def computed(self, booking: Booking) -> None:
+        """The prompt has been computed, or never will be."""
+        if not booking.is_computed:
+            booking.is_computed, computer = True, booking.nodes.computes_prompt
+            computer.backlog_tokens -= booking.nodes.missing_tokens
+            if group := self._group_of.get(computer):
+                group.index.stop_expecting(group.slots[computer], booking.nodes.missing_keys)
+                group.changed.add(computer)
+
+    def _touch(self, node: NodeView) -> None:
+        if group := self._group_of.get(node):
+            group.changed.add(node)

@@ -1,0 +1,114 @@
+"""Places a request among nodes of one fingerprint: those that can pass KV to each other."""
+
+import numpy as np
+
+from baton.core.kv import Fingerprint
+from baton.core.node import blocks_to_reserve
+from baton.core.settings import Disaggregate, RouterSettings
+from router.placement.index import CacheIndex
+from router.placement.nodes import Column, Columns, Mask, NodeView
+from router.placement.policies import POLICIES
+from router.placement.verdicts import Ask, Delay, Hold, Placement, Verdict
+
+# Under `--disaggregate auto`, so many prompt tokens stay on the decode node. On a GPU they ride on
+# a step that is bound by reading the weights, and cost less than a hand-off.
+LOCAL_TOKENS = 256
+
+
+class Group:
+    def __init__(self, fingerprint: Fingerprint, settings: RouterSettings) -> None:
+        self._fingerprint = fingerprint
+        self._disaggregate = settings.disaggregate
+        self._policy = POLICIES[settings.policy]
+        self.index = CacheIndex()
+        self.slots: dict[NodeView, int] = {}
+        self._nodes: list[NodeView | None] = []  # by slot
+        self._table = np.zeros((len(Columns._fields), 0), np.int64)
+        self._columns = Columns(*self._table)
+        self.changed: set[NodeView] = set()  # whose rows are out of date
+
+    def add(self, node: NodeView) -> None:
+        if None not in self._nodes:
+            self._nodes.append(None)
+            self._table = np.pad(self._table, ((0, 0), (0, 1)))
+            self._columns = Columns(*self._table)
+        self.slots[node] = slot = self._nodes.index(None)
+        self._nodes[slot] = node
+        self.changed.add(node)
+
+    def remove(self, node: NodeView) -> None:
+        slot = self.slots.pop(node)
+        self._nodes[slot], self._table[:, slot] = None, 0
+        self.changed.discard(node)
+        self.index.forget(slot)
+
+    def place(self, ask: Ask) -> Verdict:
+        while self.changed:
+            node = self.changed.pop()
+            self._table[:, self.slots[node]] = node.row()
+        nodes, request = self._columns, ask.request
+        rows, blocks = len(request.choices), blocks_to_reserve(request, self._fingerprint.layout)
+        fits = nodes.longest >= request.max_len
+        could_own = fits & (nodes.most_sequences >= rows) & (nodes.most_blocks >= blocks)
+        if ask.alone and could_own.any():
+            slot = self._best(nodes.sequences, could_own)
+            return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
+
+        owners, prefillers = could_own & (nodes.decodes == 1), fits & (nodes.decodes == 0)
+        for avoided in ask.avoided:
+            if avoided in self.slots:
+                prefillers[self.slots[avoided]] = False
+        if request.params.pooling and (could_own & prefillers).any():
+            owners = could_own & prefillers  # nothing is generated, so nothing is handed off
+        if request.params.pooling or self._disaggregate is Disaggregate.NEVER:
+            prefillers[:] = False
+        if not owners.any():
+            return Delay.NOWHERE
+        owners &= (nodes.room_sequences >= rows) & (nodes.room_blocks >= blocks)
+        return self._choose(ask, owners, prefillers) if owners.any() else Delay.BUSY
+
+    def _choose(self, ask: Ask, owners: Mask, prefillers: Mask) -> Verdict:
+        nodes, policy, hands_off = self._columns, self._policy, bool(prefillers.any())
+        computers, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
+        may_keep = hands_off and self._disaggregate is Disaggregate.AUTO
+        if not may_keep and not (computers & soon).any():
+            return Delay.BUSY
+
+        has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
+        keys = (
+            ask.keys(self._fingerprint) if may_keep or (has_choice and policy.weighs_caches) else ()
+        )
+        hits = self.index.hits(keys, len(self._nodes))
+        missing = len(ask.request.token_ids) - hits * self._fingerprint.layout.block_size
+        if may_keep and (keepers := owners & soon & (missing <= LOCAL_TOKENS)).any():
+            computers, hands_off = keepers, False
+
+        costs = policy.to_compute(nodes, missing)
+        slot = self._best(costs, computers)
+        if not soon[slot]:
+            if (
+                policy.weighs_caches
+                and hits[slot] > hits[self._best(nodes.tokens_ahead, computers)]
+            ):
+                return Hold(int(costs[slot]), self._node(slot), int(missing[slot]))
+            if not (computers & soon).any():
+                return Delay.BUSY
+            slot = self._best(costs, computers & soon)
+
+        decode, prefill = self._node(slot), None
+        if hands_off:
+            decode, prefill = (
+                self._node(self._best(policy.to_decode(nodes, missing), owners)),
+                decode,
+            )
+        return Placement(int(costs[slot]), decode, prefill, int(missing[slot]), keys[hits[slot] :])
+
+    def _best(self, costs: Column, among: Mask) -> int:
+        """Equals take turns."""
+        cheapest = np.flatnonzero(among & (costs == costs[among].min()))
+        return int(cheapest[self._columns.last_placed[cheapest].argmin()])
+
+    def _node(self, slot: int) -> NodeView:
+        node = self._nodes[slot]
+        assert node
+        return node

@@ -1,0 +1,81 @@
+"""What a router knows of each node, and the same as columns, to weigh all nodes at once."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.core.node import NodeInfo, NodeRole, NodeState, NodeStatus
+
+# A node gets prompts until it has this many steps' worth: enough never to idle, and few enough
+# that the rest wait in the router, where they hold no blocks and can still go anywhere.
+BACKLOG_STEPS = 3
+
+Column = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(eq=False)
+class NodeView:
+    """A node's last report, and what this router has sent it that the report may not show."""
+
+    info: NodeInfo
+    status: NodeStatus
+    unanswered: int = 0  # sequences
+    unanswered_blocks: int = 0
+    backlog_tokens: int = 0  # of prompts that it has to compute
+    held_tokens: int = 0  # and of those that wait in the router for it
+    last_placed: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.status.state is NodeState.READY
+
+    @property
+    def decodes(self) -> bool:
+        return self.info.role is not NodeRole.PREFILL
+
+    @property
+    def backlog(self) -> int:
+        """The node's own count includes what other routers have sent."""
+        return max(self.backlog_tokens, self.status.backlog_tokens)
+
+    @property
+    def can_start_soon(self) -> bool:
+        return self.backlog < BACKLOG_STEPS * self.info.limits.max_num_batched_tokens
+
+    @property
+    def usable_blocks(self) -> int:
+        return self.status.blocks.total - self.status.blocks.quarantined
+
+    def row(self) -> tuple[int, ...]:
+        """In the order of `Columns`."""
+        status, limits = self.status, self.info.limits
+        return (
+            self.is_ready and limits.max_model_len,
+            self.decodes,
+            self.can_start_soon,
+            limits.max_num_seqs,
+            self.usable_blocks,
+            status.room.sequences - self.unanswered,
+            status.room.blocks - self.unanswered_blocks,
+            self.backlog + self.held_tokens,
+            (status.blocks.held + self.unanswered_blocks) * self.info.fingerprint.layout.block_size,
+            status.running + status.waiting + self.unanswered,
+            self.last_placed,
+        )
+
+
+class Columns(NamedTuple):
+    longest: Column  # request that it takes: 0 unless it is ready
+    decodes: Column
+    can_start_soon: Column
+    most_sequences: Column
+    most_blocks: Column
+    room_sequences: Column
+    room_blocks: Column
+    tokens_ahead: Column  # of a prompt that came now
+    kv_tokens: Column
+    sequences: Column
+    last_placed: Column

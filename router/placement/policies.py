@@ -1,0 +1,44 @@
+"""What `--policy` names. Each gives every node a cost for a request; the lowest gets it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baton.core.settings import PlacementPolicy
+from router.placement.nodes import Column, Columns
+
+# A token that a request makes a node compute delays all who come after it there, too.
+OWN_TOKENS = 4
+# Over an answer, reading this many tokens of KV at each step costs what computing one does.
+KV_TOKENS = 4
+
+Cost = Callable[[Columns, Column], Column]  # also takes the prompt tokens that each node lacks
+
+
+class Policy(NamedTuple):
+    to_compute: Cost  # the prompt
+    to_decode: Cost  # after a hand-off
+    weighs_caches: bool = False
+
+
+def _tokens_to_compute(nodes: Columns, missing: Column) -> Column:
+    decoding: Column = nodes.decodes * nodes.kv_tokens // KV_TOKENS
+    return OWN_TOKENS * missing + nodes.tokens_ahead + decoding
+
+
+def _tokens_to_hold(nodes: Columns, missing: Column) -> Column:
+    return nodes.kv_tokens + missing
+
+
+def _load(nodes: Columns, missing: Column) -> Column:
+    return nodes.sequences * nodes.decodes + nodes.tokens_ahead * (1 - nodes.decodes)
+
+
+def _last_turn(nodes: Columns, missing: Column) -> Column:
+    return nodes.last_placed
+
+
+POLICIES = {
+    PlacementPolicy.COST: Policy(_tokens_to_compute, _tokens_to_hold, weighs_caches=True),
+    PlacementPolicy.LEAST_LOADED: Policy(_load, _load),
+    PlacementPolicy.ROUND_ROBIN: Policy(_last_turn, _last_turn),
+}

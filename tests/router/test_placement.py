@@ -1,0 +1,94 @@
+from dataclasses import replace
+
+import pytest
+
+from baton.core.settings import Disaggregate, PlacementPolicy, RouterSettings
+from router.placement import group
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+
+TWO_AND_TWO = "prefill-0 prefill-1 decode-0 decode-1"
+
+
+def cluster_of(names=TWO_AND_TWO, blocks=64, **settings):
+    nodes = [FakeNode(name, shares=True, host_blocks=64, blocks=blocks) for name in names.split()]
+    return FakeCluster(nodes, RouterSettings(**settings))
+
+
+def ask(cluster, prompt):
+    job = cluster.submit(request(prompt, 2))
+    cluster.settle()
+    return nodes_of(job)
+
+
+def nodes_of(job):
+    assert answer(job) == expected(job.request)
+    [attempt] = job.record.attempts
+    return attempt.prefill_node, attempt.decode_node
+
+
+@pytest.mark.parametrize("names", [TWO_AND_TWO, "mixed-0 mixed-1"])
+def test_a_prompt_goes_where_its_prefix_is(names):
+    cluster, ours, theirs = cluster_of(names), range(20), range(50, 70)
+    first, other = ask(cluster, ours), ask(cluster, theirs)
+    assert first != other
+    assert [ask(cluster, [*start, 9]) for start in (theirs, theirs, ours)] == [other, other, first]
+
+
+def test_the_host_tier_counts_as_cached():
+    cluster = cluster_of("mixed-0 mixed-1", blocks=8)
+    first = ask(cluster, range(24))
+    for start in (30, 60):
+        ask(cluster, range(start, start + 28))
+    assert ask(cluster, [1]) != first
+    assert ask(cluster, [1]) == first  # so it is the other's turn
+    assert ask(cluster, range(24)) == first
+    assert cluster.nodes[first[1]].scheduler.cache.host_hit_tokens
+
+
+@pytest.mark.parametrize("policy", [PlacementPolicy.ROUND_ROBIN, PlacementPolicy.LEAST_LOADED])
+def test_the_other_policies_ignore_caches(policy):
+    cluster = cluster_of(policy=policy)
+    assert ask(cluster, range(20)) != ask(cluster, range(20))
+
+
+def test_requests_are_held_for_the_busy_node_that_is_computing_their_prefix():
+    cluster = cluster_of()
+    jobs = [cluster.submit(request([*range(40), n], 2)) for n in range(3)]
+    stranger = cluster.submit(request(range(50, 60), 2))
+    assert [len(job.record.attempts) for job in (*jobs, stranger)] == [1, 0, 0, 1]
+    cluster.settle()
+    assert [nodes_of(job)[0] for job in (*jobs, stranger)] == ["prefill-0"] * 3 + ["prefill-1"]
+
+
+def test_a_held_request_moves_on_when_its_node_dies():
+    cluster = cluster_of()
+    _, held = (cluster.submit(request([*range(40), n], 2)) for n in range(2))
+    cluster.kill("prefill-0")
+    cluster.settle()
+    assert nodes_of(held)[0] == "prefill-1"
+
+
+def test_auto_keeps_a_short_remainder_on_the_decode_node_that_has_the_rest(monkeypatch):
+    monkeypatch.setattr(group, "LOCAL_TOKENS", 8)
+    cluster = cluster_of(disaggregate=Disaggregate.AUTO)
+    prefill, decode = ask(cluster, range(20))
+    assert prefill
+    assert ask(cluster, range(26)) == (None, decode)
+    assert ask(cluster, range(40))[0]
+
+
+def test_a_node_with_another_tokenizer_gets_nothing():
+    stranger = FakeNode("mixed-0", tokenizer="other")
+    cluster = FakeCluster([stranger, FakeNode("mixed-1")])
+    assert {ask(cluster, range(5))[1] for _ in range(3)} == {"mixed-1"}
+
+
+def test_an_answer_never_goes_on_under_another_checkpoint():
+    cluster = FakeCluster([FakeNode("mixed-0"), FakeNode("mixed-1", checkpoint="new")])
+    begun = cluster.submit(request(5, 20))
+    cluster.settle(until=lambda: begun.tokens)
+    cluster.kill(begun.record.attempts[0].decode_node)
+    fresh = cluster.submit(replace(request(5, 2), cache_salt="later"))
+    cluster.settle()
+    assert (len(begun.record.attempts), cluster.dispatcher.queued) == (1, 1)
+    assert fresh.finish_reason
