@@ -1,7 +1,5 @@
 """Puts the routes together."""
 
-from http import HTTPStatus
-
 from fastapi import Depends, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -14,8 +12,9 @@ from router.api import openai, operator, probes, tokens
 from router.api.access import Access
 from router.api.intake import Intake
 from router.api.openapi import DescribedApp
-from router.api.responses import error_response, with_server_send
+from router.api.responses import error_response
 from router.api.served_model import ServedModel
+from router.api.shortcut import with_shortcut
 from router.cluster import Cluster
 from router.generation import Generator
 from router.metrics import Metrics
@@ -28,7 +27,8 @@ def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -
 
     app = DescribedApp(title="Baton", redoc_url=None)
     for_clients = [Depends(access.client)]
-    app.include_router(openai.routes(model, cluster, generator, intake), dependencies=for_clients)
+    v1 = openai.routes(model, cluster, generator, intake)
+    app.include_router(v1, dependencies=for_clients)
     app.include_router(tokens.routes(model, cluster, intake), dependencies=for_clients)
     app.include_router(probes.routes(model, cluster, generator, metrics))
     app.include_router(
@@ -36,7 +36,7 @@ def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -
     )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
-    return with_server_send(_open_to(settings.allowed_origins, app))
+    return _open_to(settings.allowed_origins, with_shortcut(app, v1, access.client))
 
 
 def _open_to(origins: str | None, app: ASGIApp) -> ASGIApp:
@@ -49,13 +49,4 @@ def _open_to(origins: str | None, app: ASGIApp) -> ASGIApp:
 
 
 async def _in_openai_shape(_: Request, error: Exception) -> Response:
-    match error:
-        case RequestError():
-            refusal = error
-        case HTTPException():
-            refusal = RequestError(error.detail, status=HTTPStatus(error.status_code))
-        case ClientDisconnect():
-            refusal = RequestError("the body was cut short")
-        case _:  # Starlette goes on to log it
-            refusal = RequestError("internal error", status=HTTPStatus.INTERNAL_SERVER_ERROR)
-    return error_response(refusal)
+    return error_response(error)

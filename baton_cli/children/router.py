@@ -1,6 +1,7 @@
 """The router's process."""
 
 import asyncio
+import gc
 import sys
 from threading import Thread
 
@@ -16,6 +17,8 @@ from router.cluster import Cluster
 # While a thread prepares a long prompt, the event loop waits this long each time that it needs the
 # GIL, which is several times a step. Python's default is 5 ms.
 SWITCH_INTERVAL_S = 0.0002
+# A step makes a few short-lived objects for each stream. At Python's 700, each would be collected.
+YOUNG_OBJECTS = 20_000
 
 
 async def serve(parent: Parent, spec: RouterSpec) -> None:
@@ -38,6 +41,7 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
 
 def main(parent: Parent) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.set_threshold(YOUNG_OBJECTS)
     uvloop.run(serve(parent, parent.read(RouterSpec)))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Scope, Send
+from starlette.types import Send
 
 from router.answer import Answer, Submission
 from router.api.bodies.generating import ChatBody, CompletionBody, GeneratingBody
@@ -34,10 +34,10 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
     def respond(
         body: B, submission: Submission, kind: Callable[[B, ServedModel, Answer], Reply[B]]
     ) -> Response:
-        def write(answer: Answer, scope: Scope, send: Send) -> Awaitable[None]:
+        def write(answer: Answer, send: Send) -> Awaitable[None]:
             reply = kind(body, model, answer)
             if body.stream:
-                return send_stream(reply, answer, scope, send)
+                return send_stream(reply, answer, send)
             return send_whole(reply, answer, send)
 
         return AnswerResponse(partial(generator.generate, submission), write)
@@ -57,7 +57,7 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
         max_len = max_model_len(cluster)
         body, submission = await intake.take(http, EmbeddingBody, model.embedding, max_len)
 
-        async def write(answer: Answer, _: Scope, send: Send) -> None:
+        async def write(answer: Answer, send: Send) -> None:
             await answer.whole()
             data = await asyncio.to_thread(encode_embeddings, body, model.name, answer)
             await send_json(data, send)

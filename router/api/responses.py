@@ -1,16 +1,22 @@
 """Sends an answer over HTTP, and stops generating it when the client leaves or stops reading."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import Any
 
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from baton.core.errors import RequestError
 from router.answer import Answer
 from router.api.replies.base import Reply
 from router.api.replies.encoding import encode_error, encode_in_slices, event
+
+log = logging.getLogger(__name__)
 
 STALL_S = 60.0  # a client that takes nothing for between one and two of these is dropped
 
@@ -19,29 +25,16 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
-_SERVER_SEND = "baton.server_send"
 
-Writer = Callable[[Answer, Scope, Send], Awaitable[None]]
-
-
-def with_server_send(app: ASGIApp) -> ASGIApp:
-    """Lets chunks skip the framework's wrappers of `send`, which only watch for the headers.
-
-    A middleware that changes bodies must go outside this.
-    """
-
-    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_SERVER_SEND] = send
-        await app(scope, receive, send)
-
-    return wrapped
+Writer = Callable[[Answer, Send], Awaitable[None]]
 
 
 def json_response(data: bytes) -> Response:
     return Response(data, media_type="application/json")
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(cause: Exception) -> Response:
+    error = _for_client(cause)
     headers = {"www-authenticate": "Bearer"} if error.status == 401 else None
     return Response(encode_error(error), error.status, headers, "application/json")
 
@@ -56,11 +49,11 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._generate()
-        writing = asyncio.ensure_future(self._write(answer, scope, send))
+        writing = asyncio.ensure_future(self._write(answer, send))
         leaving = asyncio.create_task(_until_disconnect(receive))
         tasks = writing, leaving
         try:
-            untaken = None
+            untaken = None  # news that was already there when the last wait began
             while answer.news is not untaken:
                 untaken = answer.news if answer.news.done() else None
                 done, _ = await asyncio.wait(tasks, timeout=STALL_S, return_when="FIRST_COMPLETED")
@@ -86,8 +79,8 @@ async def send_whole(reply: Reply[Any], answer: Answer, send: Send) -> None:
         await send_json(reply.whole(pieces), send)
 
 
-async def send_stream(reply: Reply[Any], answer: Answer, scope: Scope, send: Send) -> None:
-    server_send, may_be_bulky = scope[_SERVER_SEND], reply.may_be_bulky
+async def send_stream(reply: Reply[Any], answer: Answer, send: Send) -> None:
+    may_be_bulky = reply.may_be_bulky
     await answer.news
     pieces = answer.take()
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -99,14 +92,26 @@ async def send_stream(reply: Reply[Any], answer: Answer, scope: Scope, send: Sen
                 data = reply.chunks(pieces)
             if answer.is_over:
                 break
-            await server_send({"type": "http.response.body", "body": data, "more_body": True})
+            await send({"type": "http.response.body", "body": data, "more_body": True})
             await answer.news
             pieces = answer.take()
-    except RequestError as error:
-        ending = event(encode_error(error))
-    else:
         ending = data + reply.ending()
+    except Exception as error:
+        ending = event(encode_error(_for_client(error)))
     await send({"type": "http.response.body", "body": ending})
+
+
+def _for_client(error: Exception) -> RequestError:
+    match error:
+        case RequestError():
+            return error
+        case HTTPException():
+            return RequestError(error.detail, status=HTTPStatus(error.status_code))
+        case ClientDisconnect():
+            return RequestError("the body was cut short")
+        case _:
+            log.error("a request failed", exc_info=error)
+            return RequestError("internal error", status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 async def _until_disconnect(receive: Receive) -> None:

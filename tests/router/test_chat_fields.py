@@ -104,9 +104,7 @@ def test_every_way_of_asking_for_structure(both, extra, pattern):
 
 
 def test_a_dead_end_in_a_grammar_is_an_error_whole_or_in_mid_stream(both):
-    extra = {
-        "guided_grammar": 'start: /[ab]{3}/ never\nnever: "c" never_ends\nnever_ends: /x/ /[^\\s\\S]/'
-    }
+    extra = {"guided_grammar": 'start: /[ab]{3}/ near\nnear: "c" dead\ndead: /x/ /[^\\s\\S]/'}
     with pytest.raises(openai.BadRequestError) as refusal:
         both.chat(extra=extra, max_tokens=20)
     assert refusal.value.param == "guided_grammar"

@@ -124,7 +124,7 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(model,
             feed(job, 1)
             await never()
 
-        app = responses.with_server_send(responses.AnswerResponse(lambda: answer, write))
+        app = responses.AnswerResponse(lambda: answer, write)
         sending = asyncio.create_task(app({}, never, blocked))
         assert (await asyncio.wait([sending], timeout=0.1))[1]
         feed(job, 1)

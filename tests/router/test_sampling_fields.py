@@ -81,7 +81,7 @@ def test_a_prompt_is_scored_as_lm_eval_and_vllm_ask(both, tiny_reference):
 
 def test_processed_logprobs_follow_penalties_bias_and_filters(both, tiny_reference):
     extra = {"repetition_penalty": 1.3, "min_p": 0.02, "top_k": 40, **ENDLESS}
-    options = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "logit_bias": {7: 5}}
+    options = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "logit_bias": {7: 8}}
     [choice] = both.complete(
         PROMPT, extra, temperature=0.8, seed=0, max_tokens=20, logprobs=0, **options
     ).choices
@@ -97,7 +97,7 @@ def test_processed_logprobs_follow_penalties_bias_and_filters(both, tiny_referen
         said = choice.token_ids[:at]
         ids = torch.tensor([PROMPT + said])
         logits = tiny_reference.model(ids).logits[:, -1].detach()
-        logits[0, 7] += 5
+        logits[0, 7] += 8
         logits = processors.RepetitionPenaltyLogitsProcessor(1.3)(ids, logits)
         for earlier in set(said):
             logits[0, earlier] -= 0.5 + 0.3 * said.count(earlier)
