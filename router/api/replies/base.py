@@ -60,7 +60,7 @@ class Reply(ABC, Generic[B]):
         """Plain chunks between a choice's first and its last differ only in their text."""
         data = b""
         for piece in pieces:
-            around = self._around_text.get(piece.choice)
+            around = self._around_text.get(piece.choice) or self._make_template(piece.choice)
             if around and not (piece.finish_reason or piece.deltas):
                 data += encode_basestring_ascii(piece.text).encode().join(around)
             else:
@@ -95,12 +95,16 @@ class Reply(ABC, Generic[B]):
         is_first = choice not in self._begun
         preface = {} if self._begun else self._preface(choice)
         self._begun.add(choice)
-        # Not with the first chunk: a client is waiting for that.
-        if self._is_plain and not is_first and choice not in self._around_text:
-            blank = event(encode(self._envelope(Piece(choice, [], []), is_first=False)))
-            before, _, after = blank.rpartition(b'""')
-            self._around_text[choice] = before, after
         return self._envelope(piece, is_first) | preface
+
+    def _make_template(self, choice: Choice) -> tuple[bytes, bytes] | None:
+        """Not for the first chunk: a client is waiting for that."""
+        if not self._is_plain or choice not in self._begun:
+            return None
+        blank = event(encode(self._envelope(Piece(choice, [], []), is_first=False)))
+        before, _, after = blank.rpartition(b'""')
+        self._around_text[choice] = before, after
+        return before, after
 
     def _envelope(self, piece: Piece, is_first: bool) -> Json:
         chunk = {**self._head, "object": self.chunk_object}
