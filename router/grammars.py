@@ -23,6 +23,7 @@ _JSON_OPTIONS = {
     "lenient": True,  # what cannot be enforced is then a warning, for `_checked` to judge
 }
 _NO_PARAMETERS = {"additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
 
@@ -185,7 +186,19 @@ def _arguments_schema(tool: Tool) -> Schema:
     schema = tool.parameters or _NO_PARAMETERS
     if schema.get("type", "object") != "object":
         raise _refusal("tools", f"the parameters of {tool.name!r} must have the type object")
-    return {**schema, "type": "object"}
+    closed = _NO_PARAMETERS if _lists_every_parameter(schema) else {}
+    return {**closed, **schema, "type": "object"}
+
+
+def _lists_every_parameter(schema: Schema) -> bool:
+    """JSON Schema allows others by default, but a function takes none, and models make them up."""
+    names, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() <= _PLAIN_KEYWORDS
+        and isinstance(names, Mapping)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in names for name in required)
+    )
 
 
 def _from_gbnf(text: str, field: str) -> str:

@@ -131,6 +131,15 @@ def test_a_required_call_is_enforced(both, choice, names):
     assert (len(cut.message.tool_calls), cut.finish_reason) == (1, "length")
 
 
+def test_a_required_call_makes_up_no_arguments(both):
+    tool = {"name": "go", "parameters": {"properties": SCHEMA["properties"], "required": ["city"]}}
+    options = {"tools": [{"type": "function", "function": tool}], "logit_bias": {11: 100}}  # commas
+    [answer] = both.chat(
+        tool_choice="required", parallel_tool_calls=False, max_tokens=200, **options
+    ).choices
+    assert re.fullmatch(TRIP, answer.message.tool_calls[0].function.arguments)
+
+
 def test_calls_that_the_model_chooses_are_read_whole_or_streamed(both):
     def said(choice):
         calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
