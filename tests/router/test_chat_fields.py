@@ -104,9 +104,7 @@ def test_every_way_of_asking_for_structure(both, extra, pattern):
 
 
 def test_a_dead_end_in_a_grammar_is_an_error_whole_or_in_mid_stream(both):
-    extra = {
-        "guided_grammar": 'start: /[ab]{3}/ never\nnever: "c" never_ends\nnever_ends: /x/ /[^\\s\\S]/'
-    }
+    extra = {"guided_grammar": 'start: /[ab]{3}/ near\nnear: "c" dead\ndead: /x/ /[^\\s\\S]/'}
     with pytest.raises(openai.BadRequestError) as refusal:
         both.chat(extra=extra, max_tokens=20)
     assert refusal.value.param == "guided_grammar"
@@ -131,6 +129,15 @@ def test_a_required_call_is_enforced(both, choice, names):
     assert (answer.message.content, answer.finish_reason) == (None, "tool_calls")
     [cut] = both.chat(max_tokens=len(answer.token_ids) - 5, **options).choices
     assert (len(cut.message.tool_calls), cut.finish_reason) == (1, "length")
+
+
+def test_a_required_call_makes_up_no_arguments(both):
+    tool = {"name": "go", "parameters": {"properties": SCHEMA["properties"], "required": ["city"]}}
+    options = {"tools": [{"type": "function", "function": tool}], "logit_bias": {11: 100}}  # commas
+    [answer] = both.chat(
+        tool_choice="required", parallel_tool_calls=False, max_tokens=200, **options
+    ).choices
+    assert re.fullmatch(TRIP, answer.message.tool_calls[0].function.arguments)
 
 
 def test_calls_that_the_model_chooses_are_read_whole_or_streamed(both):
