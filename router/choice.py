@@ -65,7 +65,7 @@ class Choice:
         if stops and self.completion_tokens > job.request.params.min_tokens:
             text = stops.push(text)
             if stops.found:
-                finish_reason = FinishReason.STOP
+                finish_reason = finish_reason or FinishReason.STOP  # `length` outranks it
             elif finish_reason:
                 text += stops.flush()
         piece.finish_reason = finish_reason
