@@ -67,7 +67,9 @@ class NodeMachine:
         # Last, so that nothing on a request's path waits behind them.
         news = self._scheduler.cache.take_news()
         for router in self._routers:
-            actions += [Send(router, status), Send(router, news)] if news else [Send(router, status)]
+            actions += (
+                [Send(router, status), Send(router, news)] if news else [Send(router, status)]
+            )
         return [*actions, Exit()] if self._door.is_leaving and self._is_empty() else actions
 
     def status(self) -> NodeStatus:

@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError
 from baton.core.messages import Message
 from baton.wire import node_pb2
 
-
 MAX_ENVELOPE_BYTES = 64 << 20
 
 
