@@ -18,6 +18,7 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import size_pool, warm_up
 from baton.engine.vocabulary import Vocabulary
+from baton.media.tiling import Tiling
 from baton.models.loader import load
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
@@ -66,7 +67,7 @@ def _assemble(spec: RankSpec) -> RankLoop:
     messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
     cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
     host_blocks = int(engine.swap_space * GIB) // layout.block_bytes
-    runner = ModelRunner(model, cache, limits, vocabulary, host_blocks)
+    runner = ModelRunner(model, cache, limits, vocabulary, host_blocks, engine.max_encoder_cache)
     if engine.device is Device.CUDA:
         if not engine.enforce_eager:
             runner.capture_graphs()
@@ -89,15 +90,16 @@ def _assemble(spec: RankSpec) -> RankLoop:
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
     scheduler = Scheduler(prefixes, limits)
     roles = DecodeRole(info, scheduler, messager.handle), PrefillRole(info, scheduler)
-    machine = NodeMachine(info, scheduler, roles)
+    machine = NodeMachine(info, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
     return RankLoop(node.folder, machine, runner, messager)
 
 
 def _wanted_limits(node: NodeSpec) -> Limits:
-    engine = node.engine
+    engine, tiling = node.engine, Tiling.of(node.config)
     return Limits(
         max_model_len=engine.max_model_len or node.config.max_positions,
         max_num_seqs=engine.max_num_seqs,
         max_num_batched_tokens=engine.max_num_batched_tokens or _TOKEN_BUDGET[engine.device],
         vocab_size=node.config.vocab_size,
+        tile_tokens=tiling.tile_tokens if tiling else 0,
     )

@@ -206,9 +206,9 @@ class DecodeRole(Role):
         for attempt, sample in samples:
             if sample.finish_reason:
                 yield from self._drop(attempt, *sample.sequence.request.choices)
-        for sequence, reason in failures:
+        for sequence, reason, is_hopeless in failures:
             if attempt := self._by_sequence.get(sequence):
-                yield from self._end(attempt, reason, is_hopeless=True)
+                yield from self._end(attempt, reason, is_hopeless)
 
     def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
         if choice in attempt.wanted:

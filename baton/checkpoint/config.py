@@ -69,7 +69,7 @@ class ModelConfig:
         stored = files.read(JsonObject, folder / "config.json")
         merged = stored | files.parse(JsonObject, overrides, "--hf-overrides")
         text = json.dumps(merged, sort_keys=True)
-        common = files.parse(_Common, text, "config.json")
+        common = files.parse(_Common, json.dumps(_text_sizes(merged) | merged), "config.json")
         generation = files.read(_Generation, folder / "generation_config.json", if_missing="{}")
         sampling = generation.model_dump(exclude={"eos_token_id"}, exclude_none=True)
         return cls(
@@ -85,3 +85,10 @@ class ModelConfig:
 
     def parse(self, kind: type[T]) -> T:
         return files.parse(kind, self.text, "config.json")
+
+
+def _text_sizes(config: JsonObject) -> JsonObject:
+    """A model that reads pictures keeps these with its language model's settings."""
+    inner = config.get("text_config")
+    names = ("vocab_size", "max_position_embeddings")
+    return {name: inner[name] for name in names if name in inner} if isinstance(inner, dict) else {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download
 
-from baton.checkpoint.weights import INDEX_FILE, SINGLE_FILE, weight_names
+from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_names
 from baton.core.errors import BatonError
 
 _OPTIONAL_FILES = (
@@ -15,6 +15,7 @@ _OPTIONAL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
 )
 
 

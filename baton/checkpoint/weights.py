@@ -13,6 +13,7 @@ from baton.core.settings import LoadFormat
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # how pictures are read
 _SAMPLE_BYTES = 4096
 
 
@@ -29,12 +30,14 @@ def weight_names(folder: Path) -> list[str]:
 
 
 def identity(config: ModelConfig, load_format: LoadFormat) -> str:
-    """A digest of the config and of a piece of every tensor. Call it on weights that have loaded.
+    """A digest of the configs and of a piece of every tensor. Call it on weights that have loaded.
 
     Hashing all of a large model would add minutes to its start, and a fine-tune differs from its
     base throughout the tensors that it changes.
     """
     digest = hashlib.sha256(f"{load_format} {config.text}".encode())
+    for path in (config.folder / name for name in PROCESSOR_FILES):
+        digest.update(path.read_bytes() if path.exists() else b"")
     for name in weight_names(config.folder) if load_format is LoadFormat.AUTO else []:
         with (config.folder / name).open("rb") as file:
             header = file.read(int.from_bytes(file.read(8), "little"))

@@ -7,6 +7,10 @@ class BatonError(Exception):
     """Something the operator can put right. Shown as one line, without a traceback."""
 
 
+class MediaError(Exception):
+    """What is wrong with an image or a video, or with the link to it."""
+
+
 class RequestError(Exception):
     """Ends one request, with an HTTP status and the field at fault if there is one."""
 

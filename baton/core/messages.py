@@ -44,7 +44,18 @@ class Command:
     verb: Verb
 
 
+@dataclass(frozen=True, slots=True)
+class Upload:
+    digest: bytes
+    data: bytes
+
+
 # From a node to a router, besides NodeInfo and NodeStatus.
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +204,8 @@ Message = (
     | Command
     | Done
     | Reused
+    | Want
+    | Upload
     | NodeInfo
     | NodeStatus
     | Accepted

@@ -25,6 +25,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
+    tile_tokens: int = 0  # that one tile of a picture takes; 0 if the model reads only text
 
     def objection(self, request: Request) -> str | None:
         """The router has checked all this. A peer's bug must still not reach the model."""
@@ -33,6 +34,8 @@ class Limits:
             return f"{len(tokens):,} tokens, growing to {request.max_len:,}, do not fit this node"
         if not 0 < len(set(request.choices)) == len(request.choices) <= MAX_CHOICES:
             return f"it needs from 1 to {MAX_CHOICES} distinct choices"
+        if request.media and not self._has_room_for_media(request):
+            return "its pictures do not fit its prompt, or this model"
         if not all(phrase.token_ids for phrase in params.banned):
             return "a banned phrase is empty"
         if params.thinking and not (params.thinking.start and params.thinking.end):
@@ -56,6 +59,15 @@ class Limits:
         ):
             return "a bias or a penalty is out of range"
         return None
+
+    def _has_room_for_media(self, request: Request) -> bool:
+        borders: list[int] = []
+        for item in request.media:
+            tiles = [at for start in item.tile_starts for at in (start, start + self.tile_tokens)]
+            borders += item.start, *tiles, item.end
+        borders.append(request.prompt_len)
+        has_tiles = any(item.tile_starts for item in request.media)
+        return borders == sorted(borders) and has_tiles == bool(self.tile_tokens)
 
 
 @dataclass(frozen=True, slots=True)

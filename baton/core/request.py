@@ -74,6 +74,8 @@ class Media:
     digest: bytes  # SHA-256 of all that its embeddings depend on, besides the model
     start: int  # its tokens are among these
     end: int
+    tile_starts: tuple[int, ...] = ()  # where the tokens of each tile begin
+    frames: tuple[int, ...] = ()  # of a video: the number of the frame that each tile shows
 
 
 @dataclass(frozen=True, slots=True)

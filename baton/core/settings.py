@@ -102,6 +102,12 @@ class EngineSettings:
     swap_space: float = flag(
         0.0, "GiB of host memory on each node, for blocks that its pool evicts.", low=0
     )
+    mm_processor_cache_gb: float = flag(
+        1.0, "GiB of host memory on each node, for the pixels of recent pictures.", low=0
+    )
+    max_encoder_cache: int = flag(
+        16384, "Tokens of recent pictures whose encodings each node keeps.", low=0
+    )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
 
 

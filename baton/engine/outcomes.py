@@ -32,10 +32,11 @@ class Read(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The request cannot be answered, on any node. The sequence has been released."""
+    """The sequence has been released."""
 
     sequence: Sequence
     reason: str
+    is_hopeless: bool = True  # the request cannot be answered, on any node
 
 
 Outcome = Sample | Drawn | Read | Failed

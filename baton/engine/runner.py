@@ -9,11 +9,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from baton.core.errors import MediaError
 from baton.core.node import Limits
-from baton.core.request import Request
+from baton.core.request import Media, Request
 from baton.core.units import ceil_div
 from baton.engine.graphs import StepGraphs, Written
 from baton.engine.host_tier import HostTier
+from baton.engine.inlays import Inlayer
 from baton.engine.readers import PendingReading, Readers
 from baton.engine.results import PendingResult, StepMarks
 from baton.engine.rows import InputLayout, Rows
@@ -26,7 +28,7 @@ from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.linear import linear
 from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
-from baton.models.base import CausalModel, Context, Ends
+from baton.models.base import CausalModel, Context, Ends, VisionModel
 
 
 def _tell_all(listeners: list[Written], layer: int) -> None:
@@ -42,6 +44,7 @@ class ModelRunner:
         limits: Limits,
         vocabulary: Vocabulary,
         host_blocks: int = 0,
+        encoder_cache_tokens: int = 0,
     ) -> None:
         """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
         self._model = model
@@ -62,6 +65,9 @@ class ModelRunner:
         self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)
         self._readers = Readers(model.output_embeddings)
+        self._inlayer = (
+            Inlayer(model, encoder_cache_tokens) if isinstance(model, VisionModel) else None
+        )
         self._graphs: StepGraphs | None = None
         self._last_end = mark(cache.device)
         nothing = StepMarks(*[self._last_end] * 3)
@@ -73,6 +79,17 @@ class ModelRunner:
             return upload(self._rows.pack(Step((), ()), shape), self._device)
 
         self._graphs = StepGraphs(self._max_spans, self._max_tokens, blank_inputs, self._compute)
+
+    @torch.inference_mode()
+    def rehearse_encoder(self) -> None:
+        """Gives the vision encoder, if there is one, its largest batch."""
+        if self._inlayer:
+            self._inlayer.rehearse()
+
+    def cut(self, item: Media, data: bytes) -> tuple[bytes, ...]:
+        if not self._inlayer:
+            raise MediaError("this model reads only text")
+        return self._inlayer.tiling.cut(item, data)
 
     def prepare(self, request: Request) -> None:
         if request.params.grammar is not None:
@@ -98,7 +115,7 @@ class ModelRunner:
         self._update_blocks(step)
 
         shape, written = step.shape(), partial(_tell_all, listeners)
-        graphs = None if to_read else self._graphs
+        graphs = None if to_read or step.inlays else self._graphs
         if graph := graphs and graphs.fit(shape, by_layer=bool(listeners)):
             shape, inputs = graph.shape, graph.inputs
             inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
@@ -108,8 +125,10 @@ class ModelRunner:
         start, readings = mark(self._device), dict[int, PendingReading]()
         if to_read:
             token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
+        elif graph:
+            token_ids = graph.replay(written)
         else:
-            token_ids = graph.replay(written) if graph else self._compute(inputs, shape, written)
+            token_ids = self._compute(inputs, shape, written, step)
         picks, failures = list[Picks](), dict[int, str]()
         if second_look:
             picks, failures = self._sampler.finish(second_look, self._logits, token_ids)
@@ -127,15 +146,18 @@ class ModelRunner:
         for source, target in step.copies:
             self._cache[:, target] = self._cache[:, source]
 
-    def _compute(self, inputs: Tensor, shape: StepShape, written: Written) -> Tensor:
-        """Samples a token after each span. This is what a graph holds."""
-        return self._sample(self._forward(inputs, shape, written, ends_only=True), inputs, shape)
+    def _compute(
+        self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None = None
+    ) -> Tensor:
+        """Samples a token after each span. With no `step`, this is what a graph holds."""
+        hidden = self._forward(inputs, shape, written, step, ends_only=True)
+        return self._sample(hidden, inputs, shape)
 
     def _compute_and_read(
         self, step: Step, to_read: dict[int, Span], inputs: Tensor, written: Written
     ) -> tuple[Tensor, dict[int, PendingReading]]:
         shape, starts = step.shape(), [0, *accumulate(span.size for span in step.spans)]
-        hidden = self._forward(inputs, shape, written, ends_only=False)
+        hidden = self._forward(inputs, shape, written, step, ends_only=False)
         readings = {
             index: self._readers.read(span, hidden[starts[index] : starts[index + 1]])
             for index, span in to_read.items()
@@ -144,7 +166,7 @@ class ModelRunner:
         return self._sample(hidden[last_tokens], inputs, shape), readings
 
     def _forward(
-        self, inputs: Tensor, shape: StepShape, written: Written, ends_only: bool
+        self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None, ends_only: bool
     ) -> Tensor:
         at = InputLayout.of(shape.tokens, shape.spans)
         batch = PagedBatch(

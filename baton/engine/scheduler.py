@@ -11,7 +11,7 @@ from baton.core.units import ceil_div
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.sequence import Sequence
-from baton.engine.step import SHORT_SPAN, Join, Span, Step, StepResult
+from baton.engine.step import SHORT_SPAN, Inlay, Join, Span, Step, StepResult
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -40,6 +40,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._joins: dict[int, Join] = {}
         self._copies: list[tuple[int, int]] = []
+        self._inlays: list[Inlay] = []
         self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -79,9 +80,7 @@ class Scheduler:
         sequence.computed = max(computed, reservation.filled * self._block_size)
         self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
-        self.running[sequence] = None
-        if not sequence.is_prepared:
-            self._unprepared.append(sequence)
+        self._run(sequence)
 
     def fork(self, prompt: Sequence, spares: Reservation) -> list[Sequence]:
         """Replaces a computed prompt with its choices, which share its full blocks.
@@ -101,7 +100,7 @@ class Scheduler:
         return choices
 
     def take_unprepared(self) -> list[Sequence]:
-        """The new sequences that get no step until their `is_prepared` is set."""
+        """The new and resumed sequences that get no step until their `is_prepared` is set."""
         unprepared, self._unprepared = self._unprepared, []
         return [sequence for sequence in unprepared if not sequence.released]
 
@@ -144,7 +143,8 @@ class Scheduler:
         shares.sort(key=lambda share: share[1].size > SHORT_SPAN)
         sequences, spans = zip(*shares, strict=True)
         joins, copies = tuple(self._joins.values()), tuple(self._copies)
-        step = Step(joins, spans, copies, self.cache.step_must_wait())
+        step = Step(joins, spans, copies, self.cache.step_must_wait(), tuple(self._inlays))
+        self._inlays.clear()
         self._copies.clear()
         self._joins.clear()
         self._in_flight.append((step, sequences))
@@ -184,6 +184,12 @@ class Scheduler:
                 self.release(sequence)
                 return
 
+    def _run(self, sequence: Sequence) -> None:
+        self.running[sequence] = None
+        if not sequence.is_prepared or sequence.lacks_tiles:
+            sequence.is_prepared = False
+            self._unprepared.append(sequence)
+
     def _missing_blocks(self, sequence: Sequence) -> int:
         return ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
 
@@ -217,7 +223,8 @@ class Scheduler:
             if not (found := self.cache.take(sequence, self._missing_blocks(sequence))):
                 return
             sequence.blocks, sequence.computed = found.blocks, found.filled * self._block_size
-            self.running[self.preempted.popleft()] = None
+            sequence.tiles = None  # it may now need pictures that it had passed, or never had
+            self._run(self.preempted.popleft())
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -237,6 +244,9 @@ class Scheduler:
         sequence.steps_in_flight += 1
         if start < sequence.prompt_len:
             sequence.computed_prompt_tokens += min(size, sequence.prompt_len - start)
+            self._inlays += [
+                Inlay(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
+            ]
         self.cache.publish(sequence)
         token_ids = sequence.token_ids[start : start + size]
         return Span(sequence.row, start, size, token_ids, told, sequence.blocks[told:], samples)

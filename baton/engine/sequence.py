@@ -1,9 +1,11 @@
 """One choice of one request inside an engine, or the prompt that several choices share."""
 
+from collections import deque
 from dataclasses import replace
 
 from baton.core.hashes import BlockHashes
-from baton.core.request import FinishReason, Pooling, Request
+from baton.core.request import FinishReason, Media, Pooling, Request
+from baton.engine.step import Tile
 
 
 class Sequence:
@@ -15,6 +17,7 @@ class Sequence:
         self.stops_at_draw = stops_at_draw or len(request.choices) > 1
         self.max_len = len(self.token_ids) + 1 if self.stops_at_draw else request.max_len
         self.is_prepared = request.params.grammar is None
+        self.tiles: deque[Tile] | None = None  # in order, until steps have passed them
         # Cached blocks have no hidden states to read.
         params = request.params
         self.may_skip = params.prompt_logprobs is None and params.pooling is not Pooling.MEAN
@@ -47,6 +50,24 @@ class Sequence:
     def cached_tokens(self) -> int:
         """At its first token: those of the prompt that this node did not have to compute."""
         return max(self.prompt_len - self.computed_prompt_tokens, 0)
+
+    @property
+    def media_ahead(self) -> list[Media]:
+        """The pictures that it has yet to compute, in whole or in part."""
+        return [item for item in self.request.media if item.end > self.computed]
+
+    @property
+    def lacks_tiles(self) -> bool:
+        return self.tiles is None and bool(self.media_ahead)
+
+    def pass_tiles(self, start: int, end: int) -> list[Tile]:
+        """Those that a span touches. It lets go of all that no later span will."""
+        tiles, passed = self.tiles, []
+        while tiles and tiles[0].end <= end:
+            passed.append(tiles.popleft())
+        if tiles and tiles[0].start < end:
+            passed.append(tiles[0])
+        return [tile for tile in passed if tile.end > start]
 
     def branch(self, choice: int) -> "Sequence":
         return Sequence(replace(self.request, choices=(choice,)))

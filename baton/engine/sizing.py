@@ -35,7 +35,7 @@ def size_pool(
     """Returns the number of blocks, and limits under which every request fits the pool."""
     weight = model.output_embeddings
     if weight.is_cuda:
-        spare_bytes = budget_bytes - _peak_bytes(model, vocabulary, layout, limits)
+        spare_bytes = budget_bytes - _peak_bytes(model, vocabulary, layout, limits, settings)
         spare_bytes -= CUDA_OVERHEAD_BYTES
     else:
         spare_bytes = budget_bytes - sum(p.nbytes for p in model.parameters())
@@ -64,14 +64,19 @@ def size_pool(
 
 
 def _peak_bytes(
-    model: CausalModel, vocabulary: Vocabulary, layout: KVLayout, limits: Limits
+    model: CausalModel,
+    vocabulary: Vocabulary,
+    layout: KVLayout,
+    limits: Limits,
+    settings: EngineSettings,
 ) -> int:
     """GPU memory at the height of the heaviest step, with a pool of one block."""
     cache = model.output_embeddings.new_zeros(layout.shape(1))
-    runner = ModelRunner(model, cache, limits, vocabulary)
+    runner = ModelRunner(model, cache, limits, vocabulary, 0, settings.max_encoder_cache)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()
+    runner.rehearse_encoder()
     peak_bytes = torch.cuda.max_memory_reserved()
     del runner
     torch.cuda.empty_cache()
@@ -113,3 +118,4 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     lengths |= {length for length in DENSE_LENGTHS if length <= longest}
     for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
         runner.launch(rehearsal(layout, sizes)).result()
+    runner.rehearse_encoder()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.core.request import Reading, Request, Token
+from baton.core.request import Media, Reading, Request, Token
 
 SHORT_SPAN = 16  # up to this many tokens, attention is bound by reading the KV
 
@@ -28,6 +28,22 @@ class Join(NamedTuple):
     request: Request  # as it was added; spans bring the tokens since
 
 
+class Tile(NamedTuple):
+    """A square of a picture, and the positions whose input embeddings it gives."""
+
+    name: bytes  # the same for the same tile, in any request
+    pixels: bytes
+    start: int
+    end: int
+
+
+class Inlay(NamedTuple):
+    """A tile of which the row's span holds some tokens."""
+
+    row: int
+    tile: Tile
+
+
 class StepShape(NamedTuple):
     """All that a step's kernel launches depend on. A CUDA graph has one that many steps fit."""
 
@@ -48,6 +64,7 @@ class Step:
     spans: tuple[Span, ...]  # the short ones first
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
     awaits_swap: bool = False  # it may touch blocks of the swaps that were started before it
+    inlays: tuple[Inlay, ...] = ()
 
     def shape(self) -> StepShape:
         sizes = [span.size for span in self.spans]
@@ -99,6 +116,9 @@ class LayerHook(Protocol):
 class Runner(Protocol):
     def prepare(self, request: Request) -> None:
         """Does, on any thread, what would hold up the request's first step and its neighbours."""
+
+    def cut(self, item: Media, data: bytes) -> tuple[bytes, ...]:
+        """Makes, on any thread, the pixels of a file's tiles. It may raise `MediaError`."""
 
     def swap(self, swap: Swap) -> Callable[[], None]:
         """Starts it, on the thread that launches steps. Returns what waits for it."""

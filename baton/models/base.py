@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from baton.kernels.batch import PagedBatch
+from baton.media.tiling import Tiling
 
 
 class Ends(NamedTuple):
@@ -53,3 +54,13 @@ class CausalModel(nn.Module, ABC):
     @abstractmethod
     def output_embeddings(self) -> Tensor:
         """[vocabulary, hidden]: a hidden state's products with these are its logits."""
+
+
+class VisionModel(CausalModel):
+    """One that also reads pictures."""
+
+    tiling: Tiling
+
+    @abstractmethod
+    def encode(self, tiles: Tensor) -> Tensor:
+        """[tiles, side, side, 3] bytes -> the input embeddings [tiles, tile_tokens, hidden]"""

@@ -10,21 +10,21 @@ from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
 
 
-def _empty(*shape: int) -> nn.Parameter:
+def empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
 
 
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, size: int) -> None:
         super().__init__()
-        self.weight = _empty(vocab_size, size)
+        self.weight = empty(vocab_size, size)
 
 
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
-        self.weight = _empty(outputs, inputs)
-        self.bias = _empty(outputs) if bias else None
+        self.weight = empty(outputs, inputs)
+        self.bias = empty(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -41,12 +41,23 @@ class MergedLinear(Linear):
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = _empty(size)
+        self.weight = empty(size)
         self.eps = eps
 
     def forward(self, residual: Tensor, update: Tensor | None) -> Tensor:
         """Adds `update` to `residual` in place, and returns the norm of the sum."""
         return add_rms_norm(residual, update, self.weight, self.eps)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = empty(size)
+        self.bias = empty(size)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class SwiGLU(nn.Module):

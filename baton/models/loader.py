@@ -13,12 +13,14 @@ from baton.checkpoint.weights import weight_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.models.base import CausalModel
+from baton.models.idefics3 import Idefics3
 from baton.models.layers import MergedLinear
 from baton.models.llama import Llama
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 
 FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
+    "Idefics3ForConditionalGeneration": Idefics3,
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
@@ -106,4 +108,4 @@ def _make_up(targets: dict[str, Tensor], device: torch.device) -> None:
         if target.ndim == 1:
             target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
         else:
-            target.normal_(0.0, target.shape[1] ** -0.5, generator=generator)
+            target.normal_(0.0, target[0].numel() ** -0.5, generator=generator)

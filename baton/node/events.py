@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from baton.core.messages import Message
 from baton.core.node import ProcessId
+from baton.core.request import Media
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.outcomes import Outcome
 from baton.engine.sequence import Sequence
@@ -64,7 +65,25 @@ class Prepared:
     sequence: Sequence
 
 
-Event = Received | PeerLost | Exited | Tick | StepDone | Sampled | Swapped | Prepared | MessagerNews
+@dataclass(frozen=True, slots=True)
+class CutDone:
+    digest: bytes
+    pixels: tuple[bytes, ...] = ()  # of each tile
+    error: str | None = None
+
+
+Event = (
+    Received
+    | PeerLost
+    | Exited
+    | Tick
+    | StepDone
+    | Sampled
+    | Swapped
+    | Prepared
+    | CutDone
+    | MessagerNews
+)
 
 
 class Send(NamedTuple):
@@ -128,6 +147,14 @@ class Prepare:
 
 
 @dataclass(frozen=True, slots=True)
+class Cut:
+    """Has a file made into tiles, beside the steps. `CutDone` follows."""
+
+    item: Media
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     step: Step
     shipments: tuple[Shipment, ...]
@@ -144,6 +171,7 @@ Action = (
     | AnswerTrial
     | Restart
     | Prepare
+    | Cut
     | Swap
     | Launch
 )

@@ -32,7 +32,9 @@ class Front:
         self._peers: dict[str, _Peer] = {}
         self._callers = count()
         self._last_complaint = "", ""
-        self._server, port = streams.listen(address, credentials, incarnation, self._answer)
+        self._server, port = streams.listen(
+            address, credentials, incarnation, self._answer, self._take_delivery
+        )
         self.address = f"{address.rpartition(':')[0]}:{port}"
         self._context = context = zmq.Context()
         self._from_rank = link.unbounded(context.socket(zmq.PULL))
@@ -87,6 +89,9 @@ class Front:
         self._add(name, _Peer(outbox, task))
         with suppress(streams.StreamClosedError, asyncio.CancelledError):
             await task
+
+    def _take_delivery(self, envelope: bytes) -> None:
+        self._tell_rank(Frame(Kind.MAIL, "delivery", envelope))
 
     async def _dial(self, incarnation: str, address: str, outbox: asyncio.Queue[bytes]) -> None:
         try:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from baton.core.messages import Command, Done, Subscribe, Trial, Verb
+from baton.core.messages import Command, Done, Subscribe, Trial, Verb, Want
 from baton.core.node import NodeInfo, NodeState, NodeStatus
+from baton.engine.outcomes import Failed
 from baton.engine.scheduler import Scheduler
 from baton.node.events import (
     Action,
     AnswerTrial,
+    Cut,
     Event,
     Launch,
     PeerLost,
@@ -21,6 +23,7 @@ from baton.node.events import (
     Swapped,
     Tick,
 )
+from baton.node.pictures import Pictures
 from baton.node.role import Role
 
 # Far above any honest step, a long chunk of a large model on a laptop included.
@@ -31,10 +34,17 @@ DRAIN_LIMIT_S = 60.0
 
 
 class NodeMachine:
-    def __init__(self, info: NodeInfo, scheduler: Scheduler, roles: Iterable[Role]) -> None:
+    def __init__(
+        self,
+        info: NodeInfo,
+        scheduler: Scheduler,
+        roles: Iterable[Role],
+        pixel_cache_bytes: int = 0,
+    ) -> None:
         self._info = info
         self._scheduler = scheduler
         self._roles = tuple(roles)
+        self._pictures = Pictures(info.limits.tile_tokens, pixel_cache_bytes)
         self._routers: set[str] = set()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
@@ -45,7 +55,6 @@ class NodeMachine:
         actions = [action for event in events for action in self._handle(event)]
         for role in self._roles:
             role.admit()
-        actions += map(Prepare, self._scheduler.take_unprepared())
         while True:
             step = self._scheduler.schedule()
             if swap := self._scheduler.cache.take_swap():
@@ -54,6 +63,8 @@ class NodeMachine:
                 break
             shipments = [shipment for role in self._roles for shipment in role.shipments()]
             actions.append(Launch(step, tuple(shipments)))
+        for sequence in self._scheduler.take_unprepared():
+            actions += self._follow(self._pictures.gather(sequence))
         status = self.status()
         if self._is_draining and (
             self._crippled_s >= QUARANTINE_LIMIT_S + DRAIN_LIMIT_S or not status.blocks.held
@@ -106,7 +117,7 @@ class NodeMachine:
                 self._scheduler.cache.reset()
                 yield Send(peer, Done(number))
             case Prepared(sequence):
-                sequence.is_prepared = True
+                sequence.is_prepared = not sequence.lacks_tiles  # it may have been preempted since
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
                 self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
@@ -119,3 +130,15 @@ class NodeMachine:
                 self._routers.discard(peer)
         for role in self._roles:
             yield from role.handle(event)
+        yield from self._follow(self._pictures.handle(event))
+
+    def _follow(self, needs: Iterable[Want | Cut | Prepare | Failed]) -> Iterator[Action]:
+        for need in needs:
+            match need:
+                case Want():
+                    yield from (Send(router, need) for router in self._routers)
+                case Failed(sequence):
+                    self._scheduler.release(sequence)
+                    yield from self._handle(Sampled([need]))
+                case _:
+                    yield need

@@ -25,6 +25,8 @@ from baton.node.events import (
     Allow,
     AnswerTrial,
     CloseChannel,
+    Cut,
+    CutDone,
     Dial,
     Event,
     Exited,
@@ -75,6 +77,7 @@ class RankLoop:
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._preparers = ThreadPoolExecutor(4, "prepare")
+        self._cutters = ThreadPoolExecutor(4, "cut")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
         self._from_front.bind(link.to_rank(folder))
@@ -138,6 +141,8 @@ class RankLoop:
                     self._to_launch.put(action)
                 case Prepare():
                     self._preparers.submit(self._prepare, action)
+                case Cut():
+                    self._cutters.submit(self._cut, action)
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
                 case Restart():
@@ -180,6 +185,13 @@ class RankLoop:
             self._runner.prepare(action.sequence.request)
         finally:
             self._inbox.put(Prepared(action.sequence))
+
+    def _cut(self, action: Cut) -> None:
+        try:
+            done = CutDone(action.item.digest, self._runner.cut(action.item, action.data))
+        except Exception as error:  # whatever a file does to a decoder fails only its requests
+            done = CutDone(action.item.digest, error=str(error))
+        self._inbox.put(done)
 
     def _watch(self, watch: WatchExit) -> None:
         def wait() -> None:

@@ -61,12 +61,13 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
     NODE_INFO_FIELD_NUMBER: _ClassVar[int]
     NODE_STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +79,7 @@ class Message(_message.Message):
     PROMPT_READ_FIELD_NUMBER: _ClassVar[int]
     REUSED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +95,7 @@ class Message(_message.Message):
     submit: Submit
     abort: Abort
     command: Command
+    upload: Upload
     node_info: NodeInfo
     node_status: NodeStatus
     accepted: Accepted
@@ -104,6 +107,7 @@ class Message(_message.Message):
     prompt_read: PromptRead
     reused: Reused
     done: Done
+    want: Want
     offer: Offer
     grant: Grant
     revoke: Revoke
@@ -114,7 +118,7 @@ class Message(_message.Message):
     grant_read: GrantRead
     trial: Trial
     trial_result: TrialResult
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
     __slots__ = ()
@@ -159,6 +163,20 @@ class Done(_message.Message):
     number: int
     error: str
     def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Want(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    def __init__(self, digest: _Optional[bytes] = ...) -> None: ...
+
+class Upload(_message.Message):
+    __slots__ = ("digest", "data")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Reused(_message.Message):
     __slots__ = ("attempt", "tokens")
@@ -345,14 +363,18 @@ class Request(_message.Message):
     def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
 
 class Media(_message.Message):
-    __slots__ = ("digest", "start", "end")
+    __slots__ = ("digest", "start", "end", "tile_starts", "frames")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    TILE_STARTS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     start: int
     end: int
-    def __init__(self, digest: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    tile_starts: _containers.RepeatedScalarFieldContainer[int]
+    frames: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., tile_starts: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop_token_ids", "top_logprobs", "processed_logprobs", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "biases", "banned", "grammar", "thinking", "prompt_logprobs", "pooling")
@@ -485,16 +507,18 @@ class ProcessId(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., started: _Optional[float] = ..., scope: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "vocab_size")
+    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "vocab_size", "tile_tokens")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
-    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
+    tile_tokens: int
+    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks")

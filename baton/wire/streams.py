@@ -17,12 +17,15 @@ from baton.wire.credentials import Credentials
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
 _GREETING_S = 30.0
+_DELIVERY_S = 30.0
 _OPTIONS = (
     # The default of 4 MB would end a stream over a few long prompts.
     ("grpc.max_receive_message_length", 64 << 20),
     # Peers are inside the cluster, whatever `http_proxy` says.
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
+    # Channels to one address would share a connection, and a delivery would hold up a stream.
+    ("grpc.use_local_subchannel_pool", 1),
     # A stream to a host that has vanished must close, or its peer would hold on to the pool.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -72,6 +75,31 @@ async def _opened(call: _Call, outbox: asyncio.Queue[bytes]) -> AsyncIterator[St
         writer.cancel()
 
 
+def _channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    if tls := credentials.tls:
+        options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
+        return grpc.aio.secure_channel(address, tls.for_client(), options)
+    return grpc.aio.insecure_channel(address, _OPTIONS)
+
+
+def _metadata(credentials: Credentials, incarnation: str | None) -> tuple[tuple[str, str], ...]:
+    proof = "authorization", f"Bearer {credentials.token}"
+    return (proof, (_INCARNATION_KEY, incarnation)) if incarnation else (proof,)
+
+
+async def deliver(
+    address: str, credentials: Credentials, incarnation: str, envelope: bytes
+) -> None:
+    """Sends one large envelope in a call of its own, so that no stream waits behind it."""
+    async with _channel(address, credentials) as channel:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        call = channel.unary_unary(f"/{_SERVICE}/Deliver")
+        try:
+            await call(envelope, metadata=_metadata(credentials, incarnation), timeout=_DELIVERY_S)
+        except grpc.aio.AioRpcError as error:
+            raise StreamClosedError(error.details()) from error
+
+
 @asynccontextmanager
 async def dial(
     address: str,
@@ -79,18 +107,10 @@ async def dial(
     outbox: asyncio.Queue[bytes],
     incarnation: str | None = None,
 ) -> AsyncIterator[Stream]:
-    metadata = [("authorization", f"Bearer {credentials.token}")]
-    if incarnation:
-        metadata.append((_INCARNATION_KEY, incarnation))
-    if tls := credentials.tls:
-        options = (*_OPTIONS, ("grpc.ssl_target_name_override", tls.name))
-        channel = grpc.aio.secure_channel(address, tls.for_client(), options)
-    else:
-        channel = grpc.aio.insecure_channel(address, _OPTIONS)
-    async with channel:
+    async with _channel(address, credentials) as channel:
         connect: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         connect = channel.stream_stream(f"/{_SERVICE}/Connect")
-        call = connect(metadata=tuple(metadata))
+        call = connect(metadata=_metadata(credentials, incarnation))
         # Nothing is written until we are let in: a write that fails would hide why we were not.
         try:
             async with asyncio.timeout(_GREETING_S):
@@ -107,23 +127,35 @@ def listen(
     credentials: Credentials,
     incarnation: str,
     serve: Callable[[Stream, asyncio.Queue[bytes]], Awaitable[None]],
+    take_delivery: Callable[[bytes], None] = lambda envelope: None,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that, once started, gives `serve` each stream that proves itself; and its port."""
 
-    async def connect(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+    async def admit(context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         proof = metadata.get("authorization", "")
         if not hmac.compare_digest(proof.encode(), f"Bearer {credentials.token}".encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong BATON_CLUSTER_TOKEN")
         if metadata.get(_INCARNATION_KEY, incarnation) != incarnation:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the node has restarted")
+
+    async def receive(envelope: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+        await admit(context)
+        take_delivery(envelope)
+        return b""
+
+    async def connect(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        await admit(context)
         await context.send_initial_metadata(((_INCARNATION_KEY, incarnation),))
         outbox: asyncio.Queue[bytes] = asyncio.Queue()
         async with _opened(context, outbox) as stream:
             await serve(stream, outbox)
 
-    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(connect)
-    service = grpc.method_handlers_generic_handler(_SERVICE, {"Connect": handler})
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "Connect": grpc.stream_stream_rpc_method_handler(connect),
+        "Deliver": grpc.unary_unary_rpc_method_handler(receive),
+    }
+    service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     if credentials.tls:
         return server, server.add_secure_port(address, credentials.tls.for_server())

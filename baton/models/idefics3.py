@@ -1,0 +1,74 @@
+"""Idefics3 and SmolVLM: a Llama that reads tiles through SigLIP."""
+
+import json
+from dataclasses import replace
+from typing import cast
+
+import torch
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor, nn
+
+from baton.checkpoint.config import JsonObject, ModelConfig
+from baton.core.errors import BatonError
+from baton.media.tiling import Tiling
+from baton.models.base import Context, VisionModel
+from baton.models.layers import Embedding, Linear
+from baton.models.llama import Llama
+from baton.models.siglip import Siglip, SiglipConfig
+
+
+class Idefics3Config(BaseModel):
+    text_config: JsonObject
+    vision_config: SiglipConfig
+    scale_factor: PositiveInt = 2
+    tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+
+class Connector(nn.Module):
+    """Makes one token of each square of `scale` by `scale` patches."""
+
+    def __init__(self, vision: SiglipConfig, scale: int, size: int) -> None:
+        super().__init__()
+        projection = Linear(vision.hidden_size * scale**2, size, bias=False)
+        self.modality_projection = nn.ModuleDict({"proj": projection})
+        self._across, self._scale = vision.patches_across // scale, scale
+
+    def forward(self, patches: Tensor) -> Tensor:
+        tiles, across, scale = len(patches), self._across, self._scale
+        squares = patches.view(tiles, across, scale, across, scale, -1).transpose(2, 3)
+        projection = cast(Linear, self.modality_projection["proj"])
+        return projection.forward(squares.reshape(tiles * across**2, -1)).unflatten(0, (tiles, -1))
+
+
+class Idefics3(VisionModel):
+    def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
+        super().__init__()
+        config, tiling = model_config.parse(Idefics3Config), Tiling.of(model_config)
+        assert tiling
+        if (family := config.text_config.get("model_type", "llama")) != "llama":
+            raise BatonError(f"config.json: text_config.model_type must be llama, not {family}")
+        headless = json.dumps(config.text_config | {"tie_word_embeddings": True})
+        self.text_model = Llama(replace(model_config, text=headless), max_len, device)
+        vocab_size, size = self.text_model.output_embeddings.shape
+        self.lm_head = None if config.tie_word_embeddings else Embedding(vocab_size, size)
+        self.vision_model = Siglip(config.vision_config)
+        self.connector = Connector(config.vision_config, config.scale_factor, size)
+        self.geometry, self.tiling = self.text_model.geometry, tiling
+        self._mean = torch.tensor(tiling.preprocessing.image_mean, device=device)
+        self._std = torch.tensor(tiling.preprocessing.image_std, device=device)
+
+    def encode(self, tiles: Tensor) -> Tensor:
+        pixels = (tiles * self.tiling.preprocessing.rescale_factor - self._mean) / self._std
+        patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
+        return self.connector.forward(patches)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.text_model.embed(token_ids)
+
+    def forward(self, embeddings: Tensor, context: Context) -> Tensor:
+        return self.text_model.forward(embeddings, context)
+
+    @property
+    def output_embeddings(self) -> Tensor:
+        return (self.lm_head or self.text_model.embed_tokens).weight
