@@ -1,8 +1,8 @@
 """A request's answer: pieces of its choices, made as tokens arrive and kept until taken."""
 
 import asyncio
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
 from typing import Protocol
@@ -22,7 +22,8 @@ class Submission:
     text: TextRules | None  # None only reads the prompts
     n: int = 1  # choices of each prompt
     priority: int = 0
-    grammar_field: str | None = None  # to blame when a node finds that the grammar cannot be met
+    suspect_field: str | None = None  # to blame when a node cannot meet a grammar or read a file
+    files: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by digest
 
 
 class Owner(Protocol):
@@ -50,7 +51,8 @@ class Answer:
         self.record = Record(submission.id, sum(r.prompt_len for r in submission.requests))
         self.choices: list[Choice] = []
         self.leaders = [self._add_prompt(request, submission) for request in submission.requests]
-        self._grammar_field = submission.grammar_field
+        self.files = submission.files
+        self._suspect_field = submission.suspect_field
         self._owner = owner
         self._has_started = False
         self._unfinished = len(self.choices)
@@ -116,7 +118,7 @@ class Answer:
 
     def _with_field(self, error: RequestError) -> RequestError:
         if error.status is HTTPStatus.BAD_REQUEST:
-            error.param = error.param or self._grammar_field
+            error.param = error.param or self._suspect_field
         return error
 
     def _release(self, choice: Choice) -> None:

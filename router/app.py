@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings
+from baton.core.settings import RouterSettings, as_list
 from router.api import openai, operator, probes, tokens
 from router.api.access import Access
 from router.api.intake import Intake
@@ -24,7 +24,7 @@ from router.metrics import Metrics
 def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -> ASGIApp:
     metrics = Metrics(cluster)
     generator = Generator(cluster, metrics)
-    access, intake = Access(settings), Intake()
+    access, intake = Access(settings), Intake(model.attacher)
 
     app = DescribedApp(title="Baton", redoc_url=None)
     for_clients = [Depends(access.client)]
@@ -40,11 +40,8 @@ def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -
 
 
 def _open_to(origins: str | None, app: ASGIApp) -> ASGIApp:
-    """`origins` has commas between them, or is a JSON list as vLLM takes it."""
-    if not origins:
+    if not (allowed := as_list(origins)):
         return app
-    listed = origins.strip().removeprefix("[").removesuffix("]").split(",")
-    allowed = [origin.strip("\"' /") for origin in listed]
     return CORSMiddleware(app, allowed, allow_methods=("GET", "POST"), allow_headers=("*",))
 
 

@@ -5,13 +5,14 @@ import logging
 from collections.abc import Iterable
 from typing import Literal
 
-from baton.core.messages import Message, Subscribe
+from baton.core.messages import Message, Subscribe, Want
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
 from router.job import Job
+from router.media.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Cluster:
         self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
         self.nodes = self._dispatcher.nodes.values()
+        self.uploads = Uploads(credentials)
         self.started = asyncio.Event()  # set once every node has answered
         self.max_model_len = 0
 
@@ -102,7 +104,10 @@ class Cluster:
             while True:
                 self._flush()
                 for message in await receive():
-                    self._dispatcher.receive(info.incarnation, message)
+                    if isinstance(message, Want):
+                        self.uploads.answer(info, message.digest)
+                    else:
+                        self._dispatcher.receive(info.incarnation, message)
         finally:
             self._dispatcher.node_down(info.incarnation)
             del self._outboxes[info.incarnation]

@@ -37,6 +37,7 @@ class Generator:
         answer = Answer(submission, self)
         self._live[submission.id] = answer.record
         self._queued_s[answer] = time.monotonic()
+        self._cluster.uploads.hold(answer.files)
         for job in answer.leaders:
             self._cluster.submit(job)
         return answer
@@ -50,6 +51,7 @@ class Generator:
     def ended(self, answer: Answer) -> None:
         record = answer.record
         self._metrics.count(record, answer.completion_tokens)
+        self._cluster.uploads.release(answer.files)
         del self._live[record.id], self._queued_s[answer]
         self._recent[record.id] = record
         self._recent.move_to_end(record.id)  # a client may use an id again

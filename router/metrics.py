@@ -55,6 +55,11 @@ class _ClusterCollector(Collector):
         yield GaugeMetricFamily(
             "baton_queued_requests", "Requests waiting for a node.", self._cluster.queued
         )
+        yield CounterMetricFamily(
+            "baton_media_upload_bytes",
+            "Images and video sent to nodes.",
+            self._cluster.uploads.sent_bytes,
+        )
         labels = ["node", "role"]
         running = GaugeMetricFamily("baton_node_running", "Sequences running.", labels=labels)
         waiting = GaugeMetricFamily(

@@ -66,8 +66,7 @@ class Limits:
             tiles = [at for start in item.tile_starts for at in (start, start + self.tile_tokens)]
             borders += item.start, *tiles, item.end
         borders.append(request.prompt_len)
-        has_tiles = any(item.tile_starts for item in request.media)
-        return borders == sorted(borders) and has_tiles == bool(self.tile_tokens)
+        return self.tile_tokens > 0 and borders == sorted(borders)
 
 
 @dataclass(frozen=True, slots=True)

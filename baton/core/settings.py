@@ -66,6 +66,12 @@ def flag(default: T, text: str, *, low: float | None = None, high: float | None 
     return field(default=default, metadata={"help": text, "min": low, "max": high})
 
 
+def as_list(text: str | None) -> list[str]:
+    """A flag's items, with commas between them or as a JSON list."""
+    items = (text or "").strip().removeprefix("[").removesuffix("]").split(",")
+    return [bare for item in items if (bare := item.strip("\"' /"))]
+
+
 @dataclass(frozen=True)
 class TopologySettings:
     prefill: int | None = flag(None, "Prefill nodes. Default 1, or 0 with only --mixed.", low=0)
@@ -151,3 +157,16 @@ class RouterSettings:
         LogprobsMode.RAW, "Log-probabilities before or after penalties, temperature and filters."
     )
     pooling: Pooling = flag(Pooling.LAST, "An embedding is the last token's state, or the mean.")
+    allowed_media_domains: str | None = flag(
+        None, "Hosts to fetch images and video from, with commas; *.example.com is its subdomains."
+    )
+    allowed_local_media_path: Path | None = flag(None, "The folder that file: URLs may name.")
+    # A file reaches a node in one gRPC message.
+    max_media_bytes: int = flag(
+        32 << 20, "Most bytes in one request's images and videos.", low=1, high=60 << 20
+    )
+    # Pillow takes a larger image for an attack.
+    max_pixels: int = flag(
+        1 << 26, "Most pixels in an image, or in a video's frame.", low=1, high=89_000_000
+    )
+    max_video_frames: int = flag(32, "Most frames that are sampled from a video.", low=1)

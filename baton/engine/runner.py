@@ -190,8 +190,10 @@ class ModelRunner:
             ends = Ends(inputs[at.last_tokens], alone)
         given = inputs[at.token_ids]
         token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
-        context = Context(batch, self._cache, written, ends)
-        return self._run_model(self._model.embed(token_ids), context)
+        embeddings = self._model.embed(token_ids)
+        if step and step.inlays and self._inlayer:
+            self._inlayer.lay(step, embeddings)
+        return self._run_model(embeddings, Context(batch, self._cache, written, ends))
 
     def _sample(self, hidden: Tensor, inputs: Tensor, shape: StepShape) -> Tensor:
         """Leaves the logits in `self._logits`."""

@@ -38,7 +38,8 @@ class Connector(nn.Module):
         tiles, across, scale = len(patches), self._across, self._scale
         squares = patches.view(tiles, across, scale, across, scale, -1).transpose(2, 3)
         projection = cast(Linear, self.modality_projection["proj"])
-        return projection.forward(squares.reshape(tiles * across**2, -1)).unflatten(0, (tiles, -1))
+        tokens = projection.forward(squares.reshape(tiles * across**2, -1))
+        return tokens.view(tiles, across**2, -1)
 
 
 class Idefics3(VisionModel):

@@ -10,9 +10,13 @@ from starlette.requests import Request
 
 from baton.core.errors import RequestError
 from router.api.bodies.base import Body
+from router.api.bodies.generating import ChatBody
+from router.api.bodies.reading import TokenizeBody
 from router.cluster import Cluster
+from router.media.attachments import Attacher, Attachment
 
 B = TypeVar("B", bound=Body)
+C = TypeVar("C", ChatBody, TokenizeBody)
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
@@ -21,7 +25,8 @@ _HUGE_BYTES = 1 << 20  # tokenizing takes a hundred times a text's size, so thes
 
 
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, attacher: Attacher) -> None:
+        self._attacher = attacher
         self._ordinary = ThreadPoolExecutor(4)
         self._slow = ThreadPoolExecutor(4)  # grammars, and templates that clients bring
         self._huge = ThreadPoolExecutor(1)
@@ -29,16 +34,34 @@ class Intake:
     async def take(
         self, http: Request, kind: type[B], prepare: Callable[[B, int], T], max_len: int
     ) -> tuple[B, T]:
+        body, threads = await self._parse(http, kind)
+        return body, await _run(threads, prepare, body, max_len)
+
+    async def take_conversation(
+        self,
+        http: Request,
+        kind: type[C],
+        prepare: Callable[[C, int, list[Attachment]], T],
+        max_len: int,
+    ) -> tuple[C, T]:
+        """As `take`, and fetches its images and videos on the way."""
+        body, threads = await self._parse(http, kind)
+        attachments = await self._attacher.load(body.links, "", max_len)
+        return body, await _run(threads, prepare, body, max_len, attachments)
+
+    async def _parse(self, http: Request, kind: type[B]) -> tuple[B, ThreadPoolExecutor | None]:
+        """Also gives the threads that are to prepare it."""
         data = await _read(http)
-        run = asyncio.get_running_loop().run_in_executor
         is_short, is_huge = len(data) < _INLINE_BYTES, len(data) >= _HUGE_BYTES
-        threads = self._huge if is_huge else self._ordinary
-        body = kind.parse(data) if is_short else await run(threads, kind.parse, data)
-        if body.is_slow and not is_huge:
-            threads = self._slow
-        elif is_short:
-            return body, prepare(body, max_len)
-        return body, await run(threads, prepare, body, max_len)
+        threads = None if is_short else self._huge if is_huge else self._ordinary
+        body = await _run(threads, kind.parse, data)
+        return body, self._slow if body.is_slow and not is_huge else threads
+
+
+async def _run(threads: ThreadPoolExecutor | None, work: Callable[..., T], *given: object) -> T:
+    if threads is None:
+        return work(*given)
+    return await asyncio.get_running_loop().run_in_executor(threads, work, *given)
 
 
 def max_model_len(cluster: Cluster) -> int:

@@ -44,7 +44,7 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
 
     @api.post("/chat/completions", openapi_extra=takes(ChatBody))
     async def chat(http: Request) -> Response:
-        taken = await intake.take(http, ChatBody, model.chat, max_model_len(cluster))
+        taken = await intake.take_conversation(http, ChatBody, model.chat, max_model_len(cluster))
         return respond(*taken, ChatReply)
 
     @api.post("/completions", openapi_extra=takes(CompletionBody))

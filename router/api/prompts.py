@@ -12,10 +12,13 @@ _CUT = "BATON_CONTINUES_HERE "
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, trusts_templates: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, trusts_templates: bool, takes_parts: bool
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._trusts_templates = trusts_templates
+        self._takes_parts = takes_parts
 
     def render(self, chat: Conversation) -> str:
         if not chat.messages:
@@ -26,9 +29,9 @@ class Prompter:
                 "continue_final_message and add_generation_prompt cannot both be true",
                 param="continue_final_message",
             )
-        messages = [message.for_template() for message in chat.messages]
+        messages = [message.for_template(self._takes_parts) for message in chat.messages]
         if continues:
-            messages[-1]["content"] = chat.messages[-1].text + _CUT
+            messages[-1] = chat.messages[-1].for_template(self._takes_parts, _CUT)
         variables = chat.chat_template_kwargs | {
             "messages": messages,
             "tools": [tool.model_dump(exclude_none=True) for tool in chat.tools] or None,

@@ -1,7 +1,8 @@
 """Checks a body against the model, and makes of it a submission. It may run in any thread."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 
@@ -10,6 +11,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.request import Request, SamplingParams, Thinking
 from baton.core.settings import RouterSettings
+from baton.media.tiling import Tiling
 from router.answer import Submission
 from router.api import structure
 from router.api.bodies.base import Body, QueuedBody
@@ -19,6 +21,7 @@ from router.api.prompts import Prompter
 from router.api.sampling import Sampling
 from router.choice import TextRules
 from router.grammars import Grammars
+from router.media.attachments import Attacher, Attachment
 from router.parsers.choice import ChoiceParser
 from router.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
 from router.parsers.thinking import Opening
@@ -33,7 +36,9 @@ class ServedModel:
         self.name = settings.served_model_name or root
         self.root = root
         tokenizer = self.tokenizer = Tokenizer(config.folder, settings.chat_template)
-        self.prompter = Prompter(tokenizer, config.vocab_size, settings.trust_request_chat_template)
+        tiling, trusts_templates = Tiling.of(config), settings.trust_request_chat_template
+        self.prompter = Prompter(tokenizer, config.vocab_size, trusts_templates, bool(tiling))
+        self.attacher = Attacher(tiling, tokenizer, settings)
         end_ids = tokenizer.end_ids(config)
         self._sampling = Sampling(config, end_ids, self.prompter, settings.logprobs_mode)
         self._grammars = Grammars(tokenizer)
@@ -53,23 +58,32 @@ class ServedModel:
                 status=HTTPStatus.NOT_FOUND,
             )
 
-    def chat(self, body: ChatBody, max_model_len: int) -> Submission:
+    def chat(
+        self, body: ChatBody, max_model_len: int, attachments: Sequence[Attachment] = ()
+    ) -> Submission:
         self.check_name(body)
         field = "prompt_token_ids" if body.prompt_token_ids else "messages"
         source = body.prompt_token_ids or self.prompter.render(body)
         prompt = self.prompter.prompt(source, field, body.add_special_tokens, max_model_len)
+        if attachments:
+            token_ids, media = self.attacher.place(prompt, attachments)
+            prompt = self.prompter.prompt(token_ids, field, False, max_model_len)
         grammar, grammar_field, calls = structure.of_chat(body, self._grammars, self._calls)
         opening = self._opening(body, prompt)
         thinking = self._thinking(body, opening)
         requests = self._sampling.requests(
             body, [prompt], max_model_len, max_model_len, grammar, thinking
         )
+        if attachments:
+            requests = [replace(request, media=media) for request in requests]
         forms = [form for form in (self._reasoning, calls) if form]
         parser = partial(ChoiceParser, self._reasoning, opening, calls) if forms else None
         tags = [tag for form in forms for tag in form.tags]
         text = self._text_rules(body, body.continue_final_message, tags, parser)
+        files = {attachment.digest: attachment.data for attachment in attachments}
+        suspect = grammar_field or (field if files else None)
         return Submission(
-            _id("chatcmpl", body), requests, text, body.n, body.priority, grammar_field
+            _id("chatcmpl", body), requests, text, body.n, body.priority, suspect, files
         )
 
     def completion(self, body: CompletionBody, max_model_len: int) -> Submission:

@@ -10,18 +10,20 @@ from router.api.replies.encoding import encode, encode_in_slices
 from router.api.responses import json_response
 from router.api.served_model import ServedModel
 from router.cluster import Cluster
+from router.media.attachments import Attachment
 
 
 def routes(model: ServedModel, cluster: Cluster, intake: Intake) -> APIRouter:
     api = APIRouter()
 
-    def to_tokens(body: TokenizeBody, max_len: int) -> bytes:
+    def to_tokens(body: TokenizeBody, max_len: int, attachments: list[Attachment]) -> bytes:
         model.check_name(body)
         if (body.prompt is None) != bool(body.messages):
             raise RequestError("give one of prompt and messages", param="prompt")
         text = model.prompter.render(body) if body.prompt is None else body.prompt
         add = not body.messages if body.add_special_tokens is None else body.add_special_tokens
         tokens = model.prompter.encode(text, "messages" if body.messages else "prompt", add)
+        tokens, _ = model.attacher.place(tokens, attachments)
         spell = model.tokenizer.backend.id_to_token
         names = [spell(token_id) for token_id in tokens] if body.return_token_strs else None
         return encode_in_slices(
@@ -41,7 +43,9 @@ def routes(model: ServedModel, cluster: Cluster, intake: Intake) -> APIRouter:
 
     @api.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(http: Request) -> Response:
-        _, data = await intake.take(http, TokenizeBody, to_tokens, max_model_len(cluster))
+        _, data = await intake.take_conversation(
+            http, TokenizeBody, to_tokens, max_model_len(cluster)
+        )
         return json_response(data)
 
     @api.post("/detokenize", openapi_extra=takes(DetokenizeBody))

@@ -210,7 +210,7 @@ def test_the_client_raises_the_matching_errors(client):
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}]
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model="tiny", messages=picture)
-    assert refusal.value.param == "messages.0.content.0.type"
+    assert refusal.value.param == "messages.0.content.0.image_url"
 
 
 @pytest.mark.parametrize("stream", [False, True])

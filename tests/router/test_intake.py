@@ -44,7 +44,9 @@ def test_the_loop_runs_while_a_long_prompt_is_prepared(model, body):
             assert loop_ran.wait(30)
             return submit(parsed, max_len)
 
-        return await Intake().take(Request({"type": "http"}, receive), kind, prepare, 2 * TOKENS)
+        return await Intake(model.attacher).take(
+            Request({"type": "http"}, receive), kind, prepare, 2 * TOKENS
+        )
 
     [request] = asyncio.run(take())[1].requests
     assert request.prompt_len >= TOKENS or request.params.grammar

@@ -8,6 +8,7 @@ import torch
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import Fingerprint, KVLayout
+from baton.core.messages import Upload, Want
 from baton.core.node import Limits, blocks_to_reserve
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat
@@ -17,7 +18,10 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.vocabulary import Vocabulary
+from baton.media.tiling import Tiling
 from baton.models.loader import load
+from baton.node.events import Cut, CutDone, Prepare, Received
+from baton.node.pictures import Pictures
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -44,11 +48,13 @@ class Answer:
 class Engine:
     def __init__(self, folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
-        model = load(config, load_format, 256, torch.float32, torch.device(device))
+        self.model = model = load(config, load_format, 256, torch.float32, torch.device(device))
         layers, _, kv_heads, dim = model.geometry
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4)
         self._limits = Limits(256, 8, 20, config.vocab_size)
         cache = model.output_embeddings.new_full(self._layout.shape(64), torch.nan)
+        self.files = {}  # by digest
+        self._pictures = Pictures(tiling.tile_tokens if (tiling := Tiling.of(config)) else 0, 0)
         self.vocabulary = Vocabulary(config)
         self._runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
         if device == "cuda":
@@ -56,6 +62,19 @@ class Engine:
 
     def cache(self, blocks=64, host_blocks=0, shares=True):
         return PrefixCache(Fingerprint("", self._layout), blocks, host_blocks, shares)
+
+    def _prepare(self, sequence):
+        needs = deque(self._pictures.gather(sequence))
+        while needs:
+            match needs.popleft():
+                case Want(digest):
+                    needs += self._pictures.handle(Received("", Upload(digest, self.files[digest])))
+                case Cut(item, data):
+                    pixels = self._runner.cut(item, data)
+                    needs += self._pictures.handle(CutDone(item.digest, pixels))
+                case need:
+                    assert need == Prepare(sequence)
+        sequence.is_prepared = True
 
     def run(self, *requests, blocks=64, cache=None):
         """All at once, in chunks. With no `cache`, nothing is reused."""
@@ -75,7 +94,7 @@ class Engine:
 
         while scheduler.running or scheduler.preempted or launched:
             for sequence in scheduler.take_unprepared():
-                sequence.is_prepared = True
+                self._prepare(sequence)
             while (step := scheduler.schedule()) or cache.swaps_begun > begun:
                 if swap := cache.take_swap():
                     swaps.append(self._runner.swap(swap))

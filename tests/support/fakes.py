@@ -96,9 +96,9 @@ class FakeRunner:
         return tuple(map(Token, drawn)) if span.samples else ()
 
 
-def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same"):
+def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same", tile_tokens=0):
     role = NodeRole(name.partition("-")[0])
-    limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100)
+    limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
     return NodeInfo(name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits)
 
 

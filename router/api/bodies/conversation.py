@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from router.api.bodies.base import JsonObject, Part
+from router.media.attachments import Link
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1000  # of one message, and its calls likewise
@@ -17,8 +18,35 @@ class TextPart(Part):
     text: str
 
 
-# Another kind of part joins this as a union on `type`, and `Message.text` says how it is written.
-ContentPart = TextPart
+class MediaUrl(Part):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+def _as_object(url: Any) -> Any:
+    return {"url": url} if isinstance(url, str) else url
+
+
+class ImagePart(Part):
+    type: Literal["image_url"]
+    image_url: Annotated[MediaUrl, BeforeValidator(_as_object)]
+
+
+class VideoPart(Part):
+    type: Literal["video_url"]
+    video_url: Annotated[MediaUrl, BeforeValidator(_as_object)]
+
+
+_PART_KINDS: dict[str, type[Part]] = {"image_url": ImagePart, "video_url": VideoPart}
+
+
+def _by_type(part: Any) -> Part:
+    """A union's own errors would put its members' names into the path of the field at fault."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return _PART_KINDS.get(str(kind), TextPart).model_validate(part)
+
+
+ContentPart = Annotated[TextPart | ImagePart | VideoPart, BeforeValidator(_by_type)]
 _Parts = Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True)]
 
 
@@ -60,9 +88,19 @@ class Message(Part):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
-    def for_template(self) -> JsonObject:
+    def _content_for_template(self, in_parts: bool, ending: str) -> object:
+        """A vision model's template takes parts. It marks a video's place as an image's."""
+        if not in_parts:
+            return self.text + ending
+        parts = [
+            part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
+            for part in self.content
+        ]
+        return [*parts, {"type": "text", "text": ending}] if ending or not parts else parts
+
+    def for_template(self, in_parts: bool, ending: str = "") -> JsonObject:
         """Templates ask whether a key is there, so those with nothing to say are left out."""
         reasoning = self.reasoning_content or self.reasoning
         optional = {
@@ -76,7 +114,8 @@ class Message(Part):
             ],
         }
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.text} | {k: v for k, v in optional.items() if v}
+        content = self._content_for_template(in_parts, ending)
+        return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 class Function(Part):
@@ -121,6 +160,19 @@ class Conversation(Part):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: JsonObject = Field({})
+
+    @property
+    def links(self) -> list[Link]:
+        """Its images and videos, in order."""
+        links = []
+        for number, message in enumerate(self.messages):
+            for index, part in enumerate(message.content):
+                if not isinstance(part, TextPart):
+                    is_video = isinstance(part, VideoPart)
+                    target = part.video_url if isinstance(part, VideoPart) else part.image_url
+                    param = f"messages.{number}.content.{index}.{part.type}"
+                    links.append(Link(param, target.url, is_video, target.detail != "low"))
+        return links
 
     @property
     def own_template(self) -> tuple[str, object] | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from json.encoder import encode_basestring_ascii
 from typing import Generic, TypeVar
 
+from baton.core.request import Media
 from router.answer import Answer
 from router.api.bodies.generating import GeneratingBody, StreamOptions
 from router.api.replies.encoding import Json, encode, event
@@ -36,6 +37,7 @@ class Reply(ABC, Generic[B]):
         self._tells_prompts = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         self.may_be_bulky = self._tells_prompts or body.wanted_logprobs is not None
         self._is_plain = not (self.may_be_bulky or self._options.continuous_usage_stats)
+        self._media_tokens = _media_tokens(answer.leaders[0].request.media)
         self._begun: set[Choice] = set()
         self._around_text: dict[Choice, tuple[bytes, bytes]] = {}
 
@@ -128,9 +130,16 @@ class Reply(ABC, Generic[B]):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens, **self._media_tokens},
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
+
+
+def _media_tokens(media: Collection[Media]) -> Json:
+    return {
+        "image_tokens": sum(item.end - item.start for item in media if not item.frames),
+        "video_tokens": sum(item.end - item.start for item in media if item.frames),
+    }
 
 
 def _entries(tokens: int, top: int | None) -> int:

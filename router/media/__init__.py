@@ -1,0 +1,1 @@
+"""Images and video in a router: fetched, checked and counted, and kept for nodes that want them."""

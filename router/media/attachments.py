@@ -1,0 +1,104 @@
+"""Checks, names and counts a request's images and videos, and places them in its prompt."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import MediaError, RequestError
+from baton.core.request import Media
+from baton.core.settings import RouterSettings
+from baton.media import images, videos
+from baton.media.tiling import Tiling
+from router.media.sources import Sources
+
+
+class Link(NamedTuple):
+    param: str  # where the body has it
+    url: str
+    is_video: bool
+    in_detail: bool = False
+
+
+@dataclass(frozen=True)
+class Attachment:
+    data: bytes = field(repr=False)
+    digest: bytes
+    token_ids: list[int]  # that stand for it
+    tile_starts: list[int]  # among those
+    frames: tuple[int, ...]
+
+    def at(self, start: int) -> Media:
+        tile_starts = tuple(start + offset for offset in self.tile_starts)
+        return Media(self.digest, start, start + len(self.token_ids), tile_starts, self.frames)
+
+
+class Attacher:
+    def __init__(
+        self, tiling: Tiling | None, tokenizer: Tokenizer, settings: RouterSettings
+    ) -> None:
+        self._tiling = tiling
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._sources = Sources(settings)
+        self._decoders = ThreadPoolExecutor(2)  # each may hold --max-pixels of memory
+
+    async def load(self, links: Sequence[Link], salt: str, max_len: int) -> list[Attachment]:
+        """One after another, so that the work stops at the first limit that a request meets."""
+        loaded: list[Attachment] = []
+        run = asyncio.get_running_loop().run_in_executor
+        for link in links:
+            try:
+                if not self._tiling:
+                    raise MediaError("this model reads only text")
+                data = await self._sources.fetch(link.url, sum(len(each.data) for each in loaded))
+                loaded.append(await run(self._decoders, self._read, self._tiling, link, data, salt))
+                if (tokens := sum(len(each.token_ids) for each in loaded)) >= max_len:
+                    raise MediaError(
+                        f"with it, pictures take {tokens:,} tokens; --max-model-len is {max_len:,}"
+                    )
+            except MediaError as error:
+                raise RequestError(f"{link.param}: {error}", param=link.param) from error
+        return loaded
+
+    def place(
+        self, token_ids: Sequence[int], attachments: Sequence[Attachment]
+    ) -> tuple[list[int], tuple[Media, ...]]:
+        """Puts each one's tokens in place of the placeholder that the chat template wrote."""
+        if not (attachments and self._tiling):
+            return list(token_ids), ()
+        placeholder = self._tiling.placeholder_id
+        places = [at for at, token_id in enumerate(token_ids) if token_id == placeholder]
+        if len(places) != len(attachments):
+            name = self._tokenizer.backend.id_to_token(placeholder)
+            raise RequestError(
+                f"the prompt has {len(places)} of the token {name} for {len(attachments)} "
+                "images and videos; leave that out of the text",
+                param="messages",
+            )
+        prompt, media, done = list[int](), list[Media](), 0
+        for place, attachment in zip(places, attachments, strict=True):
+            prompt += token_ids[done:place]
+            media.append(attachment.at(len(prompt)))
+            prompt += attachment.token_ids
+            done = place + 1
+        return [*prompt, *token_ids[done:]], tuple(media)
+
+    def _read(self, tiling: Tiling, link: Link, data: bytes, salt: str) -> Attachment:
+        max_pixels, frames = self._settings.max_pixels, tuple[int, ...]()
+        if link.is_video:
+            clip = videos.sample(data, self._settings.max_video_frames, max_pixels)
+            text, frames = tiling.spell_video(clip), clip.frames
+        else:
+            text = tiling.spell_image(*images.measure(data, max_pixels), link.in_detail)
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
+        places = [at for at, token_id in enumerate(token_ids) if token_id == tiling.placeholder_id]
+        tile_starts = places[:: tiling.tile_tokens]
+        # With the salt, so that nodes' caches of pictures keep tenants apart as their blocks do.
+        recipe = json.dumps([salt, len(tile_starts), frames]).encode()
+        digest = sha256(sha256(data).digest() + recipe).digest()
+        return Attachment(data, digest, token_ids, tile_starts, frames)
