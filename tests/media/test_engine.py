@@ -59,7 +59,7 @@ def test_another_image_behind_the_same_text_shares_only_the_text_before_it(engin
 def test_a_hit_that_ends_inside_an_image_keeps_all_before_it(engine, ask, host_blocks):
     cache = engine.cache(20, host_blocks)
     [request] = ask([CAT, "?"], cache=cache)
-    ask(["x" * (150 if host_blocks else 100)], cache=cache)  # evicts all of it, or its tail
+    ask(["x" * (150 if host_blocks else 108)], cache=cache)  # evicts all of it, or its tail
     ask([CAT, "?"], cache=cache)
     hit, [image] = cache.host_hit_tokens if host_blocks else cache.hit_tokens, request.media
     assert any(start < hit < start + 16 for start in image.tile_starts)

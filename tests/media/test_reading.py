@@ -1,8 +1,10 @@
 """Files as phones and editors save them, and the tiles that they become."""
 
+import struct
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
@@ -34,6 +36,13 @@ def indexed():
     return image
 
 
+def swapped_primaries():
+    """A colour profile in which the first channel is blue, and the last is red."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
+    return profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+
+
 FILES = {
     **{f"sideways {k}": (sideways(k), RED, BLUE) for k in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF")},
     "alpha": (saved(halves((*RED, 255), (0, 0, 0, 0), "RGBA")), RED, WHITE),
@@ -42,6 +51,7 @@ FILES = {
     "palette": (saved(indexed(), "GIF"), RED, BLUE),
     "palette with a hole": (saved(indexed(), transparency=1), RED, WHITE),
     "16-bit": (saved(halves(0x4000, 0xC000, "I;16")), (64,) * 3, (192,) * 3),
+    "a profile": (saved(halves(BLUE, RED), icc_profile=swapped_primaries()), RED, BLUE),
     "a broken profile": (saved(halves(RED, BLUE), icc_profile=b"nonsense"), RED, BLUE),
 }
 
@@ -120,3 +130,11 @@ def test_a_video_is_refused_for_its_size_its_length_or_its_container(monkeypatch
     monkeypatch.setattr(videos, "MAX_DECODED_PIXELS", 3 * 2000)
     with pytest.raises(MediaError, match="may have 3 frames"):
         videos.sample(data, 8, 2000)
+
+
+def test_a_video_is_turned_as_its_track_says():
+    data = video([halves(RED, BLUE).rotate(90, expand=True)], 1)
+    matrix = data.index(b"tkhd") + 44
+    clockwise = struct.pack(">5i", 0, 1 << 16, 0, -1 << 16, 0)  # as a phone held upright writes
+    [frame] = videos.read(data[:matrix] + clockwise + data[matrix + 20 :], [0])
+    assert frame.tobytes() == halves(RED, BLUE).tobytes()

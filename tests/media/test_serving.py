@@ -91,17 +91,19 @@ def test_a_file_of_more_than_grpcs_usual_limit_arrives(server, reference):
     check(reference, reference.inputs(image), chat(server, link("image", saved(image, "BMP"))))
 
 
-def test_a_preempted_request_gets_its_image_on_the_decode_node(server, reference):
-    def ask(seed):
-        return chat(server, noise(seed), max_tokens=130, logit_bias={"257": -100})
+def test_a_preempted_request_gets_its_image_on_the_decode_node(server):
+    """Four prompts fill the pool of 32 blocks, and cannot all grow."""
 
-    with ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(ask, range(20, 24)))
+    def ask(seed):
+        return chat(server, noise(seed), max_tokens=80)
+
+    with ThreadPoolExecutor(5) as pool:
+        replies = list(pool.map(ask, range(20, 25)))
     server.wait_until_idle()
     attempts = [attempt for _, answer in replies for attempt in server.attempts(answer)]
     assert any(attempt["decode_computed_prompt_tokens"] for attempt in attempts)
     assert [reply[1]["choices"][0]["token_ids"] for reply in replies] == [
-        ask(seed)[1]["choices"][0]["token_ids"] for seed in range(20, 24)
+        ask(seed)[1]["choices"][0]["token_ids"] for seed in range(20, 25)
     ]
 
 
