@@ -86,6 +86,19 @@ def test_a_wrong_token_or_a_stale_peer_is_turned_away(server, member):
     assert_undisturbed(server)
 
 
+def test_a_delivery_needs_the_same_proof_as_a_stream(server, member):
+    current = server.nodes()["decode-0"]["incarnation"]
+
+    def deliver(credentials, incarnation=current):
+        asyncio.run(streams.deliver(server.address, credentials, incarnation, b""))
+
+    deliver(member)
+    with pytest.raises(streams.StreamClosedError, match="BATON_CLUSTER_TOKEN"):
+        deliver(replace(member, token="wrong"))
+    with pytest.raises(streams.StreamClosedError, match="restarted"):
+        deliver(member, "earlier")
+
+
 def test_the_token_is_not_enough_without_a_certificate_of_the_cluster(server, member, tmp_path):
     foreign = replace(Tls.load(certificates(tmp_path)), authority=member.tls.authority)
     for tls in (None, foreign):
