@@ -46,7 +46,7 @@ class Intake:
     ) -> tuple[C, T]:
         """As `take`, and fetches its images and videos on the way."""
         body, threads = await self._parse(http, kind)
-        attachments = await self._attacher.load(body.links, "", max_len)
+        attachments = await self._attacher.load(body.links, body.cache_salt, max_len)
         return body, await _run(threads, prepare, body, max_len, attachments)
 
     async def _parse(self, http: Request, kind: type[B]) -> tuple[B, ThreadPoolExecutor | None]:

@@ -47,10 +47,10 @@ class Sampling:
         lengths = [_length(body, len(prompt), max_model_len, usual_length) for prompt in prompts]
         params = self._params(body, lengths[0], grammar, thinking)
         _check_batch(body, params, len(prompts))
-        requests = [Request(prompts[0], len(prompts[0]), params)]
+        requests = [Request(prompts[0], len(prompts[0]), params, cache_salt=body.cache_salt)]
         for prompt, length in zip(prompts[1:], lengths[1:], strict=True):
             own = replace(params, max_tokens=length, seed=_seed(body))
-            requests.append(Request(prompt, len(prompt), own))
+            requests.append(Request(prompt, len(prompt), own, cache_salt=body.cache_salt))
         return requests
 
     def _params(

@@ -109,7 +109,9 @@ class ServedModel:
             for source in body.input
         ]
         params = SamplingParams(max_tokens=1, pooling=self._pooling)
-        requests = [Request(prompt, len(prompt), params) for prompt in prompts]
+        requests = [
+            Request(prompt, len(prompt), params, cache_salt=body.cache_salt) for prompt in prompts
+        ]
         return Submission(_id("embd", body), requests, None, priority=body.priority)
 
     def probe(self) -> Submission:

@@ -91,20 +91,22 @@ def test_a_file_of_more_than_grpcs_usual_limit_arrives(server, reference):
     check(reference, reference.inputs(image), chat(server, link("image", saved(image, "BMP"))))
 
 
-def test_a_preempted_request_gets_its_image_on_the_decode_node(server):
-    """Four prompts fill the pool of 32 blocks, and cannot all grow."""
+def test_a_preempted_choice_gets_its_image_on_the_decode_node(server):
+    """Each choice grows to the whole pool, and so evicts the other's end of the image."""
+    image, before = noise(20), uploaded_bytes(server)
+    _, answer = chat(server, image, n=2, max_tokens=512 - 95)
+    undisturbed, preempted = (choice["token_ids"] for choice in answer["choices"])
+    assert preempted == undisturbed
+    assert uploaded_bytes(server) - before == 2 * len(saved(image))
 
-    def ask(seed):
-        return chat(server, noise(seed), max_tokens=80)
 
-    with ThreadPoolExecutor(5) as pool:
-        replies = list(pool.map(ask, range(20, 25)))
-    server.wait_until_idle()
-    attempts = [attempt for _, answer in replies for attempt in server.attempts(answer)]
-    assert any(attempt["decode_computed_prompt_tokens"] for attempt in attempts)
-    assert [reply[1]["choices"][0]["token_ids"] for reply in replies] == [
-        ask(seed)[1]["choices"][0]["token_ids"] for seed in range(20, 25)
-    ]
+def test_a_salt_keeps_tenants_from_sharing_even_the_pixels(server):
+    def ask(salt):
+        before = uploaded_bytes(server)
+        _, answer = chat(server, "Sixteen letters:", noise(21), cache_salt=salt)
+        return details(answer)["cached_tokens"], uploaded_bytes(server) > before
+
+    assert [ask(salt) for salt in "aba"] == [(0, True), (0, True), (96, False)]
 
 
 @pytest.mark.parametrize(

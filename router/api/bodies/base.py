@@ -59,6 +59,7 @@ class Body(Part):
     unsupported: ClassVar[Mapping[str, object]] = {"truncate_prompt_tokens": None}
 
     model: str | None = None
+    cache_salt: str = Field("", max_length=MAX_ID_CHARACTERS)
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
