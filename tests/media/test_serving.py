@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.pictures import data_url, messages, noise, saved, video
+from tests.support.pictures import PLACEHOLDER, data_url, messages, noise, saved, video
 from tests.support.server import Server, eventually
 
 FLAGS = "--max-num-batched-tokens 40 --num-gpu-blocks-override 32"
@@ -29,12 +29,14 @@ def link(kind, data, **options):
     return {"type": f"{kind}_url", f"{kind}_url": {"url": data_url(data), **options}}
 
 
-def check(reference, inputs, reply):
+def check(reference, inputs, reply, is_greedy=True):
     status, answer = reply
     assert status == 200, answer
     for choice in answer["choices"]:
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        reference.assert_same(inputs, answer["prompt_token_ids"], choice["token_ids"], logprobs)
+        reference.assert_same(
+            inputs, answer["prompt_token_ids"], choice["token_ids"], logprobs, is_greedy
+        )
     return answer
 
 
@@ -91,12 +93,12 @@ def test_a_file_of_more_than_grpcs_usual_limit_arrives(server, reference):
     check(reference, reference.inputs(image), chat(server, link("image", saved(image, "BMP"))))
 
 
-def test_a_preempted_choice_gets_its_image_on_the_decode_node(server):
+def test_a_preempted_choice_gets_its_image_on_the_decode_node(server, reference):
     """Each choice grows to the whole pool, and so evicts the other's end of the image."""
     image, before = noise(20), uploaded_bytes(server)
-    _, answer = chat(server, image, n=2, max_tokens=512 - 95)
-    undisturbed, preempted = (choice["token_ids"] for choice in answer["choices"])
-    assert preempted == undisturbed
+    apart = {"temperature": 1, "seed": 0, "logit_bias": {PLACEHOLDER: -100}}
+    reply = chat(server, image, n=2, max_tokens=512 - 95, **apart)
+    check(reference, reference.inputs(image), reply, is_greedy=False)
     assert uploaded_bytes(server) - before == 2 * len(saved(image))
 
 

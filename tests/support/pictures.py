@@ -17,6 +17,7 @@ from tests.support.reference import TIE
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE_TOKENS = 16
+PLACEHOLDER = END + 1  # transformers would take one in an answer for a part of a picture
 TAGS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 TAGS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 TEMPLATE = (
@@ -34,7 +35,7 @@ def write_vision_model(folder):
     config = Idefics3Config(
         text_config={"model_type": "llama", "eos_token_id": END, **text},
         vision_config=vision,
-        image_token_id=END + 1,
+        image_token_id=PLACEHOLDER,
         pad_token_id=None,
     )
     torch.manual_seed(0)
@@ -111,11 +112,11 @@ class VisionReference:
         return self.processor(images=images or None, text=text, return_tensors="pt", **options)
 
     @torch.inference_mode()
-    def assert_same(self, inputs, prompt, answer, logprobs):
-        """The prompt is transformers', and so is each token's score, which is the best there."""
+    def assert_same(self, inputs, prompt, answer, logprobs, is_greedy=True):
+        """The prompt is transformers', and so is each token's score."""
         assert list(prompt) == inputs["input_ids"][0].tolist()
         tokens = torch.tensor([[*prompt, *answer[:-1]]])
         logits = self._model(tokens, pixel_values=inputs.get("pixel_values")).logits
         scores = logits[0, -len(answer) :].log_softmax(-1)
         assert logprobs == pytest.approx(scores[range(len(answer)), answer].tolist(), abs=TIE)
-        assert logprobs == pytest.approx(scores.max(-1).values.tolist(), abs=TIE)
+        assert not is_greedy or logprobs == pytest.approx(scores.max(-1).values.tolist(), abs=TIE)
