@@ -64,7 +64,6 @@ class _Attempt:
     sequences: list[Sequence]  # the prompt's, and then those that it is forked into
     wanted: set[int]  # the choices that have not ended
     has_begun: bool = False
-    spares: Reservation | None = None  # for the fork, if there will be one
     hand_off: _HandOff | None = None  # set until the scheduler has the prompt's sequence
 
 
@@ -141,8 +140,6 @@ class DecodeRole(Role):
 
         attempt = _Attempt(router, submit.attempt, [sequence], set(request.choices))
         self._attempts[router, attempt.number] = self._by_sequence[sequence] = attempt
-        if sequence.stops_at_draw:
-            reservation, attempt.spares = reservation.split(blocks - len(request.choices))
         if prefill:
             grant = self._grants.new_id()
             attempt.hand_off = _HandOff(grant, prefill, reservation, self._now_s + GRANT_TIMEOUT_S)
@@ -184,9 +181,9 @@ class DecodeRole(Role):
     def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[Outcome]:
         """Gives each choice its first token, which may already be its last."""
         choices = attempt.sequences
-        if attempt.spares:
-            choices = self._scheduler.fork(attempt.sequences[0], attempt.spares)
-            attempt.sequences, attempt.spares = attempt.sequences + choices, None
+        if attempt.sequences[0].forks:
+            choices = self._scheduler.fork(attempt.sequences[0])
+            attempt.sequences = attempt.sequences + choices
             self._by_sequence |= dict.fromkeys(choices, attempt)
             self._release_unwanted(attempt)
         return [Sample.of(*pair) for pair in zip(choices, tokens, strict=True)]
@@ -211,9 +208,9 @@ class DecodeRole(Role):
         for attempt, sample in samples:
             if sample.finish_reason:
                 yield from self._drop(attempt, *sample.sequence.request.choices)
-        for sequence, reason in failures:
+        for sequence, reason, is_hopeless in failures:
             if attempt := self._by_sequence.get(sequence):
-                yield from self._end(attempt, reason, Blame.REQUEST)
+                yield from self._end(attempt, reason, Blame.REQUEST if is_hopeless else None)
 
     def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
         if choice in attempt.wanted:
@@ -248,8 +245,6 @@ class DecodeRole(Role):
             del self._by_grant[hand_off.grant]
             yield from self._grants.revoke(hand_off.grant, hand_off.prefill_incarnation)
             self._scheduler.cancel(hand_off.reservation)
-        if attempt.spares:
-            self._scheduler.cancel(attempt.spares)
         for sequence in attempt.sequences:
             del self._by_sequence[sequence]
             if not hand_off:

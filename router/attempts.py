@@ -30,6 +30,8 @@ from router.placement.verdicts import Ask, Placement
 
 log = logging.getLogger(__name__)
 
+MOST_FAILURES = 3
+
 
 @dataclass(eq=False)
 class _Attempt:
@@ -127,6 +129,10 @@ class Attempts:
                     self._refuse(attempt, RequestError(error))
                 elif blame is Blame.LOST_PREFILL:
                     self._count_death(attempt)
+                elif blame is None and not attempt.booking.nodes.prefill:
+                    job.failures += 1
+                    if job.failures >= MOST_FAILURES:
+                        self._refuse(attempt, RequestError(error, status=HTTPStatus(500)))
                 self._fail(attempt, error, avoid_prefill=blame is not Blame.DRAIN)
 
     def _take(

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Literal
 
 from baton.core.errors import RequestError
-from baton.core.messages import Command, Done, Message, Subscribe, Verb
+from baton.core.messages import Command, Done, Message, Subscribe, Verb, Want
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
@@ -16,6 +16,7 @@ from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
 from router.job import Job
 from router.placement.nodes import NodeView
+from router.media.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Cluster:
         self._awaited: dict[tuple[str, int], asyncio.Future[str | None]] = {}
         self.check_room = self._dispatcher.check_room
         self.nodes = self._dispatcher.nodes.values()
+        self.uploads = Uploads(credentials)
         self.started = asyncio.Event()  # set once every node has answered
         self.max_model_len = 0
 
@@ -127,6 +129,8 @@ class Cluster:
                 for message in messages:
                     if isinstance(message, Done):
                         self._settle(info.incarnation, message.number, message.error)
+                    elif isinstance(message, Want):
+                        self.uploads.answer(info, message.digest)
                     else:
                         self._dispatcher.receive(info.incarnation, message)
                 self._flush()

@@ -54,6 +54,7 @@ class Job:
     error: RequestError | None = None
     failed_prefills: set[NodeView] = field(default_factory=set)  # not to be tried again
     checkpoint: str | None = None  # of its last attempt
+    failures: int = 0  # that can be laid on no other node than the one that reported them
     deaths: int = 0  # of nodes that were working on it
     # Other choices of the same prompt. They wait and are placed with this one, to share its KV.
     followers: list["Job"] = field(default_factory=list)

@@ -49,7 +49,18 @@ class Command:
     grace_s: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class Upload:
+    digest: bytes
+    data: bytes
+
+
 # From a node to a router, besides NodeInfo and NodeStatus.
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,6 +222,8 @@ Message = (
     | Done
     | CacheNews
     | Reused
+    | Want
+    | Upload
     | NodeInfo
     | NodeStatus
     | Accepted

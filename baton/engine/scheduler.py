@@ -11,7 +11,7 @@ from baton.core.units import ceil_div
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.sequence import Sequence
-from baton.engine.step import SHORT_SPAN, Join, Span, Step, StepResult
+from baton.engine.step import SHORT_SPAN, Inlay, Join, Span, Step, StepResult
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -19,16 +19,11 @@ MAX_STEPS_IN_FLIGHT = 2
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
-    """Rows and blocks, set aside. It ends in `add`, `fork` or `cancel`."""
+    """Rows and blocks, set aside. It ends in `add` or `cancel`."""
 
     rows: tuple[int, ...]
     blocks: tuple[int, ...]
     filled: int = 0  # how many of the blocks the prefix cache supplied
-
-    def split(self, num_blocks: int) -> tuple["Reservation", "Reservation"]:
-        """One row with the first blocks, and the rest."""
-        first = Reservation(self.rows[:1], self.blocks[:num_blocks], self.filled)
-        return first, Reservation(self.rows[1:], self.blocks[num_blocks:])
 
 
 class Scheduler:
@@ -40,6 +35,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._joins: dict[int, Join] = {}
         self._copies: list[tuple[int, int]] = []
+        self._inlays: list[Inlay] = []
         self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -78,34 +74,30 @@ class Scheduler:
 
     def add(self, sequence: Sequence, reservation: Reservation, computed: int = 0) -> None:
         """Starts a sequence. A peer may have filled its blocks, up to `computed` tokens."""
-        [sequence.row] = reservation.rows
-        sequence.blocks = list(reservation.blocks)
+        sequence.row, *sequence.spare_rows = reservation.rows
+        sequence.take(reservation.blocks)
         sequence.computed = max(computed, reservation.filled * self._block_size)
         self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
-        self.running[sequence] = None
-        if not sequence.is_prepared:
-            self._unprepared.append(sequence)
+        self._run(sequence)
 
-    def fork(self, prompt: Sequence, spares: Reservation) -> list[Sequence]:
-        """Replaces a computed prompt with its choices, which share its full blocks.
-
-        `spares` has a block for each choice, and a row for each but one.
-        """
+    def fork(self, prompt: Sequence) -> list[Sequence]:
+        """Replaces a computed prompt with its choices, which share its full blocks."""
         full, rest = divmod(prompt.computed, self._block_size)
         choices = [prompt.branch(choice) for choice in prompt.request.choices]
         shared, last = prompt.blocks[:full], prompt.blocks[-1] if rest else None
         self.pool.hold(prompt.blocks * len(choices))
+        spares, prompt.spare_blocks = prompt.spare_blocks, []
         self.release(prompt)
-        rows = self._free_rows.pop(), *spares.rows
-        for sequence, row, block in zip(choices, rows, spares.blocks, strict=True):
+        rows = [self._free_rows.pop() for _ in choices]
+        for sequence, row, block in zip(choices, rows, spares, strict=True):
             sequence.hashes, sequence.blocks_named = copy(prompt.hashes), prompt.blocks_named
             self.add(sequence, Reservation((row,), (*shared, block)), prompt.computed)
             sequence.borrowed = last
         return choices
 
     def take_unprepared(self) -> list[Sequence]:
-        """The new sequences that get no step until their `is_prepared` is set."""
+        """The new and resumed sequences that get no step until their `is_prepared` is set."""
         unprepared, self._unprepared = self._unprepared, []
         return [sequence for sequence in unprepared if not sequence.released]
 
@@ -119,7 +111,8 @@ class Scheduler:
             self.cache.publish(sequence)
         else:
             self.preempted.remove(sequence)
-        self._free_rows.append(sequence.row)  # steps run in order, so a row is free at once
+        # Steps run in order, so a row is free at once.
+        self._free_rows += [*sequence.spare_rows, sequence.row]
         if not sequence.steps_in_flight:
             self._drop_blocks(sequence)
 
@@ -148,7 +141,8 @@ class Scheduler:
         shares.sort(key=lambda share: share[1].size > SHORT_SPAN)
         sequences, spans = zip(*shares, strict=True)
         joins, copies = tuple(self._joins.values()), tuple(self._copies)
-        step = Step(joins, spans, copies, self.cache.step_must_wait())
+        step = Step(joins, spans, copies, self.cache.step_must_wait(), tuple(self._inlays))
+        self._inlays.clear()
         self._copies.clear()
         self._joins.clear()
         self._in_flight.append((step, sequences))
@@ -188,6 +182,12 @@ class Scheduler:
                 self.release(sequence)
                 return
 
+    def _run(self, sequence: Sequence) -> None:
+        self.running[sequence] = None
+        if not sequence.is_prepared or sequence.lacks_tiles:
+            sequence.is_prepared = False
+            self._unprepared.append(sequence)
+
     def _missing_blocks(self, sequence: Sequence) -> int:
         return ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
 
@@ -218,16 +218,19 @@ class Scheduler:
     def _resume(self) -> None:
         while self.preempted:
             sequence = self.preempted[0]
-            if not (found := self.cache.take(sequence, self._missing_blocks(sequence))):
+            needed = self._missing_blocks(sequence) + sequence.forks
+            if not (found := self.cache.take(sequence, needed)):
                 return
-            sequence.blocks, sequence.computed = found.blocks, found.filled * self._block_size
-            self.running[self.preempted.popleft()] = None
+            sequence.take(found.blocks)
+            sequence.computed = found.filled * self._block_size
+            sequence.tiles = None  # it may now need pictures that it had passed, or never had
+            self._run(self.preempted.popleft())
 
     def _drop_blocks(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        self.pool.release(sequence.blocks + sequence.spare_blocks)
         if sequence.borrowed is not None:
             self.pool.release([sequence.borrowed])
-        sequence.blocks, sequence.borrowed = [], None
+        sequence.blocks, sequence.spare_blocks, sequence.borrowed = [], [], None
         sequence.blocks_told = sequence.blocks_named = 0
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
@@ -241,6 +244,9 @@ class Scheduler:
         sequence.steps_in_flight += 1
         if start < sequence.prompt_len:
             sequence.computed_prompt_tokens += min(size, sequence.prompt_len - start)
+            self._inlays += [
+                Inlay(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
+            ]
         self.cache.publish(sequence)
         token_ids = sequence.token_ids[start : start + size]
         return Span(sequence.row, start, size, token_ids, told, sequence.blocks[told:], samples)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from baton.core.messages import Message
 from baton.core.node import ProcessId
+from baton.core.request import Media
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.outcomes import Outcome
 from baton.engine.sequence import Sequence
@@ -76,6 +77,13 @@ class Prepared:
     sequence: Sequence
 
 
+@dataclass(frozen=True, slots=True)
+class CutDone:
+    digest: bytes
+    pixels: tuple[bytes, ...] = ()  # of each tile
+    error: str | None = None
+
+
 Event = (
     Received
     | PeerLost
@@ -87,6 +95,7 @@ Event = (
     | HandBack
     | Swapped
     | Prepared
+    | CutDone
     | MessagerNews
 )
 
@@ -157,6 +166,14 @@ class Prepare:
 
 
 @dataclass(frozen=True, slots=True)
+class Cut:
+    """Has a file made into tiles, beside the steps. `CutDone` follows."""
+
+    item: Media
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     step: Step
     shipments: tuple[Shipment, ...]
@@ -174,6 +191,7 @@ Action = (
     | Exit
     | Restart
     | Prepare
+    | Cut
     | Swap
     | Launch
 )

@@ -35,6 +35,17 @@ def test_choices_that_no_node_could_hold_together_run_apart(cluster, prompt, cou
     assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
 
 
+def test_a_preempted_prompt_keeps_no_blocks_for_its_choices():
+    cluster = FakeCluster([FakeNode("mixed-0", blocks=12, budget=2)])
+    old = cluster.submit(request(20, 28))
+    cluster.settle(until=lambda: len(old.tokens) > 2)
+    jobs = [old, *cluster.submit_choices(request(8, 2), 3)]
+    cluster.settle()
+    assert cluster.nodes["mixed-0"].scheduler.preemptions
+    assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
+    cluster.assert_idle()
+
+
 def test_one_choice_stops_and_the_other_goes_on(cluster):
     stopped, other = cluster.submit_choices(request(5, 24), 2)
     cluster.settle(until=lambda: stopped.tokens)
