@@ -15,8 +15,8 @@ from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 from router.dispatcher import Dispatcher
 from router.job import Job
-from router.placement.nodes import NodeView
 from router.media.uploads import Uploads
+from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
 

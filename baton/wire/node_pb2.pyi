@@ -80,11 +80,7 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-<<<<<<< HEAD
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
-=======
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
->>>>>>> media
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
@@ -102,11 +98,8 @@ class Message(_message.Message):
     PROMPT_READ_FIELD_NUMBER: _ClassVar[int]
     REUSED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
-<<<<<<< HEAD
     CACHE_NEWS_FIELD_NUMBER: _ClassVar[int]
-=======
     WANT_FIELD_NUMBER: _ClassVar[int]
->>>>>>> media
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
@@ -134,11 +127,8 @@ class Message(_message.Message):
     prompt_read: PromptRead
     reused: Reused
     done: Done
-<<<<<<< HEAD
     cache_news: CacheNews
-=======
     want: Want
->>>>>>> media
     offer: Offer
     grant: Grant
     revoke: Revoke
@@ -149,11 +139,7 @@ class Message(_message.Message):
     grant_read: GrantRead
     trial: Trial
     trial_result: TrialResult
-<<<<<<< HEAD
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
-=======
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
->>>>>>> media
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ...) -> None: ...
 
 class Subscribe(_message.Message):
     __slots__ = ()
@@ -203,7 +189,6 @@ class Done(_message.Message):
     error: str
     def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
-<<<<<<< HEAD
 class CacheNews(_message.Message):
     __slots__ = ("added", "removed")
     ADDED_FIELD_NUMBER: _ClassVar[int]
@@ -211,7 +196,7 @@ class CacheNews(_message.Message):
     added: _containers.RepeatedScalarFieldContainer[int]
     removed: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, added: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
-=======
+
 class Want(_message.Message):
     __slots__ = ("digest",)
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -225,7 +210,6 @@ class Upload(_message.Message):
     digest: bytes
     data: bytes
     def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
->>>>>>> media
 
 class Reused(_message.Message):
     __slots__ = ("attempt", "tokens")
