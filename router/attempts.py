@@ -62,7 +62,7 @@ class Attempts:
         decode, prefill = nodes.decode.info, nodes.prefill and nodes.prefill.info
         jobs = {each.choice: each for each in (job, *job.followers)}
         record = AttemptRecord(decode.id, prefill.id if prefill else None)
-        booking = self._fleet.book(nodes, ask.request)
+        booking = self._fleet.book(nodes, ask)
         attempt = _Attempt(next(self._numbers), job, jobs, booking, record, ask.alone)
         self._attempts[attempt.number] = attempt
         for each in jobs.values():

@@ -1,12 +1,11 @@
 """All the nodes that a router may use, and the books of what it has sent them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from baton.core.kv import Fingerprint
 from baton.core.messages import CacheNews
-from baton.core.node import NodeStatus, blocks_to_reserve
-from baton.core.request import Request
+from baton.core.node import NodeState, NodeStatus, blocks_to_reserve
 from baton.core.settings import RouterSettings
 from router.placement.group import Group
 from router.placement.nodes import NodeView
@@ -70,8 +69,10 @@ class Fleet:
         node.held_tokens = 0
         self._touch(node)
 
-    def book(self, nodes: Placement, request: Request) -> Booking:
-        decode, computer = nodes.decode, nodes.computes_prompt
+    def book(self, nodes: Placement, ask: Ask) -> Booking:
+        decode, computer, request = nodes.decode, nodes.computes_prompt, ask.request
+        if ask.alone:  # as its next report will say
+            decode.status = replace(decode.status, state=NodeState.ISOLATED)
         blocks = blocks_to_reserve(request, decode.info.fingerprint.layout)
         booking = Booking(nodes, len(request.choices), blocks)
         decode.unanswered += booking.rows

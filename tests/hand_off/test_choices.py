@@ -39,7 +39,7 @@ def test_a_preempted_prompt_keeps_no_blocks_for_its_choices():
     cluster = FakeCluster([FakeNode("mixed-0", blocks=12, budget=2)])
     old = cluster.submit(request(20, 28))
     cluster.settle(until=lambda: len(old.tokens) > 2)
-    jobs = [old, *cluster.submit_choices(request(8, 2), 3)]
+    jobs = [old, *cluster.submit_choices(request(12, 2), 3)]
     cluster.settle()
     assert cluster.nodes["mixed-0"].scheduler.preemptions
     assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]

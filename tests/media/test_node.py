@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.core.messages import Abort, Ended, Submit, Subscribe, Upload, Want
+from baton.core.messages import Abort, Blame, Ended, Submit, Subscribe, Upload, Want
 from baton.core.request import Media
 from baton.node.events import Cut, CutDone, Launch, Prepare, Prepared, Received, Send, Tick
 from baton.node.pictures import PICTURE_TIMEOUT_S, PixelCache
@@ -56,7 +56,9 @@ def test_other_requests_run_meanwhile(machine):
 )
 def test_a_file_that_is_late_or_bad_ends_its_requests(machine, event, is_hopeless):
     ends = [send.message for send in sent(machine.turn([event]), Ended)]
-    assert [(bool(end.error), end.is_hopeless) for end in ends] == [(True, is_hopeless)] * 2
+    assert [(bool(end.error), end.blame is Blame.REQUEST) for end in ends] == [
+        (True, is_hopeless)
+    ] * 2
     assert not machine.status().blocks.held
 
 
