@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-rdma test-netns test-install bench-gpu lint proto
+.PHONY: serve test test-gpu test-rdma test-netns test-chaos test-install bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -22,7 +22,10 @@ test-rdma: $(VENV)/.installed-dev
 	$(RDMA_GUEST) $(BIN)/pytest -m rdma tests/transfer tests/end_to_end/test_rdma.py $(ARGS)
 
 test-netns: $(VENV)/.installed-dev
-	$(BIN)/pytest -m netns tests/transfer $(ARGS)
+	$(BIN)/pytest -m netns tests/transfer tests/cluster $(ARGS)
+
+test-chaos: $(VENV)/.installed-dev
+	$(BIN)/pytest -m chaos -s tests/cluster $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)

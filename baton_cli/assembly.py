@@ -63,7 +63,13 @@ def _assemble(spec: RankSpec) -> RankLoop:
     num_blocks, limits = size_pool(model, vocabulary, layout, limits, engine, node.budget_bytes)
 
     pool = allocate(layout.pool(num_blocks), engine.device, node.folder)
-    site = Site(engine.device, node.credentials.token, rdma_devices=transfer.rdma_devices)
+    site = Site(
+        engine.device,
+        node.credentials.token,
+        node.endpoint.host,
+        transfer.rdma_devices,
+        advertised_host=node.endpoint.advertised_host,
+    )
     messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
     cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
     host_blocks = int(engine.swap_space * GIB) // layout.block_bytes

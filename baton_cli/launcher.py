@@ -3,18 +3,18 @@
 import asyncio
 import os
 import secrets
-import shutil
 import socket
-import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.addresses import with_port
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import (
@@ -31,6 +31,7 @@ from baton.wire.credentials import Credentials, Tls
 from baton_cli.children.pipes import Child, ask
 from baton_cli.children.specs import NodeSpec, ProbeSpec, RouterSpec, Survey
 from baton_cli.layout import Slot, lay_out
+from baton_cli.local_node import LocalNode
 from baton_cli.supervisor import Supervisor
 
 # How long an OpenMP thread spins before it sleeps: long enough to span the gaps within a step,
@@ -41,7 +42,6 @@ _HUGE_PAGES = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"top_pad={64 << 20}")
 )
-_MAX_FOLDER_BYTES = 80  # a Unix socket's path has about 100
 
 
 @dataclass(frozen=True)
@@ -71,28 +71,46 @@ class Plan:
     def engine(self) -> EngineSettings:
         return replace(self.order.engine, device=self.survey.device, dtype=self.survey.dtype)
 
+    def node(self, slot: Slot, folder: Path) -> NodeSpec:
+        return NodeSpec(
+            id=slot.id,
+            role=slot.role,
+            config=self.config,
+            load_format=self.order.checkpoint.load_format,
+            engine=self.engine,
+            transfer=self.order.transfer,
+            budget_bytes=slot.budget_bytes,
+            credentials=self.credentials,
+            folder=folder,
+            grace_s=self.order.router.grace_period,
+        )
 
-def listen(settings: RouterSettings) -> socket.socket:
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Comes first, so that a busy port is found before a download and not after it."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        return socket.create_server(
+            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise BatonError(
-            f"cannot listen on {settings.host} port {settings.port}: {reason}; "
-            "choose another --port or --host"
+            f"cannot listen on {host} port {port}: {reason}; choose another {flag} or --host"
         ) from error
 
 
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{with_port(host, port)}"
 
 
-def prepare(order: Order) -> Plan:
-    """Makes every check that it can before it downloads the weights."""
+def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None = None) -> Plan:
+    """Makes every check that it can before it downloads the weights.
+
+    `arrange` takes the place of the order's topology.
+    """
     token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
     credentials = Credentials(token, Tls.load(order.tls))
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
@@ -103,7 +121,8 @@ def prepare(order: Order) -> Plan:
             f"--max-model-len is {order.engine.max_model_len:,}, but the model's "
             f"max_position_embeddings is {config.max_positions:,}; --hf-overrides can raise that"
         )
-    slots = lay_out(order.topology, survey, order.engine.gpu_memory_utilization)
+    arrange = arrange or partial(lay_out, order.topology)
+    slots = arrange(survey, order.engine.gpu_memory_utilization)
     Tokenizer(folder, order.router.chat_template)
     if order.checkpoint.load_format is LoadFormat.AUTO:
         hub.fetch_weights(order.model, folder)
@@ -113,49 +132,32 @@ def prepare(order: Order) -> Plan:
 @asynccontextmanager
 async def launch(plan: Plan, listener: socket.socket) -> AsyncIterator[Supervisor]:
     """Enters once every node serves."""
-    order, supervisor = plan.order, Supervisor()
-    async with AsyncExitStack() as stack:
-        folders = [_private_folder() for _ in plan.slots]
-        for folder in folders:
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.push_async_callback(supervisor.stop)
-
-        for slot, folder in zip(plan.slots, folders, strict=True):
-            node = NodeSpec(
-                id=slot.id,
-                role=slot.role,
-                config=plan.config,
-                load_format=order.checkpoint.load_format,
-                engine=plan.engine,
-                transfer=order.transfer,
-                budget_bytes=slot.budget_bytes,
-                credentials=plan.credentials,
-                folder=folder,
-            )
-            front = await Child.start("front", slot.id, node, _environment(slot, plan.survey))
-            supervisor.add_node(front, slot.role)
-        descriptor = listener.fileno()
-        spec = RouterSpec(order.model, plan.config, order.router, descriptor, plan.credentials)
-        supervisor.add_router(await Child.start("router", "router", spec, descriptors=[descriptor]))
-        listener.close()
+    order, descriptor = plan.order, listener.fileno()
+    spec = RouterSpec(order.model, plan.config, order.router, descriptor, plan.credentials)
+    router = await Child.start("router", "router", spec, descriptors=[descriptor])
+    listener.close()
+    nodes = [
+        LocalNode(slot, partial(plan.node, slot), environment(slot, plan.survey))
+        for slot in plan.slots
+    ]
+    supervisor = Supervisor(router, nodes)
+    try:
         await supervisor.until_ready()
         yield supervisor
+    finally:
+        await supervisor.stop()
 
 
 def describe(plan: Plan) -> str:
     roles = Counter(slot.role for slot in plan.slots)
     nodes = " + ".join(f"{count} {role}" for role, count in roles.items())
     survey = plan.survey
-    path = f", KV over {survey.transports[0]}" if NodeRole.PREFILL in roles else ""
+    hands_off = NodeRole.PREFILL in roles and len(roles) > 1
+    path = f", KV over {survey.transports[0]}" if hands_off else ""
     return f"{nodes} on {survey.device_name}, in {survey.dtype}{path}"
 
 
-def _private_folder() -> Path:
-    too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_FOLDER_BYTES
-    return Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp" if too_deep else None))
-
-
-def _environment(slot: Slot, survey: Survey) -> dict[str, str]:
+def environment(slot: Slot, survey: Survey) -> dict[str, str]:
     if survey.device is Device.CPU:
         defaults = {"GOMP_SPINCOUNT": _OPENMP_SPINS, "GLIBC_TUNABLES": _HUGE_PAGES}
         return {name: os.environ.get(name, value) for name, value in defaults.items()}

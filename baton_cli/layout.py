@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
@@ -54,7 +54,17 @@ def lay_out(topology: TopologySettings, survey: Survey, gpu_utilization: float) 
                 f"starting one mixed node: {gib(tightest(slots))} of memory has no room for two "
                 f"copies of the weights ({gib(survey.weights_bytes)} each) and their KV pools"
             )
-    if tightest(slots) < needed_bytes:
+    return _checked(slots, survey)
+
+
+def lay_out_one(node_id: str, role: NodeRole, survey: Survey, gpu_utilization: float) -> list[Slot]:
+    [slot] = _share_out({role: 1}, survey, gpu_utilization)
+    return _checked([replace(slot, id=node_id)], survey)
+
+
+def _checked(slots: list[Slot], survey: Survey) -> list[Slot]:
+    needed_bytes, least_bytes = _needed_bytes(survey), min(slot.budget_bytes for slot in slots)
+    if least_bytes < needed_bytes:
         remedies = {
             "run fewer nodes": len(slots) > len(survey.memories),
             "pass --dtype bfloat16": survey.dtype is DType.FLOAT32,
@@ -63,7 +73,7 @@ def lay_out(topology: TopologySettings, survey: Survey, gpu_utilization: float) 
         }
         raise BatonError(
             f"too little memory: a node needs {gib(needed_bytes)} for this model in "
-            f"{survey.dtype}, and would have {gib(tightest(slots))}; "
+            f"{survey.dtype}, and would have {gib(least_bytes)}; "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
     return slots

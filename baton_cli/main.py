@@ -9,9 +9,11 @@ import typer
 
 from baton.core.errors import BatonError
 from baton.core.settings import (
+    ClusterSettings,
     Device,
     EngineSettings,
     ModelSettings,
+    NodeSettings,
     RouterSettings,
     TlsSettings,
     TopologySettings,
@@ -67,6 +69,64 @@ def serve(
     from baton_cli import launcher, serving
 
     serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
+
+
+@app.command("router", cls=ModelCommand)
+@with_foreign_flags
+@with_flags
+def run_router(
+    model: Model,
+    cluster: ClusterSettings,
+    router: RouterSettings,
+    checkpoint: ModelSettings,
+    tls: TlsSettings,
+    peer_port: Annotated[
+        int,
+        typer.Option(
+            help="Port for other routers; 0 picks one.", envvar="BATON_PEER_PORT", min=0, max=65535
+        ),
+    ] = 0,
+) -> None:
+    """Run one router of a cluster across hosts."""
+    from baton_cli import joining, lone_router
+
+    membership = joining.Membership.of(cluster, tls, router.host, peer_port)
+    lone_router.run(model, router, checkpoint, membership)
+
+
+@app.command("node", cls=ModelCommand)
+@with_foreign_flags
+@with_flags
+def run_node(
+    model: Model,
+    cluster: ClusterSettings,
+    node: NodeSettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    tls: TlsSettings,
+) -> None:
+    """Run one node of a cluster across hosts."""
+    from baton_cli import joining, launcher, lone_node
+
+    membership = joining.Membership.of(cluster, tls, node.host, node.port)
+    routing = RouterSettings(grace_period=node.grace_period)
+    order = launcher.Order(model, TopologySettings(), routing, checkpoint, engine, transfer, tls)
+    lone_node.run(order, node, membership)
+
+
+@app.command()
+def status(
+    url: Annotated[str, typer.Option(help="A router.", envvar="BATON_URL")] = ServerSettings.url,
+    admin_key: Annotated[
+        str | None, typer.Option(help="Its operators' bearer token.", envvar="BATON_ADMIN_KEY")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
+) -> None:
+    """Show a cluster's nodes, queues, blocks and rates."""
+    from baton_cli.status import show
+
+    show(url, admin_key, watch)
 
 
 @app.command()

@@ -3,36 +3,23 @@
 import asyncio
 import json
 import shlex
-import signal
 import socket
-from contextlib import suppress
 
 from baton.telemetry import logs
-from baton_cli import launcher
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from baton_cli import launcher, signals
 
 
 def serve(order: launcher.Order) -> None:
     logs.configure("launcher")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes over
-    with suppress(KeyboardInterrupt, asyncio.CancelledError), launcher.listen(order.router) as port:
-        asyncio.run(_run(launcher.prepare(order), port))
+    with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
+        asyncio.run(_run(launcher.prepare(order), listener))
 
 
 async def _run(plan: launcher.Plan, listener: socket.socket) -> None:
-    this_task = asyncio.current_task()
-    assert this_task
-
-    def stop() -> None:
-        if not this_task.cancelling():  # a second Ctrl-C must not cut the clean-up short
-            this_task.cancel()
-
-    for number in _STOP_SIGNALS:
-        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+    signals.handle(drain=lambda: False)
     url = launcher.url_of(listener)
     async with launcher.launch(plan, listener) as cluster:
+        signals.handle(cluster.drain)
         print(_welcome(plan, url), flush=True)
         await cluster.supervise()
 

@@ -1,69 +1,88 @@
-"""Watches the processes of a cluster on this host, and tells its router which nodes there are."""
+"""Keeps the processes of a cluster on this host going, and tells its router where the nodes are."""
 
 import asyncio
 import logging
-from typing import NoReturn
+import signal
+import time
+from collections.abc import Sequence
+from functools import partial
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton_cli.children.pipes import Child
+from baton_cli.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
+FIRST_BACK_OFF_S = 0.5
+LONGEST_BACK_OFF_S = 30.0
+STEADY_S = 60.0  # a node that has served this long starts over with the first back-off
+
 
 class Supervisor:
-    def __init__(self) -> None:
-        self._followers: dict[Child, asyncio.Task[None]] = {}
-        self._news: asyncio.Queue[tuple[Child, object]] = asyncio.Queue()  # reports and deaths
-        self._roles: dict[Child, NodeRole] = {}
-        self._addresses: dict[Child, str] = {}
-        self.max_model_len = 0
-
-    def add_node(self, front: Child, role: NodeRole) -> None:
-        self._roles[front] = role
-        self._followers[front] = asyncio.create_task(self._follow(front))
-
-    def add_router(self, router: Child) -> None:
+    def __init__(self, router: Child, nodes: Sequence[LocalNode]) -> None:
         self._router = router
-        self._followers[router] = asyncio.create_task(self._follow(router))
+        self._nodes = nodes
+        self._addresses: dict[LocalNode, str] = {}
+        self._serving_since_s: dict[LocalNode, float] = {}
+        self._keepers = [asyncio.create_task(self._keep(node)) for node in nodes]
+        self._router_news = asyncio.create_task(router.report(int))
+        self.max_model_len = 0  # until it is ready
 
     async def until_ready(self) -> None:
         """Until then, any death is the end: the cluster would not be the one asked for."""
-        while not self.max_model_len:
-            match await self._news.get():
-                case _, BatonError() as error:
-                    raise error
-                case _, int(max_model_len):
-                    self.max_model_len = max_model_len
-                case front, str(address):
-                    self._addresses[front] = address
-                    if len(self._addresses) == len(self._roles):
-                        self._router.tell(list(self._addresses.values()))
+        await self._until_router_speaks()
+        self.max_model_len = self._router_news.result()
+        self._router_news = asyncio.create_task(self._router.report(int))
 
-    async def supervise(self) -> NoReturn:
-        """Goes on for as long as requests can be served."""
-        while True:
-            child, news = await self._news.get()
-            if not isinstance(news, BatonError):
-                continue
-            if not self._roles.pop(child, None) or set(self._roles.values()) <= {NodeRole.PREFILL}:
-                raise news
-            log.error("%s; going on without it", news)
-            del self._addresses[child]
-            self._router.tell(list(self._addresses.values()))
+    async def supervise(self) -> None:
+        """Returns once the router has drained, and raises if it dies."""
+        try:
+            await self._until_router_speaks()
+        except BatonError:
+            if not self._router.has_succeeded:
+                raise
+
+    def drain(self) -> bool:
+        self._router.send_signal(signal.SIGTERM)
+        return True
 
     async def stop(self) -> None:
-        for follower in self._followers.values():
-            follower.cancel()
+        tasks = self._router_news, *self._keepers
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         # Callers go before those they call, or they would report them as lost.
-        for roles in ((None,), (NodeRole.DECODE, NodeRole.MIXED), (NodeRole.PREFILL,)):
-            await asyncio.gather(
-                *(c.stop() for c in self._followers if self._roles.get(c) in roles)
-            )
+        await self._router.stop()
+        for roles in ((NodeRole.DECODE, NodeRole.MIXED), (NodeRole.PREFILL,)):
+            await asyncio.gather(*(node.stop() for node in self._nodes if node.role in roles))
 
-    async def _follow(self, child: Child) -> None:
-        try:
-            while True:
-                self._news.put_nowait((child, await child.report(object)))
-        except BatonError as error:
-            self._news.put_nowait((child, error))
+    async def _until_router_speaks(self) -> None:
+        tasks = self._router_news, *self._keepers
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)
+
+    async def _keep(self, node: LocalNode) -> None:
+        back_off_s = FIRST_BACK_OFF_S
+        while True:
+            ending = await node.run(partial(self._serves, node))
+            if not self.max_model_len:
+                raise ending
+            now_s = time.monotonic()
+            if now_s - self._serving_since_s.pop(node, now_s) >= STEADY_S:
+                back_off_s = FIRST_BACK_OFF_S
+            log.error("%s; starting it again in %g s", ending, back_off_s)
+            self._addresses.pop(node, None)
+            self._tell_router()
+            await node.bury()
+            await asyncio.sleep(back_off_s)
+            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
+
+    def _serves(self, node: LocalNode, address: str) -> None:
+        self._addresses[node] = address
+        self._serving_since_s[node] = time.monotonic()
+        if self.max_model_len or len(self._addresses) == len(self._nodes):
+            self._tell_router()
+
+    def _tell_router(self) -> None:
+        self._router.tell(list(self._addresses.values()))

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
-from router.api import openai, operator, probes, tokens
+from router.api import drains, openai, operator, probes, tokens
 from router.api.access import Access
 from router.api.intake import Intake
 from router.api.openapi import DescribedApp
@@ -18,9 +18,12 @@ from router.api.shortcut import with_shortcut
 from router.cluster import Cluster
 from router.generation import Generator
 from router.metrics import Metrics
+from router.siblings import Siblings
 
 
-def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -> ASGIApp:
+def create_app(
+    settings: RouterSettings, model: ServedModel, cluster: Cluster, siblings: Siblings
+) -> ASGIApp:
     metrics = Metrics(cluster)
     generator = Generator(cluster, metrics)
     access, intake = Access(settings), Intake()
@@ -31,9 +34,11 @@ def create_app(settings: RouterSettings, model: ServedModel, cluster: Cluster) -
     app.include_router(v1, dependencies=for_clients)
     app.include_router(tokens.routes(model, cluster, intake), dependencies=for_clients)
     app.include_router(probes.routes(model, cluster, generator, metrics))
+    for_operators = [Depends(access.operator)]
     app.include_router(
-        operator.routes(model.name, cluster, generator), dependencies=[Depends(access.operator)]
+        operator.routes(model.name, cluster, generator, siblings), dependencies=for_operators
     )
+    app.include_router(drains.routes(cluster, settings.grace_period), dependencies=for_operators)
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
     return _open_to(settings.allowed_origins, with_shortcut(app, v1, access.client))

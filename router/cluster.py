@@ -26,18 +26,27 @@ SILENCE_S = 8.0
 
 
 class Cluster:
-    def __init__(self, settings: RouterSettings, credentials: Credentials, tokenizer: str) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        credentials: Credentials,
+        tokenizer: str,
+        waits_for_all: bool,
+    ) -> None:
+        """It has started once a node that decodes has answered, or else once all nodes have."""
+        self._waits_for_all = waits_for_all
         self._credentials = credentials
         self._dispatcher = Dispatcher(settings, tokenizer)
+        self._addresses: set[str] = set()
         self._followers: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
         self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
         self._command_numbers = count(1)
         self._awaited: dict[tuple[str, int], asyncio.Future[str | None]] = {}
-        self.check_room = self._dispatcher.check_room
         self.nodes = self._dispatcher.nodes.values()
-        self.started = asyncio.Event()  # set once every node has answered
+        self.started = asyncio.Event()
+        self.draining = asyncio.Event()
         self.max_model_len = 0
 
     @property
@@ -45,17 +54,25 @@ class Cluster:
         return self._dispatcher.queued
 
     @property
-    def state(self) -> Literal["starting", "serving", "unavailable"]:
+    def state(self) -> Literal["starting", "serving", "unavailable", "draining"]:
+        if self.draining.is_set():
+            return "draining"
         if not self.started.is_set():
             return "starting"
         return "serving" if self._dispatcher.can_serve else "unavailable"
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
-        wanted = set(addresses)
-        for address in self._followers.keys() - wanted:
-            self._followers.pop(address).cancel()
-        for address in sorted(wanted - self._followers.keys()):
+        """A node that is no longer among them is kept for as long as it answers."""
+        self._addresses = set(addresses)
+        for address in sorted(self._addresses - self._followers.keys()):
             self._followers[address] = asyncio.create_task(self._follow(address))
+
+    def check_room(self, jobs: int) -> None:
+        if self.draining.is_set():
+            raise RequestError(
+                "this router is shutting down", status=HTTPStatus.SERVICE_UNAVAILABLE
+            )
+        self._dispatcher.check_room(jobs)
 
     def submit(self, job: Job) -> None:
         self._dispatcher.enqueue(job)
@@ -94,7 +111,8 @@ class Cluster:
                     silence.reschedule(0)
 
     async def _follow(self, address: str) -> None:
-        while True:
+        complaint = ""
+        while address in self._addresses:
             outbox: asyncio.Queue[bytes] = asyncio.Queue()
             outbox.put_nowait(codec.encode([Subscribe()]))
             silence = asyncio.timeout(None)
@@ -105,10 +123,12 @@ class Cluster:
                     finally:
                         del self._silent_s[silence]
             except (streams.StreamClosedError, codec.MalformedError) as error:
-                log.warning("lost the node at %s: %s", address, error)
+                if complaint != (complaint := str(error)):
+                    log.warning("lost the node at %s: %s", address, error)
             except TimeoutError:
                 log.warning("the node at %s has been silent for %g s", address, SILENCE_S)
             await asyncio.sleep(REDIAL_S)
+        del self._followers[address]
 
     async def _listen(
         self, stream: streams.Stream, outbox: asyncio.Queue[bytes], silence: asyncio.Timeout
@@ -118,6 +138,8 @@ class Cluster:
             return codec.decode(await stream.receive())
 
         match await receive():
+            case [NodeInfo() as info, *_] if info.incarnation in self._outboxes:
+                raise codec.MalformedError(f"it is {info.id}, which has another address too")
             case [NodeInfo() as info, NodeStatus() as status, *messages]:
                 self._add(info, status, outbox)
             case _:
@@ -137,6 +159,7 @@ class Cluster:
                     self._settle(incarnation, number, "it was lost")
             self._dispatcher.node_down(info.incarnation)
             del self._outboxes[info.incarnation]
+            self._take_stock()
             self._flush()
 
     def _settle(self, incarnation: str, number: int, error: str | None) -> None:
@@ -146,9 +169,14 @@ class Cluster:
     def _add(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox
         self._dispatcher.node_up(info, status)
-        lengths = (node.info.limits.max_model_len for node in self._dispatcher.usable_nodes())
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        usable = self._dispatcher.usable_nodes()
+        lengths = (node.info.limits.max_model_len for node in usable)
         self.max_model_len = min(lengths, default=self.max_model_len)
-        if len(self.nodes) == len(self._followers):
+        is_whole = len(self.nodes) == len(self._followers)
+        if is_whole if self._waits_for_all else any(node.decodes for node in usable):
             self.started.set()
 
     def _flush_soon(self) -> None:

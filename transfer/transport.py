@@ -24,6 +24,7 @@ class Site:
     host: str = "127.0.0.1"
     rdma_devices: str | None = None
     timeout_s: float = 20.0  # without progress
+    advertised_host: str | None = None  # if peers cannot call `host`
 
 
 class Channel(ABC):

@@ -202,6 +202,19 @@ class TrialResult:
     spare_crc32: int
 
 
+# Between routers.
+
+
+@dataclass(frozen=True, slots=True)
+class LookUp:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    record: str | None
+
+
 Message = (
     Subscribe
     | Introduce
@@ -230,4 +243,6 @@ Message = (
     | GaveUp
     | Trial
     | TrialResult
+    | LookUp
+    | Found
 )

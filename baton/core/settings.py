@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
+from baton.core.node import NodeRole
 from baton.core.request import Pooling
 
 T = TypeVar("T")
@@ -131,6 +132,29 @@ class TlsSettings:
 
 
 @dataclass(frozen=True)
+class ClusterSettings:
+    redis: str | None = flag(None, "redis://:PASSWORD@HOST:PORT/DB, or rediss://… for TLS.")
+    cluster_name: str = flag("default", "Keeps clusters apart in one Redis.")
+    advertise_host: str | None = flag(
+        None, "What peers call. Default: --host, or for 0.0.0.0 and :: this host's address."
+    )
+
+
+_GRACE_S = 30.0
+_GRACE = "Seconds that a draining node may go on before it hands its requests back."
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    splitwise_role: NodeRole = flag(NodeRole.MIXED, "What routers send it.")
+    node_id: str | None = flag(None, "Its name in /cluster. Default: its role and a random tag.")
+    host: str = flag("127.0.0.1", "Address of its gRPC, KV and metrics ports.")
+    port: int = flag(0, "Its gRPC port; 0 picks one.", low=0, high=65535)
+    metrics_port: int | None = flag(None, "Port of /health, /ready and /ping.", low=0, high=65535)
+    grace_period: float = flag(_GRACE_S, _GRACE, low=0)
+
+
+@dataclass(frozen=True)
 class RouterSettings:
     host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
     port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
@@ -143,6 +167,8 @@ class RouterSettings:
     policy: PlacementPolicy = flag(PlacementPolicy.COST, "cost weighs caches and queues.")
     max_queued_requests: int = flag(4096, "Requests that may wait; more get a 429.", low=1)
     max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)
+    grace_period: float = flag(_GRACE_S, _GRACE, low=0)
+    shutdown_timeout: float = flag(300.0, "Seconds for streams to finish after SIGTERM.", low=0)
     allowed_origins: str | None = flag(
         None, "Sites whose pages may call the API, with commas or as a JSON list; * is any."
     )

@@ -3,18 +3,24 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 import zmq
 
+from baton.core.addresses import Endpoint
+from baton.core.messages import Command, Verb
+from baton.core.node import NodeState
 from baton.node import link
 from baton.node.link import Frame, Kind
-from baton.wire import streams
+from baton.node.vitals import Vitals
+from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 
 log = logging.getLogger(__name__)
+
+FLUSH_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,21 @@ class _Peer:
 
 class Front:
     def __init__(
-        self, folder: Path, address: str, credentials: Credentials, incarnation: str
+        self,
+        folder: Path,
+        endpoint: Endpoint,
+        credentials: Credentials,
+        incarnation: str,
+        vitals: Vitals,
     ) -> None:
-        """With port 0 in `address`, it picks one."""
+        self._vitals = vitals
+        self._drained = asyncio.Event()
         self._credentials = credentials
         self._peers: dict[str, _Peer] = {}
         self._callers = count()
         self._last_complaint = "", ""
-        self._server, port = streams.listen(address, credentials, incarnation, self._answer)
-        self.address = f"{address.rpartition(':')[0]}:{port}"
+        self._server, port = streams.listen(endpoint.bound, credentials, incarnation, self._answer)
+        self.endpoint = replace(endpoint, port=port)
         self._context = context = zmq.Context()
         self._from_rank = link.unbounded(context.socket(zmq.PULL))
         self._from_rank.bind(link.to_front(folder))
@@ -46,10 +58,24 @@ class Front:
         asyncio.get_running_loop().add_reader(self._from_rank.fileno(), self._obey_rank)
         self._obey_rank()
         await self._server.start()
+        self._vitals.hear(NodeState.READY)
+
+    def leave(self, grace_s: float) -> None:
+        self._vitals.is_leaving = True
+        self._tell_rank(Frame(Kind.MAIL, "front", codec.encode([Command(0, Verb.LEAVE, grace_s)])))
+
+    async def until_drained(self) -> None:
+        """Returns when a node that leaves is empty, and its last words have gone out."""
+        await self._drained.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_S):
+                for peer in list(self._peers.values()):
+                    await peer.outbox.join()
 
     async def stop(self) -> None:
         logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
         asyncio.get_running_loop().remove_reader(self._from_rank.fileno())
+        self._vitals.hear(None)
         tasks = [peer.task for peer in self._peers.values()]
         for task in tasks:
             task.cancel()
@@ -67,6 +93,11 @@ class Front:
             outbox: asyncio.Queue[bytes] = asyncio.Queue()
             dialling = self._dial(frame.peer, frame.body.decode(), outbox)
             self._add(frame.peer, _Peer(outbox, asyncio.create_task(dialling)))
+        elif frame.kind is Kind.PULSE:
+            self._vitals.hear(NodeState(frame.body.decode()))
+        elif frame.kind is Kind.DRAINED:
+            self._vitals.is_leaving = True
+            self._drained.set()
         elif peer := self._peers.get(frame.peer):  # if not, the rank is about to hear of it
             if frame.kind is Kind.MAIL:
                 peer.outbox.put_nowait(frame.body)

@@ -27,6 +27,7 @@ from baton.node.events import (
     CloseChannel,
     Dial,
     Event,
+    Exit,
     Exited,
     Forbid,
     Launch,
@@ -101,6 +102,7 @@ class RankLoop:
             if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
+                self._tell_front(Frame(Kind.PULSE, "", self._machine.status().state.encode()))
             self._perform(self._machine.turn(events))
 
     def _gather(self, timeout_s: float) -> list[Event]:
@@ -158,6 +160,8 @@ class RankLoop:
         for peer, messages in mail.items():
             for envelope in codec.envelopes(messages):
                 self._tell_front(Frame(Kind.MAIL, peer, envelope))
+        if actions and isinstance(actions[-1], Exit):
+            self._tell_front(Frame(Kind.DRAINED, ""))
 
     def _tell_front(self, frame: Frame) -> None:
         self._to_front.send(frame.to_bytes())

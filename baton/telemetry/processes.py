@@ -27,6 +27,13 @@ def identify(pid: int) -> ProcessId:
     return ProcessId(pid, started, scope())
 
 
+def kill(process: ProcessId) -> None:
+    """Unless it has exited, and another has its pid."""
+    with suppress(psutil.NoSuchProcess):
+        if identify(process.pid) == process:
+            psutil.Process(process.pid).kill()
+
+
 def wait_for_exit(process: ProcessId) -> None:
     """Returns once the process can run no more code, even if nobody has reaped it yet."""
     assert process.scope == scope(), "a process elsewhere cannot be seen to exit"

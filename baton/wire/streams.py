@@ -11,6 +11,7 @@ from typing import Protocol
 
 import grpc
 
+from baton.core.errors import BatonError
 from baton.wire import node_pb2
 from baton.wire.codec import MAX_ENVELOPE_BYTES
 from baton.wire.credentials import Credentials
@@ -65,6 +66,7 @@ async def _opened(call: _Call, outbox: asyncio.Queue[bytes]) -> AsyncIterator[St
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
             while True:
                 await call.write(await outbox.get())
+                outbox.task_done()
 
     writer = asyncio.create_task(write())
     try:
@@ -126,6 +128,11 @@ def listen(
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(connect)
     service = grpc.method_handlers_generic_handler(_SERVICE, {"Connect": handler})
     server = grpc.aio.server(handlers=[service], options=_OPTIONS)
-    if credentials.tls:
-        return server, server.add_secure_port(address, credentials.tls.for_server())
-    return server, server.add_insecure_port(address)
+    try:
+        if credentials.tls:
+            return server, server.add_secure_port(address, credentials.tls.for_server())
+        return server, server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise BatonError(
+            f"cannot listen on {address}: the port is taken, or the address is not this host's"
+        ) from error

@@ -109,7 +109,7 @@ class _Bench:
 @asynccontextmanager
 async def _timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
-    with launcher.listen(plan.order.router) as listener:
+    with launcher.listen(plan.order.router.host, plan.order.router.port) as listener:
         url = launcher.url_of(listener)
         async with (
             launcher.launch(plan, listener) as cluster,

@@ -108,7 +108,7 @@ async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
         node_spec = StandInSpec(tokenizer, plan.config.vocab_size, STEP_S, plan.credentials)
         node = await Child.start("stand_in", STAND_IN, node_spec)
         stack.push_async_callback(node.stop)
-        listener = stack.enter_context(launcher.listen(_SETTINGS))
+        listener = stack.enter_context(launcher.listen(_SETTINGS.host, _SETTINGS.port))
         spec = RouterSpec(STAND_IN, plan.config, _SETTINGS, listener.fileno(), plan.credentials)
         router = await Child.start("router", "router", spec, descriptors=[listener.fileno()])
         stack.push_async_callback(router.stop)
@@ -119,7 +119,7 @@ async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
 
 @asynccontextmanager
 async def _bare_app(chunks: list[str]) -> AsyncIterator[Server]:
-    with launcher.listen(_SETTINGS) as listener:
+    with launcher.listen(_SETTINGS.host, _SETTINGS.port) as listener:
         spec = BareAppSpec(tuple(chunks), STEP_S, listener.fileno())
         app = await Child.start("bare_app", "bare app", spec, descriptors=[listener.fileno()])
         try:

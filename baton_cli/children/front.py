@@ -1,53 +1,43 @@
-"""A node's front process. It starts the node's rank, and neither outlives the other."""
+"""A node's front process under `baton serve`."""
 
 import asyncio
-import logging
-import os
 import shutil
-import signal
-import uuid
-from contextlib import suppress
+import time
 from functools import partial
+from threading import Thread
 
-from baton.node.front import Front
-from baton_cli.children.pipes import Child, Parent, run_child
-from baton_cli.children.specs import NodeSpec, RankSpec
+from baton.node.vitals import Vitals
+from baton_cli import signals
+from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.specs import NodeNews, NodeSpec
+from baton_cli.front_process import FrontProcess
 
-log = logging.getLogger(__name__)
+PULSE_S = 1.0
 
 
 async def serve(parent: Parent, node: NodeSpec) -> None:
     loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task
     parent.watch(when_gone=partial(loop.call_soon_threadsafe, this_task.cancel))
-    loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
-    address = "127.0.0.1:0"
+    vitals = Vitals()
+    # In a thread, since a launcher that is suspended lets the pipe fill up.
+    Thread(target=_show_life, args=(parent, vitals), daemon=True).start()
+    front = FrontProcess(node, vitals)
+    signals.handle(front.drain)
+    await front.run(parent.report)
+
+
+def _show_life(parent: Parent, vitals: Vitals) -> None:
     while True:
-        address = await _run_incarnation(parent, node, address)
-        log.warning("starting again with new memory: too much of the pool was in quarantine")
-
-
-async def _run_incarnation(parent: Parent, node: NodeSpec, address: str) -> str:
-    """Returns its address if the rank asks to be started again, and raises if it dies."""
-    incarnation = uuid.uuid4().hex
-    front = Front(node.folder, address, node.credentials, incarnation)
-    spec = RankSpec(node, incarnation, front.address, os.getpid())
-    rank = await Child.start("rank", f"{node.id} rank 0", spec)
-    try:
-        await rank.report(bool)
-        await front.start()
-        parent.report(front.address)
-        await rank.report(bool)
-    finally:
-        await front.stop()
-        await rank.stop()
-    return front.address
+        if not vitals.is_stuck:
+            parent.report(NodeNews())
+        time.sleep(PULSE_S)
 
 
 def main(parent: Parent) -> None:
     node = parent.read(NodeSpec)
     parent.clean_up = partial(shutil.rmtree, node.folder, ignore_errors=True)
-    with suppress(asyncio.CancelledError):
+    with signals.interruptible():
         asyncio.run(serve(parent, node))
 
 

@@ -69,6 +69,14 @@ class Child:
             raise BatonError(await self.ending())
         return TypeAdapter(kind).validate_json(line)
 
+    @property
+    def has_succeeded(self) -> bool:
+        return self._process.returncode == 0
+
+    def send_signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
     async def ending(self) -> str:
         """Waits for the child to exit, and says how it did."""
         status = await self._process.wait()

@@ -1,49 +1,35 @@
-"""The router's process."""
+"""The router's process under `baton serve`, which tells it where the nodes are."""
 
 import asyncio
-import gc
-import sys
 from threading import Thread
 
 import uvloop
 
-from baton.checkpoint.tokenizer import tokenizer_digest
-from baton_cli.children.http_server import serve_http
+from baton.registry.base import Members
+from baton.registry.in_memory import MemoryRegistry
+from baton_cli import signals
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import RouterSpec
-from router.api.served_model import ServedModel
-from router.app import create_app
-from router.cluster import Cluster
-
-# While a thread prepares a long prompt, the event loop waits this long each time that it needs the
-# GIL, which is several times a step. Python's default is 5 ms.
-SWITCH_INTERVAL_S = 0.0002
-# A step makes a few short-lived objects for each stream. At Python's 700, each would be collected.
-YOUNG_OBJECTS = 20_000
+from baton_cli.router_process import RouterProcess
 
 
 async def serve(parent: Parent, spec: RouterSpec) -> None:
-    loop = asyncio.get_running_loop()
-    cluster = Cluster(spec.settings, spec.credentials, tokenizer_digest(spec.config.folder))
+    loop, registry = asyncio.get_running_loop(), MemoryRegistry()
 
     def follow_parent() -> None:
         for addresses in parent.messages(list[str]):
-            loop.call_soon_threadsafe(cluster.set_addresses, addresses)
+            loop.call_soon_threadsafe(registry.replace, Members.NODES, addresses)
 
     Thread(target=follow_parent, daemon=True).start()
-    model = ServedModel(spec.model, spec.config, spec.settings)
-    app = create_app(spec.settings, model, cluster)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(cluster.keep_time())
-        tasks.create_task(serve_http(app, spec.socket_descriptor))
-        await cluster.started.wait()
-        parent.report(cluster.max_model_len)
+    router = RouterProcess(spec, waits_for_all=True)
+    signals.handle(router.drain)
+    await router.run(registry, lambda: parent.report(router.cluster.max_model_len))
+    parent.exit(0)
 
 
 def main(parent: Parent) -> None:
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
-    gc.set_threshold(YOUNG_OBJECTS)
-    uvloop.run(serve(parent, parent.read(RouterSpec)))
+    with signals.interruptible():
+        uvloop.run(serve(parent, parent.read(RouterSpec)))
 
 
 if __name__ == "__main__":

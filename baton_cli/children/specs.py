@@ -1,10 +1,11 @@
 """What a parent and its child processes tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.checkpoint.config import ModelConfig
-from baton.core.node import NodeRole
+from baton.core.addresses import Endpoint
+from baton.core.node import NodeRole, ProcessId
 from baton.core.pool import PoolSpec
 from baton.core.settings import (
     Device,
@@ -56,6 +57,16 @@ class NodeSpec:
     budget_bytes: int
     credentials: Credentials
     folder: Path  # private, and removed by whichever of its users is the last to go
+    grace_s: float
+    endpoint: Endpoint = field(default_factory=Endpoint)
+
+
+@dataclass(frozen=True)
+class NodeNews:
+    """From a front. With nothing in it, it says that the node is not frozen."""
+
+    rank: ProcessId | None = None  # that it has started
+    address: str | None = None  # at which it now serves
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import hmac
 from http import HTTPStatus
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from baton.core.addresses import is_loopback
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
 
@@ -22,7 +22,7 @@ class Access:
     async def operator(self, request: Request) -> None:
         if self._settings.admin_key:
             _require_bearer(request, self._settings.admin_key, "the admin key")
-        elif self._settings.api_key or not _is_loopback(self._settings.host):
+        elif self._settings.api_key or not is_loopback(self._settings.host):
             raise RequestError(
                 "operator routes need --admin-key on a router that has an API key or listens "
                 "beyond loopback",
@@ -47,16 +47,9 @@ def _is_from_elsewhere(request: Request) -> bool:
     host = request.headers.get("host", "")
     try:
         return (
-            not _is_loopback(urlsplit(f"//{host}").hostname or "")
+            not is_loopback(urlsplit(f"//{host}").hostname or "")
             or request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
             or urlsplit(request.headers.get("origin", f"//{host}")).netloc != host
         )
     except ValueError:
         return True
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -1,23 +1,34 @@
 """The routes that show operators the cluster and its requests."""
 
+import json
 from dataclasses import asdict
 from http import HTTPStatus
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from router.api.replies.encoding import Json
+from router.api.responses import json_response
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
-from router.job import AttemptRecord
+from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
+from router.siblings import Siblings
 
 LOADED_WEIGHTS = "0"  # the version of the weights that a node starts with
 
 
-def routes(model_name: str, cluster: Cluster, generator: Generator) -> APIRouter:
+def routes(
+    model_name: str, cluster: Cluster, generator: Generator, siblings: Siblings
+) -> APIRouter:
     api = APIRouter()
+
+    def describe(request_id: str) -> str | None:
+        record = generator.record(request_id)
+        return json.dumps(_request(record)) if record else None
+
+    siblings.answer_with(describe)
 
     @api.get("/cluster")
     async def show_cluster() -> Json:
@@ -30,19 +41,14 @@ def routes(model_name: str, cluster: Cluster, generator: Generator) -> APIRouter
         }
 
     @api.get("/requests/{request_id:path}")
-    async def show_request(request_id: str) -> Json:
-        record = generator.record(request_id)
+    async def show_request(request_id: str) -> Response:
+        record = describe(request_id) or await siblings.look_up(request_id)
         if record is None:
             raise RequestError(
-                f"no live request, nor any of the last {RECENT_RECORDS:,}, has that id",
+                f"no live request, nor any of a router's last {RECENT_RECORDS:,}, has that id",
                 status=HTTPStatus.NOT_FOUND,
             )
-        return {
-            "id": record.id,
-            "state": record.state,
-            "prompt_tokens": record.prompt_tokens,
-            "attempts": [_attempt(attempt) for attempt in record.attempts],
-        }
+        return json_response(record.encode())
 
     @api.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Json:
@@ -69,6 +75,15 @@ def _node(node: NodeView) -> Json:
         "preemptions": status.preemptions,
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
+    }
+
+
+def _request(record: Record) -> Json:
+    return {
+        "id": record.id,
+        "state": record.state,
+        "prompt_tokens": record.prompt_tokens,
+        "attempts": [_attempt(attempt) for attempt in record.attempts],
     }
 
 

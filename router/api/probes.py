@@ -41,7 +41,7 @@ def routes(
 
     @api.get("/ready")
     async def ready() -> Response:
-        return verdict(cluster.started.is_set())
+        return verdict(cluster.state not in ("starting", "draining"))
 
     @api.get("/health")
     async def health() -> Response:

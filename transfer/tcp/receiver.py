@@ -29,7 +29,9 @@ class Receiver:
         self.pool_id = secrets.token_bytes(16)
         family = socket.AF_INET6 if ":" in site.host else socket.AF_INET
         try:
-            self._listener = socket.create_server((site.host, 0), family=family)
+            self._listener = socket.create_server(
+                (site.host, 0), family=family, dualstack_ipv6=site.host == "::"
+            )
         except OSError as error:
             raise TransferError(f"cannot listen on {site.host}: {error}") from error
         self.port: int = self._listener.getsockname()[1]

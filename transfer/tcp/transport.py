@@ -29,7 +29,8 @@ class TcpTransport(Transport):
         self._site = site
         self._staged = staged or pool.data.is_cuda
         self._receiver = receiver = Receiver(pool, site, self._staged)
-        self.address = ADDRESS.pack(receiver.pool_id, receiver.port) + site.host.encode()
+        host = site.advertised_host or site.host
+        self.address = ADDRESS.pack(receiver.pool_id, receiver.port) + host.encode()
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
         self._receiver.allow(grant, blocks)

@@ -1,0 +1,32 @@
+"""Where a process listens, and what it tells its peers to call."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str = LOOPBACK
+    port: int = 0  # picks one
+    advertised_host: str = LOOPBACK
+
+    @property
+    def bound(self) -> str:
+        return with_port(self.host, self.port)
+
+    @property
+    def advertised(self) -> str:
+        return with_port(self.advertised_host, self.port)
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""Where routers and nodes find each other."""

@@ -1,0 +1,34 @@
+"""The registry of a cluster on one host, which lives in its router."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import NoReturn
+
+from baton.registry.base import Members, Registry
+
+
+class MemoryRegistry(Registry):
+    def __init__(self) -> None:
+        self._leases = {members: frozenset[str]() for members in Members}
+        self._changed = asyncio.Event()
+
+    def replace(self, members: Members, addresses: Iterable[str]) -> None:
+        """For members that cannot reach this process's memory."""
+        self._leases[members] = frozenset(addresses)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def hold(self, members: Members, address: str) -> NoReturn:
+        self.replace(members, self._leases[members] | {address})
+        try:
+            await asyncio.Future[NoReturn]()
+        finally:
+            self.replace(members, self._leases[members] - {address})
+
+    async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
+        known = None
+        while True:
+            if known == self._leases[members]:
+                await self._changed.wait()
+            else:
+                yield (known := self._leases[members])

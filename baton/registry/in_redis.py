@@ -1,0 +1,119 @@
+"""The registry of a cluster across hosts.
+
+Leases are a sorted set of addresses, scored by when they lapse on Redis's own clock. A channel of
+the same name tells watchers when to read it again. Renewing a lease is the same as taking it, so a
+Redis that was wiped fills up again by itself.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NoReturn, Self
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
+
+from baton.core.errors import BatonError
+from baton.registry.base import Members, Registry
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 10
+RENEW_S = 2.0
+TIMEOUT_S = 3.0
+
+
+class RedisRegistry(Registry):
+    def __init__(self, redis: Redis, cluster_name: str) -> None:
+        self._redis = redis
+        self._keys = {members: f"baton:{cluster_name}:{members}" for members in Members}
+        self._is_down = False
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, url: str, cluster_name: str) -> AsyncIterator[Self]:
+        """A Redis that is not up yet is no error. One that turns us away is."""
+        try:
+            redis = Redis.from_url(
+                url,
+                decode_responses=True,
+                socket_timeout=TIMEOUT_S,
+                socket_connect_timeout=TIMEOUT_S,
+                retry=Retry(NoBackoff(), 0),
+            )
+            redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError, RedisError):  # its text may quote the password
+            raise BatonError(
+                "--redis must be like redis://:PASSWORD@HOST:6379/0 or, for TLS, rediss://… with "
+                "redis-py's options; percent-encode the password"
+            ) from None
+        async with redis:
+            registry = cls(redis, cluster_name)
+            await registry._greet()
+            yield registry
+
+    async def hold(self, members: Members, address: str) -> NoReturn:
+        key = self._keys[members]
+        try:
+            while True:
+                with self._outage_noted():
+                    await self._renew(key, address)
+                await asyncio.sleep(RENEW_S)
+        finally:
+            with suppress(RedisError, OSError):  # then it lapses
+                await self._redis.pipeline().zrem(key, address).publish(key, "").execute()
+
+    async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
+        key, known = self._keys[members], None
+        while True:
+            with self._outage_noted():
+                async with self._redis.pubsub() as changes:
+                    await changes.subscribe(key)
+                    while True:
+                        await changes.get_message(timeout=RENEW_S)  # nobody announces a lapse
+                        if (leased := await self._read(key)) != known:
+                            yield (known := leased)
+            await asyncio.sleep(RENEW_S)
+
+    async def _greet(self) -> None:
+        with self._outage_noted():
+            try:
+                await self._now_s()
+            except (AuthenticationError, ResponseError) as error:
+                raise BatonError(f"Redis refused us; check the --redis URL: {error}") from error
+            except RedisError as error:
+                if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+                    raise
+                remedy = "add ?ssl_ca_certs=FILE to the --redis URL"
+                raise BatonError(f"cannot trust Redis's certificate; {remedy}: {error}") from error
+
+    async def _renew(self, key: str, address: str) -> None:
+        now_s = await self._now_s()
+        renewal = self._redis.pipeline().zremrangebyscore(key, "-inf", now_s)
+        renewal.zadd(key, {address: now_s + LEASE_S}).expire(key, LEASE_S)
+        _, is_new, _ = await renewal.execute()
+        if is_new:
+            await self._redis.publish(key, "")
+
+    async def _read(self, key: str) -> frozenset[str]:
+        leased = await self._redis.zrangebyscore(key, await self._now_s(), "+inf")
+        return frozenset(map(str, leased))
+
+    async def _now_s(self) -> float:
+        seconds, microseconds = await self._redis.time()
+        if self._is_down:
+            self._is_down = False
+            log.info("Redis answers again")
+        return seconds + microseconds / 1e6
+
+    @contextmanager
+    def _outage_noted(self) -> Iterator[None]:
+        try:
+            yield
+        except (RedisError, OSError) as error:
+            if not self._is_down:
+                log.warning("no member can join until Redis answers: %s", error)
+            self._is_down = True

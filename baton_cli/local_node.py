@@ -1,0 +1,78 @@
+"""One node of `baton serve`, as the launcher sees it: a front and a rank, time after time."""
+
+import asyncio
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from baton.core.errors import BatonError
+from baton.core.node import ProcessId
+from baton.telemetry.processes import kill, wait_for_exit
+from baton_cli.children.pipes import Child
+from baton_cli.children.specs import NodeNews, NodeSpec
+from baton_cli.layout import Slot
+
+FROZEN_S = 60
+_MAX_FOLDER_BYTES = 80  # a Unix socket's path has about 100
+
+
+class LocalNode:
+    def __init__(
+        self, slot: Slot, spec_in: Callable[[Path], NodeSpec], environment: Mapping[str, str]
+    ) -> None:
+        self._id, self.role = slot.id, slot.role
+        self._spec_in = spec_in
+        self._environment = environment
+        self._folder: Path | None = None
+        self._front: Child | None = None
+        self._rank: ProcessId | None = None
+
+    async def run(self, serves: Callable[[str], None]) -> BatonError:
+        """Starts it, gives `serves` its address, and returns how it ended."""
+        self._folder = private_folder()
+        spec = self._spec_in(self._folder)
+        self._front = await Child.start("front", self._id, spec, self._environment)
+        try:
+            while True:
+                news = await self._hear(self._front)
+                self._rank = news.rank or self._rank
+                if news.address:
+                    serves(news.address)
+        except BatonError as ending:
+            return ending
+
+    async def bury(self) -> None:
+        """A rank may outlive its front, and the next one needs its memory."""
+        if self._rank:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(wait_for_exit, self._rank), FROZEN_S)
+        await self.stop()
+
+    async def stop(self) -> None:
+        if self._front:
+            await self._front.stop()
+        if self._rank:
+            kill(self._rank)
+            await asyncio.to_thread(wait_for_exit, self._rank)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._front = self._rank = self._folder = None
+
+    async def _hear(self, front: Child) -> NodeNews:
+        for _ in range(FROZEN_S):  # by seconds, so that our own suspension is not blamed on it
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    return await front.report(NodeNews)
+        front.send_signal(signal.SIGKILL)
+        if self._rank:
+            kill(self._rank)
+        raise BatonError(f"{self._id} was frozen for {FROZEN_S} s, and has been killed")
+
+
+def private_folder() -> Path:
+    too_deep = len(os.fsencode(tempfile.gettempdir())) > _MAX_FOLDER_BYTES
+    return Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp" if too_deep else None))

@@ -1,0 +1,45 @@
+"""`baton router`: one router of a cluster across hosts."""
+
+import asyncio
+import logging
+
+import uvloop
+
+from baton.checkpoint import hub
+from baton.checkpoint.config import ModelConfig
+from baton.core.settings import ModelSettings, RouterSettings
+from baton.registry.base import Members
+from baton.registry.in_redis import RedisRegistry
+from baton.telemetry import logs
+from baton_cli import launcher, signals
+from baton_cli.children.specs import RouterSpec
+from baton_cli.joining import Membership
+from baton_cli.router_process import RouterProcess
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    model: str, settings: RouterSettings, checkpoint: ModelSettings, membership: Membership
+) -> None:
+    logs.configure("router")
+    with signals.interruptible(), launcher.listen(settings.host, settings.port) as listener:
+        url = launcher.url_of(listener)
+        folder = hub.fetch_metadata(model, checkpoint.revision)
+        config = ModelConfig.read(folder, checkpoint.hf_overrides)
+        spec = RouterSpec(model, config, settings, listener.detach(), membership.credentials)
+        uvloop.run(_serve(spec, membership, url))
+
+
+async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
+    router = RouterProcess(spec, waits_for_all=False)
+    signals.handle(router.drain)
+    async with (
+        RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry,
+        router.siblings.listening(membership.endpoint) as address,
+        asyncio.TaskGroup() as tasks,
+    ):
+        lease = tasks.create_task(registry.hold(Members.ROUTERS, address))
+        print(f"The router is listening at {url}", flush=True)
+        await router.run(registry, lambda: log.info("a node has answered, so requests are taken"))
+        lease.cancel()

@@ -1,0 +1,63 @@
+"""A router's life, under `baton serve` or on its own: it serves, drains and stops."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable, Iterable
+
+from baton.checkpoint.tokenizer import tokenizer_digest
+from baton.registry.base import Members, Registry
+from baton_cli.children.http_server import HttpServer
+from baton_cli.children.specs import RouterSpec
+from router.api.served_model import ServedModel
+from router.app import create_app
+from router.cluster import Cluster
+from router.siblings import Siblings
+
+# While a thread prepares a long prompt, the event loop waits this long each time that it needs the
+# GIL, which is several times a step. Python's default is 5 ms.
+SWITCH_INTERVAL_S = 0.0002
+# A step makes a few short-lived objects for each stream. At Python's 700, each would be collected.
+YOUNG_OBJECTS = 20_000
+
+
+class RouterProcess:
+    def __init__(self, spec: RouterSpec, waits_for_all: bool) -> None:
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        gc.set_threshold(YOUNG_OBJECTS)
+        self._spec = spec
+        tokenizer = tokenizer_digest(spec.config.folder)
+        self.cluster = Cluster(spec.settings, spec.credentials, tokenizer, waits_for_all)
+        self.siblings = Siblings(spec.credentials)
+        model = ServedModel(spec.model, spec.config, spec.settings)
+        self._http = HttpServer(create_app(spec.settings, model, self.cluster, self.siblings))
+
+    def drain(self) -> bool:
+        self.cluster.draining.set()
+        return True
+
+    async def run(self, registry: Registry, when_started: Callable[[], None]) -> None:
+        """Returns once it has drained."""
+
+        async def follow(members: Members, tell: Callable[[Iterable[str]], None]) -> None:
+            async for addresses in registry.watch(members):
+                tell(addresses)
+
+        async def announce() -> None:
+            await self.cluster.started.wait()
+            when_started()
+
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(self._http.serve_on(self._spec.socket_descriptor))
+            chores = [
+                tasks.create_task(self.cluster.keep_time()),
+                tasks.create_task(follow(Members.NODES, self.cluster.set_addresses)),
+                tasks.create_task(follow(Members.ROUTERS, self.siblings.set_addresses)),
+                tasks.create_task(announce()),
+            ]
+            await self.cluster.draining.wait()
+            if await self._http.finish_requests(self._spec.settings.shutdown_timeout):
+                self._http.should_exit = True
+                await serving
+            for task in (serving, *chores):
+                task.cancel()
