@@ -213,6 +213,19 @@ class TrialResult:
     spare_crc32: int
 
 
+# Between routers.
+
+
+@dataclass(frozen=True, slots=True)
+class LookUp:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    record: str | None
+
+
 Message = (
     Subscribe
     | Introduce
@@ -243,4 +256,6 @@ Message = (
     | GaveUp
     | Trial
     | TrialResult
+    | LookUp
+    | Found
 )

@@ -37,11 +37,11 @@ def test_choices_that_no_node_could_hold_together_run_apart(cluster, prompt, cou
 
 def test_a_preempted_prompt_keeps_no_blocks_for_its_choices():
     cluster = FakeCluster([FakeNode("mixed-0", blocks=12, budget=2)])
-    old = cluster.submit(request(20, 28))
-    cluster.settle(until=lambda: len(old.tokens) > 2)
-    jobs = [old, *cluster.submit_choices(request(12, 2), 3)]
+    jobs = [cluster.submit(request(4, 44)), *cluster.submit_choices(request(24, 2), 3)]
+    preempted = cluster.nodes["mixed-0"].scheduler.preempted
+    cluster.settle(until=lambda: preempted)
+    assert preempted[0].forks == 3
     cluster.settle()
-    assert cluster.nodes["mixed-0"].scheduler.preemptions
     assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
     cluster.assert_idle()
 
