@@ -30,6 +30,7 @@ test-install: $(VENV)/.installed-dev
 bench-gpu: $(VENV)/.installed
 	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape
 	$(BIN)/baton bench roofline build/llama-8b-shape --load-format dummy --device cuda $(ARGS)
+	$(BIN)/baton bench cache build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench transfer --device cuda
 
 lint: $(VENV)/.installed-dev

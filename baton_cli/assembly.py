@@ -9,15 +9,16 @@ import torch
 
 from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device
 from baton.core.units import GIB, gib
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
-from baton.engine.sizing import size_pool, warm_up
+from baton.engine.sizing import layout_of, size_pool, warm_up
 from baton.engine.vocabulary import Vocabulary
+from baton.kernels.cache import as_cache
 from baton.models.loader import load
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
@@ -54,17 +55,14 @@ def _assemble(spec: RankSpec) -> RankLoop:
     model = load(
         node.config, node.load_format, limits.max_model_len, dtype, torch.device(engine.device)
     )
-    layers, _, kv_heads, head_dim = model.geometry
-    layout = KVLayout(
-        layers, kv_heads, head_dim, engine.block_size, engine.dtype.value, dtype.itemsize
-    )
+    layout = layout_of(model.geometry, engine)
     vocabulary = Vocabulary(node.config)
     num_blocks, limits = size_pool(model, vocabulary, layout, limits, engine, node.budget_bytes)
 
     pool = allocate(layout.pool(num_blocks), engine.device, node.folder)
     site = Site(engine.device, node.credentials.token, rdma_devices=transfer.rdma_devices)
     messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
-    cache = pool.data.view(dtype).view(layout.shape(pool.spec.num_blocks))
+    cache = as_cache(pool.data, layout)
     host_blocks = int(engine.swap_space * GIB) // layout.block_bytes
     runner = ModelRunner(model, cache, limits, vocabulary, host_blocks)
     if engine.device is Device.CUDA:

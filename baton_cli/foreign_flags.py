@@ -76,7 +76,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "cpu-offload-gb": _Value("weights stay on the device", ("0",)),
     "download-dir": _Value("set HF_HUB_CACHE instead"),
     "generation-config": _Value("Baton reads MODEL's generation_config.json", ("auto",)),
-    "kv-cache-dtype": _Value("the KV cache has the model's dtype", ("auto",)),
     "kv-transfer-config": _Value(_BUILT_IN),
     "lora-modules": _Value(_NO_LORA),
     "metrics-port": _Value("/metrics is served on --port"),

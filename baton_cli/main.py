@@ -106,6 +106,26 @@ def roofline(
     roofline.report(order, comparisons, as_json)
 
 
+@bench.command("cache", cls=ModelCommand)
+@with_flags
+def bench_cache(
+    model: Model,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Time a first token from each tier of the prefix cache, and decoding with fp8 KV."""
+    from baton_cli import launcher
+    from baton_cli.bench.cache import report
+
+    topology, router = TopologySettings(), RouterSettings(port=0)
+    report(
+        launcher.Order(model, topology, router, checkpoint, engine, transfer, TlsSettings()),
+        as_json,
+    )
+
+
 @bench.command("serve")
 @with_flags
 def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "elements.h"
+#include "cache.h"
 #include "tape.h"
 #include "team.h"
 
@@ -30,10 +30,10 @@ struct Task {
 
 template <typename T>
 struct Problem {
-  const T* qkv;    // [tokens, heads + 2 * kv_heads, head_dim]
-  T* out;          // [tokens, heads, head_dim]
-  const T* cache;  // [blocks, kv_heads, 2, block_size, head_dim]
-  int heads, kv_heads, block_size, head_dim;
+  const T* qkv;  // [tokens, heads + 2 * kv_heads, head_dim]
+  T* out;        // [tokens, heads, head_dim]
+  Cache cache;
+  int heads, kv_heads, head_dim;
 
   struct Pair {
     const T* query;
@@ -48,35 +48,15 @@ struct Problem {
     return {qkv + (token * (heads + 2 * kv_heads) + head) * head_dim,
             out + (token * heads + head) * head_dim, task.first_position + ahead};
   }
-
-  // Its value is `block_size * head_dim` further on.
-  const T* key(const Task& task, int block, int offset) const {
-    const int64_t head = int64_t{task.blocks[block]} * kv_heads + task.kv_head;
-    return cache + (2 * head * block_size + offset) * head_dim;
-  }
 };
 
 // Where the keys from `first` on are. Those past `last` may be anything, so they repeat it.
-template <typename T>
-void find_keys(const Problem<T>& p, const Task& task, int first, int last,
-               const T* (&keys)[kKeys]) {
-  int block = first / p.block_size, offset = first % p.block_size;
+void find_keys(const Cache& cache, const Task& task, int first, int last, Slot (&slots)[kKeys]) {
+  int block = first / cache.block_size, offset = first % cache.block_size;
   for (int j = 0; j < kKeys; ++j) {
-    keys[j] = first + j <= last ? p.key(task, block, offset) : keys[j - 1];
-    if (++offset == p.block_size) ++block, offset = 0;
-  }
-}
-
-// A row of the cache as floats: itself if it can be, else widened into `scratch`.
-template <typename T>
-const float* as_floats(const T* row, int size, float* scratch) {
-  if constexpr (std::is_same_v<T, float>) {
-    return row;
-  } else {
-    int i = 0;
-    for (; i + kLanes <= size; i += kLanes) store_floats(scratch + i, load_widened(row + i));
-    for (int rest = 0; rest < size % kLanes; ++rest) scratch[i + rest] = row[i + rest];
-    return scratch;
+    slots[j] =
+        first + j <= last ? cache.slot(task.blocks[block], task.kv_head, offset) : slots[j - 1];
+    if (++offset == cache.block_size) ++block, offset = 0;
   }
 }
 
@@ -85,26 +65,22 @@ struct KeyTile {
   alignas(64) float scratch[2 * kKeys * kMaxHeadDim];
   const float *keys[kKeys], *values[kKeys];
 
-  KeyTile(const Problem<T>& p, const Task& task, int first, int last) {
-    const int dim = p.head_dim;
-    const T* found[kKeys];
-    find_keys(p, task, first, last, found);
+  KeyTile(const Cache cache, const Task& task, int first, int last) {
+    Slot slots[kKeys];
+    find_keys(cache, task, first, last, slots);
     for (int j = 0; j < kKeys; ++j) {
-      keys[j] = as_floats(found[j], dim, scratch + j * dim);
-      values[j] = as_floats(found[j] + p.block_size * dim, dim, scratch + (kKeys + j) * dim);
+      keys[j] = cache.read<T>(slots[j], kKey, scratch + j * cache.head_dim);
+      values[j] = cache.read<T>(slots[j], kValue, scratch + (kKeys + j) * cache.head_dim);
     }
   }
 };
 
 // Blocks lie anywhere, so the processor cannot guess which comes next.
-template <typename T>
-void prefetch_keys(const Problem<T>& p, const Task& task, int first, int last) {
-  const T* keys[kKeys];
-  find_keys(p, task, first, last, keys);
-  for (const int half : {0, p.block_size * p.head_dim}) {
-    for (const T* key : keys) {
-      for (int d = 0; d < p.head_dim; d += 64 / sizeof(T)) __builtin_prefetch(key + half + d);
-    }
+void prefetch_keys(const Cache& cache, const Task& task, int first, int last) {
+  Slot slots[kKeys];
+  find_keys(cache, task, first, last, slots);
+  for (const Half half : {kKey, kValue}) {
+    for (const Slot slot : slots) cache.prefetch(slot, half);
   }
 }
 
@@ -125,8 +101,8 @@ BATON_HOT void attend_few(const Problem<T>& p, const Task& task) {
 
   const int last = position[task.pairs - 1];
   for (int first = 0; first <= last; first += kKeys) {
-    const KeyTile<T> tile(p, task, first, last);
-    if (first + kKeys <= last) prefetch_keys(p, task, first + kKeys, last);
+    const KeyTile<T> tile(p.cache, task, first, last);
+    if (first + kKeys <= last) prefetch_keys(p.cache, task, first + kKeys, last);
 
     // One stage for all pairs, then the next: the pairs' chains of latency overlap.
     alignas(64) Floats weights[kFewPairs], decay[kFewPairs];
@@ -179,7 +155,7 @@ BATON_HOT void attend(const Problem<T>& p, const Task& task) {
   const int last = position[kLanes - 1];
   Floats best = splat(kMasked), total{};
   for (int first = 0; first <= last; first += kKeys) {
-    const KeyTile<T> tile(p, task, first, last);
+    const KeyTile<T> tile(p.cache, task, first, last);
     Floats weight[kKeys], new_best = best;
     for (int j = 0; j < kKeys; j += kTile) {
       Floats score[kTile] = {};
@@ -212,13 +188,13 @@ BATON_HOT void attend(const Problem<T>& p, const Task& task) {
   }
 }
 
-void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& cache,
+void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& layer,
                      const Buffer& block_tables, const Buffer& rows, const Buffer& starts,
                      const Buffer& lengths) {
-  require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
-  const int kv_heads = cache.shape(1), heads = qkv.shape(1) - 2 * kv_heads, dim = cache.shape(4);
+  const Cache cache(layer, qkv);
+  const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
   require(out.size() == qkv.shape(0) * heads * dim, "the result has another shape");
-  require(dim <= kMaxHeadDim && dim % kTile == 0, "unsupported head size");
+  require(dim % kTile == 0, "unsupported head size");
 
   const int64_t spans = rows.size();
   require(block_tables.ndim() == 2 && starts.size() > spans && lengths.size() >= spans,
@@ -241,8 +217,7 @@ void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& cache,
 
   with_type_of(qkv, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    const Problem<T> p{qkv.elements<T>(), out.elements<T>(), cache.elements<T>(),
-                       heads, kv_heads, int(cache.shape(3)), dim};
+    const Problem<T> p{qkv.elements<T>(), out.elements<T>(), cache, heads, kv_heads, dim};
     parallel_for(tasks.size(), [&](int i) {
       if (tasks[i].pairs <= kFewPairs && dim % kLanes == 0) {
         attend_few(p, tasks[i]);

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "elements.h"
+#include "cache.h"
 #include "tape.h"
 #include "team.h"
 
@@ -99,24 +99,30 @@ BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim
   }
 }
 
-void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& cache,
+template <typename T>
+BATON_HOT void store_token(const Cache& cache, int slot, T* keys_and_values) {
+  for (int i = 0; i < 2 * cache.kv_heads; ++i) {
+    Slot to = cache.slot(slot / cache.block_size, i % cache.kv_heads, slot % cache.block_size);
+    cache.write(to, Half(i / cache.kv_heads), keys_and_values + i * cache.head_dim);
+  }
+}
+
+void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& layer,
                       const Buffer& positions, const Buffer& slots,
                       const std::optional<Buffer>& query_weight,
                       const std::optional<Buffer>& key_weight, float eps) {
-  require(qkv.ndim() == 3 && cache.ndim() == 5 && qkv.shape(2) == cache.shape(4), "shapes differ");
-  const int kv_heads = cache.shape(1), block_size = cache.shape(3), dim = cache.shape(4);
-  const int heads = qkv.shape(1) - 2 * kv_heads;
-  require(dim <= kMaxHeadDim, "unsupported head size");
+  const Cache cache(layer, qkv);
+  const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
   require(positions.size() >= qkv.shape(0) && slots.size() >= qkv.shape(0), "a token has no place");
   const int32_t *position = positions.elements<int32_t>(), *slot = slots.elements<int32_t>();
   for (int64_t token = 0; token < qkv.shape(0); ++token) {
     require(0 <= position[token] && position[token] < cos_sin.size() / dim && 0 <= slot[token] &&
-                slot[token] < cache.shape(0) * block_size,
+                slot[token] < cache.blocks * cache.block_size,
             "a position or a slot is out of range");
   }
   with_type_of(qkv, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    T *all = qkv.elements<T>(), *pool = cache.elements<T>();
+    T* all = qkv.elements<T>();
     const T* query_norm = elements_or_null<T>(query_weight);
     const T* key_norm = elements_or_null<T>(key_weight);
     const float* angles = cos_sin.elements<float>();
@@ -126,12 +132,7 @@ void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& ca
         const T* norm = head < heads ? query_norm : key_norm;
         rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps);
       }
-      const int64_t block = slot[token] / block_size, offset = slot[token] % block_size;
-      for (int i = 0; i < 2 * kv_heads; ++i) {  // the keys, then the values
-        const int64_t half_block = (block * kv_heads + i % kv_heads) * 2 + i / kv_heads;
-        T* to = pool + (half_block * block_size + offset) * dim;
-        std::memcpy(to, first + (heads + i) * dim, dim * sizeof(T));
-      }
+      store_token(cache, slot[token], first + heads * dim);
     });
   });
 }

@@ -1,6 +1,5 @@
 """Owns a request from its submission to its last token."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,7 +35,6 @@ from baton.node.events import (
     Received,
     Sampled,
     Send,
-    Swapped,
     Tick,
 )
 from baton.node.role import Role
@@ -76,7 +74,6 @@ class DecodeRole(Role):
         self._attempts: dict[tuple[str, int], _Attempt] = {}
         self._by_sequence: dict[Sequence, _Attempt] = {}
         self._by_grant: dict[GrantId, _Attempt] = {}
-        self._unissued: deque[tuple[int, GrantId]] = deque()  # with the swaps that each waits for
 
     @property
     def waiting(self) -> int:
@@ -86,8 +83,6 @@ class DecodeRole(Role):
         match event:
             case Sampled(outcomes):
                 yield from self._advance(outcomes)
-            case Swapped():
-                yield from self._issue()
             case Received(_, Introduce(node)):
                 yield from self._grants.introduce(node)
             case Received(router, Submit() as submit):
@@ -142,19 +137,10 @@ class DecodeRole(Role):
             grant = self._grants.new_id()
             attempt.hand_off = _HandOff(grant, prefill, reservation, self._now_s + GRANT_TIMEOUT_S)
             self._by_grant[grant] = attempt
-            self._unissued.append((self._scheduler.cache.swaps_begun, grant))
-            yield from self._issue()
+            yield from self._grants.issue(grant, prefill, request, reservation)
         else:
             self._scheduler.add(sequence, reservation)
         yield Send(router, Accepted(attempt.number))
-
-    def _issue(self) -> Iterator[Action]:
-        """Grants go out in order, each once what its blocks held is safe in the host tier."""
-        while self._unissued and self._scheduler.cache.has_swapped(self._unissued[0][0]):
-            _, grant = self._unissued.popleft()
-            if (attempt := self._by_grant.get(grant)) and (hand_off := attempt.hand_off):
-                request, prefill = attempt.sequences[0].request, hand_off.prefill_incarnation
-                yield from self._grants.issue(grant, prefill, request, hand_off.reservation)
 
     def _commit(self, attempt: _Attempt, commit: Commit) -> Iterator[Action]:
         assert attempt.hand_off

@@ -1,34 +1,46 @@
 """The shape of a model's KV, and what must be equal for two nodes to share it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 from baton.core.pool import Plane, PoolSpec
 from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
 
+SCALE_BYTES = 2  # of a key or a value in fp8
+_ALIGNMENT_BYTES = 16
+
 
 @dataclass(frozen=True, slots=True)
 class KVLayout:
-    """A pool is [layers, blocks, kv_heads, 2 (K and V), block_size, head_dim]."""
+    """A pool is [layers, blocks, kv_heads, 2 (K and V), block_size, head_dim].
+
+    In fp8, each head's piece of a block ends with its scales, so they go wherever the block goes.
+    """
 
     layers: int
     kv_heads: int
     head_dim: int
     block_size: int
-    dtype: str
+    dtype: str  # such as "bfloat16", or "fp8 of bfloat16"
     element_bytes: int
+
+    def in_fp8(self) -> Self:
+        return replace(self, dtype=f"fp8 of {self.dtype}", element_bytes=1)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.element_bytes == 1
 
     @property
     def head_bytes(self) -> int:
-        return 2 * self.block_size * self.head_dim * self.element_bytes
+        row_bytes = self.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
+        return ceil_div(2 * self.block_size * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
     @property
     def block_bytes(self) -> int:
         return self.layers * self.kv_heads * self.head_bytes
-
-    def shape(self, num_blocks: int) -> tuple[int, ...]:
-        return (self.layers, num_blocks, self.kv_heads, 2, self.block_size, self.head_dim)
 
     def pool(self, usable_blocks: int) -> PoolSpec:
         planes = (Plane(layer, 0, self.kv_heads, self.head_bytes) for layer in range(self.layers))

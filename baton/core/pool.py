@@ -12,8 +12,8 @@ MAX_BLOCKS = 2**31 - 1  # kernels take their ids as int32
 class Plane:
     """One array of a layer: [blocks, heads, head_bytes], for the heads that this rank holds.
 
-    K and V share a plane. A latent cache is a plane of one head, the scales of an 8-bit cache are
-    a second plane of their layer, and a drafter's KV is a further layer.
+    K and V share a plane. So do their scales, in fp8. A latent cache is a plane of one head, and a
+    drafter's KV is a further layer.
     """
 
     layer: int

@@ -27,6 +27,11 @@ class DType(StrEnum):
         return {DType.BFLOAT16: 2, DType.FLOAT16: 2, DType.FLOAT32: 4}[self]
 
 
+class KVCacheDType(StrEnum):
+    AUTO = "auto"
+    FP8 = "fp8"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -92,6 +97,9 @@ class EngineSettings:
         None, "Most tokens in a step. Default 8,192 on a GPU, 512 on a CPU.", low=1
     )
     block_size: int = flag(16, "Tokens in a KV block.", low=1, high=1024)
+    kv_cache_dtype: KVCacheDType = flag(
+        KVCacheDType.AUTO, "auto is --dtype. fp8 keeps a byte for each element of K and V."
+    )
     gpu_memory_utilization: float = flag(
         0.9, "Share of each GPU's memory that its nodes use together.", low=0, high=1
     )

@@ -65,10 +65,10 @@ class PrefixCache:
         return Found([pool.named[name] for name in names] + fresh[len(absent) :], len(names))
 
     def allocate(self, count: int, for_a_peer: bool = False) -> list[int]:
-        """A peer must not write to them before `swaps_begun` swaps are done."""
+        """What is evicted for a peer is dropped: no hand-off would load it, and this would wait."""
         evicted = self.pool.evict_for(count)
         blocks = self.pool.allocate(count)
-        if evicted and self.host.total and self._save(evicted) and not for_a_peer:
+        if evicted and self.host.total and not for_a_peer and self._save(evicted):
             self._step_must_wait = True
         return blocks
 

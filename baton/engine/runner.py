@@ -23,6 +23,7 @@ from baton.engine.tapes import TapedForward
 from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
 from baton.kernels.batch import PagedBatch, SamplingBatch
+from baton.kernels.cache import block_size_of
 from baton.kernels.linear import linear
 from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
@@ -43,7 +44,7 @@ class ModelRunner:
         vocabulary: Vocabulary,
         host_blocks: int = 0,
     ) -> None:
-        """cache: [layers, blocks, kv_heads, 2, block_size, head_dim]"""
+        """cache: [layers, blocks, ...], as `baton.kernels.cache` lays it out"""
         self._model = model
         self._run_model: Callable[[Tensor, Context], Tensor] = model.forward
         self._cache = cache
@@ -51,13 +52,14 @@ class ModelRunner:
         self._vocabulary = vocabulary
         self._max_tokens = limits.max_num_batched_tokens
         self._max_spans = min(limits.max_num_seqs, self._max_tokens)
-        block_size = cache.shape[4]
+        block_size = block_size_of(cache[0], model.geometry.head_dim)
         max_blocks = ceil_div(limits.max_model_len, block_size)
         self._rows = Rows(limits.max_num_seqs, max_blocks, block_size)
         self._block_tables = cache.new_zeros(self._rows.block_tables.shape, dtype=torch.int32)
         # A step takes its input from here when it is launched before the host has seen that token.
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
-        self._logits = cache.new_empty(self._max_spans, len(model.output_embeddings))
+        head = model.output_embeddings
+        self._logits = head.new_empty(self._max_spans, len(head))
         self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
         self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)

@@ -9,19 +9,27 @@ from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import EngineSettings
+from baton.core.settings import EngineSettings, KVCacheDType
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.runner import ModelRunner
 from baton.engine.step import Join, Span, Step
 from baton.engine.vocabulary import Vocabulary
 from baton.kernels.batch import DENSE_LENGTHS
-from baton.models.base import CausalModel
+from baton.kernels.cache import as_cache
+from baton.models.base import CausalModel, Geometry
 
 log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = GIB
 # What torch's allocator does not count: the CUDA context, loaded kernels and graphs.
 CUDA_OVERHEAD_BYTES = 3 * GIB // 2
+
+
+def layout_of(geometry: Geometry, settings: EngineSettings) -> KVLayout:
+    layers, _, kv_heads, head_dim = geometry
+    dtype = settings.dtype
+    plain = KVLayout(layers, kv_heads, head_dim, settings.block_size, dtype.value, dtype.size_bytes)
+    return plain.in_fp8() if settings.kv_cache_dtype is KVCacheDType.FP8 else plain
 
 
 def size_pool(
@@ -67,8 +75,8 @@ def _peak_bytes(
     model: CausalModel, vocabulary: Vocabulary, layout: KVLayout, limits: Limits
 ) -> int:
     """GPU memory at the height of the heaviest step, with a pool of one block."""
-    cache = model.output_embeddings.new_zeros(layout.shape(1))
-    runner = ModelRunner(model, cache, limits, vocabulary)
+    block = model.output_embeddings.new_zeros(layout.block_bytes, dtype=torch.uint8)
+    runner = ModelRunner(model, as_cache(block, layout), limits, vocabulary)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()

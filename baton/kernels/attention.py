@@ -14,7 +14,7 @@ def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
     """Attends each token to its sequence up to itself. The batch's own KV is already stored.
 
     qkv: [tokens, heads + 2 * kv_heads, head_dim]
-    cache: [blocks, kv_heads, 2, block_size, head_dim]
+    cache: one layer, as `baton.kernels.cache` lays it out
     returns [tokens, heads, head_dim]
     """
     if qkv.is_cuda:

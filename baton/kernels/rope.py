@@ -12,9 +12,11 @@ def rotate_and_store(
 ) -> None:
     """Rotates the queries and keys in place, and writes keys and values to their slots.
 
+    What an fp8 cache rounds is rounded in `qkv` too, so attention may read either.
+
     qkv: [tokens, heads + 2 * kv_heads, head_dim]
     cos_sin: [positions, 2, head_dim / 2], float32
-    cache: [blocks, kv_heads, 2, block_size, head_dim]
+    cache: one layer, as `baton.kernels.cache` lays it out
     """
     if qkv.is_cuda:
         from baton.kernels.cuda import rope

@@ -22,7 +22,7 @@ class Context:
     """What a forward pass needs besides its input."""
 
     batch: PagedBatch
-    cache: Tensor  # [layers, blocks, kv_heads, 2, block_size, head_dim]
+    cache: Tensor  # [layers, blocks, ...], as `baton.kernels.cache` lays it out
     written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
     # If given, only these tokens' final hidden states are needed. The others then stop once the
     # last layer has their KV.

@@ -3,11 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-import aiohttp
 from rich.console import Console
 from rich.table import Table
 
@@ -24,7 +22,7 @@ from baton_cli.bench.figures import (
     decode_floor_ms,
     prefill_floor_ms,
 )
-from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError
+from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError, timing
 from baton_cli.children.pipes import ask
 from baton_cli.children.specs import Costs, ProbeSpec
 from baton_cli.layout import lay_out
@@ -47,7 +45,7 @@ class _Bench:
         plan = self._plan
         share = plan.order.engine.gpu_memory_utilization
         slots = lay_out(TopologySettings(mixed=1), plan.survey, share)
-        async with _timing(replace(plan, slots=slots)) as watch:
+        async with timing(replace(plan, slots=slots)) as watch:
             length = min(LONG_PROMPT[plan.survey.device], watch.max_model_len - 1)
             alone_s = await watch.first_tokens_s(1, length, RUNS)
             if self._on_gpu:
@@ -55,7 +53,7 @@ class _Bench:
 
         started_s = time.perf_counter()
         plan = await asyncio.to_thread(launcher.prepare, plan.order)
-        async with _timing(plan) as watch:
+        async with timing(plan) as watch:
             start_s = time.perf_counter() - started_s
             single = await self._decode(watch, 1, 1024, Sampling())
             long_s = await self._prefill(watch, 1, length)
@@ -104,18 +102,6 @@ class _Bench:
             Row(work, 1e3 * time_s, prefill_floor_ms(self._costs, prompts, length))
         )
         return time_s
-
-
-@asynccontextmanager
-async def _timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
-    with launcher.listen(plan.order.router) as listener:
-        url = launcher.url_of(listener)
-        async with (
-            launcher.launch(plan, listener) as cluster,
-            aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http,
-        ):
-            yield Stopwatch(http, plan.config.vocab_size, cluster.max_model_len)
 
 
 def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:

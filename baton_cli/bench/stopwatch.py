@@ -6,13 +6,16 @@ import random
 import statistics
 import time
 from bisect import bisect_left
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 
 from baton.core.errors import BatonError
+from baton_cli import launcher
 
 WINDOWS, WINDOW_STEPS = 5, 32
 _SETTLING_STEPS = 8
@@ -32,6 +35,19 @@ class Steady(NamedTuple):
     step_s: float
     context: float  # the mean, in tokens
     idle_share: float  # of the decoding device's time
+
+
+class Hits(NamedTuple):
+    """Of all nodes: the tokens found on the device, and in host memory."""
+
+    hit_tokens: int
+    host_hit_tokens: int
+
+
+class FirstToken(NamedTuple):
+    time_s: float
+    cached_tokens: int
+    hits: Hits
 
 
 class _Counters(NamedTuple):
@@ -57,14 +73,21 @@ class _Stream:
             await self.news.wait()
 
     def token_times_s(self) -> list[float]:
-        times_s, rest = list[float](), b""
+        choices = ((time_s, each) for time_s, event in self._parsed() for each in event["choices"])
+        return [time_s for time_s, choice in choices for _ in choice["token_ids"]]
+
+    def cached_tokens(self) -> int:
+        *_, (_, last) = self._parsed()
+        return int(last["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+    def _parsed(self) -> Iterator[tuple[float, Any]]:
+        rest = b""
         for time_s, data in self.arrivals:
             *lines, rest = (rest + data).split(b"\n")
             for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
                 if "error" in event:
                     raise BatonError(f"a request failed: {event['error']['message']}")
-                times_s += [time_s] * len(event["choices"][0]["token_ids"])
-        return times_s
+                yield time_s, event
 
 
 class Stopwatch:
@@ -74,9 +97,21 @@ class Stopwatch:
         self._vocab = range(vocab_size)
         self._random = random.Random(0)
 
+    def prompt(self, length: int) -> list[int]:
+        return self._random.choices(self._vocab, k=length)
+
+    async def first_token(self, prompt: list[int]) -> FirstToken:
+        body, stream, before = self._body(prompt, 1), _Stream(), await self._hits()
+        started_s = time.perf_counter()
+        await self._read(body, stream)
+        hits = Hits(*(now - then for now, then in zip(await self._hits(), before, strict=True)))
+        return FirstToken(stream.token_times_s()[0] - started_s, stream.cached_tokens(), hits)
+
     async def first_tokens_s(self, prompts: int, length: int, runs: int) -> float:
         """From sending new prompts at once until all are answered: the median, after a warm-up."""
-        batches = [[self._body(length, 1) for _ in range(prompts)] for _ in range(runs + 1)]
+        batches = [
+            [self._body(self.prompt(length), 1) for _ in range(prompts)] for _ in range(runs + 1)
+        ]
         times_s = []
         for bodies in batches:
             streams, started_s = [_Stream() for _ in bodies], time.perf_counter()
@@ -89,7 +124,7 @@ class Stopwatch:
         steps = WINDOWS * WINDOW_STEPS
         if context + _MAX_TOKENS > self.max_model_len:
             raise UnfitError(f"it needs a --max-model-len of {context + _MAX_TOKENS:,}")
-        bodies = [self._body(context, _MAX_TOKENS, sampling) for _ in range(batch)]
+        bodies = [self._body(self.prompt(context), _MAX_TOKENS, sampling) for _ in range(batch)]
         streams = [_Stream() for _ in bodies]
         readers = asyncio.gather(*map(self._read, bodies, streams))
         for stream in streams:
@@ -119,10 +154,11 @@ class Stopwatch:
             idle_share=idle_s / (busy_s + idle_s),
         )
 
-    def _body(self, length: int, max_tokens: int, sampling: Sampling | None = None) -> bytes:
+    def _body(self, prompt: list[int], max_tokens: int, sampling: Sampling | None = None) -> bytes:
         request = {
-            "prompt": self._random.choices(self._vocab, k=length),
+            "prompt": prompt,
             "max_tokens": max_tokens,
+            "stream_options": {"include_usage": True},
             **(sampling or Sampling())._asdict(),
             **dict.fromkeys(("ignore_eos", "return_token_ids", "stream"), True),
         }
@@ -141,7 +177,26 @@ class Stopwatch:
             stream.is_over = True
             stream.news.set()
 
-    async def _counters(self) -> _Counters:
+    async def _nodes(self) -> Any:
         async with self._http.get("/cluster", raise_for_status=True) as response:
-            nodes = [node for node in (await response.json())["nodes"] if node["role"] != "prefill"]
+            return (await response.json())["nodes"]
+
+    async def _hits(self) -> Hits:
+        nodes = await self._nodes()
+        return Hits(*(sum(node[name] for node in nodes) for name in Hits._fields))
+
+    async def _counters(self) -> _Counters:
+        nodes = [node for node in await self._nodes() if node["role"] != "prefill"]
         return _Counters(*(sum(node[name] for node in nodes) for name in _Counters._fields))
+
+
+@asynccontextmanager
+async def timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
+    with launcher.listen(plan.order.router) as listener:
+        url = launcher.url_of(listener)
+        async with (
+            launcher.launch(plan, listener) as cluster,
+            aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http,
+        ):
+            yield Stopwatch(http, plan.config.vocab_size, cluster.max_model_len)

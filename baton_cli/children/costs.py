@@ -7,6 +7,7 @@ from math import ceil
 import torch
 
 from baton.core.units import GIB
+from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
 from baton.models.layers import Linear
 from baton.models.loader import outline
@@ -20,7 +21,8 @@ _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 def measure(spec: ProbeSpec) -> Costs:
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
     model = outline(spec.config, max_len=1, device=device)
-    layers, heads, kv_heads, head_dim = model.geometry
+    layers, heads, _, head_dim = model.geometry
+    layout = layout_of(model.geometry, spec.engine)
     in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
     in_head = model.output_embeddings.numel()
     burst_flops_per_s, flops_per_s = _matrix_rates(device, dtype)
@@ -29,7 +31,7 @@ def measure(spec: ProbeSpec) -> Costs:
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
         step_weight_bytes=(in_layers + in_head) * dtype.itemsize,
-        kv_bytes_per_token=layers * kv_heads * 2 * head_dim * dtype.itemsize,
+        kv_bytes_per_token=layout.block_bytes // layout.block_size,
         layer_flops_per_token=2 * in_layers,
         head_flops=2 * in_head,
         attention_flops_per_pair=layers * heads * 4 * head_dim,

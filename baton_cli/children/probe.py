@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import psutil
 import torch
 
 from baton.core.errors import BatonError
-from baton.core.settings import Device, DType
+from baton.core.settings import Device, DType, KVCacheDType
+from baton.engine.sizing import layout_of
+from baton.kernels.cache import FP8_CAPABILITY
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
@@ -24,6 +27,12 @@ def survey(spec: ProbeSpec) -> Survey:
     if dtype is DType.AUTO:
         half = DType.FLOAT16 if spec.config.dtype == DType.FLOAT16 else DType.BFLOAT16
         dtype = half if device is Device.CUDA else _fastest_on_cpu()
+    has_fp8 = device is Device.CPU or torch.cuda.get_device_capability() >= FP8_CAPABILITY
+    if spec.engine.kv_cache_dtype is KVCacheDType.FP8 and not has_fp8:
+        raise BatonError(
+            f"--kv-cache-dtype fp8 needs an Ada, Hopper or later GPU, and this is "
+            f"{torch.cuda.get_device_name()}; leave the flag out"
+        )
     site = Site(device, token="", rdma_devices=spec.transfer.rdma_devices)
     return Survey(
         device=device,
@@ -32,6 +41,8 @@ def survey(spec: ProbeSpec) -> Survey:
         transports=tuple(transports.candidates(spec.transfer.cache_transfer_protocol, site)),
         weights_bytes=sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes,
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
+        block_bytes=layout_of(model.geometry, replace(spec.engine, dtype=dtype)).block_bytes,
+        has_fp8=has_fp8,
     )
 
 

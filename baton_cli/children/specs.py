@@ -43,6 +43,8 @@ class Survey:
     transports: tuple[TransferProtocol, ...]  # the best first
     weights_bytes: int
     memories: tuple[Memory, ...]  # one for each GPU, or the host's
+    block_bytes: int
+    has_fp8: bool
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from baton_cli.layout import lay_out
 
 def plan(free_gib, weights_gib=15, **topology):
     cards = tuple(Memory(80 * GIB, free * GIB) for free in free_gib)
+    weights_bytes = int(weights_gib * GIB)
     survey = Survey(
-        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), int(weights_gib * GIB), cards
+        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), weights_bytes, cards, 1, True
     )
     slots = lay_out(TopologySettings(**topology), survey, gpu_utilization=0.9)
     return {slot.id: (slot.card, slot.budget_bytes // GIB) for slot in slots}

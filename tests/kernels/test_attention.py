@@ -1,12 +1,21 @@
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
 from baton.kernels.batch import PagedBatch
+from tests.support import fp8
 
 
-def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
+@pytest.fixture(params=["plain", "fp8"])
+def check(request, backend):
+    if request.param == "fp8" and backend.package.endswith("cuda"):
+        pytest.skip("the interpreter is slow at it, so it has one test of its own")
+    return partial(compare, backend, request.param == "fp8")
+
+
+def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
     """`spans` holds (size, length). Every slot that no sequence owns is NaN.
 
     With `padding`, the batch is as a CUDA graph has it: too large, and unknown to the host.
@@ -20,10 +29,14 @@ def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
     for row, width, (size, length) in zip(rows, widths, spans, strict=True):
         tables[row, :width] = torch.tensor([free.pop() for _ in range(width)])
         kv = torch.randn(length, kv_heads, 2, dim).to(backend.dtype)
+        if is_fp8:
+            kv *= 2 ** torch.empty(length, kv_heads, 2, 1).uniform_(-3, 0)  # each its own scale
         at = torch.arange(length)
         cache[tables[row, at // block], :, :, at % block] = kv
+        if is_fp8:
+            kv = fp8.rounded(kv)
         queries = (2 * torch.randn(size, heads, dim)).to(backend.dtype)
-        pieces.append(torch.cat([queries, *kv[-size:].unbind(2)], 1))
+        pieces.append(torch.cat([queries, *kv[-size:].to(backend.dtype).unbind(2)], 1))
 
         wide = kv.to(backend.device).double().repeat_interleave(heads // kv_heads, 1)
         keys, values = wide.unbind(2)
@@ -47,27 +60,26 @@ def check(backend, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
         chunks=None if padding else tuple(spans[len(short) :]),
     )
     pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
+    cache = fp8.packed(cache) if is_fp8 else cache
     attention = backend.kernel("attention", "paged_attention")
     out = attention(torch.cat(pieces).to(backend.device), cache.to(backend.device), batch)
     backend.assert_close(out[: len(out) - padding], torch.cat(expected))
 
 
-def test_single_tokens_see_their_whole_sequence(backend):
-    check(backend, [(1, 1), (1, 16), (1, 17), (1, 300)])
+def test_single_tokens_see_their_whole_sequence(check):
+    check([(1, 1), (1, 16), (1, 17), (1, 300)])
 
 
-def test_many_single_tokens_need_no_split(backend):
-    check(backend, [(1, 1 + 7 * n % 40) for n in range(33)], heads=8, kv_heads=8, dim=16)
+def test_many_single_tokens_need_no_split(check):
+    check([(1, 1 + 7 * n % 40) for n in range(33)], heads=8, kv_heads=8, dim=16)
 
 
-def test_a_short_span_may_straddle_the_parts_that_its_sequence_is_split_into(backend):
-    check(backend, [(16, 140), (1, 9), (5, 257), (3, 3)], heads=12, kv_heads=2, dim=16)
+def test_a_short_span_may_straddle_the_parts_that_its_sequence_is_split_into(check):
+    check([(16, 140), (1, 9), (5, 257), (3, 3)], heads=12, kv_heads=2, dim=16)
 
 
-def test_chunks_follow_earlier_ones_beside_single_tokens(backend):
-    check(
-        backend, [(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (17, 131)], heads=2, kv_heads=1
-    )
+def test_chunks_follow_earlier_ones_beside_single_tokens(check):
+    check([(1, 40), (2, 2), (130, 130), (65, 200), (64, 64), (17, 131)], heads=2, kv_heads=1)
 
 
 @pytest.mark.parametrize(
@@ -75,16 +87,20 @@ def test_chunks_follow_earlier_ones_beside_single_tokens(backend):
     [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(12, 24))]],
     ids=["single", "chunk", "both"],
 )
-def test_padding_changes_nothing(backend, spans):
-    check(backend, spans, heads=2, kv_heads=1, dim=16, padding=5)
+def test_padding_changes_nothing(check, spans):
+    check(spans, heads=2, kv_heads=1, dim=16, padding=5)
 
 
 @pytest.mark.parametrize(("heads", "dim", "block"), [(7, 24, 5), (1, 128, 1), (20, 8, 32)])
-def test_odd_shapes(backend, heads, dim, block):
-    check(backend, [(1, 23), (4, 30), (19, 37)], heads, 1, dim, block)
+def test_odd_shapes(check, heads, dim, block):
+    check([(1, 23), (4, 30), (19, 37)], heads, 1, dim, block)
 
 
-def test_long_prompts_among_short_ones(backend):
+def test_fp8_in_a_split_sequence_a_short_span_and_a_chunk(backend):
+    compare(backend, True, [(1, 150), (5, 130), (20, 90)], heads=2, kv_heads=1, dim=24, block=5)
+
+
+def test_long_prompts_among_short_ones(backend, check):
     if backend.device == "cpu":
         pytest.skip("only a GPU has another kernel for these")
     spans = [
@@ -97,4 +113,4 @@ def test_long_prompts_among_short_ones(backend):
         (2100, 2600),
         (2049, 2049),
     ]
-    check(backend, spans, heads=8, kv_heads=2, dim=128)
+    check(spans, heads=8, kv_heads=2, dim=128)

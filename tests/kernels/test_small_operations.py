@@ -4,6 +4,7 @@ import torch
 from baton.kernels.batch import HeadNorm, PagedBatch
 from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
+from tests.support import fp8
 
 
 def wide(tensor):
@@ -97,6 +98,28 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
     backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm)
     backend.assert_close(qkv, torch.cat([rotated, values], 1))
     backend.assert_close(cache, filled)
+
+
+@pytest.mark.parametrize(("dim", "block"), [(128, 16), (24, 5)])
+def test_an_fp8_cache_gets_torchs_bytes_and_attention_the_same_values(backend, dim, block):
+    heads, kv_heads, slots = 14, 3, torch.tensor([block + 3, 2, 2 * block])
+    qkv = backend.random(3, heads + 2 * kv_heads, dim)
+    qkv *= 10 ** torch.linspace(-4, 0, dim, device=backend.device)  # down to e4m3's subnormals
+    qkv[1] *= 5000
+    qkv[2, -1] = 0
+    before = qkv.cpu().clone()
+    kv = before[:, heads:].unflatten(1, (2, kv_heads)).transpose(1, 2)
+    plain = torch.randn(3, kv_heads, 2, block, dim)
+    cache = fp8.packed(plain).to(backend.device)
+    plain[slots // block, :, :, slots % block] = kv.float()
+
+    batch = PagedBatch(backend.ints([0] * 3), backend.ints(slots.tolist()), *[None] * 5, 3, 1, ())
+    no_turn = torch.tensor([[[1.0] * (dim // 2), [0.0] * (dim // 2)]], device=backend.device)
+    backend.kernel("rope", "rotate_and_store")(qkv, no_turn, cache, batch, None)
+    stored, expected = cache.cpu(), fp8.packed(plain)
+    assert ((stored == expected) | (stored | expected == 0x80)).all()  # a zero has either sign
+    rounded = fp8.rounded(kv).transpose(1, 2).flatten(1, 2).to(backend.dtype)
+    torch.testing.assert_close(qkv.cpu(), torch.cat([before[:, :heads], rounded], 1))
 
 
 def test_blocks_land_byte_for_byte_and_nothing_else_changes(backend):

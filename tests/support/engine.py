@@ -17,6 +17,7 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.vocabulary import Vocabulary
+from baton.kernels.cache import as_cache
 from baton.models.loader import load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -42,13 +43,18 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO):
+    def __init__(
+        self, folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO, fp8=False
+    ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
         model = load(config, load_format, 256, torch.float32, torch.device(device))
         layers, _, kv_heads, dim = model.geometry
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4)
+        if fp8:
+            self._layout = self._layout.in_fp8()
         self._limits = Limits(256, 8, 20, config.vocab_size)
-        cache = model.output_embeddings.new_full(self._layout.shape(64), torch.nan)
+        nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
+        cache = as_cache(nans, self._layout)
         self.vocabulary = Vocabulary(config)
         self._runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
         if device == "cuda":

@@ -145,7 +145,7 @@ def attend_chunks(
         tokens, expected_chunks = sum(batch.chunks[i][0] for i in chunks) - skipped, len(chunks)
     if not tokens:
         return
-    tiling = _tiling(qkv.device, shape.padded_dim * cache.element_size())
+    tiling = _tiling(qkv.device, shape.padded_dim * qkv.element_size())
     _attend_chunks[shape.heads, triton.cdiv(tokens, tiling.queries) + expected_chunks](
         out,
         qkv,

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import HeadNorm, PagedBatch
+from baton.kernels.cache import block_size_of, is_fp8
+from baton.kernels.cuda import fp8
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 
 _HEAD_TILE = 16
@@ -23,6 +25,8 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PIECE: tl.constexpr,  # elements, for a head in a block
+    FP8: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     HEAD_TILE: tl.constexpr,
@@ -53,22 +57,33 @@ def _rotate_and_store(
     cos, sin = tl.load(cos_sin, d < HALF), tl.load(cos_sin + HALF, d < HALF)
     first = tl.where(is_value, first, x * cos - y * sin)
     second = tl.where(is_value, second, y * cos + x * sin)
-    tl.store(qkv, first, inside & ~is_value)
-    tl.store(qkv + HALF, second, inside & ~is_value)
 
     slot = tl.load(slots + token).to(tl.int64)
-    half_block = (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * 2 + is_value
-    cache += (half_block * BLOCK + slot % BLOCK) * 2 * HALF + d
-    if slot >= 0:
-        tl.store(cache, first, inside & ~is_query)
-        tl.store(cache + HALF, second, inside & ~is_query)
+    if slot < 0:
+        return
+    cache += (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * PIECE
+    row = cache + (is_value * BLOCK + slot % BLOCK) * 2 * HALF + d
+    is_kept = ~is_query & (head < HEADS + 2 * KV_HEADS)
+    if FP8:
+        largest = tl.where(inside, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
+        scale = fp8.scale_of(tl.max(largest, 1, keep_dims=True))
+        scales = (cache + 4 * BLOCK * HALF).to(tl.pointer_type(tl.bfloat16))
+        tl.store(scales + slot % BLOCK * 2 + is_value, scale, is_kept)
+        first = tl.where(is_query, first, fp8.store(row, first, scale, is_kept & inside))
+        second = tl.where(is_query, second, fp8.store(row + HALF, second, scale, is_kept & inside))
+    else:
+        tl.store(row, first, is_kept & inside)
+        tl.store(row + HALF, second, is_kept & inside)
+        inside &= ~is_value
+    tl.store(qkv, first, inside)
+    tl.store(qkv + HALF, second, inside)
 
 
 def rotate_and_store(
     qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: PagedBatch, norm: HeadNorm | None
 ) -> None:
     tokens, all_heads, dim = qkv.shape
-    _, kv_heads, _, block_size, _ = cache.shape
+    kv_heads = cache.shape[1]
     _rotate_and_store[tokens, triton.cdiv(all_heads, _HEAD_TILE)](
         qkv,
         cos_sin,
@@ -78,7 +93,9 @@ def rotate_and_store(
         *(norm or (None, None, 0.0)),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
-        BLOCK=block_size,
+        BLOCK=block_size_of(cache, dim),
+        PIECE=cache.stride(1),
+        FP8=is_fp8(cache),
         HALF=dim // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         HEAD_TILE=_HEAD_TILE,

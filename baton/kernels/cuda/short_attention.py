@@ -142,7 +142,7 @@ def attend_shorts(out: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch, sh
         shape,
         tokens,
         members,
-        min(_TILE_BYTES // head_bytes, 128),
+        min(_TILE_BYTES // (shape.padded_dim * cache.element_size()), 128),
         num_warps=_WARPS,
         num_stages=_STAGES,
         launch_pdl=LAUNCHES_EARLY,

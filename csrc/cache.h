@@ -1,0 +1,123 @@
+// One layer of a KV pool, plain or in fp8, as baton/kernels/cache.py lays it out.
+#pragma once
+
+#include "elements.h"
+
+namespace baton {
+
+// E4M3. Neither conversion goes through float32's own subnormals, which are slow.
+struct Float8 {
+  static constexpr float kMax = 448;
+  uint8_t bits;
+
+  explicit Float8(float value) {  // to nearest, ties to even
+    const float size = std::min(kMax, std::fabs(value));
+    const uint32_t wide = bits_as<uint32_t>(size);
+    const uint32_t normal = ((wide + 0x7ffff + (wide >> 20 & 1)) >> 20) - (120 << 3);
+    const uint32_t subnormal = bits_as<uint32_t>(size + 0x1p14f) & 0xf;
+    bits = (size < 0x1p-6f ? subnormal : normal) | (value < 0 ? 0x80 : 0);
+  }
+  operator float() const {
+    const int32_t size = bits & 0x7f;
+    const int32_t normal = (size + (120 << 3)) << 20, subnormal = bits_as<int32_t>(size * 0x1p-9f);
+    const uint32_t is_small = -(size < 8), sign = uint32_t{bits} >> 7 << 31;
+    return bits_as<float>((subnormal & is_small) | (normal & ~is_small) | sign);
+  }
+};
+
+// Where a token's key and value are, for one head.
+struct Slot {
+  uint8_t* piece;
+  int offset;
+};
+
+enum Half { kKey, kValue };
+
+class Cache {
+ public:
+  Cache(const Buffer& layer, const Buffer& qkv) : is_fp8_(layer.type() == Type::kUInt8) {
+    require(qkv.ndim() == 3 && layer.ndim() == (is_fp8_ ? 3 : 5), "shapes differ");
+    blocks = layer.shape(0), kv_heads = layer.shape(1), head_dim = qkv.shape(2);
+    require(head_dim <= kMaxHeadDim, "unsupported head size");
+    if (is_fp8_) {
+      data_ = layer.elements<uint8_t>();
+      row_bytes_ = head_dim, piece_bytes_ = layer.shape(2);
+      block_size = piece_bytes_ / (2 * (head_dim + sizeof(BFloat16)));
+      require(block_size > 0, "shapes differ");
+      return;
+    }
+    require(layer.shape(2) == 2 && layer.shape(4) == head_dim, "shapes differ");
+    with_type_of(qkv, [&](auto* type) {
+      data_ = reinterpret_cast<uint8_t*>(layer.elements<std::remove_pointer_t<decltype(type)>>());
+      block_size = layer.shape(3), row_bytes_ = head_dim * sizeof *type;
+      piece_bytes_ = 2 * block_size * row_bytes_;
+    });
+  }
+
+  Slot slot(int64_t block, int kv_head, int offset) const {
+    return {data_ + (block * kv_heads + kv_head) * piece_bytes_, offset};
+  }
+
+  // It leaves in `from` what `read` will give.
+  template <typename T>
+  void write(Slot slot, Half half, T* from) const {
+    if (!is_fp8_) {
+      std::memcpy(row(slot, half), from, row_bytes_);
+      return;
+    }
+    const int dim = head_dim;
+    float largest = 0x1p-100f;
+#pragma omp simd reduction(max : largest)
+    for (int d = 0; d < dim; ++d) largest = std::max(largest, std::fabs(float(from[d])));
+    // Cut to a bfloat16. What then exceeds kMax is near enough to round to it.
+    largest = scale(slot, half) = bits_as<float>(bits_as<uint32_t>(largest) & 0xffff0000);
+    const float up = Float8::kMax / largest, down = largest / Float8::kMax;
+    Float8* to = reinterpret_cast<Float8*>(row(slot, half));
+    for (int d = 0; d < dim; ++d) to[d] = Float8(float(from[d]) * up);
+    for (int d = 0; d < dim; ++d) from[d] = float(to[d]) * down;
+  }
+
+  // As floats: the row itself if it can be, else widened into `scratch`.
+  template <typename T>
+  const float* read(Slot slot, Half half, float* __restrict scratch) const {
+    const int dim = head_dim;
+    if (is_fp8_) {
+      const Float8* from = reinterpret_cast<const Float8*>(row(slot, half));
+      const float down = float(scale(slot, half)) / Float8::kMax;
+      for (int d = 0; d < dim; ++d) scratch[d] = float(from[d]) * down;
+      return scratch;
+    }
+    const T* from = reinterpret_cast<const T*>(row(slot, half));
+    if constexpr (std::is_same_v<T, float>) {
+      return from;
+    } else {
+      int d = 0;
+      for (; d + kLanes <= dim; d += kLanes) store_floats(scratch + d, load_widened(from + d));
+      for (int rest = 0; rest < dim % kLanes; ++rest) scratch[d + rest] = from[d + rest];
+      return scratch;
+    }
+  }
+
+  void prefetch(Slot slot, Half half) const {
+    for (int at = 0; at < row_bytes_; at += 64) __builtin_prefetch(row(slot, half) + at);
+  }
+
+  int64_t blocks;
+  int kv_heads, block_size, head_dim;
+
+ private:
+  uint8_t* row(Slot slot, Half half) const {
+    return slot.piece + (half * block_size + slot.offset) * row_bytes_;
+  }
+
+  BFloat16& scale(Slot slot, Half half) const {
+    auto* scales = reinterpret_cast<BFloat16*>(slot.piece + 2 * block_size * row_bytes_);
+    return scales[2 * slot.offset + half];
+  }
+
+  bool is_fp8_;
+  uint8_t* data_;
+  int row_bytes_, piece_bytes_;
+};
+
+}  // namespace baton
