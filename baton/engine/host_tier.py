@@ -1,7 +1,9 @@
 """The host tier's memory, and the copies to and from it, which run beside the model."""
 
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 import torch
@@ -16,6 +18,34 @@ from baton.kernels.marks import Mark, SideStream, mark
 
 # With less in a layer, launching its copy takes longer than the copy, so layers go together.
 _GROUP_BYTES = 8 << 20
+# Adjacent blocks with this much in a layer go to a copy engine, which is faster than a kernel.
+_RUN_BYTES = 2 << 20
+
+
+class _Copy:
+    """One direction of a swap, between uint8 tensors [layers, blocks, size]."""
+
+    def __init__(
+        self, source: Tensor, target: Tensor, pairs: list[tuple[int, int]], device: torch.device
+    ) -> None:
+        self._source, self._target = source, target
+        ids = np.array([[pair[side] for pair in pairs] for side in (0, 1)], np.int32)
+        ids = ids[:, ids[0].argsort()]
+        starts = np.flatnonzero((np.diff(ids, prepend=-2) != 1).any(0))
+        sizes = np.diff(starts, append=len(pairs))
+        is_long = sizes * source.shape[2] >= _RUN_BYTES
+        self._runs = np.vstack([ids[:, starts], sizes]).T[is_long].tolist()
+        rest = ids[:, ~is_long.repeat(sizes)].copy()
+        self._scattered = tuple(upload(rest, device)) if rest.size else None
+
+    def launch(self, layers: range) -> None:
+        for layer, (here, there, size) in product(layers, self._runs):
+            run = self._source[layer, here : here + size]
+            self._target[layer, there : there + size].copy_(run, non_blocking=True)
+        if self._scattered:
+            sources, targets = self._scattered
+            source, target = (x[layers.start : layers.stop] for x in (self._source, self._target))
+            prepare_copy(source, target, sources, targets, is_slow=True)(len(sources))
 
 
 class HostTier:
@@ -26,22 +56,34 @@ class HostTier:
         layers, _, block_bytes = self._blocks.shape
         self._slots = _pinned(layers * num_blocks * block_bytes, cache.is_cuda)
         self._slots = self._slots.view(layers, num_blocks, block_bytes)
+        if num_blocks and cache.is_cuda:
+            weakref.finalize(self, _unpin, self._slots).atexit = False
         # The link carries both ways at once.
         self._out, self._in = SideStream(cache.device), SideStream(cache.device)
-        self._saved: Sequence[Mark] = [mark(cache.device)] * layers
-        self._ready: Sequence[Mark] = self._saved
+        self._ready: Sequence[Mark] = [mark(cache.device)] * layers
         if num_blocks:  # compiles the kernel; the pool is not in use yet
             self.start(Swap([(0, 0)], [(0, 0)])).wait()
 
     def start(self, swap: Swap) -> Mark:
         """Returns the point at which it is done, and all swaps before it."""
         with self._out:
-            if swap.saves:
-                self._saved = self._copy(self._blocks, self._slots, swap.saves, ())
+            saves = _Copy(self._blocks, self._slots, swap.saves, self._device)
         with self._in:
-            # A load may read what a save writes, or write what it reads.
-            self._ready = self._copy(self._slots, self._blocks, swap.loads, self._saved)
-        return self._ready[-1]
+            loads = _Copy(self._slots, self._blocks, swap.loads, self._device)
+        layers, _, block_bytes = self._blocks.shape
+        together = max(_GROUP_BYTES // (max(map(len, swap)) * block_bytes), 1)
+        ready: list[Mark] = []
+        for first in range(0, layers, together):
+            group = range(first, min(first + together, layers))
+            with self._out:
+                saves.launch(group)
+                saved = mark(self._device)
+            with self._in:
+                saved.wait_on_device()  # a load may read what a save writes, or write what it reads
+                loads.launch(group)
+                ready += [mark(self._device)] * len(group)
+        self._ready = ready
+        return ready[-1]
 
     def gate(self, whole: bool) -> Callable[[int], None] | None:
         """Holds the calling thread's work back until the swaps so far have passed layer 0,
@@ -60,26 +102,6 @@ class HostTier:
 
         return None if ready[0] is ready[-1] else wait_for_next
 
-    def _copy(
-        self, source: Tensor, target: Tensor, pairs: list[tuple[int, int]], after: Sequence[Mark]
-    ) -> list[Mark]:
-        """Returns a mark for each layer."""
-        layers, _, block_bytes = source.shape
-        sources, targets = upload(np.array(pairs, np.int32).reshape(-1, 2).T.copy(), self._device)
-        together = max(_GROUP_BYTES // (len(pairs) * block_bytes), 1) if pairs else layers
-        if after and not after[-1].is_reached():
-            together = min(together, sum(each is after[0] for each in after))
-        marks: list[Mark] = []
-        for first in range(0, layers, together):
-            group = slice(first, min(first + together, layers))
-            if after:
-                after[group.stop - 1].wait_on_device()
-            if pairs:
-                copy = prepare_copy(source[group], target[group], sources, targets, is_slow=True)
-                copy(len(pairs))
-            marks += [mark(self._device)] * (group.stop - first)
-        return marks
-
 
 def _pinned(size_bytes: int, for_gpu: bool) -> Tensor:
     """torch's own pinned memory is rounded up to a power of two."""
@@ -93,3 +115,8 @@ def _pinned(size_bytes: int, for_gpu: bool) -> Tensor:
     if for_gpu and int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size_bytes, 0)):
         raise BatonError(f"cannot pin {gib(size_bytes)} of host memory; {remedy}")
     return memory
+
+
+def _unpin(memory: Tensor) -> None:
+    """Or CUDA would refuse to pin whatever is next mapped at that address."""
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -146,7 +146,8 @@ class PrefixCache:
         unsaved = [(block, name) for block, name in evicted if name not in host.named]
         unsaved = unsaved[max(len(unsaved) - host.available, 0) :]
         host.evict_for(len(unsaved))
-        for (block, name), slot in zip(unsaved, host.allocate(len(unsaved)), strict=True):
+        # Tails are evicted first, so this way adjacent blocks get adjacent slots.
+        for (block, name), slot in zip(unsaved, host.allocate(len(unsaved))[::-1], strict=True):
             host.name(slot, name)
             self.pool.hold([block])
             self._next_swap.saves.append((block, slot))

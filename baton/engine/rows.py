@@ -77,15 +77,16 @@ class Rows:
             self._top_p[row] = params.top_p
             self._top_k[row] = params.top_k
             self._seed[row] = choice_seed(params.seed, request.choices[0])
-        changes = [
-            (span.row, column, block)
-            for span in step.spans
-            for column, block in enumerate(span.new_blocks, span.first_new_block)
-        ]
-        if not changes:
+        rows, columns, blocks = list[int](), list[int](), list[int]()
+        for span in step.spans:
+            if count := len(span.new_blocks):
+                rows += [span.row] * count
+                columns += range(span.first_new_block, span.first_new_block + count)
+                blocks += span.new_blocks
+        if not blocks:
             return None
-        rows, columns, blocks = table = np.array(changes, np.int32).T.copy()
-        self.block_tables[rows, columns] = blocks
+        table = np.array([rows, columns, blocks], np.int32)
+        self.block_tables[table[0], table[1]] = table[2]
         return table
 
     def pack(self, step: Step, shape: StepShape) -> Ints:

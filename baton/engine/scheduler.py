@@ -77,6 +77,7 @@ class Scheduler:
         [sequence.row] = reservation.rows
         sequence.blocks = list(reservation.blocks)
         sequence.computed = max(computed, reservation.filled * self._block_size)
+        sequence.blocks_named = max(sequence.blocks_named, reservation.filled)
         self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
         self.running[sequence] = None

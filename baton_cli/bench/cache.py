@@ -18,7 +18,7 @@ from baton_cli.bench.roofline import LONG_PROMPT
 from baton_cli.bench.stopwatch import Hits, Sampling, Stopwatch, UnfitError, timing
 from baton_cli.layout import lay_out
 
-RUNS = 7
+RUNS = 9
 DECODE = {Device.CUDA: (64, 4096), Device.CPU: (8, 512)}  # the batch, and its prompts' tokens
 _WARM_RUNS = 2  # after which both tiers are full
 _PROMPTS_ON_HOST = 4

@@ -73,14 +73,9 @@ class _Stream:
             await self.news.wait()
 
     def token_times_s(self) -> list[float]:
-        choices = ((time_s, each) for time_s, event in self._parsed() for each in event["choices"])
-        return [time_s for time_s, choice in choices for _ in choice["token_ids"]]
+        return [at_s for at_s, event in self.parsed() for _ in event["choices"][0]["token_ids"]]
 
-    def cached_tokens(self) -> int:
-        *_, (_, last) = self._parsed()
-        return int(last["usage"]["prompt_tokens_details"]["cached_tokens"])
-
-    def _parsed(self) -> Iterator[tuple[float, Any]]:
+    def parsed(self) -> Iterator[tuple[float, Any]]:
         rest = b""
         for time_s, data in self.arrivals:
             *lines, rest = (rest + data).split(b"\n")
@@ -101,17 +96,20 @@ class Stopwatch:
         return self._random.choices(self._vocab, k=length)
 
     async def first_token(self, prompt: list[int]) -> FirstToken:
-        body, stream, before = self._body(prompt, 1), _Stream(), await self._hits()
+        """It asks for no token ids, since the first chunk would then repeat the prompt's."""
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0, **options}).encode()
+        stream, before = _Stream(), await self._hits()
         started_s = time.perf_counter()
         await self._read(body, stream)
         hits = Hits(*(now - then for now, then in zip(await self._hits(), before, strict=True)))
-        return FirstToken(stream.token_times_s()[0] - started_s, stream.cached_tokens(), hits)
+        (first_s, _), *_, (_, last) = stream.parsed()
+        cached_tokens = last["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return FirstToken(first_s - started_s, cached_tokens, hits)
 
     async def first_tokens_s(self, prompts: int, length: int, runs: int) -> float:
         """From sending new prompts at once until all are answered: the median, after a warm-up."""
-        batches = [
-            [self._body(self.prompt(length), 1) for _ in range(prompts)] for _ in range(runs + 1)
-        ]
+        batches = [[self._body(length, 1) for _ in range(prompts)] for _ in range(runs + 1)]
         times_s = []
         for bodies in batches:
             streams, started_s = [_Stream() for _ in bodies], time.perf_counter()
@@ -124,7 +122,7 @@ class Stopwatch:
         steps = WINDOWS * WINDOW_STEPS
         if context + _MAX_TOKENS > self.max_model_len:
             raise UnfitError(f"it needs a --max-model-len of {context + _MAX_TOKENS:,}")
-        bodies = [self._body(self.prompt(context), _MAX_TOKENS, sampling) for _ in range(batch)]
+        bodies = [self._body(context, _MAX_TOKENS, sampling) for _ in range(batch)]
         streams = [_Stream() for _ in bodies]
         readers = asyncio.gather(*map(self._read, bodies, streams))
         for stream in streams:
@@ -154,11 +152,10 @@ class Stopwatch:
             idle_share=idle_s / (busy_s + idle_s),
         )
 
-    def _body(self, prompt: list[int], max_tokens: int, sampling: Sampling | None = None) -> bytes:
+    def _body(self, length: int, max_tokens: int, sampling: Sampling | None = None) -> bytes:
         request = {
-            "prompt": prompt,
+            "prompt": self.prompt(length),
             "max_tokens": max_tokens,
-            "stream_options": {"include_usage": True},
             **(sampling or Sampling())._asdict(),
             **dict.fromkeys(("ignore_eos", "return_token_ids", "stream"), True),
         }

@@ -18,6 +18,7 @@ _PROGRAMS_WANTED = tl.constexpr(512)
 _MAX_SPLITS = tl.constexpr(32)
 _TILE_BYTES = 16 << 10
 _WARPS, _STAGES = 4, 3
+_FP8_WARPS, _FP8_STAGES = 2, 5  # a tile has half the bytes, so more of them have to be under way
 _MOST_QUERIES = 64  # in a program
 _MERGERS = 4  # share the tokens of a span
 
@@ -142,9 +143,9 @@ def attend_shorts(out: Tensor, qkv: Tensor, cache: Tensor, batch: PagedBatch, sh
         shape,
         tokens,
         members,
-        min(_TILE_BYTES // (shape.padded_dim * cache.element_size()), 128),
-        num_warps=_WARPS,
-        num_stages=_STAGES,
+        min(_TILE_BYTES // head_bytes, 128),
+        num_warps=_FP8_WARPS if shape.is_fp8 else _WARPS,
+        num_stages=_FP8_STAGES if shape.is_fp8 else _STAGES,
         launch_pdl=LAUNCHES_EARLY,
     )
     if split_spans := min(spans, most_parts // 2):
