@@ -32,14 +32,13 @@ class Intake:
         data = await _read(http)
         run = asyncio.get_running_loop().run_in_executor
         is_short, is_huge = len(data) < _INLINE_BYTES, len(data) >= _HUGE_BYTES
-
-        def begin() -> tuple[B, T | None]:
-            body = kind.parse(data)
-            return body, None if body.is_slow and not is_huge else prepare(body, max_len)
-
         threads = self._huge if is_huge else self._ordinary
-        body, prepared = begin() if is_short else await run(threads, begin)
-        return body, await run(self._slow, prepare, body, max_len) if prepared is None else prepared
+        body = kind.parse(data) if is_short else await run(threads, kind.parse, data)
+        if body.is_slow and not is_huge:
+            threads = self._slow
+        elif is_short:
+            return body, prepare(body, max_len)
+        return body, await run(threads, prepare, body, max_len)
 
 
 def max_model_len(cluster: Cluster) -> int:
