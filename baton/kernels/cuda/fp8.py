@@ -70,4 +70,5 @@ def load_pairs(
 
 @triton.jit
 def evens_and_odds(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
+    evens, odds = tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
+    return evens, odds

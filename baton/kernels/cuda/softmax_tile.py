@@ -51,9 +51,10 @@ def attend(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Takes in keys `begin` to `end`. Unless MASKED, every query must see whole tiles of them."""
     loop: tl.constexpr = _attend_fp8 if S.is_fp8 else _attend_plain
-    return loop(
+    summed, best, total = loop(
         query, position, summed, best, total, cache, table, kv_head, begin, end, S, KEYS, MASKED
     )
+    return summed, best, total
 
 
 @triton.jit
