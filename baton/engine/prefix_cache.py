@@ -66,10 +66,10 @@ class PrefixCache:
         return Found([pool.named[name] for name in names] + fresh[len(absent) :], len(names))
 
     def allocate(self, count: int, for_a_peer: bool = False) -> list[int]:
-        """A peer must not write to them before `swaps_begun` swaps are done."""
+        """What is evicted for a peer is dropped: no hand-off would load it, and this would wait."""
         evicted = self.pool.evict_for(count)
         blocks = self.pool.allocate(count)
-        if evicted and self.host.total and self._save(evicted) and not for_a_peer:
+        if evicted and self.host.total and not for_a_peer and self._save(evicted):
             self._step_must_wait = True
         return blocks
 
@@ -160,7 +160,8 @@ class PrefixCache:
         unsaved = [(block, name) for block, name in evicted if name not in host.named]
         unsaved = unsaved[max(len(unsaved) - host.available, 0) :]
         host.evict_for(len(unsaved))
-        for (block, name), slot in zip(unsaved, host.allocate(len(unsaved)), strict=True):
+        # Tails are evicted first, so this way adjacent blocks get adjacent slots.
+        for (block, name), slot in zip(unsaved, host.allocate(len(unsaved))[::-1], strict=True):
             host.name(slot, name)
             self.pool.hold([block])
             self._next_swap.saves.append((block, slot))

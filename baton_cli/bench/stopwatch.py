@@ -6,13 +6,16 @@ import random
 import statistics
 import time
 from bisect import bisect_left
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 
 from baton.core.errors import BatonError
+from baton_cli import launcher
 
 WINDOWS, WINDOW_STEPS = 5, 32
 _SETTLING_STEPS = 8
@@ -32,6 +35,19 @@ class Steady(NamedTuple):
     step_s: float
     context: float  # the mean, in tokens
     idle_share: float  # of the decoding device's time
+
+
+class Hits(NamedTuple):
+    """Of all nodes: the tokens found on the device, and in host memory."""
+
+    hit_tokens: int
+    host_hit_tokens: int
+
+
+class FirstToken(NamedTuple):
+    time_s: float
+    cached_tokens: int
+    hits: Hits
 
 
 class _Counters(NamedTuple):
@@ -57,14 +73,16 @@ class _Stream:
             await self.news.wait()
 
     def token_times_s(self) -> list[float]:
-        times_s, rest = list[float](), b""
+        return [at_s for at_s, event in self.parsed() for _ in event["choices"][0]["token_ids"]]
+
+    def parsed(self) -> Iterator[tuple[float, Any]]:
+        rest = b""
         for time_s, data in self.arrivals:
             *lines, rest = (rest + data).split(b"\n")
             for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
                 if "error" in event:
                     raise BatonError(f"a request failed: {event['error']['message']}")
-                times_s += [time_s] * len(event["choices"][0]["token_ids"])
-        return times_s
+                yield time_s, event
 
 
 class Stopwatch:
@@ -73,6 +91,21 @@ class Stopwatch:
         self._http = http
         self._vocab = range(vocab_size)
         self._random = random.Random(0)
+
+    def prompt(self, length: int) -> list[int]:
+        return self._random.choices(self._vocab, k=length)
+
+    async def first_token(self, prompt: list[int]) -> FirstToken:
+        """It asks for no token ids, since the first chunk would then repeat the prompt's."""
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0, **options}).encode()
+        stream, before = _Stream(), await self._hits()
+        started_s = time.perf_counter()
+        await self._read(body, stream)
+        hits = Hits(*(now - then for now, then in zip(await self._hits(), before, strict=True)))
+        (first_s, _), *_, (_, last) = stream.parsed()
+        cached_tokens = last["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return FirstToken(first_s - started_s, cached_tokens, hits)
 
     async def first_tokens_s(self, prompts: int, length: int, runs: int) -> float:
         """From sending new prompts at once until all are answered: the median, after a warm-up."""
@@ -121,7 +154,7 @@ class Stopwatch:
 
     def _body(self, length: int, max_tokens: int, sampling: Sampling | None = None) -> bytes:
         request = {
-            "prompt": self._random.choices(self._vocab, k=length),
+            "prompt": self.prompt(length),
             "max_tokens": max_tokens,
             **(sampling or Sampling())._asdict(),
             **dict.fromkeys(("ignore_eos", "return_token_ids", "stream"), True),
@@ -141,7 +174,26 @@ class Stopwatch:
             stream.is_over = True
             stream.news.set()
 
-    async def _counters(self) -> _Counters:
+    async def _nodes(self) -> Any:
         async with self._http.get("/cluster", raise_for_status=True) as response:
-            nodes = [node for node in (await response.json())["nodes"] if node["role"] != "prefill"]
+            return (await response.json())["nodes"]
+
+    async def _hits(self) -> Hits:
+        nodes = await self._nodes()
+        return Hits(*(sum(node[name] for node in nodes) for name in Hits._fields))
+
+    async def _counters(self) -> _Counters:
+        nodes = [node for node in await self._nodes() if node["role"] != "prefill"]
         return _Counters(*(sum(node[name] for node in nodes) for name in _Counters._fields))
+
+
+@asynccontextmanager
+async def timing(plan: launcher.Plan) -> AsyncIterator[Stopwatch]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
+    with launcher.listen(plan.order.router.host, plan.order.router.port) as listener:
+        url = launcher.url_of(listener)
+        async with (
+            launcher.launch(plan, listener) as cluster,
+            aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http,
+        ):
+            yield Stopwatch(http, plan.config.vocab_size, cluster.max_model_len)
