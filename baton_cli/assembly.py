@@ -12,15 +12,17 @@ from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
-from baton.core.settings import Device
+from baton.core.settings import Device, EngineSettings
+from baton.core.speculation import SpeculativeConfig
 from baton.core.units import GIB, gib
+from baton.engine.drafters.speculator import Speculator
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import layout_of, size_pool, warm_up
 from baton.engine.vocabulary import Vocabulary
-from baton.media.tiling import Tiling
 from baton.kernels.cache import as_cache
+from baton.media.tiling import Tiling
 from baton.models.loader import load
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
@@ -36,6 +38,7 @@ from transfer.transport import Site
 log = logging.getLogger(__name__)
 
 _TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}
+_CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}  # in a step, beside reading the weights
 
 
 def assemble(spec: RankSpec) -> RankLoop:
@@ -95,10 +98,17 @@ def _assemble(spec: RankSpec) -> RankLoop:
         caches_prefixes=engine.enable_prefix_caching,
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
-    scheduler = Scheduler(prefixes, limits)
+    scheduler = Scheduler(prefixes, limits, _speculator(engine))
     roles = DecodeRole(info, scheduler, messager.handle), PrefillRole(info, scheduler)
     machine = NodeMachine(info, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
     return RankLoop(node.folder, machine, runner, messager)
+
+
+def _speculator(engine: EngineSettings) -> Speculator | None:
+    if engine.speculative_config is None:
+        return None
+    config = SpeculativeConfig.parse(engine.speculative_config)
+    return Speculator(config, _CHEAP_TOKENS[engine.device])
 
 
 def _wanted_limits(node: NodeSpec) -> Limits:

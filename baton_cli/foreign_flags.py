@@ -80,7 +80,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "lora-modules": _Value(_NO_LORA),
     "quantization": _Value("Baton serves unquantized weights", ("none", "None"), short=("-q",)),
     "seed": _Value("send a seed with each request"),
-    "speculative-config": _Value("Baton has no speculative decoding"),
     "ssl-certfile": _Value(_NO_HTTPS),
     "ssl-keyfile": _Value(_NO_HTTPS),
     "tokenizer": _Value(_OWN_TOKENIZER),

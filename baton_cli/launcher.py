@@ -27,6 +27,7 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
+from baton.core.speculation import SpeculativeConfig
 from baton.wire.credentials import Credentials, Tls
 from baton_cli.children.pipes import Child, ask
 from baton_cli.children.specs import NodeSpec, ProbeSpec, RouterSpec, Survey
@@ -113,6 +114,8 @@ def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None 
     """
     token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
     credentials = Credentials(token, Tls.load(order.tls))
+    if order.engine.speculative_config is not None:
+        SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
     survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine, order.transfer), Survey))

@@ -186,6 +186,20 @@ def bench_cache(
     )
 
 
+@bench.command()
+@with_flags
+def speculation(
+    model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
+) -> None:
+    """Time answers with and without speculative decoding."""
+    from baton_cli import launcher
+    from baton_cli.bench.speculation import report
+
+    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
+    defaults = TransferSettings(), TlsSettings()
+    report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
+
+
 @bench.command("serve")
 @with_flags
 def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:

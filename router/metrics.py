@@ -75,6 +75,9 @@ class _ClusterCollector(Collector):
         busy = CounterMetricFamily(
             "baton_node_busy_seconds", "Time that the device spent in steps.", labels=labels
         )
+        drafts = CounterMetricFamily(
+            "baton_node_draft_tokens", "Speculative tokens.", labels=[*labels, "outcome"]
+        )
         for node in self._cluster.nodes:
             values, status = [node.info.id, node.info.role.value], node.status
             running.add_metric(values, status.running)
@@ -82,7 +85,9 @@ class _ClusterCollector(Collector):
             computed.add_metric(values, status.computed_tokens)
             preemptions.add_metric(values, status.preemptions)
             busy.add_metric(values, status.busy_s)
+            drafts.add_metric([*values, "accepted"], status.accepted_tokens)
+            drafts.add_metric([*values, "rejected"], status.drafted_tokens - status.accepted_tokens)
             for state, count in asdict(status.blocks).items():
                 if state != "total":
                     blocks.add_metric([*values, state], count)
-        yield from (running, waiting, blocks, computed, preemptions, busy)
+        yield from (running, waiting, blocks, computed, preemptions, busy, drafts)

@@ -128,6 +128,8 @@ class NodeStatus:
     host_hit_tokens: int = 0
     host_blocks: BlockCounts = BlockCounts(0, 0, 0, 0, 0)
     backlog_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -66,6 +66,14 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # as `top_logprobs`
     pooling: Pooling | None = None
 
+    @property
+    def depends_on_answer(self) -> bool:
+        """Whether a rule has to hear each token before it can edit the logits of the next."""
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        has_budget = self.thinking and self.thinking.max_tokens is not None
+        bans = self.banned or (self.min_tokens and self.stop_token_ids)
+        return bool(any(penalties) or bans or has_budget or self.grammar is not None)
+
 
 @dataclass(frozen=True, slots=True)
 class Media:

@@ -130,6 +130,9 @@ class EngineSettings:
     max_encoder_cache: int = flag(
         16384, "Tokens of recent pictures whose encodings each node keeps.", low=0
     )
+    speculative_config: str | None = flag(
+        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 5}.'
+    )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
 
 

@@ -31,7 +31,6 @@ class PrefixCache:
         self._block_size = fingerprint.layout.block_size
         self._next_swap = Swap([], [])
         self._swapping: deque[Swap] = deque()
-        self._swaps_done = 0
         self._step_must_wait = False
         self.hit_tokens = self.host_hit_tokens = 0
 
@@ -129,11 +128,8 @@ class PrefixCache:
     # The copies between the tiers.
 
     @property
-    def swaps_begun(self) -> int:
-        return self._swaps_done + len(self._swapping) + any(self._next_swap)
-
-    def has_swapped(self, swaps: int) -> bool:
-        return self._swaps_done >= swaps
+    def is_swapping(self) -> bool:
+        return bool(self._swapping) or any(self._next_swap)
 
     def take_swap(self) -> Swap | None:
         """It has to be started before the next step."""
@@ -150,7 +146,6 @@ class PrefixCache:
 
     def swapped(self) -> None:
         saves, loads = self._swapping.popleft()
-        self._swaps_done += 1
         self.pool.release([block for block, _ in saves] + [block for _, block in loads])
         self.host.release([slot for slot, _ in loads] + [slot for _, slot in reversed(saves)])
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from baton.core.node import Limits, Room
 from baton.core.request import Token
 from baton.core.units import ceil_div
+from baton.engine.drafters.speculator import Speculator
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.sequence import Sequence
@@ -27,8 +28,13 @@ class Reservation:
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, limits: Limits) -> None:
+    def __init__(
+        self, cache: PrefixCache, limits: Limits, speculator: Speculator | None = None
+    ) -> None:
         self.cache = cache
+        self._speculator = speculator
+        self._most_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        self._awaits_drafts = False  # until then, no one knows where their sequences stand
         self.pool = cache.pool
         self._block_size = cache.fingerprint.layout.block_size
         self._token_budget = limits.max_num_batched_tokens
@@ -42,6 +48,7 @@ class Scheduler:
         self.preempted: deque[Sequence] = deque()
         self.computed_tokens = 0
         self.preemptions = 0
+        self.drafted_tokens = self.accepted_tokens = 0
 
     @property
     def steps_in_flight(self) -> int:
@@ -118,7 +125,7 @@ class Scheduler:
             self._drop_blocks(sequence)
 
     def schedule(self) -> Step | None:
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or not self._grow():
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._awaits_drafts or not self._grow():
             return None
         self._resume()
 
@@ -127,6 +134,7 @@ class Scheduler:
         wanting.sort(key=lambda pair: pair[1] > 1)
         budget = self._token_budget
         shares: list[tuple[Sequence, Span]] = []
+        draft_room = self._draft_room(sum(wanted for _, wanted in wanting))
         for sequence, wanted in wanting:
             if not budget:
                 break
@@ -135,7 +143,14 @@ class Scheduler:
                 wanted = sequence.wanted
             size = min(wanted, budget)
             budget -= size
+            drafts = self._draft(sequence, draft_room) if draft_room > 0 and wanted == 1 else ()
             shares.append((sequence, self._advance(sequence, size, samples=size == wanted)))
+            for position, token_id in enumerate(drafts, sequence.computed):
+                shares.append(
+                    (sequence, Span(sequence.row, position, 1, [token_id], 0, [], True, True))
+                )
+                sequence.steps_in_flight += 1
+                budget, draft_room, self._awaits_drafts = budget - 1, draft_room - 1, True
         if not shares:
             return None
 
@@ -164,13 +179,50 @@ class Scheduler:
             if not sequences[index].released:
                 outcomes.append(Failed(sequences[index], reason))
                 self.release(sequences[index])
-        for sequence, tokens in zip(sequences, result.tokens, strict=True):
-            if tokens and not sequence.released:
+        drafted, accepted = self.drafted_tokens, self.accepted_tokens
+        for sequence, span, tokens in zip(sequences, step.spans, result.tokens, strict=True):
+            if (
+                tokens
+                and not sequence.released
+                and (not span.is_draft or self._accept(sequence, span))
+            ):
                 outcomes += self._take(sequence, tokens)
+            self.drafted_tokens += span.is_draft
             sequence.steps_in_flight -= 1
             if sequence.released and not sequence.steps_in_flight:
                 self._drop_blocks(sequence)
+        if self._speculator and self.drafted_tokens > drafted:
+            streams = len(step.spans) - (self.drafted_tokens - drafted)
+            self._speculator.learn(streams, self.accepted_tokens - accepted)
+            self._awaits_drafts = False
         return outcomes
+
+    def _draft_room(self, step_tokens: int) -> int:
+        if not (self._speculator and step_tokens):
+            return 0
+        return min(self._speculator.room(step_tokens), self._most_spans - step_tokens)
+
+    def _draft(self, sequence: Sequence, room: int) -> list[int]:
+        """Drafts take only blocks that are to be had without a preemption."""
+        assert self._speculator
+        drafts = self._speculator.draft(sequence, room)
+        missing = ceil_div(sequence.known + len(drafts), self._block_size) - len(sequence.blocks)
+        if missing > self.pool.available:
+            return []
+        sequence.blocks += self.cache.allocate(missing) if missing > 0 else []
+        return drafts
+
+    def _accept(self, sequence: Sequence, draft: Span) -> bool:
+        """If the draft is what was sampled, the step has computed it and sampled what follows.
+
+        Noise depends only on the position, so that is what a step of its own would have sampled.
+        """
+        if sequence.computed != draft.start or sequence.token_ids[-1:] != draft.token_ids:
+            return False
+        sequence.computed += 1
+        sequence.unseen += 1
+        self.accepted_tokens += 1
+        return True
 
     def _take(self, sequence: Sequence, tokens: tuple[Token, ...]) -> Iterator[Outcome]:
         if sequence.stops_at_draw:
@@ -200,7 +252,7 @@ class Scheduler:
         """
         for sequence in [s for s in self.running if self._missing_blocks(s) > 0 and s.wanted]:
             while sequence in self.running and self._missing_blocks(sequence) > self.pool.available:
-                if self._in_flight or not self.cache.has_swapped(self.cache.swaps_begun):
+                if self._in_flight or self.cache.is_swapping:
                     return False
                 self._preempt(next(reversed(self.running)))
             if sequence in self.running:

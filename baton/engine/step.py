@@ -19,6 +19,7 @@ class Span(NamedTuple):
     first_new_block: int  # where `new_blocks` go in the row's block table
     new_blocks: list[int]
     samples: bool  # whether it reaches the end of what is known
+    is_draft: bool = False  # its one token is a guess at what the span before it samples
 
 
 class Join(NamedTuple):

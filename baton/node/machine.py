@@ -95,6 +95,8 @@ class NodeMachine:
             preemptions=scheduler.preemptions,
             busy_s=self._busy_s,
             idle_s=self._idle_s,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
             hit_tokens=scheduler.cache.hit_tokens,
             host_hit_tokens=scheduler.cache.host_hit_tokens,
             host_blocks=scheduler.cache.host.counts(),

@@ -117,6 +117,16 @@ class Stopwatch:
             times_s.append(max(stream.token_times_s()[0] for stream in streams) - started_s)
         return statistics.median(times_s[1:])
 
+    async def chat_s(self, question: str, tokens: int, sampling: Sampling) -> float:
+        """Until the last token of an answer."""
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": tokens}
+        body |= sampling._asdict() | {"ignore_eos": True, "stream": True}
+        started_s = time.perf_counter()
+        async with self._http.post("/v1/chat/completions", json=body) as response:
+            if not (text := await response.text()).endswith("data: [DONE]\n\n"):
+                raise BatonError(f"a request failed: {text[-300:]}")
+        return time.perf_counter() - started_s
+
     async def decode(self, batch: int, context: int, sampling: Sampling) -> Steady:
         """Starts the streams, and times their steps once all are running."""
         steps = WINDOWS * WINDOW_STEPS

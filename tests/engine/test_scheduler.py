@@ -13,9 +13,9 @@ from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
 
 
 class Engine:
-    def __init__(self, blocks=32, budget=8, seqs=4):
+    def __init__(self, blocks=32, budget=8, seqs=4, speculator=None):
         cache = PrefixCache(Fingerprint("", LAYOUT), blocks, shares=False)
-        self.scheduler = Scheduler(cache, Limits(blocks * BLOCK, seqs, budget, 100))
+        self.scheduler = Scheduler(cache, Limits(blocks * BLOCK, seqs, budget, 100), speculator)
         self.pool = self.scheduler.pool
         self.runner = FakeRunner()
         self.in_flight = deque()

@@ -18,8 +18,8 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.vocabulary import Vocabulary
-from baton.media.tiling import Tiling
 from baton.kernels.cache import as_cache
+from baton.media.tiling import Tiling
 from baton.models.loader import load
 from baton.node.events import Cut, CutDone, Prepare, Received
 from baton.node.pictures import Pictures
@@ -82,11 +82,11 @@ class Engine:
                     assert need == Prepare(sequence)
         sequence.is_prepared = True
 
-    def run(self, *requests, blocks=64, cache=None):
+    def run(self, *requests, blocks=64, cache=None, speculator=None):
         """All at once, in chunks. With no `cache`, nothing is reused."""
         cache = cache or self.cache(blocks, shares=False)
-        scheduler = Scheduler(cache, self._limits)
-        answers, launched, swaps, begun = {}, deque(), deque(), cache.swaps_begun
+        scheduler = Scheduler(cache, self._limits, speculator)
+        answers, launched, swaps = {}, deque(), deque()
         for each in requests:
             sequence, needed = Sequence(each), blocks_to_reserve(each, self._layout)
             reserved = scheduler.reserve(sequence, needed, len(each.choices))
@@ -97,10 +97,9 @@ class Engine:
         while scheduler.running or scheduler.preempted or launched:
             for sequence in scheduler.take_unprepared():
                 self._prepare(sequence)
-            while (step := scheduler.schedule()) or cache.swaps_begun > begun:
-                if swap := cache.take_swap():
+            while (step := scheduler.schedule(), swap := cache.take_swap()) != (None, None):
+                if swap:
                     swaps.append(self._runner.swap(swap))
-                    begun += 1
                 if step:
                     launched.append((step, self._runner.launch(step)))
             while swaps:
@@ -126,5 +125,6 @@ class Engine:
                     case Failed(_, reason):
                         answer.failure = reason
         assert cache.pool.counts().held == cache.host.counts().held == 0
+        self.accepted_tokens = scheduler.accepted_tokens
         self.preemptions = scheduler.preemptions
         return wanted

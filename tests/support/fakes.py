@@ -78,12 +78,12 @@ class FakeRunner:
                 failures[index] = "the grammar cannot be met"
         # A span may read what an earlier one of its sequence's prefix writes in this very step.
         in_order = sorted(step.spans, key=lambda span: span.start)
-        tokens = {span.row: self._run(span) for span in in_order}
-        return StepResult([tokens[span.row] for span in step.spans], readings, failures)
+        tokens = {id(span): self._run(span) for span in in_order}
+        return StepResult([tokens[id(span)] for span in step.spans], readings, failures)
 
     def _run(self, span):
         table = self._tables[span.row]
-        table[span.first_new_block :] = span.new_blocks
+        table[span.first_new_block : span.first_new_block + len(span.new_blocks)] = span.new_blocks
         kv = [self.blocks[table[at // BLOCK]][at % BLOCK] for at in range(span.start)]
         token_ids = span.token_ids or [self._last[span.row]]
         assert len(token_ids) == span.size

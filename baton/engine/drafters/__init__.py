@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at a sequence's next tokens, which a step checks."""

@@ -1,0 +1,47 @@
+"""Decides when drafts are worth a place in a step."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from baton.core.speculation import SpeculativeConfig
+from baton.engine.drafters.ngram import NgramDrafter
+from baton.engine.sequence import Sequence
+
+# Accepted drafts for each stream of a step, below which they do not make up for the larger step
+# and for the next one's wait.
+_BREAK_EVEN = 0.5
+_LONGEST_REST_STEPS = 64
+
+
+class Drafter(Protocol):
+    def guess(self, sequence: Sequence, count: int) -> list[int]: ...
+
+
+DRAFTERS: dict[str, Callable[[SpeculativeConfig], Drafter]] = {"ngram": NgramDrafter}
+
+
+class Speculator:
+    def __init__(self, config: SpeculativeConfig, cheap_tokens: int) -> None:
+        """A step of up to `cheap_tokens` takes little longer than one of a single token."""
+        self._drafter = DRAFTERS[config.method](config)
+        self._most = config.num_speculative_tokens
+        self._cheap_tokens = cheap_tokens
+        self._rest_steps = self._resting_steps = 0
+
+    def room(self, step_tokens: int) -> int:
+        """For drafts, in a step that is being made."""
+        self._resting_steps -= 1
+        return 0 if self._resting_steps >= 0 else self._cheap_tokens - step_tokens
+
+    def draft(self, sequence: Sequence, room: int) -> list[int]:
+        """To follow all that it knows, a token that is still on the device included."""
+        count = min(self._most, room, sequence.max_len - sequence.known - 1)
+        if count <= 0 or sequence.request.params.depends_on_answer:
+            return []
+        return self._drafter.guess(sequence, sequence.unseen + count)[sequence.unseen :]
+
+    def learn(self, streams: int, accepted: int) -> None:
+        """After each step with drafts. Each failure in a row doubles the rest that follows."""
+        paid = accepted >= _BREAK_EVEN * streams
+        self._rest_steps = 0 if paid else min(2 * self._rest_steps + 1, _LONGEST_REST_STEPS)
+        self._resting_steps = self._rest_steps

@@ -1,0 +1,104 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.core.errors import BatonError
+from baton.core.speculation import SpeculativeConfig
+from baton.engine.drafters import speculator
+from baton.engine.drafters.ngram import NgramDrafter
+from baton.engine.sequence import Sequence
+from tests.engine.test_scheduler import Engine, answer
+from tests.support.fakes import expected, request
+
+CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
+
+    def make(errs_at):
+        class Oracle:
+            def guess(self, sequence, count):
+                whole = [*sequence.request.token_ids, *expected(sequence.request)]
+                wrong = [token + errs_at(at) for at, token in enumerate(whole)]
+                return wrong[len(sequence.token_ids) :][:count]
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(speculator.DRAFTERS, "ngram", lambda _: Oracle())
+            return speculator.Speculator(CONFIG, cheap_tokens=16)
+
+    return make
+
+
+def steps_to_finish(engine):
+    return sum(1 for _ in iter(engine.turn, None))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1, 2, 3, 4, 5, 9, 1, 2], [3, 4, 5]),
+        ([7, 1, 2, 3, 0, 1, 2, 4, 7, 1, 2], [3, 0, 1]),
+        ([5, 6, 5, 6], [5, 6, 5]),
+        ([1, 2, 3, 1], []),
+        ([0xD800, 0xDC00, 8, 9, 10, 0xD800, 0xDC00], [8, 9, 10]),
+    ],
+    ids=["repeat", "the longer match", "loop", "too short", "surrogates"],
+)
+def test_ngram_guesses_what_followed_last_time(tokens, guess):
+    assert NgramDrafter(CONFIG).guess(Sequence(request(tokens, 9)), 3) == guess
+
+
+def test_right_drafts_give_five_tokens_a_step(oracle):
+    engine = Engine(seqs=8, speculator=oracle(lambda at: False))
+    sequence = engine.add(request(3, 41))
+    assert steps_to_finish(engine) == 1 + 8
+    assert answer(sequence) == expected(sequence.request)
+
+
+def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
+    engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: True))
+    engine.add(request(3, 200))
+    engine.drain()
+    assert (engine.scheduler.accepted_tokens, engine.scheduler.drafted_tokens) == (0, 8 * 4)
+
+
+def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):
+    engine = Engine(seqs=8, speculator=oracle(lambda at: False))
+    engine.add(request(3, 20, presence_penalty=1.0))
+    engine.drain()
+    assert not engine.scheduler.drafted_tokens
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 15), st.integers(1, 24)), min_size=1, max_size=5),
+    blocks=st.integers(10, 16),
+    budget=st.integers(1, 12),
+    period=st.integers(1, 9),
+)
+def test_drafts_change_no_answer_and_leak_no_block(oracle, sizes, blocks, budget, period):
+    engine = Engine(blocks, budget, 8, oracle(lambda at: at % period == 0))
+    requests = [request(*size, seed=i, stop_token_ids=(7,)) for i, size in enumerate(sizes)]
+    sequences = []
+    for each in requests:
+        while not (sequence := engine.add(each)):
+            assert engine.turn() is not None
+        sequences.append(sequence)
+    engine.drain()
+    assert list(map(answer, sequences)) == list(map(expected, requests))
+    assert engine.pool.available == blocks
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"method": "eagle"}', "method: .*'ngram'"),
+        ('{"method": "ngram", "model": "x"}', "model: Extra"),
+        ('{"method": "ngram", "prompt_lookup_min": 9}', "above prompt_lookup_max"),
+        ("ngram", "Invalid JSON"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(text, words):
+    with pytest.raises(BatonError, match=f"--speculative-config: .*{words}"):
+        SpeculativeConfig.parse(text)
