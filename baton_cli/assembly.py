@@ -12,28 +12,24 @@ from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
-from baton.core.settings import Device, EngineSettings
+from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
 from baton.engine.prefix_cache import PrefixCache
-from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
-from baton.engine.sizing import layout_of, size_pool, warm_up
+from baton.engine.sizing import layout_of, size_pool
 from baton.engine.vocabulary import Vocabulary
-from baton.kernels.cache import as_cache
 from baton.media.tiling import Tiling
 from baton.models.loader import load
+from baton.node.keeper import Keeper
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
 from baton.telemetry.processes import identify
 from baton_cli.children.specs import NodeSpec, RankSpec
+from baton_cli.plant import Plant
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
-from transfer import transports
-from transfer.messager import CacheMessager
-from transfer.pool import allocate
-from transfer.transport import Site
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +50,7 @@ def assemble(spec: RankSpec) -> RankLoop:
 
 
 def _assemble(spec: RankSpec) -> RankLoop:
-    node, engine, transfer = spec.node, spec.node.engine, spec.node.transfer
+    node, engine = spec.node, spec.node.engine
     dtype: torch.dtype = getattr(torch, engine.dtype)
     limits = _wanted_limits(node)
     model = load(
@@ -64,25 +60,10 @@ def _assemble(spec: RankSpec) -> RankLoop:
     vocabulary = Vocabulary(node.config)
     num_blocks, limits = size_pool(model, vocabulary, layout, limits, engine, node.budget_bytes)
 
-    pool = allocate(layout.pool(num_blocks), engine.device, node.folder)
-    site = Site(
-        engine.device,
-        node.credentials.token,
-        node.endpoint.host,
-        transfer.rdma_devices,
-        advertised_host=node.endpoint.advertised_host,
-    )
-    messager = CacheMessager(pool, transports.start(transfer.cache_transfer_protocol, pool, site))
-    cache = as_cache(pool.data, layout)
     host_blocks = int(engine.swap_space * GIB) // layout.block_bytes
-    runner = ModelRunner(model, cache, limits, vocabulary, host_blocks, engine.max_encoder_cache)
-    if engine.device is Device.CUDA:
-        if not engine.enforce_eager:
-            runner.capture_graphs()
-        warm_up(runner, layout, limits)
-    elif not engine.enforce_eager:
-        runner.use_tapes()
-    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(len(pool.data))}")
+    plant = Plant(node, model, vocabulary, limits, layout, num_blocks, host_blocks)
+    pool = plant.messager.handle
+    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(pool.spec.size_bytes)}")
 
     info = NodeInfo(
         id=node.id,
@@ -99,9 +80,10 @@ def _assemble(spec: RankSpec) -> RankLoop:
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
     scheduler = Scheduler(prefixes, limits, _speculator(engine))
-    roles = DecodeRole(info, scheduler, messager.handle), PrefillRole(info, scheduler)
-    machine = NodeMachine(info, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
-    return RankLoop(node.folder, machine, runner, messager)
+    roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
+    keeper = Keeper(info, pool, architecture=identity(node.config, LoadFormat.DUMMY))
+    machine = NodeMachine(keeper, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
+    return RankLoop(node.folder, machine, plant)
 
 
 def _speculator(engine: EngineSettings) -> Speculator | None:

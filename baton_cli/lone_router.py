@@ -32,14 +32,14 @@ def run(
 
 
 async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
-    router = RouterProcess(spec, waits_for_all=False)
-    signals.handle(router.drain)
-    async with (
-        RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry,
-        router.siblings.listening(membership.endpoint) as address,
-        asyncio.TaskGroup() as tasks,
-    ):
-        lease = tasks.create_task(registry.hold(Members.ROUTERS, address))
-        print(f"The router is listening at {url}", flush=True)
-        await router.run(registry, lambda: log.info("a node has answered, so requests are taken"))
-        lease.cancel()
+    async with RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry:
+        router = RouterProcess(spec, registry, waits_for_all=False)
+        signals.handle(router.drain)
+        async with (
+            router.siblings.listening(membership.endpoint) as address,
+            asyncio.TaskGroup() as tasks,
+        ):
+            lease = tasks.create_task(registry.hold(Members.ROUTERS, address))
+            print(f"The router is listening at {url}", flush=True)
+            await router.run(lambda: log.info("a node has answered, so requests are taken"))
+            lease.cancel()

@@ -12,6 +12,8 @@ from baton_cli.children.specs import RouterSpec
 from router.api.served_model import ServedModel
 from router.app import create_app
 from router.cluster import Cluster
+from router.control import Control
+from router.healing import Healer
 from router.siblings import Siblings
 
 # While a thread prepares a long prompt, the event loop waits this long each time that it needs the
@@ -22,25 +24,28 @@ YOUNG_OBJECTS = 20_000
 
 
 class RouterProcess:
-    def __init__(self, spec: RouterSpec, waits_for_all: bool) -> None:
+    def __init__(self, spec: RouterSpec, registry: Registry, waits_for_all: bool) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.set_threshold(YOUNG_OBJECTS)
         self._spec = spec
+        self._registry = registry
         tokenizer = tokenizer_digest(spec.config.folder)
         self.cluster = Cluster(spec.settings, spec.credentials, tokenizer, waits_for_all)
         self.siblings = Siblings(spec.credentials)
         model = ServedModel(spec.model, spec.config, spec.settings)
-        self._http = HttpServer(create_app(spec.settings, model, self.cluster, self.siblings))
+        control = Control(self.cluster, registry)
+        app = create_app(spec.settings, model, self.cluster, self.siblings, control)
+        self._http = HttpServer(app)
 
     def drain(self) -> bool:
         self.cluster.draining.set()
         return True
 
-    async def run(self, registry: Registry, when_started: Callable[[], None]) -> None:
+    async def run(self, when_started: Callable[[], None]) -> None:
         """Returns once it has drained."""
 
         async def follow(members: Members, tell: Callable[[Iterable[str]], None]) -> None:
-            async for addresses in registry.watch(members):
+            async for addresses in self._registry.watch(members):
                 tell(addresses)
 
         async def announce() -> None:
@@ -51,6 +56,7 @@ class RouterProcess:
             serving = tasks.create_task(self._http.serve_on(self._spec.socket_descriptor))
             chores = [
                 tasks.create_task(self.cluster.keep_time()),
+                tasks.create_task(Healer(self.cluster).run()),
                 tasks.create_task(follow(Members.NODES, self.cluster.set_addresses)),
                 tasks.create_task(follow(Members.ROUTERS, self.siblings.set_addresses)),
                 tasks.create_task(announce()),

@@ -10,7 +10,7 @@ from baton.core.request import Request
 from baton.core.shipping import PoolHandle
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Reservation
-from baton.node.events import Action, Allow, Dial, Forbid, Send, WatchExit
+from baton.node.events import Action, Allow, Dial, Forbid, HangUp, Send, WatchExit
 
 
 @dataclass
@@ -33,33 +33,45 @@ class Grants:
     """
 
     def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandle) -> None:
-        self._info = info
+        self.info = info
         self._layout = info.fingerprint.layout
         self._pool = pool
-        self._handle = handle
+        self._handle: PoolHandle | None = handle  # None while the node sleeps
         self._numbers = count(1)
         self._writers: dict[str, _Writer] = {}
 
     def introduce(self, node: NodeInfo) -> Iterator[Action]:
         if node.incarnation not in self._writers:
-            writer = self._writers[node.incarnation] = _Writer(node)
+            self._writers[node.incarnation] = _Writer(node)
             yield WatchExit(node.incarnation, node.ranks)
-            if not self.objection(node.incarnation):
+        writer = self._writers[node.incarnation]
+        writer.info = node  # its weights may have changed
+        if not self.objection(node.incarnation):
+            yield from self._connect(writer)
+
+    def move(self, handle: PoolHandle | None) -> Iterator[Action]:
+        """A stream stands for one pool, so a writer lets go of the pool when it is hung up on."""
+        self._handle = handle
+        for incarnation, writer in self._writers.items():
+            if not handle and writer.connected:
+                yield HangUp(incarnation)
+            elif not self.objection(incarnation):
                 yield from self._connect(writer)
 
     def objection(self, incarnation: str) -> str | None:
         """Why that node cannot be given a grant, if it cannot."""
         if incarnation not in self._writers:
             return "the prefill node is gone"
-        return self._info.fingerprint.difference(self._writers[incarnation].info.fingerprint)
+        return self.info.fingerprint.difference(self._writers[incarnation].info.fingerprint)
 
     def new_id(self) -> GrantId:
-        return GrantId(self._info.incarnation, next(self._numbers))
+        return GrantId(self.info.incarnation, next(self._numbers))
 
     def issue(
         self, grant: GrantId, incarnation: str, request: Request, reservation: Reservation
     ) -> Iterator[Action]:
         """Grants the reserved blocks that the known tokens need and the cache did not supply."""
+        assert self._handle
         first, end = reservation.filled, self._layout.blocks_for(len(request.token_ids))
         blocks = reservation.blocks[first:end]
         writer = self._writers[incarnation]
@@ -67,7 +79,7 @@ class Grants:
         can_cut_off = all(address.can_cut_off for address in self._handle.addresses[writer.route :])
         writer.granted[grant] = () if can_cut_off else blocks
         yield Allow(grant.number, blocks)
-        epoch, fingerprint = self._handle.epoch, self._info.fingerprint
+        epoch, fingerprint = self._handle.epoch, self.info.fingerprint
         yield Send(
             incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks, first)
         )
@@ -91,7 +103,7 @@ class Grants:
         return writer.granted.pop(grant, None) is not None
 
     def connected(self, incarnation: str, transport: str) -> None:
-        names = [address.transport for address in self._handle.addresses]
+        names = [address.transport for address in self._handle.addresses] if self._handle else []
         if (writer := self._writers.get(incarnation)) and transport in names:
             writer.route = max(writer.route, names.index(transport))
 
@@ -112,7 +124,7 @@ class Grants:
                 yield Send(incarnation, Revoke(grant))
 
     def _connect(self, writer: _Writer) -> Iterator[Action]:
-        if not writer.connected:
+        if self._handle and not writer.connected:
             writer.connected, writer.route = True, 0
             yield Dial(writer.info.incarnation, writer.info.address)
             yield Send(writer.info.incarnation, Offer(self._handle))

@@ -34,10 +34,12 @@ from baton.node.events import (
     Forbid,
     HandBack,
     PeerLost,
+    PoolMoved,
     Received,
     Sampled,
     Send,
     Tick,
+    WeightsChanged,
 )
 from baton.node.role import Role
 from decode_node import outputs
@@ -115,6 +117,10 @@ class DecodeRole(Role):
             case Exited(incarnation):
                 self._grants.exited(incarnation)
                 yield from self._end_all_with(incarnation, "the prefill node exited")
+            case WeightsChanged(info):
+                self._grants.info = info
+            case PoolMoved(pool):
+                yield from self._grants.move(pool)
             case Tick(elapsed_s):
                 self._now_s += elapsed_s
                 yield from self._grants.remind()

@@ -28,12 +28,15 @@ from baton.node.events import (
     CloseChannel,
     DoorMoved,
     Event,
+    Halted,
     HandBack,
     OpenChannel,
     PeerLost,
+    PoolMoved,
     Received,
     Sampled,
     Send,
+    WeightsChanged,
 )
 from baton.node.role import Role
 
@@ -68,6 +71,8 @@ class PrefillRole(Role):
         self._queued: OrderedDict[GrantId, _Job] = OrderedDict()
         self._queued_tokens = 0
         self._refusal: str | None = None
+        self._halt: str | None = None
+        self._has_pool = True
         self._computing: dict[Sequence, _Job] = {}
         self._shipment_numbers = count()
         self._under_way: dict[int, tuple[Shipment, list[_Job]]] = {}
@@ -88,6 +93,15 @@ class PrefillRole(Role):
                         yield from self._advance(job, outcome)
             case DoorMoved(refusal):
                 self._refusal = refusal
+            case Halted(refusal):
+                self._halt = refusal
+            case WeightsChanged(info):
+                self._info = info
+            case PoolMoved(own):
+                self._has_pool = own is not None
+                for peer, pool in self._offers.items():
+                    if self._fits(pool):
+                        yield OpenChannel(peer, pool) if own else CloseChannel(peer)
             case HandBack(reason):
                 for job in list(self._jobs.values()):
                     yield from self._stop(job, reason)
@@ -101,7 +115,7 @@ class PrefillRole(Role):
                 yield Send(peer, Connected(transport))
             case Received(peer, Offer(pool)) if peer not in self._offers:
                 self._offers[peer] = pool
-                if self._fits(pool):
+                if self._fits(pool) and self._has_pool:
                     yield OpenChannel(peer, pool)
             case Received(peer, Grant() as grant) if grant.id not in self._jobs:
                 yield from self._take(peer, grant)
@@ -115,7 +129,7 @@ class PrefillRole(Role):
             case PeerLost(peer) if peer in self._offers:
                 for job in [job for job in self._jobs.values() if job.peer == peer]:
                     yield from self._stop(job, "the stream to the decode node closed")
-                if self._fits(self._offers.pop(peer)):
+                if self._fits(self._offers.pop(peer)) and self._has_pool:
                     yield CloseChannel(peer)
 
     def admit(self) -> None:
@@ -173,8 +187,8 @@ class PrefillRole(Role):
 
     def _objection(self, peer: str, grant: Grant) -> str | None:
         pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
-        if self._refusal:
-            return self._refusal
+        if refusal := self._refusal or self._halt:
+            return refusal
         if grant.prefill_incarnation != self._info.incarnation:
             return "the grant is for another incarnation"
         if pool is None or pool.epoch != grant.pool_epoch:

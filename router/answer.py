@@ -1,13 +1,14 @@
 """A request's answer: pieces of its choices, made as tokens arrive and kept until taken."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
 from typing import Protocol
 
 from baton.core.errors import RequestError
+from baton.core.regime import Regime
 from baton.core.request import Request
 from router.choice import Choice, Piece, TextRules
 from router.job import Job, JobState, Record
@@ -44,7 +45,7 @@ class Answer:
     leave the processor's caches cold, the same work would cost more.
     """
 
-    def __init__(self, submission: Submission, owner: Owner) -> None:
+    def __init__(self, submission: Submission, owner: Owner, regime: Regime) -> None:
         self._loop = asyncio.get_running_loop()
         self.news: asyncio.Future[None] = self._loop.create_future()
         self.is_over = False
@@ -54,7 +55,9 @@ class Answer:
         self.files = submission.files
         self._suspect_field = submission.suspect_field
         self._owner = owner
+        self._regime = regime
         self._has_started = False
+        self._ending = JobState.FINISHED
         self._unfinished = len(self.choices)
         self._pieces: dict[Choice, Piece] = {}
         self._error: Exception | None = None
@@ -62,6 +65,11 @@ class Answer:
     @property
     def completion_tokens(self) -> int:
         return sum(choice.completion_tokens for choice in self.choices)
+
+    def weight_version(self, choices: Iterable[Choice]) -> str:
+        """That of their newest token; with none yet, the cluster's when the request came."""
+        regimes = [each.regime for choice in choices for each in choice.job.begun_stretches()]
+        return max(regimes, key=lambda r: r.number, default=self._regime).weights.version
 
     def take(self) -> Collection[Piece]:
         """At most one for each choice."""
@@ -72,7 +80,7 @@ class Answer:
         if self._unfinished:
             self.news = self._loop.create_future()
         else:
-            self._end(JobState.FINISHED)
+            self._end(self._ending)
         return pieces.values()
 
     async def whole(self) -> Collection[Piece]:
@@ -81,6 +89,21 @@ class Answer:
             await self.news
             self.news = self._loop.create_future()
         return self.take()
+
+    def abort(self) -> None:
+        """Ends each unfinished choice with what it has."""
+        for choice in self.choices:
+            if not choice.has_ended:
+                self._ending = JobState.ABORTED
+                if choice.only_reads:
+                    reason = "the request was aborted before its prompt had been read"
+                    choice.job.fail(RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE))
+                else:
+                    choice.cut_short(self._pieces.setdefault(choice, Piece(choice, [], [])))
+                    self._unfinished -= 1
+                self._release(choice)
+        if not self.news.done():
+            self.news.set_result(None)
 
     def close(self) -> None:
         """Aborts the request, unless it has ended."""

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings, as_list
-from router.api import drains, openai, operator, probes, tokens
+from router.api import drains, openai, operator, probes, rollouts, tokens
 from router.api.access import Access
 from router.api.intake import Intake
 from router.api.openapi import DescribedApp
@@ -16,13 +16,18 @@ from router.api.responses import error_response
 from router.api.served_model import ServedModel
 from router.api.shortcut import with_shortcut
 from router.cluster import Cluster
+from router.control import Control
 from router.generation import Generator
 from router.metrics import Metrics
 from router.siblings import Siblings
 
 
 def create_app(
-    settings: RouterSettings, model: ServedModel, cluster: Cluster, siblings: Siblings
+    settings: RouterSettings,
+    model: ServedModel,
+    cluster: Cluster,
+    siblings: Siblings,
+    control: Control,
 ) -> ASGIApp:
     metrics = Metrics(cluster)
     generator = Generator(cluster, metrics)
@@ -39,6 +44,7 @@ def create_app(
         operator.routes(model.name, cluster, generator, siblings), dependencies=for_operators
     )
     app.include_router(drains.routes(cluster, settings.grace_period), dependencies=for_operators)
+    app.include_router(rollouts.routes(cluster, control), dependencies=for_operators)
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
     return _open_to(settings.allowed_origins, with_shortcut(app, v1, access.client))

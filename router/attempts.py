@@ -65,12 +65,15 @@ class Attempts:
         booking = self._fleet.book(nodes, ask)
         attempt = _Attempt(next(self._numbers), job, jobs, booking, record, ask.alone)
         self._attempts[attempt.number] = attempt
+        regime = self._fleet.regime
         for each in jobs.values():
+            each.go_on_under(regime)
             self._current[each], each.checkpoint = attempt, decode.fingerprint.checkpoint
         job.record.state = JobState.RUNNING
         job.record.attempts.append(record)
         writer = prefill.incarnation if prefill else None
-        self._send(nodes.decode, Submit(attempt.number, ask.request, writer, ask.alone))
+        submit = Submit(attempt.number, ask.request, writer, ask.alone, regime.weights.id)
+        self._send(nodes.decode, submit)
 
     def withdraw(self, job: Job) -> None:
         if attempt := self._current.pop(job, None):
@@ -122,7 +125,8 @@ class Attempts:
             case Ended(_, computed_prompt_tokens, preemptions, error, blame):
                 attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
                 attempt.record.preemptions = preemptions
-                if not error:
+                is_handed_back = blame in (None, Blame.DRAIN) and not self._fleet.regime.is_open
+                if not error or is_handed_back:
                     self._close(attempt)
                     return
                 if blame is Blame.REQUEST:

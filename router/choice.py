@@ -40,7 +40,7 @@ class Choice:
         self.completion_tokens = 0
         self.reasoning_tokens = 0
         self.has_ended = False
-        self._rules = rules
+        self.only_reads = rules is None
         if rules:
             self._detokenizer = rules.detokenizer(job.request)
             self._stops = StopStrings(rules.stops, rules.keeps_stop) if rules.stops else None
@@ -49,7 +49,7 @@ class Choice:
 
     def catch_up(self, piece: Piece) -> None:
         """Adds the job's newest token. It must be called for each."""
-        if not self._rules:
+        if self.only_reads:
             piece.finish_reason = FinishReason.LENGTH
             return
         job, stops = self.job, self._stops
@@ -71,6 +71,18 @@ class Choice:
         piece.finish_reason = finish_reason
         if self._parser:
             self._parse(self._parser, text, piece)
+        else:
+            piece.text += text
+
+    def cut_short(self, piece: Piece) -> None:
+        """Ends it with the text that was being held back."""
+        piece.finish_reason, text = FinishReason.ABORT, self._detokenizer.flush()
+        if self._stops:
+            text = self._stops.push(text) + self._stops.flush()
+        if self._parser:
+            reasoning_tokens = self.reasoning_tokens
+            self._parse(self._parser, text, piece)
+            self.reasoning_tokens = reasoning_tokens
         else:
             piece.text += text
 

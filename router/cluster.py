@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from itertools import count
 from typing import Literal
 
 from baton.core.errors import RequestError
-from baton.core.messages import Command, Done, Message, Subscribe, Verb, Want
+from baton.core.messages import Command, Dismiss, Done, Message, Subscribe, Verb, Want
 from baton.core.node import NodeInfo, NodeStatus
+from baton.core.regime import Regime
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
@@ -24,6 +27,13 @@ TICK_S = 0.5
 REDIAL_S = 1.0
 # A node reports every second, however busy its engine is.
 SILENCE_S = 8.0
+LOST = "it was lost"
+
+State = Literal["starting", "serving", "paused", "asleep", "unavailable", "draining"]
+
+
+def failures(answers: Mapping[NodeView, Done]) -> list[str]:
+    return [f"{node.info.id}: {done.error}" for node, done in answers.items() if done.error]
 
 
 class Cluster:
@@ -44,7 +54,10 @@ class Cluster:
         self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
         self._command_numbers = count(1)
-        self._awaited: dict[tuple[str, int], asyncio.Future[str | None]] = {}
+        self._awaited: dict[tuple[str, int], asyncio.Future[Done]] = {}
+        self._obeyed: deque[str] = deque(maxlen=1024)  # the nonces of recent dismissals
+        self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
+        self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
         self.uploads = Uploads(credentials)
         self.started = asyncio.Event()
@@ -56,11 +69,17 @@ class Cluster:
         return self._dispatcher.queued
 
     @property
-    def state(self) -> Literal["starting", "serving", "unavailable", "draining"]:
+    def regime(self) -> Regime:
+        return self._dispatcher.regime
+
+    @property
+    def state(self) -> State:
         if self.draining.is_set():
             return "draining"
         if not self.started.is_set():
             return "starting"
+        if self.regime.is_asleep or self.regime.paused:
+            return "asleep" if self.regime.is_asleep else "paused"
         return "serving" if self._dispatcher.can_serve else "unavailable"
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
@@ -84,21 +103,44 @@ class Cluster:
         self._dispatcher.withdraw(job)
         self._flush_soon()
 
-    async def command(self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0) -> None:
-        """Returns when each node has done it. A node that goes silent is lost, which ends this."""
-        command, loop = (
-            Command(next(self._command_numbers), verb, grace_s),
-            asyncio.get_running_loop(),
-        )
-        answers = {node.info: loop.create_future() for node in nodes}
-        for info, answer in answers.items():
-            self._awaited[info.incarnation, command.number] = answer
-            self._dispatcher.send(self._dispatcher.nodes[info.incarnation], command)
+    def adopt(self, regime: Regime) -> None:
+        self._dispatcher.adopt(regime)
+        self.changed.set()
+
+    def dismiss(self, request_ids: Iterable[str] = (), only_begun: bool = False) -> None:
+        """Aborts them here and now, and on other routers by way of the nodes."""
+        self._obey(order := Dismiss(secrets.token_hex(16), tuple(request_ids), only_begun))
+        for node in self.nodes:
+            self._dispatcher.send(node, order)
+
+    async def abort(self, request_ids: Iterable[str] = ()) -> None:
+        """Returns when every node has heard. With no ids it aborts all."""
+        self.dismiss(request_ids)
+        await self.try_command(self.nodes, Verb.PING)
+
+    async def ask(
+        self, nodes: Iterable[NodeView], question: Callable[[int, NodeView], Message]
+    ) -> dict[NodeView, Done]:
+        """Returns when each node has answered. A node that goes silent is lost, which ends this."""
+        number, loop = next(self._command_numbers), asyncio.get_running_loop()
+        answers: dict[NodeView, asyncio.Future[Done]] = {n: loop.create_future() for n in nodes}
+        for node, answer in answers.items():
+            if self._dispatcher.nodes.get(node.info.incarnation) is node:
+                self._awaited[node.info.incarnation, number] = answer
+                self._dispatcher.send(node, question(number, node))
+            else:
+                answer.set_result(Done(number, LOST))
         self._flush()
-        errors = await asyncio.shield(asyncio.gather(*answers.values()))
-        if failed := [
-            f"{info.id}: {error}" for info, error in zip(answers, errors, strict=True) if error
-        ]:
+        done = await asyncio.shield(asyncio.gather(*answers.values()))
+        return dict(zip(answers, done, strict=True))
+
+    async def try_command(
+        self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0
+    ) -> list[str]:
+        return failures(await self.ask(nodes, lambda number, _: Command(number, verb, grace_s)))
+
+    async def command(self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0) -> None:
+        if failed := await self.try_command(nodes, verb, grace_s):
             raise RequestError("; ".join(failed), status=HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def keep_time(self) -> None:
@@ -149,26 +191,40 @@ class Cluster:
         try:
             while True:
                 for message in messages:
-                    if isinstance(message, Done):
-                        self._settle(info.incarnation, message.number, message.error)
-                    elif isinstance(message, Want):
-                        self.uploads.answer(info, message.digest)
-                    else:
-                        self._dispatcher.receive(info.incarnation, message)
+                    self._receive(info, message)
                 self._flush()
                 messages = await receive()
         finally:
             for incarnation, number in list(self._awaited):
                 if incarnation == info.incarnation:
-                    self._settle(incarnation, number, "it was lost")
+                    self._settle(incarnation, Done(number, LOST))
             self._dispatcher.node_down(info.incarnation)
             del self._outboxes[info.incarnation]
             self._take_stock()
             self._flush()
 
-    def _settle(self, incarnation: str, number: int, error: str | None) -> None:
-        if answer := self._awaited.pop((incarnation, number), None):
-            answer.set_result(error)
+    def _receive(self, info: NodeInfo, message: Message) -> None:
+        match message:
+            case Done():
+                self._settle(info.incarnation, message)
+            case Want(digest):
+                self.uploads.answer(info, digest)
+            case Dismiss():
+                self._obey(message)
+            case NodeInfo() | Regime():
+                self._dispatcher.receive(info.incarnation, message)
+                self.changed.set()
+            case _:
+                self._dispatcher.receive(info.incarnation, message)
+
+    def _obey(self, order: Dismiss) -> None:
+        if order.nonce not in self._obeyed:
+            self._obeyed.append(order.nonce)
+            self.when_dismissed(order)
+
+    def _settle(self, incarnation: str, done: Done) -> None:
+        if answer := self._awaited.pop((incarnation, done.number), None):
+            answer.set_result(done)
 
     def _add(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from baton.core.errors import RequestError
 from baton.core.messages import CacheNews, Introduce, Message
 from baton.core.node import NodeInfo, NodeState, NodeStatus
+from baton.core.regime import NO_WEIGHTS, Regime
 from baton.core.settings import RouterSettings
 from router.attempts import Attempts
 from router.job import Job, JobState
@@ -16,6 +17,10 @@ from router.placement.verdicts import Delay, Hold, Placement
 from router.queue import JobQueue
 
 log = logging.getLogger(__name__)
+
+# After a change of regime, placement waits this long for the last node. Otherwise the first to be
+# ready would get the whole queue.
+STRAGGLER_S = 5.0
 
 
 class Dispatcher:
@@ -30,6 +35,12 @@ class Dispatcher:
         self._queue = JobQueue(settings.max_waiting_time)
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
         self._attempts = Attempts(self._fleet, self.send, lambda job: self.enqueue(job, first=True))
+        self._stragglers: set[NodeView] = set()
+        self._patience_s = 0.0
+
+    @property
+    def regime(self) -> Regime:
+        return self._fleet.regime
 
     @property
     def queued(self) -> int:
@@ -49,6 +60,12 @@ class Dispatcher:
 
     def check_room(self, jobs: int = 1) -> None:
         """For new jobs. Those that come back from a failed node are never turned away."""
+        if self.regime.is_asleep:
+            reason = "the cluster is asleep; POST /v1/wakeup wakes it"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        if self.regime.weights.id == NO_WEIGHTS:
+            reason = "the cluster dropped its weights while asleep; it needs /v1/update_weights"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
         if self.queued and self.queued + jobs > (most := self._settings.max_queued_requests):
             raise RequestError(
                 f"{self.queued:,} requests are waiting; --max-queued-requests is {most:,}",
@@ -68,7 +85,19 @@ class Dispatcher:
         if node.info.incarnation in self.nodes:
             self._outbox[node.info.incarnation].append(message)
 
+    def adopt(self, regime: Regime) -> None:
+        """Unless it knows a later one. Every node is told, whoever it came from."""
+        if regime.number > self.regime.number:
+            self._fleet.regime = regime
+            self._stragglers, self._patience_s = set(self.nodes.values()), STRAGGLER_S
+            for node in self.nodes.values():
+                self._fleet.report(node, node.status)
+                self.send(node, regime)
+
     def tick(self, elapsed_s: float) -> None:
+        self._patience_s -= elapsed_s
+        if self.regime.paused:
+            return
         for job in self._queue.tick(elapsed_s):
             self._queue.discard(job)
             error = RequestError(
@@ -80,23 +109,18 @@ class Dispatcher:
                 each.fail(error)
 
     def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
-        others, node = self.usable_nodes(), NodeView(info, status)
-        self.nodes[info.incarnation] = node
+        self.nodes[info.incarnation] = node = NodeView(info, status)
+        self._fleet.report(node, status)
+        if status.regime < self.regime.number:
+            self.send(node, self.regime)
         if info.tokenizer != self._tokenizer:
             log.warning("not using %s: its tokenizer is not this router's", info.id)
-            return
-        for other in others:
-            if node.decodes != other.decodes:
-                decode, prefill = (node, other) if node.decodes else (other, node)
-                if difference := decode.info.fingerprint.difference(prefill.info.fingerprint):
-                    log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
-                self.send(decode, Introduce(prefill.info))
-        self._fleet.add(node)
-        self._queue.bring_back(None)
+        self._enlist(node)
 
     def node_down(self, incarnation: str) -> None:
         node = self.nodes.pop(incarnation)
         self._outbox.pop(incarnation, None)
+        self._stragglers.discard(node)
         self._fleet.remove(node)
         self._queue.bring_back(node)
         self._attempts.lose(node)
@@ -109,6 +133,14 @@ class Dispatcher:
                 self._fleet.report(node, message)
                 if node.is_ready * node.usable_blocks > before:
                     self._queue.bring_back(None)
+                if self._stragglers and message.regime == self.regime.number:
+                    self._stragglers.discard(node)
+            case NodeInfo():
+                self._fleet.remove(node := self.nodes[incarnation])
+                node.info = message
+                self._enlist(node)
+            case Regime():
+                self.adopt(message)
             case CacheNews():
                 self._fleet.hear(self.nodes[incarnation], message)
             case _:
@@ -120,7 +152,8 @@ class Dispatcher:
             if node.can_start_soon or not node.is_ready:
                 self._fleet.end_holds(node)
                 self._queue.bring_back(node)
-        while head := self._queue.head():
+        may_place = self.regime.is_open and not (self._stragglers and self._patience_s > 0)
+        while may_place and (head := self._queue.head()):
             job, ask = head
             match self._fleet.place(ask):
                 case Placement() as nodes:
@@ -139,3 +172,18 @@ class Dispatcher:
                     break
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
+
+    def _enlist(self, node: NodeView) -> None:
+        """As it joins, and whenever its fingerprint changes."""
+        if node.info.tokenizer != self._tokenizer:
+            return
+        for other in self.usable_nodes():
+            if node.decodes != other.decodes:
+                decode, prefill = (node, other) if node.decodes else (other, node)
+                ours, theirs = decode.info.fingerprint, prefill.info.fingerprint
+                is_current = ours.weights == theirs.weights == self.regime.weights.id
+                if is_current and (difference := ours.difference(theirs)):
+                    log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
+                self.send(decode, Introduce(prefill.info))
+        self._fleet.add(node)
+        self._queue.bring_back(None)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
+from baton.core.messages import Dismiss
 from router.answer import Answer, Submission
 from router.cluster import Cluster
 from router.job import Job, Record
@@ -22,6 +23,7 @@ class Generator:
         self._live: dict[str, Record] = {}
         self._queued_s: dict[Answer, float] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
+        cluster.when_dismissed = self._dismiss
 
     def record(self, request_id: str) -> Record | None:
         return self._live.get(request_id) or self._recent.get(request_id)
@@ -35,7 +37,7 @@ class Generator:
                 status=HTTPStatus.CONFLICT,
             )
         self._cluster.check_room(len(submission.requests))
-        answer = Answer(submission, self)
+        answer = Answer(submission, self, self._cluster.regime)
         self._live[submission.id] = answer.record
         self._queued_s[answer] = time.monotonic()
         self._cluster.uploads.hold(answer.files)
@@ -58,3 +60,10 @@ class Generator:
         self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
             self._recent.popitem(last=False)
+
+    def _dismiss(self, order: Dismiss) -> None:
+        named = set(order.request_ids)
+        for answer in self._queued_s:
+            record = answer.record
+            if (record.id in named or not named) and (record.attempts or not order.only_begun):
+                answer.abort()

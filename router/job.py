@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from baton.core.errors import RequestError
+from baton.core.regime import Regime
 from baton.core.request import FinishReason, Logprobs, Reading, Request, Token
 from baton.core.shipping import TransferReport
 from router.placement.nodes import NodeView
@@ -17,7 +19,7 @@ class JobState(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     FINISHED = "finished"
-    ABORTED = "aborted"  # the client left
+    ABORTED = "aborted"  # the client left, or an operator ended it
     FAILED = "failed"
 
 
@@ -42,6 +44,13 @@ class Record:
     attempts: list[AttemptRecord] = field(default_factory=list)
 
 
+class Stretch(NamedTuple):
+    """Tokens in a row that came from the same weights."""
+
+    first_token: int
+    regime: Regime
+
+
 @dataclass(eq=False)
 class Job:
     """One choice of one prompt."""
@@ -63,6 +72,7 @@ class Job:
     embedding: tuple[float, ...] = ()
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
+    stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
 
     @property
     def choice(self) -> int:
@@ -72,6 +82,17 @@ class Job:
         if (known := len(self.prompt_logprobs) + 1 - reading.start) >= 0:
             self.prompt_logprobs += reading.logprobs[known:]
         self.embedding = reading.embedding or self.embedding
+
+    def go_on_under(self, regime: Regime) -> None:
+        stretches = self.stretches
+        if stretches and stretches[-1].regime.weights == regime.weights:
+            return
+        if not self.tokens:
+            self.prompt_logprobs = []
+        self.stretches = [*self.begun_stretches(), Stretch(len(self.tokens), regime)]
+
+    def begun_stretches(self) -> list[Stretch]:
+        return [each for each in self.stretches if each.first_token < len(self.tokens)]
 
     def fail(self, error: RequestError) -> None:
         self.error = error

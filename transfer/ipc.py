@@ -1,17 +1,26 @@
 """The `ipc` transport: pools in GPU memory that processes on one host open by CUDA IPC."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from baton.core.pool import Overlap, PoolSpec
 from baton.core.settings import Device
 from baton.core.shipping import Shipment
 from baton.kernels.marks import mark
+from baton.sharing import cuda_driver
 from baton.telemetry.processes import scope
-from transfer import cuda_driver
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
 from transfer.pool import Pool
 from transfer.transport import Channel, Site, Transport
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except cuda_driver.DriverError as error:
+        raise TransferError(str(error)) from error
 
 
 class IpcTransport(Transport):
@@ -19,7 +28,8 @@ class IpcTransport(Transport):
         self._pool = pool
         # A handle names its process by pid, so elsewhere it could open some other memory.
         self._scope = scope().encode() + b"\0"
-        self.address = self._scope + cuda_driver.export(pool.data)
+        with _translated():
+            self.address = self._scope + cuda_driver.export(pool.data)
         spare = (pool.spec.spare_block,)  # a copy onto itself, to compile the kernel now
         send = MappedChannel(pool, pool, lambda: None).plan(Shipment(0, "", spare, spare, (0,)))
         send(Overlap(pool.spec, pool.spec).strips(range(1)), mark(pool.data.device))
@@ -32,6 +42,11 @@ class IpcTransport(Transport):
     def open(self, address: bytes, target: PoolSpec) -> Channel:
         if not address.startswith(self._scope):
             raise TransferError("the peer is on another host or in another container")
-        data = cuda_driver.open_exported(address.removeprefix(self._scope), target.size_bytes)
-        unmap = partial(cuda_driver.close, data.data_ptr())
+        with _translated():
+            data = cuda_driver.open_exported(address.removeprefix(self._scope), target.size_bytes)
+
+        def unmap() -> None:
+            with _translated():
+                cuda_driver.close(data.data_ptr())
+
         return MappedChannel(self._pool, Pool(target, data), unmap)

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from threading import Thread
 
 import torch
 
@@ -11,6 +12,8 @@ from baton.kernels.marks import mark
 from transfer.pool import Pool
 from transfer.sender import Job, Sender
 from transfer.transport import Transport
+
+_CLOSE_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,21 @@ class StepHook:
 
 
 class CacheMessager:
-    def __init__(self, pool: Pool, transports: Mapping[str, Transport]) -> None:
+    def __init__(self, pool: Pool, transports: Mapping[str, Transport], epoch: int = 1) -> None:
         self._pool = pool
         self._transports = transports
         self._senders: dict[str, Sender] = {}
+        self._closing: list[Thread] = []
         addresses = (PoolAddress(name, t.address, t.can_cut_off) for name, t in transports.items())
-        self.handle = PoolHandle(1, pool.spec, tuple(addresses))
+        self.handle = PoolHandle(epoch, pool.spec, tuple(addresses))
         self.allow(TRIAL_GRANT, [pool.spec.spare_block])
+
+    def shut(self) -> None:
+        """Call it with every channel closed. On return it is out of its peers' pools."""
+        for thread in self._closing:
+            thread.join(_CLOSE_S)
+        for transport in self._transports.values():
+            transport.close()
 
     # As the owner of a pool.
 
@@ -67,7 +78,9 @@ class CacheMessager:
 
     def close(self, peer: str) -> None:
         """Lets go of the peer's pool, once the shipment under way has ended. The rest fail."""
-        self._senders.pop(peer).close()
+        sender = self._senders.pop(peer)
+        sender.close()
+        self._closing = [*filter(Thread.is_alive, self._closing), sender.thread]
 
     def ship(self, shipments: Sequence[Shipment]) -> StepHook:
         """Sends these as the hook hears of each layer."""

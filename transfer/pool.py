@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import weakref
 from pathlib import Path
 
 import torch
@@ -12,8 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.pool import PoolSpec
 from baton.core.settings import Device
 from baton.core.units import gib
-from transfer import cuda_driver
-from transfer.errors import TransferError
+from baton.sharing import cuda_driver
 
 STAMP_BYTES = 16
 
@@ -46,7 +46,9 @@ class HostPool(Pool):
             self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
         else:
             self.path = folder / "kv"
+            self.path.unlink(missing_ok=True)  # a peer may still map the last one
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, descriptor)
         self.stamp = secrets.token_bytes(STAMP_BYTES)
         os.pwrite(descriptor, self.stamp, spec.size_bytes)
         super().__init__(spec, map_file(descriptor, spec.size_bytes))
@@ -62,7 +64,7 @@ def allocate(spec: PoolSpec, device: Device, folder: Path) -> Pool:
         if device is Device.CUDA:
             return Pool(spec, cuda_driver.allocate(spec.size_bytes))
         return HostPool(spec, folder)
-    except (TransferError, OSError) as error:
+    except OSError as error:
         raise BatonError(
             f"too little memory: a KV pool of {gib(spec.size_bytes)} could not be had ({error}); "
             "lower --gpu-memory-utilization or --num-gpu-blocks-override"

@@ -66,7 +66,8 @@ class RdmaTransport(Transport):
             self.agent = self.nixl.nixlAgent(uuid.uuid4().hex, config)
             self.agent.createBackend("UCX", {})
             whole = [(data.data_ptr(), len(data), self.region[2], "")]
-            self.agent.registerMem(self.nixl.nixlRegDList(self.kind(data.is_cuda), whole))
+            self._registered = self.nixl.nixlRegDList(self.kind(data.is_cuda), whole)
+            self.agent.registerMem(self._registered)
             self.address = _REGION.pack(*self.region) + self.agent.getLocalMD()
 
     @staticmethod
@@ -86,6 +87,10 @@ class RdmaTransport(Transport):
             remote = self.agent.loadRemoteMD(address[_REGION.size :]).decode()
             self._users[remote] += 1
         return _RdmaChannel(self, remote, region, target)
+
+    def close(self) -> None:
+        with _translated():
+            self.agent.deregisterMem(self._registered, [])
 
     def forget(self, remote: str) -> None:
         with self._lock:

@@ -69,7 +69,8 @@ class Sender:
         self._channel: Channel | None = None
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._is_closed = False
-        Thread(target=self._serve, name=f"to-{peer}", daemon=True).start()
+        self.thread = Thread(target=self._serve, name=f"to-{peer}", daemon=True)
+        self.thread.start()
 
     def add(self, job: Job) -> None:
         self._jobs.put(job)

@@ -59,3 +59,7 @@ class Transport(ABC):
 
     def forbid(self, grant: int) -> None:
         return
+
+    def close(self) -> None:
+        """Lets go of the pool. Its own channels have been closed."""
+        return

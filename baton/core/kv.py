@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from baton.core.pool import Plane, PoolSpec
+from baton.core.regime import FIRST_WEIGHTS
 from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
@@ -57,6 +58,7 @@ class Fingerprint:
     checkpoint: str
     layout: KVLayout
     protocol: int = PROTOCOL_VERSION
+    weights: str = FIRST_WEIGHTS
 
     def difference(self, other: "Fingerprint") -> str | None:
         """Names the first field that differs, with both values."""

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from baton.core.errands import Errand
 from baton.core.kv import Fingerprint
 from baton.core.node import NodeInfo, NodeStatus
+from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.request import FinishReason, Reading, Request, Token
 from baton.core.shipping import PoolHandle, TransferReport
 
@@ -27,6 +29,7 @@ class Submit:
     request: Request
     prefill_incarnation: str | None = None
     alone: bool = False
+    weights_id: str = FIRST_WEIGHTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class Verb(StrEnum):
     DRAIN = "drain"
     UNDRAIN = "undrain"
     LEAVE = "leave"
+    PING = "ping"
+    SETTLE = "settle"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +72,7 @@ class Want:
 class Done:
     number: int
     error: str | None = None
+    answer: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,6 +232,13 @@ class Found:
     record: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Dismiss:
+    nonce: str
+    request_ids: tuple[str, ...] = ()
+    only_begun: bool = False
+
+
 Message = (
     Subscribe
     | Introduce
@@ -258,4 +271,7 @@ Message = (
     | TrialResult
     | LookUp
     | Found
+    | Regime
+    | Dismiss
+    | Errand
 )

@@ -18,6 +18,9 @@ class NodeState(StrEnum):
     STALLED = "stalled"  # has work and makes no progress
     DRAINING = "draining"  # finishes what it has, and takes nothing new
     ISOLATED = "isolated"  # kept for one request, under which other nodes have died
+    PAUSED = "paused"
+    ASLEEP = "asleep"
+    STALE = "stale"  # lacks the cluster's weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +84,7 @@ class ProcessId:
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """What holds for a whole incarnation."""
+    """What holds for a whole incarnation, but for the weights in its fingerprint."""
 
     id: str
     incarnation: str
@@ -130,6 +133,7 @@ class NodeStatus:
     backlog_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    regime: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -12,6 +12,7 @@ REPETITION_PENALTIES = 0.01, 100.0
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    ABORT = "abort"
 
 
 class Pooling(StrEnum):

@@ -43,7 +43,7 @@ class Graph:
 
         def begin() -> None:
             self._pieces.append(torch.cuda.CUDAGraph())
-            self._pieces[-1].capture_begin(memory)
+            self._pieces[-1].capture_begin(memory, "thread_local")  # other threads may be copying
 
         def cut(layer: int) -> None:
             if shape.chunks is None:
@@ -66,26 +66,29 @@ class Graph:
 
 
 class StepGraphs:
-    def __init__(
-        self,
-        max_spans: int,
-        max_tokens: int,
-        blank_inputs: Callable[[StepShape], Tensor],
-        compute: Compute,
-    ) -> None:
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def __init__(self, max_spans: int, max_tokens: int) -> None:
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._mixed, self._decode = mixed_shapes(max_spans, max_tokens), decode_shapes(max_spans)
+        self._graphs: dict[StepShape, Graph] = {}
 
-        def capture(shapes: list[StepShape]) -> list[Graph]:
-            # From the largest down, so that the others reuse its memory.
-            return [Graph(s, blank_inputs(s), compute, memory) for s in reversed(shapes)][::-1]
+    @property
+    def shapes(self) -> list[StepShape]:
+        """From the largest down: captured in this order, the others reuse its memory."""
+        return [*reversed(self._mixed), *reversed(self._decode)]
 
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._mixed = capture(mixed_shapes(max_spans, max_tokens))
-            self._decode = capture(decode_shapes(max_spans))
+    def fit(self, shape: StepShape, by_layer: bool) -> StepShape | None:
+        """That of the smallest graph that takes such a step, if there is one."""
+        shapes = self._decode if shape.is_all_singles and not by_layer else self._mixed
+        index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
+        return shapes[index] if index < len(shapes) else None
 
-    def fit(self, shape: StepShape, by_layer: bool) -> Graph | None:
-        """The smallest graph that takes such a step, if there is one."""
-        graphs = self._decode if shape.is_all_singles and not by_layer else self._mixed
-        index = bisect_left(graphs, shape.tokens, key=lambda graph: graph.shape.tokens)
-        return graphs[index] if index < len(graphs) else None
+    def get(
+        self, shape: StepShape, blank_inputs: Callable[[StepShape], Tensor], compute: Compute
+    ) -> Graph:
+        """Captures it if this is its first use."""
+        if (graph := self._graphs.get(shape)) is None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                graph = Graph(shape, blank_inputs(shape), compute, self._memory)
+            self._graphs[shape] = graph
+        return graph

@@ -1,7 +1,5 @@
 """The host tier's memory, and the copies to and from it, which run beside the model."""
 
-import mmap
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import product
 
@@ -9,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.core.errors import BatonError
-from baton.core.units import gib
+from baton.engine.pinned import pinned
 from baton.engine.step import Swap
 from baton.engine.uploads import upload
 from baton.kernels.blocks import prepare_copy
@@ -54,10 +51,9 @@ class HostTier:
         self._device = cache.device
         self._blocks = cache.flatten(2).view(torch.uint8)
         layers, _, block_bytes = self._blocks.shape
-        self._slots = _pinned(layers * num_blocks * block_bytes, cache.is_cuda)
+        remedy = "lower --swap-space, which each node takes for itself"
+        self._slots = pinned(layers * num_blocks * block_bytes, cache.is_cuda, remedy)
         self._slots = self._slots.view(layers, num_blocks, block_bytes)
-        if num_blocks and cache.is_cuda:
-            weakref.finalize(self, _unpin, self._slots).atexit = False
         # The link carries both ways at once.
         self._out, self._in = SideStream(cache.device), SideStream(cache.device)
         self._ready: Sequence[Mark] = [mark(cache.device)] * layers
@@ -101,22 +97,3 @@ class HostTier:
                 ready[layer + 1].wait_on_device()
 
         return None if ready[0] is ready[-1] else wait_for_next
-
-
-def _pinned(size_bytes: int, for_gpu: bool) -> Tensor:
-    """torch's own pinned memory is rounded up to a power of two."""
-    if not size_bytes:
-        return torch.empty(0, dtype=torch.uint8)
-    remedy = "lower --swap-space, which each node takes for itself"
-    try:
-        memory = torch.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
-    except (OSError, OverflowError) as error:
-        raise BatonError(f"too little host memory for {gib(size_bytes)}; {remedy}") from error
-    if for_gpu and int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size_bytes, 0)):
-        raise BatonError(f"cannot pin {gib(size_bytes)} of host memory; {remedy}")
-    return memory
-
-
-def _unpin(memory: Tensor) -> None:
-    """Or CUDA would refuse to pin whatever is next mapped at that address."""
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -36,6 +36,9 @@ class Inlayer:
                 target = embeddings[at + start - span.start :][: end - start]
                 target.copy_(encoding[start - tile.start : end - tile.start])
 
+    def forget(self) -> None:
+        self._slots.clear()
+
     def rehearse(self) -> None:
         self._encode([bytes(3 * self.tiling.side**2)] * BATCH_TILES)
 

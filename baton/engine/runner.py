@@ -76,11 +76,15 @@ class ModelRunner:
         self._previous = PendingResult(Step((), ()), nothing, self._last_sampled, (), {}, {})
 
     @torch.inference_mode()
-    def capture_graphs(self) -> None:
-        def blank_inputs(shape: StepShape) -> Tensor:
-            return upload(self._rows.pack(Step((), ()), shape), self._device)
+    def capture_graphs(self, lazily: bool = False) -> None:
+        """All of them take seconds. `lazily` leaves each to the first step that needs it."""
+        self._graphs = graphs = StepGraphs(self._max_spans, self._max_tokens)
+        for shape in () if lazily else graphs.shapes:
+            graphs.get(shape, self._blank_inputs, self._compute)
 
-        self._graphs = StepGraphs(self._max_spans, self._max_tokens, blank_inputs, self._compute)
+    def forget_pictures(self) -> None:
+        if self._inlayer:
+            self._inlayer.forget()
 
     @torch.inference_mode()
     def rehearse_encoder(self) -> None:
@@ -117,8 +121,9 @@ class ModelRunner:
         self._update_blocks(step)
 
         shape, written = step.shape(), partial(_tell_all, listeners)
-        graphs = None if to_read or step.inlays else self._graphs
-        if graph := graphs and graphs.fit(shape, by_layer=bool(listeners)):
+        graph, graphs = None, None if to_read or step.inlays else self._graphs
+        if graphs and (padded := graphs.fit(shape, by_layer=bool(listeners))):
+            graph = graphs.get(padded, self._blank_inputs, self._compute)
             shape, inputs = graph.shape, graph.inputs
             inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
         else:
@@ -140,6 +145,9 @@ class ModelRunner:
         self._last_end = marks.end
         self._previous = PendingResult(step, marks, token_ids, picks, readings, failures)
         return self._previous
+
+    def _blank_inputs(self, shape: StepShape) -> Tensor:
+        return upload(self._rows.pack(Step((), ()), shape), self._device)
 
     def _update_blocks(self, step: Step) -> None:
         if (changes := self._rows.apply(step)) is not None:

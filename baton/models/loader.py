@@ -1,7 +1,7 @@
 """Builds the family that a config names, and fills it with weights."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.weights import weight_names
+from baton.core.errands import TensorSpec
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.models.base import CausalModel
@@ -28,6 +29,7 @@ FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
 
 # Some checkpoints store what can be derived: a head that is tied, or RoPE's frequencies.
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 
 
 def outline(config: ModelConfig, max_len: int, device: torch.device) -> CausalModel:
@@ -55,13 +57,13 @@ def load(
     }
     model.load_state_dict(empty, assign=True)
     if load_format is LoadFormat.DUMMY:
-        _make_up(_targets(model), device)
+        _make_up(targets_of(model), device)
     else:
-        _read(_targets(model), config.folder)
+        read(targets_of(model), config.folder)
     return model
 
 
-def _targets(model: CausalModel) -> dict[str, Tensor]:
+def targets_of(model: CausalModel) -> dict[str, Tensor]:
     """Where each of a checkpoint's tensors goes, by its name without the leading `model.`."""
     targets: dict[str, Tensor] = {}
     for path, module in model.named_modules():
@@ -76,20 +78,58 @@ def _targets(model: CausalModel) -> dict[str, Tensor]:
     return targets
 
 
-def _read(targets: dict[str, Tensor], folder: Path) -> None:
+def target_name(name: str) -> str:
+    return name.removeprefix("model.")
+
+
+def check(targets: Mapping[str, Tensor], tensors: Iterable[TensorSpec]) -> None:
+    """Raises unless these would fill every target, and nothing else."""
+    missing = dict(targets)
+    for tensor in tensors:
+        if (target := missing.pop(target_name(tensor.name), None)) is None:
+            if not tensor.name.endswith(_REDUNDANT):
+                raise BatonError(f"the model has no place for {tensor.name}")
+        elif tensor.shape != target.shape:
+            raise BatonError(
+                f"{tensor.name} has shape {list(tensor.shape)}; the model's is {list(target.shape)}"
+            )
+        elif tensor.dtype not in _DTYPES.values():
+            known = ", ".join(_DTYPES.values())
+            raise BatonError(f"{tensor.name} has dtype {tensor.dtype}; it must be one of {known}")
+    if missing:
+        raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
+
+
+def describe(folder: Path) -> list[TensorSpec]:
+    """From the files' headers alone."""
+    tensors = []
     for path in (folder / name for name in weight_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    target = targets.pop(name.removeprefix("model."), None)
+                    stored = file.get_slice(name)
+                    dtype = _DTYPES.get(stored.get_dtype(), stored.get_dtype())
+                    tensors.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
+        except (OSError, SafetensorError) as error:
+            raise BatonError(f"cannot read {path}: {error}") from error
+    return tensors
+
+
+def read(targets: Mapping[str, Tensor], folder: Path) -> None:
+    missing = dict(targets)
+    for path in (folder / name for name in weight_names(folder)):
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                    target = missing.pop(target_name(name), None)
                     if target is not None:
                         _copy(name, file.get_tensor(name), target)
                     elif not name.endswith(_REDUNDANT):
                         raise BatonError(f"{path} holds {name}, which config.json has no place for")
         except (OSError, SafetensorError) as error:
             raise BatonError(f"cannot read {path}: {error}") from error
-    if targets:
-        raise BatonError(f"{folder} lacks {len(targets)} weights, such as {next(iter(targets))}")
+    if missing:
+        raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
 
 
 def _copy(name: str, stored: Tensor, target: Tensor) -> None:

@@ -58,6 +58,9 @@ class Door:
                 if not self.is_leaving:
                     self._grace_s = None
                 yield Send(peer, Done(number, "the node is leaving" if self.is_leaving else None))
+            case HandBack(reason):
+                yield from self._turn_away(reason)
+                yield event
             case Tick(elapsed_s):
                 yield from self._count_down(elapsed_s)
                 yield event
@@ -72,12 +75,15 @@ class Door:
             self._waiting and (self._waiting[0], self._waiting[1].attempt) == (router, attempt)
         )
 
+    def _turn_away(self, reason: str) -> Iterator[Send]:
+        if self._waiting:
+            (router, submit), self._waiting = self._waiting, None
+            yield Send(router, Ended(submit.attempt, error=reason, blame=Blame.DRAIN))
+
     def _count_down(self, elapsed_s: float) -> Iterator[Event | Send]:
         if self._grace_s is None:
             return
-        if self._waiting:
-            (router, submit), self._waiting = self._waiting, None
-            yield Send(router, Ended(submit.attempt, error=_DRAINING, blame=Blame.DRAIN))
+        yield from self._turn_away(_DRAINING)
         self._grace_s -= elapsed_s
         if self._grace_s <= 0:
             yield HandBack(_DRAINING)

@@ -7,8 +7,10 @@ incarnation it was meant for; any other gets a name that is never used again.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from baton.core.errands import Errand
 from baton.core.messages import Message
-from baton.core.node import ProcessId
+from baton.core.node import NodeInfo, ProcessId
+from baton.core.regime import Regime
 from baton.core.request import Media
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.outcomes import Outcome
@@ -84,6 +86,53 @@ class CutDone:
     error: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Halted:
+    refusal: str | None  # why the regime lets nothing be computed; None once it does again
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """Every router has to hear of this."""
+
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsChanged:
+    info: NodeInfo
+
+
+@dataclass(frozen=True, slots=True)
+class PoolMoved:
+    pool: PoolHandle | None  # None just before it is freed
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """What a rank has in memory."""
+
+    weights_id: str
+    weights_asleep: bool
+    pool: PoolHandle | None
+
+
+@dataclass(frozen=True, slots=True)
+class Chore:
+    """An action: work on the rank's memory or weights. These run in order; `ChoreDone` follows."""
+
+    task: Regime | Errand
+    peer: str = ""  # that asked for it
+
+
+@dataclass(frozen=True, slots=True)
+class ChoreDone:
+    chore: Chore
+    condition: Condition
+    answer: str = ""
+    error: str | None = None
+
+
 Event = (
     Received
     | PeerLost
@@ -96,6 +145,11 @@ Event = (
     | Swapped
     | Prepared
     | CutDone
+    | Halted
+    | Announce
+    | WeightsChanged
+    | PoolMoved
+    | ChoreDone
     | MessagerNews
 )
 
@@ -109,6 +163,13 @@ class Send(NamedTuple):
 class Dial:
     incarnation: str
     address: str
+
+
+@dataclass(frozen=True, slots=True)
+class HangUp:
+    """`PeerLost` follows, at both ends."""
+
+    peer: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +243,8 @@ class Launch:
 Action = (
     Send
     | Dial
+    | HangUp
+    | Chore
     | WatchExit
     | OpenChannel
     | CloseChannel

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 
-from baton.core.messages import Command, Done, Subscribe, Trial, Verb, Want
-from baton.core.node import NodeInfo, NodeState, NodeStatus
+from baton.core.messages import Command, Dismiss, Done, Subscribe, Trial, Verb, Want
+from baton.core.node import NodeState, NodeStatus
 from baton.engine.outcomes import Failed
 from baton.engine.scheduler import Scheduler
 from baton.node.door import Door
 from baton.node.events import (
     Action,
+    Announce,
     AnswerTrial,
+    Chore,
     Cut,
     Event,
     Exit,
     Launch,
     PeerLost,
+    PoolMoved,
     Prepare,
     Prepared,
     Received,
@@ -24,7 +27,9 @@ from baton.node.events import (
     StepDone,
     Swapped,
     Tick,
+    WeightsChanged,
 )
+from baton.node.keeper import Keeper
 from baton.node.pictures import Pictures
 from baton.node.role import Role
 
@@ -38,16 +43,16 @@ DRAIN_LIMIT_S = 60.0
 class NodeMachine:
     def __init__(
         self,
-        info: NodeInfo,
+        keeper: Keeper,
         scheduler: Scheduler,
         roles: Iterable[Role],
         pixel_cache_bytes: int = 0,
     ) -> None:
-        self._info = info
+        self._keeper = keeper
         self._scheduler = scheduler
         self._roles = tuple(roles)
         self._door = Door()
-        self._pictures = Pictures(info.limits.tile_tokens, pixel_cache_bytes)
+        self._pictures = Pictures(keeper.info.limits.tile_tokens, pixel_cache_bytes)
         self._routers: set[str] = set()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
@@ -55,9 +60,12 @@ class NodeMachine:
 
     def turn(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches what can be launched, and tells routers how things stand."""
-        actions = self._apply(each for event in events for each in self._door.handle(event))
+        actions = self._let_in(each for event in events for each in self._keeper.handle(event))
         if self._door.state is not NodeState.READY and self._is_empty():
             actions += self._apply(self._door.node_is_empty())
+        if self._keeper.has_business:
+            quarantined = self._scheduler.pool.counts().quarantined
+            actions += self._let_in(self._keeper.advance(self._is_empty(), quarantined))
         for role in self._roles:
             role.admit()
         while True:
@@ -101,6 +109,7 @@ class NodeMachine:
             host_hit_tokens=scheduler.cache.host_hit_tokens,
             host_blocks=scheduler.cache.host.counts(),
             backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
+            regime=self._keeper.reached,
         )
 
     @property
@@ -110,7 +119,9 @@ class NodeMachine:
     def _state(self) -> NodeState:
         if self._step_age_s > STALL_AFTER_S:
             return NodeState.STALLED
-        return NodeState.DRAINING if self._is_draining else self._door.state
+        if self._is_draining or self._door.state is NodeState.DRAINING:
+            return NodeState.DRAINING
+        return self._door.state if self._keeper.state is NodeState.READY else self._keeper.state
 
     def _is_empty(self) -> bool:
         scheduler, waiting = self._scheduler, any(role.waiting for role in self._roles)
@@ -121,6 +132,15 @@ class NodeMachine:
         scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
         starving = bool(scheduler.preempted) and not blocks.held
         return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
+
+    def _let_in(self, passed: Iterable[Event | Send | Chore]) -> list[Action]:
+        actions: list[Action] = []
+        for each in passed:
+            if isinstance(each, (Send, Chore)):
+                actions.append(each)
+            else:
+                actions += self._apply(self._door.handle(each))
+        return actions
 
     def _apply(self, passed: Iterable[Event | Send]) -> list[Action]:
         actions: list[Action] = []
@@ -140,18 +160,28 @@ class NodeMachine:
             case Received(peer, Command(number, Verb.RESET_CACHE)):
                 self._scheduler.cache.reset()
                 yield Send(peer, Done(number))
+            case Received(peer, Command(number, Verb.PING)):
+                yield Send(peer, Done(number))
+            case Announce(message) | Received(_, Dismiss() as message):
+                yield from (Send(router, message) for router in self._routers)
+            case WeightsChanged(info):
+                self._scheduler.cache.reset()
+                self._scheduler.cache.fingerprint = info.fingerprint
+            case PoolMoved():
+                self._scheduler.cache.reset()
             case Prepared(sequence):
                 sequence.is_prepared = not sequence.lacks_tiles  # it may have been preempted since
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
                 self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
-            case Received(peer, Trial()):
+            case Received(peer, Trial()) if self._keeper.pool:
                 yield AnswerTrial(peer)
             case Received(peer, Subscribe()):
                 self._routers.add(peer)
-                yield Send(peer, self._info)
+                yield Send(peer, self._keeper.info)
                 yield Send(peer, self.status())
                 yield Send(peer, self._scheduler.cache.contents())
+                yield Send(peer, self._keeper.regime)
             case PeerLost(peer):
                 self._routers.discard(peer)
         for role in self._roles:

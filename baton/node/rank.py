@@ -16,7 +16,10 @@ from typing import Protocol
 
 import zmq
 
+from baton.core.errands import Errand
+from baton.core.errors import BatonError
 from baton.core.messages import Message, TrialResult
+from baton.core.regime import Regime
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.step import Launched, LayerHook, Runner, Step, Swap
 from baton.node import link
@@ -24,7 +27,10 @@ from baton.node.events import (
     Action,
     Allow,
     AnswerTrial,
+    Chore,
+    ChoreDone,
     CloseChannel,
+    Condition,
     Cut,
     CutDone,
     Dial,
@@ -32,6 +38,7 @@ from baton.node.events import (
     Exit,
     Exited,
     Forbid,
+    HangUp,
     Launch,
     OpenChannel,
     PeerLost,
@@ -66,19 +73,29 @@ class Messager(Protocol):
     def ship(self, shipments: Sequence[Shipment]) -> LayerHook: ...
 
 
+class Plant(Protocol):
+    """All that holds a rank's memory. Sleep takes its runner and its messager away."""
+
+    @property
+    def runner(self) -> Runner: ...
+    @property
+    def messager(self) -> Messager: ...
+    @property
+    def condition(self) -> Condition: ...
+    def do(self, task: Regime | Errand) -> str | None: ...
+
+
 class RankLoop:
-    def __init__(
-        self, folder: Path, machine: NodeMachine, runner: Runner, messager: Messager
-    ) -> None:
+    def __init__(self, folder: Path, machine: NodeMachine, plant: Plant) -> None:
         self._machine = machine
-        self._runner = runner
-        self._messager = messager
+        self._plant = plant
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | Swap | None] = SimpleQueue()
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._preparers = ThreadPoolExecutor(4, "prepare")
         self._cutters = ThreadPoolExecutor(4, "cut")
+        self._chores = ThreadPoolExecutor(1, "chore")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
         self._from_front.bind(link.to_rank(folder))
@@ -94,9 +111,9 @@ class RankLoop:
             Thread(target=job, daemon=True).start()
         while work := self._to_launch.get():
             if isinstance(work, Swap):
-                self._swaps.put(self._runner.swap(work))
+                self._swaps.put(self._plant.runner.swap(work))
             else:
-                self._to_collect.put((work[0], self._runner.launch(*work)))
+                self._to_collect.put((work[0], self._plant.runner.launch(*work)))
 
     def _decide(self) -> None:
         last_tick_s = time.monotonic()
@@ -137,7 +154,7 @@ class RankLoop:
                 case Send(peer, message):
                     mail[peer].append(message)
                 case Launch(step, shipments):
-                    hook = self._messager.ship(shipments) if shipments else None
+                    hook = self._plant.messager.ship(shipments) if shipments else None
                     self._to_launch.put((step, hook))
                 case Swap():
                     self._to_launch.put(action)
@@ -147,21 +164,25 @@ class RankLoop:
                     self._cutters.submit(self._cut, action)
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
+                case HangUp(peer):
+                    self._tell_front(Frame(Kind.CLOSE, peer))
+                case Chore():
+                    self._chores.submit(self._do, action)
                 case Restart():
                     self._to_launch.put(None)
                 case Allow(grant, blocks):
-                    self._messager.allow(grant, blocks)
+                    self._plant.messager.allow(grant, blocks)
                 case Forbid(grant):
-                    self._messager.forbid(grant)
+                    self._plant.messager.forbid(grant)
                 case AnswerTrial(peer):
-                    checksum = self._messager.spare_checksum()
-                    mail[peer].append(TrialResult(self._messager.handle, checksum))
+                    checksum = self._plant.messager.spare_checksum()
+                    mail[peer].append(TrialResult(self._plant.messager.handle, checksum))
                 case WatchExit(_, ranks) if all(rank.scope == scope() for rank in ranks):
                     self._watch(action)
                 case OpenChannel(peer, pool):
-                    self._messager.open(peer, pool, self._inbox.put)
+                    self._plant.messager.open(peer, pool, self._inbox.put)
                 case CloseChannel(peer):
-                    self._messager.close(peer)
+                    self._plant.messager.close(peer)
         for peer, messages in mail.items():
             for envelope in codec.envelopes(messages):
                 self._tell_front(Frame(Kind.MAIL, peer, envelope))
@@ -177,8 +198,7 @@ class RankLoop:
 
     def _collect(self) -> None:
         while True:
-            step, launched = self._to_collect.get()
-            self._inbox.put(StepDone(step, launched.result(), launched.timing()))
+            self._inbox.put(_outcome(*self._to_collect.get()))  # keeps no tensor while it waits
 
     def _collect_swaps(self) -> None:
         while True:
@@ -187,16 +207,26 @@ class RankLoop:
 
     def _prepare(self, action: Prepare) -> None:
         try:
-            self._runner.prepare(action.sequence.request)
+            self._plant.runner.prepare(action.sequence.request)
         finally:
             self._inbox.put(Prepared(action.sequence))
 
     def _cut(self, action: Cut) -> None:
         try:
-            done = CutDone(action.item.digest, self._runner.cut(action.item, action.data))
+            done = CutDone(action.item.digest, self._plant.runner.cut(action.item, action.data))
         except Exception as error:  # whatever a file does to a decoder fails only its requests
             done = CutDone(action.item.digest, error=str(error))
         self._inbox.put(done)
+
+    def _do(self, chore: Chore) -> None:
+        answer = failure = None
+        try:
+            answer = self._plant.do(chore.task)
+        except Exception as error:  # the node stays up, and takes no work if it is not whole
+            failure = str(error) or type(error).__name__
+            is_foreseen = isinstance(error, BatonError)
+            log.warning("%s failed: %s", type(chore.task).__name__, error, exc_info=not is_foreseen)
+        self._inbox.put(ChoreDone(chore, self._plant.condition, answer or "", failure))
 
     def _watch(self, watch: WatchExit) -> None:
         def wait() -> None:
@@ -205,3 +235,7 @@ class RankLoop:
             self._inbox.put(Exited(watch.incarnation))
 
         Thread(target=wait, daemon=True).start()
+
+
+def _outcome(step: Step, launched: Launched) -> StepDone:
+    return StepDone(step, launched.result(), launched.timing())

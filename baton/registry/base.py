@@ -2,8 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from enum import StrEnum
+from http import HTTPStatus
 from typing import NoReturn
+
+from baton.core.errors import RequestError
+
+
+class LockedError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("another change to the cluster is under way", status=HTTPStatus.CONFLICT)
 
 
 class Members(StrEnum):
@@ -19,3 +28,7 @@ class Registry(ABC):
     @abstractmethod
     def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
         """The leased addresses, now and after each change. Silent while they cannot be known."""
+
+    @abstractmethod
+    def lock(self) -> AbstractAsyncContextManager[None]:
+        """Held by whoever changes the cluster. It never waits: it raises a `RequestError`."""

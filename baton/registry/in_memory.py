@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from baton.registry.base import Members, Registry
+from baton.registry.base import LockedError, Members, Registry
 
 
 class MemoryRegistry(Registry):
     def __init__(self) -> None:
         self._leases = {members: frozenset[str]() for members in Members}
         self._changed = asyncio.Event()
+        self._lock = asyncio.Lock()
 
     def replace(self, members: Members, addresses: Iterable[str]) -> None:
         """For members that cannot reach this process's memory."""
@@ -32,3 +34,10 @@ class MemoryRegistry(Registry):
                 await self._changed.wait()
             else:
                 yield (known := self._leases[members])
+
+    @asynccontextmanager
+    async def lock(self) -> AsyncIterator[None]:
+        if self._lock.locked():
+            raise LockedError
+        async with self._lock:
+            yield

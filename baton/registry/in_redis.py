@@ -7,8 +7,10 @@ Redis that was wiped fills up again by itself.
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from http import HTTPStatus
 from typing import NoReturn, Self
 
 from redis.asyncio import Redis
@@ -16,8 +18,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
-from baton.core.errors import BatonError
-from baton.registry.base import Members, Registry
+from baton.core.errors import BatonError, RequestError
+from baton.registry.base import LockedError, Members, Registry
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,21 @@ LEASE_S = 10
 RENEW_S = 2.0
 TIMEOUT_S = 3.0
 
+# Takes or renews the lock for so many milliseconds; with 0, frees it. Never another holder's.
+_CLAIM = """
+local holder = redis.call('get', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('set', KEYS[1], ARGV[1])
+return redis.call('pexpire', KEYS[1], ARGV[2])
+"""
+
 
 class RedisRegistry(Registry):
     def __init__(self, redis: Redis, cluster_name: str) -> None:
         self._redis = redis
         self._keys = {members: f"baton:{cluster_name}:{members}" for members in Members}
+        self._lock_key = f"baton:{cluster_name}:lock"
+        self._claim = redis.register_script(_CLAIM)
         self._is_down = False
 
     @classmethod
@@ -77,6 +89,36 @@ class RedisRegistry(Registry):
                         if (leased := await self._read(key)) != known:
                             yield (known := leased)
             await asyncio.sleep(RENEW_S)
+
+    @asynccontextmanager
+    async def lock(self) -> AsyncIterator[None]:
+        """It is a lease, so a router that dies lets go of it."""
+        holder = secrets.token_hex(16)
+
+        async def claim(seconds: int) -> bool | None:
+            with self._outage_noted():
+                return bool(await self._claim([self._lock_key], [holder, 1000 * seconds]))
+            return None
+
+        async def keep() -> NoReturn:
+            while True:
+                await asyncio.sleep(RENEW_S)
+                await claim(LEASE_S)
+
+        is_ours = await claim(LEASE_S)
+        if is_ours is None:  # the pooled connection may be from before Redis restarted
+            is_ours = await claim(LEASE_S)
+        if is_ours is None:
+            reason = "the cluster cannot be changed while Redis is down"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        if not is_ours:
+            raise LockedError
+        keeping = asyncio.create_task(keep())
+        try:
+            yield
+        finally:
+            keeping.cancel()
+            await claim(0)
 
     async def _greet(self) -> None:
         with self._outage_noted():

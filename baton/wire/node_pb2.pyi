@@ -14,6 +14,16 @@ class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     VERB_DRAIN: _ClassVar[Verb]
     VERB_UNDRAIN: _ClassVar[Verb]
     VERB_LEAVE: _ClassVar[Verb]
+    VERB_PING: _ClassVar[Verb]
+    VERB_SETTLE: _ClassVar[Verb]
+
+class ConduitKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CONDUIT_KIND_UNSPECIFIED: _ClassVar[ConduitKind]
+    CONDUIT_KIND_SHM: _ClassVar[ConduitKind]
+    CONDUIT_KIND_IPC: _ClassVar[ConduitKind]
+    CONDUIT_KIND_GLOO: _ClassVar[ConduitKind]
+    CONDUIT_KIND_NCCL: _ClassVar[ConduitKind]
 
 class Blame(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -33,6 +43,7 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
     FINISH_REASON_STOP: _ClassVar[FinishReason]
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
+    FINISH_REASON_ABORT: _ClassVar[FinishReason]
 
 class NodeRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -48,11 +59,21 @@ class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_STATE_STALLED: _ClassVar[NodeState]
     NODE_STATE_DRAINING: _ClassVar[NodeState]
     NODE_STATE_ISOLATED: _ClassVar[NodeState]
+    NODE_STATE_PAUSED: _ClassVar[NodeState]
+    NODE_STATE_ASLEEP: _ClassVar[NodeState]
+    NODE_STATE_STALE: _ClassVar[NodeState]
 VERB_UNSPECIFIED: Verb
 VERB_RESET_CACHE: Verb
 VERB_DRAIN: Verb
 VERB_UNDRAIN: Verb
 VERB_LEAVE: Verb
+VERB_PING: Verb
+VERB_SETTLE: Verb
+CONDUIT_KIND_UNSPECIFIED: ConduitKind
+CONDUIT_KIND_SHM: ConduitKind
+CONDUIT_KIND_IPC: ConduitKind
+CONDUIT_KIND_GLOO: ConduitKind
+CONDUIT_KIND_NCCL: ConduitKind
 BLAME_UNSPECIFIED: Blame
 BLAME_REQUEST: Blame
 BLAME_LOST_PREFILL: Blame
@@ -63,6 +84,7 @@ POOLING_MEAN: Pooling
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
+FINISH_REASON_ABORT: FinishReason
 NODE_ROLE_UNSPECIFIED: NodeRole
 NODE_ROLE_PREFILL: NodeRole
 NODE_ROLE_DECODE: NodeRole
@@ -72,6 +94,9 @@ NODE_STATE_READY: NodeState
 NODE_STATE_STALLED: NodeState
 NODE_STATE_DRAINING: NodeState
 NODE_STATE_ISOLATED: NodeState
+NODE_STATE_PAUSED: NodeState
+NODE_STATE_ASLEEP: NodeState
+NODE_STATE_STALE: NodeState
 
 class Envelope(_message.Message):
     __slots__ = ("messages",)
@@ -80,7 +105,7 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result", "look_up", "found")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result", "look_up", "found", "regime", "dismiss", "inspect", "fetch", "lend", "plug", "pour", "unplug")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +137,14 @@ class Message(_message.Message):
     TRIAL_RESULT_FIELD_NUMBER: _ClassVar[int]
     LOOK_UP_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
+    REGIME_FIELD_NUMBER: _ClassVar[int]
+    DISMISS_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
+    PLUG_FIELD_NUMBER: _ClassVar[int]
+    POUR_FIELD_NUMBER: _ClassVar[int]
+    UNPLUG_FIELD_NUMBER: _ClassVar[int]
     subscribe: Subscribe
     introduce: Introduce
     submit: Submit
@@ -143,7 +176,15 @@ class Message(_message.Message):
     trial_result: TrialResult
     look_up: LookUp
     found: Found
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ..., look_up: _Optional[_Union[LookUp, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ...) -> None: ...
+    regime: Regime
+    dismiss: Dismiss
+    inspect: Inspect
+    fetch: Fetch
+    lend: Lend
+    plug: Plug
+    pour: Pour
+    unplug: Unplug
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ..., look_up: _Optional[_Union[LookUp, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., regime: _Optional[_Union[Regime, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., plug: _Optional[_Union[Plug, _Mapping]] = ..., pour: _Optional[_Union[Pour, _Mapping]] = ..., unplug: _Optional[_Union[Unplug, _Mapping]] = ...) -> None: ...
 
 class LookUp(_message.Message):
     __slots__ = ("request_id",)
@@ -168,16 +209,18 @@ class Introduce(_message.Message):
     def __init__(self, node: _Optional[_Union[NodeInfo, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("attempt", "request", "prefill_incarnation", "alone")
+    __slots__ = ("attempt", "request", "prefill_incarnation", "alone", "weights_id")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     request: Request
     prefill_incarnation: str
     alone: bool
-    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., alone: _Optional[bool] = ...) -> None: ...
+    weights_id: str
+    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., alone: _Optional[bool] = ..., weights_id: _Optional[str] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ("attempt", "choice")
@@ -198,12 +241,142 @@ class Command(_message.Message):
     def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
 
 class Done(_message.Message):
-    __slots__ = ("number", "error")
+    __slots__ = ("number", "error", "answer")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     number: int
     error: str
-    def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    answer: str
+    def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ..., answer: _Optional[str] = ...) -> None: ...
+
+class Regime(_message.Message):
+    __slots__ = ("number", "paused", "grace_s", "weights_asleep", "pool_asleep", "weights")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    GRACE_S_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    POOL_ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    paused: bool
+    grace_s: float
+    weights_asleep: bool
+    pool_asleep: bool
+    weights: Weights
+    def __init__(self, number: _Optional[int] = ..., paused: _Optional[bool] = ..., grace_s: _Optional[float] = ..., weights_asleep: _Optional[bool] = ..., pool_asleep: _Optional[bool] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("id", "version", "folder", "identity")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    version: str
+    folder: str
+    identity: str
+    def __init__(self, id: _Optional[str] = ..., version: _Optional[str] = ..., folder: _Optional[str] = ..., identity: _Optional[str] = ...) -> None: ...
+
+class Dismiss(_message.Message):
+    __slots__ = ("nonce", "request_ids", "only_begun")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_BEGUN_FIELD_NUMBER: _ClassVar[int]
+    nonce: str
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    only_begun: bool
+    def __init__(self, nonce: _Optional[str] = ..., request_ids: _Optional[_Iterable[str]] = ..., only_begun: _Optional[bool] = ...) -> None: ...
+
+class Inspect(_message.Message):
+    __slots__ = ("number", "folder")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    folder: str
+    def __init__(self, number: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
+
+class Fetch(_message.Message):
+    __slots__ = ("number", "weights", "lender")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LENDER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    weights: Weights
+    lender: str
+    def __init__(self, number: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., lender: _Optional[str] = ...) -> None: ...
+
+class Lend(_message.Message):
+    __slots__ = ("number", "weights_id")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    weights_id: str
+    def __init__(self, number: _Optional[int] = ..., weights_id: _Optional[str] = ...) -> None: ...
+
+class Plug(_message.Message):
+    __slots__ = ("number", "tensors", "conduit")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    CONDUIT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    conduit: Conduit
+    def __init__(self, number: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., conduit: _Optional[_Union[Conduit, _Mapping]] = ...) -> None: ...
+
+class Pour(_message.Message):
+    __slots__ = ("number", "weights", "slices", "size_bytes")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    weights: Weights
+    slices: _containers.RepeatedCompositeFieldContainer[Slice]
+    size_bytes: int
+    def __init__(self, number: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[Slice, _Mapping]]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Unplug(_message.Message):
+    __slots__ = ("number",)
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    def __init__(self, number: _Optional[int] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
+    __slots__ = ("name", "shape", "dtype")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Conduit(_message.Message):
+    __slots__ = ("kind", "address", "size_bytes", "rank", "world_size")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    kind: ConduitKind
+    address: str
+    size_bytes: int
+    rank: int
+    world_size: int
+    def __init__(self, kind: _Optional[_Union[ConduitKind, str]] = ..., address: _Optional[str] = ..., size_bytes: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+
+class Slice(_message.Message):
+    __slots__ = ("name", "first_row", "rows", "offset")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    first_row: int
+    rows: int
+    offset: int
+    def __init__(self, name: _Optional[str] = ..., first_row: _Optional[int] = ..., rows: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class CacheNews(_message.Message):
     __slots__ = ("added", "removed")
@@ -574,7 +747,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "regime", "drafted_tokens", "accepted_tokens")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -588,6 +761,7 @@ class NodeStatus(_message.Message):
     HOST_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REGIME_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
@@ -603,9 +777,10 @@ class NodeStatus(_message.Message):
     host_hit_tokens: int
     host_blocks: BlockCounts
     backlog_tokens: int
+    regime: int
     drafted_tokens: int
     accepted_tokens: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")
@@ -630,14 +805,16 @@ class Room(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("checkpoint", "layout", "protocol")
+    __slots__ = ("checkpoint", "layout", "protocol", "weights")
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     checkpoint: str
     layout: KVLayout
     protocol: int
-    def __init__(self, checkpoint: _Optional[str] = ..., layout: _Optional[_Union[KVLayout, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    weights: str
+    def __init__(self, checkpoint: _Optional[str] = ..., layout: _Optional[_Union[KVLayout, _Mapping]] = ..., protocol: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class KVLayout(_message.Message):
     __slots__ = ("layers", "kv_heads", "head_dim", "block_size", "dtype", "element_bytes")

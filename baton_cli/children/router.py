@@ -21,9 +21,9 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
             loop.call_soon_threadsafe(registry.replace, Members.NODES, addresses)
 
     Thread(target=follow_parent, daemon=True).start()
-    router = RouterProcess(spec, waits_for_all=True)
+    router = RouterProcess(spec, registry, waits_for_all=True)
     signals.handle(router.drain)
-    await router.run(registry, lambda: parent.report(router.cluster.max_model_len))
+    await router.run(lambda: parent.report(router.cluster.max_model_len))
     parent.exit(0)
 
 

@@ -51,7 +51,7 @@ class Intake:
 
     async def _parse(self, http: Request, kind: type[B]) -> tuple[B, ThreadPoolExecutor | None]:
         """Also gives the threads that are to prepare it."""
-        data = await _read(http)
+        data = await read_body(http)
         is_short, is_huge = len(data) < _INLINE_BYTES, len(data) >= _HUGE_BYTES
         threads = None if is_short else self._huge if is_huge else self._ordinary
         body = await _run(threads, kind.parse, data)
@@ -70,7 +70,7 @@ def max_model_len(cluster: Cluster) -> int:
     return cluster.max_model_len
 
 
-async def _read(http: Request) -> bytes:
+async def read_body(http: Request) -> bytes:
     data = bytearray()
     async for part in http.stream():
         data += part

@@ -5,11 +5,23 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from router.api.bodies import rollouts
 from router.api.bodies.base import Body
 from router.api.bodies.generating import ChatBody, CompletionBody
 from router.api.bodies.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
 
 BODIES = (ChatBody, CompletionBody, EmbeddingBody, TokenizeBody, DetokenizeBody)
+_OPERATORS_BODIES = (
+    rollouts.ChangeBody,
+    rollouts.PauseBody,
+    rollouts.SleepBody,
+    rollouts.WakeBody,
+    rollouts.AbortBody,
+    rollouts.FolderBody,
+    rollouts.BeginBody,
+    rollouts.BucketBody,
+    rollouts.SchedulerBody,
+)
 _REFERENCE = "#/components/schemas/{model}"
 
 
@@ -23,7 +35,8 @@ class DescribedApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
         if not self.openapi_schema:
             _, bodies = models_json_schema(
-                [(kind, "validation") for kind in BODIES], ref_template=_REFERENCE
+                [(kind, "validation") for kind in (*BODIES, *_OPERATORS_BODIES)],
+                ref_template=_REFERENCE,
             )
             description = super().openapi()  # which keeps it
             components = description.setdefault("components", {})

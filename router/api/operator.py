@@ -16,8 +16,6 @@ from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
 from router.siblings import Siblings
 
-LOADED_WEIGHTS = "0"  # the version of the weights that a node starts with
-
 
 def routes(
     model_name: str, cluster: Cluster, generator: Generator, siblings: Siblings
@@ -34,7 +32,7 @@ def routes(
     async def show_cluster() -> Json:
         return {
             "model": model_name,
-            "weight_version": LOADED_WEIGHTS,
+            "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
             "queued": cluster.queued,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],

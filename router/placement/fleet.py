@@ -6,6 +6,7 @@ from itertools import count
 from baton.core.kv import Fingerprint
 from baton.core.messages import CacheNews
 from baton.core.node import NodeState, NodeStatus, blocks_to_reserve
+from baton.core.regime import Regime
 from baton.core.settings import RouterSettings
 from router.placement.group import Group
 from router.placement.nodes import NodeView
@@ -29,6 +30,7 @@ class Fleet:
         self._groups: dict[Fingerprint, Group] = {}
         self._group_of: dict[NodeView, Group] = {}
         self._turns = count(1)
+        self.regime = Regime()
 
     def add(self, node: NodeView) -> None:
         fingerprint = node.info.fingerprint
@@ -44,6 +46,9 @@ class Fleet:
                 del self._groups[node.info.fingerprint]
 
     def report(self, node: NodeView, status: NodeStatus) -> None:
+        if status.regime != self.regime.number and status.state is NodeState.READY:
+            is_stale = node.info.fingerprint.weights != self.regime.weights.id
+            status = replace(status, state=NodeState.STALE if is_stale else NodeState.PAUSED)
         node.status = status
         self._touch(node)
 
@@ -55,7 +60,7 @@ class Fleet:
         verdicts = [
             group.place(ask)
             for fingerprint, group in self._groups.items()
-            if ask.checkpoint in (None, fingerprint.checkpoint)
+            if ask.checkpoint in (None, fingerprint.checkpoint) or fingerprint.weights
         ]
         if offers := [verdict for verdict in verdicts if not isinstance(verdict, Delay)]:
             return min(offers, key=lambda offer: offer.cost)

@@ -8,9 +8,11 @@ import random
 from collections import defaultdict, deque
 from dataclasses import replace
 
+from baton.core.errands import Fetch
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Subscribe
+from baton.core.messages import Done, Subscribe
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
+from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
@@ -18,6 +20,7 @@ from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming, Swap
 from baton.node import events
+from baton.node.keeper import Keeper
 from baton.node.machine import NodeMachine
 from baton.wire import codec
 from decode_node.role import DecodeRole
@@ -39,13 +42,17 @@ def _next_token(kv, seed, choice):
     return hash((seed, *[choice] * bool(choice), *kv)) % VOCAB
 
 
-def expected(request):
+def _kv(before, token, weights_id):
+    return hash((before[-1] if before else 0, token, *weights_id.encode()))
+
+
+def expected(request, weights_id=FIRST_WEIGHTS):
     """The answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
     kv = []
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
-            kv.append(hash((kv[-1] if kv else 0, token)))
+            kv.append(_kv(kv, token, weights_id))
         tokens.append(_next_token(kv, params.seed, *request.choices))
         if tokens[-1] in params.stop_token_ids:
             break
@@ -55,6 +62,7 @@ def expected(request):
 class FakeRunner:
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
+        self.weights_id = FIRST_WEIGHTS
         self._slots = {}
         self._tables = defaultdict(list)
         self._requests, self._last = {}, {}
@@ -88,7 +96,7 @@ class FakeRunner:
         token_ids = span.token_ids or [self._last[span.row]]
         assert len(token_ids) == span.size
         for at, token in enumerate(token_ids, span.start):
-            kv.append(hash((kv[-1] if kv else 0, token)))
+            kv.append(_kv(kv, token, self.weights_id))
             self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
         request = self._requests[span.row]
         drawn = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
@@ -121,12 +129,30 @@ class FakeNode:
             DecodeRole(self.info, self.scheduler, self.handle),
             PrefillRole(self.info, self.scheduler),
         )
-        self.machine = NodeMachine(self.info, self.scheduler, roles)
+        self.condition = events.Condition(FIRST_WEIGHTS, False, self.handle)
+        self.chores = deque()
+        self.machine = NodeMachine(Keeper(self.info, self.handle), self.scheduler, roles)
         self.runner = FakeRunner()
         self.launched = deque()  # steps not yet run
         self.swaps = deque()  # not yet done; a step may overtake those that it does not await
         self.writes = deque()  # shipments whose step has run, with their target's name
         self.channels = {}
+
+    def do(self, task):
+        assert not (self.launched or self.swaps or self.writes), "a chore ran beside other work"
+        now = self.condition
+        held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
+        match task:
+            case Fetch(_, weights):
+                held = weights.id
+            case Regime(weights=weights, weights_asleep=asleep):
+                held = held if held == weights.id else NO_WEIGHTS
+                if task.pool_asleep:
+                    assert not (self.channels or self.scheduler.pool.counts().quarantined)
+                    self.runner, pool = FakeRunner(), None
+                elif not pool:
+                    self.handle = pool = replace(self.handle, epoch=self.handle.epoch + 1)
+        self.runner.weights_id, self.condition = held, events.Condition(held, asleep, pool)
 
 
 class FakeCluster:
@@ -136,6 +162,7 @@ class FakeCluster:
         self.nodes = {node.info.id: node for node in nodes}
         self.dispatcher = Dispatcher(settings or RouterSettings())
         self.frozen = set()
+        self.answers = {}  # by node and number: the error of each `Done`
         self.far_end = {}  # (owner, peer) -> the same stream as its other end knows it
         self.inboxes = defaultdict(deque)  # (owner, peer) -> lists of messages, or other events
         self._watchers = defaultdict(list)
@@ -167,6 +194,7 @@ class FakeCluster:
                 moves += [(self.compute, name)] * bool(node.launched)
                 moves += [(self.swap, name)] * bool(node.swaps)
                 moves += [(self.write, name)] * bool(node.writes)
+                moves += [(self.do_chore, name)] * bool(node.chores)
         return moves
 
     def settle(self, until=lambda: False):
@@ -213,6 +241,11 @@ class FakeCluster:
                     self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
         self.turn(name, [Shipped(shipment.number, transport, (LayerTiming(1, 2),), error)])
 
+    def do_chore(self, name):
+        node = self.nodes[name]
+        node.do((chore := node.chores.popleft()).task)
+        self.turn(name, [events.ChoreDone(chore, node.condition)])
+
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
             self.turn(name, [events.Tick(elapsed_s)])
@@ -257,6 +290,10 @@ class FakeCluster:
                     node.allowed.add(grant)
                 case events.Forbid(grant):
                     node.allowed.discard(grant)
+                case events.HangUp(peer):
+                    self.cut((name, peer))
+                case events.Chore():
+                    node.chores.append(action)
                 case events.Exit():
                     node.wants_exit = True
                 case events.Restart():
@@ -300,6 +337,8 @@ class FakeCluster:
                 self._tell_router(peer, rest)
             case _:
                 for message in item:
+                    if isinstance(message, Done):
+                        self.answers[peer, message.number] = message.error
                     self.dispatcher.receive(peer, message)
         self.flush_router()
 

@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from threading import Thread
 
 import numpy as np
@@ -18,6 +19,8 @@ from transfer.tcp.staging import Stage, StagedInlet
 from transfer.transport import Site
 
 log = logging.getLogger(__name__)
+
+_JOIN_S = 5.0
 
 
 class Receiver:
@@ -35,7 +38,10 @@ class Receiver:
         except OSError as error:
             raise TransferError(f"cannot listen on {site.host}: {error}") from error
         self.port: int = self._listener.getsockname()[1]
-        Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+        self._is_closed = False
+        self._connections: dict[socket.socket, Thread] = {}
+        self._acceptor = Thread(target=self._accept, name="tcp-accept", daemon=True)
+        self._acceptor.start()
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
         self._gate.allow(grant, np.array(blocks, np.int32))
@@ -45,11 +51,24 @@ class Receiver:
         if self._inlet:
             self._inlet.drain()
 
+    def close(self) -> None:
+        """Returns when no thread of its own refers to the pool."""
+        self._is_closed = True
+        _interrupt(self._listener, self._acceptor)
+        self._listener.close()
+        for connection, thread in list(self._connections.items()):
+            _interrupt(connection, thread)
+
     def _accept(self) -> None:
         while True:
             try:
-                Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
+                connection, address = self._listener.accept()
+                thread = Thread(target=self._serve, args=(connection, address), daemon=True)
+                self._connections[connection] = thread
+                thread.start()
             except (OSError, RuntimeError) as error:  # out of descriptors or threads
+                if self._is_closed:
+                    return
                 log.warning("cannot take a tcp connection: %s", error)
                 time.sleep(1)
 
@@ -63,6 +82,8 @@ class Receiver:
                     self._receive(connection, stage)
             except (OSError, ValueError, TransferError) as error:
                 log.warning("closing the tcp connection from %s: %s", address[0], error)
+            finally:
+                del self._connections[connection]
 
     def _authenticate(self, connection: socket.socket) -> None:
         challenge = secrets.token_bytes(frames.CHALLENGE_BYTES)
@@ -89,6 +110,13 @@ class Receiver:
         else:
             self._gate.receive(descriptor, rows.numpy(), frame.grants, frame.blocks, timeout_s)
         connection.sendall(frames.ACK)
+
+
+def _interrupt(blocked_on: socket.socket, thread: Thread) -> None:
+    with suppress(OSError):
+        blocked_on.shutdown(socket.SHUT_RDWR)
+    if thread.is_alive():
+        thread.join(_JOIN_S)
 
 
 def tune(connection: socket.socket, timeout_s: float) -> None:

@@ -38,6 +38,9 @@ class TcpTransport(Transport):
     def forbid(self, grant: int) -> None:
         self._receiver.forbid(grant)
 
+    def close(self) -> None:
+        self._receiver.close()
+
     def open(self, address: bytes, target: PoolSpec) -> Channel:
         stage = Stage(self._pool, self._site.timeout_s) if self._staged else None
         return _TcpChannel(self._pool, connect(address, self._site), stage, self._site.timeout_s)

@@ -56,14 +56,16 @@ class Reply(ABC, Generic[B]):
         ordered = sorted(pieces, key=lambda piece: piece.choice.index)
         choices = [self._choice(piece, is_first=True) for piece in ordered]
         fields = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        fields["weight_version"] = self._answer.weight_version(self._answer.choices)
         return encoder({**self._head, **fields, **self._preface(ordered[0].choice)})
 
     def chunks(self, pieces: Iterable[Piece], encoder: Callable[[Json], bytes] = encode) -> bytes:
         """Plain chunks between a choice's first and its last differ only in their text."""
         data = b""
         for piece in pieces:
-            around = self._around_text.get(piece.choice) or self._make_template(piece.choice)
-            if around and not (piece.finish_reason or piece.deltas):
+            choice = piece.choice
+            around = self._around_text.get(choice) or self._make_template(choice)
+            if around and not (piece.finish_reason or piece.deltas or choice.job.stretches[1:]):
                 data += encode_basestring_ascii(piece.text).encode().join(around)
             else:
                 data += event(encoder(self._chunk(piece)))
@@ -74,6 +76,7 @@ class Reply(ABC, Generic[B]):
         if not self._options.include_usage:
             return done
         fields = {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+        fields["weight_version"] = self._answer.weight_version(self._answer.choices)
         return event(encode({**self._head, **fields})) + done
 
     @abstractmethod
@@ -110,13 +113,20 @@ class Reply(ABC, Generic[B]):
 
     def _envelope(self, piece: Piece, is_first: bool) -> Json:
         chunk = {**self._head, "object": self.chunk_object}
+        chunk["weight_version"] = self._answer.weight_version([piece.choice])
         chunk["choices"] = [self._choice(piece, is_first)]
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         return chunk
 
     def _choice(self, piece: Piece, is_first: bool) -> Json:
-        choice = {"index": piece.choice.index, "logprobs": None}
+        choice: Json = {"index": piece.choice.index, "logprobs": None}
+        stretches = piece.choice.job.begun_stretches()
+        if piece.finish_reason or len(stretches) > 1:
+            choice["weight_versions"] = [
+                {"version": regime.weights.version, "first_token": first}
+                for first, regime in stretches
+            ]
         ids = {"token_ids": [t.id for t in piece.tokens]} if self._body.return_token_ids else {}
         return {
             **choice,

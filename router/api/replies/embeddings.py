@@ -12,11 +12,17 @@ from router.api.replies.encoding import encode_in_slices
 
 def encode_embeddings(body: EmbeddingBody, model_name: str, answer: Answer) -> bytes:
     data = [
-        {"object": "embedding", "index": index, "embedding": _vector(body, job.embedding)}
-        for index, job in enumerate(answer.leaders)
+        {
+            "object": "embedding",
+            "index": choice.index,
+            "embedding": _vector(body, choice.job.embedding),
+            "weight_version": answer.weight_version([choice]),
+        }
+        for choice in answer.choices
     ]
     tokens = answer.record.prompt_tokens
     head = {"id": answer.record.id, "created": int(time.time()), "model": model_name}
+    head["weight_version"] = answer.weight_version(answer.choices)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return encode_in_slices({**head, "object": "list", "data": data, "usage": usage})
 

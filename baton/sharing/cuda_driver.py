@@ -1,15 +1,25 @@
 """The CUDA driver's IPC calls. torch's own sharing needs pickle, and ties two processes' lives."""
 
 import ctypes
-from types import SimpleNamespace
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from transfer.errors import TransferError
-
 _LAZY_ENABLE_PEER_ACCESS = 1
+
+
+class DriverError(OSError):
+    pass
+
+
+class _Memory:
+    """A tensor that is made of it, and every view of that, keeps it alive."""
+
+    def __init__(self, pointer: ctypes.c_uint64, size_bytes: int) -> None:
+        array = {"shape": (size_bytes,), "typestr": "|u1", "data": (pointer.value, False)}
+        self.__cuda_array_interface__ = array | {"version": 2}
 
 
 class _Handle(ctypes.Structure):
@@ -20,7 +30,9 @@ def allocate(size_bytes: int) -> Tensor:
     """Not from torch: a handle opens a whole allocation, and no expandable segment at all."""
     pointer = ctypes.c_uint64()
     _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size_bytes))
-    return _as_tensor(pointer, size_bytes)
+    memory = _Memory(pointer, size_bytes)
+    weakref.finalize(memory, _call, "cuMemFree_v2", pointer).atexit = False
+    return torch.as_tensor(memory)
 
 
 def export(memory: Tensor) -> bytes:
@@ -31,15 +43,15 @@ def export(memory: Tensor) -> bytes:
 
 def open_exported(data: bytes, size_bytes: int) -> Tensor:
     if len(data) != ctypes.sizeof(_Handle):
-        raise TransferError(f"{len(data)} bytes are not a CUDA IPC handle")
+        raise DriverError(f"{len(data)} bytes are not a CUDA IPC handle")
     pointer, found_bytes = ctypes.c_uint64(), ctypes.c_size_t()
     handle = _Handle.from_buffer_copy(data)
     _call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
     _call("cuMemGetAddressRange_v2", None, ctypes.byref(found_bytes), pointer)
     if found_bytes.value < size_bytes:
         close(pointer.value)
-        raise TransferError("the handle is not the pool that was offered")
-    return _as_tensor(pointer, size_bytes)
+        raise DriverError("the handle is not the memory that was offered")
+    return torch.as_tensor(_Memory(pointer, size_bytes))
 
 
 def close(pointer: int) -> None:
@@ -52,9 +64,4 @@ def _call(function: str, *arguments: Any) -> None:
     if status := getattr(library, function)(*arguments):
         text = ctypes.c_char_p()
         library.cuGetErrorString(status, ctypes.byref(text))
-        raise TransferError(f"{function}: {(text.value or b'unknown error').decode()}")
-
-
-def _as_tensor(pointer: ctypes.c_uint64, size_bytes: int) -> Tensor:
-    array = {"shape": (size_bytes,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))
+        raise DriverError(f"{function}: {(text.value or b'unknown error').decode()}")

@@ -1,0 +1,48 @@
+"""`baton serve` as a subprocess."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from os import environ
+
+from baton.client.http import ClusterError
+
+STOP_S = 30.0
+_SECRETS = ("api_key", "admin_key")  # anyone on the host can read a command line
+
+
+@contextmanager
+def serving(model: str, flags: Mapping[str, object]) -> Iterator[str]:
+    """Gives its URL once every node serves. Its log goes to this process's standard error."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    hidden = {f"BATON_{name.upper()}": str(given.pop(name)) for name in _SECRETS if name in given}
+    options = [_option(*flag) for flag in {"port": 0, "shutdown_timeout": 0, **given}.items()]
+    command = [sys.executable, "-P", "-m", "baton_cli", "serve", model, *options]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=environ | hidden
+    ) as child:
+        try:
+            yield _announced_url(child)
+        finally:
+            child.terminate()
+            try:
+                child.wait(STOP_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+
+def _announced_url(child: subprocess.Popen[str]) -> str:
+    for line in child.stdout or ():
+        if found := re.search(r"ready at (\S+)", line):
+            return found[1]
+    raise ClusterError(f"baton serve exited with status {child.wait()}; its log says why")
+
+
+def _option(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={json.dumps(value) if isinstance(value, dict | list) else value}"

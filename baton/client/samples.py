@@ -1,0 +1,29 @@
+"""One generated answer, as a trainer needs it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]  # of each token
+    text: str
+    finish_reason: str
+    weight_version: str  # of its last token
+    weight_versions: list[tuple[int, str]]  # each version's first token, and its name
+
+    @classmethod
+    def of(cls, reply: Any, choice: Any) -> Self:
+        """From either route's reply."""
+        if message := choice.get("message"):
+            prompt, text = message["prompt_token_ids"], message["content"] or ""
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        else:
+            prompt, text = choice["prompt_token_ids"], choice["text"]
+            logprobs = choice["logprobs"]["token_logprobs"]
+        versions = [(each["first_token"], each["version"]) for each in choice["weight_versions"]]
+        last = versions[-1][1] if versions else reply["weight_version"]
+        ids, reason = choice["token_ids"], choice["finish_reason"]
+        return cls(prompt, ids, logprobs, text, reason, last, versions)

@@ -1,0 +1,34 @@
+"""The state that operators put a whole cluster in: paused or not, asleep or not, which weights."""
+
+from dataclasses import dataclass
+
+FIRST_WEIGHTS = ""  # the id of those that a node loads as it starts
+NO_WEIGHTS = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    id: str = FIRST_WEIGHTS  # minted at each update, since a version's name may be used again
+    version: str = "0"
+    folder: str | None = None  # that they came from; "" is each node's own MODEL
+    identity: str = ""  # of that folder at the time
+
+
+@dataclass(frozen=True, slots=True)
+class Regime:
+    """Nodes and routers pass on the one with the highest number, and nodes work towards it."""
+
+    number: int = 0
+    paused: bool = False
+    grace_s: float = 0.0  # for the work in hand, which is then handed back
+    weights_asleep: bool = False
+    pool_asleep: bool = False
+    weights: Weights = Weights()
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.weights_asleep or self.pool_asleep
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.paused or self.is_asleep or self.weights.id == NO_WEIGHTS)

@@ -1,0 +1,184 @@
+"""A rank's weights: which they are, where they sleep, and how others take their place.
+
+They are written in place, so graphs and tapes outlive an update. They do not outlive a sleep.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from threading import Lock
+
+import torch
+from torch import Tensor
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.weights import identity
+from baton.core.addresses import Endpoint
+from baton.core.errands import Conduit, Pour, Slice, TensorSpec
+from baton.core.errors import BatonError
+from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Weights
+from baton.core.settings import LoadFormat
+from baton.engine.pinned import pinned
+from baton.kernels.marks import mark
+from baton.models import loader
+from baton.models.base import CausalModel
+from baton.sharing import loans
+from baton.sharing.conduits import ENDS, End
+
+
+class WeightStore:
+    """One thread calls it. It writes only while it has no weights, so never under a step."""
+
+    def __init__(
+        self, model: CausalModel, config: ModelConfig, endpoint: Endpoint, token: str
+    ) -> None:
+        self.id = FIRST_WEIGHTS
+        self.is_asleep = False
+        self._config = config
+        self._endpoint = endpoint
+        self._token = token
+        self._weights: list[Tensor] = list(model.parameters())
+        self._targets = loader.targets_of(model)
+        self._device = self._weights[0].device
+        self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
+        self._lock = Lock()  # against the threads that lend
+        self._inflow: _Inflow | None = None
+
+    def forget(self) -> None:
+        with self._lock:
+            self.id = NO_WEIGHTS
+
+    def sleep(self) -> None:
+        """Weights that it has go to the host, or stay there. Others are dropped."""
+        if self.id == NO_WEIGHTS:
+            self._parked = []
+        elif self.is_asleep or self._device.type == "cpu":
+            self.is_asleep = True
+            return
+        else:
+            self._park()
+        with self._lock:
+            self.is_asleep = True
+            for weight in self._weights:
+                weight.untyped_storage().resize_(0)
+
+    def wake(self) -> None:
+        """If there is too little memory, it gives back what it got and sleeps on."""
+        absent = [weight for weight in self._weights if not weight.untyped_storage().size()]
+        try:
+            for index, weight in enumerate(absent):
+                weight.untyped_storage().resize_(weight.nbytes)
+                if self.id != NO_WEIGHTS:
+                    weight.copy_(self._parked[index], non_blocking=True)
+        except torch.OutOfMemoryError as error:
+            for weight in absent:
+                weight.untyped_storage().resize_(0)
+            raise BatonError("too little GPU memory for the weights; free some first") from error
+        mark(self._device).wait()
+        self.is_asleep = False
+
+    def inspect(self, folder: str) -> str:
+        """Raises unless the checkpoint fits the model. Returns its identity."""
+        config = replace(self._config, folder=Path(folder)) if folder else self._config
+        loader.check(self._targets, loader.describe(config.folder))
+        return identity(config, LoadFormat.AUTO)
+
+    def fetch(self, weights: Weights, lender: str | None) -> None:
+        if self.id != NO_WEIGHTS:
+            return
+        if lender:
+            loans.borrow(self._weights, lender, self._token, self._terms(weights.id))
+        else:
+            folder = weights.folder or ""
+            self._expect(folder, weights.identity)
+            loader.read(self._targets, Path(folder or self._config.folder))
+            self._expect(folder, weights.identity)
+        mark(self._device).wait()
+        self.id = weights.id
+
+    def lend(self, weights_id: str) -> str:
+        """Returns the address at which a peer can fetch them, while this rank goes on serving."""
+
+        def copies() -> Iterator[Tensor]:
+            chunks = loans.chunks(self._weights)
+            while True:
+                with self._lock:
+                    if self.id != weights_id or self.is_asleep:
+                        raise BatonError("they have changed, or gone to sleep")
+                    if (chunk := next(chunks, None)) is None:
+                        return
+                    copy = chunk.to("cpu", copy=True)
+                yield copy
+
+        return loans.lend(copies(), self._endpoint, self._token, self._terms(weights_id))
+
+    def plug(self, tensors: Iterable[TensorSpec], conduit: Conduit) -> None:
+        self.unplug()
+        loader.check(self._targets, tensors)
+        end = ENDS[conduit.kind](conduit, self._endpoint.advertised_host)
+        self._inflow = _Inflow(end, tensors, self._targets)
+
+    def pour(self, pour: Pour) -> None:
+        if not (inflow := self._inflow):
+            raise BatonError("no update has begun")
+        inflow.end.pass_on(pour.size_bytes)
+        if self.id == NO_WEIGHTS:
+            try:
+                for part in pour.slices:
+                    inflow.take(part)
+            finally:
+                mark(self._device).wait()  # the trainer is about to fill the bucket again
+            if inflow.is_complete:
+                self.id = pour.weights.id
+
+    def unplug(self) -> None:
+        inflow, self._inflow = self._inflow, None
+        if inflow:
+            inflow.end.close()
+
+    def _park(self) -> None:
+        if not self._parked:
+            sizes = [weight.nbytes for weight in self._weights]
+            parts = pinned(sum(sizes), True, "sleep at level 2").split(sizes)
+            pairs = zip(parts, self._weights, strict=True)
+            self._parked = [part.view(weight.dtype).view(weight.shape) for part, weight in pairs]
+        for parked, weight in zip(self._parked, self._weights, strict=True):
+            parked.copy_(weight, non_blocking=True)
+        mark(self._device).wait()
+
+    def _expect(self, folder: str, wanted: str) -> None:
+        if self.inspect(folder) != wanted:
+            raise BatonError(f"{folder or self._config.folder} has changed since the update")
+
+    def _terms(self, weights_id: str) -> str:
+        return f"{weights_id} {[(list(weight.shape), weight.dtype) for weight in self._weights]}"
+
+
+class _Inflow:
+    """An update from a trainer's memory, and how far each weight has got."""
+
+    def __init__(self, end: End, tensors: Iterable[TensorSpec], targets: dict[str, Tensor]) -> None:
+        self.end = end
+        self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
+        self._targets = targets
+        self._rows = dict.fromkeys(targets, 0)
+
+    @property
+    def is_complete(self) -> bool:
+        return all(self._rows[name] == len(target) for name, target in self._targets.items())
+
+    def take(self, part: Slice) -> None:
+        if part.name not in self._dtypes:
+            raise BatonError(f"{part.name} was not announced")
+        if (name := loader.target_name(part.name)) not in self._targets:
+            return
+        target = self._targets[name][part.first_row :][: part.rows]
+        if part.first_row != self._rows[name] or len(target) != part.rows:
+            raise BatonError(f"{part.name} needs its rows in order, from {self._rows[name]:,} on")
+        dtype: torch.dtype = getattr(torch, self._dtypes[part.name])
+        size_bytes = prod(target.shape) * dtype.itemsize
+        if part.offset % dtype.itemsize or part.offset + size_bytes > len(self.end.bucket):
+            raise BatonError(f"the rows of {part.name} are misaligned, or outside the bucket")
+        target.copy_(self.end.bucket[part.offset :][:size_bytes].view(dtype).view(target.shape))
+        self._rows[name] += part.rows

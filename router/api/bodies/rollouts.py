@@ -1,0 +1,83 @@
+"""The bodies of the routes that a trainer calls."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from baton.core.errands import ConduitKind
+from router.api.bodies.base import MAX_ID_CHARACTERS, Body, Part
+from router.control import TIMEOUT_S, PauseMode
+from router.updates import Terms
+
+_Size = Annotated[int, Field(ge=0, lt=1 << 63)]
+_Names = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+
+class ChangeBody(Body):
+    # A misspelt field must not turn "abort these" into "abort all".
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    timeout_s: float = Field(TIMEOUT_S, gt=0)
+
+
+class PauseBody(ChangeBody):
+    mode: PauseMode = PauseMode.ABORT
+
+
+class SleepBody(ChangeBody):
+    level: int = Field(1, ge=1, le=2)
+
+
+class WakeBody(ChangeBody):
+    tags: Annotated[list[Literal["weights", "kv_cache"]], _Names] = Field([])
+
+
+class AbortBody(ChangeBody):
+    request_ids: list[str] | None = None
+    req_ids: list[str] | None = None  # FastDeploy's name
+    abort_all: bool | None = None
+
+
+class SchedulerBody(Body):
+    reset: bool = False
+
+
+class UpdateBody(PauseBody):
+    version: str | None = Field(None, min_length=1, max_length=MAX_ID_CHARACTERS)
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.version, self.mode, self.timeout_s)
+
+
+class FolderBody(UpdateBody):
+    path: str = Field(min_length=1)
+
+
+class TensorPart(Part):
+    name: str
+    shape: tuple[_Size, ...]
+    dtype: str
+
+
+class ConduitPart(Part):
+    kind: ConduitKind
+    address: str = Field(min_length=1)
+    size_bytes: _Size
+
+
+class BeginBody(UpdateBody):
+    tensors: list[TensorPart]
+    conduit: ConduitPart
+
+
+class SlicePart(Part):
+    name: str
+    first_row: _Size
+    rows: _Size
+    offset: _Size
+
+
+class BucketBody(Body):
+    slices: list[SlicePart]
+    size_bytes: _Size

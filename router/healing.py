@@ -1,0 +1,72 @@
+"""Brings the cluster's weights to stale nodes: from their folder, or else from a peer."""
+
+import asyncio
+import logging
+import random
+from typing import NoReturn
+
+from baton.core.errands import Fetch, Lend
+from baton.core.messages import Verb
+from baton.core.regime import NO_WEIGHTS, Weights
+from router.cluster import Cluster
+from router.control import TIMEOUT_S
+from router.placement.nodes import NodeView
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 5.0
+
+
+class Healer:
+    """Every router has one. A node that has the weights by now ignores a second offer."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._patients: set[NodeView] = set()
+
+    async def run(self) -> NoReturn:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await self._cluster.changed.wait()
+                self._cluster.changed.clear()
+                for node in self._cluster.nodes:
+                    if node not in self._patients and self._can_be_helped(node):
+                        self._patients.add(node)
+                        tasks.create_task(self._heal(node))
+
+    def _can_be_helped(self, node: NodeView) -> bool:
+        regime = self._cluster.regime
+        weights = regime.weights
+        if node not in self._cluster.nodes:
+            return False
+        if regime.weights_asleep or weights.id in (NO_WEIGHTS, node.info.fingerprint.weights):
+            return False
+        return weights.folder is not None or bool(self._holders(weights))
+
+    def _holders(self, weights: Weights) -> list[NodeView]:
+        return [n for n in self._cluster.nodes if n.info.fingerprint.weights == weights.id]
+
+    async def _heal(self, node: NodeView) -> None:
+        await self._cluster.try_command([node], Verb.SETTLE, TIMEOUT_S)
+        weights = self._cluster.regime.weights
+        error = await self._fetch(node, weights) if self._can_be_helped(node) else None
+        if error and weights == self._cluster.regime.weights:
+            log.warning("%s still lacks version %s: %s", node.info.id, weights.version, error)
+            await asyncio.sleep(RETRY_S)
+        self._patients.remove(node)
+        self._cluster.changed.set()
+
+    async def _fetch(self, node: NodeView, weights: Weights) -> str | None:
+        """Returns why it failed."""
+        ask, error = self._cluster.ask, None
+        if weights.folder is not None:
+            error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
+            if not error:
+                return None
+        if not (holders := self._holders(weights)):
+            return error
+        lender = random.choice(holders)
+        loan = (await ask([lender], lambda number, _: Lend(number, weights.id)))[lender]
+        if loan.error:
+            return f"{lender.info.id}: {loan.error}"
+        return (await ask([node], lambda n, _: Fetch(n, weights, loan.answer)))[node].error

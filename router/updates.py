@@ -1,0 +1,156 @@
+"""Gets new weights into every node: checked while the old ones serve, then loaded in a pause."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+
+from baton.core.errands import Conduit, Fetch, Inspect, Plug, Pour, Slice, TensorSpec, Unplug
+from baton.core.errors import RequestError
+from baton.core.messages import Done
+from baton.core.regime import Weights
+from router.cluster import LOST, Cluster, failures
+from router.control import Control, PauseMode
+from router.placement.nodes import NodeView
+
+log = logging.getLogger(__name__)
+
+# A trainer that sends no bucket for so long is taken for dead.
+SILENCE_S = 120.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    version: str | None  # None counts on from the last
+    mode: PauseMode
+    timeout_s: float
+
+
+@dataclass
+class _Stream:
+    """An update from a trainer's memory, between its calls. It holds the cluster's lock."""
+
+    weights: Weights
+    nodes: list[NodeView]  # that have taken every bucket so far
+    ending: AsyncExitStack
+    failures: list[str] = field(default_factory=list)
+    watchdog: asyncio.Task[None] | None = None  # None while a bucket is being taken
+
+
+class Updates:
+    def __init__(self, cluster: Cluster, control: Control) -> None:
+        self._cluster = cluster
+        self._control = control
+        self._stream: _Stream | None = None
+
+    async def from_folder(self, folder: str, terms: Terms) -> None:
+        """Call it within `Control.exclusively`."""
+        cluster = self._cluster
+        found = await cluster.ask(cluster.nodes, lambda number, _: Inspect(number, folder))
+        _refuse_if_any_did(found, "path")
+        identity, *others = {done.answer for done in found.values()}
+        if others:
+            raise RequestError(f"the nodes see different checkpoints at {folder}", param="path")
+        weights = replace(self._mint(terms), folder=folder, identity=identity)
+        async with self._swapping(weights, terms):
+            loaded = await cluster.ask(cluster.nodes, lambda number, _: Fetch(number, weights))
+        self._report(failures(loaded))
+
+    async def begin(
+        self, tensors: Sequence[TensorSpec], conduit: Conduit, terms: Terms
+    ) -> tuple[str, int]:
+        """Returns the update's id, and the size of its process group."""
+        cluster = self._cluster
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._control.exclusively())
+            nodes, weights = list(cluster.nodes), self._mint(terms)
+
+            def plug(number: int, node: NodeView) -> Plug:
+                placed = replace(conduit, rank=1 + nodes.index(node), world_size=1 + len(nodes))
+                return Plug(number, tuple(tensors), placed)
+
+            stack.push_async_callback(cluster.ask, nodes, lambda number, _: Unplug(number))
+            _refuse_if_any_did(await cluster.ask(nodes, plug), "tensors")
+            await stack.enter_async_context(self._swapping(weights, terms))
+            self._hold(_Stream(weights, nodes, stack.pop_all()))
+        return weights.id, 1 + len(nodes)
+
+    async def pour(self, update_id: str, slices: Iterable[Slice], size_bytes: int) -> None:
+        """Returns when the bucket may be filled again. A node that fails is left behind."""
+        stream, parts = self._claim(update_id), tuple(slices)
+        answers = await self._cluster.ask(
+            stream.nodes, lambda number, _: Pour(number, stream.weights, parts, size_bytes)
+        )
+        stream.failures += failures(answers)
+        stream.nodes = [node for node, done in answers.items() if not done.error]
+        if stream.nodes:
+            self._hold(stream)
+        else:
+            await self._end(stream)
+
+    async def finish(self, update_id: str) -> None:
+        await self._end(self._claim(update_id))
+
+    def _mint(self, terms: Terms) -> Weights:
+        last = self._cluster.regime.weights.version
+        following = str(int(last) + 1) if last.isdecimal() else last
+        return Weights(secrets.token_hex(16), terms.version or following)
+
+    @asynccontextmanager
+    async def _swapping(self, weights: Weights, terms: Terms) -> AsyncIterator[None]:
+        """Within it every node is empty and stale. It leaves the pause as it found it."""
+        control, was_paused = self._control, self._cluster.regime.paused
+        try:
+            if not was_paused:
+                await control.pause(terms.mode, terms.timeout_s)
+            regime = replace(self._cluster.regime, weights=weights, weights_asleep=False)
+            await control.enact(regime, terms.timeout_s)
+            yield
+        finally:
+            if not was_paused:
+                await control.resume(terms.timeout_s)
+
+    def _hold(self, stream: _Stream) -> None:
+        async def give_up() -> None:
+            await asyncio.sleep(SILENCE_S)
+            log.warning("giving up an update: its trainer has been silent for %g s", SILENCE_S)
+            stream.watchdog = None
+            with suppress(RequestError):
+                await self._end(stream)
+
+        self._stream, stream.watchdog = stream, asyncio.create_task(give_up())
+
+    def _claim(self, update_id: str) -> _Stream:
+        stream = self._stream
+        if not stream or stream.weights.id != update_id:
+            reason = "that update has ended, or was begun on another router"
+            raise RequestError(reason, status=HTTPStatus.NOT_FOUND)
+        if not stream.watchdog:
+            raise RequestError("the last bucket is still being taken", status=HTTPStatus.CONFLICT)
+        stream.watchdog.cancel()
+        stream.watchdog = None
+        return stream
+
+    async def _end(self, stream: _Stream) -> None:
+        self._stream = None
+        short = [n for n in stream.nodes if n.info.fingerprint.weights != stream.weights.id]
+        await stream.ending.aclose()
+        self._report(stream.failures + [f"{node.info.id}: rows are missing" for node in short])
+
+    def _report(self, failed: list[str]) -> None:
+        if failed:
+            version = self._cluster.regime.weights.version
+            raise RequestError(
+                f"{'; '.join(failed)}. A node takes no work until it has version {version}",
+                status=HTTPStatus.SERVICE_UNAVAILABLE,
+            )
+
+
+def _refuse_if_any_did(answers: dict[NodeView, Done], field: str) -> None:
+    for node, done in answers.items():
+        if done.error:
+            status = HTTPStatus(503 if done.error == LOST else 400)
+            raise RequestError(f"{node.info.id}: {done.error}", param=field, status=status)
