@@ -200,6 +200,26 @@ def speculation(
     report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
 
 
+@bench.command("sleep", cls=ModelCommand)
+@with_flags
+def bench_sleep(
+    model: Model,
+    topology: TopologySettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Time sleep, wake and an update from a trainer. Leave room for its copy of the weights."""
+    from baton_cli import launcher
+    from baton_cli.bench.sleep import report
+
+    order = launcher.Order(
+        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
+    )
+    report(order, as_json)
+
+
 @bench.command("serve")
 @with_flags
 def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:

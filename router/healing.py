@@ -58,12 +58,10 @@ class Healer:
 
     async def _fetch(self, node: NodeView, weights: Weights) -> str | None:
         """Returns why it failed."""
-        ask, error = self._cluster.ask, None
-        if weights.folder is not None:
-            error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
-            if not error:
-                return None
-        if not (holders := self._holders(weights)):
+        ask = self._cluster.ask
+        # Even with no folder: this waits behind a trainer's last bucket, and may find it done.
+        error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
+        if not error or not (holders := self._holders(weights)):
             return error
         lender = random.choice(holders)
         loan = (await ask([lender], lambda number, _: Lend(number, weights.id)))[lender]

@@ -89,8 +89,9 @@ class WeightStore:
             return
         if lender:
             loans.borrow(self._weights, lender, self._token, self._terms(weights.id))
+        elif (folder := weights.folder) is None:
+            raise BatonError(f"version {weights.version} has no folder, so a peer must lend it")
         else:
-            folder = weights.folder or ""
             self._expect(folder, weights.identity)
             loader.read(self._targets, Path(folder or self._config.folder))
             self._expect(folder, weights.identity)

@@ -131,6 +131,27 @@ class GenerateTurn:
 
 
 @dataclass(frozen=True)
+class TrainerSpec:
+    url: str
+    config: ModelConfig
+    engine: EngineSettings
+    rounds: int
+
+
+@dataclass(frozen=True)
+class SleepRound:
+    awake_bytes: int  # both include the nodes' CUDA contexts
+    asleep_bytes: int
+    sleep_s: float
+    wake_s: float
+    pause_s: float
+
+    @property
+    def returned_share(self) -> float:
+        return 1 - self.asleep_bytes / max(self.awake_bytes, 1)
+
+
+@dataclass(frozen=True)
 class TransferBench:
     device: Device
     transfer: TransferSettings

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.regime import Regime
 from baton.core.request import FinishReason, Token
 from baton.core.settings import ReasoningParser, RouterSettings, ToolCallParser
 from router.answer import Answer
@@ -52,7 +53,9 @@ async def choices(model, fields, token_ids, turns=None):
     """Of the whole reply, or with `turns`, of the chunks that a reader takes after those tokens."""
     is_chat = "messages" in fields
     body = (ChatBody if is_chat else CompletionBody)(**fields, stream=turns is not None)
-    answer = Answer((model.chat if is_chat else model.completion)(body, 4096), Bystander())
+    answer = Answer(
+        (model.chat if is_chat else model.completion)(body, 4096), Bystander(), Regime()
+    )
     reply, data = (ChatReply if is_chat else CompletionReply)(body, model, answer), b""
     for at, token_id in enumerate(token_ids):
         feed(answer.leaders[0], token_id, at == len(token_ids) - 1)
@@ -114,7 +117,7 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(model,
         await asyncio.Future()
 
     async def run():
-        answer = Answer(model.completion(body, 4096), Bystander())
+        answer = Answer(model.completion(body, 4096), Bystander(), Regime())
         [job], write = (
             answer.leaders,
             partial(responses.send_stream, CompletionReply(body, model, answer)),

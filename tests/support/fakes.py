@@ -139,7 +139,7 @@ class FakeNode:
         self.channels = {}
 
     def do(self, task):
-        assert not (self.launched or self.swaps or self.writes), "a chore ran beside other work"
+        assert not any((self.launched, self.swaps, self.writes)), "a chore ran beside other work"
         now = self.condition
         held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
         match task:
@@ -148,7 +148,8 @@ class FakeNode:
             case Regime(weights=weights, weights_asleep=asleep):
                 held = held if held == weights.id else NO_WEIGHTS
                 if task.pool_asleep:
-                    assert not (self.channels or self.scheduler.pool.counts().quarantined)
+                    assert not self.channels
+                    assert not self.scheduler.pool.counts().quarantined
                     self.runner, pool = FakeRunner(), None
                 elif not pool:
                     self.handle = pool = replace(self.handle, epoch=self.handle.epoch + 1)
