@@ -137,12 +137,15 @@ class Plant:
         """The pool goes with its last view, so nothing can be left pointing into freed memory."""
         if self._on_gpu:
             torch.cuda.synchronize()
+        is_first = self.messager.handle.epoch == 1
         try:
             self.messager.shut()
         finally:
             self._built = None
-        gc.unfreeze()
+        if is_first:  # it was frozen with all else that the start made
+            gc.unfreeze()
         gc.collect()
-        gc.freeze()
+        if is_first:
+            gc.freeze()
         if self._on_gpu:  # cuBLAS keeps one for each stream that has been used
             torch._C._cuda_clearCublasWorkspaces()

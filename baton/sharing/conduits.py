@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed
 from torch import Tensor
 
 from baton.core.addresses import with_port
@@ -21,6 +20,7 @@ from baton.core.errors import BatonError
 from baton.sharing import cuda_driver
 from baton.telemetry.processes import scope
 
+_DISTRIBUTED: Any = torch.distributed  # its stubs leave out most of what a lone group needs
 _FILE_PREFIX = "baton-weights-"
 _TIMEOUT = timedelta(seconds=60)
 _ELSEWHERE = "the trainer is on another host or in another container; use gloo or nccl"
@@ -107,13 +107,13 @@ class _Broadcast(End):
         if conduit.address:
             name, _, port = conduit.address.rpartition(":")
             self.address = conduit.address
-            self._store = torch.distributed.TCPStore(name.strip("[]"), int(port), timeout=_TIMEOUT)
+            self._store = _DISTRIBUTED.TCPStore(name.strip("[]"), int(port), timeout=_TIMEOUT)
             return
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
         self.address = with_port(host, own_port := listener.getsockname()[1])
-        self._store = torch.distributed.TCPStore(
+        self._store = _DISTRIBUTED.TCPStore(
             host, own_port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
         )
 
@@ -132,11 +132,16 @@ class _Broadcast(End):
     @cached_property
     def _group(self) -> Any:
         """Made at first use: it waits for all ends, and one may have refused the tensors."""
-        backends: Any = torch.distributed
         if self._kind is ConduitKind.NCCL:
-            backend, options = backends.ProcessGroupNCCL, backends.ProcessGroupNCCL.Options()
+            backend, options = (
+                _DISTRIBUTED.ProcessGroupNCCL,
+                _DISTRIBUTED.ProcessGroupNCCL.Options(),
+            )
         else:
-            backend, options = backends.ProcessGroupGloo, backends.ProcessGroupGloo._Options()
+            backend, options = (
+                _DISTRIBUTED.ProcessGroupGloo,
+                _DISTRIBUTED.ProcessGroupGloo._Options(),
+            )
             options._devices = [backend.create_device(hostname=self._host)]
         options._timeout = _TIMEOUT
         return backend(self._store, self._rank, self._world_size, options)
