@@ -85,13 +85,21 @@ void silu_mul(const Buffer& out, const Buffer& gate_up) {
 }
 
 template <typename T>
-BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim, float eps) {
+BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim, float eps,
+                           bool interleaved) {
   const int half = dim / 2;
   const float scale = norm ? inverse_rms(head, dim, eps) : 1;
   float x[kMaxHeadDim];
   for (int i = 0; i < dim; ++i) x[i] = head[i];
   if (norm) {
     for (int i = 0; i < dim; ++i) x[i] *= scale * float(norm[i]);
+  }
+  if (interleaved) {
+    for (int i = 0; i < half; ++i) {
+      head[2 * i] = x[2 * i] * cos_sin[i] - x[2 * i + 1] * cos_sin[half + i];
+      head[2 * i + 1] = x[2 * i + 1] * cos_sin[i] + x[2 * i] * cos_sin[half + i];
+    }
+    return;
   }
   for (int i = 0; i < half; ++i) {
     head[i] = x[i] * cos_sin[i] - x[half + i] * cos_sin[half + i];
@@ -110,7 +118,7 @@ BATON_HOT void store_token(const Cache& cache, int slot, T* keys_and_values) {
 void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& layer,
                       const Buffer& positions, const Buffer& slots,
                       const std::optional<Buffer>& query_weight,
-                      const std::optional<Buffer>& key_weight, float eps) {
+                      const std::optional<Buffer>& key_weight, float eps, bool interleaved) {
   const Cache cache(layer, qkv);
   const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
   require(positions.size() >= qkv.shape(0) && slots.size() >= qkv.shape(0), "a token has no place");
@@ -130,7 +138,8 @@ void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& la
       T* first = all + token * (heads + 2 * kv_heads) * dim;
       for (int head = 0; head < heads + kv_heads; ++head) {
         const T* norm = head < heads ? query_norm : key_norm;
-        rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps);
+        rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps,
+                    interleaved);
       }
       store_token(cache, slot[token], first + heads * dim);
     });

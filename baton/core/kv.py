@@ -17,6 +17,7 @@ class KVLayout:
     """A pool is [layers, blocks, kv_heads, 2 (K and V), block_size, head_dim].
 
     In fp8, each head's piece of a block ends with its scales, so they go wherever the block goes.
+    A latent cache has one head and keys only, since its values are a part of them.
     """
 
     layers: int
@@ -25,6 +26,7 @@ class KVLayout:
     block_size: int
     dtype: str  # such as "bfloat16", or "fp8 of bfloat16"
     element_bytes: int
+    is_latent: bool = False
 
     def in_fp8(self) -> Self:
         return replace(self, dtype=f"fp8 of {self.dtype}", element_bytes=1)
@@ -36,7 +38,8 @@ class KVLayout:
     @property
     def head_bytes(self) -> int:
         row_bytes = self.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
-        return ceil_div(2 * self.block_size * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        rows = self.block_size * (1 if self.is_latent else 2)
+        return ceil_div(rows * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
     @property
     def block_bytes(self) -> int:

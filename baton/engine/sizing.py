@@ -26,10 +26,16 @@ CUDA_OVERHEAD_BYTES = 3 * GIB // 2
 
 
 def layout_of(geometry: Geometry, settings: EngineSettings) -> KVLayout:
-    layers, _, kv_heads, head_dim = geometry
-    dtype = settings.dtype
-    plain = KVLayout(layers, kv_heads, head_dim, settings.block_size, dtype.value, dtype.size_bytes)
-    return plain.in_fp8() if settings.kv_cache_dtype is KVCacheDType.FP8 else plain
+    layers, _, kv_heads, head_dim, is_latent = geometry
+    block_size, dtype = settings.block_size, settings.dtype
+    plain = KVLayout(
+        layers, kv_heads, head_dim, block_size, dtype.value, dtype.size_bytes, is_latent
+    )
+    if settings.kv_cache_dtype is not KVCacheDType.FP8:
+        return plain
+    if is_latent:
+        raise BatonError("--kv-cache-dtype fp8 cannot hold a latent cache; leave the flag out")
+    return plain.in_fp8()
 
 
 def size_pool(

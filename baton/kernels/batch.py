@@ -18,6 +18,23 @@ class HeadNorm(NamedTuple):
     eps: float
 
 
+class Routing(NamedTuple):
+    """How a token's logits become its experts and their weights."""
+
+    top_k: int
+    is_sigmoid: bool = False  # or else scores are the softmax
+    normalizes: bool = True  # the chosen scores, to a sum of 1
+    least_sum: float = 1e-20  # that it divides by
+    scale: float = 1.0
+    groups: int = 1  # of adjacent experts; a group is as good as its two best together
+    top_groups: int = 1  # from which the experts may come
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # [tokens, top_k] int32; all differ, but for a padding token's, which are -1
+    weights: Tensor  # [tokens, top_k] float32
+
+
 class SamplingBatch(NamedTuple):
     temperature: Tensor  # [rows] float32; 0 is greedy
     top_p: Tensor  # [rows] float32

@@ -1,6 +1,7 @@
 """How the tensor of a KV pool holds its keys and values.
 
 A plain layer is [blocks, kv_heads, 2 (K and V), block_size, head_dim], in the model's dtype.
+A latent layer is [blocks, 1, 1, block_size, head_dim].
 
 An fp8 layer is [blocks, kv_heads, head_bytes], in uint8. A head's piece of a block is
 [2, block_size, head_dim] in e4m3, then [block_size, 2] scales in bfloat16, then padding. A scale is
@@ -22,7 +23,7 @@ def as_cache(data: Tensor, layout: KVLayout) -> Tensor:
     if layout.is_fp8:
         return pieces
     plain = pieces.view(getattr(torch, layout.dtype))
-    return plain.view(*pieces.shape[:3], 2, layout.block_size, layout.head_dim)
+    return plain.view(*pieces.shape[:3], -1, layout.block_size, layout.head_dim)
 
 
 def is_fp8(cache: Tensor) -> bool:

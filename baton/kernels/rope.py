@@ -8,10 +8,16 @@ from baton.kernels.buffers import buffer, optional_buffer
 
 
 def rotate_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: PagedBatch, norm: HeadNorm | None = None
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    norm: HeadNorm | None = None,
+    interleaved: bool = False,
 ) -> None:
     """Rotates the queries and keys in place, and writes keys and values to their slots.
 
+    A pair is two neighbours if `interleaved`, and otherwise one element from each half of a head.
     What an fp8 cache rounds is rounded in `qkv` too, so attention may read either.
 
     qkv: [tokens, heads + 2 * kv_heads, head_dim]
@@ -21,7 +27,7 @@ def rotate_and_store(
     if qkv.is_cuda:
         from baton.kernels.cuda import rope
 
-        rope.rotate_and_store(qkv, cos_sin, cache, batch, norm)
+        rope.rotate_and_store(qkv, cos_sin, cache, batch, norm, interleaved)
         return
     query_weight, key_weight, eps = norm or (None, None, 0.0)
     _native.rotate_and_store(
@@ -33,4 +39,5 @@ def rotate_and_store(
         optional_buffer(query_weight),
         optional_buffer(key_weight),
         eps,
+        interleaved,
     )

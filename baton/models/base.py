@@ -35,12 +35,14 @@ class Geometry(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    is_latent: bool = False  # a token caches one vector of `head_dim`, which all heads read
 
 
 class CausalModel(nn.Module, ABC):
     """Submodules carry the names that their weights have in a checkpoint."""
 
     geometry: Geometry
+    skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it does not use
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -14,6 +14,10 @@ def empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
 
 
+class Float32(nn.Module):
+    """Its own weights stay in float32, whatever the model's dtype."""
+
+
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, size: int) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
 
 from collections.abc import Iterable
-from typing import ClassVar, Literal, Self, cast
+from typing import Generic, Literal, Protocol, Self, TypeVar, cast
 
 import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
@@ -12,6 +12,7 @@ from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_atten
 from baton.kernels.batch import HeadNorm
 from baton.kernels.rope import rotate_and_store
 from baton.models.base import CausalModel, Context, Ends, Geometry
+from baton.models.experts import Mixture
 from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
 from baton.models.rope import RopeConfig, cos_sin_table
 
@@ -26,6 +27,7 @@ class LlamaConfig(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -47,9 +49,22 @@ class LlamaConfig(BaseModel):
         head_dim = self.head_dim or self.hidden_size // heads
         return Geometry(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_dim)
 
+    @property
+    def rope(self) -> RopeConfig:
+        return self.rope_scaling or self.rope_parameters
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.geometry.head_dim
+
+    def cos_sin(self, max_len: int, device: torch.device) -> Tensor:
+        theta = self.rope.rope_theta or self.rope_parameters.rope_theta or self.rope_theta
+        context = self.rope.original_max_position_embeddings or self.max_position_embeddings
+        return cos_sin_table(self.rope, theta, context, self.rotary_dim, max_len, device)
+
     @model_validator(mode="after")
     def _fits_the_kernels(self) -> Self:
-        _, heads, kv_heads, head_dim = self.geometry
+        _, heads, kv_heads, head_dim, _ = self.geometry
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads")
         if head_dim not in range(HEAD_DIM_MULTIPLE, MAX_HEAD_DIM + 1, HEAD_DIM_MULTIPLE):
@@ -60,15 +75,26 @@ class LlamaConfig(BaseModel):
         return self
 
 
+Config = TypeVar("Config", bound=LlamaConfig)
+
+
+class SelfAttention(Protocol):
+    layer: int
+
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+        """Stores the KV of all tokens, says so, and attends from those that are wanted."""
+
+
 class Attention(nn.Module):
-    def __init__(self, config: LlamaConfig, layer: int) -> None:
+    def __init__(self, config: LlamaConfig, layer: int, interleaved: bool = False) -> None:
         super().__init__()
-        _, heads, kv_heads, dim = config.geometry
+        _, heads, kv_heads, dim, _ = config.geometry
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv_proj = MergedLinear(config.hidden_size, parts, config.qkv_bias)
         self.o_proj = Linear(heads * dim, config.hidden_size, config.attention_bias)
         self.layer = layer
         self._head_dim = dim
+        self._interleaved = interleaved
 
     def head_norm(self) -> HeadNorm | None:
         return None
@@ -76,7 +102,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         cache, batch = context.cache[self.layer], context.batch
         qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
-        rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm())
+        rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm(), self._interleaved)
         context.written(self.layer)
         if only:
             qkv, batch = qkv.index_select(0, only.tokens), only.batch
@@ -84,12 +110,14 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: LlamaConfig, attention: Attention) -> None:
+    def __init__(
+        self, config: LlamaConfig, attention: SelfAttention, mlp: SwiGLU | Mixture
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.mlp = mlp
         self._is_last = attention.layer == config.num_hidden_layers - 1
 
     def forward(
@@ -101,29 +129,36 @@ class Layer(nn.Module):
         update = self.self_attn.forward(x, cos_sin, context, only)
         if only:
             residual = residual.index_select(0, only.tokens)
-        return residual, self.mlp.forward(self.post_attention_layernorm.forward(residual, update))
+        x = self.post_attention_layernorm.forward(residual, update)
+        if isinstance(self.mlp, Mixture):
+            return residual, self.mlp.forward(x, (only or context).batch)
+        return residual, self.mlp.forward(x)
 
 
-class Llama(CausalModel):
-    config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
-    attention_type: ClassVar[type[Attention]] = Attention
+class Decoder(CausalModel, Generic[Config]):
+    """Llama's stack of layers. A family names its config, and replaces the parts that differ."""
+
+    config_type: type[Config]
 
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__()
-        config = model_config.parse(self.config_type)
+        self.config = config = model_config.parse(self.config_type)
         self.geometry = config.geometry
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(
-            Layer(config, self.attention_type(config, layer))
+            Layer(config, self.attention(layer), self.feed_forward(layer))
             for layer in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Embedding(config.vocab_size, config.hidden_size)
+        self._cos_sin = config.cos_sin(max_len, device)
 
-        rope = config.rope_scaling or config.rope_parameters
-        theta = rope.rope_theta or config.rope_parameters.rope_theta or config.rope_theta
-        self._cos_sin = cos_sin_table(rope, theta, self.geometry.head_dim, max_len, device)
+    def attention(self, layer: int) -> SelfAttention:
+        return Attention(self.config, layer)
+
+    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+        return SwiGLU(self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return nn.functional.embedding(token_ids, self.embed_tokens.weight)
@@ -137,3 +172,7 @@ class Llama(CausalModel):
     @property
     def output_embeddings(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
+
+
+class Llama(Decoder[LlamaConfig]):
+    config_type = LlamaConfig

@@ -13,17 +13,28 @@ from baton.checkpoint.weights import weight_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.models.base import CausalModel
+from baton.models.deepseek_v3 import DeepseekV3
+from baton.models.ernie import Ernie, ErnieMoe
+from baton.models.experts import Experts
 from baton.models.idefics3 import Idefics3
-from baton.models.layers import MergedLinear
+from baton.models.layers import Float32, MergedLinear
 from baton.models.llama import Llama
+from baton.models.mistral import Mistral
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
+from baton.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "Ernie4_5ForCausalLM": Ernie,
+    "Ernie4_5_ForCausalLM": Ernie,
+    "Ernie4_5_MoeForCausalLM": ErnieMoe,
     "Idefics3ForConditionalGeneration": Idefics3,
     "LlamaForCausalLM": Llama,
+    "MistralForCausalLM": Mistral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
 }
 
 # Some checkpoints store what can be derived: a head that is tied, or RoPE's frequencies.
@@ -50,14 +61,19 @@ def load(
 ) -> CausalModel:
     model = outline(config, max_len, device)
     empty = {
-        name: torch.empty(weight.shape, dtype=dtype, device=device)
-        for name, weight in model.named_parameters()
+        name: torch.empty(
+            weight.shape,
+            dtype=torch.float32 if isinstance(module, Float32) else dtype,
+            device=device,
+        )
+        for path, module in model.named_modules()
+        for name, weight in module.named_parameters(path, recurse=False)
     }
     model.load_state_dict(empty, assign=True)
     if load_format is LoadFormat.DUMMY:
         _make_up(_targets(model), device)
     else:
-        _read(_targets(model), config.folder)
+        _read(_targets(model), config.folder, model.skipped)
     return model
 
 
@@ -71,20 +87,22 @@ def _targets(model: CausalModel) -> dict[str, Tensor]:
                 pieces = weight.split(list(module.parts.values()))
                 for part, piece in zip(module.parts, pieces, strict=True):
                     targets[f"{parent}.{part}.{kind}"] = piece
+            elif isinstance(module, Experts):
+                targets |= {f"{path}.{name}": piece for name, piece in module.pieces(kind)}
             else:
                 targets[f"{path}.{kind}"] = weight
     return targets
 
 
-def _read(targets: dict[str, Tensor], folder: Path) -> None:
+def _read(targets: dict[str, Tensor], folder: Path, skipped: tuple[str, ...]) -> None:
     for path in (folder / name for name in weight_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    target = targets.pop(name.removeprefix("model."), None)
+                    target = targets.pop(short := name.removeprefix("model."), None)
                     if target is not None:
                         _copy(name, file.get_tensor(name), target)
-                    elif not name.endswith(_REDUNDANT):
+                    elif not name.endswith(_REDUNDANT) and not short.startswith(skipped):
                         raise BatonError(f"{path} holds {name}, which config.json has no place for")
         except (OSError, SafetensorError) as error:
             raise BatonError(f"cannot read {path}: {error}") from error

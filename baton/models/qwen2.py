@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from baton.models.llama import Llama, LlamaConfig
+from baton.models.llama import Decoder, LlamaConfig
 
 
 class Qwen2Config(LlamaConfig):
@@ -13,5 +13,5 @@ class Qwen2Config(LlamaConfig):
         return True
 
 
-class Qwen2(Llama):
+class Qwen2(Decoder[Qwen2Config]):
     config_type = Qwen2Config

@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 
 from baton.kernels.batch import HeadNorm
 from baton.models.layers import RMSNorm
-from baton.models.llama import Attention, Llama, LlamaConfig
+from baton.models.llama import Attention, Decoder, LlamaConfig
 
 
 class Qwen3Config(LlamaConfig):
@@ -24,6 +24,8 @@ class NormedAttention(Attention):
         return HeadNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
 
 
-class Qwen3(Llama):
+class Qwen3(Decoder[Qwen3Config]):
     config_type = Qwen3Config
-    attention_type = NormedAttention
+
+    def attention(self, layer: int) -> NormedAttention:
+        return NormedAttention(self.config, layer)

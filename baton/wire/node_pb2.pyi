@@ -636,20 +636,22 @@ class Fingerprint(_message.Message):
     def __init__(self, checkpoint: _Optional[str] = ..., layout: _Optional[_Union[KVLayout, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class KVLayout(_message.Message):
-    __slots__ = ("layers", "kv_heads", "head_dim", "block_size", "dtype", "element_bytes")
+    __slots__ = ("layers", "kv_heads", "head_dim", "block_size", "dtype", "element_bytes", "is_latent")
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     KV_HEADS_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ELEMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_LATENT_FIELD_NUMBER: _ClassVar[int]
     layers: int
     kv_heads: int
     head_dim: int
     block_size: int
     dtype: str
     element_bytes: int
-    def __init__(self, layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., dtype: _Optional[str] = ..., element_bytes: _Optional[int] = ...) -> None: ...
+    is_latent: bool
+    def __init__(self, layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., block_size: _Optional[int] = ..., dtype: _Optional[str] = ..., element_bytes: _Optional[int] = ..., is_latent: _Optional[bool] = ...) -> None: ...
 
 class PoolHandle(_message.Message):
     __slots__ = ("epoch", "spec", "addresses")

@@ -9,6 +9,9 @@ import torch
 from baton.core.units import GIB
 from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
+from baton.models.base import CausalModel
+from baton.models.deepseek_v3 import DeepseekV3
+from baton.models.experts import Mixture
 from baton.models.layers import Linear
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
@@ -20,22 +23,39 @@ _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 
 def measure(spec: ProbeSpec) -> Costs:
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
-    model = outline(spec.config, max_len=1, device=device)
-    layers, heads, _, head_dim = model.geometry
-    layout = layout_of(model.geometry, spec.engine)
+    return count(spec, _read_rate(device), *_matrix_rates(device, dtype))
+
+
+def count(
+    spec: ProbeSpec, read_bytes_per_s: float, burst_flops_per_s: float, flops_per_s: float
+) -> Costs:
+    model = outline(spec.config, max_len=1, device=torch.device("cpu"))
+    layout, size_bytes = layout_of(model.geometry, spec.engine), spec.engine.dtype.size_bytes
+    mixtures = [m for m in model.modules() if isinstance(m, Mixture)]
     in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
+    in_experts = sum(weight.numel() for m in mixtures for weight in m.experts.parameters())
+    share = mixtures[0].routing.top_k / len(mixtures[0].gate.weight) if mixtures else 0.0
     in_head = model.output_embeddings.numel()
-    burst_flops_per_s, flops_per_s = _matrix_rates(device, dtype)
     return Costs(
-        read_bytes_per_s=_read_rate(device),
+        read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
-        step_weight_bytes=(in_layers + in_head) * dtype.itemsize,
+        step_weight_bytes=(in_layers + in_head) * size_bytes,
+        expert_bytes=in_experts * size_bytes,
+        expert_share=share,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
-        layer_flops_per_token=2 * in_layers,
+        layer_flops_per_token=2 * (in_layers + round(share * in_experts)),
         head_flops=2 * in_head,
-        attention_flops_per_pair=layers * heads * 4 * head_dim,
+        attention_flops_per_pair=_attention_flops_per_pair(model),
     )
+
+
+def _attention_flops_per_pair(model: CausalModel) -> int:
+    """A floor takes latent attention in its cheaper form, with keys and values expanded."""
+    layers, heads, _, head_dim, _ = model.geometry
+    if isinstance(model, DeepseekV3):
+        return layers * heads * 2 * (model.config.qk_head_dim + model.config.v_head_dim)
+    return layers * heads * 4 * head_dim
 
 
 def _read_rate(device: torch.device) -> float:

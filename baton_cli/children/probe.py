@@ -21,7 +21,8 @@ from transfer.transport import Site
 
 
 def survey(spec: ProbeSpec) -> Survey:
-    model = outline(spec.config, max_len=1, device=torch.device("cpu"))
+    max_len = spec.engine.max_model_len or spec.config.max_positions
+    model = outline(spec.config, max_len, device=torch.device("cpu"))
     device = choose_device(spec.engine.device)
     dtype = spec.engine.dtype
     if dtype is DType.AUTO:

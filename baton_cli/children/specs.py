@@ -110,7 +110,9 @@ class Costs:
     read_bytes_per_s: float
     flops_per_s: float  # sustained
     burst_flops_per_s: float  # before the chip meets its power limit
-    step_weight_bytes: int
+    step_weight_bytes: int  # that every step reads
+    expert_bytes: int  # of all routed experts
+    expert_share: float  # of those, that one token reads
     kv_bytes_per_token: int
     layer_flops_per_token: int
     head_flops: int

@@ -29,7 +29,7 @@ def open_model(folder, dtype=torch.float32):
 
 def decode(model, taped):
     """Each step's tokens with their log-probabilities, and the layers that it reported."""
-    layers, _, kv_heads, dim = model.geometry
+    layers, _, kv_heads, dim, _ = model.geometry
     cache = model.output_embeddings.new_zeros(layers, 3 * BLOCKS_EACH, kv_heads, 2, BLOCK, dim)
     runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), vocabulary=None)
     if taped:

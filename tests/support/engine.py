@@ -52,8 +52,8 @@ class Engine:
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
         self.model = model = load(config, load_format, 256, torch.float32, torch.device(device))
-        layers, _, kv_heads, dim = model.geometry
-        self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4)
+        layers, _, kv_heads, dim, is_latent = model.geometry
+        self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
         if fp8:
             self._layout = self._layout.in_fp8()
         self._limits = Limits(256, 8, 20, config.vocab_size)

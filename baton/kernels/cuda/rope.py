@@ -30,6 +30,7 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     HEAD_TILE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     follow()
     token = tl.program_id(0).to(tl.int64)
@@ -37,20 +38,22 @@ def _rotate_and_store(
     d = tl.arange(0, PADDED_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    pair = 2 * d if INTERLEAVED else d  # where its first element is
+    APART: tl.constexpr = 1 if INTERLEAVED else HALF
 
-    qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + d
+    qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
     first = tl.load(qkv, inside, 0.0).to(tl.float32)
-    second = tl.load(qkv + HALF, inside, 0.0).to(tl.float32)
+    second = tl.load(qkv + APART, inside, 0.0).to(tl.float32)
     x, y = first, second
     if query_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + EPS)
-        query_weight += d
-        key_weight += d
+        query_weight += pair
+        key_weight += pair
         x *= scale * tl.where(
             is_query, tl.load(query_weight, d < HALF), tl.load(key_weight, d < HALF)
         )
         y *= scale * tl.where(
-            is_query, tl.load(query_weight + HALF, d < HALF), tl.load(key_weight + HALF, d < HALF)
+            is_query, tl.load(query_weight + APART, d < HALF), tl.load(key_weight + APART, d < HALF)
         )
 
     cos_sin += tl.load(positions + token).to(tl.int64) * 2 * HALF + d
@@ -62,7 +65,7 @@ def _rotate_and_store(
     if slot < 0:
         return
     cache += (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * PIECE
-    row = cache + (is_value * BLOCK + slot % BLOCK) * 2 * HALF + d
+    row = cache + (is_value * BLOCK + slot % BLOCK) * 2 * HALF + pair
     is_kept = ~is_query & (head < HEADS + 2 * KV_HEADS)
     if FP8:
         largest = tl.where(inside, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
@@ -70,17 +73,22 @@ def _rotate_and_store(
         scales = (cache + 4 * BLOCK * HALF).to(tl.pointer_type(tl.bfloat16))
         tl.store(scales + slot % BLOCK * 2 + is_value, scale, is_kept)
         first = tl.where(is_query, first, fp8.store(row, first, scale, is_kept & inside))
-        second = tl.where(is_query, second, fp8.store(row + HALF, second, scale, is_kept & inside))
+        second = tl.where(is_query, second, fp8.store(row + APART, second, scale, is_kept & inside))
     else:
         tl.store(row, first, is_kept & inside)
-        tl.store(row + HALF, second, is_kept & inside)
+        tl.store(row + APART, second, is_kept & inside)
         inside &= ~is_value
     tl.store(qkv, first, inside)
-    tl.store(qkv + HALF, second, inside)
+    tl.store(qkv + APART, second, inside)
 
 
 def rotate_and_store(
-    qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: PagedBatch, norm: HeadNorm | None
+    qkv: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    norm: HeadNorm | None,
+    interleaved: bool = False,
 ) -> None:
     tokens, all_heads, dim = qkv.shape
     kv_heads = cache.shape[1]
@@ -99,5 +107,6 @@ def rotate_and_store(
         HALF=dim // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         HEAD_TILE=_HEAD_TILE,
+        INTERLEAVED=interleaved,
         launch_pdl=LAUNCHES_EARLY,
     )

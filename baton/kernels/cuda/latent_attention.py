@@ -1,0 +1,186 @@
+"""The kernels of `baton.kernels.latent_attention`.
+
+The heads of one token are enough to fill a matrix product. So a program takes one token, and reads
+each cached vector once: for up to 64 heads, as their key and as their value. When that gives too
+few programs to fill the GPU, each token's keys are split among several, and a second kernel merges
+their parts.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.batch import PagedBatch
+from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+
+_PROGRAMS_WANTED = 512
+_MAX_SPLITS = tl.constexpr(64)
+_MERGED_COLUMNS = tl.constexpr(128)
+
+
+class _Shape(NamedTuple):
+    heads: int
+    block: int
+    rank: int
+    rotary: int
+    padded_rank: int
+    padded_rotary: int
+    scale: float  # includes log2(e), since the softmax uses exp2
+
+
+class _Tiling(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@cache
+def _tiling(device: torch.device, heads: int, element_bytes: int) -> _Tiling:
+    if element_bytes > 2:
+        return _Tiling(16, 16, 4, 1)
+    if heads > 32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
+        return _Tiling(64, 64, 8, 3)
+    return _Tiling(16, 32, 4, 3)  # fits the 100 KB of shared memory that every card has
+
+
+@triton.jit
+def _span_of(token: tl.tensor, starts: tl.tensor, end_span: tl.tensor) -> tl.tensor:
+    span = 0
+    while span + 1 < end_span:
+        middle = (span + end_span) // 2
+        is_before = tl.load(starts + middle) <= token
+        span = tl.where(is_before, middle, span)
+        end_span = tl.where(is_before, end_span, middle)
+    return span
+
+
+@triton.jit(do_not_specialize=["table_width", "splits"])
+def _attend_latent(
+    parts: tl.tensor,  # [tokens, splits, heads, rank]
+    log_totals: tl.tensor,  # [tokens, splits, heads], if there is more than one split
+    absorbed: tl.tensor,
+    absorbed_token_stride: tl.tensor,
+    absorbed_head_stride: tl.tensor,
+    rotated: tl.tensor,
+    rotated_token_stride: tl.tensor,
+    rotated_head_stride: tl.tensor,
+    cache: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: tl.tensor,
+    rows: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    splits: tl.tensor,
+    S: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    # Programs that read the same keys are neighbours, so all but one of them find those in L2.
+    part = (tl.program_id(0) // tl.cdiv(S.heads, HEADS)).to(tl.int64)
+    head = tl.program_id(0) % tl.cdiv(S.heads, HEADS) * HEADS + tl.arange(0, HEADS).to(tl.int64)
+    token, split = part // splits, (part % splits).to(tl.int32)
+    follow()
+    span = _span_of(token, starts, tl.load(counts + 1))
+    later = tl.load(starts + span + 1) - 1 - token.to(tl.int32)  # negative for a padding token
+    seen = tl.where(later < 0, 0, tl.load(lengths + span) - later)
+    share = tl.cdiv(seen, splits * KEYS) * KEYS
+    end = tl.minimum(split * share + share, seen)
+    table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
+
+    r, d = tl.arange(0, S.padded_rank)[None, :], tl.arange(0, S.padded_rotary)[None, :]
+    is_head = (head < S.heads)[:, None]
+    absorbed += token * absorbed_token_stride + head[:, None] * absorbed_head_stride
+    rotated += token * rotated_token_stride + head[:, None] * rotated_head_stride
+    query = tl.load(absorbed + r, is_head & (r < S.rank), 0.0)
+    query_end = tl.load(rotated + d, is_head & (d < S.rotary), 0.0)
+
+    summed = tl.zeros(query.shape, tl.float32)
+    best, total = tl.full([HEADS], -1e30, tl.float32), tl.zeros([HEADS], tl.float32)
+    for first in range(split * share, end, KEYS):
+        at = first + tl.arange(0, KEYS)
+        block = tl.load(table + at // S.block, at < end, 0).to(tl.int64)
+        keys = cache + (block * S.block + at % S.block)[:, None] * (S.rank + S.rotary)
+        latent = tl.load(keys + r, (at < end)[:, None] & (r < S.rank), 0.0)
+        key_end = tl.load(keys + S.rank + d, (at < end)[:, None] & (d < S.rotary), 0.0)
+        score = tl.dot(query_end, tl.trans(key_end), input_precision="ieee")
+        score = tl.dot(query, tl.trans(latent), score, input_precision="ieee")
+        score = tl.where((at < end)[None, :], score * S.scale, -1e30)
+
+        new_best = tl.maximum(best, tl.max(score, 1))
+        weight, decay = tl.exp2(score - new_best[:, None]), tl.exp2(best - new_best)
+        best, total = new_best, total * decay + tl.sum(weight, 1)
+        summed *= decay[:, None]
+        summed = tl.dot(weight.to(latent.dtype), latent, summed, input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)  # an empty part
+    row = part * S.heads + head
+    tl.store(parts + row[:, None] * S.rank + r, summed / total[:, None], is_head & (r < S.rank))
+    if log_totals is not None:
+        tl.store(log_totals + row, best + tl.log2(total), head < S.heads)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_latent(
+    out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, S: tl.constexpr
+) -> None:
+    token, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, _MAX_SPLITS)
+    r = tl.program_id(2) * _MERGED_COLUMNS + tl.arange(0, _MERGED_COLUMNS)
+    row = (token * splits + split) * S.heads + head
+    follow()
+    log_total = tl.load(log_totals + row, split < splits, float("-inf"))
+    inside = (split < splits)[:, None] & (r < S.rank)[None, :]
+    values = tl.load(parts + row[:, None] * S.rank + r[None, :], inside, 0.0).to(tl.float32)
+    weight = tl.exp2(log_total - tl.max(log_total))
+    merged = tl.sum(values * weight[:, None], 0) / tl.sum(weight)
+    tl.store(out + (token * S.heads + head) * S.rank + r, merged, r < S.rank)
+
+
+def latent_attention(
+    absorbed: Tensor, rotated: Tensor, cache: Tensor, batch: PagedBatch, scale: float
+) -> Tensor:
+    (tokens, heads, rank), rotary = absorbed.shape, rotated.shape[2]
+    padded = [max(16, triton.next_power_of_2(size)) for size in (rank, rotary)]
+    shape = _Shape(heads, cache.shape[3], rank, rotary, padded[0], padded[1], scale / math.log(2))
+    tiling = _tiling(absorbed.device, heads, absorbed.element_size())
+    programs = tokens * triton.cdiv(heads, tiling.heads)
+    # One with more warps has a multiprocessor to itself, and a larger part to write.
+    splits = min(max(_PROGRAMS_WANTED * 4 // tiling.warps // programs, 1), _MAX_SPLITS.value)
+    out = absorbed.new_empty(tokens, heads, rank)
+    parts, log_totals = out, None
+    if splits > 1:
+        parts = out.new_empty(tokens, splits, heads, rank)
+        log_totals = out.new_empty(tokens, splits, heads, dtype=torch.float32)
+    _attend_latent[programs * splits,](
+        parts,
+        log_totals,
+        absorbed,
+        *absorbed.stride()[:2],
+        rotated,
+        *rotated.stride()[:2],
+        cache,
+        batch.block_tables,
+        batch.block_tables.shape[1],
+        batch.rows,
+        batch.starts,
+        batch.lengths,
+        batch.counts,
+        splits,
+        shape,
+        tiling.heads,
+        tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=LAUNCHES_EARLY,
+    )
+    if splits > 1:
+        _merge_latent[tokens, heads, triton.cdiv(rank, _MERGED_COLUMNS.value)](
+            out, parts, log_totals, splits, shape, launch_pdl=LAUNCHES_EARLY
+        )
+    return out

@@ -1,0 +1,167 @@
+"""DeepSeek-V3: latent attention, and experts that are chosen group by group."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from baton.checkpoint.config import ModelConfig
+from baton.kernels.batch import Routing
+from baton.kernels.latent_attention import MAX_RANK, MAX_ROTARY_DIM, latent_attention
+from baton.kernels.latent_rope import rotate_and_store_latent
+from baton.models.base import Context, Ends, Geometry
+from baton.models.experts import Float32Gate, Mixture
+from baton.models.layers import Linear, RMSNorm, SwiGLU, empty
+from baton.models.llama import Decoder, LlamaConfig
+
+_LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
+
+
+class DeepseekV3Config(LlamaConfig):
+    q_lora_rank: PositiveInt | None
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    rope_interleave: bool = True
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: PositiveInt
+    n_shared_experts: NonNegativeInt = 1
+    num_experts_per_tok: PositiveInt
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 2.5
+    num_nextn_predict_layers: NonNegativeInt = 1
+    moe_layer_freq: Literal[1] = 1
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    @property
+    def geometry(self) -> Geometry:
+        cached = self.kv_lora_rank + self.qk_rope_head_dim
+        return Geometry(self.num_hidden_layers, self.num_attention_heads, 1, cached, is_latent=True)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        strength = 0 if self.rope.rope_type == "default" else self.rope.mscale_all_dim or 0
+        return float(self.qk_head_dim**-0.5 * self.rope.sharpening(strength) ** 2)
+
+    @model_validator(mode="after")
+    def _fits_the_kernels(self) -> Self:
+        for name, most in (("kv_lora_rank", MAX_RANK), ("qk_rope_head_dim", MAX_ROTARY_DIM)):
+            if (size := getattr(self, name)) not in range(8, most + 1, 8):
+                raise ValueError(f"{name} is {size}; it must be a multiple of 8 up to {most}")
+        experts, groups = self.n_routed_experts, self.n_group
+        if experts % groups or experts < 2 * groups:
+            raise ValueError(f"n_group is {groups}; {experts} experts make no such equal groups")
+        if self.topk_group > groups:
+            raise ValueError(f"topk_group is {self.topk_group}, but n_group is {groups}")
+        return self
+
+
+class LatentAttention(nn.Module):
+    """Every head's key and value are linear in one latent vector, so only that is cached.
+
+    They are never made. The keys' matrix is applied to the queries instead, and the values' to what
+    attention returns. Positions come from a small rotated key, cached behind the latent.
+    """
+
+    def __init__(self, config: DeepseekV3Config, layer: int) -> None:
+        super().__init__()
+        size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        if config.q_lora_rank:
+            self.q_a_proj = Linear(size, config.q_lora_rank, bias)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_NORM_EPS)
+            self.q_b_proj = Linear(config.q_lora_rank, heads * config.qk_head_dim, bias=False)
+        else:
+            self.q_proj = Linear(size, heads * config.qk_head_dim, bias=False)
+        self._kv_dims = [config.qk_nope_head_dim, config.v_head_dim]
+        self.kv_a_proj_with_mqa = Linear(size, config.geometry.head_dim, bias)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_NORM_EPS)
+        self.kv_b_proj = Linear(config.kv_lora_rank, heads * sum(self._kv_dims), bias=False)
+        self.o_proj = Linear(heads * config.v_head_dim, size, bias)
+        self.layer = layer
+        self._config = config
+
+    def _queries(self, x: Tensor) -> Tensor:
+        if not self._config.q_lora_rank:
+            return self.q_proj.forward(x)
+        return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x), None))
+
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+        cache, batch, config = context.cache[self.layer], context.batch, self._config
+        heads, norm = config.num_attention_heads, self.kv_a_layernorm
+        queries = self._queries(x).view(len(x), heads, -1)
+        keys = self.kv_a_proj_with_mqa.forward(x)
+        rotate_and_store_latent(
+            queries, keys, norm.weight, norm.eps, cos_sin, cache, batch, config.rope_interleave
+        )
+        context.written(self.layer)
+        if only:
+            queries, batch = queries.index_select(0, only.tokens), only.batch
+
+        to_keys, to_values = self.kv_b_proj.weight.unflatten(0, (heads, -1)).split(self._kv_dims, 1)
+        plain, rotated = queries.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
+        heard = latent_attention(
+            _by_head(plain, to_keys), rotated, cache, batch, config.softmax_scale
+        )
+        return self.o_proj.forward(_by_head(heard, to_values.mT).flatten(1).contiguous())
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, inputs], [heads, inputs, outputs] -> [tokens, heads, outputs]"""
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
+class Gate(Float32Gate):
+    def __init__(self, size: int, experts: int) -> None:
+        super().__init__(size, experts, bias=False)
+        self.e_score_correction_bias = empty(experts)
+
+
+class DeepseekMixture(Mixture):
+    gate: Gate
+
+    def __init__(self, config: DeepseekV3Config) -> None:
+        routing = Routing(
+            config.num_experts_per_tok,
+            is_sigmoid=True,
+            normalizes=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
+            groups=config.n_group,
+            top_groups=config.topk_group,
+        )
+        gate = Gate(config.hidden_size, config.n_routed_experts)
+        super().__init__(gate, routing, config.moe_intermediate_size, config.n_shared_experts)
+
+    def correction(self) -> Tensor:
+        return self.gate.e_score_correction_bias
+
+
+class DeepseekV3(Decoder[DeepseekV3Config]):
+    config_type = DeepseekV3Config
+
+    def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
+        super().__init__(model_config, max_len, device)
+        # The layers that predict further tokens are numbered on from the last.
+        further = range(self.config.num_nextn_predict_layers)
+        self.skipped = tuple(f"layers.{len(self.layers) + layer}." for layer in further)
+
+    def attention(self, layer: int) -> LatentAttention:
+        return LatentAttention(self.config, layer)
+
+    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+        if layer < self.config.first_k_dense_replace:
+            return super().feed_forward(layer)
+        return DeepseekMixture(self.config)

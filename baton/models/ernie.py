@@ -1,0 +1,79 @@
+"""ERNIE 4.5, dense and with experts: Llama whose RoPE pairs neighbouring elements."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from baton.kernels.batch import Routing
+from baton.models.experts import Float32Gate, Mixture
+from baton.models.layers import Float32, SwiGLU, empty
+from baton.models.llama import Attention, Decoder, LlamaConfig
+
+
+class ErnieConfig(LlamaConfig):
+    head_dim: PositiveInt | None = 128
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 500_000.0
+    tie_word_embeddings: bool = True
+    attention_bias: bool = Field(False, validation_alias="use_bias")
+    mlp_bias: bool = Field(False, validation_alias="use_bias")
+
+
+class Ernie(Decoder[ErnieConfig]):
+    config_type = ErnieConfig
+
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.config, layer, interleaved=True)
+
+
+class ErnieMoeConfig(ErnieConfig):
+    head_dim: PositiveInt | None = None
+    moe_num_experts: PositiveInt
+    moe_k: PositiveInt
+    moe_intermediate_size: PositiveInt
+    moe_num_shared_experts: NonNegativeInt = 2
+    moe_layer_start_index: NonNegativeInt = 1
+    moe_layer_end_index: int = Field(-1, ge=-1)
+    moe_layer_interval: PositiveInt = 1
+    moe_norm_min: PositiveFloat = 1e-12
+    moe_gate_act: Literal["softmax"] = "softmax"
+    moe_use_aux_free: Literal[True] = True
+    use_bias: Literal[False] = False
+
+    def has_experts(self, layer: int) -> bool:
+        last = self.moe_layer_end_index if self.moe_layer_end_index >= 0 else self.num_hidden_layers
+        return (
+            self.moe_layer_start_index <= layer <= last
+            and not (layer + 1) % self.moe_layer_interval
+        )
+
+
+class Statics(Float32):
+    def __init__(self, experts: int) -> None:
+        super().__init__()
+        self.e_score_correction_bias = empty(1, experts)
+
+
+class ErnieMixture(Mixture):
+    def __init__(self, config: ErnieMoeConfig) -> None:
+        gate = Float32Gate(config.hidden_size, config.moe_num_experts, bias=False)
+        routing = Routing(config.moe_k, least_sum=config.moe_norm_min)
+        super().__init__(gate, routing, config.moe_intermediate_size, config.moe_num_shared_experts)
+        self.moe_statics = Statics(config.moe_num_experts)
+
+    def correction(self) -> Tensor:
+        return self.moe_statics.e_score_correction_bias[0]
+
+
+class ErnieMoe(Decoder[ErnieMoeConfig]):
+    config_type = ErnieMoeConfig
+    skipped = ("mtp_",)  # the layer that predicts a second token
+
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.config, layer, interleaved=True)
+
+    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+        if self.config.has_experts(layer):
+            return ErnieMixture(self.config)
+        return super().feed_forward(layer)

@@ -1,0 +1,38 @@
+"""Qwen3-MoE: Qwen3's attention, and experts that a softmax chooses."""
+
+from typing import Literal
+
+from pydantic import AliasChoices, Field, PositiveInt
+
+from baton.kernels.batch import Routing
+from baton.models.experts import Mixture
+from baton.models.layers import Linear, SwiGLU
+from baton.models.llama import Decoder, LlamaConfig
+from baton.models.qwen3 import NormedAttention
+
+
+class Qwen3MoeConfig(LlamaConfig):
+    num_experts: PositiveInt = Field(
+        validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt
+    moe_intermediate_size: PositiveInt
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+    use_sliding_window: Literal[False] = False
+
+
+class Qwen3Moe(Decoder[Qwen3MoeConfig]):
+    config_type = Qwen3MoeConfig
+
+    def attention(self, layer: int) -> NormedAttention:
+        return NormedAttention(self.config, layer)
+
+    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+        config = self.config
+        if layer in (config.mlp_only_layers or ()) or (layer + 1) % config.decoder_sparse_step:
+            return super().feed_forward(layer)
+        gate = Linear(config.hidden_size, config.num_experts, bias=False)
+        routing = Routing(config.num_experts_per_tok, normalizes=config.norm_topk_prob)
+        return Mixture(gate, routing, config.moe_intermediate_size)
