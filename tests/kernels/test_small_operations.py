@@ -71,9 +71,18 @@ def test_both_projections_and_the_gate_in_one(backend, tokens):
     backend.assert_close(out, gate * gate.sigmoid() * up)
 
 
+def turn(heads, angles, interleaved):
+    turns = torch.exp(1j * wide(angles)[:, None])
+    if interleaved:
+        turned = torch.complex(heads[..., 0::2], heads[..., 1::2]) * turns
+        return torch.view_as_real(turned).flatten(2)
+    turned = torch.complex(*heads.chunk(2, -1)) * turns
+    return torch.cat([turned.real, turned.imag], -1)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 4, 24)])
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, normed):
+@pytest.mark.parametrize(("normed", "interleaved"), [(False, False), (True, False), (True, True)])
+def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, normed, interleaved):
     positions, slots = [0, 7, 3], [13, 2, 9]
     qkv, cache = (
         backend.random(3, heads + 2 * kv_heads, dim),
@@ -85,9 +94,7 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
     queries, keys, values = wide(qkv).split([heads, kv_heads, kv_heads], 1)
     if norm:
         queries, keys = rms(queries, wide(norm.query_weight)), rms(keys, wide(norm.key_weight))
-    turned = torch.complex(*torch.cat([queries, keys], 1).chunk(2, -1))
-    turned *= torch.exp(1j * wide(angles)[positions, None])
-    rotated = torch.cat([turned.real, turned.imag], -1)
+    rotated = turn(torch.cat([queries, keys], 1), angles[positions], interleaved)
     filled = wide(cache)
     for token, slot in enumerate(slots):
         filled[slot // 5, :, 0, slot % 5] = rotated[token, heads:]
@@ -95,9 +102,29 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
 
     batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
     cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
-    backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm)
+    backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm, interleaved)
     backend.assert_close(qkv, torch.cat([rotated, values], 1))
     backend.assert_close(cache, filled)
+
+
+@pytest.mark.parametrize(("heads", "rank", "rotary"), [(128, 512, 64), (3, 40, 24)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_latent_is_normed_and_fills_only_its_slot(backend, heads, rank, rotary, interleaved):
+    positions, slots, angles = [0, 7, 3, 0], [13, 2, 9, -1], torch.rand(8, rotary // 2) * 6
+    queries, keys = backend.random(4, heads, 16 + rotary), backend.random(4, rank + rotary)
+    cache, weight = backend.random(3, 1, 1, 5, rank + rotary), backend.random(rank)
+
+    expected, filled = wide(queries), wide(cache).view(15, -1)
+    expected[..., 16:] = turn(expected[..., 16:], angles[positions], interleaved)
+    ends = turn(wide(keys)[:, None, rank:], angles[positions], interleaved)[:, 0]
+    filled[slots[:3]] = torch.cat([rms(wide(keys)[:, :rank], wide(weight)), ends], 1)[:3]
+
+    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
+    store = backend.kernel("latent_rope", "rotate_and_store_latent")
+    store(queries, keys, weight, 1e-5, cos_sin, cache, batch, interleaved)
+    backend.assert_close(queries[:3], expected[:3])
+    backend.assert_close(cache.view(15, -1), filled)
 
 
 @pytest.mark.parametrize(("dim", "block"), [(128, 16), (24, 5)])

@@ -1,21 +1,42 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
-from tests.support.checkpoints import LLAMA_3_ROPE, write_random
+from baton.models.loader import load
+from tests.support.checkpoints import LLAMA_3_ROPE, TINY_DEEPSEEK, YARN, write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference, random_prompts
 
 SHORT_ROPE = LLAMA_3_ROPE | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+ERNIE_EXPERTS = {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 32}
+DEEPSEEK = TINY_DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"]}
+PLAIN_DEEPSEEK = {
+    "q_lora_rank": None,
+    "rope_parameters": None,
+    "rope_interleave": False,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+    "attention_bias": True,
+}
 VARIANTS = {
     "llama": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama-3-sharded": ("llama", {"rope_parameters": SHORT_ROPE, "shard_size": "60KB"}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "qwen2-tied": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 24}),
+    "mistral-yarn": ("mistral", {"sliding_window": 256, "rope_parameters": YARN}),
+    "ernie": ("ernie4_5", {"head_dim": 24, "use_bias": True}),
+    "ernie-moe": ("ernie4_5_moe", ERNIE_EXPERTS | {"moe_layer_end_index": 1}),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "deepseek": ("deepseek_v3", TINY_DEEPSEEK),
+    "deepseek-plain": ("deepseek_v3", TINY_DEEPSEEK | PLAIN_DEEPSEEK),
 }
 
 
@@ -59,7 +80,17 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
     ("overrides", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type.*yarn"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type.*dynamic"),
+        ({"rope_scaling": {"type": "yarn"}}, "yarn scaling needs a factor"),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": 255}, "sliding_window is 255"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func.*softmax"),
+        (DEEPSEEK | {"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
+        (DEEPSEEK | {"n_group": 5}, "n_group is 5"),
+        (DEEPSEEK | {"num_experts_per_tok": 7}, "cannot take 7 of 6 experts"),
+        (
+            ERNIE_EXPERTS | {"architectures": ["Ernie4_5_MoeForCausalLM"], "use_bias": True},
+            "use_bias",
+        ),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
@@ -90,3 +121,25 @@ def test_a_tied_head_may_be_stored_as_well(tmp_path):
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
     assert generate(Engine(tmp_path), [[1]]) == before
+
+
+@pytest.mark.parametrize(
+    ("variant", "further", "correction"),
+    [
+        ("deepseek", "layers.3.eh_proj", "layers.1.mlp.gate"),
+        ("ernie-moe", "mtp_linear_proj.0", "layers.1.mlp.moe_statics"),
+    ],
+)
+def test_an_mtp_layer_is_skipped_and_routing_stays_in_float32(
+    tmp_path, variant, further, correction
+):
+    family, options = VARIANTS[variant]
+    path = write_random(tmp_path, family, **options) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(weights | {f"model.{further}.weight": torch.zeros(2)}, path)
+    model = load(
+        ModelConfig.read(tmp_path), LoadFormat.AUTO, 8, torch.bfloat16, torch.device("cpu")
+    )
+    for name in (f"{correction}.e_score_correction_bias", "layers.1.mlp.gate.weight"):
+        assert torch.equal(model.get_parameter(name), weights[f"model.{name}"])
+    assert model.layers[1].mlp.experts.down_proj.dtype is torch.bfloat16

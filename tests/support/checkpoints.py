@@ -20,6 +20,22 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+TINY_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
+}
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -34,6 +50,40 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "rope_scaling": LLAMA_3_ROPE,
     "torch_dtype": "bfloat16",
+}
+QWEN3_30B_A3B = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "rope_scaling": None,
+}
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "rope_scaling": None,
 }
 
 
@@ -78,10 +128,13 @@ def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
     # At the default scale attention is flat, and a wrong KV block would change no token.
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            weight.data.normal_(0, 1.5 * weight.shape[1] ** -0.5)
+        if weight.ndim > 1:
+            weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
         else:
             weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return write_tokenizer(folder, model.config.vocab_size)
 

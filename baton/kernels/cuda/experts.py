@@ -127,9 +127,8 @@ def _sum_pairs(
     follow()
     for k in tl.static_range(TOP_K):
         pair = token * TOP_K + k
-        is_real = tl.load(chosen + pair) >= 0
-        output = tl.load(outputs + pair * SIZE + column, is_real & (column < SIZE), 0.0)
-        total += output.to(tl.float32) * tl.load(weights + pair, is_real, 0.0)
+        output = tl.load(outputs + pair * SIZE + column, column < SIZE).to(tl.float32)
+        total += tl.where(tl.load(chosen + pair) >= 0, output * tl.load(weights + pair), 0.0)
     if shared is not None:
         total += tl.load(shared + token * SIZE + column, column < SIZE).to(tl.float32)
     tl.store(out + token * SIZE + column, total, column < SIZE)

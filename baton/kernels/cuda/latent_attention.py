@@ -46,7 +46,7 @@ def _tiling(device: torch.device, heads: int, element_bytes: int) -> _Tiling:
         return _Tiling(16, 16, 4, 1)
     if heads > 32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
         return _Tiling(64, 64, 8, 3)
-    return _Tiling(16, 32, 4, 3)  # fits the 100 KB of shared memory that every card has
+    return _Tiling(16, 32, 4, 5)  # fits the 100 KB of shared memory that every card has
 
 
 @triton.jit

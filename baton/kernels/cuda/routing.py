@@ -23,7 +23,7 @@ def _in_best_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
     group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
     others = tl.where(member == _first_best(merit, member, 1), _OUT, merit)
     left = tl.max(merit, 1) + tl.max(others, 1)
-    for _ in tl.static_range(TOP_GROUPS):
+    for _ in range(TOP_GROUPS):
         left = tl.where(group == _first_best(left, group, 0), _OUT, left)
     return tl.where(left[:, None] == _OUT, merit, _OUT)
 
@@ -62,7 +62,7 @@ def _route(
 
     place = tl.arange(0, PADDED_K)
     chosen, weight = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
-    for k in tl.static_range(R.top_k):
+    for k in range(R.top_k):
         best = tl.min(tl.where(merit == tl.max(merit), expert, 1 << 30))
         chosen = tl.where(place == k, best, chosen)
         weight = tl.where(place == k, tl.sum(tl.where(expert == best, score, 0.0)), weight)

@@ -1,0 +1,38 @@
+"""The counts of published shapes, against the sizes that their makers give."""
+
+from dataclasses import replace
+
+import pytest
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import BatonError
+from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
+from baton_cli.bench.figures import decode_floor_ms
+from baton_cli.children.costs import count
+from baton_cli.children.specs import ProbeSpec
+from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, write_shape
+
+
+def costs_of(folder, shape, **settings):
+    config = ModelConfig.read(write_shape(folder, **shape | {"vocab_size": 300}))
+    engine = replace(EngineSettings(dtype=DType.BFLOAT16), **settings)
+    return count(ProbeSpec(config, engine, TransferSettings()), 1e3, 1, 1)  # a byte a millisecond
+
+
+@pytest.mark.parametrize(
+    ("shape", "active", "total", "kv_bytes"),
+    [(QWEN3_30B_A3B, 3.3e9, 30.5e9, 96 * 1024), (DEEPSEEK_V3, 37e9, 671e9, 61 * 576 * 2)],
+)
+def test_one_token_reads_the_active_weights_and_many_read_all(
+    tmp_path, shape, active, total, kv_bytes
+):
+    costs, embeddings = costs_of(tmp_path, shape), 2 * shape["vocab_size"] * shape["hidden_size"]
+    assert costs.layer_flops_per_token / 2 + embeddings == pytest.approx(active, rel=0.02)
+    assert decode_floor_ms(costs, 1, 0) / 2 + embeddings == pytest.approx(active, rel=0.02)
+    assert decode_floor_ms(costs, 1000, 0) / 2 + embeddings == pytest.approx(total, rel=0.002)
+    assert costs.kv_bytes_per_token == kv_bytes
+
+
+def test_a_latent_cache_in_fp8_is_refused_by_name(tmp_path):
+    with pytest.raises(BatonError, match="--kv-cache-dtype fp8 cannot hold a latent cache"):
+        costs_of(tmp_path, DEEPSEEK_V3, kv_cache_dtype=KVCacheDType.FP8)
