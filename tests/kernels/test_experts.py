@@ -76,8 +76,10 @@ def compare(backend, tokens, count, top_k, size, inner, has_shared):
     assert out[-1].isfinite().all()
 
 
-@pytest.mark.parametrize(("tokens", "has_shared"), [(1, False), (35, True)])
-def test_experts_sum_to_what_they_give_one_by_one(backend, tokens, has_shared):
+@pytest.mark.parametrize(("tokens", "has_shared"), [(1, False), (20, True)])
+def test_experts_sum_to_what_they_give_one_by_one(backend, monkeypatch, tokens, has_shared):
+    if backend.package.endswith("cuda"):  # so that few pairs take several rounds
+        monkeypatch.setattr("baton.kernels.cuda.experts._SCAN_PAIRS", 64)
     compare(backend, tokens, count=5, top_k=3, size=72, inner=40, has_shared=has_shared)
 
 

@@ -58,7 +58,7 @@ def test_single_tokens_see_their_whole_sequence_however_it_is_split(check):
 
 
 def test_each_token_of_a_span_sees_up_to_itself(check):
-    check([(1, 40), (2, 2), (5, 35)], heads=20, block=5, padding=1)
+    check([(1, 40), (2, 2), (5, 35), (1, 3)], heads=20, block=5, padding=1)
 
 
 @pytest.mark.gpu

@@ -18,8 +18,8 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.vocabulary import Vocabulary
-from baton.media.tiling import Tiling
 from baton.kernels.cache import as_cache
+from baton.media.tiling import Tiling
 from baton.models.loader import load
 from baton.node.events import Cut, CutDone, Prepare, Received
 from baton.node.pictures import Pictures

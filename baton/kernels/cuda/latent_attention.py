@@ -51,12 +51,14 @@ def _tiling(device: torch.device, heads: int, element_bytes: int) -> _Tiling:
 
 @triton.jit
 def _span_of(token: tl.tensor, starts: tl.tensor, end_span: tl.tensor) -> tl.tensor:
-    span = 0
+    """A binary search whose first guess is right in a decode step."""
+    span, end_span = 0, tl.minimum(end_span, token + 1)
+    middle = end_span - 1
     while span + 1 < end_span:
-        middle = (span + end_span) // 2
         is_before = tl.load(starts + middle) <= token
         span = tl.where(is_before, middle, span)
         end_span = tl.where(is_before, end_span, middle)
+        middle = (span + end_span) // 2
     return span
 
 
@@ -86,13 +88,13 @@ def _attend_latent(
     part = (tl.program_id(0) // tl.cdiv(S.heads, HEADS)).to(tl.int64)
     head = tl.program_id(0) % tl.cdiv(S.heads, HEADS) * HEADS + tl.arange(0, HEADS).to(tl.int64)
     token, split = part // splits, (part % splits).to(tl.int32)
-    follow()
-    span = _span_of(token, starts, tl.load(counts + 1))
+    span = _span_of(token.to(tl.int32), starts, tl.load(counts + 1))
     later = tl.load(starts + span + 1) - 1 - token.to(tl.int32)  # negative for a padding token
     seen = tl.where(later < 0, 0, tl.load(lengths + span) - later)
     share = tl.cdiv(seen, splits * KEYS) * KEYS
     end = tl.minimum(split * share + share, seen)
     table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
+    follow()
 
     r, d = tl.arange(0, S.padded_rank)[None, :], tl.arange(0, S.padded_rotary)[None, :]
     is_head = (head < S.heads)[:, None]
