@@ -27,6 +27,7 @@ def rotate_and_store(
     query_weight: _Buffer | None,
     key_weight: _Buffer | None,
     eps: float,
+    interleaved: bool,
     /,
 ) -> None: ...
 def paged_attention(

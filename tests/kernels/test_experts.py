@@ -48,7 +48,7 @@ def test_tokens_take_their_best_experts_and_padding_takes_none(backend, name):
 
 
 def compare(backend, tokens, count, top_k, size, inner, has_shared):
-    """All tokens choose expert 0. Nobody chooses expert 1, which is NaN, as is one padding token."""
+    """All tokens choose expert 0, and none expert 1. That is NaN, as is one padding token."""
 
     def random(*shape):
         return torch.randn(shape, device=backend.device, dtype=backend.dtype)
