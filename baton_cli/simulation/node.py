@@ -1,0 +1,104 @@
+"""A real node's state machine around a simulated runner. It does what the rank loop does."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.core.kv import Fingerprint, KVLayout
+from baton.core.messages import Message
+from baton.core.node import Limits, NodeInfo, NodeRole
+from baton.core.shipping import PoolAddress, PoolHandle, Shipped
+from baton.engine.prefix_cache import PrefixCache
+from baton.engine.scheduler import Scheduler
+from baton.engine.step import StepResult, StepTiming
+from baton.node.events import Event, Launch, Received, Send, StepDone
+from baton.node.machine import NodeMachine
+from baton_cli.simulation.clock import Clock
+from baton_cli.simulation.profile import Profile
+from baton_cli.simulation.runner import SimulatedRunner
+from decode_node.role import DecodeRole
+from prefill_node.role import PrefillRole
+
+SIMULATED = "simulated-not-a-model"  # its checkpoint, host and transport
+_VOCAB_SIZE = 1 << 32
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    profile: Profile
+    pool_tokens: int
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
+
+    @property
+    def blocks(self) -> int:
+        return self.pool_tokens // self.block_size
+
+    @property
+    def max_model_len(self) -> int:
+        return self.blocks * self.block_size
+
+    def info(self, role: NodeRole, number: int) -> NodeInfo:
+        name, token_bytes = f"{role}-{number}", self.profile.costs.kv_bytes_per_token
+        layout = KVLayout(1, 1, token_bytes // 2, self.block_size, SIMULATED, element_bytes=1)
+        return NodeInfo(
+            id=name,
+            incarnation=name,
+            role=role,
+            host=SIMULATED,
+            address=name,
+            front_pid=0,
+            ranks=(),
+            fingerprint=Fingerprint(SIMULATED, layout),
+            limits=Limits(
+                self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens, _VOCAB_SIZE
+            ),
+            caches_prefixes=True,
+        )
+
+
+class SimulatedNode:
+    def __init__(
+        self,
+        info: NodeInfo,
+        shape: NodeShape,
+        clock: Clock,
+        post: Callable[[str, str, list[Message]], None],
+    ) -> None:
+        """`post` takes the sender, the recipient and an envelope's messages."""
+        self.info = info
+        self._post = post
+        self._scheduler = Scheduler(PrefixCache(info.fingerprint, shape.blocks), info.limits)
+        addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
+        pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
+        roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
+        self.machine = NodeMachine(info, self._scheduler, roles)
+        self._runner = SimulatedRunner(
+            clock, shape.profile, shape.max_num_batched_tokens, shape.most_repeats, self._step_done
+        )
+
+    def receive(self, peer: str, messages: list[Message]) -> None:
+        batch = list(self._scheduler.running)
+        self.turn([Received(peer, message) for message in messages])
+        if batch != list(self._scheduler.running):
+            self._runner.interrupt()
+
+    def turn(self, events: list[Event]) -> None:
+        """Streams and channels are always open here, so only two kinds of action take effect."""
+        mail: defaultdict[str, list[Message]] = defaultdict(list)
+        launches = []
+        for action in self.machine.turn(events):
+            if isinstance(action, Send):
+                mail[action.peer].append(action.message)
+            elif isinstance(action, Launch):
+                launches.append(action)
+        self._runner.launch(launches)
+        for peer, messages in mail.items():
+            self._post(self.info.incarnation, peer, messages)
+
+    def _step_done(self, launch: Launch, result: StepResult, timing: StepTiming) -> None:
+        """KV travels layer by layer, so it has landed when its step ends."""
+        landed = [Shipped(shipment.number, SIMULATED) for shipment in launch.shipments]
+        self.turn([StepDone(launch.step, result, timing), *landed])

@@ -1,0 +1,21 @@
+"""Makes up tokens for a trace's requests: equal where it says so, and different elsewhere."""
+
+from collections import defaultdict
+from itertools import count
+
+from baton.core.request import Request, SamplingParams
+from baton_cli.bench.traces import TracedRequest
+from baton_cli.bench.workload import PREFIX_TOKENS
+
+
+class Prompts:
+    def __init__(self) -> None:
+        self._unused = count(1)  # answers are made of token 0
+        self._by_prefix_id: defaultdict[int, int] = defaultdict(self._unused.__next__)
+
+    def request(self, traced: TracedRequest) -> Request:
+        length, tokens = traced.prompt_tokens, list[int]()
+        for prefix_id in traced.prefix_ids:
+            tokens += [self._by_prefix_id[prefix_id]] * min(PREFIX_TOKENS, length - len(tokens))
+        tokens += [next(self._unused)] * (length - len(tokens))
+        return Request(tuple(tokens), length, SamplingParams(traced.output_tokens))
