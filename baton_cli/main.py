@@ -17,7 +17,12 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
-from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
+from baton_cli.bench.settings import (
+    LoadSettings,
+    ReportSettings,
+    ServerSettings,
+    SimulationSettings,
+)
 from baton_cli.flags import CONTEXT, ModelCommand, with_flags
 from baton_cli.foreign_flags import with_foreign_flags
 
@@ -114,6 +119,15 @@ def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettin
 
     if not report(server, load, wanted):
         raise typer.Exit(1)
+
+
+@bench.command("placement")
+@with_flags
+def bench_placement(simulation: SimulationSettings, as_json: AsJson = False) -> None:
+    """Compare the placement policies on a simulated cluster, and time a placement."""
+    from baton_cli.bench.placement import report
+
+    report(simulation, as_json)
 
 
 @bench.command("transfer")

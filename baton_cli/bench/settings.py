@@ -1,4 +1,4 @@
-"""The flags of `baton bench serve`."""
+"""The flags of `baton bench serve` and `baton bench placement`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,3 +33,17 @@ class ReportSettings:
     slo: str | None = flag(None, "Targets for goodput, such as ttft=1s,tpot=15ms.")
     json: Path | None = flag(None, "Write the results, and each request's, to this file.")
     plot: Path | None = flag(None, "Write a plot to this .png, .svg or .pdf file.")
+
+
+@dataclass(frozen=True)
+class SimulationSettings:
+    trace: Path | None = flag(None, "Times, lengths and prefixes: a CSV or JSON-lines file.")
+    limit: int | None = flag(None, "Requests to play. Default: the whole trace.", low=1)
+    speed_up: float = flag(2.0, "Multiplies the trace's rate.", low=0)
+    prefill: int = flag(8, "Prefill nodes.", low=1)
+    decode: int = flag(8, "Decode nodes.", low=1)
+    pool_tokens: int = flag(420_000, "Tokens in each node's KV pool.", low=1)
+    block_size: int = flag(512, "Tokens in a KV block. Small ones are slow to simulate.", low=1)
+    profile: Path | None = flag(
+        None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
+    )
