@@ -81,7 +81,8 @@ class Fleet:
         group = self._group_of[computer]
         if computer.info.caches_prefixes:
             group.index.expect(group.slots[computer], nodes.missing_keys)
-        group.changed |= {decode, computer}
+        for node in {decode, computer}:
+            group.refresh(node)
         return booking
 
     def answered(self, booking: Booking) -> None:
@@ -99,8 +100,8 @@ class Fleet:
             computer.backlog_tokens -= booking.nodes.missing_tokens
             if group := self._group_of.get(computer):
                 group.index.stop_expecting(group.slots[computer], booking.nodes.missing_keys)
-                group.changed.add(computer)
+                group.refresh(computer)
 
     def _touch(self, node: NodeView) -> None:
         if group := self._group_of.get(node):
-            group.changed.add(node)
+            group.refresh(node)

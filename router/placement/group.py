@@ -25,7 +25,6 @@ class Group:
         self._nodes: list[NodeView | None] = []  # by slot
         self._table = np.zeros((len(Columns._fields), 0), np.int64)
         self._columns = Columns(*self._table)
-        self.changed: set[NodeView] = set()  # whose rows are out of date
 
     def add(self, node: NodeView) -> None:
         if None not in self._nodes:
@@ -34,18 +33,18 @@ class Group:
             self._columns = Columns(*self._table)
         self.slots[node] = slot = self._nodes.index(None)
         self._nodes[slot] = node
-        self.changed.add(node)
+        self.refresh(node)
+
+    def refresh(self, node: NodeView) -> None:
+        """At once: left to the next placement, this would be work for each busy node."""
+        self._table[:, self.slots[node]] = node.row()
 
     def remove(self, node: NodeView) -> None:
         slot = self.slots.pop(node)
         self._nodes[slot], self._table[:, slot] = None, 0
-        self.changed.discard(node)
         self.index.forget(slot)
 
     def place(self, ask: Ask) -> Verdict:
-        while self.changed:
-            node = self.changed.pop()
-            self._table[:, self.slots[node]] = node.row()
         nodes, request = self._columns, ask.request
         rows, blocks = len(request.choices), blocks_to_reserve(request, self._fingerprint.layout)
         fits = nodes.longest >= request.max_len
