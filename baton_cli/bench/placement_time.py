@@ -82,7 +82,10 @@ class _Rig:
         self._fleet.answered(booking)
         self._fleet.computed(booking)
         for node in (booking.nodes.decode, booking.nodes.computes_prompt):
-            self._fleet.hear(node, CacheNews(keys, self._caches[node].use(keys)))
+            cache, total = self._caches[node], self._shape.blocks
+            self._fleet.hear(node, CacheNews(keys, cache.use(keys)))
+            blocks = BlockCounts(total, total - len(cache), len(cache), 0, 0)
+            self._fleet.report(node, replace(node.status, blocks=blocks))
 
 
 def measure(

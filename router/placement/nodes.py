@@ -52,6 +52,7 @@ class NodeView:
     def row(self) -> tuple[int, ...]:
         """In the order of `Columns`."""
         status, limits = self.status, self.info.limits
+        block_size = self.info.fingerprint.layout.block_size
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
@@ -61,7 +62,8 @@ class NodeView:
             status.room.sequences - self.unanswered,
             status.room.blocks - self.unanswered_blocks,
             self.backlog + self.held_tokens,
-            (status.blocks.held + self.unanswered_blocks) * self.info.fingerprint.layout.block_size,
+            (status.blocks.held + self.unanswered_blocks) * block_size,
+            status.blocks.free * block_size,
             status.running + status.waiting + self.unanswered,
             self.last_placed,
         )
@@ -77,5 +79,6 @@ class Columns(NamedTuple):
     room_blocks: Column
     tokens_ahead: Column  # of a prompt that came now
     kv_tokens: Column
+    free_tokens: Column  # that it can take without evicting any
     sequences: Column
     last_placed: Column

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from baton.core.settings import PlacementPolicy
 from router.placement.nodes import Column, Columns
 
@@ -22,7 +24,9 @@ class Policy(NamedTuple):
 
 def _tokens_to_compute(nodes: Columns, missing: Column) -> Column:
     decoding: Column = nodes.decodes * nodes.kv_tokens // KV_TOKENS
-    return OWN_TOKENS * missing + nodes.tokens_ahead + decoding
+    # Or else a system prompt that all share would keep them from the nodes with empty pools.
+    evicted: Column = np.maximum(missing - nodes.free_tokens, 0)
+    return OWN_TOKENS * missing + evicted + nodes.tokens_ahead + decoding
 
 
 def _tokens_to_hold(nodes: Columns, missing: Column) -> Column:

@@ -34,6 +34,12 @@ def test_a_prompt_goes_where_its_prefix_is(names):
     assert [ask(cluster, [*start, 9]) for start in (theirs, theirs, ours)] == [other, other, first]
 
 
+def test_a_start_that_all_share_does_not_leave_an_empty_pool_unused():
+    cluster = cluster_of("mixed-0 mixed-1", blocks=16)
+    nodes = [ask(cluster, [1, 2, 3, 4, *[n] * 36])[1] for n in range(5, 8)]
+    assert set(nodes) == {"mixed-0", "mixed-1"}
+
+
 def test_the_host_tier_counts_as_cached():
     cluster = cluster_of("mixed-0 mixed-1", blocks=8)
     first = ask(cluster, range(24))
