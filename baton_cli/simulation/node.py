@@ -21,6 +21,8 @@ from prefill_node.role import PrefillRole
 
 SIMULATED = "simulated-not-a-model"  # its checkpoint, host and transport
 _VOCAB_SIZE = 1 << 32
+# The spans that follow repeats take up the token budget. This leaves most of it to prompts.
+_BUDGET_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,14 @@ class SimulatedNode:
     ) -> None:
         """`post` takes the sender, the recipient and an envelope's messages."""
         self.info = info
+        self._shape = shape
         self._post = post
         self._scheduler = Scheduler(PrefixCache(info.fingerprint, shape.blocks), info.limits)
         addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
         pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
         roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
         self.machine = NodeMachine(info, self._scheduler, roles)
-        self._runner = SimulatedRunner(
-            clock, shape.profile, shape.max_num_batched_tokens, shape.most_repeats, self._step_done
-        )
+        self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)
 
     def receive(self, peer: str, messages: list[Message]) -> None:
         batch = list(self._scheduler.running)
@@ -97,6 +98,13 @@ class SimulatedNode:
         self._runner.launch(launches)
         for peer, messages in mail.items():
             self._post(self.info.incarnation, peer, messages)
+
+    def _most_repeats(self, batch: int) -> int:
+        """Never past a preemption: the pool must have room for all that they draw."""
+        shape = self._shape
+        room_tokens = (self._scheduler.pool.available - batch) * shape.block_size
+        tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
+        return min(shape.most_repeats, tokens // batch)
 
     def _step_done(self, launch: Launch, result: StepResult, timing: StepTiming) -> None:
         """KV travels layer by layer, so it has landed when its step ends."""

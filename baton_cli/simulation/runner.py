@@ -18,8 +18,6 @@ from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.profile import Profile, Work
 
 BLANK = Token(0)
-# The spans that follow repeats take up the token budget. This leaves most of it to prompts.
-_BUDGET_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -50,13 +48,12 @@ class SimulatedRunner:
         self,
         clock: Clock,
         profile: Profile,
-        token_budget: int,
-        most_repeats: int,
+        most_repeats: Callable[[int], int],
         done: Callable[[Launch, StepResult, StepTiming], None],
     ) -> None:
+        """`most_repeats` takes the number of sequences in a step."""
         self._clock = clock
         self._profile = profile
-        self._spare_tokens = int(_BUDGET_SHARE * token_budget)
         self._most_repeats = most_repeats
         self._done = done
         self._rows: dict[int, _Row] = {}
@@ -92,7 +89,7 @@ class SimulatedRunner:
             return 1
         if {span.row for span in following.spans} != {span.row for span in spans}:
             return 1
-        times = min(self._most_repeats, self._spare_tokens // len(spans))
+        times = self._most_repeats(len(spans))
         for span, (start, size) in zip(spans, shares, strict=True):
             request = self._rows[span.row].request
             if size != 1 or not span.samples or start < len(request.token_ids):
