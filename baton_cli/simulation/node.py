@@ -44,7 +44,7 @@ class NodeShape:
 
     def info(self, role: NodeRole, number: int) -> NodeInfo:
         name, token_bytes = f"{role}-{number}", self.profile.costs.kv_bytes_per_token
-        layout = KVLayout(1, 1, token_bytes // 2, self.block_size, SIMULATED, element_bytes=1)
+        layout = KVLayout(1, 1, token_bytes // 4, self.block_size, SIMULATED, element_bytes=2)
         return NodeInfo(
             id=name,
             incarnation=name,
