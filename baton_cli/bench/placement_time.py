@@ -71,7 +71,7 @@ class _Rig:
         while not booking:
             started_s = thread_time()
             if isinstance(verdict := self._fleet.place(ask), Placement):
-                booking = self._fleet.book(verdict, ask.request)
+                booking = self._fleet.book(verdict, ask)
             spent_s += thread_time() - started_s
             if not booking or len(self._under_way) >= len(self._caches) // 4:
                 self._finish(*self._under_way.popleft())
