@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, read without transformers, which would load torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -13,6 +14,11 @@ from baton.checkpoint.template import compile_template
 from baton.core.errors import BatonError, RequestError
 
 _TEMPLATE_NAMES = ("default", "tool_use")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# In a byte-level vocabulary a printable byte stands for itself, and the others count from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_UNPRINTABLE)}
 
 
 class _AddedToken(BaseModel):
@@ -78,6 +84,17 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
+    def spell(self, token_id: int) -> bytes:
+        """A token as it stands in the middle of a text. It may be part of a character."""
+        alone = self.decode([token_id], skip_special_tokens=False)
+        if "\ufffd" in alone and (name := self.backend.id_to_token(token_id)):
+            if byte := _FALLBACK_BYTE.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if _BYTES.keys() >= set(name):
+                return bytes(_BYTES[character] for character in name)
+        twice = self.decode([token_id] * 2, skip_special_tokens=False)
+        return twice[len(alone) :].encode()  # some tokenizers drop a text's first space
+
     def special_tokens(self) -> dict[int, str]:
         added = self.backend.get_added_tokens_decoder()
         return {token_id: token.content for token_id, token in added.items() if token.special}
@@ -99,13 +116,22 @@ class Tokenizer:
             ) from error
 
 
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def _given(template: str) -> str:
-    if "{{" in template or "{%" in template:
+    if _is_template(template):
         return template
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        source = Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
         raise BatonError(f"--chat-template is no template and no readable file: {error}") from error
+    except UnicodeError as error:
+        raise BatonError(f"--chat-template: {template} is not UTF-8; save it as that") from error
+    if not _is_template(source):
+        raise BatonError(f"--chat-template: {template} has no Jinja in it, so it reads no message")
+    return source
 
 
 def _stored(folder: Path, config: _Config) -> dict[str, str]:

@@ -72,3 +72,12 @@ def test_a_template_can_be_given_as_text_or_as_a_file(tmp_path):
     assert Tokenizer(tmp_path, str(tmp_path / "mine.jinja")).render_chat({"x": 1}) == "file 1"
     with pytest.raises(BatonError, match="--chat-template"):
         Tokenizer(tmp_path, str(tmp_path / "missing.jinja"))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(b"", "no Jinja"), ("{{ x }}".encode("utf-16"), "mine.jinja is not UTF-8")]
+)
+def test_a_template_file_that_cannot_work_stops_the_start(tmp_path, data, words):
+    (write_tokenizer(tmp_path) / "mine.jinja").write_bytes(data)
+    with pytest.raises(BatonError, match=words):
+        Tokenizer(tmp_path, str(tmp_path / "mine.jinja"))
