@@ -43,8 +43,8 @@ class ServedModel:
         self._sampling = Sampling(config, end_ids, self.prompter, settings.logprobs_mode)
         self._grammars = Grammars(tokenizer)
         self._spellings = spell_out(tokenizer)
-        self._special_tokens = tokenizer.special_tokens()
-        self._special_ids = {text: token_id for token_id, text in self._special_tokens.items()}
+        self.special_tokens = tokenizer.special_tokens()
+        self._special_ids = {text: token_id for token_id, text in self.special_tokens.items()}
         self._pooling = settings.pooling
         reasoning, calls = settings.reasoning_parser, settings.tool_call_parser
         self._reasoning = REASONING_FORMATS[reasoning] if reasoning else None
@@ -146,7 +146,7 @@ class ServedModel:
     ) -> TextRules | None:
         if body.length == 0:
             return None
-        kept = self._special_tokens
+        kept = self.special_tokens
         if body.skip_special_tokens:
             kept = {self._special_ids[tag]: tag for tag in tags if tag in self._special_ids}
         detokenizer = partial(self._detokenizer, kept, continues)

@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.request import Token
+from router.api.replies.logprobs import TextOffsets
 from router.text import Detokenizer, StopStrings, spell_out
 from tests.support.checkpoints import write_tokenizer
 
@@ -48,6 +50,27 @@ def test_a_character_is_sent_only_once_it_is_whole(by_bytes):
 def test_a_completion_keeps_its_first_space(like_llama_2):
     assert "".join(stream(detokenizer(like_llama_2, [0]), [1, 0])) == " b a"
     assert "".join(stream(detokenizer(like_llama_2), [1, 0])) == "b a"
+
+
+@given(text=st.text())
+def test_the_bytes_of_tokens_join_to_their_text(by_bytes, text):
+    token_ids = by_bytes.encode(text, add_special_tokens=False)
+    assert b"".join(map(by_bytes.spell, token_ids)) == text.encode()
+
+
+def test_a_token_is_spelled_with_its_space_or_as_its_byte(like_llama_2):
+    assert [like_llama_2.spell(i) for i in (0, 2 + 0x20, 2 + 0xF0, 999)] == [
+        b" a",
+        b" ",
+        b"\xf0",
+        b"",
+    ]
+
+
+def test_offsets_leave_out_what_a_tokenizer_puts_before_a_prompt(like_llama_2):
+    offsets = TextOffsets(like_llama_2.spell)
+    assert offsets.echo([Token(0), Token(1)], "a b", ()) == [0, 1]
+    assert offsets.advance([Token(0), Token(1)], ()) == [3, 5]
 
 
 def test_a_stray_byte_after_a_good_one_does_not_end_the_text(like_llama_2):

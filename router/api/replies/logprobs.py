@@ -1,7 +1,7 @@
 """Log-probabilities in the three shapes that clients know."""
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+import codecs
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.request import Logprobs, Token
@@ -17,10 +17,34 @@ def scored_prompt(choice: Choice) -> list[Token]:
     return list(map(Token, choice.job.request.token_ids, [None, *scores]))
 
 
+class TextOffsets:
+    """Follows a choice's text, to say at which character each token begins."""
+
+    def __init__(self, spell: Callable[[int], bytes]) -> None:
+        self._spell = spell
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def echo(self, tokens: Iterable[Token], text: str, skipped: Container[int]) -> list[int]:
+        """Counts from the end: a tokenizer may have put a start token or a space before `text`."""
+        offsets = self.advance(tokens, skipped)
+        self._length += len(self._decoder.decode(b"", final=True))
+        added, self._length = self._length - len(text), len(text)
+        return [max(offset - added, 0) for offset in offsets]
+
+    def advance(self, tokens: Iterable[Token], skipped: Container[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._length)
+            if token.id not in skipped:
+                self._length += len(self._decoder.decode(self._spell(token.id)))
+        return offsets
+
+
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._spellings: dict[int, str] = {}
+        self._spellings: dict[int, bytes] = {}
 
     def for_chat(self, tokens: Iterable[Token]) -> Json:
         content = [
@@ -31,44 +55,41 @@ class LogprobWriter:
         ]
         return {"content": content}
 
-    def for_completion(self, tokens: Sequence[Token], top: int, offset: int) -> tuple[Json, int]:
-        """Also returns the offset of the text that comes next."""
-        texts = [self._spell(token.id) for token in tokens]
-        *offsets, end = accumulate(map(len, texts), initial=offset)
-        shape: Json = {
-            "tokens": texts,
+    def for_completion(self, tokens: Sequence[Token], top: int, offsets: list[int]) -> Json:
+        return {
+            "tokens": [self._text(token.id) for token in tokens],
             "token_logprobs": [t.logprobs and _finite(t.logprobs.chosen) for t in tokens],
             "top_logprobs": [t.logprobs and self._by_text(t.id, t.logprobs, top) for t in tokens],
             "text_offset": offsets,
         }
-        return shape, end
 
     def for_prompt(self, tokens: Iterable[Token], top: int) -> list[Json | None]:
         """As vLLM's `prompt_logprobs`."""
         return [self._by_id(t.id, t.logprobs, top) if t.logprobs else None for t in tokens]
 
+    def spell(self, token_id: int) -> bytes:
+        if token_id not in self._spellings:
+            self._spellings[token_id] = self._tokenizer.spell(token_id)
+        return self._spellings[token_id]
+
+    def _text(self, token_id: int) -> str:
+        return self.spell(token_id).decode(errors="replace")
+
     def _entry(self, token_id: int, logprob: float) -> Json:
-        text = self._spell(token_id)
-        data = None if "\ufffd" in text else list(text.encode())  # part of a character
-        return {"token": text, "logprob": _finite(logprob), "bytes": data}
+        data = list(self.spell(token_id))
+        return {"token": self._text(token_id), "logprob": _finite(logprob), "bytes": data}
 
     def _by_text(self, chosen_id: int, scores: Logprobs, top: int) -> dict[str, float]:
         alternatives: dict[str, float] = {}
         for token_id, value, _ in _ranked(chosen_id, scores, top):
-            alternatives.setdefault(self._spell(token_id), value)  # two may spell alike
+            alternatives.setdefault(self._text(token_id), value)  # two may spell alike
         return alternatives
 
     def _by_id(self, chosen_id: int, scores: Logprobs, top: int) -> Json:
         return {
-            str(token_id): {"logprob": value, "rank": rank, "decoded_token": self._spell(token_id)}
+            str(token_id): {"logprob": value, "rank": rank, "decoded_token": self._text(token_id)}
             for token_id, value, rank in _ranked(chosen_id, scores, top)
         }
-
-    def _spell(self, token_id: int) -> str:
-        if token_id not in self._spellings:
-            text = self._tokenizer.decode([token_id], skip_special_tokens=False)
-            self._spellings[token_id] = text
-        return self._spellings[token_id]
 
 
 def _ranked(chosen_id: int, scores: Logprobs, top: int) -> list[tuple[int, float, int]]:
