@@ -84,6 +84,20 @@ def test_a_streamed_chat_joins_to_the_whole_one(model, spell, texts, turns):
     assert joined(asyncio.run(choices(model, CHAT, token_ids, turns))) == joined(whole)
 
 
+def test_a_chats_choices_open_in_order_whichever_has_a_token_first(model, spell):
+    async def chunks():
+        body = ChatBody(messages=[{"role": "user"}], n=3, stream=True)
+        answer = Answer(model.chat(body, 4096), Bystander())
+        for index in (1, 2, 0):
+            feed(answer.choices[index].job, *spell("a"))
+        return ChatReply(body, model, answer).chunks(answer.take()).split(b"data: ")[1:]
+
+    sent = [json.loads(chunk)["choices"][0] for chunk in asyncio.run(chunks())]
+    role, text = {"role": "assistant", "content": ""}, {"content": "a"}
+    expected = [(0, role), (1, role), (1, text), (2, role), (2, text), (0, text)]
+    assert [(choice["index"], choice["delta"]) for choice in sent] == expected
+
+
 @given(texts=texts, turns=turns | st.just(range(999)), keeps=st.booleans())
 def test_a_streamed_completion_is_the_text_up_to_its_stop(model, spell, texts, turns, keeps):
     fields = {"prompt": "a", "stop": "STOP", "skip_special_tokens": False}

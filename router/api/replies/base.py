@@ -66,7 +66,7 @@ class Reply(ABC, Generic[B]):
             if around and not (piece.finish_reason or piece.deltas):
                 data += encode_basestring_ascii(piece.text).encode().join(around)
             else:
-                data += event(encoder(self._chunk(piece)))
+                data += self._lead_in(piece.choice) + event(encoder(self._chunk(piece)))
         return data
 
     def ending(self) -> bytes:
@@ -79,6 +79,13 @@ class Reply(ABC, Generic[B]):
     @abstractmethod
     def _said(self, piece: Piece, is_first: bool) -> Json:
         """The fields of a choice that differ between the routes, in a whole reply or a chunk."""
+
+    def _lead_in(self, choice: Choice) -> bytes:
+        """Chunks that must come before this choice's next."""
+        return b""
+
+    def _blank(self, choice: Choice) -> bytes:
+        return event(encode(self._envelope(Piece(choice, [], []), is_first=False)))
 
     def _preface(self, choice: Choice) -> Json:
         """What stands beside the choices, once."""
@@ -103,8 +110,7 @@ class Reply(ABC, Generic[B]):
         """Not for the first chunk: a client is waiting for that."""
         if not self._is_plain or choice not in self._begun:
             return None
-        blank = event(encode(self._envelope(Piece(choice, [], []), is_first=False)))
-        before, _, after = blank.rpartition(b'""')
+        before, _, after = self._blank(choice).rpartition(b'""')
         self._around_text[choice] = before, after
         return before, after
 

@@ -20,6 +20,18 @@ class ChatReply(Reply[ChatBody]):
     def __init__(self, body: ChatBody, model: ServedModel, answer: Answer) -> None:
         super().__init__(body, model, answer)
         self._callers: set[Choice] = set()
+        self._introduced: set[Choice] = set()  # those whose role has been sent
+
+    def _lead_in(self, choice: Choice) -> bytes:
+        """Opens choices in order, and all but the first with only their role.
+
+        OpenAI's client files choices by their arrival, and counts twice the log-probabilities
+        that a later one opens with.
+        """
+        if choice in self._introduced or not choice.index:
+            return b""
+        so_far = self._answer.choices[: choice.index + 1]
+        return b"".join(self._blank(each) for each in so_far if each not in self._introduced)
 
     def _preface(self, choice: Choice) -> Json:
         return self._about_prompt(choice)
@@ -35,7 +47,8 @@ class ChatReply(Reply[ChatBody]):
     def _message(self, piece: Piece, is_first: bool) -> Json:
         body, deltas = self._body, piece.deltas
         # The role rides with the first token: load generators time the first chunk.
-        message: Json = {"role": "assistant"} if is_first else {}
+        message: Json = {} if piece.choice in self._introduced else {"role": "assistant"}
+        self._introduced.add(piece.choice)
         content = piece.text
         if is_first and body.echo and body.messages and body.messages[-1].role == "assistant":
             content = body.messages[-1].text + content
