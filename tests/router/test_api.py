@@ -125,6 +125,33 @@ def test_logprobs_are_transformers_from_the_first_token_on(client, tokenizer, ti
     assert top == pytest.approx(truth.topk(3).values.flatten().tolist(), abs=1e-4)
 
 
+def test_the_clients_stream_helper_gathers_each_choice_as_the_whole_reply_has_it(client):
+    options = {"model": "tiny", "messages": HELLO, "n": 3, "seed": 0, "logprobs": True}
+    options["extra_body"] = {"guided_regex": "é🏃[a-z]"}
+    with client.chat.completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices
+    for choice, whole in zip(
+        streamed, client.chat.completions.create(**options).choices, strict=True
+    ):
+        assert (choice.message.role, choice.message.content) == ("assistant", whole.message.content)
+        spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
+        assert spelled.decode() == f"{whole.message.content}<end>"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "offsets"),
+    [
+        ("<end>é", "<end>é🏃a", [0, 5, 5, 6, 6, 6, 6, 7, 8]),
+        ([END, 64], "a🏃a", [0, 0, 1, 1, 1, 1, 2, 3]),
+    ],
+)
+def test_text_offsets_count_the_characters_of_the_text(tiny_server, prompt, text, offsets):
+    [choice] = tiny_server.complete(
+        prompt, echo=True, logprobs=0, guided_choice=["🏃a"], max_tokens=9, ignore_eos=False
+    )["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, offsets)
+
+
 @pytest.mark.parametrize(
     "harmless",
     [
@@ -174,13 +201,22 @@ def test_odd_but_harmless_fields_are_served(tiny_server, harmless):
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
         ({"new": json.loads("[" * 201 + "]" * 201)}, None, "the limit is 200"),
-        ({"prompt": "\ud800"}, None, "Invalid JSON"),
+        ({"prompt": "\ud800"}, "prompt", "lone surrogate"),
+        ({"stop": ["🏃", "\udc00"]}, "stop.1", "lone surrogate"),
+        ({"\ud800": "\ud800"}, "\ud800", "lone surrogate"),
+        ({"guided_json": True}, "guided_json", "give an object"),
+        ({"logit_bias": {"x": 1}}, "logit_bias.x", "integer"),
+        ({"documents": [{"text": "a"}]}, "documents", "not supported"),
     ],
 )
 def test_a_bad_completion_is_a_400_that_names_the_field(tiny_server, fields, param, words):
     status, answer = tiny_server.call("/v1/completions", {"prompt": "a", "stream": True} | fields)
     assert (status, answer["error"]["param"]) == (400, param)
     assert words in answer["error"]["message"]
+
+
+def test_a_body_may_begin_with_a_byte_order_mark(tiny_server):
+    assert tiny_server.call("/tokenize", '{"prompt": "ab"}'.encode("utf-8-sig"))[1]["count"] == 2
 
 
 @pytest.mark.parametrize("body", [b"", b"[1]", b"{", b"\xff", b"[" * 5000])

@@ -1,6 +1,10 @@
 """What all bodies share, and how a bad one is refused."""
 
-from collections.abc import Mapping
+import codecs
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -20,9 +24,26 @@ MAX_JSON_DEPTH = 200  # the parser's own
 MAX_REQUEST_CHOICES = 2048  # over all of a request's prompts
 MAX_ID_CHARACTERS = 1024
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 JsonObject = dict[str, object]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Batch = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+
+
+def one_complaint(advice: str) -> WrapValidator:
+    """For a union, whose own errors would put its members' names into the path of the field."""
+
+    def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(advice) from None
+
+    return WrapValidator(check)
+
+
+ObjectOrText = Annotated[JsonObject | str, one_complaint("give an object, or one as JSON text")]
 
 
 def _as_batch(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -63,10 +84,11 @@ class Body(Part):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        data = data.removeprefix(codecs.BOM_UTF8)  # of a file that was saved on Windows
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            raise _refusal(error) from error
+            raise _refusal(error, data) from error
         for name, value in (body.model_extra or {}).items():
             if name in cls.unsupported and value != cls.unsupported[name]:
                 raise RequestError(f"{name} is not supported; leave it out", param=name)
@@ -86,12 +108,26 @@ class QueuedBody(Body):
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
 
 
-def _refusal(error: ValidationError) -> RequestError:
+def _refusal(error: ValidationError, data: bytes) -> RequestError:
     first = error.errors()[0]
-    field = ".".join(map(str, first["loc"]))
+    field = ".".join(str(step) for step in first["loc"] if step != "[key]")
     problem = first["msg"].removeprefix("Value error, ")
     if "recursion limit" in problem:
         problem = f"its JSON is nested too deeply; the limit is {MAX_JSON_DEPTH} levels"
+    elif "hex escape" in problem:
+        problem = "it holds a lone surrogate, as when a text is cut within a character"
+        with suppress(ValueError, RecursionError):
+            field = ".".join(next(_surrogates(json.loads(data), ()), ()))
     elif isinstance(first["input"], int | float):
         problem += f", not {first['input']}"
     return RequestError(f"{field or 'the body'}: {problem}", param=field or None)
+
+
+def _surrogates(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The paths to texts that hold one. Only Python's own parser lets them through."""
+    if isinstance(value, str) and _SURROGATE.search(value):
+        yield path
+    elif isinstance(value, dict | list):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(member, str | dict | list):
+                yield from _surrogates(member, (*path, str(key)))

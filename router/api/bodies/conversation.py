@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BeforeValidator, Field
 
-from router.api.bodies.base import JsonObject, Part
+from router.api.bodies.base import JsonObject, ObjectOrText, Part, one_complaint
 from router.media.attachments import Link
 
 MAX_MESSAGES = 10_000
@@ -56,7 +56,7 @@ def _as_parts(content: Any) -> Any:
 
 class CalledFunction(Part):
     name: str
-    arguments: str | JsonObject = "{}"
+    arguments: ObjectOrText = "{}"
 
     def for_template(self) -> JsonObject:
         """Templates expect an object. What a model left unfinished stays text."""
@@ -139,15 +139,9 @@ class NamedTool(Part):
     function: _Name
 
 
-def _one_complaint(choice: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate(choice)
-    except ValueError:
-        raise ValueError("give 'none', 'auto', 'required' or a function by name") from None
-
-
 ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool, WrapValidator(_one_complaint)
+    Literal["none", "auto", "required"] | NamedTool,
+    one_complaint("give 'none', 'auto', 'required' or a function by name"),
 ]
 
 

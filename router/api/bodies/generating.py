@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES
-from router.api.bodies.base import JsonObject, Part, Prompts, QueuedBody, TokenIds
+from router.api.bodies.base import JsonObject, ObjectOrText, Part, Prompts, QueuedBody, TokenIds
 from router.api.bodies.conversation import Conversation, ToolChoice
 
 MAX_STOP_STRINGS = 64
@@ -45,7 +45,7 @@ class ResponseFormat(Part):
 class StructuredOutputs(Part, extra="forbid"):
     """Every field of this one changes the answer, so none is ignored."""
 
-    json_schema: JsonObject | str | None = Field(None, alias="json")
+    json_schema: ObjectOrText | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
@@ -74,6 +74,8 @@ class GeneratingBody(QueuedBody):
         "modalities": ["text"],
         "audio": None,
         "web_search_options": None,
+        "documents": [],
+        "disable_chat_template": False,
     }
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -103,7 +105,7 @@ class GeneratingBody(QueuedBody):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: JsonObject | str | None = None
+    guided_json: ObjectOrText | None = None
     guided_regex: str | None = None
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
