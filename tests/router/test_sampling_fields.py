@@ -31,7 +31,7 @@ def test_defaults_and_ends_come_from_the_generation_config(both, tiny_reference)
 
 def test_choices_differ_and_their_prompt_is_sent_and_counted_once(both):
     options = {"temperature": 1, "seed": 3, "max_tokens": 6}
-    answer = both.complete(PROMPT, ENDLESS, n=3, **options)
+    answer = both.complete(PROMPT, ENDLESS | {"cache_salt": "uncached"}, n=3, **options)
     assert len({tuple(choice.token_ids) for choice in answer.choices}) == 3
     assert answer.choices[0] == both.complete(PROMPT, ENDLESS, **options).choices[0]
     usage = answer.usage
