@@ -19,7 +19,12 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
-from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
+from baton_cli.bench.settings import (
+    LoadSettings,
+    ReportSettings,
+    ServerSettings,
+    SimulationSettings,
+)
 from baton_cli.flags import CONTEXT, ModelCommand, with_flags
 from baton_cli.foreign_flags import with_foreign_flags
 
@@ -186,6 +191,20 @@ def bench_cache(
     )
 
 
+@bench.command()
+@with_flags
+def speculation(
+    model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
+) -> None:
+    """Time answers with and without speculative decoding."""
+    from baton_cli import launcher
+    from baton_cli.bench.speculation import report
+
+    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
+    defaults = TransferSettings(), TlsSettings()
+    report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
+
+
 @bench.command("serve")
 @with_flags
 def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:
@@ -194,6 +213,15 @@ def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettin
 
     if not report(server, load, wanted):
         raise typer.Exit(1)
+
+
+@bench.command("placement")
+@with_flags
+def bench_placement(simulation: SimulationSettings, as_json: AsJson = False) -> None:
+    """Compare the placement policies on a simulated cluster, and time a placement."""
+    from baton_cli.bench.placement import report
+
+    report(simulation, as_json)
 
 
 @bench.command("transfer")
