@@ -38,9 +38,7 @@ Finding = Row | Figure | Skipped
 
 
 def decode_floor_ms(costs: Costs, batch: int, context: float) -> float:
-    """Tokens are taken to choose their experts evenly and independently."""
-    expert_bytes = costs.expert_bytes * (1 - (1 - costs.expert_share) ** batch)
-    read_bytes = costs.step_weight_bytes + expert_bytes + batch * context * costs.kv_bytes_per_token
+    read_bytes = costs.weight_bytes(batch) + batch * context * costs.kv_bytes_per_token
     return 1e3 * read_bytes / costs.read_bytes_per_s
 
 

@@ -111,12 +111,16 @@ class Costs:
     flops_per_s: float  # sustained
     burst_flops_per_s: float  # before the chip meets its power limit
     step_weight_bytes: int  # that every step reads
-    expert_bytes: int  # of all routed experts
-    expert_share: float  # of those, that one token reads
     kv_bytes_per_token: int
     layer_flops_per_token: int
     head_flops: int
     attention_flops_per_pair: int  # of a query token and a key token
+    expert_bytes: int = 0  # of all routed experts
+    expert_share: float = 0.0  # of those, that one token reads
+
+    def weight_bytes(self, tokens: int) -> float:
+        """What a step reads, if its tokens choose their experts evenly and independently."""
+        return self.step_weight_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
 
 
 @dataclass(frozen=True)

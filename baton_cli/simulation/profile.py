@@ -46,7 +46,8 @@ class Profile:
         except ValidationError as error:
             raise BatonError(f"{path} is not the output of baton bench roofline --json") from error
         for name, value in vars(costs).items():
-            if not value > 0:
+            is_absent = value == 0 and name.startswith("expert_")
+            if not (value > 0 or is_absent):
                 raise BatonError(f"{path} has {name} {value}; it must be above 0")
         return cls(path.name, costs)
 
@@ -60,7 +61,7 @@ class Profile:
                 kv_tokens += start + size
             else:
                 pairs += size * start + size * (size + 1) // 2
-        weights_s = costs.step_weight_bytes / costs.read_bytes_per_s
+        weights_s = costs.weight_bytes(tokens) / costs.read_bytes_per_s
         flops = tokens * costs.layer_flops_per_token + spans * costs.head_flops
         products_s = flops / (self.matrix_share * costs.flops_per_s)
         kv_s = kv_tokens * costs.kv_bytes_per_token / (self.kv_read_share * costs.read_bytes_per_s)
