@@ -21,6 +21,8 @@ from baton.wire.credentials import Credentials
 log = logging.getLogger(__name__)
 
 FLUSH_S = 2.0
+# Past its grace period, for a rank that is frozen or whose writes do not end.
+OVERTIME_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Front:
     def leave(self, grace_s: float) -> None:
         self._vitals.is_leaving = True
         self._tell_rank(Frame(Kind.MAIL, "front", codec.encode([Command(0, Verb.LEAVE, grace_s)])))
+        asyncio.get_running_loop().call_later(grace_s + OVERTIME_S, self._drained.set)
 
     async def until_drained(self) -> None:
         """Returns when a node that leaves is empty, and its last words have gone out."""

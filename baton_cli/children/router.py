@@ -24,7 +24,6 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
     router = RouterProcess(spec, waits_for_all=True)
     signals.handle(router.drain)
     await router.run(registry, lambda: parent.report(router.cluster.max_model_len))
-    parent.exit(0)
 
 
 def main(parent: Parent) -> None:

@@ -1,6 +1,5 @@
 """Real nodes, frozen or killed at each step of the hand-off."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.hosts import with_faults
 from tests.support.reference import random_prompts
 from tests.support.server import Server, eventually, tokens
 
@@ -20,8 +20,7 @@ STEPS = ["granted", "mid-transfer", "landed", "committed"]
 class FaultyServer(Server):
     def __init__(self, model, flags, folder, **variables):
         self._folder = folder
-        paths = [Path(__file__).parents[1] / "support/faults", os.environ.get("PYTHONPATH")]
-        variables |= {"PYTHONPATH": ":".join(map(str, filter(None, paths))), "STOP_AT": str(folder)}
+        variables = with_faults(folder, BACK_OFF_S="3600", **variables)  # the dead stay dead
         super().__init__(model, f"--num-gpu-blocks-override 64 {flags}", **variables)
 
     def arm(self, step):

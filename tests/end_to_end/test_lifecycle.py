@@ -19,7 +19,7 @@ SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 1500}
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_is_left_behind(tiny_model, number):
-    with Server(tiny_model) as server:
+    with Server(tiny_model, "--shutdown-timeout 0" * (number is signal.SIGTERM)) as server:
         body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
         with server.send("/v1/completions", body).getresponse():
             children = [identify(child.pid) for child in server.descendants()]
@@ -68,7 +68,7 @@ def test_a_node_that_dies_while_another_is_loading_ends_the_start(tiny_model):
         server.__exit__()
 
 
-def test_answers_survive_nodes_until_none_is_left_to_decode(tiny_model, tiny_server):
+def test_answers_survive_nodes_and_only_the_routers_death_is_the_end(tiny_model, tiny_server):
     undisturbed = tokens(tiny_server.complete([1] * 50, **SEEDED))
     with Server(tiny_model, "--prefill 1 --decode 2") as server:
         pids = {name: node["pids"] for name, node in server.nodes().items()}
@@ -82,12 +82,15 @@ def test_answers_survive_nodes_until_none_is_left_to_decode(tiny_model, tiny_ser
         assert [token for chunk in chunks for token in tokens(chunk)] == undisturbed
         assert server.attempts(chunks[0])[-1]["decode_node"] == "decode-1"
         server.wait_until_idle()
-        assert list(server.nodes()) == ["decode-1"]
         assert server.call("/health")[0] == 200
 
-        os.kill(pids["decode-1"][1], signal.SIGKILL)
+        [router] = [
+            p for p in psutil.Process(server.process.pid).children() if "router" in p.cmdline()
+        ]
+        router.kill()
         assert server.process.wait() == 1
-        assert "baton: decode-1 rank 0 was killed by signal 9" in server.log
+        assert "baton: router was killed by signal 9" in server.log
+        assert not list(server.tmp.glob("baton-*"))
         assert "Traceback" not in server.log
 
 

@@ -34,7 +34,9 @@ def eventually(check, timeout_s=60):
 class Server:
     """In float32 on the CPU unless the flags say otherwise. `wait` it before use, or enter it."""
 
-    def __init__(self, model, flags="", *, command=BATON, cwd=None, admin_key=None, **variables):
+    def __init__(
+        self, model, flags="", *, verb="serve", command=BATON, cwd=None, admin_key=None, **variables
+    ):
         self._scratch = tempfile.TemporaryDirectory()
         self.tmp = Path(self._scratch.name, "tmp")
         self.tmp.mkdir()
@@ -45,12 +47,13 @@ class Server:
             "BATON_DEVICE": "cpu",
             "BATON_DTYPE": "float32",
             "BATON_PORT": "0",
+            "BATON_SHUTDOWN_TIMEOUT": "30",
             "TMPDIR": str(self.tmp),
             **variables,
         }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", str(model), *flags],
+                [*command, verb, str(model), *flags],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=environment(**variables),
@@ -74,7 +77,7 @@ class Server:
 
     def wait(self):
         for line in self.process.stdout:
-            if found := re.search(r"ready at (\S+)", line):
+            if found := re.search(r" at (http\S+)", line):
                 self.url, self.banner = found[1], line
                 return self
         raise AssertionError(f"the server did not start:\n{self.log}")

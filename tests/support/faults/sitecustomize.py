@@ -1,11 +1,13 @@
 """On PYTHONPATH, this lets a test stop a rank at a chosen step of the hand-off.
 
 The first rank to come to a step whose name is a file in $STOP_AT removes it, and stops itself.
+A file named `busy` makes one step outlast the routers' patience, and $STEP_S slows them all.
 """
 
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +25,27 @@ def stop_before(kind, method, step, when=lambda *_: True):
     setattr(kind, method, wrapper)
 
 
+def slow_down(runner):
+    original = runner.launch
+
+    def launch(*arguments):
+        with suppress(FileNotFoundError):
+            Path(os.environ["STOP_AT"], "busy").unlink()
+            time.sleep(10)
+        time.sleep(float(os.environ.get("STEP_S", 0)))
+        return original(*arguments)
+
+    runner.launch = launch
+
+
+if "serve" in sys.orig_argv:
+    from baton_cli import local_node, supervisor
+
+    local_node.FROZEN_S = int(os.environ.get("FROZEN_S", local_node.FROZEN_S))
+    supervisor.FIRST_BACK_OFF_S = float(os.environ.get("BACK_OFF_S", supervisor.FIRST_BACK_OFF_S))
+
 if "baton_cli.children.rank" in sys.orig_argv:
+    from baton.engine.runner import ModelRunner
     from baton.node import machine
     from decode_node.role import DecodeRole
     from prefill_node.role import PrefillRole
@@ -33,6 +55,7 @@ if "baton_cli.children.rank" in sys.orig_argv:
     os.setpgid(0, os.getppid())
     os.setsid()
     Job.last_written = lambda self, layer: layer  # one at a time, so that there is a middle
+    slow_down(ModelRunner)
     stop_before(PrefillRole, "_take", "granted")
     stop_before(Job, "written", "mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_shipped", "landed")

@@ -1,0 +1,94 @@
+"""`baton serve` with a node that dies, freezes or is merely busy, and a router that drains."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+
+import psutil
+import pytest
+
+from tests.support.hosts import with_faults
+from tests.support.server import Server, eventually, tokens
+from tests.support.traffic import bodies, hear
+
+LONG = bodies(2, seed=0)[1] | {"max_tokens": 300}
+FLAGS = "--mixed 1 --max-num-seqs 1 --max-queued-requests 1"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    with Server(tiny_model, FLAGS, **with_faults(folder, STEP_S="0.005", FROZEN_S="5")) as server:
+        server.faults, server.expected = folder, hear(server, LONG).choices
+        yield server
+
+
+@contextmanager
+def stream_that_must_survive(server):
+    begun = Event()
+    with ThreadPoolExecutor() as threads:
+        stream = threads.submit(hear, server, LONG, begun.set)
+        assert begun.wait(60)
+        yield
+    assert stream.result().choices == server.expected
+
+
+def test_a_stream_waits_for_its_only_node_to_be_restarted(server):
+    before = server.nodes()["mixed-0"]
+    with stream_that_must_survive(server):
+        os.kill(before["pids"][1], signal.SIGKILL)
+        eventually(lambda: server.call("/health")[0] == 503, timeout_s=5)  # not by its silence
+        assert server.call("/ready")[0] == 200
+    assert server.nodes()["mixed-0"]["incarnation"] != before["incarnation"]
+    assert "mixed-0 rank 0 was killed by signal 9" in server.log
+    assert len(list(server.tmp.glob("baton-*"))) == 1
+
+
+def test_a_node_that_stays_frozen_is_killed_and_replaced(server):
+    processes = [psutil.Process(pid) for pid in server.nodes()["mixed-0"]["pids"]]
+    with stream_that_must_survive(server):
+        for process in processes:
+            process.suspend()
+    assert "mixed-0 was frozen for 5 s" in server.log
+    assert not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+
+
+def test_a_busy_node_is_kept_and_a_full_queue_is_a_quick_429(server):
+    server.wait_until_idle()
+    (busy := server.faults / "busy").touch()
+    with ThreadPoolExecutor() as threads:
+        answers = [threads.submit(server.complete, "a")]
+        eventually(lambda: not busy.exists())
+        answers.append(threads.submit(server.complete, "b"))
+        eventually(lambda: server.get("/cluster")["queued"])
+        with server.send("/v1/completions", {"prompt": "c"}).getresponse() as refusal:
+            assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
+        assert server.call("/health")[0] == 200
+        assert not answers[0].done()
+    for answer in answers:
+        assert [attempt["error"] for attempt in server.attempts(answer.result())] == [None]
+
+
+def test_sigterm_finishes_streams_and_refuses_new_requests(tiny_model, tmp_path):
+    with Server(tiny_model, FLAGS, **with_faults(tmp_path, STEP_S="0.005")) as server:
+        server.expected = hear(server, LONG).choices
+        with stream_that_must_survive(server):
+            server.process.terminate()
+            eventually(lambda: server.call("/ready") == (503, {"state": "draining"}))
+            assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.gpu
+def test_on_one_gpu_a_new_decode_node_gets_the_memory_of_the_old(tiny_model):
+    with Server(tiny_model, "--device cuda --cache-transfer-protocol ipc") as server:
+        expected, old = tokens(server.complete([1] * 50)), server.nodes()["decode-0"]
+        os.kill(old["pids"][1], signal.SIGKILL)
+        eventually(lambda: server.nodes().get("decode-0", old)["pids"] != old["pids"], 300)
+        answer = server.complete([1] * 50)
+        assert (tokens(answer), server.attempts(answer)[-1]["transport"]) == (expected, "ipc")
+        assert server.nodes()["decode-0"]["blocks"]["total"] > 0.99 * old["blocks"]["total"]
+        assert server.log.count("starting it again") == 1

@@ -1,0 +1,103 @@
+import asyncio
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+
+from baton.core.errors import BatonError
+from baton.registry import in_redis
+from baton.registry.base import Members
+from baton.registry.in_memory import MemoryRegistry
+from baton.registry.in_redis import RedisRegistry
+from tests.support.hosts import PASSWORD, RedisServer
+
+pytestmark = pytest.mark.timeout(60)
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+async def until(watch, addresses):
+    async for leased in watch:
+        if leased == addresses:
+            return
+
+
+@asynccontextmanager
+async def holding(registry, address, members=Members.NODES):
+    lease = asyncio.create_task(registry.hold(members, address))
+    try:
+        yield
+    finally:
+        lease.cancel()
+        await asyncio.wait([lease])
+
+
+async def see_members_come_and_go(registry):
+    async with (
+        holding(registry, "router:1", Members.ROUTERS),
+        holding(registry, "[::1]:1"),
+        aclosing(registry.watch(Members.NODES)) as watch,
+    ):
+        await until(watch, {"[::1]:1"})
+        async with holding(registry, "b:2"):
+            await until(watch, {"[::1]:1", "b:2"})
+        assert await anext(watch) == {"[::1]:1"}
+
+
+def test_members_come_and_go_in_memory():
+    asyncio.run(see_members_come_and_go(MemoryRegistry()))
+
+
+def test_redis_announces_them_at_once_and_keeps_clusters_apart(redis, monkeypatch):
+    monkeypatch.setattr(in_redis, "RENEW_S", 600)
+    monkeypatch.setattr(in_redis, "LEASE_S", 600)
+
+    async def run():
+        async with (
+            RedisRegistry.connect(redis.url, "ours") as ours,
+            RedisRegistry.connect(redis.url, "theirs") as theirs,
+            holding(theirs, "stranger:1"),
+        ):
+            await see_members_come_and_go(ours)
+
+    asyncio.run(run())
+
+
+def test_a_lease_that_is_not_renewed_lapses_beside_one_that_is(redis, monkeypatch):
+    monkeypatch.setattr(in_redis, "RENEW_S", 0.05)
+    monkeypatch.setattr(in_redis, "LEASE_S", 2)
+
+    async def run():
+        async with (
+            RedisRegistry.connect(redis.url, "ours") as registry,
+            holding(registry, "alive:1"),
+            aclosing(registry.watch(Members.NODES)) as watch,
+        ):
+            await registry._renew("baton:ours:nodes", "dead:1")
+            await until(watch, {"alive:1", "dead:1"})
+            await until(watch, {"alive:1"})
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda url: url.replace(PASSWORD, f"{PASSWORD}-not"), "Redis refused us"),
+        (lambda url: url.replace(f":{PASSWORD}@", ""), "Redis refused us"),
+        (lambda url: url.partition("?")[0], "ssl_ca_certs"),
+        (lambda url: url.replace("rediss", "https"), "must be like redis://"),
+        (lambda url: f"{url}&colour=red", "must be like redis://"),
+    ],
+)
+def test_a_url_that_cannot_work_is_an_error_that_hides_the_password(redis, spoil, words):
+    async def run():
+        async with RedisRegistry.connect(spoil(redis.url), "ours"):
+            pass
+
+    with pytest.raises(BatonError, match=words) as error:
+        asyncio.run(run())
+    assert PASSWORD not in str(error.value)

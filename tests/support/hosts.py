@@ -1,0 +1,130 @@
+"""A cluster across hosts: a real Redis, `baton router` and `baton node`."""
+
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import trustme
+
+from tests.support.server import BATON, Server, eventually
+
+PASSWORD = "open-sesame"
+
+
+def with_faults(folder, **variables):
+    """The environment under which `tests/support/faults` takes effect."""
+    paths = [Path(__file__).parent / "faults", os.environ.get("PYTHONPATH")]
+    paths = ":".join(map(str, filter(None, paths)))
+    return {"PYTHONPATH": paths, "STOP_AT": str(folder), "OMP_NUM_THREADS": "1", **variables}
+
+
+class RedisServer:
+    """With a password and TLS. It saves nothing, so a restart wipes it."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        if not shutil.which("redis-server"):
+            pytest.fail("this test needs redis-server: apt-get install redis-server", pytrace=False)
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(ca := folder / "redis-ca.pem")
+        leaf = authority.issue_cert(host)
+        leaf.private_key_and_cert_chain_pem.write_to_path(pem := folder / "redis.pem")
+        self._address = host, _unassigned_port(host)
+        self.url = f"rediss://:{PASSWORD}@{host}:{self._address[1]}/0?ssl_ca_certs={ca}"
+        self._command = [
+            *f"redis-server --bind {host} --port 0 --tls-port {self._address[1]}".split(),
+            *("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"),
+            *("--requirepass", PASSWORD, "--dir", folder, "--save", ""),
+        ]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
+        said = []
+        for line in self._process.stdout:
+            if "Ready to accept" in line:
+                return
+            said.append(line)
+        raise AssertionError("".join(said))
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+        self._process.stdout.close()
+
+
+def _unassigned_port(host):
+    """Below those that the kernel hands out, so that nobody takes it during a restart."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000):
+        with suppress(OSError), socket.create_server((host, port)):
+            return port
+    raise AssertionError("no port is free")
+
+
+class Member(Server):
+    """A `baton router` or a `baton node`. Its `url` is the endpoint, or the probes'."""
+
+    def signal_all(self, number):
+        for process in [*self.descendants(), psutil.Process(self.process.pid)]:
+            process.send_signal(number)
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                self.signal_all(9)
+        super().__exit__()
+
+
+class Hosts(ExitStack):
+    """Starts members without waiting for them, and ends them all with itself."""
+
+    def __init__(self, model, redis, folder):
+        super().__init__()
+        self.model, self.redis = model, redis
+        self.nodes, self.routers, self._recipes = {}, [], {}
+        self._variables = with_faults(
+            folder, STEP_S="0.005", BATON_REDIS=redis.url, BATON_CLUSTER_TOKEN="secret"
+        )
+
+    def add_router(self, flags="", prefix=()):
+        flags += " --served-model-name tiny --tool-call-parser hermes"
+        self.routers.append(router := self._start("router", flags, prefix))
+        return router
+
+    def add_node(self, name, flags="", prefix=()):
+        """Its name starts with its role."""
+        self._recipes[name] = flags, prefix
+        usual = "--metrics-port 0 --max-num-batched-tokens 32 --num-gpu-blocks-override 1024"
+        role = name.partition("-")[0]
+        flags = f"--node-id {name} --splitwise-role {role} {usual} {flags}"
+        self.nodes[name] = self._start("node", flags, prefix)
+
+    def start_again(self, name, more_flags=""):
+        flags, prefix = self._recipes[name]
+        self.add_node(name, f"{flags} {more_flags}", prefix)
+
+    def wait_until_whole(self):
+        """Until every router has the latest process of every node, and no other."""
+        wanted = {name: (node.process.pid, "ready") for name, node in self.nodes.items()}
+
+        def is_whole(router):
+            for node in self.nodes.values():
+                assert node.process.poll() is None, node.log
+            seen = router.nodes().items()
+            return {name: (node["pids"][0], node["state"]) for name, node in seen} == wanted
+
+        eventually(lambda: all(map(is_whole, self.routers)), timeout_s=240)
+
+    def _start(self, verb, flags, prefix):
+        command = (*prefix, *BATON)
+        return self.push(Member(self.model, flags, verb=verb, command=command, **self._variables))

@@ -1,0 +1,85 @@
+"""Seeded requests of every kind, and a client that keeps all that it is told."""
+
+import json
+import random
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+
+WORDS = {"type": "string", "pattern": "^[a-z]{60,80}$"}
+SCHEMA = {"type": "object", "properties": {"city": WORDS}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in ("go", "see")]
+KINDS = [
+    {"temperature": 0, "ignore_eos": True},
+    {"ignore_eos": True, "top_p": 0.9, "frequency_penalty": 0.5},
+    {"ignore_eos": True, "n": 3},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}},
+    {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+]
+
+
+def bodies(count, seed):
+    draw = random.Random(seed)
+
+    def body(index):
+        text = "Answer well. " * draw.randrange(5) + draw.randbytes(draw.randrange(5, 100)).hex()
+        return {
+            "messages": [{"role": "user", "content": text}],
+            "temperature": 1,
+            "seed": index,
+            "max_tokens": draw.randrange(100, 160),
+            "stream": True,
+            "return_token_ids": True,
+            **KINDS[index % len(KINDS)],
+        }
+
+    return [body(index) for index in range(count)]
+
+
+@dataclass
+class Heard:
+    id: str
+    choices: dict  # by index: its tokens, text, calls and finish reason
+
+
+def hear(server, body, on_chunk=lambda: None, leave_after=None):
+    """None if it left after that many chunks."""
+    choices = defaultdict(lambda: {"tokens": [], "text": "", "calls": "", "end": None})
+    with closing(server.send("/v1/chat/completions", body)) as connection:
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        for count, line in enumerate(filter(bytes.strip, response)):
+            if count == leave_after:
+                return None
+            if line.startswith(b"data: [DONE]"):
+                break
+            chunk = json.loads(line.removeprefix(b"data: "))
+            assert "error" not in chunk, chunk
+            for choice in chunk["choices"]:
+                _add(choices[choice["index"]], choice)
+            on_chunk()
+        else:
+            raise AssertionError("the stream was cut")
+    return Heard(chunk["id"], dict(choices))
+
+
+def _add(whole, part):
+    whole["tokens"] += part.get("token_ids") or []
+    whole["text"] += part["delta"].get("content") or ""
+    for call in part["delta"].get("tool_calls") or []:
+        whole["calls"] += call["function"].get("name", "") + call["function"].get("arguments", "")
+    whole["end"] = part.get("finish_reason") or whole["end"]
+
+
+def undisturbed(server, requests):
+    """Their choices. Nothing of them stays in the caches."""
+    with ThreadPoolExecutor(32) as clients:
+        answers = [heard.choices for heard in clients.map(lambda b: hear(server, b), requests)]
+    assert any(answer[0]["end"] == "tool_calls" for answer in answers)
+    assert server.call("/reset_prefix_cache", {})[0] == 200
+    return answers
+
+
+def was_replayed(server, heard):
+    return any(a["error"] for a in server.get(f"/requests/{heard.id}")["attempts"])
