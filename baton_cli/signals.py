@@ -23,7 +23,11 @@ def handle(drain: Callable[[], bool]) -> None:
         if not task.cancelling():  # a second Ctrl-C must not cut the clean-up short
             task.cancel()
 
-    loop.add_signal_handler(signal.SIGTERM, lambda: drain() or stop())
+    def terminate() -> None:
+        if not drain():
+            stop()
+
+    loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, stop)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
         loop.add_signal_handler(signal.SIGHUP, stop)

@@ -64,7 +64,8 @@ class RedisRegistry(Registry):
                 await asyncio.sleep(RENEW_S)
         finally:
             with suppress(RedisError, OSError):  # then it lapses
-                await self._redis.pipeline().zrem(key, address).publish(key, "").execute()
+                await self._redis.zrem(key, address)
+                await self._redis.publish(key, "")
 
     async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
         key, known = self._keys[members], None
@@ -92,8 +93,10 @@ class RedisRegistry(Registry):
 
     async def _renew(self, key: str, address: str) -> None:
         now_s = await self._now_s()
-        renewal = self._redis.pipeline().zremrangebyscore(key, "-inf", now_s)
-        renewal.zadd(key, {address: now_s + LEASE_S}).expire(key, LEASE_S)
+        renewal = self._redis.pipeline()
+        renewal.zremrangebyscore(key, "-inf", now_s)
+        renewal.zadd(key, {address: now_s + LEASE_S})
+        renewal.expire(key, LEASE_S)
         _, is_new, _ = await renewal.execute()
         if is_new:
             await self._redis.publish(key, "")

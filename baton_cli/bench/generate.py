@@ -60,7 +60,9 @@ def compare(plan: launcher.Plan) -> list[Comparison]:
 
 async def _compare(plan: launcher.Plan) -> list[Comparison]:
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(launcher.listen(plan.order.router))
+        listener = stack.enter_context(
+            launcher.listen(plan.order.router.host, plan.order.router.port)
+        )
         server = ServerSettings(launcher.url_of(listener), api_key=plan.order.router.api_key)
         await stack.enter_async_context(launcher.launch(plan, listener))
         spec = GenerateSpec(plan.config, plan.order.checkpoint.load_format)

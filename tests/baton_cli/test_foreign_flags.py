@@ -36,7 +36,7 @@ def test_a_model_flag_needs_one_value(serve, flags):
 
 
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
-    flags = "a --enable_auto_tool_choice -tp 1 --no-enable-prefix-caching"
+    flags = "a --enable_auto_tool_choice -tp 1 --no-enable-lora"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
     [line] = caplog.messages
     assert line.count("--") == 5

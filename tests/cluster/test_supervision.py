@@ -20,7 +20,7 @@ FLAGS = "--mixed 1 --max-num-seqs 1 --max-queued-requests 1"
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    with Server(tiny_model, FLAGS, **with_faults(folder, STEP_S="0.005", FROZEN_S="5")) as server:
+    with Server(tiny_model, FLAGS, **with_faults(folder, STEP_S="0.005", FROZEN_S="8")) as server:
         server.faults, server.expected = folder, hear(server, LONG).choices
         yield server
 
@@ -51,7 +51,7 @@ def test_a_node_that_stays_frozen_is_killed_and_replaced(server):
     with stream_that_must_survive(server):
         for process in processes:
             process.suspend()
-    assert "mixed-0 was frozen for 5 s" in server.log
+    assert "mixed-0 was frozen for 8 s" in server.log
     assert not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
