@@ -78,7 +78,7 @@ def test_nothing_is_lost_while_redis_is_down_or_has_no_leases(hosts):
 
 
 def test_a_drained_node_hands_its_stream_back_and_can_be_put_back(hosts):
-    (router, other), body, begun = hosts.routers, bodies(1, 0)[0] | {"max_tokens": 400}, Event()
+    (router, other), body, begun = hosts.routers, bodies(1, 0)[0] | {"max_tokens": 300}, Event()
     assert other.call("/cluster/nodes/decode-1/drain", {})[1]["state"] == "draining"
     eventually(lambda: router.nodes()["decode-1"]["state"] == "draining")
     expected = hear(router, body).choices

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
-WORDS = {"type": "string", "pattern": "^[a-z]{60,80}$"}
+WORDS = {"type": "string", "pattern": "^[a-z]{30,40}$"}
 SCHEMA = {"type": "object", "properties": {"city": WORDS}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in ("go", "see")]
 KINDS = [
@@ -28,7 +28,7 @@ def bodies(count, seed):
             "messages": [{"role": "user", "content": text}],
             "temperature": 1,
             "seed": index,
-            "max_tokens": draw.randrange(100, 160),
+            "max_tokens": draw.randrange(120, 180),
             "stream": True,
             "return_token_ids": True,
             **KINDS[index % len(KINDS)],
