@@ -117,6 +117,17 @@ def test_short_chaos_changes_no_answer_and_leaks_no_block(hosts):
     assert chaos.run(hosts, waves, seed=1) > 0
 
 
+def test_a_router_that_is_told_to_leave_finishes_its_stream_first(hosts):
+    router, body, begun = hosts.routers.pop(), bodies(1, 0)[0], Event()
+    with ThreadPoolExecutor() as threads:
+        stream = threads.submit(hear, router, body, begun.set)
+        assert begun.wait(60)
+        router.process.terminate()
+    assert len(stream.result().choices[0]["tokens"]) == body["max_tokens"]
+    assert router.process.wait() == 0
+    assert "Traceback" not in router.log
+
+
 @pytest.mark.chaos
 @pytest.mark.timeout(1800)
 def test_long_chaos_changes_no_answer_and_leaks_no_block(hosts):

@@ -71,15 +71,13 @@ def test_a_busy_node_is_kept_and_a_full_queue_is_a_quick_429(server):
         assert [attempt["error"] for attempt in server.attempts(answer.result())] == [None]
 
 
-def test_sigterm_finishes_streams_and_refuses_new_requests(tiny_model, tmp_path):
-    with Server(tiny_model, FLAGS, **with_faults(tmp_path, STEP_S="0.005")) as server:
-        server.expected = hear(server, LONG).choices
-        with stream_that_must_survive(server):
-            server.process.terminate()
-            eventually(lambda: server.call("/ready") == (503, {"state": "draining"}))
-            assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
-        assert server.process.wait() == 0
-        assert "Traceback" not in server.log
+def test_at_last_sigterm_finishes_streams_and_refuses_new_requests(server):
+    with stream_that_must_survive(server):
+        server.process.terminate()
+        eventually(lambda: server.call("/ready") == (503, {"state": "draining"}))
+        assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+    assert server.process.wait() == 0
+    assert "Traceback" not in server.log
 
 
 @pytest.mark.gpu
