@@ -77,6 +77,7 @@ def test_a_writer_that_thaws_changes_no_answer(tiny_model, tiny_reference, tmp_p
 def expendable(request, tiny_model, tmp_path_factory):
     """A node for each that the test below kills, and one to spare."""
     flags = f"--prefill 9 --decode 5 --cache-transfer-protocol {request.param}"
+    flags += " --no-enable-prefix-caching"  # every hand-off is of the whole prompt
     with FaultyServer(tiny_model, flags, tmp_path_factory.mktemp("steps")) as server:
         server.transport = request.param
         yield server
