@@ -75,7 +75,9 @@ class RedisRegistry(Registry):
                     await changes.subscribe(key)
                     while True:
                         await changes.get_message(timeout=RENEW_S)  # nobody announces a lapse
-                        if (leased := await self._read(key)) != known:
+                        leased = await self._read(key)
+                        _heed_cancellation()
+                        if leased != known:
                             yield (known := leased)
             await asyncio.sleep(RENEW_S)
 
@@ -120,3 +122,10 @@ class RedisRegistry(Registry):
             if not self._is_down:
                 log.warning("no member can join until Redis answers: %s", error)
             self._is_down = True
+        _heed_cancellation()
+
+
+def _heed_cancellation() -> None:
+    """redis-py writes under `wait_for`, which in Python 3.11 can swallow a cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

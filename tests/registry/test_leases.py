@@ -101,3 +101,18 @@ def test_a_url_that_cannot_work_is_an_error_that_hides_the_password(redis, spoil
     with pytest.raises(BatonError, match=words) as error:
         asyncio.run(run())
     assert PASSWORD not in str(error.value)
+
+
+def test_a_holder_lets_go_at_whichever_moment_it_is_cancelled(redis):
+    async def run():
+        async with RedisRegistry.connect(redis.url, "ours") as registry:
+            for turns in range(1, 30):
+                await registry._now_s()  # connects
+                lease = asyncio.create_task(registry.hold(Members.NODES, "a:1"))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                lease.cancel()
+                await asyncio.wait([lease], timeout=10)
+                assert lease.cancelled()
+
+    asyncio.run(run())

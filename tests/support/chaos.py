@@ -22,13 +22,13 @@ def kill(hosts, name):
 def kill_rank(hosts, name):
     [rank] = hosts.nodes[name].descendants()
     rank.kill()
-    assert hosts.nodes[name].process.wait() == 1
+    assert hosts.nodes[name].process.wait(60) == 1
     hosts.start_again(name)
 
 
 def terminate(hosts, name):
     hosts.nodes[name].process.terminate()
-    assert hosts.nodes[name].process.wait() == 0
+    assert hosts.nodes[name].process.wait(60) == 0
     hosts.start_again(name)
 
 
