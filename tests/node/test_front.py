@@ -74,7 +74,7 @@ def assert_undisturbed(server):
 
 
 def test_a_member_is_told_who_the_node_is(server, member):
-    info, _ = exchange(server, member)
+    info, *_ = exchange(server, member)
     assert info.incarnation == server.nodes()["decode-0"]["incarnation"]
 
 
