@@ -64,7 +64,8 @@ class RedisRegistry(Registry):
                 await asyncio.sleep(RENEW_S)
         finally:
             with suppress(RedisError, OSError):  # then it lapses
-                await self._redis.pipeline().zrem(key, address).publish(key, "").execute()
+                await self._redis.zrem(key, address)
+                await self._redis.publish(key, "")
 
     async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
         key, known = self._keys[members], None
@@ -74,7 +75,9 @@ class RedisRegistry(Registry):
                     await changes.subscribe(key)
                     while True:
                         await changes.get_message(timeout=RENEW_S)  # nobody announces a lapse
-                        if (leased := await self._read(key)) != known:
+                        leased = await self._read(key)
+                        _heed_cancellation()
+                        if leased != known:
                             yield (known := leased)
             await asyncio.sleep(RENEW_S)
 
@@ -92,8 +95,10 @@ class RedisRegistry(Registry):
 
     async def _renew(self, key: str, address: str) -> None:
         now_s = await self._now_s()
-        renewal = self._redis.pipeline().zremrangebyscore(key, "-inf", now_s)
-        renewal.zadd(key, {address: now_s + LEASE_S}).expire(key, LEASE_S)
+        renewal = self._redis.pipeline()
+        renewal.zremrangebyscore(key, "-inf", now_s)
+        renewal.zadd(key, {address: now_s + LEASE_S})
+        renewal.expire(key, LEASE_S)
         _, is_new, _ = await renewal.execute()
         if is_new:
             await self._redis.publish(key, "")
@@ -117,3 +122,10 @@ class RedisRegistry(Registry):
             if not self._is_down:
                 log.warning("no member can join until Redis answers: %s", error)
             self._is_down = True
+        _heed_cancellation()
+
+
+def _heed_cancellation() -> None:
+    """redis-py writes under `wait_for`, which in Python 3.11 can swallow a cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
