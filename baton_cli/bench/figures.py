@@ -38,7 +38,7 @@ Finding = Row | Figure | Skipped
 
 
 def decode_floor_ms(costs: Costs, batch: int, context: float) -> float:
-    read_bytes = costs.step_weight_bytes + batch * context * costs.kv_bytes_per_token
+    read_bytes = costs.weight_bytes(batch) + batch * context * costs.kv_bytes_per_token
     return 1e3 * read_bytes / costs.read_bytes_per_s
 
 
