@@ -3,6 +3,7 @@
 They are written in place, so graphs and tapes outlive an update. They do not outlive a sleep.
 """
 
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
@@ -19,6 +20,7 @@ from baton.core.errands import Conduit, Pour, Slice, TensorSpec
 from baton.core.errors import BatonError
 from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Weights
 from baton.core.settings import LoadFormat
+from baton.core.units import ceil_div
 from baton.engine.pinned import pinned
 from baton.kernels.marks import mark
 from baton.models import loader
@@ -140,10 +142,10 @@ class WeightStore:
 
     def _park(self) -> None:
         if not self._parked:
-            sizes = [weight.nbytes for weight in self._weights]
+            sizes = [ceil_div(w.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE for w in self._weights]
             parts = pinned(sum(sizes), True, "sleep at level 2").split(sizes)
             pairs = zip(parts, self._weights, strict=True)
-            self._parked = [part.view(weight.dtype).view(weight.shape) for part, weight in pairs]
+            self._parked = [part[: w.nbytes].view(w.dtype).view(w.shape) for part, w in pairs]
         for parked, weight in zip(self._parked, self._weights, strict=True):
             parked.copy_(weight, non_blocking=True)
         mark(self._device).wait()

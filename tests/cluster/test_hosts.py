@@ -8,8 +8,10 @@ from threading import Event
 import pytest
 import redis
 
+from baton.client import Cluster
 from tests.support import chaos
 from tests.support.hosts import Hosts, RedisServer
+from tests.support.rollouts import Stream, assert_serves
 from tests.support.server import BATON, environment, eventually, tokens
 from tests.support.traffic import bodies, hear
 
@@ -72,6 +74,7 @@ def test_nothing_is_lost_while_redis_is_down_or_has_no_leases(hosts):
         assert second.attempts(first.complete("b"))
         hosts.redis.stop()
         assert second.attempts(first.complete("c"))
+        assert first.call("/v1/pause", {})[0] == 503
         hosts.redis.start()
         eventually(lambda: leases() == [4, 2])
     assert [router.log.count("lost the node") for router in hosts.routers] == logs
@@ -107,6 +110,24 @@ def test_the_status_has_a_row_for_each_node_and_the_rate_of_the_busy_one(hosts):
     assert [row.split()[0] for row in rows] == sorted(NODES)
     [busy] = [row.split() for row in rows if row.split()[4] == "1"]
     assert 0 < int(busy[-2]) < 400  # a step takes 5 ms
+
+
+def test_a_change_through_one_router_holds_for_the_other(hosts, tiny_model, tiny_reference):
+    first, second = (Cluster(router.url) for router in hosts.routers)
+    stream = Stream(hosts.routers[1]).begin()
+    pausing = hosts.routers[0].send("/v1/pause", {"mode": "wait"})
+    eventually(lambda: second.is_paused)
+    assert hosts.routers[1].call("/v1/resume", {})[0] == 409
+    first.abort([stream.chunks[0]["id"]])
+    assert (stream.end().last["finish_reason"], pausing.getresponse().status) == ("abort", 200)
+    second.sleep(level=2)
+    first.update_weights(tiny_reference.model.named_parameters(), "5", via="gloo", host="::1")
+    second.update_weights(tiny_model)  # which the nodes that restart from here on must read
+    first.wake()
+    second.resume()
+    hosts.wait_until_whole()
+    for cluster in (first, second):
+        assert_serves(cluster, tiny_reference, "6")
 
 
 def test_short_chaos_changes_no_answer_and_leaks_no_block(hosts):

@@ -1,0 +1,181 @@
+"""Pauses, sleep and updates, on the state machines alone."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from baton.core.errands import Fetch
+from baton.core.messages import Command, Refused, Submit, Verb
+from baton.core.regime import Weights
+from baton.core.settings import RouterSettings
+from baton.node.events import Received, Send
+from router.dispatcher import STRAGGLER_S
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+
+NEW = Weights("minted", "1")
+ASLEEP = {"weights_asleep": True, "pool_asleep": True}
+AWAKE = {"weights_asleep": False, "pool_asleep": False}
+
+
+def cluster_of(names="prefill-0 decode-0", **settings):
+    nodes = [FakeNode(name, shares=True, host_blocks=8) for name in names.split()]
+    return FakeCluster(nodes, RouterSettings(**settings))
+
+
+def tell(cluster, message, names=None):
+    for name in names or cluster.nodes:
+        cluster.dispatcher.send(cluster.dispatcher.nodes[name], message)
+    cluster.flush_router()
+
+
+def change(cluster, **changes):
+    """Returns a function that gives each node's answer so far."""
+    old = cluster.dispatcher.regime
+    new = replace(old, number=old.number + 1, **{"grace_s": 0} | changes)
+    cluster.dispatcher.adopt(new)
+    tell(cluster, Command(new.number, Verb.SETTLE, 10))
+    return lambda: {
+        name: e for (name, number), e in cluster.answers.items() if number == new.number
+    }
+
+
+def enact(cluster, **changes):
+    answers = change(cluster, **changes)
+    cluster.settle(until=lambda: len(answers()) == len(cluster.nodes))
+    assert answers() == dict.fromkeys(cluster.nodes)
+
+
+def states(cluster):
+    return {name: node.status.state for name, node in cluster.dispatcher.nodes.items()}
+
+
+def assert_labels_are_true(job):
+    """Each stretch is what its weights would make of all the tokens before it."""
+    tokens, stretches = answer(job), job.begun_stretches()
+    ends = [*(stretch.first_token for stretch in stretches[1:]), job.request.params.max_tokens]
+    for (first, regime), end in zip(stretches, ends, strict=True):
+        resumed = replace(job.request, token_ids=(*job.request.token_ids, *tokens[:first]))
+        assert tokens[:end] == expected(resumed, regime.weights.id)[:end]
+
+
+def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
+    mixed = 0
+    for seed in range(60):
+        draw, cluster = random.Random(seed), cluster_of("prefill-0 prefill-1 decode-0 decode-1")
+        jobs = []
+        for update in range(3):
+            jobs += cluster.submit_choices(request(draw.randrange(1, 30), 12), draw.randint(1, 2))
+            jobs.append(cluster.submit(request(20, 12)))
+            for _ in range(draw.randrange(120)):
+                if moves := cluster.moves():
+                    move, argument = draw.choice(moves)
+                    move(argument)
+            weights = Weights(f"minted-{update}")
+            if draw.random() < 0.5:
+                change(cluster, **ASLEEP)
+                cluster.settle()
+                cluster.tick()
+                enact(cluster)
+            enact(cluster, weights=weights, **AWAKE)
+            tell(cluster, Fetch(0, weights))
+        cluster.settle()
+        for job in jobs:
+            assert_labels_are_true(job)
+        mixed += sum(len(job.begun_stretches()) > 1 for job in jobs)
+        cluster.assert_idle()
+    assert mixed > 30
+
+
+@pytest.mark.parametrize(("grace_s", "is_finished"), [(0, False), (5, True)])
+def test_a_pause_finishes_what_its_grace_allows_and_keeps_the_rest(grace_s, is_finished):
+    cluster = cluster_of()
+    job = cluster.submit(request(20, 30))
+    enact(cluster, paused=True, grace_s=grace_s)
+    assert bool(job.finish_reason) == is_finished
+    enact(cluster, paused=False)
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert (job.record.attempts[-1].prefill_node, job.failures) == ("prefill-0", 0)
+    cluster.assert_idle()
+
+
+def test_work_that_outlasts_the_grace_is_handed_back():
+    cluster = cluster_of()
+    job = cluster.submit(request(5, 50))
+    change(cluster, paused=True, grace_s=5)
+    cluster.settle(until=lambda: job.tokens)
+    cluster.tick(5)
+    cluster.settle()
+    assert (job.finish_reason, cluster.dispatcher.queued) == (None, 1)
+
+
+def test_the_queues_deadline_stands_still_while_paused():
+    cluster = cluster_of(max_waiting_time=1)
+    enact(cluster, paused=True)
+    job = cluster.submit(request(5, 3))
+    for _ in range(5):
+        cluster.dispatcher.tick(1)
+    enact(cluster, paused=False)
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+
+
+def test_a_pool_with_quarantined_blocks_stays_until_its_writer_has_stopped():
+    cluster = cluster_of()
+    cluster.submit(request(10, 30))
+    cluster.settle(until=lambda: cluster.nodes["prefill-0"].writes)
+    cluster.frozen.add("prefill-0")
+    answers = change(cluster, **ASLEEP)
+    cluster.settle()
+    assert not answers()
+    cluster.tick(10)
+    cluster.settle()
+    assert "3 of its blocks are quarantined" in answers()["decode-0"]
+    assert cluster.nodes["decode-0"].condition.pool
+    cluster.frozen.clear()
+    enact(cluster)
+    assert not cluster.nodes["decode-0"].condition.pool
+
+
+def test_a_stale_node_gets_no_work_until_it_has_the_weights():
+    cluster = cluster_of("mixed-0 mixed-1")
+    enact(cluster, weights=NEW)
+    tell(cluster, Fetch(7, Weights("older")), ["mixed-0"])
+    tell(cluster, Fetch(8, NEW), ["mixed-1"])
+    jobs = [cluster.submit(request(5, 3)) for _ in range(4)]
+    cluster.settle()
+    assert "moved on" in cluster.answers["mixed-0", 7]
+    assert states(cluster) == {"mixed-0": "stale", "mixed-1": "ready"}
+    assert [answer(job) for job in jobs] == [expected(request(5, 3), NEW.id)] * 4
+
+
+def test_a_router_that_is_behind_cannot_get_tokens_under_the_wrong_label():
+    cluster = cluster_of("mixed-0")
+    enact(cluster, weights=NEW)
+    tell(cluster, Fetch(0, NEW))
+    cluster.settle()
+    actions = cluster.nodes["mixed-0"].machine.turn([Received("slow", Submit(1, request(5, 3)))])
+    assert Send("slow", Refused(1)) in actions
+
+
+def test_a_new_router_learns_the_regime_and_brings_new_nodes_into_it():
+    first = cluster_of("mixed-0")
+    enact(first, weights=NEW, paused=True)
+    second = FakeCluster([FakeNode("mixed-1"), first.nodes["mixed-0"]])
+    assert second.dispatcher.regime == first.dispatcher.regime
+    assert states(second) == {"mixed-0": "stale", "mixed-1": "stale"}
+
+
+def test_placement_waits_for_the_slowest_node_to_resume_but_not_for_ever():
+    cluster = cluster_of()
+    enact(cluster, paused=True)
+    job = cluster.submit(request(5, 3))
+    cluster.frozen.add("prefill-0")
+    change(cluster, paused=False)
+    cluster.settle()
+    assert not job.record.attempts
+    cluster.dispatcher.tick(STRAGGLER_S)
+    cluster.flush_router()
+    cluster.settle()
+    assert answer(job) == expected(job.request)
