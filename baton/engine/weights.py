@@ -4,7 +4,7 @@ They are written in place, so graphs and tapes outlive an update. They do not ou
 """
 
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -41,7 +41,7 @@ class WeightStore:
         self._endpoint = endpoint
         self._token = token
         self._weights: list[Tensor] = list(model.parameters())
-        self._targets = loader.targets_of(model)
+        self._model = model
         self._device = self._weights[0].device
         self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
         self._lock = Lock()  # against the threads that lend
@@ -83,7 +83,7 @@ class WeightStore:
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns its identity."""
         config = replace(self._config, folder=Path(folder)) if folder else self._config
-        loader.check(self._targets, loader.describe(config.folder))
+        loader.match(self._model, loader.describe(config.folder))
         return identity(config, LoadFormat.AUTO)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
@@ -95,7 +95,7 @@ class WeightStore:
             raise BatonError(f"version {weights.version} has no folder, so a peer must lend it")
         else:
             self._expect(folder, weights.identity)
-            loader.read(self._targets, Path(folder or self._config.folder))
+            loader.read(self._model, Path(folder or self._config.folder))
             self._expect(folder, weights.identity)
         mark(self._device).wait()
         self.id = weights.id
@@ -116,11 +116,11 @@ class WeightStore:
 
         return loans.lend(copies(), self._endpoint, self._token, self._terms(weights_id))
 
-    def plug(self, tensors: Iterable[TensorSpec], conduit: Conduit) -> None:
+    def plug(self, tensors: Collection[TensorSpec], conduit: Conduit) -> None:
         self.unplug()
-        loader.check(self._targets, tensors)
+        targets = loader.match(self._model, tensors)
         end = ENDS[conduit.kind](conduit, self._endpoint.advertised_host)
-        self._inflow = _Inflow(end, tensors, self._targets)
+        self._inflow = _Inflow(end, tensors, targets)
 
     def pour(self, pour: Pour) -> None:
         if not (inflow := self._inflow):

@@ -1,7 +1,7 @@
 """Builds the family that a config names, and fills it with weights."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -75,15 +75,11 @@ def load(
     if load_format is LoadFormat.DUMMY:
         _make_up(targets_of(model), device)
     else:
-<<<<<<< HEAD
-        read(targets_of(model), config.folder)
-=======
-        _read(_targets(model), config.folder, model.skipped)
->>>>>>> cluster
+        read(model, config.folder)
     return model
 
 
-def targets_of(model: CausalModel) -> dict[str, Tensor]:
+def targets_of(model: CausalModel, stacks_experts: bool = False) -> dict[str, Tensor]:
     """Where each of a checkpoint's tensors goes, by its name without the leading `model.`."""
     targets: dict[str, Tensor] = {}
     for path, module in model.named_modules():
@@ -93,24 +89,25 @@ def targets_of(model: CausalModel) -> dict[str, Tensor]:
                 pieces = weight.split(list(module.parts.values()))
                 for part, piece in zip(module.parts, pieces, strict=True):
                     targets[f"{parent}.{part}.{kind}"] = piece
-            elif isinstance(module, Experts):
+            elif isinstance(module, Experts) and not stacks_experts:
                 targets |= {f"{path}.{name}": piece for name, piece in module.pieces(kind)}
             else:
                 targets[f"{path}.{kind}"] = weight
     return targets
 
 
-<<<<<<< HEAD
 def target_name(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def check(targets: Mapping[str, Tensor], tensors: Iterable[TensorSpec]) -> None:
-    """Raises unless these would fill every target, and nothing else."""
+def match(model: CausalModel, tensors: Collection[TensorSpec]) -> dict[str, Tensor]:
+    """Their targets. It raises unless they would fill every weight, and hold nothing else."""
+    # In memory transformers stacks a layer's experts, as we do.
+    targets = targets_of(model, any(each.name.endswith("experts.down_proj") for each in tensors))
     missing = dict(targets)
     for tensor in tensors:
         if (target := missing.pop(target_name(tensor.name), None)) is None:
-            if not tensor.name.endswith(_REDUNDANT):
+            if not _is_spare(model, tensor.name):
                 raise BatonError(f"the model has no place for {tensor.name}")
         elif tensor.shape != target.shape:
             raise BatonError(
@@ -121,19 +118,16 @@ def check(targets: Mapping[str, Tensor], tensors: Iterable[TensorSpec]) -> None:
             raise BatonError(f"{tensor.name} has dtype {tensor.dtype}; it must be one of {known}")
     if missing:
         raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
+    return targets
 
 
 def describe(folder: Path) -> list[TensorSpec]:
     """From the files' headers alone."""
     tensors = []
-=======
-def _read(targets: dict[str, Tensor], folder: Path, skipped: tuple[str, ...]) -> None:
->>>>>>> cluster
     for path in (folder / name for name in weight_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
-<<<<<<< HEAD
                     stored = file.get_slice(name)
                     dtype = _DTYPES.get(stored.get_dtype(), stored.get_dtype())
                     tensors.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
@@ -142,24 +136,25 @@ def _read(targets: dict[str, Tensor], folder: Path, skipped: tuple[str, ...]) ->
     return tensors
 
 
-def read(targets: Mapping[str, Tensor], folder: Path) -> None:
-    missing = dict(targets)
+def read(model: CausalModel, folder: Path) -> None:
+    missing = targets_of(model)
     for path in (folder / name for name in weight_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
                     target = missing.pop(target_name(name), None)
-=======
-                    target = targets.pop(short := name.removeprefix("model."), None)
->>>>>>> cluster
                     if target is not None:
                         _copy(name, file.get_tensor(name), target)
-                    elif not name.endswith(_REDUNDANT) and not short.startswith(skipped):
+                    elif not _is_spare(model, name):
                         raise BatonError(f"{path} holds {name}, which config.json has no place for")
         except (OSError, SafetensorError) as error:
             raise BatonError(f"cannot read {path}: {error}") from error
     if missing:
         raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
+
+
+def _is_spare(model: CausalModel, name: str) -> bool:
+    return name.endswith(_REDUNDANT) or target_name(name).startswith(model.skipped)
 
 
 def _copy(name: str, stored: Tensor, target: Tensor) -> None:

@@ -12,6 +12,7 @@ from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
 from baton.node.events import Event, Launch, Received, Send, StepDone
+from baton.node.keeper import Keeper
 from baton.node.machine import NodeMachine
 from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.profile import Profile
@@ -77,7 +78,7 @@ class SimulatedNode:
         addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
         pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
         roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
-        self.machine = NodeMachine(info, self._scheduler, roles)
+        self.machine = NodeMachine(Keeper(info, pool), self._scheduler, roles)
         self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)
 
     def receive(self, peer: str, messages: list[Message]) -> None:
