@@ -92,6 +92,7 @@ class Plant:
             if regime.pool_asleep and self._built:
                 self._take_down()
             if regime.weights_asleep:
+                weights.unplug()  # of an update whose router died
                 weights.sleep()
                 if self._built:  # what it has recorded points into the weights
                     self._record_anew(self.runner, lazily=True)

@@ -14,7 +14,7 @@ from baton.client import Cluster, Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["My lucky number is", "The best year was", "Her age is", "The price is"]
-STEPS, SAMPLES, TOKENS = 10, 8, 6
+STEPS, SAMPLES, TOKENS = 8, 8, 6
 LEARNING_RATE = 3e-5
 
 

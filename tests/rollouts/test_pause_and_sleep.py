@@ -9,16 +9,14 @@ from tests.support.server import eventually
 
 def test_a_pause_aborts_requests_wherever_they_are(server, cluster, tiny_reference):
     decoding = Stream(server).begin()
-    others = [Stream(server, prompt, max_tokens=1000) for prompt in random_prompts([3000] * 6)]
-    eventually(lambda: server.get("/cluster")["queued"] >= 4)
+    prompts = dict(zip("abcdef", random_prompts([3000] * 6), strict=True))
+    others = [Stream(server, p, max_tokens=1000, request_id=name) for name, p in prompts.items()]
+    eventually(lambda: all(server.call(f"/requests/cmpl-{name}")[0] == 200 for name in prompts))
     cluster.pause()
-    assert decoding.end().last["finish_reason"] == "abort"
+    assert [each.end().last["finish_reason"] for each in (decoding, *others)] == ["abort"] * 7
     tiny_reference.assert_greedy(PROMPT, decoding.tokens[:50])
-    assert [stream.end().last["finish_reason"] for stream in others[:5]] == ["abort"] * 5
-    assert not others[4].tokens
-    assert server.get(f"/requests/{decoding.chunks[0]['id']}")["state"] == "aborted"
-    cluster.abort()
-    others[5].end()
+    assert not all(stream.tokens for stream in others)
+    assert server.get("/requests/cmpl-f")["state"] == "aborted"
 
 
 def test_requests_queue_through_a_repeated_pause(server, cluster):

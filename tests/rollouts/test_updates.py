@@ -78,11 +78,12 @@ def test_dtensors_are_gathered(cluster, other_reference):
 def test_a_bad_update_is_refused_and_disturbs_nothing(
     server, cluster, tiny_reference, other_reference, tmp_path
 ):
-    stream, good = Stream(server, max_tokens=300).begin(), other_reference.model.state_dict()
-    norm = good["model.norm.weight"]
+    good = other_reference.model.state_dict()
+    wider = checkpoints.write_random(tmp_path, intermediate_size=128)
+    norm, stream = good["model.norm.weight"], Stream(server, max_tokens=500).begin()
     for weights, complaint in [
         (tmp_path / "absent", "has no model.safetensors"),
-        (checkpoints.write_random(tmp_path, intermediate_size=128), "has shape"),
+        (wider, "has shape"),
         (good | {"model.norm.weight": norm[1:]}, r"model.norm.weight has shape \[63\]"),
         (good | {"model.norm.weight": norm.int()}, "has dtype int32"),
         (good | {"value_head.weight": norm}, "no place for value_head"),
