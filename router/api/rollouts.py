@@ -20,7 +20,7 @@ B = TypeVar("B", bound=Body)
 
 
 def routes(cluster: Cluster, control: Control) -> APIRouter:
-    api, updates = APIRouter(), Updates(cluster, control)
+    api, updates = APIRouter(tags=["rollouts"]), Updates(cluster, control)
 
     def state() -> Json:
         regime = cluster.regime

@@ -102,5 +102,6 @@ def test_schemathesis_finds_no_server_error(both, tmp_path):
     command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "15"]
     command += ["--seed", "0", "--header", f"Authorization: Bearer {KEY}"]
     command += ["--suppress-health-check", "all"]
+    command += ["--exclude-tag", "rollouts"]  # they would put the shared cluster to sleep
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
