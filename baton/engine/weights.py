@@ -42,6 +42,7 @@ class WeightStore:
         self._token = token
         self._weights: list[Tensor] = list(model.parameters())
         self._model = model
+        self._targets = loader.Targets(model)
         self._device = self._weights[0].device
         self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
         self._lock = Lock()  # against the threads that lend
@@ -83,7 +84,7 @@ class WeightStore:
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns its identity."""
         config = replace(self._config, folder=Path(folder)) if folder else self._config
-        loader.match(self._model, loader.describe(config.folder))
+        self._targets.match(loader.describe(config.folder))
         return identity(config, LoadFormat.AUTO)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
@@ -118,7 +119,7 @@ class WeightStore:
 
     def plug(self, tensors: Collection[TensorSpec], conduit: Conduit) -> None:
         self.unplug()
-        targets = loader.match(self._model, tensors)
+        targets = self._targets.match(tensors)
         end = ENDS[conduit.kind](conduit, self._endpoint.advertised_host)
         self._inflow = _Inflow(end, tensors, targets)
 

@@ -100,25 +100,33 @@ def target_name(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def match(model: CausalModel, tensors: Collection[TensorSpec]) -> dict[str, Tensor]:
-    """Their targets. It raises unless they would fill every weight, and hold nothing else."""
-    # In memory transformers stacks a layer's experts, as we do.
-    targets = targets_of(model, any(each.name.endswith("experts.down_proj") for each in tensors))
-    missing = dict(targets)
-    for tensor in tensors:
-        if (target := missing.pop(target_name(tensor.name), None)) is None:
-            if not _is_spare(model, tensor.name):
-                raise BatonError(f"the model has no place for {tensor.name}")
-        elif tensor.shape != target.shape:
-            raise BatonError(
-                f"{tensor.name} has shape {list(tensor.shape)}; the model's is {list(target.shape)}"
-            )
-        elif tensor.dtype not in _DTYPES.values():
-            known = ", ".join(_DTYPES.values())
-            raise BatonError(f"{tensor.name} has dtype {tensor.dtype}; it must be one of {known}")
-    if missing:
-        raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
-    return targets
+class Targets:
+    """Views of a model's weights. They cannot be made while it sleeps, but outlive a sleep."""
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
+        self._apart, self._stacked = targets_of(model), targets_of(model, stacks_experts=True)
+
+    def match(self, tensors: Collection[TensorSpec]) -> dict[str, Tensor]:
+        """Their targets. It raises unless they would fill every weight, and hold nothing else."""
+        # In memory transformers stacks a layer's experts, as we do.
+        is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
+        targets = self._stacked if is_stacked else self._apart
+        missing = dict(targets)
+        for tensor in tensors:
+            if (target := missing.pop(target_name(tensor.name), None)) is None:
+                if not _is_spare(self._model, tensor.name):
+                    raise BatonError(f"the model has no place for {tensor.name}")
+            elif tensor.shape != target.shape:
+                raise BatonError(
+                    f"{tensor.name} has shape {list(tensor.shape)}, not {list(target.shape)}"
+                )
+            elif tensor.dtype not in _DTYPES.values():
+                known = ", ".join(_DTYPES.values())
+                raise BatonError(f"{tensor.name} has dtype {tensor.dtype}, not one of {known}")
+        if missing:
+            raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
+        return targets
 
 
 def describe(folder: Path) -> list[TensorSpec]:

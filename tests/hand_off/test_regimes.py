@@ -102,9 +102,9 @@ def test_a_pause_finishes_what_its_grace_allows_and_keeps_the_rest(grace_s, is_f
 
 def test_work_that_outlasts_the_grace_is_handed_back():
     cluster = cluster_of()
-    job = cluster.submit(request(5, 50))
+    job, decode = cluster.submit(request(5, 50)), cluster.nodes["decode-0"].machine
     change(cluster, paused=True, grace_s=5)
-    cluster.settle(until=lambda: job.tokens and states(cluster)["decode-0"] == "paused")
+    cluster.settle(until=lambda: job.tokens and decode.status().state == "paused")
     cluster.tick(5)
     cluster.settle()
     assert (job.finish_reason, cluster.dispatcher.queued) == (None, 1)

@@ -90,7 +90,7 @@ def test_a_streamed_chat_joins_to_the_whole_one(model, spell, texts, turns):
 def test_a_chats_choices_open_in_order_whichever_has_a_token_first(model, spell):
     async def chunks():
         body = ChatBody(messages=[{"role": "user"}], n=3, stream=True)
-        answer = Answer(model.chat(body, 4096), Bystander())
+        answer = Answer(model.chat(body, 4096), Bystander(), Regime())
         for index in (1, 2, 0):
             feed(answer.choices[index].job, *spell("a"))
         return ChatReply(body, model, answer).chunks(answer.take()).split(b"data: ")[1:]
