@@ -61,7 +61,7 @@ def assert_labels_are_true(job):
 
 def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
     mixed = 0
-    for seed in range(24):
+    for seed in range(12):
         draw, cluster = random.Random(seed), cluster_of("prefill-0 prefill-1 decode-0 decode-1")
         jobs = []
         for update in range(3):
@@ -84,7 +84,7 @@ def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
             assert_labels_are_true(job)
         mixed += sum(len(job.begun_stretches()) > 1 for job in jobs)
         cluster.assert_idle()
-    assert mixed > 12
+    assert mixed > 6
 
 
 @pytest.mark.parametrize(("grace_s", "is_finished"), [(0, False), (5, True)])

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 import pytest
 
@@ -29,6 +31,22 @@ def test_requests_queue_through_a_repeated_pause(server, cluster):
     cluster.resume()
     assert waiting.end().last["finish_reason"] == "length"
     assert server.attempts(waiting.chunks[0])[0]["prefill_node"] == "prefill-0"
+
+
+def test_every_kind_of_request_can_be_aborted_before_its_first_token(server, cluster):
+    cluster.pause()
+    embedding = server.send("/v1/embeddings", {"input": "a"})
+    with ThreadPoolExecutor() as threads:
+        batches = [
+            threads.submit(cluster.generate, ["a"], n=2, stop="b", prompt_logprobs=1),
+            threads.submit(cluster.chat, [[{"role": "user", "content": "a"}]]),
+        ]
+        eventually(lambda: server.get("/cluster")["queued"] == 3)
+        cluster.abort()
+    samples = [sample for batch in batches for sample in batch.result()]
+    endings = [(s.finish_reason, s.token_ids, s.logprobs, s.weight_version) for s in samples]
+    assert endings == [("abort", [], [], "old")] * 3
+    assert embedding.getresponse().status == 503
 
 
 def test_wait_lets_requests_finish_and_an_overlapping_call_is_refused(server, cluster):

@@ -26,7 +26,8 @@ def test_after_an_update_under_load_answers_are_a_fresh_clusters(server, cluster
     for stream in load:
         stream.end()
 
-    with Cluster.launch(other_model, mixed=1, device="cpu", dtype="float32") as fresh:
+    cramped = {"max_num_seqs": 1, "max_queued_requests": 1}  # so the client has to wait out 429s
+    with Cluster.launch(other_model, mixed=1, device="cpu", dtype="float32", **cramped) as fresh:
         wanted = fresh.generate(prompts, max_tokens=16, **GREEDY)
     for old, new, expected in zip(before, after, wanted, strict=True):
         assert old.token_ids != new.token_ids == expected.token_ids
