@@ -8,7 +8,7 @@ from baton.core.messages import Abort, Blame, Ended, Submit, Subscribe, Upload, 
 from baton.core.request import Media
 from baton.node.events import Cut, CutDone, Launch, Prepare, Prepared, Received, Send, Tick
 from baton.node.pictures import PICTURE_TIMEOUT_S, PixelCache
-from tests.support.fakes import FakeNode, request
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 PICTURE = Media(b"digest", 1, 5, tile_starts=(2,))
 
@@ -71,6 +71,19 @@ def test_a_tile_outside_its_picture_never_reaches_the_model(machine):
     wanted = replace(request(6, 1), media=(replace(PICTURE, tile_starts=(4,)),))
     [end] = sent(machine.turn([Received("b", Submit(1, wanted))]), Ended)
     assert "do not fit" in end.message.error
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("names", ["prefill-0 decode-0 decode-1", "decode-0 decode-1"])
+def test_an_answer_about_a_picture_goes_on_when_its_decode_node_dies(names, shares):
+    cluster = FakeCluster([FakeNode(name, shares=shares, tile_tokens=2) for name in names.split()])
+    job = cluster.submit(replace(request(6, 20), media=(PICTURE,)))
+    cluster.settle(until=lambda: len(job.tokens) > 5)
+    cluster.kill(first := job.record.attempts[0].decode_node)
+    cluster.settle()
+    assert [attempt.error for attempt in job.record.attempts] == [f"lost {first}", None]
+    assert answer(job) == expected(job.request) != expected(request(6, 20))
+    cluster.assert_idle()
 
 
 def test_the_pixel_cache_drops_the_least_recently_used():

@@ -1,7 +1,8 @@
 """A runner and a cluster with no torch, sockets or clock, around the real state machines.
 
 The fake KV of a token is a hash of all the tokens up to it, and the fake model reads every slot of
-a sequence. So any block that is wrong, stale or late changes the answer.
+a sequence. So any block that is wrong, stale or late changes the answer. A picture's digest is also
+its file, and the pixels of each of its tiles, which stand in for the tile's first token.
 """
 
 import random
@@ -9,7 +10,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Subscribe
+from baton.core.messages import Subscribe, Upload, Want
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
@@ -42,10 +43,10 @@ def _next_token(kv, seed, choice):
 def expected(request):
     """The answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
-    kv = []
+    kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
-            kv.append(hash((kv[-1] if kv else 0, token)))
+            kv.append(hash((kv[-1] if kv else 0, pixels.get(len(kv), token))))
         tokens.append(_next_token(kv, params.seed, *request.choices))
         if tokens[-1] in params.stop_token_ids:
             break
@@ -57,7 +58,7 @@ class FakeRunner:
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
         self._slots = {}
         self._tables = defaultdict(list)
-        self._requests, self._last = {}, {}
+        self._requests, self._last, self._pixels = {}, {}, {}
 
     def swap(self, swap):
         self._slots |= {slot: list(self.blocks[block]) for block, slot in swap.saves}
@@ -66,6 +67,7 @@ class FakeRunner:
     def run(self, step):
         """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
         self._requests.update(step.joins)
+        self._pixels = {(row, tile.start): tile.pixels for row, tile in step.inlays}
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
         readings, failures = {}, {}
@@ -88,7 +90,7 @@ class FakeRunner:
         token_ids = span.token_ids or [self._last[span.row]]
         assert len(token_ids) == span.size
         for at, token in enumerate(token_ids, span.start):
-            kv.append(hash((kv[-1] if kv else 0, token)))
+            kv.append(hash((kv[-1] if kv else 0, self._pixels.get((span.row, at), token))))
             self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
         request = self._requests[span.row]
         drawn = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
@@ -244,6 +246,9 @@ class FakeCluster:
                     node.swaps.append(action)
                 case events.Prepare(sequence):
                     self.inboxes[name, "prepared"].append(events.Prepared(sequence))
+                case events.Cut(item, data):
+                    tiles = (data,) * len(item.tile_starts)
+                    self.inboxes[name, "prepared"].append(events.CutDone(item.digest, tiles))
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)
                 case events.WatchExit(incarnation) if incarnation in self.nodes:
@@ -300,7 +305,10 @@ class FakeCluster:
                 self._tell_router(peer, rest)
             case _:
                 for message in item:
-                    self.dispatcher.receive(peer, message)
+                    if isinstance(message, Want):
+                        self._send("router", peer, [Upload(message.digest, message.digest)])
+                    else:
+                        self.dispatcher.receive(peer, message)
         self.flush_router()
 
 
