@@ -165,8 +165,9 @@ class Attempts:
     def _fail(self, attempt: _Attempt, error: str, avoid_prefill: bool) -> None:
         log.warning("an attempt at %r failed: %s", attempt.job.record.id, error)
         attempt.record.error = error
-        if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
-            for job in attempt.jobs.values():
+        for job in attempt.jobs.values():
+            job.deadline_s = None
+            if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
                 job.failed_prefills.add(prefill)
         self._close(attempt)
 

@@ -109,6 +109,8 @@ class Dispatcher:
                 self._fleet.report(node, message)
                 if node.is_ready * node.usable_blocks > before:
                     self._queue.bring_back(None)
+                if message.state is NodeState.STALLED:
+                    self._attempts.lose(node)
             case CacheNews():
                 self._fleet.hear(self.nodes[incarnation], message)
             case _:

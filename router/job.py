@@ -63,6 +63,7 @@ class Job:
     embedding: tuple[float, ...] = ()
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
+    deadline_s: float | None = None  # on the queue's clock. Only a failed attempt clears it
 
     @property
     def choice(self) -> int:
@@ -80,6 +81,8 @@ class Job:
     def disband(self) -> list["Job"]:
         """It and its followers, each to go its own way."""
         jobs, self.followers = [self, *self.followers], []
+        for job in jobs:
+            job.deadline_s = self.deadline_s
         return jobs
 
     def ask(self) -> Ask:

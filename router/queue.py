@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from itertools import takewhile
 
 from router.job import Job
 from router.placement.nodes import NodeView
@@ -21,19 +20,25 @@ class JobQueue:
         self._aside: dict[NodeView | None, dict[Job, Ask]] = {}
         self._waits_for: dict[Job, NodeView | None] = {}
         self.tokens = 0
-        # All may wait equally long, so the order of arrival is the order of deadlines.
-        self._deadlines_s: OrderedDict[Job, float] = OrderedDict()
+        self._deadlines_s: dict[Job, float] = {}
+        self._due: dict[float, dict[Job, None]] = {}  # by deadline: one for each tick at most
 
     def __len__(self) -> int:
         return len(self._deadlines_s)
 
     def add(self, job: Job, first: bool = False) -> None:
         self._join(job, ask := job.ask(), first)
-        self._deadlines_s[job] = self._now_s + self._max_waiting_s
+        if job.deadline_s is None:
+            job.deadline_s = self._now_s + self._max_waiting_s
+        self._deadlines_s[job] = job.deadline_s
+        self._due.setdefault(job.deadline_s, {})[job] = None
         self.tokens += len(ask.request.token_ids)
 
     def discard(self, job: Job) -> None:
-        if self._deadlines_s.pop(job, None) is not None:
+        if (deadline_s := self._deadlines_s.pop(job, None)) is not None:
+            del self._due[deadline_s][job]
+            if not self._due[deadline_s]:
+                del self._due[deadline_s]
             is_aside = job in self._waits_for
             ask = self._aside[self._waits_for.pop(job)].pop(job) if is_aside else self._leave(job)
             self.tokens -= len(ask.request.token_ids)
@@ -56,8 +61,7 @@ class JobQueue:
 
     def tick(self, elapsed_s: float) -> list[Job]:
         """The jobs that have waited too long."""
-        deadlines_s = self._deadlines_s
-        overdue = list(takewhile(lambda job: deadlines_s[job] <= self._now_s, deadlines_s))
+        overdue = [job for at_s, jobs in self._due.items() if at_s <= self._now_s for job in jobs]
         self._now_s += elapsed_s  # only now: a job may have come just before this tick
         return overdue
 

@@ -7,6 +7,7 @@ from baton.core.messages import Output
 from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
 from baton.engine.sequence import Sequence
+from baton.node.machine import STALL_AFTER_S
 from router.job import Job, JobState, Record
 from router.queue import JobQueue
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
@@ -57,6 +58,47 @@ def test_a_refusal_puts_the_request_back_and_is_no_attempt():
     assert (job.record.state, job.record.attempts) == (JobState.QUEUED, [])
     scheduler.cancel(unreported)
     cluster.tick()
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+
+
+def test_refusals_do_not_lengthen_a_wait():
+    cluster = cluster_of("mixed-0", RouterSettings(max_waiting_time=2), blocks=8)
+    scheduler = cluster.nodes["mixed-0"].scheduler
+    other_routers = scheduler.reserve(Sequence(request(1, 1)), 8)
+    cluster.tick()
+    cluster.settle()
+    job = cluster.submit(request(5, 2))
+    for _ in range(3):
+        assert job.error is None
+        scheduler.cancel(other_routers)
+        cluster.tick()
+        other_routers = scheduler.reserve(Sequence(request(1, 1)), 8)
+        cluster.settle()
+        cluster.dispatcher.tick(1)
+    assert (job.error.status, cluster.dispatcher.queued) == (429, 0)
+
+
+def test_a_replay_may_wait_afresh():
+    cluster = cluster_of("mixed-0", RouterSettings(max_waiting_time=2))
+    job = cluster.submit(request(5, 20))
+    cluster.settle(until=lambda: job.tokens)
+    cluster.dispatcher.tick(10)
+    cluster.kill("mixed-0")
+    cluster.settle()
+    for _ in range(3):
+        assert job.error is None
+        cluster.dispatcher.tick(1)
+    assert job.error.status == 503
+
+
+def test_a_request_leaves_a_node_whose_step_never_ends():
+    cluster = cluster_of("mixed-0 mixed-1")
+    job = cluster.submit(request(5, 20))
+    cluster.settle(until=lambda: job.tokens)
+    cluster.nodes[job.record.attempts[0].decode_node].launched.clear()
+    cluster.settle()
+    cluster.tick(2 * STALL_AFTER_S)
     cluster.settle()
     assert answer(job) == expected(job.request)
 
