@@ -31,6 +31,8 @@ from router.placement.verdicts import Ask, Placement
 log = logging.getLogger(__name__)
 
 MOST_FAILURES = 3
+# A node can die of a lone request before its word that it has started on it gets out.
+MOST_DEATHS = 6
 
 
 @dataclass(eq=False)
@@ -85,9 +87,7 @@ class Attempts:
             decode, prefill = booking.nodes.decode, booking.nodes.prefill
             if node is decode or (node is prefill and not booking.is_computed):
                 self._send(decode, Abort(attempt.number))
-                # A node accepts a lone request only as it starts on it.
-                if booking.is_answered or not attempt.alone:
-                    self._count_death(attempt)
+                self._count_death(attempt)
                 self._fail(attempt, f"lost {node.info.id}", avoid_prefill=node is prefill)
 
     def receive(self, message: Message) -> None:
@@ -128,7 +128,7 @@ class Attempts:
                 if blame is Blame.REQUEST:
                     self._refuse(attempt, RequestError(error))
                 elif blame is Blame.LOST_PREFILL:
-                    self._count_death(attempt)
+                    self._count_death(attempt, presumed=attempt.booking.nodes.prefill)
                 elif blame is None and not attempt.booking.nodes.prefill:
                     job.failures += 1
                     if job.failures >= MOST_FAILURES:
@@ -150,11 +150,16 @@ class Attempts:
             job.finish_reason = finish_reason
             job.notify()
 
-    def _count_death(self, attempt: _Attempt) -> None:
+    def _count_death(self, attempt: _Attempt, presumed: NodeView | None = None) -> None:
+        """A node that only a peer has lost is `presumed` dead. If it lives on, that is undone."""
         for job in attempt.jobs.values():
-            job.deaths += 1
-        if attempt.alone:
-            reason = "three nodes died under this request, the last with nothing else to do"
+            if job.presumed_dead not in self._fleet:
+                job.deaths += 1
+            job.presumed_dead = presumed
+        deaths = attempt.job.deaths
+        # A node accepts a lone request only as it starts on it.
+        if attempt.alone and (attempt.booking.is_answered or deaths >= MOST_DEATHS):
+            reason = f"{deaths} nodes died under this request, the last while it was kept for it"
             self._refuse(attempt, RequestError(reason, status=HTTPStatus.INTERNAL_SERVER_ERROR))
 
     def _refuse(self, attempt: _Attempt, error: RequestError) -> None:

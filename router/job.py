@@ -56,6 +56,7 @@ class Job:
     checkpoint: str | None = None  # of its last attempt
     failures: int = 0  # that can be laid on no other node than the one that reported them
     deaths: int = 0  # of nodes that were working on it
+    presumed_dead: NodeView | None = None  # the last of those, if only its peer has said so
     # Other choices of the same prompt. They wait and are placed with this one, to share its KV.
     followers: list["Job"] = field(default_factory=list)
     # What was read off the prompt: whole by the first token. Followers get none of it.

@@ -29,7 +29,7 @@ class Door:
         yield from self._handle(event)
         yield from self._tell_change(before)
 
-    def node_is_empty(self) -> Iterator[Event]:
+    def node_is_idle(self) -> Iterator[Event]:
         before, waiting = self.state, self._waiting
         self._waiting, self._is_occupied = None, waiting is not None
         if waiting:

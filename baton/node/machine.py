@@ -56,8 +56,8 @@ class NodeMachine:
     def turn(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches what can be launched, and tells routers how things stand."""
         actions = self._apply(each for event in events for each in self._door.handle(event))
-        if self._door.state is not NodeState.READY and self._is_empty():
-            actions += self._apply(self._door.node_is_empty())
+        if self._door.state is not NodeState.READY and self._is_idle():
+            actions += self._apply(self._door.node_is_idle())
         for role in self._roles:
             role.admit()
         while True:
@@ -81,7 +81,8 @@ class NodeMachine:
             actions += (
                 [Send(router, status), Send(router, news)] if news else [Send(router, status)]
             )
-        return [*actions, Exit()] if self._door.is_leaving and self._is_empty() else actions
+        is_done = self._door.is_leaving and self._is_idle() and not status.blocks.held
+        return [*actions, Exit()] if is_done else actions
 
     def status(self) -> NodeStatus:
         scheduler = self._scheduler
@@ -112,9 +113,12 @@ class NodeMachine:
             return NodeState.STALLED
         return NodeState.DRAINING if self._is_draining else self._door.state
 
-    def _is_empty(self) -> bool:
+    def _is_idle(self) -> bool:
+        """Writes to peers may still hold blocks, and may never end."""
         scheduler, waiting = self._scheduler, any(role.waiting for role in self._roles)
-        return not (waiting or scheduler.preempted or scheduler.pool.counts().held)
+        return not (
+            waiting or scheduler.running or scheduler.preempted or scheduler.steps_in_flight
+        )
 
     def _is_crippled(self) -> bool:
         """Quarantine has over half the pool, or what a preempted sequence needs to resume."""

@@ -30,6 +30,9 @@ class Fleet:
         self._group_of: dict[NodeView, Group] = {}
         self._turns = count(1)
 
+    def __contains__(self, node: NodeView | None) -> bool:
+        return node in self._group_of
+
     def add(self, node: NodeView) -> None:
         fingerprint = node.info.fingerprint
         if fingerprint not in self._groups:

@@ -49,8 +49,12 @@ class Group:
         rows, blocks = len(request.choices), blocks_to_reserve(request, self._fingerprint.layout)
         fits = nodes.longest >= request.max_len
         could_own = fits & (nodes.most_sequences >= rows) & (nodes.most_blocks >= blocks)
-        if ask.alone and could_own.any():
-            slot = self._best(nodes.sequences, could_own)
+        if ask.alone:
+            # An idle node that lacks the room has lost it to writes that may never end.
+            hosts = could_own & ((nodes.sequences > 0) | (nodes.room_blocks >= blocks))
+            if not hosts.any():
+                return Delay.BUSY if could_own.any() else Delay.NOWHERE
+            slot = self._best(nodes.sequences, hosts)
             return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
 
         owners, prefillers = could_own & (nodes.decodes == 1), fits & (nodes.decodes == 0)

@@ -5,6 +5,7 @@ import pytest
 from baton.core.errors import RequestError
 from baton.core.messages import Command, Verb
 from baton.core.settings import RouterSettings
+from router.job import Job, Record
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 
@@ -98,6 +99,44 @@ def test_deaths_of_prefill_nodes_count_too():
     cluster.settle()
     assert (job.deaths, job.record.attempts[-1].prefill_node) == (2, None)
     assert answer(job) == expected(job.request)
+
+
+def test_a_prefill_node_that_only_the_decode_node_has_lost_has_not_died():
+    cluster = cluster_of("prefill-0 prefill-1 prefill-2 decode-0")
+    job = cluster.submit(request(9, 3))
+    for attempts in (1, 2, 3):
+        name = job.record.attempts[-1].prefill_node
+        assert name, "it was isolated"
+        cluster.settle(until=lambda name=name: cluster.nodes[name].launched)
+        cluster.cut(("decode-0", name))
+        cluster.settle(until=lambda attempts=attempts: len(places(job)) > attempts)
+    cluster.settle()
+    assert (answer(job), places(job)) == (expected(job.request), ["decode-0"] * 4)
+
+
+def test_a_request_that_kills_nodes_before_they_answer_is_stopped_too():
+    cluster = cluster_of(" ".join(f"mixed-{i}" for i in range(8)))
+    job = cluster.submit(request(5, 3))
+    while cluster.nodes and not job.error:
+        attempts = len(places(job))
+        cluster.kill(places(job)[-1])
+        cluster.settle(until=lambda attempts=attempts: len(places(job)) > attempts)
+    assert (len(cluster.nodes), job.error.status) == (2, 500)
+
+
+@pytest.mark.parametrize(("stuck_blocks", "queued"), [(2, 0), (15, 1)])
+def test_a_write_that_never_ends_keeps_no_node_isolated(stuck_blocks, queued):
+    cluster = cluster_of("prefill-0")
+    node = cluster.nodes["prefill-0"]
+    node.scheduler.pool.allocate(stuck_blocks)
+    cluster.tick()
+    cluster.settle()
+    job = Job(request(5, 3), Record("id", 5), lambda: None, deaths=2)
+    cluster.dispatcher.enqueue(job)
+    cluster.flush_router()
+    cluster.settle()
+    assert answer(job) == ([] if queued else expected(job.request))
+    assert (cluster.dispatcher.queued, node.machine.status().state) == (queued, "ready")
 
 
 def test_a_full_queue_and_a_long_wait_under_load_are_429s():
