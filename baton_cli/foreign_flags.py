@@ -1,4 +1,4 @@
-"""Flags of vLLM and FastDeploy that Baton lacks: ignored where that is harmless, else refused."""
+"""Flags of vLLM and FastDeploy that a command lacks: ignored if harmless, else refused."""
 
 import logging
 from collections.abc import Callable
@@ -78,8 +78,11 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "generation-config": _Value("Baton reads MODEL's generation_config.json", ("auto",)),
     "kv-transfer-config": _Value(_BUILT_IN),
     "lora-modules": _Value(_NO_LORA),
+    "metrics-port": _Value("only `baton node` takes it; a router has /metrics on --port"),
     "quantization": _Value("Baton serves unquantized weights", ("none", "None"), short=("-q",)),
+    "redis": _Value("across hosts, run `baton router` and `baton node`; one host needs no Redis"),
     "seed": _Value("send a seed with each request"),
+    "splitwise-role": _Value("only `baton node` takes it; `baton serve` has --prefill, --decode"),
     "ssl-certfile": _Value(_NO_HTTPS),
     "ssl-keyfile": _Value(_NO_HTTPS),
     "tokenizer": _Value(_OWN_TOKENIZER),
@@ -88,8 +91,9 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
 
 
 def with_foreign_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds them to a command that `with_flags` made, hidden from `--help`."""
-    added = {name: _option(name, flag) for name, flag in FOREIGN_FLAGS.items()}
+    """Adds those that it lacks to a command that `with_flags` made, hidden from `--help`."""
+    own = {name.replace("_", "-") for name in signature(command).parameters}
+    added = {name: _option(name, flag) for name, flag in FOREIGN_FLAGS.items() if name not in own}
 
     @wraps(command)
     def run(**values: Any) -> None:
@@ -118,7 +122,7 @@ def _option(name: str, flag: _Switch | _Value) -> Parameter:
 def _judge(name: str, value: bool | str) -> str:
     """Returns the flag as it was given, if it can be ignored."""
     if isinstance(value, str):
-        spelled = f"--{name} {value}"
+        spelled = f"--{name}" if "://" in value else f"--{name} {value}"  # it may hold a password
     else:
         spelled = f"--{name}" if value else f"--no-{name}"
     if not FOREIGN_FLAGS[name].allows(value):

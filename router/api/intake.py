@@ -66,7 +66,10 @@ async def _run(threads: ThreadPoolExecutor | None, work: Callable[..., T], *give
 
 def max_model_len(cluster: Cluster) -> int:
     if not cluster.started.is_set():
-        raise RequestError("the cluster is starting", status=HTTPStatus.SERVICE_UNAVAILABLE)
+        raise RequestError(
+            "the cluster is starting: this router is waiting for its nodes",
+            status=HTTPStatus.SERVICE_UNAVAILABLE,
+        )
     return cluster.max_model_len
 
 

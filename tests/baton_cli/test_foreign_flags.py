@@ -46,9 +46,12 @@ def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
     ("flags", "config", "words"),
     [
         ("-tp 2", "", "--tensor-parallel-size 2: each node"),
+        ("--splitwise-role decode", "", "--splitwise-role decode: only `baton node`"),
+        ("--metrics-port 8181", "", "--metrics-port 8181: .* /metrics on --port"),
+        ("--redis redis://:secret@host", "", "--redis: across hosts"),
         ("--enable-lora", "", "--enable-lora"),
         ("", "enable-chunked-prefill: false", "--no-enable-chunked-prefill"),
-        ("", "speculative-config: {method: ngram}", "--speculative-config"),
+        ("", "kv-transfer-config: {kv_role: kv_both}", "--kv-transfer-config"),
     ],
 )
 def test_a_flag_that_would_matter_is_refused(serve, flags, config, words):
