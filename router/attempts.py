@@ -156,7 +156,7 @@ class Attempts:
             if job.presumed_dead not in self._fleet:
                 job.deaths += 1
             job.presumed_dead = presumed
-        deaths = attempt.job.deaths
+        deaths = max((job.deaths for job in attempt.jobs.values()), default=0)
         # A node accepts a lone request only as it starts on it.
         if attempt.alone and (attempt.booking.is_answered or deaths >= MOST_DEATHS):
             reason = f"{deaths} nodes died under this request, the last while it was kept for it"
@@ -170,9 +170,9 @@ class Attempts:
     def _fail(self, attempt: _Attempt, error: str, avoid_prefill: bool) -> None:
         log.warning("an attempt at %r failed: %s", attempt.job.record.id, error)
         attempt.record.error = error
-        for job in attempt.jobs.values():
-            job.deadline_s = None
-            if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
+        attempt.job.deadline_s = None
+        if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
+            for job in attempt.jobs.values():
                 job.failed_prefills.add(prefill)
         self._close(attempt)
 

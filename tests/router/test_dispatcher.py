@@ -81,8 +81,9 @@ def test_refusals_do_not_lengthen_a_wait():
 
 def test_a_replay_may_wait_afresh():
     cluster = cluster_of("mixed-0", RouterSettings(max_waiting_time=2))
-    job = cluster.submit(request(5, 20))
+    leader, job = cluster.submit_choices(request(5, 20), 2)
     cluster.settle(until=lambda: job.tokens)
+    cluster.dispatcher.withdraw(leader)
     cluster.dispatcher.tick(10)
     cluster.kill("mixed-0")
     cluster.settle()
