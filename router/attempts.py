@@ -23,7 +23,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.request import FinishReason, Token
-from router.job import AttemptRecord, Job, JobState
+from router.job import DEATHS_BEFORE_ISOLATION, AttemptRecord, Job, JobState
 from router.placement.fleet import Booking, Fleet
 from router.placement.nodes import NodeView
 from router.placement.verdicts import Ask, Placement
@@ -158,7 +158,8 @@ class Attempts:
             job.presumed_dead = presumed
         deaths = max((job.deaths for job in attempt.jobs.values()), default=0)
         # A node accepts a lone request only as it starts on it.
-        if attempt.alone and (attempt.booking.is_answered or deaths >= MOST_DEATHS):
+        fatal = DEATHS_BEFORE_ISOLATION + 1 if attempt.booking.is_answered else MOST_DEATHS
+        if attempt.alone and deaths >= fatal:
             reason = f"{deaths} nodes died under this request, the last while it was kept for it"
             self._refuse(attempt, RequestError(reason, status=HTTPStatus.INTERNAL_SERVER_ERROR))
 
