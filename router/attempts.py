@@ -23,7 +23,7 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.request import FinishReason, Token
-from router.job import AttemptRecord, Job, JobState
+from router.job import DEATHS_BEFORE_ISOLATION, AttemptRecord, Job, JobState
 from router.placement.fleet import Booking, Fleet
 from router.placement.nodes import NodeView
 from router.placement.verdicts import Ask, Placement
@@ -31,6 +31,8 @@ from router.placement.verdicts import Ask, Placement
 log = logging.getLogger(__name__)
 
 MOST_FAILURES = 3
+# A node can die of a lone request before its word that it has started on it gets out.
+MOST_DEATHS = 6
 
 
 @dataclass(eq=False)
@@ -88,9 +90,7 @@ class Attempts:
             decode, prefill = booking.nodes.decode, booking.nodes.prefill
             if node is decode or (node is prefill and not booking.is_computed):
                 self._send(decode, Abort(attempt.number))
-                # A node accepts a lone request only as it starts on it.
-                if booking.is_answered or not attempt.alone:
-                    self._count_death(attempt)
+                self._count_death(attempt)
                 self._fail(attempt, f"lost {node.info.id}", avoid_prefill=node is prefill)
 
     def receive(self, message: Message) -> None:
@@ -132,7 +132,7 @@ class Attempts:
                 if blame is Blame.REQUEST:
                     self._refuse(attempt, RequestError(error))
                 elif blame is Blame.LOST_PREFILL:
-                    self._count_death(attempt)
+                    self._count_death(attempt, presumed=attempt.booking.nodes.prefill)
                 elif blame is None and not attempt.booking.nodes.prefill:
                     job.failures += 1
                     if job.failures >= MOST_FAILURES:
@@ -154,11 +154,17 @@ class Attempts:
             job.finish_reason = finish_reason
             job.notify()
 
-    def _count_death(self, attempt: _Attempt) -> None:
+    def _count_death(self, attempt: _Attempt, presumed: NodeView | None = None) -> None:
+        """A node that only a peer has lost is `presumed` dead. If it lives on, that is undone."""
         for job in attempt.jobs.values():
-            job.deaths += 1
-        if attempt.alone:
-            reason = "three nodes died under this request, the last with nothing else to do"
+            if job.presumed_dead not in self._fleet:
+                job.deaths += 1
+            job.presumed_dead = presumed
+        deaths = max((job.deaths for job in attempt.jobs.values()), default=0)
+        # A node accepts a lone request only as it starts on it.
+        fatal = DEATHS_BEFORE_ISOLATION + 1 if attempt.booking.is_answered else MOST_DEATHS
+        if attempt.alone and deaths >= fatal:
+            reason = f"{deaths} nodes died under this request, the last while it was kept for it"
             self._refuse(attempt, RequestError(reason, status=HTTPStatus.INTERNAL_SERVER_ERROR))
 
     def _refuse(self, attempt: _Attempt, error: RequestError) -> None:
@@ -169,6 +175,7 @@ class Attempts:
     def _fail(self, attempt: _Attempt, error: str, avoid_prefill: bool) -> None:
         log.warning("an attempt at %r failed: %s", attempt.job.record.id, error)
         attempt.record.error = error
+        attempt.job.deadline_s = None
         if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
             for job in attempt.jobs.values():
                 job.failed_prefills.add(prefill)

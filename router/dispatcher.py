@@ -133,6 +133,8 @@ class Dispatcher:
                 self._fleet.report(node, message)
                 if node.is_ready * node.usable_blocks > before:
                     self._queue.bring_back(None)
+                if message.state is NodeState.STALLED:
+                    self._attempts.lose(node)
                 if self._stragglers and message.regime == self.regime.number:
                     self._stragglers.discard(node)
             case NodeInfo():

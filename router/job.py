@@ -65,6 +65,7 @@ class Job:
     checkpoint: str | None = None  # of its last attempt
     failures: int = 0  # that can be laid on no other node than the one that reported them
     deaths: int = 0  # of nodes that were working on it
+    presumed_dead: NodeView | None = None  # the last of those, if only its peer has said so
     # Other choices of the same prompt. They wait and are placed with this one, to share its KV.
     followers: list["Job"] = field(default_factory=list)
     # What was read off the prompt: whole by the first token. Followers get none of it.
@@ -73,6 +74,7 @@ class Job:
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
     stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
+    deadline_s: float | None = None  # on the queue's clock. Only a failed attempt clears it
 
     @property
     def choice(self) -> int:
@@ -101,6 +103,8 @@ class Job:
     def disband(self) -> list["Job"]:
         """It and its followers, each to go its own way."""
         jobs, self.followers = [self, *self.followers], []
+        for job in jobs:
+            job.deadline_s = self.deadline_s
         return jobs
 
     def ask(self) -> Ask:

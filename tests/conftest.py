@@ -1,8 +1,15 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints
 from tests.support.server import Server
+
+# Both are read on import, and any test module may be the first to import torch or Triton.
+os.environ.setdefault("GOMP_SPINCOUNT", "0")  # many processes share few cores
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

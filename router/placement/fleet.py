@@ -32,6 +32,9 @@ class Fleet:
         self._turns = count(1)
         self.regime = Regime()
 
+    def __contains__(self, node: NodeView | None) -> bool:
+        return node in self._group_of
+
     def add(self, node: NodeView) -> None:
         fingerprint = node.info.fingerprint
         if fingerprint not in self._groups:

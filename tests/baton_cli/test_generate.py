@@ -22,7 +22,8 @@ def plan(tiny_model):
     return launcher.prepare(order)
 
 
-def test_both_sides_are_timed_at_each_batch_size(plan):
+def test_both_sides_are_timed_at_each_batch_size(plan, monkeypatch):
+    monkeypatch.setattr(generate, "OUTPUT_TOKENS", 4)
     comparisons = generate.compare(plan)
     assert [each.batch for each in comparisons] == [1, 16]
     assert all(each.ratio == each.transformers_s / each.baton_s > 0 for each in comparisons)

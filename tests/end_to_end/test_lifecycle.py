@@ -91,7 +91,7 @@ def test_answers_survive_nodes_and_only_the_routers_death_is_the_end(tiny_model,
         assert server.process.wait() == 1
         assert "baton: router was killed by signal 9" in server.log
         assert not list(server.tmp.glob("baton-*"))
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log, server.log
 
 
 def test_keys_config_and_dummy_weights_in_a_folder_with_its_own_router_py(tmp_path):

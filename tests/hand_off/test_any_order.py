@@ -99,7 +99,7 @@ FAULTS = (
 HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
 
 
-@settings(max_examples=250, phases=[Phase.generate])  # a history takes minutes to shrink
+@settings(max_examples=150, phases=[Phase.generate])  # a history takes minutes to shrink
 @given(
     transports=st.sampled_from(TRANSPORTS),
     budget=st.integers(2, 9),

@@ -1,12 +1,8 @@
 import importlib
-import os
 from typing import NamedTuple
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 class Backend(NamedTuple):

@@ -1,7 +1,8 @@
 """A runner and a cluster with no torch, sockets or clock, around the real state machines.
 
 The fake KV of a token is a hash of all the tokens up to it, and the fake model reads every slot of
-a sequence. So any block that is wrong, stale or late changes the answer.
+a sequence. So any block that is wrong, stale or late changes the answer. A picture's digest is also
+its file, and the pixels of each of its tiles, which stand in for the tile's first token.
 """
 
 import random
@@ -10,7 +11,7 @@ from dataclasses import replace
 
 from baton.core.errands import Fetch
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Done, Subscribe
+from baton.core.messages import Done, Subscribe, Upload, Want
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
 from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
@@ -49,10 +50,10 @@ def _kv(before, token, weights_id):
 def expected(request, weights_id=FIRST_WEIGHTS):
     """The answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
-    kv = []
+    kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
-            kv.append(_kv(kv, token, weights_id))
+            kv.append(_kv(kv, pixels.get(len(kv), token), weights_id))
         tokens.append(_next_token(kv, params.seed, *request.choices))
         if tokens[-1] in params.stop_token_ids:
             break
@@ -65,7 +66,7 @@ class FakeRunner:
         self.weights_id = FIRST_WEIGHTS
         self._slots = {}
         self._tables = defaultdict(list)
-        self._requests, self._last = {}, {}
+        self._requests, self._last, self._pixels = {}, {}, {}
 
     def swap(self, swap):
         self._slots |= {slot: list(self.blocks[block]) for block, slot in swap.saves}
@@ -74,6 +75,7 @@ class FakeRunner:
     def run(self, step):
         """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
         self._requests.update(step.joins)
+        self._pixels = {(row, tile.start): tile.pixels for row, tile in step.inlays}
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
         readings, failures = {}, {}
@@ -96,7 +98,7 @@ class FakeRunner:
         token_ids = span.token_ids or [self._last[span.row]]
         assert len(token_ids) == span.size
         for at, token in enumerate(token_ids, span.start):
-            kv.append(_kv(kv, token, self.weights_id))
+            kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
             self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
         request = self._requests[span.row]
         drawn = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
@@ -278,6 +280,9 @@ class FakeCluster:
                     node.swaps.append(action)
                 case events.Prepare(sequence):
                     self.inboxes[name, "prepared"].append(events.Prepared(sequence))
+                case events.Cut(item, data):
+                    tiles = (data,) * len(item.tile_starts)
+                    self.inboxes[name, "prepared"].append(events.CutDone(item.digest, tiles))
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)
                 case events.WatchExit(incarnation) if incarnation in self.nodes:
@@ -340,7 +345,10 @@ class FakeCluster:
                 for message in item:
                     if isinstance(message, Done):
                         self.answers[peer, message.number] = message.error
-                    self.dispatcher.receive(peer, message)
+                    if isinstance(message, Want):
+                        self._send("router", peer, [Upload(message.digest, message.digest)])
+                    else:
+                        self.dispatcher.receive(peer, message)
         self.flush_router()
 
 
