@@ -41,6 +41,8 @@ async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
         ):
             lease = tasks.create_task(registry.hold(Members.ROUTERS, address))
             print(f"The router is listening at {url}", flush=True)
-            log.info("waiting for a decode or mixed node in the cluster %r", membership.cluster_name)
+            log.info(
+                "waiting for a decode or mixed node in the cluster %r", membership.cluster_name
+            )
             await router.run(lambda: log.info("a node has answered, so requests are taken"))
             lease.cancel()
