@@ -8,7 +8,7 @@ from threading import Thread
 
 from baton.node.vitals import Vitals
 from baton_cli import signals
-from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.pipes import Parent, pass_to, run_child
 from baton_cli.children.specs import NodeNews, NodeSpec
 from baton_cli.front_process import FrontProcess
 
@@ -18,7 +18,7 @@ PULSE_S = 1.0
 async def serve(parent: Parent, node: NodeSpec) -> None:
     loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task
-    parent.watch(when_gone=partial(loop.call_soon_threadsafe, this_task.cancel))
+    parent.watch(when_gone=partial(pass_to, loop, this_task.cancel))
     vitals = Vitals()
     # In a thread, since a launcher that is suspended lets the pipe fill up.
     Thread(target=_show_life, args=(parent, vitals), daemon=True).start()

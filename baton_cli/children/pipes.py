@@ -144,6 +144,12 @@ class Parent:
         os._exit(status)
 
 
+def pass_to(loop: asyncio.AbstractEventLoop, work: Callable[[], object]) -> None:
+    """From the thread that listens to the parent, which outlives the loop of a child that ends."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(work)
+
+
 def run_child(main: Callable[[Parent], None]) -> NoReturn:
     logs.configure(sys.argv[1])
     parent = Parent()

@@ -1,6 +1,7 @@
 """The router's process under `baton serve`, which tells it where the nodes are."""
 
 import asyncio
+from functools import partial
 from threading import Thread
 
 import uvloop
@@ -8,7 +9,7 @@ import uvloop
 from baton.registry.base import Members
 from baton.registry.in_memory import MemoryRegistry
 from baton_cli import signals
-from baton_cli.children.pipes import Parent, run_child
+from baton_cli.children.pipes import Parent, pass_to, run_child
 from baton_cli.children.specs import RouterSpec
 from baton_cli.router_process import RouterProcess
 
@@ -18,7 +19,7 @@ async def serve(parent: Parent, spec: RouterSpec) -> None:
 
     def follow_parent() -> None:
         for addresses in parent.messages(list[str]):
-            loop.call_soon_threadsafe(registry.replace, Members.NODES, addresses)
+            pass_to(loop, partial(registry.replace, Members.NODES, addresses))
 
     Thread(target=follow_parent, daemon=True).start()
     router = RouterProcess(spec, registry, waits_for_all=True)
