@@ -15,6 +15,7 @@ from baton.core.messages import Message
 from baton.wire import node_pb2
 
 MAX_ENVELOPE_BYTES = 64 << 20
+_DECLARED = node_pb2.DESCRIPTOR.pool
 
 
 class MalformedError(ValueError):
@@ -70,7 +71,7 @@ def _converter(kind: Any) -> _Converter:
             return _Converter(_same, lambda v: tuple(v[:]))  # a slice is quicker than iterating
         return _Converter(lambda v: list(map(to_wire, v)), lambda v: tuple(map(from_wire, v)))
     if issubclass(kind, Enum):
-        values = node_pb2.DESCRIPTOR.enum_types_by_name[kind.__name__].values
+        values = _DECLARED.FindEnumTypeByName(f"baton.wire.{kind.__name__}").values
         prefix = values[0].name.removesuffix("UNSPECIFIED")
         members = {v.number: kind[v.name.removeprefix(prefix)] for v in values[1:]}
         numbers = {member: number for number, member in members.items()}
@@ -80,7 +81,7 @@ def _converter(kind: Any) -> _Converter:
 
 def _dataclass_converter(kind: Any) -> _Converter:
     hints = get_type_hints(kind)
-    declared = node_pb2.DESCRIPTOR.message_types_by_name[kind.__name__].fields_by_name
+    declared = _DECLARED.FindMessageTypeByName(f"baton.wire.{kind.__name__}").fields_by_name
     parts = []
     for field in fields(kind):
         hint = hints[field.name]

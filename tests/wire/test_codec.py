@@ -24,7 +24,7 @@ SCALARS = {
 
 def values_of(kind):
     if is_dataclass(kind):
-        declared = node_pb2.DESCRIPTOR.message_types_by_name[kind.__name__]
+        declared = node_pb2.DESCRIPTOR.pool.FindMessageTypeByName(f"baton.wire.{kind.__name__}")
         assert [field.name for field in fields(kind)] == [field.name for field in declared.fields]
         return st.builds(kind, **{name: values_of(t) for name, t in get_type_hints(kind).items()})
     if get_origin(kind) is tuple:
@@ -63,6 +63,7 @@ def test_garbage_is_refused():
 def test_the_stubs_are_those_of_the_proto_file(pytestconfig, tmp_path):
     root = pytestconfig.rootpath
     command = [sys.executable, "-m", "grpc_tools.protoc", "-Iproto", f"--python_out={tmp_path}"]
-    subprocess.run([*command, "proto/baton/wire/node.proto"], cwd=root, check=True)
-    stub = "baton/wire/node_pb2.py"
-    assert (tmp_path / stub).read_text() == (root / stub).read_text(), "run `make proto`"
+    sources = [path.relative_to(root) for path in root.glob("proto/baton/wire/*.proto")]
+    subprocess.run([*command, *sources], cwd=root, check=True)
+    for stub in (f"baton/wire/{source.stem}_pb2.py" for source in sources):
+        assert (tmp_path / stub).read_text() == (root / stub).read_text(), "run `make proto`"
