@@ -127,6 +127,7 @@ class Attempts:
                 attempt.record.preemptions = preemptions
                 is_handed_back = blame in (None, Blame.DRAIN) and not self._fleet.regime.is_open
                 if not error or is_handed_back:
+                    job.deadline_s = None
                     self._close(attempt)
                     return
                 if blame is Blame.REQUEST:

@@ -74,7 +74,7 @@ class Job:
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
     stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
-    deadline_s: float | None = None  # on the queue's clock. Only a failed attempt clears it
+    deadline_s: float | None = None  # on the queue's clock. It outlasts refusals, not attempts
 
     @property
     def choice(self) -> int:
