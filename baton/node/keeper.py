@@ -6,7 +6,7 @@ from dataclasses import replace
 from baton.core.errands import Errand, Fetch, Pour
 from baton.core.messages import Command, Done, Refused, Submit, Verb
 from baton.core.node import NodeInfo, NodeState
-from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime
+from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime, Weights
 from baton.core.shipping import PoolHandle
 from baton.node.events import (
     Announce,
@@ -40,6 +40,7 @@ class Keeper:
         self._condition = Condition(FIRST_WEIGHTS, False, pool)
         self._grace_s = 0.0
         self._is_halted = self._is_refitting = False
+        self._loading: list[Weights] = []  # of each chore in hand that writes weights
         self._failure: str | None = None  # of a refit under this regime
         self._waiters: dict[tuple[str, int], float] = {}  # with the time that each has left
 
@@ -75,6 +76,8 @@ class Keeper:
         obstacle = None
         if self._is_refitting:
             obstacle = "it is still moving memory"
+        elif self._is_loading_others:
+            obstacle = "it is still loading earlier weights"
         elif self.state is not NodeState.READY and not is_empty:
             obstacle = "it still has work in hand"
         elif self._needs_refit and not self._failure:
@@ -89,6 +92,10 @@ class Keeper:
             if not obstacle or left_s <= 0:
                 del self._waiters[peer, number]
                 yield Send(peer, Done(number, obstacle or self._failure))
+
+    @property
+    def _is_loading_others(self) -> bool:
+        return any(weights != self.regime.weights for weights in self._loading)
 
     @property
     def _needs_refit(self) -> bool:
@@ -106,8 +113,10 @@ class Keeper:
         if isinstance(errand, Fetch | Pour):
             if errand.weights != self.regime.weights:
                 return Send(peer, Done(errand.number, "the cluster has moved on to other weights"))
-            if self._is_refitting or self._needs_refit or self.regime.weights_asleep:
+            is_behind = self._is_refitting or self._needs_refit or self._is_loading_others
+            if is_behind or self.regime.weights_asleep:
                 return Send(peer, Done(errand.number, "it is not ready for weights"))
+            self._loading.append(errand.weights)
         return Chore(errand, peer)
 
     def _refit(self) -> Iterator[Event | Chore]:
@@ -119,6 +128,8 @@ class Keeper:
 
     def _finish(self, done: ChoreDone) -> Iterator[Event | Send]:
         task, self._condition = done.chore.task, done.condition
+        if isinstance(task, Fetch | Pour):
+            self._loading.remove(task.weights)
         if isinstance(task, Regime):
             self._is_refitting = False
             self._failure = done.error if task == self.regime else None

@@ -121,6 +121,53 @@ def test_the_queues_deadline_stands_still_while_paused():
     assert answer(job) == expected(job.request)
 
 
+def test_a_kept_request_may_wait_afresh_however_long_it_had_run():
+    cluster = cluster_of(max_waiting_time=2)
+    job = cluster.submit(request(5, 30))
+    cluster.settle(until=lambda: job.tokens)
+    cluster.dispatcher.tick(10)
+    enact(cluster, paused=True)
+    change(cluster, paused=False)
+    cluster.dispatcher.tick(1)
+    cluster.settle()
+    assert (job.error, answer(job)) == (None, expected(job.request))
+
+
+def test_a_wake_that_fails_names_its_node_and_can_be_repeated():
+    cluster = cluster_of()
+    enact(cluster, **ASLEEP)
+    cluster.nodes["decode-0"].chore_error = "too little memory"
+    answers, job = change(cluster, **AWAKE), cluster.submit(request(5, 3))
+    cluster.settle()
+    assert answers() == {"prefill-0": None, "decode-0": "too little memory"}
+    assert states(cluster) == {"prefill-0": "ready", "decode-0": "asleep"}
+    cluster.nodes["decode-0"].chore_error = None
+    enact(cluster)
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert job.record.attempts[-1].prefill_node == "prefill-0"
+    cluster.assert_idle()
+
+
+def test_an_update_waits_for_a_node_that_is_still_loading_the_last_one():
+    cluster, newer = cluster_of("mixed-0"), Weights("newer", "2")
+    enact(cluster, weights=NEW)
+    cluster.nodes["mixed-0"].is_stuck = True
+    tell(cluster, Fetch(7, NEW))
+    answers = change(cluster, weights=newer)
+    tell(cluster, Fetch(8, newer))
+    cluster.settle()
+    assert not answers()
+    cluster.nodes["mixed-0"].is_stuck = False
+    cluster.settle()
+    assert answers() == {"mixed-0": None}
+    assert "not ready" in cluster.answers["mixed-0", 8]
+    tell(cluster, Fetch(9, newer))
+    job = cluster.submit(request(5, 3))
+    cluster.settle()
+    assert answer(job) == expected(job.request, newer.id)
+
+
 def test_a_pool_with_quarantined_blocks_stays_until_its_writer_has_stopped():
     cluster = cluster_of()
     cluster.submit(request(10, 30))

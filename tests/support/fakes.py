@@ -127,12 +127,14 @@ class FakeNode:
         self.transport = transports[-1]  # the one that its next channel takes
         self.allowed = set()
         self.wants_restart = self.wants_exit = False
+        self.is_stuck = False  # in a chore, while it goes on answering
         roles = (
             DecodeRole(self.info, self.scheduler, self.handle),
             PrefillRole(self.info, self.scheduler),
         )
         self.condition = events.Condition(FIRST_WEIGHTS, False, self.handle)
         self.chores = deque()
+        self.chore_error = None  # that its chores fail with, having changed nothing
         self.machine = NodeMachine(Keeper(self.info, self.handle), self.scheduler, roles)
         self.runner = FakeRunner()
         self.launched = deque()  # steps not yet run
@@ -145,7 +147,7 @@ class FakeNode:
         now = self.condition
         held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
         match task:
-            case Fetch(_, weights):
+            case Fetch(_, weights) if held == NO_WEIGHTS:
                 held = weights.id
             case Regime(weights=weights, weights_asleep=asleep):
                 held = held if held == weights.id else NO_WEIGHTS
@@ -197,7 +199,7 @@ class FakeCluster:
                 moves += [(self.compute, name)] * bool(node.launched)
                 moves += [(self.swap, name)] * bool(node.swaps)
                 moves += [(self.write, name)] * bool(node.writes)
-                moves += [(self.do_chore, name)] * bool(node.chores)
+                moves += [(self.do_chore, name)] * bool(node.chores and not node.is_stuck)
         return moves
 
     def settle(self, until=lambda: False):
@@ -246,8 +248,10 @@ class FakeCluster:
 
     def do_chore(self, name):
         node = self.nodes[name]
-        node.do((chore := node.chores.popleft()).task)
-        self.turn(name, [events.ChoreDone(chore, node.condition)])
+        chore = node.chores.popleft()
+        if not node.chore_error:
+            node.do(chore.task)
+        self.turn(name, [events.ChoreDone(chore, node.condition, error=node.chore_error)])
 
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
