@@ -28,6 +28,7 @@ REDIAL_S = 1.0
 # A node reports every second, however busy its engine is.
 SILENCE_S = 8.0
 LOST = "it was lost"
+LATE = "it has not finished within timeout_s"
 
 State = Literal["starting", "serving", "paused", "asleep", "unavailable", "draining"]
 
@@ -119,9 +120,12 @@ class Cluster:
         await self.try_command(self.nodes, Verb.PING)
 
     async def ask(
-        self, nodes: Iterable[NodeView], question: Callable[[int, NodeView], Message]
+        self,
+        nodes: Iterable[NodeView],
+        question: Callable[[int, NodeView], Message],
+        timeout_s: float | None,
     ) -> dict[NodeView, Done]:
-        """Returns when each node has answered. A node that goes silent is lost, which ends this."""
+        """Returns when each node has answered, is lost or is late. A late one works on."""
         number, loop = next(self._command_numbers), asyncio.get_running_loop()
         answers: dict[NodeView, asyncio.Future[Done]] = {n: loop.create_future() for n in nodes}
         for node, answer in answers.items():
@@ -131,13 +135,20 @@ class Cluster:
             else:
                 answer.set_result(Done(number, LOST))
         self._flush()
-        done = await asyncio.shield(asyncio.gather(*answers.values()))
-        return dict(zip(answers, done, strict=True))
+        try:
+            if answers:
+                await asyncio.wait(answers.values(), timeout=timeout_s)
+        finally:
+            for node in answers:
+                self._settle(node.info.incarnation, Done(number, LATE))
+        return {node: answer.result() for node, answer in answers.items()}
 
     async def try_command(
         self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0
     ) -> list[str]:
-        return failures(await self.ask(nodes, lambda number, _: Command(number, verb, grace_s)))
+        """Nodes keep a command's deadline themselves, and say what held them up."""
+        answers = await self.ask(nodes, lambda number, _: Command(number, verb, grace_s), None)
+        return failures(answers)
 
     async def command(self, nodes: Iterable[NodeView], verb: Verb, grace_s: float = 0.0) -> None:
         if failed := await self.try_command(nodes, verb, grace_s):

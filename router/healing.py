@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from functools import partial
 from typing import NoReturn
 
 from baton.core.errands import Fetch, Lend
@@ -58,7 +59,7 @@ class Healer:
 
     async def _fetch(self, node: NodeView, weights: Weights) -> str | None:
         """Returns why it failed."""
-        ask = self._cluster.ask
+        ask = partial(self._cluster.ask, timeout_s=TIMEOUT_S)
         # Even with no folder: this waits behind a trainer's last bucket, and may find it done.
         error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
         if not error or not (holders := self._holders(weights)):

@@ -6,13 +6,14 @@ import secrets
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from http import HTTPStatus
 
 from baton.core.errands import Conduit, Fetch, Inspect, Plug, Pour, Slice, TensorSpec, Unplug
 from baton.core.errors import RequestError
 from baton.core.messages import Done
 from baton.core.regime import Weights
-from router.cluster import LOST, Cluster, failures
+from router.cluster import LATE, LOST, Cluster, failures
 from router.control import Control, PauseMode
 from router.placement.nodes import NodeView
 
@@ -36,6 +37,7 @@ class _Stream:
     weights: Weights
     nodes: list[NodeView]  # that have taken every bucket so far
     ending: AsyncExitStack
+    timeout_s: float  # for each bucket
     failures: list[str] = field(default_factory=list)
     watchdog: asyncio.Task[None] | None = None  # None while a bucket is being taken
 
@@ -48,15 +50,15 @@ class Updates:
 
     async def from_folder(self, folder: str, terms: Terms) -> None:
         """Call it within `Control.exclusively`."""
-        cluster = self._cluster
-        found = await cluster.ask(cluster.nodes, lambda number, _: Inspect(number, folder))
+        ask = partial(self._cluster.ask, self._cluster.nodes, timeout_s=terms.timeout_s)
+        found = await ask(lambda number, _: Inspect(number, folder))
         _refuse_if_any_did(found, "path")
         identity, *others = {done.answer for done in found.values()}
         if others:
             raise RequestError(f"the nodes see different checkpoints at {folder}", param="path")
         weights = replace(self._mint(terms), folder=folder, identity=identity)
         async with self._swapping(weights, terms):
-            loaded = await cluster.ask(cluster.nodes, lambda number, _: Fetch(number, weights))
+            loaded = await ask(lambda number, _: Fetch(number, weights))
         self._report(failures(loaded))
 
     async def begin(
@@ -67,22 +69,25 @@ class Updates:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._control.exclusively())
             nodes, weights = list(cluster.nodes), self._mint(terms)
+            ask = partial(cluster.ask, nodes, timeout_s=terms.timeout_s)
 
             def plug(number: int, node: NodeView) -> Plug:
                 placed = replace(conduit, rank=1 + nodes.index(node), world_size=1 + len(nodes))
                 return Plug(number, tuple(tensors), placed)
 
-            stack.push_async_callback(cluster.ask, nodes, lambda number, _: Unplug(number))
-            _refuse_if_any_did(await cluster.ask(nodes, plug), "tensors")
+            stack.push_async_callback(ask, lambda number, _: Unplug(number))
+            _refuse_if_any_did(await ask(plug), "tensors")
             await stack.enter_async_context(self._swapping(weights, terms))
-            self._hold(_Stream(weights, nodes, stack.pop_all()))
+            self._hold(_Stream(weights, nodes, stack.pop_all(), terms.timeout_s))
         return weights.id, 1 + len(nodes)
 
     async def pour(self, update_id: str, slices: Iterable[Slice], size_bytes: int) -> None:
         """Returns when the bucket may be filled again. A node that fails is left behind."""
         stream, parts = self._claim(update_id), tuple(slices)
         answers = await self._cluster.ask(
-            stream.nodes, lambda number, _: Pour(number, stream.weights, parts, size_bytes)
+            stream.nodes,
+            lambda number, _: Pour(number, stream.weights, parts, size_bytes),
+            stream.timeout_s,
         )
         stream.failures += failures(answers)
         stream.nodes = [node for node, done in answers.items() if not done.error]
@@ -152,5 +157,5 @@ class Updates:
 def _refuse_if_any_did(answers: dict[NodeView, Done], field: str) -> None:
     for node, done in answers.items():
         if done.error:
-            status = HTTPStatus(503 if done.error == LOST else 400)
+            status = HTTPStatus(503 if done.error in (LOST, LATE) else 400)
             raise RequestError(f"{node.info.id}: {done.error}", param=field, status=status)

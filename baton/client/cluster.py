@@ -97,7 +97,7 @@ class Cluster:
         For a broadcast, `host` is this machine's address as the nodes see it. With DTensors every
         rank of the trainer must call it, and the first one sends.
         """
-        terms = {"version": version, "mode": mode}
+        terms = {"version": version, "mode": mode, "timeout_s": self._operator.timeout_s}
         if isinstance(weights, str | os.PathLike):
             self._operator("/v1/update_weights", {"path": os.path.abspath(weights), **terms})
             return

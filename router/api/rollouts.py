@@ -13,7 +13,7 @@ from router.api.intake import read_body
 from router.api.openapi import takes
 from router.api.replies.encoding import Json
 from router.cluster import Cluster
-from router.control import TIMEOUT_S, Control, PauseMode
+from router.control import Control, PauseMode
 from router.updates import Terms, Updates
 
 B = TypeVar("B", bound=Body)
@@ -104,16 +104,18 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
     # FastDeploy's.
 
     @api.get("/clear_load_weight")
-    async def clear_load_weight() -> Json:
+    async def clear_load_weight(http: Request) -> Json:
+        body = await _parse(http, bodies.ChangeBody)
         async with control.exclusively():
-            await control.sleep(keeps_weights=False, timeout_s=TIMEOUT_S)
+            await control.sleep(keeps_weights=False, timeout_s=body.timeout_s)
         return state()
 
     @api.get("/update_model_weight")
-    async def update_model_weight() -> Json:
+    async def update_model_weight(http: Request) -> Json:
+        body = await _parse(http, bodies.ChangeBody)
         async with control.exclusively():
-            await updates.from_folder("", Terms(None, PauseMode.ABORT, TIMEOUT_S))
-            await control.wake(weights=True, pool=True, timeout_s=TIMEOUT_S)
+            await updates.from_folder("", Terms(None, PauseMode.ABORT, body.timeout_s))
+            await control.wake(weights=True, pool=True, timeout_s=body.timeout_s)
         return state()
 
     @api.post("/controller/reset_scheduler")
