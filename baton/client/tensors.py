@@ -28,7 +28,9 @@ BUCKET_BYTES = {
 }
 _ALIGNMENT_BYTES = 256
 # What DDP, FSDP, torch.compile and activation checkpointing add to a name.
-_WRAPPERS = re.compile(r"^module\.|_(fsdp_wrapped_module|checkpoint_wrapped_module|orig_mod)\.")
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.)?module\.|_(fsdp_wrapped_module|checkpoint_wrapped_module|orig_mod)\."
+)
 
 
 def send(

@@ -55,9 +55,11 @@ def test_a_kept_request_says_where_its_weights_changed(
     assert labels == ["old"] * change + ["new"] * (len(labels) - change)
 
 
-@pytest.mark.parametrize("via", ["shm", "gloo"])
-def test_weights_come_from_memory_in_small_buckets(cluster, other_reference, via):
-    named = ((f"_orig_mod.{name}", p) for name, p in other_reference.model.named_parameters())
+@pytest.mark.parametrize(
+    ("via", "wrappers"), [("shm", "_orig_mod.module."), ("gloo", "module._orig_mod.")]
+)
+def test_weights_come_from_memory_in_small_buckets(cluster, other_reference, via, wrappers):
+    named = ((wrappers + name, p) for name, p in other_reference.model.named_parameters())
     cluster.update_weights(named, "new", via=via, bucket_bytes=50_000)
     sample = assert_serves(cluster, other_reference, "new")
     scores = other_reference.logprobs(PROMPT, sample.token_ids).max(-1).values
