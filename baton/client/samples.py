@@ -17,12 +17,13 @@ class Sample:
     @classmethod
     def of(cls, reply: Any, choice: Any) -> Self:
         """From either route's reply."""
+        scores = choice["logprobs"] or {}  # the caller may have turned them off
         if message := choice.get("message"):
             prompt, text = message["prompt_token_ids"], message["content"] or ""
-            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            logprobs = [entry["logprob"] for entry in scores.get("content", ())]
         else:
             prompt, text = choice["prompt_token_ids"], choice["text"]
-            logprobs = choice["logprobs"]["token_logprobs"]
+            logprobs = scores.get("token_logprobs", [])
         versions = [(each["first_token"], each["version"]) for each in choice["weight_versions"]]
         last = versions[-1][1] if versions else reply["weight_version"]
         ids, reason = choice["token_ids"], choice["finish_reason"]

@@ -143,3 +143,10 @@ def test_chat_gives_samples_in_order(cluster, tiny_reference):
     assert lengths == [lengths[0] + index // 2 for index in range(16)]
     tiny_reference.assert_greedy(samples[-1].prompt_token_ids, samples[-1].token_ids)
     assert len(samples[-1].logprobs) == 3
+
+
+def test_samples_can_do_without_log_probabilities(cluster):
+    options = {"max_tokens": 2, **GREEDY}
+    samples = cluster.generate([PROMPT], logprobs=None, **options)
+    samples += cluster.chat([[{"role": "user", "content": "a"}]], logprobs=False, **options)
+    assert [(len(sample.token_ids), sample.logprobs) for sample in samples] == [(2, [])] * 2
