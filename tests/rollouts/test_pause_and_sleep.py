@@ -5,7 +5,7 @@ import pytest
 
 from baton.client import ClusterError
 from tests.support.reference import random_prompts
-from tests.support.rollouts import LONG, PROMPT, Stream, assert_serves
+from tests.support.rollouts import PROMPT, Stream, assert_serves
 from tests.support.server import eventually
 
 
@@ -65,8 +65,8 @@ def test_an_abort_by_id_spares_the_others(server, cluster):
     doomed, spared = Stream(server).begin(), Stream(server, max_tokens=300).begin()
     assert server.call("/v1/abort_requests", {"request_id": "misspelt"})[0] == 400
     cluster.abort([])
-    cluster.abort([doomed.chunks[0]["id"]])
-    assert len(doomed.end().tokens) < LONG
+    assert server.call(f"/v1/abort_requests?request_ids={doomed.chunks[0]['id']}", b"")[0] == 200
+    assert doomed.end().last["finish_reason"] == "abort"
     assert spared.end().last["finish_reason"] == "length"
 
 

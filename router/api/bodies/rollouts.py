@@ -33,8 +33,8 @@ class WakeBody(ChangeBody):
 
 
 class AbortBody(ChangeBody):
-    request_ids: list[str] | None = None
-    req_ids: list[str] | None = None  # FastDeploy's name
+    request_ids: Annotated[list[str], _Names] | None = None
+    req_ids: Annotated[list[str], _Names] | None = None  # FastDeploy's name
     abort_all: bool | None = None
 
 
