@@ -6,7 +6,9 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.torch import load_file
 
+from baton.client import Cluster
 from tests.support.pictures import PLACEHOLDER, data_url, messages, noise, saved, video
 from tests.support.server import Server, eventually
 
@@ -152,3 +154,12 @@ def test_a_request_is_replayed_with_its_image_when_its_prefill_node_dies(server,
         os.kill(pids[1], signal.SIGKILL)
         answer = check(reference, reference.inputs(noise(30)), reply.result())
     assert [attempt["prefill_node"] for attempt in server.attempts(answer)] == ["prefill-0", None]
+
+
+def test_no_pictures_encoding_outlives_an_update(server, reference, vision_model):
+    cluster, parts = Cluster(server.url), [noise(20), "?"]
+    weights = load_file(vision_model / "model.safetensors")
+    cluster.update_weights({n: -w if "connector" in n else w for n, w in weights.items()})
+    assert chat(server, *parts)[0] == 200
+    cluster.update_weights(vision_model)
+    check(reference, reference.inputs(*parts), chat(server, *parts))
