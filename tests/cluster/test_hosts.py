@@ -114,7 +114,7 @@ def test_the_status_has_a_row_for_each_node_and_the_rate_of_the_busy_one(hosts):
 
 def test_a_change_through_one_router_holds_for_the_other(hosts, tiny_model, tiny_reference):
     first, second = (Cluster(router.url) for router in hosts.routers)
-    stream = Stream(hosts.routers[1]).begin()
+    stream = Stream(hosts.routers[1], max_tokens=4000, n=32).begin()  # eight pools' worth
     pausing = hosts.routers[0].send("/v1/pause", {"mode": "wait"})
     eventually(lambda: second.is_paused)
     assert hosts.routers[1].call("/v1/resume", {})[0] == 409

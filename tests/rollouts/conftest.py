@@ -3,9 +3,13 @@ import pytest
 from baton.client import Cluster
 from tests.support import checkpoints
 from tests.support.reference import Reference
+from tests.support.rollouts import MAX_LEN
 from tests.support.server import Server
 
-FLAGS = "--max-num-batched-tokens 32 --num-gpu-blocks-override 1024 --swap-space 0.01"
+FLAGS = (
+    f"--max-num-batched-tokens 32 --num-gpu-blocks-override {MAX_LEN // 16} --swap-space 0.01 "
+    f'--hf-overrides {{"max_position_embeddings":{MAX_LEN}}}'
+)
 
 
 @pytest.fixture(scope="session")

@@ -12,12 +12,12 @@ from tests.support.server import eventually
 def test_a_pause_aborts_requests_wherever_they_are(server, cluster, tiny_reference):
     decoding = Stream(server).begin()
     prompts = dict(zip("abcdef", random_prompts([3000] * 6), strict=True))
-    others = [Stream(server, p, max_tokens=1000, request_id=name) for name, p in prompts.items()]
+    others = [Stream(server, p, max_tokens=13_000, request_id=name) for name, p in prompts.items()]
     eventually(lambda: all(server.call(f"/requests/cmpl-{name}")[0] == 200 for name in prompts))
     cluster.pause()
     assert [each.end().last["finish_reason"] for each in (decoding, *others)] == ["abort"] * 7
     tiny_reference.assert_greedy(PROMPT, decoding.tokens[:50])
-    assert not all(stream.tokens for stream in others)
+    assert not all(stream.tokens for stream in others)  # the pool cannot hold all their prompts
     assert server.get("/requests/cmpl-f")["state"] == "aborted"
 
 

@@ -5,7 +5,8 @@ import json
 from tests.support.reference import random_prompts
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-LONG = 3000  # tokens: a tiny model takes seconds over them
+MAX_LEN = 16_384
+LONG = 16_000  # tokens: as many steps, each dearer than the last, against a few HTTP calls
 [PROMPT] = random_prompts([70])
 
 
