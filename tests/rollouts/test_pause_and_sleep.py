@@ -5,19 +5,19 @@ import pytest
 
 from baton.client import ClusterError
 from tests.support.reference import random_prompts
-from tests.support.rollouts import LONG, PROMPT, Stream, assert_serves
+from tests.support.rollouts import PROMPT, Stream, assert_serves
 from tests.support.server import eventually
 
 
 def test_a_pause_aborts_requests_wherever_they_are(server, cluster, tiny_reference):
     decoding = Stream(server).begin()
     prompts = dict(zip("abcdef", random_prompts([3000] * 6), strict=True))
-    others = [Stream(server, p, max_tokens=1000, request_id=name) for name, p in prompts.items()]
+    others = [Stream(server, p, max_tokens=13_000, request_id=name) for name, p in prompts.items()]
     eventually(lambda: all(server.call(f"/requests/cmpl-{name}")[0] == 200 for name in prompts))
     cluster.pause()
     assert [each.end().last["finish_reason"] for each in (decoding, *others)] == ["abort"] * 7
     tiny_reference.assert_greedy(PROMPT, decoding.tokens[:50])
-    assert not all(stream.tokens for stream in others)
+    assert not all(stream.tokens for stream in others)  # the pool cannot hold all their prompts
     assert server.get("/requests/cmpl-f")["state"] == "aborted"
 
 
@@ -65,8 +65,8 @@ def test_an_abort_by_id_spares_the_others(server, cluster):
     doomed, spared = Stream(server).begin(), Stream(server, max_tokens=300).begin()
     assert server.call("/v1/abort_requests", {"request_id": "misspelt"})[0] == 400
     cluster.abort([])
-    cluster.abort([doomed.chunks[0]["id"]])
-    assert len(doomed.end().tokens) < LONG
+    assert server.call(f"/v1/abort_requests?request_ids={doomed.chunks[0]['id']}", b"")[0] == 200
+    assert doomed.end().last["finish_reason"] == "abort"
     assert spared.end().last["finish_reason"] == "length"
 
 

@@ -55,9 +55,11 @@ def test_a_kept_request_says_where_its_weights_changed(
     assert labels == ["old"] * change + ["new"] * (len(labels) - change)
 
 
-@pytest.mark.parametrize("via", ["shm", "gloo"])
-def test_weights_come_from_memory_in_small_buckets(cluster, other_reference, via):
-    named = ((f"_orig_mod.{name}", p) for name, p in other_reference.model.named_parameters())
+@pytest.mark.parametrize(
+    ("via", "wrappers"), [("shm", "_orig_mod.module."), ("gloo", "module._orig_mod.")]
+)
+def test_weights_come_from_memory_in_small_buckets(cluster, other_reference, via, wrappers):
+    named = ((wrappers + name, p) for name, p in other_reference.model.named_parameters())
     cluster.update_weights(named, "new", via=via, bucket_bytes=50_000)
     sample = assert_serves(cluster, other_reference, "new")
     scores = other_reference.logprobs(PROMPT, sample.token_ids).max(-1).values
@@ -141,3 +143,10 @@ def test_chat_gives_samples_in_order(cluster, tiny_reference):
     assert lengths == [lengths[0] + index // 2 for index in range(16)]
     tiny_reference.assert_greedy(samples[-1].prompt_token_ids, samples[-1].token_ids)
     assert len(samples[-1].logprobs) == 3
+
+
+def test_samples_can_do_without_log_probabilities(cluster):
+    options = {"max_tokens": 2, **GREEDY}
+    samples = cluster.generate([PROMPT], logprobs=None, **options)
+    samples += cluster.chat([[{"role": "user", "content": "a"}]], logprobs=False, **options)
+    assert [(len(sample.token_ids), sample.logprobs) for sample in samples] == [(2, [])] * 2
