@@ -1,0 +1,49 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t baton:cuda .
+#   docker build -f deploy/Dockerfile -t baton:cpu --build-arg DEVICE=cpu .
+ARG DEVICE=cuda
+ARG BASE=python:3.11-slim-bookworm
+
+# Debian keeps only a package's newest version, so a pinned one would soon be gone.
+# hadolint global ignore=DL3008
+
+FROM ${BASE} AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+COPY . /src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
+
+FROM ${BASE} AS common
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --no-create-home --home-dir /tmp baton \
+    && install -d -o baton -g baton /cache
+COPY constraints.txt /opt/constraints.txt
+
+FROM common AS cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir -c /opt/constraints.txt --index-url "${TORCH_INDEX}" torch
+ENV EXTRAS=video
+
+# torch's wheels bring CUDA's libraries, and the container runtime brings the driver.
+# Triton compiles its launchers with gcc when a node starts.
+FROM common AS cuda
+RUN apt-get update && apt-get install -y --no-install-recommends \
+        gcc libc6-dev ibverbs-providers librdmacm1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir -c /opt/constraints.txt torch
+ENV EXTRAS=video,rdma \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+# hadolint ignore=DL3006
+FROM ${DEVICE}
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir -c /opt/constraints.txt "$(echo /wheel/*.whl)[${EXTRAS}]"
+# torch asks for the user's name, and a pod may run under an id that has none.
+ENV USER=baton HOME=/tmp HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
+USER 10001:10001
+WORKDIR /tmp
+EXPOSE 8000
+# tini reaps a rank whose front has died.
+ENTRYPOINT ["tini", "--", "baton"]
+CMD ["--help"]

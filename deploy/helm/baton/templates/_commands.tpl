@@ -1,0 +1,102 @@
+{{/* Lists of arguments. Secrets never go here, but in `baton.env`. */}}
+
+{{- define "baton.commonArgs" -}}
+- {{ .Values.model.name | quote }}
+- {{ print "--host=" .Values.listenHost | quote }}
+{{- with .Values.model.revision }}
+- {{ print "--revision=" . | quote }}
+{{- end }}
+{{- with .Values.slo }}
+{{- $targets := list }}
+{{- range $name := list "ttft" "tpot" }}
+{{- with get $.Values.slo $name }}{{ $targets = append $targets (print $name "=" .) }}{{ end }}
+{{- end }}
+- --slo={{ join "," $targets }}
+{{- end }}
+{{- with .Values.monitoring.logFormat }}
+- --log-format={{ . }}
+{{- end }}
+{{- with .Values.monitoring.otlpTracesEndpoint }}
+- {{ print "--otlp-traces-endpoint=" . | quote }}
+{{- end }}
+{{- if .Values.auth.tlsSecret }}
+- --tls-cert=/tls/tls.crt
+- --tls-key=/tls/tls.key
+- --tls-ca=/tls/ca.crt
+{{- end }}
+{{- end }}
+
+{{- define "baton.memberArgs" -}}
+- --advertise-host=$(POD_IP)
+- --cluster-name={{ .Release.Namespace }}.{{ .Release.Name }}
+{{- end }}
+
+{{- define "baton.endpointArgs" -}}
+- --port=8000
+- --shutdown-timeout={{ int .Values.router.shutdownTimeoutSeconds }}
+- --grace-period={{ int .Values.nodes.gracePeriodSeconds }}
+{{- with .Values.model.servedName }}
+- {{ print "--served-model-name=" . | quote }}
+{{- end }}
+{{- if .Values.rebalance }}
+- --rebalance
+{{- end }}
+{{- end }}
+
+{{- define "baton.engineArgs" -}}
+- --device={{ .Values.device }}
+- --cache-transfer-protocol={{ .Values.transport }}
+{{- end }}
+
+{{- define "baton.routerCommand" -}}
+- router
+{{ include "baton.commonArgs" . }}
+{{ include "baton.memberArgs" . }}
+{{ include "baton.endpointArgs" . }}
+{{- end }}
+
+{{- define "baton.serveCommand" -}}
+- serve
+{{ include "baton.commonArgs" . }}
+{{ include "baton.endpointArgs" . }}
+{{ include "baton.engineArgs" . }}
+{{- range $role := list "prefill" "decode" "mixed" }}
+- --{{ $role }}={{ int (get $.Values $role).replicas }}
+{{- end }}
+{{- $pools := include "baton.pools" . | fromJson }}
+{{- $isSharded := false }}
+{{- range $pools }}{{ $isSharded = or $isSharded (gt (int .tensorParallelSize) 1) }}{{ end }}
+{{- if $isSharded }}
+{{- range $role, $pool := $pools }}
+- --{{ if ne $role "mixed" }}{{ $role }}-{{ end }}tensor-parallel-size={{ int $pool.tensorParallelSize }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes `root`, `role` and `pool`. */}}
+{{- define "baton.nodeCommand" -}}
+- node
+{{ include "baton.commonArgs" .root }}
+{{ include "baton.memberArgs" .root }}
+{{ include "baton.engineArgs" .root }}
+- --splitwise-role={{ .role }}
+- --node-id=$(NODE_ID)
+- --metrics-port=9000
+{{- with .pool }}
+- --grace-period={{ int .gracePeriodSeconds }}
+{{- if gt (int .tensorParallelSize) 1 }}
+- --tensor-parallel-size={{ int .tensorParallelSize }}
+{{- end }}
+{{- if gt (int .dataParallelSize) 1 }}
+- --data-parallel-size={{ int .dataParallelSize }}
+{{- end }}
+{{- if .expertParallel }}
+- --enable-expert-parallel
+{{- end }}
+{{- if gt (int .podsPerNode) 1 }}
+- --nnodes={{ int .podsPerNode }}
+- --node-rank=$(LWS_WORKER_INDEX)
+- --dist-init-addr=$(LWS_LEADER_ADDRESS):29500
+{{- end }}
+{{- end }}
+{{- end }}

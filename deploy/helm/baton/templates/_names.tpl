@@ -1,0 +1,41 @@
+{{/* Short enough for the suffixes that a LeaderWorkerSet adds. A cut name ends in a hash. */}}
+{{- define "baton.name" -}}
+{{- $name := contains "baton" .Release.Name | ternary .Release.Name (print .Release.Name "-baton") | replace "." "-" -}}
+{{- if gt (len $name) 36 -}}
+{{- $name = print (trunc 30 $name) "-" (sha256sum $name | trunc 5) -}}
+{{- end -}}
+{{- $name -}}
+{{- end }}
+
+{{- define "baton.secretName" -}}
+{{- .Values.auth.existingSecret | default (include "baton.name" .) -}}
+{{- end }}
+
+{{/* Empty unless the chart runs a Redis. */}}
+{{- define "baton.redisName" -}}
+{{- if not (or .Values.singleHost .Values.redis.urlSecret.name) -}}
+{{- include "baton.name" . }}-redis
+{{- end -}}
+{{- end }}
+
+{{/* Takes a list: the root, and then a component if there is one. */}}
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+{{- range rest . }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes `root`, and optionally a `suffix` for the name and more `labels`. */}}
+{{- define "baton.metadata" -}}
+name: {{ list (include "baton.name" .root) .suffix | compact | join "-" | quote }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "baton.selector" (list .root) | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  helm.sh/chart: {{ print .root.Chart.Name "-" .root.Chart.Version | replace "+" "_" }}
+  {{- with .labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}

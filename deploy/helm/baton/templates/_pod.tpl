@@ -1,0 +1,171 @@
+{{/* What the "restricted" Pod Security Standard asks of a container. */}}
+{{- define "baton.confinement" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/*
+The pod template of a router, a node or `baton serve`. It takes:
+  root, component, settings, command
+  ranks          how many run in this pod
+  started, live  the paths of those probes
+  loadSeconds    how long `started` may fail
+  exitSeconds    how long Baton may take after SIGTERM
+  isWorker       for the pods of a node other than its first
+*/}}
+{{- define "baton.pod" -}}
+{{- $labels := include "baton.selector" (list .root .component) | fromYaml }}
+{{- if and (ne .component "router") (not .isWorker) }}
+{{- $_ := set $labels "baton-node" "front" }}
+{{- end -}}
+metadata:
+  labels: {{- merge $labels .settings.podLabels | toYaml | nindent 4 }}
+  {{- with .settings.podAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- mergeOverwrite (include "baton.podSpec" . | fromYaml) .settings.podSpec | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "baton.podSpec" -}}
+{{- $values := .root.Values }}
+{{- $isRouter := eq .component "router" }}
+{{- $port := $isRouter | ternary "http" "metrics" }}
+# Or a Service named `baton` would set BATON_PORT.
+enableServiceLinks: false
+automountServiceAccountToken: false
+terminationGracePeriodSeconds: {{ add .exitSeconds 15 }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- include "baton.scheduling" (list .root .settings) }}
+{{- if and $isRouter (not $values.singleHost) }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "baton.selector" (list .root .component) | nindent 8 }}
+{{- end }}
+containers:
+  - name: baton
+    image: {{ print $values.image.repository ":" (include "baton.text" $values.image.tag) | quote }}
+    imagePullPolicy: {{ $values.image.pullPolicy }}
+    args:
+      {{- .command | nindent 6 }}
+      {{- range .settings.args }}
+      - {{ include "baton.text" . | quote }}
+      {{- end }}
+    env: {{- include "baton.env" . | nindent 6 }}
+    ports:
+      - {name: {{ $port }}, containerPort: {{ $isRouter | ternary 8000 9000 }}}
+    startupProbe:
+      httpGet: {path: {{ .started }}, port: {{ $port }}}
+      periodSeconds: 5
+      timeoutSeconds: 5
+      failureThreshold: {{ div (add .loadSeconds 4) 5 }}
+    # Not /health: a router fails that while the cluster sleeps, and then nobody could wake it.
+    readinessProbe:
+      httpGet: {path: /ready, port: {{ $port }}}
+      periodSeconds: 5
+      timeoutSeconds: 5
+    livenessProbe:
+      httpGet: {path: {{ .live }}, port: {{ $port }}}
+      periodSeconds: 10
+      timeoutSeconds: 5
+      failureThreshold: 6
+    {{- if $isRouter }}
+    # SIGTERM makes it refuse requests, so the Service must stop sending them first.
+    lifecycle:
+      preStop:
+        exec: {command: [sleep, "5"]}
+    {{- end }}
+    resources: {{ include "baton.resources" . }}
+    securityContext: {{ mergeOverwrite (include "baton.confinement" . | fromYaml) .settings.securityContext | toJson }}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+      - {name: cache, mountPath: /cache}
+      {{- if .ranks }}
+      - {name: shm, mountPath: /dev/shm}
+      {{- end }}
+      {{- if $values.model.volume }}
+      - {name: models, mountPath: /models, readOnly: true}
+      {{- end }}
+      {{- if $values.auth.tlsSecret }}
+      - {name: tls, mountPath: /tls, readOnly: true}
+      {{- end }}
+      {{- range .settings.volumeMounts }}
+      - {{ toJson . }}
+      {{- end }}
+volumes: {{- include "baton.volumes" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes a list: the root, and a component's settings. */}}
+{{- define "baton.scheduling" -}}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- with $value }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.resources" -}}
+{{- $resources := dict }}
+{{- if .ranks }}
+{{- $limits := deepCopy .settings.rdmaResources }}
+{{- if eq .root.Values.device "cuda" }}{{ $_ := set $limits .settings.gpuResource .ranks }}{{ end }}
+{{- with $limits }}{{ $_ := set $resources "limits" . }}{{ end }}
+{{- end }}
+{{- mergeOverwrite $resources .settings.resources | toJson }}
+{{- end }}
+
+{{- define "baton.volumes" -}}
+{{- $model := .root.Values.model -}}
+- {name: tmp, emptyDir: {}}
+- name: cache
+  {{- if $model.cache.volume }}
+  {{- toYaml $model.cache.volume | nindent 2 }}
+  {{- else if $model.cache.size }}
+  persistentVolumeClaim: {claimName: {{ include "baton.name" .root }}-cache}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- if .ranks }}
+- {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .settings.shmSize }}}}
+{{- end }}
+{{- with deepCopy $model.volume }}
+{{- /* Or the kubelet would give its files to `fsGroup`. */}}
+{{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
+- name: models
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .root.Values.auth.tlsSecret }}
+- {name: tls, secret: {secretName: {{ quote . }}}}
+{{- end }}
+{{- range .settings.volumes }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes `root`, `component` and `settings`. */}}
+{{- define "baton.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "baton.metadata" (dict "root" .root "suffix" .component) | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson .settings.maxDisrupted }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "baton.selector" (list .root .component) | nindent 6 }}
+{{- end }}

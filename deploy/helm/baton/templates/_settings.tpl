@@ -1,0 +1,36 @@
+{{/* Lays each map of a list over those before it. Lists are appended, and maps are merged. */}}
+{{- define "baton.layered" -}}
+{{- $all := dict -}}
+{{- range $layer := deepCopy . -}}
+  {{- range $key, $value := $layer -}}
+    {{- if and (hasKey $all $key) (kindIs "slice" $value) -}}
+      {{- $value = concat (get $all $key) $value | default list -}}
+    {{- else if and (hasKey $all $key) (kindIs "map" $value) -}}
+      {{- $value = mergeOverwrite (get $all $key) $value -}}
+    {{- end -}}
+    {{- $_ := set $all $key $value -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $all -}}
+{{- end }}
+
+{{/* The pools that have nodes, by role, each with all its settings. */}}
+{{- define "baton.pools" -}}
+{{- $pools := dict -}}
+{{- range $role, $own := pick .Values "prefill" "decode" "mixed" -}}
+  {{- if $own.replicas -}}
+    {{- $pool := list (pick $.Values "args" "env") $.Values.nodes $own | include "baton.layered" | fromJson -}}
+    {{- $_ := set $pool "ranks" (mul $pool.tensorParallelSize $pool.dataParallelSize) -}}
+    {{- $spans := gt (int $pool.podsPerNode) 1 -}}
+    {{- $_ = set $pool "kind" ($spans | ternary "LeaderWorkerSet" "Deployment") -}}
+    {{- $_ = set $pool "apiVersion" ($spans | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1") -}}
+    {{- $_ = set $pools $role $pool -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $pools -}}
+{{- end }}
+
+{{/* A value as it was typed: `toString` would make 1e+06 of a million. */}}
+{{- define "baton.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) -}}
+{{- end }}

@@ -1,0 +1,55 @@
+{{- /* Refuses values that values.schema.json cannot judge one at a time. It renders nothing. */}}
+{{- with .Values }}
+{{- if not .model.name }}
+  {{- fail "set model.name to a Hugging Face name, or to a folder under /models" }}
+{{- end }}
+{{- if and (hasPrefix "/models/" (print .model.name "/")) (not .model.volume) }}
+  {{- fail (printf "model.name is %s, and nothing is mounted there; set model.volume" .model.name) }}
+{{- end }}
+{{- if and .model.cache.volume .model.cache.size }}
+  {{- fail "set model.cache.volume or model.cache.size, not both" }}
+{{- end }}
+{{- if not (or .decode.replicas .mixed.replicas) }}
+  {{- fail "no node would generate; set decode.replicas or mixed.replicas to 1 or more" }}
+{{- end }}
+{{- if and (has .transport (list "ipc" "shm")) (not .singleHost) }}
+  {{- fail (printf "transport %s cannot cross pods; set singleHost, or choose rdma or tcp" .transport) }}
+{{- end }}
+{{- if and .rebalance (not .slo) }}
+  {{- fail "rebalance needs targets; set slo.ttft and slo.tpot" }}
+{{- end }}
+{{- end }}
+
+{{- range $role, $pool := pick .Values "prefill" "decode" "mixed" }}
+{{- $ranks := mul $pool.tensorParallelSize $pool.dataParallelSize }}
+{{- if mod $ranks $pool.podsPerNode }}
+  {{- fail (printf "%s.podsPerNode is %d, which does not divide a node's %d ranks (tensorParallelSize × dataParallelSize)" $role (int $pool.podsPerNode) $ranks) }}
+{{- end }}
+{{- if $.Values.singleHost }}
+  {{- $unused := omit $pool "replicas" "tensorParallelSize" "dataParallelSize" "podsPerNode" "autoscaling" }}
+  {{- $_ := set $unused "dataParallelSize" (gt (int $pool.dataParallelSize) 1) }}
+  {{- $_ = set $unused "podsPerNode" (gt (int $pool.podsPerNode) 1) }}
+  {{- $_ = set $unused "autoscaling" $pool.autoscaling.enabled }}
+  {{- range $key, $isSet := $unused }}
+  {{- if $isSet }}
+    {{- fail (printf "%s.%s cannot apply with singleHost, where a pool has only replicas and tensorParallelSize; what all nodes share goes under `nodes`" $role $key) }}
+  {{- end }}
+  {{- end }}
+{{- end }}
+{{- with $pool.autoscaling }}
+{{- if .enabled }}
+  {{- if or (not $pool.replicas) (gt (int $pool.replicas) (int .maxReplicas)) }}
+    {{- fail (printf "%s.replicas is %d; as the fewest nodes that autoscaling keeps, it must be from 1 to maxReplicas (%d)" $role (int $pool.replicas) (int .maxReplicas)) }}
+  {{- end }}
+  {{- if not $.Values.keda.prometheusUrl }}
+    {{- fail (printf "%s.autoscaling needs keda.prometheusUrl" $role) }}
+  {{- end }}
+  {{- if not (or $.Values.monitoring.serviceMonitor.enabled $.Values.keda.selector) }}
+    {{- fail (printf "%s.autoscaling needs metrics; enable monitoring.serviceMonitor, or set keda.selector to the labels that your Prometheus gives the routers" $role) }}
+  {{- end }}
+  {{- if and (eq .metric "wantedNodes") (not $.Values.slo) }}
+    {{- fail (printf "%s.autoscaling.metric wantedNodes needs targets; set slo.ttft and slo.tpot" $role) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

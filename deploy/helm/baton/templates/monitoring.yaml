@@ -1,0 +1,34 @@
+{{- with .Values.monitoring.serviceMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "baton.metadata" (dict "root" $ "labels" .labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "baton.selector" (list $) | nindent 6 }}
+  endpoints:
+    - {port: http, path: /metrics, interval: {{ .interval }}}
+    - {port: metrics, path: /metrics, interval: {{ .interval }}}
+{{- end }}
+{{- end }}
+{{- with .Values.monitoring.prometheusRule }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "baton.metadata" (dict "root" $ "labels" .labels) | nindent 2 }}
+spec:
+  {{- $.Files.Get "files/alerts.yaml" | required "the chart lacks files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- with .Values.monitoring.dashboard }}
+{{- if .enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" "dashboard" "labels" .labels) | nindent 2 }}
+data:
+  baton.json: {{ $.Files.Get "files/dashboard.json" | required "the chart lacks files/dashboard.json" | toJson }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- if not .Values.singleHost }}
+{{- range $role, $pool := include "baton.pools" . | fromJson }}
+{{- $command := include "baton.nodeCommand" (dict "root" $ "role" $role "pool" $pool) }}
+{{- /* A node may take 30 s past its grace period to hand its requests back. */}}
+{{- $pod := dict "root" $ "component" $role "settings" $pool "command" $command
+  "ranks" (div $pool.ranks $pool.podsPerNode) "started" "/health" "live" "/health"
+  "loadSeconds" $pool.loadTimeoutSeconds "exitSeconds" (add $pool.gracePeriodSeconds 30) }}
+---
+apiVersion: {{ $pool.apiVersion }}
+kind: {{ $pool.kind }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" $role) | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ int $pool.replicas }}
+  {{- else }}
+  {{- /* To drop the field from a running pool would shrink it to one node. */}}
+  {{- with lookup $pool.apiVersion $pool.kind $.Release.Namespace (print (include "baton.name" $) "-" $role) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
+  {{- end }}
+  {{- if eq $pool.kind "Deployment" }}
+  progressDeadlineSeconds: {{ add $pool.loadTimeoutSeconds $pod.exitSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # a new node takes an old one's GPUs
+  selector:
+    matchLabels: {{- include "baton.selector" (list $ $role) | nindent 6 }}
+  template: {{- include "baton.pod" $pod | nindent 4 }}
+  {{- else }}
+  startupPolicy: LeaderCreated  # the leader is not ready until its workers have joined
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 0, maxUnavailable: 1}
+  leaderWorkerTemplate:
+    size: {{ int $pool.podsPerNode }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate: {{- include "baton.pod" $pod | nindent 6 }}
+    {{- $worker := merge (dict "isWorker" true "started" "/ready" "live" "/ping") $pod }}
+    workerTemplate: {{- include "baton.pod" $worker | nindent 6 }}
+  {{- end }}
+---
+{{ include "baton.budget" $pod }}
+{{- end }}
+{{- end }}

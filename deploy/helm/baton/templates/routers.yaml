@@ -1,0 +1,20 @@
+{{- if not .Values.singleHost }}
+{{- $settings := list (pick .Values "args" "env") .Values.router | include "baton.layered" | fromJson }}
+{{- $pod := dict "root" . "component" "router" "settings" $settings "command" (include "baton.routerCommand" .)
+  "started" "/ping" "live" "/ping" "loadSeconds" 600 "exitSeconds" $settings.shutdownTimeoutSeconds }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" (dict "root" . "suffix" "router") | nindent 2 }}
+spec:
+  replicas: {{ int $settings.replicas }}
+  # A new cluster's routers are not ready until a node has loaded.
+  progressDeadlineSeconds: {{ add .Values.nodes.loadTimeoutSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
+  template: {{- include "baton.pod" $pod | nindent 4 }}
+---
+{{ include "baton.budget" $pod }}
+{{- end }}

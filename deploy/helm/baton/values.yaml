@@ -1,0 +1,164 @@
+# docs/deploy.md explains these, and examples/ has three clusters.
+
+# The image that you built from deploy/Dockerfile.
+image:
+  repository: baton
+  tag: cuda
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names of Secrets
+
+# cuda or cpu. With cuda, each pod asks for as many GPUs as it has ranks.
+device: cuda
+# auto, ipc, shm, rdma or tcp. ipc and shm need singleHost.
+transport: auto
+# One pod that runs `baton serve`, in place of Redis, the routers and the pools.
+singleHost: false
+
+model:
+  # A Hugging Face name, or a folder under /models.
+  name: ""
+  revision: ""
+  servedName: ""
+  # A volume that holds models, such as {persistentVolumeClaim: {claimName: models}}.
+  # It is mounted read-only at /models.
+  volume: {}
+  # Where downloads and compiled kernels go. With neither volume nor size, each pod has its own.
+  cache:
+    volume: {}
+    size: ""  # makes a claim that all pods share
+    storageClass: ""
+    accessMode: ReadWriteMany
+  # A Secret that holds a Hugging Face token.
+  tokenSecret: {name: "", key: token}
+
+auth:
+  # A Secret with cluster-token, admin-key, api-key and, for the bundled Redis, redis-password.
+  # Without one the chart makes them up once, and keeps them.
+  existingSecret: ""
+  requireApiKey: true
+  # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS between pods.
+  tlsSecret: ""
+
+redis:
+  # A Secret that holds the URL of your own Redis. Without one the chart runs a Redis.
+  urlSecret: {name: "", key: url}
+  image: redis:7.2-alpine
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Latency targets, such as {ttft: 1s, tpot: 15ms}.
+slo: {}
+# Lets routers move nodes between roles. It needs slo.
+rebalance: false
+
+# For routers and nodes alike. A variable is a value, or {valueFrom: ...}.
+args: []
+env: {}
+# "::" where pods have IPv6 addresses.
+listenHost: 0.0.0.0
+
+router:
+  replicas: 2
+  shutdownTimeoutSeconds: 300
+  maxDisrupted: 1
+  args: []
+  env: {}
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  volumes: []
+  volumeMounts: []
+  securityContext: {}  # laid over the container's
+  podSpec: {}  # laid over the pod's, for such as priorityClassName and runtimeClassName
+
+# What all pools share. A pool may set any of these too: its lists are appended, its maps merged.
+nodes:
+  loadTimeoutSeconds: 3600  # for the download and the load together
+  gracePeriodSeconds: 30
+  maxDisrupted: 1
+  shmSize: 8Gi
+  gpuResource: nvidia.com/gpu
+  rdmaResources: {}  # for each pod, such as {rdma/hca_shared_devices_a: 1}
+  args: []
+  env: {}
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  volumes: []
+  volumeMounts: []
+  securityContext: {}
+  podSpec: {}
+
+prefill:
+  replicas: 1  # nodes; with autoscaling, the fewest
+  tensorParallelSize: 1
+  dataParallelSize: 1
+  expertParallel: false
+  podsPerNode: 1  # more makes the pool a LeaderWorkerSet
+  autoscaling:
+    enabled: false
+    maxReplicas: 8
+    metric: queuedTokens  # or kvUsage, or wantedNodes, which needs slo
+    queuedTokens: 16384  # for each node
+    kvUsage: 0.7
+
+decode:
+  replicas: 1
+  tensorParallelSize: 1
+  dataParallelSize: 1
+  expertParallel: false
+  podsPerNode: 1
+  autoscaling: {enabled: false, maxReplicas: 8, metric: kvUsage, queuedTokens: 16384, kvUsage: 0.7}
+
+mixed:
+  replicas: 0
+  tensorParallelSize: 1
+  dataParallelSize: 1
+  expertParallel: false
+  podsPerNode: 1
+  autoscaling: {enabled: false, maxReplicas: 8, metric: kvUsage, queuedTokens: 16384, kvUsage: 0.7}
+
+keda:
+  prometheusUrl: ""
+  # Picks this release's routers' series. The default suits the ServiceMonitor.
+  selector: ""
+  authenticationRef: {}
+  # A node takes minutes to load, and its cache goes with it.
+  behavior:
+    scaleUp:
+      stabilizationWindowSeconds: 60
+      policies: [{type: Pods, value: 2, periodSeconds: 120}]
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers. An empty list is anyone.
+  clients: []  # may call the routers
+  scrapers: []  # may call the nodes' metrics port, and the routers
+
+monitoring:
+  logFormat: ""  # text or json
+  metricsStyle: ""  # baton, vllm or fastdeploy
+  otlpTracesEndpoint: ""
+  serviceMonitor: {enabled: false, interval: 15s, labels: {}}
+  prometheusRule: {enabled: false, labels: {}}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
