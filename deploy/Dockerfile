@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile -t baton:cuda .
 #   docker build -f deploy/Dockerfile -t baton:cpu --build-arg DEVICE=cpu .
 ARG DEVICE=cuda
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.11-slim-trixie
 
 # Debian keeps only a package's newest version, so a pinned one would soon be gone.
 # hadolint global ignore=DL3008
@@ -28,7 +28,7 @@ ENV EXTRAS=video
 # Triton compiles its launchers with gcc when a node starts.
 FROM common AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        gcc libc6-dev ibverbs-providers librdmacm1 \
+        gcc libc6-dev ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir -c /opt/constraints.txt torch
 ENV EXTRAS=video,rdma \

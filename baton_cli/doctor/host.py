@@ -104,7 +104,8 @@ def locked_memory(limit_bytes: int, has_rdma: bool) -> Finding:
         "Locked memory",
         Verdict.PROBLEM,
         f"{gib(limit_bytes)}, and RDMA locks a whole KV pool.",
-        "Run `ulimit -l unlimited`; Docker: --ulimit memlock=-1; Kubernetes: add IPC_LOCK.",
+        "Run `ulimit -l unlimited`; Docker: --ulimit memlock=-1; Kubernetes: give the container "
+        "runtime LimitMEMLOCK=infinity.",
     )
 
 

@@ -1,6 +1,6 @@
 {{/* Short enough for the suffixes that a LeaderWorkerSet adds. A cut name ends in a hash. */}}
 {{- define "baton.name" -}}
-{{- $name := contains "baton" .Release.Name | ternary .Release.Name (print .Release.Name "-baton") | replace "." "-" -}}
+{{- $name := hasPrefix "baton" .Release.Name | ternary .Release.Name (print "baton-" .Release.Name) | replace "." "-" -}}
 {{- if gt (len $name) 36 -}}
 {{- $name = print (trunc 30 $name) "-" (sha256sum $name | trunc 5) -}}
 {{- end -}}

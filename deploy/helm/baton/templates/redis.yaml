@@ -18,7 +18,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 999
         seccompProfile: {type: RuntimeDefault}
-      {{- include "baton.scheduling" (list . .Values.redis) | indent 6 }}
+      {{- include "baton.scheduling" (list . .Values.redis) | trim | nindent 6 }}
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}

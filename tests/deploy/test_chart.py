@@ -1,0 +1,238 @@
+"""What the chart makes of its values."""
+
+import json
+
+import pytest
+
+from tests.support import charts
+from tests.support.charts import RefusedError, container, pods, render, selected
+
+pytestmark = pytest.mark.deploy
+
+
+def variables(pod):
+    return {
+        item["name"]: item.get("value", item.get("valueFrom")) for item in container(pod)["env"]
+    }
+
+
+def flag(pod, name):
+    [value] = (word.partition("=")[2] for word in container(pod)["args"] if word.startswith(name))
+    return value
+
+
+@pytest.fixture(scope="module")
+def many_hosts():
+    return render("many-hosts-rdma")
+
+
+def test_a_pod_asks_for_the_gpus_of_its_ranks(many_hosts):
+    def gpus(objects):
+        limits = {n: container(p)["resources"].get("limits", {}) for n, p in pods(objects).items()}
+        return {name: own["nvidia.com/gpu"] for name, own in limits.items() if own}
+
+    assert gpus(many_hosts) == {"baton-prefill": 4, "baton-decode": 4, "baton-decode-worker": 4}
+    assert gpus(render("cpu-trial")) == {}
+    assert gpus(render("one-host-ipc")) == {"baton": 8}
+    sharded = render("one-host-ipc", decode={"replicas": 1, "tensorParallelSize": 4})
+    assert gpus(sharded) == {"baton": 6}
+    assert flag(pods(sharded)["baton"], "--decode-tensor-parallel-size=") == "4"
+
+
+def test_a_rollout_needs_no_spare_gpu(many_hosts):
+    prefill, decode = (
+        many_hosts["Deployment", "baton-prefill"],
+        many_hosts["LeaderWorkerSet", "baton-decode"],
+    )
+    assert prefill["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert decode["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"]["maxSurge"] == 0
+    assert render("one-host-ipc")["Deployment", "baton"]["spec"]["strategy"] == {"type": "Recreate"}
+
+
+def test_kubernetes_waits_longer_than_a_load_or_a_drain(many_hosts):
+    for name in ("baton-prefill", "baton-decode", "baton-decode-worker"):
+        pod = pods(many_hosts)[name]
+        assert pod["spec"]["terminationGracePeriodSeconds"] > int(flag(pod, "--grace-period")) + 30
+        probe = container(pod)["startupProbe"]
+        assert probe["periodSeconds"] * probe["failureThreshold"] == 3600
+    router = pods(many_hosts)["baton-router"]
+    _, pause_s = container(router)["lifecycle"]["preStop"]["exec"]["command"]
+    needed_s = int(pause_s) + int(flag(router, "--shutdown-timeout"))
+    assert router["spec"]["terminationGracePeriodSeconds"] > needed_s
+
+
+def test_no_service_sets_a_variable(many_hosts):
+    assert {pod["spec"]["enableServiceLinks"] for pod in pods(many_hosts).values()} == {False}
+
+
+def test_selectors_pick_the_pods_that_they_are_for(many_hosts):
+    def picked(kind):
+        specs = {name: item["spec"] for (own, name), item in many_hosts.items() if own == kind}
+        selectors = {n: spec.get("selector") or spec["podSelector"] for n, spec in specs.items()}
+        return {n: selected(many_hosts, s.get("matchLabels", s)) for n, s in selectors.items()}
+
+    assert picked("Service") == {
+        "baton": {"baton-router"},
+        "baton-nodes": {"baton-prefill", "baton-decode"},
+        "baton-redis": {"baton-redis"},
+    }
+    assert picked("PodDisruptionBudget") == {
+        "baton-router": {"baton-router"},
+        "baton-prefill": {"baton-prefill"},
+        "baton-decode": {"baton-decode", "baton-decode-worker"},
+    }
+    assert picked("NetworkPolicy") == {"baton": set(pods(many_hosts))}
+
+
+def test_outsiders_reach_only_the_endpoint_and_the_metrics():
+    client, scraper = ({"podSelector": {"matchLabels": {"app": name}}} for name in "ab")
+    objects = render("cpu-trial", networkPolicy={"clients": [client], "scrapers": [scraper]})
+    policy = objects["NetworkPolicy", "baton"]["spec"]
+    assert policy["ingress"] == [
+        {"from": [{"podSelector": policy["podSelector"]}]},
+        {"ports": [{"port": "http"}], "from": [client, scraper]},
+        {"ports": [{"port": "metrics"}], "from": [scraper]},
+    ]
+
+
+def test_a_pool_adds_to_what_all_nodes_share_and_changes_no_other():
+    spot = {"key": "spot", "operator": "Exists"}
+    own = {
+        "args": ["--max-num-seqs", 1_000_000, "--chat-template={{ a }}: 'b' # c\n"],
+        "env": {"OMP_NUM_THREADS": 0, "BIG": 10_000_000},
+        "tolerations": [spot],
+        "resources": {"requests": {"cpu": "3"}},
+        "securityContext": {"readOnlyRootFilesystem": False},
+    }
+    found = pods(render("cpu-trial", args=["--hf-overrides={}"], decode=own))
+    decode = found["baton-decode"]
+
+    shared = ["--hf-overrides={}", "--max-model-len=2048"]
+    assert container(decode)["args"][-5:] == [*shared, *map(str, own["args"])]
+    assert variables(decode).items() >= {"OMP_NUM_THREADS": "0", "BIG": "10000000"}.items()
+    assert decode["spec"]["tolerations"] == [spot]
+    assert container(decode)["resources"] == {"requests": {"cpu": "3", "memory": "2560Mi"}}
+    assert container(decode)["securityContext"]["readOnlyRootFilesystem"] is False
+    plain = pods(render("cpu-trial", args=["--hf-overrides={}"]))
+    assert [name for name in found if found[name] != plain[name]] == ["baton-decode"]
+
+
+def test_your_own_secrets_take_the_place_of_the_charts_and_of_its_redis():
+    objects = render(
+        "cpu-trial",
+        auth={"existingSecret": "keys"},
+        redis={"urlSecret": {"name": "redis"}},
+        model={"tokenSecret": {"name": "hub"}},
+    )
+    assert not [key for key in objects if key[0] == "Secret" or key[1] == "baton-redis"]
+
+    def secrets(name):
+        values = variables(pods(objects)[name]).items()
+        references = {n: v["secretKeyRef"] for n, v in values if "secretKeyRef" in v}
+        return {variable: "{name}/{key}".format(**to) for variable, to in references.items()}
+
+    shared = {
+        "BATON_CLUSTER_TOKEN": "keys/cluster-token",
+        "BATON_REDIS": "redis/url",
+        "HF_TOKEN": "hub/token",
+    }
+    assert secrets("baton-decode") == shared
+    keys = {"BATON_API_KEY": "keys/api-key", "BATON_ADMIN_KEY": "keys/admin-key"}
+    assert secrets("baton-router") == shared | keys
+
+
+def test_a_model_volume_is_read_only_in_every_pod(many_hosts):
+    for name in pods(many_hosts).keys() - {"baton-redis"}:
+        pod = pods(many_hosts)[name]
+        mount = {"name": "models", "mountPath": "/models", "readOnly": True}
+        assert mount in container(pod)["volumeMounts"]
+        claim = {"claimName": "models", "readOnly": True}
+        assert {"name": "models", "persistentVolumeClaim": claim} in pod["spec"]["volumes"]
+
+
+def test_targets_go_to_all_and_rebalancing_to_the_routers():
+    found = pods(render("cpu-trial", slo={"ttft": "1s", "tpot": "15ms"}, rebalance=True))
+    del found["baton-redis"]
+    assert {flag(pod, "--slo") for pod in found.values()} == {"ttft=1s,tpot=15ms"}
+    assert [n for n, pod in found.items() if "--rebalance" in container(pod)["args"]] == [
+        "baton-router"
+    ]
+
+
+def test_scaling_queries_count_each_node_once_and_only_this_release(tmp_path):
+    mixed = {"replicas": 1, "autoscaling": {"enabled": True, "metric": "wantedNodes"}}
+    objects = render("many-hosts-rdma", mixed=mixed, slo={"ttft": "1s"})
+    samples = [
+        ("baton_queued_tokens", "", 1000),
+        ("baton_node_backlog_tokens", 'node="p0",role="prefill"', 200),
+        ("baton_node_backlog_tokens", 'node="p1",role="prefill"', 30),
+        ("baton_node_backlog_tokens", 'node="d0",role="decode"', 4),
+        ("baton_node_kv_usage_ratio", 'node="p0",role="prefill"', 0.125),
+        ("baton_node_kv_usage_ratio", 'node="d0",role="decode"', 0.5),
+        ("baton_node_kv_usage_ratio", 'node="d1",role="decode"', 0.75),
+        ("baton_wanted_nodes", 'role="mixed"', 3),
+        ("baton_wanted_nodes", 'role="decode"', 9),
+    ]
+    routers = [
+        ("serving", "baton", 0),
+        ("serving", "baton", 1),
+        ("serving", "b", 2),
+        ("b", "baton", 3),
+    ]
+    series = [
+        {
+            "series": f'{name}{{namespace="{space}",service="{service}",pod="{pod}",{labels}}}',
+            "values": str(value),
+        }
+        for space, service, pod in routers
+        for name, labels, value in samples
+    ]
+    checks = []
+    for role, total, threshold in [
+        ("prefill", 2230, "16384"),
+        ("decode", 1.25, "0.7"),
+        ("mixed", 3, "1"),
+    ]:
+        [trigger] = objects["ScaledObject", f"baton-{role}"]["spec"]["triggers"]
+        assert trigger["metadata"]["threshold"] == threshold
+        checks.append(
+            {
+                "expr": trigger["metadata"]["query"],
+                "exp_samples": [{"labels": "{}", "value": total}],
+            }
+        )
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (path := tmp_path / "queries.yaml").write_text(json.dumps({"tests": [test]}))
+    assert "SUCCESS" in charts.run("promtool", "test", "rules", path)
+
+
+SCALED = {"autoscaling": {"enabled": True}}
+KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090", "selector": 'job="baton"'}}
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"model": {"name": ""}}, "set model.name"),
+        ({"model": {"name": "/models/a"}}, "set model.volume"),
+        ({"model": {"cache": {"size": "1Gi", "volume": {"emptyDir": {}}}}}, "not both"),
+        ({"decode": {"replicas": 0}}, "no node would generate"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"replicas": -1}}, "decode.replicas"),
+        ({"decode": {"tensorParallelSize": 4, "podsPerNode": 3}}, "podsPerNode is 3"),
+        ({"decode": {"autoscaling": {"kvUsage": 70}}}, "kvUsage"),
+        ({"transport": "ipc"}, "cannot cross pods"),
+        ({"slo": {"ttft": "1"}}, "slo.ttft"),
+        ({"rebalance": True}, "rebalance needs targets"),
+        ({"singleHost": True, "decode": {"args": ["--enforce-eager"]}}, "decode.args cannot"),
+        ({"singleHost": True, "decode": SCALED, **KEDA}, "decode.autoscaling cannot"),
+        ({"decode": SCALED}, "keda.prometheusUrl"),
+        ({"decode": SCALED, "keda": {"prometheusUrl": "http://p"}}, "needs metrics"),
+        ({"mixed": SCALED, **KEDA}, "mixed.replicas is 0"),
+        ({"decode": {**SCALED, "replicas": 9}, **KEDA}, "decode.replicas is 9"),
+        ({"decode": {"autoscaling": {"enabled": True, "metric": "wantedNodes"}}, **KEDA}, "slo"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_by_name(values, reason):
+    with pytest.raises(RefusedError, match=reason):
+        render("cpu-trial", **values)
