@@ -40,7 +40,7 @@ EVERYTHING = {
     "keda": {"authenticationRef": {"name": "prometheus"}},
     "service": {"type": "LoadBalancer", "port": 80, "annotations": {"a": "b"}},
     "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
-    "monitoring": {"logFormat": "json", "otlpTracesEndpoint": "http://collector:4318"},
+    "monitoring": {"logFormat": "json", "otlpTracesEndpoint": "http://collector:4317"},
 }
 
 

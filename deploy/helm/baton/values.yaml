@@ -156,7 +156,7 @@ networkPolicy:
 monitoring:
   logFormat: ""  # text or json
   metricsStyle: ""  # baton, vllm or fastdeploy
-  otlpTracesEndpoint: ""
+  otlpTracesEndpoint: ""  # such as http://collector:4317
   serviceMonitor: {enabled: false, interval: 15s, labels: {}}
   prometheusRule: {enabled: false, labels: {}}
   dashboard:

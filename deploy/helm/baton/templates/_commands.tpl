@@ -16,6 +16,9 @@
 {{- with .Values.monitoring.logFormat }}
 - --log-format={{ . }}
 {{- end }}
+{{- with .Values.monitoring.metricsStyle }}
+- --metrics-style={{ . }}
+{{- end }}
 {{- with .Values.monitoring.otlpTracesEndpoint }}
 - {{ print "--otlp-traces-endpoint=" . | quote }}
 {{- end }}

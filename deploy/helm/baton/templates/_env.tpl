@@ -28,9 +28,6 @@ BATON_REDIS: {{ include "baton.fromSecret" (list $values.redis.urlSecret.name $v
 {{- if $values.model.tokenSecret.name }}
 HF_TOKEN: {{ include "baton.fromSecret" (list $values.model.tokenSecret.name $values.model.tokenSecret.key) }}
 {{- end }}
-{{- with $values.monitoring.metricsStyle }}
-BATON_METRICS_STYLE: {{ . }}
-{{- end }}
 {{- end }}
 
 {{/* References come first, since $(NAME) sees only what is above it. */}}
