@@ -10,7 +10,7 @@ from baton.core.request import Pooling, Reading, Request
 from baton.engine.scores import Scores
 from baton.engine.step import Span, Step
 from baton.engine.uploads import upload
-from baton.kernels.linear import linear
+from baton.models.layers import Embedding
 
 PendingReading = Callable[[], Reading]  # to call once the step is done
 
@@ -18,8 +18,8 @@ _SCORED_TOKENS = 128  # at once: each has a whole vocabulary of logits
 
 
 class Readers:
-    def __init__(self, output_embeddings: Tensor) -> None:
-        self._output_embeddings = output_embeddings
+    def __init__(self, head: Embedding) -> None:
+        self._head = head
         self._requests: dict[int, Request] = {}  # by row
         self._sums: dict[int, Tensor] = {}
 
@@ -48,7 +48,7 @@ class Readers:
         parts = []
         for at in range(first, end, _SCORED_TOKENS):
             token_ids = np.array(request.token_ids[at : min(at + _SCORED_TOKENS, end)])
-            logits = linear(hidden[at - first :][: len(token_ids)], self._output_embeddings)
+            logits = self._head.logits(hidden[at - first :][: len(token_ids)])
             tops = [request.params.prompt_logprobs] * len(token_ids)
             parts.append(Scores(logits, upload(token_ids, hidden.device), tops))
         return lambda: Reading(first, tuple(each for part in parts for each in part.read() if each))

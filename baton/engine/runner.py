@@ -26,7 +26,6 @@ from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
 from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.cache import block_size_of
-from baton.kernels.linear import linear
 from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
 from baton.models.base import CausalModel, Context, Ends, VisionModel
@@ -61,12 +60,11 @@ class ModelRunner:
         self._block_tables = cache.new_zeros(self._rows.block_tables.shape, dtype=torch.int32)
         # A step takes its input from here when it is launched before the host has seen that token.
         self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
-        head = model.output_embeddings
-        self._logits = head.new_empty(self._max_spans, len(head))
+        self._logits = model.output_embeddings.new_empty(self._max_spans, model.head.tokens.whole)
         self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
         self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)
-        self._readers = Readers(model.output_embeddings)
+        self._readers = Readers(model.head)
         self._inlayer = (
             Inlayer(model, encoder_cache_tokens) if isinstance(model, VisionModel) else None
         )
@@ -122,7 +120,8 @@ class ModelRunner:
 
         shape, written = step.shape(), partial(_tell_all, listeners)
         graph, graphs = None, None if to_read or step.inlays else self._graphs
-        if graphs and (padded := graphs.fit(shape, by_layer=bool(listeners))):
+        # Every rank has to pad alike, so how far its own swap has got must not matter.
+        if graphs and (padded := graphs.fit(shape, by_layer=bool(hook) or step.awaits_swap)):
             graph = graphs.get(padded, self._blank_inputs, self._compute)
             shape, inputs = graph.shape, graph.inputs
             inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
@@ -200,6 +199,7 @@ class ModelRunner:
             ends = Ends(inputs[at.last_tokens], alone)
         given = inputs[at.token_ids]
         token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
+        token_ids = self._model.group.first(token_ids)  # only rank 0 knows how to sample
         embeddings = self._model.embed(token_ids)
         if step and step.inlays and self._inlayer:
             self._inlayer.lay(step, embeddings)
@@ -214,7 +214,7 @@ class ModelRunner:
             top_k=inputs[at.top_k],
             keys=inputs[at.keys],
         )
-        logits = linear(hidden, self._model.output_embeddings, out=self._logits[: len(hidden)])
+        logits = self._model.head.logits(hidden, out=self._logits[: len(hidden)])
         token_ids = sample(logits, params)
         self._remember(token_ids, inputs, shape)
         return token_ids

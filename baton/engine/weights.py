@@ -25,6 +25,7 @@ from baton.engine.pinned import pinned
 from baton.kernels.marks import mark
 from baton.models import loader
 from baton.models.base import CausalModel
+from baton.models.targets import Target
 from baton.sharing import loans
 from baton.sharing.conduits import ENDS, End
 
@@ -88,8 +89,9 @@ class WeightStore:
         return identity(config, LoadFormat.AUTO)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
-        if self.id != NO_WEIGHTS:
+        if self.id == weights.id:
             return
+        self.forget()  # an earlier update may have reached this rank, and not the node's others
         if lender:
             loans.borrow(self._weights, lender, self._token, self._terms(weights.id))
         elif (folder := weights.folder) is None:
@@ -127,7 +129,8 @@ class WeightStore:
         if not (inflow := self._inflow):
             raise BatonError("no update has begun")
         inflow.end.pass_on(pour.size_bytes)
-        if self.id == NO_WEIGHTS:
+        if self.id != pour.weights.id:
+            self.forget()
             try:
                 for part in pour.slices:
                     inflow.take(part)
@@ -156,13 +159,14 @@ class WeightStore:
             raise BatonError(f"{folder or self._config.folder} has changed since the update")
 
     def _terms(self, weights_id: str) -> str:
-        return f"{weights_id} {[(list(weight.shape), weight.dtype) for weight in self._weights]}"
+        shapes = [(list(weight.shape), weight.dtype) for weight in self._weights]
+        return f"{weights_id} {self._model.group.shard.rank} {shapes}"
 
 
 class _Inflow:
     """An update from a trainer's memory, and how far each weight has got."""
 
-    def __init__(self, end: End, tensors: Iterable[TensorSpec], targets: dict[str, Tensor]) -> None:
+    def __init__(self, end: End, tensors: Iterable[TensorSpec], targets: dict[str, Target]) -> None:
         self.end = end
         self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
         self._targets = targets
@@ -170,19 +174,21 @@ class _Inflow:
 
     @property
     def is_complete(self) -> bool:
-        return all(self._rows[name] == len(target) for name, target in self._targets.items())
+        return all(self._rows[name] == target.shape[0] for name, target in self._targets.items())
 
     def take(self, part: Slice) -> None:
         if part.name not in self._dtypes:
             raise BatonError(f"{part.name} was not announced")
         if (name := loader.target_name(part.name)) not in self._targets:
             return
-        target = self._targets[name][part.first_row :][: part.rows]
-        if part.first_row != self._rows[name] or len(target) != part.rows:
+        target = self._targets[name]
+        rows, *row_shape = target.shape
+        if part.first_row != self._rows[name] or part.first_row + part.rows > rows:
             raise BatonError(f"{part.name} needs its rows in order, from {self._rows[name]:,} on")
         dtype: torch.dtype = getattr(torch, self._dtypes[part.name])
-        size_bytes = prod(target.shape) * dtype.itemsize
+        size_bytes = part.rows * prod(row_shape) * dtype.itemsize
         if part.offset % dtype.itemsize or part.offset + size_bytes > len(self.end.bucket):
             raise BatonError(f"the rows of {part.name} are misaligned, or outside the bucket")
-        target.copy_(self.end.bucket[part.offset :][:size_bytes].view(dtype).view(target.shape))
+        given = self.end.bucket[part.offset :][:size_bytes].view(dtype).view(part.rows, *row_shape)
+        target.fill(given, part.first_row)
         self._rows[name] += part.rows

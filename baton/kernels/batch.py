@@ -31,7 +31,7 @@ class Routing(NamedTuple):
 
 
 class Choices(NamedTuple):
-    experts: Tensor  # [tokens, top_k] int32; all differ, but for a padding token's, which are -1
+    experts: Tensor  # [tokens, top_k] int32; -1 for a padding token, or another rank's expert
     weights: Tensor  # [tokens, top_k] float32
 
 

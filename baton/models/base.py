@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from baton.kernels.batch import PagedBatch
 from baton.media.tiling import Tiling
+from baton.models.group import Group
+from baton.models.layers import Embedding
 
 
 class Ends(NamedTuple):
@@ -41,8 +43,13 @@ class Geometry(NamedTuple):
 class CausalModel(nn.Module, ABC):
     """Submodules carry the names that their weights have in a checkpoint."""
 
-    geometry: Geometry
+    geometry: Geometry  # of the whole model, however it is divided
+    group: Group  # the loader sets it
     skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it does not use
+
+    @abstractmethod
+    def divide(self, group: Group) -> None:
+        """Keeps one rank's share of the weights, which have no memory yet."""
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -54,8 +61,13 @@ class CausalModel(nn.Module, ABC):
 
     @property
     @abstractmethod
+    def head(self) -> Embedding:
+        """What makes logits of a hidden state."""
+
+    @property
     def output_embeddings(self) -> Tensor:
-        """[vocabulary, hidden]: a hidden state's products with these are its logits."""
+        """[this rank's share of the vocabulary, hidden], in the model's dtype"""
+        return self.head.weight
 
 
 class VisionModel(CausalModel):

@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.shard import Shard
 from baton.kernels.batch import Routing
 from baton.kernels.latent_attention import MAX_RANK, MAX_ROTARY_DIM, latent_attention
 from baton.kernels.latent_rope import rotate_and_store_latent
@@ -93,6 +94,17 @@ class LatentAttention(nn.Module):
         self.o_proj = Linear(heads * config.v_head_dim, size, bias)
         self.layer = layer
         self._config = config
+        self._heads = heads
+
+    def divide(self, shard: Shard) -> None:
+        """Each rank computes and caches the whole latent."""
+        config = self._config
+        heads = shard.heads(config.num_attention_heads, kv_heads=1)
+        to_queries = self.q_b_proj if config.q_lora_rank else self.q_proj
+        to_queries.keep_outputs(heads, config.qk_head_dim)
+        self.kv_b_proj.keep_outputs(heads, sum(self._kv_dims))
+        self.o_proj.keep_inputs(heads, config.v_head_dim)
+        self._heads = len(heads)
 
     def _queries(self, x: Tensor) -> Tensor:
         if not self._config.q_lora_rank:
@@ -101,7 +113,7 @@ class LatentAttention(nn.Module):
 
     def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         cache, batch, config = context.cache[self.layer], context.batch, self._config
-        heads, norm = config.num_attention_heads, self.kv_a_layernorm
+        heads, norm = self._heads, self.kv_a_layernorm
         queries = self._queries(x).view(len(x), heads, -1)
         keys = self.kv_a_proj_with_mqa.forward(x)
         rotate_and_store_latent(

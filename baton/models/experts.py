@@ -1,14 +1,14 @@
 """A mixture of experts: a feed-forward layer of which each token takes a few parts."""
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 
 from baton.core.errors import BatonError
-from baton.kernels.batch import PagedBatch, Routing
+from baton.core.shard import Shard
+from baton.kernels.batch import Choices, PagedBatch, Routing
 from baton.kernels.experts import mix_experts
 from baton.kernels.routing import route
 from baton.models.layers import Float32, Linear, SwiGLU, empty
+from baton.models.targets import Divisible, NamedTargets, Share, Target
 
 
 class Float32Gate(Linear, Float32):
@@ -16,20 +16,67 @@ class Float32Gate(Linear, Float32):
         return super().forward(x.float())
 
 
-class Experts(nn.Module):
+class Experts(Divisible):
     """SwiGLU layers, stacked. A checkpoint stores each projection of each apart."""
 
     def __init__(self, count: int, size: int, inner_size: int) -> None:
         super().__init__()
-        self.gate_up_proj = empty(count, 2 * inner_size, size)
-        self.down_proj = empty(count, size, inner_size)
+        self.held, self.inner = Share.all(count), Share.all(inner_size)
+        self.outer = Share.all(size)
+        self._allocate()
 
-    def pieces(self, stack: str) -> Iterator[tuple[str, Tensor]]:
-        """Views of a stack, by their names in a checkpoint."""
-        parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
-        for expert, weight in enumerate(self.get_parameter(stack)):
-            for part, piece in zip(parts, weight.chunk(len(parts)), strict=True):
-                yield f"{expert}.{part}.weight", piece
+    def divide(self, shard: Shard) -> None:
+        if not shard.divides_experts:
+            self.inner = self.inner.keep(shard.part(self.inner.whole))
+        elif self.held.whole >= shard.size:
+            self.held = self.held.keep(shard.part(self.held.whole))
+        else:
+            raise BatonError(
+                f"{self.held.whole} experts cannot be divided among {shard.size} ranks; leave out "
+                "--enable-expert-parallel"
+            )
+        self._allocate()
+
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        names, shares = self._stored_as(kind)
+        shape, stack = tuple(share.whole for share in shares), self.get_parameter(kind)
+        for expert in range(self.held.whole):
+            targets = [Target(shape)] * len(names)
+            if expert in self.held.kept:
+                views = stack[expert - self.held.kept.start].chunk(len(names))
+                targets = [Target.of(view, *shares) for view in views]
+            for name, target in zip(names, targets, strict=True):
+                yield f"{path}.{expert}.{name}.weight", target
+
+    def stacked_target(self, kind: str) -> Target:
+        """For a tensor that has all experts, each with its projections end to end."""
+        names, (outputs, inputs) = self._stored_as(kind)
+        (start, stop), whole = (outputs.kept.start, outputs.kept.stop), len(names) * outputs.whole
+        targets = [
+            Target.of(view, self.held, Share(range(at + start, at + stop), whole), inputs)
+            for at, view in zip(
+                range(0, whole, outputs.whole),
+                self.get_parameter(kind).chunk(len(names), 1),
+                strict=True,
+            )
+        ]
+        return Target(targets[0].shape, tuple(target.parts[0] for target in targets))
+
+    def forward(self, x: Tensor, choices: Choices, shared: Tensor | None) -> Tensor:
+        if self.held.size < self.held.whole:
+            ours = choices.experts - self.held.kept.start
+            is_ours = (ours >= 0) & (ours < self.held.size)
+            choices = choices._replace(experts=ours.where(is_ours, -1))
+        return mix_experts(x, self.gate_up_proj, self.down_proj, choices, shared)
+
+    def _allocate(self) -> None:
+        self.gate_up_proj = empty(self.held.size, 2 * self.inner.size, self.outer.size)
+        self.down_proj = empty(self.held.size, self.outer.size, self.inner.size)
+
+    def _stored_as(self, kind: str) -> tuple[tuple[str, ...], tuple[Share, Share]]:
+        if kind == "gate_up_proj":
+            return ("gate_proj", "up_proj"), (self.inner, self.outer)
+        return (kind,), (self.outer, self.inner)
 
 
 class Mixture(nn.Module):
@@ -46,6 +93,11 @@ class Mixture(nn.Module):
         self.experts = Experts(count, size, inner_size)
         self.shared_experts = SwiGLU(size, shared * inner_size, bias=False) if shared else None
 
+    def divide(self, shard: Shard) -> None:
+        self.experts.divide(shard)
+        if self.shared_experts:
+            self.shared_experts.divide(shard)
+
     def correction(self) -> Tensor | None:
         """[experts]: added to the scores to choose experts, but not to weigh them."""
         return None
@@ -53,4 +105,4 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor, batch: PagedBatch) -> Tensor:
         choices = route(self.gate.forward(x), self.correction(), self.routing, batch)
         shared = self.shared_experts.forward(x) if self.shared_experts else None
-        return mix_experts(x, self.experts.gate_up_proj, self.experts.down_proj, choices, shared)
+        return self.experts.forward(x, choices, shared)

@@ -12,6 +12,7 @@ from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.media.tiling import Tiling
 from baton.models.base import Context, VisionModel
+from baton.models.group import Group
 from baton.models.layers import Embedding, Linear
 from baton.models.llama import Llama
 from baton.models.siglip import Siglip, SiglipConfig
@@ -59,6 +60,12 @@ class Idefics3(VisionModel):
         self._mean = torch.tensor(tiling.preprocessing.image_mean, device=device)
         self._std = torch.tensor(tiling.preprocessing.image_std, device=device)
 
+    def divide(self, group: Group) -> None:
+        """Each rank has the whole vision encoder."""
+        self.text_model.divide(group)
+        if self.lm_head:
+            self.lm_head.divide(group)
+
     def encode(self, tiles: Tensor) -> Tensor:
         pixels = (tiles * self.tiling.preprocessing.rescale_factor - self._mean) / self._std
         patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
@@ -71,5 +78,5 @@ class Idefics3(VisionModel):
         return self.text_model.forward(embeddings, context)
 
     @property
-    def output_embeddings(self) -> Tensor:
-        return (self.lm_head or self.text_model.embed_tokens).weight
+    def head(self) -> Embedding:
+        return self.lm_head or self.text_model.embed_tokens

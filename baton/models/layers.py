@@ -1,13 +1,19 @@
-"""Layers that the families share. Their weights start empty: the loader fills them."""
+"""Layers that the families share. Their weights start empty: the loader fills them.
 
-from collections.abc import Mapping
+A model is built whole. Then `divide` leaves each layer with one rank's share.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from baton.core.shard import Shard
 from baton.kernels.gated_linear import gated_linear
 from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
+from baton.models.group import Group
+from baton.models.targets import Divisible, NamedTargets, Share, Target
 
 
 def empty(*shape: int) -> nn.Parameter:
@@ -18,20 +24,65 @@ class Float32(nn.Module):
     """Its own weights stay in float32, whatever the model's dtype."""
 
 
-class Embedding(nn.Module):
+class Embedding(Divisible):
     def __init__(self, vocab_size: int, size: int) -> None:
         super().__init__()
         self.weight = empty(vocab_size, size)
+        self.tokens = Share.all(vocab_size)
+        self._group: Group | None = None
+
+    def divide(self, group: Group) -> None:
+        """Logits are gathered in equal parts, so a vocabulary that has none stays whole."""
+        if not self.tokens.whole % group.shard.size:
+            self._group, self.tokens = group, self.tokens.keep(group.shard.part(self.tokens.whole))
+            self.weight = empty(self.tokens.size, self.weight.shape[1])
+
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        yield f"{path}.{kind}", Target.of(self.weight, self.tokens)
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        """[tokens] -> [tokens, hidden]"""
+        if not self._group:
+            return nn.functional.embedding(token_ids, self.weight)
+        rows = token_ids - self.tokens.kept.start
+        ours = rows.clamp(0, self.tokens.size - 1)
+        found = nn.functional.embedding(ours, self.weight)
+        return self._group.total(found.masked_fill_((ours != rows)[:, None], 0))
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocabulary]"""
+        if not self._group:
+            return linear(hidden, self.weight, out=out)
+        return torch.cat(self._group.gather(linear(hidden, self.weight)).unbind(), 1, out=out)
 
 
-class Linear(nn.Module):
+class Linear(Divisible):
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
-        self.weight = empty(outputs, inputs)
-        self.bias = empty(outputs) if bias else None
+        self.inputs, self.outputs = Share.all(inputs), Share.all(outputs)
+        self._allocate(outputs, bias)
+
+    def keep_outputs(self, units: range, unit_size: int = 1) -> None:
+        self.outputs = self.outputs.keep(units, unit_size)
+        self._allocate(self.outputs.size, self.bias is not None)
+
+    def keep_inputs(self, units: range, unit_size: int = 1) -> None:
+        """Its result is then a part of a sum over the ranks, and only the first has the bias."""
+        self.inputs = self.inputs.keep(units, unit_size)
+        self._allocate(self.outputs.size, self.bias is not None)
+
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        yield f"{path}.{kind}", self._target(self.get_parameter(kind), self.outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.weight, None if self.inputs.kept.start else self.bias)
+
+    def _allocate(self, outputs: int, bias: bool) -> None:
+        self.weight = empty(outputs, self.inputs.size)
+        self.bias = empty(outputs) if bias else None
+
+    def _target(self, view: Tensor, outputs: Share) -> Target:
+        return Target.of(view, *(outputs, self.inputs)[: view.ndim])
 
 
 class MergedLinear(Linear):
@@ -39,7 +90,17 @@ class MergedLinear(Linear):
 
     def __init__(self, inputs: int, parts: Mapping[str, int], bias: bool) -> None:
         super().__init__(inputs, sum(parts.values()), bias)
-        self.parts = parts
+        self.parts = {name: Share.all(size) for name, size in parts.items()}
+
+    def keep_parts(self, units: Sequence[range], unit_size: int = 1) -> None:
+        for (name, part), kept in zip(self.parts.items(), units, strict=True):
+            self.parts[name] = part.keep(kept, unit_size)
+        self._allocate(sum(part.size for part in self.parts.values()), self.bias is not None)
+
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        views = self.get_parameter(kind).split([part.size for part in self.parts.values()])
+        for (name, part), view in zip(self.parts.items(), views, strict=True):
+            yield f"{path.rpartition('.')[0]}.{name}.{kind}", self._target(view, part)
 
 
 class RMSNorm(nn.Module):
@@ -70,6 +131,11 @@ class SwiGLU(nn.Module):
         parts = {"gate_proj": inner_size, "up_proj": inner_size}
         self.gate_up_proj = MergedLinear(size, parts, bias)
         self.down_proj = Linear(inner_size, size, bias)
+
+    def divide(self, shard: Shard) -> None:
+        inner = shard.part(self.down_proj.inputs.whole)
+        self.gate_up_proj.keep_parts([inner, inner])
+        self.down_proj.keep_inputs(inner)
 
     def forward(self, x: Tensor) -> Tensor:
         gate_up = self.gate_up_proj

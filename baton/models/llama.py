@@ -8,11 +8,13 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.shard import Shard
 from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
 from baton.kernels.batch import HeadNorm
 from baton.kernels.rope import rotate_and_store
 from baton.models.base import CausalModel, Context, Ends, Geometry
 from baton.models.experts import Mixture
+from baton.models.group import Group
 from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
 from baton.models.rope import RopeConfig, cos_sin_table
 
@@ -81,6 +83,9 @@ Config = TypeVar("Config", bound=LlamaConfig)
 class SelfAttention(Protocol):
     layer: int
 
+    def divide(self, shard: Shard) -> None:
+        """Keeps the shard's heads. The ranks' results then add up to the whole."""
+
     def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         """Stores the KV of all tokens, says so, and attends from those that are wanted."""
 
@@ -93,8 +98,13 @@ class Attention(nn.Module):
         self.qkv_proj = MergedLinear(config.hidden_size, parts, config.qkv_bias)
         self.o_proj = Linear(heads * dim, config.hidden_size, config.attention_bias)
         self.layer = layer
-        self._head_dim = dim
+        self._heads, self._kv_heads, self._head_dim = heads, kv_heads, dim
         self._interleaved = interleaved
+
+    def divide(self, shard: Shard) -> None:
+        heads, kv_heads = shard.heads(self._heads, self._kv_heads), shard.kv_heads(self._kv_heads)
+        self.qkv_proj.keep_parts([heads, kv_heads, kv_heads], self._head_dim)
+        self.o_proj.keep_inputs(heads, self._head_dim)
 
     def head_norm(self) -> HeadNorm | None:
         return None
@@ -119,6 +129,12 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
         self._is_last = attention.layer == config.num_hidden_layers - 1
+        self._group = Group()
+
+    def divide(self, group: Group) -> None:
+        self._group = group
+        self.self_attn.divide(group.shard)
+        self.mlp.divide(group.shard)
 
     def forward(
         self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: Context
@@ -126,13 +142,13 @@ class Layer(nn.Module):
         """Each norm first adds the update before it to the residual."""
         only = context.ends if self._is_last else None
         x = self.input_layernorm.forward(residual, update)
-        update = self.self_attn.forward(x, cos_sin, context, only)
+        update = self._group.total(self.self_attn.forward(x, cos_sin, context, only))
         if only:
             residual = residual.index_select(0, only.tokens)
         x = self.post_attention_layernorm.forward(residual, update)
         if isinstance(self.mlp, Mixture):
-            return residual, self.mlp.forward(x, (only or context).batch)
-        return residual, self.mlp.forward(x)
+            return residual, self._group.total(self.mlp.forward(x, (only or context).batch))
+        return residual, self._group.total(self.mlp.forward(x))
 
 
 class Decoder(CausalModel, Generic[Config]):
@@ -160,8 +176,13 @@ class Decoder(CausalModel, Generic[Config]):
     def feed_forward(self, layer: int) -> SwiGLU | Mixture:
         return SwiGLU(self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias)
 
+    def divide(self, group: Group) -> None:
+        for part in self.modules():
+            if isinstance(part, Embedding | Layer):
+                part.divide(group)
+
     def embed(self, token_ids: Tensor) -> Tensor:
-        return nn.functional.embedding(token_ids, self.embed_tokens.weight)
+        return self.embed_tokens.forward(token_ids)
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         residual, update = embeddings, None
@@ -170,8 +191,8 @@ class Decoder(CausalModel, Generic[Config]):
         return self.norm.forward(residual, update)
 
     @property
-    def output_embeddings(self) -> Tensor:
-        return (self.lm_head or self.embed_tokens).weight
+    def head(self) -> Embedding:
+        return self.lm_head or self.embed_tokens
 
 
 class Llama(Decoder[LlamaConfig]):

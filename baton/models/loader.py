@@ -3,10 +3,10 @@
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.weights import weight_names
@@ -17,13 +17,15 @@ from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
 from baton.models.experts import Experts
+from baton.models.group import Group
 from baton.models.idefics3 import Idefics3
-from baton.models.layers import Float32, MergedLinear
+from baton.models.layers import Float32
 from baton.models.llama import Llama
 from baton.models.mistral import Mistral
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
+from baton.models.targets import Divisible, Target
 
 FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
@@ -43,7 +45,9 @@ _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 
 
-def outline(config: ModelConfig, max_len: int, device: torch.device) -> CausalModel:
+def outline(
+    config: ModelConfig, max_len: int, device: torch.device, group: Group | None = None
+) -> CausalModel:
     """The model with weights that have a shape and no memory."""
     if config.architecture not in FAMILIES:
         raise BatonError(
@@ -51,7 +55,11 @@ def outline(config: ModelConfig, max_len: int, device: torch.device) -> CausalMo
             f"these are: {', '.join(FAMILIES)}"
         )
     with torch.device("meta"):
-        return FAMILIES[config.architecture](config, max_len, device)
+        model = FAMILIES[config.architecture](config, max_len, device)
+        model.group = group or Group()
+        if model.group.shard.size > 1:
+            model.divide(model.group)
+    return model
 
 
 def load(
@@ -60,8 +68,9 @@ def load(
     max_len: int,
     dtype: torch.dtype,
     device: torch.device,
+    group: Group | None = None,
 ) -> CausalModel:
-    model = outline(config, max_len, device)
+    model = outline(config, max_len, device, group)
     empty = {
         name: torch.empty(
             weight.shape,
@@ -79,20 +88,17 @@ def load(
     return model
 
 
-def targets_of(model: CausalModel, stacks_experts: bool = False) -> dict[str, Tensor]:
+def targets_of(model: CausalModel, stacks_experts: bool = False) -> dict[str, Target]:
     """Where each of a checkpoint's tensors goes, by its name without the leading `model.`."""
-    targets: dict[str, Tensor] = {}
+    targets: dict[str, Target] = {}
     for path, module in model.named_modules():
         for kind, weight in module.named_parameters(recurse=False):
-            if isinstance(module, MergedLinear):
-                parent = path.rpartition(".")[0]
-                pieces = weight.split(list(module.parts.values()))
-                for part, piece in zip(module.parts, pieces, strict=True):
-                    targets[f"{parent}.{part}.{kind}"] = piece
-            elif isinstance(module, Experts) and not stacks_experts:
-                targets |= {f"{path}.{name}": piece for name, piece in module.pieces(kind)}
+            if isinstance(module, Experts) and stacks_experts:
+                targets[f"{path}.{kind}"] = module.stacked_target(kind)
+            elif isinstance(module, Divisible):
+                targets.update(module.targets(path, kind))
             else:
-                targets[f"{path}.{kind}"] = weight
+                targets[f"{path}.{kind}"] = Target.of(weight)
     return targets
 
 
@@ -107,7 +113,7 @@ class Targets:
         self._model = model
         self._apart, self._stacked = targets_of(model), targets_of(model, stacks_experts=True)
 
-    def match(self, tensors: Collection[TensorSpec]) -> dict[str, Tensor]:
+    def match(self, tensors: Collection[TensorSpec]) -> dict[str, Target]:
         """Their targets. It raises unless they would fill every weight, and hold nothing else."""
         # In memory transformers stacks a layer's experts, as we do.
         is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
@@ -152,7 +158,7 @@ def read(model: CausalModel, folder: Path) -> None:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
                     target = missing.pop(target_name(name), None)
                     if target is not None:
-                        _copy(name, file.get_tensor(name), target)
+                        _copy(name, file.get_slice(name), target)
                     elif not _is_spare(model, name):
                         raise BatonError(f"{path} holds {name}, which config.json has no place for")
         except (OSError, SafetensorError) as error:
@@ -165,20 +171,24 @@ def _is_spare(model: CausalModel, name: str) -> bool:
     return name.endswith(_REDUNDANT) or target_name(name).startswith(model.skipped)
 
 
-def _copy(name: str, stored: Tensor, target: Tensor) -> None:
-    if stored.shape != target.shape:
-        raise BatonError(
-            f"{name} has shape {list(stored.shape)}, but config.json implies {list(target.shape)}"
-        )
-    target.copy_(stored)
+def _copy(name: str, stored: Any, target: Target) -> None:
+    """Reads only what the target keeps of a file's tensor."""
+    if (shape := stored.get_shape()) != list(target.shape):
+        raise BatonError(f"{name} has shape {shape}, but config.json implies {list(target.shape)}")
+    for window, view in target.parts:
+        view.copy_(stored[window])
 
 
-def _make_up(targets: dict[str, Tensor], device: torch.device) -> None:
-    """Random weights, the same on every node, that keep activations at a healthy size."""
+def _make_up(targets: dict[str, Target], device: torch.device) -> None:
+    """Random weights, the same however they are divided, that keep activations healthy."""
     generator = torch.Generator(device)
     for name, target in targets.items():
-        generator.manual_seed(zlib.crc32(name.encode()))
-        if target.ndim == 1:
-            target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
-        else:
-            target.normal_(0.0, target[0].numel() ** -0.5, generator=generator)
+        for window, view in target.parts:
+            generator.manual_seed(zlib.crc32(name.encode()))
+            whole = view if view.shape == target.shape else view.new_empty(target.shape)
+            if whole.ndim == 1:
+                whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+            else:
+                whole.normal_(0.0, whole[0].numel() ** -0.5, generator=generator)
+            if whole is not view:
+                view.copy_(whole[window])

@@ -2,14 +2,12 @@
 
 import mmap
 import os
-import socket
 import stat
 import tempfile
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +15,9 @@ from torch import Tensor
 from baton.core.addresses import with_port
 from baton.core.errands import Conduit, ConduitKind
 from baton.core.errors import BatonError
-from baton.sharing import cuda_driver
+from baton.sharing import backends, cuda_driver
 from baton.telemetry.processes import scope
 
-_DISTRIBUTED: Any = torch.distributed  # its stubs leave out most of what a lone group needs
 _FILE_PREFIX = "baton-weights-"
 _TIMEOUT = timedelta(seconds=60)
 _ELSEWHERE = "the trainer is on another host or in another container; use gloo or nccl"
@@ -107,15 +104,10 @@ class _Broadcast(End):
         if conduit.address:
             name, _, port = conduit.address.rpartition(":")
             self.address = conduit.address
-            self._store = _DISTRIBUTED.TCPStore(name.strip("[]"), int(port), timeout=_TIMEOUT)
-            return
-        # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)
-        self.address = with_port(host, own_port := listener.getsockname()[1])
-        self._store = _DISTRIBUTED.TCPStore(
-            host, own_port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach()
-        )
+            self._store = backends.reach_store(name.strip("[]"), int(port), _TIMEOUT)
+        else:
+            self._store = backends.open_store(host, _TIMEOUT)
+            self.address = with_port(host, self._store.port)
 
     def join(self, world_size: int) -> None:
         self._world_size = world_size
@@ -130,21 +122,10 @@ class _Broadcast(End):
         super().close()
 
     @cached_property
-    def _group(self) -> Any:
+    def _group(self) -> backends.Backend:
         """Made at first use: it waits for all ends, and one may have refused the tensors."""
-        if self._kind is ConduitKind.NCCL:
-            backend, options = (
-                _DISTRIBUTED.ProcessGroupNCCL,
-                _DISTRIBUTED.ProcessGroupNCCL.Options(),
-            )
-        else:
-            backend, options = (
-                _DISTRIBUTED.ProcessGroupGloo,
-                _DISTRIBUTED.ProcessGroupGloo._Options(),
-            )
-            options._devices = [backend.create_device(hostname=self._host)]
-        options._timeout = _TIMEOUT
-        return backend(self._store, self._rank, self._world_size, options)
+        gloo_host = self._host if self._kind is ConduitKind.GLOO else None
+        return backends.connect(self._store, "weights", self._rank, self._world_size, gloo_host)
 
 
 ENDS: dict[ConduitKind, type[End]] = {

@@ -14,7 +14,7 @@ from threading import Thread
 import torch
 from torch import Tensor
 
-from baton.core.addresses import Endpoint
+from baton.core.addresses import Endpoint, listen
 from baton.core.errors import BatonError
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,7 @@ def chunks(weights: Iterable[Tensor]) -> Iterator[Tensor]:
 
 def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -> str:
     """Returns the address. `copies` are chunks on the host; both sides must have equal `terms`."""
-    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
-    listener = socket.create_server(
-        (endpoint.host, 0), family=family, dualstack_ipv6=endpoint.host == "::"
-    )
+    listener = listen(endpoint.host)
     listener.settimeout(TIMEOUT_S)
     nonce = secrets.token_hex(16)
     address = f"{endpoint.advertised_host} {listener.getsockname()[1]} {nonce}"

@@ -68,7 +68,8 @@ def one_round(
 def main(parent: Parent) -> None:
     spec = parent.read(TrainerSpec)
     device, dtype = spec.engine.device, getattr(torch, spec.engine.dtype)
-    weights = targets_of(load(spec.config, LoadFormat.DUMMY, 2, dtype, torch.device(device)))
+    model = load(spec.config, LoadFormat.DUMMY, 2, dtype, torch.device(device))
+    weights = {name: target.parts[0].view for name, target in targets_of(model).items()}
     own_bytes = used_bytes(device)
     parent.report(True)
     parent.read(bool)

@@ -48,11 +48,20 @@ class Answer:
 
 class Engine:
     def __init__(
-        self, folder, overrides=None, device="cpu", load_format=LoadFormat.AUTO, fp8=False
+        self,
+        folder,
+        overrides=None,
+        device="cpu",
+        load_format=LoadFormat.AUTO,
+        fp8=False,
+        group=None,
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
-        self.model = model = load(config, load_format, 256, torch.float32, torch.device(device))
+        self.model = model = load(
+            config, load_format, 256, torch.float32, torch.device(device), group
+        )
         layers, _, kv_heads, dim, is_latent = model.geometry
+        kv_heads = len(model.group.shard.kv_heads(kv_heads))
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
         if fp8:
             self._layout = self._layout.in_fp8()
@@ -63,7 +72,7 @@ class Engine:
         cache = as_cache(nans, self._layout)
         self.vocabulary = Vocabulary(config)
         self._runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
-        if device == "cuda":
+        if device == "cuda" and not group:
             self._runner.capture_graphs()
 
     def cache(self, blocks=64, host_blocks=0, shares=True):

@@ -12,6 +12,7 @@ from threading import Thread
 import numpy as np
 
 from baton import _native
+from baton.core.addresses import listen
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp import frames
@@ -30,11 +31,8 @@ class Receiver:
         self._gate = _native.Gate()
         self._inlet = StagedInlet(pool, self._gate) if staged else None
         self.pool_id = secrets.token_bytes(16)
-        family = socket.AF_INET6 if ":" in site.host else socket.AF_INET
         try:
-            self._listener = socket.create_server(
-                (site.host, 0), family=family, dualstack_ipv6=site.host == "::"
-            )
+            self._listener = listen(site.host)
         except OSError as error:
             raise TransferError(f"cannot listen on {site.host}: {error}") from error
         self.port: int = self._listener.getsockname()[1]

@@ -1,0 +1,54 @@
+"""What the ranks of a node compute together. On a GPU each call can be part of a CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from baton.core.shard import WHOLE, Shard
+from baton.sharing.backends import Backend
+
+
+class Group:
+    """Every rank has to make the same calls, in the same order. Alone, they do nothing."""
+
+    def __init__(
+        self, shard: Shard = WHOLE, connect: Callable[[str], Backend] | None = None
+    ) -> None:
+        self.shard = shard
+        self._connect = connect
+        self._backend: Backend = None
+
+    def connect(self, occasion: str) -> None:
+        """`occasion` is the same on every rank, and new each time."""
+        if self._connect and not self._backend:
+            self._backend = self._connect(occasion)
+
+    def release(self) -> None:
+        """Gives back NCCL's buffers. No graph that holds a call may be left."""
+        backend, self._backend = self._backend, None
+        if backend:
+            backend.shutdown()
+
+    def total(self, part: Tensor) -> Tensor:
+        """The sum of every rank's part, in place. All get the same bits."""
+        if self.shard.size > 1:
+            self._backend.allreduce([part]).wait()
+        return part
+
+    def first(self, value: Tensor) -> Tensor:
+        """Rank 0's value, in place."""
+        if self.shard.size > 1:
+            self._backend.broadcast(value, 0).wait()
+        return value
+
+    def gather(self, part: Tensor) -> Tensor:
+        """[...] -> [ranks, ...]"""
+        if self.shard.size == 1:
+            return part[None]
+        parts = part.new_empty(self.shard.size, *part.shape)
+        self._backend._allgather_base(parts.view(-1), part.view(-1)).wait()
+        return parts
+
+    def least(self, value: int, device: torch.device) -> int:
+        return int(self.gather(torch.tensor([value], device=device)).min())

@@ -1,0 +1,93 @@
+from itertools import product
+
+import pytest
+import torch
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import BatonError
+from baton.core.settings import LoadFormat
+from baton.core.shard import Shard
+from baton.models.group import Group
+from baton.models.loader import load, outline, targets_of
+from tests.support.checkpoints import write_random
+from tests.support.engine import DEVICES, Engine, request
+from tests.support.groups import on_each_rank
+from tests.support.reference import Reference, random_prompts
+from tests.support.variants import VARIANTS
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("variant", "size", "divides_experts"),
+    [
+        ("llama", 3, False),  # uneven heads, biases, and a vocabulary that stays whole
+        ("qwen2-tied", 2, False),
+        ("qwen3", 4, False),  # fewer KV heads than ranks
+        ("ernie-moe", 3, False),
+        ("qwen3-moe", 4, True),
+        ("deepseek", 2, True),
+        ("deepseek-plain", 2, False),
+    ],
+)
+def test_a_divided_model_equals_transformers(tmp_path, variant, size, divides_experts, device):
+    family, options = VARIANTS[variant]
+    folder, prompts = write_random(tmp_path, family, **options), random_prompts([1, 30])
+
+    def generate(group):
+        engine = Engine(folder, device=device, group=group)
+        return [answer.tokens for answer in engine.run(*(request(p, 4) for p in prompts))]
+
+    first, *others = on_each_rank(size, generate, divides_experts)
+    assert others == [first] * (size - 1)
+    reference = Reference(folder)
+    for prompt, answer in zip(prompts, first, strict=True):
+        ids = [token.id for token in answer]
+        reference.assert_greedy(prompt, ids)
+        truth = reference.logprobs(prompt, ids)[range(4), ids].tolist()
+        assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
+
+
+def test_every_query_head_has_one_rank_which_holds_its_kv_head():
+    for kv_heads, readers, size in product(range(1, 10), range(1, 9), range(1, 17)):
+        shards = [Shard(rank, size) for rank in range(size)]
+        if size > kv_heads * readers:
+            with pytest.raises(BatonError, match=f"divided among {size} ranks"):
+                shards[0].heads(kv_heads * readers, kv_heads)
+            continue
+        held = [shard.heads(kv_heads * readers, kv_heads) for shard in shards]
+        assert [head for heads in held for head in heads] == [*range(kv_heads * readers)]
+        for shard, heads in zip(shards, held, strict=True):
+            assert {head // readers for head in heads} == set(shard.kv_heads(kv_heads))
+
+
+@pytest.mark.parametrize("divides_experts", [False, True])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_every_way_of_filling_a_rank_gives_it_its_part_of_the_whole(
+    tmp_path, divides_experts, stacked
+):
+    family, options = VARIANTS["deepseek"]
+    config = ModelConfig.read(write_random(tmp_path, family, **options))
+    group = Group(Shard(1, 2, divides_experts))
+    whole, made_up = (
+        load(config, LoadFormat.DUMMY, 8, torch.float32, CPU, each) for each in (None, group)
+    )
+    poured = load(config, LoadFormat.AUTO, 8, torch.float32, CPU, group)
+    sources = targets_of(whole, stacked)
+    for name, target in targets_of(poured, stacked).items():
+        stored = torch.empty(target.shape)
+        for window, view in sources[name].parts:
+            stored[window] = view
+        for first in range(0, len(stored), 5):
+            target.fill(stored[first : first + 5], first)
+    assert all(map(torch.equal, poured.parameters(), made_up.parameters()))
+    sizes = [sum(weight.numel() for weight in each.parameters()) for each in (poured, whole)]
+    assert sizes[0] < 0.6 * sizes[1]
+
+
+def test_more_ranks_than_experts_are_refused(tmp_path):
+    family, options = VARIANTS["qwen3-moe"]
+    config = ModelConfig.read(write_random(tmp_path, family, **options | {"num_experts": 3}))
+    with pytest.raises(BatonError, match="3 experts cannot be divided among 4 ranks"):
+        outline(config, 8, CPU, Group(Shard(0, 4, divides_experts=True)))
