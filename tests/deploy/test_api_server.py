@@ -48,8 +48,7 @@ EVERYTHING = {
 def server(tmp_path_factory):
     definitions = os.environ.get("CRDS") or Path(__file__).with_name("crds.yaml")
     with api_server.started(tmp_path_factory.mktemp("kubernetes")) as server:
-        server.kubectl("create", "-f", definitions)
-        server.kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
+        server.define(definitions)
         yield server
 
 

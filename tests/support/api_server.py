@@ -41,6 +41,14 @@ class ApiServer:
         flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
         return self.kubectl("apply", *flags, "-f", "-", objects=objects)
 
+    def define(self, crds):
+        def is_established(crd):  # `kubectl wait` fails on one that has no conditions yet
+            conditions = crd.get("status", {}).get("conditions") or []
+            return any(c["type"] == "Established" and c["status"] == "True" for c in conditions)
+
+        self.kubectl("create", "-f", crds)
+        eventually(lambda: all(map(is_established, self.get("default", "crds")["items"])))
+
     def new_namespace(self):
         """It admits only pods that meet the strictest Pod Security Standard."""
         name = f"test-{secrets.token_hex(4)}"
