@@ -102,7 +102,6 @@ nodes:
 prefill:
   replicas: 1  # nodes; with autoscaling, the fewest
   tensorParallelSize: 1
-  dataParallelSize: 1
   expertParallel: false
   podsPerNode: 1  # more makes the pool a LeaderWorkerSet
   autoscaling:
@@ -115,7 +114,6 @@ prefill:
 decode:
   replicas: 1
   tensorParallelSize: 1
-  dataParallelSize: 1
   expertParallel: false
   podsPerNode: 1
   autoscaling: {enabled: false, maxReplicas: 8, metric: kvUsage, queuedTokens: 16384, kvUsage: 0.7}
@@ -123,7 +121,6 @@ decode:
 mixed:
   replicas: 0
   tensorParallelSize: 1
-  dataParallelSize: 1
   expertParallel: false
   podsPerNode: 1
   autoscaling: {enabled: false, maxReplicas: 8, metric: kvUsage, queuedTokens: 16384, kvUsage: 0.7}

@@ -90,9 +90,6 @@
 {{- if gt (int .tensorParallelSize) 1 }}
 - --tensor-parallel-size={{ int .tensorParallelSize }}
 {{- end }}
-{{- if gt (int .dataParallelSize) 1 }}
-- --data-parallel-size={{ int .dataParallelSize }}
-{{- end }}
 {{- if .expertParallel }}
 - --enable-expert-parallel
 {{- end }}

@@ -20,9 +20,8 @@
 {{- range $role, $own := pick .Values "prefill" "decode" "mixed" -}}
   {{- if $own.replicas -}}
     {{- $pool := list (pick $.Values "args" "env") $.Values.nodes $own | include "baton.layered" | fromJson -}}
-    {{- $_ := set $pool "ranks" (mul $pool.tensorParallelSize $pool.dataParallelSize) -}}
     {{- $spans := gt (int $pool.podsPerNode) 1 -}}
-    {{- $_ = set $pool "kind" ($spans | ternary "LeaderWorkerSet" "Deployment") -}}
+    {{- $_ := set $pool "kind" ($spans | ternary "LeaderWorkerSet" "Deployment") -}}
     {{- $_ = set $pool "apiVersion" ($spans | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1") -}}
     {{- $_ = set $pools $role $pool -}}
   {{- end -}}

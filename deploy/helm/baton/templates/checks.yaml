@@ -21,14 +21,12 @@
 {{- end }}
 
 {{- range $role, $pool := pick .Values "prefill" "decode" "mixed" }}
-{{- $ranks := mul $pool.tensorParallelSize $pool.dataParallelSize }}
-{{- if mod $ranks $pool.podsPerNode }}
-  {{- fail (printf "%s.podsPerNode is %d, which does not divide a node's %d ranks (tensorParallelSize × dataParallelSize)" $role (int $pool.podsPerNode) $ranks) }}
+{{- if mod $pool.tensorParallelSize $pool.podsPerNode }}
+  {{- fail (printf "%s.podsPerNode is %d, which does not divide its tensorParallelSize of %d" $role (int $pool.podsPerNode) (int $pool.tensorParallelSize)) }}
 {{- end }}
 {{- if $.Values.singleHost }}
-  {{- $unused := omit $pool "replicas" "tensorParallelSize" "dataParallelSize" "podsPerNode" "autoscaling" }}
-  {{- $_ := set $unused "dataParallelSize" (gt (int $pool.dataParallelSize) 1) }}
-  {{- $_ = set $unused "podsPerNode" (gt (int $pool.podsPerNode) 1) }}
+  {{- $unused := omit $pool "replicas" "tensorParallelSize" "podsPerNode" "autoscaling" }}
+  {{- $_ := set $unused "podsPerNode" (gt (int $pool.podsPerNode) 1) }}
   {{- $_ = set $unused "autoscaling" $pool.autoscaling.enabled }}
   {{- range $key, $isSet := $unused }}
   {{- if $isSet }}

@@ -3,7 +3,7 @@
 {{- $command := include "baton.nodeCommand" (dict "root" $ "role" $role "pool" $pool) }}
 {{- /* A node may take 30 s past its grace period to hand its requests back. */}}
 {{- $pod := dict "root" $ "component" $role "settings" $pool "command" $command
-  "ranks" (div $pool.ranks $pool.podsPerNode) "started" "/health" "live" "/health"
+  "ranks" (div $pool.tensorParallelSize $pool.podsPerNode) "started" "/health" "live" "/health"
   "loadSeconds" $pool.loadTimeoutSeconds "exitSeconds" (add $pool.gracePeriodSeconds 30) }}
 ---
 apiVersion: {{ $pool.apiVersion }}
