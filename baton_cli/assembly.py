@@ -12,7 +12,7 @@ from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
-from baton.core.settings import Device, EngineSettings, LoadFormat
+from baton.core.settings import TOKEN_BUDGET, Device, EngineSettings, LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
@@ -33,7 +33,6 @@ from prefill_node.role import PrefillRole
 
 log = logging.getLogger(__name__)
 
-_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}
 _CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}  # in a step, beside reading the weights
 
 
@@ -98,7 +97,7 @@ def _wanted_limits(node: NodeSpec) -> Limits:
     return Limits(
         max_model_len=engine.max_model_len or node.config.max_positions,
         max_num_seqs=engine.max_num_seqs,
-        max_num_batched_tokens=engine.max_num_batched_tokens or _TOKEN_BUDGET[engine.device],
+        max_num_batched_tokens=engine.max_num_batched_tokens or TOKEN_BUDGET[engine.device],
         vocab_size=node.config.vocab_size,
         tile_tokens=tiling.tile_tokens if tiling else 0,
     )

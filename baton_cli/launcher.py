@@ -119,11 +119,7 @@ def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None 
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
     survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine, order.transfer), Survey))
-    if (order.engine.max_model_len or 0) > config.max_positions:
-        raise BatonError(
-            f"--max-model-len is {order.engine.max_model_len:,}, but the model's "
-            f"max_position_embeddings is {config.max_positions:,}; --hf-overrides can raise that"
-        )
+    config.check_length(order.engine.max_model_len)
     arrange = arrange or partial(lay_out, order.topology)
     slots = arrange(survey, order.engine.gpu_memory_utilization)
     Tokenizer(folder, order.router.chat_template)

@@ -25,8 +25,9 @@ from baton_cli.bench.settings import (
     ServerSettings,
     SimulationSettings,
 )
-from baton_cli.flags import CONTEXT, ModelCommand, with_flags
+from baton_cli.flags import CONTEXT, AsJson, Model, ModelCommand, with_flags
 from baton_cli.foreign_flags import with_foreign_flags
+from baton_cli.plan.command import plan
 
 app = typer.Typer(
     context_settings=CONTEXT,
@@ -36,11 +37,6 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
-
-Model = Annotated[
-    str, typer.Argument(help="A Hugging Face name, or a folder. Or --model.", envvar="BATON_MODEL")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -146,6 +142,9 @@ def chat(
     from baton_cli.chat import chat
 
     chat(server, system)
+
+
+app.command(cls=ModelCommand)(plan)
 
 
 @bench.command(cls=ModelCommand)

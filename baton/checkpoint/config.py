@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, PositiveInt
 
 from baton.checkpoint import files
+from baton.core.errors import BatonError
 from baton.core.request import REPETITION_PENALTIES
 
 T = TypeVar("T")
@@ -82,6 +83,13 @@ class ModelConfig:
             eos_token_ids=tuple(sorted({*common.ids(), *generation.ids()})),
             sampling=SamplingDefaults(**sampling),
         )
+
+    def check_length(self, max_model_len: int | None) -> None:
+        if (max_model_len or 0) > self.max_positions:
+            raise BatonError(
+                f"--max-model-len is {max_model_len:,}, but the model's "
+                f"max_position_embeddings is {self.max_positions:,}; --hf-overrides can raise that"
+            )
 
     def parse(self, kind: type[T]) -> T:
         return files.parse(kind, self.text, "config.json")

@@ -17,6 +17,9 @@ class Device(StrEnum):
     CUDA = "cuda"
 
 
+TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}  # without --max-num-batched-tokens
+
+
 class DType(StrEnum):
     AUTO = "auto"
     BFLOAT16 = "bfloat16"

@@ -24,7 +24,7 @@ from baton_cli.bench.figures import (
 )
 from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError, timing
 from baton_cli.children.pipes import ask
-from baton_cli.children.specs import Costs, ProbeSpec
+from baton_cli.children.specs import Costs, Hardware, ProbeSpec
 from baton_cli.layout import lay_out
 
 LONG_PROMPT = {Device.CUDA: 8192, Device.CPU: 1024}
@@ -120,24 +120,35 @@ def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
         yield Figure(f"speed_up_{each.batch}", work, each.ratio, shown)
 
 
+def measure(plan: launcher.Plan) -> tuple[Hardware, Costs]:
+    spec, survey = ProbeSpec(plan.config, plan.engine, plan.order.transfer), plan.survey
+    costs = asyncio.run(ask("costs", spec, Costs))
+    memory_bytes = min(memory.total_bytes for memory in survey.memories)
+    ceilings = costs.read_bytes_per_s, costs.flops_per_s
+    return Hardware(survey.device, survey.device_name, survey.dtype, memory_bytes, *ceilings), costs
+
+
 def report(order: launcher.Order, with_comparisons: bool, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
-    costs = asyncio.run(ask("costs", ProbeSpec(plan.config, plan.engine, order.transfer), Costs))
+    hardware, costs = measure(plan)
     bench = _Bench(plan, costs)
     asyncio.run(bench.run())
     if with_comparisons:
         bench.findings += _comparisons(plan)
-    (_print_json if as_json else _print_table)(launcher.describe(plan), costs, bench.findings)
+    if as_json:
+        _print_json(launcher.describe(plan), hardware, costs, bench.findings)
+    else:
+        _print_table(launcher.describe(plan), costs, bench.findings)
 
 
-def _print_json(cluster: str, costs: Costs, findings: list[Finding]) -> None:
+def _print_json(cluster: str, hardware: Hardware, costs: Costs, findings: list[Finding]) -> None:
     results = {
         "rows": [asdict(f) | {"share": f.share} for f in findings if isinstance(f, Row)],
         **{f.key: f.value for f in findings if isinstance(f, Figure)},
         "skipped": [asdict(f) for f in findings if isinstance(f, Skipped)],
     }
-    print(json.dumps({"cluster": cluster, **asdict(costs), **results}))
+    print(json.dumps({"cluster": cluster, **asdict(hardware), **asdict(costs), **results}))
 
 
 def _print_table(cluster: str, costs: Costs, findings: list[Finding]) -> None:

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from baton.core.errors import BatonError
 from baton.core.slo import Slo
 from baton_cli.bench import load
+from baton_cli.bench.outputs import check_plot, check_writable
 from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
 from baton_cli.bench.summary import Summary, latencies_ms, summarize
 from baton_cli.bench.workload import Workload
@@ -22,14 +22,14 @@ _TITLES = {
     "tpot": "Time per output token",
     "gap": "Gap between tokens",
 }
-_PLOT_TYPES = (".png", ".svg", ".pdf")
 _ERRORS_SHOWN = 3
 
 
 def report(server: ServerSettings, settings: LoadSettings, wanted: ReportSettings) -> bool:
     """True if no request failed."""
     slo = Slo.parse(wanted.slo) if wanted.slo else None
-    _check_outputs(wanted)
+    check_plot(wanted.plot)
+    check_writable(wanted.json)
     workload = Workload(settings)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
@@ -46,17 +46,6 @@ def report(server: ServerSettings, settings: LoadSettings, wanted: ReportSetting
     if wanted.plot:
         _plot(outcomes, slo or Slo(), wanted.plot)
     return not summary.errors
-
-
-def _check_outputs(wanted: ReportSettings) -> None:
-    """Before the run, so that a typing mistake does not cost its results."""
-    if wanted.plot and wanted.plot.suffix.lower() not in _PLOT_TYPES:
-        raise BatonError(f"--plot is {wanted.plot}; it must end in {', '.join(_PLOT_TYPES)}")
-    for path in filter(None, (wanted.json, wanted.plot)):
-        try:
-            path.open("a").close()
-        except OSError as error:
-            raise BatonError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _show(summary: Summary) -> None:

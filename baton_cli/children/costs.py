@@ -40,6 +40,7 @@ def count(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
+        layers=layout.layers,
         step_weight_bytes=(in_layers + in_head) * size_bytes,
         expert_bytes=in_experts * size_bytes,
         expert_share=share,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
 
 
 class Clock:
@@ -18,8 +19,9 @@ class Clock:
     def after(self, delay_s: float, call: Callable[[], None]) -> None:
         self.at(self.now_s + delay_s, call)
 
-    def run(self) -> None:
-        """Until nothing is left to happen."""
-        while self._agenda:
-            self.now_s, _, call = heappop(self._agenda)
+    def run(self, until_s: float = inf) -> None:
+        """All that is to happen before then."""
+        agenda = self._agenda
+        while agenda and agenda[0][0] < until_s:
+            self.now_s, _, call = heappop(agenda)
             call()

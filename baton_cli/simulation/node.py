@@ -33,6 +33,7 @@ class NodeShape:
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
+    longest: int | None = None  # --max-model-len
     most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
 
     @property
@@ -41,11 +42,11 @@ class NodeShape:
 
     @property
     def max_model_len(self) -> int:
-        return self.blocks * self.block_size
+        return min(self.blocks * self.block_size, self.longest or self.pool_tokens)
 
     def info(self, role: NodeRole, number: int) -> NodeInfo:
-        name, token_bytes = f"{role}-{number}", self.profile.costs.kv_bytes_per_token
-        layout = KVLayout(1, 1, token_bytes // 4, self.block_size, SIMULATED, element_bytes=2)
+        name = f"{role}-{number}"
+        layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
         return NodeInfo(
             id=name,
             incarnation=name,

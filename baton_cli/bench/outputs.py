@@ -1,0 +1,21 @@
+"""Checks the files for a run's results before it starts, so that a typing mistake costs none."""
+
+from pathlib import Path
+
+from baton.core.errors import BatonError
+
+_PLOT_TYPES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: Path | None) -> None:
+    if path and path.suffix.lower() not in _PLOT_TYPES:
+        raise BatonError(f"--plot is {path}; it must end in {', '.join(_PLOT_TYPES)}")
+    check_writable(path)
+
+
+def check_writable(path: Path | None) -> None:
+    try:
+        if path:
+            path.open("a").close()
+    except OSError as error:
+        raise BatonError(f"cannot write {path}: {error.strerror}") from error

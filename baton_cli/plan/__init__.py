@@ -1,0 +1,1 @@
+"""`baton plan`: which nodes to run on some GPUs, for a workload and its latency targets."""

@@ -1,0 +1,21 @@
+"""The `baton plan` command. It imports the rest when it runs, so that `--help` is quick."""
+
+from baton.core.settings import EngineSettings, ModelSettings
+from baton_cli.flags import AsJson, Model, with_flags
+from baton_cli.plan.settings import PlanSettings, WorkloadSettings
+
+
+@with_flags
+def plan(
+    model: Model,
+    wanted: PlanSettings,
+    workload: WorkloadSettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate the layouts of some GPUs, and find the one with the highest goodput."""
+    from baton_cli.plan.question import Question
+    from baton_cli.plan.report import report
+
+    report(Question.of(model, wanted, workload, checkpoint, engine), as_json)

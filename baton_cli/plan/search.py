@@ -1,0 +1,83 @@
+"""Decides which layouts to simulate, and in what order."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, as_completed
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+
+from baton_cli.plan.layouts import Layout, mixed_layouts, splits
+from baton_cli.plan.trials import Rated, Trials
+
+# So many pairs of sizes face the same bar at once. It is fixed, so that cores change no answer.
+_WAVE = 4
+_NEIGHBOURS = -2, -1, 1, 2  # of the best split, in strides
+_STRIDES = 12  # in all the splits of two sizes
+
+Task = Callable[[], list[Rated]]
+
+
+@dataclass
+class Findings:
+    layouts: int  # that were considered
+    goodputs: dict[Layout, float] = field(default_factory=dict)  # of those that were rated
+    confirmed: dict[Layout, float] = field(default_factory=dict)
+
+    def ranking(self) -> list[Rated]:
+        """Among equals, mixed nodes come first, and then fewer GPUs."""
+        rated = [Rated(*pair) for pair in self.goodputs.items()]
+        return sorted(rated, key=lambda r: (-r.goodput, not r.layout.mixed.nodes, r.layout.gpus))
+
+    def best(self, is_mixed: bool | None = None) -> Rated | None:
+        served = (rated for rated in self.ranking() if rated.goodput)
+        return next((r for r in served if is_mixed in (None, bool(r.layout.mixed.nodes))), None)
+
+
+def search(
+    trials: Trials,
+    gpus: int,
+    workers: Executor,
+    confirm: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Findings:
+    """Rates every mixed layout, the best split, and some splits on either side of that."""
+    mixed = mixed_layouts(gpus, trials.shapes)
+    families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
+    families.sort(key=lambda family: -max(map(trials.estimate, family)))
+    findings = Findings(len(mixed) + sum(map(len, families)))
+    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 2 * confirm
+
+    def run(tasks: Iterable[Task]) -> list[Rated]:
+        nonlocal done
+        futures = [workers.submit(task) for task in tasks]
+        for _ in as_completed(futures):
+            progress(done := done + 1, total)
+        return [rated for future in futures for rated in future.result()]
+
+    def challenges(wave: list[list[Layout]]) -> list[Task]:
+        best = findings.best(is_mixed=False)
+        return [partial(trials.challenge, family, best.goodput if best else 0.0) for family in wave]
+
+    hopeful = [family for family in families if any(map(trials.ceiling, family))]
+    done += len(families) - len(hopeful)
+    rate_mixed = [partial(trials.rate, layout) for layout in mixed]
+    findings.goodputs.update(run([*challenges(hopeful[:1]), *rate_mixed]))
+    for at in range(1, len(hopeful), _WAVE):
+        findings.goodputs.update(run(challenges(hopeful[at : at + _WAVE])))
+
+    if best := findings.best(is_mixed=False):
+        [family] = [family for family in families if best.layout in family]
+        at, stride = family.index(best.layout), max(len(family) // _STRIDES, 1)
+        near = [family[i] for n in _NEIGHBOURS if 0 <= (i := at + n * stride) < len(family)]
+        share = best.goodput / trials.estimate(best.layout)
+        findings.goodputs.update(
+            run(
+                partial(trials.rate, layout, min(share * trials.estimate(layout), best.goodput))
+                for layout in near
+                if layout not in findings.goodputs
+            )
+        )
+    if confirm:
+        finalists = filter(None, map(findings.best, (False, True)))
+        findings.confirmed.update(run(partial(trials.confirm, rated) for rated in finalists))
+    return findings

@@ -1,0 +1,29 @@
+"""The flags of `baton plan`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.core.settings import flag
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    gpus: int | None = flag(None, "GPUs to plan for. Needed.", low=1, high=1024)
+    hardware: str | None = flag(
+        None, "h100, h200, or a file with the output of baton bench roofline --json. Needed."
+    )
+    slo: str | None = flag(None, "Latency targets, such as ttft=1s,tpot=15ms. Needed.")
+    gpus_per_host: int = flag(8, "GPUs that share NVLink: the most that a node can span.", low=1)
+    confirm: bool = flag(
+        False, "Check the best layouts on the real router and scheduler. It can take an hour."
+    )
+    plot: Path | None = flag(None, "Also write the plot to this .png, .svg or .pdf file.")
+
+
+@dataclass(frozen=True)
+class WorkloadSettings:
+    trace: Path | None = flag(None, "Times, lengths and prefixes: a CSV or JSON-lines file.")
+    input_len: int | None = flag(None, "Prompt tokens, in place of a trace.", low=1)
+    output_len: int | None = flag(None, "Output tokens, in place of a trace.", low=1)
+    limit: int | None = flag(None, "Take only so many of the trace's requests.", low=1)
+    scale: float = flag(1.0, "Multiplies all lengths.", low=0, high=1000)
