@@ -26,6 +26,10 @@ class Outcome:
     error: str | None = None
 
     @property
+    def ended_s(self) -> float:
+        return (self.chunks_s or [self.sent_s])[-1]
+
+    @property
     def ttft_s(self) -> float:
         return self.chunks_s[0] - self.sent_s
 

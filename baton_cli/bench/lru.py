@@ -11,20 +11,20 @@ from baton_cli.bench.workload import PREFIX_TOKENS
 class Lru:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self.keys: OrderedDict[int, None] = OrderedDict()
+        self._keys: OrderedDict[int, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self._keys)
 
     def hits(self, keys: Sequence[int]) -> int:
-        return len(list(takewhile(self.keys.__contains__, keys)))
+        return len(list(takewhile(self._keys.__contains__, keys)))
 
     def use(self, keys: Sequence[int]) -> tuple[int, ...]:
         """Returns the keys that it evicts. A prompt's start outlives its end."""
         for key in reversed(keys):
-            self.keys[key] = None
-            self.keys.move_to_end(key)
-        return tuple(self.keys.popitem(last=False)[0] for _ in range(len(self) - self._capacity))
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        return tuple(self._keys.popitem(last=False)[0] for _ in range(len(self) - self._capacity))
 
 
 def hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""The flags of `baton bench serve` and `baton bench placement`."""
+"""The flags of `baton bench serve`, `placement` and `prediction`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,3 +47,10 @@ class SimulationSettings:
     profile: Path | None = flag(
         None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
     )
+
+
+@dataclass(frozen=True)
+class PredictionSettings:
+    input_len: int = flag(1500, "The median of the prompts' tokens.", low=1)
+    output_len: int = flag(150, "The median of the answers' tokens.", low=2)
+    limit: int = flag(800, "Requests in each run.", low=2, high=4096)

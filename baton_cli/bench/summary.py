@@ -43,7 +43,7 @@ def latencies_ms(outcomes: Iterable[Outcome]) -> dict[str, list[float]]:
 
 def summarize(outcomes: list[Outcome], slo: Slo | None) -> Summary:
     good = [outcome for outcome in outcomes if not outcome.error]
-    duration_s = max((outcome.chunks_s or [outcome.sent_s])[-1] for outcome in outcomes)
+    duration_s = max(outcome.ended_s for outcome in outcomes)
     met = sum(slo.is_met(outcome.ttft_s, outcome.tpot_s) for outcome in good) if slo else 0
     spreads = {
         name: Spread(*np.percentile(values, [50, 99]).tolist()) if values else None

@@ -13,12 +13,13 @@ FIXED_REQUESTS = 100
 
 
 class Workload:
-    def __init__(self, settings: LoadSettings) -> None:
+    def __init__(self, settings: LoadSettings, requests: list[TracedRequest] | None = None) -> None:
+        """`requests` take the place of the settings' trace or lengths."""
         self._settings = settings
         self._seed = random.getrandbits(32) if settings.seed is None else settings.seed
-        if settings.trace:
+        if not requests and settings.trace:
             requests = read_trace(settings.trace)[: settings.limit]
-        else:
+        elif not requests:
             fixed = TracedRequest(0.0, settings.input_len, settings.output_len)
             requests = [fixed] * (settings.limit or FIXED_REQUESTS)
         self.requests = [

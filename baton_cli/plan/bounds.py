@@ -40,7 +40,7 @@ class Bounds:
         fits, contexts = prompts + outputs <= shape.max_model_len, prompts + outputs / 2
         pairs = (prompts**2 - cached**2) / 2
         prompts_s = (prompts - cached) * profile.token_s + pairs * profile.pair_s
-        lone_s, reads_s = profile.totals_s(1, 1, 0, 0), contexts * profile.kv_token_s
+        lone_s, reads_s = shape.singles_s[1], contexts * profile.kv_token_s
 
         def worst_s(times_s: np.ndarray) -> float:
             return float(np.quantile(np.where(fits, times_s, inf), 1 - MOST_MISSED, method="lower"))
@@ -63,7 +63,7 @@ class Bounds:
             worst_s((lone_s + reads_s) * (steps > 0)),
             1 - float(fits.mean()),
             1 / prompt_s,
-            1 / (read_s + mean(steps) * profile.totals_s(full, full, 0, 0) / full),
+            1 / (read_s + mean(steps) * shape.singles_s[full] / full),
             likely_per_s(answer_s),
             likely_per_s(answer_s + prompt_s),
         )

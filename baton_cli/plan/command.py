@@ -1,6 +1,14 @@
-"""The `baton plan` command. It imports the rest when it runs, so that `--help` is quick."""
+"""The commands that plan and that check a plan's simulators. They import the rest as they run."""
 
-from baton.core.settings import EngineSettings, ModelSettings
+from baton.core.settings import (
+    EngineSettings,
+    ModelSettings,
+    RouterSettings,
+    TlsSettings,
+    TopologySettings,
+    TransferSettings,
+)
+from baton_cli.bench.settings import PredictionSettings
 from baton_cli.flags import AsJson, Model, with_flags
 from baton_cli.plan.settings import PlanSettings, WorkloadSettings
 
@@ -19,3 +27,24 @@ def plan(
     from baton_cli.plan.report import report
 
     report(Question.of(model, wanted, workload, checkpoint, engine), as_json)
+
+
+@with_flags
+def prediction(
+    model: Model,
+    wanted: PredictionSettings,
+    topology: TopologySettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Load a real cluster, by default one mixed node, and compare it with its simulation."""
+    from baton_cli.bench.prediction import report
+    from baton_cli.launcher import Order
+
+    topology = TopologySettings(mixed=1) if topology == TopologySettings() else topology
+    order = Order(
+        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
+    )
+    report(order, wanted, as_json)

@@ -21,7 +21,9 @@ def serve_command(question: Question, layout: Layout) -> str | None:
         return None
     words = ["baton", "serve", question.model]
     for role, (nodes, ranks) in layout.pools.items():
-        size = "--tensor-parallel-size" if role is NodeRole.MIXED else f"--{role}-tensor-parallel-size"
+        size = (
+            "--tensor-parallel-size" if role is NodeRole.MIXED else f"--{role}-tensor-parallel-size"
+        )
         words += [f"--{role}", str(nodes), *([size, str(ranks)] if ranks > 1 else [])]
     return shlex.join(words + _flags(question.checkpoint) + _flags(question.engine))
 

@@ -74,7 +74,9 @@ class Question:
 
 def _trace(wanted: WorkloadSettings, caches_prefixes: bool) -> list[TracedRequest]:
     """What `baton bench serve` would send with the same flags."""
-    load = LoadSettings(wanted.trace, limit=wanted.limit, scale=wanted.scale, request_rate=1, seed=0)
+    load = LoadSettings(
+        wanted.trace, limit=wanted.limit, scale=wanted.scale, request_rate=1, seed=0
+    )
     if wanted.input_len and wanted.output_len and not wanted.trace:
         lengths = replace(load, input_len=wanted.input_len, output_len=wanted.output_len)
         return Workload(replace(lengths, limit=wanted.limit or _FIXED_REQUESTS)).requests

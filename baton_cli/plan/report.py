@@ -84,7 +84,9 @@ def _verdict(question: Question, findings: Findings) -> str:
         return "Disaggregate: no layout of mixed nodes meets the targets."
     ratio = max(split.goodput, mixed.goodput) / min(split.goodput, mixed.goodput)
     if ratio < RUNG**1.5:
-        return "Disaggregating makes no difference that the search can tell; mixed nodes are simpler."
+        return (
+            "Disaggregating makes no difference that the search can tell; mixed nodes are simpler."
+        )
     if split.goodput > mixed.goodput:
         return f"Disaggregate: the best split has {ratio:.2f} times the goodput of mixed nodes."
     return f"Do not disaggregate: mixed nodes have {ratio:.2f} times the best split's goodput."
@@ -96,7 +98,9 @@ def _obstacle(question: Question, bounds: dict[int, Bounds]) -> str:
     alone = "even alone on a node, a tenth of the requests would"
     if (share := min(each.too_long_share for each in bounds.values())) > MOST_MISSED:
         longest = max(shape.max_model_len for shape in question.shapes.values())
-        reason = f"{share:.0%} of the requests have more than the {longest:,} tokens that a node takes"
+        reason = (
+            f"{share:.0%} of the requests have more than the {longest:,} tokens that a node takes"
+        )
     elif ttft_s > question.slo.ttft_s:
         reason = f"{alone} wait {1e3 * ttft_s:,.0f} ms or more for a first token"
     elif tpot_s > question.slo.tpot_s:

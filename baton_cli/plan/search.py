@@ -11,8 +11,8 @@ from baton_cli.plan.trials import Rated, Trials
 
 # So many pairs of sizes face the same bar at once. It is fixed, so that cores change no answer.
 _WAVE = 4
-_NEIGHBOURS = -2, -1, 1, 2  # of the best split, in strides
-_STRIDES = 12  # in all the splits of two sizes
+_NEIGHBOURS = -1, 1  # of the best split, in strides
+_STRIDES = 8  # in all the splits of two sizes
 
 Task = Callable[[], list[Rated]]
 
@@ -41,7 +41,7 @@ def search(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Findings:
     """Rates every mixed layout, the best split, and some splits on either side of that."""
-    mixed = mixed_layouts(gpus, trials.shapes)
+    mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.estimate, reverse=True)
     families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
     families.sort(key=lambda family: -max(map(trials.estimate, family)))
     findings = Findings(len(mixed) + sum(map(len, families)))
@@ -60,23 +60,22 @@ def search(
 
     hopeful = [family for family in families if any(map(trials.ceiling, family))]
     done += len(families) - len(hopeful)
-    rate_mixed = [partial(trials.rate, layout) for layout in mixed]
-    findings.goodputs.update(run([*challenges(hopeful[:1]), *rate_mixed]))
+    findings.goodputs.update(run([*challenges(hopeful[:1]), partial(trials.rate, mixed[0])]))
     for at in range(1, len(hopeful), _WAVE):
         findings.goodputs.update(run(challenges(hopeful[at : at + _WAVE])))
 
+    tasks: list[Task] = []
+    for layout in mixed[1:]:
+        best = findings.best(is_mixed=True)
+        tasks.append(
+            partial(trials.compare, layout, best) if best else partial(trials.rate, layout)
+        )
     if best := findings.best(is_mixed=False):
         [family] = [family for family in families if best.layout in family]
         at, stride = family.index(best.layout), max(len(family) // _STRIDES, 1)
         near = [family[i] for n in _NEIGHBOURS if 0 <= (i := at + n * stride) < len(family)]
-        share = best.goodput / trials.estimate(best.layout)
-        findings.goodputs.update(
-            run(
-                partial(trials.rate, layout, min(share * trials.estimate(layout), best.goodput))
-                for layout in near
-                if layout not in findings.goodputs
-            )
-        )
+        tasks += [partial(trials.compare, n, best) for n in near if n not in findings.goodputs]
+    findings.goodputs.update(run(tasks))
     if confirm:
         finalists = filter(None, map(findings.best, (False, True)))
         findings.confirmed.update(run(partial(trials.confirm, rated) for rated in finalists))

@@ -18,6 +18,7 @@ from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
 from baton_cli.simulation.quick import QuickCluster
 
+ROUGH_RUNGS = 4
 _LEAST_SHARE = 0.02  # of a layout's estimate: a goodput below that counts as none
 _FIRST_SHARE = 0.8  # of it, where the search for its goodput starts
 
@@ -54,11 +55,28 @@ class Trials:
             decode.nodes * self.bounds[decode.ranks].likely_answers_per_s,
         )
 
-    def rate(self, layout: Layout, guess_per_s: float = 0.0) -> list[Rated]:
+    def rate(self, layout: Layout) -> list[Rated]:
+        guess_per_s = _FIRST_SHARE * self.estimate(layout)
+        goodput = self._goodput(layout, guess_per_s, 0.0)[0] if self.ceiling(layout) else 0.0
+        return [Rated(layout, goodput)]
+
+    def compare(self, layout: Layout, best: Rated) -> list[Rated]:
+        """Rates it roughly, unless it is better. Most of the time goes into trials that pass."""
         if not self.ceiling(layout):
             return [Rated(layout, 0.0)]
-        guess_per_s = guess_per_s or _FIRST_SHARE * self.estimate(layout)
-        return [Rated(layout, self._goodput(layout, guess_per_s, 0.0)[0])]
+        attempt, bar_per_s = cache(partial(self.attempt, layout)), best.goodput * RUNG
+        if self.ceiling(layout) > bar_per_s and not attempt(RUNG ** rung_of(bar_per_s)):
+            return [
+                Rated(layout, highest_rate(lambda rate: not attempt(rate), bar_per_s, bar_per_s))
+            ]
+        share = min(self.estimate(layout) / self.estimate(best.layout), RUNG ** -(ROUGH_RUNGS - 1))
+        goodput = highest_rate(
+            lambda rate: rung_of(rate) < rung_of(bar_per_s) and not attempt(rate),
+            share * best.goodput,
+            _LEAST_SHARE * self.estimate(layout),
+            ROUGH_RUNGS,
+        )
+        return [Rated(layout, goodput)]
 
     def challenge(self, splits: list[Layout], bar_per_s: float) -> list[Rated]:
         """Rates ever better ones among the splits of two sizes, if any is above the bar.

@@ -38,24 +38,25 @@ def at_rate(trace: Sequence[TracedRequest], rate_per_s: float) -> list[TracedReq
 
 
 def highest_rate(
-    is_sustained: Callable[[float], bool], guess_per_s: float, least_per_s: float
+    is_sustained: Callable[[float], bool], guess_per_s: float, least_per_s: float, rungs: int = 1
 ) -> float:
-    """A rung that is sustained while the next is not, or 0 if none is from `least_per_s` up."""
-    lowest, stride = rung_of(least_per_s), 1
+    """A rung that is sustained while one at most `rungs` above it is not. 0 if the least fails."""
+    lowest, stride = rung_of(least_per_s), max(rungs, 2)
     rung = max(rung_of(guess_per_s), lowest)
-    passed, failed = None, None
-    while passed is None or failed is None or failed - passed > 1:
+    passed: int | None = None
+    failed: int | None = None
+    while passed is None or failed is None or failed - passed > rungs:
         if is_sustained(RUNG**rung):
             passed = rung
         elif rung == lowest:
             return 0.0
         else:
             failed = rung
-        stride *= 2
         if passed is None:
             rung = max(rung - stride, lowest)
         else:
             rung = passed + stride if failed is None else (passed + failed + 1) // 2
+        stride *= 2
     return RUNG**passed
 
 
@@ -72,8 +73,11 @@ def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: S
     lap_s, laps = len(lap) / rate_per_s, ceil_div(_ROUND_REQUESTS, len(lap))
     requests, round_s = laps * len(lap), laps * lap_s
     rounds, ended, missed, answers_s = 1, 0, 0, 0.0
-    for outcome in play(_lap_after_lap(lap, lap_s)):
-        while outcome.ended_s > rounds * round_s:
+    # Of the first round it plays only the end: as long as a request can take within the targets.
+    longest_s = slo.ttft_s + slo.tpot_s * max(request.output_tokens for request in lap)
+    skipped_s = max(round_s - longest_s, 0.0)
+    for outcome in play(_lap_after_lap(lap, lap_s, skipped_s)):
+        while outcome.ended_s + skipped_s > rounds * round_s:
             if ended >= (1 - _MOST_GROWTH) * requests:
                 return missed <= MOST_MISSED * ended
             is_overdue = ended and rounds * round_s > _SETTLING_ANSWERS * answers_s / ended
@@ -93,13 +97,15 @@ def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: S
     raise AssertionError("the laps have no end")
 
 
-def _lap_after_lap(lap: Sequence[TracedRequest], lap_s: float) -> Iterator[TracedRequest]:
+def _lap_after_lap(
+    lap: Sequence[TracedRequest], lap_s: float, skipped_s: float
+) -> Iterator[TracedRequest]:
     """Each has prefixes of its own, or it would find the last one's in the caches."""
     ids = [each for request in lap for each in request.prefix_ids] or [0]
     spread = max(ids) - min(ids) + 1
-    yield from lap
-    for number in count(1):
-        delay_s, shift = number * lap_s, number * spread
+    for number in count():
+        delay_s, shift = number * lap_s - skipped_s, number * spread
         for r in lap:
-            fresh = tuple([each + shift for each in r.prefix_ids])
-            yield TracedRequest(r.arrival_s + delay_s, r.prompt_tokens, r.output_tokens, fresh)
+            if (arrival_s := r.arrival_s + delay_s) >= 0:
+                fresh = r.prefix_ids and tuple([each + shift for each in r.prefix_ids])
+                yield TracedRequest(arrival_s, r.prompt_tokens, r.output_tokens, fresh)

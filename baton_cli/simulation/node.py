@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Message
@@ -43,6 +44,11 @@ class NodeShape:
     @property
     def max_model_len(self) -> int:
         return min(self.blocks * self.block_size, self.longest or self.pool_tokens)
+
+    @cached_property
+    def singles_s(self) -> list[float]:
+        """By the batch: the time of a decode step, without reading its KV."""
+        return [self.profile.totals_s(n, n, 0, 0) for n in range(self.max_num_seqs + 1)]
 
     def info(self, role: NodeRole, number: int) -> NodeInfo:
         name = f"{role}-{number}"

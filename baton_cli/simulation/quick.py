@@ -11,16 +11,15 @@ from operator import attrgetter
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
-from baton_cli.bench.traces import TracedRequest
 from baton_cli.bench.workload import PREFIX_TOKENS
 from baton_cli.simulation.outcome import Outcome
 from baton_cli.simulation.quick_node import QuickJob, QuickNode
 from baton_cli.simulation.stage import Shapes, Stage
 from router.placement.nodes import BACKLOG_STEPS
-from router.placement.policies import KV_TOKENS, OWN_TOKENS
+from router.placement.policies import OWN_TOKENS
 
 _LOAD, _KV_TOKENS = attrgetter("load"), attrgetter("kv_tokens")
-_HIT_WORTH = OWN_TOKENS + 1  # caches are full, so each token that is computed evicts another
+_PIECE_WORTH = (OWN_TOKENS + 1) * PREFIX_TOKENS  # caches are full: a new token evicts another
 _TURN = 1e-9  # added to a load for each placement so far, so that equals take turns
 
 
@@ -45,7 +44,7 @@ class QuickCluster(Stage):
         self._pool_tokens = owner.pool_tokens
         self._queue: deque[Outcome] = deque()
         self._placements = self._set_aside = 0
-        self._turns = dict.fromkeys(self._prefillers + self._owners, 0.0)
+        self._busy = 0  # nodes that cannot start a prompt soon
         self.last_full_s = -1.0  # when a request last found no room on any node that decodes
 
     def _take(self, outcome: Outcome) -> None:
@@ -61,29 +60,41 @@ class QuickCluster(Stage):
     def _place(self, outcome: Outcome) -> bool:
         """As `Group.place` does under `--policy cost`. False if the request has to stay in line."""
         request, most_backlog, most = outcome.request, self._most_backlog, self._most_sequences
-        fullest = self._pool_tokens - request.prompt_tokens
-        owners = [n for n in self._owners if n.kv_tokens < fullest and n.sequences < most]
-        if not owners:
-            self.last_full_s = self._clock.now_s
+        if self._busy == len(self._prefillers or self._owners):
             return False
-        computers = self._prefillers or owners
-        if not any(node.backlog_tokens < most_backlog for node in computers):
-            return False
+        owners, fullest = self._owners, self._pool_tokens - request.prompt_tokens
+        owner = min(owners, key=_KV_TOKENS if self._prefillers else _LOAD)
+        is_plain = self._prefillers or not (request.prefix_ids or self._busy)  # no other will count
+        if not (is_plain and owner.kv_tokens < fullest and owner.sequences < most):
+            if not (owners := [n for n in owners if n.kv_tokens < fullest and n.sequences < most]):
+                self.last_full_s = self._clock.now_s
+                return False
+            owner = min(owners, key=_KV_TOKENS if self._prefillers else _LOAD)
 
-        hits = _hit_tokens(request, computers)
-        cost = (lambda node: node.load - _HIT_WORTH * hits.get(node, 0)) if hits else _LOAD
-        node = min(computers, key=cost)
+        computers = self._prefillers or owners
+        node = min(computers, key=_LOAD) if self._prefillers else owner
+        common, more = _hit_pieces(request.prefix_ids, computers)
+
+        def cost(node: QuickNode) -> float:
+            return node.load - _PIECE_WORTH * more.get(node, 0)
+
+        def cached_tokens(node: QuickNode) -> int:
+            return min((common + more.get(node, 0)) * PREFIX_TOKENS, request.prompt_tokens - 1)
+
+        node = min(node, *more, key=cost) if more else node
         if node.backlog_tokens >= most_backlog:
+            if not (soon := [n for n in computers if n.backlog_tokens < most_backlog]):
+                return False
             idlest = min(computers, key=lambda node: node.backlog_tokens + node.held_tokens)
-            if hits.get(node, 0) > hits.get(idlest, 0):
+            if cached_tokens(node) > cached_tokens(idlest):
                 node.awaited_by.append(outcome)
-                node.held_tokens += request.prompt_tokens - hits[node]
+                node.held_tokens += request.prompt_tokens - cached_tokens(node)
                 self._set_aside += 1
-                self._weigh(node)
+                node.weigh()
                 return True
-            node = min((n for n in computers if n.backlog_tokens < most_backlog), key=cost)
-        outcome.cached_tokens = hits.get(node, 0)
-        self._submit(outcome, node, min(owners, key=_KV_TOKENS) if self._prefillers else node)
+            node = min(soon, key=cost)
+        outcome.cached_tokens = cached_tokens(node) if request.prefix_ids else 0
+        self._submit(outcome, node, owner if self._prefillers else node)
         return True
 
     def _submit(self, outcome: Outcome, computer: QuickNode, owner: QuickNode) -> None:
@@ -91,24 +102,23 @@ class QuickCluster(Stage):
         owner.sequences += 1
         owner.kv_tokens += request.prompt_tokens
         computer.backlog_tokens += request.prompt_tokens - cached
+        self._busy += computer.backlog_tokens >= self._most_backlog
         if request.prefix_ids:
-            computer.cache.use(request.prefix_ids)
+            computer.cache(request, cached)
         self._placements += 1
-        self._turns[computer] = self._placements * _TURN
-        self._weigh(computer)
+        computer.turn = self._placements * _TURN
+        computer.weigh()
         at_s = self._clock.now_s + self._hop_s * (1 if computer is owner else 2)
         computer.receive(QuickJob(outcome, request.prompt_tokens, owner, cached, at_s))
-
-    def _weigh(self, node: QuickNode) -> None:
-        ahead = node.backlog_tokens + node.held_tokens
-        node.load = ahead + node.kv_tokens // KV_TOKENS + self._turns[node]
 
     def _computed(self, node: QuickNode, job: QuickJob) -> None:
         outcome, owner = job.outcome, job.owner
         job.at_s = self._clock.now_s + (0.0 if node is owner else self._hop_s)
         outcome.first_token_s = job.at_s + self._hop_s
+        was_busy = node.backlog_tokens >= self._most_backlog
         node.backlog_tokens -= job.prompt_tokens - outcome.cached_tokens
-        if node.awaited_by and node.backlog_tokens < self._most_backlog:
+        if was_busy and node.backlog_tokens < self._most_backlog:
+            self._busy -= 1
             self._queue.extendleft(reversed(node.awaited_by))
             self._set_aside -= len(node.awaited_by)
             node.awaited_by, node.held_tokens = [], 0
@@ -118,12 +128,12 @@ class QuickCluster(Stage):
             owner.join(job)
         else:
             owner.receive(job)
-        self._weigh(node)
+        node.weigh()
         self._flush()
 
     def _answered(self, node: QuickNode, outcome: Outcome) -> None:
         self._release(node, outcome, self._clock.now_s + self._hop_s)
-        self._weigh(node)
+        node.weigh()
         self._flush()
 
     def _release(self, owner: QuickNode, outcome: Outcome, at_s: float) -> None:
@@ -132,11 +142,10 @@ class QuickCluster(Stage):
         self._end(outcome, at_s)
 
 
-def _hit_tokens(request: TracedRequest, nodes: list[QuickNode]) -> dict[QuickNode, int]:
-    """For the nodes that have any. A prompt's last token is always computed."""
-    hits: dict[QuickNode, int] = {}
-    for pieces, key in enumerate(request.prefix_ids, 1):
-        if not (nodes := [node for node in nodes if key in node.cache.keys]):
-            break
-        hits |= dict.fromkeys(nodes, min(pieces * PREFIX_TOKENS, request.prompt_tokens - 1))
-    return hits
+def _hit_pieces(ids: tuple[int, ...], nodes: list[QuickNode]) -> tuple[int, dict[QuickNode, int]]:
+    """How many all the nodes have, and how many more each of those that have more."""
+    for common, key in enumerate(ids):
+        holders = [node for node in nodes if node.pieces.get(key, -1) >= node.evicted]
+        if len(holders) < len(nodes):
+            return common, {node: node.hits(ids[common:]) for node in holders}
+    return len(ids), {}

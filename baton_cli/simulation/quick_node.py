@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import ceil, inf
 
-from baton_cli.bench.lru import Lru
-from baton_cli.bench.workload import PREFIX_TOKENS
+from baton_cli.bench.traces import TracedRequest
 from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
+from router.placement.policies import KV_TOKENS
 
 
 @dataclass(slots=True, eq=False)
@@ -33,11 +33,14 @@ class QuickNode:
         """It calls `computed` with a prompt's first token, and `ended` with an answer's last."""
         # The router's books.
         self.sequences = self.kv_tokens = self.backlog_tokens = self.held_tokens = 0
-        self.load = 0.0
+        self.load = self.turn = 0.0
         self.awaited_by: list[Outcome] = []
-        self.cache = Lru(shape.pool_tokens // PREFIX_TOKENS)
+        # A piece of a prefix stays until a pool's worth of new tokens has come since its last use.
+        self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
+        self.evicted = self._taken = 0
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
+        self._singles_s = shape.singles_s
         self._computed, self._ended = computed, ended
         self._inbox: deque[QuickJob] = deque()
         self._steps = 0
@@ -49,6 +52,18 @@ class QuickNode:
         self._started_s = self._step_s = 0.0
         self._ends_s = inf
         self._completes: list[QuickJob] = []
+
+    def weigh(self) -> None:
+        self.load = self.backlog_tokens + self.held_tokens + self.kv_tokens // KV_TOKENS + self.turn
+
+    def hits(self, ids: tuple[int, ...]) -> int:
+        gone = (at for at, key in enumerate(ids) if self.pieces.get(key, -1) < self.evicted)
+        return next(gone, len(ids))
+
+    def cache(self, request: TracedRequest, cached_tokens: int) -> None:
+        self._taken += request.prompt_tokens - cached_tokens
+        self.pieces |= dict.fromkeys(request.prefix_ids, self._taken)
+        self.evicted = max(self._taken + request.prompt_tokens // 2 - self._shape.pool_tokens, 0)
 
     def receive(self, job: QuickJob) -> None:
         self._inbox.append(job)
@@ -88,9 +103,11 @@ class QuickNode:
         times = 1 if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
         kv_tokens = self._context_tokens + singles * (times + 1) // 2  # contexts grow meanwhile
         self._started_s = max(now_s, scheduled_s)
-        self._step_s = self._profile.totals_s(
-            singles + chunks, singles + chunk_tokens, kv_tokens, pairs
-        )
+        if chunks:
+            spans, tokens = singles + chunks, singles + chunk_tokens
+            self._step_s = self._profile.totals_s(spans, tokens, kv_tokens, pairs)
+        else:
+            self._step_s = self._singles_s[singles] + kv_tokens * self._profile.kv_token_s
         self._run(min(times, self._times_before(inbox[0])) if inbox and times > 1 else times)
 
     def _times_before(self, job: QuickJob) -> int:
