@@ -6,12 +6,16 @@ from math import ceil
 
 import torch
 
+from baton.core.kv import KVLayout
+from baton.core.settings import EngineSettings
+from baton.core.shard import WHOLE, Shard
 from baton.core.units import GIB
 from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.experts import Mixture
+from baton.models.group import Group
 from baton.models.layers import Linear
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
@@ -27,10 +31,15 @@ def measure(spec: ProbeSpec) -> Costs:
 
 
 def count(
-    spec: ProbeSpec, read_bytes_per_s: float, burst_flops_per_s: float, flops_per_s: float
+    spec: ProbeSpec,
+    read_bytes_per_s: float,
+    burst_flops_per_s: float,
+    flops_per_s: float,
+    shard: Shard = WHOLE,
 ) -> Costs:
-    model = outline(spec.config, max_len=1, device=torch.device("cpu"))
-    layout, size_bytes = layout_of(model.geometry, spec.engine), spec.engine.dtype.size_bytes
+    """For one rank, which holds the shard."""
+    model = outline(spec.config, 1, torch.device("cpu"), Group(shard))
+    layout, size_bytes = layout_on(shard, model, spec.engine), spec.engine.dtype.size_bytes
     mixtures = [m for m in model.modules() if isinstance(m, Mixture)]
     in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
     in_experts = sum(weight.numel() for m in mixtures for weight in m.experts.parameters())
@@ -47,8 +56,13 @@ def count(
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
         layer_flops_per_token=2 * (in_layers + round(share * in_experts)),
         head_flops=2 * in_head,
-        attention_flops_per_pair=_attention_flops_per_pair(model),
+        attention_flops_per_pair=_attention_flops_per_pair(model) // shard.size,
     )
+
+
+def layout_on(shard: Shard, model: CausalModel, engine: EngineSettings) -> KVLayout:
+    kv_heads = len(shard.kv_heads(model.geometry.kv_heads))
+    return layout_of(model.geometry._replace(kv_heads=kv_heads), engine)
 
 
 def _attention_flops_per_pair(model: CausalModel) -> int:

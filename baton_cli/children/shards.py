@@ -4,75 +4,73 @@ from dataclasses import replace
 
 import torch
 
-from baton.core.settings import Device, EngineSettings
-from baton.engine.sizing import CPU_POOL_BYTES, CUDA_OVERHEAD_BYTES, layout_of
+from baton.core.kv import KVLayout
+from baton.core.settings import Device
+from baton.core.shard import Shard
+from baton.engine.sizing import CPU_POOL_BYTES, CUDA_OVERHEAD_BYTES
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
+from baton.models.group import Group
 from baton.models.layers import Linear
 from baton.models.loader import outline
-from baton_cli.children.costs import count
+from baton_cli.children.costs import count, layout_on
 from baton_cli.children.pipes import Parent, run_child
-from baton_cli.children.specs import Costs, Shard, ShardsSpec
+from baton_cli.children.specs import ProbeSpec, RankLoad, ShardsSpec
 
 _LOGITS_COPIES = 8  # in float32, that rules and log-probabilities make of a step's logits
 
 
-def shards(spec: ShardsSpec) -> list[Shard]:
-    config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
-    model = outline(config, engine.max_model_len or config.max_positions, torch.device("cpu"))
-    whole = count(spec.probe, hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s)
-    if isinstance(model, DeepseekV3):  # its kernels work on the latent, and a floor does not
-        layers, heads, _, head_dim, _ = model.geometry
-        flops = layers * heads * 2 * (head_dim + model.config.kv_lora_rank)
-        whole = replace(whole, attention_flops_per_pair=flops)
-    heads, kv_heads = model.geometry.heads, model.geometry.kv_heads
+def shards(spec: ShardsSpec) -> list[RankLoad]:
+    """For the sizes that give every rank as many heads. The others wait for their slowest rank."""
+    config = spec.probe.config
+    max_len = spec.probe.engine.max_model_len or config.max_positions
+    _, heads, kv_heads, *_ = outline(config, max_len, torch.device("cpu")).geometry
     return [
-        _shard(spec, model, whole, ranks)
+        _load(spec, Shard(0, ranks))
         for ranks in range(1, spec.most_ranks + 1)
         if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
     ]
 
 
-def _shard(spec: ShardsSpec, model: CausalModel, whole: Costs, ranks: int) -> Shard:
-    """Weights are divided evenly. So are KV heads, down to one, which ranks then copy."""
-    engine, size_bytes = spec.probe.engine, spec.probe.engine.dtype.size_bytes
-    geometry = model.geometry._replace(kv_heads=max(model.geometry.kv_heads // ranks, 1))
-    layout = layout_of(geometry, engine)
-    costs = replace(
-        whole,
-        step_weight_bytes=whole.step_weight_bytes // ranks,
-        expert_bytes=whole.expert_bytes // ranks,
-        kv_bytes_per_token=layout.block_bytes // layout.block_size,
-        layer_flops_per_token=whole.layer_flops_per_token // ranks,
-        head_flops=whole.head_flops // ranks,
-        attention_flops_per_pair=whole.attention_flops_per_pair // ranks,
+def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
+    config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
+    model = outline(config, 1, torch.device("cpu"), Group(shard))
+    rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
+    costs, size_bytes = count(spec.probe, *rates, shard), engine.dtype.size_bytes
+    if isinstance(model, DeepseekV3):  # its kernels work on the latent, and a floor does not
+        layers, heads, _, head_dim, _ = model.geometry
+        flops = layers * heads // shard.size * 2 * (head_dim + model.config.kv_lora_rank)
+        costs = replace(costs, attention_flops_per_pair=flops)
+    weights_bytes = sum(weight.numel() for weight in model.parameters()) * size_bytes
+    blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))
+    state_bytes = model.output_embeddings.shape[1] * size_bytes
+    return RankLoad(
+        shard.size, costs, weights_bytes, blocks, state_bytes, config.vocab_size * size_bytes
     )
-    weights_bytes = sum(weight.numel() for weight in model.parameters()) * size_bytes // ranks
+
+
+def _blocks(spec: ShardsSpec, model: CausalModel, weights_bytes: int, layout: KVLayout) -> int:
+    engine = spec.probe.engine
     spare_bytes = spec.hardware.memory_bytes - weights_bytes
     if spec.hardware.device is Device.CUDA:
         spare_bytes -= int((1 - engine.gpu_memory_utilization) * spec.hardware.memory_bytes)
-        spare_bytes -= CUDA_OVERHEAD_BYTES + _activation_bytes(model, engine, ranks)
+        spare_bytes -= CUDA_OVERHEAD_BYTES + _activation_bytes(spec.probe, model)
     blocks = max(spare_bytes, 0) // layout.block_bytes
     least = layout.blocks_for(engine.max_model_len or 2)
     if blocks < (engine.num_gpu_blocks_override or least):
-        blocks = 0
-    elif engine.num_gpu_blocks_override:
-        blocks = engine.num_gpu_blocks_override
-    elif spec.hardware.device is Device.CPU:
+        return 0
+    if spec.hardware.device is Device.CPU:
         blocks = min(max(CPU_POOL_BYTES // layout.block_bytes, least), blocks)
-    vocab_size, hidden_size = model.output_embeddings.shape
-    return Shard(
-        ranks, costs, weights_bytes, blocks, hidden_size * size_bytes, vocab_size * size_bytes
-    )
+    return engine.num_gpu_blocks_override or blocks
 
 
-def _activation_bytes(model: CausalModel, engine: EngineSettings, ranks: int) -> int:
+def _activation_bytes(spec: ProbeSpec, model: CausalModel) -> int:
     """An estimate of what a node measures as it starts: the height of its heaviest step."""
+    engine, hidden_size = spec.engine, model.output_embeddings.shape[1]
     assert engine.max_num_batched_tokens
-    vocab_size, hidden_size = model.output_embeddings.shape
     widest = max(len(m.weight) for m in model.modules() if isinstance(m, Linear))
-    token_bytes = (2 * widest // ranks + 4 * hidden_size) * engine.dtype.size_bytes
-    logits_bytes = engine.max_num_seqs * vocab_size * 4 * _LOGITS_COPIES
+    token_bytes = (2 * widest + 4 * hidden_size) * engine.dtype.size_bytes
+    logits_bytes = engine.max_num_seqs * spec.config.vocab_size * 4 * _LOGITS_COPIES
     return engine.max_num_batched_tokens * token_bytes + logits_bytes
 
 

@@ -142,7 +142,7 @@ class ShardsSpec:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RankLoad:
     """What each rank of a node holds and does."""
 
     ranks: int

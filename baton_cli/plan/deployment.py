@@ -10,6 +10,10 @@ from baton_cli.plan.question import Question
 
 def helm_values(question: Question, layout: Layout) -> dict[str, object]:
     values: dict[str, object] = {}
+    if flags := _flags(question.checkpoint):
+        values["args"] = flags
+    if flags := _flags(question.engine):
+        values["nodes"] = {"args": flags}
     for role, (nodes, ranks) in layout.all_pools.items():
         values[role.value] = {"replicas": nodes} | ({"tensorParallelSize": ranks} if nodes else {})
     return values

@@ -36,6 +36,15 @@ class Layout:
         return {role: pool for role, pool in self.all_pools.items() if pool.nodes}
 
     @property
+    def computing(self) -> Pool:
+        """Its prompts."""
+        return self.mixed if self.mixed.nodes else self.prefill
+
+    @property
+    def generating(self) -> Pool:
+        return self.mixed if self.mixed.nodes else self.decode
+
+    @property
     def gpus(self) -> int:
         return sum(pool.gpus for pool in self.pools.values())
 

@@ -17,7 +17,7 @@ from baton_cli.plan.bounds import Bounds
 from baton_cli.plan.deployment import helm_values, serve_command
 from baton_cli.plan.question import Question
 from baton_cli.plan.search import Findings, search
-from baton_cli.plan.trials import Rated, Trials
+from baton_cli.plan.trials import ROUGH_RUNGS, Rated, Trials
 from baton_cli.simulation.goodput import MOST_MISSED, RUNG
 
 _MOST_WORKERS = 5  # the search has no more to do at once
@@ -66,9 +66,9 @@ def _follow_parent() -> None:
     """Ctrl-C is for the parent to handle, and a worker ends with it however it ends."""
 
     def wait() -> None:
-        assert (parent := parent_process())
-        parent.join()
-        _exit(1)
+        if parent := parent_process():
+            parent.join()
+            _exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     Thread(target=wait, daemon=True).start()
@@ -143,6 +143,9 @@ def _print_text(question: Question, findings: Findings, verdict: str) -> None:
     layout, goodput = best
     Console().print(chart.bars(findings.ranking()))
     print("\nGoodput is in requests a second, and TP is a node's tensor-parallel size.")
+    print(
+        f"The best of each kind is rated to {RUNG - 1:.0%}, and others to {RUNG**ROUGH_RUNGS - 1:.0%}."
+    )
     if others := findings.layouts - len(findings.goodputs):
         print(f"The search ruled out {others:,} more splits.")
     if any(pool.ranks > 1 for each in findings.goodputs for pool in each.pools.values()):

@@ -41,9 +41,9 @@ def search(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Findings:
     """Rates every mixed layout, the best split, and some splits on either side of that."""
-    mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.estimate, reverse=True)
+    mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.promise, reverse=True)
     families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
-    families.sort(key=lambda family: -max(map(trials.estimate, family)))
+    families.sort(key=lambda family: -max(map(trials.promise, family)))
     findings = Findings(len(mixed) + sum(map(len, families)))
     done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 2 * confirm
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from math import sqrt
 from typing import NamedTuple
 
 from baton.core.node import NodeRole
@@ -18,9 +19,9 @@ from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
 from baton_cli.simulation.quick import QuickCluster
 
-ROUGH_RUNGS = 4
+ROUGH_RUNGS = 4  # how exactly the layouts are rated that are not the best
 _LEAST_SHARE = 0.02  # of a layout's estimate: a goodput below that counts as none
-_FIRST_SHARE = 0.8  # of it, where the search for its goodput starts
+_FIRST_SHARE = 0.85  # of its promise, where the search for its goodput starts
 
 
 class Rated(NamedTuple):
@@ -37,9 +38,8 @@ class Trials:
 
     def ceiling(self, layout: Layout) -> float:
         """No goodput is above it."""
-        bounds, pools = self.bounds, layout.pools.values()
-        first, *_, last = *pools, *pools
-        computer, owner = bounds[first.ranks], bounds[last.ranks]
+        first, last = layout.computing, layout.generating
+        computer, owner = self.bounds[first.ranks], self.bounds[last.ranks]
         if not self.slo.is_met(computer.least_ttft_s, owner.least_tpot_s):
             return 0.0
         return RUNG * min(
@@ -55,23 +55,24 @@ class Trials:
             decode.nodes * self.bounds[decode.ranks].likely_answers_per_s,
         )
 
+    def promise(self, layout: Layout) -> float:
+        """The estimate, marked down where long prompts leave little time for queueing."""
+        least_ttft_s = self.bounds[layout.computing.ranks].least_ttft_s
+        spare = 1 - least_ttft_s / self.slo.ttft_s if least_ttft_s < self.slo.ttft_s else 0.0
+        return self.estimate(layout) * sqrt(sqrt(spare))
+
     def rate(self, layout: Layout) -> list[Rated]:
-        guess_per_s = _FIRST_SHARE * self.estimate(layout)
-        goodput = self._goodput(layout, guess_per_s, 0.0)[0] if self.ceiling(layout) else 0.0
-        return [Rated(layout, goodput)]
+        return [Rated(layout, self._climb(layout, 0.0)[0] if self.ceiling(layout) else 0.0)]
 
     def compare(self, layout: Layout, best: Rated) -> list[Rated]:
         """Rates it roughly, unless it is better. Most of the time goes into trials that pass."""
         if not self.ceiling(layout):
             return [Rated(layout, 0.0)]
-        attempt, bar_per_s = cache(partial(self.attempt, layout)), best.goodput * RUNG
-        if self.ceiling(layout) > bar_per_s and not attempt(RUNG ** rung_of(bar_per_s)):
-            return [
-                Rated(layout, highest_rate(lambda rate: not attempt(rate), bar_per_s, bar_per_s))
-            ]
-        share = min(self.estimate(layout) / self.estimate(best.layout), RUNG ** -(ROUGH_RUNGS - 1))
+        if self.ceiling(layout) > best.goodput and (better := self._climb(layout, best.goodput)[0]):
+            return [Rated(layout, better)]
+        share = min(self.promise(layout) / self.promise(best.layout), RUNG ** (1 - ROUGH_RUNGS))
         goodput = highest_rate(
-            lambda rate: rung_of(rate) < rung_of(bar_per_s) and not attempt(rate),
+            lambda rate: rate <= best.goodput and not self.attempt(layout, rate),
             share * best.goodput,
             _LEAST_SHARE * self.estimate(layout),
             ROUGH_RUNGS,
@@ -87,9 +88,7 @@ class Trials:
         first = max(splits, key=self.estimate)
         while splits := [split for split in splits if self.ceiling(split) > bar_per_s * RUNG]:
             split = first if first in splits else splits[len(splits) // 2]
-            least_per_s = bar_per_s * RUNG
-            guess_per_s = least_per_s or _FIRST_SHARE * self.estimate(split)
-            rate_per_s, lacking = self._goodput(split, guess_per_s, least_per_s)
+            rate_per_s, lacking = self._climb(split, bar_per_s)
             if rate_per_s:
                 found.append(Rated(split, bar_per_s := rate_per_s))
             at = splits.index(split)
@@ -108,7 +107,7 @@ class Trials:
     def attempt(self, layout: Layout, rate_per_s: float) -> NodeRole | None:
         """If it fails, the kind of node that it lacks most."""
         cluster, slo = QuickCluster(*self._nodes(layout)), self.slo
-        profile = self.shapes[next(iter(layout.pools.values())).ranks].profile
+        profile = self.shapes[layout.computing.ranks].profile
         blame = Counter[NodeRole]()
 
         def play(requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
@@ -130,14 +129,15 @@ class Trials:
         blame[holdup(0.0)] += 1
         return blame.most_common(1)[0][0]
 
-    def _goodput(
-        self, layout: Layout, guess_per_s: float, least_per_s: float
-    ) -> tuple[float, NodeRole | None]:
-        """And what it lacks for the next rung."""
+    def _climb(self, layout: Layout, bar_per_s: float) -> tuple[float, NodeRole | None]:
+        """Its goodput if that is above the bar, or else 0; and what it lacks to go higher."""
         attempt = cache(partial(self.attempt, layout))
-        least_per_s = least_per_s or _LEAST_SHARE * self.estimate(layout)
+        least_per_s = RUNG ** rung_of(RUNG * bar_per_s or _LEAST_SHARE * self.estimate(layout))
+        if lacking := attempt(least_per_s):
+            return 0.0, lacking
+        guess_per_s = _FIRST_SHARE * self.promise(layout)
         found = highest_rate(lambda rate: not attempt(rate), guess_per_s, least_per_s)
-        return found, attempt(RUNG ** (rung_of(found) + 1 if found else rung_of(least_per_s)))
+        return found, attempt(RUNG ** (rung_of(found) + 1))
 
     def _nodes(self, layout: Layout) -> tuple[dict[NodeRole, int], dict[NodeRole, NodeShape]]:
         pools = layout.pools.items()

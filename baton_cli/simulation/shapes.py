@@ -8,7 +8,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import TOKEN_BUDGET, DType, EngineSettings, KVCacheDType, TransferSettings
 from baton.core.units import gib
 from baton_cli.children.pipes import ask
-from baton_cli.children.specs import Hardware, ProbeSpec, Shard, ShardsSpec
+from baton_cli.children.specs import Hardware, ProbeSpec, RankLoad, ShardsSpec
 from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.profile import Exchange, Profile
 
@@ -27,7 +27,7 @@ def shapes_on(
     probe = ProbeSpec(
         config, replace(engine, dtype=dtype, max_num_batched_tokens=budget), TransferSettings()
     )
-    shards = asyncio.run(ask("shards", ShardsSpec(probe, hardware, most_ranks), list[Shard]))
+    shards = asyncio.run(ask("shards", ShardsSpec(probe, hardware, most_ranks), list[RankLoad]))
     if not (widest := shards[-1]).blocks:
         remedies = {
             "lower --max-model-len": engine.max_model_len,
@@ -54,7 +54,7 @@ def shapes_on(
     }
 
 
-def _profile(hardware: Hardware, shard: Shard, engine: EngineSettings) -> Profile:
+def _profile(hardware: Hardware, shard: RankLoad, engine: EngineSettings) -> Profile:
     costs = shard.costs
     exchange = Exchange.among(shard.ranks, costs.layers, shard.state_bytes, shard.logits_bytes)
     profile = Profile(hardware.device_name, costs, exchange)

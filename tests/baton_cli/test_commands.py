@@ -2,10 +2,12 @@ import json
 import resource
 import subprocess
 
+import psutil
 import pytest
 
 from baton_cli.doctor import host
 from baton_cli.doctor.report import Verdict
+from baton_cli.simulation.hardware import find_hardware
 from tests.support.server import BATON, environment
 
 
@@ -21,7 +23,7 @@ def test_the_transfer_bench_has_a_row_for_each_transport_and_block_size():
     assert all(row["share"] == row["gb_per_s"] / row["bare_gb_per_s"] > 0 for row in rows)
 
 
-def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model):
+def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model, tmp_path):
     result = bench("roofline", tiny_model, "--dtype", "float32", "--no-comparisons")
     in_layers, in_head = 3 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96), 272 * 64
     decode, prefill, *_ = result["rows"]
@@ -32,6 +34,17 @@ def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model):
     assert prefill["floor_ms"] == pytest.approx(1e3 * flops / result["flops_per_s"])
     assert 0 < result["idle_share"] < 1
     assert min(result[name] for name in ("hand_off", "first_token_steps", "start_s")) > 0
+    (path := tmp_path / "cpu.json").write_text(json.dumps(result))
+    assert find_hardware(str(path)).memory_bytes == psutil.virtual_memory().total
+
+
+def test_a_prediction_stands_beside_what_a_real_node_did(tiny_model):
+    lengths = "--input-len", 40, "--output-len", 8, "--limit", 12
+    throughput, *latencies = bench("prediction", tiny_model, "--dtype", "float32", *lengths)["rows"]
+    assert ["tokens/s" in row["figure"] for row in (throughput, *latencies)] == [True, False, False]
+    for row in (throughput, *latencies):
+        assert row["measured"] > 0
+        assert row["quick"] == pytest.approx(row["simulated"], rel=0.25)
 
 
 @pytest.mark.parametrize(
