@@ -74,6 +74,8 @@ class Answer:
     def take(self) -> Collection[Piece]:
         """At most one for each choice."""
         if self._error:
+            is_told = isinstance(self._error, RequestError)
+            self.record.error = str(self._error) if is_told else "internal error"
             self._end(JobState.FAILED)
             raise self._error
         pieces, self._pieces = self._pieces, {}
@@ -155,7 +157,7 @@ class Answer:
             self.is_over = True
             for choice in self.choices:
                 self._release(choice)
-            self.record.state = state
+            self.record.state, self.record.completion_tokens = state, self.completion_tokens
             self._owner.ended(self)
 
 

@@ -51,10 +51,12 @@ class Attempts:
         fleet: Fleet,
         send: Callable[[NodeView, Message], None],
         requeue: Callable[[Job], None],
+        clock: Callable[[], float],
     ) -> None:
         self._fleet = fleet
         self._send = send
         self._requeue = requeue
+        self._clock = clock
         self._bare_token = cache(Token)  # shared, so that the garbage collector has few to visit
         self._numbers = count(1)
         self._attempts: dict[int, _Attempt] = {}
@@ -63,7 +65,8 @@ class Attempts:
     def start(self, job: Job, ask: Ask, nodes: Placement) -> None:
         decode, prefill = nodes.decode.info, nodes.prefill and nodes.prefill.info
         jobs = {each.choice: each for each in (job, *job.followers)}
-        record = AttemptRecord(decode.id, prefill.id if prefill else None)
+        record = AttemptRecord(decode.id, prefill.id if prefill else None, self._clock())
+        record.resumed_tokens = len(job.tokens)
         booking = self._fleet.book(nodes, ask)
         attempt = _Attempt(next(self._numbers), job, jobs, booking, record, ask.alone)
         self._attempts[attempt.number] = attempt
@@ -150,6 +153,7 @@ class Attempts:
     ) -> None:
         if not attempt.booking.is_computed:
             self._fleet.computed(attempt.booking)
+            attempt.record.first_token_s = self._clock()
         if (job := attempt.jobs.get(choice)) and position == len(job.tokens):
             job.tokens.append(token)
             job.finish_reason = finish_reason
@@ -185,6 +189,7 @@ class Attempts:
     def _close(self, attempt: _Attempt) -> None:
         """The one exit for an attempt. The jobs that it leaves unfinished are next in the queue."""
         del self._attempts[attempt.number]
+        attempt.record.ended_s = self._clock()
         self._fleet.answered(attempt.booking)
         self._fleet.computed(attempt.booking)
         for job in attempt.jobs.values():

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
@@ -48,7 +49,7 @@ class Cluster:
         """It has started once a node that decodes has answered, or else once all nodes have."""
         self._waits_for_all = waits_for_all
         self._credentials = credentials
-        self._dispatcher = Dispatcher(settings, tokenizer)
+        self._dispatcher = Dispatcher(settings, tokenizer, time.monotonic)
         self._addresses: set[str] = set()
         self._followers: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
@@ -26,15 +27,19 @@ STRAGGLER_S = 5.0
 class Dispatcher:
     """Tell it what happened, then call `flush` for what to send."""
 
-    def __init__(self, settings: RouterSettings, tokenizer: str = "") -> None:
-        """It uses only the nodes that have this `tokenizer`."""
+    def __init__(
+        self, settings: RouterSettings, tokenizer: str = "", clock: Callable[[], float] = lambda: 0
+    ) -> None:
+        """It uses only the nodes that have this `tokenizer`. The `clock` only stamps records."""
         self._settings = settings
         self._tokenizer = tokenizer
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self._fleet = Fleet(settings)
         self._queue = JobQueue(settings.max_waiting_time)
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
-        self._attempts = Attempts(self._fleet, self.send, lambda job: self.enqueue(job, first=True))
+        self._attempts = Attempts(
+            self._fleet, self.send, lambda job: self.enqueue(job, first=True), clock
+        )
         self._stragglers: set[NodeView] = set()
         self._patience_s = 0.0
 

@@ -20,13 +20,13 @@ class Generator:
     def __init__(self, cluster: Cluster, metrics: Metrics) -> None:
         self._cluster = cluster
         self._metrics = metrics
-        self._live: dict[str, Record] = {}
-        self._queued_s: dict[Answer, float] = {}
+        self._live: dict[str, Answer] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
         cluster.when_dismissed = self._dismiss
 
     def record(self, request_id: str) -> Record | None:
-        return self._live.get(request_id) or self._recent.get(request_id)
+        answer = self._live.get(request_id)
+        return answer.record if answer else self._recent.get(request_id)
 
     def generate(self, submission: Submission) -> Answer:
         """The caller must close the answer."""
@@ -38,24 +38,27 @@ class Generator:
             )
         self._cluster.check_room(len(submission.requests))
         answer = Answer(submission, self, self._cluster.regime)
-        self._live[submission.id] = answer.record
-        self._queued_s[answer] = time.monotonic()
+        self._live[submission.id] = answer
+        answer.record.arrived_s = time.monotonic()
         self._cluster.uploads.hold(answer.files)
         for job in answer.leaders:
             self._cluster.submit(job)
         return answer
 
     def started(self, answer: Answer) -> None:
-        self._metrics.time_to_first_token.observe(time.monotonic() - self._queued_s[answer])
+        record = answer.record
+        record.first_token_s = time.monotonic()
+        self._metrics.time_to_first_token.observe(record.first_token_s - record.arrived_s)
 
     def withdraw(self, job: Job) -> None:
         self._cluster.withdraw(job)
 
     def ended(self, answer: Answer) -> None:
         record = answer.record
+        record.ended_s = time.monotonic()
         self._metrics.count(record, answer.completion_tokens)
         self._cluster.uploads.release(answer.files)
-        del self._live[record.id], self._queued_s[answer]
+        del self._live[record.id]
         self._recent[record.id] = record
         self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
@@ -63,7 +66,7 @@ class Generator:
 
     def _dismiss(self, order: Dismiss) -> None:
         named = set(order.request_ids)
-        for answer in self._queued_s:
+        for answer in self._live.values():
             record = answer.record
             if (record.id in named or not named) and (record.attempts or not order.only_begun):
                 answer.abort()

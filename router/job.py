@@ -27,6 +27,10 @@ class JobState(StrEnum):
 class AttemptRecord:
     decode_node: str
     prefill_node: str | None
+    placed_s: float  # on its `Record`'s clock, like the next two
+    first_token_s: float | None = None
+    ended_s: float | None = None
+    resumed_tokens: int = 0  # of the answer, which earlier attempts gave
     transfer: TransferReport | None = None
     # These three are known once the decode node has ended the attempt.
     decode_computed_prompt_tokens: int | None = None
@@ -36,10 +40,15 @@ class AttemptRecord:
 
 @dataclass
 class Record:
-    """What operators may look up. It holds no text and no tokens."""
+    """What operators may look up. It holds no text and no tokens. Its times are monotonic."""
 
     id: str
     prompt_tokens: int
+    arrived_s: float = 0.0  # when it joined the queue
+    first_token_s: float | None = None
+    ended_s: float | None = None
+    completion_tokens: int = 0  # known once it has ended
+    error: str | None = None
     state: JobState = JobState.QUEUED
     attempts: list[AttemptRecord] = field(default_factory=list)
 
