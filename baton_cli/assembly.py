@@ -77,6 +77,7 @@ def _assemble(spec: RankSpec) -> RankLoop:
         limits=limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,
+        transports=tuple(address.transport for address in pool.addresses),
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
     scheduler = Scheduler(prefixes, limits, _speculator(engine))

@@ -68,7 +68,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "enable-chunked-prefill": _Switch("raise --max-num-batched-tokens instead", refused=False),
     "use-cudagraph": _Switch("use --enforce-eager", refused=False),
     "enable-expert-parallel": _Switch(_WHOLE_MODEL, refused=True),
-    "enable-log-requests": _Switch("Baton logs no requests; see /requests/{id}", refused=True),
     "enable-lora": _Switch(_NO_LORA, refused=True),
     "tensor-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-tp",)),
     "pipeline-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-pp",)),
@@ -98,9 +97,11 @@ def with_foreign_flags(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**values: Any) -> None:
         given = {name: values.pop(option.name) for name, option in added.items()}
+        if given.pop("disable-log-requests"):  # vLLM's earlier spelling
+            values["enable_log_requests"] = False
         ignored = [_judge(name, value) for name, value in given.items() if value is not None]
         if ignored:
-            logs.configure("launcher")
+            logs.configure("launcher", values["log_format"])
             log.info("these flags need no action in Baton: %s", ", ".join(ignored))
         command(**values)
 

@@ -7,9 +7,10 @@ import os
 import uuid
 from collections.abc import Callable, Mapping
 
-from baton.node.front import Front
+from baton.node.front import Front, Tap
 from baton.node.vitals import Vitals
 from baton.telemetry.processes import identify
+from baton_cli import telemetry
 from baton_cli.children.pipes import Child
 from baton_cli.children.specs import NodeNews, NodeSpec, RankSpec
 
@@ -35,14 +36,15 @@ class FrontProcess:
     async def run(self, tell: Callable[[NodeNews], None]) -> None:
         """Returns once it has drained, and raises if the rank dies."""
         while True:
-            await self._run_incarnation(tell)
+            with telemetry.node_spans(self._node.role, self._node.id) as tap:
+                await self._run_incarnation(tell, tap)
             if self._vitals.is_leaving:
                 return
             log.warning("starting again with new memory: too much of the pool was in quarantine")
 
-    async def _run_incarnation(self, tell: Callable[[NodeNews], None]) -> None:
+    async def _run_incarnation(self, tell: Callable[[NodeNews], None], tap: Tap | None) -> None:
         node, incarnation = self._node, uuid.uuid4().hex
-        front = Front(node.folder, self._endpoint, node.credentials, incarnation, self._vitals)
+        front = Front(node.folder, self._endpoint, node.credentials, incarnation, self._vitals, tap)
         self._endpoint = front.endpoint  # the next one has the same port
         spec = RankSpec(node, incarnation, front.endpoint.advertised, os.getpid())
         rank = await Child.start("rank", f"{node.id} rank 0", spec, self._rank_environment)

@@ -7,13 +7,15 @@ from dataclasses import replace
 from functools import partial
 from threading import Thread
 
+from starlette.types import ASGIApp
+
 from baton.core.settings import NodeSettings
 from baton.node import probes
+from baton.node.metrics import NodeMetrics
 from baton.node.vitals import Vitals
 from baton.registry.base import Members
 from baton.registry.in_redis import RedisRegistry
-from baton.telemetry import logs
-from baton_cli import launcher, signals
+from baton_cli import launcher, signals, telemetry
 from baton_cli.children.http_server import serve_http
 from baton_cli.children.specs import NodeNews
 from baton_cli.front_process import FrontProcess
@@ -25,19 +27,20 @@ from baton_cli.local_node import private_folder
 def run(order: launcher.Order, settings: NodeSettings, membership: Membership) -> None:
     role, vitals = settings.splitwise_role, Vitals()
     node_id = settings.node_id or f"{role}-{secrets.token_hex(3)}"
-    logs.configure(node_id)
+    telemetry.start_log(node_id)
     with signals.interruptible():
         if settings.metrics_port is not None:
-            _serve_probes(vitals, settings.host, settings.metrics_port)
+            metrics = NodeMetrics(node_id, role, order.model, telemetry.adopted().metrics_style)
+            _serve_probes(probes.create_app(vitals, metrics), settings.host, settings.metrics_port)
         plan = launcher.prepare(order, partial(lay_out_one, node_id, role))
         asyncio.run(_serve(replace(plan, credentials=membership.credentials), membership, vitals))
 
 
-def _serve_probes(vitals: Vitals, host: str, port: int) -> None:
+def _serve_probes(app: ASGIApp, host: str, port: int) -> None:
     """From a thread, so that they answer during the download too."""
     listener = launcher.listen(host, port, "--metrics-port")
-    print(f"Probes are at {launcher.url_of(listener)}", flush=True)
-    serving = serve_http(probes.create_app(vitals), listener.detach())
+    print(f"Metrics and probes are at {launcher.url_of(listener)}", flush=True)
+    serving = serve_http(app, listener.detach())
     Thread(target=asyncio.run, args=(serving,), daemon=True).start()
 
 

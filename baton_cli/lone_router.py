@@ -10,8 +10,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.settings import ModelSettings, RouterSettings
 from baton.registry.base import Members
 from baton.registry.in_redis import RedisRegistry
-from baton.telemetry import logs
-from baton_cli import launcher, signals
+from baton_cli import launcher, signals, telemetry
 from baton_cli.children.specs import RouterSpec
 from baton_cli.joining import Membership
 from baton_cli.router_process import RouterProcess
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 def run(
     model: str, settings: RouterSettings, checkpoint: ModelSettings, membership: Membership
 ) -> None:
-    logs.configure("router")
+    telemetry.start_log("router")
     with signals.interruptible(), launcher.listen(settings.host, settings.port) as listener:
         url = launcher.url_of(listener)
         folder = hub.fetch_metadata(model, checkpoint.revision)

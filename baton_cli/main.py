@@ -1,7 +1,6 @@
 """The `baton` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import os
-import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -15,10 +14,12 @@ from baton.core.settings import (
     ModelSettings,
     NodeSettings,
     RouterSettings,
+    TelemetrySettings,
     TlsSettings,
     TopologySettings,
     TransferSettings,
 )
+from baton.telemetry import logs
 from baton_cli.bench.settings import (
     LoadSettings,
     ReportSettings,
@@ -69,10 +70,12 @@ def serve(
     engine: EngineSettings,
     transfer: TransferSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
 ) -> None:
     """Run a whole cluster on this host."""
-    from baton_cli import launcher, serving
+    from baton_cli import launcher, serving, telemetry
 
+    telemetry.adopt(reporting)
     serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
 
 
@@ -85,6 +88,7 @@ def run_router(
     router: RouterSettings,
     checkpoint: ModelSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
     peer_port: Annotated[
         int,
         typer.Option(
@@ -93,8 +97,9 @@ def run_router(
     ] = 0,
 ) -> None:
     """Run one router of a cluster across hosts."""
-    from baton_cli import joining, lone_router
+    from baton_cli import joining, lone_router, telemetry
 
+    telemetry.adopt(reporting)
     membership = joining.Membership.of(cluster, tls, router.host, peer_port)
     lone_router.run(model, router, checkpoint, membership)
 
@@ -110,10 +115,12 @@ def run_node(
     engine: EngineSettings,
     transfer: TransferSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
 ) -> None:
     """Run one node of a cluster across hosts."""
-    from baton_cli import joining, launcher, lone_node
+    from baton_cli import joining, launcher, lone_node, telemetry
 
+    telemetry.adopt(reporting)
     membership = joining.Membership.of(cluster, tls, node.host, node.port)
     routing = RouterSettings(grace_period=node.grace_period)
     order = launcher.Order(model, TopologySettings(), routing, checkpoint, engine, transfer, tls)
@@ -289,4 +296,4 @@ def main() -> None:
     try:
         app(prog_name="baton")
     except BatonError as error:
-        sys.exit(f"baton: {' '.join(str(error).split())}")
+        logs.exit_with(" ".join(str(error).split()))

@@ -4,9 +4,11 @@ import asyncio
 import gc
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.registry.base import Members, Registry
+from baton_cli import telemetry
 from baton_cli.children.http_server import HttpServer
 from baton_cli.children.specs import RouterSpec
 from router.api.served_model import ServedModel
@@ -34,7 +36,11 @@ class RouterProcess:
         self.siblings = Siblings(spec.credentials)
         model = ServedModel(spec.model, spec.config, spec.settings)
         control = Control(self.cluster, registry)
-        app = create_app(spec.settings, model, self.cluster, self.siblings, control)
+        self._exporting = ExitStack()
+        spans = self._exporting.enter_context(telemetry.router_spans(model.name))
+        app = create_app(
+            spec.settings, model, self.cluster, self.siblings, control, telemetry.adopted(), spans
+        )
         self._http = HttpServer(app)
 
     def drain(self) -> bool:
@@ -43,7 +49,10 @@ class RouterProcess:
 
     async def run(self, when_started: Callable[[], None]) -> None:
         """Returns once it has drained."""
+        with self._exporting:
+            await self._serve(when_started)
 
+    async def _serve(self, when_started: Callable[[], None]) -> None:
         async def follow(members: Members, tell: Callable[[Iterable[str]], None]) -> None:
             async for addresses in self._registry.watch(members):
                 tell(addresses)

@@ -5,12 +5,10 @@ import json
 import shlex
 import socket
 
-from baton.telemetry import logs
 from baton_cli import launcher, signals
 
 
 def serve(order: launcher.Order) -> None:
-    logs.configure("launcher")
     with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
         asyncio.run(_run(launcher.prepare(order), listener))
 

@@ -60,11 +60,15 @@ class Answer:
         self._ending = JobState.FINISHED
         self._unfinished = len(self.choices)
         self._pieces: dict[Choice, Piece] = {}
-        self._error: Exception | None = None
+        self.error: Exception | None = None
 
     @property
     def completion_tokens(self) -> int:
         return sum(choice.completion_tokens for choice in self.choices)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(job.cached_tokens for job in self.leaders)
 
     def weight_version(self, choices: Iterable[Choice]) -> str:
         """That of their newest token; with none yet, the cluster's when the request came."""
@@ -73,11 +77,11 @@ class Answer:
 
     def take(self) -> Collection[Piece]:
         """At most one for each choice."""
-        if self._error:
-            is_told = isinstance(self._error, RequestError)
-            self.record.error = str(self._error) if is_told else "internal error"
+        if self.error:
+            is_told = isinstance(self.error, RequestError)
+            self.record.error = str(self.error) if is_told else "internal error"
             self._end(JobState.FAILED)
-            raise self._error
+            raise self.error
         pieces, self._pieces = self._pieces, {}
         if self._unfinished:
             self.news = self._loop.create_future()
@@ -87,7 +91,7 @@ class Answer:
 
     async def whole(self) -> Collection[Piece]:
         """In place of `take`: waits for the end, and gives each choice in one piece."""
-        while self._unfinished and not self._error:
+        while self._unfinished and not self.error:
             await self.news
             self.news = self._loop.create_future()
         return self.take()
@@ -137,7 +141,7 @@ class Answer:
                 self._unfinished -= 1
                 self._release(choice)
         except Exception as error:  # the caller serves every stream, and only this one may fail
-            self._error = self._error or error
+            self.error = self.error or error
         if not self.news.done():
             self.news.set_result(None)
 

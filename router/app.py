@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings, as_list
+from baton.core.settings import RouterSettings, TelemetrySettings, as_list
 from router.api import drains, openai, operator, probes, rollouts, tokens
 from router.api.access import Access
 from router.api.intake import Intake
@@ -19,6 +19,8 @@ from router.cluster import Cluster
 from router.control import Control
 from router.generation import Generator
 from router.metrics import Metrics
+from router.observer import Observer
+from router.request_log import RequestLog
 from router.siblings import Siblings
 
 
@@ -28,9 +30,13 @@ def create_app(
     cluster: Cluster,
     siblings: Siblings,
     control: Control,
+    telemetry: TelemetrySettings,
+    spans: Observer | None,
 ) -> ASGIApp:
-    metrics = Metrics(cluster)
-    generator = Generator(cluster, metrics)
+    metrics = Metrics(cluster, model.name, telemetry.metrics_style)
+    log = RequestLog(model.tokenizer if telemetry.log_prompts else None)
+    observers = metrics, spans, log if telemetry.logs_requests else None
+    generator = Generator(cluster, [observer for observer in observers if observer])
     access, intake = Access(settings), Intake(model.attacher)
 
     app = DescribedApp(title="Baton", redoc_url=None)
@@ -47,7 +53,8 @@ def create_app(
     app.include_router(rollouts.routes(cluster, control), dependencies=for_operators)
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
-    return _open_to(settings.allowed_origins, with_shortcut(app, v1, access.client))
+    quick = with_shortcut(app, v1, access.client, generator.turn_away)
+    return _open_to(settings.allowed_origins, quick)
 
 
 def _open_to(origins: str | None, app: ASGIApp) -> ASGIApp:

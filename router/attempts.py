@@ -23,10 +23,12 @@ from baton.core.messages import (
     Submit,
 )
 from baton.core.request import FinishReason, Token
+from baton.telemetry import logs
 from router.job import DEATHS_BEFORE_ISOLATION, AttemptRecord, Job, JobState
 from router.placement.fleet import Booking, Fleet
 from router.placement.nodes import NodeView
 from router.placement.verdicts import Ask, Placement
+from router.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Attempts:
         self._send = send
         self._requeue = requeue
         self._clock = clock
+        self.tally = Tally()
         self._bare_token = cache(Token)  # shared, so that the garbage collector has few to visit
         self._numbers = count(1)
         self._attempts: dict[int, _Attempt] = {}
@@ -97,12 +100,15 @@ class Attempts:
                 self._fail(attempt, f"lost {node.info.id}", avoid_prefill=node is prefill)
 
     def receive(self, message: Message) -> None:
+        if not self.tally.previous_s:
+            self.tally.now_s = self._clock()
         match message:
             case Outputs(attempts, positions, token_ids, choices):
+                find, take, bare_token = self._attempts.get, self._take, self._bare_token
                 rows = zip(attempts, positions, token_ids, choices, strict=False)
                 for number, position, token_id, choice in rows:
-                    if attempt := self._attempts.get(number):
-                        self._take(attempt, choice, position, self._bare_token(token_id), None)
+                    if attempt := find(number):
+                        take(attempt, choice, position, bare_token(token_id), None)
             case (
                 Output() | Accepted() | Refused() | HandedOff() | PromptRead() | Reused() | Ended()
             ):
@@ -157,6 +163,8 @@ class Attempts:
         if (job := attempt.jobs.get(choice)) and position == len(job.tokens):
             job.tokens.append(token)
             job.finish_reason = finish_reason
+            self.tally.previous_s.append(job.last_token_s)
+            job.last_token_s = self.tally.now_s
             job.notify()
 
     def _count_death(self, attempt: _Attempt, presumed: NodeView | None = None) -> None:
@@ -178,7 +186,10 @@ class Attempts:
             job.fail(error)
 
     def _fail(self, attempt: _Attempt, error: str, avoid_prefill: bool) -> None:
-        log.warning("an attempt at %r failed: %s", attempt.job.record.id, error)
+        record = attempt.job.record
+        ids = logs.fields(request_id=record.id, trace_id=record.trace_id)
+        log.warning("an attempt failed: %s", error, extra=ids)
+        self.tally.replays += any(not job.finish_reason for job in attempt.jobs.values())
         attempt.record.error = error
         attempt.job.deadline_s = None
         if avoid_prefill and (prefill := attempt.booking.nodes.prefill):

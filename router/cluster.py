@@ -61,6 +61,7 @@ class Cluster:
         self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
+        self.tally = self._dispatcher.tally
         self.uploads = Uploads(credentials)
         self.started = asyncio.Event()
         self.draining = asyncio.Event()
@@ -69,6 +70,10 @@ class Cluster:
     @property
     def queued(self) -> int:
         return self._dispatcher.queued
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._dispatcher.queued_tokens
 
     @property
     def regime(self) -> Regime:

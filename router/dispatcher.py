@@ -40,6 +40,7 @@ class Dispatcher:
         self._attempts = Attempts(
             self._fleet, self.send, lambda job: self.enqueue(job, first=True), clock
         )
+        self.tally = self._attempts.tally
         self._stragglers: set[NodeView] = set()
         self._patience_s = 0.0
 
@@ -155,6 +156,7 @@ class Dispatcher:
 
     def flush(self) -> dict[str, list[Message]]:
         """Places queued jobs in order, and returns the messages for each incarnation."""
+        self.tally.settle()
         for node in self._queue.awaited():
             if node.can_start_soon or not node.is_ready:
                 self._fleet.end_holds(node)

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
@@ -9,7 +10,7 @@ from baton.core.messages import Dismiss
 from router.answer import Answer, Submission
 from router.cluster import Cluster
 from router.job import Job, Record
-from router.metrics import Metrics
+from router.observer import Call, Observer
 
 RECENT_RECORDS = 4096
 
@@ -17,9 +18,9 @@ RECENT_RECORDS = 4096
 class Generator:
     """The `Owner` of every answer."""
 
-    def __init__(self, cluster: Cluster, metrics: Metrics) -> None:
+    def __init__(self, cluster: Cluster, observers: Sequence[Observer]) -> None:
         self._cluster = cluster
-        self._metrics = metrics
+        self._observers = observers
         self._live: dict[str, Answer] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
         cluster.when_dismissed = self._dismiss
@@ -28,27 +29,31 @@ class Generator:
         answer = self._live.get(request_id)
         return answer.record if answer else self._recent.get(request_id)
 
-    def generate(self, submission: Submission) -> Answer:
+    def generate(self, submission: Submission, call: Call) -> Answer:
         """The caller must close the answer."""
-        if submission.id in self._live:
-            raise RequestError(
-                f"a request with the id {submission.id!r} is still running",
-                param="request_id",
-                status=HTTPStatus.CONFLICT,
-            )
-        self._cluster.check_room(len(submission.requests))
+        try:
+            self._check(submission)
+        except RequestError as error:
+            self.turn_away(error)
+            raise
         answer = Answer(submission, self, self._cluster.regime)
         self._live[submission.id] = answer
         answer.record.arrived_s = time.monotonic()
+        for observer in self._observers:
+            observer.queued(answer, call)
         self._cluster.uploads.hold(answer.files)
         for job in answer.leaders:
             self._cluster.submit(job)
         return answer
 
+    def turn_away(self, error: Exception) -> None:
+        for observer in self._observers:
+            observer.turned_away(error)
+
     def started(self, answer: Answer) -> None:
-        record = answer.record
-        record.first_token_s = time.monotonic()
-        self._metrics.time_to_first_token.observe(record.first_token_s - record.arrived_s)
+        answer.record.first_token_s = time.monotonic()
+        for observer in self._observers:
+            observer.started(answer)
 
     def withdraw(self, job: Job) -> None:
         self._cluster.withdraw(job)
@@ -56,13 +61,23 @@ class Generator:
     def ended(self, answer: Answer) -> None:
         record = answer.record
         record.ended_s = time.monotonic()
-        self._metrics.count(record, answer.completion_tokens)
         self._cluster.uploads.release(answer.files)
         del self._live[record.id]
         self._recent[record.id] = record
         self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
             self._recent.popitem(last=False)
+        for observer in self._observers:
+            observer.ended(answer)
+
+    def _check(self, submission: Submission) -> None:
+        if submission.id in self._live:
+            raise RequestError(
+                f"a request with the id {submission.id!r} is still running",
+                param="request_id",
+                status=HTTPStatus.CONFLICT,
+            )
+        self._cluster.check_room(len(submission.requests))
 
     def _dismiss(self, order: Dismiss) -> None:
         named = set(order.request_ids)

@@ -49,6 +49,7 @@ class Record:
     ended_s: float | None = None
     completion_tokens: int = 0  # known once it has ended
     error: str | None = None
+    trace_id: str | None = None
     state: JobState = JobState.QUEUED
     attempts: list[AttemptRecord] = field(default_factory=list)
 
@@ -83,6 +84,7 @@ class Job:
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
     stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
+    last_token_s: float | None = None
     deadline_s: float | None = None  # on the queue's clock. It outlasts refusals, not attempts
 
     @property

@@ -1,93 +1,99 @@
-"""The router's Prometheus metrics."""
+"""The router's Prometheus metrics: its own requests, and its nodes' last reports."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
+from baton.core.node import NodeRole
+from baton.core.request import FinishReason
+from baton.core.settings import MetricsStyle
+from baton.telemetry.metrics import Page
+from baton.telemetry.node_metrics import NodeReport, add_report, add_state
+from baton.telemetry.request_metrics import Outcome, Totals, add_totals
+from baton.telemetry.styles import Server, add_style
+from router.answer import Answer
 from router.cluster import Cluster
-from router.job import JobState, Record
+from router.job import JobState
+from router.observer import Call, Observer, Phases, outcome_of, outcome_of_error
 
-_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180)
 
+class Metrics(Observer):
+    def __init__(self, cluster: Cluster, model: str, style: MetricsStyle) -> None:
+        self._cluster = cluster
+        self._model = model
+        self._style = style
+        self._totals = Totals(cluster.tally.between_tokens)
+        self._live: set[Answer] = set()
 
-class Metrics:
-    def __init__(self, cluster: Cluster) -> None:
-        registry = self._registry = CollectorRegistry()
-        registry.register(_ClusterCollector(cluster))
+    def queued(self, answer: Answer, call: Call) -> None:
+        self._live.add(answer)
+        self._totals.preparation.observe(answer.record.arrived_s - call.received_s)
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"baton_{name}", text, labels, registry=registry)
+    def started(self, answer: Answer) -> None:
+        totals, (queue_s, prefill_s, _) = self._totals, Phases.of(answer)
+        assert prefill_s is not None
+        totals.queue.observe(queue_s)
+        totals.prefill.observe(prefill_s)
+        totals.first_token.observe(queue_s + prefill_s)
 
-        self._requests = counter("requests", "Requests that have ended.", "outcome")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of ended requests.")
-        self._generated = counter("generation_tokens", "Tokens generated for ended requests.")
-        self._sent_bytes = counter("transfer_bytes", "KV bytes handed off.", "transport")
-        self.time_to_first_token = Histogram(
-            "baton_time_to_first_token_seconds",
-            "From queueing a request to its first token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        for outcome in (JobState.FINISHED, JobState.ABORTED, JobState.FAILED):
-            self._requests.labels(outcome.value)
+    def ended(self, answer: Answer) -> None:
+        self._live.remove(answer)
+        totals, record, outcome = self._totals, answer.record, outcome_of(answer)
+        queue_s, prefill_s, decode_s = Phases.of(answer)
+        totals.outcomes[outcome] += 1
+        totals.generated_tokens += record.completion_tokens
+        for attempt in record.attempts:
+            if transfer := attempt.transfer:
+                sent = totals.sent_bytes.get(transfer.transport, 0) + transfer.sent_bytes
+                totals.sent_bytes[transfer.transport] = sent
+                totals.exposed_transfer.observe(transfer.exposed_ms / 1000)
+        if record.state is not JobState.FAILED:
+            # A choice that no node has finished was ended here, by a stop string or an abort.
+            ours = FinishReason.STOP if outcome is Outcome.FINISHED else FinishReason.ABORT
+            for choice in answer.choices:
+                totals.endings[choice.job.finish_reason or ours] += 1
+        if prefill_s is None or decode_s is None:
+            totals.queue.observe(queue_s)
+            return
+        totals.prompt_tokens += record.prompt_tokens
+        totals.cached_tokens += answer.cached_tokens
+        if outcome is Outcome.FINISHED:
+            totals.decode.observe(decode_s)
+            totals.inference.observe(prefill_s + decode_s)
+            totals.whole.observe(queue_s + prefill_s + decode_s)
+            totals.prompt_lengths.observe(record.prompt_tokens)
+            totals.answer_lengths.observe(record.completion_tokens)
 
-    def count(self, record: Record, completion_tokens: int) -> None:
-        self._requests.labels(record.state.value).inc()
-        self._prompt_tokens.inc(record.prompt_tokens)
-        self._generated.inc(completion_tokens)
-        for transfer in filter(None, (attempt.transfer for attempt in record.attempts)):
-            self._sent_bytes.labels(transfer.transport).inc(transfer.sent_bytes)
+    def turned_away(self, error: Exception) -> None:
+        self._totals.outcomes[outcome_of_error(error)] += 1
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        page, cluster, totals = Page(), self._cluster, self._with_live_tokens()
+        waiting = sum(answer.record.state is JobState.QUEUED for answer in self._live)
+        running = len(self._live) - waiting
+        own = page.section("baton_")
+        own.gauge("router_state", "1, under the router's state.", 1, state=cluster.state)
+        version = cluster.regime.weights.version
+        own.gauge("weight_version_info", "1, under the weights' version.", 1, version=version)
+        own.gauge("running_requests", "Requests that nodes are working on.", running)
+        own.gauge("queued_requests", "Requests waiting for a node.", cluster.queued)
+        own.gauge("queued_tokens", "Their tokens.", cluster.queued_tokens)
+        own.counter("replays", "Attempts that failed and were made again.", cluster.tally.replays)
+        own.counter("media_upload_bytes", "Pictures sent to nodes.", cluster.uploads.sent_bytes)
+        add_totals(page, totals)
+        # A node that has restarted may be here twice for a while, and a series must not be.
+        nodes = {node.info.id: NodeReport(node.info, node.status) for node in cluster.nodes}
+        for node in nodes.values():
+            add_state(page, node.info.id, node.info.role, node.status.state)
+            add_report(page, node)
+        decoders = [node for node in nodes.values() if node.info.role is not NodeRole.PREFILL]
+        add_style(page, self._style, Server(self._model, running, waiting, decoders, totals))
+        return page.render()
 
-
-class _ClusterCollector(Collector):
-    """Reads the queue and the nodes' last reports at each scrape."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-
-    def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "baton_queued_requests", "Requests waiting for a node.", self._cluster.queued
-        )
-        yield CounterMetricFamily(
-            "baton_media_upload_bytes",
-            "Images and video sent to nodes.",
-            self._cluster.uploads.sent_bytes,
-        )
-        labels = ["node", "role"]
-        running = GaugeMetricFamily("baton_node_running", "Sequences running.", labels=labels)
-        waiting = GaugeMetricFamily(
-            "baton_node_waiting", "Requests waiting for blocks or a commit.", labels=labels
-        )
-        blocks = GaugeMetricFamily("baton_node_blocks", "KV blocks.", labels=[*labels, "state"])
-        computed = CounterMetricFamily(
-            "baton_node_computed_tokens", "Tokens run through the model.", labels=labels
-        )
-        preemptions = CounterMetricFamily(
-            "baton_node_preemptions", "Sequences that gave up their blocks.", labels=labels
-        )
-        busy = CounterMetricFamily(
-            "baton_node_busy_seconds", "Time that the device spent in steps.", labels=labels
-        )
-        drafts = CounterMetricFamily(
-            "baton_node_draft_tokens", "Speculative tokens.", labels=[*labels, "outcome"]
-        )
-        for node in self._cluster.nodes:
-            values, status = [node.info.id, node.info.role.value], node.status
-            running.add_metric(values, status.running)
-            waiting.add_metric(values, status.waiting)
-            computed.add_metric(values, status.computed_tokens)
-            preemptions.add_metric(values, status.preemptions)
-            busy.add_metric(values, status.busy_s)
-            drafts.add_metric([*values, "accepted"], status.accepted_tokens)
-            drafts.add_metric([*values, "rejected"], status.drafted_tokens - status.accepted_tokens)
-            for state, count in asdict(status.blocks).items():
-                if state != "total":
-                    blocks.add_metric([*values, state], count)
-        yield from (running, waiting, blocks, computed, preemptions, busy, drafts)
+    def _with_live_tokens(self) -> Totals:
+        """Else a long answer would show as a burst at its end."""
+        totals = replace(self._totals)
+        for answer in self._live:
+            if answer.record.first_token_s:
+                totals.prompt_tokens += answer.record.prompt_tokens
+                totals.cached_tokens += answer.cached_tokens
+                totals.generated_tokens += answer.completion_tokens
+        return totals

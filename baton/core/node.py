@@ -97,6 +97,7 @@ class NodeInfo:
     limits: Limits
     tokenizer: str = ""
     caches_prefixes: bool = False
+    transports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +107,11 @@ class BlockCounts:
     cached: int
     held: int
     quarantined: int
+
+    @property
+    def usage(self) -> float:
+        """The share that cannot be reclaimed."""
+        return (self.held + self.quarantined) / max(self.total, 1)
 
 
 @dataclass(frozen=True, slots=True)

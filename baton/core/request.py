@@ -97,6 +97,7 @@ class Request:
     choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own
     cache_salt: str = ""  # only requests with the same one share blocks
     media: tuple[Media, ...] = ()
+    traceparent: str = ""  # the router's span, if the request is traced
 
     @property
     def max_len(self) -> int:

@@ -75,6 +75,17 @@ class LogprobsMode(StrEnum):
     PROCESSED = "processed_logprobs"
 
 
+class MetricsStyle(StrEnum):
+    BATON = "baton"
+    VLLM = "vllm"
+    FASTDEPLOY = "fastdeploy"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 def flag(default: T, text: str, *, low: float | None = None, high: float | None = None) -> T:
     return field(default=default, metadata={"help": text, "min": low, "max": high})
 
@@ -155,6 +166,25 @@ class TlsSettings:
 
 
 @dataclass(frozen=True)
+class TelemetrySettings:
+    metrics_style: MetricsStyle = flag(MetricsStyle.BATON, "Adds that system's metric names.")
+    otlp_traces_endpoint: str | None = flag(
+        None, "Where spans go: http://HOST:4317 for gRPC, or http://HOST:4318/v1/traces."
+    )
+    log_format: LogFormat = flag(LogFormat.TEXT, "json writes an object on each line.")
+    enable_log_requests: bool | None = flag(
+        None, "A router logs each request's id, sizes and times. Default: only in json."
+    )
+    log_prompts: bool = flag(False, "Log each request, with the text of its prompts.")
+
+    @property
+    def logs_requests(self) -> bool:
+        if self.enable_log_requests is None:
+            return self.log_prompts or self.log_format is LogFormat.JSON
+        return self.enable_log_requests
+
+
+@dataclass(frozen=True)
 class ClusterSettings:
     redis: str | None = flag(None, "redis://:PASSWORD@HOST:PORT/DB, or rediss://… for TLS.")
     cluster_name: str = flag("default", "Keeps clusters apart in one Redis.")
@@ -173,7 +203,7 @@ class NodeSettings:
     node_id: str | None = flag(None, "Its name in /cluster. Default: its role and a random tag.")
     host: str = flag("127.0.0.1", "Address of its gRPC, KV and metrics ports.")
     port: int = flag(0, "Its gRPC port; 0 picks one.", low=0, high=65535)
-    metrics_port: int | None = flag(None, "Port of /health, /ready and /ping.", low=0, high=65535)
+    metrics_port: int | None = flag(None, "Port of /metrics and the probes.", low=0, high=65535)
     grace_period: float = flag(_GRACE_S, _GRACE, low=0)
 
 

@@ -79,3 +79,8 @@ class TransferReport:
     sent_tokens: int
     sent_bytes: int
     layers: tuple[LayerTiming, ...]  # of the last chunk
+
+    @property
+    def exposed_ms(self) -> float:
+        """The part of the transfer that no layer's computing hid."""
+        return max(self.layers[-1].sent_ms - self.layers[-1].computed_ms, 0) if self.layers else 0

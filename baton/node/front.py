@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Protocol
 
 import zmq
 
 from baton.core.addresses import Endpoint
 from baton.core.messages import Command, Verb
-from baton.core.node import NodeState
+from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.node import link
 from baton.node.link import Frame, Kind
 from baton.node.vitals import Vitals
+from baton.telemetry.node_metrics import NodeReport
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 
@@ -23,6 +25,14 @@ log = logging.getLogger(__name__)
 FLUSH_S = 2.0
 # Past its grace period, for a rank that is frozen or whose writes do not end.
 OVERTIME_S = 30.0
+
+
+class Tap(Protocol):
+    """Sees the envelopes that pass between the rank and its peers."""
+
+    def heard(self, peer: str, envelope: bytes) -> None: ...
+    def said(self, peer: str, envelope: bytes) -> None: ...
+    def lost(self, peer: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -39,8 +49,10 @@ class Front:
         credentials: Credentials,
         incarnation: str,
         vitals: Vitals,
+        tap: Tap | None,
     ) -> None:
         self._vitals = vitals
+        self._tap = tap
         self._drained = asyncio.Event()
         self._credentials = credentials
         self._peers: dict[str, _Peer] = {}
@@ -99,13 +111,17 @@ class Front:
             dialling = self._dial(frame.peer, frame.body.decode(), outbox)
             self._add(frame.peer, _Peer(outbox, asyncio.create_task(dialling)))
         elif frame.kind is Kind.PULSE:
-            self._vitals.hear(NodeState(frame.body.decode()))
+            match codec.decode(frame.body):
+                case [NodeInfo() as info, NodeStatus() as status]:
+                    self._vitals.hear(status.state, NodeReport(info, status))
         elif frame.kind is Kind.DRAINED:
             self._vitals.is_leaving = True
             self._drained.set()
         elif peer := self._peers.get(frame.peer):  # if not, the rank is about to hear of it
             if frame.kind is Kind.MAIL:
                 peer.outbox.put_nowait(frame.body)
+                if self._tap:
+                    self._tap.said(frame.peer, frame.body)
             else:
                 peer.task.cancel()
 
@@ -113,6 +129,8 @@ class Front:
         def closed(_: object) -> None:
             del self._peers[name]
             self._tell_rank(Frame(Kind.CLOSE, name))
+            if self._tap:
+                self._tap.lost(name)
 
         self._peers[name] = peer
         peer.task.add_done_callback(closed)
@@ -138,7 +156,10 @@ class Front:
 
     async def _relay(self, name: str, stream: streams.Stream) -> None:
         while True:
-            self._tell_rank(Frame(Kind.MAIL, name, await stream.receive()))
+            envelope = await stream.receive()
+            self._tell_rank(Frame(Kind.MAIL, name, envelope))
+            if self._tap:
+                self._tap.heard(name, envelope)
 
     def _tell_rank(self, frame: Frame) -> None:
         self._to_rank.send(frame.to_bytes())

@@ -16,7 +16,7 @@ class Kind(Enum):
     MAIL = 1  # either way: an envelope from or for the peer
     CLOSE = 2  # either way: the peer's stream has ended, or must end
     DIAL = 3  # to the front: open a stream to this address
-    PULSE = 4  # to the front, every second: the node's state
+    PULSE = 4  # to the front, every second: an envelope of its NodeInfo and NodeStatus
     DRAINED = 5  # to the front: the node was told to leave, and has nothing more to say
 
 

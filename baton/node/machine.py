@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from baton.core.messages import Command, Dismiss, Done, Subscribe, Trial, Verb, Want
-from baton.core.node import NodeState, NodeStatus
+from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.outcomes import Failed
 from baton.engine.scheduler import Scheduler
 from baton.node.door import Door
@@ -92,6 +92,9 @@ class NodeMachine:
             )
         is_done = self._door.is_leaving and self._is_idle() and not status.blocks.held
         return [*actions, Exit()] if is_done else actions
+
+    def pulse(self) -> tuple[NodeInfo, NodeStatus]:
+        return self._keeper.info, self.status()
 
     def status(self) -> NodeStatus:
         scheduler = self._scheduler

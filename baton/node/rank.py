@@ -122,7 +122,7 @@ class RankLoop:
             if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
-                self._tell_front(Frame(Kind.PULSE, "", self._machine.status().state.encode()))
+                self._tell_front(Frame(Kind.PULSE, "", codec.encode(self._machine.pulse())))
             self._perform(self._machine.turn(events))
 
     def _gather(self, timeout_s: float) -> list[Event]:

@@ -3,6 +3,7 @@
 import time
 
 from baton.core.node import NodeState
+from baton.telemetry.node_metrics import NodeReport
 
 # A rank gives its state every second, however busy its engine is.
 SILENCE_S = 8.0
@@ -14,10 +15,11 @@ class Vitals:
     def __init__(self) -> None:
         self._state: NodeState | None = None  # until a rank serves
         self._heard_s = 0.0
+        self.report: NodeReport | None = None  # from its last pulse
         self.is_leaving = False
 
-    def hear(self, state: NodeState | None) -> None:
-        self._heard_s, self._state = time.monotonic(), state
+    def hear(self, state: NodeState | None, report: NodeReport | None = None) -> None:
+        self._heard_s, self._state, self.report = time.monotonic(), state, report
 
     @property
     def state(self) -> str:

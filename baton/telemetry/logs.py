@@ -1,14 +1,78 @@
 """Sets up a process's log."""
 
+import json
 import logging
+import sys
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from baton.core.settings import LogFormat
 
 _PACKAGES = ("baton", "baton_cli", "router", "prefill_node", "decode_node", "transfer")
+_FIELDS = "fields"
+
+Value = str | int | float | list[str] | None
 
 
-def configure(process_name: str) -> None:
-    """Logs to standard error: ours from INFO up, and libraries' from WARNING."""
-    logging.basicConfig(
-        format=f"%(asctime)s %(levelname)-7s {process_name}: %(message)s", datefmt="%H:%M:%S"
-    )
+def configure(process_name: str, form: LogFormat = LogFormat.TEXT) -> None:
+    """Logs to standard error: ours from INFO up, and libraries' from WARNING.
+
+    A later call changes the name and the form.
+    """
+    logging.basicConfig(handlers=[_Handler()])
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.setFormatter(_FORMATTERS[form](process_name))
+    if form is LogFormat.JSON:
+        logging.captureWarnings(True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def exit_with(error: str) -> NoReturn:
+    """In a log of JSON, the last line is JSON too."""
+    if not any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
+        sys.exit(f"baton: {error}")
+    logging.getLogger("baton").critical("%s", error)
+    sys.exit(1)
+
+
+def fields(**values: Value) -> dict[str, object]:
+    """For the `extra` of a call to a logger. Those that are None are left out."""
+    return {_FIELDS: {name: value for name, value in values.items() if value is not None}}
+
+
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Ours, among those that a program around us may have set."""
+
+
+class _Text(logging.Formatter):
+    def __init__(self, process_name: str) -> None:
+        layout = "%(asctime)s %(levelname)-7s %(name_of_process)s: %(message)s"
+        super().__init__(layout, "%H:%M:%S", defaults={"name_of_process": process_name})
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        pairs = (f" {name}={value!r}" for name, value in getattr(record, _FIELDS, {}).items())
+        return super().formatMessage(record) + "".join(pairs)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process_name: str) -> None:
+        super().__init__()
+        self._process_name = process_name
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process_name,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, _FIELDS, {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+_FORMATTERS: dict[LogFormat, type[_Text | _Json]] = {LogFormat.TEXT: _Text, LogFormat.JSON: _Json}

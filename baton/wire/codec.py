@@ -40,12 +40,17 @@ def envelopes(messages: list[Message]) -> list[bytes]:
     return envelopes(messages[:half]) + envelopes(messages[half:])
 
 
-def decode(data: bytes) -> list[Message]:
+def kinds(*wanted: type[Message]) -> frozenset[str]:
+    """For `decode`, which then spends nothing on the others."""
+    return frozenset(_FIELD[kind] for kind in wanted)
+
+
+def decode(data: bytes, only: frozenset[str] | None = None) -> list[Message]:
     try:
         return [
             _FROM_WIRE[kind](getattr(message, kind))
             for message in node_pb2.Envelope.FromString(data).messages
-            if (kind := message.WhichOneof("kind"))
+            if (kind := message.WhichOneof("kind")) and (only is None or kind in only)
         ]
     except (DecodeError, struct.error, KeyError) as error:  # KeyError: an unknown enum value
         raise MalformedError(f"malformed envelope: {error!r}") from error

@@ -28,20 +28,22 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_ABORT: FinishReason
 
 class Request(_message.Message):
-    __slots__ = ("token_ids", "prompt_len", "params", "choices", "cache_salt", "media")
+    __slots__ = ("token_ids", "prompt_len", "params", "choices", "cache_salt", "media", "traceparent")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     token_ids: bytes
     prompt_len: int
     params: SamplingParams
     choices: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     media: _containers.RepeatedCompositeFieldContainer[Media]
-    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("digest", "start", "end", "tile_starts", "frames")

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from baton.core.errors import BatonError
-from baton.telemetry import logs
+from baton_cli import telemetry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -151,7 +151,7 @@ def pass_to(loop: asyncio.AbstractEventLoop, work: Callable[[], object]) -> None
 
 
 def run_child(main: Callable[[Parent], None]) -> NoReturn:
-    logs.configure(sys.argv[1])
+    telemetry.start_log(sys.argv[1])
     parent = Parent()
 
     def crash(error: BaseException | None) -> NoReturn:

@@ -23,6 +23,7 @@ from router.api.responses import AnswerResponse, send_json, send_stream, send_wh
 from router.api.served_model import ServedModel
 from router.cluster import Cluster
 from router.generation import Generator
+from router.observer import Call
 
 B = TypeVar("B", bound=GeneratingBody)
 
@@ -32,7 +33,10 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
     created = int(time.time())
 
     def respond(
-        body: B, submission: Submission, kind: Callable[[B, ServedModel, Answer], Reply[B]]
+        call: Call,
+        body: B,
+        submission: Submission,
+        kind: Callable[[B, ServedModel, Answer], Reply[B]],
     ) -> Response:
         def write(answer: Answer, send: Send) -> Awaitable[None]:
             reply = kind(body, model, answer)
@@ -40,21 +44,23 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
                 return send_stream(reply, answer, send)
             return send_whole(reply, answer, send)
 
-        return AnswerResponse(partial(generator.generate, submission), write)
+        return AnswerResponse(partial(generator.generate, submission, call), write)
 
     @api.post("/chat/completions", openapi_extra=takes(ChatBody))
     async def chat(http: Request) -> Response:
+        call = Call.of(http)
         taken = await intake.take_conversation(http, ChatBody, model.chat, max_model_len(cluster))
-        return respond(*taken, ChatReply)
+        return respond(call, *taken, ChatReply)
 
     @api.post("/completions", openapi_extra=takes(CompletionBody))
     async def complete(http: Request) -> Response:
+        call = Call.of(http)
         taken = await intake.take(http, CompletionBody, model.completion, max_model_len(cluster))
-        return respond(*taken, CompletionReply)
+        return respond(call, *taken, CompletionReply)
 
     @api.post("/embeddings", openapi_extra=takes(EmbeddingBody))
     async def embed(http: Request) -> Response:
-        max_len = max_model_len(cluster)
+        call, max_len = Call.of(http), max_model_len(cluster)
         body, submission = await intake.take(http, EmbeddingBody, model.embedding, max_len)
 
         async def write(answer: Answer, send: Send) -> None:
@@ -62,7 +68,7 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
             data = await asyncio.to_thread(encode_embeddings, body, model.name, answer)
             await send_json(data, send)
 
-        return AnswerResponse(partial(generator.generate, submission), write)
+        return AnswerResponse(partial(generator.generate, submission, call), write)
 
     @api.get("/models")
     async def models() -> Json:

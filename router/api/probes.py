@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing
 from http import HTTPStatus
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -13,6 +13,7 @@ from router.api.served_model import ServedModel
 from router.cluster import Cluster
 from router.generation import Generator
 from router.metrics import Metrics
+from router.observer import Call
 
 GENERATE_DEADLINE_S = 30.0
 
@@ -23,8 +24,8 @@ def routes(
     api = APIRouter()
     trial: asyncio.Task[bool] | None = None
 
-    async def can_generate() -> bool:
-        with closing(generator.generate(model.probe())) as answer:
+    async def can_generate(call: Call) -> bool:
+        with closing(generator.generate(model.probe(), call)) as answer:
             try:
                 await asyncio.wait_for(answer.whole(), GENERATE_DEADLINE_S)
             except (RequestError, TimeoutError):
@@ -48,12 +49,12 @@ def routes(
         return verdict(cluster.state == "serving")
 
     @api.get("/health_generate")
-    async def health_generate() -> Response:
+    async def health_generate(http: Request) -> Response:
         nonlocal trial
         if cluster.state != "serving":
             return verdict(False)
         if trial is None or trial.done():  # callers need no key, so they share one request
-            trial = asyncio.create_task(can_generate())
+            trial = asyncio.create_task(can_generate(Call.of(http)))
         return verdict(await asyncio.shield(trial))
 
     @api.get("/metrics")

@@ -14,9 +14,15 @@ from router.api.responses import error_response
 
 
 def with_shortcut(
-    app: ASGIApp, api: APIRouter, admit: Callable[[Request], Awaitable[None]]
+    app: ASGIApp,
+    api: APIRouter,
+    admit: Callable[[Request], Awaitable[None]],
+    turn_away: Callable[[Exception], None],
 ) -> ASGIApp:
-    """For the POST routes of `api`. Each takes a request and returns a response."""
+    """For the POST routes of `api`. Each takes a request and returns a response.
+
+    `turn_away` hears of each error that comes in place of a response.
+    """
     endpoints = {
         ("POST", route.path): route.endpoint
         for route in api.routes
@@ -28,12 +34,14 @@ def with_shortcut(
         if endpoint is None:
             await app(scope, receive, send)
             return
-        http = Request(scope, receive)
+        http, response = Request(scope, receive), None
         try:
             await admit(http)
             response = await endpoint(http)
             await response(scope, receive, send)
         except Exception as error:  # a stream that has begun sends its own
+            if response is None:
+                turn_away(error)
             await error_response(error)(scope, receive, send)
 
     return shortcut

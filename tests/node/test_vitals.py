@@ -3,6 +3,7 @@ from starlette.testclient import TestClient
 
 from baton.core.node import NodeState
 from baton.node import probes, vitals
+from baton.node.metrics import NodeMetrics
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,7 @@ def test_a_nodes_probes_follow_its_rank(monkeypatch, state, silence_s, name, rea
     monkeypatch.setattr(vitals, "SILENCE_S", silence_s)
     signs = vitals.Vitals()
     signs.hear(state)
-    client = TestClient(probes.create_app(signs))
+    client = TestClient(probes.create_app(signs, NodeMetrics("d", "decode", "m", "vllm")))
     assert client.get("/ping").json() == {"state": name}
     assert [client.get(path).status_code for path in ("/ready", "/health")] == [ready, health]
+    assert f'state{{node="d",role="decode",state="{name}"}} 1' in client.get("/metrics").text

@@ -144,13 +144,12 @@ class Reply(ABC, Generic[B]):
     def _usage(self) -> Json:
         answer = self._answer
         prompt_tokens, completion_tokens = answer.record.prompt_tokens, answer.completion_tokens
-        cached_tokens = sum(job.cached_tokens for job in answer.leaders)
         reasoning_tokens = sum(choice.reasoning_tokens for choice in answer.choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens, **self._media_tokens},
+            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens, **self._media_tokens},
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
 

@@ -1,0 +1,75 @@
+"""Turns plain counts into Prometheus's text when a scrape comes, so that counting costs little."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from copy import copy
+from itertools import accumulate
+from typing import Self
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+
+def _series(steps: Sequence[float], powers: range) -> tuple[float, ...]:
+    return tuple(float(f"{step}e{power}") for power in powers for step in steps)
+
+
+SECONDS = (*_series((1, 2, 3, 5, 7.5), range(-3, 2)), 100, 200, 500, 1000)
+SHORT_SECONDS = _series((1, 2, 5), range(-5, 1))
+TOKENS = _series((1, 2, 5), range(6))
+
+
+class Histogram:
+    """The library's own takes a lock for each value, and cannot take many equal ones at once."""
+
+    def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+class Page(Collector):
+    """The answer to one scrape. A name may be given several times, with other labels."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+        self._prefix = ""
+        self._labels: dict[str, str] = {}
+
+    def section(self, prefix: str = "", **labels: str) -> Self:
+        """Writes to the same page, with this before each name and these among the labels."""
+        section = copy(self)
+        section._prefix, section._labels = self._prefix + prefix, self._labels | labels
+        return section
+
+    def gauge(self, name: str, text: str, value: float, /, **labels: str) -> None:
+        self._add("gauge", name, text, "", value, labels)
+
+    def counter(self, name: str, text: str, value: float, /, **labels: str) -> None:
+        self._add("counter", name, text, "_total", value, labels)
+
+    def histogram(self, name: str, text: str, values: Histogram) -> None:
+        counts = list(accumulate(values.counts))
+        for bound, count in zip((*map(float, values.bounds), "+Inf"), counts, strict=True):
+            self._add("histogram", name, text, "_bucket", count, {"le": str(bound)})
+        self._add("histogram", name, text, "_count", counts[-1], {})
+        self._add("histogram", name, text, "_sum", values.total, {})
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def _add(
+        self, kind: str, name: str, text: str, suffix: str, value: float, labels: dict[str, str]
+    ) -> None:
+        name = self._prefix + name
+        if name not in self._families:
+            self._families[name] = Metric(name, text, kind)
+        self._families[name].add_sample(name + suffix, self._labels | labels, value)

@@ -1,0 +1,49 @@
+"""The `baton_node_*` series. A node and each of its routers give the same ones."""
+
+from dataclasses import asdict
+from hashlib import sha256
+from typing import NamedTuple
+
+from baton.core.node import NodeInfo, NodeStatus
+from baton.telemetry.metrics import Page
+
+
+class NodeReport(NamedTuple):
+    info: NodeInfo
+    status: NodeStatus
+
+
+def add_state(page: Page, node_id: str, role: str, state: str) -> None:
+    text = "1, under the state that the node is in."
+    page.gauge("baton_node_state", text, 1, node=node_id, role=role, state=state)
+
+
+def add_report(page: Page, report: NodeReport) -> None:
+    info, status = report
+    node = page.section("baton_node_", node=info.id, role=info.role)
+    node.gauge(
+        "info",
+        "1. KV moves only between equal fingerprints.",
+        1,
+        fingerprint=sha256(repr(info.fingerprint).encode()).hexdigest()[:12],
+        transports=",".join(info.transports),
+    )
+    node.gauge("running", "Sequences running.", status.running)
+    node.gauge("waiting", "Requests waiting for blocks or a commit.", status.waiting)
+    node.gauge("backlog_tokens", "Prompt tokens yet to be computed.", status.backlog_tokens)
+    node.gauge("kv_usage_ratio", "Share of blocks that cannot be reclaimed.", status.blocks.usage)
+    for name, text, blocks in (
+        ("blocks", "KV blocks.", status.blocks),
+        ("host_blocks", "KV blocks of the host tier.", status.host_blocks),
+    ):
+        for state, count in asdict(blocks).items():
+            if state != "total":
+                node.gauge(name, text, count, state=state)
+    node.counter("computed_tokens", "Tokens run through the model.", status.computed_tokens)
+    for tier, tokens in (("device", status.hit_tokens), ("host", status.host_hit_tokens)):
+        node.counter("cache_hit_tokens", "Tokens found in the prefix cache.", tokens, tier=tier)
+    node.counter("preemptions", "Sequences that gave up their blocks.", status.preemptions)
+    node.counter("busy_seconds", "Time that the device spent in steps.", status.busy_s)
+    rejected = status.drafted_tokens - status.accepted_tokens
+    for outcome, tokens in (("accepted", status.accepted_tokens), ("rejected", rejected)):
+        node.counter("draft_tokens", "Speculative tokens.", tokens, outcome=outcome)

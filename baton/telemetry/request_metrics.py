@@ -1,0 +1,71 @@
+"""What a router counts of its own requests."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from baton.core.request import FinishReason
+from baton.core.settings import TransferProtocol
+from baton.telemetry.metrics import SHORT_SECONDS, TOKENS, Histogram, Page
+
+
+class Outcome(StrEnum):
+    FINISHED = "finished"
+    ABORTED = "aborted"  # the client left, or an operator ended it
+    INVALID = "invalid"  # a 4xx other than 429
+    REJECTED = "rejected"  # 429 or 503: there was no room for it, or no node
+    FAILED = "failed"
+
+
+@dataclass
+class Totals:
+    """Every label starts at 0, or Prometheus would miss its first increase."""
+
+    between_tokens: Histogram
+    outcomes: dict[Outcome, int] = field(default_factory=lambda: dict.fromkeys(Outcome, 0))
+    endings: dict[FinishReason, int] = field(default_factory=lambda: dict.fromkeys(FinishReason, 0))
+    sent_bytes: dict[str, int] = field(
+        default_factory=lambda: {p.value: 0 for p in TransferProtocol if p != TransferProtocol.AUTO}
+    )
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preparation: Histogram = field(default_factory=Histogram)
+    queue: Histogram = field(default_factory=Histogram)
+    prefill: Histogram = field(default_factory=Histogram)
+    exposed_transfer: Histogram = field(default_factory=lambda: Histogram(SHORT_SECONDS))
+    first_token: Histogram = field(default_factory=Histogram)
+    decode: Histogram = field(default_factory=Histogram)
+    inference: Histogram = field(default_factory=Histogram)  # prefill and decode, for other styles
+    whole: Histogram = field(default_factory=Histogram)
+    prompt_lengths: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+    answer_lengths: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+
+
+def add_totals(page: Page, totals: Totals) -> None:
+    own = page.section("baton_")
+    for outcome, count in totals.outcomes.items():
+        own.counter("requests", "Requests that have ended.", count, outcome=outcome)
+    for reason, count in totals.endings.items():
+        own.counter("choices", "Choices that have ended.", count, finish_reason=reason)
+    for transport, count in totals.sent_bytes.items():
+        own.counter("transfer_bytes", "KV bytes handed off.", count, transport=transport)
+    own.counter("prompt_tokens", "Prompt tokens, as of the first token.", totals.prompt_tokens)
+    own.counter("cached_prompt_tokens", "Of those, the cache hits.", totals.cached_tokens)
+    own.counter("generation_tokens", "Tokens generated.", totals.generated_tokens)
+    for name, text, values in (
+        ("prepare_time_seconds", "From a request's headers to the queue.", totals.preparation),
+        ("queue_time_seconds", "From joining the queue to first leaving it.", totals.queue),
+        ("prefill_time_seconds", "From being sent to a node to the first token.", totals.prefill),
+        (
+            "transfer_exposed_seconds",
+            "From a prompt's last KV being computed to its landing.",
+            totals.exposed_transfer,
+        ),
+        ("time_to_first_token_seconds", "From the queue to the first token.", totals.first_token),
+        ("inter_token_latency_seconds", "Between two tokens of a choice.", totals.between_tokens),
+        ("decode_time_seconds", "From a finished request's first token to its end.", totals.decode),
+        ("request_duration_seconds", "From the queue to a finished request's end.", totals.whole),
+        ("request_prompt_tokens", "Prompt tokens of a finished request.", totals.prompt_lengths),
+        ("request_generation_tokens", "Tokens of a finished request.", totals.answer_lengths),
+    ):
+        own.histogram(name, text, values)
