@@ -165,7 +165,8 @@ class FakeCluster:
 
     def __init__(self, nodes, settings=None):
         self.nodes = {node.info.id: node for node in nodes}
-        self.dispatcher = Dispatcher(settings or RouterSettings())
+        self.now_s = 0.0  # for the router's records
+        self.dispatcher = Dispatcher(settings or RouterSettings(), clock=lambda: self.now_s)
         self.frozen = set()
         self.answers = {}  # by node and number: the error of each `Done`
         self.far_end = {}  # (owner, peer) -> the same stream as its other end knows it

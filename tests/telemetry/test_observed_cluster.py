@@ -29,7 +29,8 @@ def hosts(tiny_model, collector, tmp_path_factory):
     folder = tmp_path_factory.mktemp("observed")
     env = "env", "OTEL_BSP_SCHEDULE_DELAY=50", "BATON_LOG_FORMAT=json"
     with RedisServer(folder) as redis, Hosts(tiny_model, redis, folder) as hosts:
-        hosts.add_router(f"--otlp-traces-endpoint {collector.grpc_url} --metrics-style vllm", env)
+        over_grpc = f"--otlp-traces-endpoint {collector.grpc_url}"
+        hosts.add_router(f"{over_grpc} --metrics-style vllm --max-queued-requests 8", env)
         over_http = f"--otlp-traces-endpoint {collector.http_url}/v1/traces"
         hosts.add_node("decode-0", f"{over_http} --metrics-style fastdeploy --use-cudagraph", env)
         variables = (
@@ -67,7 +68,7 @@ def ask(router, headers=None, **fields):
 
 def stream(router, headers=None, **fields):
     """Returns its connection, once the first token has come."""
-    body = {"prompt": [5] * 40, "max_tokens": 900, "ignore_eos": True, "stream": True}
+    body = {"prompt": [5] * 40, "max_tokens": 4000, "ignore_eos": True, "stream": True}
     connection = router.send("/v1/completions", body | fields, headers)
     connection.response = connection.getresponse()
     return closing(connection)
@@ -166,7 +167,8 @@ def test_tokens_and_blocks_show_while_a_request_runs(hosts, router, collector):
     assert growth("baton_requests_total", outcome="aborted") == 1
 
 
-def test_a_paused_cluster_shows_its_queue(router):
+def test_a_paused_cluster_shows_its_queue_and_what_a_full_one_rejects(router):
+    growth = growth_since(router)
     assert router.call("/v1/pause", {})[0] == 200
     try:
         with closing(router.send("/v1/completions", {"prompt": [5] * 33})):
@@ -174,6 +176,8 @@ def test_a_paused_cluster_shows_its_queue(router):
             now = scrape(router)
             assert (now("baton_queued_tokens"), now("vllm:num_requests_waiting")) == (33, 1)
             assert now("baton_router_state", state="paused") == 1
+            assert router.call("/v1/completions", {"prompt": [[5]] * 8})[0] == 429
+            assert growth("baton_requests_total", outcome="rejected") == 1
     finally:
         assert router.call("/v1/resume", {})[0] == 200
 
