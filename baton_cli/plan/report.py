@@ -144,7 +144,8 @@ def _print_text(question: Question, findings: Findings, verdict: str) -> None:
     Console().print(chart.bars(findings.ranking()))
     print("\nGoodput is in requests a second, and TP is a node's tensor-parallel size.")
     print(
-        f"The best of each kind is rated to {RUNG - 1:.0%}, and others to {RUNG**ROUGH_RUNGS - 1:.0%}."
+        f"The best of each kind is rated to {RUNG - 1:.0%}, "
+        f"and others to {RUNG**ROUGH_RUNGS - 1:.0%}."
     )
     if others := findings.layouts - len(findings.goodputs):
         print(f"The search ruled out {others:,} more splits.")

@@ -13,7 +13,7 @@ from baton_cli.children.specs import Hardware
 
 T = TypeVar("T")
 
-# docs/planning.md says where each figure comes from.
+# docs/planning.md says what these figures rest on.
 BUILT_IN = {
     "h100": Hardware(Device.CUDA, "H100", DType.BFLOAT16, 81_559 << 20, 3151e9, 724e12),
     "h200": Hardware(Device.CUDA, "H200", DType.BFLOAT16, 143_771 << 20, 4450e9, 724e12),
