@@ -35,20 +35,29 @@ class ModelCommand(TyperCommand):
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives Typer one option for each field of the command's settings parameters."""
+    """Gives Typer one option for each field of the command's settings parameters.
+
+    Fields of one name share an option, which the first describes.
+    """
     parameters = signature(command).parameters.values()
     groups: dict[str, Any] = {
         p.name: p.annotation for p in parameters if is_dataclass(p.annotation)
     }
 
+    flags: dict[str, Parameter] = {}
+    for group in groups.values():
+        for field in fields(group):
+            flags.setdefault(field.name, _option(group, field))
+
     @wraps(command)
     def run(config: Path | None, **values: Any) -> None:
+        given = {name: values.pop(name) for name in flags}
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+            values[name] = group(**{field.name: given[field.name] for field in fields(group)})
         command(**values)
 
     options = [p.replace(kind=Parameter.KEYWORD_ONLY) for p in parameters if p.name not in groups]
-    options += [_option(group, field) for group in groups.values() for field in fields(group)]
+    options += flags.values()
     options.append(Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=_Config))
     run.__signature__ = Signature(options)  # type: ignore[attr-defined]
     run.__annotations__ = {option.name: option.annotation for option in options}

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from baton.core.node import NodeRole
 from baton.core.request import Pooling
+from baton.core.slo import Slo
 
 T = TypeVar("T")
 
@@ -114,7 +115,21 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class _Targeted:
+    """One flag that both routers and engines read."""
+
+    slo: str | None = flag(None, "Latency targets, such as ttft=1s,tpot=15ms.")
+
+    def __post_init__(self) -> None:
+        _ = self.targets  # so that a bad value stops the start
+
+    @property
+    def targets(self) -> Slo | None:
+        return Slo.parse(self.slo) if self.slo is not None else None
+
+
+@dataclass(frozen=True)
+class EngineSettings(_Targeted):
     device: Device = flag(Device.AUTO, "auto takes a GPU if there is one.")
     dtype: DType = flag(DType.AUTO, "auto is 16 bits wherever that is faster than 32.")
     max_model_len: int | None = flag(
@@ -211,7 +226,7 @@ class NodeSettings:
 
 
 @dataclass(frozen=True)
-class RouterSettings:
+class RouterSettings(_Targeted):
     host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
     port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
     served_model_name: str | None = flag(None, "The name that clients use. Default: MODEL.")

@@ -23,6 +23,8 @@ class Slo:
             if not match or (name := f"{match[1].lower()}_s") in targets:
                 raise BatonError(f"--slo has {part!r}; write it like ttft=1s,tpot=15ms, with units")
             targets[name] = float(match[2]) / (1000 if match[3].lower() == "ms" else 1)
+            if not targets[name]:
+                raise BatonError(f"--slo has {part!r}; a target must be above 0")
         return cls(**targets)
 
     def is_met(self, ttft_s: float, tpot_s: float) -> bool:

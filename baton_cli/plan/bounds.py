@@ -54,7 +54,7 @@ class Bounds:
         fixed_s = profile.totals_s(_USUAL_BATCH, _USUAL_BATCH, 0, 0)
 
         def likely_per_s(work_s: float) -> float:
-            room = max(1 - fixed_s / slo.tpot_s, _LEAST_ROOM) if slo.tpot_s else _LEAST_ROOM
+            room = max(1 - fixed_s / slo.tpot_s, _LEAST_ROOM)
             return min(room / work_s, 1 / (work_s + mean(steps) * fixed_s / batch))
 
         answer_s = read_s + mean(steps) * profile.token_s / 2

@@ -4,6 +4,7 @@ from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, RouterSettings
+from baton.core.slo import Slo
 from baton_cli.flags import CONTEXT, with_flags
 
 
@@ -34,6 +35,17 @@ def test_a_flag_beats_its_variable_which_beats_the_file(parse):
     router, engine = parse("--port 3", config, BATON_PORT="2", BATON_BLOCK_SIZE="2")
     assert (router.port, engine.block_size, engine.max_num_seqs) == (3, 2, 1)
     assert engine.enforce_eager is True
+
+
+def test_the_latency_targets_reach_both_the_router_and_the_engine(parse):
+    router, engine = parse("--slo ttft=1s,tpot=15ms")
+    assert router.targets == engine.targets == Slo(ttft_s=1, tpot_s=0.015)
+
+
+@pytest.mark.parametrize("text", ["tpot=15", "itl=15ms", "tpot=0ms", "tpot=1s,tpot=2s", ""])
+def test_bad_latency_targets_stop_the_start(parse, text):
+    with pytest.raises(BatonError, match="--slo has"):
+        parse(f"--slo={text}")
 
 
 def test_underscores_are_hyphens_in_names_and_not_in_values(parse):
