@@ -16,6 +16,7 @@ from router.app import create_app
 from router.cluster import Cluster
 from router.control import Control
 from router.healing import Healer
+from router.roles.mover import Mover
 from router.siblings import Siblings
 
 # While a thread prepares a long prompt, the event loop waits this long each time that it needs the
@@ -36,10 +37,18 @@ class RouterProcess:
         self.siblings = Siblings(spec.credentials)
         model = ServedModel(spec.model, spec.config, spec.settings)
         control = Control(self.cluster, registry)
+        self._mover = Mover(self.cluster, registry, spec.settings)
         self._exporting = ExitStack()
         spans = self._exporting.enter_context(telemetry.router_spans(model.name))
         app = create_app(
-            spec.settings, model, self.cluster, self.siblings, control, telemetry.adopted(), spans
+            spec.settings,
+            model,
+            self.cluster,
+            self.siblings,
+            control,
+            self._mover,
+            telemetry.adopted(),
+            spans,
         )
         self._http = HttpServer(app)
 
@@ -66,6 +75,7 @@ class RouterProcess:
             chores = [
                 tasks.create_task(self.cluster.keep_time()),
                 tasks.create_task(Healer(self.cluster).run()),
+                tasks.create_task(self._mover.run()),
                 tasks.create_task(follow(Members.NODES, self.cluster.set_addresses)),
                 tasks.create_task(follow(Members.ROUTERS, self.siblings.set_addresses)),
                 tasks.create_task(announce()),

@@ -21,6 +21,7 @@ from router.generation import Generator
 from router.metrics import Metrics
 from router.observer import Observer
 from router.request_log import RequestLog
+from router.roles.mover import Mover
 from router.siblings import Siblings
 
 
@@ -30,10 +31,11 @@ def create_app(
     cluster: Cluster,
     siblings: Siblings,
     control: Control,
+    mover: Mover,
     telemetry: TelemetrySettings,
     spans: Observer | None,
 ) -> ASGIApp:
-    metrics = Metrics(cluster, model.name, telemetry.metrics_style)
+    metrics = Metrics(cluster, mover, model.name, telemetry.metrics_style)
     log = RequestLog(model.tokenizer if telemetry.log_prompts else None)
     observers = metrics, spans, log if telemetry.logs_requests else None
     generator = Generator(cluster, [observer for observer in observers if observer])
@@ -47,9 +49,11 @@ def create_app(
     app.include_router(probes.routes(model, cluster, generator, metrics))
     for_operators = [Depends(access.operator)]
     app.include_router(
-        operator.routes(model.name, cluster, generator, siblings), dependencies=for_operators
+        operator.routes(model.name, cluster, generator, siblings, mover), dependencies=for_operators
     )
-    app.include_router(drains.routes(cluster, settings.grace_period), dependencies=for_operators)
+    app.include_router(
+        drains.routes(cluster, mover, settings.grace_period), dependencies=for_operators
+    )
     app.include_router(rollouts.routes(cluster, control), dependencies=for_operators)
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openai_shape)

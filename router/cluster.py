@@ -12,6 +12,7 @@ from typing import Literal
 
 from baton.core.errors import RequestError
 from baton.core.messages import Command, Dismiss, Done, Message, Subscribe, Verb, Want
+from baton.core.move import Move
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.regime import Regime
 from baton.core.settings import RouterSettings
@@ -61,6 +62,10 @@ class Cluster:
         self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
+        self.usable_nodes = self._dispatcher.usable_nodes
+        self.readings = self._dispatcher.readings
+        self.moves = self._dispatcher.moves
+        self._move_news = asyncio.Event()
         self.tally = self._dispatcher.tally
         self.uploads = Uploads(credentials)
         self.started = asyncio.Event()
@@ -74,6 +79,10 @@ class Cluster:
     @property
     def queued_tokens(self) -> int:
         return self._dispatcher.queued_tokens
+
+    @property
+    def queued_anywhere(self) -> int:
+        return self._dispatcher.queued_anywhere
 
     @property
     def regime(self) -> Regime:
@@ -160,6 +169,9 @@ class Cluster:
         if failed := await self.try_command(nodes, verb, grace_s):
             raise RequestError("; ".join(failed), status=HTTPStatus.SERVICE_UNAVAILABLE)
 
+    async def next_move_news(self) -> None:
+        await self._move_news.wait()
+
     async def keep_time(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
@@ -217,6 +229,7 @@ class Cluster:
                     self._settle(incarnation, Done(number, LOST))
             self._dispatcher.node_down(info.incarnation)
             del self._outboxes[info.incarnation]
+            self._tell_move_news()
             self._take_stock()
             self._flush()
 
@@ -231,8 +244,15 @@ class Cluster:
             case NodeInfo() | Regime():
                 self._dispatcher.receive(info.incarnation, message)
                 self.changed.set()
+            case Move():
+                self._dispatcher.receive(info.incarnation, message)
+                self._tell_move_news()
             case _:
                 self._dispatcher.receive(info.incarnation, message)
+
+    def _tell_move_news(self) -> None:
+        self._move_news.set()
+        self._move_news.clear()
 
     def _obey(self, order: Dismiss) -> None:
         if order.nonce not in self._obeyed:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
-from baton.core.messages import CacheNews, Introduce, Message
+from baton.core.messages import CacheNews, Introduce, Message, Queued
+from baton.core.move import Move
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.core.regime import NO_WEIGHTS, Regime
 from baton.core.settings import RouterSettings
@@ -16,6 +17,8 @@ from router.placement.fleet import Fleet
 from router.placement.nodes import NodeView
 from router.placement.verdicts import Delay, Hold, Placement
 from router.queue import JobQueue
+from router.roles.demand import Reading
+from router.roles.history import History
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class Dispatcher:
             self._fleet, self.send, lambda job: self.enqueue(job, first=True), clock
         )
         self.tally = self._attempts.tally
+        self.moves = History()
         self._stragglers: set[NodeView] = set()
         self._patience_s = 0.0
 
@@ -57,12 +61,20 @@ class Dispatcher:
         return self._queue.tokens
 
     @property
+    def queued_anywhere(self) -> int:
+        """In all routers, as the nodes have heard."""
+        return max((node.status.queued_in_routers for node in self.nodes.values()), default=0)
+
+    @property
     def can_serve(self) -> bool:
         working = NodeState.READY, NodeState.ISOLATED
         return any(n.decodes and n.status.state in working for n in self.usable_nodes())
 
     def usable_nodes(self) -> list[NodeView]:
         return [node for node in self.nodes.values() if node.info.tokenizer == self._tokenizer]
+
+    def readings(self) -> list[Reading]:
+        return [Reading.of(n, self.moves.coming_role(n.info)) for n in self.usable_nodes()]
 
     def check_room(self, jobs: int = 1) -> None:
         """For new jobs. Those that come back from a failed node are never turned away."""
@@ -102,6 +114,10 @@ class Dispatcher:
 
     def tick(self, elapsed_s: float) -> None:
         self._patience_s -= elapsed_s
+        for node in self.nodes.values():
+            if node.told_queued != self.queued:
+                node.told_queued = self.queued
+                self.send(node, Queued(self.queued))
         if self.regime.paused:
             return
         for job in self._queue.tick(elapsed_s):
@@ -130,6 +146,7 @@ class Dispatcher:
         self._fleet.remove(node)
         self._queue.bring_back(node)
         self._attempts.lose(node)
+        self.moves.lose(incarnation)
 
     def receive(self, incarnation: str, message: Message) -> None:
         match message:
@@ -144,9 +161,13 @@ class Dispatcher:
                 if self._stragglers and message.regime == self.regime.number:
                     self._stragglers.discard(node)
             case NodeInfo():
-                self._fleet.remove(node := self.nodes[incarnation])
+                node = self.nodes[incarnation]
+                if message.fingerprint != node.info.fingerprint:  # a new role keeps its cache
+                    self._fleet.remove(node)
                 node.info = message
                 self._enlist(node)
+            case Move():
+                self.moves.hear(incarnation, message)
             case Regime():
                 self.adopt(message)
             case CacheNews():
@@ -183,7 +204,7 @@ class Dispatcher:
         return outbox
 
     def _enlist(self, node: NodeView) -> None:
-        """As it joins, and whenever its fingerprint changes."""
+        """As it joins, and whenever its fingerprint or its role changes."""
         if node.info.tokenizer != self._tokenizer:
             return
         for other in self.usable_nodes():

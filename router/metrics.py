@@ -13,11 +13,13 @@ from router.answer import Answer
 from router.cluster import Cluster
 from router.job import JobState
 from router.observer import Call, Observer, Phases, outcome_of, outcome_of_error
+from router.roles.mover import Mover
 
 
 class Metrics(Observer):
-    def __init__(self, cluster: Cluster, model: str, style: MetricsStyle) -> None:
+    def __init__(self, cluster: Cluster, mover: Mover, model: str, style: MetricsStyle) -> None:
         self._cluster = cluster
+        self._mover = mover
         self._model = model
         self._style = style
         self._totals = Totals(cluster.tally.between_tokens)
@@ -78,6 +80,8 @@ class Metrics(Observer):
         own.gauge("queued_tokens", "Their tokens.", cluster.queued_tokens)
         own.counter("replays", "Attempts that failed and were made again.", cluster.tally.replays)
         own.counter("media_upload_bytes", "Pictures sent to nodes.", cluster.uploads.sent_bytes)
+        for role, count in (self._mover.wanted() or {}).items():
+            own.gauge("wanted_nodes", "Nodes that the pool needs to meet --slo.", count, role=role)
         add_totals(page, totals)
         # A node that has restarted may be here twice for a while, and a series must not be.
         nodes = {node.info.id: NodeReport(node.info, node.status) for node in cluster.nodes}

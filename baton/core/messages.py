@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from baton.core.errands import Errand
 from baton.core.kv import Fingerprint
+from baton.core.move import Move
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.request import FinishReason, Reading, Request, Token
@@ -55,12 +56,24 @@ class Command:
 
 
 @dataclass(frozen=True, slots=True)
+class Reassign:
+    number: int
+    move: Move
+    grace_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    requests: int
+
+
+@dataclass(frozen=True, slots=True)
 class Upload:
     digest: bytes
     data: bytes
 
 
-# From a node to a router, besides NodeInfo and NodeStatus.
+# From a node to a router, besides NodeInfo, NodeStatus and Move.
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,6 +258,9 @@ Message = (
     | Submit
     | Abort
     | Command
+    | Reassign
+    | Queued
+    | Move
     | Done
     | CacheNews
     | Reused

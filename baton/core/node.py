@@ -84,7 +84,7 @@ class ProcessId:
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """What holds for a whole incarnation, but for the weights in its fingerprint."""
+    """What holds for a whole incarnation, but for its role and the weights in its fingerprint."""
 
     id: str
     incarnation: str
@@ -140,6 +140,10 @@ class NodeStatus:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     regime: int = 0
+    steps: int = 0
+    lone_step_s: float = 0.0
+    started_sequences: int = 0
+    queued_in_routers: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

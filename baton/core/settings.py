@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TypeVar
 
+from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.request import Pooling
 from baton.core.slo import Slo
@@ -236,6 +237,7 @@ class RouterSettings(_Targeted):
         Disaggregate.ALWAYS, "auto keeps short prompts on the decode node, and never keeps all."
     )
     policy: PlacementPolicy = flag(PlacementPolicy.COST, "cost weighs caches and queues.")
+    rebalance: bool = flag(False, "Move nodes between prefill and decode by the load. Needs --slo.")
     max_queued_requests: int = flag(4096, "Requests that may wait; more get a 429.", low=1)
     max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)
     grace_period: float = flag(_GRACE_S, _GRACE, low=0)
@@ -264,3 +266,10 @@ class RouterSettings(_Targeted):
         1 << 26, "Most pixels in an image, or in a video's frame.", low=1, high=89_000_000
     )
     max_video_frames: int = flag(32, "Most frames that are sampled from a video.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rebalance and not self.slo:
+            raise BatonError("--rebalance needs targets; add --slo, such as ttft=1s,tpot=15ms")
+        if self.rebalance and self.disaggregate is Disaggregate.NEVER:
+            raise BatonError("--rebalance has nothing to balance with --disaggregate never")

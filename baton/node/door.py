@@ -1,10 +1,21 @@
-"""Decides whether a node takes work: not while it drains, nor while it keeps one request alone."""
+"""Decides whether a node takes work: not while it drains or moves, or keeps a request alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from baton.core.messages import Abort, Blame, Command, Done, Ended, Refused, Submit, Verb
+from baton.core.messages import Abort, Blame, Command, Done, Ended, Reassign, Refused, Submit, Verb
+from baton.core.move import Move, MoveState
 from baton.core.node import NodeState
-from baton.node.events import DoorMoved, Event, HandBack, PeerLost, Received, Send, Tick
+from baton.node.events import (
+    DoorMoved,
+    Event,
+    HandBack,
+    MoveChanged,
+    PeerLost,
+    Received,
+    Send,
+    Tick,
+)
 
 _DRAINING = "the node is draining"
 
@@ -14,13 +25,15 @@ class Door:
 
     def __init__(self) -> None:
         self._grace_s: float | None = None  # what is left of it, in a drain
+        self._move: Move | None = None  # a drain of its own, which ends in another role
+        self._move_grace_s = 0.0
         self.is_leaving = False  # it exits once it is empty
         self._waiting: tuple[str, Submit] | None = None  # to have the node to itself
         self._is_occupied = False
 
     @property
     def state(self) -> NodeState:
-        if self._grace_s is not None:
+        if self._grace_s is not None or self._move:
             return NodeState.DRAINING
         return NodeState.ISOLATED if self._waiting or self._is_occupied else NodeState.READY
 
@@ -34,6 +47,7 @@ class Door:
         self._waiting, self._is_occupied = None, waiting is not None
         if waiting:
             yield Received(*waiting)
+        yield from self._end_move(MoveState.DONE)
         yield from self._tell_change(before)
 
     def _tell_change(self, before: NodeState) -> Iterator[Event]:
@@ -51,13 +65,27 @@ class Door:
                 yield Send(router, Ended(attempt))
             case Received(peer, Command(number, Verb.DRAIN | Verb.LEAVE as verb, grace_s)):
                 self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
-                self.is_leaving |= verb is Verb.LEAVE
+                if verb is Verb.LEAVE:
+                    self.is_leaving = True
+                    yield from self._end_move(MoveState.FAILED)
                 yield from self._count_down(0.0)
                 yield Send(peer, Done(number))
             case Received(peer, Command(number, Verb.UNDRAIN)):
                 if not self.is_leaving:
                     self._grace_s = None
+                yield from self._end_move(MoveState.FAILED)
                 yield Send(peer, Done(number, "the node is leaving" if self.is_leaving else None))
+            case Received(peer, Reassign(number)) if self.is_leaving:
+                yield Send(peer, Done(number, "the node is leaving"))
+            case Received(peer, Reassign(number)) if self._move:
+                yield Send(peer, Done(number, f"it is still moving to {self._move.target}"))
+            case Received(peer, Reassign(number, move, grace_s)):
+                self._move, self._move_grace_s = move, grace_s
+                yield MoveChanged(move)
+                yield from (
+                    self._count_down(0.0) if move.needs_drain else self._end_move(MoveState.DONE)
+                )
+                yield Send(peer, Done(number))
             case HandBack(reason):
                 yield from self._turn_away(reason)
                 yield event
@@ -80,10 +108,19 @@ class Door:
             (router, submit), self._waiting = self._waiting, None
             yield Send(router, Ended(submit.attempt, error=reason, blame=Blame.DRAIN))
 
+    def _end_move(self, state: MoveState) -> Iterator[Event]:
+        if move := self._move:
+            self._move = None
+            yield MoveChanged(replace(move, state=state))
+
     def _count_down(self, elapsed_s: float) -> Iterator[Event | Send]:
-        if self._grace_s is None:
+        if self.state is not NodeState.DRAINING:
             return
         yield from self._turn_away(_DRAINING)
-        self._grace_s -= elapsed_s
-        if self._grace_s <= 0:
+        self._move_grace_s -= elapsed_s
+        is_over = bool(self._move) and self._move_grace_s <= 0
+        if self._grace_s is not None:
+            self._grace_s -= elapsed_s
+            is_over |= self._grace_s <= 0
+        if is_over:
             yield HandBack(_DRAINING)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from baton.core.errands import Errand
 from baton.core.messages import Message
+from baton.core.move import Move
 from baton.core.node import NodeInfo, ProcessId
 from baton.core.regime import Regime
 from baton.core.request import Media
@@ -60,6 +61,11 @@ class Sampled:
 @dataclass(frozen=True, slots=True)
 class DoorMoved:
     refusal: str | None  # why new work is refused; None once it is taken again
+
+
+@dataclass(frozen=True, slots=True)
+class MoveChanged:
+    move: Move
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +147,7 @@ Event = (
     | StepDone
     | Sampled
     | DoorMoved
+    | MoveChanged
     | HandBack
     | Swapped
     | Prepared

@@ -1,8 +1,10 @@
 """A whole node as a state machine: a scheduler and its roles. Events in, actions out."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from baton.core.messages import Command, Dismiss, Done, Subscribe, Trial, Verb, Want
+from baton.core.messages import Command, Dismiss, Done, Queued, Subscribe, Trial, Verb, Want
+from baton.core.move import Move, MoveState
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.outcomes import Failed
 from baton.engine.scheduler import Scheduler
@@ -16,6 +18,7 @@ from baton.node.events import (
     Event,
     Exit,
     Launch,
+    MoveChanged,
     PeerLost,
     PoolMoved,
     Prepare,
@@ -30,6 +33,7 @@ from baton.node.events import (
     WeightsChanged,
 )
 from baton.node.keeper import Keeper
+from baton.node.meter import Meter
 from baton.node.pictures import Pictures
 from baton.node.role import Role
 
@@ -38,6 +42,7 @@ STALL_AFTER_S = 300.0
 # How long a quarantine may cripple a node before it drains, and how long the drain may take.
 QUARANTINE_LIMIT_S = 60.0
 DRAIN_LIMIT_S = 60.0
+RECENT_MOVES = 16  # for a router that comes later
 
 
 class NodeMachine:
@@ -53,7 +58,9 @@ class NodeMachine:
         self._roles = tuple(roles)
         self._door = Door()
         self._pictures = Pictures(keeper.info.limits.tile_tokens, pixel_cache_bytes)
-        self._routers: set[str] = set()
+        self._routers: dict[str, int] = {}  # with the requests that wait in each
+        self._moves: dict[str, Move] = {}  # by nonce
+        self._meter = Meter()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
         self._busy_s = self._idle_s = 0.0
@@ -115,6 +122,10 @@ class NodeMachine:
             host_blocks=scheduler.cache.host.counts(),
             backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
             regime=self._keeper.reached,
+            steps=self._meter.steps,
+            lone_step_s=self._meter.lone_step_s,
+            started_sequences=self._meter.started,
+            queued_in_routers=sum(self._routers.values()),
         )
 
     @property
@@ -162,6 +173,7 @@ class NodeMachine:
                 self._step_age_s = 0.0
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
+                self._meter.count_step(step, timing)
                 event = Sampled(self._scheduler.finish(step, result))
             case Swapped():
                 self._scheduler.cache.swapped()
@@ -172,6 +184,10 @@ class NodeMachine:
                 yield Send(peer, Done(number))
             case Announce(message) | Received(_, Dismiss() as message):
                 yield from (Send(router, message) for router in self._routers)
+            case MoveChanged(move):
+                yield from self._tell_move(move)
+            case Received(peer, Queued(requests)) if peer in self._routers:
+                self._routers[peer] = requests
             case WeightsChanged(info):
                 self._scheduler.cache.reset()
                 self._scheduler.cache.fingerprint = info.fingerprint
@@ -185,16 +201,26 @@ class NodeMachine:
             case Received(peer, Trial()) if self._keeper.pool:
                 yield AnswerTrial(peer)
             case Received(peer, Subscribe()):
-                self._routers.add(peer)
+                self._routers[peer] = 0
                 yield Send(peer, self._keeper.info)
                 yield Send(peer, self.status())
                 yield Send(peer, self._scheduler.cache.contents())
                 yield Send(peer, self._keeper.regime)
+                yield from (Send(peer, move) for move in self._moves.values())
             case PeerLost(peer):
-                self._routers.discard(peer)
+                self._routers.pop(peer, None)
         for role in self._roles:
             yield from role.handle(event)
         yield from self._follow(self._pictures.handle(event))
+
+    def _tell_move(self, move: Move) -> Iterator[Action]:
+        self._moves[move.nonce] = move
+        if len(self._moves) > RECENT_MOVES:
+            del self._moves[next(iter(self._moves))]
+        if move.state is MoveState.DONE:
+            self._keeper.info = replace(self._keeper.info, role=move.target)
+            yield from self._handle(Announce(self._keeper.info))
+        yield from self._handle(Announce(move))
 
     def _follow(self, needs: Iterable[Want | Cut | Prepare | Failed]) -> Iterator[Action]:
         for need in needs:

@@ -13,14 +13,15 @@ from baton.telemetry.styles import Server, add_style
 @dataclass(frozen=True)
 class NodeMetrics:
     id: str
-    role: NodeRole
+    role: NodeRole  # that it starts in
     model: str
     style: MetricsStyle
 
     def render(self, vitals: Vitals) -> bytes:
         page = Page()
-        add_state(page, self.id, self.role, vitals.state)
-        if report := vitals.report:
+        report = vitals.report
+        add_state(page, self.id, report.info.role if report else self.role, vitals.state)
+        if report:
             add_report(page, report)
             server = Server(self.model, report.status.running, report.status.waiting, [report])
             add_style(page, self.style, server)

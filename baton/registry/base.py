@@ -20,6 +20,11 @@ class Members(StrEnum):
     ROUTERS = "routers"
 
 
+class Lock(StrEnum):
+    REGIME = "lock"
+    ROLES = "roles-lock"
+
+
 class Registry(ABC):
     @abstractmethod
     async def hold(self, members: Members, address: str) -> NoReturn:
@@ -30,5 +35,9 @@ class Registry(ABC):
         """The leased addresses, now and after each change. Silent while they cannot be known."""
 
     @abstractmethod
-    def lock(self) -> AbstractAsyncContextManager[None]:
+    def lock(self, what: Lock = Lock.REGIME) -> AbstractAsyncContextManager[None]:
         """Held by whoever changes the cluster. It never waits: it raises a `RequestError`."""
+
+    @abstractmethod
+    def lead(self) -> AsyncIterator[bool]:
+        """Whether this caller leads, now and after each change. At most one does at a time."""

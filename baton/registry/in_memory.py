@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from baton.registry.base import LockedError, Members, Registry
+from baton.registry.base import Lock, LockedError, Members, Registry
 
 
 class MemoryRegistry(Registry):
     def __init__(self) -> None:
         self._leases = {members: frozenset[str]() for members in Members}
         self._changed = asyncio.Event()
-        self._lock = asyncio.Lock()
+        self._locks = {what: asyncio.Lock() for what in Lock}
 
     def replace(self, members: Members, addresses: Iterable[str]) -> None:
         """For members that cannot reach this process's memory."""
@@ -36,8 +36,12 @@ class MemoryRegistry(Registry):
                 yield (known := self._leases[members])
 
     @asynccontextmanager
-    async def lock(self) -> AsyncIterator[None]:
-        if self._lock.locked():
+    async def lock(self, what: Lock = Lock.REGIME) -> AsyncIterator[None]:
+        if self._locks[what].locked():
             raise LockedError
-        async with self._lock:
+        async with self._locks[what]:
             yield
+
+    async def lead(self) -> AsyncIterator[bool]:
+        """Its one router has no rival."""
+        yield True

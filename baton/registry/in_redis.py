@@ -10,6 +10,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import NoReturn, Self
 
@@ -19,7 +20,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from baton.core.errors import BatonError, RequestError
-from baton.registry.base import LockedError, Members, Registry
+from baton.registry.base import Lock, LockedError, Members, Registry
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ class RedisRegistry(Registry):
     def __init__(self, redis: Redis, cluster_name: str) -> None:
         self._redis = redis
         self._keys = {members: f"baton:{cluster_name}:{members}" for members in Members}
-        self._lock_key = f"baton:{cluster_name}:lock"
-        self._claim = redis.register_script(_CLAIM)
+        self._prefix = f"baton:{cluster_name}:"
+        self._claim_script = redis.register_script(_CLAIM)
         self._is_down = False
 
     @classmethod
@@ -94,14 +95,9 @@ class RedisRegistry(Registry):
             await asyncio.sleep(RENEW_S)
 
     @asynccontextmanager
-    async def lock(self) -> AsyncIterator[None]:
+    async def lock(self, what: Lock = Lock.REGIME) -> AsyncIterator[None]:
         """It is a lease, so a router that dies lets go of it."""
-        holder = secrets.token_hex(16)
-
-        async def claim(seconds: int) -> bool | None:
-            with self._outage_noted():
-                return bool(await self._claim([self._lock_key], [holder, 1000 * seconds]))
-            return None
+        claim = partial(self._claim, what, secrets.token_hex(16))
 
         async def keep() -> NoReturn:
             while True:
@@ -122,6 +118,24 @@ class RedisRegistry(Registry):
         finally:
             keeping.cancel()
             await claim(0)
+
+    async def lead(self) -> AsyncIterator[bool]:
+        """It is a lease too. While Redis is down, nobody leads."""
+        claim, known = partial(self._claim, "leader", secrets.token_hex(16)), None
+        try:
+            while True:
+                if (leads := bool(await claim(LEASE_S))) != known:
+                    yield (known := leads)
+                await asyncio.sleep(RENEW_S)
+        finally:
+            with suppress(asyncio.CancelledError):  # it was noted already
+                await claim(0)
+
+    async def _claim(self, name: str, holder: str, seconds: int) -> bool | None:
+        """None if Redis is down."""
+        with self._outage_noted():
+            return bool(await self._claim_script([self._prefix + name], [holder, 1000 * seconds]))
+        return None
 
     async def _greet(self) -> None:
         with self._outage_noted():

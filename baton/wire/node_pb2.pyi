@@ -45,13 +45,15 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result", "look_up", "found", "regime", "dismiss", "inspect", "fetch", "lend", "plug", "pour", "unplug")
+    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "reassign", "queued", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "move", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result", "look_up", "found", "regime", "dismiss", "inspect", "fetch", "lend", "plug", "pour", "unplug")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     INTRODUCE_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    REASSIGN_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
     NODE_INFO_FIELD_NUMBER: _ClassVar[int]
     NODE_STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +67,7 @@ class Message(_message.Message):
     DONE_FIELD_NUMBER: _ClassVar[int]
     CACHE_NEWS_FIELD_NUMBER: _ClassVar[int]
     WANT_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +94,8 @@ class Message(_message.Message):
     abort: Abort
     command: Command
     upload: Upload
+    reassign: Reassign
+    queued: Queued
     node_info: _state_pb2.NodeInfo
     node_status: _state_pb2.NodeStatus
     accepted: Accepted
@@ -104,6 +109,7 @@ class Message(_message.Message):
     done: Done
     cache_news: CacheNews
     want: Want
+    move: _state_pb2.Move
     offer: Offer
     grant: Grant
     revoke: Revoke
@@ -124,7 +130,7 @@ class Message(_message.Message):
     plug: _regime_pb2.Plug
     pour: _regime_pb2.Pour
     unplug: _regime_pb2.Unplug
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., node_info: _Optional[_Union[_state_pb2.NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[_state_pb2.NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ..., look_up: _Optional[_Union[LookUp, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., regime: _Optional[_Union[_regime_pb2.Regime, _Mapping]] = ..., dismiss: _Optional[_Union[_regime_pb2.Dismiss, _Mapping]] = ..., inspect: _Optional[_Union[_regime_pb2.Inspect, _Mapping]] = ..., fetch: _Optional[_Union[_regime_pb2.Fetch, _Mapping]] = ..., lend: _Optional[_Union[_regime_pb2.Lend, _Mapping]] = ..., plug: _Optional[_Union[_regime_pb2.Plug, _Mapping]] = ..., pour: _Optional[_Union[_regime_pb2.Pour, _Mapping]] = ..., unplug: _Optional[_Union[_regime_pb2.Unplug, _Mapping]] = ...) -> None: ...
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., reassign: _Optional[_Union[Reassign, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., node_info: _Optional[_Union[_state_pb2.NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[_state_pb2.NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., move: _Optional[_Union[_state_pb2.Move, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ..., look_up: _Optional[_Union[LookUp, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., regime: _Optional[_Union[_regime_pb2.Regime, _Mapping]] = ..., dismiss: _Optional[_Union[_regime_pb2.Dismiss, _Mapping]] = ..., inspect: _Optional[_Union[_regime_pb2.Inspect, _Mapping]] = ..., fetch: _Optional[_Union[_regime_pb2.Fetch, _Mapping]] = ..., lend: _Optional[_Union[_regime_pb2.Lend, _Mapping]] = ..., plug: _Optional[_Union[_regime_pb2.Plug, _Mapping]] = ..., pour: _Optional[_Union[_regime_pb2.Pour, _Mapping]] = ..., unplug: _Optional[_Union[_regime_pb2.Unplug, _Mapping]] = ...) -> None: ...
 
 class LookUp(_message.Message):
     __slots__ = ("request_id",)
@@ -179,6 +185,22 @@ class Command(_message.Message):
     verb: Verb
     grace_s: float
     def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+
+class Reassign(_message.Message):
+    __slots__ = ("number", "move", "grace_s")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    GRACE_S_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    move: _state_pb2.Move
+    grace_s: float
+    def __init__(self, number: _Optional[int] = ..., move: _Optional[_Union[_state_pb2.Move, _Mapping]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+
+class Queued(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class Done(_message.Message):
     __slots__ = ("number", "error", "answer")

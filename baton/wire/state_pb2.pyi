@@ -14,6 +14,13 @@ class NodeRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_ROLE_DECODE: _ClassVar[NodeRole]
     NODE_ROLE_MIXED: _ClassVar[NodeRole]
 
+class MoveState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MOVE_STATE_UNSPECIFIED: _ClassVar[MoveState]
+    MOVE_STATE_DRAINING: _ClassVar[MoveState]
+    MOVE_STATE_DONE: _ClassVar[MoveState]
+    MOVE_STATE_FAILED: _ClassVar[MoveState]
+
 class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     NODE_STATE_UNSPECIFIED: _ClassVar[NodeState]
@@ -28,6 +35,10 @@ NODE_ROLE_UNSPECIFIED: NodeRole
 NODE_ROLE_PREFILL: NodeRole
 NODE_ROLE_DECODE: NodeRole
 NODE_ROLE_MIXED: NodeRole
+MOVE_STATE_UNSPECIFIED: MoveState
+MOVE_STATE_DRAINING: MoveState
+MOVE_STATE_DONE: MoveState
+MOVE_STATE_FAILED: MoveState
 NODE_STATE_UNSPECIFIED: NodeState
 NODE_STATE_READY: NodeState
 NODE_STATE_STALLED: NodeState
@@ -65,6 +76,24 @@ class NodeInfo(_message.Message):
     transports: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., tokenizer: _Optional[str] = ..., caches_prefixes: _Optional[bool] = ..., transports: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Move(_message.Message):
+    __slots__ = ("nonce", "node_id", "source", "target", "reason", "ordered_unix_s", "state")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ORDERED_UNIX_S_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    nonce: str
+    node_id: str
+    source: NodeRole
+    target: NodeRole
+    reason: str
+    ordered_unix_s: float
+    state: MoveState
+    def __init__(self, nonce: _Optional[str] = ..., node_id: _Optional[str] = ..., source: _Optional[_Union[NodeRole, str]] = ..., target: _Optional[_Union[NodeRole, str]] = ..., reason: _Optional[str] = ..., ordered_unix_s: _Optional[float] = ..., state: _Optional[_Union[MoveState, str]] = ...) -> None: ...
+
 class ProcessId(_message.Message):
     __slots__ = ("pid", "started", "scope")
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -90,7 +119,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "lone_step_s", "started_sequences", "queued_in_routers")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +136,10 @@ class NodeStatus(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REGIME_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LONE_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    STARTED_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_IN_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
@@ -123,7 +156,11 @@ class NodeStatus(_message.Message):
     drafted_tokens: int
     accepted_tokens: int
     regime: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ...) -> None: ...
+    steps: int
+    lone_step_s: float
+    started_sequences: int
+    queued_in_routers: int
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")

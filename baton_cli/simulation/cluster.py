@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from baton.core.messages import Message, Subscribe
-from baton.core.node import NodeInfo, NodeRole
+from baton.core.messages import Message, Reassign, Subscribe
+from baton.core.move import Move
+from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.node.events import Tick
 from baton.node.machine import STALL_AFTER_S
@@ -14,6 +15,7 @@ from baton_cli.simulation.prompts import Prompts
 from baton_cli.simulation.stage import Shapes, Stage
 from router.dispatcher import Dispatcher
 from router.job import Job, Record
+from router.roles.rebalancer import GRACE_S, Rebalancer
 
 TICK_S = 1.0
 _ROUTER = "router"
@@ -31,6 +33,9 @@ class SimulatedCluster(Stage):
         self._prompts = Prompts()
         self._dispatcher = Dispatcher(settings)
         self._patience_s = settings.max_waiting_time + STALL_AFTER_S
+        slo = settings.targets
+        self._rebalancer = Rebalancer(slo) if slo and settings.rebalance else None
+        self._grace_s = min(settings.grace_period, GRACE_S)
         self._jobs = 0
         self._progress_s = 0.0
         self.nodes: dict[str, SimulatedNode] = {}
@@ -69,10 +74,22 @@ class SimulatedCluster(Stage):
                 f"{self._jobs:,} requests have had no token since {self._progress_s:,.1f} s"
             )
         self._dispatcher.tick(TICK_S)
+        if self._rebalancer:
+            self._rebalance(self._rebalancer)
         for node in self.nodes.values():
             node.turn([Tick(TICK_S)])
         if self._under_way:
             self._clock.after(TICK_S, self._tick)
+
+    def _rebalance(self, rebalancer: Rebalancer) -> None:
+        dispatcher, now_s = self._dispatcher, self._clock.now_s
+        rebalancer.observe(TICK_S, dispatcher.readings(), dispatcher.queued_anywhere)
+        for shift in rebalancer.shifts():
+            node, number = dispatcher.nodes[shift.name], len(self.shifts)
+            move = Move(str(number), shift.name, node.info.role, shift.role, shift.reason, now_s)
+            dispatcher.send(node, Reassign(number, move, self._grace_s))
+            self.shifts.append((now_s, shift))
+        self._flush()
 
     def _post(self, sender: str, recipient: str, messages: list[Message]) -> None:
         receive = self._receive if recipient == _ROUTER else self.nodes[recipient].receive
@@ -80,8 +97,7 @@ class SimulatedCluster(Stage):
 
     def _receive(self, node: str, messages: list[Message]) -> None:
         for message in messages:
-            if not isinstance(message, NodeInfo):
-                self._dispatcher.receive(node, message)
+            self._dispatcher.receive(node, message)
         self._flush()
 
     def _flush(self) -> None:

@@ -44,7 +44,7 @@ class QuickCluster(Stage):
         self._pool_tokens = owner.pool_tokens
         self._queue: deque[Outcome] = deque()
         self._placements = self._set_aside = 0
-        self._busy = 0  # nodes that cannot start a prompt soon
+        self._busy: set[QuickNode] = set()  # that cannot start a prompt soon
         self.last_full_s = -1.0  # when a request last found no room on any node that decodes
 
     def _take(self, outcome: Outcome) -> None:
@@ -60,7 +60,7 @@ class QuickCluster(Stage):
     def _place(self, outcome: Outcome) -> bool:
         """As `Group.place` does under `--policy cost`. False if the request has to stay in line."""
         request, most_backlog, most = outcome.request, self._most_backlog, self._most_sequences
-        if self._busy == len(self._prefillers or self._owners):
+        if len(self._busy) == len(self._prefillers or self._owners):
             return False
         owners, fullest = self._owners, self._pool_tokens - request.prompt_tokens
         owner = min(owners, key=_KV_TOKENS if self._prefillers else _LOAD)
@@ -102,7 +102,8 @@ class QuickCluster(Stage):
         owner.sequences += 1
         owner.kv_tokens += request.prompt_tokens
         computer.backlog_tokens += request.prompt_tokens - cached
-        self._busy += computer.backlog_tokens >= self._most_backlog
+        if computer.backlog_tokens >= self._most_backlog:
+            self._busy.add(computer)
         if request.prefix_ids:
             computer.cache(request, cached)
         self._placements += 1
@@ -115,13 +116,9 @@ class QuickCluster(Stage):
         outcome, owner = job.outcome, job.owner
         job.at_s = self._clock.now_s + (0.0 if node is owner else self._hop_s)
         outcome.first_token_s = job.at_s + self._hop_s
-        was_busy = node.backlog_tokens >= self._most_backlog
         node.backlog_tokens -= job.prompt_tokens - outcome.cached_tokens
-        if was_busy and node.backlog_tokens < self._most_backlog:
-            self._busy -= 1
-            self._queue.extendleft(reversed(node.awaited_by))
-            self._set_aside -= len(node.awaited_by)
-            node.awaited_by, node.held_tokens = [], 0
+        if node in self._busy and node.backlog_tokens < self._most_backlog:
+            self._end_holds(node)
         if outcome.request.output_tokens == 1:
             self._release(owner, outcome, outcome.first_token_s)
         elif node is owner:
@@ -130,6 +127,12 @@ class QuickCluster(Stage):
             owner.receive(job)
         node.weigh()
         self._flush()
+
+    def _end_holds(self, node: QuickNode) -> None:
+        self._busy.discard(node)
+        self._queue.extendleft(reversed(node.awaited_by))
+        self._set_aside -= len(node.awaited_by)
+        node.awaited_by, node.held_tokens = [], 0
 
     def _answered(self, node: QuickNode, outcome: Outcome) -> None:
         self._release(node, outcome, self._clock.now_s + self._hop_s)

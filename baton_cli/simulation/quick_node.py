@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import ceil, inf
 
+from baton.node.meter import Meter
 from baton_cli.bench.traces import TracedRequest
 from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.node import NodeShape
@@ -39,6 +40,8 @@ class QuickNode:
         self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
         self.evicted = self._taken = 0
 
+        self.meter, self.busy_s = Meter(), 0.0
+
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._singles_s = shape.singles_s
         self._computed, self._ended = computed, ended
@@ -52,6 +55,23 @@ class QuickNode:
         self._started_s = self._step_s = 0.0
         self._ends_s = inf
         self._completes: list[QuickJob] = []
+
+    @property
+    def running(self) -> int:
+        return len(self._batch)
+
+    def hand_back(self) -> list[tuple[Outcome, int]]:
+        """Drops the answers that it is decoding. Returns each with the tokens that it lacks."""
+        dropped = [(outcome, last_step - self._steps) for last_step, _, outcome in self._batch]
+        for outcome, left in dropped:
+            self.kv_tokens -= (
+                outcome.request.prompt_tokens + outcome.request.output_tokens - 1 - left
+            )
+        self.sequences -= len(dropped)
+        self._context_tokens = 0
+        self._batch.clear()
+        self.weigh()
+        return dropped
 
     def weigh(self) -> None:
         self.load = self.backlog_tokens + self.held_tokens + self.kv_tokens // KV_TOKENS + self.turn
@@ -67,6 +87,7 @@ class QuickNode:
 
     def receive(self, job: QuickJob) -> None:
         self._inbox.append(job)
+        self.meter.started += 1
         if self._ends_s == inf:
             self._start(scheduled_s=0.0)
         elif self._times > 1 and (times := self._times_before(job)) < self._times:
@@ -124,6 +145,8 @@ class QuickNode:
         drawn, self._steps = len(batch) * self._times, self._steps + self._times
         self._context_tokens += drawn
         self.kv_tokens += drawn
+        self.busy_s += (busy_s := now_s - self._started_s)
+        self.meter.count(busy_s, self._times, is_lone=False)
         self._times = 0
         while batch and batch[0][0] == self._steps:
             outcome = heappop(batch)[2]

@@ -107,6 +107,6 @@ class SimulatedRunner:
         now_s, spans, drawn = self._clock.now_s, run.launch.step.spans, (BLANK,) * run.times
         for span in spans:
             self._rows[span.row].computed += run.times - 1
-        timing = StepTiming(run.started_s - self._ended_s, now_s - run.started_s)
+        timing = StepTiming(run.started_s - self._ended_s, now_s - run.started_s, run.times)
         self._run, self._ended_s = None, now_s
         self._done(run.launch, StepResult([drawn if s.samples else () for s in spans]), timing)

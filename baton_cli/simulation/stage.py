@@ -10,6 +10,7 @@ from baton_cli.bench.traces import TracedRequest
 from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
+from router.roles.rebalancer import Shift
 
 Shapes = NodeShape | Mapping[NodeRole, NodeShape]  # one for all nodes, or one for each role
 
@@ -25,6 +26,7 @@ class Stage(ABC):
         self._clock = Clock()
         self._ended: list[Outcome] = []
         self._under_way = 0
+        self.shifts: list[tuple[float, Shift]] = []  # that a rebalancer ordered, and when
 
     def play(self, requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
         """Takes requests in the order of their arrivals, without end if need be.

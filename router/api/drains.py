@@ -1,25 +1,42 @@
-"""The routes that take a node out of service, and put it back."""
+"""The routes that take a node out of service, put it back, and give it another role."""
 
 import math
 from contextlib import suppress
 from http import HTTPStatus
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from pydantic import ConfigDict, Field
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
+from baton.core.node import NodeRole
+from router.api.bodies.base import Body
+from router.api.intake import body_or_query
+from router.api.openapi import takes
 from router.api.replies.encoding import Json
 from router.cluster import Cluster
+from router.placement.nodes import NodeView
+from router.roles.mover import Mover
 
 
-def routes(cluster: Cluster, usual_grace_s: float) -> APIRouter:
+class RoleBody(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    role: NodeRole
+    grace_s: float | None = Field(None, ge=0)
+
+
+def routes(cluster: Cluster, mover: Mover, usual_grace_s: float) -> APIRouter:
     api = APIRouter(prefix="/cluster/nodes/{node_id:path}")
 
-    async def tell(node_id: str, verb: Verb, grace_s: float = 0.0) -> Json:
+    def find(node_id: str) -> list[NodeView]:
         nodes = [node for node in cluster.nodes if node.info.id == node_id]
         if not nodes:
             raise RequestError(f"no node has the id {node_id!r}", status=HTTPStatus.NOT_FOUND)
-        await cluster.command(nodes, verb, grace_s)
+        return nodes
+
+    async def tell(node_id: str, verb: Verb, grace_s: float = 0.0) -> Json:
+        await cluster.command(nodes := find(node_id), verb, grace_s)
         return {"id": node_id, "state": nodes[0].status.state}
 
     @api.post("/drain")
@@ -29,6 +46,13 @@ def routes(cluster: Cluster, usual_grace_s: float) -> APIRouter:
     @api.post("/undrain")
     async def undrain(node_id: str) -> Json:
         return await tell(node_id, Verb.UNDRAIN)
+
+    @api.post("/role", openapi_extra=takes(RoleBody))
+    async def change_role(node_id: str, http: Request) -> Json:
+        body = await body_or_query(http, RoleBody)
+        *_, node = find(node_id)  # one that has restarted may be here twice for a while
+        await mover.move(node, body.role, usual_grace_s if body.grace_s is None else body.grace_s)
+        return {"id": node_id, "role": node.info.role, "state": node.status.state}
 
     return api
 

@@ -1,6 +1,7 @@
 """Reads and prepares bodies, so that a costly one holds up no stream and no ordinary request."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
@@ -82,3 +83,13 @@ async def read_body(http: Request) -> bytes:
                 f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", status=HTTPStatus(413)
             )
     return bytes(data)
+
+
+async def body_or_query(http: Request, kind: type[B]) -> B:
+    """With no body, the query stands in for one, as vLLM and FastDeploy have it."""
+    if data := (await read_body(http)).strip():
+        if http.query_params:
+            raise RequestError("give the fields in the body or in the query, not in both")
+        return kind.parse(data)
+    query = http.query_params
+    return kind.parse(json.dumps({key: ",".join(query.getlist(key)) for key in query}).encode())

@@ -8,17 +8,20 @@ from fastapi import APIRouter, Response
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
+from baton.core.move import Move
+from baton.core.node import NodeRole
 from router.api.replies.encoding import Json
 from router.api.responses import json_response
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
 from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
+from router.roles.mover import Mover
 from router.siblings import Siblings
 
 
 def routes(
-    model_name: str, cluster: Cluster, generator: Generator, siblings: Siblings
+    model_name: str, cluster: Cluster, generator: Generator, siblings: Siblings, mover: Mover
 ) -> APIRouter:
     api = APIRouter()
 
@@ -30,12 +33,15 @@ def routes(
 
     @api.get("/cluster")
     async def show_cluster() -> Json:
+        wanted = mover.wanted()
         return {
             "model": model_name,
             "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
             "queued": cluster.queued,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
+            "moves": [_move(move) for move in cluster.moves.recent()],
+            "wanted_nodes": wanted and {r: wanted[r] for r in (NodeRole.PREFILL, NodeRole.DECODE)},
         }
 
     @api.get("/requests/{request_id:path}")
@@ -76,6 +82,17 @@ def _node(node: NodeView) -> Json:
         "preemptions": status.preemptions,
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
+    }
+
+
+def _move(move: Move) -> Json:
+    return {
+        "node": move.node_id,
+        "from": move.source,
+        "to": move.target,
+        "reason": move.reason,
+        "at": move.ordered_unix_s,
+        "state": move.state,
     }
 
 

@@ -1,22 +1,16 @@
 """The routes that a trainer calls between rollouts: pause, sleep, abort, update the weights."""
 
-import json
-from typing import TypeVar
-
 from fastapi import APIRouter, Request
 
 from baton.core.errands import Conduit, Slice, TensorSpec
 from baton.core.errors import RequestError
 from router.api.bodies import rollouts as bodies
-from router.api.bodies.base import Body
-from router.api.intake import read_body
+from router.api.intake import body_or_query
 from router.api.openapi import takes
 from router.api.replies.encoding import Json
 from router.cluster import Cluster
 from router.control import Control, PauseMode
 from router.updates import Terms, Updates
-
-B = TypeVar("B", bound=Body)
 
 
 def routes(cluster: Cluster, control: Control) -> APIRouter:
@@ -37,28 +31,28 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.post("/v1/pause", openapi_extra=takes(bodies.PauseBody))
     async def pause(http: Request) -> Json:
-        body = await _parse(http, bodies.PauseBody)
+        body = await body_or_query(http, bodies.PauseBody)
         async with control.exclusively():
             await control.pause(body.mode, body.timeout_s)
         return state()
 
     @api.post("/v1/resume", openapi_extra=takes(bodies.ChangeBody))
     async def resume(http: Request) -> Json:
-        body = await _parse(http, bodies.ChangeBody)
+        body = await body_or_query(http, bodies.ChangeBody)
         async with control.exclusively():
             await control.resume(body.timeout_s)
         return state()
 
     @api.post("/v1/sleep", openapi_extra=takes(bodies.SleepBody))
     async def sleep(http: Request) -> Json:
-        body = await _parse(http, bodies.SleepBody)
+        body = await body_or_query(http, bodies.SleepBody)
         async with control.exclusively():
             await control.sleep(body.level == 1, body.timeout_s)
         return state()
 
     @api.post("/v1/wakeup", openapi_extra=takes(bodies.WakeBody))
     async def wake(http: Request) -> Json:
-        body = await _parse(http, bodies.WakeBody)
+        body = await body_or_query(http, bodies.WakeBody)
         tags = body.tags or ("weights", "kv_cache")
         async with control.exclusively():
             await control.wake("weights" in tags, "kv_cache" in tags, body.timeout_s)
@@ -66,7 +60,7 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.post("/v1/abort_requests", openapi_extra=takes(bodies.AbortBody))
     async def abort(http: Request) -> Json:
-        body = await _parse(http, bodies.AbortBody)
+        body = await body_or_query(http, bodies.AbortBody)
         ids = body.req_ids if body.request_ids is None else body.request_ids
         if body.abort_all or (ids is None and body.abort_all is None):
             await cluster.abort()
@@ -76,14 +70,14 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.post("/v1/update_weights", openapi_extra=takes(bodies.FolderBody))
     async def update_from_folder(http: Request) -> Json:
-        body = await _parse(http, bodies.FolderBody)
+        body = await body_or_query(http, bodies.FolderBody)
         async with control.exclusively():
             await updates.from_folder(body.path, body.terms)
         return state()
 
     @api.post("/v1/update_weights/begin", openapi_extra=takes(bodies.BeginBody))
     async def begin_update(http: Request) -> Json:
-        body = await _parse(http, bodies.BeginBody)
+        body = await body_or_query(http, bodies.BeginBody)
         tensors = [TensorSpec(**dict(tensor)) for tensor in body.tensors]
         conduit = Conduit(**dict(body.conduit))
         update_id, world_size = await updates.begin(tensors, conduit, body.terms)
@@ -91,7 +85,7 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.post("/v1/update_weights/{update_id}/bucket", openapi_extra=takes(bodies.BucketBody))
     async def take_bucket(update_id: str, http: Request) -> Json:
-        body = await _parse(http, bodies.BucketBody)
+        body = await body_or_query(http, bodies.BucketBody)
         slices = (Slice(**dict(part)) for part in body.slices)
         await updates.pour(update_id, slices, body.size_bytes)
         return state()
@@ -105,14 +99,14 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.get("/clear_load_weight")
     async def clear_load_weight(http: Request) -> Json:
-        body = await _parse(http, bodies.ChangeBody)
+        body = await body_or_query(http, bodies.ChangeBody)
         async with control.exclusively():
             await control.sleep(keeps_weights=False, timeout_s=body.timeout_s)
         return state()
 
     @api.get("/update_model_weight")
     async def update_model_weight(http: Request) -> Json:
-        body = await _parse(http, bodies.ChangeBody)
+        body = await body_or_query(http, bodies.ChangeBody)
         async with control.exclusively():
             await updates.from_folder("", Terms(None, PauseMode.ABORT, body.timeout_s))
             await control.wake(weights=True, pool=True, timeout_s=body.timeout_s)
@@ -125,18 +119,8 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
 
     @api.post("/controller/scheduler", openapi_extra=takes(bodies.SchedulerBody))
     async def control_scheduler(http: Request) -> Json:
-        if not (await _parse(http, bodies.SchedulerBody)).reset:
+        if not (await body_or_query(http, bodies.SchedulerBody)).reset:
             raise RequestError("only reset is supported; send it as true", param="reset")
         return await reset_scheduler()
 
     return api
-
-
-async def _parse(http: Request, kind: type[B]) -> B:
-    """With no body, the query stands in for one, as vLLM and FastDeploy have it."""
-    if data := (await read_body(http)).strip():
-        if http.query_params:
-            raise RequestError("give the fields in the body or in the query, not in both")
-        return kind.parse(data)
-    query = http.query_params
-    return kind.parse(json.dumps({key: ",".join(query.getlist(key)) for key in query}).encode())

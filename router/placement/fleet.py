@@ -36,6 +36,10 @@ class Fleet:
         return node in self._group_of
 
     def add(self, node: NodeView) -> None:
+        """One that is here already is weighed anew."""
+        if node in self:
+            self._touch(node)
+            return
         fingerprint = node.info.fingerprint
         if fingerprint not in self._groups:
             self._groups[fingerprint] = Group(fingerprint, self._settings)

@@ -27,6 +27,7 @@ class NodeView:
     backlog_tokens: int = 0  # of prompts that it has to compute
     held_tokens: int = 0  # and of those that wait in the router for it
     last_placed: int = 0
+    told_queued: int = 0
 
     @property
     def is_ready(self) -> bool:

@@ -1,0 +1,160 @@
+"""Works out from the nodes' reports how many nodes' worth of work each pool has.
+
+The reports count the work of all routers, so every router comes to the same figures.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from math import log
+from typing import NamedTuple, Self
+
+from baton.core.node import NodeRole
+from baton.core.slo import Slo
+from router.placement.nodes import NodeView
+
+LONGEST_WINDOW_S = 120.0
+# Of the even load that would just meet the target for the time per token. Loads are not even.
+_DECODE_EFFICIENCY = 0.93
+# A target under this many times a lone step's time cannot be had by adding nodes.
+_LEAST_TPOT = 1.25
+_MOST_SPARE_NODES = 2.0
+
+
+class Reading(NamedTuple):
+    """A node's report. `busy_s`, `steps` and `started` count from its start."""
+
+    name: str
+    role: NodeRole
+    coming_role: NodeRole  # another, while it moves
+    is_ready: bool
+    busy_s: float
+    steps: int
+    started: int  # sequences
+    running: int
+    fill: float  # of its blocks or its rows, whichever is fuller
+    lone_step_s: float
+    tokens_per_step: float = 1.0  # for each sequence; more with speculation
+
+    @classmethod
+    def of(cls, node: NodeView, coming_role: NodeRole) -> Self:
+        info, status = node.info, node.status
+        undrafted = max(status.computed_tokens - status.drafted_tokens, 1)
+        return cls(
+            info.incarnation,
+            info.role,
+            coming_role,
+            node.is_ready,
+            status.busy_s,
+            status.steps,
+            status.started_sequences,
+            status.running,
+            max(status.blocks.usage, status.running / info.limits.max_num_seqs),
+            status.lone_step_s,
+            1 + status.accepted_tokens / undrafted,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Totals:
+    """Since the first reading. Work is in seconds of a node that is as full as it may be."""
+
+    time_s: float = 0.0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    mixed_s: float = 0.0
+    prompts: int = 0  # on prefill nodes
+    started: int = 0  # answers
+    ended: int = 0
+    queued_s: float = 0.0
+
+
+class Load(NamedTuple):
+    """The mean over a window."""
+
+    work: dict[NodeRole, float]  # in nodes
+    spare_prefill: float  # nodes that must stand idle, so that prompts do not wait too long
+    started: int  # answers
+    ended: int
+    backlog_s: float  # the time in which as many answers start as are queued
+
+    def needs(self, role: NodeRole, scale: float = 1.0) -> float:
+        """Nodes, to meet the targets under so many times this load."""
+        return scale * self.work[role] + self._spare(role)
+
+    def headroom(self, role: NodeRole, nodes: int) -> float:
+        """How many times this load so many nodes could take."""
+        return (nodes - self._spare(role)) / max(self.work[role], 1e-9)
+
+    def _spare(self, role: NodeRole) -> float:
+        # A pool with little work has no queue to speak of.
+        return min(self.spare_prefill, self.work[role]) if role is NodeRole.PREFILL else 0.0
+
+
+class Demand:
+    def __init__(self, slo: Slo) -> None:
+        self._slo = slo
+        self._last: dict[str, Reading] = {}
+        self._totals = deque([_Totals()])
+
+    @property
+    def known_s(self) -> float:
+        return self._totals[-1].time_s - self._totals[0].time_s
+
+    def observe(self, elapsed_s: float, nodes: Iterable[Reading], queued: int) -> None:
+        """`queued` counts the requests in all routers."""
+        before, self._last = self._last, {node.name: node for node in nodes}
+        work_s, prompts, started, ended = dict.fromkeys(NodeRole, 0.0), 0, 0, 0
+        for node in self._last.values():
+            if not (last := before.get(node.name)):
+                continue
+            new = node.started - last.started
+            if last.role is NodeRole.PREFILL:
+                work_s[last.role] += node.busy_s - last.busy_s
+                prompts += new
+            else:
+                work_s[last.role] += self._answering_s(last, node)
+                started, ended = started + new, ended + new + last.running - node.running
+        more = elapsed_s, *work_s.values(), prompts, started, ended, queued * elapsed_s
+        totals = self._totals
+        totals.append(_Totals(*(a + b for a, b in zip(astuple(totals[-1]), more, strict=True))))
+        while totals[-1].time_s - totals[1].time_s >= LONGEST_WINDOW_S:
+            totals.popleft()
+
+    def over(self, window_s: float) -> Load:
+        """Or over all that is known, if that is less."""
+        now, old = self._totals[-1], self._totals[0]
+        old = next((t for t in reversed(self._totals) if now.time_s - t.time_s >= window_s), old)
+        time_s, started = max(now.time_s - old.time_s, 1e-9), now.started - old.started
+        prefill_s = now.prefill_s - old.prefill_s
+        return Load(
+            {
+                NodeRole.PREFILL: prefill_s / time_s,
+                NodeRole.DECODE: (now.decode_s - old.decode_s) / time_s,
+                NodeRole.MIXED: (now.mixed_s - old.mixed_s) / time_s,
+            },
+            self._spare_nodes(prefill_s / max(now.prompts - old.prompts, 1)),
+            started,
+            now.ended - old.ended,
+            (now.queued_s - old.queued_s) / max(started, 1),
+        )
+
+    def _answering_s(self, last: Reading, node: Reading) -> float:
+        """A node that decodes is always busy, so this is its throughput over the most it may have.
+
+        A step takes a fixed time, and more in proportion to its batch. The batch may grow until
+        the step meets the target, or the node is full.
+        """
+        busy_s, steps = node.busy_s - last.busy_s, node.steps - last.steps
+        if not (steps and busy_s):
+            return 0.0
+        fixed_s = min(node.lone_step_s, busy_s / steps)
+        target_s = max(self._slo.tpot_s * node.tokens_per_step, _LEAST_TPOT * fixed_s)
+        batches_s, fill = busy_s - steps * fixed_s, (last.fill + node.fill) / 2
+        by_target_s = batches_s / (1 - fixed_s / target_s)
+        return max(by_target_s, batches_s + fill * steps * fixed_s) / _DECODE_EFFICIENCY
+
+    def _spare_nodes(self, prompt_s: float) -> float:
+        """In a queue with n idle servers, exp(-n * t / prompt_s) of all wait longer than t."""
+        slack_s = self._slo.ttft_s - prompt_s
+        return min(log(10) * prompt_s / slack_s, _MOST_SPARE_NODES) if slack_s > 0 else 0.0

@@ -1,0 +1,148 @@
+"""Decides which nodes should change roles. Readings in, shifts out: it has no clock and no I/O."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import ceil, inf
+from typing import NamedTuple
+
+from baton.core.node import NodeRole
+from baton.core.slo import Slo
+from router.roles.demand import LONGEST_WINDOW_S, Demand, Load, Reading
+
+PREFILL, DECODE = NodeRole.PREFILL, NodeRole.DECODE
+
+
+class Rule(NamedTuple):
+    """Nodes move if over the window another split could have taken `gain` times as much."""
+
+    window_s: float
+    gain: float
+    least_answers: int  # with fewer, the window shows chance
+
+
+# The larger the gain, the sooner it is believed.
+RULES = Rule(3, 1.6, 60), Rule(20, 1.3, 20), Rule(LONGEST_WINDOW_S, 1.02, 5)
+# A new load shows by degrees. So soon after a move, less is enough to go further the same way.
+FOLLOW_S, FOLLOW_GAIN = 30.0, 1.1
+# While both pools could take this many times their load, a move would gain nothing.
+AMPLE_HEADROOM = 1.5
+# No node moves against the last move for so long. It doubles if one then does so at once.
+FIRST_HOLD_S, LONGEST_HOLD_S = 120.0, 3600.0
+# For the answers on a node that moves. To wait for the longest costs more than to replay them.
+GRACE_S = 5.0
+# With requests waiting and no node that decodes.
+RESCUE_AFTER_S = 10.0
+
+_WANTED_WINDOW_S = 60.0
+_WANTED_HEADROOM = 1.1
+_MOST_CATCH_UP = 1.0  # of the load, added to work off a queue within the window
+
+
+class Shift(NamedTuple):
+    name: str
+    role: NodeRole
+    reason: str
+
+
+class Rebalancer:
+    """It learns of moves from the readings alone, whoever ordered them."""
+
+    def __init__(self, slo: Slo) -> None:
+        self._demand = Demand(slo)
+        self._nodes: dict[str, Reading] = {}
+        self._last_gainer: NodeRole | None = None
+        self._since_move_s = inf
+        self._hold_s = FIRST_HOLD_S
+        self._stranded_s = 0.0
+
+    def observe(self, elapsed_s: float, nodes: Sequence[Reading], queued: int) -> None:
+        """About once a second. `queued` counts the requests in all routers."""
+        self._demand.observe(elapsed_s, nodes, queued)
+        self._since_move_s += elapsed_s
+        before, self._nodes = self._nodes, {node.name: node for node in nodes}
+        for node in nodes:
+            last = before.get(node.name, node)
+            if node.coming_role is not last.coming_role and last.coming_role is last.role:
+                self._note_move(PREFILL if node.coming_role is PREFILL else DECODE)
+        is_stranded = queued and all(node.coming_role is PREFILL for node in nodes)
+        self._stranded_s = self._stranded_s + elapsed_s if is_stranded else 0.0
+
+    def wanted(self) -> dict[NodeRole, int]:
+        """The nodes that each pool needs. One that has any needs at least one."""
+        load = self._demand.over(_WANTED_WINDOW_S)
+        scale = _WANTED_HEADROOM + min(load.backlog_s / _WANTED_WINDOW_S, _MOST_CATCH_UP)
+        present = {node.coming_role for node in self._nodes.values()}
+        wanted = {r: max(ceil(load.needs(r, scale)), int(r in present)) for r in NodeRole}
+        if not wanted[NodeRole.MIXED]:
+            wanted[DECODE] = max(wanted[DECODE], 1)
+        return wanted
+
+    def shifts(self) -> list[Shift]:
+        """What should move now. Mixed nodes never do, nor the last ready node of a pool."""
+        if self._stranded_s >= RESCUE_AFTER_S:
+            return self._pick(1, DECODE, "requests are waiting, and no node decodes", kept=0)
+        nodes = self._nodes.values()
+        pools = Counter(n.coming_role for n in nodes if n.is_ready or n.coming_role is not n.role)
+        if not (pools[PREFILL] and pools[DECODE]):
+            return []
+        prefill, decode = pools[PREFILL], pools[DECODE]
+        advised: list[int] = []  # by the windows so far: a long one may show a load that is past
+        for rule in RULES:
+            load = self._demand.over(rule.window_s)
+            if max(load.started, load.ended) < rule.least_answers:
+                continue
+            more, gain = _advice(load, prefill, decode)
+            advised.append(more)
+            gainer, is_agreed = PREFILL if more > 0 else DECODE, all(n * more > 0 for n in advised)
+            if is_agreed and self._may_move(gainer, gain, rule):
+                share = load.work[PREFILL] / (load.work[PREFILL] + load.work[DECODE])
+                reason = (
+                    f"prefill had {share:.0%} of the work in the last {rule.window_s:g} s, "
+                    f"and {prefill} of {prefill + decode} nodes"
+                )
+                return self._pick(min(map(abs, advised)), gainer, reason, kept=1)
+        return []
+
+    def _may_move(self, gainer: NodeRole, gain: float, rule: Rule) -> bool:
+        if self._demand.known_s < rule.window_s:
+            return False
+        if gainer is not self._last_gainer:
+            return gain >= rule.gain and self._since_move_s >= self._hold_s
+        is_following = self._since_move_s < FOLLOW_S
+        return gain >= (min(rule.gain, FOLLOW_GAIN) if is_following else rule.gain)
+
+    def _note_move(self, gainer: NodeRole) -> None:
+        if self._last_gainer not in (None, gainer):
+            is_hasty = self._since_move_s < 2 * self._hold_s
+            self._hold_s = min(2 * self._hold_s, LONGEST_HOLD_S) if is_hasty else FIRST_HOLD_S
+        self._last_gainer, self._since_move_s = gainer, 0.0
+
+    def _pick(self, count: int, gainer: NodeRole, reason: str, kept: int) -> list[Shift]:
+        """Those with the least in hand."""
+        loser = DECODE if gainer is PREFILL else PREFILL
+        able = [n for n in self._nodes.values() if n.is_ready and n.role is n.coming_role is loser]
+        able.sort(key=lambda node: (node.fill, node.name))
+        return [Shift(node.name, gainer, reason) for node in able[: min(count, len(able) - kept)]]
+
+
+def _advice(load: Load, prefill: int, decode: int) -> tuple[int, float]:
+    """How many more prefill nodes there should be, and how many times the load that could take."""
+    more, gain = _best_split(load, prefill, decode)
+    if more > 0 and load.started > load.ended:
+        # Decoding lags behind the prompts. Judge by what it will be when these answers are all in.
+        coming = load.work[DECODE] * load.started / max(load.ended, 1)
+        if not load.ended:
+            return 0, 1.0
+        more, gain = _best_split(load._replace(work=load.work | {DECODE: coming}), prefill, decode)
+        return (more, gain) if more > 0 else (0, 1.0)
+    return more, gain
+
+
+def _best_split(load: Load, prefill: int, decode: int) -> tuple[int, float]:
+    def headroom(more: int) -> float:
+        return min(load.headroom(PREFILL, prefill + more), load.headroom(DECODE, decode - more))
+
+    if headroom(0) >= AMPLE_HEADROOM:
+        return 0, 1.0
+    more = max(range(1 - prefill, decode), key=headroom)
+    return more, headroom(more) / max(headroom(0), 1e-9)
