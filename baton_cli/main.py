@@ -22,6 +22,7 @@ from baton.core.settings import (
 from baton.telemetry import logs
 from baton_cli.bench.settings import (
     LoadSettings,
+    RebalanceSettings,
     ReportSettings,
     ServerSettings,
     SimulationSettings,
@@ -247,6 +248,15 @@ def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettin
 def bench_placement(simulation: SimulationSettings, as_json: AsJson = False) -> None:
     """Compare the placement policies on a simulated cluster, and time a placement."""
     from baton_cli.bench.placement import report
+
+    report(simulation, as_json)
+
+
+@bench.command("rebalance")
+@with_flags
+def bench_rebalance(simulation: RebalanceSettings, as_json: AsJson = False) -> None:
+    """Compare --rebalance with the best fixed split, on a simulated cluster."""
+    from baton_cli.bench.rebalance import report
 
     report(simulation, as_json)
 

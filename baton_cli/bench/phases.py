@@ -28,7 +28,10 @@ class Phases:
         major_s = self.prefill_s(LONG_PROMPT_TOKENS)
         self.work_s = major_s / 0.75  # of a request, in either phase
         short = next(n for n in count(1) if self.prefill_s(n) >= major_s / 3)
-        self.lengths = self._with_answer(LONG_PROMPT_TOKENS, major_s / 3), self._with_answer(short, major_s)
+        self.lengths = (
+            self._with_answer(LONG_PROMPT_TOKENS, major_s / 3),
+            self._with_answer(short, major_s),
+        )
 
     def prefill_s(self, prompt: int) -> float:
         return self._shape.profile.step_s([Work(0, prompt)])
@@ -39,7 +42,9 @@ class Phases:
             step_s = shape.profile.totals_s(batch, batch, batch * context, 0)
             if step_s <= self._slo.tpot_s:
                 return lengths.output * step_s / batch
-        raise BatonError(f"a lone answer to {lengths.prompt:,} tokens misses --slo, or fits no pool")
+        raise BatonError(
+            f"a lone answer to {lengths.prompt:,} tokens misses --slo, or fits no pool"
+        )
 
     def requests(self, rate_per_s: float) -> Iterator[TracedRequest]:
         """Poisson arrivals without end. The first phase has the long prompts."""

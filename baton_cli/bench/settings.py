@@ -1,4 +1,4 @@
-"""The flags of `baton bench serve`, `placement` and `prediction`."""
+"""The flags of `baton bench serve`, `placement`, `rebalance` and `prediction`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +47,19 @@ class SimulationSettings:
     profile: Path | None = flag(
         None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
     )
+
+
+@dataclass(frozen=True)
+class RebalanceSettings:
+    trace: Path | None = flag(None, "Play this file lap after lap, in place of the phases.")
+    nodes: int = flag(16, "Prefill and decode nodes together.", low=2, high=1024)
+    slo: str = flag("ttft=1s,tpot=15ms", "Latency targets.")
+    phase_seconds: float = flag(600.0, "A run lasts three phases.", low=10, high=86_400)
+    pool_tokens: int = flag(420_000, "Tokens in each node's KV pool.", low=512)
+    profile: Path | None = flag(
+        None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
+    )
+    confirm: bool = flag(False, "Repeat --rebalance's run on the real router and scheduler. Slow.")
 
 
 @dataclass(frozen=True)

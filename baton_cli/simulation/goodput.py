@@ -76,7 +76,7 @@ def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: S
     # Of the first round it plays only the end: as long as a request can take within the targets.
     longest_s = slo.ttft_s + slo.tpot_s * max(request.output_tokens for request in lap)
     skipped_s = max(round_s - longest_s, 0.0)
-    for outcome in play(_lap_after_lap(lap, lap_s, skipped_s)):
+    for outcome in play(lap_after_lap(lap, lap_s, skipped_s)):
         while outcome.ended_s + skipped_s > rounds * round_s:
             if ended >= (1 - _MOST_GROWTH) * requests:
                 return missed <= MOST_MISSED * ended
@@ -97,8 +97,8 @@ def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: S
     raise AssertionError("the laps have no end")
 
 
-def _lap_after_lap(
-    lap: Sequence[TracedRequest], lap_s: float, skipped_s: float
+def lap_after_lap(
+    lap: Sequence[TracedRequest], lap_s: float, skipped_s: float = 0.0
 ) -> Iterator[TracedRequest]:
     """Each has prefixes of its own, or it would find the last one's in the caches."""
     ids = [each for request in lap for each in request.prefix_ids] or [0]

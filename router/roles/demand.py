@@ -6,6 +6,7 @@ The reports count the work of all routers, so every router comes to the same fig
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
+from itertools import pairwise
 from math import log
 from typing import NamedTuple, Self
 
@@ -14,8 +15,9 @@ from baton.core.slo import Slo
 from router.placement.nodes import NodeView
 
 LONGEST_WINDOW_S = 120.0
+SLICE_S = 5.0
 # Of the even load that would just meet the target for the time per token. Loads are not even.
-_DECODE_EFFICIENCY = 0.93
+_DECODE_EFFICIENCY = 0.97
 # A target under this many times a lone step's time cannot be had by adding nodes.
 _LEAST_TPOT = 1.25
 _MOST_SPARE_NODES = 2.0
@@ -70,13 +72,23 @@ class _Totals:
 
 
 class Load(NamedTuple):
-    """The mean over a window."""
-
     work: dict[NodeRole, float]  # in nodes
     spare_prefill: float  # nodes that must stand idle, so that prompts do not wait too long
     started: int  # answers
     ended: int
     backlog_s: float  # the time in which as many answers start as are queued
+
+    @property
+    def answers(self) -> int:
+        return max(self.started, self.ended)
+
+    @property
+    def split_work(self) -> float:
+        return self.work[NodeRole.PREFILL] + self.work[NodeRole.DECODE]
+
+    @property
+    def prefill_share(self) -> float:
+        return self.work[NodeRole.PREFILL] / max(self.split_work, 1e-9)
 
     def needs(self, role: NodeRole, scale: float = 1.0) -> float:
         """Nodes, to meet the targets under so many times this load."""
@@ -125,6 +137,24 @@ class Demand:
         """Or over all that is known, if that is less."""
         now, old = self._totals[-1], self._totals[0]
         old = next((t for t in reversed(self._totals) if now.time_s - t.time_s >= window_s), old)
+        return self._between(old, now)
+
+    def slices(self) -> list[Load]:
+        """Of the longest window, the newest first."""
+        cuts = [self._totals[-1]]
+        for totals in reversed(self._totals):
+            if cuts[-1].time_s - totals.time_s >= SLICE_S:
+                cuts.append(totals)
+        return [self._between(old, now) for now, old in pairwise(cuts)]
+
+    def peak(self) -> Load:
+        """Of the longest window, with the work that each pool exceeded for a tenth of it."""
+        whole = self.over(LONGEST_WINDOW_S)
+        slices = self.slices() or [whole]
+        rank = -1 - len(slices) // 10
+        return whole._replace(work={r: sorted(s.work[r] for s in slices)[rank] for r in NodeRole})
+
+    def _between(self, old: _Totals, now: _Totals) -> Load:
         time_s, started = max(now.time_s - old.time_s, 1e-9), now.started - old.started
         prefill_s = now.prefill_s - old.prefill_s
         return Load(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.core.node import NodeRole
 from baton.core.slo import Slo
-from router.roles.demand import LONGEST_WINDOW_S, Demand, Load, Reading
+from router.roles.demand import LONGEST_WINDOW_S, SLICE_S, Demand, Load, Reading
 
 PREFILL, DECODE = NodeRole.PREFILL, NodeRole.DECODE
 
@@ -21,9 +21,13 @@ class Rule(NamedTuple):
 
 
 # The larger the gain, the sooner it is believed.
-RULES = Rule(3, 1.6, 60), Rule(20, 1.3, 20), Rule(LONGEST_WINDOW_S, 1.02, 5)
-# A new load shows by degrees. So soon after a move, less is enough to go further the same way.
-FOLLOW_S, FOLLOW_GAIN = 30.0, 1.1
+RULES = Rule(3, 1.5, 60), Rule(20, 1.25, 20)
+# A new load shows by degrees, for about so long.
+CHANGE_S = 30.0
+# Enough to go further the same way in that time, and for a move by the longest window.
+LEAST_GAIN = 1.04
+_LEAST_ANSWERS = 10
+_NEW_SHARE = 0.1  # how far prefill's share of the work must lie outside its earlier range
 # While both pools could take this many times their load, a move would gain nothing.
 AMPLE_HEADROOM = 1.5
 # No node moves against the last move for so long. It doubles if one then does so at once.
@@ -33,9 +37,9 @@ GRACE_S = 5.0
 # With requests waiting and no node that decodes.
 RESCUE_AFTER_S = 10.0
 
-_WANTED_WINDOW_S = 60.0
 _WANTED_HEADROOM = 1.1
-_MOST_CATCH_UP = 1.0  # of the load, added to work off a queue within the window
+_CATCH_UP_S = 60.0  # in which a queue should be worked off
+_MOST_CATCH_UP = 1.0  # of the load, added for that
 
 
 class Shift(NamedTuple):
@@ -69,8 +73,10 @@ class Rebalancer:
 
     def wanted(self) -> dict[NodeRole, int]:
         """The nodes that each pool needs. One that has any needs at least one."""
-        load = self._demand.over(_WANTED_WINDOW_S)
-        scale = _WANTED_HEADROOM + min(load.backlog_s / _WANTED_WINDOW_S, _MOST_CATCH_UP)
+        load = self._demand.peak()
+        scale = _WANTED_HEADROOM + min(
+            self._demand.over(SLICE_S).backlog_s / _CATCH_UP_S, _MOST_CATCH_UP
+        )
         present = {node.coming_role for node in self._nodes.values()}
         wanted = {r: max(ceil(load.needs(r, scale)), int(r in present)) for r in NodeRole}
         if not wanted[NodeRole.MIXED]:
@@ -85,31 +91,59 @@ class Rebalancer:
         pools = Counter(n.coming_role for n in nodes if n.is_ready or n.coming_role is not n.role)
         if not (pools[PREFILL] and pools[DECODE]):
             return []
-        prefill, decode = pools[PREFILL], pools[DECODE]
-        advised: list[int] = []  # by the windows so far: a long one may show a load that is past
+        split = pools[PREFILL], pools[DECODE]
+        return self._follow_change(*split) or self._trim(*split)
+
+    def _follow_change(self, prefill: int, decode: int) -> list[Shift]:
+        """Many nodes at once, for a load unlike any of late."""
+        advised: list[int] = []  # a longer window may show a load that is past
         for rule in RULES:
             load = self._demand.over(rule.window_s)
-            if max(load.started, load.ended) < rule.least_answers:
+            if self._demand.known_s < rule.window_s or load.answers < rule.least_answers:
                 continue
             more, gain = _advice(load, prefill, decode)
             advised.append(more)
-            gainer, is_agreed = PREFILL if more > 0 else DECODE, all(n * more > 0 for n in advised)
-            if is_agreed and self._may_move(gainer, gain, rule):
-                share = load.work[PREFILL] / (load.work[PREFILL] + load.work[DECODE])
+            gainer = PREFILL if more > 0 else DECODE
+            goes_on = gainer is self._last_gainer and self._since_move_s < CHANGE_S
+            if (
+                gain >= (LEAST_GAIN if goes_on else rule.gain)
+                and all(each * more > 0 for each in advised)
+                and self._may_gain(gainer)
+                and self._is_new(load)
+            ):
                 reason = (
-                    f"prefill had {share:.0%} of the work in the last {rule.window_s:g} s, "
-                    f"and {prefill} of {prefill + decode} nodes"
+                    f"prefill had {load.prefill_share:.0%} of the work in the last "
+                    f"{rule.window_s:g} s, and {prefill} of {prefill + decode} nodes"
                 )
                 return self._pick(min(map(abs, advised)), gainer, reason, kept=1)
         return []
 
-    def _may_move(self, gainer: NodeRole, gain: float, rule: Rule) -> bool:
-        if self._demand.known_s < rule.window_s:
-            return False
-        if gainer is not self._last_gainer:
-            return gain >= rule.gain and self._since_move_s >= self._hold_s
-        is_following = self._since_move_s < FOLLOW_S
-        return gain >= (min(rule.gain, FOLLOW_GAIN) if is_following else rule.gain)
+    def _trim(self, prefill: int, decode: int) -> list[Shift]:
+        """One node at a time, by each pool's peaks."""
+        if self._demand.known_s < LONGEST_WINDOW_S or self._since_move_s < CHANGE_S:
+            return []
+        load = self._demand.peak()
+        more, gain = _advice(load, prefill, decode)
+        gainer = PREFILL if more > 0 else DECODE
+        if gain < LEAST_GAIN or load.answers < _LEAST_ANSWERS or not self._may_gain(gainer):
+            return []
+        reason = (
+            f"at their peaks in the last {LONGEST_WINDOW_S:g} s, {prefill} prefill nodes had work "
+            f"for {load.work[PREFILL]:.1f}, and {decode} decode nodes for {load.work[DECODE]:.1f}"
+        )
+        return self._pick(1, gainer, reason, kept=1)
+
+    def _may_gain(self, gainer: NodeRole) -> bool:
+        return gainer is self._last_gainer or self._since_move_s >= self._hold_s
+
+    def _is_new(self, load: Load) -> bool:
+        """A swing that has come and gone before would be over by the time that nodes had moved."""
+        earlier = self._demand.slices()[round(CHANGE_S / SLICE_S) :]
+        shares = [each.prefill_share for each in earlier if each.split_work > load.split_work / 2]
+        return (
+            not shares
+            or not min(shares) - _NEW_SHARE < load.prefill_share < max(shares) + _NEW_SHARE
+        )
 
     def _note_move(self, gainer: NodeRole) -> None:
         if self._last_gainer not in (None, gainer):
@@ -127,15 +161,14 @@ class Rebalancer:
 
 def _advice(load: Load, prefill: int, decode: int) -> tuple[int, float]:
     """How many more prefill nodes there should be, and how many times the load that could take."""
-    more, gain = _best_split(load, prefill, decode)
-    if more > 0 and load.started > load.ended:
-        # Decoding lags behind the prompts. Judge by what it will be when these answers are all in.
-        coming = load.work[DECODE] * load.started / max(load.ended, 1)
-        if not load.ended:
-            return 0, 1.0
-        more, gain = _best_split(load._replace(work=load.work | {DECODE: coming}), prefill, decode)
-        return (more, gain) if more > 0 else (0, 1.0)
-    return more, gain
+    if not load.ended:
+        return 0, 1.0
+    # Decoding lags behind the prompts, so a load that only rises or falls looks like another mix.
+    coming = load.work | {DECODE: load.work[DECODE] * load.started / load.ended}
+    now, soon = (_best_split(each, prefill, decode) for each in (load, load._replace(work=coming)))
+    if now[0] * soon[0] <= 0:
+        return 0, 1.0
+    return min(now[0], soon[0], key=abs), min(now[1], soon[1])
 
 
 def _best_split(load: Load, prefill: int, decode: int) -> tuple[int, float]:
