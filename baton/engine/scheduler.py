@@ -48,6 +48,7 @@ class Scheduler:
         self.preempted: deque[Sequence] = deque()
         self.computed_tokens = 0
         self.preemptions = 0
+        self.started_sequences = 0
         self.drafted_tokens = self.accepted_tokens = 0
 
     @property
@@ -87,6 +88,7 @@ class Scheduler:
         sequence.blocks_named = max(sequence.blocks_named, reservation.filled)
         self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
+        self.started_sequences += 1
         self._run(sequence)
 
     def fork(self, prompt: Sequence) -> list[Sequence]:

@@ -124,7 +124,7 @@ class NodeMachine:
             regime=self._keeper.reached,
             steps=self._meter.steps,
             lone_step_s=self._meter.lone_step_s,
-            started_sequences=self._meter.started,
+            started_sequences=scheduler.started_sequences,
             queued_in_routers=sum(self._routers.values()),
         )
 

@@ -1,4 +1,4 @@
-"""Counts what routers need to tell how much more a node could take."""
+"""Counts a node's steps and times the least of them, so routers can tell what more it could take."""
 
 from math import inf
 
@@ -10,7 +10,6 @@ _LONE_STEP_WEIGHT = 1 / 16
 class Meter:
     def __init__(self) -> None:
         self.steps = 0
-        self.started = 0  # sequences
         self._lone_step_s = inf
 
     @property
@@ -19,7 +18,6 @@ class Meter:
         return self._lone_step_s if self.steps else 0.0
 
     def count_step(self, step: Step, timing: StepTiming) -> None:
-        self.started += len(step.joins)
         is_lone = len(step.spans) == 1 and step.spans[0].size == 1
         self.count(timing.busy_s, timing.repeats, is_lone)
 

@@ -84,7 +84,7 @@ class RebalancedQuickCluster(QuickCluster):
             post.role is post.coming_role,
             node.busy_s,
             node.meter.steps,
-            node.meter.started,
+            node.started,
             node.running,
             max(node.kv_tokens / shape.pool_tokens, node.running / shape.max_num_seqs),
             node.meter.lone_step_s,

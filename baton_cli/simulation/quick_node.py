@@ -40,7 +40,7 @@ class QuickNode:
         self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
         self.evicted = self._taken = 0
 
-        self.meter, self.busy_s = Meter(), 0.0
+        self.meter, self.busy_s, self.started = Meter(), 0.0, 0
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._singles_s = shape.singles_s
@@ -87,7 +87,7 @@ class QuickNode:
 
     def receive(self, job: QuickJob) -> None:
         self._inbox.append(job)
-        self.meter.started += 1
+        self.started += 1
         if self._ends_s == inf:
             self._start(scheduled_s=0.0)
         elif self._times > 1 and (times := self._times_before(job)) < self._times:

@@ -60,15 +60,16 @@ class Mover:
         async with asyncio.TaskGroup() as tasks:
             if self._settings.rebalance:
                 tasks.create_task(self._stand_for_election())
-            last_s = time.monotonic()
+            last_s, complaint = time.monotonic(), ""
             while True:
                 await asyncio.sleep(TICK_S)
                 elapsed_s, last_s = time.monotonic() - last_s, time.monotonic()
                 try:
-                    await self._restore_roles()
                     await self._rebalance(elapsed_s)
+                    await self._restore_roles()
                 except RequestError as error:
-                    log.warning("a node could not be moved: %s", error)
+                    if complaint != (complaint := str(error)):  # it tries again every second
+                        log.warning("a node could not be moved: %s", error)
 
     async def _stand_for_election(self) -> None:
         async for leads in self._registry.lead():

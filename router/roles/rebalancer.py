@@ -66,7 +66,8 @@ class Rebalancer:
         before, self._nodes = self._nodes, {node.name: node for node in nodes}
         for node in nodes:
             last = before.get(node.name, node)
-            if node.coming_role is not last.coming_role and last.coming_role is last.role:
+            crosses = (node.coming_role is PREFILL) != (last.role is PREFILL)
+            if crosses and last.coming_role is last.role:
                 self._note_move(PREFILL if node.coming_role is PREFILL else DECODE)
         is_stranded = queued and all(node.coming_role is PREFILL for node in nodes)
         self._stranded_s = self._stranded_s + elapsed_s if is_stranded else 0.0

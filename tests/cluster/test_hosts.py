@@ -2,8 +2,9 @@
 
 import random
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Event, Semaphore
 
 import pytest
 import redis
@@ -13,7 +14,7 @@ from tests.support import chaos
 from tests.support.hosts import Hosts, RedisServer
 from tests.support.rollouts import Stream, assert_serves
 from tests.support.server import BATON, environment, eventually, tokens
-from tests.support.traffic import bodies, hear
+from tests.support.traffic import bodies, hear, undisturbed, was_replayed
 
 NODES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
 
@@ -23,7 +24,7 @@ def hosts(tiny_model, tmp_path_factory):
     """Redis comes up last."""
     folder = tmp_path_factory.mktemp("hosts")
     with Hosts(tiny_model, RedisServer(folder), folder) as hosts:
-        hosts.add_router("--host ::1")
+        hosts.add_router("--host ::1 --slo ttft=1s,tpot=1s")
         for name in NODES:
             transport = "tcp" if name == "decode-0" else "auto"
             flags = f"--host ::1 --grace-period 0.1 --cache-transfer-protocol {transport}"
@@ -98,6 +99,63 @@ def test_a_drained_node_hands_its_stream_back_and_can_be_put_back(hosts):
     assert [attempt["decode_node"] for attempt in attempts] == ["decode-0", "decode-1"]
     assert router.call("/cluster/nodes/none/drain", {})[0] == 404
     assert router.call("/cluster/nodes/decode-0/drain?grace_s=nan", {})[0] == 400
+    hosts.wait_until_whole()
+
+
+def test_roles_change_under_load_through_either_router_and_no_answer_does(hosts):
+    (first, second), requests, chunks = hosts.routers, bodies(15, 3), Semaphore(0)
+    expected, before = undisturbed(first, requests), first.nodes()
+    changes = [
+        (first, "decode-0", "prefill"),
+        (second, "prefill-0", "decode"),
+        (first, "decode-1", "prefill"),
+        (second, "decode-0", "decode"),
+    ]
+    with ThreadPoolExecutor(5) as clients:
+        streams = [
+            clients.submit(hear, hosts.routers[index % 2], body, chunks.release)
+            for index, body in enumerate(requests)
+        ]
+        for router, name, role in changes:
+            assert all(chunks.acquire(timeout=60) for _ in range(100))
+            answer = router.call(f"/cluster/nodes/{name}/role", {"role": role, "grace_s": 0})
+            assert answer == (200, {"id": name, "role": role, "state": "ready"})
+    assert [stream.result().choices for stream in streams] == expected
+    assert any(was_replayed(first, stream.result()) for stream in streams)
+
+    [attempt] = second.attempts(second.complete("new roles"))
+    assert attempt["prefill_node"] in ("prefill-1", "decode-1")
+    assert attempt["decode_node"] in ("prefill-0", "decode-0")
+    for name in ("decode-1", "prefill-0"):
+        assert first.call(f"/cluster/nodes/{name}/role", {"role": name[:-2]})[0] == 200
+    first.wait_until_idle()
+    for name, node in first.nodes().items():
+        assert all(node[key] == before[name][key] for key in ("role", "incarnation", "pids"))
+
+    eventually(lambda: second.get("/cluster")["moves"] == first.get("/cluster")["moves"])
+    moves = second.get("/cluster")["moves"]
+    assert [(move["node"], move["to"]) for move in moves[:4]] == [each[1:] for each in changes]
+    assert moves[0] == {
+        "node": "decode-0",
+        "from": "decode",
+        "to": "prefill",
+        "reason": "an operator asked for it",
+        "at": pytest.approx(time.time(), abs=600),
+        "state": "done",
+    }
+    assert first.get("/cluster")["wanted_nodes"].keys() == {"prefill", "decode"}
+    assert second.get("/cluster")["wanted_nodes"] is None  # it has no --slo
+
+
+def test_two_routers_at_once_cannot_take_the_last_two_decode_nodes(hosts):
+    names = "decode-0", "decode-1"
+    calls = [
+        router.send(f"/cluster/nodes/{name}/role", {"role": "prefill"})
+        for router, name in zip(hosts.routers, names, strict=True)
+    ]
+    assert sorted(call.getresponse().status for call in calls) == [200, 409]
+    for name in names:
+        assert hosts.routers[0].call(f"/cluster/nodes/{name}/role", {"role": "decode"})[0] == 200
     hosts.wait_until_whole()
 
 

@@ -116,3 +116,23 @@ def test_a_holder_lets_go_at_whichever_moment_it_is_cancelled(redis):
                 assert lease.cancelled()
 
     asyncio.run(run())
+
+
+def test_one_leads_at_a_time_and_another_takes_over_when_it_leaves(redis, monkeypatch):
+    monkeypatch.setattr(in_redis, "RENEW_S", 0.01)
+    monkeypatch.setattr(in_redis, "LEASE_S", 600)
+
+    async def run():
+        async with (
+            RedisRegistry.connect(redis.url, "ours") as one,
+            RedisRegistry.connect(redis.url, "ours") as other,
+            aclosing(other.lead()) as second,
+        ):
+            async with aclosing(one.lead()) as first:
+                assert (await anext(first), await anext(second)) == (True, False)
+            assert await anext(second)
+            redis.stop()
+            assert not await anext(second)
+            redis.start()
+
+    asyncio.run(run())

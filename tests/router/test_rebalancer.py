@@ -1,0 +1,142 @@
+"""The rebalancer, on nodes whose reports follow from a load by arithmetic."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.core.errors import BatonError
+from baton.core.node import NodeRole
+from baton.core.settings import Disaggregate, RouterSettings
+from baton.core.slo import Slo
+from router.roles.demand import Reading
+from router.roles.rebalancer import FIRST_HOLD_S, Rebalancer
+
+PREFILL, DECODE, MIXED = NodeRole
+# A step takes 6 ms and more for its batch, so within the target 60% of the time is the batch's.
+LONE_S, SLO, BATCH_SHARE = 0.006, Slo(ttft_s=10, tpot_s=0.015), 0.6
+
+
+class Pools:
+    def __init__(self, prefill, decode, mixed=0):
+        self.rebalancer, self.now_s, self.moves = Rebalancer(SLO), 0, []
+        roles = [PREFILL] * prefill + [DECODE] * decode + [MIXED] * mixed
+        self.nodes = {
+            str(index): Reading(str(index), role, role, True, 0.0, 0, 0, 0, 0.0, LONE_S)
+            for index, role in enumerate(roles)
+        }
+
+    def count(self, role):
+        return sum(node.role is role for node in self.nodes.values())
+
+    def move(self, name, role):
+        self.nodes[name] = self.nodes[name]._replace(role=role, coming_role=role)
+
+    def run(self, seconds, prefill_work, decode_work, queued=0, obeys=True):
+        """Work is in nodes. The pool that is shorter of them holds up the other."""
+        for _ in range(seconds):
+            prefill, decode = max(self.count(PREFILL), 1), max(self.count(DECODE), 1)
+            served = 1 / max(1, prefill_work / prefill, decode_work / decode / 1.3)
+            for name, node in self.nodes.items():
+                if node.role is PREFILL:
+                    busy_s, steps, started = served * prefill_work / prefill, 10, 120 // prefill
+                else:
+                    fixed_s = 1 - BATCH_SHARE * served * decode_work / decode
+                    busy_s, steps, started = 1, round(fixed_s / LONE_S), 120 // decode
+                self.nodes[name] = node._replace(
+                    busy_s=node.busy_s + busy_s,
+                    steps=node.steps + steps,
+                    started=node.started + started,
+                )
+            self.now_s += 1
+            self.rebalancer.observe(1.0, list(self.nodes.values()), queued)
+            for shift in self.rebalancer.shifts() if obeys else ():
+                self.move(shift.name, shift.role)
+                self.moves.append((self.now_s, shift.role))
+        return self.count(PREFILL), self.count(DECODE)
+
+
+def test_a_new_mix_of_work_is_followed_within_seconds_and_then_nothing_moves():
+    pools = Pools(8, 8)
+    assert pools.run(20, 10.5, 3.5) == (12, 4)
+    assert pools.run(590, 10.5, 3.5) == (12, 4)
+    assert pools.run(10, 3.5, 10.5) == (4, 12)
+    assert (pools.run(590, 3.5, 10.5), len(pools.moves)) == ((4, 12), 12)
+
+
+def test_a_small_imbalance_is_put_right_once_it_has_lasted():
+    pools = Pools(8, 8)
+    assert pools.run(100, 8.2, 6) == (8, 8)
+    assert pools.run(100, 8.2, 6) == (9, 7)
+
+
+@pytest.mark.parametrize("work", [(0, 0), (4, 0.5), (0.5, 4), (7, 7), (20, 20)])
+def test_nothing_moves_unless_another_split_is_needed_and_would_help(work):
+    pools = Pools(8, 8)
+    pools.run(200, *work)
+    assert not pools.moves
+
+
+def test_a_load_that_swings_faster_than_nodes_move_is_not_chased():
+    pools = Pools(8, 8)
+    for _ in range(20):
+        pools.run(20, 9, 4)
+        pools.run(20, 4, 9)
+    assert all(at_s < 400 for at_s, _ in pools.moves)
+
+
+def test_an_operators_move_is_not_undone_at_once():
+    pools = Pools(2, 2)
+    pools.run(200, 1.8, 1.8)
+    pools.move("0", DECODE)
+    assert pools.run(int(FIRST_HOLD_S), 1.8, 1.8) == (1, 3)
+    assert pools.run(10, 1.8, 1.8) == (2, 2)
+
+
+def test_a_node_that_is_out_of_service_does_not_count_as_the_last_that_decodes():
+    pools = Pools(1, 3, mixed=1)
+    pools.nodes["1"] = pools.nodes["1"]._replace(is_ready=False)
+    pools.run(200, 9, 0.01)
+    assert [node.role for node in pools.nodes.values()] == [PREFILL, DECODE, PREFILL, DECODE, MIXED]
+
+
+def test_a_prefill_node_steps_in_when_requests_wait_and_none_decodes():
+    pools = Pools(3, 0)
+    assert pools.run(30, 0, 0) == (3, 0)
+    assert pools.run(30, 0, 0, queued=1) == (2, 1)
+
+
+WORK = st.floats(0, 12)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 5), st.lists(st.tuples(st.integers(1, 150), WORK, WORK), max_size=8))
+def test_no_load_empties_a_pool_or_turns_nodes_back_within_the_hold(prefill, loads):
+    pools = Pools(prefill, 6 - prefill)
+    for load in loads:
+        assert min(pools.run(*load)) >= 1
+    for (before_s, before), (after_s, after) in pairwise(pools.moves):
+        assert before is after or after_s - before_s >= FIRST_HOLD_S
+
+
+@pytest.mark.parametrize("split", [(6, 4), (20, 20)])
+def test_the_wanted_nodes_follow_the_work_and_not_the_nodes_that_there_are(split):
+    pools = Pools(*split)
+    pools.run(30, 5, 3, obeys=False)
+    assert pools.rebalancer.wanted() == {PREFILL: 6, DECODE: 4, MIXED: 0}
+    pools.run(130, 0, 0, obeys=False)
+    assert pools.rebalancer.wanted() == {PREFILL: 1, DECODE: 1, MIXED: 0}
+
+
+def test_a_queue_asks_for_more_nodes_than_the_work_that_gets_done():
+    pools = Pools(4, 4)
+    pools.run(30, 8, 4, queued=4000, obeys=False)
+    assert pools.rebalancer.wanted()[PREFILL] == 7
+
+
+def test_rebalancing_needs_targets_and_hand_offs():
+    with pytest.raises(BatonError, match="add --slo"):
+        RouterSettings(rebalance=True)
+    with pytest.raises(BatonError, match="--disaggregate never"):
+        RouterSettings(rebalance=True, slo="ttft=1s", disaggregate=Disaggregate.NEVER)
