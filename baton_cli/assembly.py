@@ -21,11 +21,15 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import layout_of, size_pool
 from baton.engine.vocabulary import Vocabulary
 from baton.media.tiling import Tiling
+from baton.models.group import Group
 from baton.models.loader import load
+from baton.node.crew.follower import FollowerLoop
+from baton.node.crew.leader import Crew
 from baton.node.keeper import Keeper
 from baton.node.machine import NodeMachine
 from baton.node.rank import RankLoop
 from baton.telemetry.processes import identify
+from baton_cli import grouping
 from baton_cli.children.specs import NodeSpec, RankSpec
 from baton_cli.plant import Plant
 from decode_node.role import DecodeRole
@@ -37,33 +41,30 @@ _TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}
 _CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}  # in a step, beside reading the weights
 
 
-def assemble(spec: RankSpec) -> RankLoop:
+def assemble(spec: RankSpec) -> RankLoop | FollowerLoop:
+    node = spec.node
+    if node.engine.device is Device.CPU and len(node.environments) > 1:  # they compute at once
+        torch.set_num_threads(max(torch.get_num_threads() // len(node.environments), 1))
     try:
-        loop = _assemble(spec)
+        loop = _follower(node, spec.rank) if spec.rank else _leader(spec)
     except torch.OutOfMemoryError as error:
         raise BatonError(
-            f"too little memory: {spec.node.id} ran out of it on the GPU while starting; lower "
+            f"too little memory: {node.id} ran out of it on the GPU while starting; lower "
             "--gpu-memory-utilization or --max-num-batched-tokens, or run fewer nodes"
         ) from error
     gc.freeze()  # a full collection would walk all of torch's objects between two steps
     return loop
 
 
-def _assemble(spec: RankSpec) -> RankLoop:
+def _leader(spec: RankSpec) -> RankLoop:
     node, engine = spec.node, spec.node.engine
-    dtype: torch.dtype = getattr(torch, engine.dtype)
-    limits = _wanted_limits(node)
-    model = load(
-        node.config, node.load_format, limits.max_model_len, dtype, torch.device(engine.device)
-    )
-    layout = layout_of(model.geometry, engine)
-    vocabulary = Vocabulary(node.config)
-    num_blocks, limits = size_pool(model, vocabulary, layout, limits, engine, node.budget_bytes)
-
-    host_blocks = int(engine.swap_space * GIB) // layout.block_bytes
-    plant = Plant(node, model, vocabulary, limits, layout, num_blocks, host_blocks)
-    pool = plant.messager.handle
-    log.info(f"{num_blocks:,} KV blocks of {layout.block_size} tokens, {gib(pool.spec.size_bytes)}")
+    group, followers, others = grouping.lead(node)
+    plant = _plant(node, group)
+    crew = Crew(plant, followers)
+    pool = crew.condition.pool
+    assert pool
+    size = gib(sum(share.spec.size_bytes for share in pool))
+    log.info(f"{plant.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}")
 
     info = NodeInfo(
         id=node.id,
@@ -72,18 +73,35 @@ def _assemble(spec: RankSpec) -> RankLoop:
         host=socket.gethostname(),
         address=spec.address,
         front_pid=spec.front_pid,
-        ranks=(identify(os.getpid()),),
-        fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
-        limits=limits,
+        ranks=(identify(os.getpid()), *others),
+        fingerprint=Fingerprint(identity(node.config, node.load_format), plant.layout),
+        limits=plant.limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,
     )
-    prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
-    scheduler = Scheduler(prefixes, limits, _speculator(engine))
+    prefixes = PrefixCache(info.fingerprint, plant.num_blocks, plant.host_blocks, engine.enable_prefix_caching)
+    scheduler = Scheduler(prefixes, plant.limits, _speculator(engine))
     roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
     keeper = Keeper(info, pool, architecture=identity(node.config, LoadFormat.DUMMY))
     machine = NodeMachine(keeper, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
-    return RankLoop(node.folder, machine, plant)
+    return RankLoop(node.folder, machine, crew)
+
+
+def _follower(node: NodeSpec, rank: int) -> FollowerLoop:
+    group, line = grouping.follow(node, rank)
+    return FollowerLoop(line, _plant(node, group))
+
+
+def _plant(node: NodeSpec, group: Group) -> Plant:
+    engine, limits = node.engine, _wanted_limits(node)
+    dtype, device = getattr(torch, engine.dtype), torch.device(engine.device)
+    model = load(node.config, node.load_format, limits.max_model_len, dtype, device, group)
+    layout, vocabulary = layout_of(model.geometry, engine), Vocabulary(node.config)
+    own = layout.on(group.shard)
+    num_blocks, limits = size_pool(model, vocabulary, own, limits, engine, node.budget_bytes)
+    block_bytes = sum(layout.on(shard).block_bytes for shard in group.shard.all)
+    host_blocks = int(engine.swap_space * GIB) // block_bytes
+    return Plant(node, model, vocabulary, limits, layout, num_blocks, host_blocks)
 
 
 def _speculator(engine: EngineSettings) -> Speculator | None:

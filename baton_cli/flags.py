@@ -52,7 +52,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(group: type, field: Field[Any]) -> Parameter:
+    short = field.metadata["short"]
     option = typer.Option(
+        *((f"--{field.name.replace('_', '-')}", short) if short else ()),
         help=field.metadata["help"],
         min=field.metadata["min"],
         max=field.metadata["max"],

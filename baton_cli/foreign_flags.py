@@ -38,7 +38,9 @@ class _Value:
         return not self.reason or value in self.harmless
 
 
-_WHOLE_MODEL = "each node holds the whole model; add nodes with --prefill, --decode or --mixed"
+_NODES_ONLY = "only `baton node` takes it; `baton serve` has --prefill, --decode and --mixed"
+_ENGINE_ONLY = "a router holds no model; give it to `baton node`"
+_ONE_HOST = "only `baton node` spans hosts"
 _BUILT_IN = "the hand-off is built in; see --prefill, --decode and --cache-transfer-protocol"
 _NO_LORA = "Baton has no LoRA adapters; merge the adapter into the weights"
 _OWN_TOKENIZER = "the tokenizer is MODEL's tokenizer.json"
@@ -67,12 +69,13 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "uvicorn-log-level": _Value(),
     "enable-chunked-prefill": _Switch("raise --max-num-batched-tokens instead", refused=False),
     "use-cudagraph": _Switch("use --enforce-eager", refused=False),
-    "enable-expert-parallel": _Switch(_WHOLE_MODEL, refused=True),
+    "enable-expert-parallel": _Switch(_ENGINE_ONLY, refused=True),
     "enable-log-requests": _Switch("Baton logs no requests; see /requests/{id}", refused=True),
     "enable-lora": _Switch(_NO_LORA, refused=True),
-    "tensor-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-tp",)),
-    "pipeline-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-pp",)),
-    "data-parallel-size": _Value(_WHOLE_MODEL, ("1",), short=("-dp",)),
+    "tensor-parallel-size": _Value(_ENGINE_ONLY, ("1",), short=("-tp",)),
+    "pipeline-parallel-size": _Value("use --tensor-parallel-size", ("1",), short=("-pp",)),
+    "data-parallel-size": _Value(_NODES_ONLY, ("1",), short=("-dp",)),
+    "nnodes": _Value(_ONE_HOST, ("1",)),
     "cpu-offload-gb": _Value("weights stay on the device", ("0",)),
     "download-dir": _Value("set HF_HUB_CACHE instead"),
     "generation-config": _Value("Baton reads MODEL's generation_config.json", ("auto",)),
@@ -82,7 +85,7 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "quantization": _Value("Baton serves unquantized weights", ("none", "None"), short=("-q",)),
     "redis": _Value("across hosts, run `baton router` and `baton node`; one host needs no Redis"),
     "seed": _Value("send a seed with each request"),
-    "splitwise-role": _Value("only `baton node` takes it; `baton serve` has --prefill, --decode"),
+    "splitwise-role": _Value(_NODES_ONLY),
     "ssl-certfile": _Value(_NO_HTTPS),
     "ssl-keyfile": _Value(_NO_HTTPS),
     "tokenizer": _Value(_OWN_TOKENIZER),

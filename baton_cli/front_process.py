@@ -1,5 +1,5 @@
-"""A front's life, under `baton serve` or on its own. It starts the rank, and neither outlives the
-other."""
+"""A front's life, under `baton serve` or on its own. It starts the ranks, and none outlives
+another."""
 
 import asyncio
 import logging
@@ -10,19 +10,16 @@ from collections.abc import Callable, Mapping
 from baton.node.front import Front
 from baton.node.vitals import Vitals
 from baton.telemetry.processes import identify
-from baton_cli.children.pipes import Child
+from baton_cli import ranks
 from baton_cli.children.specs import NodeNews, NodeSpec, RankSpec
 
 log = logging.getLogger(__name__)
 
 
 class FrontProcess:
-    def __init__(
-        self, node: NodeSpec, vitals: Vitals, rank_environment: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, node: NodeSpec, vitals: Vitals) -> None:
         self._node = node
         self._vitals = vitals
-        self._rank_environment = rank_environment
         self._endpoint = node.endpoint
         self._serving: Front | None = None
 
@@ -33,7 +30,7 @@ class FrontProcess:
         return self._serving is not None
 
     async def run(self, tell: Callable[[NodeNews], None]) -> None:
-        """Returns once it has drained, and raises if the rank dies."""
+        """Returns once it has drained, and raises if a rank dies."""
         while True:
             await self._run_incarnation(tell)
             if self._vitals.is_leaving:
@@ -44,26 +41,13 @@ class FrontProcess:
         node, incarnation = self._node, uuid.uuid4().hex
         front = Front(node.folder, self._endpoint, node.credentials, incarnation, self._vitals)
         self._endpoint = front.endpoint  # the next one has the same port
-        spec = RankSpec(node, incarnation, front.endpoint.advertised, os.getpid())
-        rank = await Child.start("rank", f"{node.id} rank 0", spec, self._rank_environment)
-        try:
-            tell(NodeNews(rank=identify(rank.pid)))
-            await rank.report(bool)
-            await front.start()
-            self._serving = front
-            tell(NodeNews(address=spec.address))
-            await _until_either_ends(rank, front)
-        finally:
-            self._serving = None
-            await front.stop()
-            await rank.stop()
-
-
-async def _until_either_ends(rank: Child, front: Front) -> None:
-    ends = asyncio.create_task(rank.report(bool)), asyncio.create_task(front.until_drained())
-    try:
-        done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.gather(*done)
-    finally:
-        for end in ends:
-            end.cancel()
+        spec = RankSpec(node, 0, incarnation, front.endpoint.advertised, os.getpid())
+        async with ranks.started(spec, lambda rank: tell(NodeNews(rank=rank))) as first:
+            try:
+                await front.start()
+                self._serving = front
+                tell(NodeNews(address=spec.address))
+                await ranks.until_first(first.report(bool), front.until_drained())
+            finally:
+                self._serving = None
+                await front.stop()

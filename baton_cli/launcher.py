@@ -14,11 +14,12 @@ from pathlib import Path
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
-from baton.core.addresses import with_port
+from baton.core import addresses
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import (
     Device,
+    DistributedBackend,
     EngineSettings,
     LoadFormat,
     ModelSettings,
@@ -31,7 +32,7 @@ from baton.core.speculation import SpeculativeConfig
 from baton.wire.credentials import Credentials, Tls
 from baton_cli.children.pipes import Child, ask
 from baton_cli.children.specs import NodeSpec, ProbeSpec, RouterSpec, Survey
-from baton_cli.layout import Slot, lay_out
+from baton_cli.layout import Slot, lay_out, sizes
 from baton_cli.local_node import LocalNode
 from baton_cli.supervisor import Supervisor
 
@@ -70,7 +71,12 @@ class Plan:
 
     @property
     def engine(self) -> EngineSettings:
-        return replace(self.order.engine, device=self.survey.device, dtype=self.survey.dtype)
+        engine, survey = self.order.engine, self.survey
+        backend = engine.distributed_backend
+        if backend is DistributedBackend.AUTO:
+            on_gpus = survey.device is Device.CUDA
+            backend = DistributedBackend.NCCL if on_gpus else DistributedBackend.GLOO
+        return replace(engine, device=survey.device, dtype=survey.dtype, distributed_backend=backend)
 
     def node(self, slot: Slot, folder: Path) -> NodeSpec:
         return NodeSpec(
@@ -78,22 +84,20 @@ class Plan:
             role=slot.role,
             config=self.config,
             load_format=self.order.checkpoint.load_format,
-            engine=self.engine,
+            engine=replace(self.engine, tensor_parallel_size=slot.size),
             transfer=self.order.transfer,
             budget_bytes=slot.budget_bytes,
             credentials=self.credentials,
             folder=folder,
             grace_s=self.order.router.grace_period,
+            environments=tuple(_environment(slot, card, self.survey) for card in slot.cards),
         )
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Comes first, so that a busy port is found before a download and not after it."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
-        )
+        return addresses.listen(host, port, backlog=2048)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise BatonError(
@@ -104,10 +108,10 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{with_port(host, port)}"
+    return f"http://{addresses.with_port(host, port)}"
 
 
-def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None = None) -> Plan:
+def prepare(order: Order, arrange: Callable[[Survey, EngineSettings], list[Slot]] | None = None) -> Plan:
     """Makes every check that it can before it downloads the weights.
 
     `arrange` takes the place of the order's topology.
@@ -118,14 +122,18 @@ def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None 
         SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
-    survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine, order.transfer), Survey))
+    divided = tuple({*sizes(order.topology, order.engine).values()} - {1})
+    probe = ProbeSpec(config, order.engine, order.transfer, divided)
+    survey = asyncio.run(ask("probe", probe, Survey))
+    if order.engine.distributed_backend is DistributedBackend.NCCL and survey.device is Device.CPU:
+        raise BatonError("--distributed-backend nccl needs GPUs; leave the flag out")
     if (order.engine.max_model_len or 0) > config.max_positions:
         raise BatonError(
             f"--max-model-len is {order.engine.max_model_len:,}, but the model's "
             f"max_position_embeddings is {config.max_positions:,}; --hf-overrides can raise that"
         )
     arrange = arrange or partial(lay_out, order.topology)
-    slots = arrange(survey, order.engine.gpu_memory_utilization)
+    slots = arrange(survey, order.engine)
     Tokenizer(folder, order.router.chat_template)
     if order.checkpoint.load_format is LoadFormat.AUTO:
         hub.fetch_weights(order.model, folder)
@@ -139,10 +147,7 @@ async def launch(plan: Plan, listener: socket.socket) -> AsyncIterator[Superviso
     spec = RouterSpec(order.model, plan.config, order.router, descriptor, plan.credentials)
     router = await Child.start("router", "router", spec, descriptors=[descriptor])
     listener.close()
-    nodes = [
-        LocalNode(slot, partial(plan.node, slot), environment(slot, plan.survey))
-        for slot in plan.slots
-    ]
+    nodes = [LocalNode(slot, partial(plan.node, slot)) for slot in plan.slots]
     supervisor = Supervisor(router, nodes)
     try:
         await supervisor.until_ready()
@@ -153,19 +158,23 @@ async def launch(plan: Plan, listener: socket.socket) -> AsyncIterator[Superviso
 
 def describe(plan: Plan) -> str:
     roles = Counter(slot.role for slot in plan.slots)
-    nodes = " + ".join(f"{count} {role}" for role, count in roles.items())
+    ranks = {slot.role: f" of {slot.size} ranks" for slot in plan.slots if slot.size > 1}
+    nodes = " + ".join(f"{count} {role}{ranks.get(role, '')}" for role, count in roles.items())
     survey = plan.survey
     hands_off = NodeRole.PREFILL in roles and len(roles) > 1
     path = f", KV over {survey.transports[0]}" if hands_off else ""
     return f"{nodes} on {survey.device_name}, in {survey.dtype}{path}"
 
 
-def environment(slot: Slot, survey: Survey) -> dict[str, str]:
+def _environment(slot: Slot, card: int, survey: Survey) -> dict[str, str]:
     if survey.device is Device.CPU:
         defaults = {"GOMP_SPINCOUNT": _OPENMP_SPINS, "GLIBC_TUNABLES": _HUGE_PAGES}
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
     # Its own card comes first, so every thread uses that. The rest stay visible, for CUDA IPC.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible.split(",") if visible else [str(card) for card in range(len(survey.memories))]
-    cards.insert(0, cards.pop(slot.card))
-    return {"CUDA_VISIBLE_DEVICES": ",".join(cards)}
+    cards = visible.split(",") if visible else [str(each) for each in range(len(survey.memories))]
+    cards.insert(0, cards.pop(card))
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(cards)}
+    if 1 < slot.size == len(slot.cards):  # else NCCL listens on an outer interface
+        variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
+    return variables

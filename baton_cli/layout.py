@@ -1,12 +1,12 @@
-"""Decides which nodes run on this host, on which card, and with how much memory."""
+"""Decides which nodes run on this host, on which cards, and with how much memory."""
 
 import logging
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import Device, DType, TopologySettings
+from baton.core.settings import Device, DistributedBackend, DType, EngineSettings, TopologySettings
 from baton.core.units import GIB, gib
 from baton_cli.children.specs import Survey
 
@@ -19,12 +19,22 @@ _HEADROOM_BYTES = {Device.CUDA: 5 * GIB // 2, Device.CPU: GIB // 2}
 _CLAIMS = {NodeRole.PREFILL: 1, NodeRole.DECODE: 2, NodeRole.MIXED: 2}
 
 
+class Tenant(NamedTuple):
+    """A node that is to run here."""
+
+    id: str
+    role: NodeRole
+    ranks: int  # on this host
+    size: int  # on all
+
+
 @dataclass(frozen=True)
 class Slot:
     id: str
     role: NodeRole
-    card: int
-    budget_bytes: int
+    cards: tuple[int, ...]  # one for each rank on this host
+    budget_bytes: int  # of each
+    size: int = 1  # its ranks on all hosts
 
 
 def counts(topology: TopologySettings) -> dict[NodeRole, int]:
@@ -40,63 +50,94 @@ def counts(topology: TopologySettings) -> dict[NodeRole, int]:
     return wanted
 
 
-def lay_out(topology: TopologySettings, survey: Survey, gpu_utilization: float) -> list[Slot]:
-    needed_bytes = _needed_bytes(survey)
+def sizes(topology: TopologySettings, engine: EngineSettings) -> dict[NodeRole, int]:
+    own = {
+        NodeRole.PREFILL: topology.prefill_tensor_parallel_size,
+        NodeRole.DECODE: topology.decode_tensor_parallel_size,
+    }
+    roles = (role for role, count in counts(topology).items() if count)
+    return {role: own.get(role) or engine.tensor_parallel_size for role in roles}
 
-    def tightest(slots: list[Slot]) -> int:
-        return min(slot.budget_bytes for slot in slots)
 
-    slots = _share_out(counts(topology), survey, gpu_utilization)
-    if tightest(slots) < needed_bytes and topology == TopologySettings():
-        slots = _share_out({NodeRole.MIXED: 1}, survey, gpu_utilization)
-        if tightest(slots) >= needed_bytes:
+def lay_out(topology: TopologySettings, survey: Survey, engine: EngineSettings) -> list[Slot]:
+    nodes = [
+        Tenant(f"{role}-{index}", role, size, size)
+        for role, size in sizes(topology, engine).items()
+        for index in range(counts(topology)[role])
+    ]
+    slots = _share_out(nodes, survey, engine)
+    if _starving(slots, survey) and topology == TopologySettings():
+        size = engine.tensor_parallel_size
+        slots = _share_out([Tenant("mixed-0", NodeRole.MIXED, size, size)], survey, engine)
+        if not _starving(slots, survey):
             log.warning(
-                f"starting one mixed node: {gib(tightest(slots))} of memory has no room for two "
-                f"copies of the weights ({gib(survey.weights_bytes)} each) and their KV pools"
+                f"starting one mixed node: {gib(slots[0].budget_bytes)} of memory has no room for "
+                f"two copies of the weights ({gib(survey.rank_weights_bytes(size))} each) and "
+                "their KV pools"
             )
     return _checked(slots, survey)
 
 
-def lay_out_one(node_id: str, role: NodeRole, survey: Survey, gpu_utilization: float) -> list[Slot]:
-    [slot] = _share_out({role: 1}, survey, gpu_utilization)
-    return _checked([replace(slot, id=node_id)], survey)
+def lay_out_these(nodes: list[Tenant], survey: Survey, engine: EngineSettings) -> list[Slot]:
+    return _checked(_share_out(nodes, survey, engine), survey)
 
 
 def _checked(slots: list[Slot], survey: Survey) -> list[Slot]:
-    needed_bytes, least_bytes = _needed_bytes(survey), min(slot.budget_bytes for slot in slots)
-    if least_bytes < needed_bytes:
+    if slot := _starving(slots, survey):
+        on_gpus, spare_cards = survey.device is Device.CUDA, len(survey.memories) - len(slot.cards)
         remedies = {
-            "run fewer nodes": len(slots) > len(survey.memories),
+            "run fewer nodes": len(slots) > max(len(survey.memories) // len(slot.cards), 1),
+            "raise --tensor-parallel-size": on_gpus and spare_cards > 0,
             "pass --dtype bfloat16": survey.dtype is DType.FLOAT32,
-            "raise --gpu-memory-utilization": survey.device is Device.CUDA,
+            "raise --gpu-memory-utilization": on_gpus,
             "serve a smaller model": True,
         }
         raise BatonError(
-            f"too little memory: a node needs {gib(needed_bytes)} for this model in "
-            f"{survey.dtype}, and would have {gib(least_bytes)}; "
+            f"too little memory: a {'rank' if slot.size > 1 else 'node'} needs "
+            f"{gib(_needed_bytes(survey, slot.size))} for this model in {survey.dtype}, and would "
+            f"have {gib(slot.budget_bytes)}; "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
     return slots
 
 
-def _needed_bytes(survey: Survey) -> int:
-    return survey.weights_bytes + _HEADROOM_BYTES[survey.device]
+def _starving(slots: list[Slot], survey: Survey) -> Slot | None:
+    short = [slot for slot in slots if slot.budget_bytes < _needed_bytes(survey, slot.size)]
+    return min(short, key=lambda slot: slot.budget_bytes, default=None)
 
 
-def _share_out(wanted: dict[NodeRole, int], survey: Survey, gpu_utilization: float) -> list[Slot]:
-    share = gpu_utilization if survey.device is Device.CUDA else 1.0
+def _needed_bytes(survey: Survey, size: int) -> int:
+    return survey.rank_weights_bytes(size) + _HEADROOM_BYTES[survey.device]
+
+
+def _share_out(nodes: list[Tenant], survey: Survey, engine: EngineSettings) -> list[Slot]:
+    on_gpus = survey.device is Device.CUDA
+    share = engine.gpu_memory_utilization if on_gpus else 1.0
     usable = [min(int(card.total_bytes * share), card.free_bytes) for card in survey.memories]
-    tenants: Counter[int] = Counter()
-    nodes = []
-    for role, count in wanted.items():
-        for index in range(count):
-            card = max(range(len(usable)), key=lambda card: usable[card] / (tenants[card] + 1))
-            tenants[card] += 1
-            nodes.append((f"{role}-{index}", role, card))
+    has_nccl = on_gpus and engine.distributed_backend is not DistributedBackend.GLOO
+    tenants: list[list[Tenant]] = [[] for _ in usable]
 
-    def budget_bytes(role: NodeRole, card: int) -> int:
-        least = min(_needed_bytes(survey), usable[card] // tenants[card])
-        claims = sum(_CLAIMS[other] for _, other, place in nodes if place == card)
-        return least + (usable[card] - least * tenants[card]) * _CLAIMS[role] // claims
+    def place(node: Tenant) -> tuple[int, ...]:
+        if has_nccl and node.ranks > len(usable):
+            raise BatonError(
+                f"{node.id} needs {node.ranks} GPUs, and this host shows {len(usable)}; lower "
+                "--tensor-parallel-size, or span hosts with `baton node --nnodes`"
+            )
+        cards: list[int] = []
+        for _ in range(node.ranks):
+            free = (card for card in range(len(usable)) if not (has_nccl and card in cards))
+            cards.append(max(free, key=lambda card: usable[card] / (len(tenants[card]) + 1)))
+            tenants[cards[-1]].append(node)
+        return tuple(cards)
 
-    return [Slot(name, role, card, budget_bytes(role, card)) for name, role, card in nodes]
+    def budget_bytes(node: Tenant, card: int) -> int:
+        needed = sum(_needed_bytes(survey, other.size) for other in tenants[card])
+        least = _needed_bytes(survey, node.size) * min(usable[card], needed) // needed
+        claims = sum(_CLAIMS[other.role] for other in tenants[card])
+        return least + max(usable[card] - needed, 0) * _CLAIMS[node.role] // claims
+
+    placed = [(node, place(node)) for node in nodes]
+    return [
+        Slot(node.id, node.role, cards, min(budget_bytes(node, card) for card in cards), node.size)
+        for node, cards in placed
+    ]

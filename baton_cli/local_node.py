@@ -1,4 +1,4 @@
-"""One node of `baton serve`, as the launcher sees it: a front and a rank, time after time."""
+"""One node of `baton serve`, as the launcher sees it: a front and its ranks, time after time."""
 
 import asyncio
 import os
@@ -21,25 +21,23 @@ _MAX_FOLDER_BYTES = 80  # a Unix socket's path has about 100
 
 
 class LocalNode:
-    def __init__(
-        self, slot: Slot, spec_in: Callable[[Path], NodeSpec], environment: Mapping[str, str]
-    ) -> None:
+    def __init__(self, slot: Slot, spec_in: Callable[[Path], NodeSpec]) -> None:
         self._id, self.role = slot.id, slot.role
         self._spec_in = spec_in
-        self._environment = environment
         self._folder: Path | None = None
         self._front: Child | None = None
-        self._rank: ProcessId | None = None
+        self._ranks: list[ProcessId] = []
 
     async def run(self, serves: Callable[[str], None]) -> BatonError:
         """Starts it, gives `serves` its address, and returns how it ended."""
         self._folder = private_folder()
         spec = self._spec_in(self._folder)
-        self._front = await Child.start("front", self._id, spec, self._environment)
+        self._front = await Child.start("front", self._id, spec)
         try:
             while True:
                 news = await self._hear(self._front)
-                self._rank = news.rank or self._rank
+                if news.rank:
+                    self._ranks.append(news.rank)
                 if news.address:
                     serves(news.address)
         except BatonError as ending:
@@ -47,20 +45,26 @@ class LocalNode:
 
     async def bury(self) -> None:
         """A rank may outlive its front, and the next one needs its memory."""
-        if self._rank:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(wait_for_exit, self._rank), FROZEN_S)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._until_ranks_exit(), FROZEN_S)
         await self.stop()
 
     async def stop(self) -> None:
         if self._front:
             await self._front.stop()
-        if self._rank:
-            kill(self._rank)
-            await asyncio.to_thread(wait_for_exit, self._rank)
+        self._kill_ranks()
+        await self._until_ranks_exit()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._front = self._rank = self._folder = None
+        self._front, self._ranks, self._folder = None, [], None
+
+    def _kill_ranks(self) -> None:
+        for rank in self._ranks:
+            kill(rank)
+
+    async def _until_ranks_exit(self) -> None:
+        for rank in self._ranks:
+            await asyncio.to_thread(wait_for_exit, rank)
 
     async def _hear(self, front: Child) -> NodeNews:
         for _ in range(FROZEN_S):  # by seconds, so that our own suspension is not blamed on it
@@ -68,8 +72,7 @@ class LocalNode:
                 async with asyncio.timeout(1):
                     return await front.report(NodeNews)
         front.send_signal(signal.SIGKILL)
-        if self._rank:
-            kill(self._rank)
+        self._kill_ranks()
         raise BatonError(f"{self._id} was frozen for {FROZEN_S} s, and has been killed")
 
 

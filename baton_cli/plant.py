@@ -9,7 +9,7 @@ from baton.core.errands import Errand, Fetch, Inspect, Lend, Plug, Pour, Unplug
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.regime import Regime
-from baton.core.settings import Device
+from baton.core.settings import Device, DistributedBackend
 from baton.engine.runner import ModelRunner
 from baton.engine.sizing import warm_up
 from baton.engine.vocabulary import Vocabulary
@@ -37,11 +37,12 @@ class Plant:
     ) -> None:
         self._node = node
         self._model = model
+        self._shard = model.group.shard
         self._vocabulary = vocabulary
-        self._limits = limits
-        self._layout = layout
-        self._num_blocks = num_blocks
-        self._host_blocks = host_blocks
+        self.limits = limits
+        self.layout = layout
+        self.num_blocks = num_blocks
+        self.host_blocks = host_blocks
         self._on_gpu = node.engine.device is Device.CUDA
         self._weights = WeightStore(model, node.config, node.endpoint, node.credentials.token)
         self._epochs = count(1)
@@ -61,7 +62,7 @@ class Plant:
 
     @property
     def condition(self) -> Condition:
-        pool = self.messager.handle if self._built else None
+        pool = (self.messager.handle,) if self._built else None
         return Condition(self._weights.id, self._weights.is_asleep, pool)
 
     def do(self, task: Regime | Errand) -> str | None:
@@ -89,8 +90,12 @@ class Plant:
             if self._built:
                 self.runner.forget_pictures()
         try:
-            if regime.pool_asleep and self._built:
-                self._take_down()
+            if regime.pool_asleep:
+                if self._built:
+                    self._take_down()
+                self._model.group.release()
+            else:  # before anything that may fail on this rank alone, and leave the others waiting
+                self._model.group.connect()
             if regime.weights_asleep:
                 weights.unplug()  # of an update whose router died
                 weights.sleep()
@@ -105,14 +110,14 @@ class Plant:
                 torch.cuda.empty_cache()
 
     def _build(self, lazily: bool) -> tuple[ModelRunner, CacheMessager]:
-        node, engine, layout = self._node, self._node.engine, self._layout
-        pool = allocate(layout.pool(self._num_blocks), engine.device, node.folder)
+        node, engine, layout = self._node, self._node.engine, self.layout
+        pool = allocate(layout.pool(self.num_blocks, self._shard), engine.device, node.folder)
         runner = ModelRunner(
             self._model,
-            as_cache(pool.data, layout),
-            self._limits,
+            as_cache(pool.data, layout.on(self._shard)),
+            self.limits,
             self._vocabulary,
-            self._host_blocks,
+            self.host_blocks,
             engine.max_encoder_cache,
         )
         self._record_anew(runner, lazily)
@@ -127,7 +132,9 @@ class Plant:
         return runner, CacheMessager(pool, started, next(self._epochs))
 
     def _record_anew(self, runner: ModelRunner, lazily: bool) -> None:
-        if self._node.engine.enforce_eager:
+        engine = self._node.engine
+        has_gloo = self._shard.size > 1 and engine.distributed_backend is DistributedBackend.GLOO
+        if engine.enforce_eager or has_gloo:  # neither a graph nor a tape can hold its calls
             return
         if self._on_gpu:
             runner.capture_graphs(lazily)

@@ -7,7 +7,7 @@ from itertools import count
 from baton.core.messages import Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeInfo
 from baton.core.request import Request
-from baton.core.shipping import PoolHandle
+from baton.core.shipping import NodePool
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Reservation
 from baton.node.events import Action, Allow, Dial, Forbid, HangUp, Send, WatchExit
@@ -19,7 +19,7 @@ class _Writer:
 
     info: NodeInfo
     connected: bool = False
-    route: int = 0  # among the offered addresses: new grants are written by this one or a later
+    transports: set[str] = field(default_factory=set)  # new grants go by the worst, or a worse one
     # With the blocks to quarantine if it is revoked: none, if the writer can be cut off.
     granted: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
     revoked: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
@@ -32,11 +32,11 @@ class Grants:
     that cuts it off.
     """
 
-    def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandle) -> None:
+    def __init__(self, info: NodeInfo, pool: BlockPool, handle: NodePool) -> None:
         self.info = info
         self._layout = info.fingerprint.layout
         self._pool = pool
-        self._handle: PoolHandle | None = handle  # None while the node sleeps
+        self._handle: NodePool | None = handle  # None while the node sleeps
         self._numbers = count(1)
         self._writers: dict[str, _Writer] = {}
 
@@ -49,7 +49,7 @@ class Grants:
         if not self.objection(node.incarnation):
             yield from self._connect(writer)
 
-    def move(self, handle: PoolHandle | None) -> Iterator[Action]:
+    def move(self, handle: NodePool | None) -> Iterator[Action]:
         """A stream stands for one pool, so a writer lets go of the pool when it is hung up on."""
         self._handle = handle
         for incarnation, writer in self._writers.items():
@@ -76,10 +76,10 @@ class Grants:
         blocks = reservation.blocks[first:end]
         writer = self._writers[incarnation]
         yield from self._connect(writer)
-        can_cut_off = all(address.can_cut_off for address in self._handle.addresses[writer.route :])
+        can_cut_off = all(share.can_cut_off(writer.transports) for share in self._handle)
         writer.granted[grant] = () if can_cut_off else blocks
         yield Allow(grant.number, blocks)
-        epoch, fingerprint = self._handle.epoch, self.info.fingerprint
+        epoch, fingerprint = self._handle[0].epoch, self.info.fingerprint
         yield Send(
             incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks, first)
         )
@@ -103,9 +103,8 @@ class Grants:
         return writer.granted.pop(grant, None) is not None
 
     def connected(self, incarnation: str, transport: str) -> None:
-        names = [address.transport for address in self._handle.addresses] if self._handle else []
-        if (writer := self._writers.get(incarnation)) and transport in names:
-            writer.route = max(writer.route, names.index(transport))
+        if writer := self._writers.get(incarnation):
+            writer.transports.add(transport)
 
     def disconnected(self, incarnation: str) -> None:
         if writer := self._writers.get(incarnation):
@@ -125,6 +124,6 @@ class Grants:
 
     def _connect(self, writer: _Writer) -> Iterator[Action]:
         if self._handle and not writer.connected:
-            writer.connected, writer.route = True, 0
+            writer.connected, writer.transports = True, set()
             yield Dial(writer.info.incarnation, writer.info.address)
             yield Send(writer.info.incarnation, Offer(self._handle))

@@ -23,7 +23,7 @@ from baton.core.messages import (
 )
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.request import Token
-from baton.core.shipping import PoolHandle
+from baton.core.shipping import NodePool
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
@@ -68,7 +68,7 @@ class _Attempt:
 
 
 class DecodeRole(Role):
-    def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandle) -> None:
+    def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: NodePool) -> None:
         self._layout = info.fingerprint.layout
         self._limits = info.limits
         self._scheduler = scheduler

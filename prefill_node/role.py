@@ -19,7 +19,8 @@ from baton.core.messages import (
 from baton.core.node import NodeInfo
 from baton.core.pool import MAX_BLOCKS
 from baton.core.request import Token
-from baton.core.shipping import ChannelOpened, PoolHandle, Shipment, Shipped, Stuck, TransferReport
+from baton.core.shard import Shard
+from baton.core.shipping import ChannelOpened, NodePool, Shipment, Shipped, Stuck, TransferReport
 from baton.engine.outcomes import Drawn, Failed, Outcome, Read
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
@@ -49,6 +50,7 @@ class _Job:
     peer: str
     sequence: Sequence
     shipped_blocks: int  # or that the decode node has
+    block_bytes: int  # over all its ranks, which may hold copies
     shipments_under_way: int = 0
     last_shipped: Shipped | None = None
     first_tokens: tuple[Token, ...] = ()
@@ -64,7 +66,8 @@ class PrefillRole(Role):
         self._info = info
         self._layout = info.fingerprint.layout
         self._scheduler = scheduler
-        self._offers: dict[str, PoolHandle] = {}
+        self._offers: dict[str, NodePool] = {}
+        self._usable: set[str] = set()  # the peers whose offers fit the layout
         self._highest_seen: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
         self._jobs: dict[GrantId, _Job] = {}
         # A plain dict finds its first entry by walking over all that were taken before it.
@@ -100,7 +103,7 @@ class PrefillRole(Role):
             case PoolMoved(own):
                 self._has_pool = own is not None
                 for peer, pool in self._offers.items():
-                    if self._fits(pool):
+                    if peer in self._usable:
                         yield OpenChannel(peer, pool) if own else CloseChannel(peer)
             case HandBack(reason):
                 for job in list(self._jobs.values()):
@@ -115,8 +118,10 @@ class PrefillRole(Role):
                 yield Send(peer, Connected(transport))
             case Received(peer, Offer(pool)) if peer not in self._offers:
                 self._offers[peer] = pool
-                if self._fits(pool) and self._has_pool:
-                    yield OpenChannel(peer, pool)
+                if self._fits(pool):
+                    self._usable.add(peer)
+                    if self._has_pool:
+                        yield OpenChannel(peer, pool)
             case Received(peer, Grant() as grant) if grant.id not in self._jobs:
                 yield from self._take(peer, grant)
             case Received(peer, Revoke(grant_id)):
@@ -129,8 +134,10 @@ class PrefillRole(Role):
             case PeerLost(peer) if peer in self._offers:
                 for job in [job for job in self._jobs.values() if job.peer == peer]:
                     yield from self._stop(job, "the stream to the decode node closed")
-                if self._fits(self._offers.pop(peer)) and self._has_pool:
+                if peer in self._usable and self._has_pool:
                     yield CloseChannel(peer)
+                del self._offers[peer]
+                self._usable.discard(peer)
 
     def admit(self) -> None:
         while self._queued:
@@ -173,7 +180,8 @@ class PrefillRole(Role):
             yield Send(peer, Drained(grant.id, objection))
             return
         sequence = Sequence(grant.request, stops_at_draw=True)
-        job = _Job(grant, peer, sequence, grant.first_block)
+        block_bytes = sum(share.spec.block_bytes for share in self._offers[peer])
+        job = _Job(grant, peer, sequence, grant.first_block, block_bytes)
         self._jobs[grant.id] = self._queued[grant.id] = job
         self._queued_tokens += len(grant.request.token_ids)
 
@@ -181,9 +189,10 @@ class PrefillRole(Role):
         if self._queued.pop(job.grant.id, None):
             self._queued_tokens -= len(job.grant.request.token_ids)
 
-    def _fits(self, pool: PoolHandle) -> bool:
-        blocks = pool.spec.spare_block
-        return 0 < blocks < MAX_BLOCKS and pool.spec == self._layout.pool(blocks)
+    def _fits(self, pool: NodePool) -> bool:
+        blocks = pool[0].spec.spare_block if pool else 0
+        specs = [self._layout.pool(blocks, shard) for shard in Shard(size=len(pool)).all]
+        return 0 < blocks < MAX_BLOCKS and [share.spec for share in pool] == specs
 
     def _objection(self, peer: str, grant: Grant) -> str | None:
         pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
@@ -191,18 +200,18 @@ class PrefillRole(Role):
             return refusal
         if grant.prefill_incarnation != self._info.incarnation:
             return "the grant is for another incarnation"
-        if pool is None or pool.epoch != grant.pool_epoch:
+        if not pool or pool[0].epoch != grant.pool_epoch:
             return f"no pool of epoch {grant.pool_epoch} was offered"
         if difference := self._info.fingerprint.difference(grant.fingerprint):
             return difference
-        if not self._fits(pool):
+        if peer not in self._usable:
             return "the offered pool does not have the fingerprint's layout"
         if objection := self._info.limits.objection(grant.request):
             return objection
         if not 0 < len(grant.blocks) == self._layout.blocks_for(tokens) - grant.first_block:
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
-        if max(grant.blocks) >= pool.spec.spare_block:
-            return f"block {max(grant.blocks):,} is outside a pool of {pool.spec.spare_block:,}"
+        if max(grant.blocks) >= (blocks := pool[0].spec.spare_block):
+            return f"block {max(grant.blocks):,} is outside a pool of {blocks:,}"
         return None
 
     def _filled_blocks(self, job: _Job) -> int:
@@ -259,7 +268,7 @@ class PrefillRole(Role):
         if job.stopped:
             answer = Drained(grant.id, job.stopped)
         elif job.first_tokens and (last := job.last_shipped):
-            size_bytes = len(grant.blocks) * self._layout.block_bytes
+            size_bytes = len(grant.blocks) * job.block_bytes
             tokens = len(grant.request.token_ids) - grant.first_block * self._layout.block_size
             report = TransferReport(last.transport, tokens, size_bytes, last.layers)
             answer = Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)

@@ -42,10 +42,12 @@ class Healer:
             return False
         if regime.weights_asleep or weights.id in (NO_WEIGHTS, node.info.fingerprint.weights):
             return False
-        return weights.folder is not None or bool(self._holders(weights))
+        return weights.folder is not None or bool(self._lenders(node, weights))
 
-    def _holders(self, weights: Weights) -> list[NodeView]:
-        return [n for n in self._cluster.nodes if n.info.fingerprint.weights == weights.id]
+    def _lenders(self, node: NodeView, weights: Weights) -> list[NodeView]:
+        """A rank borrows from its like, which holds the same shard."""
+        holders = (n for n in self._cluster.nodes if n.info.fingerprint.weights == weights.id)
+        return [holder for holder in holders if len(holder.info.ranks) == len(node.info.ranks)]
 
     async def _heal(self, node: NodeView) -> None:
         await self._cluster.try_command([node], Verb.SETTLE, TIMEOUT_S)
@@ -62,9 +64,9 @@ class Healer:
         ask = partial(self._cluster.ask, timeout_s=TIMEOUT_S)
         # Even with no folder: this waits behind a trainer's last bucket, and may find it done.
         error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
-        if not error or not (holders := self._holders(weights)):
+        if not error or not (lenders := self._lenders(node, weights)):
             return error
-        lender = random.choice(holders)
+        lender = random.choice(lenders)
         loan = (await ask([lender], lambda number, _: Lend(number, weights.id)))[lender]
         if loan.error:
             return f"{lender.info.id}: {loan.error}"

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
+from itertools import accumulate
 
 from baton.core.errands import Conduit, Fetch, Inspect, Plug, Pour, Slice, TensorSpec, Unplug
 from baton.core.errors import RequestError
@@ -71,15 +72,17 @@ class Updates:
             nodes, weights = list(cluster.nodes), self._mint(terms)
             ask = partial(cluster.ask, nodes, timeout_s=terms.timeout_s)
 
+            *firsts, world_size = accumulate((len(n.info.ranks) for n in nodes), initial=1)
+
             def plug(number: int, node: NodeView) -> Plug:
-                placed = replace(conduit, rank=1 + nodes.index(node), world_size=1 + len(nodes))
+                placed = replace(conduit, rank=firsts[nodes.index(node)], world_size=world_size)
                 return Plug(number, tuple(tensors), placed)
 
             stack.push_async_callback(ask, lambda number, _: Unplug(number))
             _refuse_if_any_did(await ask(plug), "tensors")
             await stack.enter_async_context(self._swapping(weights, terms))
             self._hold(_Stream(weights, nodes, stack.pop_all(), terms.timeout_s))
-        return weights.id, 1 + len(nodes)
+        return weights.id, world_size
 
     async def pour(self, update_id: str, slices: Iterable[Slice], size_bytes: int) -> None:
         """Returns when the bucket may be filled again. A node that fails is left behind."""

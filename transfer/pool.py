@@ -45,7 +45,7 @@ class HostPool(Pool):
             descriptor = os.memfd_create("baton-kv")
             self.path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
         else:
-            self.path = folder / "kv"
+            self.path = folder / f"kv-{os.getpid()}"
             self.path.unlink(missing_ok=True)  # a peer may still map the last one
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, descriptor)

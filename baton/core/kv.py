@@ -5,6 +5,7 @@ from typing import Self
 
 from baton.core.pool import Plane, PoolSpec
 from baton.core.regime import FIRST_WEIGHTS
+from baton.core.shard import WHOLE, Shard
 from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
@@ -46,8 +47,13 @@ class KVLayout:
     def block_bytes(self) -> int:
         return self.layers * self.kv_heads * self.head_bytes
 
-    def pool(self, usable_blocks: int) -> PoolSpec:
-        planes = (Plane(layer, 0, self.kv_heads, self.head_bytes) for layer in range(self.layers))
+    def on(self, shard: Shard) -> Self:
+        """As one rank holds it."""
+        return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
+
+    def pool(self, usable_blocks: int, shard: Shard = WHOLE) -> PoolSpec:
+        heads = shard.kv_heads(self.kv_heads)
+        planes = (Plane(n, heads.start, len(heads), self.head_bytes) for n in range(self.layers))
         return PoolSpec(usable_blocks + 1, tuple(planes))  # and the spare block
 
     def blocks_for(self, tokens: int) -> int:

@@ -8,7 +8,7 @@ from baton.core.kv import Fingerprint
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.request import FinishReason, Reading, Request, Token
-from baton.core.shipping import PoolHandle, TransferReport
+from baton.core.shipping import NodePool, PoolHandle, TransferReport
 
 # From a router to a node.
 
@@ -152,7 +152,7 @@ class GrantId:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    pool: PoolHandle
+    pool: NodePool
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,15 @@ class PoolSpec:
         """The last block never holds KV, so a peer can try a route by writing to it."""
         return self.num_blocks - 1
 
+    @property
+    def heads(self) -> range:
+        """Those that the rank holds of a model's own KV."""
+        return range(self.planes[0].first_head, self.planes[0].first_head + self.planes[0].heads)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.size_bytes // self.num_blocks
+
     @cached_property
     def layers(self) -> int:
         return 1 + max(plane.layer for plane in self.planes)

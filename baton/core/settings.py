@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from baton.core.node import NodeRole
 from baton.core.request import Pooling
+from baton.core.shard import Shard
 
 T = TypeVar("T")
 
@@ -46,6 +47,12 @@ class TransferProtocol(StrEnum):
     TCP = "tcp"
 
 
+class DistributedBackend(StrEnum):
+    AUTO = "auto"
+    NCCL = "nccl"
+    GLOO = "gloo"
+
+
 class Disaggregate(StrEnum):
     ALWAYS = "always"
     AUTO = "auto"
@@ -75,8 +82,8 @@ class LogprobsMode(StrEnum):
     PROCESSED = "processed_logprobs"
 
 
-def flag(default: T, text: str, *, low: float | None = None, high: float | None = None) -> T:
-    return field(default=default, metadata={"help": text, "min": low, "max": high})
+def flag(default: T, text: str, *, low: float | None = None, high: float | None = None, short: str = "") -> T:
+    return field(default=default, metadata={"help": text, "min": low, "max": high, "short": short})
 
 
 def as_list(text: str | None) -> list[str]:
@@ -90,6 +97,12 @@ class TopologySettings:
     prefill: int | None = flag(None, "Prefill nodes. Default 1, or 0 with only --mixed.", low=0)
     decode: int | None = flag(None, "Decode nodes. Default 1, or 0 with only --mixed.", low=0)
     mixed: int | None = flag(None, "Nodes that do both. Default 0.", low=0)
+    prefill_tensor_parallel_size: int | None = flag(
+        None, "Ranks of each prefill node. Default: --tensor-parallel-size.", low=1
+    )
+    decode_tensor_parallel_size: int | None = flag(
+        None, "Ranks of each decode node. Default: --tensor-parallel-size.", low=1
+    )
 
 
 @dataclass(frozen=True)
@@ -134,6 +147,18 @@ class EngineSettings:
         None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 5}.'
     )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
+    tensor_parallel_size: int = flag(
+        1, "Ranks, a GPU each, among which a node divides the model.", low=1, short="-tp"
+    )
+    enable_expert_parallel: bool = flag(
+        False, "Give each rank some experts whole, and not a part of every one."
+    )
+    distributed_backend: DistributedBackend = flag(
+        DistributedBackend.AUTO, "auto is nccl on GPUs. gloo is slow, but lets ranks share a GPU."
+    )
+
+    def shard(self, rank: int) -> Shard:
+        return Shard(rank, self.tensor_parallel_size, self.enable_expert_parallel)
 
 
 @dataclass(frozen=True)
@@ -175,6 +200,12 @@ class NodeSettings:
     port: int = flag(0, "Its gRPC port; 0 picks one.", low=0, high=65535)
     metrics_port: int | None = flag(None, "Port of /health, /ready and /ping.", low=0, high=65535)
     grace_period: float = flag(_GRACE_S, _GRACE, low=0)
+    data_parallel_size: int = flag(
+        1, "Nodes to run. Each has the ports after those of the last.", low=1, short="-dp"
+    )
+    nnodes: int = flag(1, "Hosts over which the node's ranks are spread.", low=1)
+    node_rank: int = flag(0, "This host's place among them. Host 0 joins the cluster.", low=0)
+    dist_init_addr: str | None = flag(None, "HOST:PORT at which the others reach host 0.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which part of a model one of a node's ranks holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from baton.core.errors import BatonError
 from baton.core.units import ceil_div
@@ -11,6 +12,10 @@ class Shard:
     rank: int = 0
     size: int = 1
     divides_experts: bool = False  # each has some experts whole, and not a part of every one
+
+    @property
+    def all(self) -> list[Self]:
+        return [replace(self, rank=rank) for rank in range(self.size)]
 
     def part(self, count: int) -> range:
         """Of things that are divided as evenly as they can be."""

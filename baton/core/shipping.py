@@ -1,5 +1,6 @@
 """What a rank and its cache messager tell each other, and what peers are told of it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from baton.core.pool import PoolSpec
@@ -22,6 +23,14 @@ class PoolHandle:
     epoch: int
     spec: PoolSpec
     addresses: tuple[PoolAddress, ...]  # the best first; a writer only ever moves down the list
+
+    def can_cut_off(self, tried: Collection[str]) -> bool:
+        """Whether a writer that has come as far as these transports can always be cut off."""
+        first = max((at for at, a in enumerate(self.addresses) if a.transport in tried), default=0)
+        return all(address.can_cut_off for address in self.addresses[first:])
+
+
+NodePool = tuple[PoolHandle, ...]  # each rank's share, with the same epoch and the same blocks
 
 
 @dataclass(frozen=True, slots=True)

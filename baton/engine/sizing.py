@@ -46,7 +46,10 @@ def size_pool(
     settings: EngineSettings,
     budget_bytes: int,
 ) -> tuple[int, Limits]:
-    """Returns the number of blocks, and limits under which every request fits the pool."""
+    """Returns the number of blocks, and limits under which every request fits the pool.
+
+    `layout` is this rank's. All ranks call it together, and get the same answer.
+    """
     weight = model.output_embeddings
     if weight.is_cuda:
         spare_bytes = budget_bytes - _peak_bytes(model, vocabulary, layout, limits, settings)
@@ -60,12 +63,13 @@ def size_pool(
         remedy = "raise --gpu-memory-utilization, " if weight.is_cuda else ""
         raise BatonError(
             f"too little memory: {needed:,} KV blocks take {gib(needed * layout.block_bytes)}, and "
-            f"the model leaves {gib(max(spare_bytes, 0))} of this node's {gib(budget_bytes)}; "
+            f"the model leaves {gib(max(spare_bytes, 0))} of this rank's {gib(budget_bytes)}; "
             f"{remedy}lower --max-model-len or --num-gpu-blocks-override, or run fewer nodes"
         )
 
-    modest = min(max(CPU_POOL_BYTES // layout.block_bytes, least), affordable)
+    modest = min(max(CPU_POOL_BYTES // (layout.block_bytes * model.group.shard.size), least), affordable)
     num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else modest)
+    num_blocks = model.group.least(num_blocks, weight.device)
     capacity = num_blocks * layout.block_size
     if capacity < 2:
         raise BatonError("a pool of one token fits no request; raise --num-gpu-blocks-override")

@@ -1,6 +1,7 @@
 """What the ranks of a node compute together. On a GPU each call can be part of a CUDA graph."""
 
 from collections.abc import Callable
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ class Group:
     ) -> None:
         self.shard = shard
         self._connect = connect
+        self._connections = count()
         self._backend: Backend = None
 
-    def connect(self, occasion: str) -> None:
-        """`occasion` is the same on every rank, and new each time."""
+    def connect(self) -> None:
         if self._connect and not self._backend:
-            self._backend = self._connect(occasion)
+            self._backend = self._connect(f"group {next(self._connections)}")
 
     def release(self) -> None:
         """Gives back NCCL's buffers. No graph that holds a call may be left."""

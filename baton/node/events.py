@@ -12,7 +12,7 @@ from baton.core.messages import Message
 from baton.core.node import NodeInfo, ProcessId
 from baton.core.regime import Regime
 from baton.core.request import Media
-from baton.core.shipping import MessagerNews, PoolHandle, Shipment
+from baton.core.shipping import MessagerNews, NodePool, Shipment
 from baton.engine.outcomes import Outcome
 from baton.engine.sequence import Sequence
 from baton.engine.step import Step, StepResult, StepTiming, Swap
@@ -105,16 +105,16 @@ class WeightsChanged:
 
 @dataclass(frozen=True, slots=True)
 class PoolMoved:
-    pool: PoolHandle | None  # None just before it is freed
+    pool: NodePool | None  # None just before it is freed
 
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """What a rank has in memory."""
+    """What a rank, or all of a node's, have in memory."""
 
     weights_id: str
     weights_asleep: bool
-    pool: PoolHandle | None
+    pool: NodePool | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +181,7 @@ class WatchExit:
 @dataclass(frozen=True, slots=True)
 class OpenChannel:
     peer: str
-    pool: PoolHandle
+    pool: NodePool
 
 
 @dataclass(frozen=True, slots=True)

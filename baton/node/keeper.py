@@ -7,7 +7,7 @@ from baton.core.errands import Errand, Fetch, Pour
 from baton.core.messages import Command, Done, Refused, Submit, Verb
 from baton.core.node import NodeInfo, NodeState
 from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime, Weights
-from baton.core.shipping import PoolHandle
+from baton.core.shipping import NodePool
 from baton.node.events import (
     Announce,
     Chore,
@@ -29,12 +29,12 @@ _HALTED = "the node is paused"
 class Keeper:
     """It stands before the door. Memory and weights change only while the node is empty."""
 
-    def __init__(self, info: NodeInfo, pool: PoolHandle, architecture: str = "") -> None:
+    def __init__(self, info: NodeInfo, pool: NodePool, architecture: str = "") -> None:
         """After an update, `architecture` stands for the checkpoint that the node started from."""
         self.info = info
         self.regime = Regime()
         self.reached = 0  # the last regime that it has done all it can about
-        self.pool: PoolHandle | None = pool  # None from the moment that it starts to go
+        self.pool: NodePool | None = pool  # None from the moment that it starts to go
         self.state = NodeState.READY
         self._architecture = architecture
         self._condition = Condition(FIRST_WEIGHTS, False, pool)

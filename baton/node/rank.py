@@ -23,6 +23,8 @@ from baton.core.regime import Regime
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.step import Launched, LayerHook, Runner, Step, Swap
 from baton.node import link
+from baton.node.crew.fanout import Fanout
+from baton.node.crew.leader import Crew
 from baton.node.events import (
     Action,
     Allow,
@@ -62,34 +64,13 @@ log = logging.getLogger(__name__)
 TICK_S = 1.0
 
 
-class Messager(Protocol):
-    handle: PoolHandle
-
-    def allow(self, grant: int, blocks: Sequence[int]) -> None: ...
-    def forbid(self, grant: int) -> None: ...
-    def spare_checksum(self) -> int: ...
-    def open(self, peer: str, pool: PoolHandle, tell: Callable[[MessagerNews], None]) -> None: ...
-    def close(self, peer: str) -> None: ...
-    def ship(self, shipments: Sequence[Shipment]) -> LayerHook: ...
-
-
-class Plant(Protocol):
-    """All that holds a rank's memory. Sleep takes its runner and its messager away."""
-
-    @property
-    def runner(self) -> Runner: ...
-    @property
-    def messager(self) -> Messager: ...
-    @property
-    def condition(self) -> Condition: ...
-    def do(self, task: Regime | Errand) -> str | None: ...
-
-
 class RankLoop:
-    def __init__(self, folder: Path, machine: NodeMachine, plant: Plant) -> None:
+    def __init__(self, folder: Path, machine: NodeMachine, crew: Crew) -> None:
         self._machine = machine
-        self._plant = plant
+        self._crew, self._plant = crew, crew.plant
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
+        specs = [share.spec for share in crew.condition.pool or ()]
+        self._messager = Fanout(lambda: crew.messagers, specs, self._inbox.put)
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | Swap | None] = SimpleQueue()
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -111,9 +92,9 @@ class RankLoop:
             Thread(target=job, daemon=True).start()
         while work := self._to_launch.get():
             if isinstance(work, Swap):
-                self._swaps.put(self._plant.runner.swap(work))
+                self._swaps.put(self._crew.swap(work))
             else:
-                self._to_collect.put((work[0], self._plant.runner.launch(*work)))
+                self._to_collect.put((work[0], self._crew.launch(*work)))
 
     def _decide(self) -> None:
         last_tick_s = time.monotonic()
@@ -122,6 +103,7 @@ class RankLoop:
             if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
+                self._crew.roll_call()
                 self._tell_front(Frame(Kind.PULSE, "", self._machine.status().state.encode()))
             self._perform(self._machine.turn(events))
 
@@ -134,7 +116,12 @@ class RankLoop:
         items += [self._inbox.get() for _ in range(self._inbox.qsize())]
         events: list[Event] = []
         for item in items:
-            events += self._read(item) if isinstance(item, Frame) else [item]
+            if isinstance(item, Frame):
+                events += self._read(item)
+            elif isinstance(item, MessagerNews):
+                events += self._messager.hear(item)
+            else:
+                events.append(item)
         return events
 
     def _read(self, frame: Frame) -> list[Event]:
@@ -149,12 +136,13 @@ class RankLoop:
 
     def _perform(self, actions: list[Action]) -> None:
         mail: defaultdict[str, list[Message]] = defaultdict(list)
+        has_allowed = False
         for action in actions:
             match action:
                 case Send(peer, message):
                     mail[peer].append(message)
                 case Launch(step, shipments):
-                    hook = self._plant.messager.ship(shipments) if shipments else None
+                    hook = self._messager.ship(shipments) if shipments else None
                     self._to_launch.put((step, hook))
                 case Swap():
                     self._to_launch.put(action)
@@ -171,18 +159,21 @@ class RankLoop:
                 case Restart():
                     self._to_launch.put(None)
                 case Allow(grant, blocks):
-                    self._plant.messager.allow(grant, blocks)
+                    self._messager.allow(grant, blocks)
+                    has_allowed = True
                 case Forbid(grant):
-                    self._plant.messager.forbid(grant)
+                    self._messager.forbid(grant)
                 case AnswerTrial(peer):
                     checksum = self._plant.messager.spare_checksum()
                     mail[peer].append(TrialResult(self._plant.messager.handle, checksum))
                 case WatchExit(_, ranks) if all(rank.scope == scope() for rank in ranks):
                     self._watch(action)
                 case OpenChannel(peer, pool):
-                    self._plant.messager.open(peer, pool, self._inbox.put)
+                    self._messager.open(peer, pool)
                 case CloseChannel(peer):
-                    self._plant.messager.close(peer)
+                    self._messager.close(peer)
+        if has_allowed:  # no grant goes out before every rank knows of it, and of those it ends
+            self._crew.roll_call()
         for peer, messages in mail.items():
             for envelope in codec.envelopes(messages):
                 self._tell_front(Frame(Kind.MAIL, peer, envelope))
@@ -219,14 +210,7 @@ class RankLoop:
         self._inbox.put(done)
 
     def _do(self, chore: Chore) -> None:
-        answer = failure = None
-        try:
-            answer = self._plant.do(chore.task)
-        except Exception as error:  # the node stays up, and takes no work if it is not whole
-            failure = str(error) or type(error).__name__
-            is_foreseen = isinstance(error, BatonError)
-            log.warning("%s failed: %s", type(chore.task).__name__, error, exc_info=not is_foreseen)
-        self._inbox.put(ChoreDone(chore, self._plant.condition, answer or "", failure))
+        self._inbox.put(ChoreDone(chore, *self._crew.do(chore.task)))
 
     def _watch(self, watch: WatchExit) -> None:
         def wait() -> None:

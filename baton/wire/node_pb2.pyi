@@ -291,8 +291,8 @@ class Ended(_message.Message):
 class Offer(_message.Message):
     __slots__ = ("pool",)
     POOL_FIELD_NUMBER: _ClassVar[int]
-    pool: _state_pb2.PoolHandle
-    def __init__(self, pool: _Optional[_Union[_state_pb2.PoolHandle, _Mapping]] = ...) -> None: ...
+    pool: _containers.RepeatedCompositeFieldContainer[_state_pb2.PoolHandle]
+    def __init__(self, pool: _Optional[_Iterable[_Union[_state_pb2.PoolHandle, _Mapping]]] = ...) -> None: ...
 
 class GrantId(_message.Message):
     __slots__ = ("decode_incarnation", "number")

@@ -76,7 +76,7 @@ async def _time_tiers(plan: launcher.Plan, length: int) -> dict[Tier, float]:
 
 
 async def _time_decode(plan: launcher.Plan, dtype: KVCacheDType) -> float:
-    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine.gpu_memory_utilization)
+    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
     plan = _with_engine(replace(plan, slots=slots), replace(plan.engine, kv_cache_dtype=dtype))
     async with timing(plan) as watch:
         return (await watch.decode(*DECODE[plan.survey.device], Sampling())).step_s

@@ -54,7 +54,7 @@ def compare(plan: launcher.Plan) -> list[Comparison]:
     """Starts its own cluster, whatever the plan's topology. The two sides take turns."""
     if reason := obstacle(plan):
         raise BatonError(reason)
-    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine.gpu_memory_utilization)
+    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
     return asyncio.run(_compare(replace(plan, slots=slots)))
 
 

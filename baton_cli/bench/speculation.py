@@ -33,7 +33,7 @@ WORKS = {
 async def _measure(plan: launcher.Plan) -> dict[str, tuple[float, float]]:
     """Seconds for a whole answer, without drafts and with them. Two mixed nodes take turns."""
     config = plan.order.engine.speculative_config or DEFAULT_CONFIG
-    slots = lay_out(TopologySettings(mixed=2), plan.survey, plan.engine.gpu_memory_utilization)
+    slots = lay_out(TopologySettings(mixed=2), plan.survey, plan.engine)
     engines = [replace(plan.engine, speculative_config=each) for each in (None, config)]
     plain, drafting = (
         replace(plan, slots=[slot], order=replace(plan.order, engine=engine))

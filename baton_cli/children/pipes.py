@@ -155,7 +155,10 @@ def run_child(main: Callable[[Parent], None]) -> NoReturn:
     parent = Parent()
 
     def crash(error: BaseException | None) -> NoReturn:
-        log.critical("crashed", exc_info=error)
+        if isinstance(error, BatonError):
+            parent.report(str(error), _FAILURE)
+        else:
+            log.critical("crashed", exc_info=error)
         parent.exit(1)
 
     # A thread that fails takes the process with it: a half-working one is worse than none.
@@ -163,9 +166,6 @@ def run_child(main: Callable[[Parent], None]) -> NoReturn:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to a terminal from the background
     try:
         main(parent)
-    except BatonError as error:
-        parent.report(str(error), _FAILURE)
-        parent.exit(1)
     except Exception as error:
         crash(error)
     parent.exit(0)

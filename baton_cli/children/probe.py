@@ -13,6 +13,8 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, KVCacheDType
 from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
+from baton.models.base import CausalModel
+from baton.models.group import Group
 from baton.models.loader import outline
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
@@ -40,11 +42,22 @@ def survey(spec: ProbeSpec) -> Survey:
         device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
         dtype=dtype,
         transports=tuple(transports.candidates(spec.transfer.cache_transfer_protocol, site)),
-        weights_bytes=sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes,
+        weights_bytes=_weights_bytes(model, dtype),
+        shard_bytes={size: _shard_bytes(spec, size, max_len, dtype) for size in spec.sizes},
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
         block_bytes=layout_of(model.geometry, replace(spec.engine, dtype=dtype)).block_bytes,
         has_fp8=has_fp8,
     )
+
+
+def _weights_bytes(model: CausalModel, dtype: DType) -> int:
+    return sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes
+
+
+def _shard_bytes(spec: ProbeSpec, size: int, max_len: int, dtype: DType) -> int:
+    """Rank 0 has the most of whatever is divided unevenly."""
+    group = Group(replace(spec.engine, tensor_parallel_size=size).shard(0))
+    return _weights_bytes(outline(spec.config, max_len, torch.device("cpu"), group), dtype)
 
 
 def choose_device(wanted: Device) -> Device:

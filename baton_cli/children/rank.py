@@ -9,7 +9,8 @@ from baton_cli.children.specs import RankSpec
 
 def main(parent: Parent) -> None:
     spec = parent.read(RankSpec)
-    parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
+    if not spec.rank:
+        parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
     parent.watch()
     from baton_cli.assembly import assemble  # torch takes seconds, and by now they can be cut short
 

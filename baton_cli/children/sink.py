@@ -33,7 +33,7 @@ def main(parent: Parent) -> None:
     messager.allow(GRANT, range(spec.pool.spare_block))
     listener = socket.create_server((site.host, 0))
     Thread(target=_swallow, args=(listener, spec.bare_bytes), daemon=True).start()
-    offer = codec.encode([Offer(messager.handle)]).hex()
+    offer = codec.encode([Offer((messager.handle,))]).hex()
     parent.report(SinkAddress(offer, listener.getsockname()[1]))
     parent.read(object)  # until the parent goes
 

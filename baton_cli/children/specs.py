@@ -26,6 +26,7 @@ class ProbeSpec:
     config: ModelConfig
     engine: EngineSettings
     transfer: TransferSettings
+    sizes: tuple[int, ...] = ()  # of the nodes that have several ranks
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Survey:
     memories: tuple[Memory, ...]  # one for each GPU, or the host's
     block_bytes: int
     has_fp8: bool
+    shard_bytes: dict[int, int] = field(default_factory=dict)  # by the size of a node
+
+    def rank_weights_bytes(self, size: int) -> int:
+        return self.shard_bytes[size] if size > 1 else self.weights_bytes
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,13 @@ class NodeSpec:
     load_format: LoadFormat
     engine: EngineSettings  # with the device and the dtype decided
     transfer: TransferSettings
-    budget_bytes: int
+    budget_bytes: int  # of each rank
     credentials: Credentials
     folder: Path  # private, and removed by whichever of its users is the last to go
     grace_s: float
+    environments: tuple[dict[str, str], ...]  # one for each rank on this host
     endpoint: Endpoint = field(default_factory=Endpoint)
+    meeting: Endpoint | None = None  # where rank 0 waits for those on other hosts
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,11 @@ class BareAppSpec:
 @dataclass(frozen=True)
 class RankSpec:
     node: NodeSpec
-    incarnation: str
-    address: str
-    front_pid: int
+    rank: int
+    # Only rank 0 has a front.
+    incarnation: str = ""
+    address: str = ""
+    front_pid: int = 0
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ class _Setup:
         assert isinstance(offer, Offer)
         for name in self._transports:
             with (
-                closing(Route(self._messager, offer.pool, name)) as route,
-                self._bare(name, offer.pool, far, route) as bare,
+                closing(Route(self._messager, offer.pool[0], name)) as route,
+                self._bare(name, offer.pool[0], far, route) as bare,
             ):
                 everything = list(range(2 * self._blocks))
                 route.send(everything, everything, sink.GRANT)  # pages are mapped at first use

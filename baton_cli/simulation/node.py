@@ -76,7 +76,7 @@ class SimulatedNode:
         self._post = post
         self._scheduler = Scheduler(PrefixCache(info.fingerprint, shape.blocks), info.limits)
         addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
-        pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
+        pool = (PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses),)
         roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
         self.machine = NodeMachine(Keeper(info, pool), self._scheduler, roles)
         self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)

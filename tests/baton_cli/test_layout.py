@@ -1,7 +1,7 @@
 import pytest
 
 from baton.core.errors import BatonError
-from baton.core.settings import Device, DType, TopologySettings, TransferProtocol
+from baton.core.settings import Device, DType, EngineSettings, TopologySettings, TransferProtocol
 from baton.core.units import GIB
 from baton_cli.children.specs import Memory, Survey
 from baton_cli.layout import lay_out
@@ -13,8 +13,8 @@ def plan(free_gib, weights_gib=15, **topology):
     survey = Survey(
         Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), weights_bytes, cards, 1, True
     )
-    slots = lay_out(TopologySettings(**topology), survey, gpu_utilization=0.9)
-    return {slot.id: (slot.card, slot.budget_bytes // GIB) for slot in slots}
+    slots = lay_out(TopologySettings(**topology), survey, EngineSettings())
+    return {slot.id: (*slot.cards, slot.budget_bytes // GIB) for slot in slots}
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_prefill_nodes_turn_costs_the_same_however_many_grants_wait():
     def cost(grants):
         node = FakeNode("prefill-0")
         fingerprint = node.info.fingerprint
-        mail = [Offer(node.handle)] + [
+        mail = [Offer((node.handle,))] + [
             Grant(GrantId("decode-0", 1 + i), "prefill-0", 1, fingerprint, request(3, 2), (0,))
             for i in range(grants)
         ]

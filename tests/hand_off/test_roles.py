@@ -227,7 +227,7 @@ def test_a_node_with_work_and_no_progress_says_so(cluster):
 class TestWhichGrantsStart:
     def setup_method(self):
         self.node = FakeNode("prefill-0")
-        self.tell(Offer(self.node.handle))
+        self.tell(Offer((self.node.handle,)))
         fingerprint = self.node.info.fingerprint
         self.grant = Grant(GrantId("decode", 5), "prefill-0", 1, fingerprint, request(5, 2), (3, 9))
 
@@ -263,7 +263,7 @@ class TestWhichGrantsStart:
     @pytest.mark.parametrize("spec", [LAYOUT.pool(2**32 - 2), replace(LAYOUT, kv_heads=0).pool(16)])
     def test_not_one_into_a_pool_that_cannot_be(self, spec):
         self.node = FakeNode("prefill-0")
-        [(_, drained)] = self.tell(Offer(replace(self.node.handle, spec=spec)), self.grant)
+        [(_, drained)] = self.tell(Offer((replace(self.node.handle, spec=spec),)), self.grant)
         assert "does not have the fingerprint's layout" in drained.reason
 
     def test_not_one_with_another_fingerprint(self):

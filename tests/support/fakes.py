@@ -129,13 +129,13 @@ class FakeNode:
         self.wants_restart = self.wants_exit = False
         self.is_stuck = False  # in a chore, while it goes on answering
         roles = (
-            DecodeRole(self.info, self.scheduler, self.handle),
+            DecodeRole(self.info, self.scheduler, (self.handle,)),
             PrefillRole(self.info, self.scheduler),
         )
-        self.condition = events.Condition(FIRST_WEIGHTS, False, self.handle)
+        self.condition = events.Condition(FIRST_WEIGHTS, False, (self.handle,))
         self.chores = deque()
         self.chore_error = None  # that its chores fail with, having changed nothing
-        self.machine = NodeMachine(Keeper(self.info, self.handle), self.scheduler, roles)
+        self.machine = NodeMachine(Keeper(self.info, (self.handle,)), self.scheduler, roles)
         self.runner = FakeRunner()
         self.launched = deque()  # steps not yet run
         self.swaps = deque()  # not yet done; a step may overtake those that it does not await
@@ -156,7 +156,8 @@ class FakeNode:
                     assert not self.scheduler.pool.counts().quarantined
                     self.runner, pool = FakeRunner(), None
                 elif not pool:
-                    self.handle = pool = replace(self.handle, epoch=self.handle.epoch + 1)
+                    self.handle = replace(self.handle, epoch=self.handle.epoch + 1)
+                    pool = (self.handle,)
         self.runner.weights_id, self.condition = held, events.Condition(held, asleep, pool)
 
 
@@ -293,7 +294,7 @@ class FakeCluster:
                     self._watchers[incarnation].append(name)
                 case events.WatchExit(incarnation):
                     self.inboxes[name, "exits"].append(events.Exited(incarnation))
-                case events.OpenChannel(peer, pool):
+                case events.OpenChannel(peer, [pool]):
                     node.channels[peer] = pool.addresses[0].data.decode(), node.transport
                     self.inboxes[name, "messager"].append(ChannelOpened(peer, node.transport))
                 case events.Allow(grant):

@@ -20,7 +20,7 @@ def on_each_rank(size, work, divides_experts=False):
         store = backends.reach_store(LOOPBACK, master.port, TIMEOUT)
         connect = partial(backends.connect, store, rank=rank, size=size, gloo_host=LOOPBACK)
         group = Group(Shard(rank, size, divides_experts), connect)
-        group.connect("test")
+        group.connect()
         return work(group)
 
     with ThreadPoolExecutor(size) as ranks:

@@ -1,0 +1,128 @@
+"""The line between rank 0 and one of the others: a socket that carries plain data, in order."""
+
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing import AuthenticationError, connection
+from threading import Lock
+from typing import TypeVar, get_args
+
+from msgspec import Raw, msgpack
+
+from baton.core.errands import Errand
+from baton.core.errors import BatonError
+from baton.core.node import ProcessId
+from baton.core.regime import Regime
+from baton.core.shipping import MessagerNews, PoolHandle, Shipment
+from baton.engine.step import Step, Swap
+from baton.node.crew.plant import Report
+from baton.node.events import Allow, CloseChannel, Forbid, Swapped
+
+T = TypeVar("T")
+
+_HANDSHAKE_S = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    rank: int
+    process: ProcessId
+    terms: dict[str, str]  # what has to be the same on every rank, by the name that users know
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    store_port: int
+    refusal: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    peer: str
+    pool: PoolHandle
+
+
+@dataclass(frozen=True, slots=True)
+class Ship:
+    """For the next step that has a hook."""
+
+    shipments: tuple[Shipment, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    step: Step
+    has_hook: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RollCall:
+    """It comes back once the messager has followed every order before it."""
+
+
+Order = Allow | Forbid | Open | CloseChannel | Ship | Run | Swap | Regime | Errand | RollCall
+Word = Hello | Welcome | Order | Report | Swapped | MessagerNews
+
+_READERS = {kind.__name__: msgpack.Decoder(kind) for kind in get_args(Word)}
+_FRAME = msgpack.Decoder(tuple[str, Raw])
+
+
+class Line:
+    """Any thread may send. When the far end is gone, both directions raise `BatonError`."""
+
+    def __init__(self, connected: socket.socket, far_end: str) -> None:
+        self.far_end = far_end
+        self._socket = connected
+        self._frames = connection.Connection(connected.dup().detach())
+        self._lock = Lock()
+        connected.settimeout(None)
+        if connected.family is not socket.AF_UNIX:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):  # a host that vanishes closes nothing
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+
+    def authenticate(self, token: str, is_first: bool) -> bool:
+        """Whether both ends have the token. They must differ in `is_first`."""
+        turns = connection.deliver_challenge, connection.answer_challenge
+        self._set_patience(_HANDSHAKE_S if is_first else 0)  # rank 0 hears them one at a time
+        try:
+            for turn in turns if is_first else reversed(turns):
+                turn(self._frames, f"crew {token}".encode())
+        except (AuthenticationError, AssertionError, EOFError, OSError):
+            return False
+        self._set_patience(0)
+        return True
+
+    def send(self, word: Word) -> None:
+        data = msgpack.encode((type(word).__name__, word))
+        with self._lock, self._explained():
+            self._frames.send_bytes(data)
+
+    def receive(self) -> Word:
+        with self._explained():
+            kind, body = _FRAME.decode(self._frames.recv_bytes())
+        word: Word = _READERS[kind].decode(body)
+        return word
+
+    def expect(self, kind: type[T]) -> T:
+        word = self.receive()
+        assert isinstance(word, kind)
+        return word
+
+    def close(self) -> None:
+        self._frames.close()
+        self._socket.close()
+
+    def _set_patience(self, seconds: int) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError) as error:
+            raise BatonError(f"{self.far_end} is gone") from error
