@@ -127,11 +127,7 @@ def prepare(order: Order, arrange: Callable[[Survey, EngineSettings], list[Slot]
     survey = asyncio.run(ask("probe", probe, Survey))
     if order.engine.distributed_backend is DistributedBackend.NCCL and survey.device is Device.CPU:
         raise BatonError("--distributed-backend nccl needs GPUs; leave the flag out")
-    if (order.engine.max_model_len or 0) > config.max_positions:
-        raise BatonError(
-            f"--max-model-len is {order.engine.max_model_len:,}, but the model's "
-            f"max_position_embeddings is {config.max_positions:,}; --hf-overrides can raise that"
-        )
+    config.check_length(order.engine.max_model_len)
     arrange = arrange or partial(lay_out, order.topology)
     slots = arrange(survey, order.engine)
     Tokenizer(folder, order.router.chat_template)

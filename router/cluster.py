@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
@@ -48,7 +49,7 @@ class Cluster:
         """It has started once a node that decodes has answered, or else once all nodes have."""
         self._waits_for_all = waits_for_all
         self._credentials = credentials
-        self._dispatcher = Dispatcher(settings, tokenizer)
+        self._dispatcher = Dispatcher(settings, tokenizer, time.monotonic)
         self._addresses: set[str] = set()
         self._followers: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
@@ -60,6 +61,7 @@ class Cluster:
         self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
+        self.tally = self._dispatcher.tally
         self.uploads = Uploads(credentials)
         self.started = asyncio.Event()
         self.draining = asyncio.Event()
@@ -68,6 +70,10 @@ class Cluster:
     @property
     def queued(self) -> int:
         return self._dispatcher.queued
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._dispatcher.queued_tokens
 
     @property
     def regime(self) -> Regime:

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
@@ -9,7 +10,7 @@ from baton.core.messages import Dismiss
 from router.answer import Answer, Submission
 from router.cluster import Cluster
 from router.job import Job, Record
-from router.metrics import Metrics
+from router.observer import Call, Observer
 
 RECENT_RECORDS = 4096
 
@@ -17,19 +18,59 @@ RECENT_RECORDS = 4096
 class Generator:
     """The `Owner` of every answer."""
 
-    def __init__(self, cluster: Cluster, metrics: Metrics) -> None:
+    def __init__(self, cluster: Cluster, observers: Sequence[Observer]) -> None:
         self._cluster = cluster
-        self._metrics = metrics
-        self._live: dict[str, Record] = {}
-        self._queued_s: dict[Answer, float] = {}
+        self._observers = observers
+        self._live: dict[str, Answer] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
         cluster.when_dismissed = self._dismiss
 
     def record(self, request_id: str) -> Record | None:
-        return self._live.get(request_id) or self._recent.get(request_id)
+        answer = self._live.get(request_id)
+        return answer.record if answer else self._recent.get(request_id)
 
-    def generate(self, submission: Submission) -> Answer:
+    def generate(self, submission: Submission, call: Call) -> Answer:
         """The caller must close the answer."""
+        try:
+            self._check(submission)
+        except RequestError as error:
+            self.turn_away(error)
+            raise
+        answer = Answer(submission, self, self._cluster.regime)
+        self._live[submission.id] = answer
+        answer.record.arrived_s = time.monotonic()
+        for observer in self._observers:
+            observer.queued(answer, call)
+        self._cluster.uploads.hold(answer.files)
+        for job in answer.leaders:
+            self._cluster.submit(job)
+        return answer
+
+    def turn_away(self, error: Exception) -> None:
+        for observer in self._observers:
+            observer.turned_away(error)
+
+    def started(self, answer: Answer) -> None:
+        answer.record.first_token_s = time.monotonic()
+        for observer in self._observers:
+            observer.started(answer)
+
+    def withdraw(self, job: Job) -> None:
+        self._cluster.withdraw(job)
+
+    def ended(self, answer: Answer) -> None:
+        record = answer.record
+        record.ended_s = time.monotonic()
+        self._cluster.uploads.release(answer.files)
+        del self._live[record.id]
+        self._recent[record.id] = record
+        self._recent.move_to_end(record.id)  # a client may use an id again
+        if len(self._recent) > RECENT_RECORDS:
+            self._recent.popitem(last=False)
+        for observer in self._observers:
+            observer.ended(answer)
+
+    def _check(self, submission: Submission) -> None:
         if submission.id in self._live:
             raise RequestError(
                 f"a request with the id {submission.id!r} is still running",
@@ -37,33 +78,10 @@ class Generator:
                 status=HTTPStatus.CONFLICT,
             )
         self._cluster.check_room(len(submission.requests))
-        answer = Answer(submission, self, self._cluster.regime)
-        self._live[submission.id] = answer.record
-        self._queued_s[answer] = time.monotonic()
-        self._cluster.uploads.hold(answer.files)
-        for job in answer.leaders:
-            self._cluster.submit(job)
-        return answer
-
-    def started(self, answer: Answer) -> None:
-        self._metrics.time_to_first_token.observe(time.monotonic() - self._queued_s[answer])
-
-    def withdraw(self, job: Job) -> None:
-        self._cluster.withdraw(job)
-
-    def ended(self, answer: Answer) -> None:
-        record = answer.record
-        self._metrics.count(record, answer.completion_tokens)
-        self._cluster.uploads.release(answer.files)
-        del self._live[record.id], self._queued_s[answer]
-        self._recent[record.id] = record
-        self._recent.move_to_end(record.id)  # a client may use an id again
-        if len(self._recent) > RECENT_RECORDS:
-            self._recent.popitem(last=False)
 
     def _dismiss(self, order: Dismiss) -> None:
         named = set(order.request_ids)
-        for answer in self._queued_s:
+        for answer in self._live.values():
             record = answer.record
             if (record.id in named or not named) and (record.attempts or not order.only_begun):
                 answer.abort()

@@ -104,7 +104,7 @@ class RankLoop:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
                 self._crew.roll_call()
-                self._tell_front(Frame(Kind.PULSE, "", self._machine.status().state.encode()))
+                self._tell_front(Frame(Kind.PULSE, "", codec.encode(self._machine.pulse())))
             self._perform(self._machine.turn(events))
 
     def _gather(self, timeout_s: float) -> list[Event]:
