@@ -77,9 +77,11 @@ def _leader(spec: RankSpec) -> RankLoop:
         limits=plant.limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,
-        transports=tuple(address.transport for address in pool.addresses),
+        transports=tuple(address.transport for address in pool[0].addresses),
     )
-    prefixes = PrefixCache(info.fingerprint, plant.num_blocks, plant.host_blocks, engine.enable_prefix_caching)
+    prefixes = PrefixCache(
+        info.fingerprint, plant.num_blocks, plant.host_blocks, engine.enable_prefix_caching
+    )
     scheduler = Scheduler(prefixes, plant.limits, _speculator(engine))
     roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
     keeper = Keeper(info, pool, architecture=identity(node.config, LoadFormat.DUMMY))

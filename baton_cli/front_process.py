@@ -1,15 +1,14 @@
 """A front's life, under `baton serve` or on its own. It starts the ranks, and none outlives
 another."""
 
-import asyncio
 import logging
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 from baton.node.front import Front, Tap
 from baton.node.vitals import Vitals
-from baton.telemetry.processes import identify
 from baton_cli import ranks, telemetry
 from baton_cli.children.specs import NodeNews, NodeSpec, RankSpec
 
@@ -24,8 +23,10 @@ class FrontProcess:
         self._serving: Front | None = None
 
     def drain(self) -> bool:
+        """Returns whether it serves. If not, it leaves once it has started."""
+        self._vitals.is_leaving = True
         if self._serving:
-            log.info("draining, for up to %g s", self._node.grace_s)
+            log.info("%s is draining, for up to %g s", self._node.id, self._node.grace_s)
             self._serving.leave(self._node.grace_s)
         return self._serving is not None
 
@@ -43,12 +44,16 @@ class FrontProcess:
         front = Front(node.folder, self._endpoint, node.credentials, incarnation, self._vitals, tap)
         self._endpoint = front.endpoint  # the next one has the same port
         spec = RankSpec(node, 0, incarnation, front.endpoint.advertised, os.getpid())
-        async with ranks.started(spec, lambda rank: tell(NodeNews(rank=rank))) as first:
+        async with AsyncExitStack() as stack:
             try:
+                starting = ranks.started(spec, lambda rank: tell(NodeNews(rank=rank)))
+                first = await stack.enter_async_context(starting)
+                if self._vitals.is_leaving:
+                    return
                 await front.start()
                 self._serving = front
                 tell(NodeNews(address=spec.address))
                 await ranks.until_first(first.report(bool), front.until_drained())
-            finally:
+            finally:  # before the ranks stop, which can take seconds
                 self._serving = None
                 await front.stop()

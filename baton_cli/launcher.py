@@ -76,7 +76,9 @@ class Plan:
         if backend is DistributedBackend.AUTO:
             on_gpus = survey.device is Device.CUDA
             backend = DistributedBackend.NCCL if on_gpus else DistributedBackend.GLOO
-        return replace(engine, device=survey.device, dtype=survey.dtype, distributed_backend=backend)
+        return replace(
+            engine, device=survey.device, dtype=survey.dtype, distributed_backend=backend
+        )
 
     def node(self, slot: Slot, folder: Path) -> NodeSpec:
         return NodeSpec(
@@ -111,7 +113,9 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{addresses.with_port(host, port)}"
 
 
-def prepare(order: Order, arrange: Callable[[Survey, EngineSettings], list[Slot]] | None = None) -> Plan:
+def prepare(
+    order: Order, arrange: Callable[[Survey, EngineSettings], list[Slot]] | None = None
+) -> Plan:
     """Makes every check that it can before it downloads the weights.
 
     `arrange` takes the place of the order's topology.

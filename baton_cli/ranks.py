@@ -20,7 +20,7 @@ async def started(spec: RankSpec, announce: Callable[[ProcessId], None]) -> Asyn
             name = f"{node.id} rank {rank}"
             ranks.append(await Child.start("rank", name, replace(spec, rank=rank), environment))
             announce(identify(ranks[-1].pid))
-        await _until([rank.report(bool) for rank in ranks], asyncio.FIRST_EXCEPTION)
+        await until_all(*(rank.report(bool) for rank in ranks))
         yield ranks[0]
     finally:
         await asyncio.gather(*(rank.stop() for rank in ranks))
@@ -28,6 +28,11 @@ async def started(spec: RankSpec, announce: Callable[[ProcessId], None]) -> Asyn
 
 async def until_first(*waits: Awaitable[object]) -> None:
     await _until(waits, asyncio.FIRST_COMPLETED)
+
+
+async def until_all(*waits: Awaitable[object]) -> None:
+    """Or until one fails, with its error."""
+    await _until(waits, asyncio.FIRST_EXCEPTION)
 
 
 async def _until(waits: Sequence[Awaitable[object]], return_when: str) -> None:
@@ -38,3 +43,4 @@ async def _until(waits: Sequence[Awaitable[object]], return_when: str) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

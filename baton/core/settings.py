@@ -96,7 +96,9 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-def flag(default: T, text: str, *, low: float | None = None, high: float | None = None, short: str = "") -> T:
+def flag(
+    default: T, text: str, *, low: float | None = None, high: float | None = None, short: str = ""
+) -> T:
     return field(default=default, metadata={"help": text, "min": low, "max": high, "short": short})
 
 

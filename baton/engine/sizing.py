@@ -67,7 +67,9 @@ def size_pool(
             f"{remedy}lower --max-model-len or --num-gpu-blocks-override, or run fewer nodes"
         )
 
-    modest = min(max(CPU_POOL_BYTES // (layout.block_bytes * model.group.shard.size), least), affordable)
+    modest = min(
+        max(CPU_POOL_BYTES // (layout.block_bytes * model.group.shard.size), least), affordable
+    )
     num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else modest)
     num_blocks = model.group.least(num_blocks, weight.device)
     capacity = num_blocks * layout.block_size

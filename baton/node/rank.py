@@ -7,21 +7,17 @@ answers peers and schedules the next step while the current one runs.
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Protocol
 
 import zmq
 
-from baton.core.errands import Errand
-from baton.core.errors import BatonError
 from baton.core.messages import Message, TrialResult
-from baton.core.regime import Regime
-from baton.core.shipping import MessagerNews, PoolHandle, Shipment
-from baton.engine.step import Launched, LayerHook, Runner, Step, Swap
+from baton.core.shipping import MessagerNews
+from baton.engine.step import Launched, LayerHook, Step, Swap
 from baton.node import link
 from baton.node.crew.fanout import Fanout
 from baton.node.crew.leader import Crew
@@ -32,7 +28,6 @@ from baton.node.events import (
     Chore,
     ChoreDone,
     CloseChannel,
-    Condition,
     Cut,
     CutDone,
     Dial,

@@ -138,7 +138,7 @@ def report(order: launcher.Order, wanted: PredictionSettings, as_json: bool) -> 
 
     cluster = launcher.describe(plan)
     is_within = all(abs(error) <= TOLERANCE for row in rows for error in row.errors)
-    shares_cards = len({slot.card for slot in plan.slots}) < len(plan.slots)
+    shares_cards = len({slot.cards for slot in plan.slots}) < len(plan.slots)
     if as_json:
         found = {"within_tolerance": is_within, "nodes_share_a_device": shares_cards}
         print(json.dumps({"cluster": cluster, **found, "rows": [asdict(row) for row in rows]}))

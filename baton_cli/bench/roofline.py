@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from rich.console import Console
 from rich.table import Table
 
+from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import Device, TopologySettings
 from baton.telemetry import logs
@@ -43,8 +44,7 @@ class _Bench:
     async def run(self) -> None:
         """The mixed node goes first, so the other start finds the kernel caches warm."""
         plan = self._plan
-        share = plan.order.engine.gpu_memory_utilization
-        slots = lay_out(TopologySettings(mixed=1), plan.survey, share)
+        slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
         async with timing(replace(plan, slots=slots)) as watch:
             length = min(LONG_PROMPT[plan.survey.device], watch.max_model_len - 1)
             alone_s = await watch.first_tokens_s(1, length, RUNS)
@@ -121,6 +121,8 @@ def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
 
 
 def measure(plan: launcher.Plan) -> tuple[Hardware, Costs]:
+    if any(slot.size > 1 for slot in plan.slots):
+        raise BatonError("this measures one device against its ceilings; give each node one rank")
     spec, survey = ProbeSpec(plan.config, plan.engine, plan.order.transfer), plan.survey
     costs = asyncio.run(ask("costs", spec, Costs))
     memory_bytes = min(memory.total_bytes for memory in survey.memories)

@@ -51,3 +51,25 @@ def test_with_no_room_for_two_copies_the_default_is_one_mixed_node(caplog):
 def test_a_topology_that_was_asked_for_is_never_changed():
     with pytest.raises(BatonError, match=r"would have 36\.00 GiB; run fewer nodes"):
         plan([80], weights_gib=60, decode=1)
+
+
+def ranks_on(cards, engine, **topology):
+    memories = (Memory(80 * GIB, 80 * GIB),) * cards
+    parts = {2: 70 * GIB, 4: 35 * GIB}
+    survey = Survey(Device.CUDA, "", DType.BFLOAT16, (), 140 * GIB, memories, 1, True, parts)
+    slots = lay_out(TopologySettings(**topology), survey, engine)
+    return {slot.id: slot.cards for slot in slots}
+
+
+def test_each_rank_gets_a_card_of_its_own():
+    engine = EngineSettings(tensor_parallel_size=4, gpu_memory_utilization=0.95)
+    cards = ranks_on(6, engine, prefill_tensor_parallel_size=2)
+    assert cards == {"prefill-0": (0, 1), "decode-0": (2, 3, 4, 5)}
+
+
+@pytest.mark.parametrize(
+    ("size", "words"), [(4, "needs 4 GPUs, and this host shows 2"), (1, "raise --tensor-parallel")]
+)
+def test_a_size_that_does_not_fit_the_host_is_explained(size, words):
+    with pytest.raises(BatonError, match=words):
+        ranks_on(2, EngineSettings(tensor_parallel_size=size), mixed=1)

@@ -33,7 +33,7 @@ class RedisServer:
         authority.cert_pem.write_to_path(ca := folder / "redis-ca.pem")
         leaf = authority.issue_cert(host)
         leaf.private_key_and_cert_chain_pem.write_to_path(pem := folder / "redis.pem")
-        self._address = host, _unassigned_port(host)
+        self._address = host, unassigned_port(host)
         self.url = f"rediss://:{PASSWORD}@{host}:{self._address[1]}/0?ssl_ca_certs={ca}"
         self._command = [
             *f"redis-server --bind {host} --port 0 --tls-port {self._address[1]}".split(),
@@ -63,7 +63,7 @@ class RedisServer:
         self._process.stdout.close()
 
 
-def _unassigned_port(host):
+def unassigned_port(host):
     """Below those that the kernel hands out, so that nobody takes it during a restart."""
     for port in range(20_000 + os.getpid() % 10_000, 32_000):
         with suppress(OSError), socket.create_server((host, port)):

@@ -118,7 +118,9 @@ class Line:
         self._socket.close()
 
     def _set_patience(self, seconds: int) -> None:
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+        self._socket.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0)
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

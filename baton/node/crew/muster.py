@@ -74,7 +74,7 @@ class Muster:
     def _listen(self) -> socket.socket:
         if isinstance(self.place, Path):
             self.place.unlink(missing_ok=True)  # of the last incarnation
-            return socket.create_server(os.fspath(self.place), family=socket.AF_UNIX)  # type: ignore[arg-type]
+            return socket.create_server(os.fspath(self.place), family=socket.AF_UNIX)
         try:
             return listen(self.place.host, self.place.port)
         except OSError as error:
@@ -86,7 +86,9 @@ class Muster:
         while True:
             try:
                 if isinstance(self.place, Endpoint):
-                    return socket.create_connection((self.place.advertised_host, self.place.port), 5)
+                    return socket.create_connection(
+                        (self.place.advertised_host, self.place.port), 5
+                    )
                 with socket.socket(socket.AF_UNIX) as local:
                     local.connect(os.fspath(self.place))
                     return local.dup()

@@ -1,0 +1,102 @@
+"""How ranks find each other, and how their messagers are made one."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+
+from baton.core.errors import BatonError
+from baton.core.shard import Shard
+from baton.core.shipping import ChannelOpened, LayerTiming, Shipped
+from baton.node.crew.fanout import Fanout, routes
+from baton.node.crew.line import RollCall
+from baton.node.crew.muster import Muster
+
+
+def shares(size, kv_heads):
+    return [SimpleNamespace(heads=Shard(rank, size).kv_heads(kv_heads)) for rank in range(size)]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 3, 8])
+def test_every_head_of_every_target_has_exactly_one_writer(kv_heads):
+    for source_size, target_size in product(range(1, 9), repeat=2):
+        sources, targets = shares(source_size, kv_heads), shares(target_size, kv_heads)
+        written = [
+            (target, head)
+            for source, target in routes(sources, targets)
+            for head in {*sources[source].heads} & {*targets[target].heads}
+        ]
+        wanted = [(rank, head) for rank, each in enumerate(targets) for head in each.heads]
+        assert sorted(written) == wanted
+
+
+def test_ranks_with_copies_of_a_head_share_the_writing():
+    assert routes(shares(4, 1), shares(4, 1)) == [(0, 0), (1, 1), (2, 2), (3, 3)]
+
+
+@pytest.fixture
+def channels():
+    return []
+
+
+@pytest.fixture
+def fanout(channels):
+    """Two ranks that write to a node of one."""
+    rank = SimpleNamespace(open=lambda name, *_: channels.append(name), ship=lambda _: None)
+    fanout = Fanout(lambda: [rank, rank], shares(2, 2), print)
+    fanout.open("peer", [SimpleNamespace(spec=spec) for spec in shares(1, 2)])
+    fanout.ship([Shipment(7, "peer", (0,), (0,), (1,))])
+    return fanout
+
+
+def test_a_peer_is_open_once_every_rank_reaches_it(fanout, channels):
+    assert list(fanout.hear(ChannelOpened(channels[0], "tcp"))) == []
+    assert list(fanout.hear(ChannelOpened(channels[1], "shm"))) == [ChannelOpened("peer", "shm")]
+
+
+def test_a_shipment_has_landed_when_its_last_rank_says_so(fanout):
+    assert list(fanout.hear(Shipped(7, "shm", (LayerTiming(1, 4),)))) == []
+    [whole] = fanout.hear(Shipped(7, "tcp", (LayerTiming(2, 3),)))
+    assert whole == Shipped(7, "tcp", (LayerTiming(2, 4),))
+
+
+def test_a_failure_is_told_only_when_the_other_ranks_have_stopped_writing(fanout):
+    failed = Shipped(7, "tcp", error="the link is down")
+    assert list(fanout.hear(failed)) == []
+    assert list(fanout.hear(Shipped(7, "tcp"))) == [failed]
+
+
+@pytest.fixture
+def muster(tmp_path):
+    return Muster("node", tmp_path / "crew", "token", {"--dtype": "float32"})
+
+
+def test_a_caller_without_the_token_is_turned_away_and_the_muster_goes_on(muster):
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(muster.lead, 2, 1234)
+        with pytest.raises(BatonError, match="another BATON_CLUSTER_TOKEN"):
+            replace(muster, token="other").follow(1)
+        with socket.socket(socket.AF_UNIX) as stranger:
+            stranger.connect(str(muster.place))
+            stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        line, port = muster.follow(1)
+        [(other_end, _)] = leading.result()
+    other_end.send(RollCall())
+    assert (port, line.receive()) == (1234, RollCall())
+    other_end.close()
+    with pytest.raises(BatonError, match="rank 0 is gone"):
+        line.receive()
+    line.close()
+
+
+def test_hosts_that_differ_both_say_how(muster):
+    words = "--dtype is float32 on rank 0 and bfloat16 on rank 1"
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(muster.lead, 2, 1234)
+        with pytest.raises(BatonError, match=words):
+            replace(muster, terms={"--dtype": "bfloat16"}).follow(1)
+        with pytest.raises(BatonError, match=words):
+            leading.result()
