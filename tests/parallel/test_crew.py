@@ -10,7 +10,7 @@ import pytest
 
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
-from baton.core.shipping import ChannelOpened, LayerTiming, Shipped
+from baton.core.shipping import ChannelOpened, LayerTiming, Shipment, Shipped
 from baton.node.crew.fanout import Fanout, routes
 from baton.node.crew.line import RollCall
 from baton.node.crew.muster import Muster
