@@ -95,6 +95,15 @@ def test_many_hosts_pass_their_probes_asleep_and_a_new_router_wakes_them(tiny_mo
         assert hand_off(new, *running.keys) == ("baton-prefill", "baton-decode", "tcp")
 
 
+def test_a_node_spans_a_leader_pod_and_a_worker_pod(tiny_model, hand_off):
+    sizes = {"prefill": {"tensorParallelSize": 1}, "decode": {"tensorParallelSize": 2}}
+    with release("many-hosts-rdma", tiny_model, transport="tcp", **sizes) as running:
+        found = hand_off(running.pods["baton-router"], *running.keys)
+        assert found == ("baton-prefill", "baton-decode", "tcp")
+        assert "baton-decode-worker" in running.pods
+        assert running.all_pass("livenessProbe", "readinessProbe")
+
+
 def compose(*words, **variables):
     files = "--env-file", os.devnull, "-f", DEPLOY / "compose.yaml"
     text = charts.run("docker-compose", *files, *words, "config", "--format=json", **variables)

@@ -163,3 +163,9 @@ def test_no_pictures_encoding_outlives_an_update(server, reference, vision_model
     assert chat(server, *parts)[0] == 200
     cluster.update_weights(vision_model)
     check(reference, reference.inputs(*parts), chat(server, *parts))
+
+
+def test_a_node_of_two_ranks_sees_the_same_picture(vision_model, reference):
+    parts = ["What is ", noise(1), "?"]
+    with Server(vision_model, f"{FLAGS} --mixed 1 -tp 2", OMP_NUM_THREADS="1") as server:
+        check(reference, reference.inputs(*parts), chat(server, *parts))

@@ -85,12 +85,14 @@ def secret(objects, name, key):
 
 def resolve(name, template, objects, hosts):
     """A pod's command and variables. A Service's name stands for its pod's address."""
-    spec, variables = charts.container(template), {}
+    spec, first = charts.container(template), name.removesuffix("-worker")
+    # LeaderWorkerSet adds these to the pods of a node that spans several.
+    variables = {"LWS_WORKER_INDEX": str(int(name != first)), "LWS_LEADER_ADDRESS": hosts[first]}
     leader = "metadata.annotations['leaderworkerset.sigs.k8s.io/leader-name']"
     fields = {
         "status.podIP": hosts[name],
         "metadata.name": name,
-        leader: name.removesuffix("-worker"),
+        leader: first,
     }
 
     def expand(text):
