@@ -36,7 +36,7 @@ def test_a_model_flag_needs_one_value(serve, flags):
 
 
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
-    flags = "a --enable_auto_tool_choice -tp 1 --no-enable-lora"
+    flags = "a --enable_auto_tool_choice -pp 1 --no-enable-lora"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
     [line] = caplog.messages
     assert line.count("--") == 5
@@ -45,7 +45,7 @@ def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
 @pytest.mark.parametrize(
     ("flags", "config", "words"),
     [
-        ("-tp 2", "", "--tensor-parallel-size 2: each node"),
+        ("-pp 2", "", "--pipeline-parallel-size 2: use --tensor-parallel-size"),
         ("--splitwise-role decode", "", "--splitwise-role decode: only `baton node`"),
         ("--metrics-port 8181", "", "--metrics-port 8181: .* /metrics on --port"),
         ("--redis redis://:secret@host", "", "--redis: across hosts"),

@@ -260,7 +260,7 @@ class TestWhichGrantsStart:
         [(_, drained)] = self.tell(replace(self.grant, **change))
         assert reason in drained.reason
 
-    @pytest.mark.parametrize("spec", [LAYOUT.pool(2**32 - 2), replace(LAYOUT, kv_heads=0).pool(16)])
+    @pytest.mark.parametrize("spec", [LAYOUT.pool(2**32 - 2), replace(LAYOUT, kv_heads=2).pool(16)])
     def test_not_one_into_a_pool_that_cannot_be(self, spec):
         self.node = FakeNode("prefill-0")
         [(_, drained)] = self.tell(Offer((replace(self.node.handle, spec=spec),)), self.grant)
