@@ -13,7 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
-from baton.core.speculation import SpeculativeConfig
+from baton.core.speculation import SpeculativeConfig, wants_predictor
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
 from baton.engine.prefix_cache import PrefixCache
@@ -53,8 +53,9 @@ def _assemble(spec: RankSpec) -> RankLoop:
     node, engine = spec.node, spec.node.engine
     dtype: torch.dtype = getattr(torch, engine.dtype)
     limits = _wanted_limits(node)
+    device, predicts = torch.device(engine.device), wants_predictor(engine.speculative_config)
     model = load(
-        node.config, node.load_format, limits.max_model_len, dtype, torch.device(engine.device)
+        node.config, node.load_format, limits.max_model_len, dtype, device, predicts=predicts
     )
     layout = layout_of(model.geometry, engine)
     vocabulary = Vocabulary(node.config)
@@ -73,7 +74,9 @@ def _assemble(spec: RankSpec) -> RankLoop:
         address=spec.address,
         front_pid=spec.front_pid,
         ranks=(identify(os.getpid()),),
-        fingerprint=Fingerprint(identity(node.config, node.load_format), layout),
+        fingerprint=Fingerprint(
+            identity(node.config, node.load_format), layout, drafter="mtp" if predicts else ""
+        ),
         limits=limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,

@@ -62,9 +62,13 @@ class Fingerprint:
     layout: KVLayout
     protocol: int = PROTOCOL_VERSION
     weights: str = FIRST_WEIGHTS
+    drafter: str = ""  # the one whose KV is the pool's last layer
 
     def difference(self, other: "Fingerprint") -> str | None:
         """Names the first field that differs, with both values."""
+        if self.drafter != other.drafter:  # which explains the layers
+            here, there = self.drafter or "none", other.drafter or "none"
+            return f"fingerprints differ in drafter: {here} here, {there} there"
         for ours, theirs in ((self.layout, other.layout), (self, other)):
             for name in (field.name for field in fields(ours)):
                 here, there = getattr(ours, name), getattr(theirs, name)

@@ -84,7 +84,7 @@ class PrefixCache:
             self.pool.release([sequence.blocks[index]])
             sequence.blocks[index] = block
             sequence.blocks_told = min(sequence.blocks_told, index)
-            sequence.computed += self._block_size
+            sequence.take_up(sequence.computed + self._block_size)
             self.hit_tokens += self._block_size
 
     def publish(self, sequence: Sequence, is_preempted: bool = False) -> None:

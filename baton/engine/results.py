@@ -19,6 +19,13 @@ class StepMarks(NamedTuple):
     end: Mark
 
 
+class Guesses(NamedTuple):
+    """The drafts that the runner made, on their way to the host."""
+
+    spans: Sequence[int]
+    token_ids: Tensor
+
+
 class PendingResult:
     def __init__(
         self,
@@ -28,12 +35,14 @@ class PendingResult:
         picks: Sequence[Picks],
         readings: Mapping[int, PendingReading],
         failures: Mapping[int, str],
+        guesses: Guesses | None = None,
     ) -> None:
         self._step = step
         self._marks = marks
         self._picks = picks
         self._readings = readings
         self._failures = failures
+        self._guesses = guesses
         self._token_ids = token_ids.to("cpu", non_blocking=True)
         self._copied = mark(token_ids.device)
 
@@ -63,4 +72,6 @@ class PendingResult:
             for span, token in zip(spans, map(Token, token_ids.tolist(), logprobs), strict=True):
                 tokens[span] += (token,)
         readings = {span: read() for span, read in self._readings.items()}
-        return StepResult(tokens, readings, self._failures)
+        made = self._guesses
+        guesses = dict(zip(made.spans, made.token_ids.tolist(), strict=True)) if made else {}
+        return StepResult(tokens, readings, self._failures, guesses)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -12,23 +11,22 @@ from torch import Tensor
 from baton.core.errors import MediaError
 from baton.core.node import Limits
 from baton.core.request import Media, Request
-from baton.core.units import ceil_div
+from baton.engine.drafters.guesser import Guesser
+from baton.engine.feed import Feed
 from baton.engine.graphs import StepGraphs, Written
 from baton.engine.host_tier import HostTier
 from baton.engine.inlays import Inlayer
 from baton.engine.readers import PendingReading, Readers
 from baton.engine.results import PendingResult, StepMarks
-from baton.engine.rows import InputLayout, Rows
+from baton.engine.rows import InputLayout
 from baton.engine.sampler import Picks, Sampler
 from baton.engine.step import Launched, LayerHook, Span, Step, StepShape, Swap
 from baton.engine.tapes import TapedForward
-from baton.engine.uploads import stage, upload
 from baton.engine.vocabulary import GrammarError, Vocabulary
-from baton.kernels.batch import PagedBatch, SamplingBatch
 from baton.kernels.cache import block_size_of
 from baton.kernels.marks import mark
 from baton.kernels.sampling import sample
-from baton.models.base import CausalModel, Context, Ends, VisionModel
+from baton.models.base import CausalModel, Context, VisionModel
 
 
 def _tell_all(listeners: list[Written], layer: int) -> None:
@@ -53,15 +51,10 @@ class ModelRunner:
         self._device = cache.device
         self._vocabulary = vocabulary
         self._max_tokens = limits.max_num_batched_tokens
-        self._max_spans = min(limits.max_num_seqs, self._max_tokens)
         block_size = block_size_of(cache[0], model.geometry.head_dim)
-        max_blocks = ceil_div(limits.max_model_len, block_size)
-        self._rows = Rows(limits.max_num_seqs, max_blocks, block_size)
-        self._block_tables = cache.new_zeros(self._rows.block_tables.shape, dtype=torch.int32)
-        # A step takes its input from here when it is launched before the host has seen that token.
-        self._last_sampled = cache.new_zeros(len(self._block_tables), dtype=torch.int32)
-        self._logits = model.output_embeddings.new_empty(self._max_spans, model.head.tokens.whole)
-        self._one_each = torch.arange(self._max_spans + 1, dtype=torch.int32, device=cache.device)
+        self._feed = feed = Feed(limits, block_size, model.group, cache.device)
+        self._logits = model.output_embeddings.new_empty(feed.max_spans, model.head.tokens.whole)
+        self._guesser = Guesser(model, cache, feed, self._logits) if model.predictor else None
         self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)
         self._readers = Readers(model.head)
@@ -71,14 +64,16 @@ class ModelRunner:
         self._graphs: StepGraphs | None = None
         self._last_end = mark(cache.device)
         nothing = StepMarks(*[self._last_end] * 3)
-        self._previous = PendingResult(Step((), ()), nothing, self._last_sampled, (), {}, {})
+        self._previous = PendingResult(Step((), ()), nothing, feed.last_sampled, (), {}, {})
 
     @torch.inference_mode()
     def capture_graphs(self, lazily: bool = False) -> None:
         """All of them take seconds. `lazily` leaves each to the first step that needs it."""
-        self._graphs = graphs = StepGraphs(self._max_spans, self._max_tokens)
+        self._graphs = graphs = StepGraphs(self._feed.max_spans, self._max_tokens)
         for shape in () if lazily else graphs.shapes:
-            graphs.get(shape, self._blank_inputs, self._compute)
+            graphs.get(shape, self._feed.blank, self._compute)
+        if self._guesser:
+            self._guesser.capture_graphs(lazily)
 
     def forget_pictures(self) -> None:
         if self._inlayer:
@@ -112,23 +107,23 @@ class ModelRunner:
         if hook:
             hook.started()
             listeners.append(hook.written)
-        if step.awaits_swap and (gate := self._host_tier.gate(whole=bool(step.copies))):
+        if step.awaits_swap and (gate := self._host_tier.gate(step.begins_out_of_order)):
             listeners.append(gate)
         second_look = self._sampler.plan(step, self._previous.token_of)
         to_read = self._readers.plan(step)
-        self._update_blocks(step)
+        self._feed.apply(step)
+        for source, target in step.copies:
+            self._cache[:, target] = self._cache[:, source]
 
         shape, written = step.shape(), partial(_tell_all, listeners)
         graph, graphs = None, None if to_read or step.inlays else self._graphs
         # Every rank has to pad alike, so how far its own swap has got must not matter.
         if graphs and (padded := graphs.fit(shape, by_layer=bool(hook) or step.awaits_swap)):
-            graph = graphs.get(padded, self._blank_inputs, self._compute)
-            shape, inputs = graph.shape, graph.inputs
-            inputs.copy_(stage(self._rows.pack(step, shape), self._device), non_blocking=True)
-        else:
-            inputs = upload(self._rows.pack(step, shape), self._device)
+            shape, graph = padded, graphs.get(padded, self._feed.blank, self._compute)
+        inputs = self._feed.inputs(step, shape, graph)
 
         start, readings = mark(self._device), dict[int, PendingReading]()
+        guesses = self._guesser and self._guesser.guess(step, self._feed.given(inputs, shape))
         if to_read:
             token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
         elif graph:
@@ -138,22 +133,12 @@ class ModelRunner:
         picks, failures = list[Picks](), dict[int, str]()
         if second_look:
             picks, failures = self._sampler.finish(second_look, self._logits, token_ids)
-            self._remember(token_ids, inputs, shape)
+            self._feed.remember(token_ids, inputs, shape)
 
         marks = StepMarks(self._last_end, start, mark(self._device))
         self._last_end = marks.end
-        self._previous = PendingResult(step, marks, token_ids, picks, readings, failures)
+        self._previous = PendingResult(step, marks, token_ids, picks, readings, failures, guesses)
         return self._previous
-
-    def _blank_inputs(self, shape: StepShape) -> Tensor:
-        return upload(self._rows.pack(Step((), ()), shape), self._device)
-
-    def _update_blocks(self, step: Step) -> None:
-        if (changes := self._rows.apply(step)) is not None:
-            rows, columns, blocks = upload(changes, self._device)
-            self._block_tables[rows, columns] = blocks
-        for source, target in step.copies:
-            self._cache[:, target] = self._cache[:, source]
 
     def _compute(
         self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None = None
@@ -177,47 +162,20 @@ class ModelRunner:
     def _forward(
         self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None, ends_only: bool
     ) -> Tensor:
-        at = InputLayout.of(shape.tokens, shape.spans)
-        batch = PagedBatch(
-            positions=inputs[at.positions],
-            slots=inputs[at.slots],
-            block_tables=self._block_tables,
-            rows=inputs[at.rows],
-            starts=inputs[at.starts],
-            lengths=inputs[at.lengths],
-            counts=inputs[at.counts],
-            most_short=shape.most_short,
-            short_size=shape.short_size,
-            chunks=shape.chunks,
-        )
-        ends = None
+        batch, ends = self._feed.batch(inputs, shape), None
         if ends_only and not shape.is_all_singles:
-            starts, counts = self._one_each[: shape.spans + 1], inputs[at.end_counts]
-            alone = replace(
-                batch, starts=starts, counts=counts, most_short=shape.spans, short_size=1, chunks=()
-            )
-            ends = Ends(inputs[at.last_tokens], alone)
-        given = inputs[at.token_ids]
-        token_ids = given.where(given >= 0, self._last_sampled[(~given).clamp_(min=0)])
-        token_ids = self._model.group.first(token_ids)  # only rank 0 knows how to sample
+            ends = self._feed.ends(inputs, shape, batch)
+        token_ids = self._feed.token_ids(inputs, shape)
         embeddings = self._model.embed(token_ids)
         if step and step.inlays and self._inlayer:
             self._inlayer.lay(step, embeddings)
-        return self._run_model(embeddings, Context(batch, self._cache, written, ends))
+        context = Context(batch, self._cache, written, ends)
+        run = partial(self._run_model, embeddings)
+        return self._guesser.follow(run, token_ids, context) if self._guesser else run(context)
 
     def _sample(self, hidden: Tensor, inputs: Tensor, shape: StepShape) -> Tensor:
         """Leaves the logits in `self._logits`."""
-        at = InputLayout.of(shape.tokens, shape.spans)
-        params = SamplingBatch(
-            temperature=inputs[at.temperature].view(torch.float32),
-            top_p=inputs[at.top_p].view(torch.float32),
-            top_k=inputs[at.top_k],
-            keys=inputs[at.keys],
-        )
         logits = self._model.head.logits(hidden, out=self._logits[: len(hidden)])
-        token_ids = sample(logits, params)
-        self._remember(token_ids, inputs, shape)
+        token_ids = sample(logits, self._feed.sampling(inputs, shape))
+        self._feed.remember(token_ids, inputs, shape)
         return token_ids
-
-    def _remember(self, token_ids: Tensor, inputs: Tensor, shape: StepShape) -> None:
-        self._last_sampled[inputs[InputLayout.of(shape.tokens, shape.spans).rows]] = token_ids

@@ -57,7 +57,12 @@ class Sampler:
             return None
         ours = {index: span for index, span in enumerate(step.spans) if span.row in self._requests}
         spans = {index: span for index, span in ours.items() if span.samples}
-        heard = [(span, self._rules[span.row]) for span in ours.values() if span.row in self._rules]
+        # No rule that listens is among those of a sequence with drafts.
+        heard = [
+            (s, self._rules[s.row])
+            for s in ours.values()
+            if s.row in self._rules and not s.is_draft
+        ]
         asked = {
             i: self._rules[s.row] for i, s in enumerate(spans.values()) if s.row in self._rules
         }

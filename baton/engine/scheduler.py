@@ -83,7 +83,7 @@ class Scheduler:
         """Starts a sequence. A peer may have filled its blocks, up to `computed` tokens."""
         sequence.row, *sequence.spare_rows = reservation.rows
         sequence.take(reservation.blocks)
-        sequence.computed = max(computed, reservation.filled * self._block_size)
+        sequence.take_up(max(computed, reservation.filled * self._block_size))
         sequence.blocks_named = max(sequence.blocks_named, reservation.filled)
         self.cache.publish(sequence)
         self._joins[sequence.row] = Join(sequence.row, sequence.request)
@@ -145,10 +145,8 @@ class Scheduler:
             budget -= size
             drafts = self._draft(sequence, draft_room) if draft_room > 0 and wanted == 1 else ()
             shares.append((sequence, self._advance(sequence, size, samples=size == wanted)))
-            for position, token_id in enumerate(drafts, sequence.computed):
-                shares.append(
-                    (sequence, Span(sequence.row, position, 1, [token_id], 0, [], True, True))
-                )
+            for draft in drafts:
+                shares.append((sequence, draft))
                 sequence.steps_in_flight += 1
                 budget, draft_room, self._awaits_drafts = budget - 1, draft_room - 1, True
         if not shares:
@@ -180,11 +178,11 @@ class Scheduler:
                 outcomes.append(Failed(sequences[index], reason))
                 self.release(sequences[index])
         drafted, accepted = self.drafted_tokens, self.accepted_tokens
-        for sequence, span, tokens in zip(sequences, step.spans, result.tokens, strict=True):
+        for index, (sequence, span) in enumerate(zip(sequences, step.spans, strict=True)):
             if (
-                tokens
+                (tokens := result.tokens[index])
                 and not sequence.released
-                and (not span.is_draft or self._accept(sequence, span))
+                and (not span.is_draft or self._accept(sequence, span, result.guesses.get(index)))
             ):
                 outcomes += self._take(sequence, tokens)
             self.drafted_tokens += span.is_draft
@@ -202,7 +200,7 @@ class Scheduler:
             return 0
         return min(self._speculator.room(step_tokens), self._most_spans - step_tokens)
 
-    def _draft(self, sequence: Sequence, room: int) -> list[int]:
+    def _draft(self, sequence: Sequence, room: int) -> list[Span]:
         """Drafts take only blocks that are to be had without a preemption."""
         assert self._speculator
         drafts = self._speculator.draft(sequence, room)
@@ -212,12 +210,13 @@ class Scheduler:
         sequence.blocks += self.cache.allocate(missing) if missing > 0 else []
         return drafts
 
-    def _accept(self, sequence: Sequence, draft: Span) -> bool:
+    def _accept(self, sequence: Sequence, draft: Span, guess: int | None) -> bool:
         """If the draft is what was sampled, the step has computed it and sampled what follows.
 
         Noise depends only on the position, so that is what a step of its own would have sampled.
         """
-        if sequence.computed != draft.start or sequence.token_ids[-1:] != draft.token_ids:
+        drafted = draft.token_ids or [guess]
+        if sequence.computed != draft.start or sequence.token_ids[-1:] != drafted:
             return False
         sequence.computed += 1
         sequence.unseen += 1
@@ -275,7 +274,7 @@ class Scheduler:
             if not (found := self.cache.take(sequence, needed)):
                 return
             sequence.take(found.blocks)
-            sequence.computed = found.filled * self._block_size
+            sequence.take_up(found.filled * self._block_size)
             sequence.tiles = None  # it may now need pictures that it had passed, or never had
             self._run(self.preempted.popleft())
 
@@ -287,7 +286,7 @@ class Scheduler:
         sequence.blocks_told = sequence.blocks_named = 0
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
-        start, told = sequence.computed, sequence.blocks_told
+        start, told, continues = sequence.computed, sequence.blocks_told, sequence.continues
         if sequence.borrowed is not None:  # from now on it is the step that holds it
             self._copies.append((sequence.borrowed, sequence.blocks[start // self._block_size]))
             sequence.borrowed = None
@@ -301,5 +300,5 @@ class Scheduler:
                 Inlay(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
             ]
         self.cache.publish(sequence)
-        token_ids = sequence.token_ids[start : start + size]
-        return Span(sequence.row, start, size, token_ids, told, sequence.blocks[told:], samples)
+        token_ids, blocks = sequence.token_ids[start : start + size], sequence.blocks[told:]
+        return Span(sequence.row, start, size, token_ids, told, blocks, samples, False, continues)

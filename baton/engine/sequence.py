@@ -33,6 +33,7 @@ class Sequence:
         self.hashes: BlockHashes | None = None
         self.borrowed: int | None = None  # a block that its first step copies into its last
         self.computed = 0  # tokens whose KV is written, or will be by a launched step
+        self._taken_up = 0  # where its own steps began
         self.unseen = 0  # tokens that launched steps will sample
         self.steps_in_flight = 0
         self.released = False
@@ -49,6 +50,15 @@ class Sequence:
         """Tokens to compute before the next can be sampled. Nothing follows the very last."""
         known = self.known
         return known - self.computed if known < self.max_len and self.is_prepared else 0
+
+    @property
+    def continues(self) -> bool:
+        """Whether its own step computed the token before the next."""
+        return self.computed > self._taken_up
+
+    def take_up(self, computed: int) -> None:
+        """Goes on from KV that a peer or the cache supplied."""
+        self.computed = self._taken_up = computed
 
     @property
     def cached_tokens(self) -> int:

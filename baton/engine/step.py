@@ -15,11 +15,16 @@ class Span(NamedTuple):
     row: int
     start: int  # position of its first token
     size: int
-    token_ids: list[int]  # empty if its one token is the one last sampled for this row
+    token_ids: list[int]  # empty if its one token is the row's last sampled, or the runner's guess
     first_new_block: int  # where `new_blocks` go in the row's block table
     new_blocks: list[int]
     samples: bool  # whether it reaches the end of what is known
     is_draft: bool = False  # its one token is a guess at what the span before it samples
+    continues: bool = False  # the token before it was computed in this row, and not taken up
+
+    @property
+    def awaits_guess(self) -> bool:
+        return self.is_draft and not self.token_ids
 
 
 class Join(NamedTuple):
@@ -67,6 +72,11 @@ class Step:
     awaits_swap: bool = False  # it may touch blocks of the swaps that were started before it
     inlays: tuple[Inlay, ...] = ()
 
+    @property
+    def begins_out_of_order(self) -> bool:
+        """Whether it touches the KV of later layers before that of the first."""
+        return bool(self.copies) or any(span.awaits_guess for span in self.spans)
+
     def shape(self) -> StepShape:
         sizes = [span.size for span in self.spans]
         short = [size for size in sizes if size <= SHORT_SPAN]
@@ -88,6 +98,7 @@ class StepResult(NamedTuple):
     tokens: list[tuple[Token, ...]]  # zero or more for each
     readings: Mapping[int, Reading] = {}
     failures: Mapping[int, str] = {}
+    guesses: Mapping[int, int] = {}  # the tokens of the drafts that came without one
 
 
 class StepTiming(NamedTuple):

@@ -74,7 +74,7 @@ class TapedForward:
         for recorded, current in zip(recording.inputs, inputs, strict=True):
             recorded.copy_(current)
         recording.tape.replay()
-        for layer in range(self._model.geometry.layers):
+        for layer in range(self._model.geometry.layers - bool(self._model.predictor)):
             context.written(layer)
         return recording.hidden
 

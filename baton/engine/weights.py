@@ -46,6 +46,11 @@ class WeightStore:
         self._targets = loader.Targets(model)
         self._device = self._weights[0].device
         self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
+        # An update need not bring these, so they outlast any sleep, as copies on the host.
+        self._optional = [
+            w for name, w in model.named_parameters() if name.startswith(model.skipped)
+        ]
+        self._set_aside: list[Tensor] = []
         self._lock = Lock()  # against the threads that lend
         self._inflow: _Inflow | None = None
 
@@ -55,6 +60,8 @@ class WeightStore:
 
     def sleep(self) -> None:
         """Weights that it has go to the host, or stay there. Others are dropped."""
+        if not self.is_asleep:
+            self._set_aside = [weight.to("cpu", copy=True) for weight in self._optional]
         if self.id == NO_WEIGHTS:
             self._parked = []
         elif self.is_asleep or self._device.type == "cpu":
@@ -79,8 +86,10 @@ class WeightStore:
             for weight in absent:
                 weight.untyped_storage().resize_(0)
             raise BatonError("too little GPU memory for the weights; free some first") from error
+        for weight, copy in zip(self._optional, self._set_aside, strict=False):
+            weight.copy_(copy)
         mark(self._device).wait()
-        self.is_asleep = False
+        self._set_aside, self.is_asleep = [], False
 
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns its identity."""

@@ -3,14 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from baton.core.errors import BatonError
 from baton.kernels.batch import PagedBatch
 from baton.media.tiling import Tiling
 from baton.models.group import Group
 from baton.models.layers import Embedding
+
+NO_PREDICTOR = (
+    "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
+    "DeepSeek-V3 or ERNIE 4.5 with experts, with num_nextn_predict_layers above 0 in config.json; "
+    "ngram takes any model"
+)
 
 
 class Ends(NamedTuple):
@@ -40,12 +47,29 @@ class Geometry(NamedTuple):
     is_latent: bool = False  # a token caches one vector of `head_dim`, which all heads read
 
 
+class Predictor(Protocol):
+    """From a token and the final hidden state before it, it guesses the token's own.
+
+    Both are [tokens, hidden]. Its KV is the cache's last layer.
+    """
+
+    def store(self, embeddings: Tensor, before: Tensor, context: Context) -> None:
+        """Only writes the KV, and says so."""
+
+    def forward(self, embeddings: Tensor, before: Tensor, context: Context) -> Tensor: ...
+
+
 class CausalModel(nn.Module, ABC):
     """Submodules carry the names that their weights have in a checkpoint."""
 
     geometry: Geometry  # of the whole model, however it is divided
     group: Group  # the loader sets it
-    skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it does not use
+    skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it can do without
+    predictor: Predictor | None = None
+
+    def add_predictor(self) -> None:
+        """Before `divide`. Its weights are among the `skipped`, and `geometry` gains its layer."""
+        raise BatonError(NO_PREDICTOR)
 
     @abstractmethod
     def divide(self, group: Group) -> None:

@@ -7,14 +7,16 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.batch import Routing
 from baton.kernels.latent_attention import MAX_RANK, MAX_ROTARY_DIM, latent_attention
 from baton.kernels.latent_rope import rotate_and_store_latent
-from baton.models.base import Context, Ends, Geometry
+from baton.models.base import NO_PREDICTOR, Context, Ends, Geometry
 from baton.models.experts import Float32Gate, Mixture
 from baton.models.layers import Linear, RMSNorm, SwiGLU, empty
-from baton.models.llama import Decoder, LlamaConfig
+from baton.models.llama import Decoder, Layer, LlamaConfig
+from baton.models.predictor import PredictionLayer
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
@@ -111,7 +113,7 @@ class LatentAttention(nn.Module):
             return self.q_proj.forward(x)
         return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x), None))
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def store(self, x: Tensor, cos_sin: Tensor, context: Context) -> Tensor:
         cache, batch, config = context.cache[self.layer], context.batch, self._config
         heads, norm = self._heads, self.kv_a_layernorm
         queries = self._queries(x).view(len(x), heads, -1)
@@ -120,6 +122,11 @@ class LatentAttention(nn.Module):
             queries, keys, norm.weight, norm.eps, cos_sin, cache, batch, config.rope_interleave
         )
         context.written(self.layer)
+        return queries
+
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+        cache, batch, config = context.cache[self.layer], context.batch, self._config
+        queries, heads = self.store(x, cos_sin, context), self._heads
         if only:
             queries, batch = queries.index_select(0, only.tokens), only.batch
 
@@ -169,6 +176,23 @@ class DeepseekV3(Decoder[DeepseekV3Config]):
         # The layers that predict further tokens are numbered on from the last.
         further = range(self.config.num_nextn_predict_layers)
         self.skipped = tuple(f"layers.{len(self.layers) + layer}." for layer in further)
+
+    def add_predictor(self) -> None:
+        """The first of them. Its copies of the embeddings and the head stay skipped."""
+        config, index = self.config, len(self.layers)
+        if not config.num_nextn_predict_layers:
+            raise BatonError(NO_PREDICTOR)
+        parts = PredictionLayer.around(
+            Layer(config, self.attention(index), self.feed_forward(index)),
+            RMSNorm(config.hidden_size, config.rms_norm_eps),
+            self._cos_sin,
+        )
+        layer = parts.layer
+        layer.enorm, layer.hnorm = parts.token_norm, parts.hidden_norm
+        layer.eh_proj = parts.projection
+        layer.shared_head = nn.ModuleDict({"norm": parts.final_norm})
+        self.layers.append(layer)
+        self.predictor, self.geometry = parts, self.geometry._replace(layers=index + 1)
 
     def attention(self, layer: int) -> LatentAttention:
         return LatentAttention(self.config, layer)

@@ -3,12 +3,15 @@
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
+from baton.core.errors import BatonError
 from baton.kernels.batch import Routing
+from baton.models.base import NO_PREDICTOR
 from baton.models.experts import Float32Gate, Mixture
 from baton.models.layers import Float32, SwiGLU, empty
-from baton.models.llama import Attention, Decoder, LlamaConfig
+from baton.models.llama import Attention, Decoder, Layer, LlamaConfig
+from baton.models.predictor import PredictionLayer
 
 
 class ErnieConfig(LlamaConfig):
@@ -37,6 +40,7 @@ class ErnieMoeConfig(ErnieConfig):
     moe_layer_end_index: int = Field(-1, ge=-1)
     moe_layer_interval: PositiveInt = 1
     moe_norm_min: PositiveFloat = 1e-12
+    num_nextn_predict_layers: NonNegativeInt = 0
     moe_gate_act: Literal["softmax"] = "softmax"
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False
@@ -69,6 +73,19 @@ class ErnieMixture(Mixture):
 class ErnieMoe(Decoder[ErnieMoeConfig]):
     config_type = ErnieMoeConfig
     skipped = ("mtp_",)  # the layer that predicts a second token
+
+    def add_predictor(self) -> None:
+        """Such layers are numbered on their own, so it is built like layer 0. It shares `norm`."""
+        index = len(self.layers)
+        if not self.config.num_nextn_predict_layers:
+            raise BatonError(NO_PREDICTOR)
+        layer = Layer(self.config, self.attention(index), self.feed_forward(0))
+        parts = PredictionLayer.around(layer, self.norm, self._cos_sin)
+        self.mtp_emb_norm = nn.ModuleList([parts.token_norm])
+        self.mtp_hidden_norm = nn.ModuleList([parts.hidden_norm])
+        self.mtp_linear_proj = nn.ModuleList([parts.projection])
+        self.mtp_block = nn.ModuleList([layer])
+        self.predictor, self.geometry = parts, self.geometry._replace(layers=index + 1)
 
     def attention(self, layer: int) -> Attention:
         return Attention(self.config, layer, interleaved=True)

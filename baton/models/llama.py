@@ -1,7 +1,6 @@
 """Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
 
-from collections.abc import Iterable
-from typing import Generic, Literal, Protocol, Self, TypeVar, cast
+from typing import Generic, Literal, Protocol, Self, TypeVar
 
 import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
@@ -86,8 +85,11 @@ class SelfAttention(Protocol):
     def divide(self, shard: Shard) -> None:
         """Keeps the shard's heads. The ranks' results then add up to the whole."""
 
+    def store(self, x: Tensor, cos_sin: Tensor, context: Context) -> Tensor:
+        """Stores the KV of all tokens, and says so. Returns what holds their queries."""
+
     def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
-        """Stores the KV of all tokens, says so, and attends from those that are wanted."""
+        """Stores it, and attends from the tokens that are wanted."""
 
 
 class Attention(nn.Module):
@@ -109,11 +111,16 @@ class Attention(nn.Module):
     def head_norm(self) -> HeadNorm | None:
         return None
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def store(self, x: Tensor, cos_sin: Tensor, context: Context) -> Tensor:
         cache, batch = context.cache[self.layer], context.batch
         qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
         rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm(), self._interleaved)
         context.written(self.layer)
+        return qkv
+
+    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+        cache, batch = context.cache[self.layer], context.batch
+        qkv = self.store(x, cos_sin, context)
         if only:
             qkv, batch = qkv.index_select(0, only.tokens), only.batch
         return self.o_proj.forward(paged_attention(qkv, cache, batch).flatten(1))
@@ -161,10 +168,11 @@ class Decoder(CausalModel, Generic[Config]):
         self.config = config = model_config.parse(self.config_type)
         self.geometry = config.geometry
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(
+        self._stack = tuple(
             Layer(config, self.attention(layer), self.feed_forward(layer))
             for layer in range(config.num_hidden_layers)
         )
+        self.layers = nn.ModuleList(self._stack)  # a family may store its predictor behind them
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Embedding(config.vocab_size, config.hidden_size)
@@ -186,7 +194,7 @@ class Decoder(CausalModel, Generic[Config]):
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         residual, update = embeddings, None
-        for layer in cast(Iterable[Layer], self.layers):
+        for layer in self._stack:
             residual, update = layer.forward(residual, update, self._cos_sin, context)
         return self.norm.forward(residual, update)
 

@@ -46,7 +46,11 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safeten
 
 
 def outline(
-    config: ModelConfig, max_len: int, device: torch.device, group: Group | None = None
+    config: ModelConfig,
+    max_len: int,
+    device: torch.device,
+    group: Group | None = None,
+    predicts: bool = False,
 ) -> CausalModel:
     """The model with weights that have a shape and no memory."""
     if config.architecture not in FAMILIES:
@@ -56,6 +60,8 @@ def outline(
         )
     with torch.device("meta"):
         model = FAMILIES[config.architecture](config, max_len, device)
+        if predicts:
+            model.add_predictor()
         model.group = group or Group()
         if model.group.shard.size > 1:
             model.divide(model.group)
@@ -69,8 +75,18 @@ def load(
     dtype: torch.dtype,
     device: torch.device,
     group: Group | None = None,
+    predicts: bool = False,
 ) -> CausalModel:
-    model = outline(config, max_len, device, group)
+    model = outline(config, max_len, device, group, predicts)
+    if (
+        predicts
+        and load_format is LoadFormat.AUTO
+        and _lacks_predictor(model, describe(config.folder))
+    ):
+        raise BatonError(
+            f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
+            f"weights named model.{model.skipped[0]}*; ngram needs none"
+        )
     empty = {
         name: torch.empty(
             weight.shape,
@@ -117,7 +133,7 @@ class Targets:
         """Their targets. It raises unless they would fill every weight, and hold nothing else."""
         # In memory transformers stacks a layer's experts, as we do.
         is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
-        targets = self._stacked if is_stacked else self._apart
+        targets = _wanted(self._model, self._stacked if is_stacked else self._apart, tensors)
         missing = dict(targets)
         for tensor in tensors:
             if (target := missing.pop(target_name(tensor.name), None)) is None:
@@ -151,7 +167,7 @@ def describe(folder: Path) -> list[TensorSpec]:
 
 
 def read(model: CausalModel, folder: Path) -> None:
-    missing = targets_of(model)
+    missing = _wanted(model, targets_of(model), describe(folder) if model.predictor else ())
     for path in (folder / name for name in weight_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
@@ -165,6 +181,19 @@ def read(model: CausalModel, folder: Path) -> None:
             raise BatonError(f"cannot read {path}: {error}") from error
     if missing:
         raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
+
+
+def _lacks_predictor(model: CausalModel, tensors: Collection[TensorSpec]) -> bool:
+    return not any(target_name(each.name).startswith(model.skipped) for each in tensors)
+
+
+def _wanted(
+    model: CausalModel, targets: dict[str, Target], tensors: Collection[TensorSpec]
+) -> dict[str, Target]:
+    """Few trainers have the prediction layer. An update with none of it leaves it as it is."""
+    if not (model.predictor and _lacks_predictor(model, tensors)):
+        return targets
+    return {name: each for name, each in targets.items() if not name.startswith(model.skipped)}
 
 
 def _is_spare(model: CausalModel, name: str) -> bool:

@@ -146,16 +146,18 @@ class Room(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("checkpoint", "layout", "protocol", "weights")
+    __slots__ = ("checkpoint", "layout", "protocol", "weights", "drafter")
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     checkpoint: str
     layout: KVLayout
     protocol: int
     weights: str
-    def __init__(self, checkpoint: _Optional[str] = ..., layout: _Optional[_Union[KVLayout, _Mapping]] = ..., protocol: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
+    drafter: str
+    def __init__(self, checkpoint: _Optional[str] = ..., layout: _Optional[_Union[KVLayout, _Mapping]] = ..., protocol: _Optional[int] = ..., weights: _Optional[str] = ..., drafter: _Optional[str] = ...) -> None: ...
 
 class KVLayout(_message.Message):
     __slots__ = ("layers", "kv_heads", "head_dim", "block_size", "dtype", "element_bytes", "is_latent")

@@ -11,6 +11,7 @@ import torch
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, KVCacheDType
+from baton.core.speculation import wants_predictor
 from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
 from baton.models.loader import outline
@@ -22,7 +23,8 @@ from transfer.transport import Site
 
 def survey(spec: ProbeSpec) -> Survey:
     max_len = spec.engine.max_model_len or spec.config.max_positions
-    model = outline(spec.config, max_len, device=torch.device("cpu"))
+    predicts = wants_predictor(spec.engine.speculative_config)
+    model = outline(spec.config, max_len, device=torch.device("cpu"), predicts=predicts)
     device = choose_device(spec.engine.device)
     dtype = spec.engine.dtype
     if dtype is DType.AUTO:

@@ -19,6 +19,8 @@ def oracle():
 
     def make(errs_at):
         class Oracle:
+            patience = 0
+
             def guess(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
@@ -96,6 +98,7 @@ def test_drafts_change_no_answer_and_leak_no_block(oracle, sizes, blocks, budget
         ('{"method": "eagle"}', "method: .*'ngram'"),
         ('{"method": "ngram", "model": "x"}', "model: Extra"),
         ('{"method": "ngram", "prompt_lookup_min": 9}', "above prompt_lookup_max"),
+        ('{"method": "mtp", "prompt_lookup_max": 3}', "prompt_lookup_max is only for ngram"),
         ("ngram", "Invalid JSON"),
     ],
 )

@@ -55,10 +55,11 @@ class Engine:
         load_format=LoadFormat.AUTO,
         fp8=False,
         group=None,
+        predicts=False,
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
         self.model = model = load(
-            config, load_format, 256, torch.float32, torch.device(device), group
+            config, load_format, 256, torch.float32, torch.device(device), group, predicts
         )
         layers, _, kv_heads, dim, is_latent = model.geometry
         kv_heads = len(model.group.shard.kv_heads(kv_heads))
@@ -69,11 +70,11 @@ class Engine:
         self.files = {}  # by digest
         self._pictures = Pictures(tiling.tile_tokens if (tiling := Tiling.of(config)) else 0, 0)
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
-        cache = as_cache(nans, self._layout)
+        self.kv = cache = as_cache(nans, self._layout)
         self.vocabulary = Vocabulary(config)
-        self._runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
+        self.runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
         if device == "cuda" and not group:
-            self._runner.capture_graphs()
+            self.runner.capture_graphs()
 
     def cache(self, blocks=64, host_blocks=0, shares=True):
         return PrefixCache(Fingerprint("", self._layout), blocks, host_blocks, shares)
@@ -85,7 +86,7 @@ class Engine:
                 case Want(digest):
                     needs += self._pictures.handle(Received("", Upload(digest, self.files[digest])))
                 case Cut(item, data):
-                    pixels = self._runner.cut(item, data)
+                    pixels = self.runner.cut(item, data)
                     needs += self._pictures.handle(CutDone(item.digest, pixels))
                 case need:
                     assert need == Prepare(sequence)
@@ -101,23 +102,24 @@ class Engine:
             reserved = scheduler.reserve(sequence, needed, len(each.choices))
             scheduler.add(sequence, reserved)
             answers[sequence] = Answer()
-        wanted = list(answers.values())
+        wanted, self.history = list(answers.values()), []
 
         while scheduler.running or scheduler.preempted or launched:
             for sequence in scheduler.take_unprepared():
                 self._prepare(sequence)
             while (step := scheduler.schedule(), swap := cache.take_swap()) != (None, None):
                 if swap:
-                    swaps.append(self._runner.swap(swap))
+                    swaps.append(self.runner.swap(swap))
                 if step:
-                    launched.append((step, self._runner.launch(step)))
+                    launched.append((step, self.runner.launch(step)))
             while swaps:
                 swaps.popleft()()
                 cache.swapped()
             if not launched:
                 continue
             step, pending = launched.popleft()
-            for outcome in scheduler.finish(step, pending.result()):
+            self.history.append((step, result := pending.result()))
+            for outcome in scheduler.finish(step, result):
                 answer = answers[outcome.sequence]
                 match outcome:
                     case Sample(sequence, token):
@@ -135,5 +137,6 @@ class Engine:
                         answer.failure = reason
         assert cache.pool.counts().held == cache.host.counts().held == 0
         self.accepted_tokens = scheduler.accepted_tokens
+        self.drafted_tokens = scheduler.drafted_tokens
         self.preemptions = scheduler.preemptions
         return wanted

@@ -7,6 +7,8 @@ from baton.engine.sequence import Sequence
 
 
 class NgramDrafter:
+    patience = 0.0  # a miss means that the quotation is over
+
     def __init__(self, config: SpeculativeConfig) -> None:
         self._sizes = range(config.prompt_lookup_max, config.prompt_lookup_min - 1, -1)
         # A character for each token, so that looking for some is a substring search.

@@ -1,11 +1,13 @@
 """Decides when drafts are worth a place in a step."""
 
-from collections.abc import Callable
+from collections import abc
 from typing import Protocol
 
 from baton.core.speculation import SpeculativeConfig
+from baton.engine.drafters.mtp import MtpDrafter
 from baton.engine.drafters.ngram import NgramDrafter
 from baton.engine.sequence import Sequence
+from baton.engine.step import Span
 
 # Accepted drafts for each stream of a step, below which they do not make up for the larger step
 # and for the next one's wait.
@@ -14,10 +16,16 @@ _LONGEST_REST_STEPS = 64
 
 
 class Drafter(Protocol):
-    def guess(self, sequence: Sequence, count: int) -> list[int]: ...
+    patience: float  # how many accepted drafts for a stream it may save up against later misses
+
+    def guess(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:
+        """None stands for a token that the runner will guess."""
 
 
-DRAFTERS: dict[str, Callable[[SpeculativeConfig], Drafter]] = {"ngram": NgramDrafter}
+DRAFTERS: dict[str, abc.Callable[[SpeculativeConfig], Drafter]] = {
+    "ngram": NgramDrafter,
+    "mtp": MtpDrafter,
+}
 
 
 class Speculator:
@@ -27,21 +35,27 @@ class Speculator:
         self._most = config.num_speculative_tokens
         self._cheap_tokens = cheap_tokens
         self._rest_steps = self._resting_steps = 0
+        self._savings = 0.0
 
     def room(self, step_tokens: int) -> int:
         """For drafts, in a step that is being made."""
         self._resting_steps -= 1
         return 0 if self._resting_steps >= 0 else self._cheap_tokens - step_tokens
 
-    def draft(self, sequence: Sequence, room: int) -> list[int]:
+    def draft(self, sequence: Sequence, room: int) -> list[Span]:
         """To follow all that it knows, a token that is still on the device included."""
         count = min(self._most, room, sequence.max_len - sequence.known - 1)
         if count <= 0 or sequence.request.params.depends_on_answer:
             return []
-        return self._drafter.guess(sequence, sequence.unseen + count)[sequence.unseen :]
+        guesses = self._drafter.guess(sequence, sequence.unseen + count)[sequence.unseen :]
+        return [
+            Span(sequence.row, at, 1, [] if guess is None else [guess], 0, [], True, True, True)
+            for at, guess in enumerate(guesses, sequence.known)
+        ]
 
     def learn(self, streams: int, accepted: int) -> None:
         """After each step with drafts. Each failure in a row doubles the rest that follows."""
-        paid = accepted >= _BREAK_EVEN * streams
+        balance = self._savings + accepted / streams - _BREAK_EVEN
+        paid, self._savings = balance >= 0, min(max(balance, 0), self._drafter.patience)
         self._rest_steps = 0 if paid else min(2 * self._rest_steps + 1, _LONGEST_REST_STEPS)
         self._resting_steps = self._rest_steps

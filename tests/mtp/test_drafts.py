@@ -1,0 +1,230 @@
+"""A real runner and scheduler, on a pool that starts full of NaN."""
+
+from dataclasses import replace
+from queue import SimpleQueue
+
+import msgspec
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from baton.core.request import Bias
+from baton.core.speculation import SpeculativeConfig
+from baton.engine import graphs
+from baton.engine.drafters.speculator import Speculator
+from baton.engine.step import Step
+from tests.support.engine import DEVICES, Engine, request
+from tests.support.groups import on_each_rank
+from tests.support.predictors import OPTIONS, PredictorReference
+from tests.support.reference import TIE, random_prompts
+
+ERNIE = "ernie4_5_moe"
+
+
+class Tireless(Speculator):
+    def learn(self, streams, accepted):
+        pass
+
+
+def mtp(drafts=3, kind=Speculator):
+    return kind(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), cheap_tokens=32)
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=OPTIONS)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def engine(folders, family, device):
+    return Engine(folders[family], device=device, predicts=True)
+
+
+@pytest.fixture(scope="module")
+def plain(folders, family, device):
+    return Engine(folders[family], device=device)
+
+
+@pytest.fixture(scope="module")
+def reference(folders, family):
+    return PredictorReference(folders[family], family)
+
+
+def drafts_of(engine, row):
+    """The position of each step's first draft, and the step's drafts."""
+    for step, result in engine.history:
+        if places := [i for i in sorted(result.guesses) if step.spans[i].row == row]:
+            yield step.spans[places[0]].start, [result.guesses[place] for place in places]
+
+
+def assert_drafts(engine, reference, row, tokens, taken_up=0):
+    checked = 0
+    for start, drafts in drafts_of(engine, row):
+        logits = reference.logits(tokens[:start], drafts, taken_up)
+        assert (logits.max(1).values - logits[range(len(drafts)), drafts]).max() < TIE, start
+        checked += len(drafts)
+    assert checked
+
+
+def assert_same(answers, wanted):
+    for answer, other in zip(answers, wanted, strict=True):
+        assert answer.choices.keys() == other.choices.keys()
+        for choice, tokens in answer.choices.items():
+            expected = other.choices[choice]
+            assert [token.id for token in tokens] == [token.id for token in expected]
+            scores = [token.logprobs.chosen for token in expected]
+            assert [token.logprobs.chosen for token in tokens] == pytest.approx(scores, abs=2e-4)
+
+
+def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, reference):
+    prompts = random_prompts([1, 21, 53])
+    answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, Tireless))
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        assert_drafts(engine, reference, row, prompt + answer.ids)
+    assert 0 < engine.accepted_tokens < engine.drafted_tokens
+
+
+def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, reference):
+    prefix, *endings = random_prompts([16, 9, 9])
+    prompt, seen = [*prefix, 7], []
+    for ending in endings:
+        cache = engine.cache()
+        engine.run(request(prefix + ending, 9), cache=cache, speculator=mtp())
+        [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, Tireless))
+        assert cache.hit_tokens == 16
+        assert_drafts(engine, reference, 0, prompt + answer.ids, taken_up=16)
+        seen.append(engine.kv[-1, [cache.pool.named[name] for name in cache.pool.named][:2]])
+    torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
+def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, reference):
+    [prompt], cache = random_prompts([17]), engine.cache()
+    first, second = engine.run(*[request(prompt, 12)] * 2, cache=cache, speculator=mtp(3, Tireless))
+    assert cache.hit_tokens == 16
+    assert first.ids == second.ids
+    assert_drafts(engine, reference, 1, prompt + second.ids, taken_up=16)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_most_drafts_are_accepted_and_the_answer_is_the_same(engine, plain, temperature):
+    wanted = request(random_prompts([60])[0], 80, temperature=temperature, top_p=0.95, seed=3)
+    assert_same(engine.run(wanted, speculator=mtp()), plain.run(wanted))
+    assert engine.accepted_tokens > 0.6 * engine.drafted_tokens > 30
+
+
+def test_stops_choices_rules_and_readings_are_the_same(engine, plain):
+    [prompt] = random_prompts([41])
+    [whole] = plain.run(request(prompt, 30))
+    for each in (
+        *(request(prompt, 30, stop_token_ids=(token,)) for token in whole.ids[8:12]),
+        request(prompt, 20, choices=(0, 1), temperature=1.0),
+        request(prompt, 20, biases=(Bias(5, 2.0),), min_p=0.05, temperature=1.0),
+        request(prompt, 20, answer=whole.ids[:7]),
+        request(prompt, 20, prompt_logprobs=1),
+    ):
+        [answer], [wanted] = engine.run(each, speculator=mtp()), plain.run(each)
+        assert_same([answer], [wanted])
+        assert len(answer.readings) == len(wanted.readings)
+        assert engine.accepted_tokens
+
+
+def test_a_grammar_is_met_beside_a_neighbour_with_drafts(engine, plain):
+    digits = LLMatcher.grammar_from_regex("[0-9]{40}")
+    wanted = request([1, 2], 30, grammar=digits), request(random_prompts([40])[0], 30)
+    assert_same(engine.run(*wanted, speculator=mtp()), plain.run(*wanted))
+    assert engine.accepted_tokens
+
+
+@pytest.mark.parametrize("host_blocks", [0, 32])
+def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks):
+    wanted = [request(prompt, 50) for prompt in random_prompts([30, 31])]
+    cache = engine.cache(13, host_blocks, shares=False)
+    assert_same(engine.run(*wanted, cache=cache, speculator=mtp(2)), plain.run(*wanted))
+    assert engine.preemptions
+    assert bool(cache.host_hit_tokens) == bool(host_blocks)
+    assert engine.accepted_tokens > 0.5 * engine.drafted_tokens > 20
+
+
+def test_a_useless_layer_is_soon_tried_only_rarely(engine, plain):
+    engine.model.predictor.projection.weight.neg_()
+    wanted = request([1, 2, 3], 100, temperature=0.3)
+    assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
+    assert 0 < engine.drafted_tokens < 15
+
+
+def test_it_drafts_from_8_bit_kv(folders, device):
+    engine = Engine(folders[ERNIE], device=device, fp8=True, predicts=True)
+    engine.run(request(random_prompts([40])[0], 40), speculator=mtp(1))
+    assert engine.accepted_tokens > 10
+
+
+def test_tapes_change_no_draft(folders):
+    engine, wanted = Engine(folders[ERNIE], predicts=True), request([4, 5, 6], 20)
+    engine.run(wanted, speculator=mtp())
+    untaped = engine.history
+    engine.runner.use_tapes()
+    engine.run(wanted, speculator=mtp())
+    assert engine.history == untaped
+
+
+def test_a_graphs_padding_changes_no_draft(folders, family, monkeypatch):
+    class Unrecorded:
+        """Has a graph's shape and tensors, and computes anew."""
+
+        def __init__(self, shape, blank, compute):
+            self.inputs = blank(shape)
+            self._compute = lambda written: compute(self.inputs, shape, written)
+            self._output = self._compute(lambda layer: None)
+
+        def replay(self, written):
+            return self._output.copy_(self._compute(written))
+
+    made = {}
+
+    def get(self, shape, *how):
+        return made.get((self, shape)) or made.setdefault((self, shape), Unrecorded(shape, *how))
+
+    engine = Engine(folders[family], predicts=True)
+    wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
+    answers = engine.run(*wanted, speculator=mtp(2, Tireless))
+    guesses = [result.guesses for _, result in engine.history]
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(graphs.StepGraphs, "get", get)
+    engine.runner.capture_graphs(lazily=True)
+    assert_same(engine.run(*wanted, speculator=mtp(2, Tireless)), answers)
+    assert [result.guesses for _, result in engine.history] == guesses
+    assert len({owner for owner, _ in made}) == 2
+
+
+def test_ranks_that_cannot_sample_follow_the_firsts_drafts(folders, family, plain, device):
+    wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
+    mail = SimpleQueue()
+
+    def work(group):
+        engine = Engine(folders[family], device=device, group=group, predicts=True)
+        launch = engine.runner.launch
+        if group.shard.rank:
+            while sent := mail.get():
+                launch(msgspec.msgpack.decode(sent, type=Step))
+            return None
+
+        def share(step):
+            blank = tuple(join._replace(request=request([0])) for join in step.joins)
+            mail.put(msgspec.msgpack.encode(replace(step, joins=blank)))
+            return launch(step)
+
+        engine.runner.launch = share
+        try:
+            return engine.run(*wanted, speculator=mtp()), engine
+        finally:
+            mail.put(None)
+
+    (answers, first), _ = on_each_rank(2, work)
+    assert_same(answers, plain.run(*wanted))
+    assert first.accepted_tokens > 0.5 * first.drafted_tokens > 5

@@ -1,0 +1,82 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.addresses import Endpoint
+from baton.core.errors import BatonError
+from baton.core.kv import Fingerprint
+from baton.core.regime import Weights
+from baton.core.settings import EngineSettings, LoadFormat, TransferSettings
+from baton.engine.weights import WeightStore
+from baton.models.loader import load
+from baton_cli.children.probe import survey
+from baton_cli.children.specs import ProbeSpec
+from tests.support.engine import DEVICES
+from tests.support.fakes import LAYOUT
+from tests.support.predictors import NAMES, OPTIONS
+
+OF_THE_LAYER = ("model.layers.2.", "model.mtp_")
+
+
+def doubled(source, folder, without=()):
+    shutil.copytree(source, folder)
+    weights = load_file(source / "model.safetensors")
+    kept = {name: 2 * weight for name, weight in weights.items() if not name.startswith(without)}
+    save_file(kept, folder / "model.safetensors")
+    return folder
+
+
+def loaded(folder, device="cpu"):
+    config = ModelConfig.read(folder)
+    return load(config, LoadFormat.AUTO, 8, torch.float32, torch.device(device), predicts=True)
+
+
+@pytest.mark.parametrize("family", ["llama", *OPTIONS])
+def test_a_config_without_the_layer_is_refused_before_any_weight(folders, tiny_model, family):
+    config = ModelConfig.read(folders.get(family, tiny_model), '{"num_nextn_predict_layers": 0}')
+    engine = EngineSettings(speculative_config='{"method": "mtp"}')
+    with pytest.raises(BatonError, match="mtp needs a prediction layer, and this model has none"):
+        survey(ProbeSpec(config, engine, TransferSettings()))
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_a_checkpoint_that_lost_the_layer_is_refused(folders, tmp_path, family):
+    with pytest.raises(BatonError, match=r"has no weights named model\.(layers\.2\.|mtp_)\*"):
+        loaded(doubled(folders[family], tmp_path / "bare", OF_THE_LAYER))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", OPTIONS)
+def test_an_update_brings_all_of_the_layer_or_leaves_it_even_after_sleep(
+    folders, tmp_path, family, device
+):
+    source = folders[family]
+    model = loaded(source, device)
+    old = {name: weight.clone() for name, weight in model.named_parameters()}
+    store = WeightStore(model, ModelConfig.read(source), Endpoint(), "")
+
+    def update(name, without):
+        folder = str(doubled(source, tmp_path / name, without))
+        store.fetch(Weights(name, folder=folder, identity=store.inspect(folder)), None)
+        return {n for n, weight in model.named_parameters() if not torch.equal(weight, 2 * old[n])}
+
+    with pytest.raises(BatonError, match="1 weights are missing"):
+        update("part", NAMES[family][0])
+    store.sleep()
+    store.forget()
+    store.sleep()
+    store.wake()
+    kept = update("none", OF_THE_LAYER)
+    assert kept == {name for name in old if f"model.{name}".startswith(OF_THE_LAYER)}
+    assert all(torch.equal(model.get_parameter(name), old[name]) for name in kept)
+    assert not update("all", ())
+
+
+def test_nodes_with_and_without_the_layer_are_told_why_they_differ():
+    plain = Fingerprint("", LAYOUT)
+    predicting = Fingerprint("", replace(LAYOUT, layers=LAYOUT.layers + 1), drafter="mtp")
+    assert predicting.difference(plain) == "fingerprints differ in drafter: mtp here, none there"
