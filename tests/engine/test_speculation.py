@@ -17,15 +17,14 @@ CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
 def oracle():
     """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
 
-    def make(errs_at):
+    def make(errs_at, patience=0):
         class Oracle:
-            patience = 0
-
             def guess(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
                 return wrong[len(sequence.token_ids) :][:count]
 
+        Oracle.patience = patience
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(speculator.DRAFTERS, "ngram", lambda _: Oracle())
             return speculator.Speculator(CONFIG, cheap_tokens=16)
@@ -64,6 +63,16 @@ def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
     engine.add(request(3, 200))
     engine.drain()
     assert (engine.scheduler.accepted_tokens, engine.scheduler.drafted_tokens) == (0, 8 * 4)
+
+
+def test_a_patient_drafter_does_not_rest_after_a_lone_miss(oracle):
+    def drafted(patience):
+        engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, patience))
+        engine.add(request(3, 60))
+        engine.drain()
+        return engine.scheduler.drafted_tokens
+
+    assert drafted(patience=2) > drafted(patience=0)
 
 
 def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):

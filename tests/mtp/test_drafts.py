@@ -1,7 +1,9 @@
 """A real runner and scheduler, on a pool that starts full of NaN."""
 
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -19,6 +21,7 @@ from tests.support.predictors import OPTIONS, PredictorReference
 from tests.support.reference import TIE, random_prompts
 
 ERNIE = "ernie4_5_moe"
+each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
 
 
 class Tireless(Speculator):
@@ -35,9 +38,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=OPTIONS)
+@pytest.fixture(scope="module")
 def family(request):
-    return request.param
+    return getattr(request, "param", ERNIE)
 
 
 @pytest.fixture
@@ -81,6 +84,7 @@ def assert_same(answers, wanted):
             assert [token.logprobs.chosen for token in tokens] == pytest.approx(scores, abs=2e-4)
 
 
+@each_family
 def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, reference):
     prompts = random_prompts([1, 21, 53])
     answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, Tireless))
@@ -163,16 +167,22 @@ def test_it_drafts_from_8_bit_kv(folders, device):
     assert engine.accepted_tokens > 10
 
 
-def test_tapes_change_no_draft(folders):
+def test_tapes_change_no_draft_and_the_hook_hears_each_layer_once(folders):
     engine, wanted = Engine(folders[ERNIE], predicts=True), request([4, 5, 6], 20)
     engine.run(wanted, speculator=mtp())
     untaped = engine.history
     engine.runner.use_tapes()
+    heard = []
+    hook = SimpleNamespace(started=lambda: None, written=heard.append)
+    engine.runner.launch = partial(engine.runner.launch, hook=hook)
     engine.run(wanted, speculator=mtp())
     assert engine.history == untaped
+    assert heard == [0, 1, 2] * len(untaped)
 
 
-def test_a_graphs_padding_changes_no_draft(folders, family, monkeypatch):
+def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
+    """Of the CPU's kernels, only DeepSeek's take padding."""
+
     class Unrecorded:
         """Has a graph's shape and tensors, and computes anew."""
 
@@ -189,7 +199,7 @@ def test_a_graphs_padding_changes_no_draft(folders, family, monkeypatch):
     def get(self, shape, *how):
         return made.get((self, shape)) or made.setdefault((self, shape), Unrecorded(shape, *how))
 
-    engine = Engine(folders[family], predicts=True)
+    engine = Engine(folders["deepseek_v3"], predicts=True)
     wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
     answers = engine.run(*wanted, speculator=mtp(2, Tireless))
     guesses = [result.guesses for _, result in engine.history]
@@ -202,6 +212,7 @@ def test_a_graphs_padding_changes_no_draft(folders, family, monkeypatch):
     assert len({owner for owner, _ in made}) == 2
 
 
+@each_family
 def test_ranks_that_cannot_sample_follow_the_firsts_drafts(folders, family, plain, device):
     wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
     mail = SimpleQueue()

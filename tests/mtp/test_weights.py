@@ -70,7 +70,7 @@ def test_an_update_brings_all_of_the_layer_or_leaves_it_even_after_sleep(
     store.forget()
     store.sleep()
     store.wake()
-    kept = update("none", OF_THE_LAYER)
+    kept = update("bare", OF_THE_LAYER)
     assert kept == {name for name in old if f"model.{name}".startswith(OF_THE_LAYER)}
     assert all(torch.equal(model.get_parameter(name), old[name]) for name in kept)
     assert not update("all", ())

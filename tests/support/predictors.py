@@ -38,14 +38,14 @@ def write_predicting(folder, family):
         if name.startswith("model.layers.0."):
             weights[name.replace("model.layers.0", block)] = weight.clone()
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight *= 0.02
+            weight *= 0.003
 
     scale, size = torch.rand(64) + 0.5, 64
     weights[f"{token_norm}.weight"] = scale
     weights[f"{hidden_norm}.weight"] = torch.rand(size) + 0.5
-    halves = torch.diag(0.2 / scale), torch.randn(size, size) * 0.002
+    halves = torch.diag(0.2 / scale), torch.randn(size, size) * 0.0005
     weights[f"{projection}.weight"] = torch.cat(halves, 1)
-    weights[f"{final_norm}.weight"] = weights["model.norm.weight"] + torch.randn(size) * 0.03
+    weights[f"{final_norm}.weight"] = weights["model.norm.weight"] + torch.randn(size) * 0.02
     if family == "deepseek_v3":
         weights[f"{block}.embed_tokens.weight"] = embeddings.clone()
         weights[f"{block}.shared_head.head.weight"] = weights["lm_head.weight"].clone()
