@@ -12,7 +12,7 @@ from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
-from baton.core.settings import Device, EngineSettings, LoadFormat
+from baton.core.settings import TOKEN_BUDGET, Device, EngineSettings, LoadFormat
 from baton.core.speculation import SpeculativeConfig, wants_predictor
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
@@ -33,7 +33,6 @@ from prefill_node.role import PrefillRole
 
 log = logging.getLogger(__name__)
 
-_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}
 _CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}  # in a step, beside reading the weights
 
 
@@ -80,6 +79,7 @@ def _assemble(spec: RankSpec) -> RankLoop:
         limits=limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,
+        transports=tuple(address.transport for address in pool.addresses),
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
     scheduler = Scheduler(prefixes, limits, _speculator(engine))
@@ -101,7 +101,7 @@ def _wanted_limits(node: NodeSpec) -> Limits:
     return Limits(
         max_model_len=engine.max_model_len or node.config.max_positions,
         max_num_seqs=engine.max_num_seqs,
-        max_num_batched_tokens=engine.max_num_batched_tokens or _TOKEN_BUDGET[engine.device],
+        max_num_batched_tokens=engine.max_num_batched_tokens or TOKEN_BUDGET[engine.device],
         vocab_size=node.config.vocab_size,
         tile_tokens=tiling.tile_tokens if tiling else 0,
     )
