@@ -37,7 +37,6 @@ class Graph:
     def __init__(
         self, shape: StepShape, inputs: Tensor, compute: Compute, memory: "torch.cuda._POOL_HANDLE"
     ) -> None:
-        self.shape = shape
         self.inputs = inputs
         self._pieces: list[torch.cuda.CUDAGraph] = []
 

@@ -189,9 +189,9 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             if sequence.released and not sequence.steps_in_flight:
                 self._drop_blocks(sequence)
-        if self._speculator and self.drafted_tokens > drafted:
-            streams = len(step.spans) - (self.drafted_tokens - drafted)
-            self._speculator.learn(streams, self.accepted_tokens - accepted)
+        if self._speculator and (drafts := self.drafted_tokens - drafted):
+            streams = len(step.spans) - drafts
+            self._speculator.learn(streams, drafts, self.accepted_tokens - accepted)
             self._awaits_drafts = False
         return outcomes
 

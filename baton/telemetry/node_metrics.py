@@ -47,3 +47,6 @@ def add_report(page: Page, report: NodeReport) -> None:
     rejected = status.drafted_tokens - status.accepted_tokens
     for outcome, tokens in (("accepted", status.accepted_tokens), ("rejected", rejected)):
         node.counter("draft_tokens", "Speculative tokens.", tokens, outcome=outcome)
+    if status.drafted_tokens:
+        share = status.accepted_tokens / status.drafted_tokens
+        node.gauge("draft_acceptance_ratio", "Share of all its drafts that were accepted.", share)

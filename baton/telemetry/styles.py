@@ -40,6 +40,10 @@ def _vllm(page: Page, server: Server) -> None:
     page.gauge("kv_cache_usage_perc", _TEXT, server.blocks.usage)
     for info, status in server.nodes:  # their sum would fall when a node leaves
         page.counter("num_preemptions", _TEXT, status.preemptions, engine=info.id)
+        page.counter("spec_decode_num_draft_tokens", _TEXT, status.drafted_tokens, engine=info.id)
+        page.counter(
+            "spec_decode_num_accepted_tokens", _TEXT, status.accepted_tokens, engine=info.id
+        )
     if server.nodes:
         size, blocks = server.nodes[0].info.fingerprint.layout.block_size, server.blocks.total
         page.gauge("cache_config_info", _TEXT, 1, block_size=str(size), num_gpu_blocks=str(blocks))
@@ -65,6 +69,9 @@ def _fastdeploy(page: Page, server: Server) -> None:
         ("available_gpu_resource", 1 - blocks.usage if blocks.total else 0),
     ):
         page.gauge(name, _TEXT, value)
+    if drafted := sum(node.status.drafted_tokens for node in server.nodes):
+        accepted = sum(node.status.accepted_tokens for node in server.nodes)
+        page.gauge("spec_decode_draft_acceptance_rate", _TEXT, accepted / drafted)
     if totals := server.totals:
         received = sum(totals.outcomes.values()) + server.running + server.waiting
         page.counter("requests_number", _TEXT, received)

@@ -18,7 +18,7 @@ def oracle():
     """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
 
     def make(errs_at, patience=0):
-        class Oracle:
+        class Oracle(NgramDrafter):
             def guess(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
@@ -26,7 +26,7 @@ def oracle():
 
         Oracle.patience = patience
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(speculator.DRAFTERS, "ngram", lambda _: Oracle())
+            patch.setitem(speculator.DRAFTERS, "ngram", Oracle)
             return speculator.Speculator(CONFIG, cheap_tokens=16)
 
     return make

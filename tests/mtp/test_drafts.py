@@ -5,16 +5,14 @@ from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 import torch
 from llguidance import LLMatcher
 
 from baton.core.request import Bias
-from baton.core.speculation import SpeculativeConfig
+from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
 from baton.engine import graphs
 from baton.engine.drafters.speculator import Speculator
-from baton.engine.step import Step
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank
 from tests.support.predictors import OPTIONS, PredictorReference
@@ -25,12 +23,12 @@ each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
 
 
 class Tireless(Speculator):
-    def learn(self, streams, accepted):
+    def learn(self, *outcome):
         pass
 
 
 def mtp(drafts=3, kind=Speculator):
-    return kind(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), cheap_tokens=32)
+    return kind(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), cheap_tokens=64)
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -74,6 +72,11 @@ def assert_drafts(engine, reference, row, tokens, taken_up=0):
     assert checked
 
 
+def layers_kv(engine, cache):
+    """The prediction layer's, of the full blocks in the order that they were filled."""
+    return engine.kv[-1, list(cache.pool.named.values())]
+
+
 def assert_same(answers, wanted):
     for answer, other in zip(answers, wanted, strict=True):
         assert answer.choices.keys() == other.choices.keys()
@@ -98,12 +101,21 @@ def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, 
     prompt, seen = [*prefix, 7], []
     for ending in endings:
         cache = engine.cache()
-        engine.run(request(prefix + ending, 9), cache=cache, speculator=mtp())
+        engine.run(request(prefix + ending, 30), cache=cache, speculator=mtp())
         [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, Tireless))
         assert cache.hit_tokens == 16
         assert_drafts(engine, reference, 0, prompt + answer.ids, taken_up=16)
-        seen.append(engine.kv[-1, [cache.pool.named[name] for name in cache.pool.named][:2]])
+        seen.append(layers_kv(engine, cache)[[0, 1, -2, -1]])
     torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
+def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, device):
+    wide = Engine(folders[ERNIE], device=device, predicts=True, seqs=40, budget=40)
+    wanted, caches = request(random_prompts([27])[0], 46), (wide.cache(), engine.cache())
+    answers = wide.run(wanted, cache=caches[0], speculator=mtp(MAX_DRAFTS, Tireless))
+    assert_same(answers, engine.run(wanted, cache=caches[1]))
+    assert MAX_DRAFTS in {len(drafts) for _, drafts in drafts_of(wide, 0)}
+    torch.testing.assert_close(*map(layers_kv, (wide, engine), caches), atol=1e-4, rtol=0)
 
 
 def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, reference):
@@ -144,21 +156,30 @@ def test_a_grammar_is_met_beside_a_neighbour_with_drafts(engine, plain):
     assert engine.accepted_tokens
 
 
-@pytest.mark.parametrize("host_blocks", [0, 32])
-def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks):
-    wanted = [request(prompt, 50) for prompt in random_prompts([30, 31])]
-    cache = engine.cache(13, host_blocks, shares=False)
+@pytest.mark.parametrize(("host_blocks", "shares"), [(0, False), (32, False), (0, True)])
+def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks, shares):
+    first, second = random_prompts([30, 31])
+    wanted = request(first, 50), request(second, 50, temperature=1.0, seed=7)
+    cache = engine.cache(13, host_blocks, shares)
     assert_same(engine.run(*wanted, cache=cache, speculator=mtp(2)), plain.run(*wanted))
     assert engine.preemptions
     assert bool(cache.host_hit_tokens) == bool(host_blocks)
     assert engine.accepted_tokens > 0.5 * engine.drafted_tokens > 20
 
 
-def test_a_useless_layer_is_soon_tried_only_rarely(engine, plain):
-    engine.model.predictor.projection.weight.neg_()
-    wanted = request([1, 2, 3], 100, temperature=0.3)
+@pytest.mark.parametrize("damage", [-1.0, torch.nan])
+def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(engine, plain, damage):
+    engine.model.predictor.projection.weight.mul_(damage)
+    wanted = request([1, 2, 3], 70, temperature=0.3, top_p=0.9)
     assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
-    assert 0 < engine.drafted_tokens < 15
+    assert 0 < engine.drafted_tokens < 12
+
+
+@pytest.mark.parametrize(("drafted", "rests"), [(1, False), (3, False), (16, True)])
+def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, rests):
+    speculator = mtp(drafted)
+    speculator.learn(streams=1, drafted=drafted, accepted=1)
+    assert (speculator.room(1) == 0) is rests
 
 
 def test_it_drafts_from_8_bit_kv(folders, device):
@@ -212,30 +233,43 @@ def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
     assert len({owner for owner, _ in made}) == 2
 
 
-@each_family
-def test_ranks_that_cannot_sample_follow_the_firsts_drafts(folders, family, plain, device):
+@pytest.mark.parametrize(
+    ("family", "size", "divides_experts"),
+    [("deepseek_v3", 2, False), ("deepseek_v3", 2, True), (ERNIE, 2, False), (ERNIE, 4, False)],
+    indirect=["family"],
+)
+def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
+    folders, family, plain, device, size, divides_experts
+):
     wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
-    mail = SimpleQueue()
+    mails = [SimpleQueue() for _ in range(size - 1)]
 
     def work(group):
         engine = Engine(folders[family], device=device, group=group, predicts=True)
-        launch = engine.runner.launch
-        if group.shard.rank:
-            while sent := mail.get():
-                launch(msgspec.msgpack.decode(sent, type=Step))
+        launch, model = engine.runner.launch, engine.model
+        ours, first = (
+            {name: weight.shape for name, weight in layer.named_parameters()}
+            for layer in (model.predictor.layer, model.layers[0])
+        )
+        assert ours.items() >= first.items()
+        if rank := group.shard.rank:
+            while sent := mails[rank - 1].get():
+                launch(sent)
             return None
 
         def share(step):
             blank = tuple(join._replace(request=request([0])) for join in step.joins)
-            mail.put(msgspec.msgpack.encode(replace(step, joins=blank)))
+            for mail in mails:
+                mail.put(replace(step, joins=blank))
             return launch(step)
 
         engine.runner.launch = share
         try:
             return engine.run(*wanted, speculator=mtp()), engine
         finally:
-            mail.put(None)
+            for mail in mails:
+                mail.put(None)
 
-    (answers, first), _ = on_each_rank(2, work)
+    (answers, first), *_ = on_each_rank(size, work, divides_experts)
     assert_same(answers, plain.run(*wanted))
     assert first.accepted_tokens > 0.5 * first.drafted_tokens > 5

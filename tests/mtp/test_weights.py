@@ -12,7 +12,7 @@ from baton.core.kv import Fingerprint
 from baton.core.regime import Weights
 from baton.core.settings import EngineSettings, LoadFormat, TransferSettings
 from baton.engine.weights import WeightStore
-from baton.models.loader import load
+from baton.models.loader import load, targets_of
 from baton_cli.children.probe import survey
 from baton_cli.children.specs import ProbeSpec
 from tests.support.engine import DEVICES
@@ -74,6 +74,32 @@ def test_an_update_brings_all_of_the_layer_or_leaves_it_even_after_sleep(
     assert kept == {name for name in old if f"model.{name}".startswith(OF_THE_LAYER)}
     assert all(torch.equal(model.get_parameter(name), old[name]) for name in kept)
     assert not update("all", ())
+
+
+ATTENTION = {
+    "deepseek_v3": "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj",
+    "ernie4_5_moe": "q_proj k_proj v_proj",
+}
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_the_layer_is_read_under_its_published_names(folders, family):
+    """Those of DeepSeek-V3's layer 61, and of ERNIE-4.5-21B-A3B-PT."""
+    swiglu = [f"{part}_proj.weight" for part in ("gate", "up", "down")]
+    block = [f"self_attn.{part}.weight" for part in (*ATTENTION[family].split(), "o_proj")]
+    block += ["input_layernorm.weight", "post_attention_layernorm.weight"]
+    if family == "deepseek_v3":
+        block += [f"{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+        block += ["mlp.gate.weight", "mlp.gate.e_score_correction_bias"]
+        experts = ["shared_experts", *(f"experts.{expert}" for expert in range(12))]
+        block += [f"mlp.{expert}.{part}" for expert in experts for part in swiglu]
+        published = {f"model.layers.2.{name}" for name in block}
+    else:
+        block += [f"mlp.{part}" for part in swiglu]
+        published = {f"model.mtp_block.0.{name}" for name in block}
+        published |= {f"model.mtp_{x}.0.weight" for x in ("emb_norm", "hidden_norm", "linear_proj")}
+    read = {f"model.{name}" for name in targets_of(loaded(folders[family]))}
+    assert {name for name in read if name.startswith(OF_THE_LAYER)} == published
 
 
 def test_nodes_with_and_without_the_layer_are_told_why_they_differ():

@@ -56,6 +56,8 @@ class Engine:
         fp8=False,
         group=None,
         predicts=False,
+        seqs=8,
+        budget=20,
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}))
         self.model = model = load(
@@ -66,7 +68,7 @@ class Engine:
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
         if fp8:
             self._layout = self._layout.in_fp8()
-        self._limits = Limits(256, 8, 20, config.vocab_size)
+        self._limits = Limits(256, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
         self._pictures = Pictures(tiling.tile_tokens if (tiling := Tiling.of(config)) else 0, 0)
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)

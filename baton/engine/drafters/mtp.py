@@ -17,3 +17,7 @@ class MtpDrafter:
         by that very step, which would be after the drafts had read them.
         """
         return [None] * count if sequence.continues else []
+
+    def break_even(self, drafts: float) -> float:
+        """Each draft also reads a layer and the head: about a tenth of a step's weights."""
+        return 0.4 + 0.1 * drafts

@@ -23,3 +23,6 @@ class NgramDrafter:
                 sequel = tokens[at + size : at + size + count]
                 return (sequel * count)[:count]  # if it runs into the present, it is a loop
         return []
+
+    def break_even(self, drafts: float) -> float:
+        return 0.5  # for the larger step, and for the next one's wait

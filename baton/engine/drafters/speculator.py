@@ -9,9 +9,6 @@ from baton.engine.drafters.ngram import NgramDrafter
 from baton.engine.sequence import Sequence
 from baton.engine.step import Span
 
-# Accepted drafts for each stream of a step, below which they do not make up for the larger step
-# and for the next one's wait.
-_BREAK_EVEN = 0.5
 _LONGEST_REST_STEPS = 64
 
 
@@ -20,6 +17,9 @@ class Drafter(Protocol):
 
     def guess(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:
         """None stands for a token that the runner will guess."""
+
+    def break_even(self, drafts: float) -> float:
+        """How many of a stream's drafts in a step must be accepted to make up for them all."""
 
 
 DRAFTERS: dict[str, abc.Callable[[SpeculativeConfig], Drafter]] = {
@@ -53,9 +53,9 @@ class Speculator:
             for at, guess in enumerate(guesses, sequence.known)
         ]
 
-    def learn(self, streams: int, accepted: int) -> None:
+    def learn(self, streams: int, drafted: int, accepted: int) -> None:
         """After each step with drafts. Each failure in a row doubles the rest that follows."""
-        balance = self._savings + accepted / streams - _BREAK_EVEN
+        balance = self._savings + accepted / streams - self._drafter.break_even(drafted / streams)
         paid, self._savings = balance >= 0, min(max(balance, 0), self._drafter.patience)
         self._rest_steps = 0 if paid else min(2 * self._rest_steps + 1, _LONGEST_REST_STEPS)
         self._resting_steps = self._rest_steps
