@@ -145,7 +145,7 @@ class EngineSettings:
         16384, "Tokens of recent pictures whose encodings each node keeps.", low=0
     )
     speculative_config: str | None = flag(
-        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 5}.'
+        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 5} or {"method": "mtp"}.'
     )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
 
