@@ -123,7 +123,8 @@ class ModelRunner:
         inputs = self._feed.inputs(step, shape, graph)
 
         start, readings = mark(self._device), dict[int, PendingReading]()
-        guesses = self._guesser and self._guesser.guess(step, self._feed.given(inputs, shape))
+        guesser = self._guesser
+        guesses = guesser.guess(step, self._feed.given(inputs, shape)) if guesser else None
         if to_read:
             token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
         elif graph:

@@ -215,8 +215,8 @@ class Scheduler:
 
         Noise depends only on the position, so that is what a step of its own would have sampled.
         """
-        drafted = draft.token_ids or [guess]
-        if sequence.computed != draft.start or sequence.token_ids[-1:] != drafted:
+        drafted = guess if draft.awaits_guess else draft.token_ids[0]
+        if sequence.computed != draft.start or sequence.token_ids[-1] != drafted:
             return False
         sequence.computed += 1
         sequence.unseen += 1
