@@ -37,7 +37,7 @@ class DeepseekV3Config(LlamaConfig):
     topk_group: PositiveInt = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 2.5
-    num_nextn_predict_layers: NonNegativeInt = 1
+    num_nextn_predict_layers: NonNegativeInt | None = 1
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -174,7 +174,7 @@ class DeepseekV3(Decoder[DeepseekV3Config]):
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
         # The layers that predict further tokens are numbered on from the last.
-        further = range(self.config.num_nextn_predict_layers)
+        further = range(self.config.num_nextn_predict_layers or 0)
         self.skipped = tuple(f"layers.{len(self.layers) + layer}." for layer in further)
 
     def add_predictor(self) -> None:

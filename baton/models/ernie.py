@@ -40,7 +40,7 @@ class ErnieMoeConfig(ErnieConfig):
     moe_layer_end_index: int = Field(-1, ge=-1)
     moe_layer_interval: PositiveInt = 1
     moe_norm_min: PositiveFloat = 1e-12
-    num_nextn_predict_layers: NonNegativeInt = 0
+    num_nextn_predict_layers: NonNegativeInt | None = 0
     moe_gate_act: Literal["softmax"] = "softmax"
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False

@@ -35,9 +35,13 @@ def loaded(folder, device="cpu"):
     return load(config, LoadFormat.AUTO, 8, torch.float32, torch.device(device), predicts=True)
 
 
+@pytest.mark.parametrize("layers", ["0", "null"])
 @pytest.mark.parametrize("family", ["llama", *OPTIONS])
-def test_a_config_without_the_layer_is_refused_before_any_weight(folders, tiny_model, family):
-    config = ModelConfig.read(folders.get(family, tiny_model), '{"num_nextn_predict_layers": 0}')
+def test_a_config_without_the_layer_is_refused_before_any_weight(
+    folders, tiny_model, family, layers
+):
+    overrides = f'{{"num_nextn_predict_layers": {layers}}}'
+    config = ModelConfig.read(folders.get(family, tiny_model), overrides)
     engine = EngineSettings(speculative_config='{"method": "mtp"}')
     with pytest.raises(BatonError, match="mtp needs a prediction layer, and this model has none"):
         survey(ProbeSpec(config, engine, TransferSettings()))
