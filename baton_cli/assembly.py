@@ -13,7 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import TOKEN_BUDGET, Device, EngineSettings, LoadFormat
-from baton.core.speculation import SpeculativeConfig
+from baton.core.speculation import SpeculativeConfig, wants_predictor
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
 from baton.engine.prefix_cache import PrefixCache
@@ -65,6 +65,7 @@ def _leader(spec: RankSpec) -> RankLoop:
     size = gib(sum(share.spec.size_bytes for share in pool))
     log.info(f"{plant.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}")
 
+    drafter = "mtp" if wants_predictor(engine.speculative_config) else ""
     info = NodeInfo(
         id=node.id,
         incarnation=spec.incarnation,
@@ -73,7 +74,9 @@ def _leader(spec: RankSpec) -> RankLoop:
         address=spec.address,
         front_pid=spec.front_pid,
         ranks=(identify(os.getpid()), *others),
-        fingerprint=Fingerprint(identity(node.config, node.load_format), plant.layout),
+        fingerprint=Fingerprint(
+            identity(node.config, node.load_format), plant.layout, drafter=drafter
+        ),
         limits=plant.limits,
         tokenizer=tokenizer_digest(node.config.folder),
         caches_prefixes=engine.enable_prefix_caching,
@@ -97,7 +100,10 @@ def _follower(node: NodeSpec, rank: int) -> FollowerLoop:
 def _plant(node: NodeSpec, group: Group) -> Plant:
     engine, limits = node.engine, _wanted_limits(node)
     dtype, device = getattr(torch, engine.dtype), torch.device(engine.device)
-    model = load(node.config, node.load_format, limits.max_model_len, dtype, device, group)
+    predicts = wants_predictor(engine.speculative_config)
+    model = load(
+        node.config, node.load_format, limits.max_model_len, dtype, device, group, predicts
+    )
     layout, vocabulary = layout_of(model.geometry, engine), Vocabulary(node.config)
     own = layout.on(group.shard)
     num_blocks, limits = size_pool(model, vocabulary, own, limits, engine, node.budget_bytes)

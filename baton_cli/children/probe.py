@@ -11,6 +11,7 @@ import torch
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, KVCacheDType
+from baton.core.speculation import wants_predictor
 from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
 from baton.models.base import CausalModel
@@ -24,7 +25,8 @@ from transfer.transport import Site
 
 def survey(spec: ProbeSpec) -> Survey:
     max_len = spec.engine.max_model_len or spec.config.max_positions
-    model = outline(spec.config, max_len, device=torch.device("cpu"))
+    predicts = wants_predictor(spec.engine.speculative_config)
+    model = outline(spec.config, max_len, device=torch.device("cpu"), predicts=predicts)
     device = choose_device(spec.engine.device)
     dtype = spec.engine.dtype
     if dtype is DType.AUTO:
@@ -57,7 +59,10 @@ def _weights_bytes(model: CausalModel, dtype: DType) -> int:
 def _shard_bytes(spec: ProbeSpec, size: int, max_len: int, dtype: DType) -> int:
     """Rank 0 has the most of whatever is divided unevenly."""
     group = Group(replace(spec.engine, tensor_parallel_size=size).shard(0))
-    return _weights_bytes(outline(spec.config, max_len, torch.device("cpu"), group), dtype)
+    predicts = wants_predictor(spec.engine.speculative_config)
+    return _weights_bytes(
+        outline(spec.config, max_len, torch.device("cpu"), group, predicts), dtype
+    )
 
 
 def choose_device(wanted: Device) -> Device:
