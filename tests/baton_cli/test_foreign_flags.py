@@ -67,4 +67,5 @@ def test_they_are_in_the_manual_and_not_in_the_help():
     assert flags_in(manual) >= set(FOREIGN_FLAGS)
     shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
     assert "port" in shown
-    assert shown.isdisjoint(FOREIGN_FLAGS)
+    foreign_to_routers = {"tensor-parallel-size", "enable-expert-parallel"}
+    assert shown & set(FOREIGN_FLAGS) == foreign_to_routers
