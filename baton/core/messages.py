@@ -9,7 +9,7 @@ from baton.core.move import Move
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.request import FinishReason, Reading, Request, Token
-from baton.core.shipping import PoolHandle, TransferReport
+from baton.core.shipping import NodePool, PoolHandle, TransferReport
 
 # From a router to a node.
 
@@ -165,7 +165,7 @@ class GrantId:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    pool: PoolHandle
+    pool: NodePool
 
 
 @dataclass(frozen=True, slots=True)

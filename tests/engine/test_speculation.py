@@ -17,15 +17,16 @@ CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
 def oracle():
     """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
 
-    def make(errs_at):
-        class Oracle:
+    def make(errs_at, patience=0):
+        class Oracle(NgramDrafter):
             def guess(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
                 return wrong[len(sequence.token_ids) :][:count]
 
+        Oracle.patience = patience
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(speculator.DRAFTERS, "ngram", lambda _: Oracle())
+            patch.setitem(speculator.DRAFTERS, "ngram", Oracle)
             return speculator.Speculator(CONFIG, cheap_tokens=16)
 
     return make
@@ -64,6 +65,16 @@ def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
     assert (engine.scheduler.accepted_tokens, engine.scheduler.drafted_tokens) == (0, 8 * 4)
 
 
+def test_a_patient_drafter_does_not_rest_after_a_lone_miss(oracle):
+    def drafted(patience):
+        engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, patience))
+        engine.add(request(3, 60))
+        engine.drain()
+        return engine.scheduler.drafted_tokens
+
+    assert drafted(patience=2) > drafted(patience=0)
+
+
 def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):
     engine = Engine(seqs=8, speculator=oracle(lambda at: False))
     engine.add(request(3, 20, presence_penalty=1.0))
@@ -96,6 +107,7 @@ def test_drafts_change_no_answer_and_leak_no_block(oracle, sizes, blocks, budget
         ('{"method": "eagle"}', "method: .*'ngram'"),
         ('{"method": "ngram", "model": "x"}', "model: Extra"),
         ('{"method": "ngram", "prompt_lookup_min": 9}', "above prompt_lookup_max"),
+        ('{"method": "mtp", "prompt_lookup_max": 3}', "prompt_lookup_max is only for ngram"),
         ("ngram", "Invalid JSON"),
     ],
 )
