@@ -141,6 +141,7 @@ class NodeStatus:
     accepted_tokens: int = 0
     regime: int = 0
     steps: int = 0
+    working_s: float = 0.0
     lone_step_s: float = 0.0
     started_sequences: int = 0
     queued_in_routers: int = 0

@@ -123,6 +123,7 @@ class NodeMachine:
             backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
             regime=self._keeper.reached,
             steps=self._meter.steps,
+            working_s=self._meter.working_s,
             lone_step_s=self._meter.lone_step_s,
             started_sequences=scheduler.started_sequences,
             queued_in_routers=sum(self._routers.values()),
@@ -173,8 +174,8 @@ class NodeMachine:
                 self._step_age_s = 0.0
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
-                self._meter.count_step(step, timing)
                 event = Sampled(self._scheduler.finish(step, result))
+                self._meter.count_step(step, timing, has_more=bool(self._scheduler.running))
             case Swapped():
                 self._scheduler.cache.swapped()
             case Received(peer, Command(number, Verb.RESET_CACHE)):

@@ -1,4 +1,4 @@
-"""Counts a node's steps and times the least of them, so routers can tell what more it could take."""
+"""Counts and times a node's steps, so that routers can tell how much more it could take."""
 
 from math import inf
 
@@ -10,22 +10,27 @@ _LONE_STEP_WEIGHT = 1 / 16
 class Meter:
     def __init__(self) -> None:
         self.steps = 0
+        self.working_s = 0.0
         self._lone_step_s = inf
+        self._had_more = False
 
     @property
     def lone_step_s(self) -> float:
         """What a step takes however small its batch is. 0 before the first."""
         return self._lone_step_s if self.steps else 0.0
 
-    def count_step(self, step: Step, timing: StepTiming) -> None:
+    def count_step(self, step: Step, timing: StepTiming, has_more: bool) -> None:
+        """While a node has more to do, the time that its device waits for its host is work too."""
         is_lone = len(step.spans) == 1 and step.spans[0].size == 1
-        self.count(timing.busy_s, timing.repeats, is_lone)
+        self.count(timing.busy_s + self._had_more * timing.idle_s, timing.repeats, is_lone)
+        self._had_more = has_more
 
-    def count(self, busy_s: float, steps: int, is_lone: bool) -> None:
+    def count(self, working_s: float, steps: int, is_lone: bool) -> None:
         """Of steps that were alike. A lone one computes a single token."""
-        step_s = busy_s / steps
+        step_s = working_s / steps
         if is_lone and self.steps:
             self._lone_step_s += _LONE_STEP_WEIGHT * (step_s - self._lone_step_s)
         elif step_s < self._lone_step_s:
             self._lone_step_s = step_s
         self.steps += steps
+        self.working_s += working_s

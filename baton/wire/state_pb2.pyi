@@ -119,7 +119,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "lone_step_s", "started_sequences", "queued_in_routers")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "working_s", "lone_step_s", "started_sequences", "queued_in_routers")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,7 @@ class NodeStatus(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REGIME_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    WORKING_S_FIELD_NUMBER: _ClassVar[int]
     LONE_STEP_S_FIELD_NUMBER: _ClassVar[int]
     STARTED_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_IN_ROUTERS_FIELD_NUMBER: _ClassVar[int]
@@ -157,10 +158,11 @@ class NodeStatus(_message.Message):
     accepted_tokens: int
     regime: int
     steps: int
+    working_s: float
     lone_step_s: float
     started_sequences: int
     queued_in_routers: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ...) -> None: ...
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., working_s: _Optional[float] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ...) -> None: ...
 
 class BlockCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "held", "quarantined")

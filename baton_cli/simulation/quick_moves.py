@@ -82,7 +82,7 @@ class RebalancedQuickCluster(QuickCluster):
             post.role,
             post.coming_role,
             post.role is post.coming_role,
-            node.busy_s,
+            node.meter.working_s,
             node.meter.steps,
             node.started,
             node.running,

@@ -40,7 +40,7 @@ class QuickNode:
         self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
         self.evicted = self._taken = 0
 
-        self.meter, self.busy_s, self.started = Meter(), 0.0, 0
+        self.meter, self.started = Meter(), 0
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._singles_s = shape.singles_s
@@ -145,8 +145,7 @@ class QuickNode:
         drawn, self._steps = len(batch) * self._times, self._steps + self._times
         self._context_tokens += drawn
         self.kv_tokens += drawn
-        self.busy_s += (busy_s := now_s - self._started_s)
-        self.meter.count(busy_s, self._times, is_lone=False)
+        self.meter.count(now_s - self._started_s, self._times, is_lone=False)
         self._times = 0
         while batch and batch[0][0] == self._steps:
             outcome = heappop(batch)[2]

@@ -24,13 +24,13 @@ _MOST_SPARE_NODES = 2.0
 
 
 class Reading(NamedTuple):
-    """A node's report. `busy_s`, `steps` and `started` count from its start."""
+    """A node's report. `working_s`, `steps` and `started` count from its start."""
 
     name: str
     role: NodeRole
     coming_role: NodeRole  # another, while it moves
     is_ready: bool
-    busy_s: float
+    working_s: float
     steps: int
     started: int  # sequences
     running: int
@@ -47,7 +47,7 @@ class Reading(NamedTuple):
             info.role,
             coming_role,
             node.is_ready,
-            status.busy_s,
+            status.working_s,
             status.steps,
             status.started_sequences,
             status.running,
@@ -122,7 +122,7 @@ class Demand:
                 continue
             new = node.started - last.started
             if last.role is NodeRole.PREFILL:
-                work_s[last.role] += node.busy_s - last.busy_s
+                work_s[last.role] += node.working_s - last.working_s
                 prompts += new
             else:
                 work_s[last.role] += self._answering_s(last, node)
@@ -175,12 +175,12 @@ class Demand:
         A step takes a fixed time, and more in proportion to its batch. The batch may grow until
         the step meets the target, or the node is full.
         """
-        busy_s, steps = node.busy_s - last.busy_s, node.steps - last.steps
-        if not (steps and busy_s):
+        working_s, steps = node.working_s - last.working_s, node.steps - last.steps
+        if not (steps and working_s):
             return 0.0
-        fixed_s = min(node.lone_step_s, busy_s / steps)
+        fixed_s = min(node.lone_step_s, working_s / steps)
         target_s = max(self._slo.tpot_s * node.tokens_per_step, _LEAST_TPOT * fixed_s)
-        batches_s, fill = busy_s - steps * fixed_s, (last.fill + node.fill) / 2
+        batches_s, fill = working_s - steps * fixed_s, (last.fill + node.fill) / 2
         by_target_s = batches_s / (1 - fixed_s / target_s)
         return max(by_target_s, batches_s + fill * steps * fixed_s) / _DECODE_EFFICIENCY
 

@@ -40,12 +40,12 @@ class Pools:
             served = 1 / max(1, prefill_work / prefill, decode_work / decode / 1.3)
             for name, node in self.nodes.items():
                 if node.role is PREFILL:
-                    busy_s, steps, started = served * prefill_work / prefill, 10, 120 // prefill
+                    working_s, steps, started = served * prefill_work / prefill, 10, 120 // prefill
                 else:
                     fixed_s = 1 - BATCH_SHARE * served * decode_work / decode
-                    busy_s, steps, started = 1, round(fixed_s / LONE_S), 120 // decode
+                    working_s, steps, started = 1, round(fixed_s / LONE_S), 120 // decode
                 self.nodes[name] = node._replace(
-                    busy_s=node.busy_s + busy_s,
+                    working_s=node.working_s + working_s,
                     steps=node.steps + steps,
                     started=node.started + started,
                 )
