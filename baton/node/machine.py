@@ -84,6 +84,8 @@ class NodeMachine:
                 break
             shipments = [shipment for role in self._roles for shipment in role.shipments()]
             actions.append(Launch(step, tuple(shipments)))
+        if not self._scheduler.steps_in_flight:
+            self._meter.rest()
         for sequence in self._scheduler.take_unprepared():
             actions += self._follow(self._pictures.gather(sequence))
         status = self.status()
@@ -175,7 +177,7 @@ class NodeMachine:
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
                 event = Sampled(self._scheduler.finish(step, result))
-                self._meter.count_step(step, timing, has_more=bool(self._scheduler.running))
+                self._meter.count_step(step, timing)
             case Swapped():
                 self._scheduler.cache.swapped()
             case Received(peer, Command(number, Verb.RESET_CACHE)):

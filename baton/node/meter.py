@@ -12,18 +12,22 @@ class Meter:
         self.steps = 0
         self.working_s = 0.0
         self._lone_step_s = inf
-        self._had_more = False
+        self._has_rested = True
 
     @property
     def lone_step_s(self) -> float:
         """What a step takes however small its batch is. 0 before the first."""
         return self._lone_step_s if self.steps else 0.0
 
-    def count_step(self, step: Step, timing: StepTiming, has_more: bool) -> None:
-        """While a node has more to do, the time that its device waits for its host is work too."""
+    def rest(self) -> None:
+        """The node has no step to launch."""
+        self._has_rested = True
+
+    def count_step(self, step: Step, timing: StepTiming) -> None:
+        """Between steps in a row, the time that its device waits for its host is work too."""
         is_lone = len(step.spans) == 1 and step.spans[0].size == 1
-        self.count(timing.busy_s + self._had_more * timing.idle_s, timing.repeats, is_lone)
-        self._had_more = has_more
+        waited_s, self._has_rested = 0.0 if self._has_rested else timing.idle_s, False
+        self.count(timing.busy_s + waited_s, timing.repeats, is_lone)
 
     def count(self, working_s: float, steps: int, is_lone: bool) -> None:
         """Of steps that were alike. A lone one computes a single token."""

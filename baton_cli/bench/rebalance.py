@@ -1,6 +1,7 @@
 """`baton bench rebalance`: the goodput of `--rebalance` and of the best fixed split, simulated."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -136,6 +137,7 @@ def _is_good(run: Run) -> bool:
 
 
 def report(wanted: RebalanceSettings, as_json: bool) -> None:
+    logging.getLogger("router").setLevel(logging.ERROR)  # it warns of each simulated replay
     with Console(stderr=True).status("") as status:
         findings = _Bench(wanted, status.update).run()
     ratio = findings.rebalanced.rate_per_s / findings.fixed.rate_per_s

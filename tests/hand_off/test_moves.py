@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from baton.core.messages import Command, Queued, Reassign, Subscribe, Verb
 from baton.core.move import Move
 from baton.core.node import NodeRole
+from baton.engine.step import StepTiming
 from baton.node.events import PeerLost, Received
 from router.roles.history import RECENT_MOVES
+from tests.support import fakes
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 NUMBERS = count(1)
@@ -134,6 +136,17 @@ def test_a_router_hears_through_the_nodes_what_waits_in_the_others():
     cluster.turn("decode-0", [PeerLost("other")])
     cluster.settle()
     assert cluster.dispatcher.queued_anywhere == 1
+
+
+def test_a_nodes_work_has_the_gaps_between_steps_in_a_row_and_not_its_rests(monkeypatch):
+    monkeypatch.setattr(fakes, "StepTiming", lambda: StepTiming(idle_s=1, busy_s=10))
+    cluster = cluster_of("prefill-0 decode-0", budget=6)
+    for _ in range(2):
+        cluster.submit(request(18, 5))
+        cluster.settle()
+    prefill, decode = (node.machine.status() for node in cluster.nodes.values())
+    assert (prefill.steps, prefill.working_s) == (6, 2 * (10 + 11 + 11))
+    assert (decode.steps, decode.working_s) == (8, 2 * (10 + 11 + 11 + 11))
 
 
 @settings(max_examples=20)
