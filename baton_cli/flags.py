@@ -17,6 +17,7 @@ CONTEXT = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
 }
+_SPELLINGS = {"quantization": ("--quantization", "-q")}
 
 
 class ModelCommand(TyperCommand):
@@ -53,6 +54,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _option(group: type, field: Field[Any]) -> Parameter:
     option = typer.Option(
+        *_SPELLINGS.get(field.name, ()),
+        case_sensitive=False,
         help=field.metadata["help"],
         min=field.metadata["min"],
         max=field.metadata["max"],

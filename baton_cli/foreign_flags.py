@@ -79,7 +79,6 @@ FOREIGN_FLAGS: dict[str, _Switch | _Value] = {
     "kv-transfer-config": _Value(_BUILT_IN),
     "lora-modules": _Value(_NO_LORA),
     "metrics-port": _Value("only `baton node` takes it; a router has /metrics on --port"),
-    "quantization": _Value("Baton serves unquantized weights", ("none", "None"), short=("-q",)),
     "redis": _Value("across hosts, run `baton router` and `baton node`; one host needs no Redis"),
     "seed": _Value("send a seed with each request"),
     "splitwise-role": _Value("only `baton node` takes it; `baton serve` has --prefill, --decode"),

@@ -117,7 +117,7 @@ def prepare(order: Order, arrange: Callable[[Survey, float], list[Slot]] | None 
     if order.engine.speculative_config is not None:
         SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
-    config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
+    config = ModelConfig.read(folder, order.checkpoint.hf_overrides, order.checkpoint.quantization)
     survey = asyncio.run(ask("probe", ProbeSpec(config, order.engine, order.transfer), Survey))
     if (order.engine.max_model_len or 0) > config.max_positions:
         raise BatonError(

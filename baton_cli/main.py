@@ -205,6 +205,28 @@ def speculation(
     report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
 
 
+@bench.command("models")
+@with_flags
+def bench_models(
+    dense: Annotated[str, typer.Argument(help="A model to time with and without FP8 weights.")],
+    experts: Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
+    latent: Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Time FP8 weights, experts and latent attention, on one mixed node."""
+    from baton_cli import launcher
+    from baton_cli.bench.models import report
+
+    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
+    order = launcher.Order(
+        dense, topology, router, checkpoint, engine, TransferSettings(), TlsSettings()
+    )
+    if not report(order, experts, latent, as_json):
+        raise typer.Exit(1)
+
+
 @bench.command("sleep", cls=ModelCommand)
 @with_flags
 def bench_sleep(

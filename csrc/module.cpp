@@ -6,6 +6,7 @@ PYBIND11_MODULE(_native, module) {
   baton::bind_blocks(module);
   baton::bind_fused(module);
   baton::bind_linear(module);
+  baton::bind_fp8_linear(module);
   baton::bind_sampling(module);
   baton::bind_sockets(module);
   baton::bind_tape(module);

@@ -23,6 +23,7 @@ void bind_attention(py::module_& module);
 void bind_blocks(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_linear(py::module_& module);
+void bind_fp8_linear(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sockets(py::module_& module);
 void bind_tape(py::module_& module);

@@ -8,7 +8,9 @@ from typing import Self, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, JsonValue, PositiveInt
 
 from baton.checkpoint import files
+from baton.checkpoint.quantization import Fp8Scheme, Quantized
 from baton.core.request import REPETITION_PENALTIES
+from baton.core.settings import Quantization
 
 T = TypeVar("T")
 JsonObject = dict[str, JsonValue]
@@ -63,13 +65,18 @@ class ModelConfig:
     dtype: str | None
     eos_token_ids: tuple[int, ...]
     sampling: SamplingDefaults
+    fp8: Fp8Scheme | None = None  # how the layers keep their weights
 
     @classmethod
-    def read(cls, folder: Path, overrides: str = "{}") -> Self:
+    def read(
+        cls, folder: Path, overrides: str = "{}", quantization: Quantization = Quantization.NONE
+    ) -> Self:
         stored = files.read(JsonObject, folder / "config.json")
         merged = stored | files.parse(JsonObject, overrides, "--hf-overrides")
         text = json.dumps(merged, sort_keys=True)
-        common = files.parse(_Common, json.dumps(_text_sizes(merged) | merged), "config.json")
+        flat = json.dumps(_text_settings(merged) | merged)
+        common = files.parse(_Common, flat, "config.json")
+        fp8 = files.parse(Quantized, flat, "config.json").scheme()
         generation = files.read(_Generation, folder / "generation_config.json", if_missing="{}")
         sampling = generation.model_dump(exclude={"eos_token_id"}, exclude_none=True)
         return cls(
@@ -81,14 +88,15 @@ class ModelConfig:
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *generation.ids()})),
             sampling=SamplingDefaults(**sampling),
+            fp8=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
         )
 
     def parse(self, kind: type[T]) -> T:
         return files.parse(kind, self.text, "config.json")
 
 
-def _text_sizes(config: JsonObject) -> JsonObject:
+def _text_settings(config: JsonObject) -> JsonObject:
     """A model that reads pictures keeps these with its language model's settings."""
     inner = config.get("text_config")
-    names = ("vocab_size", "max_position_embeddings")
+    names = ("vocab_size", "max_position_embeddings", "quantization_config")
     return {name: inner[name] for name in names if name in inner} if isinstance(inner, dict) else {}

@@ -32,6 +32,8 @@ def weight_names(folder: Path) -> list[str]:
 def identity(config: ModelConfig, load_format: LoadFormat) -> str:
     """A digest of the configs and of a piece of every tensor. Call it on weights that have loaded.
 
+    Quantization follows it in words, so that a refusal between two nodes shows it.
+
     Hashing all of a large model would add minutes to its start, and a fine-tune differs from its
     base throughout the tensors that it changes.
     """
@@ -47,4 +49,4 @@ def identity(config: ModelConfig, load_format: LoadFormat) -> str:
                     begin, end = entry["data_offsets"]
                     file.seek(8 + len(header) + begin)
                     digest.update(file.read(min(end - begin, _SAMPLE_BYTES)))
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:32] + (" in fp8" if config.fp8 else "")

@@ -33,6 +33,11 @@ class KVCacheDType(StrEnum):
     FP8 = "fp8"
 
 
+class Quantization(StrEnum):
+    NONE = "none"
+    FP8 = "fp8"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -97,6 +102,9 @@ class ModelSettings:
     revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
     hf_overrides: str = flag("{}", "JSON object laid over the model's config.json.")
     load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy makes up random weights.")
+    quantization: Quantization = flag(
+        Quantization.NONE, "fp8 rounds the layers' weights at load. FP8 checkpoints need no flag."
+    )
 
 
 @dataclass(frozen=True)

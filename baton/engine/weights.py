@@ -85,7 +85,7 @@ class WeightStore:
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns its identity."""
         config = replace(self._config, folder=Path(folder)) if folder else self._config
-        self._targets.match(loader.describe(config.folder))
+        self._targets.match(loader.describe(config.folder), are_files=True)
         return identity(config, LoadFormat.AUTO)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:

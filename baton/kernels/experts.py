@@ -1,11 +1,15 @@
 """Runs each token through the experts that it chose."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from baton.kernels import fp8_linear as fp8
 from baton.kernels.batch import Choices
 from baton.kernels.gated_linear import gated_linear
 from baton.kernels.linear import linear
+from baton.kernels.matrix import Fp8Matrix
 
 
 def mix_experts(
@@ -21,9 +25,37 @@ def mix_experts(
         from baton.kernels.cuda import experts
 
         return experts.mix_experts(x, gate_up, down, choices, shared)
+
+    def run(rows: Tensor, expert: int) -> Tensor:
+        return linear(gated_linear(rows, gate_up[expert]), down[expert])
+
+    return _mix_in_turn(x, run, choices, shared)
+
+
+def mix_fp8_experts(
+    x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, choices: Choices, shared: Tensor | None
+) -> Tensor:
+    if fp8.rounds(x):
+        from baton.kernels.cuda import fp8_experts
+
+        return fp8_experts.mix_fp8_experts(x, gate_up, down, choices, shared)
+    if x.is_cuda:
+        plain = fp8.dequantize(gate_up, x.dtype), fp8.dequantize(down, x.dtype)
+        return mix_experts(x, *plain, choices, shared)
+
+    def run(rows: Tensor, expert: int) -> Tensor:
+        inner = fp8.silu_mul(fp8.fp8_linear(rows, gate_up.of_expert(expert)))
+        return fp8.fp8_linear(inner, down.of_expert(expert))
+
+    return _mix_in_turn(x, run, choices, shared)
+
+
+def _mix_in_turn(
+    x: Tensor, run: Callable[[Tensor, int], Tensor], choices: Choices, shared: Tensor | None
+) -> Tensor:
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in choices.experts[choices.experts >= 0].unique().tolist():
         tokens, places = torch.where(choices.experts == expert)
-        output = linear(gated_linear(x[tokens], gate_up[expert]), down[expert])
+        output = run(x[tokens], expert)
         total.index_add_(0, tokens, output * choices.weights[tokens, places, None])
     return (total if shared is None else total + shared).to(x.dtype)

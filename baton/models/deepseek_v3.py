@@ -11,6 +11,7 @@ from baton.core.shard import Shard
 from baton.kernels.batch import Routing
 from baton.kernels.latent_attention import MAX_RANK, MAX_ROTARY_DIM, latent_attention
 from baton.kernels.latent_rope import rotate_and_store_latent
+from baton.kernels.matrix import Inputs
 from baton.models.base import Context, Ends, Geometry
 from baton.models.experts import Float32Gate, Mixture
 from baton.models.layers import Linear, RMSNorm, SwiGLU, empty
@@ -106,12 +107,12 @@ class LatentAttention(nn.Module):
         self.o_proj.keep_inputs(heads, config.v_head_dim)
         self._heads = len(heads)
 
-    def _queries(self, x: Tensor) -> Tensor:
+    def _queries(self, x: Inputs) -> Tensor:
         if not self._config.q_lora_rank:
             return self.q_proj.forward(x)
         return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x), None))
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         cache, batch, config = context.cache[self.layer], context.batch, self._config
         heads, norm = self._heads, self.kv_a_layernorm
         queries = self._queries(x).view(len(x), heads, -1)

@@ -1,18 +1,21 @@
 """A mixture of experts: a feed-forward layer of which each token takes a few parts."""
 
+import torch
 from torch import Tensor, nn
 
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.batch import Choices, PagedBatch, Routing
-from baton.kernels.experts import mix_experts
+from baton.kernels.experts import mix_experts, mix_fp8_experts
+from baton.kernels.matrix import E4M3, Inputs
 from baton.kernels.routing import route
-from baton.models.layers import Float32, Linear, SwiGLU, empty
+from baton.models.layers import Float32, Linear, Scales, SwiGLU, empty
 from baton.models.targets import Divisible, NamedTargets, Share, Target
 
 
 class Float32Gate(Linear, Float32):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Inputs) -> Tensor:
+        assert isinstance(x, Tensor)
         return super().forward(x.float())
 
 
@@ -23,6 +26,8 @@ class Experts(Divisible):
         super().__init__()
         self.held, self.inner = Share.all(count), Share.all(inner_size)
         self.outer = Share.all(size)
+        self.gate_up_scales: Scales | None = None
+        self.down_scales: Scales | None = None
         self._allocate()
 
     def divide(self, shard: Shard) -> None:
@@ -37,28 +42,28 @@ class Experts(Divisible):
             )
         self._allocate()
 
+    def quantize(self, has_blocks: bool) -> None:
+        self._allocate(E4M3)
+        self.gate_up_scales = Scales(self.gate_up_proj, self.outer, has_blocks)
+        self.down_scales = Scales(self.down_proj, self.inner, has_blocks)
+
     def targets(self, path: str, kind: str) -> NamedTargets:
         names, shares = self._stored_as(kind)
-        shape, stack = tuple(share.whole for share in shares), self.get_parameter(kind)
         for expert in range(self.held.whole):
-            targets = [Target(shape)] * len(names)
-            if expert in self.held.kept:
-                views = stack[expert - self.held.kept.start].chunk(len(names))
-                targets = [Target.of(view, *shares) for view in views]
-            for name, target in zip(names, targets, strict=True):
+            for index, name in enumerate(names):
+                target = Target(tuple(share.whole for share in shares))
+                if expert in self.held.kept:
+                    target = self._target(kind, expert - self.held.kept.start, index, *shares)
                 yield f"{path}.{expert}.{name}.weight", target
 
     def stacked_target(self, kind: str) -> Target:
         """For a tensor that has all experts, each with its projections end to end."""
         names, (outputs, inputs) = self._stored_as(kind)
         (start, stop), whole = (outputs.kept.start, outputs.kept.stop), len(names) * outputs.whole
+        kept = [Share(range(at + start, at + stop), whole) for at in range(0, whole, outputs.whole)]
         targets = [
-            Target.of(view, self.held, Share(range(at + start, at + stop), whole), inputs)
-            for at, view in zip(
-                range(0, whole, outputs.whole),
-                self.get_parameter(kind).chunk(len(names), 1),
-                strict=True,
-            )
+            self._target(kind, slice(None), index, self.held, rows, inputs)
+            for index, rows in enumerate(kept)
         ]
         return Target(targets[0].shape, tuple(target.parts[0] for target in targets))
 
@@ -67,11 +72,20 @@ class Experts(Divisible):
             ours = choices.experts - self.held.kept.start
             is_ours = (ours >= 0) & (ours < self.held.size)
             choices = choices._replace(experts=ours.where(is_ours, -1))
+        if self.gate_up_scales and self.down_scales:
+            weights = self.gate_up_scales.of(self.gate_up_proj), self.down_scales.of(self.down_proj)
+            return mix_fp8_experts(x, *weights, choices, shared)
         return mix_experts(x, self.gate_up_proj, self.down_proj, choices, shared)
 
-    def _allocate(self) -> None:
-        self.gate_up_proj = empty(self.held.size, 2 * self.inner.size, self.outer.size)
-        self.down_proj = empty(self.held.size, self.outer.size, self.inner.size)
+    def _allocate(self, dtype: torch.dtype | None = None) -> None:
+        self.gate_up_proj = empty(self.held.size, 2 * self.inner.size, self.outer.size, dtype=dtype)
+        self.down_proj = empty(self.held.size, self.outer.size, self.inner.size, dtype=dtype)
+
+    def _target(self, kind: str, experts: int | slice, projection: int, *shares: Share) -> Target:
+        rows = slice(projection * shares[-2].size, (projection + 1) * shares[-2].size)
+        scales = self.gate_up_scales if kind == "gate_up_proj" else self.down_scales
+        view = self.get_parameter(kind)[experts, rows]
+        return Target.of(view, *shares, scales=scales.view(experts, rows) if scales else None)
 
     def _stored_as(self, kind: str) -> tuple[tuple[str, ...], tuple[Share, Share]]:
         if kind == "gate_up_proj":

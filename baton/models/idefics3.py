@@ -23,7 +23,6 @@ class Idefics3Config(BaseModel):
     vision_config: SiglipConfig
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool = False
-    quantization_config: None = None
 
 
 class Connector(nn.Module):

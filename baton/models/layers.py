@@ -1,27 +1,65 @@
 """Layers that the families share. Their weights start empty: the loader fills them.
 
-A model is built whole. Then `divide` leaves each layer with one rank's share.
+A model is built whole. Then `divide` leaves each layer with one rank's share, and
+`quantize` gives that share e4m3 weights.
 """
 
 from collections.abc import Mapping, Sequence
+from math import gcd
 
 import torch
 from torch import Tensor, nn
 
+from baton.checkpoint.quantization import BLOCK
+from baton.core.errors import BatonError
 from baton.core.shard import Shard
+from baton.core.units import ceil_div
+from baton.kernels import fp8_linear as fp8
+from baton.kernels.activation import silu_mul
 from baton.kernels.gated_linear import gated_linear
 from baton.kernels.linear import linear
+from baton.kernels.matrix import E4M3, Fp8Matrix, Inputs
 from baton.kernels.norm import add_rms_norm
 from baton.models.group import Group
-from baton.models.targets import Divisible, NamedTargets, Share, Target
+from baton.models.targets import Divisible, NamedTargets, ScaleView, Share, Target
+
+_NARROWEST_GROUP = 32  # of inputs that share a scale: one step of the tensor cores
 
 
-def empty(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
+def empty(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
 class Float32(nn.Module):
     """Its own weights stay in float32, whatever the model's dtype."""
+
+
+class Scales(Float32, Divisible):
+    """Those of an e4m3 weight. Every row has its own, so rows can be divided or merged anywhere."""
+
+    def __init__(self, weight: Tensor, inputs: Share, has_blocks: bool) -> None:
+        super().__init__()
+        # Where a rank's inputs begin inside a block, narrower groups still lie within one each.
+        self._block_width = gcd(BLOCK, inputs.kept.start) if has_blocks else None
+        if self._block_width and self._block_width < _NARROWEST_GROUP:
+            raise BatonError(
+                f"the checkpoint's blocks of {BLOCK} inputs cannot be cut at {inputs.kept.start} "
+                f"of {inputs.whole}, which is no multiple of {_NARROWEST_GROUP}; choose another "
+                "--tensor-parallel-size, or for experts --enable-expert-parallel"
+            )
+        self._width = min(self._block_width or inputs.size, inputs.size)
+        *stack, outputs, _ = weight.shape
+        self.values = empty(*stack, ceil_div(inputs.size, self._width), outputs)
+
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        """They are filled with their weight."""
+        return iter(())
+
+    def view(self, *rows: int | slice) -> ScaleView:
+        return ScaleView(self.values.mT[rows], self._block_width)
+
+    def of(self, weight: Tensor) -> Fp8Matrix:
+        return Fp8Matrix(weight, self.values, self._width)
 
 
 class Embedding(Divisible):
@@ -57,9 +95,12 @@ class Embedding(Divisible):
 
 
 class Linear(Divisible):
+    weight: nn.Parameter
+
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
         self.inputs, self.outputs = Share.all(inputs), Share.all(outputs)
+        self.scales: Scales | None = None
         self._allocate(outputs, bias)
 
     def keep_outputs(self, units: range, unit_size: int = 1) -> None:
@@ -71,18 +112,31 @@ class Linear(Divisible):
         self.inputs = self.inputs.keep(units, unit_size)
         self._allocate(self.outputs.size, self.bias is not None)
 
-    def targets(self, path: str, kind: str) -> NamedTargets:
-        yield f"{path}.{kind}", self._target(self.get_parameter(kind), self.outputs)
+    def quantize(self, has_blocks: bool) -> None:
+        self.weight = empty(*self.weight.shape, dtype=E4M3)
+        self.scales = Scales(self.weight, self.inputs, has_blocks)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, None if self.inputs.kept.start else self.bias)
+    def targets(self, path: str, kind: str) -> NamedTargets:
+        yield f"{path}.{kind}", self._target(kind, 0, self.outputs)
+
+    def forward(self, x: Inputs) -> Tensor:
+        bias = None if self.inputs.kept.start else self.bias
+        if self.scales:
+            return fp8.fp8_linear(x, self.scales.of(self.weight), bias)
+        assert isinstance(x, Tensor)
+        return linear(x, self.weight, bias)
 
     def _allocate(self, outputs: int, bias: bool) -> None:
         self.weight = empty(outputs, self.inputs.size)
         self.bias = empty(outputs) if bias else None
 
-    def _target(self, view: Tensor, outputs: Share) -> Target:
-        return Target.of(view, *(outputs, self.inputs)[: view.ndim])
+    def _target(self, kind: str, first: int, outputs: Share) -> Target:
+        rows = slice(first, first + outputs.size)
+        view = self.get_parameter(kind)[rows]
+        if kind != "weight":
+            return Target.of(view, outputs)
+        scales = self.scales.view(rows) if self.scales else None
+        return Target.of(view, outputs, self.inputs, scales=scales)
 
 
 class MergedLinear(Linear):
@@ -98,9 +152,10 @@ class MergedLinear(Linear):
         self._allocate(sum(part.size for part in self.parts.values()), self.bias is not None)
 
     def targets(self, path: str, kind: str) -> NamedTargets:
-        views = self.get_parameter(kind).split([part.size for part in self.parts.values()])
-        for (name, part), view in zip(self.parts.items(), views, strict=True):
-            yield f"{path.rpartition('.')[0]}.{name}.{kind}", self._target(view, part)
+        first = 0
+        for name, part in self.parts.items():
+            yield f"{path.rpartition('.')[0]}.{name}.{kind}", self._target(kind, first, part)
+            first += part.size
 
 
 class RMSNorm(nn.Module):
@@ -108,6 +163,12 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = empty(size)
         self.eps = eps
+        self.feeds_fp8 = False
+
+    def feed(self, residual: Tensor, update: Tensor | None) -> Inputs:
+        """`forward`, where only `Linear` layers read the result."""
+        norm = fp8.add_rms_norm if self.feeds_fp8 else add_rms_norm
+        return norm(residual, update, self.weight, self.eps)
 
     def forward(self, residual: Tensor, update: Tensor | None) -> Tensor:
         """Adds `update` to `residual` in place, and returns the norm of the sum."""
@@ -137,6 +198,9 @@ class SwiGLU(nn.Module):
         self.gate_up_proj.keep_parts([inner, inner])
         self.down_proj.keep_inputs(inner)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate_up = self.gate_up_proj
-        return self.down_proj.forward(gated_linear(x, gate_up.weight, gate_up.bias))
+    def forward(self, x: Inputs) -> Tensor:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if gate_up.scales:
+            return down.forward((fp8.silu_mul if down.scales else silu_mul)(gate_up.forward(x)))
+        assert isinstance(x, Tensor)
+        return down.forward(gated_linear(x, gate_up.weight, gate_up.bias))

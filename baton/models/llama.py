@@ -11,6 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.shard import Shard
 from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
 from baton.kernels.batch import HeadNorm
+from baton.kernels.matrix import Inputs
 from baton.kernels.rope import rotate_and_store
 from baton.models.base import CausalModel, Context, Ends, Geometry
 from baton.models.experts import Mixture
@@ -39,7 +40,6 @@ class LlamaConfig(BaseModel):
     rope_parameters: RopeConfig = RopeConfig()  # where transformers 5 keeps the two above
     partial_rotary_factor: float = Field(1.0, ge=1, le=1)
     hidden_act: Literal["silu"] = "silu"
-    quantization_config: None = None
 
     @property
     def qkv_bias(self) -> bool:
@@ -86,7 +86,7 @@ class SelfAttention(Protocol):
     def divide(self, shard: Shard) -> None:
         """Keeps the shard's heads. The ranks' results then add up to the whole."""
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         """Stores the KV of all tokens, says so, and attends from those that are wanted."""
 
 
@@ -109,7 +109,7 @@ class Attention(nn.Module):
     def head_norm(self) -> HeadNorm | None:
         return None
 
-    def forward(self, x: Tensor, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
         cache, batch = context.cache[self.layer], context.batch
         qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
         rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm(), self._interleaved)
@@ -141,14 +141,16 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Each norm first adds the update before it to the residual."""
         only = context.ends if self._is_last else None
-        x = self.input_layernorm.forward(residual, update)
+        x = self.input_layernorm.feed(residual, update)
         update = self._group.total(self.self_attn.forward(x, cos_sin, context, only))
         if only:
             residual = residual.index_select(0, only.tokens)
-        x = self.post_attention_layernorm.forward(residual, update)
+        norm = self.post_attention_layernorm
         if isinstance(self.mlp, Mixture):
-            return residual, self._group.total(self.mlp.forward(x, (only or context).batch))
-        return residual, self._group.total(self.mlp.forward(x))
+            update = self.mlp.forward(norm.forward(residual, update), (only or context).batch)
+        else:
+            update = self.mlp.forward(norm.feed(residual, update))
+        return residual, self._group.total(update)
 
 
 class Decoder(CausalModel, Generic[Config]):

@@ -1,18 +1,21 @@
 """Builds the family that a config names, and fills it with weights."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.weights import weight_names
 from baton.core.errands import TensorSpec
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
+from baton.kernels.matrix import E4M3
+from baton.models import scales
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
@@ -22,6 +25,7 @@ from baton.models.idefics3 import Idefics3
 from baton.models.layers import Float32
 from baton.models.llama import Llama
 from baton.models.mistral import Mistral
+from baton.models.quantization import quantize
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
@@ -43,6 +47,7 @@ FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
 # Some checkpoints store what can be derived: a head that is tied, or RoPE's frequencies.
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
+_E4M3 = "F8_E4M3"
 
 
 def outline(
@@ -59,7 +64,21 @@ def outline(
         model.group = group or Group()
         if model.group.shard.size > 1:
             model.divide(model.group)
+        if config.fp8:
+            quantize(model, config.fp8)
     return model
+
+
+def size_bytes(outlined: nn.Module, dtype: torch.dtype) -> int:
+    """What its weights take, once the model is loaded in `dtype`."""
+    return sum(weight.numel() * kept.itemsize for _, weight, kept in _dtypes(outlined, dtype))
+
+
+def _dtypes(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor, torch.dtype]]:
+    for path, module in model.named_modules():
+        plain = torch.float32 if isinstance(module, Float32) else dtype
+        for name, weight in module.named_parameters(path, recurse=False):
+            yield name, weight, E4M3 if weight.dtype is E4M3 else plain
 
 
 def load(
@@ -72,13 +91,8 @@ def load(
 ) -> CausalModel:
     model = outline(config, max_len, device, group)
     empty = {
-        name: torch.empty(
-            weight.shape,
-            dtype=torch.float32 if isinstance(module, Float32) else dtype,
-            device=device,
-        )
-        for path, module in model.named_modules()
-        for name, weight in module.named_parameters(path, recurse=False)
+        name: torch.empty(weight.shape, dtype=kept, device=device)
+        for name, weight, kept in _dtypes(model, dtype)
     }
     model.load_state_dict(empty, assign=True)
     if load_format is LoadFormat.DUMMY:
@@ -113,12 +127,13 @@ class Targets:
         self._model = model
         self._apart, self._stacked = targets_of(model), targets_of(model, stacks_experts=True)
 
-    def match(self, tensors: Collection[TensorSpec]) -> dict[str, Target]:
+    def match(self, tensors: Collection[TensorSpec], are_files: bool = False) -> dict[str, Target]:
         """Their targets. It raises unless they would fill every weight, and hold nothing else."""
         # In memory transformers stacks a layer's experts, as we do.
         is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
         targets = self._stacked if is_stacked else self._apart
         missing = dict(targets)
+        scaled = {scales.scaled_by(each.name): each.shape for each in tensors}
         for tensor in tensors:
             if (target := missing.pop(target_name(tensor.name), None)) is None:
                 if not _is_spare(self._model, tensor.name):
@@ -127,9 +142,13 @@ class Targets:
                 raise BatonError(
                     f"{tensor.name} has shape {list(tensor.shape)}, not {list(target.shape)}"
                 )
+            elif tensor.dtype == _E4M3 and are_files:
+                _check_scales(tensor.name, scaled.get(tensor.name), target)
             elif tensor.dtype not in _DTYPES.values():
                 known = ", ".join(_DTYPES.values())
                 raise BatonError(f"{tensor.name} has dtype {tensor.dtype}, not one of {known}")
+            elif tensor.name in scaled:
+                raise BatonError(f"{tensor.name} has scales, but is in {tensor.dtype}")
         if missing:
             raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
         return targets
@@ -138,57 +157,95 @@ class Targets:
 def describe(folder: Path) -> list[TensorSpec]:
     """From the files' headers alone."""
     tensors = []
-    for path in (folder / name for name in weight_names(folder)):
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    stored = file.get_slice(name)
-                    dtype = _DTYPES.get(stored.get_dtype(), stored.get_dtype())
-                    tensors.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
-        except (OSError, SafetensorError) as error:
-            raise BatonError(f"cannot read {path}: {error}") from error
+
+    def note(path: Path, name: str, stored: Any) -> None:
+        dtype = _DTYPES.get(stored.get_dtype(), stored.get_dtype())
+        tensors.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
+
+    _visit(folder, note)
     return tensors
 
 
 def read(model: CausalModel, folder: Path) -> None:
-    missing = targets_of(model)
-    for path in (folder / name for name in weight_names(folder)):
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    target = missing.pop(target_name(name), None)
-                    if target is not None:
-                        _copy(name, file.get_slice(name), target)
-                    elif not _is_spare(model, name):
-                        raise BatonError(f"{path} holds {name}, which config.json has no place for")
-        except (OSError, SafetensorError) as error:
-            raise BatonError(f"cannot read {path}: {error}") from error
+    missing, scaled = targets_of(model), dict[str, Tensor]()
+
+    def keep_scales(path: Path, name: str, stored: Any) -> None:
+        if weight := scales.scaled_by(name):
+            scaled[weight] = stored[...].clone()
+
+    def take(path: Path, name: str, stored: Any) -> None:
+        if (target := missing.pop(target_name(name), None)) is not None:
+            _copy(name, stored, scaled, target)
+        elif not _is_spare(model, name):
+            raise BatonError(f"{path} holds {name}, which config.json has no place for")
+
+    _visit(folder, keep_scales)  # they may be in another file than their weight
+    _visit(folder, take)
     if missing:
         raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
 
 
+def _visit(folder: Path, visitor: Callable[[Path, str, Any], None]) -> None:
+    for path in (folder / name for name in weight_names(folder)):
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                    visitor(path, name, file.get_slice(name))
+        except (OSError, SafetensorError) as error:
+            raise BatonError(f"cannot read {path}: {error}") from error
+
+
 def _is_spare(model: CausalModel, name: str) -> bool:
-    return name.endswith(_REDUNDANT) or target_name(name).startswith(model.skipped)
+    """Scales have no target of their own."""
+    is_scale = scales.is_unused(name) or bool(scales.scaled_by(name))
+    return is_scale or name.endswith(_REDUNDANT) or target_name(name).startswith(model.skipped)
 
 
-def _copy(name: str, stored: Any, target: Target) -> None:
-    """Reads only what the target keeps of a file's tensor."""
+def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: Target) -> None:
+    """Reads only what the target keeps of a file's tensor, or to round it those rows whole."""
     if (shape := stored.get_shape()) != list(target.shape):
         raise BatonError(f"{name} has shape {shape}, but config.json implies {list(target.shape)}")
-    for window, view in target.parts:
-        view.copy_(stored[window])
+    if stored.get_dtype() == _E4M3:
+        _check_scales(name, tuple(scaled[name].shape) if name in scaled else None, target)
+        for window, view, kept in target.parts:
+            step = (kept.width or shape[1]) if kept else 1
+            factors = scales.spread(name, target.shape, scaled[name], window, step)
+            view.copy_(stored[window] if kept else stored[window].float() * factors)
+            if kept:
+                kept.values.copy_(factors)
+    elif name in scaled:
+        raise BatonError(f"{name} has scales, but its dtype is {stored.get_dtype()}, not {_E4M3}")
+    else:
+        for part in target.parts:
+            if part.scales:
+                part.fill(stored[part.window[0]])
+            else:
+                part.view.copy_(stored[part.window])
+
+
+def _check_scales(name: str, stored: tuple[int, ...] | None, target: Target) -> None:
+    if stored is None:
+        raise BatonError(f"{name} is in FP8, but has no {name}_scale or {name}_scale_inv")
+    _, width = scales.grid_of(name, target.shape, stored)
+    if width < target.shape[1] and any(p.scales and not p.scales.width for p in target.parts):
+        raise BatonError(
+            f"{name} has scales for blocks, but the model was started with scales for rows; start "
+            "it from a checkpoint whose quantization_config names the blocks"
+        )
 
 
 def _make_up(targets: dict[str, Target], device: torch.device) -> None:
     """Random weights, the same however they are divided, that keep activations healthy."""
     generator = torch.Generator(device)
     for name, target in targets.items():
-        for window, view in target.parts:
+        for part in target.parts:
             generator.manual_seed(zlib.crc32(name.encode()))
-            whole = view if view.shape == target.shape else view.new_empty(target.shape)
+            whole = part.view
+            if part.scales or whole.shape != target.shape:
+                whole = whole.new_empty(target.shape, dtype=torch.float32 if part.scales else None)
             if whole.ndim == 1:
                 whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
             else:
                 whole.normal_(0.0, whole[0].numel() ** -0.5, generator=generator)
-            if whole is not view:
-                view.copy_(whole[window])
+            if whole is not part.view:
+                part.fill(whole[part.window[0]])

@@ -45,4 +45,6 @@ def decode_floor_ms(costs: Costs, batch: int, context: float) -> float:
 def prefill_floor_ms(costs: Costs, prompts: int, length: int) -> float:
     attention = costs.attention_flops_per_pair * length * (length + 1) / 2
     flops = costs.layer_flops_per_token * length + costs.head_flops + attention
-    return 1e3 * prompts * flops / costs.flops_per_s
+    in_fp8 = costs.fp8_flops_per_token * length
+    fp8_s = in_fp8 / (costs.fp8_flops_per_s or costs.flops_per_s)
+    return 1e3 * prompts * ((flops - in_fp8) / costs.flops_per_s + fp8_s)

@@ -43,6 +43,8 @@ def obstacle(plan: launcher.Plan) -> str | None:
     needed = PROMPT_TOKENS + OUTPUT_TOKENS
     if plan.survey.device is not Device.CPU:
         return "the comparison with transformers runs on the CPU; pass --device cpu"
+    if plan.config.fp8:
+        return "transformers has no FP8 on the CPU"
     if find_spec("transformers") is None:
         return "transformers is not installed; `pip install transformers` to compare with it"
     if (longest := plan.engine.max_model_len or plan.config.max_positions) < needed:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from baton.core.units import GIB
 from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
+from baton.kernels.matrix import E4M3
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.experts import Mixture
 from baton.models.layers import Linear
-from baton.models.loader import outline
+from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Costs, ProbeSpec
 
@@ -23,29 +25,34 @@ _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 
 def measure(spec: ProbeSpec) -> Costs:
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
-    return count(spec, _read_rate(device), *_matrix_rates(device, dtype))
+    costs = count(spec, read_rate(device), *_matrix_rates(device, dtype))
+    if costs.fp8_flops_per_token and device.type == "cuda" and dtype.itemsize == 2:
+        return replace(costs, fp8_flops_per_s=_matrix_rates(device, E4M3)[1])
+    return costs
 
 
 def count(
     spec: ProbeSpec, read_bytes_per_s: float, burst_flops_per_s: float, flops_per_s: float
 ) -> Costs:
     model = outline(spec.config, max_len=1, device=torch.device("cpu"))
-    layout, size_bytes = layout_of(model.geometry, spec.engine), spec.engine.dtype.size_bytes
+    layout, dtype = layout_of(model.geometry, spec.engine), getattr(torch, spec.engine.dtype)
     mixtures = [m for m in model.modules() if isinstance(m, Mixture)]
-    in_layers = sum(m.weight.numel() for m in model.modules() if isinstance(m, Linear))
-    in_experts = sum(weight.numel() for m in mixtures for weight in m.experts.parameters())
+    linears = [m for m in model.modules() if isinstance(m, Linear)]
     share = mixtures[0].routing.top_k / len(mixtures[0].gate.weight) if mixtures else 0.0
-    in_head = model.output_embeddings.numel()
+    uses = [(m.weight, 1.0) for m in linears]
+    uses += [(weight, share) for m in mixtures for weight in m.experts.parameters(recurse=False)]
+    flops = [(weight.dtype, round(2 * weight.numel() * used)) for weight, used in uses]
     return Costs(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
-        step_weight_bytes=(in_layers + in_head) * size_bytes,
-        expert_bytes=in_experts * size_bytes,
+        step_weight_bytes=sum(size_bytes(m, dtype) for m in (*linears, model.head)),
+        expert_bytes=sum(size_bytes(m.experts, dtype) for m in mixtures),
         expert_share=share,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
-        layer_flops_per_token=2 * (in_layers + round(share * in_experts)),
-        head_flops=2 * in_head,
+        layer_flops_per_token=sum(each for _, each in flops),
+        fp8_flops_per_token=sum(each for kind, each in flops if kind is E4M3),
+        head_flops=2 * model.output_embeddings.numel(),
         attention_flops_per_pair=_attention_flops_per_pair(model),
     )
 
@@ -58,20 +65,29 @@ def _attention_flops_per_pair(model: CausalModel) -> int:
     return layers * heads * 4 * head_dim
 
 
-def _read_rate(device: torch.device) -> float:
+def read_rate(device: torch.device) -> float:
     data = torch.rand((4 * GIB if device.type == "cuda" else GIB) // 4, device=device)
-    return data.nbytes / _median_s(data.sum, device, _TIMED_RUNS)
+    return data.nbytes / median_s(data.sum, device, _TIMED_RUNS)
 
 
 def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     size = 8192 if device.type == "cuda" else 1024
-    left, right = torch.randn(2, size, size, dtype=dtype, device=device)  # zeros would run faster
-    burst_s = _median_s(lambda: left @ right.T, device, _TIMED_RUNS)
-    sustained_s = _median_s(lambda: left @ right.T, device, ceil(_SUSTAINED_S / burst_s))
+    left, right = torch.randn(2, size, size, device=device).to(dtype)  # zeros would run faster
+    one = torch.ones((), device=device)
+
+    def product() -> object:
+        if dtype is not E4M3:
+            return left @ right.T
+        return torch._scaled_mm(
+            left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
+
+    burst_s = median_s(product, device, _TIMED_RUNS)
+    sustained_s = median_s(product, device, ceil(_SUSTAINED_S / burst_s))
     return 2 * size**3 / burst_s, 2 * size**3 / sustained_s
 
 
-def _median_s(work: Callable[[], object], device: torch.device, runs: int) -> float:
+def median_s(work: Callable[[], object], device: torch.device, runs: int) -> float:
     marks = []
     for _ in range(_WARM_RUNS + runs):
         start = mark(device)

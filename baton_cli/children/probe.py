@@ -13,7 +13,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, KVCacheDType
 from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
-from baton.models.loader import outline
+from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
 from transfer import transports
@@ -34,13 +34,18 @@ def survey(spec: ProbeSpec) -> Survey:
             f"--kv-cache-dtype fp8 needs an Ada, Hopper or later GPU, and this is "
             f"{torch.cuda.get_device_name()}; leave the flag out"
         )
+    if spec.config.fp8 and not has_fp8:
+        raise BatonError(
+            f"FP8 weights need an Ada, Hopper or later GPU, and this is "
+            f"{torch.cuda.get_device_name()}; serve unquantized weights"
+        )
     site = Site(device, token="", rdma_devices=spec.transfer.rdma_devices)
     return Survey(
         device=device,
         device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
         dtype=dtype,
         transports=tuple(transports.candidates(spec.transfer.cache_transfer_protocol, site)),
-        weights_bytes=sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes,
+        weights_bytes=size_bytes(model, getattr(torch, dtype)),
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
         block_bytes=layout_of(model.geometry, replace(spec.engine, dtype=dtype)).block_bytes,
         has_fp8=has_fp8,

@@ -117,10 +117,23 @@ class Costs:
     attention_flops_per_pair: int  # of a query token and a key token
     expert_bytes: int = 0  # of all routed experts
     expert_share: float = 0.0  # of those, that one token reads
+    fp8_flops_per_token: int = 0  # of `layer_flops_per_token`, those with e4m3 weights
+    fp8_flops_per_s: float = 0.0  # sustained; 0 where they run at `flops_per_s`
 
     def weight_bytes(self, tokens: int) -> float:
         """What a step reads, if its tokens choose their experts evenly and independently."""
         return self.step_weight_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
+
+
+@dataclass(frozen=True)
+class LatentRate:
+    """One layer's decode attention."""
+
+    heads: int
+    spans: int
+    length: int
+    time_s: float
+    floor_s: float  # to read its cache once
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPConnection
 from itertools import pairwise
 from urllib.parse import urlsplit
@@ -68,7 +69,7 @@ def one_round(
 def main(parent: Parent) -> None:
     spec = parent.read(TrainerSpec)
     device, dtype = spec.engine.device, getattr(torch, spec.engine.dtype)
-    model = load(spec.config, LoadFormat.DUMMY, 2, dtype, torch.device(device))
+    model = load(replace(spec.config, fp8=None), LoadFormat.DUMMY, 2, dtype, torch.device(device))
     weights = {name: target.parts[0].view for name, target in targets_of(model).items()}
     own_bytes = used_bytes(device)
     parent.report(True)

@@ -7,7 +7,7 @@ import pytest
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
-from baton_cli.bench.figures import decode_floor_ms
+from baton_cli.bench.figures import decode_floor_ms, prefill_floor_ms
 from baton_cli.children.costs import count
 from baton_cli.children.specs import ProbeSpec
 from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, write_shape
@@ -36,3 +36,16 @@ def test_one_token_reads_the_active_weights_and_many_read_all(
 def test_a_latent_cache_in_fp8_is_refused_by_name(tmp_path):
     with pytest.raises(BatonError, match="--kv-cache-dtype fp8 cannot hold a latent cache"):
         costs_of(tmp_path, DEEPSEEK_V3, kv_cache_dtype=KVCacheDType.FP8)
+
+
+@pytest.mark.parametrize(("shape", "blocks"), [({}, None), (QWEN3_30B_A3B, [128, 128])])
+def test_fp8_floors_count_a_byte_a_weight_its_scales_and_the_faster_products(
+    tmp_path, shape, blocks
+):
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": blocks}}
+    plain, fp8 = costs_of(tmp_path, shape), costs_of(tmp_path, shape | config)
+    share = decode_floor_ms(fp8, 32, 0) / decode_floor_ms(plain, 32, 0)
+    assert share == pytest.approx((1 + 4 / (128 if blocks else 4096)) / 2, abs=1e-3)
+    assert prefill_floor_ms(fp8, 1, 1) == pytest.approx(prefill_floor_ms(plain, 1, 1))
+    share = prefill_floor_ms(replace(fp8, fp8_flops_per_s=2), 1, 1) / prefill_floor_ms(plain, 1, 1)
+    assert share == pytest.approx(0.5, abs=0.005)

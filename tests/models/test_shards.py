@@ -77,7 +77,7 @@ def test_every_way_of_filling_a_rank_gives_it_its_part_of_the_whole(
     sources = targets_of(whole, stacked)
     for name, target in targets_of(poured, stacked).items():
         stored = torch.empty(target.shape)
-        for window, view in sources[name].parts:
+        for window, view, _ in sources[name].parts:
             stored[window] = view
         for first in range(0, len(stored), 5):
             target.fill(stored[first : first + 5], first)

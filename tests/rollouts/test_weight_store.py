@@ -6,20 +6,25 @@ from baton.checkpoint.config import ModelConfig
 from baton.client.tensors import send
 from baton.core.addresses import Endpoint
 from baton.core.errands import Conduit, Pour, Slice, TensorSpec
+from baton.core.errors import BatonError
 from baton.core.regime import Weights
-from baton.core.settings import LoadFormat
+from baton.core.settings import LoadFormat, Quantization
 from baton.engine.weights import WeightStore
 from baton.models.loader import load
 from tests.support.checkpoints import write_random
+from tests.support.quantized import publish
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
 
+@pytest.mark.parametrize("quantization", Quantization)
 @pytest.mark.parametrize(
     ("family", "changes"), [("llama", {"tie_word_embeddings": True}), ("qwen3_moe", EXPERTS)]
 )
-def test_a_trainers_tied_head_and_stacked_experts_land_as_from_a_file(tmp_path, family, changes):
-    config = ModelConfig.read(write_random(tmp_path, family, **changes))
+def test_a_trainers_tied_head_and_stacked_experts_land_as_from_a_file(
+    tmp_path, family, changes, quantization
+):
+    config = ModelConfig.read(write_random(tmp_path, family, **changes), "{}", quantization)
     wanted, model = (
         load(config, kind, 64, torch.bfloat16, torch.device("cpu"))
         for kind in (LoadFormat.AUTO, LoadFormat.DUMMY)
@@ -38,3 +43,24 @@ def test_a_trainers_tied_head_and_stacked_experts_land_as_from_a_file(tmp_path, 
     send(call, AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), {}, "shm", "", 20_000)
     assert store.id == "new"
     torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_fp8_weights_come_back_after_a_sleep_from_a_folder_or_a_peer(tmp_path):
+    source = write_random(tmp_path / "model", "qwen3_moe", hidden_size=160, **EXPERTS)
+    config = ModelConfig.read(publish(source, "compressed-channel")[0])
+    models = [
+        load(config, kind, 64, torch.bfloat16, torch.device("cpu"))
+        for kind in (LoadFormat.AUTO, LoadFormat.DUMMY, LoadFormat.DUMMY)
+    ]
+    reader, borrower = (WeightStore(model, config, Endpoint(), "") for model in models[1:])
+    for store in (reader, borrower):
+        store.forget()
+        store.sleep()
+        store.wake()
+    with pytest.raises(BatonError, match="has scales for blocks"):
+        reader.inspect(str(publish(source, "blocks")[0]))
+    weights = Weights("new", folder="", identity=reader.inspect(""))
+    reader.fetch(weights, None)
+    borrower.fetch(weights, reader.lend("new"))
+    for model in models[1:]:
+        torch.testing.assert_close(model.state_dict(), models[0].state_dict(), rtol=0, atol=0)

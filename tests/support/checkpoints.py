@@ -1,4 +1,7 @@
-"""Small checkpoints made on the spot. Run it to write the Llama-3.1-8B shape into a folder."""
+"""Small checkpoints made on the spot.
+
+Run it to write shapes into folders: Llama-3.1-8B's, then Qwen3-30B-A3B's, then DeepSeek-V3's.
+"""
 
 import json
 import sys
@@ -140,4 +143,5 @@ def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
 
 
 if __name__ == "__main__":
-    write_shape(Path(sys.argv[1]))
+    for name, shape in zip(sys.argv[1:], (LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3), strict=False):
+        write_shape(Path(name), **shape)

@@ -11,7 +11,7 @@ from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Upload, Want
 from baton.core.node import Limits, blocks_to_reserve
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import LoadFormat
+from baton.core.settings import LoadFormat, Quantization
 from baton.engine.outcomes import Drawn, Failed, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
@@ -55,8 +55,9 @@ class Engine:
         load_format=LoadFormat.AUTO,
         fp8=False,
         group=None,
+        quantization=Quantization.NONE,
     ):
-        config = ModelConfig.read(folder, json.dumps(overrides or {}))
+        config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
         self.model = model = load(
             config, load_format, 256, torch.float32, torch.device(device), group
         )

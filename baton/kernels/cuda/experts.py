@@ -8,7 +8,6 @@ Grids are upper bounds, and the counts stay on the device.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -134,16 +133,30 @@ def _sum_pairs(
     tl.store(out + token * SIZE + column, total, column < SIZE)
 
 
-def mix_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, choices: Choices, shared: Tensor | None
-) -> Tensor:
-    (tokens, top_k), (experts, size, _) = choices.experts.shape, down.shape
-    pairs = tokens * top_k
-    lists = x.new_empty(experts, tokens, dtype=torch.int32)
-    counts = x.new_empty(experts, dtype=torch.int32)
+def list_pairs(choices: Choices, experts: int) -> tuple[Tensor, Tensor]:
+    """Each expert's pairs [experts, tokens], and how many they are."""
+    tokens, top_k = choices.experts.shape
+    lists, counts = choices.experts.new_empty(experts, tokens), choices.experts.new_empty(experts)
     _list_pairs[experts,](
         lists, counts, choices.experts, tokens, top_k, _SCAN_PAIRS, launch_pdl=LAUNCHES_EARLY
     )
+    return lists, counts
+
+
+def sum_pairs(outputs: Tensor, choices: Choices, shared: Tensor | None) -> Tensor:
+    (tokens, top_k), size = choices.experts.shape, outputs.shape[1]
+    out = outputs.new_empty(tokens, size)
+    _sum_pairs[tokens, triton.cdiv(size, _SUM_COLUMNS)](
+        out, outputs, *choices, shared, top_k, size, _SUM_COLUMNS, launch_pdl=LAUNCHES_EARLY
+    )
+    return out
+
+
+def mix_experts(
+    x: Tensor, gate_up: Tensor, down: Tensor, choices: Choices, shared: Tensor | None
+) -> Tensor:
+    tokens, experts, pairs = len(x), len(down), choices.experts.numel()
+    lists, counts = list_pairs(choices, experts)
     tiling = _tiling(pairs / experts, x.element_size())
     most_tiles = min(pairs, experts + pairs // tiling.pairs)
 
@@ -170,9 +183,4 @@ def mix_experts(
         )
         return out
 
-    outputs = product(product(x, gate_up, gated=True), down, gated=False)
-    out = torch.empty_like(x)
-    _sum_pairs[tokens, triton.cdiv(size, _SUM_COLUMNS)](
-        out, outputs, *choices, shared, top_k, size, _SUM_COLUMNS, launch_pdl=LAUNCHES_EARLY
-    )
-    return out
+    return sum_pairs(product(product(x, gate_up, gated=True), down, gated=False), choices, shared)

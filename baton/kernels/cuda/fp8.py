@@ -37,6 +37,13 @@ def _rounded(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_e4m3(x: tl.tensor) -> tl.tensor:
+    if _IS_INTERPRETED:
+        x = _rounded(x, tl.full(x.shape, FP8_MAX, tl.float32))
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
 def store(at: tl.tensor, x: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """Returns what the bytes stand for."""
     x = _rounded(x, scale)

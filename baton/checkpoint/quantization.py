@@ -1,0 +1,110 @@
+"""What a config.json's `quantization_config` says of the weights. Only FP8 is accepted."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, JsonValue
+
+BLOCK = 128  # rows and columns that share a scale, in a checkpoint that has blocks
+
+
+@dataclass(frozen=True)
+class Fp8Scheme:
+    """The patterns match a module's name in a checkpoint, from its start."""
+
+    has_blocks: bool = False  # or else a scale covers whole rows
+    targets: str = ""
+    ignored: str | None = None
+
+    def covers(self, name: str) -> bool:
+        is_ignored = self.ignored and re.match(self.ignored, name)
+        return not is_ignored and bool(re.match(self.targets, name))
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(f"(?:{pattern.removeprefix('re:')})")
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from error
+    return pattern
+
+
+_Patterns = list[Annotated[str, AfterValidator(_compiles)]]
+_Block = tuple[Literal[128], Literal[128]]
+
+
+class _Fp8(BaseModel):
+    quant_method: Literal["fp8", "fbgemm_fp8"]
+    fmt: Literal["e4m3"] = "e4m3"
+    expert_dtype: Literal["fp8"] = "fp8"
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    weight_block_size: _Block | None = None
+    ignored_layers: _Patterns | None = None
+    modules_to_not_convert: _Patterns | None = None
+
+    def scheme(self) -> Fp8Scheme:
+        """An entry names any run of a module's dotted parts."""
+        entries = [*(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
+        names = "|".join(entry.removesuffix(".weight").rstrip(".") for entry in entries)
+        ignored = rf"(?:.*\.)?(?:{names})(?:\.|$)" if entries else None
+        return Fp8Scheme(bool(self.weight_block_size), ignored=ignored)
+
+
+class _Numbers(BaseModel):
+    num_bits: Literal[8]
+    type: Literal["float"]
+    symmetric: Literal[True] = True
+
+
+class _Weights(_Numbers):
+    strategy: Literal["tensor", "channel", "block"]
+    block_structure: _Block | Literal["128x128"] | None = None
+
+
+class _Group(BaseModel):
+    targets: _Patterns
+    weights: _Weights
+    input_activations: _Numbers | None = None
+
+
+class _Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class _CompressedTensors(BaseModel):
+    quant_method: Literal["compressed-tensors"]
+    config_groups: dict[str, _Group] = Field(min_length=1)
+    format: Literal["float-quantized", "naive-quantized"]
+    ignore: _Patterns | None = None
+    kv_cache_scheme: _Numbers | None = None
+    sparsity_config: _Sparsity | None = None
+    transform_config: dict[str, JsonValue] | None = Field(None, max_length=0)
+
+    def scheme(self) -> Fp8Scheme:
+        groups = self.config_groups.values()
+        targets = [target for group in groups for target in group.targets]
+        return Fp8Scheme(
+            has_blocks=any(group.weights.strategy == "block" for group in groups),
+            targets="" if "Linear" in targets else _any_of(targets),
+            ignored=_any_of(self.ignore or []) or None,
+        )
+
+
+def _any_of(entries: list[str]) -> str:
+    """Each is a whole name, or `re:` and a pattern."""
+    return "|".join(
+        f"(?:{entry[3:]})" if entry.startswith("re:") else f"{re.escape(entry)}$"
+        for entry in entries
+    )
+
+
+class Quantized(BaseModel):
+    """The part of a config.json. Early checkpoints of compressed-tensors use the second name."""
+
+    quantization_config: (
+        Annotated[_Fp8 | _CompressedTensors, Field(discriminator="quant_method")] | None
+    ) = Field(None, validation_alias=AliasChoices("quantization_config", "compression_config"))
+
+    def scheme(self) -> Fp8Scheme | None:
+        return self.quantization_config.scheme() if self.quantization_config else None

@@ -1,0 +1,84 @@
+"""The grouped product of `baton.kernels.cuda.experts`, for e4m3 weights and inputs."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.batch import Choices
+from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+from baton.kernels.cuda.experts import list_pairs, sum_pairs
+from baton.kernels.cuda.fp8_inputs import rounded
+from baton.kernels.cuda.fp8_linear import multiply, tiling_of
+from baton.kernels.matrix import Fp8Inputs, Fp8Matrix
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_product(
+    out: tl.tensor,  # [pairs, outputs]
+    x: tl.tensor,  # [pairs / PAIRS_PER_ROW, inputs]
+    x_scales: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    OUTPUT_TILES: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    PAIRS: tl.constexpr = T.columns
+    tile, each = tl.program_id(0) // OUTPUT_TILES, tl.arange(0, PADDED_EXPERTS)
+    follow()
+    tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), PAIRS)
+    is_before = tl.cumsum(tiles) <= tile
+    expert = tl.sum(is_before.to(tl.int64))
+    if expert >= EXPERTS:
+        return
+    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+    is_real = place < tl.load(counts + expert)
+    pair = tl.load(lists + expert * tokens + place, is_real, 0).to(tl.int64)
+
+    row = pair // PAIRS_PER_ROW
+    weights += expert * T.outputs * T.inputs
+    scales += expert * GROUPS * T.outputs
+    output_tile = tl.program_id(0) % OUTPUT_TILES
+    total, at = multiply(x + row * T.inputs, is_real, weights, scales, output_tile, T)
+    total *= tl.load(x_scales + row)[:, None]
+    tl.store(out + pair[:, None] * T.outputs + at, total, is_real[:, None] & (at < T.outputs))
+
+
+def mix_fp8_experts(
+    x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, choices: Choices, shared: Tensor | None
+) -> Tensor:
+    experts, pairs = len(down.data), choices.experts.numel()
+    lists, counts = list_pairs(choices, experts)
+    in_tile = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
+    most_tiles = min(pairs, experts + pairs // in_tile)
+
+    def product(rows: Fp8Inputs, weight: Fp8Matrix) -> Tensor:
+        tiling = tiling_of(*weight.data.shape[1:], weight.width, in_tile, may_fold=False)
+        out = x.new_empty(pairs, tiling.outputs)
+        _grouped_product[most_tiles * tiling.output_tiles,](
+            out,
+            rows.data,
+            rows.scales,
+            weight.data,
+            weight.scales,
+            lists,
+            counts,
+            len(x),
+            *weight.scales.shape[:2],
+            triton.next_power_of_2(experts),
+            pairs // len(rows),
+            tiling.output_tiles,
+            tiling,
+            num_warps=tiling.warps,
+            launch_pdl=LAUNCHES_EARLY,
+        )
+        return out
+
+    inner = rounded(product(rounded(x), gate_up), gated=True)
+    return sum_pairs(product(inner, down), choices, shared)

@@ -1,0 +1,65 @@
+"""The product of a batch with e4m3 weights, and the operations that make its inputs.
+
+A GPU rounds 16-bit inputs to e4m3 too, where it can in the kernel that makes them. On a CPU, and in
+float32, inputs stay as they are.
+"""
+
+import torch
+from torch import Tensor
+
+from baton import _native
+from baton.kernels import activation, norm
+from baton.kernels.buffers import buffer, optional_buffer
+from baton.kernels.linear import linear
+from baton.kernels.matrix import Fp8Inputs, Fp8Matrix, Inputs
+
+# With more, it pays to expand the weights first. No fewer than a tape takes: it would keep them.
+_FEW_TOKENS = 16
+
+
+def rounds(x: Tensor) -> bool:
+    return x.is_cuda and x.element_size() == 2
+
+
+def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+    """[tokens, inputs], [outputs, inputs] -> [tokens, outputs]"""
+    if isinstance(x, Fp8Inputs) or rounds(x):
+        from baton.kernels.cuda import fp8_linear as kernel
+
+        return kernel.fp8_linear(x, weight, bias)
+    if x.is_cuda or len(x) > _FEW_TOKENS:
+        return linear(x, dequantize(weight, x.dtype), bias)
+    out = x.new_empty(len(x), len(weight.data))
+    _native.fp8_linear(buffer(out), buffer(x), *_buffers(weight), optional_buffer(bias))
+    return out
+
+
+def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
+    data, scales, width = weight
+    if data.is_cuda:
+        return (data.float() * scales.mT.repeat_interleave(width, -1)[..., : data.shape[-1]]).to(
+            dtype
+        )
+    out = torch.empty_like(data, dtype=dtype)
+    _native.dequantize(buffer(out), *_buffers(weight))
+    return out
+
+
+def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Inputs:
+    if not rounds(residual):
+        return norm.add_rms_norm(residual, update, weight, eps)
+    from baton.kernels.cuda import fp8_inputs
+
+    return fp8_inputs.add_rms_norm(residual, update, weight, eps)
+
+
+def silu_mul(gate_up: Tensor) -> Inputs:
+    if not rounds(gate_up):
+        return activation.silu_mul(gate_up)
+    from baton.kernels.cuda import fp8_inputs
+
+    return fp8_inputs.rounded(gate_up, gated=True)
+
+
+def _buffers(weight: Fp8Matrix) -> tuple[object, object, int]:
+    return buffer(weight.data.view(torch.uint8)), buffer(weight.scales), weight.width

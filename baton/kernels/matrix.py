@@ -1,0 +1,35 @@
+"""What a product takes besides plain tensors: weights and inputs in scaled e4m3."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Fp8Matrix(NamedTuple):
+    """Each row has a scale for each group of inputs. A byte stands for e4m3 * scale."""
+
+    data: Tensor  # [..., outputs, inputs]
+    scales: Tensor  # [..., groups, outputs] float32
+    width: int  # the inputs in a group: all, or else a power of two from 32 on
+
+    def of_expert(self, expert: int) -> "Fp8Matrix":
+        return Fp8Matrix(self.data[expert], self.scales[expert], self.width)
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Inputs:
+    """Scales are powers of two, so a rank that has part of a token rounds it like the whole."""
+
+    data: Tensor  # [tokens, inputs]
+    scales: Tensor  # [tokens, 1] float32
+    dtype: torch.dtype  # that they had
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+Inputs = Tensor | Fp8Inputs

@@ -1,0 +1,34 @@
+"""Chooses the weights that a model keeps in e4m3."""
+
+from torch import nn
+
+from baton.checkpoint.quantization import Fp8Scheme
+from baton.models.deepseek_v3 import LatentAttention
+from baton.models.experts import Experts, Mixture
+from baton.models.layers import Linear, SwiGLU
+from baton.models.llama import Attention, Layer
+
+
+def quantize(model: nn.Module, scheme: Fp8Scheme) -> None:
+    """The products of its decoder layers. The weights have no memory yet, and are divided."""
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, Layer):
+            _quantize_layer(layer, f"model.{path}", scheme)
+
+
+def _quantize_layer(layer: Layer, path: str, scheme: Fp8Scheme) -> None:
+    attention, mlp = layer.self_attn, layer.mlp
+    # A gate's rounding would change the experts. The absorbed matrix is small, and is also applied
+    # transposed, where its rows' scales no longer factor out of a sum.
+    plain = [mlp.gate] if isinstance(mlp, Mixture) else []
+    plain += [attention.kv_b_proj] if isinstance(attention, LatentAttention) else []
+    for name, part in list(layer.named_modules(prefix=path)):
+        if isinstance(part, Linear | Experts) and part not in plain:
+            kinds = ["weight"] if isinstance(part, Linear) else ["gate_up_proj", "down_proj"]
+            stored = (each for kind in kinds for each, _ in part.targets(name, kind))
+            if all(scheme.covers(each.removesuffix(".weight")) for each in stored):
+                part.quantize(scheme.has_blocks)
+    if isinstance(attention, Attention):
+        layer.input_layernorm.feeds_fp8 = bool(attention.qkv_proj.scales)
+    if isinstance(mlp, SwiGLU):
+        layer.post_attention_layernorm.feeds_fp8 = bool(mlp.gate_up_proj.scales)

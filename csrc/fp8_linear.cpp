@@ -1,0 +1,181 @@
+// Weights in e4m3, as `baton.kernels.matrix` lays them out: their product with a few tokens, which
+// is bound by reading them, and their expansion for a product with many.
+#include <algorithm>
+#include <type_traits>
+#include <vector>
+
+#include "dots.h"
+#include "tape.h"
+#include "team.h"
+
+namespace baton {
+namespace {
+
+constexpr int kStep = 4 * kLanes;  // inputs that one load of weights covers
+constexpr int kRows = 4;           // of the weights, read side by side
+
+// With its bits moved to their places in a float, an e4m3 is too small by the square of this. The
+// input makes up for one half and the scale for the other, so neither overflows.
+constexpr float kLift = 0x1p60f;
+constexpr uint32_t kPlaces = 0x87f00000u;
+
+inline float shrunk(uint8_t byte) {
+  return bits_as<float>(uint32_t(int32_t{int8_t(byte)}) << 20 & kPlaces);
+}
+
+// Byte `index` of each word.
+inline Floats shrunk(Words words, int index) {
+  return bits_as<Floats>(bits_as<Words>(bits_as<Ints>(words << (24 - 8 * index)) >> 4) & kPlaces);
+}
+
+struct Matrix {
+  const uint8_t* bytes;  // [outputs, inputs]
+  const float* scales;   // [groups, outputs]
+  int outputs, inputs, width;
+
+  Matrix(const Buffer& data, const Buffer& scales, int width)
+      : bytes(data.elements<uint8_t>()), scales(scales.elements<float>()), width(width) {
+    require(data.ndim() == 2 && width > 0, "not a matrix");
+    outputs = data.shape(0), inputs = data.shape(1);
+    require(scales.size() == int64_t{(inputs + width - 1) / width} * outputs, "shapes differ");
+  }
+
+  const uint8_t* row(int row) const { return bytes + int64_t{row} * inputs; }
+  float scale(int row, int input) const { return scales[int64_t{input / width} * outputs + row]; }
+  int group_end(int input) const { return std::min(input + width, inputs); }
+  int tasks() const { return (outputs + kRowsInTask - 1) / kRowsInTask; }
+  int task_end(int task) const { return std::min((task + 1) * kRowsInTask, outputs); }
+};
+
+// One token's input as floats. Each whole step of a group is in the order of `shrunk`.
+template <typename T>
+BATON_HOT void lift(const Matrix& m, const T* x, float* wide) {
+  for (int input = 0; input < m.inputs;) {
+    const int end = m.group_end(input);
+    for (; input + kStep <= end; input += kStep) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        for (int i = 0; i < 4; ++i) {
+          wide[input + i * kLanes + lane] = float(x[input + 4 * lane + i]) * kLift;
+        }
+      }
+    }
+    for (; input < end; ++input) wide[input] = float(x[input]) * kLift;
+  }
+}
+
+template <int kHeight, int kTokens, typename T>
+void tile(const Matrix& m, const float* wide, const T* bias, T* out, int row, int token) {
+  const uint8_t* weight = m.row(row);
+  const float* x = wide + int64_t{token} * m.inputs;
+  float totals[kHeight][kTokens] = {};
+  for (int input = 0; input < m.inputs;) {
+    const int start = input, end = m.group_end(input);
+    Floats sums[kHeight][kTokens] = {};
+    for (; input + kStep <= end; input += kStep) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kHeight; ++r) {
+        Words words;
+        std::memcpy(&words, weight + r * m.inputs + input, sizeof words);
+        __builtin_prefetch(weight + kHeight * (m.inputs + input) + r * kStep);  // the next tile
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          const Floats weights = shrunk(words, i);
+#pragma GCC unroll 4
+          for (int t = 0; t < kTokens; ++t) {
+            sums[r][t] += weights * load_floats(x + t * m.inputs + input + i * kLanes);
+          }
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < kHeight; ++r) {
+#pragma GCC unroll 4
+      for (int t = 0; t < kTokens; ++t) {
+        float total = sum(sums[r][t]);
+        for (int i = input; i < end; ++i) {
+          total += shrunk(weight[r * m.inputs + i]) * x[t * m.inputs + i];
+        }
+        totals[r][t] += total * kLift * m.scale(row + r, start);
+      }
+    }
+    input = end;
+  }
+  for (int t = 0; t < kTokens; ++t) {
+    for (int r = 0; r < kHeight; ++r) {
+      const float added = bias ? float(bias[row + r]) : 0.0f;
+      out[int64_t{token + t} * m.outputs + row + r] = totals[r][t] + added;
+    }
+  }
+}
+
+// Without wide vectors, four tokens leave registers for one row.
+template <typename T>
+BATON_HOT void multiply(const Matrix& m, const float* wide, const T* bias, T* out, int tokens,
+                        int task, bool is_wide) {
+  const int end = m.task_end(task);
+  int row = task * kRowsInTask;
+  for (; row + kRows <= end; row += kRows) {
+    int token = 0;
+    for (; is_wide && token + 4 <= tokens; token += 4) {
+      tile<kRows, 4>(m, wide, bias, out, row, token);
+    }
+    for (; token + 4 <= tokens; token += 4) {
+      for (int r = 0; r < kRows; ++r) tile<1, 4>(m, wide, bias, out, row + r, token);
+    }
+    for (; token < tokens; ++token) tile<kRows, 1>(m, wide, bias, out, row, token);
+  }
+  for (; row < end; ++row) {
+    for (int token = 0; token < tokens; ++token) tile<1, 1>(m, wide, bias, out, row, token);
+  }
+}
+
+void fp8_linear(const Buffer& out, const Buffer& x, const Buffer& data, const Buffer& scales,
+                int width, const std::optional<Buffer>& bias) {
+  const Matrix m(data, scales, width);
+  require(x.ndim() == 2 && x.shape(1) == m.inputs, "shapes differ");
+  const int tokens = x.shape(0);
+  require(out.size() == int64_t{tokens} * m.outputs && (!bias || bias->size() == m.outputs),
+          "the result or the bias has another shape");
+  with_type_of(x, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    std::vector<float> space(x.size() + kLanes);
+    float* wide = space.data() + -(reinterpret_cast<uintptr_t>(space.data()) / 4) % kLanes;
+    for (int64_t at = 0; at < x.size(); at += m.inputs) lift(m, x.elements<T>() + at, wide + at);
+    const T* added = elements_or_null<T>(bias);
+    T* result = out.elements<T>();
+    const bool is_wide = has_wide_vectors();
+    parallel_for(m.tasks(),
+                 [&](int task) { multiply(m, wide, added, result, tokens, task, is_wide); });
+  });
+}
+
+template <typename T>
+BATON_HOT void expand(const Matrix& m, T* out, int task) {
+  for (int row = task * kRowsInTask; row < m.task_end(task); ++row) {
+    const uint8_t* __restrict from = m.row(row);
+    T* __restrict to = out + int64_t{row} * m.inputs;
+    for (int start = 0; start < m.inputs; start += m.width) {
+      const float scale = m.scale(row, start) * kLift;
+      const int end = m.group_end(start);
+      for (int input = start; input < end; ++input) to[input] = shrunk(from[input]) * kLift * scale;
+    }
+  }
+}
+
+void dequantize(const Buffer& out, const Buffer& data, const Buffer& scales, int width) {
+  const Matrix m(data, scales, width);
+  require(out.size() == data.size(), "the result has another shape");
+  with_type_of(out, [&](auto* type) {
+    auto* result = out.elements<std::remove_pointer_t<decltype(type)>>();
+    parallel_for(m.tasks(), [&](int task) { expand(m, result, task); });
+  });
+}
+
+}  // namespace
+
+void bind_fp8_linear(py::module_& module) {
+  define_kernel(module, "fp8_linear", fp8_linear);
+  define_kernel(module, "dequantize", dequantize);
+}
+
+}  // namespace baton

@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from baton.kernels import experts, fp8_linear
+from baton.kernels.batch import Choices
+from baton.kernels.matrix import E4M3, Fp8Matrix
+
+
+@pytest.fixture
+def backend(backend, monkeypatch):
+    """The interpreter takes the GPU's path for 16 bits."""
+    if not backend.package.endswith("cuda"):
+        return backend
+    monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
+    return backend._replace(dtype=torch.float16)
+
+
+def matrix(backend, *shape, width=None):
+    """Returns it, and what it stands for. Its scales differ widely."""
+    width, inputs = width or shape[-1], shape[-1]
+    data = (100 * torch.randn(shape)).clamp(-448, 448).to(E4M3)
+    scales = (0.1 + torch.rand(*shape[:-1], -(-inputs // width))) / (50 * inputs**0.5)
+    meant = data.double() * scales[..., torch.arange(inputs) // width]
+    on_device = data.to(backend.device), scales.mT.contiguous().to(backend.device)
+    return Fp8Matrix(*on_device, width), meant
+
+
+def as_read(x, like):
+    """What a product makes of its inputs."""
+    x = x.cpu().double()
+    if not fp8_linear.rounds(like):
+        return x
+    scales = 2 ** (x.abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    return (x / scales).to(E4M3).double() * scales
+
+
+def assert_close(backend, actual, expected, if_rounded):
+    if not fp8_linear.rounds(actual):
+        return backend.assert_close(actual, expected)
+    assert ((actual.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < if_rounded
+
+
+def compare(backend, tokens, outputs, inputs, width):
+    weight, meant = matrix(backend, outputs, inputs, width=width)
+    x = backend.random(tokens, inputs) * (0.2 + 5 * backend.random(tokens, 1).abs())
+    bias = backend.random(outputs) if tokens % 2 else None
+    expected = as_read(x, x) @ meant.T + (0 if bias is None else bias.cpu())
+    assert_close(backend, fp8_linear.fp8_linear(x, weight, bias), expected, 0.012)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "width"),
+    [
+        (1, 40, 512, None),  # folded
+        (13, 70, 256, 128),
+        (6, 37, 200, None),
+        (40, 48, 168, 32),
+        (131, 144, 320, 128),
+        (130, 32, 64, None),
+    ],
+)
+def test_a_product_equals_that_of_the_dequantized_weights(backend, tokens, outputs, inputs, width):
+    compare(backend, tokens, outputs, inputs, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [None, 128])
+@pytest.mark.parametrize("tokens", [1, 32, 101, 2501])
+def test_a_product_of_a_real_size(backend, tokens, width):
+    if backend.device != "cuda" or backend.dtype is not torch.bfloat16:
+        pytest.skip("only the GPU's usual dtype is worth this size")
+    compare(backend, tokens, 1024, 14336, width)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_the_cpu_reads_every_e4m3_exactly(tokens):
+    numbers = torch.arange(256, dtype=torch.uint8).view(E4M3).float().nan_to_num()
+    weight = Fp8Matrix(numbers.diag().to(E4M3), torch.ones(1, 256), 256)
+    assert torch.equal(fp8_linear.fp8_linear(torch.ones(tokens, 256), weight)[0], numbers)
+
+
+def test_a_norm_and_a_gate_make_a_products_inputs(backend):
+    residual, update, gain = backend.random(3, 72), backend.random(3, 72), backend.random(72)
+    weight, meant = matrix(backend, 16, 72)
+    total = residual + update
+    normed = torch.rms_norm(total.cpu().double(), [72], gain.cpu().double(), 1e-5)
+    out = fp8_linear.fp8_linear(fp8_linear.add_rms_norm(residual, update, gain, 1e-5), weight)
+    assert torch.equal(residual, total)
+    assert_close(backend, out, as_read(normed, out) @ meant.T, 0.012)
+
+    gated = torch.nn.functional.silu(residual.double()) * update
+    out = fp8_linear.fp8_linear(fp8_linear.silu_mul(torch.cat([residual, update], 1)), weight)
+    assert_close(backend, out, as_read(gated, out) @ meant.T, 0.012)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about unwritten pairs
+@pytest.mark.parametrize(("tokens", "width"), [(2, None), (18, 64)])
+def test_fp8_experts_sum_to_what_they_give_one_by_one(backend, tokens, width):
+    gate_up, meant_up = matrix(backend, 5, 2 * 80, 72, width=width)
+    down, meant_down = matrix(backend, 5, 72, 80, width=width)
+    x, shared = backend.random(tokens, 72), backend.random(tokens, 72) / 10
+    chosen, weights = torch.rand(tokens, 5).topk(3).indices.int(), torch.rand(tokens, 3)
+    chosen[0, 1] = -1
+    expected = shared.cpu().double()
+    for expert in range(5):
+        both = as_read(x, x) @ meant_up[expert].T
+        gate, up = (both.to(x.dtype).double() if fp8_linear.rounds(x) else both).chunk(2, 1)
+        inner = as_read(gate * gate.sigmoid() * up, x)
+        expected += (weights * (chosen == expert)).sum(1)[:, None] * (inner @ meant_down[expert].T)
+    choices = Choices(chosen.to(x.device), weights.to(x.device))
+    assert_close(
+        backend, experts.mix_fp8_experts(x, gate_up, down, choices, shared), expected, 0.03
+    )

@@ -1,0 +1,124 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.weights import identity
+from baton.core.errors import BatonError
+from baton.core.settings import LoadFormat, Quantization
+from baton.core.shard import Shard
+from baton.models.group import Group
+from baton.models.loader import load, outline, size_bytes
+from tests.support.checkpoints import write_random
+from tests.support.engine import DEVICES, Engine, request
+from tests.support.groups import on_each_rank
+from tests.support.quantized import FORMATS, compressed, publish
+from tests.support.reference import Reference, random_prompts
+from tests.support.variants import VARIANTS
+
+CPU, FP8 = torch.device("cpu"), Quantization.FP8
+# Several blocks each way, and a ragged last one. Two ranks cut one in half.
+WIDE = {"hidden_size": 192, "intermediate_size": 384, "num_hidden_layers": 2}
+
+
+def checkpoints(folder, variant, form):
+    family, options = VARIANTS[variant]
+    if form.endswith("blocks"):
+        options = options | WIDE | {"moe_intermediate_size": 192}
+    return publish(write_random(folder / "model", family, **options), form)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("variant", "form", "size", "divides_experts"),
+    [
+        ("llama", "at-load", 3, False),
+        ("mistral-yarn", "at-load", 1, False),
+        ("ernie-moe", "at-load", 2, False),
+        ("deepseek", "at-load", 2, True),
+        ("qwen2-tied", "static", 2, False),
+        ("llama-3-sharded", "fbgemm", 1, False),
+        ("qwen3", "compressed-tensor", 1, False),
+        ("ernie", "compressed-channel", 2, False),
+        ("qwen3-moe", "compressed-blocks", 2, True),
+        ("deepseek", "blocks", 1, False),
+        ("deepseek-plain", "blocks", 2, False),
+    ],
+)
+def test_fp8_weights_equal_transformers_on_what_they_stand_for(
+    tmp_path, variant, form, size, divides_experts, device
+):
+    (folder, meant), prompts = checkpoints(tmp_path, variant, form), random_prompts([1, 30])
+    asked = FP8 if form == "at-load" else Quantization.NONE
+
+    def generate(group):
+        engine = Engine(folder, device=device, group=group, quantization=asked)
+        assert any(weight.dtype is torch.float8_e4m3fn for weight in engine.model.parameters())
+        return engine.run(*(request(prompt, 4) for prompt in prompts))
+
+    answers = on_each_rank(size, generate, divides_experts)[0] if size > 1 else generate(None)
+    reference = Reference(meant)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        reference.assert_greedy(prompt, answer.ids)
+        truth = reference.logprobs(prompt, answer.ids)[range(4), answer.ids].tolist()
+        assert [token.logprobs.chosen for token in answer.tokens] == pytest.approx(truth, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "kept"),
+    [
+        ("at-load", "0.qkv 0.o 0.gate_up 0.down 1.qkv 1.o 1.gate_up 1.down"),
+        ("static", "0.qkv 0.o 0.gate_up 0.down 1.o 1.gate_up 1.down"),
+        ("fbgemm", "1.qkv 1.gate_up 1.down"),
+        ("compressed-channel", "0.qkv 0.o 0.gate_up 1.qkv 1.o 1.gate_up"),
+    ],
+)
+def test_what_is_not_ignored_takes_a_byte_a_weight(tiny_model, form, kept):
+    overrides = {"quantization_config": FORMATS[form].config, "num_hidden_layers": 2}
+    config = ModelConfig.read(tiny_model, json.dumps(overrides), FP8)
+    model = load(config, LoadFormat.DUMMY, 8, torch.bfloat16, CPU)
+    names = [name.split(".") for name, each in model.named_parameters() if each.itemsize == 1]
+    assert [f"{name[1]}.{name[3].removesuffix('_proj')}" for name in names] == kept.split()
+    held_bytes = sum(weight.nbytes for weight in model.parameters())
+    assert size_bytes(outline(config, 8, CPU), torch.bfloat16) == held_bytes
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "quantization_config.*'awq'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "ignored_layers": ["("]}, "ignored_layers.*regular expression"),
+        (compressed("channel", type="int"), "weights.type.*'int'"),
+        (compressed("channel", num_bits=4), "num_bits.*4"),
+        (compressed("group"), "strategy.*'group'"),
+        (compressed("tensor") | {"sparsity_config": {"format": "sparse-24"}}, "sparsity_config"),
+        (compressed("tensor") | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_other_quantizations_are_refused_by_name(tiny_model, config, words):
+    with pytest.raises(BatonError, match=words):
+        ModelConfig.read(tiny_model, json.dumps({"quantization_config": config}), FP8)
+
+
+def test_scales_that_do_not_fit_are_refused(tmp_path):
+    folder, _ = checkpoints(tmp_path, "llama", "blocks")
+    with pytest.raises(BatonError, match="cannot be cut at 48 of 192"):
+        outline(ModelConfig.read(folder), 8, CPU, Group(Shard(1, 4)))
+    with pytest.raises(BatonError, match="has scales for blocks"):
+        Engine(folder, {"quantization_config": {"quant_method": "fp8"}})
+    scales = {name: each.clone() for name, each in load_file(folder / "second.safetensors").items()}
+    save_file({name: torch.ones(5, 7) for name in scales}, folder / "second.safetensors")
+    with pytest.raises(BatonError, match=r"scales of shape \[5, 7\]"):
+        Engine(folder)
+    save_file({}, folder / "second.safetensors")
+    with pytest.raises(BatonError, match="is in FP8, but has no"):
+        Engine(folder)
+
+
+def test_quantization_is_part_of_a_checkpoints_identity(tiny_model):
+    plain, fp8 = (ModelConfig.read(tiny_model, "{}", each) for each in Quantization)
+    assert identity(fp8, LoadFormat.AUTO) == identity(plain, LoadFormat.AUTO) + " in fp8"
