@@ -1,7 +1,6 @@
 """The `baton` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import os
-import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -15,18 +14,21 @@ from baton.core.settings import (
     ModelSettings,
     NodeSettings,
     RouterSettings,
+    TelemetrySettings,
     TlsSettings,
     TopologySettings,
     TransferSettings,
 )
+from baton.telemetry import logs
 from baton_cli.bench.settings import (
     LoadSettings,
     ReportSettings,
     ServerSettings,
     SimulationSettings,
 )
-from baton_cli.flags import CONTEXT, ModelCommand, with_flags
+from baton_cli.flags import CONTEXT, AsJson, Model, ModelCommand, with_flags
 from baton_cli.foreign_flags import with_foreign_flags
+from baton_cli.plan.command import plan, prediction
 
 app = typer.Typer(
     context_settings=CONTEXT,
@@ -36,11 +38,6 @@ app = typer.Typer(
 )
 bench = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
-
-Model = Annotated[
-    str, typer.Argument(help="A Hugging Face name, or a folder. Or --model.", envvar="BATON_MODEL")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -69,10 +66,12 @@ def serve(
     engine: EngineSettings,
     transfer: TransferSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
 ) -> None:
     """Run a whole cluster on this host."""
-    from baton_cli import launcher, serving
+    from baton_cli import launcher, serving, telemetry
 
+    telemetry.adopt(reporting)
     serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
 
 
@@ -85,6 +84,7 @@ def run_router(
     router: RouterSettings,
     checkpoint: ModelSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
     peer_port: Annotated[
         int,
         typer.Option(
@@ -93,8 +93,9 @@ def run_router(
     ] = 0,
 ) -> None:
     """Run one router of a cluster across hosts."""
-    from baton_cli import joining, lone_router
+    from baton_cli import joining, lone_router, telemetry
 
+    telemetry.adopt(reporting)
     membership = joining.Membership.of(cluster, tls, router.host, peer_port)
     lone_router.run(model, router, checkpoint, membership)
 
@@ -110,10 +111,12 @@ def run_node(
     engine: EngineSettings,
     transfer: TransferSettings,
     tls: TlsSettings,
+    reporting: TelemetrySettings,
 ) -> None:
     """Run one node of a cluster across hosts."""
-    from baton_cli import joining, launcher, lone_node
+    from baton_cli import joining, launcher, lone_node, telemetry
 
+    telemetry.adopt(reporting)
     membership = joining.Membership.of(cluster, tls, node.host, node.port)
     routing = RouterSettings(grace_period=node.grace_period)
     order = launcher.Order(model, TopologySettings(), routing, checkpoint, engine, transfer, tls)
@@ -146,6 +149,10 @@ def chat(
     from baton_cli.chat import chat
 
     chat(server, system)
+
+
+app.command(cls=ModelCommand)(plan)
+bench.command(cls=ModelCommand)(prediction)
 
 
 @bench.command(cls=ModelCommand)
@@ -311,4 +318,4 @@ def main() -> None:
     try:
         app(prog_name="baton")
     except BatonError as error:
-        sys.exit(f"baton: {' '.join(str(error).split())}")
+        logs.exit_with(" ".join(str(error).split()))

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field, JsonValue, PositiveInt
 
 from baton.checkpoint import files
 from baton.checkpoint.quantization import Fp8Scheme, Quantized
+from baton.core.errors import BatonError
 from baton.core.request import REPETITION_PENALTIES
 from baton.core.settings import Quantization
 
@@ -90,6 +91,13 @@ class ModelConfig:
             sampling=SamplingDefaults(**sampling),
             fp8=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
         )
+
+    def check_length(self, max_model_len: int | None) -> None:
+        if (max_model_len or 0) > self.max_positions:
+            raise BatonError(
+                f"--max-model-len is {max_model_len:,}, but the model's "
+                f"max_position_embeddings is {self.max_positions:,}; --hf-overrides can raise that"
+            )
 
     def parse(self, kind: type[T]) -> T:
         return files.parse(kind, self.text, "config.json")

@@ -7,6 +7,9 @@ from math import ceil
 
 import torch
 
+from baton.core.kv import KVLayout
+from baton.core.settings import EngineSettings
+from baton.core.shard import WHOLE, Shard
 from baton.core.units import GIB
 from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
@@ -14,6 +17,7 @@ from baton.kernels.matrix import E4M3
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.experts import Mixture
+from baton.models.group import Group
 from baton.models.layers import Linear
 from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
@@ -32,10 +36,15 @@ def measure(spec: ProbeSpec) -> Costs:
 
 
 def count(
-    spec: ProbeSpec, read_bytes_per_s: float, burst_flops_per_s: float, flops_per_s: float
+    spec: ProbeSpec,
+    read_bytes_per_s: float,
+    burst_flops_per_s: float,
+    flops_per_s: float,
+    shard: Shard = WHOLE,
 ) -> Costs:
-    model = outline(spec.config, max_len=1, device=torch.device("cpu"))
-    layout, dtype = layout_of(model.geometry, spec.engine), getattr(torch, spec.engine.dtype)
+    """For one rank, which holds the shard."""
+    model = outline(spec.config, 1, torch.device("cpu"), Group(shard))
+    layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
     mixtures = [m for m in model.modules() if isinstance(m, Mixture)]
     linears = [m for m in model.modules() if isinstance(m, Linear)]
     share = mixtures[0].routing.top_k / len(mixtures[0].gate.weight) if mixtures else 0.0
@@ -46,6 +55,7 @@ def count(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
+        layers=layout.layers,
         step_weight_bytes=sum(size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(size_bytes(m.experts, dtype) for m in mixtures),
         expert_share=share,
@@ -53,8 +63,13 @@ def count(
         layer_flops_per_token=sum(each for _, each in flops),
         fp8_flops_per_token=sum(each for kind, each in flops if kind is E4M3),
         head_flops=2 * model.output_embeddings.numel(),
-        attention_flops_per_pair=_attention_flops_per_pair(model),
+        attention_flops_per_pair=_attention_flops_per_pair(model) // shard.size,
     )
+
+
+def layout_on(shard: Shard, model: CausalModel, engine: EngineSettings) -> KVLayout:
+    kv_heads = len(shard.kv_heads(model.geometry.kv_heads))
+    return layout_of(model.geometry._replace(kv_heads=kv_heads), engine)
 
 
 def _attention_flops_per_pair(model: CausalModel) -> int:
