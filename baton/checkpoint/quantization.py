@@ -1,5 +1,6 @@
 """What a config.json's `quantization_config` says of the weights. Only FP8 is accepted."""
 
+import fnmatch
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -49,6 +50,16 @@ class _Fp8(BaseModel):
         names = "|".join(entry.removesuffix(".weight").rstrip(".") for entry in entries)
         ignored = rf"(?:.*\.)?(?:{names})(?:\.|$)" if entries else None
         return Fp8Scheme(bool(self.weight_block_size), ignored=ignored)
+
+
+class _ModelOpt(BaseModel):
+    quant_method: Literal["modelopt"]
+    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN"]
+    ignore: list[str] | None = None
+
+    def scheme(self) -> Fp8Scheme:
+        """Its entries are shell patterns."""
+        return Fp8Scheme(ignored="|".join(map(fnmatch.translate, self.ignore or ())) or None)
 
 
 class _Numbers(BaseModel):
@@ -103,7 +114,7 @@ class Quantized(BaseModel):
     """The part of a config.json. Early checkpoints of compressed-tensors use the second name."""
 
     quantization_config: (
-        Annotated[_Fp8 | _CompressedTensors, Field(discriminator="quant_method")] | None
+        Annotated[_Fp8 | _ModelOpt | _CompressedTensors, Field(discriminator="quant_method")] | None
     ) = Field(None, validation_alias=AliasChoices("quantization_config", "compression_config"))
 
     def scheme(self) -> Fp8Scheme | None:

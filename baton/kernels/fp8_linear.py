@@ -37,9 +37,8 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tens
 def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
     data, scales, width = weight
     if data.is_cuda:
-        return (data.float() * scales.mT.repeat_interleave(width, -1)[..., : data.shape[-1]]).to(
-            dtype
-        )
+        factors = scales.mT.repeat_interleave(width, -1)[..., : data.shape[-1]]
+        return (data.float() * factors).to(dtype)
     out = torch.empty_like(data, dtype=dtype)
     _native.dequantize(buffer(out), *_buffers(weight))
     return out

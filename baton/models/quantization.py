@@ -22,7 +22,11 @@ def _quantize_layer(layer: Layer, path: str, scheme: Fp8Scheme) -> None:
     # transposed, where its rows' scales no longer factor out of a sum.
     plain = [mlp.gate] if isinstance(mlp, Mixture) else []
     plain += [attention.kv_b_proj] if isinstance(attention, LatentAttention) else []
-    for name, part in list(layer.named_modules(prefix=path)):
+    parts = [
+        *layer.get_submodule("self_attn").named_modules(prefix=f"{path}.self_attn"),
+        *mlp.named_modules(prefix=f"{path}.mlp"),
+    ]
+    for name, part in parts:
         if isinstance(part, Linear | Experts) and part not in plain:
             kinds = ["weight"] if isinstance(part, Linear) else ["gate_up_proj", "down_proj"]
             stored = (each for kind in kinds for each, _ in part.targets(name, kind))

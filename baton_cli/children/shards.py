@@ -12,7 +12,7 @@ from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.group import Group
 from baton.models.layers import Linear
-from baton.models.loader import outline
+from baton.models.loader import outline, size_bytes
 from baton_cli.children.costs import count, layout_on
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import ProbeSpec, RankLoad, ShardsSpec
@@ -36,16 +36,16 @@ def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
     config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
     model = outline(config, 1, torch.device("cpu"), Group(shard))
     rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
-    costs, size_bytes = count(spec.probe, *rates, shard), engine.dtype.size_bytes
+    costs, dtype = count(spec.probe, *rates, shard), getattr(torch, engine.dtype)
     if isinstance(model, DeepseekV3):  # its kernels work on the latent, and a floor does not
         layers, heads, _, head_dim, _ = model.geometry
         flops = layers * heads // shard.size * 2 * (head_dim + model.config.kv_lora_rank)
         costs = replace(costs, attention_flops_per_pair=flops)
-    weights_bytes = sum(weight.numel() for weight in model.parameters()) * size_bytes
+    weights_bytes = size_bytes(model, dtype)
     blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))
-    state_bytes = model.output_embeddings.shape[1] * size_bytes
+    state_bytes = model.output_embeddings.shape[1] * dtype.itemsize
     return RankLoad(
-        shard.size, costs, weights_bytes, blocks, state_bytes, config.vocab_size * size_bytes
+        shard.size, costs, weights_bytes, blocks, state_bytes, config.vocab_size * dtype.itemsize
     )
 
 

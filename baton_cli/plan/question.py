@@ -59,7 +59,7 @@ class Question:
             raise BatonError(f"--device is {engine.device}, but --hardware is not; leave it out")
         trace = _trace(workload, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        config = ModelConfig.read(folder, checkpoint.hf_overrides)
+        config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
         config.check_length(engine.max_model_len)
         check_plot(wanted.plot)
 

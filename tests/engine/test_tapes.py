@@ -4,7 +4,7 @@ import torch
 from baton.checkpoint.config import ModelConfig
 from baton.core.node import Limits
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import LoadFormat
+from baton.core.settings import LoadFormat, Quantization
 from baton.engine.runner import ModelRunner
 from baton.engine.step import Join, Span, Step
 from baton.models.llama import Llama
@@ -23,8 +23,9 @@ class Layers(list):
         self.clear()
 
 
-def open_model(folder, dtype=torch.float32):
-    return load(ModelConfig.read(folder), LoadFormat.AUTO, 32, dtype, torch.device("cpu"))
+def open_model(folder, dtype=torch.float32, quantization=Quantization.NONE):
+    config = ModelConfig.read(folder, "{}", quantization)
+    return load(config, LoadFormat.AUTO, 32, dtype, torch.device("cpu"))
 
 
 def decode(model, taped):
@@ -48,9 +49,14 @@ def decode(model, taped):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_replayed_steps_equal_plain_ones_and_skip_the_model(tmp_path, monkeypatch, family, dtype):
-    model, sizes = open_model(write_random(tmp_path, family), dtype), []
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [("llama", "none"), ("qwen2", "none"), ("qwen3", "none"), ("qwen2", "fp8")],
+)
+def test_replayed_steps_equal_plain_ones_and_skip_the_model(
+    tmp_path, monkeypatch, family, weights, dtype
+):
+    model, sizes = open_model(write_random(tmp_path, family), dtype, Quantization(weights)), []
     expected = decode(model, taped=False)
 
     def counted(embeddings, context):

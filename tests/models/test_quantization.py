@@ -41,6 +41,7 @@ def checkpoints(folder, variant, form):
         ("qwen2-tied", "static", 2, False),
         ("llama-3-sharded", "fbgemm", 1, False),
         ("qwen3", "compressed-tensor", 1, False),
+        ("llama", "modelopt", 1, False),
         ("ernie", "compressed-channel", 2, False),
         ("qwen3-moe", "compressed-blocks", 2, True),
         ("deepseek", "blocks", 1, False),
@@ -71,6 +72,7 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
     [
         ("at-load", "0.qkv 0.o 0.gate_up 0.down 1.qkv 1.o 1.gate_up 1.down"),
         ("static", "0.qkv 0.o 0.gate_up 0.down 1.o 1.gate_up 1.down"),
+        ("modelopt", "0.qkv 0.o 1.qkv 1.o 1.gate_up 1.down"),
         ("fbgemm", "1.qkv 1.gate_up 1.down"),
         ("compressed-channel", "0.qkv 0.o 0.gate_up 1.qkv 1.o 1.gate_up"),
     ],
@@ -92,6 +94,7 @@ def test_what_is_not_ignored_takes_a_byte_a_weight(tiny_model, form, kept):
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [1, 128]}, "weight_block_size"),
         ({"quant_method": "fp8", "ignored_layers": ["("]}, "ignored_layers.*regular expression"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo.*'NVFP4'"),
         (compressed("channel", type="int"), "weights.type.*'int'"),
         (compressed("channel", num_bits=4), "num_bits.*4"),
         (compressed("group"), "strategy.*'group'"),

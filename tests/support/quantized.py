@@ -45,7 +45,7 @@ class Format(NamedTuple):
     block: tuple = (1, None)
     scale_name: str = "weight_scale"
     scale_shape: tuple | None = None
-    plain: str = "$"  # the weights that its list leaves alone
+    plain: str = "^$"  # the weights that its list leaves alone
     others: tuple = ()
 
 
@@ -71,6 +71,13 @@ FORMATS = {
         {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["model.layers.0", "o_proj"]},
         plain=r"layers\.0\.|o_proj",
     ),
+    "modelopt": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.0.mlp*"]},
+        (None, None),
+        scale_shape=(),
+        plain=r"\.0\.mlp",
+        others=("input_scale", "k_scale"),
+    ),
     "compressed-tensor": Format(
         compressed("tensor"), (None, None), scale_shape=(1,), others=("input_scale",)
     ),
@@ -90,6 +97,8 @@ def publish(source, form):
             module = name.removesuffix("weight")
             scales[module + scale_name] = scale if scale_shape is None else scale.view(scale_shape)
             scales |= {module + other: torch.tensor(0.01) for other in others}
+
+    assert scales
 
     def write(suffix, **files):
         folder = source.with_name(f"{source.name}-{suffix}")
