@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
+.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -15,6 +15,10 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-compile: $(VENV)/.installed-dev
+	$(BIN)/python tests/support/compile_fp8.py 90
+	$(BIN)/python tests/support/compile_fp8.py 89
 
 # On the machine's RDMA device, or else in a guest that has a software one.
 RDMA_GUEST := $(if $(wildcard /sys/class/infiniband/*),,RDMA_GUEST_TIMEOUT=3000 tests/support/rdma-guest)

@@ -35,7 +35,9 @@ def is_unused(name: str) -> bool:
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """[..., inputs] -> the same in e4m3, and scales [..., 1]"""
     wide = rows.float()
-    scales = (wide.abs().amax(-1, keepdim=True) / FP8_MAX).clamp_(min=_LEAST_SCALE)
+    # A GPU would multiply by a plain number's inverse, and so round ties unlike a CPU.
+    scales = wide.abs().amax(-1, keepdim=True) / wide.new_full((1,), FP8_MAX)
+    scales.clamp_(min=_LEAST_SCALE)
     return (wide / scales).to(E4M3), scales
 
 

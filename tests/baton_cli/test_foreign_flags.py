@@ -35,6 +35,13 @@ def test_a_model_flag_needs_one_value(serve, flags):
     assert serve(flags) == 2
 
 
+def test_quantization_is_fp8_or_none(serve):
+    assert serve("a -q fp8").checkpoint.quantization == "fp8"
+    assert serve("a", "quantization: fp8") == serve("a --quantization fp8") == serve("a -q fp8")
+    assert serve("a --quantization None") == serve("a")
+    assert serve("a --quantization awq") == 2
+
+
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
     flags = "a --enable_auto_tool_choice -tp 1 --no-enable-lora"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")

@@ -85,6 +85,13 @@ def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
     assert "3 mixed (TP 1)" in (folder / "plan.svg").read_text()
 
 
+def test_fp8_weights_fit_where_plain_ones_do_not(folder, without_children):
+    flags = "--gpu-memory-utilization 0.18 --gpus-per-host 1 --json"
+    with pytest.raises(BatonError, match="does not fit"):
+        plan(folder, flags)
+    assert json.loads(plan(folder, f"{flags} -q fp8"))["best"]
+
+
 def test_it_says_when_mixed_nodes_are_better(folder, without_children):
     found = json.loads(plan(folder, "--slo ttft=5s,tpot=200ms --json"))
     split, mixed = found["best_disaggregated"], found["best_mixed"]

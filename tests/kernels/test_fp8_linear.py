@@ -4,6 +4,7 @@ import torch
 from baton.kernels import experts, fp8_linear
 from baton.kernels.batch import Choices
 from baton.kernels.matrix import E4M3, Fp8Matrix
+from tests.support.quantized import by_token
 
 
 @pytest.fixture
@@ -28,10 +29,7 @@ def matrix(backend, *shape, width=None):
 def as_read(x, like):
     """What a product makes of its inputs."""
     x = x.cpu().double()
-    if not fp8_linear.rounds(like):
-        return x
-    scales = 2 ** (x.abs().amax(-1, keepdim=True) / 448).log2().ceil()
-    return (x / scales).to(E4M3).double() * scales
+    return by_token(x) if fp8_linear.rounds(like) else x
 
 
 def assert_close(backend, actual, expected, if_rounded):

@@ -9,12 +9,13 @@ from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat, Quantization
 from baton.core.shard import Shard
+from baton.kernels import fp8_linear
 from baton.models.group import Group
 from baton.models.loader import load, outline, size_bytes
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank
-from tests.support.quantized import FORMATS, compressed, publish
+from tests.support.quantized import FORMATS, compressed, publish, rounding_inputs
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
 
@@ -65,6 +66,21 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
         reference.assert_greedy(prompt, answer.ids)
         truth = reference.logprobs(prompt, answer.ids)[range(4), answer.ids].tolist()
         assert [token.logprobs.chosen for token in answer.tokens] == pytest.approx(truth, abs=2e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here")
+@pytest.mark.parametrize("variant", ["qwen2-tied", "deepseek"])
+def test_the_gpus_path_equals_transformers_with_rounded_inputs(tmp_path, monkeypatch, variant):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
+    family, options = VARIANTS[variant]
+    dense = options | {"num_hidden_layers": 2, "first_k_dense_replace": 2}
+    folder, meant = publish(write_random(tmp_path / "model", family, **dense), "at-load")
+    [prompt] = random_prompts([3])
+    [answer] = Engine(folder, quantization=FP8).run(request(prompt, 2))
+    truth = rounding_inputs(Reference(meant)).logprobs(prompt, answer.ids)[range(2), answer.ids]
+    ours = [token.logprobs.chosen for token in answer.tokens]
+    assert ours == pytest.approx(truth.tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,20 @@ def rounded(weight, rows=1, columns=None):
     return data, scales, data.float() * each
 
 
+def by_token(x):
+    """Rounded to e4m3, under a power of two for each token."""
+    scales = 2 ** (x.double().abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    return ((x / scales).to(torch.float8_e4m3fn).double() * scales).to(x.dtype)
+
+
+def rounding_inputs(reference):
+    """Makes transformers round what its dense layers multiply, as a GPU does."""
+    for name, module in reference.model.named_modules():
+        if re.fullmatch(PRODUCTS, f"{name}.weight") and "kv_b_proj" not in name:
+            module.register_forward_pre_hook(lambda _, given: by_token(*given))
+    return reference
+
+
 def compressed(strategy, ignore=(), **weights):
     numbers = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
