@@ -21,7 +21,6 @@ Model = Annotated[
     str, typer.Argument(help="A Hugging Face name, or a folder. Or --model.", envvar="BATON_MODEL")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
-_SPELLINGS = {"quantization": ("--quantization", "-q")}
 
 
 class ModelCommand(TyperCommand):
@@ -57,8 +56,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(group: type, field: Field[Any]) -> Parameter:
+    short = field.metadata["short"]
     option = typer.Option(
-        *_SPELLINGS.get(field.name, ()),
+        *((f"--{field.name.replace('_', '-')}", short) if short else ()),
         case_sensitive=False,
         help=field.metadata["help"],
         min=field.metadata["min"],

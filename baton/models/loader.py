@@ -51,7 +51,11 @@ _E4M3 = "F8_E4M3"
 
 
 def outline(
-    config: ModelConfig, max_len: int, device: torch.device, group: Group | None = None
+    config: ModelConfig,
+    max_len: int,
+    device: torch.device,
+    group: Group | None = None,
+    predicts: bool = False,
 ) -> CausalModel:
     """The model with weights that have a shape and no memory."""
     if config.architecture not in FAMILIES:
@@ -61,6 +65,8 @@ def outline(
         )
     with torch.device("meta"):
         model = FAMILIES[config.architecture](config, max_len, device)
+        if predicts:
+            model.add_predictor()
         model.group = group or Group()
         if model.group.shard.size > 1:
             model.divide(model.group)
@@ -88,8 +94,18 @@ def load(
     dtype: torch.dtype,
     device: torch.device,
     group: Group | None = None,
+    predicts: bool = False,
 ) -> CausalModel:
-    model = outline(config, max_len, device, group)
+    model = outline(config, max_len, device, group, predicts)
+    if (
+        predicts
+        and load_format is LoadFormat.AUTO
+        and _lacks_predictor(model, describe(config.folder))
+    ):
+        raise BatonError(
+            f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
+            f"weights named model.{model.skipped[0]}*; ngram needs none"
+        )
     empty = {
         name: torch.empty(weight.shape, dtype=kept, device=device)
         for name, weight, kept in _dtypes(model, dtype)
@@ -131,7 +147,7 @@ class Targets:
         """Their targets. It raises unless they would fill every weight, and hold nothing else."""
         # In memory transformers stacks a layer's experts, as we do.
         is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
-        targets = self._stacked if is_stacked else self._apart
+        targets = _wanted(self._model, self._stacked if is_stacked else self._apart, tensors)
         missing = dict(targets)
         scaled = {scales.scaled_by(each.name): each.shape for each in tensors}
         for tensor in tensors:
@@ -167,7 +183,8 @@ def describe(folder: Path) -> list[TensorSpec]:
 
 
 def read(model: CausalModel, folder: Path) -> None:
-    missing, scaled = targets_of(model), dict[str, Tensor]()
+    missing = _wanted(model, targets_of(model), describe(folder) if model.predictor else ())
+    scaled: dict[str, Tensor] = {}
 
     def keep_scales(path: Path, name: str, stored: Any) -> None:
         if weight := scales.scaled_by(name):
@@ -193,6 +210,19 @@ def _visit(folder: Path, visitor: Callable[[Path, str, Any], None]) -> None:
                     visitor(path, name, file.get_slice(name))
         except (OSError, SafetensorError) as error:
             raise BatonError(f"cannot read {path}: {error}") from error
+
+
+def _lacks_predictor(model: CausalModel, tensors: Collection[TensorSpec]) -> bool:
+    return not any(target_name(each.name).startswith(model.skipped) for each in tensors)
+
+
+def _wanted(
+    model: CausalModel, targets: dict[str, Target], tensors: Collection[TensorSpec]
+) -> dict[str, Target]:
+    """Few trainers have the prediction layer. An update with none of it leaves it as it is."""
+    if not (model.predictor and _lacks_predictor(model, tensors)):
+        return targets
+    return {name: each for name, each in targets.items() if not name.startswith(model.skipped)}
 
 
 def _is_spare(model: CausalModel, name: str) -> bool:
