@@ -39,12 +39,13 @@ class Scales(Float32, Divisible):
 
     def __init__(self, weight: Tensor, inputs: Share, has_blocks: bool) -> None:
         super().__init__()
-        # Where a rank's inputs begin inside a block, narrower groups still lie within one each.
-        self._block_width = gcd(BLOCK, inputs.kept.start) if has_blocks else None
+        # Where ranks cut a block, narrower groups still lie within one each.
+        cuts = inputs.kept.start, inputs.kept.stop % inputs.whole
+        self._block_width = gcd(BLOCK, *cuts) if has_blocks else None
         if self._block_width and self._block_width < _NARROWEST_GROUP:
             raise BatonError(
-                f"the checkpoint's blocks of {BLOCK} inputs cannot be cut at {inputs.kept.start} "
-                f"of {inputs.whole}, which is no multiple of {_NARROWEST_GROUP}; choose another "
+                f"the checkpoint has scales for blocks, so ranks take inputs {_NARROWEST_GROUP} at "
+                f"a time, and one would get {inputs.size} of {inputs.whole}; choose another "
                 "--tensor-parallel-size, or for experts --enable-expert-parallel"
             )
         self._width = min(self._block_width or inputs.size, inputs.size)

@@ -24,7 +24,7 @@ def test_they_survive_a_hand_off_a_sleep_and_updates(tmp_path, tiny_model):
         assert ours == pytest.approx(truth.tolist(), abs=2e-4)
         assert server.attempts(answer)[0]["prefill_node"]
 
-    with Server(tiny_model, "--quantization fp8") as server:
+    with Server(tiny_model, "--quantization fp8 --prefill-tensor-parallel-size 2") as server:
         post("sleep", level=1)
         post("wakeup")
         assert_serves(publish(write_random(tmp_path / "same"), "at-load")[1])

@@ -125,8 +125,8 @@ def test_other_quantizations_are_refused_by_name(tiny_model, config, words):
 
 def test_scales_that_do_not_fit_are_refused(tmp_path):
     folder, _ = checkpoints(tmp_path, "llama", "blocks")
-    with pytest.raises(BatonError, match="cannot be cut at 48 of 192"):
-        outline(ModelConfig.read(folder), 8, CPU, Group(Shard(1, 4)))
+    with pytest.raises(BatonError, match="one would get 48 of 192"):  # rank 0 is the one probed
+        outline(ModelConfig.read(folder), 8, CPU, Group(Shard(0, 4)))
     with pytest.raises(BatonError, match="has scales for blocks"):
         Engine(folder, {"quantization_config": {"quant_method": "fp8"}})
     scales = {name: each.clone() for name, each in load_file(folder / "second.safetensors").items()}

@@ -10,12 +10,14 @@ import torch
 from llguidance import LLMatcher
 
 from baton.core.request import Bias
+from baton.core.settings import Quantization
 from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
 from baton.engine import graphs
 from baton.engine.drafters.speculator import Speculator
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank
-from tests.support.predictors import OPTIONS, PredictorReference
+from tests.support.predictors import OPTIONS, PredictorReference, write_predicting
+from tests.support.quantized import publish
 from tests.support.reference import TIE, random_prompts
 
 ERNIE = "ernie4_5_moe"
@@ -94,6 +96,14 @@ def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, refe
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         assert_drafts(engine, reference, row, prompt + answer.ids)
     assert 0 < engine.accepted_tokens < engine.drafted_tokens
+
+
+def test_drafts_with_fp8_weights_are_those_of_what_they_stand_for(tmp_path, device):
+    folder, meant = publish(write_predicting(tmp_path / "model", "deepseek_v3"), "at-load")
+    engine = Engine(folder, device=device, predicts=True, quantization=Quantization.FP8)
+    [prompt] = random_prompts([21])
+    [answer] = engine.run(request(prompt, 12), speculator=mtp(3, Tireless))
+    assert_drafts(engine, PredictorReference(meant, "deepseek_v3"), 0, prompt + answer.ids)
 
 
 def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, reference):

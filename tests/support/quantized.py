@@ -64,7 +64,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "at-load": Format(None, plain="kv_b_proj"),
+    "at-load": Format(None, plain="kv_b_proj|eh_proj"),
     "static": Format(
         {
             "quant_method": "fp8",
