@@ -33,9 +33,10 @@ def as_read(x, like):
 
 
 def assert_close(backend, actual, expected, if_rounded):
-    if not fp8_linear.rounds(actual):
-        return backend.assert_close(actual, expected)
-    assert ((actual.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < if_rounded
+    if fp8_linear.rounds(actual):
+        assert ((actual.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < if_rounded
+    else:
+        backend.assert_close(actual, expected)
 
 
 def compare(backend, tokens, outputs, inputs, width):
