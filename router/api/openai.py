@@ -72,8 +72,12 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
 
     @api.get("/models")
     async def models() -> Json:
+        return {"object": "list", "data": [await describe(model.name)]}
+
+    @api.get("/models/{name:path}")
+    async def describe(name: str) -> Json:
+        model.check_name(name)
         card = {"id": model.name, "object": "model", "created": created, "owned_by": "baton"}
-        extra = {"root": model.root, "max_model_len": max_model_len(cluster)}
-        return {"object": "list", "data": [card | extra]}
+        return card | {"root": model.root, "max_model_len": max_model_len(cluster)}
 
     return api

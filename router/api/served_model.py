@@ -14,7 +14,7 @@ from baton.core.settings import RouterSettings
 from baton.media.tiling import Tiling
 from router.answer import Submission
 from router.api import structure
-from router.api.bodies.base import Body, QueuedBody
+from router.api.bodies.base import QueuedBody
 from router.api.bodies.generating import ChatBody, CompletionBody, GeneratingBody
 from router.api.bodies.reading import EmbeddingBody
 from router.api.prompts import Prompter
@@ -50,10 +50,10 @@ class ServedModel:
         self._reasoning = REASONING_FORMATS[reasoning] if reasoning else None
         self._calls = TOOL_FORMATS[calls] if calls else None
 
-    def check_name(self, body: Body) -> None:
-        if body.model and body.model != self.name:
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
             raise RequestError(
-                f"the model {body.model[:200]!r} is not served here; {self.name!r} is",
+                f"the model {name[:200]!r} is not served here; {self.name!r} is",
                 param="model",
                 status=HTTPStatus.NOT_FOUND,
             )
@@ -61,7 +61,7 @@ class ServedModel:
     def chat(
         self, body: ChatBody, max_model_len: int, attachments: Sequence[Attachment] = ()
     ) -> Submission:
-        self.check_name(body)
+        self.check_name(body.model)
         field = "prompt_token_ids" if body.prompt_token_ids else "messages"
         source = body.prompt_token_ids or self.prompter.render(body)
         prompt = self.prompter.prompt(source, field, body.add_special_tokens, max_model_len)
@@ -87,7 +87,7 @@ class ServedModel:
         )
 
     def completion(self, body: CompletionBody, max_model_len: int) -> Submission:
-        self.check_name(body)
+        self.check_name(body.model)
         field = "prompt_token_ids" if body.prompt_token_ids else "prompt"
         if not (sources := body.prompt_token_ids or body.prompt):
             raise RequestError("prompt is required", param="prompt")
@@ -103,7 +103,7 @@ class ServedModel:
         return Submission(_id("cmpl", body), requests, text, body.n, body.priority, grammar_field)
 
     def embedding(self, body: EmbeddingBody, max_model_len: int) -> Submission:
-        self.check_name(body)
+        self.check_name(body.model)
         prompts = [
             self.prompter.prompt(source, "input", body.add_special_tokens, max_model_len)
             for source in body.input

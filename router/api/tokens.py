@@ -17,7 +17,7 @@ def routes(model: ServedModel, cluster: Cluster, intake: Intake) -> APIRouter:
     api = APIRouter()
 
     def to_tokens(body: TokenizeBody, max_len: int, attachments: list[Attachment]) -> bytes:
-        model.check_name(body)
+        model.check_name(body.model)
         if (body.prompt is None) != bool(body.messages):
             raise RequestError("give one of prompt and messages", param="prompt")
         text = model.prompter.render(body) if body.prompt is None else body.prompt
@@ -31,7 +31,7 @@ def routes(model: ServedModel, cluster: Cluster, intake: Intake) -> APIRouter:
         )
 
     def to_text(body: DetokenizeBody, max_len: int) -> bytes:
-        model.check_name(body)
+        model.check_name(body.model)
         if len(body.tokens) > max_len:
             raise RequestError(
                 f"tokens has {len(body.tokens):,} ids; --max-model-len is {max_len:,}",

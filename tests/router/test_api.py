@@ -28,6 +28,9 @@ def tokenizer(tiny_model):
 def test_the_model_is_listed(client, tiny_model):
     [model] = client.models.list()
     assert (model.id, model.root, model.max_model_len) == ("tiny", str(tiny_model), 4096)
+    assert client.models.retrieve("tiny") == model
+    with pytest.raises(openai.NotFoundError, match="'someone/else' is not served here"):
+        client.models.retrieve("someone/else")
 
 
 def test_a_chat_is_the_templates_prompt_continued(client, tokenizer, tiny_reference):

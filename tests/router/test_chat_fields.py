@@ -23,7 +23,7 @@ THINKS = {"chat_template_kwargs": {"thinks": True}}
 OPENING = "<think></think>"
 CALLS = [{"id": "c1", "function": {"name": "go", "arguments": '{"city": "Oslo"}'}}]
 HISTORY = [
-    {"role": "developer", "content": [{"type": "text", "text": t} for t in "AB"], "name": None},
+    {"role": "developer", "content": [{"type": "text", "text": "A"}, "B"], "name": None},
     {"role": "assistant", "content": None, "tool_calls": CALLS},
     {"role": "tool", "content": "wet ", "tool_call_id": "c1"},
 ]

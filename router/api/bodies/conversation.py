@@ -42,6 +42,8 @@ _PART_KINDS: dict[str, type[Part]] = {"image_url": ImagePart, "video_url": Video
 
 def _by_type(part: Any) -> Part:
     """A union's own errors would put its members' names into the path of the field at fault."""
+    if isinstance(part, str):  # as vLLM allows
+        return TextPart(type="text", text=part)
     kind = part.get("type") if isinstance(part, dict) else None
     return _PART_KINDS.get(str(kind), TextPart).model_validate(part)
 
