@@ -125,7 +125,7 @@ def prepare(
     if order.engine.speculative_config is not None:
         SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
-    config = ModelConfig.read(folder, order.checkpoint.hf_overrides)
+    config = ModelConfig.read(folder, order.checkpoint.hf_overrides, order.checkpoint.quantization)
     divided = tuple({*sizes(order.topology, order.engine).values()} - {1})
     probe = ProbeSpec(config, order.engine, order.transfer, divided)
     survey = asyncio.run(ask("probe", probe, Survey))
