@@ -14,7 +14,7 @@ from baton.core.node import NodeRole
 from baton.core.slo import Slo
 from router.placement.nodes import NodeView
 
-LONGEST_WINDOW_S = 120.0
+LONGEST_WINDOW_S = 300.0
 SLICE_S = 5.0
 # Of the even load that would just meet the target for the time per token. Loads are not even.
 _DECODE_EFFICIENCY = 0.97
@@ -139,18 +139,20 @@ class Demand:
         old = next((t for t in reversed(self._totals) if now.time_s - t.time_s >= window_s), old)
         return self._between(old, now)
 
-    def slices(self) -> list[Load]:
-        """Of the longest window, the newest first."""
+    def slices(self, window_s: float) -> list[Load]:
+        """The newest first."""
         cuts = [self._totals[-1]]
         for totals in reversed(self._totals):
+            if cuts[0].time_s - totals.time_s > window_s:
+                break
             if cuts[-1].time_s - totals.time_s >= SLICE_S:
                 cuts.append(totals)
         return [self._between(old, now) for now, old in pairwise(cuts)]
 
-    def peak(self) -> Load:
-        """Of the longest window, with the work that each pool exceeded for a tenth of it."""
-        whole = self.over(LONGEST_WINDOW_S)
-        slices = self.slices() or [whole]
+    def peak(self, window_s: float) -> Load:
+        """With the work that each pool exceeded for a tenth of the window."""
+        whole = self.over(window_s)
+        slices = self.slices(window_s) or [whole]
         rank = -1 - len(slices) // 10
         return whole._replace(work={r: sorted(s.work[r] for s in slices)[rank] for r in NodeRole})
 

@@ -24,13 +24,14 @@ class Rule(NamedTuple):
 RULES = Rule(3, 1.5, 60), Rule(20, 1.25, 20)
 # A new load shows by degrees, for about so long.
 CHANGE_S = 30.0
-# Enough to go further the same way in that time, and for a move by the longest window.
+# Enough to go further the same way in that time, and for a move by the peaks.
 LEAST_GAIN = 1.04
+PEAK_WINDOW_S = 120.0  # at least
 _LEAST_ANSWERS = 10
 _NEW_SHARE = 0.1  # how far prefill's share of the work must lie outside its earlier range
 # While both pools could take this many times their load, a move would gain nothing.
 AMPLE_HEADROOM = 1.5
-# No node moves against the last move for so long. It doubles if one then does so at once.
+# No node moves against the last move for so long. It doubles if one soon does under the same load.
 FIRST_HOLD_S, LONGEST_HOLD_S = 120.0, 3600.0
 # For the answers on a node that moves. To wait for the longest costs more than to replay them.
 GRACE_S = 5.0
@@ -56,6 +57,7 @@ class Rebalancer:
         self._nodes: dict[str, Reading] = {}
         self._last_gainer: NodeRole | None = None
         self._since_move_s = inf
+        self._since_change_s = 0.0  # of the load, which nodes followed. What came before is past
         self._hold_s = FIRST_HOLD_S
         self._stranded_s = 0.0
 
@@ -63,6 +65,7 @@ class Rebalancer:
         """About once a second. `queued` counts the requests in all routers."""
         self._demand.observe(elapsed_s, nodes, queued)
         self._since_move_s += elapsed_s
+        self._since_change_s += elapsed_s
         before, self._nodes = self._nodes, {node.name: node for node in nodes}
         for node in nodes:
             last = before.get(node.name, node)
@@ -74,7 +77,7 @@ class Rebalancer:
 
     def wanted(self) -> dict[NodeRole, int]:
         """The nodes that each pool needs. One that has any needs at least one."""
-        load = self._demand.peak()
+        load = self._demand.peak(PEAK_WINDOW_S)
         scale = _WANTED_HEADROOM + min(
             self._demand.over(SLICE_S).backlog_s / _CATCH_UP_S, _MOST_CATCH_UP
         )
@@ -121,15 +124,16 @@ class Rebalancer:
 
     def _trim(self, prefill: int, decode: int) -> list[Shift]:
         """One node at a time, by each pool's peaks."""
-        if self._demand.known_s < LONGEST_WINDOW_S or self._since_move_s < CHANGE_S:
+        if self._demand.known_s < PEAK_WINDOW_S or self._since_move_s < CHANGE_S:
             return []
-        load = self._demand.peak()
+        window_s = min(max(self._since_change_s, PEAK_WINDOW_S), LONGEST_WINDOW_S)
+        load = self._demand.peak(window_s)
         more, gain = _advice(load, prefill, decode)
         gainer = PREFILL if more > 0 else DECODE
         if gain < LEAST_GAIN or load.answers < _LEAST_ANSWERS or not self._may_gain(gainer):
             return []
         reason = (
-            f"at their peaks in the last {LONGEST_WINDOW_S:g} s, {prefill} prefill nodes had work "
+            f"at their peaks in the last {window_s:.0f} s, {prefill} prefill nodes had work "
             f"for {load.work[PREFILL]:.1f}, and {decode} decode nodes for {load.work[DECODE]:.1f}"
         )
         return self._pick(1, gainer, reason, kept=1)
@@ -139,7 +143,7 @@ class Rebalancer:
 
     def _is_new(self, load: Load) -> bool:
         """A swing that has come and gone before would be over by the time that nodes had moved."""
-        earlier = self._demand.slices()[round(CHANGE_S / SLICE_S) :]
+        earlier = self._demand.slices(LONGEST_WINDOW_S)[round(CHANGE_S / SLICE_S) :]
         shares = [each.prefill_share for each in earlier if each.split_work > load.split_work / 2]
         return (
             not shares
@@ -147,7 +151,9 @@ class Rebalancer:
         )
 
     def _note_move(self, gainer: NodeRole) -> None:
-        if self._last_gainer not in (None, gainer):
+        if any(self._is_new(self._demand.over(rule.window_s)) for rule in RULES):
+            self._since_change_s = 0.0
+        elif self._last_gainer not in (None, gainer):
             is_hasty = self._since_move_s < 2 * self._hold_s
             self._hold_s = min(2 * self._hold_s, LONGEST_HOLD_S) if is_hasty else FIRST_HOLD_S
         self._last_gainer, self._since_move_s = gainer, 0.0

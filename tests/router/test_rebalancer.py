@@ -78,12 +78,14 @@ def test_nothing_moves_unless_another_split_is_needed_and_would_help(work):
     assert not pools.moves
 
 
-def test_a_load_that_swings_faster_than_nodes_move_is_not_chased():
+@pytest.mark.parametrize("phase_s", [20, 60, 100, 150, 240])
+def test_a_load_that_keeps_swinging_gets_a_split_for_both_ends_and_is_not_chased(phase_s):
     pools = Pools(8, 8)
-    for _ in range(20):
-        pools.run(20, 9, 4)
-        pools.run(20, 4, 9)
-    assert all(at_s < 400 for at_s, _ in pools.moves)
+    while pools.now_s < 1500:
+        pools.run(phase_s, 7.5, 2.5)
+        pools.run(phase_s, 2.5, 7.1)
+    assert pools.count(PREFILL) == 8
+    assert all(at_s < 900 for at_s, _ in pools.moves)
 
 
 def test_an_operators_move_is_not_undone_at_once():
@@ -92,6 +94,16 @@ def test_an_operators_move_is_not_undone_at_once():
     pools.move("0", DECODE)
     assert pools.run(int(FIRST_HOLD_S), 1.8, 1.8) == (1, 3)
     assert pools.run(10, 1.8, 1.8) == (2, 2)
+
+
+def test_the_hold_doubles_when_moves_go_to_and_fro_under_one_load():
+    pools = Pools(2, 2)
+    pools.run(200, 1.8, 1.8)
+    pools.move("0", DECODE)
+    pools.run(int(FIRST_HOLD_S) + 10, 1.8, 1.8)
+    pools.move(next(name for name, node in pools.nodes.items() if node.role is PREFILL), DECODE)
+    assert pools.run(int(3 * FIRST_HOLD_S), 1.8, 1.8) == (1, 3)
+    assert pools.run(int(2 * FIRST_HOLD_S), 1.8, 1.8) == (2, 2)
 
 
 def test_a_node_that_is_out_of_service_does_not_count_as_the_last_that_decodes():
