@@ -96,7 +96,7 @@ async def _take_turns(
 
 
 async def _time_baton(server: ServerSettings, workload: Workload) -> float:
-    outcomes = await load.run(server, workload, concurrency=None, done=lambda: None)
+    outcomes = await load.run(server, workload)
     for outcome in outcomes:
         if outcome.error or outcome.output_tokens != OUTPUT_TOKENS:
             problem = outcome.error or f"it got {outcome.output_tokens} of {OUTPUT_TOKENS} tokens"

@@ -2,17 +2,36 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
+from pydantic import BaseModel, JsonValue, ValidationError
 
 from baton.core.errors import BatonError
 from baton_cli.bench.settings import ServerSettings
 from baton_cli.bench.workload import Workload
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
+_ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")
+
+
+class _Choice(BaseModel):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    completion_tokens: int | None = None
+
+
+class _Event(BaseModel):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: JsonValue = None
 
 
 @dataclass
@@ -24,10 +43,14 @@ class Outcome:
     output_tokens: int = 0
     chunks_s: list[float] = field(default_factory=list)
     error: str | None = None
+    failed_s: float | None = None
+    due_s: float = 0.0  # when the workload wanted it sent
+    max_tokens: int = 0
+    has_usage: bool = True  # or else its chunks were counted as tokens
 
     @property
     def ended_s(self) -> float:
-        return (self.chunks_s or [self.sent_s])[-1]
+        return self.chunks_s[-1] if self.failed_s is None else self.failed_s
 
     @property
     def ttft_s(self) -> float:
@@ -39,10 +62,13 @@ class Outcome:
 
 
 async def run(
-    server: ServerSettings, workload: Workload, concurrency: int | None, done: Callable[[], None]
+    server: ServerSettings,
+    workload: Workload,
+    concurrency: int | None = None,
+    done: Callable[[Outcome], None] = lambda _: None,
 ) -> list[Outcome]:
     url = server.url if "://" in server.url else f"http://{server.url}"
-    api = url.rstrip("/").removesuffix("/v1") + "/v1"
+    api = _ROUTE.sub("", url) + "/v1"
     headers = {"authorization": f"Bearer {server.api_key}"} if server.api_key else None
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(
@@ -58,22 +84,30 @@ async def run(
         async def send(index: int) -> Outcome:
             request = workload.requests[index]
             body = _body(model, workload.prompt(index), request.output_tokens)
-            outcome = Outcome(clock(), request.prompt_tokens)
+            outcome = Outcome(
+                clock(),
+                request.prompt_tokens,
+                due_s=request.arrival_s,
+                max_tokens=request.output_tokens,
+            )
             try:
                 async with http.post(f"{api}/completions", data=body) as response:
                     outcome.error = await _read(response, outcome, clock)
-            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
                 outcome.error = f"{type(error).__name__}: {error}"
+            if outcome.error:
+                outcome.failed_s = clock()
             places.release()
-            done()
+            done(outcome)
             return outcome
 
         tasks = []
-        for index, request in enumerate(workload.requests):
-            await asyncio.sleep(request.arrival_s - clock())
-            await places.acquire()
-            tasks.append(asyncio.create_task(send(index)))
-        return await asyncio.gather(*tasks)
+        async with asyncio.TaskGroup() as group:  # so that an interruption fails no request
+            for index, request in enumerate(workload.requests):
+                await asyncio.sleep(request.arrival_s - clock())
+                await places.acquire()
+                tasks.append(group.create_task(send(index)))
+        return [task.result() for task in tasks]
 
 
 async def _first_model(http: aiohttp.ClientSession, api: str) -> str:
@@ -97,19 +131,38 @@ async def _read(
 ) -> str | None:
     """Fills in the outcome, and returns what went wrong if anything did."""
     if response.status != 200:
-        return f"HTTP {response.status}: {(await response.text())[:300]}"
-    is_finished = False
+        return f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}"
+    if response.content_type == "application/json":
+        return f"the answer is not a stream: {(await response.text(errors='replace'))[:300]}"
+    is_finished, usage, has_text = False, None, list[bool]()
     async for line in response.content:
-        if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+        if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue
-        event = json.loads(line[5:])
-        if event.get("error"):
-            return json.dumps(event["error"])[:300]
-        if event.get("choices"):
+        try:
+            event = _Event.model_validate_json(data)
+        except ValidationError:
+            return f"this is no chunk of a completion: {data[:300].decode(errors='replace')}"
+        if event.error:
+            return json.dumps(event.error)[:300]
+        if event.choices:
             outcome.chunks_s.append(clock())
-            is_finished = is_finished or bool(event["choices"][0].get("finish_reason"))
-        usage = event.get("usage") or {}
-        outcome.output_tokens = usage.get("completion_tokens") or max(
-            outcome.output_tokens, len(outcome.chunks_s)
-        )
-    return None if is_finished else "the stream ended without a finish_reason"
+            has_text.append(bool(event.choices[0].text))
+            is_finished = is_finished or bool(event.choices[0].finish_reason)
+        usage = event.usage or usage
+    if not is_finished:
+        return "the stream ended without a finish_reason"
+    _count(outcome, has_text, usage.completion_tokens if usage else None)
+    return None
+
+
+def _count(outcome: Outcome, has_text: list[bool], reported_tokens: int | None) -> None:
+    """Leaves out the empty chunks with which some servers open and close a stream.
+
+    A token may have no text either, so they go only while the chunks outnumber the tokens.
+    """
+    chunks_s = outcome.chunks_s
+    tokens = reported_tokens or min(len(chunks_s), outcome.max_tokens)
+    for end in (-1, 0):
+        while len(chunks_s) > tokens and not has_text[end]:
+            del chunks_s[end], has_text[end]
+    outcome.output_tokens, outcome.has_usage = tokens, bool(reported_tokens)

@@ -111,7 +111,7 @@ class _Bench:
 
     async def _measure(self, url: str, trace: list[TracedRequest]) -> _Times:
         workload = Workload(LoadSettings(vocab_size=self._plan.config.vocab_size), trace)
-        return _Times.of(await load.run(ServerSettings(url), workload, None, lambda: None))
+        return _Times.of(await load.run(ServerSettings(url), workload))
 
 
 def _draw(wanted: PredictionSettings) -> list[TracedRequest]:

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import dateutil.parser
+from pydantic import TypeAdapter, ValidationError
 
 from baton.core.errors import BatonError
 
@@ -21,6 +23,9 @@ _COLUMNS = {
     "output": ("generatedtokens", "outputlength"),
 }
 _NUMBER = re.compile(r"\d+(\.\d+)?")
+_TIME_OF_DAY = re.compile(r"\d{1,2}:[\d:.,]+( ?[AP]M)?", re.IGNORECASE)
+_MINUTES = re.compile(r"\d{1,2}:\d\d[.,]\d+")  # what a spreadsheet leaves of a date with fractions
+_IDS = TypeAdapter(tuple[int, ...])
 _COUNT = re.compile(r"(\d+)(?:[.,]0{1,2})?|(\d{1,3}(?:[.,' \u00a0\u202f]\d{3})+)")
 
 
@@ -113,20 +118,34 @@ def _request(row: _Row, arrival_s: float) -> TracedRequest:
             raise _BadRowError(row, f"the {column} length {text!r} is not a whole number above 0")
         return tokens
 
-    ids = row.cells.get("hashids") or []
-    if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
-        raise _BadRowError(row, "hash_ids is not a list of whole numbers")
-    return TracedRequest(arrival_s, count("prompt"), count("output"), tuple(ids))
+    cell = row.cells.get("hashids") or ()
+    try:
+        ids = _IDS.validate_json(cell) if isinstance(cell, str) else _IDS.validate_python(cell)
+    except ValidationError as error:
+        raise _BadRowError(row, "hash_ids is not a list of whole numbers") from error
+    return TracedRequest(arrival_s, count("prompt"), count("output"), ids)
 
 
 def _arrivals_s(rows: list[_Row]) -> list[float]:
-    """A bare number is milliseconds. For dates, the whole file decides if days come first."""
-    if _NUMBER.fullmatch(_cell(rows[0], "time")):
-        for row in rows:
-            if not _NUMBER.fullmatch(text := _cell(row, "time")):
-                raise _BadRowError(row, f"the time {text!r} is not a number, as the first is")
-        return [float(_cell(row, "time")) / 1000 for row in rows]
+    return _numbers_s(rows) if _NUMBER.fullmatch(_cell(rows[0], "time")) else _dates_s(rows)
 
+
+def _numbers_s(rows: list[_Row]) -> list[float]:
+    """Milliseconds, unless their size shows them to be Unix times in another unit."""
+    for row in rows:
+        if not _NUMBER.fullmatch(text := _cell(row, "time")):
+            raise _BadRowError(row, f"the time {text!r} is not a number, as the first is")
+    times = [float(_cell(row, "time")) for row in rows]
+    first = min(times)
+    per_s = next((unit for unit in (1, 1e6, 1e9) if 1e9 <= first / unit < 4e9), 1e3)
+    if per_s == 1e3 and 0 < max(times) - first < 1:  # such as a spreadsheet's days
+        problem = "a bare number is milliseconds, so the whole trace would last less than one"
+        raise _BadRowError(rows[-1], f"{problem}; write dates, or milliseconds")
+    return [(time - first) / per_s for time in times]
+
+
+def _dates_s(rows: list[_Row]) -> list[float]:
+    """The whole file decides if days come first."""
     readings = [[_moment(row, day_first) for row in rows] for day_first in (False, True)]
     gaps = [[(moment - moments[0]).total_seconds() for moment in moments] for moments in readings]
     for row, one, other in zip(rows, *gaps, strict=True):
@@ -134,11 +153,18 @@ def _arrivals_s(rows: list[_Row]) -> list[float]:
             raise _BadRowError(
                 row, f"{_cell(row, 'time')!r} may have its day or its month first; use YYYY-MM-DD"
             )
+    for row, (before, gap) in zip(rows[1:], pairwise(gaps[0]), strict=True):
+        if before - gap > 12 * 3600 and _TIME_OF_DAY.fullmatch(text := _cell(row, "time")):
+            raise _BadRowError(row, f"{text!r} may be on the next day; write the dates too")
     return gaps[0]
 
 
 def _moment(row: _Row, day_first: bool) -> datetime:
     text, moment = _cell(row, "time"), None
+    if _MINUTES.fullmatch(text):
+        raise _BadRowError(
+            row, f"{text!r} has lost its date and hour; save the column as yyyy-mm-dd hh:mm:ss.000"
+        )
     with suppress(ValueError):
         moment = datetime.fromisoformat(text)
     if moment is None and ":" in text:

@@ -48,13 +48,13 @@ def test_the_figures_of_a_run_worked_out_by_hand():
     outcomes = [
         Outcome(0, 10, 3, [1, 2, 3]),
         Outcome(1, 30, 5, [4, 10]),  # its last chunk held four tokens
-        Outcome(2, 99, error="HTTP 500"),
+        Outcome(2, 99, error="HTTP 500", failed_s=20),
     ]
     summary = summarize(outcomes, Slo.parse("TTFT = 5s, tpot=1200ms"))
     assert (summary.ttft, summary.tpot) == (Spread(2000, 2980), Spread(1250, 1495))
     assert (summary.gap.p50_ms, summary.errors) == (1000, {"HTTP 500": 1})
-    assert (summary.prompt_tokens_per_s, summary.output_tokens_per_s) == (4, 0.8)
-    assert (summary.goodput_per_s, summary.slo_share) == (0.1, 1 / 3)
+    assert (summary.prompt_tokens_per_s, summary.output_tokens_per_s) == (2, 0.4)
+    assert (summary.goodput_per_s, summary.slo_share) == (0.05, 1 / 3)
 
 
 @pytest.mark.parametrize("text", ["ttft=1", "e2e=1s", "ttft=1s,ttft=2s", "tpot=1,5ms"])
