@@ -73,7 +73,7 @@ def _opened(data: bytes) -> Iterator["InputContainer"]:
         raise MediaError("video needs PyAV on the server: install baton-serve[video]") from error
     options = {"format_whitelist": _CONTAINERS, "max_pixels": str(_MAX_FRAME_PIXELS)}
     try:
-        with av.open(BytesIO(data), "r", options=options) as container:
+        with av.open(BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise MediaError("the file has no video in it")
             yield container

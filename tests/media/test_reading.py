@@ -1,10 +1,11 @@
 """Files as phones and editors save them, and the tiles that they become."""
 
 import struct
+from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
@@ -30,6 +31,13 @@ def sideways(kind):
     return saved(halves(RED, BLUE).rotate(90, expand=True), kind, exif=exif)
 
 
+def sideways_with_an_odd_tag():
+    tags = [(ExifTags.Base.Orientation, 3, 1, b"\6"), (ExifTags.Base.XResolution, 2, 3, b"72")]
+    table = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + table + bytes(4)
+    return saved(halves(RED, BLUE).rotate(90, expand=True), "JPEG", exif=exif)
+
+
 def indexed():
     image = halves(0, 1, "P")
     image.putpalette([*RED, *BLUE])
@@ -45,12 +53,15 @@ def swapped_primaries():
 
 FILES = {
     **{f"sideways {k}": (sideways(k), RED, BLUE) for k in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF")},
+    "a tag of the wrong type": (sideways_with_an_odd_tag(), RED, BLUE),
+    "broken tags": (saved(halves(RED, BLUE), exif=b"nonsense"), RED, BLUE),
     "alpha": (saved(halves((*RED, 255), (0, 0, 0, 0), "RGBA")), RED, WHITE),
     "grey and alpha": (saved(halves((0, 128), (0, 0), "LA")), (127,) * 3, WHITE),
     "CMYK": (saved(halves(RED, BLUE).convert("CMYK"), "JPEG"), RED, BLUE),
     "palette": (saved(indexed(), "GIF"), RED, BLUE),
     "palette with a hole": (saved(indexed(), transparency=1), RED, WHITE),
     "16-bit": (saved(halves(0x4000, 0xC000, "I;16")), (64,) * 3, (192,) * 3),
+    "16-bit with a hole": (saved(halves(0x4000, 0, "I;16"), transparency=0), (64,) * 3, WHITE),
     "a profile": (saved(halves(BLUE, RED), icc_profile=swapped_primaries()), RED, BLUE),
     "a broken profile": (saved(halves(RED, BLUE), icc_profile=b"nonsense"), RED, BLUE),
 }
@@ -63,6 +74,17 @@ def test_an_image_is_read_as_a_person_sees_it(name):
     assert image.size == images.measure(data, 2048) == (64, 32)
     assert image.getpixel((8, 16)) == pytest.approx(left, abs=6)
     assert image.getpixel((56, 16)) == pytest.approx(right, abs=6)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_undone_as_pillow_would(kind, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    wanted = ImageOps.exif_transpose(Image.open(BytesIO(saved(noise(0), exif=exif))))
+    data = saved(noise(0), kind, exif=exif)
+    assert images.measure(data, 2000) == wanted.size
+    assert images.read(data).tobytes() == wanted.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -130,6 +152,12 @@ def test_a_video_is_refused_for_its_size_its_length_or_its_container(monkeypatch
     monkeypatch.setattr(videos, "MAX_DECODED_PIXELS", 3 * 2000)
     with pytest.raises(MediaError, match="may have 3 frames"):
         videos.sample(data, 8, 2000)
+
+
+def test_a_videos_tags_may_be_in_any_encoding():
+    data = video([noise(0)], 1, "avi")
+    assert b"Lavf" in data
+    assert videos.sample(data.replace(b"Lavf", "Café".encode("latin-1")), 8, 2000).frames == (0,)
 
 
 def test_a_video_is_turned_as_its_track_says():
