@@ -30,7 +30,8 @@ class PrefixCache:
         self._shares = shares
         self._block_size = fingerprint.layout.block_size
         self._next_swap = Swap([], [])
-        self._swapping: deque[Swap] = deque()
+        self._next_slots: list[int] = []  # of the blocks that it evicts, in that order
+        self._swapping: deque[tuple[Swap, list[int]]] = deque()
         self._step_must_wait = False
         self.hit_tokens = self.host_hit_tokens = 0
 
@@ -135,9 +136,10 @@ class PrefixCache:
         """It has to be started before the next step."""
         if not any(self._next_swap):
             return None
-        self._swapping.append(self._next_swap)
-        self._next_swap = Swap([], [])
-        return self._swapping[-1]
+        swap = self._next_swap
+        self._swapping.append((swap, self._next_slots))
+        self._next_swap, self._next_slots = Swap([], []), []
+        return swap
 
     def step_must_wait(self) -> bool:
         """Whether the step that is being made could touch a block of a swap. Asked once a step."""
@@ -145,19 +147,28 @@ class PrefixCache:
         return must_wait
 
     def swapped(self) -> None:
-        saves, loads = self._swapping.popleft()
+        (saves, loads), slots = self._swapping.popleft()
         self.pool.release([block for block, _ in saves] + [block for _, block in loads])
-        self.host.release([slot for slot, _ in loads] + [slot for _, slot in reversed(saves)])
+        self.host.release([slot for slot, _ in loads] + slots[::-1])
 
     def _save(self, evicted: list[tuple[int, bytes]]) -> bool:
-        """With too little room, it keeps those that were evicted last: the starts of prompts."""
+        """With too little room, it keeps those that were evicted last: the starts of prompts.
+
+        Those that the host has already count as saved now, or a prompt's start would go first.
+        """
         host = self.host
+        evicted = evicted[max(len(evicted) - host.available, 0) :]
+        host.hold(host.named[name] for _, name in evicted if name in host.named)
         unsaved = [(block, name) for block, name in evicted if name not in host.named]
-        unsaved = unsaved[max(len(unsaved) - host.available, 0) :]
         host.evict_for(len(unsaved))
         # Tails are evicted first, so this way adjacent blocks get adjacent slots.
         for (block, name), slot in zip(unsaved, host.allocate(len(unsaved))[::-1], strict=True):
             host.name(slot, name)
             self.pool.hold([block])
             self._next_swap.saves.append((block, slot))
+        slots = [host.named[name] for _, name in evicted]
+        if any(self._next_swap):
+            self._next_slots += slots
+        else:
+            host.release(slots[::-1])
         return bool(unsaved)

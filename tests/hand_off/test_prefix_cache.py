@@ -89,6 +89,15 @@ def test_evicted_blocks_come_back_from_the_host_tier_until_a_reset(names):
     assert [ask(cluster, each).cached_tokens for each in (crowd, first)] == [0, 0]
 
 
+def test_the_host_tier_drops_a_chats_last_turn_before_its_first():
+    cluster = cluster_of("mixed-0", blocks=5, host_blocks=10)
+    first, second = request(9, 1), request(17, 1)
+    crowds = [request(range(start, start + 17), 1) for start in (20, 40, 60, 80)]
+    for each in (first, crowds[0], second, *crowds[1:]):
+        ask(cluster, each)
+    assert ask(cluster, second).cached_tokens == 8
+
+
 @pytest.mark.parametrize("shares", [True, False])
 def test_a_preempted_sequence_is_swapped_and_not_computed_again(shares):
     cluster = cluster_of("mixed-0", blocks=10, host_blocks=20, shares=shares)
