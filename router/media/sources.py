@@ -2,6 +2,8 @@
 
 import asyncio
 import binascii
+import re
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
@@ -9,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from baton.core.errors import MediaError
+from baton.core.errors import BatonError, MediaError
 from baton.core.settings import RouterSettings, as_list
 
 FETCH_TIMEOUT_S = 15.0
@@ -19,9 +21,11 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 class Sources:
     def __init__(self, settings: RouterSettings) -> None:
-        self._domains = [name.lower() for name in as_list(settings.allowed_media_domains)]
+        self._domains = list(map(_domain, as_list(settings.allowed_media_domains)))
         folder = settings.allowed_local_media_path
         self._folder = folder.expanduser().resolve() if folder else None
+        if self._folder and not self._folder.is_dir():
+            raise BatonError(f"--allowed-local-media-path is {folder}, which is not a folder")
         self._max_bytes = settings.max_media_bytes
 
     async def fetch(self, url: str, spent_bytes: int = 0) -> bytes:
@@ -97,6 +101,18 @@ class Sources:
             data += piece
             self._check_size(spent_bytes + len(data))
         return bytes(data)
+
+
+def _domain(name: str) -> str:
+    """As a URL's `raw_host` spells it."""
+    host = name.removeprefix("*.")
+    if re.fullmatch(r"[\w.-]+|[0-9A-Fa-f:]*:[0-9A-Fa-f]*:[0-9A-Fa-f]*", host):
+        with suppress(ValueError):
+            return name.removesuffix(host) + (URL.build(host=host).raw_host or "").lower()
+    raise BatonError(
+        f"--allowed-media-domains has {name!r}; list hosts like a.com,*.b.com, "
+        "with no scheme, port or path"
+    )
 
 
 def _decode(url: str) -> bytes:

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Site
 
-from baton.core.errors import MediaError
+from baton.core.errors import BatonError, MediaError
 from baton.core.settings import RouterSettings
 from router.media import sources
 from router.media.sources import Sources
@@ -75,6 +75,18 @@ def test_a_download_that_goes_wrong_is_refused(download, visits, path, complaint
     with pytest.raises(MediaError, match=complaint):
         download(path)
     assert "/picture" not in visits
+
+
+@pytest.mark.parametrize("name", ["https://a.test", "a.test:80", "a.test/b", "*", "a.test b.test"])
+def test_a_domain_that_could_never_match_is_refused_at_the_start(name):
+    Sources(RouterSettings(allowed_media_domains="::1,*.bücher.test,a_b-c"))
+    with pytest.raises(BatonError, match="list hosts like"):
+        Sources(RouterSettings(allowed_media_domains=name))
+
+
+def test_a_folder_that_is_not_there_is_refused_at_the_start(tmp_path):
+    with pytest.raises(BatonError, match="not a folder"):
+        Sources(RouterSettings(allowed_local_media_path=tmp_path / "missing"))
 
 
 def test_a_download_has_a_deadline(download, monkeypatch):
