@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
+.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -15,6 +15,10 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-compile: $(VENV)/.installed-dev
+	$(BIN)/python tests/support/compile_fp8.py 90
+	$(BIN)/python tests/support/compile_fp8.py 89
 
 # On the machine's RDMA device, or else in a guest that has a software one.
 RDMA_GUEST := $(if $(wildcard /sys/class/infiniband/*),,RDMA_GUEST_TIMEOUT=3000 tests/support/rdma-guest)
@@ -44,11 +48,13 @@ $(DEPLOY_TOOLS):
 		kubernetes-helm kubernetes-server kubernetes-client etcd docker-compose
 
 bench-gpu: $(VENV)/.installed
-	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape
+	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape
 	$(BIN)/baton bench roofline build/llama-8b-shape --load-format dummy --device cuda $(ARGS)
 	$(BIN)/baton bench cache build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench transfer --device cuda
 	$(BIN)/baton bench prediction build/llama-8b-shape --load-format dummy --device cuda
+	$(BIN)/baton bench models build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape \
+		--load-format dummy --device cuda
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

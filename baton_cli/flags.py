@@ -59,6 +59,7 @@ def _option(group: type, field: Field[Any]) -> Parameter:
     short = field.metadata["short"]
     option = typer.Option(
         *((f"--{field.name.replace('_', '-')}", short) if short else ()),
+        case_sensitive=False,
         help=field.metadata["help"],
         min=field.metadata["min"],
         max=field.metadata["max"],
