@@ -9,6 +9,7 @@ from statistics import median
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, TopologySettings
+from baton.media.tiling import Tiling
 from baton_cli import launcher
 from baton_cli.bench import load
 from baton_cli.bench.settings import LoadSettings, ServerSettings
@@ -43,6 +44,8 @@ def obstacle(plan: launcher.Plan) -> str | None:
     needed = PROMPT_TOKENS + OUTPUT_TOKENS
     if plan.survey.device is not Device.CPU:
         return "the comparison with transformers runs on the CPU; pass --device cpu"
+    if Tiling.of(plan.config):
+        return "the comparison takes a model that reads only text"
     if plan.config.fp8:
         return "transformers has no FP8 on the CPU"
     if find_spec("transformers") is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -27,6 +28,8 @@ from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError, t
 from baton_cli.children.pipes import ask
 from baton_cli.children.specs import Costs, Hardware, ProbeSpec
 from baton_cli.layout import lay_out
+
+log = logging.getLogger(__name__)
 
 LONG_PROMPT = {Device.CUDA: 8192, Device.CPU: 1024}
 SHORT_PROMPT = 128
@@ -137,7 +140,12 @@ def report(order: launcher.Order, with_comparisons: bool, as_json: bool) -> None
     bench = _Bench(plan, costs)
     asyncio.run(bench.run())
     if with_comparisons:
-        bench.findings += _comparisons(plan)
+        log.info("timing the comparisons; Ctrl-C skips them")
+        try:
+            for finding in _comparisons(plan):
+                bench.findings.append(finding)
+        except (BatonError, KeyboardInterrupt) as error:  # the rows so far took minutes
+            bench.findings.append(Skipped("Further comparisons", str(error) or "interrupted"))
     if as_json:
         _print_json(launcher.describe(plan), hardware, costs, bench.findings)
     else:

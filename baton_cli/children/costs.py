@@ -18,6 +18,7 @@ from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.experts import Mixture
 from baton.models.group import Group
+from baton.models.idefics3 import Idefics3
 from baton.models.layers import Linear
 from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
@@ -45,8 +46,9 @@ def count(
     """For one rank, which holds the shard."""
     model = outline(spec.config, 1, torch.device("cpu"), Group(shard))
     layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
-    mixtures = [m for m in model.modules() if isinstance(m, Mixture)]
-    linears = [m for m in model.modules() if isinstance(m, Linear)]
+    text_model = model.text_model if isinstance(model, Idefics3) else model
+    mixtures = [m for m in text_model.modules() if isinstance(m, Mixture)]
+    linears = [m for m in text_model.modules() if isinstance(m, Linear)]
     share = mixtures[0].routing.top_k / len(mixtures[0].gate.weight) if mixtures else 0.0
     uses = [(m.weight, 1.0) for m in linears]
     uses += [(weight, share) for m in mixtures for weight in m.experts.parameters(recurse=False)]

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
 from baton_cli.bench.figures import decode_floor_ms, prefill_floor_ms
 from baton_cli.children.costs import count
 from baton_cli.children.specs import ProbeSpec
-from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, write_shape
+from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
+from tests.support.pictures import REAL_VISION_MODEL
 
 
 def costs_of(folder, shape, **settings):
@@ -31,6 +33,17 @@ def test_one_token_reads_the_active_weights_and_many_read_all(
     assert decode_floor_ms(costs, 1, 0) / 2 + embeddings == pytest.approx(active, rel=0.02)
     assert decode_floor_ms(costs, 1000, 0) / 2 + embeddings == pytest.approx(total, rel=0.002)
     assert costs.kv_bytes_per_token == kv_bytes
+
+
+def test_a_vision_encoder_is_no_part_of_a_text_steps_floor():
+    def costs(name):
+        config = ModelConfig.read(hub.fetch_metadata(name, None))
+        engine = EngineSettings(dtype=DType.BFLOAT16)
+        return count(ProbeSpec(config, engine, TransferSettings()), 1, 1, 1)
+
+    text, vision = costs(REAL_MODEL), costs(REAL_VISION_MODEL)  # one is built on the other
+    assert vision.layer_flops_per_token == text.layer_flops_per_token
+    assert vision.step_weight_bytes == pytest.approx(text.step_weight_bytes, rel=0.01)
 
 
 def test_a_latent_cache_in_fp8_is_refused_by_name(tmp_path):
