@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.core.shard import WHOLE, Shard
+from baton.sharing import backends
 from baton.sharing.backends import Backend
 
 
@@ -22,6 +23,7 @@ class Group:
         self._backend: Backend = None
 
     def connect(self) -> None:
+        """NCCL makes its communicator in the first call after this, which no graph may hold."""
         if self._connect and not self._backend:
             self._backend = self._connect(f"group {next(self._connections)}")
 
@@ -34,13 +36,13 @@ class Group:
     def total(self, part: Tensor) -> Tensor:
         """The sum of every rank's part, in place. All get the same bits."""
         if self.shard.size > 1:
-            self._backend.allreduce([part]).wait()
+            backends.add_up(self._backend, part)
         return part
 
     def first(self, value: Tensor) -> Tensor:
         """Rank 0's value, in place."""
         if self.shard.size > 1:
-            self._backend.broadcast(value, 0).wait()
+            backends.broadcast(self._backend, value)
         return value
 
     def gather(self, part: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ class Group:
         if self.shard.size == 1:
             return part[None]
         parts = part.new_empty(self.shard.size, *part.shape)
-        self._backend._allgather_base(parts.view(-1), part.view(-1)).wait()
+        backends.gather(self._backend, parts, part)
         return parts
 
     def least(self, value: int, device: torch.device) -> int:

@@ -1,9 +1,11 @@
 """Process groups that stand alone, so that `torch.distributed`'s default one is left to others."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from baton.core.addresses import listen
 
@@ -36,3 +38,24 @@ def connect(store: Store, name: str, rank: int, size: int, gloo_host: str | None
         options._devices = [backend.create_device(hostname=gloo_host)]
     options._timeout = store.timeout
     return backend(_DISTRIBUTED.PrefixStore(name, store), rank, size, options)
+
+
+def add_up(backend: Backend, part: Tensor) -> None:
+    _call(backend.allreduce, _DISTRIBUTED.AllreduceOptions(), [part])
+
+
+def broadcast(backend: Backend, value: Tensor) -> None:
+    """From rank 0."""
+    _call(backend.broadcast, _DISTRIBUTED.BroadcastOptions(), [value])
+
+
+def gather(backend: Backend, parts: Tensor, part: Tensor) -> None:
+    options = _DISTRIBUTED.distributed_c10d.AllgatherOptions()
+    _call(backend._allgather_base, options, parts.view(-1), part.view(-1))
+
+
+def _call(collective: Callable[..., Any], options: Any, *tensors: object) -> None:
+    """What the calling thread does next, or queues on its stream, comes after it."""
+    options.asyncOp = False  # else NCCL goes over to a stream of its own and back, every time
+    if work := collective(*tensors, options):
+        work.wait()

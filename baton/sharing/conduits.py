@@ -113,7 +113,7 @@ class _Broadcast(End):
         self._world_size = world_size
 
     def pass_on(self, size_bytes: int) -> None:
-        self._group.broadcast(self.bucket[:size_bytes], 0).wait()
+        backends.broadcast(self._group, self.bucket[:size_bytes])
 
     def close(self) -> None:
         if group := vars(self).pop("_group", None):
