@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import socket
+from functools import partial
 
 import torch
 
@@ -94,7 +95,7 @@ def _leader(spec: RankSpec) -> RankLoop:
 
 def _follower(node: NodeSpec, rank: int) -> FollowerLoop:
     group, line = grouping.follow(node, rank)
-    return FollowerLoop(line, _plant(node, group))
+    return FollowerLoop(line, partial(_plant, node, group))
 
 
 def _plant(node: NodeSpec, group: Group) -> Plant:

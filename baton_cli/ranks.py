@@ -1,7 +1,7 @@
 """The rank processes that a node has on this host."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -27,19 +27,24 @@ async def started(spec: RankSpec, announce: Callable[[ProcessId], None]) -> Asyn
 
 
 async def until_first(*waits: Awaitable[object]) -> None:
-    await _until(waits, asyncio.FIRST_COMPLETED)
+    async with _as_they_end(waits) as endings:
+        await next(endings)
 
 
 async def until_all(*waits: Awaitable[object]) -> None:
-    """Or until one fails, with its error."""
-    await _until(waits, asyncio.FIRST_EXCEPTION)
+    """Or until one fails, with its error. Later errors are often only its echoes."""
+    async with _as_they_end(waits) as endings:
+        for ending in endings:
+            await ending
 
 
-async def _until(waits: Sequence[Awaitable[object]], return_when: str) -> None:
+@asynccontextmanager
+async def _as_they_end(
+    waits: Sequence[Awaitable[object]],
+) -> AsyncIterator[Iterator[Awaitable[object]]]:
     tasks = [asyncio.ensure_future(each) for each in waits]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=return_when)
-        await asyncio.gather(*done)
+        yield asyncio.as_completed(tasks)
     finally:
         for task in tasks:
             task.cancel()

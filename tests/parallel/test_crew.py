@@ -1,9 +1,12 @@
 """How ranks find each other, and how their messagers are made one."""
 
+import asyncio
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +15,10 @@ from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.core.shipping import ChannelOpened, LayerTiming, Shipment, Shipped
 from baton.node.crew.fanout import Fanout, routes
-from baton.node.crew.line import RollCall
+from baton.node.crew.follower import FollowerLoop
+from baton.node.crew.line import Line, RollCall
 from baton.node.crew.muster import Muster
+from baton_cli.ranks import until_all
 
 
 def shares(size, kv_heads):
@@ -100,3 +105,40 @@ def test_hosts_that_differ_both_say_how(muster):
             replace(muster, terms={"--dtype": "bfloat16"}).follow(1)
         with pytest.raises(BatonError, match=words):
             leading.result()
+
+
+def test_a_rank_gives_up_on_a_server_that_never_speaks(muster, monkeypatch):
+    monkeypatch.setattr("baton.node.crew.muster.TURN_S", 1)
+    with (
+        socket.create_server(str(muster.place), family=socket.AF_UNIX),
+        pytest.raises(BatonError, match="is not rank 0"),
+    ):
+        muster.follow(1)
+
+
+def test_a_rank_that_is_still_starting_fails_when_rank_0_goes(monkeypatch):
+    failures, (ours, theirs) = SimpleQueue(), socket.socketpair()
+    monkeypatch.setattr(threading, "excepthook", failures.put)  # which ends a rank's process
+
+    def build():
+        theirs.close()
+        raise failures.get(timeout=60).exc_value
+
+    line = Line(ours, "rank 0")
+    with pytest.raises(BatonError, match="rank 0 is gone"):
+        FollowerLoop(line, build)
+    line.close()
+
+
+@pytest.mark.parametrize("culprit", range(4))
+def test_of_ranks_that_fail_at_once_the_first_gives_the_reason(culprit):
+    async def start():
+        loop = asyncio.get_running_loop()
+        reports = [loop.create_future() for _ in range(4)]
+        loop.call_soon(reports[culprit].set_exception, BatonError("too little memory"))
+        for report in reports[:culprit] + reports[culprit + 1 :]:
+            loop.call_soon(report.set_exception, BatonError("a rank is gone"))
+        await until_all(*reports)
+
+    with pytest.raises(BatonError, match="too little memory"):
+        asyncio.run(start())

@@ -15,17 +15,19 @@ from baton.node.events import Allow, CloseChannel, Forbid, Swapped
 
 
 class FollowerLoop:
-    def __init__(self, line: Line, plant: Plant) -> None:
+    def __init__(self, line: Line, build: Callable[[], Plant]) -> None:
+        """It listens first: were rank 0 to go while they build, NCCL would not say so."""
         self._line = line
-        self._plant = plant
         self._hooks: deque[LayerHook | None] = deque()
         self._to_launch: SimpleQueue[Word] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._chores: SimpleQueue[Regime | Errand] = SimpleQueue()
+        Thread(target=self._listen, daemon=True).start()  # no order comes before our report
+        self._plant = build()
 
     def run(self) -> NoReturn:
         self._line.send(Report(self._plant.condition))
-        for job in (self._listen, self._collect_swaps, self._do_chores):
+        for job in (self._collect_swaps, self._do_chores):
             Thread(target=job, daemon=True).start()
         while True:
             match order := self._to_launch.get():

@@ -22,8 +22,6 @@ from baton.node.events import Allow, CloseChannel, Forbid, Swapped
 
 T = TypeVar("T")
 
-_HANDSHAKE_S = 5
-
 
 @dataclass(frozen=True, slots=True)
 class Hello:
@@ -85,10 +83,10 @@ class Line:
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
 
-    def authenticate(self, token: str, is_first: bool) -> bool:
+    def authenticate(self, token: str, is_first: bool, timeout_s: int) -> bool:
         """Whether both ends have the token. They must differ in `is_first`."""
         turns = connection.deliver_challenge, connection.answer_challenge
-        self._set_patience(_HANDSHAKE_S if is_first else 0)  # rank 0 hears them one at a time
+        self._set_patience(timeout_s)
         try:
             for turn in turns if is_first else reversed(turns):
                 turn(self._frames, f"crew {token}".encode())

@@ -16,6 +16,8 @@ from baton.telemetry.processes import identify
 log = logging.getLogger(__name__)
 
 MUSTER_S = 3600.0  # another host may still be downloading the weights
+HANDSHAKE_S = 5
+TURN_S = 120  # rank 0 hears its callers one at a time
 _RETRY_S = 0.1
 
 
@@ -37,7 +39,7 @@ class Muster:
                     line = Line(listener.accept()[0], "a rank that was joining")
                 except TimeoutError:
                     raise BatonError(f"rank {missing[0]} never came; see --nnodes") from None
-                if not line.authenticate(self.token, is_first=True):
+                if not line.authenticate(self.token, is_first=True, timeout_s=HANDSHAKE_S):
                     log.warning("turning away a caller that lacks the BATON_CLUSTER_TOKEN")
                     line.close()
                     continue
@@ -54,7 +56,7 @@ class Muster:
     def follow(self, rank: int) -> tuple[Line, int]:
         """Returns once all have come, with the port of rank 0's store."""
         line = Line(self._dial(), "rank 0")
-        if not line.authenticate(self.token, is_first=False):
+        if not line.authenticate(self.token, is_first=False, timeout_s=TURN_S):
             raise BatonError(
                 "what listens at --dist-init-addr is not rank 0, or has another BATON_CLUSTER_TOKEN"
             )
@@ -75,6 +77,7 @@ class Muster:
         if isinstance(self.place, Path):
             self.place.unlink(missing_ok=True)  # of the last incarnation
             return socket.create_server(os.fspath(self.place), family=socket.AF_UNIX)
+        log.info("waiting at %s for the other hosts' ranks", self.place.advertised)
         try:
             return listen(self.place.host, self.place.port)
         except OSError as error:
@@ -82,6 +85,8 @@ class Muster:
 
     def _dial(self) -> socket.socket:
         """Rank 0 may not listen yet, and its name may not even resolve."""
+        if isinstance(self.place, Endpoint):
+            log.info("calling rank 0 at %s", self.place.advertised)
         deadline_s = time.monotonic() + MUSTER_S
         while True:
             try:
