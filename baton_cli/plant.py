@@ -97,10 +97,12 @@ class Plant:
             else:  # before anything that may fail on this rank alone, and leave the others waiting
                 self._model.group.connect()
             if regime.weights_asleep:
+                # What it has recorded points into the weights. That goes first: a rank that failed
+                # to sleep and kept it would not join in the calls with which the others record.
+                if self._built:
+                    self._record_anew(self.runner, lazily=True)
                 weights.unplug()  # of an update whose router died
                 weights.sleep()
-                if self._built:  # what it has recorded points into the weights
-                    self._record_anew(self.runner, lazily=True)
             elif weights.is_asleep:
                 weights.wake()
             if not (regime.pool_asleep or self._built):
