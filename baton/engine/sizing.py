@@ -21,8 +21,13 @@ from baton.models.base import CausalModel, Geometry
 log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = GIB
-# What torch's allocator does not count: the CUDA context, loaded kernels and graphs.
-CUDA_OVERHEAD_BYTES = 3 * GIB // 2
+_CONTEXT_BYTES = 3 * GIB // 2  # the CUDA context, loaded kernels and graphs
+_NCCL_BYTES = GIB  # an estimate of a communicator's buffers
+
+
+def cuda_overhead_bytes(ranks: int) -> int:
+    """What torch's allocator does not count, on each rank of a node."""
+    return _CONTEXT_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
 
 
 def layout_of(geometry: Geometry, settings: EngineSettings) -> KVLayout:
@@ -53,7 +58,7 @@ def size_pool(
     weight = model.output_embeddings
     if weight.is_cuda:
         spare_bytes = budget_bytes - _peak_bytes(model, vocabulary, layout, limits, settings)
-        spare_bytes -= CUDA_OVERHEAD_BYTES
+        spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
     else:
         spare_bytes = budget_bytes - sum(p.nbytes for p in model.parameters())
     affordable = max(spare_bytes, 0) // layout.block_bytes
@@ -75,7 +80,7 @@ def size_pool(
     capacity = num_blocks * layout.block_size
     if capacity < 2:
         raise BatonError("a pool of one token fits no request; raise --num-gpu-blocks-override")
-    if capacity < limits.max_model_len:
+    if capacity < limits.max_model_len and not model.group.shard.rank:
         log.warning(
             f"the KV pool holds {capacity:,} tokens, so a request is limited to that many and not "
             f"to {limits.max_model_len:,}"

@@ -7,7 +7,7 @@ import torch
 from baton.core.kv import KVLayout
 from baton.core.settings import Device
 from baton.core.shard import Shard
-from baton.engine.sizing import CPU_POOL_BYTES, CUDA_OVERHEAD_BYTES
+from baton.engine.sizing import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.group import Group
@@ -54,7 +54,8 @@ def _blocks(spec: ShardsSpec, model: CausalModel, weights_bytes: int, layout: KV
     spare_bytes = spec.hardware.memory_bytes - weights_bytes
     if spec.hardware.device is Device.CUDA:
         spare_bytes -= int((1 - engine.gpu_memory_utilization) * spec.hardware.memory_bytes)
-        spare_bytes -= CUDA_OVERHEAD_BYTES + _activation_bytes(spec.probe, model)
+        spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
+        spare_bytes -= _activation_bytes(spec.probe, model)
     blocks = max(spare_bytes, 0) // layout.block_bytes
     least = layout.blocks_for(engine.max_model_len or 2)
     if blocks < (engine.num_gpu_blocks_override or least):
