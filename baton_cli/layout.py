@@ -55,7 +55,13 @@ def sizes(topology: TopologySettings, engine: EngineSettings) -> dict[NodeRole, 
         NodeRole.PREFILL: topology.prefill_tensor_parallel_size,
         NodeRole.DECODE: topology.decode_tensor_parallel_size,
     }
-    roles = (role for role, count in counts(topology).items() if count)
+    roles = [role for role, count in counts(topology).items() if count]
+    for role, size in own.items():
+        if size and role not in roles:
+            raise BatonError(
+                f"--{role}-tensor-parallel-size is {size}, and there is no {role} node; "
+                "--tensor-parallel-size is for every role"
+            )
     return {role: own.get(role) or engine.tensor_parallel_size for role in roles}
 
 

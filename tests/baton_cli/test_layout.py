@@ -73,3 +73,8 @@ def test_each_rank_gets_a_card_of_its_own():
 def test_a_size_that_does_not_fit_the_host_is_explained(size, words):
     with pytest.raises(BatonError, match=words):
         ranks_on(2, EngineSettings(tensor_parallel_size=size), mixed=1)
+
+
+def test_a_size_for_a_role_that_has_no_node_is_refused():
+    with pytest.raises(BatonError, match="--decode-tensor-parallel-size is 4, and there is no"):
+        ranks_on(4, EngineSettings(), mixed=1, decode_tensor_parallel_size=4)
