@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from baton.telemetry.processes import identify, kill, wait_for_exit
 from tests.support.hosts import with_faults
 from tests.support.reference import random_prompts
 from tests.support.server import Server, eventually, tokens
@@ -27,7 +28,7 @@ class FaultyServer(Server):
         (self._folder / step).touch()
 
     def stopped_rank(self):
-        ranks = [psutil.Process(node["pids"][1]) for node in self.nodes().values()]
+        ranks = [psutil.Process(pid) for node in self.nodes().values() for pid in node["pids"][1:]]
         [rank] = eventually(lambda: [r for r in ranks if r.status() == psutil.STATUS_STOPPED])
         return rank
 
@@ -71,6 +72,25 @@ def test_a_writer_that_thaws_changes_no_answer(tiny_model, tiny_reference, tmp_p
         server.wait_until_idle()
         [attempt] = server.attempts(server.complete(PROMPT))
         assert attempt["transport"] == route.split()[0]
+
+
+def test_quarantine_lasts_until_the_last_writing_rank_has_exited(
+    tiny_model, tiny_reference, tmp_path
+):
+    flags = "--prefill-tensor-parallel-size 2 --cache-transfer-protocol shm"
+    with FaultyServer(tiny_model, flags, tmp_path) as server, ThreadPoolExecutor() as threads:
+        front, first, second = map(identify, server.nodes()["prefill-0"]["pids"])
+        server.arm("rank 1 mid-transfer")
+        answer = threads.submit(server.complete, PROMPT)
+        stopped = server.stopped_rank()
+        assert stopped.pid == second.pid
+        kill(front)
+        wait_for_exit(first)
+        tiny_reference.assert_greedy(PROMPT, tokens(answer.result()))
+        server.complete("By its end, the decode node has long heard of that exit.")
+        assert server.quarantined() == 13
+        stopped.resume()
+        server.wait_until_idle()
 
 
 @pytest.fixture(scope="module", params=["shm", "tcp"])

@@ -93,3 +93,9 @@ def test_drafts_outlive_a_deep_sleep_and_a_trainer_without_the_layer(server, fol
     cluster.update_weights(AutoModelForCausalLM.from_pretrained(folder).state_dict(), "1")
     cluster.wake(["kv_cache"])
     assert_drafts_pay(server, folder, seed=3)
+
+
+def test_drafts_are_accepted_with_two_ranks_in_each_node(folders):
+    folder, flags = folders["ernie4_5_moe"], [*FLAGS, "-tp", "2", "--enable-expert-parallel"]
+    with Server(folder, flags, OMP_NUM_THREADS="1") as server:
+        assert_drafts_pay(server, folder, seed=0)

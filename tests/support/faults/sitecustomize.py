@@ -58,6 +58,8 @@ if "baton_cli.children.rank" in sys.orig_argv:
     slow_down(ModelRunner)
     stop_before(PrefillRole, "_take", "granted")
     stop_before(Job, "written", "mid-transfer", when=lambda layer: layer == 1)
+    if sys.orig_argv[-1].endswith("rank 1"):
+        stop_before(Job, "written", "rank 1 mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_shipped", "landed")
     stop_before(DecodeRole, "_commit", "committed")
     machine.QUARANTINE_LIMIT_S = float(os.environ.get("QUARANTINE_S", machine.QUARANTINE_LIMIT_S))

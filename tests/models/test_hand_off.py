@@ -1,0 +1,81 @@
+"""Each family's KV goes from one pool to another, by layer, through real cache messagers."""
+
+from queue import SimpleQueue
+
+import pytest
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.node import Limits
+from baton.core.settings import Device, DType, EngineSettings, LoadFormat, TransferProtocol
+from baton.core.shipping import ChannelOpened, Shipment
+from baton.engine.runner import ModelRunner
+from baton.engine.sizing import layout_of
+from baton.engine.step import Join, Span, Step
+from baton.engine.vocabulary import Vocabulary
+from baton.kernels.cache import as_cache
+from baton.models.idefics3 import Idefics3
+from baton.models.loader import FAMILIES, load
+from tests.support.checkpoints import write_random
+from tests.support.engine import DEVICES, request
+from tests.support.reference import Reference, random_prompts
+from tests.support.variants import VARIANTS
+from transfer import transports
+from transfer.messager import CacheMessager
+from transfer.pool import allocate
+from transfer.transport import Site
+
+BLOCK = 8
+SOURCES, TARGETS = [3, 0, 2, 1], [1, 4, 0, 5]  # the prompt's blocks, in each pool
+
+
+def node(model, config, device, folder):
+    layout = layout_of(model.geometry, EngineSettings(block_size=BLOCK, dtype=DType.FLOAT32))
+    pool = allocate(layout.pool(6), device, folder)
+    pool.data.fill_(255)  # NaNs
+    limits = Limits(64, 1, 16, config.vocab_size)
+    runner = ModelRunner(model, as_cache(pool.data, layout), limits, Vocabulary(config))
+    if device is Device.CUDA:
+        runner.capture_graphs()
+    started = transports.start(TransferProtocol.TCP, pool, Site(device, "token"))
+    return runner, CacheMessager(pool, started)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_equals_transformers_after_a_hand_off(tmp_path, variant, device):
+    family, options = VARIANTS[variant]
+    config = ModelConfig.read(write_random(tmp_path, family, **options))
+    model = load(config, LoadFormat.AUTO, 64, torch.float32, torch.device(device))
+    (prefill, writer), (decode, owner) = (
+        node(model, config, Device(device), tmp_path) for _ in "pd"
+    )
+    [prompt], news = random_prompts([27]), SimpleQueue()
+    joins = (Join(0, request(prompt)),)
+    owner.allow(1, TARGETS)
+    writer.open("decode", owner.handle, news.put)
+    assert news.get(timeout=60) == ChannelOpened("decode", "tcp")
+
+    for first in (0, 2):
+        chunk, blocks = prompt[first * BLOCK :][: 2 * BLOCK], slice(first, first + 2)
+        span = Span(0, first * BLOCK, len(chunk), chunk, first, SOURCES[blocks], bool(first))
+        hook = writer.ship([Shipment(first, "decode", SOURCES[blocks], TARGETS[blocks], (1, 1))])
+        [answer] = prefill.launch(Step(() if first else joins, (span,)), hook).result().tokens
+        assert news.get(timeout=60).error is None
+    for at in range(len(prompt), len(prompt) + 4):
+        span = Span(0, at, 1, [answer[-1].id], 0, TARGETS, True)
+        answer += decode.launch(Step(joins, (span,))).result().tokens[0]
+    writer.close("decode")
+    writer.shut()
+    owner.shut()
+
+    reference, ids = Reference(tmp_path), [token.id for token in answer]
+    reference.assert_greedy(prompt, ids)
+    truth = reference.logprobs(prompt, ids)[range(5), ids].tolist()
+    assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
+
+
+def test_the_variants_leave_out_no_family_of_text_models():
+    tested = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family] for family, _ in VARIANTS.values()}
+    assert {FAMILIES[name] for name in tested} == {*FAMILIES.values()} - {Idefics3}
