@@ -12,13 +12,18 @@ from types import SimpleNamespace
 import pytest
 
 from baton.core.errors import BatonError
+from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.shard import Shard
-from baton.core.shipping import ChannelOpened, LayerTiming, Shipment, Shipped
+from baton.core.shipping import ChannelOpened, LayerTiming, PoolHandle, Shipment, Shipped
 from baton.node.crew.fanout import Fanout, routes
 from baton.node.crew.follower import FollowerLoop
+from baton.node.crew.leader import Crew, Follower
 from baton.node.crew.line import Line, RollCall
 from baton.node.crew.muster import Muster
+from baton.node.crew.plant import Report
+from baton.node.events import Condition
 from baton_cli.ranks import until_all
+from tests.support.ranks import plain_pool
 
 
 def shares(size, kv_heads):
@@ -142,3 +147,30 @@ def test_of_ranks_that_fail_at_once_the_first_gives_the_reason(culprit):
 
     with pytest.raises(BatonError, match="too little memory"):
         asyncio.run(start())
+
+
+class Sleeper:
+    """A plant that is asleep, and has no memory to wake in if it is `cramped`."""
+
+    def __init__(self, cramped):
+        self.cramped, self.condition = cramped, Condition(FIRST_WEIGHTS, True, None)
+
+    def do(self, regime):
+        if self.cramped and not regime.weights_asleep:
+            raise BatonError("too little GPU memory")
+        pool = None if regime.pool_asleep else (PoolHandle(1, plain_pool(2), ()),)
+        self.condition = Condition(FIRST_WEIGHTS, regime.weights_asleep, pool)
+
+
+@pytest.mark.parametrize("cramped", [0, 1])
+def test_if_one_rank_cannot_wake_all_sleep_on_and_can_try_again(cramped):
+    plants, (ours, theirs) = [Sleeper(rank == cramped) for rank in (0, 1)], socket.socketpair()
+    follower = FollowerLoop(Line(theirs, "rank 0"), lambda: plants[1])
+    threading.Thread(target=follower.run, daemon=True).start()
+    crew = Crew(plants[0], [Follower(Line(ours, "rank 1"))])
+    asleep = crew.condition
+    assert crew.do(Regime(1)) == Report(asleep, error="too little GPU memory")
+    assert [plant.condition for plant in plants] == [asleep, asleep]
+    plants[cramped].cramped = False
+    condition, _, error = crew.do(Regime(2))
+    assert (condition.weights_asleep, len(condition.pool), error) == (False, 2, None)
