@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
+from baton.core.errors import BatonError
 from baton.node.front import Front, Tap
 from baton.node.vitals import Vitals
 from baton_cli import ranks, telemetry
 from baton_cli.children.specs import NodeNews, NodeSpec, RankSpec
 
 log = logging.getLogger(__name__)
+
+_NEEDS_NEW_MEMORY = "too much of the pool was in quarantine"
 
 
 class FrontProcess:
@@ -37,7 +40,9 @@ class FrontProcess:
                 await self._run_incarnation(tell, tap)
             if self._vitals.is_leaving:
                 return
-            log.warning("starting again with new memory: too much of the pool was in quarantine")
+            if self._node.meeting:  # its other hosts have exited, and nothing here can start them
+                raise BatonError(f"{_NEEDS_NEW_MEMORY}; start this node again on all its hosts")
+            log.warning("starting again with new memory: %s", _NEEDS_NEW_MEMORY)
 
     async def _run_incarnation(self, tell: Callable[[NodeNews], None], tap: Tap | None) -> None:
         node, incarnation = self._node, uuid.uuid4().hex

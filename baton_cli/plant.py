@@ -91,9 +91,11 @@ class Plant:
                 self.runner.forget_pictures()
         try:
             if regime.pool_asleep:
-                if self._built:
-                    self._take_down()
-                self._model.group.release()
+                try:
+                    if self._built:
+                        self._take_down()
+                finally:  # the others have released theirs, and will wait for a new one
+                    self._model.group.release()
             else:  # before anything that may fail on this rank alone, and leave the others waiting
                 self._model.group.connect()
             if regime.weights_asleep:
