@@ -76,6 +76,7 @@ class Load(NamedTuple):
     spare_prefill: float  # nodes that must stand idle, so that prompts do not wait too long
     started: int  # answers
     ended: int
+    queued: float  # requests, on average
     backlog_s: float  # the time in which as many answers start as are queued
 
     @property
@@ -168,6 +169,7 @@ class Demand:
             self._spare_nodes(prefill_s / max(now.prompts - old.prompts, 1)),
             started,
             now.ended - old.ended,
+            (now.queued_s - old.queued_s) / time_s,
             (now.queued_s - old.queued_s) / max(started, 1),
         )
 

@@ -29,7 +29,8 @@ LEAST_GAIN = 1.04
 PEAK_WINDOW_S = 120.0  # at least
 _LEAST_ANSWERS = 10
 _NEW_SHARE = 0.1  # how far prefill's share of the work must lie outside its earlier range
-# While both pools could take this many times their load, a move would gain nothing.
+# While no request waits and both pools could take this many times their load,
+# a move would gain nothing.
 AMPLE_HEADROOM = 1.5
 # No node moves against the last move for so long. It doubles if one soon does under the same load.
 FIRST_HOLD_S, LONGEST_HOLD_S = 120.0, 3600.0
@@ -182,7 +183,7 @@ def _best_split(load: Load, prefill: int, decode: int) -> tuple[int, float]:
     def headroom(more: int) -> float:
         return min(load.headroom(PREFILL, prefill + more), load.headroom(DECODE, decode - more))
 
-    if headroom(0) >= AMPLE_HEADROOM:
+    if headroom(0) >= AMPLE_HEADROOM and load.queued < 1:
         return 0, 1.0
     more = max(range(1 - prefill, decode), key=headroom)
     return more, headroom(more) / max(headroom(0), 1e-9)

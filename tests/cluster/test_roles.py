@@ -35,7 +35,7 @@ def test_a_load_of_prompts_gets_another_prefill_node_and_no_request_fails(server
 
     def client():
         while True:
-            prompt = [*divmod(next(numbers), 100), *[7] * 120]
+            prompt = [*divmod(next(numbers), 100), *[7] * 38]
             answer = server.complete(prompt, max_tokens=1)
             if enough.is_set():
                 return prompt, tokens(answer)

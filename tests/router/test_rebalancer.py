@@ -32,6 +32,7 @@ class Pools:
 
     def move(self, name, role):
         self.nodes[name] = self.nodes[name]._replace(role=role, coming_role=role)
+        self.rebalancer.observe(0.0, list(self.nodes.values()), 0)
 
     def run(self, seconds, prefill_work, decode_work, queued=0, obeys=True):
         """Work is in nodes. The pool that is shorter of them holds up the other."""
@@ -86,6 +87,10 @@ def test_a_load_that_keeps_swinging_gets_a_split_for_both_ends_and_is_not_chased
         pools.run(phase_s, 2.5, 7.1)
     assert pools.count(PREFILL) == 8
     assert all(at_s < 900 for at_s, _ in pools.moves)
+
+
+def test_a_standing_queue_shows_need_even_if_no_node_looks_busy():
+    assert Pools(1, 3).run(30, 0.5, 0.1, queued=5) == (3, 1)
 
 
 def test_an_operators_move_is_not_undone_at_once():
