@@ -16,9 +16,11 @@ from baton.core.settings import TOKEN_BUDGET, Device, EngineSettings, LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.core.units import GIB, gib
 from baton.engine.drafters.speculator import Speculator
+from baton.engine.graphs import MIXED_SIZES
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.sizing import layout_of, size_pool
+from baton.engine.step_sizer import StepSizer
 from baton.engine.vocabulary import Vocabulary
 from baton.media.tiling import Tiling
 from baton.models.loader import load
@@ -79,7 +81,7 @@ def _assemble(spec: RankSpec) -> RankLoop:
         transports=tuple(address.transport for address in pool.addresses),
     )
     prefixes = PrefixCache(info.fingerprint, num_blocks, host_blocks, engine.enable_prefix_caching)
-    scheduler = Scheduler(prefixes, limits, _speculator(engine))
+    scheduler = Scheduler(prefixes, limits, _speculator(engine), _sizer(engine, limits))
     roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
     keeper = Keeper(info, pool, architecture=identity(node.config, LoadFormat.DUMMY))
     machine = NodeMachine(keeper, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
@@ -91,6 +93,12 @@ def _speculator(engine: EngineSettings) -> Speculator | None:
         return None
     config = SpeculativeConfig.parse(engine.speculative_config)
     return Speculator(config, _CHEAP_TOKENS[engine.device])
+
+
+def _sizer(engine: EngineSettings, limits: Limits) -> StepSizer | None:
+    has_graphs = engine.device is Device.CUDA and not engine.enforce_eager
+    paddings = MIXED_SIZES if has_graphs else ()
+    return StepSizer.of(engine.targets, limits.max_num_batched_tokens, paddings)
 
 
 def _wanted_limits(node: NodeSpec) -> Limits:

@@ -28,7 +28,7 @@ from baton_cli.bench.settings import (
 )
 from baton_cli.flags import CONTEXT, AsJson, Model, ModelCommand, with_flags
 from baton_cli.foreign_flags import with_foreign_flags
-from baton_cli.plan.command import plan, prediction
+from baton_cli.plan.command import plan, prediction, steps
 
 app = typer.Typer(
     context_settings=CONTEXT,
@@ -153,6 +153,7 @@ def chat(
 
 app.command(cls=ModelCommand)(plan)
 bench.command(cls=ModelCommand)(prediction)
+bench.command(cls=ModelCommand)(steps)
 
 
 @bench.command(cls=ModelCommand)

@@ -123,6 +123,14 @@ class Room:
 
 
 @dataclass(frozen=True, slots=True)
+class Slack:
+    """The prompt work that one step could take within the target: either of these, or a blend."""
+
+    tokens: int  # at the start of a prompt
+    pairs: int  # of a new token and one before them all
+
+
+@dataclass(frozen=True, slots=True)
 class NodeStatus:
     state: NodeState
     running: int
@@ -140,6 +148,7 @@ class NodeStatus:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     regime: int = 0
+    slack: Slack | None = None
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

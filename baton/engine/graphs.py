@@ -15,7 +15,7 @@ from baton.engine.step import SHORT_SPAN, StepShape
 Written = Callable[[int], None]
 Compute = Callable[[Tensor, StepShape, Written], Tensor]
 
-_MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1024 + 1, 128))
+MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1024 + 1, 128))
 
 
 def decode_shapes(max_spans: int) -> list[StepShape]:
@@ -24,7 +24,7 @@ def decode_shapes(max_spans: int) -> list[StepShape]:
 
 
 def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
-    sizes = _up_to(min(max_tokens, _MIXED_SIZES[-1]), list(_MIXED_SIZES))
+    sizes = _up_to(min(max_tokens, MIXED_SIZES[-1]), list(MIXED_SIZES))
     spans = [min(size, max_spans) for size in sizes]
     return [StepShape(size, n, n, SHORT_SPAN, None) for size, n in zip(sizes, spans, strict=True)]
 

@@ -13,6 +13,7 @@ from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.sequence import Sequence
 from baton.engine.step import SHORT_SPAN, Inlay, Join, Span, Step, StepResult
+from baton.engine.step_sizer import StepSizer
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -29,9 +30,14 @@ class Reservation:
 
 class Scheduler:
     def __init__(
-        self, cache: PrefixCache, limits: Limits, speculator: Speculator | None = None
+        self,
+        cache: PrefixCache,
+        limits: Limits,
+        speculator: Speculator | None = None,
+        sizer: StepSizer | None = None,
     ) -> None:
         self.cache = cache
+        self.sizer = sizer
         self._speculator = speculator
         self._most_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self._awaits_drafts = False  # until then, no one knows where their sequences stand
@@ -138,10 +144,13 @@ class Scheduler:
         for sequence, wanted in wanting:
             if not budget:
                 break
-            if wanted > self._block_size:
-                self.cache.catch_up(sequence)
-                wanted = sequence.wanted
-            size = min(wanted, budget)
+            size = 1
+            if wanted > 1:
+                if wanted > self._block_size:
+                    self.cache.catch_up(sequence)
+                    wanted = sequence.wanted
+                if not (size := self._chunk(sequence, min(wanted, budget), shares)):
+                    break
             budget -= size
             drafts = self._draft(sequence, draft_room) if draft_room > 0 and wanted == 1 else ()
             shares.append((sequence, self._advance(sequence, size, samples=size == wanted)))
@@ -196,6 +205,14 @@ class Scheduler:
             self._speculator.learn(streams, self.accepted_tokens - accepted)
             self._awaits_drafts = False
         return outcomes
+
+    def _chunk(self, prompt: Sequence, most: int, shares: list[tuple[Sequence, Span]]) -> int:
+        """The sizer has its say if a stream waits for this step, or a fork in flight will."""
+        if self.sizer and (
+            (shares and shares[0][1].size == 1) or any(s.forks and s.unseen for s in self.running)
+        ):
+            return self.sizer.cut([span for _, span in shares], prompt.computed, most)
+        return most
 
     def _draft_room(self, step_tokens: int) -> int:
         if not (self._speculator and step_tokens):

@@ -115,6 +115,7 @@ class NodeMachine:
             host_blocks=scheduler.cache.host.counts(),
             backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
             regime=self._keeper.reached,
+            slack=scheduler.sizer.slack(bool(scheduler.running)) if scheduler.sizer else None,
         )
 
     @property
@@ -162,6 +163,8 @@ class NodeMachine:
                 self._step_age_s = 0.0
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
+                if sizer := self._scheduler.sizer:
+                    sizer.learn(step, timing)
                 event = Sampled(self._scheduler.finish(step, result))
             case Swapped():
                 self._scheduler.cache.swapped()

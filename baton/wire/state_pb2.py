@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/wire/state.proto\x12\nbaton.wire\"\xb9\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\tfront_pid\x18\x06 \x01(\r\x12$\n\x05ranks\x18\x07 \x03(\x0b\x32\x15.baton.wire.ProcessId\x12,\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12\"\n\x06limits\x18\t \x01(\x0b\x32\x12.baton.wire.Limits\x12\x11\n\ttokenizer\x18\n \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x0b \x01(\x08\x12\x12\n\ntransports\x18\x14 \x03(\t\"8\n\tProcessId\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07started\x18\x02 \x01(\x01\x12\r\n\x05scope\x18\x03 \x01(\t\"~\n\x06Limits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0btile_tokens\x18\x05 \x01(\r\"\x9f\x03\n\nNodeStatus\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.baton.wire.NodeState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\'\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x1e\n\x04room\x18\x05 \x01(\x0b\x32\x10.baton.wire.Room\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x0e\n\x06\x62usy_s\x18\x08 \x01(\x01\x12\x0e\n\x06idle_s\x18\t \x01(\x01\x12\x12\n\nhit_tokens\x18\n \x01(\x04\x12\x17\n\x0fhost_hit_tokens\x18\x0b \x01(\x04\x12,\n\x0bhost_blocks\x18\x0c \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\r \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x14 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x15 \x01(\x04\x12\x0e\n\x06regime\x18\x1e \x01(\x04\"]\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0c\n\x04held\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\")\n\x04Room\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\"j\n\x0b\x46ingerprint\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.baton.wire.KVLayout\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0f\n\x07weights\x18\x04 \x01(\t\"\x8b\x01\n\x08KVLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\x10\n\x08kv_heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x15\n\relement_bytes\x18\x06 \x01(\r\x12\x11\n\tis_latent\x18\x07 \x01(\x08\"k\n\nPoolHandle\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.baton.wire.PoolSpec\x12*\n\taddresses\x18\x03 \x03(\x0b\x32\x17.baton.wire.PoolAddress\"C\n\x0bPoolAddress\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61n_cut_off\x18\x03 \x01(\x08\"A\n\x08PoolSpec\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12!\n\x06planes\x18\x02 \x03(\x0b\x32\x11.baton.wire.Plane\"M\n\x05Plane\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x12\n\nhead_bytes\x18\x04 \x01(\r\"u\n\x0eTransferReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x13\n\x0bsent_tokens\x18\x02 \x01(\r\x12\x12\n\nsent_bytes\x18\x03 \x01(\x04\x12\'\n\x06layers\x18\x04 \x03(\x0b\x32\x17.baton.wire.LayerTiming\"3\n\x0bLayerTiming\x12\x13\n\x0b\x63omputed_ms\x18\x01 \x01(\x01\x12\x0f\n\x07sent_ms\x18\x02 \x01(\x01*g\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02\x12\x13\n\x0fNODE_ROLE_MIXED\x10\x03*\xcb\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x16\n\x12NODE_STATE_STALLED\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x17\n\x13NODE_STATE_ISOLATED\x10\x04\x12\x15\n\x11NODE_STATE_PAUSED\x10\x05\x12\x15\n\x11NODE_STATE_ASLEEP\x10\x06\x12\x14\n\x10NODE_STATE_STALE\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/wire/state.proto\x12\nbaton.wire\"\xb9\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\tfront_pid\x18\x06 \x01(\r\x12$\n\x05ranks\x18\x07 \x03(\x0b\x32\x15.baton.wire.ProcessId\x12,\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12\"\n\x06limits\x18\t \x01(\x0b\x32\x12.baton.wire.Limits\x12\x11\n\ttokenizer\x18\n \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x0b \x01(\x08\x12\x12\n\ntransports\x18\x14 \x03(\t\"8\n\tProcessId\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07started\x18\x02 \x01(\x01\x12\r\n\x05scope\x18\x03 \x01(\t\"~\n\x06Limits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0btile_tokens\x18\x05 \x01(\r\"\xc1\x03\n\nNodeStatus\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.baton.wire.NodeState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\'\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x1e\n\x04room\x18\x05 \x01(\x0b\x32\x10.baton.wire.Room\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x0e\n\x06\x62usy_s\x18\x08 \x01(\x01\x12\x0e\n\x06idle_s\x18\t \x01(\x01\x12\x12\n\nhit_tokens\x18\n \x01(\x04\x12\x17\n\x0fhost_hit_tokens\x18\x0b \x01(\x04\x12,\n\x0bhost_blocks\x18\x0c \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\r \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x14 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x15 \x01(\x04\x12\x0e\n\x06regime\x18\x1e \x01(\x04\x12 \n\x05slack\x18- \x01(\x0b\x32\x11.baton.wire.Slack\"&\n\x05Slack\x12\x0e\n\x06tokens\x18\x01 \x01(\x04\x12\r\n\x05pairs\x18\x02 \x01(\x04\"]\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0c\n\x04held\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\")\n\x04Room\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\"j\n\x0b\x46ingerprint\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.baton.wire.KVLayout\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0f\n\x07weights\x18\x04 \x01(\t\"\x8b\x01\n\x08KVLayout\x12\x0e\n\x06layers\x18\x01 \x01(\r\x12\x10\n\x08kv_heads\x18\x02 \x01(\r\x12\x10\n\x08head_dim\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x15\n\relement_bytes\x18\x06 \x01(\r\x12\x11\n\tis_latent\x18\x07 \x01(\x08\"k\n\nPoolHandle\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.baton.wire.PoolSpec\x12*\n\taddresses\x18\x03 \x03(\x0b\x32\x17.baton.wire.PoolAddress\"C\n\x0bPoolAddress\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61n_cut_off\x18\x03 \x01(\x08\"A\n\x08PoolSpec\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12!\n\x06planes\x18\x02 \x03(\x0b\x32\x11.baton.wire.Plane\"M\n\x05Plane\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x12\n\nhead_bytes\x18\x04 \x01(\r\"u\n\x0eTransferReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x13\n\x0bsent_tokens\x18\x02 \x01(\r\x12\x12\n\nsent_bytes\x18\x03 \x01(\x04\x12\'\n\x06layers\x18\x04 \x03(\x0b\x32\x17.baton.wire.LayerTiming\"3\n\x0bLayerTiming\x12\x13\n\x0b\x63omputed_ms\x18\x01 \x01(\x01\x12\x0f\n\x07sent_ms\x18\x02 \x01(\x01*g\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02\x12\x13\n\x0fNODE_ROLE_MIXED\x10\x03*\xcb\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x16\n\x12NODE_STATE_STALLED\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x17\n\x13NODE_STATE_ISOLATED\x10\x04\x12\x15\n\x11NODE_STATE_PAUSED\x10\x05\x12\x15\n\x11NODE_STATE_ASLEEP\x10\x06\x12\x14\n\x10NODE_STATE_STALE\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.state_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NODEROLE']._serialized_start=1842
-  _globals['_NODEROLE']._serialized_end=1945
-  _globals['_NODESTATE']._serialized_start=1948
-  _globals['_NODESTATE']._serialized_end=2151
+  _globals['_NODEROLE']._serialized_start=1916
+  _globals['_NODEROLE']._serialized_end=2019
+  _globals['_NODESTATE']._serialized_start=2022
+  _globals['_NODESTATE']._serialized_end=2225
   _globals['_NODEINFO']._serialized_start=39
   _globals['_NODEINFO']._serialized_end=352
   _globals['_PROCESSID']._serialized_start=354
@@ -42,25 +42,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LIMITS']._serialized_start=412
   _globals['_LIMITS']._serialized_end=538
   _globals['_NODESTATUS']._serialized_start=541
-  _globals['_NODESTATUS']._serialized_end=956
-  _globals['_BLOCKCOUNTS']._serialized_start=958
-  _globals['_BLOCKCOUNTS']._serialized_end=1051
-  _globals['_ROOM']._serialized_start=1053
-  _globals['_ROOM']._serialized_end=1094
-  _globals['_FINGERPRINT']._serialized_start=1096
-  _globals['_FINGERPRINT']._serialized_end=1202
-  _globals['_KVLAYOUT']._serialized_start=1205
-  _globals['_KVLAYOUT']._serialized_end=1344
-  _globals['_POOLHANDLE']._serialized_start=1346
-  _globals['_POOLHANDLE']._serialized_end=1453
-  _globals['_POOLADDRESS']._serialized_start=1455
-  _globals['_POOLADDRESS']._serialized_end=1522
-  _globals['_POOLSPEC']._serialized_start=1524
-  _globals['_POOLSPEC']._serialized_end=1589
-  _globals['_PLANE']._serialized_start=1591
-  _globals['_PLANE']._serialized_end=1668
-  _globals['_TRANSFERREPORT']._serialized_start=1670
-  _globals['_TRANSFERREPORT']._serialized_end=1787
-  _globals['_LAYERTIMING']._serialized_start=1789
-  _globals['_LAYERTIMING']._serialized_end=1840
+  _globals['_NODESTATUS']._serialized_end=990
+  _globals['_SLACK']._serialized_start=992
+  _globals['_SLACK']._serialized_end=1030
+  _globals['_BLOCKCOUNTS']._serialized_start=1032
+  _globals['_BLOCKCOUNTS']._serialized_end=1125
+  _globals['_ROOM']._serialized_start=1127
+  _globals['_ROOM']._serialized_end=1168
+  _globals['_FINGERPRINT']._serialized_start=1170
+  _globals['_FINGERPRINT']._serialized_end=1276
+  _globals['_KVLAYOUT']._serialized_start=1279
+  _globals['_KVLAYOUT']._serialized_end=1418
+  _globals['_POOLHANDLE']._serialized_start=1420
+  _globals['_POOLHANDLE']._serialized_end=1527
+  _globals['_POOLADDRESS']._serialized_start=1529
+  _globals['_POOLADDRESS']._serialized_end=1596
+  _globals['_POOLSPEC']._serialized_start=1598
+  _globals['_POOLSPEC']._serialized_end=1663
+  _globals['_PLANE']._serialized_start=1665
+  _globals['_PLANE']._serialized_end=1742
+  _globals['_TRANSFERREPORT']._serialized_start=1744
+  _globals['_TRANSFERREPORT']._serialized_end=1861
+  _globals['_LAYERTIMING']._serialized_start=1863
+  _globals['_LAYERTIMING']._serialized_end=1914
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,4 @@
-"""The flags of `baton bench serve`, `placement` and `prediction`."""
+"""The flags of `baton bench serve`, `placement`, `prediction` and `steps`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,3 +54,15 @@ class PredictionSettings:
     input_len: int = flag(1500, "The median of the prompts' tokens.", low=1)
     output_len: int = flag(150, "The median of the answers' tokens.", low=2)
     limit: int = flag(800, "Requests in each run.", low=2, high=4096)
+
+
+@dataclass(frozen=True)
+class StepsSettings:
+    slo: str | None = flag("ttft=2s,tpot=15ms", "Latency targets. Steps are sized to tpot.")
+    chunk_sizes: str = flag("256,384,512,2048,8192", "The fixed step budgets to compare with.")
+    input_len: int = flag(8192, "Prompt tokens.", low=1)
+    output_len: int = flag(128, "Output tokens.", low=2)
+    limit: int = flag(80, "Requests at each rate that is tried.", low=2, high=4096)
+    hardware: str | None = flag(
+        None, "Simulate h100, h200, or a file with the output of baton bench roofline --json."
+    )

@@ -1,4 +1,4 @@
-"""The commands that plan and that check a plan's simulators. They import the rest as they run."""
+"""The commands for planning and for latency targets. They import the rest as they run."""
 
 from baton.core.settings import (
     EngineSettings,
@@ -8,7 +8,7 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
-from baton_cli.bench.settings import PredictionSettings
+from baton_cli.bench.settings import PredictionSettings, StepsSettings
 from baton_cli.flags import AsJson, Model, with_flags
 from baton_cli.plan.settings import PlanSettings, WorkloadSettings
 
@@ -47,4 +47,21 @@ def prediction(
     order = Order(
         model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
     )
+    report(order, wanted, as_json)
+
+
+@with_flags
+def steps(
+    model: Model,
+    wanted: StepsSettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap."""
+    from baton_cli.bench.steps import report
+    from baton_cli.launcher import Order
+
+    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
+    order = Order(model, topology, router, checkpoint, engine, TransferSettings(), TlsSettings())
     report(order, wanted, as_json)

@@ -1,7 +1,7 @@
 """How to run a layout: the Helm chart's values, and the `baton serve` command."""
 
 import shlex
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from baton.core.node import NodeRole
 from baton_cli.plan.layouts import Layout
@@ -12,7 +12,7 @@ def helm_values(question: Question, layout: Layout) -> dict[str, object]:
     values: dict[str, object] = {}
     if flags := _flags(question.checkpoint):
         values["args"] = flags
-    if flags := _flags(question.engine):
+    if flags := _node_flags(question, layout):
         values["nodes"] = {"args": flags}
     for role, (nodes, ranks) in layout.all_pools.items():
         values[role.value] = {"replicas": nodes} | ({"tensorParallelSize": ranks} if nodes else {})
@@ -29,7 +29,11 @@ def serve_command(question: Question, layout: Layout) -> str | None:
             "--tensor-parallel-size" if role is NodeRole.MIXED else f"--{role}-tensor-parallel-size"
         )
         words += [f"--{role}", str(nodes), *([size, str(ranks)] if ranks > 1 else [])]
-    return shlex.join(words + _flags(question.checkpoint) + _flags(question.engine))
+    return shlex.join(words + _flags(question.checkpoint) + _node_flags(question, layout))
+
+
+def _node_flags(question: Question, layout: Layout) -> list[str]:
+    return _flags(replace(question.engine, slo=question.wanted.slo if layout.is_sized else None))
 
 
 def _flags(settings: object) -> list[str]:

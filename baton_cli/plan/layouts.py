@@ -26,6 +26,7 @@ class Layout:
     prefill: Pool = _NONE
     decode: Pool = _NONE
     mixed: Pool = _NONE
+    is_sized: bool = False  # whether its nodes run with --slo
 
     @property
     def all_pools(self) -> dict[NodeRole, Pool]:
@@ -49,7 +50,8 @@ class Layout:
         return sum(pool.gpus for pool in self.pools.values())
 
     def __str__(self) -> str:
-        return " + ".join(f"{n} {role} (TP {ranks})" for role, (n, ranks) in self.pools.items())
+        pools = (f"{n} {role} (TP {ranks})" for role, (n, ranks) in self.pools.items())
+        return " + ".join(pools) + " with --slo" * self.is_sized
 
 
 def mixed_layouts(gpus: int, sizes: Collection[int]) -> list[Layout]:

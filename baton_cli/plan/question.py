@@ -57,6 +57,7 @@ class Question:
         slo, hardware = Slo.parse(wanted.slo), find_hardware(wanted.hardware)
         if engine.device not in (Device.AUTO, hardware.device):
             raise BatonError(f"--device is {engine.device}, but --hardware is not; leave it out")
+        engine = replace(engine, slo=None)  # a layout says whether its nodes get it
         trace = _trace(workload, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
         config = ModelConfig.read(folder, checkpoint.hf_overrides)

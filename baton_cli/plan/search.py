@@ -40,12 +40,12 @@ def search(
     confirm: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Findings:
-    """Rates every mixed layout, the best split, and some splits on either side of that."""
+    """Rates every mixed layout, the best with sized steps, the best split and some beside it."""
     mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.promise, reverse=True)
     families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
     families.sort(key=lambda family: -max(map(trials.promise, family)))
     findings = Findings(len(mixed) + sum(map(len, families)))
-    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 2 * confirm
+    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 1 + 2 * confirm
 
     def run(tasks: Iterable[Task]) -> list[Rated]:
         nonlocal done
@@ -64,9 +64,9 @@ def search(
     for at in range(1, len(hopeful), _WAVE):
         findings.goodputs.update(run(challenges(hopeful[at : at + _WAVE])))
 
-    tasks: list[Task] = []
+    best = findings.best(is_mixed=True)
+    tasks: list[Task] = [partial(trials.size_steps, mixed, best.goodput if best else 0.0)]
     for layout in mixed[1:]:
-        best = findings.best(is_mixed=True)
         tasks.append(
             partial(trials.compare, layout, best) if best else partial(trials.rate, layout)
         )

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 from baton.core.node import NodeRole
@@ -95,6 +95,14 @@ class Trials:
             splits = splits[at + 1 :] if lacking is NodeRole.PREFILL else splits[:at]
         return found
 
+    def size_steps(self, mixed: list[Layout], bar_per_s: float) -> list[Rated]:
+        """Rates ever better ones among the mixed layouts with sized steps, if any beats the bar."""
+        found: list[Rated] = []
+        for layout in (replace(each, is_sized=True) for each in mixed if self.slo.tpot_s < inf):
+            if self.ceiling(layout) > bar_per_s and (rate := self._climb(layout, bar_per_s)[0]):
+                found.append(Rated(layout, bar_per_s := rate))
+        return found
+
     def confirm(self, rated: Rated) -> list[Rated]:
         """Its goodput with the real router and scheduler."""
 
@@ -140,5 +148,6 @@ class Trials:
         return found, attempt(RUNG ** (rung_of(found) + 1))
 
     def _nodes(self, layout: Layout) -> tuple[dict[NodeRole, int], dict[NodeRole, NodeShape]]:
-        pools = layout.pools.items()
-        return {r: pool.nodes for r, pool in pools}, {r: self.shapes[p.ranks] for r, p in pools}
+        pools, slo = layout.pools.items(), self.slo if layout.is_sized else None
+        shapes = {role: replace(self.shapes[pool.ranks], slo=slo) for role, pool in pools}
+        return {role: pool.nodes for role, pool in pools}, shapes

@@ -33,6 +33,8 @@ class SimulatedCluster(Stage):
         self._patience_s = settings.max_waiting_time + STALL_AFTER_S
         self._jobs = 0
         self._progress_s = 0.0
+        # If given a list, it fills it. They are true only if no node repeats its steps.
+        self.gaps_s: list[float] | None = None
         self.nodes: dict[str, SimulatedNode] = {}
         for role, shape in self._shapes.items():
             for info in (shape.info(role, number) for number in range(roles[role])):
@@ -43,10 +45,13 @@ class SimulatedCluster(Stage):
         self._clock.after(TICK_S, self._tick)
 
     def _take(self, outcome: Outcome) -> None:
-        clock, traced = self._clock, outcome.request
+        clock, traced, last_s = self._clock, outcome.request, 0.0
 
         def notice() -> None:
-            self._progress_s = clock.now_s
+            nonlocal last_s
+            if self.gaps_s is not None and len(job.tokens) > 1:
+                self.gaps_s.append(clock.now_s - last_s)
+            self._progress_s = last_s = clock.now_s
             if len(job.tokens) == 1:
                 outcome.first_token_s, outcome.cached_tokens = clock.now_s, job.cached_tokens
             if job.finish_reason or job.error:

@@ -9,9 +9,11 @@ from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Message
 from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.shipping import PoolAddress, PoolHandle, Shipped
+from baton.core.slo import Slo
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
+from baton.engine.step_sizer import StepSizer
 from baton.node.events import Event, Launch, Received, Send, StepDone
 from baton.node.keeper import Keeper
 from baton.node.machine import NodeMachine
@@ -36,6 +38,7 @@ class NodeShape:
     max_num_batched_tokens: int = 8192
     longest: int | None = None  # --max-model-len
     most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
+    slo: Slo | None = None  # that its steps are sized to
 
     @property
     def blocks(self) -> int:
@@ -81,7 +84,9 @@ class SimulatedNode:
         self.info = info
         self._shape = shape
         self._post = post
-        self._scheduler = Scheduler(PrefixCache(info.fingerprint, shape.blocks), info.limits)
+        cache = PrefixCache(info.fingerprint, shape.blocks)
+        sizer = StepSizer.of(shape.slo, shape.max_num_batched_tokens)
+        self._scheduler = Scheduler(cache, info.limits, sizer=sizer)
         addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
         pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
         roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
@@ -109,6 +114,8 @@ class SimulatedNode:
 
     def _most_repeats(self, batch: int) -> int:
         """Never past a preemption: the pool must have room for all that they draw."""
+        if self._scheduler.sizer:  # it would take the spans that follow repeats for prompts
+            return 1
         shape = self._shape
         room_tokens = (self._scheduler.pool.available - batch) * shape.block_size
         tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))

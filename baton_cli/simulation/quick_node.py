@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import ceil, inf
 
+from baton.engine.step_sizer import LEAST_TOKENS, allowed_s
 from baton_cli.bench.traces import TracedRequest
 from baton_cli.simulation.clock import Clock
 from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
 from router.placement.policies import KV_TOKENS
+
+_MOST_CHUNK_REPEATS = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -41,14 +44,16 @@ class QuickNode:
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._singles_s = shape.singles_s
+        self._target_s = shape.slo.tpot_s if shape.slo else inf
         self._computed, self._ended = computed, ended
         self._inbox: deque[QuickJob] = deque()
         self._steps = 0
         self._batch: list[tuple[int, int, Outcome]] = []  # a heap, by the number of the last step
         self._joins = 0
         self._context_tokens = 0  # of the whole batch
-        # On the device: a step, which is repeated if it only decodes.
+        # On the device: a step. It is repeated if it only decodes, or is sized and ends no prompt.
         self._times = 0
+        self._has_chunks = False
         self._started_s = self._step_s = 0.0
         self._ends_s = inf
         self._completes: list[QuickJob] = []
@@ -69,7 +74,7 @@ class QuickNode:
         self._inbox.append(job)
         if self._ends_s == inf:
             self._start(scheduled_s=0.0)
-        elif self._times > 1 and (times := self._times_before(job)) < self._times:
+        elif not self._has_chunks and (times := self._times_before(job)) < self._times:
             self._run(times)
 
     def join(self, job: QuickJob) -> None:
@@ -88,19 +93,30 @@ class QuickNode:
             scheduled_s = max(scheduled_s, inbox[0].at_s)
         budget = self._shape.max_num_batched_tokens - len(batch)
         chunks = chunk_tokens = pairs = 0
+        times = 1
         while inbox and (job := inbox[0]).at_s <= scheduled_s and chunk_tokens < budget:
             if job.computed == job.prompt_tokens:
                 self.join(inbox.popleft())
                 continue
             size = min(job.prompt_tokens - job.computed, budget - chunk_tokens)
+            start = job.computed
+            if batch and self._target_s < inf:
+                if not (size := self._cut(chunks, chunk_tokens, pairs, start, size)):
+                    break
+                left = (job.prompt_tokens - start - 1) // size
+                if not chunks and left > 1 and batch[0][0] - self._steps > 1:
+                    times = min(left, batch[0][0] - self._steps, _MOST_CHUNK_REPEATS)
+                    start += (times - 1) * size // 2  # that of the one in the middle
+                    size = self._cut(0, 0, 0, start, size)
             chunks, chunk_tokens = chunks + 1, chunk_tokens + size
-            pairs += size * job.computed + size * (size + 1) // 2
-            job.computed += size
-            if job.computed == job.prompt_tokens:
-                self._completes.append(inbox.popleft())
+            pairs += size * start + size * (size + 1) // 2
+            job.computed += times * size
+            if job.computed < job.prompt_tokens:
+                break
+            self._completes.append(inbox.popleft())
 
-        singles = len(batch)
-        times = 1 if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
+        singles, self._has_chunks = len(batch), chunks > 0
+        times = times if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
         kv_tokens = self._context_tokens + singles * (times + 1) // 2  # contexts grow meanwhile
         self._started_s = max(now_s, scheduled_s)
         if chunks:
@@ -108,7 +124,31 @@ class QuickNode:
             self._step_s = self._profile.totals_s(spans, tokens, kv_tokens, pairs)
         else:
             self._step_s = self._singles_s[singles] + kv_tokens * self._profile.kv_token_s
-        self._run(min(times, self._times_before(inbox[0])) if inbox and times > 1 else times)
+            times = min(times, self._times_before(inbox[0])) if inbox else times
+        self._run(times)
+
+    def _cut(self, chunks: int, chunk_tokens: int, pairs: int, start: int, most: int) -> int:
+        """What `StepSizer.cut` gives once it has learned the profile."""
+        singles, kv_tokens, profile = len(self._batch), self._context_tokens, self._profile
+        spans, tokens = singles + chunks + 1, singles + chunk_tokens
+        limit_s = allowed_s(
+            self._target_s, self._singles_s[singles] + kv_tokens * profile.kv_token_s
+        )
+
+        def over_s(size: int) -> float:
+            more = size * start + size * (size + 1) // 2
+            return profile.totals_s(spans, tokens + size, kv_tokens, pairs + more) - limit_s
+
+        if (size_over_s := over_s(size := most)) <= 0:
+            return most
+        if most <= LEAST_TOKENS or over_s(LEAST_TOKENS) > 0:
+            return 0 if chunks else min(most, LEAST_TOKENS)
+        last, last_over_s = 2 * size, over_s(2 * size)
+        while size_over_s > 0:  # by secants, which stay above the root of a convex curve
+            stride = ceil(size_over_s * (last - size) / (last_over_s - size_over_s))
+            last, last_over_s, size = size, size_over_s, max(size - stride, LEAST_TOKENS)
+            size_over_s = over_s(size)
+        return size
 
     def _times_before(self, job: QuickJob) -> int:
         return max(ceil((job.at_s - self._started_s) / self._step_s), 0) + 1

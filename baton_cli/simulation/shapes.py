@@ -48,6 +48,7 @@ def shapes_on(
             engine.max_num_seqs,
             budget,
             engine.max_model_len or config.max_positions,
+            slo=engine.targets,
         )
         for shard in shards
         if shard.blocks

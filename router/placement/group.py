@@ -10,10 +10,6 @@ from router.placement.nodes import Column, Columns, Mask, NodeView
 from router.placement.policies import POLICIES
 from router.placement.verdicts import Ask, Delay, Hold, Placement, Verdict
 
-# Under `--disaggregate auto`, so many prompt tokens stay on the decode node. On a GPU they ride on
-# a step that is bound by reading the weights, and cost less than a hand-off.
-LOCAL_TOKENS = 256
-
 
 class Group:
     def __init__(self, fingerprint: Fingerprint, settings: RouterSettings) -> None:
@@ -82,8 +78,9 @@ class Group:
             ask.keys(self._fingerprint) if may_keep or (has_choice and policy.weighs_caches) else ()
         )
         hits = self.index.hits(keys, len(self._nodes))
-        missing = len(ask.request.token_ids) - hits * self._fingerprint.layout.block_size
-        if may_keep and (keepers := owners & soon & (missing <= LOCAL_TOKENS)).any():
+        cached = hits * self._fingerprint.layout.block_size
+        missing = len(ask.request.token_ids) - cached
+        if may_keep and (keepers := owners & soon & nodes.can_keep(missing, cached)).any():
             computers, hands_off = keepers, False
 
         costs = policy.to_compute(nodes, missing)

@@ -11,6 +11,10 @@ from baton.core.node import NodeInfo, NodeRole, NodeState, NodeStatus
 # A node gets prompts until it has this many steps' worth: enough never to idle, and few enough
 # that the rest wait in the router, where they hold no blocks and can still go anywhere.
 BACKLOG_STEPS = 3
+# Under `--disaggregate auto`, so many prompt tokens stay on a decode node that reports no slack. On
+# a GPU they ride on a step that is bound by reading the weights, and cost less than a hand-off.
+LOCAL_TOKENS = 256
+_ANY_PAIRS = -1
 
 Column = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -52,7 +56,7 @@ class NodeView:
     def row(self) -> tuple[int, ...]:
         """In the order of `Columns`."""
         status, limits = self.status, self.info.limits
-        block_size = self.info.fingerprint.layout.block_size
+        block_size, slack = self.info.fingerprint.layout.block_size, status.slack
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
@@ -66,6 +70,8 @@ class NodeView:
             status.blocks.free * block_size,
             status.running + status.waiting + self.unanswered,
             self.last_placed,
+            slack.tokens - self.backlog if slack else LOCAL_TOKENS,
+            slack.pairs if slack else _ANY_PAIRS,
         )
 
 
@@ -82,3 +88,12 @@ class Columns(NamedTuple):
     free_tokens: Column  # that it can take without evicting any
     sequences: Column
     last_placed: Column
+    slack_tokens: Column
+    slack_pairs: Column
+
+    def can_keep(self, missing: Column, cached: Column) -> Mask:
+        """Whether the rest of a prompt would ride on one step, without holding up the streams."""
+        attention = missing * cached / np.maximum(self.slack_pairs, 1)  # its share of the slack
+        attention[self.slack_pairs == _ANY_PAIRS] = 0
+        fits: Mask = missing <= np.maximum(self.slack_tokens, 0) * (1 - attention)
+        return fits

@@ -8,6 +8,7 @@ import pytest
 
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
+from baton.core.slo import Slo
 from baton_cli.bench.traces import TracedRequest
 from baton_cli.simulation.cluster import SimulatedCluster
 from baton_cli.simulation.node import NodeShape
@@ -46,8 +47,12 @@ def figures(cluster, requests):
         (SPLIT, SHAPE, trace(80, documents=30)),
         (SPLIT, replace(SHAPE, max_num_seqs=4), trace(60)),
         (MIXED, replace(SHAPE, pool_tokens=8000), trace(100)),
+        (MIXED, replace(SHAPE, slo=Slo(tpot_s=0.012)), trace(40)),
     ],
-    ids=["mixed", "mixed hits", "two shapes", "overload", "split hits", "few rows", "small pools"],
+    ids=[
+        *("mixed", "mixed hits", "two shapes", "overload", "split hits", "few rows", "small pools"),
+        "sized steps",
+    ],
 )
 def test_it_gives_the_times_of_the_real_state_machines(roles, shapes, requests):
     real = figures(SimulatedCluster(roles, shapes, RouterSettings()), requests)

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from baton.core.node import Slack
 from baton.core.settings import Disaggregate, PlacementPolicy, RouterSettings
-from router.placement import group
+from router.placement import nodes
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 TWO_AND_TWO = "prefill-0 prefill-1 decode-0 decode-1"
@@ -75,12 +76,23 @@ def test_a_held_request_moves_on_when_its_node_dies():
 
 
 def test_auto_keeps_a_short_remainder_on_the_decode_node_that_has_the_rest(monkeypatch):
-    monkeypatch.setattr(group, "LOCAL_TOKENS", 8)
+    monkeypatch.setattr(nodes, "LOCAL_TOKENS", 8)
     cluster = cluster_of(disaggregate=Disaggregate.AUTO)
     prefill, decode = ask(cluster, range(20))
     assert prefill
     assert ask(cluster, range(26)) == (None, decode)
     assert ask(cluster, range(40))[0]
+
+
+@pytest.mark.parametrize(
+    ("slack", "stays"), [(Slack(8, 1000), True), (Slack(5, 1000), False), (Slack(8, 200), False)]
+)
+def test_auto_keeps_what_a_decode_node_has_measured_that_it_has_time_for(slack, stays):
+    cluster = cluster_of("prefill-0 decode-0", disaggregate=Disaggregate.AUTO)
+    ask(cluster, range(20))
+    status = cluster.nodes["decode-0"].machine.status()
+    cluster.dispatcher.receive("decode-0", replace(status, slack=slack))
+    assert (ask(cluster, range(26))[0] is None) == stays
 
 
 def test_a_node_with_another_tokenizer_gets_nothing():

@@ -1,0 +1,104 @@
+"""Decides how much of a prompt a step can take, and still give each stream its token in time."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from math import inf
+from typing import Self
+
+from baton.core.node import Slack
+from baton.core.slo import Slo
+from baton.engine.step import SHORT_SPAN, Span, Step, StepTiming
+from baton.engine.step_times import WINDOW_STEPS, Load, StepTimes
+
+LEAST_TOKENS = SHORT_SPAN + 1  # of prompts in a step, whatever the target
+USABLE_SHARE = 0.97  # of the target. The rest is for the way to the client
+_LATE_SHARE = 0.005  # of the steps with prompts, which may outlast their margin
+_MOST_MARGIN = 1.5
+_FIT_STEPS = 32  # without prompts, between two fits
+_STALE_STEPS = 4096  # without prompts, after which routers get no estimate
+_FAR = 1 << 20  # a position at which attention outweighs all else
+
+
+def allowed_s(target_s: float, streams_s: float, margin: float = 1.0) -> float:
+    """For a step whose streams alone take `streams_s`. What they miss by, prompts get as well."""
+    return max(USABLE_SHARE * target_s / margin, 2 * streams_s - target_s)
+
+
+class StepSizer:
+    """Steps run back to back, so the gap between a stream's tokens is the time of one step."""
+
+    def __init__(self, target_s: float, token_budget: int, paddings: Sequence[int] = ()) -> None:
+        self._target_s = target_s
+        self._token_budget = token_budget
+        self._times = StepTimes(paddings)
+        self._recent = deque[Load](maxlen=WINDOW_STEPS)  # of the steps with prompts
+        self._overruns = deque[float](maxlen=2 * WINDOW_STEPS)  # their times, over the predicted
+        self._margin = 1.0
+        # Two steps are sized before either is measured, so neither may go far past what has been.
+        self._most_tokens = self._most_pairs = 0
+        self._streams = Load()  # of the last step
+        self._quiet_steps = 0
+
+    @classmethod
+    def of(cls, slo: Slo | None, token_budget: int, paddings: Sequence[int] = ()) -> Self | None:
+        return cls(slo.tpot_s, token_budget, paddings) if slo and slo.tpot_s < inf else None
+
+    def cut(self, spans: Sequence[Span], start: int, size: int) -> int:
+        """How many of these prompt tokens can join the spans that a step has so far."""
+        load, streams = Load.of(spans), Load.of(span for span in spans if span.size == 1)
+        limit_s = allowed_s(self._target_s, self._times.predict_s(streams), self._margin)
+
+        def is_too_many(tokens: int) -> bool:
+            more = load.plus(start, tokens)
+            return (
+                more.tokens - streams.tokens > self._most_tokens
+                or more.pairs > self._most_pairs
+                or self._times.predict_s(more) > limit_s
+            )
+
+        if not is_too_many(size):
+            return size
+        too_many = LEAST_TOKENS + bisect_left(range(LEAST_TOKENS, size), True, key=is_too_many)
+        if too_many > LEAST_TOKENS:
+            return too_many - 1
+        return 0 if load.pairs else min(size, LEAST_TOKENS)
+
+    def learn(self, step: Step, timing: StepTiming) -> None:
+        # Streams also wait between steps. But before a join the node may have had no work.
+        time_s = timing.busy_s + (0.0 if step.joins else min(timing.idle_s, timing.busy_s))
+        self._streams = Load.of(span for span in step.spans if span.size == 1)
+        if time_s <= 0 or step.inlays:  # no count of tokens foretells the vision encoder's time
+            return
+        load = self._streams if self._streams.spans == len(step.spans) else Load.of(step.spans)
+        self._times.note(load, time_s)
+        self._quiet_steps = 0 if load.pairs else self._quiet_steps + 1
+        if load.pairs:
+            self._learn_of_prompts(load, time_s)
+        if self._quiet_steps <= 1 or self._quiet_steps % _FIT_STEPS == 0:
+            self._times.fit()
+
+    def slack(self, is_decoding: bool) -> Slack | None:
+        """None if it has not computed a prompt of late, and its streams leave time for one."""
+        predict_s, streams = self._times.predict_s, self._streams if is_decoding else Load()
+        limit_s = allowed_s(self._target_s, 0.0, self._margin)
+        if (spare_s := limit_s - predict_s(streams)) <= 0:
+            return Slack(0, 0)
+        if not self._recent or self._quiet_steps > _STALE_STEPS:
+            return None
+        sizes = range(1, self._token_budget - streams.tokens + 1)
+        tokens = bisect_left(sizes, True, key=lambda n: predict_s(streams.plus(0, n)) > limit_s)
+        near, far = (streams.plus(start, max(tokens, 1)) for start in (0, _FAR))
+        pair_s = (predict_s(far) - predict_s(near)) / (far.pairs - near.pairs)
+        return Slack(tokens, int(spare_s / max(pair_s, spare_s / _FAR**2)))
+
+    def _learn_of_prompts(self, load: Load, time_s: float) -> None:
+        # Only steps like those that it sizes, and only once it has a fit to judge.
+        predicted_s = self._times.predict_s(load)
+        if self._streams.spans and len(self._recent) >= _FIT_STEPS and predicted_s:
+            self._overruns.append(time_s / predicted_s)
+            overrun = sorted(self._overruns)[-1 - int(_LATE_SHARE * len(self._overruns))]
+            self._margin = min(max(overrun, 1.0), _MOST_MARGIN)
+        self._recent.append(load)
+        self._most_tokens = 2 * max(each.tokens - each.spans + 1 for each in self._recent)
+        self._most_pairs = 4 * max(each.pairs for each in self._recent)

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from baton.core.errors import BatonError
+from baton_cli.bench import steps
+from baton_cli.main import app
+from baton_cli.simulation.node import NodeShape
+from baton_cli.simulation.profile import LLAMA_8B_ON_H100
+from tests.support.checkpoints import LLAMA_8B
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    shape = NodeShape(LLAMA_8B_ON_H100, 400_000, block_size=512)
+    monkeypatch.setattr(steps, "shapes_on", lambda *_, **__: {1: shape})  # it takes seconds
+
+    def run(flags):
+        words = f"bench steps {tmp_path} --hardware h100 --limit 12 --output-len 32 {flags}".split()
+        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+
+    return run
+
+
+def test_only_sized_steps_keep_both_the_gap_and_the_goodput(bench):
+    found = json.loads(bench("--chunk-sizes 128,8192 --json"))
+    sized, small, whole = found["rows"]
+    assert found["simulated"]
+    assert found["gap_within_target"]
+    assert small["p99_gap_ms"] < sized["p99_gap_ms"] <= 15
+    assert whole["p99_gap_ms"] == pytest.approx(198, rel=0.05)  # as measured for such a prompt
+    assert sized["goodput"] > max(small["goodput"], whole["goodput"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"), [("--slo ttft=1s", "needs a tpot"), ("--chunk-sizes 0,x", "counts of")]
+)
+def test_bad_input_is_named(bench, flags, complaint):
+    with pytest.raises(BatonError, match=complaint):
+        bench(flags)
