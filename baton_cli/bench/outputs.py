@@ -1,5 +1,6 @@
 """Checks the files for a run's results before it starts, so that a typing mistake costs none."""
 
+import os
 from pathlib import Path
 
 from baton.core.errors import BatonError
@@ -16,6 +17,9 @@ def check_plot(path: Path | None) -> None:
 def check_writable(path: Path | None) -> None:
     try:
         if path:
+            is_new = not os.path.lexists(path)
             path.open("a").close()
+            if is_new:  # a run that fails leaves no empty file
+                path.unlink()
     except OSError as error:
         raise BatonError(f"cannot write {path}: {error.strerror}") from error

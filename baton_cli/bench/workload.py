@@ -15,6 +15,8 @@ FIXED_REQUESTS = 100
 class Workload:
     def __init__(self, settings: LoadSettings, requests: list[TracedRequest] | None = None) -> None:
         """`requests` take the place of the settings' trace or lengths."""
+        if not settings.scale:
+            raise BatonError("--scale must be above 0")
         self._settings = settings
         self._seed = random.getrandbits(32) if settings.seed is None else settings.seed
         if not requests and settings.trace:

@@ -31,8 +31,8 @@ def plot(ranking: list[Rated], title: str, path: Path) -> None:
         color=[f"tab:{_colour(rated.layout.mixed.nodes)}" for rated in ranking],
     )
     axes.bar_label(drawn, [rounded(rated.goodput) for rated in ranking], padding=3)
-    axes.set(xlabel="Simulated goodput, requests a second", xlim=(0, None))
-    axes.margins(x=0.1)
+    axes.set(xlabel="Simulated goodput, requests a second")
+    axes.set_xlim(0, 1.1 * ranking[0].goodput or 1)  # with room for the longest bar's label
     axes.invert_yaxis()
     figure.suptitle(title, parse_math=False, wrap=True)
     figure.savefig(path)

@@ -33,7 +33,7 @@ def report(question: Question, as_json: bool) -> None:
     )
     verdict = _verdict(question, findings) if findings.best() else _obstacle(question, bounds)
     if question.wanted.plot:
-        chart.plot(findings.ranking(), title, question.wanted.plot)
+        chart.plot(findings.ranking(), f"{title}\n{verdict}", question.wanted.plot)
     if as_json:
         _print_json(question, findings, verdict)
     else:
@@ -117,6 +117,7 @@ def _print_json(question: Question, findings: Findings, verdict: str) -> None:
         layout, goodput = rated
         return {
             **{f"{role}_gpus": pool.gpus for role, pool in layout.all_pools.items()},
+            "sized_steps": layout.is_sized,
             "goodput": goodput,
             "goodput_per_gpu": goodput / layout.gpus,
             "confirmed_goodput": findings.confirmed.get(layout),
@@ -147,7 +148,7 @@ def _print_text(question: Question, findings: Findings, verdict: str) -> None:
         f"The best of each kind is rated to {RUNG - 1:.0%}, "
         f"and others to {RUNG**ROUGH_RUNGS - 1:.0%}."
     )
-    if others := findings.layouts - len(findings.goodputs):
+    if others := findings.splits - sum(not each.mixed.nodes for each in findings.goodputs):
         print(f"The search ruled out {others:,} more splits.")
     if any(pool.ranks > 1 for each in findings.goodputs for pool in each.pools.values()):
         print("The cost of tensor parallelism is from published NVLink figures, not measured.")

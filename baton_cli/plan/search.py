@@ -19,14 +19,18 @@ Task = Callable[[], list[Rated]]
 
 @dataclass
 class Findings:
-    layouts: int  # that were considered
+    splits: int  # that were considered
     goodputs: dict[Layout, float] = field(default_factory=dict)  # of those that were rated
     confirmed: dict[Layout, float] = field(default_factory=dict)
 
     def ranking(self) -> list[Rated]:
-        """Among equals, mixed nodes come first, and then fewer GPUs."""
-        rated = [Rated(*pair) for pair in self.goodputs.items()]
-        return sorted(rated, key=lambda r: (-r.goodput, not r.layout.mixed.nodes, r.layout.gpus))
+        """Among equals, mixed nodes come first, then fewer GPUs, and then fewer flags."""
+
+        def rank(rated: Rated) -> tuple[float, ...]:
+            layout, goodput = rated
+            return -goodput, not layout.mixed.nodes, layout.gpus, layout.is_sized
+
+        return sorted((Rated(*pair) for pair in self.goodputs.items()), key=rank)
 
     def best(self, is_mixed: bool | None = None) -> Rated | None:
         served = (rated for rated in self.ranking() if rated.goodput)
@@ -44,7 +48,7 @@ def search(
     mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.promise, reverse=True)
     families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
     families.sort(key=lambda family: -max(map(trials.promise, family)))
-    findings = Findings(len(mixed) + sum(map(len, families)))
+    findings = Findings(sum(map(len, families)))
     done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 1 + 2 * confirm
 
     def run(tasks: Iterable[Task]) -> list[Rated]:

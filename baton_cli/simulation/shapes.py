@@ -32,6 +32,9 @@ def shapes_on(
         remedies = {
             "lower --max-model-len": engine.max_model_len,
             "lower --num-gpu-blocks-override": engine.num_gpu_blocks_override,
+            "raise --gpu-memory-utilization": (
+                engine.gpu_memory_utilization < EngineSettings.gpu_memory_utilization
+            ),
             "raise --gpus and --gpus-per-host": True,
         }
         raise BatonError(

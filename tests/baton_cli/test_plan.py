@@ -85,6 +85,17 @@ def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
     assert "3 mixed (TP 1)" in (folder / "plan.svg").read_text()
 
 
+def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
+    folder, without_children, monkeypatch
+):
+    monkeypatch.setattr(question.hub, "fetch_metadata", lambda *_: folder)
+    best = json.loads(plan("org/name", "--gpus 1 --slo 'TTFT:2s, tpot=12.5ms' --json"))["best"]
+    assert best["sized_steps"]
+    assert best["command"].endswith("--mixed 1 --slo 'TTFT:2s, tpot=12.5ms'")
+    assert best["helm_values"]["model"] == {"name": "org/name"}
+    assert best["helm_values"]["slo"] == {"ttft": "2000ms", "tpot": "12.5ms"}
+
+
 def test_it_says_when_mixed_nodes_are_better(folder, without_children):
     found = json.loads(plan(folder, "--slo ttft=5s,tpot=200ms --json"))
     split, mixed = found["best_disaggregated"], found["best_mixed"]
@@ -115,17 +126,19 @@ def test_it_says_when_nothing_meets_the_targets_and_why(folder, without_children
     ("flags", "complaint"),
     [
         ("--hardware a100", "give h100, h200, or a file"),
-        ("--slo ''", "--slo is needed"),
+        ("--hardware ''", "--hardware is needed"),
+        ("--scale 0", "--scale must be above 0"),
         ("--trace any.csv --input-len 5", "either --trace"),
         ("--dtype float32", "measured in bfloat16"),
         ("--swap-space 4", "not simulated"),
         ("--max-model-len 999999", "max_position_embeddings"),
-        ("--gpu-memory-utilization 0.1", "does not fit"),
+        ("--gpu-memory-utilization 0.1", "does not fit.*raise --gpu-memory-utilization"),
     ],
 )
 def test_bad_input_is_named(folder, without_children, flags, complaint):
     with pytest.raises(BatonError, match=complaint):
-        plan(folder, flags)
+        plan(folder, f"{flags} --plot {folder}/plan.png")
+    assert not (folder / "plan.png").exists()
 
 
 def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
@@ -139,7 +152,8 @@ def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
 
     every_split = [each for pair in product(sizes, repeat=2) for each in splits(gpus, *pair)]
     assert len(found.goodputs) < len(every_split)
-    for is_mixed, layouts in ((True, mixed_layouts(gpus, sizes)), (False, every_split)):
+    mixed = [replace(m, is_sized=s) for m in mixed_layouts(gpus, sizes) for s in (False, True)]
+    for is_mixed, layouts in ((True, mixed), (False, every_split)):
         goodputs = dict(rated for layout in layouts for rated in trials.rate(layout))
         assert all(rate <= trials.ceiling(layout) for layout, rate in goodputs.items())
         best = found.best(is_mixed)
