@@ -98,7 +98,9 @@ class Trials:
     def size_steps(self, mixed: list[Layout], bar_per_s: float) -> list[Rated]:
         """Rates ever better ones among the mixed layouts with sized steps, if any beats the bar."""
         found: list[Rated] = []
-        for layout in (replace(each, is_sized=True) for each in mixed if self.slo.tpot_s < inf):
+        sized = [replace(each, is_sized=True) for each in mixed if self.slo.tpot_s < inf]
+        # Small nodes tend to win, and a layout that fails at the bar takes little time.
+        for layout in sorted(sized, key=lambda each: each.mixed.ranks):
             if self.ceiling(layout) > bar_per_s and (rate := self._climb(layout, bar_per_s)[0]):
                 found.append(Rated(layout, bar_per_s := rate))
         return found

@@ -70,7 +70,9 @@ def plan(folder, flags):
 
 
 def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
-    text = plan(folder, f"--gpus 3 --max-num-seqs 64 --plot {folder}/plan.svg")
+    text = plan(
+        folder, f"--gpus 3 --slo ttft=.5s,tpot=8ms --max-num-seqs 64 --plot {folder}/plan.svg"
+    )
     assert text.startswith("Simulated")
     assert "Best: 2 prefill (TP 1) + 1 decode (TP 1)\n" in text
     assert "\nDisaggregate: " in text

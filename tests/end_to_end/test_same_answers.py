@@ -17,7 +17,7 @@ STORY = (
     "The relay team met at dawn, when the track was still wet. Four runners, one baton, and a "
     "coach who believed that races are won in the twenty metres where it changes hands. "
 ) * 6
-TOPOLOGIES = {"1+1": None, "2+2": "--prefill 2 --decode 2", "mixed": "--mixed 1"}
+TOPOLOGIES = {"1+1": None, "2+2": "--prefill 2 --decode 2", "mixed": "--mixed 1 --slo tpot=50ms"}
 
 
 @pytest.fixture(scope="module")
