@@ -88,7 +88,7 @@ class SimulatedNode:
         sizer = StepSizer.of(shape.slo, shape.max_num_batched_tokens)
         self._scheduler = Scheduler(cache, info.limits, sizer=sizer)
         addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
-        pool = PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses)
+        pool = (PoolHandle(1, info.fingerprint.layout.pool(shape.blocks), addresses),)
         roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
         self.machine = NodeMachine(Keeper(info, pool), self._scheduler, roles)
         self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)
