@@ -122,8 +122,8 @@ def _speculator(engine: EngineSettings) -> Speculator | None:
 
 
 def _sizer(engine: EngineSettings, limits: Limits) -> StepSizer | None:
-    has_graphs = engine.device is Device.CUDA and not engine.enforce_eager
-    paddings = MIXED_SIZES if has_graphs else ()
+    is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to fit a graph
+    paddings = MIXED_SIZES if is_padded else ()
     return StepSizer.of(engine.targets, limits.max_num_batched_tokens, paddings)
 
 

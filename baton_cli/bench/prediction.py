@@ -28,7 +28,7 @@ from baton_cli.simulation.goodput import at_rate
 from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.outcome import Outcome
 from baton_cli.simulation.quick import QuickCluster
-from baton_cli.simulation.shapes import shapes_on
+from baton_cli.simulation.shapes import shape_on
 
 TOLERANCE = 0.15
 _STEADY_SHARE = 0.6  # of the simulated throughput
@@ -68,9 +68,11 @@ class _Row:
 
 
 class _Bench:
-    def __init__(self, plan: launcher.Plan, shape: NodeShape, wanted: PredictionSettings) -> None:
+    def __init__(
+        self, plan: launcher.Plan, shapes: dict[NodeRole, NodeShape], wanted: PredictionSettings
+    ) -> None:
         self._plan = plan
-        self._shape = shape
+        self._expected_shapes = shapes
         self._trace = _draw(wanted)
 
     async def run(self) -> list[_Row]:
@@ -98,8 +100,8 @@ class _Bench:
         async with aiohttp.request("GET", f"{url}/cluster", raise_for_status=True) as response:
             blocks = {n["role"]: n["blocks"]["total"] for n in (await response.json())["nodes"]}
         return {
-            NodeRole(role): replace(self._shape, pool_tokens=count * self._shape.block_size)
-            for role, count in blocks.items()
+            role: replace(shape, pool_tokens=blocks[role] * shape.block_size)
+            for role, shape in self._expected_shapes.items()
         }
 
     def _simulate(
@@ -133,8 +135,12 @@ def report(order: launcher.Order, wanted: PredictionSettings, as_json: bool) -> 
         raise BatonError("--decode and --mixed are not simulated together; give one of them")
     plan = launcher.prepare(order)
     hardware, _ = roofline.measure(plan)
-    shape = shapes_on(hardware, plan.config, plan.engine, most_ranks=1)[1]
-    rows = asyncio.run(_Bench(plan, shape, wanted).run())
+    by_size = {
+        size: shape_on(hardware, plan.config, replace(plan.engine, tensor_parallel_size=size))
+        for size in {slot.size for slot in plan.slots}
+    }
+    shapes = {slot.role: by_size[slot.size] for slot in plan.slots}
+    rows = asyncio.run(_Bench(plan, shapes, wanted).run())
 
     cluster = launcher.describe(plan)
     is_within = all(abs(error) <= TOLERANCE for row in rows for error in row.errors)

@@ -31,7 +31,7 @@ from baton_cli.simulation.cluster import SimulatedCluster
 from baton_cli.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate
 from baton_cli.simulation.hardware import find_hardware
 from baton_cli.simulation.outcome import Outcome
-from baton_cli.simulation.shapes import shapes_on
+from baton_cli.simulation.shapes import shape_on
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _simulated(order: launcher.Order, name: str) -> tuple[str, Node]:
     hardware, checkpoint = find_hardware(name), order.checkpoint
     folder = hub.fetch_metadata(order.model, checkpoint.revision)
     config = ModelConfig.read(folder, checkpoint.hf_overrides)
-    usual = shapes_on(hardware, config, order.engine, most_ranks=1)[1]
+    usual = shape_on(hardware, config, order.engine)
 
     @contextmanager
     def node(engine: EngineSettings) -> Iterator[Play]:

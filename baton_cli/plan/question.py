@@ -22,7 +22,13 @@ from baton_cli.simulation.node import NodeShape
 from baton_cli.simulation.shapes import shapes_on
 
 _FIXED_REQUESTS = 10_000  # arrivals to draw for fixed lengths
-_NOT_SIMULATED = "swap_space", "speculative_config", "enforce_eager"
+_NOT_SIMULATED = (
+    "swap_space",
+    "speculative_config",
+    "enforce_eager",
+    "enable_expert_parallel",
+    "distributed_backend",
+)
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,10 @@ class Question:
                 f"--{missing[0]} is needed, as in --gpus 8 --hardware h100 --slo ttft=1s,tpot=15ms"
             )
         for name in _NOT_SIMULATED:
-            if getattr(engine, name):
+            if getattr(engine, name) != getattr(EngineSettings, name):
                 raise BatonError(f"--{name.replace('_', '-')} is not simulated; leave it out")
+        if engine.tensor_parallel_size > 1:
+            raise BatonError("a plan chooses --tensor-parallel-size; cap it with --gpus-per-host")
         slo, hardware = Slo.parse(wanted.slo), find_hardware(wanted.hardware)
         if engine.device not in (Device.AUTO, hardware.device):
             raise BatonError(f"--device is {engine.device}, but --hardware is not; leave it out")

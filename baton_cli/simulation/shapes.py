@@ -58,6 +58,14 @@ def shapes_on(
     }
 
 
+def shape_on(hardware: Hardware, config: ModelConfig, engine: EngineSettings) -> NodeShape:
+    """At the engine's own tensor-parallel size."""
+    ranks = engine.tensor_parallel_size
+    if not (shape := shapes_on(hardware, config, engine, ranks).get(ranks)):
+        raise BatonError(f"{ranks} ranks do not divide this model's heads, which is not simulated")
+    return shape
+
+
 def _profile(hardware: Hardware, shard: RankLoad, engine: EngineSettings) -> Profile:
     costs = shard.costs
     exchange = Exchange.among(shard.ranks, costs.layers, shard.state_bytes, shard.logits_bytes)

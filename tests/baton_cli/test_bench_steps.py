@@ -15,7 +15,7 @@ from tests.support.checkpoints import LLAMA_8B
 def bench(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     shape = NodeShape(LLAMA_8B_ON_H100, 400_000, block_size=512)
-    monkeypatch.setattr(steps, "shapes_on", lambda *_, **__: {1: shape})  # it takes seconds
+    monkeypatch.setattr(steps, "shape_on", lambda *_: shape)  # it takes seconds
 
     def run(flags):
         words = f"bench steps {tmp_path} --hardware h100 --limit 12 --output-len 32 {flags}".split()

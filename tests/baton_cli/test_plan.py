@@ -133,6 +133,8 @@ def test_it_says_when_nothing_meets_the_targets_and_why(folder, without_children
         ("--trace any.csv --input-len 5", "either --trace"),
         ("--dtype float32", "measured in bfloat16"),
         ("--swap-space 4", "not simulated"),
+        ("--enable-expert-parallel", "not simulated"),
+        ("-tp 2", "cap it with --gpus-per-host"),
         ("--max-model-len 999999", "max_position_embeddings"),
         ("--gpu-memory-utilization 0.1", "does not fit.*raise --gpu-memory-utilization"),
     ],
