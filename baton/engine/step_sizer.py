@@ -14,7 +14,8 @@ from baton.engine.step_times import WINDOW_STEPS, Load, StepTimes
 LEAST_TOKENS = SHORT_SPAN + 1  # of prompts in a step, whatever the target
 USABLE_SHARE = 0.97  # of the target. The rest is for the way to the client
 _LATE_SHARE = 0.005  # of the steps with prompts, which may outlast their margin
-_MOST_MARGIN = 1.5
+_FIRST_MARGIN, _MOST_MARGIN = 1.25, 1.5
+_FIRST_STEPS = 32  # with streams and prompts, whose errors say little of those to come
 _FIT_STEPS = 32  # without prompts, between two fits
 _STALE_STEPS = 4096  # without prompts, after which routers get no estimate
 _FAR = 1 << 20  # a position at which attention outweighs all else
@@ -32,13 +33,14 @@ class StepSizer:
         self._target_s = target_s
         self._token_budget = token_budget
         self._times = StepTimes(paddings)
-        self._recent = deque[Load](maxlen=WINDOW_STEPS)  # of the steps with prompts
+        self._recent = deque[Load](maxlen=WINDOW_STEPS)  # of the steps with streams and prompts
         self._overruns = deque[float](maxlen=2 * WINDOW_STEPS)  # their times, over the predicted
-        self._margin = 1.0
+        self._margin = _FIRST_MARGIN
         # Two steps are sized before either is measured, so neither may go far past what has been.
         self._most_tokens = self._most_pairs = 0
         self._streams = Load()  # of the last step
         self._quiet_steps = 0
+        self._has_seen_prompts = False
 
     @classmethod
     def of(cls, slo: Slo | None, token_budget: int, paddings: Sequence[int] = ()) -> Self | None:
@@ -73,8 +75,9 @@ class StepSizer:
         load = self._streams if self._streams.spans == len(step.spans) else Load.of(step.spans)
         self._times.note(load, time_s)
         self._quiet_steps = 0 if load.pairs else self._quiet_steps + 1
-        if load.pairs:
-            self._learn_of_prompts(load, time_s)
+        self._has_seen_prompts |= load.pairs > 0
+        if load.pairs and self._streams.spans:
+            self._learn_of_sizing(load, time_s)
         if self._quiet_steps <= 1 or self._quiet_steps % _FIT_STEPS == 0:
             self._times.fit()
 
@@ -84,7 +87,7 @@ class StepSizer:
         limit_s = allowed_s(self._target_s, 0.0, self._margin)
         if (spare_s := limit_s - predict_s(streams)) <= 0:
             return Slack(0, 0)
-        if not self._recent or self._quiet_steps > _STALE_STEPS:
+        if not self._has_seen_prompts or self._quiet_steps > _STALE_STEPS:
             return None
         sizes = range(1, self._token_budget - streams.tokens + 1)
         tokens = bisect_left(sizes, True, key=lambda n: predict_s(streams.plus(0, n)) > limit_s)
@@ -92,10 +95,8 @@ class StepSizer:
         pair_s = (predict_s(far) - predict_s(near)) / (far.pairs - near.pairs)
         return Slack(tokens, int(spare_s / max(pair_s, spare_s / _FAR**2)))
 
-    def _learn_of_prompts(self, load: Load, time_s: float) -> None:
-        # Only steps like those that it sizes, and only once it has a fit to judge.
-        predicted_s = self._times.predict_s(load)
-        if self._streams.spans and len(self._recent) >= _FIT_STEPS and predicted_s:
+    def _learn_of_sizing(self, load: Load, time_s: float) -> None:
+        if len(self._recent) >= _FIRST_STEPS and (predicted_s := self._times.predict_s(load)):
             self._overruns.append(time_s / predicted_s)
             overrun = sorted(self._overruns)[-1 - int(_LATE_SHARE * len(self._overruns))]
             self._margin = min(max(overrun, 1.0), _MOST_MARGIN)
