@@ -14,9 +14,8 @@ from baton.core.settings import Device, DType, KVCacheDType
 from baton.core.speculation import wants_predictor
 from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
-from baton.models.base import CausalModel
 from baton.models.group import Group
-from baton.models.loader import outline
+from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
 from transfer import transports
@@ -38,13 +37,18 @@ def survey(spec: ProbeSpec) -> Survey:
             f"--kv-cache-dtype fp8 needs an Ada, Hopper or later GPU, and this is "
             f"{torch.cuda.get_device_name()}; leave the flag out"
         )
+    if spec.config.fp8 and not has_fp8:
+        raise BatonError(
+            f"FP8 weights need an Ada, Hopper or later GPU, and this is "
+            f"{torch.cuda.get_device_name()}; serve unquantized weights"
+        )
     site = Site(device, token="", rdma_devices=spec.transfer.rdma_devices)
     return Survey(
         device=device,
         device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
         dtype=dtype,
         transports=tuple(transports.candidates(spec.transfer.cache_transfer_protocol, site)),
-        weights_bytes=_weights_bytes(model, dtype),
+        weights_bytes=size_bytes(model, getattr(torch, dtype)),
         shard_bytes={size: _shard_bytes(spec, size, max_len, dtype) for size in spec.sizes},
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
         block_bytes=layout_of(model.geometry, replace(spec.engine, dtype=dtype)).block_bytes,
@@ -52,17 +56,12 @@ def survey(spec: ProbeSpec) -> Survey:
     )
 
 
-def _weights_bytes(model: CausalModel, dtype: DType) -> int:
-    return sum(weight.numel() for weight in model.parameters()) * dtype.size_bytes
-
-
 def _shard_bytes(spec: ProbeSpec, size: int, max_len: int, dtype: DType) -> int:
     """Rank 0 has the most of whatever is divided unevenly."""
     group = Group(replace(spec.engine, tensor_parallel_size=size).shard(0))
     predicts = wants_predictor(spec.engine.speculative_config)
-    return _weights_bytes(
-        outline(spec.config, max_len, torch.device("cpu"), group, predicts), dtype
-    )
+    model = outline(spec.config, max_len, torch.device("cpu"), group, predicts)
+    return size_bytes(model, getattr(torch, dtype))
 
 
 def choose_device(wanted: Device) -> Device:

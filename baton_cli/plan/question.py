@@ -68,7 +68,7 @@ class Question:
         engine = replace(engine, slo=None)  # a layout says whether its nodes get it
         trace = _trace(workload, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        config = ModelConfig.read(folder, checkpoint.hf_overrides)
+        config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
         config.check_length(engine.max_model_len)
         check_plot(wanted.plot)
 

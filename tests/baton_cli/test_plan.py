@@ -98,6 +98,13 @@ def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
     assert best["helm_values"]["slo"] == {"ttft": "2000ms", "tpot": "12.5ms"}
 
 
+def test_fp8_weights_fit_where_plain_ones_do_not(folder, without_children):
+    flags = "--gpu-memory-utilization 0.18 --gpus-per-host 1 --json"
+    with pytest.raises(BatonError, match="does not fit"):
+        plan(folder, flags)
+    assert json.loads(plan(folder, f"{flags} -q fp8"))["best"]
+
+
 def test_it_says_when_mixed_nodes_are_better(folder, without_children):
     found = json.loads(plan(folder, "--slo ttft=5s,tpot=200ms --json"))
     split, mixed = found["best_disaggregated"], found["best_mixed"]

@@ -11,7 +11,7 @@ from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Upload, Want
 from baton.core.node import Limits, blocks_to_reserve
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import LoadFormat
+from baton.core.settings import LoadFormat, Quantization
 from baton.engine.outcomes import Drawn, Failed, Read, Sample
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.runner import ModelRunner
@@ -58,8 +58,9 @@ class Engine:
         predicts=False,
         seqs=8,
         budget=20,
+        quantization=Quantization.NONE,
     ):
-        config = ModelConfig.read(folder, json.dumps(overrides or {}))
+        config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
         self.model = model = load(
             config, load_format, 256, torch.float32, torch.device(device), group, predicts
         )
