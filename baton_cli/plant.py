@@ -91,16 +91,20 @@ class Plant:
                 self.runner.forget_pictures()
         try:
             if regime.pool_asleep:
-                if self._built:
-                    self._take_down()
-                self._model.group.release()
+                try:
+                    if self._built:
+                        self._take_down()
+                finally:  # the others have released theirs, and will wait for a new one
+                    self._model.group.release()
             else:  # before anything that may fail on this rank alone, and leave the others waiting
                 self._model.group.connect()
             if regime.weights_asleep:
+                # What it has recorded points into the weights. That goes first: a rank that failed
+                # to sleep and kept it would not join in the calls with which the others record.
+                if self._built:
+                    self._record_anew(self.runner, lazily=True)
                 weights.unplug()  # of an update whose router died
                 weights.sleep()
-                if self._built:  # what it has recorded points into the weights
-                    self._record_anew(self.runner, lazily=True)
             elif weights.is_asleep:
                 weights.wake()
             if not (regime.pool_asleep or self._built):

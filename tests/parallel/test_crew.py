@@ -1,19 +1,29 @@
 """How ranks find each other, and how their messagers are made one."""
 
+import asyncio
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 
 from baton.core.errors import BatonError
+from baton.core.regime import FIRST_WEIGHTS, Regime
 from baton.core.shard import Shard
-from baton.core.shipping import ChannelOpened, LayerTiming, Shipment, Shipped
+from baton.core.shipping import ChannelOpened, LayerTiming, PoolHandle, Shipment, Shipped
 from baton.node.crew.fanout import Fanout, routes
-from baton.node.crew.line import RollCall
+from baton.node.crew.follower import FollowerLoop
+from baton.node.crew.leader import Crew, Follower
+from baton.node.crew.line import Line, RollCall
 from baton.node.crew.muster import Muster
+from baton.node.crew.plant import Report
+from baton.node.events import Condition
+from baton_cli.ranks import until_all
+from tests.support.ranks import plain_pool
 
 
 def shares(size, kv_heads):
@@ -100,3 +110,67 @@ def test_hosts_that_differ_both_say_how(muster):
             replace(muster, terms={"--dtype": "bfloat16"}).follow(1)
         with pytest.raises(BatonError, match=words):
             leading.result()
+
+
+def test_a_rank_gives_up_on_a_server_that_never_speaks(muster, monkeypatch):
+    monkeypatch.setattr("baton.node.crew.muster.TURN_S", 1)
+    with (
+        socket.create_server(str(muster.place), family=socket.AF_UNIX),
+        pytest.raises(BatonError, match="is not rank 0"),
+    ):
+        muster.follow(1)
+
+
+def test_a_rank_that_is_still_starting_fails_when_rank_0_goes(monkeypatch):
+    failures, (ours, theirs) = SimpleQueue(), socket.socketpair()
+    monkeypatch.setattr(threading, "excepthook", failures.put)  # which ends a rank's process
+
+    def build():
+        theirs.close()
+        raise failures.get(timeout=60).exc_value
+
+    line = Line(ours, "rank 0")
+    with pytest.raises(BatonError, match="rank 0 is gone"):
+        FollowerLoop(line, build)
+    line.close()
+
+
+@pytest.mark.parametrize("culprit", range(4))
+def test_of_ranks_that_fail_at_once_the_first_gives_the_reason(culprit):
+    async def start():
+        loop = asyncio.get_running_loop()
+        reports = [loop.create_future() for _ in range(4)]
+        loop.call_soon(reports[culprit].set_exception, BatonError("too little memory"))
+        for report in reports[:culprit] + reports[culprit + 1 :]:
+            loop.call_soon(report.set_exception, BatonError("a rank is gone"))
+        await until_all(*reports)
+
+    with pytest.raises(BatonError, match="too little memory"):
+        asyncio.run(start())
+
+
+class Sleeper:
+    """A plant that is asleep, and has no memory to wake in if it is `cramped`."""
+
+    def __init__(self, cramped):
+        self.cramped, self.condition = cramped, Condition(FIRST_WEIGHTS, True, None)
+
+    def do(self, regime):
+        if self.cramped and not regime.weights_asleep:
+            raise BatonError("too little GPU memory")
+        pool = None if regime.pool_asleep else (PoolHandle(1, plain_pool(2), ()),)
+        self.condition = Condition(FIRST_WEIGHTS, regime.weights_asleep, pool)
+
+
+@pytest.mark.parametrize("cramped", [0, 1])
+def test_if_one_rank_cannot_wake_all_sleep_on_and_can_try_again(cramped):
+    plants, (ours, theirs) = [Sleeper(rank == cramped) for rank in (0, 1)], socket.socketpair()
+    follower = FollowerLoop(Line(theirs, "rank 0"), lambda: plants[1])
+    threading.Thread(target=follower.run, daemon=True).start()
+    crew = Crew(plants[0], [Follower(Line(ours, "rank 1"))])
+    asleep = crew.condition
+    assert crew.do(Regime(1)) == Report(asleep, error="too little GPU memory")
+    assert [plant.condition for plant in plants] == [asleep, asleep]
+    plants[cramped].cramped = False
+    condition, _, error = crew.do(Regime(2))
+    assert (condition.weights_asleep, len(condition.pool), error) == (False, 2, None)
