@@ -47,7 +47,7 @@ def read_roofline(path: Path, kind: type[T]) -> T:
             f"{path} is not the output of baton bench roofline --json ({reason})"
         ) from error
     for name, value in vars(found).items():
-        is_absent = value == 0 and name.startswith("expert_")
+        is_absent = value == 0 == getattr(kind, name, None)  # as by default
         if isinstance(value, int | float) and not (0 < value < inf or is_absent):
             raise BatonError(f"{path} has {name} {value}; it must be above 0")
     return found
