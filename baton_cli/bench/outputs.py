@@ -19,7 +19,7 @@ def check_writable(path: Path | None) -> None:
         if path:
             is_new = not os.path.lexists(path)
             path.open("a").close()
-            if is_new:
+            if is_new:  # a run that fails leaves no empty file
                 path.unlink()
     except OSError as error:
         raise BatonError(f"cannot write {path}: {error.strerror}") from error

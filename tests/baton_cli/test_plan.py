@@ -70,7 +70,9 @@ def plan(folder, flags):
 
 
 def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
-    text = plan(folder, f"--gpus 3 --max-num-seqs 64 --plot {folder}/plan.svg")
+    text = plan(
+        folder, f"--gpus 3 --slo ttft=.5s,tpot=8ms --max-num-seqs 64 --plot {folder}/plan.svg"
+    )
     assert text.startswith("Simulated")
     assert "Best: 2 prefill (TP 1) + 1 decode (TP 1)\n" in text
     assert "\nDisaggregate: " in text
@@ -83,6 +85,17 @@ def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
     }
     assert command == f"baton serve {folder} --prefill 2 --decode 1 --max-num-seqs 64\n"
     assert "3 mixed (TP 1)" in (folder / "plan.svg").read_text()
+
+
+def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
+    folder, without_children, monkeypatch
+):
+    monkeypatch.setattr(question.hub, "fetch_metadata", lambda *_: folder)
+    best = json.loads(plan("org/name", "--gpus 1 --slo 'TTFT:2s, tpot=12.5ms' --json"))["best"]
+    assert best["sized_steps"]
+    assert best["command"].endswith("--mixed 1 --slo 'TTFT:2s, tpot=12.5ms'")
+    assert best["helm_values"]["model"] == {"name": "org/name"}
+    assert best["helm_values"]["slo"] == {"ttft": "2000ms", "tpot": "12.5ms"}
 
 
 def test_fp8_weights_fit_where_plain_ones_do_not(folder, without_children):
@@ -122,17 +135,21 @@ def test_it_says_when_nothing_meets_the_targets_and_why(folder, without_children
     ("flags", "complaint"),
     [
         ("--hardware a100", "give h100, h200, or a file"),
-        ("--slo ''", "--slo is needed"),
+        ("--hardware ''", "--hardware is needed"),
+        ("--scale 0", "--scale must be above 0"),
         ("--trace any.csv --input-len 5", "either --trace"),
         ("--dtype float32", "measured in bfloat16"),
         ("--swap-space 4", "not simulated"),
+        ("--enable-expert-parallel", "not simulated"),
+        ("-tp 2", "cap it with --gpus-per-host"),
         ("--max-model-len 999999", "max_position_embeddings"),
-        ("--gpu-memory-utilization 0.1", "does not fit"),
+        ("--gpu-memory-utilization 0.1", "does not fit.*raise --gpu-memory-utilization"),
     ],
 )
 def test_bad_input_is_named(folder, without_children, flags, complaint):
     with pytest.raises(BatonError, match=complaint):
-        plan(folder, flags)
+        plan(folder, f"{flags} --plot {folder}/plan.png")
+    assert not (folder / "plan.png").exists()
 
 
 def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
@@ -146,7 +163,8 @@ def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
 
     every_split = [each for pair in product(sizes, repeat=2) for each in splits(gpus, *pair)]
     assert len(found.goodputs) < len(every_split)
-    for is_mixed, layouts in ((True, mixed_layouts(gpus, sizes)), (False, every_split)):
+    mixed = [replace(m, is_sized=s) for m in mixed_layouts(gpus, sizes) for s in (False, True)]
+    for is_mixed, layouts in ((True, mixed), (False, every_split)):
         goodputs = dict(rated for layout in layouts for rated in trials.rate(layout))
         assert all(rate <= trials.ceiling(layout) for layout, rate in goodputs.items())
         best = found.best(is_mixed)
