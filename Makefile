@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-rdma test-netns test-chaos test-install bench-gpu lint proto
+.PHONY: serve test test-gpu test-rdma test-netns test-chaos test-console test-install bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -27,6 +27,9 @@ test-netns: $(VENV)/.installed-dev
 
 test-chaos: $(VENV)/.installed-dev
 	$(BIN)/pytest -m chaos -s tests/cluster $(ARGS)
+
+test-console: $(VENV)/.installed-dev
+	$(BIN)/pytest -m console tests/console $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)

@@ -5,6 +5,7 @@ import json
 import shlex
 import socket
 
+from baton.core.addresses import is_loopback
 from baton.telemetry import logs
 from baton_cli import launcher, signals
 
@@ -33,7 +34,10 @@ def _welcome(plan: launcher.Plan, url: str) -> str:
     }
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if router.api_key else ""
+    is_shut = not router.admin_key and (router.api_key or not is_loopback(router.host))
+    needs = " (it needs --admin-key)" if is_shut else ""
     return (
         f"\nBaton is ready at {url} ({launcher.describe(plan)})\n\n"
-        f"  {shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}\n"
+        f"  {shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}\n\n"
+        f"Console: {url}/{needs}\n"
     )

@@ -66,6 +66,12 @@ class Answer:
     def completion_tokens(self) -> int:
         return sum(choice.completion_tokens for choice in self.choices)
 
+    def counted(self) -> Record:
+        """Its record, with the tokens so far. Counting each as it came would cost every stream."""
+        record, lengths = self.record, [choice.completion_tokens for choice in self.choices]
+        record.completion_tokens, record.longest_choice_tokens = sum(lengths), max(lengths)
+        return record
+
     def weight_version(self, choices: Iterable[Choice]) -> str:
         """That of their newest token; with none yet, the cluster's when the request came."""
         regimes = [each.regime for choice in choices for each in choice.job.begun_stretches()]
@@ -157,7 +163,7 @@ class Answer:
             self.is_over = True
             for choice in self.choices:
                 self._release(choice)
-            self.record.state, self.record.completion_tokens = state, self.completion_tokens
+            self.counted().state = state
             self._owner.ended(self)
 
 

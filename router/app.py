@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings, as_list
-from router.api import drains, openai, operator, probes, rollouts, tokens
+from router.api import console, drains, openai, operator, probes, rollouts, tokens
 from router.api.access import Access
 from router.api.intake import Intake
 from router.api.openapi import DescribedApp
@@ -39,6 +39,7 @@ def create_app(
     app.include_router(v1, dependencies=for_clients)
     app.include_router(tokens.routes(model, cluster, intake), dependencies=for_clients)
     app.include_router(probes.routes(model, cluster, generator, metrics))
+    app.include_router(console.routes())
     for_operators = [Depends(access.operator)]
     app.include_router(
         operator.routes(model.name, cluster, generator, siblings), dependencies=for_operators

@@ -66,7 +66,7 @@ class Attempts:
         decode, prefill = nodes.decode.info, nodes.prefill and nodes.prefill.info
         jobs = {each.choice: each for each in (job, *job.followers)}
         record = AttemptRecord(decode.id, prefill.id if prefill else None, self._clock())
-        record.resumed_tokens = len(job.tokens)
+        record.requeued_s, record.resumed_tokens = job.requeued_s, len(job.tokens)
         booking = self._fleet.book(nodes, ask)
         attempt = _Attempt(next(self._numbers), job, jobs, booking, record, ask.alone)
         self._attempts[attempt.number] = attempt
@@ -76,6 +76,7 @@ class Attempts:
             self._current[each], each.checkpoint = attempt, decode.fingerprint.checkpoint
         job.record.state = JobState.RUNNING
         job.record.attempts.append(record)
+        job.record.replays += job.requeued_s is not None
         writer = prefill.incarnation if prefill else None
         submit = Submit(attempt.number, ask.request, writer, ask.alone, regime.weights.id)
         self._send(nodes.decode, submit)
@@ -124,7 +125,8 @@ class Attempts:
                 attempt.record.transfer = transfer
             case Refused():  # the node's last report was out of date; this was no attempt
                 job.record.attempts.remove(attempt.record)
-                self._close(attempt)
+                job.record.replays -= job.requeued_s is not None
+                self._close(attempt, was_refused=True)
             case Ended(_, computed_prompt_tokens, preemptions, error, blame):
                 attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
                 attempt.record.preemptions = preemptions
@@ -186,7 +188,7 @@ class Attempts:
                 job.failed_prefills.add(prefill)
         self._close(attempt)
 
-    def _close(self, attempt: _Attempt) -> None:
+    def _close(self, attempt: _Attempt, was_refused: bool = False) -> None:
         """The one exit for an attempt. The jobs that it leaves unfinished are next in the queue."""
         del self._attempts[attempt.number]
         attempt.record.ended_s = self._clock()
@@ -194,6 +196,8 @@ class Attempts:
         self._fleet.computed(attempt.booking)
         for job in attempt.jobs.values():
             del self._current[job]
+            if not was_refused:
+                job.requeued_s = attempt.record.ended_s
         left = [job for job in attempt.jobs.values() if not job.finish_reason]
         if len(left) == attempt.booking.rows and not any(job.tokens for job in left):
             left = [attempt.job]

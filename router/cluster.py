@@ -59,6 +59,7 @@ class Cluster:
         self._awaited: dict[tuple[str, int], asyncio.Future[Done]] = {}
         self._obeyed: deque[str] = deque(maxlen=1024)  # the nonces of recent dismissals
         self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
+        self.when_ticked: Callable[[], None] = lambda: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
         self.uploads = Uploads(credentials)
@@ -69,6 +70,10 @@ class Cluster:
     @property
     def queued(self) -> int:
         return self._dispatcher.queued
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._dispatcher.queued_tokens
 
     @property
     def regime(self) -> Regime:
@@ -160,6 +165,7 @@ class Cluster:
             await asyncio.sleep(TICK_S)
             self._flush()
             self._dispatcher.tick(TICK_S)
+            self.when_ticked()
             # Counted in ticks, so that a stall of this process is not blamed on the nodes.
             for silence in self._silent_s:
                 self._silent_s[silence] += TICK_S

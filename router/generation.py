@@ -2,10 +2,12 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
 from baton.core.messages import Dismiss
+from router.activity import Activity
 from router.answer import Answer, Submission
 from router.cluster import Cluster
 from router.job import Job, Record
@@ -22,11 +24,18 @@ class Generator:
         self._metrics = metrics
         self._live: dict[str, Answer] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
+        self.activity = Activity(time.monotonic())
         cluster.when_dismissed = self._dismiss
+        cluster.when_ticked = self._sample
 
     def record(self, request_id: str) -> Record | None:
         answer = self._live.get(request_id)
-        return answer.record if answer else self._recent.get(request_id)
+        return answer.counted() if answer else self._recent.get(request_id)
+
+    def records(self) -> Iterator[Record]:
+        """All that `record` can find, roughly the newest first. It counts no tokens."""
+        yield from (answer.record for answer in reversed(self._live.values()))
+        yield from (each for each in reversed(self._recent.values()) if each.id not in self._live)
 
     def generate(self, submission: Submission) -> Answer:
         """The caller must close the answer."""
@@ -57,12 +66,18 @@ class Generator:
         record = answer.record
         record.ended_s = time.monotonic()
         self._metrics.count(record, answer.completion_tokens)
+        self.activity.count_ended(record)
         self._cluster.uploads.release(answer.files)
         del self._live[record.id]
         self._recent[record.id] = record
         self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
             self._recent.popitem(last=False)
+
+    def _sample(self) -> None:
+        if self.activity.is_due(now_s := time.monotonic()):
+            live = (answer.counted() for answer in self._live.values())
+            self.activity.sample(now_s, live, self._cluster.queued)
 
     def _dismiss(self, order: Dismiss) -> None:
         named = set(order.request_ids)

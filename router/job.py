@@ -30,7 +30,9 @@ class AttemptRecord:
     placed_s: float  # on its `Record`'s clock, like the next two
     first_token_s: float | None = None
     ended_s: float | None = None
-    resumed_tokens: int = 0  # of the answer, which earlier attempts gave
+    # Of a replay: when an earlier attempt left it unfinished, and the answer's length by then.
+    requeued_s: float | None = None
+    resumed_tokens: int = 0
     transfer: TransferReport | None = None
     # These three are known once the decode node has ended the attempt.
     decode_computed_prompt_tokens: int | None = None
@@ -47,10 +49,20 @@ class Record:
     arrived_s: float = 0.0  # when it joined the queue
     first_token_s: float | None = None
     ended_s: float | None = None
-    completion_tokens: int = 0  # known once it has ended
+    # These two are behind while it runs, until `Answer.counted` is called.
+    completion_tokens: int = 0
+    longest_choice_tokens: int = 0
+    replays: int = 0
     error: str | None = None
     state: JobState = JobState.QUEUED
     attempts: list[AttemptRecord] = field(default_factory=list)
+
+    @property
+    def per_token_s(self) -> float | None:
+        """The mean time between tokens, once it has ended."""
+        if self.first_token_s is None or self.ended_s is None or self.longest_choice_tokens < 2:
+            return None
+        return (self.ended_s - self.first_token_s) / (self.longest_choice_tokens - 1)
 
 
 class Stretch(NamedTuple):
@@ -84,6 +96,7 @@ class Job:
     priority: int = 0  # lower leaves the queue first
     stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
     deadline_s: float | None = None  # on the queue's clock. It outlasts refusals, not attempts
+    requeued_s: float | None = None  # on its record's clock: when an attempt last left it
 
     @property
     def choice(self) -> int:

@@ -1,6 +1,7 @@
 """The routes that show operators the cluster and its requests."""
 
-import json
+import sys
+from contextlib import suppress
 from dataclasses import asdict
 from http import HTTPStatus
 
@@ -8,11 +9,11 @@ from fastapi import APIRouter, Response
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
-from router.api.replies.encoding import Json
+from router.api import records
+from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
-from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
 from router.siblings import Siblings
 
@@ -24,19 +25,42 @@ def routes(
 
     def describe(request_id: str) -> str | None:
         record = generator.record(request_id)
-        return json.dumps(_request(record)) if record else None
+        return encode(records.whole(record)).decode() if record else None
 
     siblings.answer_with(describe)
 
     @api.get("/cluster")
-    async def show_cluster() -> Json:
-        return {
+    async def show_cluster() -> Response:
+        shown = {
             "model": model_name,
             "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
             "queued": cluster.queued,
+            "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
         }
+        return json_response(encode(shown))
+
+    @api.get("/activity")
+    async def show_activity(after: str = "0") -> Response:
+        activity, seen = generator.activity, _whole_number("after", after, sys.maxsize)
+        flows = activity.bytes_per_s.items()
+        shown = {
+            "router": activity.id,
+            "samples": [sample._asdict() for sample in activity.samples if sample.number > seen],
+            "flows": [route._asdict() | {"bytes_per_s": round(rate)} for route, rate in flows],
+        }
+        return json_response(encode(shown))
+
+    @api.get("/requests")
+    async def list_requests(view: str = "recent", limit: str = "50") -> Response:
+        if view not in records.VIEWS:
+            views = ", ".join(records.VIEWS)
+            raise RequestError(f"view is {view!r}; it must be one of {views}", param="view")
+        most = _whole_number("limit", limit, RECENT_RECORDS)
+        chosen = records.VIEWS[view](generator.records(), most)
+        counted = filter(None, (generator.record(record.id) for record in chosen))
+        return json_response(encode({"requests": [records.summary(each) for each in counted]}))
 
     @api.get("/requests/{request_id:path}")
     async def show_request(request_id: str) -> Response:
@@ -56,6 +80,13 @@ def routes(
     return api
 
 
+def _whole_number(name: str, text: str, most: int) -> int:
+    with suppress(ValueError):
+        if 0 <= int(text) <= most:
+            return int(text)
+    raise RequestError(f"{name} is {text!r}; it must be from 0 to {most:,}", param=name)
+
+
 def _node(node: NodeView) -> Json:
     info, status = node.info, node.status
     return {
@@ -68,6 +99,7 @@ def _node(node: NodeView) -> Json:
         "pids": [info.front_pid, *(rank.pid for rank in info.ranks)],
         "running": status.running,
         "waiting": status.waiting,
+        "backlog_tokens": status.backlog_tokens,
         "blocks": asdict(status.blocks),
         "host_blocks": asdict(status.host_blocks),
         "hit_tokens": status.hit_tokens,
@@ -77,19 +109,3 @@ def _node(node: NodeView) -> Json:
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
     }
-
-
-def _request(record: Record) -> Json:
-    return {
-        "id": record.id,
-        "state": record.state,
-        "prompt_tokens": record.prompt_tokens,
-        "attempts": [_attempt(attempt) for attempt in record.attempts],
-    }
-
-
-def _attempt(attempt: AttemptRecord) -> Json:
-    fields = asdict(attempt)
-    nothing_sent: Json = {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
-    transfer = fields.pop("transfer") or nothing_sent
-    return {**fields, **transfer}

@@ -1,0 +1,39 @@
+"""Serves the console's files. They hold no data, so anyone may have them."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from starlette.staticfiles import StaticFiles
+
+_FOLDER = Path(__file__).parents[1] / "console"
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",  # or another site could lure a click onto the drain button
+    "require-trusted-types-for 'script'",  # no string can become markup
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",  # or after an upgrade old modules would meet new ones
+}
+
+
+def routes() -> APIRouter:
+    api = APIRouter(include_in_schema=False)
+    files = StaticFiles(directory=_FOLDER)
+
+    @api.get("/console/{name}")
+    async def file(name: str, http: Request) -> Response:
+        response = await files.get_response(name, http.scope)
+        response.headers.update(_HEADERS)
+        return response
+
+    @api.get("/")
+    async def page(http: Request) -> Response:
+        return await file("index.html", http)
+
+    return api
