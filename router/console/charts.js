@@ -1,0 +1,153 @@
+// Throughput and latency over the last minutes. One cursor runs through all the charts.
+
+import { h, render } from "./dom.js";
+import { count, duration, rate, timeOfDay } from "./format.js";
+
+const SHORTEST_SPAN = 30; // in samples. The charts take in more as the history grows
+const latency = (name) => [
+  { field: `${name}_p50_ms`, label: "p50", format: duration },
+  { field: `${name}_p99_ms`, label: "p99", format: duration },
+];
+const CHARTS = [
+  {
+    title: "Output",
+    kind: "decode",
+    lines: [{ field: "output_tokens_per_s", label: "tokens/s", format: rate }],
+  },
+  {
+    title: "Requests",
+    kind: "transfer",
+    lines: [
+      { field: "requests_per_s", label: "per s", format: rate },
+      { field: "failures_per_s", label: "failed", format: rate, isAlarm: true },
+    ],
+  },
+  {
+    title: "Queue",
+    kind: "queue",
+    lines: [{ field: "queued", label: "waiting", format: count }],
+  },
+  { title: "First token", kind: "prefill", lines: latency("first_token") },
+  { title: "Between tokens", kind: "decode", lines: latency("per_token") },
+];
+
+export class Charts {
+  #root;
+  #samples = [];
+  #cursor = null; // a sample's number
+
+  constructor(root) {
+    this.#root = root;
+    root.tabIndex = 0;
+    root.ariaDescription = "The left and right arrows move through time.";
+    root.onkeydown = (event) => this.#step(event);
+    root.onblur = () => this.#point(null);
+  }
+
+  show(samples) {
+    this.#samples = samples;
+    const pointed = samples.find((sample) => sample.number === this.#cursor);
+    render(
+      this.#root,
+      CHARTS.map((chart) => this.#chart(chart, pointed)),
+    );
+  }
+
+  get #span() {
+    return Math.max(this.#samples.length, SHORTEST_SPAN) - 1;
+  }
+
+  get #newest() {
+    return this.#samples.at(-1)?.number ?? 0;
+  }
+
+  #point(number) {
+    const oldest = this.#samples[0]?.number ?? 0;
+    this.#cursor = number === null ? null : Math.min(Math.max(number, oldest), this.#newest);
+    this.show(this.#samples);
+  }
+
+  #step(event) {
+    const steps = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
+    if (!steps) return;
+    event.preventDefault();
+    this.#point((this.#cursor ?? this.#newest) + steps);
+  }
+
+  #follow(event) {
+    const { right, width } = event.currentTarget.getBoundingClientRect();
+    this.#point(this.#newest - Math.round((this.#span * (right - event.clientX)) / width));
+  }
+
+  #chart({ title, kind, lines }, pointed) {
+    const samples = this.#samples;
+    const shown = pointed ?? samples.at(-1);
+    const highest = Math.max(...lines.flatMap(({ field }) => samples.map((s) => s[field] ?? 0)), 0);
+    const top = roundUp(highest);
+    const x = (sample) => 100 - (100 * (this.#newest - sample.number)) / this.#span;
+    const y = (value) => 100 - (100 * value) / top;
+    const isQuiet = ({ field, isAlarm }) => isAlarm && !samples.some((sample) => sample[field]);
+    const drawn = lines.filter((line) => !isQuiet(line));
+    const rank = (line, index) => (line.isAlarm ? "alarm" : index ? "second" : "first");
+    const readings = drawn.map((line, index) => {
+      const value = h("b", null, line.format(shown?.[line.field]));
+      return h("span", { class: rank(line, index) }, value, " ", line.label);
+    });
+    const paths = drawn.map((line, index) => {
+      const runs = runsOf(samples, (s) => s[line.field] !== null && [x(s), y(s[line.field])]);
+      return h(
+        "g",
+        { class: rank(line, index) },
+        !index && h("path.area", { d: runs.map(area).join("") }),
+        h("path.line", { d: runs.map(stroke).join("") }),
+      );
+    });
+    const when = pointed ? timeOfDay(pointed.time_s) : highest > 0 && `to ${lines[0].format(top)}`;
+    return h(
+      "figure.chart.panel",
+      { class: kind },
+      h("figcaption", null, h("h2", null, title), h("span.dim", null, when)),
+      h("p.readings", null, readings),
+      h(
+        "svg",
+        {
+          viewBox: "0 0 100 100",
+          preserveAspectRatio: "none",
+          "aria-hidden": "true",
+          onpointermove: (event) => this.#follow(event),
+          onpointerleave: () => this.#point(null),
+        },
+        h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }),
+        paths,
+        pointed && h("path.cursor", { d: `M${x(pointed)} 0V100` }),
+      ),
+      h("p.axis", null, h("span", null, this.#start()), h("span", null, "now")),
+    );
+  }
+
+  #start() {
+    const samples = this.#samples;
+    if (samples.length < 2) return "";
+    const spanS = (this.#span * (samples.at(-1).time_s - samples[0].time_s)) / (samples.length - 1);
+    return `${Math.max(Math.round(spanS / 60), 1)} min ago`;
+  }
+}
+
+/** The lowest round number that is at least `value`, so that the scale seldom moves. */
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value || 1));
+  return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
+}
+
+/** Points in unbroken runs: a time with no requests has no latency, rather than one of zero. */
+function runsOf(samples, pointOf) {
+  const runs = [[]];
+  for (const point of samples.map(pointOf)) {
+    if (point) runs.at(-1).push(point.map((coordinate) => coordinate.toFixed(2)));
+    else runs.push([]);
+  }
+  return runs.filter((run) => run.length);
+}
+
+const stroke = (run) => `M${run[0]}L${run.join(" ")}`;
+const area = (run) => `${stroke(run)}V100H${run[0][0]}Z`;

@@ -1,0 +1,47 @@
+// The drawer with one request's waterfall. The address names the request, so it can be shared.
+
+import { h, render } from "./dom.js";
+import { Lookup } from "./lookup.js";
+import { badge, problem } from "./parts.js";
+import { figures, waterfall } from "./waterfall.js";
+
+export const linkTo = (id) => `#${new URLSearchParams({ request: id })}`;
+const linkedId = () => new URLSearchParams(location.hash.slice(1)).get("request");
+
+export class Detail {
+  #dialog;
+  #lookup = null;
+
+  constructor(dialog) {
+    this.#dialog = dialog;
+    addEventListener("hashchange", () => this.refresh());
+    dialog.onclose = () => {
+      if (linkedId() === this.#lookup?.id) history.replaceState(null, "", location.pathname);
+      this.#lookup = null;
+    };
+  }
+
+  async refresh() {
+    const id = linkedId();
+    if (!id) return this.#dialog.close();
+    if (id !== this.#lookup?.id) {
+      this.#lookup = new Lookup(id);
+      this.#draw();
+      if (!this.#dialog.open) this.#dialog.showModal();
+    }
+    if (this.#lookup.isFinal) return;
+    await this.#lookup.refresh();
+    if (this.#lookup) this.#draw();
+  }
+
+  #draw() {
+    const { id, record, failure } = this.#lookup;
+    const close = h("button.quiet", { onclick: () => this.#dialog.close() }, "Close");
+    render(
+      this.#dialog,
+      h("div.heading", null, h("h2", null, id), record && badge(record.state), close),
+      problem(failure?.message),
+      record && [figures(record), problem(record.error), waterfall(record)],
+    );
+  }
+}

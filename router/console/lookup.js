@@ -1,0 +1,31 @@
+// One request's record, fetched again until it can change no more.
+
+import { getRequest } from "./api.js";
+
+export class Lookup {
+  record = null;
+  failure = null;
+
+  constructor(id) {
+    this.id = id;
+  }
+
+  get isFinal() {
+    if (!this.record) return this.failure?.status === 404;
+    const { state, attempts } = this.record;
+    return !isLive(state) && attempts.every((attempt) => attempt.ended_ms !== null);
+  }
+
+  async refresh() {
+    try {
+      const record = await getRequest(this.id);
+      if (!this.record || !this.isFinal) this.record = record; // an older look may answer last
+      this.failure = null;
+    } catch (error) {
+      if (error.status === 404) this.record = null;
+      this.failure = error;
+    }
+  }
+}
+
+export const isLive = (state) => state === "queued" || state === "running";

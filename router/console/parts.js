@@ -1,0 +1,50 @@
+// The small pieces that several views show.
+
+import { h, submitted } from "./dom.js";
+import { sentence } from "./format.js";
+
+// Of the cluster, of nodes and of requests. Any other state is a warning.
+const TONES = new Map([
+  ...["serving", "ready", "finished"].map((state) => [state, "good"]),
+  ...["running", "queued", "starting"].map((state) => [state, "busy"]),
+  ...["aborted", "asleep", "paused"].map((state) => [state, "idle"]),
+  ...["failed", "stalled", "unavailable", "offline"].map((state) => [state, "bad"]),
+]);
+
+export function badge(state) {
+  return h("span.badge", { class: TONES.get(state) ?? "warn" }, state);
+}
+
+export function figure(label, value) {
+  return h("div", null, h("dt", null, label), h("dd", null, value));
+}
+
+export function legend(...entries) {
+  const entry = ([kind, label]) => h("li", null, h("i", { class: kind }), label);
+  return h("ul.legend", null, entries.map(entry));
+}
+
+export function empty(title, hint) {
+  return h("div.empty", null, h("strong", null, title), h("p", null, hint));
+}
+
+/** `message` is one of the router's, or null. */
+export function problem(message) {
+  return message ? h("p.problem", { role: "alert" }, sentence(message)) : null;
+}
+
+/** Asks for `key`, which the router has just turned down if it has a value. */
+export function keyForm(label, key, whenGiven) {
+  const give = submitted((fields) => {
+    key.value = fields.key.trim();
+    whenGiven();
+  });
+  const field = { name: "key", type: "password", required: true, autocomplete: "off" };
+  return h(
+    "form.key",
+    { key: label, onsubmit: give },
+    h("label", null, label, h("input", field)),
+    h("button.primary", null, "Sign in"),
+    problem(key.value && "the router does not accept that key"),
+  );
+}

@@ -1,0 +1,107 @@
+// The nodes by role, with the KV that flows between them. A node may change its role at any time.
+
+import { h, render } from "./dom.js";
+import { flowCaption, ribbons } from "./flow.js";
+import { count, counted, percent, sum } from "./format.js";
+import { BLOCK_STATES, nodeCard } from "./node.js";
+import { empty, legend } from "./parts.js";
+
+const ROOMY_NODES = 3; // in a column. With more, each gets one line
+const RATE_WINDOW_MS = 8000;
+
+export class Pools {
+  #root;
+  #drain;
+  #looks = []; // the last few seconds' clusters, for rates
+  #flows = [];
+  #paths = null;
+  #singledOut = null; // the id of the node under the pointer or the focus
+
+  constructor(root, drain) {
+    this.#root = root;
+    this.#drain = drain;
+    new ResizeObserver(() => this.#looks.length && this.#draw()).observe(root);
+  }
+
+  show(cluster, flows) {
+    const atMs = performance.now();
+    const recent = this.#looks.filter((look) => atMs - look.atMs < RATE_WINDOW_MS);
+    this.#looks = [...recent, { cluster, atMs }];
+    this.#flows = flows;
+    this.#draw();
+  }
+
+  /** Twice, since the ribbons end wherever the cards have come to lie. */
+  #draw() {
+    const { cluster } = this.#looks.at(-1);
+    const byName = (a, b) => a.id.localeCompare(b.id, "en", { numeric: true });
+    const nodes = cluster.nodes.toSorted(byName);
+    const [prefill, decode, mixed] = ["prefill", "decode", "mixed"].map((role) =>
+      this.#pool(role, nodes),
+    );
+    const senders = nodes.filter((node) => node.role === "prefill").length;
+    const isDense = Math.max(senders, nodes.length - senders) > ROOMY_NODES;
+    const view = (paths) => [
+      heading(cluster),
+      nodes.length
+        ? h(
+            "div.stage",
+            { class: `${isDense ? "dense" : "roomy"} ${senders ? "split" : "whole"}` },
+            prefill && h("div.side", null, prefill),
+            prefill && h("div.flow", null, flowCaption(this.#flows), paths),
+            h("div.side", null, decode, mixed, !decode && !mixed && NO_DECODE),
+          )
+        : empty("No nodes yet", "They appear here as soon as they have loaded the model."),
+    ];
+    render(this.#root, view(this.#paths));
+    this.#paths = ribbons(this.#root, this.#flows, this.#singledOut);
+    render(this.#root, view(this.#paths));
+  }
+
+  #pool(role, all) {
+    const nodes = all.filter((node) => node.role === role);
+    if (!nodes.length) return null;
+    const blocks = (state) => sum(nodes, (node) => node.blocks[state]);
+    const held = blocks("total") ? blocks("held") / blocks("total") : null;
+    const summary = `${counted(nodes.length, "node")} · ${percent(held)} of blocks held`;
+    const card = (node) =>
+      nodeCard(node, this.#rates(node), {
+        drain: () => this.#drain.ask(node, all),
+        undrain: () => this.#drain.undo(node),
+        singleOut: (isOn) => {
+          this.#singledOut = isOn ? node.id : null;
+          this.#draw();
+        },
+      });
+    return h(
+      "section.pool",
+      { key: role, class: role, "aria-label": `${role} pool` },
+      h("h3", null, h("span", null, role), h("span.dim", null, summary)),
+      h("ul", null, nodes.map(card)),
+    );
+  }
+
+  #rates(node) {
+    const same = (look) => look.cluster.nodes.find((each) => each.incarnation === node.incarnation);
+    const earliest = this.#looks.find(same);
+    const [then, elapsedS] = [same(earliest), (this.#looks.at(-1).atMs - earliest.atMs) / 1000];
+    if (elapsedS < 1) return {}; // a node reports once a second
+    return {
+      tokensPerS: (node.computed_tokens - then.computed_tokens) / elapsedS,
+      busy: Math.min((node.busy_s - then.busy_s) / elapsedS, 1),
+    };
+  }
+}
+
+const NO_DECODE = empty("No node decodes", "Requests wait until a decode or mixed node joins.");
+
+function heading({ queued, queued_tokens }) {
+  const queue = `${counted(queued, "request")} queued, with ${count(queued_tokens)} tokens`;
+  return h(
+    "div.heading",
+    null,
+    h("h2", null, "Pools"),
+    h("span.dim", null, queued ? queue : "Nothing queued"),
+    legend(...BLOCK_STATES.map((state) => [state, state])),
+  );
+}

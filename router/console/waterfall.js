@@ -1,0 +1,93 @@
+// Where a request's time went: queue, prefill and decode, for each attempt.
+
+import { h } from "./dom.js";
+import { count, counted, duration } from "./format.js";
+import { layers } from "./layers.js";
+import { isLive } from "./lookup.js";
+import { figure, problem } from "./parts.js";
+
+const MOST_ATTEMPTS = 32; // a batch has one for each prompt
+
+export function figures(record) {
+  return h(
+    "dl.figures",
+    null,
+    figure("first token", duration(record.first_token_ms)),
+    figure("between tokens", duration(record.per_token_ms)),
+    figure("in all", duration(record.duration_ms)),
+    figure("prompt tokens", count(record.prompt_tokens)),
+    figure("output tokens", count(record.completion_tokens)),
+  );
+}
+
+export function waterfall(record) {
+  const { attempts, duration_ms: totalMs } = record;
+  const bar = (kind, label, fromMs, toMs) => stretch(kind, label, fromMs, toMs, totalMs);
+  const shown = attempts.slice(0, MOST_ATTEMPTS);
+  const isReplay = (attempt) => attempt.requeued_ms !== null;
+  const title = (attempt, index) => {
+    const number = attempts
+      .slice(0, index + 1)
+      .filter((a) => isReplay(a) === isReplay(attempt)).length;
+    if (!isReplay(attempt)) return `Attempt ${number}`;
+    return `Replay ${number}, after ${counted(attempt.resumed_tokens, "token")}`;
+  };
+  // It is in the queue now, or it ended there.
+  const lastEndMs = Math.max(...attempts.map((attempt) => attempt.ended_ms ?? totalMs), 0);
+  const isLeftWaiting = record.state === "queued" || !attempts.length || attempts.at(-1).error;
+  return h(
+    "div.waterfall",
+    { class: isLive(record.state) && "live" },
+    shown.map((attempt, index) =>
+      h(
+        "section.attempt",
+        null,
+        attempts.length > 1 && h("h3", null, title(attempt, index)),
+        phases(attempt, totalMs, bar),
+        problem(attempt.error),
+      ),
+    ),
+    isLeftWaiting && lastEndMs < totalMs
+      ? bar("queue", ["Queue", "no node yet"], lastEndMs, totalMs)
+      : null,
+    h(
+      "p.axis",
+      null,
+      [0, totalMs / 2, totalMs].map((ms) => h("span", null, duration(ms))),
+    ),
+    attempts.length > shown.length &&
+      h(
+        "p.dim",
+        null,
+        `Only the first ${shown.length} of ${count(attempts.length)} attempts are shown.`,
+      ),
+    shown.map(
+      (attempt, index) =>
+        attempt.layers.length > 0 && layers(attempt, attempts.length > 1 && title(attempt, index)),
+    ),
+  );
+}
+
+function phases(attempt, totalMs, bar) {
+  const { placed_ms, first_token_ms, prefill_node, decode_node, preemptions } = attempt;
+  const endMs = Math.min(attempt.ended_ms ?? totalMs, totalMs);
+  const preempted = preemptions ? `, ${counted(preemptions, "preemption")}` : "";
+  return [
+    bar("queue", ["Queue", "router"], attempt.requeued_ms ?? 0, placed_ms),
+    bar("prefill", ["Prefill", prefill_node ?? decode_node], placed_ms, first_token_ms ?? endMs),
+    first_token_ms !== null &&
+      bar("decode", ["Decode", decode_node + preempted], first_token_ms, endMs),
+  ];
+}
+
+function stretch(kind, [name, place], fromMs, toMs, totalMs) {
+  const lengthMs = Math.max(toMs - fromMs, 0);
+  const share = (ms) => `${(100 * ms) / (totalMs || 1)}%`;
+  return h(
+    "div.stretch",
+    { class: kind },
+    h("span.name", { title: place }, name, " ", h("span.dim", null, place)),
+    h("div.track", null, h("i", { style: { left: share(fromMs), width: share(lengthMs) } })),
+    h("span.length", null, duration(lengthMs)),
+  );
+}
