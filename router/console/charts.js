@@ -102,7 +102,7 @@ export class Charts {
         h("path.line", { d: runs.map(stroke).join("") }),
       );
     });
-    const when = pointed ? timeOfDay(pointed.time_s) : highest > 0 && `to ${lines[0].format(top)}`;
+    const when = pointed ? timeOfDay(pointed.time_s) : highest > 0 && `0 – ${lines[0].format(top)}`;
     return h(
       "figure.chart.panel",
       { class: kind },

@@ -29,7 +29,8 @@ export class Drain {
         h(
           "p",
           null,
-          "It takes no new work. What it has not finished when the grace period ends is replayed elsewhere.",
+          "It takes no new work. What it has not finished ",
+          "when the grace period ends is replayed elsewhere.",
         ),
         isLast &&
           h("p.notice", null, "No other node can decode. Requests will wait, and then fail."),

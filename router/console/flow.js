@@ -38,11 +38,12 @@ export function ribbons(root, flows, singledOut) {
   const isShown = (flow) => [null, flow.prefill_node, flow.decode_node].includes(singledOut);
   const heaviest = drawn.filter(isShown).sort((a, b) => b.bytes_per_s - a.bytes_per_s);
   const moving = new Set(heaviest.slice(0, MOST_MOVING));
+  const half = frame.width / 2;
   const ribbon = (flow) => {
     const width = scale * flow.bytes_per_s;
     const from = leave(flow.prefill_node, width) - frame.top;
     const to = arrive(flow.decode_node, width) - frame.top;
-    const d = `M0 ${from}C${frame.width / 2} ${from} ${frame.width / 2} ${to} ${frame.width} ${to}`;
+    const d = `M0 ${from}C${half} ${from} ${half} ${to} ${frame.width} ${to}`;
     const { prefill_node, decode_node, transport, bytes_per_s } = flow;
     return h(
       "g",
@@ -52,7 +53,7 @@ export function ribbons(root, flows, singledOut) {
       },
       h("title", null, `${prefill_node} → ${decode_node}: ${bytes(bytes_per_s)}/s by ${transport}`),
       h("path.ribbon", { d, "stroke-width": Math.max(width, 0.75) }),
-      moving.has(flow) && h("path.pulse", { d, "stroke-width": Math.min(2 + width / 8, 4) }),
+      moving.has(flow) && h("path.pulse", { d, "stroke-width": Math.min(2 + width / 3, 14) }),
     );
   };
   const stops = ["prefill", "transfer", "decode"].map((kind, index) =>

@@ -17,7 +17,7 @@ export function layers({ layers, transport, sent_tokens, sent_bytes }, title) {
     h(
       "div.layer",
       {
-        title: `Layer ${index}: computed at ${duration(computed_ms)}, landed at ${duration(sent_ms)}`,
+        title: `Layer ${index}: ready at ${duration(computed_ms)}, landed at ${duration(sent_ms)}`,
       },
       bar("prefill", layers[index - 1]?.computed_ms ?? 0, computed_ms),
       bar("transfer", computed_ms, sent_ms),

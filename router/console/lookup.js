@@ -13,7 +13,8 @@ export class Lookup {
   get isFinal() {
     if (!this.record) return this.failure?.status === 404;
     const { state, attempts } = this.record;
-    return !isLive(state) && attempts.every((attempt) => attempt.ended_ms !== null);
+    const isLive = state === "queued" || state === "running";
+    return !isLive && attempts.every((attempt) => attempt.ended_ms !== null);
   }
 
   async refresh() {
@@ -27,5 +28,3 @@ export class Lookup {
     }
   }
 }
-
-export const isLive = (state) => state === "queued" || state === "running";

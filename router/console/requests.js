@@ -105,10 +105,12 @@ export class Requests {
 
 function row(request, index, longestMs) {
   const { id, replays, prompt_tokens, completion_tokens } = request;
+  const kind = /^\w+-/.exec(id)?.[0] ?? ""; // like "chatcmpl-", which a narrow list leaves out
+  const name = [h("span.kind.dim", null, kind), id.slice(kind.length)];
   return h(
     "tr",
     { key: id },
-    h("td", null, h("a", { href: linkTo(id), title: id, tabindex: index ? -1 : 0 }, id)),
+    h("td", null, h("a", { href: linkTo(id), title: id, tabindex: index ? -1 : 0 }, name)),
     h(
       "td",
       null,

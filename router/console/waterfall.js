@@ -3,7 +3,6 @@
 import { h } from "./dom.js";
 import { count, counted, duration } from "./format.js";
 import { layers } from "./layers.js";
-import { isLive } from "./lookup.js";
 import { figure, problem } from "./parts.js";
 
 const MOST_ATTEMPTS = 32; // a batch has one for each prompt
@@ -37,7 +36,7 @@ export function waterfall(record) {
   const isLeftWaiting = record.state === "queued" || !attempts.length || attempts.at(-1).error;
   return h(
     "div.waterfall",
-    { class: isLive(record.state) && "live" },
+    null,
     shown.map((attempt, index) =>
       h(
         "section.attempt",

@@ -1,0 +1,138 @@
+"""The console in Chromium, on real clusters."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.server import Server, eventually
+
+pytestmark = pytest.mark.console
+
+
+def tab_to(page, target):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    raise AssertionError("Tab never comes to it")
+
+
+def ask(page, question):
+    page.get_by_label("Message").fill(question)
+    page.keyboard.press("Enter")
+
+
+def test_a_request_shows_in_every_part_and_nothing_comes_from_outside(page, server):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.goto(server.url)
+    expect(page.locator(".node h4")).to_have_text(["prefill-0", "decode-0", "decode-1"])
+    answer = server.complete("secret " * 10, max_tokens=5)
+
+    expect(page.locator(".flow .caption")).to_contain_text("of KV by shm")
+    expect(page.locator(".ribbon")).not_to_have_count(0)
+    expect(page.locator(".chart", has_text="First token")).to_contain_text(re.compile(r"s p50"))
+    row = page.get_by_role("row").filter(has_text=answer["id"])
+    expect(row).to_contain_text("70 → 5")
+    row.click()
+    expect(page.locator("#detail .stretch")).to_contain_text(["Queue", "prefill-0", "decode-"])
+    expect(page.locator("#detail .layer")).to_have_count(3)
+    assert "secret" not in page.content()
+    assert all(url.startswith(server.url) for url in urls)
+
+
+def test_the_keyboard_drains_a_node_and_opens_the_replay_that_follows(page, server):
+    body = {"prompt": "a" * 40, "max_tokens": 4000, "ignore_eos": True, "request_id": "moved/?#"}
+    connection = server.send("/v1/completions", body | {"stream": True})
+    connection.getresponse()
+    path = "/requests/cmpl-moved/%3F%23"
+    first = server.get(path)["attempts"][0]["decode_node"]
+    page.goto(server.url)
+    button = page.locator(f".node[data-id={first}] button")
+    expect(button).to_have_text("Drain")
+
+    tab_to(page, button)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.type("0\n")
+    expect(button).to_have_text("Undrain")
+    expect(button).to_be_focused()
+    assert server.nodes()[first]["state"] == "draining"
+    eventually(lambda: [a for a in server.get(path)["attempts"][1:] if a["first_token_ms"]])
+    page.keyboard.press("Enter")
+    expect(button).to_have_text("Drain")
+    assert server.nodes()[first]["state"] == "ready"
+    connection.close()
+
+    tab_to(page, page.get_by_role("button", name="Troubled"))
+    page.keyboard.press("Enter")
+    link = page.locator("tbody a")
+    expect(link).to_have_text(["cmpl-moved/?#"])
+    tab_to(page, link)
+    page.keyboard.press("Enter")
+    replay, attempts = server.get(path)["attempts"][1], page.locator("#detail .attempt")
+    expect(attempts.nth(0)).to_contain_text("The node is draining")
+    expect(attempts.nth(1)).to_contain_text(f"Replay 1, after {replay['resumed_tokens']:,} token")
+    expect(attempts.nth(1)).to_contain_text(replay["decode_node"])
+    expect(page.locator("#detail .badge")).to_have_text("aborted")
+    lefts = page.locator("#detail .track i").evaluate_all("bars => bars.map(i => i.offsetLeft)")
+    assert (len(lefts), lefts) == (6, sorted(lefts))
+    assert lefts[3] > lefts[0]
+    page.keyboard.press("Escape")
+    expect(link).to_be_focused()
+
+
+def test_the_chat_shows_its_own_waterfall_and_can_be_stopped(page, server):
+    def without_end(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    page.route("**/v1/chat/completions", without_end)
+    page.goto(server.url)
+    ask(page, "Hello")
+    expect(page.locator(".answer")).not_to_be_empty()
+    expect(page.locator(".trace .layer")).to_have_count(3)
+    page.get_by_role("button", name="Stop").click()
+    page.locator(".trace a").click()
+    expect(page.locator("#detail .badge")).to_have_text("aborted")
+    expect(page.locator("#chat .problem")).to_have_count(0)
+    page.keyboard.press("Escape")
+
+    with page.expect_request("**/v1/chat/completions") as sent:
+        ask(page, "x" * 5000)
+    roles = [message["role"] for message in sent.value.post_data_json["messages"]]
+    assert roles == ["user", "assistant", "user"]
+    expect(page.locator("#chat .problem")).to_contain_text("--max-model-len")
+
+
+def test_an_unknown_id_is_said_to_be_so(page, server):
+    page.goto(server.url)
+    page.get_by_label("Find by id").fill("nobody")
+    page.keyboard.press("Enter")
+    expect(page.locator("#detail")).to_contain_text("No live request")
+
+
+def test_each_key_is_asked_for_where_it_is_needed(page, tiny_model):
+    with Server(tiny_model, "--mixed 1 --admin-key sésame --api-key open") as server:
+        page.goto(server.url)
+        expect(page.get_by_label("Admin key")).to_be_focused()
+        page.keyboard.type("open\n")
+        expect(page.locator("#gate")).to_contain_text("does not accept that key")
+        page.get_by_label("Admin key").fill("sésame")
+        page.keyboard.press("Enter")
+        expect(page.locator(".node h4")).to_have_text(["mixed-0"])
+
+        page.get_by_label("API key").fill("sésame")
+        page.keyboard.press("Enter")
+        expect(page.locator("#chat")).to_contain_text("does not accept that key")
+        page.get_by_label("API key").fill("open")
+        page.keyboard.press("Enter")
+        ask(page, "Hello")
+        expect(page.locator(".trace .stretch")).to_contain_text(["Queue", "mixed-0", "mixed-0"])
+
+        page.reload()
+        expect(page.get_by_label("Message")).to_be_visible()
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_label("Admin key")).to_be_visible()
+        assert page.evaluate("sessionStorage.length") == 0

@@ -1,0 +1,132 @@
+"""The console in Chromium, on staged data: many nodes, hostile text, errors."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.stage import Stage, flow, node, record, sample
+
+pytestmark = pytest.mark.console
+
+HOSTILE = "<img src=x onerror=alert(1)></p><script>alert(2)</script>\"'&amp;/?#%" + "W" * 300
+SET_HIDDEN = """hidden => {
+  Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+  document.dispatchEvent(new Event("visibilitychange"));
+}"""
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+@pytest.mark.parametrize("width", [1440, 360])
+def test_hostile_text_stays_text(page, server, width):
+    failed = record(HOSTILE, state="failed", error=HOSTILE, decode_node=HOSTILE, transport=HOSTILE)
+    nodes = [node("prefill-0"), node(HOSTILE, "decode")]
+    stage = Stage(page, nodes, [flow("prefill-0", HOSTILE)], records=[failed])
+    stage.model, stage.errors = HOSTILE, {"/cluster/nodes": (503, HOSTILE)}
+    delta = {"content": HOSTILE, "reasoning_content": HOSTILE}
+    stage.chunks = [{"choices": [{"delta": delta}]}, {"error": {"message": HOSTILE}}]
+    page.set_viewport_size({"width": width, "height": 900})
+    page.goto(server.url)
+
+    def assert_text(*selectors):
+        for selector in selectors:
+            expect(page.locator(selector).first).to_contain_text(HOSTILE)
+        assert page.locator("body :is(script, img[src=x])").count() == 0
+        assert fits(page)
+
+    page.get_by_role("link", name=HOSTILE).click()
+    assert_text("#detail h2", "#detail .problem", "#detail .decode", "#detail .layers")
+    page.keyboard.press("Escape")
+    page.get_by_label("Message").fill(HOSTILE)
+    page.keyboard.press("Enter")
+    assert_text(".model", ".decode h4", ".question", ".reasoning", ".answer", "#chat .problem")
+    page.locator(".decode .node button").click()
+    expect(page.locator("#drain")).to_contain_text("No other node can decode")
+    page.locator("#drain .danger").click()
+    assert_text("#drain h2", "#drain .problem")
+    assert f"/cluster/nodes/{HOSTILE}/drain" in stage.calls
+
+
+@pytest.mark.parametrize("width", [1440, 1000, 360])
+def test_32_nodes_fit_and_one_can_change_its_role(page, server, width):
+    senders, receivers = ([f"{role}-{i}" for i in range(16)] for role in ("prefill", "decode"))
+    flows = [flow(a, b) for a in senders for b in receivers]
+    stage = Stage(page, map(node, sorted(senders + receivers)), flows)
+    page.set_viewport_size({"width": width, "height": 900})
+    page.goto(server.url)
+    expect(page.locator(".node h4")).to_have_text(senders + receivers)
+    expect(page.locator(".flow .caption")).to_contain_text("256 GB/s")
+    expect(page.locator(".ribbon")).to_have_count(256)
+    assert fits(page)
+
+    stage.nodes[-1]["role"] = "decode"
+    expect(page.locator(".decode .node h4")).to_have_text([*receivers, "prefill-9"])
+    expect(page.locator(".ribbon")).to_have_count(240)
+
+
+def test_an_empty_cluster_an_outage_and_a_lock_are_explained(page, server):
+    stage = Stage(page)
+    page.goto(server.url)
+    expect(page.locator(".empty strong")).to_contain_text(["No nodes yet", "No requests yet"])
+    stage.errors = {"/": None}
+    expect(page.locator("#outage")).to_contain_text("The router does not answer")
+    expect(page.locator("#status .badge")).to_have_text("offline")
+    stage.errors = {}
+    expect(page.locator("#outage")).to_be_empty()
+    stage.errors = {"/": (403, "operator routes need --admin-key")}
+    expect(page.locator("#gate")).to_contain_text("Operator routes need --admin-key")
+    expect(page.locator("#board")).to_be_hidden()
+
+
+def test_the_charts_follow_the_arrows_and_start_afresh_with_another_router(page, server):
+    stage = Stage(page, samples=map(sample, range(1, 51)))
+    page.goto(server.url)
+    queue = page.locator(".chart.queue .readings")
+    expect(queue).to_have_text("50 waiting")
+    page.locator("#charts").press("ArrowLeft")
+    expect(queue).to_have_text("49 waiting")
+    page.keyboard.press("Tab")
+    stage.router, stage.samples = "second", [sample(1), sample(2)]
+    expect(queue).to_have_text("2 waiting")
+
+
+def test_rows_hold_still_under_the_focus(page, server):
+    stage = Stage(page, records=[record("b"), record("a")])
+    page.goto(server.url)
+    page.get_by_label("Find by id").press("Tab")
+    page.keyboard.press("ArrowDown")
+    stage.records = [record("c"), record("b", state="aborted")]
+    expect(page.locator("tbody .badge")).to_have_text(["aborted", "finished"])
+    expect(page.get_by_role("link", name="a", exact=True)).to_be_focused()
+    page.get_by_label("Message").focus()
+    expect(page.locator("tbody a")).to_have_text(["c", "b"])
+
+
+def test_a_hidden_page_asks_for_nothing(page, server):
+    stage = Stage(page)
+    page.clock.install()
+    page.add_init_script("""
+      const real = fetch;
+      window.looks = 0;
+      window.fetch = (path, options) => (window.looks += path === "cluster", real(path, options));
+    """)
+    page.goto(server.url)
+    expect(page.locator(".model")).to_have_text("a-model")
+    page.evaluate(SET_HIDDEN, True)
+    looks, stage.model = page.evaluate("looks"), "another"
+    for _ in range(10):
+        page.clock.run_for(5000)
+    assert page.evaluate("looks") == looks
+    page.evaluate(SET_HIDDEN, False)
+    expect(page.locator(".model")).to_have_text("another")
+
+
+def test_the_theme_follows_the_system_until_one_is_chosen(page, server):
+    dark, light = "rgb(12, 14, 20)", "rgb(244, 245, 248)"
+    page.emulate_media(color_scheme="dark")
+    page.goto(server.url)
+    expect(page.locator("html")).to_have_css("background-color", dark)
+    page.get_by_role("button", name="Light theme").click()
+    page.reload()
+    expect(page.locator("html")).to_have_css("background-color", light)

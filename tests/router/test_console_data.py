@@ -1,0 +1,86 @@
+"""What the console is made from: its files, the list of requests, and the router's activity."""
+
+import json
+import re
+
+import pytest
+
+from baton.core.shipping import TransferReport
+from router.activity import Activity, Route
+from router.api import records
+from router.job import AttemptRecord, JobState, Record
+from tests.support.server import eventually
+
+
+def test_the_page_and_all_that_it_names_need_no_key(both):
+    connection = both.split.send("/")
+    response = connection.getresponse()
+    assert "default-src 'none'" in response.getheader("content-security-policy")
+    paths = set(re.findall(r'(?:href|src)="([^#"]+)"', response.read().decode()))
+    connection.close()
+    assert {both.split.call(f"/{path}")[0] for path in paths} == {200}
+
+
+@pytest.mark.parametrize("name", ["none.js", "..", "..%2Fapp.py", "%00"])
+def test_no_other_file_is_served(both, name):
+    assert both.split.call(f"/console/{name}")[0] == 404
+
+
+@pytest.mark.parametrize("path", ["/requests", "/activity"])
+def test_the_data_needs_the_admin_key(both, path):
+    assert both.split.call(path)[0] == 401
+
+
+@pytest.mark.parametrize("path", ["/requests?view=x", "/requests?limit=-1", "/activity?after=x"])
+def test_a_bad_query_is_named(tiny_server, path):
+    status, answer = tiny_server.call(path)
+    assert (status, answer["error"]["param"]) == (400, re.split("[?=]", path)[1])
+
+
+def test_a_request_is_listed_timed_and_sampled(tiny_server):
+    answer = tiny_server.complete("secret " * 10, max_tokens=3, n=2)
+    [listed] = tiny_server.get("/requests?limit=1")["requests"]
+    assert (listed["id"], listed["completion_tokens"], listed["replays"]) == (answer["id"], 6, 0)
+    assert 0 <= listed["placed_ms"] < listed["first_token_ms"] < listed["duration_ms"]
+    decode_ms = listed["duration_ms"] - listed["first_token_ms"]
+    assert listed["per_token_ms"] == pytest.approx(decode_ms / 2, abs=0.01)
+    assert "secret" not in json.dumps(listed)
+
+    [flow] = eventually(lambda: tiny_server.get("/activity")["flows"])
+    assert (flow["prefill_node"], flow["decode_node"]) == ("prefill-0", "decode-0")
+    newest = tiny_server.get("/activity")["samples"][-1]["number"]
+    assert tiny_server.get(f"/activity?after={newest - 1}")["samples"][0]["number"] == newest
+
+
+def test_each_view_has_its_own_order():
+    kept = [
+        Record("late", 1, arrived_s=1, first_token_s=6, ended_s=7, replays=1),
+        Record("long", 1, arrived_s=2, first_token_s=3, ended_s=20),
+        Record("failed", 1, arrived_s=3, ended_s=5, error="no node"),
+    ]
+    assert {name: [r.id for r in view(kept, 2)] for name, view in records.VIEWS.items()} == {
+        "recent": ["failed", "long"],
+        "slowest": ["late", "failed"],
+        "longest": ["long", "late"],
+        "troubled": ["failed", "late"],
+    }
+
+
+def test_a_request_that_spans_samples_is_counted_once_and_then_forgotten():
+    activity = Activity(0)
+    attempt = AttemptRecord("d", "p", 0.6, 1, transfer=TransferReport("shm", 1, 600, ()))
+    record = Record("a", 1, 0.5, first_token_s=1, completion_tokens=10, attempts=[attempt])
+    activity.sample(2, [record], queued=7)
+    record.completion_tokens = record.longest_choice_tokens = 41
+    record.state, record.ended_s = JobState.FAILED, 3
+    activity.count_ended(record)
+    activity.sample(4, [], queued=0)
+    assert [sample[2:] for sample in activity.samples] == [
+        (7, 0, 0, 10 / 2, 500, 500, None, None),
+        (0, 1 / 4, 1 / 4, 41 / 4, 500, 500, 50, 50),
+    ]
+    assert activity.bytes_per_s == {Route("p", "d", "shm"): 600 / 4}
+
+    for now_s in range(6, 16, 2):
+        activity.sample(now_s, [], queued=0)
+    assert (activity.samples[-1][2:], activity.bytes_per_s) == ((0,) * 4 + (None,) * 4, {})
