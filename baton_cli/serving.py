@@ -6,12 +6,10 @@ import shlex
 import socket
 
 from baton.core.addresses import is_loopback
-from baton.telemetry import logs
 from baton_cli import launcher, signals
 
 
 def serve(order: launcher.Order) -> None:
-    logs.configure("launcher")
     with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
         asyncio.run(_run(launcher.prepare(order), listener))
 

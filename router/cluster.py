@@ -62,6 +62,7 @@ class Cluster:
         self.when_ticked: Callable[[], None] = lambda: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
+        self.tally = self._dispatcher.tally
         self.uploads = Uploads(credentials)
         self.started = asyncio.Event()
         self.draining = asyncio.Event()

@@ -2,16 +2,15 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
 from baton.core.messages import Dismiss
-from router.activity import Activity
 from router.answer import Answer, Submission
 from router.cluster import Cluster
 from router.job import Job, Record
-from router.metrics import Metrics
+from router.observer import Call, Observer
 
 RECENT_RECORDS = 4096
 
@@ -19,14 +18,12 @@ RECENT_RECORDS = 4096
 class Generator:
     """The `Owner` of every answer."""
 
-    def __init__(self, cluster: Cluster, metrics: Metrics) -> None:
+    def __init__(self, cluster: Cluster, observers: Sequence[Observer]) -> None:
         self._cluster = cluster
-        self._metrics = metrics
+        self._observers = observers
         self._live: dict[str, Answer] = {}
         self._recent: OrderedDict[str, Record] = OrderedDict()
-        self.activity = Activity(time.monotonic())
         cluster.when_dismissed = self._dismiss
-        cluster.when_ticked = self._sample
 
     def record(self, request_id: str) -> Record | None:
         answer = self._live.get(request_id)
@@ -37,27 +34,31 @@ class Generator:
         yield from (answer.record for answer in reversed(self._live.values()))
         yield from (each for each in reversed(self._recent.values()) if each.id not in self._live)
 
-    def generate(self, submission: Submission) -> Answer:
+    def generate(self, submission: Submission, call: Call) -> Answer:
         """The caller must close the answer."""
-        if submission.id in self._live:
-            raise RequestError(
-                f"a request with the id {submission.id!r} is still running",
-                param="request_id",
-                status=HTTPStatus.CONFLICT,
-            )
-        self._cluster.check_room(len(submission.requests))
+        try:
+            self._check(submission)
+        except RequestError as error:
+            self.turn_away(error)
+            raise
         answer = Answer(submission, self, self._cluster.regime)
         self._live[submission.id] = answer
         answer.record.arrived_s = time.monotonic()
+        for observer in self._observers:
+            observer.queued(answer, call)
         self._cluster.uploads.hold(answer.files)
         for job in answer.leaders:
             self._cluster.submit(job)
         return answer
 
+    def turn_away(self, error: Exception) -> None:
+        for observer in self._observers:
+            observer.turned_away(error)
+
     def started(self, answer: Answer) -> None:
-        record = answer.record
-        record.first_token_s = time.monotonic()
-        self._metrics.time_to_first_token.observe(record.first_token_s - record.arrived_s)
+        answer.record.first_token_s = time.monotonic()
+        for observer in self._observers:
+            observer.started(answer)
 
     def withdraw(self, job: Job) -> None:
         self._cluster.withdraw(job)
@@ -65,19 +66,23 @@ class Generator:
     def ended(self, answer: Answer) -> None:
         record = answer.record
         record.ended_s = time.monotonic()
-        self._metrics.count(record, answer.completion_tokens)
-        self.activity.count_ended(record)
         self._cluster.uploads.release(answer.files)
         del self._live[record.id]
         self._recent[record.id] = record
         self._recent.move_to_end(record.id)  # a client may use an id again
         if len(self._recent) > RECENT_RECORDS:
             self._recent.popitem(last=False)
+        for observer in self._observers:
+            observer.ended(answer)
 
-    def _sample(self) -> None:
-        if self.activity.is_due(now_s := time.monotonic()):
-            live = (answer.counted() for answer in self._live.values())
-            self.activity.sample(now_s, live, self._cluster.queued)
+    def _check(self, submission: Submission) -> None:
+        if submission.id in self._live:
+            raise RequestError(
+                f"a request with the id {submission.id!r} is still running",
+                param="request_id",
+                status=HTTPStatus.CONFLICT,
+            )
+        self._cluster.check_room(len(submission.requests))
 
     def _dismiss(self, order: Dismiss) -> None:
         named = set(order.request_ids)

@@ -49,13 +49,18 @@ class Record:
     arrived_s: float = 0.0  # when it joined the queue
     first_token_s: float | None = None
     ended_s: float | None = None
-    # These two are behind while it runs, until `Answer.counted` is called.
+    # These three are behind while it runs, until `Answer.counted` is called.
     completion_tokens: int = 0
     longest_choice_tokens: int = 0
-    replays: int = 0
+    cached_tokens: int = 0
     error: str | None = None
+    trace_id: str | None = None
     state: JobState = JobState.QUEUED
     attempts: list[AttemptRecord] = field(default_factory=list)
+
+    @property
+    def replays(self) -> int:
+        return sum(attempt.requeued_s is not None for attempt in self.attempts)
 
     @property
     def per_token_s(self) -> float | None:
@@ -95,6 +100,7 @@ class Job:
     cached_tokens: int = 0  # of the prompt: cache hits, never tokens that were handed off
     priority: int = 0  # lower leaves the queue first
     stretches: list[Stretch] = field(default_factory=list)  # the last may have no token yet
+    last_token_s: float | None = None
     deadline_s: float | None = None  # on the queue's clock. It outlasts refusals, not attempts
     requeued_s: float | None = None  # on its record's clock: when an attempt last left it
 

@@ -1,7 +1,5 @@
 """The routes that show operators the cluster and its requests."""
 
-import sys
-from contextlib import suppress
 from dataclasses import asdict
 from http import HTTPStatus
 
@@ -30,8 +28,8 @@ def routes(
     siblings.answer_with(describe)
 
     @api.get("/cluster")
-    async def show_cluster() -> Response:
-        shown = {
+    async def show_cluster() -> Json:
+        return {
             "model": model_name,
             "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
@@ -39,28 +37,6 @@ def routes(
             "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
         }
-        return json_response(encode(shown))
-
-    @api.get("/activity")
-    async def show_activity(after: str = "0") -> Response:
-        activity, seen = generator.activity, _whole_number("after", after, sys.maxsize)
-        flows = activity.bytes_per_s.items()
-        shown = {
-            "router": activity.id,
-            "samples": [sample._asdict() for sample in activity.samples if sample.number > seen],
-            "flows": [route._asdict() | {"bytes_per_s": round(rate)} for route, rate in flows],
-        }
-        return json_response(encode(shown))
-
-    @api.get("/requests")
-    async def list_requests(view: str = "recent", limit: str = "50") -> Response:
-        if view not in records.VIEWS:
-            views = ", ".join(records.VIEWS)
-            raise RequestError(f"view is {view!r}; it must be one of {views}", param="view")
-        most = _whole_number("limit", limit, RECENT_RECORDS)
-        chosen = records.VIEWS[view](generator.records(), most)
-        counted = filter(None, (generator.record(record.id) for record in chosen))
-        return json_response(encode({"requests": [records.summary(each) for each in counted]}))
 
     @api.get("/requests/{request_id:path}")
     async def show_request(request_id: str) -> Response:
@@ -78,13 +54,6 @@ def routes(
         return {"success": True}
 
     return api
-
-
-def _whole_number(name: str, text: str, most: int) -> int:
-    with suppress(ValueError):
-        if 0 <= int(text) <= most:
-            return int(text)
-    raise RequestError(f"{name} is {text!r}; it must be from 0 to {most:,}", param=name)
 
 
 def _node(node: NodeView) -> Json:

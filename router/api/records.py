@@ -44,6 +44,7 @@ def summary(record: Record) -> Json:
         "state": record.state,
         "error": record.error,
         "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
         "completion_tokens": record.completion_tokens,
         "replays": record.replays,
         "age_s": round(now_s - record.arrived_s, 3),
@@ -55,7 +56,8 @@ def summary(record: Record) -> Json:
 
 
 def whole(record: Record) -> Json:
-    return summary(record) | {"attempts": [_attempt(record, each) for each in record.attempts]}
+    attempts = [_attempt(record, each) for each in record.attempts]
+    return summary(record) | {"trace_id": record.trace_id, "attempts": attempts}
 
 
 def _attempt(record: Record, attempt: AttemptRecord) -> Json:

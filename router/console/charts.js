@@ -5,7 +5,7 @@ import { count, duration, rate, timeOfDay } from "./format.js";
 
 const SHORTEST_SPAN = 30; // in samples. The charts take in more as the history grows
 const latency = (name) => [
-  { field: `${name}_p50_ms`, label: "p50", format: duration },
+  { field: `${name}_mean_ms`, label: "mean", format: duration },
   { field: `${name}_p99_ms`, label: "p99", format: duration },
 ];
 const CHARTS = [

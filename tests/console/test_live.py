@@ -32,7 +32,7 @@ def test_a_request_shows_in_every_part_and_nothing_comes_from_outside(page, serv
 
     expect(page.locator(".flow .caption")).to_contain_text("of KV by shm")
     expect(page.locator(".ribbon")).not_to_have_count(0)
-    expect(page.locator(".chart", has_text="First token")).to_contain_text(re.compile(r"s p50"))
+    expect(page.locator(".chart", has_text="First token")).to_contain_text(re.compile(r"s mean"))
     row = page.get_by_role("row").filter(has_text=answer["id"])
     expect(row).to_contain_text("70 → 5")
     row.click()

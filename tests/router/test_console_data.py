@@ -3,12 +3,15 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
-from baton.core.shipping import TransferReport
-from router.activity import Activity, Route
+from baton.telemetry.metrics import Histogram
+from baton.telemetry.request_metrics import Outcome, Totals
+from router.activity import Activity
 from router.api import records
-from router.job import AttemptRecord, JobState, Record
+from router.job import AttemptRecord, Record
+from router.tally import Route
 from tests.support.server import eventually
 
 
@@ -53,8 +56,9 @@ def test_a_request_is_listed_timed_and_sampled(tiny_server):
 
 
 def test_each_view_has_its_own_order():
+    replay = AttemptRecord("d", "p", placed_s=5, requeued_s=4)
     kept = [
-        Record("late", 1, arrived_s=1, first_token_s=6, ended_s=7, replays=1),
+        Record("late", 1, arrived_s=1, first_token_s=6, ended_s=7, attempts=[replay]),
         Record("long", 1, arrived_s=2, first_token_s=3, ended_s=20),
         Record("failed", 1, arrived_s=3, ended_s=5, error="no node"),
     ]
@@ -66,21 +70,35 @@ def test_each_view_has_its_own_order():
     }
 
 
-def test_a_request_that_spans_samples_is_counted_once_and_then_forgotten():
-    activity = Activity(0)
-    attempt = AttemptRecord("d", "p", 0.6, 1, transfer=TransferReport("shm", 1, 600, ()))
-    record = Record("a", 1, 0.5, first_token_s=1, completion_tokens=10, attempts=[attempt])
-    activity.sample(2, [record], queued=7)
-    record.completion_tokens = record.longest_choice_tokens = 41
-    record.state, record.ended_s = JobState.FAILED, 3
-    activity.count_ended(record)
-    activity.sample(4, [], queued=0)
+def test_a_sample_holds_what_the_counters_gained_in_its_window():
+    totals = Totals(Histogram(), generated_tokens=1000)
+    totals.first_token.observe(9)
+    activity, route = Activity(0, totals), Route("p", "d", "shm")
+    totals.generated_tokens += 10
+    totals.first_token.observe(0.45)
+    activity.count_sent(route, 600)
+    activity.sample(2, totals, queued=7)
+    totals.generated_tokens += 31
+    totals.between_tokens.observe(0.04, times=40)
+    for outcome in Outcome:
+        totals.outcomes[outcome] += 1
+    activity.sample(4, totals, queued=0)
     assert [sample[2:] for sample in activity.samples] == [
-        (7, 0, 0, 10 / 2, 500, 500, None, None),
-        (0, 1 / 4, 1 / 4, 41 / 4, 500, 500, 50, 50),
+        pytest.approx((7, 0, 0, 10 / 2, 450, 498, None, None)),
+        pytest.approx((0, 5 / 4, 2 / 4, 41 / 4, 450, 498, 40, 49.8)),
     ]
-    assert activity.bytes_per_s == {Route("p", "d", "shm"): 600 / 4}
+    assert activity.bytes_per_s == {route: 600 / 4}
 
     for now_s in range(6, 16, 2):
-        activity.sample(now_s, [], queued=0)
+        activity.sample(now_s, totals, queued=0)
     assert (activity.samples[-1][2:], activity.bytes_per_s) == ((0,) * 4 + (None,) * 4, {})
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.99])
+def test_a_quantile_of_evenly_spread_values_is_their_own(share):
+    values, histogram = np.arange(0.5, 1000) / 100, Histogram((1, 2, 5, 10))
+    for value in values:
+        histogram.observe(value)
+    assert histogram.quantile(share) == pytest.approx(np.quantile(values, share), abs=0.01)
+    histogram.observe(99, times=10**6)
+    assert histogram.quantile(share) == 10

@@ -27,9 +27,9 @@ def sample(number):
         "requests_per_s": 40 * swell,
         "failures_per_s": 0,
         "output_tokens_per_s": 9000 * swell,
-        "first_token_p50_ms": 100 * swell,
+        "first_token_mean_ms": 100 * swell,
         "first_token_p99_ms": 300 * swell,
-        "per_token_p50_ms": 5 * swell,
+        "per_token_mean_ms": 5 * swell,
         "per_token_p99_ms": 8 * swell,
     }
 
@@ -54,6 +54,8 @@ def record(name, **changes):
         "state": "finished",
         "error": None,
         "prompt_tokens": 512,
+        "cached_tokens": 0,
+        "trace_id": None,
         "completion_tokens": 71,
         "replays": 0,
         "age_s": 5,
