@@ -42,6 +42,7 @@ export class Detail {
       h("div.heading", null, h("h2", null, id), record && badge(record.state), close),
       problem(failure?.message),
       record && [figures(record), problem(record.error), waterfall(record)],
+      record?.trace_id && h("p.dim", null, "Trace ", h("code", null, record.trace_id)),
     );
   }
 }

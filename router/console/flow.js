@@ -17,7 +17,7 @@ export function flowCaption(flows) {
   );
 }
 
-/** Measures the cards under `root`. The ribbons of the node `singledOut` hide the others. */
+/** Measures the cards under `root`. The ribbons of the node `singledOut`, if any, stand out. */
 export function ribbons(root, flows, singledOut) {
   const frame = root.querySelector(".flow")?.getBoundingClientRect();
   if (!frame) return null;
@@ -35,7 +35,9 @@ export function ribbons(root, flows, singledOut) {
   const scale = (0.55 * lowest) / Math.max(...leaving.values(), ...arriving.values());
   const [leave, arrive] = [stack(senders, leaving, scale), stack(receivers, arriving, scale)];
 
-  const isShown = (flow) => [null, flow.prefill_node, flow.decode_node].includes(singledOut);
+  const hasRibbons = leaving.has(singledOut) || arriving.has(singledOut);
+  const isShown = (flow) =>
+    !hasRibbons || [flow.prefill_node, flow.decode_node].includes(singledOut);
   const heaviest = drawn.filter(isShown).sort((a, b) => b.bytes_per_s - a.bytes_per_s);
   const moving = new Set(heaviest.slice(0, MOST_MOVING));
   const half = frame.width / 2;

@@ -37,9 +37,9 @@ export function layers({ layers, transport, sent_tokens, sent_bytes }, title) {
     h(
       "p.dim",
       null,
-      `${sent}. The last layer landed `,
+      `${sent}, done `,
       h("b", null, exposed),
-      " after it was computed.",
+      " after the computing.",
     ),
     h(
       "div.stairs",

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, percent, rate } from "./format.js";
-import { badge, figure } from "./parts.js";
+import { badge, figure, nodeName } from "./parts.js";
 
 export const BLOCK_STATES = ["held", "cached", "quarantined", "free"];
 
@@ -25,7 +25,7 @@ export function nodeCard(node, rates, { drain, undrain, singleOut }) {
       onpointerenter: enter,
       onpointerleave: leave,
     },
-    h("h4", { title: `${node.id} on ${node.host}, at ${node.address}` }, node.id),
+    h("h4", { title: `${node.id} on ${node.host}, at ${node.address}` }, nodeName(node.id)),
     badge(node.state),
     blocks(node.blocks),
     h(

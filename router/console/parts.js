@@ -5,7 +5,7 @@ import { sentence } from "./format.js";
 
 // Of the cluster, of nodes and of requests. Any other state is a warning.
 const TONES = new Map([
-  ...["serving", "ready", "finished"].map((state) => [state, "good"]),
+  ...["serving", "ready", "finished", "done"].map((state) => [state, "good"]),
   ...["running", "queued", "starting"].map((state) => [state, "busy"]),
   ...["aborted", "asleep", "paused"].map((state) => [state, "idle"]),
   ...["failed", "stalled", "unavailable", "offline"].map((state) => [state, "bad"]),
@@ -13,6 +13,11 @@ const TONES = new Map([
 
 export function badge(state) {
   return h("span.badge", { class: TONES.get(state) ?? "warn" }, state);
+}
+
+/** Short of room it loses its start, since pods' names differ only at the end. */
+export function nodeName(id) {
+  return h("span.tail", null, h("bdi", null, id));
 }
 
 export function figure(label, value) {

@@ -3,6 +3,7 @@
 import { h, render } from "./dom.js";
 import { flowCaption, ribbons } from "./flow.js";
 import { count, counted, percent, sum } from "./format.js";
+import { moveList } from "./moves.js";
 import { BLOCK_STATES, nodeCard } from "./node.js";
 import { empty, legend } from "./parts.js";
 
@@ -52,6 +53,7 @@ export class Pools {
             h("div.side", null, decode, mixed, !decode && !mixed && NO_DECODE),
           )
         : empty("No nodes yet", "They appear here as soon as they have loaded the model."),
+      moveList(cluster.moves),
     ];
     render(this.#root, view(this.#paths));
     this.#paths = ribbons(this.#root, this.#flows, this.#singledOut);
@@ -76,7 +78,7 @@ export class Pools {
     return h(
       "section.pool",
       { key: role, class: role, "aria-label": `${role} pool` },
-      h("h3", null, h("span", null, role), h("span.dim", null, summary)),
+      h("h3", null, h("span.role", null, role), h("span.dim", null, summary)),
       h("ul", null, nodes.map(card)),
     );
   }
@@ -95,13 +97,19 @@ export class Pools {
 
 const NO_DECODE = empty("No node decodes", "Requests wait until a decode or mixed node joins.");
 
-function heading({ queued, queued_tokens }) {
+function heading({ queued, queued_tokens, wanted_nodes: wanted }) {
   const queue = `${counted(queued, "request")} queued, with ${count(queued_tokens)} tokens`;
   return h(
     "div.heading",
     null,
     h("h2", null, "Pools"),
     h("span.dim", null, queued ? queue : "Nothing queued"),
+    wanted &&
+      h(
+        "span.wanted",
+        null,
+        `The load calls for ${wanted.prefill} prefill and ${counted(wanted.decode, "decode node")}`,
+      ),
     legend(...BLOCK_STATES.map((state) => [state, state])),
   );
 }

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { count, counted, duration } from "./format.js";
 import { layers } from "./layers.js";
-import { figure, problem } from "./parts.js";
+import { figure, nodeName, problem } from "./parts.js";
 
 const MOST_ATTEMPTS = 32; // a batch has one for each prompt
 
@@ -15,6 +15,7 @@ export function figures(record) {
     figure("between tokens", duration(record.per_token_ms)),
     figure("in all", duration(record.duration_ms)),
     figure("prompt tokens", count(record.prompt_tokens)),
+    figure("of those cached", count(record.cached_tokens)),
     figure("output tokens", count(record.completion_tokens)),
   );
 }
@@ -29,7 +30,8 @@ export function waterfall(record) {
       .slice(0, index + 1)
       .filter((a) => isReplay(a) === isReplay(attempt)).length;
     if (!isReplay(attempt)) return `Attempt ${number}`;
-    return `Replay ${number}, after ${counted(attempt.resumed_tokens, "token")}`;
+    const resumed = attempt.resumed_tokens;
+    return `Replay ${number}${resumed ? `, after ${counted(resumed, "token")}` : ""}`;
   };
   // It is in the queue now, or it ended there.
   const lastEndMs = Math.max(...attempts.map((attempt) => attempt.ended_ms ?? totalMs), 0);
@@ -41,7 +43,8 @@ export function waterfall(record) {
       h(
         "section.attempt",
         null,
-        attempts.length > 1 && h("h3", null, title(attempt, index)),
+        attempts.length > 1 &&
+          h("h3", null, title(attempt, index), h("span.dim", null, ` · on ${attempt.decode_node}`)),
         phases(attempt, totalMs, bar),
         problem(attempt.error),
       ),
@@ -70,12 +73,12 @@ export function waterfall(record) {
 function phases(attempt, totalMs, bar) {
   const { placed_ms, first_token_ms, prefill_node, decode_node, preemptions } = attempt;
   const endMs = Math.min(attempt.ended_ms ?? totalMs, totalMs);
-  const preempted = preemptions ? `, ${counted(preemptions, "preemption")}` : "";
   return [
     bar("queue", ["Queue", "router"], attempt.requeued_ms ?? 0, placed_ms),
     bar("prefill", ["Prefill", prefill_node ?? decode_node], placed_ms, first_token_ms ?? endMs),
-    first_token_ms !== null &&
-      bar("decode", ["Decode", decode_node + preempted], first_token_ms, endMs),
+    first_token_ms !== null && bar("decode", ["Decode", decode_node], first_token_ms, endMs),
+    preemptions > 0 &&
+      h("p.notice", null, `${counted(preemptions, "preemption")}: the node ran out of blocks.`),
   ];
 }
 
@@ -85,7 +88,7 @@ function stretch(kind, [name, place], fromMs, toMs, totalMs) {
   return h(
     "div.stretch",
     { class: kind },
-    h("span.name", { title: place }, name, " ", h("span.dim", null, place)),
+    h("span.name", { title: place }, name, " ", h("span.dim", null, nodeName(place))),
     h("div.track", null, h("i", { style: { left: share(fromMs), width: share(lengthMs) } })),
     h("span.length", null, duration(lengthMs)),
   );

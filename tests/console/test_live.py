@@ -74,6 +74,7 @@ def test_the_keyboard_drains_a_node_and_opens_the_replay_that_follows(page, serv
     page.keyboard.press("Enter")
     replay, attempts = server.get(path)["attempts"][1], page.locator("#detail .attempt")
     expect(attempts.nth(0)).to_contain_text("The node is draining")
+    expect(attempts.nth(0).locator("h3")).to_contain_text(first)
     expect(attempts.nth(1)).to_contain_text(f"Replay 1, after {replay['resumed_tokens']:,} token")
     expect(attempts.nth(1)).to_contain_text(replay["decode_node"])
     expect(page.locator("#detail .badge")).to_have_text("aborted")

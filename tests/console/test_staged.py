@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.stage import Stage, flow, node, record, sample
+from tests.support.stage import Stage, flow, move, node, record, sample
 
 pytestmark = pytest.mark.console
 
@@ -24,6 +24,7 @@ def test_hostile_text_stays_text(page, server, width):
     nodes = [node("prefill-0"), node(HOSTILE, "decode")]
     stage = Stage(page, nodes, [flow("prefill-0", HOSTILE)], records=[failed])
     stage.model, stage.errors = HOSTILE, {"/cluster/nodes": (503, HOSTILE)}
+    stage.moves = [move(HOSTILE, HOSTILE)]
     delta = {"content": HOSTILE, "reasoning_content": HOSTILE}
     stage.chunks = [{"choices": [{"delta": delta}]}, {"error": {"message": HOSTILE}}]
     page.set_viewport_size({"width": width, "height": 900})
@@ -41,6 +42,7 @@ def test_hostile_text_stays_text(page, server, width):
     page.get_by_label("Message").fill(HOSTILE)
     page.keyboard.press("Enter")
     assert_text(".model", ".decode h4", ".question", ".reasoning", ".answer", "#chat .problem")
+    assert_text(".moves b", ".moves p")
     page.locator(".decode .node button").click()
     expect(page.locator("#drain")).to_contain_text("No other node can decode")
     page.locator("#drain .danger").click()
@@ -63,6 +65,54 @@ def test_32_nodes_fit_and_one_can_change_its_role(page, server, width):
     stage.nodes[-1]["role"] = "decode"
     expect(page.locator(".decode .node h4")).to_have_text([*receivers, "prefill-9"])
     expect(page.locator(".ribbon")).to_have_count(240)
+
+
+def test_a_node_singles_out_its_ribbons_only_if_it_has_any(page, server):
+    flows = [flow("prefill-0", "decode-0"), flow("prefill-0", "decode-1")]
+    Stage(page, map(node, ["prefill-0", "decode-0", "decode-1", "decode-2"]), flows)
+    page.goto(server.url)
+    page.get_by_role("button", name="Drain decode-0").focus()
+    expect(page.locator(".faint")).to_contain_text(["decode-1"])
+    page.get_by_role("button", name="Drain decode-2").focus()
+    expect(page.locator(".faint")).to_have_count(0)
+
+
+def test_role_moves_show_with_their_reasons_once_there_are_any(page, server):
+    stage = Stage(page, map(node, ["prefill-0", "decode-0", "decode-1"]))
+    page.goto(server.url)
+    expect(page.locator(".node")).to_have_count(3)
+    expect(page.locator(".moves, .wanted")).to_have_count(0)
+
+    stage.moves = [move("decode-0", "it was lost", "failed"), move("decode-1", "busy", "draining")]
+    stage.wanted_nodes = {"prefill": 3, "decode": 1}
+    lines = page.get_by_label("Role moves").get_by_role("listitem")
+    expect(lines.locator("b")).to_have_text(["decode-1", "decode-0"])
+    expect(lines.locator("p")).to_have_text(["busy", "it was lost"])
+    expect(lines.locator(".badge")).to_have_text(["draining", "failed"])
+    expect(lines.first).to_contain_text("decode → prefill")
+    expect(page.locator(".wanted")).to_contain_text("3 prefill and 1 decode node")
+    stage.moves[1]["state"] = "done"
+    expect(lines.locator(".badge")).to_have_text(["done", "failed"])
+
+
+def test_a_long_name_shows_the_end_that_tells_pods_apart(page, server):
+    Stage(page, [node(f"decode-of-a-long-release-7c9d8f6b5-{end}") for end in "abcd"])
+    page.goto(server.url)
+    room, text = (page.locator(part).first.bounding_box() for part in (".node h4", ".node bdi"))
+    assert text["width"] > room["width"]
+    assert text["x"] + text["width"] == pytest.approx(room["x"] + room["width"], abs=1)
+
+
+def test_a_waterfall_is_drawn_to_scale_and_names_what_slowed_the_request(page, server):
+    Stage(page, records=[record("a", preemptions=2, cached_tokens=496, trace_id="abc123")])
+    page.goto(f"{server.url}/#request=a")
+    for text in ("2 preemptions", "of those cached496", "Trace abc123", "done 2 ms after"):
+        expect(page.locator("#detail")).to_contain_text(text)
+    shares = page.locator("#detail .track i").evaluate_all(
+        """bars => bars.flatMap(bar =>
+             [bar.offsetLeft, bar.offsetWidth].map(px => px / bar.parentNode.offsetWidth))"""
+    )
+    assert shares == pytest.approx([0, 0.1, 0.1, 0.2, 0.3, 0.7], abs=0.01)
 
 
 def test_an_empty_cluster_an_outage_and_a_lock_are_explained(page, server):

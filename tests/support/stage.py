@@ -18,6 +18,11 @@ def flow(prefill, decode, rate=1e9):
     return route | {"bytes_per_s": rate}
 
 
+def move(name, reason, state="done"):
+    roles = {"from": "decode", "to": "prefill"}
+    return roles | {"node": name, "reason": reason, "at": 1.7e9, "state": state}
+
+
 def sample(number):
     swell = 2 + math.sin(number / 20)
     return {
@@ -71,6 +76,7 @@ class Stage:
     def __init__(self, page, nodes=(), flows=(), samples=(), records=()):
         self.nodes, self.flows, self.samples = list(nodes), list(flows), list(samples)
         self.records = list(records)
+        self.moves, self.wanted_nodes = [], None
         self.model, self.router = "a-model", "first"
         self.errors = {}  # by the start of a path: a status and a message, or None for no answer
         self.chunks = []  # of the chat's answer
@@ -100,4 +106,5 @@ class Stage:
         if path.startswith("/requests/"):
             return next(r for r in self.records if r["id"] == path.removeprefix("/requests/"))
         cluster = {"model": self.model, "weight_version": "0", "state": "serving"}
+        cluster |= {"moves": self.moves, "wanted_nodes": self.wanted_nodes}
         return cluster | {"queued": 0, "queued_tokens": 0, "nodes": self.nodes}

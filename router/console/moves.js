@@ -1,0 +1,29 @@
+// The changes of role that the cluster has made, and why.
+
+import { h } from "./dom.js";
+import { timeOfDay } from "./format.js";
+import { badge } from "./parts.js";
+
+/** `moves` has the newest last. */
+export function moveList(moves) {
+  if (!moves?.length) return null;
+  return h(
+    "section.moves",
+    { "aria-label": "Role moves" },
+    h("h3", null, "Role moves"),
+    h("ol", { tabindex: 0, reversed: true }, moves.toReversed().map(line)),
+  );
+}
+
+function line({ node, from, to, reason, at, state }) {
+  const role = (name) => h("span.role", { class: name }, name);
+  return h(
+    "li",
+    null,
+    h("time.dim", null, timeOfDay(at)),
+    h("b", null, node),
+    h("span", null, role(from), " → ", role(to)),
+    badge(state),
+    h("p.dim", null, reason),
+  );
+}
