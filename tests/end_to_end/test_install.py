@@ -22,4 +22,5 @@ def test_an_installed_baton_serves(pytestconfig, tmp_path, tiny_model, tiny_refe
 
     with Server(tiny_model, command=[venv / "bin/baton"], cwd=tmp_path) as server:
         tiny_reference.assert_greedy([1, 2, 3], tokens(server.complete([1, 2, 3])))
+        assert server.call("/")[0] == server.call("/console/main.js")[0] == 200
         assert all(child.cmdline()[0].startswith(str(venv)) for child in server.descendants())
