@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
+.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -34,6 +34,9 @@ test-chaos: $(VENV)/.installed-dev
 
 test-monitoring: $(VENV)/.installed-dev
 	$(BIN)/pytest -m monitoring tests/telemetry $(ARGS)
+
+test-console: $(VENV)/.installed-dev
+	$(BIN)/pytest -m console tests/console $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)

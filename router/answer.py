@@ -70,6 +70,13 @@ class Answer:
     def cached_tokens(self) -> int:
         return sum(job.cached_tokens for job in self.leaders)
 
+    def counted(self) -> Record:
+        """Its record, with the tokens so far. Counting each as it came would cost every stream."""
+        record, lengths = self.record, [choice.completion_tokens for choice in self.choices]
+        record.completion_tokens, record.longest_choice_tokens = sum(lengths), max(lengths)
+        record.cached_tokens = self.cached_tokens
+        return record
+
     def weight_version(self, choices: Iterable[Choice]) -> str:
         """That of their newest token; with none yet, the cluster's when the request came."""
         regimes = [each.regime for choice in choices for each in choice.job.begun_stretches()]
@@ -161,7 +168,7 @@ class Answer:
             self.is_over = True
             for choice in self.choices:
                 self._release(choice)
-            self.record.state, self.record.completion_tokens = state, self.completion_tokens
+            self.counted().state = state
             self._owner.ended(self)
 
 

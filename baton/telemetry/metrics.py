@@ -32,6 +32,26 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += times
         self.total += value * times
 
+    def since(self, earlier: "Histogram") -> "Histogram":
+        later = Histogram(self.bounds)
+        later.counts = [now - then for now, then in zip(self.counts, earlier.counts, strict=True)]
+        later.total = self.total - earlier.total
+        return later
+
+    def mean(self) -> float | None:
+        return self.total / count if (count := sum(self.counts)) else None
+
+    def quantile(self, share: float) -> float | None:
+        """As Prometheus estimates it: values are taken to be spread evenly over their bucket."""
+        reached = list(accumulate(self.counts))
+        if not reached[-1]:
+            return None
+        bucket = bisect_left(reached, rank := share * reached[-1])
+        if bucket == len(self.bounds):
+            return self.bounds[-1]
+        low, high = self.bounds[bucket - 1] if bucket else 0, self.bounds[bucket]
+        return high - (high - low) * (reached[bucket] - rank) / self.counts[bucket]
+
 
 class Page(Collector):
     """The answer to one scrape. A name may be given several times, with other labels."""

@@ -1,6 +1,5 @@
 """The routes that show operators the cluster and its requests."""
 
-import json
 from dataclasses import asdict
 from http import HTTPStatus
 
@@ -8,11 +7,11 @@ from fastapi import APIRouter, Response
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
-from router.api.replies.encoding import Json
+from router.api import records
+from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
-from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
 from router.siblings import Siblings
 
@@ -24,7 +23,7 @@ def routes(
 
     def describe(request_id: str) -> str | None:
         record = generator.record(request_id)
-        return json.dumps(_request(record)) if record else None
+        return encode(records.whole(record)).decode() if record else None
 
     siblings.answer_with(describe)
 
@@ -35,6 +34,7 @@ def routes(
             "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
             "queued": cluster.queued,
+            "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
         }
 
@@ -68,6 +68,7 @@ def _node(node: NodeView) -> Json:
         "pids": [info.front_pid, *(rank.pid for rank in info.ranks)],
         "running": status.running,
         "waiting": status.waiting,
+        "backlog_tokens": status.backlog_tokens,
         "blocks": asdict(status.blocks),
         "host_blocks": asdict(status.host_blocks),
         "hit_tokens": status.hit_tokens,
@@ -77,19 +78,3 @@ def _node(node: NodeView) -> Json:
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
     }
-
-
-def _request(record: Record) -> Json:
-    return {
-        "id": record.id,
-        "state": record.state,
-        "prompt_tokens": record.prompt_tokens,
-        "attempts": [_attempt(attempt) for attempt in record.attempts],
-    }
-
-
-def _attempt(attempt: AttemptRecord) -> Json:
-    fields = asdict(attempt)
-    nothing_sent: Json = {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
-    transfer = fields.pop("transfer") or nothing_sent
-    return {**fields, **transfer}
