@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring bench-gpu lint proto
+.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console bench-gpu lint proto
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -35,6 +35,9 @@ test-chaos: $(VENV)/.installed-dev
 test-monitoring: $(VENV)/.installed-dev
 	$(BIN)/pytest -m monitoring tests/telemetry $(ARGS)
 
+test-console: $(VENV)/.installed-dev
+	$(BIN)/pytest -m console tests/console $(ARGS)
+
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)
 
@@ -53,6 +56,7 @@ bench-gpu: $(VENV)/.installed
 	$(BIN)/baton bench cache build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench transfer --device cuda
 	$(BIN)/baton bench prediction build/llama-8b-shape --load-format dummy --device cuda
+	$(BIN)/baton bench steps build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench models build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape \
 		--load-format dummy --device cuda
 

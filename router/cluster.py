@@ -60,6 +60,7 @@ class Cluster:
         self._awaited: dict[tuple[str, int], asyncio.Future[Done]] = {}
         self._obeyed: deque[str] = deque(maxlen=1024)  # the nonces of recent dismissals
         self.when_dismissed: Callable[[Dismiss], None] = lambda _: None
+        self.when_ticked: Callable[[], None] = lambda: None
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
         self.usable_nodes = self._dispatcher.usable_nodes
@@ -177,6 +178,7 @@ class Cluster:
             await asyncio.sleep(TICK_S)
             self._flush()
             self._dispatcher.tick(TICK_S)
+            self.when_ticked()
             # Counted in ticks, so that a stall of this process is not blamed on the nodes.
             for silence in self._silent_s:
                 self._silent_s[silence] += TICK_S

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
 from baton.core.errors import RequestError
@@ -27,7 +27,12 @@ class Generator:
 
     def record(self, request_id: str) -> Record | None:
         answer = self._live.get(request_id)
-        return answer.record if answer else self._recent.get(request_id)
+        return answer.counted() if answer else self._recent.get(request_id)
+
+    def records(self) -> Iterator[Record]:
+        """All that `record` can find, roughly the newest first. It counts no tokens."""
+        yield from (answer.record for answer in reversed(self._live.values()))
+        yield from (each for each in reversed(self._recent.values()) if each.id not in self._live)
 
     def generate(self, submission: Submission, call: Call) -> Answer:
         """The caller must close the answer."""

@@ -1,5 +1,6 @@
-"""The router's Prometheus metrics: its own requests, and its nodes' last reports."""
+"""The router's metrics: its own requests, and its nodes' last reports."""
 
+import time
 from dataclasses import replace
 
 from baton.core.node import NodeRole
@@ -9,6 +10,7 @@ from baton.telemetry.metrics import Page
 from baton.telemetry.node_metrics import NodeReport, add_report, add_state
 from baton.telemetry.request_metrics import Outcome, Totals, add_totals
 from baton.telemetry.styles import Server, add_style
+from router.activity import Activity
 from router.answer import Answer
 from router.cluster import Cluster
 from router.job import JobState
@@ -24,6 +26,8 @@ class Metrics(Observer):
         self._style = style
         self._totals = Totals(cluster.tally.between_tokens)
         self._live: set[Answer] = set()
+        self.activity = Activity(time.monotonic(), self._totals)
+        cluster.when_ticked = self._sample
 
     def queued(self, answer: Answer, call: Call) -> None:
         self._live.add(answer)
@@ -44,8 +48,6 @@ class Metrics(Observer):
         totals.generated_tokens += record.completion_tokens
         for attempt in record.attempts:
             if transfer := attempt.transfer:
-                sent = totals.sent_bytes.get(transfer.transport, 0) + transfer.sent_bytes
-                totals.sent_bytes[transfer.transport] = sent
                 totals.exposed_transfer.observe(transfer.exposed_ms / 1000)
         if record.state is not JobState.FAILED:
             # A choice that no node has finished was ended here, by a stop string or an abort.
@@ -68,6 +70,7 @@ class Metrics(Observer):
         self._totals.outcomes[outcome_of_error(error)] += 1
 
     def render(self) -> bytes:
+        self._collect_sent_bytes()
         page, cluster, totals = Page(), self._cluster, self._with_live_tokens()
         waiting = sum(answer.record.state is JobState.QUEUED for answer in self._live)
         running = len(self._live) - waiting
@@ -91,6 +94,17 @@ class Metrics(Observer):
         decoders = [node for node in nodes.values() if node.info.role is not NodeRole.PREFILL]
         add_style(page, self._style, Server(self._model, running, waiting, decoders, totals))
         return page.render()
+
+    def _sample(self) -> None:
+        if self.activity.is_due(now_s := time.monotonic()):
+            self._collect_sent_bytes()
+            self.activity.sample(now_s, self._with_live_tokens(), self._cluster.queued)
+
+    def _collect_sent_bytes(self) -> None:
+        by_transport = self._totals.sent_bytes
+        for route, size in self._cluster.tally.take_sent_bytes().items():
+            by_transport[route.transport] = by_transport.get(route.transport, 0) + size
+            self.activity.count_sent(route, size)
 
     def _with_live_tokens(self) -> Totals:
         """Else a long answer would show as a burst at its end."""

@@ -1,8 +1,17 @@
 """What the metrics need from the path that every token takes."""
 
 from collections import Counter
+from typing import NamedTuple
 
+from baton.core.shipping import TransferReport
 from baton.telemetry.metrics import Histogram
+from router.job import AttemptRecord
+
+
+class Route(NamedTuple):
+    prefill_node: str | None
+    decode_node: str
+    transport: str
 
 
 class Tally:
@@ -10,9 +19,19 @@ class Tally:
 
     def __init__(self) -> None:
         self.replays = 0
+        self._sent_bytes: Counter[Route] = Counter()
         self.between_tokens = Histogram()
         self.now_s = 0.0  # when the tokens in hand came
         self.previous_s: list[float | None] = []  # for each, when the one before it came
+
+    def count_hand_off(self, attempt: AttemptRecord, transfer: TransferReport) -> None:
+        route = Route(attempt.prefill_node, attempt.decode_node, transfer.transport)
+        self._sent_bytes[route] += transfer.sent_bytes
+
+    def take_sent_bytes(self) -> Counter[Route]:
+        """Those since the last call. Nodes come and go, so no route is kept for ever."""
+        sent_bytes, self._sent_bytes = self._sent_bytes, Counter()
+        return sent_bytes
 
     def settle(self) -> None:
         if self.previous_s:

@@ -129,6 +129,7 @@ class NodeMachine:
             lone_step_s=self._meter.lone_step_s,
             started_sequences=scheduler.started_sequences,
             queued_in_routers=sum(self._routers.values()),
+            slack=scheduler.sizer.slack(bool(scheduler.running)) if scheduler.sizer else None,
         )
 
     @property
@@ -176,6 +177,8 @@ class NodeMachine:
                 self._step_age_s = 0.0
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
+                if sizer := self._scheduler.sizer:
+                    sizer.learn(step, timing)
                 event = Sampled(self._scheduler.finish(step, result))
                 self._meter.count_step(step, timing)
             case Swapped():

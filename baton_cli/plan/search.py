@@ -19,14 +19,18 @@ Task = Callable[[], list[Rated]]
 
 @dataclass
 class Findings:
-    layouts: int  # that were considered
+    splits: int  # that were considered
     goodputs: dict[Layout, float] = field(default_factory=dict)  # of those that were rated
     confirmed: dict[Layout, float] = field(default_factory=dict)
 
     def ranking(self) -> list[Rated]:
-        """Among equals, mixed nodes come first, and then fewer GPUs."""
-        rated = [Rated(*pair) for pair in self.goodputs.items()]
-        return sorted(rated, key=lambda r: (-r.goodput, not r.layout.mixed.nodes, r.layout.gpus))
+        """Among equals, mixed nodes come first, then fewer GPUs, and then fewer flags."""
+
+        def rank(rated: Rated) -> tuple[float, ...]:
+            layout, goodput = rated
+            return -goodput, not layout.mixed.nodes, layout.gpus, layout.is_sized
+
+        return sorted((Rated(*pair) for pair in self.goodputs.items()), key=rank)
 
     def best(self, is_mixed: bool | None = None) -> Rated | None:
         served = (rated for rated in self.ranking() if rated.goodput)
@@ -40,12 +44,12 @@ def search(
     confirm: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Findings:
-    """Rates every mixed layout, the best split, and some splits on either side of that."""
+    """Rates every mixed layout, the best with sized steps, the best split and some beside it."""
     mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.promise, reverse=True)
     families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
     families.sort(key=lambda family: -max(map(trials.promise, family)))
-    findings = Findings(len(mixed) + sum(map(len, families)))
-    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 2 * confirm
+    findings = Findings(sum(map(len, families)))
+    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 1 + 2 * confirm
 
     def run(tasks: Iterable[Task]) -> list[Rated]:
         nonlocal done
@@ -64,9 +68,9 @@ def search(
     for at in range(1, len(hopeful), _WAVE):
         findings.goodputs.update(run(challenges(hopeful[at : at + _WAVE])))
 
-    tasks: list[Task] = []
+    best = findings.best(is_mixed=True)
+    tasks: list[Task] = [partial(trials.size_steps, mixed, best.goodput if best else 0.0)]
     for layout in mixed[1:]:
-        best = findings.best(is_mixed=True)
         tasks.append(
             partial(trials.compare, layout, best) if best else partial(trials.rate, layout)
         )

@@ -32,6 +32,9 @@ def shapes_on(
         remedies = {
             "lower --max-model-len": engine.max_model_len,
             "lower --num-gpu-blocks-override": engine.num_gpu_blocks_override,
+            "raise --gpu-memory-utilization": (
+                engine.gpu_memory_utilization < EngineSettings.gpu_memory_utilization
+            ),
             "raise --gpus and --gpus-per-host": True,
         }
         raise BatonError(
@@ -48,10 +51,19 @@ def shapes_on(
             engine.max_num_seqs,
             budget,
             engine.max_model_len or config.max_positions,
+            slo=engine.targets,
         )
         for shard in shards
         if shard.blocks
     }
+
+
+def shape_on(hardware: Hardware, config: ModelConfig, engine: EngineSettings) -> NodeShape:
+    """At the engine's own tensor-parallel size."""
+    ranks = engine.tensor_parallel_size
+    if not (shape := shapes_on(hardware, config, engine, ranks).get(ranks)):
+        raise BatonError(f"{ranks} ranks do not divide this model's heads, which is not simulated")
+    return shape
 
 
 def _profile(hardware: Hardware, shard: RankLoad, engine: EngineSettings) -> Profile:

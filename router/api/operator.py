@@ -1,6 +1,5 @@
 """The routes that show operators the cluster and its requests."""
 
-import json
 from dataclasses import asdict
 from http import HTTPStatus
 
@@ -10,11 +9,11 @@ from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from baton.core.move import Move
 from baton.core.node import NodeRole
-from router.api.replies.encoding import Json
+from router.api import records
+from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
 from router.cluster import Cluster
 from router.generation import RECENT_RECORDS, Generator
-from router.job import AttemptRecord, Record
 from router.placement.nodes import NodeView
 from router.roles.mover import Mover
 from router.siblings import Siblings
@@ -27,7 +26,7 @@ def routes(
 
     def describe(request_id: str) -> str | None:
         record = generator.record(request_id)
-        return json.dumps(_request(record)) if record else None
+        return encode(records.whole(record)).decode() if record else None
 
     siblings.answer_with(describe)
 
@@ -39,6 +38,7 @@ def routes(
             "weight_version": cluster.regime.weights.version,
             "state": cluster.state,
             "queued": cluster.queued,
+            "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
             "moves": [_move(move) for move in cluster.moves.recent()],
             "wanted_nodes": wanted and {r: wanted[r] for r in (NodeRole.PREFILL, NodeRole.DECODE)},
@@ -74,6 +74,7 @@ def _node(node: NodeView) -> Json:
         "pids": [info.front_pid, *(rank.pid for rank in info.ranks)],
         "running": status.running,
         "waiting": status.waiting,
+        "backlog_tokens": status.backlog_tokens,
         "blocks": asdict(status.blocks),
         "host_blocks": asdict(status.host_blocks),
         "hit_tokens": status.hit_tokens,
@@ -94,19 +95,3 @@ def _move(move: Move) -> Json:
         "at": move.ordered_unix_s,
         "state": move.state,
     }
-
-
-def _request(record: Record) -> Json:
-    return {
-        "id": record.id,
-        "state": record.state,
-        "prompt_tokens": record.prompt_tokens,
-        "attempts": [_attempt(attempt) for attempt in record.attempts],
-    }
-
-
-def _attempt(attempt: AttemptRecord) -> Json:
-    fields = asdict(attempt)
-    nothing_sent: Json = {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
-    transfer = fields.pop("transfer") or nothing_sent
-    return {**fields, **transfer}
