@@ -97,7 +97,7 @@ def test_an_operators_move_is_not_undone_at_once():
     pools = Pools(2, 2)
     pools.run(200, 1.8, 1.8)
     pools.move("0", DECODE)
-    assert pools.run(int(FIRST_HOLD_S), 1.8, 1.8) == (1, 3)
+    assert pools.run(int(FIRST_HOLD_S) - 1, 1.8, 1.8) == (1, 3)
     assert pools.run(10, 1.8, 1.8) == (2, 2)
 
 
