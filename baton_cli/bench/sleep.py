@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from statistics import median
 
@@ -23,17 +24,29 @@ def report(order: launcher.Order, as_json: bool) -> None:
         rows = [asdict(each) | {"returned_share": each.returned_share} for each in rounds]
         print(json.dumps({"cluster": launcher.describe(plan), "rounds": rows}))
         return
-    table = Table("", "Median", "Worst", caption=f"{ROUNDS} rounds, {launcher.describe(plan)}")
-    for work, values, worst, show in (
-        ("Memory awake", [r.awake_bytes for r in rounds], max, gib),
-        ("Memory asleep", [r.asleep_bytes for r in rounds], max, gib),
-        ("Share returned", [r.returned_share for r in rounds], min, "{:.1%}".format),
-        ("Sleep, level 1", [r.sleep_s for r in rounds], max, "{:.2f} s".format),
-        ("Wake, to a first token", [r.wake_s for r in rounds], max, "{:.2f} s".format),
-        ("A stream's pause in an update", [r.pause_s for r in rounds], max, "{:.2f} s".format),
-    ):
-        table.add_row(work, show(median(values)), show(worst(values)))
-    Console().print(table)
+    Console().print(table_of(rounds, launcher.describe(plan)))
+
+
+def table_of(rounds: list[SleepRound], cluster: str) -> Table:
+    table = Table("", "Median", "Worst", caption=f"{len(rounds)} rounds, {cluster}")
+
+    def add(
+        work: str, values: list[float], show: Callable[[float], str], more_is_worse: bool = True
+    ) -> None:
+        worst = max(values) if more_is_worse else min(values)
+        table.add_row(work, show(median(values)), show(worst))
+
+    shares = [share for each in rounds if (share := each.returned_share) is not None]
+    if len(shares) < len(rounds):
+        table.add_row("Memory", "unknown: other programs freed some meanwhile")
+    else:
+        add("Memory awake", [r.awake_bytes for r in rounds], gib)
+        add("Memory asleep", [r.asleep_bytes for r in rounds], gib)
+        add("Share returned", shares, "{:.1%}".format, more_is_worse=False)
+    add("Sleep, level 1", [r.sleep_s for r in rounds], "{:.2f} s".format)
+    add("Wake, to a first token", [r.wake_s for r in rounds], "{:.2f} s".format)
+    add("A stream's pause in an update", [r.pause_s for r in rounds], "{:.2f} s".format)
+    return table
 
 
 async def _measure(plan: launcher.Plan) -> list[SleepRound]:

@@ -205,8 +205,11 @@ class SleepRound:
     pause_s: float
 
     @property
-    def returned_share(self) -> float:
-        return 1 - self.asleep_bytes / max(self.awake_bytes, 1)
+    def returned_share(self) -> float | None:
+        """None if other programs freed more memory than the cluster holds."""
+        if min(self.awake_bytes, self.asleep_bytes) <= 0:
+            return None
+        return 1 - self.asleep_bytes / self.awake_bytes
 
 
 @dataclass(frozen=True)
