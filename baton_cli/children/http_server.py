@@ -43,12 +43,21 @@ class HttpServer(uvicorn.Server):
 
     async def finish_requests(self, timeout_s: float) -> bool:
         """Waits for those under way now, and goes on listening. True if all have ended."""
+        self._stop_keeping_alive()
         if under_way := set(self.server_state.tasks):
             log.info("finishing %d requests, for up to %g s", len(under_way), timeout_s)
             _, under_way = await asyncio.wait(under_way, timeout=timeout_s)
         if under_way:
             log.warning("cutting %d requests short: --shutdown-timeout has passed", len(under_way))
         return not under_way
+
+    def _stop_keeping_alive(self) -> None:
+        """A load balancer moves only new connections, so a kept one would get a 503 each time."""
+        closing = b"connection", b"close"
+        self.config.encoded_headers.append(closing)  # uvicorn copies these every second
+        self.server_state.default_headers = [*self.server_state.default_headers, closing]
+        for connection in list(self.server_state.connections):
+            connection.shutdown()  # at once if it is idle, and else after its answer
 
 
 async def serve_http(app: ASGIApp, socket_descriptor: int) -> None:

@@ -3,7 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from threading import Event
 
 import psutil
@@ -71,11 +71,14 @@ def test_a_busy_node_is_kept_and_a_full_queue_is_a_quick_429(server):
         assert [attempt["error"] for attempt in server.attempts(answer.result())] == [None]
 
 
-def test_at_last_sigterm_finishes_streams_and_refuses_new_requests(server):
-    with stream_that_must_survive(server):
+def test_at_last_sigterm_finishes_streams_and_refuses_new_requests_and_keeps_no_connection(server):
+    with stream_that_must_survive(server), closing(server.send("/ping")) as kept:
+        kept.getresponse().read()
         server.process.terminate()
-        eventually(lambda: server.call("/ready") == (503, {"state": "draining"}))
-        assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+        assert kept.sock.recv(1) == b""
+        assert server.call("/ready") == (503, {"state": "draining"})
+        with server.send("/v1/completions", {"prompt": "a"}).getresponse() as refusal:
+            assert (refusal.status, refusal.headers["connection"]) == (503, "close")
     assert server.process.wait() == 0
     assert "Traceback" not in server.log
 

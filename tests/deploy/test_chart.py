@@ -1,8 +1,10 @@
 """What the chart makes of its values."""
 
 import json
+import re
 
 import pytest
+import yaml
 
 from tests.support import charts
 from tests.support.charts import RefusedError, container, pods, render, selected
@@ -117,6 +119,54 @@ def test_a_pool_adds_to_what_all_nodes_share_and_changes_no_other():
     assert [name for name in found if found[name] != plain[name]] == ["baton-decode"]
 
 
+@pytest.mark.parametrize(
+    "text", ["a: b # c", "\n x\n\n", "yes", "1e3", "~", "'\"\\", "{{ .A }}", "é\u2028\x1b<&>", ""]
+)
+def test_an_argument_or_a_variable_stays_text(text):
+    found = pods(render("many-hosts-rdma", args=[text], env={"A": text}))
+    for name in found.keys() - {"baton-redis"}:
+        assert text in container(found[name])["args"]
+        assert variables(found[name])["A"] == text
+
+
+def test_null_removes_a_default():
+    emptied = dict.fromkeys(["resources", "podLabels", "podSpec", "securityContext", "env", "args"])
+    found = pods(
+        render(model={"name": "a/b"}, router=emptied, nodes=emptied | {"rdmaResources": None})
+    )
+    assert container(found["baton-router"])["resources"] == {}
+    assert container(found["baton-decode"])["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+
+
+def nulls(values):
+    for key, value in values.items():
+        yield key, {key: None}
+        if isinstance(value, dict):
+            yield from ((name, {key: inner}) for name, inner in nulls(value))
+
+
+def test_any_null_is_taken_or_refused_by_name():
+    base = {"model": {"name": "a/b"}}
+    for key, values in nulls(yaml.safe_load((charts.CHART / "values.yaml").read_text())):
+        if values.get("model"):
+            values["model"] = base["model"] | values["model"]
+        try:
+            found = json.dumps(list(render(**base | values).values()))
+        except RefusedError as error:
+            found = str(error)
+            assert f"missing property '{key}'" in found or "set model.name" in found, values
+        assert not re.search(r"<nil>|<no value>|:null|\"Error\"", found), values
+
+
+def test_alerts_link_to_your_copy_of_the_manual():
+    rule = {"enabled": True, "repositoryUrl": "https://git.example/baton/blob/main/"}
+    objects = render("cpu-trial", monitoring={"prometheusRule": rule})
+    [group] = objects["PrometheusRule", "baton"]["spec"]["groups"]
+    page = "https://git.example/baton/blob/main/docs/operations.md"
+    links = [each["annotations"]["runbook_url"] for each in group["rules"]]
+    assert links == [f"{page}#{each['alert'].lower()}" for each in group["rules"]]
+
+
 def test_your_own_secrets_take_the_place_of_the_charts_and_of_its_redis():
     objects = render(
         "cpu-trial",
@@ -207,6 +257,10 @@ def test_scaling_queries_count_each_node_once_and_only_this_release(tmp_path):
 
 
 SCALED = {"autoscaling": {"enabled": True}}
+SHUT_OUT = {
+    "networkPolicy": {"clients": [{"podSelector": {}}]},
+    "monitoring": {"serviceMonitor": {"enabled": True}},
+}
 KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090", "selector": 'job="baton"'}}
 
 
@@ -222,6 +276,11 @@ KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090", "selector": 'job="ba
         ({"decode": {"tensorParallelSize": 4, "podsPerNode": 3}}, "podsPerNode is 3"),
         ({"decode": {"autoscaling": {"kvUsage": 70}}}, "kvUsage"),
         ({"transport": "ipc"}, "cannot cross pods"),
+        ({"transport": "ipc", "singleHost": True}, "needs device cuda"),
+        ({"transport": "shm", "singleHost": True, "device": "cuda"}, "needs device cpu"),
+        ({"router": {"podSpec": {"containers": [{"name": "a"}]}}}, "router.podSpec.containers"),
+        ({"decode": {"podSpec": {"volumes": [{"name": "a"}]}}}, "use decode.volumes"),
+        (SHUT_OUT, "networkPolicy.scrapers"),
         ({"slo": {"ttft": "1"}}, "slo.ttft"),
         ({"rebalance": True}, "rebalance needs targets"),
         ({"singleHost": True, "decode": {"args": ["--enforce-eager"]}}, "decode.args cannot"),

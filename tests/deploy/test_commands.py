@@ -53,20 +53,23 @@ def hand_off(tiny_reference):
     return ask
 
 
+def assert_stream_outlives_sigterm(running, *names):
+    router, long = running.pods["baton-router"], {**REQUEST, "max_tokens": 1000, "stream": True}
+    with router.send(8000, "/v1/completions", long, running.keys[0]) as stream:
+        first = stream.readline()
+        for name in names:
+            running.pods[name].process.terminate()
+        *chunks, last = (first + stream.read()).decode().split("data: ")[1:]
+    assert last.strip() == "[DONE]"
+    assert sum(len(tokens(json.loads(chunk))) for chunk in chunks) == 1000
+    assert {running.pods[name].process.wait(60) for name in names} == {0}
+
+
 def test_the_cpu_trial_answers_and_finishes_a_stream_when_terminated(tiny_model, hand_off):
     with release("cpu-trial", tiny_model) as running:
         router = running.pods["baton-router"]
         assert hand_off(router, *running.keys) == ("baton-prefill", "baton-decode", "tcp")
-
-        long = {**REQUEST, "max_tokens": 1000, "stream": True}
-        with router.send(8000, "/v1/completions", long, running.keys[0]) as stream:
-            first = stream.readline()
-            for pod in running.pods.values():
-                pod.process.terminate()
-            *chunks, last = (first + stream.read()).decode().split("data: ")[1:]
-        assert last.strip() == "[DONE]"
-        assert sum(len(tokens(json.loads(chunk))) for chunk in chunks) == 1000
-        assert [pod.process.wait(60) for pod in running.pods.values()] == [0, 0, 0]
+        assert_stream_outlives_sigterm(running, "baton-router", "baton-prefill", "baton-decode")
 
 
 def test_the_single_host_answers_from_one_container(tiny_model, hand_off):
@@ -97,11 +100,12 @@ def test_many_hosts_pass_their_probes_asleep_and_a_new_router_wakes_them(tiny_mo
 
 def test_a_node_spans_a_leader_pod_and_a_worker_pod(tiny_model, hand_off):
     sizes = {"prefill": {"tensorParallelSize": 1}, "decode": {"tensorParallelSize": 2}}
-    with release("many-hosts-rdma", tiny_model, transport="tcp", **sizes) as running:
+    slo = {"ttft": "1s", "tpot": "15ms"}
+    with release("many-hosts-rdma", tiny_model, transport="tcp", slo=slo, **sizes) as running:
         found = hand_off(running.pods["baton-router"], *running.keys)
         assert found == ("baton-prefill", "baton-decode", "tcp")
-        assert "baton-decode-worker" in running.pods
         assert running.all_pass("livenessProbe", "readinessProbe")
+        assert_stream_outlives_sigterm(running, "baton-decode-worker", "baton-decode")
 
 
 def compose(*words, **variables):

@@ -59,6 +59,18 @@ tests:
         exp_samples:
           - {labels: '{alertname="BatonCannotServe", job="ill", instance="a"}', value: 1}
 
+  - name: a router may wait for a slow load, but not for ever
+    interval: 1m
+    input_series:
+      - {series: 'baton_router_state{job="ill", instance="a", state="starting"}', values: 1x65}
+      - {series: 'baton_router_state{job="well", instance="b", state="starting"}', values: 1x50 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 45m}
+      - expr: *firing
+        eval_time: 62m
+        exp_samples:
+          - {labels: '{alertname="BatonNotStarting", job="ill", instance="a"}', value: 1}
+
   - name: a node raises one alert, however many report it
     interval: 1m
     input_series:

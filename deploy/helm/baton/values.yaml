@@ -9,7 +9,7 @@ image:
 
 # cuda or cpu. With cuda, each pod asks for as many GPUs as it has ranks.
 device: cuda
-# auto, ipc, shm, rdma or tcp. ipc and shm need singleHost.
+# auto, ipc, shm, rdma or tcp. ipc and shm need singleHost. Without that or RDMA, say tcp.
 transport: auto
 # One pod that runs `baton serve`, in place of Redis, the routers and the pools.
 singleHost: false
@@ -148,14 +148,18 @@ networkPolicy:
   enabled: true
   # NetworkPolicy peers. An empty list is anyone.
   clients: []  # may call the routers
-  scrapers: []  # may call the nodes' metrics port, and the routers
+  scrapers: []  # may call the nodes' metrics port; those named may also call the routers
 
 monitoring:
   logFormat: ""  # text or json
   metricsStyle: ""  # baton, vllm or fastdeploy
   otlpTracesEndpoint: ""  # such as http://collector:4317
   serviceMonitor: {enabled: false, interval: 15s, labels: {}}
-  prometheusRule: {enabled: false, labels: {}}
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Where your copy of Baton's repository is browsed, so that an alert's runbook_url is a link.
+    repositoryUrl: ""
   dashboard:
     enabled: false
     labels: {grafana_dashboard: "1"}

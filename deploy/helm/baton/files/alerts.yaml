@@ -51,6 +51,15 @@ groups:
           summary: The router at {{ $labels.instance }} has no node that can decode.
           runbook_url: docs/operations.md#batoncannotserve
 
+      # Such a router is not ready, so no request reaches it and no other alert would tell.
+      - alert: BatonNotStarting
+        expr: max by (namespace, job, instance) (baton_router_state{state="starting"})
+        for: 1h
+        labels: {severity: critical}
+        annotations:
+          summary: The router at {{ $labels.instance }} has waited an hour for its nodes.
+          runbook_url: docs/operations.md#batonnotstarting
+
       - alert: BatonNodeStuck
         expr: max by (namespace, node, state) (baton_node_state{state=~"stalled|frozen|stale"})
         for: 5m

@@ -144,7 +144,7 @@ imagePullSecrets:
 {{- if .ranks }}
 - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .settings.shmSize }}}}
 {{- end }}
-{{- with deepCopy $model.volume }}
+{{- with $model.volume | default dict | deepCopy }}
 {{- /* Or the kubelet would give its files to `fsGroup`. */}}
 {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
 - name: models

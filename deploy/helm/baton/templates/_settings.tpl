@@ -1,6 +1,10 @@
 {{/* Lays each map of a list over those before it. Lists are appended, and maps are merged. */}}
 {{- define "baton.layered" -}}
 {{- $all := dict -}}
+{{- /* Helm drops a key that is set to null. */ -}}
+{{- range list "resources" "rdmaResources" "podLabels" "podSpec" "securityContext" -}}
+  {{- $_ := set $all . dict -}}
+{{- end -}}
 {{- range $layer := deepCopy . -}}
   {{- range $key, $value := $layer -}}
     {{- if and (hasKey $all $key) (kindIs "slice" $value) -}}

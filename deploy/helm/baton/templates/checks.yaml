@@ -15,6 +15,21 @@
 {{- if and (has .transport (list "ipc" "shm")) (not .singleHost) }}
   {{- fail (printf "transport %s cannot cross pods; set singleHost, or choose rdma or tcp" .transport) }}
 {{- end }}
+{{- $needed := get (dict "ipc" "cuda" "shm" "cpu") .transport }}
+{{- if and $needed (ne $needed .device) }}
+  {{- fail (printf "transport %s needs device %s; leave transport at auto" .transport $needed) }}
+{{- end }}
+{{- if and .networkPolicy.enabled .networkPolicy.clients .monitoring.serviceMonitor.enabled (not .networkPolicy.scrapers) }}
+  {{- fail "networkPolicy.clients would shut Prometheus out of the routers; name it in networkPolicy.scrapers" }}
+{{- end }}
+{{- range $name, $component := pick . "router" "nodes" "prefill" "decode" "mixed" }}
+{{- if hasKey ($component.podSpec | default dict) "containers" }}
+  {{- fail (printf "%s.podSpec.containers would replace Baton's; put a sidecar in podSpec.initContainers, with restartPolicy: Always" $name) }}
+{{- end }}
+{{- if hasKey ($component.podSpec | default dict) "volumes" }}
+  {{- fail (printf "%s.podSpec.volumes would replace Baton's; use %s.volumes" $name $name) }}
+{{- end }}
+{{- end }}
 {{- if and .rebalance (not .slo) }}
   {{- fail "rebalance needs targets; set slo.ttft and slo.tpot" }}
 {{- end }}

@@ -18,8 +18,15 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{- include "baton.metadata" (dict "root" $ "labels" .labels) | nindent 2 }}
-spec:
-  {{- $.Files.Get "files/alerts.yaml" | required "the chart lacks files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- $alerts := $.Files.Get "files/alerts.yaml" | required "the chart lacks files/alerts.yaml" | fromYaml }}
+{{- with $base := .repositoryUrl }}
+{{- range $alerts.groups }}
+{{- range .rules }}
+{{- $_ := set .annotations "runbook_url" (print (trimSuffix "/" $base) "/" .annotations.runbook_url) }}
+{{- end }}
+{{- end }}
+{{- end }}
+spec: {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 {{- end }}
 {{- with .Values.monitoring.dashboard }}
