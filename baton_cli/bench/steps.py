@@ -113,7 +113,7 @@ def _real(order: launcher.Order) -> tuple[str, Node]:
 
             def play(trace: list[TracedRequest]) -> _Run:
                 workload = Workload(LoadSettings(vocab_size=plan.config.vocab_size), trace)
-                outcomes = loop.run(load.run(server, workload, None, lambda: None))
+                outcomes = loop.run(load.run(server, workload, None, lambda _: None))
                 return _Run(outcomes, [b - a for o in outcomes for a, b in pairwise(o.chunks_s)])
 
             varied = replace(plan, order=replace(order, engine=engine))
