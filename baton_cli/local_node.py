@@ -17,6 +17,7 @@ from baton_cli.children.specs import NodeNews, NodeSpec
 from baton_cli.layout import Slot
 
 FROZEN_S = 60
+FIRST_WORD_S = 600  # its imports may come from a slow disk, or share a busy core
 _MAX_FOLDER_BYTES = 80  # a Unix socket's path has about 100
 
 
@@ -33,9 +34,10 @@ class LocalNode:
         self._folder = private_folder()
         spec = self._spec_in(self._folder)
         self._front = await Child.start("front", self._id, spec)
+        patience_s = FIRST_WORD_S
         try:
             while True:
-                news = await self._hear(self._front)
+                news, patience_s = await self._hear(self._front, patience_s), FROZEN_S
                 if news.rank:
                     self._ranks.append(news.rank)
                 if news.address:
@@ -66,14 +68,14 @@ class LocalNode:
         for rank in self._ranks:
             await asyncio.to_thread(wait_for_exit, rank)
 
-    async def _hear(self, front: Child) -> NodeNews:
-        for _ in range(FROZEN_S):  # by seconds, so that our own suspension is not blamed on it
+    async def _hear(self, front: Child, patience_s: int) -> NodeNews:
+        for _ in range(patience_s):  # by seconds, so that our own suspension is not blamed on it
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     return await front.report(NodeNews)
         front.send_signal(signal.SIGKILL)
         self._kill_ranks()
-        raise BatonError(f"{self._id} was frozen for {FROZEN_S} s, and has been killed")
+        raise BatonError(f"{self._id} was frozen for {patience_s} s, and has been killed")
 
 
 def private_folder() -> Path:
