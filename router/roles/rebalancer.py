@@ -59,21 +59,30 @@ class Rebalancer:
         self._last_gainer: NodeRole | None = None
         self._since_move_s = inf
         self._since_change_s = 0.0  # of the load, which nodes followed. What came before is past
+        self._lent = 0  # to prefill, or else from it, for changes of the load that may yet pass
         self._hold_s = FIRST_HOLD_S
         self._stranded_s = 0.0
+        self._last_prefill_stepped_in = False
 
     def observe(self, elapsed_s: float, nodes: Sequence[Reading], queued: int) -> None:
         """About once a second. `queued` counts the requests in all routers."""
         self._demand.observe(elapsed_s, nodes, queued)
         self._since_move_s += elapsed_s
         self._since_change_s += elapsed_s
+        if self._since_change_s > LONGEST_WINDOW_S:
+            self._lent = 0
         before, self._nodes = self._nodes, {node.name: node for node in nodes}
         for node in nodes:
             last = before.get(node.name, node)
             crosses = (node.coming_role is PREFILL) != (last.role is PREFILL)
             if crosses and last.coming_role is last.role:
                 self._note_move(PREFILL if node.coming_role is PREFILL else DECODE)
-        is_stranded = queued and all(node.coming_role is PREFILL for node in nodes)
+        roles = {node.coming_role for node in nodes}
+        if PREFILL in roles:
+            self._last_prefill_stepped_in = False
+        elif {node.coming_role for node in before.values()} == {PREFILL}:
+            self._last_prefill_stepped_in = not before.keys().isdisjoint(self._nodes)
+        is_stranded = queued and roles <= {PREFILL}
         self._stranded_s = self._stranded_s + elapsed_s if is_stranded else 0.0
 
     def wanted(self) -> dict[NodeRole, int]:
@@ -94,13 +103,16 @@ class Rebalancer:
             return self._pick(1, DECODE, "requests are waiting, and no node decodes", kept=0)
         nodes = self._nodes.values()
         pools = Counter(n.coming_role for n in nodes if n.is_ready or n.coming_role is not n.role)
+        if self._last_prefill_stepped_in and self._may_gain(PREFILL):
+            reason = "the last prefill node stepped in to decode, and another decodes again"
+            return self._pick(1, PREFILL, reason, kept=1)
         if not (pools[PREFILL] and pools[DECODE]):
             return []
         split = pools[PREFILL], pools[DECODE]
         return self._follow_change(*split) or self._trim(*split)
 
     def _follow_change(self, prefill: int, decode: int) -> list[Shift]:
-        """Many nodes at once, for a load unlike any of late."""
+        """Many nodes at once, for a load unlike any of late, and back again if it passes."""
         advised: list[int] = []  # a longer window may show a load that is past
         for rule in RULES:
             load = self._demand.over(rule.window_s)
@@ -114,13 +126,13 @@ class Rebalancer:
                 gain >= (LEAST_GAIN if goes_on else rule.gain)
                 and all(each * more > 0 for each in advised)
                 and self._may_gain(gainer)
-                and self._is_new(load)
+                and (most := prefill + decode if self._is_new(load) else self._owed(gainer))
             ):
                 reason = (
                     f"prefill had {load.prefill_share:.0%} of the work in the last "
                     f"{rule.window_s:g} s, and {prefill} of {prefill + decode} nodes"
                 )
-                return self._pick(min(map(abs, advised)), gainer, reason, kept=1)
+                return self._pick(min(most, *map(abs, advised)), gainer, reason, kept=1)
         return []
 
     def _trim(self, prefill: int, decode: int) -> list[Shift]:
@@ -142,6 +154,9 @@ class Rebalancer:
     def _may_gain(self, gainer: NodeRole) -> bool:
         return gainer is self._last_gainer or self._since_move_s >= self._hold_s
 
+    def _owed(self, gainer: NodeRole) -> int:
+        return max(-self._lent if gainer is PREFILL else self._lent, 0)
+
     def _is_new(self, load: Load) -> bool:
         """A swing that has come and gone before would be over by the time that nodes had moved."""
         earlier = self._demand.slices(LONGEST_WINDOW_S)[round(CHANGE_S / SLICE_S) :]
@@ -152,7 +167,10 @@ class Rebalancer:
         )
 
     def _note_move(self, gainer: NodeRole) -> None:
-        if any(self._is_new(self._demand.over(rule.window_s)) for rule in RULES):
+        is_new = any(self._is_new(self._demand.over(rule.window_s)) for rule in RULES)
+        if is_new or self._owed(gainer):
+            self._lent += 1 if gainer is PREFILL else -1
+        if is_new:
             self._since_change_s = 0.0
         elif self._last_gainer not in (None, gainer):
             is_hasty = self._since_move_s < 2 * self._hold_s

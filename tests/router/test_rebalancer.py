@@ -89,6 +89,15 @@ def test_a_load_that_keeps_swinging_gets_a_split_for_both_ends_and_is_not_chased
     assert all(at_s < 900 for at_s, _ in pools.moves)
 
 
+@pytest.mark.parametrize(("split", "usual"), [((4, 12), (3.5, 10.5)), ((12, 4), (10.5, 3.5))])
+def test_nodes_that_followed_a_burst_all_go_back_as_the_hold_ends(split, usual):
+    pools = Pools(*split)
+    pools.run(330, *usual)
+    assert pools.run(20, *reversed(usual)) == split[::-1]
+    assert pools.run(int(FIRST_HOLD_S), *usual) == split
+    assert (pools.run(600, *usual), len(pools.moves)) == (split, 16)
+
+
 def test_a_standing_queue_shows_need_even_if_no_node_looks_busy():
     assert Pools(1, 3).run(30, 0.5, 0.1, queued=5) == (3, 1)
 
@@ -122,6 +131,21 @@ def test_a_prefill_node_steps_in_when_requests_wait_and_none_decodes():
     pools = Pools(3, 0)
     assert pools.run(30, 0, 0) == (3, 0)
     assert pools.run(30, 0, 0, queued=1) == (2, 1)
+
+
+def test_the_prefill_pool_gets_its_last_node_back_once_the_decode_node_has_restarted():
+    pools = Pools(1, 1)
+    lost = pools.nodes.pop("1")
+    assert pools.run(200, 0, 0, queued=1) == (0, 1)
+    pools.nodes["2"] = lost._replace(name="2")
+    assert pools.run(5, 0, 0.5) == (1, 1)
+
+
+def test_a_prefill_pool_that_an_operator_emptied_stays_empty():
+    pools = Pools(1, 1)
+    pools.run(5, 0.5, 0.5)
+    pools.move("0", DECODE)
+    assert pools.run(200, 0, 1) == (0, 2)
 
 
 WORK = st.floats(0, 12)
