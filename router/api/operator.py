@@ -8,7 +8,6 @@ from fastapi import APIRouter, Response
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from baton.core.move import Move
-from baton.core.node import NodeRole
 from router.api import records
 from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
@@ -32,7 +31,6 @@ def routes(
 
     @api.get("/cluster")
     async def show_cluster() -> Json:
-        wanted = mover.wanted()
         return {
             "model": model_name,
             "weight_version": cluster.regime.weights.version,
@@ -41,7 +39,7 @@ def routes(
             "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
             "moves": [_move(move) for move in cluster.moves.recent()],
-            "wanted_nodes": wanted and {r: wanted[r] for r in (NodeRole.PREFILL, NodeRole.DECODE)},
+            "wanted_nodes": mover.wanted(),
         }
 
     @api.get("/requests/{request_id:path}")

@@ -97,6 +97,14 @@ export class Pools {
 
 const NO_DECODE = empty("No node decodes", "Requests wait until a decode or mixed node joins.");
 
+/** Such as "2 prefill and 1 decode node". Some pool always wants one. */
+function wantedNodes(wanted) {
+  const pools = Object.entries(wanted).filter(([, nodes]) => nodes);
+  const [role, nodes] = pools.pop();
+  const parts = [...pools.map(([name, many]) => `${many} ${name}`), counted(nodes, `${role} node`)];
+  return new Intl.ListFormat("en").format(parts);
+}
+
 function heading({ queued, queued_tokens, wanted_nodes: wanted }) {
   const queue = `${counted(queued, "request")} queued, with ${count(queued_tokens)} tokens`;
   return h(
@@ -104,12 +112,7 @@ function heading({ queued, queued_tokens, wanted_nodes: wanted }) {
     null,
     h("h2", null, "Pools"),
     h("span.dim", null, queued ? queue : "Nothing queued"),
-    wanted &&
-      h(
-        "span.wanted",
-        null,
-        `The load calls for ${wanted.prefill} prefill and ${counted(wanted.decode, "decode node")}`,
-      ),
+    wanted && h("span.wanted", null, `The load calls for ${wantedNodes(wanted)}`),
     legend(...BLOCK_STATES.map((state) => [state, state])),
   );
 }

@@ -143,7 +143,7 @@ def test_roles_change_under_load_through_either_router_and_no_answer_does(hosts)
         "at": pytest.approx(time.time(), abs=600),
         "state": "done",
     }
-    assert first.get("/cluster")["wanted_nodes"].keys() == {"prefill", "decode"}
+    assert first.get("/cluster")["wanted_nodes"].keys() == {"prefill", "decode", "mixed"}
     assert second.get("/cluster")["wanted_nodes"] is None  # it has no --slo
 
 

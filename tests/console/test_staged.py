@@ -84,13 +84,15 @@ def test_role_moves_show_with_their_reasons_once_there_are_any(page, server):
     expect(page.locator(".moves, .wanted")).to_have_count(0)
 
     stage.moves = [move("decode-0", "it was lost", "failed"), move("decode-1", "busy", "draining")]
-    stage.wanted_nodes = {"prefill": 3, "decode": 1}
+    stage.wanted_nodes = {"prefill": 3, "decode": 1, "mixed": 0}
     lines = page.get_by_label("Role moves").get_by_role("listitem")
     expect(lines.locator("b")).to_have_text(["decode-1", "decode-0"])
     expect(lines.locator("p")).to_have_text(["busy", "it was lost"])
     expect(lines.locator(".badge")).to_have_text(["draining", "failed"])
     expect(lines.first).to_contain_text("decode → prefill")
     expect(page.locator(".wanted")).to_contain_text("3 prefill and 1 decode node")
+    stage.wanted_nodes = {"prefill": 0, "decode": 0, "mixed": 2}
+    expect(page.locator(".wanted")).to_have_text("The load calls for 2 mixed nodes")
     stage.moves[1]["state"] = "done"
     expect(lines.locator(".badge")).to_have_text(["done", "failed"])
 
