@@ -1,7 +1,7 @@
 """A request's answer: pieces of its choices, made as tokens arrive and kept until taken."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
@@ -41,13 +41,14 @@ class Owner(Protocol):
 class Answer:
     """Await `news`, then `take`, until it `is_over`. A slow reader gets fewer, longer pieces.
 
-    A step's tokens all become text in the dispatcher's one loop. Between writes to sockets, which
-    leave the processor's caches cold, the same work would cost more.
+    Waking a reader for each token is dear, so one that keeps up may set `pass_on`. That gets the
+    pieces that end nothing while no news is waiting, and returns False to have the reader woken.
     """
 
     def __init__(self, submission: Submission, owner: Owner, regime: Regime) -> None:
         self._loop = asyncio.get_running_loop()
         self.news: asyncio.Future[None] = self._loop.create_future()
+        self.pass_on: Callable[[Piece], bool] | None = None
         self.is_over = False
         self.record = Record(submission.id, sum(r.prompt_len for r in submission.requests))
         self.choices: list[Choice] = []
@@ -139,18 +140,22 @@ class Answer:
             if not self._has_started:
                 self._has_started = True
                 self._owner.started(self)
-            if choice in self._pieces:
-                piece = self._pieces[choice]
-            else:
-                piece = self._pieces[choice] = Piece(choice, [], [])
+            piece = self._pieces.get(choice) or Piece(choice, [], [])
             choice.catch_up(piece)
-            if piece.finish_reason:
-                self._unfinished -= 1
-                self._release(choice)
+            if piece.finish_reason or not self.pass_on or self.news.done():
+                self._keep(piece)
+            elif self.pass_on(piece):
+                return
         except Exception as error:  # the caller serves every stream, and only this one may fail
             self.error = self.error or error
         if not self.news.done():
             self.news.set_result(None)
+
+    def _keep(self, piece: Piece) -> None:
+        self._pieces[piece.choice] = piece
+        if piece.finish_reason:
+            self._unfinished -= 1
+            self._release(piece.choice)
 
     def _with_field(self, error: RequestError) -> RequestError:
         if error.status is HTTPStatus.BAD_REQUEST:

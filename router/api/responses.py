@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton.core.errors import RequestError
 from router.answer import Answer
+from router.api.relay import relay
 from router.api.replies.base import Reply
 from router.api.replies.encoding import encode_error, encode_in_slices, event
 
@@ -96,7 +97,7 @@ async def send_stream(reply: Reply[Any], answer: Answer, send: Send) -> None:
             if answer.is_over:
                 break
             await send({"type": "http.response.body", "body": data, "more_body": True})
-            await answer.news
+            await (answer.news if may_be_bulky else relay(reply, answer, send))
             pieces = answer.take()
         ending = data + reply.ending()
     except Exception as error:

@@ -149,3 +149,34 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(model,
         return answer.record.state
 
     assert asyncio.run(run()) is JobState.ABORTED
+
+
+@given(st.lists(st.sampled_from(["token", "block", "unblock", "wait"]), max_size=30))
+def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(model, spell, moves):
+    body, text = CompletionBody(prompt="a", stream=True), "abcdefghijklmnopqrstuvwxyzABCDEFG"
+
+    async def run():
+        answer = Answer(model.completion(body, 4096), Bystander(), Regime())
+        [job], token_ids, has_room, sent = answer.leaders, iter(spell(text)), asyncio.Event(), []
+
+        async def send(message):
+            await has_room.wait()
+            sent.append(message.get("body", b""))
+
+        has_room.set()
+        reply = CompletionReply(body, model, answer)
+        writing = asyncio.create_task(responses.send_stream(reply, answer, send))
+        acts = {"token": lambda: feed(job, next(token_ids)), "block": has_room.clear}
+        for move in ["token", "wait", *moves]:
+            if move == "wait":
+                await asyncio.sleep(0)
+            else:
+                acts.get(move, has_room.set)()
+        feed(job, next(token_ids), is_last=True)
+        has_room.set()
+        await writing
+        return b"".join(sent)
+
+    *events, last = asyncio.run(run()).split(b"data: ")[1:]
+    heard = "".join(json.loads(each)["choices"][0]["text"] for each in events)
+    assert (heard, last) == (text[: moves.count("token") + 2], b"[DONE]\n\n")
