@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from baton.core.errors import RequestError
+from baton.core.packed import pack
 from baton.core.regime import Regime
 from baton.core.request import FinishReason, Logprobs, Reading, Request, Token
 from baton.core.shipping import TransferReport
@@ -145,6 +146,6 @@ class Job:
         request = self.request
         if not self.tokens:
             return replace(request, choices=(self.choice, *(job.choice for job in self.followers)))
-        emitted = tuple(token.id for token in self.tokens)
+        emitted = pack(token.id for token in self.tokens)
         params = replace(request.params, prompt_logprobs=None)
         return replace(request, token_ids=request.token_ids + emitted, params=params)

@@ -1,17 +1,19 @@
 """Names a full block by all that its KV depends on.
 
-Each hash takes in the one before it. They are SHA-256, so a client cannot make two prompts collide.
+Each hash covers all tokens up to its block's end. They are SHA-256, so a client cannot make two
+prompts collide.
 """
 
 import json
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import astuple
 from functools import lru_cache
 from hashlib import sha256
 from typing import Self
 
 from baton.core.kv import Fingerprint
+from baton.core.packed import PackedIds
 from baton.core.request import Request
 
 
@@ -21,23 +23,25 @@ class BlockHashes:
     def __init__(self, fingerprint: Fingerprint, request: Request) -> None:
         self._block_size = fingerprint.layout.block_size
         self._media = request.media
-        self._chain = [_seed(fingerprint, request.cache_salt)]
+        self._running = sha256(_seed(fingerprint, request.cache_salt))
+        self._known: list[bytes] = []
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _chain=list(self._chain))
+        vars(twin).update(vars(self), _running=self._running.copy(), _known=list(self._known))
         return twin
 
-    def of(self, token_ids: Sequence[int], blocks: range) -> list[bytes]:
+    def of(self, token_ids: PackedIds, blocks: range) -> list[bytes]:
         """`token_ids` may only grow from one call to the next."""
-        size, chain = self._block_size, self._chain
-        first, end = (len(chain) - 1) * size, blocks.stop * size
-        if first < end:
-            data = struct.pack(f"<{end - first}I", *token_ids[first:end])
-            for at in range(0, end - first, size):
-                pictures = self._pictures(first + at) if self._media else b""
-                chain.append(sha256(chain[-1] + data[4 * at : 4 * (at + size)] + pictures).digest())
-        return chain[blocks.start + 1 : blocks.stop + 1]
+        size, known = self._block_size, self._known
+        data = token_ids[len(known) * size : blocks.stop * size].tobytes()
+        for (block,) in struct.iter_unpack(f"{size * token_ids.itemsize}s", data):
+            if self._media and (pictures := self._pictures(len(known) * size)):
+                # A new seed, so that no tokens can spell the same bytes as the pictures.
+                self._running = sha256(sha256(self._running.digest() + pictures).digest())
+            self._running.update(block)
+            known.append(self._running.digest())
+        return known[blocks.start : blocks.stop]
 
     def _pictures(self, position: int) -> bytes:
         """The tokens that stand for a picture are the same whatever it shows."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from baton.core.kv import Fingerprint, KVLayout
+from baton.core.packed import highest
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request
 
 
@@ -45,8 +46,8 @@ class Limits:
         if params.thinking and not (params.thinking.start and params.thinking.end):
             return "a tag of the thinking is empty"
         named = [bias.token_id for bias in params.biases] + [p.token_ids[-1] for p in params.banned]
-        if (highest := max([max(tokens), *params.stop_token_ids, *named])) >= self.vocab_size:
-            return f"token id {highest:,} is outside a vocabulary of {self.vocab_size:,}"
+        if (token_id := max([highest(tokens), *params.stop_token_ids, *named])) >= self.vocab_size:
+            return f"token id {token_id:,} is outside a vocabulary of {self.vocab_size:,}"
         if (
             max(params.top_k, params.top_logprobs or 0, params.prompt_logprobs or 0)
             > self.vocab_size

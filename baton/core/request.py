@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from baton.core.packed import PackedIds
+
 MAX_CHOICES = 128
 # Beyond these, logits could overflow.
 MAX_BIAS = 100.0
@@ -91,7 +93,7 @@ class Media:
 class Request:
     """All that a node needs to start a request, or to resume a choice from what it emitted."""
 
-    token_ids: tuple[int, ...]  # the prompt, then the tokens emitted so far
+    token_ids: PackedIds  # the prompt, then the tokens emitted so far. Never changed in place
     prompt_len: int
     params: SamplingParams
     choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own

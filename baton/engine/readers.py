@@ -47,7 +47,7 @@ class Readers:
         first, end = span.start + 1, min(span.start + span.size + 1, request.prompt_len)
         parts = []
         for at in range(first, end, _SCORED_TOKENS):
-            token_ids = np.array(request.token_ids[at : min(at + _SCORED_TOKENS, end)])
+            token_ids = np.array(request.token_ids[at : min(at + _SCORED_TOKENS, end)], np.int64)
             logits = self._head.logits(hidden[at - first :][: len(token_ids)])
             tops = [request.params.prompt_logprobs] * len(token_ids)
             parts.append(Scores(logits, upload(token_ids, hidden.device), tops))

@@ -319,5 +319,6 @@ class Scheduler:
                 Inlay(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
             ]
         self.cache.publish(sequence)
-        token_ids, blocks = sequence.token_ids[start : start + size], sequence.blocks[told:]
+        token_ids = sequence.token_ids[start : start + size].tolist()
+        blocks = sequence.blocks[told:]
         return Span(sequence.row, start, size, token_ids, told, blocks, samples, False, continues)

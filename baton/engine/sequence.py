@@ -13,7 +13,7 @@ class Sequence:
     def __init__(self, request: Request, stops_at_draw: bool = False) -> None:
         """With `stops_at_draw` it draws each choice's first token, and then waits for its role."""
         self.request = request
-        self.token_ids = list(request.token_ids)
+        self.token_ids = request.token_ids[:]
         self.prompt_len = request.prompt_len
         self.stops_at_draw = stops_at_draw or len(request.choices) > 1
         self.max_len = len(self.token_ids) + 1 if self.stops_at_draw else request.max_len

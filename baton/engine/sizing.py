@@ -8,6 +8,7 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
+from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import EngineSettings, KVCacheDType
 from baton.core.units import GIB, ceil_div, gib
@@ -128,7 +129,7 @@ def rehearsal(layout: KVLayout, sizes: list[int]) -> Step:
         presence_penalty=1.0,
     )
     return Step(
-        tuple(Join(row, Request((0,) * size, size, params)) for row, size in enumerate(sizes)),
+        tuple(Join(row, Request(pack([0] * n), n, params)) for row, n in enumerate(sizes)),
         tuple(
             Span(row, 0, size, [0] * size, 0, [0] * layout.blocks_for(size), True)
             for row, size in enumerate(sizes)

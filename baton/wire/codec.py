@@ -1,6 +1,5 @@
 """Converts core dataclasses to and from the protobuf messages of the same name and fields."""
 
-import struct
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -8,9 +7,9 @@ from functools import cache
 from types import NoneType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
+from baton.core import packed
 from baton.core.messages import Message
 from baton.wire import node_pb2
 
@@ -52,7 +51,7 @@ def decode(data: bytes, only: frozenset[str] | None = None) -> list[Message]:
             for message in node_pb2.Envelope.FromString(data).messages
             if (kind := message.WhichOneof("kind")) and (only is None or kind in only)
         ]
-    except (DecodeError, struct.error, KeyError) as error:  # KeyError: an unknown enum value
+    except (DecodeError, ValueError, KeyError) as error:  # a cut token id; an unknown enum value
         raise MalformedError(f"malformed envelope: {error!r}") from error
 
 
@@ -60,14 +59,10 @@ def _same(value: Any) -> Any:
     return value
 
 
-_PACKED = _Converter(
-    lambda values: struct.pack(f"<{len(values)}I", *values),
-    lambda data: struct.unpack(f"<{len(data) // 4}I", data),
-)
-
-
 @cache
 def _converter(kind: Any) -> _Converter:
+    if kind is packed.PackedIds:
+        return _Converter(packed.PackedIds.tobytes, packed.from_bytes)
     if is_dataclass(kind):
         return _dataclass_converter(kind)
     if get_origin(kind) is tuple:
@@ -86,14 +81,11 @@ def _converter(kind: Any) -> _Converter:
 
 def _dataclass_converter(kind: Any) -> _Converter:
     hints = get_type_hints(kind)
-    declared = _DECLARED.FindMessageTypeByName(f"baton.wire.{kind.__name__}").fields_by_name
     parts = []
     for field in fields(kind):
         hint = hints[field.name]
         optional = NoneType in get_args(hint)
         converter = _converter(get_args(hint)[0] if optional else hint)
-        if hint == tuple[int, ...] and declared[field.name].type == FieldDescriptor.TYPE_BYTES:
-            converter = _PACKED
         parts.append((field.name, optional, *converter))
 
     def to_wire(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
+from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams
 from baton_cli.bench.traces import TracedRequest
 from baton_cli.bench.workload import PREFIX_TOKENS
@@ -14,8 +15,9 @@ class Prompts:
         self._by_prefix_id: defaultdict[int, int] = defaultdict(self._unused.__next__)
 
     def request(self, traced: TracedRequest) -> Request:
-        length, tokens = traced.prompt_tokens, list[int]()
+        length, tokens = traced.prompt_tokens, pack(())
         for prefix_id in traced.prefix_ids:
-            tokens += [self._by_prefix_id[prefix_id]] * min(PREFIX_TOKENS, length - len(tokens))
-        tokens += [next(self._unused)] * (length - len(tokens))
-        return Request(tuple(tokens), length, SamplingParams(traced.output_tokens))
+            size = min(PREFIX_TOKENS, length - len(tokens))
+            tokens += pack([self._by_prefix_id[prefix_id]]) * size
+        tokens += pack([next(self._unused)]) * (length - len(tokens))
+        return Request(tokens, length, SamplingParams(traced.output_tokens))

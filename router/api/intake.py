@@ -35,8 +35,15 @@ class Intake:
     async def take(
         self, http: Request, kind: type[B], prepare: Callable[[B, int], T], max_len: int
     ) -> tuple[B, T]:
-        body, threads = await self._parse(http, kind)
-        return body, await _run(threads, prepare, body, max_len)
+        def parse_and_prepare(data: bytes) -> tuple[B, T | None]:
+            body = kind.parse(data)  # in one go, which saves a trip to the thread
+            return body, None if body.is_slow else prepare(body, max_len)
+
+        data = await read_body(http)
+        body, prepared = await _run(self._threads(data), parse_and_prepare, data)
+        if prepared is None:
+            prepared = await _run(self._threads(data, is_slow=True), prepare, body, max_len)
+        return body, prepared
 
     async def take_conversation(
         self,
@@ -46,17 +53,18 @@ class Intake:
         max_len: int,
     ) -> tuple[C, T]:
         """As `take`, and fetches its images and videos on the way."""
-        body, threads = await self._parse(http, kind)
+        data = await read_body(http)
+        body = await _run(self._threads(data), kind.parse, data)
+        threads = self._threads(data, body.is_slow)
         attachments = await self._attacher.load(body.links, body.cache_salt, max_len)
         return body, await _run(threads, prepare, body, max_len, attachments)
 
-    async def _parse(self, http: Request, kind: type[B]) -> tuple[B, ThreadPoolExecutor | None]:
-        """Also gives the threads that are to prepare it."""
-        data = await read_body(http)
-        is_short, is_huge = len(data) < _INLINE_BYTES, len(data) >= _HUGE_BYTES
-        threads = None if is_short else self._huge if is_huge else self._ordinary
-        body = await _run(threads, kind.parse, data)
-        return body, self._slow if body.is_slow and not is_huge else threads
+    def _threads(self, data: bytes, is_slow: bool = False) -> ThreadPoolExecutor | None:
+        if len(data) >= _HUGE_BYTES:
+            return self._huge
+        if is_slow:
+            return self._slow
+        return None if len(data) < _INLINE_BYTES else self._ordinary
 
 
 async def _run(threads: ThreadPoolExecutor | None, work: Callable[..., T], *given: object) -> T:

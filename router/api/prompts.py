@@ -1,9 +1,11 @@
 """Makes checked token ids of a text, a conversation or a client's own ids."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from baton.core.packed import PackedIds, highest, pack
 from router import sandbox
 from router.api.bodies.conversation import Conversation
 
@@ -50,7 +52,7 @@ class Prompter:
 
     def prompt(
         self, prompt: str | list[int], field: str, add_special_tokens: bool, max_model_len: int
-    ) -> tuple[int, ...]:
+    ) -> PackedIds:
         if isinstance(prompt, str):
             if len(prompt) > max_model_len * self._tokenizer.longest_token:  # do not tokenize it
                 raise RequestError(
@@ -67,16 +69,16 @@ class Prompter:
                 "and the answer needs at least one",
                 param=field,
             )
-        self.check_ids(prompt, field)
-        return tuple(prompt)
+        return self.check_ids(prompt, field)
 
-    def check_ids(self, token_ids: Collection[int], field: str) -> None:
-        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
-            if not 0 <= token_id < self._vocab_size:
-                raise RequestError(
-                    f"{field} has token id {token_id}; ids go from 0 to {self._vocab_size - 1}",
-                    param=field,
-                )
+    def check_ids(self, token_ids: Collection[int], field: str) -> PackedIds:
+        with suppress(OverflowError):
+            if highest(packed := pack(token_ids)) < self._vocab_size:
+                return packed
+        wrong = next(each for each in token_ids if not 0 <= each < self._vocab_size)
+        raise RequestError(
+            f"{field} has token id {wrong}; ids go from 0 to {self._vocab_size - 1}", param=field
+        )
 
     def _fill(self, chat: Conversation, variables: dict[str, object]) -> str:
         if not chat.own_template:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import RequestError
+from baton.core.packed import PackedIds
 from baton.core.request import Bias, Phrase, Request, SamplingParams, Thinking
 from baton.core.settings import LogprobsMode
 from router.api.bodies.base import MAX_REQUEST_CHOICES
@@ -36,7 +37,7 @@ class Sampling:
     def requests(
         self,
         body: GeneratingBody,
-        prompts: Sequence[tuple[int, ...]],
+        prompts: Sequence[PackedIds],
         max_model_len: int,
         usual_length: int,
         grammar: str | None,

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from baton.core.packed import PackedIds, pack
 from baton.core.request import Request, SamplingParams, Thinking
 from baton.core.settings import RouterSettings
 from baton.media.tiling import Tiling
@@ -116,11 +117,11 @@ class ServedModel:
 
     def probe(self) -> Submission:
         """The least that takes a prompt, a hand-off and a step of decoding. It passes the queue."""
-        request = Request((0,), 1, SamplingParams(max_tokens=2))
+        request = Request(pack([0]), 1, SamplingParams(max_tokens=2))
         text = TextRules(partial(self._detokenizer, {}, False))
         return Submission(f"health-{uuid.uuid4()}", [request], text, priority=-(1 << 63))
 
-    def _opening(self, body: ChatBody, prompt: tuple[int, ...]) -> Opening:
+    def _opening(self, body: ChatBody, prompt: PackedIds) -> Opening:
         if not self._reasoning:
             return Opening.OFF
         end = self.tokenizer.decode(prompt[-_OPENING_TOKENS:], skip_special_tokens=False)

@@ -50,7 +50,7 @@ class Engine:
 
 
 def answer(sequence):
-    return sequence.token_ids[sequence.prompt_len :]
+    return sequence.token_ids[sequence.prompt_len :].tolist()
 
 
 def test_a_long_prompt_is_cut_into_chunks_and_only_the_last_samples():

@@ -10,6 +10,7 @@ import pytest
 
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.node import Limits
+from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams, Token
 from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
@@ -36,7 +37,7 @@ class Node:
             self.add(1000, max_tokens=50_000, computed=999)
 
     def add(self, length, max_tokens=1, computed=0, choices=(0,)):
-        request = Request((1,) * length, length, SamplingParams(max_tokens))
+        request = Request(pack([1] * length), length, SamplingParams(max_tokens))
         sequence = Sequence(replace(request, choices=choices))
         blocks = LAYOUT.blocks_for(length) + len(choices)
         self.scheduler.add(

@@ -3,6 +3,7 @@ import torch
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.node import Limits
+from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
 from baton.engine.runner import ModelRunner
@@ -36,7 +37,7 @@ def decode(model, taped):
     if taped:
         runner.use_tapes()
     params = SamplingParams(20, top_logprobs=2)
-    joins = tuple(Join(row, Request((row,), 1, params)) for row in range(3))
+    joins = tuple(Join(row, Request(pack([row]), 1, params)) for row in range(3))
     lengths, results, hook = [0, 0, 0], [], Layers()
     for rows in STEPS:
         spans = []

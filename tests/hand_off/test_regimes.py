@@ -7,6 +7,7 @@ import pytest
 
 from baton.core.errands import Fetch
 from baton.core.messages import Command, Refused, Submit, Verb
+from baton.core.packed import pack
 from baton.core.regime import Weights
 from baton.core.settings import RouterSettings
 from baton.node.events import Received, Send
@@ -55,7 +56,7 @@ def assert_labels_are_true(job):
     tokens, stretches = answer(job), job.begun_stretches()
     ends = [*(stretch.first_token for stretch in stretches[1:]), job.request.params.max_tokens]
     for (first, regime), end in zip(stretches, ends, strict=True):
-        resumed = replace(job.request, token_ids=(*job.request.token_ids, *tokens[:first]))
+        resumed = replace(job.request, token_ids=job.request.token_ids + pack(tokens[:first]))
         assert tokens[:end] == expected(resumed, regime.weights.id)[:end]
 
 

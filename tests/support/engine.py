@@ -10,6 +10,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Upload, Want
 from baton.core.node import Limits, blocks_to_reserve
+from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
 from baton.engine.outcomes import Drawn, Failed, Read, Sample
@@ -29,7 +30,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def request(prompt, max_tokens=10, answer=(), choices=(0,), **params):
     params = SamplingParams(max_tokens, **{"top_logprobs": 0} | params)
-    return Request((*prompt, *answer), len(prompt), params, choices)
+    return Request(pack([*prompt, *answer]), len(prompt), params, choices)
 
 
 class Answer:

@@ -13,6 +13,7 @@ from baton.core.errands import Fetch
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Done, Subscribe, Upload, Want
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
+from baton.core.packed import pack
 from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
@@ -35,7 +36,7 @@ VOCAB = 50
 
 
 def request(prompt, max_tokens, **params):
-    prompt = tuple(range(1, prompt + 1) if isinstance(prompt, int) else prompt)
+    prompt = pack(range(1, prompt + 1) if isinstance(prompt, int) else prompt)
     return Request(prompt, len(prompt), SamplingParams(max_tokens, **params))
 
 

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.core.messages import Abort, Message
+from baton.core.messages import Abort, Message, Submit
+from baton.core.packed import PackedIds, pack
+from baton.core.request import Request, SamplingParams
 from baton.wire import codec, node_pb2
 
 SCALARS = {
@@ -19,6 +21,7 @@ SCALARS = {
     str: st.text(max_size=5),
     bytes: st.binary(max_size=5),
     NoneType: st.none(),
+    PackedIds: st.lists(st.integers(0, 2**32 - 1), max_size=3).map(pack),
 }
 
 
@@ -53,6 +56,16 @@ def test_messages_that_are_too_large_together_go_in_several_envelopes(monkeypatc
     envelopes = codec.envelopes(messages)
     assert max(map(len, envelopes)) <= 30
     assert [message for each in envelopes for message in codec.decode(each)] == messages
+
+
+def test_a_prompts_ids_are_little_endian_and_one_that_is_cut_is_refused():
+    request = Request(pack([1, 258]), 2, SamplingParams(1))
+    envelope = node_pb2.Envelope.FromString(codec.encode([Submit(1, request, None)]))
+    sent = envelope.messages[0].submit.request
+    assert sent.token_ids == bytes([1, 0, 0, 0, 2, 1, 0, 0])
+    sent.token_ids = sent.token_ids[:-1]
+    with pytest.raises(codec.MalformedError):
+        codec.decode(envelope.SerializeToString())
 
 
 def test_garbage_is_refused():

@@ -20,7 +20,7 @@ class NgramDrafter:
         text = self._texts[sequence] = text + "".join(map(chr, tokens[len(text) :]))
         for size in self._sizes:
             if size < len(text) and (at := text.rfind(text[-size:], 0, -1)) >= 0:
-                sequel = tokens[at + size : at + size + count]
+                sequel = tokens[at + size : at + size + count].tolist()
                 return (sequel * count)[:count]  # if it runs into the present, it is a loop
         return []
 

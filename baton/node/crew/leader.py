@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from threading import Thread
 
 from baton.core.errands import Errand, Fetch, Inspect, Plug
+from baton.core.packed import pack
 from baton.core.regime import NO_WEIGHTS, Regime
 from baton.core.request import Request, SamplingParams
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
@@ -130,7 +131,7 @@ def _for_followers(join: Join) -> Join:
     """They take their tokens from rank 0, and help only to read a prompt."""
     request, wanted = join.request, join.request.params
     params = SamplingParams(1, prompt_logprobs=wanted.prompt_logprobs, pooling=wanted.pooling)
-    token_ids = () if wanted.prompt_logprobs is None else request.token_ids
+    token_ids = pack(()) if wanted.prompt_logprobs is None else request.token_ids
     return Join(join.row, Request(token_ids, request.prompt_len, params))
 
 

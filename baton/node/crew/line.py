@@ -11,6 +11,7 @@ from typing import TypeVar, get_args
 
 from msgspec import Raw, msgpack
 
+from baton.core import packed
 from baton.core.errands import Errand
 from baton.core.errors import BatonError
 from baton.core.node import ProcessId
@@ -63,7 +64,12 @@ class RollCall:
 Order = Allow | Forbid | Open | CloseChannel | Ship | Run | Swap | Regime | Errand | RollCall
 Word = Hello | Welcome | Order | Report | Swapped | MessagerNews
 
-_READERS = {kind.__name__: msgpack.Decoder(kind) for kind in get_args(Word)}
+# A request's token ids are the one type that needs these hooks.
+_WRITER = msgpack.Encoder(enc_hook=packed.PackedIds.tobytes)
+_READERS = {
+    kind.__name__: msgpack.Decoder(kind, dec_hook=lambda _, data: packed.from_bytes(data))
+    for kind in get_args(Word)
+}
 _FRAME = msgpack.Decoder(tuple[str, Raw])
 
 
@@ -96,7 +102,7 @@ class Line:
         return True
 
     def send(self, word: Word) -> None:
-        data = msgpack.encode((type(word).__name__, word))
+        data = _WRITER.encode((type(word).__name__, word))
         with self._lock, self._explained():
             self._frames.send_bytes(data)
 

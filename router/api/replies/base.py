@@ -97,7 +97,7 @@ class Reply(ABC, Generic[B]):
     def _about_prompt(self, choice: Choice) -> Json:
         fields: Json = {}
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = choice.job.request.token_ids
+            fields["prompt_token_ids"] = choice.job.request.token_ids.tolist()
         if (top := self._body.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = self._scores.for_prompt(scored_prompt(choice), top)
         return fields
