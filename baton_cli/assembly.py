@@ -85,9 +85,8 @@ def _leader(spec: RankSpec) -> RankLoop:
         caches_prefixes=engine.enable_prefix_caching,
         transports=tuple(address.transport for address in pool[0].addresses),
     )
-    prefixes = PrefixCache(
-        info.fingerprint, plant.num_blocks, plant.host_blocks, engine.enable_prefix_caching
-    )
+    blocks, shares = (plant.num_blocks, plant.host_blocks), engine.enable_prefix_caching
+    prefixes = PrefixCache(info.fingerprint, *blocks, shares, plant.swap_policy)
     scheduler = Scheduler(prefixes, plant.limits, _speculator(engine), _sizer(engine, plant.limits))
     roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
     keeper = Keeper(info, pool, architecture=identity(node.config, LoadFormat.DUMMY))

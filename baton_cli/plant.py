@@ -11,7 +11,7 @@ from baton.core.node import Limits
 from baton.core.regime import Regime
 from baton.core.settings import Device, DistributedBackend
 from baton.engine.runner import ModelRunner
-from baton.engine.sizing import warm_up
+from baton.engine.sizing import swap_policy, warm_up
 from baton.engine.vocabulary import Vocabulary
 from baton.engine.weights import WeightStore
 from baton.kernels.cache import as_cache
@@ -43,6 +43,7 @@ class Plant:
         self.layout = layout
         self.num_blocks = num_blocks
         self.host_blocks = host_blocks
+        self.swap_policy = swap_policy(model, layout.on(self._shard), limits, node.engine)
         self._on_gpu = node.engine.device is Device.CUDA
         self._weights = WeightStore(model, node.config, node.endpoint, node.credentials.token)
         self._epochs = count(1)

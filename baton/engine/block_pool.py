@@ -11,7 +11,7 @@ _FREE = b"\x01"
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self._free = total
+        self.free = total
         self._quarantined = 0
         self._holders = [0] * total
         # One byte a block, so that finding a run of free ones is a substring search.
@@ -23,29 +23,32 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self._free + len(self._cached)
+        return self.free + len(self._cached)
 
     def counts(self) -> BlockCounts:
         held = self.total - self.available - self._quarantined
-        return BlockCounts(self.total, self._free, len(self._cached), held, self._quarantined)
+        return BlockCounts(self.total, self.free, len(self._cached), held, self._quarantined)
 
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
     def evict_for(self, count: int) -> list[tuple[int, bytes]]:
         """Frees cached blocks until `count` are free. Returns them, with the names they had."""
-        evicted = []
-        while self._free < count:
-            block, _ = self._cached.popitem(last=False)
-            del self.named[name := self._names.pop(block)]
-            self.touched.add(name)
+        evicted = [self._evict_one() for _ in range(count - self.free)]
+        for block, _ in evicted:
             self._set_free(block)
-            evicted.append((block, name))
+        return evicted
+
+    def take_oldest(self, most: int) -> list[tuple[int, bytes]]:
+        """As `evict_for`, but the caller holds the blocks."""
+        evicted = [self._evict_one() for _ in range(min(most, len(self._cached)))]
+        for block, _ in evicted:
+            self._holders[block] = 1
         return evicted
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` free blocks: adjacent ones if there are any, since those travel as one."""
-        assert count <= self._free, f"{count} blocks wanted, {self._free} free"
+        assert count <= self.free, f"{count} blocks wanted, {self.free} free"
         block = max(self._is_free.find(_FREE * count), 0)
         blocks = []
         for _ in range(count):
@@ -53,7 +56,7 @@ class BlockPool:
             self._is_free[block] = False
             self._holders[block] = 1
             blocks.append(block)
-        self._free -= count
+        self.free -= count
         return blocks
 
     def name(self, block: int, name: bytes) -> bool:
@@ -70,6 +73,9 @@ class BlockPool:
         self.touched.update(self.named)
         for known in (self.named, self._names, self._cached):
             known.clear()
+
+    def count_cached(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._cached.__contains__, blocks))
 
     def hold(self, blocks: Iterable[int]) -> None:
         """Adds a holder to blocks that are held or cached."""
@@ -99,6 +105,12 @@ class BlockPool:
         self._quarantined -= len(blocks)
         self.release(blocks)
 
+    def _evict_one(self) -> tuple[int, bytes]:
+        block, _ = self._cached.popitem(last=False)
+        del self.named[name := self._names.pop(block)]
+        self.touched.add(name)
+        return block, name
+
     def _set_free(self, block: int) -> None:
         self._is_free[block] = True
-        self._free += 1
+        self.free += 1

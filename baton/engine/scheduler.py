@@ -166,7 +166,7 @@ class Scheduler:
         shares.sort(key=lambda share: share[1].size > SHORT_SPAN)
         sequences, spans = zip(*shares, strict=True)
         joins, copies = tuple(self._joins.values()), tuple(self._copies)
-        step = Step(joins, spans, copies, self.cache.step_must_wait(), tuple(self._inlays))
+        step = Step(joins, spans, copies, self.cache.swaps.step_must_wait(), tuple(self._inlays))
         self._inlays.clear()
         self._copies.clear()
         self._joins.clear()
@@ -270,7 +270,7 @@ class Scheduler:
         """
         for sequence in [s for s in self.running if self._missing_blocks(s) > 0 and s.wanted]:
             while sequence in self.running and self._missing_blocks(sequence) > self.pool.available:
-                if self._in_flight or self.cache.is_swapping:
+                if self._in_flight or self.cache.swaps.is_busy:
                     return False
                 self._preempt(next(reversed(self.running)))
             if sequence in self.running:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from math import ceil
 
 import torch
 
@@ -10,13 +11,15 @@ from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.packed import pack
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import EngineSettings, KVCacheDType
+from baton.core.settings import Device, EngineSettings, KVCacheDType
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.runner import ModelRunner
 from baton.engine.step import Join, Span, Step
+from baton.engine.swaps import SwapPolicy
 from baton.engine.vocabulary import Vocabulary
 from baton.kernels.batch import DENSE_LENGTHS
 from baton.kernels.cache import as_cache
+from baton.models import flops
 from baton.models.base import CausalModel, Geometry
 
 log = logging.getLogger(__name__)
@@ -24,6 +27,8 @@ log = logging.getLogger(__name__)
 CPU_POOL_BYTES = GIB
 _CONTEXT_BYTES = 3 * GIB // 2  # the CUDA context, loaded kernels and graphs
 _NCCL_BYTES = GIB  # an estimate of a communicator's buffers
+# What a device computes while a byte is swapped: an H100 prefills at 580 TFLOP/s and copies 53 GB/s
+_FLOPS_PER_BYTE = {Device.CUDA: 10_000, Device.CPU: 10}
 
 
 def cuda_overhead_bytes(ranks: int) -> int:
@@ -87,6 +92,17 @@ def size_pool(
             f"to {limits.max_model_len:,}"
         )
     return num_blocks, replace(limits, max_model_len=min(capacity, limits.max_model_len))
+
+
+def swap_policy(
+    model: CausalModel, layout: KVLayout, limits: Limits, settings: EngineSettings
+) -> SwapPolicy:
+    """`layout` is this rank's. A step's worth of blocks is kept spare."""
+    copies = 1 if settings.enable_prefix_caching else 2  # a cache saves what it evicts anyway
+    swap_flops = copies * layout.block_bytes / layout.block_size * _FLOPS_PER_BYTE[settings.device]
+    # In a sequence of n tokens, the average one attends to n / 2.
+    shortest = 2 * (swap_flops - flops.per_token(model).total()) / flops.per_pair(model)
+    return SwapPolicy(layout.blocks_for(limits.max_num_batched_tokens), max(ceil(shortest), 0))
 
 
 def _peak_bytes(

@@ -8,6 +8,7 @@ from baton.core.move import Move, MoveState
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.engine.outcomes import Failed
 from baton.engine.scheduler import Scheduler
+from baton.engine.step import Swap
 from baton.node.door import Door
 from baton.node.events import (
     Action,
@@ -76,14 +77,7 @@ class NodeMachine:
             actions += self._let_in(self._keeper.advance(is_empty, blocks.quarantined))
         for role in self._roles:
             role.admit()
-        while True:
-            step = self._scheduler.schedule()
-            if swap := self._scheduler.cache.take_swap():
-                actions.append(swap)
-            if not step:
-                break
-            shipments = [shipment for role in self._roles for shipment in role.shipments()]
-            actions.append(Launch(step, tuple(shipments)))
+        actions += self._launch()
         if not self._scheduler.steps_in_flight:
             self._meter.rest()
         for sequence in self._scheduler.take_unprepared():
@@ -156,6 +150,19 @@ class NodeMachine:
         starving = bool(scheduler.preempted) and not blocks.held
         return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
 
+    def _launch(self) -> Iterator[Launch | Swap]:
+        swaps = self._scheduler.cache.swaps
+        while True:
+            step = self._scheduler.schedule()
+            if swap := swaps.take():
+                yield swap
+            if not step:
+                break
+            yield Launch(step, tuple(each for role in self._roles for each in role.shipments()))
+        # In any other state, the node is waiting to be empty or is moving its memory.
+        if self._state() is NodeState.READY and (swap := swaps.take_ahead()):
+            yield swap
+
     def _let_in(self, passed: Iterable[Event | Send | Chore]) -> list[Action]:
         actions: list[Action] = []
         for each in passed:
@@ -182,7 +189,7 @@ class NodeMachine:
                 event = Sampled(self._scheduler.finish(step, result))
                 self._meter.count_step(step, timing)
             case Swapped():
-                self._scheduler.cache.swapped()
+                self._scheduler.cache.swaps.finish()
             case Received(peer, Command(number, Verb.RESET_CACHE)):
                 self._scheduler.cache.reset()
                 yield Send(peer, Done(number))

@@ -21,7 +21,7 @@ from baton_cli.layout import lay_out
 RUNS = 9
 DECODE = {Device.CUDA: (64, 4096), Device.CPU: (8, 512)}  # the batch, and its prompts' tokens
 _WARM_RUNS = 2  # after which both tiers are full
-_PROMPTS_ON_HOST = 4
+PROMPTS_IN_TIER = 4  # that a pool has room for, and a host tier
 
 
 class Tier(StrEnum):
@@ -33,7 +33,7 @@ class Tier(StrEnum):
 async def first_tokens_s(
     watch: Stopwatch, length: int, block_size: int, runs: int
 ) -> dict[Tier, float]:
-    """The medians, from a cluster whose pools hold one such prompt and whose host tiers more."""
+    """The medians, from a cluster whose pools have room for `PROMPTS_IN_TIER` such prompts."""
     reusable = (length - 1) // block_size * block_size
 
     async def time_s(prompt: list[int], tier: Tier) -> float:
@@ -52,8 +52,7 @@ async def first_tokens_s(
         prompt = watch.prompt(length)
         times_s[Tier.COLD].append(await time_s(prompt, Tier.COLD))
         times_s[Tier.DEVICE].append(await time_s(prompt, Tier.DEVICE))
-        # These evict it. They are new, so the second has to be saved while it is loaded.
-        for _ in range(2):
+        for _ in range(PROMPTS_IN_TIER + 1):  # these evict it, and fill the pool with unsaved KV
             await time_s(watch.prompt(length), Tier.COLD)
         times_s[Tier.HOST].append(await time_s(prompt, Tier.HOST))
     return {tier: statistics.median(each[_WARM_RUNS:]) for tier, each in times_s.items()}
@@ -64,12 +63,12 @@ def _with_engine(plan: launcher.Plan, engine: EngineSettings) -> launcher.Plan:
 
 
 async def _time_tiers(plan: launcher.Plan, length: int) -> dict[Tier, float]:
-    blocks = ceil_div(length + 1, plan.engine.block_size)
+    blocks = PROMPTS_IN_TIER * ceil_div(length + 1, plan.engine.block_size)
     engine = replace(
         plan.engine,
         max_model_len=length + 1,
         num_gpu_blocks_override=blocks,
-        swap_space=_PROMPTS_ON_HOST * blocks * plan.survey.block_bytes / GIB,
+        swap_space=blocks * plan.survey.block_bytes / GIB,
     )
     async with timing(_with_engine(plan, engine)) as watch:
         return await first_tokens_s(watch, length, engine.block_size, RUNS)

@@ -14,12 +14,9 @@ from baton.core.units import GIB
 from baton.engine.sizing import layout_of
 from baton.kernels.marks import mark
 from baton.kernels.matrix import E4M3
+from baton.models import flops
 from baton.models.base import CausalModel
-from baton.models.deepseek_v3 import DeepseekV3
-from baton.models.experts import Mixture
 from baton.models.group import Group
-from baton.models.idefics3 import Idefics3
-from baton.models.layers import Linear
 from baton.models.loader import outline, size_bytes
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Costs, ProbeSpec
@@ -46,13 +43,7 @@ def count(
     """For one rank, which holds the shard."""
     model = outline(spec.config, 1, torch.device("cpu"), Group(shard))
     layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
-    text_model = model.text_model if isinstance(model, Idefics3) else model
-    mixtures = [m for m in text_model.modules() if isinstance(m, Mixture)]
-    linears = [m for m in text_model.modules() if isinstance(m, Linear)]
-    share = mixtures[0].routing.top_k / len(mixtures[0].gate.weight) if mixtures else 0.0
-    uses = [(m.weight, 1.0) for m in linears]
-    uses += [(weight, share) for m in mixtures for weight in m.experts.parameters(recurse=False)]
-    flops = [(weight.dtype, round(2 * weight.numel() * used)) for weight, used in uses]
+    (linears, mixtures), per_token = flops.products(model), flops.per_token(model)
     return Costs(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
@@ -60,26 +51,18 @@ def count(
         layers=layout.layers,
         step_weight_bytes=sum(size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(size_bytes(m.experts, dtype) for m in mixtures),
-        expert_share=share,
+        expert_share=flops.expert_share(mixtures[0]) if mixtures else 0.0,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
-        layer_flops_per_token=sum(each for _, each in flops),
-        fp8_flops_per_token=sum(each for kind, each in flops if kind is E4M3),
+        layer_flops_per_token=per_token.total(),
+        fp8_flops_per_token=per_token[E4M3],
         head_flops=2 * model.output_embeddings.numel(),
-        attention_flops_per_pair=_attention_flops_per_pair(model) // shard.size,
+        attention_flops_per_pair=flops.per_pair(model),
     )
 
 
 def layout_on(shard: Shard, model: CausalModel, engine: EngineSettings) -> KVLayout:
     kv_heads = len(shard.kv_heads(model.geometry.kv_heads))
     return layout_of(model.geometry._replace(kv_heads=kv_heads), engine)
-
-
-def _attention_flops_per_pair(model: CausalModel) -> int:
-    """A floor takes latent attention in its cheaper form, with keys and values expanded."""
-    layers, heads, _, head_dim, _ = model.geometry
-    if isinstance(model, DeepseekV3):
-        return layers * heads * 2 * (model.config.qk_head_dim + model.config.v_head_dim)
-    return layers * heads * 4 * head_dim
 
 
 def read_rate(device: torch.device) -> float:

@@ -12,7 +12,7 @@ from tests.support.fp8 import RoundingReference
 from tests.support.reference import random_prompts
 from tests.support.server import Server, tokens
 
-FLAGS = "--kv-cache-dtype fp8 --num-gpu-blocks-override 6 --swap-space 0.001"
+FLAGS = "--kv-cache-dtype fp8 --num-gpu-blocks-override 24 --swap-space 0.001"
 
 
 @pytest.fixture(scope="module")

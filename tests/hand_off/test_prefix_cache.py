@@ -10,6 +10,7 @@ from baton.core.hashes import BlockHashes
 from baton.core.kv import Fingerprint
 from baton.core.messages import Command, Verb
 from baton.core.request import Media
+from baton.engine.swaps import SwapPolicy
 from baton.node.events import Received
 from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
 
@@ -109,14 +110,61 @@ def test_a_preempted_sequence_is_swapped_and_not_computed_again(shares):
     assert scheduler.computed_tokens < 2 * (8 + 29) + scheduler.preemptions * BLOCK
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("shares", [True, False])
+@pytest.mark.parametrize(("shortest", "is_loaded"), [(16, True), (30, False)])
+def test_a_sequence_too_short_to_pay_for_its_swap_is_computed_again(shares, shortest, is_loaded):
+    policy = SwapPolicy(shortest_tokens=shortest)
+    cluster = cluster_of("mixed-0", blocks=10, host_blocks=20, shares=shares, policy=policy)
+    jobs = [cluster.submit(request(range(n, n + 8), 30)) for n in (0, 20)]
+    cluster.settle()  # the second is preempted when each has filled half of the pool
+    assert [answer(job) for job in jobs] == [expected(job.request) for job in jobs]
+    scheduler = cluster.nodes["mixed-0"].scheduler
+    assert scheduler.preemptions
+    assert bool(scheduler.cache.host_hit_tokens) == is_loaded
+    assert bool(scheduler.cache.host.named) == (shares or is_loaded)
+
+
+def swaps_awaited(cluster, wanted):
+    """By the steps of this request on a mixed node, whose link is quicker than its steps."""
+    node, job, awaited = cluster.nodes["mixed-0"], cluster.submit(wanted), []
+    while moves := cluster.moves():
+        move, argument = next((m for m in moves if m[0] == cluster.swap), moves[0])
+        if move == cluster.compute:
+            awaited += node.launched[0][2]
+        move(argument)
+    assert answer(job) == expected(wanted)
+    return awaited
+
+
+@pytest.mark.parametrize(("spare", "waits"), [(0, True), (6, False)])
+def test_with_spare_blocks_no_step_in_a_full_pool_waits_for_a_save(spare, waits):
+    cluster = cluster_of("mixed-0", blocks=24, host_blocks=64, policy=SwapPolicy(spare))
+    first, *others = (request(range(start, start + 21), 1) for start in range(0, 80, 10))
+    for each in (first, *others):
+        ask(cluster, each)
+    growing, loading = swaps_awaited(cluster, request(3, 40)), swaps_awaited(cluster, first)
+    assert sum(len(swap.loads) for swap in loading) >= 5
+    assert [any(swap.saves for swap in each) for each in (growing, loading)] == [waits, waits]
+
+
+def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
+    cluster = cluster_of(blocks=24, host_blocks=64, policy=SwapPolicy(4))
+    for start in range(0, 80, 10):
+        ask(cluster, request(range(start, start + 21), 1))
+    prefill, decode = (node.scheduler.cache for node in cluster.nodes.values())
+    assert min(prefill.pool.free, decode.pool.free) >= 4
+    assert (bool(prefill.host.named), bool(decode.host.named)) == (True, False)
+
+
+@settings(max_examples=80)
 @given(
     names=st.sampled_from(["prefill-0 decode-0", "mixed-0"]),
     host_blocks=st.sampled_from([1, 5, 30]),
+    policy=st.builds(SwapPolicy, st.sampled_from([0, 3]), st.sampled_from([0, 20])),
     traffic=st.lists(st.tuples(*[st.integers(0, 999)] * 3), min_size=20, max_size=40),
 )
-def test_both_tiers_conserve_their_blocks_under_any_traffic(names, host_blocks, traffic):
-    cluster, jobs = cluster_of(names, blocks=10, host_blocks=host_blocks), []
+def test_both_tiers_conserve_their_blocks_under_any_traffic(names, host_blocks, policy, traffic):
+    cluster, jobs = cluster_of(names, blocks=10, host_blocks=host_blocks, policy=policy), []
     for shape, moves, luck in traffic:
         jobs.append(cluster.submit(request(range(shape % 5, 5 + shape % 21), 1 + luck % 15)))
         for turn in range(moves % 25):

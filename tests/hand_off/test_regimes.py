@@ -8,8 +8,9 @@ import pytest
 from baton.core.errands import Fetch
 from baton.core.messages import Command, Refused, Submit, Verb
 from baton.core.packed import pack
-from baton.core.regime import Weights
+from baton.core.regime import Regime, Weights
 from baton.core.settings import RouterSettings
+from baton.engine.swaps import SwapPolicy
 from baton.node.events import Received, Send
 from router.dispatcher import STRAGGLER_S
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
@@ -227,3 +228,14 @@ def test_placement_waits_for_the_slowest_node_to_resume_but_not_for_ever():
     cluster.flush_router()
     cluster.settle()
     assert answer(job) == expected(job.request)
+
+
+def test_a_node_saves_nothing_more_once_its_weights_are_to_change():
+    node = FakeNode("mixed-0", shares=True, blocks=24, host_blocks=64, policy=SwapPolicy(8))
+    cluster = FakeCluster([node])
+    cluster.submit(request(90, 1))
+    cluster.settle(until=lambda: node.swaps)
+    cluster.turn("mixed-0", [Received("router", Regime(1, weights=NEW))])
+    assert not node.chores
+    cluster.swap("mixed-0")
+    assert (len(node.chores), len(node.swaps)) == (1, 0)

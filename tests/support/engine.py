@@ -111,14 +111,14 @@ class Engine:
         while scheduler.running or scheduler.preempted or launched:
             for sequence in scheduler.take_unprepared():
                 self._prepare(sequence)
-            while (step := scheduler.schedule(), swap := cache.take_swap()) != (None, None):
+            while (step := scheduler.schedule(), swap := cache.swaps.take()) != (None, None):
                 if swap:
                     swaps.append(self.runner.swap(swap))
                 if step:
                     launched.append((step, self.runner.launch(step)))
             while swaps:
                 swaps.popleft()()
-                cache.swapped()
+                cache.swaps.finish()
             if not launched:
                 continue
             step, pending = launched.popleft()

@@ -116,13 +116,14 @@ def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same", tokenizer=""
 
 
 class FakeNode:
-    def __init__(self, name, transports=("mapped",), host_blocks=0, shares=False, **options):
+    def __init__(
+        self, name, transports=("mapped",), host_blocks=0, shares=False, policy=None, **options
+    ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         self.info = replace(node_info(name, **options), caches_prefixes=shares)
         blocks = self.info.limits.max_model_len // BLOCK
-        self.scheduler = Scheduler(
-            PrefixCache(self.info.fingerprint, blocks, host_blocks, shares), self.info.limits
-        )
+        cache = PrefixCache(self.info.fingerprint, blocks, host_blocks, shares, policy)
+        self.scheduler = Scheduler(cache, self.info.limits)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
         self.transport = transports[-1]  # the one that its next channel takes
