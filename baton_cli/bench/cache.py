@@ -3,8 +3,10 @@
 import asyncio
 import json
 import statistics
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import TypeVar
 
 from rich.console import Console
 from rich.table import Table
@@ -17,6 +19,8 @@ from baton_cli import launcher
 from baton_cli.bench.roofline import LONG_PROMPT
 from baton_cli.bench.stopwatch import Hits, Sampling, Stopwatch, UnfitError, timing
 from baton_cli.layout import lay_out
+
+Kind = TypeVar("Kind", bound=StrEnum)
 
 RUNS = 9
 DECODE = {Device.CUDA: (64, 4096), Device.CPU: (8, 512)}  # the batch, and its prompts' tokens
@@ -75,60 +79,67 @@ async def _time_tiers(plan: launcher.Plan, length: int) -> dict[Tier, float]:
 
 
 async def _time_decode(plan: launcher.Plan, dtype: KVCacheDType) -> float:
-    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
-    plan = _with_engine(replace(plan, slots=slots), replace(plan.engine, kv_cache_dtype=dtype))
-    async with timing(plan) as watch:
+    async with timing(_with_engine(plan, replace(plan.engine, kv_cache_dtype=dtype))) as watch:
         return (await watch.decode(*DECODE[plan.survey.device], Sampling())).step_s
+
+
+@dataclass(frozen=True)
+class _Figures:
+    plan: launcher.Plan
+    length: int
+    tiers_s: dict[Tier, float]
+    mixed_tiers_s: dict[Tier, float]
+    steps_s: dict[KVCacheDType, float]
+    skipped: str | None  # why there are no steps
 
 
 def report(order: launcher.Order, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
+    mixed = replace(plan, slots=lay_out(TopologySettings(mixed=1), plan.survey, plan.engine))
     longest = (plan.engine.max_model_len or plan.config.max_positions) - 1
     length = min(LONG_PROMPT[plan.survey.device], longest)
-    tiers_s = asyncio.run(_time_tiers(plan, length))
+    tiers_s, mixed_tiers_s = (asyncio.run(_time_tiers(each, length)) for each in (plan, mixed))
     steps_s, skipped = dict[KVCacheDType, float](), None
     try:
         if not plan.survey.has_fp8:
             raise UnfitError(f"{plan.survey.device_name} has no FP8")
-        steps_s = {dtype: asyncio.run(_time_decode(plan, dtype)) for dtype in KVCacheDType}
+        steps_s = {dtype: asyncio.run(_time_decode(mixed, dtype)) for dtype in KVCacheDType}
     except UnfitError as error:
         skipped = str(error)
-    (_print_json if as_json else _print_table)(plan, length, tiers_s, steps_s, skipped)
+    figures = _Figures(plan, length, tiers_s, mixed_tiers_s, steps_s, skipped)
+    (_print_json if as_json else _print_table)(figures)
 
 
-def _print_json(
-    plan: launcher.Plan,
-    length: int,
-    tiers_s: dict[Tier, float],
-    steps_s: dict[KVCacheDType, float],
-    skipped: str | None,
-) -> None:
-    batch, context = DECODE[plan.survey.device]
-    first_token = {f"{tier}_ms": 1e3 * time_s for tier, time_s in tiers_s.items()}
-    decode = {f"{dtype}_ms": 1e3 * step_s for dtype, step_s in steps_s.items()}
+def _in_ms(times_s: Mapping[Kind, float]) -> dict[str, float]:
+    return {f"{kind}_ms": 1e3 * time_s for kind, time_s in times_s.items()}
+
+
+def _print_json(figures: _Figures) -> None:
+    batch, context = DECODE[figures.plan.survey.device]
+    decode = {"batch": batch, "prompt_tokens": context, "skipped": figures.skipped}
     results = {
-        "cluster": launcher.describe(plan),
-        "first_token": {"prompt_tokens": length, **first_token},
-        "decode": {"batch": batch, "prompt_tokens": context, "skipped": skipped, **decode},
+        "cluster": launcher.describe(figures.plan),
+        "first_token": {"prompt_tokens": figures.length, **_in_ms(figures.tiers_s)},
+        "mixed_first_token": {"prompt_tokens": figures.length, **_in_ms(figures.mixed_tiers_s)},
+        "decode": decode | _in_ms(figures.steps_s),
     }
     print(json.dumps(results))
 
 
-def _print_table(
-    plan: launcher.Plan,
-    length: int,
-    tiers_s: dict[Tier, float],
-    steps_s: dict[KVCacheDType, float],
-    skipped: str | None,
-) -> None:
-    batch, context = DECODE[plan.survey.device]
-    table = Table("Work", "KV", "Measured", "Speed-up", title=launcher.describe(plan))
+def _print_table(figures: _Figures) -> None:
+    batch, context = DECODE[figures.plan.survey.device]
+    table = Table("Work", "KV", "Measured", "Speed-up", title=launcher.describe(figures.plan))
+    first = f"First token, {figures.length:,} tokens"
     decode = f"Decode, batch {batch}, after {context:,} tokens, mixed node"
-    for work, times_s in ((f"First token, {length:,} tokens", tiers_s), (decode, steps_s)):
+    for work, times_s in (
+        (first, figures.tiers_s),
+        (f"{first}, mixed node", figures.mixed_tiers_s),
+        (decode, figures.steps_s),
+    ):
         for kind, time_s in times_s.items():
             base_s, *_ = times_s.values()
             table.add_row(work, kind, f"{1e3 * time_s:,.2f} ms", f"{base_s / time_s:.2f}")
-    if skipped:
-        table.add_row(decode, "", f"Skipped: {skipped}")
+    if figures.skipped:
+        table.add_row(decode, "", f"Skipped: {figures.skipped}")
     Console().print(table)
