@@ -54,7 +54,7 @@ class BlockHashes:
 
 def short_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:
     """What routers know blocks by. A collision could only send a request to the wrong node."""
-    return tuple(int.from_bytes(each[:8]) for each in hashes)
+    return tuple(memoryview(b"".join(hashes)).cast("Q")[::4].tolist())  # each one's first quarter
 
 
 @lru_cache(64)

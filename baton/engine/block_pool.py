@@ -49,14 +49,17 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """Takes `count` free blocks: adjacent ones if there are any, since those travel as one."""
         assert count <= self.free, f"{count} blocks wanted, {self.free} free"
-        block = max(self._is_free.find(_FREE * count), 0)
-        blocks = []
+        self.free -= count
+        if (block := self._is_free.find(_FREE * count)) >= 0:
+            self._is_free[block : block + count] = bytes(count)
+            self._holders[block : block + count] = [1] * count
+            return list(range(block, block + count))
+        block, blocks = 0, []
         for _ in range(count):
             block = self._is_free.index(_FREE, block)
             self._is_free[block] = False
             self._holders[block] = 1
             blocks.append(block)
-        self.free -= count
         return blocks
 
     def name(self, block: int, name: bytes) -> bool:

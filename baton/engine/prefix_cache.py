@@ -110,8 +110,8 @@ class PrefixCache:
         if not (pool.touched or host.touched):
             return None
         touched, pool.touched, host.touched = pool.touched | host.touched, set(), set()
-        here = {name for name in touched if name in pool.named or name in host.named}
-        return CacheNews(short_keys(here), short_keys(touched - here)) if self._shares else None
+        gone = touched.difference(pool.named).difference(host.named)
+        return CacheNews(short_keys(touched - gone), short_keys(gone)) if self._shares else None
 
     def _pays_to_swap(self, sequence: Sequence) -> bool:
         return self.host.total > 0 and len(sequence.token_ids) >= self._shortest_swap
