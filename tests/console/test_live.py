@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.support.server import Server, eventually
 
 pytestmark = pytest.mark.console
+expect = pytest.importorskip("playwright.sync_api").expect
 
 
 def tab_to(page, target):

@@ -1,11 +1,11 @@
 """The console in Chromium, on staged data: many nodes, hostile text, errors."""
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.support.stage import Stage, flow, move, node, record, sample
 
 pytestmark = pytest.mark.console
+expect = pytest.importorskip("playwright.sync_api").expect
 
 HOSTILE = "<img src=x onerror=alert(1)></p><script>alert(2)</script>\"'&amp;/?#%" + "W" * 300
 SET_HIDDEN = """hidden => {
