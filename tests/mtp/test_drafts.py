@@ -277,6 +277,7 @@ def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
         try:
             return engine.run(*wanted, speculator=mtp()), engine
         finally:
+            del engine.runner.launch  # a cycle could unpin its memory within a later capture
             for mail in mails:
                 mail.put(None)
 
