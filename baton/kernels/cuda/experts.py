@@ -56,6 +56,34 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def owner_of(
+    tile: tl.tensor, counts: tl.tensor, each: tl.tensor, EXPERTS: tl.constexpr, M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert of a tile of M pairs, and the tiles of those before it.
+
+    `each` is a range that covers the experts. A tile that is left over gets EXPERTS or more.
+    """
+    tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), M)
+    is_before = tl.cumsum(tiles) <= tile
+    return tl.sum(is_before.to(tl.int32)), tl.where(is_before, tiles, 0)
+
+
+@triton.jit
+def pairs_of(
+    tile: tl.tensor,  # among the expert's own
+    expert: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's pairs, and which of them are real."""
+    place = tile * M + tl.arange(0, M)
+    is_real = place < tl.load(counts + expert)
+    return tl.load(lists + expert * tokens + place, is_real, 0).to(tl.int64), is_real
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     out: tl.tensor,  # [pairs, OUTPUTS, or half of them if GATED]
@@ -78,14 +106,11 @@ def _grouped_product(
     tile, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
     each = tl.arange(0, PADDED_EXPERTS)
     follow()
-    tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), M)
-    is_before = tl.cumsum(tiles) <= tile
-    expert = tl.sum(is_before.to(tl.int32))
+    expert, before = owner_of(tile, counts, each, EXPERTS, M)
     if expert >= EXPERTS:
         return
-    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * M + tl.arange(0, M)
-    is_real = place < tl.load(counts + expert)
-    pair = tl.load(lists + expert * tokens + place, is_real, 0).to(tl.int64)[:, None]
+    pair, is_real = pairs_of(tile - tl.sum(before), expert, lists, counts, tokens, M)
+    pair = pair[:, None]
 
     output, k = column * N + tl.arange(0, N), tl.arange(0, K)[None, :]
     # With each gate beside its up, one product makes both, and one thread holds both.

@@ -1,4 +1,4 @@
-"""Writes and reads the scaled e4m3 of an fp8 pool, which `baton.kernels.cache` lays out."""
+"""Scaled e4m3: a product's inputs, and an fp8 pool as `baton.kernels.cache` lays it out."""
 
 import triton
 import triton.language as tl
@@ -49,6 +49,16 @@ def store(at: tl.tensor, x: tl.tensor, scale: tl.tensor, inside: tl.tensor) -> t
     x = _rounded(x, scale)
     tl.store(at, x.to(tl.float8e4nv).to(tl.uint8, bitcast=True), inside)
     return x * (scale / FP8_MAX)
+
+
+@triton.jit
+def store_token(out: tl.tensor, scales: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
+    """The program's token, under the power of two that brings its largest between 224 and 448."""
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, x.shape[0])
+    bound = tl.maximum(tl.max(tl.abs(x)) * (2 / FP8_MAX), 2.0**-100)
+    scale = (bound.to(tl.int32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
+    tl.store(scales + token, scale)
+    tl.store(out + token * SIZE + column, to_e4m3(x * (1 / scale)), column < SIZE)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.kernels.batch import Choices
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
-from baton.kernels.cuda.experts import list_pairs, sum_pairs
+from baton.kernels.cuda.experts import list_pairs, owner_of, pairs_of, sum_pairs
 from baton.kernels.cuda.fp8_inputs import rounded
 from baton.kernels.cuda.fp8_linear import multiply, tiling_of
 from baton.kernels.matrix import Fp8Inputs, Fp8Matrix
@@ -32,17 +32,13 @@ def _grouped_product(
     PAIRS: tl.constexpr = T.columns
     tile, each = tl.program_id(0) // OUTPUT_TILES, tl.arange(0, PADDED_EXPERTS)
     follow()
-    tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), PAIRS)
-    is_before = tl.cumsum(tiles) <= tile
-    expert = tl.sum(is_before.to(tl.int64))
+    expert, before = owner_of(tile, counts, each, EXPERTS, PAIRS)
     if expert >= EXPERTS:
         return
-    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-    is_real = place < tl.load(counts + expert)
-    pair = tl.load(lists + expert * tokens + place, is_real, 0).to(tl.int64)
+    pair, is_real = pairs_of(tile - tl.sum(before), expert, lists, counts, tokens, PAIRS)
 
     row = pair // PAIRS_PER_ROW
-    weights += expert * T.outputs * T.inputs
+    weights += expert.to(tl.int64) * T.outputs * T.inputs
     scales += expert * GROUPS * T.outputs
     output_tile = tl.program_id(0) % OUTPUT_TILES
     total, at = multiply(x + row * T.inputs, is_real, weights, scales, output_tile, T)

@@ -7,17 +7,8 @@ from torch import Tensor
 
 from baton.kernels.cuda import fp8
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+from baton.kernels.cuda.norm import add_and_norm
 from baton.kernels.matrix import E4M3, Fp8Inputs
-
-
-@triton.jit
-def _store(out: tl.tensor, scales: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
-    """The scale is the power of two that brings the largest magnitude between 224 and 448."""
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, x.shape[0])
-    bound = tl.maximum(tl.max(tl.abs(x)) * (2 / fp8.FP8_MAX), 2.0**-100)
-    scale = (bound.to(tl.int32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
-    tl.store(scales + token, scale)
-    tl.store(out + token * SIZE + column, fp8.to_e4m3(x * (1 / scale)), column < SIZE)
 
 
 @triton.jit
@@ -35,30 +26,7 @@ def _round(
     x = tl.load(source, column < SIZE, 0.0).to(tl.float32)
     if GATED:
         x *= tl.sigmoid(x) * tl.load(source + SIZE, column < SIZE, 0.0).to(tl.float32)
-    _store(out, scales, x, SIZE)
-
-
-@triton.jit
-def _add_norm_and_round(
-    out: tl.tensor,
-    scales: tl.tensor,
-    residual: tl.tensor,
-    update: tl.tensor,
-    weight: tl.tensor,
-    EPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> None:
-    column = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
-    follow()
-    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
-    if update is not None:
-        total = (x + tl.load(update + at, inside, 0.0)).to(residual.dtype.element_ty)
-        tl.store(residual + at, total, inside)
-        x = total.to(tl.float32)
-    _store(out, scales, x * tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * gain, SIZE)
+    fp8.store_token(out, scales, x, SIZE)
 
 
 def rounded(x: Tensor, gated: bool = False) -> Fp8Inputs:
@@ -66,7 +34,7 @@ def rounded(x: Tensor, gated: bool = False) -> Fp8Inputs:
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Fp8Inputs:
-    return _launch(_add_norm_and_round, residual.shape[1], residual, update, weight, eps)
+    return _launch(add_and_norm, residual.shape[1], residual, update, weight, eps)
 
 
 def _launch(kernel: triton.JITFunction, size: int, x: Tensor, *others: object) -> Fp8Inputs:

@@ -5,12 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda import fp8
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 
 
 @triton.jit
-def _add_rms_norm(
+def add_and_norm(
     out: tl.tensor,
+    out_scales: tl.tensor,  # if `out` is e4m3
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
@@ -28,7 +30,11 @@ def _add_rms_norm(
         x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + at, x, inside)
     wide = x.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + EPS) * scale, inside)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + EPS) * scale
+    if out_scales is None:
+        tl.store(out + at, normed, inside)
+    else:
+        fp8.store_token(out, out_scales, tl.where(inside, normed, 0.0), SIZE)
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -36,7 +42,6 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
     out = torch.empty_like(residual)
     padded = triton.next_power_of_2(size)
     warps = min(max(padded // 512, 1), 16)
-    _add_rms_norm[tokens,](
-        out, residual, update, weight, eps, size, padded, num_warps=warps, launch_pdl=LAUNCHES_EARLY
-    )
+    given = residual, update, weight, eps, size, padded
+    add_and_norm[tokens,](out, None, *given, num_warps=warps, launch_pdl=LAUNCHES_EARLY)
     return out
