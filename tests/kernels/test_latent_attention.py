@@ -14,7 +14,7 @@ def check(backend, monkeypatch):
     return partial(compare, backend)
 
 
-def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0):
+def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0, **tuned):
     """`spans` holds (size, length). Every slot that no sequence owns is NaN."""
     widths = [-(-length // block) for _, length in spans]
     free, scale = torch.randperm(sum(widths) + 3).tolist(), 2 / rank**0.5
@@ -49,7 +49,7 @@ def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0):
     queries = torch.cat([*pieces, backend.random(padding, heads, rank + rotary)])
     absorbed = queries[..., :rank].transpose(0, 1).contiguous().transpose(0, 1)  # as the model's
     attention = backend.kernel("latent_attention", "latent_attention")
-    out = attention(absorbed, queries[..., rank:], cache, batch, scale)
+    out = attention(absorbed, queries[..., rank:], cache, batch, scale, **tuned)
     backend.assert_close(out[: len(out) - padding], torch.cat(expected))
 
 
@@ -59,6 +59,13 @@ def test_single_tokens_see_their_whole_sequence_however_it_is_split(check):
 
 def test_each_token_of_a_span_sees_up_to_itself(check):
     check([(1, 40), (2, 2), (5, 35), (1, 3)], heads=20, block=5, padding=1)
+
+
+@pytest.mark.parametrize("block", [4, 64])
+def test_many_parts_merge_though_some_are_empty(backend, block):
+    if not backend.package.endswith("cuda"):
+        pytest.skip("only the kernel's own module takes a tiling")
+    compare(backend, [(1, 170), (1, 20)], heads=2, block=block, programs=24, ahead=2)
 
 
 @pytest.mark.gpu
