@@ -14,12 +14,14 @@ from torch import Tensor
 
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 from baton.kernels.cuda.fp8_inputs import rounded
+from baton.kernels.cuda.prefetch import prefetch
 from baton.kernels.matrix import Fp8Inputs, Fp8Matrix, Inputs
 
 _FEW_TOKENS = 128  # with more, torch's product takes what it can
 _BAND = tl.constexpr(16)  # tiles of tokens that take the weights in turn, while those are in L2
 _STAGED_BYTES = 96 << 10  # every card has that much shared memory, and Hopper twice
 _BUSY_PROGRAMS = 128  # about one for each multiprocessor
+_AHEAD = 1024  # in all, about what memory can deliver while the inputs are being rounded
 
 
 class Tiling(NamedTuple):
@@ -35,6 +37,7 @@ class Tiling(NamedTuple):
     # A matrix of few rows is read as one of twice as many, each half as long, and so are the
     # tokens. That doubles the programs with no sum across them, for arithmetic that is spare.
     folds: int
+    ahead: int  # bytes of each row that are asked into L2 while the kernel before still runs
 
     @property
     def warps(self) -> int:
@@ -58,7 +61,20 @@ def tiling_of(outputs: int, inputs: int, width: int, tokens: int, may_fold: bool
     folds = 2 if may_fold and is_narrow and tokens <= 32 and not inputs % (2 * depth) else 1
     columns = max(tokens * folds, 16)
     stages = min(_STAGED_BYTES // ((rows + columns) * depth), 8)
-    return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds)
+    ahead = min(_AHEAD, inputs // folds) if tokens <= 32 and not inputs % 16 else 0
+    return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds, ahead)
+
+
+@triton.jit
+def _rows_of(
+    weights: tl.tensor, tile: tl.tensor, T: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where each row of a tile begins, the output that it is for, and its first input."""
+    ROWS: tl.constexpr = T.rows
+    row = tl.arange(0, ROWS)
+    output = tl.minimum((tile * ROWS + row) // T.folds, T.outputs - 1)
+    start = row % T.folds * (T.inputs // T.folds)
+    return weights + (output.to(tl.int64) * T.inputs + start), output, start
 
 
 @triton.jit
@@ -77,10 +93,10 @@ def multiply(
     COLUMNS: tl.constexpr = T.columns
     DEPTH: tl.constexpr = T.depth
     row, column, k = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)[None, :]
-    output = tl.minimum((tile * ROWS + row) // FOLDS, T.outputs - 1)
-    start = row % FOLDS * LENGTH
-    weights += (output.to(tl.int64) * T.inputs + start)[:, None] + k
-    x = (x + column % FOLDS * LENGTH)[:, None] + k
+    rows, output, start = _rows_of(weights, tile, T)
+    weights, x = rows[:, None] + k, (x + column % FOLDS * LENGTH)[:, None] + k
+    if T.width == T.inputs:
+        row_scale = tl.load(scales + output)  # now, so that the loop hides the wait
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.range(0, LENGTH, DEPTH, num_stages=T.stages):
         inside = k < (LENGTH - first if LENGTH % DEPTH else DEPTH)
@@ -92,7 +108,7 @@ def multiply(
             scale = tl.load(scales + (start + first) // T.width * T.outputs + output)
             total += tl.dot(left, right) * scale[:, None]
     if T.width == T.inputs:
-        total *= tl.load(scales + output)[:, None]
+        total *= row_scale[:, None]
     if FOLDS > 1:
         total = tl.where(row[:, None] % FOLDS == column[None, :] % FOLDS, total, 0.0)
         total = tl.sum(tl.sum(total.reshape(ROWS // FOLDS, FOLDS, COLUMNS // FOLDS, FOLDS), 3), 1)
@@ -117,22 +133,24 @@ def _product(
     in_band = tl.program_id(0) % (_BAND * OUTPUT_TILES)
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - top, _BAND)
     first = (top + in_band % height).to(tl.int64) * TOKENS
-    token = first + tl.arange(0, COLUMNS) // T.folds
-    follow()
-    total, at = multiply(
-        x + token * T.inputs, token < tokens, weights, scales, in_band // height, T
-    )
+    tile, read = in_band // height, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
-    total *= tl.load(x_scales + token, token < tokens, 0.0)
+    if T.ahead:
+        prefetch(_rows_of(weights, tile, T)[0], T.ahead)
+    follow()
+    token_scale = tl.load(x_scales + token, token < tokens, 0.0)
+    total, at = multiply(x + read * T.inputs, read < tokens, weights, scales, tile, T)
+    total *= token_scale
     if bias is not None:
         total += tl.load(bias + at, at < T.outputs, 0.0).to(tl.float32)
     tl.store(out + token * T.outputs + at, total, (token < tokens) & (at < T.outputs))
 
 
-def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned: int) -> Tensor:
+    """`tuned` replaces fields of the tiling."""
     x = x if isinstance(x, Fp8Inputs) else rounded(x)
     tokens, (outputs, inputs) = len(x), weight.data.shape
-    if tokens > _FEW_TOKENS and _suits_torch(x, weight):
+    if not tuned and tokens > _FEW_TOKENS and _suits_torch(x, weight):
         return torch._scaled_mm(
             x.data,
             weight.data.T,
@@ -144,7 +162,7 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tens
         )
     # Each kernel's range of tokens is so wide that a node's warm-up, which halves them, meets it.
     in_tile = 8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _FEW_TOKENS else 128
-    tiling = tiling_of(outputs, inputs, weight.width, in_tile, may_fold=True)
+    tiling = tiling_of(outputs, inputs, weight.width, in_tile, may_fold=True)._replace(**tuned)
     out = x.data.new_empty(tokens, outputs, dtype=x.dtype)
     _product[triton.cdiv(tokens, tiling.tokens) * tiling.output_tiles,](
         out,
