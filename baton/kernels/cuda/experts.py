@@ -178,11 +178,12 @@ def sum_pairs(outputs: Tensor, choices: Choices, shared: Tensor | None) -> Tenso
 
 
 def mix_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, choices: Choices, shared: Tensor | None
+    x: Tensor, gate_up: Tensor, down: Tensor, choices: Choices, shared: Tensor | None, **tuned: int
 ) -> Tensor:
+    """`tuned` replaces fields of the tiling."""
     tokens, experts, pairs = len(x), len(down), choices.experts.numel()
     lists, counts = list_pairs(choices, experts)
-    tiling = _tiling(pairs / experts, x.element_size())
+    tiling = _tiling(pairs / experts, x.element_size())._replace(**tuned)
     most_tiles = min(pairs, experts + pairs // tiling.pairs)
 
     def product(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:

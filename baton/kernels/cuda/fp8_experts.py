@@ -47,15 +47,22 @@ def _grouped_product(
 
 
 def mix_fp8_experts(
-    x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, choices: Choices, shared: Tensor | None
+    x: Tensor,
+    gate_up: Fp8Matrix,
+    down: Fp8Matrix,
+    choices: Choices,
+    shared: Tensor | None,
+    **tuned: int,
 ) -> Tensor:
+    """`tuned` replaces fields of both products' tilings."""
     experts, pairs = len(down.data), choices.experts.numel()
     lists, counts = list_pairs(choices, experts)
     in_tile = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
-    most_tiles = min(pairs, experts + pairs // in_tile)
 
     def product(rows: Fp8Inputs, weight: Fp8Matrix) -> Tensor:
         tiling = tiling_of(*weight.data.shape[1:], weight.width, in_tile, may_fold=False)
+        tiling = tiling._replace(**tuned)
+        most_tiles = min(pairs, experts + pairs // tiling.columns)
         out = x.new_empty(pairs, tiling.outputs)
         _grouped_product[most_tiles * tiling.output_tiles,](
             out,
