@@ -34,6 +34,17 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tens
     return out
 
 
+def gated_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None) -> Inputs:
+    """The first half of a SwiGLU layer: [tokens, inputs], [2 * outputs, inputs] -> its outputs"""
+    if isinstance(x, Fp8Inputs) and bias is None and len(weight.scales) == 1:
+        from baton.kernels.cuda import fp8_inputs
+        from baton.kernels.cuda import gated_linear as fused
+
+        if fused.pays(x.data, weight.data):
+            return fp8_inputs.rounded(fused.fp8_gated_linear(x, weight))
+    return silu_mul(fp8_linear(x, weight, bias))
+
+
 def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
     data, scales, width = weight
     if data.is_cuda:

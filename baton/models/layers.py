@@ -201,7 +201,10 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Inputs) -> Tensor:
         gate_up, down = self.gate_up_proj, self.down_proj
+        if gate_up.scales and down.scales:
+            weight = gate_up.scales.of(gate_up.weight)
+            return down.forward(fp8.gated_linear(x, weight, gate_up.bias))
         if gate_up.scales:
-            return down.forward((fp8.silu_mul if down.scales else silu_mul)(gate_up.forward(x)))
+            return down.forward(silu_mul(gate_up.forward(x)))
         assert isinstance(x, Tensor)
         return down.forward(gated_linear(x, gate_up.weight, gate_up.bias))

@@ -92,6 +92,21 @@ def test_a_norm_and_a_gate_make_a_products_inputs(backend):
     assert_close(backend, out, as_read(gated, out) @ meant.T, 0.012)
 
 
+@pytest.mark.parametrize("tokens", [3, 1100])
+def test_both_projections_and_the_gate_make_a_products_inputs(backend, monkeypatch, tokens):
+    if backend.package.endswith("cuda"):  # as on Hopper, at a size for the interpreter
+        tokens = min(tokens, 130)
+        monkeypatch.setattr("baton.kernels.cuda.gated_linear.pays", lambda x, _: len(x) > 3)
+    (gate_up, meant_up), x = matrix(backend, 288, 160), backend.random(tokens, 160)
+    x[::2, 0] = 100  # so that the tokens' scales differ
+    given = fp8_linear.add_rms_norm(x, None, torch.ones_like(x[0]), 1e-5)
+    inner = fp8_linear.gated_linear(given, gate_up, None)
+    read = given.data.double() * given.scales if fp8_linear.rounds(x) else given.double()
+    gate, up = (read.cpu() @ meant_up.T).chunk(2, 1)
+    made = inner.data.double() * inner.scales if fp8_linear.rounds(x) else inner
+    assert_close(backend, made.to(x.dtype), gate * gate.sigmoid() * up, 0.065)  # e4m3's half step
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about unwritten pairs
 @pytest.mark.parametrize(("tokens", "width"), [(2, None), (18, 64)])
 def test_fp8_experts_sum_to_what_they_give_one_by_one(backend, tokens, width):

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# As fast on an H100 as cuBLAS's product alone. It takes 180 KB of shared memory.
-_TOKENS, _OUTPUTS, _INPUTS = 128, 128, 64
+from baton.kernels.matrix import Fp8Inputs, Fp8Matrix
+
+# In bfloat16, as fast on an H100 as cuBLAS's product alone. It takes 180 KB of shared memory.
+_TOKENS, _OUTPUTS, _INPUT_BYTES = 128, 128, 128
 _WARPS, _STAGES = 8, 3
 _BAND = 16  # tiles of tokens that take the weights in turn, while those are in L2
 _FEWEST_TOKENS = 1025  # with fewer, too many multiprocessors idle in the last round of tiles
@@ -18,14 +20,17 @@ def _gated_linear(
     out: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,  # [2, outputs, inputs]
+    x_scales: tl.tensor,  # these two, if those are e4m3
+    scales: tl.tensor,
     tokens: tl.tensor,
-    COLUMNS: tl.constexpr,  # of tiles
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
+    COLUMNS: tl.constexpr = (OUTPUTS + N - 1) // N  # of tiles
     rows = tl.cdiv(tokens, M)
     for tile in tl.range(tl.program_id(0), rows * COLUMNS, tl.num_programs(0), flatten=True):
         top, in_band = tile // (BAND * COLUMNS) * BAND, tile % (BAND * COLUMNS)
@@ -35,32 +40,50 @@ def _gated_linear(
         for k in range(0, INPUTS, K):
             both = tl.dot(x.load([token, k]), weight.load([0, output, k]).reshape(2 * N, K).T, both)
         gate, up = both.reshape(M, 2, N).permute(0, 2, 1).split()
+        if scales is not None:
+            row, column = token + tl.arange(0, M)[:, None], output + tl.arange(0, N)[None, :]
+            token_scale = tl.load(x_scales + row, row < tokens)
+            gate *= token_scale * tl.load(scales + column, column < OUTPUTS)
+            up *= token_scale * tl.load(scales + OUTPUTS + column, column < OUTPUTS)
         out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     return (
         len(x) >= _FEWEST_TOKENS
-        and x.element_size() == 2
-        and len(weight) % 16 == x.shape[1] % 8 == 0  # rows begin at multiples of 16 bytes
+        and x.element_size() <= 2
+        and len(weight) % 16 == x[0].nbytes % 16 == 0  # rows begin at multiples of 16 bytes
         and torch.cuda.get_device_properties(x.device).major == 9
     )
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return _launch(x, weight, None, None, x.dtype)
+
+
+def fp8_gated_linear(x: Fp8Inputs, weight: Fp8Matrix) -> Tensor:
+    """For a weight with one scale a row."""
+    return _launch(x.data, weight.data, x.scales, weight.scales, x.dtype)
+
+
+def _launch(
+    x: Tensor, weight: Tensor, x_scales: Tensor | None, scales: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     (tokens, inputs), outputs = x.shape, len(weight) // 2
-    out = x.new_empty(tokens, outputs)
+    out, depth = x.new_empty(tokens, outputs, dtype=dtype), _INPUT_BYTES // x.element_size()
     programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
     _gated_linear[programs,](
         TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),
-        TensorDescriptor.from_tensor(x, [_TOKENS, _INPUTS]),
-        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, _INPUTS]),
+        TensorDescriptor.from_tensor(x, [_TOKENS, depth]),
+        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, depth]),
+        x_scales,
+        scales,
         tokens,
-        triton.cdiv(outputs, _OUTPUTS),
+        outputs,
         inputs,
         _TOKENS,
         _OUTPUTS,
-        _INPUTS,
+        depth,
         _BAND,
         num_warps=_WARPS,
         num_stages=_STAGES,
