@@ -17,8 +17,8 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-compile: $(VENV)/.installed-dev
-	$(BIN)/python tests/support/compile_fp8.py 90
-	$(BIN)/python tests/support/compile_fp8.py 89
+	$(BIN)/python tests/support/compile_kernels.py 90
+	$(BIN)/python tests/support/compile_kernels.py 89
 
 # On the machine's RDMA device, or else in a guest that has a software one.
 RDMA_GUEST := $(if $(wildcard /sys/class/infiniband/*),,RDMA_GUEST_TIMEOUT=3000 tests/support/rdma-guest)

@@ -1,0 +1,121 @@
+"""Compiles the kernels of FP8 weights, experts and latent attention at real sizes, with no GPU.
+
+Its argument is a compute capability: 90 for Hopper, 89 for Ada. It fails if a kernel does not
+compile, needs more shared memory than that card has, or multiplies e4m3 off its tensor cores.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton.kernels.batch import Choices, PagedBatch
+from baton.kernels.matrix import E4M3, Fp8Matrix
+
+SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        )
+    registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    return f"{registers} registers, {stack} bytes spilled, {kernel.metadata.shared:,} shared"
+
+
+def pretend(capability):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(major=capability // 10)
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            products = re.findall(r"\b\w*mma\w*\.\S*m\d+n\d+k\d+\S*", kernel.asm["ptx"])
+            print(f"{kernel.name}: {grid} programs, {resources(kernel)}", *set(products))
+            assert kernel.metadata.shared <= SHARED_BYTES[capability]
+            if sum(getattr(each, "dtype", None) is E4M3 for each in args) == 2:
+                assert any("e4m3" in each for each in products)
+            if kernel.name == "_attend_latent":  # 36 for the scores, each once, and 4 for the sum
+                assert sum("wgmma" in each for each in products) in (0, 40)
+
+    triton.JITFunction.run = compile_only
+
+    from baton.kernels.cuda import early_launch
+
+    early_launch.IS_HOPPER_OR_LATER = early_launch.LAUNCHES_EARLY = capability >= 90
+    early_launch._LAUNCHES_EARLY = triton.language.constexpr(capability >= 90)
+
+
+def matrix(*shape, width=None):
+    *stack, outputs, inputs = shape
+    scales = torch.empty(*stack, -(-inputs // (width or inputs)), outputs, dtype=torch.float32)
+    return Fp8Matrix(torch.empty(shape, dtype=E4M3), scales, width or inputs)
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def compile_dense():
+    from baton.kernels.cuda import fp8_inputs, fp8_linear, gated_linear
+
+    fp8_linear._suits_torch = lambda x, weight: False
+    x, gain = torch.empty(1, 4096), torch.empty(4096)
+    fp8_inputs.add_rms_norm(x, None, gain, 1e-5)
+    fp8_inputs.add_rms_norm(x, x, gain, 1e-5)
+    fp8_inputs.rounded(torch.empty(1, 2 * 14336), gated=True)
+    fp8_linear.fp8_linear(torch.empty(1, 200).half(), matrix(37, 200, width=32), gain.half())
+    for width in (None, 128):
+        fp8_linear.fp8_linear(x, matrix(2 * 14336, 4096, width=width))
+        for tokens in (1, 32, 128, 8192):  # Llama-3.1-8B's down_proj
+            fp8_linear.fp8_linear(torch.empty(tokens, 14336), matrix(4096, 14336, width=width))
+    prompt, gate_up = fp8_inputs.rounded(torch.empty(8192, 4096)), matrix(2 * 14336, 4096)
+    if gated_linear.pays(prompt.data, gate_up.data):
+        gated_linear.fp8_gated_linear(prompt, gate_up)
+
+
+def compile_experts():
+    """Qwen3-30B-A3B's."""
+    from baton.kernels.cuda import experts, fp8_experts
+
+    shapes = (128, 2 * 768, 2048), (128, 2048, 768)
+    for tokens in (32, 512, 8192):
+        x, choices = torch.empty(tokens, 2048), Choices(ints(tokens, 8), ints(tokens, 8).float())
+        experts.mix_experts(x, *map(torch.empty, shapes), choices, None)
+        for width in (None, 128):
+            weights = (matrix(*shape, width=width) for shape in shapes)
+            fp8_experts.mix_fp8_experts(x, *weights, choices, None)
+
+
+def compile_latent():
+    """DeepSeek-V3's, whole and on one of 8 ranks."""
+    from baton.kernels.cuda.latent_attention import latent_attention
+
+    batch = PagedBatch(None, None, ints(64, 512), ints(64), ints(65), ints(64), ints(2), 64, 1, ())
+    for heads in (128, 16):
+        queries = torch.empty(64, heads, 512), torch.empty(64, heads, 64)
+        latent_attention(*queries, torch.empty(1, 1, 1, 16, 576), batch, 0.1)
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]))
+    torch.set_default_dtype(torch.bfloat16)
+    torch.set_default_device("meta")
+    compile_dense()
+    compile_experts()
+    compile_latent()
