@@ -151,15 +151,7 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned
     x = x if isinstance(x, Fp8Inputs) else rounded(x)
     tokens, (outputs, inputs) = len(x), weight.data.shape
     if not tuned and tokens > _FEW_TOKENS and _suits_torch(x, weight):
-        return torch._scaled_mm(
-            x.data,
-            weight.data.T,
-            x.scales,
-            weight.scales,
-            bias,
-            out_dtype=x.dtype,
-            use_fast_accum=True,
-        )
+        return by_torch(x, weight, bias)
     # Each kernel's range of tokens is so wide that a node's warm-up, which halves them, meets it.
     in_tile = 8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _FEW_TOKENS else 128
     tiling = tiling_of(outputs, inputs, weight.width, in_tile, may_fold=True)._replace(**tuned)
@@ -179,6 +171,13 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned
         launch_pdl=LAUNCHES_EARLY,
     )
     return out
+
+
+def by_torch(x: Fp8Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+    """It takes scales of [tokens, 1] and [1, outputs], and sizes that are multiples of 16."""
+    return torch._scaled_mm(
+        x.data, weight.data.T, x.scales, weight.scales, bias, out_dtype=x.dtype, use_fast_accum=True
+    )
 
 
 def _suits_torch(x: Fp8Inputs, weight: Fp8Matrix) -> bool:
