@@ -22,6 +22,7 @@ class Swaps:
     def __init__(self, pool: BlockPool, host: BlockPool, spare_blocks: int) -> None:
         self._pool, self._host = pool, host
         self._spare_blocks = min(spare_blocks, host.total // 4)
+        self._portion = ceil_div(self._spare_blocks, _PORTIONS)
         self._next = Swap([], [])
         self._next_slots: list[int] = []  # of the blocks that it evicts, in that order
         self._under_way: deque[tuple[Swap, list[int]]] = deque()
@@ -30,6 +31,11 @@ class Swaps:
     @property
     def is_busy(self) -> bool:
         return bool(self._under_way) or any(self._next)
+
+    @property
+    def most_spare(self) -> int:
+        """Saving ahead frees whole portions, but never more blocks than this."""
+        return min(self._spare_blocks + self._portion, self._pool.available // 3)
 
     def spare_among(self, available: int) -> int:
         """How many of the blocks that nobody holds should be free. Most always stay cached."""
@@ -60,9 +66,9 @@ class Swaps:
 
     def take_ahead(self) -> Swap | None:
         """If the link is idle, it saves the next blocks to be evicted. No step waits for that."""
-        pool, portion = self._pool, ceil_div(self._spare_blocks, _PORTIONS)
+        pool = self._pool
         while not self.is_busy and pool.free < self.spare_among(pool.available):
-            evicted = pool.take_oldest(portion)
+            evicted = pool.take_oldest(min(self._portion, self.most_spare - pool.free))
             self._save(evicted)
             pool.release([block for block, _ in evicted])
         return self.take()

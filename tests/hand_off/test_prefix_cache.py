@@ -147,6 +147,25 @@ def test_with_spare_blocks_no_step_in_a_full_pool_waits_for_a_save(spare, waits)
     assert [any(swap.saves for swap in each) for each in (growing, loading)] == [waits, waits]
 
 
+def test_saving_ahead_leaves_most_of_a_busy_pools_cache():
+    cluster = cluster_of("mixed-0", blocks=100, host_blocks=400, policy=SwapPolicy(80))
+    ask(cluster, request(9 * BLOCK, 1))
+    node = cluster.nodes["mixed-0"]
+    node.scheduler.pool.allocate(91)  # as long answers would
+    cluster.tick()
+    assert (len(node.swaps), node.scheduler.room.blocks) == (1, 6)
+    cluster.settle()
+    assert (node.scheduler.pool.free, node.scheduler.pool.counts().cached) == (3, 6)
+
+
+@pytest.mark.parametrize("names", ["prefill-0 decode-0", "mixed-0"])
+def test_a_prompt_that_needs_the_whole_pool_starts_once_a_save_ends(names):
+    cluster = cluster_of(names, blocks=12, host_blocks=40, policy=SwapPolicy(4))
+    cluster.submit(request(42, 1))
+    cluster.settle(until=lambda: any(node.swaps for node in cluster.nodes.values()))
+    ask(cluster, request(range(50, 97), 1))
+
+
 def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
     cluster = cluster_of(blocks=24, host_blocks=64, policy=SwapPolicy(4))
     for start in range(0, 80, 10):
