@@ -155,6 +155,7 @@ class NodeStatus:
     started_sequences: int = 0
     queued_in_routers: int = 0
     slack: Slack | None = None
+    spare_blocks: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

@@ -124,6 +124,7 @@ class NodeMachine:
             started_sequences=scheduler.started_sequences,
             queued_in_routers=sum(self._routers.values()),
             slack=scheduler.sizer.slack(bool(scheduler.running)) if scheduler.sizer else None,
+            spare_blocks=scheduler.cache.swaps.most_spare,
         )
 
     @property

@@ -68,7 +68,7 @@ class NodeView:
             status.room.blocks - self.unanswered_blocks,
             self.backlog + self.held_tokens,
             (status.blocks.held + self.unanswered_blocks) * block_size,
-            status.blocks.free * block_size,
+            max(status.blocks.free - status.spare_blocks, 0) * block_size,
             status.running + status.waiting + self.unanswered,
             self.last_placed,
             slack.tokens - self.backlog if slack else LOCAL_TOKENS,

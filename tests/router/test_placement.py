@@ -4,6 +4,7 @@ import pytest
 
 from baton.core.node import Slack
 from baton.core.settings import Disaggregate, PlacementPolicy, RouterSettings
+from baton.engine.swaps import SwapPolicy
 from router.placement import nodes
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
@@ -38,6 +39,13 @@ def test_a_prompt_goes_where_its_prefix_is(names):
 def test_a_start_that_all_share_does_not_leave_an_empty_pool_unused():
     cluster = cluster_of("mixed-0 mixed-1", blocks=16)
     nodes = [ask(cluster, [1, 2, 3, 4, *[n] * 36])[1] for n in range(5, 8)]
+    assert set(nodes) == {"mixed-0", "mixed-1"}
+
+
+def test_nor_do_the_blocks_that_a_full_node_keeps_spare():
+    options = {"shares": True, "blocks": 36, "host_blocks": 64, "policy": SwapPolicy(12)}
+    cluster = FakeCluster([FakeNode(name, **options) for name in ("mixed-0", "mixed-1")])
+    nodes = [ask(cluster, [1, 2, 3, 4, *[n] * 36])[1] for n in range(5, 15)]
     assert set(nodes) == {"mixed-0", "mixed-1"}
 
 
