@@ -1,4 +1,4 @@
-"""A cluster with fp8 KV, whose pools hold one prompt and whose host tiers a few."""
+"""A cluster with fp8 KV, whose pools and host tiers each hold a few prompts."""
 
 import asyncio
 

@@ -4,6 +4,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton.core.shipping import Stuck
+from baton.engine.swaps import SwapPolicy
 from decode_node.role import GRANT_TIMEOUT_S
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
@@ -103,7 +104,11 @@ HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
 @given(
     transports=st.sampled_from(TRANSPORTS),
     budget=st.integers(2, 9),
-    caching=st.tuples(st.sampled_from([0, 3, 20]), st.sampled_from([True, True, False])),
+    caching=st.tuples(
+        st.sampled_from([0, 3, 20]),
+        st.sampled_from([True, True, False]),
+        st.builds(SwapPolicy, st.sampled_from([0, 4]), st.sampled_from([0, 20])),
+    ),
     history=st.lists(st.tuples(HAPPENINGS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
 def test_no_history_changes_an_answer_or_leaks_a_block(transports, budget, caching, history):
