@@ -91,6 +91,20 @@ def test_padding_changes_nothing(check, spans):
     check(spans, heads=2, kv_heads=1, dim=16, padding=5)
 
 
+@pytest.mark.parametrize("padding", [0, 5])
+def test_the_keys_of_small_chunks_far_into_their_prompts_are_split(check, padding):
+    check([(1, 9), (70, 800), (17, 17), (20, 530)], heads=4, kv_heads=2, dim=16, padding=padding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 40])
+@pytest.mark.parametrize("size", [17, 300, 1000])
+def test_chunks_of_a_real_size(backend, check, size, padding):
+    if backend.device == "cpu":
+        pytest.skip("too large for the CPU")
+    check([(1, 700), (size, 8000), (33, 33)], heads=32, kv_heads=8, dim=128, padding=padding)
+
+
 @pytest.mark.parametrize(("heads", "dim", "block"), [(7, 24, 5), (1, 128, 1), (20, 8, 32)])
 def test_odd_shapes(check, heads, dim, block):
     check([(1, 23), (4, 30), (19, 37)], heads, 1, dim, block)
@@ -114,3 +128,4 @@ def test_long_prompts_among_short_ones(backend, check):
         (2049, 2049),
     ]
     check(spans, heads=8, kv_heads=2, dim=128)
+    check([(1, 30), (2100, 2100)], heads=8, kv_heads=2, dim=128)  # what cuDNN leaves is split

@@ -18,7 +18,8 @@ def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
     if batch.most_short:
         attend_shorts(out, qkv, cache, batch, shape)
     if batch.chunks is None:
-        attend_chunks(out, qkv, cache, batch, shape, range(len(batch.rows)), 0)
+        if len(qkv) > batch.short_size:
+            attend_chunks(out, qkv, cache, batch, shape, range(len(batch.rows)), 0)
         return out
 
     # cuDNN takes the start of each long prompt. One launch takes all from there to the next such.

@@ -85,11 +85,11 @@ def _attend_plain(
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     d = tl.arange(0, S.padded_dim)[None, :]
-    for first in range(begin, end, KEYS):
-        at = first + tl.arange(0, KEYS)
+    for tile in range(begin // KEYS, tl.cdiv(end, KEYS) if begin < end else 0):
+        at = tile * KEYS + tl.arange(0, KEYS)
         inside = at < end if MASKED else tl.full([KEYS], True, tl.int1)
-        block = tl.load(table + at // S.block, inside, 0).to(tl.int64)
-        row = (block * S.kv_heads + kv_head) * 2 * S.block + at % S.block
+        block = tl.load(table + at.to(tl.uint32) // S.block, inside, 0).to(tl.int64)
+        row = (block * S.kv_heads + kv_head) * 2 * S.block + at.to(tl.uint32) % S.block
         keys = cache + row[:, None] * S.dim + d
         loaded = inside[:, None] & (d < S.dim)
 
