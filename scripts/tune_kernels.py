@@ -79,7 +79,7 @@ def product(name: str, tokens: int) -> Case:
     plains = [plain.clone() for _ in range(count)]
     ways = tunings(
         lambda turn, **tuned: fp8_linear(x, copies[turn % count], **tuned),
-        *("ahead=0", "ahead=2048", "stages=3", "stages=6", "rows=128 stages=3"),
+        *("stages=3", "stages=6", "rows=128 stages=3"),
         *("depth=128 stages=8", "depth=512 stages=3"),
         *(f"folds={folds} columns={max(folds * tokens, 16)}" for folds in (1, 2, 4)),
     )
@@ -150,16 +150,8 @@ def latent(heads: int, *candidates: str) -> Case:
 
 
 def latents() -> Iterator[Case]:
-    yield latent(
-        16,
-        *("programs=256", "programs=1024", "ahead=3", "warps=8", "keys=16 stages=7"),
-        *("keys=64 warps=8 programs=128", "keys=64 warps=8 stages=3 ahead=2"),
-    )
-    yield latent(
-        128 if IS_REAL else 20,
-        *("ahead=0", "ahead=1", "ahead=3", "programs=128", "programs=512"),
-        *("keys=32 stages=7 ahead=0", "heads=32 keys=64 stages=5 ahead=0"),
-    )
+    yield latent(16, "programs=528", "warps=8", "keys=16 stages=7", "keys=64 warps=8 programs=132")
+    yield latent(128 if IS_REAL else 20, "programs=264", "programs=528")
 
 
 def error_of(way: Way, expected: Tensor) -> float:

@@ -8,9 +8,9 @@ from baton.kernels.batch import PagedBatch
 
 
 @pytest.fixture
-def check(backend, monkeypatch):
+def check(backend):
     if backend.package.endswith("cuda"):  # the interpreter takes its time over each program
-        monkeypatch.setattr("baton.kernels.cuda.latent_attention._PROGRAMS_WANTED", 16)
+        return partial(compare, backend, programs=16)
     return partial(compare, backend)
 
 
@@ -65,13 +65,17 @@ def test_each_token_of_a_span_sees_up_to_itself(check):
 def test_many_parts_merge_though_some_are_empty(backend, block):
     if not backend.package.endswith("cuda"):
         pytest.skip("only the kernel's own module takes a tiling")
-    compare(backend, [(1, 170), (1, 20)], heads=2, block=block, programs=24, ahead=2)
+    compare(backend, [(1, 170), (1, 20)], heads=2, block=block, programs=24)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("spans", [[(1, 9000)], [(1, 1000 + n) for n in range(32)], [(600, 900)]])
-def test_latents_of_a_real_size(backend, heads, spans):
+@pytest.mark.parametrize(("heads", "block"), [(16, 16), (128, 16), (72, 5)])
+@pytest.mark.parametrize(
+    "spans",
+    [[(1, 9000)], [(1, 1), (1, 65)], [(1, 1000 + n) for n in range(32)], [(1, 64), (600, 900)]],
+    ids=["long", "short", "batch", "chunk"],
+)
+def test_latents_of_a_real_size(backend, heads, block, spans):
     if backend.device != "cuda":
         pytest.skip("too large for the CPU")
-    compare(backend, spans, heads, rank=512, rotary=64, padding=3)
+    compare(backend, spans, heads, rank=512, rotary=64, block=block, padding=3)

@@ -14,14 +14,12 @@ from torch import Tensor
 
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 from baton.kernels.cuda.fp8_inputs import rounded
-from baton.kernels.cuda.prefetch import prefetch
 from baton.kernels.matrix import Fp8Inputs, Fp8Matrix, Inputs
 
 _FEW_TOKENS = 128  # with more, torch's product takes what it can
 _BAND = tl.constexpr(16)  # tiles of tokens that take the weights in turn, while those are in L2
 _STAGED_BYTES = 96 << 10  # every card has that much shared memory, and Hopper twice
 _BUSY_PROGRAMS = 128  # about one for each multiprocessor
-_AHEAD = 1024  # in all, about what memory can deliver while the inputs are being rounded
 
 
 class Tiling(NamedTuple):
@@ -37,7 +35,6 @@ class Tiling(NamedTuple):
     # A matrix of few rows is read as one of twice as many, each half as long, and so are the
     # tokens. That doubles the programs with no sum across them, for arithmetic that is spare.
     folds: int
-    ahead: int  # bytes of each row that are asked into L2 while the kernel before still runs
 
     @property
     def warps(self) -> int:
@@ -61,20 +58,7 @@ def tiling_of(outputs: int, inputs: int, width: int, tokens: int, may_fold: bool
     folds = 2 if may_fold and is_narrow and tokens <= 32 and not inputs % (2 * depth) else 1
     columns = max(tokens * folds, 16)
     stages = min(_STAGED_BYTES // ((rows + columns) * depth), 8)
-    ahead = min(_AHEAD, inputs // folds) if tokens <= 32 and not inputs % 16 else 0
-    return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds, ahead)
-
-
-@triton.jit
-def _rows_of(
-    weights: tl.tensor, tile: tl.tensor, T: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where each row of a tile begins, the output that it is for, and its first input."""
-    ROWS: tl.constexpr = T.rows
-    row = tl.arange(0, ROWS)
-    output = tl.minimum((tile * ROWS + row) // T.folds, T.outputs - 1)
-    start = row % T.folds * (T.inputs // T.folds)
-    return weights + (output.to(tl.int64) * T.inputs + start), output, start
+    return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds)
 
 
 @triton.jit
@@ -93,7 +77,8 @@ def multiply(
     COLUMNS: tl.constexpr = T.columns
     DEPTH: tl.constexpr = T.depth
     row, column, k = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)[None, :]
-    rows, output, start = _rows_of(weights, tile, T)
+    output, start = tl.minimum((tile * ROWS + row) // FOLDS, T.outputs - 1), row % FOLDS * LENGTH
+    rows = weights + (output.to(tl.int64) * T.inputs + start)
     weights, x = rows[:, None] + k, (x + column % FOLDS * LENGTH)[:, None] + k
     if T.width == T.inputs:
         row_scale = tl.load(scales + output)  # now, so that the loop hides the wait
@@ -135,8 +120,6 @@ def _product(
     first = (top + in_band % height).to(tl.int64) * TOKENS
     tile, read = in_band // height, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
-    if T.ahead:
-        prefetch(_rows_of(weights, tile, T)[0], T.ahead)
     follow()
     token_scale = tl.load(x_scales + token, token < tokens, 0.0)
     total, at = multiply(x + read * T.inputs, read < tokens, weights, scales, tile, T)
