@@ -15,7 +15,9 @@ from baton.engine.step import SHORT_SPAN, StepShape
 Written = Callable[[int], None]
 Compute = Callable[[Tensor, StepShape, Written], Tensor]
 
-MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1024 + 1, 128))
+# Close together where a step meets a usual `--slo`. cuBLAS is uneven there: with the Llama-3.1-8B
+# shape on an H100, 288, 336, 352, 400, 416 and 448 tokens each take longer than a larger size.
+MIXED_SIZES = (16, *range(32, 256 + 1, 32), 272, 304, 320, 368, 384, 432, 512, 640, 768, 896, 1024)
 
 
 def decode_shapes(max_spans: int) -> list[StepShape]:
