@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
+import msgspec
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, JsonValue, ValidationError
 
@@ -120,10 +121,11 @@ async def _first_model(http: aiohttp.ClientSession, api: str) -> str:
         ) from error
 
 
-def _body(model: str, prompt: list[int], output_tokens: int) -> aiohttp.JsonPayload:
+def _body(model: str, prompt: list[int], output_tokens: int) -> aiohttp.BytesPayload:
     options = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
     fields = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "stream": True}
-    return aiohttp.JsonPayload(fields | options)
+    data = msgspec.json.encode(fields | options)  # `json` would hold up the streams for a while
+    return aiohttp.BytesPayload(data, content_type="application/json")
 
 
 async def _read(

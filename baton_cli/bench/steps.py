@@ -36,7 +36,7 @@ from baton_cli.simulation.shapes import shape_on
 log = logging.getLogger(__name__)
 
 _WARM_UP_REQUESTS = 8  # all at once, which shows roughly what the node can do
-_FIRST_SHARE, _LEAST_SHARE = 0.8, 0.25  # of that: the first rate to try, and the lowest
+_FIRST_SHARE, _LEAST_SHARE = 0.9, 0.2  # of that: the first rate to try, and the lowest
 
 
 class _Run(NamedTuple):
@@ -72,6 +72,7 @@ def report(order: launcher.Order, wanted: StepsSettings, as_json: bool) -> None:
         log.info("rating %s", f"steps of {chunk_tokens:,}" if chunk_tokens else "sized steps")
         with node(engine) as play:
             rows.append(_rate(chunk_tokens, play, wanted, slo))
+        log.info("%s", rows[-1])  # a run that is cut short still shows what it found
     _print(f"{title}, {wanted.slo}", rows, slo, bool(wanted.hardware), as_json)
 
 
@@ -145,7 +146,7 @@ def _rate(chunk_tokens: int | None, play: Play, wanted: StepsSettings, slo: Slo)
 
     runs: dict[float, _Run] = {}  # by rate
     burst = run([trace[0]] * _WARM_UP_REQUESTS).outcomes
-    most_per_s = len(burst) / max(outcome.ended_s for outcome in burst)
+    most_per_s = len(burst) / max(outcome.ttft_s for outcome in burst)
     goodput = highest_rate(is_sustained, _FIRST_SHARE * most_per_s, _LEAST_SHARE * most_per_s)
     outcomes, gaps_s = runs[rate_per_s := goodput or min(runs)]
     return Row(

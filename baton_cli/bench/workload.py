@@ -4,6 +4,8 @@ import random
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from baton.core.errors import BatonError
 from baton_cli.bench.settings import LoadSettings
 from baton_cli.bench.traces import TracedRequest, read_trace
@@ -39,12 +41,14 @@ class Workload:
         request, tokens = self.requests[index], list[int]()
         for prefix_id in request.prefix_ids:
             tokens += self._tokens(f"prefix {prefix_id}", self._scaled(PREFIX_TOKENS))
-        tokens += self._tokens(f"request {index}", request.prompt_tokens - len(tokens))
+        tokens += self._tokens(f"request {index}", max(request.prompt_tokens - len(tokens), 0))
         return tokens[: request.prompt_tokens]
 
     def _tokens(self, name: str, count: int) -> list[int]:
-        generator = random.Random(f"{self._seed} {name}")
-        return generator.choices(range(self._settings.vocab_size), k=max(count, 0))
+        """By numpy: no stream is read meanwhile, so the time would count as a gap in each."""
+        generator = np.random.default_rng(random.Random(f"{self._seed} {name}").getrandbits(64))
+        tokens: list[int] = generator.integers(self._settings.vocab_size, size=count).tolist()
+        return tokens
 
     def _scaled(self, tokens: int) -> int:
         return max(round(tokens * self._settings.scale), 1)
