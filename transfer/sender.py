@@ -159,6 +159,7 @@ class Sender:
         return True
 
     def _send(self, channel: Channel, job: Job) -> tuple[LayerTiming, ...]:
+        job.written(0)  # until the step is under way, planning would only take the GIL from it
         send, layers = channel.plan(job.shipment), self._pool.spec.layers
         sent: list[Mark] = []
         while (first := len(sent)) < layers:
