@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from math import inf
+from statistics import median_low
 from typing import Self
 
 from baton.core.node import Slack
@@ -16,7 +17,9 @@ USABLE_SHARE = 0.97  # of the target. The rest is for the way to the client
 _LATE_SHARE = 0.005  # of the steps with prompts, which may outlast their margin
 _FIRST_MARGIN, _MOST_MARGIN = 1.25, 1.5
 _FIRST_STEPS = 32  # with streams and prompts, whose errors say little of those to come
-_FIT_STEPS = 32  # without prompts, between two fits
+_WAITS = 9  # between steps, whose median counts
+_FIT_STEPS = 32  # between two fits, while the predictions hold
+_FIT_ERROR = 0.02  # of a step with prompts, beyond which they do not
 _STALE_STEPS = 4096  # without prompts, after which routers get no estimate
 _FAR = 1 << 20  # a position at which attention outweighs all else
 
@@ -36,10 +39,11 @@ class StepSizer:
         self._recent = deque[Load](maxlen=WINDOW_STEPS)  # of the steps with streams and prompts
         self._overruns = deque[float](maxlen=2 * WINDOW_STEPS)  # their times, over the predicted
         self._margin = _FIRST_MARGIN
+        self._waits_s = deque[float](maxlen=_WAITS)
         # Two steps are sized before either is measured, so neither may go far past what has been.
         self._most_tokens = self._most_pairs = 0
         self._streams = Load()  # of the last step
-        self._quiet_steps = 0
+        self._steps = self._quiet_steps = 0
         self._has_seen_prompts = False
 
     @classmethod
@@ -67,18 +71,23 @@ class StepSizer:
         return 0 if load.pairs else min(size, LEAST_TOKENS)
 
     def learn(self, step: Step, timing: StepTiming) -> None:
-        # Streams also wait between steps. But before a join the node may have had no work.
-        time_s = timing.busy_s + (0.0 if step.joins else min(timing.idle_s, timing.busy_s))
+        # Streams also wait between steps. Only the usual wait counts: smaller steps would not make
+        # up for a host that stalls. And before a join the node may have had no work.
+        self._waits_s.append(0.0 if step.joins else min(timing.idle_s, timing.busy_s))
+        time_s = timing.busy_s + median_low(self._waits_s)
         self._streams = Load.of(span for span in step.spans if span.size == 1)
         if time_s <= 0 or step.inlays:  # no count of tokens foretells the vision encoder's time
             return
         load = self._streams if self._streams.spans == len(step.spans) else Load.of(step.spans)
         self._times.note(load, time_s)
+        self._steps += 1
         self._quiet_steps = 0 if load.pairs else self._quiet_steps + 1
         self._has_seen_prompts |= load.pairs > 0
+        predicted_s = self._times.predict_s(load)
         if load.pairs and self._streams.spans:
-            self._learn_of_sizing(load, time_s)
-        if self._quiet_steps <= 1 or self._quiet_steps % _FIT_STEPS == 0:
+            self._learn_of_sizing(load, time_s, predicted_s)
+        is_off = self._quiet_steps <= 1 and abs(predicted_s / time_s - 1) > _FIT_ERROR
+        if is_off or self._steps % _FIT_STEPS == 0:  # a fit holds up the step's tokens
             self._times.fit()
 
     def slack(self, is_decoding: bool) -> Slack | None:
@@ -95,8 +104,8 @@ class StepSizer:
         pair_s = (predict_s(far) - predict_s(near)) / (far.pairs - near.pairs)
         return Slack(tokens, int(spare_s / max(pair_s, spare_s / _FAR**2)))
 
-    def _learn_of_sizing(self, load: Load, time_s: float) -> None:
-        if len(self._recent) >= _FIRST_STEPS and (predicted_s := self._times.predict_s(load)):
+    def _learn_of_sizing(self, load: Load, time_s: float, predicted_s: float) -> None:
+        if len(self._recent) >= _FIRST_STEPS and predicted_s:
             self._overruns.append(time_s / predicted_s)
             overrun = sorted(self._overruns)[-1 - int(_LATE_SHARE * len(self._overruns))]
             self._margin = min(max(overrun, 1.0), _MOST_MARGIN)

@@ -32,7 +32,7 @@ class Node:
         self.device, self.sizer = device, StepSizer(target_s, BUDGET, paddings)
         cache = PrefixCache(Fingerprint("", LAYOUT), 4096, shares=False)
         self.scheduler = Scheduler(cache, Limits(1 << 20, 64, BUDGET, 100), sizer=self.sizer)
-        self.in_flight = deque()
+        self.in_flight, self.idle_s = deque(), lambda: 0.0
         for _ in range(streams):
             self.add(1000, max_tokens=50_000, computed=999)
 
@@ -49,7 +49,7 @@ class Node:
         while step := self.scheduler.schedule():
             self.in_flight.append(step)
         step = self.in_flight.popleft()
-        self.sizer.learn(step, StepTiming(0.0, time_s := self.device(step.spans)))
+        self.sizer.learn(step, StepTiming(self.idle_s(), time_s := self.device(step.spans)))
         self.scheduler.finish(step, StepResult([(Token(0),) * s.samples for s in step.spans]))
         return time_s, sum(span.size for span in step.spans if span.size > 1)
 
@@ -90,6 +90,22 @@ def test_it_leaves_room_for_the_noise_that_it_sees():
     node.compute(*[8192] * 3)
     times_s, _ = node.compute(*[8192] * 20)
     assert 0.75 * TARGET_S < np.median(times_s) < np.percentile(times_s, 99) <= TARGET_S
+
+
+def test_a_host_that_stalls_now_and_then_does_not_shrink_the_steps():
+    draw, node = random.Random(0), Node()
+    node.idle_s = lambda: 0.012 * (draw.random() < 0.02)
+    node.compute(*[8192] * 3)
+    times_s, _ = node.compute(*[8192] * 20)
+    assert np.median(times_s) > 0.9 * TARGET_S
+
+
+def test_a_wait_before_every_step_is_left_room_for():
+    node = Node()
+    node.idle_s = lambda: 0.002
+    node.compute(*[8192] * 20)
+    times_s, _ = node.compute(8192)
+    assert 0.9 * TARGET_S < np.median(times_s) + 0.002 < times_s.max() + 0.002 <= TARGET_S
 
 
 def test_it_follows_a_device_that_slows_down_and_recovers():
