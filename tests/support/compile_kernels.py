@@ -112,12 +112,13 @@ def compile_latent():
 
 
 def compile_chunks():
-    """Llama-3.1-8B's, in a graph."""
+    """Llama-3.1-8B's, in a graph, with plain and fp8 KV."""
     from baton.kernels.cuda.attention import paged_attention
 
     spans = ints(64), ints(65), ints(64), ints(2)
     batch = PagedBatch(None, None, ints(64, 512), *spans, 0, 16, None)
-    paged_attention(torch.empty(384, 48, 128), torch.empty(1, 8, 2, 16, 128), batch)
+    for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
+        paged_attention(torch.empty(384, 48, 128), cache, batch)
 
 
 if __name__ == "__main__":

@@ -32,11 +32,13 @@ class _Tiling(NamedTuple):
 
 
 @cache
-def _tiling(device: torch.device, head_bytes: int) -> _Tiling:
-    if head_bytes > 256:
+def _tiling(device: torch.device, dim: int, dtype: torch.dtype) -> _Tiling:
+    if dim * dtype.itemsize > 256:
         return _Tiling(32, 32, 4, 1, 128)
-    if device.type != "cpu" and torch.cuda.get_device_capability(device)[0] == 9:
-        return _Tiling(256, 64, 8, 3, 132)
+    if device.type == "cpu":  # Triton's interpreter, which is slow for each program
+        return _Tiling(64, 64, 4, 2, 16)
+    if dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9:
+        return _Tiling(256, 64, 8, 5, 132)
     return _Tiling(64, 64, 4, 2, 128)  # fits the 100 KB of shared memory that every card has
 
 
@@ -249,7 +251,7 @@ def attend_chunks(
         may_split = any(batch.chunks[i][1] >= 2 * _LEAST_KEYS.value for i in chunks)
     if not tokens:
         return
-    tiling = _tiling(qkv.device, shape.padded_dim * qkv.element_size())._replace(**tuned)
+    tiling = _tiling(qkv.device, shape.padded_dim, qkv.dtype)._replace(**tuned)
     slots = max(tiling.programs // shape.kv_heads, 2)
     tiles = tokens * shape.heads // (shape.kv_heads * tiling.queries) + expected_chunks
     parts = out.new_empty(slots, shape.kv_heads, tiling.queries, shape.dim)
