@@ -52,12 +52,12 @@ class Profile:
     costs: Costs  # of one rank
     exchange: Exchange = Exchange()  # noqa: RUF009
     # Shares of the ceilings.
-    matrix_share: float = 0.95
+    matrix_share: float = 0.975
     kv_read_share: float = 0.95
-    attention_share: float = 0.715
+    attention_share: float = 0.55
     # Beyond the work itself.
-    small_operations_s_per_layer: float = 1e-3 / 32
-    chunks_s_per_layer: float = 0.95e-3 / 32  # for a step with any span that is not short
+    small_operations_s_per_layer: float = 1.4e-3 / 32
+    chunks_s_per_layer: float = 1.4e-3 / 32  # for a step with any span that is not short
     hop_s: float = 2e-3  # a message between two processes; a disaggregated first token takes four
     intake_s_per_token: float = 0.8e-6
 

@@ -20,9 +20,9 @@ SLOWER = replace(SHAPE, profile=replace(SHAPE.profile, exchange=Exchange(step_s=
 SPLIT, MIXED = {NodeRole.PREFILL: 2, NodeRole.DECODE: 2}, {NodeRole.MIXED: 3}
 
 
-def trace(rate, documents=0):
+def trace(rate, documents=0, count=150):
     draw, requests, at_s = random.Random(0), [], 0.0
-    for number in range(150):
+    for number in range(count):
         at_s += draw.expovariate(rate)
         first = 4 * draw.randrange(documents or 1)
         ids = (*range(first, first + 4), -1 - number) if documents else ()
@@ -47,7 +47,8 @@ def figures(cluster, requests):
         (SPLIT, SHAPE, trace(80, documents=30)),
         (SPLIT, replace(SHAPE, max_num_seqs=4), trace(60)),
         (MIXED, replace(SHAPE, pool_tokens=8000), trace(100)),
-        (MIXED, replace(SHAPE, slo=Slo(tpot_s=0.012)), trace(40)),
+        # Longer, since only the real sizer has to learn its costs first.
+        (MIXED, replace(SHAPE, slo=Slo(tpot_s=0.012)), trace(40, count=450)),
     ],
     ids=[
         *("mixed", "mixed hits", "two shapes", "overload", "split hits", "few rows", "small pools"),

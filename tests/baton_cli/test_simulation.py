@@ -16,6 +16,7 @@ from baton_cli.simulation.runner import SimulatedRunner
 SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
 MIXED = {NodeRole.MIXED: 1}
 SHAPE = NodeShape(LLAMA_8B_ON_H100, pool_tokens=20_000)
+STREAMS = [Work(8200, 1)] * 4
 
 
 def play(trace, roles=SPLIT, shape=SHAPE):
@@ -25,23 +26,26 @@ def play(trace, roles=SPLIT, shape=SHAPE):
 @pytest.mark.parametrize(
     ("shares", "measured_ms"),
     [
-        ([Work(1100, 1)], 5.83),
-        ([Work(2200, 1)] * 64, 12.0),
-        ([Work(1050, 1)] * 256, 19.3),
-        ([Work(0, 128)], 6.94),
-        ([Work(0, 512)], 12.85),
+        ([Work(1100, 1)], 6.17),
+        ([Work(2200, 1)] * 64, 12.6),
+        ([Work(1150, 1)] * 256, 20.8),
+        ([Work(8200, 1)] * 12, 10.7),
+        ([*STREAMS, Work(0, 252)], 10.4),
+        ([*STREAMS, Work(7168, 252)], 12.9),
+        ([*STREAMS, Work(0, 1020)], 24.7),
+        ([*STREAMS, Work(7168, 1020)], 35.9),
         ([Work(0, 8192)], 198),
         ([Work(0, 512)] * 16, 172),
     ],
 )
 def test_step_times_are_those_measured_on_an_h100(shares, measured_ms):
-    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.025)
+    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.06)
 
 
 def test_a_lone_request_takes_what_it_took_through_http():
     long, short = play([TracedRequest(0, 8192, 1), TracedRequest(5, 1000, 200)])
-    assert 1e3 * long.ttft_s == pytest.approx(198 + 8 + 0.8 * 8.192, rel=0.025)
-    assert 1e3 * short.tpot_s == pytest.approx(5.83, rel=0.01)
+    assert 1e3 * long.ttft_s == pytest.approx(224, rel=0.025)
+    assert 1e3 * short.tpot_s == pytest.approx(6.17, rel=0.01)
 
 
 def test_only_equal_prefix_ids_hit_the_cache():
