@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from baton.core.node import NodeRole
 from baton.core.slo import Slo
 from router.placement.nodes import NodeView
+from router.roles import peaks
 
 LONGEST_WINDOW_S = 300.0
 SLICE_S = 5.0
@@ -21,6 +22,7 @@ _DECODE_EFFICIENCY = 0.97
 # A target under this many times a lone step's time cannot be had by adding nodes.
 _LEAST_TPOT = 1.25
 _MOST_SPARE_NODES = 2.0
+_BURST_SHARE = 0.5  # of the target for the first token, which a prompt may wait in a burst
 
 
 class Reading(NamedTuple):
@@ -151,11 +153,15 @@ class Demand:
         return [self._between(old, now) for now, old in pairwise(cuts)]
 
     def peak(self, window_s: float) -> Load:
-        """With the work that each pool exceeded for a tenth of the window."""
+        """With each pool's work in its busy times. Only prompts can wait for those to pass."""
         whole = self.over(window_s)
-        slices = self.slices(window_s) or [whole]
-        rank = -1 - len(slices) // 10
-        return whole._replace(work={r: sorted(s.work[r] for s in slices)[rank] for r in NodeRole})
+        slices = self.slices(window_s)[::-1] or [whole]
+        work = {role: peaks.peak([each.work[role] for each in slices]) for role in NodeRole}
+        work[NodeRole.PREFILL] = peaks.peak_with_queue(
+            [each.work[NodeRole.PREFILL] for each in slices],
+            _BURST_SHARE * self._slo.ttft_s / SLICE_S,
+        )
+        return whole._replace(work=work)
 
     def _between(self, old: _Totals, now: _Totals) -> Load:
         time_s, started = max(now.time_s - old.time_s, 1e-9), now.started - old.started

@@ -1,6 +1,7 @@
 """The rebalancer, on nodes whose reports follow from a load by arithmetic."""
 
 from itertools import pairwise
+from math import inf
 
 import pytest
 from hypothesis import given, settings
@@ -19,8 +20,8 @@ LONE_S, SLO, BATCH_SHARE = 0.006, Slo(ttft_s=10, tpot_s=0.015), 0.6
 
 
 class Pools:
-    def __init__(self, prefill, decode, mixed=0):
-        self.rebalancer, self.now_s, self.moves = Rebalancer(SLO), 0, []
+    def __init__(self, prefill, decode, mixed=0, slo=SLO):
+        self.rebalancer, self.now_s, self.moves = Rebalancer(slo), 0, []
         roles = [PREFILL] * prefill + [DECODE] * decode + [MIXED] * mixed
         self.nodes = {
             str(index): Reading(str(index), role, role, True, 0.0, 0, 0, 0, 0.0, LONE_S)
@@ -79,14 +80,25 @@ def test_nothing_moves_unless_another_split_is_needed_and_would_help(work):
     assert not pools.moves
 
 
-@pytest.mark.parametrize("phase_s", [20, 60, 100, 150, 240])
-def test_a_load_that_keeps_swinging_gets_a_split_for_both_ends_and_is_not_chased(phase_s):
-    pools = Pools(8, 8)
+@pytest.mark.parametrize(
+    ("phase_s", "ttft_s"), [(20, 1), (60, 10), (100, 10), (150, 10), (240, 10)]
+)
+def test_a_load_that_keeps_swinging_gets_a_split_for_both_ends_and_is_not_chased(phase_s, ttft_s):
+    pools = Pools(8, 8, slo=Slo(ttft_s, SLO.tpot_s))
     while pools.now_s < 1500:
         pools.run(phase_s, 7.5, 2.5)
         pools.run(phase_s, 2.5, 7.1)
     assert pools.count(PREFILL) == 8
     assert all(at_s < 900 for at_s, _ in pools.moves)
+
+
+@pytest.mark.parametrize(("ttft_s", "split"), [(0.5, (10, 6)), (5, (9, 7)), (inf, (9, 7))])
+def test_bursts_of_prompts_keep_a_node_only_if_they_cannot_wait(ttft_s, split):
+    pools = Pools(10, 6, slo=Slo(ttft_s, SLO.tpot_s))
+    while pools.now_s < 600:
+        pools.run(10, 9.9, 6.2)
+        pools.run(20, 7.5, 6.2)
+    assert (pools.count(PREFILL), pools.count(DECODE)) == split
 
 
 @pytest.mark.parametrize(("split", "usual"), [((4, 12), (3.5, 10.5)), ((12, 4), (10.5, 3.5))])
