@@ -17,9 +17,10 @@ USABLE_SHARE = 0.97  # of the target. The rest is for the way to the client
 _LATE_SHARE = 0.005  # of the steps with prompts, which may outlast their margin
 _FIRST_MARGIN, _MOST_MARGIN = 1.25, 1.5
 _FIRST_STEPS = 32  # with streams and prompts, whose errors say little of those to come
-_WAITS = 9  # between steps, whose median counts
+_WAITS = 9  # between steps, whose median is the usual one
+_STALL_SHARE = 1 / 3  # of a step's time. Smaller steps would not make up for a longer wait
 _FIT_STEPS = 32  # between two fits, while the predictions hold
-_FIT_ERROR = 0.02  # of a step with prompts, beyond which they do not
+_FIT_ERROR = 0.02  # of a step with prompts or the one after, beyond which they do not
 _STALE_STEPS = 4096  # without prompts, after which routers get no estimate
 _FAR = 1 << 20  # a position at which attention outweighs all else
 
@@ -71,9 +72,8 @@ class StepSizer:
         return 0 if load.pairs else min(size, LEAST_TOKENS)
 
     def learn(self, step: Step, timing: StepTiming) -> None:
-        # Streams also wait between steps. Only the usual wait counts: smaller steps would not make
-        # up for a host that stalls. And before a join the node may have had no work.
-        self._waits_s.append(0.0 if step.joins else min(timing.idle_s, timing.busy_s))
+        # Streams also wait between steps. But before a join the node may have had no work.
+        self._waits_s.append(wait_s := 0.0 if step.joins else min(timing.idle_s, timing.busy_s))
         time_s = timing.busy_s + median_low(self._waits_s)
         self._streams = Load.of(span for span in step.spans if span.size == 1)
         if time_s <= 0 or step.inlays:  # no count of tokens foretells the vision encoder's time
@@ -85,7 +85,8 @@ class StepSizer:
         self._has_seen_prompts |= load.pairs > 0
         predicted_s = self._times.predict_s(load)
         if load.pairs and self._streams.spans:
-            self._learn_of_sizing(load, time_s, predicted_s)
+            is_stall = wait_s > _STALL_SHARE * timing.busy_s
+            self._learn_of_sizing(load, time_s if is_stall else timing.busy_s + wait_s, predicted_s)
         is_off = self._quiet_steps <= 1 and abs(predicted_s / time_s - 1) > _FIT_ERROR
         if is_off or self._steps % _FIT_STEPS == 0:  # a fit holds up the step's tokens
             self._times.fit()

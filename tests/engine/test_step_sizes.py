@@ -100,9 +100,10 @@ def test_a_host_that_stalls_now_and_then_does_not_shrink_the_steps():
     assert np.median(times_s) > 0.9 * TARGET_S
 
 
-def test_a_wait_before_every_step_is_left_room_for():
-    node = Node()
-    node.idle_s = lambda: 0.002
+@pytest.mark.parametrize("share", [0.05, 1])
+def test_a_short_wait_before_some_or_all_steps_is_left_room_for(share):
+    draw, node = random.Random(0), Node()
+    node.idle_s = lambda: 0.002 * (draw.random() < share)
     node.compute(*[8192] * 20)
     times_s, _ = node.compute(8192)
     assert 0.9 * TARGET_S < np.median(times_s) + 0.002 < times_s.max() + 0.002 <= TARGET_S
