@@ -36,7 +36,9 @@ from baton_cli.simulation.shapes import shape_on
 log = logging.getLogger(__name__)
 
 _WARM_UP_REQUESTS = 8  # all at once, which shows roughly what the node can do
-_FIRST_SHARE, _LEAST_SHARE = 0.9, 0.2  # of that: the first rate to try, and the lowest
+_FIRST_SHARE = 0.9  # of the rate of their first tokens: the first rate to try
+_LEAST_SHARE = 0.05  # of that of their whole answers: the lowest
+_SHORTEST_RUN_S = 1e-3  # in which requests arrive
 
 
 class _Run(NamedTuple):
@@ -140,14 +142,19 @@ def _rate(chunk_tokens: int | None, play: Play, wanted: StepsSettings, slo: Slo)
         return found
 
     def is_sustained(rate_per_s: float) -> bool:
+        if len(trace) / rate_per_s < _SHORTEST_RUN_S:
+            raise BatonError(
+                f"{len(trace)} requests meet the targets even all at once; raise --limit"
+            )
         outcomes, _ = runs[rate_per_s] = run(at_rate(trace, rate_per_s))
         missed = sum(not slo.is_met(outcome.ttft_s, outcome.tpot_s) for outcome in outcomes)
         return missed <= MOST_MISSED * len(outcomes)
 
     runs: dict[float, _Run] = {}  # by rate
     burst = run([trace[0]] * _WARM_UP_REQUESTS).outcomes
-    most_per_s = len(burst) / max(outcome.ttft_s for outcome in burst)
-    goodput = highest_rate(is_sustained, _FIRST_SHARE * most_per_s, _LEAST_SHARE * most_per_s)
+    first_per_s = _FIRST_SHARE * len(burst) / max(outcome.ttft_s for outcome in burst)
+    least_per_s = _LEAST_SHARE * len(burst) / max(outcome.ended_s for outcome in burst)
+    goodput = highest_rate(is_sustained, first_per_s, least_per_s)
     outcomes, gaps_s = runs[rate_per_s := goodput or min(runs)]
     return Row(
         chunk_tokens,

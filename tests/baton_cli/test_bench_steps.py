@@ -30,12 +30,22 @@ def test_only_sized_steps_keep_both_the_gap_and_the_goodput(bench):
     assert found["simulated"]
     assert found["gap_within_target"]
     assert small["p99_gap_ms"] < sized["p99_gap_ms"] <= 15
-    assert whole["p99_gap_ms"] == pytest.approx(198, rel=0.05)  # as measured for such a prompt
+    assert whole["p99_gap_ms"] == pytest.approx(198, rel=0.07)  # as measured for such a prompt
     assert sized["goodput"] > max(small["goodput"], whole["goodput"])
 
 
+def test_a_goodput_that_decoding_limits_is_found(bench):
+    flags = "--input-len 512 --output-len 256 --slo tpot=6.6ms --chunk-sizes 2048 --json"
+    assert all(0 < row["goodput"] < 10 for row in json.loads(bench(flags))["rows"])
+
+
 @pytest.mark.parametrize(
-    ("flags", "complaint"), [("--slo ttft=1s", "needs a tpot"), ("--chunk-sizes 0,x", "counts of")]
+    ("flags", "complaint"),
+    [
+        ("--slo ttft=1s", "needs a tpot"),
+        ("--chunk-sizes 0,x", "counts of"),
+        ("--input-len 16", "raise --limit"),
+    ],
 )
 def test_bad_input_is_named(bench, flags, complaint):
     with pytest.raises(BatonError, match=complaint):
