@@ -55,6 +55,7 @@ class Profile:
     matrix_share: float = 0.975
     kv_read_share: float = 0.95
     attention_share: float = 0.55
+    short_attention_share: float = 0.8  # of latent attention, in the spans that are short
     # Beyond the work itself.
     small_operations_s_per_layer: float = 1.4e-3 / 32
     chunks_s_per_layer: float = 1.4e-3 / 32  # for a step with any span that is not short
@@ -78,7 +79,11 @@ class Profile:
     def kv_token_s(self) -> float:
         """The same in a short span. Only a latent cache takes longer to compute than to read."""
         read_bytes_per_s = self.kv_read_share * self.costs.read_bytes_per_s
-        return max(self.costs.kv_bytes_per_token / read_bytes_per_s, self.pair_s)
+        flops_per_s = self.short_attention_share * self.costs.flops_per_s
+        return max(
+            self.costs.kv_bytes_per_token / read_bytes_per_s,
+            self.costs.attention_flops_per_pair / flops_per_s,
+        )
 
     @cached_property
     def token_s(self) -> float:

@@ -49,7 +49,10 @@ def attend(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in keys `begin` to `end`. Unless MASKED, every query must see whole tiles of them."""
+    """Takes in keys `begin`, a multiple of KEYS, to `end`.
+
+    Unless MASKED, every query must see whole tiles of them.
+    """
     loop: tl.constexpr = _attend_fp8 if S.is_fp8 else _attend_plain
     summed, best, total = loop(
         query, position, summed, best, total, cache, table, kv_head, begin, end, S, KEYS, MASKED
