@@ -1,7 +1,8 @@
 """Compiles the kernels of FP8 weights, experts, chunks and latents at real sizes, with no GPU.
 
 Its argument is a compute capability: 90 for Hopper, 89 for Ada. It fails if a kernel does not
-compile, needs more shared memory than that card has, or multiplies e4m3 off its tensor cores.
+compile, needs more shared memory than that card has, spills many registers, or multiplies e4m3 off
+its tensor cores.
 """
 
 import re
@@ -18,6 +19,7 @@ from baton.kernels.batch import Choices, PagedBatch
 from baton.kernels.matrix import E4M3, Fp8Matrix
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
+MOST_SPILLED_BYTES = 768
 
 
 def resources(kernel):
@@ -28,6 +30,7 @@ def resources(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         )
     registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    assert stack <= MOST_SPILLED_BYTES, f"{kernel.name} spills {stack} bytes"
     return f"{registers} registers, {stack} bytes spilled, {kernel.metadata.shared:,} shared"
 
 

@@ -148,7 +148,8 @@ def _attend_part(
     total, in_slot = tl.maximum(total, 1e-30), kv_head * QUERIES + row
     at, _ = _queries_at(first + row, chunk, S, S.heads)
     target = tl.where(splits > 1, parts, out) + tl.where(splits > 1, in_slot * S.dim, at)
-    tl.store(target[:, None] + d, summed / total[:, None], inside)
+    # From 3.8 on, Triton forgets that a chosen pointer is aligned, and would store by the element.
+    tl.store(tl.multiple_of(target[:, None] + d, [1, 16]), summed / total[:, None], inside)
     if splits > 1:
         tl.store(log_totals + in_slot, best + tl.log2(total))
 
