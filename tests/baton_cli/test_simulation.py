@@ -34,12 +34,16 @@ def play(trace, roles=SPLIT, shape=SHAPE):
         ([*STREAMS, Work(7168, 252)], 12.9),
         ([*STREAMS, Work(0, 1020)], 24.7),
         ([*STREAMS, Work(7168, 1020)], 35.9),
-        ([Work(0, 8192)], 198),
         ([Work(0, 512)] * 16, 172),
     ],
 )
 def test_step_times_are_those_measured_on_an_h100(shares, measured_ms):
-    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.06)
+    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.03)
+
+
+def test_a_long_prompt_is_a_little_slower_than_measured():
+    """It goes to cuDNN, which is quicker than the kernel that the fit mostly saw."""
+    assert 198 <= 1e3 * LLAMA_8B_ON_H100.step_s([Work(0, 8192)]) < 1.06 * 198
 
 
 def test_a_lone_request_takes_what_it_took_through_http():
