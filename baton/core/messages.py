@@ -143,6 +143,7 @@ class Blame(StrEnum):
     REQUEST = "request"
     LOST_PREFILL = "lost_prefill"
     DRAIN = "drain"
+    MODEL = "model"
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +211,7 @@ class Commit:
 class Drained:
     id: GrantId
     reason: str
+    blame: Blame | None = None
 
 
 @dataclass(frozen=True, slots=True)

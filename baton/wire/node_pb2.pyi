@@ -26,6 +26,7 @@ class Blame(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     BLAME_REQUEST: _ClassVar[Blame]
     BLAME_LOST_PREFILL: _ClassVar[Blame]
     BLAME_DRAIN: _ClassVar[Blame]
+    BLAME_MODEL: _ClassVar[Blame]
 VERB_UNSPECIFIED: Verb
 VERB_RESET_CACHE: Verb
 VERB_DRAIN: Verb
@@ -37,6 +38,7 @@ BLAME_UNSPECIFIED: Blame
 BLAME_REQUEST: Blame
 BLAME_LOST_PREFILL: Blame
 BLAME_DRAIN: Blame
+BLAME_MODEL: Blame
 
 class Envelope(_message.Message):
     __slots__ = ("messages",)
@@ -369,12 +371,14 @@ class Commit(_message.Message):
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., first_tokens: _Optional[_Iterable[_Union[_request_pb2.Token, _Mapping]]] = ..., transfer: _Optional[_Union[_state_pb2.TransferReport, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Drained(_message.Message):
-    __slots__ = ("id", "reason")
+    __slots__ = ("id", "reason", "blame")
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    BLAME_FIELD_NUMBER: _ClassVar[int]
     id: GrantId
     reason: str
-    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
+    blame: Blame
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ..., blame: _Optional[_Union[Blame, str]] = ...) -> None: ...
 
 class Connected(_message.Message):
     __slots__ = ("transport",)
