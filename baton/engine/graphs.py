@@ -65,6 +65,10 @@ class Graph:
         self._pieces[-1].replay()
         return self._output
 
+    def destroy(self) -> None:
+        for piece in self._pieces:
+            piece.reset()
+
 
 class StepGraphs:
     def __init__(self, max_spans: int, max_tokens: int) -> None:
@@ -93,3 +97,8 @@ class StepGraphs:
                 graph = Graph(shape, blank_inputs(shape), compute, self._memory)
             self._graphs[shape] = graph
         return graph
+
+    def destroy(self) -> None:
+        """Destroys every graph now, whoever still refers to it."""
+        while self._graphs:
+            self._graphs.popitem()[1].destroy()

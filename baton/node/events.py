@@ -40,6 +40,13 @@ class Exited:
 
 
 @dataclass(frozen=True, slots=True)
+class QuarantineOverdue:
+    """The node is past its quarantine limit. A writer that is silent for `silence_s` is frozen."""
+
+    silence_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Tick:
     elapsed_s: float
 
@@ -143,6 +150,7 @@ Event = (
     Received
     | PeerLost
     | Exited
+    | QuarantineOverdue
     | Tick
     | StepDone
     | Sampled
@@ -182,6 +190,14 @@ class HangUp:
 @dataclass(frozen=True, slots=True)
 class WatchExit:
     incarnation: str
+    ranks: tuple[ProcessId, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class KillWriter:
+    """Kills the ranks of a frozen prefill node on this host. `Exited` follows."""
+
+    node_id: str
     ranks: tuple[ProcessId, ...]
 
 
@@ -253,6 +269,7 @@ Action = (
     | HangUp
     | Chore
     | WatchExit
+    | KillWriter
     | OpenChannel
     | CloseChannel
     | Allow
