@@ -7,10 +7,11 @@ from itertools import count
 from baton.core.messages import Grant, GrantId, Offer, Revoke
 from baton.core.node import NodeInfo
 from baton.core.request import Request
+from baton.core.settings import TransferProtocol
 from baton.core.shipping import NodePool
 from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Reservation
-from baton.node.events import Action, Allow, Dial, Forbid, HangUp, Send, WatchExit
+from baton.node.events import Action, Allow, Dial, Forbid, HangUp, KillWriter, Send, WatchExit
 
 
 @dataclass
@@ -23,6 +24,7 @@ class _Writer:
     # With the blocks to quarantine if it is revoked: none, if the writer can be cut off.
     granted: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
     revoked: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
+    silent_s: float = 0.0  # how long it has had revokes to answer, and has settled no grant
 
 
 class Grants:
@@ -99,6 +101,7 @@ class Grants:
         writer = self._writers.get(incarnation)
         if writer is None:
             return False
+        writer.silent_s = 0.0
         self._pool.end_quarantine(writer.revoked.pop(grant, ()))
         return writer.granted.pop(grant, None) is not None
 
@@ -115,12 +118,28 @@ class Grants:
             for blocks in writer.revoked.values():
                 self._pool.end_quarantine(blocks)
 
-    def remind(self) -> Iterator[Action]:
+    def remind(self, elapsed_s: float = 0.0) -> Iterator[Action]:
         """Repeats every unanswered revoke, on a new stream if the old one closed."""
         for incarnation, writer in self._writers.items():
+            if writer.revoked:
+                writer.silent_s += elapsed_s
             for grant in writer.revoked:
                 yield from self._connect(writer)
                 yield Send(incarnation, Revoke(grant))
+
+    def kill_frozen_writers(self, silence_s: float) -> Iterator[KillWriter]:
+        """Kills the silent writers that can have the pool open by CUDA IPC.
+
+        The driver keeps a pool allocated while any process has it open. So for as long as such a
+        writer lives, a restart would find no memory for a new pool.
+        """
+        offered = {address.transport for share in self._handle or () for address in share.addresses}
+        if TransferProtocol.IPC not in offered:
+            return
+        for writer in self._writers.values():
+            scopes = {rank.scope for rank in (*writer.info.ranks, *self.info.ranks[:1])}
+            if writer.silent_s >= silence_s and len(scopes) == 1:
+                yield KillWriter(writer.info.id, writer.info.ranks)
 
     def _connect(self, writer: _Writer) -> Iterator[Action]:
         if self._handle and not writer.connected:

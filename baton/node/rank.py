@@ -13,6 +13,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
+import psutil
 import zmq
 
 from baton.core.messages import Message, TrialResult
@@ -36,6 +37,7 @@ from baton.node.events import (
     Exited,
     Forbid,
     HangUp,
+    KillWriter,
     Launch,
     OpenChannel,
     PeerLost,
@@ -51,7 +53,7 @@ from baton.node.events import (
 )
 from baton.node.link import Frame, Kind
 from baton.node.machine import NodeMachine
-from baton.telemetry.processes import scope, wait_for_exit
+from baton.telemetry.processes import kill, scope, wait_for_exit
 from baton.wire import codec
 
 log = logging.getLogger(__name__)
@@ -163,6 +165,8 @@ class RankLoop:
                     mail[peer].append(TrialResult(self._plant.messager.handle, checksum))
                 case WatchExit(_, ranks) if all(rank.scope == scope() for rank in ranks):
                     self._watch(action)
+                case KillWriter():
+                    _kill(action)
                 case OpenChannel(peer, pool):
                     self._messager.open(peer, pool)
                 case CloseChannel(peer):
@@ -214,6 +218,18 @@ class RankLoop:
             self._inbox.put(Exited(watch.incarnation))
 
         Thread(target=wait, daemon=True).start()
+
+
+def _kill(writer: KillWriter) -> None:
+    log.warning(
+        "killing %s: it is frozen, keeps too many blocks in quarantine, and has this pool open",
+        writer.node_id,
+    )
+    for rank in writer.ranks:
+        try:
+            kill(rank)
+        except psutil.AccessDenied:
+            log.error("not allowed to kill process %d; kill it to end the quarantine", rank.pid)
 
 
 def _outcome(step: Step, launched: Launched) -> StepDone:
