@@ -35,6 +35,7 @@ from baton.node.events import (
     HandBack,
     PeerLost,
     PoolMoved,
+    QuarantineOverdue,
     Received,
     Sampled,
     Send,
@@ -117,13 +118,15 @@ class DecodeRole(Role):
             case Exited(incarnation):
                 self._grants.exited(incarnation)
                 yield from self._end_all_with(incarnation, "the prefill node exited")
+            case QuarantineOverdue(silence_s):
+                yield from self._grants.kill_frozen_writers(silence_s)
             case WeightsChanged(info):
                 self._grants.info = info
             case PoolMoved(pool):
                 yield from self._grants.move(pool)
             case Tick(elapsed_s):
                 self._now_s += elapsed_s
-                yield from self._grants.remind()
+                yield from self._grants.remind(elapsed_s)
                 yield from self._end_overdue()
 
     def _submit(self, router: str, submit: Submit) -> Iterator[Action]:

@@ -75,6 +75,13 @@ class ModelRunner:
         if self._guesser:
             self._guesser.capture_graphs(lazily)
 
+    def destroy_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.destroy()
+        self._graphs = None
+        if self._guesser:
+            self._guesser.destroy_graphs()
+
     def forget_pictures(self) -> None:
         if self._inlayer:
             self._inlayer.forget()

@@ -24,6 +24,7 @@ from baton.node.events import (
     PoolMoved,
     Prepare,
     Prepared,
+    QuarantineOverdue,
     Received,
     Restart,
     Sampled,
@@ -212,6 +213,11 @@ class NodeMachine:
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
                 self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
+                if self._is_draining:
+                    kills = list(self._handle(QuarantineOverdue(QUARANTINE_LIMIT_S / 4)))
+                    if kills:  # the writers' exit ends the quarantine, so the node need not drain
+                        self._crippled_s = 0.0
+                    yield from kills
             case Received(peer, Trial()) if self._keeper.pool:
                 yield AnswerTrial(peer)
             case Received(peer, Subscribe()):

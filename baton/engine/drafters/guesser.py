@@ -46,6 +46,11 @@ class Guesser:
             if shape.is_all_singles:
                 graphs.get(shape, self._feed.blank, self._predict)
 
+    def destroy_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.destroy()
+        self._graphs = None
+
     def guess(self, step: Step, token_ids: Tensor) -> Guesses | None:
         """Fills the step's drafts in among its input tokens."""
         spans, device = step.spans, token_ids.device
