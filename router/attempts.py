@@ -142,6 +142,8 @@ class Attempts:
                     return
                 if blame is Blame.REQUEST:
                     self._refuse(attempt, RequestError(error))
+                elif blame is Blame.MODEL:
+                    self._refuse(attempt, RequestError(error, status=HTTPStatus(500)))
                 elif blame is Blame.LOST_PREFILL:
                     self._count_death(attempt, presumed=attempt.booking.nodes.prefill)
                 elif blame is None and not attempt.booking.nodes.prefill:

@@ -156,6 +156,7 @@ class NodeStatus:
     queued_in_routers: int = 0
     slack: Slack | None = None
     spare_blocks: int = 0
+    non_finite_sequences: int = 0
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:

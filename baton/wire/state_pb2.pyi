@@ -119,7 +119,7 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "working_s", "lone_step_s", "started_sequences", "queued_in_routers", "slack", "spare_blocks")
+    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "working_s", "lone_step_s", "started_sequences", "queued_in_routers", "slack", "spare_blocks", "non_finite_sequences")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +143,7 @@ class NodeStatus(_message.Message):
     QUEUED_IN_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     SLACK_FIELD_NUMBER: _ClassVar[int]
     SPARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
@@ -166,7 +167,8 @@ class NodeStatus(_message.Message):
     queued_in_routers: int
     slack: Slack
     spare_blocks: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., working_s: _Optional[float] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ..., slack: _Optional[_Union[Slack, _Mapping]] = ..., spare_blocks: _Optional[int] = ...) -> None: ...
+    non_finite_sequences: int
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., working_s: _Optional[float] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ..., slack: _Optional[_Union[Slack, _Mapping]] = ..., spare_blocks: _Optional[int] = ..., non_finite_sequences: _Optional[int] = ...) -> None: ...
 
 class Slack(_message.Message):
     __slots__ = ("tokens", "pairs")
