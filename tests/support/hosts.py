@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -27,8 +28,9 @@ class RedisServer:
     """With a password and TLS. It saves nothing, so a restart wipes it."""
 
     def __init__(self, folder, host="127.0.0.1"):
-        if not shutil.which("redis-server"):
-            pytest.fail("this test needs redis-server: apt-get install redis-server", pytrace=False)
+        fetched = Path(sys.prefix, "bin", "redis-server")
+        if not (program := shutil.which("redis-server") or shutil.which(fetched)):
+            pytest.fail("this test needs redis-server: run `make redis`", pytrace=False)
         authority = trustme.CA()
         authority.cert_pem.write_to_path(ca := folder / "redis-ca.pem")
         leaf = authority.issue_cert(host)
@@ -36,7 +38,8 @@ class RedisServer:
         self._address = host, unassigned_port(host)
         self.url = f"rediss://:{PASSWORD}@{host}:{self._address[1]}/0?ssl_ca_certs={ca}"
         self._command = [
-            *f"redis-server --bind {host} --port 0 --tls-port {self._address[1]}".split(),
+            program,
+            *f"--bind {host} --port 0 --tls-port {self._address[1]}".split(),
             *("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"),
             *("--requirepass", PASSWORD, "--dir", folder, "--save", ""),
         ]
