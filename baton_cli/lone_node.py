@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from threading import Thread
 
+import uvloop
+
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
 from baton.core.settings import NodeSettings
@@ -27,6 +29,7 @@ from baton_cli.local_node import private_folder
 from baton_cli.spanning import Outpost, meeting_of
 
 _LAST_PORT = 65535
+_MAX_PROBE_CONNECTIONS = 128  # the other descriptors are for peers and ranks
 
 
 def run(order: launcher.Order, settings: NodeSettings, membership: Membership) -> None:
@@ -65,8 +68,10 @@ def _serve_probes(vitals: Vitals, metrics: NodeMetrics, host: str, port: int) ->
     """From a thread, so that they answer during the download too."""
     listener = launcher.listen(host, port, "--metrics-port")
     print(f"Metrics and probes are at {launcher.url_of(listener)}", flush=True)
-    serving = serve_http(probes.create_app(vitals, metrics), listener.detach())
-    Thread(target=asyncio.run, args=(serving,), daemon=True).start()
+    serving = serve_http(
+        probes.create_app(vitals, metrics), listener.detach(), _MAX_PROBE_CONNECTIONS
+    )
+    Thread(target=uvloop.run, args=(serving,), daemon=True).start()
 
 
 @contextmanager

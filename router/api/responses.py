@@ -1,4 +1,4 @@
-"""Sends an answer over HTTP, and stops generating it when the client leaves or stops reading."""
+"""Sends an answer over HTTP, and stops generating it when the client leaves."""
 
 import asyncio
 import logging
@@ -18,8 +18,6 @@ from router.api.replies.base import Reply
 from router.api.replies.encoding import encode_error, encode_in_slices, event
 
 log = logging.getLogger(__name__)
-
-STALL_S = 60.0  # a client that takes nothing for between one and two of these is dropped
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -55,14 +53,10 @@ class AnswerResponse(Response):
         answer = self._generate()
         writing = asyncio.ensure_future(self._write(answer, send))
         leaving = asyncio.create_task(_until_disconnect(receive))
-        tasks = writing, leaving
         try:
-            untaken = None  # news that was already there when the last wait began
-            while answer.news is not untaken:
-                untaken = answer.news if answer.news.done() else None
-                done, _ = await asyncio.wait(tasks, timeout=STALL_S, return_when="FIRST_COMPLETED")
-                if done:
-                    return writing.result() if writing.done() else None
+            await asyncio.wait((writing, leaving), return_when="FIRST_COMPLETED")
+            if writing.done():
+                writing.result()
         finally:
             writing.cancel()
             leaving.cancel()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections import defaultdict
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -20,7 +19,6 @@ from router.api.replies.chat import ChatReply
 from router.api.replies.completion import CompletionReply
 from router.api.replies.encoding import encode, encode_in_slices
 from router.api.served_model import ServedModel
-from router.job import JobState
 from tests.support.equipped import TAGS
 
 CALL = '<tool_call>{"name": "f", "arguments": {"é": "🏃"}}</tool_call>'
@@ -121,34 +119,6 @@ def test_a_streamed_completion_is_the_text_up_to_its_stop(model, spell, texts, t
 )
 def test_encoding_in_slices_changes_no_byte(data):
     assert encode_in_slices(data) == encode(data)
-
-
-def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(model, monkeypatch):
-    monkeypatch.setattr(responses, "STALL_S", 0.01)
-    body = CompletionBody(prompt="a", stream=True)
-
-    async def never(*_):
-        await asyncio.Future()
-
-    async def run():
-        answer = Answer(model.completion(body, 4096), Bystander(), Regime())
-        [job], write = (
-            answer.leaders,
-            partial(responses.send_stream, CompletionReply(body, model, answer)),
-        )
-
-        async def blocked(_):
-            feed(job, 1)
-            await never()
-
-        app = responses.AnswerResponse(lambda: answer, write)
-        sending = asyncio.create_task(app({}, never, blocked))
-        assert (await asyncio.wait([sending], timeout=0.1))[1]
-        feed(job, 1)
-        await asyncio.wait_for(sending, 30)
-        return answer.record.state
-
-    assert asyncio.run(run()) is JobState.ABORTED
 
 
 @given(st.lists(st.sampled_from(["token", "block", "unblock", "wait"]), max_size=30))
