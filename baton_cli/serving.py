@@ -2,16 +2,52 @@
 
 import asyncio
 import json
+import logging
 import shlex
 import socket
+from functools import partial
 
 from baton.core.addresses import is_loopback
+from baton.core.settings import (
+    Device,
+    Disaggregate,
+    EngineSettings,
+    TopologySettings,
+    TransferSettings,
+)
 from baton_cli import launcher, signals
+from baton_cli.children.specs import Survey
+from baton_cli.layout import Slot, lay_out
+
+log = logging.getLogger(__name__)
 
 
 def serve(order: launcher.Order) -> None:
     with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
-        asyncio.run(_run(launcher.prepare(order), listener))
+        asyncio.run(_run(launcher.prepare(order, partial(arrange, order)), listener))
+
+
+def arrange(order: launcher.Order, survey: Survey, engine: EngineSettings) -> list[Slot]:
+    """Lays out the nodes that were asked for. On one GPU the default is one mixed node."""
+    has_one_gpu = survey.device is Device.CUDA and len(survey.memories) == 1
+    if not has_one_gpu or _names_a_topology(order):
+        return lay_out(order.topology, survey, engine)
+    slots = lay_out(TopologySettings(mixed=1), survey, engine)
+    log.info(
+        "starting one mixed node: there is one GPU, on which a prefill and a decode node would "
+        "take turns and be slower; --prefill 1 --decode 1 starts both"
+    )
+    return slots
+
+
+def _names_a_topology(order: launcher.Order) -> bool:
+    """A flag that only has a meaning with a prefill node counts as asking for one."""
+    return (
+        order.topology != TopologySettings()
+        or order.transfer != TransferSettings()
+        or order.router.rebalance
+        or order.router.disaggregate is Disaggregate.AUTO
+    )
 
 
 async def _run(plan: launcher.Plan, listener: socket.socket) -> None:

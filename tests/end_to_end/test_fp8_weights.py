@@ -45,7 +45,7 @@ def test_the_gpu_errs_no_more_than_transformers_with_rounded_inputs(tmp_path, fo
     rounded = rounding_inputs(Reference(meant, torch.bfloat16, "cuda"))
     prompts = random_prompts([1, 17, 100, 700, 2500])
     flags = "--device cuda --dtype bfloat16 --gpu-memory-utilization 0.3 --max-num-seqs 16"
-    with Server(folder, f"{flags} --quantization fp8") as server:
+    with Server(folder, f"{flags} --prefill 1 --decode 1 --quantization fp8") as server:
         answers = server.complete_all(prompts, max_tokens=48, logprobs=0, temperature=1, seed=1)
 
     ours, theirs = [], []

@@ -1,5 +1,7 @@
 """Prefill and decode as two processes on a GPU, over `ipc` and through HTTP."""
 
+import os
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ SIZES = {
     "head_dim": 128,
     "max_position_embeddings": 8192,
 }
-GPU = "--device cuda --gpu-memory-utilization 0.3 --max-num-seqs 16"
+GPU = "--prefill 1 --decode 1 --device cuda --gpu-memory-utilization 0.3 --max-num-seqs 16"
 
 
 def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(tmp_path):
@@ -67,3 +69,13 @@ def test_layers_leave_while_later_ones_compute(tmp_path):
         server.complete([7])  # the nodes may still be connecting
         [attempt] = server.attempts(server.complete([7] * 8000, max_tokens=2))
     assert attempt["layers"][0]["sent_ms"] < attempt["layers"][-1]["computed_ms"]
+
+
+def test_one_gpu_and_no_topology_flag_is_one_mixed_node(tiny_model, tiny_reference):
+    [prompt] = random_prompts([40])
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    flags = "--device cuda --gpu-memory-utilization 0.3 --max-num-seqs 4"
+    with Server(tiny_model, flags, CUDA_VISIBLE_DEVICES=card) as server:
+        assert list(server.nodes()) == ["mixed-0"]
+        assert "starting one mixed node: there is one GPU" in server.log
+        tiny_reference.assert_greedy(prompt, tokens(server.complete(prompt, max_tokens=16)))
