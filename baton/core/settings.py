@@ -117,9 +117,13 @@ def as_list(text: str | None) -> list[str]:
 
 @dataclass(frozen=True)
 class TopologySettings:
-    prefill: int | None = flag(None, "Prefill nodes. Default 1, or 0 with only --mixed.", low=0)
-    decode: int | None = flag(None, "Decode nodes. Default 1, or 0 with only --mixed.", low=0)
-    mixed: int | None = flag(None, "Nodes that do both. Default 0.", low=0)
+    prefill: int | None = flag(None, "Prefill nodes. Default 1; see --mixed.", low=0)
+    decode: int | None = flag(None, "Decode nodes. Default 1; see --mixed.", low=0)
+    mixed: int | None = flag(
+        None,
+        "Nodes that do both; alone, it means no others. `serve` on one GPU defaults to 1.",
+        low=0,
+    )
     prefill_tensor_parallel_size: int | None = flag(
         None, "Ranks of each prefill node. Default: --tensor-parallel-size.", low=1
     )
@@ -287,6 +291,9 @@ class RouterSettings(_Targeted):
     shutdown_timeout: float = flag(300.0, "Seconds for streams to finish after SIGTERM.", low=0)
     allowed_origins: str | None = flag(
         None, "Sites whose pages may call the API, with commas or as a JSON list; * is any."
+    )
+    allowed_hosts: str | None = flag(
+        None, "Host names besides localhost that a router with no API key answers to; * is any."
     )
     chat_template: str | None = flag(None, "A Jinja file or template. Default: the model's.")
     trust_request_chat_template: bool = flag(False, "Let a request bring its own chat template.")

@@ -1,6 +1,8 @@
 """Who may call which routes."""
 
 import hmac
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -8,31 +10,68 @@ from starlette.requests import Request
 
 from baton.core.addresses import is_loopback
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings
+from baton.core.settings import RouterSettings, as_list
+
+_SHOWN_CHARS = 100  # of a header, in an error
+_MAX_HOST_CHARS = 300
 
 
 class Access:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
+        self._origins = as_list(settings.allowed_origins)
+        self._hosts = [_host_name(host) for host in as_list(settings.allowed_hosts)]
+        self._checks_sites = is_loopback(settings.host) or bool(self._hosts)
 
     async def client(self, request: Request) -> None:
         if self._settings.api_key:
             _require_bearer(request, self._settings.api_key, "the API key")
+        elif self._checks_sites:
+            self._require_known_site(*_site_headers(request))
 
     async def operator(self, request: Request) -> None:
         if self._settings.admin_key:
             _require_bearer(request, self._settings.admin_key, "the admin key")
-        elif self._settings.api_key or not is_loopback(self._settings.host):
-            raise RequestError(
+            return
+        if self._settings.api_key or not is_loopback(self._settings.host):
+            raise _forbidden(
                 "operator routes need --admin-key on a router that has an API key or listens "
-                "beyond loopback",
-                status=HTTPStatus.FORBIDDEN,
+                "beyond loopback"
             )
-        elif _is_from_elsewhere(request):
-            raise RequestError(
-                "operator routes refuse other sites and host names unless --admin-key is set",
-                status=HTTPStatus.FORBIDDEN,
+        host, origin, is_cross_site = _site_headers(request)
+        if not _is_this_machine(host) or is_cross_site or not _is_same_origin(origin, host):
+            raise _forbidden(
+                "operator routes refuse other sites and host names unless --admin-key is set"
             )
+
+    def _require_known_site(self, host: str, origin: str, is_cross_site: bool) -> None:
+        """Refuses a page on another site, and one whose name has been pointed at this machine."""
+        if not (_is_this_machine(host) or self._is_allowed_host(host)):
+            raise _forbidden(
+                f"this router has no API key, and does not answer to the Host "
+                f"{host[:_SHOWN_CHARS]!r}; add a proxy's name to --allowed-hosts, or set --api-key"
+            )
+        if origin and (origin in self._origins or "*" in self._origins):
+            return
+        # A proxy may pass on a page's Origin and put our address in Host.
+        if is_cross_site or not (_is_same_origin(origin, host) or self._is_proxys_page(origin)):
+            site = repr(origin[:_SHOWN_CHARS]) if origin else "another site"
+            raise _forbidden(
+                f"this router has no API key, and refuses pages from {site}; add the site to "
+                "--allowed-origins, or set --api-key"
+            )
+
+    def _is_allowed_host(self, host: str) -> bool:
+        name = _host_name(host)
+        return any(fnmatchcase(name, pattern) for pattern in self._hosts)
+
+    def _is_proxys_page(self, origin: str) -> bool:
+        """A pattern does not count: `--allowed-hosts '*'` must not let every site in."""
+        return _host_name(origin) in self._hosts
+
+
+def _forbidden(reason: str) -> RequestError:
+    return RequestError(reason, status=HTTPStatus.FORBIDDEN)
 
 
 def _require_bearer(request: Request, key: str, name: str) -> None:
@@ -42,14 +81,30 @@ def _require_bearer(request: Request, key: str, name: str) -> None:
         raise RequestError(f"send {name} as a bearer token", status=HTTPStatus.UNAUTHORIZED)
 
 
-def _is_from_elsewhere(request: Request) -> bool:
-    """A page on another site, or one whose name has been pointed at this machine."""
-    host = request.headers.get("host", "")
+def _site_headers(request: Request) -> tuple[str, str, bool]:
+    """Returns Host, Origin, and whether a browser says that another origin sent the request."""
+    headers = dict(request.scope["headers"])
+    host, origin = headers.get(b"host", b""), headers.get(b"origin", b"")
+    if max(len(host), len(origin)) > _MAX_HOST_CHARS:
+        raise _forbidden(f"the Host or Origin header is over {_MAX_HOST_CHARS} characters")
+    is_cross_site = headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin")
+    return host.decode("latin-1"), origin.decode("latin-1"), is_cross_site
+
+
+def _host_name(address: str) -> str:
+    """The name in `host:port` or in a URL, in lower case; or `?` if there is none."""
     try:
-        return (
-            not is_loopback(urlsplit(f"//{host}").hostname or "")
-            or request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-            or urlsplit(request.headers.get("origin", f"//{host}")).netloc != host
-        )
+        return urlsplit(address if "://" in address else f"//{address}").hostname or "?"
     except ValueError:
-        return True
+        return "?"
+
+
+@lru_cache(maxsize=64)
+def _is_this_machine(host: str) -> bool:
+    """No browser leaves Host out, and no site can be named 0.0.0.0."""
+    name = _host_name(host)
+    return not host or is_loopback(name) or name in ("0.0.0.0", "::")
+
+
+def _is_same_origin(origin: str, host: str) -> bool:
+    return not origin or origin.partition("://")[1:] == ("://", host)

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from baton.core.node import NodeRole
+from router.api.audit import audited
 from router.api.bodies.base import Body
 from router.api.intake import body_or_query
 from router.api.openapi import takes
@@ -40,18 +41,23 @@ def routes(cluster: Cluster, mover: Mover, usual_grace_s: float) -> APIRouter:
         return {"id": node_id, "state": nodes[0].status.state}
 
     @api.post("/drain")
-    async def drain(node_id: str, grace_s: str | None = None) -> Json:
-        return await tell(node_id, Verb.DRAIN, _seconds(grace_s) if grace_s else usual_grace_s)
+    async def drain(node_id: str, http: Request, grace_s: str | None = None) -> Json:
+        seconds = _seconds(grace_s) if grace_s else usual_grace_s
+        with audited(http, "a drain", node=node_id, grace_s=seconds):
+            return await tell(node_id, Verb.DRAIN, seconds)
 
     @api.post("/undrain")
-    async def undrain(node_id: str) -> Json:
-        return await tell(node_id, Verb.UNDRAIN)
+    async def undrain(node_id: str, http: Request) -> Json:
+        with audited(http, "an undrain", node=node_id):
+            return await tell(node_id, Verb.UNDRAIN)
 
     @api.post("/role", openapi_extra=takes(RoleBody))
     async def change_role(node_id: str, http: Request) -> Json:
         body = await body_or_query(http, RoleBody)
-        *_, node = find(node_id)  # one that has restarted may be here twice for a while
-        await mover.move(node, body.role, usual_grace_s if body.grace_s is None else body.grace_s)
+        grace_s = usual_grace_s if body.grace_s is None else body.grace_s
+        with audited(http, "a role change", node=node_id, role=body.role.value):
+            *_, node = find(node_id)  # one that has restarted may be here twice for a while
+            await mover.move(node, body.role, grace_s)
         return {"id": node_id, "role": node.info.role, "state": node.status.state}
 
     return api

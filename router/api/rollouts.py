@@ -1,9 +1,13 @@
 """The routes that a trainer calls between rollouts: pause, sleep, abort, update the weights."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from fastapi import APIRouter, Request
 
 from baton.core.errands import Conduit, Slice, TensorSpec
 from baton.core.errors import RequestError
+from router.api.audit import audited
 from router.api.bodies import rollouts as bodies
 from router.api.intake import body_or_query
 from router.api.openapi import takes
@@ -24,6 +28,19 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
             "weight_version": regime.weights.version,
         }
 
+    @asynccontextmanager
+    async def change(
+        http: Request, action: str, **details: str | int | None
+    ) -> AsyncIterator[None]:
+        """Holds the cluster's lock, and logs who asked."""
+        with audited(http, action, **details):
+            async with control.exclusively():
+                yield
+
+    async def abort_all(http: Request) -> None:
+        with audited(http, "an abort of every request"):
+            await cluster.abort()
+
     @api.get("/v1/is_paused")
     @api.get("/v1/is_sleeping")
     async def show_state() -> Json:
@@ -32,21 +49,21 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
     @api.post("/v1/pause", openapi_extra=takes(bodies.PauseBody))
     async def pause(http: Request) -> Json:
         body = await body_or_query(http, bodies.PauseBody)
-        async with control.exclusively():
+        async with change(http, "a pause", mode=body.mode.value):
             await control.pause(body.mode, body.timeout_s)
         return state()
 
     @api.post("/v1/resume", openapi_extra=takes(bodies.ChangeBody))
     async def resume(http: Request) -> Json:
         body = await body_or_query(http, bodies.ChangeBody)
-        async with control.exclusively():
+        async with change(http, "a resume"):
             await control.resume(body.timeout_s)
         return state()
 
     @api.post("/v1/sleep", openapi_extra=takes(bodies.SleepBody))
     async def sleep(http: Request) -> Json:
         body = await body_or_query(http, bodies.SleepBody)
-        async with control.exclusively():
+        async with change(http, "a sleep", sleep_level=body.level):
             await control.sleep(body.level == 1, body.timeout_s)
         return state()
 
@@ -54,7 +71,7 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
     async def wake(http: Request) -> Json:
         body = await body_or_query(http, bodies.WakeBody)
         tags = body.tags or ("weights", "kv_cache")
-        async with control.exclusively():
+        async with change(http, "a wake-up", tags=",".join(tags)):
             await control.wake("weights" in tags, "kv_cache" in tags, body.timeout_s)
         return state()
 
@@ -63,7 +80,7 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
         body = await body_or_query(http, bodies.AbortBody)
         ids = body.req_ids if body.request_ids is None else body.request_ids
         if body.abort_all or (ids is None and body.abort_all is None):
-            await cluster.abort()
+            await abort_all(http)
         elif ids:
             await cluster.abort(ids)
         return state()
@@ -71,7 +88,7 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
     @api.post("/v1/update_weights", openapi_extra=takes(bodies.FolderBody))
     async def update_from_folder(http: Request) -> Json:
         body = await body_or_query(http, bodies.FolderBody)
-        async with control.exclusively():
+        async with change(http, "a weight update", path=body.path, version=body.terms.version):
             await updates.from_folder(body.path, body.terms)
         return state()
 
@@ -80,7 +97,8 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
         body = await body_or_query(http, bodies.BeginBody)
         tensors = [TensorSpec(**dict(tensor)) for tensor in body.tensors]
         conduit = Conduit(**dict(body.conduit))
-        update_id, world_size = await updates.begin(tensors, conduit, body.terms)
+        with audited(http, "the start of a weight update", version=body.terms.version):
+            update_id, world_size = await updates.begin(tensors, conduit, body.terms)
         return {"id": update_id, "world_size": world_size}
 
     @api.post("/v1/update_weights/{update_id}/bucket", openapi_extra=takes(bodies.BucketBody))
@@ -91,8 +109,9 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
         return state()
 
     @api.post("/v1/update_weights/{update_id}/finish")
-    async def finish_update(update_id: str) -> Json:
-        await updates.finish(update_id)
+    async def finish_update(update_id: str, http: Request) -> Json:
+        with audited(http, "the end of a weight update", update_id=update_id):
+            await updates.finish(update_id)
         return state()
 
     # FastDeploy's.
@@ -100,27 +119,27 @@ def routes(cluster: Cluster, control: Control) -> APIRouter:
     @api.get("/clear_load_weight")
     async def clear_load_weight(http: Request) -> Json:
         body = await body_or_query(http, bodies.ChangeBody)
-        async with control.exclusively():
+        async with change(http, "a sleep", sleep_level=2):
             await control.sleep(keeps_weights=False, timeout_s=body.timeout_s)
         return state()
 
     @api.get("/update_model_weight")
     async def update_model_weight(http: Request) -> Json:
         body = await body_or_query(http, bodies.ChangeBody)
-        async with control.exclusively():
+        async with change(http, "a weight update and a wake-up"):
             await updates.from_folder("", Terms(None, PauseMode.ABORT, body.timeout_s))
             await control.wake(weights=True, pool=True, timeout_s=body.timeout_s)
         return state()
 
     @api.post("/controller/reset_scheduler")
-    async def reset_scheduler() -> Json:
-        await cluster.abort()
+    async def reset_scheduler(http: Request) -> Json:
+        await abort_all(http)
         return state()
 
     @api.post("/controller/scheduler", openapi_extra=takes(bodies.SchedulerBody))
     async def control_scheduler(http: Request) -> Json:
         if not (await body_or_query(http, bodies.SchedulerBody)).reset:
             raise RequestError("only reset is supported; send it as true", param="reset")
-        return await reset_scheduler()
+        return await reset_scheduler(http)
 
     return api
