@@ -35,6 +35,8 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
 )
+# A connection that makes no call has shown no token. A peer's stream is a call while it is open.
+UNPROVEN_S = 30.0
 
 
 class _Call(Protocol):
@@ -159,7 +161,9 @@ def listen(
         "Deliver": grpc.unary_unary_rpc_method_handler(receive),
     }
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
-    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
+    deadlines = "grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"
+    options = (*_OPTIONS, *((name, int(UNPROVEN_S * 1000)) for name in deadlines))
+    server = grpc.aio.server(handlers=[service], options=options)
     try:
         if credentials.tls:
             return server, server.add_secure_port(address, credentials.tls.for_server())

@@ -1,7 +1,6 @@
 """The line between rank 0 and one of the others: a socket that carries plain data, in order."""
 
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import TypeVar, get_args
 
 from msgspec import Raw, msgpack
 
-from baton.core import packed
+from baton.core import handshakes, packed
 from baton.core.errands import Errand
 from baton.core.errors import BatonError
 from baton.core.node import ProcessId
@@ -89,16 +88,15 @@ class Line:
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
 
-    def authenticate(self, token: str, is_first: bool, timeout_s: int) -> bool:
+    def authenticate(self, token: str, is_first: bool, timeout_s: float) -> bool:
         """Whether both ends have the token. They must differ in `is_first`."""
         turns = connection.deliver_challenge, connection.answer_challenge
-        self._set_patience(timeout_s)
         try:
-            for turn in turns if is_first else reversed(turns):
-                turn(self._frames, f"crew {token}".encode())
+            with handshakes.deadline(self._socket, timeout_s):
+                for turn in turns if is_first else reversed(turns):
+                    turn(self._frames, f"crew {token}".encode())
         except (AuthenticationError, AssertionError, EOFError, OSError):
             return False
-        self._set_patience(0)
         return True
 
     def send(self, word: Word) -> None:
@@ -120,11 +118,6 @@ class Line:
     def close(self) -> None:
         self._frames.close()
         self._socket.close()
-
-    def _set_patience(self, seconds: int) -> None:
-        self._socket.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0)
-        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
