@@ -66,11 +66,13 @@ class Cache {
       return;
     }
     const int dim = head_dim;
-    float largest = 0x1p-100f;
-#pragma omp simd reduction(max : largest)
-    for (int d = 0; d < dim; ++d) largest = std::max(largest, std::fabs(float(from[d])));
+    // Magnitudes compare like their bits, and NaN's are the highest. So the scale keeps a NaN.
+    int32_t highest = bits_as<int32_t>(0x1p-100f);
+    for (int d = 0; d < dim; ++d) {
+      highest = std::max(highest, bits_as<int32_t>(float(from[d])) & 0x7fffffff);
+    }
     // Cut to a bfloat16. What then exceeds kMax is near enough to round to it.
-    largest = scale(slot, half) = bits_as<float>(bits_as<uint32_t>(largest) & 0xffff0000);
+    const float largest = scale(slot, half) = bits_as<float>(highest >> 16 << 16);
     const float up = Float8::kMax / largest, down = largest / Float8::kMax;
     Float8* to = reinterpret_cast<Float8*>(row(slot, half));
     for (int d = 0; d < dim; ++d) to[d] = Float8(float(from[d]) * up);

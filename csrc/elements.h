@@ -29,21 +29,28 @@ struct BFloat16 {
 
 // Moving the exponent's bias by a product gets subnormals right too.
 struct Float16 {
+  // What has the highest exponent, as infinity and NaN do, would come out as 2^16 or more.
+  static constexpr float kBeyond = 0x1p16f;
+  static constexpr uint32_t kHighestExponent = 0x7f800000;
   uint16_t bits;
 
   Float16(float value) {
     const uint32_t wide = bits_as<uint32_t>(std::fabs(value) * 0x1p-112f);
     const uint32_t size = std::min((wide + 0xfff + (wide >> 13 & 1)) >> 13, 0x7c00u);
-    bits = size | (bits_as<uint32_t>(value) >> 16 & 0x8000);
+    bits = size | (bits_as<uint32_t>(value) >> 16 & 0x8000) | (value != value ? 0x200 : 0);
   }
   operator float() const {
     const float size = bits_as<float>(uint32_t{bits & 0x7fffu} << 13) * 0x1p112f;
-    return bits_as<float>(bits_as<uint32_t>(size) | uint32_t{bits & 0x8000u} << 16);
+    const uint32_t exponent = size >= kBeyond ? kHighestExponent : 0;
+    return bits_as<float>(bits_as<uint32_t>(size) | exponent | uint32_t{bits & 0x8000u} << 16);
   }
 
   static Floats widen(Words upper) {
     const Floats size = bits_as<Floats>((upper & 0x7fff0000u) >> 3) * 0x1p112f;
-    return bits_as<Floats>(bits_as<Words>(size) | (upper & 0x80000000u));
+    // Adding one to the highest exponent carries into the sign, which the shift then spreads.
+    const Ints is_beyond = bits_as<Ints>((upper & 0x7fff0000u) + 0x04000000u) >> 31;
+    const Words exponent = bits_as<Words>(is_beyond) & kHighestExponent;
+    return bits_as<Floats>(bits_as<Words>(size) | exponent | (upper & 0x80000000u));
   }
 };
 

@@ -12,7 +12,8 @@
 namespace baton {
 namespace {
 
-constexpr float kLowest = -std::numeric_limits<float>::infinity();
+constexpr float kHighest = std::numeric_limits<float>::infinity(), kLowest = -kHighest;
+constexpr int kNoToken = -1;
 
 uint32_t mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
@@ -67,19 +68,23 @@ float cutoff(const float* logits, int vocab, float best, float temperature, floa
   return *first;
 }
 
+// The first of the highest logits, or kNoToken if that is not finite. NaN counts as infinity.
 BATON_HOT int first_best(const float* logits, int vocab) {
   Floats bests = splat(kLowest);
   int token = 0;
-  for (; token + kLanes <= vocab; token += kLanes) bests = max(load_floats(logits + token), bests);
+  for (; token + kLanes <= vocab; token += kLanes) {
+    const Floats x = load_floats(logits + token);
+    bests = max(x < kHighest ? x : splat(kHighest), bests);
+  }
   float best = spread_max(bests)[0];
-  for (; token < vocab; ++token) best = std::max(best, logits[token]);
-  return (std::find(logits, logits + vocab, best) - logits) % vocab;  // 0 if all are NaN
+  for (; token < vocab; ++token) best = std::max(best, std::min(kHighest, logits[token]));
+  return std::isfinite(best) ? std::find(logits, logits + vocab, best) - logits : kNoToken;
 }
 
 int sample_row(const float* logits, int vocab, float temperature, float top_p, int top_k,
                const uint32_t* key) {
   int chosen = first_best(logits, vocab);
-  if (temperature == 0) return chosen;
+  if (temperature == 0 || chosen == kNoToken) return chosen;
 
   const float best = logits[chosen];
   const float lowest = cutoff(logits, vocab, best, temperature, top_p, top_k > 0 ? top_k : vocab);

@@ -107,7 +107,7 @@ inline Floats spread_max(Floats x) {
   return x;
 }
 
-// e^x for x <= 0, to float32's precision. Exactly 0 from -87 down.
+// e^x for x <= 0, to float32's precision. Exactly 0 from -87 down. NaN stays NaN.
 inline Floats exp_nonpositive(Floats x) {
   const Floats clamped = max(x, splat(-87.0f));
   const Ints n = __builtin_convertvector(clamped * 1.44269504f - 0.5f, Ints);
@@ -117,7 +117,7 @@ inline Floats exp_nonpositive(Floats x) {
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * r + term;
   }
-  return x > -87.0f ? series * bits_as<Floats>((n + 127) << 23) : Floats{};
+  return x > -87.0f ? series * bits_as<Floats>((n + 127) << 23) : max(Floats{}, x);
 }
 
 }  // namespace baton

@@ -104,9 +104,9 @@ class DecodeRole(Role):
             case Received(peer, Commit() as commit):
                 if self._grants.settle(commit.id, peer):
                     yield from self._commit(self._by_grant[commit.id], commit)
-            case Received(peer, Drained(grant, reason)):
+            case Received(peer, Drained(grant, reason, blame)):
                 if self._grants.settle(grant, peer):
-                    yield from self._end(self._by_grant[grant], reason)
+                    yield from self._end(self._by_grant[grant], reason, blame)
             case Received(_, GaveUp(grant, reason)):
                 if attempt := self._by_grant.get(grant):
                     yield from self._end(attempt, reason)
@@ -203,9 +203,9 @@ class DecodeRole(Role):
         for attempt, sample in samples:
             if sample.finish_reason:
                 yield from self._drop(attempt, *sample.sequence.request.choices)
-        for sequence, reason, is_hopeless in failures:
-            if attempt := self._by_sequence.get(sequence):
-                yield from self._end(attempt, reason, Blame.REQUEST if is_hopeless else None)
+        for failed in failures:
+            if attempt := self._by_sequence.get(failed.sequence):
+                yield from self._end(attempt, failed.reason, failed.blame)
 
     def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
         if choice in attempt.wanted:

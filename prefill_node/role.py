@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from baton.core.messages import (
+    Blame,
     Commit,
     Connected,
     Drained,
@@ -55,6 +56,7 @@ class _Job:
     last_shipped: Shipped | None = None
     first_tokens: tuple[Token, ...] = ()
     stopped: str | None = None  # why it will end without a commit
+    blame: Blame | None = None
 
     @property
     def end_block(self) -> int:
@@ -161,6 +163,7 @@ class PrefillRole(Role):
             case Read(_, reading):
                 yield Send(job.peer, GrantRead(job.grant.id, reading))
             case Failed(_, reason):
+                job.blame = outcome.blame
                 yield from self._stop(job, reason)
             case Drawn(sequence, tokens):
                 job.first_tokens = tokens
@@ -266,7 +269,7 @@ class PrefillRole(Role):
         grant = job.grant
         answer: Commit | Drained
         if job.stopped:
-            answer = Drained(grant.id, job.stopped)
+            answer = Drained(grant.id, job.stopped, job.blame)
         elif job.first_tokens and (last := job.last_shipped):
             size_bytes = len(grant.blocks) * job.block_bytes
             tokens = len(grant.request.token_ids) - grant.first_block * self._layout.block_size

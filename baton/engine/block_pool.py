@@ -20,6 +20,7 @@ class BlockPool:
         self._names: dict[int, bytes] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to go first
         self.touched: set[bytes] = set()  # names that came or went, until a reader clears it
+        self.discarded: set[int] = set()  # held blocks that are never to be named again
 
     @property
     def available(self) -> int:
@@ -64,11 +65,22 @@ class BlockPool:
 
     def name(self, block: int, name: bytes) -> bool:
         """Lets others find a held block that is full. False if they can find its like already."""
-        if name in self.named or block in self._names:
+        if name in self.named or block in self._names or block in self.discarded:
             return False
         self.named[name], self._names[block] = block, name
         self.touched.add(name)
         return True
+
+    def discard(self, blocks: Collection[int]) -> list[bytes]:
+        """Takes held or cached blocks out of the cache. Returns the names that they had."""
+        names = [self._names.pop(block) for block in blocks if block in self._names]
+        for name in names:
+            del self.named[name]
+        self.touched.update(names)
+        self.hold(blocks)
+        self.discarded.update(blocks)
+        self.release(list(blocks))
+        return names
 
     def forget_names(self) -> None:
         for block in self._cached:
@@ -115,5 +127,6 @@ class BlockPool:
         return block, name
 
     def _set_free(self, block: int) -> None:
+        self.discarded.discard(block)
         self._is_free[block] = True
         self.free += 1

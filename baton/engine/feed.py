@@ -52,6 +52,7 @@ class Feed:
     def token_ids(self, inputs: Tensor, shape: StepShape) -> Tensor:
         given = self.given(inputs, shape)
         token_ids = given.where(given >= 0, self.last_sampled[(~given).clamp_(min=0)])
+        token_ids.clamp_(min=0)  # after NO_TOKEN, the sequence's next step is already on its way
         return self._group.first(token_ids)  # only rank 0 knows how to sample
 
     def batch(self, inputs: Tensor, shape: StepShape) -> PagedBatch:

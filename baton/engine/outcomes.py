@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from baton.core.messages import Blame
 from baton.core.request import FinishReason, Reading, Token
 from baton.engine.sequence import Sequence
 
@@ -37,6 +38,14 @@ class Failed(NamedTuple):
     sequence: Sequence
     reason: str
     is_hopeless: bool = True  # the request cannot be answered, on any node
+    is_non_finite: bool = False  # the model computed NaN or infinity
+
+    @property
+    def blame(self) -> Blame | None:
+        """None if another attempt may succeed."""
+        if not self.is_hopeless:
+            return None
+        return Blame.MODEL if self.is_non_finite else Blame.REQUEST
 
 
 Outcome = Sample | Drawn | Read | Failed

@@ -96,6 +96,11 @@ class PrefixCache:
                 self.pool.name(sequence.blocks[index], name)
             sequence.blocks_named = full
 
+    def discard(self, sequence: Sequence) -> None:
+        """Takes all of a sequence's blocks out of both tiers, since any of them may hold NaN."""
+        names = self.pool.discard(sequence.blocks)
+        self.host.discard([self.host.named[name] for name in names if name in self.host.named])
+
     def reset(self) -> None:
         self.pool.forget_names()
         self.host.forget_names()

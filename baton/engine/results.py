@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import isfinite, isnan
 from typing import NamedTuple
 
 from torch import Tensor
 
-from baton.core.request import Token
+from baton.core.request import Reading, Token
 from baton.engine.readers import PendingReading
 from baton.engine.sampler import Picks
 from baton.engine.step import Step, StepResult, StepTiming
+from baton.kernels.batch import NO_TOKEN
 from baton.kernels.marks import Mark, mark
 
 
@@ -51,7 +53,8 @@ class PendingResult:
         return StepTiming(start.ms_since(previous_end) / 1e3, end.ms_since(start) / 1e3)
 
     def token_of(self, row: int) -> int:
-        return self._by_row[row]
+        """What the row's next step takes as its input."""
+        return max(self._by_row[row], 0)
 
     @cached_property
     def _by_row(self) -> dict[int, int]:
@@ -61,9 +64,10 @@ class PendingResult:
 
     def result(self) -> StepResult:
         self._copied.wait()
+        drawn = self._token_ids.tolist()[: len(self._step.spans)]  # a graph has padding
         tokens: list[tuple[Token, ...]] = [
             (Token(token_id),) if span.samples else ()
-            for span, token_id in zip(self._step.spans, self._token_ids.tolist(), strict=False)
+            for span, token_id in zip(self._step.spans, drawn, strict=True)
         ]
         for span in {span for picks in self._picks for span in picks.spans}:
             tokens[span] = ()
@@ -74,4 +78,13 @@ class PendingResult:
         readings = {span: read() for span, read in self._readings.items()}
         made = self._guesses
         guesses = dict(zip(made.spans, made.token_ids.tolist(), strict=True)) if made else {}
-        return StepResult(tokens, readings, self._failures, guesses)
+        non_finite = {span for span, reading in readings.items() if not _is_finite(reading)}
+        if NO_TOKEN in drawn:
+            non_finite |= {span for span, token_id in enumerate(drawn) if token_id == NO_TOKEN}
+        return StepResult(tokens, readings, self._failures, guesses, frozenset(non_finite))
+
+
+def _is_finite(reading: Reading) -> bool:
+    """A logit of NaN or plus infinity makes NaN of every log-probability in its row."""
+    has_nan = any(isnan(each.chosen) for each in reading.logprobs)
+    return not has_nan and all(map(isfinite, reading.embedding))

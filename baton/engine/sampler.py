@@ -19,7 +19,7 @@ from baton.engine.scores import Scores, as_sampled
 from baton.engine.step import Span, Step
 from baton.engine.uploads import upload
 from baton.engine.vocabulary import Vocabulary
-from baton.kernels.batch import SamplingBatch
+from baton.kernels.batch import NO_TOKEN, SamplingBatch
 from baton.kernels.sampling import sample
 
 
@@ -88,7 +88,8 @@ class Sampler:
         ]
         if edits := plan.edits.result():
             edits.apply(edited := raw.clone())
-            token_ids[at] = sample(edited, _batch(draws, logits.device))
+            plain, redrawn = token_ids[at], sample(edited, _batch(draws, logits.device))
+            token_ids[at] = plain.where(plain == NO_TOKEN, redrawn)  # a mask can hide a NaN
         picks = [_picks(spans, draws, raw, edited, token_ids[at])]
 
         for place, first in enumerate(draws):
@@ -129,5 +130,5 @@ def _picks(
         if any(processed := [each.processed_logprobs for each in params]):
             is_processed = upload(np.array(processed), raw.device)[:, None]
             raw = as_sampled(edited, _batch(draws, raw.device)).where(is_processed, raw)
-        scores = Scores(raw, token_ids, [each.top_logprobs for each in params])
+        scores = Scores(raw, token_ids.clamp(min=0), [each.top_logprobs for each in params])
     return Picks(spans, token_ids.to("cpu", non_blocking=True), scores)

@@ -18,6 +18,11 @@ from baton.engine.step_sizer import StepSizer
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
 
+_NON_FINITE = (
+    "the model computed non-finite values (NaN or infinity) for this request; its weights may be "
+    "damaged, or in float16 it may have overflowed, which --dtype bfloat16 avoids"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
@@ -55,6 +60,7 @@ class Scheduler:
         self.computed_tokens = 0
         self.preemptions = 0
         self.started_sequences = 0
+        self.non_finite_sequences = 0
         self.drafted_tokens = self.accepted_tokens = 0
 
     @property
@@ -179,7 +185,15 @@ class Scheduler:
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest, "steps finish in the order they were scheduled"
         self.pool.release([source for source, _ in step.copies])
+        non_finite = result.non_finite
+        # In order of position, so that whoever wrote a block comes before those that read it.
         outcomes: list[Outcome] = [
+            failed
+            for index in sorted(non_finite, key=lambda index: step.spans[index].start)
+            if not step.spans[index].is_draft
+            for failed in self._fail_non_finite(sequences[index])
+        ]
+        outcomes += [
             Read(sequences[index], reading)
             for index, reading in result.readings.items()
             if not sequences[index].released
@@ -195,7 +209,10 @@ class Scheduler:
                 and not sequence.released
                 and (not span.is_draft or self._accept(sequence, span, result.guesses.get(index)))
             ):
-                outcomes += self._take(sequence, tokens)
+                if index in non_finite:  # a draft, which matters only now that it is accepted
+                    outcomes += self._fail_non_finite(sequence)
+                else:
+                    outcomes += self._take(sequence, tokens)
             self.drafted_tokens += span.is_draft
             sequence.steps_in_flight -= 1
             if sequence.released and not sequence.steps_in_flight:
@@ -252,6 +269,21 @@ class Scheduler:
             if sample.finish_reason:
                 self.release(sequence)
                 return
+
+    def _fail_non_finite(self, sequence: Sequence) -> list[Failed]:
+        """Ends a sequence that computed NaN or infinity, and takes its blocks out of the cache.
+
+        Blocks are named before their step is done, and within a step a NaN spreads to earlier
+        tokens too, as 0 * NaN. So a sequence that shares a block with one that has failed may be
+        sound, and is worth another attempt.
+        """
+        is_first = self.pool.discarded.isdisjoint(sequence.blocks)
+        self.cache.discard(sequence)
+        if sequence.released:
+            return []
+        self.release(sequence)
+        self.non_finite_sequences += 1
+        return [Failed(sequence, _NON_FINITE, is_hopeless=is_first, is_non_finite=True)]
 
     def _run(self, sequence: Sequence) -> None:
         self.running[sequence] = None

@@ -99,6 +99,8 @@ class StepResult(NamedTuple):
     readings: Mapping[int, Reading] = {}
     failures: Mapping[int, str] = {}
     guesses: Mapping[int, int] = {}  # the tokens of the drafts that came without one
+    # Those with NaN or infinity in their logits or their reading. Their tokens mean nothing.
+    non_finite: frozenset[int] = frozenset()
 
 
 class StepTiming(NamedTuple):

@@ -9,6 +9,8 @@ from torch import Tensor
 # takes longer than it saves, so these are few and a node runs each one before it serves.
 DENSE_LENGTHS = range(2048, 16384 + 1, 1024)
 
+NO_TOKEN = -1  # what sampling gives a row whose logits are not finite
+
 
 class HeadNorm(NamedTuple):
     """An RMS norm on each query and key head, before the rotation."""

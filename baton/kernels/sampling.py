@@ -7,6 +7,9 @@ only where the two best scores tie.
 
 Top-k keeps the k highest logits. Top-p then keeps the fewest of those that hold that share of
 their probability. Both keep all that tie with their last.
+
+A logit of minus infinity rules its token out. A row that has NaN or plus infinity, or that rules
+out every token, gets `NO_TOKEN`.
 """
 
 import torch

@@ -243,6 +243,8 @@ def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: Target) 
             view.copy_(stored[window] if kept else stored[window].float() * factors)
             if kept:
                 kept.values.copy_(factors)
+                if not view.is_cuda:  # the CPU's kernels read a byte of NaN as a number
+                    kept.values[scales.rows_with_nan(view)] = torch.nan
     elif name in scaled:
         raise BatonError(f"{name} has scales, but its dtype is {stored.get_dtype()}, not {_E4M3}")
     else:

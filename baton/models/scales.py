@@ -41,6 +41,11 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (wide / scales).to(E4M3), scales
 
 
+def rows_with_nan(data: Tensor) -> Tensor:
+    """[rows, inputs] in e4m3 -> [rows] bool. NaN has every bit set but the sign."""
+    return (data.view(torch.int8).amax(1) == 0x7F) | (data.view(torch.uint8).amax(1) == 0xFF)
+
+
 def grid_of(name: str, shape: tuple[int, ...], stored: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns of a weight that each of its `stored` scales covers."""
     if len(shape) == 2:

@@ -126,6 +126,7 @@ class NodeMachine:
             queued_in_routers=sum(self._routers.values()),
             slack=scheduler.sizer.slack(bool(scheduler.running)) if scheduler.sizer else None,
             spare_blocks=scheduler.cache.swaps.most_spare,
+            non_finite_sequences=scheduler.non_finite_sequences,
         )
 
     @property

@@ -44,6 +44,8 @@ def add_report(page: Page, report: NodeReport) -> None:
         node.counter("cache_hit_tokens", "Tokens found in the prefix cache.", tokens, tier=tier)
     node.counter("preemptions", "Sequences that gave up their blocks.", status.preemptions)
     node.counter("busy_seconds", "Time that the device spent in steps.", status.busy_s)
+    text = "Sequences that ended because the model computed NaN or infinity."
+    node.counter("non_finite_sequences", text, status.non_finite_sequences)
     rejected = status.drafted_tokens - status.accepted_tokens
     for outcome, tokens in (("accepted", status.accepted_tokens), ("rejected", rejected)):
         node.counter("draft_tokens", "Speculative tokens.", tokens, outcome=outcome)

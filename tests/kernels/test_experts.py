@@ -47,6 +47,16 @@ def test_tokens_take_their_best_experts_and_padding_takes_none(backend, name):
     assert experts[4].tolist() == [-1] * rule.top_k
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", RULES)
+def test_one_score_of_nan_reaches_the_weights(backend, name):
+    count, rule = RULES[name]
+    logits = backend.random(1, count)
+    logits[0, 4] = torch.nan
+    _, weights = backend.kernel("routing", "route")(logits, None, rule, batch_of(backend, 1))
+    assert weights.isnan().any()
+
+
 def compare(backend, tokens, count, top_k, size, inner, has_shared):
     """All tokens choose expert 0, and none expert 1. That is NaN, as is one padding token."""
 

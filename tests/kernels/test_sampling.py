@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from baton.engine.rows import noise_keys
 from baton.kernels import sampling
-from baton.kernels.batch import SamplingBatch
+from baton.kernels.batch import NO_TOKEN, SamplingBatch
 
 
 def params(rows, temperature=1.0, top_p=1.0, top_k=0, device="cpu", seeds=None, positions=None):
@@ -61,9 +61,11 @@ def test_the_narrowest_settings_are_greedy(backend, narrow):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(backend, poison):
-    logits = backend.random(2, 100)
-    logits[0], logits[1, ::3] = poison, poison
-    drawn = backend.kernel("sampling", "sample")(logits, params(2, 1.0, 0.9, 10, backend.device))
-    assert all(0 <= token < 100 for token in drawn.tolist())
+@pytest.mark.parametrize("settings", [(0.0, 1.0, 0), (1.0, 0.9, 10)], ids=["greedy", "drawn"])
+def test_only_rows_with_broken_logits_get_no_token(backend, settings):
+    logits = backend.random(8, 9001)
+    logits[0], logits[1, 17], logits[2, 9000] = torch.nan, torch.nan, torch.nan
+    logits[3, 17], logits[4, 9000], logits[5] = torch.inf, torch.inf, -torch.inf
+    logits[6, 1:], logits[7, 8500] = -torch.inf, 60
+    drawn = backend.kernel("sampling", "sample")(logits, params(8, *settings, backend.device))
+    assert drawn.tolist() == [NO_TOKEN] * 6 + [0, 8500]

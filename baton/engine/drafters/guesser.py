@@ -112,7 +112,8 @@ class Guesser:
         )
         self._hidden[_places(batch.rows, batch.positions)] = hidden
         logits = model.head.logits(hidden, out=self._logits[: len(hidden)])
-        return sample(logits, self._feed.sampling(inputs, shape))
+        # A layer that computes NaN only guesses badly: the model still checks each draft.
+        return sample(logits, self._feed.sampling(inputs, shape)).clamp_(min=0)
 
 
 def _places(rows: Tensor, positions: Tensor) -> Tensor:

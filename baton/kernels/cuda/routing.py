@@ -55,8 +55,8 @@ def _route(
     merit = score
     if correction is not None:
         merit += tl.load(correction + expert, inside, 0.0)
-    # Even a token that is all NaN has to name experts that exist, and each of them once.
-    merit = tl.where(inside, tl.where(merit > -1e30, merit, -1e30), _OUT)
+    # NaN ranks first, as in torch, so that it reaches the logits. Each expert is still named once.
+    merit = tl.where(inside, tl.where(merit < 1e30, tl.maximum(merit, -1e30), 1e30), _OUT)
     if R.top_groups < R.groups:
         merit = _in_best_groups(merit, R.top_groups)
 

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import SamplingBatch
+from baton.kernels.batch import NO_TOKEN, SamplingBatch
 
 _INF = tl.constexpr(float("inf"))
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 
 
 @triton.jit
@@ -92,6 +93,8 @@ def _argmax(
         x = _load(logits, token, VOCAB)
         if key is not None:
             x = tl.where(x >= low, (x - best) * sharpness + _gumbel(token, key), -_INF)
+        else:
+            x = tl.where(x < _INF, x, _INF)  # NaN counts as infinity
         top_token = tl.where(x > top, token, top_token)
         top = tl.where(x > top, x, top)
     highest = tl.max(top)
@@ -114,7 +117,8 @@ def _sample(
     temperature = tl.load(temperatures + row)
     top_p, top_k = tl.load(top_ps + row), tl.load(top_ks + row)
     best, token = _argmax(logits, 0.0, 0.0, 0.0, None, VOCAB, TILE)
-    if temperature > 0:
+    is_finite = tl.abs(best) < _INF
+    if is_finite & (temperature > 0):
         sharpness = 1 / temperature
         low = tl.full([], -_INF, tl.float32)
         if top_k > 0:
@@ -124,7 +128,7 @@ def _sample(
             total, low, _ = _split(logits, low, best, sharpness, VOCAB, TILE)
             low = _cutoff(logits, low, best, sharpness, top_p * total, VOCAB, TILE)
         best, token = _argmax(logits, low, best, sharpness, keys + 2 * row, VOCAB, TILE)
-    tl.store(out + row, token)
+    tl.store(out + row, tl.where(is_finite, token, _NO_TOKEN))
 
 
 def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
