@@ -22,7 +22,8 @@ def test_non_finite_logits_are_an_error_that_is_counted_and_not_cached(
             ("/v1/embeddings", {"input": [*PROMPT, POISON]}),
         ):
             status, answer = server.call(path, body)
-            assert status == 500 and "non-finite" in answer["error"]["message"]
+            assert status == 500
+            assert "non-finite" in answer["error"]["message"]
 
         # The prefill node draws the poisoned token, so it is the decode node that computes it.
         forced = {"prompt": PROMPT[:5], "logit_bias": {POISON: 100}, "stream": True}
@@ -37,7 +38,8 @@ def test_non_finite_logits_are_an_error_that_is_counted_and_not_cached(
             return now(name, role="prefill"), now(name, role="decode")
 
         eventually(lambda: sum(counts()) >= 4)
-        assert sum(counts()) == 4 and all(counts())
+        assert sum(counts()) == 4
+        assert all(counts())
         server.wait_until_idle()
         assert not any(node["blocks"]["cached"] for node in server.nodes().values())
         tiny_reference.assert_greedy(PROMPT, tokens(server.complete(PROMPT, max_tokens=5)))

@@ -42,7 +42,10 @@ def test_a_request_that_took_up_spoiled_blocks_is_computed_again(names):
         cluster.deliver(waiting[0])
     cluster.settle()
 
-    assert poisoned.error.status == 500 and "non-finite" in str(poisoned.error)
-    assert len(poisoned.record.attempts) == 1 and not poisoned.tokens
-    assert len(sound.record.attempts) == 2 and answer(sound) == expected(wanted)
+    assert poisoned.error.status == 500
+    assert "non-finite" in str(poisoned.error)
+    assert len(poisoned.record.attempts) == 1
+    assert not poisoned.tokens
+    assert len(sound.record.attempts) == 2
+    assert answer(sound) == expected(wanted)
     cluster.assert_idle()

@@ -59,15 +59,18 @@ def test_a_request_that_meets_a_nan_fails_alone_and_caches_nothing(engine, tiny_
         request([*PROMPT, POISON, 1, 2], **params),
         cache=cache,
     )
-    assert has_failed(poisoned) and not poisoned.choices
+    assert has_failed(poisoned)
+    assert not poisoned.choices
     assert all(each.chosen < 0 for reading in poisoned.readings for each in reading.logprobs)
     assert not any(reading.embedding for reading in poisoned.readings)
     assert len(neighbour.ids) == 4
     tiny_reference.assert_greedy(other, neighbour.ids)
-    assert cache.contents().added == () and cache.pool.counts().free == 64
+    assert cache.contents().added == ()
+    assert cache.pool.counts().free == 64
 
     [later] = engine.run(request(PROMPT[:43]), cache=cache)  # in blocks that still hold NaN
-    assert len(later.ids) == 10 and cache.hit_tokens == 0
+    assert len(later.ids) == 10
+    assert cache.hit_tokens == 0
     tiny_reference.assert_greedy(PROMPT[:43], later.ids)
 
 
@@ -76,7 +79,8 @@ def test_a_failure_takes_its_prefix_out_of_the_host_tier_too(engine):
     for prompt in (PROMPT[:33], PROMPT[::-1] + PROMPT[:16]):  # the second evicts the first
         engine.run(request(prompt, 1), cache=cache)
     [poisoned] = engine.run(request([*PROMPT[:32], POISON]), cache=cache)
-    assert has_failed(poisoned) and cache.host_hit_tokens == 32
+    assert has_failed(poisoned)
+    assert cache.host_hit_tokens == 32
     engine.run(request(PROMPT[:33], 1), cache=cache)
     assert (cache.hit_tokens, cache.host_hit_tokens) == (0, 32)
 
@@ -85,7 +89,8 @@ def test_the_token_that_is_computed_past_a_stop_fails_nothing_and_is_not_cached(
     cache, forced = engine.cache(), (Bias(POISON, 100.0),)
     stopping = request(PROMPT[:7], biases=forced, stop_token_ids=(POISON,))
     [answer] = engine.run(stopping, cache=cache)
-    assert answer.ids == [POISON] and answer.failure is None
+    assert answer.ids == [POISON]
+    assert answer.failure is None
     assert cache.contents().added == ()
 
 
@@ -96,19 +101,22 @@ def test_a_draft_fails_its_request_only_if_it_is_accepted(engine, tiny_reference
             self._drafter.guess = lambda sequence, count: [POISON] * count
 
     [rejected] = engine.run(request(PROMPT), speculator=Guessing())
-    assert engine.drafted_tokens and len(rejected.ids) == 10
+    assert engine.drafted_tokens
+    assert len(rejected.ids) == 10
     tiny_reference.assert_greedy(PROMPT, rejected.ids)
 
     [accepted] = engine.run(request([1], biases=(Bias(POISON, 100.0),)), speculator=Guessing())
     assert engine.accepted_tokens == 1
-    assert has_failed(accepted) and accepted.ids == [POISON]
+    assert has_failed(accepted)
+    assert accepted.ids == [POISON]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_mask_does_not_hide_a_nan_logit(tiny_model, tmp_path, device):
     folder = spoil(shutil.copytree(tiny_model, tmp_path / "model"), "lm_head.weight", (POISON, 0))
     [answer] = Engine(folder, device=device).run(request([1, 2], grammar='start: "abc"'))
-    assert has_failed(answer) and not answer.choices
+    assert has_failed(answer)
+    assert not answer.choices
 
 
 @pytest.mark.parametrize("device", DEVICES)
