@@ -10,7 +10,7 @@ from baton.core.request import Pooling, Reading, Request
 from baton.engine.scores import Scores
 from baton.engine.step import Span, Step
 from baton.engine.uploads import upload
-from baton.models.layers import Embedding
+from baton.models.base import CausalModel
 
 PendingReading = Callable[[], Reading]  # to call once the step is done
 
@@ -18,8 +18,8 @@ _SCORED_TOKENS = 128  # at once: each has a whole vocabulary of logits
 
 
 class Readers:
-    def __init__(self, head: Embedding) -> None:
-        self._head = head
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
         self._requests: dict[int, Request] = {}  # by row
         self._sums: dict[int, Tensor] = {}
 
@@ -48,7 +48,7 @@ class Readers:
         parts = []
         for at in range(first, end, _SCORED_TOKENS):
             token_ids = np.array(request.token_ids[at : min(at + _SCORED_TOKENS, end)], np.int64)
-            logits = self._head.logits(hidden[at - first :][: len(token_ids)])
+            logits = self._model.head.logits(hidden[at - first :][: len(token_ids)])
             tops = [request.params.prompt_logprobs] * len(token_ids)
             parts.append(Scores(logits, upload(token_ids, hidden.device), tops))
         return lambda: Reading(first, tuple(each for part in parts for each in part.read() if each))

@@ -57,11 +57,12 @@ class ModelRunner:
         self._guesser = Guesser(model, cache, feed, self._logits) if model.predictor else None
         self._host_tier = HostTier(cache, host_blocks)
         self._sampler = Sampler(vocabulary)
-        self._readers = Readers(model.head)
+        self._readers = Readers(model)
         self._inlayer = (
             Inlayer(model, encoder_cache_tokens) if isinstance(model, VisionModel) else None
         )
         self._graphs: StepGraphs | None = None
+        self._captured_head = model.head
         self._last_end = mark(cache.device)
         nothing = StepMarks(*[self._last_end] * 3)
         self._previous = PendingResult(Step((), ()), nothing, feed.last_sampled, (), {}, {})
@@ -69,6 +70,7 @@ class ModelRunner:
     @torch.inference_mode()
     def capture_graphs(self, lazily: bool = False) -> None:
         """All of them take seconds. `lazily` leaves each to the first step that needs it."""
+        self._captured_head = self._model.head
         self._graphs = graphs = StepGraphs(self._feed.max_spans, self._max_tokens)
         for shape in () if lazily else graphs.shapes:
             graphs.get(shape, self._feed.blank, self._compute)
@@ -110,6 +112,9 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
+        if self._graphs and self._model.head is not self._captured_head:  # an update untied it
+            self.destroy_graphs()
+            self.capture_graphs(lazily=True)
         listeners: list[Written] = []
         if hook:
             hook.started()

@@ -1,6 +1,7 @@
 """A rank's weights: which they are, where they sleep, and how others take their place.
 
 They are written in place, so graphs and tapes outlive an update. They do not outlive a sleep.
+An update may also untie the model's head, and the runner then captures its graphs again.
 """
 
 import mmap
@@ -23,11 +24,13 @@ from baton.core.settings import LoadFormat
 from baton.core.units import ceil_div
 from baton.engine.pinned import pinned
 from baton.kernels.marks import mark
-from baton.models import loader
+from baton.models import loader, tying
 from baton.models.base import CausalModel
 from baton.models.targets import Target
 from baton.sharing import loans
 from baton.sharing.conduits import ENDS, End
+
+_SHARED_HEAD = " shared-head"  # ends a lender's address if its embeddings serve as its head
 
 
 class WeightStore:
@@ -44,6 +47,7 @@ class WeightStore:
         self._weights: list[Tensor] = list(model.parameters())
         self._model = model
         self._targets = loader.Targets(model)
+        self._embeddings_name = tying.embeddings_name(model)
         self._device = self._weights[0].device
         self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
         # An update need not bring these, so they outlast any sleep, as copies on the host.
@@ -102,12 +106,15 @@ class WeightStore:
             return
         self.forget()  # an earlier update may have reached this rank, and not the node's others
         if lender:
-            loans.borrow(self._weights, lender, self._token, self._terms(weights.id))
+            self._borrow(lender, weights.id)
         elif (folder := weights.folder) is None:
             raise BatonError(f"version {weights.version} has no folder, so a peer must lend it")
         else:
             self._expect(folder, weights.identity)
-            loader.read(self._model, Path(folder or self._config.folder))
+            try:
+                loader.read(self._model, Path(folder or self._config.folder))
+            finally:
+                self._adopt_head()
             self._expect(folder, weights.identity)
         mark(self._device).wait()
         self.id = weights.id
@@ -126,7 +133,9 @@ class WeightStore:
                     copy = chunk.to("cpu", copy=True)
                 yield copy
 
-        return loans.lend(copies(), self._endpoint, self._token, self._terms(weights_id))
+        terms = self._terms(weights_id, self._weights)
+        address = loans.lend(copies(), self._endpoint, self._token, terms)
+        return address if self._model.lm_head else address + _SHARED_HEAD
 
     def plug(self, tensors: Collection[TensorSpec], conduit: Conduit) -> None:
         self.unplug()
@@ -142,7 +151,7 @@ class WeightStore:
             self.forget()
             try:
                 for part in pour.slices:
-                    inflow.take(part)
+                    self._take(inflow, part)
             finally:
                 mark(self._device).wait()  # the trainer is about to fill the bucket again
             if inflow.is_complete:
@@ -152,6 +161,43 @@ class WeightStore:
         inflow, self._inflow = self._inflow, None
         if inflow:
             inflow.end.close()
+
+    def _take(self, inflow: "_Inflow", part: Slice) -> None:
+        if (rows := inflow.rows_of(part)) is None:
+            return
+        name = loader.target_name(part.name)
+        if not self._model.lm_head and self._splits_head(inflow, name, rows, part.first_row):
+            self._model.untie()
+            self._adopt_head()
+        inflow.write(name, rows)
+
+    def _splits_head(self, inflow: "_Inflow", name: str, rows: Tensor, first_row: int) -> bool:
+        """Whether rows of the head differ from those that came as embeddings, or the reverse."""
+        pair = self._embeddings_name, tying.HEAD
+        if name not in pair:
+            return False
+        written = max(inflow.written_rows.get(each, 0) for each in pair)
+        held = self._model.head.weight[first_row : min(first_row + len(rows), written)]
+        return not torch.equal(held, rows[: len(held)].to(held))
+
+    def _adopt_head(self) -> None:
+        """Takes the model's head among the weights, if it has just been untied."""
+        if len(weights := list(self._model.parameters())) > len(self._weights):
+            self._weights, self._parked = list[Tensor](weights), []
+            self._targets = loader.Targets(self._model)
+            if self._inflow:
+                self._inflow.targets = self._targets.match(self._inflow.tensors)
+
+    def _borrow(self, lender: str, weights_id: str) -> None:
+        model, address = self._model, lender.removesuffix(_SHARED_HEAD)
+        if address == lender:
+            model.untie()
+            self._adopt_head()
+        unsent = model.lm_head.weight if model.lm_head and address != lender else None
+        sent = [weight for weight in self._weights if weight is not unsent]
+        loans.borrow(sent, address, self._token, self._terms(weights_id, sent))
+        if unsent is not None:
+            unsent.copy_(model.embeddings.weight)
 
     def _park(self) -> None:
         if not self._parked:
@@ -167,37 +213,43 @@ class WeightStore:
         if self.inspect(folder) != wanted:
             raise BatonError(f"{folder or self._config.folder} has changed since the update")
 
-    def _terms(self, weights_id: str) -> str:
-        shapes = [(list(weight.shape), weight.dtype) for weight in self._weights]
+    def _terms(self, weights_id: str, weights: Iterable[Tensor]) -> str:
+        shapes = [(list(weight.shape), weight.dtype) for weight in weights]
         return f"{weights_id} {self._model.group.shard.rank} {shapes}"
 
 
 class _Inflow:
     """An update from a trainer's memory, and how far each weight has got."""
 
-    def __init__(self, end: End, tensors: Iterable[TensorSpec], targets: dict[str, Target]) -> None:
+    def __init__(
+        self, end: End, tensors: Collection[TensorSpec], targets: dict[str, Target]
+    ) -> None:
         self.end = end
+        self.tensors = tensors
+        self.targets = targets
+        self.written_rows = dict.fromkeys(targets, 0)
         self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
-        self._targets = targets
-        self._rows = dict.fromkeys(targets, 0)
 
     @property
     def is_complete(self) -> bool:
-        return all(self._rows[name] == target.shape[0] for name, target in self._targets.items())
+        return all(self.written_rows[name] == each.shape[0] for name, each in self.targets.items())
 
-    def take(self, part: Slice) -> None:
+    def rows_of(self, part: Slice) -> Tensor | None:
+        """A view of the slice in the bucket, or None if the model can do without that tensor."""
         if part.name not in self._dtypes:
             raise BatonError(f"{part.name} was not announced")
-        if (name := loader.target_name(part.name)) not in self._targets:
-            return
-        target = self._targets[name]
-        rows, *row_shape = target.shape
-        if part.first_row != self._rows[name] or part.first_row + part.rows > rows:
-            raise BatonError(f"{part.name} needs its rows in order, from {self._rows[name]:,} on")
+        if (name := loader.target_name(part.name)) not in self.targets:
+            return None
+        (rows, *row_shape), written = self.targets[name].shape, self.written_rows[name]
+        if part.first_row != written or part.first_row + part.rows > rows:
+            raise BatonError(f"{part.name} needs its rows in order, from {written:,} on")
         dtype: torch.dtype = getattr(torch, self._dtypes[part.name])
         size_bytes = part.rows * prod(row_shape) * dtype.itemsize
         if part.offset % dtype.itemsize or part.offset + size_bytes > len(self.end.bucket):
             raise BatonError(f"the rows of {part.name} are misaligned, or outside the bucket")
-        given = self.end.bucket[part.offset :][:size_bytes].view(dtype).view(part.rows, *row_shape)
-        target.fill(given, part.first_row)
-        self._rows[name] += part.rows
+        return self.end.bucket[part.offset :][:size_bytes].view(dtype).view(part.rows, *row_shape)
+
+    def write(self, name: str, rows: Tensor) -> None:
+        """Writes the next rows of a weight."""
+        self.targets[name].fill(rows, self.written_rows[name])
+        self.written_rows[name] += len(rows)

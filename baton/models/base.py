@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from baton.core.errors import BatonError
+from baton.core.units import gib
 from baton.kernels.batch import PagedBatch
 from baton.media.tiling import Tiling
 from baton.models.group import Group
@@ -66,6 +68,8 @@ class CausalModel(nn.Module, ABC):
     group: Group  # the loader sets it
     skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it can do without
     predictor: Predictor | None = None
+    ties_head: bool  # `tie_word_embeddings`; see `baton.models.tying`
+    lm_head: Embedding | None  # None while the embeddings serve as the head
 
     def add_predictor(self) -> None:
         """Before `divide`. Its weights are among the `skipped`, and `geometry` gains its layer."""
@@ -75,18 +79,33 @@ class CausalModel(nn.Module, ABC):
     def divide(self, group: Group) -> None:
         """Keeps one rank's share of the weights, which have no memory yet."""
 
+    @property
     @abstractmethod
+    def embeddings(self) -> Embedding:
+        """The input embeddings."""
+
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens] -> [tokens, hidden]"""
+        return self.embeddings.forward(token_ids)
 
     @abstractmethod
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         """[tokens, hidden] -> the final hidden states [tokens or ends, hidden]"""
 
     @property
-    @abstractmethod
     def head(self) -> Embedding:
         """What makes logits of a hidden state."""
+        return self.lm_head or self.embeddings
+
+    def untie(self) -> None:
+        """Gives the head a matrix of its own, which starts as a copy of the embeddings."""
+        try:
+            self.lm_head = self.lm_head or self.embeddings.clone()
+        except torch.OutOfMemoryError as error:
+            raise BatonError(
+                "these weights have an lm_head.weight that differs from their embeddings, and the "
+                f"GPU lacks {gib(self.head.weight.nbytes)} for it; lower --gpu-memory-utilization"
+            ) from error
 
     @property
     def output_embeddings(self) -> Tensor:

@@ -52,7 +52,8 @@ class Idefics3(VisionModel):
         headless = json.dumps(config.text_config | {"tie_word_embeddings": True})
         self.text_model = Llama(replace(model_config, text=headless), max_len, device)
         vocab_size, size = self.text_model.output_embeddings.shape
-        self.lm_head = None if config.tie_word_embeddings else Embedding(vocab_size, size)
+        self.ties_head = config.tie_word_embeddings
+        self.lm_head = None if self.ties_head else Embedding(vocab_size, size)
         self.vision_model = Siglip(config.vision_config)
         self.connector = Connector(config.vision_config, config.scale_factor, size)
         self.geometry, self.tiling = self.text_model.geometry, tiling
@@ -70,12 +71,9 @@ class Idefics3(VisionModel):
         patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
         return self.connector.forward(patches)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self.text_model.embed(token_ids)
+    @property
+    def embeddings(self) -> Embedding:
+        return self.text_model.embed_tokens
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         return self.text_model.forward(embeddings, context)
-
-    @property
-    def head(self) -> Embedding:
-        return self.lm_head or self.text_model.embed_tokens

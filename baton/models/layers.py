@@ -76,6 +76,12 @@ class Embedding(Divisible):
             self._group, self.tokens = group, self.tokens.keep(group.shard.part(self.tokens.whole))
             self.weight = empty(self.tokens.size, self.weight.shape[1])
 
+    def clone(self) -> "Embedding":
+        twin = Embedding(0, 0)
+        twin.weight = nn.Parameter(self.weight.clone(), requires_grad=False)
+        twin.tokens, twin._group = self.tokens, self._group
+        return twin
+
     def targets(self, path: str, kind: str) -> NamedTargets:
         yield f"{path}.{kind}", Target.of(self.weight, self.tokens)
 

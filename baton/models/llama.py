@@ -176,7 +176,7 @@ class Decoder(CausalModel, Generic[Config]):
         )
         self.layers = nn.ModuleList(self._stack)  # a family may store its predictor behind them
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        tied = config.tie_word_embeddings
+        self.ties_head = tied = config.tie_word_embeddings
         self.lm_head = None if tied else Embedding(config.vocab_size, config.hidden_size)
         self._cos_sin = config.cos_sin(max_len, device)
 
@@ -191,18 +191,15 @@ class Decoder(CausalModel, Generic[Config]):
             if isinstance(part, Embedding | Layer):
                 part.divide(group)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embed_tokens.forward(token_ids)
+    @property
+    def embeddings(self) -> Embedding:
+        return self.embed_tokens
 
     def forward(self, embeddings: Tensor, context: Context) -> Tensor:
         residual, update = embeddings, None
         for layer in self._stack:
             residual, update = layer.forward(residual, update, self._cos_sin, context)
         return self.norm.forward(residual, update)
-
-    @property
-    def head(self) -> Embedding:
-        return self.lm_head or self.embed_tokens
 
 
 class Llama(Decoder[LlamaConfig]):

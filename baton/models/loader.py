@@ -15,7 +15,7 @@ from baton.core.errands import TensorSpec
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.kernels.matrix import E4M3
-from baton.models import scales
+from baton.models import scales, tying
 from baton.models.base import CausalModel
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
@@ -44,8 +44,7 @@ FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
     "Qwen3MoeForCausalLM": Qwen3Moe,
 }
 
-# Some checkpoints store what can be derived: a head that is tied, or RoPE's frequencies.
-_REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
+_REDUNDANT = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 _E4M3 = "F8_E4M3"
 
@@ -70,6 +69,8 @@ def outline(
         model.group = group or Group()
         if model.group.shard.size > 1:
             model.divide(model.group)
+            # Untying later would make one rank capture its graphs again without the others.
+            model.untie()
         if config.fp8:
             quantize(model, config.fp8)
     return model
@@ -129,6 +130,7 @@ def targets_of(model: CausalModel, stacks_experts: bool = False) -> dict[str, Ta
                 targets.update(module.targets(path, kind))
             else:
                 targets[f"{path}.{kind}"] = Target.of(weight)
+    tying.merge(model, targets)
     return targets
 
 
@@ -183,7 +185,11 @@ def describe(folder: Path) -> list[TensorSpec]:
 
 
 def read(model: CausalModel, folder: Path) -> None:
-    missing = _wanted(model, targets_of(model), describe(folder) if model.predictor else ())
+    """Fills the model from a checkpoint's files. A tied head that differs is untied."""
+    if not model.lm_head and _stores_another_head(model, folder):
+        model.untie()
+    tensors = describe(folder) if model.predictor or model.ties_head else ()
+    missing = dict(_wanted(model, targets_of(model), tensors))
     scaled: dict[str, Tensor] = {}
 
     def keep_scales(path: Path, name: str, stored: Any) -> None:
@@ -212,6 +218,21 @@ def _visit(folder: Path, visitor: Callable[[Path, str, Any], None]) -> None:
             raise BatonError(f"cannot read {path}: {error}") from error
 
 
+def _stores_another_head(model: CausalModel, folder: Path) -> bool:
+    """Whether the files hold both the embeddings and a head, and the two may differ."""
+    names, pair = (tying.embeddings_name(model), tying.HEAD), list[Tensor]()
+
+    def keep(path: Path, name: str, stored: Any) -> None:
+        if target_name(name) in names:
+            pair.append(stored[...])  # a view of the mapped file
+
+    _visit(folder, keep)
+    if len(pair) < 2:
+        return False
+    is_plain = pair[0].dtype is pair[1].dtype is not E4M3  # equal bytes may have other scales
+    return not (is_plain and torch.equal(pair[0], pair[1]))
+
+
 def _lacks_predictor(model: CausalModel, tensors: Collection[TensorSpec]) -> bool:
     return not any(target_name(each.name).startswith(model.skipped) for each in tensors)
 
@@ -220,6 +241,7 @@ def _wanted(
     model: CausalModel, targets: dict[str, Target], tensors: Collection[TensorSpec]
 ) -> dict[str, Target]:
     """Few trainers have the prediction layer. An update with none of it leaves it as it is."""
+    targets = tying.suit(model, targets, {target_name(each.name) for each in tensors})
     if not (model.predictor and _lacks_predictor(model, tensors)):
         return targets
     return {name: each for name, each in targets.items() if not name.startswith(model.skipped)}
