@@ -5,9 +5,13 @@ import os
 import stat
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
-from functools import cached_property
+from functools import partial
 from pathlib import Path
+from threading import Thread
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +22,11 @@ from baton.core.errors import BatonError
 from baton.sharing import backends, cuda_driver
 from baton.telemetry.processes import scope
 
+T = TypeVar("T")
+
 _FILE_PREFIX = "baton-weights-"
 _TIMEOUT = timedelta(seconds=60)
+NO_IPC = "ipc cannot reach the trainer's GPU"  # a client that sees this can use shm
 _ELSEWHERE = "the trainer is on another host or in another container; use gloo or nccl"
 
 
@@ -78,12 +85,15 @@ class _CudaIpc(End):
         self._is_ours, self.address = not conduit.address, conduit.address
         handle, _, their_scope = conduit.address.partition(" ")
         if not torch.cuda.is_available():
-            raise BatonError("ipc needs a GPU at both ends; use shm")
+            raise BatonError(f"{NO_IPC}: ipc needs a GPU at both ends; use shm")
         if self._is_ours:
             self.bucket = cuda_driver.allocate(conduit.size_bytes)
             self.address = f"{cuda_driver.export(self.bucket).hex()} {scope()}"
         elif their_scope == scope():
-            self.bucket = cuda_driver.open_exported(bytes.fromhex(handle), conduit.size_bytes)
+            try:
+                self.bucket = cuda_driver.open_exported(bytes.fromhex(handle), conduit.size_bytes)
+            except cuda_driver.DriverError as error:
+                raise BatonError(f"{NO_IPC}: {error}; use shm") from error
         else:
             raise BatonError(_ELSEWHERE)
 
@@ -99,12 +109,14 @@ class _Broadcast(End):
     def __init__(self, conduit: Conduit, host: str) -> None:
         self._kind, self._host = conduit.kind, host
         self._rank, self._world_size = conduit.rank, conduit.world_size
+        self._group: backends.BroadcastGroup | None = None
         device = "cuda" if conduit.kind is ConduitKind.NCCL else "cpu"
         self.bucket = torch.empty(conduit.size_bytes, dtype=torch.uint8, device=device)
         if conduit.address:
             name, _, port = conduit.address.rpartition(":")
             self.address = conduit.address
-            self._store = backends.reach_store(name.strip("[]"), int(port), _TIMEOUT)
+            reach = partial(backends.reach_store, name.strip("[]"), int(port), _TIMEOUT)
+            self._store = self._attempt(reach)
         else:
             self._store = backends.open_store(host, _TIMEOUT)
             self.address = with_port(host, self._store.port)
@@ -113,19 +125,45 @@ class _Broadcast(End):
         self._world_size = world_size
 
     def pass_on(self, size_bytes: int) -> None:
-        backends.broadcast(self._group, self.bucket[:size_bytes])
+        if not self._group:  # not sooner: it waits for all ends, and one may have refused
+            gloo_host = self._host if self._kind is ConduitKind.GLOO else None
+            place = self._store, self._rank, self._world_size, gloo_host
+            self._group = self._attempt(partial(backends.BroadcastGroup, *place))
+        self._attempt(partial(self._group.broadcast, self.bucket[:size_bytes]))
 
     def close(self) -> None:
-        if group := vars(self).pop("_group", None):
-            group.shutdown()
+        self._leave_group()
         del self._store
         super().close()
 
-    @cached_property
-    def _group(self) -> backends.Backend:
-        """Made at first use: it waits for all ends, and one may have refused the tensors."""
-        gloo_host = self._host if self._kind is ConduitKind.GLOO else None
-        return backends.connect(self._store, "weights", self._rank, self._world_size, gloo_host)
+    def _attempt(self, call: Callable[[], T]) -> T:
+        """Runs a call that waits for other ends, and gives it up if it fails or takes too long.
+
+        It has a thread of its own, since torch's timeouts do not cover a store that is frozen.
+        """
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        Thread(target=run, name="broadcast", daemon=True).start()
+        try:
+            return outcome.result(1.5 * _TIMEOUT.total_seconds())
+        except (RuntimeError, TimeoutError) as error:
+            self._leave_group()  # so that the ends that wait for this one fail too
+            reason = str(error).partition("\n")[0] or "the trainer does not answer"
+            raise BatonError(
+                f"the {self._kind} broadcast failed, so the trainer or a node may have died; "
+                f"send the update again: {reason}"
+            ) from error
+
+    def _leave_group(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            group.close()
 
 
 ENDS: dict[ConduitKind, type[End]] = {

@@ -2,6 +2,7 @@
 
 The first rank to come to a step whose name is a file in $STOP_AT removes it, and stops itself.
 A file named `busy` makes one step outlast the routers' patience, and $STEP_S slows them all.
+$NCCL_ON_ONE_CARD lets NCCL's ranks share a GPU, by passing each process off as a host.
 """
 
 import os
@@ -37,6 +38,49 @@ def slow_down(runner):
 
     runner.launch = launch
 
+
+def let_ranks_share_a_card(layout):
+    from dataclasses import replace
+
+    from baton.core.settings import DistributedBackend
+
+    original = layout._share_out
+    layout._share_out = lambda nodes, survey, engine: original(
+        nodes, survey, replace(engine, distributed_backend=DistributedBackend.GLOO)
+    )
+
+
+def hold_runner_and_fail(plant):
+    """A file named `bad sleep` makes one rank's sleep fail, with its runner still in use."""
+    original, held = plant._take_down, []
+
+    def fail():
+        raise RuntimeError("a transport would not close")
+
+    def take_down(self):
+        with suppress(FileNotFoundError):
+            Path(os.environ["STOP_AT"], "bad sleep").unlink()
+            held.append(self.runner)
+            self.messager.shut = fail
+        original(self)
+
+    plant._take_down = take_down
+
+
+if "NCCL_ON_ONE_CARD" in os.environ:
+    os.environ.update(NCCL_HOSTID=f"process-{os.getpid()}", NCCL_SOCKET_IFNAME="lo")
+    if "serve" in sys.orig_argv:
+        from baton_cli import layout
+
+        let_ranks_share_a_card(layout)
+    elif "baton_cli.children.rank" in sys.orig_argv:
+        from datetime import timedelta
+
+        from baton.sharing import conduits
+        from baton_cli.plant import Plant
+
+        conduits._TIMEOUT = timedelta(seconds=float(os.environ["BROADCAST_S"]))
+        hold_runner_and_fail(Plant)
 
 if "serve" in sys.orig_argv:
     from baton_cli import local_node, supervisor
