@@ -1,5 +1,6 @@
 """Sends a trainer's tensors to a cluster through one bucket, whatever their size."""
 
+import logging
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +16,9 @@ from torch.distributed.tensor import DTensor
 from baton.client.http import Caller, ClusterError
 from baton.core.errands import Conduit, ConduitKind, Slice, TensorSpec
 from baton.core.units import ceil_div
-from baton.sharing.conduits import ENDS, End
+from baton.sharing.conduits import ENDS, NO_IPC, End
+
+log = logging.getLogger(__name__)
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -45,17 +48,26 @@ def send(
     tensors = {_WRAPPERS.sub("", name): tensor.detach() for name, tensor in pairs}
     whole = ((name, _gathered(tensor)) for name, tensor in tensors.items())
     is_sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
+
+    def send_by(kind: str) -> None:
+        conduit = _plan(list(tensors.values()), kind, bucket_bytes)
+        with closing(ENDS[conduit.kind](conduit, host)) as end:
+            begin = {
+                "tensors": [asdict(_describe(*pair)) for pair in tensors.items()],
+                "conduit": asdict(replace(conduit, address=end.address)),
+            }
+            begun = call("/v1/update_weights/begin", {**begin, **terms})
+            end.join(begun["world_size"])
+            _pour_all(call, f"/v1/update_weights/{begun['id']}", end, whole)
+
     try:
         if not is_sharded or torch.distributed.get_rank() == 0:
-            conduit = _plan(list(tensors.values()), via, bucket_bytes)
-            with closing(ENDS[conduit.kind](conduit, host)) as end:
-                begin = {
-                    "tensors": [asdict(_describe(*pair)) for pair in tensors.items()],
-                    "conduit": asdict(replace(conduit, address=end.address)),
-                }
-                begun = call("/v1/update_weights/begin", {**begin, **terms})
-                end.join(begun["world_size"])
-                _pour_all(call, f"/v1/update_weights/{begun['id']}", end, whole)
+            send_by(via)
+    except ClusterError as error:
+        if via != "auto" or NO_IPC not in str(error):
+            raise
+        log.warning("sending the weights by shm, not ipc: %s", error)
+        send_by("shm")  # the refusal came before the first tensor was taken
     finally:
         deque(whole, maxlen=0)  # every rank takes part in every gather, even after a refusal
 

@@ -3,11 +3,13 @@
 import ctypes
 import weakref
 from typing import Any
+from uuid import UUID
 
 import torch
 from torch import Tensor
 
 _LAZY_ENABLE_PEER_ACCESS = 1
+_UUID_BYTES = 16
 
 
 class DriverError(OSError):
@@ -36,16 +38,18 @@ def allocate(size_bytes: int) -> Tensor:
 
 
 def export(memory: Tensor) -> bytes:
+    """Returns the UUID of the memory's GPU, followed by its IPC handle."""
     handle = _Handle()
     _call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(memory.data_ptr()))
-    return bytes(handle)
+    return _uuid(memory.device.index) + bytes(handle)
 
 
 def open_exported(data: bytes, size_bytes: int) -> Tensor:
-    if len(data) != ctypes.sizeof(_Handle):
+    if len(data) != _UUID_BYTES + ctypes.sizeof(_Handle):
         raise DriverError(f"{len(data)} bytes are not a CUDA IPC handle")
+    _require_peer_access(data[:_UUID_BYTES])
     pointer, found_bytes = ctypes.c_uint64(), ctypes.c_size_t()
-    handle = _Handle.from_buffer_copy(data)
+    handle = _Handle.from_buffer_copy(data, _UUID_BYTES)
     _call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
     _call("cuMemGetAddressRange_v2", None, ctypes.byref(found_bytes), pointer)
     if found_bytes.value < size_bytes:
@@ -56,6 +60,24 @@ def open_exported(data: bytes, size_bytes: int) -> Tensor:
 
 def close(pointer: int) -> None:
     _call("cuIpcCloseMemHandle", ctypes.c_uint64(pointer))
+
+
+def _require_peer_access(owner_uuid: bytes) -> None:
+    """A kernel that touches memory without peer access breaks its process's CUDA context.
+
+    For a GPU that is not visible here, only the driver's refusal to open the handle can tell.
+    """
+    own = torch.cuda.current_device()
+    for card in range(torch.cuda.device_count()):
+        is_owner = card != own and _uuid(card) == owner_uuid
+        if is_owner and not torch.cuda.can_device_access_peer(own, card):
+            raise DriverError(
+                f"GPU-{UUID(bytes=_uuid(own))} has no peer access to GPU-{UUID(bytes=owner_uuid)}"
+            )
+
+
+def _uuid(card: int) -> bytes:
+    return UUID(str(torch.cuda.get_device_properties(card).uuid)).bytes
 
 
 def _call(function: str, *arguments: Any) -> None:
