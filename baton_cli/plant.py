@@ -142,12 +142,16 @@ class Plant:
         if engine.enforce_eager or has_gloo:  # neither a graph nor a tape can hold its calls
             return
         if self._on_gpu:
+            runner.destroy_graphs()
             runner.capture_graphs(lazily)
         else:
             runner.use_tapes()
 
     def _take_down(self) -> None:
         """The pool goes with its last view, so nothing can be left pointing into freed memory."""
+        # NCCL cannot release a communicator while a graph holds one of its calls, and waits for
+        # ever. So the graphs go before anything here can fail, and not with their last reference.
+        self.runner.destroy_graphs()
         if self._on_gpu:
             torch.cuda.synchronize()
         is_first = self.messager.handle.epoch == 1
