@@ -118,7 +118,7 @@ class Grants:
             for blocks in writer.revoked.values():
                 self._pool.end_quarantine(blocks)
 
-    def remind(self, elapsed_s: float = 0.0) -> Iterator[Action]:
+    def remind(self, elapsed_s: float) -> Iterator[Action]:
         """Repeats every unanswered revoke, on a new stream if the old one closed."""
         for incarnation, writer in self._writers.items():
             if writer.revoked:

@@ -48,7 +48,9 @@ ROUTES = [
     pytest.param("shm", id="shm"),
     pytest.param("tcp", id="tcp"),
     pytest.param(
-        "ipc --device cuda --dtype float32 --max-num-seqs 4", id="ipc", marks=pytest.mark.gpu
+        "ipc --prefill 1 --decode 1 --device cuda --dtype float32 --max-num-seqs 4",
+        id="ipc",
+        marks=pytest.mark.gpu,
     ),
 ]
 
@@ -163,3 +165,21 @@ def test_a_node_crippled_by_quarantine_starts_again_with_new_memory(
         tiny_reference.assert_greedy(PROMPT * 4, tokens(answer))
         assert server.attempts(answer)[-1]["transport"] == "shm"
         server.wait_until_idle()
+
+
+@pytest.mark.gpu
+def test_over_ipc_a_frozen_writer_is_killed_and_the_pool_is_kept(
+    tiny_model, tiny_reference, tmp_path
+):
+    flags = "--prefill 1 --decode 1 --device cuda --max-num-seqs 4"
+    with FaultyServer(tiny_model, flags, tmp_path, QUARANTINE_S="2", FROZEN_S="3600") as server:
+        first = server.nodes()["decode-0"]["incarnation"]
+        rank = server.freeze_and_leave(PROMPT * 3)
+        try:
+            assert psutil.wait_procs([rank], timeout=30)[1] == []
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                rank.resume()
+        server.wait_until_idle()
+        tiny_reference.assert_greedy(PROMPT * 4, tokens(server.complete(PROMPT * 4)))
+        assert server.nodes()["decode-0"]["incarnation"] == first
