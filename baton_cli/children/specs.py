@@ -68,6 +68,7 @@ class NodeSpec:
     environments: tuple[dict[str, str], ...]  # one for each rank on this host
     endpoint: Endpoint = field(default_factory=Endpoint)
     meeting: Endpoint | None = None  # where rank 0 waits for those on other hosts
+    weights_digest: str | None = None  # of the files that it first started from, on a restart
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class NodeNews:
 
     rank: ProcessId | None = None  # that it has started
     address: str | None = None  # at which it now serves
+    weights_digest: str | None = None  # that its next start has to find
 
 
 @dataclass(frozen=True)
