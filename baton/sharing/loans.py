@@ -14,6 +14,7 @@ from threading import Thread
 import torch
 from torch import Tensor
 
+from baton.core import handshakes
 from baton.core.addresses import Endpoint, listen
 from baton.core.errors import BatonError
 
@@ -40,7 +41,8 @@ def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -
         try:
             with listener, listener.accept()[0] as connection:
                 connection.settimeout(TIMEOUT_S)
-                _receive(connection, memoryview(given := bytearray(len(expected))))
+                with handshakes.deadline(connection, TIMEOUT_S):
+                    _receive(connection, memoryview(given := bytearray(len(expected))))
                 if not hmac.compare_digest(given, expected):
                     raise BatonError("the borrower has another BATON_CLUSTER_TOKEN, model or dtype")
                 for chunk in copies:

@@ -13,6 +13,7 @@ import numpy as np
 
 from baton import _native
 from baton.core.addresses import listen
+from baton.core.handshakes import PendingHandshakes
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp import frames
@@ -38,6 +39,7 @@ class Receiver:
         self.port: int = self._listener.getsockname()[1]
         self._is_closed = False
         self._connections: dict[socket.socket, Thread] = {}
+        self._handshakes = PendingHandshakes()
         self._acceptor = Thread(target=self._accept, name="tcp-accept", daemon=True)
         self._acceptor.start()
 
@@ -74,7 +76,8 @@ class Receiver:
         with connection:
             try:
                 tune(connection, self._site.timeout_s)
-                self._authenticate(connection)
+                with self._handshakes.track(connection, self._site.timeout_s):
+                    self._authenticate(connection)
                 stage = Stage(self._pool, self._site.timeout_s) if self._inlet else None
                 while self._next_frame_comes(connection):
                     self._receive(connection, stage)
