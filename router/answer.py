@@ -10,8 +10,18 @@ from typing import Protocol
 from baton.core.errors import RequestError
 from baton.core.regime import Regime
 from baton.core.request import Request
-from router.choice import Choice, Piece, TextRules
+from router.choice import Choice, Decoding, Piece, TextRules
 from router.job import Job, JobState, Record
+
+MAX_HELD_BYTES = 256 << 20  # of one answer, by the estimates in `router.api.answer_size`
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How many tokens an answer may hold that its reader has not taken."""
+
+    tokens: int = 1 << 20
+    field: str | None = None  # to blame when it has more
 
 
 @dataclass(frozen=True)
@@ -21,10 +31,12 @@ class Submission:
     id: str
     requests: list[Request]  # one for each prompt
     text: TextRules | None  # None only reads the prompts
+    decoding: Decoding | None  # None only on its way from a worker process
     n: int = 1  # choices of each prompt
     priority: int = 0
     suspect_field: str | None = None  # to blame when a node cannot meet a grammar or read a file
     files: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by digest
+    allowance: Allowance = Allowance()
 
 
 class Owner(Protocol):
@@ -55,6 +67,8 @@ class Answer:
         self.leaders = [self._add_prompt(request, submission) for request in submission.requests]
         self.files = submission.files
         self._suspect_field = submission.suspect_field
+        self._allowance = submission.allowance
+        self._held_tokens = 0
         self._owner = owner
         self._regime = regime
         self._has_started = False
@@ -90,7 +104,7 @@ class Answer:
             self.record.error = str(self.error) if is_told else "internal error"
             self._end(JobState.FAILED)
             raise self.error
-        pieces, self._pieces = self._pieces, {}
+        pieces, self._pieces, self._held_tokens = self._pieces, {}, 0
         if self._unfinished:
             self.news = self._loop.create_future()
         else:
@@ -127,8 +141,9 @@ class Answer:
         requests = [request, *(replace(request, choices=(i,)) for i in range(1, submission.n))]
         jobs = [Job(each, self.record, _ignore, priority=submission.priority) for each in requests]
         leader, *leader.followers = jobs
+        assert submission.decoding
         for job in jobs:
-            choice = Choice(len(self.choices), job, leader, submission.text)
+            choice = Choice(len(self.choices), job, leader, submission.text, submission.decoding)
             job.notify = partial(self._hear, choice)
             self.choices.append(choice)
         return leader
@@ -152,6 +167,17 @@ class Answer:
             self.news.set_result(None)
 
     def _keep(self, piece: Piece) -> None:
+        self._held_tokens += 1
+        if self._held_tokens > self._allowance.tokens:
+            self._pieces = {}
+            for choice in self.choices:
+                self._release(choice)
+            raise RequestError(
+                f"the answer has over {self._allowance.tokens:,} tokens that are not yet sent, "
+                f"which take the limit of {MAX_HELD_BYTES >> 20} MiB; stream it and keep reading, "
+                "or ask for fewer tokens, choices or log-probabilities",
+                param=self._allowance.field,
+            )
         self._pieces[piece.choice] = piece
         if piece.finish_reason:
             self._unfinished -= 1

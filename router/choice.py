@@ -1,23 +1,70 @@
 """Turns one choice's tokens into what its client is sent: text, or reasoning and calls too."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
+from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.request import FinishReason, Request, Token
 from router.job import Job
+from router.parsers.calls import ToolFormat
 from router.parsers.choice import ChoiceParser
 from router.parsers.deltas import Content, Delta
-from router.text import Detokenizer, StopStrings
+from router.parsers.thinking import Opening, ReasoningFormat
+from router.text import Detokenizer, StopStrings, spell_out
+
+_bare_token = cache(Token)
 
 
 @dataclass(frozen=True)
 class TextRules:
     """The same for every choice of a request."""
 
-    detokenizer: Callable[[Request], Detokenizer]
-    stops: Sequence[str] = ()
+    continues_prompt: bool = False
+    skips_special_tokens: bool = True
+    stops: tuple[str, ...] = ()
     keeps_stop: bool = False  # the stop string or token is part of the text
-    parser: Callable[[], ChoiceParser] | None = None
+    opening: Opening | None = None  # None looks for no reasoning
+    reads_calls: bool = False
+
+
+class Decoding:
+    """Makes the detokenizers and parsers of one model's answers."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, reasoning: ReasoningFormat | None, calls: ToolFormat
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._reasoning = reasoning
+        self._calls = calls
+        self._spellings: Sequence[str] | None = None
+        self._special_tokens = tokenizer.special_tokens()
+        self._special_ids = {text: token_id for token_id, text in self._special_tokens.items()}
+
+    def load(self) -> Sequence[str]:
+        """Decodes the whole vocabulary, once. A worker process never needs it."""
+        if self._spellings is None:
+            self._spellings = spell_out(self._tokenizer)
+        return self._spellings
+
+    def detokenizer(self, rules: TextRules, request: Request) -> Detokenizer:
+        kept = self._special_tokens
+        if rules.skips_special_tokens:
+            tags = [tag for form in self._forms(rules) if form for tag in form.tags]
+            kept = {self._special_ids[tag]: tag for tag in tags if tag in self._special_ids}
+        prompt = request.token_ids if rules.continues_prompt else ()
+        return Detokenizer(self._tokenizer, self.load(), kept, prompt)
+
+    def parser(self, rules: TextRules) -> ChoiceParser | None:
+        reasoning, calls = self._forms(rules)
+        if not (reasoning or calls):
+            return None
+        return ChoiceParser(reasoning, rules.opening or Opening.OFF, calls)
+
+    def _forms(self, rules: TextRules) -> tuple[ReasoningFormat | None, ToolFormat | None]:
+        reasoning = self._reasoning if rules.opening else None
+        return reasoning, self._calls if rules.reads_calls else None
 
 
 @dataclass(slots=True)
@@ -32,7 +79,9 @@ class Piece:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, leader: Job, rules: TextRules | None) -> None:
+    def __init__(
+        self, index: int, job: Job, leader: Job, rules: TextRules | None, decoding: Decoding
+    ) -> None:
         """With no `rules` only the prompt is read, and the token that a node draws is dropped."""
         self.index = index  # among those of all the request's prompts
         self.job = job
@@ -41,19 +90,24 @@ class Choice:
         self.reasoning_tokens = 0
         self.has_ended = False
         self.only_reads = rules is None
+        self.embedding: Sequence[float] = ()
         if rules:
-            self._detokenizer = rules.detokenizer(job.request)
+            self._detokenizer = decoding.detokenizer(rules, job.request)
             self._stops = StopStrings(rules.stops, rules.keeps_stop) if rules.stops else None
-            self._parser = rules.parser() if rules.parser else None
+            self._parser = decoding.parser(rules)
             self._unspoken = () if rules.keeps_stop else job.request.params.stop_token_ids
 
     def catch_up(self, piece: Piece) -> None:
         """Adds the job's newest token. It must be called for each."""
         if self.only_reads:
             piece.finish_reason = FinishReason.LENGTH
+            # An eighth of the memory of a tuple of floats.
+            self.embedding, self.job.embedding = array("f", self.job.embedding), ()
             return
         job, stops = self.job, self._stops
         token = job.tokens[self.completion_tokens]
+        if token.logprobs:  # only the piece keeps them, so a stream holds none that it has sent
+            job.tokens[self.completion_tokens] = _bare_token(token.id)
         self.completion_tokens += 1
         piece.tokens.append(token)
         finish_reason = job.finish_reason

@@ -12,11 +12,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from router.parsers.calls import ToolFormat
 
-MAX_GRAMMAR_BYTES = 512 << 10
-MAX_GBNF_BYTES = 32 << 10  # its converter's cost is quadratic
-# llguidance follows references by recursion, and a chain of a few thousand overflows the stack,
-# which kills the process. So whatever could be a link in such a chain is counted.
-MAX_LINKS = 1500
+MAX_GRAMMAR_BYTES = 512 << 10  # it travels to nodes with every attempt
 
 _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,32}",  # room to indent, and none to pad for ever
@@ -40,19 +36,25 @@ class Tool:
 class Grammars:
     """Each method returns a grammar for `LLMatcher`, or raises a `RequestError` that names `field`.
 
-    Make one for each model, since it indexes the vocabulary. A large grammar takes a while to
-    check, so call the methods off the event loop.
+    Compiling can take any time and memory, and can overflow the stack, which kills the process.
+    So call the methods only in a worker process.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._vocabulary: LLTokenizer | str
-        try:
-            source = tokenizer.backend.to_str()
-            self._vocabulary = LLTokenizer(source, eos_token=tokenizer.eos_token_id)
-        except ValueError as error:  # the model can still be served
-            self._vocabulary = f"llguidance cannot read this model's tokenizer: {error}"
+        self._tokenizer = tokenizer
+        self._vocabulary: LLTokenizer | str | None = None
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
+
+    def load(self) -> LLTokenizer | str:
+        """Indexes the vocabulary, once. A text says why that is impossible."""
+        if self._vocabulary is None:
+            try:
+                source = self._tokenizer.backend.to_str()
+                self._vocabulary = LLTokenizer(source, eos_token=self._tokenizer.eos_token_id)
+            except ValueError as error:  # the model can still be served
+                self._vocabulary = f"llguidance cannot read this model's tokenizer: {error}"
+        return self._vocabulary
 
     def json_object(self, field: str) -> str:
         return self.json_schema({"type": "object"}, field)
@@ -77,9 +79,7 @@ class Grammars:
     def grammar(self, text: str, field: str) -> str:
         """Lark that begins at `start`, or GBNF (EBNF with `::=`) that begins at `root`."""
         _check_text(text, field)
-        lark = _from_gbnf(text, field) if _GBNF_RULE.search(text) else text
-        _check_links(sum(map(lark.count, ":([")), "rules and brackets", field)
-        return self._lark(lark, field)
+        return self._lark(_from_gbnf(text, field) if _GBNF_RULE.search(text) else text, field)
 
     def tool_calls(self, tools: Sequence[Tool], form: ToolFormat, *, parallel: bool) -> str:
         """One call, or with `parallel` one or more, that a parser of `form` reads back.
@@ -116,9 +116,9 @@ class Grammars:
         return self._checked(LLMatcher.grammar_from_lark(text), field, is_strict=is_strict)
 
     def _checked(self, grammar: str, field: str, *, is_strict: bool = True) -> str:
-        if isinstance(self._vocabulary, str):
-            raise _refusal(field, self._vocabulary)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        if isinstance(vocabulary := self.load(), str):
+            raise _refusal(field, vocabulary)
+        matcher = LLMatcher(vocabulary, grammar, log_level=0)
         if matcher.is_error():
             raise _refusal(field, matcher.get_error())
         for warning in matcher.get_grammar_warnings():
@@ -138,29 +138,15 @@ def _refusal(field: str, reason: object) -> RequestError:
     return RequestError(f"{field} cannot be enforced: {first_lines}", param=field)
 
 
-def _check_text(text: str, field: str, limit_bytes: int = MAX_GRAMMAR_BYTES) -> None:
+def _check_text(text: str, field: str) -> None:
     try:
         size_bytes = len(text.encode())
     except UnicodeEncodeError as error:
         raise _refusal(field, "it holds a lone surrogate") from error
-    if size_bytes > limit_bytes:
-        raise _refusal(field, f"its grammar has {size_bytes:,} bytes; the limit is {limit_bytes:,}")
-
-
-def _check_links(count: int, what: str, field: str) -> None:
-    if count > MAX_LINKS:
-        raise _refusal(field, f"it has {count:,} {what}; the limit is {MAX_LINKS:,}")
-
-
-def _count_links(value: object) -> int:
-    """How many objects in a schema lead to another, by holding it or by `$ref`."""
-    if isinstance(value, list):
-        return sum(map(_count_links, value))
-    if not isinstance(value, Mapping):
-        return 0
-    members = [m for v in value.values() for m in (v if isinstance(v, list) else [v])]
-    is_link = "$ref" in value or any(isinstance(member, Mapping) for member in members)
-    return is_link + _count_links(members)
+    if size_bytes > MAX_GRAMMAR_BYTES:
+        raise _refusal(
+            field, f"its grammar has {size_bytes:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}"
+        )
 
 
 def _parse_schema(text: str, field: str) -> Schema:
@@ -176,7 +162,6 @@ def _parse_schema(text: str, field: str) -> Schema:
 
 def _json_rule(schema: Schema, field: str) -> str:
     try:
-        _check_links(_count_links(schema), "references and nested objects", field)
         return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
     except (ValueError, RecursionError) as error:
         raise _refusal(field, error) from error
@@ -210,7 +195,6 @@ def _from_gbnf(text: str, field: str) -> str:
             return escape[0]
         return rf"\x{code:02x}" if code < 0x80 else chr(code)
 
-    _check_text(text, field, MAX_GBNF_BYTES)
     lines = [line.strip() for line in _GBNF_ESCAPE.sub(spell, text).split("\n")]
     try:
         return gbnf_to_lark("\n".join(lines).replace("\n|", " |"))

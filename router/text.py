@@ -1,5 +1,6 @@
 """Turns tokens into text as they come, and ends it at a stop string."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from tokenizers.decoders import ByteLevel, DecodeStream
@@ -73,21 +74,26 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
         self._keeps_stop = keeps_stop
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self.found = False
 
     def push(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self._held + text
+        text, seen = self._held + text, len(self._held)
         # The one that ends first, as if the text had come a character at a time.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(seen - len(stop) + 1, 0))) >= 0
+        ]
         if matches:
             self.found, self._held = True, ""
             end, start = min(matches)
             return text[: end if self._keeps_stop else start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        # Each character is passed over once in a whole answer, however the stop strings overlap.
+        safe = next((at for at in range(len(text)) if self._begins_one(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -95,10 +101,6 @@ class StopStrings:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts; `len(text)` if there is none."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    def _begins_one(self, text: str) -> bool:
+        place = bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)

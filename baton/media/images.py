@@ -1,12 +1,12 @@
 """Reads an image file as a person would see it: upright, in sRGB, and on white."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from baton.core.errors import MediaError
 
@@ -24,6 +24,16 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)  # those that swap width and height
+_BOTTOM_FIRST = (3, 4, 7, 8)  # those whose top row is stored last
+MAX_SIDE = 65_535  # JPEG's own limit. Decoding and scaling cost by the row, as well as by the pixel
+_WHOLE_PIXELS = 1 << 24  # a larger image is converted in strips: each step makes a copy
+_STRIP_PIXELS = 1 << 21
+
+
+def load_decoders() -> None:
+    """Before a worker is forked, so that neither they nor their threads count against a budget."""
+    Image.init()
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 
 
 def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
@@ -38,25 +48,59 @@ def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
         return (stored[1], stored[0]) if _orientation(image) in _SIDEWAYS else size
 
 
-def read(data: bytes) -> Image.Image:
-    """Of an animation, the first frame."""
+def read(
+    data: bytes, fit: Callable[[int, int], tuple[int, int]], resample: Image.Resampling
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Returns it scaled to `fit(width, height)`, and that width and height as they were.
+
+    Of an animation, the first frame.
+    """
     with _opened(data) as stored:
         stored.load()
-        turn = _TURNS.get(_orientation(stored))
-        image = _in_8_bits(stored if turn is None else stored.transpose(turn))
-        alpha = None
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            alpha = image.getchannel("A")
-        colours = _in_srgb(image, stored.info.get("icc_profile"))
-        if alpha is None:
-            return colours
-        return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+        orientation = _orientation(stored)
+        width, height = stored.size[::-1] if orientation in _SIDEWAYS else stored.size
+        size, profile = fit(width, height), stored.info.get("icc_profile")
+        if width * height <= _WHOLE_PIXELS:
+            image = _as_seen(stored, orientation, profile)
+        else:  # Pillow scales rows and then columns, so this gives the same pixels
+            image, rows = Image.new("RGB", (size[0], height)), max(_STRIP_PIXELS // width, 1)
+            for top in range(0, height, rows):
+                part = _rows(stored, orientation, top, min(top + rows, height))
+                strip = _as_seen(part, orientation, profile)
+                image.paste(strip.resize((size[0], strip.height), resample), (0, top))
+        if image is not stored:
+            stored.close()
+        return image.resize(size, resample), (width, height)
+
+
+def _rows(stored: Image.Image, orientation: int, top: int, bottom: int) -> Image.Image:
+    """The part of the stored image that becomes these rows once it is upright."""
+    is_sideways = orientation in _SIDEWAYS
+    if orientation in _BOTTOM_FIRST:
+        length = stored.width if is_sideways else stored.height
+        top, bottom = length - bottom, length - top
+    box = (top, 0, bottom, stored.height) if is_sideways else (0, top, stored.width, bottom)
+    return stored.crop(box)
+
+
+def _as_seen(stored: Image.Image, orientation: int, profile: bytes | None) -> Image.Image:
+    turn = _TURNS.get(orientation)
+    image = _in_8_bits(stored if turn is None else stored.transpose(turn))
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    colours = _in_srgb(image, profile)
+    if alpha is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
 
 
 def check_pixels(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise MediaError(f"it has {width:,} x {height:,} pixels; --max-pixels is {max_pixels:,}")
+    if max(width, height) > MAX_SIDE:
+        raise MediaError(f"it has {width:,} x {height:,} pixels; a side may have {MAX_SIDE:,}")
 
 
 @contextmanager
@@ -93,7 +137,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode != "CMYK":
+    if image.mode not in ("CMYK", "RGB"):
         image = image.convert("RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a bad profile too

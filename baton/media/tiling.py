@@ -109,9 +109,9 @@ class Tiling:
         """The pixels of each tile: [side, side, 3 (RGB)] bytes."""
         if item.frames:
             return tuple(map(self._squeezed, videos.read(data, item.frames)))
-        image, side, resample = images.read(data), self.side, self.preprocessing.resample
-        columns, rows = self._grid(*image.size) if item.tile_starts[1:] else (0, 0)
-        image = image.resize(self._fitted(*image.size), resample)
+        side, resample = self.side, self.preprocessing.resample
+        image, size = images.read(data, self._fitted, resample)
+        columns, rows = self._grid(*size) if item.tile_starts[1:] else (0, 0)
         if rows:
             image = image.resize((columns * side, rows * side), resample)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]

@@ -1,7 +1,8 @@
 """Chooses a video's frames without decoding it, and reads those that were chosen."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from io import BytesIO
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +26,12 @@ class Clip(NamedTuple):
     duration_s: float
     frames: tuple[int, ...]  # their numbers, in the order that they are shown
     times_s: tuple[float, ...]
+
+
+def load_decoders() -> None:
+    """Before a worker is forked, so that the libraries do not count against its budget."""
+    with suppress(ImportError):
+        import_module("av")
 
 
 def sample(data: bytes, max_frames: int, max_pixels: int) -> Clip:
@@ -56,9 +63,10 @@ def read(data: bytes, frames: Sequence[int]) -> Iterator[Image.Image]:
     with _opened(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.options = {"max_pixels": str(_MAX_FRAME_PIXELS)}
+        stream.codec_context.thread_count = 1  # stacks count against a worker's budget
         for number, frame in enumerate(container.decode(stream)):
             if number in frames:
-                image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=1))
                 yield image.rotate(frame.rotation, expand=True)
             if number == frames[-1]:
                 return

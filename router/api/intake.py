@@ -1,76 +1,142 @@
-"""Reads and prepares bodies, so that a costly one holds up no stream and no ordinary request."""
+"""Reads and prepares bodies, so that a costly one holds up no stream and no ordinary request.
+
+The router itself prepares only a small body that asks for nothing costly. Any other goes to a
+worker process, which has a budget of time and memory, and is killed if the client leaves.
+"""
 
 import asyncio
 import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from baton.core.errors import RequestError
-from router.api.bodies.base import Body
-from router.api.bodies.generating import ChatBody
-from router.api.bodies.reading import TokenizeBody
+from baton.sandbox.pool import Call, Pool
+from baton.sandbox.protocol import Budget
+from baton.sandbox.workers import Cause, WorkerError
+from router.answer import Submission
+from router.api import preparation
+from router.api.bodies.base import Body, QueuedBody
+from router.api.bodies.reading import DetokenizeBody, TokenizeBody
+from router.api.preparation import Downloads, Prepared, Preparer
+from router.api.served_model import ServedModel
 from router.cluster import Cluster
-from router.media.attachments import Attacher, Attachment
+from router.media.attachments import Attacher
+from router.media.sources import Sources
 
 B = TypeVar("B", bound=Body)
-C = TypeVar("C", ChatBody, TokenizeBody)
+Q = TypeVar("Q", bound=QueuedBody)
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
-_INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a thread
-_HUGE_BYTES = 1 << 20  # tokenizing takes a hundred times a text's size, so these take turns
+MEMORY_BYTES = 352 << 20  # for a worker. The router holds a few copies of the body besides
+# A body that needs more than the first starts again among the costly ones. So however many of
+# those there are, an ordinary long prompt finds a worker soon.
+ORDINARY_CPU_S, COSTLY_CPU_S = 1.5, 5.0
+WAIT_S = 120.0  # for a worker's result, its queue included
+_BUDGET_TOKENS = 1 << 18  # past this --max-model-len, the budgets grow in proportion
+_INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a worker
+_COSTLY_BYTES = 1 << 20
+_SMALL_VOCABULARY = 10_000  # its tokenizer loads in no time, so it can wait until it is needed
 
 
 class Intake:
-    def __init__(self, attacher: Attacher) -> None:
-        self._attacher = attacher
-        self._ordinary = ThreadPoolExecutor(4)
-        self._slow = ThreadPoolExecutor(4)  # grammars, and templates that clients bring
-        self._huge = ThreadPoolExecutor(1)
+    def __init__(self, model: ServedModel | Attacher) -> None:
+        model = model if isinstance(model, ServedModel) else model.model
+        self._model = model
+        self._sources = Sources(model.settings)
+        server = preparation.fork_server(model)
+        self._ordinary, self._costly = Pool(server, 4), Pool(server, 2)
+        if model.config.vocab_size > _SMALL_VOCABULARY:
+            self._ordinary.start()
+        model.decoding.load()
 
-    async def take(
-        self, http: Request, kind: type[B], prepare: Callable[[B, int], T], max_len: int
-    ) -> tuple[B, T]:
-        def parse_and_prepare(data: bytes) -> tuple[B, T | None]:
-            body = kind.parse(data)  # in one go, which saves a trip to the thread
-            return body, None if body.is_slow else prepare(body, max_len)
-
+    async def submission(self, http: Request, kind: type[Q], max_len: int) -> tuple[Q, Submission]:
+        """The body may have only the fields that its reply needs."""
         data = await read_body(http)
-        body, prepared = await _run(self._threads(data), parse_and_prepare, data)
-        if prepared is None:
-            prepared = await _run(self._threads(data, is_slow=True), prepare, body, max_len)
-        return body, prepared
+        if body := _if_cheap(kind, data):
+            return body, preparation.submission(self._model, body, max_len)
+        prepared = await _while_connected(http, self._prepare(kind, data, max_len))
+        assert prepared.submission
+        submission = replace(prepared.submission, decoding=self._model.decoding)
+        return kind.model_validate_json(prepared.json), submission
 
-    async def take_conversation(
-        self,
-        http: Request,
-        kind: type[C],
-        prepare: Callable[[C, int, list[Attachment]], T],
-        max_len: int,
-    ) -> tuple[C, T]:
-        """As `take`, and fetches its images and videos on the way."""
+    async def reply(
+        self, http: Request, kind: type[TokenizeBody | DetokenizeBody], max_len: int
+    ) -> bytes:
+        """The whole reply, for a route that needs no node."""
         data = await read_body(http)
-        body = await _run(self._threads(data), kind.parse, data)
-        threads = self._threads(data, body.is_slow)
-        attachments = await self._attacher.load(body.links, body.cache_salt, max_len)
-        return body, await _run(threads, prepare, body, max_len, attachments)
+        if body := _if_cheap(kind, data):
+            return preparation.reply(self._model, body, max_len)
+        return (await _while_connected(http, self._prepare(kind, data, max_len))).json
 
-    def _threads(self, data: bytes, is_slow: bool = False) -> ThreadPoolExecutor | None:
-        if len(data) >= _HUGE_BYTES:
-            return self._huge
-        if is_slow:
-            return self._slow
-        return None if len(data) < _INLINE_BYTES else self._ordinary
+    async def parse(self, http: Request, kind: type[B], data: bytes) -> B:
+        """For an operator's route. The router sees a large body only once it is known to fit."""
+        if len(data) < _INLINE_BYTES:
+            return kind.parse(data)
+
+        def check(pool: Pool[Preparer], budget: Budget) -> Call[bytes]:
+            return pool.submit(budget, Preparer.check, preparation.name_of(kind), data)
+
+        checked = await _while_connected(http, self._in_worker(check, len(data), 0))
+        return await asyncio.to_thread(kind.model_validate_json, checked)
+
+    async def _prepare(self, kind: type[Body], data: bytes, max_len: int) -> Prepared:
+        name, files = preparation.name_of(kind), list[bytes]()
+
+        def prepare(pool: Pool[Preparer], budget: Budget) -> Call[Prepared | Downloads]:
+            return pool.submit(budget, Preparer.prepare, name, data, max_len, files)
+
+        while isinstance(outcome := await self._in_worker(prepare, len(data), max_len), Downloads):
+            files = await self._sources.fetch_all(outcome.links)
+        return outcome
+
+    async def _in_worker(
+        self, submit: Callable[[Pool[Preparer], Budget], Call[T]], size_bytes: int, max_len: int
+    ) -> T:
+        scale = max(max_len / _BUDGET_TOKENS, 1)
+        memory_bytes = int(MEMORY_BYTES * scale)
+        try:
+            async with asyncio.timeout(WAIT_S):
+                if size_bytes < _COSTLY_BYTES:
+                    try:
+                        budget = Budget(ORDINARY_CPU_S, memory_bytes)
+                        return await submit(self._ordinary, budget).result()
+                    except WorkerError as error:
+                        if error.cause is not Cause.TIME:
+                            raise
+                budget = Budget(round(COSTLY_CPU_S * scale, 1), memory_bytes)
+                return await submit(self._costly, budget).result()
+        except TimeoutError:
+            raise RequestError(
+                f"the router could not prepare the body within {WAIT_S:g} s, as it has too many "
+                "costly ones; try again later",
+                status=HTTPStatus.TOO_MANY_REQUESTS,
+            ) from None
 
 
-async def _run(threads: ThreadPoolExecutor | None, work: Callable[..., T], *given: object) -> T:
-    if threads is None:
-        return work(*given)
-    return await asyncio.get_running_loop().run_in_executor(threads, work, *given)
+def _if_cheap(kind: type[B], data: bytes) -> B | None:
+    if len(data) >= _INLINE_BYTES:
+        return None
+    body = kind.parse(data)
+    return None if body.is_slow else body
+
+
+async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work if the client leaves. The body must have been read."""
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(http.receive())  # only a disconnect can follow the body
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def max_model_len(cluster: Cluster) -> int:
@@ -98,6 +164,7 @@ async def body_or_query(http: Request, kind: type[B]) -> B:
     if data := (await read_body(http)).strip():
         if http.query_params:
             raise RequestError("give the fields in the body or in the query, not in both")
-        return kind.parse(data)
+        intake: Intake | None = getattr(http.app.state, "intake", None)
+        return await intake.parse(http, kind, data) if intake else kind.parse(data)
     query = http.query_params
     return kind.parse(json.dumps({key: ",".join(query.getlist(key)) for key in query}).encode())

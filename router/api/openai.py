@@ -1,6 +1,5 @@
 """The OpenAI-compatible routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,9 +16,9 @@ from router.api.openapi import takes
 from router.api.replies.base import Reply
 from router.api.replies.chat import ChatReply
 from router.api.replies.completion import CompletionReply
-from router.api.replies.embeddings import encode_embeddings
+from router.api.replies.embeddings import send_embeddings
 from router.api.replies.encoding import Json
-from router.api.responses import AnswerResponse, send_json, send_stream, send_whole
+from router.api.responses import AnswerResponse, send_stream, send_whole
 from router.api.served_model import ServedModel
 from router.cluster import Cluster
 from router.generation import Generator
@@ -49,24 +48,23 @@ def routes(model: ServedModel, cluster: Cluster, generator: Generator, intake: I
     @api.post("/chat/completions", openapi_extra=takes(ChatBody))
     async def chat(http: Request) -> Response:
         call = Call.of(http)
-        taken = await intake.take_conversation(http, ChatBody, model.chat, max_model_len(cluster))
+        taken = await intake.submission(http, ChatBody, max_model_len(cluster))
         return respond(call, *taken, ChatReply)
 
     @api.post("/completions", openapi_extra=takes(CompletionBody))
     async def complete(http: Request) -> Response:
         call = Call.of(http)
-        taken = await intake.take(http, CompletionBody, model.completion, max_model_len(cluster))
+        taken = await intake.submission(http, CompletionBody, max_model_len(cluster))
         return respond(call, *taken, CompletionReply)
 
     @api.post("/embeddings", openapi_extra=takes(EmbeddingBody))
     async def embed(http: Request) -> Response:
         call, max_len = Call.of(http), max_model_len(cluster)
-        body, submission = await intake.take(http, EmbeddingBody, model.embedding, max_len)
+        body, submission = await intake.submission(http, EmbeddingBody, max_len)
 
         async def write(answer: Answer, send: Send) -> None:
             await answer.whole()
-            data = await asyncio.to_thread(encode_embeddings, body, model.name, answer)
-            await send_json(data, send)
+            await send_embeddings(body, model.name, answer, send)
 
         return AnswerResponse(partial(generator.generate, submission, call), write)
 

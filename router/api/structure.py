@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from baton.core.errors import RequestError
+from baton.sandbox.child import blame
 from router.api.bodies.conversation import NamedTool
 from router.api.bodies.generating import ChatBody, GeneratingBody
 from router.grammars import Grammars, Tool
@@ -24,6 +25,7 @@ def of_text(body: GeneratingBody, grammars: Grammars) -> Structure:
     field, value, build = asked[-1]
     if len(asked) > 1:
         raise RequestError(f"give only one of {asked[0][0]} and {field}", param=field)
+    blame(field)
     return Structure(build(value, field), field)
 
 
@@ -48,6 +50,7 @@ def of_chat(body: ChatBody, grammars: Grammars, form: ToolFormat | None) -> Stru
     tools = [Tool(each.name, each.parameters, bool(each.strict)) for each in functions]
     form = form or PLAIN_CALLS
     parallel = body.parallel_tool_calls and choice == "required"
+    blame("tools")
     return Structure(grammars.tool_calls(tools, form, parallel=parallel), "tools", form)
 
 

@@ -1,12 +1,10 @@
 """Checks, names and counts a request's images and videos, and places them in its prompt."""
 
-import asyncio
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import MediaError, RequestError
@@ -14,14 +12,8 @@ from baton.core.request import Media
 from baton.core.settings import RouterSettings
 from baton.media import images, videos
 from baton.media.tiling import Tiling
-from router.media.sources import Sources
-
-
-class Link(NamedTuple):
-    param: str  # where the body has it
-    url: str
-    is_video: bool
-    in_detail: bool = False
+from baton.sandbox.child import blame
+from router.media.links import Link, check_size, decode_data_url
 
 
 @dataclass(frozen=True)
@@ -38,31 +30,42 @@ class Attachment:
 
 
 class Attacher:
+    model: Any
+
     def __init__(
         self, tiling: Tiling | None, tokenizer: Tokenizer, settings: RouterSettings
     ) -> None:
         self._tiling = tiling
         self._tokenizer = tokenizer
         self._settings = settings
-        self._sources = Sources(settings)
-        self._decoders = ThreadPoolExecutor(2)  # each may hold --max-pixels of memory
 
-    async def load(self, links: Sequence[Link], salt: str, max_len: int) -> list[Attachment]:
-        """One after another, so that the work stops at the first limit that a request meets."""
-        loaded: list[Attachment] = []
-        run = asyncio.get_running_loop().run_in_executor
+    def load_decoders(self) -> None:
+        if self._tiling:
+            images.load_decoders()
+            videos.load_decoders()
+
+    def check_supported(self, link: Link) -> None:
+        with link.named_in_errors():
+            if not self._tiling:
+                raise MediaError("this model reads only text")
+
+    def load(
+        self, links: Sequence[Link], salt: str, max_len: int, downloads: Sequence[bytes] = ()
+    ) -> list[Attachment]:
+        """Decodes them, so call it in a worker. `downloads` has the files of the other URLs."""
+        assert self._tiling
+        loaded, files = list[Attachment](), iter(downloads)
+        size_bytes = tokens = 0
         for link in links:
-            try:
-                if not self._tiling:
-                    raise MediaError("this model reads only text")
-                data = await self._sources.fetch(link.url, sum(len(each.data) for each in loaded))
-                loaded.append(await run(self._decoders, self._read, self._tiling, link, data, salt))
-                if (tokens := sum(len(each.token_ids) for each in loaded)) >= max_len:
+            blame(link.param)
+            with link.named_in_errors():
+                data = decode_data_url(link.url) if link.holds_data else next(files)
+                check_size(size_bytes := size_bytes + len(data), self._settings.max_media_bytes)
+                loaded.append(self._read(self._tiling, link, data, salt))
+                if (tokens := tokens + len(loaded[-1].token_ids)) >= max_len:
                     raise MediaError(
                         f"with it, pictures take {tokens:,} tokens; --max-model-len is {max_len:,}"
                     )
-            except MediaError as error:
-                raise RequestError(f"{link.param}: {error}", param=link.param) from error
         return loaded
 
     def place(

@@ -1,18 +1,18 @@
 """Fetches the bytes behind a client's URL, from only those places that the operator allows."""
 
 import asyncio
-import binascii
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from yarl import URL
 
 from baton.core.errors import BatonError, MediaError
 from baton.core.settings import RouterSettings, as_list
+from router.media.links import Link, check_size
 
 FETCH_TIMEOUT_S = 15.0
 MAX_REDIRECTS = 5
@@ -28,17 +28,22 @@ class Sources:
             raise BatonError(f"--allowed-local-media-path is {folder}, which is not a folder")
         self._max_bytes = settings.max_media_bytes
 
+    async def fetch_all(self, links: Iterable[Link]) -> list[bytes]:
+        """One after another, so that the work stops at the first that fails."""
+        files: list[bytes] = []
+        for link in links:
+            with link.named_in_errors():
+                files.append(await self.fetch(link.url, sum(map(len, files))))
+        return files
+
     async def fetch(self, url: str, spent_bytes: int = 0) -> bytes:
         """`spent_bytes` went to the request's other files."""
         try:
             async with asyncio.timeout(FETCH_TIMEOUT_S):
-                match url[:6].partition(":")[0].lower():
-                    case "data":
-                        data = await asyncio.to_thread(_decode, url)
-                    case "file":
-                        data = await asyncio.to_thread(self._read, URL(url), spent_bytes)
-                    case _:
-                        data = await self._download(URL(url), spent_bytes)
+                if url[:5].lower() == "file:":
+                    data = await asyncio.to_thread(self._read, URL(url), spent_bytes)
+                else:
+                    data = await self._download(URL(url), spent_bytes)
         except TimeoutError as error:
             raise MediaError(f"it did not arrive within {FETCH_TIMEOUT_S:g} s") from error
         except aiohttp.ClientError as error:  # its text would show what a name resolves to
@@ -49,11 +54,7 @@ class Sources:
         return data
 
     def _check_size(self, size_bytes: int) -> None:
-        if size_bytes > self._max_bytes:
-            raise MediaError(
-                f"the request's files have at least {size_bytes:,} bytes; "
-                f"--max-media-bytes is {self._max_bytes:,}"
-            )
+        check_size(size_bytes, self._max_bytes)
 
     def _read(self, url: URL, spent_bytes: int) -> bytes:
         if not self._folder:
@@ -113,12 +114,3 @@ def _domain(name: str) -> str:
         f"--allowed-media-domains has {name!r}; list hosts like a.com,*.b.com, "
         "with no scheme, port or path"
     )
-
-
-def _decode(url: str) -> bytes:
-    """The type that it declares is ignored: clients often get it wrong."""
-    header, _, payload = url.partition(",")
-    data = unquote_to_bytes(payload)
-    if not header.lower().endswith(";base64"):
-        return data
-    return binascii.a2b_base64(data.translate(bytes.maketrans(b"-_", b"+/")) + b"==")

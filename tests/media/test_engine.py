@@ -1,6 +1,5 @@
 """Pictures through a real runner, in chunks of 20 tokens and blocks of 8; a tile has 16."""
 
-import asyncio
 import json
 
 import pytest
@@ -28,7 +27,7 @@ def ask(engine, vision_model, reference):
     def submit(parts, max_tokens):
         fields = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": max_tokens}
         body = ChatBody.parse(json.dumps({"messages": messages(*parts), **fields}).encode())
-        submission = model.chat(body, 256, asyncio.run(model.attacher.load(body.links, "", 256)))
+        submission = model.chat(body, 256, model.attacher.load(body.links, "", 256))
         engine.files |= submission.files
         return submission.requests[0]
 

@@ -19,6 +19,10 @@ from tests.support.pictures import REAL_VISION_MODEL, noise, saved, video
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 
 
+def unscaled(data):
+    return images.read(data, lambda *size: size, Image.Resampling.NEAREST)[0]
+
+
 def halves(left, right, mode="RGB"):
     image = Image.new(mode, (64, 32), left)
     image.paste(Image.new(mode, (32, 32), right), (32, 0))
@@ -70,7 +74,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_an_image_is_read_as_a_person_sees_it(name):
     data, left, right = FILES[name]
-    image = images.read(data)
+    image = unscaled(data)
     assert image.size == images.measure(data, 2048) == (64, 32)
     assert image.getpixel((8, 16)) == pytest.approx(left, abs=6)
     assert image.getpixel((56, 16)) == pytest.approx(right, abs=6)
@@ -84,7 +88,7 @@ def test_every_orientation_is_undone_as_pillow_would(kind, orientation):
     wanted = ImageOps.exif_transpose(Image.open(BytesIO(saved(noise(0), exif=exif))))
     data = saved(noise(0), kind, exif=exif)
     assert images.measure(data, 2000) == wanted.size
-    assert images.read(data).tobytes() == wanted.tobytes()
+    assert unscaled(data).tobytes() == wanted.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer as Site
 from baton.core.errors import BatonError, MediaError
 from baton.core.settings import RouterSettings
 from router.media import sources
+from router.media.links import decode_data_url
 from router.media.sources import Sources
 
 
@@ -111,16 +112,18 @@ def test_only_plain_files_in_the_allowed_folder_are_read(tmp_path):
 
 def test_a_data_url_may_be_spelled_in_any_usual_way():
     for rest in (";base64,+/8=", "image/png;BASE64,-_8", ";base64,%2B/\n8%3D", ",%fb%ff"):
-        assert fetch(f"data:{rest}") == b"\xfb\xff"
+        assert decode_data_url(f"data:{rest}") == b"\xfb\xff"
 
 
-def test_a_requests_files_share_one_limit():
-    assert fetch("data:,abc", 7, max_media_bytes=10) == b"abc"
+def test_a_requests_files_share_one_limit(tmp_path):
+    (path := tmp_path / "file").write_text("abc")
+    settings = {"max_media_bytes": 10, "allowed_local_media_path": tmp_path}
+    assert fetch(path.as_uri(), 7, **settings) == b"abc"
     with pytest.raises(MediaError, match="at least 11 bytes"):
-        fetch("data:,abc", 8, max_media_bytes=10)
+        fetch(path.as_uri(), 8, **settings)
 
 
 @pytest.mark.parametrize("url", ["", "picture.png", "data:;base64,A", "http://[", "https:///a"])
 def test_a_malformed_url_is_refused(url):
     with pytest.raises(MediaError, match="URL"):
-        fetch(url)
+        (decode_data_url if url.startswith("data:") else fetch)(url)

@@ -98,12 +98,9 @@ def test_json_can_be_indented_and_not_padded(model):
         ("choice", [], "at least one"),
         ("choice", ["\ud800"], "cannot be enforced"),
         ("grammar", "root ::= other", "'other' not found"),
-        ("grammar", 'root ::= "a"' + " " * 40_000, "the limit is 32,768"),
         ("grammar", r'start: "a" /[^\s\S]/', "no text can meet it"),
         ("grammar", "start: <nonesuch>", "unknown special token"),
         ("grammar", "start: " + "(" * 1000 + '"a"' + ")" * 1000, "cannot be enforced"),
-        ("grammar", "".join(f"a{n}: a{n + 1}\n" for n in range(5000)), "the limit is 1,500"),
-        ("json_schema", {"$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}, "1,500"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -36,13 +36,15 @@ class BannedPhrases(Rule):
         self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for phrase in params.banned:
             self._endings[phrase.token_ids[:-1]].append(phrase.token_ids[-1])
-        self._longest = max(map(len, self._endings))
+        self._lengths = set(map(len, self._endings))  # a step costs no more than their sum
+        self._longest = max(self._lengths)
         self._tail: tuple[int, ...] = ()
 
     def push(self, token_id: int) -> None:
         self._tail = (*self._tail, token_id)[len(self._tail) == self._longest :]
 
     def edit(self) -> Edit | None:
-        beginnings = (self._tail[at:] for at in range(len(self._tail) + 1))
+        known = len(self._tail)
+        beginnings = (self._tail[known - length :] for length in self._lengths if length <= known)
         ids = [last for beginning in beginnings for last in self._endings.get(beginning, ())]
         return Shift.ban(ids) if ids else None

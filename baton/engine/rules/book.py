@@ -35,7 +35,7 @@ def has_rules(params: SamplingParams) -> bool:
 
 
 class SequenceRules:
-    """Made for nothing: the work is done in `edits`, which runs beside the model."""
+    """Cheap to make: `catch_up` and `edits` do the work, beside the model."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self._request = request
@@ -48,7 +48,7 @@ class SequenceRules:
         self._unheard += token_ids
         self.known += len(token_ids)
 
-    def edits(self) -> dict[type[Rule], Edit]:
+    def catch_up(self) -> None:
         if not self._rules:
             params, prompt = (
                 self._request.params,
@@ -59,6 +59,8 @@ class SequenceRules:
         for rule in self._rules:
             for token_id in unheard:
                 rule.push(token_id)
+
+    def edits(self) -> dict[type[Rule], Edit]:
         return {type(rule): edit for rule in self._rules if (edit := rule.edit()) is not None}
 
 
@@ -74,7 +76,14 @@ class StepEdits:
     @classmethod
     def gather(cls, rules: Mapping[int, SequenceRules]) -> "StepEdits":
         gathered = cls()
+        for row, sequence in rules.items():  # all first, so that their masks take one round trip
+            try:
+                sequence.catch_up()
+            except GrammarError as error:
+                gathered.failures[row] = str(error)
         for row, sequence in rules.items():
+            if row in gathered.failures:
+                continue
             try:
                 for kind, edit in sequence.edits().items():
                     gathered._groups[RULES.index(kind), type(edit)][row] = edit

@@ -1,6 +1,7 @@
 """Structured output: only the tokens that keep the answer within a grammar."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from baton.core.request import SamplingParams
 from baton.engine.rules.base import Rule
@@ -21,9 +22,9 @@ class Grammar(Rule):
     ) -> None:
         assert params.grammar is not None
         self._vocabulary = vocabulary
-        self._matcher = vocabulary.matcher(params.grammar)
+        self._new_matcher = partial(vocabulary.matchers.new, params.grammar)
+        self._matcher = self._new_matcher()
         self._thought = Thought(params.thinking, vocabulary)
-        self._fits = True  # false once only the start tag can explain the answer
         self._no_ending = Shift.ban(vocabulary.end_ids)
 
     def push(self, token_id: int) -> None:
@@ -32,16 +33,17 @@ class Grammar(Rule):
         if before is Phase.THINKING:
             return
         if self._thought.phase is Phase.THINKING:
-            self._matcher.reset()
-            self._fits = True
-        elif self._fits and not self._matcher.is_stopped():
-            self._fits = self._matcher.try_consume_tokens([token_id]) == 1
+            self._matcher = self._new_matcher()
+        else:
+            self._matcher.push(token_id)
 
     def edit(self) -> Edit:
         phase = self._thought.phase
         if phase is Phase.THINKING:
             return self._no_ending
+        mask = self._matcher.next_mask()
         if phase is Phase.ANSWERING:
-            return Keep(self._vocabulary.allowed(self._matcher))
+            return Keep(self._vocabulary.allowed(mask))
+        # Where the tokens so far do not fit, only the start tag can explain them.
         tag = self._vocabulary.only(self._thought.next_tag_token())
-        return Keep(tag | self._vocabulary.allowed(self._matcher) if self._fits else tag)
+        return Keep(tag | self._vocabulary.allowed(mask) if mask.fits else tag)

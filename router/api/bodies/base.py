@@ -96,7 +96,7 @@ class Body(Part):
 
     @property
     def is_slow(self) -> bool:
-        """Whether preparing it can take long, however short it is."""
+        """Whether preparing it can be costly, however short it is."""
         return False
 
 
@@ -107,9 +107,15 @@ class QueuedBody(Body):
     user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
 
+    def for_reply(self) -> JsonObject:
+        """The fields that its reply reads, as JSON data. All that is bulky is left out."""
+        given = self.model_fields_set & type(self).model_fields.keys()
+        values = {name: getattr(self, name) for name in given}
+        return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
 
 def _refusal(error: ValidationError, data: bytes) -> RequestError:
-    first = error.errors()[0]
+    first = error.errors(include_url=False, include_context=False)[0]
     field = ".".join(str(step) for step in first["loc"] if step != "[key]")
     problem = first["msg"].removeprefix("Value error, ")
     if "recursion limit" in problem:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from router.api.bodies.base import JsonObject, ObjectOrText, Part, one_complaint
-from router.media.attachments import Link
+from router.media.links import Link
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1000  # of one message, and its calls likewise
@@ -169,6 +169,13 @@ class Conversation(Part):
                     param = f"messages.{number}.content.{index}.{part.type}"
                     links.append(Link(param, target.url, is_video, target.detail != "low"))
         return links
+
+    @property
+    def can_be_costly(self) -> bool:
+        """Whether it has files, a template, or values that a template may recurse or count on."""
+        values = self.chat_template_kwargs.values()
+        has_values = not all(isinstance(value, bool | str) for value in values)
+        return bool(self.tools or has_values or self.own_template or self.links)
 
     @property
     def own_template(self) -> tuple[str, object] | None:

@@ -121,6 +121,10 @@ class GeneratingBody(QueuedBody):
     def is_slow(self) -> bool:
         return not self.model_fields_set.isdisjoint(_GRAMMAR_FIELDS)
 
+    def for_reply(self) -> JsonObject:
+        options = self.stream_options and self.stream_options.model_dump()
+        return super().for_reply() | {"stream_options": options}
+
     @property
     def length_field(self) -> str:
         return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -164,6 +168,10 @@ class CompletionBody(GeneratingBody):
     add_special_tokens: bool = True
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
+    def for_reply(self) -> JsonObject:
+        echoed = (self.prompt_token_ids or self.prompt) if self.echo else None
+        return super().for_reply() | {"prompt": echoed}
+
     @property
     def wanted_logprobs(self) -> int | None:
         return self.logprobs
@@ -186,7 +194,17 @@ class ChatBody(GeneratingBody, Conversation):
 
     @property
     def is_slow(self) -> bool:
-        return super().is_slow or self.own_template is not None
+        return super().is_slow or self.can_be_costly
+
+    @property
+    def echoed(self) -> str:
+        """The text that `echo` puts before the answer."""
+        last = self.messages[-1] if self.echo and self.messages else None
+        return last.text if last and last.role == "assistant" else ""
+
+    def for_reply(self) -> JsonObject:
+        messages = [{"role": "assistant", "content": self.echoed}] if self.echo else None
+        return super().for_reply() | {"messages": messages}
 
     @property
     def wanted_logprobs(self) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from router.api.bodies.base import Body, Prompts, QueuedBody, TokenIds
+from router.api.bodies.base import Body, JsonObject, Prompts, QueuedBody, TokenIds
 from router.api.bodies.conversation import Conversation
 
 
@@ -15,6 +15,9 @@ class EmbeddingBody(QueuedBody):
     add_special_tokens: bool = True
     normalize: bool = True
 
+    def for_reply(self) -> JsonObject:
+        return super().for_reply() | {"input": "", "encoding_format": self.encoding_format}
+
 
 class TokenizeBody(Body, Conversation):
     prompt: str | None = None
@@ -23,7 +26,7 @@ class TokenizeBody(Body, Conversation):
 
     @property
     def is_slow(self) -> bool:
-        return self.own_template is not None
+        return self.can_be_costly
 
 
 class DetokenizeBody(Body):

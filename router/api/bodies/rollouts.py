@@ -9,8 +9,13 @@ from router.api.bodies.base import MAX_ID_CHARACTERS, Body, Part
 from router.control import TIMEOUT_S, PauseMode
 from router.updates import Terms
 
+MAX_REQUEST_IDS = 65_536
+MAX_TENSORS = 200_000
+_MAX_DIMENSIONS = 16
+
 _Size = Annotated[int, Field(ge=0, lt=1 << 63)]
 _Names = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+_Ids = Annotated[list[str], Field(max_length=MAX_REQUEST_IDS, fail_fast=True), _Names]
 
 
 class ChangeBody(Body):
@@ -29,12 +34,12 @@ class SleepBody(ChangeBody):
 
 
 class WakeBody(ChangeBody):
-    tags: Annotated[list[Literal["weights", "kv_cache"]], _Names] = Field([])
+    tags: Annotated[list[Literal["weights", "kv_cache"]], _Names] = Field([], max_length=16)
 
 
 class AbortBody(ChangeBody):
-    request_ids: Annotated[list[str], _Names] | None = None
-    req_ids: Annotated[list[str], _Names] | None = None  # FastDeploy's name
+    request_ids: _Ids | None = None
+    req_ids: _Ids | None = None  # FastDeploy's name
     abort_all: bool | None = None
 
 
@@ -56,7 +61,7 @@ class FolderBody(UpdateBody):
 
 class TensorPart(Part):
     name: str
-    shape: tuple[_Size, ...]
+    shape: tuple[_Size, ...] = Field(max_length=_MAX_DIMENSIONS)
     dtype: str
 
 
@@ -67,7 +72,7 @@ class ConduitPart(Part):
 
 
 class BeginBody(UpdateBody):
-    tensors: list[TensorPart]
+    tensors: list[TensorPart] = Field(max_length=MAX_TENSORS, fail_fast=True)
     conduit: ConduitPart
 
 
@@ -79,5 +84,5 @@ class SlicePart(Part):
 
 
 class BucketBody(Body):
-    slices: list[SlicePart]
+    slices: list[SlicePart] = Field(max_length=MAX_TENSORS, fail_fast=True)
     size_bytes: _Size

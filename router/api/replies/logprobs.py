@@ -1,7 +1,7 @@
 """Log-probabilities in the three shapes that clients know."""
 
 import codecs
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.request import Logprobs, Token
@@ -42,30 +42,32 @@ class TextOffsets:
 
 
 class LogprobWriter:
+    """Gives long lists as iterators, so that an entry exists only while it is being encoded."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings: dict[int, bytes] = {}
 
     def for_chat(self, tokens: Iterable[Token]) -> Json:
-        content = [
+        content = (
             self._entry(token.id, scores.chosen)
             | {"top_logprobs": list(map(self._entry, scores.top_ids, scores.top_values))}
             for token in tokens
             if (scores := token.logprobs)
-        ]
+        )
         return {"content": content}
 
     def for_completion(self, tokens: Sequence[Token], top: int, offsets: list[int]) -> Json:
         return {
-            "tokens": [self._text(token.id) for token in tokens],
-            "token_logprobs": [t.logprobs and _finite(t.logprobs.chosen) for t in tokens],
-            "top_logprobs": [t.logprobs and self._by_text(t.id, t.logprobs, top) for t in tokens],
+            "tokens": (self._text(token.id) for token in tokens),
+            "token_logprobs": (t.logprobs and _finite(t.logprobs.chosen) for t in tokens),
+            "top_logprobs": (t.logprobs and self._by_text(t.id, t.logprobs, top) for t in tokens),
             "text_offset": offsets,
         }
 
-    def for_prompt(self, tokens: Iterable[Token], top: int) -> list[Json | None]:
+    def for_prompt(self, tokens: Iterable[Token], top: int) -> Iterator[Json | None]:
         """As vLLM's `prompt_logprobs`."""
-        return [self._by_id(t.id, t.logprobs, top) if t.logprobs else None for t in tokens]
+        return (self._by_id(t.id, t.logprobs, top) if t.logprobs else None for t in tokens)
 
     def spell(self, token_id: int) -> bytes:
         if token_id not in self._spellings:
