@@ -160,10 +160,8 @@ class Matchers:
         for text, grammar in reversed(list(self._grammars.items())):
             if grammar.matchers or grammar.awaited_until_s > now_s:
                 continue
-            kept, size_bytes = (
-                kept + 1,
-                size_bytes + (w.grown_bytes if (w := grammar.worker) else 0),
-            )
+            kept += 1
+            size_bytes += grammar.worker.grown_bytes if grammar.worker else 0
             if kept > _IDLE_WORKERS or size_bytes > _IDLE_BYTES:
                 del self._grammars[text]
                 unused += [grammar.worker] if grammar.worker else []
