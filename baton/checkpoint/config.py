@@ -3,57 +3,34 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, JsonValue, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from baton.checkpoint import files
+from baton.checkpoint.files import JsonObject as JsonObject
+from baton.checkpoint.generation import Ends, SamplingDefaults, read_generation
 from baton.checkpoint.quantization import Fp8Scheme, Quantized
 from baton.core.errors import BatonError
-from baton.core.request import REPETITION_PENALTIES
 from baton.core.settings import Quantization
 
 T = TypeVar("T")
-JsonObject = dict[str, JsonValue]
+MODELOPT_FILE = "hf_quant_config.json"
+ADAPTER_FILE = "adapter_config.json"
 
 
-class _Ends(BaseModel):
-    eos_token_id: int | list[int] | None = None
-
-    def ids(self) -> list[int]:
-        return (
-            [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-        )
-
-
-class _Common(_Ends):
+class _Common(Ends):
     architectures: list[str] = Field(min_length=1)
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt = 2048
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    # These two make transformers read other files than Baton does.
+    transformers_weights: Literal["model.safetensors"] | None = None
+    configuration_files: None = None
 
 
-class _Generation(_Ends):
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = None
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(
-        None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
-    )
-    max_new_tokens: PositiveInt | None = None
-
-
-@dataclass(frozen=True)
-class SamplingDefaults:
-    """For what a request leaves out: generation_config.json's values, or else OpenAI's."""
-
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    max_new_tokens: int | None = None
+class _ModelOptFile(BaseModel):
+    quantization: JsonObject
 
 
 @dataclass(frozen=True)
@@ -72,14 +49,21 @@ class ModelConfig:
     def read(
         cls, folder: Path, overrides: str = "{}", quantization: Quantization = Quantization.NONE
     ) -> Self:
+        if (folder / ADAPTER_FILE).exists():
+            raise BatonError(
+                f"{folder} has {ADAPTER_FILE}, and Baton loads no adapters; merge the adapter "
+                "into the weights, and serve a folder without that file"
+            )
         stored = files.read(JsonObject, folder / "config.json")
-        merged = stored | files.parse(JsonObject, overrides, "--hf-overrides")
+        changes = files.parse(JsonObject, overrides, "--hf-overrides")
+        merged = stored | changes
+        if "quantization_config" not in changes and not _declares_quantization(merged):
+            merged |= _modelopt_settings(folder)
         text = json.dumps(merged, sort_keys=True)
         flat = json.dumps(_text_settings(merged) | merged)
         common = files.parse(_Common, flat, "config.json")
         fp8 = files.parse(Quantized, flat, "config.json").scheme()
-        generation = files.read(_Generation, folder / "generation_config.json", if_missing="{}")
-        sampling = generation.model_dump(exclude={"eos_token_id"}, exclude_none=True)
+        sampling, end_ids = read_generation(folder, merged, changes, common.vocab_size)
         return cls(
             folder=folder,
             text=text,
@@ -87,8 +71,8 @@ class ModelConfig:
             vocab_size=common.vocab_size,
             max_positions=common.max_position_embeddings,
             dtype=common.dtype,
-            eos_token_ids=tuple(sorted({*common.ids(), *generation.ids()})),
-            sampling=SamplingDefaults(**sampling),
+            eos_token_ids=tuple(sorted({*common.ids(), *end_ids})),
+            sampling=sampling,
             fp8=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
         )
 
@@ -101,6 +85,24 @@ class ModelConfig:
 
     def parse(self, kind: type[T]) -> T:
         return files.parse(kind, self.text, "config.json")
+
+
+def _declares_quantization(config: JsonObject) -> bool:
+    flat = _text_settings(config) | config
+    return bool(flat.get("quantization_config") or flat.get("compression_config"))
+
+
+def _modelopt_settings(folder: Path) -> JsonObject:
+    """Returns what ModelOpt's own file says, in the form that config.json would have it."""
+    if not (folder / MODELOPT_FILE).exists():
+        return {}
+    stored = files.read(_ModelOptFile, folder / MODELOPT_FILE).quantization
+    if stored.get("quant_algo", "") is None:  # only the KV cache was calibrated
+        return {}
+    method: JsonObject = {"quant_method": "modelopt", "ignore": stored.get("exclude_modules")}
+    settings: JsonObject = {"quantization_config": method | stored}
+    files.parse(Quantized, json.dumps(settings), MODELOPT_FILE)  # so that a refusal names this file
+    return settings
 
 
 def _text_settings(config: JsonObject) -> JsonObject:

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from baton.core.errors import BatonError
 
 T = TypeVar("T")
+JsonObject = dict[str, JsonValue]
 
 
 def parse(kind: type[T], text: str, source: str) -> T:
@@ -22,12 +23,19 @@ def parse(kind: type[T], text: str, source: str) -> T:
 
 
 def read(kind: type[T], path: Path, *, if_missing: str | None = None) -> T:
+    return parse(kind, read_text(path, if_missing=if_missing), str(path))
+
+
+def read_text(path: Path, *, if_missing: str | None = None) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except FileNotFoundError as error:
         if if_missing is None:
             raise BatonError(f"{path.parent} has no {path.name}") from error
-        text = if_missing
+        return if_missing
     except (OSError, UnicodeError) as error:
         raise BatonError(f"cannot read {path}: {error}") from error
-    return parse(kind, text, str(path))
+
+
+def without_nulls(values: JsonObject) -> JsonObject:
+    return {key: value for key, value in values.items() if value is not None}

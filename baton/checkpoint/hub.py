@@ -2,19 +2,35 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+)
 
+from baton.checkpoint.config import ADAPTER_FILE, MODELOPT_FILE
+from baton.checkpoint.generation import GENERATION_FILE
+from baton.checkpoint.template_files import TEMPLATE_FILES
+from baton.checkpoint.tokenizer_config import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE
+from baton.checkpoint.tokenizer_loader import TOKENIZER_FILE
 from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_names
 from baton.core.errors import BatonError
 
 _OPTIONAL_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
+    GENERATION_FILE,
+    MODELOPT_FILE,
+    ADAPTER_FILE,
+    TOKENIZER_FILE,
+    CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    ADDED_TOKENS_FILE,
+    *TEMPLATE_FILES,
     *PROCESSOR_FILES,
 )
 
@@ -45,16 +61,49 @@ def fetch_weights(model: str, folder: Path) -> None:
 
 
 def _fetch_if_there(model: str, name: str, folder: Path) -> bool:
+    """Returns False only if the hub says that the file is absent, or has said so before."""
+    if (folder / name).exists():
+        return True
+    if _is_known_absent(model, name, folder):
+        return False
     try:
         # A snapshot's folder is named after its commit, so all its files come from that one.
         hf_hub_download(model, name, revision=folder.name)
+        return True
     except errors.RemoteEntryNotFoundError:
-        return False
+        pass
     except errors.LocalEntryNotFoundError as error:
-        if _status(error) not in (None, 404):  # offline, or a mirror's way to say the same
-            raise
-        return False
-    return True
+        if _status(error) != 404:
+            raise BatonError(
+                f"cannot tell whether {json.dumps(model, ensure_ascii=False)} has {name}: "
+                f"{_fault(error)}, and the cache has no record of it; start once with the hub in "
+                f"reach, or if {folder} is complete, give that folder as the model"
+            ) from error
+        # A mirror answers a bare 404 both for an absent file and for a model that it has lost.
+        get_hf_file_metadata(hf_hub_url(model, "config.json", revision=folder.name))
+    with suppress(OSError):  # a read-only cache is no reason not to start
+        marker = _absence_marker(name, folder)
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    return False
+
+
+def _is_known_absent(model: str, name: str, folder: Path) -> bool:
+    with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` records the list of files
+        return all(file.path != name for file in get_cached_repo_tree(model, revision=folder.name))
+    return _absence_marker(name, folder).exists()
+
+
+def _absence_marker(name: str, folder: Path) -> Path:
+    """Returns the file by which the hub's cache records that a commit lacks `name`."""
+    return folder.parents[1] / ".no_exist" / folder.name / name
+
+
+def _fault(error: BaseException) -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    status = _status(error)
+    return f"the hub answered HTTP {status}" if status else "the hub cannot be reached"
 
 
 def _status(error: BaseException) -> int | None:

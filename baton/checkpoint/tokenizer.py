@@ -5,15 +5,12 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 
-import tokenizers
-from pydantic import BaseModel
-
-from baton.checkpoint import files
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.template import compile_template
-from baton.core.errors import BatonError, RequestError
+from baton.checkpoint.template_files import given_template, stored_templates
+from baton.checkpoint.tokenizer_loader import load_tokenizer
+from baton.core.errors import RequestError
 
-_TEMPLATE_NAMES = ("default", "tool_use")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # In a byte-level vocabulary a printable byte stands for itself, and the others count from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -21,52 +18,21 @@ _UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
 _BYTES = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_UNPRINTABLE)}
 
 
-class _AddedToken(BaseModel):
-    content: str
-
-
-class _NamedTemplate(BaseModel):
-    name: str
-    template: str
-
-
-class _Config(BaseModel):
-    chat_template: str | list[_NamedTemplate] | None = None
-    bos_token: str | _AddedToken | None = None
-    eos_token: str | _AddedToken | None = None
-    pad_token: str | _AddedToken | None = None
-    unk_token: str | _AddedToken | None = None
-
-
 def tokenizer_digest(folder: Path) -> str:
-    """Equal for two folders whose ids mean the same text."""
-    return sha256((folder / "tokenizer.json").read_bytes()).hexdigest()
+    """Returns a digest of the tokenizer as built from all its files, without the chat template."""
+    backend, _ = load_tokenizer(folder)
+    return sha256(backend.to_str().encode()).hexdigest()
 
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template`, a file's name or a template itself, replaces the model's."""
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise BatonError(f"{folder} has no tokenizer.json")
-        try:
-            self.backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise BatonError(f"cannot read {path}: {error}") from error
-        # Some files ask for these, which would silently change a prompt.
-        self.backend.no_truncation()
-        self.backend.no_padding()
+        self.backend, self.named_tokens = load_tokenizer(folder)
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters, at most
-
-        config = files.read(_Config, folder / "tokenizer_config.json", if_missing="{}")
-        self.named_tokens = {
-            name: token if isinstance(token, str) else token.content
-            for name, token in config
-            if name.endswith("_token") and token
-        }
         eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
-        sources = {"default": _given(chat_template)} if chat_template else _stored(folder, config)
+        given = chat_template and {"default": given_template(chat_template)}
+        sources = given or stored_templates(folder)
         self._templates = {name: compile_template(source) for name, source in sources.items()}
 
     def end_ids(self, config: ModelConfig) -> tuple[int, ...]:
@@ -114,29 +80,3 @@ class Tokenizer:
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", param="messages"
             ) from error
-
-
-def _is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
-def _given(template: str) -> str:
-    if _is_template(template):
-        return template
-    try:
-        source = Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BatonError(f"--chat-template is no template and no readable file: {error}") from error
-    except UnicodeError as error:
-        raise BatonError(f"--chat-template: {template} is not UTF-8; save it as that") from error
-    if not _is_template(source):
-        raise BatonError(f"--chat-template: {template} has no Jinja in it, so it reads no message")
-    return source
-
-
-def _stored(folder: Path, config: _Config) -> dict[str, str]:
-    if (path := folder / "chat_template.jinja").exists():
-        return {"default": path.read_text(encoding="utf-8-sig")}
-    if isinstance(config.chat_template, list):
-        return {t.name: t.template for t in config.chat_template if t.name in _TEMPLATE_NAMES}
-    return {"default": config.chat_template} if config.chat_template else {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.generation import SamplingDefaults
 from baton.core.errors import RequestError
 from baton.core.packed import PackedIds
 from baton.core.request import Bias, Phrase, Request, SamplingParams, Thinking
@@ -33,6 +34,11 @@ class Sampling:
         self._end_ids = end_ids
         self._prompter = prompter
         self._mode = mode
+        self._always_banned = tuple(Phrase((each,)) for each in config.sampling.banned_token_ids)
+
+    def stop_strings(self, body: GeneratingBody) -> list[str]:
+        """Returns the body's stop strings and the model's, which count as its end tokens do."""
+        return [*body.stop, *(() if body.ignore_eos else self._defaults.stop_strings)]
 
     def requests(
         self,
@@ -44,18 +50,34 @@ class Sampling:
         thinking: Thinking | None = None,
     ) -> list[Request]:
         """`usual_length` is for when neither the body nor the model names one."""
-        usual_length = max(self._defaults.max_new_tokens or usual_length, body.min_tokens)
-        lengths = [_length(body, len(prompt), max_model_len, usual_length) for prompt in prompts]
-        params = self._params(body, lengths[0], grammar, thinking)
+        limits = [self._limits(body, len(each), max_model_len, usual_length) for each in prompts]
+        params = self._params(body, *limits[0], grammar, thinking)
         _check_batch(body, params, len(prompts))
         requests = [Request(prompts[0], len(prompts[0]), params, cache_salt=body.cache_salt)]
-        for prompt, length in zip(prompts[1:], lengths[1:], strict=True):
-            own = replace(params, max_tokens=length, seed=_seed(body))
+        for prompt, (least, most) in zip(prompts[1:], limits[1:], strict=True):
+            own = replace(params, min_tokens=least, max_tokens=most, seed=_seed(body))
             requests.append(Request(prompt, len(prompt), own, cache_salt=body.cache_salt))
         return requests
 
+    def _limits(
+        self, body: GeneratingBody, prompt_len: int, max_model_len: int, usual_length: int
+    ) -> tuple[int, int]:
+        """Returns the fewest and the most tokens that the answer to one prompt may have."""
+        defaults = self._defaults
+        least = body.min_tokens
+        if "min_tokens" not in body.model_fields_set:
+            least = _given(defaults.min_new_tokens, max(defaults.min_length - prompt_len, 0))
+        usual_length = max(_default_length(defaults, prompt_len, usual_length), least)
+        most = _length(body, prompt_len, max_model_len, usual_length)
+        return min(least, most), most
+
     def _params(
-        self, body: GeneratingBody, max_tokens: int, grammar: str | None, thinking: Thinking | None
+        self,
+        body: GeneratingBody,
+        min_tokens: int,
+        max_tokens: int,
+        grammar: str | None,
+        thinking: Thinking | None,
     ) -> SamplingParams:
         self._prompter.check_ids(body.stop_token_ids, "stop_token_ids")
         self._prompter.check_ids(body.logit_bias, "logit_bias")
@@ -63,6 +85,7 @@ class Sampling:
         temperature = _given(body.temperature, defaults.temperature)
         top_k = _given(body.top_k, defaults.top_k)
         top, prompt_top = body.wanted_logprobs, body.wanted_prompt_logprobs
+        banned = self._banned(body) if body.bad_words or body.bad_words_token_ids else ()
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
@@ -73,12 +96,12 @@ class Sampling:
             top_logprobs=top and min(top, size),
             processed_logprobs=top is not None and self._mode is LogprobsMode.PROCESSED,
             min_p=_given(body.min_p, defaults.min_p),
-            min_tokens=body.min_tokens,
+            min_tokens=min_tokens,
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             repetition_penalty=_given(body.repetition_penalty, defaults.repetition_penalty),
             biases=tuple(Bias(*each) for each in body.logit_bias.items()),
-            banned=self._banned(body) if body.bad_words or body.bad_words_token_ids else (),
+            banned=self._always_banned + banned,
             grammar=grammar,
             thinking=thinking,
             prompt_logprobs=prompt_top and min(prompt_top, size),
@@ -107,6 +130,14 @@ def _given(value: T | None, default: T) -> T:
 
 def _seed(body: GeneratingBody) -> int:
     return secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
+
+
+def _default_length(defaults: SamplingDefaults, prompt_len: int, usual: int) -> int:
+    """Returns the length for a body that names none. A prompt past `max_length` is still served."""
+    if defaults.max_new_tokens:
+        return defaults.max_new_tokens
+    room = (defaults.max_length or 0) - prompt_len
+    return min(usual, room) if room > 0 else usual
 
 
 def _length(body: GeneratingBody, prompt_len: int, max_model_len: int, usual: int) -> int:

@@ -1,6 +1,9 @@
 """Downloads, against a small stand-in for the hub."""
 
 import hashlib
+import json
+import shutil
+import socket
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,11 +26,16 @@ try:
 except BatonError as error:
     print(error)
 """
+# The hub client would try again for many seconds.
+IMPATIENT = "import time; time.sleep = lambda seconds: None\n" + FETCH
+DOWNLOAD = "import sys, huggingface_hub; huggingface_hub.snapshot_download(sys.argv[1])"
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        _, _, model, _, revision, name = self.path.split("/")
+        _, _, model, _, revision, name = self.path.split("/", 5)
+        if status := self.server.faults.get(name):
+            return self.answer(status, 0)
         path = self.server.folder / name
         has_token = self.headers["authorization"] == "Bearer hf_token"
         if model == "gated" and not has_token:
@@ -36,6 +44,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.refuse(404, "RepoNotFound")
         if revision not in ("main", COMMIT):
             return self.refuse(404, "RevisionNotFound")
+        if model == "mirrored" and not path.exists():
+            return self.answer(404, 0)
         if not path.exists() or (model == "pickled" and "safetensors" in name):
             return self.refuse(404, "EntryNotFound")
         data = path.read_bytes()
@@ -43,11 +53,21 @@ class Hub(BaseHTTPRequestHandler):
         return data
 
     def do_GET(self):
-        if "/resolve/" not in self.path:
+        if "/tree/" in self.path:
+            paths = self.server.folder.iterdir()
+            self.send_json([{"type": "file", "path": p.name, "size": 1, "oid": "0"} for p in paths])
+        elif self.path.startswith("/api/models/"):
+            self.send_json({"id": "org/open", "sha": COMMIT})
+        elif "/resolve/" not in self.path:
             self.answer(404, 0)
         elif data := self.do_HEAD():
             self.server.downloads.append(self.path.rpartition("/")[2])
             self.wfile.write(data)
+
+    def send_json(self, value):
+        data = json.dumps(value).encode()
+        self.answer(200, len(data))
+        self.wfile.write(data)
 
     def refuse(self, status, code):
         self.answer(status, 0, **{"X-Error-Code": code})
@@ -69,7 +89,7 @@ def sharded(tmp_path_factory):
 @pytest.fixture
 def hub(sharded):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.downloads = sharded, []
+        server.folder, server.downloads, server.faults = sharded, [], {}
         Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -77,10 +97,10 @@ def hub(sharded):
 
 @pytest.fixture
 def fetch(hub, tmp_path):
-    def run(model, revision="main", **variables):
+    def run(model, revision="main", script=FETCH, **variables):
         clean = {name: value for name, value in environment().items() if not name.startswith("HF_")}
         ours = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        command = [sys.executable, "-c", FETCH, model, revision]
+        command = [sys.executable, "-c", script, model, revision]
         return subprocess.check_output(command, env=clean | ours | variables, text=True)
 
     return run
@@ -115,3 +135,49 @@ def test_what_cannot_be_fetched_is_explained(fetch, arguments, words):
 
 def test_offline_says_that_it_is(fetch):
     assert "HF_HUB_OFFLINE is set" in fetch("org/open", HF_HUB_OFFLINE="1")
+
+
+def test_every_file_that_transformers_reads_is_fetched(hub, fetch, sharded, tmp_path):
+    names = ["special_tokens_map.json", "added_tokens.json", "chat_template.json"]
+    names += ["hf_quant_config.json", "adapter_config.json"]
+    names += ["additional_chat_templates/tool_use.jinja"]
+    hub.folder = shutil.copytree(sharded, tmp_path / "repository")
+    for name in names:
+        (hub.folder / name).parent.mkdir(exist_ok=True)
+        (hub.folder / name).write_text(name)
+    fetch("org/open")
+    snapshot = tmp_path / "hub/models--org--open/snapshots" / COMMIT
+    assert [(snapshot / name).read_text() for name in names] == names
+
+
+def test_a_fault_is_not_taken_for_an_absent_file(hub, fetch):
+    hub.faults["generation_config.json"] = 503
+    assert "has generation_config.json: the hub answered HTTP 503" in fetch(
+        "org/open", script=IMPATIENT
+    )
+    with socket.socket() as deaf:  # bound and not listening, so it refuses connections
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        unreachable = fetch("org/open", script=IMPATIENT, HF_ENDPOINT=address)
+    assert "has generation_config.json: the hub cannot be reached" in unreachable
+    offline = fetch("org/open", HF_HUB_OFFLINE="1")
+    assert "has generation_config.json: HF_HUB_OFFLINE is set" in offline
+
+
+@pytest.mark.parametrize(
+    ("model", "first"),
+    [("org/mirrored", FETCH), ("org/open", DOWNLOAD)],
+    ids=["an earlier start", "hf download"],
+)
+def test_a_cache_that_knows_what_is_absent_needs_no_hub(fetch, model, first):
+    fetch(model, script=first)
+    assert "tokenizer_config.json" in fetch(model, HF_HUB_OFFLINE="1").split()
+
+
+def test_a_mirror_that_has_lost_the_model_records_no_file_as_absent(hub, fetch, sharded):
+    hub.faults["generation_config.json"] = 403
+    fetch("org/mirrored")  # it leaves config.json in the cache
+    hub.faults = {path.name: 404 for path in sharded.iterdir()}
+    assert "could not download" in fetch("org/mirrored")
+    hub.faults = {}
+    assert "generation_config.json" in fetch("org/mirrored").split()

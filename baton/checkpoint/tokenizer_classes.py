@@ -1,0 +1,122 @@
+"""The tokenizer classes of transformers that replace the pipeline in tokenizer.json.
+
+Such a class keeps the file's vocabulary, merges and post-processor. It brings its own normalizer,
+pre-tokenizer and decoder, and defaults for the special tokens.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+
+from baton.checkpoint.tokenizer_config import CONFIG_FILE, Options
+from baton.core.errors import BatonError
+
+_QWEN2_PIECES = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# These use tokenizer.json as it is.
+_PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
+# The class that transformers registers for a `model_type`. Other supported types have none.
+_REGISTERED = {
+    "mistral": "TokenizersBackend",
+    "ernie4_5": "TokenizersBackend",
+    "ernie4_5_moe": "TokenizersBackend",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+}
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    set_pipeline: Callable[[Tokenizer, Options], None]
+    default_tokens: Mapping[str, str]
+    has_byte_fallback: bool = False
+    has_unknown_token: bool = False  # or else a character that has no token is left out
+    post_processor: Literal["stored", "bos", "none"] = "stored"
+    resets_special_tokens: bool = False  # they lose flags such as `lstrip`
+
+
+def _set_metaspace(backend: Tokenizer, prepend_scheme: str, *, strips: bool) -> None:
+    backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips else steps)
+
+
+def _llama(backend: Tokenizer, options: Options) -> None:
+    if options.add_prefix_space is False:
+        _set_metaspace(backend, "never", strips=False)
+    else:
+        _set_metaspace(backend, "always" if options.legacy else "first", strips=True)
+
+
+def _code_llama(backend: Tokenizer, options: Options) -> None:
+    _set_metaspace(backend, "never" if options.add_prefix_space is False else "first", strips=True)
+
+
+def _gpt2(backend: Tokenizer, options: Options) -> None:
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(bool(options.add_prefix_space))
+    backend.decoder = decoders.ByteLevel()
+
+
+def _gpt_neox(backend: Tokenizer, options: Options) -> None:
+    _gpt2(backend, options)
+    backend.normalizer = normalizers.NFC()
+
+
+def _qwen2(backend: Tokenizer, options: Options) -> None:
+    split = pre_tokenizers.Split(Regex(_QWEN2_PIECES), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(bool(options.add_prefix_space), use_regex=False)
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+
+
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_INFILLING_TOKENS = {
+    "prefix_token": "▁<PRE>",
+    "middle_token": "▁<MID>",
+    "suffix_token": "▁<SUF>",
+    "eot_token": "▁<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_QWEN2_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+_CLASSES = {
+    "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS, has_byte_fallback=True),
+    "CodeLlamaTokenizer": TokenizerClass(
+        _code_llama,
+        _LLAMA_TOKENS | _INFILLING_TOKENS,
+        has_byte_fallback=True,
+        has_unknown_token=True,
+        post_processor="bos",
+    ),
+    "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
+    "GPTNeoXTokenizer": TokenizerClass(
+        _gpt_neox, _GPT2_TOKENS | {"pad_token": "<|padding|>"}, post_processor="none"
+    ),
+    "Qwen2Tokenizer": TokenizerClass(_qwen2, _QWEN2_TOKENS, resets_special_tokens=True),
+}
+
+
+def choose_class(
+    declared: str | None, model_type: str | None, *, has_own_code: bool, is_byte_level: bool
+) -> TokenizerClass | None:
+    """Returns the class that `AutoTokenizer` takes, or None if that leaves the pipeline alone."""
+    registered = _REGISTERED.get(model_type or "")
+    name = (declared or registered or _PLAIN_CLASSES[0]).removesuffix("Fast")
+    # For these model types transformers distrusts the declared class.
+    is_overruled = model_type == "qwen2" or registered in _PLAIN_CLASSES
+    if registered and is_overruled and not (has_own_code and name in (*_CLASSES, *_PLAIN_CLASSES)):
+        name = registered
+    if name in _PLAIN_CLASSES or (name == "LlamaTokenizer" and is_byte_level):
+        return None
+    if name not in _CLASSES:
+        raise BatonError(
+            f"{CONFIG_FILE}: tokenizer_class is {declared!r}, which Baton does not implement; "
+            f"if tokenizer.json is right as it is, set it to {_PLAIN_CLASSES[0]!r}"
+        )
+    return _CLASSES[name]
