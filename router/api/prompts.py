@@ -8,6 +8,10 @@ from baton.core.errors import RequestError
 from baton.core.packed import PackedIds, highest, pack
 from router import sandbox
 from router.api.bodies.conversation import Conversation
+from router.api.chat_coverage import render_whole
+from router.api.chat_rewrites import Chat
+from router.parsers.calls import ToolFormat
+from router.parsers.formats import PLAIN_CALLS
 
 # Marks where the last message ends in the rendered text. The space shows if a template trims.
 _CUT = "BATON_CONTINUES_HERE "
@@ -15,32 +19,42 @@ _CUT = "BATON_CONTINUES_HERE "
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, trusts_templates: bool, takes_parts: bool
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        trusts_templates: bool,
+        takes_parts: bool,
+        calls: ToolFormat | None = None,
     ) -> None:
+        """`calls` is the format of `--tool-call-parser`, for a template that writes no tools."""
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._trusts_templates = trusts_templates
         self._takes_parts = takes_parts
+        self._calls = calls or PLAIN_CALLS
 
     def render(self, chat: Conversation) -> str:
-        if not chat.messages:
-            raise RequestError("messages: at least one is required", param="messages")
+        _check(chat)
         continues = chat.continue_final_message
-        if continues and chat.add_generation_prompt:
-            raise RequestError(
-                "continue_final_message and add_generation_prompt cannot both be true",
-                param="continue_final_message",
-            )
         messages = [message.for_template(self._takes_parts) for message in chat.messages]
         if continues:
             messages[-1] = chat.messages[-1].for_template(self._takes_parts, _CUT)
-        variables = chat.chat_template_kwargs | {
-            "messages": messages,
-            "tools": [tool.model_dump(exclude_none=True) for tool in chat.tools] or None,
-        }
+        for message in messages:
+            if "reasoning" in message:  # transformers gives it this name as well
+                message["thinking"] = message["reasoning"]
+        tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
+        variables = {"add_generation_prompt": True, "documents": None} | chat.chat_template_kwargs
         if continues or chat.add_generation_prompt is not None:
             variables["add_generation_prompt"] = bool(chat.add_generation_prompt)
-        text = self._fill(chat, {"add_generation_prompt": True} | variables)
+
+        def fill(each: Chat) -> str:
+            given = {"messages": each.messages, "tools": each.tools or None}
+            return self._fill(chat, variables | given)
+
+        is_clients = chat.own_template is not None
+        text = render_whole(
+            Chat(messages, tools), fill, self._calls, is_clients_template=is_clients
+        )
         return _up_to_cut(text) if continues else text
 
     def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
@@ -89,6 +103,26 @@ class Prompter:
         if not isinstance(source, str):
             raise RequestError(f"{field} must be a string", param=field)
         return sandbox.render(source, self._tokenizer.named_tokens | variables, field)
+
+
+def _check(chat: Conversation) -> None:
+    if not chat.messages:
+        raise RequestError("messages: at least one is required", param="messages")
+    for name in ("messages", "tools"):
+        if chat.chat_template_kwargs.get(name):
+            field = f"chat_template_kwargs.{name}"
+            raise RequestError(f"{field} is not read; give {name} in the body itself", param=field)
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt cannot both be true",
+            param="continue_final_message",
+        )
+    last = chat.messages[-1]
+    if chat.continue_final_message and (last.tool_calls or last.role == "tool"):
+        raise RequestError(
+            "the last message has tool_calls or a tool's result, so it cannot be continued",
+            param="continue_final_message",
+        )
 
 
 def _up_to_cut(text: str) -> str:
