@@ -1,0 +1,75 @@
+"""Describes a model's files as a `Checkpoint`, which nodes and routers compare."""
+
+import json
+import logging
+from collections.abc import Iterator
+from hashlib import sha256
+
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from pydantic import JsonValue
+
+from baton.checkpoint import digests, files
+from baton.checkpoint.config import JsonObject, ModelConfig
+from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_names
+from baton.core.checkpoint import Checkpoint
+from baton.core.errors import BatonError
+
+log = logging.getLogger(__name__)
+
+RANDOM_WEIGHTS = "random"  # the digest of those that `--load-format dummy` makes up
+_LONGEST_VALUE = 64
+
+
+def settings_of(config: ModelConfig) -> str:
+    """Returns all besides the weights that decides what the model computes."""
+    settings: JsonObject = json.loads(config.text)
+    for name in PROCESSOR_FILES:
+        settings[name] = files.read(JsonObject, config.folder / name, if_missing="{}")
+    if config.fp8:
+        settings["quantization"] = "fp8"
+    return json.dumps(dict(_flatten(settings)), sort_keys=True)
+
+
+def find_checkpoint(model: str, config: ModelConfig) -> Checkpoint | None:
+    """For a router, which downloads no weights: uses those on disk, or else the hub's hashes.
+
+    Returns None if it can see neither.
+    """
+    try:
+        return Checkpoint(digests.weights_digest(config.folder), settings_of(config))
+    except BatonError as error:
+        problem: Exception = error
+    if config.folder.parent.name == "snapshots":
+        try:
+            return Checkpoint(_digest_on_hub(model, config), settings_of(config))
+        except Exception as error:  # whichever HTTP library the hub's client uses
+            problem = error
+    log.info("this router will serve its oldest node's checkpoint: %s", problem)
+    return None
+
+
+def _digest_on_hub(model: str, config: ModelConfig) -> str:
+    commit = config.folder.name
+
+    def recorded(name: str) -> str:
+        etag = get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).etag or ""
+        if not digests.SHA256.fullmatch(etag):
+            raise BatonError(f"the hub records no SHA-256 for {name}")
+        return etag
+
+    try:
+        return digests.combine({SINGLE_FILE: recorded(SINGLE_FILE)})
+    except errors.HfHubHTTPError:
+        hf_hub_download(model, INDEX_FILE, revision=commit)
+        return digests.combine({name: recorded(name) for name in weight_names(config.folder)})
+
+
+def _flatten(settings: JsonObject, prefix: str = "") -> Iterator[tuple[str, JsonValue]]:
+    """Long values are hashed, since a node sends its settings to every router and peer."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif len(text := json.dumps(value, sort_keys=True)) > _LONGEST_VALUE:
+            yield prefix + name, f"sha256:{sha256(text.encode()).hexdigest()[:16]}"
+        else:
+            yield prefix + name, value

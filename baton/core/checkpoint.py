@@ -1,0 +1,62 @@
+"""Tells one checkpoint from another: by every byte of its weights, and by its config."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+from baton.core.regime import FIRST_WEIGHTS, Weights
+
+_ID_DIGITS = 16
+_SHOWN_DIGITS = 12
+_SHOWN_SETTINGS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What a node was started from.
+
+    A weight update replaces the weights and keeps the config. So each method takes the cluster's
+    `current` weights, and after an update only the configs can differ.
+    """
+
+    weights_digest: str = ""
+    settings: str = ""  # a JSON object with no nesting: a nested setting has a dotted name
+
+    def id(self, current: Weights) -> str:
+        """Returns the name that responses give as `system_fingerprint`."""
+        return _id(self._digest(current), self.settings)
+
+    def matches(self, other: "Checkpoint", current: Weights) -> bool:
+        return self.id(current) == other.id(current)
+
+    def difference(self, served: "Checkpoint", current: Weights) -> str | None:
+        """Says how this checkpoint differs from the served one, with both values."""
+        ours, theirs = _shown_settings(self), _shown_settings(served)
+        names = sorted({name for name, _ in ours.items() ^ theirs.items()})
+        parts = [
+            f"{name} is {ours.get(name, 'unset')}, not {theirs.get(name, 'unset')}"
+            for name in names[:_SHOWN_SETTINGS]
+        ]
+        if more := names[_SHOWN_SETTINGS:]:
+            parts.append(f"{len(more)} more of its settings differ")
+        own, wanted = self._digest(current), served._digest(current)
+        if own != wanted:
+            parts.insert(0, f"its weights are {own[:_SHOWN_DIGITS]}, not {wanted[:_SHOWN_DIGITS]}")
+        return "; ".join(parts) or None
+
+    def _digest(self, current: Weights) -> str:
+        if current.id == FIRST_WEIGHTS:
+            return self.weights_digest
+        return current.identity or current.id  # weights from a trainer's memory have no files
+
+
+def _shown_settings(checkpoint: Checkpoint) -> dict[str, str]:
+    return {
+        name: json.dumps(value) for name, value in json.loads(checkpoint.settings or "{}").items()
+    }
+
+
+@lru_cache(64)
+def _id(weights_digest: str, settings: str) -> str:
+    return sha256(f"{weights_digest} {settings}".encode()).hexdigest()[:_ID_DIGITS]
