@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from baton.core.errors import BatonError
 from baton.node.front import Front, Tap
@@ -52,12 +53,13 @@ class FrontProcess:
         async with AsyncExitStack() as stack:
             try:
                 starting = ranks.started(spec, lambda rank: tell(NodeNews(rank=rank)))
-                first = await stack.enter_async_context(starting)
+                first, digest = await stack.enter_async_context(starting)
+                self._node = replace(node, weights_digest=digest)
                 if self._vitals.is_leaving:
                     return
                 await front.start()
                 self._serving = front
-                tell(NodeNews(address=spec.address))
+                tell(NodeNews(address=spec.address, weights_digest=digest))
                 await ranks.until_first(first.report(bool), front.until_drained())
             finally:  # before the ranks stop, which can take seconds
                 self._serving = None

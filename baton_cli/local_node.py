@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from baton.core.errors import BatonError
@@ -28,11 +29,12 @@ class LocalNode:
         self._folder: Path | None = None
         self._front: Child | None = None
         self._ranks: list[ProcessId] = []
+        self._weights_digest: str | None = None
 
     async def run(self, serves: Callable[[str], None]) -> BatonError:
         """Starts it, gives `serves` its address, and returns how it ended."""
         self._folder = private_folder()
-        spec = self._spec_in(self._folder)
+        spec = replace(self._spec_in(self._folder), weights_digest=self._weights_digest)
         self._front = await Child.start("front", self._id, spec)
         patience_s = FIRST_WORD_S
         try:
@@ -41,6 +43,7 @@ class LocalNode:
                 if news.rank:
                     self._ranks.append(news.rank)
                 if news.address:
+                    self._weights_digest = news.weights_digest
                     serves(news.address)
         except BatonError as ending:
             return ending

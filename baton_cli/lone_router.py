@@ -33,6 +33,7 @@ def run(
 async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
     async with RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry:
         router = RouterProcess(spec, registry, waits_for_all=False)
+        router.prefer_own_checkpoint()
         signals.handle(router.drain)
         async with (
             router.siblings.listening(membership.endpoint) as address,

@@ -12,16 +12,22 @@ from baton_cli.children.specs import RankSpec
 
 
 @asynccontextmanager
-async def started(spec: RankSpec, announce: Callable[[ProcessId], None]) -> AsyncIterator[Child]:
-    """Enters once they all serve, with the first. It ends whenever another rank does."""
+async def started(
+    spec: RankSpec, announce: Callable[[ProcessId], None]
+) -> AsyncIterator[tuple[Child, str]]:
+    """Starts the ranks, and enters once they all serve.
+
+    It gives the first rank, which ends whenever another does, and the digest of the node's weights.
+    """
     node, ranks = spec.node, list[Child]()
     try:
         for rank, environment in enumerate(node.environments, spec.rank):
             name = f"{node.id} rank {rank}"
             ranks.append(await Child.start("rank", name, replace(spec, rank=rank), environment))
             announce(identify(ranks[-1].pid))
-        await until_all(*(rank.report(bool) for rank in ranks))
-        yield ranks[0]
+        digests = [asyncio.ensure_future(rank.report(str)) for rank in ranks]
+        await until_all(*digests)
+        yield ranks[0], digests[0].result()
     finally:
         await asyncio.gather(*(rank.stop() for rank in ranks))
 

@@ -5,11 +5,15 @@ import gc
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
+from threading import Thread
 
+from baton.checkpoint.identity import find_checkpoint
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.registry.base import Members, Registry
 from baton_cli import telemetry
 from baton_cli.children.http_server import HttpServer
+from baton_cli.children.pipes import pass_to
 from baton_cli.children.specs import RouterSpec
 from router.api.served_model import ServedModel
 from router.app import create_app
@@ -55,6 +59,16 @@ class RouterProcess:
     def drain(self) -> bool:
         self.cluster.draining.set()
         return True
+
+    def prefer_own_checkpoint(self) -> None:
+        """Identifies the router's MODEL in the background, since that may mean hashing it."""
+        loop, spec = asyncio.get_running_loop(), self._spec
+
+        def identify() -> None:
+            if own := find_checkpoint(spec.model, spec.config):
+                pass_to(loop, partial(self.cluster.prefer, own))
+
+        Thread(target=identify, daemon=True).start()
 
     async def run(self, when_started: Callable[[], None]) -> None:
         """Returns once it has drained."""

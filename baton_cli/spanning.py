@@ -73,7 +73,7 @@ class Outpost:
     async def run(self) -> None:
         """Raises when the node ends, unless it was told to leave."""
         try:
-            async with self._patience, ranks.started(self._spec, lambda _: None) as first:
+            async with self._patience, ranks.started(self._spec, lambda _: None) as (first, _):
                 self._is_serving = True
                 print(f"Rank {self._spec.rank} has joined rank 0", flush=True)
                 await ranks.until_first(first.report(bool), self._pulse())

@@ -27,6 +27,7 @@ class _Node(BaseModel):
     incarnation: str
     role: str
     state: str
+    mismatch: str | None
     address: str
     running: int
     waiting: int
@@ -107,4 +108,10 @@ def _view(before: _Look, now: _Look) -> RenderableType:
             f"{(node.computed_tokens - then.computed_tokens) / elapsed_s:,.0f}",
             f"{min((node.busy_s - then.busy_s) / elapsed_s, 1):.0%}",
         )
-    return Group(Text(f"{cluster.model}: {cluster.state}, {cluster.queued:,} queued"), table)
+    title = Text(f"{cluster.model}: {cluster.state}, {cluster.queued:,} queued")
+    mismatches = [
+        Text(f"{node.id} has another checkpoint: {node.mismatch}", "yellow")
+        for node in cluster.nodes
+        if node.mismatch
+    ]
+    return Group(title, table, *mismatches)

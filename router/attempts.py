@@ -70,13 +70,14 @@ class Attempts:
         jobs = {each.choice: each for each in (job, *job.followers)}
         record = AttemptRecord(decode.id, prefill.id if prefill else None, self._clock())
         record.requeued_s, record.resumed_tokens = job.requeued_s, len(job.tokens)
+        record.checkpoint = decode.checkpoint
         booking = self._fleet.book(nodes, ask)
         attempt = _Attempt(next(self._numbers), job, jobs, booking, record, ask.alone)
         self._attempts[attempt.number] = attempt
         regime = self._fleet.regime
         for each in jobs.values():
-            each.go_on_under(regime)
-            self._current[each], each.checkpoint = attempt, decode.fingerprint.checkpoint
+            each.go_on_under(regime, decode.checkpoint.id(regime.weights))
+            self._current[each], each.stranded_s = attempt, 0.0
         job.record.state = JobState.RUNNING
         job.record.attempts.append(record)
         writer = prefill.incarnation if prefill else None

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from itertools import count
 from typing import Literal
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.errors import RequestError
 from baton.core.messages import Command, Dismiss, Done, Message, Subscribe, Verb, Want
 from baton.core.move import Move
@@ -29,6 +30,9 @@ TICK_S = 0.5
 REDIAL_S = 1.0
 # A node reports every second, however busy its engine is.
 SILENCE_S = 8.0
+# A router that has found a node waits this long for the others, which may have the checkpoint that
+# it prefers.
+DISCOVERY_S = 2.0
 LOST = "it was lost"
 LATE = "it has not finished within timeout_s"
 
@@ -56,6 +60,7 @@ class Cluster:
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
         self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
         self._flush_is_due = False
+        self._discovery_s = DISCOVERY_S
         self._command_numbers = count(1)
         self._awaited: dict[tuple[str, int], asyncio.Future[Done]] = {}
         self._obeyed: deque[str] = deque(maxlen=1024)  # the nonces of recent dismissals
@@ -64,6 +69,7 @@ class Cluster:
         self.changed = asyncio.Event()  # its nodes, their weights or its regime
         self.nodes = self._dispatcher.nodes.values()
         self.usable_nodes = self._dispatcher.usable_nodes
+        self.served = self._dispatcher.served
         self.readings = self._dispatcher.readings
         self.moves = self._dispatcher.moves
         self._move_news = asyncio.Event()
@@ -90,6 +96,10 @@ class Cluster:
         return self._dispatcher.regime
 
     @property
+    def checkpoint_id(self) -> str | None:
+        return self._dispatcher.checkpoint_id
+
+    @property
     def state(self) -> State:
         if self.draining.is_set():
             return "draining"
@@ -104,6 +114,12 @@ class Cluster:
         self._addresses = set(addresses)
         for address in sorted(self._addresses - self._followers.keys()):
             self._followers[address] = asyncio.create_task(self._follow(address))
+
+    def prefer(self, own: Checkpoint) -> None:
+        """Serves this checkpoint whenever one of its nodes can decode."""
+        self._dispatcher.prefer(own)
+        self._take_stock()
+        self._flush()
 
     def check_room(self, jobs: int) -> None:
         if self.draining.is_set():
@@ -178,6 +194,8 @@ class Cluster:
             await asyncio.sleep(TICK_S)
             self._flush()
             self._dispatcher.tick(TICK_S)
+            self._discovery_s -= TICK_S * bool(self.served.current)
+            self._take_stock()
             self.when_ticked()
             # Counted in ticks, so that a stall of this process is not blamed on the nodes.
             for silence in self._silent_s:
@@ -268,6 +286,7 @@ class Cluster:
     def _add(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox
         self._dispatcher.node_up(info, status)
+        self.changed.set()
         self._take_stock()
 
     def _take_stock(self) -> None:
@@ -275,7 +294,12 @@ class Cluster:
         lengths = (node.info.limits.max_model_len for node in usable)
         self.max_model_len = min(lengths, default=self.max_model_len)
         is_whole = len(self.nodes) == len(self._followers)
-        if is_whole if self._waits_for_all else any(node.decodes for node in usable):
+        is_settled = (is_whole and len(usable) == len(self.nodes)) or self._discovery_s <= 0
+        if (
+            (is_whole and self.nodes)
+            if self._waits_for_all
+            else (self.served.current and is_settled)
+        ):
             self.started.set()
 
     def _flush_soon(self) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from http import HTTPStatus
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.errors import RequestError
 from baton.core.messages import CacheNews, Introduce, Message, Queued
 from baton.core.move import Move
@@ -13,6 +14,7 @@ from baton.core.regime import NO_WEIGHTS, Regime
 from baton.core.settings import RouterSettings
 from router.attempts import Attempts
 from router.job import Job, JobState
+from router.placement.checkpoints import ServedCheckpoint
 from router.placement.fleet import Fleet
 from router.placement.nodes import NodeView
 from router.placement.verdicts import Delay, Hold, Placement
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 # After a change of regime, placement waits this long for the last node. Otherwise the first to be
 # ready would get the whole queue.
 STRAGGLER_S = 5.0
+# An answer whose checkpoint has no node left waits this long, in case a node was only cut off.
+STRANDED_S = 3.0
 
 
 class Dispatcher:
@@ -35,14 +39,12 @@ class Dispatcher:
     ) -> None:
         """It uses only the nodes that have this `tokenizer`. The `clock` only stamps records."""
         self._settings = settings
-        self._tokenizer = tokenizer
+        self.served = ServedCheckpoint(tokenizer)
         self.nodes: dict[str, NodeView] = {}  # by incarnation
         self._fleet = Fleet(settings)
         self._queue = JobQueue(settings.max_waiting_time)
         self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
-        self._attempts = Attempts(
-            self._fleet, self.send, lambda job: self.enqueue(job, first=True), clock
-        )
+        self._attempts = Attempts(self._fleet, self.send, self._requeue, clock)
         self.tally = self._attempts.tally
         self.moves = History()
         self._stragglers: set[NodeView] = set()
@@ -51,6 +53,11 @@ class Dispatcher:
     @property
     def regime(self) -> Regime:
         return self._fleet.regime
+
+    @property
+    def checkpoint_id(self) -> str | None:
+        served = self.served.current
+        return served.id(self.regime.weights) if served else None
 
     @property
     def queued(self) -> int:
@@ -71,7 +78,12 @@ class Dispatcher:
         return any(n.decodes and n.status.state in working for n in self.usable_nodes())
 
     def usable_nodes(self) -> list[NodeView]:
-        return [node for node in self.nodes.values() if node.info.tokenizer == self._tokenizer]
+        """Returns the nodes that have the served checkpoint."""
+        return [node for node in self.nodes.values() if not node.mismatch]
+
+    def prefer(self, own: Checkpoint) -> None:
+        self.served.own = own
+        self._choose_checkpoint()
 
     def readings(self) -> list[Reading]:
         return [Reading.of(n, self.moves.coming_role(n.info)) for n in self.usable_nodes()]
@@ -111,6 +123,7 @@ class Dispatcher:
             for node in self.nodes.values():
                 self._fleet.report(node, node.status)
                 self.send(node, regime)
+            self._choose_checkpoint()
 
     def tick(self, elapsed_s: float) -> None:
         self._patience_s -= elapsed_s
@@ -121,22 +134,17 @@ class Dispatcher:
         if self.regime.paused:
             return
         for job in self._queue.tick(elapsed_s):
-            self._queue.discard(job)
-            error = RequestError(
-                "no node could take the request; --max-waiting-time is "
-                f"{self._settings.max_waiting_time:g} s",
-                status=HTTPStatus(429 if self.can_serve else 503),
-            )
-            for each in (job, *job.followers):
-                each.fail(error)
+            limit_s = self._settings.max_waiting_time
+            reason = f"no node could take the request; --max-waiting-time is {limit_s:g} s"
+            self._give_up(job, reason, HTTPStatus(429 if self.can_serve else 503))
+        if self.can_serve:
+            self._give_up_stranded(elapsed_s)
 
     def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
         self.nodes[info.incarnation] = node = NodeView(info, status)
         self._fleet.report(node, status)
         if status.regime < self.regime.number:
             self.send(node, self.regime)
-        if info.tokenizer != self._tokenizer:
-            log.warning("not using %s: its tokenizer is not this router's", info.id)
         self._enlist(node)
 
     def node_down(self, incarnation: str) -> None:
@@ -147,13 +155,16 @@ class Dispatcher:
         self._queue.bring_back(node)
         self._attempts.lose(node)
         self.moves.lose(incarnation)
+        self._choose_checkpoint()
 
     def receive(self, incarnation: str, message: Message) -> None:
         match message:
             case NodeStatus():
                 node = self.nodes[incarnation]
-                before = node.is_ready * node.usable_blocks
+                before, was_in_service = node.is_ready * node.usable_blocks, node.is_in_service
                 self._fleet.report(node, message)
+                if node.is_in_service != was_in_service:
+                    self._choose_checkpoint()
                 if node.is_ready * node.usable_blocks > before:
                     self._queue.bring_back(None)
                 if message.state is NodeState.STALLED:
@@ -185,7 +196,8 @@ class Dispatcher:
         may_place = self.regime.is_open and not (self._stragglers and self._patience_s > 0)
         while may_place and (head := self._queue.head()):
             job, ask = head
-            match self._fleet.place(ask):
+            checkpoint = job.record.checkpoint or self.served.current
+            match self._fleet.place(ask, checkpoint) if checkpoint else Delay.NOWHERE:
                 case Placement() as nodes:
                     self._queue.discard(job)
                     self._attempts.start(job, ask, nodes)
@@ -205,15 +217,44 @@ class Dispatcher:
 
     def _enlist(self, node: NodeView) -> None:
         """As it joins, and whenever its fingerprint or its role changes."""
-        if node.info.tokenizer != self._tokenizer:
+        self._choose_checkpoint()
+        if not self.served.shares_tokenizer(node):
             return
-        for other in self.usable_nodes():
+        for other in filter(self.served.shares_tokenizer, self.nodes.values()):
             if node.decodes != other.decodes:
                 decode, prefill = (node, other) if node.decodes else (other, node)
                 ours, theirs = decode.info.fingerprint, prefill.info.fingerprint
                 is_current = ours.weights == theirs.weights == self.regime.weights.id
-                if is_current and (difference := ours.difference(theirs)):
+                is_served = not (decode.mismatch or prefill.mismatch)
+                if is_current and is_served and (difference := ours.difference(theirs)):
                     log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
                 self.send(decode, Introduce(prefill.info))
         self._fleet.add(node)
+
+    def _requeue(self, job: Job) -> None:
+        self._queue.bring_back(None)  # its request's other jobs may now go to another checkpoint
+        self.enqueue(job, first=True)
+
+    def _choose_checkpoint(self) -> None:
+        self.served.choose(self.nodes.values(), self.regime.weights)
         self._queue.bring_back(None)
+
+    def _give_up_stranded(self, elapsed_s: float) -> None:
+        """Fails the answers that began on a checkpoint which another has now replaced."""
+        weights = self.regime.weights
+        for job in self._queue.unplaceable():
+            begun_on = job.record.checkpoint
+            if begun_on and not self.served.can_decode(begun_on, weights):
+                job.stranded_s += elapsed_s
+                if job.stranded_s >= STRANDED_S:
+                    reason = (
+                        f"this answer began on the checkpoint {begun_on.id(weights)}, which no "
+                        f"node has any longer; send the request again for {self.checkpoint_id}"
+                    )
+                    self._give_up(job, reason, HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def _give_up(self, job: Job, reason: str, status: HTTPStatus) -> None:
+        self._queue.discard(job)
+        error = RequestError(reason, status=status)
+        for each in (job, *job.followers):
+            each.fail(error)

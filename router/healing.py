@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import random
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
 from baton.core.errands import Fetch, Lend
 from baton.core.messages import Verb
-from baton.core.regime import NO_WEIGHTS, Weights
+from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Weights
 from router.cluster import Cluster
 from router.control import TIMEOUT_S
 from router.placement.nodes import NodeView
@@ -42,12 +43,18 @@ class Healer:
             return False
         if regime.weights_asleep or weights.id in (NO_WEIGHTS, node.info.fingerprint.weights):
             return False
-        return weights.folder is not None or bool(self._lenders(node, weights))
+        has_files = weights.folder is not None or weights.id == FIRST_WEIGHTS
+        return has_files or bool(self._lenders(node, weights))
 
     def _lenders(self, node: NodeView, weights: Weights) -> list[NodeView]:
-        """A rank borrows from its like, which holds the same shard."""
-        holders = (n for n in self._cluster.nodes if n.info.fingerprint.weights == weights.id)
-        return [holder for holder in holders if len(holder.info.ranks) == len(node.info.ranks)]
+        """A lender needs the same tensor-parallel size, since each rank copies one rank's shard."""
+        return [
+            other
+            for other in self._cluster.nodes
+            if other.info.fingerprint.weights == weights.id
+            and len(other.info.ranks) == len(node.info.ranks)
+            and (weights.id != FIRST_WEIGHTS or other.info.checkpoint == node.info.checkpoint)
+        ]
 
     async def _heal(self, node: NodeView) -> None:
         await self._cluster.try_command([node], Verb.SETTLE, TIMEOUT_S)
@@ -62,6 +69,8 @@ class Healer:
     async def _fetch(self, node: NodeView, weights: Weights) -> str | None:
         """Returns why it failed."""
         ask = partial(self._cluster.ask, timeout_s=TIMEOUT_S)
+        if weights.id == FIRST_WEIGHTS:  # its own MODEL has them, if that has been put back
+            weights = replace(weights, folder="", identity=node.info.checkpoint.weights_digest)
         # Even with no folder: this waits behind a trainer's last bucket, and may find it done.
         error = (await ask([node], lambda number, _: Fetch(number, weights)))[node].error
         if not error or not (lenders := self._lenders(node, weights)):

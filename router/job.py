@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.errors import RequestError
 from baton.core.packed import pack
 from baton.core.regime import Regime
@@ -39,6 +40,7 @@ class AttemptRecord:
     decode_computed_prompt_tokens: int | None = None
     preemptions: int | None = None
     error: str | None = None
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass
@@ -60,6 +62,14 @@ class Record:
     attempts: list[AttemptRecord] = field(default_factory=list)
 
     @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The checkpoint that all choices must come from, once one has tokens or is running."""
+        for attempt in self.attempts:
+            if attempt.ended_s is None or attempt.first_token_s is not None:
+                return attempt.checkpoint
+        return None
+
+    @property
     def replays(self) -> int:
         return sum(attempt.requeued_s is not None for attempt in self.attempts)
 
@@ -76,6 +86,7 @@ class Stretch(NamedTuple):
 
     first_token: int
     regime: Regime
+    checkpoint_id: str
 
 
 @dataclass(eq=False)
@@ -89,7 +100,6 @@ class Job:
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
     failed_prefills: set[NodeView] = field(default_factory=set)  # not to be tried again
-    checkpoint: str | None = None  # of its last attempt
     failures: int = 0  # that can be laid on no other node than the one that reported them
     deaths: int = 0  # of nodes that were working on it
     presumed_dead: NodeView | None = None  # the last of those, if only its peer has said so
@@ -104,6 +114,7 @@ class Job:
     last_token_s: float | None = None
     deadline_s: float | None = None  # on the queue's clock. It outlasts refusals, not attempts
     requeued_s: float | None = None  # on its record's clock: when an attempt last left it
+    stranded_s: float = 0.0  # for which no node has had the checkpoint that its request began on
 
     @property
     def choice(self) -> int:
@@ -114,13 +125,13 @@ class Job:
             self.prompt_logprobs += reading.logprobs[known:]
         self.embedding = reading.embedding or self.embedding
 
-    def go_on_under(self, regime: Regime) -> None:
-        stretches = self.stretches
-        if stretches and stretches[-1].regime.weights == regime.weights:
+    def go_on_under(self, regime: Regime, checkpoint_id: str) -> None:
+        last = self.stretches[-1] if self.stretches else None
+        if last and (last.regime.weights, last.checkpoint_id) == (regime.weights, checkpoint_id):
             return
         if not self.tokens:
             self.prompt_logprobs = []
-        self.stretches = [*self.begun_stretches(), Stretch(len(self.tokens), regime)]
+        self.stretches = [*self.begun_stretches(), Stretch(len(self.tokens), regime, checkpoint_id)]
 
     def begun_stretches(self) -> list[Stretch]:
         return [each for each in self.stretches if each.first_token < len(self.tokens)]
@@ -137,9 +148,8 @@ class Job:
         return jobs
 
     def ask(self) -> Ask:
-        checkpoint = self.checkpoint if self.tokens or self.prompt_logprobs else None
         alone = self.deaths >= DEATHS_BEFORE_ISOLATION
-        return Ask(self._resumed(), self.failed_prefills, checkpoint, alone)
+        return Ask(self._resumed(), self.failed_prefills, alone)
 
     def _resumed(self) -> Request:
         """The request as a node that takes over now must see it."""

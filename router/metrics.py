@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-from baton.core.node import NodeRole
 from baton.core.request import FinishReason
 from baton.core.settings import MetricsStyle
 from baton.telemetry.metrics import Page
@@ -78,6 +77,11 @@ class Metrics(Observer):
         own.gauge("router_state", "1, under the router's state.", 1, state=cluster.state)
         version = cluster.regime.weights.version
         own.gauge("weight_version_info", "1, under the weights' version.", 1, version=version)
+        if checkpoint := cluster.checkpoint_id:
+            text = "1, under the checkpoint that new requests go to."
+            own.gauge("checkpoint_info", text, 1, checkpoint=checkpoint)
+        text = "Changes of checkpoint, made because no node of the last was left to decode."
+        own.counter("checkpoint_fallbacks", text, cluster.served.fallbacks)
         own.gauge("running_requests", "Requests that nodes are working on.", running)
         own.gauge("queued_requests", "Requests waiting for a node.", cluster.queued)
         own.gauge("queued_tokens", "Their tokens.", cluster.queued_tokens)
@@ -87,11 +91,16 @@ class Metrics(Observer):
             own.gauge("wanted_nodes", "Nodes that the pool needs to meet --slo.", count, role=role)
         add_totals(page, totals)
         # A node that has restarted may be here twice for a while, and a series must not be.
-        nodes = {node.info.id: NodeReport(node.info, node.status) for node in cluster.nodes}
-        for node in nodes.values():
-            add_state(page, node.info.id, node.info.role, node.status.state)
-            add_report(page, node)
-        decoders = [node for node in nodes.values() if node.info.role is not NodeRole.PREFILL]
+        nodes = {node.info.id: node for node in cluster.nodes}
+        for name, node in nodes.items():
+            add_state(page, name, node.info.role, node.state)
+            add_report(page, NodeReport(node.info, node.status))
+            if node.mismatch:
+                text = "1, under how the node's checkpoint differs from the served one."
+                own.gauge("node_mismatch", text, 1, node=name, difference=node.mismatch)
+        decoders = [
+            NodeReport(n.info, n.status) for n in nodes.values() if n.decodes and not n.mismatch
+        ]
         add_style(page, self._style, Server(self._model, running, waiting, decoders, totals))
         return page.render()
 

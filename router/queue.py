@@ -53,6 +53,10 @@ class JobQueue:
     def awaited(self) -> list[NodeView]:
         return [node for node in self._aside if node]
 
+    def unplaceable(self) -> list[Job]:
+        """Returns the jobs that no present node could take."""
+        return list(self._aside.get(None, ()))
+
     def bring_back(self, node: NodeView | None) -> None:
         """Returns the jobs that wait for it to the heads of their lines, in their order."""
         for job, ask in reversed(self._aside.pop(node, {}).items()):

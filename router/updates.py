@@ -51,7 +51,7 @@ class Updates:
 
     async def from_folder(self, folder: str, terms: Terms) -> None:
         """Call it within `Control.exclusively`."""
-        ask = partial(self._cluster.ask, self._cluster.nodes, timeout_s=terms.timeout_s)
+        ask = partial(self._cluster.ask, self._nodes(), timeout_s=terms.timeout_s)
         found = await ask(lambda number, _: Inspect(number, folder))
         _refuse_if_any_did(found, "path")
         identity, *others = {done.answer for done in found.values()}
@@ -69,7 +69,7 @@ class Updates:
         cluster = self._cluster
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._control.exclusively())
-            nodes, weights = list(cluster.nodes), self._mint(terms)
+            nodes, weights = self._nodes(), self._mint(terms)
             ask = partial(cluster.ask, nodes, timeout_s=terms.timeout_s)
 
             *firsts, world_size = accumulate((len(n.info.ranks) for n in nodes), initial=1)
@@ -101,6 +101,19 @@ class Updates:
 
     async def finish(self, update_id: str) -> None:
         await self._end(self._claim(update_id))
+
+    def _nodes(self) -> list[NodeView]:
+        """Returns the nodes with the served config. One with another may not fit the weights."""
+        served = self._cluster.served.current
+        nodes = [
+            node
+            for node in self._cluster.nodes
+            if served is None or node.info.checkpoint.settings == served.settings
+        ]
+        if not nodes:
+            reason = "no node of the served checkpoint is up"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return nodes
 
     def _mint(self, terms: Terms) -> Weights:
         last = self._cluster.regime.weights.version

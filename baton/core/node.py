@@ -1,8 +1,9 @@
 """What a node says about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.packed import highest
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request
@@ -99,6 +100,8 @@ class NodeInfo:
     tokenizer: str = ""
     caches_prefixes: bool = False
     transports: tuple[str, ...] = ()
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    started_unix_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

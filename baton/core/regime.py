@@ -11,7 +11,7 @@ class Weights:
     id: str = FIRST_WEIGHTS  # minted at each update, since a version's name may be used again
     version: str = "0"
     folder: str | None = None  # that they came from; "" is each node's own MODEL
-    identity: str = ""  # of that folder at the time
+    identity: str = ""  # the digest of that folder's weights at the time
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from baton.core.errands import Errand, Fetch, Pour
 from baton.core.messages import Command, Done, Refused, Submit, Verb
 from baton.core.node import NodeInfo, NodeState
-from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime, Weights
+from baton.core.regime import NO_WEIGHTS, Regime, Weights
 from baton.core.shipping import NodePool
 from baton.node.events import (
     Announce,
@@ -29,20 +29,18 @@ _HALTED = "the node is paused"
 class Keeper:
     """It stands before the door. Memory and weights change only while the node is empty."""
 
-    def __init__(self, info: NodeInfo, pool: NodePool, architecture: str = "") -> None:
-        """After an update, `architecture` stands for the checkpoint that the node started from."""
+    def __init__(self, info: NodeInfo, pool: NodePool) -> None:
         self.info = info
         self.regime = Regime()
         self.reached = 0  # the last regime that it has done all it can about
         self.pool: NodePool | None = pool  # None from the moment that it starts to go
-        self.state = NodeState.READY
-        self._architecture = architecture
-        self._condition = Condition(FIRST_WEIGHTS, False, pool)
+        self._condition = Condition(info.fingerprint.weights, False, pool)
         self._grace_s = 0.0
         self._is_halted = self._is_refitting = False
         self._loading: list[Weights] = []  # of each chore in hand that writes weights
         self._failure: str | None = None  # of a refit under this regime
         self._waiters: dict[tuple[str, int], float] = {}  # with the time that each has left
+        self.state = self._state()
 
     @property
     def has_business(self) -> bool:
@@ -95,7 +93,7 @@ class Keeper:
 
     @property
     def _is_loading_others(self) -> bool:
-        return any(weights != self.regime.weights for weights in self._loading)
+        return any(weights.id != self.regime.weights.id for weights in self._loading)
 
     @property
     def _needs_refit(self) -> bool:
@@ -111,7 +109,7 @@ class Keeper:
 
     def _run(self, peer: str, errand: Errand) -> Send | Chore:
         if isinstance(errand, Fetch | Pour):
-            if errand.weights != self.regime.weights:
+            if errand.weights.id != self.regime.weights.id:
                 return Send(peer, Done(errand.number, "the cluster has moved on to other weights"))
             is_behind = self._is_refitting or self._needs_refit or self._is_loading_others
             if is_behind or self.regime.weights_asleep:
@@ -136,7 +134,9 @@ class Keeper:
         else:
             yield Send(done.chore.peer, Done(task.number, done.error, done.answer))
         if (held := done.condition.weights_id) != self.info.fingerprint.weights:
-            named = replace(self.info.fingerprint, checkpoint=self._architecture, weights=held)
+            weights = self.regime.weights if held == self.regime.weights.id else Weights(held)
+            checkpoint = self.info.checkpoint.id(weights)
+            named = replace(self.info.fingerprint, checkpoint=checkpoint, weights=held)
             self.info = replace(self.info, fingerprint=named)
             yield WeightsChanged(self.info)
             yield Announce(self.info)

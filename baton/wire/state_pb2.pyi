@@ -49,7 +49,7 @@ NODE_STATE_ASLEEP: NodeState
 NODE_STATE_STALE: NodeState
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "incarnation", "role", "host", "address", "front_pid", "ranks", "fingerprint", "limits", "tokenizer", "caches_prefixes", "transports")
+    __slots__ = ("id", "incarnation", "role", "host", "address", "front_pid", "ranks", "fingerprint", "limits", "tokenizer", "caches_prefixes", "transports", "checkpoint", "started_unix_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,8 @@ class NodeInfo(_message.Message):
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     CACHES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    STARTED_UNIX_S_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     role: NodeRole
@@ -74,7 +76,17 @@ class NodeInfo(_message.Message):
     tokenizer: str
     caches_prefixes: bool
     transports: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., tokenizer: _Optional[str] = ..., caches_prefixes: _Optional[bool] = ..., transports: _Optional[_Iterable[str]] = ...) -> None: ...
+    checkpoint: Checkpoint
+    started_unix_s: float
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., role: _Optional[_Union[NodeRole, str]] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., front_pid: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[ProcessId, _Mapping]]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., tokenizer: _Optional[str] = ..., caches_prefixes: _Optional[bool] = ..., transports: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., started_unix_s: _Optional[float] = ...) -> None: ...
+
+class Checkpoint(_message.Message):
+    __slots__ = ("weights_digest", "settings")
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    weights_digest: str
+    settings: str
+    def __init__(self, weights_digest: _Optional[str] = ..., settings: _Optional[str] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("nonce", "node_id", "source", "target", "reason", "ordered_unix_s", "state")

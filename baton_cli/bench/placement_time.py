@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from time import thread_time
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.messages import CacheNews
 from baton.core.node import BlockCounts, NodeRole, NodeState, NodeStatus, Room
 from baton.core.settings import RouterSettings
@@ -70,7 +71,7 @@ class _Rig:
         spent_s, booking = 0.0, None
         while not booking:
             started_s = thread_time()
-            if isinstance(verdict := self._fleet.place(ask), Placement):
+            if isinstance(verdict := self._fleet.place(ask, Checkpoint()), Placement):
                 booking = self._fleet.book(verdict, ask)
             spent_s += thread_time() - started_s
             if not booking or len(self._under_way) >= len(self._caches) // 4:

@@ -14,8 +14,8 @@ def main(parent: Parent) -> None:
     parent.watch()
     from baton_cli.assembly import assemble  # torch takes seconds, and by now they can be cut short
 
-    loop = assemble(spec)
-    parent.report(True)
+    loop, weights_digest = assemble(spec)
+    parent.report(weights_digest)
     loop.run()
     parent.clean_up = lambda: None  # the next incarnation needs the folder
     parent.report(False)

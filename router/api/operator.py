@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from baton.core.move import Move
+from baton.core.regime import NO_WEIGHTS
 from router.api import records
 from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
@@ -34,6 +35,7 @@ def routes(
         return {
             "model": model_name,
             "weight_version": cluster.regime.weights.version,
+            "checkpoint": cluster.checkpoint_id,
             "state": cluster.state,
             "queued": cluster.queued,
             "queued_tokens": cluster.queued_tokens,
@@ -62,11 +64,14 @@ def routes(
 
 def _node(node: NodeView) -> Json:
     info, status = node.info, node.status
+    has_no_weights = info.fingerprint.weights == NO_WEIGHTS
     return {
         "id": info.id,
         "incarnation": info.incarnation,
         "role": info.role,
-        "state": status.state,
+        "state": node.state,
+        "checkpoint": None if has_no_weights else info.fingerprint.checkpoint,
+        "mismatch": node.mismatch,
         "host": info.host,
         "address": info.address,
         "pids": [info.front_pid, *(rank.pid for rank in info.ranks)],

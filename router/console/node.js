@@ -37,6 +37,7 @@ export function nodeCard(node, rates, { drain, undrain, singleOut }) {
       figure("tokens/s", rate(rates.tokensPerS)),
     ),
     h("button.quiet", button, verb),
+    node.mismatch ? h("p.mismatch", null, "Has another checkpoint: ", node.mismatch) : null,
   );
 }
 

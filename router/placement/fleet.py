@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import count
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint
 from baton.core.messages import CacheNews
 from baton.core.node import NodeState, NodeStatus, blocks_to_reserve
@@ -42,7 +43,7 @@ class Fleet:
             return
         fingerprint = node.info.fingerprint
         if fingerprint not in self._groups:
-            self._groups[fingerprint] = Group(fingerprint, self._settings)
+            self._groups[fingerprint] = Group(node.info, self._settings)
         self._group_of[node] = self._groups[fingerprint]
         self._group_of[node].add(node)
 
@@ -63,11 +64,11 @@ class Fleet:
         if group := self._group_of.get(node):
             group.index.update(group.slots[node], news.added, news.removed)
 
-    def place(self, ask: Ask) -> Verdict:
+    def place(self, ask: Ask, checkpoint: Checkpoint) -> Verdict:
         verdicts = [
             group.place(ask)
-            for fingerprint, group in self._groups.items()
-            if ask.checkpoint in (None, fingerprint.checkpoint) or fingerprint.weights
+            for group in self._groups.values()
+            if group.checkpoint.matches(checkpoint, self.regime.weights)
         ]
         if offers := [verdict for verdict in verdicts if not isinstance(verdict, Delay)]:
             return min(offers, key=lambda offer: offer.cost)

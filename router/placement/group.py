@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from baton.core.kv import Fingerprint
-from baton.core.node import blocks_to_reserve
+from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.index import CacheIndex
 from router.placement.nodes import Column, Columns, Mask, NodeView
@@ -12,8 +11,9 @@ from router.placement.verdicts import Ask, Delay, Hold, Placement, Verdict
 
 
 class Group:
-    def __init__(self, fingerprint: Fingerprint, settings: RouterSettings) -> None:
-        self._fingerprint = fingerprint
+    def __init__(self, first: NodeInfo, settings: RouterSettings) -> None:
+        self.checkpoint = first.checkpoint
+        self._fingerprint = first.fingerprint
         self._disaggregate = settings.disaggregate
         self._policy = POLICIES[settings.policy]
         self.index = CacheIndex()

@@ -32,6 +32,17 @@ class NodeView:
     held_tokens: int = 0  # and of those that wait in the router for it
     last_placed: int = 0
     told_queued: int = 0
+    mismatch: str | None = None  # how its checkpoint differs from the one that the router serves
+
+    @property
+    def state(self) -> str:
+        """What operators are shown."""
+        return "mismatched" if self.mismatch and self.is_in_service else self.status.state
+
+    @property
+    def is_in_service(self) -> bool:
+        """Whether it takes work, or will once the cluster does."""
+        return self.status.state not in (NodeState.DRAINING, NodeState.STALLED)
 
     @property
     def is_ready(self) -> bool:

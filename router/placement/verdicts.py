@@ -15,7 +15,6 @@ from router.placement.nodes import NodeView
 class Ask:
     request: Request
     avoided: Collection[NodeView] = ()  # as prefill nodes
-    checkpoint: str | None = None  # that its tokens so far came from; an update outranks it
     alone: bool = False
     _keys: dict[Fingerprint, tuple[int, ...]] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ import random
 import pytest
 from typer.testing import CliRunner
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
@@ -79,6 +80,6 @@ def test_a_placement_runs_no_more_python_in_a_larger_fleet():
             fleet.report(view, view.status)
         ask = Ask(Prompts().request(TracedRequest(0, 2000, 1)))
         ask.keys(view.info.fingerprint)
-        return lines_run(lambda: fleet.place(ask))
+        return lines_run(lambda: fleet.place(ask, Checkpoint()))
 
     assert lines(200) <= lines(20)

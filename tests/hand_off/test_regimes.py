@@ -56,7 +56,7 @@ def assert_labels_are_true(job):
     """Each stretch is what its weights would make of all the tokens before it."""
     tokens, stretches = answer(job), job.begun_stretches()
     ends = [*(stretch.first_token for stretch in stretches[1:]), job.request.params.max_tokens]
-    for (first, regime), end in zip(stretches, ends, strict=True):
+    for (first, regime, _), end in zip(stretches, ends, strict=True):
         resumed = replace(job.request, token_ids=job.request.token_ids + pack(tokens[:first]))
         assert tokens[:end] == expected(resumed, regime.weights.id)[:end]
 

@@ -205,11 +205,11 @@ def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
 
 
 def test_unequal_fingerprints_are_never_paired(caplog):
-    cluster = FakeCluster([FakeNode("prefill-0", checkpoint="other"), FakeNode("decode-0")])
+    cluster = FakeCluster([FakeNode("prefill-0", dtype="bfloat16"), FakeNode("decode-0")])
     job = cluster.submit(request(5, 2))
     cluster.settle()
     assert [attempt.prefill_node for attempt in job.record.attempts] == [None]
-    assert "decode-0 cannot use prefill-0: fingerprints differ in checkpoint" in caplog.text
+    assert "decode-0 cannot use prefill-0: fingerprints differ in dtype" in caplog.text
 
 
 def test_a_node_with_work_and_no_progress_says_so(cluster):

@@ -101,20 +101,3 @@ def test_auto_keeps_what_a_decode_node_has_measured_that_it_has_time_for(slack, 
     status = cluster.nodes["decode-0"].machine.status()
     cluster.dispatcher.receive("decode-0", replace(status, slack=slack))
     assert (ask(cluster, range(26))[0] is None) == stays
-
-
-def test_a_node_with_another_tokenizer_gets_nothing():
-    stranger = FakeNode("mixed-0", tokenizer="other")
-    cluster = FakeCluster([stranger, FakeNode("mixed-1")])
-    assert {ask(cluster, range(5))[1] for _ in range(3)} == {"mixed-1"}
-
-
-def test_an_answer_never_goes_on_under_another_checkpoint():
-    cluster = FakeCluster([FakeNode("mixed-0"), FakeNode("mixed-1", checkpoint="new")])
-    begun = cluster.submit(request(5, 20))
-    cluster.settle(until=lambda: begun.tokens)
-    cluster.kill(begun.record.attempts[0].decode_node)
-    fresh = cluster.submit(replace(request(5, 2), cache_salt="later"))
-    cluster.settle()
-    assert (len(begun.record.attempts), cluster.dispatcher.queued) == (1, 1)
-    assert fresh.finish_reason

@@ -8,13 +8,15 @@ its file, and the pixels of each of its tiles, which stand in for the tile's fir
 import random
 from collections import defaultdict, deque
 from dataclasses import replace
+from itertools import count
 
+from baton.core.checkpoint import Checkpoint
 from baton.core.errands import Fetch
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Done, Subscribe, Upload, Want
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
 from baton.core.packed import pack
-from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime
+from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime, Weights
 from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
@@ -107,12 +109,25 @@ class FakeRunner:
         return tuple(map(Token, drawn)) if span.samples else ()
 
 
-def node_info(name, blocks=16, budget=6, seqs=4, checkpoint="same", tokenizer="", tile_tokens=0):
+_STARTS = count()  # a node is older than those made after it
+
+
+def node_info(
+    name,
+    blocks=16,
+    budget=6,
+    seqs=4,
+    checkpoint="same",
+    tokenizer="",
+    tile_tokens=0,
+    dtype="float32",
+):
     role = NodeRole(name.partition("-")[0])
     limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
-    return NodeInfo(
-        name, name, role, "host", name, 0, (), Fingerprint(checkpoint, LAYOUT), limits, tokenizer
-    )
+    started_from = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    fingerprint = Fingerprint(started_from.id(Weights()), replace(LAYOUT, dtype=dtype))
+    info = NodeInfo(name, name, role, "host", name, 0, (), fingerprint, limits, tokenizer)
+    return replace(info, checkpoint=started_from, started_unix_s=next(_STARTS))
 
 
 class FakeNode:

@@ -131,7 +131,7 @@ class Reply(ABC, Generic[B]):
         if piece.finish_reason or len(stretches) > 1:
             choice["weight_versions"] = [
                 {"version": regime.weights.version, "first_token": first}
-                for first, regime in stretches
+                for first, regime, _ in stretches
             ]
         ids = {"token_ids": [t.id for t in piece.tokens]} if self._body.return_token_ids else {}
         return {

@@ -68,6 +68,28 @@ groups:
           summary: "{{ $labels.node }} is {{ $labels.state }}, and takes no work."
           runbook_url: docs/operations.md#batonnodestuck
 
+      - alert: BatonNodeMismatched
+        expr: max by (namespace, node, difference) (baton_node_mismatch)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has another checkpoint, and takes no work: {{ $labels.difference }}."
+          runbook_url: docs/operations.md#batonnodemismatched
+
+      - alert: BatonCheckpointChanged
+        expr: max by (namespace, job) (increase(baton_checkpoint_fallbacks_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The served checkpoint lost its last decode node, and another now answers under its name.
+          runbook_url: docs/operations.md#batoncheckpointchanged
+
+      - alert: BatonNonFiniteLogits
+        expr: max by (namespace, node) (increase(baton_node_non_finite_sequences_total[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The model on {{ $labels.node }} has computed NaN or infinity."
+          runbook_url: docs/operations.md#batonnonfinitelogits
+
       - alert: BatonLastingQuarantine
         expr: max by (namespace, node) (baton_node_blocks{state="quarantined"}) > 0
         for: 5m

@@ -1,0 +1,79 @@
+"""Chooses the one checkpoint that a router sends new requests to."""
+
+import logging
+from collections.abc import Collection
+
+from baton.core.checkpoint import Checkpoint
+from baton.core.regime import Weights
+from router.placement.nodes import NodeView
+
+log = logging.getLogger(__name__)
+
+
+class ServedCheckpoint:
+    """Among checkpoints that have a node to decode, it takes the router's own, or else the oldest.
+
+    A checkpoint is as old as the oldest node that it has had since it last had none. So routers
+    agree whatever order they meet the nodes in, and restarting the oldest node changes nothing.
+    """
+
+    def __init__(self, tokenizer: str) -> None:
+        self.current: Checkpoint | None = None
+        self.own: Checkpoint | None = None  # of the router's MODEL, once it is known
+        self.fallbacks = 0  # changes made because no node was left to decode
+        self._tokenizer = tokenizer
+        self._since_unix_s: dict[Checkpoint, float] = {}
+        self._decodable: set[Checkpoint] = set()
+
+    def shares_tokenizer(self, node: NodeView) -> bool:
+        return node.info.tokenizer == self._tokenizer
+
+    def can_decode(self, checkpoint: Checkpoint, weights: Weights) -> bool:
+        return any(checkpoint.matches(other, weights) for other in self._decodable)
+
+    def choose(self, nodes: Collection[NodeView], weights: Weights) -> None:
+        """Chooses again, and marks the nodes that have another checkpoint."""
+        usable = [node for node in nodes if self.shares_tokenizer(node)]
+        before, self._since_unix_s = self._since_unix_s, {}
+        for info in sorted((node.info for node in usable), key=lambda i: i.started_unix_s):
+            since_s = min(info.started_unix_s, before.get(info.checkpoint, info.started_unix_s))
+            self._since_unix_s.setdefault(info.checkpoint, since_s)
+        self._decodable = {n.info.checkpoint for n in usable if n.decodes and n.is_in_service}
+        if self._decodable:
+            self._serve(min(self._decodable, key=lambda each: self._rank(each, weights)), weights)
+        for node in nodes:
+            mismatch = self._mismatch(node, weights)
+            if mismatch and not node.mismatch:
+                log.warning("%s is mismatched, and gets no new request: %s", node.info.id, mismatch)
+            node.mismatch = mismatch
+
+    def _rank(self, checkpoint: Checkpoint, weights: Weights) -> tuple[bool, bool, float, str]:
+        """Next best to the router's own checkpoint is its weights, under flags that it lacks."""
+        own = self.own
+        is_own = own is not None and checkpoint.matches(own, weights)
+        has_own_weights = own is not None and checkpoint.weights_digest == own.weights_digest
+        since_s = self._since_unix_s[checkpoint]
+        return not is_own, not has_own_weights, since_s, checkpoint.id(weights)
+
+    def _serve(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        last, self.current = self.current, checkpoint
+        if last is None:
+            log.info("serving the checkpoint %s", checkpoint.id(weights))
+        elif not checkpoint.matches(last, weights):
+            is_fallback = not self.can_decode(last, weights)
+            self.fallbacks += is_fallback
+            log.warning(
+                "new requests now go to the checkpoint %s, since %s: %s",
+                checkpoint.id(weights),
+                f"no node of {last.id(weights)} is left to decode"
+                if is_fallback
+                else f"this router prefers it to {last.id(weights)}",
+                checkpoint.difference(last, weights),
+            )
+
+    def _mismatch(self, node: NodeView, weights: Weights) -> str | None:
+        checkpoint, served = node.info.checkpoint, self.current
+        reasons = [] if self.shares_tokenizer(node) else ["its tokenizer is not this router's"]
+        if served and not checkpoint.matches(served, weights):
+            reasons.append(checkpoint.difference(served, weights) or "")
+        return "; ".join(reasons) or None

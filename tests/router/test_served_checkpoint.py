@@ -1,0 +1,164 @@
+"""Which checkpoint a router serves, among fake nodes. A node is older than those made after it."""
+
+import json
+from dataclasses import replace
+from itertools import permutations
+
+import pytest
+
+from baton.core.checkpoint import Checkpoint
+from baton.core.node import NodeState
+from baton.core.regime import Regime, Weights
+from baton.core.settings import RouterSettings
+from router.dispatcher import STRANDED_S, Dispatcher
+from router.job import Job
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+
+OLD, NEW = Checkpoint("old"), Checkpoint("new")
+
+
+def with_rope(theta, weights="old"):
+    return Checkpoint(weights, json.dumps({"rope_theta": theta, "vocab_size": 100}))
+
+
+def cluster_of(**checkpoints):
+    names = {name.replace("_", "-"): each for name, each in checkpoints.items()}
+    return FakeCluster([FakeNode(name, checkpoint=each) for name, each in names.items()])
+
+
+def answering_nodes(cluster):
+    jobs = [cluster.submit(request(5, 2)) for _ in range(6)]
+    cluster.settle()
+    assert all(job.finish_reason for job in jobs)
+    attempts = [job.record.attempts[-1] for job in jobs]
+    return {name for each in attempts for name in (each.decode_node, each.prefill_node) if name}
+
+
+def mismatches(cluster):
+    nodes = cluster.dispatcher.nodes.values()
+    return {node.info.id: node.mismatch for node in nodes if node.state == "mismatched"}
+
+
+def begin(cluster):
+    job = cluster.submit(request(5, 20))
+    cluster.settle(until=lambda: job.tokens)
+    return job
+
+
+def join(dispatcher, node):
+    dispatcher.node_up(node.info, node.machine.status())
+
+
+def test_one_checkpoint_answers_and_the_other_nodes_say_what_differs():
+    cluster = cluster_of(
+        mixed_0=with_rope(1e4), mixed_1=with_rope(5e4), prefill_0=with_rope(1e4, "tuned")
+    )
+    assert answering_nodes(cluster) == {"mixed-0"}
+    assert mismatches(cluster) == {
+        "mixed-1": "rope_theta is 50000.0, not 10000.0",
+        "prefill-0": "its weights are tuned, not old",
+    }
+
+
+def test_a_node_with_another_tokenizer_gets_nothing_even_if_it_is_the_last():
+    cluster = FakeCluster([FakeNode("mixed-0", tokenizer="other"), FakeNode("mixed-1")])
+    assert answering_nodes(cluster) == {"mixed-1"}
+    assert mismatches(cluster) == {"mixed-0": "its tokenizer is not this router's"}
+    cluster.kill("mixed-1")
+    job = cluster.submit(request(5, 2))
+    cluster.settle()
+    assert not job.tokens
+
+
+def test_routers_agree_whatever_order_they_meet_the_nodes_in():
+    nodes = [FakeNode(f"mixed-{i}", checkpoint=each) for i, each in enumerate([OLD, NEW, NEW])]
+    for order in permutations(nodes):
+        dispatcher = Dispatcher(RouterSettings())
+        for node in order:
+            join(dispatcher, node)
+        assert (dispatcher.served.current, dispatcher.served.fallbacks) == (OLD, 0)
+
+
+@pytest.mark.parametrize("own", [with_rope(2, "new"), with_rope(3, "new")], ids=["all", "weights"])
+def test_a_router_prefers_its_own_model_to_the_oldest(own):
+    cluster = cluster_of(mixed_0=with_rope(3), mixed_1=with_rope(2, "new"))
+    cluster.dispatcher.prefer(own)
+    assert answering_nodes(cluster) == {"mixed-1"}
+    assert mismatches(cluster).keys() == {"mixed-0"}
+
+
+def test_a_flag_that_only_the_nodes_were_given_makes_none_mismatched():
+    cluster = cluster_of(prefill_0=with_rope(2), decode_0=with_rope(2))
+    cluster.dispatcher.prefer(with_rope(1))
+    assert (answering_nodes(cluster), mismatches(cluster)) == ({"prefill-0", "decode-0"}, {})
+
+
+def test_losing_the_oldest_node_changes_nothing_while_another_has_its_checkpoint():
+    cluster = cluster_of(mixed_0=OLD, mixed_1=NEW, mixed_2=OLD)
+    cluster.kill("mixed-0")
+    assert answering_nodes(cluster) == {"mixed-2"}
+
+
+@pytest.mark.parametrize("how", ["dies", "drains"])
+def test_the_oldest_other_checkpoint_takes_over_from_the_last_decode_node(how, caplog):
+    cluster = cluster_of(prefill_0=OLD, decode_0=OLD, mixed_0=NEW, mixed_1=Checkpoint("newer"))
+    cluster.dispatcher.prefer(OLD)
+    if how == "dies":
+        cluster.kill("decode-0")
+    else:
+        status = cluster.nodes["decode-0"].machine.status()
+        cluster.dispatcher.receive("decode-0", replace(status, state=NodeState.DRAINING))
+    assert answering_nodes(cluster) == {"mixed-0"}
+    assert mismatches(cluster).keys() == {"prefill-0", "mixed-1"}
+    assert cluster.dispatcher.served.fallbacks == 1
+    assert f"no node of {OLD.id(Weights())} is left to decode" in caplog.text
+
+
+def test_an_answer_goes_on_under_its_own_checkpoint_after_another_is_preferred():
+    cluster = cluster_of(mixed_0=OLD, mixed_1=OLD, mixed_2=NEW)
+    job = begin(cluster)
+    cluster.dispatcher.prefer(NEW)
+    cluster.kill(job.record.attempts[0].decode_node)
+    cluster.settle()
+    assert answer(job) == expected(job.request)
+    assert {attempt.decode_node for attempt in job.record.attempts} == {"mixed-0", "mixed-1"}
+    assert [stretch.checkpoint_id for stretch in job.stretches] == [OLD.id(Weights())]
+
+
+def test_all_prompts_of_a_request_are_answered_by_one_checkpoint():
+    cluster = cluster_of(mixed_0=OLD, mixed_1=NEW)
+    first = begin(cluster)
+    cluster.dispatcher.prefer(NEW)
+    cluster.dispatcher.enqueue(second := Job(request(7, 2), first.record, lambda: None))
+    cluster.settle()
+    assert second.finish_reason
+    assert {attempt.decode_node for attempt in first.record.attempts} == {"mixed-0"}
+
+
+def test_a_request_with_no_token_yet_moves_to_the_other_checkpoint():
+    cluster = cluster_of(mixed_0=OLD, mixed_1=NEW)
+    job = cluster.submit(request(5, 2))
+    cluster.kill("mixed-0")
+    cluster.settle()
+    assert job.finish_reason
+    assert [stretch.checkpoint_id for stretch in job.stretches] == [NEW.id(Weights())]
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_an_answer_fails_in_seconds_if_its_checkpoint_is_replaced_and_else_waits(is_replaced):
+    cluster = cluster_of(mixed_0=OLD, mixed_1=NEW) if is_replaced else cluster_of(mixed_0=OLD)
+    job = begin(cluster)
+    cluster.kill("mixed-0")
+    cluster.settle()
+    cluster.dispatcher.tick(STRANDED_S)
+    assert len(job.record.attempts) == 1
+    assert cluster.dispatcher.queued == (not is_replaced)
+    assert (job.error and job.error.status) == (503 if is_replaced else None)
+
+
+def test_an_update_joins_nodes_that_differed_in_weights_but_not_in_config():
+    cluster = cluster_of(mixed_0=with_rope(1), mixed_1=with_rope(1, "tuned"), mixed_2=with_rope(2))
+    cluster.dispatcher.adopt(Regime(1, weights=Weights("minted", "1", "folder", "fresh")))
+    assert mismatches(cluster) == {"mixed-2": "rope_theta is 2, not 1"}
+    assert cluster.dispatcher.checkpoint_id == with_rope(1, "fresh").id(Weights())
+    assert cluster.dispatcher.served.fallbacks == 0
