@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from contextlib import suppress
 
+from baton.checkpoint.template import compile_template
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.packed import PackedIds, highest, pack
-from router import sandbox
 from router.api.bodies.conversation import Conversation
 from router.api.chat_coverage import render_whole
 from router.api.chat_rewrites import Chat
@@ -102,7 +102,10 @@ class Prompter:
             raise RequestError(f"{field} needs --trust-request-chat-template", param=field)
         if not isinstance(source, str):
             raise RequestError(f"{field} must be a string", param=field)
-        return sandbox.render(source, self._tokenizer.named_tokens | variables, field)
+        try:  # a body with a template is prepared in a worker, whose budget ends an endless one
+            return compile_template(source).render(self._tokenizer.named_tokens | variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"{field} failed: {error}", param=field) from error
 
 
 def _check(chat: Conversation) -> None:

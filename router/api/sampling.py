@@ -22,7 +22,7 @@ GREEDY_BELOW = 1e-5
 MAX_BANNED_TOKENS = 16_384  # in all the phrases that `bad_words` come to
 # Each prompt of a batch takes its own copy of the grammar and the token lists to a node.
 MAX_BATCH_RULES_BYTES = 16 << 20
-_BYTES_PER_NAMED_TOKEN = 16
+_BYTES_PER_NAMED_TOKEN = 128  # as Python objects, which the router builds and encodes for each copy
 
 
 class Sampling:
