@@ -97,6 +97,15 @@ def test_role_moves_show_with_their_reasons_once_there_are_any(page, server):
     expect(lines.locator(".badge")).to_have_text(["done", "failed"])
 
 
+def test_a_mismatched_node_says_what_differs(page, server):
+    difference = 'rope_scaling.type is "<b>yarn</b>", not unset'
+    Stage(page, [node("decode-0"), node("decode-1", state="mismatched", mismatch=difference)])
+    page.goto(server.url)
+    expect(page.locator(".node .badge")).to_have_text(["ready", "mismatched"])
+    expect(page.locator(".mismatch")).to_have_text([f"Has another checkpoint: {difference}"])
+    assert fits(page)
+
+
 def test_a_long_name_shows_the_end_that_tells_pods_apart(page, server):
     Stage(page, [node(f"decode-of-a-long-release-7c9d8f6b5-{end}") for end in "abcd"])
     page.goto(server.url)

@@ -90,6 +90,25 @@ tests:
           - {labels: '{alertname="BatonLastingQuarantine", node="ill"}', value: 1}
           - {labels: '{alertname="BatonNodeStuck", node="ill", state="stalled"}', value: 1}
 
+  - name: another checkpoint is told of, and so is a model that computes NaN
+    interval: 1m
+    input_series:
+      - {series: 'baton_node_mismatch{instance="a", node="ill", difference="d"}', values: 1x30}
+      - {series: 'baton_node_mismatch{instance="b", node="ill", difference="d"}', values: 1x30}
+      - {series: 'baton_checkpoint_fallbacks_total{job="ill"}', values: 0x5 1x24}
+      - {series: 'baton_checkpoint_fallbacks_total{job="well"}', values: 3x30}
+      - {series: 'baton_node_non_finite_sequences_total{node="ill"}', values: 0x5 2x24}
+      - {series: 'baton_node_non_finite_sequences_total{node="well"}', values: 0x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - &mismatched {labels: '{alertname="BatonNodeMismatched", node="ill", difference="d"}', value: 1}
+          - {labels: '{alertname="BatonCheckpointChanged", job="ill"}', value: 1}
+          - {labels: '{alertname="BatonNonFiniteLogits", node="ill"}', value: 1}
+      - {expr: *firing, eval_time: 25m, exp_samples: [*mismatched]}
+
   - name: fingerprints are compared within a cluster
     interval: 1m
     input_series:
