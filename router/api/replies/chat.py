@@ -61,7 +61,7 @@ class ChatReply(Reply[ChatBody]):
         if body.return_token_ids:  # where FastDeploy has them
             message["completion_token_ids"] = [token.id for token in piece.tokens]
             if is_first:
-                message["prompt_token_ids"] = piece.choice.job.request.token_ids.tolist()
+                message["prompt_token_ids"] = piece.choice.job.request.token_ids
         return message
 
     def _calls(self, deltas: Iterable[Delta]) -> list[Json]:
