@@ -3,6 +3,9 @@
 Leases are a sorted set of addresses, scored by when they lapse on Redis's own clock. A channel of
 the same name tells watchers when to read it again. Renewing a lease is the same as taking it, so a
 Redis that was wiped fills up again by itself.
+
+After a failover the old primary keeps its connections open, and answers writes with READONLY. So
+any error reply closes its connection, and the next command resolves the name again.
 """
 
 import asyncio
@@ -29,10 +32,10 @@ RENEW_S = 2.0
 TIMEOUT_S = 3.0
 
 # Takes or renews the lock for so many milliseconds; with 0, frees it. Never another holder's.
+# It starts with a write, so that an old primary fails and does not name a holder from its past.
 _CLAIM = """
-local holder = redis.call('get', KEYS[1])
-if holder and holder ~= ARGV[1] then return 0 end
-redis.call('set', KEYS[1], ARGV[1])
+redis.call('set', KEYS[1], ARGV[1], 'NX')
+if redis.call('get', KEYS[1]) ~= ARGV[1] then return 0 end
 return redis.call('pexpire', KEYS[1], ARGV[2])
 """
 
@@ -44,6 +47,7 @@ class RedisRegistry(Registry):
         self._prefix = f"baton:{cluster_name}:"
         self._claim_script = redis.register_script(_CLAIM)
         self._is_down = False
+        self._failures = 0
 
     @classmethod
     @asynccontextmanager
@@ -56,6 +60,7 @@ class RedisRegistry(Registry):
                 socket_timeout=TIMEOUT_S,
                 socket_connect_timeout=TIMEOUT_S,
                 retry=Retry(NoBackoff(), 0),
+                retry_on_error=[ResponseError],  # with no retries, this only disconnects
             )
             redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError):  # its text may quote the password
@@ -86,7 +91,8 @@ class RedisRegistry(Registry):
             with self._outage_noted():
                 async with self._redis.pubsub() as changes:
                     await changes.subscribe(key)
-                    while True:
+                    failures = self._failures
+                    while failures == self._failures:  # else it may be listening to an old primary
                         await changes.get_message(timeout=RENEW_S)  # nobody announces a lapse
                         leased = await self._read(key)
                         _heed_cancellation()
@@ -105,7 +111,7 @@ class RedisRegistry(Registry):
                 await claim(LEASE_S)
 
         is_ours = await claim(LEASE_S)
-        if is_ours is None:  # the pooled connection may be from before Redis restarted
+        if is_ours is None:  # the pooled connection may be from before a restart or failover
             is_ours = await claim(LEASE_S)
         if is_ours is None:
             reason = "the cluster cannot be changed while Redis is down"
@@ -156,19 +162,25 @@ class RedisRegistry(Registry):
         renewal.zadd(key, {address: now_s + LEASE_S})
         renewal.expire(key, LEASE_S)
         _, is_new, _ = await renewal.execute()
+        self._note_recovery()
         if is_new:
             await self._redis.publish(key, "")
 
     async def _read(self, key: str) -> frozenset[str]:
-        leased = await self._redis.zrangebyscore(key, await self._now_s(), "+inf")
+        """It drops the lapsed leases. That is a write, so an old primary cannot answer it."""
+        reading = self._redis.pipeline().zremrangebyscore(key, "-inf", await self._now_s())
+        _, leased = await reading.zrange(key, 0, -1).execute()
+        self._note_recovery()
         return frozenset(map(str, leased))
 
     async def _now_s(self) -> float:
         seconds, microseconds = await self._redis.time()
+        return seconds + microseconds / 1e6
+
+    def _note_recovery(self) -> None:
         if self._is_down:
             self._is_down = False
             log.info("Redis answers again")
-        return seconds + microseconds / 1e6
 
     @contextmanager
     def _outage_noted(self) -> Iterator[None]:
@@ -178,6 +190,7 @@ class RedisRegistry(Registry):
             if not self._is_down:
                 log.warning("no member can join until Redis answers: %s", error)
             self._is_down = True
+            self._failures += 1
         _heed_cancellation()
 
 
