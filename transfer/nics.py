@@ -1,57 +1,120 @@
-"""Finds this host's RDMA ports, and the one nearest a GPU."""
+"""Finds the RDMA ports that this process can use, and the one nearest a GPU."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from transfer.errors import TransferError
 
 SYSFS = Path("/sys")
+DEVICE_FILES = Path("/dev/infiniband")
 
 
 class Port(NamedTuple):
     name: str  # as UCX spells it: mlx5_0:1
     is_active: bool
     place: Path  # of its NIC, in the tree of buses
+    can_open: bool  # a container sees every NIC in sysfs, and can open only those it was given
+    link_layer: str  # InfiniBand or Ethernet
+    gbit_per_s: float
+    is_mlx5: bool  # the libibverbs in NIXL's wheel has no provider for any other NIC
 
 
 def ports(sysfs: Path = SYSFS) -> list[Port]:
-    return [
-        Port(
-            f"{port.parents[1].name}:{port.name}",
-            (port / "state").read_text().split()[-1] == "ACTIVE",
-            (port.parents[1] / "device").resolve(),
+    openable = {
+        _read(verbs / "ibdev")
+        for verbs in sysfs.glob("class/infiniband_verbs/uverbs*")
+        if _can_open(DEVICE_FILES / verbs.name)
+    }
+    found = []
+    for port in sorted(sysfs.glob("class/infiniband/*/ports/*")):
+        nic = port.parents[1]
+        found.append(
+            Port(
+                name=f"{nic.name}:{port.name}",
+                is_active=_read(port / "state").endswith(" ACTIVE"),
+                place=(nic / "device").resolve(),
+                can_open=nic.name in openable,
+                link_layer=_read(port / "link_layer"),
+                gbit_per_s=float(_read(port / "rate").partition(" ")[0] or 0),
+                is_mlx5=(nic / "device/driver").resolve().name.startswith("mlx5"),
+            )
         )
-        for port in sorted(sysfs.glob("class/infiniband/*/ports/*"))
-    ]
+    return found
 
 
 def choose(wanted: str | None, gpu_bus_id: str | None, sysfs: Path = SYSFS) -> list[str]:
-    """The ports that `--rdma-devices` names; else the nearest to the GPU; with no GPU, all."""
+    """The ports that `--rdma-devices` names; else one fabric's, or its port nearest the GPU."""
     active = [port for port in ports(sysfs) if port.is_active]
     if not active:
         raise TransferError("this host has no active RDMA port")
+    usable = [port for port in active if port.can_open]
+    if not usable:
+        raise TransferError(
+            f"this process can open none of the active RDMA ports ({_names(active)}); "
+            f"it needs to read and write their files in {DEVICE_FILES}"
+        )
     if wanted:
-        return [_named(name.strip(), active) for name in wanted.split(",")]
+        return [_named(name.strip(), usable).name for name in wanted.split(",")]
+    fabric = _fastest_fabric([port for port in usable if port.is_mlx5] or usable)
     if gpu_bus_id is None:
-        return [port.name for port in active]
+        return [port.name for port in fabric]
     gpu = (sysfs / "bus/pci/devices" / gpu_bus_id).resolve()
 
     def nearness(port: Port) -> tuple[int, bool]:
         shared_switches = len(Path(os.path.commonpath([gpu, port.place])).parts)
-        return shared_switches, _numa_node(gpu) == _numa_node(port.place)
+        return shared_switches, _read(gpu / "numa_node") == _read(port.place / "numa_node")
 
-    return [max(active, key=nearness).name]
+    return [max(fabric, key=nearness).name]
 
 
-def _named(name: str, active: list[Port]) -> str:
-    for port in active:
+def without_provider(names: list[str], sysfs: Path = SYSFS) -> list[str]:
+    """Those of these ports that NIXL's wheel cannot drive."""
+    return [port.name for port in ports(sysfs) if port.name in names and not port.is_mlx5]
+
+
+def _fastest_fabric(usable: list[Port]) -> list[Port]:
+    """The ports of the link layer with the most bandwidth, or of InfiniBand in a tie.
+
+    InfiniBand and Ethernet ports cannot reach each other, so the choice must not depend on the GPU.
+    """
+    by_layer: defaultdict[str, list[Port]] = defaultdict(list)
+    for port in usable:
+        by_layer[port.link_layer].append(port)
+
+    def merit(layer: str) -> tuple[float, bool]:
+        return sum(port.gbit_per_s for port in by_layer[layer]), layer == "InfiniBand"
+
+    return by_layer[max(by_layer, key=merit)]
+
+
+def _named(name: str, usable: list[Port]) -> Port:
+    for port in usable:
         if name in (port.name, port.name.partition(":")[0]):
-            return port.name
-    found = ", ".join(port.name for port in active)
-    raise TransferError(f"--rdma-devices names {name!r}, and the active ports are {found}")
+            return port
+    raise TransferError(
+        f"--rdma-devices names {name!r}, and the active ports are {_names(usable)}, "
+        "of those that this process can open"
+    )
 
 
-def _numa_node(place: Path) -> str | None:
-    path = place / "numa_node"
-    return path.read_text() if path.exists() else None
+def _names(some: list[Port]) -> str:
+    return ", ".join(port.name for port in some)
+
+
+def _can_open(device: Path) -> bool:
+    """Tries it, since a cgroup can forbid a device whose file is there and writable."""
+    try:
+        os.close(os.open(device, os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
+def _read(attribute: Path) -> str:
+    """Empty if it is missing, or if the driver will not say, as for the rate of a dead link."""
+    try:
+        return attribute.read_text().strip()
+    except OSError:
+        return ""

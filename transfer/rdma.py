@@ -38,11 +38,11 @@ def verbs_only(asked: str, on_gpu: bool) -> str:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(hint: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # NIXL's errors have no common base
-        raise TransferError(f"NIXL: {error}") from error
+        raise TransferError(f"NIXL: {error}{hint}") from error
 
 
 class RdmaTransport(Transport):
@@ -51,12 +51,14 @@ class RdmaTransport(Transport):
         self.timeout_s = site.timeout_s
         data = pool.data
         gpu = _bus_id(data.device) if data.is_cuda else None
-        os.environ["UCX_NET_DEVICES"] = ",".join(nics.choose(site.rdma_devices, gpu))
+        chosen = nics.choose(site.rdma_devices, gpu)
+        os.environ["UCX_NET_DEVICES"] = ",".join(chosen)
         os.environ["UCX_TLS"] = verbs_only(os.environ.get("UCX_TLS", ""), data.is_cuda)
         self.region = (data.data_ptr(), data.is_cuda, data.device.index or 0)
         self._users: Counter[str] = Counter()  # channels to each remote agent
         self._lock = Lock()
-        with _translated():
+        foreign = ", ".join(nics.without_provider(chosen))
+        with _translated(foreign and f" (its wheel drives only mlx5 NICs, and not {foreign})"):
             from nixl_cu13 import _bindings
 
             self.nixl: Any = _bindings

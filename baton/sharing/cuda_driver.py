@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from itertools import permutations
 from typing import Any
 from uuid import UUID
 
@@ -60,6 +61,12 @@ def open_exported(data: bytes, size_bytes: int) -> Tensor:
 
 def close(pointer: int) -> None:
     _call("cuIpcCloseMemHandle", ctypes.c_uint64(pointer))
+
+
+def pairs_without_peer_access() -> list[tuple[int, int]]:
+    """Of the visible GPUs, each with one that it cannot write to."""
+    pairs = permutations(range(torch.cuda.device_count()), 2)
+    return [pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)]
 
 
 def _require_peer_access(owner_uuid: bytes) -> None:

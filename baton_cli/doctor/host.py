@@ -5,7 +5,6 @@ import resource
 import shutil
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
-from itertools import permutations
 from pathlib import Path
 
 import torch
@@ -13,9 +12,11 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.settings import Device
 from baton.core.units import GIB, gib
+from baton.sharing import cuda_driver
 from baton_cli.children.probe import choose_device
 from baton_cli.doctor.report import Finding, Verdict
 from transfer import nics
+from transfer.errors import TransferError
 from transfer.rdma import RdmaTransport
 from transfer.transport import Site
 
@@ -25,8 +26,9 @@ _PACKAGES = ("baton-serve", "torch", "triton", "grpcio", "protobuf", "nixl-cu13"
 def examine(site: Site) -> Iterator[Finding]:
     yield _versions()
     yield from _gpus()
-    yield _rdma(site)
-    yield locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], bool(nics.ports()))
+    yield rdma(site)
+    has_rdma = any(port.can_open for port in nics.ports())
+    yield locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], has_rdma)
     if Path("/dev/shm").is_dir():
         yield shared_memory(shutil.disk_usage("/dev/shm").free)
 
@@ -63,8 +65,7 @@ def _gpus() -> Iterator[Finding]:
         detail = f"{torch.cuda.get_device_name(card)}, {gib(free)} of {gib(total)} free"
         yield Finding(f"GPU {card}", Verdict.OK, f"{detail}, CUDA {torch.version.cuda}")
     if len(cards) > 1:
-        pairs = permutations(cards, 2)
-        yield peer_access([pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)])
+        yield peer_access(cuda_driver.pairs_without_peer_access())
 
 
 def peer_access(blocked: list[tuple[int, int]]) -> Finding:
@@ -73,26 +74,51 @@ def peer_access(blocked: list[tuple[int, int]]) -> Finding:
     return Finding(
         "Peer access",
         Verdict.NOTE,
-        f"No ipc for {', '.join(f'{source}→{target}' for source, target in blocked)}.",
+        f"No ipc for {', '.join(f'{source}→{target}' for source, target in blocked)}, "
+        "so KV takes rdma or tcp there.",
         "Pair cards that `nvidia-smi topo -p2p w` shows as OK, or turn off PCIe ACS.",
     )
 
 
-def _rdma(site: Site) -> Finding:
-    ports = nics.ports()
-    found = ", ".join(f"{port.name} is {'active' if port.is_active else 'down'}" for port in ports)
-    if not (lack := RdmaTransport.lacks(site)):
-        return Finding("RDMA", Verdict.OK, found)
+def rdma(site: Site, sysfs: Path = nics.SYSFS) -> Finding:
+    ports = nics.ports(sysfs)
+    found = ", ".join(f"{port.name} is {_condition(port)}" for port in ports) or "No device"
     verdict = Verdict.PROBLEM if site.rdma_devices else Verdict.NOTE
-    if not ports:
-        remedy = "If it has a NIC, load its driver; in a container, pass /dev/infiniband in."
-    elif not any(port.is_active for port in ports):
-        remedy = "Check the cable, and on InfiniBand the subnet manager."
-    else:
+    try:
+        chosen = nics.choose(site.rdma_devices, None, sysfs)
+    except TransferError as error:
+        remedy = _rdma_remedy(ports) or f"To use it: {error}."
+        return Finding("RDMA", verdict, f"{found}, so KV leaves this host by tcp.", remedy)
+    found += f". Baton would use {', '.join(chosen)}."
+    if foreign := nics.without_provider(chosen, sysfs):
+        remedy = (
+            f"NIXL's wheel drives only mlx5 NICs. With it, {', '.join(foreign)} cannot be used and "
+            "KV leaves this host by tcp. Build NIXL and UCX against this host's rdma-core."
+        )
+        return Finding("RDMA", Verdict.NOTE, found, remedy)
+    if lack := RdmaTransport.lacks(site):
         return Finding("RDMA", verdict, found, f"To use it: {lack}.")
-    return Finding(
-        "RDMA", verdict, f"{found or 'No device'}, so KV leaves this host by tcp.", remedy
-    )
+    return Finding("RDMA", Verdict.OK, found)
+
+
+def _condition(port: nics.Port) -> str:
+    if not port.is_active:
+        return "down"
+    return f"active ({port.link_layer})" if port.can_open else "active but cannot be opened"
+
+
+def _rdma_remedy(ports: list[nics.Port]) -> str | None:
+    active = [port for port in ports if port.is_active]
+    if not ports:
+        return "If it has a NIC, load its driver."
+    if not active:
+        return "Check the cable, and on InfiniBand the subnet manager."
+    if not any(port.can_open for port in active):
+        return (
+            "Load ib_uverbs. Docker: --device /dev/infiniband; Kubernetes: request the RDMA device "
+            "plugin's resource."
+        )
+    return None
 
 
 def locked_memory(limit_bytes: int, has_rdma: bool) -> Finding:

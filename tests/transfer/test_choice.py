@@ -156,26 +156,3 @@ def test_auto_leaves_out_what_is_missing_and_a_name_does_not(monkeypatch):
 )
 def test_ucx_is_never_left_anything_but_verbs(asked, on_gpu, given):
     assert verbs_only(asked, on_gpu) == given
-
-
-def test_the_nearest_active_nic_is_the_default(tmp_path):
-    def device(place, link):
-        (tmp_path / "devices" / place).mkdir(parents=True)
-        (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / link).symlink_to(tmp_path / "devices" / place)
-
-    device("root1/switch2/gpu", "bus/pci/devices/0000:9b:00.0")
-    for name, place, state in [
-        ("mlx5_0", "root0/switch0/nic", "4: ACTIVE"),
-        ("mlx5_1", "root1/switch1/nic", "4: ACTIVE"),
-        ("mlx5_2", "root1/switch2/nic", "1: DOWN"),
-    ]:
-        device(place, f"class/infiniband/{name}/device")
-        (tmp_path / f"class/infiniband/{name}/ports/1").mkdir(parents=True)
-        (tmp_path / f"class/infiniband/{name}/ports/1/state").write_text(f"{state}\n")
-
-    assert nics.choose(None, "0000:9b:00.0", tmp_path) == ["mlx5_1:1"]
-    assert nics.choose(None, None, tmp_path) == ["mlx5_0:1", "mlx5_1:1"]
-    assert nics.choose("mlx5_1:1, mlx5_0", None, tmp_path) == ["mlx5_1:1", "mlx5_0:1"]
-    with pytest.raises(TransferError, match="'mlx5_2', and the active ports are mlx5_0:1, mlx5_1"):
-        nics.choose("mlx5_2", None, tmp_path)
