@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import Device, DistributedBackend, DType, EngineSettings, TopologySettings
+from baton.core.settings import (
+    Device,
+    DistributedBackend,
+    DType,
+    EngineSettings,
+    TopologySettings,
+    TransferProtocol,
+)
 from baton.core.units import GIB, gib
 from baton_cli.children.specs import Survey
 
@@ -17,6 +24,8 @@ _HEADROOM_BYTES = {Device.CUDA: 5 * GIB // 2, Device.CPU: GIB // 2}
 # On the rest of a shared card. A prefill node holds a prompt for a step or two, and the others
 # hold it for as long as its answer takes.
 _CLAIMS = {NodeRole.PREFILL: 1, NodeRole.DECODE: 2, NodeRole.MIXED: 2}
+# A node gives up this share of its memory to have cards that are next to each other.
+_PRICE_OF_NEIGHBOURS = 0.05
 
 
 class Tenant(NamedTuple):
@@ -81,7 +90,42 @@ def lay_out(topology: TopologySettings, survey: Survey, engine: EngineSettings) 
                 f"two copies of the weights ({gib(survey.rank_weights_bytes(size))} each) and "
                 "their KV pools"
             )
+    _check_peer_access(slots, survey)
     return _checked(slots, survey)
+
+
+def transports_between(slots: list[Slot], survey: Survey) -> list[TransferProtocol]:
+    """The transports that these nodes' hand-offs will take, the best first."""
+    pairs = _hand_offs(slots)
+    blocked = [pair for pair in pairs if _lacks_peer_access(*pair, survey)]
+    best = survey.transports[:1] if len(blocked) < len(pairs) else ()
+    return [*best, *(survey.transports[1:2] if blocked else ())]
+
+
+def _check_peer_access(slots: list[Slot], survey: Survey) -> None:
+    for source, target in _hand_offs(slots):
+        if _lacks_peer_access(source, target, survey):
+            fault = (
+                f"GPU {source.cards[0]} ({source.id}) has no peer access to "
+                f"GPU {target.cards[0]} ({target.id})"
+            )
+            if len(survey.transports) == 1:
+                raise BatonError(
+                    f"the transport ipc was asked for, and {fault}; leave out "
+                    "--cache-transfer-protocol, or pick other GPUs with CUDA_VISIBLE_DEVICES"
+                )
+            log.warning("%s, so their KV goes over %s and not ipc", fault, survey.transports[1])
+
+
+def _hand_offs(slots: list[Slot]) -> list[tuple[Slot, Slot]]:
+    sources = [slot for slot in slots if slot.role is NodeRole.PREFILL]
+    return [(source, target) for source in sources for target in slots if target not in sources]
+
+
+def _lacks_peer_access(source: Slot, target: Slot, survey: Survey) -> bool:
+    """Of their first ranks, which always exchange KV. The others find out as they connect."""
+    cards = source.cards[0], target.cards[0]
+    return TransferProtocol.IPC in survey.transports and cards in survey.without_peer_access
 
 
 def lay_out_these(nodes: list[Tenant], survey: Survey, engine: EngineSettings) -> list[Slot]:
@@ -129,12 +173,17 @@ def _share_out(nodes: list[Tenant], survey: Survey, engine: EngineSettings) -> l
                 f"{node.id} needs {node.ranks} GPUs, and this host shows {len(usable)}; lower "
                 "--tensor-parallel-size, or span hosts with `baton node --nnodes`"
             )
-        cards: list[int] = []
-        for _ in range(node.ranks):
-            free = (card for card in range(len(usable)) if not (has_nccl and card in cards))
-            cards.append(max(free, key=lambda card: usable[card] / (len(tenants[card]) + 1)))
-            tenants[cards[-1]].append(node)
-        return tuple(cards)
+        shares = [room / (len(others) + 1) for room, others in zip(usable, tenants, strict=True)]
+        cards = _neighbours(node.ranks, shares)
+        if not cards:
+            sharers = [len(others) for others in tenants]
+            for _ in range(node.ranks):
+                free = (card for card in range(len(usable)) if not (has_nccl and card in cards))
+                cards.append(max(free, key=lambda card: usable[card] / (sharers[card] + 1)))
+                sharers[cards[-1]] += 1
+        for card in cards:
+            tenants[card].append(node)
+        return tuple(sorted(cards))  # so a rank has the same place, and NIC, on every host
 
     def budget_bytes(node: Tenant, card: int) -> int:
         needed = sum(_needed_bytes(survey, other.size) for other in tenants[card])
@@ -147,3 +196,17 @@ def _share_out(nodes: list[Tenant], survey: Survey, engine: EngineSettings) -> l
         Slot(node.id, node.role, cards, min(budget_bytes(node, card) for card in cards), node.size)
         for node, cards in placed
     ]
+
+
+def _neighbours(ranks: int, shares: list[float]) -> list[int]:
+    """The first aligned run of cards, such as 0-3 or 4-7, with about as much memory as any choice.
+
+    Such cards are the ones that share an NVLink bridge, a PCIe switch or a socket.
+    """
+    if not 1 < ranks <= len(shares):
+        return []
+    enough = (1 - _PRICE_OF_NEIGHBOURS) * sorted(shares)[-ranks]
+    for first in range(0, len(shares) - ranks + 1, ranks):
+        if min(shares[first : first + ranks]) >= enough:
+            return list(range(first, first + ranks))
+    return []

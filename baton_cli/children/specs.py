@@ -48,6 +48,7 @@ class Survey:
     block_bytes: int
     has_fp8: bool
     shard_bytes: dict[int, int] = field(default_factory=dict)  # by the size of a node
+    without_peer_access: tuple[tuple[int, int], ...] = ()  # a card, and one it cannot write to
 
     def rank_weights_bytes(self, size: int) -> int:
         return self.shard_bytes[size] if size > 1 else self.weights_bytes

@@ -4,7 +4,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, EngineSettings, TopologySettings, TransferProtocol
 from baton.core.units import GIB
 from baton_cli.children.specs import Memory, Survey
-from baton_cli.layout import lay_out
+from baton_cli.layout import lay_out, transports_between
 
 
 def plan(free_gib, weights_gib=15, **topology):
@@ -78,3 +78,40 @@ def test_a_size_that_does_not_fit_the_host_is_explained(size, words):
 def test_a_size_for_a_role_that_has_no_node_is_refused():
     with pytest.raises(BatonError, match="--decode-tensor-parallel-size is 4, and there is no"):
         ranks_on(4, EngineSettings(), mixed=1, decode_tensor_parallel_size=4)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "prefill", "decode"),
+    [
+        ([70, 71, 69, 72], (0, 1), (2, 3)),  # small differences decide nothing
+        ([5, 60, 70, 71, 72], (2, 3), (1, 4)),
+    ],
+)
+def test_ranks_get_cards_by_position_and_neighbours_where_they_can(free_gib, prefill, decode):
+    memories = tuple(Memory(80 * GIB, free * GIB) for free in free_gib)
+    survey = Survey(Device.CUDA, "", DType.BFLOAT16, (), 2 * GIB, memories, 1, True, {2: GIB})
+    slots = lay_out(TopologySettings(), survey, EngineSettings(tensor_parallel_size=2))
+    assert [slot.cards for slot in slots] == [prefill, decode]
+
+
+def without_peer_access(transports, pairs):
+    memories = (Memory(80 * GIB, 80 * GIB),) * 3
+    transports = tuple(map(TransferProtocol, transports))
+    return Survey(Device.CUDA, "", DType.BFLOAT16, transports, GIB, memories, 1, True, {}, pairs)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "taken"),
+    [((), ["ipc"]), (((0, 2),), ["ipc", "tcp"]), (((0, 1), (0, 2)), ["tcp"])],
+)
+def test_auto_says_which_transport_it_takes_without_peer_access(pairs, taken, caplog):
+    survey = without_peer_access(["ipc", "tcp"], pairs)
+    slots = lay_out(TopologySettings(decode=2), survey, EngineSettings())
+    assert transports_between(slots, survey) == taken
+    warning = "GPU 0 (prefill-0) has no peer access to GPU 2 (decode-1), so their KV goes over tcp"
+    assert (warning in caplog.text) == bool(pairs)
+
+
+def test_ipc_by_name_is_refused_without_peer_access():
+    with pytest.raises(BatonError, match=r"ipc was asked for, and GPU 0 .* no peer access"):
+        lay_out(TopologySettings(), without_peer_access(["ipc"], ((0, 1),)), EngineSettings())
