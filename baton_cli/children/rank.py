@@ -1,6 +1,7 @@
 """A rank's process."""
 
 import shutil
+import signal
 from functools import partial
 
 from baton_cli.children.pipes import Parent, run_child
@@ -8,6 +9,8 @@ from baton_cli.children.specs import RankSpec
 
 
 def main(parent: Parent) -> None:
+    # A rank never unwinds: Python could destroy an NCCL communicator before its graphs, and hang.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     spec = parent.read(RankSpec)
     if not spec.rank:
         parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)

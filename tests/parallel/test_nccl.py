@@ -124,13 +124,15 @@ def test_a_sleep_that_fails_still_releases_the_communicator(server, cluster, mod
     assert_serves(cluster, models["old"][1], "old")
 
 
-@pytest.mark.parametrize(("name", "rank"), [("decode-0", 1), ("prefill-0", 0)])
+@pytest.mark.parametrize(
+    ("name", "rank", "fault"), [("decode-0", 1, signal.SIGKILL), ("prefill-0", 0, signal.SIGINT)]
+)
 def test_a_killed_rank_takes_its_node_with_it_and_the_answer_goes_on(
-    server, cluster, models, name, rank
+    server, cluster, models, name, rank, fault
 ):
     processes = [psutil.Process(pid) for pid in pids(server)[name]]
     stream = Stream(server, max_tokens=200).begin()
-    processes[1 + rank].kill()
+    processes[1 + rank].send_signal(fault)
     assert psutil.wait_procs(processes, timeout=60)[1] == []
 
     def is_back():
