@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, Field, JsonValue
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, JsonValue, PositiveFloat
 
 BLOCK = 128  # rows and columns that share a scale, in a checkpoint that has blocks
 
@@ -17,10 +17,15 @@ class Fp8Scheme:
     has_blocks: bool = False  # or else a scale covers whole rows
     targets: str = ""
     ignored: str | None = None
+    weight_only: str | None = None  # the modules whose inputs must not be rounded
+    input_limit: float | None = None  # the magnitude to which a linear layer's inputs are clipped
 
     def covers(self, name: str) -> bool:
         is_ignored = self.ignored and re.match(self.ignored, name)
         return not is_ignored and bool(re.match(self.targets, name))
+
+    def rounds_inputs(self, name: str) -> bool:
+        return self.weight_only is None or not re.match(self.weight_only, name)
 
 
 def _compiles(pattern: str) -> str:
@@ -40,6 +45,8 @@ class _Fp8(BaseModel):
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    activation_scale_ub: PositiveFloat | None = 1200.0  # only fbgemm_fp8 reads it
+    dequantize: bool = False
     weight_block_size: _Block | None = None
     ignored_layers: _Patterns | None = None
     modules_to_not_convert: _Patterns | None = None
@@ -49,7 +56,12 @@ class _Fp8(BaseModel):
         entries = [*(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
         names = "|".join(entry.removesuffix(".weight").rstrip(".") for entry in entries)
         ignored = rf"(?:.*\.)?(?:{names})(?:\.|$)" if entries else None
-        return Fp8Scheme(bool(self.weight_block_size), ignored=ignored)
+        return Fp8Scheme(
+            has_blocks=bool(self.weight_block_size),
+            ignored=ignored,
+            weight_only="" if self.dequantize else None,
+            input_limit=self.activation_scale_ub if self.quant_method == "fbgemm_fp8" else None,
+        )
 
 
 class _ModelOpt(BaseModel):
@@ -77,6 +89,7 @@ class _Group(BaseModel):
     targets: _Patterns
     weights: _Weights
     input_activations: _Numbers | None = None
+    output_activations: _Numbers | None = None
 
 
 class _Sparsity(BaseModel):
@@ -99,7 +112,17 @@ class _CompressedTensors(BaseModel):
             has_blocks=any(group.weights.strategy == "block" for group in groups),
             targets="" if "Linear" in targets else _any_of(targets),
             ignored=_any_of(self.ignore or []) or None,
+            weight_only=self._weight_only(),
         )
+
+    def _weight_only(self) -> str | None:
+        """A group that names a module takes precedence over one that names the class, `Linear`."""
+        groups = self.config_groups.values()
+        exact = [name for group in groups if not group.input_activations for name in group.targets]
+        rounded = [name for group in groups if group.input_activations for name in group.targets]
+        if "Linear" not in exact:
+            return _any_of(exact) or None
+        return f"(?!{_any_of(rounded)})" if rounded else ""
 
 
 def _any_of(entries: list[str]) -> str:

@@ -1,7 +1,7 @@
 """The product of a batch with e4m3 weights, and the operations that make its inputs.
 
-A GPU rounds 16-bit inputs to e4m3 too, where it can in the kernel that makes them. On a CPU, and in
-float32, inputs stay as they are.
+A GPU rounds 16-bit inputs to e4m3 too, where it can in the kernel that makes them. Inputs stay as
+they are on a CPU, in float32, and for a matrix whose `rounds_inputs` is false.
 """
 
 import torch
@@ -18,6 +18,7 @@ _FEW_TOKENS = 16
 
 
 def rounds(x: Tensor) -> bool:
+    """Whether `x` goes to the GPU's kernels, which round it if the matrix asks for that."""
     return x.is_cuda and x.element_size() == 2
 
 
@@ -35,7 +36,10 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tens
 
 
 def gated_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None) -> Inputs:
-    """The first half of a SwiGLU layer: [tokens, inputs], [2 * outputs, inputs] -> its outputs"""
+    """The first half of a SwiGLU layer whose second half rounds its inputs.
+
+    [tokens, inputs], [2 * outputs, inputs] -> [tokens, outputs]
+    """
     if isinstance(x, Fp8Inputs) and bias is None and len(weight.scales) == 1:
         from baton.kernels.cuda import fp8_inputs
         from baton.kernels.cuda import gated_linear as fused
@@ -46,7 +50,7 @@ def gated_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None) -> Inputs:
 
 
 def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
-    data, scales, width = weight
+    data, scales, width, _ = weight
     if data.is_cuda:
         factors = scales.mT.repeat_interleave(width, -1)[..., : data.shape[-1]]
         return (data.float() * factors).to(dtype)

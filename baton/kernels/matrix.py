@@ -15,9 +15,10 @@ class Fp8Matrix(NamedTuple):
     data: Tensor  # [..., outputs, inputs]
     scales: Tensor  # [..., groups, outputs] float32
     width: int  # the inputs in a group: all, or else a power of two from 32 on
+    rounds_inputs: bool = True  # whether a GPU rounds the inputs to e4m3 too
 
     def of_expert(self, expert: int) -> "Fp8Matrix":
-        return Fp8Matrix(self.data[expert], self.scales[expert], self.width)
+        return self._replace(data=self.data[expert], scales=self.scales[expert])
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from baton.checkpoint.quantization import Fp8Scheme
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.batch import Choices, PagedBatch, Routing
@@ -42,10 +43,14 @@ class Experts(Divisible):
             )
         self._allocate()
 
-    def quantize(self, has_blocks: bool) -> None:
+    def quantize(self, scheme: Fp8Scheme, rounds_inputs: bool) -> None:
+        """A limit on inputs is for linear layers. Inputs that are not rounded need none."""
         self._allocate(E4M3)
-        self.gate_up_scales = Scales(self.gate_up_proj, self.outer, has_blocks)
-        self.down_scales = Scales(self.down_proj, self.inner, has_blocks)
+        rounds_inputs = rounds_inputs and not scheme.input_limit
+        self.gate_up_scales = Scales(
+            self.gate_up_proj, self.outer, scheme.has_blocks, rounds_inputs
+        )
+        self.down_scales = Scales(self.down_proj, self.inner, scheme.has_blocks, rounds_inputs)
 
     def targets(self, path: str, kind: str) -> NamedTargets:
         names, shares = self._stored_as(kind)

@@ -10,7 +10,7 @@ from math import gcd
 import torch
 from torch import Tensor, nn
 
-from baton.checkpoint.quantization import BLOCK
+from baton.checkpoint.quantization import BLOCK, Fp8Scheme
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.core.units import ceil_div
@@ -37,8 +37,11 @@ class Float32(nn.Module):
 class Scales(Float32, Divisible):
     """Those of an e4m3 weight. Every row has its own, so rows can be divided or merged anywhere."""
 
-    def __init__(self, weight: Tensor, inputs: Share, has_blocks: bool) -> None:
+    def __init__(
+        self, weight: Tensor, inputs: Share, has_blocks: bool, rounds_inputs: bool
+    ) -> None:
         super().__init__()
+        self.rounds_inputs = rounds_inputs
         # Where ranks cut a block, narrower groups still lie within one each.
         cuts = inputs.kept.start, inputs.kept.stop % inputs.whole
         self._block_width = gcd(BLOCK, *cuts) if has_blocks else None
@@ -60,7 +63,7 @@ class Scales(Float32, Divisible):
         return ScaleView(self.values.mT[rows], self._block_width)
 
     def of(self, weight: Tensor) -> Fp8Matrix:
-        return Fp8Matrix(weight, self.values, self._width)
+        return Fp8Matrix(weight, self.values, self._width, self.rounds_inputs)
 
 
 class Embedding(Divisible):
@@ -108,6 +111,7 @@ class Linear(Divisible):
         super().__init__()
         self.inputs, self.outputs = Share.all(inputs), Share.all(outputs)
         self.scales: Scales | None = None
+        self._input_limit: float | None = None
         self._allocate(outputs, bias)
 
     def keep_outputs(self, units: range, unit_size: int = 1) -> None:
@@ -119,15 +123,25 @@ class Linear(Divisible):
         self.inputs = self.inputs.keep(units, unit_size)
         self._allocate(self.outputs.size, self.bias is not None)
 
-    def quantize(self, has_blocks: bool) -> None:
+    def quantize(self, scheme: Fp8Scheme, rounds_inputs: bool) -> None:
         self.weight = empty(*self.weight.shape, dtype=E4M3)
-        self.scales = Scales(self.weight, self.inputs, has_blocks)
+        self.scales = Scales(self.weight, self.inputs, scheme.has_blocks, rounds_inputs)
+        self._input_limit = scheme.input_limit
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether the kernel that makes its inputs may round them."""
+        return bool(self.scales and self.scales.rounds_inputs and not self._input_limit)
 
     def targets(self, path: str, kind: str) -> NamedTargets:
         yield f"{path}.{kind}", self._target(kind, 0, self.outputs)
 
     def forward(self, x: Inputs) -> Tensor:
         bias = None if self.inputs.kept.start else self.bias
+        if limit := self._input_limit:
+            assert isinstance(x, Tensor)
+            limit = min(limit, torch.finfo(x.dtype).max)
+            x = x.clamp(-limit, limit)
         if self.scales:
             return fp8.fp8_linear(x, self.scales.of(self.weight), bias)
         assert isinstance(x, Tensor)
@@ -207,7 +221,7 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Inputs) -> Tensor:
         gate_up, down = self.gate_up_proj, self.down_proj
-        if gate_up.scales and down.scales:
+        if gate_up.scales and down.takes_fp8:
             weight = gate_up.scales.of(gate_up.weight)
             return down.forward(fp8.gated_linear(x, weight, gate_up.bias))
         if gate_up.scales:

@@ -30,9 +30,10 @@ def _quantize_layer(layer: Layer, path: str, scheme: Fp8Scheme) -> None:
         if isinstance(part, Linear | Experts) and part not in plain:
             kinds = ["weight"] if isinstance(part, Linear) else ["gate_up_proj", "down_proj"]
             stored = (each for kind in kinds for each, _ in part.targets(name, kind))
-            if all(scheme.covers(each.removesuffix(".weight")) for each in stored):
-                part.quantize(scheme.has_blocks)
+            modules = [each.removesuffix(".weight") for each in stored]
+            if all(map(scheme.covers, modules)):
+                part.quantize(scheme, all(map(scheme.rounds_inputs, modules)))
     if isinstance(attention, Attention):
-        layer.input_layernorm.feeds_fp8 = bool(attention.qkv_proj.scales)
+        layer.input_layernorm.feeds_fp8 = attention.qkv_proj.takes_fp8
     if isinstance(mlp, SwiGLU):
-        layer.post_attention_layernorm.feeds_fp8 = bool(mlp.gate_up_proj.scales)
+        layer.post_attention_layernorm.feeds_fp8 = mlp.gate_up_proj.takes_fp8

@@ -68,5 +68,7 @@ def spread(
     """The scales of a window of the weight: for each of its rows, and every `step` columns."""
     height, width = grid_of(name, shape, tuple(stored.shape))
     rows, columns = (torch.arange(each.start, each.stop) for each in window)
-    table = stored.float().view(ceil_div(shape[0], height), -1)
+    # Scales that are powers of two may be stored as their exponents, E8M0, in plain bytes.
+    values = (stored.float() - 127).exp2() if stored.dtype is torch.uint8 else stored.float()
+    table = values.view(ceil_div(shape[0], height), -1)
     return table[rows // height][:, columns[::step] // width]

@@ -4,7 +4,7 @@ import torch
 from baton.kernels import experts, fp8_linear
 from baton.kernels.batch import Choices
 from baton.kernels.matrix import E4M3, Fp8Matrix
-from tests.support.quantized import by_token
+from tests.support.quantized import by_token, rounded
 
 
 @pytest.fixture
@@ -16,14 +16,14 @@ def backend(backend, monkeypatch):
     return backend._replace(dtype=torch.float16)
 
 
-def matrix(backend, *shape, width=None):
+def matrix(backend, *shape, width=None, rounds_inputs=True):
     """Returns it, and what it stands for. Its scales differ widely."""
     width, inputs = width or shape[-1], shape[-1]
     data = (100 * torch.randn(shape)).clamp(-448, 448).to(E4M3)
     scales = (0.1 + torch.rand(*shape[:-1], -(-inputs // width))) / (50 * inputs**0.5)
     meant = data.double() * scales[..., torch.arange(inputs) // width]
     on_device = data.to(backend.device), scales.mT.contiguous().to(backend.device)
-    return Fp8Matrix(*on_device, width), meant
+    return Fp8Matrix(*on_device, width, rounds_inputs), meant
 
 
 def as_read(x, like):
@@ -39,12 +39,17 @@ def assert_close(backend, actual, expected, if_rounded):
         backend.assert_close(actual, expected)
 
 
-def compare(backend, tokens, outputs, inputs, width):
-    weight, meant = matrix(backend, outputs, inputs, width=width)
+def compare(backend, tokens, outputs, inputs, width, rounds_inputs):
+    weight, meant = matrix(backend, outputs, inputs, width=width, rounds_inputs=rounds_inputs)
     x = backend.random(tokens, inputs) * (0.2 + 5 * backend.random(tokens, 1).abs())
     bias = backend.random(outputs) if tokens % 2 else None
-    expected = as_read(x, x) @ meant.T + (0 if bias is None else bias.cpu())
+    read = as_read(x, x) if rounds_inputs else x.cpu().double()
+    expected = read @ meant.T + (0 if bias is None else bias.cpu())
+    # Rounding the inputs, or leaving that out, would change the result by 0.025.
     assert_close(backend, fp8_linear.fp8_linear(x, weight, bias), expected, 0.012)
+
+
+ROUNDING = pytest.mark.parametrize("rounds_inputs", [True, False], ids=["rounded", "weight-only"])
 
 
 @pytest.mark.parametrize(
@@ -58,17 +63,21 @@ def compare(backend, tokens, outputs, inputs, width):
         (130, 32, 64, None),
     ],
 )
-def test_a_product_equals_that_of_the_dequantized_weights(backend, tokens, outputs, inputs, width):
-    compare(backend, tokens, outputs, inputs, width)
+@ROUNDING
+def test_a_product_equals_that_of_the_dequantized_weights(
+    backend, tokens, outputs, inputs, width, rounds_inputs
+):
+    compare(backend, tokens, outputs, inputs, width, rounds_inputs)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [None, 128])
 @pytest.mark.parametrize("tokens", [1, 32, 101, 2501])
-def test_a_product_of_a_real_size(backend, tokens, width):
+@ROUNDING
+def test_a_product_of_a_real_size(backend, tokens, width, rounds_inputs):
     if backend.device != "cuda" or backend.dtype is not torch.bfloat16:
         pytest.skip("only the GPU's usual dtype is worth this size")
-    compare(backend, tokens, 1024, 14336, width)
+    compare(backend, tokens, 1024, 14336, width, rounds_inputs)
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
@@ -125,3 +134,36 @@ def test_fp8_experts_sum_to_what_they_give_one_by_one(backend, tokens, width):
     assert_close(
         backend, experts.mix_fp8_experts(x, gate_up, down, choices, shared), expected, 0.03
     )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("tokens", "width"), [(2, None), (18, 64)])
+def test_weight_only_experts_take_their_inputs_as_they_are(backend, tokens, width):
+    gate_up, meant_up = matrix(backend, 3, 2 * 80, 72, width=width, rounds_inputs=False)
+    down, meant_down = matrix(backend, 3, 72, 80, width=width, rounds_inputs=False)
+    x = backend.random(tokens, 72)
+    chosen, weights = torch.rand(tokens, 3).topk(2).indices.int(), torch.rand(tokens, 2)
+    expected = torch.zeros(tokens, 72, dtype=torch.float64)
+    for expert in range(3):
+        gate, up = (x.cpu().double() @ meant_up[expert].T).chunk(2, 1)
+        output = (gate * gate.sigmoid() * up) @ meant_down[expert].T
+        expected += (weights * (chosen == expert)).sum(1)[:, None] * output
+    choices = Choices(chosen.to(x.device), weights.to(x.device))
+    backend.assert_close(experts.mix_fp8_experts(x, gate_up, down, choices, None), expected)
+
+
+def test_a_tokens_own_scale_rounds_it_as_finely_as_a_stored_or_a_groups_scale(backend):
+    """So a checkpoint loses nothing when its scales of inputs are left unused."""
+    if not fp8_linear.rounds(x := backend.random(16, 1024)):
+        pytest.skip("inputs are not rounded here")
+    x[:, 7] *= 1000  # an outlier, as real activations have
+    ours = backend._replace(package="baton.kernels.cuda").kernel("fp8_inputs", "rounded")(x)
+    exact = x.cpu().float()
+
+    def error(result):
+        return (result - exact)[:, 8:].norm()
+
+    for block in ((None, None), (1, 128)):
+        assert error(ours.data.cpu().float() * ours.scales.cpu()) < 1.05 * error(
+            rounded(exact, *block)[2]
+        )

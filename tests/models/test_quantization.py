@@ -10,12 +10,13 @@ from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat, Quantization
 from baton.core.shard import Shard
 from baton.kernels import fp8_linear
+from baton.kernels.batch import PagedBatch
 from baton.models.group import Group
 from baton.models.loader import load, outline, size_bytes
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank
-from tests.support.quantized import FORMATS, compressed, publish, rounding_inputs
+from tests.support.quantized import FORMATS, PRODUCTS, compressed, publish, rounding_inputs
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
 
@@ -83,6 +84,94 @@ def test_the_gpus_path_equals_transformers_with_rounded_inputs(tmp_path, monkeyp
     assert ours == pytest.approx(truth.tolist(), abs=2e-4)
 
 
+def grouped(**groups):
+    """compressed-tensors with a group of targets for `rounded` or `exact` inputs, or for both."""
+    config = compressed("channel")
+    group = config["config_groups"].pop("group_0")
+    for name, targets in groups.items():
+        inputs = group["input_activations"] if name == "rounded" else None
+        config["config_groups"][name] = group | {"targets": targets, "input_activations": inputs}
+    return config
+
+
+DOWN = r".*down_proj\.weight"
+DECLARED = {  # with the weights whose inputs are rounded
+    "weight-only": (grouped(exact=["Linear"]), "none"),
+    "dequantize": ({"quant_method": "fp8", "dequantize": True}, "none"),
+    "rounded-down": (grouped(exact=["Linear"], rounded=["re:.*down_proj$"]), DOWN),
+    "exact-down": (grouped(rounded=["Linear"], exact=["re:.*down_proj$"]), f"(?!{DOWN}){PRODUCTS}"),
+}
+
+
+def assert_same_logprobs(engine, reference):
+    [prompt] = random_prompts([3])
+    [answer] = engine.run(request(prompt, 1))
+    truth = reference.logprobs(prompt, answer.ids)[0, answer.ids[0]].item()
+    assert answer.tokens[0].logprobs.chosen == pytest.approx(truth, abs=2e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here")
+@pytest.mark.parametrize(
+    ("variant", "declared"), [*(("qwen3", each) for each in DECLARED), ("qwen3-moe", "weight-only")]
+)
+def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
+    tmp_path, monkeypatch, variant, declared
+):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
+    (family, options), (config, names) = VARIANTS[variant], DECLARED[declared]
+    source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
+    folder, meant = publish(source, "rows")
+    engine = Engine(folder, {"quantization_config": config})
+    assert_same_logprobs(engine, rounding_inputs(Reference(meant), names))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3-moe"])
+def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_path, variant):
+    family, options = VARIANTS[variant]
+    source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
+    folder, meant = publish(source, "rows")
+    x = torch.randn(40, 64, dtype=torch.float16, device="cuda")
+    batch = PagedBatch(*[None] * 4, torch.tensor([0, 40]).int().cuda(), None, None, 0, 1, None)
+
+    def feed_forward(folder, quantization):
+        config = ModelConfig.read(folder, json.dumps({"quantization_config": quantization}))
+        layer = load(config, LoadFormat.AUTO, 8, x.dtype, x.device).layers[0]
+        norm = layer.post_attention_layernorm
+        if "moe" in variant:
+            return layer.mlp.forward(norm.forward(x, None), batch).float()
+        return layer.mlp.forward(norm.feed(x, None)).float()
+
+    exact = feed_forward(meant, None)
+    weight_only, rounded = (
+        (feed_forward(folder, config) - exact).norm() / exact.norm()
+        for config in (grouped(exact=["Linear"]), grouped(rounded=["Linear"]))
+    )
+    assert weight_only < 0.004 < 0.02 < rounded
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inputs_are_clipped_at_activation_scale_ub(tmp_path, device):
+    folder, meant = checkpoints(tmp_path, "llama", "rows")
+    config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1.5}
+    engine = Engine(folder, {"quantization_config": config}, device)
+    assert_same_logprobs(
+        engine, rounding_inputs(Reference(meant), change=lambda x: x.clamp(-1.5, 1.5))
+    )
+
+
+def test_scales_that_are_stored_as_exponents_are_powers_of_two(tmp_path):
+    folder, _ = checkpoints(tmp_path, "llama", "blocks")
+    path, answers = folder / "second.safetensors", []
+    powers = {name: each.log2().round().exp2() for name, each in load_file(path).items()}
+    exponents = {name: each.to(torch.float8_e8m0fnu) for name, each in powers.items()}
+    for scales in (powers, exponents, {k: v.view(torch.uint8) for k, v in exponents.items()}):
+        save_file(scales, path)
+        answers += Engine(folder).run(request([1, 2], 3))
+    assert answers[0].tokens == answers[1].tokens == answers[2].tokens != []
+
+
 @pytest.mark.parametrize(
     ("form", "kept"),
     [
@@ -113,6 +202,7 @@ def test_what_is_not_ignored_takes_a_byte_a_weight(tiny_model, form, kept):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo.*'NVFP4'"),
         (compressed("channel", type="int"), "weights.type.*'int'"),
         (compressed("channel", num_bits=4), "num_bits.*4"),
+        (compressed("tensor") | {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "kv_cache"),
         (compressed("group"), "strategy.*'group'"),
         (compressed("tensor") | {"sparsity_config": {"format": "sparse-24"}}, "sparsity_config"),
         (compressed("tensor") | {"transform_config": {"config_groups": {}}}, "transform_config"),

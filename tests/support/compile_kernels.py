@@ -1,4 +1,4 @@
-"""Compiles the kernels of FP8 weights, experts, chunks and latents at real sizes, with no GPU.
+"""Compiles the larger GPU kernels at real sizes, with no GPU.
 
 Its argument is a compute capability: 90 for Hopper, 89 for Ada. It fails if a kernel does not
 compile, needs more shared memory than that card has, spills many registers, or multiplies e4m3 off
@@ -15,11 +15,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.kernels.batch import Choices, PagedBatch
+from baton.kernels.batch import Choices, PagedBatch, Routing, SamplingBatch
 from baton.kernels.matrix import E4M3, Fp8Matrix
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
 MOST_SPILLED_BYTES = 768
+KINDS = [{"width": width, "rounds_inputs": each} for each in (True, False) for width in (None, 128)]
 
 
 def resources(kernel):
@@ -54,6 +55,9 @@ def pretend(capability):
             assert kernel.metadata.shared <= SHARED_BYTES[capability]
             if sum(getattr(each, "dtype", None) is E4M3 for each in args) == 2:
                 assert any("e4m3" in each for each in products)
+            elif kernel.name.endswith("_product"):
+                assert products
+                assert not any("e4m3" in each for each in products)
 
     triton.JITFunction.run = compile_only
 
@@ -63,10 +67,10 @@ def pretend(capability):
     early_launch._LAUNCHES_EARLY = triton.language.constexpr(capability >= 90)
 
 
-def matrix(*shape, width=None):
+def matrix(*shape, width=None, rounds_inputs=True):
     *stack, outputs, inputs = shape
     scales = torch.empty(*stack, -(-inputs // (width or inputs)), outputs, dtype=torch.float32)
-    return Fp8Matrix(torch.empty(shape, dtype=E4M3), scales, width or inputs)
+    return Fp8Matrix(torch.empty(shape, dtype=E4M3), scales, width or inputs, rounds_inputs)
 
 
 def ints(*shape):
@@ -82,10 +86,13 @@ def compile_dense():
     fp8_inputs.add_rms_norm(x, x, gain, 1e-5)
     fp8_inputs.rounded(torch.empty(1, 2 * 14336), gated=True)
     fp8_linear.fp8_linear(torch.empty(1, 200).half(), matrix(37, 200, width=32), gain.half())
-    for width in (None, 128):
-        fp8_linear.fp8_linear(x, matrix(2 * 14336, 4096, width=width))
+    fp8_linear.fp8_linear(
+        torch.empty(1, 200).half(), matrix(37, 200, width=32, rounds_inputs=False)
+    )
+    for kind in KINDS:
+        fp8_linear.fp8_linear(x, matrix(2 * 14336, 4096, **kind))
         for tokens in (1, 32, 128, 8192):  # Llama-3.1-8B's down_proj
-            fp8_linear.fp8_linear(torch.empty(tokens, 14336), matrix(4096, 14336, width=width))
+            fp8_linear.fp8_linear(torch.empty(tokens, 14336), matrix(4096, 14336, **kind))
     prompt, gate_up = fp8_inputs.rounded(torch.empty(8192, 4096)), matrix(2 * 14336, 4096)
     if gated_linear.pays(prompt.data, gate_up.data):
         gated_linear.fp8_gated_linear(prompt, gate_up)
@@ -99,8 +106,8 @@ def compile_experts():
     for tokens in (32, 512, 8192):
         x, choices = torch.empty(tokens, 2048), Choices(ints(tokens, 8), ints(tokens, 8).float())
         experts.mix_experts(x, *map(torch.empty, shapes), choices, None)
-        for width in (None, 128):
-            weights = (matrix(*shape, width=width) for shape in shapes)
+        for kind in KINDS:
+            weights = (matrix(*shape, **kind) for shape in shapes)
             fp8_experts.mix_fp8_experts(x, *weights, choices, None)
 
 
@@ -124,6 +131,17 @@ def compile_chunks():
         paged_attention(torch.empty(384, 48, 128), cache, batch)
 
 
+def compile_sampling():
+    """With DeepSeek-V3's routing."""
+    from baton.kernels.cuda.routing import route
+    from baton.kernels.cuda.sampling import sample
+
+    floats = torch.empty(64, dtype=torch.float32)
+    sample(torch.empty(64, 128256), SamplingBatch(floats, floats, ints(64), ints(128)))
+    batch = PagedBatch(None, None, None, None, ints(65), None, None, 64, 1, ())
+    route(torch.empty(64, 256), floats, Routing(8, is_sigmoid=True, groups=8, top_groups=4), batch)
+
+
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
     torch.set_default_dtype(torch.bfloat16)
@@ -132,3 +150,4 @@ if __name__ == "__main__":
     compile_experts()
     compile_latent()
     compile_chunks()
+    compile_sampling()

@@ -27,11 +27,11 @@ def by_token(x):
     return ((x / scales).to(torch.float8_e4m3fn).double() * scales).to(x.dtype)
 
 
-def rounding_inputs(reference):
+def rounding_inputs(reference, names=PRODUCTS, change=by_token):
     """Makes transformers round what its dense layers multiply, as a GPU does."""
     for name, module in reference.model.named_modules():
-        if re.fullmatch(PRODUCTS, f"{name}.weight") and "kv_b_proj" not in name:
-            module.register_forward_pre_hook(lambda _, given: by_token(*given))
+        if re.fullmatch(names, f"{name}.weight") and "kv_b_proj" not in name:
+            module.register_forward_pre_hook(lambda _, given: change(*given))
     return reference
 
 
@@ -85,6 +85,7 @@ FORMATS = {
         {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["model.layers.0", "o_proj"]},
         plain=r"layers\.0\.|o_proj",
     ),
+    "rows": Format({"quant_method": "fp8"}),
     "modelopt": Format(
         {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.0.mlp*"]},
         (None, None),

@@ -1,22 +1,23 @@
-"""The grouped product of `baton.kernels.cuda.experts`, for e4m3 weights and inputs."""
+"""The grouped product of `baton.kernels.cuda.experts`, for e4m3 weights."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.batch import Choices
+from baton.kernels.cuda.activation import silu_mul
 from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
 from baton.kernels.cuda.experts import list_pairs, owner_of, pairs_of, sum_pairs
 from baton.kernels.cuda.fp8_inputs import rounded
-from baton.kernels.cuda.fp8_linear import multiply, tiling_of
-from baton.kernels.matrix import Fp8Inputs, Fp8Matrix
+from baton.kernels.cuda.fp8_linear import data_and_scales, multiply, tiling_of
+from baton.kernels.matrix import Fp8Matrix, Inputs
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     out: tl.tensor,  # [pairs, outputs]
     x: tl.tensor,  # [pairs / PAIRS_PER_ROW, inputs]
-    x_scales: tl.tensor,
+    x_scales: tl.tensor,  # None for 16-bit inputs
     weights: tl.tensor,
     scales: tl.tensor,
     lists: tl.tensor,
@@ -42,7 +43,8 @@ def _grouped_product(
     scales += expert * GROUPS * T.outputs
     output_tile = tl.program_id(0) % OUTPUT_TILES
     total, at = multiply(x + row * T.inputs, is_real, weights, scales, output_tile, T)
-    total *= tl.load(x_scales + row)[:, None]
+    if x_scales is not None:
+        total *= tl.load(x_scales + row)[:, None]
     tl.store(out + pair[:, None] * T.outputs + at, total, is_real[:, None] & (at < T.outputs))
 
 
@@ -59,15 +61,16 @@ def mix_fp8_experts(
     lists, counts = list_pairs(choices, experts)
     in_tile = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
 
-    def product(rows: Fp8Inputs, weight: Fp8Matrix) -> Tensor:
-        tiling = tiling_of(*weight.data.shape[1:], weight.width, in_tile, may_fold=False)
+    def product(rows: Inputs, weight: Fp8Matrix) -> Tensor:
+        (data, x_scales), (outputs, inputs) = data_and_scales(rows), weight.data.shape[1:]
+        tiling = tiling_of(outputs, inputs, weight.width, in_tile, data.itemsize, may_fold=False)
         tiling = tiling._replace(**tuned)
         most_tiles = min(pairs, experts + pairs // tiling.columns)
         out = x.new_empty(pairs, tiling.outputs)
         _grouped_product[most_tiles * tiling.output_tiles,](
             out,
-            rows.data,
-            rows.scales,
+            data,
+            x_scales,
             weight.data,
             weight.scales,
             lists,
@@ -83,5 +86,6 @@ def mix_fp8_experts(
         )
         return out
 
-    inner = rounded(product(rounded(x), gate_up), gated=True)
+    both = product(rounded(x) if gate_up.rounds_inputs else x, gate_up)
+    inner = rounded(both, gated=True) if down.rounds_inputs else silu_mul(both)
     return sum_pairs(product(inner, down), choices, shared)

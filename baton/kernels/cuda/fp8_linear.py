@@ -1,7 +1,8 @@
-"""The GPU's product of e4m3 inputs with e4m3 weights.
+"""The GPU's product of e4m3 weights with e4m3 or 16-bit inputs.
 
 Weights are the left operand, of which Hopper's tensor cores take 64 rows against as few as 16
 tokens. Both go from shared memory to those cores as they are, so a small batch only streams bytes.
+For 16-bit inputs the weights are widened in registers, which is exact.
 """
 
 from functools import cache
@@ -50,14 +51,17 @@ class Tiling(NamedTuple):
 
 
 @cache
-def tiling_of(outputs: int, inputs: int, width: int, tokens: int, may_fold: bool) -> Tiling:
-    """For tiles of at least `tokens`."""
+def tiling_of(
+    outputs: int, inputs: int, width: int, tokens: int, input_bytes: int, may_fold: bool
+) -> Tiling:
+    """For tiles of at least `tokens`, whose elements take `input_bytes` each."""
     rows, depth = (64, 256) if tokens <= 32 else (64, 128) if tokens <= 64 else (128, 128)
+    depth //= input_bytes
     depth = depth if width == inputs else min(depth, width)
     is_narrow = outputs < rows * _BUSY_PROGRAMS
     folds = 2 if may_fold and is_narrow and tokens <= 32 and not inputs % (2 * depth) else 1
     columns = max(tokens * folds, 16)
-    stages = min(_STAGED_BYTES // ((rows + columns) * depth), 8)
+    stages = min(_STAGED_BYTES // ((rows + columns * input_bytes) * depth), 8)
     return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds)
 
 
@@ -85,7 +89,7 @@ def multiply(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.range(0, LENGTH, DEPTH, num_stages=T.stages):
         inside = k < (LENGTH - first if LENGTH % DEPTH else DEPTH)
-        left = tl.load(weights + first, inside, 0.0)
+        left = tl.load(weights + first, inside, 0.0).to(x.dtype.element_ty)
         right = tl.trans(tl.load(x + first, is_real[:, None] & inside, 0.0))
         if T.width == T.inputs:
             total = tl.dot(left, right, total)
@@ -104,7 +108,7 @@ def multiply(
 def _product(
     out: tl.tensor,
     x: tl.tensor,
-    x_scales: tl.tensor,
+    x_scales: tl.tensor,  # None for 16-bit inputs
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -121,9 +125,11 @@ def _product(
     tile, read = in_band // height, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
     follow()
-    token_scale = tl.load(x_scales + token, token < tokens, 0.0)
+    if x_scales is not None:
+        token_scale = tl.load(x_scales + token, token < tokens, 0.0)
     total, at = multiply(x + read * T.inputs, read < tokens, weights, scales, tile, T)
-    total *= token_scale
+    if x_scales is not None:
+        total *= token_scale
     if bias is not None:
         total += tl.load(bias + at, at < T.outputs, 0.0).to(tl.float32)
     tl.store(out + token * T.outputs + at, total, (token < tokens) & (at < T.outputs))
@@ -131,18 +137,20 @@ def _product(
 
 def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned: int) -> Tensor:
     """`tuned` replaces fields of the tiling."""
-    x = x if isinstance(x, Fp8Inputs) else rounded(x)
+    x = rounded(x) if isinstance(x, Tensor) and weight.rounds_inputs else x
     tokens, (outputs, inputs) = len(x), weight.data.shape
-    if not tuned and tokens > _FEW_TOKENS and _suits_torch(x, weight):
+    if isinstance(x, Fp8Inputs) and not tuned and tokens > _FEW_TOKENS and _suits_torch(x, weight):
         return by_torch(x, weight, bias)
+    data, x_scales = data_and_scales(x)
     # Each kernel's range of tokens is so wide that a node's warm-up, which halves them, meets it.
     in_tile = 8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _FEW_TOKENS else 128
-    tiling = tiling_of(outputs, inputs, weight.width, in_tile, may_fold=True)._replace(**tuned)
-    out = x.data.new_empty(tokens, outputs, dtype=x.dtype)
+    tiling = tiling_of(outputs, inputs, weight.width, in_tile, data.itemsize, may_fold=True)
+    tiling = tiling._replace(**tuned)
+    out = data.new_empty(tokens, outputs, dtype=x.dtype)
     _product[triton.cdiv(tokens, tiling.tokens) * tiling.output_tiles,](
         out,
-        x.data,
-        x.scales,
+        data,
+        x_scales,
         weight.data,
         weight.scales,
         bias,
@@ -154,6 +162,10 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned
         launch_pdl=LAUNCHES_EARLY,
     )
     return out
+
+
+def data_and_scales(x: Inputs) -> tuple[Tensor, Tensor | None]:
+    return (x.data, x.scales) if isinstance(x, Fp8Inputs) else (x, None)
 
 
 def by_torch(x: Fp8Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
