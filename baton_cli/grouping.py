@@ -5,9 +5,11 @@ from datetime import timedelta
 from functools import partial
 from importlib.metadata import version
 
-from baton.checkpoint.weights import identity
+from baton.checkpoint.identity import settings_of
 from baton.core.addresses import LOOPBACK
+from baton.core.checkpoint import Checkpoint
 from baton.core.node import ProcessId
+from baton.core.regime import Weights
 from baton.core.settings import DistributedBackend
 from baton.models.group import Group
 from baton.node.crew.leader import Follower
@@ -45,7 +47,9 @@ def _muster(node: NodeSpec) -> Muster:
             if field.name not in _MAY_DIFFER
         },
         "--nnodes": str(node.engine.tensor_parallel_size // len(node.environments)),
-        "the checkpoint": identity(node.config, node.load_format),
+        "--load-format": node.load_format,
+        # The weights are compared once they have been hashed, which happens while they load.
+        "the checkpoint's config": Checkpoint(settings=settings_of(node.config)).id(Weights()),
     }
     return Muster(node.id, node.meeting or node.folder / "crew", node.credentials.token, terms)
 
