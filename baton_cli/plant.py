@@ -15,6 +15,7 @@ from baton.engine.sizing import swap_policy, warm_up
 from baton.engine.vocabulary import Vocabulary
 from baton.engine.weights import WeightStore
 from baton.kernels.cache import as_cache
+from baton.media.tiling import Tiling
 from baton.models.base import CausalModel
 from baton.node.events import Condition
 from baton_cli.children.specs import NodeSpec
@@ -39,6 +40,7 @@ class Plant:
         self._model = model
         self._shard = model.group.shard
         self._vocabulary = vocabulary
+        self.tiling = Tiling.of(node.config)
         self.limits = limits
         self.layout = layout
         self.num_blocks = num_blocks

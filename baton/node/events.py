@@ -258,6 +258,13 @@ class Cut:
 
 
 @dataclass(frozen=True, slots=True)
+class StopCut:
+    """No sequence waits for this file any more."""
+
+    digest: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     step: Step
     shipments: tuple[Shipment, ...]
@@ -279,6 +286,7 @@ Action = (
     | Restart
     | Prepare
     | Cut
+    | StopCut
     | Swap
     | Launch
 )

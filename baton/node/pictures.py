@@ -13,7 +13,7 @@ from baton.core.request import Media
 from baton.engine.outcomes import Failed
 from baton.engine.sequence import Sequence
 from baton.engine.step import Tile
-from baton.node.events import Cut, CutDone, Event, Prepare, Received, Tick
+from baton.node.events import Cut, CutDone, Event, Prepare, Received, StopCut, Tick
 
 Pixels = tuple[bytes, ...]  # of each tile
 
@@ -75,7 +75,7 @@ class Pictures:
                 self._orders[item.digest].sequences[sequence] = None
         yield from self._finish_if_whole(sequence)
 
-    def handle(self, event: Event) -> Iterator[Want | Cut | Prepare | Failed]:
+    def handle(self, event: Event) -> Iterator[Want | Cut | StopCut | Prepare | Failed]:
         match event:
             case Received(_, Upload(digest, data)):
                 if (order := self._orders.get(digest)) and not order.has_arrived:
@@ -91,13 +91,15 @@ class Pictures:
             case Tick(elapsed_s):
                 yield from self._tick(elapsed_s)
 
-    def _tick(self, elapsed_s: float) -> Iterator[Want | Failed]:
+    def _tick(self, elapsed_s: float) -> Iterator[Want | StopCut | Failed]:
         self._gathered = {s: found for s, found in self._gathered.items() if not s.released}
         for digest, order in list(self._orders.items()):
             order.age_s += elapsed_s
             if order.age_s >= PICTURE_TIMEOUT_S or not self._waiting_for(order):
                 reason = f"a file was not uploaded and decoded within {PICTURE_TIMEOUT_S:.0f} s"
                 yield from self._fail(self._close(digest), reason, False)
+                if order.has_arrived:
+                    yield StopCut(digest)
             elif not order.has_arrived:
                 yield Want(digest)
 

@@ -19,6 +19,7 @@ import zmq
 from baton.core.messages import Message, TrialResult
 from baton.core.shipping import MessagerNews
 from baton.engine.step import Launched, LayerHook, Step, Swap
+from baton.media.cutter import Cutter
 from baton.node import link
 from baton.node.crew.fanout import Fanout
 from baton.node.crew.leader import Crew
@@ -47,6 +48,7 @@ from baton.node.events import (
     Restart,
     Send,
     StepDone,
+    StopCut,
     Swapped,
     Tick,
     WatchExit,
@@ -72,7 +74,7 @@ class RankLoop:
         self._to_collect: SimpleQueue[tuple[Step, Launched]] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._preparers = ThreadPoolExecutor(4, "prepare")
-        self._cutters = ThreadPoolExecutor(4, "cut")
+        self._cutter = Cutter(crew.plant.tiling)
         self._chores = ThreadPoolExecutor(1, "chore")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
@@ -146,7 +148,9 @@ class RankLoop:
                 case Prepare():
                     self._preparers.submit(self._prepare, action)
                 case Cut():
-                    self._cutters.submit(self._cut, action)
+                    self._cut(action)
+                case StopCut(digest):
+                    self._cutter.stop(digest)
                 case Dial(incarnation, address):
                     self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
                 case HangUp(peer):
@@ -202,11 +206,10 @@ class RankLoop:
             self._inbox.put(Prepared(action.sequence))
 
     def _cut(self, action: Cut) -> None:
-        try:
-            done = CutDone(action.item.digest, self._plant.runner.cut(action.item, action.data))
-        except Exception as error:  # whatever a file does to a decoder fails only its requests
-            done = CutDone(action.item.digest, error=str(error))
-        self._inbox.put(done)
+        def tell(pixels: tuple[bytes, ...], error: str | None) -> None:
+            self._inbox.put(CutDone(action.item.digest, pixels, error))
+
+        self._cutter.start(action.item, action.data, tell)
 
     def _do(self, chore: Chore) -> None:
         self._inbox.put(ChoreDone(chore, *self._crew.do(chore.task)))

@@ -9,6 +9,7 @@ from baton.core.errors import BatonError
 from baton.core.regime import Regime
 from baton.core.shipping import MessagerNews, PoolHandle, Shipment
 from baton.engine.step import LayerHook, Runner
+from baton.media.tiling import Tiling
 from baton.node.events import Condition
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ class OwnMessager(Messager, Protocol):
 
 class Plant(Protocol):
     """All that holds a rank's memory. Sleep takes its runner and its messager away."""
+
+    tiling: Tiling | None
 
     @property
     def runner(self) -> Runner: ...
