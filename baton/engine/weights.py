@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.weights import identity
+from baton.checkpoint.digests import weights_digest
 from baton.core.addresses import Endpoint
 from baton.core.errands import Conduit, Pour, Slice, TensorSpec
 from baton.core.errors import BatonError
 from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Weights
-from baton.core.settings import LoadFormat
 from baton.core.units import ceil_div
 from baton.engine.pinned import pinned
 from baton.kernels.marks import mark
@@ -96,10 +95,10 @@ class WeightStore:
         self._set_aside, self.is_asleep = [], False
 
     def inspect(self, folder: str) -> str:
-        """Raises unless the checkpoint fits the model. Returns its identity."""
+        """Raises unless the checkpoint fits the model. Returns the digest of its weights."""
         config = replace(self._config, folder=Path(folder)) if folder else self._config
         self._targets.match(loader.describe(config.folder), are_files=True)
-        return identity(config, LoadFormat.AUTO)
+        return weights_digest(config.folder)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
         if self.id == weights.id:
@@ -211,7 +210,7 @@ class WeightStore:
 
     def _expect(self, folder: str, wanted: str) -> None:
         if self.inspect(folder) != wanted:
-            raise BatonError(f"{folder or self._config.folder} has changed since the update")
+            raise BatonError(f"{folder or self._config.folder} no longer holds those weights")
 
     def _terms(self, weights_id: str, weights: Iterable[Tensor]) -> str:
         shapes = [(list(weight.shape), weight.dtype) for weight in weights]

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat, Quantization
 from baton.core.shard import Shard
@@ -226,8 +225,3 @@ def test_scales_that_do_not_fit_are_refused(tmp_path):
     save_file({}, folder / "second.safetensors")
     with pytest.raises(BatonError, match="is in FP8, but has no"):
         Engine(folder)
-
-
-def test_quantization_is_part_of_a_checkpoints_identity(tiny_model):
-    plain, fp8 = (ModelConfig.read(tiny_model, "{}", each) for each in Quantization)
-    assert identity(fp8, LoadFormat.AUTO) == identity(plain, LoadFormat.AUTO) + " in fp8"
