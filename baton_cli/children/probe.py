@@ -16,6 +16,7 @@ from baton.engine.sizing import layout_of
 from baton.kernels.cache import FP8_CAPABILITY
 from baton.models.group import Group
 from baton.models.loader import outline, size_bytes
+from baton.sharing.cuda_driver import pairs_without_peer_access
 from baton_cli.children.pipes import Parent, run_child
 from baton_cli.children.specs import Memory, ProbeSpec, Survey
 from transfer import transports
@@ -53,6 +54,7 @@ def survey(spec: ProbeSpec) -> Survey:
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
         block_bytes=layout_of(model.geometry, replace(spec.engine, dtype=dtype)).block_bytes,
         has_fp8=has_fp8,
+        without_peer_access=tuple(pairs_without_peer_access()) if device is Device.CUDA else (),
     )
 
 
