@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from baton.checkpoint import files
 from baton.checkpoint.files import JsonObject as JsonObject
 from baton.checkpoint.generation import Ends, SamplingDefaults, read_generation
+from baton.checkpoint.overrides import override
 from baton.checkpoint.quantization import Fp8Scheme, Quantized
 from baton.core.errors import BatonError
 from baton.core.settings import Quantization
@@ -56,7 +57,7 @@ class ModelConfig:
             )
         stored = files.read(JsonObject, folder / "config.json")
         changes = files.parse(JsonObject, overrides, "--hf-overrides")
-        merged = stored | changes
+        merged = override(stored, changes)
         if "quantization_config" not in changes and not _declares_quantization(merged):
             merged |= _modelopt_settings(folder)
         text = json.dumps(merged, sort_keys=True)
