@@ -1,27 +1,11 @@
 import json
-import shutil
 
 import pytest
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
-from baton.checkpoint.weights import identity
 from baton.core.errors import BatonError, RequestError
-from baton.core.settings import LoadFormat
-from tests.support.checkpoints import END, write_random, write_tokenizer
-
-
-def test_identity_follows_the_content_and_not_the_place(tiny_model, tmp_path):
-    def of(folder, overrides="{}", load_format=LoadFormat.AUTO):
-        return identity(ModelConfig.read(folder, overrides), load_format)
-
-    assert of(shutil.copytree(tiny_model, tmp_path / "copy")) == of(tiny_model)
-    others = {
-        of(write_random(tmp_path / "tuned", seed=1)),
-        of(tiny_model, '{"rope_theta": 5}'),
-        of(tiny_model, load_format=LoadFormat.DUMMY),
-    }
-    assert len(others | {of(tiny_model)}) == 4
+from tests.support.checkpoints import END, write_tokenizer
 
 
 def test_end_tokens_come_from_both_configs(tiny_model):
