@@ -256,6 +256,20 @@ def bench_sleep(
     report(order, as_json)
 
 
+@bench.command("bodies", cls=ModelCommand)
+@with_flags
+def bench_bodies(
+    model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
+) -> None:
+    """Send costly requests, and measure their time, their memory and another stream's gaps."""
+    from baton_cli import launcher
+    from baton_cli.bench.bodies import report
+
+    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
+    defaults = TransferSettings(), TlsSettings()
+    report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
+
+
 @bench.command("serve")
 @with_flags
 def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:
