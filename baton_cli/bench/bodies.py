@@ -36,8 +36,9 @@ def _picture(mode: str, width: int, height: int) -> _Fields:
 
 
 def _large_schema() -> _Fields:
-    member = {"type": "object", "properties": {"id": {"type": "integer"}, "x": {"type": "string"}}}
-    return {"type": "object", "properties": {f"field_{n}": member for n in range(1000)}}
+    field = {"type": "string", "description": "What this field means, in a few words."}
+    group = {"type": "object", "properties": {f"field_{n}": field for n in range(32)}}
+    return {"type": "object", "properties": {f"group_{n}": group for n in range(40)}}
 
 
 BODIES: dict[str, tuple[str, Callable[[], _Fields]]] = {
