@@ -20,6 +20,7 @@ from baton.core.settings import (
     TransferSettings,
 )
 from baton.telemetry import logs
+from baton_cli import descriptors
 from baton_cli.bench.settings import (
     LoadSettings,
     RebalanceSettings,
@@ -340,6 +341,7 @@ def doctor(
 
 
 def main() -> None:
+    descriptors.raise_limit()
     try:
         app(prog_name="baton")
     except BatonError as error:

@@ -11,7 +11,7 @@ from baton.core.errors import RequestError
 from baton.core.regime import Regime
 from baton.core.request import Request
 from router.choice import Choice, Decoding, Piece, TextRules
-from router.job import Job, JobState, Record
+from router.job import Job, JobState, Record, Stretch
 
 MAX_HELD_BYTES = 256 << 20  # of one answer, by the estimates in `router.api.answer_size`
 
@@ -57,7 +57,9 @@ class Answer:
     pieces that end nothing while no news is waiting, and returns False to have the reader woken.
     """
 
-    def __init__(self, submission: Submission, owner: Owner, regime: Regime) -> None:
+    def __init__(
+        self, submission: Submission, owner: Owner, regime: Regime, checkpoint_id: str = ""
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self.news: asyncio.Future[None] = self._loop.create_future()
         self.pass_on: Callable[[Piece], bool] | None = None
@@ -70,7 +72,7 @@ class Answer:
         self._allowance = submission.allowance
         self._held_tokens = 0
         self._owner = owner
-        self._regime = regime
+        self._served = Stretch(0, regime, checkpoint_id)
         self._has_started = False
         self._ending = JobState.FINISHED
         self._unfinished = len(self.choices)
@@ -92,10 +94,11 @@ class Answer:
         record.cached_tokens = self.cached_tokens
         return record
 
-    def weight_version(self, choices: Iterable[Choice]) -> str:
-        """That of their newest token; with none yet, the cluster's when the request came."""
-        regimes = [each.regime for choice in choices for each in choice.job.begun_stretches()]
-        return max(regimes, key=lambda r: r.number, default=self._regime).weights.version
+    def provenance(self, choices: Iterable[Choice]) -> dict[str, str]:
+        """Names the weights of their newest token, or those served when the request came."""
+        stretches = [each for choice in choices for each in choice.job.begun_stretches()]
+        _, regime, checkpoint = max(stretches, key=lambda s: s.regime.number, default=self._served)
+        return {"system_fingerprint": checkpoint, "weight_version": regime.weights.version}
 
     def take(self) -> Collection[Piece]:
         """At most one for each choice."""

@@ -41,7 +41,7 @@ class Generator:
         except RequestError as error:
             self.turn_away(error)
             raise
-        answer = Answer(submission, self, self._cluster.regime)
+        answer = Answer(submission, self, self._cluster.regime, self._cluster.checkpoint_id or "")
         self._live[submission.id] = answer
         answer.record.arrived_s = time.monotonic()
         for observer in self._observers:

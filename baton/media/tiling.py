@@ -29,6 +29,7 @@ class _Edge(BaseModel):
 class Preprocessing(BaseModel):
     """An option that we do not implement is typed so that only its harmless value passes."""
 
+    image_processor_type: str = Field("", pattern="^(Idefics3|SmolVLM)ImageProcessor")
     size: _Edge
     max_image_size: _Edge
     do_image_splitting: bool = True

@@ -6,6 +6,7 @@ worker process, which has a budget of time and memory, and is killed if the clie
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from http import HTTPStatus
@@ -35,7 +36,7 @@ MAX_BODY_BYTES = 16 << 20
 MEMORY_BYTES = 352 << 20  # for a worker. The router holds a few copies of the body besides
 # A body that needs more than the first starts again among the costly ones. So however many of
 # those there are, an ordinary long prompt finds a worker soon.
-ORDINARY_CPU_S, COSTLY_CPU_S = 1.5, 5.0
+ORDINARY_CPU_S, COSTLY_CPU_S = 1.0, 4.0
 WAIT_S = 120.0  # for a worker's result, its queue included
 _BUDGET_TOKENS = 1 << 18  # past this --max-model-len, the budgets grow in proportion
 _INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a worker
@@ -161,10 +162,13 @@ async def read_body(http: Request) -> bytes:
 
 async def body_or_query(http: Request, kind: type[B]) -> B:
     """With no body, the query stands in for one, as vLLM and FastDeploy have it."""
-    if data := (await read_body(http)).strip():
-        if http.query_params:
-            raise RequestError("give the fields in the body or in the query, not in both")
-        intake: Intake | None = getattr(http.app.state, "intake", None)
-        return await intake.parse(http, kind, data) if intake else kind.parse(data)
-    query = http.query_params
-    return kind.parse(json.dumps({key: ",".join(query.getlist(key)) for key in query}).encode())
+    data = (await read_body(http)).strip()
+    if data and http.query_params:
+        raise RequestError("give the fields in the body or in the query, not in both")
+    if not data:
+        values: defaultdict[str, list[str]] = defaultdict(list)
+        for key, value in http.query_params.multi_items():
+            values[key].append(value)
+        data = json.dumps({key: ",".join(each) for key, each in values.items()}).encode()
+    intake: Intake | None = getattr(http.app.state, "intake", None)
+    return await intake.parse(http, kind, data) if intake else kind.parse(data)

@@ -38,8 +38,13 @@ class ServedModel:
         self.name = settings.served_model_name or root
         self.root, self.config, self.settings = root, config, settings
         tokenizer = self.tokenizer = Tokenizer(config.folder, settings.chat_template)
+        reasoning, calls = settings.reasoning_parser, settings.tool_call_parser
+        self._reasoning = REASONING_FORMATS[reasoning] if reasoning else None
+        self._calls = TOOL_FORMATS[calls] if calls else None
         tiling, trusts_templates = Tiling.of(config), settings.trust_request_chat_template
-        self.prompter = Prompter(tokenizer, config.vocab_size, trusts_templates, bool(tiling))
+        self.prompter = Prompter(
+            tokenizer, config.vocab_size, trusts_templates, bool(tiling), self._calls
+        )
         self.attacher = Attacher(tiling, tokenizer, settings)
         self.attacher.model = self
         end_ids = tokenizer.end_ids(config)
@@ -47,9 +52,6 @@ class ServedModel:
         self.grammars = Grammars(tokenizer)
         self.special_tokens = tokenizer.special_tokens()
         self._pooling = settings.pooling
-        reasoning, calls = settings.reasoning_parser, settings.tool_call_parser
-        self._reasoning = REASONING_FORMATS[reasoning] if reasoning else None
-        self._calls = TOOL_FORMATS[calls] if calls else None
         self.decoding = Decoding(tokenizer, self._reasoning, self._calls or PLAIN_CALLS)
 
     def check_name(self, name: str | None) -> None:
@@ -86,7 +88,7 @@ class ServedModel:
         )
         if attachments:
             requests = [replace(request, media=media) for request in requests]
-        text = _text_rules(body, body.continue_final_message, opening, bool(calls))
+        text = self._text_rules(body, body.continue_final_message, opening, bool(calls))
         allowance = answer_size.allowance(body, requests, _json_bytes(body.echoed))
         files = {attachment.digest: attachment.data for attachment in attachments}
         suspect = grammar_field or (field if files else None)
@@ -118,7 +120,7 @@ class ServedModel:
         return Submission(
             _id("cmpl", body),
             requests,
-            _text_rules(body, continues=True),
+            self._text_rules(body, continues=True),
             self.decoding,
             body.n,
             body.priority,
@@ -178,14 +180,22 @@ class ServedModel:
             return None
         return Thinking(form.start, form.end, opening is Opening.OPEN, budget)
 
-
-def _text_rules(
-    body: GeneratingBody, continues: bool, opening: Opening | None = None, reads_calls: bool = False
-) -> TextRules | None:
-    if body.length == 0:
-        return None
-    stops, keeps_stop = tuple(body.stop), body.include_stop_str_in_output
-    return TextRules(continues, body.skip_special_tokens, stops, keeps_stop, opening, reads_calls)
+    def _text_rules(
+        self,
+        body: GeneratingBody,
+        continues: bool,
+        opening: Opening | None = None,
+        reads_calls: bool = False,
+    ) -> TextRules | None:
+        if body.length == 0:
+            return None
+        stops, keeps_stop = (
+            tuple(self._sampling.stop_strings(body)),
+            body.include_stop_str_in_output,
+        )
+        return TextRules(
+            continues, body.skip_special_tokens, stops, keeps_stop, opening, reads_calls
+        )
 
 
 def _json_bytes(text: str) -> int:

@@ -6,7 +6,7 @@ import pytest
 
 from baton.core.messages import Abort, Blame, Ended, Submit, Subscribe, Upload, Want
 from baton.core.request import Media
-from baton.node.events import Cut, CutDone, Launch, Prepare, Prepared, Received, Send, Tick
+from baton.node.events import Cut, CutDone, Launch, Prepare, Prepared, Received, Send, StopCut, Tick
 from baton.node.pictures import PICTURE_TIMEOUT_S, PixelCache
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
@@ -65,6 +65,12 @@ def test_a_file_that_is_late_or_bad_ends_its_requests(machine, event, is_hopeles
 def test_it_stops_asking_once_nobody_waits(machine):
     assert sent(machine.turn([Received("a", Abort(1)), Tick(1)]), Want)
     assert not sent(machine.turn([Received("a", Abort(2)), Tick(1)]), Want)
+
+
+def test_decoding_stops_once_nobody_waits(machine):
+    machine.turn([Received("delivery", Upload(b"digest", b"file"))])
+    assert not only(machine.turn([Received("a", Abort(1)), Tick(1)]), StopCut)
+    assert only(machine.turn([Received("a", Abort(2)), Tick(1)]), StopCut) == [StopCut(b"digest")]
 
 
 def test_a_tile_outside_its_picture_never_reaches_the_model(machine):

@@ -56,7 +56,7 @@ def test_what_the_template_is_told(both, spell, messages, extra, prompt):
 @pytest.mark.parametrize(
     ("template", "words"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "5 s"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "4 s"),
         ("{{ messages[0].content * 10**9 }}", "MiB of memory"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% if", "broken"),

@@ -87,6 +87,10 @@ class Message(Part):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    # No template is given these, so they are refused and not dropped.
+    function_call: None = None
+    refusal: Literal[""] = ""
+    audio: None = None
 
     @property
     def text(self) -> str:

@@ -56,27 +56,27 @@ class Reply(ABC, Generic[B]):
         ordered = sorted(pieces, key=lambda piece: piece.choice.index)
         choices = [self._choice(piece, is_first=True) for piece in ordered]
         fields = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        fields["weight_version"] = self._answer.weight_version(self._answer.choices)
+        fields |= self._answer.provenance(self._answer.choices)
         return encoder({**self._head, **fields, **self._preface(ordered[0].choice)})
 
     def chunks(self, pieces: Iterable[Piece], encoder: Callable[[Json], bytes] = encode) -> bytes:
         """Plain chunks between a choice's first and its last differ only in their text."""
-        data = b""
+        events: list[bytes] = []
         for piece in pieces:
             choice = piece.choice
             around = self._around_text.get(choice) or self._make_template(choice)
             if around and not (piece.finish_reason or piece.deltas or choice.job.stretches[1:]):
-                data += encode_basestring_ascii(piece.text).encode().join(around)
+                events.append(encode_basestring_ascii(piece.text).encode().join(around))
             else:
-                data += self._lead_in(piece.choice) + event(encoder(self._chunk(piece)))
-        return data
+                events += self._lead_in(piece.choice), event(encoder(self._chunk(piece)))
+        return b"".join(events)
 
     def ending(self) -> bytes:
         done = event(b"[DONE]")
         if not self._options.include_usage:
             return done
         fields = {"object": self.chunk_object, "choices": [], "usage": self._usage()}
-        fields["weight_version"] = self._answer.weight_version(self._answer.choices)
+        fields |= self._answer.provenance(self._answer.choices)
         return event(encode({**self._head, **fields})) + done
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Reply(ABC, Generic[B]):
     def _about_prompt(self, choice: Choice) -> Json:
         fields: Json = {}
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = choice.job.request.token_ids.tolist()
+            fields["prompt_token_ids"] = choice.job.request.token_ids
         if (top := self._body.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = self._scores.for_prompt(scored_prompt(choice), top)
         return fields
@@ -119,7 +119,7 @@ class Reply(ABC, Generic[B]):
 
     def _envelope(self, piece: Piece, is_first: bool) -> Json:
         chunk = {**self._head, "object": self.chunk_object}
-        chunk["weight_version"] = self._answer.weight_version([piece.choice])
+        chunk |= self._answer.provenance([piece.choice])
         chunk["choices"] = [self._choice(piece, is_first)]
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()

@@ -32,7 +32,7 @@ async def send_embeddings(body: EmbeddingBody, model_name: str, answer: Answer, 
 def _pieces(body: EmbeddingBody, model_name: str, answer: Answer) -> Iterator[bytes]:
     tokens = answer.record.prompt_tokens
     head = {"id": answer.record.id, "created": int(time.time()), "model": model_name}
-    head["weight_version"] = answer.weight_version(answer.choices)
+    head |= answer.provenance(answer.choices)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     yield encode({**head, "object": "list", "usage": usage, "data": []}).removesuffix(b"]}")
     for choice in answer.choices:
@@ -40,7 +40,7 @@ def _pieces(body: EmbeddingBody, model_name: str, answer: Answer) -> Iterator[by
             "object": "embedding",
             "index": choice.index,
             "embedding": _vector(body, choice.embedding),
-            "weight_version": answer.weight_version([choice]),
+            "weight_version": answer.provenance([choice])["weight_version"],
         }
         yield (b"," if choice.index else b"") + encode(item)
     yield b"]}"
