@@ -3,7 +3,7 @@
 from typing import Literal, Self
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
@@ -17,28 +17,37 @@ from baton.models.base import NO_PREDICTOR, Context, Ends, Geometry
 from baton.models.experts import Float32Gate, Mixture
 from baton.models.layers import Linear, RMSNorm, SwiGLU, empty
 from baton.models.llama import Decoder, Layer, LlamaConfig
-from baton.models.predictor import PredictionLayer
+from baton.models.predictor import PREDICTION_LAYERS, PredictionLayer
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
 
 class DeepseekV3Config(LlamaConfig):
-    q_lora_rank: PositiveInt | None
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: PositiveInt
-    v_head_dim: PositiveInt
+    model_types = ("deepseek_v3", "kimi_k2")
+    unread = ("mlp_bias",)
+    synonyms = (("num_local_experts", "n_routed_experts"),)
+
+    hidden_size: PositiveInt = 7168
+    intermediate_size: PositiveInt = 18432
+    num_hidden_layers: PositiveInt = 61
+    num_attention_heads: PositiveInt = 128
+    max_position_embeddings: PositiveInt = 4096
+    q_lora_rank: PositiveInt | None = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
     first_k_dense_replace: NonNegativeInt = 3
-    moe_intermediate_size: PositiveInt
-    n_routed_experts: PositiveInt
+    moe_intermediate_size: PositiveInt = 2048
+    n_routed_experts: PositiveInt = 256
     n_shared_experts: NonNegativeInt = 1
-    num_experts_per_tok: PositiveInt
+    num_experts_per_tok: PositiveInt = 8
     n_group: PositiveInt = 8
     topk_group: PositiveInt = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 2.5
-    num_nextn_predict_layers: NonNegativeInt | None = 1
+    num_nextn_predict_layers: NonNegativeInt | None = Field(1, validation_alias=PREDICTION_LAYERS)
     moe_layer_freq: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"

@@ -11,10 +11,18 @@ from baton.models.base import NO_PREDICTOR
 from baton.models.experts import Float32Gate, Mixture
 from baton.models.layers import Float32, SwiGLU, empty
 from baton.models.llama import Attention, Decoder, Layer, LlamaConfig
-from baton.models.predictor import PredictionLayer
+from baton.models.predictor import PREDICTION_LAYERS, PredictionLayer
 
 
 class ErnieConfig(LlamaConfig):
+    model_types = ("ernie4_5",)
+
+    hidden_size: PositiveInt = 1024
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 18
+    num_attention_heads: PositiveInt = 16
+    num_key_value_heads: PositiveInt | None = 2
+    max_position_embeddings: PositiveInt = 131072
     head_dim: PositiveInt | None = 128
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 500_000.0
@@ -31,16 +39,24 @@ class Ernie(Decoder[ErnieConfig]):
 
 
 class ErnieMoeConfig(ErnieConfig):
+    model_types = ("ernie4_5_moe",)
+    synonyms = (("num_experts", "moe_num_experts"), ("num_experts_per_tok", "moe_k"))
+
+    hidden_size: PositiveInt = 2560
+    intermediate_size: PositiveInt = 12288
+    num_hidden_layers: PositiveInt = 28
+    num_attention_heads: PositiveInt = 20
+    num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None
-    moe_num_experts: PositiveInt
-    moe_k: PositiveInt
-    moe_intermediate_size: PositiveInt
+    moe_num_experts: PositiveInt = 64
+    moe_k: PositiveInt = 6
+    moe_intermediate_size: PositiveInt = 1536
     moe_num_shared_experts: NonNegativeInt = 2
     moe_layer_start_index: NonNegativeInt = 1
     moe_layer_end_index: int = Field(-1, ge=-1)
     moe_layer_interval: PositiveInt = 1
     moe_norm_min: PositiveFloat = 1e-12
-    num_nextn_predict_layers: NonNegativeInt | None = 0
+    num_nextn_predict_layers: NonNegativeInt | None = Field(0, validation_alias=PREDICTION_LAYERS)
     moe_gate_act: Literal["softmax"] = "softmax"
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False

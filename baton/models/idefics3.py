@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from pydantic import BaseModel, PositiveInt
@@ -19,10 +19,12 @@ from baton.models.siglip import Siglip, SiglipConfig
 
 
 class Idefics3Config(BaseModel):
+    model_type: Literal["idefics3"] = "idefics3"
     text_config: JsonObject
     vision_config: SiglipConfig
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool = False
+    is_causal: Literal[True] | None = None
 
 
 class Connector(nn.Module):

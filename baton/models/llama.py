@@ -1,12 +1,13 @@
 """Llama 2 and 3, and the models that share their architecture, such as SmolLM2."""
 
-from typing import Generic, Literal, Protocol, Self, TypeVar
+from typing import ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.config import JsonObject, ModelConfig
+from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
 from baton.kernels.batch import HeadNorm
@@ -20,13 +21,21 @@ from baton.models.rope import RopeConfig, cos_sin_table
 
 
 class LlamaConfig(BaseModel):
-    """An option that we do not implement is typed so that only its harmless value passes."""
+    """The keys of config.json that decide what a model computes, with transformers' defaults.
 
+    An option that we do not implement is typed so that only its harmless value passes.
+    """
+
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)  # transformers picks its class by these
+    unread: ClassVar[tuple[str, ...]] = ()  # Llama's keys that this family ignores
+    synonyms: ClassVar[tuple[tuple[str, str], ...]] = ()  # (another name, the key)
+
+    model_type: str | None = None
     vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
@@ -36,9 +45,56 @@ class LlamaConfig(BaseModel):
     tie_word_embeddings: bool = False
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: RopeConfig | None = None
-    rope_parameters: RopeConfig = RopeConfig()  # where transformers 5 keeps the two above
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    rope_parameters: RopeConfig | None = None  # where transformers 5 keeps the two above
+    original_max_position_embeddings: PositiveInt | None = None
+    partial_rotary_factor: float | None = Field(None, ge=1, le=1)
     hidden_act: Literal["silu"] = "silu"
+    # In every family, transformers' cache and masks read these.
+    sliding_window: PositiveInt | None = None
+    attention_chunk_size: PositiveInt | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    is_causal: Literal[True] | None = None
+    is_encoder_decoder: Literal[False] = False
+    kv_sharing_modes: None = None
+    per_layer_config: JsonObject | None = Field(None, max_length=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_that_count(cls, stored: JsonObject) -> JsonObject:
+        kept = {key: value for key, value in stored.items() if key not in cls.unread}
+        for synonym, key in cls.synonyms:
+            if synonym in kept and kept.setdefault(key, kept[synonym]) != kept[synonym]:
+                raise ValueError(
+                    f"{key} is {kept[key]} and {synonym} is {kept[synonym]}, but they are one "
+                    "setting; give both the same value"
+                )
+        return kept | {"rope_scaling": kept.get("rope_scaling") or None}
+
+    @model_validator(mode="after")
+    def _is_of_this_family(self) -> Self:
+        if self.model_type not in (None, *self.model_types):
+            raise ValueError(
+                f"model_type is {self.model_type}, but architectures names a model of type "
+                f"{self.model_types[0]}; --hf-overrides can correct either"
+            )
+        if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
+            raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+        return self
+
+    def check_windows(self, max_len: int) -> None:
+        """Raises if a token would attend to only some of those before it."""
+        windows = {"sliding_window": self.sliding_window}
+        if self.layer_types is None:
+            windows["attention_chunk_size"] = self.attention_chunk_size
+        elif "sliding_attention" not in self.layer_types:
+            return
+        for key, window in windows.items():
+            if window and window < max_len:
+                raise BatonError(
+                    f"config.json: {key} is {window:,}, less than the model length of "
+                    f"{max_len:,}, and Baton's attention has no window; pass "
+                    f"--max-model-len {window}"
+                )
 
     @property
     def qkv_bias(self) -> bool:
@@ -52,15 +108,19 @@ class LlamaConfig(BaseModel):
 
     @property
     def rope(self) -> RopeConfig:
-        return self.rope_scaling or self.rope_parameters
+        return self.rope_scaling or self.rope_parameters or RopeConfig()
 
     @property
     def rotary_dim(self) -> int:
         return self.geometry.head_dim
 
     def cos_sin(self, max_len: int, device: torch.device) -> Tensor:
-        theta = self.rope.rope_theta or self.rope_parameters.rope_theta or self.rope_theta
-        context = self.rope.original_max_position_embeddings or self.max_position_embeddings
+        theta = self.rope.rope_theta or self.rope_theta
+        context = (
+            self.original_max_position_embeddings
+            or self.rope.original_max_position_embeddings
+            or self.max_position_embeddings
+        )
         return cos_sin_table(self.rope, theta, context, self.rotary_dim, max_len, device)
 
     @model_validator(mode="after")
@@ -168,6 +228,7 @@ class Decoder(CausalModel, Generic[Config]):
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__()
         self.config = config = model_config.parse(self.config_type)
+        config.check_windows(max_len)
         self.geometry = config.geometry
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self._stack = tuple(

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from pydantic import AliasChoices
 from torch import Tensor
 
 from baton.models.base import Context
 from baton.models.layers import Linear, RMSNorm
 from baton.models.llama import Layer
+
+# The keys under which a config.json counts such layers.
+PREDICTION_LAYERS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
 
 
 @dataclass(frozen=True)

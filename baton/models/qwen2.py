@@ -2,10 +2,18 @@
 
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from baton.models.llama import Decoder, LlamaConfig
 
 
 class Qwen2Config(LlamaConfig):
+    model_types = ("qwen2",)
+    unread = ("attention_bias", "mlp_bias", "sliding_window")
+
+    intermediate_size: PositiveInt = 22016
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
     use_sliding_window: Literal[False] = False
 
     @property

@@ -10,6 +10,12 @@ from baton.models.llama import Attention, Decoder, LlamaConfig
 
 
 class Qwen3Config(LlamaConfig):
+    model_types = ("qwen3",)
+    unread = ("mlp_bias", "sliding_window")
+
+    intermediate_size: PositiveInt = 22016
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32768
     head_dim: PositiveInt = 128
     use_sliding_window: Literal[False] = False
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import PositiveInt
 
 from baton.kernels.batch import Routing
 from baton.models.experts import Mixture
@@ -12,11 +12,18 @@ from baton.models.qwen3 import NormedAttention
 
 
 class Qwen3MoeConfig(LlamaConfig):
-    num_experts: PositiveInt = Field(
-        validation_alias=AliasChoices("num_experts", "num_local_experts")
-    )
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
+    model_types = ("qwen3_moe",)
+    unread = ("mlp_bias", "sliding_window")
+    synonyms = (("num_local_experts", "num_experts"),)
+
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt = 6144
+    num_hidden_layers: PositiveInt = 24
+    num_key_value_heads: PositiveInt | None = 4
+    max_position_embeddings: PositiveInt = 32768
+    num_experts: PositiveInt = 128
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None

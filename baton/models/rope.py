@@ -24,6 +24,9 @@ class RopeConfig(BaseModel):
     attention_factor: PositiveFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # Some families have one such object for each type of layer, under these keys.
+    full_attention: None = None
+    sliding_attention: None = None
 
     @model_validator(mode="after")
     def _has_a_factor(self) -> Self:

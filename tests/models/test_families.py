@@ -11,7 +11,7 @@ from baton.models.loader import load
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import DEEPSEEK, ERNIE_EXPERTS, SHORT_ROPE, VARIANTS
+from tests.support.variants import DEEPSEEK, SHORT_ROPE, VARIANTS
 
 
 def generate(engine, prompts):
@@ -56,13 +56,13 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type.*dynamic"),
         ({"rope_scaling": {"type": "yarn"}}, "yarn scaling needs a factor"),
-        ({"architectures": ["MistralForCausalLM"], "sliding_window": 255}, "sliding_window is 255"),
+        ({"sliding_window": 255}, "sliding_window is 255"),
         (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func.*softmax"),
         (DEEPSEEK | {"kv_lora_rank": 1024}, "kv_lora_rank is 1024"),
         (DEEPSEEK | {"n_group": 5}, "n_group is 5"),
         (DEEPSEEK | {"num_experts_per_tok": 7}, "cannot take 7 of 6 experts"),
         (
-            ERNIE_EXPERTS | {"architectures": ["Ernie4_5_MoeForCausalLM"], "use_bias": True},
+            {"architectures": ["Ernie4_5_MoeForCausalLM"], "use_bias": True},
             "use_bias",
         ),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

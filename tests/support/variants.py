@@ -5,7 +5,7 @@ from tests.support.checkpoints import LLAMA_3_ROPE, TINY_DEEPSEEK, YARN
 SHORT_ROPE = LLAMA_3_ROPE | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 ERNIE_EXPERTS = {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 32}
-DEEPSEEK = TINY_DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"]}
+DEEPSEEK = TINY_DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
 PLAIN_DEEPSEEK = {
     "q_lora_rank": None,
     "rope_parameters": None,
