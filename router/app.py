@@ -39,13 +39,14 @@ def create_app(
     log = RequestLog(model.tokenizer if telemetry.log_prompts else None)
     observers = metrics, spans, log if telemetry.logs_requests else None
     generator = Generator(cluster, [observer for observer in observers if observer])
-    access, intake = Access(settings), Intake(model.attacher)
+    access, intake = Access(settings), Intake(model)
 
     app = DescribedApp(title="Baton", redoc_url=None)
+    app.state.intake = intake  # for the bodies of the operators' routes
     for_clients = [Depends(access.client)]
     v1 = openai.routes(model, cluster, generator, intake)
     app.include_router(v1, dependencies=for_clients)
-    app.include_router(tokens.routes(model, cluster, intake), dependencies=for_clients)
+    app.include_router(tokens.routes(cluster, intake), dependencies=for_clients)
     app.include_router(probes.routes(model, cluster, generator, metrics))
     app.include_router(console.routes())
     for_operators = [Depends(access.operator)]

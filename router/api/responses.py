@@ -15,7 +15,7 @@ from baton.core.errors import RequestError
 from router.answer import Answer
 from router.api.relay import relay
 from router.api.replies.base import Reply
-from router.api.replies.encoding import encode_error, encode_in_slices, event
+from router.api.replies.encoding import encode_error, event, in_thread
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ async def send_json(data: bytes, send: Send) -> None:
 async def send_whole(reply: Reply[Any], answer: Answer, send: Send) -> None:
     pieces = await answer.whole()
     if reply.is_bulky(pieces):
-        await send_json(await asyncio.to_thread(reply.whole, pieces, encode_in_slices), send)
+        await send_json(await in_thread(reply.whole, pieces), send)
     else:
         await send_json(reply.whole(pieces), send)
 
@@ -85,7 +85,7 @@ async def send_stream(reply: Reply[Any], answer: Answer, send: Send) -> None:
     try:
         while True:
             if may_be_bulky and reply.is_bulky(pieces):
-                data = await asyncio.to_thread(reply.chunks, pieces, encode_in_slices)
+                data = await in_thread(reply.chunks, pieces)
             else:
                 data = reply.chunks(pieces)
             if answer.is_over:
@@ -93,6 +93,9 @@ async def send_stream(reply: Reply[Any], answer: Answer, send: Send) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
             await (answer.news if may_be_bulky else relay(reply, answer, send))
             pieces = answer.take()
+        if may_be_bulky:  # joining it to the ending would copy it
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            data = b""
         ending = data + reply.ending()
     except Exception as error:
         ending = event(encode_error(_for_client(error)))

@@ -6,11 +6,10 @@ from router.api.bodies.reading import DetokenizeBody, TokenizeBody
 from router.api.intake import Intake, max_model_len
 from router.api.openapi import takes
 from router.api.responses import json_response
-from router.api.served_model import ServedModel
 from router.cluster import Cluster
 
 
-def routes(model: ServedModel, cluster: Cluster, intake: Intake) -> APIRouter:
+def routes(cluster: Cluster, intake: Intake) -> APIRouter:
     api = APIRouter()
 
     @api.post("/tokenize", openapi_extra=takes(TokenizeBody))
