@@ -16,7 +16,6 @@ from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core import addresses
 from baton.core.errors import BatonError
-from baton.core.node import NodeRole
 from baton.core.settings import (
     Device,
     DistributedBackend,
@@ -32,7 +31,7 @@ from baton.core.speculation import SpeculativeConfig
 from baton.wire.credentials import Credentials, Tls
 from baton_cli.children.pipes import Child, ask
 from baton_cli.children.specs import NodeSpec, ProbeSpec, RouterSpec, Survey
-from baton_cli.layout import Slot, lay_out, sizes
+from baton_cli.layout import Slot, lay_out, sizes, transports_between
 from baton_cli.local_node import LocalNode
 from baton_cli.supervisor import Supervisor
 
@@ -161,8 +160,8 @@ def describe(plan: Plan) -> str:
     ranks = {slot.role: f" of {slot.size} ranks" for slot in plan.slots if slot.size > 1}
     nodes = " + ".join(f"{count} {role}{ranks.get(role, '')}" for role, count in roles.items())
     survey = plan.survey
-    hands_off = NodeRole.PREFILL in roles and len(roles) > 1
-    path = f", KV over {survey.transports[0]}" if hands_off else ""
+    transports = " and ".join(transports_between(plan.slots, survey))
+    path = f", KV over {transports}" if transports else ""
     return f"{nodes} on {survey.device_name}, in {survey.dtype}{path}"
 
 
