@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from starlette.requests import Request
 
@@ -155,6 +156,12 @@ def test_a_trainers_update_is_logged_at_its_start_and_its_end(server, tiny_refer
     start, end = operator_lines(server)[before:]
     assert (start["version"], start["caller"].partition(":")[0]) == ("7", "127.0.0.1")
     assert end["message"] == "an operator asked for the end of a weight update"
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux shows another process's limits")
+def test_every_process_may_open_as_many_files_as_the_system_allows(server):
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+    assert {process.rlimit(psutil.RLIMIT_NOFILE)[0] for process in processes} == {HARD_LIMIT}
 
 
 def test_more_idle_connections_than_descriptors_shut_nobody_out(server):
