@@ -85,7 +85,8 @@ def test_at_last_sigterm_finishes_streams_and_refuses_new_requests_and_keeps_no_
 
 @pytest.mark.gpu
 def test_on_one_gpu_a_new_decode_node_gets_the_memory_of_the_old(tiny_model):
-    with Server(tiny_model, "--device cuda --cache-transfer-protocol ipc") as server:
+    flags = "--prefill 1 --decode 1 --device cuda --cache-transfer-protocol ipc"
+    with Server(tiny_model, flags) as server:
         expected, old = tokens(server.complete([1] * 50)), server.nodes()["decode-0"]
         os.kill(old["pids"][1], signal.SIGKILL)
         eventually(lambda: server.nodes().get("decode-0", old)["pids"] != old["pids"], 300)

@@ -13,7 +13,8 @@ FLAGS = "--dtype float32 --max-num-batched-tokens 32 --max-num-seqs 4 --max-mode
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_latent_cache_is_sent_once_and_the_answer_is_transformers(tmp_path, device):
     folder, [prompt] = write_random(tmp_path, "deepseek_v3", **TINY_DEEPSEEK), random_prompts([70])
-    with Server(folder, f"{FLAGS} --num-gpu-blocks-override 64 --device {device}") as server:
+    flags = f"{FLAGS} --prefill 1 --decode 1 --num-gpu-blocks-override 64 --device {device}"
+    with Server(folder, flags) as server:
         answer = server.complete(prompt, max_tokens=12, logprobs=0)
         [attempt] = server.attempts(answer)
     Reference(folder).assert_greedy(prompt, tokens(answer))

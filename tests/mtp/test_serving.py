@@ -24,7 +24,7 @@ def folder(folders):
 
 @pytest.fixture(scope="module", params=DEVICES)
 def server(request, folder):
-    with Server(folder, [*FLAGS, "--device", request.param]) as server:
+    with Server(folder, [*FLAGS, "--prefill=1", "--decode=1", "--device", request.param]) as server:
         yield server
 
 

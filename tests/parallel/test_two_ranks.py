@@ -12,8 +12,8 @@ from tests.support.server import Server, eventually
 
 # With gloo, so that one GPU is enough.
 FLAGS = (
-    "-tp 2 --distributed-backend gloo --max-num-batched-tokens 32 --max-num-seqs 4 "
-    f"--num-gpu-blocks-override {MAX_LEN // 16} "
+    "--prefill 1 --decode 1 -tp 2 --distributed-backend gloo --max-num-batched-tokens 32 "
+    f"--max-num-seqs 4 --num-gpu-blocks-override {MAX_LEN // 16} "
     f'--hf-overrides {{"max_position_embeddings":{MAX_LEN}}}'
 )
 
