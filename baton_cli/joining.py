@@ -2,13 +2,14 @@
 
 import os
 import socket
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Self
 
 from baton.core.addresses import Endpoint, is_loopback
 from baton.core.errors import BatonError
 from baton.core.settings import ClusterSettings, TlsSettings
+from baton.registry.in_redis import RedisRegistry
 from baton.wire.credentials import Credentials, Tls
 
 _WILDCARDS = {"0.0.0.0": socket.AF_INET, "::": socket.AF_UNSPEC}
@@ -39,6 +40,9 @@ class Membership:
             )
         endpoint, credentials = Endpoint(host, port, advertised), Credentials(token, Tls.load(tls))
         return cls(cluster.redis, cluster.cluster_name, endpoint, credentials)
+
+    def registry(self) -> AbstractAsyncContextManager[RedisRegistry]:
+        return RedisRegistry.connect(self.redis_url, self.cluster_name, self.credentials.token)
 
 
 def _own_address(host: str) -> str:

@@ -4,11 +4,15 @@ Leases are a sorted set of addresses, scored by when they lapse on Redis's own c
 the same name tells watchers when to read it again. Renewing a lease is the same as taking it, so a
 Redis that was wiped fills up again by itself.
 
+A router shows the cluster token to the addresses that it reads. So each lease is signed with that
+token, and whoever can only write to Redis cannot add an address.
+
 After a failover the old primary keeps its connections open, and answers writes with READONLY. So
 any error reply closes its connection, and the next command resolves the name again.
 """
 
 import asyncio
+import hmac
 import logging
 import secrets
 from collections.abc import AsyncIterator, Iterator
@@ -41,8 +45,10 @@ return redis.call('pexpire', KEYS[1], ARGV[2])
 
 
 class RedisRegistry(Registry):
-    def __init__(self, redis: Redis, cluster_name: str) -> None:
+    def __init__(self, redis: Redis, cluster_name: str, token: str) -> None:
         self._redis = redis
+        self._token = token.encode()
+        self._ignored: dict[str, set[str]] = {}  # by key: the leases that have been warned of
         self._keys = {members: f"baton:{cluster_name}:{members}" for members in Members}
         self._prefix = f"baton:{cluster_name}:"
         self._claim_script = redis.register_script(_CLAIM)
@@ -51,12 +57,13 @@ class RedisRegistry(Registry):
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, url: str, cluster_name: str) -> AsyncIterator[Self]:
+    async def connect(cls, url: str, cluster_name: str, token: str = "") -> AsyncIterator[Self]:
         """A Redis that is not up yet is no error. One that turns us away is."""
         try:
             redis = Redis.from_url(
                 url,
                 decode_responses=True,
+                encoding_errors="replace",  # a stranger's lease may be any bytes
                 socket_timeout=TIMEOUT_S,
                 socket_connect_timeout=TIMEOUT_S,
                 retry=Retry(NoBackoff(), 0),
@@ -69,7 +76,7 @@ class RedisRegistry(Registry):
                 "redis-py's options; percent-encode the password"
             ) from None
         async with redis:
-            registry = cls(redis, cluster_name)
+            registry = cls(redis, cluster_name, token)
             await registry._greet()
             yield registry
 
@@ -82,7 +89,7 @@ class RedisRegistry(Registry):
                 await asyncio.sleep(RENEW_S)
         finally:
             with suppress(RedisError, OSError):  # then it lapses
-                await self._redis.zrem(key, address)
+                await self._redis.zrem(key, self._signed(key, address))
                 await self._redis.publish(key, "")
 
     async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
@@ -159,7 +166,7 @@ class RedisRegistry(Registry):
         now_s = await self._now_s()
         renewal = self._redis.pipeline()
         renewal.zremrangebyscore(key, "-inf", now_s)
-        renewal.zadd(key, {address: now_s + LEASE_S})
+        renewal.zadd(key, {self._signed(key, address): now_s + LEASE_S})
         renewal.expire(key, LEASE_S)
         _, is_new, _ = await renewal.execute()
         self._note_recovery()
@@ -168,10 +175,33 @@ class RedisRegistry(Registry):
 
     async def _read(self, key: str) -> frozenset[str]:
         """It drops the lapsed leases. That is a write, so an old primary cannot answer it."""
-        reading = self._redis.pipeline().zremrangebyscore(key, "-inf", await self._now_s())
-        _, leased = await reading.zrange(key, 0, -1).execute()
+        reading = self._redis.pipeline()
+        reading.zremrangebyscore(key, "-inf", await self._now_s())
+        reading.zrange(key, 0, -1)
+        _, leases = await reading.execute()
         self._note_recovery()
-        return frozenset(map(str, leased))
+        return self._verified(key, leases)
+
+    def _signed(self, key: str, address: str) -> str:
+        """The key names the cluster and the kind of member, so a lease holds for no other."""
+        signature = hmac.digest(self._token, f"lease {key} {address}".encode(), "sha256")
+        return f"{address} {signature.hex()}"
+
+    def _verified(self, key: str, leases: list[str]) -> frozenset[str]:
+        addresses = {lease: lease.partition(" ")[0] for lease in leases}
+        ignored = {
+            lease
+            for lease, address in addresses.items()
+            if not hmac.compare_digest(lease.encode(), self._signed(key, address).encode())
+        }
+        for lease in ignored - self._ignored.get(key, set()):
+            log.warning(
+                "ignoring the lease of %.200r: it is not signed with this BATON_CLUSTER_TOKEN; "
+                "give every router and node the same token and version",
+                addresses[lease],
+            )
+        self._ignored[key] = ignored
+        return frozenset(addresses[lease] for lease in addresses.keys() - ignored)
 
     async def _now_s(self) -> float:
         seconds, microseconds = await self._redis.time()

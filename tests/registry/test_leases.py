@@ -2,6 +2,7 @@ import asyncio
 from contextlib import aclosing, asynccontextmanager
 
 import pytest
+from redis import Redis
 
 from baton.core.errors import BatonError
 from baton.registry import in_redis
@@ -81,6 +82,30 @@ def test_a_lease_that_is_not_renewed_lapses_beside_one_that_is(redis, monkeypatc
             await until(watch, {"alive:1"})
 
     asyncio.run(run())
+
+
+def test_only_leases_that_are_signed_with_the_token_are_seen(redis, monkeypatch, caplog):
+    monkeypatch.setattr(in_redis, "RENEW_S", 0.01)
+
+    async def run():
+        async with (
+            RedisRegistry.connect(redis.url, "ours", "secret") as ours,
+            RedisRegistry.connect(redis.url, "ours", "another") as theirs,
+            aclosing(ours.watch(Members.NODES)) as watch,
+        ):
+            await ours._renew("baton:ours:routers", "router:1")
+            await theirs._renew("baton:ours:nodes", "stranger:1")
+            with Redis.from_url(redis.url) as client:
+                [routers] = client.zrange("baton:ours:routers", 0, -1)
+                forged = [routers, routers.replace(b"router:1", b"moved:1"), b"bare:1", b"\xff"]
+                client.zadd("baton:ours:nodes", dict.fromkeys(forged, float("inf")))
+            assert await anext(watch) == set()
+            async with holding(ours, "node:1"):
+                assert await anext(watch) == {"node:1"}
+
+    asyncio.run(run())
+    assert caplog.text.count("ignoring the lease of") == 5
+    assert "'stranger:1': it is not signed with this BATON_CLUSTER_TOKEN" in caplog.text
 
 
 @pytest.mark.parametrize(
