@@ -98,5 +98,6 @@ def test_only_ranks_load_torch(real_server):
     real_server.complete("Hello", max_tokens=2)
     everyone = [psutil.Process(real_server.process.pid), *real_server.descendants()]
     with_torch = {p.pid for p in everyone if any("libtorch" in m.path for m in p.memory_maps())}
-    assert len(everyone) == 6  # the launcher, the router, two fronts and two ranks
+    main = [each for each in everyone if "baton.sandbox" not in each.cmdline()]
+    assert len(main) == 6  # the launcher, the router, two fronts and two ranks
     assert with_torch == {node["pids"][1] for node in real_server.nodes().values()}

@@ -20,7 +20,7 @@ def kill(hosts, name):
 
 
 def kill_rank(hosts, name):
-    [rank] = hosts.nodes[name].descendants()
+    [rank] = [p for p in hosts.nodes[name].descendants() if "baton.sandbox" not in p.cmdline()]
     rank.kill()
     assert hosts.nodes[name].process.wait(60) == 1
     hosts.start_again(name)
