@@ -126,7 +126,8 @@ def test_a_request_that_kills_nodes_before_they_answer_is_stopped_too():
 
 @pytest.mark.parametrize(("stuck_blocks", "queued"), [(2, 0), (15, 1)])
 def test_a_write_that_never_ends_keeps_no_node_isolated(stuck_blocks, queued):
-    cluster = cluster_of("prefill-0")
+    cluster = cluster_of("prefill-0 decode-0")
+    cluster.kill("decode-0")
     node = cluster.nodes["prefill-0"]
     node.scheduler.pool.allocate(stuck_blocks)
     cluster.tick()
