@@ -18,7 +18,6 @@ from baton.node import probes
 from baton.node.metrics import NodeMetrics
 from baton.node.vitals import Vitals
 from baton.registry.base import Members
-from baton.registry.in_redis import RedisRegistry
 from baton_cli import launcher, ranks, signals, telemetry
 from baton_cli.children.http_server import serve_http
 from baton_cli.children.specs import NodeNews, NodeSpec
@@ -118,6 +117,6 @@ async def _serve(plan: launcher.Plan, fronts: list[FrontProcess], membership: Me
             lease.cancel()
             await asyncio.wait([lease])
 
-    async with RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry:
+    async with membership.registry() as registry:
         signals.handle(drain)
         await ranks.until_all(*map(serve_one, (slot.id for slot in plan.slots), fronts))

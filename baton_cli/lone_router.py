@@ -9,7 +9,6 @@ from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.settings import ModelSettings, RouterSettings
 from baton.registry.base import Members
-from baton.registry.in_redis import RedisRegistry
 from baton_cli import launcher, signals, telemetry
 from baton_cli.children.specs import RouterSpec
 from baton_cli.joining import Membership
@@ -31,7 +30,7 @@ def run(
 
 
 async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
-    async with RedisRegistry.connect(membership.redis_url, membership.cluster_name) as registry:
+    async with membership.registry() as registry:
         router = RouterProcess(spec, registry, waits_for_all=False)
         router.prefer_own_checkpoint()
         signals.handle(router.drain)
