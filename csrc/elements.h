@@ -45,12 +45,11 @@ struct Float16 {
     return bits_as<float>(bits_as<uint32_t>(size) | exponent | uint32_t{bits & 0x8000u} << 16);
   }
 
+  // Only infinity and NaN overflow in the second product, and both then come out as NaN.
   static Floats widen(Words upper) {
-    const Floats size = bits_as<Floats>((upper & 0x7fff0000u) >> 3) * 0x1p112f;
-    // Adding one to the highest exponent carries into the sign, which the shift then spreads.
-    const Ints is_beyond = bits_as<Ints>((upper & 0x7fff0000u) + 0x04000000u) >> 31;
-    const Words exponent = bits_as<Words>(is_beyond) & kHighestExponent;
-    return bits_as<Floats>(bits_as<Words>(size) | exponent | (upper & 0x80000000u));
+    const Words placed = bits_as<Words>(bits_as<Ints>(upper) >> 3) & 0x8fffe000u;
+    const Floats value = bits_as<Floats>(placed) * 0x1p112f;
+    return value + value * 0x1p112f * 0.0f;
   }
 };
 
