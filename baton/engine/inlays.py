@@ -16,7 +16,7 @@ BATCH_TILES = 8  # at once, which bounds the encoder's memory whatever a step ho
 class Inlayer:
     def __init__(self, model: VisionModel, cache_tokens: int) -> None:
         self._model = model
-        self.tiling = model.tiling
+        self._tiling = model.tiling
         weight, tile_tokens = model.output_embeddings, model.tiling.tile_tokens
         slots = max(cache_tokens // tile_tokens, BATCH_TILES)
         self._encodings = weight.new_empty(slots, tile_tokens, weight.shape[1])
@@ -40,7 +40,7 @@ class Inlayer:
         self._slots.clear()
 
     def rehearse(self) -> None:
-        self._encode([bytes(3 * self.tiling.side**2)] * BATCH_TILES)
+        self._encode([bytes(3 * self._tiling.side**2)] * BATCH_TILES)
 
     def _bring_in(self, tiles: list[Tile]) -> None:
         missing: dict[bytes, bytes] = {}
@@ -57,6 +57,6 @@ class Inlayer:
                 self._encodings[slot] = encoding
 
     def _encode(self, tiles: list[bytes]) -> Tensor:
-        side = self.tiling.side
+        side = self._tiling.side
         pixels = np.frombuffer(bytearray().join(tiles), np.uint8).reshape(-1, side, side, 3)
         return self._model.encode(upload(pixels, self._encodings.device))

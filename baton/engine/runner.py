@@ -8,9 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from baton.core.errors import MediaError
 from baton.core.node import Limits
-from baton.core.request import Media, Request
+from baton.core.request import Request
 from baton.engine.drafters.guesser import Guesser
 from baton.engine.feed import Feed
 from baton.engine.graphs import StepGraphs, Written
@@ -94,15 +93,10 @@ class ModelRunner:
         if self._inlayer:
             self._inlayer.rehearse()
 
-    def cut(self, item: Media, data: bytes) -> tuple[bytes, ...]:
-        if not self._inlayer:
-            raise MediaError("this model reads only text")
-        return self._inlayer.tiling.cut(item, data)
-
     def prepare(self, request: Request) -> None:
         if request.params.grammar is not None:
             with suppress(GrammarError):  # the sequence's first step reports it
-                self._vocabulary.matcher(request.params.grammar)
+                self._vocabulary.matchers.prepare(request.params.grammar)
 
     def swap(self, swap: Swap) -> Callable[[], None]:
         return self._host_tier.start(swap).wait

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.core.request import Media, Reading, Request, Token
+from baton.core.request import Reading, Request, Token
 
 SHORT_SPAN = 16  # up to this many tokens, attention is bound by reading the KV
 
@@ -131,9 +131,6 @@ class LayerHook(Protocol):
 class Runner(Protocol):
     def prepare(self, request: Request) -> None:
         """Does, on any thread, what would hold up the request's first step and its neighbours."""
-
-    def cut(self, item: Media, data: bytes) -> tuple[bytes, ...]:
-        """Makes, on any thread, the pixels of a file's tiles. It may raise `MediaError`."""
 
     def swap(self, swap: Swap) -> Callable[[], None]:
         """Starts it, on the thread that launches steps. Returns what waits for it."""

@@ -47,9 +47,6 @@ class Vocabulary:
     def first_token(self, text: bytes) -> int:
         return self._tokenizer.tokenize_bytes(text, parse_special=True)[0]
 
-    def matcher(self, grammar: str) -> None:
-        self.matchers.prepare(grammar)
-
     def allowed(self, mask: Mask) -> NDArray[np.uint8]:
         """A bit for each token."""
         bits = np.frombuffer(mask.bits, np.uint8)[: ceil_div(self._size, 8)]

@@ -30,6 +30,7 @@ from baton.node.events import (
     Sampled,
     Send,
     StepDone,
+    StopCut,
     Swapped,
     Tick,
     WeightsChanged,
@@ -243,7 +244,7 @@ class NodeMachine:
             yield from self._handle(Announce(self._keeper.info))
         yield from self._handle(Announce(move))
 
-    def _follow(self, needs: Iterable[Want | Cut | Prepare | Failed]) -> Iterator[Action]:
+    def _follow(self, needs: Iterable[Want | Cut | StopCut | Prepare | Failed]) -> Iterator[Action]:
         for need in needs:
             match need:
                 case Want():

@@ -90,7 +90,7 @@ class Engine:
                 case Want(digest):
                     needs += self._pictures.handle(Received("", Upload(digest, self.files[digest])))
                 case Cut(item, data):
-                    pixels = self.runner.cut(item, data)
+                    pixels = self.model.tiling.cut(item, data)
                     needs += self._pictures.handle(CutDone(item.digest, pixels))
                 case need:
                     assert need == Prepare(sequence)
