@@ -18,7 +18,7 @@ from baton.sandbox.workers import Cause, ForkServer, Worker, WorkerError
 COMPILE = Budget(10.0, 384 << 20)  # more than a router allows, whose processor may be quicker
 # The masks of one grammar in one step, for which every sequence in the step waits.
 STEP_CPU_S, MASK_CPU_S, TOKEN_CPU_S = 0.2, 0.01, 0.0002
-MATCHER_BYTES = 4 << 20  # besides the memory for compiling
+MATCHER_BYTES = 1 << 20  # besides the memory for compiling
 _IDLE_WORKERS = 32
 _IDLE_BYTES = 256 << 20
 _AWAITED_S = 60.0  # for a prepared sequence to get through its prompt

@@ -5,6 +5,7 @@ inherits the handler, so replacing one takes milliseconds.
 """
 
 import gc
+import mmap
 import os
 import resource
 import signal
@@ -21,19 +22,21 @@ from pydantic import TypeAdapter
 
 from baton.core.errors import RequestError
 from baton.sandbox import protocol
-from baton.sandbox.protocol import FORK, NUMBER, Budget, Channel, Order, Report
+from baton.sandbox.protocol import ANSWER, FIELD, FORK, NUMBER, Budget, Channel, Order, Report
 
 MAX_RESULT_BYTES = 80 << 20
 _MAX_ERROR_CHARACTERS = 4000
+_YOUNG_OBJECTS = 20_000  # a body's objects die with its call, and need no collection before
 _RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
-_owner: ContextVar[Channel | None] = ContextVar("owner", default=None)
+# Memory that a worker shares with its server, which reads it after the worker has died.
+_blamed: ContextVar[mmap.mmap | None] = ContextVar("blamed", default=None)
 
 
 def blame(field: str) -> None:
     """Names the field at fault if the call overruns from here on. Outside a worker, a no-op."""
-    if channel := _owner.get():
-        channel.send(protocol.Blame(field))
+    if page := _blamed.get():
+        FIELD.pack_into(page, 0, field.encode())
 
 
 def serve_forks() -> None:
@@ -43,20 +46,22 @@ def serve_forks() -> None:
     handler = kind(*TypeAdapter(types).validate_json(sys.stdin.buffer.read()))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.freeze()  # a collection in a worker would copy every page that it shares
-    workers: set[int] = set()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    workers: dict[int, mmap.mmap] = {}
     with suppress(ConnectionError):
         while (message := socket.recv_fds(control, NUMBER.size, 1))[0]:
             [pid] = NUMBER.unpack(message[0])
             if pid == FORK:
+                page = mmap.mmap(-1, FIELD.size)
                 with socket.socket(fileno=message[1][0]) as connection:
-                    if not (answer := os.fork()):
+                    if not (pid := os.fork()):
                         control.close()
+                        _blamed.set(page)
                         _work(handler, Channel(connection))
-                workers.add(answer)
+                workers[pid] = page
+                control.sendall(ANSWER.pack(pid, b""))
             else:
-                workers.remove(pid)
-                answer = _kill(pid)
-            control.sendall(NUMBER.pack(answer))
+                control.sendall(ANSWER.pack(_kill(pid), *FIELD.unpack(workers.pop(pid))))
     for pid in workers:  # the owner is gone
         _kill(pid)
     os._exit(0)
@@ -72,10 +77,10 @@ def _work(handler: object, channel: Channel) -> NoReturn:
     try:
         # What a native library prints as it dies may quote the client's text.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-        _owner.set(channel)
         mapped_bytes, resident_bytes = psutil.Process().memory_info().vms, _peak_bytes()
         while True:
             order = channel.receive(Order)
+            blame("")
             _limit(order.budget, mapped_bytes)
             report = _run(handler, order, resident_bytes)
             signal.setitimer(signal.ITIMER_PROF, 0)

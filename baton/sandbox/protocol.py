@@ -11,9 +11,11 @@ from msgspec import Raw, Struct, msgpack
 
 from baton.core import packed
 
-# The owner sends its fork server FORK with a socket, and gets a process id. Or it sends a process
-# id, and gets that worker's exit code once it has been killed.
+# The owner sends its fork server FORK with a socket, and the answer has a process id. Or it sends a
+# process id, and the answer has that worker's exit code, once it is killed, and the field to blame.
 NUMBER = struct.Struct("q")
+FIELD = struct.Struct("128p")
+ANSWER = struct.Struct(NUMBER.format + FIELD.format)
 FORK = 0
 
 # A request's token ids are the one type that needs a hook.
@@ -30,12 +32,6 @@ class Order(Struct):
     method: str
     arguments: Raw
     budget: Budget
-
-
-class Blame(Struct, tag=True):
-    """The field that the call works on from now on."""
-
-    field: str
 
 
 class Result(Struct, tag=True):
@@ -60,7 +56,7 @@ class Bug(Struct, tag=True):
     traceback: str
 
 
-Report = Blame | Result | Refusal | OutOfMemory | Bug
+Report = Result | Refusal | OutOfMemory | Bug
 
 
 class Channel:

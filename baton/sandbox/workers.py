@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from baton.core.errors import RequestError
 from baton.sandbox import protocol
-from baton.sandbox.protocol import FORK, NUMBER, Budget, Channel
+from baton.sandbox.protocol import ANSWER, FORK, NUMBER, Budget, Channel
 
 H = TypeVar("H")
 P = ParamSpec("P")
@@ -32,6 +32,8 @@ _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",
 }
+# By default glibc returns a call's memory at once, and the next call pays a fault for each page.
+_KEEP_PAGES = {"MALLOC_TRIM_THRESHOLD_": str(32 << 20), "MALLOC_MMAP_THRESHOLD_": str(8 << 20)}
 
 
 class Cause(Enum):
@@ -53,7 +55,7 @@ _CAUSES: dict[int | None, Cause] = {
 class WorkerError(RequestError):
     """A worker ended during a call."""
 
-    def __init__(self, cause: Cause, budget: Budget, field: str | None) -> None:
+    def __init__(self, cause: Cause, budget: Budget, field: str) -> None:
         self.cause = cause
         self.reason = {
             Cause.TIME: f"ran past the limit of {budget.cpu_s:g} s of processor time",
@@ -64,7 +66,7 @@ class WorkerError(RequestError):
         advice = "try again" if cause is Cause.LOST else "make it smaller or simpler"
         super().__init__(
             f"{field or 'the body'}: the process that read it {self.reason}; {advice}",
-            param=field,
+            param=field or None,
             status=HTTPStatus(503 if cause is Cause.LOST else 400),
         )
 
@@ -80,7 +82,7 @@ class _ServerProcess:
                 [sys.executable, "-P", "-m", "baton.sandbox", handler, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                env=inherited | _ONE_THREAD,
+                env=inherited | _ONE_THREAD | _KEEP_PAGES,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the owner. The server ends when the owner does
             )
@@ -89,15 +91,16 @@ class _ServerProcess:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(arguments)
 
-    def ask(self, number: int, *descriptors: int) -> int | None:
-        """Returns None if the server is gone."""
+    def ask(self, number: int, *descriptors: int) -> tuple[int | None, str]:
+        """The answer has no number if the server is gone."""
         with self._lock:
             with suppress(OSError):
                 socket.send_fds(self._control, [NUMBER.pack(number)], descriptors)
-                if answer := self._control.recv(NUMBER.size):
-                    return int(NUMBER.unpack(answer)[0])
+                if answer := self._control.recv(ANSWER.size):
+                    number, field = ANSWER.unpack(answer)
+                    return number, field.decode(errors="replace")
             self._stop()
-            return None
+            return None, ""
 
 
 def _stop_server(process: subprocess.Popen[bytes], control: socket.socket) -> None:
@@ -144,37 +147,33 @@ class Worker(Generic[H]):
         with suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
-    def kill(self) -> int | None:
-        """Returns its exit code, if that is known."""
+    def kill(self) -> tuple[int | None, str]:
+        """Returns its exit code, if that is known, and the field that it last blamed."""
         if not self.is_alive:
-            return None
+            return None, ""
         self.is_alive = False
-        code = self._server.ask(self.pid)
+        ending = self._server.ask(self.pid)
         self._channel.close()
-        return code
+        return ending
 
     def _wait(self, budget: Budget) -> protocol.Result:
-        field = None
-        while True:
-            try:
-                report = self._channel.receive(protocol.Report)
-            except (EOFError, OSError):
-                raise WorkerError(_CAUSES.get(self.kill(), Cause.CRASH), budget, field) from None
-            match report:
-                case protocol.Blame():
-                    field = report.field
-                case protocol.Result():
-                    self.grown_bytes = report.grown_bytes
-                    return report
-                case protocol.Refusal(message, param, status):
-                    self.grown_bytes = report.grown_bytes
-                    raise RequestError(message, param=param, status=HTTPStatus(status))
-                case protocol.OutOfMemory():
-                    self.kill()
-                    raise WorkerError(Cause.MEMORY, budget, field)
-                case protocol.Bug(traceback):
-                    self.kill()
-                    raise RuntimeError(f"a worker process failed:\n{traceback}")
+        try:
+            report: protocol.Report = self._channel.receive(protocol.Report)
+        except (EOFError, OSError):
+            code, field = self.kill()
+            raise WorkerError(_CAUSES.get(code, Cause.CRASH), budget, field) from None
+        match report:
+            case protocol.Result():
+                self.grown_bytes = report.grown_bytes
+                return report
+            case protocol.Refusal(message, param, status):
+                self.grown_bytes = report.grown_bytes
+                raise RequestError(message, param=param, status=HTTPStatus(status))
+            case protocol.OutOfMemory():
+                raise WorkerError(Cause.MEMORY, budget, self.kill()[1])
+            case protocol.Bug(traceback):
+                self.kill()
+                raise RuntimeError(f"a worker process failed:\n{traceback}")
 
 
 class ForkServer(Generic[H]):
@@ -193,7 +192,7 @@ class ForkServer(Generic[H]):
                     self._process = _ServerProcess(self._handler, to_json(self._arguments))
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    if pid := self._process.ask(FORK, theirs.fileno()):
+                    if pid := self._process.ask(FORK, theirs.fileno())[0]:
                         return Worker(self._process, pid, ours)
                 ours.close()
                 self._process = None

@@ -50,15 +50,19 @@ BODIES: dict[str, tuple[str, Callable[[], _Fields]]] = {
         lambda: _shaped(guided_json={"required": [f"k{n}" for n in range(40_000)]}),
     ),
     "A pattern of `a?` 40,000 times": (_TEXT, lambda: _shaped(guided_regex="a?" * 40_000)),
+    "A pattern with 2^30 states, `n: 128`": (
+        _TEXT,
+        lambda: _shaped(guided_regex=".*[a-m].{30}", n=128),
+    ),
     "`/tokenize` of 1 MiB": ("/tokenize", lambda: {"prompt": "Some words here " * (_MIB // 16)}),
     "`/tokenize` of 15 MiB": ("/tokenize", lambda: {"prompt": "a b " * (15 * _MIB // 4)}),
     "`n: 128`, `prompt_logprobs: 20`, 4,000 tokens": (
         _TEXT,
         lambda: _shaped(prompt=[5] * 4000, n=128, prompt_logprobs=20),
     ),
-    "`n: 16`, `prompt_logprobs: 20`, 4,000 tokens": (
+    "`n: 128`, `prompt_logprobs: 20`, 500 tokens": (
         _TEXT,
-        lambda: _shaped(prompt=[5] * 4000, n=16, prompt_logprobs=20),
+        lambda: _shaped(prompt=[5] * 500, n=128, prompt_logprobs=20),
     ),
     "16 MiB of `[[]]` in an unknown field": (_TEXT, lambda: _shaped(x=[[[]]] * (3 * _MIB))),
     "The same in an operator's body": ("/v1/resume", lambda: {"x": [[[]]] * (3 * _MIB)}),

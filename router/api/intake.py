@@ -1,6 +1,6 @@
 """Reads and prepares bodies, so that a costly one holds up no stream and no ordinary request.
 
-The router itself prepares only a small body that asks for nothing costly. Any other goes to a
+The router itself prepares only a short body of plain text or ids. Any other goes to a
 worker process, which has a budget of time and memory, and is killed if the client leaves.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -25,7 +26,6 @@ from router.api.bodies.reading import DetokenizeBody, TokenizeBody
 from router.api.preparation import Downloads, Prepared, Preparer
 from router.api.served_model import ServedModel
 from router.cluster import Cluster
-from router.media.attachments import Attacher
 from router.media.sources import Sources
 
 B = TypeVar("B", bound=Body)
@@ -39,16 +39,17 @@ MEMORY_BYTES = 352 << 20  # for a worker. The router holds a few copies of the b
 ORDINARY_CPU_S, COSTLY_CPU_S = 1.0, 4.0
 WAIT_S = 120.0  # for a worker's result, its queue included
 _BUDGET_TOKENS = 1 << 18  # past this --max-model-len, the budgets grow in proportion
-_INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a worker
+_INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a thread
+_THREAD_BYTES = 64 << 10  # on these, the trip to a worker would be a noticeable part
 _COSTLY_BYTES = 1 << 20
 _SMALL_VOCABULARY = 10_000  # its tokenizer loads in no time, so it can wait until it is needed
 
 
 class Intake:
-    def __init__(self, model: ServedModel | Attacher) -> None:
-        model = model if isinstance(model, ServedModel) else model.model
+    def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._sources = Sources(model.settings)
+        self._threads = ThreadPoolExecutor(4, "intake")
         server = preparation.fork_server(model)
         self._ordinary, self._costly = Pool(server, 4), Pool(server, 2)
         if model.config.vocab_size > _SMALL_VOCABULARY:
@@ -58,8 +59,8 @@ class Intake:
     async def submission(self, http: Request, kind: type[Q], max_len: int) -> tuple[Q, Submission]:
         """The body may have only the fields that its reply needs."""
         data = await read_body(http)
-        if body := _if_cheap(kind, data):
-            return body, preparation.submission(self._model, body, max_len)
+        if here := await self._if_cheap(kind, data, preparation.submission, max_len):
+            return here
         prepared = await _while_connected(http, self._prepare(kind, data, max_len))
         assert prepared.submission
         submission = replace(prepared.submission, decoding=self._model.decoding)
@@ -70,8 +71,8 @@ class Intake:
     ) -> bytes:
         """The whole reply, for a route that needs no node."""
         data = await read_body(http)
-        if body := _if_cheap(kind, data):
-            return preparation.reply(self._model, body, max_len)
+        if here := await self._if_cheap(kind, data, preparation.reply, max_len):
+            return here[1]
         return (await _while_connected(http, self._prepare(kind, data, max_len))).json
 
     async def parse(self, http: Request, kind: type[B], data: bytes) -> B:
@@ -84,6 +85,21 @@ class Intake:
 
         checked = await _while_connected(http, self._in_worker(check, len(data), 0))
         return await asyncio.to_thread(kind.model_validate_json, checked)
+
+    async def _if_cheap(
+        self, kind: type[B], data: bytes, prepare: Callable[[ServedModel, B, int], T], max_len: int
+    ) -> tuple[B, T] | None:
+        """Prepares a body in this process, unless it needs a worker."""
+
+        def attempt() -> tuple[B, T] | None:
+            body = kind.parse(data)
+            return None if body.is_slow else (body, prepare(self._model, body, max_len))
+
+        if len(data) < _INLINE_BYTES:
+            return attempt()
+        if len(data) >= _THREAD_BYTES or b'"tools"' in data:  # which saves parsing it twice
+            return None
+        return await asyncio.get_running_loop().run_in_executor(self._threads, attempt)
 
     async def _prepare(self, kind: type[Body], data: bytes, max_len: int) -> Prepared:
         name, files = preparation.name_of(kind), list[bytes]()
@@ -117,13 +133,6 @@ class Intake:
                 "costly ones; try again later",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             ) from None
-
-
-def _if_cheap(kind: type[B], data: bytes) -> B | None:
-    if len(data) >= _INLINE_BYTES:
-        return None
-    body = kind.parse(data)
-    return None if body.is_slow else body
 
 
 async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
@@ -170,5 +179,5 @@ async def body_or_query(http: Request, kind: type[B]) -> B:
         for key, value in http.query_params.multi_items():
             values[key].append(value)
         data = json.dumps({key: ",".join(each) for key, each in values.items()}).encode()
-    intake: Intake | None = getattr(http.app.state, "intake", None)
-    return await intake.parse(http, kind, data) if intake else kind.parse(data)
+    intake: Intake = http.app.state.intake
+    return await intake.parse(http, kind, data)

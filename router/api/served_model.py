@@ -46,7 +46,6 @@ class ServedModel:
             tokenizer, config.vocab_size, trusts_templates, bool(tiling), self._calls
         )
         self.attacher = Attacher(tiling, tokenizer, settings)
-        self.attacher.model = self
         end_ids = tokenizer.end_ids(config)
         self._sampling = Sampling(config, end_ids, self.prompter, settings.logprobs_mode)
         self.grammars = Grammars(tokenizer)

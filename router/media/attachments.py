@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import MediaError, RequestError
@@ -30,8 +29,6 @@ class Attachment:
 
 
 class Attacher:
-    model: Any
-
     def __init__(
         self, tiling: Tiling | None, tokenizer: Tokenizer, settings: RouterSettings
     ) -> None:

@@ -30,7 +30,7 @@ ROUTES = {
     "/detokenize": (DetokenizeBody, {"tokens": [1]}),
     "/v1/abort_requests": (AbortBody, {"abort_all": False}),
 }
-PADDING = {"unknown": "x" * 5000}  # enough to send a body to a worker
+PADDING = {"unknown": "x" * 70_000}  # enough to send a body to a worker
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_large_value_in_any_field_gets_an_answer_or_a_short_refusal(server, pa
     for field, wanted in (schema["properties"] | {"unknown": {}}).items():
         for seed in range(3):
             draw = random.Random(f"{path} {field} {seed}")
-            value = large_value(draw, wanted, schema.get("$defs", {}), draw.choice([900, 20_000]))
+            value = large_value(draw, wanted, schema.get("$defs", {}), draw.choice([900, 20_000, 70_000]))
             status, answer = server.call(path, usual | {field: value})
             statuses.add(status)
             assert status in (200, 400, 404, 413), (field, seed, answer)

@@ -11,6 +11,8 @@ from router.media.links import Link
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1000  # of one message, and its calls likewise
 MAX_TOOLS = 1024
+_PLAIN_MESSAGES = 64  # some templates take quadratic time
+_PLAIN_CHARACTERS = 64  # of a variable, which a template may write for each message
 
 
 class TextPart(Part):
@@ -176,10 +178,14 @@ class Conversation(Part):
 
     @property
     def can_be_costly(self) -> bool:
-        """Whether it has files, a template, or values that a template may recurse or count on."""
-        values = self.chat_template_kwargs.values()
-        has_values = not all(isinstance(value, bool | str) for value in values)
-        return bool(self.tools or has_values or self.own_template or self.links)
+        """False only for a few messages of text, with switches and words for the template."""
+        is_plain = all(
+            isinstance(value, bool) or (isinstance(value, str) and len(value) <= _PLAIN_CHARACTERS)
+            for value in self.chat_template_kwargs.values()
+        )
+        if not is_plain or len(self.messages) > _PLAIN_MESSAGES or self.tools or self.own_template:
+            return True
+        return any(message.tool_calls for message in self.messages) or bool(self.links)
 
     @property
     def own_template(self) -> tuple[str, object] | None:
