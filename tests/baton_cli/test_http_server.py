@@ -1,6 +1,7 @@
 """The HTTP server's deadlines and limits, over real sockets, with the deadlines made short."""
 
 import asyncio
+import gc
 import json
 import select
 import socket
@@ -47,6 +48,7 @@ class Site(ExitStack):
         serving = self.server.serve_on(listener.detach())
         thread = Thread(target=self.loop.run_until_complete, args=(serving,))
         thread.start()
+        self.callback(gc.unfreeze)  # the server freezes every object of its process
         self.callback(self.loop.close)
         self.callback(thread.join)
         self.callback(setattr, self.server, "should_exit", True)
