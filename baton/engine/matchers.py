@@ -151,7 +151,8 @@ class Matchers:
             finish()
 
     def _use(self, text: str) -> _Grammar:
-        self._grammars[text] = self._grammars.pop(text, None) or _Grammar(text, self._server)
+        known = self._grammars.pop(text, None)
+        self._grammars[text] = known or _Grammar(text, self._server)
         return self._grammars[text]
 
     def _take_unused(self) -> list[Worker[MaskWorker]]:

@@ -43,6 +43,7 @@ def _large_schema() -> _Fields:
 
 BODIES: dict[str, tuple[str, Callable[[], _Fields]]] = {
     "An ordinary request": (_TEXT, _shaped),
+    "`n: 128`, 500 tokens": (_TEXT, lambda: _shaped(prompt=[4] * 500, n=128)),
     "A small schema": (_TEXT, lambda: _shaped(guided_json={"type": "object"})),
     "A schema of 100 KiB": (_TEXT, lambda: _shaped(guided_json=_large_schema())),
     "40,000 names in `required`": (

@@ -47,6 +47,7 @@ class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
 
     def for_chat(self, tokens: Iterable[Token]) -> Json:
         content = (
@@ -75,7 +76,9 @@ class LogprobWriter:
         return self._spellings[token_id]
 
     def _text(self, token_id: int) -> str:
-        return self.spell(token_id).decode(errors="replace")
+        if (text := self._texts.get(token_id)) is None:
+            text = self._texts[token_id] = self.spell(token_id).decode(errors="replace")
+        return text
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self.spell(token_id))
