@@ -1,7 +1,7 @@
 """A model's config.json, as far as every family has it in common."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
@@ -18,12 +18,24 @@ from baton.core.settings import Quantization
 T = TypeVar("T")
 MODELOPT_FILE = "hf_quant_config.json"
 ADAPTER_FILE = "adapter_config.json"
+# What transformers takes for an absent max_position_embeddings, where that is not Llama's.
+_DEFAULT_POSITIONS = {
+    "DeepseekV3ForCausalLM": 4096,
+    "Ernie4_5ForCausalLM": 131072,
+    "Ernie4_5_ForCausalLM": 131072,
+    "Ernie4_5_MoeForCausalLM": 131072,
+    "MistralForCausalLM": 131072,
+    "Qwen2ForCausalLM": 32768,
+    "Qwen3ForCausalLM": 32768,
+    "Qwen3MoeForCausalLM": 32768,
+}
+_LLAMA_POSITIONS = 2048
 
 
 class _Common(Ends):
     architectures: list[str] = Field(min_length=1)
     vocab_size: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: PositiveInt | None = None
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     # These two make transformers read other files than Baton does.
     transformers_weights: Literal["model.safetensors"] | None = None
@@ -45,6 +57,7 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...]
     sampling: SamplingDefaults
     fp8: Fp8Scheme | None = None  # how the layers keep their weights
+    overrides: str = "{}"  # `--hf-overrides`
 
     @classmethod
     def read(
@@ -65,17 +78,26 @@ class ModelConfig:
         common = files.parse(_Common, flat, "config.json")
         fp8 = files.parse(Quantized, flat, "config.json").scheme()
         sampling, end_ids = read_generation(folder, merged, changes, common.vocab_size)
+        architecture = common.architectures[0]
+        default_positions = _DEFAULT_POSITIONS.get(architecture, _LLAMA_POSITIONS)
         return cls(
             folder=folder,
             text=text,
-            architecture=common.architectures[0],
+            architecture=architecture,
             vocab_size=common.vocab_size,
-            max_positions=common.max_position_embeddings,
+            max_positions=common.max_position_embeddings or default_positions,
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *end_ids})),
             sampling=sampling,
             fp8=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
+            overrides=overrides,
         )
+
+    def with_text_of(self, folder: Path) -> Self:
+        """Returns a copy whose `text` is that folder's config.json, under the same overrides."""
+        changes = files.parse(JsonObject, self.overrides, "--hf-overrides")
+        merged = override(files.read(JsonObject, folder / "config.json"), changes)
+        return replace(self, text=json.dumps(merged))
 
     def check_length(self, max_model_len: int | None) -> None:
         if (max_model_len or 0) > self.max_positions:

@@ -4,9 +4,9 @@ They are written in place, so graphs and tapes outlive an update. They do not ou
 An update may also untie the model's head, and the runner then captures its graphs again.
 """
 
+import json
 import mmap
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from math import prod
 from pathlib import Path
 from threading import Lock
@@ -96,9 +96,11 @@ class WeightStore:
 
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns the digest of its weights."""
-        config = replace(self._config, folder=Path(folder)) if folder else self._config
-        self._targets.match(loader.describe(config.folder), are_files=True)
-        return weights_digest(config.folder)
+        path = Path(folder or self._config.folder)
+        digest = self._fitting_digest(path)
+        if (path / "config.json").exists():
+            self._check_config(path)
+        return digest
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
         if self.id == weights.id:
@@ -208,8 +210,23 @@ class WeightStore:
             parked.copy_(weight, non_blocking=True)
         mark(self._device).wait()
 
+    def _fitting_digest(self, folder: Path) -> str:
+        self._targets.match(loader.describe(folder), are_files=True)
+        return weights_digest(folder)
+
+    def _check_config(self, folder: Path) -> None:
+        """Raises if the folder's weights are meant for other settings than the model has."""
+        ours, theirs = map(self._model.meaning, (self._config, self._config.with_text_of(folder)))
+        for key, value in ours.items():
+            if theirs.get(key) != value:
+                raise BatonError(
+                    f"{folder / 'config.json'} has {key} {json.dumps(theirs.get(key))}, but the "
+                    f"served model has {json.dumps(value)}. An update changes only weights; start "
+                    "new nodes from that folder"
+                )
+
     def _expect(self, folder: str, wanted: str) -> None:
-        if self.inspect(folder) != wanted:
+        if self._fitting_digest(Path(folder or self._config.folder)) != wanted:
             raise BatonError(f"{folder or self._config.folder} no longer holds those weights")
 
     def _terms(self, weights_id: str, weights: Iterable[Tensor]) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.core.units import gib
 from baton.kernels.batch import PagedBatch
@@ -70,6 +71,11 @@ class CausalModel(nn.Module, ABC):
     predictor: Predictor | None = None
     ties_head: bool  # `tie_word_embeddings`; see `baton.models.tying`
     lm_head: Embedding | None  # None while the embeddings serve as the head
+
+    @classmethod
+    @abstractmethod
+    def meaning(cls, model_config: ModelConfig) -> JsonObject:
+        """Returns the settings that decide what it computes, however config.json spells them."""
 
     def add_predictor(self) -> None:
         """Before `divide`. Its weights are among the `skipped`, and `geometry` gains its layer."""

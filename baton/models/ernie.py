@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
 from baton.kernels.batch import Routing
 from baton.models.base import NO_PREDICTOR
@@ -60,6 +61,10 @@ class ErnieMoeConfig(ErnieConfig):
     moe_gate_act: Literal["softmax"] = "softmax"
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False
+
+    def meaning(self) -> JsonObject:
+        last, final = self.moe_layer_end_index, self.num_hidden_layers - 1
+        return super().meaning() | {"moe_layer_end_index": last if 0 <= last < final else final}
 
     def has_experts(self, layer: int) -> bool:
         last = self.moe_layer_end_index if self.moe_layer_end_index >= 0 else self.num_hidden_layers

@@ -22,6 +22,7 @@ class Idefics3Config(BaseModel):
     model_type: Literal["idefics3"] = "idefics3"
     text_config: JsonObject
     vision_config: SiglipConfig
+    image_token_id: int
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool = False
     is_causal: Literal[True] | None = None
@@ -61,6 +62,16 @@ class Idefics3(VisionModel):
         self.geometry, self.tiling = self.text_model.geometry, tiling
         self._mean = torch.tensor(tiling.preprocessing.image_mean, device=device)
         self._std = torch.tensor(tiling.preprocessing.image_std, device=device)
+
+    @classmethod
+    def meaning(cls, model_config: ModelConfig) -> JsonObject:
+        config = model_config.parse(Idefics3Config)
+        text = Llama.meaning(replace(model_config, text=json.dumps(config.text_config)))
+        return (
+            config.model_dump(include={"scale_factor", "image_token_id"})
+            | {f"text_config.{key}": value for key, value in text.items()}
+            | {f"vision_config.{key}": value for key, value in config.vision_config}
+        )
 
     def divide(self, group: Group) -> None:
         """Each rank has the whole vision encoder."""

@@ -19,6 +19,15 @@ from baton.models.group import Group
 from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
 from baton.models.rope import RopeConfig, cos_sin_table
 
+_NOT_COMPARED = {
+    # `meaning` gives these in another form.
+    *("rope_scaling", "rope_parameters", "original_max_position_embeddings", "layer_types"),
+    # Every value that passes means the same.
+    *("model_type", "is_causal", "per_layer_config"),
+    # These say which weights are stored, or for how long a text.
+    *("tie_word_embeddings", "num_nextn_predict_layers", "max_position_embeddings"),
+}
+
 
 class LlamaConfig(BaseModel):
     """The keys of config.json that decide what a model computes, with transformers' defaults.
@@ -81,14 +90,32 @@ class LlamaConfig(BaseModel):
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
         return self
 
+    def meaning(self) -> JsonObject:
+        """Returns the settings that decide what given weights compute, each in one spelling."""
+        rope = self.rope.model_dump(exclude={"original_max_position_embeddings"})
+        if self.rope.rope_type in ("llama3", "yarn"):
+            rope["original_max_position_embeddings"] = self._original_context
+        _, _, kv_heads, head_dim, _ = self.geometry
+        resolved = {
+            "rope_theta": self._theta,
+            "num_key_value_heads": kv_heads,
+            "head_dim": head_dim,
+        }
+        return self.model_dump(exclude=_NOT_COMPARED) | rope | resolved | self._windows
+
+    @property
+    def _windows(self) -> dict[str, int | None]:
+        """The limits on attention that are in use."""
+        is_typed = self.layer_types is not None
+        slides = not is_typed or "sliding_attention" in (self.layer_types or ())
+        return {
+            "sliding_window": self.sliding_window if slides else None,
+            "attention_chunk_size": None if is_typed else self.attention_chunk_size,
+        }
+
     def check_windows(self, max_len: int) -> None:
         """Raises if a token would attend to only some of those before it."""
-        windows = {"sliding_window": self.sliding_window}
-        if self.layer_types is None:
-            windows["attention_chunk_size"] = self.attention_chunk_size
-        elif "sliding_attention" not in self.layer_types:
-            return
-        for key, window in windows.items():
+        for key, window in self._windows.items():
             if window and window < max_len:
                 raise BatonError(
                     f"config.json: {key} is {window:,}, less than the model length of "
@@ -114,13 +141,20 @@ class LlamaConfig(BaseModel):
     def rotary_dim(self) -> int:
         return self.geometry.head_dim
 
-    def cos_sin(self, max_len: int, device: torch.device) -> Tensor:
-        theta = self.rope.rope_theta or self.rope_theta
-        context = (
+    @property
+    def _theta(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
+
+    @property
+    def _original_context(self) -> int:
+        return (
             self.original_max_position_embeddings
             or self.rope.original_max_position_embeddings
             or self.max_position_embeddings
         )
+
+    def cos_sin(self, max_len: int, device: torch.device) -> Tensor:
+        theta, context = self._theta, self._original_context
         return cos_sin_table(self.rope, theta, context, self.rotary_dim, max_len, device)
 
     @model_validator(mode="after")
@@ -240,6 +274,10 @@ class Decoder(CausalModel, Generic[Config]):
         self.ties_head = tied = config.tie_word_embeddings
         self.lm_head = None if tied else Embedding(config.vocab_size, config.hidden_size)
         self._cos_sin = config.cos_sin(max_len, device)
+
+    @classmethod
+    def meaning(cls, model_config: ModelConfig) -> JsonObject:
+        return model_config.parse(cls.config_type).meaning()
 
     def attention(self, layer: int) -> SelfAttention:
         return Attention(self.config, layer)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
+from baton.checkpoint.config import JsonObject
 from baton.kernels.batch import Routing
 from baton.models.experts import Mixture
 from baton.models.layers import Linear, SwiGLU
@@ -28,6 +29,9 @@ class Qwen3MoeConfig(LlamaConfig):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
     use_sliding_window: Literal[False] = False
+
+    def meaning(self) -> JsonObject:
+        return super().meaning() | {"mlp_only_layers": [*sorted(self.mlp_only_layers or ())]}
 
 
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):

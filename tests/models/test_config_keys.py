@@ -11,6 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.models import deepseek_v3, ernie, llama, mistral, qwen2, qwen3, qwen3_moe
 from baton.models.idefics3 import Idefics3Config
+from baton.models.loader import FAMILIES
 from baton.models.siglip import SiglipConfig
 from tests.support.checkpoints import YARN, write_random
 from tests.support.engine import Engine, request
@@ -65,6 +66,14 @@ def test_an_absent_key_has_the_default_of_transformers(family):
     assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
     assert ours.rotary_dim == getattr(theirs, "head_dim", ours.hidden_size // ours.geometry.heads)
     assert ours.geometry.is_latent or ours.geometry.kv_heads == theirs.num_key_value_heads
+
+
+@pytest.mark.parametrize("architecture", [name for name in FAMILIES if "CausalLM" in name])
+def test_an_absent_length_limit_is_the_default_of_transformers(tmp_path, architecture):
+    theirs = AutoConfig.for_model(FAMILIES[architecture].config_type.model_types[0])
+    stored = {"architectures": [architecture], "vocab_size": 99}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    assert ModelConfig.read(tmp_path).max_positions == theirs.max_position_embeddings
 
 
 @pytest.fixture(scope="module")
