@@ -236,7 +236,7 @@ class Dispatcher:
         self.enqueue(job, first=True)
 
     def _choose_checkpoint(self) -> None:
-        self.served.choose(self.nodes.values(), self.regime.weights)
+        self.served.choose(self.nodes.values(), self.regime)
         self._queue.bring_back(None)
 
     def _give_up_stranded(self, elapsed_s: float) -> None:

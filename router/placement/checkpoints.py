@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from baton.core.checkpoint import Checkpoint
-from baton.core.regime import Weights
+from baton.core.regime import NO_WEIGHTS, Regime, Weights
 from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
@@ -31,14 +31,15 @@ class ServedCheckpoint:
     def can_decode(self, checkpoint: Checkpoint, weights: Weights) -> bool:
         return any(checkpoint.matches(other, weights) for other in self._decodable)
 
-    def choose(self, nodes: Collection[NodeView], weights: Weights) -> None:
+    def choose(self, nodes: Collection[NodeView], regime: Regime) -> None:
         """Chooses again, and marks the nodes that have another checkpoint."""
+        weights = regime.weights
         usable = [node for node in nodes if self.shares_tokenizer(node)]
         before, self._since_unix_s = self._since_unix_s, {}
         for info in sorted((node.info for node in usable), key=lambda i: i.started_unix_s):
             since_s = min(info.started_unix_s, before.get(info.checkpoint, info.started_unix_s))
             self._since_unix_s.setdefault(info.checkpoint, since_s)
-        self._decodable = {n.info.checkpoint for n in usable if n.decodes and n.is_in_service}
+        self._decodable = self._candidates(usable, regime)
         if self._decodable:
             self._serve(min(self._decodable, key=lambda each: self._rank(each, weights)), weights)
         for node in nodes:
@@ -46,6 +47,22 @@ class ServedCheckpoint:
             if mismatch and not node.mismatch:
                 log.warning("%s is mismatched, and gets no new request: %s", node.info.id, mismatch)
             node.mismatch = mismatch
+
+    def _candidates(self, nodes: Collection[NodeView], regime: Regime) -> set[Checkpoint]:
+        """Returns the checkpoints that can decode. A stale node counts only if all are stale.
+
+        During an update or a sleep, nodes get their weights in any order, so the served one stays.
+        """
+        decoders = [node.info for node in nodes if node.decodes and node.is_in_service]
+        present = {info.checkpoint for info in decoders}
+        loaded = {
+            info.checkpoint
+            for info in decoders
+            if info.fingerprint.weights == regime.weights.id != NO_WEIGHTS
+        }
+        if self.current in present and not (loaded and regime.is_open):
+            loaded.add(self.current)
+        return loaded or present
 
     def _rank(self, checkpoint: Checkpoint, weights: Weights) -> tuple[bool, bool, float, str]:
         """Next best to the router's own checkpoint is its weights, under flags that it lacks."""

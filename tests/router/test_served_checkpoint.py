@@ -8,7 +8,7 @@ import pytest
 
 from baton.core.checkpoint import Checkpoint
 from baton.core.node import NodeState
-from baton.core.regime import Regime, Weights
+from baton.core.regime import NO_WEIGHTS, Regime, Weights
 from baton.core.settings import RouterSettings
 from router.dispatcher import STRANDED_S, Dispatcher
 from router.job import Job
@@ -162,3 +162,31 @@ def test_an_update_joins_nodes_that_differed_in_weights_but_not_in_config():
     assert mismatches(cluster) == {"mixed-2": "rope_theta is 2, not 1"}
     assert cluster.dispatcher.checkpoint_id == with_rope(1, "fresh").id(Weights())
     assert cluster.dispatcher.served.fallbacks == 0
+
+
+def holding(weights_id, node):
+    return replace(node.info, fingerprint=replace(node.info.fingerprint, weights=weights_id))
+
+
+def test_a_node_that_restarts_without_its_weights_does_not_win_the_router_back():
+    dispatcher, restarted = Dispatcher(RouterSettings()), FakeNode("mixed-0", checkpoint=OLD)
+    dispatcher.prefer(OLD)
+    join(dispatcher, FakeNode("mixed-1", checkpoint=NEW))
+    dispatcher.node_up(holding(NO_WEIGHTS, restarted), restarted.machine.status())
+    assert dispatcher.served.current == NEW
+    dispatcher.receive("mixed-0", restarted.info)
+    assert dispatcher.served.current == OLD
+
+
+@pytest.mark.parametrize(("updated", "served"), [([1], 1), ([1, 0], 0)])
+def test_after_an_update_a_router_serves_a_config_whose_nodes_took_it(updated, served):
+    nodes = [FakeNode(f"mixed-{i}", checkpoint=with_rope(i)) for i in range(2)]
+    dispatcher, weights = Dispatcher(RouterSettings()), Weights("minted", "1")
+    for node in nodes:
+        join(dispatcher, node)
+    dispatcher.adopt(Regime(1, paused=True, weights=weights))
+    for index in updated:
+        dispatcher.receive(f"mixed-{index}", holding("minted", nodes[index]))
+        assert dispatcher.served.current == with_rope(0)
+    dispatcher.adopt(Regime(2, weights=weights))
+    assert (dispatcher.served.current, dispatcher.served.fallbacks) == (with_rope(served), served)
