@@ -169,8 +169,10 @@ class CompletionBody(GeneratingBody):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     def for_reply(self) -> JsonObject:
-        echoed = (self.prompt_token_ids or self.prompt) if self.echo else None
-        return super().for_reply() | {"prompt": echoed}
+        """A prompt of ids is left empty, since its request has them packed."""
+        sources = (self.echo and (self.prompt_token_ids or self.prompt)) or []
+        echoed = [source if isinstance(source, str) else [] for source in sources]
+        return super().for_reply() | {"prompt": echoed or None}
 
     @property
     def wanted_logprobs(self) -> int | None:

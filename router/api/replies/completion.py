@@ -47,4 +47,5 @@ class CompletionReply(Reply[CompletionBody]):
     def _prompt_text(self, choice: Choice) -> str:
         if isinstance(source := self._source(choice), str):
             return source
-        return self._tokenizer.decode(source, skip_special_tokens=self._body.skip_special_tokens)
+        token_ids = choice.job.request.token_ids
+        return self._tokenizer.decode(token_ids, skip_special_tokens=self._body.skip_special_tokens)
