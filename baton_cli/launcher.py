@@ -6,13 +6,14 @@ import secrets
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.digests import WeightsDigest
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core import addresses
 from baton.core.errors import BatonError
@@ -125,6 +126,9 @@ def prepare(
         SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides, order.checkpoint.quantization)
+    if order.checkpoint.load_format is LoadFormat.AUTO:
+        with suppress(BatonError):  # the weights have yet to be fetched
+            WeightsDigest(folder)  # the ranks will find the digests remembered
     divided = tuple({*sizes(order.topology, order.engine).values()} - {1})
     probe = ProbeSpec(config, order.engine, order.transfer, divided)
     survey = asyncio.run(ask("probe", probe, Survey))
