@@ -16,6 +16,7 @@ from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -82,7 +83,11 @@ class HttpConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except HttpParserError:
+            self.refuse(HTTPStatus.BAD_REQUEST, "this is not a valid HTTP/1.1 request")
         if self._header_bytes > MAX_HEADER_BYTES:
             reason = f"the headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB"
             self.refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, reason)
@@ -93,6 +98,8 @@ class HttpConnection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return  # `_parse` reads it again
         if len(self.pipeline) >= MAX_PIPELINED:
             self._reset()
             raise ConnectionAbortedError  # stops the parser
@@ -109,17 +116,15 @@ class HttpConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._awaiting, self._waited_s, self._header_bytes = _Awaiting.NEXT_REQUEST, 0.0, 0
         self._uploaded_bytes = 0
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        if self._is_answered and not self.transport.get_write_buffer_size():
-            self._idle[self] = None
-
-    def send_400_response(self, msg: str) -> None:
-        self.refuse(HTTPStatus.BAD_REQUEST, "this is not a valid HTTP/1.1 request")
+        self.loop.call_soon(self._note_if_idle)  # uvloop may hold the last write until then
 
     def timeout_keep_alive_handler(self) -> None:
         """Does nothing: any byte cancels uvicorn's timer, so `check` keeps this deadline."""
@@ -131,8 +136,7 @@ class HttpConnection(HttpToolsProtocol):
             self._check_download(buffered_bytes)
         else:
             self._unread_bytes, self._unread_s = 0, 0.0
-            if self._is_answered:
-                self._idle[self] = None
+            self._note_if_idle()
 
         if self._awaiting is _Awaiting.BODY:
             self._check_upload(is_full, is_stopping)
@@ -166,6 +170,29 @@ class HttpConnection(HttpToolsProtocol):
     @property
     def _is_answered(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
+
+    def _note_if_idle(self) -> None:
+        transport = self.transport
+        if self._is_answered and not (transport.is_closing() or transport.get_write_buffer_size()):
+            self._idle[self] = None
+
+    def _parse(self, data: bytes) -> None:
+        """Serves a request that offers another protocol, as Java's client does, without the offer.
+
+        The parser skips the body of such a request, and would take it for the next request.
+        """
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except HttpParserUpgrade as upgrade:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    raise HttpParserError from None
+                lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = HttpRequestParser(self)
 
     def _check_upload(self, is_full: bool, is_stopping: bool) -> None:
         deadlines, cycle = self._deadlines, self.cycle

@@ -135,6 +135,22 @@ def test_a_connection_without_whole_headers_gets_a_408(sent):
         assert is_closed(client)
 
 
+@pytest.mark.parametrize("first_bytes", [0, 2, 5])
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(first_bytes):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+    with Site() as site:
+        client = site.begin(post("/", 5, offer) + b"hello"[:first_bytes])
+        client.sendall(b"hello"[first_bytes:])
+        assert answer(client) == (200, b"5")
+        client.sendall(get("/"))
+        assert answer(client) == (200, b"0")
+
+
+def test_a_tunnel_is_refused():
+    with Site() as site:
+        assert answer(site.connect(b"CONNECT a:1 HTTP/1.1\r\nhost: a\r\n\r\n"))[0] == 400
+
+
 def test_trickled_headers_of_a_second_request_get_no_more_time():
     with Site(headers_s=1) as site:
         client = site.connect(get("/"))
