@@ -1,6 +1,7 @@
 """Who may call which routes."""
 
 import hmac
+import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from http import HTTPStatus
@@ -14,6 +15,9 @@ from baton.core.settings import RouterSettings, as_list
 
 _SHOWN_CHARS = 100  # of a header, in an error
 _MAX_HOST_CHARS = 300
+_PROXY_HEADER = re.compile(
+    r"forwarded|via|x-forwarded-[a-z]+|(x-real|[a-z]+-(client|connecting))-ip"
+)
 
 
 class Access:
@@ -42,6 +46,12 @@ class Access:
         if not _is_this_machine(host) or is_cross_site or not _is_same_origin(origin, host):
             raise _forbidden(
                 "operator routes refuse other sites and host names unless --admin-key is set"
+            )
+        # A proxy on this host makes its clients look local, and may put our address in Host.
+        if header := next(filter(_PROXY_HEADER.fullmatch, request.headers), None):
+            raise _forbidden(
+                f"operator routes need --admin-key behind a proxy, and this request has the header "
+                f"{header[:_SHOWN_CHARS]}"
             )
 
     def _require_known_site(self, host: str, origin: str, is_cross_site: bool) -> None:

@@ -79,6 +79,12 @@ def test_another_site_cannot_use_the_model(server, headers, flag):
         ({"host": "a.corp.example", "origin": "https://a.corp.example"}, 403),
         ({"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}, 403),
         ({"origin": SITE, "sec-fetch-site": "cross-site"}, 403),
+        ({"X-Forwarded-For": "203.0.113.7"}, 403),
+        ({"x-forwarded-proto": "https"}, 403),
+        ({"forwarded": "for=203.0.113.7"}, 403),
+        ({"via": "1.1 proxy.example"}, 403),
+        ({"x-real-ip": "203.0.113.7"}, 403),
+        ({"cf-connecting-ip": "203.0.113.7"}, 403),
     ],
 )
 def test_allowed_names_and_sites_open_only_the_client_routes(server, headers, operator_status):
@@ -109,6 +115,14 @@ def test_which_routers_check_the_site(settings, origin, is_served):
     else:
         with pytest.raises(RequestError, match="no API key"):
             asyncio.run(checking)
+
+
+def test_the_admin_key_opens_the_operator_routes_through_a_proxy():
+    headers = [(b"x-forwarded-for", b"203.0.113.7"), (b"authorization", b"Bearer k")]
+    request = Request({"type": "http", "headers": headers})
+    asyncio.run(Access(RouterSettings(admin_key="k")).operator(request))
+    with pytest.raises(RequestError, match=r"--admin-key behind a proxy.*x-forwarded-for"):
+        asyncio.run(Access(RouterSettings()).operator(request))
 
 
 def operator_lines(server):
