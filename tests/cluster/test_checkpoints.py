@@ -46,6 +46,7 @@ def test_a_router_serves_its_own_checkpoint_until_only_another_is_left(
         router = hosts.add_router().wait()
         wanted = {"mixed-own": "ready", "mixed-tuned": "mismatched"}
         eventually(lambda: states(router) == wanted, timeout_s=240)
+        eventually(lambda: router.call("/health")[0] == 200)  # it first waits for more nodes
         own, tuned = (router.nodes()[name]["checkpoint"] for name in wanted)
         assert {served_by(router, tiny_reference) for _ in range(4)} == {own} != {tuned}
 
