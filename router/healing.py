@@ -53,7 +53,7 @@ class Healer:
             for other in self._cluster.nodes
             if other.info.fingerprint.weights == weights.id
             and len(other.info.ranks) == len(node.info.ranks)
-            and (weights.id != FIRST_WEIGHTS or other.info.checkpoint == node.info.checkpoint)
+            and node.info.checkpoint.can_borrow(other.info.checkpoint, weights)
         ]
 
     async def _heal(self, node: NodeView) -> None:

@@ -30,6 +30,16 @@ class Checkpoint:
     def matches(self, other: "Checkpoint", current: Weights) -> bool:
         return self.id(current) == other.id(current)
 
+    def can_borrow(self, lender: "Checkpoint", current: Weights) -> bool:
+        """Whether the weights that a node of `lender` holds are meant for this config too.
+
+        After an update they are if the nodes share a config, or were started from the same weight
+        files and so differ only in their flags.
+        """
+        if current.id == FIRST_WEIGHTS:
+            return self == lender
+        return self.settings == lender.settings or self.weights_digest == lender.weights_digest
+
     def difference(self, served: "Checkpoint", current: Weights) -> str | None:
         """Says how this checkpoint differs from the served one, with both values."""
         ours, theirs = _shown_settings(self), _shown_settings(served)

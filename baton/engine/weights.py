@@ -97,10 +97,10 @@ class WeightStore:
     def inspect(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns the digest of its weights."""
         path = Path(folder or self._config.folder)
-        digest = self._fitting_digest(path)
+        self._targets.match(loader.describe(path), are_files=True)
         if (path / "config.json").exists():
             self._check_config(path)
-        return digest
+        return weights_digest(path)
 
     def fetch(self, weights: Weights, lender: str | None) -> None:
         if self.id == weights.id:
@@ -210,10 +210,6 @@ class WeightStore:
             parked.copy_(weight, non_blocking=True)
         mark(self._device).wait()
 
-    def _fitting_digest(self, folder: Path) -> str:
-        self._targets.match(loader.describe(folder), are_files=True)
-        return weights_digest(folder)
-
     def _check_config(self, folder: Path) -> None:
         """Raises if the folder's weights are meant for other settings than the model has."""
         ours, theirs = map(self._model.meaning, (self._config, self._config.with_text_of(folder)))
@@ -221,12 +217,12 @@ class WeightStore:
             if theirs.get(key) != value:
                 raise BatonError(
                     f"{folder / 'config.json'} has {key} {json.dumps(theirs.get(key))}, but the "
-                    f"served model has {json.dumps(value)}. An update changes only weights; start "
-                    "new nodes from that folder"
+                    f"served model has {json.dumps(value)}. An update changes only weights; "
+                    "restart the cluster from that folder"
                 )
 
     def _expect(self, folder: str, wanted: str) -> None:
-        if self._fitting_digest(Path(folder or self._config.folder)) != wanted:
+        if self.inspect(folder) != wanted:
             raise BatonError(f"{folder or self._config.folder} no longer holds those weights")
 
     def _terms(self, weights_id: str, weights: Iterable[Tensor]) -> str:

@@ -11,6 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.digests import weights_digest
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
+from baton.core.regime import NO_WEIGHTS, Weights
 from baton.core.settings import LoadFormat
 from baton.engine.weights import WeightStore
 from baton.models.loader import load
@@ -97,3 +98,12 @@ def test_both_parts_of_a_vision_models_config_are_compared(tmp_path, part, key):
     edit(tmp_path, lambda config: config | {part: config[part] | {key: 0.5}})
     with pytest.raises(BatonError, match=f"{part}.{key} 0.5"):
         store.inspect("")
+
+
+def test_a_node_that_joins_with_another_config_does_not_load_an_earlier_update(folders):
+    served, trained = folders
+    edit(served, lambda config: config | {"rms_norm_eps": 0.5})
+    store = store_of(served)
+    with pytest.raises(BatonError, match="rms_norm_eps"):
+        store.fetch(Weights("minted", "1", str(trained), weights_digest(trained)), None)
+    assert store.id == NO_WEIGHTS

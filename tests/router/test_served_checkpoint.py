@@ -190,3 +190,17 @@ def test_after_an_update_a_router_serves_a_config_whose_nodes_took_it(updated, s
         assert dispatcher.served.current == with_rope(0)
     dispatcher.adopt(Regime(2, weights=weights))
     assert (dispatcher.served.current, dispatcher.served.fallbacks) == (with_rope(served), served)
+
+
+@pytest.mark.parametrize(
+    ("joiner", "first", "updated"),
+    [
+        (with_rope(1), True, True),
+        (with_rope(1, "tuned"), False, True),
+        (with_rope(2), False, True),
+        (with_rope(2, "tuned"), False, False),
+    ],
+)
+def test_a_node_of_another_model_borrows_no_weights(joiner, first, updated):
+    assert joiner.can_borrow(with_rope(1), Weights()) == first
+    assert joiner.can_borrow(with_rope(1), Weights("minted")) == updated
