@@ -3,13 +3,14 @@
 from dataclasses import asdict
 from http import HTTPStatus
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from baton.core.errors import RequestError
 from baton.core.messages import Verb
 from baton.core.move import Move
 from baton.core.regime import NO_WEIGHTS
 from router.api import records
+from router.api.audit import audited
 from router.api.replies.encoding import Json, encode
 from router.api.responses import json_response
 from router.cluster import Cluster
@@ -55,8 +56,9 @@ def routes(
         return json_response(record.encode())
 
     @api.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Json:
-        await cluster.command(cluster.nodes, Verb.RESET_CACHE)
+    async def reset_prefix_cache(http: Request) -> Json:
+        with audited(http, "a reset of the prefix cache"):
+            await cluster.command(cluster.nodes, Verb.RESET_CACHE)
         return {"success": True}
 
     return api

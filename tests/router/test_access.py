@@ -147,6 +147,7 @@ def test_each_change_leaves_one_line_with_who_asked(server, tiny_model):
         ("/clear_load_weight", None, "a sleep", {"sleep_level": 2}),
         ("/update_model_weight", None, "a weight update and a wake-up", {}),
         ("/v1/abort_requests", {}, "an abort of every request", {}),
+        ("/reset_prefix_cache", {}, "a reset of the prefix cache", {}),
         (f"{node}/drain?grace_s=1", {}, "a drain", {"node": "mixed-0", "grace_s": 1}),
         (f"{node}/undrain", {}, "an undrain", {"node": "mixed-0"}),
         (f"{node}/role", {"role": "decode"}, "a role change", {"role": "decode"}),
