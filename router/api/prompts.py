@@ -44,6 +44,9 @@ class Prompter:
                 message["thinking"] = message["reasoning"]
         tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
         variables = {"add_generation_prompt": True, "documents": None} | chat.chat_template_kwargs
+        if effort := chat.reasoning_effort:
+            variables["reasoning_effort"] = effort
+            variables.setdefault("enable_thinking", effort != "none")
         if continues or chat.add_generation_prompt is not None:
             variables["add_generation_prompt"] = bool(chat.add_generation_prompt)
 

@@ -157,3 +157,17 @@ def test_what_cannot_be_shown_is_refused_by_name(render, messages, fields, param
     with pytest.raises(RequestError) as refusal:
         render("{{ messages[-1].content }}", messages, **fields)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({}, "/"),
+        ({"reasoning_effort": "high"}, "high/True"),
+        ({"reasoning_effort": "none"}, "none/False"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low/0"),
+    ],
+)
+def test_the_template_is_told_the_reasoning_effort(render, fields, told):
+    template = each_message(TEXT) + "{{ reasoning_effort }}/{{ enable_thinking }}"
+    assert render(template, HISTORY[:1], **fields) == f"[user|Rain?]{told}"

@@ -162,6 +162,7 @@ class Conversation(Part):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: JsonObject = Field({})
+    reasoning_effort: str | None = Field(None, max_length=_PLAIN_CHARACTERS)
 
     @property
     def links(self) -> list[Link]:
