@@ -26,9 +26,9 @@ class MaskWorker:
         self._matchers: dict[int, LLMatcher] = {}
         self._misfits: set[int] = set()
 
-    def compile(self, grammar: str) -> None:
+    def compile(self, grammar: str) -> Mask:
         self._first = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        self._first.compute_bitmask()  # the first is the slowest, and leaves tables to its copies
+        return _mask_of(self._first)  # the first is the slowest, and leaves tables to its copies
 
     def masks(self, dropped: list[int], advances: list[Advance]) -> list[Mask]:
         for number in dropped:
@@ -45,7 +45,11 @@ class MaskWorker:
                 break
             if matcher.try_consume_tokens([token_id]) != 1:
                 self._misfits.add(number)
-        bits, error = matcher.compute_bitmask(), None
-        if matcher.is_error():
-            error = matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARACTERS]
-        return Mask(bits, number not in self._misfits, error)
+        return _mask_of(matcher, number not in self._misfits)
+
+
+def _mask_of(matcher: LLMatcher, fits: bool = True) -> Mask:
+    bits, error = matcher.compute_bitmask(), None
+    if matcher.is_error():
+        error = matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARACTERS]
+    return Mask(bits, fits, error)

@@ -1,6 +1,7 @@
 """Follows sequences through their grammars, each of which has a worker process of its own.
 
-So a grammar that crashes, or passes its budget, ends only the sequences that use it.
+So a grammar that crashes, or passes its budget, ends only the sequences that use it. A step
+waits a short time for its masks, and goes on without the sequences whose masks take longer.
 """
 
 import time
@@ -16,12 +17,18 @@ from baton.sandbox.protocol import Budget
 from baton.sandbox.workers import Cause, ForkServer, Worker, WorkerError
 
 COMPILE = Budget(10.0, 384 << 20)  # more than a router allows, whose processor may be quicker
-# The masks of one grammar in one step, for which every sequence in the step waits.
-STEP_CPU_S, MASK_CPU_S, TOKEN_CPU_S = 0.2, 0.01, 0.0002
+# For the masks of one grammar in one step: the first, each further one, and each token to take in.
+STEP_CPU_S, MASK_CPU_S, TOKEN_CPU_S = 1.0, 0.02, 0.0002
+WAIT_S = 0.1  # of a step, for all the masks that it has asked for
+_LATE_WAIT_S = 0.002  # for those that an earlier step gave up on, or an idle node would spin
 MATCHER_BYTES = 1 << 20  # besides the memory for compiling
 _IDLE_WORKERS = 32
 _IDLE_BYTES = 256 << 20
 _AWAITED_S = 60.0  # for a prepared sequence to get through its prompt
+
+
+class MaskPendingError(Exception):
+    """The worker is still computing this mask."""
 
 
 class _Grammar:
@@ -33,6 +40,7 @@ class _Grammar:
         self.awaited_until_s = 0.0
         self.worker: Worker[MaskWorker] | None = None
         self.error: str | None = None
+        self.first_mask: Mask | None = None
         self._text = text
         self._server = server
         self._lock = Lock()
@@ -43,7 +51,7 @@ class _Grammar:
                 return
             try:
                 worker = self._server.fork()
-                worker.begin(COMPILE, MaskWorker.compile, self._text)()
+                self.first_mask = worker.begin(COMPILE, MaskWorker.compile, self._text)()
                 self.worker = worker
             except (RequestError, RuntimeError) as error:
                 self.error = _reason("compiling it", error)
@@ -75,6 +83,9 @@ class _Grammar:
 
         return finish
 
+    def has_answered(self, timeout_s: float) -> bool:
+        return bool(self.error) or not self.worker or self.worker.has_answered(timeout_s)
+
     def _fail(self, matchers: list["Matcher"]) -> None:
         for matcher in matchers:
             matcher.mask = Mask(b"", error=self.error)
@@ -99,11 +110,13 @@ class Matcher:
         self._owner.behind.add(self)
 
     def next_mask(self) -> Mask:
-        """Computes those of all the matchers that have been pushed a token, in one go."""
+        """Raises `MaskPendingError` until `Matchers.catch_up` has brought it."""
+        if not self._token_ids:
+            if not self.grammar.first_mask:
+                self.grammar.compile()
+            return self.grammar.first_mask or Mask(b"", error=self.grammar.error)
         if self.mask is None:
-            self._owner.behind.add(self)
-            self._owner.catch_up()
-        assert self.mask
+            raise MaskPendingError
         return self.mask
 
     def advance_on(self, worker: Worker[MaskWorker]) -> Advance:
@@ -117,6 +130,7 @@ class Matchers:
         self.behind = weakref.WeakSet[Matcher]()  # those that have no mask for their next token
         self._server = ForkServer(MaskWorker, tokenizer, size, end_ids)
         self._grammars: dict[str, _Grammar] = {}  # the least recently used first
+        self._busy: dict[_Grammar, Callable[[], None]] = {}  # with what takes their masks
         self._numbers = count()
         self._lock = Lock()
 
@@ -138,17 +152,25 @@ class Matchers:
             matcher = Matcher(grammar, next(self._numbers), self)
             grammar.matchers.add(matcher)
             grammar.awaited_until_s = 0.0
-        self.behind.add(matcher)
         return matcher
 
     def catch_up(self) -> None:
-        """The workers of different grammars compute at the same time."""
+        """Asks for all missing masks, and waits `WAIT_S` at most. Workers compute side by side."""
+        if not (self._busy or self.behind):
+            return
+        start_s = time.monotonic()
+        self._collect(list(self._busy), start_s + min(_LATE_WAIT_S, WAIT_S))
         groups: defaultdict[_Grammar, list[Matcher]] = defaultdict(list)
-        for matcher in self.behind:
+        for matcher in [each for each in self.behind if each.grammar not in self._busy]:
             groups[matcher.grammar].append(matcher)
-        self.behind.clear()
-        for finish in [grammar.begin(matchers) for grammar, matchers in groups.items()]:
-            finish()
+            self.behind.remove(matcher)
+        self._busy |= {grammar: grammar.begin(matchers) for grammar, matchers in groups.items()}
+        self._collect(list(groups), start_s + WAIT_S)
+
+    def _collect(self, grammars: list[_Grammar], deadline_s: float) -> None:
+        for grammar in grammars:
+            if grammar.has_answered(deadline_s - time.monotonic()):
+                self._busy.pop(grammar)()
 
     def _use(self, text: str) -> _Grammar:
         known = self._grammars.pop(text, None)

@@ -38,6 +38,7 @@ class PendingResult:
         readings: Mapping[int, PendingReading],
         failures: Mapping[int, str],
         guesses: Guesses | None = None,
+        deferred: frozenset[int] = frozenset(),
     ) -> None:
         self._step = step
         self._marks = marks
@@ -45,6 +46,7 @@ class PendingResult:
         self._readings = readings
         self._failures = failures
         self._guesses = guesses
+        self._deferred = deferred
         self._token_ids = token_ids.to("cpu", non_blocking=True)
         self._copied = mark(token_ids.device)
 
@@ -75,13 +77,17 @@ class PendingResult:
             logprobs = scores.read() if scores else [None] * len(spans)
             for span, token in zip(spans, map(Token, token_ids.tolist(), logprobs), strict=True):
                 tokens[span] += (token,)
+        for span in self._deferred:
+            tokens[span] = ()
         readings = {span: read() for span, read in self._readings.items()}
         made = self._guesses
         guesses = dict(zip(made.spans, made.token_ids.tolist(), strict=True)) if made else {}
         non_finite = {span for span, reading in readings.items() if not _is_finite(reading)}
         if NO_TOKEN in drawn:
             non_finite |= {span for span, token_id in enumerate(drawn) if token_id == NO_TOKEN}
-        return StepResult(tokens, readings, self._failures, guesses, frozenset(non_finite))
+        return StepResult(
+            tokens, readings, self._failures, guesses, frozenset(non_finite), self._deferred
+        )
 
 
 def _is_finite(reading: Reading) -> bool:

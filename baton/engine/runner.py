@@ -137,14 +137,16 @@ class ModelRunner:
             token_ids = graph.replay(written)
         else:
             token_ids = self._compute(inputs, shape, written, step)
-        picks, failures = list[Picks](), dict[int, str]()
+        picks, failures, deferred = list[Picks](), dict[int, str](), frozenset[int]()
         if second_look:
-            picks, failures = self._sampler.finish(second_look, self._logits, token_ids)
+            picks, failures, deferred = self._sampler.finish(second_look, self._logits, token_ids)
             self._feed.remember(token_ids, inputs, shape)
 
         marks = StepMarks(self._last_end, start, mark(self._device))
         self._last_end = marks.end
-        self._previous = PendingResult(step, marks, token_ids, picks, readings, failures, guesses)
+        self._previous = PendingResult(
+            step, marks, token_ids, picks, readings, failures, guesses, deferred
+        )
         return self._previous
 
     def _compute(

@@ -68,17 +68,21 @@ class Sampler:
         }
 
         def gather() -> StepEdits:
+            void = {s.row for s, rules in heard if rules.is_deferred and s.start >= rules.known}
             for span, rules in heard:
-                rules.extend((span.token_ids or [last_token(span.row)])[rules.known - span.start :])
-            return StepEdits.gather(asked)
+                if span.row not in void:
+                    token_ids = span.token_ids or [last_token(span.row)]
+                    rules.extend(token_ids[rules.known - span.start :])
+            places = {place for place, span in enumerate(spans.values()) if span.row in void}
+            return StepEdits.gather(asked, self._vocabulary, places)
 
         edits = self._beside.submit(gather)
         return Plan(spans, edits) if spans else None
 
     def finish(
         self, plan: Plan, logits: Tensor, token_ids: Tensor
-    ) -> tuple[list[Picks], dict[int, str]]:
-        """Corrects `token_ids` in place. Returns the picks, and the spans whose rules failed."""
+    ) -> tuple[list[Picks], dict[int, str], frozenset[int]]:
+        """Corrects `token_ids` in place. Returns the picks, the failed spans and the deferred."""
         spans = list(plan.spans)
         at = upload(np.array(spans), logits.device)
         raw = edited = logits[at].float()
@@ -99,7 +103,8 @@ class Sampler:
                 picks.append(
                     _picks([spans[place]] * len(others), others, same_raw, same_edited, more)
                 )
-        return picks, {spans[place]: reason for place, reason in edits.failures.items()}
+        failures = {spans[place]: reason for place, reason in edits.failures.items()}
+        return picks, failures, frozenset(spans[place] for place in edits.deferred)
 
     def _join(self, row: int, request: Request) -> None:
         self._requests.pop(row, None)

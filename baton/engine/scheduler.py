@@ -202,6 +202,8 @@ class Scheduler:
             if not sequences[index].released:
                 outcomes.append(Failed(sequences[index], reason))
                 self.release(sequences[index])
+        for index in result.deferred:
+            self._defer(sequences[index], step.spans[index])
         drafted, accepted = self.drafted_tokens, self.accepted_tokens
         for index, (sequence, span) in enumerate(zip(sequences, step.spans, strict=True)):
             if (
@@ -269,6 +271,16 @@ class Scheduler:
             if sample.finish_reason:
                 self.release(sequence)
                 return
+
+    def _defer(self, sequence: Sequence, span: Span) -> None:
+        """Has a later step compute the last token again, and draw the next.
+
+        That writes the same KV to the same place. A span that was launched behind this one took
+        the discarded token as its input, and needs nothing undone.
+        """
+        if not sequence.released and span.start + span.size == len(sequence.token_ids):
+            sequence.unseen = 0
+            sequence.take_up(len(sequence.token_ids) - 1)
 
     def _fail_non_finite(self, sequence: Sequence) -> list[Failed]:
         """Ends a sequence that computed NaN or infinity, and takes its blocks out of the cache.

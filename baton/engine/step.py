@@ -101,6 +101,8 @@ class StepResult(NamedTuple):
     guesses: Mapping[int, int] = {}  # the tokens of the drafts that came without one
     # Those with NaN or infinity in their logits or their reading. Their tokens mean nothing.
     non_finite: frozenset[int] = frozenset()
+    # Those whose rules were not ready, or that follow such a span. They have no token.
+    deferred: frozenset[int] = frozenset()
 
 
 class StepTiming(NamedTuple):

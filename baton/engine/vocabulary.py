@@ -47,6 +47,9 @@ class Vocabulary:
     def first_token(self, text: bytes) -> int:
         return self._tokenizer.tokenize_bytes(text, parse_special=True)[0]
 
+    def catch_up(self) -> None:
+        self._matchers.catch_up()
+
     def allowed(self, mask: Mask) -> NDArray[np.uint8]:
         """A bit for each token."""
         bits = np.frombuffer(mask.bits, np.uint8)[: ceil_div(self._size, 8)]

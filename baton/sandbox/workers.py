@@ -1,10 +1,12 @@
 """The owner's side of a fork server and of each worker. Every call here blocks."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -120,6 +122,7 @@ class Worker(Generic[H]):
         self.is_alive = True
         self._server = server
         self._channel = Channel(connection)
+        self._deadline_s = 0.0
 
     def begin(
         self,
@@ -132,8 +135,10 @@ class Worker(Generic[H]):
 
         That function raises the method's own `RequestError`, or a `WorkerError`.
         """
+        timeout_s = 2 * budget.cpu_s + _GRACE_S
+        self._deadline_s = time.monotonic() + timeout_s
         with suppress(OSError):  # waiting finds out why
-            self._channel.socket.settimeout(2 * budget.cpu_s + _GRACE_S)
+            self._channel.socket.settimeout(timeout_s)
             self._channel.send(protocol.Order(method.__name__, protocol.encode(arguments), budget))
 
         def result() -> R:
@@ -141,6 +146,16 @@ class Worker(Generic[H]):
             return value
 
         return result
+
+    def has_answered(self, timeout_s: float) -> bool:
+        """Waits that long at most. After True, the call's result or error is there to take."""
+        if time.monotonic() > self._deadline_s and not self._is_readable(0):
+            self.interrupt()
+        return self._is_readable(timeout_s)
+
+    def _is_readable(self, timeout_s: float) -> bool:
+        (poller := select.poll()).register(self._channel.socket, select.POLLIN)
+        return bool(poller.poll(max(timeout_s, 0) * 1000))
 
     def interrupt(self) -> None:
         """Makes the thread that waits for a result kill the worker. It does not block."""

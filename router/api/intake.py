@@ -7,8 +7,9 @@ worker process, which has a budget of time and memory, and is killed if the clie
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -34,14 +35,17 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 MEMORY_BYTES = 352 << 20  # for a worker. The router holds a few copies of the body besides
-# A body that needs more than the first starts again among the costly ones. So however many of
-# those there are, an ordinary long prompt finds a worker soon.
-ORDINARY_CPU_S, COSTLY_CPU_S = 1.0, 4.0
+# Processor time and workers of each lane. A body that runs out of time starts again in the next.
+# So a costly body holds a worker of the first lane only briefly.
+LANES = (0.25, 4), (1.0, 4), (4.0, 2)
+# Of the bodies that are being read or prepared. Those of 1 MiB and more count apart from the rest.
+MAX_PENDING_BYTES = 128 << 20
 WAIT_S = 120.0  # for a worker's result, its queue included
 _BUDGET_TOKENS = 1 << 18  # past this --max-model-len, the budgets grow in proportion
 _INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a thread
 _THREAD_BYTES = 64 << 10  # on these, the trip to a worker would be a noticeable part
-_COSTLY_BYTES = 1 << 20
+_LONG_BYTES = 256 << 10  # a text of this size needs the second lane
+_LARGE_BYTES = 1 << 20  # and one of this size the third
 _SMALL_VOCABULARY = 10_000  # its tokenizer loads in no time, so it can wait until it is needed
 
 
@@ -51,17 +55,18 @@ class Intake:
         self._sources = Sources(model.settings)
         self._threads = ThreadPoolExecutor(4, "intake")
         server = preparation.fork_server(model)
-        self._ordinary, self._costly = Pool(server, 4), Pool(server, 2)
+        self._lanes = [(cpu_s, Pool(server, workers)) for cpu_s, workers in LANES]
+        self._pending_bytes = {False: 0, True: 0}  # by whether the bodies are large
         if model.config.vocab_size > _SMALL_VOCABULARY:
-            self._ordinary.start()
+            self._lanes[0][1].start()
         model.decoding.load()
 
     async def submission(self, http: Request, kind: type[Q], max_len: int) -> tuple[Q, Submission]:
         """The body may have only the fields that its reply needs."""
-        data = await read_body(http)
-        if here := await self._if_cheap(kind, data, preparation.submission, max_len):
-            return here
-        prepared = await _while_connected(http, self._prepare(kind, data, max_len))
+        async with self.body(http) as data:
+            if here := await self._if_cheap(kind, data, preparation.submission, max_len):
+                return here
+            prepared = await _while_connected(http, self._prepare(kind, data, max_len))
         assert prepared.submission
         submission = replace(prepared.submission, decoding=self._model.decoding)
         return kind.model_validate_json(prepared.json), submission
@@ -70,10 +75,26 @@ class Intake:
         self, http: Request, kind: type[TokenizeBody | DetokenizeBody], max_len: int
     ) -> bytes:
         """The whole reply, for a route that needs no node."""
-        data = await read_body(http)
-        if here := await self._if_cheap(kind, data, preparation.reply, max_len):
-            return here[1]
-        return (await _while_connected(http, self._prepare(kind, data, max_len))).json
+        async with self.body(http) as data:
+            if here := await self._if_cheap(kind, data, preparation.reply, max_len):
+                return here[1]
+            return (await _while_connected(http, self._prepare(kind, data, max_len))).json
+
+    @asynccontextmanager
+    async def body(self, http: Request) -> AsyncIterator[bytes]:
+        """Reads a body, which counts as pending from its first byte until the block ends."""
+        parts, size_bytes, pending = list[bytes](), 0, self._pending_bytes
+        try:
+            async for part in http.stream():
+                parts.append(part)
+                pending[size_bytes >= _LARGE_BYTES] -= size_bytes
+                size_bytes += len(part)
+                pending[size_bytes >= _LARGE_BYTES] += size_bytes
+                _check_size(size_bytes, pending[size_bytes >= _LARGE_BYTES])
+            parts = [b"".join(parts)]
+            yield parts[0]
+        finally:
+            pending[size_bytes >= _LARGE_BYTES] -= size_bytes
 
     async def parse(self, http: Request, kind: type[B], data: bytes) -> B:
         """For an operator's route. The router sees a large body only once it is known to fit."""
@@ -83,7 +104,7 @@ class Intake:
         def check(pool: Pool[Preparer], budget: Budget) -> Call[bytes]:
             return pool.submit(budget, Preparer.check, preparation.name_of(kind), data)
 
-        checked = await _while_connected(http, self._in_worker(check, len(data), 0))
+        checked = await _while_connected(http, self._in_worker(check, data, 0))
         return await asyncio.to_thread(kind.model_validate_json, checked)
 
     async def _if_cheap(
@@ -107,26 +128,29 @@ class Intake:
         def prepare(pool: Pool[Preparer], budget: Budget) -> Call[Prepared | Downloads]:
             return pool.submit(budget, Preparer.prepare, name, data, max_len, files)
 
-        while isinstance(outcome := await self._in_worker(prepare, len(data), max_len), Downloads):
+        while isinstance(outcome := await self._in_worker(prepare, data, max_len), Downloads):
             files = await self._sources.fetch_all(outcome.links)
         return outcome
 
     async def _in_worker(
-        self, submit: Callable[[Pool[Preparer], Budget], Call[T]], size_bytes: int, max_len: int
+        self, submit: Callable[[Pool[Preparer], Budget], Call[T]], data: bytes, max_len: int
     ) -> T:
         scale = max(max_len / _BUDGET_TOKENS, 1)
         memory_bytes = int(MEMORY_BYTES * scale)
+        # A file's size says little about its cost, so it starts in the first lane.
+        text_bytes = 0 if b";base64," in data else len(data)
+        first = (text_bytes >= _LONG_BYTES) + (text_bytes >= _LARGE_BYTES)
+        *quick, (most_cpu_s, last) = self._lanes[first:]
         try:
             async with asyncio.timeout(WAIT_S):
-                if size_bytes < _COSTLY_BYTES:
+                for cpu_s, pool in quick:
                     try:
-                        budget = Budget(ORDINARY_CPU_S, memory_bytes)
-                        return await submit(self._ordinary, budget).result()
+                        return await submit(pool, Budget(cpu_s, memory_bytes)).result()
                     except WorkerError as error:
                         if error.cause is not Cause.TIME:
                             raise
-                budget = Budget(round(COSTLY_CPU_S * scale, 1), memory_bytes)
-                return await submit(self._costly, budget).result()
+                budget = Budget(round(most_cpu_s * scale, 1), memory_bytes)
+                return await submit(last, budget).result()
         except TimeoutError:
             raise RequestError(
                 f"the router could not prepare the body within {WAIT_S:g} s, as it has too many "
@@ -158,26 +182,29 @@ def max_model_len(cluster: Cluster) -> int:
     return cluster.max_model_len
 
 
-async def read_body(http: Request) -> bytes:
-    data = bytearray()
-    async for part in http.stream():
-        data += part
-        if len(data) > MAX_BODY_BYTES:
-            raise RequestError(
-                f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", status=HTTPStatus(413)
-            )
-    return bytes(data)
+def _check_size(size_bytes: int, pending_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise RequestError(
+            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", status=HTTPStatus(413)
+        )
+    if pending_bytes > MAX_PENDING_BYTES and size_bytes >= _THREAD_BYTES:
+        raise RequestError(
+            f"the router already holds {MAX_PENDING_BYTES >> 20} MiB of bodies like this one that "
+            "it has yet to prepare; try again later",
+            status=HTTPStatus.TOO_MANY_REQUESTS,
+        )
 
 
 async def body_or_query(http: Request, kind: type[B]) -> B:
     """With no body, the query stands in for one, as vLLM and FastDeploy have it."""
-    data = (await read_body(http)).strip()
-    if data and http.query_params:
-        raise RequestError("give the fields in the body or in the query, not in both")
-    if not data:
-        values: defaultdict[str, list[str]] = defaultdict(list)
-        for key, value in http.query_params.multi_items():
-            values[key].append(value)
-        data = json.dumps({key: ",".join(each) for key, each in values.items()}).encode()
     intake: Intake = http.app.state.intake
-    return await intake.parse(http, kind, data)
+    async with intake.body(http) as data:
+        if data and not data.isspace():
+            if http.query_params:
+                raise RequestError("give the fields in the body or in the query, not in both")
+            return await intake.parse(http, kind, data)
+    values: defaultdict[str, list[str]] = defaultdict(list)
+    for key, value in http.query_params.multi_items():
+        values[key].append(value)
+    fields = {key: ",".join(each) for key, each in values.items()}
+    return await intake.parse(http, kind, json.dumps(fields).encode())

@@ -2,12 +2,13 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.engine import matchers as limits
-from baton.engine.matchers import Matchers
+from baton.engine.matchers import MaskPendingError, Matchers
 from baton.sandbox.protocol import Budget
 from tests.support.checkpoints import END, write_tokenizer
 
@@ -27,6 +28,13 @@ def matchers(source):
     return Matchers(source, END + 1, [END])
 
 
+def mask_of(matchers, matcher):
+    while True:
+        matchers.catch_up()  # it blocks on the worker for a while
+        with suppress(MaskPendingError):
+            return matcher.next_mask()
+
+
 @pytest.fixture
 def walk(matchers, source):
     """Takes a bystander one character on, and compares its mask with llguidance's own."""
@@ -37,7 +45,7 @@ def walk(matchers, source):
         [token_id] = tokenizer.tokenize_str(character)
         ours.push(token_id)
         assert theirs.consume_token(token_id)
-        assert ours.next_mask() == (theirs.compute_bitmask(), True, None)
+        assert mask_of(matchers, ours) == (theirs.compute_bitmask(), True, None)
         return ours
 
     return walk
@@ -61,7 +69,7 @@ def test_compiling_fails_only_its_own_sequences(
         matchers.prepare(grammar)
     doomed = matchers.new(grammar)
     walk("b")
-    assert words in doomed.next_mask().error
+    assert words in mask_of(matchers, doomed).error
 
 
 def test_masks_have_a_budget_and_the_grammar_works_again_afterwards(matchers, walk, monkeypatch):
@@ -72,10 +80,22 @@ def test_masks_have_a_budget_and_the_grammar_works_again_afterwards(matchers, wa
     with monkeypatch.context() as patch:
         patch.setattr(limits, "STEP_CPU_S", 0.01)
         patch.setattr(limits, "TOKEN_CPU_S", 0)
-        assert "0.01 s of processor time" in slow.next_mask().error
+        assert "0.01 s of processor time" in mask_of(matchers, slow).error
     walk("a")
     matchers.prepare(grammar)
     assert matchers.new(grammar).next_mask().error is None
+
+
+def test_a_mask_that_is_late_holds_up_no_other_grammar(matchers, walk):
+    matchers.prepare(grammar := LLMatcher.grammar_from_regex(".*"))
+    late = matchers.new(grammar)
+    os.kill(late.grammar.worker.pid, signal.SIGSTOP)
+    late.push(64)
+    walk("a")
+    with pytest.raises(MaskPendingError):
+        late.next_mask()
+    os.kill(late.grammar.worker.pid, signal.SIGCONT)
+    assert mask_of(matchers, late).error is None
 
 
 def test_a_sequence_goes_on_when_its_worker_is_killed(walk):

@@ -6,11 +6,13 @@
 import asyncio
 import json
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 from starlette.requests import ClientDisconnect, Request
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
 from router.api.bodies.generating import ChatBody, CompletionBody
 from router.api.bodies.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
@@ -86,7 +88,9 @@ def test_a_large_value_in_any_field_gets_an_answer_or_a_short_refusal(server, pa
     for field, wanted in (schema["properties"] | {"unknown": {}}).items():
         for seed in range(3):
             draw = random.Random(f"{path} {field} {seed}")
-            value = large_value(draw, wanted, schema.get("$defs", {}), draw.choice([900, 20_000, 70_000]))
+            value = large_value(
+                draw, wanted, schema.get("$defs", {}), draw.choice([900, 20_000, 70_000])
+            )
             status, answer = server.call(path, usual | {field: value})
             statuses.add(status)
             assert status in (200, 400, 404, 413), (field, seed, answer)
@@ -164,6 +168,27 @@ def test_a_worker_prepares_a_body_as_the_router_does(server, path, fields):
         return [json.loads(text, **rounded) | {"created": 0} for text in texts]
 
     assert ask({}) == ask(PADDING)
+
+
+def test_large_bodies_that_wait_are_capped_and_keep_out_no_other(tiny_model):
+    intake = Intake(ServedModel("tiny", ModelConfig.read(tiny_model), RouterSettings()))
+
+    def body(size_bytes):
+        async def receive():
+            return {"type": "http.request", "body": bytes(size_bytes)}
+
+        return intake.body(Request({"type": "http"}, receive))
+
+    async def fill():
+        async with AsyncExitStack() as held:
+            for size_bytes in [16 << 20] * 8 + [500_000]:
+                await held.enter_async_context(body(size_bytes))
+            with pytest.raises(RequestError) as refusal:
+                await held.enter_async_context(body(1 << 20))
+            assert refusal.value.status == 429
+
+    for _ in range(2):  # all that the first round held is free again
+        asyncio.run(fill())
 
 
 def test_preparing_ends_when_the_client_leaves(tiny_model):

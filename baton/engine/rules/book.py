@@ -1,13 +1,14 @@
 """Keeps the rules of every sequence that has any, and gathers their edits for a step."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from baton.core.request import Request, SamplingParams
+from baton.engine.matchers import MaskPendingError
 from baton.engine.rules.bans import BannedPhrases, MinTokens
 from baton.engine.rules.base import Rule
 from baton.engine.rules.constant import LogitBias, MinP
@@ -43,6 +44,12 @@ class SequenceRules:
         self._rules: list[Rule] = []
         self._unheard = list(request.token_ids[request.prompt_len :])
         self.known = len(request.token_ids)
+        self.is_deferred = False  # the token that its last step drew is to be drawn again
+
+    @property
+    def may_defer(self) -> bool:
+        """Not its first token on this node, which a hand-off or a fork may be waiting for."""
+        return self.known > len(self._request.token_ids)
 
     def extend(self, token_ids: Sequence[int]) -> None:
         self._unheard += token_ids
@@ -69,27 +76,43 @@ class StepEdits:
     """What the rules of a step's sequences want done, by rows of a matrix of logits."""
 
     failures: dict[int, str] = field(default_factory=dict)
+    deferred: set[int] = field(default_factory=set)  # their masks are not ready
     _groups: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = field(
         default_factory=lambda: defaultdict(dict)
     )
 
     @classmethod
-    def gather(cls, rules: Mapping[int, SequenceRules]) -> "StepEdits":
-        gathered = cls()
-        for row, sequence in rules.items():  # all first, so that their masks take one round trip
+    def gather(
+        cls, rules: Mapping[int, SequenceRules], vocabulary: Vocabulary, void: Container[int] = ()
+    ) -> "StepEdits":
+        """The `void` rows follow a token that was deferred, and are deferred with it."""
+        gathered = cls(deferred={row for row in rules if row in void})
+        waiting = {row: sequence for row, sequence in rules.items() if row not in void}
+        for row, sequence in list(waiting.items()):  # all first, so masks take one round trip
             try:
                 sequence.catch_up()
             except GrammarError as error:
                 gathered.failures[row] = str(error)
-        for row, sequence in rules.items():
-            if row in gathered.failures:
-                continue
-            try:
-                for kind, edit in sequence.edits().items():
-                    gathered._groups[RULES.index(kind), type(edit)][row] = edit
-            except GrammarError as error:
-                gathered.failures[row] = str(error)
+                del waiting[row]
+        while waiting:
+            vocabulary.catch_up()
+            waiting = {row: each for row, each in waiting.items() if not gathered._add(row, each)}
         return gathered
+
+    def _add(self, row: int, sequence: SequenceRules) -> bool:
+        """Returns False if the step has to wait for this sequence's mask."""
+        sequence.is_deferred = False
+        try:
+            for kind, edit in sequence.edits().items():
+                self._groups[RULES.index(kind), type(edit)][row] = edit
+        except GrammarError as error:
+            self.failures[row] = str(error)
+        except MaskPendingError:
+            if not sequence.may_defer:
+                return False
+            sequence.is_deferred = True
+            self.deferred.add(row)
+        return True
 
     def __bool__(self) -> bool:
         return bool(self._groups)
