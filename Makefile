@@ -24,19 +24,19 @@ test-compile: $(VENV)/.installed-dev
 RDMA_GUEST := $(if $(wildcard /sys/class/infiniband/*),,RDMA_GUEST_TIMEOUT=3000 tests/support/rdma-guest)
 test-rdma: $(VENV)/.installed-dev
 	$(INSTALL) -q nixl-cu13==1.5.2
-	$(RDMA_GUEST) $(BIN)/pytest -m rdma tests/transfer tests/end_to_end/test_rdma.py $(ARGS)
+	$(RDMA_GUEST) $(BIN)/pytest -m rdma tests/transfer tests/end_to_end/hand_off/test_rdma.py $(ARGS)
 
 test-netns: $(VENV)/.installed-dev redis
-	$(BIN)/pytest -m netns tests/transfer tests/cluster $(ARGS)
+	$(BIN)/pytest -m netns tests/transfer tests/end_to_end/multi_host $(ARGS)
 
 test-chaos: $(VENV)/.installed-dev redis
-	$(BIN)/pytest -m chaos -s tests/cluster $(ARGS)
+	$(BIN)/pytest -m chaos -s tests/end_to_end $(ARGS)
 
 test-monitoring: $(VENV)/.installed-dev redis
-	$(BIN)/pytest -m monitoring tests/telemetry $(ARGS)
+	$(BIN)/pytest -m monitoring tests/end_to_end/telemetry $(ARGS)
 
 test-console: $(VENV)/.installed-dev
-	$(BIN)/pytest -m console tests/console $(ARGS)
+	$(BIN)/pytest -m console tests/router/console $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)

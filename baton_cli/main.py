@@ -20,7 +20,6 @@ from baton.core.settings import (
     TransferSettings,
 )
 from baton.telemetry import logs
-from baton_cli import descriptors
 from baton_cli.bench.settings import (
     LoadSettings,
     RebalanceSettings,
@@ -28,9 +27,10 @@ from baton_cli.bench.settings import (
     ServerSettings,
     SimulationSettings,
 )
+from baton_cli.compat_flags import with_compat_flags
 from baton_cli.flags import CONTEXT, AsJson, Model, ModelCommand, with_flags
-from baton_cli.foreign_flags import with_foreign_flags
-from baton_cli.plan.command import plan, prediction, steps
+from baton_cli.planner.command import plan, prediction, steps
+from router.http import open_files
 
 app = typer.Typer(
     context_settings=CONTEXT,
@@ -58,7 +58,7 @@ def baton(
 
 
 @app.command(cls=ModelCommand)
-@with_foreign_flags
+@with_compat_flags
 @with_flags
 def serve(
     model: Model,
@@ -71,14 +71,16 @@ def serve(
     reporting: TelemetrySettings,
 ) -> None:
     """Run a whole cluster on this host."""
-    from baton_cli import launcher, serving, telemetry
+    from baton_cli.launch import launcher, serve_command, telemetry
 
     telemetry.adopt(reporting)
-    serving.serve(launcher.Order(model, topology, router, checkpoint, engine, transfer, tls))
+    serve_command.serve(
+        launcher.ServeConfig(model, topology, router, checkpoint, engine, transfer, tls)
+    )
 
 
 @app.command("router", cls=ModelCommand)
-@with_foreign_flags
+@with_compat_flags
 @with_flags
 def run_router(
     model: Model,
@@ -95,15 +97,15 @@ def run_router(
     ] = 0,
 ) -> None:
     """Run one router of a cluster across hosts."""
-    from baton_cli import joining, lone_router, telemetry
+    from baton_cli.launch import membership, router_command, telemetry
 
     telemetry.adopt(reporting)
-    membership = joining.Membership.of(cluster, tls, router.host, peer_port)
-    lone_router.run(model, router, checkpoint, membership)
+    member = membership.Membership.of(cluster, tls, router.host, peer_port)
+    router_command.run(model, router, checkpoint, member)
 
 
 @app.command("node", cls=ModelCommand)
-@with_foreign_flags
+@with_compat_flags
 @with_flags
 def run_node(
     model: Model,
@@ -116,13 +118,15 @@ def run_node(
     reporting: TelemetrySettings,
 ) -> None:
     """Run one node of a cluster across hosts."""
-    from baton_cli import joining, launcher, lone_node, telemetry
+    from baton_cli.launch import launcher, membership, node_command, telemetry
 
     telemetry.adopt(reporting)
-    membership = joining.Membership.of(cluster, tls, node.host, node.port)
+    member = membership.Membership.of(cluster, tls, node.host, node.port)
     routing = RouterSettings(grace_period=node.grace_period)
-    order = launcher.Order(model, TopologySettings(), routing, checkpoint, engine, transfer, tls)
-    lone_node.run(order, node, membership)
+    order = launcher.ServeConfig(
+        model, TopologySettings(), routing, checkpoint, engine, transfer, tls
+    )
+    node_command.run(order, node, member)
 
 
 @app.command()
@@ -172,10 +176,10 @@ def roofline(
     as_json: AsJson = False,
 ) -> None:
     """Time a cluster over HTTP, against what the device's measured ceilings allow."""
-    from baton_cli import launcher
     from baton_cli.bench import roofline
+    from baton_cli.launch import launcher
 
-    order = launcher.Order(
+    order = launcher.ServeConfig(
         model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
     )
     roofline.report(order, comparisons, as_json)
@@ -191,12 +195,12 @@ def bench_cache(
     as_json: AsJson = False,
 ) -> None:
     """Time a first token from each tier of the prefix cache, and decoding with fp8 KV."""
-    from baton_cli import launcher
     from baton_cli.bench.cache import report
+    from baton_cli.launch import launcher
 
     topology, router = TopologySettings(), RouterSettings(port=0)
     report(
-        launcher.Order(model, topology, router, checkpoint, engine, transfer, TlsSettings()),
+        launcher.ServeConfig(model, topology, router, checkpoint, engine, transfer, TlsSettings()),
         as_json,
     )
 
@@ -207,12 +211,12 @@ def speculation(
     model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
 ) -> None:
     """Time answers with and without speculative decoding."""
-    from baton_cli import launcher
     from baton_cli.bench.speculation import report
+    from baton_cli.launch import launcher
 
     topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
     defaults = TransferSettings(), TlsSettings()
-    report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
+    report(launcher.ServeConfig(model, topology, router, checkpoint, engine, *defaults), as_json)
 
 
 @bench.command("models")
@@ -226,11 +230,11 @@ def bench_models(
     as_json: AsJson = False,
 ) -> None:
     """Time FP8 weights, experts and latent attention, on one mixed node."""
-    from baton_cli import launcher
     from baton_cli.bench.models import report
+    from baton_cli.launch import launcher
 
     topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    order = launcher.Order(
+    order = launcher.ServeConfig(
         dense, topology, router, checkpoint, engine, TransferSettings(), TlsSettings()
     )
     if not report(order, experts, latent, as_json):
@@ -248,10 +252,10 @@ def bench_sleep(
     as_json: AsJson = False,
 ) -> None:
     """Time sleep, wake and an update from a trainer. Leave room for its copy of the weights."""
-    from baton_cli import launcher
     from baton_cli.bench.sleep import report
+    from baton_cli.launch import launcher
 
-    order = launcher.Order(
+    order = launcher.ServeConfig(
         model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
     )
     report(order, as_json)
@@ -263,12 +267,12 @@ def bench_bodies(
     model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
 ) -> None:
     """Send costly requests, and measure their time, their memory and another stream's gaps."""
-    from baton_cli import launcher
     from baton_cli.bench.bodies import report
+    from baton_cli.launch import launcher
 
     topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
     defaults = TransferSettings(), TlsSettings()
-    report(launcher.Order(model, topology, router, checkpoint, engine, *defaults), as_json)
+    report(launcher.ServeConfig(model, topology, router, checkpoint, engine, *defaults), as_json)
 
 
 @bench.command("serve")
@@ -313,7 +317,7 @@ def bench_transfer(
 ) -> None:
     """Time each transport on scattered blocks, beside a bare copy over the same link."""
     from baton_cli.bench.transfer import report
-    from baton_cli.children.specs import TransferBench
+    from baton_cli.launch.specs import TransferBench
 
     report(TransferBench(device, transfer, size_mib), as_json)
 
@@ -331,17 +335,17 @@ def doctor(
 ) -> None:
     """Check this host's GPUs, RDMA devices, limits and versions."""
     from baton.wire.credentials import Credentials, Tls
-    from baton_cli.doctor.report import Examination, report
+    from baton_cli.doctor.report import DoctorSpec, report
 
     token = os.environ.get("BATON_CLUSTER_TOKEN", "")
     if peer and not token:
         raise BatonError("--peer needs the BATON_CLUSTER_TOKEN that the node was started with")
-    if not report(Examination(peer, Credentials(token, Tls.load(tls)), rdma_devices)):
+    if not report(DoctorSpec(peer, Credentials(token, Tls.load(tls)), rdma_devices)):
         raise typer.Exit(1)
 
 
 def main() -> None:
-    descriptors.raise_limit()
+    open_files.raise_limit()
     try:
         app(prog_name="baton")
     except BatonError as error:

@@ -1,4 +1,4 @@
-// One layer of a KV pool, plain or in fp8, as baton/kernels/cache.py lays it out.
+// One layer of a KV pool, plain or in fp8, as baton/kernels/kv_layout.py lays it out.
 #pragma once
 
 #include "elements.h"

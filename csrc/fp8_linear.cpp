@@ -1,4 +1,4 @@
-// Weights in e4m3, as `baton.kernels.matrix` lays them out: their product with a few tokens, which
+// Weights in e4m3, as `baton.kernels.fp8_types` lays them out: their product with a few tokens, which
 // is bound by reading them, and their expansion for a product with many.
 #include <algorithm>
 #include <type_traits>

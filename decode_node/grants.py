@@ -4,14 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from baton.core.messages import Grant, GrantId, Offer, Revoke
+from baton.core.kv_transfer import PoolHandles
+from baton.core.messages import Grant, GrantId, RegisterPool, Revoke
 from baton.core.node import NodeInfo
 from baton.core.request import Request
 from baton.core.settings import TransferProtocol
-from baton.core.shipping import NodePool
-from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Reservation
-from baton.node.events import Action, Allow, Dial, Forbid, HangUp, KillWriter, Send, WatchExit
+from baton.kv_cache.block_pool import BlockPool
+from baton.node.events import (
+    Action,
+    AllowWrites,
+    Dial,
+    Disconnect,
+    ForbidWrites,
+    KillWriter,
+    Send,
+    WatchExit,
+)
 
 
 @dataclass
@@ -34,11 +43,11 @@ class Grants:
     that cuts it off.
     """
 
-    def __init__(self, info: NodeInfo, pool: BlockPool, handle: NodePool) -> None:
+    def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandles) -> None:
         self.info = info
         self._layout = info.fingerprint.layout
         self._pool = pool
-        self._handle: NodePool | None = handle  # None while the node sleeps
+        self._handle: PoolHandles | None = handle  # None while the node sleeps
         self._numbers = count(1)
         self._writers: dict[str, _Writer] = {}
 
@@ -51,12 +60,12 @@ class Grants:
         if not self.objection(node.incarnation):
             yield from self._connect(writer)
 
-    def move(self, handle: NodePool | None) -> Iterator[Action]:
+    def move(self, handle: PoolHandles | None) -> Iterator[Action]:
         """A stream stands for one pool, so a writer lets go of the pool when it is hung up on."""
         self._handle = handle
         for incarnation, writer in self._writers.items():
             if not handle and writer.connected:
-                yield HangUp(incarnation)
+                yield Disconnect(incarnation)
             elif not self.objection(incarnation):
                 yield from self._connect(writer)
 
@@ -80,7 +89,7 @@ class Grants:
         yield from self._connect(writer)
         can_cut_off = all(share.can_cut_off(writer.transports) for share in self._handle)
         writer.granted[grant] = () if can_cut_off else blocks
-        yield Allow(grant.number, blocks)
+        yield AllowWrites(grant.number, blocks)
         epoch, fingerprint = self._handle[0].epoch, self.info.fingerprint
         yield Send(
             incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks, first)
@@ -88,7 +97,7 @@ class Grants:
 
     def revoke(self, grant: GrantId, incarnation: str) -> Iterator[Action]:
         """Ends a grant without a commit, whether or not it has been settled."""
-        yield Forbid(grant.number)  # bytes can outlive their writer, in a socket's buffer
+        yield ForbidWrites(grant.number)  # bytes can outlive their writer, in a socket's buffer
         writer = self._writers.get(incarnation)
         if writer and grant in writer.granted:
             if blocks := writer.granted.pop(grant):
@@ -145,4 +154,4 @@ class Grants:
         if self._handle and not writer.connected:
             writer.connected, writer.transports = True, set()
             yield Dial(writer.info.incarnation, writer.info.address)
-            yield Send(writer.info.incarnation, Offer(self._handle))
+            yield Send(writer.info.incarnation, RegisterPool(self._handle))

@@ -3,36 +3,42 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from baton.core.kv_transfer import PoolHandles
 from baton.core.messages import (
     Abort,
     Accepted,
-    Blame,
+    AddPeer,
+    AttemptPromptOutput,
     Commit,
-    Connected,
-    Drained,
     Ended,
-    GaveUp,
+    FailureCause,
+    GrantAbandoned,
+    GrantDrained,
     GrantId,
-    GrantRead,
+    GrantPromptOutput,
     HandedOff,
-    Introduce,
-    PromptRead,
+    PrefixCacheHit,
     Refused,
-    Reused,
     Submit,
+    TransportSelected,
 )
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.request import Token
-from baton.core.shipping import NodePool
-from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
+from baton.engine.outcomes import (
+    FirstTokens,
+    PromptOutputReady,
+    SampledToken,
+    SequenceFailed,
+    SequenceOutcome,
+)
 from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.events import (
     Action,
     Event,
-    Exited,
-    Forbid,
-    HandBack,
+    EvictRequests,
+    ForbidWrites,
+    PeerExited,
     PeerLost,
     PoolMoved,
     QuarantineOverdue,
@@ -69,7 +75,7 @@ class _Attempt:
 
 
 class DecodeRole(Role):
-    def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: NodePool) -> None:
+    def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> None:
         self._layout = info.fingerprint.layout
         self._limits = info.limits
         self._scheduler = scheduler
@@ -87,10 +93,10 @@ class DecodeRole(Role):
         match event:
             case Sampled(outcomes):
                 yield from self._advance(outcomes)
-            case HandBack(reason):
+            case EvictRequests(reason):
                 for each in reversed(list(self._attempts.values())):
-                    yield from self._end(each, reason, Blame.DRAIN)
-            case Received(_, Introduce(node)):
+                    yield from self._end(each, reason, FailureCause.DRAIN)
+            case Received(_, AddPeer(node)):
                 yield from self._grants.introduce(node)
             case Received(router, Submit() as submit):
                 if (router, submit.attempt) not in self._attempts:
@@ -98,24 +104,24 @@ class DecodeRole(Role):
             case Received(router, Abort(number, choice)):
                 if attempt := self._attempts.get((router, number)):
                     yield from self._end(attempt) if choice is None else self._drop(attempt, choice)
-            case Received(_, GrantRead(grant, reading)):
+            case Received(_, GrantPromptOutput(grant, output)):
                 if attempt := self._by_grant.get(grant):
-                    yield Send(attempt.router, PromptRead(attempt.number, reading))
+                    yield Send(attempt.router, AttemptPromptOutput(attempt.number, output))
             case Received(peer, Commit() as commit):
                 if self._grants.settle(commit.id, peer):
                     yield from self._commit(self._by_grant[commit.id], commit)
-            case Received(peer, Drained(grant, reason, blame)):
+            case Received(peer, GrantDrained(grant, reason, cause)):
                 if self._grants.settle(grant, peer):
-                    yield from self._end(self._by_grant[grant], reason, blame)
-            case Received(_, GaveUp(grant, reason)):
+                    yield from self._end(self._by_grant[grant], reason, cause)
+            case Received(_, GrantAbandoned(grant, reason)):
                 if attempt := self._by_grant.get(grant):
                     yield from self._end(attempt, reason)
-            case Received(peer, Connected(transport)):
+            case Received(peer, TransportSelected(transport)):
                 self._grants.connected(peer, transport)
             case PeerLost(peer):
                 self._grants.disconnected(peer)
                 yield from self._end_all_with(peer, "the stream to the prefill node closed")
-            case Exited(incarnation):
+            case PeerExited(incarnation):
                 self._grants.exited(incarnation)
                 yield from self._end_all_with(incarnation, "the prefill node exited")
             case QuarantineOverdue(silence_s):
@@ -131,7 +137,7 @@ class DecodeRole(Role):
 
     def _submit(self, router: str, submit: Submit) -> Iterator[Action]:
         request, prefill = submit.request, submit.prefill_incarnation
-        if objection := self._limits.objection(request) or (
+        if objection := self._limits.validate(request) or (
             prefill and self._grants.objection(prefill)
         ):
             yield Send(router, Ended(submit.attempt, error=objection))
@@ -160,10 +166,12 @@ class DecodeRole(Role):
         if is_known != [True] * len(sequence.request.choices):
             yield from self._end(attempt, "the commit lacks a token of the vocabulary for a choice")
             return
-        self._scheduler.add(sequence, attempt.hand_off.reservation, computed=sequence.known)
+        self._scheduler.add(
+            sequence, attempt.hand_off.reservation, computed=sequence.num_known_tokens
+        )
         attempt.hand_off = None
         del self._by_grant[commit.id]
-        yield Forbid(commit.id.number)
+        yield ForbidWrites(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
         yield from self._tell_reuse(attempt, commit.cached_tokens)
         yield from self._advance(self._begin(attempt, tokens))
@@ -171,33 +179,33 @@ class DecodeRole(Role):
     def _tell_reuse(self, attempt: _Attempt, cached_tokens: int) -> Iterator[Action]:
         attempt.has_begun = True
         if cached_tokens:
-            yield Send(attempt.router, Reused(attempt.number, cached_tokens))
+            yield Send(attempt.router, PrefixCacheHit(attempt.number, cached_tokens))
 
-    def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[Outcome]:
+    def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[SequenceOutcome]:
         """Gives each choice its first token, which may already be its last."""
         choices = attempt.sequences
-        if attempt.sequences[0].forks:
+        if attempt.sequences[0].num_forks:
             choices = self._scheduler.fork(attempt.sequences[0])
             attempt.sequences = attempt.sequences + choices
             self._by_sequence |= dict.fromkeys(choices, attempt)
             self._release_unwanted(attempt)
-        return [Sample.of(*pair) for pair in zip(choices, tokens, strict=True)]
+        return [SampledToken.append(*pair) for pair in zip(choices, tokens, strict=True)]
 
-    def _advance(self, outcomes: list[Outcome]) -> Iterator[Action]:
-        samples: list[tuple[_Attempt, Sample]] = []
-        failures: list[Failed] = []
+    def _advance(self, outcomes: list[SequenceOutcome]) -> Iterator[Action]:
+        samples: list[tuple[_Attempt, SampledToken]] = []
+        failures: list[SequenceFailed] = []
         for outcome in outcomes:
             if attempt := self._by_sequence.get(outcome.sequence):
-                if not attempt.has_begun and isinstance(outcome, Sample | Drawn):
+                if not attempt.has_begun and isinstance(outcome, SampledToken | FirstTokens):
                     yield from self._tell_reuse(attempt, outcome.sequence.cached_tokens)
                 match outcome:
-                    case Sample():
+                    case SampledToken():
                         samples.append((attempt, outcome))
-                    case Drawn(_, tokens):
+                    case FirstTokens(_, tokens):
                         yield from self._advance(self._begin(attempt, tokens))
-                    case Read(_, reading):
-                        yield Send(attempt.router, PromptRead(attempt.number, reading))
-                    case Failed():
+                    case PromptOutputReady(_, output):
+                        yield Send(attempt.router, AttemptPromptOutput(attempt.number, output))
+                    case SequenceFailed():
                         failures.append(outcome)
         yield from outputs.pack((a.router, a.number, sample) for a, sample in samples)
         for attempt, sample in samples:
@@ -205,7 +213,7 @@ class DecodeRole(Role):
                 yield from self._drop(attempt, *sample.sequence.request.choices)
         for failed in failures:
             if attempt := self._by_sequence.get(failed.sequence):
-                yield from self._end(attempt, failed.reason, failed.blame)
+                yield from self._end(attempt, failed.reason, failed.cause)
 
     def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
         if choice in attempt.wanted:
@@ -224,7 +232,7 @@ class DecodeRole(Role):
             if attempt.router == peer:
                 yield from self._end(attempt)
             elif attempt.hand_off and attempt.hand_off.prefill_incarnation == peer:
-                yield from self._end(attempt, error, Blame.LOST_PREFILL)
+                yield from self._end(attempt, error, FailureCause.LOST_PREFILL)
 
     def _end_overdue(self) -> Iterator[Action]:
         for attempt in list(self._by_grant.values()):
@@ -232,7 +240,7 @@ class DecodeRole(Role):
                 yield from self._end(attempt, f"no commit within {GRANT_TIMEOUT_S:.0f} s")
 
     def _end(
-        self, attempt: _Attempt, error: str | None = None, blame: Blame | None = None
+        self, attempt: _Attempt, error: str | None = None, cause: FailureCause | None = None
     ) -> Iterator[Action]:
         """The one exit, whatever the cause."""
         del self._attempts[attempt.router, attempt.number]
@@ -246,4 +254,4 @@ class DecodeRole(Role):
                 self._scheduler.release(sequence)
         computed = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
         preemptions = sum(sequence.preemptions for sequence in attempt.sequences)
-        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, blame))
+        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, cause))

@@ -5,24 +5,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from baton.core.kv_transfer import (
+    ChannelOpened,
+    KVTransfer,
+    PoolHandles,
+    TransferDone,
+    TransferReport,
+    TransferTimedOut,
+)
 from baton.core.messages import (
-    Blame,
     Commit,
-    Connected,
-    Drained,
-    GaveUp,
+    FailureCause,
     Grant,
+    GrantAbandoned,
+    GrantDrained,
     GrantId,
-    GrantRead,
-    Offer,
+    GrantPromptOutput,
+    RegisterPool,
     Revoke,
+    TransportSelected,
 )
 from baton.core.node import NodeInfo
-from baton.core.pool import MAX_BLOCKS
+from baton.core.pool_spec import MAX_BLOCKS
 from baton.core.request import Token
 from baton.core.shard import Shard
-from baton.core.shipping import ChannelOpened, NodePool, Shipment, Shipped, Stuck, TransferReport
-from baton.engine.outcomes import Drawn, Failed, Outcome, Read
+from baton.engine.outcomes import FirstTokens, PromptOutputReady, SequenceFailed, SequenceOutcome
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.events import (
@@ -30,8 +37,8 @@ from baton.node.events import (
     CloseChannel,
     DoorMoved,
     Event,
+    EvictRequests,
     Halted,
-    HandBack,
     OpenChannel,
     PeerLost,
     PoolMoved,
@@ -52,11 +59,11 @@ class _Job:
     sequence: Sequence
     shipped_blocks: int  # or that the decode node has
     block_bytes: int  # over all its ranks, which may hold copies
-    shipments_under_way: int = 0
-    last_shipped: Shipped | None = None
+    transfers_under_way: int = 0
+    last_shipped: TransferDone | None = None
     first_tokens: tuple[Token, ...] = ()
     stopped: str | None = None  # why it will end without a commit
-    blame: Blame | None = None
+    cause: FailureCause | None = None
 
     @property
     def end_block(self) -> int:
@@ -68,7 +75,7 @@ class PrefillRole(Role):
         self._info = info
         self._layout = info.fingerprint.layout
         self._scheduler = scheduler
-        self._offers: dict[str, NodePool] = {}
+        self._offers: dict[str, PoolHandles] = {}
         self._usable: set[str] = set()  # the peers whose offers fit the layout
         self._highest_seen: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
         self._jobs: dict[GrantId, _Job] = {}
@@ -79,8 +86,8 @@ class PrefillRole(Role):
         self._halt: str | None = None
         self._has_pool = True
         self._computing: dict[Sequence, _Job] = {}
-        self._shipment_numbers = count()
-        self._under_way: dict[int, tuple[Shipment, list[_Job]]] = {}
+        self._transfer_numbers = count()
+        self._under_way: dict[int, tuple[KVTransfer, list[_Job]]] = {}
 
     @property
     def waiting(self) -> int:
@@ -107,18 +114,18 @@ class PrefillRole(Role):
                 for peer, pool in self._offers.items():
                     if peer in self._usable:
                         yield OpenChannel(peer, pool) if own else CloseChannel(peer)
-            case HandBack(reason):
+            case EvictRequests(reason):
                 for job in list(self._jobs.values()):
                     yield from self._stop(job, reason)
-            case Shipped():
+            case TransferDone():
                 yield from self._shipped(event)
-            case Stuck(number, error):
+            case TransferTimedOut(number, error):
                 for job in self._under_way[number][1]:
                     yield from self._stop(job, error)
-                    yield Send(job.peer, GaveUp(job.grant.id, error))
+                    yield Send(job.peer, GrantAbandoned(job.grant.id, error))
             case ChannelOpened(peer, transport):
-                yield Send(peer, Connected(transport))
-            case Received(peer, Offer(pool)) if peer not in self._offers:
+                yield Send(peer, TransportSelected(transport))
+            case Received(peer, RegisterPool(pool)) if peer not in self._offers:
                 self._offers[peer] = pool
                 if self._fits(pool):
                     self._usable.add(peer)
@@ -132,7 +139,7 @@ class PrefillRole(Role):
                     job.peer = peer  # the stream that brought the grant may have closed
                     yield from self._stop(job, "the grant was revoked")
                 else:
-                    yield Send(peer, Drained(grant_id, "the grant was revoked"))
+                    yield Send(peer, GrantDrained(grant_id, "the grant was revoked"))
             case PeerLost(peer) if peer in self._offers:
                 for job in [job for job in self._jobs.values() if job.peer == peer]:
                     yield from self._stop(job, "the stream to the decode node closed")
@@ -151,21 +158,21 @@ class PrefillRole(Role):
             self._computing[job.sequence] = job
             self._dequeue(job)
 
-    def shipments(self) -> list[Shipment]:
+    def transfers(self) -> list[KVTransfer]:
         by_peer: defaultdict[str, list[_Job]] = defaultdict(list)
         for job in self._computing.values():
             if self._filled_blocks(job) > job.shipped_blocks:
                 by_peer[job.peer].append(job)
         return [self._ship(peer, jobs) for peer, jobs in by_peer.items()]
 
-    def _advance(self, job: _Job, outcome: Outcome) -> Iterator[Action]:
+    def _advance(self, job: _Job, outcome: SequenceOutcome) -> Iterator[Action]:
         match outcome:
-            case Read(_, reading):
-                yield Send(job.peer, GrantRead(job.grant.id, reading))
-            case Failed(_, reason):
-                job.blame = outcome.blame
+            case PromptOutputReady(_, output):
+                yield Send(job.peer, GrantPromptOutput(job.grant.id, output))
+            case SequenceFailed(_, reason):
+                job.cause = outcome.cause
                 yield from self._stop(job, reason)
-            case Drawn(sequence, tokens):
+            case FirstTokens(sequence, tokens):
                 job.first_tokens = tokens
                 del self._computing[sequence]
                 self._scheduler.release(sequence)
@@ -180,9 +187,9 @@ class PrefillRole(Role):
     def _take(self, peer: str, grant: Grant) -> Iterator[Action]:
         is_new = self._see(grant.id)
         if objection := self._objection(peer, grant) if is_new else "the grant came too late":
-            yield Send(peer, Drained(grant.id, objection))
+            yield Send(peer, GrantDrained(grant.id, objection))
             return
-        sequence = Sequence(grant.request, stops_at_draw=True)
+        sequence = Sequence(grant.request, prefill_only=True)
         block_bytes = sum(share.spec.block_bytes for share in self._offers[peer])
         job = _Job(grant, peer, sequence, grant.first_block, block_bytes)
         self._jobs[grant.id] = self._queued[grant.id] = job
@@ -192,9 +199,11 @@ class PrefillRole(Role):
         if self._queued.pop(job.grant.id, None):
             self._queued_tokens -= len(job.grant.request.token_ids)
 
-    def _fits(self, pool: NodePool) -> bool:
-        blocks = pool[0].spec.spare_block if pool else 0
-        specs = [self._layout.pool(blocks, shard) for shard in Shard(size=len(pool)).all]
+    def _fits(self, pool: PoolHandles) -> bool:
+        blocks = pool[0].spec.probe_block if pool else 0
+        specs = [
+            self._layout.pool_spec(blocks, shard) for shard in Shard(size=len(pool)).all_shards
+        ]
         return 0 < blocks < MAX_BLOCKS and [share.spec for share in pool] == specs
 
     def _objection(self, peer: str, grant: Grant) -> str | None:
@@ -209,21 +218,21 @@ class PrefillRole(Role):
             return difference
         if peer not in self._usable:
             return "the offered pool does not have the fingerprint's layout"
-        if objection := self._info.limits.objection(grant.request):
+        if objection := self._info.limits.validate(grant.request):
             return objection
         if not 0 < len(grant.blocks) == self._layout.blocks_for(tokens) - grant.first_block:
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
-        if max(grant.blocks) >= (blocks := pool[0].spec.spare_block):
+        if max(grant.blocks) >= (blocks := pool[0].spec.probe_block):
             return f"block {max(grant.blocks):,} is outside a pool of {blocks:,}"
         return None
 
     def _filled_blocks(self, job: _Job) -> int:
         """Blocks that launched steps will leave final. A chunk's part-filled one has to wait."""
-        if job.sequence.computed == len(job.grant.request.token_ids):
+        if job.sequence.num_computed_tokens == len(job.grant.request.token_ids):
             return job.end_block
-        return job.sequence.computed // self._layout.block_size
+        return job.sequence.num_computed_tokens // self._layout.block_size
 
-    def _ship(self, peer: str, jobs: list[_Job]) -> Shipment:
+    def _ship(self, peer: str, jobs: list[_Job]) -> KVTransfer:
         sources: list[int] = []
         targets: list[int] = []
         grants: list[int] = []
@@ -237,18 +246,18 @@ class PrefillRole(Role):
             targets += job.grant.blocks[first - skipped : end - skipped]
             grants += [job.grant.id.number] * (end - first)
             job.shipped_blocks = end
-            job.shipments_under_way += 1
+            job.transfers_under_way += 1
         self._scheduler.pool.hold(sources)  # past the end of their sequences, if need be
-        number = next(self._shipment_numbers)
-        shipment = Shipment(number, peer, tuple(sources), tuple(targets), tuple(grants))
-        self._under_way[shipment.number] = shipment, jobs
-        return shipment
+        number = next(self._transfer_numbers)
+        transfer = KVTransfer(number, peer, tuple(sources), tuple(targets), tuple(grants))
+        self._under_way[transfer.number] = transfer, jobs
+        return transfer
 
-    def _shipped(self, shipped: Shipped) -> Iterator[Action]:
-        shipment, jobs = self._under_way.pop(shipped.number)
-        self._scheduler.pool.release(shipment.sources)
+    def _shipped(self, shipped: TransferDone) -> Iterator[Action]:
+        transfer, jobs = self._under_way.pop(shipped.number)
+        self._scheduler.pool.release(transfer.sources)
         for job in jobs:
-            job.shipments_under_way -= 1
+            job.transfers_under_way -= 1
             job.last_shipped = shipped
             if shipped.error:
                 yield from self._stop(job, shipped.error)
@@ -264,12 +273,12 @@ class PrefillRole(Role):
 
     def _answer_if_done(self, job: _Job) -> Iterator[Action]:
         """The one exit. Either answer promises that no write is left, so both wait for that."""
-        if job.shipments_under_way:
+        if job.transfers_under_way:
             return
         grant = job.grant
-        answer: Commit | Drained
+        answer: Commit | GrantDrained
         if job.stopped:
-            answer = Drained(grant.id, job.stopped, job.blame)
+            answer = GrantDrained(grant.id, job.stopped, job.cause)
         elif job.first_tokens and (last := job.last_shipped):
             size_bytes = len(grant.blocks) * job.block_bytes
             tokens = len(grant.request.token_ids) - grant.first_block * self._layout.block_size

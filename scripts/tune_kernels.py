@@ -15,14 +15,14 @@ import torch
 import triton
 from torch import Tensor
 
-from baton.kernels.batch import Choices, PagedBatch
-from baton.kernels.cuda.experts import mix_experts
-from baton.kernels.cuda.fp8_experts import mix_fp8_experts
-from baton.kernels.cuda.fp8_inputs import rounded
-from baton.kernels.cuda.fp8_linear import by_torch, fp8_linear
+from baton.kernels.cuda.fp8_activations import quantize_per_token
+from baton.kernels.cuda.fp8_linear import fp8_linear, torch_scaled_mm
+from baton.kernels.cuda.fp8_moe import fp8_fused_moe
 from baton.kernels.cuda.gated_linear import fp8_gated_linear, gated_linear
-from baton.kernels.cuda.latent_attention import latent_attention
-from baton.kernels.matrix import E4M3, Fp8Inputs, Fp8Matrix
+from baton.kernels.cuda.mla import mla_attention
+from baton.kernels.cuda.moe import fused_moe
+from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
+from baton.kernels.metadata import AttentionMetadata, TopK
 from baton_cli.children.costs import median_s, read_rate
 
 IS_REAL = not triton.knobs.runtime.interpret
@@ -34,7 +34,7 @@ ROTATED_BYTES = 256 << 20 if IS_REAL else 0  # several times L2
 CALLS, REPLAYS = 16, 9  # in a graph, and of it
 DEFAULT = "default"
 
-Way = Callable[[int], Tensor | Fp8Inputs]  # given a turn, which picks the copy of the weights
+Way = Callable[[int], Tensor | Fp8Activations]  # given a turn, which picks the copy of the weights
 
 
 class Case(NamedTuple):
@@ -60,10 +60,10 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE).to(E4M3).to(DTYPE)
 
 
-def weights(*shape: int) -> tuple[Fp8Matrix, Tensor]:
+def weights(*shape: int) -> tuple[Fp8Weight, Tensor]:
     data = random(*shape)
     scales = (0.5 + torch.rand(*shape[:-2], 1, shape[-2], device=DEVICE)) / shape[-1] ** 0.5
-    return Fp8Matrix(data.to(E4M3), scales, shape[-1]), (data * scales.mT).to(DTYPE)
+    return Fp8Weight(data.to(E4M3), scales, shape[-1]), (data * scales.mT).to(DTYPE)
 
 
 def gated(both: Tensor) -> Tensor:
@@ -83,7 +83,9 @@ def product(name: str, tokens: int) -> Case:
         *("depth=128 stages=8", "depth=512 stages=3"),
         *(f"folds={folds} columns={max(folds * tokens, 16)}" for folds in (1, 2, 4)),
     )
-    ways["torch._scaled_mm"] = lambda turn: by_torch(rounded(x), copies[turn % count])
+    ways["torch._scaled_mm"] = lambda turn: torch_scaled_mm(
+        quantize_per_token(x), copies[turn % count]
+    )
     ways["cuBLAS, 16 bits"] = lambda turn: x @ plains[turn % count].T
     expected = x.float() @ plain.float().T
     return Case(f"{name}, batch {tokens}", ways, expected, size_bytes=weight.data.nbytes)
@@ -91,16 +93,22 @@ def product(name: str, tokens: int) -> Case:
 
 def prefill(name: str) -> Case:
     (weight, plain), x = weights(*SHAPES[name]), random(8192 if IS_REAL else 130, SHAPES[name][1])
-    given, expected, flops = rounded(x), x.float() @ plain.float().T, 2 * len(x) * plain.numel()
+    given, expected, flops = (
+        quantize_per_token(x),
+        x.float() @ plain.float().T,
+        2 * len(x) * plain.numel(),
+    )
     if name != "gate_up":
         ways = {
-            DEFAULT: lambda _: by_torch(given, weight),
+            DEFAULT: lambda _: torch_scaled_mm(given, weight),
             "cuBLAS, 16 bits": lambda _: x @ plain.T,
         }
         return Case(f"{name}, prefill", ways, expected, flops=flops)
     ways = {
-        DEFAULT: lambda _: rounded(fp8_gated_linear(given, weight)),
-        "torch._scaled_mm, then the gate": lambda _: rounded(by_torch(given, weight), gated=True),
+        DEFAULT: lambda _: quantize_per_token(fp8_gated_linear(given, weight)),
+        "torch._scaled_mm, then the gate": lambda _: quantize_per_token(
+            torch_scaled_mm(given, weight), gated=True
+        ),
         "16 bits": lambda _: gated_linear(x, plain),
     }
     return Case(f"{name} and its gate, prefill", ways, gated(expected), 0.06, flops=flops)
@@ -111,7 +119,7 @@ def experts() -> Iterator[Case]:
     tokens, top_k, count, size, inner = (32, 8, 128, 2048, 768) if IS_REAL else (3, 2, 3, 64, 32)
     (fp8_up, up), (fp8_down, down) = weights(count, 2 * inner, size), weights(count, size, inner)
     x, best = random(tokens, size), torch.rand(tokens, count, device=DEVICE).topk(top_k)
-    choices, chosen = Choices(best.indices.int(), best.values), best.indices.unique().tolist()
+    choices, chosen = TopK(best.indices.int(), best.values), best.indices.unique().tolist()
     expected = sum(
         (best.values * (best.indices == expert)).sum(1, keepdim=True)
         * (gated(x.float() @ up[expert].float().T) @ down[expert].float().T)
@@ -119,13 +127,13 @@ def experts() -> Iterator[Case]:
     )
     elements = len(chosen) * 3 * size * inner
     ways = tunings(
-        lambda _, **tuned: mix_experts(x, up, down, choices, None, **tuned),
+        lambda _, **tuned: fused_moe(x, up, down, choices, None, **tuned),
         *("stages=3", "stages=6", "inputs=256 stages=3", "outputs=32 inputs=256", "outputs=128"),
         *("outputs=128 inputs=64 stages=6", "outputs=128 inputs=256 warps=8 stages=3"),
     )
     yield Case("experts, 16 bits", ways, expected, size_bytes=2 * elements)
     ways = tunings(
-        lambda _, **tuned: mix_fp8_experts(x, fp8_up, fp8_down, choices, None, **tuned),
+        lambda _, **tuned: fp8_fused_moe(x, fp8_up, fp8_down, choices, None, **tuned),
         *("stages=3", "depth=128 stages=4", "depth=128 stages=6", "rows=128 stages=3"),
     )
     yield Case("experts, fp8", ways, expected, 0.06, size_bytes=elements)
@@ -141,10 +149,12 @@ def latent(heads: int, *candidates: str) -> Case:
     ints = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
     tables = torch.randperm(len(cache), dtype=torch.int32, device=DEVICE).view(spans, -1)
     starts, lengths, counts = ints(range(spans + 1)), ints([length] * spans), ints([spans] * 2)
-    batch = PagedBatch(lengths - 1, starts, tables, starts, starts, lengths, counts, spans, 1, ())
+    batch = AttentionMetadata(
+        lengths - 1, starts, tables, starts, starts, lengths, counts, spans, 1, ()
+    )
     keys, scale = cache[tables].view(spans, length, -1).float(), 2 / rank**0.5
     expected = (queries.float() @ keys.mT * scale).softmax(2) @ keys[..., :rank]
-    attend = partial(latent_attention, *queries.split(rank, 2), cache, batch, scale)
+    attend = partial(mla_attention, *queries.split(rank, 2), cache, batch, scale)
     ways = tunings(lambda _, **tuned: attend(**tuned), *candidates)
     return Case(f"latent attention, {heads} heads", ways, expected, size_bytes=cache.nbytes)
 
@@ -156,7 +166,7 @@ def latents() -> Iterator[Case]:
 
 def error_of(way: Way, expected: Tensor) -> float:
     out = way(0)
-    actual = out.data.float() * out.scales if isinstance(out, Fp8Inputs) else out.float()
+    actual = out.data.float() * out.scales if isinstance(out, Fp8Activations) else out.float()
     # The next result may get this memory, and must not pass for what it leaves unwritten.
     out.data.view(torch.uint8).fill_(255)
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

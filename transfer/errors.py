@@ -7,7 +7,7 @@ class TransferError(Exception):
     """A pool cannot be reached, and no write to it can land unless its owner lets it."""
 
 
-class StuckError(TransferError):
+class TransferTimeoutError(TransferError):
     """Writes have passed their deadline and may still land."""
 
     def __init__(self, message: str, wait: Callable[[], object]) -> None:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from baton.core.pool import Overlap, PoolSpec
+from baton.core.kv_transfer import KVTransfer
+from baton.core.pool_spec import PoolOverlap, PoolSpec
 from baton.core.settings import Device
-from baton.core.shipping import Shipment
-from baton.kernels.marks import mark
-from baton.sharing import cuda_driver
-from baton.telemetry.processes import scope
+from baton.distributed import cuda_driver
+from baton.kernels.events import record_event
+from baton.telemetry.processes import pid_scope
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
 from transfer.pool import Pool
-from transfer.transport import Channel, Site, Transport
+from transfer.transport import Channel, Transport, TransportConfig
 
 
 @contextmanager
@@ -24,19 +24,19 @@ def _translated() -> Iterator[None]:
 
 
 class IpcTransport(Transport):
-    def __init__(self, pool: Pool, site: Site) -> None:
+    def __init__(self, pool: Pool, site: TransportConfig) -> None:
         self._pool = pool
         # A handle names its process by pid, so elsewhere it could open some other memory.
-        self._scope = scope().encode() + b"\0"
+        self._scope = pid_scope().encode() + b"\0"
         with _translated():
             self.address = self._scope + cuda_driver.export(pool.data)
-        spare = (pool.spec.spare_block,)  # a copy onto itself, to compile the kernel now
-        send = MappedChannel(pool, pool, lambda: None).plan(Shipment(0, "", spare, spare, (0,)))
-        send(Overlap(pool.spec, pool.spec).strips(range(1)), mark(pool.data.device))
-        mark(pool.data.device).wait()
+        spare = (pool.spec.probe_block,)  # a copy onto itself, to compile the kernel now
+        send = MappedChannel(pool, pool, lambda: None).plan(KVTransfer(0, "", spare, spare, (0,)))
+        send(PoolOverlap(pool.spec, pool.spec).segments(range(1)), record_event(pool.data.device))
+        record_event(pool.data.device).wait()
 
     @staticmethod
-    def lacks(site: Site) -> str | None:
+    def unavailable_reason(site: TransportConfig) -> str | None:
         return None if site.device is Device.CUDA else "it needs --device cuda"
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:

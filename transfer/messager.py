@@ -7,10 +7,10 @@ from threading import Thread
 
 import torch
 
-from baton.core.shipping import TRIAL_GRANT, MessagerNews, PoolAddress, PoolHandle, Shipment
-from baton.kernels.marks import mark
+from baton.core.kv_transfer import PROBE_GRANT, KVTransfer, PoolAddress, PoolHandle, TransferEvent
+from baton.kernels.events import record_event
 from transfer.pool import Pool
-from transfer.sender import Job, Sender
+from transfer.sender import Sender, SendJob
 from transfer.transport import Transport
 
 _CLOSE_S = 30.0
@@ -18,10 +18,10 @@ _CLOSE_S = 30.0
 
 @dataclass(frozen=True)
 class StepHook:
-    """Passes a step's progress on to its shipments. It never makes the runner wait."""
+    """Passes a step's progress on to its transfers. It never makes the runner wait."""
 
     device: torch.device
-    jobs: list[Job]
+    jobs: list[SendJob]
 
     def started(self) -> None:
         self._pass_on(1)
@@ -34,7 +34,7 @@ class StepHook:
         self._pass_on(1 + layers)
 
     def _pass_on(self, marks: int) -> None:
-        here = mark(self.device)
+        here = record_event(self.device)
         for job in self.jobs * marks:
             job.coming.put(here)
 
@@ -47,9 +47,9 @@ class CacheMessager:
         self._closing: list[Thread] = []
         addresses = (PoolAddress(name, t.address, t.can_cut_off) for name, t in transports.items())
         self.handle = PoolHandle(epoch, pool.spec, tuple(addresses))
-        self.allow(TRIAL_GRANT, [pool.spec.spare_block])
+        self.allow(PROBE_GRANT, [pool.spec.probe_block])
 
-    def shut(self) -> None:
+    def shutdown(self) -> None:
         """Call it with every channel closed. On return it is out of its peers' pools."""
         for thread in self._closing:
             thread.join(_CLOSE_S)
@@ -67,24 +67,24 @@ class CacheMessager:
         for transport in self._transports.values():
             transport.forbid(grant)
 
-    def spare_checksum(self) -> int:
-        return zlib.crc32(self._pool.block(self._pool.spec.spare_block).numpy().tobytes())
+    def probe_checksum(self) -> int:
+        return zlib.crc32(self._pool.block(self._pool.spec.probe_block).numpy().tobytes())
 
     # As a writer to the pools of others.
 
-    def open(self, peer: str, pool: PoolHandle, tell: Callable[[MessagerNews], None]) -> None:
+    def open(self, peer: str, pool: PoolHandle, tell: Callable[[TransferEvent], None]) -> None:
         """Connects now, in the background. `tell` is called from other threads."""
         self._senders[peer] = Sender(self._pool, self._transports, peer, pool, tell)
 
     def close(self, peer: str) -> None:
-        """Lets go of the peer's pool, once the shipment under way has ended. The rest fail."""
+        """Lets go of the peer's pool, once the transfer under way has ended. The rest fail."""
         sender = self._senders.pop(peer)
         sender.close()
         self._closing = [*filter(Thread.is_alive, self._closing), sender.thread]
 
-    def ship(self, shipments: Sequence[Shipment]) -> StepHook:
+    def send_blocks(self, transfers: Sequence[KVTransfer]) -> StepHook:
         """Sends these as the hook hears of each layer."""
-        jobs = [Job(shipment) for shipment in shipments]
+        jobs = [SendJob(transfer) for transfer in transfers]
         for job in jobs:
-            self._senders[job.shipment.peer].add(job)
+            self._senders[job.transfer.peer].add(job)
         return StepHook(self._pool.data.device, jobs)

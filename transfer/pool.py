@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from baton.core.errors import BatonError
-from baton.core.pool import PoolSpec
+from baton.core.pool_spec import PoolSpec
 from baton.core.settings import Device
 from baton.core.units import gib
-from baton.sharing import cuda_driver
+from baton.distributed import cuda_driver
 
 STAMP_BYTES = 16
 
@@ -23,16 +23,16 @@ class Pool:
         self.spec = spec
         self.data = data  # uint8, flat
 
-    def rows(self, planes: range, offset: int, size: int) -> Tensor:
-        """[planes, blocks, size]: the same bytes of every block, in a run of like planes."""
-        blocks, block_bytes = self.spec.num_blocks, self.spec.planes[planes.start].block_bytes
-        shape, strides = (len(planes), blocks, size), (blocks * block_bytes, block_bytes, 1)
-        return self.data.as_strided(shape, strides, self.spec.plane_starts[planes.start] + offset)
+    def rows(self, regions: range, offset: int, size: int) -> Tensor:
+        """[regions, blocks, size]: the same bytes of every block, in a run of like regions."""
+        blocks, block_bytes = self.spec.num_blocks, self.spec.regions[regions.start].block_bytes
+        shape, strides = (len(regions), blocks, size), (blocks * block_bytes, block_bytes, 1)
+        return self.data.as_strided(shape, strides, self.spec.region_starts[regions.start] + offset)
 
     def block(self, block: int) -> Tensor:
-        """A copy of one block's bytes in every plane, on the host."""
-        planes = enumerate(self.spec.planes)
-        parts = [self.rows(range(i, i + 1), 0, p.block_bytes)[0, block] for i, p in planes]
+        """A copy of one block's bytes in every region, on the host."""
+        regions = enumerate(self.spec.regions)
+        parts = [self.rows(range(i, i + 1), 0, p.block_bytes)[0, block] for i, p in regions]
         return torch.cat(parts).cpu()
 
 

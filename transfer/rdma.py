@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.core.pool import PoolSpec, Strip
-from baton.core.shipping import Shipment
-from baton.kernels.marks import Mark
+from baton.core.kv_transfer import KVTransfer
+from baton.core.pool_spec import PoolSpec, Segment
+from baton.kernels.events import DeviceEvent
 from transfer import nics
-from transfer.errors import StuckError, TransferError
+from transfer.errors import TransferError, TransferTimeoutError
 from transfer.pool import Pool
-from transfer.transport import Channel, Send, Site, Transport
+from transfer.transport import Channel, Send, Transport, TransportConfig
 
 _REGION = struct.Struct("<Q?I")  # where a pool starts, whether on a GPU, and on which
 _VERBS = ("rc", "dc", "ud", "ib")
@@ -46,7 +46,7 @@ def _translated(hint: str = "") -> Iterator[None]:
 
 
 class RdmaTransport(Transport):
-    def __init__(self, pool: Pool, site: Site) -> None:
+    def __init__(self, pool: Pool, site: TransportConfig) -> None:
         self.pool = pool
         self.timeout_s = site.timeout_s
         data = pool.data
@@ -54,7 +54,7 @@ class RdmaTransport(Transport):
         chosen = nics.choose(site.rdma_devices, gpu)
         os.environ["UCX_NET_DEVICES"] = ",".join(chosen)
         os.environ["UCX_TLS"] = verbs_only(os.environ.get("UCX_TLS", ""), data.is_cuda)
-        self.region = (data.data_ptr(), data.is_cuda, data.device.index or 0)
+        self.allocation = (data.data_ptr(), data.is_cuda, data.device.index or 0)
         self._users: Counter[str] = Counter()  # channels to each remote agent
         self._lock = Lock()
         foreign = ", ".join(nics.without_provider(chosen))
@@ -67,13 +67,13 @@ class RdmaTransport(Transport):
             config.syncMode = self.nixl.NIXL_THREAD_SYNC_STRICT
             self.agent = self.nixl.nixlAgent(uuid.uuid4().hex, config)
             self.agent.createBackend("UCX", {})
-            whole = [(data.data_ptr(), len(data), self.region[2], "")]
+            whole = [(data.data_ptr(), len(data), self.allocation[2], "")]
             self._registered = self.nixl.nixlRegDList(self.kind(data.is_cuda), whole)
             self.agent.registerMem(self._registered)
-            self.address = _REGION.pack(*self.region) + self.agent.getLocalMD()
+            self.address = _REGION.pack(*self.allocation) + self.agent.getLocalMD()
 
     @staticmethod
-    def lacks(site: Site) -> str | None:
+    def unavailable_reason(site: TransportConfig) -> str | None:
         try:
             nics.choose(site.rdma_devices, None)
         except TransferError as error:
@@ -85,10 +85,10 @@ class RdmaTransport(Transport):
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:
         with self._lock, _translated():
-            region = _REGION.unpack_from(address)
+            allocation = _REGION.unpack_from(address)
             remote = self.agent.loadRemoteMD(address[_REGION.size :]).decode()
             self._users[remote] += 1
-        return _RdmaChannel(self, remote, region, target)
+        return _RdmaChannel(self, remote, allocation, target)
 
     def close(self) -> None:
         with _translated():
@@ -105,31 +105,33 @@ class RdmaTransport(Transport):
 
 class _RdmaChannel(Channel):
     def __init__(
-        self, transport: RdmaTransport, remote: str, region: tuple[Any, ...], target: PoolSpec
+        self, transport: RdmaTransport, remote: str, allocation: tuple[Any, ...], target: PoolSpec
     ) -> None:
         self._transport = transport
         self._remote = remote
-        self._region = region
+        self._allocation = allocation
         self._target = target
 
-    def plan(self, shipment: Shipment) -> Send:
+    def plan(self, transfer: KVTransfer) -> Send:
         transport, agent = self._transport, self._transport.agent
-        sources, targets = np.array((shipment.sources, shipment.targets), np.uint64)
+        sources, targets = np.array((transfer.sources, transfer.targets), np.uint64)
 
-        def send(strips: Sequence[Strip], after: Mark) -> None:
-            if not strips:
+        def send(segments: Sequence[Segment], after: DeviceEvent) -> None:
+            if not segments:
                 return
-            ours = [(s.planes, s.source_offset, s.size) for s in strips]
-            theirs = [(s.planes, s.target_offset, s.size) for s in strips]
+            ours = [(s.regions, s.source_offset, s.size) for s in segments]
+            theirs = [(s.regions, s.target_offset, s.size) for s in segments]
             with _translated():  # NIXL merges pieces that are adjacent on both sides
                 request = agent.createXferReq(
                     transport.nixl.NIXL_WRITE,
-                    self._pieces(transport.region, transport.pool.spec, ours, sources),
-                    self._pieces(self._region, self._target, theirs, targets),
+                    self._pieces(transport.allocation, transport.pool.spec, ours, sources),
+                    self._pieces(self._allocation, self._target, theirs, targets),
                     self._remote,
                 )
             after.wait()
-            size_bytes = len(sources) * sum(len(strip.planes) * strip.size for strip in strips)
+            size_bytes = len(sources) * sum(
+                len(segment.regions) * segment.size for segment in segments
+            )
             self._write(request, transport.timeout_s + size_bytes / _SLOWEST_BYTES_PER_S)
 
         return send
@@ -139,18 +141,18 @@ class _RdmaChannel(Channel):
 
     def _pieces(
         self,
-        region: tuple[Any, ...],
+        allocation: tuple[Any, ...],
         spec: PoolSpec,
         parts: list[tuple[range, int, int]],
         blocks: NDArray[np.uint64],
     ) -> Any:
-        base, on_gpu, device = region
+        base, on_gpu, device = allocation
         tables = []
-        for planes, offset, size in parts:
-            for plane in planes:
+        for regions, offset, size in parts:
+            for region in regions:
                 table = np.empty((len(blocks), 3), np.uint64)
-                start = base + spec.plane_starts[plane] + offset
-                table[:, 0] = start + blocks * spec.planes[plane].block_bytes
+                start = base + spec.region_starts[region] + offset
+                table[:, 0] = start + blocks * spec.regions[region].block_bytes
                 table[:, 1:] = size, device
                 tables.append(table)
         kind = self._transport.kind(on_gpu)
@@ -162,12 +164,12 @@ class _RdmaChannel(Channel):
         if not self._ends_within(request, timeout_s):
             # A write to a stopped peer neither fails nor ends, and it cannot be taken back.
             message = f"a write has not ended in {timeout_s:.0f} s"
-            raise StuckError(message, wait=partial(self._outwait, request))
+            raise TransferTimeoutError(message, wait=partial(self._outwait, request))
 
     def _outwait(self, request: int) -> None:
         try:
             self._ends_within(request, float("inf"))
-        except StuckError as error:
+        except TransferTimeoutError as error:
             error.wait()
         except TransferError:
             return
@@ -194,7 +196,7 @@ class _RdmaChannel(Channel):
             self._transport.agent.releaseXferReq(request)
             raise TransferError(f"NIXL: {error}") from error
         except Exception as error:
-            raise StuckError(f"NIXL: {error}", wait=Event().wait) from error
+            raise TransferTimeoutError(f"NIXL: {error}", wait=Event().wait) from error
 
 
 def _bus_id(device: torch.device) -> str:

@@ -3,22 +3,22 @@
 import os
 import stat
 
-from baton.core.pool import PoolSpec
+from baton.core.pool_spec import PoolSpec
 from baton.core.settings import Device
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel
 from transfer.pool import STAMP_BYTES, HostPool, Pool, map_file
-from transfer.transport import Channel, Site, Transport
+from transfer.transport import Channel, Transport, TransportConfig
 
 
 class ShmTransport(Transport):
-    def __init__(self, pool: Pool, site: Site) -> None:
+    def __init__(self, pool: Pool, site: TransportConfig) -> None:
         assert isinstance(pool, HostPool)
         self._pool = pool
         self.address = pool.stamp + bytes(pool.path)
 
     @staticmethod
-    def lacks(site: Site) -> str | None:
+    def unavailable_reason(site: TransportConfig) -> str | None:
         return None if site.device is Device.CPU else "it needs --device cpu"
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:

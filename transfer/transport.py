@@ -4,19 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from baton.core.pool import PoolSpec, Strip
+from baton.core.kv_transfer import KVTransfer
+from baton.core.pool_spec import PoolSpec, Segment
 from baton.core.settings import Device
-from baton.core.shipping import Shipment
-from baton.kernels.marks import Mark
+from baton.kernels.events import DeviceEvent
 from transfer.pool import Pool
 
-Send = Callable[[Sequence[Strip], Mark], None]
-"""Sends strips of a shipment's blocks, once the mark is reached. They have landed by the next
+Send = Callable[[Sequence[Segment], DeviceEvent], None]
+"""Sends segments of a transfer's blocks, once the mark is reached. They have landed by the next
 mark that the calling thread makes."""
 
 
 @dataclass(frozen=True)
-class Site:
+class TransportConfig:
     """What a transport needs to know of the rank that it serves, besides its pool."""
 
     device: Device
@@ -31,7 +31,7 @@ class Channel(ABC):
     """A way into one peer's pool. One thread opens and uses it. Failures are `TransferError`s."""
 
     @abstractmethod
-    def plan(self, shipment: Shipment) -> Send: ...
+    def plan(self, transfer: KVTransfer) -> Send: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -44,10 +44,10 @@ class Transport(ABC):
     can_cut_off = False  # whether `forbid` stops a grant's writes
 
     @abstractmethod
-    def __init__(self, pool: Pool, site: Site) -> None: ...
+    def __init__(self, pool: Pool, site: TransportConfig) -> None: ...
 
     @staticmethod
-    def lacks(site: Site) -> str | None:
+    def unavailable_reason(site: TransportConfig) -> str | None:
         """What this transport needs and is plainly not there."""
         return None
 

@@ -10,7 +10,7 @@ from transfer.pool import Pool
 from transfer.rdma import RdmaTransport
 from transfer.shm import ShmTransport
 from transfer.tcp.transport import TcpTransport
-from transfer.transport import Site, Transport
+from transfer.transport import Transport, TransportConfig
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,17 @@ TRANSPORTS: dict[TransferProtocol, type[Transport]] = {
 }
 
 
-def candidates(protocol: TransferProtocol, site: Site) -> list[TransferProtocol]:
+def candidates(protocol: TransferProtocol, site: TransportConfig) -> list[TransferProtocol]:
     """The transports worth trying. One that was asked for and is not there is an error."""
     for name in _asked_for(protocol, site):
-        if lack := TRANSPORTS[name].lacks(site):
+        if lack := TRANSPORTS[name].unavailable_reason(site):
             raise _unavailable(name, lack)
     if protocol is not TransferProtocol.AUTO:
         return [protocol]
-    return [name for name, kind in TRANSPORTS.items() if not kind.lacks(site)]
+    return [name for name, kind in TRANSPORTS.items() if not kind.unavailable_reason(site)]
 
 
-def start(protocol: TransferProtocol, pool: Pool, site: Site) -> dict[str, Transport]:
+def start(protocol: TransferProtocol, pool: Pool, site: TransportConfig) -> dict[str, Transport]:
     started: dict[str, Transport] = {}
     for name in candidates(protocol, site):
         try:
@@ -45,7 +45,7 @@ def start(protocol: TransferProtocol, pool: Pool, site: Site) -> dict[str, Trans
     return started
 
 
-def _asked_for(protocol: TransferProtocol, site: Site) -> list[TransferProtocol]:
+def _asked_for(protocol: TransferProtocol, site: TransportConfig) -> list[TransferProtocol]:
     if protocol is TransferProtocol.AUTO:
         return [TransferProtocol.RDMA] if site.rdma_devices else []
     return [protocol]

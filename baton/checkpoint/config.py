@@ -56,7 +56,7 @@ class ModelConfig:
     dtype: str | None
     eos_token_ids: tuple[int, ...]
     sampling: SamplingDefaults
-    fp8: Fp8Scheme | None = None  # how the layers keep their weights
+    quant_scheme: Fp8Scheme | None = None  # how the layers keep their weights
     overrides: str = "{}"  # `--hf-overrides`
 
     @classmethod
@@ -89,17 +89,17 @@ class ModelConfig:
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *end_ids})),
             sampling=sampling,
-            fp8=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
+            quant_scheme=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
             overrides=overrides,
         )
 
-    def with_text_of(self, folder: Path) -> Self:
+    def with_config_json_of(self, folder: Path) -> Self:
         """Returns a copy whose `text` is that folder's config.json, under the same overrides."""
         changes = files.parse(JsonObject, self.overrides, "--hf-overrides")
         merged = override(files.read(JsonObject, folder / "config.json"), changes)
         return replace(self, text=json.dumps(merged))
 
-    def check_length(self, max_model_len: int | None) -> None:
+    def check_max_model_len(self, max_model_len: int | None) -> None:
         if (max_model_len or 0) > self.max_positions:
             raise BatonError(
                 f"--max-model-len is {max_model_len:,}, but the model's "

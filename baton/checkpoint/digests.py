@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 from huggingface_hub import constants
 
-from baton.checkpoint.weights import weight_names
+from baton.checkpoint.weights import weight_file_names
 from baton.core.errors import BatonError
 
 SHA256 = re.compile("[0-9a-f]{64}")
@@ -70,7 +70,7 @@ def _versions(folder: Path) -> dict[str, str]:
     It includes the change time, which `cp -p` and `touch` cannot set back.
     """
     with _reading(folder):
-        stats = {name: (folder / name).stat() for name in weight_names(folder)}
+        stats = {name: (folder / name).stat() for name in weight_file_names(folder)}
     return {
         name: f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         for name, stat in stats.items()

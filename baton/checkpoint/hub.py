@@ -19,7 +19,7 @@ from baton.checkpoint.generation import GENERATION_FILE
 from baton.checkpoint.template_files import TEMPLATE_FILES
 from baton.checkpoint.tokenizer_config import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE
 from baton.checkpoint.tokenizer_loader import TOKENIZER_FILE
-from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_names
+from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
 from baton.core.errors import BatonError
 
 _OPTIONAL_FILES = (
@@ -56,7 +56,7 @@ def fetch_weights(model: str, folder: Path) -> None:
     with _explained(model, None):
         if not _fetch_if_there(model, SINGLE_FILE, folder):
             _fetch_if_there(model, INDEX_FILE, folder)
-            for name in weight_names(folder):
+            for name in weight_file_names(folder):
                 hf_hub_download(model, name, revision=folder.name)
 
 

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from baton.checkpoint import digests, files
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_names
+from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
 from baton.core.checkpoint import Checkpoint
 from baton.core.errors import BatonError
 
@@ -20,12 +20,12 @@ RANDOM_WEIGHTS = "random"  # the digest of those that `--load-format dummy` make
 _LONGEST_VALUE = 64
 
 
-def settings_of(config: ModelConfig) -> str:
+def checkpoint_settings(config: ModelConfig) -> str:
     """Returns all besides the weights that decides what the model computes."""
     settings: JsonObject = json.loads(config.text)
     for name in PROCESSOR_FILES:
         settings[name] = files.read(JsonObject, config.folder / name, if_missing="{}")
-    if config.fp8:
+    if config.quant_scheme:
         settings["quantization"] = "fp8"
     return json.dumps(dict(_flatten(settings)), sort_keys=True)
 
@@ -36,12 +36,12 @@ def find_checkpoint(model: str, config: ModelConfig) -> Checkpoint | None:
     Returns None if it can see neither.
     """
     try:
-        return Checkpoint(digests.weights_digest(config.folder), settings_of(config))
+        return Checkpoint(digests.weights_digest(config.folder), checkpoint_settings(config))
     except BatonError as error:
         problem: Exception = error
     if config.folder.parent.name == "snapshots":
         try:
-            return Checkpoint(_digest_on_hub(model, config), settings_of(config))
+            return Checkpoint(_digest_on_hub(model, config), checkpoint_settings(config))
         except Exception as error:  # whichever HTTP library the hub's client uses
             problem = error
     log.info("this router will serve its oldest node's checkpoint: %s", problem)
@@ -61,7 +61,7 @@ def _digest_on_hub(model: str, config: ModelConfig) -> str:
         return digests.combine({SINGLE_FILE: recorded(SINGLE_FILE)})
     except errors.HfHubHTTPError:
         hf_hub_download(model, INDEX_FILE, revision=commit)
-        return digests.combine({name: recorded(name) for name in weight_names(config.folder)})
+        return digests.combine({name: recorded(name) for name in weight_file_names(config.folder)})
 
 
 def _flatten(settings: JsonObject, prefix: str = "") -> Iterator[tuple[str, JsonValue]]:

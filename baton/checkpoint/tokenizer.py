@@ -28,14 +28,14 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template`, a file's name or a template itself, replaces the model's."""
         self.backend, self.named_tokens = load_tokenizer(folder)
-        self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters, at most
+        self.max_token_chars = max(map(len, self.backend.get_vocab()))  # in characters, at most
         eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
         given = chat_template and {"default": given_template(chat_template)}
         sources = given or stored_templates(folder)
         self._templates = {name: compile_template(source) for name, source in sources.items()}
 
-    def end_ids(self, config: ModelConfig) -> tuple[int, ...]:
+    def all_eos_token_ids(self, config: ModelConfig) -> tuple[int, ...]:
         """Every token that ends an answer: the tokenizer's and the configs' together."""
         ends = {*config.eos_token_ids, self.eos_token_id}
         return tuple(
@@ -50,7 +50,7 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
-    def spell(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int) -> bytes:
         """A token as it stands in the middle of a text. It may be part of a character."""
         alone = self.decode([token_id], skip_special_tokens=False)
         if "\ufffd" in alone and (name := self.backend.id_to_token(token_id)):

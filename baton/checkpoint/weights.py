@@ -16,7 +16,7 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def weight_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists():
         return [SINGLE_FILE]
     if (folder / INDEX_FILE).exists():

@@ -14,9 +14,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from baton.client.http import Caller, ClusterError
-from baton.core.errands import Conduit, ConduitKind, Slice, TensorSpec
 from baton.core.units import ceil_div
-from baton.sharing.conduits import ENDS, NO_IPC, End
+from baton.core.weight_updates import (
+    TensorSlice,
+    TensorSpec,
+    WeightTransportKind,
+    WeightTransportSpec,
+)
+from baton.distributed.weight_transports import NO_IPC, WEIGHT_TRANSPORTS, WeightTransport
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +29,10 @@ NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 # Each bucket costs a round trip. A container's /dev/shm may have only 64 MiB.
 BUCKET_BYTES = {
-    ConduitKind.SHM: 32 << 20,
-    ConduitKind.GLOO: 128 << 20,
-    ConduitKind.IPC: 1 << 30,
-    ConduitKind.NCCL: 512 << 20,
+    WeightTransportKind.SHM: 32 << 20,
+    WeightTransportKind.GLOO: 128 << 20,
+    WeightTransportKind.IPC: 1 << 30,
+    WeightTransportKind.NCCL: 512 << 20,
 }
 _ALIGNMENT_BYTES = 256
 # What DDP, FSDP, torch.compile and activation checkpointing add to a name.
@@ -51,7 +56,7 @@ def send(
 
     def send_by(kind: str) -> None:
         conduit = _plan(list(tensors.values()), kind, bucket_bytes)
-        with closing(ENDS[conduit.kind](conduit, host)) as end:
+        with closing(WEIGHT_TRANSPORTS[conduit.kind](conduit, host)) as end:
             begin = {
                 "tensors": [asdict(_describe(*pair)) for pair in tensors.items()],
                 "conduit": asdict(replace(conduit, address=end.address)),
@@ -72,15 +77,17 @@ def send(
         deque(whole, maxlen=0)  # every rank takes part in every gather, even after a refusal
 
 
-def _plan(tensors: list[Tensor], via: str, bucket_bytes: int | None) -> Conduit:
+def _plan(tensors: list[Tensor], via: str, bucket_bytes: int | None) -> WeightTransportSpec:
     on_gpu = any(tensor.is_cuda for tensor in tensors)
-    kind = ConduitKind(("ipc" if on_gpu else "shm") if via == "auto" else via)
+    kind = WeightTransportKind(("ipc" if on_gpu else "shm") if via == "auto" else via)
     all_bytes = sum(_aligned(tensor.numel() * tensor.element_size()) for tensor in tensors)
     size_bytes = min(bucket_bytes or BUCKET_BYTES[kind], all_bytes)
-    return Conduit(kind, "", _aligned(max(size_bytes, 1, *map(_row_bytes, tensors))))
+    return WeightTransportSpec(kind, "", _aligned(max(size_bytes, 1, *map(_row_bytes, tensors))))
 
 
-def _pour_all(call: Caller, path: str, end: End, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def _pour_all(
+    call: Caller, path: str, end: WeightTransport, tensors: Iterable[tuple[str, Tensor]]
+) -> None:
     try:
         with ThreadPoolExecutor(1) as caller:  # a broadcast needs both sides at once
             for slices, size_bytes in _fill(end.bucket, tensors):
@@ -99,9 +106,9 @@ def _pour_all(call: Caller, path: str, end: End, tensors: Iterable[tuple[str, Te
 
 def _fill(
     bucket: Tensor, tensors: Iterable[tuple[str, Tensor]]
-) -> Iterator[tuple[list[Slice], int]]:
+) -> Iterator[tuple[list[TensorSlice], int]]:
     """Yields each time that the bucket is full: what is in it, and how many bytes."""
-    slices, used = list[Slice](), 0
+    slices, used = list[TensorSlice](), 0
     for name, tensor in tensors:
         first, row_bytes = 0, _row_bytes(tensor)
         while first < len(tensor):
@@ -110,7 +117,7 @@ def _fill(
                 slices, used = [], 0
             rows = tensor[first : first + (len(bucket) - used) // row_bytes]
             bucket[used:][: len(rows) * row_bytes].view(rows.dtype).view(rows.shape).copy_(rows)
-            slices.append(Slice(name, first, len(rows), used))
+            slices.append(TensorSlice(name, first, len(rows), used))
             first, used = first + len(rows), _aligned(used + len(rows) * row_bytes)
     yield slices, used
 

@@ -1,6 +1,5 @@
 """Where a process listens, and what it tells its peers to call."""
 
-import socket
 from dataclasses import dataclass
 from ipaddress import ip_address
 
@@ -24,13 +23,6 @@ class Endpoint:
 
 def with_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server(
-        (host, port), family=family, backlog=backlog, dualstack_ipv6=host == "::"
-    )
 
 
 def is_loopback(host: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 
-from baton.core.regime import FIRST_WEIGHTS, Weights
+from baton.core.desired_state import INITIAL_WEIGHTS_ID, WeightsInfo
 
 _ID_DIGITS = 16
 _SHOWN_DIGITS = 12
@@ -23,24 +23,24 @@ class Checkpoint:
     weights_digest: str = ""
     settings: str = ""  # a JSON object with no nesting: a nested setting has a dotted name
 
-    def id(self, current: Weights) -> str:
+    def id(self, current: WeightsInfo) -> str:
         """Returns the name that responses give as `system_fingerprint`."""
         return _id(self._digest(current), self.settings)
 
-    def matches(self, other: "Checkpoint", current: Weights) -> bool:
+    def matches(self, other: "Checkpoint", current: WeightsInfo) -> bool:
         return self.id(current) == other.id(current)
 
-    def can_borrow(self, lender: "Checkpoint", current: Weights) -> bool:
+    def can_borrow(self, lender: "Checkpoint", current: WeightsInfo) -> bool:
         """Whether the weights that a node of `lender` holds are meant for this config too.
 
         After an update they are if the nodes share a config, or were started from the same weight
         files and so differ only in their flags.
         """
-        if current.id == FIRST_WEIGHTS:
+        if current.id == INITIAL_WEIGHTS_ID:
             return self == lender
         return self.settings == lender.settings or self.weights_digest == lender.weights_digest
 
-    def difference(self, served: "Checkpoint", current: Weights) -> str | None:
+    def difference(self, served: "Checkpoint", current: WeightsInfo) -> str | None:
         """Says how this checkpoint differs from the served one, with both values."""
         ours, theirs = _shown_settings(self), _shown_settings(served)
         names = sorted({name for name, _ in ours.items() ^ theirs.items()})
@@ -55,10 +55,10 @@ class Checkpoint:
             parts.insert(0, f"its weights are {own[:_SHOWN_DIGITS]}, not {wanted[:_SHOWN_DIGITS]}")
         return "; ".join(parts) or None
 
-    def _digest(self, current: Weights) -> str:
-        if current.id == FIRST_WEIGHTS:
+    def _digest(self, current: WeightsInfo) -> str:
+        if current.id == INITIAL_WEIGHTS_ID:
             return self.weights_digest
-        return current.identity or current.id  # weights from a trainer's memory have no files
+        return current.digest or current.id  # weights from a trainer's memory have no files
 
 
 def _shown_settings(checkpoint: Checkpoint) -> dict[str, str]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
-from baton.core.pool import Plane, PoolSpec
-from baton.core.regime import FIRST_WEIGHTS
-from baton.core.shard import WHOLE, Shard
+from baton.core.desired_state import INITIAL_WEIGHTS_ID
+from baton.core.pool_spec import LayerRegion, PoolSpec
+from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
@@ -47,14 +47,16 @@ class KVLayout:
     def block_bytes(self) -> int:
         return self.layers * self.kv_heads * self.head_bytes
 
-    def on(self, shard: Shard) -> Self:
+    def for_shard(self, shard: Shard) -> Self:
         """As one rank holds it."""
         return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
 
-    def pool(self, usable_blocks: int, shard: Shard = WHOLE) -> PoolSpec:
+    def pool_spec(self, usable_blocks: int, shard: Shard = UNSHARDED) -> PoolSpec:
         heads = shard.kv_heads(self.kv_heads)
-        planes = (Plane(n, heads.start, len(heads), self.head_bytes) for n in range(self.layers))
-        return PoolSpec(usable_blocks + 1, tuple(planes))  # and the spare block
+        regions = (
+            LayerRegion(n, heads.start, len(heads), self.head_bytes) for n in range(self.layers)
+        )
+        return PoolSpec(usable_blocks + 1, tuple(regions))  # and the spare block
 
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
@@ -67,7 +69,7 @@ class Fingerprint:
     checkpoint: str
     layout: KVLayout
     protocol: int = PROTOCOL_VERSION
-    weights: str = FIRST_WEIGHTS
+    weights: str = INITIAL_WEIGHTS_ID
     drafter: str = ""  # the one whose KV is the pool's last layer
 
     def difference(self, other: "Fingerprint") -> str | None:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from baton.core.errands import Errand
+from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
-from baton.core.move import Move
+from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
 from baton.core.node import NodeInfo, NodeStatus
-from baton.core.regime import FIRST_WEIGHTS, Regime
-from baton.core.request import FinishReason, Reading, Request, Token
-from baton.core.shipping import NodePool, PoolHandle, TransferReport
+from baton.core.request import FinishReason, PromptOutput, Request, Token
+from baton.core.role_change import RoleChange
+from baton.core.weight_updates import WeightUpdateRequest
 
 # From a router to a node.
 
@@ -20,7 +20,7 @@ class Subscribe:
 
 
 @dataclass(frozen=True, slots=True)
-class Introduce:
+class AddPeer:
     node: NodeInfo
 
 
@@ -30,7 +30,7 @@ class Submit:
     request: Request
     prefill_incarnation: str | None = None
     alone: bool = False
-    weights_id: str = FIRST_WEIGHTS
+    weights_id: str = INITIAL_WEIGHTS_ID
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,36 +39,36 @@ class Abort:
     choice: int | None = None
 
 
-class Verb(StrEnum):
+class CommandType(StrEnum):
     RESET_CACHE = "reset_cache"
     DRAIN = "drain"
     UNDRAIN = "undrain"
     LEAVE = "leave"
     PING = "ping"
-    SETTLE = "settle"
+    WAIT_CONVERGED = "wait_converged"
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
     number: int
-    verb: Verb
+    command_type: CommandType
     grace_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
-class Reassign:
+class SetRole:
     number: int
-    move: Move
+    move: RoleChange
     grace_s: float
 
 
 @dataclass(frozen=True, slots=True)
-class Queued:
+class QueueLength:
     requests: int
 
 
 @dataclass(frozen=True, slots=True)
-class Upload:
+class MediaUpload:
     digest: bytes
     data: bytes
 
@@ -77,25 +77,25 @@ class Upload:
 
 
 @dataclass(frozen=True, slots=True)
-class Want:
+class MediaRequest:
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Done:
+class CallReply:
     number: int
     error: str | None = None
     answer: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class CacheNews:
+class KVEvents:
     added: tuple[int, ...]
     removed: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Reused:
+class PrefixCacheHit:
     attempt: int
     tokens: int
 
@@ -117,7 +117,7 @@ class HandedOff:
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class TokenOutput:
     attempt: int
     position: int
     token: Token
@@ -126,7 +126,7 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Outputs:
+class TokenBatch:
     attempts: tuple[int, ...]
     positions: tuple[int, ...]
     token_ids: tuple[int, ...]
@@ -134,12 +134,12 @@ class Outputs:
 
 
 @dataclass(frozen=True, slots=True)
-class PromptRead:
+class AttemptPromptOutput:
     attempt: int
-    reading: Reading
+    output: PromptOutput
 
 
-class Blame(StrEnum):
+class FailureCause(StrEnum):
     REQUEST = "request"
     LOST_PREFILL = "lost_prefill"
     DRAIN = "drain"
@@ -152,7 +152,7 @@ class Ended:
     computed_prompt_tokens: int = 0
     preemptions: int = 0
     error: str | None = None
-    blame: Blame | None = None
+    cause: FailureCause | None = None
 
 
 # From a decode node to a prefill node.
@@ -165,8 +165,8 @@ class GrantId:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
-    pool: NodePool
+class RegisterPool:
+    pool: PoolHandles
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,14 +189,14 @@ class Revoke:
 
 
 @dataclass(frozen=True, slots=True)
-class Connected:
+class TransportSelected:
     transport: str
 
 
 @dataclass(frozen=True, slots=True)
-class GrantRead:
+class GrantPromptOutput:
     id: GrantId
-    reading: Reading
+    output: PromptOutput
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,14 +208,14 @@ class Commit:
 
 
 @dataclass(frozen=True, slots=True)
-class Drained:
+class GrantDrained:
     id: GrantId
     reason: str
-    blame: Blame | None = None
+    cause: FailureCause | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class GaveUp:
+class GrantAbandoned:
     id: GrantId
     reason: str
 
@@ -224,72 +224,72 @@ class GaveUp:
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class ProbeTransfer:
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class TrialResult:
+class ProbeTransferReply:
     pool: PoolHandle
-    spare_crc32: int
+    probe_crc32: int
 
 
 # Between routers.
 
 
 @dataclass(frozen=True, slots=True)
-class LookUp:
+class LookUpRequest:
     request_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class LookUpReply:
     record: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Dismiss:
+class AbortRequests:
     nonce: str
     request_ids: tuple[str, ...] = ()
-    only_begun: bool = False
+    only_started: bool = False
 
 
 Message = (
     Subscribe
-    | Introduce
+    | AddPeer
     | Submit
     | Abort
     | Command
-    | Reassign
-    | Queued
-    | Move
-    | Done
-    | CacheNews
-    | Reused
-    | Want
-    | Upload
+    | SetRole
+    | QueueLength
+    | RoleChange
+    | CallReply
+    | KVEvents
+    | PrefixCacheHit
+    | MediaRequest
+    | MediaUpload
     | NodeInfo
     | NodeStatus
     | Accepted
     | Refused
     | HandedOff
-    | Output
-    | Outputs
-    | PromptRead
+    | TokenOutput
+    | TokenBatch
+    | AttemptPromptOutput
     | Ended
-    | Offer
+    | RegisterPool
     | Grant
     | Revoke
-    | GrantRead
+    | GrantPromptOutput
     | Commit
-    | Drained
-    | Connected
-    | GaveUp
-    | Trial
-    | TrialResult
-    | LookUp
-    | Found
-    | Regime
-    | Dismiss
-    | Errand
+    | GrantDrained
+    | TransportSelected
+    | GrantAbandoned
+    | ProbeTransfer
+    | ProbeTransferReply
+    | LookUpRequest
+    | LookUpReply
+    | DesiredState
+    | AbortRequests
+    | WeightUpdateRequest
 )

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.packed import highest
+from baton.core.packed_ids import max_token_id
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request
 
 
@@ -33,7 +33,7 @@ class Limits:
     vocab_size: int
     tile_tokens: int = 0  # that one tile of a picture takes; 0 if the model reads only text
 
-    def objection(self, request: Request) -> str | None:
+    def validate(self, request: Request) -> str | None:
         """The router has checked all this. A peer's bug must still not reach the model."""
         tokens, params = request.token_ids, request.params
         if not 0 < request.prompt_len <= len(tokens) < request.max_len <= self.max_model_len:
@@ -42,12 +42,16 @@ class Limits:
             return f"it needs from 1 to {MAX_CHOICES} distinct choices"
         if request.media and not self._has_room_for_media(request):
             return "its pictures do not fit its prompt, or this model"
-        if not all(phrase.token_ids for phrase in params.banned):
+        if not all(phrase.token_ids for phrase in params.bad_words):
             return "a banned phrase is empty"
-        if params.thinking and not (params.thinking.start and params.thinking.end):
+        if params.reasoning and not (params.reasoning.start and params.reasoning.end):
             return "a tag of the thinking is empty"
-        named = [bias.token_id for bias in params.biases] + [p.token_ids[-1] for p in params.banned]
-        if (token_id := max([highest(tokens), *params.stop_token_ids, *named])) >= self.vocab_size:
+        named = [bias.token_id for bias in params.biases] + [
+            p.token_ids[-1] for p in params.bad_words
+        ]
+        if (
+            token_id := max([max_token_id(tokens), *params.stop_token_ids, *named])
+        ) >= self.vocab_size:
             return f"token id {token_id:,} is outside a vocabulary of {self.vocab_size:,}"
         if (
             max(params.top_k, params.top_logprobs or 0, params.prompt_logprobs or 0)
@@ -119,7 +123,7 @@ class BlockCounts:
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class FreeCapacity:
     """What a node could reserve right now."""
 
     sequences: int
@@ -127,7 +131,7 @@ class Room:
 
 
 @dataclass(frozen=True, slots=True)
-class Slack:
+class PrefillHeadroom:
     """The prompt work that one step could take within the target: either of these, or a blend."""
 
     tokens: int  # at the start of a prompt
@@ -140,7 +144,7 @@ class NodeStatus:
     running: int
     waiting: int
     blocks: BlockCounts
-    room: Room
+    free_capacity: FreeCapacity
     computed_tokens: int
     preemptions: int
     busy_s: float = 0.0
@@ -151,13 +155,13 @@ class NodeStatus:
     backlog_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    regime: int = 0
+    applied_state_number: int = 0
     steps: int = 0
     working_s: float = 0.0
-    lone_step_s: float = 0.0
+    single_token_step_s: float = 0.0
     started_sequences: int = 0
     queued_in_routers: int = 0
-    slack: Slack | None = None
+    prefill_headroom: PrefillHeadroom | None = None
     spare_blocks: int = 0
     non_finite_sequences: int = 0
 

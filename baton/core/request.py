@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from baton.core.packed import PackedIds
+from baton.core.packed_ids import PackedIds
 
 MAX_CHOICES = 128
 # Beyond these, logits could overflow.
@@ -17,24 +17,24 @@ class FinishReason(StrEnum):
     ABORT = "abort"
 
 
-class Pooling(StrEnum):
+class PoolingType(StrEnum):
     LAST = "last"
     MEAN = "mean"
 
 
 @dataclass(frozen=True, slots=True)
-class Bias:
+class TokenBias:
     token_id: int
     amount: float
 
 
 @dataclass(frozen=True, slots=True)
-class Phrase:
+class BadWord:
     token_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ReasoningConfig:
     """The tags around the reasoning that an answer may begin with."""
 
     start: str
@@ -60,26 +60,26 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    biases: tuple[Bias, ...] = ()
-    banned: tuple[Phrase, ...] = ()
+    biases: tuple[TokenBias, ...] = ()
+    bad_words: tuple[BadWord, ...] = ()
     grammar: str | None = None  # llguidance's; it begins after the thinking
-    thinking: Thinking | None = None
+    reasoning: ReasoningConfig | None = None
 
     # What to read off the prompt.
     prompt_logprobs: int | None = None  # as `top_logprobs`
-    pooling: Pooling | None = None
+    pooling: PoolingType | None = None
 
     @property
     def depends_on_answer(self) -> bool:
         """Whether a rule has to hear each token before it can edit the logits of the next."""
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
-        has_budget = self.thinking and self.thinking.max_tokens is not None
-        bans = self.banned or (self.min_tokens and self.stop_token_ids)
+        has_budget = self.reasoning and self.reasoning.max_tokens is not None
+        bans = self.bad_words or (self.min_tokens and self.stop_token_ids)
         return bool(any(penalties) or bans or has_budget or self.grammar is not None)
 
 
 @dataclass(frozen=True, slots=True)
-class Media:
+class MediaItem:
     """A picture or a video in a prompt. Its bytes travel apart."""
 
     digest: bytes  # SHA-256 of all that its embeddings depend on, besides the model
@@ -98,7 +98,7 @@ class Request:
     params: SamplingParams
     choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own
     cache_salt: str = ""  # only requests with the same one share blocks
-    media: tuple[Media, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     traceparent: str = ""  # the router's span, if the request is traced
 
     @property
@@ -123,7 +123,7 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class PromptOutput:
     """What was read off a chunk of a prompt. A prompt that is computed again is read again."""
 
     start: int = 0  # the position that `logprobs` begin at; the very first token has none

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.request import Pooling
+from baton.core.request import PoolingType
 from baton.core.shard import Shard
 from baton.core.slo import Slo
 
@@ -20,7 +20,7 @@ class Device(StrEnum):
     CUDA = "cuda"
 
 
-TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}  # without --max-num-batched-tokens
+DEFAULT_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}  # without --max-num-batched-tokens
 
 
 class DType(StrEnum):
@@ -109,7 +109,7 @@ def flag(
     return field(default=default, metadata={"help": text, "min": low, "max": high, "short": short})
 
 
-def as_list(text: str | None) -> list[str]:
+def parse_list(text: str | None) -> list[str]:
     """A flag's items, with commas between them or as a JSON list."""
     items = (text or "").strip().removeprefix("[").removesuffix("]").split(",")
     return [bare for item in items if (bare := item.strip("\"' /"))]
@@ -302,7 +302,9 @@ class RouterSettings(_Targeted):
     logprobs_mode: LogprobsMode = flag(
         LogprobsMode.RAW, "Log-probabilities before or after penalties, temperature and filters."
     )
-    pooling: Pooling = flag(Pooling.LAST, "An embedding is the last token's state, or the mean.")
+    pooling: PoolingType = flag(
+        PoolingType.LAST, "An embedding is the last token's state, or the mean."
+    )
     allowed_media_domains: str | None = flag(
         None, "Hosts to fetch images and video from, with commas; *.example.com is its subdomains."
     )

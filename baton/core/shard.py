@@ -11,20 +11,20 @@ from baton.core.units import ceil_div
 class Shard:
     rank: int = 0
     size: int = 1
-    divides_experts: bool = False  # each has some experts whole, and not a part of every one
+    expert_parallel: bool = False  # each has some experts whole, and not a part of every one
 
     @property
-    def all(self) -> list[Self]:
+    def all_shards(self) -> list[Self]:
         return [replace(self, rank=rank) for rank in range(self.size)]
 
-    def part(self, count: int) -> range:
+    def local_range(self, count: int) -> range:
         """Of things that are divided as evenly as they can be."""
         return range(*(ceil_div(count * rank, self.size) for rank in (self.rank, self.rank + 1)))
 
     def kv_heads(self, kv_heads: int) -> range:
         """With fewer of them than ranks, neighbours each hold a copy of one."""
         if kv_heads >= self.size:
-            return self.part(kv_heads)
+            return self.local_range(kv_heads)
         head = self.rank * kv_heads // self.size
         return range(head, head + 1)
 
@@ -38,9 +38,9 @@ class Shard:
         ours, readers = self.kv_heads(kv_heads), heads // kv_heads
         if kv_heads >= self.size:
             return range(ours.start * readers, ours.stop * readers)
-        holders = Shard(ours.start, kv_heads).part(self.size)
-        among = Shard(self.rank - holders.start, len(holders)).part(readers)
+        holders = Shard(ours.start, kv_heads).local_range(self.size)
+        among = Shard(self.rank - holders.start, len(holders)).local_range(readers)
         return range(ours.start * readers + among.start, ours.start * readers + among.stop)
 
 
-WHOLE = Shard()
+UNSHARDED = Shard()

@@ -39,6 +39,6 @@ class SpeculativeConfig(BaseModel):
             raise BatonError(f"--speculative-config: {where}{first['msg']}") from error
 
 
-def wants_predictor(text: str | None) -> bool:
+def uses_mtp(text: str | None) -> bool:
     """Whether this value of the flag needs the model's prediction layer, and a pool with its KV."""
     return text is not None and SpeculativeConfig.parse(text).method == "mtp"

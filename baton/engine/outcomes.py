@@ -2,50 +2,50 @@
 
 from typing import NamedTuple
 
-from baton.core.messages import Blame
-from baton.core.request import FinishReason, Reading, Token
+from baton.core.messages import FailureCause
+from baton.core.request import FinishReason, PromptOutput, Token
 from baton.engine.sequence import Sequence
 
 
-class Sample(NamedTuple):
+class SampledToken(NamedTuple):
     sequence: Sequence
     token: Token
     position: int  # in the answer
     finish_reason: FinishReason | None
 
     @classmethod
-    def of(cls, sequence: Sequence, token: Token) -> "Sample":
+    def append(cls, sequence: Sequence, token: Token) -> "SampledToken":
         """Appends the token."""
         position = len(sequence.token_ids) - sequence.prompt_len
         return cls(sequence, token, position, sequence.append(token.id))
 
 
-class Drawn(NamedTuple):
+class FirstTokens(NamedTuple):
     """The first token of each choice. The sequence's role has to fork or release it at once."""
 
     sequence: Sequence
     tokens: tuple[Token, ...]
 
 
-class Read(NamedTuple):
+class PromptOutputReady(NamedTuple):
     sequence: Sequence
-    reading: Reading
+    reading: PromptOutput
 
 
-class Failed(NamedTuple):
+class SequenceFailed(NamedTuple):
     """The sequence has been released."""
 
     sequence: Sequence
     reason: str
-    is_hopeless: bool = True  # the request cannot be answered, on any node
+    is_permanent: bool = True  # the request cannot be answered, on any node
     is_non_finite: bool = False  # the model computed NaN or infinity
 
     @property
-    def blame(self) -> Blame | None:
+    def cause(self) -> FailureCause | None:
         """None if another attempt may succeed."""
-        if not self.is_hopeless:
+        if not self.is_permanent:
             return None
-        return Blame.MODEL if self.is_non_finite else Blame.REQUEST
+        return FailureCause.MODEL if self.is_non_finite else FailureCause.REQUEST
 
 
-Outcome = Sample | Drawn | Read | Failed
+SequenceOutcome = SampledToken | FirstTokens | PromptOutputReady | SequenceFailed

@@ -5,15 +5,21 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 
-from baton.core.node import Limits, Room
+from baton.core.node import FreeCapacity, Limits
 from baton.core.request import Token
 from baton.core.units import ceil_div
-from baton.engine.drafters.speculator import Speculator
-from baton.engine.outcomes import Drawn, Failed, Outcome, Read, Sample
-from baton.engine.prefix_cache import PrefixCache
+from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.outcomes import (
+    FirstTokens,
+    PromptOutputReady,
+    SampledToken,
+    SequenceFailed,
+    SequenceOutcome,
+)
 from baton.engine.sequence import Sequence
-from baton.engine.step import SHORT_SPAN, Inlay, Join, Span, Step, StepResult
-from baton.engine.step_sizer import StepSizer
+from baton.engine.speculation.speculator import Speculator
+from baton.engine.step import SHORT_SPAN, EncoderInput, NewSequence, Span, Step, StepResult
+from baton.kv_cache.prefix_cache import PrefixCache
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -39,7 +45,7 @@ class Scheduler:
         cache: PrefixCache,
         limits: Limits,
         speculator: Speculator | None = None,
-        sizer: StepSizer | None = None,
+        sizer: ChunkSizer | None = None,
     ) -> None:
         self.cache = cache
         self.sizer = sizer
@@ -50,9 +56,9 @@ class Scheduler:
         self._block_size = cache.fingerprint.layout.block_size
         self._token_budget = limits.max_num_batched_tokens
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self._joins: dict[int, Join] = {}
+        self._joins: dict[int, NewSequence] = {}
         self._copies: list[tuple[int, int]] = []
-        self._inlays: list[Inlay] = []
+        self._inlays: list[EncoderInput] = []
         self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -69,12 +75,20 @@ class Scheduler:
 
     @property
     def backlog_tokens(self) -> int:
-        return sum(missing for s in self.running if (missing := s.known - s.computed) > 1)
+        return sum(
+            missing
+            for s in self.running
+            if (missing := s.num_known_tokens - s.num_computed_tokens) > 1
+        )
 
     @property
-    def room(self) -> Room:
+    def room(self) -> FreeCapacity:
         # Newcomers must not take the blocks that a preempted sequence is waiting for.
-        return Room(0, 0) if self.preempted else Room(len(self._free_rows), self.pool.available)
+        return (
+            FreeCapacity(0, 0)
+            if self.preempted
+            else FreeCapacity(len(self._free_rows), self.pool.available)
+        )
 
     def reserve(
         self, sequence: Sequence, num_blocks: int, num_rows: int = 1, for_a_peer: bool = False
@@ -99,13 +113,13 @@ class Scheduler:
         sequence.take_up(max(computed, reservation.filled * self._block_size))
         sequence.blocks_named = max(sequence.blocks_named, reservation.filled)
         self.cache.publish(sequence)
-        self._joins[sequence.row] = Join(sequence.row, sequence.request)
+        self._joins[sequence.row] = NewSequence(sequence.row, sequence.request)
         self.started_sequences += 1
         self._run(sequence)
 
     def fork(self, prompt: Sequence) -> list[Sequence]:
         """Replaces a computed prompt with its choices, which share its full blocks."""
-        full, rest = divmod(prompt.computed, self._block_size)
+        full, rest = divmod(prompt.num_computed_tokens, self._block_size)
         choices = [prompt.branch(choice) for choice in prompt.request.choices]
         shared, last = prompt.blocks[:full], prompt.blocks[-1] if rest else None
         self.pool.hold(prompt.blocks * len(choices))
@@ -114,7 +128,7 @@ class Scheduler:
         rows = [self._free_rows.pop() for _ in choices]
         for sequence, row, block in zip(choices, rows, spares, strict=True):
             sequence.hashes, sequence.blocks_named = copy(prompt.hashes), prompt.blocks_named
-            self.add(sequence, Reservation((row,), (*shared, block)), prompt.computed)
+            self.add(sequence, Reservation((row,), (*shared, block)), prompt.num_computed_tokens)
             sequence.borrowed = last
         return choices
 
@@ -180,27 +194,27 @@ class Scheduler:
         self.computed_tokens += self._token_budget - budget
         return step
 
-    def finish(self, step: Step, result: StepResult) -> list[Outcome]:
+    def finish(self, step: Step, result: StepResult) -> list[SequenceOutcome]:
         """Applies the result of the oldest step in flight, and releases the sequences it ends."""
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest, "steps finish in the order they were scheduled"
         self.pool.release([source for source, _ in step.copies])
         non_finite = result.non_finite
         # In order of position, so that whoever wrote a block comes before those that read it.
-        outcomes: list[Outcome] = [
+        outcomes: list[SequenceOutcome] = [
             failed
             for index in sorted(non_finite, key=lambda index: step.spans[index].start)
             if not step.spans[index].is_draft
             for failed in self._fail_non_finite(sequences[index])
         ]
         outcomes += [
-            Read(sequences[index], reading)
+            PromptOutputReady(sequences[index], reading)
             for index, reading in result.readings.items()
             if not sequences[index].released
         ]
         for index, reason in result.failures.items():
             if not sequences[index].released:
-                outcomes.append(Failed(sequences[index], reason))
+                outcomes.append(SequenceFailed(sequences[index], reason))
                 self.release(sequences[index])
         for index in result.deferred:
             self._defer(sequences[index], step.spans[index])
@@ -228,9 +242,10 @@ class Scheduler:
     def _chunk(self, prompt: Sequence, most: int, shares: list[tuple[Sequence, Span]]) -> int:
         """The sizer has its say if a stream waits for this step, or a fork in flight will."""
         if self.sizer and (
-            (shares and shares[0][1].size == 1) or any(s.forks and s.unseen for s in self.running)
+            (shares and shares[0][1].size == 1)
+            or any(s.num_forks and s.unseen for s in self.running)
         ):
-            return self.sizer.cut([span for _, span in shares], prompt.computed, most)
+            return self.sizer.cut([span for _, span in shares], prompt.num_computed_tokens, most)
         return most
 
     def _draft_room(self, step_tokens: int) -> int:
@@ -242,7 +257,9 @@ class Scheduler:
         """Drafts take only blocks that are to be had without a preemption."""
         assert self._speculator
         drafts = self._speculator.draft(sequence, room)
-        missing = ceil_div(sequence.known + len(drafts), self._block_size) - len(sequence.blocks)
+        missing = ceil_div(sequence.num_known_tokens + len(drafts), self._block_size) - len(
+            sequence.blocks
+        )
         if missing > self.pool.available:
             return []
         sequence.blocks += self.cache.allocate(missing) if missing > 0 else []
@@ -254,20 +271,20 @@ class Scheduler:
         Noise depends only on the position, so that is what a step of its own would have sampled.
         """
         drafted = guess if draft.awaits_guess else draft.token_ids[0]
-        if sequence.computed != draft.start or sequence.token_ids[-1] != drafted:
+        if sequence.num_computed_tokens != draft.start or sequence.token_ids[-1] != drafted:
             return False
-        sequence.computed += 1
+        sequence.num_computed_tokens += 1
         sequence.unseen += 1
         self.accepted_tokens += 1
         return True
 
-    def _take(self, sequence: Sequence, tokens: tuple[Token, ...]) -> Iterator[Outcome]:
-        if sequence.stops_at_draw:
-            yield Drawn(sequence, tokens)
+    def _take(self, sequence: Sequence, tokens: tuple[Token, ...]) -> Iterator[SequenceOutcome]:
+        if sequence.prefill_only:
+            yield FirstTokens(sequence, tokens)
             return
         sequence.unseen -= 1
         for token in tokens:
-            yield (sample := Sample.of(sequence, token))
+            yield (sample := SampledToken.append(sequence, token))
             if sample.finish_reason:
                 self.release(sequence)
                 return
@@ -282,7 +299,7 @@ class Scheduler:
             sequence.unseen = 0
             sequence.take_up(len(sequence.token_ids) - 1)
 
-    def _fail_non_finite(self, sequence: Sequence) -> list[Failed]:
+    def _fail_non_finite(self, sequence: Sequence) -> list[SequenceFailed]:
         """Ends a sequence that computed NaN or infinity, and takes its blocks out of the cache.
 
         Blocks are named before their step is done, and within a step a NaN spreads to earlier
@@ -295,7 +312,7 @@ class Scheduler:
             return []
         self.release(sequence)
         self.non_finite_sequences += 1
-        return [Failed(sequence, _NON_FINITE, is_hopeless=is_first, is_non_finite=True)]
+        return [SequenceFailed(sequence, _NON_FINITE, is_permanent=is_first, is_non_finite=True)]
 
     def _run(self, sequence: Sequence) -> None:
         self.running[sequence] = None
@@ -304,7 +321,7 @@ class Scheduler:
             self._unprepared.append(sequence)
 
     def _missing_blocks(self, sequence: Sequence) -> int:
-        return ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
+        return ceil_div(sequence.num_known_tokens, self._block_size) - len(sequence.blocks)
 
     def _grow(self) -> bool:
         """Gives running sequences blocks for all they know, at the cost of the youngest.
@@ -325,7 +342,7 @@ class Scheduler:
         del self.running[sequence]
         self.cache.publish(sequence, is_preempted=True)
         self._drop_blocks(sequence)
-        sequence.computed = 0
+        sequence.num_computed_tokens = 0
         sequence.preemptions += 1
         self.preemptions += 1
         self.preempted.appendleft(sequence)
@@ -333,7 +350,7 @@ class Scheduler:
     def _resume(self) -> None:
         while self.preempted:
             sequence = self.preempted[0]
-            needed = self._missing_blocks(sequence) + sequence.forks
+            needed = self._missing_blocks(sequence) + sequence.num_forks
             if not (found := self.cache.take(sequence, needed)):
                 return
             sequence.take(found.blocks)
@@ -349,18 +366,22 @@ class Scheduler:
         sequence.blocks_told = sequence.blocks_named = 0
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
-        start, told, continues = sequence.computed, sequence.blocks_told, sequence.continues
+        start, told, continues = (
+            sequence.num_computed_tokens,
+            sequence.blocks_told,
+            sequence.continues,
+        )
         if sequence.borrowed is not None:  # from now on it is the step that holds it
             self._copies.append((sequence.borrowed, sequence.blocks[start // self._block_size]))
             sequence.borrowed = None
-        sequence.computed += size
+        sequence.num_computed_tokens += size
         sequence.blocks_told = len(sequence.blocks)
         sequence.unseen += samples
         sequence.steps_in_flight += 1
         if start < sequence.prompt_len:
             sequence.computed_prompt_tokens += min(size, sequence.prompt_len - start)
             self._inlays += [
-                Inlay(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
+                EncoderInput(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
             ]
         self.cache.publish(sequence)
         token_ids = sequence.token_ids[start : start + size].tolist()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.core.request import Reading, Request, Token
+from baton.core.request import PromptOutput, Request, Token
 
 SHORT_SPAN = 16  # up to this many tokens, attention is bound by reading the KV
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
         return self.is_draft and not self.token_ids
 
 
-class Join(NamedTuple):
+class NewSequence(NamedTuple):
     """A sequence takes over a row."""
 
     row: int
@@ -43,7 +43,7 @@ class Tile(NamedTuple):
     end: int
 
 
-class Inlay(NamedTuple):
+class EncoderInput(NamedTuple):
     """A tile of which the row's span holds some tokens."""
 
     row: int
@@ -55,22 +55,22 @@ class StepShape(NamedTuple):
 
     tokens: int
     spans: int
-    most_short: int  # spans of up to SHORT_SPAN tokens
-    short_size: int  # 1 if all those have one token, or else SHORT_SPAN
+    max_short_spans: int  # spans of up to SHORT_SPAN tokens
+    short_span_len: int  # 1 if all those have one token, or else SHORT_SPAN
     chunks: tuple[tuple[int, int], ...] | None  # (size, length) of the other spans; None for any
 
     @property
     def is_all_singles(self) -> bool:
-        return self.short_size == 1 and self.chunks == ()
+        return self.short_span_len == 1 and self.chunks == ()
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    joins: tuple[Join, ...]
+    new_sequences: tuple[NewSequence, ...]
     spans: tuple[Span, ...]  # the short ones first
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
     awaits_swap: bool = False  # it may touch blocks of the swaps that were started before it
-    inlays: tuple[Inlay, ...] = ()
+    encoder_inputs: tuple[EncoderInput, ...] = ()
 
     @property
     def begins_out_of_order(self) -> bool:
@@ -81,8 +81,8 @@ class Step:
         sizes = [span.size for span in self.spans]
         short = [size for size in sizes if size <= SHORT_SPAN]
         chunks = tuple((span.size, span.start + span.size) for span in self.spans[len(short) :])
-        short_size = 1 if sum(short) == len(short) else SHORT_SPAN
-        return StepShape(sum(sizes), len(sizes), len(short), short_size, chunks)
+        short_span_len = 1 if sum(short) == len(short) else SHORT_SPAN
+        return StepShape(sum(sizes), len(sizes), len(short), short_span_len, chunks)
 
 
 class Swap(NamedTuple):
@@ -96,7 +96,7 @@ class StepResult(NamedTuple):
     """All by the places of the step's spans."""
 
     tokens: list[tuple[Token, ...]]  # zero or more for each
-    readings: Mapping[int, Reading] = {}
+    readings: Mapping[int, PromptOutput] = {}
     failures: Mapping[int, str] = {}
     guesses: Mapping[int, int] = {}  # the tokens of the drafts that came without one
     # Those with NaN or infinity in their logits or their reading. Their tokens mean nothing.
@@ -113,7 +113,7 @@ class StepTiming(NamedTuple):
     repeats: int = 1  # the simulator reports many steps that are alike as one
 
 
-class Launched(Protocol):
+class LaunchedStep(Protocol):
     """A step that the device may still be working on. Both methods wait for it."""
 
     def result(self) -> StepResult: ...
@@ -137,5 +137,5 @@ class Runner(Protocol):
     def swap(self, swap: Swap) -> Callable[[], None]:
         """Starts it, on the thread that launches steps. Returns what waits for it."""
 
-    def launch(self, step: Step, hook: LayerHook | None = None) -> Launched:
+    def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
         """Starts a step after those launched before it."""

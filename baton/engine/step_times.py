@@ -18,7 +18,7 @@ _KNEES = 0, 64, 128, 256, 512
 _RIDGE = 1e-6
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """What a step's time depends on."""
 
     spans: int = 0
@@ -56,16 +56,16 @@ class StepTimes:
     def __init__(self, paddings: Sequence[int] = ()) -> None:
         """A step with prompts runs as the first of `paddings` that has enough tokens, if any."""
         self._paddings = paddings
-        terms = len(self._terms(Load()))
+        terms = len(self._terms(StepLoad()))
         # Apart, so that a long spell of decoding does not wipe out what prompts cost.
         self._windows = np.zeros((2, WINDOW_STEPS, terms))
         self._counts = [0, 0]
         self._costs_s = [0.0] * terms
 
-    def predict_s(self, load: Load) -> float:
+    def predict_s(self, load: StepLoad) -> float:
         return sum(map(float.__mul__, self._costs_s, map(float, self._terms(load))))
 
-    def note(self, load: Load, time_s: float) -> None:
+    def note(self, load: StepLoad, time_s: float) -> None:
         """It counts from the next `fit`."""
         kind = int(load.pairs > 0)
         self._windows[kind, self._counts[kind] % WINDOW_STEPS] = np.divide(
@@ -81,7 +81,7 @@ class StepTimes:
         costs = _least_squares(gram / np.outer(scales, scales), rows.sum(axis=0) / scales)
         self._costs_s = (costs / scales).tolist()
 
-    def _terms(self, load: Load) -> list[int]:
+    def _terms(self, load: StepLoad) -> list[int]:
         spans, tokens, short_kv_tokens, chunk_kv_tokens, pairs = load
         if pairs and (at := bisect_left(self._paddings, tokens)) < len(self._paddings):
             tokens = self._paddings[at]

@@ -10,8 +10,8 @@ from torch import Tensor
 from baton import _native
 from baton.kernels import activation, norm
 from baton.kernels.buffers import buffer, optional_buffer
+from baton.kernels.fp8_types import Activations, Fp8Activations, Fp8Weight
 from baton.kernels.linear import linear
-from baton.kernels.matrix import Fp8Inputs, Fp8Matrix, Inputs
 
 # With more, it pays to expand the weights first. No fewer than a tape takes: it would keep them.
 _FEW_TOKENS = 16
@@ -22,9 +22,9 @@ def rounds(x: Tensor) -> bool:
     return x.is_cuda and x.element_size() == 2
 
 
-def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+def fp8_linear(x: Activations, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor:
     """[tokens, inputs], [outputs, inputs] -> [tokens, outputs]"""
-    if isinstance(x, Fp8Inputs) or rounds(x):
+    if isinstance(x, Fp8Activations) or rounds(x):
         from baton.kernels.cuda import fp8_linear as kernel
 
         return kernel.fp8_linear(x, weight, bias)
@@ -35,21 +35,21 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tens
     return out
 
 
-def gated_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None) -> Inputs:
+def gated_linear(x: Activations, weight: Fp8Weight, bias: Tensor | None) -> Activations:
     """The first half of a SwiGLU layer whose second half rounds its inputs.
 
     [tokens, inputs], [2 * outputs, inputs] -> [tokens, outputs]
     """
-    if isinstance(x, Fp8Inputs) and bias is None and len(weight.scales) == 1:
-        from baton.kernels.cuda import fp8_inputs
+    if isinstance(x, Fp8Activations) and bias is None and len(weight.scales) == 1:
+        from baton.kernels.cuda import fp8_activations
         from baton.kernels.cuda import gated_linear as fused
 
-        if fused.pays(x.data, weight.data):
-            return fp8_inputs.rounded(fused.fp8_gated_linear(x, weight))
+        if fused.should_fuse(x.data, weight.data):
+            return fp8_activations.quantize_per_token(fused.fp8_gated_linear(x, weight))
     return silu_mul(fp8_linear(x, weight, bias))
 
 
-def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
     data, scales, width, _ = weight
     if data.is_cuda:
         factors = scales.mT.repeat_interleave(width, -1)[..., : data.shape[-1]]
@@ -59,21 +59,23 @@ def dequantize(weight: Fp8Matrix, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Inputs:
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+) -> Activations:
     if not rounds(residual):
         return norm.add_rms_norm(residual, update, weight, eps)
-    from baton.kernels.cuda import fp8_inputs
+    from baton.kernels.cuda import fp8_activations
 
-    return fp8_inputs.add_rms_norm(residual, update, weight, eps)
+    return fp8_activations.add_rms_norm(residual, update, weight, eps)
 
 
-def silu_mul(gate_up: Tensor) -> Inputs:
+def silu_mul(gate_up: Tensor) -> Activations:
     if not rounds(gate_up):
         return activation.silu_mul(gate_up)
-    from baton.kernels.cuda import fp8_inputs
+    from baton.kernels.cuda import fp8_activations
 
-    return fp8_inputs.rounded(gate_up, gated=True)
+    return fp8_activations.quantize_per_token(gate_up, gated=True)
 
 
-def _buffers(weight: Fp8Matrix) -> tuple[object, object, int]:
+def _buffers(weight: Fp8Weight) -> tuple[object, object, int]:
     return buffer(weight.data.view(torch.uint8)), buffer(weight.scales), weight.width

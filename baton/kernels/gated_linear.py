@@ -11,6 +11,6 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if x.is_cuda and bias is None:
         from baton.kernels.cuda import gated_linear as fused
 
-        if fused.pays(x, weight):
+        if fused.should_fuse(x, weight):
             return fused.gated_linear(x, weight)
     return silu_mul(linear(x, weight, bias))

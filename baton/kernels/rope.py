@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from baton import _native
-from baton.kernels.batch import HeadNorm, PagedBatch
 from baton.kernels.buffers import buffer, optional_buffer
+from baton.kernels.metadata import AttentionMetadata, QKNorm
 
 
 def rotate_and_store(
     qkv: Tensor,
     cos_sin: Tensor,
     cache: Tensor,
-    batch: PagedBatch,
-    norm: HeadNorm | None = None,
+    batch: AttentionMetadata,
+    norm: QKNorm | None = None,
     interleaved: bool = False,
 ) -> None:
     """Rotates the queries and keys in place, and writes keys and values to their slots.
@@ -22,7 +22,7 @@ def rotate_and_store(
 
     qkv: [tokens, heads + 2 * kv_heads, head_dim]
     cos_sin: [positions, 2, head_dim / 2], float32
-    cache: one layer, as `baton.kernels.cache` lays it out
+    cache: one layer, as `baton.kernels.kv_layout` lays it out
     """
     if qkv.is_cuda:
         from baton.kernels.cuda import rope
@@ -35,7 +35,7 @@ def rotate_and_store(
         buffer(cos_sin),
         buffer(cache),
         buffer(batch.positions),
-        buffer(batch.slots),
+        buffer(batch.slot_mapping),
         optional_buffer(query_weight),
         optional_buffer(key_weight),
         eps,

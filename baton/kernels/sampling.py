@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from baton import _native
-from baton.kernels.batch import SamplingBatch
 from baton.kernels.buffers import buffer
+from baton.kernels.metadata import SamplingMetadata
 
 
-def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
+def sample(logits: Tensor, params: SamplingMetadata) -> Tensor:
     """[rows, vocabulary] -> [rows] int32"""
     if logits.is_cuda:
         from baton.kernels.cuda import sampling

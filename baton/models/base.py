@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.core.units import gib
-from baton.kernels.batch import PagedBatch
-from baton.media.tiling import Tiling
-from baton.models.group import Group
-from baton.models.layers import Embedding
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.kernels.metadata import AttentionMetadata
+from baton.layers.linear import Embedding
+from baton.multimodal.idefics3 import Idefics3Processor
 
 NO_PREDICTOR = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
@@ -23,26 +23,26 @@ NO_PREDICTOR = (
 )
 
 
-class Ends(NamedTuple):
+class LastTokens(NamedTuple):
     """The last token of each span."""
 
     tokens: Tensor  # their places in the batch
-    batch: PagedBatch  # of those alone
+    attn_metadata: AttentionMetadata  # of those alone
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class ForwardContext:
     """What a forward pass needs besides its input."""
 
-    batch: PagedBatch
-    cache: Tensor  # [layers, blocks, ...], as `baton.kernels.cache` lays it out
-    written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
+    attn_metadata: AttentionMetadata
+    cache: Tensor  # [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out
+    on_kv_written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
     # If given, only these tokens' final hidden states are needed. The others then stop once the
     # last layer has their KV.
-    ends: Ends | None
+    last_tokens: LastTokens | None
 
 
-class Geometry(NamedTuple):
+class KVSpec(NamedTuple):
     layers: int
     heads: int
     kv_heads: int
@@ -56,25 +56,27 @@ class Predictor(Protocol):
     Both are [tokens, hidden]. Its KV is the cache's last layer.
     """
 
-    def store(self, embeddings: Tensor, before: Tensor, context: Context) -> None:
+    def write_kv(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> None:
         """Only writes the KV, and says so."""
 
-    def forward(self, embeddings: Tensor, before: Tensor, context: Context) -> Tensor: ...
+    def forward(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> Tensor: ...
 
 
-class CausalModel(nn.Module, ABC):
+class CausalLM(nn.Module, ABC):
     """Submodules carry the names that their weights have in a checkpoint."""
 
-    geometry: Geometry  # of the whole model, however it is divided
-    group: Group  # the loader sets it
-    skipped: tuple[str, ...] = ()  # how the names begin of stored weights that it can do without
-    predictor: Predictor | None = None
-    ties_head: bool  # `tie_word_embeddings`; see `baton.models.tying`
+    kv_spec: KVSpec  # of the whole model, however it is divided
+    group: TensorParallelGroup  # the loader sets it
+    optional_prefixes: tuple[
+        str, ...
+    ] = ()  # how the names begin of stored weights that it can do without
+    mtp_layer: Predictor | None = None
+    ties_head: bool  # `tie_word_embeddings`; see `baton.models.tied_embeddings`
     lm_head: Embedding | None  # None while the embeddings serve as the head
 
     @classmethod
     @abstractmethod
-    def meaning(cls, model_config: ModelConfig) -> JsonObject:
+    def effective_config(cls, model_config: ModelConfig) -> JsonObject:
         """Returns the settings that decide what it computes, however config.json spells them."""
 
     def add_predictor(self) -> None:
@@ -82,7 +84,7 @@ class CausalModel(nn.Module, ABC):
         raise BatonError(NO_PREDICTOR)
 
     @abstractmethod
-    def divide(self, group: Group) -> None:
+    def divide(self, group: TensorParallelGroup) -> None:
         """Keeps one rank's share of the weights, which have no memory yet."""
 
     @property
@@ -95,7 +97,7 @@ class CausalModel(nn.Module, ABC):
         return self.embeddings.forward(token_ids)
 
     @abstractmethod
-    def forward(self, embeddings: Tensor, context: Context) -> Tensor:
+    def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, hidden] -> the final hidden states [tokens or ends, hidden]"""
 
     @property
@@ -103,7 +105,15 @@ class CausalModel(nn.Module, ABC):
         """What makes logits of a hidden state."""
         return self.lm_head or self.embeddings
 
-    def untie(self) -> None:
+    @property
+    def vocab_size(self) -> int:
+        return self.head.tokens.whole
+
+    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocabulary]"""
+        return self.head.logits(hidden, out)
+
+    def untie_head(self) -> None:
         """Gives the head a matrix of its own, which starts as a copy of the embeddings."""
         try:
             self.lm_head = self.lm_head or self.embeddings.clone()
@@ -119,10 +129,10 @@ class CausalModel(nn.Module, ABC):
         return self.head.weight
 
 
-class VisionModel(CausalModel):
+class VisionLanguageModel(CausalLM):
     """One that also reads pictures."""
 
-    tiling: Tiling
+    processor: Idefics3Processor
 
     @abstractmethod
     def encode(self, tiles: Tensor) -> Tensor:

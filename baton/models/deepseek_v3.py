@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
-from baton.kernels.batch import Routing
-from baton.kernels.latent_attention import MAX_RANK, MAX_ROTARY_DIM, latent_attention
-from baton.kernels.latent_rope import rotate_and_store_latent
-from baton.kernels.matrix import Inputs
-from baton.models.base import NO_PREDICTOR, Context, Ends, Geometry
-from baton.models.experts import Float32Gate, Mixture
-from baton.models.layers import Linear, RMSNorm, SwiGLU, empty
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import RoutingConfig
+from baton.kernels.mla import MAX_RANK, MAX_ROTARY_DIM, mla_attention
+from baton.kernels.mla_rope import rotate_and_store_latent
+from baton.layers.linear import Linear, RMSNorm, SwiGLU, empty
+from baton.layers.moe import Float32Gate, MoE
+from baton.models.base import NO_PREDICTOR, ForwardContext, KVSpec, LastTokens
 from baton.models.llama import Decoder, Layer, LlamaConfig
-from baton.models.predictor import PREDICTION_LAYERS, PredictionLayer
+from baton.models.mtp import PREDICTION_LAYERS, MtpLayer
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
@@ -53,9 +53,9 @@ class DeepseekV3Config(LlamaConfig):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
     @property
-    def geometry(self) -> Geometry:
+    def kv_spec(self) -> KVSpec:
         cached = self.kv_lora_rank + self.qk_rope_head_dim
-        return Geometry(self.num_hidden_layers, self.num_attention_heads, 1, cached, is_latent=True)
+        return KVSpec(self.num_hidden_layers, self.num_attention_heads, 1, cached, is_latent=True)
 
     @property
     def rotary_dim(self) -> int:
@@ -100,7 +100,7 @@ class LatentAttention(nn.Module):
         else:
             self.q_proj = Linear(size, heads * config.qk_head_dim, bias=False)
         self._kv_dims = [config.qk_nope_head_dim, config.v_head_dim]
-        self.kv_a_proj_with_mqa = Linear(size, config.geometry.head_dim, bias)
+        self.kv_a_proj_with_mqa = Linear(size, config.kv_spec.head_dim, bias)
         self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_NORM_EPS)
         self.kv_b_proj = Linear(config.kv_lora_rank, heads * sum(self._kv_dims), bias=False)
         self.o_proj = Linear(heads * config.v_head_dim, size, bias)
@@ -118,33 +118,33 @@ class LatentAttention(nn.Module):
         self.o_proj.keep_inputs(heads, config.v_head_dim)
         self._heads = len(heads)
 
-    def _queries(self, x: Inputs) -> Tensor:
+    def _queries(self, x: Activations) -> Tensor:
         if not self._config.q_lora_rank:
             return self.q_proj.forward(x)
         return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x), None))
 
-    def store(self, x: Inputs, cos_sin: Tensor, context: Context) -> Tensor:
-        cache, batch, config = context.cache[self.layer], context.batch, self._config
+    def store(self, x: Activations, cos_sin: Tensor, context: ForwardContext) -> Tensor:
+        cache, batch, config = context.cache[self.layer], context.attn_metadata, self._config
         heads, norm = self._heads, self.kv_a_layernorm
         queries = self._queries(x).view(len(x), heads, -1)
         keys = self.kv_a_proj_with_mqa.forward(x)
         rotate_and_store_latent(
             queries, keys, norm.weight, norm.eps, cos_sin, cache, batch, config.rope_interleave
         )
-        context.written(self.layer)
+        context.on_kv_written(self.layer)
         return queries
 
-    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
-        cache, batch, config = context.cache[self.layer], context.batch, self._config
+    def forward(
+        self, x: Activations, cos_sin: Tensor, context: ForwardContext, only: LastTokens | None
+    ) -> Tensor:
+        cache, batch, config = context.cache[self.layer], context.attn_metadata, self._config
         queries, heads = self.store(x, cos_sin, context), self._heads
         if only:
-            queries, batch = queries.index_select(0, only.tokens), only.batch
+            queries, batch = queries.index_select(0, only.tokens), only.attn_metadata
 
         to_keys, to_values = self.kv_b_proj.weight.unflatten(0, (heads, -1)).split(self._kv_dims, 1)
         plain, rotated = queries.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
-        heard = latent_attention(
-            _by_head(plain, to_keys), rotated, cache, batch, config.softmax_scale
-        )
+        heard = mla_attention(_by_head(plain, to_keys), rotated, cache, batch, config.softmax_scale)
         return self.o_proj.forward(_by_head(heard, to_values.mT).flatten(1).contiguous())
 
 
@@ -159,11 +159,11 @@ class Gate(Float32Gate):
         self.e_score_correction_bias = empty(experts)
 
 
-class DeepseekMixture(Mixture):
+class DeepseekMixture(MoE):
     gate: Gate
 
     def __init__(self, config: DeepseekV3Config) -> None:
-        routing = Routing(
+        routing = RoutingConfig(
             config.num_experts_per_tok,
             is_sigmoid=True,
             normalizes=config.norm_topk_prob,
@@ -185,14 +185,14 @@ class DeepseekV3(Decoder[DeepseekV3Config]):
         super().__init__(model_config, max_len, device)
         # The layers that predict further tokens are numbered on from the last.
         further = range(self.config.num_nextn_predict_layers or 0)
-        self.skipped = tuple(f"layers.{len(self.layers) + layer}." for layer in further)
+        self.optional_prefixes = tuple(f"layers.{len(self.layers) + layer}." for layer in further)
 
     def add_predictor(self) -> None:
         """The first of them. Its copies of the embeddings and the head stay skipped."""
         config, index = self.config, len(self.layers)
         if not config.num_nextn_predict_layers:
             raise BatonError(NO_PREDICTOR)
-        parts = PredictionLayer.around(
+        parts = MtpLayer.around(
             Layer(config, self.attention(index), self.feed_forward(index)),
             RMSNorm(config.hidden_size, config.rms_norm_eps),
             self._cos_sin,
@@ -202,12 +202,12 @@ class DeepseekV3(Decoder[DeepseekV3Config]):
         layer.eh_proj = parts.projection
         layer.shared_head = nn.ModuleDict({"norm": parts.final_norm})
         self.layers.append(layer)
-        self.predictor, self.geometry = parts, self.geometry._replace(layers=index + 1)
+        self.mtp_layer, self.kv_spec = parts, self.kv_spec._replace(layers=index + 1)
 
     def attention(self, layer: int) -> LatentAttention:
         return LatentAttention(self.config, layer)
 
-    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+    def feed_forward(self, layer: int) -> SwiGLU | MoE:
         if layer < self.config.first_k_dense_replace:
             return super().feed_forward(layer)
         return DeepseekMixture(self.config)

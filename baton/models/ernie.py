@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
-from baton.kernels.batch import Routing
+from baton.kernels.metadata import RoutingConfig
+from baton.layers.linear import Float32, SwiGLU, empty
+from baton.layers.moe import Float32Gate, MoE
 from baton.models.base import NO_PREDICTOR
-from baton.models.experts import Float32Gate, Mixture
-from baton.models.layers import Float32, SwiGLU, empty
 from baton.models.llama import Attention, Decoder, Layer, LlamaConfig
-from baton.models.predictor import PREDICTION_LAYERS, PredictionLayer
+from baton.models.mtp import PREDICTION_LAYERS, MtpLayer
 
 
 class ErnieConfig(LlamaConfig):
@@ -62,9 +62,11 @@ class ErnieMoeConfig(ErnieConfig):
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False
 
-    def meaning(self) -> JsonObject:
+    def effective_config(self) -> JsonObject:
         last, final = self.moe_layer_end_index, self.num_hidden_layers - 1
-        return super().meaning() | {"moe_layer_end_index": last if 0 <= last < final else final}
+        return super().effective_config() | {
+            "moe_layer_end_index": last if 0 <= last < final else final
+        }
 
     def has_experts(self, layer: int) -> bool:
         last = self.moe_layer_end_index if self.moe_layer_end_index >= 0 else self.num_hidden_layers
@@ -80,10 +82,10 @@ class Statics(Float32):
         self.e_score_correction_bias = empty(1, experts)
 
 
-class ErnieMixture(Mixture):
+class ErnieMixture(MoE):
     def __init__(self, config: ErnieMoeConfig) -> None:
         gate = Float32Gate(config.hidden_size, config.moe_num_experts, bias=False)
-        routing = Routing(config.moe_k, least_sum=config.moe_norm_min)
+        routing = RoutingConfig(config.moe_k, least_sum=config.moe_norm_min)
         super().__init__(gate, routing, config.moe_intermediate_size, config.moe_num_shared_experts)
         self.moe_statics = Statics(config.moe_num_experts)
 
@@ -93,7 +95,7 @@ class ErnieMixture(Mixture):
 
 class ErnieMoe(Decoder[ErnieMoeConfig]):
     config_type = ErnieMoeConfig
-    skipped = ("mtp_",)  # the layer that predicts a second token
+    optional_prefixes = ("mtp_",)  # the layer that predicts a second token
 
     def add_predictor(self) -> None:
         """Such layers are numbered on their own, so it is built like layer 0. It shares `norm`."""
@@ -101,17 +103,17 @@ class ErnieMoe(Decoder[ErnieMoeConfig]):
         if not self.config.num_nextn_predict_layers:
             raise BatonError(NO_PREDICTOR)
         layer = Layer(self.config, self.attention(index), self.feed_forward(0))
-        parts = PredictionLayer.around(layer, self.norm, self._cos_sin)
+        parts = MtpLayer.around(layer, self.norm, self._cos_sin)
         self.mtp_emb_norm = nn.ModuleList([parts.token_norm])
         self.mtp_hidden_norm = nn.ModuleList([parts.hidden_norm])
         self.mtp_linear_proj = nn.ModuleList([parts.projection])
         self.mtp_block = nn.ModuleList([layer])
-        self.predictor, self.geometry = parts, self.geometry._replace(layers=index + 1)
+        self.mtp_layer, self.kv_spec = parts, self.kv_spec._replace(layers=index + 1)
 
     def attention(self, layer: int) -> Attention:
         return Attention(self.config, layer, interleaved=True)
 
-    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+    def feed_forward(self, layer: int) -> SwiGLU | MoE:
         if self.config.has_experts(layer):
             return ErnieMixture(self.config)
         return super().feed_forward(layer)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
-from baton.media.tiling import Tiling
-from baton.models.base import Context, VisionModel
-from baton.models.group import Group
-from baton.models.layers import Embedding, Linear
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.layers.linear import Embedding, Linear
+from baton.models.base import ForwardContext, VisionLanguageModel
 from baton.models.llama import Llama
 from baton.models.siglip import Siglip, SiglipConfig
+from baton.multimodal.idefics3 import Idefics3Processor
 
 
 class Idefics3Config(BaseModel):
@@ -45,11 +45,14 @@ class Connector(nn.Module):
         return tokens.view(tiles, across**2, -1)
 
 
-class Idefics3(VisionModel):
+class Idefics3(VisionLanguageModel):
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__()
-        config, tiling = model_config.parse(Idefics3Config), Tiling.of(model_config)
-        assert tiling
+        config, processor = (
+            model_config.parse(Idefics3Config),
+            Idefics3Processor.for_model(model_config),
+        )
+        assert processor
         if (family := config.text_config.get("model_type", "llama")) != "llama":
             raise BatonError(f"config.json: text_config.model_type must be llama, not {family}")
         headless = json.dumps(config.text_config | {"tie_word_embeddings": True})
@@ -59,28 +62,28 @@ class Idefics3(VisionModel):
         self.lm_head = None if self.ties_head else Embedding(vocab_size, size)
         self.vision_model = Siglip(config.vision_config)
         self.connector = Connector(config.vision_config, config.scale_factor, size)
-        self.geometry, self.tiling = self.text_model.geometry, tiling
-        self._mean = torch.tensor(tiling.preprocessing.image_mean, device=device)
-        self._std = torch.tensor(tiling.preprocessing.image_std, device=device)
+        self.kv_spec, self.processor = self.text_model.kv_spec, processor
+        self._mean = torch.tensor(processor.preprocessing.image_mean, device=device)
+        self._std = torch.tensor(processor.preprocessing.image_std, device=device)
 
     @classmethod
-    def meaning(cls, model_config: ModelConfig) -> JsonObject:
+    def effective_config(cls, model_config: ModelConfig) -> JsonObject:
         config = model_config.parse(Idefics3Config)
-        text = Llama.meaning(replace(model_config, text=json.dumps(config.text_config)))
+        text = Llama.effective_config(replace(model_config, text=json.dumps(config.text_config)))
         return (
             config.model_dump(include={"scale_factor", "image_token_id"})
             | {f"text_config.{key}": value for key, value in text.items()}
             | {f"vision_config.{key}": value for key, value in config.vision_config}
         )
 
-    def divide(self, group: Group) -> None:
+    def divide(self, group: TensorParallelGroup) -> None:
         """Each rank has the whole vision encoder."""
         self.text_model.divide(group)
         if self.lm_head:
             self.lm_head.divide(group)
 
     def encode(self, tiles: Tensor) -> Tensor:
-        pixels = (tiles * self.tiling.preprocessing.rescale_factor - self._mean) / self._std
+        pixels = (tiles * self.processor.preprocessing.rescale_factor - self._mean) / self._std
         patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
         return self.connector.forward(patches)
 
@@ -88,5 +91,5 @@ class Idefics3(VisionModel):
     def embeddings(self) -> Embedding:
         return self.text_model.embed_tokens
 
-    def forward(self, embeddings: Tensor, context: Context) -> Tensor:
+    def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         return self.text_model.forward(embeddings, context)

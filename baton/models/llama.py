@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
+from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.attention import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, paged_attention
-from baton.kernels.batch import HeadNorm
-from baton.kernels.matrix import Inputs
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import QKNorm
 from baton.kernels.rope import rotate_and_store
-from baton.models.base import CausalModel, Context, Ends, Geometry
-from baton.models.experts import Mixture
-from baton.models.group import Group
-from baton.models.layers import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
-from baton.models.rope import RopeConfig, cos_sin_table
+from baton.layers.linear import Embedding, Linear, MergedLinear, RMSNorm, SwiGLU
+from baton.layers.moe import MoE
+from baton.layers.rope import RopeConfig, cos_sin_table
+from baton.models.base import CausalLM, ForwardContext, KVSpec, LastTokens
 
 _NOT_COMPARED = {
-    # `meaning` gives these in another form.
+    # `effective_config` gives these in another form.
     *("rope_scaling", "rope_parameters", "original_max_position_embeddings", "layer_types"),
     # Every value that passes means the same.
     *("model_type", "is_causal", "per_layer_config"),
@@ -90,12 +90,12 @@ class LlamaConfig(BaseModel):
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
         return self
 
-    def meaning(self) -> JsonObject:
+    def effective_config(self) -> JsonObject:
         """Returns the settings that decide what given weights compute, each in one spelling."""
         rope = self.rope.model_dump(exclude={"original_max_position_embeddings"})
         if self.rope.rope_type in ("llama3", "yarn"):
             rope["original_max_position_embeddings"] = self._original_context
-        _, _, kv_heads, head_dim, _ = self.geometry
+        _, _, kv_heads, head_dim, _ = self.kv_spec
         resolved = {
             "rope_theta": self._theta,
             "num_key_value_heads": kv_heads,
@@ -128,10 +128,10 @@ class LlamaConfig(BaseModel):
         return self.attention_bias
 
     @property
-    def geometry(self) -> Geometry:
+    def kv_spec(self) -> KVSpec:
         heads = self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // heads
-        return Geometry(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_dim)
+        return KVSpec(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_dim)
 
     @property
     def rope(self) -> RopeConfig:
@@ -139,7 +139,7 @@ class LlamaConfig(BaseModel):
 
     @property
     def rotary_dim(self) -> int:
-        return self.geometry.head_dim
+        return self.kv_spec.head_dim
 
     @property
     def _theta(self) -> float:
@@ -159,7 +159,7 @@ class LlamaConfig(BaseModel):
 
     @model_validator(mode="after")
     def _fits_the_kernels(self) -> Self:
-        _, heads, kv_heads, head_dim, _ = self.geometry
+        _, heads, kv_heads, head_dim, _ = self.kv_spec
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads")
         if head_dim not in range(HEAD_DIM_MULTIPLE, MAX_HEAD_DIM + 1, HEAD_DIM_MULTIPLE):
@@ -179,17 +179,19 @@ class SelfAttention(Protocol):
     def divide(self, shard: Shard) -> None:
         """Keeps the shard's heads. The ranks' results then add up to the whole."""
 
-    def store(self, x: Inputs, cos_sin: Tensor, context: Context) -> Tensor:
+    def store(self, x: Activations, cos_sin: Tensor, context: ForwardContext) -> Tensor:
         """Stores the KV of all tokens, and says so. Returns what holds their queries."""
 
-    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
+    def forward(
+        self, x: Activations, cos_sin: Tensor, context: ForwardContext, only: LastTokens | None
+    ) -> Tensor:
         """Stores it, and attends from the tokens that are wanted."""
 
 
 class Attention(nn.Module):
     def __init__(self, config: LlamaConfig, layer: int, interleaved: bool = False) -> None:
         super().__init__()
-        _, heads, kv_heads, dim, _ = config.geometry
+        _, heads, kv_heads, dim, _ = config.kv_spec
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv_proj = MergedLinear(config.hidden_size, parts, config.qkv_bias)
         self.o_proj = Linear(heads * dim, config.hidden_size, config.attention_bias)
@@ -202,59 +204,61 @@ class Attention(nn.Module):
         self.qkv_proj.keep_parts([heads, kv_heads, kv_heads], self._head_dim)
         self.o_proj.keep_inputs(heads, self._head_dim)
 
-    def head_norm(self) -> HeadNorm | None:
+    def head_norm(self) -> QKNorm | None:
         return None
 
-    def store(self, x: Inputs, cos_sin: Tensor, context: Context) -> Tensor:
-        cache, batch = context.cache[self.layer], context.batch
+    def store(self, x: Activations, cos_sin: Tensor, context: ForwardContext) -> Tensor:
+        cache, batch = context.cache[self.layer], context.attn_metadata
         qkv = self.qkv_proj.forward(x).view(len(x), -1, self._head_dim)
         rotate_and_store(qkv, cos_sin, cache, batch, self.head_norm(), self._interleaved)
-        context.written(self.layer)
+        context.on_kv_written(self.layer)
         return qkv
 
-    def forward(self, x: Inputs, cos_sin: Tensor, context: Context, only: Ends | None) -> Tensor:
-        cache, batch = context.cache[self.layer], context.batch
+    def forward(
+        self, x: Activations, cos_sin: Tensor, context: ForwardContext, only: LastTokens | None
+    ) -> Tensor:
+        cache, batch = context.cache[self.layer], context.attn_metadata
         qkv = self.store(x, cos_sin, context)
         if only:
-            qkv, batch = qkv.index_select(0, only.tokens), only.batch
+            qkv, batch = qkv.index_select(0, only.tokens), only.attn_metadata
         return self.o_proj.forward(paged_attention(qkv, cache, batch).flatten(1))
 
 
 class Layer(nn.Module):
-    def __init__(
-        self, config: LlamaConfig, attention: SelfAttention, mlp: SwiGLU | Mixture
-    ) -> None:
+    def __init__(self, config: LlamaConfig, attention: SelfAttention, mlp: SwiGLU | MoE) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
         self._is_last = attention.layer == config.num_hidden_layers - 1
-        self._group = Group()
+        self._group = TensorParallelGroup()
 
-    def divide(self, group: Group) -> None:
+    def divide(self, group: TensorParallelGroup) -> None:
         self._group = group
         self.self_attn.divide(group.shard)
         self.mlp.divide(group.shard)
 
     def forward(
-        self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: Context
+        self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """Each norm first adds the update before it to the residual."""
-        only = context.ends if self._is_last else None
+        only = context.last_tokens if self._is_last else None
         x = self.input_layernorm.feed(residual, update)
-        update = self._group.total(self.self_attn.forward(x, cos_sin, context, only))
+        update = self._group.all_reduce(self.self_attn.forward(x, cos_sin, context, only))
         if only:
             residual = residual.index_select(0, only.tokens)
         norm = self.post_attention_layernorm
-        if isinstance(self.mlp, Mixture):
-            update = self.mlp.forward(norm.forward(residual, update), (only or context).batch)
+        if isinstance(self.mlp, MoE):
+            update = self.mlp.forward(
+                norm.forward(residual, update), (only or context).attn_metadata
+            )
         else:
             update = self.mlp.forward(norm.feed(residual, update))
-        return residual, self._group.total(update)
+        return residual, self._group.all_reduce(update)
 
 
-class Decoder(CausalModel, Generic[Config]):
+class Decoder(CausalLM, Generic[Config]):
     """Llama's stack of layers. A family names its config, and replaces the parts that differ."""
 
     config_type: type[Config]
@@ -263,7 +267,7 @@ class Decoder(CausalModel, Generic[Config]):
         super().__init__()
         self.config = config = model_config.parse(self.config_type)
         config.check_windows(max_len)
-        self.geometry = config.geometry
+        self.kv_spec = config.kv_spec
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self._stack = tuple(
             Layer(config, self.attention(layer), self.feed_forward(layer))
@@ -276,16 +280,16 @@ class Decoder(CausalModel, Generic[Config]):
         self._cos_sin = config.cos_sin(max_len, device)
 
     @classmethod
-    def meaning(cls, model_config: ModelConfig) -> JsonObject:
-        return model_config.parse(cls.config_type).meaning()
+    def effective_config(cls, model_config: ModelConfig) -> JsonObject:
+        return model_config.parse(cls.config_type).effective_config()
 
     def attention(self, layer: int) -> SelfAttention:
         return Attention(self.config, layer)
 
-    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+    def feed_forward(self, layer: int) -> SwiGLU | MoE:
         return SwiGLU(self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias)
 
-    def divide(self, group: Group) -> None:
+    def divide(self, group: TensorParallelGroup) -> None:
         for part in self.modules():
             if isinstance(part, Embedding | Layer):
                 part.divide(group)
@@ -294,7 +298,7 @@ class Decoder(CausalModel, Generic[Config]):
     def embeddings(self) -> Embedding:
         return self.embed_tokens
 
-    def forward(self, embeddings: Tensor, context: Context) -> Tensor:
+    def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         residual, update = embeddings, None
         for layer in self._stack:
             residual, update = layer.forward(residual, update, self._cos_sin, context)

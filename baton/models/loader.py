@@ -10,28 +10,29 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.weights import weight_names
-from baton.core.errands import TensorSpec
+from baton.checkpoint.weights import weight_file_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
-from baton.kernels.matrix import E4M3
-from baton.models import scales, tying
-from baton.models.base import CausalModel
+from baton.core.weight_updates import TensorSpec
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.kernels.fp8_types import E4M3
+from baton.layers.linear import Float32
+from baton.layers.moe import Experts
+from baton.layers.quantization import fp8_scales
+from baton.layers.weight_loader import ShardedModule, WeightLoader
+from baton.models import tied_embeddings
+from baton.models.base import CausalLM
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
-from baton.models.experts import Experts
-from baton.models.group import Group
 from baton.models.idefics3 import Idefics3
-from baton.models.layers import Float32
 from baton.models.llama import Llama
 from baton.models.mistral import Mistral
 from baton.models.quantization import quantize
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
-from baton.models.targets import Divisible, Target
 
-FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalModel]] = {
+FAMILIES: dict[str, Callable[[ModelConfig, int, torch.device], CausalLM]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_ForCausalLM": Ernie,
@@ -49,13 +50,13 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safeten
 _E4M3 = "F8_E4M3"
 
 
-def outline(
+def build_on_meta(
     config: ModelConfig,
     max_len: int,
     device: torch.device,
-    group: Group | None = None,
-    predicts: bool = False,
-) -> CausalModel:
+    group: TensorParallelGroup | None = None,
+    with_mtp: bool = False,
+) -> CausalLM:
     """The model with weights that have a shape and no memory."""
     if config.architecture not in FAMILIES:
         raise BatonError(
@@ -64,19 +65,19 @@ def outline(
         )
     with torch.device("meta"):
         model = FAMILIES[config.architecture](config, max_len, device)
-        if predicts:
+        if with_mtp:
             model.add_predictor()
-        model.group = group or Group()
+        model.group = group or TensorParallelGroup()
         if model.group.shard.size > 1:
             model.divide(model.group)
             # Untying later would make one rank capture its graphs again without the others.
-            model.untie()
-        if config.fp8:
-            quantize(model, config.fp8)
+            model.untie_head()
+        if config.quant_scheme:
+            quantize(model, config.quant_scheme)
     return model
 
 
-def size_bytes(outlined: nn.Module, dtype: torch.dtype) -> int:
+def weight_size_bytes(outlined: nn.Module, dtype: torch.dtype) -> int:
     """What its weights take, once the model is loaded in `dtype`."""
     return sum(weight.numel() * kept.itemsize for _, weight, kept in _dtypes(outlined, dtype))
 
@@ -88,24 +89,24 @@ def _dtypes(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor,
             yield name, weight, E4M3 if weight.dtype is E4M3 else plain
 
 
-def load(
+def load_model(
     config: ModelConfig,
     load_format: LoadFormat,
     max_len: int,
     dtype: torch.dtype,
     device: torch.device,
-    group: Group | None = None,
-    predicts: bool = False,
-) -> CausalModel:
-    model = outline(config, max_len, device, group, predicts)
+    group: TensorParallelGroup | None = None,
+    with_mtp: bool = False,
+) -> CausalLM:
+    model = build_on_meta(config, max_len, device, group, with_mtp)
     if (
-        predicts
+        with_mtp
         and load_format is LoadFormat.AUTO
-        and _lacks_predictor(model, describe(config.folder))
+        and _lacks_predictor(model, read_tensor_specs(config.folder))
     ):
         raise BatonError(
             f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
-            f"weights named model.{model.skipped[0]}*; ngram needs none"
+            f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
         )
     empty = {
         name: torch.empty(weight.shape, dtype=kept, device=device)
@@ -113,47 +114,52 @@ def load(
     }
     model.load_state_dict(empty, assign=True)
     if load_format is LoadFormat.DUMMY:
-        _make_up(targets_of(model), device)
+        _make_up(weight_loaders(model), device)
     else:
-        read(model, config.folder)
+        load_weights(model, config.folder)
     return model
 
 
-def targets_of(model: CausalModel, stacks_experts: bool = False) -> dict[str, Target]:
+def weight_loaders(model: CausalLM, stacks_experts: bool = False) -> dict[str, WeightLoader]:
     """Where each of a checkpoint's tensors goes, by its name without the leading `model.`."""
-    targets: dict[str, Target] = {}
+    targets: dict[str, WeightLoader] = {}
     for path, module in model.named_modules():
         for kind, weight in module.named_parameters(recurse=False):
             if isinstance(module, Experts) and stacks_experts:
                 targets[f"{path}.{kind}"] = module.stacked_target(kind)
-            elif isinstance(module, Divisible):
+            elif isinstance(module, ShardedModule):
                 targets.update(module.targets(path, kind))
             else:
-                targets[f"{path}.{kind}"] = Target.of(weight)
-    tying.merge(model, targets)
+                targets[f"{path}.{kind}"] = WeightLoader.of(weight)
+    tied_embeddings.merge(model, targets)
     return targets
 
 
-def target_name(name: str) -> str:
+def strip_model_prefix(name: str) -> str:
     return name.removeprefix("model.")
 
 
-class Targets:
+class WeightMatcher:
     """Views of a model's weights. They cannot be made while it sleeps, but outlive a sleep."""
 
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._model = model
-        self._apart, self._stacked = targets_of(model), targets_of(model, stacks_experts=True)
+        self._apart, self._stacked = (
+            weight_loaders(model),
+            weight_loaders(model, stacks_experts=True),
+        )
 
-    def match(self, tensors: Collection[TensorSpec], are_files: bool = False) -> dict[str, Target]:
+    def match(
+        self, tensors: Collection[TensorSpec], are_files: bool = False
+    ) -> dict[str, WeightLoader]:
         """Their targets. It raises unless they would fill every weight, and hold nothing else."""
         # In memory transformers stacks a layer's experts, as we do.
         is_stacked = any(each.name.endswith("experts.down_proj") for each in tensors)
         targets = _wanted(self._model, self._stacked if is_stacked else self._apart, tensors)
         missing = dict(targets)
-        scaled = {scales.scaled_by(each.name): each.shape for each in tensors}
+        scaled = {fp8_scales.scaled_by(each.name): each.shape for each in tensors}
         for tensor in tensors:
-            if (target := missing.pop(target_name(tensor.name), None)) is None:
+            if (target := missing.pop(strip_model_prefix(tensor.name), None)) is None:
                 if not _is_spare(self._model, tensor.name):
                     raise BatonError(f"the model has no place for {tensor.name}")
             elif tensor.shape != target.shape:
@@ -172,7 +178,7 @@ class Targets:
         return targets
 
 
-def describe(folder: Path) -> list[TensorSpec]:
+def read_tensor_specs(folder: Path) -> list[TensorSpec]:
     """From the files' headers alone."""
     tensors = []
 
@@ -184,20 +190,20 @@ def describe(folder: Path) -> list[TensorSpec]:
     return tensors
 
 
-def read(model: CausalModel, folder: Path) -> None:
+def load_weights(model: CausalLM, folder: Path) -> None:
     """Fills the model from a checkpoint's files. A tied head that differs is untied."""
     if not model.lm_head and _stores_another_head(model, folder):
-        model.untie()
-    tensors = describe(folder) if model.predictor or model.ties_head else ()
-    missing = dict(_wanted(model, targets_of(model), tensors))
+        model.untie_head()
+    tensors = read_tensor_specs(folder) if model.mtp_layer or model.ties_head else ()
+    missing = dict(_wanted(model, weight_loaders(model), tensors))
     scaled: dict[str, Tensor] = {}
 
     def keep_scales(path: Path, name: str, stored: Any) -> None:
-        if weight := scales.scaled_by(name):
+        if weight := fp8_scales.scaled_by(name):
             scaled[weight] = stored[...].clone()
 
     def take(path: Path, name: str, stored: Any) -> None:
-        if (target := missing.pop(target_name(name), None)) is not None:
+        if (target := missing.pop(strip_model_prefix(name), None)) is not None:
             _copy(name, stored, scaled, target)
         elif not _is_spare(model, name):
             raise BatonError(f"{path} holds {name}, which config.json has no place for")
@@ -209,7 +215,7 @@ def read(model: CausalModel, folder: Path) -> None:
 
 
 def _visit(folder: Path, visitor: Callable[[Path, str, Any], None]) -> None:
-    for path in (folder / name for name in weight_names(folder)):
+    for path in (folder / name for name in weight_file_names(folder)):
         try:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
@@ -218,12 +224,15 @@ def _visit(folder: Path, visitor: Callable[[Path, str, Any], None]) -> None:
             raise BatonError(f"cannot read {path}: {error}") from error
 
 
-def _stores_another_head(model: CausalModel, folder: Path) -> bool:
+def _stores_another_head(model: CausalLM, folder: Path) -> bool:
     """Whether the files hold both the embeddings and a head, and the two may differ."""
-    names, pair = (tying.embeddings_name(model), tying.HEAD), list[Tensor]()
+    names, pair = (
+        (tied_embeddings.embeddings_name(model), tied_embeddings.LM_HEAD_NAME),
+        list[Tensor](),
+    )
 
     def keep(path: Path, name: str, stored: Any) -> None:
-        if target_name(name) in names:
+        if strip_model_prefix(name) in names:
             pair.append(stored[...])  # a view of the mapped file
 
     _visit(folder, keep)
@@ -233,27 +242,37 @@ def _stores_another_head(model: CausalModel, folder: Path) -> bool:
     return not (is_plain and torch.equal(pair[0], pair[1]))
 
 
-def _lacks_predictor(model: CausalModel, tensors: Collection[TensorSpec]) -> bool:
-    return not any(target_name(each.name).startswith(model.skipped) for each in tensors)
+def _lacks_predictor(model: CausalLM, tensors: Collection[TensorSpec]) -> bool:
+    return not any(
+        strip_model_prefix(each.name).startswith(model.optional_prefixes) for each in tensors
+    )
 
 
 def _wanted(
-    model: CausalModel, targets: dict[str, Target], tensors: Collection[TensorSpec]
-) -> dict[str, Target]:
+    model: CausalLM, targets: dict[str, WeightLoader], tensors: Collection[TensorSpec]
+) -> dict[str, WeightLoader]:
     """Few trainers have the prediction layer. An update with none of it leaves it as it is."""
-    targets = tying.suit(model, targets, {target_name(each.name) for each in tensors})
-    if not (model.predictor and _lacks_predictor(model, tensors)):
+    targets = tied_embeddings.suit(
+        model, targets, {strip_model_prefix(each.name) for each in tensors}
+    )
+    if not (model.mtp_layer and _lacks_predictor(model, tensors)):
         return targets
-    return {name: each for name, each in targets.items() if not name.startswith(model.skipped)}
+    return {
+        name: each for name, each in targets.items() if not name.startswith(model.optional_prefixes)
+    }
 
 
-def _is_spare(model: CausalModel, name: str) -> bool:
+def _is_spare(model: CausalLM, name: str) -> bool:
     """Scales have no target of their own."""
-    is_scale = scales.is_unused(name) or bool(scales.scaled_by(name))
-    return is_scale or name.endswith(_REDUNDANT) or target_name(name).startswith(model.skipped)
+    is_scale = fp8_scales.is_unused(name) or bool(fp8_scales.scaled_by(name))
+    return (
+        is_scale
+        or name.endswith(_REDUNDANT)
+        or strip_model_prefix(name).startswith(model.optional_prefixes)
+    )
 
 
-def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: Target) -> None:
+def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: WeightLoader) -> None:
     """Reads only what the target keeps of a file's tensor, or to round it those rows whole."""
     if (shape := stored.get_shape()) != list(target.shape):
         raise BatonError(f"{name} has shape {shape}, but config.json implies {list(target.shape)}")
@@ -261,12 +280,12 @@ def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: Target) 
         _check_scales(name, tuple(scaled[name].shape) if name in scaled else None, target)
         for window, view, kept in target.parts:
             step = (kept.width or shape[1]) if kept else 1
-            factors = scales.spread(name, target.shape, scaled[name], window, step)
+            factors = fp8_scales.spread(name, target.shape, scaled[name], window, step)
             view.copy_(stored[window] if kept else stored[window].float() * factors)
             if kept:
                 kept.values.copy_(factors)
                 if not view.is_cuda:  # the CPU's kernels read a byte of NaN as a number
-                    kept.values[scales.rows_with_nan(view)] = torch.nan
+                    kept.values[fp8_scales.rows_with_nan(view)] = torch.nan
     elif name in scaled:
         raise BatonError(f"{name} has scales, but its dtype is {stored.get_dtype()}, not {_E4M3}")
     else:
@@ -277,10 +296,10 @@ def _copy(name: str, stored: Any, scaled: Mapping[str, Tensor], target: Target) 
                 part.view.copy_(stored[part.window])
 
 
-def _check_scales(name: str, stored: tuple[int, ...] | None, target: Target) -> None:
+def _check_scales(name: str, stored: tuple[int, ...] | None, target: WeightLoader) -> None:
     if stored is None:
         raise BatonError(f"{name} is in FP8, but has no {name}_scale or {name}_scale_inv")
-    _, width = scales.grid_of(name, target.shape, stored)
+    _, width = fp8_scales.grid_of(name, target.shape, stored)
     if width < target.shape[1] and any(p.scales and not p.scales.width for p in target.parts):
         raise BatonError(
             f"{name} has scales for blocks, but the model was started with scales for rows; start "
@@ -288,7 +307,7 @@ def _check_scales(name: str, stored: tuple[int, ...] | None, target: Target) -> 
         )
 
 
-def _make_up(targets: dict[str, Target], device: torch.device) -> None:
+def _make_up(targets: dict[str, WeightLoader], device: torch.device) -> None:
     """Random weights, the same however they are divided, that keep activations healthy."""
     generator = torch.Generator(device)
     for name, target in targets.items():

@@ -3,9 +3,9 @@
 from torch import nn
 
 from baton.checkpoint.quantization import Fp8Scheme
+from baton.layers.linear import Linear, SwiGLU
+from baton.layers.moe import Experts, MoE
 from baton.models.deepseek_v3 import LatentAttention
-from baton.models.experts import Experts, Mixture
-from baton.models.layers import Linear, SwiGLU
 from baton.models.llama import Attention, Layer
 
 
@@ -20,7 +20,7 @@ def _quantize_layer(layer: Layer, path: str, scheme: Fp8Scheme) -> None:
     attention, mlp = layer.self_attn, layer.mlp
     # A gate's rounding would change the experts. The absorbed matrix is small, and is also applied
     # transposed, where its rows' scales no longer factor out of a sum.
-    plain = [mlp.gate] if isinstance(mlp, Mixture) else []
+    plain = [mlp.gate] if isinstance(mlp, MoE) else []
     plain += [attention.kv_b_proj] if isinstance(attention, LatentAttention) else []
     parts = [
         *layer.get_submodule("self_attn").named_modules(prefix=f"{path}.self_attn"),

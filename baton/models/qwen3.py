@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from baton.kernels.batch import HeadNorm
-from baton.models.layers import RMSNorm
+from baton.kernels.metadata import QKNorm
+from baton.layers.linear import RMSNorm
 from baton.models.llama import Attention, Decoder, LlamaConfig
 
 
@@ -23,11 +23,11 @@ class Qwen3Config(LlamaConfig):
 class NormedAttention(Attention):
     def __init__(self, config: LlamaConfig, layer: int) -> None:
         super().__init__(config, layer)
-        self.q_norm = RMSNorm(config.geometry.head_dim, config.rms_norm_eps)
-        self.k_norm = RMSNorm(config.geometry.head_dim, config.rms_norm_eps)
+        self.q_norm = RMSNorm(config.kv_spec.head_dim, config.rms_norm_eps)
+        self.k_norm = RMSNorm(config.kv_spec.head_dim, config.rms_norm_eps)
 
-    def head_norm(self) -> HeadNorm:
-        return HeadNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+    def head_norm(self) -> QKNorm:
+        return QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
 
 
 class Qwen3(Decoder[Qwen3Config]):

@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from baton.checkpoint.config import JsonObject
-from baton.kernels.batch import Routing
-from baton.models.experts import Mixture
-from baton.models.layers import Linear, SwiGLU
+from baton.kernels.metadata import RoutingConfig
+from baton.layers.linear import Linear, SwiGLU
+from baton.layers.moe import MoE
 from baton.models.llama import Decoder, LlamaConfig
 from baton.models.qwen3 import NormedAttention
 
@@ -30,8 +30,10 @@ class Qwen3MoeConfig(LlamaConfig):
     mlp_only_layers: list[int] | None = None
     use_sliding_window: Literal[False] = False
 
-    def meaning(self) -> JsonObject:
-        return super().meaning() | {"mlp_only_layers": [*sorted(self.mlp_only_layers or ())]}
+    def effective_config(self) -> JsonObject:
+        return super().effective_config() | {
+            "mlp_only_layers": [*sorted(self.mlp_only_layers or ())]
+        }
 
 
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):
@@ -40,10 +42,10 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     def attention(self, layer: int) -> NormedAttention:
         return NormedAttention(self.config, layer)
 
-    def feed_forward(self, layer: int) -> SwiGLU | Mixture:
+    def feed_forward(self, layer: int) -> SwiGLU | MoE:
         config = self.config
         if layer in (config.mlp_only_layers or ()) or (layer + 1) % config.decoder_sparse_step:
             return super().feed_forward(layer)
         gate = Linear(config.hidden_size, config.num_experts, bias=False)
-        routing = Routing(config.num_experts_per_tok, normalizes=config.norm_topk_prob)
-        return Mixture(gate, routing, config.moe_intermediate_size)
+        routing = RoutingConfig(config.num_experts_per_tok, normalizes=config.norm_topk_prob)
+        return MoE(gate, routing, config.moe_intermediate_size)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from baton.kernels.linear import linear
-from baton.models.layers import Embedding, LayerNorm, Linear, MergedLinear, empty
+from baton.layers.linear import Embedding, LayerNorm, Linear, MergedLinear, empty
 
 
 class SiglipConfig(BaseModel):

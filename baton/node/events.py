@@ -7,14 +7,14 @@ incarnation it was meant for; any other gets a name that is never used again.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.core.errands import Errand
+from baton.core.desired_state import DesiredState, WorkerState
+from baton.core.kv_transfer import KVTransfer, PoolHandles, TransferEvent
 from baton.core.messages import Message
-from baton.core.move import Move
 from baton.core.node import NodeInfo, ProcessId
-from baton.core.regime import Regime
-from baton.core.request import Media
-from baton.core.shipping import MessagerNews, NodePool, Shipment
-from baton.engine.outcomes import Outcome
+from baton.core.request import MediaItem
+from baton.core.role_change import RoleChange
+from baton.core.weight_updates import WeightUpdateRequest
+from baton.engine.outcomes import SequenceOutcome
 from baton.engine.sequence import Sequence
 from baton.engine.step import Step, StepResult, StepTiming, Swap
 
@@ -33,7 +33,7 @@ class PeerLost:
 
 
 @dataclass(frozen=True, slots=True)
-class Exited:
+class PeerExited:
     """Every rank of that incarnation has been seen to exit."""
 
     incarnation: str
@@ -62,7 +62,7 @@ class StepDone:
 class Sampled:
     """What a finished step gave to the sequences of all roles."""
 
-    outcomes: list[Outcome]
+    outcomes: list[SequenceOutcome]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,28 +72,28 @@ class DoorMoved:
 
 @dataclass(frozen=True, slots=True)
 class MoveChanged:
-    move: Move
+    move: RoleChange
 
 
 @dataclass(frozen=True, slots=True)
-class HandBack:
+class EvictRequests:
     """Every request has to go on elsewhere."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
-class Swapped:
+class SwapDone:
     """The oldest swap that was under way is done."""
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class SequencePrepared:
     sequence: Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class CutDone:
+class PreprocessDone:
     digest: bytes
     pixels: tuple[bytes, ...] = ()  # of each tile
     error: str | None = None
@@ -101,7 +101,7 @@ class CutDone:
 
 @dataclass(frozen=True, slots=True)
 class Halted:
-    refusal: str | None  # why the regime lets nothing be computed; None once it does again
+    refusal: str | None  # why the desired state lets nothing be computed; None once it does again
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,30 +118,21 @@ class WeightsChanged:
 
 @dataclass(frozen=True, slots=True)
 class PoolMoved:
-    pool: NodePool | None  # None just before it is freed
+    pool: PoolHandles | None  # None just before it is freed
 
 
 @dataclass(frozen=True, slots=True)
-class Condition:
-    """What a rank, or all of a node's, have in memory."""
+class WorkerTask:
+    """An action: work on the rank's memory or weights. These run in order; `WorkerTaskDone` follows."""
 
-    weights_id: str
-    weights_asleep: bool
-    pool: NodePool | None
-
-
-@dataclass(frozen=True, slots=True)
-class Chore:
-    """An action: work on the rank's memory or weights. These run in order; `ChoreDone` follows."""
-
-    task: Regime | Errand
+    request: DesiredState | WeightUpdateRequest
     peer: str = ""  # that asked for it
 
 
 @dataclass(frozen=True, slots=True)
-class ChoreDone:
-    chore: Chore
-    condition: Condition
+class WorkerTaskDone:
+    task: WorkerTask
+    state: WorkerState
     answer: str = ""
     error: str | None = None
 
@@ -149,23 +140,23 @@ class ChoreDone:
 Event = (
     Received
     | PeerLost
-    | Exited
+    | PeerExited
     | QuarantineOverdue
     | Tick
     | StepDone
     | Sampled
     | DoorMoved
     | MoveChanged
-    | HandBack
-    | Swapped
-    | Prepared
-    | CutDone
+    | EvictRequests
+    | SwapDone
+    | SequencePrepared
+    | PreprocessDone
     | Halted
     | Announce
     | WeightsChanged
     | PoolMoved
-    | ChoreDone
-    | MessagerNews
+    | WorkerTaskDone
+    | TransferEvent
 )
 
 
@@ -181,7 +172,7 @@ class Dial:
 
 
 @dataclass(frozen=True, slots=True)
-class HangUp:
+class Disconnect:
     """`PeerLost` follows, at both ends."""
 
     peer: str
@@ -195,7 +186,7 @@ class WatchExit:
 
 @dataclass(frozen=True, slots=True)
 class KillWriter:
-    """Kills the ranks of a frozen prefill node on this host. `Exited` follows."""
+    """Kills the ranks of a frozen prefill node on this host. `PeerExited` follows."""
 
     node_id: str
     ranks: tuple[ProcessId, ...]
@@ -204,31 +195,31 @@ class KillWriter:
 @dataclass(frozen=True, slots=True)
 class OpenChannel:
     peer: str
-    pool: NodePool
+    pool: PoolHandles
 
 
 @dataclass(frozen=True, slots=True)
 class CloseChannel:
-    """Lets go of the peer's pool, once the shipment under way has ended."""
+    """Lets go of the peer's pool, once the transfer under way has ended."""
 
     peer: str
 
 
 @dataclass(frozen=True, slots=True)
-class Allow:
+class AllowWrites:
     grant: int
     blocks: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Forbid:
+class ForbidWrites:
     """Done before any later action, so those may use blocks whose writer this cuts off."""
 
     grant: int
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerTrial:
+class AnswerProbe:
     peer: str
 
 
@@ -243,50 +234,50 @@ class Restart:
 
 
 @dataclass(frozen=True, slots=True)
-class Prepare:
-    """Has the runner get ready for a sequence, beside the steps. `Prepared` follows."""
+class PrepareSequence:
+    """Has the runner get ready for a sequence, beside the steps. `SequencePrepared` follows."""
 
     sequence: Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
-    """Has a file made into tiles, beside the steps. `CutDone` follows."""
+class PreprocessMedia:
+    """Has a file made into tiles, beside the steps. `PreprocessDone` follows."""
 
-    item: Media
+    item: MediaItem
     data: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class StopCut:
+class CancelPreprocess:
     """No sequence waits for this file any more."""
 
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class LaunchStep:
     step: Step
-    shipments: tuple[Shipment, ...]
+    transfers: tuple[KVTransfer, ...]
 
 
 Action = (
     Send
     | Dial
-    | HangUp
-    | Chore
+    | Disconnect
+    | WorkerTask
     | WatchExit
     | KillWriter
     | OpenChannel
     | CloseChannel
-    | Allow
-    | Forbid
-    | AnswerTrial
+    | AllowWrites
+    | ForbidWrites
+    | AnswerProbe
     | Exit
     | Restart
-    | Prepare
-    | Cut
-    | StopCut
+    | PrepareSequence
+    | PreprocessMedia
+    | CancelPreprocess
     | Swap
-    | Launch
+    | LaunchStep
 )

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from baton.core.node import NodeRole
 from baton.core.settings import MetricsStyle
-from baton.node.vitals import Vitals
-from baton.telemetry.metrics import Page
-from baton.telemetry.node_metrics import add_report, add_state
-from baton.telemetry.styles import Server, add_style
+from baton.node.health import HealthState
+from baton.telemetry.compat_metrics import ServerStats, add_compat_metrics
+from baton.telemetry.metrics import MetricsPage
+from baton.telemetry.node_metrics import add_node_metrics, add_node_state
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class NodeMetrics:
     model: str
     style: MetricsStyle
 
-    def render(self, vitals: Vitals) -> bytes:
-        page = Page()
-        report = vitals.report
-        add_state(page, self.id, report.info.role if report else self.role, vitals.state)
+    def render(self, health: HealthState) -> bytes:
+        page = MetricsPage()
+        report = health.report
+        add_node_state(page, self.id, report.info.role if report else self.role, health.state)
         if report:
-            add_report(page, report)
-            server = Server(self.model, report.status.running, report.status.waiting, [report])
-            add_style(page, self.style, server)
+            add_node_metrics(page, report)
+            server = ServerStats(self.model, report.status.running, report.status.waiting, [report])
+            add_compat_metrics(page, self.style, server)
         return page.render()

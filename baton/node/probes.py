@@ -9,26 +9,26 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from baton.node.health import HealthState
 from baton.node.metrics import NodeMetrics
-from baton.node.vitals import Vitals
 
 
-def create_app(vitals: Vitals, metrics: NodeMetrics) -> Starlette:
+def create_app(health: HealthState, metrics: NodeMetrics) -> Starlette:
     def probe(path: str, is_well: Callable[[], bool]) -> Route:
         async def answer(_: Request) -> Response:
             status = HTTPStatus.OK if is_well() else HTTPStatus.SERVICE_UNAVAILABLE
-            return JSONResponse({"state": vitals.state}, status)
+            return JSONResponse({"state": health.state}, status)
 
         return Route(path, answer)
 
     async def scrape(_: Request) -> Response:
-        return Response(metrics.render(vitals), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(health), media_type=CONTENT_TYPE_LATEST)
 
     return Starlette(
         routes=[
             probe("/ping", lambda: True),
-            probe("/ready", lambda: vitals.is_ready),
-            probe("/health", lambda: vitals.is_healthy),
+            probe("/ready", lambda: health.is_ready),
+            probe("/health", lambda: health.is_healthy),
             Route("/metrics", scrape),
         ]
     )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from baton.core.shipping import Shipment
+from baton.core.kv_transfer import KVTransfer
 from baton.node.events import Action, Event
 
 
@@ -28,6 +28,6 @@ class Role(ABC):
         """Its chance to add sequences, just before a step is scheduled."""
         return
 
-    def shipments(self) -> list[Shipment]:
+    def transfers(self) -> list[KVTransfer]:
         """The blocks to send while the step that was just scheduled runs."""
         return []

@@ -15,29 +15,29 @@ class LockedError(RequestError):
         super().__init__("another change to the cluster is under way", status=HTTPStatus.CONFLICT)
 
 
-class Members(StrEnum):
+class MemberKind(StrEnum):
     NODES = "nodes"
     ROUTERS = "routers"
 
 
-class Lock(StrEnum):
-    REGIME = "lock"
+class LockName(StrEnum):
+    DESIRED_STATE = "lock"
     ROLES = "roles-lock"
 
 
 class Registry(ABC):
     @abstractmethod
-    async def hold(self, members: Members, address: str) -> NoReturn:
+    async def hold_lease(self, members: MemberKind, address: str) -> NoReturn:
         """Keeps a lease on the address until it is cancelled."""
 
     @abstractmethod
-    def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
+    def watch(self, members: MemberKind) -> AsyncIterator[frozenset[str]]:
         """The leased addresses, now and after each change. Silent while they cannot be known."""
 
     @abstractmethod
-    def lock(self, what: Lock = Lock.REGIME) -> AbstractAsyncContextManager[None]:
+    def lock(self, what: LockName = LockName.DESIRED_STATE) -> AbstractAsyncContextManager[None]:
         """Held by whoever changes the cluster. It never waits: it raises a `RequestError`."""
 
     @abstractmethod
-    def lead(self) -> AsyncIterator[bool]:
+    def watch_leadership(self) -> AsyncIterator[bool]:
         """Whether this caller leads, now and after each change. At most one does at a time."""

@@ -27,7 +27,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from baton.core.errors import BatonError, RequestError
-from baton.registry.base import Lock, LockedError, Members, Registry
+from baton.registry.base import LockedError, LockName, MemberKind, Registry
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class RedisRegistry(Registry):
         self._redis = redis
         self._token = token.encode()
         self._ignored: dict[str, set[str]] = {}  # by key: the leases that have been warned of
-        self._keys = {members: f"baton:{cluster_name}:{members}" for members in Members}
+        self._keys = {members: f"baton:{cluster_name}:{members}" for members in MemberKind}
         self._prefix = f"baton:{cluster_name}:"
         self._claim_script = redis.register_script(_CLAIM)
         self._is_down = False
@@ -80,7 +80,7 @@ class RedisRegistry(Registry):
             await registry._greet()
             yield registry
 
-    async def hold(self, members: Members, address: str) -> NoReturn:
+    async def hold_lease(self, members: MemberKind, address: str) -> NoReturn:
         key = self._keys[members]
         try:
             while True:
@@ -92,7 +92,7 @@ class RedisRegistry(Registry):
                 await self._redis.zrem(key, self._signed(key, address))
                 await self._redis.publish(key, "")
 
-    async def watch(self, members: Members) -> AsyncIterator[frozenset[str]]:
+    async def watch(self, members: MemberKind) -> AsyncIterator[frozenset[str]]:
         key, known = self._keys[members], None
         while True:
             with self._outage_noted():
@@ -108,7 +108,7 @@ class RedisRegistry(Registry):
             await asyncio.sleep(RENEW_S)
 
     @asynccontextmanager
-    async def lock(self, what: Lock = Lock.REGIME) -> AsyncIterator[None]:
+    async def lock(self, what: LockName = LockName.DESIRED_STATE) -> AsyncIterator[None]:
         """It is a lease, so a router that dies lets go of it."""
         claim = partial(self._claim, what, secrets.token_hex(16))
 
@@ -132,7 +132,7 @@ class RedisRegistry(Registry):
             keeping.cancel()
             await claim(0)
 
-    async def lead(self) -> AsyncIterator[bool]:
+    async def watch_leadership(self) -> AsyncIterator[bool]:
         """It is a lease too. While Redis is down, nobody leads."""
         claim, known = partial(self._claim, "leader", secrets.token_hex(16)), None
         try:

@@ -1,5 +1,5 @@
 """A fork server's entry point."""
 
-from baton.sandbox.child import serve_forks
+from baton.sandbox.fork_server import serve_forks
 
 serve_forks()

@@ -7,13 +7,13 @@ from queue import Empty, LifoQueue
 from threading import Lock
 from typing import Any, Concatenate, Generic
 
-from baton.sandbox.protocol import Budget
-from baton.sandbox.workers import Cause, ForkServer, H, P, R, Worker, WorkerError
+from baton.sandbox.process import ExitCause, ForkServer, H, P, R, SandboxError, SandboxProcess
+from baton.sandbox.protocol import CallBudget
 
 _RETIRE_BYTES = 128 << 20  # a worker that has grown by more is replaced, which frees the memory
 
 
-class Call(Generic[R]):
+class SandboxCall(Generic[R]):
     """Work that was given to a pool. Any thread may cancel it."""
 
     future: Future[R]
@@ -21,7 +21,7 @@ class Call(Generic[R]):
     def __init__(self) -> None:
         self._lock = Lock()
         self._is_cancelled = False
-        self._worker: Worker[Any] | None = None
+        self._worker: SandboxProcess[Any] | None = None
 
     def cancel(self) -> None:
         """Takes it out of the queue, or kills its worker."""
@@ -38,7 +38,9 @@ class Call(Generic[R]):
         finally:
             self.cancel()
 
-    def run_on(self, worker: Worker[H], begin: Callable[[Worker[H]], Callable[[], R]]) -> R:
+    def run_on(
+        self, worker: SandboxProcess[H], begin: Callable[[SandboxProcess[H]], Callable[[], R]]
+    ) -> R:
         with self._lock:
             if self._is_cancelled:
                 raise CancelledError
@@ -53,13 +55,13 @@ class Call(Generic[R]):
                 raise CancelledError
 
 
-class Pool(Generic[H]):
+class SandboxPool(Generic[H]):
     """Forks workers as they are needed, up to `size`, and replaces those that end."""
 
     def __init__(self, server: ForkServer[H], size: int) -> None:
         self._server = server
         self._threads = ThreadPoolExecutor(size, "sandbox")
-        self._idle: LifoQueue[Worker[H]] = LifoQueue()
+        self._idle: LifoQueue[SandboxProcess[H]] = LifoQueue()
 
     def start(self) -> None:
         """Gets a first worker ready in the background."""
@@ -67,19 +69,21 @@ class Pool(Generic[H]):
 
     def submit(
         self,
-        budget: Budget,
+        budget: CallBudget,
         method: Callable[Concatenate[H, P], R],
         *arguments: P.args,
         **keywords: P.kwargs,
-    ) -> Call[R]:
-        def begin(worker: Worker[H]) -> Callable[[], R]:
+    ) -> SandboxCall[R]:
+        def begin(worker: SandboxProcess[H]) -> Callable[[], R]:
             return worker.begin(budget, method, *arguments, **keywords)
 
-        call = Call[R]()
+        call = SandboxCall[R]()
         call.future = self._threads.submit(self._run, call, begin)
         return call
 
-    def _run(self, call: Call[R], begin: Callable[[Worker[H]], Callable[[], R]]) -> R:
+    def _run(
+        self, call: SandboxCall[R], begin: Callable[[SandboxProcess[H]], Callable[[], R]]
+    ) -> R:
         while True:
             try:
                 worker, is_new = self._idle.get_nowait(), False
@@ -87,8 +91,8 @@ class Pool(Generic[H]):
                 worker, is_new = self._server.fork(), True
             try:
                 return call.run_on(worker, begin)
-            except WorkerError as error:
-                if is_new or error.cause is not Cause.LOST:  # else it may have died while idle
+            except SandboxError as error:
+                if is_new or error.cause is not ExitCause.LOST:  # else it may have died while idle
                     raise
             finally:
                 if worker.grown_bytes > _RETIRE_BYTES:

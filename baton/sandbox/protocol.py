@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 from msgspec import Raw, Struct, msgpack
 
-from baton.core import packed
+from baton.core import packed_ids
 
 # The owner sends its fork server FORK with a socket, and the answer has a process id. Or it sends a
 # process id, and the answer has that worker's exit code, once it is killed, and the field to blame.
@@ -19,11 +19,11 @@ ANSWER = struct.Struct(NUMBER.format + FIELD.format)
 FORK = 0
 
 # A request's token ids are the one type that needs a hook.
-_ENCODER = msgpack.Encoder(enc_hook=packed.PackedIds.tobytes)
+_ENCODER = msgpack.Encoder(enc_hook=packed_ids.PackedIds.tobytes)
 
 
 @dataclass(frozen=True)
-class Budget:
+class CallBudget:
     cpu_s: float  # for one call
     memory_bytes: int  # by which the worker may have grown since it was forked
 
@@ -31,7 +31,7 @@ class Budget:
 class Order(Struct):
     method: str
     arguments: Raw
-    budget: Budget
+    budget: CallBudget
 
 
 class Result(Struct, tag=True):
@@ -104,4 +104,4 @@ def signature(method: Callable[..., object]) -> tuple[Any, Any]:
 
 @cache
 def _decoder(kind: Any) -> msgpack.Decoder[Any]:
-    return msgpack.Decoder(kind, dec_hook=lambda _, data: packed.from_bytes(data))
+    return msgpack.Decoder(kind, dec_hook=lambda _, data: packed_ids.from_bytes(data))

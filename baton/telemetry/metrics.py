@@ -15,15 +15,15 @@ def _series(steps: Sequence[float], powers: range) -> tuple[float, ...]:
     return tuple(float(f"{step}e{power}") for power in powers for step in steps)
 
 
-SECONDS = (*_series((1, 2, 3, 5, 7.5), range(-3, 2)), 100, 200, 500, 1000)
-SHORT_SECONDS = _series((1, 2, 5), range(-5, 1))
-TOKENS = _series((1, 2, 5), range(6))
+SECONDS_BUCKETS = (*_series((1, 2, 3, 5, 7.5), range(-3, 2)), 100, 200, 500, 1000)
+SHORT_SECONDS_BUCKETS = _series((1, 2, 5), range(-5, 1))
+TOKEN_BUCKETS = _series((1, 2, 5), range(6))
 
 
 class Histogram:
     """The library's own takes a lock for each value, and cannot take many equal ones at once."""
 
-    def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
+    def __init__(self, bounds: Sequence[float] = SECONDS_BUCKETS) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
@@ -53,7 +53,7 @@ class Histogram:
         return high - (high - low) * (reached[bucket] - rank) / self.counts[bucket]
 
 
-class Page(Collector):
+class MetricsPage(Collector):
     """The answer to one scrape. A name may be given several times, with other labels."""
 
     def __init__(self) -> None:

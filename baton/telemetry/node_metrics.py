@@ -5,20 +5,20 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from baton.core.node import NodeInfo, NodeStatus
-from baton.telemetry.metrics import Page
+from baton.telemetry.metrics import MetricsPage
 
 
-class NodeReport(NamedTuple):
+class NodeSnapshot(NamedTuple):
     info: NodeInfo
     status: NodeStatus
 
 
-def add_state(page: Page, node_id: str, role: str, state: str) -> None:
+def add_node_state(page: MetricsPage, node_id: str, role: str, state: str) -> None:
     text = "1, under the state that the node is in."
     page.gauge("baton_node_state", text, 1, node=node_id, role=role, state=state)
 
 
-def add_report(page: Page, report: NodeReport) -> None:
+def add_node_metrics(page: MetricsPage, report: NodeSnapshot) -> None:
     info, status = report
     node = page.section("baton_node_", node=info.id, role=info.role)
     node.gauge(

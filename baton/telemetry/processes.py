@@ -11,7 +11,7 @@ import psutil
 from baton.core.node import ProcessId
 
 
-def scope() -> str:
+def pid_scope() -> str:
     """Equal in two processes if a pid means the same to both."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -20,32 +20,32 @@ def scope() -> str:
         return socket.gethostname()
 
 
-def identify(pid: int) -> ProcessId:
+def identify_process(pid: int) -> ProcessId:
     started = psutil.Process(pid).create_time()
     if psutil.LINUX:  # both figures move when the clock is set, and their difference does not
         started = round(started - psutil.boot_time(), 2)
-    return ProcessId(pid, started, scope())
+    return ProcessId(pid, started, pid_scope())
 
 
 def kill(process: ProcessId) -> None:
     """Unless it has exited, and another has its pid."""
     with suppress(psutil.NoSuchProcess):
-        if identify(process.pid) == process:
+        if identify_process(process.pid) == process:
             psutil.Process(process.pid).kill()
 
 
 def wait_for_exit(process: ProcessId) -> None:
     """Returns once the process can run no more code, even if nobody has reaped it yet."""
-    assert process.scope == scope(), "a process elsewhere cannot be seen to exit"
+    assert process.scope == pid_scope(), "a process elsewhere cannot be seen to exit"
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
         try:
             descriptor = os.pidfd_open(process.pid)
         except (AttributeError, OSError):  # not Linux, an old one, or the process is gone
-            if identify(process.pid) == process:
+            if identify_process(process.pid) == process:
                 psutil.Process(process.pid).wait()
             return
         try:
-            if identify(process.pid) == process:
+            if identify_process(process.pid) == process:
                 poll = select.poll()
                 poll.register(descriptor, select.POLLIN)
                 poll.poll()

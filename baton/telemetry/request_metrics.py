@@ -5,10 +5,10 @@ from enum import StrEnum
 
 from baton.core.request import FinishReason
 from baton.core.settings import TransferProtocol
-from baton.telemetry.metrics import SHORT_SECONDS, TOKENS, Histogram, Page
+from baton.telemetry.metrics import SHORT_SECONDS_BUCKETS, TOKEN_BUCKETS, Histogram, MetricsPage
 
 
-class Outcome(StrEnum):
+class RequestOutcome(StrEnum):
     FINISHED = "finished"
     ABORTED = "aborted"  # the client left, or an operator ended it
     INVALID = "invalid"  # a 4xx other than 429
@@ -17,12 +17,16 @@ class Outcome(StrEnum):
 
 
 @dataclass
-class Totals:
+class RequestTotals:
     """Every label starts at 0, or Prometheus would miss its first increase."""
 
-    between_tokens: Histogram
-    outcomes: dict[Outcome, int] = field(default_factory=lambda: dict.fromkeys(Outcome, 0))
-    endings: dict[FinishReason, int] = field(default_factory=lambda: dict.fromkeys(FinishReason, 0))
+    inter_token_latency: Histogram
+    outcomes: dict[RequestOutcome, int] = field(
+        default_factory=lambda: dict.fromkeys(RequestOutcome, 0)
+    )
+    finish_reasons: dict[FinishReason, int] = field(
+        default_factory=lambda: dict.fromkeys(FinishReason, 0)
+    )
     sent_bytes: dict[str, int] = field(
         default_factory=lambda: {p.value: 0 for p in TransferProtocol if p != TransferProtocol.AUTO}
     )
@@ -32,20 +36,20 @@ class Totals:
     preparation: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)
     prefill: Histogram = field(default_factory=Histogram)
-    exposed_transfer: Histogram = field(default_factory=lambda: Histogram(SHORT_SECONDS))
+    exposed_transfer: Histogram = field(default_factory=lambda: Histogram(SHORT_SECONDS_BUCKETS))
     first_token: Histogram = field(default_factory=Histogram)
     decode: Histogram = field(default_factory=Histogram)
     inference: Histogram = field(default_factory=Histogram)  # prefill and decode, for other styles
-    whole: Histogram = field(default_factory=Histogram)
-    prompt_lengths: Histogram = field(default_factory=lambda: Histogram(TOKENS))
-    answer_lengths: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+    duration: Histogram = field(default_factory=Histogram)
+    prompt_lengths: Histogram = field(default_factory=lambda: Histogram(TOKEN_BUCKETS))
+    output_lengths: Histogram = field(default_factory=lambda: Histogram(TOKEN_BUCKETS))
 
 
-def add_totals(page: Page, totals: Totals) -> None:
+def add_request_metrics(page: MetricsPage, totals: RequestTotals) -> None:
     own = page.section("baton_")
     for outcome, count in totals.outcomes.items():
         own.counter("requests", "Requests that have ended.", count, outcome=outcome)
-    for reason, count in totals.endings.items():
+    for reason, count in totals.finish_reasons.items():
         own.counter("choices", "Choices that have ended.", count, finish_reason=reason)
     for transport, count in totals.sent_bytes.items():
         own.counter("transfer_bytes", "KV bytes handed off.", count, transport=transport)
@@ -62,10 +66,18 @@ def add_totals(page: Page, totals: Totals) -> None:
             totals.exposed_transfer,
         ),
         ("time_to_first_token_seconds", "From the queue to the first token.", totals.first_token),
-        ("inter_token_latency_seconds", "Between two tokens of a choice.", totals.between_tokens),
+        (
+            "inter_token_latency_seconds",
+            "Between two tokens of a choice.",
+            totals.inter_token_latency,
+        ),
         ("decode_time_seconds", "From a finished request's first token to its end.", totals.decode),
-        ("request_duration_seconds", "From the queue to a finished request's end.", totals.whole),
+        (
+            "request_duration_seconds",
+            "From the queue to a finished request's end.",
+            totals.duration,
+        ),
         ("request_prompt_tokens", "Prompt tokens of a finished request.", totals.prompt_lengths),
-        ("request_generation_tokens", "Tokens of a finished request.", totals.answer_lengths),
+        ("request_generation_tokens", "Tokens of a finished request.", totals.output_lengths),
     ):
         own.histogram(name, text, values)

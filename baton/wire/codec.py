@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from google.protobuf.message import DecodeError
 
-from baton.core import packed
+from baton.core import packed_ids
 from baton.core.messages import Message
 from baton.wire import node_pb2
 
@@ -61,8 +61,8 @@ def _same(value: Any) -> Any:
 
 @cache
 def _converter(kind: Any) -> _Converter:
-    if kind is packed.PackedIds:
-        return _Converter(packed.PackedIds.tobytes, packed.from_bytes)
+    if kind is packed_ids.PackedIds:
+        return _Converter(packed_ids.PackedIds.tobytes, packed_ids.from_bytes)
     if is_dataclass(kind):
         return _dataclass_converter(kind)
     if get_origin(kind) is tuple:

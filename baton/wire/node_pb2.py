@@ -22,90 +22,90 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from baton.wire import regime_pb2 as baton_dot_wire_dot_regime__pb2
+from baton.wire import control_pb2 as baton_dot_wire_dot_control__pb2
 from baton.wire import request_pb2 as baton_dot_wire_dot_request__pb2
 from baton.wire import state_pb2 as baton_dot_wire_dot_state__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/wire/node.proto\x12\nbaton.wire\x1a\x17\x62\x61ton/wire/regime.proto\x1a\x18\x62\x61ton/wire/request.proto\x1a\x16\x62\x61ton/wire/state.proto\"1\n\x08\x45nvelope\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.baton.wire.Message\"\x86\r\n\x07Message\x12*\n\tsubscribe\x18\x01 \x01(\x0b\x32\x15.baton.wire.SubscribeH\x00\x12*\n\tintroduce\x18\x02 \x01(\x0b\x32\x15.baton.wire.IntroduceH\x00\x12$\n\x06submit\x18\x03 \x01(\x0b\x32\x12.baton.wire.SubmitH\x00\x12\"\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x11.baton.wire.AbortH\x00\x12&\n\x07\x63ommand\x18\x18 \x01(\x0b\x32\x13.baton.wire.CommandH\x00\x12$\n\x06upload\x18( \x01(\x0b\x32\x12.baton.wire.UploadH\x00\x12(\n\x08reassign\x18\x46 \x01(\x0b\x32\x14.baton.wire.ReassignH\x00\x12$\n\x06queued\x18G \x01(\x0b\x32\x12.baton.wire.QueuedH\x00\x12)\n\tnode_info\x18\x05 \x01(\x0b\x32\x14.baton.wire.NodeInfoH\x00\x12-\n\x0bnode_status\x18\x06 \x01(\x0b\x32\x16.baton.wire.NodeStatusH\x00\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x14.baton.wire.AcceptedH\x00\x12&\n\x07refused\x18\x08 \x01(\x0b\x32\x13.baton.wire.RefusedH\x00\x12+\n\nhanded_off\x18\t \x01(\x0b\x32\x15.baton.wire.HandedOffH\x00\x12$\n\x06output\x18\n \x01(\x0b\x32\x12.baton.wire.OutputH\x00\x12\"\n\x05\x65nded\x18\x0b \x01(\x0b\x32\x11.baton.wire.EndedH\x00\x12&\n\x07outputs\x18\x15 \x01(\x0b\x32\x13.baton.wire.OutputsH\x00\x12-\n\x0bprompt_read\x18\x16 \x01(\x0b\x32\x16.baton.wire.PromptReadH\x00\x12$\n\x06reused\x18\x19 \x01(\x0b\x32\x12.baton.wire.ReusedH\x00\x12 \n\x04\x64one\x18\x1a \x01(\x0b\x32\x10.baton.wire.DoneH\x00\x12+\n\ncache_news\x18\x1b \x01(\x0b\x32\x15.baton.wire.CacheNewsH\x00\x12 \n\x04want\x18) \x01(\x0b\x32\x10.baton.wire.WantH\x00\x12 \n\x04move\x18H \x01(\x0b\x32\x10.baton.wire.MoveH\x00\x12\"\n\x05offer\x18\x0c \x01(\x0b\x32\x11.baton.wire.OfferH\x00\x12\"\n\x05grant\x18\r \x01(\x0b\x32\x11.baton.wire.GrantH\x00\x12$\n\x06revoke\x18\x0e \x01(\x0b\x32\x12.baton.wire.RevokeH\x00\x12$\n\x06\x63ommit\x18\x0f \x01(\x0b\x32\x12.baton.wire.CommitH\x00\x12&\n\x07\x64rained\x18\x10 \x01(\x0b\x32\x13.baton.wire.DrainedH\x00\x12*\n\tconnected\x18\x11 \x01(\x0b\x32\x15.baton.wire.ConnectedH\x00\x12%\n\x07gave_up\x18\x12 \x01(\x0b\x32\x12.baton.wire.GaveUpH\x00\x12+\n\ngrant_read\x18\x17 \x01(\x0b\x32\x15.baton.wire.GrantReadH\x00\x12\"\n\x05trial\x18\x13 \x01(\x0b\x32\x11.baton.wire.TrialH\x00\x12/\n\x0ctrial_result\x18\x14 \x01(\x0b\x32\x17.baton.wire.TrialResultH\x00\x12%\n\x07look_up\x18\x32 \x01(\x0b\x32\x12.baton.wire.LookUpH\x00\x12\"\n\x05\x66ound\x18\x33 \x01(\x0b\x32\x11.baton.wire.FoundH\x00\x12$\n\x06regime\x18< \x01(\x0b\x32\x12.baton.wire.RegimeH\x00\x12&\n\x07\x64ismiss\x18= \x01(\x0b\x32\x13.baton.wire.DismissH\x00\x12&\n\x07inspect\x18> \x01(\x0b\x32\x13.baton.wire.InspectH\x00\x12\"\n\x05\x66\x65tch\x18? \x01(\x0b\x32\x11.baton.wire.FetchH\x00\x12 \n\x04lend\x18@ \x01(\x0b\x32\x10.baton.wire.LendH\x00\x12 \n\x04plug\x18\x41 \x01(\x0b\x32\x10.baton.wire.PlugH\x00\x12 \n\x04pour\x18\x42 \x01(\x0b\x32\x10.baton.wire.PourH\x00\x12$\n\x06unplug\x18\x43 \x01(\x0b\x32\x12.baton.wire.UnplugH\x00\x42\x06\n\x04kind\"\x1c\n\x06LookUp\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\'\n\x05\x46ound\x12\x13\n\x06record\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_record\"\x0b\n\tSubscribe\"/\n\tIntroduce\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.baton.wire.NodeInfo\"\x9c\x01\n\x06Submit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12$\n\x07request\x18\x02 \x01(\x0b\x32\x13.baton.wire.Request\x12 \n\x13prefill_incarnation\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x61lone\x18\x04 \x01(\x08\x12\x12\n\nweights_id\x18\x05 \x01(\tB\x16\n\x14_prefill_incarnation\"8\n\x05\x41\x62ort\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x06\x63hoice\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"J\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x1e\n\x04verb\x18\x02 \x01(\x0e\x32\x10.baton.wire.Verb\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"K\n\x08Reassign\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x1e\n\x04move\x18\x02 \x01(\x0b\x32\x10.baton.wire.Move\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"\x1a\n\x06Queued\x12\x10\n\x08requests\x18\x01 \x01(\x04\"D\n\x04\x44one\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\x05\x65rror\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06\x61nswer\x18\x03 \x01(\tB\x08\n\x06_error\"+\n\tCacheNews\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x06\x12\x0f\n\x07removed\x18\x02 \x03(\x06\"\x16\n\x04Want\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"&\n\x06Upload\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\")\n\x06Reused\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"\x1a\n\x07Refused\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"J\n\tHandedOff\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12,\n\x08transfer\x18\x02 \x01(\x0b\x32\x1a.baton.wire.TransferReport\"\xa5\x01\n\x06Output\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12 \n\x05token\x18\x03 \x01(\x0b\x32\x11.baton.wire.Token\x12\x34\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.baton.wire.FinishReasonH\x00\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\rB\x10\n\x0e_finish_reason\"R\n\x07Outputs\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\"C\n\nPromptRead\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12$\n\x07reading\x18\x02 \x01(\x0b\x32\x13.baton.wire.Reading\"\x9c\x01\n\x05\x45nded\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bpreemptions\x18\x03 \x01(\r\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x12%\n\x05\x62lame\x18\x05 \x01(\x0e\x32\x11.baton.wire.BlameH\x01\x88\x01\x01\x42\x08\n\x06_errorB\x08\n\x06_blame\"-\n\x05Offer\x12$\n\x04pool\x18\x01 \x03(\x0b\x32\x16.baton.wire.PoolHandle\"5\n\x07GrantId\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xd2\x01\n\x05Grant\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x12\n\npool_epoch\x18\x03 \x01(\x04\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12$\n\x07request\x18\x05 \x01(\x0b\x32\x13.baton.wire.Request\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x13\n\x0b\x66irst_block\x18\x07 \x01(\r\")\n\x06Revoke\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\"R\n\tGrantRead\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12$\n\x07reading\x18\x02 \x01(\x0b\x32\x13.baton.wire.Reading\"\x97\x01\n\x06\x43ommit\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\'\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x11.baton.wire.Token\x12,\n\x08transfer\x18\x03 \x01(\x0b\x32\x1a.baton.wire.TransferReport\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"k\n\x07\x44rained\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12%\n\x05\x62lame\x18\x03 \x01(\x0e\x32\x11.baton.wire.BlameH\x00\x88\x01\x01\x42\x08\n\x06_blame\"\x1e\n\tConnected\x12\x11\n\ttransport\x18\x01 \x01(\t\"9\n\x06GaveUp\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x07\n\x05Trial\"H\n\x0bTrialResult\x12$\n\x04pool\x18\x01 \x01(\x0b\x32\x16.baton.wire.PoolHandle\x12\x13\n\x0bspare_crc32\x18\x02 \x01(\r*\x84\x01\n\x04Verb\x12\x14\n\x10VERB_UNSPECIFIED\x10\x00\x12\x14\n\x10VERB_RESET_CACHE\x10\x01\x12\x0e\n\nVERB_DRAIN\x10\x02\x12\x10\n\x0cVERB_UNDRAIN\x10\x03\x12\x0e\n\nVERB_LEAVE\x10\x04\x12\r\n\tVERB_PING\x10\x05\x12\x0f\n\x0bVERB_SETTLE\x10\x06*k\n\x05\x42lame\x12\x15\n\x11\x42LAME_UNSPECIFIED\x10\x00\x12\x11\n\rBLAME_REQUEST\x10\x01\x12\x16\n\x12\x42LAME_LOST_PREFILL\x10\x02\x12\x0f\n\x0b\x42LAME_DRAIN\x10\x03\x12\x0f\n\x0b\x42LAME_MODEL\x10\x04\x32x\n\x04Node\x12\x39\n\x07\x43onnect\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelope(\x01\x30\x01\x12\x35\n\x07\x44\x65liver\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelopeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/wire/node.proto\x12\nbaton.wire\x1a\x18\x62\x61ton/wire/control.proto\x1a\x18\x62\x61ton/wire/request.proto\x1a\x16\x62\x61ton/wire/state.proto\"1\n\x08\x45nvelope\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.baton.wire.Message\"\xf5\x0f\n\x07Message\x12*\n\tsubscribe\x18\x01 \x01(\x0b\x32\x15.baton.wire.SubscribeH\x00\x12\'\n\x08\x61\x64\x64_peer\x18\x02 \x01(\x0b\x32\x13.baton.wire.AddPeerH\x00\x12$\n\x06submit\x18\x03 \x01(\x0b\x32\x12.baton.wire.SubmitH\x00\x12\"\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x11.baton.wire.AbortH\x00\x12&\n\x07\x63ommand\x18\x18 \x01(\x0b\x32\x13.baton.wire.CommandH\x00\x12/\n\x0cmedia_upload\x18( \x01(\x0b\x32\x17.baton.wire.MediaUploadH\x00\x12\'\n\x08set_role\x18\x46 \x01(\x0b\x32\x13.baton.wire.SetRoleH\x00\x12/\n\x0cqueue_length\x18G \x01(\x0b\x32\x17.baton.wire.QueueLengthH\x00\x12)\n\tnode_info\x18\x05 \x01(\x0b\x32\x14.baton.wire.NodeInfoH\x00\x12-\n\x0bnode_status\x18\x06 \x01(\x0b\x32\x16.baton.wire.NodeStatusH\x00\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x14.baton.wire.AcceptedH\x00\x12&\n\x07refused\x18\x08 \x01(\x0b\x32\x13.baton.wire.RefusedH\x00\x12+\n\nhanded_off\x18\t \x01(\x0b\x32\x15.baton.wire.HandedOffH\x00\x12/\n\x0ctoken_output\x18\n \x01(\x0b\x32\x17.baton.wire.TokenOutputH\x00\x12\"\n\x05\x65nded\x18\x0b \x01(\x0b\x32\x11.baton.wire.EndedH\x00\x12-\n\x0btoken_batch\x18\x15 \x01(\x0b\x32\x16.baton.wire.TokenBatchH\x00\x12@\n\x15\x61ttempt_prompt_output\x18\x16 \x01(\x0b\x32\x1f.baton.wire.AttemptPromptOutputH\x00\x12\x36\n\x10prefix_cache_hit\x18\x19 \x01(\x0b\x32\x1a.baton.wire.PrefixCacheHitH\x00\x12+\n\ncall_reply\x18\x1a \x01(\x0b\x32\x15.baton.wire.CallReplyH\x00\x12)\n\tkv_events\x18\x1b \x01(\x0b\x32\x14.baton.wire.KVEventsH\x00\x12\x31\n\rmedia_request\x18) \x01(\x0b\x32\x18.baton.wire.MediaRequestH\x00\x12-\n\x0brole_change\x18H \x01(\x0b\x32\x16.baton.wire.RoleChangeH\x00\x12\x31\n\rregister_pool\x18\x0c \x01(\x0b\x32\x18.baton.wire.RegisterPoolH\x00\x12\"\n\x05grant\x18\r \x01(\x0b\x32\x11.baton.wire.GrantH\x00\x12$\n\x06revoke\x18\x0e \x01(\x0b\x32\x12.baton.wire.RevokeH\x00\x12$\n\x06\x63ommit\x18\x0f \x01(\x0b\x32\x12.baton.wire.CommitH\x00\x12\x31\n\rgrant_drained\x18\x10 \x01(\x0b\x32\x18.baton.wire.GrantDrainedH\x00\x12;\n\x12transport_selected\x18\x11 \x01(\x0b\x32\x1d.baton.wire.TransportSelectedH\x00\x12\x35\n\x0fgrant_abandoned\x18\x12 \x01(\x0b\x32\x1a.baton.wire.GrantAbandonedH\x00\x12<\n\x13grant_prompt_output\x18\x17 \x01(\x0b\x32\x1d.baton.wire.GrantPromptOutputH\x00\x12\x33\n\x0eprobe_transfer\x18\x13 \x01(\x0b\x32\x19.baton.wire.ProbeTransferH\x00\x12>\n\x14probe_transfer_reply\x18\x14 \x01(\x0b\x32\x1e.baton.wire.ProbeTransferReplyH\x00\x12\x34\n\x0flook_up_request\x18\x32 \x01(\x0b\x32\x19.baton.wire.LookUpRequestH\x00\x12\x30\n\rlook_up_reply\x18\x33 \x01(\x0b\x32\x17.baton.wire.LookUpReplyH\x00\x12\x31\n\rdesired_state\x18< \x01(\x0b\x32\x18.baton.wire.DesiredStateH\x00\x12\x33\n\x0e\x61\x62ort_requests\x18= \x01(\x0b\x32\x19.baton.wire.AbortRequestsH\x00\x12=\n\x13validate_checkpoint\x18> \x01(\x0b\x32\x1e.baton.wire.ValidateCheckpointH\x00\x12/\n\x0cload_weights\x18? \x01(\x0b\x32\x17.baton.wire.LoadWeightsH\x00\x12\x31\n\rserve_weights\x18@ \x01(\x0b\x32\x18.baton.wire.ServeWeightsH\x00\x12/\n\x0c\x62\x65gin_update\x18\x41 \x01(\x0b\x32\x17.baton.wire.BeginUpdateH\x00\x12\x31\n\rupdate_bucket\x18\x42 \x01(\x0b\x32\x18.baton.wire.UpdateBucketH\x00\x12+\n\nend_update\x18\x43 \x01(\x0b\x32\x15.baton.wire.EndUpdateH\x00\x42\x06\n\x04kind\"#\n\rLookUpRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"-\n\x0bLookUpReply\x12\x13\n\x06record\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_record\"\x0b\n\tSubscribe\"-\n\x07\x41\x64\x64Peer\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.baton.wire.NodeInfo\"\x9c\x01\n\x06Submit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12$\n\x07request\x18\x02 \x01(\x0b\x32\x13.baton.wire.Request\x12 \n\x13prefill_incarnation\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x61lone\x18\x04 \x01(\x08\x12\x12\n\nweights_id\x18\x05 \x01(\tB\x16\n\x14_prefill_incarnation\"8\n\x05\x41\x62ort\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x06\x63hoice\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"Y\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12-\n\x0c\x63ommand_type\x18\x02 \x01(\x0e\x32\x17.baton.wire.CommandType\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"P\n\x07SetRole\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12$\n\x04move\x18\x02 \x01(\x0b\x32\x16.baton.wire.RoleChange\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"\x1f\n\x0bQueueLength\x12\x10\n\x08requests\x18\x01 \x01(\x04\"I\n\tCallReply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\x05\x65rror\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06\x61nswer\x18\x03 \x01(\tB\x08\n\x06_error\"*\n\x08KVEvents\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x06\x12\x0f\n\x07removed\x18\x02 \x03(\x06\"\x1e\n\x0cMediaRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"+\n\x0bMediaUpload\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"1\n\x0ePrefixCacheHit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"\x1a\n\x07Refused\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"J\n\tHandedOff\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12,\n\x08transfer\x18\x02 \x01(\x0b\x32\x1a.baton.wire.TransferReport\"\xaa\x01\n\x0bTokenOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12 \n\x05token\x18\x03 \x01(\x0b\x32\x11.baton.wire.Token\x12\x34\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.baton.wire.FinishReasonH\x00\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\rB\x10\n\x0e_finish_reason\"U\n\nTokenBatch\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\"P\n\x13\x41ttemptPromptOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\xa3\x01\n\x05\x45nded\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bpreemptions\x18\x03 \x01(\r\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x12,\n\x05\x63\x61use\x18\x05 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x01\x88\x01\x01\x42\x08\n\x06_errorB\x08\n\x06_cause\"4\n\x0cRegisterPool\x12$\n\x04pool\x18\x01 \x03(\x0b\x32\x16.baton.wire.PoolHandle\"5\n\x07GrantId\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xd2\x01\n\x05Grant\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x12\n\npool_epoch\x18\x03 \x01(\x04\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12$\n\x07request\x18\x05 \x01(\x0b\x32\x13.baton.wire.Request\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x13\n\x0b\x66irst_block\x18\x07 \x01(\r\")\n\x06Revoke\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\"^\n\x11GrantPromptOutput\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\x97\x01\n\x06\x43ommit\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\'\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x11.baton.wire.Token\x12,\n\x08transfer\x18\x03 \x01(\x0b\x32\x1a.baton.wire.TransferReport\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"w\n\x0cGrantDrained\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12,\n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x00\x88\x01\x01\x42\x08\n\x06_cause\"&\n\x11TransportSelected\x12\x11\n\ttransport\x18\x01 \x01(\t\"A\n\x0eGrantAbandoned\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x0f\n\rProbeTransfer\"O\n\x12ProbeTransferReply\x12$\n\x04pool\x18\x01 \x01(\x0b\x32\x16.baton.wire.PoolHandle\x12\x13\n\x0bprobe_crc32\x18\x02 \x01(\r*\xcb\x01\n\x0b\x43ommandType\x12\x1c\n\x18\x43OMMAND_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x43OMMAND_TYPE_RESET_CACHE\x10\x01\x12\x16\n\x12\x43OMMAND_TYPE_DRAIN\x10\x02\x12\x18\n\x14\x43OMMAND_TYPE_UNDRAIN\x10\x03\x12\x16\n\x12\x43OMMAND_TYPE_LEAVE\x10\x04\x12\x15\n\x11\x43OMMAND_TYPE_PING\x10\x05\x12\x1f\n\x1b\x43OMMAND_TYPE_WAIT_CONVERGED\x10\x06*\x9a\x01\n\x0c\x46\x61ilureCause\x12\x1d\n\x19\x46\x41ILURE_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x46\x41ILURE_CAUSE_REQUEST\x10\x01\x12\x1e\n\x1a\x46\x41ILURE_CAUSE_LOST_PREFILL\x10\x02\x12\x17\n\x13\x46\x41ILURE_CAUSE_DRAIN\x10\x03\x12\x17\n\x13\x46\x41ILURE_CAUSE_MODEL\x10\x04\x32x\n\x04Node\x12\x39\n\x07\x43onnect\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelope(\x01\x30\x01\x12\x35\n\x07\x44\x65liver\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelopeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VERB']._serialized_start=4082
-  _globals['_VERB']._serialized_end=4214
-  _globals['_BLAME']._serialized_start=4216
-  _globals['_BLAME']._serialized_end=4323
-  _globals['_ENVELOPE']._serialized_start=112
-  _globals['_ENVELOPE']._serialized_end=161
-  _globals['_MESSAGE']._serialized_start=164
-  _globals['_MESSAGE']._serialized_end=1834
-  _globals['_LOOKUP']._serialized_start=1836
-  _globals['_LOOKUP']._serialized_end=1864
-  _globals['_FOUND']._serialized_start=1866
-  _globals['_FOUND']._serialized_end=1905
-  _globals['_SUBSCRIBE']._serialized_start=1907
-  _globals['_SUBSCRIBE']._serialized_end=1918
-  _globals['_INTRODUCE']._serialized_start=1920
-  _globals['_INTRODUCE']._serialized_end=1967
-  _globals['_SUBMIT']._serialized_start=1970
-  _globals['_SUBMIT']._serialized_end=2126
-  _globals['_ABORT']._serialized_start=2128
-  _globals['_ABORT']._serialized_end=2184
-  _globals['_COMMAND']._serialized_start=2186
-  _globals['_COMMAND']._serialized_end=2260
-  _globals['_REASSIGN']._serialized_start=2262
-  _globals['_REASSIGN']._serialized_end=2337
-  _globals['_QUEUED']._serialized_start=2339
-  _globals['_QUEUED']._serialized_end=2365
-  _globals['_DONE']._serialized_start=2367
-  _globals['_DONE']._serialized_end=2435
-  _globals['_CACHENEWS']._serialized_start=2437
-  _globals['_CACHENEWS']._serialized_end=2480
-  _globals['_WANT']._serialized_start=2482
-  _globals['_WANT']._serialized_end=2504
-  _globals['_UPLOAD']._serialized_start=2506
-  _globals['_UPLOAD']._serialized_end=2544
-  _globals['_REUSED']._serialized_start=2546
-  _globals['_REUSED']._serialized_end=2587
-  _globals['_ACCEPTED']._serialized_start=2589
-  _globals['_ACCEPTED']._serialized_end=2616
-  _globals['_REFUSED']._serialized_start=2618
-  _globals['_REFUSED']._serialized_end=2644
-  _globals['_HANDEDOFF']._serialized_start=2646
-  _globals['_HANDEDOFF']._serialized_end=2720
-  _globals['_OUTPUT']._serialized_start=2723
-  _globals['_OUTPUT']._serialized_end=2888
-  _globals['_OUTPUTS']._serialized_start=2890
-  _globals['_OUTPUTS']._serialized_end=2972
-  _globals['_PROMPTREAD']._serialized_start=2974
-  _globals['_PROMPTREAD']._serialized_end=3041
-  _globals['_ENDED']._serialized_start=3044
-  _globals['_ENDED']._serialized_end=3200
-  _globals['_OFFER']._serialized_start=3202
-  _globals['_OFFER']._serialized_end=3247
-  _globals['_GRANTID']._serialized_start=3249
-  _globals['_GRANTID']._serialized_end=3302
-  _globals['_GRANT']._serialized_start=3305
-  _globals['_GRANT']._serialized_end=3515
-  _globals['_REVOKE']._serialized_start=3517
-  _globals['_REVOKE']._serialized_end=3558
-  _globals['_GRANTREAD']._serialized_start=3560
-  _globals['_GRANTREAD']._serialized_end=3642
-  _globals['_COMMIT']._serialized_start=3645
-  _globals['_COMMIT']._serialized_end=3796
-  _globals['_DRAINED']._serialized_start=3798
-  _globals['_DRAINED']._serialized_end=3905
-  _globals['_CONNECTED']._serialized_start=3907
-  _globals['_CONNECTED']._serialized_end=3937
-  _globals['_GAVEUP']._serialized_start=3939
-  _globals['_GAVEUP']._serialized_end=3996
-  _globals['_TRIAL']._serialized_start=3998
-  _globals['_TRIAL']._serialized_end=4005
-  _globals['_TRIALRESULT']._serialized_start=4007
-  _globals['_TRIALRESULT']._serialized_end=4079
-  _globals['_NODE']._serialized_start=4325
-  _globals['_NODE']._serialized_end=4445
+  _globals['_COMMANDTYPE']._serialized_start=4601
+  _globals['_COMMANDTYPE']._serialized_end=4804
+  _globals['_FAILURECAUSE']._serialized_start=4807
+  _globals['_FAILURECAUSE']._serialized_end=4961
+  _globals['_ENVELOPE']._serialized_start=113
+  _globals['_ENVELOPE']._serialized_end=162
+  _globals['_MESSAGE']._serialized_start=165
+  _globals['_MESSAGE']._serialized_end=2202
+  _globals['_LOOKUPREQUEST']._serialized_start=2204
+  _globals['_LOOKUPREQUEST']._serialized_end=2239
+  _globals['_LOOKUPREPLY']._serialized_start=2241
+  _globals['_LOOKUPREPLY']._serialized_end=2286
+  _globals['_SUBSCRIBE']._serialized_start=2288
+  _globals['_SUBSCRIBE']._serialized_end=2299
+  _globals['_ADDPEER']._serialized_start=2301
+  _globals['_ADDPEER']._serialized_end=2346
+  _globals['_SUBMIT']._serialized_start=2349
+  _globals['_SUBMIT']._serialized_end=2505
+  _globals['_ABORT']._serialized_start=2507
+  _globals['_ABORT']._serialized_end=2563
+  _globals['_COMMAND']._serialized_start=2565
+  _globals['_COMMAND']._serialized_end=2654
+  _globals['_SETROLE']._serialized_start=2656
+  _globals['_SETROLE']._serialized_end=2736
+  _globals['_QUEUELENGTH']._serialized_start=2738
+  _globals['_QUEUELENGTH']._serialized_end=2769
+  _globals['_CALLREPLY']._serialized_start=2771
+  _globals['_CALLREPLY']._serialized_end=2844
+  _globals['_KVEVENTS']._serialized_start=2846
+  _globals['_KVEVENTS']._serialized_end=2888
+  _globals['_MEDIAREQUEST']._serialized_start=2890
+  _globals['_MEDIAREQUEST']._serialized_end=2920
+  _globals['_MEDIAUPLOAD']._serialized_start=2922
+  _globals['_MEDIAUPLOAD']._serialized_end=2965
+  _globals['_PREFIXCACHEHIT']._serialized_start=2967
+  _globals['_PREFIXCACHEHIT']._serialized_end=3016
+  _globals['_ACCEPTED']._serialized_start=3018
+  _globals['_ACCEPTED']._serialized_end=3045
+  _globals['_REFUSED']._serialized_start=3047
+  _globals['_REFUSED']._serialized_end=3073
+  _globals['_HANDEDOFF']._serialized_start=3075
+  _globals['_HANDEDOFF']._serialized_end=3149
+  _globals['_TOKENOUTPUT']._serialized_start=3152
+  _globals['_TOKENOUTPUT']._serialized_end=3322
+  _globals['_TOKENBATCH']._serialized_start=3324
+  _globals['_TOKENBATCH']._serialized_end=3409
+  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_start=3411
+  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_end=3491
+  _globals['_ENDED']._serialized_start=3494
+  _globals['_ENDED']._serialized_end=3657
+  _globals['_REGISTERPOOL']._serialized_start=3659
+  _globals['_REGISTERPOOL']._serialized_end=3711
+  _globals['_GRANTID']._serialized_start=3713
+  _globals['_GRANTID']._serialized_end=3766
+  _globals['_GRANT']._serialized_start=3769
+  _globals['_GRANT']._serialized_end=3979
+  _globals['_REVOKE']._serialized_start=3981
+  _globals['_REVOKE']._serialized_end=4022
+  _globals['_GRANTPROMPTOUTPUT']._serialized_start=4024
+  _globals['_GRANTPROMPTOUTPUT']._serialized_end=4118
+  _globals['_COMMIT']._serialized_start=4121
+  _globals['_COMMIT']._serialized_end=4272
+  _globals['_GRANTDRAINED']._serialized_start=4274
+  _globals['_GRANTDRAINED']._serialized_end=4393
+  _globals['_TRANSPORTSELECTED']._serialized_start=4395
+  _globals['_TRANSPORTSELECTED']._serialized_end=4433
+  _globals['_GRANTABANDONED']._serialized_start=4435
+  _globals['_GRANTABANDONED']._serialized_end=4500
+  _globals['_PROBETRANSFER']._serialized_start=4502
+  _globals['_PROBETRANSFER']._serialized_end=4517
+  _globals['_PROBETRANSFERREPLY']._serialized_start=4519
+  _globals['_PROBETRANSFERREPLY']._serialized_end=4598
+  _globals['_NODE']._serialized_start=4963
+  _globals['_NODE']._serialized_end=5083
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,4 @@
-from baton.wire import regime_pb2 as _regime_pb2
+from baton.wire import control_pb2 as _control_pb2
 from baton.wire import request_pb2 as _request_pb2
 from baton.wire import state_pb2 as _state_pb2
 from google.protobuf.internal import containers as _containers
@@ -10,35 +10,35 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class CommandType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    VERB_UNSPECIFIED: _ClassVar[Verb]
-    VERB_RESET_CACHE: _ClassVar[Verb]
-    VERB_DRAIN: _ClassVar[Verb]
-    VERB_UNDRAIN: _ClassVar[Verb]
-    VERB_LEAVE: _ClassVar[Verb]
-    VERB_PING: _ClassVar[Verb]
-    VERB_SETTLE: _ClassVar[Verb]
+    COMMAND_TYPE_UNSPECIFIED: _ClassVar[CommandType]
+    COMMAND_TYPE_RESET_CACHE: _ClassVar[CommandType]
+    COMMAND_TYPE_DRAIN: _ClassVar[CommandType]
+    COMMAND_TYPE_UNDRAIN: _ClassVar[CommandType]
+    COMMAND_TYPE_LEAVE: _ClassVar[CommandType]
+    COMMAND_TYPE_PING: _ClassVar[CommandType]
+    COMMAND_TYPE_WAIT_CONVERGED: _ClassVar[CommandType]
 
-class Blame(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class FailureCause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    BLAME_UNSPECIFIED: _ClassVar[Blame]
-    BLAME_REQUEST: _ClassVar[Blame]
-    BLAME_LOST_PREFILL: _ClassVar[Blame]
-    BLAME_DRAIN: _ClassVar[Blame]
-    BLAME_MODEL: _ClassVar[Blame]
-VERB_UNSPECIFIED: Verb
-VERB_RESET_CACHE: Verb
-VERB_DRAIN: Verb
-VERB_UNDRAIN: Verb
-VERB_LEAVE: Verb
-VERB_PING: Verb
-VERB_SETTLE: Verb
-BLAME_UNSPECIFIED: Blame
-BLAME_REQUEST: Blame
-BLAME_LOST_PREFILL: Blame
-BLAME_DRAIN: Blame
-BLAME_MODEL: Blame
+    FAILURE_CAUSE_UNSPECIFIED: _ClassVar[FailureCause]
+    FAILURE_CAUSE_REQUEST: _ClassVar[FailureCause]
+    FAILURE_CAUSE_LOST_PREFILL: _ClassVar[FailureCause]
+    FAILURE_CAUSE_DRAIN: _ClassVar[FailureCause]
+    FAILURE_CAUSE_MODEL: _ClassVar[FailureCause]
+COMMAND_TYPE_UNSPECIFIED: CommandType
+COMMAND_TYPE_RESET_CACHE: CommandType
+COMMAND_TYPE_DRAIN: CommandType
+COMMAND_TYPE_UNDRAIN: CommandType
+COMMAND_TYPE_LEAVE: CommandType
+COMMAND_TYPE_PING: CommandType
+COMMAND_TYPE_WAIT_CONVERGED: CommandType
+FAILURE_CAUSE_UNSPECIFIED: FailureCause
+FAILURE_CAUSE_REQUEST: FailureCause
+FAILURE_CAUSE_LOST_PREFILL: FailureCause
+FAILURE_CAUSE_DRAIN: FailureCause
+FAILURE_CAUSE_MODEL: FailureCause
 
 class Envelope(_message.Message):
     __slots__ = ("messages",)
@@ -47,100 +47,100 @@ class Envelope(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("subscribe", "introduce", "submit", "abort", "command", "upload", "reassign", "queued", "node_info", "node_status", "accepted", "refused", "handed_off", "output", "ended", "outputs", "prompt_read", "reused", "done", "cache_news", "want", "move", "offer", "grant", "revoke", "commit", "drained", "connected", "gave_up", "grant_read", "trial", "trial_result", "look_up", "found", "regime", "dismiss", "inspect", "fetch", "lend", "plug", "pour", "unplug")
+    __slots__ = ("subscribe", "add_peer", "submit", "abort", "command", "media_upload", "set_role", "queue_length", "node_info", "node_status", "accepted", "refused", "handed_off", "token_output", "ended", "token_batch", "attempt_prompt_output", "prefix_cache_hit", "call_reply", "kv_events", "media_request", "role_change", "register_pool", "grant", "revoke", "commit", "grant_drained", "transport_selected", "grant_abandoned", "grant_prompt_output", "probe_transfer", "probe_transfer_reply", "look_up_request", "look_up_reply", "desired_state", "abort_requests", "validate_checkpoint", "load_weights", "serve_weights", "begin_update", "update_bucket", "end_update")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
-    INTRODUCE_FIELD_NUMBER: _ClassVar[int]
+    ADD_PEER_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
-    UPLOAD_FIELD_NUMBER: _ClassVar[int]
-    REASSIGN_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    SET_ROLE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     NODE_INFO_FIELD_NUMBER: _ClassVar[int]
     NODE_STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     HANDED_OFF_FIELD_NUMBER: _ClassVar[int]
-    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
-    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_READ_FIELD_NUMBER: _ClassVar[int]
-    REUSED_FIELD_NUMBER: _ClassVar[int]
-    DONE_FIELD_NUMBER: _ClassVar[int]
-    CACHE_NEWS_FIELD_NUMBER: _ClassVar[int]
-    WANT_FIELD_NUMBER: _ClassVar[int]
-    MOVE_FIELD_NUMBER: _ClassVar[int]
-    OFFER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BATCH_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_PROMPT_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_HIT_FIELD_NUMBER: _ClassVar[int]
+    CALL_REPLY_FIELD_NUMBER: _ClassVar[int]
+    KV_EVENTS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ROLE_CHANGE_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_POOL_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REVOKE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
-    DRAINED_FIELD_NUMBER: _ClassVar[int]
-    CONNECTED_FIELD_NUMBER: _ClassVar[int]
-    GAVE_UP_FIELD_NUMBER: _ClassVar[int]
-    GRANT_READ_FIELD_NUMBER: _ClassVar[int]
-    TRIAL_FIELD_NUMBER: _ClassVar[int]
-    TRIAL_RESULT_FIELD_NUMBER: _ClassVar[int]
-    LOOK_UP_FIELD_NUMBER: _ClassVar[int]
-    FOUND_FIELD_NUMBER: _ClassVar[int]
-    REGIME_FIELD_NUMBER: _ClassVar[int]
-    DISMISS_FIELD_NUMBER: _ClassVar[int]
-    INSPECT_FIELD_NUMBER: _ClassVar[int]
-    FETCH_FIELD_NUMBER: _ClassVar[int]
-    LEND_FIELD_NUMBER: _ClassVar[int]
-    PLUG_FIELD_NUMBER: _ClassVar[int]
-    POUR_FIELD_NUMBER: _ClassVar[int]
-    UNPLUG_FIELD_NUMBER: _ClassVar[int]
+    GRANT_DRAINED_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_SELECTED_FIELD_NUMBER: _ClassVar[int]
+    GRANT_ABANDONED_FIELD_NUMBER: _ClassVar[int]
+    GRANT_PROMPT_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PROBE_TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    PROBE_TRANSFER_REPLY_FIELD_NUMBER: _ClassVar[int]
+    LOOK_UP_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    LOOK_UP_REPLY_FIELD_NUMBER: _ClassVar[int]
+    DESIRED_STATE_FIELD_NUMBER: _ClassVar[int]
+    ABORT_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    VALIDATE_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    LOAD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SERVE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    END_UPDATE_FIELD_NUMBER: _ClassVar[int]
     subscribe: Subscribe
-    introduce: Introduce
+    add_peer: AddPeer
     submit: Submit
     abort: Abort
     command: Command
-    upload: Upload
-    reassign: Reassign
-    queued: Queued
+    media_upload: MediaUpload
+    set_role: SetRole
+    queue_length: QueueLength
     node_info: _state_pb2.NodeInfo
     node_status: _state_pb2.NodeStatus
     accepted: Accepted
     refused: Refused
     handed_off: HandedOff
-    output: Output
+    token_output: TokenOutput
     ended: Ended
-    outputs: Outputs
-    prompt_read: PromptRead
-    reused: Reused
-    done: Done
-    cache_news: CacheNews
-    want: Want
-    move: _state_pb2.Move
-    offer: Offer
+    token_batch: TokenBatch
+    attempt_prompt_output: AttemptPromptOutput
+    prefix_cache_hit: PrefixCacheHit
+    call_reply: CallReply
+    kv_events: KVEvents
+    media_request: MediaRequest
+    role_change: _state_pb2.RoleChange
+    register_pool: RegisterPool
     grant: Grant
     revoke: Revoke
     commit: Commit
-    drained: Drained
-    connected: Connected
-    gave_up: GaveUp
-    grant_read: GrantRead
-    trial: Trial
-    trial_result: TrialResult
-    look_up: LookUp
-    found: Found
-    regime: _regime_pb2.Regime
-    dismiss: _regime_pb2.Dismiss
-    inspect: _regime_pb2.Inspect
-    fetch: _regime_pb2.Fetch
-    lend: _regime_pb2.Lend
-    plug: _regime_pb2.Plug
-    pour: _regime_pb2.Pour
-    unplug: _regime_pb2.Unplug
-    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., introduce: _Optional[_Union[Introduce, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., reassign: _Optional[_Union[Reassign, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., node_info: _Optional[_Union[_state_pb2.NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[_state_pb2.NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., prompt_read: _Optional[_Union[PromptRead, _Mapping]] = ..., reused: _Optional[_Union[Reused, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., cache_news: _Optional[_Union[CacheNews, _Mapping]] = ..., want: _Optional[_Union[Want, _Mapping]] = ..., move: _Optional[_Union[_state_pb2.Move, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drained: _Optional[_Union[Drained, _Mapping]] = ..., connected: _Optional[_Union[Connected, _Mapping]] = ..., gave_up: _Optional[_Union[GaveUp, _Mapping]] = ..., grant_read: _Optional[_Union[GrantRead, _Mapping]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trial_result: _Optional[_Union[TrialResult, _Mapping]] = ..., look_up: _Optional[_Union[LookUp, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., regime: _Optional[_Union[_regime_pb2.Regime, _Mapping]] = ..., dismiss: _Optional[_Union[_regime_pb2.Dismiss, _Mapping]] = ..., inspect: _Optional[_Union[_regime_pb2.Inspect, _Mapping]] = ..., fetch: _Optional[_Union[_regime_pb2.Fetch, _Mapping]] = ..., lend: _Optional[_Union[_regime_pb2.Lend, _Mapping]] = ..., plug: _Optional[_Union[_regime_pb2.Plug, _Mapping]] = ..., pour: _Optional[_Union[_regime_pb2.Pour, _Mapping]] = ..., unplug: _Optional[_Union[_regime_pb2.Unplug, _Mapping]] = ...) -> None: ...
+    grant_drained: GrantDrained
+    transport_selected: TransportSelected
+    grant_abandoned: GrantAbandoned
+    grant_prompt_output: GrantPromptOutput
+    probe_transfer: ProbeTransfer
+    probe_transfer_reply: ProbeTransferReply
+    look_up_request: LookUpRequest
+    look_up_reply: LookUpReply
+    desired_state: _control_pb2.DesiredState
+    abort_requests: _control_pb2.AbortRequests
+    validate_checkpoint: _control_pb2.ValidateCheckpoint
+    load_weights: _control_pb2.LoadWeights
+    serve_weights: _control_pb2.ServeWeights
+    begin_update: _control_pb2.BeginUpdate
+    update_bucket: _control_pb2.UpdateBucket
+    end_update: _control_pb2.EndUpdate
+    def __init__(self, subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., add_peer: _Optional[_Union[AddPeer, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ..., media_upload: _Optional[_Union[MediaUpload, _Mapping]] = ..., set_role: _Optional[_Union[SetRole, _Mapping]] = ..., queue_length: _Optional[_Union[QueueLength, _Mapping]] = ..., node_info: _Optional[_Union[_state_pb2.NodeInfo, _Mapping]] = ..., node_status: _Optional[_Union[_state_pb2.NodeStatus, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., refused: _Optional[_Union[Refused, _Mapping]] = ..., handed_off: _Optional[_Union[HandedOff, _Mapping]] = ..., token_output: _Optional[_Union[TokenOutput, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., token_batch: _Optional[_Union[TokenBatch, _Mapping]] = ..., attempt_prompt_output: _Optional[_Union[AttemptPromptOutput, _Mapping]] = ..., prefix_cache_hit: _Optional[_Union[PrefixCacheHit, _Mapping]] = ..., call_reply: _Optional[_Union[CallReply, _Mapping]] = ..., kv_events: _Optional[_Union[KVEvents, _Mapping]] = ..., media_request: _Optional[_Union[MediaRequest, _Mapping]] = ..., role_change: _Optional[_Union[_state_pb2.RoleChange, _Mapping]] = ..., register_pool: _Optional[_Union[RegisterPool, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., revoke: _Optional[_Union[Revoke, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., grant_drained: _Optional[_Union[GrantDrained, _Mapping]] = ..., transport_selected: _Optional[_Union[TransportSelected, _Mapping]] = ..., grant_abandoned: _Optional[_Union[GrantAbandoned, _Mapping]] = ..., grant_prompt_output: _Optional[_Union[GrantPromptOutput, _Mapping]] = ..., probe_transfer: _Optional[_Union[ProbeTransfer, _Mapping]] = ..., probe_transfer_reply: _Optional[_Union[ProbeTransferReply, _Mapping]] = ..., look_up_request: _Optional[_Union[LookUpRequest, _Mapping]] = ..., look_up_reply: _Optional[_Union[LookUpReply, _Mapping]] = ..., desired_state: _Optional[_Union[_control_pb2.DesiredState, _Mapping]] = ..., abort_requests: _Optional[_Union[_control_pb2.AbortRequests, _Mapping]] = ..., validate_checkpoint: _Optional[_Union[_control_pb2.ValidateCheckpoint, _Mapping]] = ..., load_weights: _Optional[_Union[_control_pb2.LoadWeights, _Mapping]] = ..., serve_weights: _Optional[_Union[_control_pb2.ServeWeights, _Mapping]] = ..., begin_update: _Optional[_Union[_control_pb2.BeginUpdate, _Mapping]] = ..., update_bucket: _Optional[_Union[_control_pb2.UpdateBucket, _Mapping]] = ..., end_update: _Optional[_Union[_control_pb2.EndUpdate, _Mapping]] = ...) -> None: ...
 
-class LookUp(_message.Message):
+class LookUpRequest(_message.Message):
     __slots__ = ("request_id",)
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     def __init__(self, request_id: _Optional[str] = ...) -> None: ...
 
-class Found(_message.Message):
+class LookUpReply(_message.Message):
     __slots__ = ("record",)
     RECORD_FIELD_NUMBER: _ClassVar[int]
     record: str
@@ -150,7 +150,7 @@ class Subscribe(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Introduce(_message.Message):
+class AddPeer(_message.Message):
     __slots__ = ("node",)
     NODE_FIELD_NUMBER: _ClassVar[int]
     node: _state_pb2.NodeInfo
@@ -179,32 +179,32 @@ class Abort(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("number", "verb", "grace_s")
+    __slots__ = ("number", "command_type", "grace_s")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    VERB_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_TYPE_FIELD_NUMBER: _ClassVar[int]
     GRACE_S_FIELD_NUMBER: _ClassVar[int]
     number: int
-    verb: Verb
+    command_type: CommandType
     grace_s: float
-    def __init__(self, number: _Optional[int] = ..., verb: _Optional[_Union[Verb, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., command_type: _Optional[_Union[CommandType, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
 
-class Reassign(_message.Message):
+class SetRole(_message.Message):
     __slots__ = ("number", "move", "grace_s")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
     GRACE_S_FIELD_NUMBER: _ClassVar[int]
     number: int
-    move: _state_pb2.Move
+    move: _state_pb2.RoleChange
     grace_s: float
-    def __init__(self, number: _Optional[int] = ..., move: _Optional[_Union[_state_pb2.Move, _Mapping]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., move: _Optional[_Union[_state_pb2.RoleChange, _Mapping]] = ..., grace_s: _Optional[float] = ...) -> None: ...
 
-class Queued(_message.Message):
+class QueueLength(_message.Message):
     __slots__ = ("requests",)
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     requests: int
     def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
-class Done(_message.Message):
+class CallReply(_message.Message):
     __slots__ = ("number", "error", "answer")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
@@ -214,7 +214,7 @@ class Done(_message.Message):
     answer: str
     def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ..., answer: _Optional[str] = ...) -> None: ...
 
-class CacheNews(_message.Message):
+class KVEvents(_message.Message):
     __slots__ = ("added", "removed")
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
@@ -222,13 +222,13 @@ class CacheNews(_message.Message):
     removed: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, added: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Want(_message.Message):
+class MediaRequest(_message.Message):
     __slots__ = ("digest",)
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     def __init__(self, digest: _Optional[bytes] = ...) -> None: ...
 
-class Upload(_message.Message):
+class MediaUpload(_message.Message):
     __slots__ = ("digest", "data")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -236,7 +236,7 @@ class Upload(_message.Message):
     data: bytes
     def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
-class Reused(_message.Message):
+class PrefixCacheHit(_message.Message):
     __slots__ = ("attempt", "tokens")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -264,7 +264,7 @@ class HandedOff(_message.Message):
     transfer: _state_pb2.TransferReport
     def __init__(self, attempt: _Optional[int] = ..., transfer: _Optional[_Union[_state_pb2.TransferReport, _Mapping]] = ...) -> None: ...
 
-class Output(_message.Message):
+class TokenOutput(_message.Message):
     __slots__ = ("attempt", "position", "token", "finish_reason", "choice")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -278,7 +278,7 @@ class Output(_message.Message):
     choice: int
     def __init__(self, attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[_Union[_request_pb2.Token, _Mapping]] = ..., finish_reason: _Optional[_Union[_request_pb2.FinishReason, str]] = ..., choice: _Optional[int] = ...) -> None: ...
 
-class Outputs(_message.Message):
+class TokenBatch(_message.Message):
     __slots__ = ("attempts", "positions", "token_ids", "choices")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -290,29 +290,29 @@ class Outputs(_message.Message):
     choices: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class PromptRead(_message.Message):
-    __slots__ = ("attempt", "reading")
+class AttemptPromptOutput(_message.Message):
+    __slots__ = ("attempt", "output")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    READING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
-    reading: _request_pb2.Reading
-    def __init__(self, attempt: _Optional[int] = ..., reading: _Optional[_Union[_request_pb2.Reading, _Mapping]] = ...) -> None: ...
+    output: _request_pb2.PromptOutput
+    def __init__(self, attempt: _Optional[int] = ..., output: _Optional[_Union[_request_pb2.PromptOutput, _Mapping]] = ...) -> None: ...
 
 class Ended(_message.Message):
-    __slots__ = ("attempt", "computed_prompt_tokens", "preemptions", "error", "blame")
+    __slots__ = ("attempt", "computed_prompt_tokens", "preemptions", "error", "cause")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    BLAME_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     computed_prompt_tokens: int
     preemptions: int
     error: str
-    blame: Blame
-    def __init__(self, attempt: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., error: _Optional[str] = ..., blame: _Optional[_Union[Blame, str]] = ...) -> None: ...
+    cause: FailureCause
+    def __init__(self, attempt: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., error: _Optional[str] = ..., cause: _Optional[_Union[FailureCause, str]] = ...) -> None: ...
 
-class Offer(_message.Message):
+class RegisterPool(_message.Message):
     __slots__ = ("pool",)
     POOL_FIELD_NUMBER: _ClassVar[int]
     pool: _containers.RepeatedCompositeFieldContainer[_state_pb2.PoolHandle]
@@ -350,13 +350,13 @@ class Revoke(_message.Message):
     id: GrantId
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ...) -> None: ...
 
-class GrantRead(_message.Message):
-    __slots__ = ("id", "reading")
+class GrantPromptOutput(_message.Message):
+    __slots__ = ("id", "output")
     ID_FIELD_NUMBER: _ClassVar[int]
-    READING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     id: GrantId
-    reading: _request_pb2.Reading
-    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reading: _Optional[_Union[_request_pb2.Reading, _Mapping]] = ...) -> None: ...
+    output: _request_pb2.PromptOutput
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., output: _Optional[_Union[_request_pb2.PromptOutput, _Mapping]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("id", "first_tokens", "transfer", "cached_tokens")
@@ -370,23 +370,23 @@ class Commit(_message.Message):
     cached_tokens: int
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., first_tokens: _Optional[_Iterable[_Union[_request_pb2.Token, _Mapping]]] = ..., transfer: _Optional[_Union[_state_pb2.TransferReport, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
-class Drained(_message.Message):
-    __slots__ = ("id", "reason", "blame")
+class GrantDrained(_message.Message):
+    __slots__ = ("id", "reason", "cause")
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
-    BLAME_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
     id: GrantId
     reason: str
-    blame: Blame
-    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ..., blame: _Optional[_Union[Blame, str]] = ...) -> None: ...
+    cause: FailureCause
+    def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ..., cause: _Optional[_Union[FailureCause, str]] = ...) -> None: ...
 
-class Connected(_message.Message):
+class TransportSelected(_message.Message):
     __slots__ = ("transport",)
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     transport: str
     def __init__(self, transport: _Optional[str] = ...) -> None: ...
 
-class GaveUp(_message.Message):
+class GrantAbandoned(_message.Message):
     __slots__ = ("id", "reason")
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -394,14 +394,14 @@ class GaveUp(_message.Message):
     reason: str
     def __init__(self, id: _Optional[_Union[GrantId, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
 
-class Trial(_message.Message):
+class ProbeTransfer(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class TrialResult(_message.Message):
-    __slots__ = ("pool", "spare_crc32")
+class ProbeTransferReply(_message.Message):
+    __slots__ = ("pool", "probe_crc32")
     POOL_FIELD_NUMBER: _ClassVar[int]
-    SPARE_CRC32_FIELD_NUMBER: _ClassVar[int]
+    PROBE_CRC32_FIELD_NUMBER: _ClassVar[int]
     pool: _state_pb2.PoolHandle
-    spare_crc32: int
-    def __init__(self, pool: _Optional[_Union[_state_pb2.PoolHandle, _Mapping]] = ..., spare_crc32: _Optional[int] = ...) -> None: ...
+    probe_crc32: int
+    def __init__(self, pool: _Optional[_Union[_state_pb2.PoolHandle, _Mapping]] = ..., probe_crc32: _Optional[int] = ...) -> None: ...

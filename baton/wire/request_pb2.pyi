@@ -7,11 +7,11 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class PoolingType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    POOLING_UNSPECIFIED: _ClassVar[Pooling]
-    POOLING_LAST: _ClassVar[Pooling]
-    POOLING_MEAN: _ClassVar[Pooling]
+    POOLING_TYPE_UNSPECIFIED: _ClassVar[PoolingType]
+    POOLING_TYPE_LAST: _ClassVar[PoolingType]
+    POOLING_TYPE_MEAN: _ClassVar[PoolingType]
 
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -19,9 +19,9 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_STOP: _ClassVar[FinishReason]
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
     FINISH_REASON_ABORT: _ClassVar[FinishReason]
-POOLING_UNSPECIFIED: Pooling
-POOLING_LAST: Pooling
-POOLING_MEAN: Pooling
+POOLING_TYPE_UNSPECIFIED: PoolingType
+POOLING_TYPE_LAST: PoolingType
+POOLING_TYPE_MEAN: PoolingType
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
@@ -41,11 +41,11 @@ class Request(_message.Message):
     params: SamplingParams
     choices: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    media: _containers.RepeatedCompositeFieldContainer[Media]
+    media: _containers.RepeatedCompositeFieldContainer[MediaItem]
     traceparent: str
-    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[MediaItem, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
-class Media(_message.Message):
+class MediaItem(_message.Message):
     __slots__ = ("digest", "start", "end", "tile_starts", "frames")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -60,7 +60,7 @@ class Media(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., tile_starts: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
-    __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop_token_ids", "top_logprobs", "processed_logprobs", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "biases", "banned", "grammar", "thinking", "prompt_logprobs", "pooling")
+    __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop_token_ids", "top_logprobs", "processed_logprobs", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "biases", "bad_words", "grammar", "reasoning", "prompt_logprobs", "pooling")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -75,9 +75,9 @@ class SamplingParams(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
-    BANNED_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
-    THINKING_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
@@ -93,15 +93,15 @@ class SamplingParams(_message.Message):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
-    biases: _containers.RepeatedCompositeFieldContainer[Bias]
-    banned: _containers.RepeatedCompositeFieldContainer[Phrase]
+    biases: _containers.RepeatedCompositeFieldContainer[TokenBias]
+    bad_words: _containers.RepeatedCompositeFieldContainer[BadWord]
     grammar: str
-    thinking: Thinking
+    reasoning: ReasoningConfig
     prompt_logprobs: int
-    pooling: Pooling
-    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., processed_logprobs: _Optional[bool] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., biases: _Optional[_Iterable[_Union[Bias, _Mapping]]] = ..., banned: _Optional[_Iterable[_Union[Phrase, _Mapping]]] = ..., grammar: _Optional[str] = ..., thinking: _Optional[_Union[Thinking, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, str]] = ...) -> None: ...
+    pooling: PoolingType
+    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., processed_logprobs: _Optional[bool] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., biases: _Optional[_Iterable[_Union[TokenBias, _Mapping]]] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[ReasoningConfig, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., pooling: _Optional[_Union[PoolingType, str]] = ...) -> None: ...
 
-class Bias(_message.Message):
+class TokenBias(_message.Message):
     __slots__ = ("token_id", "amount")
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     AMOUNT_FIELD_NUMBER: _ClassVar[int]
@@ -109,13 +109,13 @@ class Bias(_message.Message):
     amount: float
     def __init__(self, token_id: _Optional[int] = ..., amount: _Optional[float] = ...) -> None: ...
 
-class Phrase(_message.Message):
+class BadWord(_message.Message):
     __slots__ = ("token_ids",)
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Thinking(_message.Message):
+class ReasoningConfig(_message.Message):
     __slots__ = ("start", "end", "is_open", "max_tokens")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -127,7 +127,7 @@ class Thinking(_message.Message):
     max_tokens: int
     def __init__(self, start: _Optional[str] = ..., end: _Optional[str] = ..., is_open: _Optional[bool] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
-class Reading(_message.Message):
+class PromptOutput(_message.Message):
     __slots__ = ("start", "logprobs", "embedding")
     START_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]

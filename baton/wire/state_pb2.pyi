@@ -14,12 +14,12 @@ class NodeRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NODE_ROLE_DECODE: _ClassVar[NodeRole]
     NODE_ROLE_MIXED: _ClassVar[NodeRole]
 
-class MoveState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class RoleChangeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
-    MOVE_STATE_UNSPECIFIED: _ClassVar[MoveState]
-    MOVE_STATE_DRAINING: _ClassVar[MoveState]
-    MOVE_STATE_DONE: _ClassVar[MoveState]
-    MOVE_STATE_FAILED: _ClassVar[MoveState]
+    ROLE_CHANGE_STATE_UNSPECIFIED: _ClassVar[RoleChangeState]
+    ROLE_CHANGE_STATE_DRAINING: _ClassVar[RoleChangeState]
+    ROLE_CHANGE_STATE_DONE: _ClassVar[RoleChangeState]
+    ROLE_CHANGE_STATE_FAILED: _ClassVar[RoleChangeState]
 
 class NodeState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -35,10 +35,10 @@ NODE_ROLE_UNSPECIFIED: NodeRole
 NODE_ROLE_PREFILL: NodeRole
 NODE_ROLE_DECODE: NodeRole
 NODE_ROLE_MIXED: NodeRole
-MOVE_STATE_UNSPECIFIED: MoveState
-MOVE_STATE_DRAINING: MoveState
-MOVE_STATE_DONE: MoveState
-MOVE_STATE_FAILED: MoveState
+ROLE_CHANGE_STATE_UNSPECIFIED: RoleChangeState
+ROLE_CHANGE_STATE_DRAINING: RoleChangeState
+ROLE_CHANGE_STATE_DONE: RoleChangeState
+ROLE_CHANGE_STATE_FAILED: RoleChangeState
 NODE_STATE_UNSPECIFIED: NodeState
 NODE_STATE_READY: NodeState
 NODE_STATE_STALLED: NodeState
@@ -88,7 +88,7 @@ class Checkpoint(_message.Message):
     settings: str
     def __init__(self, weights_digest: _Optional[str] = ..., settings: _Optional[str] = ...) -> None: ...
 
-class Move(_message.Message):
+class RoleChange(_message.Message):
     __slots__ = ("nonce", "node_id", "source", "target", "reason", "ordered_unix_s", "state")
     NONCE_FIELD_NUMBER: _ClassVar[int]
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -103,8 +103,8 @@ class Move(_message.Message):
     target: NodeRole
     reason: str
     ordered_unix_s: float
-    state: MoveState
-    def __init__(self, nonce: _Optional[str] = ..., node_id: _Optional[str] = ..., source: _Optional[_Union[NodeRole, str]] = ..., target: _Optional[_Union[NodeRole, str]] = ..., reason: _Optional[str] = ..., ordered_unix_s: _Optional[float] = ..., state: _Optional[_Union[MoveState, str]] = ...) -> None: ...
+    state: RoleChangeState
+    def __init__(self, nonce: _Optional[str] = ..., node_id: _Optional[str] = ..., source: _Optional[_Union[NodeRole, str]] = ..., target: _Optional[_Union[NodeRole, str]] = ..., reason: _Optional[str] = ..., ordered_unix_s: _Optional[float] = ..., state: _Optional[_Union[RoleChangeState, str]] = ...) -> None: ...
 
 class ProcessId(_message.Message):
     __slots__ = ("pid", "started", "scope")
@@ -131,12 +131,12 @@ class Limits(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tile_tokens: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("state", "running", "waiting", "blocks", "room", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "regime", "steps", "working_s", "lone_step_s", "started_sequences", "queued_in_routers", "slack", "spare_blocks", "non_finite_sequences")
+    __slots__ = ("state", "running", "waiting", "blocks", "free_capacity", "computed_tokens", "preemptions", "busy_s", "idle_s", "hit_tokens", "host_hit_tokens", "host_blocks", "backlog_tokens", "drafted_tokens", "accepted_tokens", "applied_state_number", "steps", "working_s", "single_token_step_s", "started_sequences", "queued_in_routers", "prefill_headroom", "spare_blocks", "non_finite_sequences")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    ROOM_FIELD_NUMBER: _ClassVar[int]
+    FREE_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
@@ -147,20 +147,20 @@ class NodeStatus(_message.Message):
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    REGIME_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_STATE_NUMBER_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WORKING_S_FIELD_NUMBER: _ClassVar[int]
-    LONE_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_TOKEN_STEP_S_FIELD_NUMBER: _ClassVar[int]
     STARTED_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_IN_ROUTERS_FIELD_NUMBER: _ClassVar[int]
-    SLACK_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_HEADROOM_FIELD_NUMBER: _ClassVar[int]
     SPARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     state: NodeState
     running: int
     waiting: int
     blocks: BlockCounts
-    room: Room
+    free_capacity: FreeCapacity
     computed_tokens: int
     preemptions: int
     busy_s: float
@@ -171,18 +171,18 @@ class NodeStatus(_message.Message):
     backlog_tokens: int
     drafted_tokens: int
     accepted_tokens: int
-    regime: int
+    applied_state_number: int
     steps: int
     working_s: float
-    lone_step_s: float
+    single_token_step_s: float
     started_sequences: int
     queued_in_routers: int
-    slack: Slack
+    prefill_headroom: PrefillHeadroom
     spare_blocks: int
     non_finite_sequences: int
-    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., regime: _Optional[int] = ..., steps: _Optional[int] = ..., working_s: _Optional[float] = ..., lone_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ..., slack: _Optional[_Union[Slack, _Mapping]] = ..., spare_blocks: _Optional[int] = ..., non_finite_sequences: _Optional[int] = ...) -> None: ...
+    def __init__(self, state: _Optional[_Union[NodeState, str]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., free_capacity: _Optional[_Union[FreeCapacity, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., busy_s: _Optional[float] = ..., idle_s: _Optional[float] = ..., hit_tokens: _Optional[int] = ..., host_hit_tokens: _Optional[int] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., backlog_tokens: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., applied_state_number: _Optional[int] = ..., steps: _Optional[int] = ..., working_s: _Optional[float] = ..., single_token_step_s: _Optional[float] = ..., started_sequences: _Optional[int] = ..., queued_in_routers: _Optional[int] = ..., prefill_headroom: _Optional[_Union[PrefillHeadroom, _Mapping]] = ..., spare_blocks: _Optional[int] = ..., non_finite_sequences: _Optional[int] = ...) -> None: ...
 
-class Slack(_message.Message):
+class PrefillHeadroom(_message.Message):
     __slots__ = ("tokens", "pairs")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAIRS_FIELD_NUMBER: _ClassVar[int]
@@ -204,7 +204,7 @@ class BlockCounts(_message.Message):
     quarantined: int
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., quarantined: _Optional[int] = ...) -> None: ...
 
-class Room(_message.Message):
+class FreeCapacity(_message.Message):
     __slots__ = ("sequences", "blocks")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -265,14 +265,14 @@ class PoolAddress(_message.Message):
     def __init__(self, transport: _Optional[str] = ..., data: _Optional[bytes] = ..., can_cut_off: _Optional[bool] = ...) -> None: ...
 
 class PoolSpec(_message.Message):
-    __slots__ = ("num_blocks", "planes")
+    __slots__ = ("num_blocks", "regions")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    PLANES_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
-    planes: _containers.RepeatedCompositeFieldContainer[Plane]
-    def __init__(self, num_blocks: _Optional[int] = ..., planes: _Optional[_Iterable[_Union[Plane, _Mapping]]] = ...) -> None: ...
+    regions: _containers.RepeatedCompositeFieldContainer[LayerRegion]
+    def __init__(self, num_blocks: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[LayerRegion, _Mapping]]] = ...) -> None: ...
 
-class Plane(_message.Message):
+class LayerRegion(_message.Message):
     __slots__ = ("layer", "first_head", "heads", "head_bytes")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]

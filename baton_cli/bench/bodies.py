@@ -17,7 +17,7 @@ from PIL import Image
 from rich.console import Console
 from rich.table import Table
 
-from baton_cli import launcher
+from baton_cli.launch import launcher
 
 _Fields = dict[str, object]
 _TEXT, _CHAT, _MIB = "/v1/completions", "/v1/chat/completions", 1 << 20
@@ -85,7 +85,7 @@ class Cost:
     growth_bytes: int  # at the peak, in all the cluster's processes together
 
 
-def report(order: launcher.Order, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, as_json: bool) -> None:
     plan = launcher.prepare(order)
     costs = asyncio.run(_measure_all(plan))
     if as_json:
@@ -98,8 +98,8 @@ def report(order: launcher.Order, as_json: bool) -> None:
     Console().print(table)
 
 
-async def _measure_all(plan: launcher.Plan) -> list[Cost]:
-    with launcher.listen(plan.order.router.host, 0) as listener:
+async def _measure_all(plan: launcher.LaunchPlan) -> list[Cost]:
+    with launcher.listen(plan.serve_config.router.host, 0) as listener:
         url = launcher.url_of(listener)
         async with launcher.launch(plan, listener), aiohttp.ClientSession(url) as http:
             return [await _measure(http, name) for name in BODIES]

@@ -15,10 +15,10 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, EngineSettings, KVCacheDType, TopologySettings
 from baton.core.units import GIB, ceil_div
 from baton.telemetry import logs
-from baton_cli import launcher
 from baton_cli.bench.roofline import LONG_PROMPT
-from baton_cli.bench.stopwatch import Hits, Sampling, Stopwatch, UnfitError, timing
-from baton_cli.layout import lay_out
+from baton_cli.bench.timer import Hits, Sampling, Timer, UnfitError, timing
+from baton_cli.launch import launcher
+from baton_cli.launch.device_assignment import assign_topology
 
 Kind = TypeVar("Kind", bound=StrEnum)
 
@@ -35,7 +35,7 @@ class Tier(StrEnum):
 
 
 async def first_tokens_s(
-    watch: Stopwatch, length: int, block_size: int, runs: int
+    watch: Timer, length: int, block_size: int, runs: int
 ) -> dict[Tier, float]:
     """The medians, from a cluster whose pools have room for `PROMPTS_IN_TIER` such prompts."""
     reusable = (length - 1) // block_size * block_size
@@ -62,30 +62,30 @@ async def first_tokens_s(
     return {tier: statistics.median(each[_WARM_RUNS:]) for tier, each in times_s.items()}
 
 
-def _with_engine(plan: launcher.Plan, engine: EngineSettings) -> launcher.Plan:
-    return replace(plan, order=replace(plan.order, engine=engine))
+def _with_engine(plan: launcher.LaunchPlan, engine: EngineSettings) -> launcher.LaunchPlan:
+    return replace(plan, serve_config=replace(plan.serve_config, engine=engine))
 
 
-async def _time_tiers(plan: launcher.Plan, length: int) -> dict[Tier, float]:
+async def _time_tiers(plan: launcher.LaunchPlan, length: int) -> dict[Tier, float]:
     blocks = PROMPTS_IN_TIER * ceil_div(length + 1, plan.engine.block_size)
     engine = replace(
         plan.engine,
         max_model_len=length + 1,
         num_gpu_blocks_override=blocks,
-        swap_space=blocks * plan.survey.block_bytes / GIB,
+        swap_space=blocks * plan.device_info.block_bytes / GIB,
     )
     async with timing(_with_engine(plan, engine)) as watch:
         return await first_tokens_s(watch, length, engine.block_size, RUNS)
 
 
-async def _time_decode(plan: launcher.Plan, dtype: KVCacheDType) -> float:
+async def _time_decode(plan: launcher.LaunchPlan, dtype: KVCacheDType) -> float:
     async with timing(_with_engine(plan, replace(plan.engine, kv_cache_dtype=dtype))) as watch:
-        return (await watch.decode(*DECODE[plan.survey.device], Sampling())).step_s
+        return (await watch.decode(*DECODE[plan.device_info.device], Sampling())).step_s
 
 
 @dataclass(frozen=True)
 class _Figures:
-    plan: launcher.Plan
+    plan: launcher.LaunchPlan
     length: int
     tiers_s: dict[Tier, float]
     mixed_tiers_s: dict[Tier, float]
@@ -93,17 +93,19 @@ class _Figures:
     skipped: str | None  # why there are no steps
 
 
-def report(order: launcher.Order, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
-    mixed = replace(plan, slots=lay_out(TopologySettings(mixed=1), plan.survey, plan.engine))
+    mixed = replace(
+        plan, assignments=assign_topology(TopologySettings(mixed=1), plan.device_info, plan.engine)
+    )
     longest = (plan.engine.max_model_len or plan.config.max_positions) - 1
-    length = min(LONG_PROMPT[plan.survey.device], longest)
+    length = min(LONG_PROMPT[plan.device_info.device], longest)
     tiers_s, mixed_tiers_s = (asyncio.run(_time_tiers(each, length)) for each in (plan, mixed))
     steps_s, skipped = dict[KVCacheDType, float](), None
     try:
-        if not plan.survey.has_fp8:
-            raise UnfitError(f"{plan.survey.device_name} has no FP8")
+        if not plan.device_info.has_fp8:
+            raise UnfitError(f"{plan.device_info.device_name} has no FP8")
         steps_s = {dtype: asyncio.run(_time_decode(mixed, dtype)) for dtype in KVCacheDType}
     except UnfitError as error:
         skipped = str(error)
@@ -116,7 +118,7 @@ def _in_ms(times_s: Mapping[Kind, float]) -> dict[str, float]:
 
 
 def _print_json(figures: _Figures) -> None:
-    batch, context = DECODE[figures.plan.survey.device]
+    batch, context = DECODE[figures.plan.device_info.device]
     decode = {"batch": batch, "prompt_tokens": context, "skipped": figures.skipped}
     results = {
         "cluster": launcher.describe(figures.plan),
@@ -128,7 +130,7 @@ def _print_json(figures: _Figures) -> None:
 
 
 def _print_table(figures: _Figures) -> None:
-    batch, context = DECODE[figures.plan.survey.device]
+    batch, context = DECODE[figures.plan.device_info.device]
     table = Table("Work", "KV", "Measured", "Speed-up", title=launcher.describe(figures.plan))
     first = f"First token, {figures.length:,} tokens"
     decode = f"Decode, batch {batch}, after {context:,} tokens, mixed node"

@@ -9,14 +9,14 @@ from statistics import median
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, TopologySettings
-from baton.media.tiling import Tiling
-from baton_cli import launcher
+from baton.multimodal.idefics3 import Idefics3Processor
 from baton_cli.bench import load
 from baton_cli.bench.settings import LoadSettings, ServerSettings
-from baton_cli.bench.workload import Workload
-from baton_cli.children.pipes import Child
-from baton_cli.children.specs import GenerateSpec, GenerateTurn
-from baton_cli.layout import lay_out
+from baton_cli.launch import launcher
+from baton_cli.launch.child_process import ChildProcess
+from baton_cli.launch.device_assignment import assign_topology
+from baton_cli.launch.specs import GenerateSpec, GenerateTurn
+from baton_cli.planner.workload import Workload
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 BATCHES = (1, 16)
@@ -39,14 +39,14 @@ class Comparison:
         return self.transformers_s / self.baton_s
 
 
-def obstacle(plan: launcher.Plan) -> str | None:
+def obstacle(plan: launcher.LaunchPlan) -> str | None:
     """Why `compare` would refuse this plan, if it would."""
     needed = PROMPT_TOKENS + OUTPUT_TOKENS
-    if plan.survey.device is not Device.CPU:
+    if plan.device_info.device is not Device.CPU:
         return "the comparison with transformers runs on the CPU; pass --device cpu"
-    if Tiling.of(plan.config):
+    if Idefics3Processor.for_model(plan.config):
         return "the comparison takes a model that reads only text"
-    if plan.config.fp8:
+    if plan.config.quant_scheme:
         return "transformers has no FP8 on the CPU"
     if find_spec("transformers") is None:
         return "transformers is not installed; `pip install transformers` to compare with it"
@@ -55,30 +55,32 @@ def obstacle(plan: launcher.Plan) -> str | None:
     return None
 
 
-def compare(plan: launcher.Plan) -> list[Comparison]:
+def compare(plan: launcher.LaunchPlan) -> list[Comparison]:
     """Starts its own cluster, whatever the plan's topology. The two sides take turns."""
     if reason := obstacle(plan):
         raise BatonError(reason)
-    slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
-    return asyncio.run(_compare(replace(plan, slots=slots)))
+    slots = assign_topology(TopologySettings(mixed=1), plan.device_info, plan.engine)
+    return asyncio.run(_compare(replace(plan, assignments=slots)))
 
 
-async def _compare(plan: launcher.Plan) -> list[Comparison]:
+async def _compare(plan: launcher.LaunchPlan) -> list[Comparison]:
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(
-            launcher.listen(plan.order.router.host, plan.order.router.port)
+            launcher.listen(plan.serve_config.router.host, plan.serve_config.router.port)
         )
-        server = ServerSettings(launcher.url_of(listener), api_key=plan.order.router.api_key)
+        server = ServerSettings(launcher.url_of(listener), api_key=plan.serve_config.router.api_key)
         await stack.enter_async_context(launcher.launch(plan, listener))
-        spec = GenerateSpec(plan.config, plan.order.checkpoint.load_format)
-        peer = await Child.start("generate", "transformers", spec)
+        spec = GenerateSpec(plan.config, plan.serve_config.checkpoint.load_format)
+        peer = await ChildProcess.start(
+            "baton_cli.bench.entrypoints.transformers_generate", "transformers", spec
+        )
         stack.push_async_callback(peer.stop)
-        await peer.report(bool)
+        await peer.receive(bool)
         return [await _take_turns(server, peer, batch, plan.config.vocab_size) for batch in BATCHES]
 
 
 async def _take_turns(
-    server: ServerSettings, peer: Child, batch: int, vocab_size: int
+    server: ServerSettings, peer: ChildProcess, batch: int, vocab_size: int
 ) -> Comparison:
     settings = LoadSettings(
         input_len=PROMPT_TOKENS, output_len=OUTPUT_TOKENS, limit=batch, vocab_size=vocab_size
@@ -91,8 +93,8 @@ async def _take_turns(
         ours_s.append(await _time_baton(server, workload))
         prompts = [workload.prompt(index) for index in range(batch)]
         for dtype in dtypes:
-            peer.tell(GenerateTurn(dtype, prompts, OUTPUT_TOKENS))
-            theirs_s[dtype].append(await peer.report(float))
+            peer.send(GenerateTurn(dtype, prompts, OUTPUT_TOKENS))
+            theirs_s[dtype].append(await peer.receive(float))
         if not is_warm:
             limit_s = _HOPELESS * min(theirs_s[dtype][0] for dtype in dtypes)
             dtypes = [dtype for dtype in dtypes if theirs_s[dtype][0] < limit_s]

@@ -14,7 +14,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from baton.core.errors import BatonError
 from baton_cli.bench.settings import ServerSettings
-from baton_cli.bench.workload import Workload
+from baton_cli.planner.workload import Workload
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
 _ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from baton_cli.bench.traces import TracedRequest
-from baton_cli.bench.workload import PREFIX_TOKENS
+from baton_cli.planner.traces import TracedRequest
+from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 
 
 class Lru:
@@ -29,8 +29,10 @@ class Lru:
 
 def hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:
     """As on a node, only whole pieces are kept, and a prompt's last token is always computed."""
-    cache, hits = Lru(capacity_tokens // PREFIX_TOKENS), 0
+    cache, hits = Lru(capacity_tokens // TOKENS_PER_PREFIX_ID), 0
     for request in trace:
-        hits += cache.hits(request.prefix_ids[: (request.prompt_tokens - 1) // PREFIX_TOKENS])
-        cache.use(request.prefix_ids[: request.prompt_tokens // PREFIX_TOKENS])
-    return hits * PREFIX_TOKENS
+        hits += cache.hits(
+            request.prefix_ids[: (request.prompt_tokens - 1) // TOKENS_PER_PREFIX_ID]
+        )
+        cache.use(request.prefix_ids[: request.prompt_tokens // TOKENS_PER_PREFIX_ID])
+    return hits * TOKENS_PER_PREFIX_ID

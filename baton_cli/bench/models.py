@@ -15,12 +15,12 @@ from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.quantization import Fp8Scheme
 from baton.core.errors import BatonError
 from baton.telemetry import logs
-from baton_cli import launcher
-from baton_cli.bench.figures import Row, Skipped, decode_floor_ms, prefill_floor_ms
+from baton_cli.bench.floors import Row, Skipped, decode_floor_ms, prefill_floor_ms
 from baton_cli.bench.roofline import LONG_PROMPT, RUNS
-from baton_cli.bench.stopwatch import Sampling, UnfitError, timing
-from baton_cli.children.pipes import ask
-from baton_cli.children.specs import Costs, LatentRate, ProbeSpec
+from baton_cli.bench.timer import Sampling, UnfitError, timing
+from baton_cli.launch import launcher
+from baton_cli.launch.child_process import query_child
+from baton_cli.launch.specs import Costs, LatentRate, ProbeSpec
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,18 @@ EXPERTS_BATCH = 32
 _Result = tuple[Row | Skipped, float | None]  # and its speed-up over plain weights
 
 
-async def _serve(plan: launcher.Plan, name: str, batch: int, prefills: bool) -> list[Row]:
-    costs = await ask("costs", ProbeSpec(plan.config, plan.engine, plan.order.transfer), Costs)
+async def _serve(plan: launcher.LaunchPlan, name: str, batch: int, prefills: bool) -> list[Row]:
+    costs = await query_child(
+        "baton_cli.children.costs",
+        ProbeSpec(plan.config, plan.engine, plan.serve_config.transfer),
+        Costs,
+    )
     async with timing(plan) as watch:
         steady = await watch.decode(batch, CONTEXT, Sampling())
         floor_ms = decode_floor_ms(costs, batch, steady.context)
         rows = [Row(f"{name}: decode, batch {batch}", 1e3 * steady.step_s, floor_ms)]
         if prefills:
-            length = min(LONG_PROMPT[plan.survey.device], watch.max_model_len - 1)
+            length = min(LONG_PROMPT[plan.device_info.device], watch.max_model_len - 1)
             time_ms = 1e3 * await watch.first_tokens_s(1, length, RUNS)
             work = f"{name}: prefill, {length:,} tokens"
             rows.append(Row(work, time_ms, prefill_floor_ms(costs, 1, length)))
@@ -45,12 +49,12 @@ async def _serve(plan: launcher.Plan, name: str, batch: int, prefills: bool) -> 
 
 
 async def _compare(
-    plan: launcher.Plan, kind: str, batch: int, prefills: bool
+    plan: launcher.LaunchPlan, kind: str, batch: int, prefills: bool
 ) -> AsyncIterator[_Result]:
     plain: list[Row] = []
-    for fp8 in (None, plan.config.fp8 or Fp8Scheme()):
+    for fp8 in (None, plan.config.quant_scheme or Fp8Scheme()):
         name = f"{kind}, {'fp8' if fp8 else plan.engine.dtype}"
-        each = replace(plan, config=replace(plan.config, fp8=fp8))
+        each = replace(plan, config=replace(plan.config, quant_scheme=fp8))
         try:
             rows = await _serve(each, name, batch, prefills)
         except (BatonError, UnfitError) as error:
@@ -62,12 +66,14 @@ async def _compare(
 
 
 async def _measure(
-    dense: launcher.Plan, experts: launcher.Plan, latent: ModelConfig
+    dense: launcher.LaunchPlan, experts: launcher.LaunchPlan, latent: ModelConfig
 ) -> AsyncIterator[_Result]:
     """A part that fails leaves the others to run."""
-    spec = ProbeSpec(latent, dense.engine, dense.order.transfer)
+    spec = ProbeSpec(latent, dense.engine, dense.serve_config.transfer)
     try:
-        for rate in await ask("latent_rate", spec, list[LatentRate]):
+        for rate in await query_child(
+            "baton_cli.bench.entrypoints.mla_decode", spec, list[LatentRate]
+        ):
             work = f"Latent attention: {rate.heads} heads, batch {rate.spans} at {rate.length:,}"
             yield Row(work, 1e3 * rate.time_s, 1e3 * rate.floor_s), None
     except BatonError as error:
@@ -78,7 +84,7 @@ async def _measure(
         yield result
 
 
-def report(order: launcher.Order, experts: str, latent: str, as_json: bool) -> bool:
+def report(order: launcher.ServeConfig, experts: str, latent: str, as_json: bool) -> bool:
     """Returns whether every part ran."""
     logs.configure("bench")
     config = ModelConfig.read(hub.fetch_metadata(latent, None))

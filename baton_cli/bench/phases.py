@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton_cli.bench.traces import TracedRequest
-from baton_cli.simulation.node import NodeShape
-from baton_cli.simulation.profile import Work
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.profile import Work
+from baton_cli.planner.traces import TracedRequest
 
 LONG_PROMPT_TOKENS = 6000
 _SPREAD = 0.5  # lengths are drawn evenly from so far either side of their means

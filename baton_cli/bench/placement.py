@@ -16,10 +16,10 @@ from baton.core.settings import PlacementPolicy, RouterSettings
 from baton_cli.bench import lru, placement_time
 from baton_cli.bench.placement_time import PlacementTime
 from baton_cli.bench.settings import SimulationSettings
-from baton_cli.bench.traces import TracedRequest, read_trace
-from baton_cli.simulation.cluster import SimulatedCluster
-from baton_cli.simulation.node import NodeShape
-from baton_cli.simulation.profile import LLAMA_8B_ON_H100, Profile
+from baton_cli.planner.simulation.cluster import SimulatedCluster
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
+from baton_cli.planner.traces import TracedRequest, read_trace
 
 FLEET_SIZES = 20, 200
 

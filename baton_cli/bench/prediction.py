@@ -17,18 +17,18 @@ from rich.table import Table
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.telemetry import logs
-from baton_cli import launcher
 from baton_cli.bench import load, roofline
 from baton_cli.bench.settings import LoadSettings, PredictionSettings, ServerSettings
-from baton_cli.bench.traces import TracedRequest
-from baton_cli.bench.workload import Workload
-from baton_cli.layout import counts
-from baton_cli.simulation.cluster import SimulatedCluster
-from baton_cli.simulation.goodput import at_rate
-from baton_cli.simulation.node import NodeShape
-from baton_cli.simulation.outcome import Outcome
-from baton_cli.simulation.quick import QuickCluster
-from baton_cli.simulation.shapes import shape_on
+from baton_cli.launch import launcher
+from baton_cli.launch.device_assignment import node_counts
+from baton_cli.planner.simulation.cluster import SimulatedCluster
+from baton_cli.planner.simulation.goodput import at_rate
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.quick import QuickCluster
+from baton_cli.planner.simulation.shapes import shape_on
+from baton_cli.planner.traces import TracedRequest
+from baton_cli.planner.workload import Workload
 
 TOLERANCE = 0.15
 _STEADY_SHARE = 0.6  # of the simulated throughput
@@ -69,7 +69,10 @@ class _Row:
 
 class _Bench:
     def __init__(
-        self, plan: launcher.Plan, shapes: dict[NodeRole, NodeShape], wanted: PredictionSettings
+        self,
+        plan: launcher.LaunchPlan,
+        shapes: dict[NodeRole, NodeShape],
+        wanted: PredictionSettings,
     ) -> None:
         self._plan = plan
         self._expected_shapes = shapes
@@ -77,7 +80,9 @@ class _Bench:
 
     async def run(self) -> list[_Row]:
         plan, trace = self._plan, self._trace
-        with launcher.listen(plan.order.router.host, plan.order.router.port) as listener:
+        with launcher.listen(
+            plan.serve_config.router.host, plan.serve_config.router.port
+        ) as listener:
             url = launcher.url_of(listener)
             async with launcher.launch(plan, listener):
                 shapes = await self._shapes(url)
@@ -107,7 +112,10 @@ class _Bench:
     def _simulate(
         self, shapes: dict[NodeRole, NodeShape], trace: list[TracedRequest]
     ) -> list[_Times]:
-        roles, router = Counter(slot.role for slot in self._plan.slots), self._plan.order.router
+        roles, router = (
+            Counter(slot.role for slot in self._plan.assignments),
+            self._plan.serve_config.router,
+        )
         clusters = SimulatedCluster(roles, shapes, router), QuickCluster(roles, shapes)
         return [_Times.of(cluster.run(trace)) for cluster in clusters]
 
@@ -129,22 +137,22 @@ def _draw(wanted: PredictionSettings) -> list[TracedRequest]:
     ]
 
 
-def report(order: launcher.Order, wanted: PredictionSettings, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, wanted: PredictionSettings, as_json: bool) -> None:
     logs.configure("bench")
-    if (nodes := counts(order.topology))[NodeRole.MIXED] and nodes[NodeRole.DECODE]:
+    if (nodes := node_counts(order.topology))[NodeRole.MIXED] and nodes[NodeRole.DECODE]:
         raise BatonError("--decode and --mixed are not simulated together; give one of them")
     plan = launcher.prepare(order)
     hardware, _ = roofline.measure(plan)
     by_size = {
         size: shape_on(hardware, plan.config, replace(plan.engine, tensor_parallel_size=size))
-        for size in {slot.size for slot in plan.slots}
+        for size in {slot.size for slot in plan.assignments}
     }
-    shapes = {slot.role: by_size[slot.size] for slot in plan.slots}
+    shapes = {slot.role: by_size[slot.size] for slot in plan.assignments}
     rows = asyncio.run(_Bench(plan, shapes, wanted).run())
 
     cluster = launcher.describe(plan)
     is_within = all(abs(error) <= TOLERANCE for row in rows for error in row.errors)
-    shares_cards = len({slot.cards for slot in plan.slots}) < len(plan.slots)
+    shares_cards = len({slot.devices for slot in plan.assignments}) < len(plan.assignments)
     if as_json:
         found = {"within_tolerance": is_within, "nodes_share_a_device": shares_cards}
         print(json.dumps({"cluster": cluster, **found, "rows": [asdict(row) for row in rows]}))

@@ -16,15 +16,21 @@ from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
 from baton_cli.bench.phases import Phases
 from baton_cli.bench.settings import RebalanceSettings
-from baton_cli.bench.traces import TracedRequest, read_trace
-from baton_cli.plan.bounds import Bounds
-from baton_cli.simulation.cluster import SimulatedCluster
-from baton_cli.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate, lap_after_lap
-from baton_cli.simulation.node import NodeShape
-from baton_cli.simulation.profile import LLAMA_8B_ON_H100, Profile
-from baton_cli.simulation.quick import QuickCluster
-from baton_cli.simulation.quick_moves import RebalancedQuickCluster
-from baton_cli.simulation.stage import Stage
+from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.simulation.cluster import SimulatedCluster
+from baton_cli.planner.simulation.goodput import (
+    MOST_MISSED,
+    RUNG,
+    at_rate,
+    highest_rate,
+    lap_after_lap,
+)
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
+from baton_cli.planner.simulation.quick import QuickCluster
+from baton_cli.planner.simulation.quick_moves import RebalancedQuickCluster
+from baton_cli.planner.simulation.stage import SimulatorBase
+from baton_cli.planner.traces import TracedRequest, read_trace
 
 _USUAL_EFFICIENCY = 0.7  # for the first guess
 _NEIGHBOURS = 2  # splits on either side of the best, which must all do no better
@@ -87,7 +93,7 @@ class _Bench:
         return Findings(workload, prefill, wanted.nodes - prefill, fixed, rebalanced, confirmed)
 
     def _best_split(self) -> tuple[int, Run]:
-        def build(prefill: int) -> Stage:
+        def build(prefill: int) -> SimulatorBase:
             return QuickCluster(self._roles(prefill), self._shape)
 
         def goodput(prefill: int, guess_per_s: float) -> Run:
@@ -104,7 +110,7 @@ class _Bench:
                 best, found = other, goodput(other, higher)
         return best, found
 
-    def _goodput(self, name: str, build: Callable[[], Stage], guess_per_s: float) -> Run:
+    def _goodput(self, name: str, build: Callable[[], SimulatorBase], guess_per_s: float) -> Run:
         runs = {0.0: Run(0.0, 0.0, 0)}
 
         def is_sustained(rate_per_s: float) -> bool:
@@ -113,7 +119,7 @@ class _Bench:
 
         return runs[highest_rate(is_sustained, guess_per_s, self._guess_per_s / 100)]
 
-    def _play(self, name: str, cluster: Stage, rate_per_s: float) -> Run:
+    def _play(self, name: str, cluster: SimulatorBase, rate_per_s: float) -> Run:
         self._tell(f"{name}, at {rate_per_s:.1f} requests a second")
         start_s, end_s = self._wanted.phase_seconds, 3 * self._wanted.phase_seconds
         requests = list(takewhile(lambda r: r.arrival_s < end_s, self._requests(rate_per_s)))

@@ -14,20 +14,13 @@ from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import Device, TopologySettings
 from baton.telemetry import logs
-from baton_cli import launcher
 from baton_cli.bench import generate, streaming
-from baton_cli.bench.figures import (
-    Figure,
-    Finding,
-    Row,
-    Skipped,
-    decode_floor_ms,
-    prefill_floor_ms,
-)
-from baton_cli.bench.stopwatch import Sampling, Steady, Stopwatch, UnfitError, timing
-from baton_cli.children.pipes import ask
-from baton_cli.children.specs import Costs, Hardware, ProbeSpec
-from baton_cli.layout import lay_out
+from baton_cli.bench.floors import Figure, Finding, Row, Skipped, decode_floor_ms, prefill_floor_ms
+from baton_cli.bench.timer import Sampling, Steady, Timer, UnfitError, timing
+from baton_cli.launch import launcher
+from baton_cli.launch.child_process import query_child
+from baton_cli.launch.device_assignment import assign_topology
+from baton_cli.launch.specs import Costs, Hardware, ProbeSpec
 
 log = logging.getLogger(__name__)
 
@@ -37,25 +30,25 @@ RUNS, SHORT_RUNS = 5, 21
 
 
 class _Bench:
-    def __init__(self, plan: launcher.Plan, costs: Costs) -> None:
+    def __init__(self, plan: launcher.LaunchPlan, costs: Costs) -> None:
         self._plan = plan
         self._costs = costs
-        self._on_gpu = plan.survey.device is Device.CUDA
+        self._on_gpu = plan.device_info.device is Device.CUDA
         self._steady: list[Steady] = []
         self.findings: list[Finding] = []
 
     async def run(self) -> None:
         """The mixed node goes first, so the other start finds the kernel caches warm."""
         plan = self._plan
-        slots = lay_out(TopologySettings(mixed=1), plan.survey, plan.engine)
-        async with timing(replace(plan, slots=slots)) as watch:
-            length = min(LONG_PROMPT[plan.survey.device], watch.max_model_len - 1)
+        slots = assign_topology(TopologySettings(mixed=1), plan.device_info, plan.engine)
+        async with timing(replace(plan, assignments=slots)) as watch:
+            length = min(LONG_PROMPT[plan.device_info.device], watch.max_model_len - 1)
             alone_s = await watch.first_tokens_s(1, length, RUNS)
             if self._on_gpu:
                 await self._decode(watch, 256, 1024, Sampling(0.8, 0.95), ", sampled, mixed node")
 
         started_s = time.perf_counter()
-        plan = await asyncio.to_thread(launcher.prepare, plan.order)
+        plan = await asyncio.to_thread(launcher.prepare, plan.serve_config)
         async with timing(plan) as watch:
             start_s = time.perf_counter() - started_s
             single = await self._decode(watch, 1, 1024, Sampling())
@@ -65,7 +58,7 @@ class _Bench:
                 await self._prefill(watch, 16, min(512, length))
             short_s = await watch.first_tokens_s(1, min(SHORT_PROMPT, length), SHORT_RUNS)
 
-        if any(slot.role is NodeRole.PREFILL for slot in plan.slots):
+        if any(slot.role is NodeRole.PREFILL for slot in plan.assignments):
             shown = f"{long_s / alone_s:.3f} of a mixed node's {1e3 * alone_s:,.1f} ms"
             self._add("hand_off", f"Prefill, {length:,} tokens", long_s / alone_s, shown)
         if single:
@@ -85,7 +78,7 @@ class _Bench:
         self.findings.append(Figure(key, work, value, shown))
 
     async def _decode(
-        self, watch: Stopwatch, batch: int, context: int, sampling: Sampling, note: str = ""
+        self, watch: Timer, batch: int, context: int, sampling: Sampling, note: str = ""
     ) -> Steady | None:
         work = f"Decode, batch {batch}, after {context:,} tokens{note}"
         try:
@@ -98,7 +91,7 @@ class _Bench:
         self.findings.append(Row(work, 1e3 * steady.step_s, floor_ms))
         return steady
 
-    async def _prefill(self, watch: Stopwatch, prompts: int, length: int) -> float:
+    async def _prefill(self, watch: Timer, prompts: int, length: int) -> float:
         time_s = await watch.first_tokens_s(prompts, length, RUNS)
         work = f"Prefill, {prompts} of {length:,} tokens"
         self.findings.append(
@@ -107,11 +100,11 @@ class _Bench:
         return time_s
 
 
-def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
+def _comparisons(plan: launcher.LaunchPlan) -> Iterator[Finding]:
     router = streaming.compare(plan)
     shown = f"{router.tokens_per_cpu_s:,.0f}: {router.share:.2f} of a bare ASGI app"
     yield Figure("router_share", "Router, tokens per CPU-second", router.share, shown)
-    if plan.survey.device is not Device.CPU:
+    if plan.device_info.device is not Device.CPU:
         return
     if reason := generate.obstacle(plan):
         yield Skipped("Against transformers", reason)
@@ -123,17 +116,17 @@ def _comparisons(plan: launcher.Plan) -> Iterator[Finding]:
         yield Figure(f"speed_up_{each.batch}", work, each.ratio, shown)
 
 
-def measure(plan: launcher.Plan) -> tuple[Hardware, Costs]:
-    if any(slot.size > 1 for slot in plan.slots):
+def measure(plan: launcher.LaunchPlan) -> tuple[Hardware, Costs]:
+    if any(slot.size > 1 for slot in plan.assignments):
         raise BatonError("this measures one device against its ceilings; give each node one rank")
-    spec, survey = ProbeSpec(plan.config, plan.engine, plan.order.transfer), plan.survey
-    costs = asyncio.run(ask("costs", spec, Costs))
+    spec, survey = ProbeSpec(plan.config, plan.engine, plan.serve_config.transfer), plan.device_info
+    costs = asyncio.run(query_child("baton_cli.children.costs", spec, Costs))
     memory_bytes = min(memory.total_bytes for memory in survey.memories)
     ceilings = costs.read_bytes_per_s, costs.flops_per_s
     return Hardware(survey.device, survey.device_name, survey.dtype, memory_bytes, *ceilings), costs
 
 
-def report(order: launcher.Order, with_comparisons: bool, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, with_comparisons: bool, as_json: bool) -> None:
     logs.configure("bench")
     plan = launcher.prepare(order)
     hardware, costs = measure(plan)

@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.core.units import gib
-from baton_cli import launcher
-from baton_cli.children.pipes import Child
-from baton_cli.children.specs import SleepRound, TrainerSpec
+from baton_cli.launch import launcher
+from baton_cli.launch.child_process import ChildProcess
+from baton_cli.launch.specs import SleepRound, TrainerSpec
 
 ROUNDS = 5
 
 
-def report(order: launcher.Order, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, as_json: bool) -> None:
     plan = launcher.prepare(order)
     rounds = asyncio.run(_measure(plan))
     if as_json:
@@ -49,14 +49,14 @@ def table_of(rounds: list[SleepRound], cluster: str) -> Table:
     return table
 
 
-async def _measure(plan: launcher.Plan) -> list[SleepRound]:
-    with launcher.listen(plan.order.router.host, 0) as listener:
+async def _measure(plan: launcher.LaunchPlan) -> list[SleepRound]:
+    with launcher.listen(plan.serve_config.router.host, 0) as listener:
         spec = TrainerSpec(launcher.url_of(listener), plan.config, plan.engine, ROUNDS)
-        trainer = await Child.start("trainer", "trainer", spec)
+        trainer = await ChildProcess.start("baton_cli.bench.entrypoints.trainer", "trainer", spec)
         try:
-            await trainer.report(bool)
+            await trainer.receive(bool)
             async with launcher.launch(plan, listener):
-                trainer.tell(True)
-                return await trainer.report(list[SleepRound])
+                trainer.send(True)
+                return await trainer.receive(list[SleepRound])
         finally:
             await trainer.stop()

@@ -10,9 +10,9 @@ from rich.table import Table
 
 from baton.core.settings import TopologySettings
 from baton.telemetry import logs
-from baton_cli import launcher
-from baton_cli.bench.stopwatch import Sampling, timing
-from baton_cli.layout import lay_out
+from baton_cli.bench.timer import Sampling, timing
+from baton_cli.launch import launcher
+from baton_cli.launch.device_assignment import assign_topology
 
 DEFAULT_CONFIG = '{"method": "ngram"}'
 TOKENS = 96
@@ -30,13 +30,13 @@ WORKS = {
 }
 
 
-async def _measure(plan: launcher.Plan) -> dict[str, tuple[float, float]]:
+async def _measure(plan: launcher.LaunchPlan) -> dict[str, tuple[float, float]]:
     """Seconds for a whole answer, without drafts and with them. Two mixed nodes take turns."""
-    config = plan.order.engine.speculative_config or DEFAULT_CONFIG
-    slots = lay_out(TopologySettings(mixed=2), plan.survey, plan.engine)
+    config = plan.serve_config.engine.speculative_config or DEFAULT_CONFIG
+    slots = assign_topology(TopologySettings(mixed=2), plan.device_info, plan.engine)
     engines = [replace(plan.engine, speculative_config=each) for each in (None, config)]
     plain, drafting = (
-        replace(plan, slots=[slot], order=replace(plan.order, engine=engine))
+        replace(plan, assignments=[slot], serve_config=replace(plan.serve_config, engine=engine))
         for slot, engine in zip(slots, engines, strict=True)
     )
     results = {}
@@ -51,7 +51,7 @@ async def _measure(plan: launcher.Plan) -> dict[str, tuple[float, float]]:
     return results
 
 
-def report(order: launcher.Order, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, as_json: bool) -> None:
     logs.configure("bench")
     results = asyncio.run(_measure(launcher.prepare(order)))
     if as_json:

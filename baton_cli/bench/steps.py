@@ -19,19 +19,19 @@ from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import EngineSettings, RouterSettings, as_list
+from baton.core.settings import EngineSettings, RouterSettings, parse_list
 from baton.core.slo import Slo
 from baton.telemetry import logs
-from baton_cli import launcher
 from baton_cli.bench import load
 from baton_cli.bench.settings import LoadSettings, ServerSettings, StepsSettings
-from baton_cli.bench.traces import TracedRequest
-from baton_cli.bench.workload import Workload
-from baton_cli.simulation.cluster import SimulatedCluster
-from baton_cli.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate
-from baton_cli.simulation.hardware import find_hardware
-from baton_cli.simulation.outcome import Outcome
-from baton_cli.simulation.shapes import shape_on
+from baton_cli.launch import launcher
+from baton_cli.planner.simulation.cluster import SimulatedCluster
+from baton_cli.planner.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate
+from baton_cli.planner.simulation.hardware import find_hardware
+from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.shapes import shape_on
+from baton_cli.planner.traces import TracedRequest
+from baton_cli.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Row:
     p90_tpot_ms: float
 
 
-def report(order: launcher.Order, wanted: StepsSettings, as_json: bool) -> None:
+def report(order: launcher.ServeConfig, wanted: StepsSettings, as_json: bool) -> None:
     logs.configure("bench")
     slo, sizes = order.engine.targets, _chunk_sizes(wanted.chunk_sizes)
     if not slo or slo.tpot_s == inf:
@@ -79,13 +79,13 @@ def report(order: launcher.Order, wanted: StepsSettings, as_json: bool) -> None:
 
 
 def _chunk_sizes(text: str) -> list[int]:
-    items = as_list(text)
+    items = parse_list(text)
     if not (items and all(item.isdecimal() and int(item) for item in items)):
         raise BatonError(f"--chunk-sizes is {text!r}; give counts of tokens, such as 256,512,2048")
     return sorted(set(map(int, items)))
 
 
-def _simulated(order: launcher.Order, name: str) -> tuple[str, Node]:
+def _simulated(order: launcher.ServeConfig, name: str) -> tuple[str, Node]:
     hardware, checkpoint = find_hardware(name), order.checkpoint
     folder = hub.fetch_metadata(order.model, checkpoint.revision)
     config = ModelConfig.read(folder, checkpoint.hf_overrides)
@@ -106,7 +106,7 @@ def _simulated(order: launcher.Order, name: str) -> tuple[str, Node]:
     return f"Simulated: 1 mixed on {hardware.device_name}", node
 
 
-def _real(order: launcher.Order) -> tuple[str, Node]:
+def _real(order: launcher.ServeConfig) -> tuple[str, Node]:
     plan = launcher.prepare(order)
 
     @contextmanager
@@ -119,7 +119,7 @@ def _real(order: launcher.Order) -> tuple[str, Node]:
                 outcomes = loop.run(load.run(server, workload, None, lambda _: None))
                 return _Run(outcomes, [b - a for o in outcomes for a, b in pairwise(o.chunks_s)])
 
-            varied = replace(plan, order=replace(order, engine=engine))
+            varied = replace(plan, serve_config=replace(order, engine=engine))
             loop.run(stack.enter_async_context(launcher.launch(varied, listener)))
             try:
                 yield play

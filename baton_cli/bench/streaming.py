@@ -14,9 +14,9 @@ import psutil
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
-from baton_cli import launcher
-from baton_cli.children.pipes import Child
-from baton_cli.children.specs import STAND_IN, BareAppSpec, RouterSpec, StandInSpec
+from baton_cli.launch import launcher
+from baton_cli.launch.child_process import ChildProcess
+from baton_cli.launch.specs import STAND_IN, BareAppSpec, RouterSpec, StandInSpec
 
 STREAMS = 256
 PROMPT_TOKENS = 128
@@ -56,12 +56,12 @@ class _Run(NamedTuple):
     cpu_s: float  # the server's, from the first request to the last byte
 
 
-def compare(plan: launcher.Plan) -> Comparison:
+def compare(plan: launcher.LaunchPlan) -> Comparison:
     """The real router with the plan's tokenizer, on a stand-in for a node. No model runs."""
     return asyncio.run(_compare(plan))
 
 
-async def _compare(plan: launcher.Plan) -> Comparison:
+async def _compare(plan: launcher.LaunchPlan) -> Comparison:
     prompt = random.Random(0).choices(range(plan.config.vocab_size), k=PROMPT_TOKENS)
     fields = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
     body = json.dumps(fields).encode()
@@ -102,18 +102,22 @@ def _chunks(text: str) -> list[str]:
 
 
 @asynccontextmanager
-async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
+async def _router_on_stand_in(plan: launcher.LaunchPlan) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         tokenizer = tokenizer_digest(plan.config.folder)
         node_spec = StandInSpec(tokenizer, plan.config.vocab_size, STEP_S, plan.credentials)
-        node = await Child.start("stand_in", STAND_IN, node_spec)
+        node = await ChildProcess.start(
+            "baton_cli.bench.entrypoints.fake_node", STAND_IN, node_spec
+        )
         stack.push_async_callback(node.stop)
         listener = stack.enter_context(launcher.listen(_SETTINGS.host, _SETTINGS.port))
         spec = RouterSpec(STAND_IN, plan.config, _SETTINGS, listener.fileno(), plan.credentials)
-        router = await Child.start("router", "router", spec, descriptors=[listener.fileno()])
+        router = await ChildProcess.start(
+            "baton_cli.launch.entrypoints.router", "router", spec, descriptors=[listener.fileno()]
+        )
         stack.push_async_callback(router.stop)
-        router.tell([await node.report(str)])
-        await router.report(int)
+        router.send([await node.receive(str)])
+        await router.receive(int)
         yield Server(launcher.url_of(listener), psutil.Process(router.pid))
 
 
@@ -121,9 +125,14 @@ async def _router_on_stand_in(plan: launcher.Plan) -> AsyncIterator[Server]:
 async def _bare_app(chunks: list[str]) -> AsyncIterator[Server]:
     with launcher.listen(_SETTINGS.host, _SETTINGS.port) as listener:
         spec = BareAppSpec(tuple(chunks), STEP_S, listener.fileno())
-        app = await Child.start("bare_app", "bare app", spec, descriptors=[listener.fileno()])
+        app = await ChildProcess.start(
+            "baton_cli.bench.entrypoints.bare_app",
+            "bare app",
+            spec,
+            descriptors=[listener.fileno()],
+        )
         try:
-            await app.report(bool)
+            await app.receive(bool)
             yield Server(launcher.url_of(listener), psutil.Process(app.pid))
         finally:
             await app.stop()

@@ -7,13 +7,15 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from baton_cli.children.pipes import ask
-from baton_cli.children.specs import TransferBench, TransferRate
+from baton_cli.launch.child_process import query_child
+from baton_cli.launch.specs import TransferBench, TransferRate
 
 
 def report(bench: TransferBench, as_json: bool) -> None:
     with Console(stderr=True).status("Timing transfers"):
-        rates = asyncio.run(ask("transfer_rates", bench, list[TransferRate]))
+        rates = asyncio.run(
+            query_child("baton_cli.bench.entrypoints.transfer_sender", bench, list[TransferRate])
+        )
     rates.sort(key=lambda rate: (rate.transport, rate.block_bytes))
     if as_json:
         print(json.dumps({"rows": [asdict(rate) | {"share": rate.share} for rate in rates]}))

@@ -9,17 +9,17 @@ import torch
 
 from baton.core.kv import KVLayout
 from baton.core.settings import EngineSettings
-from baton.core.shard import WHOLE, Shard
+from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import GIB
-from baton.engine.sizing import layout_of
-from baton.kernels.marks import mark
-from baton.kernels.matrix import E4M3
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.kernels.events import record_event
+from baton.kernels.fp8_types import E4M3
 from baton.models import flops
-from baton.models.base import CausalModel
-from baton.models.group import Group
-from baton.models.loader import outline, size_bytes
-from baton_cli.children.pipes import Parent, run_child
-from baton_cli.children.specs import Costs, ProbeSpec
+from baton.models.base import CausalLM
+from baton.models.loader import build_on_meta, weight_size_bytes
+from baton.worker.memory_profile import kv_layout_of
+from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.specs import Costs, ProbeSpec
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
 _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
@@ -38,31 +38,31 @@ def count(
     read_bytes_per_s: float,
     burst_flops_per_s: float,
     flops_per_s: float,
-    shard: Shard = WHOLE,
+    shard: Shard = UNSHARDED,
 ) -> Costs:
     """For one rank, which holds the shard."""
-    model = outline(spec.config, 1, torch.device("cpu"), Group(shard))
+    model = build_on_meta(spec.config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
-    (linears, mixtures), per_token = flops.products(model), flops.per_token(model)
+    (linears, mixtures), per_token = flops.matmul_layers(model), flops.per_token(model)
     return Costs(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
         layers=layout.layers,
-        step_weight_bytes=sum(size_bytes(m, dtype) for m in (*linears, model.head)),
-        expert_bytes=sum(size_bytes(m.experts, dtype) for m in mixtures),
-        expert_share=flops.expert_share(mixtures[0]) if mixtures else 0.0,
+        step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
+        expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in mixtures),
+        expert_share=flops.active_expert_fraction(mixtures[0]) if mixtures else 0.0,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
         layer_flops_per_token=per_token.total(),
         fp8_flops_per_token=per_token[E4M3],
         head_flops=2 * model.output_embeddings.numel(),
-        attention_flops_per_pair=flops.per_pair(model),
+        attention_flops_per_pair=flops.per_query_key_pair(model),
     )
 
 
-def layout_on(shard: Shard, model: CausalModel, engine: EngineSettings) -> KVLayout:
-    kv_heads = len(shard.kv_heads(model.geometry.kv_heads))
-    return layout_of(model.geometry._replace(kv_heads=kv_heads), engine)
+def layout_on(shard: Shard, model: CausalLM, engine: EngineSettings) -> KVLayout:
+    kv_heads = len(shard.kv_heads(model.kv_spec.kv_heads))
+    return kv_layout_of(model.kv_spec._replace(kv_heads=kv_heads), engine)
 
 
 def read_rate(device: torch.device) -> float:
@@ -90,16 +90,16 @@ def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, floa
 def median_s(work: Callable[[], object], device: torch.device, runs: int) -> float:
     marks = []
     for _ in range(_WARM_RUNS + runs):
-        start = mark(device)
+        start = record_event(device)
         work()
-        marks.append((start, mark(device)))
+        marks.append((start, record_event(device)))
     return statistics.median(end.ms_since(start) for start, end in marks[_WARM_RUNS:]) / 1e3
 
 
-def main(parent: Parent) -> None:
-    spec = parent.read(ProbeSpec)
-    parent.watch()
-    parent.report(measure(spec))
+def main(parent: ParentPipe) -> None:
+    spec = parent.receive(ProbeSpec)
+    parent.exit_with_parent()
+    parent.send(measure(spec))
 
 
 if __name__ == "__main__":

@@ -7,15 +7,15 @@ import torch
 from baton.core.kv import KVLayout
 from baton.core.settings import Device
 from baton.core.shard import Shard
-from baton.engine.sizing import CPU_POOL_BYTES, cuda_overhead_bytes
-from baton.models.base import CausalModel
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.layers.linear import Linear
+from baton.models.base import CausalLM
 from baton.models.deepseek_v3 import DeepseekV3
-from baton.models.group import Group
-from baton.models.layers import Linear
-from baton.models.loader import outline, size_bytes
+from baton.models.loader import build_on_meta, weight_size_bytes
+from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton_cli.children.costs import count, layout_on
-from baton_cli.children.pipes import Parent, run_child
-from baton_cli.children.specs import ProbeSpec, RankLoad, ShardsSpec
+from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.specs import ProbeSpec, RankLoad, ShardsSpec
 
 _LOGITS_COPIES = 8  # in float32, that rules and log-probabilities make of a step's logits
 
@@ -24,7 +24,7 @@ def shards(spec: ShardsSpec) -> list[RankLoad]:
     """For the sizes that give every rank as many heads. The others wait for their slowest rank."""
     config = spec.probe.config
     max_len = spec.probe.engine.max_model_len or config.max_positions
-    _, heads, kv_heads, *_ = outline(config, max_len, torch.device("cpu")).geometry
+    _, heads, kv_heads, *_ = build_on_meta(config, max_len, torch.device("cpu")).kv_spec
     return [
         _load(spec, Shard(0, ranks))
         for ranks in range(1, spec.most_ranks + 1)
@@ -34,14 +34,14 @@ def shards(spec: ShardsSpec) -> list[RankLoad]:
 
 def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
     config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
-    model = outline(config, 1, torch.device("cpu"), Group(shard))
+    model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
     costs, dtype = count(spec.probe, *rates, shard), getattr(torch, engine.dtype)
     if isinstance(model, DeepseekV3):  # its kernels work on the latent, and a floor does not
-        layers, heads, _, head_dim, _ = model.geometry
+        layers, heads, _, head_dim, _ = model.kv_spec
         flops = layers * heads // shard.size * 2 * (head_dim + model.config.kv_lora_rank)
         costs = replace(costs, attention_flops_per_pair=flops)
-    weights_bytes = size_bytes(model, dtype)
+    weights_bytes = weight_size_bytes(model, dtype)
     blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))
     state_bytes = model.output_embeddings.shape[1] * dtype.itemsize
     return RankLoad(
@@ -49,7 +49,7 @@ def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
     )
 
 
-def _blocks(spec: ShardsSpec, model: CausalModel, weights_bytes: int, layout: KVLayout) -> int:
+def _blocks(spec: ShardsSpec, model: CausalLM, weights_bytes: int, layout: KVLayout) -> int:
     engine = spec.probe.engine
     spare_bytes = spec.hardware.memory_bytes - weights_bytes
     if spec.hardware.device is Device.CUDA:
@@ -65,7 +65,7 @@ def _blocks(spec: ShardsSpec, model: CausalModel, weights_bytes: int, layout: KV
     return engine.num_gpu_blocks_override or blocks
 
 
-def _activation_bytes(spec: ProbeSpec, model: CausalModel) -> int:
+def _activation_bytes(spec: ProbeSpec, model: CausalLM) -> int:
     """An estimate of what a node measures as it starts: the height of its heaviest step."""
     engine, hidden_size = spec.engine, model.output_embeddings.shape[1]
     assert engine.max_num_batched_tokens
@@ -75,10 +75,10 @@ def _activation_bytes(spec: ProbeSpec, model: CausalModel) -> int:
     return engine.max_num_batched_tokens * token_bytes + logits_bytes
 
 
-def main(parent: Parent) -> None:
-    spec = parent.read(ShardsSpec)
-    parent.watch()
-    parent.report(shards(spec))
+def main(parent: ParentPipe) -> None:
+    spec = parent.receive(ShardsSpec)
+    parent.exit_with_parent()
+    parent.send(shards(spec))
 
 
 if __name__ == "__main__":

@@ -12,18 +12,18 @@ import torch
 from baton.core.errors import BatonError
 from baton.core.settings import Device
 from baton.core.units import GIB, gib
-from baton.sharing import cuda_driver
-from baton_cli.children.probe import choose_device
-from baton_cli.doctor.report import Finding, Verdict
+from baton.distributed import cuda_driver
+from baton_cli.doctor.report import Finding, Severity
+from baton_cli.launch.entrypoints.probe import choose_device
 from transfer import nics
 from transfer.errors import TransferError
 from transfer.rdma import RdmaTransport
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 _PACKAGES = ("baton-serve", "torch", "triton", "grpcio", "protobuf", "nixl-cu13")
 
 
-def examine(site: Site) -> Iterator[Finding]:
+def examine(site: TransportConfig) -> Iterator[Finding]:
     yield _versions()
     yield from _gpus()
     yield rdma(site)
@@ -42,8 +42,8 @@ def _versions() -> Finding:
 
     found = ", ".join([f"Python {platform.python_version()}", *map(of, _PACKAGES)])
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        return Finding("Versions", Verdict.PROBLEM, found, "Install torch 2.11 or later.")
-    return Finding("Versions", Verdict.OK, found)
+        return Finding("Versions", Severity.PROBLEM, found, "Install torch 2.11 or later.")
+    return Finding("Versions", Severity.OK, found)
 
 
 def _gpus() -> Iterator[Finding]:
@@ -53,37 +53,37 @@ def _gpus() -> Iterator[Finding]:
             if torch.version.cuda
             else "For a GPU, install a CUDA build of torch."
         )
-        yield Finding("GPUs", Verdict.NOTE, "None is visible, so Baton will use the CPU.", remedy)
+        yield Finding("GPUs", Severity.NOTE, "None is visible, so Baton will use the CPU.", remedy)
         return
     try:
         choose_device(Device.CUDA)
     except BatonError as error:
-        yield Finding("GPUs", Verdict.PROBLEM, "They cannot be used.", str(error))
+        yield Finding("GPUs", Severity.PROBLEM, "They cannot be used.", str(error))
     cards = range(torch.cuda.device_count())
     for card in cards:
         free, total = torch.cuda.mem_get_info(card)
         detail = f"{torch.cuda.get_device_name(card)}, {gib(free)} of {gib(total)} free"
-        yield Finding(f"GPU {card}", Verdict.OK, f"{detail}, CUDA {torch.version.cuda}")
+        yield Finding(f"GPU {card}", Severity.OK, f"{detail}, CUDA {torch.version.cuda}")
     if len(cards) > 1:
         yield peer_access(cuda_driver.pairs_without_peer_access())
 
 
 def peer_access(blocked: list[tuple[int, int]]) -> Finding:
     if not blocked:
-        return Finding("Peer access", Verdict.OK, "Every GPU can write to every other.")
+        return Finding("Peer access", Severity.OK, "Every GPU can write to every other.")
     return Finding(
         "Peer access",
-        Verdict.NOTE,
+        Severity.NOTE,
         f"No ipc for {', '.join(f'{source}→{target}' for source, target in blocked)}, "
         "so KV takes rdma or tcp there.",
         "Pair cards that `nvidia-smi topo -p2p w` shows as OK, or turn off PCIe ACS.",
     )
 
 
-def rdma(site: Site, sysfs: Path = nics.SYSFS) -> Finding:
+def rdma(site: TransportConfig, sysfs: Path = nics.SYSFS) -> Finding:
     ports = nics.ports(sysfs)
     found = ", ".join(f"{port.name} is {_condition(port)}" for port in ports) or "No device"
-    verdict = Verdict.PROBLEM if site.rdma_devices else Verdict.NOTE
+    verdict = Severity.PROBLEM if site.rdma_devices else Severity.NOTE
     try:
         chosen = nics.choose(site.rdma_devices, None, sysfs)
     except TransferError as error:
@@ -95,10 +95,10 @@ def rdma(site: Site, sysfs: Path = nics.SYSFS) -> Finding:
             f"NIXL's wheel drives only mlx5 NICs. With it, {', '.join(foreign)} cannot be used and "
             "KV leaves this host by tcp. Build NIXL and UCX against this host's rdma-core."
         )
-        return Finding("RDMA", Verdict.NOTE, found, remedy)
-    if lack := RdmaTransport.lacks(site):
+        return Finding("RDMA", Severity.NOTE, found, remedy)
+    if lack := RdmaTransport.unavailable_reason(site):
         return Finding("RDMA", verdict, found, f"To use it: {lack}.")
-    return Finding("RDMA", Verdict.OK, found)
+    return Finding("RDMA", Severity.OK, found)
 
 
 def _condition(port: nics.Port) -> str:
@@ -123,12 +123,12 @@ def _rdma_remedy(ports: list[nics.Port]) -> str | None:
 
 def locked_memory(limit_bytes: int, has_rdma: bool) -> Finding:
     if limit_bytes == resource.RLIM_INFINITY:
-        return Finding("Locked memory", Verdict.OK, "Unlimited.")
+        return Finding("Locked memory", Severity.OK, "Unlimited.")
     if not has_rdma:
-        return Finding("Locked memory", Verdict.OK, f"{gib(limit_bytes)}; only RDMA needs more.")
+        return Finding("Locked memory", Severity.OK, f"{gib(limit_bytes)}; only RDMA needs more.")
     return Finding(
         "Locked memory",
-        Verdict.PROBLEM,
+        Severity.PROBLEM,
         f"{gib(limit_bytes)}, and RDMA locks a whole KV pool.",
         "Run `ulimit -l unlimited`; Docker: --ulimit memlock=-1; Kubernetes: give the container "
         "runtime LimitMEMLOCK=infinity.",
@@ -137,10 +137,10 @@ def locked_memory(limit_bytes: int, has_rdma: bool) -> Finding:
 
 def shared_memory(free_bytes: int) -> Finding:
     if free_bytes >= GIB:
-        return Finding("/dev/shm", Verdict.OK, f"{gib(free_bytes)} free.")
+        return Finding("/dev/shm", Severity.OK, f"{gib(free_bytes)} free.")
     return Finding(
         "/dev/shm",
-        Verdict.NOTE,
+        Severity.NOTE,
         f"{gib(free_bytes)} free. KV pools do not live there, but GPU libraries use it.",
         "Docker: --shm-size 1g; Kubernetes: mount an emptyDir with medium Memory.",
     )

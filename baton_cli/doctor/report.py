@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from baton.wire.credentials import Credentials
-from baton_cli.children.pipes import ask
+from baton_cli.launch.child_process import query_child
 
 
-class Verdict(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     NOTE = "note"  # Baton runs, and could run better
     PROBLEM = "problem"
@@ -21,24 +21,24 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Finding:
     subject: str
-    verdict: Verdict
+    verdict: Severity
     detail: str
     remedy: str = ""
 
 
 @dataclass(frozen=True)
-class Examination:
+class DoctorSpec:
     peer: str | None
     credentials: Credentials
     rdma_devices: str | None
 
 
-_STYLES = {Verdict.OK: "green", Verdict.NOTE: "yellow", Verdict.PROBLEM: "bold red"}
+_STYLES = {Severity.OK: "green", Severity.NOTE: "yellow", Severity.PROBLEM: "bold red"}
 
 
-def report(examination: Examination) -> bool:
+def report(examination: DoctorSpec) -> bool:
     """True if nothing is a problem."""
-    findings = asyncio.run(ask("doctor", examination, list[Finding]))
+    findings = asyncio.run(query_child("baton_cli.doctor.entrypoint", examination, list[Finding]))
     table = Table.grid(padding=(0, 2))
     for finding in findings:
         text = Text(finding.detail)
@@ -46,4 +46,4 @@ def report(examination: Examination) -> bool:
             text.append(f"\n→ {finding.remedy}", "italic")
         table.add_row(Text(finding.verdict, _STYLES[finding.verdict]), Text(finding.subject), text)
     Console().print(table)
-    return all(finding.verdict is not Verdict.PROBLEM for finding in findings)
+    return all(finding.verdict is not Severity.PROBLEM for finding in findings)

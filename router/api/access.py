@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from baton.core.addresses import is_loopback
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings, as_list
+from baton.core.settings import RouterSettings, parse_list
 
 _SHOWN_CHARS = 100  # of a header, in an error
 _MAX_HOST_CHARS = 300
@@ -20,11 +20,11 @@ _PROXY_HEADER = re.compile(
 )
 
 
-class Access:
+class AccessControl:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._origins = as_list(settings.allowed_origins)
-        self._hosts = [_host_name(host) for host in as_list(settings.allowed_hosts)]
+        self._origins = parse_list(settings.allowed_origins)
+        self._hosts = [_host_name(host) for host in parse_list(settings.allowed_hosts)]
         self._checks_sites = is_loopback(settings.host) or bool(self._hosts)
 
     async def client(self, request: Request) -> None:

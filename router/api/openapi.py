@@ -5,22 +5,22 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from router.api.bodies import rollouts
-from router.api.bodies.base import Body
-from router.api.bodies.generating import ChatBody, CompletionBody
-from router.api.bodies.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
+from router.api.body import Body
+from router.api.openai.schemas.generation import ChatBody, CompletionBody
+from router.api.openai.schemas.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
+from router.api.operator import schemas
 
 BODIES = (ChatBody, CompletionBody, EmbeddingBody, TokenizeBody, DetokenizeBody)
 _OPERATORS_BODIES = (
-    rollouts.ChangeBody,
-    rollouts.PauseBody,
-    rollouts.SleepBody,
-    rollouts.WakeBody,
-    rollouts.AbortBody,
-    rollouts.FolderBody,
-    rollouts.BeginBody,
-    rollouts.BucketBody,
-    rollouts.SchedulerBody,
+    schemas.ChangeBody,
+    schemas.PauseBody,
+    schemas.SleepBody,
+    schemas.WakeBody,
+    schemas.AbortBody,
+    schemas.FolderBody,
+    schemas.BeginBody,
+    schemas.BucketBody,
+    schemas.SchedulerBody,
 )
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from starlette.types import Send
 
-from router.answer import Answer
-from router.api.replies.base import Reply
-from router.choice import Piece
+from router.api.openai.encoders.base import ResponseEncoder
+from router.outputs.choice import OutputDelta
+from router.requests.stream import RequestStream
 
 _Steps = Generator[Any, None, None]
 
 
-async def relay(reply: Reply[Any], answer: Answer, send: Send) -> None:
+async def relay(reply: ResponseEncoder[Any], answer: RequestStream, send: Send) -> None:
     """Returns when the answer has news to take, and all that came before has been sent."""
     held_up: list[tuple[_Steps, object]] = []
 
-    def pass_on(piece: Piece) -> bool:
+    def pass_on(piece: OutputDelta) -> bool:
         message = {"type": "http.response.body", "body": reply.chunks((piece,)), "more_body": True}
         sending = send(message).__await__()
         for awaited in sending:  # it waits only for a client that has fallen behind

@@ -2,14 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from router.api.bodies.reading import DetokenizeBody, TokenizeBody
-from router.api.intake import Intake, max_model_len
+from router.api.openai.schemas.reading import DetokenizeBody, TokenizeBody
 from router.api.openapi import takes
-from router.api.responses import json_response
-from router.cluster import Cluster
+from router.api.request_parser import RequestParser, max_model_len
+from router.api.sending import json_response
+from router.cluster.connection import ClusterConnection
 
 
-def routes(cluster: Cluster, intake: Intake) -> APIRouter:
+def routes(cluster: ClusterConnection, intake: RequestParser) -> APIRouter:
     api = APIRouter()
 
     @api.post("/tokenize", openapi_extra=takes(TokenizeBody))

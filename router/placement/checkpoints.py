@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from baton.core.checkpoint import Checkpoint
-from baton.core.regime import NO_WEIGHTS, Regime, Weights
+from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
 from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
@@ -28,18 +28,18 @@ class ServedCheckpoint:
     def shares_tokenizer(self, node: NodeView) -> bool:
         return node.info.tokenizer == self._tokenizer
 
-    def can_decode(self, checkpoint: Checkpoint, weights: Weights) -> bool:
+    def can_decode(self, checkpoint: Checkpoint, weights: WeightsInfo) -> bool:
         return any(checkpoint.matches(other, weights) for other in self._decodable)
 
-    def choose(self, nodes: Collection[NodeView], regime: Regime) -> None:
+    def choose(self, nodes: Collection[NodeView], desired_state: DesiredState) -> None:
         """Chooses again, and marks the nodes that have another checkpoint."""
-        weights = regime.weights
+        weights = desired_state.weights
         usable = [node for node in nodes if self.shares_tokenizer(node)]
         before, self._since_unix_s = self._since_unix_s, {}
         for info in sorted((node.info for node in usable), key=lambda i: i.started_unix_s):
             since_s = min(info.started_unix_s, before.get(info.checkpoint, info.started_unix_s))
             self._since_unix_s.setdefault(info.checkpoint, since_s)
-        self._decodable = self._candidates(usable, regime)
+        self._decodable = self._candidates(usable, desired_state)
         if self._decodable:
             self._serve(min(self._decodable, key=lambda each: self._rank(each, weights)), weights)
         for node in nodes:
@@ -48,7 +48,9 @@ class ServedCheckpoint:
                 log.warning("%s is mismatched, and gets no new request: %s", node.info.id, mismatch)
             node.mismatch = mismatch
 
-    def _candidates(self, nodes: Collection[NodeView], regime: Regime) -> set[Checkpoint]:
+    def _candidates(
+        self, nodes: Collection[NodeView], desired_state: DesiredState
+    ) -> set[Checkpoint]:
         """Returns the checkpoints that can decode. A stale node counts only if all are stale.
 
         During an update or a sleep, nodes get their weights in any order, so the served one stays.
@@ -58,13 +60,13 @@ class ServedCheckpoint:
         loaded = {
             info.checkpoint
             for info in decoders
-            if info.fingerprint.weights == regime.weights.id != NO_WEIGHTS
+            if info.fingerprint.weights == desired_state.weights.id != NO_WEIGHTS_ID
         }
-        if self.current in present and not (loaded and regime.is_open):
+        if self.current in present and not (loaded and desired_state.is_open):
             loaded.add(self.current)
         return loaded or present
 
-    def _rank(self, checkpoint: Checkpoint, weights: Weights) -> tuple[bool, bool, float, str]:
+    def _rank(self, checkpoint: Checkpoint, weights: WeightsInfo) -> tuple[bool, bool, float, str]:
         """Next best to the router's own checkpoint is its weights, under flags that it lacks."""
         own = self.own
         is_own = own is not None and checkpoint.matches(own, weights)
@@ -72,7 +74,7 @@ class ServedCheckpoint:
         since_s = self._since_unix_s[checkpoint]
         return not is_own, not has_own_weights, since_s, checkpoint.id(weights)
 
-    def _serve(self, checkpoint: Checkpoint, weights: Weights) -> None:
+    def _serve(self, checkpoint: Checkpoint, weights: WeightsInfo) -> None:
         last, self.current = self.current, checkpoint
         if last is None:
             log.info("serving the checkpoint %s", checkpoint.id(weights))
@@ -88,7 +90,7 @@ class ServedCheckpoint:
                 checkpoint.difference(last, weights),
             )
 
-    def _mismatch(self, node: NodeView, weights: Weights) -> str | None:
+    def _mismatch(self, node: NodeView, weights: WeightsInfo) -> str | None:
         checkpoint, served = node.info.checkpoint, self.current
         reasons = [] if self.shares_tokenizer(node) else ["its tokenizer is not this router's"]
         if served and not checkpoint.matches(served, weights):

@@ -4,13 +4,13 @@ import numpy as np
 
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.settings import Disaggregate, RouterSettings
-from router.placement.index import CacheIndex
-from router.placement.nodes import Column, Columns, Mask, NodeView
+from router.placement.cache_index import CacheIndex
+from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
+from router.placement.nodes import Column, Mask, NodeColumns, NodeView
 from router.placement.policies import POLICIES
-from router.placement.verdicts import Ask, Delay, Hold, Placement, Verdict
 
 
-class Group:
+class FingerprintGroup:
     def __init__(self, first: NodeInfo, settings: RouterSettings) -> None:
         self.checkpoint = first.checkpoint
         self._fingerprint = first.fingerprint
@@ -19,14 +19,14 @@ class Group:
         self.index = CacheIndex()
         self.slots: dict[NodeView, int] = {}
         self._nodes: list[NodeView | None] = []  # by slot
-        self._table = np.zeros((len(Columns._fields), 0), np.int64)
-        self._columns = Columns(*self._table)
+        self._table = np.zeros((len(NodeColumns._fields), 0), np.int64)
+        self._columns = NodeColumns(*self._table)
 
     def add(self, node: NodeView) -> None:
         if None not in self._nodes:
             self._nodes.append(None)
             self._table = np.pad(self._table, ((0, 0), (0, 1)))
-            self._columns = Columns(*self._table)
+            self._columns = NodeColumns(*self._table)
         self.slots[node] = slot = self._nodes.index(None)
         self._nodes[slot] = node
         self.refresh(node)
@@ -40,7 +40,7 @@ class Group:
         self._nodes[slot], self._table[:, slot] = None, 0
         self.index.forget(slot)
 
-    def place(self, ask: Ask) -> Verdict:
+    def place(self, ask: PlacementRequest) -> PlacementResult:
         nodes, request = self._columns, ask.request
         rows, blocks = len(request.choices), blocks_to_reserve(request, self._fingerprint.layout)
         fits = nodes.longest >= request.max_len
@@ -66,7 +66,7 @@ class Group:
         owners &= (nodes.room_sequences >= rows) & (nodes.room_blocks >= blocks)
         return self._choose(ask, owners, prefillers) if owners.any() else Delay.BUSY
 
-    def _choose(self, ask: Ask, owners: Mask, prefillers: Mask) -> Verdict:
+    def _choose(self, ask: PlacementRequest, owners: Mask, prefillers: Mask) -> PlacementResult:
         nodes, policy, hands_off = self._columns, self._policy, bool(prefillers.any())
         computers, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
         may_keep = hands_off and self._disaggregate is Disaggregate.AUTO
@@ -75,7 +75,9 @@ class Group:
 
         has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
         keys = (
-            ask.keys(self._fingerprint) if may_keep or (has_choice and policy.weighs_caches) else ()
+            ask.block_keys(self._fingerprint)
+            if may_keep or (has_choice and policy.weighs_caches)
+            else ()
         )
         hits = self.index.hits(keys, len(self._nodes))
         cached = hits * self._fingerprint.layout.block_size

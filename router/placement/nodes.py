@@ -26,8 +26,8 @@ class NodeView:
 
     info: NodeInfo
     status: NodeStatus
-    unanswered: int = 0  # sequences
-    unanswered_blocks: int = 0
+    pending_sequences: int = 0  # sequences
+    pending_blocks: int = 0
     backlog_tokens: int = 0  # of prompts that it has to compute
     held_tokens: int = 0  # and of those that wait in the router for it
     last_placed: int = 0
@@ -66,28 +66,28 @@ class NodeView:
         return self.status.blocks.total - self.status.blocks.quarantined
 
     def row(self) -> tuple[int, ...]:
-        """In the order of `Columns`."""
+        """In the order of `NodeColumns`."""
         status, limits = self.status, self.info.limits
-        block_size, slack = self.info.fingerprint.layout.block_size, status.slack
+        block_size, slack = self.info.fingerprint.layout.block_size, status.prefill_headroom
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
             self.can_start_soon,
             limits.max_num_seqs,
             self.usable_blocks,
-            status.room.sequences - self.unanswered,
-            status.room.blocks - self.unanswered_blocks,
+            status.free_capacity.sequences - self.pending_sequences,
+            status.free_capacity.blocks - self.pending_blocks,
             self.backlog + self.held_tokens,
-            (status.blocks.held + self.unanswered_blocks) * block_size,
+            (status.blocks.held + self.pending_blocks) * block_size,
             max(status.blocks.free - status.spare_blocks, 0) * block_size,
-            status.running + status.waiting + self.unanswered,
+            status.running + status.waiting + self.pending_sequences,
             self.last_placed,
             slack.tokens - self.backlog if slack else LOCAL_TOKENS,
             slack.pairs if slack else _ANY_PAIRS,
         )
 
 
-class Columns(NamedTuple):
+class NodeColumns(NamedTuple):
     longest: Column  # request that it takes: 0 unless it is ready
     decodes: Column
     can_start_soon: Column

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.core.settings import PlacementPolicy
-from router.placement.nodes import Column, Columns
+from router.placement.nodes import Column, NodeColumns
 
 # A token that a request makes a node compute delays all who come after it there, too.
-OWN_TOKENS = 4
+MISSING_TOKEN_WEIGHT = 4
 # Over an answer, reading this many tokens of KV at each step costs what computing one does.
-KV_TOKENS = 4
+KV_TOKENS_PER_COMPUTED = 4
 
-Cost = Callable[[Columns, Column], Column]  # also takes the prompt tokens that each node lacks
+Cost = Callable[[NodeColumns, Column], Column]  # also takes the prompt tokens that each node lacks
 
 
 class Policy(NamedTuple):
@@ -22,22 +22,22 @@ class Policy(NamedTuple):
     weighs_caches: bool = False
 
 
-def _tokens_to_compute(nodes: Columns, missing: Column) -> Column:
-    decoding: Column = nodes.decodes * nodes.kv_tokens // KV_TOKENS
+def _tokens_to_compute(nodes: NodeColumns, missing: Column) -> Column:
+    decoding: Column = nodes.decodes * nodes.kv_tokens // KV_TOKENS_PER_COMPUTED
     # Or else a system prompt that all share would keep them from the nodes with empty pools.
     evicted: Column = np.maximum(missing - nodes.free_tokens, 0)
-    return OWN_TOKENS * missing + evicted + nodes.tokens_ahead + decoding
+    return MISSING_TOKEN_WEIGHT * missing + evicted + nodes.tokens_ahead + decoding
 
 
-def _tokens_to_hold(nodes: Columns, missing: Column) -> Column:
+def _tokens_to_hold(nodes: NodeColumns, missing: Column) -> Column:
     return nodes.kv_tokens + missing
 
 
-def _load(nodes: Columns, missing: Column) -> Column:
+def _load(nodes: NodeColumns, missing: Column) -> Column:
     return nodes.sequences * nodes.decodes + nodes.tokens_ahead * (1 - nodes.decodes)
 
 
-def _last_turn(nodes: Columns, missing: Column) -> Column:
+def _last_turn(nodes: NodeColumns, missing: Column) -> Column:
     return nodes.last_placed
 
 

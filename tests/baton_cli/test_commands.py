@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from baton_cli.doctor import host
-from baton_cli.doctor.report import Verdict
-from baton_cli.simulation.hardware import find_hardware
+from baton_cli.doctor.report import Severity
+from baton_cli.planner.simulation.hardware import find_hardware
 from tests.support.server import BATON, environment
 
 
@@ -50,11 +50,11 @@ def test_a_prediction_stands_beside_what_a_real_node_did(tiny_model):
 @pytest.mark.parametrize(
     ("finding", "verdict", "remedy"),
     [
-        (host.locked_memory(64 << 10, has_rdma=True), Verdict.PROBLEM, "ulimit -l"),
-        (host.locked_memory(64 << 10, has_rdma=False), Verdict.OK, ""),
-        (host.locked_memory(resource.RLIM_INFINITY, has_rdma=True), Verdict.OK, ""),
-        (host.shared_memory(64 << 20), Verdict.NOTE, "--shm-size"),
-        (host.peer_access([(0, 1)]), Verdict.NOTE, "nvidia-smi topo"),
+        (host.locked_memory(64 << 10, has_rdma=True), Severity.PROBLEM, "ulimit -l"),
+        (host.locked_memory(64 << 10, has_rdma=False), Severity.OK, ""),
+        (host.locked_memory(resource.RLIM_INFINITY, has_rdma=True), Severity.OK, ""),
+        (host.shared_memory(64 << 20), Severity.NOTE, "--shm-size"),
+        (host.peer_access([(0, 1)]), Severity.NOTE, "nvidia-smi topo"),
     ],
 )
 def test_the_doctor_has_a_remedy_for_whatever_is_not_well(finding, verdict, remedy):

@@ -11,11 +11,11 @@ from baton.checkpoint import generation
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import BatonError
-from baton.core.packed import pack
+from baton.core.packed_ids import pack
 from baton.core.settings import LogprobsMode
-from router.api.bodies.generating import CompletionBody
-from router.api.prompts import Prompter
-from router.api.sampling import Sampling
+from router.api.openai.schemas.generation import CompletionBody
+from router.inputs.prompts import PromptRenderer
+from router.inputs.sampling import SamplingParamsBuilder
 from tests.support.checkpoints import END, VOCAB
 
 PROMPT = [5, 80, 33, 41, 7]
@@ -33,8 +33,10 @@ def change(path, **values):
 
 def sampling_of(folder, overrides="{}"):
     config, tokenizer = ModelConfig.read(folder, overrides), Tokenizer(folder)
-    prompter = Prompter(tokenizer, VOCAB, False, False)
-    return Sampling(config, tokenizer.end_ids(config), prompter, LogprobsMode.RAW)
+    prompter = PromptRenderer(tokenizer, VOCAB, False, False)
+    return SamplingParamsBuilder(
+        config, tokenizer.all_eos_token_ids(config), prompter, LogprobsMode.RAW
+    )
 
 
 def params_of(folder, overrides="{}", prompt=PROMPT, **fields):
@@ -77,7 +79,7 @@ def test_a_request_gets_the_answer_that_transformers_generates(folder, tiny_mode
             max_new_tokens=params.max_tokens,
             min_new_tokens=params.min_tokens,
             eos_token_id=list(params.stop_token_ids),
-            suppress_tokens=[phrase.token_ids[0] for phrase in params.banned],
+            suppress_tokens=[phrase.token_ids[0] for phrase in params.bad_words],
         )
         assert params.temperature == 0
         assert ours == generate(AutoModelForCausalLM.from_pretrained(folder)), settings
@@ -163,10 +165,13 @@ def test_modelopts_own_file_means_what_it_would_in_the_config(folder):
     plain = ModelConfig.read(folder)
     excluded = ["lm_head", "model.layers.0*"]
     inside = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": excluded}
-    expected = ModelConfig.read(folder, json.dumps({"quantization_config": inside})).fp8
+    expected = ModelConfig.read(folder, json.dumps({"quantization_config": inside})).quant_scheme
     settings = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": excluded}
     change(folder / "hf_quant_config.json", producer={"name": "modelopt"}, quantization=settings)
     config = ModelConfig.read(folder)
-    assert config.fp8 == expected
-    assert [config.fp8.covers(f"model.layers.{at}.mlp.up_proj") for at in (0, 1)] == [False, True]
+    assert config.quant_scheme == expected
+    assert [config.quant_scheme.covers(f"model.layers.{at}.mlp.up_proj") for at in (0, 1)] == [
+        False,
+        True,
+    ]
     assert config.text != plain.text

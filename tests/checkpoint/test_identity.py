@@ -10,10 +10,10 @@ from huggingface_hub import constants
 from baton.checkpoint import digests, hub
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.digests import WeightsDigest, weights_digest
-from baton.checkpoint.identity import find_checkpoint, settings_of
+from baton.checkpoint.identity import checkpoint_settings, find_checkpoint
 from baton.core.checkpoint import Checkpoint
+from baton.core.desired_state import WeightsInfo
 from baton.core.errors import BatonError
-from baton.core.regime import Weights
 from baton.core.settings import Quantization
 
 
@@ -94,11 +94,11 @@ def test_weights_that_change_during_a_load_are_refused(folder):
 )
 def test_the_config_counts_as_the_flags_leave_it(tiny_model, options, difference):
     plain, changed = (
-        Checkpoint("same", settings_of(ModelConfig.read(tiny_model, *given)))
+        Checkpoint("same", checkpoint_settings(ModelConfig.read(tiny_model, *given)))
         for given in ([], options)
     )
-    assert not changed.matches(plain, Weights())
-    assert changed.difference(plain, Weights()).startswith(difference)
+    assert not changed.matches(plain, WeightsInfo())
+    assert changed.difference(plain, WeightsInfo()).startswith(difference)
 
 
 def test_a_router_without_the_weights_finds_their_digest_on_the_hub(tmp_path):

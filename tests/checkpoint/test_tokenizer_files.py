@@ -12,7 +12,7 @@ from baton.checkpoint import hub
 from baton.checkpoint.tokenizer import Tokenizer, tokenizer_digest
 from baton.core.errors import BatonError
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.pictures import write_vision_model
+from tests.support.multimodal import write_vision_model
 
 TEXTS = [
     "Hello world, it's 12345 o'clock  7 . HelloWorld/\n",

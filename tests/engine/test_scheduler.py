@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits
 from baton.core.request import FinishReason
-from baton.engine.prefix_cache import PrefixCache
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
+from baton.kv_cache.prefix_cache import PrefixCache
 from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
 
 

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from baton.core.errors import BatonError
 from baton.core.speculation import SpeculativeConfig
-from baton.engine.drafters import speculator
-from baton.engine.drafters.ngram import NgramDrafter
 from baton.engine.sequence import Sequence
+from baton.engine.speculation import speculator
+from baton.engine.speculation.ngram import NgramDrafter
 from tests.engine.test_scheduler import Engine, answer
 from tests.support.fakes import expected, request
 

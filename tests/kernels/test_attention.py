@@ -4,8 +4,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from baton.kernels.batch import PagedBatch
-from tests.support import fp8
+from baton.kernels.metadata import AttentionMetadata
+from tests.support import fp8_kv
 
 
 @pytest.fixture(params=["plain", "fp8"])
@@ -34,7 +34,7 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
         at = torch.arange(length)
         cache[tables[row, at // block], :, :, at % block] = kv
         if is_fp8:
-            kv = fp8.rounded(kv)
+            kv = fp8_kv.rounded(kv)
         queries = (2 * torch.randn(size, heads, dim)).to(backend.dtype)
         pieces.append(torch.cat([queries, *kv[-size:].to(backend.dtype).unbind(2)], 1))
 
@@ -47,20 +47,20 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
 
     short = [size for size, _ in spans if size <= 16]
     padded = spans + [(0, 0)] * padding
-    batch = PagedBatch(
+    batch = AttentionMetadata(
         positions=None,
-        slots=None,
+        slot_mapping=None,
         block_tables=tables.to(backend.device),
         rows=backend.ints(rows + [0] * padding),
-        starts=backend.ints([0, *accumulate(size for size, _ in padded)]),
-        lengths=backend.ints([length for _, length in padded]),
+        query_start_loc=backend.ints([0, *accumulate(size for size, _ in padded)]),
+        seq_lens=backend.ints([length for _, length in padded]),
         counts=backend.ints([len(short), len(spans)]),
-        most_short=len(padded) if padding else len(short),
-        short_size=16 if padding or max(short, default=1) > 1 else 1,
+        max_short_spans=len(padded) if padding else len(short),
+        short_span_len=16 if padding or max(short, default=1) > 1 else 1,
         chunks=None if padding else tuple(spans[len(short) :]),
     )
     pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
-    cache = fp8.packed(cache) if is_fp8 else cache
+    cache = fp8_kv.packed(cache) if is_fp8 else cache
     attention = backend.kernel("attention", "paged_attention")
     out = attention(torch.cat(pieces).to(backend.device), cache.to(backend.device), batch)
     backend.assert_close(out[: len(out) - padding], torch.cat(expected))

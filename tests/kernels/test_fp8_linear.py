@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from baton.kernels import experts, fp8_linear
-from baton.kernels.batch import Choices
-from baton.kernels.matrix import E4M3, Fp8Matrix
-from tests.support.quantized import by_token, rounded
+from baton.kernels import fp8_linear, moe
+from baton.kernels.fp8_types import E4M3, Fp8Weight
+from baton.kernels.metadata import TopK
+from tests.support.fp8_weights import by_token, rounded
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def matrix(backend, *shape, width=None, rounds_inputs=True):
     scales = (0.1 + torch.rand(*shape[:-1], -(-inputs // width))) / (50 * inputs**0.5)
     meant = data.double() * scales[..., torch.arange(inputs) // width]
     on_device = data.to(backend.device), scales.mT.contiguous().to(backend.device)
-    return Fp8Matrix(*on_device, width, rounds_inputs), meant
+    return Fp8Weight(*on_device, width, rounds_inputs), meant
 
 
 def as_read(x, like):
@@ -83,7 +83,7 @@ def test_a_product_of_a_real_size(backend, tokens, width, rounds_inputs):
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_the_cpu_reads_every_e4m3_exactly(tokens):
     numbers = torch.arange(256, dtype=torch.uint8).view(E4M3).float().nan_to_num()
-    weight = Fp8Matrix(numbers.diag().to(E4M3), torch.ones(1, 256), 256)
+    weight = Fp8Weight(numbers.diag().to(E4M3), torch.ones(1, 256), 256)
     assert torch.equal(fp8_linear.fp8_linear(torch.ones(tokens, 256), weight)[0], numbers)
 
 
@@ -105,7 +105,7 @@ def test_a_norm_and_a_gate_make_a_products_inputs(backend):
 def test_both_projections_and_the_gate_make_a_products_inputs(backend, monkeypatch, tokens):
     if backend.package.endswith("cuda"):  # as on Hopper, at a size for the interpreter
         tokens = min(tokens, 130)
-        monkeypatch.setattr("baton.kernels.cuda.gated_linear.pays", lambda x, _: len(x) > 3)
+        monkeypatch.setattr("baton.kernels.cuda.gated_linear.should_fuse", lambda x, _: len(x) > 3)
     (gate_up, meant_up), x = matrix(backend, 288, 160), backend.random(tokens, 160)
     x[::2, 0] = 100  # so that the tokens' scales differ
     given = fp8_linear.add_rms_norm(x, None, torch.ones_like(x[0]), 1e-5)
@@ -130,10 +130,8 @@ def test_fp8_experts_sum_to_what_they_give_one_by_one(backend, tokens, width):
         gate, up = (both.to(x.dtype).double() if fp8_linear.rounds(x) else both).chunk(2, 1)
         inner = as_read(gate * gate.sigmoid() * up, x)
         expected += (weights * (chosen == expert)).sum(1)[:, None] * (inner @ meant_down[expert].T)
-    choices = Choices(chosen.to(x.device), weights.to(x.device))
-    assert_close(
-        backend, experts.mix_fp8_experts(x, gate_up, down, choices, shared), expected, 0.03
-    )
+    choices = TopK(chosen.to(x.device), weights.to(x.device))
+    assert_close(backend, moe.fp8_fused_moe(x, gate_up, down, choices, shared), expected, 0.03)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -148,8 +146,8 @@ def test_weight_only_experts_take_their_inputs_as_they_are(backend, tokens, widt
         gate, up = (x.cpu().double() @ meant_up[expert].T).chunk(2, 1)
         output = (gate * gate.sigmoid() * up) @ meant_down[expert].T
         expected += (weights * (chosen == expert)).sum(1)[:, None] * output
-    choices = Choices(chosen.to(x.device), weights.to(x.device))
-    backend.assert_close(experts.mix_fp8_experts(x, gate_up, down, choices, None), expected)
+    choices = TopK(chosen.to(x.device), weights.to(x.device))
+    backend.assert_close(moe.fp8_fused_moe(x, gate_up, down, choices, None), expected)
 
 
 def test_a_tokens_own_scale_rounds_it_as_finely_as_a_stored_or_a_groups_scale(backend):
@@ -157,7 +155,9 @@ def test_a_tokens_own_scale_rounds_it_as_finely_as_a_stored_or_a_groups_scale(ba
     if not fp8_linear.rounds(x := backend.random(16, 1024)):
         pytest.skip("inputs are not rounded here")
     x[:, 7] *= 1000  # an outlier, as real activations have
-    ours = backend._replace(package="baton.kernels.cuda").kernel("fp8_inputs", "rounded")(x)
+    ours = backend._replace(package="baton.kernels.cuda").kernel(
+        "fp8_activations", "quantize_per_token"
+    )(x)
     exact = x.cpu().float()
 
     def error(result):

@@ -3,15 +3,15 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from baton.engine.rows import noise_keys
 from baton.kernels import sampling
-from baton.kernels.batch import NO_TOKEN, SamplingBatch
+from baton.kernels.metadata import NO_TOKEN, SamplingMetadata
+from baton.worker.input_batch import noise_keys
 
 
 def params(rows, temperature=1.0, top_p=1.0, top_k=0, device="cpu", seeds=None, positions=None):
     seeds = np.arange(rows) if seeds is None else seeds
     positions = np.zeros(rows, np.int32) if positions is None else positions
-    return SamplingBatch(
+    return SamplingMetadata(
         torch.full((rows,), temperature, dtype=torch.float32, device=device),
         torch.full((rows,), top_p, dtype=torch.float32, device=device),
         torch.full((rows,), top_k, dtype=torch.int32, device=device),

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from baton.kernels.batch import HeadNorm, PagedBatch
 from baton.kernels.linear import linear
+from baton.kernels.metadata import AttentionMetadata, QKNorm
 from baton.kernels.norm import add_rms_norm
-from tests.support import fp8
+from tests.support import fp8_kv
 
 
 def wide(tensor):
@@ -89,7 +89,7 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
         backend.random(3, kv_heads, 2, 5, dim),
     )
     angles = torch.rand(8, dim // 2) * 6
-    norm = HeadNorm(backend.random(dim), backend.random(dim), 1e-5) if normed else None
+    norm = QKNorm(backend.random(dim), backend.random(dim), 1e-5) if normed else None
 
     queries, keys, values = wide(qkv).split([heads, kv_heads, kv_heads], 1)
     if norm:
@@ -100,7 +100,7 @@ def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, no
         filled[slot // 5, :, 0, slot % 5] = rotated[token, heads:]
         filled[slot // 5, :, 1, slot % 5] = values[token]
 
-    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
+    batch = AttentionMetadata(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
     cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
     backend.kernel("rope", "rotate_and_store")(qkv, cos_sin, cache, batch, norm, interleaved)
     backend.assert_close(qkv, torch.cat([rotated, values], 1))
@@ -119,9 +119,9 @@ def test_a_latent_is_normed_and_fills_only_its_slot(backend, heads, rank, rotary
     ends = turn(wide(keys)[:, None, rank:], angles[positions], interleaved)[:, 0]
     filled[slots[:3]] = torch.cat([rms(wide(keys)[:, :rank], wide(weight)), ends], 1)[:3]
 
-    batch = PagedBatch(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
+    batch = AttentionMetadata(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
     cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
-    store = backend.kernel("latent_rope", "rotate_and_store_latent")
+    store = backend.kernel("mla_rope", "rotate_and_store_latent")
     store(queries, keys, weight, 1e-5, cos_sin, cache, batch, interleaved)
     backend.assert_close(queries[:3], expected[:3])
     backend.assert_close(cache.view(15, -1), filled)
@@ -137,15 +137,17 @@ def test_an_fp8_cache_gets_torchs_bytes_and_attention_the_same_values(backend, d
     before = qkv.cpu().clone()
     kv = before[:, heads:].unflatten(1, (2, kv_heads)).transpose(1, 2)
     plain = torch.randn(3, kv_heads, 2, block, dim)
-    cache = fp8.packed(plain).to(backend.device)
+    cache = fp8_kv.packed(plain).to(backend.device)
     plain[slots // block, :, :, slots % block] = kv.float()
 
-    batch = PagedBatch(backend.ints([0] * 3), backend.ints(slots.tolist()), *[None] * 5, 3, 1, ())
+    batch = AttentionMetadata(
+        backend.ints([0] * 3), backend.ints(slots.tolist()), *[None] * 5, 3, 1, ()
+    )
     no_turn = torch.tensor([[[1.0] * (dim // 2), [0.0] * (dim // 2)]], device=backend.device)
     backend.kernel("rope", "rotate_and_store")(qkv, no_turn, cache, batch, None)
-    stored, expected = cache.cpu(), fp8.packed(plain)
+    stored, expected = cache.cpu(), fp8_kv.packed(plain)
     assert ((stored == expected) | (stored | expected == 0x80)).all()  # a zero has either sign
-    rounded = fp8.rounded(kv).transpose(1, 2).flatten(1, 2).to(backend.dtype)
+    rounded = fp8_kv.rounded(kv).transpose(1, 2).flatten(1, 2).to(backend.dtype)
     torch.testing.assert_close(qkv.cpu(), torch.cat([before[:, :heads], rounded], 1))
 
 
@@ -158,5 +160,5 @@ def test_blocks_land_byte_for_byte_and_nothing_else_changes(backend):
     expected = target.clone()
     expected[:, targets, 64:] = source[:, sources, :-64]
     ids = backend.ints([*sources, 4]), backend.ints([*targets, 2])
-    backend.kernel("blocks", "prepare_copy")(source[..., :-64], target[..., 64:], *ids)(5)
+    backend.kernel("block_copy", "prepare_copy")(source[..., :-64], target[..., 64:], *ids)(5)
     assert torch.equal(target, expected)

@@ -64,8 +64,8 @@ def test_an_absent_key_has_the_default_of_transformers(family):
         if name not in derived and hasattr(theirs, name):
             assert value == getattr(theirs, name), name
     assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
-    assert ours.rotary_dim == getattr(theirs, "head_dim", ours.hidden_size // ours.geometry.heads)
-    assert ours.geometry.is_latent or ours.geometry.kv_heads == theirs.num_key_value_heads
+    assert ours.rotary_dim == getattr(theirs, "head_dim", ours.hidden_size // ours.kv_spec.heads)
+    assert ours.kv_spec.is_latent or ours.kv_spec.kv_heads == theirs.num_key_value_heads
 
 
 @pytest.mark.parametrize("architecture", [name for name in FAMILIES if "CausalLM" in name])

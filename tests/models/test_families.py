@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
-from baton.models.loader import load
+from baton.models.loader import load_model
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference, random_prompts
@@ -111,7 +111,7 @@ def test_an_mtp_layer_is_skipped_and_routing_stays_in_float32(
     path = write_random(tmp_path, family, **options) / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(weights | {f"model.{further}.weight": torch.zeros(2)}, path)
-    model = load(
+    model = load_model(
         ModelConfig.read(tmp_path), LoadFormat.AUTO, 8, torch.bfloat16, torch.device("cpu")
     )
     for name in (f"{correction}.e_score_correction_bias", "layers.1.mlp.gate.weight"):

@@ -7,16 +7,16 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.kv_transfer import ChannelOpened, KVTransfer
 from baton.core.node import Limits
 from baton.core.settings import Device, DType, EngineSettings, LoadFormat, TransferProtocol
-from baton.core.shipping import ChannelOpened, Shipment
-from baton.engine.runner import ModelRunner
-from baton.engine.sizing import layout_of
-from baton.engine.step import Join, Span, Step
-from baton.engine.vocabulary import Vocabulary
-from baton.kernels.cache import as_cache
+from baton.engine.step import NewSequence, Span, Step
+from baton.kernels.kv_layout import view_as_kv_cache
 from baton.models.idefics3 import Idefics3
-from baton.models.loader import FAMILIES, load
+from baton.models.loader import FAMILIES, load_model
+from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.memory_profile import kv_layout_of
+from baton.worker.model_runner import ModelRunner
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, request
 from tests.support.reference import Reference, random_prompts
@@ -24,21 +24,23 @@ from tests.support.variants import VARIANTS
 from transfer import transports
 from transfer.messager import CacheMessager
 from transfer.pool import allocate
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 BLOCK = 8
 SOURCES, TARGETS = [3, 0, 2, 1], [1, 4, 0, 5]  # the prompt's blocks, in each pool
 
 
 def node(model, config, device, folder):
-    layout = layout_of(model.geometry, EngineSettings(block_size=BLOCK, dtype=DType.FLOAT32))
-    pool = allocate(layout.pool(6), device, folder)
+    layout = kv_layout_of(model.kv_spec, EngineSettings(block_size=BLOCK, dtype=DType.FLOAT32))
+    pool = allocate(layout.pool_spec(6), device, folder)
     pool.data.fill_(255)  # NaNs
     limits = Limits(64, 1, 16, config.vocab_size)
-    runner = ModelRunner(model, as_cache(pool.data, layout), limits, Vocabulary(config))
+    runner = ModelRunner(
+        model, view_as_kv_cache(pool.data, layout), limits, GrammarCompiler(config)
+    )
     if device is Device.CUDA:
         runner.capture_graphs()
-    started = transports.start(TransferProtocol.TCP, pool, Site(device, "token"))
+    started = transports.start(TransferProtocol.TCP, pool, TransportConfig(device, "token"))
     return runner, CacheMessager(pool, started)
 
 
@@ -47,12 +49,12 @@ def node(model, config, device, folder):
 def test_each_family_equals_transformers_after_a_hand_off(tmp_path, variant, device):
     family, options = VARIANTS[variant]
     config = ModelConfig.read(write_random(tmp_path, family, **options))
-    model = load(config, LoadFormat.AUTO, 64, torch.float32, torch.device(device))
+    model = load_model(config, LoadFormat.AUTO, 64, torch.float32, torch.device(device))
     (prefill, writer), (decode, owner) = (
         node(model, config, Device(device), tmp_path) for _ in "pd"
     )
     [prompt], news = random_prompts([27]), SimpleQueue()
-    joins = (Join(0, request(prompt)),)
+    joins = (NewSequence(0, request(prompt)),)
     owner.allow(1, TARGETS)
     writer.open("decode", owner.handle, news.put)
     assert news.get(timeout=60) == ChannelOpened("decode", "tcp")
@@ -60,15 +62,17 @@ def test_each_family_equals_transformers_after_a_hand_off(tmp_path, variant, dev
     for first in (0, 2):
         chunk, blocks = prompt[first * BLOCK :][: 2 * BLOCK], slice(first, first + 2)
         span = Span(0, first * BLOCK, len(chunk), chunk, first, SOURCES[blocks], bool(first))
-        hook = writer.ship([Shipment(first, "decode", SOURCES[blocks], TARGETS[blocks], (1, 1))])
+        hook = writer.send_blocks(
+            [KVTransfer(first, "decode", SOURCES[blocks], TARGETS[blocks], (1, 1))]
+        )
         [answer] = prefill.launch(Step(() if first else joins, (span,)), hook).result().tokens
         assert news.get(timeout=60).error is None
     for at in range(len(prompt), len(prompt) + 4):
         span = Span(0, at, 1, [answer[-1].id], 0, TARGETS, True)
         answer += decode.launch(Step(joins, (span,))).result().tokens[0]
     writer.close("decode")
-    writer.shut()
-    owner.shut()
+    writer.shutdown()
+    owner.shutdown()
 
     reference, ids = Reference(tmp_path), [token.id for token in answer]
     reference.assert_greedy(prompt, ids)

@@ -8,19 +8,19 @@ import torch
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
-from baton.core.request import Bias, Pooling
+from baton.core.request import PoolingType, TokenBias
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
-from baton.engine.drafters.speculator import Speculator
-from baton.engine.runner import ModelRunner
-from baton.engine.sizing import rehearsal
-from baton.engine.vocabulary import Vocabulary
-from baton.kernels.cache import as_cache
-from baton.models.loader import load
-from tests.support.damage import spoil
+from baton.engine.speculation.speculator import Speculator
+from baton.kernels.kv_layout import view_as_kv_cache
+from baton.models.loader import load_model
+from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.memory_profile import dummy_step
+from baton.worker.model_runner import ModelRunner
+from tests.support.damage import write_nan
 from tests.support.engine import DEVICES, Engine, request
+from tests.support.fp8_weights import write_fp8_checkpoint
 from tests.support.predictors import write_predicting
-from tests.support.quantized import publish
 from tests.support.reference import random_prompts
 
 POISON = 200  # the token whose embedding is NaN
@@ -30,9 +30,9 @@ POISON = 200  # the token whose embedding is NaN
 @pytest.fixture(scope="module", params=DEVICES)
 def engine(request, tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("poisoned") / "model")
-    engine = Engine(spoil(folder, "model.embed_tokens.weight", POISON), device=request.param)
+    engine = Engine(write_nan(folder, "model.embed_tokens.weight", POISON), device=request.param)
     if request.param == "cpu":
-        engine.runner.use_tapes()
+        engine.runner.use_cpu_graphs()
     return engine
 
 
@@ -48,7 +48,7 @@ def has_failed(answer):
         {"repetition_penalty": 1.5, "presence_penalty": 1.0},
         {"temperature": 1.0, "choices": (0, 1, 2)},
         {"prompt_logprobs": 1},
-        {"pooling": Pooling.MEAN, "max_tokens": 1},
+        {"pooling": PoolingType.MEAN, "max_tokens": 1},
     ],
     ids=["plain", "logprobs", "rules", "choices", "prompt-logprobs", "embedding"],
 )
@@ -86,7 +86,7 @@ def test_a_failure_takes_its_prefix_out_of_the_host_tier_too(engine):
 
 
 def test_the_token_that_is_computed_past_a_stop_fails_nothing_and_is_not_cached(engine):
-    cache, forced = engine.cache(), (Bias(POISON, 100.0),)
+    cache, forced = engine.cache(), (TokenBias(POISON, 100.0),)
     stopping = request(PROMPT[:7], biases=forced, stop_token_ids=(POISON,))
     [answer] = engine.run(stopping, cache=cache)
     assert answer.ids == [POISON]
@@ -105,7 +105,7 @@ def test_a_draft_fails_its_request_only_if_it_is_accepted(engine, tiny_reference
     assert len(rejected.ids) == 10
     tiny_reference.assert_greedy(PROMPT, rejected.ids)
 
-    [accepted] = engine.run(request([1], biases=(Bias(POISON, 100.0),)), speculator=Guessing())
+    [accepted] = engine.run(request([1], biases=(TokenBias(POISON, 100.0),)), speculator=Guessing())
     assert engine.accepted_tokens == 1
     assert has_failed(accepted)
     assert accepted.ids == [POISON]
@@ -113,7 +113,9 @@ def test_a_draft_fails_its_request_only_if_it_is_accepted(engine, tiny_reference
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_mask_does_not_hide_a_nan_logit(tiny_model, tmp_path, device):
-    folder = spoil(shutil.copytree(tiny_model, tmp_path / "model"), "lm_head.weight", (POISON, 0))
+    folder = write_nan(
+        shutil.copytree(tiny_model, tmp_path / "model"), "lm_head.weight", (POISON, 0)
+    )
     [answer] = Engine(folder, device=device).run(request([1, 2], grammar='start: "abc"'))
     assert has_failed(answer)
     assert not answer.choices
@@ -122,8 +124,8 @@ def test_a_mask_does_not_hide_a_nan_logit(tiny_model, tmp_path, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_prediction_layer_with_a_nan_changes_no_answer(tmp_path, device):
     folder = write_predicting(tmp_path, "ernie4_5_moe")
-    spoil(folder, "model.mtp_linear_proj.0.weight", (0, 0))
-    engine = Engine(folder, device=device, predicts=True)
+    write_nan(folder, "model.mtp_linear_proj.0.weight", (0, 0))
+    engine = Engine(folder, device=device, with_mtp=True)
     speculator = Speculator(SpeculativeConfig.parse('{"method": "mtp"}'), 16)
     [drafted] = engine.run(request(PROMPT), speculator=speculator)
     assert engine.drafted_tokens
@@ -133,15 +135,17 @@ def test_a_prediction_layer_with_a_nan_changes_no_answer(tmp_path, device):
 def broken_spans(folder, device, dtype, fp8_cache, name=None):
     """Runs a prompt, with a NaN as one element of the weight `name`."""
     config = ModelConfig.read(folder)
-    model = load(config, LoadFormat.AUTO, 32, dtype, torch.device(device))
+    model = load_model(config, LoadFormat.AUTO, 32, dtype, torch.device(device))
     if name:
         model.get_parameter(name).view(-1)[-1] = torch.nan
-    layers, _, kv_heads, dim, is_latent = model.geometry
+    layers, _, kv_heads, dim, is_latent = model.kv_spec
     plain = KVLayout(layers, kv_heads, dim, 8, str(dtype)[6:], dtype.itemsize, is_latent)
     layout = plain.in_fp8() if fp8_cache else plain
-    cache = as_cache(torch.zeros(layout.block_bytes, dtype=torch.uint8, device=device), layout)
-    runner = ModelRunner(model, cache, Limits(32, 1, 8, config.vocab_size), Vocabulary(config))
-    return runner.launch(rehearsal(layout, [5])).result().non_finite
+    cache = view_as_kv_cache(
+        torch.zeros(layout.block_bytes, dtype=torch.uint8, device=device), layout
+    )
+    runner = ModelRunner(model, cache, Limits(32, 1, 8, config.vocab_size), GrammarCompiler(config))
+    return runner.launch(dummy_step(layout, [5])).result().non_finite
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -171,6 +175,8 @@ def test_one_key_of_nan_is_not_passed_over(tiny_model):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_nan_byte_among_fp8_weights_fails_the_request(tiny_model, tmp_path, device):
-    folder, _ = publish(shutil.copytree(tiny_model, tmp_path / "model"), "compressed-channel")
-    spoil(folder, "model.layers.1.mlp.up_proj.weight", (3, 5), "first.safetensors")
+    folder, _ = write_fp8_checkpoint(
+        shutil.copytree(tiny_model, tmp_path / "model"), "compressed-channel"
+    )
+    write_nan(folder, "model.layers.1.mlp.up_proj.weight", (3, 5), "first.safetensors")
     assert broken_spans(folder, device, torch.bfloat16, fp8_cache=False) == {0}

@@ -8,14 +8,20 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat, Quantization
 from baton.core.shard import Shard
+from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels import fp8_linear
-from baton.kernels.batch import PagedBatch
-from baton.models.group import Group
-from baton.models.loader import load, outline, size_bytes
+from baton.kernels.metadata import AttentionMetadata
+from baton.models.loader import build_on_meta, load_model, weight_size_bytes
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
+from tests.support.fp8_weights import (
+    FORMATS,
+    PRODUCTS,
+    compressed,
+    rounding_inputs,
+    write_fp8_checkpoint,
+)
 from tests.support.groups import on_each_rank
-from tests.support.quantized import FORMATS, PRODUCTS, compressed, publish, rounding_inputs
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
 
@@ -28,12 +34,12 @@ def checkpoints(folder, variant, form):
     family, options = VARIANTS[variant]
     if form.endswith("blocks"):
         options = options | WIDE | {"moe_intermediate_size": 192}
-    return publish(write_random(folder / "model", family, **options), form)
+    return write_fp8_checkpoint(write_random(folder / "model", family, **options), form)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("variant", "form", "size", "divides_experts"),
+    ("variant", "form", "size", "expert_parallel"),
     [
         ("llama", "at-load", 3, False),
         ("mistral-yarn", "at-load", 1, False),
@@ -50,7 +56,7 @@ def checkpoints(folder, variant, form):
     ],
 )
 def test_fp8_weights_equal_transformers_on_what_they_stand_for(
-    tmp_path, variant, form, size, divides_experts, device
+    tmp_path, variant, form, size, expert_parallel, device
 ):
     (folder, meant), prompts = checkpoints(tmp_path, variant, form), random_prompts([1, 30])
     asked = FP8 if form == "at-load" else Quantization.NONE
@@ -60,7 +66,7 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
         assert any(weight.dtype is torch.float8_e4m3fn for weight in engine.model.parameters())
         return engine.run(*(request(prompt, 4) for prompt in prompts))
 
-    answers = on_each_rank(size, generate, divides_experts)[0] if size > 1 else generate(None)
+    answers = on_each_rank(size, generate, expert_parallel)[0] if size > 1 else generate(None)
     reference = Reference(meant)
     for prompt, answer in zip(prompts, answers, strict=True):
         reference.assert_greedy(prompt, answer.ids)
@@ -75,7 +81,9 @@ def test_the_gpus_path_equals_transformers_with_rounded_inputs(tmp_path, monkeyp
     monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
     family, options = VARIANTS[variant]
     dense = options | {"num_hidden_layers": 2, "first_k_dense_replace": 2}
-    folder, meant = publish(write_random(tmp_path / "model", family, **dense), "at-load")
+    folder, meant = write_fp8_checkpoint(
+        write_random(tmp_path / "model", family, **dense), "at-load"
+    )
     [prompt] = random_prompts([3])
     [answer] = Engine(folder, quantization=FP8).run(request(prompt, 2))
     truth = rounding_inputs(Reference(meant)).logprobs(prompt, answer.ids)[range(2), answer.ids]
@@ -120,7 +128,7 @@ def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
     monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
     (family, options), (config, names) = VARIANTS[variant], DECLARED[declared]
     source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
-    folder, meant = publish(source, "rows")
+    folder, meant = write_fp8_checkpoint(source, "rows")
     engine = Engine(folder, {"quantization_config": config})
     assert_same_logprobs(engine, rounding_inputs(Reference(meant), names))
 
@@ -130,13 +138,15 @@ def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
 def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_path, variant):
     family, options = VARIANTS[variant]
     source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
-    folder, meant = publish(source, "rows")
+    folder, meant = write_fp8_checkpoint(source, "rows")
     x = torch.randn(40, 64, dtype=torch.float16, device="cuda")
-    batch = PagedBatch(*[None] * 4, torch.tensor([0, 40]).int().cuda(), None, None, 0, 1, None)
+    batch = AttentionMetadata(
+        *[None] * 4, torch.tensor([0, 40]).int().cuda(), None, None, 0, 1, None
+    )
 
     def feed_forward(folder, quantization):
         config = ModelConfig.read(folder, json.dumps({"quantization_config": quantization}))
-        layer = load(config, LoadFormat.AUTO, 8, x.dtype, x.device).layers[0]
+        layer = load_model(config, LoadFormat.AUTO, 8, x.dtype, x.device).layers[0]
         norm = layer.post_attention_layernorm
         if "moe" in variant:
             return layer.mlp.forward(norm.forward(x, None), batch).float()
@@ -184,11 +194,11 @@ def test_scales_that_are_stored_as_exponents_are_powers_of_two(tmp_path):
 def test_what_is_not_ignored_takes_a_byte_a_weight(tiny_model, form, kept):
     overrides = {"quantization_config": FORMATS[form].config, "num_hidden_layers": 2}
     config = ModelConfig.read(tiny_model, json.dumps(overrides), FP8)
-    model = load(config, LoadFormat.DUMMY, 8, torch.bfloat16, CPU)
+    model = load_model(config, LoadFormat.DUMMY, 8, torch.bfloat16, CPU)
     names = [name.split(".") for name, each in model.named_parameters() if each.itemsize == 1]
     assert [f"{name[1]}.{name[3].removesuffix('_proj')}" for name in names] == kept.split()
     held_bytes = sum(weight.nbytes for weight in model.parameters())
-    assert size_bytes(outline(config, 8, CPU), torch.bfloat16) == held_bytes
+    assert weight_size_bytes(build_on_meta(config, 8, CPU), torch.bfloat16) == held_bytes
 
 
 @pytest.mark.parametrize(
@@ -215,7 +225,7 @@ def test_other_quantizations_are_refused_by_name(tiny_model, config, words):
 def test_scales_that_do_not_fit_are_refused(tmp_path):
     folder, _ = checkpoints(tmp_path, "llama", "blocks")
     with pytest.raises(BatonError, match="one would get 48 of 192"):  # rank 0 is the one probed
-        outline(ModelConfig.read(folder), 8, CPU, Group(Shard(0, 4)))
+        build_on_meta(ModelConfig.read(folder), 8, CPU, TensorParallelGroup(Shard(0, 4)))
     with pytest.raises(BatonError, match="has scales for blocks"):
         Engine(folder, {"quantization_config": {"quant_method": "fp8"}})
     scales = {name: each.clone() for name, each in load_file(folder / "second.safetensors").items()}

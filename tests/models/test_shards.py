@@ -7,8 +7,8 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.shard import Shard
-from baton.models.group import Group
-from baton.models.loader import load, outline, targets_of
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.models.loader import build_on_meta, load_model, weight_loaders
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("variant", "size", "divides_experts"),
+    ("variant", "size", "expert_parallel"),
     [
         ("llama", 3, False),  # uneven heads, biases, and a vocabulary that stays whole
         ("qwen2-tied", 2, False),
@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
         ("deepseek-plain", 2, False),
     ],
 )
-def test_a_divided_model_equals_transformers(tmp_path, variant, size, divides_experts, device):
+def test_a_divided_model_equals_transformers(tmp_path, variant, size, expert_parallel, device):
     family, options = VARIANTS[variant]
     folder, prompts = write_random(tmp_path, family, **options), random_prompts([1, 30])
 
@@ -39,7 +39,7 @@ def test_a_divided_model_equals_transformers(tmp_path, variant, size, divides_ex
         engine = Engine(folder, device=device, group=group)
         return [answer.tokens for answer in engine.run(*(request(p, 4) for p in prompts))]
 
-    first, *others = on_each_rank(size, generate, divides_experts)
+    first, *others = on_each_rank(size, generate, expert_parallel)
     assert others == [first] * (size - 1)
     reference = Reference(folder)
     for prompt, answer in zip(prompts, first, strict=True):
@@ -62,20 +62,20 @@ def test_every_query_head_has_one_rank_which_holds_its_kv_head():
             assert {head // readers for head in heads} == set(shard.kv_heads(kv_heads))
 
 
-@pytest.mark.parametrize("divides_experts", [False, True])
+@pytest.mark.parametrize("expert_parallel", [False, True])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_every_way_of_filling_a_rank_gives_it_its_part_of_the_whole(
-    tmp_path, divides_experts, stacked
+    tmp_path, expert_parallel, stacked
 ):
     family, options = VARIANTS["deepseek"]
     config = ModelConfig.read(write_random(tmp_path, family, **options))
-    group = Group(Shard(1, 2, divides_experts))
+    group = TensorParallelGroup(Shard(1, 2, expert_parallel))
     whole, made_up = (
-        load(config, LoadFormat.DUMMY, 8, torch.float32, CPU, each) for each in (None, group)
+        load_model(config, LoadFormat.DUMMY, 8, torch.float32, CPU, each) for each in (None, group)
     )
-    poured = load(config, LoadFormat.AUTO, 8, torch.float32, CPU, group)
-    sources = targets_of(whole, stacked)
-    for name, target in targets_of(poured, stacked).items():
+    poured = load_model(config, LoadFormat.AUTO, 8, torch.float32, CPU, group)
+    sources = weight_loaders(whole, stacked)
+    for name, target in weight_loaders(poured, stacked).items():
         stored = torch.empty(target.shape)
         for window, view, _ in sources[name].parts:
             stored[window] = view
@@ -90,4 +90,4 @@ def test_more_ranks_than_experts_are_refused(tmp_path):
     family, options = VARIANTS["qwen3-moe"]
     config = ModelConfig.read(write_random(tmp_path, family, **options | {"num_experts": 3}))
     with pytest.raises(BatonError, match="3 experts cannot be divided among 4 ranks"):
-        outline(config, 8, CPU, Group(Shard(0, 4, divides_experts=True)))
+        build_on_meta(config, 8, CPU, TensorParallelGroup(Shard(0, 4, expert_parallel=True)))

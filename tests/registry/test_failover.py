@@ -9,7 +9,7 @@ import pytest
 from redis import Redis
 
 from baton.registry import in_redis
-from baton.registry.base import Lock, Members
+from baton.registry.base import LockName, MemberKind
 from baton.registry.in_redis import RedisRegistry
 from tests.support.hosts import PASSWORD, RedisServer
 
@@ -57,13 +57,13 @@ def test_holders_and_watchers_move_to_the_new_primary(pair):
             RedisRegistry.connect(URL, "ours") as node,
             RedisRegistry.connect(URL, "ours") as router,
             RedisRegistry.connect(pair.new.url, "ours") as newcomer,
-            aclosing(router.watch(Members.NODES)) as watch,
+            aclosing(router.watch(MemberKind.NODES)) as watch,
             asyncio.TaskGroup() as leases,
         ):
-            first = leases.create_task(node.hold(Members.NODES, "a:1"))
+            first = leases.create_task(node.hold_lease(MemberKind.NODES, "a:1"))
             await until(watch, {"a:1"})
             pair.fail_over()
-            second = leases.create_task(newcomer.hold(Members.NODES, "b:2"))
+            second = leases.create_task(newcomer.hold_lease(MemberKind.NODES, "b:2"))
             await until(watch, {"a:1", "b:2"})
             first.cancel()
             second.cancel()
@@ -75,10 +75,10 @@ def test_a_lock_is_taken_on_the_new_primary_whoever_held_it_on_the_old(pair):
     async def run():
         async with RedisRegistry.connect(URL, "ours") as registry:
             with Redis.from_url(pair.old.url) as old:
-                old.set(f"baton:ours:{Lock.REGIME}", "a router that has gone")
+                old.set(f"baton:ours:{LockName.DESIRED_STATE}", "a router that has gone")
             pair.fail_over()
             async with registry.lock():
                 with Redis.from_url(pair.new.url) as new:
-                    assert new.exists(f"baton:ours:{Lock.REGIME}")
+                    assert new.exists(f"baton:ours:{LockName.DESIRED_STATE}")
 
     asyncio.run(run())

@@ -6,7 +6,7 @@ from redis import Redis
 
 from baton.core.errors import BatonError
 from baton.registry import in_redis
-from baton.registry.base import Members
+from baton.registry.base import MemberKind
 from baton.registry.in_memory import MemoryRegistry
 from baton.registry.in_redis import RedisRegistry
 from tests.support.hosts import PASSWORD, RedisServer
@@ -27,8 +27,8 @@ async def until(watch, addresses):
 
 
 @asynccontextmanager
-async def holding(registry, address, members=Members.NODES):
-    lease = asyncio.create_task(registry.hold(members, address))
+async def holding(registry, address, members=MemberKind.NODES):
+    lease = asyncio.create_task(registry.hold_lease(members, address))
     try:
         yield
     finally:
@@ -38,9 +38,9 @@ async def holding(registry, address, members=Members.NODES):
 
 async def see_members_come_and_go(registry):
     async with (
-        holding(registry, "router:1", Members.ROUTERS),
+        holding(registry, "router:1", MemberKind.ROUTERS),
         holding(registry, "[::1]:1"),
-        aclosing(registry.watch(Members.NODES)) as watch,
+        aclosing(registry.watch(MemberKind.NODES)) as watch,
     ):
         await until(watch, {"[::1]:1"})
         async with holding(registry, "b:2"):
@@ -75,7 +75,7 @@ def test_a_lease_that_is_not_renewed_lapses_beside_one_that_is(redis, monkeypatc
         async with (
             RedisRegistry.connect(redis.url, "ours") as registry,
             holding(registry, "alive:1"),
-            aclosing(registry.watch(Members.NODES)) as watch,
+            aclosing(registry.watch(MemberKind.NODES)) as watch,
         ):
             await registry._renew("baton:ours:nodes", "dead:1")
             await until(watch, {"alive:1", "dead:1"})
@@ -91,7 +91,7 @@ def test_only_leases_that_are_signed_with_the_token_are_seen(redis, monkeypatch,
         async with (
             RedisRegistry.connect(redis.url, "ours", "secret") as ours,
             RedisRegistry.connect(redis.url, "ours", "another") as theirs,
-            aclosing(ours.watch(Members.NODES)) as watch,
+            aclosing(ours.watch(MemberKind.NODES)) as watch,
         ):
             await ours._renew("baton:ours:routers", "router:1")
             await theirs._renew("baton:ours:nodes", "stranger:1")
@@ -133,7 +133,7 @@ def test_a_holder_lets_go_at_whichever_moment_it_is_cancelled(redis):
         async with RedisRegistry.connect(redis.url, "ours") as registry:
             for turns in range(1, 30):
                 await registry._now_s()  # connects
-                lease = asyncio.create_task(registry.hold(Members.NODES, "a:1"))
+                lease = asyncio.create_task(registry.hold_lease(MemberKind.NODES, "a:1"))
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 lease.cancel()
@@ -151,9 +151,9 @@ def test_one_leads_at_a_time_and_another_takes_over_when_it_leaves(redis, monkey
         async with (
             RedisRegistry.connect(redis.url, "ours") as one,
             RedisRegistry.connect(redis.url, "ours") as other,
-            aclosing(other.lead()) as second,
+            aclosing(other.watch_leadership()) as second,
         ):
-            async with aclosing(one.lead()) as first:
+            async with aclosing(one.watch_leadership()) as first:
                 assert (await anext(first), await anext(second)) == (True, False)
             assert await anext(second)
             redis.stop()

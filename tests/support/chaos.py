@@ -56,7 +56,7 @@ def run(hosts, waves, seed):
     replays = 0
     for number, faults in enumerate(waves):
         replays += _run_wave(hosts, cases[number * WAVE :][:WAVE], faults, draw)
-        hosts.wait_until_whole()
+        hosts.wait_until_ready()
     for router in hosts.routers:
         router.wait_until_idle()
         for node in router.nodes().values():

@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.kernels.batch import Choices, PagedBatch, Routing, SamplingBatch
-from baton.kernels.matrix import E4M3, Fp8Matrix
+from baton.kernels.fp8_types import E4M3, Fp8Weight
+from baton.kernels.metadata import AttentionMetadata, RoutingConfig, SamplingMetadata, TopK
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
 MOST_SPILLED_BYTES = 768
@@ -61,16 +61,16 @@ def pretend(capability):
 
     triton.JITFunction.run = compile_only
 
-    from baton.kernels.cuda import early_launch
+    from baton.kernels.cuda import pdl
 
-    early_launch.IS_HOPPER_OR_LATER = early_launch.LAUNCHES_EARLY = capability >= 90
-    early_launch._LAUNCHES_EARLY = triton.language.constexpr(capability >= 90)
+    pdl.IS_HOPPER_OR_LATER = pdl.USE_PDL = capability >= 90
+    pdl._USE_PDL = triton.language.constexpr(capability >= 90)
 
 
 def matrix(*shape, width=None, rounds_inputs=True):
     *stack, outputs, inputs = shape
     scales = torch.empty(*stack, -(-inputs // (width or inputs)), outputs, dtype=torch.float32)
-    return Fp8Matrix(torch.empty(shape, dtype=E4M3), scales, width or inputs, rounds_inputs)
+    return Fp8Weight(torch.empty(shape, dtype=E4M3), scales, width or inputs, rounds_inputs)
 
 
 def ints(*shape):
@@ -78,13 +78,13 @@ def ints(*shape):
 
 
 def compile_dense():
-    from baton.kernels.cuda import fp8_inputs, fp8_linear, gated_linear
+    from baton.kernels.cuda import fp8_activations, fp8_linear, gated_linear
 
     fp8_linear._suits_torch = lambda x, weight: False
     x, gain = torch.empty(1, 4096), torch.empty(4096)
-    fp8_inputs.add_rms_norm(x, None, gain, 1e-5)
-    fp8_inputs.add_rms_norm(x, x, gain, 1e-5)
-    fp8_inputs.rounded(torch.empty(1, 2 * 14336), gated=True)
+    fp8_activations.add_rms_norm(x, None, gain, 1e-5)
+    fp8_activations.add_rms_norm(x, x, gain, 1e-5)
+    fp8_activations.quantize_per_token(torch.empty(1, 2 * 14336), gated=True)
     fp8_linear.fp8_linear(torch.empty(1, 200).half(), matrix(37, 200, width=32), gain.half())
     fp8_linear.fp8_linear(
         torch.empty(1, 200).half(), matrix(37, 200, width=32, rounds_inputs=False)
@@ -93,32 +93,37 @@ def compile_dense():
         fp8_linear.fp8_linear(x, matrix(2 * 14336, 4096, **kind))
         for tokens in (1, 32, 128, 8192):  # Llama-3.1-8B's down_proj
             fp8_linear.fp8_linear(torch.empty(tokens, 14336), matrix(4096, 14336, **kind))
-    prompt, gate_up = fp8_inputs.rounded(torch.empty(8192, 4096)), matrix(2 * 14336, 4096)
-    if gated_linear.pays(prompt.data, gate_up.data):
+    prompt, gate_up = (
+        fp8_activations.quantize_per_token(torch.empty(8192, 4096)),
+        matrix(2 * 14336, 4096),
+    )
+    if gated_linear.should_fuse(prompt.data, gate_up.data):
         gated_linear.fp8_gated_linear(prompt, gate_up)
 
 
 def compile_experts():
     """Qwen3-30B-A3B's."""
-    from baton.kernels.cuda import experts, fp8_experts
+    from baton.kernels.cuda import fp8_moe, moe
 
     shapes = (128, 2 * 768, 2048), (128, 2048, 768)
     for tokens in (32, 512, 8192):
-        x, choices = torch.empty(tokens, 2048), Choices(ints(tokens, 8), ints(tokens, 8).float())
-        experts.mix_experts(x, *map(torch.empty, shapes), choices, None)
+        x, choices = torch.empty(tokens, 2048), TopK(ints(tokens, 8), ints(tokens, 8).float())
+        moe.fused_moe(x, *map(torch.empty, shapes), choices, None)
         for kind in KINDS:
             weights = (matrix(*shape, **kind) for shape in shapes)
-            fp8_experts.mix_fp8_experts(x, *weights, choices, None)
+            fp8_moe.fp8_fused_moe(x, *weights, choices, None)
 
 
 def compile_latent():
     """DeepSeek-V3's, whole and on one of 8 ranks."""
-    from baton.kernels.cuda.latent_attention import latent_attention
+    from baton.kernels.cuda.mla import mla_attention
 
-    batch = PagedBatch(None, None, ints(64, 512), ints(64), ints(65), ints(64), ints(2), 64, 1, ())
+    batch = AttentionMetadata(
+        None, None, ints(64, 512), ints(64), ints(65), ints(64), ints(2), 64, 1, ()
+    )
     for heads in (128, 16):
         queries = torch.empty(64, heads, 512), torch.empty(64, heads, 64)
-        latent_attention(*queries, torch.empty(1, 1, 1, 16, 576), batch, 0.1)
+        mla_attention(*queries, torch.empty(1, 1, 1, 16, 576), batch, 0.1)
 
 
 def compile_chunks():
@@ -126,20 +131,25 @@ def compile_chunks():
     from baton.kernels.cuda.attention import paged_attention
 
     spans = ints(64), ints(65), ints(64), ints(2)
-    batch = PagedBatch(None, None, ints(64, 512), *spans, 0, 16, None)
+    batch = AttentionMetadata(None, None, ints(64, 512), *spans, 0, 16, None)
     for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
         paged_attention(torch.empty(384, 48, 128), cache, batch)
 
 
 def compile_sampling():
     """With DeepSeek-V3's routing."""
-    from baton.kernels.cuda.routing import route
+    from baton.kernels.cuda.moe_routing import select_experts
     from baton.kernels.cuda.sampling import sample
 
     floats = torch.empty(64, dtype=torch.float32)
-    sample(torch.empty(64, 128256), SamplingBatch(floats, floats, ints(64), ints(128)))
-    batch = PagedBatch(None, None, None, None, ints(65), None, None, 64, 1, ())
-    route(torch.empty(64, 256), floats, Routing(8, is_sigmoid=True, groups=8, top_groups=4), batch)
+    sample(torch.empty(64, 128256), SamplingMetadata(floats, floats, ints(64), ints(128)))
+    batch = AttentionMetadata(None, None, None, None, ints(65), None, None, 64, 1, ())
+    select_experts(
+        torch.empty(64, 256),
+        floats,
+        RoutingConfig(8, is_sigmoid=True, groups=8, top_groups=4),
+        batch,
+    )
 
 
 if __name__ == "__main__":

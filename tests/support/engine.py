@@ -8,22 +8,22 @@ import torch
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Upload, Want
+from baton.core.messages import MediaRequest, MediaUpload
 from baton.core.node import Limits, blocks_to_reserve
-from baton.core.packed import pack
+from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
-from baton.engine.outcomes import Drawn, Failed, Read, Sample
-from baton.engine.prefix_cache import PrefixCache
-from baton.engine.runner import ModelRunner
+from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
-from baton.engine.vocabulary import Vocabulary
-from baton.kernels.cache import as_cache
-from baton.media.tiling import Tiling
-from baton.models.loader import load
-from baton.node.events import Cut, CutDone, Prepare, Received
-from baton.node.pictures import Pictures
+from baton.kernels.kv_layout import view_as_kv_cache
+from baton.kv_cache.prefix_cache import PrefixCache
+from baton.models.loader import load_model
+from baton.multimodal.idefics3 import Idefics3Processor
+from baton.node.events import PrepareSequence, PreprocessDone, PreprocessMedia, Received
+from baton.node.media_loader import MediaLoader
+from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.model_runner import ModelRunner
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -56,26 +56,28 @@ class Engine:
         load_format=LoadFormat.AUTO,
         fp8=False,
         group=None,
-        predicts=False,
+        with_mtp=False,
         seqs=8,
         budget=20,
         quantization=Quantization.NONE,
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
-        self.model = model = load(
-            config, load_format, 256, torch.float32, torch.device(device), group, predicts
+        self.model = model = load_model(
+            config, load_format, 256, torch.float32, torch.device(device), group, with_mtp
         )
-        layers, _, kv_heads, dim, is_latent = model.geometry
+        layers, _, kv_heads, dim, is_latent = model.kv_spec
         kv_heads = len(model.group.shard.kv_heads(kv_heads))
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
         if fp8:
             self._layout = self._layout.in_fp8()
         self._limits = Limits(256, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
-        self._pictures = Pictures(tiling.tile_tokens if (tiling := Tiling.of(config)) else 0, 0)
+        self._pictures = MediaLoader(
+            processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0, 0
+        )
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
-        self.kv = cache = as_cache(nans, self._layout)
-        self.vocabulary = Vocabulary(config)
+        self.kv = cache = view_as_kv_cache(nans, self._layout)
+        self.vocabulary = GrammarCompiler(config)
         self.runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
         if device == "cuda" and not group:
             self.runner.capture_graphs()
@@ -87,13 +89,15 @@ class Engine:
         needs = deque(self._pictures.gather(sequence))
         while needs:
             match needs.popleft():
-                case Want(digest):
-                    needs += self._pictures.handle(Received("", Upload(digest, self.files[digest])))
-                case Cut(item, data):
-                    pixels = self.model.tiling.cut(item, data)
-                    needs += self._pictures.handle(CutDone(item.digest, pixels))
+                case MediaRequest(digest):
+                    needs += self._pictures.handle(
+                        Received("", MediaUpload(digest, self.files[digest]))
+                    )
+                case PreprocessMedia(item, data):
+                    pixels = self.model.processor.preprocess(item, data)
+                    needs += self._pictures.handle(PreprocessDone(item.digest, pixels))
                 case need:
-                    assert need == Prepare(sequence)
+                    assert need == PrepareSequence(sequence)
         sequence.is_prepared = True
 
     def run(self, *requests, blocks=64, cache=None, speculator=None):
@@ -126,18 +130,18 @@ class Engine:
             for outcome in scheduler.finish(step, result):
                 answer = answers[outcome.sequence]
                 match outcome:
-                    case Sample(sequence, token):
+                    case SampledToken(sequence, token):
                         answer.choices[sequence.request.choices[0]].append(token)
-                    case Drawn(prompt, tokens):
+                    case FirstTokens(prompt, tokens):
                         choices = scheduler.fork(prompt)
                         for sequence, token in zip(choices, tokens, strict=True):
                             answers[sequence] = answer
                             answer.choices[sequence.request.choices[0]].append(token)
                             if sequence.append(token.id):
                                 scheduler.release(sequence)
-                    case Read(_, reading):
+                    case PromptOutputReady(_, reading):
                         answer.readings.append(reading)
-                    case Failed(_, reason):
+                    case SequenceFailed(_, reason):
                         answer.failure = reason
         assert cache.pool.counts().held == cache.host.counts().held == 0
         self.accepted_tokens = scheduler.accepted_tokens

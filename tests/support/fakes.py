@@ -11,26 +11,31 @@ from dataclasses import replace
 from itertools import count
 
 from baton.core.checkpoint import Checkpoint
-from baton.core.errands import Fetch
+from baton.core.desired_state import (
+    INITIAL_WEIGHTS_ID,
+    NO_WEIGHTS_ID,
+    DesiredState,
+    WeightsInfo,
+    WorkerState,
+)
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import Done, Subscribe, Upload, Want
+from baton.core.kv_transfer import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, TransferDone
+from baton.core.messages import CallReply, MediaRequest, MediaUpload, Subscribe
 from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
-from baton.core.packed import pack
-from baton.core.regime import FIRST_WEIGHTS, NO_WEIGHTS, Regime, Weights
-from baton.core.request import Logprobs, Reading, Request, SamplingParams, Token
+from baton.core.packed_ids import pack
+from baton.core.request import Logprobs, PromptOutput, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
-from baton.core.shipping import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, Shipped
-from baton.engine.prefix_cache import PrefixCache
+from baton.core.weight_updates import LoadWeights
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming, Swap
+from baton.kv_cache.prefix_cache import PrefixCache
 from baton.node import events
-from baton.node.keeper import Keeper
-from baton.node.machine import NodeMachine
+from baton.node.node_core import NodeCore
 from baton.wire import codec
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
-from router.dispatcher import Dispatcher
-from router.job import Job, Record
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.sequence import RequestRecord, RouterSequence
 
 BLOCK = 4
 LAYOUT = KVLayout(1, 1, 8, BLOCK, "float32", 4)
@@ -50,7 +55,7 @@ def _kv(before, token, weights_id):
     return hash((before[-1] if before else 0, token, *weights_id.encode()))
 
 
-def expected(request, weights_id=FIRST_WEIGHTS):
+def expected(request, weights_id=INITIAL_WEIGHTS_ID):
     """The answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
     kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
@@ -66,7 +71,7 @@ def expected(request, weights_id=FIRST_WEIGHTS):
 class FakeRunner:
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
-        self.weights_id = FIRST_WEIGHTS
+        self.weights_id = INITIAL_WEIGHTS_ID
         self._slots = {}
         self._tables = defaultdict(list)
         self._requests, self._last, self._pixels = {}, {}, {}
@@ -77,8 +82,8 @@ class FakeRunner:
 
     def run(self, step):
         """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
-        self._requests.update(step.joins)
-        self._pixels = {(row, tile.start): tile.pixels for row, tile in step.inlays}
+        self._requests.update(step.new_sequences)
+        self._pixels = {(row, tile.start): tile.pixels for row, tile in step.encoder_inputs}
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
         readings, failures = {}, {}
@@ -86,7 +91,9 @@ class FakeRunner:
             request = self._requests[span.row]
             if request.params.prompt_logprobs is not None:
                 ids = request.token_ids[span.start + 1 : request.prompt_len][: span.size]
-                readings[index] = Reading(span.start + 1, tuple(Logprobs(i, (), ()) for i in ids))
+                readings[index] = PromptOutput(
+                    span.start + 1, tuple(Logprobs(i, (), ()) for i in ids)
+                )
             if request.params.grammar == "" and span.samples:
                 failures[index] = "the grammar cannot be met"
         # A span may read what an earlier one of its sequence's prefix writes in this very step.
@@ -125,7 +132,7 @@ def node_info(
     role = NodeRole(name.partition("-")[0])
     limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
     started_from = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-    fingerprint = Fingerprint(started_from.id(Weights()), replace(LAYOUT, dtype=dtype))
+    fingerprint = Fingerprint(started_from.id(WeightsInfo()), replace(LAYOUT, dtype=dtype))
     info = NodeInfo(name, name, role, "host", name, 0, (), fingerprint, limits, tokenizer)
     return replace(info, checkpoint=started_from, started_unix_s=next(_STARTS))
 
@@ -140,7 +147,7 @@ class FakeNode:
         cache = PrefixCache(self.info.fingerprint, blocks, host_blocks, shares, policy)
         self.scheduler = Scheduler(cache, self.info.limits)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
-        self.handle = PoolHandle(1, LAYOUT.pool(blocks), addresses)
+        self.handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
         self.transport = transports[-1]  # the one that its next channel takes
         self.allowed = set()
         self.wants_restart = self.wants_exit = False
@@ -149,14 +156,14 @@ class FakeNode:
             DecodeRole(self.info, self.scheduler, (self.handle,)),
             PrefillRole(self.info, self.scheduler),
         )
-        self.condition = events.Condition(FIRST_WEIGHTS, False, (self.handle,))
+        self.condition = WorkerState(INITIAL_WEIGHTS_ID, False, (self.handle,))
         self.chores = deque()
         self.chore_error = None  # that its chores fail with, having changed nothing
-        self.machine = NodeMachine(Keeper(self.info, (self.handle,)), self.scheduler, roles)
+        self.core = NodeCore(self.info, (self.handle,), self.scheduler, roles)
         self.runner = FakeRunner()
         self.launched = deque()  # steps not yet run
         self.swaps = deque()  # not yet done; a step may overtake those that it does not await
-        self.writes = deque()  # shipments whose step has run, with their target's name
+        self.writes = deque()  # transfers whose step has run, with their target's name
         self.channels = {}
 
     def do(self, task):
@@ -164,10 +171,10 @@ class FakeNode:
         now = self.condition
         held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
         match task:
-            case Fetch(_, weights) if held == NO_WEIGHTS:
+            case LoadWeights(_, weights) if held == NO_WEIGHTS_ID:
                 held = weights.id
-            case Regime(weights=weights, weights_asleep=asleep):
-                held = held if held == weights.id else NO_WEIGHTS
+            case DesiredState(weights=weights, weights_asleep=asleep):
+                held = held if held == weights.id else NO_WEIGHTS_ID
                 if task.pool_asleep:
                     assert not self.channels
                     assert not self.scheduler.pool.counts().quarantined
@@ -175,7 +182,7 @@ class FakeNode:
                 elif not pool:
                     self.handle = replace(self.handle, epoch=self.handle.epoch + 1)
                     pool = (self.handle,)
-        self.runner.weights_id, self.condition = held, events.Condition(held, asleep, pool)
+        self.runner.weights_id, self.condition = held, WorkerState(held, asleep, pool)
 
 
 class FakeCluster:
@@ -186,7 +193,7 @@ class FakeCluster:
         self.now_s = 0.0  # for the router's records
         self.dispatcher = Dispatcher(settings or RouterSettings(), clock=lambda: self.now_s)
         self.frozen = set()
-        self.answers = {}  # by node and number: the error of each `Done`
+        self.answers = {}  # by node and number: the error of each `CallReply`
         self.far_end = {}  # (owner, peer) -> the same stream as its other end knows it
         self.inboxes = defaultdict(deque)  # (owner, peer) -> lists of messages, or other events
         self._watchers = defaultdict(list)
@@ -200,12 +207,15 @@ class FakeCluster:
         return self.submit_choices(request, 1)[0]
 
     def submit_choices(self, request, count):
-        record = Record("id", request.prompt_len)
-        jobs = [Job(replace(request, choices=(i,)), record, lambda: None) for i in range(count)]
-        jobs[0].followers = jobs[1:]
-        self.dispatcher.enqueue(jobs[0])
+        record = RequestRecord("id", request.prompt_len)
+        sequences = [
+            RouterSequence(replace(request, choices=(i,)), record, lambda: None)
+            for i in range(count)
+        ]
+        sequences[0].siblings = sequences[1:]
+        self.dispatcher.enqueue(sequences[0])
         self.flush_router()
-        return jobs
+        return sequences
 
     def moves(self):
         moves = [
@@ -253,24 +263,24 @@ class FakeCluster:
     def swap(self, name):
         node = self.nodes[name]
         node.runner.swap(node.swaps.popleft())
-        self.turn(name, [events.Swapped()])
+        self.turn(name, [events.SwapDone()])
 
     def write(self, name, error=None):
         node = self.nodes[name]
-        shipment, (target, transport) = node.writes.popleft()
+        transfer, (target, transport) = node.writes.popleft()
         if target in self.nodes:
-            routes = zip(shipment.sources, shipment.targets, shipment.grants, strict=True)
+            routes = zip(transfer.sources, transfer.targets, transfer.grants, strict=True)
             for source, block, grant in list(routes)[: 1 if error else None]:
                 if transport == "mapped" or grant in self.nodes[target].allowed:
                     self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
-        self.turn(name, [Shipped(shipment.number, transport, (LayerTiming(1, 2),), error)])
+        self.turn(name, [TransferDone(transfer.number, transport, (LayerTiming(1, 2),), error)])
 
     def do_chore(self, name):
         node = self.nodes[name]
         chore = node.chores.popleft()
         if not node.chore_error:
-            node.do(chore.task)
-        self.turn(name, [events.ChoreDone(chore, node.condition, error=node.chore_error)])
+            node.do(chore.request)
+        self.turn(name, [events.WorkerTaskDone(chore, node.condition, error=node.chore_error)])
 
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
@@ -288,40 +298,40 @@ class FakeCluster:
         for end in [end for end in self.far_end if end[0] == name]:
             self.cut(end)
         for watcher in self._watchers[name]:
-            self.inboxes[watcher, "exits"].append(events.Exited(name))
+            self.inboxes[watcher, "exits"].append(events.PeerExited(name))
 
     def turn(self, name, happened):
         node, mail = self.nodes[name], defaultdict(list)
-        for action in node.machine.turn(happened):
+        for action in node.core.handle_events(happened):
             match action:
                 case events.Send(peer, message):
                     mail[peer].append(message)
-                case events.Launch(step, shipments):
-                    writes = [(each, node.channels[each.peer]) for each in shipments]
+                case events.LaunchStep(step, transfers):
+                    writes = [(each, node.channels[each.peer]) for each in transfers]
                     node.launched.append((step, writes, list(node.swaps) * step.awaits_swap))
                 case Swap():
                     node.swaps.append(action)
-                case events.Prepare(sequence):
-                    self.inboxes[name, "prepared"].append(events.Prepared(sequence))
-                case events.Cut(item, data):
+                case events.PrepareSequence(sequence):
+                    self.inboxes[name, "prepared"].append(events.SequencePrepared(sequence))
+                case events.PreprocessMedia(item, data):
                     tiles = (data,) * len(item.tile_starts)
-                    self.inboxes[name, "prepared"].append(events.CutDone(item.digest, tiles))
+                    self.inboxes[name, "prepared"].append(events.PreprocessDone(item.digest, tiles))
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)
                 case events.WatchExit(incarnation) if incarnation in self.nodes:
                     self._watchers[incarnation].append(name)
                 case events.WatchExit(incarnation):
-                    self.inboxes[name, "exits"].append(events.Exited(incarnation))
+                    self.inboxes[name, "exits"].append(events.PeerExited(incarnation))
                 case events.OpenChannel(peer, [pool]):
                     node.channels[peer] = pool.addresses[0].data.decode(), node.transport
                     self.inboxes[name, "messager"].append(ChannelOpened(peer, node.transport))
-                case events.Allow(grant):
+                case events.AllowWrites(grant):
                     node.allowed.add(grant)
-                case events.Forbid(grant):
+                case events.ForbidWrites(grant):
                     node.allowed.discard(grant)
-                case events.HangUp(peer):
+                case events.Disconnect(peer):
                     self.cut((name, peer))
-                case events.Chore():
+                case events.WorkerTask():
                     node.chores.append(action)
                 case events.Exit():
                     node.wants_exit = True
@@ -338,13 +348,13 @@ class FakeCluster:
 
     def assert_idle(self):
         for node in self.nodes.values():
-            status = node.machine.status()
+            status = node.core.status()
             assert status.blocks.free + status.blocks.cached == status.blocks.total, status
             assert not status.host_blocks.held
-            assert status.room.sequences == node.info.limits.max_num_seqs
+            assert status.free_capacity.sequences == node.info.limits.max_num_seqs
             assert status.running == status.waiting == len(node.allowed) == 0
         for view in self.dispatcher.nodes.values():
-            assert view.unanswered == view.unanswered_blocks == view.backlog_tokens == 0
+            assert view.pending_sequences == view.pending_blocks == view.backlog_tokens == 0
 
     def _connect(self, caller, callee):
         self._streams += 1
@@ -366,14 +376,14 @@ class FakeCluster:
                 self._tell_router(peer, rest)
             case _:
                 for message in item:
-                    if isinstance(message, Done):
+                    if isinstance(message, CallReply):
                         self.answers[peer, message.number] = message.error
-                    if isinstance(message, Want):
-                        self._send("router", peer, [Upload(message.digest, message.digest)])
+                    if isinstance(message, MediaRequest):
+                        self._send("router", peer, [MediaUpload(message.digest, message.digest)])
                     else:
                         self.dispatcher.receive(peer, message)
         self.flush_router()
 
 
-def answer(job):
-    return [token.id for token in job.tokens]
+def answer(sequence):
+    return [token.id for token in sequence.tokens]

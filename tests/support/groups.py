@@ -6,20 +6,20 @@ from functools import partial
 
 from baton.core.addresses import LOOPBACK
 from baton.core.shard import Shard
-from baton.models.group import Group
-from baton.sharing import backends
+from baton.distributed import process_group
+from baton.distributed.tensor_parallel import TensorParallelGroup
 
 TIMEOUT = timedelta(seconds=120)
 
 
-def on_each_rank(size, work, divides_experts=False):
+def on_each_rank(size, work, expert_parallel=False):
     """Calls `work` with each rank's group, joined by gloo. Returns the results."""
-    master = backends.open_store(LOOPBACK, TIMEOUT)
+    master = process_group.open_store(LOOPBACK, TIMEOUT)
 
     def run(rank):
-        store = backends.reach_store(LOOPBACK, master.port, TIMEOUT)
-        connect = partial(backends.connect, store, rank=rank, size=size, gloo_host=LOOPBACK)
-        group = Group(Shard(rank, size, divides_experts), connect)
+        store = process_group.reach_store(LOOPBACK, master.port, TIMEOUT)
+        connect = partial(process_group.connect, store, rank=rank, size=size, gloo_host=LOOPBACK)
+        group = TensorParallelGroup(Shard(rank, size, expert_parallel), connect)
         group.connect()
         return work(group)
 

@@ -88,7 +88,7 @@ class Member(Server):
         super().__exit__()
 
 
-class Hosts(ExitStack):
+class MultiHostCluster(ExitStack):
     """Starts members without waiting for them, and ends them all with itself."""
 
     def __init__(self, model, redis, folder):
@@ -116,7 +116,7 @@ class Hosts(ExitStack):
         flags, prefix = self._recipes[name]
         self.add_node(name, f"{flags} {more_flags}", prefix)
 
-    def wait_until_whole(self):
+    def wait_until_ready(self):
         """Until every router has the latest process of every node, and no other."""
         wanted = {name: (node.process.pid, "ready") for name, node in self.nodes.items()}
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 
 from baton.core.errors import RequestError
-from baton.sandbox.child import blame
+from baton.sandbox.fork_server import set_current_field
 
 
 class Misbehaving:
@@ -15,7 +15,7 @@ class Misbehaving:
         return f"{self._greeting} {name}", os.getpid()
 
     def do(self, what: str) -> bytes:
-        blame("culprit")
+        set_current_field("culprit")
         match what:
             case "spin":
                 sum(range(1 << 62))  # in native code, which no Python signal handler interrupts

@@ -1,6 +1,6 @@
 """Runs a `ChoiceParser` over pieces of text, and joins its deltas as a client would."""
 
-from router.parsers.deltas import Arguments, CallStart, Content, Reasoning
+from router.outputs.events import Content, Reasoning, ToolCallArguments, ToolCallStart
 
 
 def parse(parser, pieces):
@@ -12,9 +12,9 @@ def parse(parser, pieces):
                 reasoning.append(text)
             case Content(text) if text:
                 content.append(text)
-            case CallStart(index, name) if index == len(calls):
+            case ToolCallStart(index, name) if index == len(calls):
                 calls.append((name, []))
-            case Arguments(index, text) if text and index == len(calls) - 1:
+            case ToolCallArguments(index, text) if text and index == len(calls) - 1:
                 calls[index][1].append(text)
             case _:
                 raise AssertionError(f"{delta} is empty or out of order")

@@ -11,21 +11,21 @@ from queue import SimpleQueue
 
 import torch
 
-from baton.core.pool import Plane, PoolSpec
+from baton.core.kv_transfer import ChannelOpened, KVTransfer
+from baton.core.pool_spec import LayerRegion, PoolSpec
 from baton.core.settings import Device
-from baton.core.shipping import ChannelOpened, Shipment
 from transfer.messager import CacheMessager
 from transfer.pool import allocate
 from transfer.tcp.transport import TcpTransport
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 from transfer.transports import TRANSPORTS
 
 TOKEN = "secret"
 
 
 def plain_pool(blocks, layers=3, first_head=0, heads=4, head_bytes=256):
-    planes = (Plane(layer, first_head, heads, head_bytes) for layer in range(layers))
-    return PoolSpec(blocks, tuple(planes))
+    regions = (LayerRegion(layer, first_head, heads, head_bytes) for layer in range(layers))
+    return PoolSpec(blocks, tuple(regions))
 
 
 class Rank:
@@ -34,7 +34,7 @@ class Rank:
         self._folder = tempfile.TemporaryDirectory()
         self._pool = pool = allocate(spec, Device(device), Path(self._folder.name))
         self.scramble()
-        site = Site(Device(device), **{"token": TOKEN} | site)
+        site = TransportConfig(Device(device), **{"token": TOKEN} | site)
         kinds = TRANSPORTS | {"staged": lambda *given: TcpTransport(*given, staged=True)}
         if not isinstance(transports, dict):
             transports = {name.replace("staged", "tcp"): kinds[name] for name in transports}
@@ -48,15 +48,15 @@ class Rank:
         noise = torch.frombuffer(bytearray(os.urandom(len(self._pool.data))), dtype=torch.uint8)
         self._pool.data.copy_(noise)
 
-    def planes(self):
-        """A copy of the pool: for each plane, [blocks, heads, head_bytes]."""
+    def regions(self):
+        """A copy of the pool: for each region, [blocks, heads, head_bytes]."""
         spec, data = self._pool.spec, self._pool.data.cpu().numpy().copy()
-        planes = []
-        for plane in spec.planes:
-            size = spec.num_blocks * plane.heads * plane.head_bytes
-            planes.append(data[:size].reshape(spec.num_blocks, plane.heads, plane.head_bytes))
+        regions = []
+        for region in spec.regions:
+            size = spec.num_blocks * region.heads * region.head_bytes
+            regions.append(data[:size].reshape(spec.num_blocks, region.heads, region.head_bytes))
             data = data[size:]
-        return planes
+        return regions
 
     def allow(self, grant, blocks):
         self._messager.allow(grant, blocks)
@@ -70,10 +70,10 @@ class Rank:
     def close(self):
         self._messager.close("peer")
 
-    def ship(self, sources, targets, grants=None, layers=None):
-        """Starts a shipment, with this many layers written already: by default, all."""
-        self._hook = self._messager.ship(
-            [Shipment(1, "peer", sources, targets, grants or (1,) * len(targets))]
+    def send_blocks(self, sources, targets, grants=None, layers=None):
+        """Starts a transfer, with this many layers written already: by default, all."""
+        self._hook = self._messager.send_blocks(
+            [KVTransfer(1, "peer", sources, targets, grants or (1,) * len(targets))]
         )
         self._hook.started()
         self.written(range(self._pool.spec.layers if layers is None else layers))

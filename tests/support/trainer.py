@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from baton.client import Cluster
 from baton.client.http import Caller
-from baton.sharing.conduits import _Broadcast
+from baton.distributed.weight_transports import BroadcastTransport
 
 
 def stop_after(buckets):
-    call, pass_on = Caller.__call__, _Broadcast.pass_on
+    call, pass_on = Caller.__call__, BroadcastTransport.pass_on
     calls, broadcasts = count(), count()
 
     def call_or_print(self, path, body=None):
@@ -32,7 +32,7 @@ def stop_after(buckets):
             Event().wait()
         pass_on(self, size_bytes)
 
-    Caller.__call__, _Broadcast.pass_on = call_or_print, pass_on_or_wait
+    Caller.__call__, BroadcastTransport.pass_on = call_or_print, pass_on_or_wait
 
 
 if __name__ == "__main__":

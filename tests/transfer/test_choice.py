@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from baton.core.errors import BatonError
+from baton.core.kv_transfer import ChannelOpened, TransferDone, TransferTimedOut
 from baton.core.settings import Device, TransferProtocol
-from baton.core.shipping import ChannelOpened, Shipped, Stuck
 from tests.support.ranks import plain_pool
 from transfer import nics, transports
-from transfer.errors import StuckError, TransferError
+from transfer.errors import TransferError, TransferTimeoutError
 from transfer.rdma import verbs_only
 from transfer.shm import ShmTransport
 from transfer.tcp.transport import ADDRESS, TcpTransport
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def offer(owner):
 
 
 def has_arrived(writer, owner):
-    pairs = zip(writer.planes(), owner.planes(), strict=True)
+    pairs = zip(writer.regions(), owner.regions(), strict=True)
     return all(np.array_equal(source[[0, 1]], target[[5, 2]]) for source, target in pairs)
 
 
@@ -39,12 +39,12 @@ def shm_that_fails_with(error):
             channel, lives = super().open(address, target), iter(range(1))
             plan = channel.plan
 
-            def send(shipment, *arguments):
+            def send(transfer, *arguments):
                 if next(lives, None) is None:
                     raise error
-                plan(shipment)(*arguments)
+                plan(transfer)(*arguments)
 
-            channel.plan = lambda shipment: lambda *arguments: send(shipment, *arguments)
+            channel.plan = lambda transfer: lambda *arguments: send(transfer, *arguments)
             return channel
 
     return {"shm": Failing, "tcp": TcpTransport}
@@ -63,7 +63,7 @@ def test_shm_is_taken_only_where_the_very_pool_can_be_opened(writer, owner, offe
     shm, tcp = offer.addresses
     writer.reset(plain_pool(4), ["shm", "tcp"])
     writer.open(replace(offer, addresses=(replace(shm, data=change(shm.data)), tcp)))
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
     assert writer.news() == ChannelOpened("peer", taken)
     assert writer.news().transport == taken
     assert has_arrived(writer, owner)
@@ -72,7 +72,7 @@ def test_shm_is_taken_only_where_the_very_pool_can_be_opened(writer, owner, offe
 def test_a_failure_at_run_time_moves_to_the_next_and_says_so(writer, owner, offer, caplog):
     writer.reset(plain_pool(4), shm_that_fails_with(TransferError("it broke")))
     writer.open(offer)
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
     assert [writer.news().transport for _ in range(3)] == ["shm", "tcp", "tcp"]
     assert has_arrived(writer, owner)
     assert "moving from shm to tcp: it broke" in caplog.text
@@ -80,49 +80,49 @@ def test_a_failure_at_run_time_moves_to_the_next_and_says_so(writer, owner, offe
 
 def test_a_stuck_write_is_not_sent_again_nor_called_ended(writer, owner, offer):
     ended = Event()
-    writer.reset(plain_pool(4), shm_that_fails_with(StuckError("it hangs", ended.wait)))
+    writer.reset(plain_pool(4), shm_that_fails_with(TransferTimeoutError("it hangs", ended.wait)))
     writer.open(offer)
-    writer.ship((0, 1), (5, 2))
-    assert writer.outcome() == Stuck(1, "it hangs")
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
+    assert writer.outcome() == TransferTimedOut(1, "it hangs")
+    writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome().transport == "tcp"
     ended.set()
-    assert writer.outcome() == Shipped(1, error="it hangs")
+    assert writer.outcome() == TransferDone(1, error="it hangs")
 
 
 @pytest.mark.parametrize(
     ("spec", "words"),
-    [(plain_pool(4), "it offers shm; this node has tcp"), (plain_pool(4, 2), "the same planes")],
+    [(plain_pool(4), "it offers shm; this node has tcp"), (plain_pool(4, 2), "the same regions")],
 )
 def test_a_named_transport_has_no_fallback(writer, offer, spec, words):
     writer.reset(spec, ["tcp"])
     writer.open(replace(offer, addresses=offer.addresses[:1]))
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
     assert words in writer.outcome().error
 
 
-def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_shipment(writer, offer, caplog):
+def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_transfer(writer, offer, caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         data = ADDRESS.pack(bytes(16), silent.getsockname()[1]) + b"127.0.0.1"
         writer.reset(plain_pool(4), ["tcp"], timeout_s=0.5)
         writer.open(replace(offer, addresses=(replace(offer.addresses[1], data=data),)))
         for _ in range(6):
-            writer.ship((0, 1), (5, 2))
+            writer.send_blocks((0, 1), (5, 2))
         assert all("it is silent" in writer.outcome().error for _ in range(6))
     assert caplog.text.count("tcp to a decode node failed") <= 3
 
 
-def test_a_stuck_trial_is_waited_for_once_and_fails_a_shipment_that_never_started(writer, offer):
+def test_a_stuck_trial_is_waited_for_once_and_fails_a_transfer_that_never_started(writer, offer):
     waits = Semaphore(0)
 
     class Hanging(ShmTransport):
         def open(self, address, target):
-            raise StuckError("it hangs", waits.release)
+            raise TransferTimeoutError("it hangs", waits.release)
 
     writer.reset(plain_pool(4), {"shm": Hanging})
     writer.open(offer)
-    writer.ship((0, 1), (5, 2))
-    assert writer.outcome() == Shipped(1, error="it hangs")
+    writer.send_blocks((0, 1), (5, 2))
+    assert writer.outcome() == TransferDone(1, error="it hangs")
     assert [waits.acquire(timeout=seconds) for seconds in (60, 60, 0.2)] == [True, True, False]
 
 
@@ -131,7 +131,7 @@ def test_shm_works_through_a_file_where_there_is_no_memfd(writer, monkeypatch):
     owner = type(writer)()
     writer.reset(plain_pool(4), ["shm"])
     writer.open(owner.reset(plain_pool(9), ["shm"]))
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome().error is None
     assert has_arrived(writer, owner)
 
@@ -139,9 +139,12 @@ def test_shm_works_through_a_file_where_there_is_no_memfd(writer, monkeypatch):
 def test_auto_leaves_out_what_is_missing_and_a_name_does_not(monkeypatch):
     monkeypatch.setattr(nics, "ports", lambda sysfs: [])  # whatever this machine has
     for device, best in ((Device.CPU, "shm"), (Device.CUDA, "ipc")):
-        assert transports.candidates(TransferProtocol.AUTO, Site(device, "")) == [best, "tcp"]
+        assert transports.candidates(TransferProtocol.AUTO, TransportConfig(device, "")) == [
+            best,
+            "tcp",
+        ]
     with pytest.raises(BatonError, match=r"rdma was asked for .* no active RDMA port"):
-        transports.candidates(TransferProtocol.RDMA, Site(Device.CPU, ""))
+        transports.candidates(TransferProtocol.RDMA, TransportConfig(Device.CPU, ""))
 
 
 @pytest.mark.parametrize(

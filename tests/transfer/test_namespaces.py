@@ -45,7 +45,7 @@ def unread_bytes(rank):
     return max(int(row.split()[4].partition(":")[2], 16) for row in rows)
 
 
-def test_a_link_cut_mid_layer_fails_that_shipment_and_writes_nothing_late(hosts):
+def test_a_link_cut_mid_layer_fails_that_transfer_and_writes_nothing_late(hosts):
     writer, owner = hosts
     handle = owner.reset(POOL, ["tcp"], host="192.0.2.2", timeout_s=120)
     writer.reset(POOL, ["tcp"], host="192.0.2.1", timeout_s=3)
@@ -53,16 +53,16 @@ def test_a_link_cut_mid_layer_fails_that_shipment_and_writes_nothing_late(hosts)
     assert writer.news().transport == "tcp"
     first, second = tuple(range(0, 64, 2)), tuple(range(1, 64, 2))
     owner.allow(1, first)
-    source, before = writer.planes(), owner.planes()
+    source, before = writer.regions(), owner.regions()
 
     owner.process.send_signal(signal.SIGSTOP)  # so that the layer cannot pass before the cut
-    writer.ship(first, first)
+    writer.send_blocks(first, first)
     eventually(lambda: unread_bytes(owner) > 10_000)
     ip(f"-n {FAR} link set wire down")
     owner.process.send_signal(signal.SIGCONT)
     assert "the connection failed" in writer.outcome().error
     owner.forbid(1)
-    expected = owner.planes()
+    expected = owner.regions()
     assert np.array_equal(expected[0][0, 0, :1000], source[0][0, 0, :1000])
     assert np.array_equal(expected[0][62], before[0][62])
 
@@ -75,8 +75,8 @@ def test_a_link_cut_mid_layer_fails_that_shipment_and_writes_nothing_late(hosts)
         )
     )
     owner.allow(2, second)
-    writer.ship(second, second, (2,) * 32)
+    writer.send_blocks(second, second, (2,) * 32)
     assert writer.outcome().error is None
-    for plane, sent in zip(expected, source, strict=True):
-        plane[second,] = sent[second,]
-    assert all(map(np.array_equal, owner.planes(), expected))
+    for region, sent in zip(expected, source, strict=True):
+        region[second,] = sent[second,]
+    assert all(map(np.array_equal, owner.regions(), expected))

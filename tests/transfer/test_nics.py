@@ -4,10 +4,10 @@ import pytest
 
 from baton.core.settings import Device
 from baton_cli.doctor import host as doctor
-from baton_cli.doctor.report import Verdict
+from baton_cli.doctor.report import Severity
 from transfer import nics
 from transfer.errors import TransferError
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 GPU = "0000:9b:00.0"
 FAR, NEAR, NEAREST = "root0/switch0", "root1/switch1", "root1/switch2"
@@ -50,7 +50,7 @@ class Host:
         return nics.choose(wanted, gpu, self.sysfs)
 
     def examine(self):
-        return doctor.rdma(Site(Device.CPU, ""), self.sysfs)
+        return doctor.rdma(TransportConfig(Device.CPU, ""), self.sysfs)
 
     def _link(self, link, target):
         (self.sysfs / target).mkdir(parents=True, exist_ok=True)
@@ -113,5 +113,5 @@ def test_a_nic_that_nixl_can_drive_comes_first_whatever_its_name(host):
 def test_the_doctor_says_why_a_nic_is_of_no_use(host, nic, remedy):
     host.add("nic0", NEAR, **nic)
     finding = host.examine()
-    assert finding.verdict is Verdict.NOTE
+    assert finding.verdict is Severity.NOTE
     assert remedy in finding.remedy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.sharing import cuda_driver
+from baton.distributed import cuda_driver
 from tests.support.ranks import plain_pool
 
 FAR = UUID(int=1)
@@ -50,8 +50,8 @@ def test_auto_takes_the_next_transport_and_says_why(writer, owner, far_gpu, capl
     far_gpu()
     moved = replace(ipc, data=ipc.data.replace(near.bytes, FAR.bytes, 1))
     writer.open(replace(offer, addresses=(moved, tcp)))
-    writer.ship((0, 1), (5, 2))
+    writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome().transport == "tcp"
     assert f"moving from ipc to tcp: GPU-{near} has no peer access" in caplog.text
-    for source, target in zip(writer.planes(), owner.planes(), strict=True):
+    for source, target in zip(writer.regions(), owner.regions(), strict=True):
         assert np.array_equal(source[[0, 1]], target[[5, 2]])

@@ -11,9 +11,9 @@ from tests.support.ranks import TOKEN, plain_pool
 from transfer.errors import TransferError
 from transfer.tcp import frames
 from transfer.tcp.transport import ADDRESS, connect
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
-SIZE = 1024  # of a block in one plane
+SIZE = 1024  # of a block in one region
 KINDS = [("tcp", "cpu"), ("staged", "cpu"), pytest.param(("tcp", "cuda"), marks=pytest.mark.gpu)]
 
 
@@ -27,11 +27,11 @@ def address(request, owner):
 
 
 def enter(address, token=TOKEN):
-    return connect(address, Site(Device.CPU, token))
+    return connect(address, TransportConfig(Device.CPU, token))
 
 
-def frame(grants, blocks, planes=range(1), offset=0, size=SIZE):
-    return frames.Frame(planes, offset, size, np.array(grants), np.array(blocks)).to_bytes()
+def frame(grants, blocks, regions=range(1), offset=0, size=SIZE):
+    return frames.Frame(regions, offset, size, np.array(grants), np.array(blocks)).to_bytes()
 
 
 def is_closed(connection):
@@ -45,8 +45,8 @@ BAD = {
     "huge count": frames.HEADER.pack(0, 1, 0, SIZE, 2**32 - 1),
     "huge size": frame([1], [2], size=2**32 - 1),
     "past the block's end": frame([1], [2], offset=1),
-    "no such plane": frame([1], [2], planes=range(2, 4)),
-    "no planes": frame([1], [2], planes=range(0)),
+    "no such region": frame([1], [2], regions=range(2, 4)),
+    "no regions": frame([1], [2], regions=range(0)),
     "outside the pool": frame([1], [9]),
     "negative block": frame([1], [-1]),
     "another grant's block": frame([1, 1], [2, 4]),
@@ -56,7 +56,7 @@ BAD = {
 
 @pytest.mark.parametrize("kind", BAD)
 def test_a_bad_frame_closes_that_connection_and_nothing_else(owner, address, kind):
-    before = owner.planes()
+    before = owner.regions()
     with enter(address) as good, enter(address) as bad:
         with suppress(OSError):
             bad.sendall(BAD[kind] + bytes(4 * SIZE))
@@ -64,7 +64,7 @@ def test_a_bad_frame_closes_that_connection_and_nothing_else(owner, address, kin
         good.sendall(frame([2], [4]) + b"g" * SIZE)
         assert good.recv(1) == frames.ACK
     before[0][4] = ord("g")
-    assert all(map(np.array_equal, owner.planes(), before))
+    assert all(map(np.array_equal, owner.regions(), before))
 
 
 @pytest.mark.parametrize("length", [7, 25, 100])
@@ -81,12 +81,12 @@ def test_a_stranger_gets_no_further_than_the_challenge(owner, address):
         enter(address, token="wrong")
     with pytest.raises(TransferError, match="did not let us in"):
         enter(bytes(16) + address[16:])  # meant for an earlier pool at the same port
-    before = owner.planes()
+    before = owner.regions()
     with socket.create_connection(("127.0.0.1", ADDRESS.unpack_from(address)[1])) as stranger:
         frames.read_exactly(stranger, frames.CHALLENGE_BYTES)
         stranger.sendall(frame([1], [2]) + bytes(SIZE))
         assert is_closed(stranger)
-    assert all(map(np.array_equal, owner.planes(), before))
+    assert all(map(np.array_equal, owner.regions(), before))
 
 
 def test_a_grant_is_cut_off_mid_block_and_its_neighbour_still_lands(owner, address):
@@ -94,8 +94,8 @@ def test_a_grant_is_cut_off_mid_block_and_its_neighbour_still_lands(owner, addre
         connection.sendall(frame([1, 1, 2], [2, 3, 4]) + b"a" * (SIZE // 2))
         owner.forbid(1)
         owner.allow(3, (2, 3))  # the blocks have a new owner at once
-        expected = owner.planes()
+        expected = owner.regions()
         connection.sendall(b"b" * (SIZE + SIZE // 2) + b"c" * SIZE)
         assert connection.recv(1) == frames.ACK
     expected[0][4] = ord("c")
-    assert all(map(np.array_equal, owner.planes(), expected))
+    assert all(map(np.array_equal, owner.regions(), expected))

@@ -6,18 +6,20 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from baton.core import handshakes
 from baton.core.settings import Device
+from baton.wire import sockets
 from tests.support.ranks import TOKEN, plain_pool
 from transfer.pool import allocate
 from transfer.tcp import frames
 from transfer.tcp.receiver import Receiver
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 
 def receiver(folder, timeout_s):
     pool = allocate(plain_pool(2), Device.CPU, folder)
-    return closing(Receiver(pool, Site(Device.CPU, TOKEN, timeout_s=timeout_s), staged=False))
+    return closing(
+        Receiver(pool, TransportConfig(Device.CPU, TOKEN, timeout_s=timeout_s), staged=False)
+    )
 
 
 def test_a_trickled_proof_gets_no_more_time(tmp_path):
@@ -34,7 +36,7 @@ def test_a_trickled_proof_gets_no_more_time(tmp_path):
 
 
 def test_silent_callers_make_way_for_a_peer(tmp_path, monkeypatch):
-    monkeypatch.setattr(handshakes, "MAX_PENDING", 2)
+    monkeypatch.setattr(sockets, "MAX_PENDING", 2)
     with receiver(tmp_path, timeout_s=3600) as listening, ExitStack() as stack:
         callers = []
         for _ in range(3):

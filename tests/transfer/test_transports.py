@@ -6,8 +6,8 @@ from queue import Empty
 import numpy as np
 import pytest
 
-from baton.core.pool import Plane, PoolSpec
-from baton.core.shipping import ChannelOpened, Shipped
+from baton.core.kv_transfer import ChannelOpened, TransferDone
+from baton.core.pool_spec import LayerRegion, PoolSpec
 from tests.support.ranks import RemoteRank, plain_pool
 
 SOURCES, TARGETS = (0, 1, 2, 9, 5, 4), (7, 8, 3, 0, 11, 10)
@@ -23,11 +23,13 @@ ROUTES = [
 
 def with_scales(blocks, first_head, heads):
     sizes = [(layer, size) for size in (128, 6) for layer in range(2)]
-    return PoolSpec(blocks, tuple(Plane(layer, first_head, heads, size) for layer, size in sizes))
+    return PoolSpec(
+        blocks, tuple(LayerRegion(layer, first_head, heads, size) for layer, size in sizes)
+    )
 
 
 def with_drafter(blocks):
-    return PoolSpec(blocks, (*plain_pool(blocks).planes, Plane(3, 0, 2, 48)))
+    return PoolSpec(blocks, (*plain_pool(blocks).regions, LayerRegion(3, 0, 2, 48)))
 
 
 POOLS = {
@@ -62,28 +64,28 @@ def connect(request, writer, owner):
 def test_scattered_blocks_arrive_and_no_other_byte_changes(connect, writer, owner, kind):
     source_spec, target_spec = POOLS[kind]
     connect(source_spec, target_spec)
-    expected = owner.planes()
-    planes = zip(source_spec.planes, target_spec.planes, writer.planes(), expected, strict=True)
-    for ours, theirs, source, target in planes:
+    expected = owner.regions()
+    regions = zip(source_spec.regions, target_spec.regions, writer.regions(), expected, strict=True)
+    for ours, theirs, source, target in regions:
         for head in range(theirs.first_head, theirs.first_head + theirs.heads):
             if 0 <= head - ours.first_head < ours.heads:
                 target[TARGETS, head - theirs.first_head] = source[SOURCES, head - ours.first_head]
 
-    writer.ship(SOURCES, TARGETS)
+    writer.send_blocks(SOURCES, TARGETS)
     shipped = writer.outcome()
     assert (shipped.error, len(shipped.layers)) == (None, source_spec.layers)
-    assert all(map(np.array_equal, owner.planes(), expected))
+    assert all(map(np.array_equal, owner.regions(), expected))
 
 
 def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):
     connect(plain_pool(11), plain_pool(13))
-    writer.ship(SOURCES, TARGETS, layers=2)
+    writer.send_blocks(SOURCES, TARGETS, layers=2)
     with pytest.raises(Empty):
         writer.news(timeout_s=0.2)
     writer.scramble()
     writer.written([2])
     shipped = writer.outcome()
-    assert np.array_equal(owner.planes()[2][TARGETS,], writer.planes()[2][SOURCES,])
+    assert np.array_equal(owner.regions()[2][TARGETS,], writer.regions()[2][SOURCES,])
     assert all(layer.computed_ms <= layer.sent_ms for layer in shipped.layers)
 
 
@@ -91,9 +93,9 @@ def test_more_pieces_than_one_system_call_takes(connect, writer, owner):
     connect(*[plain_pool(5001, 2, heads=1, head_bytes=64)] * 2)
     sources, targets = tuple(range(0, 5000, 2)), tuple(range(4999, 0, -2))
     owner.allow(2, targets)
-    writer.ship(sources, targets, (2,) * 2500)
+    writer.send_blocks(sources, targets, (2,) * 2500)
     assert writer.outcome().error is None
-    assert np.array_equal(owner.planes()[1][targets,], writer.planes()[1][sources,])
+    assert np.array_equal(owner.regions()[1][targets,], writer.regions()[1][sources,])
 
 
 @pytest.mark.parametrize("transport", ["tcp", pytest.param("rdma", marks=pytest.mark.rdma)])
@@ -102,9 +104,9 @@ def test_a_write_to_a_dead_peer_fails_and_ends(writer, transport):
         writer.reset(plain_pool(11), [transport])
         writer.open(doomed.reset(plain_pool(13), [transport]))
         assert writer.news().transport == transport
-    writer.ship(SOURCES, TARGETS)
+    writer.send_blocks(SOURCES, TARGETS)
     shipped = writer.outcome()
-    assert isinstance(shipped, Shipped)
+    assert isinstance(shipped, TransferDone)
     assert shipped.error
     writer.close()
 
@@ -115,6 +117,6 @@ def test_an_address_that_is_nonsense_is_an_error(writer, owner, route):
     handle = owner.reset(plain_pool(13), [transport], device)
     writer.reset(plain_pool(11), [transport], device)
     writer.open(replace(handle, addresses=(replace(handle.addresses[0], data=b"nonsense"),)))
-    writer.ship(SOURCES, TARGETS)
+    writer.send_blocks(SOURCES, TARGETS)
     assert writer.outcome().error
     writer.close()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.core.messages import Abort, Message, Submit
-from baton.core.packed import PackedIds, pack
+from baton.core.packed_ids import PackedIds, pack
 from baton.core.request import Request, SamplingParams
 from baton.wire import codec, node_pb2
 

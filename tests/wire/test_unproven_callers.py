@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from baton.node.crew.line import Line
+from baton.node.executor.channel import WorkerChannel
 from baton.wire import streams
 from baton.wire.credentials import Credentials
 
@@ -61,7 +61,7 @@ def test_a_connection_with_no_call_is_closed_and_a_quiet_stream_is_not(monkeypat
 
 def test_a_trickle_does_not_prolong_a_ranks_handshake():
     ours, theirs = socket.socketpair()
-    line = Line(ours, "a caller")
+    line = WorkerChannel(ours, "a caller")
     with theirs, ThreadPoolExecutor(1) as pool:
         proving = pool.submit(line.authenticate, "secret", is_first=True, timeout_s=0.1)
         theirs.recv(1000)

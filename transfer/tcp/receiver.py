@@ -12,13 +12,12 @@ from threading import Thread
 import numpy as np
 
 from baton import _native
-from baton.core.addresses import listen
-from baton.core.handshakes import PendingHandshakes
+from baton.wire.sockets import PendingHandshakes, listen
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp import frames
 from transfer.tcp.staging import Stage, StagedInlet
-from transfer.transport import Site
+from transfer.transport import TransportConfig
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ _JOIN_S = 5.0
 
 
 class Receiver:
-    def __init__(self, pool: Pool, site: Site, staged: bool) -> None:
+    def __init__(self, pool: Pool, site: TransportConfig, staged: bool) -> None:
         self._pool = pool
         self._site = site
         self._gate = _native.Gate()
@@ -103,7 +102,7 @@ class Receiver:
 
     def _receive(self, connection: socket.socket, stage: Stage | None) -> None:
         frame = frames.Frame.read(connection, self._pool.spec)
-        rows = self._pool.rows(frame.planes, frame.offset, frame.size)
+        rows = self._pool.rows(frame.regions, frame.offset, frame.size)
         descriptor, timeout_s = connection.fileno(), self._site.timeout_s
         if stage and self._inlet:
             self._gate.in_force(frame.grants, frame.blocks)  # refuse a bad frame before any of it

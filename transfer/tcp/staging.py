@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton import _native
-from baton.kernels.blocks import copy_blocks
-from baton.kernels.marks import Mark, mark
+from baton.kernels.block_copy import copy_blocks
+from baton.kernels.events import DeviceEvent, record_event
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp.frames import Frame
@@ -30,7 +30,7 @@ def _block_ids(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...
 
 
 class _Turn(NamedTuple):
-    rows: Tensor  # of one plane of the pool
+    rows: Tensor  # of one region of the pool
     share: slice  # of the frame's blocks
     buffer: Tensor  # [1, blocks in the share, size]
 
@@ -45,7 +45,7 @@ class Stage:
     def __init__(self, pool: Pool, timeout_s: float) -> None:
         self._device = pool.data.device
         self._timeout_s = timeout_s
-        size_bytes = max(BUFFER_BYTES, *(plane.block_bytes for plane in pool.spec.planes))
+        size_bytes = max(BUFFER_BYTES, *(region.block_bytes for region in pool.spec.regions))
         try:
             both = torch.empty(2, size_bytes, dtype=torch.uint8, pin_memory=pool.data.is_cuda)
         except RuntimeError as error:
@@ -54,7 +54,7 @@ class Stage:
 
     def send(self, socket: int, rows: Tensor, blocks: NDArray[np.int32]) -> None:
         sources, places = _block_ids(self._device, blocks.tolist(), range(len(blocks)))
-        gathered: list[tuple[_Turn, Mark]] = []
+        gathered: list[tuple[_Turn, DeviceEvent]] = []
 
         def flush() -> None:
             turn, done = gathered.pop(0)
@@ -63,14 +63,14 @@ class Stage:
 
         for turn in self._turns(rows, len(blocks)):
             copy_blocks(turn.rows, turn.buffer, sources[turn.share], places[: turn.buffer.shape[1]])
-            gathered.append((turn, mark(self._device)))
+            gathered.append((turn, record_event(self._device)))
             if len(gathered) == len(self._buffers):
                 flush()
         while gathered:
             flush()
 
     def receive(self, socket: int, rows: Tensor, frame: Frame, inlet: "StagedInlet") -> None:
-        scattered: list[Mark] = []
+        scattered: list[DeviceEvent] = []
         try:
             for turn in self._turns(rows, len(frame.blocks)):
                 if len(scattered) == len(self._buffers):
@@ -85,12 +85,12 @@ class Stage:
     def _turns(self, rows: Tensor, count: int) -> Iterator[_Turn]:
         size = rows.shape[2]
         most = len(self._buffers[0]) // size
-        for plane in rows.split(1):
+        for region in rows.split(1):
             for first in range(0, count, most):
                 self._buffers.reverse()
                 blocks = min(most, count - first)
                 buffer = self._buffers[0][: blocks * size].view(1, blocks, size)
-                yield _Turn(plane, slice(first, first + blocks), buffer)
+                yield _Turn(region, slice(first, first + blocks), buffer)
 
 
 class StagedInlet:
@@ -101,17 +101,17 @@ class StagedInlet:
         self._gate = gate
         self._stream = torch.cuda.Stream(priority=-1) if pool.data.is_cuda else None
         self._lock = Lock()
-        self._latest: Mark | None = None
+        self._latest: DeviceEvent | None = None
 
     def scatter(
         self, buffer: Tensor, rows: Tensor, grants: NDArray[np.uint64], blocks: NDArray[np.int32]
-    ) -> Mark:
+    ) -> DeviceEvent:
         with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
             [places] = self._gate.in_force(grants, blocks).nonzero()
             if len(places):
                 route = _block_ids(self._device, places.tolist(), blocks[places].tolist())
                 copy_blocks(buffer, rows, *route)
-            self._latest = mark(self._device)
+            self._latest = record_event(self._device)
             return self._latest
 
     def drain(self) -> None:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from baton import _native
-from baton.core.pool import PoolSpec, Strip
-from baton.core.shipping import Shipment
-from baton.kernels.marks import Mark
+from baton.core.kv_transfer import KVTransfer
+from baton.core.pool_spec import PoolSpec, Segment
+from baton.kernels.events import DeviceEvent
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp import frames
 from transfer.tcp.receiver import Receiver, tune
 from transfer.tcp.staging import Stage
-from transfer.transport import Channel, Send, Site, Transport
+from transfer.transport import Channel, Send, Transport, TransportConfig
 
 ADDRESS = struct.Struct("<16sH")  # the pool's id and port; the host follows
 
@@ -23,7 +23,7 @@ ADDRESS = struct.Struct("<16sH")  # the pool's id and port; the host follows
 class TcpTransport(Transport):
     can_cut_off = True
 
-    def __init__(self, pool: Pool, site: Site, staged: bool = False) -> None:
+    def __init__(self, pool: Pool, site: TransportConfig, staged: bool = False) -> None:
         """A GPU pool is always staged."""
         self._pool = pool
         self._site = site
@@ -46,7 +46,7 @@ class TcpTransport(Transport):
         return _TcpChannel(self._pool, connect(address, self._site), stage, self._site.timeout_s)
 
 
-def connect(address: bytes, site: Site) -> socket.socket:
+def connect(address: bytes, site: TransportConfig) -> socket.socket:
     try:
         pool_id, port = ADDRESS.unpack_from(address)
         host = address[ADDRESS.size :].decode()
@@ -74,23 +74,23 @@ class _TcpChannel(Channel):
         self._stage = stage
         self._timeout_s = timeout_s
 
-    def plan(self, shipment: Shipment) -> Send:
-        sources, targets = np.array((shipment.sources, shipment.targets), np.int32)
-        grants = np.array(shipment.grants, np.uint64)
+    def plan(self, transfer: KVTransfer) -> Send:
+        sources, targets = np.array((transfer.sources, transfer.targets), np.int32)
+        grants = np.array(transfer.grants, np.uint64)
         connection, descriptor = self._connection, self._connection.fileno()
 
-        def send(strips: Sequence[Strip], after: Mark) -> None:
+        def send(segments: Sequence[Segment], after: DeviceEvent) -> None:
             after.wait()
             try:
-                for planes, source_offset, target_offset, size in strips:
-                    frame = frames.Frame(planes, target_offset, size, grants, targets)
+                for regions, source_offset, target_offset, size in segments:
+                    frame = frames.Frame(regions, target_offset, size, grants, targets)
                     connection.sendall(frame.to_bytes())
-                    rows = self._pool.rows(planes, source_offset, size)
+                    rows = self._pool.rows(regions, source_offset, size)
                     if self._stage:
                         self._stage.send(descriptor, rows, sources)
                     else:
                         _native.send_rows(descriptor, rows.numpy(), sources, self._timeout_s)
-                frames.read_exactly(connection, len(strips) * len(frames.ACK))
+                frames.read_exactly(connection, len(segments) * len(frames.ACK))
             except OSError as error:
                 raise TransferError(f"the connection failed: {error}") from error
 

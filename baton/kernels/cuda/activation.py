@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 
 _TILE = 1024
 
 
 @triton.jit
 def _silu_mul(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
-    follow()
+    pdl_wait()
     tiles = tl.cdiv(SIZE, TILE)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -24,7 +24,5 @@ def _silu_mul(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, TILE: tl.c
 def silu_mul(gate_up: Tensor) -> Tensor:
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    _silu_mul[tokens * triton.cdiv(size, _TILE),](
-        out, gate_up, size, _TILE, launch_pdl=LAUNCHES_EARLY
-    )
+    _silu_mul[tokens * triton.cdiv(size, _TILE),](out, gate_up, size, _TILE, launch_pdl=USE_PDL)
     return out

@@ -5,29 +5,29 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from baton.kernels.batch import DENSE_LENGTHS, PagedBatch
-from baton.kernels.cuda.chunk_attention import attend_chunks
-from baton.kernels.cuda.early_launch import IS_HOPPER_OR_LATER
-from baton.kernels.cuda.short_attention import attend_shorts
-from baton.kernels.cuda.softmax_tile import Shape, shape_of
+from baton.kernels.cuda.decode_attention import attend_shorts
+from baton.kernels.cuda.online_softmax import Shape, shape_of
+from baton.kernels.cuda.pdl import IS_HOPPER_OR_LATER
+from baton.kernels.cuda.prefill_attention import attend_chunks
+from baton.kernels.metadata import CUDNN_PREFILL_LENGTHS, AttentionMetadata
 
 
-def paged_attention(qkv: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+def paged_attention(qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
     shape = shape_of(qkv, cache)
     out = qkv.new_empty(len(qkv), shape.heads, shape.dim)
-    if batch.most_short:
+    if batch.max_short_spans:
         attend_shorts(out, qkv, cache, batch, shape)
     if batch.chunks is None:
-        if len(qkv) > batch.short_size:
+        if len(qkv) > batch.short_span_len:
             attend_chunks(out, qkv, cache, batch, shape, range(len(batch.rows)), 0)
         return out
 
     # cuDNN takes the start of each long prompt. One launch takes all from there to the next such.
     first, skipped, token = 0, 0, len(qkv) - sum(size for size, _ in batch.chunks)
     for chunk, (size, length) in enumerate(batch.chunks):
-        if size == length and size >= DENSE_LENGTHS[0] and _has_cudnn(qkv.dtype, shape.dim):
+        if size == length and size >= CUDNN_PREFILL_LENGTHS[0] and _has_cudnn(qkv.dtype, shape.dim):
             attend_chunks(out, qkv, cache, batch, shape, range(first, chunk), skipped)
-            first, skipped = chunk, max(n for n in DENSE_LENGTHS if n <= size)
+            first, skipped = chunk, max(n for n in CUDNN_PREFILL_LENGTHS if n <= size)
             dense = _attend_densely(qkv[token : token + skipped], shape)
             if skipped == len(qkv):
                 return dense.contiguous()

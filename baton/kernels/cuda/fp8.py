@@ -1,11 +1,11 @@
-"""Scaled e4m3: a product's inputs, and an fp8 pool as `baton.kernels.cache` lays it out."""
+"""Scaled e4m3: a product's inputs, and an fp8 pool as `baton.kernels.kv_layout` lays it out."""
 
 import triton
 import triton.language as tl
 
-from baton.kernels import cache
+from baton.kernels import kv_layout
 
-FP8_MAX = tl.constexpr(cache.FP8_MAX)
+FP8_MAX = tl.constexpr(kv_layout.FP8_MAX)
 _LEAST_SCALE = tl.constexpr(2.0**-100)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Two pairs of e4m3 become their first halves and their second halves, in float16.

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
-from baton.kernels.cuda.fp8_inputs import rounded
-from baton.kernels.matrix import Fp8Inputs, Fp8Matrix, Inputs
+from baton.kernels.cuda.fp8_activations import quantize_per_token
+from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.fp8_types import Activations, Fp8Activations, Fp8Weight
 
 _FEW_TOKENS = 128  # with more, torch's product takes what it can
 _BAND = tl.constexpr(16)  # tiles of tokens that take the weights in turn, while those are in L2
@@ -124,7 +124,7 @@ def _product(
     first = (top + in_band % height).to(tl.int64) * TOKENS
     tile, read = in_band // height, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
-    follow()
+    pdl_wait()
     if x_scales is not None:
         token_scale = tl.load(x_scales + token, token < tokens, 0.0)
     total, at = multiply(x + read * T.inputs, read < tokens, weights, scales, tile, T)
@@ -135,12 +135,19 @@ def _product(
     tl.store(out + token * T.outputs + at, total, (token < tokens) & (at < T.outputs))
 
 
-def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned: int) -> Tensor:
+def fp8_linear(
+    x: Activations, weight: Fp8Weight, bias: Tensor | None = None, **tuned: int
+) -> Tensor:
     """`tuned` replaces fields of the tiling."""
-    x = rounded(x) if isinstance(x, Tensor) and weight.rounds_inputs else x
+    x = quantize_per_token(x) if isinstance(x, Tensor) and weight.rounds_inputs else x
     tokens, (outputs, inputs) = len(x), weight.data.shape
-    if isinstance(x, Fp8Inputs) and not tuned and tokens > _FEW_TOKENS and _suits_torch(x, weight):
-        return by_torch(x, weight, bias)
+    if (
+        isinstance(x, Fp8Activations)
+        and not tuned
+        and tokens > _FEW_TOKENS
+        and _suits_torch(x, weight)
+    ):
+        return torch_scaled_mm(x, weight, bias)
     data, x_scales = data_and_scales(x)
     # Each kernel's range of tokens is so wide that a node's warm-up, which halves them, meets it.
     in_tile = 8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _FEW_TOKENS else 128
@@ -159,23 +166,23 @@ def fp8_linear(x: Inputs, weight: Fp8Matrix, bias: Tensor | None = None, **tuned
         tiling.output_tiles,
         tiling,
         num_warps=tiling.warps,
-        launch_pdl=LAUNCHES_EARLY,
+        launch_pdl=USE_PDL,
     )
     return out
 
 
-def data_and_scales(x: Inputs) -> tuple[Tensor, Tensor | None]:
-    return (x.data, x.scales) if isinstance(x, Fp8Inputs) else (x, None)
+def data_and_scales(x: Activations) -> tuple[Tensor, Tensor | None]:
+    return (x.data, x.scales) if isinstance(x, Fp8Activations) else (x, None)
 
 
-def by_torch(x: Fp8Inputs, weight: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+def torch_scaled_mm(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor:
     """It takes scales of [tokens, 1] and [1, outputs], and sizes that are multiples of 16."""
     return torch._scaled_mm(
         x.data, weight.data.T, x.scales, weight.scales, bias, out_dtype=x.dtype, use_fast_accum=True
     )
 
 
-def _suits_torch(x: Fp8Inputs, weight: Fp8Matrix) -> bool:
+def _suits_torch(x: Fp8Activations, weight: Fp8Weight) -> bool:
     return (
         x.dtype is torch.bfloat16
         and len(weight.scales) == 1

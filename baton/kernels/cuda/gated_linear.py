@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from baton.kernels.matrix import Fp8Inputs, Fp8Matrix
+from baton.kernels.fp8_types import Fp8Activations, Fp8Weight
 
 # In bfloat16, as fast on an H100 as cuBLAS's product alone. It takes 180 KB of shared memory.
 _TOKENS, _OUTPUTS, _INPUT_BYTES = 128, 128, 128
@@ -48,7 +48,7 @@ def _gated_linear(
         out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
 
 
-def pays(x: Tensor, weight: Tensor) -> bool:
+def should_fuse(x: Tensor, weight: Tensor) -> bool:
     return (
         len(x) >= _FEWEST_TOKENS
         and x.element_size() <= 2
@@ -61,7 +61,7 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _launch(x, weight, None, None, x.dtype)
 
 
-def fp8_gated_linear(x: Fp8Inputs, weight: Fp8Matrix) -> Tensor:
+def fp8_gated_linear(x: Fp8Activations, weight: Fp8Weight) -> Tensor:
     """For a weight with one scale a row."""
     return _launch(x.data, weight.data, x.scales, weight.scales, x.dtype)
 

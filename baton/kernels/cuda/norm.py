@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda import fp8
-from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def add_and_norm(
     inside = column < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + column
     scale = tl.load(weight + column, inside).to(tl.float32)
-    follow()
+    pdl_wait()
     x = tl.load(residual + at, inside, 0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
@@ -43,5 +43,5 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
     padded = triton.next_power_of_2(size)
     warps = min(max(padded // 512, 1), 16)
     given = residual, update, weight, eps, size, padded
-    add_and_norm[tokens,](out, None, *given, num_warps=warps, launch_pdl=LAUNCHES_EARLY)
+    add_and_norm[tokens,](out, None, *given, num_warps=warps, launch_pdl=USE_PDL)
     return out

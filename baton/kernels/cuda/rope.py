@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import HeadNorm, PagedBatch
-from baton.kernels.cache import block_size_of, is_fp8
 from baton.kernels.cuda import fp8
-from baton.kernels.cuda.early_launch import LAUNCHES_EARLY, follow
+from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.kv_layout import block_size_of, is_fp8
+from baton.kernels.metadata import AttentionMetadata, QKNorm
 
 _HEAD_TILE = 16
 
@@ -32,7 +32,7 @@ def _rotate_and_store(
     HEAD_TILE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    follow()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     d = tl.arange(0, PADDED_HALF)[None, :]
@@ -86,8 +86,8 @@ def rotate_and_store(
     qkv: Tensor,
     cos_sin: Tensor,
     cache: Tensor,
-    batch: PagedBatch,
-    norm: HeadNorm | None,
+    batch: AttentionMetadata,
+    norm: QKNorm | None,
     interleaved: bool = False,
 ) -> None:
     tokens, all_heads, dim = qkv.shape
@@ -97,7 +97,7 @@ def rotate_and_store(
         cos_sin,
         cache,
         batch.positions,
-        batch.slots,
+        batch.slot_mapping,
         *(norm or (None, None, 0.0)),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
@@ -108,5 +108,5 @@ def rotate_and_store(
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         HEAD_TILE=_HEAD_TILE,
         INTERLEAVED=interleaved,
-        launch_pdl=LAUNCHES_EARLY,
+        launch_pdl=USE_PDL,
     )

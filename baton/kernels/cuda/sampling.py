@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.batch import NO_TOKEN, SamplingBatch
+from baton.kernels.metadata import NO_TOKEN, SamplingMetadata
 
 _INF = tl.constexpr(float("inf"))
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
@@ -131,7 +131,7 @@ def _sample(
     tl.store(out + row, tl.where(is_finite, token, _NO_TOKEN))
 
 
-def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
+def sample(logits: Tensor, params: SamplingMetadata) -> Tensor:
     rows, vocab = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     tile = min(8192, triton.next_power_of_2(vocab))

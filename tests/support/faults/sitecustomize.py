@@ -39,20 +39,20 @@ def slow_down(runner):
     runner.launch = launch
 
 
-def let_ranks_share_a_card(layout):
+def let_ranks_share_a_card(module):
     from dataclasses import replace
 
     from baton.core.settings import DistributedBackend
 
-    original = layout._share_out
-    layout._share_out = lambda nodes, survey, engine: original(
+    original = module._share_out
+    module._share_out = lambda nodes, survey, engine: original(
         nodes, survey, replace(engine, distributed_backend=DistributedBackend.GLOO)
     )
 
 
-def hold_runner_and_fail(plant):
+def hold_runner_and_fail(worker):
     """A file named `bad sleep` makes one rank's sleep fail, with its runner still in use."""
-    original, held = plant._take_down, []
+    original, held = worker._take_down, []
 
     def fail():
         raise RuntimeError("a transport would not close")
@@ -61,49 +61,53 @@ def hold_runner_and_fail(plant):
         with suppress(FileNotFoundError):
             Path(os.environ["STOP_AT"], "bad sleep").unlink()
             held.append(self.runner)
-            self.messager.shut = fail
+            self.messager.shutdown = fail
         original(self)
 
-    plant._take_down = take_down
+    worker._take_down = take_down
 
 
 if "NCCL_ON_ONE_CARD" in os.environ:
     os.environ.update(NCCL_HOSTID=f"process-{os.getpid()}", NCCL_SOCKET_IFNAME="lo")
     if "serve" in sys.orig_argv:
-        from baton_cli import layout
+        from baton_cli.launch import device_assignment
 
-        let_ranks_share_a_card(layout)
-    elif "baton_cli.children.rank" in sys.orig_argv:
+        let_ranks_share_a_card(device_assignment)
+    elif "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
         from datetime import timedelta
 
-        from baton.sharing import conduits
-        from baton_cli.plant import Plant
+        from baton.distributed import weight_transports
+        from baton.worker.worker import Worker
 
-        conduits._TIMEOUT = timedelta(seconds=float(os.environ["BROADCAST_S"]))
-        hold_runner_and_fail(Plant)
+        weight_transports._TIMEOUT = timedelta(seconds=float(os.environ["BROADCAST_S"]))
+        hold_runner_and_fail(Worker)
 
 if "serve" in sys.orig_argv:
-    from baton_cli import local_node, supervisor
+    from baton_cli.launch import supervised_node, supervisor
 
-    local_node.FROZEN_S = int(os.environ.get("FROZEN_S", local_node.FROZEN_S))
+    supervised_node.FROZEN_S = int(os.environ.get("FROZEN_S", supervised_node.FROZEN_S))
     supervisor.FIRST_BACK_OFF_S = float(os.environ.get("BACK_OFF_S", supervisor.FIRST_BACK_OFF_S))
 
-if "baton_cli.children.rank" in sys.orig_argv:
-    from baton.engine.runner import ModelRunner
-    from baton.node import machine
+if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
+    from baton.node import node_core
+    from baton.worker.model_runner import ModelRunner
     from decode_node.role import DecodeRole
     from prefill_node.role import PrefillRole
-    from transfer.sender import Job
+    from transfer.sender import SendJob
 
     # Else the kernel hangs up on a stopped rank when its front dies, and it cannot outlive that.
     os.setpgid(0, os.getppid())
     os.setsid()
-    Job.last_written = lambda self, layer: layer  # one at a time, so that there is a middle
+    SendJob.latest_ready_layer = lambda self, layer: (
+        layer
+    )  # one at a time, so that there is a middle
     slow_down(ModelRunner)
     stop_before(PrefillRole, "_take", "granted")
-    stop_before(Job, "written", "mid-transfer", when=lambda layer: layer == 1)
+    stop_before(SendJob, "written", "mid-transfer", when=lambda layer: layer == 1)
     if sys.orig_argv[-1].endswith("rank 1"):
-        stop_before(Job, "written", "rank 1 mid-transfer", when=lambda layer: layer == 1)
+        stop_before(SendJob, "written", "rank 1 mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_shipped", "landed")
     stop_before(DecodeRole, "_commit", "committed")
-    machine.QUARANTINE_LIMIT_S = float(os.environ.get("QUARANTINE_S", machine.QUARANTINE_LIMIT_S))
+    node_core.QUARANTINE_LIMIT_S = float(
+        os.environ.get("QUARANTINE_S", node_core.QUARANTINE_LIMIT_S)
+    )

@@ -1,0 +1,21 @@
+"""Lets a kernel start while the one before it still runs: programmatic dependent launch.
+
+In a decode step that hides the microseconds between some three hundred short kernels.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+IS_HOPPER_OR_LATER = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+USE_PDL = IS_HOPPER_OR_LATER
+_USE_PDL = tl.constexpr(USE_PDL)
+
+
+@triton.jit
+def pdl_wait() -> None:
+    """Waits for the kernels before this one. Until then, it may only read weights and the batch."""
+    if _USE_PDL:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()

@@ -1,0 +1,74 @@
+"""Cuts a node's pictures into tiles in worker processes, where a decoder can crash alone."""
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+
+from baton.core.errors import MediaError, RequestError
+from baton.core.request import MediaItem
+from baton.multimodal import images, videos
+from baton.multimodal.idefics3 import Idefics3Processor
+from baton.sandbox.pool import SandboxCall, SandboxPool
+from baton.sandbox.process import ForkServer, SandboxError
+from baton.sandbox.protocol import CallBudget
+
+Pixels = tuple[bytes, ...]  # of each tile
+
+IMAGE_BUDGET = CallBudget(20.0, 448 << 20)
+VIDEO_BUDGET = CallBudget(
+    100.0, 448 << 20
+)  # every frame up to the last that is wanted gets decoded
+
+
+class PreprocessWorker:
+    def __init__(self, processor: Idefics3Processor) -> None:
+        self._processor = processor
+        images.load_decoders()
+        videos.load_decoders()
+
+    def preprocess(self, item: MediaItem, data: bytes) -> Pixels:
+        try:
+            return self._processor.preprocess(item, data)
+        except MediaError as error:
+            raise RequestError(str(error)) from error
+
+
+class PreprocessPool:
+    """One thread makes all the calls. Videos have their own workers, so no image waits for one."""
+
+    def __init__(self, processor: Idefics3Processor | None) -> None:
+        self._pools = None
+        if processor:
+            server = ForkServer(PreprocessWorker, processor)
+            self._pools = SandboxPool(server, 4), SandboxPool(server, 2)
+        self._calls: dict[bytes, SandboxCall[Pixels]] = {}
+
+    def start(
+        self, item: MediaItem, data: bytes, tell: Callable[[Pixels, str | None], None]
+    ) -> None:
+        """`tell` gets the tiles or an error, on any thread, unless the work is stopped."""
+        if not self._pools:
+            tell((), "this model reads only text")
+            return
+
+        def finish(future: Future[Pixels]) -> None:
+            try:
+                tell(future.result(), None)
+            except CancelledError:
+                pass
+            except SandboxError as error:
+                tell((), f"its decoder {error.reason}")
+            except Exception as error:  # whatever a file does fails only its requests
+                tell((), str(error))
+
+        pool, budget = (
+            (self._pools[1], VIDEO_BUDGET) if item.frames else (self._pools[0], IMAGE_BUDGET)
+        )
+        self._calls = {key: call for key, call in self._calls.items() if not call.future.done()}
+        call = self._calls[item.digest] = pool.submit(
+            budget, PreprocessWorker.preprocess, item, data
+        )
+        call.future.add_done_callback(finish)
+
+    def stop(self, digest: bytes) -> None:
+        if call := self._calls.pop(digest, None):
+            call.cancel()

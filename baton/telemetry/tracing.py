@@ -1,0 +1,53 @@
+"""Sends a process's spans over OTLP. Only a process that traces imports this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Thread
+
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import Span, Tracer
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from baton.core.kv_transfer import TransferReport
+from baton.telemetry.otlp import Destination
+
+TRACE_PROPAGATOR = TraceContextTextMapPropagator()
+FLUSH_S = 2.0  # a collector that is down must not hold up an exit
+
+
+@contextmanager
+def exporting(destination: Destination, service: str, instance: str) -> Iterator[Tracer]:
+    """The SDK reads the other OTEL_* variables itself, and they beat these names."""
+    names = {"service.name": service, "service.instance.id": instance}
+    resource = Resource.create(names).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(_exporter(destination)))
+    try:
+        yield provider.get_tracer("baton")
+    finally:
+        flushing = Thread(target=provider.shutdown, daemon=True)
+        flushing.start()
+        flushing.join(FLUSH_S)
+
+
+def set_transfer_attributes(span: Span, transfer: TransferReport) -> None:
+    span.set_attributes(
+        {
+            "baton.transport": transfer.transport,
+            "baton.sent_tokens": transfer.sent_tokens,
+            "baton.sent_bytes": transfer.sent_bytes,
+            "baton.transfer_exposed_ms": transfer.exposed_ms,
+        }
+    )
+
+
+def _exporter(destination: Destination) -> SpanExporter:
+    if destination.is_grpc:
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+
+        return grpc.OTLPSpanExporter(destination.url)
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
+
+    return http.OTLPSpanExporter(destination.url)

@@ -1,0 +1,33 @@
+"""Host memory that a GPU can copy to and from. torch's own is rounded up to a power of two."""
+
+import mmap
+
+import torch
+from torch import Tensor
+
+from baton.core.errors import BatonError
+from baton.core.units import gib
+
+
+class _Mapping(mmap.mmap):
+    pinned_at = 0
+
+    def __del__(self) -> None:
+        if self.pinned_at:  # or CUDA would refuse to pin whatever is next mapped there
+            torch.cuda.cudart().cudaHostUnregister(self.pinned_at)
+
+
+def allocate_pinned(size_bytes: int, for_gpu: bool, remedy: str) -> Tensor:
+    """It is freed with the last of its views."""
+    if not size_bytes:
+        return torch.empty(0, dtype=torch.uint8)
+    try:
+        mapping = _Mapping(-1, size_bytes, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise BatonError(f"too little host memory for {gib(size_bytes)}; {remedy}") from error
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    if for_gpu:
+        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size_bytes, 0)):
+            raise BatonError(f"cannot pin {gib(size_bytes)} of host memory; {remedy}")
+        mapping.pinned_at = memory.data_ptr()
+    return memory

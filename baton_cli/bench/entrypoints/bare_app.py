@@ -1,0 +1,45 @@
+"""The least that an ASGI app can do to stream: the yardstick for the router's cost per token."""
+
+import asyncio
+
+import uvloop
+from starlette.types import Receive, Scope, Send
+
+from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.specs import BareAppSpec
+from router.http.server import serve_http
+
+
+async def serve(parent: ParentPipe, spec: BareAppSpec) -> None:
+    chunks = [chunk.encode() for chunk in spec.chunks]
+    loop = asyncio.get_running_loop()
+    step = loop.create_future()  # one for all streams: there is no cheaper way to wait
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for chunk in chunks[:-1]:
+            await step
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await step
+        await send({"type": "http.response.body", "body": chunks[-1] + b"data: [DONE]\n\n"})
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(serve_http(app, spec.socket_descriptor))
+        await asyncio.sleep(0)  # the server loads its modules, which is no part of streaming
+        parent.send(True)
+        while True:
+            await asyncio.sleep(spec.step_s)
+            step.set_result(None)
+            step = loop.create_future()
+
+
+def main(parent: ParentPipe) -> None:
+    spec = parent.receive(BareAppSpec)
+    parent.exit_with_parent()
+    uvloop.run(serve(parent, spec))
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,56 @@
+"""Times latent decode attention alone, beside the rate at which the device reads its memory."""
+
+from functools import partial
+
+import torch
+
+from baton.core.units import ceil_div
+from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.mla import mla_attention
+from baton.models.deepseek_v3 import DeepseekV3Config
+from baton_cli.children.costs import median_s, read_rate
+from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.specs import LatentRate, ProbeSpec
+
+_WORK = {"cuda": (64, 8192), "cpu": (4, 1024)}  # sequences and their length: far more than L2 holds
+_RANKS = (1, 8)  # that divide the heads. Each reads the whole cache, so the fewer, the more FLOPs
+_RUNS = 50
+
+
+def measure(spec: ProbeSpec) -> list[LatentRate]:
+    config, block_size = spec.config.parse(DeepseekV3Config), spec.engine.block_size
+    device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
+    spans, length = _WORK[device.type]
+    ceiling, blocks = read_rate(device), spans * ceil_div(length, block_size)
+    random = partial(torch.randn, dtype=dtype, device=device)
+    ints = partial(torch.tensor, dtype=torch.int32, device=device)
+    cache = random(blocks, 1, 1, block_size, config.kv_spec.head_dim)
+    batch = AttentionMetadata(
+        positions=ints([length - 1] * spans),
+        slot_mapping=ints([-1] * spans),
+        block_tables=torch.randperm(blocks, dtype=torch.int32, device=device).view(spans, -1),
+        rows=ints(range(spans)),
+        query_start_loc=ints(range(spans + 1)),
+        seq_lens=ints([length] * spans),
+        counts=ints([spans, spans]),
+        max_short_spans=spans,
+        short_span_len=1,
+        chunks=(),
+    )
+    read_bytes, rates = spans * length * cache[0, 0, 0, 0].nbytes, []
+    for heads in (ceil_div(config.num_attention_heads, ranks) for ranks in _RANKS):
+        queries = random(spans, heads, config.kv_lora_rank), random(spans, heads, config.rotary_dim)
+        attend = partial(mla_attention, *queries, cache, batch, config.softmax_scale)
+        time_s = median_s(attend, device, _RUNS)
+        rates.append(LatentRate(heads, spans, length, time_s, read_bytes / ceiling))
+    return rates
+
+
+def main(parent: ParentPipe) -> None:
+    spec = parent.receive(ProbeSpec)
+    parent.exit_with_parent()
+    parent.send(measure(spec))
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,36 @@
+"""The router's process under `baton serve`, which tells it where the nodes are."""
+
+import asyncio
+from functools import partial
+from threading import Thread
+
+import uvloop
+
+from baton.registry.base import MemberKind
+from baton.registry.in_memory import MemoryRegistry
+from baton_cli.launch import signals
+from baton_cli.launch.child_process import ParentPipe, call_in_loop, run_child
+from baton_cli.launch.specs import RouterSpec
+from router.process import RouterProcess
+
+
+async def serve(parent: ParentPipe, spec: RouterSpec) -> None:
+    loop, registry = asyncio.get_running_loop(), MemoryRegistry()
+
+    def follow_parent() -> None:
+        for addresses in parent.messages(list[str]):
+            call_in_loop(loop, partial(registry.replace, MemberKind.NODES, addresses))
+
+    Thread(target=follow_parent, daemon=True).start()
+    router = RouterProcess(spec, registry, waits_for_all=True)
+    signals.handle(router.drain)
+    await router.run(lambda: parent.send(router.cluster.max_model_len))
+
+
+def main(parent: ParentPipe) -> None:
+    with signals.interruptible():
+        uvloop.run(serve(parent, parent.receive(RouterSpec)))
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,53 @@
+"""What is known of a device, whichever model runs on it."""
+
+import json
+from math import inf
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from baton.core.errors import BatonError
+from baton.core.settings import Device, DType
+from baton_cli.launch.specs import Hardware
+
+T = TypeVar("T")
+
+# docs/planning.md says what these figures rest on.
+BUILT_IN = {
+    "h100": Hardware(Device.CUDA, "H100", DType.BFLOAT16, 81_559 << 20, 3151e9, 724e12),
+    "h200": Hardware(Device.CUDA, "H200", DType.BFLOAT16, 143_771 << 20, 4450e9, 724e12),
+}
+
+
+def find_hardware(name: str) -> Hardware:
+    """A built-in one, or a file."""
+    if name.lower() in BUILT_IN:
+        return BUILT_IN[name.lower()]
+    if not (path := Path(name).expanduser()).exists():
+        raise BatonError(
+            f"--hardware is {name!r}; give {', '.join(BUILT_IN)}, or a file with the output of "
+            "baton bench roofline --json"
+        )
+    return read_roofline(path, Hardware)
+
+
+def read_roofline(path: Path, kind: type[T]) -> T:
+    """Takes the fields of a dataclass from what `baton bench roofline --json` printed."""
+    try:
+        found = TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise BatonError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        reason = str(error)
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            reason = ": ".join(map(str, (*first["loc"], first["msg"])))
+        raise BatonError(
+            f"{path} is not the output of baton bench roofline --json ({reason})"
+        ) from error
+    for name, value in vars(found).items():
+        is_absent = value == 0 == getattr(kind, name, None)  # as by default
+        if isinstance(value, int | float) and not (0 < value < inf or is_absent):
+            raise BatonError(f"{path} has {name} {value}; it must be above 0")
+    return found

@@ -1,0 +1,126 @@
+"""A real node's state machine around a simulated runner. It does what the rank loop does."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv_transfer import PoolAddress, PoolHandle, TransferDone
+from baton.core.messages import Message
+from baton.core.node import Limits, NodeInfo, NodeRole
+from baton.core.slo import Slo
+from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.scheduler import Scheduler
+from baton.engine.step import StepResult, StepTiming
+from baton.kv_cache.prefix_cache import PrefixCache
+from baton.node.events import Event, LaunchStep, Received, Send, StepDone
+from baton.node.node_core import NodeCore
+from baton_cli.planner.simulation.clock import Clock
+from baton_cli.planner.simulation.profile import Profile
+from baton_cli.planner.simulation.runner import SimulatedRunner
+from decode_node.role import DecodeRole
+from prefill_node.role import PrefillRole
+
+SIMULATED = "simulated-not-a-model"  # its checkpoint, host and transport
+_VOCAB_SIZE = 1 << 32
+# The spans that follow repeats take up the token budget. This leaves most of it to prompts.
+_BUDGET_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    profile: Profile
+    pool_tokens: int
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    longest: int | None = None  # --max-model-len
+    most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
+    slo: Slo | None = None  # that its steps are sized to
+
+    @property
+    def blocks(self) -> int:
+        return self.pool_tokens // self.block_size
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.blocks * self.block_size, self.longest or self.pool_tokens)
+
+    @cached_property
+    def singles_s(self) -> list[float]:
+        """By the batch: the time of a decode step, without reading its KV."""
+        return [self.profile.totals_s(n, n, 0, 0) for n in range(self.max_num_seqs + 1)]
+
+    def info(self, role: NodeRole, number: int) -> NodeInfo:
+        name = f"{role}-{number}"
+        layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
+        return NodeInfo(
+            id=name,
+            incarnation=name,
+            role=role,
+            host=SIMULATED,
+            address=name,
+            front_pid=0,
+            ranks=(),
+            fingerprint=Fingerprint(SIMULATED, layout),
+            limits=Limits(
+                self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens, _VOCAB_SIZE
+            ),
+            caches_prefixes=True,
+        )
+
+
+class SimulatedNode:
+    def __init__(
+        self,
+        info: NodeInfo,
+        shape: NodeShape,
+        clock: Clock,
+        post: Callable[[str, str, list[Message]], None],
+    ) -> None:
+        """`post` takes the sender, the recipient and an envelope's messages."""
+        self.info = info
+        self._shape = shape
+        self._post = post
+        cache = PrefixCache(info.fingerprint, shape.blocks)
+        sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
+        self._scheduler = Scheduler(cache, info.limits, sizer=sizer)
+        addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
+        pool = (PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses),)
+        roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
+        self.core = NodeCore(info, pool, self._scheduler, roles)
+        self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)
+
+    def receive(self, peer: str, messages: list[Message]) -> None:
+        batch = list(self._scheduler.running)
+        self.turn([Received(peer, message) for message in messages])
+        if batch != list(self._scheduler.running):
+            self._runner.interrupt()
+
+    def turn(self, events: list[Event]) -> None:
+        """Streams and channels are always open here, so only two kinds of action take effect."""
+        mail: defaultdict[str, list[Message]] = defaultdict(list)
+        launches = []
+        for action in self.core.handle_events(events):
+            if isinstance(action, Send):
+                mail[action.peer].append(action.message)
+            elif isinstance(action, LaunchStep):
+                launches.append(action)
+        self._runner.launch(launches)
+        for peer, messages in mail.items():
+            self._post(self.info.incarnation, peer, messages)
+
+    def _most_repeats(self, batch: int) -> int:
+        """Never past a preemption: the pool must have room for all that they draw."""
+        if self._scheduler.sizer:  # it would take the spans that follow repeats for prompts
+            return 1
+        shape = self._shape
+        room_tokens = (self._scheduler.pool.available - batch) * shape.block_size
+        tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
+        return min(shape.most_repeats, tokens // batch)
+
+    def _step_done(self, launch: LaunchStep, result: StepResult, timing: StepTiming) -> None:
+        """KV travels layer by layer, so it has landed when its step ends."""
+        landed = [TransferDone(transfer.number, SIMULATED) for transfer in launch.transfers]
+        self.turn([StepDone(launch.step, result, timing), *landed])

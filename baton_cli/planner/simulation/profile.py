@@ -1,0 +1,133 @@
+"""How long things take: a device's ceilings, a model's shape, and how near Baton comes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import cbrt
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from baton.engine.step import SHORT_SPAN
+from baton_cli.launch.specs import Costs
+from baton_cli.planner.simulation.hardware import BUILT_IN, read_roofline
+
+# NCCL's own figures for a ring over an H100's NVLink. None was measured with Baton.
+_LINK_BYTES_PER_S = 370e9
+_COLLECTIVE_S, _RING_HOP_S = 6.6e-6, 0.6e-6
+
+
+class Work(NamedTuple):
+    """One sequence's share of a step."""
+
+    start: int
+    size: int
+
+
+class Exchange(NamedTuple):
+    """The time that a node's ranks spend on each other in a step."""
+
+    step_s: float = 0.0
+    token_s: float = 0.0
+    span_s: float = 0.0
+
+    @classmethod
+    def among(cls, ranks: int, layers: int, state_bytes: int, logits_bytes: int) -> Self:
+        """Two all-reduces of hidden states in each layer, and one all-gather of logits."""
+        if ranks == 1:
+            return cls()
+        reduces, ring_s = 2 * layers, (ranks - 1) * _RING_HOP_S
+        byte_s = (ranks - 1) / ranks / _LINK_BYTES_PER_S  # once round; a reduce goes round twice
+        return cls(
+            reduces * (_COLLECTIVE_S + 2 * ring_s) + _COLLECTIVE_S + ring_s,
+            reduces * 2 * state_bytes * byte_s,
+            logits_bytes * byte_s,
+        )
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The defaults are fitted to the Llama-3.1-8B shape on an H100."""
+
+    name: str
+    costs: Costs  # of one rank
+    exchange: Exchange = Exchange()  # noqa: RUF009
+    # Shares of the ceilings.
+    matrix_share: float = 0.975
+    kv_read_share: float = 0.95
+    attention_share: float = 0.55
+    short_attention_share: float = 0.8  # of latent attention, in the spans that are short
+    # Beyond the work itself.
+    small_operations_s_per_layer: float = 1.4e-3 / 32
+    chunks_s_per_layer: float = 1.4e-3 / 32  # for a step with any span that is not short
+    hop_s: float = 2e-3  # a message between two processes; a disaggregated first token takes four
+    intake_s_per_token: float = 0.8e-6
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(path.name, read_roofline(path, Costs))
+
+    def with_fp8_kv(self) -> Self:
+        """Its kernels come less near the ceilings, as measured on an H100."""
+        return replace(self, kv_read_share=0.75, attention_share=0.39)
+
+    @cached_property
+    def pair_s(self) -> float:
+        """For a query token to attend to a key token."""
+        return self.costs.attention_flops_per_pair / (self.attention_share * self.costs.flops_per_s)
+
+    @cached_property
+    def kv_token_s(self) -> float:
+        """The same in a short span. Only a latent cache takes longer to compute than to read."""
+        read_bytes_per_s = self.kv_read_share * self.costs.read_bytes_per_s
+        flops_per_s = self.short_attention_share * self.costs.flops_per_s
+        return max(
+            self.costs.kv_bytes_per_token / read_bytes_per_s,
+            self.costs.attention_flops_per_pair / flops_per_s,
+        )
+
+    @cached_property
+    def token_s(self) -> float:
+        """What a token adds to a step that is large already, without its attention."""
+        flops_per_s = self.matrix_share * self.costs.flops_per_s
+        return self.costs.layer_flops_per_token / flops_per_s + self.exchange.token_s
+
+    def step_s(self, shares: Iterable[Work]) -> float:
+        spans = tokens = kv_tokens = pairs = 0
+        for start, size in shares:
+            spans += 1
+            tokens += size
+            if size <= SHORT_SPAN:
+                kv_tokens += start + size
+            else:
+                pairs += size * start + size * (size + 1) // 2
+        return self.totals_s(spans, tokens, kv_tokens, pairs)
+
+    def totals_s(self, spans: int, tokens: int, kv_tokens: int, pairs: int) -> float:
+        """Of a step whose short spans read `kv_tokens`, and whose chunks attend over `pairs`."""
+        costs, (exchange_s, token_s, span_s) = self.costs, self.exchange
+        weights_s = costs.weight_bytes(tokens) / costs.read_bytes_per_s
+        flops = tokens * costs.layer_flops_per_token + spans * costs.head_flops
+        products_s = flops / (self.matrix_share * costs.flops_per_s)
+        return (
+            cbrt(weights_s**3 + products_s**3)  # the slower of the two, with a rounded corner
+            + kv_tokens * self.kv_token_s
+            + (costs.layers * self.chunks_s_per_layer + pairs * self.pair_s if pairs else 0.0)
+            + costs.layers * self.small_operations_s_per_layer
+            + (exchange_s + tokens * token_s + spans * span_s)
+        )
+
+
+LLAMA_8B_ON_H100 = Profile(
+    "Llama-3.1-8B on an H100",
+    Costs(
+        read_bytes_per_s=BUILT_IN["h100"].read_bytes_per_s,
+        flops_per_s=BUILT_IN["h100"].flops_per_s,
+        burst_flops_per_s=789e12,
+        layers=32,
+        step_weight_bytes=15_009_316_864,
+        kv_bytes_per_token=131_072,
+        layer_flops_per_token=13_958_643_712,
+        head_flops=1_050_673_152,
+        attention_flops_per_pair=524_288,
+    ),
+)

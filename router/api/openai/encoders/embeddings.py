@@ -1,0 +1,57 @@
+"""The reply of /v1/embeddings."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from starlette.types import Send
+
+from router.api.json_encoding import encode
+from router.api.openai.schemas.reading import EmbeddingBody
+from router.requests.stream import RequestStream
+
+_SEND_BYTES = 256 << 10  # at once: a few milliseconds' work
+
+
+async def send_embeddings(
+    body: EmbeddingBody, model_name: str, answer: RequestStream, send: Send
+) -> None:
+    """Encodes vectors only as fast as the client reads, and lets other streams run in between."""
+    headers = [(b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    data = b""
+    for piece in _pieces(body, model_name, answer):
+        data += piece
+        if len(data) >= _SEND_BYTES:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            await asyncio.sleep(0)
+            data = b""
+    await send({"type": "http.response.body", "body": data})
+
+
+def _pieces(body: EmbeddingBody, model_name: str, answer: RequestStream) -> Iterator[bytes]:
+    tokens = answer.record.prompt_tokens
+    head = {"id": answer.record.id, "created": int(time.time()), "model": model_name}
+    head |= answer.provenance(answer.choices)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    yield encode({**head, "object": "list", "usage": usage, "data": []}).removesuffix(b"]}")
+    for choice in answer.choices:
+        item = {
+            "object": "embedding",
+            "index": choice.index,
+            "embedding": _vector(body, choice.embedding),
+            "weight_version": answer.provenance([choice])["weight_version"],
+        }
+        yield (b"," if choice.index else b"") + encode(item)
+    yield b"]}"
+
+
+def _vector(body: EmbeddingBody, embedding: Sequence[float]) -> object:
+    vector = np.array(embedding, "<f4")
+    if body.normalize and (length := np.linalg.norm(vector)):
+        vector /= length
+    if body.encoding_format == "base64":
+        return base64.b64encode(vector.tobytes()).decode()
+    return vector.tolist()

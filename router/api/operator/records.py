@@ -1,0 +1,81 @@
+"""Requests' records as operators see them. Times are milliseconds since the request arrived."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from heapq import nlargest
+
+from router.api.json_encoding import Json
+from router.dispatch.sequence import AttemptRecord, RequestRecord
+
+View = Callable[[Iterable[RequestRecord], int], Iterable[RequestRecord]]
+
+
+def _slowest(records: Iterable[RequestRecord], limit: int) -> list[RequestRecord]:
+    now_s = time.monotonic()
+    return nlargest(limit, records, lambda r: (r.first_token_s or r.ended_s or now_s) - r.arrived_s)
+
+
+def _longest(records: Iterable[RequestRecord], limit: int) -> list[RequestRecord]:
+    now_s = time.monotonic()
+    return nlargest(limit, records, lambda r: (r.ended_s or now_s) - r.arrived_s)
+
+
+def _troubled(records: Iterable[RequestRecord], limit: int) -> list[RequestRecord]:
+    return _recent((r for r in records if r.replays or r.error), limit)
+
+
+def _recent(records: Iterable[RequestRecord], limit: int) -> list[RequestRecord]:
+    return nlargest(limit, records, lambda r: r.arrived_s)
+
+
+VIEWS: dict[str, View] = {
+    "recent": _recent,
+    "slowest": _slowest,
+    "longest": _longest,
+    "troubled": _troubled,
+}
+
+
+def summary(record: RequestRecord) -> Json:
+    now_s, per_token_s = time.monotonic(), record.per_token_s
+    return {
+        "id": record.id,
+        "state": record.state,
+        "error": record.error,
+        "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "completion_tokens": record.completion_tokens,
+        "replays": record.replays,
+        "age_s": round(now_s - record.arrived_s, 3),
+        "placed_ms": _ms(record, record.attempts[0].placed_s if record.attempts else None),
+        "first_token_ms": _ms(record, record.first_token_s),
+        "duration_ms": _ms(record, record.ended_s or now_s),
+        "per_token_ms": per_token_s and round(1e3 * per_token_s, 3),
+    }
+
+
+def whole(record: RequestRecord) -> Json:
+    attempts = [_attempt(record, each) for each in record.attempts]
+    return summary(record) | {"trace_id": record.trace_id, "attempts": attempts}
+
+
+def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
+    nothing_sent: Json = {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
+    return {
+        "decode_node": attempt.decode_node,
+        "prefill_node": attempt.prefill_node,
+        "requeued_ms": _ms(record, attempt.requeued_s),
+        "placed_ms": _ms(record, attempt.placed_s),
+        "first_token_ms": _ms(record, attempt.first_token_s),
+        "ended_ms": _ms(record, attempt.ended_s),
+        "resumed_tokens": attempt.resumed_tokens,
+        "decode_computed_prompt_tokens": attempt.decode_computed_prompt_tokens,
+        "preemptions": attempt.preemptions,
+        "error": attempt.error,
+        **(asdict(attempt.transfer) if attempt.transfer else nothing_sent),
+    }
+
+
+def _ms(record: RequestRecord, at_s: float | None) -> float | None:
+    return None if at_s is None else round(1e3 * (at_s - record.arrived_s), 3)

@@ -1,0 +1,146 @@
+"""The HTTP server of the router, of a node's probes, and of the app that benchmarks compare."""
+
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any, cast
+
+import uvicorn
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.core.errors import RequestError
+from router.api.json_encoding import encode_error
+from router.http import open_files
+from router.http.connection import Deadlines, HttpConnection, IdleConnections
+
+log = logging.getLogger(__name__)
+
+_FLUSH_S = 5  # for the last bytes of finished answers
+_PROBES = frozenset(("/ping", "/ready", "/health", "/metrics"))
+_WARNING_INTERVAL_S = 10.0
+
+
+class HttpServer(uvicorn.Server):
+    """Keeps within the limit on open files, so that it can always take another connection.
+
+    At `max_connections`, a new connection takes the place of the one that has been idle longest.
+    An eighth of them never serve anything but probes, so there is always an idle one. Run it on
+    uvloop: asyncio's own loop accepts a whole backlog before it counts any of those connections.
+    """
+
+    def __init__(
+        self, app: ASGIApp, max_connections: int | None = None, deadlines: Deadlines | None = None
+    ) -> None:
+        self._app = app
+        self._deadlines = deadlines or Deadlines()
+        # A quarter of the descriptors are left for nodes, Redis, media and child processes.
+        self._max_connections = max_connections or open_files.raise_limit() * 3 // 4
+        self._max_requests = self._max_connections * 7 // 8
+        self._idle = IdleConnections()
+        self._is_stopping = False
+        self._shed_count = 0
+        config = uvicorn.Config(
+            self._serve_or_shed,
+            interface="asgi3",
+            http=cast(type[asyncio.Protocol], self._new_connection),
+            ws="none",
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_graceful_shutdown=_FLUSH_S,
+        )
+        config.load()
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the process's business
+
+    async def serve_on(self, socket_descriptor: int) -> None:
+        gc.freeze()  # or every full collection would stop all streams to walk through the libraries
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                chores = [
+                    tasks.create_task(self._keep_deadlines()),
+                    tasks.create_task(self._warn()),
+                ]
+                await self.serve([socket.socket(fileno=socket_descriptor)])
+                for chore in chores:
+                    chore.cancel()
+        finally:
+            logging.getLogger("uvicorn.error").disabled = True  # a traceback for each cut stream
+
+    async def finish_requests(self, timeout_s: float) -> bool:
+        """Waits for those under way now, and goes on listening. True if all have ended."""
+        self._is_stopping = True
+        self._stop_keeping_alive()
+        under_way = set(self.server_state.tasks)
+        log.info("SIGTERM: finishing %d requests, for up to %g s", len(under_way), timeout_s)
+        if under_way:
+            _, under_way = await asyncio.wait(under_way, timeout=timeout_s)
+        if under_way:
+            log.warning("cutting %d requests short: --shutdown-timeout has passed", len(under_way))
+        return not under_way
+
+    def _stop_keeping_alive(self) -> None:
+        """A load balancer moves only new connections, so a kept one would get a 503 each time."""
+        closing = b"connection", b"close"
+        self.config.encoded_headers.append(closing)  # uvicorn copies these every second
+        self.server_state.default_headers = [*self.server_state.default_headers, closing]
+        for connection in list(self.server_state.connections):
+            connection.shutdown()  # at once if it is idle, and else after its answer
+
+    @property
+    def _request_count(self) -> int:
+        return len(self.server_state.connections) - len(self._idle)
+
+    def _new_connection(self, **uvicorns: Any) -> HttpConnection:
+        if len(self.server_state.connections) >= self._max_connections and self._idle:
+            self._shed_count += 1
+            reason = f"this server is at its limit of {self._max_connections:,} connections"
+            next(iter(self._idle)).refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}; try again")
+        return HttpConnection(self._deadlines, self._idle, **uvicorns)
+
+    async def _serve_or_shed(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._request_count <= self._max_requests or scope["path"] in _PROBES:
+            await self._app(scope, receive, send)
+            return
+        self._shed_count += 1
+        reason = f"this server is at its limit of {self._max_requests:,} requests; try again"
+        error = RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        refusal = Response(
+            encode_error(error), error.status, {"retry-after": "1"}, "application/json"
+        )
+        await refusal(scope, receive, send)
+
+    async def _keep_deadlines(self) -> None:
+        connections = cast(set[HttpConnection], self.server_state.connections)
+        while True:
+            await asyncio.sleep(self._deadlines.tick_s)
+            is_full = self._request_count >= self._max_requests
+            for connection in list(connections):
+                connection.check(is_full, self._is_stopping)
+
+    async def _warn(self) -> None:
+        while True:
+            await asyncio.sleep(self._deadlines.tick_s)
+            if self._shed_count:
+                log.warning(
+                    "shed %d connections and requests at the limit of %d connections; for a "
+                    "router, raise the hard limit on open files (ulimit -Hn), or add another",
+                    self._shed_count,
+                    self._max_connections,
+                )
+                self._shed_count = 0
+                await asyncio.sleep(_WARNING_INTERVAL_S)
+
+
+async def serve_http(
+    app: ASGIApp, socket_descriptor: int, max_connections: int | None = None
+) -> None:
+    await HttpServer(app, max_connections).serve_on(socket_descriptor)

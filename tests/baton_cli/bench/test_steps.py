@@ -1,0 +1,53 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from baton.core.errors import BatonError
+from baton_cli.bench import steps
+from baton_cli.main import app
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Work
+from tests.support.checkpoints import LLAMA_8B
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    shape = NodeShape(LLAMA_8B_ON_H100, 400_000, block_size=512)
+    monkeypatch.setattr(steps, "shape_on", lambda *_: shape)  # it takes seconds
+
+    def run(flags):
+        words = f"bench steps {tmp_path} --hardware h100 --limit 12 --output-len 32 {flags}".split()
+        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+
+    return run
+
+
+def test_only_sized_steps_keep_both_the_gap_and_the_goodput(bench):
+    found = json.loads(bench("--chunk-sizes 128,8192 --json"))
+    sized, small, whole = found["rows"]
+    assert found["simulated"]
+    assert found["gap_within_target"]
+    assert small["p99_gap_ms"] < sized["p99_gap_ms"] <= 15
+    prompt_ms = 1e3 * LLAMA_8B_ON_H100.step_s([Work(0, 8192)])
+    assert whole["p99_gap_ms"] == pytest.approx(prompt_ms, rel=0.02)
+    assert sized["goodput"] > max(small["goodput"], whole["goodput"])
+
+
+def test_a_goodput_that_decoding_limits_is_found(bench):
+    flags = "--input-len 512 --output-len 256 --slo tpot=6.6ms --chunk-sizes 2048 --json"
+    assert all(0 < row["goodput"] < 10 for row in json.loads(bench(flags))["rows"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--slo ttft=1s", "needs a tpot"),
+        ("--chunk-sizes 0,x", "counts of"),
+        ("--input-len 16", "raise --limit"),
+    ],
+)
+def test_bad_input_is_named(bench, flags, complaint):
+    with pytest.raises(BatonError, match=complaint):
+        bench(flags)

@@ -1,0 +1,61 @@
+import logging
+from dataclasses import replace
+
+import pytest
+
+from baton.core import settings
+from baton.core.settings import (
+    Device,
+    Disaggregate,
+    DType,
+    RouterSettings,
+    TopologySettings,
+    TransferProtocol,
+    TransferSettings,
+)
+from baton.core.units import GIB
+from baton_cli.launch.launcher import ServeConfig
+from baton_cli.launch.serve_command import arrange
+from baton_cli.launch.specs import DeviceInfo, DeviceMemory
+
+PLAIN = ServeConfig(
+    "model",
+    TopologySettings(),
+    RouterSettings(),
+    settings.ModelSettings(),
+    settings.EngineSettings(),
+    TransferSettings(),
+    settings.TlsSettings(),
+)
+
+
+def nodes(device, cards, **asked):
+    memories = (DeviceMemory(80 * GIB, 80 * GIB),) * cards
+    survey = DeviceInfo(device, "", DType.BFLOAT16, (), 15 * GIB, memories, 1, True)
+    return [slot.id for slot in arrange(replace(PLAIN, **asked), survey, PLAIN.engine)]
+
+
+def test_one_gpu_gets_one_mixed_node_and_the_reason(caplog):
+    caplog.set_level(logging.INFO)
+    assert nodes(Device.CUDA, 1) == ["mixed-0"]
+    assert "there is one GPU" in caplog.text
+    assert "--prefill 1 --decode 1" in caplog.text
+
+
+@pytest.mark.parametrize(("device", "cards"), [(Device.CPU, 1), (Device.CUDA, 2)])
+def test_a_cpu_and_several_gpus_stay_disaggregated(device, cards):
+    assert nodes(device, cards) == ["prefill-0", "decode-0"]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"topology": TopologySettings(prefill=1)},
+        {"topology": TopologySettings(mixed=0)},
+        {"transfer": TransferSettings(TransferProtocol.IPC)},
+        {"router": RouterSettings(disaggregate=Disaggregate.AUTO)},
+        {"router": RouterSettings(rebalance=True, slo="ttft=1s,tpot=15ms")},
+    ],
+)
+def test_a_flag_that_needs_a_hand_off_keeps_both_nodes_on_one_gpu(asked):
+    assert nodes(Device.CUDA, 1, **asked) == ["prefill-0", "decode-0"]

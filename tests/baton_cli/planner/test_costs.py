@@ -1,0 +1,64 @@
+"""The counts of published shapes, against the sizes that their makers give."""
+
+from dataclasses import replace
+
+import pytest
+
+from baton.checkpoint import hub
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import BatonError
+from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
+from baton_cli.bench.floors import decode_floor_ms, prefill_floor_ms
+from baton_cli.children.costs import count
+from baton_cli.launch.specs import ProbeSpec
+from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
+from tests.support.multimodal import REAL_VISION_MODEL
+
+
+def costs_of(folder, shape, **settings):
+    config = ModelConfig.read(write_shape(folder, **shape | {"vocab_size": 300}))
+    engine = replace(EngineSettings(dtype=DType.BFLOAT16), **settings)
+    return count(ProbeSpec(config, engine, TransferSettings()), 1e3, 1, 1)  # a byte a millisecond
+
+
+@pytest.mark.parametrize(
+    ("shape", "active", "total", "kv_bytes"),
+    [(QWEN3_30B_A3B, 3.3e9, 30.5e9, 96 * 1024), (DEEPSEEK_V3, 37e9, 671e9, 61 * 576 * 2)],
+)
+def test_one_token_reads_the_active_weights_and_many_read_all(
+    tmp_path, shape, active, total, kv_bytes
+):
+    costs, embeddings = costs_of(tmp_path, shape), 2 * shape["vocab_size"] * shape["hidden_size"]
+    assert costs.layer_flops_per_token / 2 + embeddings == pytest.approx(active, rel=0.02)
+    assert decode_floor_ms(costs, 1, 0) / 2 + embeddings == pytest.approx(active, rel=0.02)
+    assert decode_floor_ms(costs, 1000, 0) / 2 + embeddings == pytest.approx(total, rel=0.002)
+    assert costs.kv_bytes_per_token == kv_bytes
+
+
+def test_a_vision_encoder_is_no_part_of_a_text_steps_floor():
+    def costs(name):
+        config = ModelConfig.read(hub.fetch_metadata(name, None))
+        engine = EngineSettings(dtype=DType.BFLOAT16)
+        return count(ProbeSpec(config, engine, TransferSettings()), 1, 1, 1)
+
+    text, vision = costs(REAL_MODEL), costs(REAL_VISION_MODEL)  # one is built on the other
+    assert vision.layer_flops_per_token == text.layer_flops_per_token
+    assert vision.step_weight_bytes == pytest.approx(text.step_weight_bytes, rel=0.01)
+
+
+def test_a_latent_cache_in_fp8_is_refused_by_name(tmp_path):
+    with pytest.raises(BatonError, match="--kv-cache-dtype fp8 cannot hold a latent cache"):
+        costs_of(tmp_path, DEEPSEEK_V3, kv_cache_dtype=KVCacheDType.FP8)
+
+
+@pytest.mark.parametrize(("shape", "blocks"), [({}, None), (QWEN3_30B_A3B, [128, 128])])
+def test_fp8_floors_count_a_byte_a_weight_its_scales_and_the_faster_products(
+    tmp_path, shape, blocks
+):
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": blocks}}
+    plain, fp8 = costs_of(tmp_path, shape), costs_of(tmp_path, shape | config)
+    share = decode_floor_ms(fp8, 32, 0) / decode_floor_ms(plain, 32, 0)
+    assert share == pytest.approx((1 + 4 / (128 if blocks else 4096)) / 2, abs=1e-3)
+    assert prefill_floor_ms(fp8, 1, 1) == pytest.approx(prefill_floor_ms(plain, 1, 1))
+    share = prefill_floor_ms(replace(fp8, fp8_flops_per_s=2), 1, 1) / prefill_floor_ms(plain, 1, 1)
+    assert share == pytest.approx(0.5, abs=0.005)

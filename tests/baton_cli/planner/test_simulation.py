@@ -1,0 +1,97 @@
+import json
+import random
+from dataclasses import asdict, replace
+
+import pytest
+
+from baton.core.errors import BatonError
+from baton.core.node import NodeRole
+from baton.core.settings import RouterSettings
+from baton_cli.planner.simulation.cluster import DeadlockError, SimulatedCluster
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile, Work
+from baton_cli.planner.simulation.runner import SimulatedRunner
+from baton_cli.planner.traces import TracedRequest
+
+SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
+MIXED = {NodeRole.MIXED: 1}
+SHAPE = NodeShape(LLAMA_8B_ON_H100, pool_tokens=20_000)
+STREAMS = [Work(8200, 1)] * 4
+
+
+def play(trace, roles=SPLIT, shape=SHAPE):
+    return SimulatedCluster(roles, shape, RouterSettings()).run(trace)
+
+
+@pytest.mark.parametrize(
+    ("shares", "measured_ms"),
+    [
+        ([Work(1100, 1)], 6.17),
+        ([Work(2200, 1)] * 64, 12.6),
+        ([Work(1150, 1)] * 256, 20.8),
+        ([Work(8200, 1)] * 12, 10.7),
+        ([*STREAMS, Work(0, 252)], 10.4),
+        ([*STREAMS, Work(7168, 252)], 12.9),
+        ([*STREAMS, Work(0, 1020)], 24.7),
+        ([*STREAMS, Work(7168, 1020)], 35.9),
+        ([Work(0, 512)] * 16, 172),
+    ],
+)
+def test_step_times_are_those_measured_on_an_h100(shares, measured_ms):
+    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.03)
+
+
+def test_a_long_prompt_is_a_little_slower_than_measured():
+    """It goes to cuDNN, which is quicker than the kernel that the fit mostly saw."""
+    assert 198 <= 1e3 * LLAMA_8B_ON_H100.step_s([Work(0, 8192)]) < 1.06 * 198
+
+
+def test_a_lone_request_takes_what_it_took_through_http():
+    long, short = play([TracedRequest(0, 8192, 1), TracedRequest(5, 1000, 200)])
+    assert 1e3 * long.ttft_s == pytest.approx(224, rel=0.025)
+    assert 1e3 * short.tpot_s == pytest.approx(6.17, rel=0.01)
+
+
+def test_only_equal_prefix_ids_hit_the_cache():
+    prefixes = [(7, 8, 9), (7, 8, 1), (2, 8, 9), (), ()]
+    outcomes = play([TracedRequest(at, 1500, 2, ids) for at, ids in enumerate(prefixes)])
+    assert [outcome.cached_tokens for outcome in outcomes] == [0, 1024, 0, 0, 0]
+
+
+@pytest.mark.parametrize("roles", [SPLIT, MIXED])
+@pytest.mark.parametrize("pool_tokens", [20_000, 2000])
+def test_repeating_steps_gives_the_times_of_scheduling_each(roles, pool_tokens):
+    draw, shape = random.Random(0).randint, replace(SHAPE, pool_tokens=pool_tokens)
+    trace = [TracedRequest(at / 7, draw(1, 900), draw(1, 200)) for at in range(25)]
+    quick, exact = play(trace, roles, shape), play(trace, roles, replace(shape, most_repeats=1))
+    for ours, theirs in zip(quick, exact, strict=True):
+        assert ours.first_token_s == pytest.approx(theirs.first_token_s, abs=0.01)
+        assert ours.ended_s == pytest.approx(theirs.ended_s, abs=0.01)
+
+
+def test_a_long_answer_takes_few_steps(monkeypatch):
+    steps, step_s = [], Profile.step_s
+    monkeypatch.setattr(Profile, "step_s", lambda *step: steps.append(step) or step_s(*step))
+    play([TracedRequest(0, 10, 2000)])
+    assert len(steps) < 50
+
+
+def test_a_request_that_fits_no_node_is_refused():
+    [outcome] = play([TracedRequest(0, 19_999, 2)])
+    assert outcome.error.status == 400
+
+
+def test_a_cluster_that_is_stuck_is_an_error(monkeypatch):
+    monkeypatch.setattr(SimulatedRunner, "launch", lambda *_: None)
+    with pytest.raises(DeadlockError):
+        play([TracedRequest(0, 10, 2)], MIXED)
+
+
+def test_a_profile_is_read_from_the_rooflines_output(tmp_path):
+    path, costs = tmp_path / "card.json", asdict(LLAMA_8B_ON_H100.costs)
+    path.write_text(json.dumps({"cluster": "1 + 1", "rows": [], **costs}))
+    assert Profile.read(path).costs == LLAMA_8B_ON_H100.costs
+    for wrong, complaint in [({}, "is not the output"), (costs | {"flops_per_s": 0}, "above 0")]:
+        path.write_text(json.dumps(wrong))
+        with pytest.raises(BatonError, match=complaint):
+            Profile.read(path)

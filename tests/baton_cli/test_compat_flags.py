@@ -1,0 +1,78 @@
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from baton.core.errors import BatonError
+from baton_cli.compat_flags import COMPAT_FLAGS
+from baton_cli.launch import serve_command
+from baton_cli.main import app
+
+
+@pytest.fixture
+def serve(monkeypatch, tmp_path):
+    """What `baton serve` would start, or its exit status."""
+
+    def run(flags, config="", **variables):
+        orders = []
+        monkeypatch.setattr(serve_command, "serve", orders.append)
+        (tmp_path / "baton.yaml").write_text(config)
+        words = ["serve", "--config", str(tmp_path / "baton.yaml"), *flags.split()]
+        result = CliRunner().invoke(app, words, env=variables, catch_exceptions=False)
+        return orders[0] if orders else result.exit_code
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["a", "--model a", "--port 1 --model=a"])
+def test_the_model_is_an_argument_or_a_flag(serve, flags):
+    assert serve(flags, "model: b", BATON_MODEL="c").model == "a"
+
+
+@pytest.mark.parametrize("flags", ["a --model b", "--model", "a --model", "--port --model 1 a"])
+def test_a_model_flag_needs_one_value(serve, flags):
+    assert serve(flags) == 2
+
+
+def test_quantization_is_fp8_or_none(serve):
+    assert serve("a -q fp8").checkpoint.quantization == "fp8"
+    assert serve("a", "quantization: fp8") == serve("a --quantization fp8") == serve("a -q fp8")
+    assert serve("a --quantization None") == serve("a")
+    assert serve("a --quantization awq") == 2
+
+
+def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
+    flags = "a --enable_auto_tool_choice -pp 1 --no-enable-lora"
+    assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
+    [line] = caplog.messages
+    assert line.count("--") == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "words"),
+    [
+        ("-pp 2", "", "--pipeline-parallel-size 2: use --tensor-parallel-size"),
+        ("--splitwise-role decode", "", "--splitwise-role decode: only `baton node`"),
+        ("--metrics-port 8181", "", "--metrics-port 8181: .* /metrics on --port"),
+        ("--redis redis://:secret@host", "", "--redis: across hosts"),
+        ("--enable-lora", "", "--enable-lora"),
+        ("", "enable-chunked-prefill: false", "--no-enable-chunked-prefill"),
+        ("", "kv-transfer-config: {kv_role: kv_both}", "--kv-transfer-config"),
+    ],
+)
+def test_a_flag_that_would_matter_is_refused(serve, flags, config, words):
+    with pytest.raises(BatonError, match=f"cannot honour {words}"):
+        serve(f"a {flags}", config)
+
+
+def test_they_are_in_the_manual_and_not_in_the_help():
+    def flags_in(text):
+        return set(re.findall(r"--([a-z-]+)", text))
+
+    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    assert flags_in(manual) >= set(COMPAT_FLAGS)
+    shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
+    assert "port" in shown
+    foreign_to_routers = {"tensor-parallel-size", "enable-expert-parallel"}
+    assert shown & set(COMPAT_FLAGS) == foreign_to_routers

@@ -1,0 +1,53 @@
+from collections import Counter
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from baton.core.node import BlockCounts
+from baton.kv_cache.block_pool import BlockPool
+
+
+def test_a_run_of_adjacent_blocks_is_preferred_to_the_first_free_ones():
+    pool = BlockPool(10)
+    pool.allocate(10)
+    pool.release([0, 2, 5, 6, 7])
+    assert pool.allocate(3) == [5, 6, 7]
+    assert pool.allocate(2) == [0, 2]
+
+
+def test_quarantine_outlasts_the_holder():
+    pool = BlockPool(4)
+    blocks = pool.allocate(3)
+    pool.quarantine(blocks[:2])
+    pool.release(blocks)
+    assert pool.counts() == BlockCounts(total=4, free=2, cached=0, held=0, quarantined=2)
+    assert set(pool.allocate(2)).isdisjoint(blocks[:2])
+    pool.end_quarantine(blocks[:2])
+    assert pool.counts() == BlockCounts(total=4, free=2, cached=0, held=2, quarantined=0)
+
+
+class PoolAgainstCounter(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.holders = BlockPool(12), Counter()
+
+    @rule(count=st.integers(0, 12))
+    def allocate(self, count):
+        blocks = self.pool.allocate(min(count, self.pool.available))
+        assert len(set(blocks) - set(+self.holders)) == len(blocks)
+        self.holders.update(blocks)
+
+    @precondition(lambda self: +self.holders)
+    @rule(data=st.data(), change=st.sampled_from([1, -1, -1]))
+    def hold_or_release(self, data, change):
+        block = data.draw(st.sampled_from(sorted(+self.holders)))
+        (self.pool.hold if change > 0 else self.pool.release)([block])
+        self.holders[block] += change
+
+    @invariant()
+    def counts_agree(self):
+        counts = self.pool.counts()
+        assert (counts.held, counts.free) == (len(+self.holders), 12 - len(+self.holders))
+
+
+TestPoolAgainstCounter = PoolAgainstCounter.TestCase

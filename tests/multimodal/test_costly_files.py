@@ -1,0 +1,58 @@
+"""A small file that decodes to something huge costs only a worker."""
+
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import MediaError
+from baton.core.request import MediaItem
+from baton.multimodal import images
+from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.preprocess_pool import PreprocessPool
+from baton.sandbox.protocol import CallBudget
+from tests.support.multimodal import saved
+
+
+@pytest.fixture(scope="module")
+def needle():
+    return saved(Image.new("1", (1, 8_000_000)), "PNG")
+
+
+def test_a_side_has_a_limit(needle):
+    with pytest.raises(MediaError, match="1 x 8,000,000 pixels; a side may have 65,535"):
+        images.measure(needle, 1 << 26)
+
+
+def test_a_node_refuses_a_file_that_needs_too_much_memory(vision_model, needle, monkeypatch):
+    monkeypatch.setattr("baton.multimodal.preprocess_pool.IMAGE_BUDGET", CallBudget(60, 32 << 20))
+    cutter, told = (
+        PreprocessPool(Idefics3Processor.for_model(ModelConfig.read(vision_model))),
+        SimpleQueue(),
+    )
+    outcomes = []
+    for data in (needle, saved(Image.new("RGB", (9, 9), "red"), "PNG")):
+        cutter.start(MediaItem(b"", 0, 0, (0,)), data, lambda *outcome: told.put(outcome))
+        outcomes.append(told.get())
+    assert outcomes == [
+        ((), "its decoder ran past the limit of 32 MiB of memory"),
+        ((b"\xff\0\0" * 32 * 32,), None),
+    ]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_read_in_strips_has_the_same_pixels(monkeypatch, orientation):
+    monkeypatch.setattr(images, "_WHOLE_PIXELS", 0)
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 500)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (53, 71, 4), np.uint8))
+    (exif := image.getexif())[ExifTags.Base.Orientation] = orientation
+    upright = ImageOps.exif_transpose(image)
+    on_white = Image.composite(
+        upright.convert("RGB"), Image.new("RGB", upright.size, "white"), upright
+    )
+    data = saved(image, "PNG", exif=exif)
+    read, size = images.read(data, lambda *_: (20, 30), Image.Resampling.LANCZOS)
+    assert size == upright.size
+    assert read.tobytes() == on_white.resize((20, 30), Image.Resampling.LANCZOS).tobytes()

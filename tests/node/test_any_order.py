@@ -1,0 +1,137 @@
+"""Hypothesis drives both sides of the hand-off through lost, late and repeated messages."""
+
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from baton.core.kv_transfer import TransferTimedOut
+from baton.kv_cache.tiers.host import SwapPolicy
+from decode_node.role import GRANT_TIMEOUT_S
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+
+NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
+
+
+class World:
+    """Each public method is something that can happen, given a number to choose details by."""
+
+    def __init__(self, transports, budget, caching):
+        self.cluster = FakeCluster(
+            [FakeNode(n, transports, *caching, blocks=12, budget=budget) for n in NAMES]
+        )
+        self.sequences = []
+        self.delayed = []
+
+    def submit(self, n):
+        prompt = range(n % 4, n % 4 + 1 + n % 19)
+        wanted = request(
+            prompt, 1 + n % 23, seed=len(self.sequences), grammar="any" if n % 3 else None
+        )
+        self.sequences += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
+
+    def leave(self, n):
+        if self.sequences:
+            one = self.sequences[
+                -1 - n % len(self.sequences)
+            ]  # as at a stop string, or else with its client
+            for sequence in (
+                [one] if one.tokens else [j for j in self.sequences if j.record is one.record]
+            ):
+                self.cluster.dispatcher.withdraw(sequence)
+                self.sequences.remove(sequence)
+            self.cluster.flush_router()
+
+    def go_on(self, n):
+        for turn in range(1 + n % 7):
+            if moves := self.cluster.moves():
+                move, argument = moves[(n + turn) % len(moves)]
+                move(argument)
+
+    def lose(self, n):
+        self._take(n)
+
+    def delay(self, n):
+        self.delayed += self._take(n)
+
+    def repeat(self, n):
+        for inbox, messages in self._take(n):
+            inbox.appendleft(messages)
+            self.delayed.append((inbox, messages))
+
+    def deliver_late(self, n):
+        if self.delayed:  # if its stream has been cut since, nobody reads that inbox any more
+            inbox, messages = self.delayed.pop(n % len(self.delayed))
+            inbox.append(messages)
+
+    def cut(self, n):
+        if node := self.cluster.nodes.get(NAMES[n // 2 % 2]):
+            node.transport = node.handle.addresses[n // 4 % len(node.handle.addresses)].transport
+        self.cluster.cut((NAMES[2 + n % 2], NAMES[n // 2 % 2]))
+
+    def fail_or_stick(self, n):
+        node = self.cluster.nodes.get(name := NAMES[n % 2])
+        if node and node.writes and n // 2 % 2:
+            self.cluster.write(name, error="it failed part of the way")
+        elif node and node.writes:
+            self.cluster.turn(name, [TransferTimedOut(node.writes[0][0].number, "it hangs")])
+
+    def kill(self, n):
+        if n % 4 == 0 and NAMES[n % 3] in self.cluster.nodes:
+            self.cluster.kill(NAMES[n % 3])
+
+    def freeze_or_thaw(self, n):
+        self.cluster.frozen ^= {NAMES[n % 4]}
+
+    def tick(self, n):
+        self.cluster.tick(GRANT_TIMEOUT_S if n % 5 == 0 else 1.0)
+
+    def _take(self, n):
+        """Takes one message that is on its way between two nodes, if there is any."""
+        found = [
+            (inbox, envelope)
+            for end, inbox in self.cluster.inboxes.items()
+            if (far := self.cluster.far_end.get(end)) and "router" not in (end[0], far[0])
+            for envelope in inbox
+            if envelope
+        ]
+        if not found:
+            return []
+        inbox, envelope = found[n % len(found)]
+        return [(inbox, [envelope.pop(n % len(envelope))])]
+
+
+FAULTS = (
+    "leave lose delay repeat deliver_late deliver_late cut fail_or_stick kill freeze_or_thaw tick"
+)
+HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
+
+
+@settings(max_examples=150, phases=[Phase.generate])  # a history takes minutes to shrink
+@given(
+    transports=st.sampled_from(TRANSPORTS),
+    budget=st.integers(2, 9),
+    caching=st.tuples(
+        st.sampled_from([0, 3, 20]),
+        st.sampled_from([True, True, False]),
+        st.builds(SwapPolicy, st.sampled_from([0, 4]), st.sampled_from([0, 20])),
+    ),
+    history=st.lists(st.tuples(HAPPENINGS, st.integers(0, 10_000)), min_size=100, max_size=200),
+)
+def test_no_history_changes_an_answer_or_leaks_a_block(transports, budget, caching, history):
+    world = World(transports, budget, caching)
+    for happening, number in history:
+        getattr(world, happening)(number)
+
+    cluster = world.cluster
+    cluster.frozen.clear()
+    for _ in range(3):  # whatever waits for a lost message runs into its deadline
+        while world.delayed:
+            world.deliver_late(0)
+        cluster.settle()
+        cluster.tick(GRANT_TIMEOUT_S)
+        cluster.settle()
+    sequences = [sequence for sequence in world.sequences if sequence.node_crashes < 3]
+    assert [answer(sequence) for sequence in sequences] == [
+        expected(sequence.request) for sequence in sequences
+    ]
+    cluster.assert_idle()

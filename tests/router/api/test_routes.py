@@ -1,0 +1,107 @@
+"""Ids, priority, access, the lesser routes, and whatever schemathesis can think of."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from router.api.openapi import BODIES
+from tests.support.equipped import KEY, SITE
+from tests.support.server import eventually
+
+KEYED = {"authorization": f"Bearer {KEY}"}
+
+
+def test_ids_follow_request_id_or_user(both):
+    assert both.chat(extra={"request_id": "a/b"}, user="ada").id == "chatcmpl-a/b"
+    assert both.chat(extra={"request_id": "chatcmpl-a/b"}).id == "chatcmpl-a/b"
+    assert both.split.get("/requests/chatcmpl-a/b")["state"] == "finished"
+    assert re.fullmatch(r"chatcmpl-ada-[0-9a-f-]{36}", both.chat(user="ada").id)
+
+
+def test_an_id_in_use_is_a_conflict(both):
+    extra = {"request_id": "busy", "ignore_eos": True}
+    options = {"model": "tiny", "prompt": "a", "max_tokens": 4000, "extra_body": extra}
+    with both.clients[0].completions.create(**options, stream=True):
+        with pytest.raises(openai.ConflictError):
+            both.clients[0].completions.create(**options)
+        assert both.split.get("/requests/cmpl-busy")["state"] == "running"
+
+
+def test_a_lower_priority_passes_the_queue(both):
+    server = both.split
+    crowd = {"prompt": [[1] * 500] * 200, "max_tokens": 1, "request_id": "crowd"}
+    connection = server.send("/v1/completions", crowd, KEYED)
+    eventually(lambda: server.get("/cluster")["queued"])
+    with ThreadPoolExecutor() as pool:
+        usual = pool.submit(server.call, "/v1/completions", {"prompt": "a"}, KEYED)
+        both.complete("a", {"priority": -1})
+        assert server.get("/cluster")["queued"] > 1
+        assert not usual.done()
+        connection.close()
+    server.wait_until_idle()
+
+
+def test_tokenize_and_detokenize(both, spell):
+    def post(path, **body):
+        return both.split.call(path, body, KEYED)[1]
+
+    tokens = spell("é<end>")
+    expected = {"count": 3, "max_model_len": 4096, "tokens": tokens, "token_strs": None}
+    assert post("/tokenize", prompt="é<end>") == expected
+    assert post("/detokenize", tokens=tokens) == {"prompt": "é<end>"}
+    messages = [{"role": "user", "content": "Hi"}]
+    assert post("/tokenize", messages=messages)["tokens"] == both.chat(messages).prompt_token_ids
+    assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
+
+
+def test_health_generate_runs_both_nodes(both):
+    server = both.split
+    server.wait_until_idle()
+    before = server.nodes()
+    assert server.call("/health_generate")[0] == 200
+    eventually(
+        lambda: all(
+            n["computed_tokens"] > before[i]["computed_tokens"] for i, n in server.nodes().items()
+        )
+    )
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/tokenize", "/detokenize"])
+def test_a_route_needs_the_key(both, path):
+    assert both.split.call(path, {})[0] == 401
+
+
+@pytest.mark.parametrize(("origin", "allowed"), [(SITE, SITE), ("http://other.example", None)])
+def test_only_allowed_origins_may_read_a_stream(both, origin, allowed):
+    body = {"prompt": "a", "stream": True}
+    connection = both.split.send("/v1/completions", body, KEYED | {"origin": origin})
+    assert connection.getresponse().getheader("access-control-allow-origin") == allowed
+    connection.close()
+
+
+def test_every_field_is_in_the_schema_and_in_the_manual(both):
+    manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    schemas = both.split.get("/openapi.json")["components"]["schemas"]
+    assert "swagger" in both.split.get("/docs")
+    for kind in BODIES:
+        names = [*schemas[kind.__name__]["properties"], *kind.unsupported]
+        assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_schemathesis_finds_no_server_error(both, tmp_path):
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{both.split.url}/openapi.json",
+    ]
+    command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "15"]
+    command += ["--seed", "0", "--header", f"Authorization: Bearer {KEY}"]
+    command += ["--suppress-health-check", "all"]
+    command += ["--exclude-tag", "rollouts"]  # they would put the shared cluster to sleep
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr

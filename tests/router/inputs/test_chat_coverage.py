@@ -1,0 +1,173 @@
+"""A prompt holds all that a chat request gave, whatever the template leaves out."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from router.api.openai.schemas.conversation import Conversation
+from router.inputs.prompts import PromptRenderer
+from router.outputs.parsers import hermes
+from tests.support.checkpoints import VOCAB
+
+FUNCTION = {"name": "rain", "description": "Is it wet?", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+OFFER = (
+    f"You can call these functions:\n{json.dumps(FUNCTION)}\nTo call one, answer in this form:\n"
+    '{"name": <its name>, "arguments": <a JSON object>}\n\n'
+)
+OSLO, ARHUS = (f'{{"name": "rain", "arguments": {{"in": "{x}"}}}}' for x in ("Oslo", "Århus"))
+RESULTS = "<tool_response>\nwet\n</tool_response>\n\n<tool_response>\ndry\n</tool_response>"
+WRITES_TOOLS = "{{ tools | tojson if tools }}"
+TEXT = "[{{ m.role }}|{{ m.content }}]"
+CALLS = "{% for c in m.tool_calls %}({{ c.function.arguments.in }}){% endfor %}"
+
+
+def each_message(body):
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(city):
+    function = {"name": "rain", "arguments": {"in": city}}
+    return {"id": city, "type": "function", "function": function}
+
+
+HISTORY = [
+    say("user", "Rain?"),
+    say("assistant", "Wait.", tool_calls=[call("Oslo"), call("Århus")]),
+    say("tool", "wet", tool_call_id="Oslo"),
+    say("tool", "dry", tool_call_id="Århus"),
+]
+
+
+@pytest.fixture
+def render(tiny_model):
+    def run(template, messages, calls=None, in_parts=False, **fields):
+        prompter = PromptRenderer(Tokenizer(tiny_model, template), VOCAB, True, in_parts, calls)
+        return prompter.render(Conversation(messages=messages, **fields))
+
+    return run
+
+
+def test_a_template_that_writes_everything_gives_transformers_prompt(render, tiny_model):
+    body = TEXT + "{{ m.name }}{{ m.thinking }}" + CALLS
+    template = WRITES_TOOLS + "{{ documents is none }}" + each_message(body)
+    messages = [say("system", "Be brief.", name="Ada"), *HISTORY]
+    messages.append(say("assistant", "Both.", reasoning_content="Hm."))
+    theirs = AutoTokenizer.from_pretrained(tiny_model)
+    expected = theirs.apply_chat_template(messages, TOOLS, chat_template=template, tokenize=False)
+    assert render(template, messages, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "rest"),
+    [
+        (TEXT, f"[assistant|Wait.\n{OSLO}\n{ARHUS}][tool|wet][tool|dry]"),
+        (TEXT + CALLS, "[assistant|Wait.](Oslo)(Århus)[tool|wet][tool|dry]"),
+        (
+            "{% if m.role != 'tool' %}" + TEXT + "{% endif %}",
+            f"[assistant|Wait.\n{OSLO}\n{ARHUS}][user|{RESULTS}]",
+        ),
+        (
+            "{{ raise_exception('no such role') if m.role == 'tool' }}" + TEXT,
+            f"[assistant|Wait.\n{OSLO}\n{ARHUS}][user|{RESULTS}]",
+        ),
+        (
+            TEXT + "{{ m.tool_calls[0].function.arguments if m.tool_calls }}",
+            f"[assistant|Wait.\n{OSLO}\n{ARHUS}][tool|wet][tool|dry]",
+        ),
+        (
+            "{% if m.tool_calls %}" + CALLS + "{% else %}" + TEXT + "{% endif %}",
+            "[assistant|Wait.](Oslo)(Århus)[tool|wet][tool|dry]",
+        ),
+    ],
+    ids=["no calls", "no tools", "no results", "refuses results", "one call", "no text by calls"],
+)
+def test_what_a_template_leaves_out_of_tool_use_is_written_as_text(render, body, rest):
+    assert render(each_message(body), HISTORY, tools=TOOLS) == f"[user|{OFFER}Rain?]{rest}"
+
+
+def test_calls_are_written_as_the_parser_reads_them(render):
+    prompt = render(each_message(TEXT), HISTORY, hermes.TOOLS, tools=TOOLS)
+    assert 'form:\n<tool_call>\n{"name": <its name>' in prompt
+    assert f"<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>\n{ARHUS}\n</tool_call>" in prompt
+
+
+def test_a_requests_own_template_loses_no_tools(render):
+    own = each_message(TEXT)
+    assert render(None, HISTORY[:1], tools=TOOLS, chat_template=own) == f"[user|{OFFER}Rain?]"
+
+
+def test_tools_reach_a_template_that_takes_parts_and_pictures_keep_their_place(render):
+    template = each_message("{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}")
+    question = say("user", [{"type": "image_url", "image_url": "data:,"}, "Rain?"])
+    prompt = render(template, [question, *HISTORY[1:]], in_parts=True, tools=TOOLS)
+    assert prompt == f"{OFFER}<image>Rain?Wait.\n{OSLO}\n{ARHUS}wetdry"
+
+
+def test_results_follow_the_order_of_their_calls(render):
+    swapped = [*HISTORY[:2], HISTORY[3], HISTORY[2]]
+    assert render(each_message(TEXT + CALLS), swapped).endswith("(Oslo)(Århus)[tool|wet][tool|dry]")
+
+
+@pytest.mark.parametrize(
+    ("condition", "prompt"),
+    [
+        ("m.role != 'system'", "[user|One\n\nHi][assistant|Yes][user|Two\n\nBye]"),
+        (
+            "m.role != 'system' or loop.first",
+            "[system|One][user|Hi][assistant|Yes][user|Two\n\nBye]",
+        ),
+    ],
+)
+def test_a_system_message_that_is_left_out_becomes_the_users(render, condition, prompt):
+    roles = ("system", "user", "assistant", "system", "user")
+    messages = list(map(say, roles, ("One", "Hi", "Yes", "Two", "Bye")))
+    template = each_message("{% if " + condition + " %}" + TEXT + "{% endif %}")
+    assert render(template, messages) == prompt
+
+
+def test_speakers_names_are_written_but_not_a_lone_assistants(render):
+    messages = [say("user", "Hi", name="Ada"), say("assistant", "Yes", name="Bot")]
+    assert render(each_message(TEXT), messages) == "[user|Ada: Hi][assistant|Yes]"
+    messages.append(say("assistant", "No", name="Critic"))
+    assert render(each_message(TEXT), messages).endswith("|Bot: Yes][assistant|Critic: No]")
+
+
+def test_a_template_may_cut_past_thinking_off_an_answer(render):
+    template = each_message("{{ m.content.split('</think>')[-1] }}")
+    assert render(template, [say("assistant", "<think>Hm</think>Yes"), say("user", "?")]) == "Yes?"
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields", "param"),
+    [
+        ([say("user", "First"), say("user", "Last")], {}, "messages.0.content"),
+        (HISTORY[:1], {"chat_template_kwargs": {"tools": TOOLS}}, "chat_template_kwargs.tools"),
+        (HISTORY[:2], {"continue_final_message": True}, "continue_final_message"),
+    ],
+)
+def test_what_cannot_be_shown_is_refused_by_name(render, messages, fields, param):
+    with pytest.raises(RequestError) as refusal:
+        render("{{ messages[-1].content }}", messages, **fields)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({}, "/"),
+        ({"reasoning_effort": "high"}, "high/True"),
+        ({"reasoning_effort": "none"}, "none/False"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low/0"),
+    ],
+)
+def test_the_template_is_told_the_reasoning_effort(render, fields, told):
+    template = each_message(TEXT) + "{{ reasoning_effort }}/{{ enable_thinking }}"
+    assert render(template, HISTORY[:1], **fields) == f"[user|Rain?]{told}"

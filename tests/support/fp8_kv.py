@@ -1,0 +1,45 @@
+"""An fp8 cache in plain torch, and transformers with one."""
+
+import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from tests.support.reference import Reference
+
+
+def quantized(x):
+    """Each row in e4m3, and its scale."""
+    largest = x.float().abs().amax(-1, keepdim=True).clamp(min=2**-100)
+    scale = (largest.view(torch.int32) & -(1 << 16)).view(torch.float32)
+    return (x.float() * (torch.tensor(448.0) / scale)).to(torch.float8_e4m3fn), scale
+
+
+def rounded(x):
+    data, scale = quantized(x)
+    return data.float() * scale / 448
+
+
+def packed(cache):
+    """[blocks, kv_heads, 2, block_size, head_dim] -> [blocks, kv_heads, bytes]"""
+    data, scale = quantized(cache)
+    parts = data.flatten(2), scale.transpose(2, 3).flatten(2).bfloat16().contiguous()
+    pieces = torch.cat([part.view(torch.uint8) for part in parts], 2)
+    return torch.nn.functional.pad(pieces, (0, -pieces.shape[2] % 16))
+
+
+def _attend_to_rounded(module, query, key, value, *args, **kwargs):
+    return sdpa_attention_forward(module, query, rounded(key), rounded(value), *args, **kwargs)
+
+
+class Fp8KVReference(Reference):
+    def __init__(self, model):
+        super().__init__(model)
+        self._exact = Reference(model)
+        AttentionInterface.register("rounded", _attend_to_rounded)
+        self.model.set_attn_implementation("rounded")
+
+    def assert_near(self, prompt, answer, logprobs):
+        """An element near a tie may round the other way, so it allows a share of fp8's effect."""
+        chosen = range(len(answer)), answer
+        expected, exact = (each.logprobs(prompt, answer)[chosen] for each in (self, self._exact))
+        assert (torch.tensor(logprobs) - expected).norm() < 0.25 * (exact - expected).norm()

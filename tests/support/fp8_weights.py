@@ -1,0 +1,135 @@
+"""FP8 checkpoints in the published formats, each beside one of the weights that it stands for."""
+
+import json
+import re
+import shutil
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+
+PRODUCTS = r"model\.layers\.\d+\..*_proj(_with_mqa)?\.weight"
+
+
+def rounded(weight, rows=1, columns=None):
+    """Returns it in e4m3, a scale for each block of that size, and what they stand for."""
+    rows, columns = rows or weight.shape[0], columns or weight.shape[1]
+    bands = [band.split(columns, 1) for band in weight.abs().split(rows)]
+    scales = torch.stack([torch.stack([block.max() for block in band]) for band in bands]) / 448
+    each = torch.kron(scales, torch.ones(rows, columns))[: weight.shape[0], : weight.shape[1]]
+    data = (weight / each).to(torch.float8_e4m3fn)
+    return data, scales, data.float() * each
+
+
+def by_token(x):
+    """Rounded to e4m3, under a power of two for each token."""
+    scales = 2 ** (x.double().abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    return ((x / scales).to(torch.float8_e4m3fn).double() * scales).to(x.dtype)
+
+
+def rounding_inputs(reference, names=PRODUCTS, change=by_token):
+    """Makes transformers round what its dense layers multiply, as a GPU does."""
+    for name, module in reference.model.named_modules():
+        if re.fullmatch(names, f"{name}.weight") and "kv_b_proj" not in name:
+            module.register_forward_pre_hook(lambda _, given: change(*given))
+    return reference
+
+
+def compressed(strategy, ignore=(), **weights):
+    numbers = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | {"strategy": strategy, "dynamic": False} | weights,
+        "input_activations": numbers | {"strategy": "token", "dynamic": True},
+        "output_activations": None,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", *ignore],
+        "kv_cache_scheme": None,
+        "sparsity_config": {},
+        "transform_config": {},
+    }
+
+
+class Format(NamedTuple):
+    config: dict | None  # None: the weights stay plain, for `--quantization fp8`
+    block: tuple = (1, None)
+    scale_name: str = "weight_scale"
+    scale_shape: tuple | None = None
+    plain: str = "^$"  # the weights that its list leaves alone
+    others: tuple = ()
+
+
+FORMATS = {
+    "at-load": Format(None, plain="kv_b_proj|eh_proj"),
+    "static": Format(
+        {
+            "quant_method": "fp8",
+            "activation_scheme": "static",
+            "ignored_layers": ["lm_head", "model.layers.1.self_attn.k_proj"],
+        },
+        (None, None),
+        scale_shape=(),
+        plain=r"1\.self_attn\.k_proj",
+        others=("input_scale", "output_scale"),
+    ),
+    "blocks": Format(
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        (128, 128),
+        "weight_scale_inv",
+    ),
+    "fbgemm": Format(
+        {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["model.layers.0", "o_proj"]},
+        plain=r"layers\.0\.|o_proj",
+    ),
+    "rows": Format({"quant_method": "fp8"}),
+    "modelopt": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.0.mlp*"]},
+        (None, None),
+        scale_shape=(),
+        plain=r"\.0\.mlp",
+        others=("input_scale", "k_scale"),
+    ),
+    "compressed-tensor": Format(
+        compressed("tensor"), (None, None), scale_shape=(1,), others=("input_scale",)
+    ),
+    "compressed-channel": Format(compressed("channel", ["re:.*down_proj$"]), plain="down_proj"),
+    "compressed-blocks": Format(compressed("block", block_structure=[128, 128]), (128, 128)),
+}
+
+
+def write_fp8_checkpoint(source, form):
+    """Returns the folders of the checkpoint in that format, and of its dequantized weights."""
+    config, block, scale_name, scale_shape, plain, others = FORMATS[form]
+    weights = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
+    stored, meant, scales = dict(weights), dict(weights), {}
+    for name, weight in weights.items():
+        if re.fullmatch(PRODUCTS, name) and not re.search(plain, name):
+            stored[name], scale, meant[name] = rounded(weight, *block)
+            module = name.removesuffix("weight")
+            scales[module + scale_name] = scale if scale_shape is None else scale.view(scale_shape)
+            scales |= {module + other: torch.tensor(0.01) for other in others}
+
+    assert scales
+
+    def write(suffix, **files):
+        folder = source.with_name(f"{source.name}-{suffix}")
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+        for name, tensors in files.items():
+            save_file(tensors, folder / f"{name}.safetensors")
+        return folder
+
+    reference = write(f"{form}-meant", model=meant)
+    if not config:
+        return source, reference
+    folder = write(form, first=stored, second=scales)
+    places = dict.fromkeys(stored, "first.safetensors") | dict.fromkeys(
+        scales, "second.safetensors"
+    )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    settings = json.loads((folder / "config.json").read_text()) | {"quantization_config": config}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder, reference

@@ -1,0 +1,288 @@
+"""A real runner and scheduler, on a pool that starts full of NaN."""
+
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from baton.core.request import TokenBias
+from baton.core.settings import Quantization
+from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
+from baton.engine.speculation.speculator import Speculator
+from baton.worker import cuda_graphs
+from tests.support.engine import DEVICES, Engine, request
+from tests.support.fp8_weights import write_fp8_checkpoint
+from tests.support.groups import on_each_rank
+from tests.support.predictors import OPTIONS, PredictorReference, write_predicting
+from tests.support.reference import TIE, random_prompts
+
+ERNIE = "ernie4_5_moe"
+each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
+
+
+class Tireless(Speculator):
+    def learn(self, *outcome):
+        pass
+
+
+def mtp(drafts=3, kind=Speculator):
+    return kind(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), cheap_tokens=64)
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def family(request):
+    return getattr(request, "param", ERNIE)
+
+
+@pytest.fixture
+def engine(folders, family, device):
+    return Engine(folders[family], device=device, with_mtp=True)
+
+
+@pytest.fixture(scope="module")
+def plain(folders, family, device):
+    return Engine(folders[family], device=device)
+
+
+@pytest.fixture(scope="module")
+def reference(folders, family):
+    return PredictorReference(folders[family], family)
+
+
+def drafts_of(engine, row):
+    """The position of each step's first draft, and the step's drafts."""
+    for step, result in engine.history:
+        if places := [i for i in sorted(result.guesses) if step.spans[i].row == row]:
+            yield step.spans[places[0]].start, [result.guesses[place] for place in places]
+
+
+def assert_drafts(engine, reference, row, tokens, taken_up=0):
+    checked = 0
+    for start, drafts in drafts_of(engine, row):
+        logits = reference.logits(tokens[:start], drafts, taken_up)
+        assert (logits.max(1).values - logits[range(len(drafts)), drafts]).max() < TIE, start
+        checked += len(drafts)
+    assert checked
+
+
+def layers_kv(engine, cache):
+    """The prediction layer's, of the full blocks in the order that they were filled."""
+    return engine.kv[-1, list(cache.pool.by_hash.values())]
+
+
+def assert_same(answers, wanted):
+    for answer, other in zip(answers, wanted, strict=True):
+        assert answer.choices.keys() == other.choices.keys()
+        for choice, tokens in answer.choices.items():
+            expected = other.choices[choice]
+            assert [token.id for token in tokens] == [token.id for token in expected]
+            scores = [token.logprobs.chosen for token in expected]
+            assert [token.logprobs.chosen for token in tokens] == pytest.approx(scores, abs=2e-4)
+
+
+@each_family
+def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, reference):
+    prompts = random_prompts([1, 21, 53])
+    answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, Tireless))
+    for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        assert_drafts(engine, reference, row, prompt + answer.ids)
+    assert 0 < engine.accepted_tokens < engine.drafted_tokens
+
+
+def test_drafts_with_fp8_weights_are_those_of_what_they_stand_for(tmp_path, device):
+    folder, meant = write_fp8_checkpoint(
+        write_predicting(tmp_path / "model", "deepseek_v3"), "at-load"
+    )
+    engine = Engine(folder, device=device, with_mtp=True, quantization=Quantization.FP8)
+    [prompt] = random_prompts([21])
+    [answer] = engine.run(request(prompt, 12), speculator=mtp(3, Tireless))
+    assert_drafts(engine, PredictorReference(meant, "deepseek_v3"), 0, prompt + answer.ids)
+
+
+def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, reference):
+    prefix, *endings = random_prompts([16, 9, 9])
+    prompt, seen = [*prefix, 7], []
+    for ending in endings:
+        cache = engine.cache()
+        engine.run(request(prefix + ending, 30), cache=cache, speculator=mtp())
+        [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, Tireless))
+        assert cache.hit_tokens == 16
+        assert_drafts(engine, reference, 0, prompt + answer.ids, taken_up=16)
+        seen.append(layers_kv(engine, cache)[[0, 1, -2, -1]])
+    torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
+def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, device):
+    wide = Engine(folders[ERNIE], device=device, with_mtp=True, seqs=40, budget=40)
+    wanted, caches = request(random_prompts([27])[0], 46), (wide.cache(), engine.cache())
+    answers = wide.run(wanted, cache=caches[0], speculator=mtp(MAX_DRAFTS, Tireless))
+    assert_same(answers, engine.run(wanted, cache=caches[1]))
+    assert MAX_DRAFTS in {len(drafts) for _, drafts in drafts_of(wide, 0)}
+    torch.testing.assert_close(*map(layers_kv, (wide, engine), caches), atol=1e-4, rtol=0)
+
+
+def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, reference):
+    [prompt], cache = random_prompts([17]), engine.cache()
+    first, second = engine.run(*[request(prompt, 12)] * 2, cache=cache, speculator=mtp(3, Tireless))
+    assert cache.hit_tokens == 16
+    assert first.ids == second.ids
+    assert_drafts(engine, reference, 1, prompt + second.ids, taken_up=16)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_most_drafts_are_accepted_and_the_answer_is_the_same(engine, plain, temperature):
+    wanted = request(random_prompts([60])[0], 80, temperature=temperature, top_p=0.95, seed=3)
+    assert_same(engine.run(wanted, speculator=mtp()), plain.run(wanted))
+    assert engine.accepted_tokens > 0.6 * engine.drafted_tokens > 30
+
+
+def test_stops_choices_rules_and_readings_are_the_same(engine, plain):
+    [prompt] = random_prompts([41])
+    [whole] = plain.run(request(prompt, 30))
+    for each in (
+        *(request(prompt, 30, stop_token_ids=(token,)) for token in whole.ids[8:12]),
+        request(prompt, 20, choices=(0, 1), temperature=1.0),
+        request(prompt, 20, biases=(TokenBias(5, 2.0),), min_p=0.05, temperature=1.0),
+        request(prompt, 20, answer=whole.ids[:7]),
+        request(prompt, 20, prompt_logprobs=1),
+    ):
+        [answer], [wanted] = engine.run(each, speculator=mtp()), plain.run(each)
+        assert_same([answer], [wanted])
+        assert len(answer.readings) == len(wanted.readings)
+        assert engine.accepted_tokens
+
+
+def test_a_grammar_is_met_beside_a_neighbour_with_drafts(engine, plain):
+    digits = LLMatcher.grammar_from_regex("[0-9]{40}")
+    wanted = request([1, 2], 30, grammar=digits), request(random_prompts([40])[0], 30)
+    assert_same(engine.run(*wanted, speculator=mtp()), plain.run(*wanted))
+    assert engine.accepted_tokens
+
+
+@pytest.mark.parametrize(("host_blocks", "shares"), [(0, False), (32, False), (0, True)])
+def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks, shares):
+    first, second = random_prompts([30, 31])
+    wanted = request(first, 50), request(second, 50, temperature=1.0, seed=7)
+    cache = engine.cache(13, host_blocks, shares)
+    assert_same(engine.run(*wanted, cache=cache, speculator=mtp(2)), plain.run(*wanted))
+    assert engine.preemptions
+    assert bool(cache.host_hit_tokens) == bool(host_blocks)
+    assert engine.accepted_tokens > 0.5 * engine.drafted_tokens > 20
+
+
+@pytest.mark.parametrize("damage", [-1.0, torch.nan])
+def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(engine, plain, damage):
+    engine.model.mtp_layer.projection.weight.mul_(damage)
+    wanted = request([1, 2, 3], 70, temperature=0.3, top_p=0.9)
+    assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
+    assert 0 < engine.drafted_tokens < 12
+
+
+@pytest.mark.parametrize(("drafted", "rests"), [(1, False), (3, False), (16, True)])
+def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, rests):
+    speculator = mtp(drafted)
+    speculator.learn(streams=1, drafted=drafted, accepted=1)
+    assert (speculator.room(1) == 0) is rests
+
+
+def test_it_drafts_from_8_bit_kv(folders, device):
+    engine = Engine(folders[ERNIE], device=device, fp8=True, with_mtp=True)
+    engine.run(request(random_prompts([40])[0], 40), speculator=mtp(1))
+    assert engine.accepted_tokens > 10
+
+
+def test_tapes_change_no_draft_and_the_hook_hears_each_layer_once(folders):
+    engine, wanted = Engine(folders[ERNIE], with_mtp=True), request([4, 5, 6], 20)
+    engine.run(wanted, speculator=mtp())
+    untaped = engine.history
+    engine.runner.use_cpu_graphs()
+    heard = []
+    hook = SimpleNamespace(started=lambda: None, written=heard.append)
+    engine.runner.launch = partial(engine.runner.launch, hook=hook)
+    engine.run(wanted, speculator=mtp())
+    assert engine.history == untaped
+    assert heard == [0, 1, 2] * len(untaped)
+
+
+def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
+    """Of the CPU's kernels, only DeepSeek's take padding."""
+
+    class Unrecorded:
+        """Has a graph's shape and tensors, and computes anew."""
+
+        def __init__(self, shape, blank, compute):
+            self.inputs = blank(shape)
+            self._compute = lambda written: compute(self.inputs, shape, written)
+            self._output = self._compute(lambda layer: None)
+
+        def replay(self, written):
+            return self._output.copy_(self._compute(written))
+
+    made = {}
+
+    def get(self, shape, *how):
+        return made.get((self, shape)) or made.setdefault((self, shape), Unrecorded(shape, *how))
+
+    engine = Engine(folders["deepseek_v3"], with_mtp=True)
+    wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
+    answers = engine.run(*wanted, speculator=mtp(2, Tireless))
+    guesses = [result.guesses for _, result in engine.history]
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(cuda_graphs.StepGraphs, "get", get)
+    engine.runner.capture_graphs(lazily=True)
+    assert_same(engine.run(*wanted, speculator=mtp(2, Tireless)), answers)
+    assert [result.guesses for _, result in engine.history] == guesses
+    assert len({owner for owner, _ in made}) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "expert_parallel"),
+    [("deepseek_v3", 2, False), ("deepseek_v3", 2, True), (ERNIE, 2, False), (ERNIE, 4, False)],
+    indirect=["family"],
+)
+def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
+    folders, family, plain, device, size, expert_parallel
+):
+    wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
+    mails = [SimpleQueue() for _ in range(size - 1)]
+
+    def work(group):
+        engine = Engine(folders[family], device=device, group=group, with_mtp=True)
+        launch, model = engine.runner.launch, engine.model
+        ours, first = (
+            {name: weight.shape for name, weight in layer.named_parameters()}
+            for layer in (model.mtp_layer.layer, model.layers[0])
+        )
+        assert ours.items() >= first.items()
+        if rank := group.shard.rank:
+            while sent := mails[rank - 1].get():
+                launch(sent)
+            return None
+
+        def share(step):
+            blank = tuple(join._replace(request=request([0])) for join in step.new_sequences)
+            for mail in mails:
+                mail.put(replace(step, new_sequences=blank))
+            return launch(step)
+
+        engine.runner.launch = share
+        try:
+            return engine.run(*wanted, speculator=mtp()), engine
+        finally:
+            del engine.runner.launch  # a cycle could unpin its memory within a later capture
+            for mail in mails:
+                mail.put(None)
+
+    (answers, first), *_ = on_each_rank(size, work, expert_parallel)
+    assert_same(answers, plain.run(*wanted))
+    assert first.accepted_tokens > 0.5 * first.drafted_tokens > 5

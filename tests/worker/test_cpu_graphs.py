@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.node import Limits
+from baton.core.packed_ids import pack
+from baton.core.request import Request, SamplingParams
+from baton.core.settings import LoadFormat, Quantization
+from baton.engine.step import NewSequence, Span, Step
+from baton.models.llama import Llama
+from baton.models.loader import load_model
+from baton.worker.model_runner import ModelRunner
+from tests.support.checkpoints import write_random
+
+BLOCK, BLOCKS_EACH = 4, 5
+# The rows in each step: every size comes again, with other rows and at other positions.
+STEPS = [[0, 1, 2], [0], [2], [1, 2], [2, 0, 1], [0, 1], [1], [0, 2], [1, 0, 2], [0]] * 2
+
+
+class Layers(list):
+    written = list.append
+
+    def started(self):
+        self.clear()
+
+
+def open_model(folder, dtype=torch.float32, quantization=Quantization.NONE):
+    config = ModelConfig.read(folder, "{}", quantization)
+    return load_model(config, LoadFormat.AUTO, 32, dtype, torch.device("cpu"))
+
+
+def decode(model, taped):
+    """Each step's tokens with their log-probabilities, and the layers that it reported."""
+    layers, _, kv_heads, dim, _ = model.kv_spec
+    cache = model.output_embeddings.new_zeros(layers, 3 * BLOCKS_EACH, kv_heads, 2, BLOCK, dim)
+    runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), vocabulary=None)
+    if taped:
+        runner.use_cpu_graphs()
+    params = SamplingParams(20, top_logprobs=2)
+    joins = tuple(NewSequence(row, Request(pack([row]), 1, params)) for row in range(3))
+    lengths, results, hook = [0, 0, 0], [], Layers()
+    for rows in STEPS:
+        spans = []
+        for row in rows:
+            blocks = list(range(row * BLOCKS_EACH, (row + 1) * BLOCKS_EACH))
+            spans.append(Span(row, lengths[row], 1, [] if lengths[row] else [row], 0, blocks, True))
+            lengths[row] += 1
+        results.append((runner.launch(Step(joins, tuple(spans)), hook).result(), list(hook)))
+    return results
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [("llama", "none"), ("qwen2", "none"), ("qwen3", "none"), ("qwen2", "fp8")],
+)
+def test_replayed_steps_equal_plain_ones_and_skip_the_model(
+    tmp_path, monkeypatch, family, weights, dtype
+):
+    model, sizes = open_model(write_random(tmp_path, family), dtype, Quantization(weights)), []
+    expected = decode(model, taped=False)
+
+    def counted(embeddings, context):
+        sizes.append(len(embeddings))
+        return Llama.forward(model, embeddings, context)
+
+    monkeypatch.setattr(model, "forward", counted)
+    assert decode(model, taped=True) == expected
+    assert sizes == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.mul_(2), lambda x: x[:, list(range(x.shape[1]))[::-1]]],
+    ids=["in place", "an index that copies"],
+)
+def test_a_model_that_computes_with_torch_is_not_replayed(tiny_model, monkeypatch, change):
+    model = open_model(tiny_model)
+    monkeypatch.setattr(model, "forward", lambda *given: change(Llama.forward(model, *given)))
+    assert decode(model, taped=True) == decode(model, taped=False)
