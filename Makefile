@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console bench-gpu lint proto redis
+.PHONY: serve test test-fast test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -12,6 +12,18 @@ serve: $(VENV)/.installed
 # A file's tests share their clusters, so they stay in one worker.
 test: $(VENV)/.installed-dev redis
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-fast: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile --fast $(ARGS)
+
+# Each round has a new seed. SEED=N ROUNDS=1 repeats one that failed.
+ROUNDS ?= 20
+test-properties: $(VENV)/.installed-dev
+	@for round in $$(seq $(ROUNDS)); do \
+		seed=$(or $(SEED),$$($(BIN)/python -c 'import secrets; print(secrets.randbits(32))')); \
+		echo "Round $$round of $(ROUNDS), with SEED=$$seed"; \
+		$(BIN)/pytest -q -n 2 -m hypothesis --hypothesis-profile unseeded --hypothesis-seed $$seed $(ARGS) || exit; \
+	done
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -67,7 +79,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 proto: $(VENV)/.installed-dev
-	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/baton/wire/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. proto/baton/wire/*.proto
 
 # If this fails, the tests that need no Redis still run.
 redis: $(VENV)/.installed

@@ -18,7 +18,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
+settings.register_profile("unseeded", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out the tests marked `model`")
+
+
+def pytest_configure(config):
+    if config.option.fast:
+        config.option.markexpr = f"({config.option.markexpr}) and not model"
 
 
 @pytest.fixture(scope="session")
