@@ -1,4 +1,4 @@
-"""Checks the files for a run's results before it starts, so that a typing mistake costs none."""
+"""Checks output paths before a run starts, so that a mistyped one does not waste the run."""
 
 import os
 from pathlib import Path

@@ -9,6 +9,7 @@ CSV = (
     "2023-11-16 18:15:50.7500000,396,109\n"
 )
 TIMED = "TIMESTAMP,ContextTokens,GeneratedTokens\n{},1374,44\n{},396,109\n"
+JSON_LINE = '{"timestamp": 0, "input_length": 1, "output_length": 1}'
 EXPECTED = [TracedRequest(0, 1374, 44), TracedRequest(4.5, 396, 109)]
 
 
@@ -21,11 +22,13 @@ def read(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [
         CSV,
+        CSV.replace("\n", "\r"),
+        "# a comment\n[A title]\n" + CSV,
         CSV.replace("\n", "\r\n\r\n"),
         "Exported\n\n" + CSV.lower().replace("tokens", " tokens") + ",,\n",
         CSV.replace(",", ";").replace(".", ",").replace("1374", "1.374"),
@@ -62,11 +65,21 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text, encoding):
         (TIMED.format("23:59:58", "00:00:01"), "line 3: '00:00:01' may be on the next day"),
         (TIMED.format(45246.760957, 45246.761007), "line 3: a bare number is milliseconds"),
         ("a,b\n1,2\n", "holds no requests"),
+        (f"[{JSON_LINE}]", "line 1: it starts a JSON array"),
+        (f"\n[\n  {JSON_LINE}\n]", "line 2: it starts a JSON array"),
+        (f"# timestamp, input_length, output_length\n{JSON_LINE}", "line 1: it is a comment"),
+        (f"// exported\n{JSON_LINE}", "line 1: it is a comment"),
+        (CSV + "# the end", "line 4: it is a comment"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(read, text, words):
     with pytest.raises(BatonError, match=words):
         read(text)
+
+
+def test_another_encoding_is_refused_with_the_remedy(read):
+    with pytest.raises(BatonError, match="save it as UTF-8"):
+        read(CSV, "utf-16")
 
 
 @pytest.mark.parametrize(
