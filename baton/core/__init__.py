@@ -1,1 +1,1 @@
-"""Plain data and rules, with no I/O."""
+"""The plain data and the rules that all of Baton's processes share. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""Where a process listens, and what it tells its peers to call."""
+"""Network addresses: where a process listens, and what it tells its peers to call."""
 
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -8,8 +8,10 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The host and port that a server binds, and the host by which its peers reach it."""
+
     host: str = LOOPBACK
-    port: int = 0  # picks one
+    port: int = 0  # 0 lets the system pick one
     advertised_host: str = LOOPBACK
 
     @property
@@ -22,6 +24,7 @@ class Endpoint:
 
 
 def with_port(host: str, port: int) -> str:
+    """Returns `host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -1,43 +1,46 @@
-"""What a rank and its cache messager tell each other, and what peers are told of it."""
+"""The data that describes KV transfers: pool handles, the blocks to send, and the outcomes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from baton.core.pool_spec import PoolSpec
 
-PROBE_GRANT = 0  # stands for ever, for the spare block; real grants are numbered from 1
+PROBE_GRANT = 0  # always allows writes to the probe block; real grants are numbered from 1
 
 
 @dataclass(frozen=True, slots=True)
 class PoolAddress:
+    """How to write into a pool by one transport."""
+
     transport: str
-    data: bytes  # only that transport reads it
-    # The pool's owner can stop a grant's writes by itself, so they need no quarantine.
+    data: bytes  # opaque to all but that transport
+    # The pool's owner can stop a grant's writes by itself, so a revoke needs no quarantine.
     can_cut_off: bool
 
 
 @dataclass(frozen=True, slots=True)
 class PoolHandle:
-    """How another process reaches a pool."""
+    """All that another process needs in order to write into one rank's pool."""
 
-    epoch: int
+    epoch: int  # new each time that the pool is allocated
     spec: PoolSpec
-    addresses: tuple[PoolAddress, ...]  # the best first; a writer only ever moves down the list
+    addresses: tuple[PoolAddress, ...]  # the best first; a writer only falls back down the list
 
-    def can_cut_off(self, tried: Collection[str]) -> bool:
-        """Whether a writer that has come as far as these transports can always be cut off."""
-        first = max((at for at, a in enumerate(self.addresses) if a.transport in tried), default=0)
-        return all(address.can_cut_off for address in self.addresses[first:])
+    def can_cut_off(self, selected: Collection[str]) -> bool:
+        """Whether a writer that has selected these transports can always be cut off."""
+        indices = (i for i, address in enumerate(self.addresses) if address.transport in selected)
+        return all(address.can_cut_off for address in self.addresses[max(indices, default=0) :])
 
 
-PoolHandles = tuple[PoolHandle, ...]  # each rank's share, with the same epoch and the same blocks
+# A node's pool: one handle for each rank, all with the same epoch and number of blocks.
+PoolHandles = tuple[PoolHandle, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class KVTransfer:
-    """The blocks that one step completes for one peer.
+    """The blocks that one step fills for one decode node.
 
-    `sources[i]` goes to `targets[i]`, under the grant numbered `grants[i]`.
+    Block `sources[i]` goes to block `targets[i]`, under the grant numbered `grants[i]`.
     """
 
     number: int
@@ -57,13 +60,18 @@ class LayerTiming:
 
 @dataclass(frozen=True, slots=True)
 class ChannelOpened:
+    """The cache messager has connected to a peer's pool by this transport."""
+
     peer: str
     transport: str
 
 
 @dataclass(frozen=True, slots=True)
 class TransferTimedOut:
-    """A transfer's writes have passed their deadline, and may yet land. `TransferDone` follows."""
+    """A transfer has passed its deadline, and its writes may still land.
+
+    `TransferDone` follows if they ever end.
+    """
 
     number: int
     error: str
@@ -71,7 +79,7 @@ class TransferTimedOut:
 
 @dataclass(frozen=True, slots=True)
 class TransferDone:
-    """No write of this transfer can land any more. Without an error, all have."""
+    """No write of this transfer can land any more. If there is no error, all have landed."""
 
     number: int
     transport: str = ""
@@ -84,12 +92,14 @@ TransferEvent = ChannelOpened | TransferTimedOut | TransferDone
 
 @dataclass(frozen=True, slots=True)
 class TransferReport:
+    """The size and timing of one request's hand-off, for its record and for metrics."""
+
     transport: str
     sent_tokens: int
     sent_bytes: int
-    layers: tuple[LayerTiming, ...]  # of the last chunk
+    layers: tuple[LayerTiming, ...]  # of the prompt's last chunk
 
     @property
     def exposed_ms(self) -> float:
-        """The part of the transfer that no layer's computing hid."""
+        """The time that the transfer went on after the last layer was computed."""
         return max(self.layers[-1].sent_ms - self.layers[-1].computed_ms, 0) if self.layers else 0

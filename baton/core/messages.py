@@ -1,4 +1,9 @@
-"""The messages between routers and nodes. `proto/baton/wire/node.proto` says what each means."""
+"""The messages between routers and nodes.
+
+Each has a protobuf message of the same name and fields in `proto/baton/wire/`, which states the
+rules of the protocol. An *attempt* is one submission of a request to a node, so a replay is a new
+attempt. A *call* is a message with a `number`, which its `CallReply` repeats.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,117 +14,161 @@ from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.request import FinishReason, PromptOutput, Request, Token
 from baton.core.role_change import RoleChange
-from baton.core.weight_updates import WeightUpdateRequest
+from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
 
 # From a router to a node.
 
 
 @dataclass(frozen=True, slots=True)
 class Subscribe:
-    pass
+    """Asks a node for its info, status, cached blocks and desired state, and for every change."""
 
 
 @dataclass(frozen=True, slots=True)
 class AddPeer:
+    """Tells a decode node about a prefill node that a later `Submit` may name."""
+
     node: NodeInfo
 
 
 @dataclass(frozen=True, slots=True)
 class Submit:
+    """Gives a request to a node, which answers `Refused`, or `Accepted` and in the end `Ended`."""
+
     attempt: int
     request: Request
-    prefill_incarnation: str | None = None
-    alone: bool = False
-    weights_id: str = INITIAL_WEIGHTS_ID
+    prefill_incarnation: str | None = None  # None has the node compute the prompt itself
+    isolate: bool = False  # run it with no other request on the node
+    weights_id: str = INITIAL_WEIGHTS_ID  # a node that has other weights refuses
 
 
 @dataclass(frozen=True, slots=True)
 class Abort:
+    """Stops one choice of an attempt, or all of them if `choice` is None."""
+
     attempt: int
     choice: int | None = None
 
 
 class CommandType(StrEnum):
+    """What a `Command` asks the node to do."""
+
     RESET_CACHE = "reset_cache"
     DRAIN = "drain"
     UNDRAIN = "undrain"
-    LEAVE = "leave"
+    LEAVE = "leave"  # drain, and then exit
     PING = "ping"
-    WAIT_CONVERGED = "wait_converged"
+    WAIT_CONVERGED = "wait_converged"  # reply once the node has reached the desired state
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """A call that applies to the whole node, such as a drain."""
+
     number: int
     command_type: CommandType
-    grace_s: float = 0.0
+    timeout_s: float = 0.0  # how long a drain or a wait may take
 
 
 @dataclass(frozen=True, slots=True)
 class SetRole:
+    """A call that has the node drain, for at most `grace_s`, and then take another role."""
+
     number: int
-    move: RoleChange
+    change: RoleChange
     grace_s: float
+
+
+Call = Command | SetRole | WeightUpdateRequest
 
 
 @dataclass(frozen=True, slots=True)
 class QueueLength:
+    """Tells a node how many requests wait in this router. Its status gives the sum over routers."""
+
     requests: int
 
 
 @dataclass(frozen=True, slots=True)
 class MediaUpload:
+    """The image or video file that a node asked for with a `MediaRequest`."""
+
     digest: bytes
     data: bytes
 
 
-# From a node to a router, besides NodeInfo, NodeStatus and Move.
-
-
 @dataclass(frozen=True, slots=True)
-class MediaRequest:
-    digest: bytes
+class AbortRequests:
+    """Has every router abort requests. Each node passes it on to all its routers."""
+
+    nonce: str  # so that a router acts on it once
+    request_ids: tuple[str, ...] = ()  # empty for all requests
+    only_started: bool = False  # keep the requests that have never left the queue
+
+
+# From a node to a router, besides NodeInfo, NodeStatus, DesiredState and RoleChange.
 
 
 @dataclass(frozen=True, slots=True)
 class CallReply:
+    """The outcome of the call with this number."""
+
     number: int
     error: str | None = None
-    answer: str = ""
+    result: TaskResult = NO_RESULT
+
+
+@dataclass(frozen=True, slots=True)
+class MediaRequest:
+    """Asks for an image or video file that the node needs in order to compute a prompt."""
+
+    digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class KVEvents:
+    """The routing keys of the blocks that have entered and left a node's prefix cache."""
+
     added: tuple[int, ...]
     removed: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class PrefixCacheHit:
-    attempt: int
-    tokens: int
-
-
-@dataclass(frozen=True, slots=True)
 class Accepted:
+    """The node has reserved the attempt's blocks."""
+
     attempt: int
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
+    """The node cannot take the attempt now, and holds nothing for it."""
+
     attempt: int
 
 
 @dataclass(frozen=True, slots=True)
 class HandedOff:
+    """The prefill node has committed the attempt's KV. The first token follows."""
+
     attempt: int
     transfer: TransferReport
 
 
 @dataclass(frozen=True, slots=True)
-class TokenOutput:
+class PrefixCacheHit:
+    """The number of an attempt's prompt tokens that no node had to compute."""
+
     attempt: int
-    position: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class TokenOutput:
+    """One generated token that has log-probabilities or a finish reason."""
+
+    attempt: int
+    position: int  # in the answer
     token: Token
     finish_reason: FinishReason | None = None
     choice: int = 0
@@ -127,6 +176,8 @@ class TokenOutput:
 
 @dataclass(frozen=True, slots=True)
 class TokenBatch:
+    """A step's tokens that have no log-probabilities and no finish reason, as parallel columns."""
+
     attempts: tuple[int, ...]
     positions: tuple[int, ...]
     token_ids: tuple[int, ...]
@@ -135,19 +186,25 @@ class TokenBatch:
 
 @dataclass(frozen=True, slots=True)
 class AttemptPromptOutput:
+    """The log-probabilities or the embedding from one chunk of an attempt's prompt."""
+
     attempt: int
     output: PromptOutput
 
 
 class FailureCause(StrEnum):
-    REQUEST = "request"
+    """Why an attempt failed, which tells the router whether and where to replay it."""
+
+    REQUEST = "request"  # the request is at fault, so a replay would fail too
     LOST_PREFILL = "lost_prefill"
-    DRAIN = "drain"
-    MODEL = "model"
+    DRAIN = "drain"  # the node evicted it, in a drain or a pause
+    MODEL = "model"  # the model computed NaN or infinity, and would again
 
 
 @dataclass(frozen=True, slots=True)
 class Ended:
+    """The last message about an attempt, whether it finished, was aborted or failed."""
+
     attempt: int
     computed_prompt_tokens: int = 0
     preemptions: int = 0
@@ -160,28 +217,39 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class GrantId:
+    """Identifies a grant in the cluster. A decode node numbers its grants in rising order."""
+
     decode_incarnation: str
     number: int
 
 
 @dataclass(frozen=True, slots=True)
 class RegisterPool:
+    """The first message on a stream to a prefill node: the pool that its grants refer to."""
+
     pool: PoolHandles
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """Asks a prefill node to compute a prompt, and lets it write the KV into these blocks.
+
+    The prefill node answers with `Commit` or `GrantDrained`.
+    """
+
     id: GrantId
     prefill_incarnation: str
     pool_epoch: int
     fingerprint: Fingerprint
     request: Request
     blocks: tuple[int, ...]
-    first_block: int = 0
+    first_block: int = 0  # the decode node has the request's blocks before this one cached
 
 
 @dataclass(frozen=True, slots=True)
 class Revoke:
+    """Takes a grant back. Its blocks may stay in quarantine until the prefill node answers."""
+
     id: GrantId
 
 
@@ -190,25 +258,33 @@ class Revoke:
 
 @dataclass(frozen=True, slots=True)
 class TransportSelected:
+    """Names the transport that the prefill node writes with from now on, unless it falls back."""
+
     transport: str
 
 
 @dataclass(frozen=True, slots=True)
 class GrantPromptOutput:
+    """The log-probabilities or the embedding from one chunk of a granted prompt."""
+
     id: GrantId
     output: PromptOutput
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
+    """Completes a grant: every write has landed, and each choice has its first token."""
+
     id: GrantId
     first_tokens: tuple[Token, ...]
     transfer: TransferReport
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # that the prefill node did not have to compute
 
 
 @dataclass(frozen=True, slots=True)
 class GrantDrained:
+    """Ends a grant without a commit, and promises that no write is in flight or will follow."""
+
     id: GrantId
     reason: str
     cause: FailureCause | None = None
@@ -216,6 +292,8 @@ class GrantDrained:
 
 @dataclass(frozen=True, slots=True)
 class GrantAbandoned:
+    """Says that a grant will have no commit, although its writes may still land."""
+
     id: GrantId
     reason: str
 
@@ -225,11 +303,13 @@ class GrantAbandoned:
 
 @dataclass(frozen=True, slots=True)
 class ProbeTransfer:
-    pass
+    """Asks a node for its pool's handle and for a checksum, in order to test a transport."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProbeTransferReply:
+    """Rank 0's pool handle, and the checksum of what its probe block now holds."""
+
     pool: PoolHandle
     probe_crc32: int
 
@@ -239,19 +319,16 @@ class ProbeTransferReply:
 
 @dataclass(frozen=True, slots=True)
 class LookUpRequest:
+    """Asks another router for its record of a request."""
+
     request_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class LookUpReply:
+    """A request's record as JSON, or None if the router does not know the request."""
+
     record: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class AbortRequests:
-    nonce: str
-    request_ids: tuple[str, ...] = ()
-    only_started: bool = False
 
 
 Message = (
@@ -259,20 +336,21 @@ Message = (
     | AddPeer
     | Submit
     | Abort
-    | Command
-    | SetRole
+    | Call
     | QueueLength
-    | RoleChange
-    | CallReply
-    | KVEvents
-    | PrefixCacheHit
-    | MediaRequest
     | MediaUpload
+    | AbortRequests
+    | DesiredState
     | NodeInfo
     | NodeStatus
+    | RoleChange
+    | CallReply
+    | MediaRequest
+    | KVEvents
     | Accepted
     | Refused
     | HandedOff
+    | PrefixCacheHit
     | TokenOutput
     | TokenBatch
     | AttemptPromptOutput
@@ -280,16 +358,13 @@ Message = (
     | RegisterPool
     | Grant
     | Revoke
+    | TransportSelected
     | GrantPromptOutput
     | Commit
     | GrantDrained
-    | TransportSelected
     | GrantAbandoned
     | ProbeTransfer
     | ProbeTransferReply
     | LookUpRequest
     | LookUpReply
-    | DesiredState
-    | AbortRequests
-    | WeightUpdateRequest
 )

@@ -7,6 +7,8 @@ from baton.core.node import NodeRole
 
 
 class RoleChangeState(StrEnum):
+    """How far a change of role has come."""
+
     DRAINING = "draining"
     DONE = "done"
     FAILED = "failed"
@@ -14,17 +16,17 @@ class RoleChangeState(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class RoleChange:
-    """A router orders it. The node carries it out, and tells all its routers how it stands."""
+    """One change of a node's role. A router orders it, and the node reports it to all routers."""
 
     nonce: str
     node_id: str
     source: NodeRole
     target: NodeRole
     reason: str
-    ordered_unix_s: float  # only to be shown
+    ordered_unix_s: float  # only for display
     state: RoleChangeState = RoleChangeState.DRAINING
 
     @property
     def needs_drain(self) -> bool:
-        """Routers send decode and mixed nodes the same work."""
+        """False between the decode and mixed roles, since routers send both the same work."""
         return NodeRole.PREFILL in (self.source, self.target)

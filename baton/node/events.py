@@ -13,7 +13,7 @@ from baton.core.messages import Message
 from baton.core.node import NodeInfo, ProcessId
 from baton.core.request import MediaItem
 from baton.core.role_change import RoleChange
-from baton.core.weight_updates import WeightUpdateRequest
+from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
 from baton.engine.outcomes import SequenceOutcome
 from baton.engine.sequence import Sequence
 from baton.engine.step import Step, StepResult, StepTiming, Swap
@@ -133,7 +133,7 @@ class WorkerTask:
 class WorkerTaskDone:
     task: WorkerTask
     state: WorkerState
-    answer: str = ""
+    result: TaskResult = NO_RESULT
     error: str | None = None
 
 

@@ -68,7 +68,7 @@ class Lifecycle:
         match event:
             case Received(router, Submit(attempt)) if self.state is not NodeState.READY:
                 yield Send(router, Refused(attempt))
-            case Received(router, Submit(alone=True) as submit):
+            case Received(router, Submit(isolate=True) as submit):
                 self._waiting = router, submit
             case Received(router, Abort(attempt, None)) if self._is_waiting(router, attempt):
                 self._waiting = None

@@ -137,7 +137,7 @@ class Reconciler:
             self._is_refitting = False
             self._failure = done.error if task == self.desired_state else None
         else:
-            yield Send(done.task.peer, CallReply(task.number, done.error, done.answer))
+            yield Send(done.task.peer, CallReply(task.number, done.error, done.result))
         if (held := done.state.weights_id) != self.info.fingerprint.weights:
             weights = (
                 self.desired_state.weights

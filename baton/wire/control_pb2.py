@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/wire/control.proto\x12\nbaton.wire\"\x96\x01\n\x0c\x44\x65siredState\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\x12\x16\n\x0eweights_asleep\x18\x04 \x01(\x08\x12\x13\n\x0bpool_asleep\x18\x05 \x01(\x08\x12(\n\x07weights\x18\x06 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\"Z\n\x0bWeightsInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x06\x66older\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06\x64igest\x18\x04 \x01(\tB\t\n\x07_folder\"I\n\rAbortRequests\x12\r\n\x05nonce\x18\x01 \x01(\t\x12\x13\n\x0brequest_ids\x18\x02 \x03(\t\x12\x14\n\x0conly_started\x18\x03 \x01(\x08\"4\n\x12ValidateCheckpoint\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"g\n\x0bLoadWeights\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\x12\x13\n\x06lender\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_lender\"2\n\x0cServeWeights\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\t\"x\n\x0b\x42\x65ginUpdate\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.baton.wire.TensorSpec\x12\x30\n\x07\x63onduit\x18\x03 \x01(\x0b\x32\x1f.baton.wire.WeightTransportSpec\"\x85\x01\n\x0cUpdateBucket\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\x12\'\n\x06slices\x18\x03 \x03(\x0b\x32\x17.baton.wire.TensorSlice\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x1b\n\tEndUpdate\x12\x0e\n\x06number\x18\x01 \x01(\x04\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\x8b\x01\n\x13WeightTransportSpec\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.baton.wire.WeightTransportKind\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\"L\n\x0bTensorSlice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04*\xba\x01\n\x13WeightTransportKind\x12%\n!WEIGHT_TRANSPORT_KIND_UNSPECIFIED\x10\x00\x12\x1d\n\x19WEIGHT_TRANSPORT_KIND_SHM\x10\x01\x12\x1d\n\x19WEIGHT_TRANSPORT_KIND_IPC\x10\x02\x12\x1e\n\x1aWEIGHT_TRANSPORT_KIND_GLOO\x10\x03\x12\x1e\n\x1aWEIGHT_TRANSPORT_KIND_NCCL\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/wire/control.proto\x12\nbaton.wire\"\x96\x01\n\x0c\x44\x65siredState\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06paused\x18\x02 \x01(\x08\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\x12\x16\n\x0eweights_asleep\x18\x04 \x01(\x08\x12\x13\n\x0bpool_asleep\x18\x05 \x01(\x08\x12(\n\x07weights\x18\x06 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\"Z\n\x0bWeightsInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x13\n\x06\x66older\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06\x64igest\x18\x04 \x01(\tB\t\n\x07_folder\"I\n\rAbortRequests\x12\r\n\x05nonce\x18\x01 \x01(\t\x12\x13\n\x0brequest_ids\x18\x02 \x03(\t\x12\x14\n\x0conly_started\x18\x03 \x01(\x08\"4\n\x12ValidateCheckpoint\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"x\n\x0bLoadWeights\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\x12)\n\x07sources\x18\x04 \x03(\x0b\x32\x18.baton.wire.WeightSourceJ\x04\x08\x03\x10\x04\"2\n\x0cServeWeights\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\t\"x\n\x0b\x42\x65ginUpdate\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.baton.wire.TensorSpec\x12\x30\n\x07\x63onduit\x18\x03 \x01(\x0b\x32\x1f.baton.wire.WeightTransportSpec\"\x85\x01\n\x0cUpdateBucket\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.baton.wire.WeightsInfo\x12\'\n\x06slices\x18\x03 \x03(\x0b\x32\x17.baton.wire.TensorSlice\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x1b\n\tEndUpdate\x12\x0e\n\x06number\x18\x01 \x01(\x04\"R\n\nTaskResult\x12\x19\n\x11\x63heckpoint_digest\x18\x01 \x01(\t\x12)\n\x07sources\x18\x02 \x03(\x0b\x32\x18.baton.wire.WeightSource\"R\n\x0cWeightSource\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\r\n\x05nonce\x18\x03 \x01(\t\x12\x17\n\x0fhas_shared_head\x18\x04 \x01(\x08\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\x8b\x01\n\x13WeightTransportSpec\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.baton.wire.WeightTransportKind\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x12\n\nworld_size\x18\x05 \x01(\r\"L\n\x0bTensorSlice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04*\xba\x01\n\x13WeightTransportKind\x12%\n!WEIGHT_TRANSPORT_KIND_UNSPECIFIED\x10\x00\x12\x1d\n\x19WEIGHT_TRANSPORT_KIND_SHM\x10\x01\x12\x1d\n\x19WEIGHT_TRANSPORT_KIND_IPC\x10\x02\x12\x1e\n\x1aWEIGHT_TRANSPORT_KIND_GLOO\x10\x03\x12\x1e\n\x1aWEIGHT_TRANSPORT_KIND_NCCL\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.control_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WEIGHTTRANSPORTKIND']._serialized_start=1137
-  _globals['_WEIGHTTRANSPORTKIND']._serialized_end=1323
+  _globals['_WEIGHTTRANSPORTKIND']._serialized_start=1322
+  _globals['_WEIGHTTRANSPORTKIND']._serialized_end=1508
   _globals['_DESIREDSTATE']._serialized_start=41
   _globals['_DESIREDSTATE']._serialized_end=191
   _globals['_WEIGHTSINFO']._serialized_start=193
@@ -42,19 +42,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VALIDATECHECKPOINT']._serialized_start=360
   _globals['_VALIDATECHECKPOINT']._serialized_end=412
   _globals['_LOADWEIGHTS']._serialized_start=414
-  _globals['_LOADWEIGHTS']._serialized_end=517
-  _globals['_SERVEWEIGHTS']._serialized_start=519
-  _globals['_SERVEWEIGHTS']._serialized_end=569
-  _globals['_BEGINUPDATE']._serialized_start=571
-  _globals['_BEGINUPDATE']._serialized_end=691
-  _globals['_UPDATEBUCKET']._serialized_start=694
-  _globals['_UPDATEBUCKET']._serialized_end=827
-  _globals['_ENDUPDATE']._serialized_start=829
-  _globals['_ENDUPDATE']._serialized_end=856
-  _globals['_TENSORSPEC']._serialized_start=858
-  _globals['_TENSORSPEC']._serialized_end=914
-  _globals['_WEIGHTTRANSPORTSPEC']._serialized_start=917
-  _globals['_WEIGHTTRANSPORTSPEC']._serialized_end=1056
-  _globals['_TENSORSLICE']._serialized_start=1058
-  _globals['_TENSORSLICE']._serialized_end=1134
+  _globals['_LOADWEIGHTS']._serialized_end=534
+  _globals['_SERVEWEIGHTS']._serialized_start=536
+  _globals['_SERVEWEIGHTS']._serialized_end=586
+  _globals['_BEGINUPDATE']._serialized_start=588
+  _globals['_BEGINUPDATE']._serialized_end=708
+  _globals['_UPDATEBUCKET']._serialized_start=711
+  _globals['_UPDATEBUCKET']._serialized_end=844
+  _globals['_ENDUPDATE']._serialized_start=846
+  _globals['_ENDUPDATE']._serialized_end=873
+  _globals['_TASKRESULT']._serialized_start=875
+  _globals['_TASKRESULT']._serialized_end=957
+  _globals['_WEIGHTSOURCE']._serialized_start=959
+  _globals['_WEIGHTSOURCE']._serialized_end=1041
+  _globals['_TENSORSPEC']._serialized_start=1043
+  _globals['_TENSORSPEC']._serialized_end=1099
+  _globals['_WEIGHTTRANSPORTSPEC']._serialized_start=1102
+  _globals['_WEIGHTTRANSPORTSPEC']._serialized_end=1241
+  _globals['_TENSORSLICE']._serialized_start=1243
+  _globals['_TENSORSLICE']._serialized_end=1319
 # @@protoc_insertion_point(module_scope)

@@ -67,14 +67,14 @@ class ValidateCheckpoint(_message.Message):
     def __init__(self, number: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class LoadWeights(_message.Message):
-    __slots__ = ("number", "weights", "lender")
+    __slots__ = ("number", "weights", "sources")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    LENDER_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     number: int
     weights: WeightsInfo
-    lender: str
-    def __init__(self, number: _Optional[int] = ..., weights: _Optional[_Union[WeightsInfo, _Mapping]] = ..., lender: _Optional[str] = ...) -> None: ...
+    sources: _containers.RepeatedCompositeFieldContainer[WeightSource]
+    def __init__(self, number: _Optional[int] = ..., weights: _Optional[_Union[WeightsInfo, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[WeightSource, _Mapping]]] = ...) -> None: ...
 
 class ServeWeights(_message.Message):
     __slots__ = ("number", "weights_id")
@@ -111,6 +111,26 @@ class EndUpdate(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     number: int
     def __init__(self, number: _Optional[int] = ...) -> None: ...
+
+class TaskResult(_message.Message):
+    __slots__ = ("checkpoint_digest", "sources")
+    CHECKPOINT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    checkpoint_digest: str
+    sources: _containers.RepeatedCompositeFieldContainer[WeightSource]
+    def __init__(self, checkpoint_digest: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[WeightSource, _Mapping]]] = ...) -> None: ...
+
+class WeightSource(_message.Message):
+    __slots__ = ("host", "port", "nonce", "has_shared_head")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    HAS_SHARED_HEAD_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    nonce: str
+    has_shared_head: bool
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., nonce: _Optional[str] = ..., has_shared_head: _Optional[bool] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "shape", "dtype")

@@ -157,18 +157,18 @@ class AddPeer(_message.Message):
     def __init__(self, node: _Optional[_Union[_state_pb2.NodeInfo, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("attempt", "request", "prefill_incarnation", "alone", "weights_id")
+    __slots__ = ("attempt", "request", "prefill_incarnation", "isolate", "weights_id")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_INCARNATION_FIELD_NUMBER: _ClassVar[int]
-    ALONE_FIELD_NUMBER: _ClassVar[int]
+    ISOLATE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     request: _request_pb2.Request
     prefill_incarnation: str
-    alone: bool
+    isolate: bool
     weights_id: str
-    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., alone: _Optional[bool] = ..., weights_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., request: _Optional[_Union[_request_pb2.Request, _Mapping]] = ..., prefill_incarnation: _Optional[str] = ..., isolate: _Optional[bool] = ..., weights_id: _Optional[str] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ("attempt", "choice")
@@ -179,24 +179,24 @@ class Abort(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("number", "command_type", "grace_s")
+    __slots__ = ("number", "command_type", "timeout_s")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     COMMAND_TYPE_FIELD_NUMBER: _ClassVar[int]
-    GRACE_S_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     number: int
     command_type: CommandType
-    grace_s: float
-    def __init__(self, number: _Optional[int] = ..., command_type: _Optional[_Union[CommandType, str]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+    timeout_s: float
+    def __init__(self, number: _Optional[int] = ..., command_type: _Optional[_Union[CommandType, str]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
 
 class SetRole(_message.Message):
-    __slots__ = ("number", "move", "grace_s")
+    __slots__ = ("number", "change", "grace_s")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    MOVE_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
     GRACE_S_FIELD_NUMBER: _ClassVar[int]
     number: int
-    move: _state_pb2.RoleChange
+    change: _state_pb2.RoleChange
     grace_s: float
-    def __init__(self, number: _Optional[int] = ..., move: _Optional[_Union[_state_pb2.RoleChange, _Mapping]] = ..., grace_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., change: _Optional[_Union[_state_pb2.RoleChange, _Mapping]] = ..., grace_s: _Optional[float] = ...) -> None: ...
 
 class QueueLength(_message.Message):
     __slots__ = ("requests",)
@@ -205,14 +205,14 @@ class QueueLength(_message.Message):
     def __init__(self, requests: _Optional[int] = ...) -> None: ...
 
 class CallReply(_message.Message):
-    __slots__ = ("number", "error", "answer")
+    __slots__ = ("number", "error", "result")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
     number: int
     error: str
-    answer: str
-    def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ..., answer: _Optional[str] = ...) -> None: ...
+    result: _control_pb2.TaskResult
+    def __init__(self, number: _Optional[int] = ..., error: _Optional[str] = ..., result: _Optional[_Union[_control_pb2.TaskResult, _Mapping]] = ...) -> None: ...
 
 class KVEvents(_message.Message):
     __slots__ = ("added", "removed")

@@ -14,6 +14,7 @@ from baton.core.weight_updates import (
     EndUpdate,
     LoadWeights,
     ServeWeights,
+    TaskResult,
     UpdateBucket,
     ValidateCheckpoint,
     WeightUpdateRequest,
@@ -75,23 +76,23 @@ class Worker:
         pool = (self.messager.handle,) if self._built else None
         return WorkerState(self._weights.id, self._weights.is_asleep, pool)
 
-    def run_task(self, task: DesiredState | WeightUpdateRequest) -> str | None:
+    def run_task(self, task: DesiredState | WeightUpdateRequest) -> TaskResult:
         match task:
             case DesiredState():
                 self._refit(task)
             case ValidateCheckpoint(_, folder):
-                return self._weights.validate_checkpoint(folder)
+                return TaskResult(checkpoint_digest=self._weights.validate_checkpoint(folder))
             case ServeWeights(_, weights_id):
-                return self._weights.lend(weights_id)
-            case LoadWeights(_, weights, lender):
-                self._weights.load(weights, lender)
+                return TaskResult(sources=(self._weights.lend(weights_id),))
+            case LoadWeights(_, weights, sources):
+                self._weights.load(weights, sources[0] if sources else None)
             case BeginUpdate(_, tensors, conduit):
                 self._weights.plug(tensors, conduit)
             case UpdateBucket():
                 self._weights.pour(task)
             case EndUpdate():
                 self._weights.unplug()
-        return None
+        return TaskResult()
 
     def _refit(self, desired_state: DesiredState) -> None:
         weights = self._weights

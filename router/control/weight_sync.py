@@ -82,4 +82,5 @@ class WeightSyncer:
         loan = (await ask([lender], lambda number, _: ServeWeights(number, weights.id)))[lender]
         if loan.error:
             return f"{lender.info.id}: {loan.error}"
-        return (await ask([node], lambda n, _: LoadWeights(n, weights, loan.answer)))[node].error
+        sources = loan.result.sources
+        return (await ask([node], lambda n, _: LoadWeights(n, weights, sources)))[node].error

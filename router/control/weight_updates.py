@@ -63,7 +63,7 @@ class WeightUpdater:
         ask = partial(self._cluster.ask, self._nodes(), timeout_s=terms.timeout_s)
         found = await ask(lambda number, _: ValidateCheckpoint(number, folder))
         _refuse_if_any_did(found, "path")
-        identity, *others = {done.answer for done in found.values()}
+        identity, *others = {done.result.checkpoint_digest for done in found.values()}
         if others:
             raise RequestError(f"the nodes see different checkpoints at {folder}", param="path")
         weights = replace(self._mint(terms), folder=folder, digest=identity)

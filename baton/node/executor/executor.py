@@ -13,7 +13,7 @@ from baton.core.request import Request, SamplingParams
 from baton.core.weight_updates import (
     BeginUpdate,
     LoadWeights,
-    ValidateCheckpoint,
+    TaskResult,
     WeightUpdateRequest,
 )
 from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step, Swap
@@ -103,16 +103,12 @@ class Executor:
         return wait
 
     def run_task(self, task: DesiredState | WeightUpdateRequest) -> WorkerReply:
-        """Each rank's answer is a line of the whole, but for an `ValidateCheckpoint`, which has one."""
+        """Runs a task on every rank, and merges their replies."""
         before = self.condition
         for rank, follower in enumerate(self._followers, 1):
             follower.send(_part_of(task, rank))
         report = self._sum_up(attempt(self.worker, _part_of(task, 0)))
         self.condition = report.condition
-        if isinstance(task, ValidateCheckpoint) and not report.error:
-            identity, *others = set(report.answer.split("\n"))
-            error = "its hosts see different checkpoints there" if others else None
-            return report._replace(answer=identity, error=error)
         if isinstance(task, DesiredState) and report.error and self._followers:
             weights_asleep = task.weights_asleep or before.weights_asleep
             pool_asleep = task.pool_asleep or not before.pool
@@ -122,7 +118,7 @@ class Executor:
         return report
 
     def _sum_up(self, own: WorkerReply) -> WorkerReply:
-        conditions, answers, errors = zip(
+        conditions, results, errors = zip(
             own, *(follower.reports.get() for follower in self._followers), strict=True
         )
         weights_id, *others = {each.weights_id for each in conditions}
@@ -132,9 +128,12 @@ class Executor:
             any(each.weights_asleep for each in conditions),
             tuple(chain(*pools)) if all(pools) else None,
         )
-        return WorkerReply(
-            whole, "\n".join(filter(None, answers)), next(filter(None, errors), None)
-        )
+        digest, *other_digests = {result.checkpoint_digest for result in results}
+        sources = tuple(source for result in results for source in result.sources)
+        error = next(filter(None, errors), None)
+        if other_digests and not error:
+            error = "its hosts see different checkpoints there"
+        return WorkerReply(whole, TaskResult(digest, sources), error)
 
 
 def _for_followers(join: NewSequence) -> NewSequence:
@@ -151,6 +150,6 @@ def _part_of(
     match task:
         case BeginUpdate(conduit=conduit):
             return replace(task, conduit=replace(conduit, rank=conduit.rank + rank))
-        case LoadWeights(lender=str(lenders)):
-            return replace(task, lender="".join(lenders.split("\n")[rank : rank + 1]))
+        case LoadWeights(sources=sources):
+            return replace(task, sources=sources[rank : rank + 1])
     return task

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.errors import BatonError
 from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
-from baton.core.weight_updates import WeightUpdateRequest
+from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
 from baton.engine.step import LayerHook, Runner
 from baton.multimodal.idefics3 import Idefics3Processor
 
@@ -41,20 +41,20 @@ class Worker(Protocol):
     def messager(self) -> OwnMessager: ...
     @property
     def condition(self) -> WorkerState: ...
-    def run_task(self, task: DesiredState | WeightUpdateRequest) -> str | None: ...
+    def run_task(self, task: DesiredState | WeightUpdateRequest) -> TaskResult: ...
 
 
 class WorkerReply(NamedTuple):
     condition: WorkerState
-    answer: str = ""
+    result: TaskResult = NO_RESULT
     error: str | None = None
 
 
 def attempt(worker: Worker, task: DesiredState | WeightUpdateRequest) -> WorkerReply:
     try:
-        answer = worker.run_task(task)
+        result = worker.run_task(task)
     except Exception as error:  # the node stays up, and takes no work if it is not whole
         is_foreseen = isinstance(error, BatonError)
         log.warning("%s failed: %s", type(task).__name__, error, exc_info=not is_foreseen)
         return WorkerReply(worker.condition, error=str(error) or type(error).__name__)
-    return WorkerReply(worker.condition, answer or "")
+    return WorkerReply(worker.condition, result)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
+from baton.core.weight_updates import WeightSource
 from baton.wire import sockets
 from baton.wire.sockets import listen
 
@@ -30,12 +31,12 @@ def chunks(weights: Iterable[Tensor]) -> Iterator[Tensor]:
         yield from weight.view(-1).view(torch.uint8).split(CHUNK_BYTES)
 
 
-def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -> str:
+def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -> WeightSource:
     """Returns the address. `copies` are chunks on the host; both sides must have equal `terms`."""
     listener = listen(endpoint.host)
     listener.settimeout(TIMEOUT_S)
     nonce = secrets.token_hex(16)
-    address = f"{endpoint.advertised_host} {listener.getsockname()[1]} {nonce}"
+    address = WeightSource(endpoint.advertised_host, listener.getsockname()[1], nonce)
 
     def serve() -> None:
         expected = _proof(token, nonce, terms)
@@ -55,11 +56,11 @@ def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -
     return address
 
 
-def borrow(weights: Iterable[Tensor], address: str, token: str, terms: str) -> None:
-    host, port, nonce = address.split()
+def borrow(weights: Iterable[Tensor], source: WeightSource, token: str, terms: str) -> None:
+    host, port, nonce = source.host, source.port, source.nonce
     stage = torch.empty(CHUNK_BYTES, dtype=torch.uint8)
     try:
-        with socket.create_connection((host, int(port)), TIMEOUT_S) as connection:
+        with socket.create_connection((host, port), TIMEOUT_S) as connection:
             connection.sendall(_proof(token, nonce, terms))
             for chunk in chunks(weights):
                 _receive(connection, stage[: len(chunk)].numpy().data)

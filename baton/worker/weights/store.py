@@ -7,6 +7,7 @@ An update may also untie the model's head, and the runner then captures its grap
 import json
 import mmap
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from threading import Lock
@@ -20,7 +21,13 @@ from baton.core.addresses import Endpoint
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, NO_WEIGHTS_ID, WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.units import ceil_div
-from baton.core.weight_updates import TensorSlice, TensorSpec, UpdateBucket, WeightTransportSpec
+from baton.core.weight_updates import (
+    TensorSlice,
+    TensorSpec,
+    UpdateBucket,
+    WeightSource,
+    WeightTransportSpec,
+)
 from baton.distributed.weight_transports import WEIGHT_TRANSPORTS, WeightTransport
 from baton.kernels.events import record_event
 from baton.layers.weight_loader import WeightLoader
@@ -28,8 +35,6 @@ from baton.models import loader, tied_embeddings
 from baton.models.base import CausalLM
 from baton.worker.pinned_memory import allocate_pinned
 from baton.worker.weights import peer_weights
-
-_SHARED_HEAD = " shared-head"  # ends a lender's address if its embeddings serve as its head
 
 
 class WeightStore:
@@ -102,7 +107,7 @@ class WeightStore:
             self._check_config(path)
         return weights_digest(path)
 
-    def load(self, weights: WeightsInfo, lender: str | None) -> None:
+    def load(self, weights: WeightsInfo, lender: WeightSource | None) -> None:
         if self.id == weights.id:
             return
         self.invalidate()  # an earlier update may have reached this rank, and not the node's others
@@ -120,7 +125,7 @@ class WeightStore:
         record_event(self._device).wait()
         self.id = weights.id
 
-    def lend(self, weights_id: str) -> str:
+    def lend(self, weights_id: str) -> WeightSource:
         """Returns the address at which a peer can fetch them, while this rank goes on serving."""
 
         def copies() -> Iterator[Tensor]:
@@ -136,7 +141,7 @@ class WeightStore:
 
         terms = self._terms(weights_id, self._weights)
         address = peer_weights.lend(copies(), self._endpoint, self._token, terms)
-        return address if self._model.lm_head else address + _SHARED_HEAD
+        return replace(address, has_shared_head=not self._model.lm_head)
 
     def plug(self, tensors: Collection[TensorSpec], conduit: WeightTransportSpec) -> None:
         self.unplug()
@@ -189,14 +194,14 @@ class WeightStore:
             if self._inflow:
                 self._inflow.targets = self._targets.match(self._inflow.tensors)
 
-    def _borrow(self, lender: str, weights_id: str) -> None:
-        model, address = self._model, lender.removesuffix(_SHARED_HEAD)
-        if address == lender:
+    def _borrow(self, lender: WeightSource, weights_id: str) -> None:
+        model = self._model
+        if not lender.has_shared_head:
             model.untie_head()
             self._adopt_head()
-        unsent = model.lm_head.weight if model.lm_head and address != lender else None
+        unsent = model.lm_head.weight if model.lm_head and lender.has_shared_head else None
         sent = [weight for weight in self._weights if weight is not unsent]
-        peer_weights.borrow(sent, address, self._token, self._terms(weights_id, sent))
+        peer_weights.borrow(sent, lender, self._token, self._terms(weights_id, sent))
         if unsent is not None:
             unsent.copy_(model.embeddings.weight)
 

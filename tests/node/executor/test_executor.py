@@ -15,6 +15,7 @@ from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState, WorkerSta
 from baton.core.errors import BatonError
 from baton.core.kv_transfer import ChannelOpened, KVTransfer, LayerTiming, PoolHandle, TransferDone
 from baton.core.shard import Shard
+from baton.core.weight_updates import TaskResult
 from baton.distributed.rendezvous import Rendezvous
 from baton.node.executor.channel import Barrier, WorkerChannel
 from baton.node.executor.executor import Executor, RemoteWorker
@@ -161,6 +162,7 @@ class Sleeper:
             raise BatonError("too little GPU memory")
         pool = None if desired_state.pool_asleep else (PoolHandle(1, plain_pool(2), ()),)
         self.condition = WorkerState(INITIAL_WEIGHTS_ID, desired_state.weights_asleep, pool)
+        return TaskResult()
 
 
 @pytest.mark.parametrize("cramped", [0, 1])

@@ -1,0 +1,29 @@
+"""The intervals and time-outs by which Baton's processes notice that a peer is frozen or gone.
+
+Each layer catches a failure that the others cannot: a heartbeat catches a frozen process, a
+keepalive a host that has vanished, and a lease a node that no router is connected to.
+"""
+
+# Rank 0 reports to its front and its routers this often, however busy its engine is. A front
+# reports to the launcher just as often.
+HEARTBEAT_S = 1.0
+# After this long with no report, a router drops the node, and the node's front calls it frozen.
+NODE_SILENCE_S = 8.0
+# After this long with no report from a front, the launcher kills the node and starts another.
+FRONT_SILENCE_S = 60
+# The same limit for a front's first report. Its imports may come from a slow disk.
+FRONT_STARTUP_S = 600
+# A node whose step has not finished after this long is stalled. This is far above any real step,
+# including a long chunk of a large model on a laptop.
+STALL_AFTER_S = 300.0
+
+# gRPC pings each stream this often, and closes it if the answer takes longer than the time-out.
+GRPC_KEEPALIVE_S = 10
+GRPC_KEEPALIVE_TIMEOUT_S = 20
+# TCP keepalive between the ranks of a node that spans hosts.
+WORKER_KEEPALIVE_IDLE_S = 30
+WORKER_KEEPALIVE_INTERVAL_S = 5
+
+# A node's or a router's lease in Redis, and how often its holder renews it.
+LEASE_S = 10
+LEASE_RENEW_S = 2.0
