@@ -19,21 +19,19 @@ from baton.core.desired_state import (
     WorkerState,
 )
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.kv_transfer import ChannelOpened, LayerTiming, PoolAddress, PoolHandle, TransferDone
-from baton.core.messages import CallReply, MediaRequest, MediaUpload, Subscribe
-from baton.core.node import Limits, NodeInfo, NodeRole, NodeStatus
+from baton.core.kv_transfer import LayerTiming, PoolAddress, PoolHandle, TransferDone
+from baton.core.messages import CallReply, MediaRequest, MediaUpload
+from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.packed_ids import pack
 from baton.core.request import Logprobs, PromptOutput, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.weight_updates import LoadWeights
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import StepResult, StepTiming, Swap
+from baton.engine.step import StepResult, StepTiming
 from baton.kv_cache.prefix_cache import PrefixCache
 from baton.node import events
-from baton.node.node_core import NodeCore
 from baton.wire import codec
-from decode_node.role import DecodeRole
-from prefill_node.role import PrefillRole
+from baton_cli.planner.simulation.harness import ROUTER, ClusterHarness, HarnessNode
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.sequence import RequestRecord, RouterSequence
 
@@ -137,34 +135,24 @@ def node_info(
     return replace(info, checkpoint=started_from, started_unix_s=next(_STARTS))
 
 
-class FakeNode:
+class FakeNode(HarnessNode):
+    """A node with a fake runner and fake transports."""
+
     def __init__(
         self, name, transports=("mapped",), host_blocks=0, shares=False, policy=None, **options
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
-        self.info = replace(node_info(name, **options), caches_prefixes=shares)
-        blocks = self.info.limits.max_model_len // BLOCK
-        cache = PrefixCache(self.info.fingerprint, blocks, host_blocks, shares, policy)
-        self.scheduler = Scheduler(cache, self.info.limits)
+        info = replace(node_info(name, **options), caches_prefixes=shares)
+        blocks = info.limits.max_model_len // BLOCK
+        cache = PrefixCache(info.fingerprint, blocks, host_blocks, shares, policy)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
-        self.handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
-        self.transport = transports[-1]  # the one that its next channel takes
-        self.allowed = set()
-        self.wants_restart = self.wants_exit = False
-        self.is_stuck = False  # in a chore, while it goes on answering
-        roles = (
-            DecodeRole(self.info, self.scheduler, (self.handle,)),
-            PrefillRole(self.info, self.scheduler),
-        )
-        self.condition = WorkerState(INITIAL_WEIGHTS_ID, False, (self.handle,))
-        self.chores = deque()
-        self.chore_error = None  # that its chores fail with, having changed nothing
-        self.core = NodeCore(self.info, (self.handle,), self.scheduler, roles)
+        handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
+        super().__init__(info, Scheduler(cache, info.limits), handle)
         self.runner = FakeRunner()
-        self.launched = deque()  # steps not yet run
-        self.swaps = deque()  # not yet done; a step may overtake those that it does not await
-        self.writes = deque()  # transfers whose step has run, with their target's name
-        self.channels = {}
+        self.writes = deque()  # transfers whose step has run, with their target and transport
+        self.condition = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))
+        self.is_stuck = False  # its worker tasks never end, though it goes on answering
+        self.chore_error = None  # if set, its worker tasks fail with this and change nothing
 
     def do(self, task):
         assert not any((self.launched, self.swaps, self.writes)), "a chore ran beside other work"
@@ -185,22 +173,16 @@ class FakeNode:
         self.runner.weights_id, self.condition = held, WorkerState(held, asleep, pool)
 
 
-class FakeCluster:
-    """Nothing happens by itself: `moves` lists what could happen next, in any order."""
+class FakeCluster(ClusterHarness):
+    """A cluster in which nothing happens by itself: `moves` lists what could happen next."""
 
     def __init__(self, nodes, settings=None):
-        self.nodes = {node.info.id: node for node in nodes}
         self.now_s = 0.0  # for the router's records
-        self.dispatcher = Dispatcher(settings or RouterSettings(), clock=lambda: self.now_s)
         self.frozen = set()
         self.answers = {}  # by node and number: the error of each `CallReply`
-        self.far_end = {}  # (owner, peer) -> the same stream as its other end knows it
-        self.inboxes = defaultdict(deque)  # (owner, peer) -> lists of messages, or other events
-        self._watchers = defaultdict(list)
-        self._streams = 0
-        for name in self.nodes:
-            self._connect("router", name)
-            self._send("router", name, [Subscribe()])
+        self.inboxes = defaultdict(deque)  # by endpoint: envelopes and events on their way
+        dispatcher = Dispatcher(settings or RouterSettings(), clock=lambda: self.now_s)
+        super().__init__(dispatcher, nodes, self._queue_delivery)
         self.settle()
 
     def submit(self, request):
@@ -221,7 +203,7 @@ class FakeCluster:
         moves = [
             (self.deliver, end)
             for end, inbox in self.inboxes.items()
-            if inbox and end[0] not in self.frozen and (end[0] in self.nodes or end[0] == "router")
+            if inbox and end[0] not in self.frozen and (end[0] in self.nodes or end[0] == ROUTER)
         ]
         for name, node in self.nodes.items():
             if name not in self.frozen:
@@ -241,15 +223,7 @@ class FakeCluster:
         raise AssertionError("the cluster never came to rest")
 
     def deliver(self, end):
-        (owner, peer), item = end, self.inboxes[end].popleft()
-        if owner == "router":
-            self._tell_router(peer, item)
-        elif isinstance(item, list):
-            self.turn(owner, [events.Received(peer, message) for message in item])
-        else:
-            if isinstance(item, events.PeerLost):
-                self.far_end.pop(end, None)
-            self.turn(owner, [item])
+        self.receive(end, self.inboxes[end].popleft())
 
     def compute(self, name):
         node = self.nodes[name]
@@ -286,65 +260,12 @@ class FakeCluster:
         for name in sorted(self.nodes.keys() - self.frozen):
             self.turn(name, [events.Tick(elapsed_s)])
 
-    def cut(self, end):
-        """Closes a stream. What was in flight on it is lost."""
-        far = self.far_end.get(end)
-        for side in (end, far) if far else ():
-            self.far_end[side] = None
-            self.inboxes[side] = deque([events.PeerLost(side[1])])
-
     def kill(self, name):
         del self.nodes[name]
         for end in [end for end in self.far_end if end[0] == name]:
             self.cut(end)
-        for watcher in self._watchers[name]:
+        for watcher in self.exit_watchers[name]:
             self.inboxes[watcher, "exits"].append(events.PeerExited(name))
-
-    def turn(self, name, happened):
-        node, mail = self.nodes[name], defaultdict(list)
-        for action in node.core.handle_events(happened):
-            match action:
-                case events.Send(peer, message):
-                    mail[peer].append(message)
-                case events.LaunchStep(step, transfers):
-                    writes = [(each, node.channels[each.peer]) for each in transfers]
-                    node.launched.append((step, writes, list(node.swaps) * step.awaits_swap))
-                case Swap():
-                    node.swaps.append(action)
-                case events.PrepareSequence(sequence):
-                    self.inboxes[name, "prepared"].append(events.SequencePrepared(sequence))
-                case events.PreprocessMedia(item, data):
-                    tiles = (data,) * len(item.tile_starts)
-                    self.inboxes[name, "prepared"].append(events.PreprocessDone(item.digest, tiles))
-                case events.Dial(incarnation):
-                    self._connect(name, incarnation)
-                case events.WatchExit(incarnation) if incarnation in self.nodes:
-                    self._watchers[incarnation].append(name)
-                case events.WatchExit(incarnation):
-                    self.inboxes[name, "exits"].append(events.PeerExited(incarnation))
-                case events.OpenChannel(peer, [pool]):
-                    node.channels[peer] = pool.addresses[0].data.decode(), node.transport
-                    self.inboxes[name, "messager"].append(ChannelOpened(peer, node.transport))
-                case events.AllowWrites(grant):
-                    node.allowed.add(grant)
-                case events.ForbidWrites(grant):
-                    node.allowed.discard(grant)
-                case events.Disconnect(peer):
-                    self.cut((name, peer))
-                case events.WorkerTask():
-                    node.chores.append(action)
-                case events.Exit():
-                    node.wants_exit = True
-                case events.Restart():
-                    node.wants_restart = True
-                case events.CloseChannel(peer):
-                    del node.channels[peer]
-        for peer, messages in mail.items():
-            self._send(name, peer, messages)
-
-    def flush_router(self):
-        for incarnation, messages in self.dispatcher.flush().items():
-            self._send("router", incarnation, messages)
 
     def assert_idle(self):
         for node in self.nodes.values():
@@ -356,33 +277,20 @@ class FakeCluster:
         for view in self.dispatcher.nodes.values():
             assert view.pending_sequences == view.pending_blocks == view.backlog_tokens == 0
 
-    def _connect(self, caller, callee):
-        self._streams += 1
-        near, far = (caller, callee), (callee, f"caller-{self._streams}")
-        self.far_end[near], self.far_end[far] = far, near
-        if callee not in self.nodes:
-            self.cut(near)
+    def _queue_delivery(self, end, delivery):
+        if isinstance(delivery, list):
+            delivery = codec.decode(codec.encode(delivery))
+        elif isinstance(delivery, events.PeerLost):  # what was in flight on the stream is lost
+            self.inboxes[end] = deque()
+        self.inboxes[end].append(delivery)
 
-    def _send(self, owner, peer, messages):
-        if far := self.far_end.get((owner, peer)):
-            self.inboxes[far].append(codec.decode(codec.encode(messages)))
-
-    def _tell_router(self, peer, item):
-        match item:
-            case events.PeerLost():
-                self.dispatcher.node_down(peer)
-            case [NodeInfo() as info, NodeStatus() as status, *rest]:
-                self.dispatcher.node_up(info, status)
-                self._tell_router(peer, rest)
-            case _:
-                for message in item:
-                    if isinstance(message, CallReply):
-                        self.answers[peer, message.number] = message.error
-                    if isinstance(message, MediaRequest):
-                        self._send("router", peer, [MediaUpload(message.digest, message.digest)])
-                    else:
-                        self.dispatcher.receive(peer, message)
-        self.flush_router()
+    def _receive_at_router(self, name, message):
+        if isinstance(message, CallReply):
+            self.answers[name, message.number] = message.error
+        if isinstance(message, MediaRequest):
+            self.send(ROUTER, name, [MediaUpload(message.digest, message.digest)])
+        else:
+            super()._receive_at_router(name, message)
 
 
 def answer(sequence):

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 
-from baton.core.messages import Message, SetRole, Subscribe
+from baton.core.messages import SetRole
 from baton.core.node import NodeRole
 from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
-from baton.node.events import Tick
+from baton.node.events import Event, Tick
 from baton.node.node_core import STALL_AFTER_S
+from baton_cli.planner.simulation.harness import ClusterHarness, Delivery, Endpoint
 from baton_cli.planner.simulation.node import SimulatedNode
 from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.simulation.prompts import Prompts
@@ -18,7 +19,6 @@ from router.dispatch.sequence import RequestRecord, RouterSequence
 from router.rebalance.rebalancer import GRACE_S, Rebalancer
 
 TICK_S = 1.0
-_ROUTER = "router"
 
 
 class DeadlockError(Exception):
@@ -40,13 +40,15 @@ class SimulatedCluster(SimulatorBase):
         self._progress_s = 0.0
         # If given a list, it fills it. They are true only if no node repeats its steps.
         self.gaps_s: list[float] | None = None
-        self.nodes: dict[str, SimulatedNode] = {}
-        for role, shape in self._shapes.items():
-            for info in (shape.info(role, number) for number in range(roles[role])):
-                self.nodes[info.id] = node = SimulatedNode(info, shape, self._clock, self._post)
-                self._dispatcher.node_up(info, node.core.status())
-                self._post(_ROUTER, info.id, [Subscribe()])
-        self._flush()
+        nodes = [
+            SimulatedNode(shape.info(role, number), shape, self._clock, self._turn)
+            for role, shape in self._shapes.items()
+            for number in range(roles[role])
+        ]
+        self._harness = ClusterHarness(self._dispatcher, nodes, self._post)
+        self.nodes = self._harness.nodes
+        self._clock.run()
+        self._clock.now_s = 0.0  # a trace starts when the router knows every node
         self._clock.after(TICK_S, self._tick)
 
     def _take(self, outcome: Outcome) -> None:
@@ -70,7 +72,7 @@ class SimulatedCluster(SimulatorBase):
         )
         self._jobs += 1
         self._dispatcher.enqueue(sequence)
-        self._flush()
+        self._harness.flush_router()
 
     def _tick(self) -> None:
         now_s = self._clock.now_s
@@ -83,8 +85,8 @@ class SimulatedCluster(SimulatorBase):
         self._dispatcher.tick(TICK_S)
         if self._rebalancer:
             self._rebalance(self._rebalancer)
-        for node in self.nodes.values():
-            node.turn([Tick(TICK_S)])
+        for name in self.nodes:
+            self._turn(name, [Tick(TICK_S)])
         if self._under_way:
             self._clock.after(TICK_S, self._tick)
 
@@ -98,17 +100,21 @@ class SimulatedCluster(SimulatorBase):
             )
             dispatcher.send(node, SetRole(number, move, self._grace_s))
             self.shifts.append((now_s, shift))
-        self._flush()
+        self._harness.flush_router()
 
-    def _post(self, sender: str, recipient: str, messages: list[Message]) -> None:
-        receive = self._receive if recipient == _ROUTER else self.nodes[recipient].receive
-        self._clock.after(self._hop_s, partial(receive, sender, messages))
+    def _turn(self, name: str, events: list[Event]) -> None:
+        self._harness.turn(name, events)
+        self.nodes[name].runner.start_next()
 
-    def _receive(self, node: str, messages: list[Message]) -> None:
-        for message in messages:
-            self._dispatcher.receive(node, message)
-        self._flush()
+    def _post(self, end: Endpoint, delivery: Delivery) -> None:
+        self._clock.after(self._hop_s, partial(self._deliver, end, delivery))
 
-    def _flush(self) -> None:
-        for node, messages in self._dispatcher.flush().items():
-            self._post(_ROUTER, node, messages)
+    def _deliver(self, end: Endpoint, delivery: Delivery) -> None:
+        if not (node := self.nodes.get(end[0])):
+            self._harness.receive(end, delivery)
+            return
+        batch = list(node.scheduler.running)
+        self._harness.receive(end, delivery)
+        node.runner.start_next()
+        if batch != list(node.scheduler.running):
+            node.runner.interrupt()

@@ -1,26 +1,22 @@
 """A real node's state machine around a simulated runner. It does what the rank loop does."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.kv_transfer import PoolAddress, PoolHandle, TransferDone
-from baton.core.messages import Message
 from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.slo import Slo
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
 from baton.kv_cache.prefix_cache import PrefixCache
-from baton.node.events import Event, LaunchStep, Received, Send, StepDone
-from baton.node.node_core import NodeCore
+from baton.node.events import Event, StepDone
 from baton_cli.planner.simulation.clock import Clock
+from baton_cli.planner.simulation.harness import HarnessNode, QueuedStep
 from baton_cli.planner.simulation.profile import Profile
 from baton_cli.planner.simulation.runner import SimulatedRunner
-from decode_node.role import DecodeRole
-from prefill_node.role import PrefillRole
 
 SIMULATED = "simulated-not-a-model"  # its checkpoint, host and transport
 _VOCAB_SIZE = 1 << 32
@@ -71,56 +67,37 @@ class NodeShape:
         )
 
 
-class SimulatedNode:
+class SimulatedNode(HarnessNode):
+    """A real scheduler and real roles, whose steps take the times that a profile predicts."""
+
     def __init__(
         self,
         info: NodeInfo,
         shape: NodeShape,
         clock: Clock,
-        post: Callable[[str, str, list[Message]], None],
+        turn: Callable[[str, list[Event]], None],
     ) -> None:
-        """`post` takes the sender, the recipient and an envelope's messages."""
-        self.info = info
-        self._shape = shape
-        self._post = post
+        """When a step ends, `turn` is called with the node's id and the resulting events."""
         cache = PrefixCache(info.fingerprint, shape.blocks)
         sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
-        self._scheduler = Scheduler(cache, info.limits, sizer=sizer)
-        addresses = (PoolAddress(SIMULATED, b"", can_cut_off=False),)
-        pool = (PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses),)
-        roles = DecodeRole(info, self._scheduler, pool), PrefillRole(info, self._scheduler)
-        self.core = NodeCore(info, pool, self._scheduler, roles)
-        self._runner = SimulatedRunner(clock, shape.profile, self._most_repeats, self._step_done)
-
-    def receive(self, peer: str, messages: list[Message]) -> None:
-        batch = list(self._scheduler.running)
-        self.turn([Received(peer, message) for message in messages])
-        if batch != list(self._scheduler.running):
-            self._runner.interrupt()
-
-    def turn(self, events: list[Event]) -> None:
-        """Streams and channels are always open here, so only two kinds of action take effect."""
-        mail: defaultdict[str, list[Message]] = defaultdict(list)
-        launches = []
-        for action in self.core.handle_events(events):
-            if isinstance(action, Send):
-                mail[action.peer].append(action.message)
-            elif isinstance(action, LaunchStep):
-                launches.append(action)
-        self._runner.launch(launches)
-        for peer, messages in mail.items():
-            self._post(self.info.incarnation, peer, messages)
+        addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
+        handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
+        super().__init__(info, Scheduler(cache, info.limits, sizer=sizer), handle)
+        self._shape, self._turn = shape, turn
+        self.runner = SimulatedRunner(
+            clock, shape.profile, self.launched, self._most_repeats, self._step_done
+        )
 
     def _most_repeats(self, batch: int) -> int:
         """Never past a preemption: the pool must have room for all that they draw."""
-        if self._scheduler.sizer:  # it would take the spans that follow repeats for prompts
+        if self.scheduler.sizer:  # it would take the spans that follow repeats for prompts
             return 1
         shape = self._shape
-        room_tokens = (self._scheduler.pool.available - batch) * shape.block_size
+        room_tokens = (self.scheduler.pool.available - batch) * shape.block_size
         tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
         return min(shape.most_repeats, tokens // batch)
 
-    def _step_done(self, launch: LaunchStep, result: StepResult, timing: StepTiming) -> None:
+    def _step_done(self, queued: QueuedStep, result: StepResult, timing: StepTiming) -> None:
         """KV travels layer by layer, so it has landed when its step ends."""
-        landed = [TransferDone(transfer.number, SIMULATED) for transfer in launch.transfers]
-        self.turn([StepDone(launch.step, result, timing), *landed])
+        landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in queued.writes]
+        self._turn(self.info.id, [StepDone(queued.step, result, timing), *landed])

@@ -13,8 +13,8 @@ from math import ceil
 
 from baton.core.request import Request, Token
 from baton.engine.step import Span, StepResult, StepTiming
-from baton.node.events import LaunchStep
 from baton_cli.planner.simulation.clock import Clock
+from baton_cli.planner.simulation.harness import QueuedStep
 from baton_cli.planner.simulation.profile import Profile, Work
 
 BLANK = Token(0)
@@ -37,7 +37,7 @@ class _Row:
 class _Run:
     """The step that is on the device."""
 
-    launch: LaunchStep
+    launch: QueuedStep
     started_s: float
     step_s: float
     times: int
@@ -48,8 +48,9 @@ class SimulatedRunner:
         self,
         clock: Clock,
         profile: Profile,
+        waiting: deque[QueuedStep],
         most_repeats: Callable[[int], int],
-        done: Callable[[LaunchStep, StepResult, StepTiming], None],
+        done: Callable[[QueuedStep, StepResult, StepTiming], None],
     ) -> None:
         """`most_repeats` takes the number of sequences in a step."""
         self._clock = clock
@@ -57,12 +58,11 @@ class SimulatedRunner:
         self._most_repeats = most_repeats
         self._done = done
         self._rows: dict[int, _Row] = {}
-        self._waiting: deque[LaunchStep] = deque()
+        self._waiting = waiting
         self._run: _Run | None = None
         self._ended_s = 0.0
 
-    def launch(self, launches: list[LaunchStep]) -> None:
-        self._waiting += launches
+    def start_next(self) -> None:
         if self._waiting and not self._run:
             self._start(self._waiting.popleft())
 
@@ -73,7 +73,7 @@ class SimulatedRunner:
             if begun < run.times:
                 self._begin(_Run(run.launch, run.started_s, run.step_s, begun))
 
-    def _start(self, launch: LaunchStep) -> None:
+    def _start(self, launch: QueuedStep) -> None:
         step, rows = launch.step, self._rows
         for row, request in step.new_sequences:
             rows[row] = _Row(request)

@@ -82,7 +82,7 @@ def test_a_request_that_fits_no_node_is_refused():
 
 
 def test_a_cluster_that_is_stuck_is_an_error(monkeypatch):
-    monkeypatch.setattr(SimulatedRunner, "launch", lambda *_: None)
+    monkeypatch.setattr(SimulatedRunner, "start_next", lambda *_: None)
     with pytest.raises(DeadlockError):
         play([TracedRequest(0, 10, 2)], MIXED)
 
