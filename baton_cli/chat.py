@@ -11,7 +11,7 @@ import typer
 from pydantic import BaseModel, Field, ValidationError
 
 from baton.core.errors import BatonError
-from baton_cli.bench.settings import ServerSettings
+from baton_cli.flags import ServerSettings
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

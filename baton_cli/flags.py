@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from baton.core.settings import flag
 from baton_cli.config_file import read_config
 
 CONTEXT = {
@@ -21,6 +22,15 @@ Model = Annotated[
     str, typer.Argument(help="A Hugging Face name, or a folder. Or --model.", envvar="BATON_MODEL")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """The flags of a command that calls a running server."""
+
+    url: str = flag("http://127.0.0.1:8000", "Any OpenAI-compatible server.")
+    served_model_name: str | None = flag(None, "The model to ask for. Default: its first.")
+    api_key: str | None = flag(None, "Its bearer token.")
 
 
 class ModelCommand(TyperCommand):
@@ -53,7 +63,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(config: Path | None, **values: Any) -> None:
         given = {name: values.pop(name) for name in flags}
         for name, group in groups.items():
-            values[name] = group(**{field.name: given[field.name] for field in fields(group)})
+            values[name] = group(**{f.name: _parsed(f, given[f.name]) for f in fields(group)})
         command(**values)
 
     options = [p.replace(kind=Parameter.KEYWORD_ONLY) for p in parameters if p.name not in groups]
@@ -77,8 +87,16 @@ def _option(group: type, field: Field[Any]) -> Parameter:
         show_envvar=False,
         rich_help_panel=group.__name__.removesuffix("Settings"),
     )
-    kind = Annotated[field.type, option]  # type: ignore[name-defined]
-    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=kind)
+    kind, default = field.type, field.default
+    if field.metadata["parse"]:  # Typer takes the text, and `_parsed` converts it
+        kind, default = str | None, default and str(default)
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _parsed(field: Field[Any], value: object) -> object:
+    parse = field.metadata["parse"]
+    return parse(value) if parse and value is not None else value
 
 
 def _refuse_nan(value: float | None) -> float | None:

@@ -22,7 +22,7 @@ COPY constraints.txt /opt/constraints.txt
 FROM common AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir -c /opt/constraints.txt --index-url "${TORCH_INDEX}" torch
-ENV EXTRAS=video
+ENV EXTRAS=tracing,video
 
 # torch's wheels bring CUDA's libraries, and the container runtime brings the driver.
 # Triton compiles its launchers with gcc when a node starts.
@@ -31,7 +31,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends \
         gcc libc6-dev ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir -c /opt/constraints.txt torch
-ENV EXTRAS=video,rdma \
+ENV EXTRAS=tracing,video,rdma \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

@@ -2,18 +2,17 @@
 
 import asyncio
 import gc
+import os
+import socket
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
 from threading import Thread
 
 from baton.checkpoint.identity import find_checkpoint
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.registry.base import MemberKind, Registry
-from baton_cli.launch import telemetry
-from baton_cli.launch.child_process import call_in_loop
-from baton_cli.launch.specs import RouterSpec
+from baton.telemetry import otlp
 from router.app import create_app
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
@@ -22,6 +21,7 @@ from router.control.role_changer import RoleChanger
 from router.control.weight_sync import WeightSyncer
 from router.http.server import HttpServer
 from router.inputs.processor import InputProcessor
+from router.spec import RouterSpec
 
 # While a thread prepares a long prompt, the event loop waits this long each time that it needs the
 # GIL, which is several times a step. Python's default is 5 ms.
@@ -43,7 +43,12 @@ class RouterProcess:
         control = ClusterControl(self.cluster, registry)
         self._mover = RoleChanger(self.cluster, registry, spec.settings)
         self._exporting = ExitStack()
-        spans = self._exporting.enter_context(telemetry.router_spans(model.name))
+        instance, spans = f"{socket.gethostname()}-{os.getpid()}", None
+        tracing = otlp.open_tracer(spec.telemetry, "baton-router", instance)
+        if tracer := self._exporting.enter_context(tracing):
+            from router.observers.tracing import RequestTracer  # it needs the tracing extra
+
+            spans = RequestTracer(tracer, model.name)
         app = create_app(
             spec.settings,
             model,
@@ -51,7 +56,7 @@ class RouterProcess:
             self.siblings,
             control,
             self._mover,
-            telemetry.adopted(),
+            spec.telemetry,
             spans,
         )
         self._http = HttpServer(app)
@@ -66,7 +71,8 @@ class RouterProcess:
 
         def identify() -> None:
             if own := find_checkpoint(spec.model, spec.config):
-                call_in_loop(loop, partial(self.cluster.prefer, own))
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self.cluster.prefer, own)
 
         Thread(target=identify, daemon=True).start()
 

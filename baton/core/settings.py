@@ -1,5 +1,6 @@
 """Every setting, in groups. Each field is also a flag, a `BATON_*` variable and a YAML key."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +11,7 @@ from baton.core.node import NodeRole
 from baton.core.request import PoolingType
 from baton.core.shard import Shard
 from baton.core.slo import Slo
+from baton.core.speculation import SpeculativeConfig
 
 T = TypeVar("T")
 
@@ -104,9 +106,20 @@ class LogFormat(StrEnum):
 
 
 def flag(
-    default: T, text: str, *, low: float | None = None, high: float | None = None, short: str = ""
+    default: T,
+    text: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    short: str = "",
+    parse: Callable[[str], T] | None = None,
 ) -> T:
-    return field(default=default, metadata={"help": text, "min": low, "max": high, "short": short})
+    """Declares a field with its help text.
+
+    `parse` converts the flag's text to the field's type, and `str` of the value must convert back.
+    """
+    metadata = {"help": text, "min": low, "max": high, "short": short, "parse": parse}
+    return field(default=default, metadata=metadata)
 
 
 def parse_list(text: str | None) -> list[str]:
@@ -144,22 +157,12 @@ class ModelSettings:
     )
 
 
-@dataclass(frozen=True)
-class _Targeted:
-    """One flag that both routers and engines read."""
-
-    slo: str | None = flag(None, "Latency targets, such as ttft=1s,tpot=15ms.")
-
-    def __post_init__(self) -> None:
-        _ = self.targets  # so that a bad value stops the start
-
-    @property
-    def targets(self) -> Slo | None:
-        return Slo.parse(self.slo) if self.slo is not None else None
+_SLO_HELP = "Latency targets, such as ttft=1s,tpot=15ms."
 
 
 @dataclass(frozen=True)
-class EngineSettings(_Targeted):
+class EngineSettings:
+    slo: Slo | None = flag(None, _SLO_HELP, parse=Slo.parse)
     device: Device = flag(Device.AUTO, "auto takes a GPU if there is one.")
     dtype: DType = flag(DType.AUTO, "auto is 16 bits wherever that is faster than 32.")
     max_model_len: int | None = flag(
@@ -189,8 +192,10 @@ class EngineSettings(_Targeted):
     max_encoder_cache: int = flag(
         16384, "Tokens of recent pictures whose encodings each node keeps.", low=0
     )
-    speculative_config: str | None = flag(
-        None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 5} or {"method": "mtp"}.'
+    speculative_config: SpeculativeConfig | None = flag(
+        None,
+        'JSON, such as {"method": "ngram", "num_speculative_tokens": 5} or {"method": "mtp"}.',
+        parse=SpeculativeConfig.parse,
     )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
     tensor_parallel_size: int = flag(
@@ -274,7 +279,8 @@ class NodeSettings:
 
 
 @dataclass(frozen=True)
-class RouterSettings(_Targeted):
+class RouterSettings:
+    slo: Slo | None = flag(None, _SLO_HELP, parse=Slo.parse)
     host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
     port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
     served_model_name: str | None = flag(None, "The name that clients use. Default: MODEL.")
@@ -320,7 +326,6 @@ class RouterSettings(_Targeted):
     max_video_frames: int = flag(32, "Most frames that are sampled from a video.", low=1)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.rebalance and not self.slo:
             raise BatonError("--rebalance needs targets; add --slo, such as ttft=1s,tpot=15ms")
         if self.rebalance and self.disaggregate is Disaggregate.NEVER:

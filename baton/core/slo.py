@@ -27,5 +27,15 @@ class Slo:
                 raise BatonError(f"--slo has {part!r}; a target must be above 0")
         return cls(**targets)
 
+    def __str__(self) -> str:
+        """Returns the targets as `--slo` takes them."""
+        targets_s = {"ttft": self.ttft_s, "tpot": self.tpot_s}
+        return ",".join(f"{name}={_duration(s)}" for name, s in targets_s.items() if s < inf)
+
     def is_met(self, ttft_s: float, tpot_s: float) -> bool:
         return ttft_s <= self.ttft_s and tpot_s <= self.tpot_s
+
+
+def _duration(time_s: float) -> str:
+    value, unit = (time_s, "s") if time_s >= 1 else (1000 * time_s, "ms")
+    return f"{value:f}".rstrip("0").removesuffix(".") + unit

@@ -24,21 +24,27 @@ class SpeculativeConfig(BaseModel):
     def _is_consistent(self) -> Self:
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
-        for name in ("prompt_lookup_max", "prompt_lookup_min"):
-            if name in self.model_fields_set and self.method != "ngram":
-                raise ValueError(f"{name} is only for ngram")
         return self
 
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            return cls.model_validate_json(text)
+            config = cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
             where = "".join(f"{part}: " for part in first["loc"])
             raise BatonError(f"--speculative-config: {where}{first['msg']}") from error
+        # Not in the validator: a config that is sent to a child process has every field set.
+        for name in ("prompt_lookup_max", "prompt_lookup_min"):
+            if name in config.model_fields_set and config.method != "ngram":
+                raise BatonError(f"--speculative-config: {name} is only for ngram")
+        return config
+
+    def __str__(self) -> str:
+        """Returns the config as `--speculative-config` takes it."""
+        return self.model_dump_json(exclude_defaults=True)
 
 
-def uses_mtp(text: str | None) -> bool:
-    """Whether this value of the flag needs the model's prediction layer, and a pool with its KV."""
-    return text is not None and SpeculativeConfig.parse(text).method == "mtp"
+def uses_mtp(config: SpeculativeConfig | None) -> bool:
+    """Returns whether the model's MTP layer must be loaded, and its KV kept in the pool."""
+    return config is not None and config.method == "mtp"

@@ -19,7 +19,7 @@ from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import DEFAULT_TOKEN_BUDGET, Device, EngineSettings, LoadFormat
-from baton.core.speculation import SpeculativeConfig, uses_mtp
+from baton.core.speculation import uses_mtp
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.chunk_sizer import ChunkSizer
@@ -33,12 +33,12 @@ from baton.node.executor import init_distributed
 from baton.node.executor.executor import Executor
 from baton.node.executor.worker_loop import WorkerLoop
 from baton.node.node_core import NodeCore
+from baton.node.spec import NodeSpec, RankSpec
 from baton.telemetry.processes import identify_process
 from baton.worker.cuda_graphs import PIECEWISE_GRAPH_SIZES
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import kv_layout_of, size_pool
 from baton.worker.worker import Worker
-from baton_cli.launch.specs import NodeSpec, RankSpec
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
 
@@ -151,14 +151,13 @@ def _check_ranks_agree(digest: str, group: TensorParallelGroup, device: torch.de
 def _speculator(engine: EngineSettings) -> Speculator | None:
     if engine.speculative_config is None:
         return None
-    config = SpeculativeConfig.parse(engine.speculative_config)
-    return Speculator(config, _CHEAP_TOKENS[engine.device])
+    return Speculator(engine.speculative_config, _CHEAP_TOKENS[engine.device])
 
 
 def _sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
     is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to fit a graph
     paddings = PIECEWISE_GRAPH_SIZES if is_padded else ()
-    return ChunkSizer.of(engine.targets, limits.max_num_batched_tokens, paddings)
+    return ChunkSizer.of(engine.slo, limits.max_num_batched_tokens, paddings)
 
 
 def _wanted_limits(node: NodeSpec) -> Limits:

@@ -4,15 +4,17 @@ another."""
 import logging
 import os
 import uuid
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 
 from baton.core.errors import BatonError
 from baton.node.health import HealthState
 from baton.node.server import Interceptor, NodeServer
-from baton_cli.launch import ranks, telemetry
-from baton_cli.launch.specs import NodeEvent, NodeSpec, RankSpec
+from baton.node.spec import NodeSpec, RankSpec
+from baton.telemetry import otlp
+from baton_cli.launch import ranks
+from baton_cli.launch.specs import NodeEvent
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class NodeProcess:
     async def run(self, tell: Callable[[NodeEvent], None]) -> None:
         """Returns once it has drained, and raises if a rank dies."""
         while True:
-            with telemetry.node_spans(self._node.role, self._node.id) as interceptor:
+            with open_interceptor(self._node) as interceptor:
                 await self._run_incarnation(tell, interceptor)
             if self._health.is_leaving:
                 return
@@ -70,3 +72,15 @@ class NodeProcess:
             finally:  # before the ranks stop, which can take seconds
                 self._serving = None
                 await front.stop()
+
+
+@contextmanager
+def open_interceptor(node: NodeSpec) -> Iterator[Interceptor | None]:
+    """Yields the interceptor that makes the node's spans, or None if tracing is off."""
+    with otlp.open_tracer(node.telemetry, f"baton-{node.role}", node.id) as tracer:
+        if tracer is None:
+            yield None
+        else:
+            from baton.node.tracing import NodeTracer  # it needs the tracing extra
+
+            yield NodeTracer(tracer)

@@ -29,9 +29,15 @@ def configure(process_name: str, form: LogFormat = LogFormat.TEXT) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
+def current_format() -> LogFormat:
+    """Returns the format that `configure` last set in this process."""
+    is_json = any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers)
+    return LogFormat.JSON if is_json else LogFormat.TEXT
+
+
 def exit_with(error: str) -> NoReturn:
     """In a log of JSON, the last line is JSON too."""
-    if not any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
+    if current_format() is LogFormat.TEXT:
         sys.exit(f"baton: {error}")
     logging.getLogger("baton").critical("%s", error)
     sys.exit(1)

@@ -1,41 +1,75 @@
-"""Works out where spans go, if anywhere. It does not import OpenTelemetry."""
+"""Decides whether and how spans are exported. OpenTelemetry is imported only if they are."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from baton.core.errors import BatonError
+from baton.core.settings import TelemetrySettings
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 _GRPC, _HTTP = "grpc", "http/protobuf"
 _HTTP_PORT = 4318
 
 
 @dataclass(frozen=True)
-class Destination:
-    url: str
+class Collector:
+    """The OTLP collector that receives a process's spans."""
+
+    url: str | None  # None if the exporter reads it from the OTEL_* variables
     is_grpc: bool
 
 
-def destination(flag: str | None, environment: Mapping[str, str]) -> Destination | None:
-    """The flag takes the place of OTEL_EXPORTER_OTLP_TRACES_ENDPOINT."""
+@contextmanager
+def open_tracer(
+    settings: TelemetrySettings, service: str, instance: str
+) -> Iterator["Tracer | None"]:
+    """Yields a tracer that exports its spans, or None if tracing is off."""
+    if collector := check_tracing(settings):
+        from baton.telemetry.tracing import exporting
 
-    def variable(name: str) -> str:
-        return environment.get(f"OTEL_{name}", "").strip()
+        with exporting(collector.url, collector.is_grpc, service, instance) as tracer:
+            yield tracer
+    else:
+        yield None
 
-    if variable("SDK_DISABLED").lower() == "true" or variable("TRACES_EXPORTER") == "none":
+
+def check_tracing(settings: TelemetrySettings) -> Collector | None:
+    """Returns the collector if tracing is on. Raises if spans could not be sent to it."""
+    collector = find_collector(settings.otlp_traces_endpoint, os.environ)
+    if collector and not _is_installed("grpc" if collector.is_grpc else "http"):
+        raise BatonError(
+            "sending traces needs the tracing extra; run pip install 'baton-serve[tracing]', or "
+            "leave out --otlp-traces-endpoint and set OTEL_SDK_DISABLED=true"
+        )
+    return collector
+
+
+def find_collector(flag: str | None, environment: Mapping[str, str]) -> Collector | None:
+    """Chooses the protocol, which the SDK leaves to its caller, and checks the flag's URL."""
+
+    def exporter_variable(name: str) -> str:
+        names = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
+        return next(filter(None, (environment.get(each, "").strip() for each in names)), "")
+
+    url, protocol = flag or exporter_variable("ENDPOINT"), exporter_variable("PROTOCOL")
+    is_disabled = environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if not url or is_disabled or environment.get("OTEL_TRACES_EXPORTER", "").strip() == "none":
         return None
-    exact = flag or variable("EXPORTER_OTLP_TRACES_ENDPOINT")
-    if not (url := exact or variable("EXPORTER_OTLP_ENDPOINT")):
-        return None
-    protocol = variable("EXPORTER_OTLP_TRACES_PROTOCOL") or variable("EXPORTER_OTLP_PROTOCOL")
     if protocol not in ("", _GRPC, _HTTP):
         raise BatonError(f"cannot send traces by {protocol!r}; choose {_GRPC} or {_HTTP}")
-    if not flag and "://" not in url and protocol != _HTTP:  # the variables allow HOST:PORT
-        return Destination(url, is_grpc=True)
     try:
         parts = urlsplit(url)
-        has_path, port = bool(parts.path.strip("/")), parts.port
+        has_path, port = bool(parts.netloc and parts.path.strip("/")), parts.port
         is_grpc = protocol == _GRPC if protocol else not (has_path or port == _HTTP_PORT)
+        if not flag:
+            return Collector(None, is_grpc)
         if not parts.hostname or parts.scheme not in ("http", "https", is_grpc and _GRPC):
             raise ValueError(url)
     except ValueError:
@@ -43,6 +77,11 @@ def destination(flag: str | None, environment: Mapping[str, str]) -> Destination
             f"cannot send traces to {url!r}; give a URL such as http://HOST:4317 for gRPC, "
             f"or http://HOST:{_HTTP_PORT}/v1/traces for HTTP"
         ) from None
-    if is_grpc or (exact and has_path):
-        return Destination(url, is_grpc)
-    return Destination(f"{url.rstrip('/')}/v1/traces", is_grpc)
+    return Collector(url if is_grpc or has_path else f"{url.rstrip('/')}/v1/traces", is_grpc)
+
+
+def _is_installed(exporter: str) -> bool:
+    try:
+        return find_spec(f"opentelemetry.exporter.otlp.proto.{exporter}") is not None
+    except ModuleNotFoundError:  # one of its parent packages is missing
+        return False

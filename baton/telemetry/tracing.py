@@ -11,19 +11,18 @@ from opentelemetry.trace import Span, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.core.kv_transfer import TransferReport
-from baton.telemetry.otlp import Destination
 
 TRACE_PROPAGATOR = TraceContextTextMapPropagator()
 FLUSH_S = 2.0  # a collector that is down must not hold up an exit
 
 
 @contextmanager
-def exporting(destination: Destination, service: str, instance: str) -> Iterator[Tracer]:
+def exporting(url: str | None, is_grpc: bool, service: str, instance: str) -> Iterator[Tracer]:
     """The SDK reads the other OTEL_* variables itself, and they beat these names."""
     names = {"service.name": service, "service.instance.id": instance}
     resource = Resource.create(names).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter(destination)))
+    provider.add_span_processor(BatchSpanProcessor(_exporter(url, is_grpc)))
     try:
         yield provider.get_tracer("baton")
     finally:
@@ -43,11 +42,11 @@ def set_transfer_attributes(span: Span, transfer: TransferReport) -> None:
     )
 
 
-def _exporter(destination: Destination) -> SpanExporter:
-    if destination.is_grpc:
+def _exporter(url: str | None, is_grpc: bool) -> SpanExporter:
+    if is_grpc:
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
 
-        return grpc.OTLPSpanExporter(destination.url)
+        return grpc.OTLPSpanExporter(url)
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
-    return http.OTLPSpanExporter(destination.url)
+    return http.OTLPSpanExporter(url)

@@ -22,11 +22,11 @@ from baton.core.weight_updates import (
 from baton.kernels.kv_layout import view_as_kv_cache
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
+from baton.node.spec import NodeSpec
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import swap_policy, warm_up
 from baton.worker.model_runner import ModelRunner
 from baton.worker.weights.store import WeightStore
-from baton_cli.launch.specs import NodeSpec
 from transfer import transports
 from transfer.messager import CacheMessager
 from transfer.pool import allocate

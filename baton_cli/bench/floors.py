@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton_cli.launch.specs import Costs
+from baton_cli.planner.specs import Costs
 
 
 @dataclass(frozen=True)

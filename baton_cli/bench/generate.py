@@ -11,11 +11,12 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, TopologySettings
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton_cli.bench import load
-from baton_cli.bench.settings import LoadSettings, ServerSettings
+from baton_cli.bench.settings import LoadSettings
+from baton_cli.bench.specs import GenerateSpec, GenerateTurn
+from baton_cli.flags import ServerSettings
 from baton_cli.launch import launcher
 from baton_cli.launch.child_process import ChildProcess
 from baton_cli.launch.device_assignment import assign_topology
-from baton_cli.launch.specs import GenerateSpec, GenerateTurn
 from baton_cli.planner.workload import Workload
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64

@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, JsonValue, ValidationError
 
 from baton.core.errors import BatonError
-from baton_cli.bench.settings import ServerSettings
+from baton_cli.flags import ServerSettings
 from baton_cli.planner.workload import Workload
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)

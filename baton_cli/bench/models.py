@@ -17,10 +17,12 @@ from baton.core.errors import BatonError
 from baton.telemetry import logs
 from baton_cli.bench.floors import Row, Skipped, decode_floor_ms, prefill_floor_ms
 from baton_cli.bench.roofline import LONG_PROMPT, RUNS
+from baton_cli.bench.specs import LatentRate
 from baton_cli.bench.timer import Sampling, UnfitError, timing
 from baton_cli.launch import launcher
 from baton_cli.launch.child_process import query_child
-from baton_cli.launch.specs import Costs, LatentRate, ProbeSpec
+from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.specs import Costs
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.telemetry import logs
 from baton_cli.bench import load, roofline
-from baton_cli.bench.settings import LoadSettings, PredictionSettings, ServerSettings
+from baton_cli.bench.settings import LoadSettings, PredictionSettings
+from baton_cli.flags import ServerSettings
 from baton_cli.launch import launcher
 from baton_cli.launch.device_assignment import node_counts
 from baton_cli.planner.simulation.cluster import SimulatedCluster

@@ -87,7 +87,7 @@ class _Bench:
         confirmed = None
         if wanted.confirm and rebalanced.rate_per_s:
             shape = replace(self._shape, block_size=_CONFIRMING_BLOCK_SIZE)
-            cluster = SimulatedCluster(even, shape, RouterSettings(slo=wanted.slo, rebalance=True))
+            cluster = SimulatedCluster(even, shape, RouterSettings(slo=self._slo, rebalance=True))
             confirmed = self._play("confirming", cluster, rebalanced.rate_per_s)
         workload = f"{wanted.nodes} nodes, {self._shape.profile.name}, {self._workload}"
         return Findings(workload, prefill, wanted.nodes - prefill, fixed, rebalanced, confirmed)

@@ -20,7 +20,8 @@ from baton_cli.bench.timer import Sampling, Steady, Timer, UnfitError, timing
 from baton_cli.launch import launcher
 from baton_cli.launch.child_process import query_child
 from baton_cli.launch.device_assignment import assign_topology
-from baton_cli.launch.specs import Costs, Hardware, ProbeSpec
+from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.specs import Costs, Hardware
 
 log = logging.getLogger(__name__)
 

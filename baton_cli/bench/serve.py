@@ -15,8 +15,9 @@ from rich.table import Table
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
 from baton_cli.bench import load
-from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
+from baton_cli.bench.settings import LoadSettings, ReportSettings
 from baton_cli.bench.summary import Summary, latencies_ms, summarize
+from baton_cli.flags import ServerSettings
 from baton_cli.planner.output_files import check_plot, check_writable
 from baton_cli.planner.workload import Workload
 

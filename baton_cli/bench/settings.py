@@ -7,13 +7,6 @@ from baton.core.settings import flag
 
 
 @dataclass(frozen=True)
-class ServerSettings:
-    url: str = flag("http://127.0.0.1:8000", "Any OpenAI-compatible server.")
-    served_model_name: str | None = flag(None, "The model to ask for. Default: its first.")
-    api_key: str | None = flag(None, "Its bearer token.")
-
-
-@dataclass(frozen=True)
 class LoadSettings:
     trace: Path | None = flag(None, "Take times and lengths from this CSV or JSON-lines file.")
     input_len: int = flag(128, "Prompt tokens, without a trace.", low=1)

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.core.units import gib
+from baton_cli.bench.specs import SleepRound, TrainerSpec
 from baton_cli.launch import launcher
 from baton_cli.launch.child_process import ChildProcess
-from baton_cli.launch.specs import SleepRound, TrainerSpec
 
 ROUNDS = 5
 

@@ -9,12 +9,13 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.core.settings import TopologySettings
+from baton.core.speculation import SpeculativeConfig
 from baton.telemetry import logs
 from baton_cli.bench.timer import Sampling, timing
 from baton_cli.launch import launcher
 from baton_cli.launch.device_assignment import assign_topology
 
-DEFAULT_CONFIG = '{"method": "ngram"}'
+DEFAULT_CONFIG = SpeculativeConfig(method="ngram")
 TOKENS = 96
 ROUNDS = 9  # after one to warm up
 _TEXT = (

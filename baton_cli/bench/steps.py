@@ -23,7 +23,8 @@ from baton.core.settings import EngineSettings, RouterSettings, parse_list
 from baton.core.slo import Slo
 from baton.telemetry import logs
 from baton_cli.bench import load
-from baton_cli.bench.settings import LoadSettings, ServerSettings, StepsSettings
+from baton_cli.bench.settings import LoadSettings, StepsSettings
+from baton_cli.flags import ServerSettings
 from baton_cli.launch import launcher
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate
@@ -63,7 +64,7 @@ class Row:
 
 def report(order: launcher.ServeConfig, wanted: StepsSettings, as_json: bool) -> None:
     logs.configure("bench")
-    slo, sizes = order.engine.targets, _chunk_sizes(wanted.chunk_sizes)
+    slo, sizes = order.engine.slo, _chunk_sizes(wanted.chunk_sizes)
     if not slo or slo.tpot_s == inf:
         raise BatonError("--slo needs a tpot, as in ttft=2s,tpot=15ms")
     title, node = _simulated(order, wanted.hardware) if wanted.hardware else _real(order)
@@ -94,7 +95,7 @@ def _simulated(order: launcher.ServeConfig, name: str) -> tuple[str, Node]:
     @contextmanager
     def node(engine: EngineSettings) -> Iterator[Play]:
         budget = engine.max_num_batched_tokens or usual.max_num_batched_tokens
-        shape = replace(usual, max_num_batched_tokens=budget, slo=engine.targets, most_repeats=1)
+        shape = replace(usual, max_num_batched_tokens=budget, slo=engine.slo, most_repeats=1)
 
         def play(trace: list[TracedRequest]) -> _Run:
             cluster = SimulatedCluster({NodeRole.MIXED: 1}, shape, RouterSettings())

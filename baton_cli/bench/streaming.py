@@ -14,9 +14,10 @@ import psutil
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
+from baton_cli.bench.specs import STAND_IN, BareAppSpec, StandInSpec
 from baton_cli.launch import launcher
 from baton_cli.launch.child_process import ChildProcess
-from baton_cli.launch.specs import STAND_IN, BareAppSpec, RouterSpec, StandInSpec
+from router.spec import RouterSpec
 
 STREAMS = 256
 PROMPT_TOKENS = 128

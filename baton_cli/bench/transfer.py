@@ -7,8 +7,8 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
+from baton_cli.bench.specs import TransferBench, TransferRate
 from baton_cli.launch.child_process import query_child
-from baton_cli.launch.specs import TransferBench, TransferRate
 
 
 def report(bench: TransferBench, as_json: bool) -> None:

@@ -15,7 +15,8 @@ from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton_cli.children.costs import count, layout_on
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import ProbeSpec, RankLoad, ShardsSpec
+from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.specs import RankLoad, ShardsSpec
 
 _LOGITS_COPIES = 8  # in float32, that rules and log-probabilities make of a step's logits
 

@@ -1,6 +1,7 @@
 """The doctor's findings, and how they are shown."""
 
 import asyncio
+import os
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -8,7 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from baton.wire.credentials import Credentials
+from baton.core.errors import BatonError
+from baton.core.settings import TlsSettings
+from baton.wire.credentials import Credentials, Tls
 from baton_cli.launch.child_process import query_child
 
 
@@ -36,9 +39,13 @@ class DoctorSpec:
 _STYLES = {Severity.OK: "green", Severity.NOTE: "yellow", Severity.PROBLEM: "bold red"}
 
 
-def report(examination: DoctorSpec) -> bool:
-    """True if nothing is a problem."""
-    findings = asyncio.run(query_child("baton_cli.doctor.entrypoint", examination, list[Finding]))
+def run_checks(peer: str | None, tls: TlsSettings, rdma_devices: str | None) -> bool:
+    """Runs the checks in a child process and prints them. Returns False if one found a problem."""
+    token = os.environ.get("BATON_CLUSTER_TOKEN", "")
+    if peer and not token:
+        raise BatonError("--peer needs the BATON_CLUSTER_TOKEN that the node was started with")
+    spec = DoctorSpec(peer, Credentials(token, Tls.load(tls)), rdma_devices)
+    findings = asyncio.run(query_child("baton_cli.doctor.entrypoint", spec, list[Finding]))
     table = Table.grid(padding=(0, 2))
     for finding in findings:
         text = Text(finding.detail)

@@ -18,7 +18,8 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from baton.core.errors import BatonError
-from baton_cli.launch import telemetry
+from baton.core.settings import LogFormat
+from baton.telemetry import logs
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class ChildProcess:
             process_group=0,  # Ctrl-C goes to the launcher alone, which stops the rest in order
         )
         child = cls(name, process)
+        child.send(logs.current_format())
         child.send(spec)
         return child
 
@@ -151,8 +153,8 @@ def call_in_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], object]) ->
 
 
 def run_child(main: Callable[[ParentPipe], None]) -> NoReturn:
-    telemetry.start_log(sys.argv[1])
     parent = ParentPipe()
+    logs.configure(sys.argv[1], parent.receive(LogFormat))
 
     def crash(error: BaseException | None) -> NoReturn:
         if isinstance(error, BatonError):

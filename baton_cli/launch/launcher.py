@@ -7,7 +7,7 @@ import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -24,11 +24,13 @@ from baton.core.settings import (
     LoadFormat,
     ModelSettings,
     RouterSettings,
+    TelemetrySettings,
     TlsSettings,
     TopologySettings,
     TransferSettings,
 )
-from baton.core.speculation import SpeculativeConfig
+from baton.node.spec import NodeSpec
+from baton.telemetry import logs, otlp
 from baton.wire import sockets
 from baton.wire.credentials import Credentials, Tls
 from baton_cli.launch.child_process import ChildProcess, query_child
@@ -38,9 +40,10 @@ from baton_cli.launch.device_assignment import (
     tensor_parallel_sizes,
     transports_between,
 )
-from baton_cli.launch.specs import DeviceInfo, NodeSpec, ProbeSpec, RouterSpec
+from baton_cli.launch.specs import DeviceInfo, ProbeSpec
 from baton_cli.launch.supervised_node import SupervisedNode
 from baton_cli.launch.supervisor import Supervisor
+from router.spec import RouterSpec
 
 # How long an OpenMP thread spins before it sleeps: long enough to span the gaps within a step,
 # and short enough that a node that has gone idle leaves the cores to the others.
@@ -57,12 +60,13 @@ class ServeConfig:
     """All that the user asked for."""
 
     model: str
-    topology: TopologySettings
-    router: RouterSettings
-    checkpoint: ModelSettings
-    engine: EngineSettings
-    transfer: TransferSettings
-    tls: TlsSettings
+    topology: TopologySettings = field(default_factory=TopologySettings)
+    router: RouterSettings = field(default_factory=RouterSettings)
+    checkpoint: ModelSettings = field(default_factory=ModelSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    transfer: TransferSettings = field(default_factory=TransferSettings)
+    tls: TlsSettings = field(default_factory=TlsSettings)
+    telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
 
 
 @dataclass(frozen=True)
@@ -97,9 +101,16 @@ class LaunchPlan:
             budget_bytes=slot.budget_bytes,
             credentials=self.credentials,
             folder=folder,
+            telemetry=self.serve_config.telemetry,
             grace_s=self.serve_config.router.grace_period,
             environments=tuple(_environment(slot, card, self.device_info) for card in slot.devices),
         )
+
+
+def start_telemetry(process_name: str, settings: TelemetrySettings) -> None:
+    """Sets up this process's log, and fails now if traces are asked for and cannot be sent."""
+    logs.configure(process_name, settings.log_format)
+    otlp.check_tracing(settings)
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -129,8 +140,6 @@ def prepare(
     """
     token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
     credentials = Credentials(token, Tls.load(order.tls))
-    if order.engine.speculative_config is not None:
-        SpeculativeConfig.parse(order.engine.speculative_config)
     folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
     config = ModelConfig.read(folder, order.checkpoint.hf_overrides, order.checkpoint.quantization)
     if order.checkpoint.load_format is LoadFormat.AUTO:
@@ -154,7 +163,9 @@ def prepare(
 async def launch(plan: LaunchPlan, listener: socket.socket) -> AsyncIterator[Supervisor]:
     """Enters once every node serves."""
     order, descriptor = plan.serve_config, listener.fileno()
-    spec = RouterSpec(order.model, plan.config, order.router, descriptor, plan.credentials)
+    spec = RouterSpec(
+        order.model, plan.config, order.router, descriptor, plan.credentials, order.telemetry
+    )
     router = await ChildProcess.start(
         "baton_cli.launch.entrypoints.router", "router", spec, descriptors=[descriptor]
     )

@@ -10,8 +10,8 @@ from baton.core.node import NodeState
 from baton.core.settings import NodeSettings
 from baton.node.health import HealthState
 from baton.node.server import DRAIN_OVERTIME_S
+from baton.node.spec import NodeSpec, RankSpec
 from baton_cli.launch import ranks
-from baton_cli.launch.specs import NodeSpec, RankSpec
 
 log = logging.getLogger(__name__)
 

@@ -13,17 +13,18 @@ import uvloop
 
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
-from baton.core.settings import NodeSettings
+from baton.core.settings import ClusterSettings, NodeSettings
 from baton.node import probes
 from baton.node.health import HealthState
 from baton.node.metrics import NodeMetrics
 from baton.node.process import NodeProcess
+from baton.node.spec import NodeSpec
 from baton.registry.base import MemberKind
-from baton_cli.launch import launcher, ranks, signals, telemetry
+from baton_cli.launch import launcher, ranks, signals
 from baton_cli.launch.device_assignment import NodeRequest, assign_nodes
 from baton_cli.launch.membership import Membership
 from baton_cli.launch.multi_host import HeadlessNode, meeting_of
-from baton_cli.launch.specs import NodeEvent, NodeSpec
+from baton_cli.launch.specs import NodeEvent
 from baton_cli.launch.supervised_node import private_folder
 from router.http.server import serve_http
 
@@ -31,19 +32,20 @@ _LAST_PORT = 65535
 _MAX_PROBE_CONNECTIONS = 128  # the other descriptors are for peers and ranks
 
 
-def run(order: launcher.ServeConfig, settings: NodeSettings, membership: Membership) -> None:
+def run(order: launcher.ServeConfig, cluster: ClusterSettings, settings: NodeSettings) -> None:
     role, size = settings.splitwise_role, order.engine.tensor_parallel_size
-    meeting = meeting_of(settings, size)
     name, count = settings.node_id or f"{role}-{secrets.token_hex(3)}", settings.data_parallel_size
+    launcher.start_telemetry(name, order.telemetry)
+    membership = Membership.of(cluster, order.tls, settings.host, settings.port)
+    meeting = meeting_of(settings, size)
     ids = [f"{name}-{index}" for index in range(count)] if count > 1 else [name]
     ports = _ports("--port", settings.port, count)
     health = [HealthState() for _ in ids]
-    telemetry.start_log(name)
     with signals.interruptible():
         if settings.metrics_port is not None:
             probe_ports = _ports("--metrics-port", settings.metrics_port, count)
             for node_id, own, port in zip(ids, health, probe_ports, strict=True):
-                metrics = NodeMetrics(node_id, role, order.model, telemetry.adopted().metrics_style)
+                metrics = NodeMetrics(node_id, role, order.model, order.telemetry.metrics_style)
                 _serve_probes(own, metrics, settings.host, port)
         tenants = [NodeRequest(node_id, role, size // settings.nnodes, size) for node_id in ids]
         plan = launcher.prepare(order, partial(assign_nodes, tenants))

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from baton.core.node import ProcessId
+from baton.node.spec import RankSpec
 from baton.telemetry.processes import identify_process
 from baton_cli.launch.child_process import ChildProcess
-from baton_cli.launch.specs import RankSpec
 
 
 @asynccontextmanager

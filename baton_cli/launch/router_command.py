@@ -7,25 +7,27 @@ import uvloop
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
-from baton.core.settings import ModelSettings, RouterSettings
+from baton.core.settings import ClusterSettings
 from baton.registry.base import MemberKind
-from baton_cli.launch import launcher, signals, telemetry
+from baton_cli.launch import launcher, signals
 from baton_cli.launch.membership import Membership
-from baton_cli.launch.specs import RouterSpec
 from router.process import RouterProcess
+from router.spec import RouterSpec
 
 log = logging.getLogger(__name__)
 
 
-def run(
-    model: str, settings: RouterSettings, checkpoint: ModelSettings, membership: Membership
-) -> None:
-    telemetry.start_log("router")
+def run(order: launcher.ServeConfig, cluster: ClusterSettings, peer_port: int) -> None:
+    model, settings, checkpoint = order.model, order.router, order.checkpoint
+    launcher.start_telemetry("router", order.telemetry)
+    membership = Membership.of(cluster, order.tls, settings.host, peer_port)
     with signals.interruptible(), launcher.listen(settings.host, settings.port) as listener:
         url = launcher.url_of(listener)
         folder = hub.fetch_metadata(model, checkpoint.revision)
         config = ModelConfig.read(folder, checkpoint.hf_overrides)
-        spec = RouterSpec(model, config, settings, listener.detach(), membership.credentials)
+        spec = RouterSpec(
+            model, config, settings, listener.detach(), membership.credentials, order.telemetry
+        )
         uvloop.run(_serve(spec, membership, url))
 
 

@@ -22,7 +22,8 @@ from baton_cli.launch.specs import DeviceInfo
 log = logging.getLogger(__name__)
 
 
-def serve(order: launcher.ServeConfig) -> None:
+def run(order: launcher.ServeConfig) -> None:
+    launcher.start_telemetry("launcher", order.telemetry)
     with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
         asyncio.run(_run(launcher.prepare(order, partial(arrange, order)), listener))
 

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from baton.core.errors import BatonError
 from baton.core.node import ProcessId
+from baton.node.spec import NodeSpec
 from baton.telemetry.processes import kill, wait_for_exit
 from baton_cli.launch.child_process import ChildProcess
 from baton_cli.launch.device_assignment import DeviceAssignment
-from baton_cli.launch.specs import NodeEvent, NodeSpec
+from baton_cli.launch.specs import NodeEvent
 
 FROZEN_S = 60
 FIRST_WORD_S = 600  # its imports may come from a slow disk, or share a busy core

@@ -1,14 +1,9 @@
-"""The commands for planning and for latency targets. They import the rest as they run."""
+"""The `baton plan` command. It imports the planner only when it runs."""
 
 from baton.core.settings import (
     EngineSettings,
     ModelSettings,
-    RouterSettings,
-    TlsSettings,
-    TopologySettings,
-    TransferSettings,
 )
-from baton_cli.bench.settings import PredictionSettings, StepsSettings
 from baton_cli.flags import AsJson, Model, with_flags
 from baton_cli.planner.settings import PlanSettings, WorkloadSettings
 
@@ -27,43 +22,3 @@ def plan(
     from baton_cli.planner.report import report
 
     report(Question.of(model, wanted, workload, checkpoint, engine), as_json)
-
-
-@with_flags
-def prediction(
-    model: Model,
-    wanted: PredictionSettings,
-    topology: TopologySettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    transfer: TransferSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Load a real cluster, by default one mixed node, and compare it with its simulation."""
-    from baton_cli.bench.prediction import report
-    from baton_cli.launch.launcher import ServeConfig
-
-    topology = TopologySettings(mixed=1) if topology == TopologySettings() else topology
-    order = ServeConfig(
-        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
-    )
-    report(order, wanted, as_json)
-
-
-@with_flags
-def steps(
-    model: Model,
-    wanted: StepsSettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap."""
-    from baton_cli.bench.steps import report
-    from baton_cli.launch.launcher import ServeConfig
-
-    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    order = ServeConfig(
-        model, topology, router, checkpoint, engine, TransferSettings(), TlsSettings()
-    )
-    report(order, wanted, as_json)

@@ -39,7 +39,7 @@ def serve_command(question: Question, layout: Layout) -> str | None:
             "--tensor-parallel-size" if role is NodeRole.MIXED else f"--{role}-tensor-parallel-size"
         )
         words += [f"--{role}", str(nodes), *([size, str(ranks)] if ranks > 1 else [])]
-    engine = replace(question.engine, slo=question.wanted.slo if layout.is_sized else None)
+    engine = replace(question.engine, slo=question.slo if layout.is_sized else None)
     return shlex.join(words + _flags(question.checkpoint) + _flags(engine))
 
 

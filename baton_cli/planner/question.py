@@ -12,12 +12,12 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, EngineSettings, ModelSettings
 from baton.core.slo import Slo
 from baton_cli.bench.settings import LoadSettings
-from baton_cli.launch.specs import Hardware
 from baton_cli.planner.output_files import check_plot
 from baton_cli.planner.settings import PlanSettings, WorkloadSettings
 from baton_cli.planner.simulation.hardware import find_hardware
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.shapes import shapes_on
+from baton_cli.planner.specs import Hardware
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID, Workload
 

@@ -34,7 +34,7 @@ class RoleChanger:
         self._cluster = cluster
         self._registry = registry
         self._settings = settings
-        self._rebalancer = Rebalancer(slo) if (slo := settings.targets) else None
+        self._rebalancer = Rebalancer(slo) if (slo := settings.slo) else None
         self._turn = asyncio.Lock()
         self._leads = False
 

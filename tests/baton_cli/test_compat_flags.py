@@ -16,7 +16,7 @@ def serve(monkeypatch, tmp_path):
 
     def run(flags, config="", **variables):
         orders = []
-        monkeypatch.setattr(serve_command, "serve", orders.append)
+        monkeypatch.setattr(serve_command, "run", orders.append)
         (tmp_path / "baton.yaml").write_text(config)
         words = ["serve", "--config", str(tmp_path / "baton.yaml"), *flags.split()]
         result = CliRunner().invoke(app, words, env=variables, catch_exceptions=False)

@@ -39,7 +39,7 @@ def test_a_flag_beats_its_variable_which_beats_the_file(parse):
 
 def test_the_latency_targets_reach_both_the_router_and_the_engine(parse):
     router, engine = parse("--slo ttft=1s,tpot=15ms")
-    assert router.targets == engine.targets == Slo(ttft_s=1, tpot_s=0.015)
+    assert router.slo == engine.slo == Slo(ttft_s=1, tpot_s=0.015)
 
 
 @pytest.mark.parametrize("text", ["tpot=15", "itl=15ms", "tpot=0ms", "tpot=1s,tpot=2s", ""])

@@ -16,7 +16,7 @@ from baton.distributed.rendezvous import Rendezvous
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.node.executor.channel import WorkerChannel
 from baton.node.executor.executor import RemoteWorker
-from baton_cli.launch.specs import NodeSpec
+from baton.node.spec import NodeSpec
 
 # Of one collective call. At the start, another rank may be reading its weights from a slow disk.
 _TIMEOUT = timedelta(minutes=30)

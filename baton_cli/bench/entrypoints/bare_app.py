@@ -5,8 +5,8 @@ import asyncio
 import uvloop
 from starlette.types import Receive, Scope, Send
 
+from baton_cli.bench.specs import BareAppSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import BareAppSpec
 from router.http.server import serve_http
 
 

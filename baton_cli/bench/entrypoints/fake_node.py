@@ -23,8 +23,8 @@ from baton.core.node import (
 )
 from baton.core.request import FinishReason, Token
 from baton.wire import codec, streams
+from baton_cli.bench.specs import STAND_IN, StandInSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import STAND_IN, StandInSpec
 
 _PLENTY = 1 << 20  # of everything that a real node could run out of
 

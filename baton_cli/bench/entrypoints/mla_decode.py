@@ -8,9 +8,10 @@ from baton.core.units import ceil_div
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.mla import mla_attention
 from baton.models.deepseek_v3 import DeepseekV3Config
+from baton_cli.bench.specs import LatentRate
 from baton_cli.children.costs import median_s, read_rate
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import LatentRate, ProbeSpec
+from baton_cli.launch.specs import ProbeSpec
 
 _WORK = {"cuda": (64, 8192), "cpu": (4, 1024)}  # sequences and their length: far more than L2 holds
 _RANKS = (1, 8)  # that divide the heads. Each reads the whole cache, so the fewer, the more FLOPs

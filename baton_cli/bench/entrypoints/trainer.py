@@ -16,8 +16,8 @@ from baton.client import Cluster
 from baton.core.errors import BatonError
 from baton.core.settings import Device, LoadFormat
 from baton.models.loader import load_model, weight_loaders
+from baton_cli.bench.specs import SleepRound, TrainerSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import SleepRound, TrainerSpec
 
 PROMPT = list(range(1, 129))
 

@@ -5,8 +5,8 @@ from threading import Thread
 
 from baton.core.messages import RegisterPool
 from baton.wire import codec
+from baton_cli.bench.specs import SinkAddress, SinkSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import SinkAddress, SinkSpec
 from transfer import transports
 from transfer.messager import CacheMessager
 from transfer.pool import allocate

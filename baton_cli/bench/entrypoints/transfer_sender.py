@@ -23,9 +23,9 @@ from baton.core.settings import Device
 from baton.kernels.events import record_event
 from baton.wire import codec
 from baton_cli.bench.entrypoints.transfer_receiver import GRANT
+from baton_cli.bench.specs import SinkAddress, SinkSpec, TransferBench, TransferRate
 from baton_cli.launch.child_process import ChildProcess, ParentPipe, run_child
 from baton_cli.launch.entrypoints.probe import choose_device
-from baton_cli.launch.specs import SinkAddress, SinkSpec, TransferBench, TransferRate
 from transfer import transports
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel

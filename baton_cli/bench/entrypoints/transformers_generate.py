@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from baton.core.settings import DType, LoadFormat
+from baton_cli.bench.specs import GenerateSpec, GenerateTurn
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import GenerateSpec, GenerateTurn
 
 
 @lru_cache(1)  # the node's copy of the weights is in memory too

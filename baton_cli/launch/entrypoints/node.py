@@ -8,9 +8,10 @@ from threading import Thread
 
 from baton.node.health import HealthState
 from baton.node.process import NodeProcess
+from baton.node.spec import NodeSpec
 from baton_cli.launch import signals
 from baton_cli.launch.child_process import ParentPipe, call_in_loop, run_child
-from baton_cli.launch.specs import NodeEvent, NodeSpec
+from baton_cli.launch.specs import NodeEvent
 
 PULSE_S = 1.0
 

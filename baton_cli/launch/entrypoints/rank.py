@@ -4,8 +4,8 @@ import shutil
 import signal
 from functools import partial
 
+from baton.node.spec import RankSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import RankSpec
 
 
 def main(parent: ParentPipe) -> None:

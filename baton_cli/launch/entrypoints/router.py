@@ -10,8 +10,8 @@ from baton.registry.base import MemberKind
 from baton.registry.in_memory import MemoryRegistry
 from baton_cli.launch import signals
 from baton_cli.launch.child_process import ParentPipe, call_in_loop, run_child
-from baton_cli.launch.specs import RouterSpec
 from router.process import RouterProcess
+from router.spec import RouterSpec
 
 
 async def serve(parent: ParentPipe, spec: RouterSpec) -> None:

@@ -33,7 +33,7 @@ class SimulatedCluster(SimulatorBase):
         self._prompts = Prompts()
         self._dispatcher = Dispatcher(settings)
         self._patience_s = settings.max_waiting_time + STALL_AFTER_S
-        slo = settings.targets
+        slo = settings.slo
         self._rebalancer = Rebalancer(slo) if slo and settings.rebalance else None
         self._grace_s = min(settings.grace_period, GRACE_S)
         self._jobs = 0

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType
-from baton_cli.launch.specs import Hardware
+from baton_cli.planner.specs import Hardware
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from baton.engine.step import SHORT_SPAN
-from baton_cli.launch.specs import Costs
 from baton_cli.planner.simulation.hardware import BUILT_IN, read_roofline
+from baton_cli.planner.specs import Costs
 
 # NCCL's own figures for a ring over an H100's NVLink. None was measured with Baton.
 _LINK_BYTES_PER_S = 370e9

@@ -14,9 +14,10 @@ from baton.core.settings import (
 )
 from baton.core.units import gib
 from baton_cli.launch.child_process import query_child
-from baton_cli.launch.specs import Hardware, ProbeSpec, RankLoad, ShardsSpec
+from baton_cli.launch.specs import ProbeSpec
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import Exchange, Profile
+from baton_cli.planner.specs import Hardware, RankLoad, ShardsSpec
 
 
 def shapes_on(
@@ -61,7 +62,7 @@ def shapes_on(
             engine.max_num_seqs,
             budget,
             engine.max_model_len or config.max_positions,
-            slo=engine.targets,
+            slo=engine.slo,
         )
         for shard in shards
         if shard.blocks

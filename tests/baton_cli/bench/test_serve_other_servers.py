@@ -13,7 +13,8 @@ import pytest
 from baton.core.errors import BatonError
 from baton_cli.bench import load
 from baton_cli.bench.serve import _notes, report
-from baton_cli.bench.settings import LoadSettings, ReportSettings, ServerSettings
+from baton_cli.bench.settings import LoadSettings, ReportSettings
+from baton_cli.flags import ServerSettings
 from tests.support.server import BATON, environment
 
 

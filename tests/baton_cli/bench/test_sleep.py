@@ -2,7 +2,7 @@ from rich.console import Console
 
 from baton.core.units import GIB
 from baton_cli.bench.sleep import table_of
-from baton_cli.launch.specs import SleepRound
+from baton_cli.bench.specs import SleepRound
 
 
 def shown(*memories):

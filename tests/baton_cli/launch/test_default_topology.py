@@ -13,6 +13,7 @@ from baton.core.settings import (
     TransferProtocol,
     TransferSettings,
 )
+from baton.core.slo import Slo
 from baton.core.units import GIB
 from baton_cli.launch.launcher import ServeConfig
 from baton_cli.launch.serve_command import arrange
@@ -54,7 +55,7 @@ def test_a_cpu_and_several_gpus_stay_disaggregated(device, cards):
         {"topology": TopologySettings(mixed=0)},
         {"transfer": TransferSettings(TransferProtocol.IPC)},
         {"router": RouterSettings(disaggregate=Disaggregate.AUTO)},
-        {"router": RouterSettings(rebalance=True, slo="ttft=1s,tpot=15ms")},
+        {"router": RouterSettings(rebalance=True, slo=Slo.parse("ttft=1s,tpot=15ms"))},
     ],
 )
 def test_a_flag_that_needs_a_hand_off_keeps_both_nodes_on_one_gpu(asked):

@@ -31,7 +31,9 @@ def test_both_simulators_make_the_same_moves_and_then_meet_the_targets():
     """Each decode node has an answer that outlasts its grace."""
     trace = [TracedRequest(0.1 * n, 100, 6000) for n in range(3)]
     trace += [TracedRequest(1 + n / 12, 6000, 20) for n in range(720)]
-    full = SimulatedCluster(split(1, 3), SHAPE, RouterSettings(slo=TARGETS, rebalance=True))
+    full = SimulatedCluster(
+        split(1, 3), SHAPE, RouterSettings(slo=Slo.parse(TARGETS), rebalance=True)
+    )
     quick, fixed = RebalancedQuickCluster(split(1, 3), SHAPE, SLO), QuickCluster(split(1, 3), SHAPE)
     runs = [cluster.run(trace) for cluster in (full, quick, fixed)]
     assert [run[-1].ttft_s < 1 for run in runs] == [True, True, False]

@@ -192,4 +192,4 @@ def test_rebalancing_needs_targets_and_hand_offs():
     with pytest.raises(BatonError, match="add --slo"):
         RouterSettings(rebalance=True)
     with pytest.raises(BatonError, match="--disaggregate never"):
-        RouterSettings(rebalance=True, slo="ttft=1s", disaggregate=Disaggregate.NEVER)
+        RouterSettings(rebalance=True, slo=Slo.parse("ttft=1s"), disaggregate=Disaggregate.NEVER)

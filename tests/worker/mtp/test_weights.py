@@ -11,6 +11,7 @@ from baton.core.desired_state import WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.settings import EngineSettings, LoadFormat, TransferSettings
+from baton.core.speculation import SpeculativeConfig
 from baton.models.loader import load_model, weight_loaders
 from baton.worker.weights.store import WeightStore
 from baton_cli.launch.entrypoints.probe import probe_devices
@@ -44,7 +45,7 @@ def test_a_config_without_the_layer_is_refused_before_any_weight(
 ):
     overrides = f'{{"num_nextn_predict_layers": {layers}}}'
     config = ModelConfig.read(folders.get(family, tiny_model), overrides)
-    engine = EngineSettings(speculative_config='{"method": "mtp"}')
+    engine = EngineSettings(speculative_config=SpeculativeConfig(method="mtp"))
     with pytest.raises(BatonError, match="mtp needs a prediction layer, and this model has none"):
         probe_devices(ProbeSpec(config, engine, TransferSettings()))
 

@@ -1,0 +1,19 @@
+"""The configuration that a router's process is started with."""
+
+from dataclasses import dataclass, field
+
+from baton.checkpoint.config import ModelConfig
+from baton.core.settings import RouterSettings, TelemetrySettings
+from baton.wire.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """Everything that a router needs in order to start."""
+
+    model: str  # the MODEL argument: a Hugging Face name or a folder
+    config: ModelConfig
+    settings: RouterSettings
+    socket_descriptor: int  # of the HTTP listener, which is already bound
+    credentials: Credentials
+    telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
