@@ -110,7 +110,6 @@ class StepTiming(NamedTuple):
 
     idle_s: float = 0.0  # since the step before it ended
     busy_s: float = 0.0
-    repeats: int = 1  # the simulator reports many steps that are alike as one
 
 
 class LaunchedStep(Protocol):

@@ -1,79 +1,114 @@
-"""Predicts a step's time from those that this node has measured."""
+"""Describes the work in a step, and predicts a step's time from that description."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.step import SHORT_SPAN, Span
+from baton.engine.step import SHORT_SPAN
 
 Floats = NDArray[np.float64]
 
-WINDOW_STEPS = 256  # of each kind: with prompts, and without
-# A token costs little until the products take longer than reading the weights. Where that is
-# depends on the device, so the cost of a token may rise at each of these.
+WINDOW_STEPS = 256  # measured steps to keep of each kind: with prefill, and decode only
+# A token costs little until the matrix products take longer than reading the weights. That point
+# depends on the device, so the fitted cost of a token may rise at each of these token counts.
 _KNEES = 0, 64, 128, 256, 512
 _RIDGE = 1e-6
 
 
+class TokenRange(Protocol):
+    """The positions that a step computes for one sequence. A `Span` is one."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+
 class StepLoad(NamedTuple):
-    """What a step's time depends on."""
+    """The totals of a step that its time depends on. A chunk is a span longer than SHORT_SPAN."""
 
     spans: int = 0
     tokens: int = 0
-    short_kv_tokens: int = 0  # that its short spans read
-    chunk_kv_tokens: int = 0  # and the others
-    pairs: int = 0  # of a query and a key, in the spans of more than one token
+    short_kv_tokens: int = 0  # KV tokens that the short spans read
+    chunk_kv_tokens: int = 0  # KV tokens that the chunks read
+    pairs: int = 0  # (query, key) pairs of all spans but the decodes
+    chunk_pairs: int = 0  # (query, key) pairs of the chunks alone
 
     @classmethod
-    def of(cls, spans: Iterable[Span]) -> Self:
-        count = kv_tokens = 0
-        prompts = []
+    def decode(cls, batch: int, kv_tokens: int = 0) -> Self:
+        """Returns the load of `batch` decodes, which together read `kv_tokens` of KV."""
+        return cls(batch, batch, kv_tokens)
+
+    @classmethod
+    def of(cls, spans: Iterable[TokenRange]) -> Self:
+        """Returns the load of a step. A span of one token counts as a decode."""
+        batch = kv_tokens = 0
+        prefills = []
         for span in spans:
             if span.size == 1:
-                count, kv_tokens = count + 1, kv_tokens + span.start + 1
+                batch, kv_tokens = batch + 1, kv_tokens + span.start + 1
             else:
-                prompts.append(span)
-        load = cls(count, count, kv_tokens)
-        for span in prompts:
+                prefills.append(span)
+        load = cls(batch, batch, kv_tokens)
+        for span in prefills:
             load = load.plus(span.start, span.size)
         return load
 
     def plus(self, start: int, size: int) -> Self:
-        """With a stretch of a prompt."""
-        spans, tokens, short, chunk, pairs = self
+        """Returns this load with the prefill of `size` tokens from position `start` added."""
+        spans, tokens, short_kv, chunk_kv, pairs, chunk_pairs = self
         end = start + size
-        short, chunk = (short + end, chunk) if size <= SHORT_SPAN else (short, chunk + end)
-        pairs += size * (start + end + 1) // 2
-        return type(self)(spans + 1, tokens + size, short, chunk, pairs)
+        new_pairs = size * (start + end + 1) // 2
+        if size <= SHORT_SPAN:
+            short_kv += end
+        else:
+            chunk_kv, chunk_pairs = chunk_kv + end, chunk_pairs + new_pairs
+        return type(self)(
+            spans + 1, tokens + size, short_kv, chunk_kv, pairs + new_pairs, chunk_pairs
+        )
 
 
-class StepTimes:
-    """A sum of costs, none below 0, fitted to the relative errors of recent steps."""
+class StepCostModel(ABC):
+    """Gives the time of a step: fitted on a node, calculated in the simulator, or as a floor."""
+
+    @abstractmethod
+    def predict_s(self, load: StepLoad) -> float:
+        """Returns the time of a step with this load."""
+
+
+class StepTimes(StepCostModel):
+    """A linear cost model, fitted to the steps that this node has measured recently.
+
+    The fit minimizes relative errors, and keeps every coefficient non-negative.
+    """
 
     def __init__(self, paddings: Sequence[int] = ()) -> None:
-        """A step with prompts runs as the first of `paddings` that has enough tokens, if any."""
+        """A step with prefill is padded to the first size in `paddings` that fits it, if any."""
         self._paddings = paddings
-        terms = len(self._terms(StepLoad()))
-        # Apart, so that a long spell of decoding does not wipe out what prompts cost.
-        self._windows = np.zeros((2, WINDOW_STEPS, terms))
+        num_features = len(self._features(StepLoad()))
+        # Two windows, so that a long run of decode steps does not erase the cost of prefill.
+        self._windows = np.zeros((2, WINDOW_STEPS, num_features))
         self._counts = [0, 0]
-        self._costs_s = [0.0] * terms
+        self._costs_s = [0.0] * num_features
 
     def predict_s(self, load: StepLoad) -> float:
-        return sum(map(float.__mul__, self._costs_s, map(float, self._terms(load))))
+        return sum(map(float.__mul__, self._costs_s, map(float, self._features(load))))
 
     def note(self, load: StepLoad, time_s: float) -> None:
-        """It counts from the next `fit`."""
+        """Records a measured step. Predictions change only at the next `fit`."""
         kind = int(load.pairs > 0)
         self._windows[kind, self._counts[kind] % WINDOW_STEPS] = np.divide(
-            self._terms(load), time_s
+            self._features(load), time_s
         )
         self._counts[kind] += 1
 
     def fit(self) -> None:
+        """Fits the coefficients to the recorded steps."""
         rows = self._windows.reshape(-1, len(self._costs_s))
         gram = rows.T @ rows
         scales = np.sqrt(gram.diagonal())
@@ -81,16 +116,16 @@ class StepTimes:
         costs = _least_squares(gram / np.outer(scales, scales), rows.sum(axis=0) / scales)
         self._costs_s = (costs / scales).tolist()
 
-    def _terms(self, load: StepLoad) -> list[int]:
-        spans, tokens, short_kv_tokens, chunk_kv_tokens, pairs = load
-        if pairs and (at := bisect_left(self._paddings, tokens)) < len(self._paddings):
-            tokens = self._paddings[at]
-        beyond = [tokens - knee if tokens > knee else 0 for knee in _KNEES]
-        return [1, pairs > 0, spans, short_kv_tokens, chunk_kv_tokens, pairs, *beyond]
+    def _features(self, load: StepLoad) -> list[int]:
+        spans, tokens, short_kv_tokens, chunk_kv_tokens, pairs, _ = load
+        if pairs and (index := bisect_left(self._paddings, tokens)) < len(self._paddings):
+            tokens = self._paddings[index]
+        past_knees = [tokens - knee if tokens > knee else 0 for knee in _KNEES]
+        return [1, pairs > 0, spans, short_kv_tokens, chunk_kv_tokens, pairs, *past_knees]
 
 
 def _least_squares(gram: Floats, moments: Floats) -> Floats:
-    """With nothing below 0: it leaves out the most negative term until there is none."""
+    """Solves the normal equations, dropping the most negative coefficient until none is left."""
     gram = gram + _RIDGE * np.eye(len(gram))
     while True:
         solution: Floats = np.linalg.solve(gram, moments).astype(np.float64)

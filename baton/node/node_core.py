@@ -66,6 +66,7 @@ class NodeCore:
         scheduler: Scheduler,
         roles: Iterable[Role],
         pixel_cache_bytes: int = 0,
+        step_stats: StepStats | None = None,
     ) -> None:
         self._keeper = keeper = Reconciler(info, pool)
         self._scheduler = scheduler
@@ -74,7 +75,7 @@ class NodeCore:
         self._pictures = MediaLoader(keeper.info.limits.tile_tokens, pixel_cache_bytes)
         self._routers: dict[str, int] = {}  # with the requests that wait in each
         self._moves: dict[str, RoleChange] = {}  # by nonce
-        self._step_stats = StepStats()
+        self._step_stats = step_stats or StepStats()
         self._step_age_s = 0.0
         self._crippled_s = 0.0
         self._busy_s = self._idle_s = 0.0

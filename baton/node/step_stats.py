@@ -27,14 +27,13 @@ class StepStats:
         """Between steps in a row, the time that its device waits for its host is work too."""
         is_single_token = len(step.spans) == 1 and step.spans[0].size == 1
         waited_s, self._has_rested = 0.0 if self._has_rested else timing.idle_s, False
-        self.record(timing.busy_s + waited_s, timing.repeats, is_single_token)
+        self.record(timing.busy_s + waited_s, is_single_token)
 
-    def record(self, working_s: float, steps: int, is_single_token: bool) -> None:
-        """Of steps that were alike. A lone one computes a single token."""
-        step_s = working_s / steps
+    def record(self, working_s: float, is_single_token: bool) -> None:
+        """Counts one step that took `working_s`."""
         if is_single_token and self.steps:
-            self._single_token_step_s += _LONE_STEP_WEIGHT * (step_s - self._single_token_step_s)
-        elif step_s < self._single_token_step_s:
-            self._single_token_step_s = step_s
-        self.steps += steps
+            self._single_token_step_s += _LONE_STEP_WEIGHT * (working_s - self._single_token_step_s)
+        elif working_s < self._single_token_step_s:
+            self._single_token_step_s = working_s
+        self.steps += 1
         self.working_s += working_s

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.profile import Work
 from baton_cli.planner.traces import TracedRequest
 
 LONG_PROMPT_TOKENS = 6000
@@ -34,12 +34,12 @@ class Phases:
         )
 
     def prefill_s(self, prompt: int) -> float:
-        return self._shape.profile.step_s([Work(0, prompt)])
+        return self._shape.profile.predict_s(StepLoad().plus(0, prompt))
 
     def decode_s(self, lengths: Lengths) -> float:
         shape, context = self._shape, lengths.prompt + lengths.output // 2
         for batch in range(min(shape.max_num_seqs, shape.pool_tokens // context), 0, -1):
-            step_s = shape.profile.totals_s(batch, batch, batch * context, 0)
+            step_s = shape.profile.predict_s(StepLoad.decode(batch, batch * context))
             if step_s <= self._slo.tpot_s:
                 return lengths.output * step_s / batch
         raise BatonError(

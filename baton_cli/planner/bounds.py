@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.goodput import MOST_MISSED
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.traces import TracedRequest
@@ -51,7 +52,7 @@ class Bounds:
         full = shape.max_num_seqs
         prompt_s, read_s = mean(prompts_s), mean(steps * reads_s)
         batch = min(full, shape.pool_tokens * mean(steps) / mean(steps * contexts))
-        fixed_s = profile.totals_s(_USUAL_BATCH, _USUAL_BATCH, 0, 0)
+        fixed_s = profile.predict_s(StepLoad.decode(_USUAL_BATCH))
 
         def likely_per_s(work_s: float) -> float:
             room = max(1 - fixed_s / slo.tpot_s, _LEAST_ROOM)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.bounds import Bounds
 from baton_cli.planner.layouts import Layout
 from baton_cli.planner.simulation.cluster import SimulatedCluster
@@ -133,8 +134,7 @@ class Trials:
                     blame[NodeRole.DECODE] += 1
                 elif not outcome.error and outcome.ttft_s > slo.ttft_s:
                     end, start = outcome.request.prompt_tokens, outcome.cached_tokens
-                    pairs = (end**2 - start**2) // 2
-                    if profile.totals_s(1, end - start, 0, pairs) < slo.ttft_s:  # or none would do
+                    if profile.predict_s(StepLoad().plus(start, end - start)) < slo.ttft_s:
                         blame[holdup(outcome.request.arrival_s)] += 1
                 yield outcome
 

@@ -16,15 +16,16 @@ from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepResult, StepTiming
+from baton.engine.step_times import StepLoad
 from baton.kv_cache.prefix_cache import PrefixCache
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Work
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 
 LAYOUT = KVLayout(1, 1, 1, 512, "none", element_bytes=2)
 BUDGET, TARGET_S = 8192, 0.015
 
 
 def h100_s(spans):
-    return LLAMA_8B_ON_H100.step_s(Work(span.start, span.size) for span in spans)
+    return LLAMA_8B_ON_H100.predict_s(StepLoad.of(spans))
 
 
 class Node:
@@ -155,7 +156,7 @@ def test_the_slack_that_routers_hear_of_is_what_a_step_can_take():
     assert node.sizer.slack(is_decoding=True) is None
     node.compute(30_000)
     slack = node.sizer.slack(is_decoding=True)
-    streams = [Work(1200, 1)] * 8
+    streams = StepLoad.decode(8, 8 * 1200)
     half = slack.tokens // 2
-    for work in (Work(0, slack.tokens), Work(slack.pairs // 2 // half, half)):
-        assert LLAMA_8B_ON_H100.step_s([*streams, work]) == pytest.approx(TARGET_S, rel=0.15)
+    for work in ((0, slack.tokens), (slack.pairs // 2 // half, half)):
+        assert LLAMA_8B_ON_H100.predict_s(streams.plus(*work)) == pytest.approx(TARGET_S, rel=0.15)

@@ -16,6 +16,7 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.step import Step, Swap
 from baton.node import events
 from baton.node.node_core import NodeCore
+from baton.node.step_stats import StepStats
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
 from router.dispatch.dispatcher import Dispatcher
@@ -37,11 +38,17 @@ class QueuedStep(NamedTuple):
 class HarnessNode:
     """A node's state machine, and the work that it has asked of its device and transports."""
 
-    def __init__(self, info: NodeInfo, scheduler: Scheduler, handle: PoolHandle) -> None:
+    def __init__(
+        self,
+        info: NodeInfo,
+        scheduler: Scheduler,
+        handle: PoolHandle,
+        step_stats: StepStats | None = None,
+    ) -> None:
         """The data of each address in `handle` must be the node's id."""
         self.info, self.scheduler, self.handle = info, scheduler, handle
         roles = DecodeRole(info, scheduler, (handle,)), PrefillRole(info, scheduler)
-        self.core = NodeCore(info, (handle,), scheduler, roles)
+        self.core = NodeCore(info, (handle,), scheduler, roles, step_stats=step_stats)
         self.launched: deque[QueuedStep] = deque()
         self.swaps: deque[Swap] = deque()
         self.chores: deque[events.WorkerTask] = deque()

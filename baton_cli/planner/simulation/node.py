@@ -11,8 +11,10 @@ from baton.core.slo import Slo
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
+from baton.engine.step_times import StepLoad
 from baton.kv_cache.prefix_cache import PrefixCache
 from baton.node.events import Event, StepDone
+from baton.node.step_stats import StepStats
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.harness import HarnessNode, QueuedStep
 from baton_cli.planner.simulation.profile import Profile
@@ -46,7 +48,7 @@ class NodeShape:
     @cached_property
     def singles_s(self) -> list[float]:
         """By the batch: the time of a decode step, without reading its KV."""
-        return [self.profile.totals_s(n, n, 0, 0) for n in range(self.max_num_seqs + 1)]
+        return [self.profile.predict_s(StepLoad.decode(n)) for n in range(self.max_num_seqs + 1)]
 
     def info(self, role: NodeRole, number: int) -> NodeInfo:
         name = f"{role}-{number}"
@@ -67,6 +69,18 @@ class NodeShape:
         )
 
 
+class RepeatedStepStats(StepStats):
+    """Step statistics in which one recorded step stands for `repeats` equal steps."""
+
+    repeats = 1
+
+    def record(self, working_s: float, is_single_token: bool) -> None:
+        step_s = working_s / self.repeats
+        super().record(step_s, is_single_token)
+        self.steps += self.repeats - 1
+        self.working_s += working_s - step_s
+
+
 class SimulatedNode(HarnessNode):
     """A real scheduler and real roles, whose steps take the times that a profile predicts."""
 
@@ -82,7 +96,8 @@ class SimulatedNode(HarnessNode):
         sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
-        super().__init__(info, Scheduler(cache, info.limits, sizer=sizer), handle)
+        self._step_stats = RepeatedStepStats()
+        super().__init__(info, Scheduler(cache, info.limits, sizer=sizer), handle, self._step_stats)
         self._shape, self._turn = shape, turn
         self.runner = SimulatedRunner(
             clock, shape.profile, self.launched, self._most_repeats, self._step_done
@@ -97,7 +112,10 @@ class SimulatedNode(HarnessNode):
         tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
         return min(shape.most_repeats, tokens // batch)
 
-    def _step_done(self, queued: QueuedStep, result: StepResult, timing: StepTiming) -> None:
+    def _step_done(
+        self, queued: QueuedStep, result: StepResult, timing: StepTiming, repeats: int
+    ) -> None:
         """KV travels layer by layer, so it has landed when its step ends."""
+        self._step_stats.repeats = repeats
         landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in queued.writes]
         self._turn(self.info.id, [StepDone(queued.step, result, timing), *landed])

@@ -1,26 +1,18 @@
 """How long things take: a device's ceilings, a model's shape, and how near Baton comes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import cbrt
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from baton.engine.step import SHORT_SPAN
+from baton.engine.step_times import StepCostModel, StepLoad
 from baton_cli.planner.simulation.hardware import BUILT_IN, read_roofline
 from baton_cli.planner.specs import Costs
 
 # NCCL's own figures for a ring over an H100's NVLink. None was measured with Baton.
 _LINK_BYTES_PER_S = 370e9
 _COLLECTIVE_S, _RING_HOP_S = 6.6e-6, 0.6e-6
-
-
-class Work(NamedTuple):
-    """One sequence's share of a step."""
-
-    start: int
-    size: int
 
 
 class Exchange(NamedTuple):
@@ -45,7 +37,7 @@ class Exchange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(StepCostModel):
     """The defaults are fitted to the Llama-3.1-8B shape on an H100."""
 
     name: str
@@ -91,19 +83,8 @@ class Profile:
         flops_per_s = self.matrix_share * self.costs.flops_per_s
         return self.costs.layer_flops_per_token / flops_per_s + self.exchange.token_s
 
-    def step_s(self, shares: Iterable[Work]) -> float:
-        spans = tokens = kv_tokens = pairs = 0
-        for start, size in shares:
-            spans += 1
-            tokens += size
-            if size <= SHORT_SPAN:
-                kv_tokens += start + size
-            else:
-                pairs += size * start + size * (size + 1) // 2
-        return self.totals_s(spans, tokens, kv_tokens, pairs)
-
-    def totals_s(self, spans: int, tokens: int, kv_tokens: int, pairs: int) -> float:
-        """Of a step whose short spans read `kv_tokens`, and whose chunks attend over `pairs`."""
+    def predict_s(self, load: StepLoad) -> float:
+        spans, tokens, kv_tokens, _, _, pairs = load
         costs, (exchange_s, token_s, span_s) = self.costs, self.exchange
         weights_s = costs.weight_bytes(tokens) / costs.read_bytes_per_s
         flops = tokens * costs.layer_flops_per_token + spans * costs.head_flops

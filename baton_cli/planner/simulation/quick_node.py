@@ -7,9 +7,9 @@ from heapq import heappop, heappush
 from math import ceil, inf
 
 from baton.engine.chunk_sizer import MIN_CHUNK_TOKENS, step_time_limit_s
-from baton.node.step_stats import StepStats
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.clock import Clock
-from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.node import NodeShape, RepeatedStepStats
 from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.traces import TracedRequest
 from router.placement.policies import KV_TOKENS_PER_COMPUTED
@@ -43,7 +43,7 @@ class QuickNode:
         self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
         self.evicted = self._taken = 0
 
-        self.step_stats, self.started = StepStats(), 0
+        self.step_stats, self.started = RepeatedStepStats(), 0
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._singles_s = shape.singles_s
@@ -147,7 +147,9 @@ class QuickNode:
         self._started_s = max(now_s, scheduled_s)
         if chunks:
             spans, tokens = singles + chunks, singles + chunk_tokens
-            self._step_s = self._profile.totals_s(spans, tokens, kv_tokens, pairs)
+            self._step_s = self._profile.predict_s(
+                StepLoad(spans, tokens, kv_tokens, 0, pairs, pairs)
+            )
         else:
             self._step_s = self._singles_s[singles] + kv_tokens * self._profile.kv_token_s
             times = min(times, self._times_before(inbox[0])) if inbox else times
@@ -163,7 +165,12 @@ class QuickNode:
 
         def over_s(size: int) -> float:
             more = size * start + size * (size + 1) // 2
-            return profile.totals_s(spans, tokens + size, kv_tokens, pairs + more) - limit_s
+            return (
+                profile.predict_s(
+                    StepLoad(spans, tokens + size, kv_tokens, 0, pairs + more, pairs + more)
+                )
+                - limit_s
+            )
 
         if (size_over_s := over_s(size := most)) <= 0:
             return most
@@ -190,7 +197,8 @@ class QuickNode:
         drawn, self._steps = len(batch) * self._times, self._steps + self._times
         self._context_tokens += drawn
         self.kv_tokens += drawn
-        self.step_stats.record(now_s - self._started_s, self._times, is_single_token=False)
+        self.step_stats.repeats = self._times
+        self.step_stats.record(now_s - self._started_s, is_single_token=False)
         self._times = 0
         while batch and batch[0][0] == self._steps:
             outcome = heappop(batch)[2]

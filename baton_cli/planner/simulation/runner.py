@@ -10,14 +10,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
+from typing import NamedTuple
 
 from baton.core.request import Request, Token
 from baton.engine.step import Span, StepResult, StepTiming
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.harness import QueuedStep
-from baton_cli.planner.simulation.profile import Profile, Work
+from baton_cli.planner.simulation.profile import Profile
 
 BLANK = Token(0)
+
+
+class Work(NamedTuple):
+    """The positions that the device really computes for a span."""
+
+    start: int
+    size: int
 
 
 @dataclass(slots=True)
@@ -50,7 +59,7 @@ class SimulatedRunner:
         profile: Profile,
         waiting: deque[QueuedStep],
         most_repeats: Callable[[int], int],
-        done: Callable[[QueuedStep, StepResult, StepTiming], None],
+        done: Callable[[QueuedStep, StepResult, StepTiming, int], None],
     ) -> None:
         """`most_repeats` takes the number of sequences in a step."""
         self._clock = clock
@@ -81,7 +90,9 @@ class SimulatedRunner:
         times = self._times(step.spans, shares)
         if times > 1:  # contexts grow meanwhile
             shares = [Work(start + times // 2, size) for start, size in shares]
-        self._begin(_Run(launch, self._clock.now_s, self._profile.step_s(shares), times))
+        self._begin(
+            _Run(launch, self._clock.now_s, self._profile.predict_s(StepLoad.of(shares)), times)
+        )
 
     def _times(self, spans: tuple[Span, ...], shares: list[Work]) -> int:
         """Up to the step before an answer's last, if the next step has the same batch."""
@@ -107,6 +118,8 @@ class SimulatedRunner:
         now_s, spans, drawn = self._clock.now_s, run.launch.step.spans, (BLANK,) * run.times
         for span in spans:
             self._rows[span.row].computed += run.times - 1
-        timing = StepTiming(run.started_s - self._ended_s, now_s - run.started_s, run.times)
+        timing = StepTiming(run.started_s - self._ended_s, now_s - run.started_s)
         self._run, self._ended_s = None, now_s
-        self._done(run.launch, StepResult([drawn if s.samples else () for s in spans]), timing)
+        self._done(
+            run.launch, StepResult([drawn if s.samples else () for s in spans]), timing, run.times
+        )

@@ -4,10 +4,11 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
+from baton.engine.step_times import StepLoad
 from baton_cli.bench import steps
 from baton_cli.main import app
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Work
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 from tests.support.checkpoints import LLAMA_8B
 
 
@@ -30,7 +31,7 @@ def test_only_sized_steps_keep_both_the_gap_and_the_goodput(bench):
     assert found["simulated"]
     assert found["gap_within_target"]
     assert small["p99_gap_ms"] < sized["p99_gap_ms"] <= 15
-    prompt_ms = 1e3 * LLAMA_8B_ON_H100.step_s([Work(0, 8192)])
+    prompt_ms = 1e3 * LLAMA_8B_ON_H100.predict_s(StepLoad().plus(0, 8192))
     assert whole["p99_gap_ms"] == pytest.approx(prompt_ms, rel=0.02)
     assert sized["goodput"] > max(small["goodput"], whole["goodput"])
 

@@ -9,11 +9,12 @@ from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import RUNG, at_rate, goodput, highest_rate, sustains
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import Outcome
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Work
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 from baton_cli.planner.traces import TracedRequest
 
 EVEN = [TracedRequest(at, 100, 2) for at in range(50)]
@@ -75,7 +76,7 @@ def test_it_runs_on_the_real_router_and_scheduler():
 
     def is_sustained(share):
         play = SimulatedCluster({NodeRole.MIXED: 1}, shape, RouterSettings()).play
-        rate = share / shape.profile.step_s([Work(0, 512)])
+        rate = share / shape.profile.predict_s(StepLoad().plus(0, 512))
         return sustains(play, at_rate(trace, rate), rate, Slo(ttft_s=0.1, tpot_s=0.1))
 
     assert is_sustained(0.98)

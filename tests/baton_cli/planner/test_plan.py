@@ -13,6 +13,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType
 from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
 from baton_cli.children.shards import shards
 from baton_cli.main import app
 from baton_cli.planner import question, report
@@ -183,7 +184,9 @@ def test_the_built_in_h100_gives_the_profile_that_was_fitted(shapes_of):
     [halved] = shapes_of({}, most_ranks=1, kv_cache_dtype=KVCacheDType.FP8).values()
     assert halved.pool_tokens / shape.pool_tokens == pytest.approx(256 / 130, rel=1e-3)
     measured_s = 13.2e-3  # docs/caching.md
-    assert halved.profile.totals_s(64, 64, 64 * 4200, 0) == pytest.approx(measured_s, rel=0.05)
+    assert halved.profile.predict_s(StepLoad.decode(64, 64 * 4200)) == pytest.approx(
+        measured_s, rel=0.05
+    )
 
 
 def test_memory_decides_the_sizes_and_the_pools(shapes_of):

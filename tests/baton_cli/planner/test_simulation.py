@@ -1,22 +1,24 @@
 import json
 import random
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
+from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.cluster import DeadlockError, SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile, Work
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
 from baton_cli.planner.simulation.runner import SimulatedRunner
 from baton_cli.planner.traces import TracedRequest
 
 SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
 MIXED = {NodeRole.MIXED: 1}
 SHAPE = NodeShape(LLAMA_8B_ON_H100, pool_tokens=20_000)
-STREAMS = [Work(8200, 1)] * 4
+STREAMS = StepLoad.decode(4, 4 * 8200)
 
 
 def play(trace, roles=SPLIT, shape=SHAPE):
@@ -24,26 +26,26 @@ def play(trace, roles=SPLIT, shape=SHAPE):
 
 
 @pytest.mark.parametrize(
-    ("shares", "measured_ms"),
+    ("load", "measured_ms"),
     [
-        ([Work(1100, 1)], 6.17),
-        ([Work(2200, 1)] * 64, 12.6),
-        ([Work(1150, 1)] * 256, 20.8),
-        ([Work(8200, 1)] * 12, 10.7),
-        ([*STREAMS, Work(0, 252)], 10.4),
-        ([*STREAMS, Work(7168, 252)], 12.9),
-        ([*STREAMS, Work(0, 1020)], 24.7),
-        ([*STREAMS, Work(7168, 1020)], 35.9),
-        ([Work(0, 512)] * 16, 172),
+        (StepLoad.decode(1, 1100), 6.17),
+        (StepLoad.decode(64, 64 * 2200), 12.6),
+        (StepLoad.decode(256, 256 * 1150), 20.8),
+        (StepLoad.decode(12, 12 * 8200), 10.7),
+        (STREAMS.plus(0, 252), 10.4),
+        (STREAMS.plus(7168, 252), 12.9),
+        (STREAMS.plus(0, 1020), 24.7),
+        (STREAMS.plus(7168, 1020), 35.9),
+        (StepLoad.of([SimpleNamespace(start=0, size=512)] * 16), 172),
     ],
 )
-def test_step_times_are_those_measured_on_an_h100(shares, measured_ms):
-    assert 1e3 * LLAMA_8B_ON_H100.step_s(shares) == pytest.approx(measured_ms, rel=0.03)
+def test_step_times_are_those_measured_on_an_h100(load, measured_ms):
+    assert 1e3 * LLAMA_8B_ON_H100.predict_s(load) == pytest.approx(measured_ms, rel=0.03)
 
 
 def test_a_long_prompt_is_a_little_slower_than_measured():
     """It goes to cuDNN, which is quicker than the kernel that the fit mostly saw."""
-    assert 198 <= 1e3 * LLAMA_8B_ON_H100.step_s([Work(0, 8192)]) < 1.06 * 198
+    assert 198 <= 1e3 * LLAMA_8B_ON_H100.predict_s(StepLoad().plus(0, 8192)) < 1.06 * 198
 
 
 def test_a_lone_request_takes_what_it_took_through_http():
@@ -70,8 +72,8 @@ def test_repeating_steps_gives_the_times_of_scheduling_each(roles, pool_tokens):
 
 
 def test_a_long_answer_takes_few_steps(monkeypatch):
-    steps, step_s = [], Profile.step_s
-    monkeypatch.setattr(Profile, "step_s", lambda *step: steps.append(step) or step_s(*step))
+    steps, predict_s = [], Profile.predict_s
+    monkeypatch.setattr(Profile, "predict_s", lambda *step: steps.append(step) or predict_s(*step))
     play([TracedRequest(0, 10, 2000)])
     assert len(steps) < 50
 
