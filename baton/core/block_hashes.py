@@ -1,7 +1,7 @@
-"""Names a full block by all that its KV depends on.
+"""Hashes each full KV block by all that its contents depend on, for prefix caching.
 
-Each hash covers all tokens up to its block's end. They are SHA-256, so a client cannot make two
-prompts collide.
+A hash covers the fingerprint, the cache salt, and all tokens and media up to the block's end.
+Hashes are SHA-256, so a client cannot make two prompts collide.
 """
 
 import json
@@ -18,33 +18,33 @@ from baton.core.request import Request
 
 
 class BlockHashes:
-    """Those of one sequence, worked out when they are first asked for."""
+    """The block hashes of one sequence. Each is computed once, when it is first needed."""
 
     def __init__(self, fingerprint: Fingerprint, request: Request) -> None:
         self._block_size = fingerprint.layout.block_size
         self._media = request.media
         self._running = sha256(_seed(fingerprint, request.cache_salt))
-        self._known: list[bytes] = []
+        self._hashes: list[bytes] = []
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _running=self._running.copy(), _known=list(self._known))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _running=self._running.copy(), _hashes=list(self._hashes))
+        return clone
 
     def for_blocks(self, token_ids: PackedIds, blocks: range) -> list[bytes]:
-        """`token_ids` may only grow from one call to the next."""
-        size, known = self._block_size, self._known
-        data = token_ids[len(known) * size : blocks.stop * size].tobytes()
+        """Returns the hashes of these blocks. `token_ids` may only grow between calls."""
+        size, hashes = self._block_size, self._hashes
+        data = token_ids[len(hashes) * size : blocks.stop * size].tobytes()
         for (block,) in struct.iter_unpack(f"{size * token_ids.itemsize}s", data):
-            if self._media and (pictures := self._pictures(len(known) * size)):
-                # A new seed, so that no tokens can spell the same bytes as the pictures.
-                self._running = sha256(sha256(self._running.digest() + pictures).digest())
+            if self._media and (media := self._media_digests(len(hashes) * size)):
+                # Reseed, so that no token ids can produce the same input bytes as the media.
+                self._running = sha256(sha256(self._running.digest() + media).digest())
             self._running.update(block)
-            known.append(self._running.digest())
-        return known[blocks.start : blocks.stop]
+            hashes.append(self._running.digest())
+        return hashes[blocks.start : blocks.stop]
 
-    def _pictures(self, position: int) -> bytes:
-        """The tokens that stand for a picture are the same whatever it shows."""
+    def _media_digests(self, position: int) -> bytes:
+        """Identifies the media in a block, since placeholder tokens are equal for all images."""
         return b"".join(
             struct.pack("<q32s", item.start, item.digest)
             for item in self._media
@@ -53,8 +53,11 @@ class BlockHashes:
 
 
 def routing_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:
-    """What routers know blocks by. A collision could only send a request to the wrong node."""
-    return tuple(memoryview(b"".join(hashes)).cast("Q")[::4].tolist())  # each one's first quarter
+    """Shortens block hashes to their first 8 bytes, which routers index blocks by.
+
+    A collision could only send a request to a node that does not cache its prefix.
+    """
+    return tuple(memoryview(b"".join(hashes)).cast("Q")[::4].tolist())
 
 
 @lru_cache(64)

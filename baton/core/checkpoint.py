@@ -1,4 +1,4 @@
-"""Tells one checkpoint from another: by every byte of its weights, and by its config."""
+"""Identifies a checkpoint by every byte of its weights and by its config."""
 
 import json
 from dataclasses import dataclass
@@ -14,20 +14,21 @@ _SHOWN_SETTINGS = 3
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """What a node was started from.
+    """The identity of the checkpoint that a node was started from.
 
     A weight update replaces the weights and keeps the config. So each method takes the cluster's
     `current` weights, and after an update only the configs can differ.
     """
 
     weights_digest: str = ""
-    settings: str = ""  # a JSON object with no nesting: a nested setting has a dotted name
+    settings: str = ""  # the config as a flat JSON object, in which nested keys have dotted names
 
     def id(self, current: WeightsInfo) -> str:
         """Returns the name that responses give as `system_fingerprint`."""
         return _id(self._digest(current), self.settings)
 
     def matches(self, other: "Checkpoint", current: WeightsInfo) -> bool:
+        """Whether nodes of the two checkpoints now compute the same model."""
         return self.id(current) == other.id(current)
 
     def can_borrow(self, lender: "Checkpoint", current: WeightsInfo) -> bool:
@@ -41,7 +42,7 @@ class Checkpoint:
         return self.settings == lender.settings or self.weights_digest == lender.weights_digest
 
     def difference(self, served: "Checkpoint", current: WeightsInfo) -> str | None:
-        """Says how this checkpoint differs from the served one, with both values."""
+        """Describes how this checkpoint differs from the served one, or returns None."""
         ours, theirs = _shown_settings(self), _shown_settings(served)
         names = sorted({name for name, _ in ours.items() ^ theirs.items()})
         parts = [

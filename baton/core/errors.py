@@ -1,18 +1,18 @@
-"""The errors whose text is written for a person to read."""
+"""The exceptions whose messages are written for a user or an operator to read."""
 
 from http import HTTPStatus
 
 
 class BatonError(Exception):
-    """Something the operator can put right. Shown as one line, without a traceback."""
+    """A problem that the operator can fix. It is shown as one line, without a traceback."""
 
 
 class MediaError(Exception):
-    """What is wrong with an image or a video, or with the link to it."""
+    """An image or a video cannot be fetched or decoded."""
 
 
 class RequestError(Exception):
-    """Ends one request, with an HTTP status and the field at fault if there is one."""
+    """Fails one request with an HTTP status. `param` names the field at fault, if any."""
 
     def __init__(
         self, message: str, *, param: str | None = None, status: HTTPStatus = HTTPStatus.BAD_REQUEST

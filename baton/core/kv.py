@@ -1,4 +1,4 @@
-"""The shape of a model's KV, and what must be equal for two nodes to share it."""
+"""The layout of a model's KV cache, and the fingerprint that two nodes need to share KV."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Self
@@ -10,16 +10,16 @@ from baton.core.units import ceil_div
 
 PROTOCOL_VERSION = 1
 
-SCALE_BYTES = 2  # of a key or a value in fp8
+SCALE_BYTES = 2  # of the scale that each key and each value has in fp8
 _ALIGNMENT_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
 class KVLayout:
-    """A pool is [layers, blocks, kv_heads, 2 (K and V), block_size, head_dim].
+    """The shape and dtype of a KV pool: [layers, blocks, kv_heads, 2, block_size, head_dim].
 
-    In fp8, each head's piece of a block ends with its scales, so they go wherever the block goes.
-    A latent cache has one head and keys only, since its values are a part of them.
+    The 2 is for K and V. In fp8, each head's part of a block ends with its scales, so they move
+    with the block. A latent (MLA) cache has one head and only keys, which contain the values.
     """
 
     layers: int
@@ -39,6 +39,7 @@ class KVLayout:
 
     @property
     def head_bytes(self) -> int:
+        """The size of one head's keys and values in one block of one layer."""
         row_bytes = self.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
         rows = self.block_size * (1 if self.is_latent else 2)
         return ceil_div(rows * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
@@ -48,15 +49,16 @@ class KVLayout:
         return self.layers * self.kv_heads * self.head_bytes
 
     def for_shard(self, shard: Shard) -> Self:
-        """As one rank holds it."""
+        """Returns the layout of the part that one tensor-parallel rank holds."""
         return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
 
     def pool_spec(self, usable_blocks: int, shard: Shard = UNSHARDED) -> PoolSpec:
+        """Returns the byte layout of one rank's pool, which has one more block for probes."""
         heads = shard.kv_heads(self.kv_heads)
         regions = (
             LayerRegion(n, heads.start, len(heads), self.head_bytes) for n in range(self.layers)
         )
-        return PoolSpec(usable_blocks + 1, tuple(regions))  # and the spare block
+        return PoolSpec(usable_blocks + 1, tuple(regions))
 
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
@@ -64,17 +66,17 @@ class KVLayout:
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """Everything that gives KV bytes their meaning. KV moves only between equal ones."""
+    """Everything that determines what KV bytes mean. Nodes share KV only if theirs are equal."""
 
-    checkpoint: str
+    checkpoint: str  # from `Checkpoint.id`
     layout: KVLayout
     protocol: int = PROTOCOL_VERSION
     weights: str = INITIAL_WEIGHTS_ID
-    drafter: str = ""  # the one whose KV is the pool's last layer
+    drafter: str = ""  # the speculative method whose KV is the pool's last layer, if any
 
     def difference(self, other: "Fingerprint") -> str | None:
-        """Names the first field that differs, with both values."""
-        if self.drafter != other.drafter:  # which explains the layers
+        """Describes the first field that differs, with both values, or returns None."""
+        if self.drafter != other.drafter:  # first, since it explains a different layer count
             here, there = self.drafter or "none", other.drafter or "none"
             return f"fingerprints differ in drafter: {here} here, {there} there"
         for ours, theirs in ((self.layout, other.layout), (self, other)):

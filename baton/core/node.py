@@ -1,4 +1,4 @@
-"""What a node says about itself."""
+"""What a node reports about itself: its identity, its limits and its status."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,16 +10,20 @@ from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Requ
 
 
 class NodeRole(StrEnum):
+    """Which work routers send to a node. Every node can do both kinds."""
+
     PREFILL = "prefill"
     DECODE = "decode"
     MIXED = "mixed"
 
 
 class NodeState(StrEnum):
+    """Whether a node takes requests, which it does only when it is ready, and if not, why."""
+
     READY = "ready"
     STALLED = "stalled"  # has work and makes no progress
     DRAINING = "draining"  # finishes what it has, and takes nothing new
-    ISOLATED = "isolated"  # kept for one request, under which other nodes have died
+    ISOLATED = "isolated"  # reserved for one request that is suspected of crashing nodes
     PAUSED = "paused"
     ASLEEP = "asleep"
     STALE = "stale"  # lacks the cluster's weights
@@ -27,27 +31,32 @@ class NodeState(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The bounds on the requests and the batches that a node's engine can run."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
-    tile_tokens: int = 0  # that one tile of a picture takes; 0 if the model reads only text
+    tile_tokens: int = 0  # the tokens of one image tile; 0 if the model reads only text
 
     def validate(self, request: Request) -> str | None:
-        """The router has checked all this. A peer's bug must still not reach the model."""
+        """Returns why the request cannot run on this node, or None if it can.
+
+        The router has checked all of this, but a bug in a peer must not reach the model.
+        """
         tokens, params = request.token_ids, request.params
         if not 0 < request.prompt_len <= len(tokens) < request.max_len <= self.max_model_len:
             return f"{len(tokens):,} tokens, growing to {request.max_len:,}, do not fit this node"
         if not 0 < len(set(request.choices)) == len(request.choices) <= MAX_CHOICES:
             return f"it needs from 1 to {MAX_CHOICES} distinct choices"
-        if request.media and not self._has_room_for_media(request):
+        if request.media and not self._media_fits(request):
             return "its pictures do not fit its prompt, or this model"
-        if not all(phrase.token_ids for phrase in params.bad_words):
+        if not all(word.token_ids for word in params.bad_words):
             return "a banned phrase is empty"
         if params.reasoning and not (params.reasoning.start and params.reasoning.end):
             return "a tag of the thinking is empty"
         named = [bias.token_id for bias in params.biases] + [
-            p.token_ids[-1] for p in params.bad_words
+            word.token_ids[-1] for word in params.bad_words
         ]
         if (
             token_id := max([max_token_id(tokens), *params.stop_token_ids, *named])
@@ -58,19 +67,19 @@ class Limits:
             > self.vocab_size
         ):
             return "top_k or a count of log-probabilities is larger than the vocabulary"
-        shifts = (
+        offsets = (
             params.presence_penalty,
             params.frequency_penalty,
             *(b.amount for b in params.biases),
         )
         low, high = REPETITION_PENALTIES
         if not (
-            all(abs(x) <= MAX_BIAS for x in shifts) and low <= params.repetition_penalty <= high
+            all(abs(x) <= MAX_BIAS for x in offsets) and low <= params.repetition_penalty <= high
         ):
             return "a bias or a penalty is out of range"
         return None
 
-    def _has_room_for_media(self, request: Request) -> bool:
+    def _media_fits(self, request: Request) -> bool:
         borders: list[int] = []
         for item in request.media:
             tiles = [at for start in item.tile_starts for at in (start, start + self.tile_tokens)]
@@ -81,19 +90,22 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class ProcessId:
-    """A pid can be reused, and means nothing on another host or in another container."""
+    """Identifies a process, so that a peer on the same host can watch for its exit."""
 
     pid: int
-    started: float
-    scope: str
+    started: float  # tells it from a later process with the same pid
+    scope: str  # the host and the pid namespace
 
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """What holds for a whole incarnation, but for its role and the weights in its fingerprint."""
+    """A node's identity and capabilities.
+
+    Within an incarnation only its role and the weights in its fingerprint change.
+    """
 
     id: str
-    incarnation: str
+    incarnation: str  # new each time that the node starts
     role: NodeRole
     host: str
     address: str
@@ -101,7 +113,7 @@ class NodeInfo:
     ranks: tuple[ProcessId, ...]
     fingerprint: Fingerprint
     limits: Limits
-    tokenizer: str = ""
+    tokenizer: str = ""  # a digest
     caches_prefixes: bool = False
     transports: tuple[str, ...] = ()
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
@@ -110,6 +122,8 @@ class NodeInfo:
 
 @dataclass(frozen=True, slots=True)
 class BlockCounts:
+    """A pool's blocks by state: total = free + cached + held + quarantined."""
+
     total: int
     free: int
     cached: int
@@ -118,13 +132,13 @@ class BlockCounts:
 
     @property
     def usage(self) -> float:
-        """The share that cannot be reclaimed."""
+        """The fraction of the blocks that cannot be reclaimed."""
         return (self.held + self.quarantined) / max(self.total, 1)
 
 
 @dataclass(frozen=True, slots=True)
 class FreeCapacity:
-    """What a node could reserve right now."""
+    """The sequences and blocks that a node could reserve right now."""
 
     sequences: int
     blocks: int
@@ -132,14 +146,19 @@ class FreeCapacity:
 
 @dataclass(frozen=True, slots=True)
 class PrefillHeadroom:
-    """The prompt work that one step could take within the target: either of these, or a blend."""
+    """The prefill work that one step could add to a node's decodes and still meet `--slo`.
 
-    tokens: int  # at the start of a prompt
-    pairs: int  # of a new token and one before them all
+    A chunk fits if its tokens / `tokens` + its pairs / `pairs` is at most 1.
+    """
+
+    tokens: int  # new tokens, at the start of a prompt
+    pairs: int  # attention pairs of a new token and a token before the chunk
 
 
 @dataclass(frozen=True, slots=True)
 class NodeStatus:
+    """A node's state, load and counters. `proto/baton/wire/state.proto` explains each field."""
+
     state: NodeState
     running: int
     waiting: int
@@ -167,6 +186,9 @@ class NodeStatus:
 
 
 def blocks_to_reserve(request: Request, layout: KVLayout) -> int:
-    """The known tokens' blocks, and one for each choice: a lone one may never need it."""
+    """Returns the blocks that a decode node reserves: the known tokens', plus one for each choice.
+
+    A single choice gets no more blocks than it can ever fill.
+    """
     blocks = layout.blocks_for(len(request.token_ids)) + len(request.choices)
     return blocks if request.choices[1:] else min(blocks, layout.blocks_for(request.max_len))

@@ -1,7 +1,7 @@
-"""Token ids in four bytes each, as they travel.
+"""Token ids as arrays of 32-bit integers, which is also their form on the wire.
 
-A prompt passes through three processes. Making an int of each id there would take longer than all
-else that they do for a cached prompt.
+A prompt passes through three processes. Making a Python int of each id would take them longer
+than everything else that they do for a cached prompt.
 """
 
 from array import array
@@ -15,16 +15,16 @@ else:
 
 
 def pack(token_ids: Iterable[int]) -> PackedIds:
-    """Raises `OverflowError` for an id below 0 or above 32 bits."""
+    """Packs token ids. Raises `OverflowError` for one that is negative or above 32 bits."""
     return array("I", token_ids)
 
 
 def from_bytes(data: bytes) -> PackedIds:
-    """Raises `ValueError` if they end inside an id."""
+    """Reads packed ids. Raises `ValueError` if the length is not a multiple of 4."""
     return array("I", data)
 
 
 def max_token_id(token_ids: PackedIds) -> int:
-    import numpy as np  # which a front never needs
+    import numpy as np  # here, so that a front process never loads it
 
     return int(np.frombuffer(token_ids, np.uint32).max(initial=0))

@@ -1,4 +1,4 @@
-"""One description for every kind of KV pool, and which of its bytes belong in another."""
+"""Describes any KV pool as bytes, and works out which bytes of one pool belong in another."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +10,10 @@ MAX_BLOCKS = 2**31 - 1  # kernels take their ids as int32
 
 @dataclass(frozen=True, slots=True)
 class LayerRegion:
-    """One array of a layer: [blocks, heads, head_bytes], for the heads that this rank holds.
+    """One layer's array in a pool: [blocks, heads, head_bytes], for the heads that a rank holds.
 
-    K and V share a region. So do their scales, in fp8. A latent cache is a region of one head, and a
-    drafter's KV is a further layer.
+    K and V share a region, and so do their scales in fp8. A latent cache is a region of one head.
+    A drafter's KV is one more layer.
     """
 
     layer: int
@@ -28,19 +28,19 @@ class LayerRegion:
 
 @dataclass(frozen=True)
 class PoolSpec:
-    """A pool is its regions, end to end."""
+    """The byte layout of one rank's pool: its regions, one after the other."""
 
     num_blocks: int
     regions: tuple[LayerRegion, ...]
 
     @property
     def probe_block(self) -> int:
-        """The last block never holds KV, so a peer can try a route by writing to it."""
+        """The last block. It never holds KV, so a peer can test a transport by writing to it."""
         return self.num_blocks - 1
 
     @property
     def heads(self) -> range:
-        """Those that the rank holds of a model's own KV."""
+        """The KV heads that this rank holds."""
         return range(self.regions[0].first_head, self.regions[0].first_head + self.regions[0].heads)
 
     @property
@@ -62,7 +62,7 @@ class PoolSpec:
 
 
 class Segment(NamedTuple):
-    """The bytes of each block that two pools have in common, in a run of like regions."""
+    """A byte range to copy within each block, for a run of regions that have the same shape."""
 
     regions: range
     source_offset: int
@@ -71,7 +71,10 @@ class Segment(NamedTuple):
 
 
 class PoolOverlap:
-    """What a rank with one pool has to write into another: the heads that both hold."""
+    """The heads that two ranks' pools have in common, which is what one writes into the other.
+
+    It lets nodes of different tensor-parallel sizes exchange KV.
+    """
 
     def __init__(self, source: PoolSpec, target: PoolSpec) -> None:
         def kinds(spec: PoolSpec) -> list[tuple[int, int]]:
@@ -79,7 +82,7 @@ class PoolOverlap:
 
         if kinds(source) != kinds(target):
             raise ValueError("the two pools do not have the same regions")
-        self._known: dict[range, list[Segment]] = {}
+        self._segments_by_layers: dict[range, list[Segment]] = {}
         self._pairs = list(zip(source.regions, target.regions, strict=True))
         self._by_layer: list[list[int]] = [[] for _ in range(source.layers)]
         for index, region in enumerate(source.regions):
@@ -90,9 +93,10 @@ class PoolOverlap:
         ]
 
     def segments(self, layers: range) -> list[Segment]:
-        if layers not in self._known:
-            self._known[layers] = self._find_segments(layers)
-        return self._known[layers]
+        """Returns the byte ranges to copy for these layers."""
+        if layers not in self._segments_by_layers:
+            self._segments_by_layers[layers] = self._find_segments(layers)
+        return self._segments_by_layers[layers]
 
     def _find_segments(self, layers: range) -> list[Segment]:
         runs: list[range] = []

@@ -1,4 +1,4 @@
-"""A request as nodes see it, and the tokens that answer it."""
+"""A request as nodes see it, and the outputs that answer it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,39 +12,49 @@ REPETITION_PENALTIES = 0.01, 100.0
 
 
 class FinishReason(StrEnum):
+    """Why a choice ended."""
+
     STOP = "stop"
     LENGTH = "length"
     ABORT = "abort"
 
 
 class PoolingType(StrEnum):
+    """How a prompt's hidden states are reduced to one embedding."""
+
     LAST = "last"
     MEAN = "mean"
 
 
 @dataclass(frozen=True, slots=True)
 class TokenBias:
+    """An amount that is added to one token's logit: an entry of `logit_bias`."""
+
     token_id: int
     amount: float
 
 
 @dataclass(frozen=True, slots=True)
 class BadWord:
+    """A token sequence that must not be generated. Its last token is banned after the others."""
+
     token_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningConfig:
-    """The tags around the reasoning that an answer may begin with."""
+    """The tags around the reasoning that an answer may begin with, and its token budget."""
 
     start: str
     end: str
-    is_open: bool  # the prompt ends inside it
-    max_tokens: int | None = None
+    is_open: bool  # the prompt ends inside the reasoning
+    max_tokens: int | None = None  # after these, the end tag is forced
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """How to sample a request's tokens, when to stop, and what else to return."""
+
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -52,9 +62,9 @@ class SamplingParams:
     seed: int = 0
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None reports no log-probabilities at all
-    processed_logprobs: bool = False  # report them after the rules, temperature and filters
+    processed_logprobs: bool = False  # report them after logits processing and temperature
 
-    # For the logits rules.
+    # For the logits processors.
     min_p: float = 0.0
     min_tokens: int = 0
     presence_penalty: float = 0.0
@@ -62,16 +72,16 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     biases: tuple[TokenBias, ...] = ()
     bad_words: tuple[BadWord, ...] = ()
-    grammar: str | None = None  # llguidance's; it begins after the thinking
+    grammar: str | None = None  # in llguidance's format; it applies after the reasoning
     reasoning: ReasoningConfig | None = None
 
-    # What to read off the prompt.
+    # Outputs for the prompt.
     prompt_logprobs: int | None = None  # as `top_logprobs`
     pooling: PoolingType | None = None
 
     @property
     def depends_on_answer(self) -> bool:
-        """Whether a rule has to hear each token before it can edit the logits of the next."""
+        """Whether a logits processor needs each sampled token before it can process the next."""
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
         has_budget = self.reasoning and self.reasoning.max_tokens is not None
         bans = self.bad_words or (self.min_tokens and self.stop_token_ids)
@@ -80,10 +90,10 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:
-    """A picture or a video in a prompt. Its bytes travel apart."""
+    """An image or a video in a prompt. A node requests the file itself separately, by digest."""
 
     digest: bytes  # SHA-256 of all that its embeddings depend on, besides the model
-    start: int  # its tokens are among these
+    start: int  # its placeholder tokens are within [start, end) of the prompt
     end: int
     tile_starts: tuple[int, ...] = ()  # where the tokens of each tile begin
     frames: tuple[int, ...] = ()  # of a video: the number of the frame that each tile shows
@@ -96,8 +106,8 @@ class Request:
     token_ids: PackedIds  # the prompt, then the tokens emitted so far. Never changed in place
     prompt_len: int
     params: SamplingParams
-    choices: tuple[int, ...] = (0,)  # each is an answer of its own, with noise of its own
-    cache_salt: str = ""  # only requests with the same one share blocks
+    choices: tuple[int, ...] = (0,)  # their indices; each has its own sampling noise
+    cache_salt: str = ""  # only requests with the same salt share cached blocks
     media: tuple[MediaItem, ...] = ()
     traceparent: str = ""  # the router's span, if the request is traced
 
@@ -108,24 +118,29 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """Of the token at one position, and of the likeliest ones there."""
+    """The log-probabilities of the token at one position, and of the likeliest tokens there."""
 
     chosen: float
     top_ids: tuple[int, ...]
     top_values: tuple[float, ...]
-    rank: int = 1  # of the chosen one
+    rank: int = 1  # of the chosen token; the likeliest has rank 1
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """A sampled token, with log-probabilities if the request asked for them."""
+
     id: int
     logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class PromptOutput:
-    """What was read off a chunk of a prompt. A prompt that is computed again is read again."""
+    """The log-probabilities or the embedding from one chunk of a prompt.
+
+    A prompt that is recomputed produces its outputs again.
+    """
 
     start: int = 0  # the position that `logprobs` begin at; the very first token has none
     logprobs: tuple[Logprobs, ...] = ()
-    embedding: tuple[float, ...] = ()  # with the last chunk
+    embedding: tuple[float, ...] = ()  # comes with the last chunk

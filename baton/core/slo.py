@@ -1,4 +1,4 @@
-"""Latency targets, and how people write them: `ttft=1s,tpot=15ms`."""
+"""Latency targets, and the syntax of `--slo`: `ttft=1s,tpot=15ms`."""
 
 import re
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _PART = re.compile(r"\s*(ttft|tpot)\s*[=:]\s*(\d*\.?\d+)\s*(ms|s)\s*", re.IGNORE
 
 @dataclass(frozen=True)
 class Slo:
+    """The latency targets that a request should meet. An infinite one is not set."""
+
     ttft_s: float = inf  # time to first token
     tpot_s: float = inf  # mean time per output token after the first
 

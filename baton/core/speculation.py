@@ -1,4 +1,4 @@
-"""What `--speculative-config` holds."""
+"""Parses and validates `--speculative-config`."""
 
 from typing import Literal, Self
 
@@ -10,13 +10,15 @@ MAX_DRAFTS = 32
 
 
 class SpeculativeConfig(BaseModel):
+    """The method of speculative decoding and its options, under vLLM's names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     method: Literal["ngram", "mtp"]
     num_speculative_tokens: int = Field(
         default_factory=lambda given: 1 if given.get("method") == "mtp" else 5, ge=1, le=MAX_DRAFTS
     )
-    # How many of a sequence's last tokens are looked for earlier in it.
+    # The lengths of the n-grams, at a sequence's end, that are looked for earlier in it.
     prompt_lookup_max: int = Field(4, ge=1, le=32)
     prompt_lookup_min: int = Field(2, ge=1)
 

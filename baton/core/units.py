@@ -1,9 +1,10 @@
-"""Sizes, and how they are shown."""
+"""Byte sizes and integer rounding."""
 
 GIB = 1 << 30
 
 
 def gib(size_bytes: float) -> str:
+    """Formats a size for a message, as in `1.50 GiB`."""
     return f"{size_bytes / GIB:,.2f} GiB"
 
 

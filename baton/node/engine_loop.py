@@ -53,7 +53,7 @@ from baton.node.events import (
 )
 from baton.node.executor.executor import Executor
 from baton.node.executor.kv_sender import ShardedKVSender
-from baton.node.link import Frame, Kind
+from baton.node.link import Frame, FrameKind
 from baton.node.node_core import NodeCore
 from baton.telemetry.processes import kill, pid_scope, wait_for_exit
 from baton.wire import codec
@@ -78,9 +78,9 @@ class EngineLoop:
         self._chores = ThreadPoolExecutor(1, "chore")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
-        self._from_front.bind(link.to_rank(folder))
+        self._from_front.bind(link.rank_address(folder))
         self._to_front = link.unbounded(context.socket(zmq.PUSH))
-        self._to_front.connect(link.to_front(folder))
+        self._to_front.connect(link.front_address(folder))
 
     def run(self) -> None:
         """Returns if the node has to start again with new memory.
@@ -103,7 +103,7 @@ class EngineLoop:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
                 self._executor.barrier()
-                self._tell_front(Frame(Kind.PULSE, "", codec.encode(self._core.pulse())))
+                self._tell_front(Frame(FrameKind.HEARTBEAT, "", codec.encode(self._core.pulse())))
             self._perform(self._core.handle_events(events))
 
     def _gather(self, timeout_s: float) -> list[Event]:
@@ -124,13 +124,13 @@ class EngineLoop:
         return events
 
     def _read(self, frame: Frame) -> list[Event]:
-        if frame.kind is Kind.CLOSE:
+        if frame.kind is FrameKind.CLOSE:
             return [PeerLost(frame.peer)]
         try:
             return [Received(frame.peer, message) for message in codec.decode(frame.body)]
         except codec.MalformedError as error:
             log.warning("closing the stream of %s: %s", frame.peer, error)
-            self._tell_front(Frame(Kind.CLOSE, frame.peer))
+            self._tell_front(Frame(FrameKind.CLOSE, frame.peer))
             return []
 
     def _perform(self, actions: list[Action]) -> None:
@@ -152,9 +152,9 @@ class EngineLoop:
                 case CancelPreprocess(digest):
                     self._preprocess_pool.stop(digest)
                 case Dial(incarnation, address):
-                    self._tell_front(Frame(Kind.DIAL, incarnation, address.encode()))
+                    self._tell_front(Frame(FrameKind.DIAL, incarnation, address.encode()))
                 case Disconnect(peer):
-                    self._tell_front(Frame(Kind.CLOSE, peer))
+                    self._tell_front(Frame(FrameKind.CLOSE, peer))
                 case WorkerTask():
                     self._chores.submit(self._do, action)
                 case Restart():
@@ -179,9 +179,9 @@ class EngineLoop:
             self._executor.barrier()
         for peer, messages in mail.items():
             for envelope in codec.envelopes(messages):
-                self._tell_front(Frame(Kind.MAIL, peer, envelope))
+                self._tell_front(Frame(FrameKind.DATA, peer, envelope))
         if actions and isinstance(actions[-1], Exit):
-            self._tell_front(Frame(Kind.DRAINED, ""))
+            self._tell_front(Frame(FrameKind.DRAINED, ""))
 
     def _tell_front(self, frame: Frame) -> None:
         self._to_front.send(frame.to_bytes())

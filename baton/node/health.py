@@ -1,31 +1,30 @@
-"""What a front knows of its rank's health, without having to ask it."""
+"""A node's health, as its front process sees it from rank 0's heartbeats."""
 
 import time
 
+from baton.core.liveness import NODE_SILENCE_S
 from baton.core.node import NodeState
 from baton.telemetry.node_metrics import NodeSnapshot
 
-# A rank gives its state every second, however busy its engine is.
-SILENCE_S = 8.0
-
 
 class HealthState:
-    """Any thread may read it."""
+    """Holds the last heartbeat, and answers health probes from it. Any thread may read it."""
 
     def __init__(self) -> None:
         self._state: NodeState | None = None  # until a rank serves
-        self._heard_s = 0.0
-        self.report: NodeSnapshot | None = None  # from its last pulse
+        self._updated_s = 0.0
+        self.snapshot: NodeSnapshot | None = None  # from the last heartbeat
         self.is_leaving = False
 
-    def update(self, state: NodeState | None, report: NodeSnapshot | None = None) -> None:
-        self._heard_s, self._state, self.report = time.monotonic(), state, report
+    def update(self, state: NodeState | None, snapshot: NodeSnapshot | None = None) -> None:
+        self._updated_s, self._state, self.snapshot = time.monotonic(), state, snapshot
 
     @property
     def state(self) -> str:
+        """The rank's own `NodeState`, unless it has not started or has stopped reporting."""
         if self._state is None:
             return "starting"
-        if time.monotonic() - self._heard_s > SILENCE_S:
+        if time.monotonic() - self._updated_s > NODE_SILENCE_S:
             return "frozen"
         return NodeState.DRAINING if self.is_leaving else self._state
 

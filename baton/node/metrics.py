@@ -1,4 +1,4 @@
-"""A node's own Prometheus metrics, from its rank's last pulse."""
+"""A node's own Prometheus metrics, from its rank's last heartbeat."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,21 @@ from baton.telemetry.node_metrics import add_node_metrics, add_node_state
 
 @dataclass(frozen=True)
 class NodeMetrics:
+    """Renders the `/metrics` page of one node."""
+
     id: str
-    role: NodeRole  # that it starts in
+    role: NodeRole  # shown until the first heartbeat
     model: str
     style: MetricsStyle
 
     def render(self, health: HealthState) -> bytes:
         page = MetricsPage()
-        report = health.report
-        add_node_state(page, self.id, report.info.role if report else self.role, health.state)
-        if report:
-            add_node_metrics(page, report)
-            server = ServerStats(self.model, report.status.running, report.status.waiting, [report])
+        snapshot = health.snapshot
+        add_node_state(page, self.id, snapshot.info.role if snapshot else self.role, health.state)
+        if snapshot:
+            add_node_metrics(page, snapshot)
+            server = ServerStats(
+                self.model, snapshot.status.running, snapshot.status.waiting, [snapshot]
+            )
             add_compat_metrics(page, self.style, server)
         return page.render()

@@ -1,4 +1,4 @@
-"""The routes on a node's `--metrics-port`."""
+"""The HTTP routes on a node's `--metrics-port`: health probes and metrics."""
 
 from collections.abc import Callable
 from http import HTTPStatus
@@ -14,9 +14,9 @@ from baton.node.metrics import NodeMetrics
 
 
 def create_app(health: HealthState, metrics: NodeMetrics) -> Starlette:
-    def probe(path: str, is_well: Callable[[], bool]) -> Route:
+    def probe(path: str, is_ok: Callable[[], bool]) -> Route:
         async def answer(_: Request) -> Response:
-            status = HTTPStatus.OK if is_well() else HTTPStatus.SERVICE_UNAVAILABLE
+            status = HTTPStatus.OK if is_ok() else HTTPStatus.SERVICE_UNAVAILABLE
             return JSONResponse({"state": health.state}, status)
 
         return Route(path, answer)

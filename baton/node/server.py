@@ -1,4 +1,4 @@
-"""A node's face to the network: it holds the gRPC streams, and relays them to rank 0."""
+"""A node's gRPC server, which runs in the front process and relays envelopes to and from rank 0."""
 
 import asyncio
 import logging
@@ -15,33 +15,41 @@ from baton.core.messages import Command, CommandType
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.node import link
 from baton.node.health import HealthState
-from baton.node.link import Frame, Kind
+from baton.node.link import Frame, FrameKind
 from baton.telemetry.node_metrics import NodeSnapshot
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
-FLUSH_S = 2.0
-# Past its grace period, for a rank that is frozen or whose writes do not end.
+# How long a node that leaves waits for its last messages to be sent.
+_FLUSH_TIMEOUT_S = 2.0
+# How long it waits beyond its grace period, for a rank that is frozen or whose writes do not end.
 DRAIN_OVERTIME_S = 30.0
 
 
 class Interceptor(Protocol):
-    """Sees the envelopes that pass between the rank and its peers."""
+    """Observes the envelopes that pass between the rank and its peers."""
 
-    def heard(self, peer: str, envelope: bytes) -> None: ...
-    def said(self, peer: str, envelope: bytes) -> None: ...
-    def lost(self, peer: str) -> None: ...
+    def on_received(self, peer: str, envelope: bytes) -> None: ...
+    def on_sent(self, peer: str, envelope: bytes) -> None: ...
+    def on_closed(self, peer: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class _Peer:
+    """An open stream: the envelopes to send on it, and the task that reads from it."""
+
     outbox: asyncio.Queue[bytes]
     task: asyncio.Task[None]
 
 
 class NodeServer:
+    """Holds the gRPC streams to routers and other nodes, for one incarnation of a node.
+
+    It relays envelopes without parsing them, and so stays responsive while the rank is busy.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -56,38 +64,38 @@ class NodeServer:
         self._drained = asyncio.Event()
         self._credentials = credentials
         self._peers: dict[str, _Peer] = {}
-        self._callers = count()
-        self._last_complaint = "", ""
+        self._caller_numbers = count()
+        self._last_dial_error = "", ""
         self._server, port = streams.listen(
-            endpoint.bound, credentials, incarnation, self._answer, self._take_delivery
+            endpoint.bound, credentials, incarnation, self._accept, self._on_delivery
         )
         self.endpoint = replace(endpoint, port=port)
         self._context = context = zmq.Context()
         self._from_rank = link.unbounded(context.socket(zmq.PULL))
-        self._from_rank.bind(link.to_front(folder))
+        self._from_rank.bind(link.front_address(folder))
         # A socket that connects queues what it sends until the other side is there.
         self._to_rank = link.unbounded(context.socket(zmq.PUSH))
-        self._to_rank.connect(link.to_rank(folder))
+        self._to_rank.connect(link.rank_address(folder))
 
     async def start(self) -> None:
         # `zmq.asyncio` would take several turns of the event loop for each frame.
-        asyncio.get_running_loop().add_reader(self._from_rank.fileno(), self._obey_rank)
-        self._obey_rank()
+        asyncio.get_running_loop().add_reader(self._from_rank.fileno(), self._read_from_rank)
+        self._read_from_rank()
         await self._server.start()
         self._health.update(NodeState.READY)
 
     def leave(self, grace_s: float) -> None:
+        """Tells the rank to drain, for at most `grace_s`, and then to exit."""
         self._health.is_leaving = True
-        self._tell_rank(
-            Frame(Kind.MAIL, "front", codec.encode([Command(0, CommandType.LEAVE, grace_s)]))
-        )
+        envelope = codec.encode([Command(0, CommandType.LEAVE, grace_s)])
+        self._send_to_rank(Frame(FrameKind.DATA, "front", envelope))
         asyncio.get_running_loop().call_later(grace_s + DRAIN_OVERTIME_S, self._drained.set)
 
     async def until_drained(self) -> None:
-        """Returns when a node that leaves is empty, and its last words have gone out."""
+        """Returns when a node that leaves has drained, and its last messages have been sent."""
         await self._drained.wait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_S):
+            async with asyncio.timeout(_FLUSH_TIMEOUT_S):
                 for peer in list(self._peers.values()):
                     await peer.outbox.join()
 
@@ -102,66 +110,66 @@ class NodeServer:
         await self._server.stop(grace=0.5)
         self._context.destroy()
 
-    def _obey_rank(self) -> None:
+    def _read_from_rank(self) -> None:
         # The descriptor signals only a change, so nothing may be left unread.
         while self._from_rank.get(zmq.EVENTS):
-            self._obey(Frame.from_bytes(self._from_rank.recv()))
+            self._handle_frame(Frame.from_bytes(self._from_rank.recv()))
 
-    def _obey(self, frame: Frame) -> None:
-        if frame.kind is Kind.DIAL:
+    def _handle_frame(self, frame: Frame) -> None:
+        if frame.kind is FrameKind.DIAL:
             outbox: asyncio.Queue[bytes] = asyncio.Queue()
             dialling = self._dial(frame.peer, frame.body.decode(), outbox)
-            self._add(frame.peer, _Peer(outbox, asyncio.create_task(dialling)))
-        elif frame.kind is Kind.PULSE:
+            self._add_peer(frame.peer, _Peer(outbox, asyncio.create_task(dialling)))
+        elif frame.kind is FrameKind.HEARTBEAT:
             match codec.decode(frame.body):
                 case [NodeInfo() as info, NodeStatus() as status]:
                     self._health.update(status.state, NodeSnapshot(info, status))
-        elif frame.kind is Kind.DRAINED:
+        elif frame.kind is FrameKind.DRAINED:
             self._health.is_leaving = True
             self._drained.set()
-        elif peer := self._peers.get(frame.peer):  # if not, the rank is about to hear of it
-            if frame.kind is Kind.MAIL:
+        elif peer := self._peers.get(frame.peer):  # if it is gone, CLOSE is on its way
+            if frame.kind is FrameKind.DATA:
                 peer.outbox.put_nowait(frame.body)
                 if self._interceptor:
-                    self._interceptor.said(frame.peer, frame.body)
+                    self._interceptor.on_sent(frame.peer, frame.body)
             else:
                 peer.task.cancel()
 
-    def _add(self, name: str, peer: _Peer) -> None:
+    def _add_peer(self, name: str, peer: _Peer) -> None:
         def closed(_: object) -> None:
             del self._peers[name]
-            self._tell_rank(Frame(Kind.CLOSE, name))
+            self._send_to_rank(Frame(FrameKind.CLOSE, name))
             if self._interceptor:
-                self._interceptor.lost(name)
+                self._interceptor.on_closed(name)
 
         self._peers[name] = peer
         peer.task.add_done_callback(closed)
 
-    async def _answer(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
-        name = f"caller-{next(self._callers)}"
+    async def _accept(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
+        name = f"caller-{next(self._caller_numbers)}"
         task = asyncio.create_task(self._relay(name, stream))
-        self._add(name, _Peer(outbox, task))
+        self._add_peer(name, _Peer(outbox, task))
         with suppress(streams.StreamClosedError, asyncio.CancelledError):
             await task
 
-    def _take_delivery(self, envelope: bytes) -> None:
-        self._tell_rank(Frame(Kind.MAIL, "delivery", envelope))
+    def _on_delivery(self, envelope: bytes) -> None:
+        self._send_to_rank(Frame(FrameKind.DATA, "delivery", envelope))
 
     async def _dial(self, incarnation: str, address: str, outbox: asyncio.Queue[bytes]) -> None:
         try:
             async with streams.dial(address, self._credentials, outbox, incarnation) as stream:
                 await self._relay(incarnation, stream)
         except streams.StreamClosedError as error:
-            if self._last_complaint != (address, str(error)):  # it may dial every second
+            if self._last_dial_error != (address, str(error)):  # it may dial every second
                 log.warning("lost the prefill node at %s: %s", address, error)
-            self._last_complaint = address, str(error)
+            self._last_dial_error = address, str(error)
 
     async def _relay(self, name: str, stream: streams.Stream) -> None:
         while True:
             envelope = await stream.receive()
-            self._tell_rank(Frame(Kind.MAIL, name, envelope))
+            self._send_to_rank(Frame(FrameKind.DATA, name, envelope))
             if self._interceptor:
-                self._interceptor.heard(name, envelope)
+                self._interceptor.on_received(name, envelope)
 
-    def _tell_rank(self, frame: Frame) -> None:
+    def _send_to_rank(self, frame: Frame) -> None:
         self._to_rank.send(frame.to_bytes())

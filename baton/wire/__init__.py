@@ -1,1 +1,1 @@
-"""The contract between processes: protobuf stubs, conversion and authentication."""
+"""Communication between processes: protobuf encoding, gRPC streams, and authentication."""

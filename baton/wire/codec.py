@@ -1,4 +1,7 @@
-"""Converts core dataclasses to and from the protobuf messages of the same name and fields."""
+"""Encodes and decodes envelopes: batches of messages, as protobuf.
+
+A dataclass of `baton.core` is matched with its protobuf message by its name and its fields' names.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
@@ -8,13 +11,15 @@ from types import NoneType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from baton.core import packed_ids
 from baton.core.messages import Message
 from baton.wire import node_pb2
 
 MAX_ENVELOPE_BYTES = 64 << 20
-_DECLARED = node_pb2.DESCRIPTOR.pool
+_DESCRIPTORS = node_pb2.DESCRIPTOR.pool
+_Envelope: Any = GetMessageClass(_DESCRIPTORS.FindMessageTypeByName("baton.wire.Envelope"))
 
 
 class MalformedError(ValueError):
@@ -22,17 +27,20 @@ class MalformedError(ValueError):
 
 
 class _Converter(NamedTuple):
+    """The functions that convert one Python type to and from its protobuf form."""
+
     to_wire: Callable[[Any], Any]
     from_wire: Callable[[Any], Any]
 
 
 def encode(messages: Iterable[Message]) -> bytes:
+    """Encodes the messages as one envelope."""
     kinds = [{_FIELD[type(m)]: _TO_WIRE[type(m)](m)} for m in messages]
-    return node_pb2.Envelope(messages=kinds).SerializeToString()
+    return _Envelope(messages=kinds).SerializeToString()
 
 
 def envelopes(messages: list[Message]) -> list[bytes]:
-    """In one if they fit: an oversized one would end its stream."""
+    """Encodes the messages, split over several envelopes if one would be too large to receive."""
     data, half = encode(messages), len(messages) // 2
     if len(data) <= MAX_ENVELOPE_BYTES or not half:
         return [data]
@@ -40,22 +48,23 @@ def envelopes(messages: list[Message]) -> list[bytes]:
 
 
 def kinds(*wanted: type[Message]) -> frozenset[str]:
-    """For `decode`, which then spends nothing on the others."""
+    """Returns a filter for `decode` that selects these types of message."""
     return frozenset(_FIELD[kind] for kind in wanted)
 
 
 def decode(data: bytes, only: frozenset[str] | None = None) -> list[Message]:
+    """Decodes an envelope. It skips unknown kinds of message, and those that are not in `only`."""
     try:
         return [
             _FROM_WIRE[kind](getattr(message, kind))
-            for message in node_pb2.Envelope.FromString(data).messages
+            for message in _Envelope.FromString(data).messages
             if (kind := message.WhichOneof("kind")) and (only is None or kind in only)
         ]
-    except (DecodeError, ValueError, KeyError) as error:  # a cut token id; an unknown enum value
+    except (DecodeError, ValueError, KeyError) as error:  # a truncated id; an unknown enum value
         raise MalformedError(f"malformed envelope: {error!r}") from error
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -67,16 +76,16 @@ def _converter(kind: Any) -> _Converter:
         return _dataclass_converter(kind)
     if get_origin(kind) is tuple:
         to_wire, from_wire = _converter(get_args(kind)[0])
-        if to_wire is _same:
-            return _Converter(_same, lambda v: tuple(v[:]))  # a slice is quicker than iterating
+        if to_wire is _identity:
+            return _Converter(_identity, lambda v: tuple(v[:]))  # a slice is quicker than iterating
         return _Converter(lambda v: list(map(to_wire, v)), lambda v: tuple(map(from_wire, v)))
     if issubclass(kind, Enum):
-        values = _DECLARED.FindEnumTypeByName(f"baton.wire.{kind.__name__}").values
+        values = _DESCRIPTORS.FindEnumTypeByName(f"baton.wire.{kind.__name__}").values
         prefix = values[0].name.removesuffix("UNSPECIFIED")
         members = {v.number: kind[v.name.removeprefix(prefix)] for v in values[1:]}
         numbers = {member: number for number, member in members.items()}
         return _Converter(numbers.__getitem__, members.__getitem__)
-    return _Converter(_same, _same)
+    return _Converter(_identity, _identity)
 
 
 def _dataclass_converter(kind: Any) -> _Converter:
@@ -105,9 +114,12 @@ def _dataclass_converter(kind: Any) -> _Converter:
     return _Converter(to_wire, from_wire)
 
 
-_BY_NAME = {
-    f.message_type.name: f.name for f in node_pb2.Message.DESCRIPTOR.fields if f.message_type
+# For each type of message, its field in the `oneof` of the protobuf `Message`.
+_FIELD_BY_NAME = {
+    field.message_type.name: field.name
+    for field in _DESCRIPTORS.FindMessageTypeByName("baton.wire.Message").fields
+    if field.message_type
 }
-_FIELD = {kind: _BY_NAME[kind.__name__] for kind in get_args(Message)}
+_FIELD = {kind: _FIELD_BY_NAME[kind.__name__] for kind in get_args(Message)}
 _TO_WIRE = {kind: _converter(kind).to_wire for kind in _FIELD}
 _FROM_WIRE = {name: _converter(kind).from_wire for kind, name in _FIELD.items()}

@@ -1,4 +1,4 @@
-"""What a process shows its peers, and asks of them."""
+"""The cluster token and the TLS certificates that processes authenticate each other with."""
 
 import ssl
 from contextlib import suppress
@@ -14,15 +14,16 @@ from baton.core.settings import TlsSettings
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM texts. One certificate serves both to answer and to call."""
+    """The PEM texts for mutual TLS. One certificate serves as both server and client."""
 
     certificate: str
     key: str
     authority: str
-    name: str  # what a peer's certificate must name: addresses change too often to be in one
+    name: str  # that a peer's certificate must carry, since addresses change too often to pin
 
     @classmethod
     def load(cls, settings: TlsSettings) -> Self | None:
+        """Reads and checks the files that the settings name. Returns None if they name none."""
         certificate, key, authority = settings.tls_cert, settings.tls_key, settings.tls_ca
         if not (certificate or key or authority):
             return None
@@ -30,7 +31,7 @@ class Tls:
             raise BatonError("mutual TLS needs all of --tls-cert, --tls-key and --tls-ca")
         try:
             texts = [path.read_text() for path in (certificate, key, authority)]
-            _shake_hands(certificate, key, authority, settings.tls_name)
+            _test_handshake(certificate, key, authority, settings.tls_name)
         except ssl.SSLCertVerificationError as error:
             raise BatonError(
                 f"peers would refuse {certificate}: {error.verify_message.rstrip('.')}; it must "
@@ -57,6 +58,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a process needs to connect to its peers and to accept connections from them."""
+
     token: str
     tls: Tls | None = None
 
@@ -65,8 +68,8 @@ class Credentials:
             raise BatonError("BATON_CLUSTER_TOKEN must be printable ASCII with no spaces")
 
 
-def _shake_hands(certificate: Path, key: Path, authority: Path, name: str) -> None:
-    """With ourselves, in memory. Of the same faults gRPC would only say that it cannot connect."""
+def _test_handshake(certificate: Path, key: Path, authority: Path, name: str) -> None:
+    """Runs a TLS handshake in memory, because gRPC reports a bad certificate with no detail."""
     to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
     client, server = map(ssl.SSLContext, (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER))
     for context in (client, server):

@@ -1,4 +1,4 @@
-"""Bounds what a caller can hold before it has proved that it has the cluster token."""
+"""Listening sockets, and limits on a connection that has not yet proved the cluster token."""
 
 import socket
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ MAX_PENDING = 256
 
 
 def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socket:
+    """Opens a listening TCP socket. The host `::` accepts both IPv4 and IPv6."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server(
         (host, port), family=family, backlog=backlog, dualstack_ipv6=host == "::"
@@ -31,7 +32,7 @@ def deadline(connection: socket.socket, timeout_s: float) -> Iterator[None]:
 
 
 class PendingHandshakes:
-    """One listener's handshakes under way. Past `MAX_PENDING`, a new one ends the oldest."""
+    """Limits one listener's unfinished handshakes. Past `MAX_PENDING`, the oldest is closed."""
 
     def __init__(self) -> None:
         self._connections: dict[socket.socket, None] = {}
@@ -39,6 +40,7 @@ class PendingHandshakes:
 
     @contextmanager
     def track(self, connection: socket.socket, timeout_s: float) -> Iterator[None]:
+        """Counts the connection as pending within the block, and applies `deadline` to it."""
         with self._lock:
             if len(self._connections) >= MAX_PENDING:
                 del self._connections[oldest := next(iter(self._connections))]

@@ -1,10 +1,9 @@
-"""Authenticated gRPC streams of envelopes, for the side that calls and the side that answers.
+"""Authenticated gRPC streams of envelopes, for both the client and the server.
 
 Envelopes cross this layer as bytes, so that a front can relay them without parsing them.
 """
 
 import asyncio
-import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
@@ -12,14 +11,15 @@ from typing import Protocol
 import grpc
 
 from baton.core.errors import BatonError
-from baton.wire import node_pb2
+from baton.core.liveness import GRPC_KEEPALIVE_S, GRPC_KEEPALIVE_TIMEOUT_S
+from baton.wire import auth, node_pb2
 from baton.wire.codec import MAX_ENVELOPE_BYTES
 from baton.wire.credentials import Credentials
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
-_GREETING_S = 30.0
-_DELIVERY_S = 30.0
+_ACCEPT_TIMEOUT_S = 30.0
+_DELIVERY_TIMEOUT_S = 30.0
 _OPTIONS = (
     # The default of 4 MB would end a stream over a few long prompts.
     ("grpc.max_receive_message_length", MAX_ENVELOPE_BYTES),
@@ -29,27 +29,30 @@ _OPTIONS = (
     # Channels to one address would share a connection, and a delivery would hold up a stream.
     ("grpc.use_local_subchannel_pool", 1),
     # A stream to a host that has vanished must close, or its peer would hold on to the pool.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_time_ms", GRPC_KEEPALIVE_S * 1000),
+    ("grpc.keepalive_timeout_ms", GRPC_KEEPALIVE_TIMEOUT_S * 1000),
+    ("grpc.http2.ping_timeout_ms", GRPC_KEEPALIVE_TIMEOUT_S * 1000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
 )
-# A connection that makes no call has shown no token. A peer's stream is a call while it is open.
-UNPROVEN_S = 30.0
+# A connection with no call has proved no token, and is closed after this long. An open stream
+# counts as a call.
+UNAUTHENTICATED_TIMEOUT_S = 30.0
 
 
 class _Call(Protocol):
+    """What gRPC's client and server ends of a stream have in common."""
+
     async def read(self) -> object: ...
     async def write(self, message: bytes, /) -> None: ...
 
 
 class StreamClosedError(Exception):
-    """The stream has ended. It says nothing about what the peer is still doing."""
+    """A stream has ended, or could not be opened. The peer may still be running."""
 
 
 class Stream:
-    """An open stream. It carries whatever is put into the outbox that it was opened with."""
+    """The receiving half of an open stream. To send, put envelopes in the stream's outbox."""
 
     def __init__(self, call: _Call) -> None:
         self._call = call
@@ -88,7 +91,7 @@ def _channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
 
 
 def _metadata(credentials: Credentials, incarnation: str | None) -> tuple[tuple[str, str], ...]:
-    proof = "authorization", f"Bearer {credentials.token}"
+    proof = "authorization", auth.authorization_header(credentials.token)
     return (proof, (_INCARNATION_KEY, incarnation)) if incarnation else (proof,)
 
 
@@ -100,7 +103,9 @@ async def deliver(
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         call = channel.unary_unary(f"/{_SERVICE}/Deliver")
         try:
-            await call(envelope, metadata=_metadata(credentials, incarnation), timeout=_DELIVERY_S)
+            await call(
+                envelope, metadata=_metadata(credentials, incarnation), timeout=_DELIVERY_TIMEOUT_S
+            )
         except grpc.aio.AioRpcError as error:
             raise StreamClosedError(error.details()) from error
 
@@ -112,17 +117,18 @@ async def dial(
     outbox: asyncio.Queue[bytes],
     incarnation: str | None = None,
 ) -> AsyncIterator[Stream]:
+    """Opens a stream. If `incarnation` is given, it fails unless that incarnation answers."""
     async with _channel(address, credentials) as channel:
         connect: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
         connect = channel.stream_stream(f"/{_SERVICE}/Connect")
         call = connect(metadata=_metadata(credentials, incarnation))
-        # Nothing is written until we are let in: a write that fails would hide why we were not.
+        # Write nothing until the server accepts: a failed write would hide its reason.
         try:
-            async with asyncio.timeout(_GREETING_S):
+            async with asyncio.timeout(_ACCEPT_TIMEOUT_S):
                 if not (await call.initial_metadata()).get(_INCARNATION_KEY):
                     raise StreamClosedError(await call.details())
         except TimeoutError:
-            raise StreamClosedError(f"no answer in {_GREETING_S:g} s") from None
+            raise StreamClosedError(f"no answer in {_ACCEPT_TIMEOUT_S:g} s") from None
         async with _opened(call, outbox) as stream:
             yield stream
 
@@ -132,25 +138,28 @@ def listen(
     credentials: Credentials,
     incarnation: str,
     serve: Callable[[Stream, asyncio.Queue[bytes]], Awaitable[None]],
-    take_delivery: Callable[[bytes], None] = lambda envelope: None,
+    on_delivery: Callable[[bytes], None] = lambda envelope: None,
 ) -> tuple[grpc.aio.Server, int]:
-    """A server that, once started, gives `serve` each stream that proves itself; and its port."""
+    """Creates a server and returns it, not yet started, with its port.
 
-    async def admit(context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+    The server passes each authenticated stream, with its outbox, to `serve`. It passes the
+    envelope of each `deliver` call to `on_delivery`.
+    """
+
+    async def authenticate(context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        proof = metadata.get("authorization", "")
-        if not hmac.compare_digest(proof.encode(), f"Bearer {credentials.token}".encode()):
+        if not auth.is_authorized(metadata.get("authorization", ""), credentials.token):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong BATON_CLUSTER_TOKEN")
         if metadata.get(_INCARNATION_KEY, incarnation) != incarnation:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the node has restarted")
 
     async def receive(envelope: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
-        await admit(context)
-        take_delivery(envelope)
+        await authenticate(context)
+        on_delivery(envelope)
         return b""
 
     async def connect(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        await admit(context)
+        await authenticate(context)
         await context.send_initial_metadata(((_INCARNATION_KEY, incarnation),))
         outbox: asyncio.Queue[bytes] = asyncio.Queue()
         async with _opened(context, outbox) as stream:
@@ -162,7 +171,7 @@ def listen(
     }
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     deadlines = "grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"
-    options = (*_OPTIONS, *((name, int(UNPROVEN_S * 1000)) for name in deadlines))
+    options = (*_OPTIONS, *((name, int(UNAUTHENTICATED_TIMEOUT_S * 1000)) for name in deadlines))
     server = grpc.aio.server(handlers=[service], options=options)
     try:
         if credentials.tls:

@@ -1,3 +1,5 @@
+"""A node's health probes and its state metric follow its rank's heartbeats."""
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -17,10 +19,10 @@ from baton.node.metrics import NodeMetrics
     ],
 )
 def test_a_nodes_probes_follow_its_rank(monkeypatch, state, silence_s, name, ready, healthy):
-    monkeypatch.setattr(health, "SILENCE_S", silence_s)
-    signs = health.HealthState()
-    signs.update(state)
-    client = TestClient(probes.create_app(signs, NodeMetrics("d", "decode", "m", "vllm")))
+    monkeypatch.setattr(health, "NODE_SILENCE_S", silence_s)
+    health_state = health.HealthState()
+    health_state.update(state)
+    client = TestClient(probes.create_app(health_state, NodeMetrics("d", "decode", "m", "vllm")))
     assert client.get("/ping").json() == {"state": name}
     assert [client.get(path).status_code for path in ("/ready", "/health")] == [ready, healthy]
     assert f'state{{node="d",role="decode",state="{name}"}} 1' in client.get("/metrics").text

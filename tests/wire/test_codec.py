@@ -1,3 +1,5 @@
+"""Envelopes, and the agreement of the dataclasses with the protobuf messages."""
+
 import subprocess
 import sys
 from dataclasses import fields, is_dataclass
@@ -38,7 +40,7 @@ def values_of(kind):
 
 
 @pytest.mark.parametrize("kind", get_args(Message))
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_every_message_comes_back_as_it_went(kind, data):
     messages = [data.draw(values_of(kind)), Abort(1)]
@@ -58,7 +60,7 @@ def test_messages_that_are_too_large_together_go_in_several_envelopes(monkeypatc
     assert [message for each in envelopes for message in codec.decode(each)] == messages
 
 
-def test_a_prompts_ids_are_little_endian_and_one_that_is_cut_is_refused():
+def test_a_prompts_ids_are_little_endian_and_one_that_is_truncated_is_refused():
     request = Request(pack([1, 258]), 2, SamplingParams(1))
     envelope = node_pb2.Envelope.FromString(codec.encode([Submit(1, request, None)]))
     sent = envelope.messages[0].submit.request

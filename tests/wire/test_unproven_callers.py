@@ -38,7 +38,7 @@ async def talk_without_calling(port, greeting):
     ids=["silent", "half", "whole"],
 )
 def test_a_connection_with_no_call_is_closed_and_a_quiet_stream_is_not(monkeypatch, greeting):
-    monkeypatch.setattr(streams, "UNPROVEN_S", 1.0)
+    monkeypatch.setattr(streams, "UNAUTHENTICATED_TIMEOUT_S", 1.0)
     credentials = Credentials("secret")
 
     async def echo(stream, outbox):
