@@ -1,1 +1,1 @@
-"""The cache messager and its transports."""
+"""Moves KV blocks between the pools of two nodes: the cache messager and its transports."""

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 
 class TransferError(Exception):
-    """A pool cannot be reached, and no write to it can land unless its owner lets it."""
+    """A transfer failed. None of its writes can still land, unless the pool's owner allows it."""
 
 
 class TransferTimeoutError(TransferError):
-    """Writes have passed their deadline and may still land."""
+    """A transfer's writes have passed their deadline, and may still land."""
 
     def __init__(self, message: str, wait: Callable[[], object]) -> None:
         super().__init__(message)
-        self.wait = wait  # returns when they no longer can, which may be never
+        self.wait = wait  # blocks until the writes can no longer land, which may be never

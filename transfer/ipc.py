@@ -16,7 +16,7 @@ from transfer.transport import Channel, Transport, TransportConfig
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _as_transfer_error() -> Iterator[None]:
     try:
         yield
     except cuda_driver.DriverError as error:
@@ -24,29 +24,35 @@ def _translated() -> Iterator[None]:
 
 
 class IpcTransport(Transport):
-    def __init__(self, pool: Pool, site: TransportConfig) -> None:
+    """Maps a peer's GPU pool into this process, and writes to it with a copy kernel."""
+
+    def __init__(self, pool: Pool, config: TransportConfig) -> None:
         self._pool = pool
-        # A handle names its process by pid, so elsewhere it could open some other memory.
+        # An IPC handle holds a pid, so in another pid namespace it could open the wrong memory.
         self._scope = pid_scope().encode() + b"\0"
-        with _translated():
+        with _as_transfer_error():
             self.address = self._scope + cuda_driver.export(pool.data)
-        spare = (pool.spec.probe_block,)  # a copy onto itself, to compile the kernel now
-        send = MappedChannel(pool, pool, lambda: None).plan(KVTransfer(0, "", spare, spare, (0,)))
+        # Copy the probe block onto itself, so that the copy kernel is compiled at startup.
+        probe = (pool.spec.probe_block,)
+        send = MappedChannel(pool, pool, lambda: None).plan(KVTransfer(0, "", probe, probe, (0,)))
         send(PoolOverlap(pool.spec, pool.spec).segments(range(1)), record_event(pool.data.device))
         record_event(pool.data.device).wait()
 
     @staticmethod
-    def unavailable_reason(site: TransportConfig) -> str | None:
-        return None if site.device is Device.CUDA else "it needs --device cuda"
+    def unavailable_reason(config: TransportConfig) -> str | None:
+        return None if config.device is Device.CUDA else "it needs --device cuda"
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:
         if not address.startswith(self._scope):
             raise TransferError("the peer is on another host or in another container")
-        with _translated():
+        with _as_transfer_error():
             data = cuda_driver.open_exported(address.removeprefix(self._scope), target.size_bytes)
 
         def unmap() -> None:
-            with _translated():
+            with _as_transfer_error():
                 cuda_driver.close(data.data_ptr())
 
         return MappedChannel(self._pool, Pool(target, data), unmap)
+
+
+TRANSPORT = IpcTransport

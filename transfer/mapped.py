@@ -1,4 +1,4 @@
-"""A channel to a pool that is mapped into this process, so that a write is a plain copy."""
+"""The channel that `ipc` and `shm` share."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -10,22 +10,24 @@ from baton.core.pool_spec import Segment
 from baton.kernels.block_copy import BlockCopy, prepare_copy
 from baton.kernels.events import DeviceEvent
 from transfer.pool import Pool
-from transfer.transport import Channel, Send
+from transfer.transport import Channel, SendSegments
 
 
 class MappedChannel(Channel):
+    """Writes to a peer's pool that is mapped into this process, so a write is a plain copy."""
+
     def __init__(self, source: Pool, target: Pool, unmap: Callable[[], None]) -> None:
         self._source = source
         self.target = target
         self._unmap = unmap
-        # A transfer's ids, on the host and on the device. It has landed before the next is planned.
+        # Source and target block ids. One buffer is enough, since transfers run one at a time.
         shape = 2, source.spec.num_blocks
         self._host_ids = torch.empty(shape, dtype=torch.int32, pin_memory=source.data.is_cuda)
         self._host_views = [ids.data for ids in self._host_ids.numpy()]
         self._ids = self._host_ids.to(source.data.device)
         self._copies: dict[Segment, BlockCopy] = {}
 
-    def plan(self, transfer: KVTransfer) -> Send:
+    def plan(self, transfer: KVTransfer) -> SendSegments:
         count = len(transfer.sources)
         for view, ids in zip(self._host_views, (transfer.sources, transfer.targets), strict=True):
             struct.pack_into(f"{count}i", view, 0, *ids)

@@ -1,45 +1,50 @@
-"""The cache messager: it sends each layer of a step while the next layer computes."""
+"""The cache messager, which sends each layer of a step while the next layer computes."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from threading import Thread
 
 import torch
 
-from baton.core.kv_transfer import PROBE_GRANT, KVTransfer, PoolAddress, PoolHandle, TransferEvent
+from baton.core.kv_transfer import PROBE_GRANT, KVTransfer, PoolAddress, PoolHandle
 from baton.kernels.events import record_event
 from transfer.pool import Pool
-from transfer.sender import Sender, SendJob
+from transfer.sender import OnEvent, Sender, SendJob
 from transfer.transport import Transport
 
-_CLOSE_S = 30.0
+_CLOSE_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True)
 class StepHook:
-    """Passes a step's progress on to its transfers. It never makes the runner wait."""
+    """The layer hook that tells a step's transfers when each layer is ready. It never blocks."""
 
     device: torch.device
     jobs: list[SendJob]
 
     def started(self) -> None:
-        self._pass_on(1)
+        self._record(1)
 
     def written(self, layer: int) -> None:
-        self._pass_on(1)  # layers come in order
+        self._record(1)  # layers come in order
 
     def all_written(self, layers: int) -> None:
-        """In place of the other two, for blocks that were filled earlier."""
-        self._pass_on(1 + layers)
+        """Reports the start and all layers at once, for blocks that are already filled."""
+        self._record(1 + layers)
 
-    def _pass_on(self, marks: int) -> None:
-        here = record_event(self.device)
-        for job in self.jobs * marks:
-            job.coming.put(here)
+    def _record(self, count: int) -> None:
+        event = record_event(self.device)
+        for job in self.jobs * count:
+            job.progress.put(event)
 
 
 class CacheMessager:
+    """Moves KV for one rank: offers its pool to peers, and writes blocks into theirs.
+
+    `handle` is what a peer needs to reach the pool. Each open peer has a `Sender` thread.
+    """
+
     def __init__(self, pool: Pool, transports: Mapping[str, Transport], epoch: int = 1) -> None:
         self._pool = pool
         self._transports = transports
@@ -50,40 +55,45 @@ class CacheMessager:
         self.allow(PROBE_GRANT, [pool.spec.probe_block])
 
     def shutdown(self) -> None:
-        """Call it with every channel closed. On return it is out of its peers' pools."""
+        """Waits for the senders to release their peers' pools, and closes the transports.
+
+        The caller must have closed every peer first.
+        """
         for thread in self._closing:
-            thread.join(_CLOSE_S)
+            thread.join(_CLOSE_TIMEOUT_S)
         for transport in self._transports.values():
             transport.close()
 
-    # As the owner of a pool.
+    # Receiving: peers write into this rank's pool.
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
+        """Lets a peer write to `blocks` under the grant."""
         for transport in self._transports.values():
             transport.allow(grant, blocks)
 
     def forbid(self, grant: int) -> None:
-        """On transports that can cut a writer off, nothing lands under the grant after this."""
+        """Ends a grant. On a transport with `can_cut_off`, no write under it lands after this."""
         for transport in self._transports.values():
             transport.forbid(grant)
 
     def probe_checksum(self) -> int:
+        """Returns the CRC-32 of the probe block, with which `baton doctor` checks a write."""
         return zlib.crc32(self._pool.block(self._pool.spec.probe_block).numpy().tobytes())
 
-    # As a writer to the pools of others.
+    # Sending: this rank writes into the pools of peers.
 
-    def open(self, peer: str, pool: PoolHandle, tell: Callable[[TransferEvent], None]) -> None:
-        """Connects now, in the background. `tell` is called from other threads."""
-        self._senders[peer] = Sender(self._pool, self._transports, peer, pool, tell)
+    def open(self, peer: str, pool: PoolHandle, on_event: OnEvent) -> None:
+        """Starts connecting to a peer's pool. `on_event` is called from other threads."""
+        self._senders[peer] = Sender(self._pool, self._transports, peer, pool, on_event)
 
     def close(self, peer: str) -> None:
-        """Lets go of the peer's pool, once the transfer under way has ended. The rest fail."""
+        """Releases the peer's pool once the current transfer has ended. Queued transfers fail."""
         sender = self._senders.pop(peer)
         sender.close()
         self._closing = [*filter(Thread.is_alive, self._closing), sender.thread]
 
     def send_blocks(self, transfers: Sequence[KVTransfer]) -> StepHook:
-        """Sends these as the hook hears of each layer."""
+        """Queues transfers. Each layer is sent when the returned hook reports it as written."""
         jobs = [SendJob(transfer) for transfer in transfers]
         for job in jobs:
             self._senders[job.transfer.peer].add(job)

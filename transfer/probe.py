@@ -1,4 +1,4 @@
-"""Sends blocks with no model behind them, for whoever wants to try or to time a route."""
+"""Sends blocks without a model, to test or to time a transport."""
 
 from dataclasses import replace
 from queue import SimpleQueue
@@ -15,27 +15,27 @@ from transfer.messager import CacheMessager
 
 
 class TransportProbe:
-    """One transport's way into one pool."""
+    """Writes blocks synchronously into one peer's pool, over one named transport."""
 
     def __init__(self, messager: CacheMessager, target: PoolHandle, transport: str) -> None:
         self._messager = messager
         self._peer = transport
         self._layers = target.spec.layers
-        self._news: SimpleQueue[TransferEvent] = SimpleQueue()
-        only = tuple(address for address in target.addresses if address.transport == transport)
-        messager.open(self._peer, replace(target, addresses=only), self._news.put)
+        self._events: SimpleQueue[TransferEvent] = SimpleQueue()
+        addresses = tuple(address for address in target.addresses if address.transport == transport)
+        messager.open(self._peer, replace(target, addresses=addresses), self._events.put)
 
     def send(self, sources: list[int], targets: list[int], grant: int) -> TransferDone:
-        """Every layer is ready from the start."""
+        """Sends every layer of the blocks, and waits. Raises `TransferError` on failure."""
         transfer = KVTransfer(
             0, self._peer, tuple(sources), tuple(targets), (grant,) * len(targets)
         )
         self._messager.send_blocks([transfer]).all_written(self._layers)
-        while isinstance(news := self._news.get(), ChannelOpened):
+        while isinstance(event := self._events.get(), ChannelOpened):
             pass
-        if isinstance(news, TransferDone) and not news.error:
-            return news
-        raise TransferError(news.error)
+        if isinstance(event, TransferDone) and not event.error:
+            return event
+        raise TransferError(event.error)
 
     def close(self) -> None:
         self._messager.close(self._peer)

@@ -26,31 +26,41 @@ from transfer.transport import Channel, Transport
 
 log = logging.getLogger(__name__)
 
+OnEvent = Callable[[TransferEvent], None]
+
 
 @dataclass(frozen=True)
 class SendJob:
-    transfer: KVTransfer
-    # The step's start, then each layer's KV being written, as the runner gets there.
-    coming: SimpleQueue[DeviceEvent] = field(default_factory=SimpleQueue)
-    _marks: list[DeviceEvent] = field(default_factory=list)
+    """One transfer, and the progress of the step that is filling its blocks."""
 
-    def written(self, layer: int) -> DeviceEvent:
-        """Waits until the runner has come that far. Layer -1 is the step's start."""
-        while len(self._marks) <= layer + 1:
-            self._marks.append(self.coming.get())
-        return self._marks[layer + 1]
+    transfer: KVTransfer
+    # One event for the start of the step, and then one for each layer whose KV is written.
+    progress: SimpleQueue[DeviceEvent] = field(default_factory=SimpleQueue)
+    _events: list[DeviceEvent] = field(default_factory=list)
+
+    def wait_for_layer(self, layer: int) -> DeviceEvent:
+        """Returns the event after the layer's KV write, once the runner has recorded it.
+
+        Layer -1 is the start of the step.
+        """
+        while len(self._events) <= layer + 1:
+            self._events.append(self.progress.get())
+        return self._events[layer + 1]
 
     def latest_ready_layer(self, layer: int) -> int:
-        """The latest layer that is already in the pool, if that is a later one than this."""
-        self._marks.extend(self.coming.get() for _ in range(self.coming.qsize()))
-        later = self._marks[layer + 2 :]
+        """Returns the last layer whose KV is already in the pool, and at least `layer`."""
+        self._events.extend(self.progress.get() for _ in range(self.progress.qsize()))
+        later = self._events[layer + 2 :]
         if not later or later[-1].is_reached():
             return layer + len(later)
         return layer + bisect_left(later, True, key=lambda event: not event.is_reached())
 
 
 class Sender:
-    """It has a thread of its own, so a slow peer holds up no other."""
+    """Sends transfers to one peer in order, and falls back to the next transport on failure.
+
+    It has its own thread, so a slow peer delays no other.
+    """
 
     def __init__(
         self,
@@ -58,118 +68,127 @@ class Sender:
         transports: Mapping[str, Transport],
         peer: str,
         target: PoolHandle,
-        tell: Callable[[TransferEvent], None],
+        on_event: OnEvent,
     ) -> None:
         self._pool = pool
         self._transports = transports
         self._peer = peer
         self._target = target
-        self._tell = tell
-        self._routes = [address for address in target.addresses if address.transport in transports]
+        self._on_event = on_event
+        self._addresses = [
+            address for address in target.addresses if address.transport in transports
+        ]
         self._channel: Channel | None = None
         self._jobs: SimpleQueue[SendJob | None] = SimpleQueue()
         self._is_closed = False
-        self.thread = Thread(target=self._serve, name=f"to-{peer}", daemon=True)
+        self.thread = Thread(target=self._run, name=f"to-{peer}", daemon=True)
         self.thread.start()
 
     def add(self, job: SendJob) -> None:
         self._jobs.put(job)
 
     def close(self) -> None:
-        """The transfer under way goes on, and those behind it fail."""
+        """Stops after the current transfer. Queued transfers fail."""
         self._is_closed = True
         self._jobs.put(None)
 
-    def _serve(self) -> None:
+    def _run(self) -> None:
         use_side_stream(self._pool.data.device)
         with suppress(TransferError):  # the first transfer tries again, and reports it
             self._connect()
-        doomed, failure = 0, "the channel was closed"
+        num_to_fail, failure = 0, "the channel was closed"
         while job := self._jobs.get():
             number = job.transfer.number
-            if doomed or self._is_closed:
-                doomed = max(doomed - 1, 0)
-                self._tell(TransferDone(number, error=failure))
+            if num_to_fail or self._is_closed:
+                num_to_fail = max(num_to_fail - 1, 0)
+                self._on_event(TransferDone(number, error=failure))
                 continue
             try:
-                self._tell(self._ship(job))
+                self._on_event(self._run_job(job))
             except TransferTimeoutError as error:
-                self._tell(TransferTimedOut(number, str(error)))
-                self._give_up(error, TransferDone(number, error=str(error)))
+                self._on_event(TransferTimedOut(number, str(error)))
+                self._fall_back(error, TransferDone(number, error=str(error)))
             except TransferError as error:
-                # Those that queued up meanwhile must not each wait for the same time-out.
-                doomed, failure = self._jobs.qsize(), str(error)
-                self._tell(TransferDone(number, error=failure))
+                # Fail the queued transfers too, so that each does not wait for the same timeout.
+                num_to_fail, failure = self._jobs.qsize(), str(error)
+                self._on_event(TransferDone(number, error=failure))
         _close(self._channel)
 
-    def _ship(self, job: SendJob) -> TransferDone:
+    def _run_job(self, job: SendJob) -> TransferDone:
         while True:
             channel = self._channel or self._connect()
             try:
                 layers = self._send(channel, job)
-                return TransferDone(job.transfer.number, self._routes[0].transport, layers)
+                return TransferDone(job.transfer.number, self._addresses[0].transport, layers)
             except TransferTimeoutError:
-                raise  # sent again and committed, it could be written over while in use
+                raise  # after a retry and its commit, the late write could corrupt blocks in use
             except TransferError as error:
-                if not self._give_up(error):
+                if not self._fall_back(error):
                     raise
 
     def _connect(self) -> Channel:
-        """Opens a channel and proves it with a write to the spare block."""
+        """Opens a channel, and tests it with a write to the probe block."""
         try:
             self._overlap = PoolOverlap(self._pool.spec, self._target.spec)
         except ValueError as error:
             raise TransferError(str(error)) from error
-        if not self._routes:
+        if not self._addresses:
             offered = ", ".join(address.transport for address in self._target.addresses)
             raise TransferError(f"it offers {offered}; this node has {', '.join(self._transports)}")
-        spares = (self._pool.spec.probe_block,), (self._target.spec.probe_block,)
-        trial = KVTransfer(-1, self._peer, *spares, (PROBE_GRANT,))
+        probe_blocks = (self._pool.spec.probe_block,), (self._target.spec.probe_block,)
+        probe = KVTransfer(-1, self._peer, *probe_blocks, (PROBE_GRANT,))
         while True:
-            name, device = self._routes[0].transport, self._pool.data.device
+            name, device = self._addresses[0].transport, self._pool.data.device
             try:
-                self._channel = self._transports[name].open(self._routes[0].data, self._target.spec)
-                self._channel.plan(trial)(self._overlap.segments(range(1)), record_event(device))
+                self._channel = self._transports[name].open(
+                    self._addresses[0].data, self._target.spec
+                )
+                self._channel.plan(probe)(self._overlap.segments(range(1)), record_event(device))
                 record_event(device).wait()
             except TransferError as error:
-                if self._give_up(error):
+                if self._fall_back(error):
                     continue
-                raise TransferError(str(error)) from error  # a stuck trial endangers no KV
+                raise TransferError(str(error)) from error  # a late probe can corrupt no KV
             log.info("sending KV to a decode node over %s", name)
-            self._tell(ChannelOpened(self._peer, name))
+            self._on_event(ChannelOpened(self._peer, name))
             return self._channel
 
-    def _give_up(self, error: TransferError, then: TransferDone | None = None) -> bool:
-        """Drops the channel. True if there is another transport; the last one is never dropped."""
+    def _fall_back(self, error: TransferError, when_drained: TransferDone | None = None) -> bool:
+        """Closes the channel and moves to the next transport. Returns False if there is none.
+
+        The last transport stays in the list, so the next transfer tries it again. `when_drained` is
+        reported once no write on the closed channel can land.
+        """
         channel, self._channel = self._channel, None
 
         def close() -> None:
             if isinstance(error, TransferTimeoutError):
                 error.wait()
             _close(channel)
-            if then:
-                self._tell(then)
+            if when_drained:
+                self._on_event(when_drained)
 
         Thread(target=close, daemon=True).start()
-        if len(self._routes) == 1:
-            log.warning("%s to a decode node failed: %s", self._routes[0].transport, error)
+        if len(self._addresses) == 1:
+            log.warning("%s to a decode node failed: %s", self._addresses[0].transport, error)
             return False
-        failed = self._routes.pop(0).transport
-        log.warning("moving from %s to %s: %s", failed, self._routes[0].transport, error)
+        failed = self._addresses.pop(0).transport
+        log.warning("moving from %s to %s: %s", failed, self._addresses[0].transport, error)
         return True
 
     def _send(self, channel: Channel, job: SendJob) -> tuple[LayerTiming, ...]:
-        job.written(0)  # until the step is under way, planning would only take the GIL from it
+        """Sends each layer as it becomes ready. Returns when all have landed."""
+        job.wait_for_layer(0)  # planning earlier would compete with the step's launch for the GIL
         send, layers = channel.plan(job.transfer), self._pool.spec.layers
         sent: list[DeviceEvent] = []
         while (first := len(sent)) < layers:
-            ready = job.written(first)
-            end = job.latest_ready_layer(first) + 1  # if we are behind, several go together
+            ready = job.wait_for_layer(first)
+            end = job.latest_ready_layer(first) + 1  # when behind, send several layers at once
             send(self._overlap.segments(range(first, end)), ready)
             sent += [record_event(self._pool.data.device)] * (end - first)
-        start = job.written(-1)
-        return tuple(  # reading a mark's time waits for it, so after this all have landed
-            LayerTiming(job.written(layer).ms_since(start), landed.ms_since(start))
+        start = job.wait_for_layer(-1)
+        return tuple(  # reading an event's time waits for it, so every write has then landed
+            LayerTiming(job.wait_for_layer(layer).ms_since(start), landed.ms_since(start))
             for layer, landed in enumerate(sent)
         )
 
@@ -179,4 +198,4 @@ def _close(channel: Channel | None) -> None:
         if channel:
             channel.close()
     except TransferError as error:
-        log.warning("could not let go of a decode node's pool: %s", error)
+        log.warning("could not release a decode node's pool: %s", error)

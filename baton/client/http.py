@@ -11,7 +11,7 @@ from baton.core.errors import BatonError
 
 
 class ClusterError(BatonError):
-    """What the router answered. With no answer at all, `status` is None."""
+    """An error from the router. `status` is the HTTP status, or None if there was no response."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -19,16 +19,18 @@ class ClusterError(BatonError):
 
 
 @dataclass(frozen=True)
-class Caller:
+class JsonClient:
+    """Sends JSON requests to a router, each on a new connection, so any thread may use it."""
+
     url: str
     key: str | None = field(repr=False)
     timeout_s: float
 
     def __call__(self, path: str, body: Mapping[str, object] | None = None) -> Any:
-        """With no body it is a GET. Any thread may call."""
+        """POSTs `body`, or GETs if there is none. Returns the parsed response."""
         parts = urlsplit(self.url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        connection = kind(parts.netloc, timeout=self.timeout_s)
+        connection_type = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        connection = connection_type(parts.netloc, timeout=self.timeout_s)
         headers = {"content-type": "application/json"}
         if self.key:
             headers["authorization"] = f"Bearer {self.key}"
@@ -42,11 +44,11 @@ class Caller:
         finally:
             connection.close()
         if response.status != 200:
-            raise ClusterError(_message(answer), response.status)
+            raise ClusterError(_error_message(answer), response.status)
         return json.loads(answer)
 
 
-def _message(answer: bytes) -> str:
+def _error_message(answer: bytes) -> str:
     try:
         return str(json.loads(answer)["error"]["message"])
     except (ValueError, LookupError, TypeError):  # from a proxy

@@ -1,4 +1,4 @@
-"""`baton serve` as a subprocess."""
+"""Runs `baton serve` as a subprocess."""
 
 import json
 import re
@@ -10,26 +10,29 @@ from os import environ
 
 from baton.client.http import ClusterError
 
-STOP_S = 30.0
-_SECRETS = ("api_key", "admin_key")  # anyone on the host can read a command line
+STOP_TIMEOUT_S = 30.0
+_SECRETS = ("api_key", "admin_key")  # passed in the environment: a command line is public
 
 
 @contextmanager
-def serving(model: str, flags: Mapping[str, object]) -> Iterator[str]:
-    """Gives its URL once every node serves. Its log goes to this process's standard error."""
+def launch_server(model: str, flags: Mapping[str, object]) -> Iterator[str]:
+    """Starts a cluster, and yields its URL once every node is ready.
+
+    The cluster logs to this process's standard error.
+    """
     given = {name: value for name, value in flags.items() if value is not None}
-    hidden = {f"BATON_{name.upper()}": str(given.pop(name)) for name in _SECRETS if name in given}
+    secrets = {f"BATON_{name.upper()}": str(given.pop(name)) for name in _SECRETS if name in given}
     options = [_option(*flag) for flag in {"port": 0, "shutdown_timeout": 0, **given}.items()]
     command = [sys.executable, "-P", "-m", "baton_cli", "serve", model, *options]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=environ | hidden
+        command, stdout=subprocess.PIPE, text=True, env=environ | secrets
     ) as child:
         try:
             yield _announced_url(child)
         finally:
             child.terminate()
             try:
-                child.wait(STOP_S)
+                child.wait(STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 child.kill()
 
@@ -42,6 +45,7 @@ def _announced_url(child: subprocess.Popen[str]) -> str:
 
 
 def _option(name: str, value: object) -> str:
+    """Turns a keyword argument into a command-line flag."""
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"

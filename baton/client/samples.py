@@ -1,4 +1,4 @@
-"""One generated answer, as a trainer needs it."""
+"""The result type of `Cluster.generate` and `Cluster.chat`."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,6 +6,8 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Sample:
+    """One generated answer, with the token ids and log-probabilities that a trainer needs."""
+
     prompt_token_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]  # of each token
@@ -16,7 +18,7 @@ class Sample:
 
     @classmethod
     def of(cls, reply: Any, choice: Any) -> Self:
-        """From either route's reply."""
+        """Reads one choice of a completion or of a chat completion."""
         scores = choice["logprobs"] or {}  # the caller may have turned them off
         if message := choice.get("message"):
             prompt, text = message["prompt_token_ids"], message["content"] or ""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from baton.client.http import Caller, ClusterError
+from baton.client.http import ClusterError, JsonClient
 from baton.core.units import ceil_div
 from baton.core.weight_updates import (
     TensorSlice,
@@ -21,7 +21,7 @@ from baton.core.weight_updates import (
     WeightTransportKind,
     WeightTransportSpec,
 )
-from baton.distributed.weight_transports import NO_IPC, WEIGHT_TRANSPORTS, WeightTransport
+from baton.distributed.weight_transports import IPC_UNAVAILABLE, WEIGHT_TRANSPORTS, WeightTransport
 
 log = logging.getLogger(__name__)
 
@@ -41,43 +41,47 @@ _WRAPPERS = re.compile(
 )
 
 
-def send(
-    call: Caller,
+def send_weights(
+    call: JsonClient,
     weights: NamedTensors,
-    terms: Mapping[str, object],
+    options: Mapping[str, object],
     via: str,
     host: str,
     bucket_bytes: int | None,
 ) -> None:
+    """Runs one update: begins it, sends the tensors bucket by bucket, and finishes it."""
     pairs = weights.items() if isinstance(weights, Mapping) else weights
     tensors = {_WRAPPERS.sub("", name): tensor.detach() for name, tensor in pairs}
-    whole = ((name, _gathered(tensor)) for name, tensor in tensors.items())
+    full_tensors = ((name, _full_tensor(tensor)) for name, tensor in tensors.items())
     is_sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
 
-    def send_by(kind: str) -> None:
-        conduit = _plan(list(tensors.values()), kind, bucket_bytes)
-        with closing(WEIGHT_TRANSPORTS[conduit.kind](conduit, host)) as end:
+    def send_via(kind: str) -> None:
+        spec = _transport_spec(list(tensors.values()), kind, bucket_bytes)
+        with closing(WEIGHT_TRANSPORTS[spec.kind](spec, host)) as transport:
             begin = {
                 "tensors": [asdict(_describe(*pair)) for pair in tensors.items()],
-                "conduit": asdict(replace(conduit, address=end.address)),
+                "conduit": asdict(replace(spec, address=transport.address)),
             }
-            begun = call("/v1/update_weights/begin", {**begin, **terms})
-            end.join(begun["world_size"])
-            _pour_all(call, f"/v1/update_weights/{begun['id']}", end, whole)
+            begun = call("/v1/update_weights/begin", {**begin, **options})
+            transport.set_world_size(begun["world_size"])
+            _send_buckets(call, f"/v1/update_weights/{begun['id']}", transport, full_tensors)
 
     try:
         if not is_sharded or torch.distributed.get_rank() == 0:
-            send_by(via)
+            send_via(via)
     except ClusterError as error:
-        if via != "auto" or NO_IPC not in str(error):
+        if via != "auto" or IPC_UNAVAILABLE not in str(error):
             raise
         log.warning("sending the weights by shm, not ipc: %s", error)
-        send_by("shm")  # the refusal came before the first tensor was taken
+        send_via("shm")  # the refusal came before any tensor was consumed
     finally:
-        deque(whole, maxlen=0)  # every rank takes part in every gather, even after a refusal
+        deque(full_tensors, maxlen=0)  # every rank must join every gather, even after an error
 
 
-def _plan(tensors: list[Tensor], via: str, bucket_bytes: int | None) -> WeightTransportSpec:
+def _transport_spec(
+    tensors: list[Tensor], via: str, bucket_bytes: int | None
+) -> WeightTransportSpec:
+    """Chooses the transport, and a bucket size that holds at least one row of any tensor."""
     on_gpu = any(tensor.is_cuda for tensor in tensors)
     kind = WeightTransportKind(("ipc" if on_gpu else "shm") if via == "auto" else via)
     all_bytes = sum(_aligned(tensor.numel() * tensor.element_size()) for tensor in tensors)
@@ -85,44 +89,46 @@ def _plan(tensors: list[Tensor], via: str, bucket_bytes: int | None) -> WeightTr
     return WeightTransportSpec(kind, "", _aligned(max(size_bytes, 1, *map(_row_bytes, tensors))))
 
 
-def _pour_all(
-    call: Caller, path: str, end: WeightTransport, tensors: Iterable[tuple[str, Tensor]]
+def _send_buckets(
+    call: JsonClient, path: str, transport: WeightTransport, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     try:
-        with ThreadPoolExecutor(1) as caller:  # a broadcast needs both sides at once
-            for slices, size_bytes in _fill(end.bucket, tensors):
-                if end.bucket.is_cuda:
+        with ThreadPoolExecutor(1) as thread:  # a broadcast needs sender and receivers at once
+            for slices, size_bytes in _fill_buckets(transport.bucket, tensors):
+                if transport.bucket.is_cuda:
                     torch.cuda.current_stream().synchronize()
                 body = {"slices": list(map(asdict, slices)), "size_bytes": size_bytes}
-                taken = caller.submit(call, f"{path}/bucket", body)
-                end.pass_on(size_bytes)
-                taken.result()
+                received = thread.submit(call, f"{path}/bucket", body)
+                transport.transfer(size_bytes)
+                received.result()
     except BaseException:
-        with suppress(ClusterError):  # frees the cluster for another try
+        with suppress(ClusterError):  # ends the update, so that another can begin
             call(f"{path}/finish", {})
         raise
     call(f"{path}/finish", {})
 
 
-def _fill(
+def _fill_buckets(
     bucket: Tensor, tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[list[TensorSlice], int]]:
-    """Yields each time that the bucket is full: what is in it, and how many bytes."""
-    slices, used = list[TensorSlice](), 0
+    """Fills the bucket with whole rows, and yields its slices and size whenever it is full."""
+    slices, used_bytes = list[TensorSlice](), 0
     for name, tensor in tensors:
         first, row_bytes = 0, _row_bytes(tensor)
         while first < len(tensor):
-            if len(bucket) - used < row_bytes:
-                yield slices, used
-                slices, used = [], 0
-            rows = tensor[first : first + (len(bucket) - used) // row_bytes]
-            bucket[used:][: len(rows) * row_bytes].view(rows.dtype).view(rows.shape).copy_(rows)
-            slices.append(TensorSlice(name, first, len(rows), used))
-            first, used = first + len(rows), _aligned(used + len(rows) * row_bytes)
-    yield slices, used
+            if len(bucket) - used_bytes < row_bytes:
+                yield slices, used_bytes
+                slices, used_bytes = [], 0
+            rows = tensor[first : first + (len(bucket) - used_bytes) // row_bytes]
+            bucket[used_bytes:][: len(rows) * row_bytes].view(rows.dtype).view(rows.shape).copy_(
+                rows
+            )
+            slices.append(TensorSlice(name, first, len(rows), used_bytes))
+            first, used_bytes = first + len(rows), _aligned(used_bytes + len(rows) * row_bytes)
+    yield slices, used_bytes
 
 
-def _gathered(tensor: Tensor) -> Tensor:
+def _full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

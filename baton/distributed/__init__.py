@@ -1,1 +1,1 @@
-"""Memory that crosses processes: CUDA IPC, and the ways by which weights reach a rank."""
+"""Communication between processes that hold tensors: rendezvous, collectives, CUDA IPC."""

@@ -1,4 +1,7 @@
-"""The CUDA driver's IPC calls. torch's own sharing needs pickle, and ties two processes' lives."""
+"""Shares GPU memory between processes with the CUDA driver's IPC calls.
+
+torch's own sharing needs pickle, and ties the lifetimes of the two processes together.
+"""
 
 import ctypes
 import weakref
@@ -14,77 +17,85 @@ _UUID_BYTES = 16
 
 
 class DriverError(OSError):
-    pass
+    """A call to the CUDA driver failed."""
 
 
-class _Memory:
-    """A tensor that is made of it, and every view of that, keeps it alive."""
+
+class _DeviceMemory:
+    """Lets torch wrap a device pointer. The tensor and its views keep this object alive."""
 
     def __init__(self, pointer: ctypes.c_uint64, size_bytes: int) -> None:
         array = {"shape": (size_bytes,), "typestr": "|u1", "data": (pointer.value, False)}
         self.__cuda_array_interface__ = array | {"version": 2}
 
 
-class _Handle(ctypes.Structure):
+class _IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_byte * 64),)
 
 
 def allocate(size_bytes: int) -> Tensor:
-    """Not from torch: a handle opens a whole allocation, and no expandable segment at all."""
+    """Allocates GPU memory that can be exported, as a uint8 tensor.
+
+    It bypasses torch's allocator: an IPC handle opens a whole allocation, and cannot open an
+    expandable segment.
+    """
     pointer = ctypes.c_uint64()
     _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size_bytes))
-    memory = _Memory(pointer, size_bytes)
+    memory = _DeviceMemory(pointer, size_bytes)
     weakref.finalize(memory, _call, "cuMemFree_v2", pointer).atexit = False
     return torch.as_tensor(memory)
 
 
 def export(memory: Tensor) -> bytes:
     """Returns the UUID of the memory's GPU, followed by its IPC handle."""
-    handle = _Handle()
+    handle = _IpcHandle()
     _call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(memory.data_ptr()))
     return _uuid(memory.device.index) + bytes(handle)
 
 
 def open_exported(data: bytes, size_bytes: int) -> Tensor:
-    if len(data) != _UUID_BYTES + ctypes.sizeof(_Handle):
+    """Maps memory that another process exported. The caller must `close` it."""
+    if len(data) != _UUID_BYTES + ctypes.sizeof(_IpcHandle):
         raise DriverError(f"{len(data)} bytes are not a CUDA IPC handle")
     _require_peer_access(data[:_UUID_BYTES])
     pointer, found_bytes = ctypes.c_uint64(), ctypes.c_size_t()
-    handle = _Handle.from_buffer_copy(data, _UUID_BYTES)
+    handle = _IpcHandle.from_buffer_copy(data, _UUID_BYTES)
     _call("cuIpcOpenMemHandle_v2", ctypes.byref(pointer), handle, _LAZY_ENABLE_PEER_ACCESS)
     _call("cuMemGetAddressRange_v2", None, ctypes.byref(found_bytes), pointer)
     if found_bytes.value < size_bytes:
         close(pointer.value)
         raise DriverError("the handle is not the memory that was offered")
-    return torch.as_tensor(_Memory(pointer, size_bytes))
+    return torch.as_tensor(_DeviceMemory(pointer, size_bytes))
 
 
 def close(pointer: int) -> None:
+    """Unmaps memory that `open_exported` mapped."""
     _call("cuIpcCloseMemHandle", ctypes.c_uint64(pointer))
 
 
 def pairs_without_peer_access() -> list[tuple[int, int]]:
-    """Of the visible GPUs, each with one that it cannot write to."""
+    """Returns each (source, target) pair of visible GPUs where source cannot write to target."""
     pairs = permutations(range(torch.cuda.device_count()), 2)
     return [pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)]
 
 
 def _require_peer_access(owner_uuid: bytes) -> None:
-    """A kernel that touches memory without peer access breaks its process's CUDA context.
+    """Raises if the current GPU cannot access the owner's memory.
 
-    For a GPU that is not visible here, only the driver's refusal to open the handle can tell.
+    A kernel that touches such memory breaks its process's CUDA context. If the owner is not visible
+    to this process, only the driver's refusal to open the handle can tell.
     """
     own = torch.cuda.current_device()
-    for card in range(torch.cuda.device_count()):
-        is_owner = card != own and _uuid(card) == owner_uuid
-        if is_owner and not torch.cuda.can_device_access_peer(own, card):
+    for index in range(torch.cuda.device_count()):
+        is_owner = index != own and _uuid(index) == owner_uuid
+        if is_owner and not torch.cuda.can_device_access_peer(own, index):
             raise DriverError(
                 f"GPU-{UUID(bytes=_uuid(own))} has no peer access to GPU-{UUID(bytes=owner_uuid)}"
             )
 
 
-def _uuid(card: int) -> bytes:
-    return UUID(str(torch.cuda.get_device_properties(card).uuid)).bytes
+def _uuid(index: int) -> bytes:
+    return UUID(str(torch.cuda.get_device_properties(index).uuid)).bytes
 
 
 def _call(function: str, *arguments: Any) -> None:

@@ -1,4 +1,7 @@
-"""Process groups that stand alone, so that `torch.distributed`'s default one is left to others."""
+"""Creates gloo and NCCL process groups, without touching `torch.distributed`'s default group.
+
+This is the only module that uses torch's private distributed API.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,14 +14,14 @@ from torch import Tensor
 
 from baton.wire.sockets import listen
 
-_DISTRIBUTED: Any = torch.distributed  # its stubs leave out most of what a lone group needs
+_DISTRIBUTED: Any = torch.distributed  # its type stubs omit the backend classes
 
 Store = Any
 Backend = Any
 
 
 def open_store(host: str, timeout: timedelta) -> Store:
-    """Where a group's members find each other. It has a `port`."""
+    """Starts the `TCPStore` through which a group's members find each other, on a free `port`."""
     # Left to itself, the store would listen on every interface.
     listener = listen(host)
     port = listener.getsockname()[1]
@@ -27,40 +30,47 @@ def open_store(host: str, timeout: timedelta) -> Store:
     )
 
 
-def reach_store(host: str, port: int, timeout: timedelta) -> Store:
+def connect_to_store(host: str, port: int, timeout: timedelta) -> Store:
     return _DISTRIBUTED.TCPStore(host, port, timeout=timeout)
 
 
-def connect(store: Store, name: str, rank: int, size: int, gloo_host: str | None) -> Backend:
-    """Joins a node's ranks. With a `gloo_host` to listen on it is gloo, and otherwise NCCL.
+def create_backend(
+    store: Store, name: str, rank: int, world_size: int, gloo_host: str | None
+) -> Backend:
+    """Joins the process group of a node's ranks: gloo on `gloo_host` if given, else NCCL.
 
-    An NCCL failure ends the process. A rank that went on would compute with partial sums.
+    An NCCL failure ends the process, since a rank that went on would compute with partial sums.
     """
     if gloo_host is not None:
-        return _gloo(store, name, rank, size, gloo_host)
-    with _variables(TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_ASYNC_ERROR_HANDLING="3"):
-        return _nccl(store, name, rank, size, _DISTRIBUTED.ProcessGroupNCCL.Options())
+        return _gloo(store, name, rank, world_size, gloo_host)
+    with _environment(TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_ASYNC_ERROR_HANDLING="3"):
+        return _nccl(store, name, rank, world_size, _DISTRIBUTED.ProcessGroupNCCL.Options())
 
 
 class BroadcastGroup:
-    """Carries a trainer's buckets. If a member dies or freezes, the others get a `RuntimeError`."""
+    """A process group for broadcasting weights, which survives the loss of a member.
 
-    def __init__(self, store: Store, rank: int, size: int, gloo_host: str | None) -> None:
+    If a member dies or freezes, the others get a `RuntimeError`.
+    """
+
+    def __init__(self, store: Store, rank: int, world_size: int, gloo_host: str | None) -> None:
         self._timeout_s = int(store.timeout.total_seconds())
         self._is_nccl = gloo_host is None
         if gloo_host is not None:
-            self._backend = _gloo(store, "weights", rank, size, gloo_host)
+            self._backend = _gloo(store, "weights", rank, world_size, gloo_host)
             return
         options = _DISTRIBUTED.ProcessGroupNCCL.Options()
         options.config.blocking = 0  # a blocking NCCL waits for ever for a member that never joins
         # With this, torch raises errors from `wait`, and starts no watchdog to end the process.
-        with _variables(TORCH_NCCL_BLOCKING_WAIT="1"):
-            self._backend = _nccl(store, "weights", rank, size, options)
+        with _environment(TORCH_NCCL_BLOCKING_WAIT="1"):
+            self._backend = _nccl(store, "weights", rank, world_size, options)
 
-    def broadcast(self, value: Tensor) -> None:
-        """Returns when `value` holds rank 0's bytes."""
-        with _variables(TORCH_NCCL_NONBLOCKING_TIMEOUT=str(self._timeout_s)):
-            self._backend.broadcast([value], _DISTRIBUTED.BroadcastOptions()).wait()
+    def broadcast(self, tensor: Tensor, source_rank: int = 0) -> None:
+        """Returns when `tensor` holds the source rank's bytes."""
+        options = _DISTRIBUTED.BroadcastOptions()
+        options.rootRank = source_rank
+        with _environment(TORCH_NCCL_NONBLOCKING_TIMEOUT=str(self._timeout_s)):
+            self._backend.broadcast([tensor], options).wait()
 
     def close(self) -> None:
         if self._is_nccl:
@@ -68,20 +78,22 @@ class BroadcastGroup:
         del self._backend
 
 
-def _gloo(store: Store, name: str, rank: int, size: int, host: str) -> Backend:
+def _gloo(store: Store, name: str, rank: int, world_size: int, host: str) -> Backend:
     gloo = _DISTRIBUTED.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=host)], store.timeout
-    return gloo(_DISTRIBUTED.PrefixStore(name, store), rank, size, options)
+    return gloo(_DISTRIBUTED.PrefixStore(name, store), rank, world_size, options)
 
 
-def _nccl(store: Store, name: str, rank: int, size: int, options: Any) -> Backend:
+def _nccl(store: Store, name: str, rank: int, world_size: int, options: Any) -> Backend:
     options._timeout = store.timeout
-    return _DISTRIBUTED.ProcessGroupNCCL(_DISTRIBUTED.PrefixStore(name, store), rank, size, options)
+    return _DISTRIBUTED.ProcessGroupNCCL(
+        _DISTRIBUTED.PrefixStore(name, store), rank, world_size, options
+    )
 
 
 @contextmanager
-def _variables(**values: str) -> Iterator[None]:
+def _environment(**values: str) -> Iterator[None]:
     """Sets environment variables for a while. torch takes these settings in no other way."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
@@ -95,22 +107,22 @@ def _variables(**values: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def add_up(backend: Backend, part: Tensor) -> None:
-    _call(backend.allreduce, _DISTRIBUTED.AllreduceOptions(), [part])
+def all_reduce(backend: Backend, tensor: Tensor) -> None:
+    _call(backend.allreduce, _DISTRIBUTED.AllreduceOptions(), [tensor])
 
 
-def broadcast(backend: Backend, value: Tensor) -> None:
-    """From rank 0."""
-    _call(backend.broadcast, _DISTRIBUTED.BroadcastOptions(), [value])
+def broadcast(backend: Backend, tensor: Tensor) -> None:
+    """Copies rank 0's tensor to every rank."""
+    _call(backend.broadcast, _DISTRIBUTED.BroadcastOptions(), [tensor])
 
 
-def gather(backend: Backend, parts: Tensor, part: Tensor) -> None:
+def all_gather(backend: Backend, output: Tensor, tensor: Tensor) -> None:
     options = _DISTRIBUTED.distributed_c10d.AllgatherOptions()
-    _call(backend._allgather_base, options, parts.view(-1), part.view(-1))
+    _call(backend._allgather_base, options, output.view(-1), tensor.view(-1))
 
 
 def _call(collective: Callable[..., Any], options: Any, *tensors: object) -> None:
-    """What the calling thread does next, or queues on its stream, comes after it."""
-    options.asyncOp = False  # else NCCL goes over to a stream of its own and back, every time
+    """Runs a collective. The thread's later work, on the host or its stream, runs after it."""
+    options.asyncOp = False  # else NCCL switches to its own stream and back on every call
     if work := collective(*tensors, options):
         work.wait()

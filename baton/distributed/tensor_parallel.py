@@ -1,4 +1,4 @@
-"""What the ranks of a node compute together. On a GPU each call can be part of a CUDA graph."""
+"""The collectives of tensor parallelism. On a GPU, each can be captured in a CUDA graph."""
 
 from collections.abc import Callable
 from itertools import count
@@ -12,46 +12,53 @@ from baton.distributed.process_group import Backend
 
 
 class TensorParallelGroup:
-    """Every rank has to make the same calls, in the same order. Alone, they do nothing."""
+    """The ranks that hold the shards of one model.
+
+    Every rank must make the same calls in the same order. With one rank, they do nothing.
+    """
 
     def __init__(
-        self, shard: Shard = UNSHARDED, connect: Callable[[str], Backend] | None = None
+        self, shard: Shard = UNSHARDED, create_backend: Callable[[str], Backend] | None = None
     ) -> None:
         self.shard = shard
-        self._connect = connect
-        self._connections = count()
+        self._create_backend = create_backend
+        self._generations = count()
         self._backend: Backend = None
 
     def connect(self) -> None:
-        """NCCL makes its communicator in the first call after this, which no graph may hold."""
-        if self._connect and not self._backend:
-            self._backend = self._connect(f"group {next(self._connections)}")
+        """Creates the backend, unless it exists.
+
+        NCCL creates its communicator in the next collective, which therefore must not be captured.
+        """
+        if self._create_backend and not self._backend:
+            self._backend = self._create_backend(f"group {next(self._generations)}")
 
     def release(self) -> None:
-        """Gives back NCCL's buffers. No graph that holds a call may be left."""
+        """Frees NCCL's buffers. Every graph that captured a collective must be destroyed first."""
         backend, self._backend = self._backend, None
         if backend:
             backend.shutdown()
 
-    def all_reduce(self, part: Tensor) -> Tensor:
-        """The sum of every rank's part, in place. All get the same bits."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums the tensor over all ranks, in place. Every rank gets the same bits."""
         if self.shard.size > 1:
-            process_group.add_up(self._backend, part)
-        return part
+            process_group.all_reduce(self._backend, tensor)
+        return tensor
 
-    def broadcast(self, value: Tensor) -> Tensor:
-        """Rank 0's value, in place."""
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrites the tensor with rank 0's."""
         if self.shard.size > 1:
-            process_group.broadcast(self._backend, value)
-        return value
+            process_group.broadcast(self._backend, tensor)
+        return tensor
 
-    def all_gather(self, part: Tensor) -> Tensor:
-        """[...] -> [ranks, ...]"""
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Stacks the tensors of all ranks: [...] -> [ranks, ...]."""
         if self.shard.size == 1:
-            return part[None]
-        parts = part.new_empty(self.shard.size, *part.shape)
-        process_group.gather(self._backend, parts, part)
-        return parts
+            return tensor[None]
+        output = tensor.new_empty(self.shard.size, *tensor.shape)
+        process_group.all_gather(self._backend, output, tensor)
+        return output
 
     def min(self, value: int, device: torch.device) -> int:
+        """Returns the smallest of the ranks' values."""
         return int(self.all_gather(torch.tensor([value], device=device)).min())

@@ -1,4 +1,4 @@
-"""Host memory that a GPU can copy to and from. torch's own is rounded up to a power of two."""
+"""Allocates pinned host memory of an exact size. torch's allocator rounds up to a power of two."""
 
 import mmap
 
@@ -10,15 +10,20 @@ from baton.core.units import gib
 
 
 class _Mapping(mmap.mmap):
+    """An anonymous mapping that unpins itself when it is freed."""
+
     pinned_at = 0
 
     def __del__(self) -> None:
-        if self.pinned_at:  # or CUDA would refuse to pin whatever is next mapped there
+        if self.pinned_at:  # else CUDA would refuse to pin the next mapping at this address
             torch.cuda.cudart().cudaHostUnregister(self.pinned_at)
 
 
 def allocate_pinned(size_bytes: int, for_gpu: bool, remedy: str) -> Tensor:
-    """It is freed with the last of its views."""
+    """Returns a uint8 tensor, which is freed with its last view. It is pinned only `for_gpu`.
+
+    `remedy` tells the user what to do if there is too little memory.
+    """
     if not size_bytes:
         return torch.empty(0, dtype=torch.uint8)
     try:

@@ -1,4 +1,4 @@
-"""The ends of a trainer's broadcast, when another end does not take part."""
+"""A weight broadcast fails in time when another member does not take part."""
 
 import socket
 import subprocess
@@ -21,12 +21,12 @@ from baton.core.errors import BatonError
 from baton.sharing import conduits
 
 conduits._TIMEOUT = timedelta(seconds=3)
-end = conduits.ENDS[ConduitKind.NCCL](Conduit(ConduitKind.NCCL, "", 256), "127.0.0.1")
-end.join(2)
+transport = conduits.ENDS[ConduitKind.NCCL](Conduit(ConduitKind.NCCL, "", 256), "127.0.0.1")
+transport.set_world_size(2)
 with pytest.raises(BatonError, match="the nccl broadcast failed") as failure:
-    end.pass_on(256)
+    transport.transfer(256)
 print(failure.value)
-end.close()
+transport.close()
 """
 
 
@@ -34,11 +34,11 @@ end.close()
 def test_a_node_gives_up_on_a_trainer_that_is_frozen(monkeypatch):
     monkeypatch.setattr(weight_transports, "_TIMEOUT", timedelta(seconds=0.2))
     with socket.create_server(("127.0.0.1", 0)) as frozen:  # the kernel still takes its calls
-        conduit = WeightTransportSpec(
+        spec = WeightTransportSpec(
             WeightTransportKind.GLOO, f"127.0.0.1:{frozen.getsockname()[1]}", 256, 1, 2
         )
         with pytest.raises(BatonError, match="the gloo broadcast failed"):
-            weight_transports.WEIGHT_TRANSPORTS[conduit.kind](conduit, "127.0.0.1")
+            weight_transports.WEIGHT_TRANSPORTS[spec.kind](spec, "127.0.0.1")
 
 
 @pytest.mark.gpu

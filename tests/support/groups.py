@@ -17,8 +17,10 @@ def on_each_rank(size, work, expert_parallel=False):
     master = process_group.open_store(LOOPBACK, TIMEOUT)
 
     def run(rank):
-        store = process_group.reach_store(LOOPBACK, master.port, TIMEOUT)
-        connect = partial(process_group.connect, store, rank=rank, size=size, gloo_host=LOOPBACK)
+        store = process_group.connect_to_store(LOOPBACK, master.port, TIMEOUT)
+        connect = partial(
+            process_group.create_backend, store, rank=rank, world_size=size, gloo_host=LOOPBACK
+        )
         group = TensorParallelGroup(Shard(rank, size, expert_parallel), connect)
         group.connect()
         return work(group)

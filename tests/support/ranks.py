@@ -29,19 +29,21 @@ def plain_pool(blocks, layers=3, first_head=0, heads=4, head_bytes=256):
 
 
 class Rank:
-    def reset(self, spec, transports, device="cpu", **site):
+    """A pool of random bytes and its messager, which writes to one peer."""
+
+    def reset(self, spec, transports, device="cpu", **config):
         """A new pool of random bytes. `transports` holds names, or maps names to classes."""
         self._folder = tempfile.TemporaryDirectory()
         self._pool = pool = allocate(spec, Device(device), Path(self._folder.name))
         self.scramble()
-        site = TransportConfig(Device(device), **{"token": TOKEN} | site)
+        config = TransportConfig(Device(device), **{"token": TOKEN} | config)
         kinds = TRANSPORTS | {"staged": lambda *given: TcpTransport(*given, staged=True)}
         if not isinstance(transports, dict):
             transports = {name.replace("staged", "tcp"): kinds[name] for name in transports}
         self._messager = CacheMessager(
-            pool, {n: kind(pool, site) for n, kind in transports.items()}
+            pool, {n: kind(pool, config) for n, kind in transports.items()}
         )
-        self._news = SimpleQueue()
+        self._events = SimpleQueue()
         return self._messager.handle
 
     def scramble(self):
@@ -65,7 +67,7 @@ class Rank:
         self._messager.forbid(grant)
 
     def open(self, handle):
-        self._messager.open("peer", handle, self._news.put)
+        self._messager.open("peer", handle, self._events.put)
 
     def close(self):
         self._messager.close("peer")
@@ -82,13 +84,13 @@ class Rank:
         for layer in layers:
             self._hook.written(layer)
 
-    def news(self, timeout_s=120):
-        return self._news.get(timeout=timeout_s)
+    def next_event(self, timeout_s=120):
+        return self._events.get(timeout=timeout_s)
 
     def outcome(self):
-        while isinstance(news := self.news(), ChannelOpened):
+        while isinstance(event := self.next_event(), ChannelOpened):
             pass
-        return news
+        return event
 
 
 class RemoteRank:

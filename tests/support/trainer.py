@@ -13,12 +13,12 @@ from threading import Event
 from safetensors.torch import load_file
 
 from baton.client import Cluster
-from baton.client.http import Caller
-from baton.distributed.weight_transports import BroadcastTransport
+from baton.client.http import JsonClient
+from baton.distributed.weight_transports import BroadcastWeightTransport
 
 
 def stop_after(buckets):
-    call, pass_on = Caller.__call__, BroadcastTransport.pass_on
+    call, transfer = JsonClient.__call__, BroadcastWeightTransport.transfer
     calls, broadcasts = count(), count()
 
     def call_or_print(self, path, body=None):
@@ -27,12 +27,12 @@ def stop_after(buckets):
             Event().wait()
         return call(self, path, body)
 
-    def pass_on_or_wait(self, size_bytes):
+    def transfer_or_wait(self, size_bytes):
         if next(broadcasts) == buckets:
             Event().wait()
-        pass_on(self, size_bytes)
+        transfer(self, size_bytes)
 
-    Caller.__call__, BroadcastTransport.pass_on = call_or_print, pass_on_or_wait
+    JsonClient.__call__, BroadcastWeightTransport.transfer = call_or_print, transfer_or_wait
 
 
 if __name__ == "__main__":

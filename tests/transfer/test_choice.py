@@ -18,12 +18,14 @@ from transfer.shm import ShmTransport
 from transfer.tcp.transport import ADDRESS, TcpTransport
 from transfer.transport import TransportConfig
 
+pytestmark = pytest.mark.model  # a peer in another process
+
 
 @pytest.fixture
-def offer(owner):
-    handle = owner.reset(plain_pool(9), ["shm", "tcp"])
+def handle(owner):
+    offered = owner.reset(plain_pool(9), ["shm", "tcp"])
     owner.allow(1, (5, 2))
-    return handle
+    return offered
 
 
 def has_arrived(writer, owner):
@@ -32,7 +34,7 @@ def has_arrived(writer, owner):
 
 
 def shm_that_fails_with(error):
-    """It opens and takes the trial write, and then breaks."""
+    """Returns transports whose shm channel accepts the probe write, and fails every later one."""
 
     class Failing(ShmTransport):
         def open(self, address, target):
@@ -59,29 +61,31 @@ def shm_that_fails_with(error):
         (lambda data: data[:16] + b"/dev/null", "tcp"),
     ],
 )
-def test_shm_is_taken_only_where_the_very_pool_can_be_opened(writer, owner, offer, change, taken):
-    shm, tcp = offer.addresses
+def test_shm_is_taken_only_where_the_offered_pool_can_be_opened(
+    writer, owner, handle, change, taken
+):
+    shm, tcp = handle.addresses
     writer.reset(plain_pool(4), ["shm", "tcp"])
-    writer.open(replace(offer, addresses=(replace(shm, data=change(shm.data)), tcp)))
+    writer.open(replace(handle, addresses=(replace(shm, data=change(shm.data)), tcp)))
     writer.send_blocks((0, 1), (5, 2))
-    assert writer.news() == ChannelOpened("peer", taken)
-    assert writer.news().transport == taken
+    assert writer.next_event() == ChannelOpened("peer", taken)
+    assert writer.next_event().transport == taken
     assert has_arrived(writer, owner)
 
 
-def test_a_failure_at_run_time_moves_to_the_next_and_says_so(writer, owner, offer, caplog):
+def test_a_failure_at_run_time_moves_to_the_next_and_says_so(writer, owner, handle, caplog):
     writer.reset(plain_pool(4), shm_that_fails_with(TransferError("it broke")))
-    writer.open(offer)
+    writer.open(handle)
     writer.send_blocks((0, 1), (5, 2))
-    assert [writer.news().transport for _ in range(3)] == ["shm", "tcp", "tcp"]
+    assert [writer.next_event().transport for _ in range(3)] == ["shm", "tcp", "tcp"]
     assert has_arrived(writer, owner)
     assert "moving from shm to tcp: it broke" in caplog.text
 
 
-def test_a_stuck_write_is_not_sent_again_nor_called_ended(writer, owner, offer):
+def test_a_timed_out_write_is_not_sent_again_nor_reported_as_done(writer, owner, handle):
     ended = Event()
     writer.reset(plain_pool(4), shm_that_fails_with(TransferTimeoutError("it hangs", ended.wait)))
-    writer.open(offer)
+    writer.open(handle)
     writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome() == TransferTimedOut(1, "it hangs")
     writer.send_blocks((0, 1), (5, 2))
@@ -94,25 +98,27 @@ def test_a_stuck_write_is_not_sent_again_nor_called_ended(writer, owner, offer):
     ("spec", "words"),
     [(plain_pool(4), "it offers shm; this node has tcp"), (plain_pool(4, 2), "the same regions")],
 )
-def test_a_named_transport_has_no_fallback(writer, offer, spec, words):
+def test_a_named_transport_has_no_fallback(writer, handle, spec, words):
     writer.reset(spec, ["tcp"])
-    writer.open(replace(offer, addresses=offer.addresses[:1]))
+    writer.open(replace(handle, addresses=handle.addresses[:1]))
     writer.send_blocks((0, 1), (5, 2))
     assert words in writer.outcome().error
 
 
-def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_transfer(writer, offer, caplog):
+def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_transfer(writer, handle, caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         data = ADDRESS.pack(bytes(16), silent.getsockname()[1]) + b"127.0.0.1"
         writer.reset(plain_pool(4), ["tcp"], timeout_s=0.5)
-        writer.open(replace(offer, addresses=(replace(offer.addresses[1], data=data),)))
+        writer.open(replace(handle, addresses=(replace(handle.addresses[1], data=data),)))
         for _ in range(6):
             writer.send_blocks((0, 1), (5, 2))
         assert all("it is silent" in writer.outcome().error for _ in range(6))
     assert caplog.text.count("tcp to a decode node failed") <= 3
 
 
-def test_a_stuck_trial_is_waited_for_once_and_fails_a_transfer_that_never_started(writer, offer):
+def test_a_timed_out_probe_is_waited_for_once_and_fails_a_transfer_that_never_started(
+    writer, handle
+):
     waits = Semaphore(0)
 
     class Hanging(ShmTransport):
@@ -120,7 +126,7 @@ def test_a_stuck_trial_is_waited_for_once_and_fails_a_transfer_that_never_starte
             raise TransferTimeoutError("it hangs", waits.release)
 
     writer.reset(plain_pool(4), {"shm": Hanging})
-    writer.open(offer)
+    writer.open(handle)
     writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome() == TransferDone(1, error="it hangs")
     assert [waits.acquire(timeout=seconds) for seconds in (60, 60, 0.2)] == [True, True, False]
@@ -139,10 +145,8 @@ def test_shm_works_through_a_file_where_there_is_no_memfd(writer, monkeypatch):
 def test_auto_leaves_out_what_is_missing_and_a_name_does_not(monkeypatch):
     monkeypatch.setattr(nics, "ports", lambda sysfs: [])  # whatever this machine has
     for device, best in ((Device.CPU, "shm"), (Device.CUDA, "ipc")):
-        assert transports.candidates(TransferProtocol.AUTO, TransportConfig(device, "")) == [
-            best,
-            "tcp",
-        ]
+        config = TransportConfig(device, "")
+        assert transports.candidates(TransferProtocol.AUTO, config) == [best, "tcp"]
     with pytest.raises(BatonError, match=r"rdma was asked for .* no active RDMA port"):
         transports.candidates(TransferProtocol.RDMA, TransportConfig(Device.CPU, ""))
 

@@ -50,7 +50,7 @@ def test_a_link_cut_mid_layer_fails_that_transfer_and_writes_nothing_late(hosts)
     handle = owner.reset(POOL, ["tcp"], host="192.0.2.2", timeout_s=120)
     writer.reset(POOL, ["tcp"], host="192.0.2.1", timeout_s=3)
     writer.open(handle)
-    assert writer.news().transport == "tcp"
+    assert writer.next_event().transport == "tcp"
     first, second = tuple(range(0, 64, 2)), tuple(range(1, 64, 2))
     owner.allow(1, first)
     source, before = writer.regions(), owner.regions()

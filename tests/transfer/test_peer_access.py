@@ -42,14 +42,14 @@ def test_memory_without_peer_access_is_never_opened(far_gpu):
 
 @pytest.mark.gpu
 def test_auto_takes_the_next_transport_and_says_why(writer, owner, far_gpu, caplog):
-    offer = owner.reset(plain_pool(9), ["ipc", "tcp"], "cuda")
+    handle = owner.reset(plain_pool(9), ["ipc", "tcp"], "cuda")
     owner.allow(1, (5, 2))
     writer.reset(plain_pool(4), ["ipc", "tcp"], "cuda")
-    ipc, tcp = offer.addresses
+    ipc, tcp = handle.addresses
     near = UUID(str(torch.cuda.get_device_properties(0).uuid))
     far_gpu()
     moved = replace(ipc, data=ipc.data.replace(near.bytes, FAR.bytes, 1))
-    writer.open(replace(offer, addresses=(moved, tcp)))
+    writer.open(replace(handle, addresses=(moved, tcp)))
     writer.send_blocks((0, 1), (5, 2))
     assert writer.outcome().transport == "tcp"
     assert f"moving from ipc to tcp: GPU-{near} has no peer access" in caplog.text

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 from baton.core.settings import Device
+from baton.wire import auth
 from tests.support.ranks import TOKEN, plain_pool
 from transfer.errors import TransferError
 from transfer.tcp import frames
 from transfer.tcp.transport import ADDRESS, connect
 from transfer.transport import TransportConfig
+
+pytestmark = pytest.mark.model  # a peer in another process
 
 SIZE = 1024  # of a block in one region
 KINDS = [("tcp", "cpu"), ("staged", "cpu"), pytest.param(("tcp", "cuda"), marks=pytest.mark.gpu)]
@@ -26,7 +29,7 @@ def address(request, owner):
     return handle.addresses[0].data
 
 
-def enter(address, token=TOKEN):
+def authenticated(address, token=TOKEN):
     return connect(address, TransportConfig(Device.CPU, token))
 
 
@@ -50,14 +53,14 @@ BAD = {
     "outside the pool": frame([1], [9]),
     "negative block": frame([1], [-1]),
     "another grant's block": frame([1, 1], [2, 4]),
-    "trial outside the spare block": frame([0], [2]),
+    "probe outside the probe block": frame([0], [2]),
 }
 
 
 @pytest.mark.parametrize("kind", BAD)
 def test_a_bad_frame_closes_that_connection_and_nothing_else(owner, address, kind):
     before = owner.regions()
-    with enter(address) as good, enter(address) as bad:
+    with authenticated(address) as good, authenticated(address) as bad:
         with suppress(OSError):
             bad.sendall(BAD[kind] + bytes(4 * SIZE))
         assert is_closed(bad)
@@ -68,29 +71,29 @@ def test_a_bad_frame_closes_that_connection_and_nothing_else(owner, address, kin
 
 
 @pytest.mark.parametrize("length", [7, 25, 100])
-def test_so_does_a_frame_that_is_cut(address, length):
-    with enter(address) as connection:
+def test_a_truncated_frame_closes_its_connection(address, length):
+    with authenticated(address) as connection:
         connection.sendall((frame([1], [2]) + bytes(SIZE))[:length])
         connection.shutdown(socket.SHUT_WR)
         assert is_closed(connection)
-    enter(address).close()
+    authenticated(address).close()
 
 
 def test_a_stranger_gets_no_further_than_the_challenge(owner, address):
     with pytest.raises(TransferError, match="BATON_CLUSTER_TOKEN"):
-        enter(address, token="wrong")
+        authenticated(address, token="wrong")
     with pytest.raises(TransferError, match="did not let us in"):
-        enter(bytes(16) + address[16:])  # meant for an earlier pool at the same port
+        authenticated(bytes(16) + address[16:])  # meant for an earlier pool at the same port
     before = owner.regions()
     with socket.create_connection(("127.0.0.1", ADDRESS.unpack_from(address)[1])) as stranger:
-        frames.read_exactly(stranger, frames.CHALLENGE_BYTES)
+        frames.read_exactly(stranger, auth.CHALLENGE_BYTES)
         stranger.sendall(frame([1], [2]) + bytes(SIZE))
         assert is_closed(stranger)
     assert all(map(np.array_equal, owner.regions(), before))
 
 
 def test_a_grant_is_cut_off_mid_block_and_its_neighbour_still_lands(owner, address):
-    with enter(address) as connection:
+    with authenticated(address) as connection:
         connection.sendall(frame([1, 1, 2], [2, 3, 4]) + b"a" * (SIZE // 2))
         owner.forbid(1)
         owner.allow(3, (2, 3))  # the blocks have a new owner at once

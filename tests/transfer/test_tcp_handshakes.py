@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from baton.core.settings import Device
-from baton.wire import sockets
+from baton.wire import auth, sockets
 from tests.support.ranks import TOKEN, plain_pool
 from transfer.pool import allocate
 from transfer.tcp import frames
@@ -28,8 +28,8 @@ def test_a_trickled_proof_gets_no_more_time(tmp_path):
         socket.create_connection(("127.0.0.1", listening.port), 30) as caller,
         suppress(ConnectionError),
     ):
-        frames.read_exactly(caller, frames.CHALLENGE_BYTES)
-        for _ in range(frames.PROOF_BYTES - 1):
+        frames.read_exactly(caller, auth.CHALLENGE_BYTES)
+        for _ in range(auth.PROOF_BYTES - 1):
             caller.sendall(b"a")
             select.select([caller], [], [], 0.25)
         pytest.fail("the handshake outlived its deadline")
@@ -43,8 +43,8 @@ def test_silent_callers_make_way_for_a_peer(tmp_path, monkeypatch):
             caller = stack.enter_context(
                 socket.create_connection(("127.0.0.1", listening.port), 30)
             )
-            challenge = frames.read_exactly(caller, frames.CHALLENGE_BYTES)
+            challenge = frames.read_exactly(caller, auth.CHALLENGE_BYTES)
             callers.append(caller)
         assert callers[0].recv(1) == b""
-        callers[-1].sendall(frames.proof(TOKEN, challenge, listening.pool_id))
+        callers[-1].sendall(auth.prove(TOKEN, challenge, listening.pool_id))
         assert callers[-1].recv(1) == frames.ACK

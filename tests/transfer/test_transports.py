@@ -10,6 +10,8 @@ from baton.core.kv_transfer import ChannelOpened, TransferDone
 from baton.core.pool_spec import LayerRegion, PoolSpec
 from tests.support.ranks import RemoteRank, plain_pool
 
+pytestmark = pytest.mark.model  # a peer in another process
+
 SOURCES, TARGETS = (0, 1, 2, 9, 5, 4), (7, 8, 3, 0, 11, 10)
 ROUTES = [
     pytest.param(("shm", "cpu"), id="shm"),
@@ -54,7 +56,7 @@ def connect(request, writer, owner):
         owner.allow(1, TARGETS)
         writer.reset(source_spec, [transport], device)
         writer.open(handle)
-        assert writer.news() == ChannelOpened("peer", handle.addresses[0].transport)
+        assert writer.next_event() == ChannelOpened("peer", handle.addresses[0].transport)
 
     yield run
     writer.close()
@@ -72,8 +74,8 @@ def test_scattered_blocks_arrive_and_no_other_byte_changes(connect, writer, owne
                 target[TARGETS, head - theirs.first_head] = source[SOURCES, head - ours.first_head]
 
     writer.send_blocks(SOURCES, TARGETS)
-    shipped = writer.outcome()
-    assert (shipped.error, len(shipped.layers)) == (None, source_spec.layers)
+    done = writer.outcome()
+    assert (done.error, len(done.layers)) == (None, source_spec.layers)
     assert all(map(np.array_equal, owner.regions(), expected))
 
 
@@ -81,12 +83,12 @@ def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):
     connect(plain_pool(11), plain_pool(13))
     writer.send_blocks(SOURCES, TARGETS, layers=2)
     with pytest.raises(Empty):
-        writer.news(timeout_s=0.2)
+        writer.next_event(timeout_s=0.2)
     writer.scramble()
     writer.written([2])
-    shipped = writer.outcome()
+    done = writer.outcome()
     assert np.array_equal(owner.regions()[2][TARGETS,], writer.regions()[2][SOURCES,])
-    assert all(layer.computed_ms <= layer.sent_ms for layer in shipped.layers)
+    assert all(layer.computed_ms <= layer.sent_ms for layer in done.layers)
 
 
 def test_more_pieces_than_one_system_call_takes(connect, writer, owner):
@@ -103,11 +105,11 @@ def test_a_write_to_a_dead_peer_fails_and_ends(writer, transport):
     with RemoteRank() as doomed:
         writer.reset(plain_pool(11), [transport])
         writer.open(doomed.reset(plain_pool(13), [transport]))
-        assert writer.news().transport == transport
+        assert writer.next_event().transport == transport
     writer.send_blocks(SOURCES, TARGETS)
-    shipped = writer.outcome()
-    assert isinstance(shipped, TransferDone)
-    assert shipped.error
+    done = writer.outcome()
+    assert isinstance(done, TransferDone)
+    assert done.error
     writer.close()
 
 

@@ -1,15 +1,15 @@
-"""What goes over a `tcp` connection. Numbers are little-endian.
+"""The wire format of the `tcp` transport. Numbers are little-endian.
 
-The pool's side sends a random challenge, the writer its proof, and the pool's side `ACK`. Then the
-writer sends frames, and gets an `ACK` for each once it has landed:
+The receiver sends a random challenge. The writer answers with a proof of the cluster token for the
+pool's id, and the receiver sends `ACK`. Then the writer sends frames, and gets an `ACK` for each
+once it has landed:
 
-    first region, regions, offset in a block, size, count     5 x uint32
+    first region, regions, offset in a block, size, count   5 x uint32
     the grant of each block                                 count x uint64
-    the blocks                                              count x int32
-    the bytes                                               [regions, count, size]
+    the block ids                                           count x int32
+    the payload                                             [regions, count, size] bytes
 """
 
-import hmac
 import socket
 import struct
 from typing import NamedTuple, Self
@@ -20,14 +20,7 @@ from numpy.typing import NDArray
 from baton.core.pool_spec import PoolSpec
 
 ACK = b"\x06"
-CHALLENGE_BYTES = 16
-PROOF_BYTES = 32
 HEADER = struct.Struct("<5I")
-
-
-def proof(token: str, challenge: bytes, pool_id: bytes) -> bytes:
-    """Shows the cluster token without sending it, and that the writer means this very pool."""
-    return hmac.digest(token.encode(), challenge + pool_id, "sha256")
 
 
 def read_exactly(connection: socket.socket, size: int) -> bytes:
@@ -40,7 +33,7 @@ def read_exactly(connection: socket.socket, size: int) -> bytes:
 
 
 class Frame(NamedTuple):
-    """All of a frame but its bytes."""
+    """The header of a frame: where in the pool its payload belongs, and under which grants."""
 
     regions: range
     offset: int
@@ -55,11 +48,11 @@ class Frame(NamedTuple):
 
     @classmethod
     def read(cls, connection: socket.socket, spec: PoolSpec) -> Self:
-        """Raises ValueError, before it allocates anything, for a frame that is not in the pool."""
+        """Reads a header. Raises `ValueError`, before allocating, if it does not fit the pool."""
         first, regions, offset, size, count = HEADER.unpack(read_exactly(connection, HEADER.size))
         widths = {region.block_bytes for region in spec.regions[first : first + regions]}
         if first + regions > len(spec.regions) or len(widths) != 1:
-            raise ValueError(f"there is no run of {regions} like regions from {first}")
+            raise ValueError(f"there is no run of {regions} equal regions from {first}")
         if not 0 < size <= widths.pop() - offset:
             raise ValueError(f"{size} bytes from {offset} are not inside a block")
         if not 0 < count <= spec.num_blocks:

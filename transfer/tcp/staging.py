@@ -1,4 +1,4 @@
-"""Takes a GPU pool's blocks through pinned buffers: one is on the socket while the other moves."""
+"""Moves the blocks of a GPU pool to and from a socket through pinned host buffers."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -23,24 +23,26 @@ _ONLY_ROW = np.zeros(1, np.int32)
 
 
 def _block_ids(device: torch.device, *lists: Sequence[int]) -> tuple[Tensor, ...]:
-    """Lists of one length, on the device after one copy."""
+    """Copies lists of equal length to the device, in one transfer."""
     packed = bytearray().join(struct.pack(f"{len(ids)}i", *ids) for ids in lists)
     ids = torch.frombuffer(packed, dtype=torch.int32).to(device, non_blocking=True)
     return ids.chunk(len(lists))
 
 
-class _Turn(NamedTuple):
+class _Chunk(NamedTuple):
+    """The part of a frame that fits in one buffer."""
+
     rows: Tensor  # of one region of the pool
-    share: slice  # of the frame's blocks
-    buffer: Tensor  # [1, blocks in the share, size]
+    blocks: slice  # of the frame's block list
+    buffer: Tensor  # [1, blocks in the chunk, size]
 
     @property
     def bytes(self) -> NDArray[np.uint8]:
         return self.buffer.view(1, 1, -1).numpy()
 
 
-class Stage:
-    """One connection's two buffers."""
+class StagingBuffers:
+    """One connection's two pinned buffers. The socket uses one while the GPU copies the other."""
 
     def __init__(self, pool: Pool, timeout_s: float) -> None:
         self._device = pool.data.device
@@ -53,48 +55,59 @@ class Stage:
         self._buffers = list(both)
 
     def send(self, socket: int, rows: Tensor, blocks: NDArray[np.int32]) -> None:
-        sources, places = _block_ids(self._device, blocks.tolist(), range(len(blocks)))
-        gathered: list[tuple[_Turn, DeviceEvent]] = []
+        """Gathers `blocks` of `rows` from the pool, and writes them to the socket."""
+        sources, buffer_rows = _block_ids(self._device, blocks.tolist(), range(len(blocks)))
+        gathered: list[tuple[_Chunk, DeviceEvent]] = []
 
         def flush() -> None:
-            turn, done = gathered.pop(0)
+            chunk, done = gathered.pop(0)
             done.wait()
-            _native.send_rows(socket, turn.bytes, _ONLY_ROW, self._timeout_s)
+            _native.send_rows(socket, chunk.bytes, _ONLY_ROW, self._timeout_s)
 
-        for turn in self._turns(rows, len(blocks)):
-            copy_blocks(turn.rows, turn.buffer, sources[turn.share], places[: turn.buffer.shape[1]])
-            gathered.append((turn, record_event(self._device)))
+        for chunk in self._chunks(rows, len(blocks)):
+            copy_blocks(
+                chunk.rows,
+                chunk.buffer,
+                sources[chunk.blocks],
+                buffer_rows[: chunk.buffer.shape[1]],
+            )
+            gathered.append((chunk, record_event(self._device)))
             if len(gathered) == len(self._buffers):
                 flush()
         while gathered:
             flush()
 
-    def receive(self, socket: int, rows: Tensor, frame: Frame, inlet: "StagedInlet") -> None:
+    def receive(self, socket: int, rows: Tensor, frame: Frame, writer: "PoolWriter") -> None:
+        """Reads a frame's payload from the socket, and scatters it into `rows`."""
         scattered: list[DeviceEvent] = []
         try:
-            for turn in self._turns(rows, len(frame.blocks)):
+            for chunk in self._chunks(rows, len(frame.blocks)):
                 if len(scattered) == len(self._buffers):
                     scattered.pop(0).wait()
-                _native.receive_rows(socket, turn.bytes, _ONLY_ROW, self._timeout_s)
-                grants, blocks = frame.grants[turn.share], frame.blocks[turn.share]
-                scattered.append(inlet.scatter(turn.buffer, turn.rows, grants, blocks))
+                _native.receive_rows(socket, chunk.bytes, _ONLY_ROW, self._timeout_s)
+                grants, blocks = frame.grants[chunk.blocks], frame.blocks[chunk.blocks]
+                scattered.append(writer.scatter(chunk.buffer, chunk.rows, grants, blocks))
         finally:
             for done in scattered:
                 done.wait()
 
-    def _turns(self, rows: Tensor, count: int) -> Iterator[_Turn]:
+    def _chunks(self, rows: Tensor, count: int) -> Iterator[_Chunk]:
+        """Splits `count` blocks of each region into chunks, which use the buffers in turn."""
         size = rows.shape[2]
-        most = len(self._buffers[0]) // size
+        max_blocks = len(self._buffers[0]) // size
         for region in rows.split(1):
-            for first in range(0, count, most):
+            for first in range(0, count, max_blocks):
                 self._buffers.reverse()
-                blocks = min(most, count - first)
+                blocks = min(max_blocks, count - first)
                 buffer = self._buffers[0][: blocks * size].view(1, blocks, size)
-                yield _Turn(region, slice(first, first + blocks), buffer)
+                yield _Chunk(region, slice(first, first + blocks), buffer)
 
 
-class StagedInlet:
-    """Scatters for all of a pool's connections on one stream, so that one wait cuts a grant off."""
+class PoolWriter:
+    """Copies staged blocks into the pool, for all of its connections.
+
+    All copies use one CUDA stream, so one wait is enough to cut a grant off.
+    """
 
     def __init__(self, pool: Pool, gate: _native.Gate) -> None:
         self._device = pool.data.device
@@ -106,16 +119,19 @@ class StagedInlet:
     def scatter(
         self, buffer: Tensor, rows: Tensor, grants: NDArray[np.uint64], blocks: NDArray[np.int32]
     ) -> DeviceEvent:
+        """Queues the copy of those blocks whose grants are in force. Returns its event."""
         with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            [places] = self._gate.in_force(grants, blocks).nonzero()
-            if len(places):
-                route = _block_ids(self._device, places.tolist(), blocks[places].tolist())
-                copy_blocks(buffer, rows, *route)
+            [buffer_rows] = self._gate.in_force(grants, blocks).nonzero()
+            if len(buffer_rows):
+                block_ids = _block_ids(
+                    self._device, buffer_rows.tolist(), blocks[buffer_rows].tolist()
+                )
+                copy_blocks(buffer, rows, *block_ids)
             self._latest = record_event(self._device)
             return self._latest
 
     def drain(self) -> None:
-        """Returns when every scatter that the gate has let through is done."""
+        """Waits for every copy that has been queued."""
         with self._lock:
             if self._latest:
                 self._latest.wait()

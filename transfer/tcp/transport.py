@@ -1,4 +1,4 @@
-"""The transport itself, and the writer's side of a connection."""
+"""The `tcp` transport's class, and the writing side of a connection."""
 
 import socket
 import struct
@@ -10,26 +10,29 @@ from baton import _native
 from baton.core.kv_transfer import KVTransfer
 from baton.core.pool_spec import PoolSpec, Segment
 from baton.kernels.events import DeviceEvent
+from baton.wire import auth
 from transfer.errors import TransferError
 from transfer.pool import Pool
 from transfer.tcp import frames
-from transfer.tcp.receiver import Receiver, tune
-from transfer.tcp.staging import Stage
-from transfer.transport import Channel, Send, Transport, TransportConfig
+from transfer.tcp.receiver import Receiver, configure_socket
+from transfer.tcp.staging import StagingBuffers
+from transfer.transport import Channel, SendSegments, Transport, TransportConfig
 
 ADDRESS = struct.Struct("<16sH")  # the pool's id and port; the host follows
 
 
 class TcpTransport(Transport):
+    """Sends blocks over TCP. The receiver checks each block, so it can cut a writer off."""
+
     can_cut_off = True
 
-    def __init__(self, pool: Pool, site: TransportConfig, staged: bool = False) -> None:
-        """A GPU pool is always staged."""
+    def __init__(self, pool: Pool, config: TransportConfig, staged: bool = False) -> None:
+        """`staged` sends blocks through pinned buffers, as is always done for a GPU pool."""
         self._pool = pool
-        self._site = site
+        self._config = config
         self._staged = staged or pool.data.is_cuda
-        self._receiver = receiver = Receiver(pool, site, self._staged)
-        host = site.advertised_host or site.host
+        self._receiver = receiver = Receiver(pool, config, self._staged)
+        host = config.advertised_host or config.host
         self.address = ADDRESS.pack(receiver.pool_id, receiver.port) + host.encode()
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
@@ -42,21 +45,24 @@ class TcpTransport(Transport):
         self._receiver.close()
 
     def open(self, address: bytes, target: PoolSpec) -> Channel:
-        stage = Stage(self._pool, self._site.timeout_s) if self._staged else None
-        return _TcpChannel(self._pool, connect(address, self._site), stage, self._site.timeout_s)
+        buffers = StagingBuffers(self._pool, self._config.timeout_s) if self._staged else None
+        return _TcpChannel(
+            self._pool, connect(address, self._config), buffers, self._config.timeout_s
+        )
 
 
-def connect(address: bytes, site: TransportConfig) -> socket.socket:
+def connect(address: bytes, config: TransportConfig) -> socket.socket:
+    """Connects to a pool's receiver, and proves the cluster token."""
     try:
         pool_id, port = ADDRESS.unpack_from(address)
         host = address[ADDRESS.size :].decode()
-        connection = socket.create_connection((host, port), site.timeout_s)
+        connection = socket.create_connection((host, port), config.timeout_s)
     except (OSError, ValueError, struct.error) as error:
         raise TransferError(f"cannot connect: {error}") from error
     try:
-        tune(connection, site.timeout_s)
-        challenge = frames.read_exactly(connection, frames.CHALLENGE_BYTES)
-        connection.sendall(frames.proof(site.token, challenge, pool_id))
+        configure_socket(connection, config.timeout_s)
+        challenge = frames.read_exactly(connection, auth.CHALLENGE_BYTES)
+        connection.sendall(auth.prove(config.token, challenge, pool_id))
         frames.read_exactly(connection, len(frames.ACK))
     except OSError as error:
         connection.close()
@@ -66,15 +72,21 @@ def connect(address: bytes, site: TransportConfig) -> socket.socket:
 
 
 class _TcpChannel(Channel):
+    """Sends one frame for each segment, and waits for their acknowledgements."""
+
     def __init__(
-        self, pool: Pool, connection: socket.socket, stage: Stage | None, timeout_s: float
+        self,
+        pool: Pool,
+        connection: socket.socket,
+        buffers: StagingBuffers | None,
+        timeout_s: float,
     ) -> None:
         self._pool = pool
         self._connection = connection
-        self._stage = stage
+        self._buffers = buffers
         self._timeout_s = timeout_s
 
-    def plan(self, transfer: KVTransfer) -> Send:
+    def plan(self, transfer: KVTransfer) -> SendSegments:
         sources, targets = np.array((transfer.sources, transfer.targets), np.int32)
         grants = np.array(transfer.grants, np.uint64)
         connection, descriptor = self._connection, self._connection.fileno()
@@ -86,8 +98,8 @@ class _TcpChannel(Channel):
                     frame = frames.Frame(regions, target_offset, size, grants, targets)
                     connection.sendall(frame.to_bytes())
                     rows = self._pool.rows(regions, source_offset, size)
-                    if self._stage:
-                        self._stage.send(descriptor, rows, sources)
+                    if self._buffers:
+                        self._buffers.send(descriptor, rows, sources)
                     else:
                         _native.send_rows(descriptor, rows.numpy(), sources, self._timeout_s)
                 frames.read_exactly(connection, len(segments) * len(frames.ACK))

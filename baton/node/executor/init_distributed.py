@@ -37,7 +37,7 @@ def lead(node: NodeSpec) -> tuple[TensorParallelGroup, list[RemoteWorker], list[
 def follow(node: NodeSpec, rank: int) -> tuple[TensorParallelGroup, WorkerChannel]:
     line, port = _muster(node).follow(rank)
     host = node.master_addr.advertised_host if node.master_addr else LOOPBACK
-    return _group(node, rank, process_group.reach_store(host, port, _TIMEOUT)), line
+    return _group(node, rank, process_group.connect_to_store(host, port, _TIMEOUT)), line
 
 
 def _muster(node: NodeSpec) -> Rendezvous:
@@ -64,7 +64,9 @@ def _group(node: NodeSpec, rank: int, store: process_group.Store) -> TensorParal
     shard, gloo_host = node.engine.shard(rank), None
     if node.engine.distributed_backend is DistributedBackend.GLOO:
         gloo_host = node.endpoint.advertised_host if node.master_addr else LOOPBACK
-    connect = partial(process_group.connect, store, rank=rank, size=shard.size, gloo_host=gloo_host)
+    connect = partial(
+        process_group.create_backend, store, rank=rank, world_size=shard.size, gloo_host=gloo_host
+    )
     group = TensorParallelGroup(shard, connect)
     group.connect()
     return group

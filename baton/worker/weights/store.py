@@ -152,7 +152,7 @@ class WeightStore:
     def pour(self, pour: UpdateBucket) -> None:
         if not (inflow := self._inflow):
             raise BatonError("no update has begun")
-        inflow.end.pass_on(pour.size_bytes)
+        inflow.end.transfer(pour.size_bytes)
         if self.id != pour.weights.id:
             self.invalidate()
             try:

@@ -103,9 +103,9 @@ if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
     )  # one at a time, so that there is a middle
     slow_down(ModelRunner)
     stop_before(PrefillRole, "_take", "granted")
-    stop_before(SendJob, "written", "mid-transfer", when=lambda layer: layer == 1)
+    stop_before(SendJob, "wait_for_layer", "mid-transfer", when=lambda layer: layer == 1)
     if sys.orig_argv[-1].endswith("rank 1"):
-        stop_before(SendJob, "written", "rank 1 mid-transfer", when=lambda layer: layer == 1)
+        stop_before(SendJob, "wait_for_layer", "rank 1 mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_shipped", "landed")
     stop_before(DecodeRole, "_commit", "committed")
     node_core.QUARANTINE_LIMIT_S = float(

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton.checkpoint.config import ModelConfig
-from baton.client.tensors import send
+from baton.client.tensors import send_weights
 from baton.core.addresses import Endpoint
 from baton.core.desired_state import WeightsInfo
 from baton.core.errors import BatonError
@@ -43,7 +43,9 @@ def test_a_trainers_tied_head_and_stacked_experts_land_as_from_a_file(
             store.pour(UpdateBucket(0, WeightsInfo("new"), slices, body["size_bytes"]))
         return {"id": "new", "world_size": 2}
 
-    send(call, AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), {}, "shm", "", 20_000)
+    send_weights(
+        call, AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), {}, "shm", "", 20_000
+    )
     assert store.id == "new"
     torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 

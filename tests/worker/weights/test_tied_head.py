@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.config import ModelConfig
-from baton.client.tensors import send
+from baton.client.tensors import send_weights
 from baton.core.addresses import Endpoint
 from baton.core.desired_state import WeightsInfo
 from baton.core.settings import LoadFormat
@@ -90,7 +90,7 @@ class Node:
             return {"id": "update", "world_size": 2}
 
         weights = order(load_file(folder / "model.safetensors").items())
-        send(call, weights, {}, "shm", "", 20_000)  # a matrix takes several buckets
+        send_weights(call, weights, {}, "shm", "", 20_000)  # a matrix takes several buckets
 
     def update_from_trainer_backwards(self, folder):
         self.update_from_trainer(folder, reversed)
