@@ -83,15 +83,15 @@ class Worker:
             case ValidateCheckpoint(_, folder):
                 return TaskResult(checkpoint_digest=self._weights.validate_checkpoint(folder))
             case ServeWeights(_, weights_id):
-                return TaskResult(sources=(self._weights.lend(weights_id),))
+                return TaskResult(sources=(self._weights.serve_to_peer(weights_id),))
             case LoadWeights(_, weights, sources):
                 self._weights.load(weights, sources[0] if sources else None)
             case BeginUpdate(_, tensors, conduit):
-                self._weights.plug(tensors, conduit)
+                self._weights.begin_update(tensors, conduit)
             case UpdateBucket():
-                self._weights.pour(task)
+                self._weights.write_bucket(task)
             case EndUpdate():
-                self._weights.unplug()
+                self._weights.end_update()
         return TaskResult()
 
     def _refit(self, desired_state: DesiredState) -> None:
@@ -114,7 +114,7 @@ class Worker:
                 # to sleep and kept it would not join in the calls with which the others record.
                 if self._built:
                     self._record_anew(self.runner, lazily=True)
-                weights.unplug()  # of an update whose router died
+                weights.end_update()  # of an update whose router died
                 weights.sleep()
             elif weights.is_asleep:
                 weights.wake()

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The life of a rank's weights after they are first loaded: versions, sleep and updates."""

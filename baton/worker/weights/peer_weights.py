@@ -1,80 +1,84 @@
-"""One rank's weights, sent to another over a socket that serves once.
+"""Copies one rank's weights to the same rank of another node, by a gloo broadcast.
 
-The borrower sends a proof of the cluster token, made from the nonce in the address. The lender
-then sends every weight's bytes, in the model's order.
+The serving rank opens a group of two, for one use. The receiver first broadcasts a proof of the
+cluster token, so the proof arrives on the same connection that will carry the weights. If it is
+valid, the server broadcasts the bytes of every weight, in the model's order.
 """
 
-import hmac
 import logging
-import secrets
-import socket
 from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from threading import Thread
 
 import torch
 from torch import Tensor
 
-from baton.core.addresses import Endpoint
+from baton.core.addresses import with_port
 from baton.core.errors import BatonError
-from baton.core.weight_updates import WeightSource
-from baton.wire import sockets
-from baton.wire.sockets import listen
+from baton.core.weight_updates import WeightSource, WeightTransportKind, WeightTransportSpec
+from baton.distributed.weight_transports import BroadcastError, BroadcastWeightTransport
+from baton.wire import auth
 
 log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 16 << 20
-TIMEOUT_S = 30.0  # without progress
+_SERVER_RANK, _RECEIVER_RANK, _WORLD_SIZE = 0, 1, 2
 
 
-def chunks(weights: Iterable[Tensor]) -> Iterator[Tensor]:
+def byte_chunks(weights: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yields uint8 views that cover the weights, each of at most `CHUNK_BYTES`."""
     for weight in weights:
         yield from weight.view(-1).view(torch.uint8).split(CHUNK_BYTES)
 
 
-def lend(copies: Iterable[Tensor], endpoint: Endpoint, token: str, terms: str) -> WeightSource:
-    """Returns the address. `copies` are chunks on the host; both sides must have equal `terms`."""
-    listener = listen(endpoint.host)
-    listener.settimeout(TIMEOUT_S)
-    nonce = secrets.token_hex(16)
-    address = WeightSource(endpoint.advertised_host, listener.getsockname()[1], nonce)
+def serve(chunks: Iterable[Tensor], host: str, token: str, signature: bytes) -> WeightSource:
+    """Serves host copies of `byte_chunks` in the background, and returns where.
 
-    def serve() -> None:
-        expected = _proof(token, nonce, terms)
+    `signature` describes the weights. A receiver with another signature is refused.
+    """
+    transport = _open_transport("", auth.PROOF_BYTES, _SERVER_RANK, host)
+    challenge = auth.new_challenge()
+
+    def run() -> None:
         try:
-            with listener, listener.accept()[0] as connection:
-                connection.settimeout(TIMEOUT_S)
-                with sockets.deadline(connection, TIMEOUT_S):
-                    _receive(connection, memoryview(given := bytearray(len(expected))))
-                if not hmac.compare_digest(given, expected):
-                    raise BatonError("the borrower has another BATON_CLUSTER_TOKEN, model or dtype")
-                for chunk in copies:
-                    connection.sendall(chunk.numpy().data)
-        except (OSError, BatonError) as error:
-            log.warning("could not lend the weights: %s", error)
+            with closing(transport):
+                transport.broadcast(transport.bucket, _RECEIVER_RANK)
+                proof = transport.bucket.numpy().tobytes()
+                if not auth.is_valid_proof(proof, token, challenge, signature):
+                    raise BatonError("the peer has another BATON_CLUSTER_TOKEN, model or dtype")
+                for chunk in chunks:
+                    transport.broadcast(chunk)
+                # gloo drops unsent data when it closes, so wait until the receiver has it all.
+                with suppress(BroadcastError):  # its own close can drop the acknowledgement
+                    transport.broadcast(transport.bucket[:1], _RECEIVER_RANK)
+        except BatonError as error:
+            reason = error.reason if isinstance(error, BroadcastError) else error
+            log.warning("could not send the weights to a peer: %s", reason)
 
-    Thread(target=serve, name="lend", daemon=True).start()
-    return address
+    source = WeightSource(host, int(transport.address.rpartition(":")[2]), challenge.hex())
+    Thread(target=run, name="serve-weights", daemon=True).start()
+    return source
 
 
-def borrow(weights: Iterable[Tensor], source: WeightSource, token: str, terms: str) -> None:
-    host, port, nonce = source.host, source.port, source.nonce
-    stage = torch.empty(CHUNK_BYTES, dtype=torch.uint8)
+def receive(
+    weights: Iterable[Tensor], source: WeightSource, host: str, token: str, signature: bytes
+) -> None:
+    """Overwrites `weights` with those that a peer serves. `host` is this process's address."""
+    address = with_port(source.host, source.port)
+    proof = auth.prove(token, bytes.fromhex(source.nonce), signature)
     try:
-        with socket.create_connection((host, port), TIMEOUT_S) as connection:
-            connection.sendall(_proof(token, nonce, terms))
-            for chunk in chunks(weights):
-                _receive(connection, stage[: len(chunk)].numpy().data)
-                chunk.copy_(stage[: len(chunk)])
-    except OSError as error:
-        raise BatonError(f"cannot borrow the weights from {host}: {error}") from error
+        with closing(_open_transport(address, CHUNK_BYTES, _RECEIVER_RANK, host)) as transport:
+            transport.broadcast(torch.tensor(list(proof), dtype=torch.uint8), _RECEIVER_RANK)
+            for chunk in byte_chunks(weights):
+                transport.transfer(len(chunk))
+                chunk.copy_(transport.bucket[: len(chunk)])
+            transport.broadcast(transport.bucket[:1], _RECEIVER_RANK)
+    except BroadcastError as error:
+        raise BatonError(f"cannot copy the weights from {source.host}: {error.reason}") from error
 
 
-def _proof(token: str, nonce: str, terms: str) -> bytes:
-    return hmac.digest(token.encode(), f"{nonce} {terms}".encode(), "sha256")
-
-
-def _receive(connection: socket.socket, into: memoryview) -> None:
-    while into:
-        if not (size := connection.recv_into(into)):
-            raise ConnectionResetError("the peer closed the connection")
-        into = into[size:]
+def _open_transport(
+    address: str, bucket_bytes: int, rank: int, host: str
+) -> BroadcastWeightTransport:
+    spec = WeightTransportSpec(WeightTransportKind.GLOO, address, bucket_bytes, rank, _WORLD_SIZE)
+    return BroadcastWeightTransport(spec, host)

@@ -1,18 +1,15 @@
-"""A rank's weights: which they are, where they sleep, and how others take their place.
+"""Knows which weights a rank has, and replaces them: from a folder, a peer or a trainer.
 
-They are written in place, so graphs and tapes outlive an update. They do not outlive a sleep.
-An update may also untie the model's head, and the runner then captures its graphs again.
+Weights are written in place, so captured graphs survive an update. They do not survive a sleep.
+An update may also untie the LM head, and the runner then captures its graphs again.
 """
 
 import json
-import mmap
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from math import prod
 from pathlib import Path
 from threading import Lock
 
-import torch
 from torch import Tensor
 
 from baton.checkpoint.config import ModelConfig
@@ -20,7 +17,6 @@ from baton.checkpoint.digests import weights_digest
 from baton.core.addresses import Endpoint
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, NO_WEIGHTS_ID, WeightsInfo
 from baton.core.errors import BatonError
-from baton.core.units import ceil_div
 from baton.core.weight_updates import (
     TensorSlice,
     TensorSpec,
@@ -28,250 +24,197 @@ from baton.core.weight_updates import (
     WeightSource,
     WeightTransportSpec,
 )
-from baton.distributed.weight_transports import WEIGHT_TRANSPORTS, WeightTransport
+from baton.distributed.weight_transports import WEIGHT_TRANSPORTS
 from baton.kernels.events import record_event
-from baton.layers.weight_loader import WeightLoader
-from baton.models import loader, tied_embeddings
+from baton.models import loader
 from baton.models.base import CausalLM
-from baton.worker.pinned_memory import allocate_pinned
 from baton.worker.weights import peer_weights
+from baton.worker.weights.sleep import WeightBackup, free_storage
+from baton.worker.weights.update_session import UpdateSession
 
 
 class WeightStore:
-    """One thread calls it. It writes only while it has no weights, so never under a step."""
+    """Owns one rank's weights through sleep and updates. One thread calls it.
+
+    `id` names the weights that the model holds. It is `NO_WEIGHTS_ID` from the first write of an
+    update to the last. The node runs no step in that state, so no step sees a partial update.
+    """
 
     def __init__(
         self, model: CausalLM, config: ModelConfig, endpoint: Endpoint, token: str
     ) -> None:
         self.id = INITIAL_WEIGHTS_ID
         self.is_asleep = False
+        self._model = model
         self._config = config
-        self._endpoint = endpoint
+        self._host = endpoint.advertised_host
         self._token = token
         self._weights: list[Tensor] = list(model.parameters())
-        self._model = model
-        self._targets = loader.WeightMatcher(model)
-        self._embeddings_name = tied_embeddings.embeddings_name(model)
+        self._matcher = loader.WeightMatcher(model)
         self._device = self._weights[0].device
-        self._parked: list[Tensor] = []  # kept for the next sleep, since pinning takes seconds
-        # An update need not bring these, so they outlast any sleep, as copies on the host.
-        self._optional = [
-            w for name, w in model.named_parameters() if name.startswith(model.optional_prefixes)
-        ]
-        self._set_aside: list[Tensor] = []
-        self._lock = Lock()  # against the threads that lend
-        self._inflow: _Inflow | None = None
+        self._backup = WeightBackup(model, self._device)
+        self._lock = Lock()  # held by threads that serve peers, while they read a weight
+        self._session: UpdateSession | None = None
 
     def invalidate(self) -> None:
+        """Marks the weights as unusable, until an update replaces them."""
         with self._lock:
             self.id = NO_WEIGHTS_ID
 
+    # Sleep.
+
     def sleep(self) -> None:
-        """Weights that it has go to the host, or stay there. Others are dropped."""
+        """Moves valid weights to host memory, if they are not there, and frees invalid ones."""
         if not self.is_asleep:
-            self._set_aside = [weight.to("cpu", copy=True) for weight in self._optional]
+            self._backup.save_optional()
         if self.id == NO_WEIGHTS_ID:
-            self._parked = []
+            self._backup.discard()
         elif self.is_asleep or self._device.type == "cpu":
             self.is_asleep = True
             return
         else:
-            self._park()
+            self._backup.save(self._weights)
         with self._lock:
             self.is_asleep = True
-            for weight in self._weights:
-                weight.untyped_storage().resize_(0)
+            free_storage(self._weights)
 
     def wake(self) -> None:
-        """If there is too little memory, it gives back what it got and sleeps on."""
-        absent = [weight for weight in self._weights if not weight.untyped_storage().size()]
-        try:
-            for index, weight in enumerate(absent):
-                weight.untyped_storage().resize_(weight.nbytes)
-                if self.id != NO_WEIGHTS_ID:
-                    weight.copy_(self._parked[index], non_blocking=True)
-        except torch.OutOfMemoryError as error:
-            for weight in absent:
-                weight.untyped_storage().resize_(0)
-            raise BatonError("too little GPU memory for the weights; free some first") from error
-        for weight, copy in zip(self._optional, self._set_aside, strict=False):
-            weight.copy_(copy)
-        record_event(self._device).wait()
-        self._set_aside, self.is_asleep = [], False
+        """Puts the weights back on the device. If that fails, the store stays asleep."""
+        self._backup.restore(self._weights, were_saved=self.id != NO_WEIGHTS_ID)
+        self.is_asleep = False
+
+    # Updates from a folder or a peer.
 
     def validate_checkpoint(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns the digest of its weights."""
-        path = Path(folder or self._config.folder)
-        self._targets.match(loader.read_tensor_specs(path), are_files=True)
+        path = self._resolve(folder)
+        self._matcher.match(loader.read_tensor_specs(path), are_files=True)
         if (path / "config.json").exists():
             self._check_config(path)
         return weights_digest(path)
 
-    def load(self, weights: WeightsInfo, lender: WeightSource | None) -> None:
+    def load(self, weights: WeightsInfo, source: WeightSource | None) -> None:
+        """Loads these weights, unless it has them: from `source`, or else from their folder."""
         if self.id == weights.id:
             return
         self.invalidate()  # an earlier update may have reached this rank, and not the node's others
-        if lender:
-            self._borrow(lender, weights.id)
-        elif (folder := weights.folder) is None:
-            raise BatonError(f"version {weights.version} has no folder, so a peer must lend it")
+        if source:
+            self._load_from_peer(source, weights.id)
+        elif weights.folder is not None:
+            self._load_from_folder(weights.folder, weights.digest)
         else:
-            self._expect(folder, weights.digest)
-            try:
-                loader.load_weights(self._model, Path(folder or self._config.folder))
-            finally:
-                self._adopt_head()
-            self._expect(folder, weights.digest)
+            raise BatonError(f"version {weights.version} has no folder, so a peer must send it")
         record_event(self._device).wait()
         self.id = weights.id
 
-    def lend(self, weights_id: str) -> WeightSource:
-        """Returns the address at which a peer can fetch them, while this rank goes on serving."""
+    def serve_to_peer(self, weights_id: str) -> WeightSource:
+        """Offers the weights to one peer, in the background, while this rank goes on serving."""
+        signature = self._signature(weights_id, self._weights)
+        source = peer_weights.serve(self._copy_out(weights_id), self._host, self._token, signature)
+        return replace(source, has_shared_head=not self._model.lm_head)
 
-        def copies() -> Iterator[Tensor]:
-            chunks = peer_weights.chunks(self._weights)
-            while True:
-                with self._lock:
-                    if self.id != weights_id or self.is_asleep:
-                        raise BatonError("they have changed, or gone to sleep")
-                    if (chunk := next(chunks, None)) is None:
-                        return
-                    copy = chunk.to("cpu", copy=True)
-                yield copy
+    # Updates from a trainer's memory.
 
-        terms = self._terms(weights_id, self._weights)
-        address = peer_weights.lend(copies(), self._endpoint, self._token, terms)
-        return replace(address, has_shared_head=not self._model.lm_head)
+    def begin_update(self, tensors: Collection[TensorSpec], spec: WeightTransportSpec) -> None:
+        """Checks that the announced tensors fit the model, and opens the trainer's bucket."""
+        self.end_update()
+        loaders = self._matcher.match(tensors)
+        transport = WEIGHT_TRANSPORTS[spec.kind](spec, self._host)
+        self._session = UpdateSession(transport, tensors, loaders)
 
-    def plug(self, tensors: Collection[TensorSpec], conduit: WeightTransportSpec) -> None:
-        self.unplug()
-        targets = self._targets.match(tensors)
-        end = WEIGHT_TRANSPORTS[conduit.kind](conduit, self._endpoint.advertised_host)
-        self._inflow = _Inflow(end, tensors, targets)
-
-    def pour(self, pour: UpdateBucket) -> None:
-        if not (inflow := self._inflow):
+    def write_bucket(self, bucket: UpdateBucket) -> None:
+        """Receives one bucket and writes its slices. The last one makes the new weights valid."""
+        if not (session := self._session):
             raise BatonError("no update has begun")
-        inflow.end.transfer(pour.size_bytes)
-        if self.id != pour.weights.id:
+        session.transport.transfer(bucket.size_bytes)
+        if self.id != bucket.weights.id:
             self.invalidate()
             try:
-                for part in pour.slices:
-                    self._take(inflow, part)
+                for part in bucket.slices:
+                    self._write_slice(session, part)
             finally:
                 record_event(self._device).wait()  # the trainer is about to fill the bucket again
-            if inflow.is_complete:
-                self.id = pour.weights.id
+            if session.is_complete:
+                self.id = bucket.weights.id
 
-    def unplug(self) -> None:
-        inflow, self._inflow = self._inflow, None
-        if inflow:
-            inflow.end.close()
+    def end_update(self) -> None:
+        """Closes the trainer's bucket, if one is open."""
+        session, self._session = self._session, None
+        if session:
+            session.transport.close()
 
-    def _take(self, inflow: "_Inflow", part: TensorSlice) -> None:
-        if (rows := inflow.rows_of(part)) is None:
+    def _write_slice(self, session: UpdateSession, part: TensorSlice) -> None:
+        if (rows := session.read(part)) is None:
             return
         name = loader.strip_model_prefix(part.name)
-        if not self._model.lm_head and self._splits_head(inflow, name, rows, part.first_row):
+        if session.needs_untied_head(self._model, name, rows):
             self._model.untie_head()
-            self._adopt_head()
-        inflow.write(name, rows)
+            self._track_untied_head()
+        session.write(name, rows)
 
-    def _splits_head(self, inflow: "_Inflow", name: str, rows: Tensor, first_row: int) -> bool:
-        """Whether rows of the head differ from those that came as embeddings, or the reverse."""
-        pair = self._embeddings_name, tied_embeddings.LM_HEAD_NAME
-        if name not in pair:
-            return False
-        written = max(inflow.written_rows.get(each, 0) for each in pair)
-        held = self._model.head.weight[first_row : min(first_row + len(rows), written)]
-        return not torch.equal(held, rows[: len(held)].to(held))
+    def _load_from_folder(self, folder: str, digest: str) -> None:
+        self._check_digest(folder, digest)
+        try:
+            loader.load_weights(self._model, self._resolve(folder))
+        finally:
+            self._track_untied_head()
+        self._check_digest(folder, digest)  # the files may have changed while they were read
 
-    def _adopt_head(self) -> None:
-        """Takes the model's head among the weights, if it has just been untied."""
-        if len(weights := list(self._model.parameters())) > len(self._weights):
-            self._weights, self._parked = list[Tensor](weights), []
-            self._targets = loader.WeightMatcher(self._model)
-            if self._inflow:
-                self._inflow.targets = self._targets.match(self._inflow.tensors)
-
-    def _borrow(self, lender: WeightSource, weights_id: str) -> None:
+    def _load_from_peer(self, source: WeightSource, weights_id: str) -> None:
         model = self._model
-        if not lender.has_shared_head:
+        if not source.has_shared_head:
             model.untie_head()
-            self._adopt_head()
-        unsent = model.lm_head.weight if model.lm_head and lender.has_shared_head else None
-        sent = [weight for weight in self._weights if weight is not unsent]
-        peer_weights.borrow(sent, lender, self._token, self._terms(weights_id, sent))
-        if unsent is not None:
-            unsent.copy_(model.embeddings.weight)
+            self._track_untied_head()
+        # A peer with tied embeddings sends no head, and a head that is untied here stays untied.
+        unsent_head = model.lm_head.weight if model.lm_head and source.has_shared_head else None
+        sent = [weight for weight in self._weights if weight is not unsent_head]
+        signature = self._signature(weights_id, sent)
+        peer_weights.receive(sent, source, self._host, self._token, signature)
+        if unsent_head is not None:
+            unsent_head.copy_(model.embeddings.weight)
 
-    def _park(self) -> None:
-        if not self._parked:
-            sizes = [ceil_div(w.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE for w in self._weights]
-            parts = allocate_pinned(sum(sizes), True, "sleep at level 2").split(sizes)
-            pairs = zip(parts, self._weights, strict=True)
-            self._parked = [part[: w.nbytes].view(w.dtype).view(w.shape) for part, w in pairs]
-        for parked, weight in zip(self._parked, self._weights, strict=True):
-            parked.copy_(weight, non_blocking=True)
-        record_event(self._device).wait()
+    def _copy_out(self, weights_id: str) -> Iterator[Tensor]:
+        """Yields host copies of the weights' bytes, for as long as they stay valid and awake."""
+        chunks = peer_weights.byte_chunks(self._weights)
+        while True:
+            with self._lock:
+                if self.id != weights_id or self.is_asleep:
+                    raise BatonError("the weights have changed, or gone to sleep")
+                if (chunk := next(chunks, None)) is None:
+                    return
+                copy = chunk.to("cpu", copy=True)
+            yield copy
+
+    def _track_untied_head(self) -> None:
+        """Adds the LM head to the tracked weights, if it has just been untied."""
+        if len(weights := list[Tensor](self._model.parameters())) > len(self._weights):
+            self._weights = weights
+            self._backup.discard()
+            self._matcher = loader.WeightMatcher(self._model)
+            if self._session:
+                self._session.loaders = self._matcher.match(self._session.tensors)
 
     def _check_config(self, folder: Path) -> None:
-        """Raises if the folder's weights are meant for other settings than the model has."""
-        ours, theirs = map(
-            self._model.effective_config, (self._config, self._config.with_config_json_of(folder))
-        )
-        for key, value in ours.items():
-            if theirs.get(key) != value:
+        """Raises if the folder's config.json describes another model than the served one."""
+        served = self._model.effective_config(self._config)
+        offered = self._model.effective_config(self._config.with_config_json_of(folder))
+        for key, value in served.items():
+            if offered.get(key) != value:
                 raise BatonError(
-                    f"{folder / 'config.json'} has {key} {json.dumps(theirs.get(key))}, but the "
+                    f"{folder / 'config.json'} has {key} {json.dumps(offered.get(key))}, but the "
                     f"served model has {json.dumps(value)}. An update changes only weights; "
                     "restart the cluster from that folder"
                 )
 
-    def _expect(self, folder: str, wanted: str) -> None:
-        if self.validate_checkpoint(folder) != wanted:
-            raise BatonError(f"{folder or self._config.folder} no longer holds those weights")
+    def _check_digest(self, folder: str, digest: str) -> None:
+        if self.validate_checkpoint(folder) != digest:
+            raise BatonError(f"{self._resolve(folder)} no longer holds those weights")
 
-    def _terms(self, weights_id: str, weights: Iterable[Tensor]) -> str:
+    def _resolve(self, folder: str) -> Path:
+        """Returns the folder's path. An empty name means the folder that the node started from."""
+        return Path(folder or self._config.folder)
+
+    def _signature(self, weights_id: str, weights: Iterable[Tensor]) -> bytes:
+        """Returns what two ranks must agree on before one copies the other's weights."""
         shapes = [(list(weight.shape), weight.dtype) for weight in weights]
-        return f"{weights_id} {self._model.group.shard.rank} {shapes}"
-
-
-class _Inflow:
-    """An update from a trainer's memory, and how far each weight has got."""
-
-    def __init__(
-        self,
-        end: WeightTransport,
-        tensors: Collection[TensorSpec],
-        targets: dict[str, WeightLoader],
-    ) -> None:
-        self.end = end
-        self.tensors = tensors
-        self.targets = targets
-        self.written_rows = dict.fromkeys(targets, 0)
-        self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
-
-    @property
-    def is_complete(self) -> bool:
-        return all(self.written_rows[name] == each.shape[0] for name, each in self.targets.items())
-
-    def rows_of(self, part: TensorSlice) -> Tensor | None:
-        """A view of the slice in the bucket, or None if the model can do without that tensor."""
-        if part.name not in self._dtypes:
-            raise BatonError(f"{part.name} was not announced")
-        if (name := loader.strip_model_prefix(part.name)) not in self.targets:
-            return None
-        (rows, *row_shape), written = self.targets[name].shape, self.written_rows[name]
-        if part.first_row != written or part.first_row + part.rows > rows:
-            raise BatonError(f"{part.name} needs its rows in order, from {written:,} on")
-        dtype: torch.dtype = getattr(torch, self._dtypes[part.name])
-        size_bytes = part.rows * prod(row_shape) * dtype.itemsize
-        if part.offset % dtype.itemsize or part.offset + size_bytes > len(self.end.bucket):
-            raise BatonError(f"the rows of {part.name} are misaligned, or outside the bucket")
-        return self.end.bucket[part.offset :][:size_bytes].view(dtype).view(part.rows, *row_shape)
-
-    def write(self, name: str, rows: Tensor) -> None:
-        """Writes the next rows of a weight."""
-        self.targets[name].fill(rows, self.written_rows[name])
-        self.written_rows[name] += len(rows)
+        return f"{weights_id} {self._model.group.shard.rank} {shapes}".encode()

@@ -34,13 +34,13 @@ def test_a_trainers_tied_head_and_stacked_experts_land_as_from_a_file(
 
     def call(path, body):
         if path.endswith("begin"):
-            store.plug(
+            store.begin_update(
                 [TensorSpec(**each) for each in body["tensors"]],
                 WeightTransportSpec(**body["conduit"]),
             )
         elif path.endswith("bucket"):
             slices = [TensorSlice(**each) for each in body["slices"]]
-            store.pour(UpdateBucket(0, WeightsInfo("new"), slices, body["size_bytes"]))
+            store.write_bucket(UpdateBucket(0, WeightsInfo("new"), slices, body["size_bytes"]))
         return {"id": "new", "world_size": 2}
 
     send_weights(
@@ -66,6 +66,6 @@ def test_fp8_weights_come_back_after_a_sleep_from_a_folder_or_a_peer(tmp_path):
         reader.validate_checkpoint(str(write_fp8_checkpoint(source, "blocks")[0]))
     weights = WeightsInfo("new", folder="", digest=reader.validate_checkpoint(""))
     reader.load(weights, None)
-    borrower.load(weights, reader.lend("new"))
+    borrower.load(weights, reader.serve_to_peer("new"))
     for model in models[1:]:
         torch.testing.assert_close(model.state_dict(), models[0].state_dict(), rtol=0, atol=0)

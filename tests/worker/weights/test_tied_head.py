@@ -73,20 +73,20 @@ class Node:
     def update_from_peer(self, folder):
         peer = Node(folder)
         peer.store.id = folder.name
-        self.store.load(WeightsInfo(folder.name), peer.store.lend(folder.name))
+        self.store.load(WeightsInfo(folder.name), peer.store.serve_to_peer(folder.name))
 
     def update_from_trainer(self, folder, order=list):
         def call(path, body):
             if path.endswith("begin"):
                 specs = [TensorSpec(**each) for each in body["tensors"]]
-                self.store.plug(specs, WeightTransportSpec(**body["conduit"]))
+                self.store.begin_update(specs, WeightTransportSpec(**body["conduit"]))
             elif path.endswith("bucket"):
                 slices = [TensorSlice(**each) for each in body["slices"]]
-                self.store.pour(
+                self.store.write_bucket(
                     UpdateBucket(0, WeightsInfo(folder.name), slices, body["size_bytes"])
                 )
             else:
-                self.store.unplug()
+                self.store.end_update()
             return {"id": "update", "world_size": 2}
 
         weights = order(load_file(folder / "model.safetensors").items())

@@ -51,7 +51,7 @@ def test_a_trainers_copy_of_the_same_model_is_taken(tmp_path, variant):
     config = AutoConfig.from_pretrained(served, use_cache=False, pad_token_id=1)
     config.architectures = [f"FSDP{config.architectures[0]}"]
     config.save_pretrained(trained)
-    assert store_of(served).inspect(str(trained)) == weights_digest(trained)
+    assert store_of(served).validate_checkpoint(str(trained)) == weights_digest(trained)
 
 
 @pytest.fixture
