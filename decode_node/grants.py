@@ -10,7 +10,7 @@ from baton.core.node import NodeInfo
 from baton.core.request import Request
 from baton.core.settings import TransferProtocol
 from baton.engine.scheduler import Reservation
-from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
 from baton.node.events import (
     Action,
     AllowWrites,
@@ -43,10 +43,9 @@ class Grants:
     that cuts it off.
     """
 
-    def __init__(self, info: NodeInfo, pool: BlockPool, handle: PoolHandles) -> None:
+    def __init__(self, info: NodeInfo, kv_cache: KVCacheManager, handle: PoolHandles) -> None:
         self.info = info
-        self._layout = info.fingerprint.layout
-        self._pool = pool
+        self._kv_cache = kv_cache
         self._handle: PoolHandles | None = handle  # None while the node sleeps
         self._numbers = count(1)
         self._writers: dict[str, _Writer] = {}
@@ -83,8 +82,7 @@ class Grants:
     ) -> Iterator[Action]:
         """Grants the reserved blocks that the known tokens need and the cache did not supply."""
         assert self._handle
-        first, end = reservation.filled, self._layout.blocks_for(len(request.token_ids))
-        blocks = reservation.blocks[first:end]
+        first, blocks = reservation.num_cached_blocks, reservation.blocks_to_fill
         writer = self._writers[incarnation]
         yield from self._connect(writer)
         can_cut_off = all(share.can_cut_off(writer.transports) for share in self._handle)
@@ -102,7 +100,7 @@ class Grants:
         if writer and grant in writer.granted:
             if blocks := writer.granted.pop(grant):
                 writer.revoked[grant] = blocks
-                self._pool.quarantine(blocks)
+                self._kv_cache.quarantine(blocks)
             yield Send(incarnation, Revoke(grant))
 
     def settle(self, grant: GrantId, incarnation: str) -> bool:
@@ -111,7 +109,7 @@ class Grants:
         if writer is None:
             return False
         writer.silent_s = 0.0
-        self._pool.end_quarantine(writer.revoked.pop(grant, ()))
+        self._kv_cache.end_quarantine(writer.revoked.pop(grant, ()))
         return writer.granted.pop(grant, None) is not None
 
     def connected(self, incarnation: str, transport: str) -> None:
@@ -125,7 +123,7 @@ class Grants:
     def exited(self, incarnation: str) -> None:
         if writer := self._writers.pop(incarnation, None):
             for blocks in writer.revoked.values():
-                self._pool.end_quarantine(blocks)
+                self._kv_cache.end_quarantine(blocks)
 
     def remind(self, elapsed_s: float) -> Iterator[Action]:
         """Repeats every unanswered revoke, on a new stream if the old one closed."""

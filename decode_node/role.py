@@ -22,7 +22,7 @@ from baton.core.messages import (
     Submit,
     TransportSelected,
 )
-from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.node import NodeInfo
 from baton.core.request import Token
 from baton.engine.outcomes import (
     FirstTokens,
@@ -76,10 +76,9 @@ class _Attempt:
 
 class DecodeRole(Role):
     def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> None:
-        self._layout = info.fingerprint.layout
         self._limits = info.limits
         self._scheduler = scheduler
-        self._grants = Grants(info, scheduler.pool, pool)
+        self._grants = Grants(info, scheduler.kv_cache, pool)
         self._now_s = 0.0
         self._attempts: dict[tuple[str, int], _Attempt] = {}
         self._by_sequence: dict[Sequence, _Attempt] = {}
@@ -142,8 +141,8 @@ class DecodeRole(Role):
         ):
             yield Send(router, Ended(submit.attempt, error=objection))
             return
-        sequence, blocks = Sequence(request), blocks_to_reserve(request, self._layout)
-        reservation = self._scheduler.reserve(sequence, blocks, len(request.choices), bool(prefill))
+        sequence = Sequence(request)
+        reservation = self._scheduler.reserve(sequence, remote_prefill=bool(prefill))
         if reservation is None:
             yield Send(router, Refused(submit.attempt))
             return
@@ -166,9 +165,7 @@ class DecodeRole(Role):
         if is_known != [True] * len(sequence.request.choices):
             yield from self._end(attempt, "the commit lacks a token of the vocabulary for a choice")
             return
-        self._scheduler.add(
-            sequence, attempt.hand_off.reservation, computed=sequence.num_known_tokens
-        )
+        self._scheduler.add(sequence, attempt.hand_off.reservation, sequence.num_known_tokens)
         attempt.hand_off = None
         del self._by_grant[commit.id]
         yield ForbidWrites(commit.id.number)

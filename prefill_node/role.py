@@ -65,10 +65,6 @@ class _Job:
     stopped: str | None = None  # why it will end without a commit
     cause: FailureCause | None = None
 
-    @property
-    def end_block(self) -> int:
-        return self.grant.first_block + len(self.grant.blocks)
-
 
 class PrefillRole(Role):
     def __init__(self, info: NodeInfo, scheduler: Scheduler) -> None:
@@ -151,7 +147,7 @@ class PrefillRole(Role):
     def admit(self) -> None:
         while self._queued:
             job = next(iter(self._queued.values()))
-            reservation = self._scheduler.reserve(job.sequence, job.end_block)
+            reservation = self._scheduler.reserve(job.sequence)
             if reservation is None:
                 return
             self._scheduler.add(job.sequence, reservation)
@@ -159,10 +155,11 @@ class PrefillRole(Role):
             self._dequeue(job)
 
     def transfers(self) -> list[KVTransfer]:
-        by_peer: defaultdict[str, list[_Job]] = defaultdict(list)
+        by_peer: defaultdict[str, dict[_Job, list[int]]] = defaultdict(dict)
+        kv_cache = self._scheduler.kv_cache
         for job in self._computing.values():
-            if self._filled_blocks(job) > job.shipped_blocks:
-                by_peer[job.peer].append(job)
+            if blocks := kv_cache.hold_filled_blocks(job.sequence, job.shipped_blocks):
+                by_peer[job.peer][job] = blocks
         return [self._ship(peer, jobs) for peer, jobs in by_peer.items()]
 
     def _advance(self, job: _Job, outcome: SequenceOutcome) -> Iterator[Action]:
@@ -220,42 +217,31 @@ class PrefillRole(Role):
             return "the offered pool does not have the fingerprint's layout"
         if objection := self._info.limits.validate(grant.request):
             return objection
-        if not 0 < len(grant.blocks) == self._layout.blocks_for(tokens) - grant.first_block:
+        size = self._scheduler.kv_cache.size_from(grant.first_block, grant.request)
+        if not 0 < len(grant.blocks) == size.blocks:
             return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
         if max(grant.blocks) >= (blocks := pool[0].spec.probe_block):
             return f"block {max(grant.blocks):,} is outside a pool of {blocks:,}"
         return None
 
-    def _filled_blocks(self, job: _Job) -> int:
-        """Blocks that launched steps will leave final. A chunk's part-filled one has to wait."""
-        if job.sequence.num_computed_tokens == len(job.grant.request.token_ids):
-            return job.end_block
-        return job.sequence.num_computed_tokens // self._layout.block_size
-
-    def _ship(self, peer: str, jobs: list[_Job]) -> KVTransfer:
+    def _ship(self, peer: str, jobs: dict[_Job, list[int]]) -> KVTransfer:
         sources: list[int] = []
         targets: list[int] = []
         grants: list[int] = []
-        for job in jobs:
-            first, end, skipped = (
-                job.shipped_blocks,
-                self._filled_blocks(job),
-                job.grant.first_block,
-            )
-            sources += job.sequence.blocks[first:end]
-            targets += job.grant.blocks[first - skipped : end - skipped]
-            grants += [job.grant.id.number] * (end - first)
-            job.shipped_blocks = end
+        for job, blocks in jobs.items():
+            sources += blocks
+            targets += job.grant.blocks[job.shipped_blocks - job.grant.first_block :][: len(blocks)]
+            grants += [job.grant.id.number] * len(blocks)
+            job.shipped_blocks += len(blocks)
             job.transfers_under_way += 1
-        self._scheduler.pool.hold(sources)  # past the end of their sequences, if need be
         number = next(self._transfer_numbers)
         transfer = KVTransfer(number, peer, tuple(sources), tuple(targets), tuple(grants))
-        self._under_way[transfer.number] = transfer, jobs
+        self._under_way[transfer.number] = transfer, list(jobs)
         return transfer
 
     def _shipped(self, shipped: TransferDone) -> Iterator[Action]:
         transfer, jobs = self._under_way.pop(shipped.number)
-        self._scheduler.pool.release(transfer.sources)
+        self._scheduler.kv_cache.release_blocks(transfer.sources)
         for job in jobs:
             job.transfers_under_way -= 1
             job.last_shipped = shipped
@@ -281,7 +267,7 @@ class PrefillRole(Role):
             answer = GrantDrained(grant.id, job.stopped, job.cause)
         elif job.first_tokens and (last := job.last_shipped):
             size_bytes = len(grant.blocks) * job.block_bytes
-            tokens = len(grant.request.token_ids) - grant.first_block * self._layout.block_size
+            tokens = self._scheduler.kv_cache.size_from(grant.first_block, grant.request).tokens
             report = TransferReport(last.transport, tokens, size_bytes, last.layers)
             answer = Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)
         else:

@@ -1,1 +1,1 @@
-"""The engine: a scheduler that holds no tensors, and a runner that holds no policy."""
+"""Decides what each step computes: the scheduler, sequences and steps. No roles or tensors."""

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from baton.core.engine_stats import EngineStats
+from baton.core.kv import Fingerprint
 from baton.core.node import FreeCapacity, Limits
 from baton.core.request import Token
-from baton.core.units import ceil_div
-from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.chunk_policy import ChunkPolicy, ScheduledSpans
+from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.outcomes import (
     FirstTokens,
     PromptOutputReady,
@@ -18,8 +19,8 @@ from baton.engine.outcomes import (
 )
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.speculator import Speculator
-from baton.engine.step import SHORT_SPAN, EncoderInput, NewSequence, Span, Step, StepResult
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.engine.step import SHORT_SPAN, NewSequence, Span, Step, StepResult, StepTiming
+from baton.kv_cache.manager import Allocation, KVCacheManager
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -32,358 +33,332 @@ _NON_FINITE = (
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
-    """Rows and blocks, set aside. It ends in `add` or `cancel`."""
+    """Rows and blocks that are set aside for a sequence, until `add` or `cancel`.
+
+    It includes the rows so that a sequence never waits for one while it holds blocks.
+    """
 
     rows: tuple[int, ...]
-    blocks: tuple[int, ...]
-    filled: int = 0  # how many of the blocks the prefix cache supplied
+    allocation: Allocation
+
+    @property
+    def num_cached_blocks(self) -> int:
+        return self.allocation.num_cached_blocks
+
+    @property
+    def blocks_to_fill(self) -> tuple[int, ...]:
+        """The blocks that the sequence's tokens need and the prefix cache did not supply."""
+        blocks, first, end = self.allocation
+        return blocks[first:end]
 
 
 class Scheduler:
+    """Builds steps from the running sequences, and applies their results.
+
+    A role calls `reserve`, `add` or `cancel`, `fork` and `release`. The node calls `schedule` and
+    `finish`. There is no queue of new requests: a sequence is added only with its blocks.
+    """
+
     def __init__(
         self,
-        cache: PrefixCache,
+        kv_cache: KVCacheManager,
         limits: Limits,
         speculator: Speculator | None = None,
-        sizer: ChunkSizer | None = None,
+        chunk_policy: ChunkPolicy | None = None,
+        encoder_cache: EncoderCacheManager | None = None,
     ) -> None:
-        self.cache = cache
-        self.sizer = sizer
-        self._speculator = speculator
-        self._most_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self._awaits_drafts = False  # until then, no one knows where their sequences stand
-        self.pool = cache.pool
-        self._block_size = cache.fingerprint.layout.block_size
+        self.kv_cache = kv_cache
+        self.encoder_cache = encoder_cache or EncoderCacheManager()
+        self._speculator = speculator or Speculator()
+        self._chunk_policy = chunk_policy or ChunkPolicy()
         self._token_budget = limits.max_num_batched_tokens
+        self._max_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.preempted: deque[Sequence] = deque()  # oldest first
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
-        self._joins: dict[int, NewSequence] = {}
-        self._copies: list[tuple[int, int]] = []
-        self._inlays: list[EncoderInput] = []
+        self._new_sequences: dict[int, NewSequence] = {}  # for the next step, by row
         self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
-        self.running: dict[Sequence, None] = {}  # oldest first
-        self.preempted: deque[Sequence] = deque()
-        self.computed_tokens = 0
-        self.preemptions = 0
-        self.started_sequences = 0
-        self.non_finite_sequences = 0
-        self.drafted_tokens = self.accepted_tokens = 0
+        self._computed_tokens = self._preemptions = 0
+        self._started_sequences = self._non_finite_sequences = 0
+
+    # For the roles.
+
+    def reserve(self, sequence: Sequence, remote_prefill: bool = False) -> Reservation | None:
+        """Takes all the rows and blocks that a new sequence needs to start, or nothing.
+
+        With `remote_prefill`, a peer will fill the blocks that the prefix cache lacks.
+        """
+        num_rows = sequence.num_forks or 1
+        if self._free_capacity().sequences < num_rows:
+            return None
+        if (allocation := self.kv_cache.reserve(sequence, remote_prefill)) is None:
+            return None
+        return Reservation(tuple(self._free_rows.pop() for _ in range(num_rows)), allocation)
+
+    def cancel(self, reservation: Reservation) -> None:
+        self._free_rows += reservation.rows
+        self.kv_cache.release_blocks(reservation.allocation.blocks)
+
+    def add(
+        self, sequence: Sequence, reservation: Reservation, num_computed_tokens: int = 0
+    ) -> None:
+        """Starts a sequence. A peer may have filled its blocks, up to `num_computed_tokens`."""
+        num_cached_tokens = self.kv_cache.assign(sequence, reservation.allocation)
+        self._start(sequence, reservation.rows, max(num_computed_tokens, num_cached_tokens))
+
+    def fork(self, prompt: Sequence) -> list[Sequence]:
+        """Replaces a computed prompt with one running sequence for each of its choices."""
+        request = prompt.request
+        choices = [Sequence(replace(request, choices=(choice,))) for choice in request.choices]
+        self.kv_cache.fork(prompt, choices)
+        self.release(prompt)
+        for sequence in choices:
+            self._start(sequence, (self._free_rows.pop(),), prompt.num_computed_tokens)
+        return choices
+
+    def release(self, sequence: Sequence) -> None:
+        """Ends an added sequence, whatever the cause. Its blocks outlive its steps in flight."""
+        if sequence.released:
+            return
+        sequence.released = True
+        if sequence in self.running:
+            del self.running[sequence]
+            self.kv_cache.cache_full_blocks(sequence)
+        else:
+            self.preempted.remove(sequence)
+        self.encoder_cache.drop_tiles(sequence)
+        self._free_rows += reversed(sequence.rows)  # at once, since steps run in order
+        if not sequence.num_spans_in_flight:
+            self.kv_cache.free(sequence)
+
+    # For the node.
+
+    def schedule(self) -> Step | None:
+        """Returns the next step, or None if nothing can run until something in flight is done."""
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._speculator.has_unverified_drafts:
+            return None
+        if not self._grow_or_preempt():
+            return None
+        self._resume_preempted()
+
+        # Sequences that lack a single token go first, so a long prompt never stalls a decode.
+        ready = [(each, wanted) for each in self.running if (wanted := each.num_tokens_to_compute)]
+        ready.sort(key=lambda pair: pair[1] > 1)
+        budget = self._token_budget
+        draft_budget = self._speculator.budget(sum(n for _, n in ready), self._max_spans)
+        scheduled: ScheduledSpans = []
+        for sequence, wanted in ready:
+            if not budget:
+                break
+            size = 1
+            if wanted > 1:
+                wanted = self._skip_cached_tokens(sequence)
+                start, max_size = sequence.num_computed_tokens, min(wanted, budget)
+                size = self._chunk_policy.chunk_size(start, max_size, scheduled, self.running)
+                if not size:
+                    break
+            drafts: ScheduledSpans = []
+            if draft_budget > 0 and wanted == 1:
+                drafts = self._speculator.draft(sequence, draft_budget, self.kv_cache)
+            scheduled += (sequence, self._advance(sequence, size, size == wanted)), *drafts
+            budget -= size + len(drafts)
+            draft_budget -= len(drafts)
+
+        self._computed_tokens += self._token_budget - budget
+        return self._build_step(scheduled) if scheduled else None
+
+    def finish(self, step: Step, result: StepResult, timing: StepTiming) -> list[SequenceOutcome]:
+        """Applies the result of the oldest step in flight, and releases the sequences it ends."""
+        oldest, sequences = self._in_flight.popleft()
+        assert step is oldest, "steps finish in the order they were scheduled"
+        self._chunk_policy.observe(step, timing)
+        self.kv_cache.finish_copies(step.copies)
+
+        outcomes = list(self._apply_failures_and_outputs(step, result, sequences))
+        for index, (sequence, span) in enumerate(zip(sequences, step.spans, strict=True)):
+            if (
+                (tokens := result.tokens[index])
+                and not sequence.released
+                and (not span.is_draft or self._speculator.verify(sequence, span, result, index))
+            ):
+                if index in result.non_finite:  # a draft, which matters only once it is accepted
+                    outcomes += self._fail_non_finite(sequence)
+                else:
+                    outcomes += self._append_tokens(sequence, tokens)
+            sequence.num_spans_in_flight -= 1
+            if sequence.released and not sequence.num_spans_in_flight:
+                self.kv_cache.free(sequence)
+        self._speculator.observe(step)
+        return outcomes
+
+    def take_unprepared(self) -> list[Sequence]:
+        """Returns the new and resumed sequences that wait for a grammar or for their media."""
+        unprepared, self._unprepared = self._unprepared, []
+        return [sequence for sequence in unprepared if not sequence.released]
+
+    def mark_prepared(self, sequence: Sequence) -> None:
+        """Lets a sequence run, unless it has been preempted meanwhile and needs its media again."""
+        sequence.is_prepared = not self.encoder_cache.lacks_tiles(sequence)
+
+    def reset_caches(self, fingerprint: Fingerprint | None = None) -> None:
+        """Forgets all cached KV and encodings. After a weight update, pass the new fingerprint."""
+        self.kv_cache.reset(fingerprint)
+        self.encoder_cache.reset()
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
     @property
-    def backlog_tokens(self) -> int:
-        return sum(
-            missing
-            for s in self.running
-            if (missing := s.num_known_tokens - s.num_computed_tokens) > 1
+    def is_idle(self) -> bool:
+        return not (self.running or self.preempted or self._in_flight)
+
+    def stats(self) -> EngineStats:
+        backlogs = (each.num_known_tokens - each.num_computed_tokens for each in self.running)
+        stats = EngineStats(
+            running=len(self.running),
+            waiting=len(self.preempted),
+            free_capacity=self._free_capacity(),
+            backlog_tokens=sum(tokens for tokens in backlogs if tokens > 1),
+            computed_tokens=self._computed_tokens,
+            preemptions=self._preemptions,
+            started_sequences=self._started_sequences,
+            non_finite_sequences=self._non_finite_sequences,
         )
+        for part in (self.kv_cache, self._speculator, self._chunk_policy):
+            part.add_stats(stats)
+        return stats
 
-    @property
-    def room(self) -> FreeCapacity:
-        # Newcomers must not take the blocks that a preempted sequence is waiting for.
-        return (
-            FreeCapacity(0, 0)
-            if self.preempted
-            else FreeCapacity(len(self._free_rows), self.pool.available)
-        )
+    # Admission and preemption.
 
-    def reserve(
-        self, sequence: Sequence, num_blocks: int, num_rows: int = 1, for_a_peer: bool = False
-    ) -> Reservation | None:
-        """Takes all the rows and blocks, or nothing. The cache supplies the blocks that it has."""
-        found = self.room.sequences >= num_rows and self.cache.take(
-            sequence, num_blocks, for_a_peer
-        )
-        if not found:
-            return None
-        rows = tuple(self._free_rows.pop() for _ in range(num_rows))
-        return Reservation(rows, tuple(found.blocks), found.filled)
+    def _free_capacity(self) -> FreeCapacity:
+        if self.preempted:  # new sequences must not take the blocks that these are waiting for
+            return FreeCapacity(0, 0)
+        return FreeCapacity(len(self._free_rows), self.kv_cache.pool.available)
 
-    def cancel(self, reservation: Reservation) -> None:
-        self._free_rows += reservation.rows
-        self.pool.release(reservation.blocks)
+    def _start(self, sequence: Sequence, rows: tuple[int, ...], num_computed_tokens: int) -> None:
+        sequence.rows = rows
+        self._new_sequences[rows[0]] = NewSequence(rows[0], sequence.request)
+        self._started_sequences += 1
+        self._set_running(sequence, num_computed_tokens)
+        self.kv_cache.cache_full_blocks(sequence)
 
-    def add(self, sequence: Sequence, reservation: Reservation, computed: int = 0) -> None:
-        """Starts a sequence. A peer may have filled its blocks, up to `computed` tokens."""
-        sequence.row, *sequence.spare_rows = reservation.rows
-        sequence.take(reservation.blocks)
-        sequence.take_up(max(computed, reservation.filled * self._block_size))
-        sequence.blocks_named = max(sequence.blocks_named, reservation.filled)
-        self.cache.publish(sequence)
-        self._joins[sequence.row] = NewSequence(sequence.row, sequence.request)
-        self.started_sequences += 1
-        self._run(sequence)
-
-    def fork(self, prompt: Sequence) -> list[Sequence]:
-        """Replaces a computed prompt with its choices, which share its full blocks."""
-        full, rest = divmod(prompt.num_computed_tokens, self._block_size)
-        choices = [prompt.branch(choice) for choice in prompt.request.choices]
-        shared, last = prompt.blocks[:full], prompt.blocks[-1] if rest else None
-        self.pool.hold(prompt.blocks * len(choices))
-        spares, prompt.spare_blocks = prompt.spare_blocks, []
-        self.release(prompt)
-        rows = [self._free_rows.pop() for _ in choices]
-        for sequence, row, block in zip(choices, rows, spares, strict=True):
-            sequence.hashes, sequence.blocks_named = copy(prompt.hashes), prompt.blocks_named
-            self.add(sequence, Reservation((row,), (*shared, block)), prompt.num_computed_tokens)
-            sequence.borrowed = last
-        return choices
-
-    def take_unprepared(self) -> list[Sequence]:
-        """The new and resumed sequences that get no step until their `is_prepared` is set."""
-        unprepared, self._unprepared = self._unprepared, []
-        return [sequence for sequence in unprepared if not sequence.released]
-
-    def release(self, sequence: Sequence) -> None:
-        """The one way out for an added sequence. Its blocks outlive the steps that use them."""
-        if sequence.released:
-            return
-        sequence.released = True
-        if sequence in self.running:
-            del self.running[sequence]
-            self.cache.publish(sequence)
-        else:
-            self.preempted.remove(sequence)
-        # Steps run in order, so a row is free at once.
-        self._free_rows += [*sequence.spare_rows, sequence.row]
-        if not sequence.steps_in_flight:
-            self._drop_blocks(sequence)
-
-    def schedule(self) -> Step | None:
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._awaits_drafts or not self._grow():
-            return None
-        self._resume()
-
-        # Sequences that lack a single token go first: a long prompt never stalls a stream.
-        wanting = [(sequence, wanted) for sequence in self.running if (wanted := sequence.wanted)]
-        wanting.sort(key=lambda pair: pair[1] > 1)
-        budget = self._token_budget
-        shares: list[tuple[Sequence, Span]] = []
-        draft_room = self._draft_room(sum(wanted for _, wanted in wanting))
-        for sequence, wanted in wanting:
-            if not budget:
-                break
-            size = 1
-            if wanted > 1:
-                if wanted > self._block_size:
-                    self.cache.catch_up(sequence)
-                    wanted = sequence.wanted
-                if not (size := self._chunk(sequence, min(wanted, budget), shares)):
-                    break
-            budget -= size
-            drafts = self._draft(sequence, draft_room) if draft_room > 0 and wanted == 1 else ()
-            shares.append((sequence, self._advance(sequence, size, samples=size == wanted)))
-            for draft in drafts:
-                shares.append((sequence, draft))
-                sequence.steps_in_flight += 1
-                budget, draft_room, self._awaits_drafts = budget - 1, draft_room - 1, True
-        if not shares:
-            return None
-
-        shares.sort(key=lambda share: share[1].size > SHORT_SPAN)
-        sequences, spans = zip(*shares, strict=True)
-        joins, copies = tuple(self._joins.values()), tuple(self._copies)
-        step = Step(joins, spans, copies, self.cache.swaps.step_must_wait(), tuple(self._inlays))
-        self._inlays.clear()
-        self._copies.clear()
-        self._joins.clear()
-        self._in_flight.append((step, sequences))
-        self.computed_tokens += self._token_budget - budget
-        return step
-
-    def finish(self, step: Step, result: StepResult) -> list[SequenceOutcome]:
-        """Applies the result of the oldest step in flight, and releases the sequences it ends."""
-        oldest, sequences = self._in_flight.popleft()
-        assert step is oldest, "steps finish in the order they were scheduled"
-        self.pool.release([source for source, _ in step.copies])
-        non_finite = result.non_finite
-        # In order of position, so that whoever wrote a block comes before those that read it.
-        outcomes: list[SequenceOutcome] = [
-            failed
-            for index in sorted(non_finite, key=lambda index: step.spans[index].start)
-            if not step.spans[index].is_draft
-            for failed in self._fail_non_finite(sequences[index])
-        ]
-        outcomes += [
-            PromptOutputReady(sequences[index], reading)
-            for index, reading in result.readings.items()
-            if not sequences[index].released
-        ]
-        for index, reason in result.failures.items():
-            if not sequences[index].released:
-                outcomes.append(SequenceFailed(sequences[index], reason))
-                self.release(sequences[index])
-        for index in result.deferred:
-            self._defer(sequences[index], step.spans[index])
-        drafted, accepted = self.drafted_tokens, self.accepted_tokens
-        for index, (sequence, span) in enumerate(zip(sequences, step.spans, strict=True)):
-            if (
-                (tokens := result.tokens[index])
-                and not sequence.released
-                and (not span.is_draft or self._accept(sequence, span, result.guesses.get(index)))
-            ):
-                if index in non_finite:  # a draft, which matters only now that it is accepted
-                    outcomes += self._fail_non_finite(sequence)
-                else:
-                    outcomes += self._take(sequence, tokens)
-            self.drafted_tokens += span.is_draft
-            sequence.steps_in_flight -= 1
-            if sequence.released and not sequence.steps_in_flight:
-                self._drop_blocks(sequence)
-        if self._speculator and (drafts := self.drafted_tokens - drafted):
-            streams = len(step.spans) - drafts
-            self._speculator.learn(streams, drafts, self.accepted_tokens - accepted)
-            self._awaits_drafts = False
-        return outcomes
-
-    def _chunk(self, prompt: Sequence, most: int, shares: list[tuple[Sequence, Span]]) -> int:
-        """The sizer has its say if a stream waits for this step, or a fork in flight will."""
-        if self.sizer and (
-            (shares and shares[0][1].size == 1)
-            or any(s.num_forks and s.unseen for s in self.running)
-        ):
-            return self.sizer.cut([span for _, span in shares], prompt.num_computed_tokens, most)
-        return most
-
-    def _draft_room(self, step_tokens: int) -> int:
-        if not (self._speculator and step_tokens):
-            return 0
-        return min(self._speculator.room(step_tokens), self._most_spans - step_tokens)
-
-    def _draft(self, sequence: Sequence, room: int) -> list[Span]:
-        """Drafts take only blocks that are to be had without a preemption."""
-        assert self._speculator
-        drafts = self._speculator.draft(sequence, room)
-        missing = ceil_div(sequence.num_known_tokens + len(drafts), self._block_size) - len(
-            sequence.blocks
-        )
-        if missing > self.pool.available:
-            return []
-        sequence.blocks += self.cache.allocate(missing) if missing > 0 else []
-        return drafts
-
-    def _accept(self, sequence: Sequence, draft: Span, guess: int | None) -> bool:
-        """If the draft is what was sampled, the step has computed it and sampled what follows.
-
-        Noise depends only on the position, so that is what a step of its own would have sampled.
-        """
-        drafted = guess if draft.awaits_guess else draft.token_ids[0]
-        if sequence.num_computed_tokens != draft.start or sequence.token_ids[-1] != drafted:
-            return False
-        sequence.num_computed_tokens += 1
-        sequence.unseen += 1
-        self.accepted_tokens += 1
-        return True
-
-    def _take(self, sequence: Sequence, tokens: tuple[Token, ...]) -> Iterator[SequenceOutcome]:
-        if sequence.prefill_only:
-            yield FirstTokens(sequence, tokens)
-            return
-        sequence.unseen -= 1
-        for token in tokens:
-            yield (sample := SampledToken.append(sequence, token))
-            if sample.finish_reason:
-                self.release(sequence)
-                return
-
-    def _defer(self, sequence: Sequence, span: Span) -> None:
-        """Has a later step compute the last token again, and draw the next.
-
-        That writes the same KV to the same place. A span that was launched behind this one took
-        the discarded token as its input, and needs nothing undone.
-        """
-        if not sequence.released and span.start + span.size == len(sequence.token_ids):
-            sequence.unseen = 0
-            sequence.take_up(len(sequence.token_ids) - 1)
-
-    def _fail_non_finite(self, sequence: Sequence) -> list[SequenceFailed]:
-        """Ends a sequence that computed NaN or infinity, and takes its blocks out of the cache.
-
-        Blocks are named before their step is done, and within a step a NaN spreads to earlier
-        tokens too, as 0 * NaN. So a sequence that shares a block with one that has failed may be
-        sound, and is worth another attempt.
-        """
-        is_first = self.pool.discarded.isdisjoint(sequence.blocks)
-        self.cache.discard(sequence)
-        if sequence.released:
-            return []
-        self.release(sequence)
-        self.non_finite_sequences += 1
-        return [SequenceFailed(sequence, _NON_FINITE, is_permanent=is_first, is_non_finite=True)]
-
-    def _run(self, sequence: Sequence) -> None:
+    def _set_running(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        sequence.resume_at(num_computed_tokens)
         self.running[sequence] = None
-        if not sequence.is_prepared or sequence.lacks_tiles:
+        if not sequence.is_prepared or self.encoder_cache.lacks_tiles(sequence):
             sequence.is_prepared = False
             self._unprepared.append(sequence)
 
-    def _missing_blocks(self, sequence: Sequence) -> int:
-        return ceil_div(sequence.num_known_tokens, self._block_size) - len(sequence.blocks)
+    def _grow_or_preempt(self) -> bool:
+        """Gives running sequences blocks for their known tokens, preempting the youngest for them.
 
-    def _grow(self) -> bool:
-        """Gives running sequences blocks for all they know, at the cost of the youngest.
-
-        False means that the steps and swaps in flight must finish first: they may free enough
-        blocks, and until then no victim's blocks could be reused.
+        Returns False if the steps and swaps in flight must finish first. They may free enough
+        blocks, and until they are done no preempted sequence's blocks could be reused.
         """
-        for sequence in [s for s in self.running if self._missing_blocks(s) > 0 and s.wanted]:
-            while sequence in self.running and self._missing_blocks(sequence) > self.pool.available:
-                if self._in_flight or self.cache.swaps.is_busy:
+        kv_cache, running = self.kv_cache, self.running
+        growing = [each for each in running if not kv_cache.can_hold(each, each.num_known_tokens)]
+        for sequence in [each for each in growing if each.num_tokens_to_compute]:
+            while sequence in running and not kv_cache.extend(sequence, sequence.num_known_tokens):
+                if self._in_flight or kv_cache.is_swapping:
                     return False
-                self._preempt(next(reversed(self.running)))
-            if sequence in self.running:
-                sequence.blocks += self.cache.allocate(self._missing_blocks(sequence))
+                self._preempt(next(reversed(running)))
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.cache.publish(sequence, is_preempted=True)
-        self._drop_blocks(sequence)
+        self.kv_cache.preempt(sequence)
         sequence.num_computed_tokens = 0
         sequence.preemptions += 1
-        self.preemptions += 1
+        self._preemptions += 1
         self.preempted.appendleft(sequence)
 
-    def _resume(self) -> None:
+    def _resume_preempted(self) -> None:
         while self.preempted:
-            sequence = self.preempted[0]
-            needed = self._missing_blocks(sequence) + sequence.num_forks
-            if not (found := self.cache.take(sequence, needed)):
+            if (num_cached_tokens := self.kv_cache.resume(self.preempted[0])) is None:
                 return
-            sequence.take(found.blocks)
-            sequence.take_up(found.filled * self._block_size)
-            sequence.tiles = None  # it may now need pictures that it had passed, or never had
-            self._run(self.preempted.popleft())
+            sequence = self.preempted.popleft()
+            self.encoder_cache.drop_tiles(sequence)  # it may now need tiles that it had passed
+            self._set_running(sequence, num_cached_tokens)
 
-    def _drop_blocks(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks + sequence.spare_blocks)
-        if sequence.borrowed is not None:
-            self.pool.release([sequence.borrowed])
-        sequence.blocks, sequence.spare_blocks, sequence.borrowed = [], [], None
-        sequence.blocks_told = sequence.blocks_named = 0
+    # Building a step.
+
+    def _skip_cached_tokens(self, sequence: Sequence) -> int:
+        """Skips what other sequences have computed meanwhile. Returns the tokens that are left."""
+        if num_tokens := self.kv_cache.share_cached_blocks(sequence):
+            sequence.resume_at(sequence.num_computed_tokens + num_tokens)
+        return sequence.num_tokens_to_compute
 
     def _advance(self, sequence: Sequence, size: int, samples: bool) -> Span:
-        start, told, continues = (
-            sequence.num_computed_tokens,
-            sequence.blocks_told,
-            sequence.continues,
-        )
-        if sequence.borrowed is not None:  # from now on it is the step that holds it
-            self._copies.append((sequence.borrowed, sequence.blocks[start // self._block_size]))
-            sequence.borrowed = None
-        sequence.num_computed_tokens += size
-        sequence.blocks_told = len(sequence.blocks)
-        sequence.unseen += samples
-        sequence.steps_in_flight += 1
-        if start < sequence.prompt_len:
-            sequence.computed_prompt_tokens += min(size, sequence.prompt_len - start)
-            self._inlays += [
-                EncoderInput(sequence.row, t) for t in sequence.pass_tiles(start, start + size)
-            ]
-        self.cache.publish(sequence)
-        token_ids = sequence.token_ids[start : start + size].tolist()
-        blocks = sequence.blocks[told:]
-        return Span(sequence.row, start, size, token_ids, told, blocks, samples, False, continues)
+        """Counts the sequence's next `size` tokens as computed, and returns their span."""
+        start = sequence.num_computed_tokens
+        sequence.num_computed_tokens = end = start + size
+        sequence.num_pending_tokens += samples
+        if start < (prompt_len := sequence.request.prompt_len):
+            sequence.computed_prompt_tokens += min(end, prompt_len) - start
+            self.encoder_cache.schedule_span(sequence, start, end)
+        first_block, blocks = self.kv_cache.schedule_span(sequence, start)
+        row, token_ids = sequence.rows[0], sequence.token_ids[start:end].tolist()
+        continues_row = start > sequence.resumed_at
+        return Span(row, start, size, token_ids, first_block, blocks, samples, False, continues_row)
+
+    def _build_step(self, scheduled: ScheduledSpans) -> Step:
+        scheduled.sort(key=lambda pair: pair[1].size > SHORT_SPAN)
+        sequences, spans = zip(*scheduled, strict=True)
+        for sequence in sequences:
+            sequence.num_spans_in_flight += 1
+        new_sequences = tuple(self._new_sequences.values())
+        self._new_sequences.clear()
+        copies, awaits_swap = self.kv_cache.take_step_work()
+        step = Step(new_sequences, spans, copies, awaits_swap, self.encoder_cache.take_inputs())
+        self._in_flight.append((step, sequences))
+        return step
+
+    # Applying a result.
+
+    def _apply_failures_and_outputs(
+        self, step: Step, result: StepResult, sequences: tuple[Sequence, ...]
+    ) -> Iterator[SequenceOutcome]:
+        """Applies all of a result but its tokens."""
+        # In order of position, so that the writer of a block fails before its readers.
+        for index in sorted(result.non_finite, key=lambda index: step.spans[index].start):
+            if not step.spans[index].is_draft:
+                yield from self._fail_non_finite(sequences[index])
+        for index, output in result.prompt_outputs.items():
+            if not sequences[index].released:
+                yield PromptOutputReady(sequences[index], output)
+        for index, reason in result.failures.items():
+            if not sequences[index].released:
+                self.release(sequences[index])
+                yield SequenceFailed(sequences[index], reason)
+        for index in result.deferred:
+            if not sequences[index].released:
+                sequences[index].resample(step.spans[index].start + step.spans[index].size)
+
+    def _append_tokens(
+        self, sequence: Sequence, tokens: tuple[Token, ...]
+    ) -> Iterator[SequenceOutcome]:
+        if sequence.prefill_only or sequence.num_forks:
+            yield FirstTokens(sequence, tokens)
+            return
+        sequence.num_pending_tokens -= 1
+        for token in tokens:
+            yield (sampled := SampledToken.append(sequence, token))
+            if sampled.finish_reason:
+                self.release(sequence)
+                return
+
+    def _fail_non_finite(self, sequence: Sequence) -> list[SequenceFailed]:
+        """Ends a sequence that computed NaN or infinity, and takes its blocks out of the cache.
+
+        Blocks are cached before their step is done, and within a step a NaN spreads to earlier
+        tokens too, as 0 * NaN. So a sequence that shares a block with a failed one may be sound,
+        and is worth another attempt.
+        """
+        shares_with_failed = self.kv_cache.discard(sequence)
+        if sequence.released:
+            return []
+        self.release(sequence)
+        self._non_finite_sequences += 1
+        return [SequenceFailed(sequence, _NON_FINITE, not shares_with_failed, is_non_finite=True)]

@@ -1,41 +1,32 @@
-"""One choice of one request inside an engine, or the prompt that several choices share."""
+"""The scheduler's record of one sequence."""
 
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import replace
-
-from baton.core.block_hashes import BlockHashes
-from baton.core.request import FinishReason, MediaItem, PoolingType, Request
-from baton.engine.step import Tile
+from baton.core.request import FinishReason, MediaItem, Request
+from baton.kv_cache.block_table import BlockTable
 
 
 class Sequence:
+    """One choice of a request, or the prompt that several choices share until it is forked.
+
+    It has *known* tokens and *computed* tokens. Each step computes some of the difference.
+    """
+
     def __init__(self, request: Request, prefill_only: bool = False) -> None:
-        """With `prefill_only` it draws each choice's first token, and then waits for its role."""
+        """With `prefill_only`, it ends once the first token of each choice has been sampled."""
         self.request = request
         self.token_ids = request.token_ids[:]
-        self.prompt_len = request.prompt_len
-        self.prefill_only = prefill_only or len(request.choices) > 1
-        self.max_len = len(self.token_ids) + 1 if self.prefill_only else request.max_len
-        self.is_prepared = request.params.grammar is None
-        self.tiles: deque[Tile] | None = None  # in order, until steps have passed them
-        # Cached blocks have no hidden states to read.
-        params = request.params
-        self.may_skip = params.prompt_logprobs is None and params.pooling is not PoolingType.MEAN
+        self.prefill_only = prefill_only
+        # How many choices it will be forked into on this node, or 0.
+        self.num_forks = 0 if prefill_only or len(request.choices) == 1 else len(request.choices)
+        stops_early = prefill_only or self.num_forks
+        self.max_len = len(self.token_ids) + 1 if stops_early else request.max_len
 
-        self.row = -1  # its place in the runner's tables
-        self.blocks: list[int] = []
-        # Until a fork: a block for each choice, and a row for each but one.
-        self.spare_blocks: list[int] = []
-        self.spare_rows: list[int] = []
-        self.blocks_told = 0  # how many of `blocks` the runner knows
-        self.blocks_named = 0  # and the prefix cache
-        self.hashes: BlockHashes | None = None
-        self.borrowed: int | None = None  # a block that its first step copies into its last
-        self.num_computed_tokens = 0  # tokens whose KV is written, or will be by a launched step
-        self._taken_up = 0  # where its own steps began
-        self.unseen = 0  # tokens that launched steps will sample
-        self.steps_in_flight = 0
+        self.rows: tuple[int, ...] = ()  # in the runner's input batch: its own, then its forks'
+        self.block_table = BlockTable()
+        self.num_computed_tokens = 0  # whose KV is written, or will be by a step in flight
+        self.num_pending_tokens = 0  # that steps in flight will sample
+        self.num_spans_in_flight = 0
+        self.resumed_at = 0  # the KV before this position came from a peer or a cache
+        self.is_prepared = request.params.grammar is None  # it gets no step until then
         self.released = False
 
         self.computed_prompt_tokens = 0
@@ -43,60 +34,40 @@ class Sequence:
 
     @property
     def num_known_tokens(self) -> int:
-        return len(self.token_ids) + self.unseen
+        return len(self.token_ids) + self.num_pending_tokens
 
     @property
-    def wanted(self) -> int:
-        """Tokens to compute before the next can be sampled. Nothing follows the very last."""
-        known = self.num_known_tokens
+    def num_tokens_to_compute(self) -> int:
+        """How many tokens must be computed before the next can be sampled. 0 if it cannot run."""
+        known = len(self.token_ids) + self.num_pending_tokens
         return known - self.num_computed_tokens if known < self.max_len and self.is_prepared else 0
 
     @property
-    def continues(self) -> bool:
-        """Whether its own step computed the token before the next."""
-        return self.num_computed_tokens > self._taken_up
-
-    def take_up(self, computed: int) -> None:
-        """Goes on from KV that a peer or the cache supplied."""
-        self.num_computed_tokens = self._taken_up = computed
-
-    @property
     def cached_tokens(self) -> int:
-        """At its first token: those of the prompt that this node did not have to compute."""
-        return max(self.prompt_len - self.computed_prompt_tokens, 0)
+        """The prompt tokens that this node did not compute. Valid from the first sampled token."""
+        return max(self.request.prompt_len - self.computed_prompt_tokens, 0)
 
     @property
     def uncomputed_media(self) -> list[MediaItem]:
-        """The pictures that it has yet to compute, in whole or in part."""
+        """The images and videos that it has yet to compute, in whole or in part."""
         return [item for item in self.request.media if item.end > self.num_computed_tokens]
 
-    @property
-    def lacks_tiles(self) -> bool:
-        return self.tiles is None and bool(self.uncomputed_media)
+    def resume_at(self, num_tokens: int) -> None:
+        """Skips to a position up to which a peer or a cache has supplied the KV."""
+        self.num_computed_tokens = self.resumed_at = num_tokens
 
-    def pass_tiles(self, start: int, end: int) -> list[Tile]:
-        """Those that a span touches. It lets go of all that no later span will."""
-        tiles, passed = self.tiles, []
-        while tiles and tiles[0].end <= end:
-            passed.append(tiles.popleft())
-        if tiles and tiles[0].start < end:
-            passed.append(tiles[0])
-        return [tile for tile in passed if tile.end > start]
+    def resample(self, span_end: int) -> None:
+        """Has a later step compute the last token again, after a span that ends here gave no token.
 
-    @property
-    def num_forks(self) -> int:
-        """How many choices it will be forked into on this node."""
-        return len(self.request.choices) if self.spare_rows else 0
-
-    def take(self, blocks: Iterable[int]) -> None:
-        blocks = list(blocks)
-        own = len(blocks) - self.num_forks
-        self.blocks, self.spare_blocks = blocks[:own], blocks[own:]
-
-    def branch(self, choice: int) -> "Sequence":
-        return Sequence(replace(self.request, choices=(choice,)))
+        That step writes the same KV to the same place. A span that was launched behind the first
+        such span had a discarded token as its input, and needs nothing undone.
+        """
+        if span_end == len(self.token_ids):
+            self.num_pending_tokens = 0
+            self.resume_at(span_end - 1)
 
     def append(self, token_id: int) -> FinishReason | None:
+        """Adds a sampled token. Returns why the sequence ends with it, if it does."""
         self.token_ids.append(token_id)
         if len(self.token_ids) >= self.max_len:
             return FinishReason.LENGTH

@@ -1,53 +1,51 @@
-"""A step as plain data, and what a scheduler expects of whatever runs it."""
+"""A step and its result as plain data, and the interface of the runner that executes it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.core.request import PromptOutput, Request, Token
+from baton.kv_cache.tiers.base import Swap
 
-SHORT_SPAN = 16  # up to this many tokens, attention is bound by reading the KV
+# A span of up to this many tokens is bound by reading the KV, and takes the decode kernel.
+SHORT_SPAN = 16
 
 
 class Span(NamedTuple):
-    """One sequence's share of a step."""
+    """Consecutive tokens of one sequence that a step computes."""
 
-    row: int
-    start: int  # position of its first token
+    row: int  # the sequence's row in the runner's input batch
+    start: int  # the position of its first token
     size: int
-    token_ids: list[int]  # empty if its one token is the row's last sampled, or the runner's guess
-    first_new_block: int  # where `new_blocks` go in the row's block table
+    # Empty if its one token is on the device: the row's last sampled token, or a proposer's draft.
+    token_ids: list[int]
+    first_new_block: int  # the index in the row's block table at which `new_blocks` go
     new_blocks: list[int]
-    samples: bool  # whether it reaches the end of what is known
+    samples: bool  # it reaches the last known token, so the next token is sampled from it
     is_draft: bool = False  # its one token is a guess at what the span before it samples
-    continues: bool = False  # the token before it was computed in this row, and not taken up
+    continues_row: bool = False  # this row computed the token before it, not a peer or a cache
 
     @property
-    def awaits_guess(self) -> bool:
+    def needs_proposal(self) -> bool:
+        """Whether it is a draft whose token the runner's proposer has to supply."""
         return self.is_draft and not self.token_ids
 
 
 class NewSequence(NamedTuple):
-    """A sequence takes over a row."""
+    """Tells the runner that a row now belongs to this request."""
 
     row: int
-    request: Request  # as it was added; spans bring the tokens since
-
-
-class Tile(NamedTuple):
-    """A square of a picture, and the positions whose input embeddings it gives."""
-
-    name: bytes  # the same for the same tile, in any request
-    pixels: bytes
-    start: int
-    end: int
+    request: Request  # as it was added; spans bring the later tokens
 
 
 class EncoderInput(NamedTuple):
-    """A tile of which the row's span holds some tokens."""
+    """An image tile whose embeddings replace those of a row's tokens from `start` to `end`."""
 
     row: int
-    tile: Tile
+    start: int
+    end: int
+    slot: int  # in the runner's encoder cache
+    pixels: bytes | None  # to encode into the slot, or None if the slot has this tile already
 
 
 class StepShape(NamedTuple):
@@ -56,26 +54,29 @@ class StepShape(NamedTuple):
     tokens: int
     spans: int
     max_short_spans: int  # spans of up to SHORT_SPAN tokens
-    short_span_len: int  # 1 if all those have one token, or else SHORT_SPAN
-    chunks: tuple[tuple[int, int], ...] | None  # (size, length) of the other spans; None for any
+    short_span_len: int  # 1 if each of those has one token, or else SHORT_SPAN
+    chunks: tuple[tuple[int, int], ...] | None  # (size, end) of each longer span; None for any
 
     @property
-    def is_all_singles(self) -> bool:
+    def is_decode_only(self) -> bool:
+        """Whether every span has one token."""
         return self.short_span_len == 1 and self.chunks == ()
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One forward pass, as vLLM's `SchedulerOutput`. It holds only what the runner lacks."""
+
     new_sequences: tuple[NewSequence, ...]
     spans: tuple[Span, ...]  # the short ones first
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
-    awaits_swap: bool = False  # it may touch blocks of the swaps that were started before it
+    awaits_swap: bool = False  # it may touch the blocks of swaps that were started before it
     encoder_inputs: tuple[EncoderInput, ...] = ()
 
     @property
-    def begins_out_of_order(self) -> bool:
+    def touches_layers_out_of_order(self) -> bool:
         """Whether it touches the KV of later layers before that of the first."""
-        return bool(self.copies) or any(span.awaits_guess for span in self.spans)
+        return bool(self.copies) or any(span.needs_proposal for span in self.spans)
 
     def shape(self) -> StepShape:
         sizes = [span.size for span in self.spans]
@@ -85,28 +86,24 @@ class Step:
         return StepShape(sum(sizes), len(sizes), len(short), short_span_len, chunks)
 
 
-class Swap(NamedTuple):
-    """Copies between the pool's blocks and the host tier's slots. The saves come first."""
-
-    saves: list[tuple[int, int]]  # (block, slot)
-    loads: list[tuple[int, int]]  # (slot, block)
+EMPTY_STEP = Step((), ())
 
 
 class StepResult(NamedTuple):
-    """All by the places of the step's spans."""
+    """What a step produced. Every field is indexed by a span's place in `Step.spans`."""
 
-    tokens: list[tuple[Token, ...]]  # zero or more for each
-    readings: Mapping[int, PromptOutput] = {}
+    tokens: list[tuple[Token, ...]]  # zero or more for each span
+    prompt_outputs: Mapping[int, PromptOutput] = {}
     failures: Mapping[int, str] = {}
-    guesses: Mapping[int, int] = {}  # the tokens of the drafts that came without one
-    # Those with NaN or infinity in their logits or their reading. Their tokens mean nothing.
+    draft_tokens: Mapping[int, int] = {}  # that the runner's proposer supplied
+    # Spans with NaN or infinity in their logits or their prompt output. Their tokens mean nothing.
     non_finite: frozenset[int] = frozenset()
-    # Those whose rules were not ready, or that follow such a span. They have no token.
+    # Spans that have no token because a grammar's mask was late, for them or for the span before.
     deferred: frozenset[int] = frozenset()
 
 
 class StepTiming(NamedTuple):
-    """On the device's clock."""
+    """How long a step took, on the device's clock."""
 
     idle_s: float = 0.0  # since the step before it ended
     busy_s: float = 0.0
@@ -121,20 +118,23 @@ class LaunchedStep(Protocol):
 
 
 class LayerHook(Protocol):
-    """Watches one step go through the model. Called on the thread that launches it."""
+    """Follows one step through the model's layers. It is called on the launching thread."""
 
-    def started(self) -> None: ...
+    def started(self) -> None:
+        """The step is about to be launched."""
 
     def written(self, layer: int) -> None:
         """The work that writes this layer's KV has been done, or queued on the device."""
 
 
 class Runner(Protocol):
+    """Executes the steps and swaps of one rank."""
+
     def prepare(self, request: Request) -> None:
-        """Does, on any thread, what would hold up the request's first step and its neighbours."""
+        """Does slow set-up for a request, such as compiling its grammar. Any thread may call it."""
 
     def swap(self, swap: Swap) -> Callable[[], None]:
-        """Starts it, on the thread that launches steps. Returns what waits for it."""
+        """Starts a swap, on the launching thread. Returns a function that waits for it."""
 
     def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
-        """Starts a step after those launched before it."""
+        """Queues a step behind those that were launched before it."""

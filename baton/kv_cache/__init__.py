@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Turns token positions into KV blocks: the pool, the prefix cache and the tiers. No tensors."""

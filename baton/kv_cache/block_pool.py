@@ -1,4 +1,4 @@
-"""Counts who holds each KV block, and keeps the named ones that nobody holds as a cache."""
+"""Reference-counts KV blocks, and keeps full blocks that nobody holds as an LRU cache."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Reversible
@@ -7,23 +7,31 @@ from baton.core.node import BlockCounts
 
 _FREE = b"\x01"
 
+EvictedBlock = tuple[int, bytes]  # a block, and the hash of the KV that is still in it
+
 
 class BlockPool:
+    """Hands out block numbers. Every block is free, cached, held or quarantined.
+
+    A block is cached when it has a hash and no holder. It keeps its KV until it is evicted.
+    """
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.free = total
         self._quarantined = 0
         self._holders = [0] * total
-        # One byte a block, so that finding a run of free ones is a substring search.
+        # One byte per block, so that finding a run of free blocks is a substring search.
         self._is_free = bytearray(_FREE * total)
-        self.by_hash: dict[bytes, int] = {}  # by the hashes of their KV
-        self._names: dict[int, bytes] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to go first
-        self.touched: set[bytes] = set()  # names that came or went, until a reader clears it
-        self.discarded: set[int] = set()  # held blocks that are never to be named again
+        self.by_hash: dict[bytes, int] = {}  # held and cached blocks
+        self._hashes: dict[int, bytes] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
+        self._changed_hashes: set[bytes] = set()
+        self.discarded: set[int] = set()  # held blocks that must not be cached until they are freed
 
     @property
     def available(self) -> int:
+        """The number of blocks that are free or can be evicted."""
         return self.free + len(self._cached)
 
     def counts(self) -> BlockCounts:
@@ -33,22 +41,12 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
-    def evict_for(self, count: int) -> list[tuple[int, bytes]]:
-        """Frees cached blocks until `count` are free. Returns them, with the names they had."""
-        evicted = [self._evict_one() for _ in range(count - self.free)]
-        for block, _ in evicted:
-            self._set_free(block)
-        return evicted
-
-    def take_oldest(self, most: int) -> list[tuple[int, bytes]]:
-        """As `evict_for`, but the caller holds the blocks."""
-        evicted = [self._evict_one() for _ in range(min(most, len(self._cached)))]
-        for block, _ in evicted:
-            self._holders[block] = 1
-        return evicted
+    def count_cached(self, blocks: Iterable[int]) -> int:
+        """Counts those of `blocks` that nobody holds."""
+        return sum(map(self._cached.__contains__, blocks))
 
     def allocate(self, count: int) -> list[int]:
-        """Takes `count` free blocks: adjacent ones if there are any, since those travel as one."""
+        """Takes `count` free blocks. Prefers adjacent ones, which are transferred as one piece."""
         assert count <= self.free, f"{count} blocks wanted, {self.free} free"
         self.free -= count
         if (block := self._is_free.find(_FREE * count)) >= 0:
@@ -63,50 +61,24 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def name(self, block: int, name: bytes) -> bool:
-        """Lets others find a held block that is full. False if they can find its like already."""
-        if name in self.by_hash or block in self._names or block in self.discarded:
-            return False
-        self.by_hash[name], self._names[block] = block, name
-        self.touched.add(name)
-        return True
-
-    def discard(self, blocks: Collection[int]) -> list[bytes]:
-        """Takes held or cached blocks out of the cache. Returns the names that they had."""
-        names = [self._names.pop(block) for block in blocks if block in self._names]
-        for name in names:
-            del self.by_hash[name]
-        self.touched.update(names)
-        self.hold(blocks)
-        self.discarded.update(blocks)
-        self.release(list(blocks))
-        return names
-
-    def forget_names(self) -> None:
-        for block in self._cached:
-            self._set_free(block)
-        self.touched.update(self.by_hash)
-        for known in (self.by_hash, self._names, self._cached):
-            known.clear()
-
-    def count_cached(self, blocks: Iterable[int]) -> int:
-        return sum(map(self._cached.__contains__, blocks))
-
     def hold(self, blocks: Iterable[int]) -> None:
-        """Adds a holder to blocks that are held or cached."""
+        """Adds a holder to each block, which must be held or cached."""
         for block in blocks:
             if not self._holders[block]:
                 del self._cached[block]
             self._holders[block] += 1
 
     def release(self, blocks: Reversible[int]) -> None:
-        """The last is the first to be evicted: a block is of no use without those before it."""
+        """Removes a holder from each block. One with no holder left is cached or freed.
+
+        The last block will be evicted first, since a block is useless without those before it.
+        """
         for block in reversed(blocks):
             assert self._holders[block], f"block {block} has no holder"
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._names:
+            if block in self._hashes:
                 self._cached[block] = None
             else:
                 self._set_free(block)
@@ -120,11 +92,56 @@ class BlockPool:
         self._quarantined -= len(blocks)
         self.release(blocks)
 
-    def _evict_one(self) -> tuple[int, bytes]:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
+        """Lets a full, held block be found by its hash, unless another block has that hash."""
+        if block_hash in self.by_hash or block in self._hashes or block in self.discarded:
+            return
+        self.by_hash[block_hash], self._hashes[block] = block, block_hash
+        self._changed_hashes.add(block_hash)
+
+    def evict_until_free(self, count: int) -> list[EvictedBlock]:
+        """Evicts and frees cached blocks until `count` blocks are free."""
+        evicted = [self._evict_oldest() for _ in range(count - self.free)]
+        for block, _ in evicted:
+            self._set_free(block)
+        return evicted
+
+    def evict_and_hold(self, max_count: int) -> list[EvictedBlock]:
+        """Evicts up to `max_count` cached blocks. The caller becomes their holder."""
+        evicted = [self._evict_oldest() for _ in range(min(max_count, len(self._cached)))]
+        for block, _ in evicted:
+            self._holders[block] = 1
+        return evicted
+
+    def discard(self, blocks: Collection[int]) -> list[bytes]:
+        """Removes held or cached blocks from the cache. Returns the hashes that they had."""
+        hashes = [self._hashes.pop(block) for block in blocks if block in self._hashes]
+        for block_hash in hashes:
+            del self.by_hash[block_hash]
+        self._changed_hashes.update(hashes)
+        self.hold(blocks)
+        self.discarded.update(blocks)
+        self.release(list(blocks))
+        return hashes
+
+    def clear_cache(self) -> None:
+        """Forgets every hash, and frees the cached blocks."""
+        for block in self._cached:
+            self._set_free(block)
+        self._changed_hashes.update(self.by_hash)
+        for index in (self.by_hash, self._hashes, self._cached):
+            index.clear()
+
+    def take_changed_hashes(self) -> set[bytes]:
+        """Returns the hashes that were added or removed since the last call."""
+        changed, self._changed_hashes = self._changed_hashes, set()
+        return changed
+
+    def _evict_oldest(self) -> EvictedBlock:
         block, _ = self._cached.popitem(last=False)
-        del self.by_hash[name := self._names.pop(block)]
-        self.touched.add(name)
-        return block, name
+        del self.by_hash[block_hash := self._hashes.pop(block)]
+        self._changed_hashes.add(block_hash)
+        return block, block_hash
 
     def _set_free(self, block: int) -> None:
         self.discarded.discard(block)

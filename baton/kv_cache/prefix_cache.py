@@ -1,134 +1,105 @@
-"""Finds the blocks that a sequence can start from, on the device or in host memory."""
+"""Finds a sequence's leading blocks by their hashes, on the device or in a tier."""
 
-from itertools import takewhile
+from collections.abc import Sequence
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from baton.core.block_hashes import BlockHashes, routing_keys
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
-from baton.engine.sequence import Sequence
+from baton.core.request import PoolingType
 from baton.kv_cache.block_pool import BlockPool
-from baton.kv_cache.tiers.host import SwapPolicy, Swaps
+from baton.kv_cache.block_table import CacheableSequence
+from baton.kv_cache.tiers.base import KVTier
 
 
-class Found(NamedTuple):
-    blocks: list[int]
-    filled: int  # how many of them, from the first, hold the sequence's KV
+class PrefixMatch(NamedTuple):
+    """The longest run of a sequence's blocks, from the first, whose KV exists on this node."""
+
+    hashes: list[bytes]
+    tier: KVTier | None  # has those that the device lacks
 
 
 class PrefixCache:
+    """Hashes full blocks, looks prefixes up, and tells routers which hashes this node has.
+
+    When it is not enabled, it keeps only the blocks of preempted sequences, for their own return.
+    """
+
     def __init__(
-        self,
-        fingerprint: Fingerprint,
-        blocks: int,
-        host_blocks: int = 0,
-        shares: bool = True,
-        policy: SwapPolicy | None = None,
+        self, fingerprint: Fingerprint, pool: BlockPool, tiers: Sequence[KVTier], is_enabled: bool
     ) -> None:
-        """Unless it `shares`, it only keeps preempted sequences, for their own return."""
         self.fingerprint = fingerprint
-        self.pool, self.host = BlockPool(blocks), BlockPool(host_blocks)
-        spare_blocks, self._shortest_swap = policy or SwapPolicy()
-        self.swaps = Swaps(self.pool, self.host, spare_blocks)
-        self._shares = shares
+        self._pool = pool
+        self._tiers = tiers
+        self._is_enabled = is_enabled
         self._block_size = fingerprint.layout.block_size
-        self.hit_tokens = self.host_hit_tokens = 0
 
-    def take(self, sequence: Sequence, count: int, for_a_peer: bool = False) -> Found | None:
-        """Holds `count` blocks for a sequence, or none.
+    def match_on_device(self, sequence: CacheableSequence, first_block: int) -> list[bytes]:
+        """Returns the hashes of the run of blocks from `first_block` that the device has."""
+        hashes = self._reusable_hashes(sequence, first_block)
+        return list(takewhile(self._pool.by_hash.__contains__, hashes))
 
-        A peer that writes the rest has to compute the host tier's blocks anyway. It sends them
-        beside the steps, whereas loading them would hold up every stream here.
+    def match(self, sequence: CacheableSequence, use_tiers: bool) -> PrefixMatch:
+        """Matches on the device, and extends the match with the tier that takes it furthest."""
+        hashes, on_device = self._reusable_hashes(sequence, 0), self._pool.by_hash
+        best = PrefixMatch(list(takewhile(on_device.__contains__, hashes)), None)
+        num_on_device = len(best.hashes)
+        for tier in self._tiers if use_tiers else ():
+            if sequence.preemptions and not tier.is_worth_swapping(len(sequence.token_ids)):
+                continue
+            end, in_tier = num_on_device, tier.hashes
+            while end < len(hashes) and (hashes[end] in in_tier or hashes[end] in on_device):
+                end += 1
+            if end > len(best.hashes):
+                best = PrefixMatch(hashes[:end], tier)
+        return best
+
+    def cache_full_blocks(self, sequence: CacheableSequence, is_preempted: bool = False) -> None:
+        """Registers the blocks that the sequence's scheduled steps leave full.
+
+        Those steps need not have run: steps run in order, so no reader comes before the writer.
         """
-        pool, host, names = self.pool, self.host, self._candidates(sequence, 0)
-        start = [pool.by_hash[name] for name in takewhile(pool.by_hash.__contains__, names)]
-        may_load = not for_a_peer and (not sequence.preemptions or self._pays_to_swap(sequence))
-        rest = names[len(start) :] if may_load else []
-        later = list(takewhile(lambda name: name in host.by_hash or name in pool.by_hash, rest))
-        present = start + [pool.by_hash[name] for name in later if name in pool.by_hash]
-        absent = [name for name in later if name not in pool.by_hash]
-        if count - len(present) + pool.count_cached(present) > pool.available:
+        table, num_tokens = sequence.block_table, len(sequence.token_ids)
+        num_full = min(sequence.num_computed_tokens, num_tokens) // self._block_size
+        if num_full > table.num_hashed_blocks and (
+            self._is_enabled
+            or (is_preempted and any(tier.is_worth_swapping(num_tokens) for tier in self._tiers))
+        ):
+            indices = range(table.num_hashed_blocks, num_full)
+            for index, block_hash in zip(indices, self._hashes(sequence, indices), strict=True):
+                self._pool.cache_block(table.blocks[index], block_hash)
+            table.num_hashed_blocks = num_full
+
+    def snapshot(self) -> KVEvents:
+        """Lists all that is cached, for a router that has just subscribed."""
+        hashes = {*self._pool.by_hash, *chain.from_iterable(tier.hashes for tier in self._tiers)}
+        return KVEvents(routing_keys(hashes if self._is_enabled else ()), ())
+
+    def take_events(self) -> KVEvents | None:
+        """Lists what was added and removed since the last call, if anything was."""
+        changed = self._pool.take_changed_hashes()
+        for tier in self._tiers:
+            changed |= tier.take_changed_hashes()
+        if not (changed and self._is_enabled):
             return None
+        removed = changed.difference(self._pool.by_hash)
+        for tier in self._tiers:
+            removed = removed.difference(tier.hashes)
+        return KVEvents(routing_keys(changed - removed), routing_keys(removed))
 
-        slots = [host.by_hash[name] for name in absent]
-        pool.hold(present)
-        host.hold(slots)
-        fresh = self.allocate(count - len(present), for_a_peer)
-        if absent:
-            for block, name in zip(fresh, absent, strict=False):
-                pool.name(block, name)
-            self.swaps.load(slots, fresh[: len(slots)])
-        if not for_a_peer:
-            self.hit_tokens += len(present) * self._block_size
-            self.host_hit_tokens += len(absent) * self._block_size
-        filled = start + [pool.by_hash[name] for name in later]
-        return Found(filled + fresh[len(absent) :], len(filled))
-
-    def allocate(self, count: int, for_a_peer: bool = False) -> list[int]:
-        """What is evicted for a peer is dropped: no hand-off would load it, and this would wait."""
-        if not for_a_peer:
-            return self.swaps.allocate(count)
-        self.pool.evict_for(count + self.swaps.spare_among(self.pool.available - count))
-        return self.pool.allocate(count)
-
-    def catch_up(self, sequence: Sequence) -> None:
-        """Skips the blocks that another sequence has filled since this one got its own."""
-        first, inside = divmod(sequence.num_computed_tokens, self._block_size)
-        if inside:
-            return
-        for index, name in enumerate(self._candidates(sequence, first), first):
-            if (block := self.pool.by_hash.get(name)) is None:
-                return
-            self.pool.hold([block])
-            self.pool.release([sequence.blocks[index]])
-            sequence.blocks[index] = block
-            sequence.blocks_told = min(sequence.blocks_told, index)
-            sequence.take_up(sequence.num_computed_tokens + self._block_size)
-            self.hit_tokens += self._block_size
-
-    def publish(self, sequence: Sequence, is_preempted: bool = False) -> None:
-        """Names the blocks that launched steps leave full: whoever reads them comes no sooner."""
-        full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // self._block_size
-        is_kept = self._shares or (is_preempted and self._pays_to_swap(sequence))
-        if is_kept and full > sequence.blocks_named:
-            blocks = range(sequence.blocks_named, full)
-            for index, name in zip(blocks, self._hashes(sequence, blocks), strict=True):
-                self.pool.name(sequence.blocks[index], name)
-            sequence.blocks_named = full
-
-    def discard(self, sequence: Sequence) -> None:
-        """Takes all of a sequence's blocks out of both tiers, since any of them may hold NaN."""
-        names = self.pool.discard(sequence.blocks)
-        self.host.discard([self.host.by_hash[name] for name in names if name in self.host.by_hash])
-
-    def reset(self) -> None:
-        self.pool.forget_names()
-        self.host.forget_names()
-
-    def contents(self) -> KVEvents:
-        return KVEvents(
-            routing_keys({*self.pool.by_hash, *self.host.by_hash} if self._shares else ()), ()
-        )
-
-    def take_news(self) -> KVEvents | None:
-        pool, host = self.pool, self.host
-        if not (pool.touched or host.touched):
-            return None
-        touched, pool.touched, host.touched = pool.touched | host.touched, set(), set()
-        gone = touched.difference(pool.by_hash).difference(host.by_hash)
-        return KVEvents(routing_keys(touched - gone), routing_keys(gone)) if self._shares else None
-
-    def _pays_to_swap(self, sequence: Sequence) -> bool:
-        return self.host.total > 0 and len(sequence.token_ids) >= self._shortest_swap
-
-    def _candidates(self, sequence: Sequence, first: int) -> list[bytes]:
-        """The last token is always computed, since the next one is drawn from it."""
-        if not sequence.may_skip or not (self._shares or sequence.preemptions):
+    def _reusable_hashes(self, sequence: CacheableSequence, first_block: int) -> list[bytes]:
+        """Returns the hashes of the blocks that the sequence need not compute itself."""
+        params = sequence.request.params
+        if params.prompt_logprobs is not None or params.pooling is PoolingType.MEAN:
+            return []  # these read every token's hidden state, which no block holds
+        if not (self._is_enabled or sequence.preemptions):
             return []
-        return self._hashes(
-            sequence, range(first, (len(sequence.token_ids) - 1) // self._block_size)
-        )
+        # The last token is always computed, since the next one is sampled from it.
+        end_block = (len(sequence.token_ids) - 1) // self._block_size
+        return self._hashes(sequence, range(first_block, end_block))
 
-    def _hashes(self, sequence: Sequence, blocks: range) -> list[bytes]:
-        sequence.hashes = sequence.hashes or BlockHashes(self.fingerprint, sequence.request)
-        return sequence.hashes.for_blocks(sequence.token_ids, blocks)
+    def _hashes(self, sequence: CacheableSequence, indices: range) -> list[bytes]:
+        table = sequence.block_table
+        table.hashes = table.hashes or BlockHashes(self.fingerprint, sequence.request)
+        return table.hashes.for_blocks(sequence.token_ids, indices)

@@ -23,9 +23,12 @@ from baton.core.speculation import uses_mtp
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.scheduler import Scheduler
 from baton.engine.speculation.speculator import Speculator
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.tiers.host import HostTier
 from baton.models.loader import load_model
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.engine_loop import EngineLoop
@@ -102,10 +105,14 @@ def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
         checkpoint=checkpoint,
         started_unix_s=time.time(),
     )
-    blocks, shares = (worker.num_blocks, worker.host_blocks), engine.enable_prefix_caching
-    prefixes = PrefixCache(info.fingerprint, *blocks, shares, worker.swap_policy)
+    blocks, limits = BlockPool(worker.num_blocks), worker.limits
+    tiers = [HostTier(blocks, worker.host_blocks, worker.swap_policy)]
     scheduler = Scheduler(
-        prefixes, worker.limits, _speculator(engine), _sizer(engine, worker.limits)
+        KVCacheManager(info.fingerprint, blocks, tiers, engine.enable_prefix_caching),
+        limits,
+        _speculator(engine),
+        _sizer(engine, limits),
+        EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
     )
     roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
     core = NodeCore(info, pool, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))

@@ -18,7 +18,8 @@ import zmq
 
 from baton.core.kv_transfer import TransferEvent
 from baton.core.messages import Message, ProbeTransferReply
-from baton.engine.step import LaunchedStep, LayerHook, Step, Swap
+from baton.engine.step import LaunchedStep, LayerHook, Step
+from baton.kv_cache.tiers.base import Swap
 from baton.multimodal.preprocess_pool import PreprocessPool
 from baton.node import link
 from baton.node.events import (

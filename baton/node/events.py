@@ -16,7 +16,8 @@ from baton.core.role_change import RoleChange
 from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
 from baton.engine.outcomes import SequenceOutcome
 from baton.engine.sequence import Sequence
-from baton.engine.step import Step, StepResult, StepTiming, Swap
+from baton.engine.step import Step, StepResult, StepTiming
+from baton.kv_cache.tiers.base import Swap
 
 
 @dataclass(frozen=True, slots=True)

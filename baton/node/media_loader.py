@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from baton.core.messages import MediaRequest, MediaUpload
 from baton.core.request import MediaItem
+from baton.engine.encoder_cache import EncoderCacheManager, Tile
 from baton.engine.outcomes import SequenceFailed
 from baton.engine.sequence import Sequence
-from baton.engine.step import Tile
 from baton.node.events import (
     CancelPreprocess,
     Event,
@@ -63,8 +63,11 @@ class _Order:
 class MediaLoader:
     """Ends each `gather` with a `PrepareSequence`, or a `SequenceFailed` whose sequence the caller must release."""
 
-    def __init__(self, tile_tokens: int, cache_bytes: int) -> None:
+    def __init__(
+        self, tile_tokens: int, cache_bytes: int, encoder_cache: EncoderCacheManager
+    ) -> None:
         self._tile_tokens = tile_tokens
+        self._encoder_cache = encoder_cache
         self._cache = PixelCache(cache_bytes)
         self._orders: dict[bytes, _Order] = {}
         # A waiting sequence keeps what it has been given, whatever the cache drops.
@@ -145,5 +148,5 @@ class MediaLoader:
                     name = item.digest + index.to_bytes(4)
                     tiles.append(Tile(name, pixels[index], start, start + self._tile_tokens))
         del self._gathered[sequence]
-        sequence.tiles = tiles
+        self._encoder_cache.set_tiles(sequence, tiles)
         yield PrepareSequence(sequence)

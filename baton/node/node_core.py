@@ -18,7 +18,7 @@ from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.core.role_change import RoleChange, RoleChangeState
 from baton.engine.outcomes import SequenceFailed
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import Swap
+from baton.kv_cache.tiers.base import Swap
 from baton.node.events import (
     Action,
     Announce,
@@ -68,11 +68,13 @@ class NodeCore:
         pixel_cache_bytes: int = 0,
         step_stats: StepStats | None = None,
     ) -> None:
-        self._keeper = keeper = Reconciler(info, pool)
+        self._keeper = Reconciler(info, pool)
         self._scheduler = scheduler
         self._roles = tuple(roles)
         self._door = Lifecycle()
-        self._pictures = MediaLoader(keeper.info.limits.tile_tokens, pixel_cache_bytes)
+        self._pictures = MediaLoader(
+            info.limits.tile_tokens, pixel_cache_bytes, scheduler.encoder_cache
+        )
         self._routers: dict[str, int] = {}  # with the requests that wait in each
         self._moves: dict[str, RoleChange] = {}  # by nonce
         self._step_stats = step_stats or StepStats()
@@ -86,7 +88,7 @@ class NodeCore:
         if self._door.state is not NodeState.READY and self._is_idle():
             actions += self._apply(self._door.node_is_idle())
         if self._keeper.has_business:
-            blocks = self._scheduler.pool.counts()
+            blocks = self._scheduler.kv_cache.block_counts()
             is_empty = self._is_idle() and not blocks.held
             actions += self._let_in(self._keeper.advance(is_empty, blocks.quarantined))
         for role in self._roles:
@@ -102,7 +104,7 @@ class NodeCore:
         ):
             actions.append(Restart())
         # Last, so that nothing on a request's path waits behind them.
-        news = self._scheduler.cache.take_news()
+        news = self._scheduler.kv_cache.take_events()
         for router in self._routers:
             actions += (
                 [Send(router, status), Send(router, news)] if news else [Send(router, status)]
@@ -114,34 +116,19 @@ class NodeCore:
         return self._keeper.info, self.status()
 
     def status(self) -> NodeStatus:
-        scheduler = self._scheduler
+        stats = self._scheduler.stats()
+        stats.waiting += sum(role.waiting for role in self._roles)
+        stats.backlog_tokens += sum(role.waiting_tokens for role in self._roles)
         return NodeStatus(
+            **vars(stats),
             state=self._state(),
-            running=len(scheduler.running),
-            waiting=len(scheduler.preempted) + sum(role.waiting for role in self._roles),
-            blocks=scheduler.pool.counts(),
-            free_capacity=scheduler.room,
-            computed_tokens=scheduler.computed_tokens,
-            preemptions=scheduler.preemptions,
             busy_s=self._busy_s,
             idle_s=self._idle_s,
-            drafted_tokens=scheduler.drafted_tokens,
-            accepted_tokens=scheduler.accepted_tokens,
-            hit_tokens=scheduler.cache.hit_tokens,
-            host_hit_tokens=scheduler.cache.host_hit_tokens,
-            host_blocks=scheduler.cache.host.counts(),
-            backlog_tokens=scheduler.backlog_tokens + sum(r.waiting_tokens for r in self._roles),
             applied_state_number=self._keeper.reached,
             steps=self._step_stats.steps,
             working_s=self._step_stats.working_s,
             single_token_step_s=self._step_stats.single_token_step_s,
-            started_sequences=scheduler.started_sequences,
             queued_in_routers=sum(self._routers.values()),
-            prefill_headroom=scheduler.sizer.slack(bool(scheduler.running))
-            if scheduler.sizer
-            else None,
-            spare_blocks=scheduler.cache.swaps.most_spare,
-            non_finite_sequences=scheduler.non_finite_sequences,
         )
 
     @property
@@ -157,29 +144,25 @@ class NodeCore:
 
     def _is_idle(self) -> bool:
         """Writes to peers may still hold blocks, and may never end."""
-        scheduler, waiting = self._scheduler, any(role.waiting for role in self._roles)
-        return not (
-            waiting or scheduler.running or scheduler.preempted or scheduler.steps_in_flight
-        )
+        return self._scheduler.is_idle and not any(role.waiting for role in self._roles)
 
     def _is_crippled(self) -> bool:
         """Quarantine has over half the pool, or what a preempted sequence needs to resume."""
-        scheduler, blocks = self._scheduler, self._scheduler.pool.counts()
+        scheduler, blocks = self._scheduler, self._scheduler.kv_cache.block_counts()
         starving = bool(scheduler.preempted) and not blocks.held
         return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
 
     def _launch(self) -> Iterator[LaunchStep | Swap]:
-        swaps = self._scheduler.cache.swaps
+        kv_cache = self._scheduler.kv_cache
         while True:
             step = self._scheduler.schedule()
-            if swap := swaps.take():
-                yield swap
+            yield from kv_cache.take_swaps()
             if not step:
                 break
             yield LaunchStep(step, tuple(each for role in self._roles for each in role.transfers()))
         # In any other state, the node is waiting to be empty or is moving its memory.
-        if self._state() is NodeState.READY and (swap := swaps.take_ahead()):
-            yield swap
+        if self._state() is NodeState.READY:
+            yield from kv_cache.take_swaps(save_ahead=True)
 
     def _let_in(self, passed: Iterable[Event | Send | WorkerTask]) -> list[Action]:
         actions: list[Action] = []
@@ -202,14 +185,12 @@ class NodeCore:
                 self._step_age_s = 0.0
                 self._busy_s += timing.busy_s
                 self._idle_s += timing.idle_s
-                if sizer := self._scheduler.sizer:
-                    sizer.learn(step, timing)
-                event = Sampled(self._scheduler.finish(step, result))
+                event = Sampled(self._scheduler.finish(step, result, timing))
                 self._step_stats.count_step(step, timing)
             case SwapDone():
-                self._scheduler.cache.swaps.finish()
+                self._scheduler.kv_cache.finish_swap()
             case Received(peer, Command(number, CommandType.RESET_CACHE)):
-                self._scheduler.cache.reset()
+                self._scheduler.reset_caches()
                 yield Send(peer, CallReply(number))
             case Received(peer, Command(number, CommandType.PING)):
                 yield Send(peer, CallReply(number))
@@ -220,12 +201,11 @@ class NodeCore:
             case Received(peer, QueueLength(requests)) if peer in self._routers:
                 self._routers[peer] = requests
             case WeightsChanged(info):
-                self._scheduler.cache.reset()
-                self._scheduler.cache.fingerprint = info.fingerprint
+                self._scheduler.reset_caches(info.fingerprint)
             case PoolMoved():
-                self._scheduler.cache.reset()
+                self._scheduler.reset_caches()
             case SequencePrepared(sequence):
-                sequence.is_prepared = not sequence.lacks_tiles  # it may have been preempted since
+                self._scheduler.mark_prepared(sequence)
             case Tick(elapsed_s):
                 self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
                 self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
@@ -240,7 +220,7 @@ class NodeCore:
                 self._routers[peer] = 0
                 yield Send(peer, self._keeper.info)
                 yield Send(peer, self.status())
-                yield Send(peer, self._scheduler.cache.contents())
+                yield Send(peer, self._scheduler.kv_cache.snapshot())
                 yield Send(peer, self._keeper.desired_state)
                 yield from (Send(peer, move) for move in self._moves.values())
             case PeerLost(peer):

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""What one rank does with its device: it runs steps, samples tokens, and holds the weights."""

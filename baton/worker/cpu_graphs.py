@@ -1,11 +1,12 @@
-"""The CPU's counterpart of CUDA graphs: a small decode step repeats its recorded kernel calls.
+"""The CPU's counterpart of CUDA graphs: a small decode step replays its recorded kernel calls.
 
 Between those calls, Python would take a quarter of a small model's step.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,25 +17,72 @@ from baton.models.base import CausalLM, ForwardContext
 
 log = logging.getLogger(__name__)
 
-MOST_TOKENS = 8  # a tape keeps every layer's activations, and a larger step hardly notices Python
-_PER_STEP = (
-    "positions",
-    "slot_mapping",
-    "rows",
-    "query_start_loc",
-    "seq_lens",
-    "counts",
-)  # of a PagedBatch
+# A graph keeps every layer's activations, and a larger step hardly notices Python.
+MAX_TOKENS = 8
 
 
-class _Recording(NamedTuple):
+class CpuGraph(NamedTuple):
+    """The native kernel calls of one forward pass, and the tensors that they read and write."""
+
     tape: _native.Tape
     inputs: list[Tensor]
     hidden: Tensor
 
 
-class _TorchWork(TorchFunctionMode):
-    """Notes the torch functions that may touch a tensor's values. A tape would leave them out."""
+class CpuGraphs:
+    """Stands in for a model's `forward`, and replays a `CpuGraph` for each small decode step."""
+
+    def __init__(self, model: CausalLM, persistent: Collection[Tensor]) -> None:
+        """`persistent` are the tensors that every step shares, such as the KV cache.
+
+        Every other tensor in a `ForwardContext` is an input, and is copied in before each replay.
+        """
+        self._model = model
+        self._persistent = {_storage(tensor) for tensor in persistent}
+        self._graphs: dict[int, CpuGraph | None] = {}  # by tokens; None if it cannot be replayed
+
+    def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """Returns the final hidden states, which are valid until the next call."""
+        tokens = len(embeddings)
+        if tokens > min(len(context.attn_metadata.rows), MAX_TOKENS) or context.last_tokens:
+            return self._model.forward(embeddings, context)
+        if tokens not in self._graphs:
+            return self._record(embeddings, context)
+        if (graph := self._graphs[tokens]) is None:
+            return self._model.forward(embeddings, context)
+
+        for recorded, current in zip(graph.inputs, self._inputs(embeddings, context), strict=True):
+            recorded.copy_(current)
+        graph.tape.replay()
+        for layer in range(self._model.kv_spec.layers - bool(self._model.mtp_layer)):
+            context.on_kv_written(layer)
+        return graph.hidden
+
+    def _inputs(self, embeddings: Tensor, context: ForwardContext) -> list[Tensor]:
+        per_step = (each for each in _tensors(context) if _storage(each) not in self._persistent)
+        return [embeddings, *per_step]
+
+    def _record(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        # The graph needs input tensors of its own. `deepcopy` takes whatever is in its memo as
+        # already copied, so this rebuilds the context around clones and shares the rest.
+        memo: dict[int, object] = {id(tensor): tensor for tensor in _tensors(context)}
+        memo |= {id(tensor): tensor.clone() for tensor in self._inputs(embeddings, context)}
+        memo[id(context.on_kv_written)] = context.on_kv_written
+        embeddings, context = deepcopy((embeddings, context), memo)
+
+        tape, torch_calls, tokens = _native.Tape(), _TorchCalls(), len(embeddings)
+        with torch_calls:
+            hidden = tape.record(lambda: self._model.forward(embeddings, context))
+        if torch_calls.names:
+            log.debug("steps of %d tokens stay in Python: they call %s", tokens, torch_calls.names)
+            self._graphs[tokens] = None
+        else:
+            self._graphs[tokens] = CpuGraph(tape, self._inputs(embeddings, context), hidden)
+        return hidden
+
+
+class _TorchCalls(TorchFunctionMode):
+    """Collects the torch functions that may touch a tensor's values, which a replay would skip."""
 
     _HARMLESS = frozenset(("__get__", "__len__", "size", "dim", "new_empty", "empty_like", "empty"))
     _VIEWS = frozenset(("__getitem__", "view", "flatten", "unflatten", "reshape"))
@@ -50,49 +98,23 @@ class _TorchWork(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__
-        is_view = name in self._VIEWS and _memory(result) == _memory(args[0])
+        is_view = name in self._VIEWS and _storage(result) == _storage(args[0])
         if not is_view and name not in self._HARMLESS:
             self.names.add(name)
         return result
 
 
-def _memory(tensor: Tensor) -> int:
+def _tensors(value: object) -> Iterator[Tensor]:
+    """Yields every tensor in a nest of dataclasses, tuples, lists and dicts, in a fixed order."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _tensors(getattr(value, field.name))
+
+
+def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-class TapedForward:
-    """A model's `forward`, for one cache and one tensor of block tables."""
-
-    def __init__(self, model: CausalLM) -> None:
-        self._model = model
-        self._recordings: dict[int, _Recording | None] = {}  # by tokens; None if it cannot be taped
-
-    def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
-        """The result is valid until the next call."""
-        tokens = len(embeddings)
-        if tokens > min(len(context.attn_metadata.rows), MOST_TOKENS) or context.last_tokens:
-            return self._model.forward(embeddings, context)
-        inputs = [embeddings, *(getattr(context.attn_metadata, name) for name in _PER_STEP)]
-        if tokens not in self._recordings:
-            return self._record([tensor.clone() for tensor in inputs], context)
-        if (recording := self._recordings[tokens]) is None:
-            return self._model.forward(embeddings, context)
-
-        for recorded, current in zip(recording.inputs, inputs, strict=True):
-            recorded.copy_(current)
-        recording.tape.replay()
-        for layer in range(self._model.kv_spec.layers - bool(self._model.mtp_layer)):
-            context.on_kv_written(layer)
-        return recording.hidden
-
-    def _record(self, inputs: list[Tensor], context: ForwardContext) -> Tensor:
-        embeddings, *places = inputs
-        per_step: dict[str, Any] = dict(zip(_PER_STEP, places, strict=True))
-        context = replace(context, attn_metadata=replace(context.attn_metadata, **per_step))
-        tape, missed, tokens = _native.Tape(), _TorchWork(), len(embeddings)
-        with missed:
-            hidden = tape.record(lambda: self._model.forward(embeddings, context))
-        if missed.names:
-            log.debug("steps of %d tokens stay in Python: they call %s", tokens, missed.names)
-        self._recordings[tokens] = None if missed.names else _Recording(tape, inputs, hidden)
-        return hidden

@@ -1,7 +1,7 @@
 """CUDA graphs for the steps that would take longer to launch than to compute.
 
-A decode graph takes spans of one token. A mixed graph takes any few tokens, and is cut after each
-layer's KV is written, so that the cache messager hears of every layer as it does without graphs.
+A decode graph takes spans of one token, and is one piece. A piecewise graph takes any spans, and is
+split after each layer's KV is written, so that the layer hook is called as it is without graphs.
 """
 
 from bisect import bisect_left
@@ -10,28 +10,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton.engine.step import SHORT_SPAN, StepShape
+from baton.engine.step import EMPTY_STEP, SHORT_SPAN, StepShape
+from baton.worker.input_buffers import InputBuffers, StepInputs
 
-Written = Callable[[int], None]
-Compute = Callable[[Tensor, StepShape, Written], Tensor]
+LayerCallback = Callable[[int], None]
+Compute = Callable[[StepInputs, LayerCallback], Tensor]
 
-# Close together where a step meets a usual `--slo`. cuBLAS is uneven there: with the Llama-3.1-8B
-# shape on an H100, 288, 336, 352, 400, 416 and 448 tokens each take longer than a larger size.
+# In tokens. They are close together where a step meets a usual `--slo`. cuBLAS is uneven there:
+# with the Llama-3.1-8B shape on an H100, 288, 336, 352, 400, 416 and 448 tokens each take longer
+# than a larger size.
 PIECEWISE_GRAPH_SIZES = (
-    16,
-    *range(32, 256 + 1, 32),
-    272,
-    304,
-    320,
-    368,
-    384,
-    432,
-    512,
-    640,
-    768,
-    896,
-    1024,
-)
+    16, *range(32, 256 + 1, 32), 272, 304, 320, 368, 384, 432, 512, 640, 768, 896, 1024
+)  # fmt: skip
+
+
+def ignore_layer(layer: int) -> None:
+    """The layer callback of a pass that nobody follows."""
 
 
 def decode_shapes(max_spans: int) -> list[StepShape]:
@@ -39,7 +33,7 @@ def decode_shapes(max_spans: int) -> list[StepShape]:
     return [StepShape(size, size, size, 1, ()) for size in _up_to(max_spans, sizes)]
 
 
-def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
+def piecewise_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
     sizes = _up_to(min(max_tokens, PIECEWISE_GRAPH_SIZES[-1]), list(PIECEWISE_GRAPH_SIZES))
     spans = [min(size, max_spans) for size in sizes]
     return [StepShape(size, n, n, SHORT_SPAN, None) for size, n in zip(sizes, spans, strict=True)]
@@ -49,33 +43,34 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-class Graph:
+class StepGraph:
+    """A computation that was captured for one step shape, as one CUDA graph or one per layer."""
+
     def __init__(
-        self, shape: StepShape, inputs: Tensor, compute: Compute, memory: "torch.cuda._POOL_HANDLE"
+        self, inputs: StepInputs, compute: Compute, memory_pool: "torch.cuda._POOL_HANDLE"
     ) -> None:
         self.inputs = inputs
         self._pieces: list[torch.cuda.CUDAGraph] = []
 
-        def begin() -> None:
+        def begin_piece() -> None:
             self._pieces.append(torch.cuda.CUDAGraph())
-            self._pieces[-1].capture_begin(memory, "thread_local")  # other threads may be copying
+            self._pieces[-1].capture_begin(memory_pool, "thread_local")  # other threads may copy
 
-        def cut(layer: int) -> None:
-            if shape.chunks is None:
-                self._pieces[-1].capture_end()
-                begin()
+        def split(layer: int) -> None:
+            self._pieces[-1].capture_end()
+            begin_piece()
 
-        compute(inputs, shape, lambda layer: None)  # nothing can be compiled during a capture
+        compute(inputs, ignore_layer)  # no kernel can be compiled during a capture
         torch.cuda.current_stream().synchronize()
-        begin()
-        self._output = compute(inputs, shape, cut)
+        begin_piece()
+        self._output = compute(inputs, ignore_layer if inputs.shape.is_decode_only else split)
         self._pieces[-1].capture_end()
 
-    def replay(self, written: Written) -> Tensor:
-        """Computes whatever is in `inputs`."""
+    def replay(self, on_kv_written: LayerCallback) -> Tensor:
+        """Runs the computation on whatever `inputs` holds. The next replay reuses the result."""
         for layer, piece in enumerate(self._pieces[:-1]):
             piece.replay()
-            written(layer)
+            on_kv_written(layer)
         self._pieces[-1].replay()
         return self._output
 
@@ -84,35 +79,46 @@ class Graph:
             piece.reset()
 
 
-class StepGraphs:
-    def __init__(self, max_spans: int, max_tokens: int) -> None:
-        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._mixed, self._decode = mixed_shapes(max_spans, max_tokens), decode_shapes(max_spans)
-        self._graphs: dict[StepShape, Graph] = {}
+class CudaGraphs:
+    """The graphs of one computation, by step shape. They share one memory pool.
 
-    @property
-    def shapes(self) -> list[StepShape]:
-        """From the largest down: captured in this order, the others reuse its memory."""
-        return [*reversed(self._mixed), *reversed(self._decode)]
+    It takes the computation with each call and does not keep it. That would make a reference cycle
+    with its owner, whose memory would then be freed at any time, even during a capture.
+    """
 
-    def fit(self, shape: StepShape, by_layer: bool) -> StepShape | None:
-        """That of the smallest graph that takes such a step, if there is one."""
-        shapes = self._decode if shape.is_all_singles and not by_layer else self._mixed
+    def __init__(self, buffers: InputBuffers, max_piecewise_tokens: int = 0) -> None:
+        """Without `max_piecewise_tokens`, it has only decode graphs."""
+        self._buffers = buffers
+        self._memory_pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._decode_shapes = decode_shapes(buffers.max_spans)
+        self._piecewise_shapes = (
+            piecewise_shapes(buffers.max_spans, max_piecewise_tokens)
+            if max_piecewise_tokens
+            else []
+        )
+        self._graphs: dict[StepShape, StepGraph] = {}
+
+    def capture_all(self, compute: Compute) -> None:
+        # From the largest down, so that the others reuse its memory.
+        for shape in (*reversed(self._piecewise_shapes), *reversed(self._decode_shapes)):
+            self._get(shape, compute)
+
+    def find(self, shape: StepShape, compute: Compute, piecewise: bool = False) -> StepGraph | None:
+        """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
+        is_decode = shape.is_decode_only and not piecewise
+        shapes = self._decode_shapes if is_decode else self._piecewise_shapes
         index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
-        return shapes[index] if index < len(shapes) else None
-
-    def get(
-        self, shape: StepShape, blank_inputs: Callable[[StepShape], Tensor], compute: Compute
-    ) -> Graph:
-        """Captures it if this is its first use."""
-        if (graph := self._graphs.get(shape)) is None:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                graph = Graph(shape, blank_inputs(shape), compute, self._memory)
-            self._graphs[shape] = graph
-        return graph
+        return self._get(shapes[index], compute) if index < len(shapes) else None
 
     def destroy(self) -> None:
         """Destroys every graph now, whoever still refers to it."""
         while self._graphs:
             self._graphs.popitem()[1].destroy()
+
+    def _get(self, shape: StepShape, compute: Compute) -> StepGraph:
+        if (graph := self._graphs.get(shape)) is None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                padding_only = self._buffers.load(EMPTY_STEP, shape)
+                graph = self._graphs[shape] = StepGraph(padding_only, compute, self._memory_pool)
+        return graph

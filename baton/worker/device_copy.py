@@ -1,4 +1,4 @@
-"""Takes arrays to the device without waiting for the work that is queued there."""
+"""Copies arrays to the device without waiting for the work that is queued there."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def stage(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from other than pinned memory would wait."""
+def stage_for_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Returns the array as a host tensor, pinned for a GPU: any other copy would synchronize."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    return stage(array, device).to(device, non_blocking=True)
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    return stage_for_device(array, device).to(device, non_blocking=True)

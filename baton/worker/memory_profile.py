@@ -115,11 +115,11 @@ def _peak_bytes(
     """GPU memory at the height of the heaviest step, with a pool of one block."""
     block = model.output_embeddings.new_zeros(layout.block_bytes, dtype=torch.uint8)
     cache = view_as_kv_cache(block, layout)
-    runner = ModelRunner(model, cache, limits, vocabulary, 0, settings.max_encoder_cache)
+    runner = ModelRunner(model, cache, limits, vocabulary, settings)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()
-    runner.rehearse_encoder()
+    runner.warm_up_extensions()
     peak_bytes = torch.cuda.max_memory_reserved()
     del runner
     torch.cuda.empty_cache()
@@ -161,4 +161,4 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     lengths |= {length for length in CUDNN_PREFILL_LENGTHS if length <= longest}
     for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
         runner.launch(dummy_step(layout, sizes)).result()
-    runner.rehearse_encoder()
+    runner.warm_up_extensions()

@@ -1,190 +1,193 @@
-"""Runs steps through a model. It holds every tensor of the engine, and decides nothing."""
+"""Runs the scheduler's steps through a model, on one rank's device."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from baton.core.node import Limits
 from baton.core.request import Request
-from baton.engine.step import LaunchedStep, LayerHook, Span, Step, StepShape, Swap
+from baton.core.settings import EngineSettings
+from baton.engine.step import EMPTY_STEP, LaunchedStep, LayerHook, Step
 from baton.kernels.events import record_event
 from baton.kernels.kv_layout import block_size_of
 from baton.kernels.sampling import sample
-from baton.models.base import CausalLM, ForwardContext, VisionLanguageModel
-from baton.worker.cpu_graphs import TapedForward
-from baton.worker.cuda_graphs import StepGraphs, Written
-from baton.worker.encoder_runner import Inlayer
-from baton.worker.grammar.compiler import GrammarCompiler, GrammarError
-from baton.worker.input_batch import InputLayout
-from baton.worker.input_buffers import Feed
-from baton.worker.offload.host import HostTier
-from baton.worker.output_heads.runner import PendingReading, Readers
-from baton.worker.pending_result import PendingResult, StepMarks
-from baton.worker.proposers.mtp import Guesser
-from baton.worker.sampler import Picks, Sampler
-
-
-def _tell_all(listeners: list[Written], layer: int) -> None:
-    for listener in listeners:
-        listener(layer)
+from baton.kv_cache.tiers.base import Swap
+from baton.models.base import CausalLM, ForwardContext
+from baton.worker.cpu_graphs import CpuGraphs
+from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, StepGraph
+from baton.worker.extensions.base import RunnerResources
+from baton.worker.extensions.registry import EXTENSIONS
+from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.input_buffers import InputBuffers, StepInputs
+from baton.worker.offload.base import TierStorage
+from baton.worker.pending_result import PendingOutput, PendingResult, StepEvents
+from baton.worker.sampler import Sampler
 
 
 class ModelRunner:
+    """Turns each step into a forward pass and sampled tokens, without waiting for the device.
+
+    It makes no scheduling decisions. Features plug in as a `RunnerExtension`, a logits processor, a
+    `TierStorage` or a step's `LayerHook`.
+    """
+
     def __init__(
         self,
         model: CausalLM,
-        cache: Tensor,
+        kv_cache: Tensor,
         limits: Limits,
-        vocabulary: GrammarCompiler,
-        host_blocks: int = 0,
-        encoder_cache_tokens: int = 0,
+        grammar_compiler: GrammarCompiler,
+        settings: EngineSettings | None = None,
+        tiers: Iterable[TierStorage] = (),
     ) -> None:
-        """cache: [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out"""
+        """kv_cache: [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out"""
         self._model = model
-        self._run_model: Callable[[Tensor, ForwardContext], Tensor] = model.forward
-        self._cache = cache
-        self._device = cache.device
-        self._vocabulary = vocabulary
+        self._forward: Callable[[Tensor, ForwardContext], Tensor] = model.forward
+        self._kv_cache = kv_cache
+        self._device = kv_cache.device
         self._max_tokens = limits.max_num_batched_tokens
-        block_size = block_size_of(cache[0], model.kv_spec.head_dim)
-        self._feed = feed = Feed(limits, block_size, model.group, cache.device)
-        self._logits = model.output_embeddings.new_empty(feed.max_spans, model.vocab_size)
-        self._guesser = Guesser(model, cache, feed, self._logits) if model.mtp_layer else None
-        self._host_tier = HostTier(cache, host_blocks)
-        self._sampler = Sampler(vocabulary)
-        self._readers = Readers(model)
-        self._inlayer = (
-            Inlayer(model, encoder_cache_tokens) if isinstance(model, VisionLanguageModel) else None
+        block_size = block_size_of(kv_cache[0], model.kv_spec.head_dim)
+        self._buffers = buffers = InputBuffers(limits, block_size, model.group, self._device)
+        self._logits = logits = model.output_embeddings.new_empty(
+            buffers.max_spans, model.vocab_size
         )
-        self._graphs: StepGraphs | None = None
+        self._sampler = Sampler(grammar_compiler)
+        self._tiers = {tier.name: tier for tier in tiers}
+        shared = RunnerResources(model, kv_cache, buffers, logits, settings or EngineSettings())
+        self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
+        self._graphs: CudaGraphs | None = None
         self._captured_head = model.head
-        self._last_end = record_event(cache.device)
-        nothing = StepMarks(*[self._last_end] * 3)
-        self._previous = PendingResult(Step((), ()), nothing, feed.last_sampled, (), {}, {})
+        no_time = StepEvents(*[record_event(self._device)] * 3)
+        self._previous = PendingResult(EMPTY_STEP, no_time, buffers.last_sampled, ())
+
+    @torch.inference_mode()
+    def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
+        """Queues a step on the device, behind those that were launched before it."""
+        self._drop_stale_graphs()
+        on_kv_written = self._start_layer_hooks(step, hook)
+        for row, request in step.new_sequences:
+            self._add_row(row, request)
+        sampling = self._sampler.begin(step, self._previous.token_of)
+        self._buffers.update_block_tables(step)
+        for source, target in step.copies:
+            self._kv_cache[:, target] = self._kv_cache[:, source]
+
+        # Every rank has to pad alike, so how far its own swap has got must not matter.
+        if graph := self._find_graph(step, piecewise=bool(hook) or step.awaits_swap):
+            inputs = self._buffers.load_into(graph.inputs, step)
+        else:
+            inputs = self._buffers.load(step, step.shape())
+
+        start = record_event(self._device)
+        for extension in self._extensions:
+            extension.prepare_inputs(step, inputs)
+        if graph:
+            token_ids = graph.replay(on_kv_written)
+        else:
+            token_ids = self._compute(inputs, on_kv_written, step)
+
+        outputs: list[PendingOutput] = []
+        if sampling:
+            outputs.append(self._sampler.finish(sampling, self._logits, token_ids))
+            self._buffers.store_sampled(token_ids, inputs)
+        outputs += filter(None, [extension.take_output() for extension in self._extensions])
+        events = StepEvents(self._previous.events.end, start, record_event(self._device))
+        self._previous = PendingResult(step, events, token_ids, outputs)
+        return self._previous
+
+    def _compute(
+        self, inputs: StepInputs, on_kv_written: LayerCallback, step: Step = EMPTY_STEP
+    ) -> Tensor:
+        """Runs the model, and samples a token after each span. This is what a CUDA graph holds."""
+        model, buffers, extensions = self._model, self._buffers, self._extensions
+        token_ids = buffers.resolve_token_ids(inputs)
+        embeddings = model.embed(token_ids)
+        for extension in extensions:
+            extension.before_forward(step, embeddings)
+
+        # Only a span's last token is sampled from. The model drops the others early if it may.
+        metadata, has_chunks = buffers.attn_metadata(inputs), not inputs.shape.is_decode_only
+        needs_all = any(extension.needs_all_hidden_states(step) for extension in extensions)
+        last_tokens = (
+            buffers.last_tokens(inputs, metadata) if has_chunks and not needs_all else None
+        )
+        context = ForwardContext(metadata, self._kv_cache, on_kv_written, last_tokens)
+        hidden = self._forward(embeddings, context)
+        for extension in extensions:
+            extension.after_forward(step, token_ids, hidden, context)
+        if has_chunks and needs_all:
+            hidden = hidden[inputs.logits_indices]
+
+        logits = model.compute_logits(hidden, out=self._logits[: len(hidden)])
+        sampled = sample(logits, inputs.sampling_metadata())
+        buffers.store_sampled(sampled, inputs)
+        return sampled
+
+    def prepare(self, request: Request) -> None:
+        """Does slow set-up for a request, ahead of its first step. Any thread may call it."""
+        self._sampler.prepare(request)
+
+    def swap(self, swap: Swap) -> Callable[[], None]:
+        """Starts a swap. Returns a function that waits for it."""
+        return self._tiers[swap.tier].start(swap)
+
+    @torch.inference_mode()
+    def warm_up_extensions(self) -> None:
+        for extension in self._extensions:
+            extension.warm_up()
 
     @torch.inference_mode()
     def capture_graphs(self, lazily: bool = False) -> None:
-        """All of them take seconds. `lazily` leaves each to the first step that needs it."""
+        """Turns CUDA graphs on. Capturing all takes seconds; `lazily` leaves each to first use."""
         self._captured_head = self._model.head
-        self._graphs = graphs = StepGraphs(self._feed.max_spans, self._max_tokens)
-        for shape in () if lazily else graphs.shapes:
-            graphs.get(shape, self._feed.blank, self._compute)
-        if self._guesser:
-            self._guesser.capture_graphs(lazily)
+        self._graphs = CudaGraphs(self._buffers, self._max_tokens)
+        if not lazily:
+            self._graphs.capture_all(self._compute)
+        for extension in self._extensions:
+            extension.capture_graphs(lazily)
 
     def destroy_graphs(self) -> None:
         if self._graphs:
             self._graphs.destroy()
         self._graphs = None
-        if self._guesser:
-            self._guesser.destroy_graphs()
-
-    def forget_pictures(self) -> None:
-        if self._inlayer:
-            self._inlayer.forget()
-
-    @torch.inference_mode()
-    def rehearse_encoder(self) -> None:
-        """Gives the vision encoder, if there is one, its largest batch."""
-        if self._inlayer:
-            self._inlayer.rehearse()
-
-    def prepare(self, request: Request) -> None:
-        if request.params.grammar is not None:
-            with suppress(GrammarError):  # the sequence's first step reports it
-                self._vocabulary.matchers.prepare(request.params.grammar)
-
-    def swap(self, swap: Swap) -> Callable[[], None]:
-        return self._host_tier.start(swap).wait
+        for extension in self._extensions:
+            extension.destroy_graphs()
 
     def use_cpu_graphs(self) -> None:
-        self._run_model = TapedForward(self._model)
+        """Turns CPU graphs on, and forgets any that were recorded before."""
+        self._forward = CpuGraphs(self._model, (self._kv_cache, self._buffers.block_tables))
 
-    @torch.inference_mode()
-    def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
-        if self._graphs and self._model.head is not self._captured_head:  # an update untied it
+    def _add_row(self, row: int, request: Request) -> None:
+        self._buffers.batch.add_row(row, request)
+        self._sampler.add_row(row, request)
+        for extension in self._extensions:
+            extension.add_row(row, request)
+
+    def _drop_stale_graphs(self) -> None:
+        """A weight update can untie the LM head from the embeddings, which moves its weights."""
+        if self._graphs and self._model.head is not self._captured_head:
             self.destroy_graphs()
             self.capture_graphs(lazily=True)
-        listeners: list[Written] = []
+
+    def _find_graph(self, step: Step, piecewise: bool) -> StepGraph | None:
+        if self._graphs and all(extension.can_use_graph(step) for extension in self._extensions):
+            return self._graphs.find(step.shape(), self._compute, piecewise)
+        return None
+
+    def _start_layer_hooks(self, step: Step, hook: LayerHook | None) -> LayerCallback:
+        """Returns the function to call after each layer's KV is written."""
+        callbacks: list[LayerCallback] = []
         if hook:
             hook.started()
-            listeners.append(hook.written)
-        if step.awaits_swap and (gate := self._host_tier.gate(step.begins_out_of_order)):
-            listeners.append(gate)
-        second_look = self._sampler.plan(step, self._previous.token_of)
-        to_read = self._readers.plan(step)
-        self._feed.apply(step)
-        for source, target in step.copies:
-            self._cache[:, target] = self._cache[:, source]
+            callbacks.append(hook.written)
+        for tier in self._tiers.values() if step.awaits_swap else ():
+            if wait_for_next_layer := tier.gate(step.touches_layers_out_of_order):
+                callbacks.append(wait_for_next_layer)
+        return partial(_call_all, callbacks)
 
-        shape, written = step.shape(), partial(_tell_all, listeners)
-        graph, graphs = None, None if to_read or step.encoder_inputs else self._graphs
-        # Every rank has to pad alike, so how far its own swap has got must not matter.
-        if graphs and (padded := graphs.fit(shape, by_layer=bool(hook) or step.awaits_swap)):
-            shape, graph = padded, graphs.get(padded, self._feed.blank, self._compute)
-        inputs = self._feed.inputs(step, shape, graph)
 
-        start, readings = record_event(self._device), dict[int, PendingReading]()
-        guesser = self._guesser
-        guesses = guesser.guess(step, self._feed.given(inputs, shape)) if guesser else None
-        if to_read:
-            token_ids, readings = self._compute_and_read(step, to_read, inputs, written)
-        elif graph:
-            token_ids = graph.replay(written)
-        else:
-            token_ids = self._compute(inputs, shape, written, step)
-        picks, failures, deferred = list[Picks](), dict[int, str](), frozenset[int]()
-        if second_look:
-            picks, failures, deferred = self._sampler.finish(second_look, self._logits, token_ids)
-            self._feed.remember(token_ids, inputs, shape)
-
-        marks = StepMarks(self._last_end, start, record_event(self._device))
-        self._last_end = marks.end
-        self._previous = PendingResult(
-            step, marks, token_ids, picks, readings, failures, guesses, deferred
-        )
-        return self._previous
-
-    def _compute(
-        self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None = None
-    ) -> Tensor:
-        """Samples a token after each span. With no `step`, this is what a graph holds."""
-        hidden = self._forward(inputs, shape, written, step, ends_only=True)
-        return self._sample(hidden, inputs, shape)
-
-    def _compute_and_read(
-        self, step: Step, to_read: dict[int, Span], inputs: Tensor, written: Written
-    ) -> tuple[Tensor, dict[int, PendingReading]]:
-        shape, starts = step.shape(), [0, *accumulate(span.size for span in step.spans)]
-        hidden = self._forward(inputs, shape, written, step, ends_only=False)
-        readings = {
-            index: self._readers.read(span, hidden[starts[index] : starts[index + 1]])
-            for index, span in to_read.items()
-        }
-        last_tokens = inputs[InputLayout.of(shape.tokens, shape.spans).last_tokens]
-        return self._sample(hidden[last_tokens], inputs, shape), readings
-
-    def _forward(
-        self, inputs: Tensor, shape: StepShape, written: Written, step: Step | None, ends_only: bool
-    ) -> Tensor:
-        batch, ends = self._feed.batch(inputs, shape), None
-        if ends_only and not shape.is_all_singles:
-            ends = self._feed.ends(inputs, shape, batch)
-        token_ids = self._feed.token_ids(inputs, shape)
-        embeddings = self._model.embed(token_ids)
-        if step and step.encoder_inputs and self._inlayer:
-            self._inlayer.lay(step, embeddings)
-        context = ForwardContext(batch, self._cache, written, ends)
-        run = partial(self._run_model, embeddings)
-        return self._guesser.follow(run, token_ids, context) if self._guesser else run(context)
-
-    def _sample(self, hidden: Tensor, inputs: Tensor, shape: StepShape) -> Tensor:
-        """Leaves the logits in `self._logits`."""
-        logits = self._model.compute_logits(hidden, out=self._logits[: len(hidden)])
-        token_ids = sample(logits, self._feed.sampling(inputs, shape))
-        self._feed.remember(token_ids, inputs, shape)
-        return token_ids
+def _call_all(callbacks: list[LayerCallback], layer: int) -> None:
+    for callback in callbacks:
+        callback(layer)

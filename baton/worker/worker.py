@@ -26,6 +26,7 @@ from baton.node.spec import NodeSpec
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import swap_policy, warm_up
 from baton.worker.model_runner import ModelRunner
+from baton.worker.offload.host import HostStorage
 from baton.worker.weights.store import WeightStore
 from transfer import transports
 from transfer.messager import CacheMessager
@@ -98,8 +99,6 @@ class Worker:
         weights = self._weights
         if weights.id != desired_state.weights.id:
             weights.invalidate()
-            if self._built:
-                self.runner.forget_pictures()
         try:
             if desired_state.pool_asleep:
                 try:
@@ -127,14 +126,9 @@ class Worker:
     def _build(self, lazily: bool) -> tuple[ModelRunner, CacheMessager]:
         node, engine, layout = self._node, self._node.engine, self.layout
         pool = allocate(layout.pool_spec(self.num_blocks, self._shard), engine.device, node.folder)
-        runner = ModelRunner(
-            self._model,
-            view_as_kv_cache(pool.data, layout.for_shard(self._shard)),
-            self.limits,
-            self._vocabulary,
-            self.host_blocks,
-            engine.max_encoder_cache,
-        )
+        kv_cache = view_as_kv_cache(pool.data, layout.for_shard(self._shard))
+        tiers = [HostStorage(kv_cache, self.host_blocks)]
+        runner = ModelRunner(self._model, kv_cache, self.limits, self._vocabulary, engine, tiers)
         self._record_anew(runner, lazily)
         site = TransportConfig(
             engine.device,

@@ -15,7 +15,7 @@ def cluster(request):
 
 
 def computed_tokens(cluster):
-    return sum(node.scheduler.computed_tokens for node in cluster.nodes.values())
+    return sum(node.scheduler.stats().computed_tokens for node in cluster.nodes.values())
 
 
 @pytest.mark.parametrize("prompt", [1, 8, 10])

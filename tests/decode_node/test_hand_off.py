@@ -20,7 +20,7 @@ def cluster():
 
 
 def blocks(cluster, name):
-    return cluster.nodes[name].scheduler.pool.counts()
+    return cluster.nodes[name].pool.counts()
 
 
 def stop_mid_transfer(cluster, wanted):
@@ -37,8 +37,8 @@ def test_the_decode_node_computes_none_of_the_prompt(cluster, prompt, max_tokens
     sequence = cluster.submit(request(prompt, max_tokens))
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
-    assert cluster.nodes["prefill-0"].scheduler.computed_tokens == prompt
-    assert cluster.nodes["decode-0"].scheduler.computed_tokens == max_tokens - 1
+    assert cluster.nodes["prefill-0"].scheduler.stats().computed_tokens == prompt
+    assert cluster.nodes["decode-0"].scheduler.stats().computed_tokens == max_tokens - 1
     [attempt] = sequence.record.attempts
     assert attempt.decode_computed_prompt_tokens == 0
     assert attempt.transfer.sent_bytes == LAYOUT.blocks_for(prompt) * LAYOUT.block_bytes
@@ -202,7 +202,7 @@ def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
     cluster.cut(("router", "decode-0"))
     cluster.frozen.clear()
     cluster.settle()
-    assert cluster.nodes["decode-0"].scheduler.computed_tokens < 20
+    assert cluster.nodes["decode-0"].scheduler.stats().computed_tokens < 20
     cluster.assert_idle()
 
 

@@ -17,7 +17,8 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepResult, StepTiming
 from baton.engine.step_times import StepLoad
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 
 LAYOUT = KVLayout(1, 1, 1, 512, "none", element_bytes=2)
@@ -31,8 +32,10 @@ def h100_s(spans):
 class Node:
     def __init__(self, device=h100_s, target_s=TARGET_S, paddings=(), streams=8):
         self.device, self.sizer = device, ChunkSizer(target_s, BUDGET, paddings)
-        cache = PrefixCache(Fingerprint("", LAYOUT), 4096, shares=False)
-        self.scheduler = Scheduler(cache, Limits(1 << 20, 64, BUDGET, 100), sizer=self.sizer)
+        cache = KVCacheManager(
+            Fingerprint("", LAYOUT), BlockPool(4096), enable_prefix_caching=False
+        )
+        self.scheduler = Scheduler(cache, Limits(1 << 20, 64, BUDGET, 100), chunk_policy=self.sizer)
         self.in_flight, self.idle_s = deque(), lambda: 0.0
         for _ in range(streams):
             self.add(1000, max_tokens=50_000, computed=999)
@@ -40,18 +43,17 @@ class Node:
     def add(self, length, max_tokens=1, computed=0, choices=(0,)):
         request = Request(pack([1] * length), length, SamplingParams(max_tokens))
         sequence = Sequence(replace(request, choices=choices))
-        blocks = LAYOUT.blocks_for(length) + len(choices)
-        self.scheduler.add(
-            sequence, self.scheduler.reserve(sequence, blocks, len(choices)), computed
-        )
+        self.scheduler.add(sequence, self.scheduler.reserve(sequence), computed)
         return sequence
 
     def step(self):
         while step := self.scheduler.schedule():
             self.in_flight.append(step)
         step = self.in_flight.popleft()
-        self.sizer.learn(step, StepTiming(self.idle_s(), time_s := self.device(step.spans)))
-        self.scheduler.finish(step, StepResult([(Token(0),) * s.samples for s in step.spans]))
+        timing = StepTiming(self.idle_s(), time_s := self.device(step.spans))
+        self.scheduler.finish(
+            step, StepResult([(Token(0),) * s.samples for s in step.spans]), timing
+        )
         return time_s, sum(span.size for span in step.spans if span.size > 1)
 
     def compute(self, *lengths, cached=0):
@@ -153,9 +155,9 @@ def test_steps_take_the_whole_budget_until_a_first_token_is_in_flight():
 def test_the_slack_that_routers_hear_of_is_what_a_step_can_take():
     node = Node()
     node.step()
-    assert node.sizer.slack(is_decoding=True) is None
+    assert node.scheduler.stats().prefill_headroom is None
     node.compute(30_000)
-    slack = node.sizer.slack(is_decoding=True)
+    slack = node.scheduler.stats().prefill_headroom
     streams = StepLoad.decode(8, 8 * 1200)
     half = slack.tokens // 2
     for work in ((0, slack.tokens), (slack.pairs // 2 // half, half)):

@@ -8,26 +8,27 @@ from baton.core.node import Limits
 from baton.core.request import FinishReason
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.engine.step import StepTiming
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
 from tests.support.fakes import BLOCK, LAYOUT, FakeRunner, expected, request
 
 
 class Engine:
     def __init__(self, blocks=32, budget=8, seqs=4, speculator=None):
-        cache = PrefixCache(Fingerprint("", LAYOUT), blocks, shares=False)
+        self.pool = BlockPool(blocks)
+        cache = KVCacheManager(Fingerprint("", LAYOUT), self.pool, enable_prefix_caching=False)
         self.scheduler = Scheduler(cache, Limits(blocks * BLOCK, seqs, budget, 100), speculator)
-        self.pool = self.scheduler.pool
         self.runner = FakeRunner()
         self.in_flight = deque()
 
     def reserve(self, blocks):
-        return self.scheduler.reserve(Sequence(request(1, 1)), blocks)
+        return self.scheduler.reserve(Sequence(request(blocks * BLOCK - 1, 1)))
 
     def add(self, request):
-        reservation = self.reserve(LAYOUT.blocks_for(request.prompt_len))
-        if reservation is None:
-            return None
         sequence = Sequence(request)
+        if (reservation := self.scheduler.reserve(sequence)) is None:
+            return None
         self.scheduler.add(sequence, reservation)
         return sequence
 
@@ -38,7 +39,7 @@ class Engine:
 
     def finish(self):
         step = self.in_flight.popleft()
-        return self.scheduler.finish(step, self.runner.run(step))
+        return self.scheduler.finish(step, self.runner.run(step), StepTiming())
 
     def turn(self):
         while self.launch():
@@ -50,7 +51,7 @@ class Engine:
 
 
 def answer(sequence):
-    return sequence.token_ids[sequence.prompt_len :].tolist()
+    return sequence.token_ids[sequence.request.prompt_len :].tolist()
 
 
 def test_a_long_prompt_is_cut_into_chunks_and_only_the_last_samples():
@@ -77,14 +78,17 @@ def test_a_stream_gets_its_token_while_an_older_prompt_is_still_being_computed()
     engine = Engine(budget=8)
     engine.add(request(40, 1))
     stream = engine.add(request(1, 3))
-    assert [(span.row, span.size) for span in engine.launch().spans] == [(stream.row, 1), (0, 7)]
+    assert [(span.row, span.size) for span in engine.launch().spans] == [
+        (stream.rows[0], 1),
+        (0, 7),
+    ]
 
 
 def test_nothing_is_computed_for_the_last_token():
     engine = Engine()
     engine.add(request(5, 3))
     assert [sample.finish_reason for sample in engine.drain()] == [None, None, FinishReason.LENGTH]
-    assert engine.scheduler.computed_tokens == 5 + 2
+    assert engine.scheduler.stats().computed_tokens == 5 + 2
 
 
 def test_a_stop_token_discards_the_token_already_in_flight():
@@ -102,7 +106,7 @@ def test_blocks_stay_held_until_the_steps_that_write_them_finish():
     engine.scheduler.release(sequence)
     engine.scheduler.release(sequence)
     assert engine.finish() == []
-    assert engine.pool.counts().held == 2
+    assert engine.pool.counts().held == 3
     assert engine.finish() == []
     assert engine.pool.counts().held == 0
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from baton.core.errors import BatonError
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.sequence import Sequence
-from baton.engine.speculation import speculator
 from baton.engine.speculation.ngram import NgramDrafter
+from baton.engine.speculation.registry import DRAFTERS
+from baton.engine.speculation.speculator import Speculator
 from tests.engine.test_scheduler import Engine, answer
 from tests.support.fakes import expected, request
 
@@ -19,15 +20,15 @@ def oracle():
 
     def make(errs_at, patience=0):
         class Oracle(NgramDrafter):
-            def guess(self, sequence, count):
+            def draft(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
                 return wrong[len(sequence.token_ids) :][:count]
 
-        Oracle.patience = patience
+        Oracle.max_credit = patience
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(speculator.DRAFTERS, "ngram", Oracle)
-            return speculator.Speculator(CONFIG, cheap_tokens=16)
+            patch.setitem(DRAFTERS, "ngram", Oracle)
+            return Speculator(CONFIG, cheap_tokens=16)
 
     return make
 
@@ -48,7 +49,7 @@ def steps_to_finish(engine):
     ids=["repeat", "the longer match", "loop", "too short", "surrogates"],
 )
 def test_ngram_guesses_what_followed_last_time(tokens, guess):
-    assert NgramDrafter(CONFIG).guess(Sequence(request(tokens, 9)), 3) == guess
+    assert NgramDrafter(CONFIG).draft(Sequence(request(tokens, 9)), 3) == guess
 
 
 def test_right_drafts_give_five_tokens_a_step(oracle):
@@ -62,7 +63,10 @@ def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
     engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: True))
     engine.add(request(3, 200))
     engine.drain()
-    assert (engine.scheduler.accepted_tokens, engine.scheduler.drafted_tokens) == (0, 8 * 4)
+    assert (engine.scheduler.stats().accepted_tokens, engine.scheduler.stats().drafted_tokens) == (
+        0,
+        8 * 4,
+    )
 
 
 def test_a_patient_drafter_does_not_rest_after_a_lone_miss(oracle):
@@ -70,7 +74,7 @@ def test_a_patient_drafter_does_not_rest_after_a_lone_miss(oracle):
         engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, patience))
         engine.add(request(3, 60))
         engine.drain()
-        return engine.scheduler.drafted_tokens
+        return engine.scheduler.stats().drafted_tokens
 
     assert drafted(patience=2) > drafted(patience=0)
 
@@ -79,7 +83,7 @@ def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):
     engine = Engine(seqs=8, speculator=oracle(lambda at: False))
     engine.add(request(3, 20, presence_penalty=1.0))
     engine.drain()
-    assert not engine.scheduler.drafted_tokens
+    assert not engine.scheduler.stats().drafted_tokens
 
 
 @given(

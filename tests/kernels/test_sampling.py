@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from baton.kernels import sampling
 from baton.kernels.metadata import NO_TOKEN, SamplingMetadata
-from baton.worker.input_batch import noise_keys
+from baton.worker.noise import noise_keys
 
 
 def params(rows, temperature=1.0, top_p=1.0, top_k=0, device="cpu", seeds=None, positions=None):

@@ -65,12 +65,12 @@ def test_a_request_that_meets_a_nan_fails_alone_and_caches_nothing(engine, tiny_
     assert not any(reading.embedding for reading in poisoned.readings)
     assert len(neighbour.ids) == 4
     tiny_reference.assert_greedy(other, neighbour.ids)
-    assert cache.contents().added == ()
+    assert cache.snapshot().added == ()
     assert cache.pool.counts().free == 64
 
     [later] = engine.run(request(PROMPT[:43]), cache=cache)  # in blocks that still hold NaN
     assert len(later.ids) == 10
-    assert cache.hit_tokens == 0
+    assert engine.stats.hit_tokens == 0
     tiny_reference.assert_greedy(PROMPT[:43], later.ids)
 
 
@@ -80,9 +80,9 @@ def test_a_failure_takes_its_prefix_out_of_the_host_tier_too(engine):
         engine.run(request(prompt, 1), cache=cache)
     [poisoned] = engine.run(request([*PROMPT[:32], POISON]), cache=cache)
     assert has_failed(poisoned)
-    assert cache.host_hit_tokens == 32
+    assert engine.stats.host_hit_tokens == 32
     engine.run(request(PROMPT[:33], 1), cache=cache)
-    assert (cache.hit_tokens, cache.host_hit_tokens) == (0, 32)
+    assert (engine.stats.hit_tokens, engine.stats.host_hit_tokens) == (0, 32)
 
 
 def test_the_token_that_is_computed_past_a_stop_fails_nothing_and_is_not_cached(engine):
@@ -91,22 +91,22 @@ def test_the_token_that_is_computed_past_a_stop_fails_nothing_and_is_not_cached(
     [answer] = engine.run(stopping, cache=cache)
     assert answer.ids == [POISON]
     assert answer.failure is None
-    assert cache.contents().added == ()
+    assert cache.snapshot().added == ()
 
 
 def test_a_draft_fails_its_request_only_if_it_is_accepted(engine, tiny_reference):
     class Guessing(Speculator):
         def __init__(self):
             super().__init__(SpeculativeConfig.parse('{"method": "ngram"}'), 16)
-            self._drafter.guess = lambda sequence, count: [POISON] * count
+            self._drafter.draft = lambda sequence, count: [POISON] * count
 
     [rejected] = engine.run(request(PROMPT), speculator=Guessing())
-    assert engine.drafted_tokens
+    assert engine.stats.drafted_tokens
     assert len(rejected.ids) == 10
     tiny_reference.assert_greedy(PROMPT, rejected.ids)
 
     [accepted] = engine.run(request([1], biases=(TokenBias(POISON, 100.0),)), speculator=Guessing())
-    assert engine.accepted_tokens == 1
+    assert engine.stats.accepted_tokens == 1
     assert has_failed(accepted)
     assert accepted.ids == [POISON]
 
@@ -128,7 +128,7 @@ def test_a_prediction_layer_with_a_nan_changes_no_answer(tmp_path, device):
     engine = Engine(folder, device=device, with_mtp=True)
     speculator = Speculator(SpeculativeConfig.parse('{"method": "mtp"}'), 16)
     [drafted] = engine.run(request(PROMPT), speculator=speculator)
-    assert engine.drafted_tokens
+    assert engine.stats.drafted_tokens
     assert drafted.ids == engine.run(request(PROMPT))[0].ids
 
 

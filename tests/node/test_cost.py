@@ -13,7 +13,7 @@ from tests.support.work import lines_run
 def cluster_without(blocks, quarantined):
     """One node of 16 blocks, some of which are taken."""
     cluster = FakeCluster([FakeNode("mixed-0", blocks=16)])
-    pool = cluster.nodes["mixed-0"].scheduler.pool
+    pool = cluster.nodes["mixed-0"].pool
     taken = pool.allocate(blocks)
     if quarantined:
         pool.quarantine(taken)
@@ -40,7 +40,7 @@ def test_requests_that_wait_on_a_quarantine_are_passed_and_then_served_in_order(
     first, second, small = (cluster.submit(request(size, 4)) for size in (40, 41, 5))
     cluster.settle()
     assert (answer(first), answer(second), answer(small)) == ([], [], expected(small.request))
-    cluster.nodes["mixed-0"].scheduler.pool.end_quarantine(blocks)
+    cluster.nodes["mixed-0"].pool.end_quarantine(blocks)
     cluster.tick()
     cluster.settle(until=lambda: first.tokens or second.tokens)
     assert not second.tokens

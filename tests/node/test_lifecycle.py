@@ -135,7 +135,7 @@ def test_a_write_that_never_ends_keeps_no_node_isolated(stuck_blocks, queued):
     cluster = cluster_of("prefill-0 decode-0")
     cluster.kill("decode-0")
     node = cluster.nodes["prefill-0"]
-    node.scheduler.pool.allocate(stuck_blocks)
+    node.pool.allocate(stuck_blocks)
     cluster.tick()
     cluster.settle()
     sequence = RouterSequence(request(5, 3), RequestRecord("id", 5), lambda: None, node_crashes=2)

@@ -66,9 +66,10 @@ def test_it_asks_until_the_file_comes_and_cuts_it_once(core):
     launches = only(
         core.handle_events([SequencePrepared(each.sequence) for each in ready]), LaunchStep
     )
-    assert [tile.pixels for each in launches for _, tile in each.step.encoder_inputs] == [
-        b"tile"
-    ] * 2
+    assert [tile.pixels for each in launches for tile in each.step.encoder_inputs] == [
+        b"tile",
+        None,
+    ]
 
 
 def test_other_requests_run_meanwhile(core):

@@ -37,7 +37,7 @@ def test_a_repeated_prompt_costs_its_last_block_and_a_transfer_is_no_hit(prompt,
     first, second = (ask(cluster, request(prompt, 3)) for _ in range(2))
     assert (first.cached_tokens, sent(first)) == (0, prompt)
     assert (second.cached_tokens, sent(second)) == (cached, prompt - cached)
-    assert cluster.nodes["prefill-0"].scheduler.computed_tokens == 2 * prompt - cached
+    assert cluster.nodes["prefill-0"].scheduler.stats().computed_tokens == 2 * prompt - cached
 
 
 def test_the_next_turn_finds_the_answer_on_the_decode_node():
@@ -56,7 +56,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(names, budget):
     assert [answer(sequence) for sequence in sequences] == [
         expected(sequence.request) for sequence in sequences
     ]
-    assert sum(node.scheduler.computed_tokens for node in cluster.nodes.values()) == 12 + 3
+    assert sum(node.scheduler.stats().computed_tokens for node in cluster.nodes.values()) == 12 + 3
 
 
 def test_a_salt_keeps_tenants_apart():
@@ -92,7 +92,7 @@ def test_evicted_blocks_come_back_from_the_host_tier_until_a_reset(names):
     cluster = cluster_of(names, blocks=8, host_blocks=20)
     first, crowd = request(21, 2), request(range(40, 70), 2)
     assert [ask(cluster, each).cached_tokens for each in (first, crowd, first)] == [0, 0, 20]
-    assert sum(node.scheduler.cache.host_hit_tokens for node in cluster.nodes.values()) == 20
+    assert sum(node.scheduler.stats().host_hit_tokens for node in cluster.nodes.values()) == 20
     for name in cluster.nodes:
         cluster.turn(name, [Received("router", Command(1, CommandType.RESET_CACHE))])
     assert [ask(cluster, each).cached_tokens for each in (crowd, first)] == [0, 0]
@@ -116,14 +116,14 @@ def test_a_preempted_sequence_is_swapped_and_not_computed_again(shares):
         expected(sequence.request) for sequence in sequences
     ]
     scheduler = cluster.nodes["mixed-0"].scheduler
-    assert scheduler.preemptions
-    assert scheduler.computed_tokens < 2 * (8 + 29) + scheduler.preemptions * BLOCK
+    assert scheduler.stats().preemptions
+    assert scheduler.stats().computed_tokens < 2 * (8 + 29) + scheduler.stats().preemptions * BLOCK
 
 
 @pytest.mark.parametrize("shares", [True, False])
 @pytest.mark.parametrize(("shortest", "is_loaded"), [(16, True), (30, False)])
 def test_a_sequence_too_short_to_pay_for_its_swap_is_computed_again(shares, shortest, is_loaded):
-    policy = SwapPolicy(shortest_tokens=shortest)
+    policy = SwapPolicy(min_tokens=shortest)
     cluster = cluster_of("mixed-0", blocks=10, host_blocks=20, shares=shares, policy=policy)
     sequences = [cluster.submit(request(range(n, n + 8), 30)) for n in (0, 20)]
     cluster.settle()  # the second is preempted when each has filled half of the pool
@@ -131,9 +131,9 @@ def test_a_sequence_too_short_to_pay_for_its_swap_is_computed_again(shares, shor
         expected(sequence.request) for sequence in sequences
     ]
     scheduler = cluster.nodes["mixed-0"].scheduler
-    assert scheduler.preemptions
-    assert bool(scheduler.cache.host_hit_tokens) == is_loaded
-    assert bool(scheduler.cache.host.by_hash) == (shares or is_loaded)
+    assert scheduler.stats().preemptions
+    assert bool(scheduler.stats().host_hit_tokens) == is_loaded
+    assert bool(cluster.nodes["mixed-0"].host_tier.hashes) == (shares or is_loaded)
 
 
 def swaps_awaited(cluster, wanted):
@@ -163,11 +163,11 @@ def test_saving_ahead_leaves_most_of_a_busy_pools_cache():
     cluster = cluster_of("mixed-0", blocks=100, host_blocks=400, policy=SwapPolicy(80))
     ask(cluster, request(9 * BLOCK, 1))
     node = cluster.nodes["mixed-0"]
-    node.scheduler.pool.allocate(91)  # as long answers would
+    node.pool.allocate(91)  # as long answers would
     cluster.tick()
-    assert (len(node.swaps), node.scheduler.room.blocks) == (1, 6)
+    assert (len(node.swaps), node.scheduler.stats().free_capacity.blocks) == (1, 6)
     cluster.settle()
-    assert (node.scheduler.pool.free, node.scheduler.pool.counts().cached) == (3, 6)
+    assert (node.pool.free, node.pool.counts().cached) == (3, 6)
 
 
 @pytest.mark.parametrize("names", ["prefill-0 decode-0", "mixed-0"])
@@ -182,9 +182,9 @@ def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
     cluster = cluster_of(blocks=24, host_blocks=64, policy=SwapPolicy(4))
     for start in range(0, 80, 10):
         ask(cluster, request(range(start, start + 21), 1))
-    prefill, decode = (node.scheduler.cache for node in cluster.nodes.values())
+    prefill, decode = cluster.nodes.values()
     assert min(prefill.pool.free, decode.pool.free) >= 4
-    assert (bool(prefill.host.by_hash), bool(decode.host.by_hash)) == (True, False)
+    assert (bool(prefill.host_tier.hashes), bool(decode.host_tier.hashes)) == (True, False)
 
 
 @settings(max_examples=80)
@@ -203,7 +203,7 @@ def test_both_tiers_conserve_their_blocks_under_any_traffic(names, host_blocks, 
                 move, argument = possible[(luck + turn) % len(possible)]
                 move(argument)
             for node in cluster.nodes.values():
-                for pool in (node.scheduler.cache.pool, node.scheduler.cache.host):
+                for pool in (node.pool, node.host_tier.slots):
                     counts, held = pool.counts(), set(filter(pool.is_held, range(pool.total)))
                     assert counts.held + counts.quarantined == len(held)
                     assert counts.cached == len(set(pool.by_hash.values()) - held)

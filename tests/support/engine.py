@@ -9,21 +9,26 @@ import torch
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import MediaRequest, MediaUpload
-from baton.core.node import Limits, blocks_to_reserve
+from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
+from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
+from baton.engine.step import StepTiming
 from baton.kernels.kv_layout import view_as_kv_cache
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.tiers.host import HostTier
 from baton.models.loader import load_model
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.events import PrepareSequence, PreprocessDone, PreprocessMedia, Received
 from baton.node.media_loader import MediaLoader
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
+from baton.worker.offload.host import HostStorage
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -72,18 +77,25 @@ class Engine:
             self._layout = self._layout.in_fp8()
         self._limits = Limits(256, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
-        self._pictures = MediaLoader(
-            processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0, 0
+        tile_tokens = (
+            processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0
         )
+        self._encoder_cache = EncoderCacheManager()
+        self._pictures = MediaLoader(tile_tokens, 0, self._encoder_cache)
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
         self.kv = cache = view_as_kv_cache(nans, self._layout)
         self.vocabulary = GrammarCompiler(config)
-        self.runner = ModelRunner(model, cache, self._limits, self.vocabulary, 64)
+        self.runner = ModelRunner(
+            model, cache, self._limits, self.vocabulary, tiers=[HostStorage(cache, 64)]
+        )
         if device == "cuda" and not group:
             self.runner.capture_graphs()
 
     def cache(self, blocks=64, host_blocks=0, shares=True):
-        return PrefixCache(Fingerprint("", self._layout), blocks, host_blocks, shares)
+        pool = BlockPool(blocks)
+        return KVCacheManager(
+            Fingerprint("", self._layout), pool, [HostTier(pool, host_blocks)], shares
+        )
 
     def _prepare(self, sequence):
         needs = deque(self._pictures.gather(sequence))
@@ -98,36 +110,34 @@ class Engine:
                     needs += self._pictures.handle(PreprocessDone(item.digest, pixels))
                 case need:
                     assert need == PrepareSequence(sequence)
-        sequence.is_prepared = True
 
     def run(self, *requests, blocks=64, cache=None, speculator=None):
         """All at once, in chunks. With no `cache`, nothing is reused."""
         cache = cache or self.cache(blocks, shares=False)
-        scheduler = Scheduler(cache, self._limits, speculator)
+        scheduler = Scheduler(cache, self._limits, speculator, None, self._encoder_cache)
         answers, launched, swaps = {}, deque(), deque()
         for each in requests:
-            sequence, needed = Sequence(each), blocks_to_reserve(each, self._layout)
-            reserved = scheduler.reserve(sequence, needed, len(each.choices))
-            scheduler.add(sequence, reserved)
+            sequence = Sequence(each)
+            scheduler.add(sequence, scheduler.reserve(sequence))
             answers[sequence] = Answer()
         wanted, self.history = list(answers.values()), []
 
-        while scheduler.running or scheduler.preempted or launched:
+        while not scheduler.is_idle:
             for sequence in scheduler.take_unprepared():
                 self._prepare(sequence)
-            while (step := scheduler.schedule(), swap := cache.swaps.take()) != (None, None):
-                if swap:
-                    swaps.append(self.runner.swap(swap))
+                scheduler.mark_prepared(sequence)
+            while any((step := scheduler.schedule(), new_swaps := cache.take_swaps())):
+                swaps += map(self.runner.swap, new_swaps)
                 if step:
                     launched.append((step, self.runner.launch(step)))
             while swaps:
                 swaps.popleft()()
-                cache.swaps.finish()
+                cache.finish_swap()
             if not launched:
                 continue
             step, pending = launched.popleft()
             self.history.append((step, result := pending.result()))
-            for outcome in scheduler.finish(step, result):
+            for outcome in scheduler.finish(step, result, StepTiming()):
                 answer = answers[outcome.sequence]
                 match outcome:
                     case SampledToken(sequence, token):
@@ -143,8 +153,6 @@ class Engine:
                         answer.readings.append(reading)
                     case SequenceFailed(_, reason):
                         answer.failure = reason
-        assert cache.pool.counts().held == cache.host.counts().held == 0
-        self.accepted_tokens = scheduler.accepted_tokens
-        self.drafted_tokens = scheduler.drafted_tokens
-        self.preemptions = scheduler.preemptions
+        self.stats = scheduler.stats()
+        assert self.stats.blocks.held == self.stats.host_blocks.held == 0
         return wanted

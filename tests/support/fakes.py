@@ -28,7 +28,9 @@ from baton.core.settings import RouterSettings
 from baton.core.weight_updates import LoadWeights
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.tiers.host import HostTier
 from baton.node import events
 from baton.wire import codec
 from baton_cli.planner.simulation.harness import ROUTER, ClusterHarness, HarnessNode
@@ -70,7 +72,7 @@ class FakeRunner:
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
         self.weights_id = INITIAL_WEIGHTS_ID
-        self._slots = {}
+        self._slots, self._encodings = {}, {}
         self._tables = defaultdict(list)
         self._requests, self._last, self._pixels = {}, {}, {}
 
@@ -81,7 +83,11 @@ class FakeRunner:
     def run(self, step):
         """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
         self._requests.update(step.new_sequences)
-        self._pixels = {(row, tile.start): tile.pixels for row, tile in step.encoder_inputs}
+        self._pixels = {}
+        for tile in step.encoder_inputs:
+            if tile.pixels is not None:
+                self._encodings[tile.slot] = tile.pixels
+            self._pixels[tile.row, tile.start] = self._encodings[tile.slot]
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
         readings, failures = {}, {}
@@ -144,7 +150,9 @@ class FakeNode(HarnessNode):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         info = replace(node_info(name, **options), caches_prefixes=shares)
         blocks = info.limits.max_model_len // BLOCK
-        cache = PrefixCache(info.fingerprint, blocks, host_blocks, shares, policy)
+        self.pool = BlockPool(blocks)
+        self.host_tier = HostTier(self.pool, host_blocks, policy)
+        cache = KVCacheManager(info.fingerprint, self.pool, [self.host_tier], shares)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
         super().__init__(info, Scheduler(cache, info.limits), handle)
@@ -165,7 +173,7 @@ class FakeNode(HarnessNode):
                 held = held if held == weights.id else NO_WEIGHTS_ID
                 if task.pool_asleep:
                     assert not self.channels
-                    assert not self.scheduler.pool.counts().quarantined
+                    assert not self.pool.counts().quarantined
                     self.runner, pool = FakeRunner(), None
                 elif not pool:
                     self.handle = replace(self.handle, epoch=self.handle.epoch + 1)

@@ -33,7 +33,7 @@ def decode(model, taped):
     """Each step's tokens with their log-probabilities, and the layers that it reported."""
     layers, _, kv_heads, dim, _ = model.kv_spec
     cache = model.output_embeddings.new_zeros(layers, 3 * BLOCKS_EACH, kv_heads, 2, BLOCK, dim)
-    runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), vocabulary=None)
+    runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), None)
     if taped:
         runner.use_cpu_graphs()
     params = SamplingParams(20, top_logprobs=2)

@@ -61,7 +61,7 @@ def test_another_image_behind_the_same_text_shares_only_the_text_before_it(engin
     [cat] = ask(["seventeen letters", CAT, "?"], cache=cache)
     [dog] = ask(["seventeen letters", DOG, "?"], cache=cache)
     assert cat.token_ids == dog.token_ids
-    assert cache.hit_tokens == 16
+    assert engine.stats.hit_tokens == 16
 
 
 @pytest.mark.parametrize("host_blocks", [0, 64])
@@ -70,14 +70,17 @@ def test_a_hit_that_ends_inside_an_image_keeps_all_before_it(engine, ask, host_b
     [request] = ask([CAT, "?"], cache=cache)
     ask(["x" * (150 if host_blocks else 108)], cache=cache)  # evicts all of it, or its tail
     ask([CAT, "?"], cache=cache)
-    hit, [image] = cache.host_hit_tokens if host_blocks else cache.hit_tokens, request.media
+    hit, [image] = (
+        engine.stats.host_hit_tokens if host_blocks else engine.stats.hit_tokens,
+        request.media,
+    )
     assert any(start < hit < start + 16 for start in image.tile_starts)
     assert hit >= 48
 
 
 def test_a_preempted_sequence_computes_its_image_again(engine, ask):
     ask([CAT, "a"], [DOG, "b"], max_tokens=20, blocks=26)
-    assert engine.preemptions
+    assert engine.stats.preemptions
 
 
 def test_a_tile_is_encoded_once_while_it_is_among_the_recent(engine, ask, monkeypatch):

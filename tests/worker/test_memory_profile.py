@@ -22,7 +22,7 @@ def shortest_swap(folder, sizes, device, caches):
     model = build_on_meta(config, 1, torch.device("cpu"))
     settings = EngineSettings(device=device, dtype=DType.BFLOAT16, enable_prefix_caching=caches)
     layout, limits = kv_layout_of(model.kv_spec, settings), Limits(100, 1, 100, 300)
-    return swap_policy(model, layout, limits, settings).shortest_tokens
+    return swap_policy(model, layout, limits, settings).min_tokens
 
 
 @pytest.mark.parametrize(("sizes", "device"), [({}, Device.CUDA), (QWEN3_06B_SIZES, Device.CPU)])

@@ -1,23 +1,21 @@
-"""Leaves room for drafts that the runner makes, with the model's own prediction layer."""
+"""The scheduler's half of multi-token prediction (MTP)."""
 
-from baton.core.speculation import SpeculativeConfig
 from baton.engine.sequence import Sequence
 
 
 class MtpDrafter:
-    patience = 2.0  # its misses come one by one, and say little about the next step
+    """Reserves places in a step for the drafts that the runner's `MtpProposer` computes."""
 
-    def __init__(self, config: SpeculativeConfig) -> None:
-        pass
+    max_credit = 2.0  # its misses are independent, so one says little about the next step
 
-    def guess(self, sequence: Sequence, count: int) -> list[None]:
-        """None in the step that takes up KV from a peer or the cache.
+    def draft(self, sequence: Sequence, count: int) -> list[None]:
+        """Drafts nothing in the first step after KV came from a peer or the prefix cache.
 
-        The runner has no hidden state to start from then. And the cache's blocks may be filled
-        by that very step, which would be after the drafts had read them.
+        The proposer has no hidden state to start from then. Also, that very step may be the one
+        that fills the cached blocks, which would be after the proposer had read them.
         """
-        return [None] * count if sequence.continues else []
+        return [None] * count if sequence.num_computed_tokens > sequence.resumed_at else []
 
-    def break_even(self, drafts: float) -> float:
-        """Each draft also reads a layer and the head: about a tenth of a step's weights."""
-        return 0.4 + 0.1 * drafts
+    def break_even(self, drafts_per_sequence: float) -> float:
+        # Each draft also reads one layer and the LM head: about a tenth of a step's weights.
+        return 0.4 + 0.1 * drafts_per_sequence

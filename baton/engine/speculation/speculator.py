@@ -1,61 +1,92 @@
-"""Decides when drafts are worth a place in a step."""
+"""Adds draft tokens to steps, and verifies them against what the model sampled."""
 
-from collections import abc
-from typing import Protocol
-
+from baton.core.engine_stats import EngineStats
 from baton.core.speculation import SpeculativeConfig
+from baton.engine.chunk_policy import ScheduledSpans
 from baton.engine.sequence import Sequence
-from baton.engine.speculation.mtp import MtpDrafter
-from baton.engine.speculation.ngram import NgramDrafter
-from baton.engine.step import Span
-
-_LONGEST_REST_STEPS = 64
-
-
-class Drafter(Protocol):
-    patience: float  # how many accepted drafts for a stream it may save up against later misses
-
-    def guess(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:
-        """None stands for a token that the runner will guess."""
-
-    def break_even(self, drafts: float) -> float:
-        """How many of a stream's drafts in a step must be accepted to make up for them all."""
-
-
-DRAFTERS: dict[str, abc.Callable[[SpeculativeConfig], Drafter]] = {
-    "ngram": NgramDrafter,
-    "mtp": MtpDrafter,
-}
+from baton.engine.speculation.policy import SpeculationPolicy
+from baton.engine.speculation.registry import DRAFTERS
+from baton.engine.step import Span, Step, StepResult
+from baton.kv_cache.manager import KVCacheManager
 
 
 class Speculator:
-    def __init__(self, config: SpeculativeConfig, cheap_tokens: int) -> None:
-        """A step of up to `cheap_tokens` takes little longer than one of a single token."""
-        self._drafter = DRAFTERS[config.method](config)
-        self._most = config.num_speculative_tokens
+    """Runs speculative decoding for the scheduler, with any `Drafter`.
+
+    Each draft is a span of one token, which the step computes and samples from like any other.
+    Sampling noise depends only on the position, so accepting a draft never changes the answer.
+    """
+
+    def __init__(
+        self,
+        config: SpeculativeConfig | None = None,
+        cheap_tokens: int = 0,
+        policy: SpeculationPolicy | None = None,
+    ) -> None:
+        """Without a `config`, it never drafts.
+
+        Drafts fill a step up to `cheap_tokens`, which take little longer than a single token.
+        """
+        self._drafter = DRAFTERS[config.method](config) if config else None
+        self._max_drafts = config.num_speculative_tokens if config else 0
         self._cheap_tokens = cheap_tokens
-        self._rest_steps = self._resting_steps = 0
-        self._savings = 0.0
+        self._policy = policy or SpeculationPolicy()
+        # Scheduling stops while this is set: the next positions depend on what is accepted.
+        self.has_unverified_drafts = False
+        self._accepted_in_step = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
-    def room(self, step_tokens: int) -> int:
-        """For drafts, in a step that is being made."""
-        self._resting_steps -= 1
-        return 0 if self._resting_steps >= 0 else self._cheap_tokens - step_tokens
+    def budget(self, step_tokens: int, max_spans: int) -> int:
+        """Returns how many drafts may join a step of `step_tokens`. Call it once for each step."""
+        if self._drafter and step_tokens and self._policy.should_draft():
+            return min(self._cheap_tokens, max_spans) - step_tokens
+        return 0
 
-    def draft(self, sequence: Sequence, room: int) -> list[Span]:
-        """To follow all that it knows, a token that is still on the device included."""
-        count = min(self._most, room, sequence.max_len - sequence.num_known_tokens - 1)
+    def draft(self, sequence: Sequence, budget: int, kv_cache: KVCacheManager) -> ScheduledSpans:
+        """Returns spans to follow the sequence's known tokens, and allocates blocks for them.
+
+        It returns none if the blocks would take a preemption.
+        """
+        assert self._drafter
+        known, pending = sequence.num_known_tokens, sequence.num_pending_tokens
+        count = min(self._max_drafts, budget, sequence.max_len - known - 1)
         if count <= 0 or sequence.request.params.depends_on_answer:
             return []
-        guesses = self._drafter.guess(sequence, sequence.unseen + count)[sequence.unseen :]
-        return [
-            Span(sequence.row, at, 1, [] if guess is None else [guess], 0, [], True, True, True)
-            for at, guess in enumerate(guesses, sequence.num_known_tokens)
-        ]
+        # The drafter has not seen the pending tokens, so its first guesses are at those.
+        tokens = self._drafter.draft(sequence, pending + count)[pending:]
+        if not (tokens and kv_cache.extend(sequence, known + len(tokens))):
+            return []
+        self.has_unverified_drafts = True
+        row = sequence.rows[0]
+        return [(sequence, _draft_span(row, *pair)) for pair in enumerate(tokens, known)]
 
-    def learn(self, streams: int, drafted: int, accepted: int) -> None:
-        """After each step with drafts. Each failure in a row doubles the rest that follows."""
-        balance = self._savings + accepted / streams - self._drafter.break_even(drafted / streams)
-        paid, self._savings = balance >= 0, min(max(balance, 0), self._drafter.patience)
-        self._rest_steps = 0 if paid else min(2 * self._rest_steps + 1, _LONGEST_REST_STEPS)
-        self._resting_steps = self._rest_steps
+    def verify(self, sequence: Sequence, draft: Span, result: StepResult, index: int) -> bool:
+        """Accepts the draft at `index` if it and those before it equal the sampled tokens.
+
+        An accepted draft counts as computed, and the token that was sampled from it as pending.
+        """
+        token_id = result.draft_tokens.get(index) if draft.needs_proposal else draft.token_ids[0]
+        if sequence.num_computed_tokens != draft.start or sequence.token_ids[-1] != token_id:
+            return False
+        sequence.num_computed_tokens += 1
+        sequence.num_pending_tokens += 1
+        self._accepted_in_step += 1
+        return True
+
+    def observe(self, step: Step) -> None:
+        """Ends a step whose drafts, if it had any, have all been verified."""
+        if self.has_unverified_drafts and (drafted := sum(span.is_draft for span in step.spans)):
+            assert self._drafter
+            accepted, self._accepted_in_step = self._accepted_in_step, 0
+            self._policy.observe(self._drafter, len(step.spans) - drafted, drafted, accepted)
+            self._drafted_tokens += drafted
+            self._accepted_tokens += accepted
+            self.has_unverified_drafts = False
+
+    def add_stats(self, stats: EngineStats) -> None:
+        stats.drafted_tokens, stats.accepted_tokens = self._drafted_tokens, self._accepted_tokens
+
+
+def _draft_span(row: int, position: int, token_id: int | None) -> Span:
+    token_ids = [] if token_id is None else [token_id]
+    return Span(row, position, 1, token_ids, 0, [], samples=True, is_draft=True, continues_row=True)

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The places outside the device that keep evicted KV blocks, as the scheduler sees them."""

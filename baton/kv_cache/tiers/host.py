@@ -1,107 +1,131 @@
-"""Keeps the books of the copies between the pool and the host tier, which is a second pool.
-
-Copies are gathered into a swap, which holds both ends until it is done.
-"""
+"""The books of the host tier (`--swap-space`), which keeps evicted blocks in host memory."""
 
 from collections import deque
+from collections.abc import Collection
 from typing import NamedTuple
 
+from baton.core.engine_stats import EngineStats
 from baton.core.units import ceil_div
-from baton.engine.step import Swap
-from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.block_pool import BlockPool, EvictedBlock
+from baton.kv_cache.tiers.base import KVTier, Swap
 
-_PORTIONS = 8  # that the spare blocks are saved in, so that a load never waits for long behind one
+HOST_TIER = "host"
+# The spare blocks are saved in this many swaps, so that a load never waits long behind one.
+_SAVE_AHEAD_SWAPS = 8
 
 
 class SwapPolicy(NamedTuple):
-    spare_blocks: int = 0  # to keep free by saving ahead of need, so that no step waits for a save
-    shortest_tokens: int = 0  # a shorter preempted sequence is cheaper to compute again
+    """When the host tier copies blocks."""
+
+    spare_blocks: int = 0  # device blocks to keep free, by saving ahead of need
+    min_tokens: int = 0  # a shorter preempted sequence is cheaper to compute again
 
 
-class Swaps:
-    def __init__(self, pool: BlockPool, host: BlockPool, spare_blocks: int) -> None:
-        self._pool, self._host = pool, host
-        self._spare_blocks = min(spare_blocks, host.total // 4)
-        self._portion = ceil_div(self._spare_blocks, _PORTIONS)
-        self._next = Swap([], [])
-        self._next_slots: list[int] = []  # of the blocks that it evicts, in that order
-        self._under_way: deque[tuple[Swap, list[int]]] = deque()
-        self._step_must_wait = False
+class HostTier(KVTier):
+    """Tracks which blocks are in host memory. Its slots are a second `BlockPool`."""
+
+    def __init__(
+        self, device_pool: BlockPool, num_slots: int, policy: SwapPolicy | None = None
+    ) -> None:
+        policy = policy or SwapPolicy()
+        self.slots = BlockPool(num_slots)
+        self._device_pool = device_pool
+        self._min_tokens = policy.min_tokens
+        self._spare_blocks = min(policy.spare_blocks, num_slots // 4)
+        self._save_ahead_blocks = ceil_div(self._spare_blocks, _SAVE_AHEAD_SWAPS)  # in one swap
+        self._queued = Swap(HOST_TIER, [], [])
+        self._queued_slots: list[int] = []  # of the blocks that were evicted, in that order
+        self._in_flight: deque[tuple[Swap, list[int]]] = deque()
+        self._loaded_blocks = 0
+
+    @property
+    def hashes(self) -> Collection[bytes]:
+        return self.slots.by_hash
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._under_way) or any(self._next)
+        return bool(self._in_flight) or self._has_queued_copies
 
-    @property
-    def most_spare(self) -> int:
-        """Saving ahead frees whole portions, but never more blocks than this."""
-        return min(self._spare_blocks + self._portion, self._pool.available // 3)
+    def is_worth_swapping(self, num_tokens: int) -> bool:
+        return self.slots.total > 0 and num_tokens >= self._min_tokens
 
-    def spare_among(self, available: int) -> int:
-        """How many of the blocks that nobody holds should be free. Most always stay cached."""
+    def pin(self, hashes: list[bytes]) -> None:
+        self.slots.hold(self._slots_of(hashes))
+
+    def load(self, hashes: list[bytes], blocks: list[int]) -> None:
+        self._device_pool.hold(blocks)
+        self._queued.loads.extend(zip(self._slots_of(hashes), blocks, strict=True))
+        self._loaded_blocks += len(blocks)
+
+    def save(self, evicted: list[EvictedBlock]) -> bool:
+        """With too few slots, keeps the blocks that were evicted last: the starts of prompts."""
+        slots = self.slots
+        evicted = evicted[max(len(evicted) - slots.available, 0) :]
+        # A block that is here already counts as saved now. Otherwise a prompt's start would be
+        # evicted from the tier before its tail.
+        slots.hold(slots.by_hash[key] for _, key in evicted if key in slots.by_hash)
+        unsaved = [(block, key) for block, key in evicted if key not in slots.by_hash]
+        slots.evict_until_free(len(unsaved))
+        # Tails are evicted first, so reversing the slots gives adjacent blocks adjacent slots.
+        for (block, key), slot in zip(unsaved, slots.allocate(len(unsaved))[::-1], strict=True):
+            slots.cache_block(slot, key)
+            self._queued.saves.append((block, slot))
+        self._device_pool.hold(block for block, _ in unsaved)
+        held = self._slots_of([key for _, key in evicted])
+        if self._has_queued_copies:
+            self._queued_slots += held
+        else:
+            slots.release(held[::-1])
+        return bool(unsaved)
+
+    def save_ahead(self) -> None:
+        """Saves the next blocks to be evicted, but only while no other swap uses the link."""
+        pool = self._device_pool
+        while pool.free < self.num_spare_blocks(pool.available) and not self.is_busy:
+            count = min(self._save_ahead_blocks, self._max_spare_blocks - pool.free)
+            evicted = pool.evict_and_hold(count)
+            self.save(evicted)
+            pool.release([block for block, _ in evicted])
+
+    def num_spare_blocks(self, available: int) -> int:
+        """At least two thirds of the available blocks always stay cached."""
         return min(self._spare_blocks, available // 3)
 
-    def load(self, slots: list[int], blocks: list[int]) -> None:
-        """For the next step. It takes over the caller's hold on the slots."""
-        self._pool.hold(blocks)
-        self._next.loads.extend(zip(slots, blocks, strict=True))
-        self._step_must_wait = True
-
-    def allocate(self, count: int) -> list[int]:
-        """Takes blocks for the next step, and saves those that have to be evicted for it."""
-        evicted = self._pool.evict_for(count)
-        blocks = self._pool.allocate(count)
-        if evicted and self._host.total and self._save(evicted):
-            self._step_must_wait = True
-        return blocks
-
-    def take(self) -> Swap | None:
-        """It has to be started before the next step."""
-        if not any(self._next):
+    def take_swap(self) -> Swap | None:
+        if not self._has_queued_copies:
             return None
-        swap = self._next
-        self._under_way.append((swap, self._next_slots))
-        self._next, self._next_slots = Swap([], []), []
+        swap = self._queued
+        self._in_flight.append((swap, self._queued_slots))
+        self._queued, self._queued_slots = Swap(HOST_TIER, [], []), []
         return swap
 
-    def take_ahead(self) -> Swap | None:
-        """If the link is idle, it saves the next blocks to be evicted. No step waits for that."""
-        pool = self._pool
-        while not self.is_busy and pool.free < self.spare_among(pool.available):
-            evicted = pool.take_oldest(min(self._portion, self.most_spare - pool.free))
-            self._save(evicted)
-            pool.release([block for block, _ in evicted])
-        return self.take()
+    def finish_swap(self) -> None:
+        (_, saves, loads), saved_slots = self._in_flight.popleft()
+        self._device_pool.release([block for block, _ in saves] + [block for _, block in loads])
+        self.slots.release([slot for slot, _ in loads] + saved_slots[::-1])
 
-    def step_must_wait(self) -> bool:
-        """Whether the step that is being made could touch a block of a swap. Asked once a step."""
-        must_wait, self._step_must_wait = self._step_must_wait, False
-        return must_wait
+    def discard(self, hashes: list[bytes]) -> None:
+        self.slots.discard(self._slots_of([key for key in hashes if key in self.slots.by_hash]))
 
-    def finish(self) -> None:
-        """The oldest swap is done."""
-        (saves, loads), slots = self._under_way.popleft()
-        self._pool.release([block for block, _ in saves] + [block for _, block in loads])
-        self._host.release([slot for slot, _ in loads] + slots[::-1])
+    def clear(self) -> None:
+        self.slots.clear_cache()
 
-    def _save(self, evicted: list[tuple[int, bytes]]) -> bool:
-        """With too little room, it keeps those that were evicted last: the starts of prompts.
+    def take_changed_hashes(self) -> set[bytes]:
+        return self.slots.take_changed_hashes()
 
-        Those that the host has already count as saved now, or a prompt's start would go first.
-        """
-        host = self._host
-        evicted = evicted[max(len(evicted) - host.available, 0) :]
-        host.hold(host.by_hash[name] for _, name in evicted if name in host.by_hash)
-        unsaved = [(block, name) for block, name in evicted if name not in host.by_hash]
-        host.evict_for(len(unsaved))
-        # Tails are evicted first, so this way adjacent blocks get adjacent slots.
-        for (block, name), slot in zip(unsaved, host.allocate(len(unsaved))[::-1], strict=True):
-            host.name(slot, name)
-            self._next.saves.append((block, slot))
-        self._pool.hold(block for block, _ in unsaved)
-        slots = [host.by_hash[name] for _, name in evicted]
-        if any(self._next):
-            self._next_slots += slots
-        else:
-            host.release(slots[::-1])
-        return bool(unsaved)
+    def add_stats(self, stats: EngineStats, block_size: int) -> None:
+        stats.host_blocks = self.slots.counts()
+        stats.host_hit_tokens = self._loaded_blocks * block_size
+        stats.spare_blocks = self._max_spare_blocks
+
+    @property
+    def _has_queued_copies(self) -> bool:
+        return bool(self._queued.saves or self._queued.loads)
+
+    @property
+    def _max_spare_blocks(self) -> int:
+        """Saving ahead may overshoot its target by one swap, and frees no more than this."""
+        return min(self._spare_blocks + self._save_ahead_blocks, self._device_pool.available // 3)
+
+    def _slots_of(self, hashes: list[bytes]) -> list[int]:
+        return [self.slots.by_hash[key] for key in hashes]

@@ -16,7 +16,8 @@ from baton.core.errors import BatonError
 from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.core.node import ProcessId
 from baton.core.weight_updates import WeightUpdateRequest
-from baton.engine.step import Step, Swap
+from baton.engine.step import Step
+from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.node.executor.protocols import WorkerReply
 from baton.wire import sockets

@@ -16,7 +16,8 @@ from baton.core.weight_updates import (
     TaskResult,
     WeightUpdateRequest,
 )
-from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step, Swap
+from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step
+from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.node.executor.channel import Barrier, Open, Run, Ship, WorkerChannel
 from baton.node.executor.protocols import Messager, Tell, Worker, WorkerReply, attempt

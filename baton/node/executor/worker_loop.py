@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from baton.core.desired_state import DesiredState
 from baton.core.weight_updates import WeightUpdateRequest
-from baton.engine.step import LayerHook, Swap
+from baton.engine.step import LayerHook
+from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
 from baton.node.executor.channel import Barrier, Open, Run, Ship, WorkerChannel, WorkerMessage
 from baton.node.executor.protocols import Worker, WorkerReply, attempt

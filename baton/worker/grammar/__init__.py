@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Structured output with llguidance, each grammar in a sandboxed process of its own."""

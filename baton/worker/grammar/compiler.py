@@ -1,5 +1,7 @@
 """A model's tokens as bytes, and the grammars that have been compiled over them."""
 
+from contextlib import suppress
+
 import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
@@ -47,7 +49,11 @@ class GrammarCompiler:
     def first_token(self, text: bytes) -> int:
         return self._tokenizer.tokenize_bytes(text, parse_special=True)[0]
 
-    def catch_up(self) -> None:
+    def prepare(self, grammar: str) -> None:
+        with suppress(GrammarError):  # the sequence's first step reports it
+            self.matchers.prepare(grammar)
+
+    def compute_masks(self) -> None:
         self._matchers.catch_up()
 
     def allowed(self, mask: Mask) -> NDArray[np.uint8]:

@@ -1,1 +1,1 @@
-"""Logits rules: whatever changes a sequence's logits before its token is drawn."""
+"""Logits processors: all that changes the logits of a sequence before its token is sampled."""

@@ -5,27 +5,27 @@ from collections.abc import Sequence
 
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.edits import Edit, Shift
+from baton.worker.logits_processors.base import LogitsProcessor
+from baton.worker.logits_processors.edits import Bias, Edit
 
 
-class MinTokens(Rule):
+class MinTokens(LogitsProcessor):
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.min_tokens and params.stop_token_ids)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
         self._missing = params.min_tokens
-        self._ban = Shift.ban(params.stop_token_ids)
+        self._ban = Bias.ban(params.stop_token_ids)
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._missing -= 1
 
-    def edit(self) -> Edit | None:
+    def next_edit(self) -> Edit | None:
         return self._ban if self._missing > 0 else None
 
 
-class BannedPhrases(Rule):
+class BadWords(LogitsProcessor):
     """Bans the token that would complete a phrase within the answer."""
 
     @staticmethod
@@ -40,11 +40,11 @@ class BannedPhrases(Rule):
         self._longest = max(self._lengths)
         self._tail: tuple[int, ...] = ()
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._tail = (*self._tail, token_id)[len(self._tail) == self._longest :]
 
-    def edit(self) -> Edit | None:
+    def next_edit(self) -> Edit | None:
         known = len(self._tail)
         beginnings = (self._tail[known - length :] for length in self._lengths if length <= known)
         ids = [last for beginning in beginnings for last in self._endings.get(beginning, ())]
-        return Shift.ban(ids) if ids else None
+        return Bias.ban(ids) if ids else None

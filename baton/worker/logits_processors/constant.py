@@ -7,24 +7,24 @@ import numpy as np
 
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.edits import Edit, Floor, Shift
+from baton.worker.logits_processors.base import LogitsProcessor
+from baton.worker.logits_processors.edits import Bias, Edit, MaxLogitGap
 
 
-class LogitBias(Rule):
+class LogitBias(LogitsProcessor):
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.biases)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
         ids = np.array([bias.token_id for bias in params.biases], np.int64)
-        self._shift = Shift(ids, np.array([bias.amount for bias in params.biases], np.float32))
+        self._shift = Bias(ids, np.array([bias.amount for bias in params.biases], np.float32))
 
-    def edit(self) -> Edit:
+    def next_edit(self) -> Edit:
         return self._shift
 
 
-class MinP(Rule):
+class MinP(LogitsProcessor):
     """Keeps the tokens that, at the temperature, are at least `min_p` as likely as the best."""
 
     @staticmethod
@@ -32,7 +32,7 @@ class MinP(Rule):
         return params.min_p > 0 and params.temperature > 0
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
-        self._floor = Floor(-params.temperature * math.log(params.min_p))
+        self._floor = MaxLogitGap(-params.temperature * math.log(params.min_p))
 
-    def edit(self) -> Edit:
+    def next_edit(self) -> Edit:
         return self._floor

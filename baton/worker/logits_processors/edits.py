@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.worker.device_copy import upload
+from baton.worker.device_copy import to_device
 
 # Finite, so that a token which a mask leaves as the only one can still be drawn.
 BAN = -1e30
@@ -16,24 +16,24 @@ BAN = -1e30
 Ids = NDArray[np.int64]
 
 
-class Shift(NamedTuple):
+class Bias(NamedTuple):
     """Adds to the logits of some tokens."""
 
     ids: Ids
     amounts: NDArray[np.float32]
 
     @classmethod
-    def ban(cls, ids: Sequence[int]) -> "Shift":
+    def ban(cls, ids: Sequence[int]) -> "Bias":
         return cls(np.array(ids, np.int64), np.full(len(ids), BAN, np.float32))
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
         places = _places(logits, rows, [edit.ids for edit in edits])
-        amounts = upload(np.concatenate([edit.amounts for edit in edits]), logits.device)
+        amounts = to_device(np.concatenate([edit.amounts for edit in edits]), logits.device)
         logits.view(-1).index_add_(0, places, amounts)
 
 
-class Damp(NamedTuple):
+class Penalty(NamedTuple):
     """Makes distinct tokens less likely by a factor on their logits, whatever the sign."""
 
     ids: Ids
@@ -43,44 +43,44 @@ class Damp(NamedTuple):
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
         places = _places(logits, rows, [edit.ids for edit in edits])
         each = np.array([edit.factor for edit in edits], np.float32)
-        factors = upload(each.repeat([len(edit.ids) for edit in edits]), logits.device)
+        factors = to_device(each.repeat([len(edit.ids) for edit in edits]), logits.device)
         before = logits.view(-1)[places]
         logits.view(-1).index_copy_(
             0, places, (before / factors).where(before > 0, before * factors)
         )
 
 
-class Keep(NamedTuple):
+class TokenMask(NamedTuple):
     """Rules out every token whose bit is not set."""
 
     bits: NDArray[np.uint8]  # the lowest bit first
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
-        bits = upload(np.stack([edit.bits for edit in edits]), logits.device)
+        bits = to_device(np.stack([edit.bits for edit in edits]), logits.device)
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
         is_kept = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]].bool()
-        at = upload(np.array(rows), logits.device)
+        at = to_device(np.array(rows), logits.device)
         logits.index_copy_(0, at, logits[at].where(is_kept, -torch.inf))
 
 
-class Floor(NamedTuple):
+class MaxLogitGap(NamedTuple):
     """Rules out every token that is further than this below the best."""
 
     depth: float
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
-        depths = upload(np.array(edits, np.float32), logits.device)
-        at = upload(np.array(rows), logits.device)
+        depths = to_device(np.array(edits, np.float32), logits.device)
+        at = to_device(np.array(rows), logits.device)
         some = logits[at]
         lowest = some.amax(1, keepdim=True) - depths
         logits.index_copy_(0, at, some.where(some >= lowest, -torch.inf))
 
 
-Edit = Shift | Damp | Keep | Floor
+Edit = Bias | Penalty | TokenMask | MaxLogitGap
 
 
 def _places(logits: Tensor, rows: list[int], ids: list[Ids]) -> Tensor:
     starts = (np.array(rows) * logits.shape[1]).repeat([len(each) for each in ids])
-    return upload(np.concatenate(ids) + starts, logits.device)
+    return to_device(np.concatenate(ids) + starts, logits.device)

@@ -5,12 +5,12 @@ from functools import partial
 
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.edits import Edit, Keep, Shift
-from baton.worker.logits_processors.thinking import Phase, Thought
+from baton.worker.logits_processors.base import LogitsProcessor
+from baton.worker.logits_processors.edits import Bias, Edit, TokenMask
+from baton.worker.logits_processors.reasoning import Phase, ReasoningTracker
 
 
-class Grammar(Rule):
+class GrammarConstraint(LogitsProcessor):
     """Until it is clear whether the model thinks first, both ways stay open."""
 
     @staticmethod
@@ -18,18 +18,18 @@ class Grammar(Rule):
         return params.grammar is not None
 
     def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], vocabulary: GrammarCompiler
+        self, params: SamplingParams, prompt: Sequence[int], compiler: GrammarCompiler
     ) -> None:
         assert params.grammar is not None
-        self._vocabulary = vocabulary
-        self._new_matcher = partial(vocabulary.matchers.new, params.grammar)
+        self._compiler = compiler
+        self._new_matcher = partial(compiler.matchers.new, params.grammar)
         self._matcher = self._new_matcher()
-        self._thought = Thought(params.reasoning, vocabulary)
-        self._no_ending = Shift.ban(vocabulary.end_ids)
+        self._thought = ReasoningTracker(params.reasoning, compiler)
+        self._no_ending = Bias.ban(compiler.end_ids)
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         before = self._thought.phase
-        self._thought.push(token_id)
+        self._thought.accept_token(token_id)
         if before is Phase.THINKING:
             return
         if self._thought.phase is Phase.THINKING:
@@ -37,13 +37,13 @@ class Grammar(Rule):
         else:
             self._matcher.push(token_id)
 
-    def edit(self) -> Edit:
+    def next_edit(self) -> Edit:
         phase = self._thought.phase
         if phase is Phase.THINKING:
             return self._no_ending
         mask = self._matcher.next_mask()
         if phase is Phase.ANSWERING:
-            return Keep(self._vocabulary.allowed(mask))
+            return TokenMask(self._compiler.allowed(mask))
         # Where the tokens so far do not fit, only the start tag can explain them.
-        tag = self._vocabulary.only(self._thought.next_tag_token())
-        return Keep(tag | self._vocabulary.allowed(mask) if mask.fits else tag)
+        tag = self._compiler.only(self._thought.next_tag_token())
+        return TokenMask(tag | self._compiler.allowed(mask) if mask.fits else tag)

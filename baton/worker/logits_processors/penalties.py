@@ -6,8 +6,8 @@ import numpy as np
 
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.edits import Damp, Edit, Ids, Shift
+from baton.worker.logits_processors.base import LogitsProcessor
+from baton.worker.logits_processors.edits import Bias, Edit, Ids, Penalty
 
 
 class _Distinct:
@@ -27,7 +27,7 @@ class _Distinct:
         return self._ids[: len(self._places)]
 
 
-class RepetitionPenalty(Rule):
+class RepetitionPenalty(LogitsProcessor):
     """On the tokens of the prompt and of the answer."""
 
     @staticmethod
@@ -38,14 +38,14 @@ class RepetitionPenalty(Rule):
         self._factor = params.repetition_penalty
         self._seen = _Distinct(prompt, params.max_tokens)
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._seen.place(token_id)
 
-    def edit(self) -> Edit:
-        return Damp(self._seen.ids(), self._factor)
+    def next_edit(self) -> Edit:
+        return Penalty(self._seen.ids(), self._factor)
 
 
-class CountPenalties(Rule):
+class PresenceFrequencyPenalty(LogitsProcessor):
     """Presence and frequency, on the tokens of the answer."""
 
     @staticmethod
@@ -57,9 +57,9 @@ class CountPenalties(Rule):
         self._seen = _Distinct((), params.max_tokens)
         self._amounts = np.full(params.max_tokens, -params.presence_penalty, np.float32)
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         self._amounts[self._seen.place(token_id)] -= self._each_time
 
-    def edit(self) -> Edit:
+    def next_edit(self) -> Edit:
         ids = self._seen.ids()
-        return Shift(ids, self._amounts[: len(ids)])
+        return Bias(ids, self._amounts[: len(ids)])

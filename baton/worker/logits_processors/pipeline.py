@@ -1,126 +1,113 @@
-"""Keeps the rules of every sequence that has any, and gathers their edits for a step."""
+"""Runs the logits processors of each sequence, and batches their edits for a step."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from baton.core.request import Request, SamplingParams
+from baton.core.request import Request
 from baton.worker.grammar.compiler import GrammarCompiler, GrammarError
 from baton.worker.grammar.matchers import MaskPendingError
-from baton.worker.logits_processors.bans import BannedPhrases, MinTokens
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.constant import LogitBias, MinP
+from baton.worker.logits_processors.base import LogitsProcessor
 from baton.worker.logits_processors.edits import Edit
-from baton.worker.logits_processors.grammar import Grammar
-from baton.worker.logits_processors.penalties import CountPenalties, RepetitionPenalty
-from baton.worker.logits_processors.thinking import ThinkingBudget
-
-# In the order that they are applied.
-RULES: tuple[type[Rule], ...] = (
-    LogitBias,
-    RepetitionPenalty,
-    CountPenalties,
-    MinTokens,
-    BannedPhrases,
-    ThinkingBudget,
-    Grammar,
-    MinP,
-)
+from baton.worker.logits_processors.registry import LOGITS_PROCESSORS
 
 
-def has_rules(params: SamplingParams) -> bool:
-    return any(kind.applies(params) for kind in RULES)
+class ProcessorPipeline:
+    """The logits processors of one sequence.
 
+    It is cheap to construct. `catch_up` and `next_edits` do the work, on the sampler's thread.
+    """
 
-class SequenceRules:
-    """Cheap to make: `catch_up` and `edits` do the work, beside the model."""
-
-    def __init__(self, request: Request, vocabulary: GrammarCompiler) -> None:
+    def __init__(self, request: Request, compiler: GrammarCompiler) -> None:
         self._request = request
-        self._vocabulary = vocabulary
-        self._rules: list[Rule] = []
-        self._unheard = list(request.token_ids[request.prompt_len :])
-        self.known = len(request.token_ids)
-        self.is_deferred = False  # the token that its last step drew is to be drawn again
+        self._compiler = compiler
+        self._processors: dict[int, LogitsProcessor] = {}  # by index in LOGITS_PROCESSORS
+        self._new_token_ids = list(request.token_ids[request.prompt_len :])
+        self._num_tokens = len(request.token_ids)
+        self.is_deferred = False  # its last mask was late, so that token will be sampled again
 
     @property
     def may_defer(self) -> bool:
-        """Not its first token on this node, which a hand-off or a fork may be waiting for."""
-        return self.known > len(self._request.token_ids)
+        """False for its first token on this node, which a hand-off or a fork may be waiting for."""
+        return self._num_tokens > len(self._request.token_ids)
 
-    def extend(self, token_ids: Sequence[int]) -> None:
-        self._unheard += token_ids
-        self.known += len(token_ids)
+    def follows_deferred(self, start: int) -> bool:
+        """Whether a span from position `start` has a discarded token as its input."""
+        return self.is_deferred and start >= self._num_tokens
+
+    def add_tokens(self, start: int, token_ids: Sequence[int]) -> None:
+        """Takes the sequence's tokens from position `start`, and skips those that it has seen."""
+        new = token_ids[self._num_tokens - start :]
+        self._new_token_ids += new
+        self._num_tokens += len(new)
 
     def catch_up(self) -> None:
-        if not self._rules:
-            params, prompt = (
-                self._request.params,
-                self._request.token_ids[: self._request.prompt_len],
-            )
-            self._rules = [k(params, prompt, self._vocabulary) for k in RULES if k.applies(params)]
-        unheard, self._unheard = self._unheard, []
-        for rule in self._rules:
-            for token_id in unheard:
-                rule.push(token_id)
+        """Creates the processors if need be, and feeds them the new tokens."""
+        if not self._processors:
+            request = self._request
+            params, prompt = request.params, request.token_ids[: request.prompt_len]
+            self._processors = {
+                order: kind(params, prompt, self._compiler)
+                for order, kind in enumerate(LOGITS_PROCESSORS)
+                if kind.applies(params)
+            }
+        token_ids, self._new_token_ids = self._new_token_ids, []
+        for processor in self._processors.values():
+            for token_id in token_ids:
+                processor.accept_token(token_id)
 
-    def edits(self) -> dict[type[Rule], Edit]:
-        return {type(rule): edit for rule in self._rules if (edit := rule.edit()) is not None}
+    def next_edits(self) -> dict[int, Edit]:
+        """Returns the edits for the next token, by the order of their processors."""
+        edits = ((order, processor.next_edit()) for order, processor in self._processors.items())
+        return {order: edit for order, edit in edits if edit is not None}
 
 
-@dataclass
 class StepEdits:
-    """What the rules of a step's sequences want done, by rows of a matrix of logits."""
+    """The edits to a matrix of logits, grouped so that each processor takes one batched call."""
 
-    failures: dict[int, str] = field(default_factory=dict)
-    deferred: set[int] = field(default_factory=set)  # their masks are not ready
-    _groups: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
-
-    @classmethod
-    def gather(
-        cls,
-        rules: Mapping[int, SequenceRules],
-        vocabulary: GrammarCompiler,
-        void: Container[int] = (),
-    ) -> "StepEdits":
-        """The `void` rows follow a token that was deferred, and are deferred with it."""
-        gathered = cls(deferred={row for row in rules if row in void})
-        waiting = {row: sequence for row, sequence in rules.items() if row not in void}
-        for row, sequence in list(waiting.items()):  # all first, so masks take one round trip
+    def __init__(
+        self,
+        pipelines: Mapping[int, ProcessorPipeline],
+        skipped: set[int],
+        compiler: GrammarCompiler,
+    ) -> None:
+        """`pipelines` are by row of the matrix. The `skipped` rows are deferred without a look."""
+        self.failures: dict[int, str] = {}  # rows whose grammar cannot be met
+        self.deferred = set(skipped)  # rows that get no token, since a grammar's mask was late
+        self._batches: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = defaultdict(dict)
+        # All catch up first, so that their grammars' masks take a single round trip.
+        waiting = {row: pipeline for row, pipeline in pipelines.items() if row not in skipped}
+        for row, pipeline in list(waiting.items()):
             try:
-                sequence.catch_up()
+                pipeline.catch_up()
             except GrammarError as error:
-                gathered.failures[row] = str(error)
+                self.failures[row] = str(error)
                 del waiting[row]
         while waiting:
-            vocabulary.catch_up()
-            waiting = {row: each for row, each in waiting.items() if not gathered._add(row, each)}
-        return gathered
+            compiler.compute_masks()
+            waiting = {row: each for row, each in waiting.items() if not self._try_add(row, each)}
 
-    def _add(self, row: int, sequence: SequenceRules) -> bool:
-        """Returns False if the step has to wait for this sequence's mask."""
-        sequence.is_deferred = False
+    def _try_add(self, row: int, pipeline: ProcessorPipeline) -> bool:
+        """Adds a row's edits. Returns False if the step has to wait longer for its mask."""
+        pipeline.is_deferred = False
         try:
-            for kind, edit in sequence.edits().items():
-                self._groups[RULES.index(kind), type(edit)][row] = edit
+            for order, edit in pipeline.next_edits().items():
+                self._batches[order, type(edit)][row] = edit
         except GrammarError as error:
             self.failures[row] = str(error)
         except MaskPendingError:
-            if not sequence.may_defer:
+            if not pipeline.may_defer:
                 return False
-            sequence.is_deferred = True
+            pipeline.is_deferred = True
             self.deferred.add(row)
         return True
 
     def __bool__(self) -> bool:
-        return bool(self._groups)
+        return bool(self._batches)
 
     def apply(self, logits: Tensor) -> None:
-        """In place, on float32."""
-        for (_, kind), edits in sorted(self._groups.items(), key=lambda group: group[0][0]):
+        """Edits float32 logits in place."""
+        for (_, kind), edits in sorted(self._batches.items(), key=lambda batch: batch[0][0]):
             kind.apply(logits, list(edits), list(edits.values()))

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The memory behind the KV tiers, and the copies to and from it."""

@@ -1,4 +1,4 @@
-"""The host tier's memory, and the copies to and from it, which run beside the model."""
+"""The host tier's memory, and the copies between it and the device."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -7,20 +7,75 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.step import Swap
 from baton.kernels.block_copy import prepare_copy
 from baton.kernels.events import DeviceEvent, SideStream, record_event
-from baton.worker.device_copy import upload
+from baton.kv_cache.tiers.base import Swap
+from baton.kv_cache.tiers.host import HOST_TIER
+from baton.worker.device_copy import to_device
+from baton.worker.offload.base import TierStorage
 from baton.worker.pinned_memory import allocate_pinned
 
-# With less in a layer, launching its copy takes longer than the copy, so layers go together.
-_GROUP_BYTES = 8 << 20
+# Layers are copied in groups of this size, since a smaller copy is faster than its launch.
+_LAYER_GROUP_BYTES = 8 << 20
 # Adjacent blocks with this much in a layer go to a copy engine, which is faster than a kernel.
-_RUN_BYTES = 2 << 20
+_LONG_RUN_BYTES = 2 << 20
 
 
-class _Copy:
-    """One direction of a swap, between uint8 tensors [layers, blocks, size]."""
+class HostStorage(TierStorage):
+    """Keeps KV blocks in pinned host memory, and swaps them layer by layer on side streams."""
+
+    name = HOST_TIER
+
+    def __init__(self, kv_cache: Tensor, num_slots: int) -> None:
+        """kv_cache: [layers, blocks, ...]"""
+        self._device = device = kv_cache.device
+        self._blocks = kv_cache.flatten(2).view(torch.uint8)
+        layers, _, block_bytes = self._blocks.shape
+        remedy = "lower --swap-space, which each node takes for itself"
+        memory = allocate_pinned(layers * num_slots * block_bytes, kv_cache.is_cuda, remedy)
+        self._slots = memory.view(layers, num_slots, block_bytes)
+        # Two streams, since the link carries both directions at once.
+        self._save_stream, self._load_stream = SideStream(device), SideStream(device)
+        self._layers_done: Sequence[DeviceEvent] = [record_event(device)] * layers
+        if num_slots:  # compiles the kernel, while the pool is not in use yet
+            self.start(Swap(HOST_TIER, [(0, 0)], [(0, 0)]))()
+
+    def start(self, swap: Swap) -> Callable[[], None]:
+        with self._save_stream:
+            saves = _BlockCopy(self._blocks, self._slots, swap.saves, self._device)
+        with self._load_stream:
+            loads = _BlockCopy(self._slots, self._blocks, swap.loads, self._device)
+        layers, _, block_bytes = self._blocks.shape
+        layer_bytes = max(len(swap.saves), len(swap.loads)) * block_bytes
+        group_size = max(_LAYER_GROUP_BYTES // layer_bytes, 1)
+        layers_done: list[DeviceEvent] = []
+        for first in range(0, layers, group_size):
+            group = range(first, min(first + group_size, layers))
+            with self._save_stream:
+                saves.launch(group)
+                saved = record_event(self._device)
+            with self._load_stream:
+                saved.wait_on_device()  # a load may read what a save writes, or write what it reads
+                loads.launch(group)
+                layers_done += [record_event(self._device)] * len(group)
+        self._layers_done = layers_done
+        return layers_done[-1].wait
+
+    def gate(self, all_layers: bool) -> Callable[[int], None] | None:
+        done = self._layers_done[-1:] if all_layers else self._layers_done
+        if done[-1].is_reached():
+            return None
+        done[0].wait_on_device()
+
+        def wait_for_next(layer: int) -> None:
+            if layer + 1 < len(done) and done[layer + 1] is not done[layer]:
+                done[layer + 1].wait_on_device()
+
+        return None if done[0] is done[-1] else wait_for_next
+
+
+class _BlockCopy:
+    """One direction of a swap, between uint8 tensors [layers, blocks, bytes]."""
 
     def __init__(
         self, source: Tensor, target: Tensor, pairs: list[tuple[int, int]], device: torch.device
@@ -28,72 +83,19 @@ class _Copy:
         self._source, self._target = source, target
         ids = np.array([[pair[side] for pair in pairs] for side in (0, 1)], np.int32)
         ids = ids[:, ids[0].argsort()]
-        starts = np.flatnonzero((np.diff(ids, prepend=-2) != 1).any(0))
-        sizes = np.diff(starts, append=len(pairs))
-        is_long = sizes * source.shape[2] >= _RUN_BYTES
-        self._runs = np.vstack([ids[:, starts], sizes]).T[is_long].tolist()
-        rest = ids[:, ~is_long.repeat(sizes)].copy()
-        self._scattered = tuple(upload(rest, device)) if rest.size else None
+        # A run is a stretch of blocks that are adjacent on both sides.
+        run_starts = np.flatnonzero((np.diff(ids, prepend=-2) != 1).any(0))
+        run_sizes = np.diff(run_starts, append=len(pairs))
+        is_long = run_sizes * source.shape[2] >= _LONG_RUN_BYTES
+        self._long_runs = np.vstack([ids[:, run_starts], run_sizes]).T[is_long].tolist()
+        rest = ids[:, ~is_long.repeat(run_sizes)].copy()
+        self._scattered = tuple(to_device(rest, device)) if rest.size else None
 
     def launch(self, layers: range) -> None:
-        for layer, (here, there, size) in product(layers, self._runs):
-            run = self._source[layer, here : here + size]
-            self._target[layer, there : there + size].copy_(run, non_blocking=True)
+        for layer, (first_source, first_target, size) in product(layers, self._long_runs):
+            run = self._source[layer, first_source : first_source + size]
+            self._target[layer, first_target : first_target + size].copy_(run, non_blocking=True)
         if self._scattered:
             sources, targets = self._scattered
             source, target = (x[layers.start : layers.stop] for x in (self._source, self._target))
             prepare_copy(source, target, sources, targets, throttled=True)(len(sources))
-
-
-class HostTier:
-    def __init__(self, cache: Tensor, num_blocks: int) -> None:
-        """cache: [layers, blocks, ...]"""
-        self._device = cache.device
-        self._blocks = cache.flatten(2).view(torch.uint8)
-        layers, _, block_bytes = self._blocks.shape
-        remedy = "lower --swap-space, which each node takes for itself"
-        self._slots = allocate_pinned(layers * num_blocks * block_bytes, cache.is_cuda, remedy)
-        self._slots = self._slots.view(layers, num_blocks, block_bytes)
-        # The link carries both ways at once.
-        self._out, self._in = SideStream(cache.device), SideStream(cache.device)
-        self._ready: Sequence[DeviceEvent] = [record_event(cache.device)] * layers
-        if num_blocks:  # compiles the kernel; the pool is not in use yet
-            self.start(Swap([(0, 0)], [(0, 0)])).wait()
-
-    def start(self, swap: Swap) -> DeviceEvent:
-        """Returns the point at which it is done, and all swaps before it."""
-        with self._out:
-            saves = _Copy(self._blocks, self._slots, swap.saves, self._device)
-        with self._in:
-            loads = _Copy(self._slots, self._blocks, swap.loads, self._device)
-        layers, _, block_bytes = self._blocks.shape
-        together = max(_GROUP_BYTES // (max(map(len, swap)) * block_bytes), 1)
-        ready: list[DeviceEvent] = []
-        for first in range(0, layers, together):
-            group = range(first, min(first + together, layers))
-            with self._out:
-                saves.launch(group)
-                saved = record_event(self._device)
-            with self._in:
-                saved.wait_on_device()  # a load may read what a save writes, or write what it reads
-                loads.launch(group)
-                ready += [record_event(self._device)] * len(group)
-        self._ready = ready
-        return ready[-1]
-
-    def gate(self, whole: bool) -> Callable[[int], None] | None:
-        """Holds the calling thread's work back until the swaps so far have passed layer 0,
-        or with `whole` every layer.
-
-        If other layers come later, it returns what to call after each layer's KV is written.
-        """
-        ready = self._ready[-1:] if whole else self._ready
-        if ready[-1].is_reached():
-            return None
-        ready[0].wait_on_device()
-
-        def wait_for_next(layer: int) -> None:
-            if layer + 1 < len(ready) and ready[layer + 1] is not ready[layer]:
-                ready[layer + 1].wait_on_device()
-
-        return None if ready[0] is ready[-1] else wait_for_next

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Output heads, which turn the hidden states of a prompt into something other than a token."""

@@ -1,67 +1,79 @@
-"""The output heads that read a prompt's hidden states: its log-probabilities, or its embedding."""
+"""Runs the output heads that the requests in a step have asked for."""
 
-from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from math import isfinite, isnan
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from baton.core.request import PoolingType, PromptOutput, Request
-from baton.engine.step import Span, Step
-from baton.models.base import CausalLM
-from baton.worker.device_copy import upload
-from baton.worker.logprobs import Scores
+from baton.core.request import PromptOutput, Request
+from baton.engine.step import Span, Step, StepResult
+from baton.models.base import ForwardContext
+from baton.worker.extensions.base import RunnerExtension, RunnerResources
+from baton.worker.output_heads.base import OutputHead, PendingPromptOutput
+from baton.worker.output_heads.pooler import Pooler
+from baton.worker.output_heads.prompt_logprobs import PromptLogprobs
+from baton.worker.pending_result import PendingOutput
 
-PendingReading = Callable[[], PromptOutput]  # to call once the step is done
+# A request gets the first that applies to it.
+OUTPUT_HEADS: tuple[type[OutputHead], ...] = (Pooler, PromptLogprobs)
 
-_SCORED_TOKENS = 128  # at once: each has a whole vocabulary of logits
 
+class OutputHeadRunner(RunnerExtension):
+    """Gives each output head its prompt's hidden states. Such a step runs without a graph."""
 
-class Readers:
-    def __init__(self, model: CausalLM) -> None:
-        self._model = model
-        self._requests: dict[int, Request] = {}  # by row
-        self._sums: dict[int, Tensor] = {}
+    @staticmethod
+    def applies(resources: RunnerResources) -> bool:
+        return True
 
-    def plan(self, step: Step) -> dict[int, Span]:
-        """The spans to read, by their places. A step with any must keep every token to its end."""
-        for row, request in step.new_sequences:
-            self._requests.pop(row, None)
-            if request.params.pooling or request.params.prompt_logprobs is not None:
-                self._requests[row] = request
-        if not self._requests:
+    def __init__(self, resources: RunnerResources) -> None:
+        self._model = resources.model
+        self._heads: dict[int, tuple[OutputHead, int]] = {}  # by row, with the prompt's length
+        self._pending: dict[int, PendingPromptOutput] = {}  # by span index
+
+    def add_row(self, row: int, request: Request) -> None:
+        self._heads.pop(row, None)
+        for head in OUTPUT_HEADS:
+            if head.applies(request.params):
+                self._heads[row] = head(self._model, request), request.prompt_len
+                return
+
+    def can_use_graph(self, step: Step) -> bool:
+        return not self._prompt_spans(step)
+
+    def needs_all_hidden_states(self, step: Step) -> bool:
+        return bool(self._prompt_spans(step))
+
+    def after_forward(
+        self, step: Step, token_ids: Tensor, hidden: Tensor, context: ForwardContext
+    ) -> None:
+        if spans := self._prompt_spans(step):
+            offsets = [0, *accumulate(span.size for span in step.spans)]
+            for index, span in spans.items():
+                head, _ = self._heads[span.row]
+                self._pending[index] = head.forward(span, hidden[offsets[index] :][: span.size])
+
+    def take_output(self) -> PendingOutput | None:
+        pending, self._pending = self._pending, {}
+        return partial(_add_outputs, pending) if pending else None
+
+    def _prompt_spans(self, step: Step) -> dict[int, Span]:
+        """Returns the spans that a head reads, by their index in the step."""
+        if not (heads := self._heads):
             return {}
+        spans = enumerate(step.spans)
         return {
-            index: span
-            for index, span in enumerate(step.spans)
-            if span.row in self._requests and span.start < self._requests[span.row].prompt_len
+            i: span for i, span in spans if span.row in heads and span.start < heads[span.row][1]
         }
 
-    def read(self, span: Span, hidden: Tensor) -> PendingReading:
-        """hidden: [span.size, hidden]"""
-        request = self._requests[span.row]
-        head = self._pool if request.params.pooling else self._score
-        return head(request, span, hidden)
 
-    def _score(self, request: Request, span: Span, hidden: Tensor) -> PendingReading:
-        first, end = span.start + 1, min(span.start + span.size + 1, request.prompt_len)
-        parts = []
-        for at in range(first, end, _SCORED_TOKENS):
-            token_ids = np.array(request.token_ids[at : min(at + _SCORED_TOKENS, end)], np.int64)
-            logits = self._model.compute_logits(hidden[at - first :][: len(token_ids)])
-            tops = [request.params.prompt_logprobs] * len(token_ids)
-            parts.append(Scores(logits, upload(token_ids, hidden.device), tops))
-        return lambda: PromptOutput(
-            first, tuple(each for part in parts for each in part.read() if each)
-        )
+def _add_outputs(pending: dict[int, PendingPromptOutput], result: StepResult) -> StepResult:
+    outputs = {index: read() for index, read in pending.items()}
+    non_finite = {index for index, output in outputs.items() if not _is_finite(output)}
+    return result._replace(prompt_outputs=outputs, non_finite=result.non_finite | non_finite)
 
-    def _pool(self, request: Request, span: Span, hidden: Tensor) -> PendingReading:
-        pooled = hidden[-1].to(torch.float32, copy=True)  # the next step may reuse `hidden`
-        if request.params.pooling is PoolingType.MEAN:
-            before = self._sums[span.row] if span.start else 0.0
-            self._sums[span.row] = before + hidden.sum(0, dtype=torch.float32)
-            pooled = self._sums[span.row] / (span.start + span.size)
-        if not span.samples:
-            return PromptOutput
-        on_host = pooled.to("cpu", non_blocking=True)
-        return lambda: PromptOutput(embedding=tuple(on_host.tolist()))
+
+def _is_finite(output: PromptOutput) -> bool:
+    # A logit of NaN or plus infinity makes NaN of every log-probability in its row.
+    has_nan = any(isnan(each.chosen) for each in output.logprobs)
+    return not has_nan and all(map(isfinite, output.embedding))

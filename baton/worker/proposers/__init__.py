@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The device half of the speculative methods that compute their drafts with a model."""

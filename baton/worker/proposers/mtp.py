@@ -1,120 +1,118 @@
-"""The runner's side of `mtp`: it makes a step's drafts, and keeps the prediction layer's KV.
-
-Before the model runs, each draft takes one pass through the layer, which reads the hidden state
-and the token that the pass before it made. After the model has run, the layer's KV is written from
-the true hidden states, for every token of every step. Nothing here waits for the device.
-"""
-
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import accumulate
+"""Multi-token prediction (MTP): drafts with the model's own extra layer, as in DeepSeek-V3."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.core.speculation import MAX_DRAFTS
-from baton.engine.step import Step, StepShape
+from baton.engine.step import Step
 from baton.kernels.sampling import sample
-from baton.models.base import CausalLM, ForwardContext
-from baton.worker.cuda_graphs import StepGraphs, Written
-from baton.worker.device_copy import upload
-from baton.worker.input_buffers import Feed
-from baton.worker.pending_result import Guesses
+from baton.models.base import ForwardContext
+from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, ignore_layer
+from baton.worker.device_copy import to_device
+from baton.worker.extensions.base import RunnerResources
+from baton.worker.input_buffers import StepInputs
+from baton.worker.proposers.base import DraftTokens, Proposer
 
-# A row keeps hidden states by position, in a ring: its next span may follow any of its drafts.
-_RING = MAX_DRAFTS + 1
-
-
-def _unheard(layer: int) -> None:
-    """A pass's KV is not final, so no one is told of it."""
+# Each row keeps its hidden states in a ring, by position: its next span may follow any draft.
+_RING_SIZE = MAX_DRAFTS + 1
 
 
-class Guesser:
-    def __init__(self, model: CausalLM, cache: Tensor, feed: Feed, logits: Tensor) -> None:
-        """It borrows `logits` while the model has yet to run."""
+class MtpProposer(Proposer):
+    """Computes drafts with the MTP layer, and keeps that layer's KV up to date.
+
+    Before the model runs, each draft takes one pass through the layer, which reads the hidden state
+    and the token of the pass before it. After the model has run, the layer's KV is rewritten from
+    the true hidden states, for every token of every step.
+    """
+
+    @staticmethod
+    def applies(resources: RunnerResources) -> bool:
+        return resources.model.mtp_layer is not None
+
+    def __init__(self, resources: RunnerResources) -> None:
+        model, buffers = resources.model, resources.buffers
         assert model.mtp_layer
-        self._model, self._predictor = model, model.mtp_layer
-        self._cache, self._feed, self._logits = cache, feed, logits
+        self._model, self._layer = model, model.mtp_layer
+        self._kv_cache, self._buffers, self._logits = resources.kv_cache, buffers, resources.logits
         weight = model.output_embeddings
-        self._hidden = weight.new_zeros(len(feed.last_sampled) * _RING, weight.shape[1])
-        self._graphs: StepGraphs | None = None
+        self._hidden = weight.new_zeros(len(buffers.last_sampled) * _RING_SIZE, weight.shape[1])
+        self._graphs: CudaGraphs | None = None
+
+    def propose(self, step: Step) -> DraftTokens | None:
+        spans = step.spans
+        # After KV from a peer or a cache, the previous token's hidden state is unknown.
+        if unknown := [(span.row, span.start - 1) for span in spans if not span.continues_row]:
+            indices = np.array([row * _RING_SIZE + at % _RING_SIZE for row, at in unknown])
+            self._hidden.index_fill_(0, to_device(indices, self._hidden.device), 0)
+
+        drafts_by_row: dict[int, list[int]] = {}
+        for index, span in enumerate(spans):
+            if span.needs_proposal:
+                drafts_by_row.setdefault(span.row, []).append(index)
+        if not drafts_by_row:
+            return None
+        # The longest first, so that each pass continues the leading rows of the one before it.
+        chains = sorted(drafts_by_row.values(), key=len, reverse=True)
+        span_indices, passes = list[int](), list[Tensor]()
+        for depth in range(len(chains[0])):
+            drafts = [chain[depth] for chain in chains if depth < len(chain)]
+            preceding = Step((), tuple(spans[index - 1] for index in drafts))
+            passes.append(self._run_pass(preceding, passes[-1][: len(drafts)] if passes else None))
+            span_indices += drafts
+        return DraftTokens(span_indices, torch.cat(passes))
+
+    def needs_all_hidden_states(self, step: Step) -> bool:
+        return True
+
+    def after_forward(
+        self, step: Step, token_ids: Tensor, hidden: Tensor, context: ForwardContext
+    ) -> None:
+        """Writes the layer's KV, from each token and the hidden state of the token before it."""
+        metadata = context.attn_metadata
+        rows, starts, seq_lens = metadata.rows, metadata.query_start_loc, metadata.seq_lens
+        # A span's first token follows a state from the ring. A draft follows its neighbour in the
+        # batch instead, so its state from the ring goes to an unused place past the end.
+        previous, firsts = torch.cat([hidden[:1], hidden]), starts[:-1].clone()
+        firsts[1:].masked_fill_(rows[1:] == rows[:-1], len(hidden))
+        previous[firsts] = self._hidden[_ring_index(rows, seq_lens - starts.diff() - 1)]
+        self._hidden[_ring_index(rows, seq_lens - 1)] = hidden[(starts[1:] - 1).clamp_(min=0)]
+        self._layer.write_kv(self._model.embed(token_ids), previous[:-1], context)
 
     def capture_graphs(self, lazily: bool) -> None:
-        self._graphs = graphs = StepGraphs(self._feed.max_spans, self._feed.max_spans)
-        for shape in () if lazily else graphs.shapes:
-            if shape.is_all_singles:
-                graphs.get(shape, self._feed.blank, self._predict)
+        self._graphs = CudaGraphs(self._buffers)
+        if not lazily:
+            self._graphs.capture_all(self._predict)
 
     def destroy_graphs(self) -> None:
         if self._graphs:
             self._graphs.destroy()
         self._graphs = None
 
-    def guess(self, step: Step, token_ids: Tensor) -> Guesses | None:
-        """Fills the step's drafts in among its input tokens."""
-        spans, device = step.spans, token_ids.device
-        if absent := [s.row * _RING + (s.start - 1) % _RING for s in spans if not s.continues]:
-            self._hidden.index_fill_(0, upload(np.array(absent), device), 0)
-
-        drafts: dict[int, list[int]] = {}  # their places, by row
-        for place, span in enumerate(spans):
-            if span.awaits_guess:
-                drafts.setdefault(span.row, []).append(place)
-        if not drafts:
-            return None
-        chains = sorted(drafts.values(), key=len, reverse=True)  # so each pass takes the first few
-        places, passes = list[int](), list[Tensor]()
-        for depth in range(len(chains[0])):
-            wanted = [chain[depth] for chain in chains if depth < len(chain)]
-            before = Step((), tuple(spans[place - 1] for place in wanted))
-            passes.append(self._run_pass(before, passes[-1][: len(wanted)] if passes else None))
-            places += wanted
-        guessed, starts = torch.cat(passes), np.array([0, *accumulate(s.size for s in spans)])
-        token_ids.index_copy_(0, upload(starts[places], device), guessed)
-        return Guesses(places, guessed.to("cpu", non_blocking=True))
-
-    def follow(
-        self, run: Callable[[ForwardContext], Tensor], token_ids: Tensor, context: ForwardContext
-    ) -> Tensor:
-        """Runs the model, and writes the layer's KV, for which no token can stop early."""
-        whole, batch = replace(context, last_tokens=None), context.attn_metadata
-        hidden, rows, starts = run(whole), batch.rows, batch.query_start_loc
-
-        # A span's first token follows a state that was kept, unless it is a draft, which follows
-        # its neighbour. What is of no use goes to a place past the end.
-        before, firsts = torch.cat([hidden[:1], hidden]), starts[:-1].clone()
-        firsts[1:].masked_fill_(rows[1:] == rows[:-1], len(hidden))
-        before[firsts] = self._hidden[_places(rows, batch.seq_lens - starts.diff() - 1)]
-        ends = hidden[(starts[1:] - 1).clamp_(min=0)]
-        self._hidden[_places(rows, batch.seq_lens - 1)] = ends
-        self._predictor.write_kv(self._model.embed(token_ids), before[:-1], whole)
-        return ends if context.last_tokens else hidden
-
     def _run_pass(self, step: Step, token_ids: Tensor | None) -> Tensor:
         """Guesses what each of these spans of one token will sample."""
-        shape, graph, count = step.shape(), None, len(step.spans)
-        if self._graphs and (padded := self._graphs.fit(shape, by_layer=False)):
-            shape, graph = padded, self._graphs.get(padded, self._feed.blank, self._predict)
-        inputs = self._feed.inputs(step, shape, graph)
+        shape, count, buffers = step.shape(), len(step.spans), self._buffers
+        graph = self._graphs.find(shape, self._predict) if self._graphs else None
+        inputs = buffers.load_into(graph.inputs, step) if graph else buffers.load(step, shape)
         if token_ids is not None:
-            self._feed.given(inputs, shape)[:count] = token_ids
-        guessed = graph.replay(_unheard) if graph else self._predict(inputs, shape, _unheard)
-        return guessed[:count].clone()  # the next pass may be the same graph
+            inputs.token_ids[:count] = token_ids
+        # The KV of a pass is not final, so the layer hook is not told of it.
+        drafts = graph.replay(ignore_layer) if graph else self._predict(inputs, ignore_layer)
+        return drafts[:count].clone()  # the next pass may replay the same graph
 
-    def _predict(self, inputs: Tensor, shape: StepShape, written: Written) -> Tensor:
-        """It draws with the noise that the model will have, so like scores give the same token."""
-        batch, model = self._feed.batch(inputs, shape), self._model
-        hidden = self._predictor.forward(
-            model.embed(self._feed.token_ids(inputs, shape)),
-            self._hidden[_places(batch.rows, batch.positions - 1)],
-            ForwardContext(batch, self._cache, written, None),
+    def _predict(self, inputs: StepInputs, on_kv_written: LayerCallback) -> Tensor:
+        """Samples with the noise that the model will use, so similar logits give the same token."""
+        metadata, model = self._buffers.attn_metadata(inputs), self._model
+        hidden = self._layer.forward(
+            model.embed(self._buffers.resolve_token_ids(inputs)),
+            self._hidden[_ring_index(metadata.rows, metadata.positions - 1)],
+            ForwardContext(metadata, self._kv_cache, on_kv_written, None),
         )
-        self._hidden[_places(batch.rows, batch.positions)] = hidden
+        self._hidden[_ring_index(metadata.rows, metadata.positions)] = hidden
         logits = model.compute_logits(hidden, out=self._logits[: len(hidden)])
-        # A layer that computes NaN only guesses badly: the model still checks each draft.
-        return sample(logits, self._feed.sampling(inputs, shape)).clamp_(min=0)
+        # A layer that computes NaN only drafts badly, since the model verifies every draft.
+        return sample(logits, inputs.sampling_metadata()).clamp_(min=0)
 
 
-def _places(rows: Tensor, positions: Tensor) -> Tensor:
-    return rows * _RING + positions % _RING
+def _ring_index(rows: Tensor, positions: Tensor) -> Tensor:
+    return rows * _RING_SIZE + positions % _RING_SIZE

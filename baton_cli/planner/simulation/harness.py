@@ -13,7 +13,8 @@ from baton.core.kv_transfer import ChannelOpened, KVTransfer, PoolHandle
 from baton.core.messages import Message, Subscribe
 from baton.core.node import NodeInfo, NodeStatus
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import Step, Swap
+from baton.engine.step import Step
+from baton.kv_cache.tiers.base import Swap
 from baton.node import events
 from baton.node.node_core import NodeCore
 from baton.node.step_stats import StepStats

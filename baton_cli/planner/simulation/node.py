@@ -12,7 +12,8 @@ from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
 from baton.engine.step_times import StepLoad
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.manager import KVCacheManager
 from baton.node.events import Event, StepDone
 from baton.node.step_stats import StepStats
 from baton_cli.planner.simulation.clock import Clock
@@ -92,12 +93,15 @@ class SimulatedNode(HarnessNode):
         turn: Callable[[str, list[Event]], None],
     ) -> None:
         """When a step ends, `turn` is called with the node's id and the resulting events."""
-        cache = PrefixCache(info.fingerprint, shape.blocks)
+        cache = KVCacheManager(info.fingerprint, BlockPool(shape.blocks))
         sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
         self._step_stats = RepeatedStepStats()
-        super().__init__(info, Scheduler(cache, info.limits, sizer=sizer), handle, self._step_stats)
+        super().__init__(
+            info, Scheduler(cache, info.limits, chunk_policy=sizer), handle, self._step_stats
+        )
+        self._sizes_chunks = sizer is not None
         self._shape, self._turn = shape, turn
         self.runner = SimulatedRunner(
             clock, shape.profile, self.launched, self._most_repeats, self._step_done
@@ -105,10 +109,10 @@ class SimulatedNode(HarnessNode):
 
     def _most_repeats(self, batch: int) -> int:
         """Never past a preemption: the pool must have room for all that they draw."""
-        if self.scheduler.sizer:  # it would take the spans that follow repeats for prompts
+        if self._sizes_chunks:  # it would take the spans that follow repeats for prompts
             return 1
         shape = self._shape
-        room_tokens = (self.scheduler.pool.available - batch) * shape.block_size
+        room_tokens = (self.scheduler.kv_cache.pool.available - batch) * shape.block_size
         tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
         return min(shape.most_repeats, tokens // batch)
 

@@ -54,7 +54,7 @@ def test_no_more_is_submitted_than_the_decode_node_has_room_for():
 def test_a_refusal_puts_the_request_back_and_is_no_attempt():
     cluster = cluster_of("mixed-0", blocks=8)
     scheduler = cluster.nodes["mixed-0"].scheduler
-    unreported = scheduler.reserve(Sequence(request(1, 1)), 8)
+    unreported = scheduler.reserve(Sequence(request(31, 1)))
     sequence = cluster.submit(request(5, 2))
     cluster.settle()
     assert (sequence.record.state, sequence.record.attempts) == (RequestState.QUEUED, [])
@@ -67,7 +67,7 @@ def test_a_refusal_puts_the_request_back_and_is_no_attempt():
 def test_refusals_do_not_lengthen_a_wait():
     cluster = cluster_of("mixed-0", RouterSettings(max_waiting_time=2), blocks=8)
     scheduler = cluster.nodes["mixed-0"].scheduler
-    other_routers = scheduler.reserve(Sequence(request(1, 1)), 8)
+    other_routers = scheduler.reserve(Sequence(request(31, 1)))
     cluster.tick()
     cluster.settle()
     sequence = cluster.submit(request(5, 2))
@@ -75,7 +75,7 @@ def test_refusals_do_not_lengthen_a_wait():
         assert sequence.error is None
         scheduler.cancel(other_routers)
         cluster.tick()
-        other_routers = scheduler.reserve(Sequence(request(1, 1)), 8)
+        other_routers = scheduler.reserve(Sequence(request(31, 1)))
         cluster.settle()
         cluster.dispatcher.tick(1)
     assert (sequence.error.status, cluster.dispatcher.queued) == (429, 0)

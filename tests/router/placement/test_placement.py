@@ -57,7 +57,7 @@ def test_the_host_tier_counts_as_cached():
     assert ask(cluster, [1]) != first
     assert ask(cluster, [1]) == first  # so it is the other's turn
     assert ask(cluster, range(24)) == first
-    assert cluster.nodes[first[1]].scheduler.cache.host_hit_tokens
+    assert cluster.nodes[first[1]].scheduler.stats().host_hit_tokens
 
 
 @pytest.mark.parametrize("policy", [PlacementPolicy.ROUND_ROBIN, PlacementPolicy.LEAST_LOADED])

@@ -1,5 +1,6 @@
 """A real runner and scheduler, on a pool that starts full of NaN."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -12,6 +13,8 @@ from llguidance import LLMatcher
 from baton.core.request import TokenBias
 from baton.core.settings import Quantization
 from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
+from baton.engine.speculation.mtp import MtpDrafter
+from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.speculator import Speculator
 from baton.worker import cuda_graphs
 from tests.support.engine import DEVICES, Engine, request
@@ -24,13 +27,13 @@ ERNIE = "ernie4_5_moe"
 each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
 
 
-class Tireless(Speculator):
-    def learn(self, *outcome):
+class Tireless(SpeculationPolicy):
+    def observe(self, *outcome):
         pass
 
 
-def mtp(drafts=3, kind=Speculator):
-    return kind(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), cheap_tokens=64)
+def mtp(drafts=3, policy=SpeculationPolicy):
+    return Speculator(SpeculativeConfig(method="mtp", num_speculative_tokens=drafts), 64, policy())
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -61,8 +64,8 @@ def reference(folders, family):
 def drafts_of(engine, row):
     """The position of each step's first draft, and the step's drafts."""
     for step, result in engine.history:
-        if places := [i for i in sorted(result.guesses) if step.spans[i].row == row]:
-            yield step.spans[places[0]].start, [result.guesses[place] for place in places]
+        if places := [i for i in sorted(result.draft_tokens) if step.spans[i].row == row]:
+            yield step.spans[places[0]].start, [result.draft_tokens[place] for place in places]
 
 
 def assert_drafts(engine, reference, row, tokens, taken_up=0):
@@ -95,7 +98,7 @@ def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, refe
     answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, Tireless))
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         assert_drafts(engine, reference, row, prompt + answer.ids)
-    assert 0 < engine.accepted_tokens < engine.drafted_tokens
+    assert 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
 
 
 def test_drafts_with_fp8_weights_are_those_of_what_they_stand_for(tmp_path, device):
@@ -115,7 +118,7 @@ def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, 
         cache = engine.cache()
         engine.run(request(prefix + ending, 30), cache=cache, speculator=mtp())
         [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, Tireless))
-        assert cache.hit_tokens == 16
+        assert engine.stats.hit_tokens == 16
         assert_drafts(engine, reference, 0, prompt + answer.ids, taken_up=16)
         seen.append(layers_kv(engine, cache)[[0, 1, -2, -1]])
     torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
@@ -133,7 +136,7 @@ def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, devi
 def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, reference):
     [prompt], cache = random_prompts([17]), engine.cache()
     first, second = engine.run(*[request(prompt, 12)] * 2, cache=cache, speculator=mtp(3, Tireless))
-    assert cache.hit_tokens == 16
+    assert engine.stats.hit_tokens == 16
     assert first.ids == second.ids
     assert_drafts(engine, reference, 1, prompt + second.ids, taken_up=16)
 
@@ -142,7 +145,7 @@ def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, referen
 def test_most_drafts_are_accepted_and_the_answer_is_the_same(engine, plain, temperature):
     wanted = request(random_prompts([60])[0], 80, temperature=temperature, top_p=0.95, seed=3)
     assert_same(engine.run(wanted, speculator=mtp()), plain.run(wanted))
-    assert engine.accepted_tokens > 0.6 * engine.drafted_tokens > 30
+    assert engine.stats.accepted_tokens > 0.6 * engine.stats.drafted_tokens > 30
 
 
 def test_stops_choices_rules_and_readings_are_the_same(engine, plain):
@@ -158,14 +161,14 @@ def test_stops_choices_rules_and_readings_are_the_same(engine, plain):
         [answer], [wanted] = engine.run(each, speculator=mtp()), plain.run(each)
         assert_same([answer], [wanted])
         assert len(answer.readings) == len(wanted.readings)
-        assert engine.accepted_tokens
+        assert engine.stats.accepted_tokens
 
 
 def test_a_grammar_is_met_beside_a_neighbour_with_drafts(engine, plain):
     digits = LLMatcher.grammar_from_regex("[0-9]{40}")
     wanted = request([1, 2], 30, grammar=digits), request(random_prompts([40])[0], 30)
     assert_same(engine.run(*wanted, speculator=mtp()), plain.run(*wanted))
-    assert engine.accepted_tokens
+    assert engine.stats.accepted_tokens
 
 
 @pytest.mark.parametrize(("host_blocks", "shares"), [(0, False), (32, False), (0, True)])
@@ -174,9 +177,9 @@ def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks, shares):
     wanted = request(first, 50), request(second, 50, temperature=1.0, seed=7)
     cache = engine.cache(13, host_blocks, shares)
     assert_same(engine.run(*wanted, cache=cache, speculator=mtp(2)), plain.run(*wanted))
-    assert engine.preemptions
-    assert bool(cache.host_hit_tokens) == bool(host_blocks)
-    assert engine.accepted_tokens > 0.5 * engine.drafted_tokens > 20
+    assert engine.stats.preemptions
+    assert bool(engine.stats.host_hit_tokens) == bool(host_blocks)
+    assert engine.stats.accepted_tokens > 0.5 * engine.stats.drafted_tokens > 20
 
 
 @pytest.mark.parametrize("damage", [-1.0, torch.nan])
@@ -184,20 +187,20 @@ def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(engine, 
     engine.model.mtp_layer.projection.weight.mul_(damage)
     wanted = request([1, 2, 3], 70, temperature=0.3, top_p=0.9)
     assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
-    assert 0 < engine.drafted_tokens < 12
+    assert 0 < engine.stats.drafted_tokens < 12
 
 
 @pytest.mark.parametrize(("drafted", "rests"), [(1, False), (3, False), (16, True)])
 def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, rests):
-    speculator = mtp(drafted)
-    speculator.learn(streams=1, drafted=drafted, accepted=1)
-    assert (speculator.room(1) == 0) is rests
+    policy = SpeculationPolicy()
+    policy.observe(MtpDrafter(), sequences=1, drafted=drafted, accepted=1)
+    assert policy.should_draft() is not rests
 
 
 def test_it_drafts_from_8_bit_kv(folders, device):
     engine = Engine(folders[ERNIE], device=device, fp8=True, with_mtp=True)
     engine.run(request(random_prompts([40])[0], 40), speculator=mtp(1))
-    assert engine.accepted_tokens > 10
+    assert engine.stats.accepted_tokens > 10
 
 
 def test_tapes_change_no_draft_and_the_hook_hears_each_layer_once(folders):
@@ -219,30 +222,30 @@ def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
     class Unrecorded:
         """Has a graph's shape and tensors, and computes anew."""
 
-        def __init__(self, shape, blank, compute):
-            self.inputs = blank(shape)
-            self._compute = lambda written: compute(self.inputs, shape, written)
+        def __init__(self, inputs, compute, memory_pool):
+            captured.add(compute.__self__)
+            self.inputs = inputs
+            self._compute = partial(compute, inputs)
             self._output = self._compute(lambda layer: None)
 
         def replay(self, written):
             return self._output.copy_(self._compute(written))
 
-    made = {}
-
-    def get(self, shape, *how):
-        return made.get((self, shape)) or made.setdefault((self, shape), Unrecorded(shape, *how))
+    captured = set()
 
     engine = Engine(folders["deepseek_v3"], with_mtp=True)
     wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
     answers = engine.run(*wanted, speculator=mtp(2, Tireless))
-    guesses = [result.guesses for _, result in engine.history]
+    guesses = [result.draft_tokens for _, result in engine.history]
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-    monkeypatch.setattr(torch.cuda, "Stream", object)
-    monkeypatch.setattr(cuda_graphs.StepGraphs, "get", get)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(wait_stream=id))
+    monkeypatch.setattr(torch.cuda, "current_stream", object)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(cuda_graphs, "StepGraph", Unrecorded)
     engine.runner.capture_graphs(lazily=True)
     assert_same(engine.run(*wanted, speculator=mtp(2, Tireless)), answers)
-    assert [result.guesses for _, result in engine.history] == guesses
-    assert len({owner for owner, _ in made}) == 2
+    assert [result.draft_tokens for _, result in engine.history] == guesses
+    assert len(captured) == 2
 
 
 @pytest.mark.parametrize(
@@ -285,4 +288,4 @@ def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
 
     (answers, first), *_ = on_each_rank(size, work, expert_parallel)
     assert_same(answers, plain.run(*wanted))
-    assert first.accepted_tokens > 0.5 * first.drafted_tokens > 5
+    assert first.stats.accepted_tokens > 0.5 * first.stats.drafted_tokens > 5

@@ -19,4 +19,4 @@ def test_chunks_both_tiers_and_forks_give_the_rounded_answer(tiny_model, device)
                 *((t.id, t.logprobs.chosen) for t in answer.choices[choice]), strict=True
             )
             reference.assert_near(tokens, ids, logprobs)
-    assert (cache.hit_tokens, cache.host_hit_tokens) == (64, 64)
+    assert (engine.stats.hit_tokens, engine.stats.host_hit_tokens) == (64, 64)

@@ -26,7 +26,7 @@ def test_late_masks_change_no_answer(engine, tiny_reference, monkeypatch, blocks
     )
     answers = engine.run(*requests, cache=engine.cache(blocks, shares=shares))
     assert any(result.deferred and any(result.tokens) for _, result in engine.history)
-    assert bool(engine.preemptions) == (blocks < 64)
+    assert bool(engine.stats.preemptions) == (blocks < 64)
     assert [answer.ids for answer in answers] == [answer.ids for answer in wanted]
     for prompt, answer in zip(PROMPTS[1:], answers, strict=False):
         truth = tiny_reference.logprobs(prompt, answer.ids)

@@ -128,4 +128,4 @@ def test_rules_survive_a_replay_from_any_token_and_preemption(engine):
     cuts = (1, 4, 6, 11)
     replays = [request(PROMPT, 30, whole.ids[:cut], **options) for cut in cuts]
     assert [a.ids for a in engine.run(*replays, blocks=22)] == [whole.ids[cut:] for cut in cuts]
-    assert engine.preemptions
+    assert engine.stats.preemptions

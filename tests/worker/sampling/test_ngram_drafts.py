@@ -12,7 +12,7 @@ def test_tokens_and_logprobs_are_the_same_with_drafts(engine, temperature):
     wanted = request([5, 6, 5, 5, 6], 120, temperature=temperature, top_logprobs=2, biases=narrow)
     [plain] = engine.run(wanted)
     [drafted] = engine.run(wanted, speculator=Speculator(SpeculativeConfig(method="ngram"), 16))
-    assert engine.accepted_tokens > 10
+    assert engine.stats.accepted_tokens > 10
     assert drafted.ids == plain.ids
     logprobs = [token.logprobs.chosen for token in plain.tokens]
     assert [token.logprobs.chosen for token in drafted.tokens] == pytest.approx(logprobs, abs=2e-4)

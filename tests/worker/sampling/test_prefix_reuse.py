@@ -13,7 +13,7 @@ def test_a_cold_cache_a_warm_one_and_host_memory_give_transformers_answer(engine
         tiny_reference.assert_greedy(tokens, answer.ids)
         truth = tiny_reference.logprobs(tokens, answer.ids)[range(10), answer.ids]
         assert [t.logprobs.chosen for t in answer.tokens] == pytest.approx(truth, abs=2e-4)
-        hits.append((cache.hit_tokens, cache.host_hit_tokens))
+        hits.append((engine.stats.hit_tokens, engine.stats.host_hit_tokens))
     assert hits == [(0, 0), (64, 0), (64, 0), (64, 64)]
 
 
@@ -24,4 +24,4 @@ def test_a_prompt_reads_what_its_neighbour_writes_in_the_same_step(engine, tiny_
         prompts, engine.run(*map(request, prompts), cache=cache), strict=True
     ):
         tiny_reference.assert_greedy(prompt, answer.ids)
-    assert cache.hit_tokens == 16
+    assert engine.stats.hit_tokens == 16

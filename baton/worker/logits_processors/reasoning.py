@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from baton.core.request import ReasoningConfig, SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.logits_processors.base import Rule
-from baton.worker.logits_processors.edits import Edit, Keep
+from baton.worker.logits_processors.base import LogitsProcessor
+from baton.worker.logits_processors.edits import Edit, TokenMask
 
 
 class Phase(Enum):
@@ -15,21 +15,21 @@ class Phase(Enum):
     ANSWERING = auto()
 
 
-class Thought:
+class ReasoningTracker:
     """It reads bytes, not ids: a tag is one token to some models and several to others."""
 
-    def __init__(self, thinking: ReasoningConfig | None, vocabulary: GrammarCompiler) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, thinking: ReasoningConfig | None, compiler: GrammarCompiler) -> None:
+        self._compiler = compiler
         self._text = b""
         self.phase = Phase.ANSWERING
         if thinking:
             self._start, self._end = thinking.start.encode(), thinking.end.encode()
             self.phase = Phase.THINKING if thinking.is_open else Phase.UNDECIDED
 
-    def push(self, token_id: int) -> None:
+    def accept_token(self, token_id: int) -> None:
         if self.phase is Phase.ANSWERING:
             return
-        self._text += self._vocabulary.token_bytes(token_id)
+        self._text += self._compiler.token_bytes(token_id)
         if self.phase is Phase.UNDECIDED:
             self._text = self._text.lstrip()
             if self._text.startswith(self._start):
@@ -45,27 +45,27 @@ class Thought:
         """The token that begins, or goes on with, the tag which would end this phase."""
         tag = self._start if self.phase is Phase.UNDECIDED else self._end
         written = max(size for size in range(len(tag)) if self._text.endswith(tag[:size]))
-        return self._vocabulary.first_token(tag[written:])
+        return self._compiler.first_token(tag[written:])
 
 
-class ThinkingBudget(Rule):
+class ReasoningBudget(LogitsProcessor):
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return params.reasoning is not None and params.reasoning.max_tokens is not None
 
     def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], vocabulary: GrammarCompiler
+        self, params: SamplingParams, prompt: Sequence[int], compiler: GrammarCompiler
     ) -> None:
         assert params.reasoning
-        self._vocabulary = vocabulary
-        self._thought = Thought(params.reasoning, vocabulary)
+        self._compiler = compiler
+        self._thought = ReasoningTracker(params.reasoning, compiler)
         self._left = params.reasoning.max_tokens or 0
 
-    def push(self, token_id: int) -> None:
-        self._thought.push(token_id)
+    def accept_token(self, token_id: int) -> None:
+        self._thought.accept_token(token_id)
         self._left -= 1
 
-    def edit(self) -> Edit | None:
+    def next_edit(self) -> Edit | None:
         if self._left > 0 or self._thought.phase is not Phase.THINKING:
             return None
-        return Keep(self._vocabulary.only(self._thought.next_tag_token()))
+        return TokenMask(self._compiler.only(self._thought.next_tag_token()))

@@ -1,0 +1,22 @@
+"""The interface of a speculative method, on the scheduler's side."""
+
+from collections import abc
+from typing import Protocol
+
+from baton.engine.sequence import Sequence
+
+
+class Drafter(Protocol):
+    """Guesses a sequence's next tokens on the host, or leaves the guess to a `Proposer`."""
+
+    # How many accepted drafts per sequence it may save up to excuse later misses.
+    max_credit: float
+
+    def draft(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:
+        """Returns up to `count` tokens to follow `sequence.token_ids`.
+
+        None stands for a token that the runner's proposer will supply.
+        """
+
+    def break_even(self, drafts_per_sequence: float) -> float:
+        """Returns how many drafts per sequence a step must accept to be worth its extra time."""

@@ -1,0 +1,13 @@
+"""The drafter of each method of `--speculative-config`."""
+
+from collections.abc import Callable
+
+from baton.core.speculation import SpeculativeConfig
+from baton.engine.speculation.base import Drafter
+from baton.engine.speculation.mtp import MtpDrafter
+from baton.engine.speculation.ngram import NgramDrafter
+
+DRAFTERS: dict[str, Callable[[SpeculativeConfig], Drafter]] = {
+    "ngram": NgramDrafter,
+    "mtp": lambda config: MtpDrafter(),
+}

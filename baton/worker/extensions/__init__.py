@@ -1,0 +1,1 @@
+"""Features that plug into the model runner, each as a `RunnerExtension`."""

@@ -1,0 +1,9 @@
+"""The list of runner extensions."""
+
+from baton.worker.encoder_runner import EncoderRunner
+from baton.worker.extensions.base import RunnerExtension
+from baton.worker.output_heads.runner import OutputHeadRunner
+from baton.worker.proposers.mtp import MtpProposer
+
+# In the order in which their hooks are called.
+EXTENSIONS: tuple[type[RunnerExtension], ...] = (EncoderRunner, MtpProposer, OutputHeadRunner)
