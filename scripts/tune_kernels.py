@@ -78,7 +78,7 @@ def product(name: str, tokens: int) -> Case:
     copies = [weight._replace(data=weight.data.clone()) for _ in range(count)]
     plains = [plain.clone() for _ in range(count)]
     ways = tunings(
-        lambda turn, **tuned: fp8_linear(x, copies[turn % count], **tuned),
+        lambda turn, **overrides: fp8_linear(x, copies[turn % count], **overrides),
         *("stages=3", "stages=6", "rows=128 stages=3"),
         *("depth=128 stages=8", "depth=512 stages=3"),
         *(f"folds={folds} columns={max(folds * tokens, 16)}" for folds in (1, 2, 4)),
@@ -127,13 +127,13 @@ def experts() -> Iterator[Case]:
     )
     elements = len(chosen) * 3 * size * inner
     ways = tunings(
-        lambda _, **tuned: fused_moe(x, up, down, choices, None, **tuned),
+        lambda _, **overrides: fused_moe(x, up, down, choices, None, **overrides),
         *("stages=3", "stages=6", "inputs=256 stages=3", "outputs=32 inputs=256", "outputs=128"),
         *("outputs=128 inputs=64 stages=6", "outputs=128 inputs=256 warps=8 stages=3"),
     )
     yield Case("experts, 16 bits", ways, expected, size_bytes=2 * elements)
     ways = tunings(
-        lambda _, **tuned: fp8_fused_moe(x, fp8_up, fp8_down, choices, None, **tuned),
+        lambda _, **overrides: fp8_fused_moe(x, fp8_up, fp8_down, choices, None, **overrides),
         *("stages=3", "depth=128 stages=4", "depth=128 stages=6", "rows=128 stages=3"),
     )
     yield Case("experts, fp8", ways, expected, 0.06, size_bytes=elements)
@@ -155,7 +155,7 @@ def latent(heads: int, *candidates: str) -> Case:
     keys, scale = cache[tables].view(spans, length, -1).float(), 2 / rank**0.5
     expected = (queries.float() @ keys.mT * scale).softmax(2) @ keys[..., :rank]
     attend = partial(mla_attention, *queries.split(rank, 2), cache, batch, scale)
-    ways = tunings(lambda _, **tuned: attend(**tuned), *candidates)
+    ways = tunings(lambda _, **overrides: attend(**overrides), *candidates)
     return Case(f"latent attention, {heads} heads", ways, expected, size_bytes=cache.nbytes)
 
 

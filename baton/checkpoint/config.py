@@ -1,4 +1,4 @@
-"""A model's config.json, as far as every family has it in common."""
+"""Reads the parts of a model's config.json that every family has in common."""
 
 import json
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from baton.checkpoint import files
 from baton.checkpoint.files import JsonObject as JsonObject
-from baton.checkpoint.generation import Ends, SamplingDefaults, read_generation
+from baton.checkpoint.generation import EosTokens, SamplingDefaults, read_generation
 from baton.checkpoint.overrides import override
-from baton.checkpoint.quantization import Fp8Scheme, Quantized
+from baton.checkpoint.quantization import Fp8Scheme, QuantizationSection, QuantScheme
 from baton.core.errors import BatonError
 from baton.core.settings import Quantization
 
@@ -32,7 +32,7 @@ _DEFAULT_POSITIONS = {
 _LLAMA_POSITIONS = 2048
 
 
-class _Common(Ends):
+class _CommonKeys(EosTokens):
     architectures: list[str] = Field(min_length=1)
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt | None = None
@@ -48,15 +48,17 @@ class _ModelOptFile(BaseModel):
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's folder and configuration, as far as a process without torch needs them."""
+
     folder: Path
-    text: str  # the whole file, overrides applied; each family parses its own part
+    text: str  # config.json with overrides applied; each family parses its own keys
     architecture: str
     vocab_size: int
     max_positions: int
     dtype: str | None
     eos_token_ids: tuple[int, ...]
     sampling: SamplingDefaults
-    quant_scheme: Fp8Scheme | None = None  # how the layers keep their weights
+    quant_scheme: QuantScheme | None = None  # from config.json, or else from `--quantization`
     overrides: str = "{}"  # `--hf-overrides`
 
     @classmethod
@@ -75,8 +77,8 @@ class ModelConfig:
             merged |= _modelopt_settings(folder)
         text = json.dumps(merged, sort_keys=True)
         flat = json.dumps(_text_settings(merged) | merged)
-        common = files.parse(_Common, flat, "config.json")
-        fp8 = files.parse(Quantized, flat, "config.json").scheme()
+        common = files.parse(_CommonKeys, flat, "config.json")
+        scheme = files.parse(QuantizationSection, flat, "config.json").scheme()
         sampling, end_ids = read_generation(folder, merged, changes, common.vocab_size)
         architecture = common.architectures[0]
         default_positions = _DEFAULT_POSITIONS.get(architecture, _LLAMA_POSITIONS)
@@ -89,7 +91,7 @@ class ModelConfig:
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *end_ids})),
             sampling=sampling,
-            quant_scheme=fp8 or (Fp8Scheme() if quantization is Quantization.FP8 else None),
+            quant_scheme=scheme or (Fp8Scheme() if quantization is Quantization.FP8 else None),
             overrides=overrides,
         )
 
@@ -100,6 +102,7 @@ class ModelConfig:
         return replace(self, text=json.dumps(merged))
 
     def check_max_model_len(self, max_model_len: int | None) -> None:
+        """Raises if `--max-model-len` is more than the model has positions for."""
         if (max_model_len or 0) > self.max_positions:
             raise BatonError(
                 f"--max-model-len is {max_model_len:,}, but the model's "
@@ -107,6 +110,7 @@ class ModelConfig:
             )
 
     def parse(self, kind: type[T]) -> T:
+        """Parses config.json as a family's own config class."""
         return files.parse(kind, self.text, "config.json")
 
 
@@ -124,12 +128,14 @@ def _modelopt_settings(folder: Path) -> JsonObject:
         return {}
     method: JsonObject = {"quant_method": "modelopt", "ignore": stored.get("exclude_modules")}
     settings: JsonObject = {"quantization_config": method | stored}
-    files.parse(Quantized, json.dumps(settings), MODELOPT_FILE)  # so that a refusal names this file
+    files.parse(
+        QuantizationSection, json.dumps(settings), MODELOPT_FILE
+    )  # so that a refusal names this file
     return settings
 
 
 def _text_settings(config: JsonObject) -> JsonObject:
-    """A model that reads pictures keeps these with its language model's settings."""
+    """Returns the common keys that a vision-language model keeps in its `text_config`."""
     inner = config.get("text_config")
     names = ("vocab_size", "max_position_embeddings", "quantization_config")
     return {name: inner[name] for name in names if name in inner} if isinstance(inner, dict) else {}

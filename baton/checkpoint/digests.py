@@ -1,4 +1,4 @@
-"""Works out the SHA-256 of a checkpoint's weight files, and reads no file that it need not."""
+"""Computes the SHA-256 of a checkpoint's weight files, reusing hashes that are already known."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ REMEMBERED_BYTES = 64 << 20
 # Some file systems keep a file's times in whole seconds.
 _TIME_RESOLUTION_S = 1.0
 _LOCK_TIMEOUT_S = 600
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 class WeightsDigest:
@@ -34,7 +34,7 @@ class WeightsDigest:
         self._versions = _versions(folder)
         files = [(folder / name, version) for name, version in self._versions.items()]
         # Unlike those of concurrent.futures, these threads do not hold up the process's exit.
-        self._threads = ThreadPool(min(len(files), _MOST_THREADS) or 1)
+        self._threads = ThreadPool(min(len(files), _MAX_THREADS) or 1)
         self._digests = self._threads.starmap_async(_file_digest, files, chunksize=1)
         self._threads.close()
 
@@ -80,13 +80,13 @@ def _versions(folder: Path) -> dict[str, str]:
 def _file_digest(path: Path, version: str) -> str:
     if digest := _downloaded_digest(path):
         return digest
-    return _hash(path) if path.stat().st_size < REMEMBERED_BYTES else _remembered(path, version)
+    return _hash(path) if path.stat().st_size < REMEMBERED_BYTES else _cached_digest(path, version)
 
 
 def _downloaded_digest(path: Path) -> str | None:
-    """The hub's cache links each name to a blob that is named after its SHA-256.
+    """Returns the SHA-256 of a file in the hub's cache, where a blob is named after its hash.
 
-    The link is made after the download, so a blob that is newer has been written through it.
+    The link is made after the download, so a blob that is newer than its link has been changed.
     """
     if not path.is_symlink():
         return None
@@ -96,22 +96,22 @@ def _downloaded_digest(path: Path) -> str | None:
 
 
 @lru_cache(1024)  # for a host whose cache folder cannot be written
-def _remembered(path: Path, version: str) -> str:
-    """Hashes each version of a file once for all processes, by a note in the hub's cache folder."""
+def _cached_digest(path: Path, version: str) -> str:
+    """Hashes each version of a file once for all processes, with a record in the hub's cache."""
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    note = Path(constants.HF_ASSETS_CACHE, "baton", "sha256", name)
+    record = Path(constants.HF_ASSETS_CACHE, "baton", "sha256", name)
     with ExitStack() as stack:
-        with suppress(OSError):  # there is no note yet, or no place for one, or the lock is stuck
-            stack.enter_context(FileLock(note.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S))
-            noted_version, _, digest = note.read_text().partition(" ")
-            if noted_version == version and SHA256.fullmatch(digest):
+        with suppress(OSError):  # there is no record yet, or no place for one, or the lock is stuck
+            stack.enter_context(FileLock(record.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S))
+            recorded_version, _, digest = record.read_text().partition(" ")
+            if recorded_version == version and SHA256.fullmatch(digest):
                 return digest
         # A second write within the same tick of the file's clock would leave its version as it is.
         age_s = max(time.time() - path.stat().st_ctime, 0)
         time.sleep(max(_TIME_RESOLUTION_S - age_s, 0))
         digest = _hash(path)
         with suppress(OSError):
-            note.write_text(f"{version} {digest}")
+            record.write_text(f"{version} {digest}")
         return digest
 
 

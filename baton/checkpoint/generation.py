@@ -14,8 +14,8 @@ from baton.core.request import REPETITION_PENALTIES
 
 GENERATION_FILE = "generation_config.json"
 
-# Settings that change transformers' tokens and that Baton does not implement. Each has the value
-# that asks for nothing, besides null.
+# Settings that change transformers' tokens and that Baton does not implement. Each is listed
+# with the value that turns it off, as null also does.
 _NOT_IMPLEMENTED: dict[str, object] = {
     "num_beams": 1,
     "penalty_alpha": 0,
@@ -40,21 +40,23 @@ _NOT_IMPLEMENTED: dict[str, object] = {
     "forced_eos_token_id": None,
 }
 
-_Stop = Annotated[str, Field(min_length=1)]
+_StopString = Annotated[str, Field(min_length=1)]
 
 
-def _is_one_token(phrase: list[int]) -> list[int]:
+def _check_one_token(phrase: list[int]) -> list[int]:
     # transformers matches a longer phrase across the end of the prompt, which Baton's bans do not.
     if len(phrase) != 1:
-        raise ValueError(f"Baton bans only single tokens here; {_advice('bad_words_ids')}")
+        raise ValueError(f"Baton bans only single tokens here; {_how_to_disable('bad_words_ids')}")
     return phrase
 
 
-def _advice(key: str) -> str:
+def _how_to_disable(key: str) -> str:
     return f"to serve the model without it, give --hf-overrides '{json.dumps({key: None})}'"
 
 
-class Ends(BaseModel):
+class EosTokens(BaseModel):
+    """The `eos_token_id` key, which config.json and generation_config.json may both have."""
+
     eos_token_id: int | list[int] | None = None
 
     def ids(self) -> list[int]:
@@ -63,7 +65,7 @@ class Ends(BaseModel):
         )
 
 
-class _Settings(Ends):
+class _GenerationConfig(EosTokens):
     do_sample: bool = True
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -75,13 +77,13 @@ class _Settings(Ends):
     min_new_tokens: NonNegativeInt | None = None
     min_length: int = 0
     suppress_tokens: list[int] = []
-    bad_words_ids: list[Annotated[list[int], AfterValidator(_is_one_token)]] = []
-    stop_strings: _Stop | list[_Stop] = []
+    bad_words_ids: list[Annotated[list[int], AfterValidator(_check_one_token)]] = []
+    stop_strings: _StopString | list[_StopString] = []
 
 
 @dataclass(frozen=True)
 class SamplingDefaults:
-    """For what a request leaves out: the checkpoint's values, or else OpenAI's."""
+    """The values for what a request leaves out: the checkpoint's, or else OpenAI's."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -89,9 +91,9 @@ class SamplingDefaults:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     max_new_tokens: int | None = None
-    max_length: int | None = None  # with the prompt; `max_new_tokens` comes first
+    max_length: int | None = None  # with the prompt; `max_new_tokens` takes precedence
     min_new_tokens: int | None = None
-    min_length: int = 0  # with the prompt; `min_new_tokens` comes first
+    min_length: int = 0  # with the prompt; `min_new_tokens` takes precedence
     banned_token_ids: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
 
@@ -99,7 +101,7 @@ class SamplingDefaults:
 def read_generation(
     folder: Path, config: JsonObject, overrides: JsonObject, vocab_size: int
 ) -> tuple[SamplingDefaults, list[int]]:
-    """Returns the defaults and the end tokens. Without their own file, they are in `config`."""
+    """Returns the sampling defaults and EOS tokens, from generation_config.json or `config`."""
     if (folder / GENERATION_FILE).exists():
         source, stored = GENERATION_FILE, files.read(JsonObject, folder / GENERATION_FILE)
     else:
@@ -113,13 +115,13 @@ def read_generation(
         if values.get(key, harmless) != harmless:
             raise BatonError(
                 f"{source}: {key} is {json.dumps(values[key])}, which Baton does not implement; "
-                + _advice(key)
+                + _how_to_disable(key)
             )
-    settings = files.parse(_Settings, json.dumps(values), source)
+    settings = files.parse(_GenerationConfig, json.dumps(values), source)
     return _defaults(settings, vocab_size), settings.ids()
 
 
-def _defaults(settings: _Settings, vocab_size: int) -> SamplingDefaults:
+def _defaults(settings: _GenerationConfig, vocab_size: int) -> SamplingDefaults:
     bad_words = {token_id for [token_id] in settings.bad_words_ids} - {*settings.ids()}
     banned = {each for each in (*bad_words, *settings.suppress_tokens) if 0 <= each < vocab_size}
     stops = settings.stop_strings

@@ -42,10 +42,10 @@ def fetch_metadata(model: str, revision: str | None) -> Path:
         return path.absolute()
     if path.exists() or model.startswith(("/", ".", "~")):
         raise BatonError(f"{model} is not a folder; give a model's folder or its Hugging Face name")
-    with _explained(model, revision):
+    with _translate_hub_errors(model, revision):
         folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
         for name in _OPTIONAL_FILES:
-            _fetch_if_there(model, name, folder)
+            _fetch_if_present(model, name, folder)
     return folder
 
 
@@ -53,15 +53,15 @@ def fetch_weights(model: str, folder: Path) -> None:
     """Completes a folder from `fetch_metadata`. Only safetensors are taken: pickles run code."""
     if Path(model).expanduser().is_dir():
         return
-    with _explained(model, None):
-        if not _fetch_if_there(model, SINGLE_FILE, folder):
-            _fetch_if_there(model, INDEX_FILE, folder)
+    with _translate_hub_errors(model, None):
+        if not _fetch_if_present(model, SINGLE_FILE, folder):
+            _fetch_if_present(model, INDEX_FILE, folder)
             for name in weight_file_names(folder):
                 hf_hub_download(model, name, revision=folder.name)
 
 
-def _fetch_if_there(model: str, name: str, folder: Path) -> bool:
-    """Returns False only if the hub says that the file is absent, or has said so before."""
+def _fetch_if_present(model: str, name: str, folder: Path) -> bool:
+    """Downloads a file. Returns False only if the hub says, or has said, that it is absent."""
     if (folder / name).exists():
         return True
     if _is_known_absent(model, name, folder):
@@ -73,10 +73,10 @@ def _fetch_if_there(model: str, name: str, folder: Path) -> bool:
     except errors.RemoteEntryNotFoundError:
         pass
     except errors.LocalEntryNotFoundError as error:
-        if _status(error) != 404:
+        if _http_status(error) != 404:
             raise BatonError(
                 f"cannot tell whether {json.dumps(model, ensure_ascii=False)} has {name}: "
-                f"{_fault(error)}, and the cache has no record of it; start once with the hub in "
+                f"{_describe_failure(error)}, and the cache has no record of it; start once with the hub in "
                 f"reach, or if {folder} is complete, give that folder as the model"
             ) from error
         # A mirror answers a bare 404 both for an absent file and for a model that it has lost.
@@ -99,20 +99,20 @@ def _absence_marker(name: str, folder: Path) -> Path:
     return folder.parents[1] / ".no_exist" / folder.name / name
 
 
-def _fault(error: BaseException) -> str:
+def _describe_failure(error: BaseException) -> str:
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
-    status = _status(error)
+    status = _http_status(error)
     return f"the hub answered HTTP {status}" if status else "the hub cannot be reached"
 
 
-def _status(error: BaseException) -> int | None:
+def _http_status(error: BaseException) -> int | None:
     response = getattr(error.__cause__, "response", None)
     return getattr(response, "status_code", None)
 
 
 @contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
+def _translate_hub_errors(model: str, revision: str | None) -> Iterator[None]:
     name = json.dumps(model, ensure_ascii=False)
     unknown = f"there is no folder or Hugging Face model {name}; if it is private, set HF_TOKEN"
     try:
@@ -130,7 +130,7 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
     except errors.LocalEntryNotFoundError as error:
         if constants.HF_HUB_OFFLINE:
             problem = "is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"
-        elif status := _status(error):
+        elif status := _http_status(error):
             problem = f"was refused by the hub (HTTP {status}); check the name and HF_TOKEN"
         else:
             problem = "is not in the Hugging Face cache, and the hub cannot be reached"

@@ -16,24 +16,24 @@ from baton.core.errors import BatonError
 
 log = logging.getLogger(__name__)
 
-RANDOM_WEIGHTS = "random"  # the digest of those that `--load-format dummy` makes up
-_LONGEST_VALUE = 64
+RANDOM_WEIGHTS = "random"  # the digest of the weights under `--load-format dummy`
+_MAX_VALUE_CHARS = 64
 
 
 def checkpoint_settings(config: ModelConfig) -> str:
-    """Returns all besides the weights that decides what the model computes."""
+    """Returns, as JSON, everything besides the weights that decides what the model computes."""
     settings: JsonObject = json.loads(config.text)
     for name in PROCESSOR_FILES:
         settings[name] = files.read(JsonObject, config.folder / name, if_missing="{}")
     if config.quant_scheme:
-        settings["quantization"] = "fp8"
+        settings["quantization"] = config.quant_scheme.name
     return json.dumps(dict(_flatten(settings)), sort_keys=True)
 
 
 def find_checkpoint(model: str, config: ModelConfig) -> Checkpoint | None:
-    """For a router, which downloads no weights: uses those on disk, or else the hub's hashes.
+    """Identifies a router's checkpoint, from weights on disk or else from the hub's hashes.
 
-    Returns None if it can see neither.
+    A router downloads no weights. Returns None if neither source is available.
     """
     try:
         return Checkpoint(digests.weights_digest(config.folder), checkpoint_settings(config))
@@ -65,11 +65,11 @@ def _digest_on_hub(model: str, config: ModelConfig) -> str:
 
 
 def _flatten(settings: JsonObject, prefix: str = "") -> Iterator[tuple[str, JsonValue]]:
-    """Long values are hashed, since a node sends its settings to every router and peer."""
+    """Yields dotted keys. Long values are hashed, since a node sends these to every peer."""
     for name, value in settings.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
-        elif len(text := json.dumps(value, sort_keys=True)) > _LONGEST_VALUE:
+        elif len(text := json.dumps(value, sort_keys=True)) > _MAX_VALUE_CHARS:
             yield prefix + name, f"sha256:{sha256(text.encode()).hexdigest()[:16]}"
         else:
             yield prefix + name, value

@@ -6,7 +6,7 @@ from baton.core.errors import BatonError
 _SUB_CONFIGS = ("text_config", "vision_config")
 _ROPE_OBJECTS = ("rope_scaling", "rope_parameters")  # two names for one thing; the first wins
 _ROPE_NUMBERS = ("rope_theta", "partial_rotary_factor")  # inside that object, or else beside it
-# A model that reads pictures takes these from `text_config` alone.
+# A vision-language model takes these from `text_config` alone.
 _TEXT_ONLY = (*_ROPE_OBJECTS, *_ROPE_NUMBERS, "rms_norm_eps", "hidden_act", "num_hidden_layers")
 
 
@@ -22,7 +22,7 @@ def override(stored: JsonObject, changes: JsonObject) -> JsonObject:
 
 
 def _with_rope(merged: JsonObject, stored: JsonObject, changes: JsonObject) -> JsonObject:
-    """New scaling replaces the stored one under either name, and keeps the stored theta."""
+    """Overrides RoPE. New scaling replaces the stored one, and keeps the stored theta."""
     rope = next(filter(None, map(stored.get, _ROPE_OBJECTS)), None)
     rope = rope if isinstance(rope, dict) else {}
     if any(name in changes for name in _ROPE_OBJECTS):

@@ -1,34 +1,43 @@
-"""What a config.json's `quantization_config` says of the weights. Only FP8 is accepted."""
+"""Parses the `quantization_config` of a config.json into a scheme. Only FP8 is accepted."""
 
 import fnmatch
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, TypeAlias
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, JsonValue, PositiveFloat
 
-BLOCK = 128  # rows and columns that share a scale, in a checkpoint that has blocks
+FP8_BLOCK_SIZE = 128  # rows and columns that share a scale, in a checkpoint that has blocks
 
 
 @dataclass(frozen=True)
 class Fp8Scheme:
-    """The patterns match a module's name in a checkpoint, from its start."""
+    """Says which modules have FP8 weights, and how their scales and activations are treated.
 
-    has_blocks: bool = False  # or else a scale covers whole rows
+    The patterns are regular expressions that match a module's name in a checkpoint, from its start.
+    """
+
+    name: ClassVar[str] = "fp8"
+
+    has_blocks: bool = False  # otherwise a scale covers whole rows
     targets: str = ""
     ignored: str | None = None
-    weight_only: str | None = None  # the modules whose inputs must not be rounded
-    input_limit: float | None = None  # the magnitude to which a linear layer's inputs are clipped
+    weight_only: str | None = None  # the modules whose activations are not quantized
+    activation_limit: float | None = None  # a linear layer's inputs are clamped to this magnitude
 
     def covers(self, name: str) -> bool:
+        """Returns whether the module's weight is quantized."""
         is_ignored = self.ignored and re.match(self.ignored, name)
         return not is_ignored and bool(re.match(self.targets, name))
 
-    def rounds_inputs(self, name: str) -> bool:
+    def quantizes_activations(self, name: str) -> bool:
         return self.weight_only is None or not re.match(self.weight_only, name)
 
 
-def _compiles(pattern: str) -> str:
+QuantScheme: TypeAlias = Fp8Scheme  # the union of the supported formats' schemes
+
+
+def _check_regex(pattern: str) -> str:
     try:
         re.compile(f"(?:{pattern.removeprefix('re:')})")
     except re.error as error:
@@ -36,11 +45,13 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-_Patterns = list[Annotated[str, AfterValidator(_compiles)]]
+_Patterns = list[Annotated[str, AfterValidator(_check_regex)]]
 _Block = tuple[Literal[128], Literal[128]]
 
 
-class _Fp8(BaseModel):
+class _Fp8Config(BaseModel):
+    """The format of transformers' `fp8` and `fbgemm_fp8` methods."""
+
     quant_method: Literal["fp8", "fbgemm_fp8"]
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
@@ -52,7 +63,7 @@ class _Fp8(BaseModel):
     modules_to_not_convert: _Patterns | None = None
 
     def scheme(self) -> Fp8Scheme:
-        """An entry names any run of a module's dotted parts."""
+        # An entry may name any run of a module's dotted parts.
         entries = [*(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
         names = "|".join(entry.removesuffix(".weight").rstrip(".") for entry in entries)
         ignored = rf"(?:.*\.)?(?:{names})(?:\.|$)" if entries else None
@@ -60,48 +71,54 @@ class _Fp8(BaseModel):
             has_blocks=bool(self.weight_block_size),
             ignored=ignored,
             weight_only="" if self.dequantize else None,
-            input_limit=self.activation_scale_ub if self.quant_method == "fbgemm_fp8" else None,
+            activation_limit=self.activation_scale_ub
+            if self.quant_method == "fbgemm_fp8"
+            else None,
         )
 
 
-class _ModelOpt(BaseModel):
+class _ModelOptConfig(BaseModel):
+    """The format of NVIDIA's ModelOpt."""
+
     quant_method: Literal["modelopt"]
     quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN"]
     ignore: list[str] | None = None
 
     def scheme(self) -> Fp8Scheme:
-        """Its entries are shell patterns."""
+        # The entries of `ignore` are shell patterns.
         return Fp8Scheme(ignored="|".join(map(fnmatch.translate, self.ignore or ())) or None)
 
 
-class _Numbers(BaseModel):
+class _Fp8Args(BaseModel):
     num_bits: Literal[8]
     type: Literal["float"]
     symmetric: Literal[True] = True
 
 
-class _Weights(_Numbers):
+class _WeightArgs(_Fp8Args):
     strategy: Literal["tensor", "channel", "block"]
     block_structure: _Block | Literal["128x128"] | None = None
 
 
-class _Group(BaseModel):
+class _ConfigGroup(BaseModel):
     targets: _Patterns
-    weights: _Weights
-    input_activations: _Numbers | None = None
-    output_activations: _Numbers | None = None
+    weights: _WeightArgs
+    input_activations: _Fp8Args | None = None
+    output_activations: _Fp8Args | None = None
 
 
 class _Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
 
 
-class _CompressedTensors(BaseModel):
+class _CompressedTensorsConfig(BaseModel):
+    """The format of compressed-tensors, which llm-compressor writes."""
+
     quant_method: Literal["compressed-tensors"]
-    config_groups: dict[str, _Group] = Field(min_length=1)
+    config_groups: dict[str, _ConfigGroup] = Field(min_length=1)
     format: Literal["float-quantized", "naive-quantized"]
     ignore: _Patterns | None = None
-    kv_cache_scheme: _Numbers | None = None
+    kv_cache_scheme: _Fp8Args | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: dict[str, JsonValue] | None = Field(None, max_length=0)
 
@@ -116,29 +133,40 @@ class _CompressedTensors(BaseModel):
         )
 
     def _weight_only(self) -> str | None:
-        """A group that names a module takes precedence over one that names the class, `Linear`."""
+        """Returns the pattern of the weight-only modules.
+
+        A group that names a module takes precedence over one that names the class, `Linear`.
+        """
         groups = self.config_groups.values()
-        exact = [name for group in groups if not group.input_activations for name in group.targets]
-        rounded = [name for group in groups if group.input_activations for name in group.targets]
-        if "Linear" not in exact:
-            return _any_of(exact) or None
-        return f"(?!{_any_of(rounded)})" if rounded else ""
+        weight_only_targets = [
+            name for group in groups if not group.input_activations for name in group.targets
+        ]
+        quantized_targets = [
+            name for group in groups if group.input_activations for name in group.targets
+        ]
+        if "Linear" not in weight_only_targets:
+            return _any_of(weight_only_targets) or None
+        return f"(?!{_any_of(quantized_targets)})" if quantized_targets else ""
 
 
 def _any_of(entries: list[str]) -> str:
-    """Each is a whole name, or `re:` and a pattern."""
+    """Returns a pattern for any of the entries. Each is a whole name, or `re:` and a pattern."""
     return "|".join(
         f"(?:{entry[3:]})" if entry.startswith("re:") else f"{re.escape(entry)}$"
         for entry in entries
     )
 
 
-class Quantized(BaseModel):
-    """The part of a config.json. Early checkpoints of compressed-tensors use the second name."""
+class QuantizationSection(BaseModel):
+    """The quantization key of a config.json. Early compressed-tensors files use its second name."""
 
     quantization_config: (
-        Annotated[_Fp8 | _ModelOpt | _CompressedTensors, Field(discriminator="quant_method")] | None
+        Annotated[
+            _Fp8Config | _ModelOptConfig | _CompressedTensorsConfig,
+            Field(discriminator="quant_method"),
+        ]
+        | None
     ) = Field(None, validation_alias=AliasChoices("quantization_config", "compression_config"))
 
-    def scheme(self) -> Fp8Scheme | None:
+    def scheme(self) -> QuantScheme | None:
         return self.quantization_config.scheme() if self.quantization_config else None

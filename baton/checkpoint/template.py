@@ -13,7 +13,7 @@ from baton.core.errors import BatonError
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
+    """Parses and ignores `{% generation %}`, which marks the assistant's text for training."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 

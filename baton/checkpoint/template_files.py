@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from baton.checkpoint import files
 from baton.checkpoint.tokenizer_config import CONFIG_FILE
-from baton.checkpoint.tokenizer_loader import read_model_facts
+from baton.checkpoint.tokenizer_loader import read_tokenizer_hints
 from baton.core.errors import BatonError
 
 # transformers chooses between these two names, and never takes another unless a caller names it.
@@ -22,13 +22,13 @@ class _NamedTemplate(BaseModel):
     template: str
 
 
-class _Holder(BaseModel):
+class _TemplateKey(BaseModel):
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
 
 
 def stored_templates(folder: Path) -> dict[str, str]:
     """Returns the templates by name, from the first place that has any, in transformers' order."""
-    if read_model_facts(folder).has_processor:
+    if read_tokenizer_hints(folder).has_processor:
         for name in ("processor_config.json", _PROCESSOR_FILE):
             if templates := _from_json(folder / name):
                 return templates
@@ -59,7 +59,7 @@ def _is_template(text: str) -> bool:
 
 
 def _from_json(path: Path) -> dict[str, str]:
-    stored = files.read(_Holder, path, if_missing="{}").chat_template or {}
+    stored = files.read(_TemplateKey, path, if_missing="{}").chat_template or {}
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, list):

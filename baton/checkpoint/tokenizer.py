@@ -25,10 +25,12 @@ def tokenizer_digest(folder: Path) -> str:
 
 
 class Tokenizer:
+    """Converts between text and token ids, and renders chat templates."""
+
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        """`chat_template`, a file's name or a template itself, replaces the model's."""
+        """Loads the folder's tokenizer. `chat_template`, a path or a template, replaces its own."""
         self.backend, self.named_tokens = load_tokenizer(folder)
-        self.max_token_chars = max(map(len, self.backend.get_vocab()))  # in characters, at most
+        self.max_token_chars = max(map(len, self.backend.get_vocab()))
         eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
         given = chat_template and {"default": given_template(chat_template)}
@@ -36,14 +38,14 @@ class Tokenizer:
         self._templates = {name: compile_template(source) for name, source in sources.items()}
 
     def all_eos_token_ids(self, config: ModelConfig) -> tuple[int, ...]:
-        """Every token that ends an answer: the tokenizer's and the configs' together."""
+        """Returns every token that ends an answer, from the tokenizer and the configs."""
         ends = {*config.eos_token_ids, self.eos_token_id}
         return tuple(
             sorted(end for end in ends if end is not None and 0 <= end < config.vocab_size)
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch form lets go of the GIL.
+        # Unlike `encode`, the batch form releases the GIL.
         [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
@@ -51,7 +53,7 @@ class Tokenizer:
         return str(self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token as it stands in the middle of a text. It may be part of a character."""
+        """Returns a token's bytes in the middle of a text. They may be part of a character."""
         alone = self.decode([token_id], skip_special_tokens=False)
         if "\ufffd" in alone and (name := self.backend.id_to_token(token_id)):
             if byte := _FALLBACK_BYTE.fullmatch(name):
@@ -66,7 +68,7 @@ class Tokenizer:
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
     def render_chat(self, variables: Mapping[str, object]) -> str:
-        """`variables` has `messages`, and whatever else the template may read."""
+        """Renders the chat template with `messages` and whatever else is in `variables`."""
         for_tools = self._templates.get("tool_use") if variables.get("tools") else None
         template = for_tools or self._templates.get("default")
         if template is None:

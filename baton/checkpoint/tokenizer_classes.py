@@ -10,10 +10,10 @@ from typing import Literal
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from baton.checkpoint.tokenizer_config import CONFIG_FILE, Options
+from baton.checkpoint.tokenizer_config import CONFIG_FILE, TokenizerOptions
 from baton.core.errors import BatonError
 
-_QWEN2_PIECES = (
+_QWEN2_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -32,7 +32,9 @@ _REGISTERED = {
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    set_pipeline: Callable[[Tokenizer, Options], None]
+    """What one of transformers' tokenizer classes, such as `LlamaTokenizer`, sets up."""
+
+    set_pipeline: Callable[[Tokenizer, TokenizerOptions], None]
     default_tokens: Mapping[str, str]
     has_byte_fallback: bool = False
     has_unknown_token: bool = False  # or else a character that has no token is left out
@@ -46,29 +48,29 @@ def _set_metaspace(backend: Tokenizer, prepend_scheme: str, *, strips: bool) -> 
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips else steps)
 
 
-def _llama(backend: Tokenizer, options: Options) -> None:
+def _llama(backend: Tokenizer, options: TokenizerOptions) -> None:
     if options.add_prefix_space is False:
         _set_metaspace(backend, "never", strips=False)
     else:
         _set_metaspace(backend, "always" if options.legacy else "first", strips=True)
 
 
-def _code_llama(backend: Tokenizer, options: Options) -> None:
+def _code_llama(backend: Tokenizer, options: TokenizerOptions) -> None:
     _set_metaspace(backend, "never" if options.add_prefix_space is False else "first", strips=True)
 
 
-def _gpt2(backend: Tokenizer, options: Options) -> None:
+def _gpt2(backend: Tokenizer, options: TokenizerOptions) -> None:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(bool(options.add_prefix_space))
     backend.decoder = decoders.ByteLevel()
 
 
-def _gpt_neox(backend: Tokenizer, options: Options) -> None:
+def _gpt_neox(backend: Tokenizer, options: TokenizerOptions) -> None:
     _gpt2(backend, options)
     backend.normalizer = normalizers.NFC()
 
 
-def _qwen2(backend: Tokenizer, options: Options) -> None:
-    split = pre_tokenizers.Split(Regex(_QWEN2_PIECES), "isolated")
+def _qwen2(backend: Tokenizer, options: TokenizerOptions) -> None:
+    split = pre_tokenizers.Split(Regex(_QWEN2_SPLIT_PATTERN), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(bool(options.add_prefix_space), use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])

@@ -19,7 +19,9 @@ ADDED_TOKENS_FILE = "added_tokens.json"
 STANDARD_NAMES = [f"{each}_token" for each in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
-class Token(BaseModel):
+class TokenSpec(BaseModel):
+    """An added token and its flags, as the tokenizer's files store it."""
+
     model_config = ConfigDict(frozen=True)
 
     content: str
@@ -42,14 +44,14 @@ class Token(BaseModel):
         )
 
 
-_Tokens = list[str | Token]
+_Tokens = list[str | TokenSpec]
 
 
-class Options(BaseModel):
-    """An option that we do not implement is typed so that only its harmless value passes.
+class TokenizerOptions(BaseModel):
+    """The options in tokenizer_config.json.
 
-    `add_bos_token` and `add_eos_token` are not here: beside a tokenizer.json, transformers
-    ignores them.
+    An option that Baton does not implement is typed so that only its harmless value is accepted.
+    `add_bos_token` and `add_eos_token` are absent: transformers ignores them with tokenizer.json.
     """
 
     tokenizer_class: str | None = None
@@ -62,7 +64,7 @@ class Options(BaseModel):
     clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output: bool | None = False
     sanitize_control_tokens: Literal[False] | None = False
     fast_tokenizer_files: None = None
-    added_tokens_decoder: dict[int, Token] | None = None
+    added_tokens_decoder: dict[int, TokenSpec] | None = None
 
     @property
     def has_own_code(self) -> bool:
@@ -71,21 +73,23 @@ class Options(BaseModel):
 
 
 class _Extras(BaseModel):
-    extra_special_tokens: _Tokens | dict[str, str | Token] | None = None
+    extra_special_tokens: _Tokens | dict[str, str | TokenSpec] | None = None
     additional_special_tokens: _Tokens | None = None
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    options: Options
-    named: dict[str, Token | None]  # None turns off the default of the tokenizer's class
-    extra: list[Token]  # special tokens that have no name
-    legacy_added: dict[int, Token]  # those of added_tokens.json
+    """The options and special tokens from all of a tokenizer's files but tokenizer.json."""
+
+    options: TokenizerOptions
+    named: dict[str, TokenSpec | None]  # None turns off the default of the tokenizer's class
+    extra: list[TokenSpec]  # special tokens that have no name
+    legacy_added: dict[int, TokenSpec]  # those of added_tokens.json
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = files.read(JsonObject, folder / CONFIG_FILE, if_missing="{}")
-        options = files.parse(Options, json.dumps(stored), CONFIG_FILE)
+        options = files.parse(TokenizerOptions, json.dumps(stored), CONFIG_FILE)
         named, extra = _special_tokens(stored, CONFIG_FILE)
         if options.added_tokens_decoder is not None:
             return cls(options, named, extra, {})
@@ -96,22 +100,24 @@ class TokenizerConfig:
             extra += more_extra
         special = {each.content for each in (*map(named.get, STANDARD_NAMES), *extra) if each}
         ids = files.read(dict[str, int], folder / ADDED_TOKENS_FILE, if_missing="{}")
-        added = {ids[text]: Token(content=text, special=text in special) for text in ids}
+        added = {ids[text]: TokenSpec(content=text, special=text in special) for text in ids}
         return cls(options, named, extra or more_extra, added)
 
 
-def special_token(token: str | Token) -> Token:
-    return Token(content=token, special=True) if isinstance(token, str) else token
+def special_token(token: str | TokenSpec) -> TokenSpec:
+    return TokenSpec(content=token, special=True) if isinstance(token, str) else token
 
 
-def _special_tokens(stored: JsonObject, source: str) -> tuple[dict[str, Token | None], list[Token]]:
+def _special_tokens(
+    stored: JsonObject, source: str
+) -> tuple[dict[str, TokenSpec | None], list[TokenSpec]]:
     """Returns a file's named special tokens, and its others."""
     entries = {
         key: value
         for key, value in stored.items()
         if key.endswith("_token") and isinstance(value, str | dict | None)
     }
-    named = files.parse(dict[str, str | Token | None], json.dumps(entries), source)
+    named = files.parse(dict[str, str | TokenSpec | None], json.dumps(entries), source)
     extras = files.parse(_Extras, json.dumps(stored), source)
     extra = extras.extra_special_tokens
     if isinstance(extra, dict):

@@ -11,9 +11,9 @@ from baton.checkpoint.tokenizer_classes import TokenizerClass, choose_class
 from baton.checkpoint.tokenizer_config import (
     CONFIG_FILE,
     STANDARD_NAMES,
-    Options,
-    Token,
     TokenizerConfig,
+    TokenizerOptions,
+    TokenSpec,
     special_token,
 )
 from baton.core.errors import BatonError
@@ -21,15 +21,15 @@ from baton.core.errors import BatonError
 TOKENIZER_FILE = "tokenizer.json"
 _IDEFICS3_TOKENS = ("<fake_token_around_image>", "<image>", "<end_of_utterance>")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_MISTRAL_PIECES = (
+_MISTRAL_SPLIT_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _MISTRAL_FIX_ABOVE_TOKENS = 100_000  # Mistral's smaller vocabularies are split by no pattern
 
 
-class ModelFacts(BaseModel):
-    """The keys of config.json that bear on the tokenizer."""
+class TokenizerHints(BaseModel):
+    """The keys of config.json that affect which tokenizer is built."""
 
     model_type: str | None = None
     tokenizer_class: str | None = None
@@ -40,29 +40,29 @@ class ModelFacts(BaseModel):
         return self.model_type == "idefics3"
 
 
-def read_model_facts(folder: Path) -> ModelFacts:
-    return files.read(ModelFacts, folder / "config.json", if_missing="{}")
+def read_tokenizer_hints(folder: Path) -> TokenizerHints:
+    return files.read(TokenizerHints, folder / "config.json", if_missing="{}")
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer, and its special tokens by the names that templates know."""
     backend, is_byte_level = _read(folder / TOKENIZER_FILE)
-    config, model = TokenizerConfig.read(folder), read_model_facts(folder)
+    config, model = TokenizerConfig.read(folder), read_tokenizer_hints(folder)
     options = config.options
-    kind = choose_class(
+    tokenizer_cls = choose_class(
         options.tokenizer_class or model.tokenizer_class,
         model.model_type,
         has_own_code=options.has_own_code,
         is_byte_level=is_byte_level,
     )
-    named = _named_tokens(config, kind.default_tokens if kind else {})
+    named = _named_tokens(config, tokenizer_cls.default_tokens if tokenizer_cls else {})
     names = {name: token.content for name, token in named.items()}
     listed = _listed_tokens(backend, config)
-    if kind:
-        backend = _rebuild(backend, kind, options, names)
+    if tokenizer_cls:
+        backend = _rebuild(backend, tokenizer_cls, options, names)
     _add_tokens(backend, listed, [*named.values()], config.extra)
-    if kind:
-        _finish(backend, kind, names, config.extra)
+    if tokenizer_cls:
+        _finalize(backend, tokenizer_cls, names, config.extra)
     if model.has_processor:  # transformers' processor adds these
         backend.add_special_tokens(list(_IDEFICS3_TOKENS))
     if options.fix_mistral_regex:
@@ -86,30 +86,33 @@ def _read(path: Path) -> tuple[Tokenizer, bool]:
         raise BatonError(f"cannot read {path}: {error}") from error
 
 
-def _named_tokens(config: TokenizerConfig, defaults: Mapping[str, str]) -> dict[str, Token]:
+def _named_tokens(config: TokenizerConfig, defaults: Mapping[str, str]) -> dict[str, TokenSpec]:
     tokens = (
-        dict[str, Token | None].fromkeys(STANDARD_NAMES)
+        dict[str, TokenSpec | None].fromkeys(STANDARD_NAMES)
         | {name: special_token(text) for name, text in defaults.items()}
         | config.named
     )
     return {name: token for name, token in tokens.items() if token}
 
 
-def _listed_tokens(stored: Tokenizer, config: TokenizerConfig) -> list[Token]:
+def _listed_tokens(stored: Tokenizer, config: TokenizerConfig) -> list[TokenSpec]:
     """Returns the added tokens that the files list, in the order of their ids."""
     listed = config.options.added_tokens_decoder
     if listed is None:
         added = stored.get_added_tokens_decoder()
-        listed = config.legacy_added | {at: _describe(token) for at, token in added.items()}
+        listed = config.legacy_added | {at: _spec_of(token) for at, token in added.items()}
     return [listed[token_id] for token_id in sorted(listed)]
 
 
-def _describe(token: AddedToken) -> Token:
-    return Token.model_validate(token, from_attributes=True)
+def _spec_of(token: AddedToken) -> TokenSpec:
+    return TokenSpec.model_validate(token, from_attributes=True)
 
 
 def _rebuild(
-    stored: Tokenizer, kind: TokenizerClass, options: Options, names: Mapping[str, str]
+    stored: Tokenizer,
+    tokenizer_cls: TokenizerClass,
+    options: TokenizerOptions,
+    names: Mapping[str, str],
 ) -> Tokenizer:
     """Returns a tokenizer with the stored vocabulary, the class's pipeline and no added tokens."""
     model = stored.model
@@ -119,23 +122,23 @@ def _rebuild(
             f"{type(model).__name__}"
         )
     model.dropout = model.continuing_subword_prefix = model.end_of_word_suffix = None
-    model.unk_token = names.get("unk_token") if kind.has_unknown_token else None
-    model.byte_fallback = model.fuse_unk = kind.has_byte_fallback
+    model.unk_token = names.get("unk_token") if tokenizer_cls.has_unknown_token else None
+    model.byte_fallback = model.fuse_unk = tokenizer_cls.has_byte_fallback
     model.ignore_merges = False
     backend = Tokenizer(model)
-    kind.set_pipeline(backend, options)
-    if kind.post_processor == "stored":
+    tokenizer_cls.set_pipeline(backend, options)
+    if tokenizer_cls.post_processor == "stored":
         backend.post_processor = stored.post_processor
     return backend
 
 
 def _add_tokens(
-    backend: Tokenizer, listed: list[Token], named: list[Token], extra: list[Token]
+    backend: Tokenizer, listed: list[TokenSpec], named: list[TokenSpec], extra: list[TokenSpec]
 ) -> None:
     """Adds what the tokenizer lacks or has with other flags. A new token takes the next free id."""
-    present = {_describe(token) for token in backend.get_added_tokens_decoder().values()}
+    present = {_spec_of(token) for token in backend.get_added_tokens_decoder().values()}
     known = {token.content for token in (*present, *listed)}
-    changed = [token for token in listed if _describe(token.for_backend()) not in present]
+    changed = [token for token in listed if _spec_of(token.for_backend()) not in present]
     missing = [token for token in (*named, *extra) if token.content not in known]
     special = {token.content for token in named}
     backend.add_tokens(
@@ -143,20 +146,23 @@ def _add_tokens(
     )
 
 
-def _finish(
-    backend: Tokenizer, kind: TokenizerClass, names: Mapping[str, str], extra: list[Token]
+def _finalize(
+    backend: Tokenizer,
+    tokenizer_cls: TokenizerClass,
+    names: Mapping[str, str],
+    extra: list[TokenSpec],
 ) -> None:
-    """Does what a class does once the added tokens have their ids."""
-    if kind.resets_special_tokens:
+    """Applies the steps that a tokenizer class takes once the added tokens have their ids."""
+    if tokenizer_cls.resets_special_tokens:
         texts = [*names.values(), *(token.content for token in extra)]
         backend.add_tokens([special_token(text).for_backend() for text in texts])
-    if kind.post_processor == "bos" and (bos := names.get("bos_token")):
+    if tokenizer_cls.post_processor == "bos" and (bos := names.get("bos_token")):
         backend.post_processor = processors.TemplateProcessing(
             single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
         )
 
 
-def _fix_mistral_regex(backend: Tokenizer, model: ModelFacts) -> None:
+def _fix_mistral_regex(backend: Tokenizer, model: TokenizerHints) -> None:
     """Replaces the split pattern that Mistral's checkpoints had before transformers 5."""
     is_old = (model.transformers_version or "4").partition(".")[0] in ("2", "3", "4")
     is_large = backend.get_vocab_size() > _MISTRAL_FIX_ABOVE_TOKENS
@@ -166,10 +172,10 @@ def _fix_mistral_regex(backend: Tokenizer, model: ModelFacts) -> None:
         raise BatonError(
             f"{CONFIG_FILE}: fix_mistral_regex is set, but {TOKENIZER_FILE} has no pattern to fix"
         )
-    backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_MISTRAL_PIECES), "isolated")
+    backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_MISTRAL_SPLIT_PATTERN), "isolated")
 
 
-def _check_clean_up(backend: Tokenizer, options: Options) -> None:
+def _check_clean_up(backend: Tokenizer, options: TokenizerOptions) -> None:
     """Refuses the removal of spaces before punctuation. For BPE, transformers skips it too."""
     is_forced = options.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
     is_bpe = isinstance(backend.model, models.BPE)

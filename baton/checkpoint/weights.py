@@ -9,7 +9,7 @@ from baton.core.errors import BatonError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # how pictures are read
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # for images
 
 
 class _Index(BaseModel):

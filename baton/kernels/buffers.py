@@ -1,4 +1,4 @@
-"""Shows CPU tensors to `baton._native`, which takes their memory as DLPack capsules."""
+"""Passes CPU tensors to `baton._native`, which takes their memory as DLPack capsules."""
 
 import torch
 from torch import Tensor

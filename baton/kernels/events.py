@@ -1,4 +1,4 @@
-"""Points in a device's stream of work, which another thread can wait for and time."""
+"""Events in a device's stream of work, which another thread can wait for and time."""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,12 +9,12 @@ import torch
 
 
 class DeviceEvent(ABC):
-    """The point that the calling thread's work had reached when the mark was made."""
+    """A point in the work that a thread has queued on its device, like a CUDA event."""
 
     @abstractmethod
     def ms_since(self, earlier: Self) -> float: ...
 
-    # Work on the CPU is done by the time its call returns, which leaves these nothing to do.
+    # These defaults suit the CPU, where work is done by the time its call returns.
 
     def is_reached(self) -> bool:
         return True
@@ -23,11 +23,13 @@ class DeviceEvent(ABC):
         return
 
     def wait_on_device(self) -> None:
-        """Holds back the work that this thread queues next, and not the thread."""
+        """Makes the work that this thread queues next wait for the event. It does not block."""
         return
 
 
 class CpuEvent(DeviceEvent):
+    """An event on the CPU, which is reached as soon as it is recorded."""
+
     def __init__(self) -> None:
         self._time_s = time.perf_counter()
 
@@ -36,6 +38,8 @@ class CpuEvent(DeviceEvent):
 
 
 class CudaEvent(DeviceEvent):
+    """An event in the calling thread's current CUDA stream."""
+
     def __init__(self) -> None:
         self._event = torch.cuda.Event(enable_timing=True, blocking=True)
         self._event.record(_current_stream())
@@ -60,11 +64,12 @@ def _current_stream() -> torch.cuda.Stream:
 
 
 def record_event(device: torch.device) -> DeviceEvent:
+    """Records an event after the work that the calling thread has queued so far."""
     return CudaEvent() if device.type == "cuda" else CpuEvent()
 
 
 class SideStream:
-    """Within it, work is queued beside the model's and ahead of it. The CPU just does the work."""
+    """A context in which work goes to a high-priority stream. On the CPU it changes nothing."""
 
     def __init__(self, device: torch.device) -> None:
         stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
@@ -78,6 +83,6 @@ class SideStream:
 
 
 def use_side_stream(device: torch.device) -> None:
-    """Gives the calling thread a stream whose small kernels go ahead of the model's."""
+    """Gives the calling thread a high-priority stream, whose kernels go ahead of the model's."""
     if device.type == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))

@@ -1,11 +1,11 @@
-"""How the tensor of a KV pool holds its keys and values.
+"""Defines how the KV cache's tensor is laid out.
 
 A plain layer is [blocks, kv_heads, 2 (K and V), block_size, head_dim], in the model's dtype.
-A latent layer is [blocks, 1, 1, block_size, head_dim].
+A latent (MLA) layer is [blocks, 1, 1, block_size, head_dim].
 
-An fp8 layer is [blocks, kv_heads, head_bytes], in uint8. A head's piece of a block is
+An FP8 layer is [blocks, kv_heads, head_bytes], in uint8. One head of one block is
 [2, block_size, head_dim] in e4m3, then [block_size, 2] scales in bfloat16, then padding. A scale is
-the largest magnitude in its key or value, and a byte stands for e4m3 * scale / FP8_MAX.
+the largest magnitude in its key or value, and an element's value is e4m3 * scale / FP8_MAX.
 """
 
 import torch
@@ -13,17 +13,16 @@ from torch import Tensor
 
 from baton.core.kv import SCALE_BYTES, KVLayout
 
-FP8_MAX = 448.0
-FP8_CAPABILITY = (8, 9)  # the first GPUs that convert e4m3
+FP8_CAPABILITY = (8, 9)  # the lowest CUDA compute capability that converts e4m3
 
 
 def view_as_kv_cache(data: Tensor, layout: KVLayout) -> Tensor:
     """Views a pool's bytes as [layers, blocks, kv_heads, ...]."""
-    pieces = data.view(layout.layers, -1, layout.kv_heads, layout.head_bytes)
+    by_head = data.view(layout.layers, -1, layout.kv_heads, layout.head_bytes)
     if layout.is_fp8:
-        return pieces
-    plain = pieces.view(getattr(torch, layout.dtype))
-    return plain.view(*pieces.shape[:3], -1, layout.block_size, layout.head_dim)
+        return by_head
+    elements = by_head.view(getattr(torch, layout.dtype))
+    return elements.view(*by_head.shape[:3], -1, layout.block_size, layout.head_dim)
 
 
 def is_fp8(cache: Tensor) -> bool:
@@ -31,5 +30,6 @@ def is_fp8(cache: Tensor) -> bool:
 
 
 def block_size_of(layer: Tensor, head_dim: int) -> int:
-    """The padding is smaller than a token, so the division drops it."""
+    """Returns the number of tokens in a block of one layer's cache."""
+    # In FP8 the padding is smaller than a token, so the division drops it.
     return layer.shape[2] // (2 * (head_dim + SCALE_BYTES)) if is_fp8(layer) else layer.shape[3]

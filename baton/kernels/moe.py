@@ -1,4 +1,4 @@
-"""Runs each token through the experts that it chose."""
+"""Runs each token through its top-k experts, and sums their weighted outputs."""
 
 from collections.abc import Callable
 
@@ -6,56 +6,83 @@ import torch
 from torch import Tensor
 
 from baton.kernels import fp8_linear as fp8
+from baton.kernels.activation import silu_mul_reference
 from baton.kernels.fp8_types import Fp8Weight
-from baton.kernels.gated_linear import gated_linear
-from baton.kernels.linear import linear
+from baton.kernels.linear import gated_linear, gated_linear_reference, linear, linear_reference
 from baton.kernels.metadata import TopK
+from baton.kernels.reference import upcast, uses_reference
 
 
 def fused_moe(
-    x: Tensor, gate_up: Tensor, down: Tensor, choices: TopK, shared: Tensor | None
+    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None
 ) -> Tensor:
-    """The weighted sum of the experts' outputs, plus `shared`.
+    """Returns the weighted sum of the experts' outputs, plus the shared experts' output.
 
     x, shared: [tokens, hidden]
-    gate_up: [experts, 2 * inner, hidden]
-    down: [experts, hidden, inner]
+    gate_up: [experts, 2 * intermediate, hidden]
+    down: [experts, hidden, intermediate]
     """
+    if uses_reference():
+        return fused_moe_reference(x, gate_up, down, topk, shared)
     if x.is_cuda:
         from baton.kernels.cuda import moe
 
-        return moe.fused_moe(x, gate_up, down, choices, shared)
+        return moe.fused_moe(x, gate_up, down, topk, shared)
 
-    def run(rows: Tensor, expert: int) -> Tensor:
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
         return linear(gated_linear(rows, gate_up[expert]), down[expert])
 
-    return _mix_in_turn(x, run, choices, shared)
+    return _sum_over_experts(x, run_expert, topk, shared)
+
+
+def fused_moe_reference(
+    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None
+) -> Tensor:
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
+        intermediate = gated_linear_reference(rows, gate_up[expert].to(rows.dtype))
+        return linear_reference(intermediate, down[expert].to(rows.dtype))
+
+    return _sum_over_experts(x, run_expert, topk, shared)
 
 
 def fp8_fused_moe(
-    x: Tensor, gate_up: Fp8Weight, down: Fp8Weight, choices: TopK, shared: Tensor | None
+    x: Tensor, gate_up: Fp8Weight, down: Fp8Weight, topk: TopK, shared: Tensor | None
 ) -> Tensor:
-    if fp8.rounds(x):
+    """Computes `fused_moe` with FP8 weights."""
+    if uses_reference():
+        return fp8_fused_moe_reference(x, gate_up, down, topk, shared)
+    if fp8.has_fp8_kernels(x):
         from baton.kernels.cuda import fp8_moe
 
-        return fp8_moe.fp8_fused_moe(x, gate_up, down, choices, shared)
+        return fp8_moe.fp8_fused_moe(x, gate_up, down, topk, shared)
     if x.is_cuda:
-        plain = fp8.dequantize(gate_up, x.dtype), fp8.dequantize(down, x.dtype)
-        return fused_moe(x, *plain, choices, shared)
+        dequantized = fp8.dequantize(gate_up, x.dtype), fp8.dequantize(down, x.dtype)
+        return fused_moe(x, *dequantized, topk, shared)
 
-    def run(rows: Tensor, expert: int) -> Tensor:
-        inner = fp8.silu_mul(fp8.fp8_linear(rows, gate_up.of_expert(expert)))
-        return fp8.fp8_linear(inner, down.of_expert(expert))
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
+        intermediate = fp8.silu_mul(fp8.fp8_linear(rows, gate_up.of_expert(expert)))
+        return fp8.fp8_linear(intermediate, down.of_expert(expert))
 
-    return _mix_in_turn(x, run, choices, shared)
+    return _sum_over_experts(x, run_expert, topk, shared)
 
 
-def _mix_in_turn(
-    x: Tensor, run: Callable[[Tensor, int], Tensor], choices: TopK, shared: Tensor | None
+def fp8_fused_moe_reference(
+    x: Tensor, gate_up: Fp8Weight, down: Fp8Weight, topk: TopK, shared: Tensor | None
 ) -> Tensor:
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in choices.experts[choices.experts >= 0].unique().tolist():
-        tokens, places = torch.where(choices.experts == expert)
-        output = run(x[tokens], expert)
-        total.index_add_(0, tokens, output * choices.weights[tokens, places, None])
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
+        intermediate = silu_mul_reference(fp8.fp8_linear_reference(rows, gate_up.of_expert(expert)))
+        return fp8.fp8_linear_reference(intermediate, down.of_expert(expert))
+
+    return _sum_over_experts(x, run_expert, topk, shared)
+
+
+def _sum_over_experts(
+    x: Tensor, run_expert: Callable[[Tensor, int], Tensor], topk: TopK, shared: Tensor | None
+) -> Tensor:
+    """Runs the selected experts one after another, each on the tokens that selected it."""
+    total = upcast(torch.zeros_like(x))
+    for expert in topk.ids[topk.ids >= 0].unique().tolist():
+        tokens, k = torch.where(topk.ids == expert)
+        output = run_expert(x[tokens], expert)
+        total.index_add_(0, tokens, output * topk.weights[tokens, k, None])
     return (total if shared is None else total + shared).to(x.dtype)

@@ -1,29 +1,40 @@
-"""Chooses each token's experts."""
+"""Selects each token's top-k experts from the router's logits."""
 
 import torch
 from torch import Tensor
 
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
+from baton.kernels.reference import uses_reference
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, rule: RoutingConfig, batch: AttentionMetadata
+    logits: Tensor, correction_bias: Tensor | None, config: RoutingConfig, batch: AttentionMetadata
 ) -> TopK:
-    """logits: [tokens, experts]; correction: [experts] in float32, which only sways the choice"""
-    if logits.is_cuda:
+    """Returns each token's experts and their weights. Padding tokens get no expert.
+
+    logits: [tokens, experts]
+    correction_bias: [experts] float32. It is added to the scores to select, but not to weigh.
+    """
+    if logits.is_cuda and not uses_reference():
         from baton.kernels.cuda import moe_routing
 
-        return moe_routing.select_experts(logits, correction, rule, batch)
-    scores = logits.float().sigmoid() if rule.is_sigmoid else logits.float().softmax(1)
-    merits = scores if correction is None else scores + correction
-    if rule.top_groups < rule.groups:
-        grouped = merits.unflatten(1, (rule.groups, -1))
-        group_merits = grouped.topk(2).values.sum(2, keepdim=True)
-        worst = group_merits.topk(rule.groups - rule.top_groups, 1, largest=False).indices
-        merits = grouped.scatter(1, worst.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
-    experts = merits.topk(rule.top_k).indices
-    weights = scores.gather(1, experts)
-    if rule.normalizes:
-        weights /= weights.sum(1, keepdim=True).clamp(min=rule.least_sum)
-    experts[int(batch.query_start_loc[-1]) :] = -1
-    return TopK(experts.int(), weights * rule.scale)
+        return moe_routing.select_experts(logits, correction_bias, config, batch)
+    return select_experts_reference(logits, correction_bias, config, batch)
+
+
+def select_experts_reference(
+    logits: Tensor, correction_bias: Tensor | None, config: RoutingConfig, batch: AttentionMetadata
+) -> TopK:
+    scores = logits.float().sigmoid() if config.use_sigmoid else logits.float().softmax(1)
+    biased = scores if correction_bias is None else scores + correction_bias
+    if config.topk_groups < config.num_groups:
+        grouped = biased.unflatten(1, (config.num_groups, -1))
+        group_scores = grouped.topk(2).values.sum(2, keepdim=True)
+        worst = group_scores.topk(config.num_groups - config.topk_groups, 1, largest=False).indices
+        biased = grouped.scatter(1, worst.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    ids = biased.topk(config.top_k).indices
+    weights = scores.gather(1, ids)
+    if config.renormalize:
+        weights /= weights.sum(1, keepdim=True).clamp(min=config.min_weight_sum)
+    ids[int(batch.query_start_loc[-1]) :] = -1
+    return TopK(ids.int(), weights * config.scaling_factor)

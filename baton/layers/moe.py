@@ -1,133 +1,184 @@
-"""A mixture of experts: a feed-forward layer of which each token takes a few parts."""
+"""The mixture-of-experts block: a gate, routed experts and shared experts."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from baton.checkpoint.quantization import Fp8Scheme
+from baton.checkpoint.quantization import QuantScheme
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
-from baton.kernels.fp8_types import E4M3, Activations
-from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
-from baton.kernels.moe import fp8_fused_moe, fused_moe
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import AttentionMetadata, TopK
+from baton.kernels.metadata import RoutingConfig as RoutingConfig  # families fill it in
 from baton.kernels.moe_routing import select_experts
-from baton.layers.linear import Float32, Linear, Scales, SwiGLU, empty
+from baton.layers.linear import Linear
+from baton.layers.mlp import FeedForward, SwiGLU
+from baton.layers.parameter import empty_parameter
+from baton.layers.quantization.base import QuantMethod
+from baton.layers.quantization.registry import select_quant_method
+from baton.layers.quantization.unquantized import UNQUANTIZED
 from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
 
+# The projections of an expert that each parameter of `Experts` stacks, by their stored names.
+_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
-class Float32Gate(Linear, Float32):
+
+class Gate(Linear):
+    """Computes each token's logits for the experts.
+
+    It is never quantized, because rounding would change which experts are selected.
+    """
+
+    def __init__(self, hidden_size: int, num_experts: int) -> None:
+        super().__init__(hidden_size, num_experts, bias=False, quantizable=False)
+
+
+class Float32Gate(Gate):
+    """A gate that computes in float32, whatever the model's dtype is."""
+
+    def __init__(self, hidden_size: int, num_experts: int) -> None:
+        super().__init__(hidden_size, num_experts)
+        self.weight = empty_parameter(num_experts, hidden_size, dtype=torch.float32)
+
     def forward(self, x: Activations) -> Tensor:
         assert isinstance(x, Tensor)
         return super().forward(x.float())
 
 
 class Experts(ShardedModule):
-    """SwiGLU layers, stacked. A checkpoint stores each projection of each apart."""
+    """The routed experts of one layer: SwiGLU blocks whose weights are stacked in two tensors."""
 
-    def __init__(self, count: int, size: int, inner_size: int) -> None:
+    gate_up_proj: nn.Parameter  # [experts, 2 * intermediate, hidden]
+    down_proj: nn.Parameter  # [experts, hidden, intermediate]
+
+    def __init__(self, num_experts: int, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.held, self.inner = ShardRange.all(count), ShardRange.all(inner_size)
-        self.outer = ShardRange.all(size)
-        self.gate_up_scales: Scales | None = None
-        self.down_scales: Scales | None = None
-        self._allocate()
+        self.ids = ShardRange.full(num_experts)
+        self.quant_method: QuantMethod = UNQUANTIZED
+        self._hidden = ShardRange.full(hidden_size)
+        self._intermediate = ShardRange.full(intermediate_size)
+        self._create_weights()
 
-    def divide(self, shard: Shard) -> None:
+    def shard_weights(self, shard: Shard) -> None:
+        """Keeps a part of every expert, or with expert parallelism some whole experts."""
         if not shard.expert_parallel:
-            self.inner = self.inner.keep(shard.local_range(self.inner.whole))
-        elif self.held.whole >= shard.size:
-            self.held = self.held.keep(shard.local_range(self.held.whole))
+            local = shard.local_range(self._intermediate.full_size)
+            self._intermediate = self._intermediate.narrow(local)
+        elif self.ids.full_size >= shard.size:
+            self.ids = self.ids.narrow(shard.local_range(self.ids.full_size))
         else:
             raise BatonError(
-                f"{self.held.whole} experts cannot be divided among {shard.size} ranks; leave out "
-                "--enable-expert-parallel"
+                f"{self.ids.full_size} experts cannot be divided among {shard.size} ranks; leave "
+                "out --enable-expert-parallel"
             )
-        self._allocate()
+        self._create_weights()
 
-    def quantize(self, scheme: Fp8Scheme, rounds_inputs: bool) -> None:
-        """A limit on inputs is for linear layers. Inputs that are not rounded need none."""
-        self._allocate(E4M3)
-        rounds_inputs = rounds_inputs and not scheme.input_limit
-        self.gate_up_scales = Scales(
-            self.gate_up_proj, self.outer, scheme.has_blocks, rounds_inputs
-        )
-        self.down_scales = Scales(self.down_proj, self.inner, scheme.has_blocks, rounds_inputs)
+    def quantize(self, scheme: QuantScheme, path: str) -> None:
+        """Stores the weights as the scheme says for the experts at `path` of the checkpoint."""
+        modules = [module for module, *_ in self._stored_modules(path)]
+        self.quant_method = select_quant_method(scheme, modules)
+        self._create_weights()
 
-    def targets(self, path: str, kind: str) -> NamedLoaders:
-        names, shares = self._stored_as(kind)
-        for expert in range(self.held.whole):
-            for index, name in enumerate(names):
-                target = WeightLoader(tuple(share.whole for share in shares))
-                if expert in self.held.kept:
-                    target = self._target(kind, expert - self.held.kept.start, index, *shares)
-                yield f"{path}.{expert}.{name}.weight", target
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        for module, name, expert, projection in self._stored_modules(path):
+            ranges = self._ranges(name)
+            if expert in self.ids.local:
+                loader = self._loader(name, expert - self.ids.local.start, projection, *ranges)
+            else:
+                loader = WeightLoader(tuple(each.full_size for each in ranges))
+            yield f"{module}.weight", loader
 
-    def stacked_target(self, kind: str) -> WeightLoader:
-        """For a tensor that has all experts, each with its projections end to end."""
-        names, (outputs, inputs) = self._stored_as(kind)
-        (start, stop), whole = (outputs.kept.start, outputs.kept.stop), len(names) * outputs.whole
-        kept = [
-            ShardRange(range(at + start, at + stop), whole) for at in range(0, whole, outputs.whole)
-        ]
-        targets = [
-            self._target(kind, slice(None), index, self.held, rows, inputs)
-            for index, rows in enumerate(kept)
-        ]
-        return WeightLoader(targets[0].shape, tuple(target.parts[0] for target in targets))
+    def stacked_weight_loaders(self, path: str) -> NamedLoaders:
+        """Yields loaders for tensors that stack all experts, as transformers has them in memory."""
+        for name, projections in _PROJECTIONS.items():
+            outputs, inputs = self._ranges(name)
+            full_rows, loaders = len(projections) * outputs.full_size, []
+            for projection in range(len(projections)):
+                start = projection * outputs.full_size + outputs.local.start
+                rows = ShardRange(range(start, start + outputs.size), full_rows)
+                loaders.append(self._loader(name, slice(None), projection, self.ids, rows, inputs))
+            parts = tuple(part for loader in loaders for part in loader.parts)
+            yield f"{path}.{name}", WeightLoader(loaders[0].shape, parts)
 
-    def forward(self, x: Tensor, choices: TopK, shared: Tensor | None) -> Tensor:
-        if self.held.size < self.held.whole:
-            ours = choices.experts - self.held.kept.start
-            is_ours = (ours >= 0) & (ours < self.held.size)
-            choices = choices._replace(experts=ours.where(is_ours, -1))
-        if self.gate_up_scales and self.down_scales:
-            weights = self.gate_up_scales.of(self.gate_up_proj), self.down_scales.of(self.down_proj)
-            return fp8_fused_moe(x, *weights, choices, shared)
-        return fused_moe(x, self.gate_up_proj, self.down_proj, choices, shared)
+    def forward(self, x: Tensor, topk: TopK, shared: Tensor | None) -> Tensor:
+        """Returns the weighted sum of this rank's experts' outputs, plus `shared`."""
+        if self.ids.size < self.ids.full_size:
+            local_ids = topk.ids - self.ids.local.start
+            is_local = (local_ids >= 0) & (local_ids < self.ids.size)
+            topk = topk._replace(ids=local_ids.where(is_local, -1))
+        return self.quant_method.apply_experts(self, x, topk, shared)
 
-    def _allocate(self, dtype: torch.dtype | None = None) -> None:
-        self.gate_up_proj = empty(self.held.size, 2 * self.inner.size, self.outer.size, dtype=dtype)
-        self.down_proj = empty(self.held.size, self.outer.size, self.inner.size, dtype=dtype)
+    def _create_weights(self) -> None:
+        for name, projections in _PROJECTIONS.items():
+            outputs, inputs = self._ranges(name)
+            leading_shape = self.ids.size, len(projections) * outputs.size
+            self.quant_method.create_weight(self, name, leading_shape, inputs)
 
-    def _target(
-        self, kind: str, experts: int | slice, projection: int, *shares: ShardRange
+    def _ranges(self, name: str) -> tuple[ShardRange, ShardRange]:
+        """Returns this rank's outputs and inputs of one projection in the parameter `name`."""
+        if name == "gate_up_proj":
+            return self._intermediate, self._hidden
+        return self._hidden, self._intermediate
+
+    def _stored_modules(self, path: str) -> Iterator[tuple[str, str, int, int]]:
+        """Yields each stored projection's path, our parameter, and its expert and index in that."""
+        for name, projections in _PROJECTIONS.items():
+            for expert in range(self.ids.full_size):
+                for index, projection in enumerate(projections):
+                    yield f"{path}.{expert}.{projection}", name, expert, index
+
+    def _loader(
+        self, name: str, experts: int | slice, projection: int, *ranges: ShardRange
     ) -> WeightLoader:
-        rows = slice(projection * shares[-2].size, (projection + 1) * shares[-2].size)
-        scales = self.gate_up_scales if kind == "gate_up_proj" else self.down_scales
-        view = self.get_parameter(kind)[experts, rows]
-        return WeightLoader.of(view, *shares, scales=scales.view(experts, rows) if scales else None)
-
-    def _stored_as(self, kind: str) -> tuple[tuple[str, ...], tuple[ShardRange, ShardRange]]:
-        if kind == "gate_up_proj":
-            return ("gate_proj", "up_proj"), (self.inner, self.outer)
-        return (kind,), (self.outer, self.inner)
+        rows = slice(projection * ranges[-2].size, (projection + 1) * ranges[-2].size)
+        return self.quant_method.weight_loader(self, name, (experts, rows), ranges)
 
 
-class MoE(nn.Module):
+class MoE(FeedForward):
+    """Routes each token to its top-k experts, and adds the output of the shared experts."""
+
     def __init__(
-        self, gate: Linear, routing: RoutingConfig, inner_size: int, shared: int = 0
+        self,
+        gate: Gate,
+        routing: RoutingConfig,
+        intermediate_size: int,
+        num_shared_experts: int = 0,
     ) -> None:
-        """Every token also takes `shared` experts, which are stored as one wider layer."""
         super().__init__()
-        count, size = gate.weight.shape
-        if routing.top_k > (eligible := count // routing.groups * routing.top_groups):
+        num_experts, hidden_size = gate.weight.shape
+        if routing.top_k > (eligible := num_experts // routing.num_groups * routing.topk_groups):
             raise BatonError(
                 f"config.json: a token cannot take {routing.top_k} of {eligible} experts"
             )
         self.gate = gate
         self.routing = routing
-        self.experts = Experts(count, size, inner_size)
-        self.shared_experts = SwiGLU(size, shared * inner_size, bias=False) if shared else None
+        self.experts = Experts(num_experts, hidden_size, intermediate_size)
+        shared_size = num_shared_experts * intermediate_size  # they are stored as one wider block
+        self.shared_experts = SwiGLU(hidden_size, shared_size, bias=False) if shared_size else None
 
-    def divide(self, shard: Shard) -> None:
-        self.experts.divide(shard)
+    @property
+    def active_fraction(self) -> float:
+        """The fraction of the routed experts that one token uses."""
+        return self.routing.top_k / self.experts.ids.full_size
+
+    def flops_per_token(self) -> dict[torch.dtype, int]:
+        """Returns this rank's average FLOPs in the routed experts, by the dtype of the weights."""
+        weights = self.experts.gate_up_proj, self.experts.down_proj
+        flops = sum(round(2 * weight.numel() * self.active_fraction) for weight in weights)
+        return {weights[0].dtype: flops}
+
+    def shard_weights(self, shard: Shard) -> None:
+        self.experts.shard_weights(shard)
         if self.shared_experts:
-            self.shared_experts.divide(shard)
+            self.shared_experts.shard_weights(shard)
 
-    def correction(self) -> Tensor | None:
-        """[experts]: added to the scores to choose experts, but not to weigh them."""
+    def correction_bias(self) -> Tensor | None:
+        """Returns the load-balancing bias [experts], which affects selection but not weights."""
         return None
 
-    def forward(self, x: Tensor, batch: AttentionMetadata) -> Tensor:
-        choices = select_experts(self.gate.forward(x), self.correction(), self.routing, batch)
-        shared = self.shared_experts.forward(x) if self.shared_experts else None
-        return self.experts.forward(x, choices, shared)
+    def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
+        assert isinstance(x, Tensor)
+        topk = select_experts(self.gate.forward(x), self.correction_bias(), self.routing, batch)
+        shared = self.shared_experts.forward(x, batch) if self.shared_experts else None
+        return self.experts.forward(x, topk, shared)

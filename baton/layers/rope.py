@@ -1,14 +1,23 @@
-"""The angles of rotary position embedding, and the ways that configs scale them."""
+"""Rotary position embedding (RoPE), and the scaling methods that extend its context."""
 
 import math
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 
+class RotaryEmbedding(NamedTuple):
+    """RoPE's table for one kind of layer. The attention back end applies it as it writes KV."""
+
+    cos_sin: Tensor  # [positions, 2, rotary_dim / 2], float32
+    interleaved: bool  # pairs are neighbours (GPT-J), and not one from each half (GPT-NeoX)
+
+
 class RopeConfig(BaseModel):
+    """The `rope_scaling` or `rope_parameters` object of config.json."""
+
     rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
@@ -24,61 +33,62 @@ class RopeConfig(BaseModel):
     attention_factor: PositiveFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
-    # Some families have one such object for each type of layer, under these keys.
+    # Some families nest one config for each type of layer under these keys. That is refused.
     full_attention: None = None
     sliding_attention: None = None
 
     @model_validator(mode="after")
-    def _has_a_factor(self) -> Self:
+    def _check_factor(self) -> Self:
         if self.rope_type != "default" and "factor" not in self.model_fields_set:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
         return self
 
-    def sharpening(self, strength: float) -> float:
-        """YaRN's factor on queries and on keys, which keeps attention over more keys as sharp."""
-        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+    def yarn_mscale(self, mscale: float) -> float:
+        """Returns YaRN's sqrt(1/t) = 0.1 * mscale * ln(factor) + 1, for attention temperature t."""
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
 
     @property
-    def amplitude(self) -> float:
-        """Of the cosines and sines."""
+    def cos_sin_scale(self) -> float:
+        """The factor on the cosines and sines: YaRN's `attention_factor`, given or derived."""
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
-        return self.sharpening(1)
+            return self.yarn_mscale(self.mscale) / self.yarn_mscale(self.mscale_all_dim)
+        return self.yarn_mscale(1)
 
 
 def cos_sin_table(
     rope: RopeConfig,
     theta: float,
-    context: int,
-    head_dim: int,
+    original_context: int,
+    rotary_dim: int,
     positions: int,
     device: torch.device,
 ) -> Tensor:
-    """[positions, 2, head_dim / 2], float32. `context` is the length before any scaling."""
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=device) / head_dim
-    frequencies = 1.0 / theta**exponents
-    slowed = frequencies / rope.factor
-    if rope.rope_type == "linear":
-        frequencies = slowed
+    """Returns `RotaryEmbedding.cos_sin`. `original_context` is the length before any scaling."""
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device=device) / rotary_dim
+    inv_freq = 1.0 / theta**exponents
+    interpolated = inv_freq / rope.factor
+    if rope.rope_type == "linear":  # position interpolation
+        inv_freq = interpolated
     elif rope.rope_type == "llama3":
-        # Waves that turn often within the original context stay, and slow ones are stretched.
-        turns = frequencies * context / (2 * math.pi)
-        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-        frequencies = torch.lerp(slowed, frequencies, kept.clamp(0, 1))
+        # High frequencies are kept, low ones are interpolated, and those between are blended.
+        rotations = inv_freq * original_context / (2 * math.pi)
+        smooth = (rotations - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        inv_freq = torch.lerp(interpolated, inv_freq, smooth.clamp(0, 1))
     elif rope.rope_type == "yarn":
-        # The same idea, with a ramp over the pairs between those that turn so many times.
-        first, last = (
-            head_dim / 2 * math.log(context / (2 * math.pi * beta), theta)
+        # NTK-by-parts: a linear ramp from the dimension that makes beta_fast rotations in the
+        # original context, which is kept, to the one that makes beta_slow, which is interpolated.
+        low, high = (
+            rotary_dim / 2 * math.log(original_context / (2 * math.pi * beta), theta)
             for beta in (rope.beta_fast, rope.beta_slow)
         )
         if rope.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_dim - 1)
-        ramp = (torch.arange(head_dim // 2, device=device) - first) / (last - first or 1e-3)
-        frequencies = torch.lerp(frequencies, slowed, ramp.clamp(0, 1))
-    angles = torch.arange(positions, dtype=torch.float32, device=device).outer(frequencies)
-    return torch.stack((angles.cos(), angles.sin()), dim=1) * rope.amplitude
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, rotary_dim - 1)
+        ramp = (torch.arange(rotary_dim // 2, device=device) - low) / (high - low or 1e-3)
+        inv_freq = torch.lerp(inv_freq, interpolated, ramp.clamp(0, 1))
+    angles = torch.arange(positions, dtype=torch.float32, device=device).outer(inv_freq)
+    return torch.stack((angles.cos(), angles.sin()), dim=1) * rope.cos_sin_scale

@@ -1,81 +1,92 @@
-"""Where a checkpoint's tensors go, on a rank that may keep only some of each."""
+"""Maps a checkpoint's tensors onto a rank's parameters, which may hold only part of each.
 
+The same mapping serves for loading files, for tensor parallelism, and for updates in place.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 
-from baton.layers.quantization.fp8_scales import quantize
-
-_ROUNDED_AT_ONCE = 1 << 22  # elements: an update has little memory to spare
-
 
 class ShardRange(NamedTuple):
-    """What a rank keeps of one dimension."""
+    """The indices of one dimension that this rank holds."""
 
-    kept: range
-    whole: int
+    local: range
+    full_size: int
 
     @classmethod
-    def all(cls, whole: int) -> Self:
-        return cls(range(whole), whole)
+    def full(cls, size: int) -> Self:
+        return cls(range(size), size)
 
     @property
     def size(self) -> int:
-        return len(self.kept)
+        return len(self.local)
 
-    def keep(self, units: range, unit_size: int = 1) -> Self:
-        return self._replace(kept=range(units.start * unit_size, units.stop * unit_size))
-
-
-class ScaleView(NamedTuple):
-    values: Tensor  # [..., rows, groups]
-    width: int | None  # the columns in a group; None if a scale has to cover a whole stored row
+    def narrow(self, units: range, unit_size: int = 1) -> Self:
+        """Returns the range of these units, such as heads, of `unit_size` indices each."""
+        return self._replace(local=range(units.start * unit_size, units.stop * unit_size))
 
 
-class ShardView(NamedTuple):
-    window: tuple[slice, ...]  # of the stored tensor
+class StoredTensor(Protocol):
+    """A tensor in a safetensors file. Indexing it reads only that part."""
+
+    def get_shape(self) -> list[int]: ...
+    def get_dtype(self) -> str: ...
+    def __getitem__(self, index: Any, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class ShardView:
+    """A view of a parameter, and the window of a checkpoint's tensor that fills it."""
+
+    is_quantized: ClassVar[bool] = False
+
+    window: tuple[slice, ...]
     view: Tensor
-    scales: ScaleView | None = None  # if the view is in e4m3
 
-    def fill(self, rows: Tensor, at: int = 0) -> None:
-        """Takes whole plain rows, so that their scales do not depend on what a rank keeps."""
-        if not self.scales:
-            self.view[at : at + len(rows)].copy_(rows[:, *self.window[1:]])
-            return
-        for some in rows[:, *self.window[1:-1]].split(_ROUNDED_AT_ONCE // rows[0].numel() or 1):
-            data, scales = quantize(some.to(self.view.device))
-            self.view[at : at + len(some)].copy_(data[..., self.window[-1]])
-            self.scales.values[at : at + len(some)].copy_(scales)
-            at += len(some)
+    def load(self, stored: StoredTensor) -> None:
+        """Fills the view from an unquantized tensor in a file."""
+        self.view.copy_(stored[self.window])
+
+    def fill(self, rows: Tensor, first_row: int = 0) -> None:
+        """Fills the view from `first_row` on, given unquantized rows of the tensor's full width."""
+        self.view[first_row : first_row + len(rows)].copy_(rows[:, *self.window[1:]])
 
 
 class WeightLoader(NamedTuple):
-    shape: tuple[int, ...]  # as it is stored
-    parts: tuple[ShardView, ...] = ()  # none, if it belongs to other ranks
+    """Copies one tensor of a checkpoint into the parameters that hold it on this rank."""
+
+    shape: tuple[int, ...]  # of the whole tensor, as it is stored
+    parts: tuple[ShardView, ...] = ()  # none if only other ranks hold the tensor
 
     @classmethod
-    def of(cls, view: Tensor, *shares: ShardRange, scales: ScaleView | None = None) -> Self:
-        """Dimensions past the `shares` are whole."""
-        shares += tuple(map(ShardRange.all, view.shape[len(shares) :]))
-        window = tuple(slice(share.kept.start, share.kept.stop) for share in shares)
-        return cls(tuple(share.whole for share in shares), (ShardView(window, view, scales),))
+    def into(cls, view: Tensor, *ranges: ShardRange) -> Self:
+        """Returns a loader for a view that holds `ranges` of the leading dimensions."""
+        ranges += tuple(map(ShardRange.full, view.shape[len(ranges) :]))
+        window = tuple(slice(each.local.start, each.local.stop) for each in ranges)
+        return cls(tuple(each.full_size for each in ranges), (ShardView(window, view),))
 
     def fill(self, rows: Tensor, first_row: int = 0) -> None:
-        """Takes what it keeps of some of the stored tensor's rows."""
+        """Copies this rank's part of the given rows of the tensor."""
         for part in self.parts:
-            kept = part.window[0]
-            start, stop = max(kept.start, first_row), min(kept.stop, first_row + len(rows))
+            local = part.window[0]
+            start, stop = max(local.start, first_row), min(local.stop, first_row + len(rows))
             if start < stop:
-                part.fill(rows[start - first_row : stop - first_row], start - kept.start)
+                part.fill(rows[start - first_row : stop - first_row], start - local.start)
 
 
 NamedLoaders = Iterator[tuple[str, WeightLoader]]
 
 
-class ShardedModule(nn.Module):
-    """Its weights are not simply the tensors of the same names in a checkpoint."""
+class ShardedModule(nn.Module, ABC):
+    """A layer whose parameters are slices or concatenations of a checkpoint's tensors.
 
-    def targets(self, path: str, kind: str) -> NamedLoaders:
-        """Those that fill its parameter `kind`."""
-        raise NotImplementedError
+    Any other module's parameter is filled from the whole tensor of the same name.
+    """
+
+    @abstractmethod
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        """Yields the name and loader of each tensor that fills the module at `path`."""

@@ -1,8 +1,7 @@
-"""What the engine asks of a model family."""
+"""The interface between a model family and the worker that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,102 +11,115 @@ from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.kernels.metadata import AttentionMetadata
-from baton.layers.linear import Embedding
+from baton.layers.attention import Attention
+from baton.layers.context import ForwardContext
+from baton.layers.embedding import Embedding
 from baton.multimodal.idefics3 import Idefics3Processor
 
-NO_PREDICTOR = (
+NO_MTP_LAYER = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
     "DeepSeek-V3 or ERNIE 4.5 with experts, with num_nextn_predict_layers above 0 in config.json; "
     "ngram takes any model"
 )
 
 
-class LastTokens(NamedTuple):
-    """The last token of each span."""
-
-    tokens: Tensor  # their places in the batch
-    attn_metadata: AttentionMetadata  # of those alone
-
-
-@dataclass(frozen=True, slots=True)
-class ForwardContext:
-    """What a forward pass needs besides its input."""
-
-    attn_metadata: AttentionMetadata
-    cache: Tensor  # [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out
-    on_kv_written: Callable[[int], None]  # told of each layer as soon as its KV is in the cache
-    # If given, only these tokens' final hidden states are needed. The others then stop once the
-    # last layer has their KV.
-    last_tokens: LastTokens | None
-
-
 class KVSpec(NamedTuple):
+    """What a whole model caches: its number of attention layers, and their `AttentionSpec`."""
+
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    is_latent: bool = False  # a token caches one vector of `head_dim`, which all heads read
+    is_latent: bool = False
 
 
-class Predictor(Protocol):
-    """From a token and the final hidden state before it, it guesses the token's own.
+class DraftLayer(Protocol):
+    """A layer that predicts a token's final hidden state without running the model.
 
-    Both are [tokens, hidden]. Its KV is the cache's last layer.
+    Its inputs are the token's embedding and the previous token's final hidden state, both
+    [tokens, hidden]. Its KV is the last layer of the cache.
     """
 
-    def write_kv(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> None:
-        """Only writes the KV, and says so."""
+    def write_kv(
+        self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext
+    ) -> None:
+        """Writes the layer's KV and calls `on_kv_written`, without attending."""
 
-    def forward(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> Tensor: ...
+    def forward(
+        self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext
+    ) -> Tensor:
+        """Writes the layer's KV, and returns the predicted hidden states."""
 
 
 class CausalLM(nn.Module, ABC):
-    """Submodules carry the names that their weights have in a checkpoint."""
+    """A causal language model. Its submodules have the names of their weights in a checkpoint."""
 
-    kv_spec: KVSpec  # of the whole model, however it is divided
     group: TensorParallelGroup  # the loader sets it
-    optional_prefixes: tuple[
-        str, ...
-    ] = ()  # how the names begin of stored weights that it can do without
-    mtp_layer: Predictor | None = None
+    optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
+    mtp_layer: DraftLayer | None = None
     ties_head: bool  # `tie_word_embeddings`; see `baton.models.tied_embeddings`
     lm_head: Embedding | None  # None while the embeddings serve as the head
+
+    @abstractmethod
+    def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
+        """Declares the weights. `device` is for tensors that are computed, such as RoPE's table."""
+        super().__init__()
 
     @classmethod
     @abstractmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
         """Returns the settings that decide what it computes, however config.json spells them."""
 
-    def add_predictor(self) -> None:
-        """Before `divide`. Its weights are among the `skipped`, and `geometry` gains its layer."""
-        raise BatonError(NO_PREDICTOR)
+    def add_mtp_layer(self) -> None:
+        """Builds the multi-token prediction layer, whose weights have `optional_prefixes`."""
+        raise BatonError(NO_MTP_LAYER)
 
     @abstractmethod
-    def divide(self, group: TensorParallelGroup) -> None:
-        """Keeps one rank's share of the weights, which have no memory yet."""
+    def shard_weights(self, group: TensorParallelGroup) -> None:
+        """Keeps one rank's part of the weights, before they are allocated."""
 
     @property
     @abstractmethod
     def embeddings(self) -> Embedding:
         """The input embeddings."""
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
-        return self.embeddings.forward(token_ids)
-
     @abstractmethod
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
-        """[tokens, hidden] -> the final hidden states [tokens or ends, hidden]"""
+        """Returns the final hidden states, of all tokens or of `context.last_tokens`."""
+
+    @property
+    def language_model(self) -> nn.Module:
+        """The part of the model that every token passes through."""
+        return self
+
+    @property
+    def attention_layers(self) -> list[Attention]:
+        return [module for module in self.modules() if isinstance(module, Attention)]
+
+    @cached_property
+    def kv_spec(self) -> KVSpec:
+        """What the layers of the finished model cache, summed over all ranks."""
+        layers = self.attention_layers
+        [spec] = {layer.spec for layer in layers}  # a pool has one layout for all layers
+        return KVSpec(len(layers), *spec)
 
     @property
     def head(self) -> Embedding:
-        """What makes logits of a hidden state."""
+        """The LM head, which may be the input embeddings."""
         return self.lm_head or self.embeddings
 
     @property
+    def output_embeddings(self) -> Tensor:
+        """The head's weight: [this rank's part of the vocabulary, hidden], in the model's dtype."""
+        return self.head.weight
+
+    @property
     def vocab_size(self) -> int:
-        return self.head.tokens.whole
+        return self.head.vocab.full_size
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[tokens] -> [tokens, hidden]"""
+        return self.embeddings.forward(token_ids)
 
     def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]"""
@@ -123,17 +135,12 @@ class CausalLM(nn.Module, ABC):
                 f"GPU lacks {gib(self.head.weight.nbytes)} for it; lower --gpu-memory-utilization"
             ) from error
 
-    @property
-    def output_embeddings(self) -> Tensor:
-        """[this rank's share of the vocabulary, hidden], in the model's dtype"""
-        return self.head.weight
-
 
 class VisionLanguageModel(CausalLM):
-    """One that also reads pictures."""
+    """A causal language model with a vision encoder, whose outputs replace placeholder tokens."""
 
     processor: Idefics3Processor
 
     @abstractmethod
     def encode(self, tiles: Tensor) -> Tensor:
-        """[tiles, side, side, 3] bytes -> the input embeddings [tiles, tile_tokens, hidden]"""
+        """[tiles, tile_size, tile_size, 3] uint8 -> embeddings [tiles, tile_tokens, hidden]"""

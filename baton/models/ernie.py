@@ -1,21 +1,25 @@
-"""ERNIE 4.5, dense and with experts: Llama whose RoPE pairs neighbouring elements."""
+"""ERNIE 4.5, dense and with experts."""
 
 from typing import Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
-from baton.kernels.metadata import RoutingConfig
-from baton.layers.linear import Float32, SwiGLU, empty
-from baton.layers.moe import Float32Gate, MoE
-from baton.models.base import NO_PREDICTOR
-from baton.models.llama import Attention, Decoder, Layer, LlamaConfig
-from baton.models.mtp import PREDICTION_LAYERS, MtpLayer
+from baton.layers.mlp import FeedForward
+from baton.layers.moe import Float32Gate, MoE, RoutingConfig
+from baton.layers.parameter import empty_parameter
+from baton.models.base import NO_MTP_LAYER
+from baton.models.config import DecoderConfig
+from baton.models.decoder import Decoder, DecoderLayer
+from baton.models.mtp import MTP_LAYER_KEYS, MtpLayer
 
 
-class ErnieConfig(LlamaConfig):
+class ErnieConfig(DecoderConfig):
+    """The config.json of dense ERNIE 4.5."""
+
     model_types = ("ernie4_5",)
 
     hidden_size: PositiveInt = 1024
@@ -31,17 +35,22 @@ class ErnieConfig(LlamaConfig):
     attention_bias: bool = Field(False, validation_alias="use_bias")
     mlp_bias: bool = Field(False, validation_alias="use_bias")
 
+    @property
+    def is_rope_interleaved(self) -> bool:
+        return True
+
 
 class Ernie(Decoder[ErnieConfig]):
-    config_type = ErnieConfig
+    """Llama with interleaved RoPE."""
 
-    def attention(self, layer: int) -> Attention:
-        return Attention(self.config, layer, interleaved=True)
+    config_type = ErnieConfig
 
 
 class ErnieMoeConfig(ErnieConfig):
+    """The config.json of ERNIE 4.5 with experts."""
+
     model_types = ("ernie4_5_moe",)
-    synonyms = (("num_experts", "moe_num_experts"), ("num_experts_per_tok", "moe_k"))
+    key_aliases = (("num_experts", "moe_num_experts"), ("num_experts_per_tok", "moe_k"))
 
     hidden_size: PositiveInt = 2560
     intermediate_size: PositiveInt = 12288
@@ -57,63 +66,57 @@ class ErnieMoeConfig(ErnieConfig):
     moe_layer_end_index: int = Field(-1, ge=-1)
     moe_layer_interval: PositiveInt = 1
     moe_norm_min: PositiveFloat = 1e-12
-    num_nextn_predict_layers: NonNegativeInt | None = Field(0, validation_alias=PREDICTION_LAYERS)
+    num_nextn_predict_layers: NonNegativeInt | None = Field(0, validation_alias=MTP_LAYER_KEYS)
     moe_gate_act: Literal["softmax"] = "softmax"
     moe_use_aux_free: Literal[True] = True
     use_bias: Literal[False] = False
 
     def effective_config(self) -> JsonObject:
-        last, final = self.moe_layer_end_index, self.num_hidden_layers - 1
+        end, last = self.moe_layer_end_index, self.num_hidden_layers - 1
         return super().effective_config() | {
-            "moe_layer_end_index": last if 0 <= last < final else final
+            "moe_layer_end_index": end if 0 <= end < last else last
         }
 
-    def has_experts(self, layer: int) -> bool:
-        last = self.moe_layer_end_index if self.moe_layer_end_index >= 0 else self.num_hidden_layers
-        return (
-            self.moe_layer_start_index <= layer <= last
-            and not (layer + 1) % self.moe_layer_interval
-        )
+    def has_experts(self, layer_index: int) -> bool:
+        end = self.moe_layer_end_index if self.moe_layer_end_index >= 0 else self.num_hidden_layers
+        is_in_range = self.moe_layer_start_index <= layer_index <= end
+        return is_in_range and (layer_index + 1) % self.moe_layer_interval == 0
 
 
-class Statics(Float32):
-    def __init__(self, experts: int) -> None:
-        super().__init__()
-        self.e_score_correction_bias = empty(1, experts)
+class ErnieMoeBlock(MoE):
+    """ERNIE's experts: softmax routing with a load-balancing bias, and shared experts."""
 
-
-class ErnieMixture(MoE):
     def __init__(self, config: ErnieMoeConfig) -> None:
-        gate = Float32Gate(config.hidden_size, config.moe_num_experts, bias=False)
-        routing = RoutingConfig(config.moe_k, least_sum=config.moe_norm_min)
+        gate = Float32Gate(config.hidden_size, config.moe_num_experts)
+        routing = RoutingConfig(config.moe_k, min_weight_sum=config.moe_norm_min)
         super().__init__(gate, routing, config.moe_intermediate_size, config.moe_num_shared_experts)
-        self.moe_statics = Statics(config.moe_num_experts)
+        bias = empty_parameter(1, config.moe_num_experts, dtype=torch.float32)
+        self.moe_statics = nn.Module()  # checkpoints store the bias under this name
+        self.moe_statics.register_parameter("e_score_correction_bias", bias)
 
-    def correction(self) -> Tensor:
-        return self.moe_statics.e_score_correction_bias[0]
+    def correction_bias(self) -> Tensor:
+        return self.moe_statics.get_parameter("e_score_correction_bias")[0]
 
 
 class ErnieMoe(Decoder[ErnieMoeConfig]):
+    """ERNIE 4.5 with experts in most layers, and optionally a multi-token prediction layer."""
+
     config_type = ErnieMoeConfig
-    optional_prefixes = ("mtp_",)  # the layer that predicts a second token
+    optional_prefixes = ("mtp_",)
 
-    def add_predictor(self) -> None:
-        """Such layers are numbered on their own, so it is built like layer 0. It shares `norm`."""
-        index = len(self.layers)
+    def build_feed_forward(self, layer_index: int) -> FeedForward:
+        if self.config.has_experts(layer_index):
+            return ErnieMoeBlock(self.config)
+        return super().build_feed_forward(layer_index)
+
+    def add_mtp_layer(self) -> None:
         if not self.config.num_nextn_predict_layers:
-            raise BatonError(NO_PREDICTOR)
-        layer = Layer(self.config, self.attention(index), self.feed_forward(0))
-        parts = MtpLayer.around(layer, self.norm, self._cos_sin)
-        self.mtp_emb_norm = nn.ModuleList([parts.token_norm])
-        self.mtp_hidden_norm = nn.ModuleList([parts.hidden_norm])
-        self.mtp_linear_proj = nn.ModuleList([parts.projection])
+            raise BatonError(NO_MTP_LAYER)
+        # MTP layers are numbered on their own, so the first has the feed-forward block of layer 0.
+        attention = self.build_attention(len(self.layers))
+        layer = DecoderLayer(self.config, attention, self.build_feed_forward(0))
+        self.mtp_layer = mtp = MtpLayer.around(layer, final_norm=self.norm)
+        self.mtp_emb_norm = nn.ModuleList([mtp.embedding_norm])
+        self.mtp_hidden_norm = nn.ModuleList([mtp.hidden_norm])
+        self.mtp_linear_proj = nn.ModuleList([mtp.projection])
         self.mtp_block = nn.ModuleList([layer])
-        self.mtp_layer, self.kv_spec = parts, self.kv_spec._replace(layers=index + 1)
-
-    def attention(self, layer: int) -> Attention:
-        return Attention(self.config, layer, interleaved=True)
-
-    def feed_forward(self, layer: int) -> SwiGLU | MoE:
-        if self.config.has_experts(layer):
-            return ErnieMixture(self.config)
-        return super().feed_forward(layer)

@@ -1,4 +1,4 @@
-"""Counts the arithmetic of one rank's share of a model."""
+"""Adds up the FLOPs that a model's layers declare, for one rank."""
 
 from collections import Counter
 
@@ -7,38 +7,30 @@ import torch
 from baton.layers.linear import Linear
 from baton.layers.moe import MoE
 from baton.models.base import CausalLM
-from baton.models.deepseek_v3 import DeepseekV3
-from baton.models.idefics3 import Idefics3
 
 
 def matmul_layers(model: CausalLM) -> tuple[list[Linear], list[MoE]]:
-    """The parts that multiply a token of text by weights, but for the head."""
-    modules = list((model.text_model if isinstance(model, Idefics3) else model).modules())
+    """Returns the layers that multiply every token by weights, except for the LM head."""
+    modules = list(model.language_model.modules())
     linears = [module for module in modules if isinstance(module, Linear)]
     return linears, [module for module in modules if isinstance(module, MoE)]
 
 
-def active_expert_fraction(mixture: MoE) -> float:
-    """Of the experts, those that one token uses."""
-    return mixture.routing.top_k / len(mixture.gate.weight)
-
-
 def per_token(model: CausalLM) -> Counter[torch.dtype]:
-    """In the layers' products, by the type of their weights."""
-    linears, mixtures = matmul_layers(model)
+    """Returns the FLOPs of `matmul_layers` for one token, by the dtype of the weights."""
     flops = Counter[torch.dtype]()
-    for linear in linears:
-        flops[linear.weight.dtype] += 2 * linear.weight.numel()
-    for mixture in mixtures:
-        for weight in mixture.experts.parameters(recurse=False):
-            flops[weight.dtype] += round(2 * weight.numel() * active_expert_fraction(mixture))
+    for layers in matmul_layers(model):
+        for layer in layers:
+            flops.update(layer.flops_per_token())
     return flops
 
 
 def per_query_key_pair(model: CausalLM) -> int:
-    """Of a query and a key. Latent attention counts in its cheaper form, with both expanded."""
-    layers, heads, _, head_dim, _ = model.kv_spec
-    per_head = 4 * head_dim
-    if isinstance(model, DeepseekV3):
-        per_head = 2 * (model.config.qk_head_dim + model.config.v_head_dim)
-    return layers * heads * per_head // model.group.shard.size
+    """Returns the fewest FLOPs in which all layers can attend from one token to one other."""
+    flops = sum(layer.min_flops_per_pair for layer in model.attention_layers)
+    return flops // model.group.shard.size
+
+
+def executed_per_query_key_pair(model: CausalLM) -> int:
+    """Returns the FLOPs that Baton's kernels spend on such a pair, which for MLA are more."""
+    return sum(layer.flops_per_pair for layer in model.attention_layers) // model.group.shard.size

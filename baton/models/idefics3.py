@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a Llama that reads tiles through SigLIP."""
+"""Idefics3 and SmolVLM."""
 
 import json
 from dataclasses import replace
@@ -11,14 +11,18 @@ from torch import Tensor, nn
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.linear import Embedding, Linear
-from baton.models.base import ForwardContext, VisionLanguageModel
+from baton.layers.context import ForwardContext
+from baton.layers.embedding import Embedding
+from baton.layers.linear import Linear
+from baton.models.base import VisionLanguageModel
 from baton.models.llama import Llama
-from baton.models.siglip import Siglip, SiglipConfig
+from baton.models.siglip import SiglipConfig, SiglipVisionModel
 from baton.multimodal.idefics3 import Idefics3Processor
 
 
 class Idefics3Config(BaseModel):
+    """Idefics3's config.json."""
+
     model_type: Literal["idefics3"] = "idefics3"
     text_config: JsonObject
     vision_config: SiglipConfig
@@ -28,43 +32,46 @@ class Idefics3Config(BaseModel):
     is_causal: Literal[True] | None = None
 
 
-class Connector(nn.Module):
-    """Makes one token of each square of `scale` by `scale` patches."""
+class Idefics3Connector(nn.Module):
+    """Turns each square of patches into one token, by a pixel shuffle and a projection."""
 
-    def __init__(self, vision: SiglipConfig, scale: int, size: int) -> None:
+    def __init__(self, vision: SiglipConfig, scale_factor: int, hidden_size: int) -> None:
         super().__init__()
-        projection = Linear(vision.hidden_size * scale**2, size, bias=False)
+        projection = Linear(vision.hidden_size * scale_factor**2, hidden_size, bias=False)
         self.modality_projection = nn.ModuleDict({"proj": projection})
-        self._across, self._scale = vision.patches_across // scale, scale
+        self._tokens_per_side = vision.patches_per_side // scale_factor
+        self._scale_factor = scale_factor
 
     def forward(self, patches: Tensor) -> Tensor:
-        tiles, across, scale = len(patches), self._across, self._scale
-        squares = patches.view(tiles, across, scale, across, scale, -1).transpose(2, 3)
+        """[tiles, patches, vision hidden] -> [tiles, tile_tokens, text hidden]"""
+        tiles, side, scale = len(patches), self._tokens_per_side, self._scale_factor
+        squares = patches.view(tiles, side, scale, side, scale, -1).transpose(2, 3)
         projection = cast(Linear, self.modality_projection["proj"])
-        tokens = projection.forward(squares.reshape(tiles * across**2, -1))
-        return tokens.view(tiles, across**2, -1)
+        tokens = projection.forward(squares.reshape(tiles * side**2, -1))
+        return tokens.view(tiles, side**2, -1)
 
 
 class Idefics3(VisionLanguageModel):
+    """A Llama language model with a SigLIP vision encoder, which encodes an image tile by tile."""
+
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
-        super().__init__()
-        config, processor = (
-            model_config.parse(Idefics3Config),
-            Idefics3Processor.for_model(model_config),
-        )
+        super().__init__(model_config, max_len, device)
+        config = model_config.parse(Idefics3Config)
+        processor = Idefics3Processor.for_model(model_config)
         assert processor
         if (family := config.text_config.get("model_type", "llama")) != "llama":
             raise BatonError(f"config.json: text_config.model_type must be llama, not {family}")
+        # The head is stored outside the text model, which is built tied so that it has none.
         headless = json.dumps(config.text_config | {"tie_word_embeddings": True})
         self.text_model = Llama(replace(model_config, text=headless), max_len, device)
-        vocab_size, size = self.text_model.output_embeddings.shape
+        vocab_size, hidden_size = self.text_model.output_embeddings.shape
         self.ties_head = config.tie_word_embeddings
-        self.lm_head = None if self.ties_head else Embedding(vocab_size, size)
-        self.vision_model = Siglip(config.vision_config)
-        self.connector = Connector(config.vision_config, config.scale_factor, size)
-        self.kv_spec, self.processor = self.text_model.kv_spec, processor
-        self._mean = torch.tensor(processor.preprocessing.image_mean, device=device)
-        self._std = torch.tensor(processor.preprocessing.image_std, device=device)
+        self.lm_head = None if self.ties_head else Embedding(vocab_size, hidden_size)
+        self.vision_model = SiglipVisionModel(config.vision_config)
+        self.connector = Idefics3Connector(config.vision_config, config.scale_factor, hidden_size)
+        self.processor = processor
+        self._mean = torch.tensor(processor.config.image_mean, device=device)
+        self._std = torch.tensor(processor.config.image_std, device=device)
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
@@ -76,16 +83,20 @@ class Idefics3(VisionLanguageModel):
             | {f"vision_config.{key}": value for key, value in config.vision_config}
         )
 
-    def divide(self, group: TensorParallelGroup) -> None:
-        """Each rank has the whole vision encoder."""
-        self.text_model.divide(group)
+    def shard_weights(self, group: TensorParallelGroup) -> None:
+        """Shards the language model. Every rank keeps the whole vision encoder."""
+        self.text_model.shard_weights(group)
         if self.lm_head:
-            self.lm_head.divide(group)
+            self.lm_head.shard_weights(group)
 
     def encode(self, tiles: Tensor) -> Tensor:
-        pixels = (tiles * self.processor.preprocessing.rescale_factor - self._mean) / self._std
+        pixels = (tiles * self.processor.config.rescale_factor - self._mean) / self._std
         patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
         return self.connector.forward(patches)
+
+    @property
+    def language_model(self) -> nn.Module:
+        return self.text_model
 
     @property
     def embeddings(self) -> Embedding:

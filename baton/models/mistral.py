@@ -1,13 +1,16 @@
-"""Mistral: Llama, as long as no request outgrows the sliding window."""
+"""Mistral, for sequences that fit in its sliding window."""
 
 from pydantic import PositiveInt
 
-from baton.models.llama import Decoder, LlamaConfig
+from baton.models.config import DecoderConfig
+from baton.models.decoder import Decoder
 
 
-class MistralConfig(LlamaConfig):
+class MistralConfig(DecoderConfig):
+    """Mistral's config.json."""
+
     model_types = ("mistral",)
-    unread = ("attention_bias", "mlp_bias")
+    ignored_keys = ("attention_bias", "mlp_bias")
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
@@ -16,4 +19,6 @@ class MistralConfig(LlamaConfig):
 
 
 class Mistral(Decoder[MistralConfig]):
+    """Llama's architecture. A model length beyond the sliding window is refused."""
+
     config_type = MistralConfig

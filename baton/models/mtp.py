@@ -1,4 +1,4 @@
-"""The extra layer with which some models predict the token after the next (MTP)."""
+"""The multi-token prediction (MTP) layer of DeepSeek-V3 and ERNIE 4.5, which drafts tokens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,45 +7,54 @@ import torch
 from pydantic import AliasChoices
 from torch import Tensor
 
-from baton.layers.linear import Linear, RMSNorm
-from baton.models.base import ForwardContext
-from baton.models.llama import Layer
+from baton.layers.context import ForwardContext
+from baton.layers.linear import Linear
+from baton.layers.norm import RMSNorm
+from baton.models.decoder import DecoderLayer
 
-# The keys under which a config.json counts such layers.
-PREDICTION_LAYERS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
+# The keys under which a config.json counts its MTP layers.
+MTP_LAYER_KEYS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
 
 
 @dataclass(frozen=True)
 class MtpLayer:
-    """A `Predictor`. Its parts are the model's submodules, named as each family stores them.
+    """A `DraftLayer` that computes norm(layer(projection([norm(embedding); norm(hidden)]))).
 
-    A token and the hidden state before it make one entry. That is kept at the token's position,
-    one later than in training, so that a block's KV depends on no token after the block. RoPE
-    sees only distances. Position 0 has nothing before it, and its entry is made from zeros.
+    It is not a module itself: each family registers these parts under its checkpoint's names.
+
+    A token's KV is cached at that token's position, one later than in training, so that a block's
+    KV depends on no token after the block. RoPE sees only distances, so the result is the same.
+    Position 0 has no previous hidden state, and its input is zero.
     """
 
-    token_norm: RMSNorm
+    embedding_norm: RMSNorm
     hidden_norm: RMSNorm
     projection: Linear
-    layer: Layer
+    layer: DecoderLayer
     final_norm: RMSNorm
-    cos_sin: Tensor
 
     @classmethod
-    def around(cls, layer: Layer, final_norm: RMSNorm, cos_sin: Tensor) -> Self:
+    def around(cls, layer: DecoderLayer, final_norm: RMSNorm) -> Self:
+        """Creates the input norms and the projection, to go before `layer`."""
         size, eps = len(final_norm.weight), final_norm.eps
         projection = Linear(2 * size, size, bias=False)
-        return cls(RMSNorm(size, eps), RMSNorm(size, eps), projection, layer, final_norm, cos_sin)
+        return cls(RMSNorm(size, eps), RMSNorm(size, eps), projection, layer, final_norm)
 
-    def write_kv(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> None:
-        x = self.layer.input_layernorm.forward(self._join(embeddings, before, context), None)
-        self.layer.self_attn.store(x, self.cos_sin, context)
+    def write_kv(
+        self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext
+    ) -> None:
+        x = self._project(embeddings, previous_hidden, context)
+        self.layer.self_attn.write_kv(self.layer.input_layernorm.forward(x), context)
 
-    def forward(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> Tensor:
-        x = self._join(embeddings, before, context)
-        return self.final_norm.forward(*self.layer.forward(x, None, self.cos_sin, context))
+    def forward(
+        self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext
+    ) -> Tensor:
+        x = self._project(embeddings, previous_hidden, context)
+        return self.final_norm.forward(*self.layer.forward(x, None, context))
 
-    def _join(self, embeddings: Tensor, before: Tensor, context: ForwardContext) -> Tensor:
-        halves = self.token_norm.forward(embeddings, None), self.hidden_norm.forward(before, None)
+    def _project(
+        self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext
+    ) -> Tensor:
+        halves = self.embedding_norm.forward(embeddings), self.hidden_norm.forward(previous_hidden)
         x = self.projection.forward(torch.cat(halves, 1))
         return x.masked_fill_((context.attn_metadata.positions == 0)[:, None], 0)

@@ -1,17 +1,20 @@
-"""Qwen3: Llama with an RMS norm on each query and key head."""
+"""Qwen3."""
 
 from typing import Literal
 
 from pydantic import PositiveInt
 
-from baton.kernels.metadata import QKNorm
-from baton.layers.linear import RMSNorm
-from baton.models.llama import Attention, Decoder, LlamaConfig
+from baton.layers.attention import Attention, GroupedQueryAttention
+from baton.layers.rope import RotaryEmbedding
+from baton.models.config import DecoderConfig
+from baton.models.decoder import Decoder
 
 
-class Qwen3Config(LlamaConfig):
+class Qwen3Config(DecoderConfig):
+    """Qwen3's config.json."""
+
     model_types = ("qwen3",)
-    unread = ("mlp_bias", "sliding_window")
+    ignored_keys = ("mlp_bias", "sliding_window")
 
     intermediate_size: PositiveInt = 22016
     num_key_value_heads: PositiveInt | None = 32
@@ -20,18 +23,22 @@ class Qwen3Config(LlamaConfig):
     use_sliding_window: Literal[False] = False
 
 
-class NormedAttention(Attention):
-    def __init__(self, config: LlamaConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.q_norm = RMSNorm(config.kv_spec.head_dim, config.rms_norm_eps)
-        self.k_norm = RMSNorm(config.kv_spec.head_dim, config.rms_norm_eps)
-
-    def head_norm(self) -> QKNorm:
-        return QKNorm(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+def qwen3_attention(config: DecoderConfig, rope: RotaryEmbedding, layer_index: int) -> Attention:
+    return GroupedQueryAttention(
+        layer_index,
+        config.attention_spec,
+        rope,
+        config.hidden_size,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norm_eps=config.rms_norm_eps,
+    )
 
 
 class Qwen3(Decoder[Qwen3Config]):
+    """Llama with QK-norm: an RMS norm on each query and key head."""
+
     config_type = Qwen3Config
 
-    def attention(self, layer: int) -> NormedAttention:
-        return NormedAttention(self.config, layer)
+    def build_attention(self, layer_index: int) -> Attention:
+        return qwen3_attention(self.config, self.rope, layer_index)

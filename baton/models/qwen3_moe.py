@@ -1,21 +1,24 @@
-"""Qwen3-MoE: Qwen3's attention, and experts that a softmax chooses."""
+"""Qwen3-MoE."""
 
 from typing import Literal
 
 from pydantic import PositiveInt
 
 from baton.checkpoint.config import JsonObject
-from baton.kernels.metadata import RoutingConfig
-from baton.layers.linear import Linear, SwiGLU
-from baton.layers.moe import MoE
-from baton.models.llama import Decoder, LlamaConfig
-from baton.models.qwen3 import NormedAttention
+from baton.layers.attention import Attention
+from baton.layers.mlp import FeedForward
+from baton.layers.moe import Gate, MoE, RoutingConfig
+from baton.models.config import DecoderConfig
+from baton.models.decoder import Decoder
+from baton.models.qwen3 import qwen3_attention
 
 
-class Qwen3MoeConfig(LlamaConfig):
+class Qwen3MoeConfig(DecoderConfig):
+    """Qwen3-MoE's config.json."""
+
     model_types = ("qwen3_moe",)
-    unread = ("mlp_bias", "sliding_window")
-    synonyms = (("num_local_experts", "num_experts"),)
+    ignored_keys = ("mlp_bias", "sliding_window")
+    key_aliases = (("num_local_experts", "num_experts"),)
 
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt = 6144
@@ -31,21 +34,26 @@ class Qwen3MoeConfig(LlamaConfig):
     use_sliding_window: Literal[False] = False
 
     def effective_config(self) -> JsonObject:
-        return super().effective_config() | {
-            "mlp_only_layers": [*sorted(self.mlp_only_layers or ())]
-        }
+        dense_layers = sorted(self.mlp_only_layers or ())
+        return super().effective_config() | {"mlp_only_layers": [*dense_layers]}
+
+    def has_experts(self, layer_index: int) -> bool:
+        is_sparse_step = (layer_index + 1) % self.decoder_sparse_step == 0
+        return is_sparse_step and layer_index not in (self.mlp_only_layers or ())
 
 
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):
+    """Qwen3 with experts, which are routed by the top-k of a softmax."""
+
     config_type = Qwen3MoeConfig
 
-    def attention(self, layer: int) -> NormedAttention:
-        return NormedAttention(self.config, layer)
+    def build_attention(self, layer_index: int) -> Attention:
+        return qwen3_attention(self.config, self.rope, layer_index)
 
-    def feed_forward(self, layer: int) -> SwiGLU | MoE:
+    def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config
-        if layer in (config.mlp_only_layers or ()) or (layer + 1) % config.decoder_sparse_step:
-            return super().feed_forward(layer)
-        gate = Linear(config.hidden_size, config.num_experts, bias=False)
-        routing = RoutingConfig(config.num_experts_per_tok, normalizes=config.norm_topk_prob)
+        if not config.has_experts(layer_index):
+            return super().build_feed_forward(layer_index)
+        routing = RoutingConfig(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+        gate = Gate(config.hidden_size, config.num_experts)
         return MoE(gate, routing, config.moe_intermediate_size)

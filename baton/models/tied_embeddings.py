@@ -1,7 +1,7 @@
-"""What `tie_word_embeddings` means, as in transformers.
+"""Implements `tie_word_embeddings` as transformers does.
 
-Weights that give only the embeddings or only the head give both. Weights that give both are used
-as they are, even if the two differ. A model keeps one matrix for the two until they do.
+If the weights have only the embeddings or only the head, that tensor serves as both. If they have
+both, each is used as it is, even if they differ. A model keeps one matrix until they do differ.
 """
 
 from collections.abc import Collection
@@ -17,24 +17,22 @@ def embeddings_name(model: CausalLM) -> str:
     return f"{path}.weight"
 
 
-def merge(model: CausalLM, targets: dict[str, WeightLoader]) -> None:
-    """Makes the embeddings' target fill a tied model's own head too, if it has one."""
-    if model.ties_head and (head := targets.pop(LM_HEAD_NAME, None)):
+def merge_head_loader(model: CausalLM, loaders: dict[str, WeightLoader]) -> None:
+    """Makes the embeddings' loader also fill the head, if a tied model has a separate one."""
+    if model.ties_head and (head := loaders.pop(LM_HEAD_NAME, None)):
         name = embeddings_name(model)
-        targets[name] = WeightLoader(head.shape, targets[name].parts + head.parts)
+        loaders[name] = WeightLoader(head.shape, loaders[name].parts + head.parts)
 
 
-def suit(
-    model: CausalLM, targets: dict[str, WeightLoader], given: Collection[str]
+def adapt_loaders(
+    model: CausalLM, loaders: dict[str, WeightLoader], names: Collection[str]
 ) -> dict[str, WeightLoader]:
-    """Returns merged `targets` as they have to be for weights with the `given` names."""
-    if not model.ties_head or LM_HEAD_NAME not in given:
-        return targets
-    suited, name = dict(targets), embeddings_name(model)
-    shape, parts = suited[LM_HEAD_NAME] = suited.pop(name)
-    if name in given:
-        suited[name], suited[LM_HEAD_NAME] = (
-            WeightLoader(shape, parts[:1]),
-            WeightLoader(shape, parts[-1:]),
-        )
-    return suited
+    """Returns merged `loaders`, adapted to a checkpoint whose tensors have these `names`."""
+    if not model.ties_head or LM_HEAD_NAME not in names:
+        return loaders
+    adapted, name = dict(loaders), embeddings_name(model)
+    shape, parts = adapted[LM_HEAD_NAME] = adapted.pop(name)
+    if name in names:
+        adapted[name] = WeightLoader(shape, parts[:1])
+        adapted[LM_HEAD_NAME] = WeightLoader(shape, parts[-1:])
+    return adapted

@@ -1,1 +1,1 @@
-"""Reads images and videos, and cuts them into a vision encoder's tiles. It needs no torch."""
+"""Decodes images and videos, and preprocesses them for a vision encoder, without torch."""

@@ -1,4 +1,4 @@
-"""Reads an image file as a person would see it: upright, in sRGB, and on white."""
+"""Decodes an image file as a viewer would show it: upright, in sRGB, and on white."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from baton.core.errors import MediaError
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 # What undoes each EXIF orientation. `ImageOps.exif_transpose` would also write the other tags back,
 # and fails on any that a camera gave an unusual type.
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,19 +26,19 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)  # those that swap width and height
 _BOTTOM_FIRST = (3, 4, 7, 8)  # those whose top row is stored last
 MAX_SIDE = 65_535  # JPEG's own limit. Decoding and scaling cost by the row, as well as by the pixel
-_WHOLE_PIXELS = 1 << 24  # a larger image is converted in strips: each step makes a copy
+_MAX_PIXELS_AT_ONCE = 1 << 24  # a larger image is converted in strips: each step makes a copy
 _STRIP_PIXELS = 1 << 21
 
 
 def load_decoders() -> None:
-    """Before a worker is forked, so that neither they nor their threads count against a budget."""
+    """Loads the decoders before workers fork, so that they do not count against a budget."""
     Image.init()
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 
 
 def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """The width and height that `read` will give. It decodes, to find out if the file is whole."""
-    with _opened(data) as image:
+    """Returns the upright width and height. It decodes the file, to check that it is whole."""
+    with _open(data) as image:
         check_pixels(*image.size, max_pixels)
         size = stored = image.size
         if not image.draft(None, (1, 1)):  # a JPEG can be decoded at an eighth of its size
@@ -51,30 +51,30 @@ def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
 def read(
     data: bytes, fit: Callable[[int, int], tuple[int, int]], resample: Image.Resampling
 ) -> tuple[Image.Image, tuple[int, int]]:
-    """Returns it scaled to `fit(width, height)`, and that width and height as they were.
+    """Returns the image scaled to `fit(width, height)`, and its original width and height.
 
-    Of an animation, the first frame.
+    An animation gives its first frame.
     """
-    with _opened(data) as stored:
+    with _open(data) as stored:
         stored.load()
         orientation = _orientation(stored)
         width, height = stored.size[::-1] if orientation in _SIDEWAYS else stored.size
         size, profile = fit(width, height), stored.info.get("icc_profile")
-        if width * height <= _WHOLE_PIXELS:
-            image = _as_seen(stored, orientation, profile)
+        if width * height <= _MAX_PIXELS_AT_ONCE:
+            image = _to_upright_rgb(stored, orientation, profile)
         else:  # Pillow scales rows and then columns, so this gives the same pixels
             image, rows = Image.new("RGB", (size[0], height)), max(_STRIP_PIXELS // width, 1)
             for top in range(0, height, rows):
-                part = _rows(stored, orientation, top, min(top + rows, height))
-                strip = _as_seen(part, orientation, profile)
+                part = _crop_upright_rows(stored, orientation, top, min(top + rows, height))
+                strip = _to_upright_rgb(part, orientation, profile)
                 image.paste(strip.resize((size[0], strip.height), resample), (0, top))
         if image is not stored:
             stored.close()
         return image.resize(size, resample), (width, height)
 
 
-def _rows(stored: Image.Image, orientation: int, top: int, bottom: int) -> Image.Image:
-    """The part of the stored image that becomes these rows once it is upright."""
+def _crop_upright_rows(stored: Image.Image, orientation: int, top: int, bottom: int) -> Image.Image:
+    """Returns the part of the stored image that becomes these rows once it is upright."""
     is_sideways = orientation in _SIDEWAYS
     if orientation in _BOTTOM_FIRST:
         length = stored.width if is_sideways else stored.height
@@ -83,14 +83,14 @@ def _rows(stored: Image.Image, orientation: int, top: int, bottom: int) -> Image
     return stored.crop(box)
 
 
-def _as_seen(stored: Image.Image, orientation: int, profile: bytes | None) -> Image.Image:
-    turn = _TURNS.get(orientation)
-    image = _in_8_bits(stored if turn is None else stored.transpose(turn))
+def _to_upright_rgb(stored: Image.Image, orientation: int, profile: bytes | None) -> Image.Image:
+    transpose = _TRANSPOSES.get(orientation)
+    image = _to_8_bits(stored if transpose is None else stored.transpose(transpose))
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
-    colours = _in_srgb(image, profile)
+    colours = _to_srgb(image, profile)
     if alpha is None:
         return colours
     return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
@@ -104,7 +104,7 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _open(data: bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(BytesIO(data), formats=FORMATS) as image:
             yield image
@@ -125,18 +125,18 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys, where it should scale them."""
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales 16-bit and float greys to 8 bits, where Pillow's own conversion would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
     white = 1.0 if image.mode == "F" else 65535.0
     levels = np.nan_to_num(np.asarray(image, np.float32))
-    if (hole := image.info.get("transparency")) is not None:
-        levels[levels == hole] = white
+    if (transparent_level := image.info.get("transparency")) is not None:
+        levels[levels == transparent_level] = white
     return Image.fromarray((levels.clip(0, white) * (255 / white)).round().astype(np.uint8))
 
 
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if image.mode not in ("CMYK", "RGB"):
         image = image.convert("RGB")
     if profile:

@@ -1,4 +1,4 @@
-"""Cuts a node's pictures into tiles in worker processes, where a decoder can crash alone."""
+"""Preprocesses a node's media in sandboxed processes, where a decoder can crash alone."""
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -14,12 +14,12 @@ from baton.sandbox.protocol import CallBudget
 Pixels = tuple[bytes, ...]  # of each tile
 
 IMAGE_BUDGET = CallBudget(20.0, 448 << 20)
-VIDEO_BUDGET = CallBudget(
-    100.0, 448 << 20
-)  # every frame up to the last that is wanted gets decoded
+VIDEO_BUDGET = CallBudget(100.0, 448 << 20)  # every frame up to the last sampled one is decoded
 
 
 class PreprocessWorker:
+    """Runs in a sandboxed process, and turns a media file into tiles."""
+
     def __init__(self, processor: Idefics3Processor) -> None:
         self._processor = processor
         images.load_decoders()
@@ -33,7 +33,10 @@ class PreprocessWorker:
 
 
 class PreprocessPool:
-    """One thread makes all the calls. Videos have their own workers, so no image waits for one."""
+    """Runs `PreprocessWorker`s for a node. It is not thread-safe.
+
+    Videos have their own workers, so that no image waits for a video.
+    """
 
     def __init__(self, processor: Idefics3Processor | None) -> None:
         self._pools = None
@@ -43,22 +46,22 @@ class PreprocessPool:
         self._calls: dict[bytes, SandboxCall[Pixels]] = {}
 
     def start(
-        self, item: MediaItem, data: bytes, tell: Callable[[Pixels, str | None], None]
+        self, item: MediaItem, data: bytes, on_done: Callable[[Pixels, str | None], None]
     ) -> None:
-        """`tell` gets the tiles or an error, on any thread, unless the work is stopped."""
+        """Starts on a file. Unless stopped, `on_done` gets tiles or an error on any thread."""
         if not self._pools:
-            tell((), "this model reads only text")
+            on_done((), "this model reads only text")
             return
 
         def finish(future: Future[Pixels]) -> None:
             try:
-                tell(future.result(), None)
+                on_done(future.result(), None)
             except CancelledError:
                 pass
             except SandboxError as error:
-                tell((), f"its decoder {error.reason}")
+                on_done((), f"its decoder {error.reason}")
             except Exception as error:  # whatever a file does fails only its requests
-                tell((), str(error))
+                on_done((), str(error))
 
         pool, budget = (
             (self._pools[1], VIDEO_BUDGET) if item.frames else (self._pools[0], IMAGE_BUDGET)
@@ -70,5 +73,6 @@ class PreprocessPool:
         call.future.add_done_callback(finish)
 
     def stop(self, digest: bytes) -> None:
+        """Cancels the work on the file with this digest, if there is any."""
         if call := self._calls.pop(digest, None):
             call.cancel()

@@ -1,4 +1,4 @@
-"""Chooses a video's frames without decoding it, and reads those that were chosen."""
+"""Samples a video's frames without decoding it, and then decodes the sampled ones."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,44 +23,46 @@ _MAX_FRAME_PIXELS = 8192 * 4352  # whatever a header said: a stream may change i
 
 
 class SampledFrames(NamedTuple):
+    """The frames of a video that the model will see."""
+
     duration_s: float
     frames: tuple[int, ...]  # their numbers, in the order that they are shown
     times_s: tuple[float, ...]
 
 
 def load_decoders() -> None:
-    """Before a worker is forked, so that the libraries do not count against its budget."""
+    """Loads PyAV before workers fork, so that it does not count against a budget."""
     with suppress(ImportError):
         import_module("av")
 
 
 def sample_frames(data: bytes, max_frames: int, max_pixels: int) -> SampledFrames:
-    """A frame for each second, or else `max_frames`, from the middles of equal stretches."""
-    with _opened(data) as container:
+    """Picks one frame per second, up to `max_frames`, from the middles of equal intervals."""
+    with _open(data) as container:
         stream = container.streams.video[0]
         width, height = stream.codec_context.width, stream.codec_context.height
         check_pixels(width, height, min(max_pixels, _MAX_FRAME_PIXELS))
-        most = min(MAX_DECODED_PIXELS // max(width * height, 1), MAX_DECODED_FRAMES)
+        max_decoded = min(MAX_DECODED_PIXELS // max(width * height, 1), MAX_DECODED_FRAMES)
         times_s: list[float] = []
         for packet in container.demux(stream):
             if packet.size and not packet.is_discard:
                 ticks = packet.dts if packet.pts is None else packet.pts
                 times_s.append(float((ticks or 0) * (stream.time_base or 0)))
-            if len(times_s) > most:
-                raise MediaError(f"at {width} x {height}, a video may have {most:,} frames")
+            if len(times_s) > max_decoded:
+                raise MediaError(f"at {width} x {height}, a video may have {max_decoded:,} frames")
     if not times_s:
         raise MediaError("the video has no frames")
     times_s.sort()
     total = len(times_s)
     duration_s = (times_s[-1] - times_s[0]) * total / max(total - 1, 1)
     count = max(min(round(duration_s), max_frames, total), 1)
-    frames = tuple((2 * stretch + 1) * total // (2 * count) for stretch in range(count))
+    frames = tuple((2 * interval + 1) * total // (2 * count) for interval in range(count))
     return SampledFrames(duration_s, frames, tuple(times_s[frame] - times_s[0] for frame in frames))
 
 
 def read(data: bytes, frames: Sequence[int]) -> Iterator[Image.Image]:
-    """Upright, one at a time."""
-    with _opened(data) as container:
+    """Yields these frames, rotated upright, one at a time."""
+    with _open(data) as container:
         stream = container.streams.video[0]
         stream.codec_context.options = {"max_pixels": str(_MAX_FRAME_PIXELS)}
         stream.codec_context.thread_count = 1  # stacks count against a worker's budget
@@ -74,7 +76,7 @@ def read(data: bytes, frames: Sequence[int]) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator["InputContainer"]:
+def _open(data: bytes) -> Iterator["InputContainer"]:
     try:
         import av
     except ImportError as error:

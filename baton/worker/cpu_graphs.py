@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from baton import _native
-from baton.models.base import CausalLM, ForwardContext
+from baton.layers.context import ForwardContext
+from baton.models.base import CausalLM
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from baton.core.units import ceil_div
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import Step, StepShape
 from baton.kernels.metadata import AttentionMetadata, SamplingMetadata
-from baton.models.base import LastTokens
+from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
 from baton.worker.input_batch import InputBatch, InputLayout, input_layout
 

@@ -14,7 +14,8 @@ from baton.kernels.events import record_event
 from baton.kernels.kv_layout import block_size_of
 from baton.kernels.sampling import sample
 from baton.kv_cache.tiers.base import Swap
-from baton.models.base import CausalLM, ForwardContext
+from baton.layers.context import ForwardContext
+from baton.models.base import CausalLM
 from baton.worker.cpu_graphs import CpuGraphs
 from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, StepGraph
 from baton.worker.extensions.base import RunnerResources

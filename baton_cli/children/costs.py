@@ -52,7 +52,7 @@ def count(
         layers=layout.layers,
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in mixtures),
-        expert_share=flops.active_expert_fraction(mixtures[0]) if mixtures else 0.0,
+        expert_share=mixtures[0].active_fraction if mixtures else 0.0,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
         layer_flops_per_token=per_token.total(),
         fp8_flops_per_token=per_token[E4M3],

@@ -9,8 +9,8 @@ from baton.core.settings import Device
 from baton.core.shard import Shard
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.linear import Linear
+from baton.models import flops
 from baton.models.base import CausalLM
-from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton_cli.children.costs import count, layout_on
@@ -38,10 +38,7 @@ def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
     model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
     costs, dtype = count(spec.probe, *rates, shard), getattr(torch, engine.dtype)
-    if isinstance(model, DeepseekV3):  # its kernels work on the latent, and a floor does not
-        layers, heads, _, head_dim, _ = model.kv_spec
-        flops = layers * heads // shard.size * 2 * (head_dim + model.config.kv_lora_rank)
-        costs = replace(costs, attention_flops_per_pair=flops)
+    costs = replace(costs, attention_flops_per_pair=flops.executed_per_query_key_pair(model))
     weights_bytes = weight_size_bytes(model, dtype)
     blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))
     state_bytes = model.output_embeddings.shape[1] * dtype.itemsize

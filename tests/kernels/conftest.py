@@ -1,17 +1,33 @@
 import importlib
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from baton.kernels.attention.selector import get_backend
+from baton.kernels.reference import reference_kernels
+
 
 class Backend(NamedTuple):
-    package: str
+    """One implementation of the kernels, with the device and dtype to test it in."""
+
+    name: str  # torch, cpu or triton
     device: str
     dtype: torch.dtype
 
+    @property
+    def is_interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+    @property
+    def attention(self):
+        return get_backend(self.name)
+
     def kernel(self, module, name):
-        return getattr(importlib.import_module(f"{self.package}.{module}"), name)
+        """Returns an operation. The interpreter's CPU tensors must go straight to Triton's."""
+        package = "baton.kernels.cuda" if self.is_interpreted else "baton.kernels"
+        return getattr(importlib.import_module(f"{package}.{module}"), name)
 
     def random(self, *shape):
         return torch.randn(shape).to(self.device, self.dtype)
@@ -20,25 +36,29 @@ class Backend(NamedTuple):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def assert_close(self, actual, expected):
-        """`expected` is in float64."""
-        error = (actual.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+        """Bounds the relative error of each row."""
+        actual, expected = actual.cpu().double(), expected.cpu().double()
+        error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert error.max() < {torch.float32: 1e-5, torch.float16: 2e-3}.get(self.dtype, 1.5e-2)
 
 
 def _backends():
+    yield pytest.param(Backend("torch", "cpu", torch.float32), id="reference")
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         name = str(dtype).removeprefix("torch.")
-        yield pytest.param(Backend("baton.kernels", "cpu", dtype), id=f"cpu-{name}")
-        gpu = Backend("baton.kernels", "cuda", dtype)
+        yield pytest.param(Backend("cpu", "cpu", dtype), id=f"cpu-{name}")
+        gpu = Backend("triton", "cuda", dtype)
         yield pytest.param(gpu, id=f"gpu-{name}", marks=pytest.mark.gpu)
-    yield pytest.param(Backend("baton.kernels.cuda", "cpu", torch.float32), id="interpreted")
+    interpreted = Backend("triton", "cpu", torch.float32)
+    yield pytest.param(interpreted, id="interpreted", marks=pytest.mark.model)
 
 
 @pytest.fixture(params=_backends())
 def backend(request):
-    if request.param.package.endswith("cuda"):
+    if request.param.is_interpreted:
         pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("these kernels are compiled here: `make test-gpu` runs them")
     torch.manual_seed(0)
-    return request.param
+    with reference_kernels() if request.param.name == "torch" else nullcontext():
+        yield request.param

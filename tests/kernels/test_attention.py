@@ -3,29 +3,32 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from baton.kernels.attention.selector import get_backend
 from baton.kernels.metadata import AttentionMetadata
 from tests.support import fp8_kv
 
 
 @pytest.fixture(params=["plain", "fp8"])
 def check(request, backend):
-    if request.param == "fp8" and backend.package.endswith("cuda"):
+    if request.param == "fp8" and backend.is_interpreted:
         pytest.skip("the interpreter is slow at it, so it has one test of its own")
     return partial(compare, backend, request.param == "fp8")
 
 
 def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
-    """`spans` holds (size, length). Every slot that no sequence owns is NaN.
+    """Compares a back end with the reference, and the reference with dense attention.
 
-    With `padding`, the batch is as a CUDA graph has it: too large, and unknown to the host.
+    `spans` holds (tokens, seq_len). Every slot that no sequence owns is NaN. With `padding`, the
+    batch is as a CUDA graph has it: too large, and unknown to the host.
     """
     widths = [-(-length // block) for _, length in spans]
     free = torch.randperm(sum(widths) + 3).tolist()
     cache = torch.full((len(free), kv_heads, 2, block, dim), torch.nan, dtype=backend.dtype)
     tables = torch.zeros(len(spans) + 1, max(widths), dtype=torch.int32)
     rows = list(range(len(spans), 0, -1))
-    pieces, expected = [], []
+    pieces, dense = [], []
     for row, width, (size, length) in zip(rows, widths, spans, strict=True):
         tables[row, :width] = torch.tensor([free.pop() for _ in range(width)])
         kv = torch.randn(length, kv_heads, 2, dim).to(backend.dtype)
@@ -38,12 +41,10 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
         queries = (2 * torch.randn(size, heads, dim)).to(backend.dtype)
         pieces.append(torch.cat([queries, *kv[-size:].to(backend.dtype).unbind(2)], 1))
 
-        wide = kv.to(backend.device).double().repeat_interleave(heads // kv_heads, 1)
-        keys, values = wide.unbind(2)
-        scores = torch.einsum("qhd,khd->hqk", queries.to(keys), keys) / dim**0.5
-        hidden = (at[None] > at[-size:, None]).to(backend.device)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
-        expected.append(torch.einsum("hqk,khd->qhd", weights, values).cpu())
+        if backend.name == "torch":
+            q, k, v = (x.double().transpose(0, 1) for x in (queries, *kv.unbind(2)))
+            is_visible = at[None] <= at[-size:, None]
+            dense.append(sdpa(q, k, v, is_visible, enable_gqa=True).transpose(0, 1))
 
     short = [size for size, _ in spans if size <= 16]
     padded = spans + [(0, 0)] * padding
@@ -60,10 +61,13 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
         chunks=None if padding else tuple(spans[len(short) :]),
     )
     pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
-    cache = fp8_kv.packed(cache) if is_fp8 else cache
-    attention = backend.kernel("attention", "paged_attention")
-    out = attention(torch.cat(pieces).to(backend.device), cache.to(backend.device), batch)
-    backend.assert_close(out[: len(out) - padding], torch.cat(expected))
+    qkv = torch.cat(pieces).to(backend.device)
+    cache = (fp8_kv.packed(cache) if is_fp8 else cache).to(backend.device)
+    expected = (
+        torch.cat(dense) if dense else get_backend("torch").attend(qkv.double(), cache, batch)
+    )
+    tokens = len(qkv) - padding
+    backend.assert_close(backend.attention.attend(qkv, cache, batch)[:tokens], expected[:tokens])
 
 
 def test_single_tokens_see_their_whole_sequence(check):

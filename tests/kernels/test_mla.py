@@ -4,23 +4,27 @@ from itertools import accumulate
 import pytest
 import torch
 
+from baton.kernels.attention.selector import get_backend
 from baton.kernels.metadata import AttentionMetadata
 
 
 @pytest.fixture
 def check(backend):
-    if backend.package.endswith("cuda"):  # the interpreter takes its time over each program
+    if backend.is_interpreted:  # the interpreter is slow for each program
         return partial(compare, backend, programs=16)
     return partial(compare, backend)
 
 
-def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0, **tuned):
-    """`spans` holds (size, length). Every slot that no sequence owns is NaN."""
+def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0, **overrides):
+    """Compares Triton with the reference, and the reference with dense attention.
+
+    `spans` holds (tokens, seq_len). Every slot that no sequence owns is NaN.
+    """
     widths = [-(-length // block) for _, length in spans]
     free, scale = torch.randperm(sum(widths) + 3).tolist(), 2 / rank**0.5
     cache = backend.random(len(free), 1, 1, block, rank + rotary).fill_(torch.nan)
     tables = torch.zeros(len(spans) + 1, max(widths), dtype=torch.int32, device=backend.device)
-    rows, pieces, expected = list(range(len(spans), 0, -1)), [], []
+    rows, pieces, dense = list(range(len(spans), 0, -1)), [], []
     for row, width, (size, length) in zip(rows, widths, spans, strict=True):
         tables[row, :width] = backend.ints([free.pop() for _ in range(width)])
         at, keys = (
@@ -29,9 +33,10 @@ def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0, **tun
         )
         cache[tables[row, at // block], 0, 0, at % block] = keys
         pieces.append(backend.random(size, heads, rank + rotary))
-        scores = pieces[-1].double() @ keys.double().T * scale
-        weights = scores.masked_fill_(at > at[-size:, None, None], -torch.inf).softmax(2)
-        expected.append((weights @ keys[:, :rank].double()).cpu())
+        if backend.name != "triton":
+            scores = pieces[-1].double() @ keys.double().T * scale
+            probs = scores.masked_fill_(at > at[-size:, None, None], -torch.inf).softmax(2)
+            dense.append(probs @ keys[:, :rank].double())
 
     padded = spans + [(0, 0)] * padding
     batch = AttentionMetadata(
@@ -47,10 +52,18 @@ def compare(backend, spans, heads, rank=40, rotary=8, block=16, padding=0, **tun
         chunks=None,
     )
     queries = torch.cat([*pieces, backend.random(padding, heads, rank + rotary)])
-    absorbed = queries[..., :rank].transpose(0, 1).contiguous().transpose(0, 1)  # as the model's
-    attention = backend.kernel("mla", "mla_attention")
-    out = attention(absorbed, queries[..., rank:], cache, batch, scale, **tuned)
-    backend.assert_close(out[: len(out) - padding], torch.cat(expected))
+    q_latent, q_rope = queries.split([rank, rotary], 2)
+    q_latent = q_latent.transpose(0, 1).contiguous().transpose(0, 1)  # strided as in the model
+    attend = (
+        backend.kernel("mla", "mla_attention") if overrides else backend.attention.attend_latent
+    )
+    out, tokens = attend(q_latent, q_rope, cache, batch, scale, **overrides), len(queries) - padding
+    if dense:
+        expected = torch.cat(dense)
+    else:
+        reference = get_backend("torch").attend_latent
+        expected = reference(q_latent.double(), q_rope.double(), cache, batch, scale)
+    backend.assert_close(out[:tokens], expected[:tokens])
 
 
 def test_single_tokens_see_their_whole_sequence_however_it_is_split(check):
@@ -63,8 +76,8 @@ def test_each_token_of_a_span_sees_up_to_itself(check):
 
 @pytest.mark.parametrize("block", [4, 64])
 def test_many_parts_merge_though_some_are_empty(backend, block):
-    if not backend.package.endswith("cuda"):
-        pytest.skip("only the kernel's own module takes a tiling")
+    if not backend.is_interpreted:
+        pytest.skip("only the kernel's own module takes a tile config")
     compare(backend, [(1, 170), (1, 20)], heads=2, block=block, programs=24)
 
 

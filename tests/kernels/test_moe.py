@@ -2,12 +2,17 @@ import pytest
 import torch
 
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
+from baton.kernels.moe import fused_moe_reference
+from baton.kernels.moe_routing import select_experts_reference
 
-RULES = {
+ROUTINGS = {
     "qwen3": (128, RoutingConfig(8)),
-    "unnormalized": (6, RoutingConfig(3, normalizes=False)),
-    "deepseek": (256, RoutingConfig(8, is_sigmoid=True, scale=2.5, groups=8, top_groups=4)),
-    "odd groups": (15, RoutingConfig(3, is_sigmoid=True, groups=5, top_groups=2)),
+    "unnormalized": (6, RoutingConfig(3, renormalize=False)),
+    "deepseek": (
+        256,
+        RoutingConfig(8, use_sigmoid=True, scaling_factor=2.5, num_groups=8, topk_groups=4),
+    ),
+    "odd groups": (15, RoutingConfig(3, use_sigmoid=True, num_groups=5, topk_groups=2)),
 }
 
 
@@ -17,52 +22,55 @@ def batch_of(backend, tokens):
     )
 
 
-def choose(scores, merits, rule):
-    """One token's weights, by expert."""
-    groups = torch.arange(len(scores)).view(rule.groups, -1).tolist()
-    groups.sort(key=lambda group: -sum(sorted(merits[expert] for expert in group)[-2:]))
-    eligible = [expert for group in groups[: rule.top_groups] for expert in group]
-    chosen = sorted(eligible, key=merits.__getitem__)[-rule.top_k :]
-    total = sum(scores[expert] for expert in chosen) if rule.normalizes else 1
-    return {expert: scores[expert] / total * rule.scale for expert in chosen}
+def expected_weights(scores, biased, config):
+    """Returns one token's weights, by expert."""
+    groups = torch.arange(len(scores)).view(config.num_groups, -1).tolist()
+    groups.sort(key=lambda group: -sum(sorted(biased[expert] for expert in group)[-2:]))
+    eligible = [expert for group in groups[: config.topk_groups] for expert in group]
+    chosen = sorted(eligible, key=biased.__getitem__)[-config.top_k :]
+    total = sum(scores[expert] for expert in chosen) if config.renormalize else 1
+    return {expert: scores[expert] / total * config.scaling_factor for expert in chosen}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ROUTINGS)
 def test_tokens_take_their_best_experts_and_padding_takes_none(backend, name):
-    count, rule = RULES[name]
+    count, config = ROUTINGS[name]
     distinct = torch.stack([torch.randperm(count) for _ in range(5)]) / 64 - 2
     logits = distinct.to(backend.device, backend.dtype)
     logits[3] = torch.nan
-    correction = torch.randn(count, device=backend.device) / 5 if rule.is_sigmoid else None
+    correction = torch.randn(count, device=backend.device) / 5 if config.use_sigmoid else None
     experts, weights = backend.kernel("moe_routing", "select_experts")(
-        logits, correction, rule, batch_of(backend, 4)
+        logits, correction, config, batch_of(backend, 4)
     )
 
-    scores = distinct.double().sigmoid() if rule.is_sigmoid else distinct.double().softmax(1)
-    merits = scores if correction is None else scores + correction.cpu()
+    reference = select_experts_reference(logits, correction, config, batch_of(backend, 4))
+    assert torch.equal(experts[:3].sort().values, reference.ids[:3].sort().values)
+
+    scores = distinct.double().sigmoid() if config.use_sigmoid else distinct.double().softmax(1)
+    biased = scores if correction is None else scores + correction.cpu()
     for token in range(3):
-        expected = choose(scores[token].tolist(), merits[token].tolist(), rule)
+        expected = expected_weights(scores[token].tolist(), biased[token].tolist(), config)
         actual = dict(zip(experts[token].tolist(), weights[token].tolist(), strict=True))
         assert actual == pytest.approx(expected, rel=1e-4)
-    assert len(set(experts[3].tolist()) & set(range(count))) == rule.top_k
-    assert experts[4].tolist() == [-1] * rule.top_k
+    assert len(set(experts[3].tolist()) & set(range(count))) == config.top_k
+    assert experts[4].tolist() == [-1] * config.top_k
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ROUTINGS)
 def test_one_score_of_nan_reaches_the_weights(backend, name):
-    count, rule = RULES[name]
+    count, config = ROUTINGS[name]
     logits = backend.random(1, count)
     logits[0, 4] = torch.nan
     _, weights = backend.kernel("moe_routing", "select_experts")(
-        logits, None, rule, batch_of(backend, 1)
+        logits, None, config, batch_of(backend, 1)
     )
     assert weights.isnan().any()
 
 
 def compare(backend, tokens, count, top_k, size, inner, has_shared):
-    """All tokens choose expert 0, and none expert 1. That is NaN, as is one padding token."""
+    """All tokens select expert 0, and none expert 1. That expert is NaN, as is a padding token."""
 
     def random(*shape):
         return torch.randn(shape, device=backend.device, dtype=backend.dtype)
@@ -72,27 +80,23 @@ def compare(backend, tokens, count, top_k, size, inner, has_shared):
         random(count, 2 * inner, size) / size**0.5,
         random(count, size, inner) / inner**0.5,
     )
-    merits = torch.rand(tokens + 1, count, device=backend.device)
-    merits[:, 0], merits[:, 1] = 2, -1
-    experts = merits.topk(top_k).indices.int()
+    biased = torch.rand(tokens + 1, count, device=backend.device)
+    biased[:, 0], biased[:, 1] = 2, -1
+    experts = biased.topk(top_k).indices.int()
     weights = torch.rand(tokens + 1, top_k, device=backend.device)
     gate_up[1] = down[1] = x[-1] = weights[-1] = torch.nan
     experts[-1] = -1
 
-    expected = shared.double() if has_shared else torch.zeros_like(x, dtype=torch.float64)
-    for expert in set(range(count)) - {1}:
-        gate, up = (x.double() @ gate_up[expert].double().T).chunk(2, 1)
-        weight = (weights * (experts == expert)).sum(1, keepdim=True)
-        expected += weight * ((gate * gate.sigmoid() * up) @ down[expert].double().T)
-    mix = backend.kernel("moe", "fused_moe")
-    out = mix(x, gate_up, down, TopK(experts, weights), shared)
+    topk = TopK(experts, weights)
+    expected = fused_moe_reference(x.double(), gate_up, down, topk, shared)
+    out = backend.kernel("moe", "fused_moe")(x, gate_up, down, topk, shared)
     backend.assert_close(out[:-1], expected[:-1].cpu())
     assert out[-1].isfinite().all()
 
 
 @pytest.mark.parametrize(("tokens", "has_shared"), [(1, False), (20, True)])
-def test_experts_sum_to_what_they_give_one_by_one(backend, monkeypatch, tokens, has_shared):
-    if backend.package.endswith("cuda"):  # so that few pairs take several rounds
+def test_fused_moe_equals_the_reference(backend, monkeypatch, tokens, has_shared):
+    if backend.is_interpreted:  # so that few pairs take several rounds
         monkeypatch.setattr("baton.kernels.cuda.moe._SCAN_PAIRS", 64)
     compare(backend, tokens, count=5, top_k=3, size=72, inner=40, has_shared=has_shared)
 

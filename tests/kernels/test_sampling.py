@@ -40,10 +40,10 @@ def test_draws_follow_the_distribution_that_transformers_filters(temperature, to
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "top_k"), FILTERS)
-def test_every_device_draws_the_same_tokens(backend, temperature, top_p, top_k):
+def test_every_device_draws_the_same_tokens_as_the_reference(backend, temperature, top_p, top_k):
     logits = backend.random(12, 9001) * 2
     logits[:, 100:200] = -torch.inf
-    expected = sampling.sample(logits.cpu(), params(12, temperature, top_p, top_k))
+    expected = sampling.sample_reference(logits.cpu(), params(12, temperature, top_p, top_k))
     sample = backend.kernel("sampling", "sample")
     drawn = sample(logits, params(12, temperature, top_p, top_k, backend.device))
     assert drawn.tolist() == expected.tolist()

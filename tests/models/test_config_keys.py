@@ -11,7 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.models import deepseek_v3, ernie, llama, mistral, qwen2, qwen3, qwen3_moe
 from baton.models.idefics3 import Idefics3Config
-from baton.models.loader import FAMILIES
+from baton.models.registry import FAMILIES
 from baton.models.siglip import SiglipConfig
 from tests.support.checkpoints import YARN, write_random
 from tests.support.engine import Engine, request
@@ -45,7 +45,7 @@ def test_every_key_that_transformers_declares_is_read_or_harmless(family):
     theirs, ours = AutoConfig.for_model(family), CONFIGS[family]
     declared = {field.name for field in dataclasses.fields(theirs)}
     declared |= {*theirs.attribute_map, *theirs.attribute_map.values()}
-    read = {name for name, _ in getattr(ours, "synonyms", ())}
+    read = {name for name, _ in getattr(ours, "key_aliases", ())}
     for name, field in ours.model_fields.items():
         read |= {name, *getattr(field.validation_alias, "choices", [field.validation_alias])}
     if family.startswith("idefics3"):  # the language model's config has it
@@ -64,8 +64,12 @@ def test_an_absent_key_has_the_default_of_transformers(family):
         if name not in derived and hasattr(theirs, name):
             assert value == getattr(theirs, name), name
     assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
-    assert ours.rotary_dim == getattr(theirs, "head_dim", ours.hidden_size // ours.kv_spec.heads)
-    assert ours.kv_spec.is_latent or ours.kv_spec.kv_heads == theirs.num_key_value_heads
+    assert ours.rotary_dim == getattr(
+        theirs, "head_dim", ours.hidden_size // ours.attention_spec.heads
+    )
+    assert (
+        ours.attention_spec.is_latent or ours.attention_spec.kv_heads == theirs.num_key_value_heads
+    )
 
 
 @pytest.mark.parametrize("architecture", [name for name in FAMILIES if "CausalLM" in name])

@@ -4,14 +4,36 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton import _native
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
+from baton.kernels.reference import reference_kernels
 from baton.models.loader import load_model
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import DEEPSEEK, SHORT_ROPE, VARIANTS
+
+pytestmark = pytest.mark.model
+
+NATIVE_KERNELS = (
+    "linear",
+    "add_rms_norm",
+    "silu_mul",
+    "rotate_and_store",
+    "paged_attention",
+    "sample",
+)
+
+
+def assert_equals_transformers(folder, prompts, answers):
+    reference = Reference(folder)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = [token.id for token in answer]
+        reference.assert_greedy(prompt, ids)
+        truth = reference.logprobs(prompt, ids)[range(10), ids].tolist()
+        assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
 
 
 def generate(engine, prompts):
@@ -24,13 +46,19 @@ def test_each_family_equals_transformers(tmp_path, variant, device):
     family, options = VARIANTS[variant]
     folder = write_random(tmp_path, family, **options)
     assert (folder / "model.safetensors.index.json").exists() == ("sharded" in variant)
-    reference, prompts = Reference(folder), random_prompts([1, 7, 8, 9, 150])
-    answers = generate(Engine(folder, device=device), prompts)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        ids = [token.id for token in answer]
-        reference.assert_greedy(prompt, ids)
-        truth = reference.logprobs(prompt, ids)[range(10), ids].tolist()
-        assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
+    prompts = random_prompts([1, 7, 8, 9, 150])
+    assert_equals_transformers(folder, prompts, generate(Engine(folder, device=device), prompts))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_equals_transformers_on_the_references_alone(tmp_path, monkeypatch, variant):
+    family, options = VARIANTS[variant]
+    folder, prompts = write_random(tmp_path, family, **options), random_prompts([1, 30])
+    for kernel in NATIVE_KERNELS:
+        monkeypatch.delattr(_native, kernel)
+    with reference_kernels():
+        answers = generate(Engine(folder), prompts)
+    assert_equals_transformers(folder, prompts, answers)
 
 
 def test_rope_reads_the_same_in_the_older_spelling(tmp_path):

@@ -13,7 +13,8 @@ from baton.core.settings import Device, DType, EngineSettings, LoadFormat, Trans
 from baton.engine.step import NewSequence, Span, Step
 from baton.kernels.kv_layout import view_as_kv_cache
 from baton.models.idefics3 import Idefics3
-from baton.models.loader import FAMILIES, load_model
+from baton.models.loader import load_model
+from baton.models.registry import FAMILIES
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import kv_layout_of
 from baton.worker.model_runner import ModelRunner

@@ -78,7 +78,7 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
 @pytest.mark.parametrize("variant", ["qwen2-tied", "deepseek"])
 def test_the_gpus_path_equals_transformers_with_rounded_inputs(tmp_path, monkeypatch, variant):
     pytest.importorskip("triton")
-    monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
+    monkeypatch.setattr(fp8_linear, "has_fp8_kernels", lambda x: True)
     family, options = VARIANTS[variant]
     dense = options | {"num_hidden_layers": 2, "first_k_dense_replace": 2}
     folder, meant = write_fp8_checkpoint(
@@ -125,7 +125,7 @@ def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
     tmp_path, monkeypatch, variant, declared
 ):
     pytest.importorskip("triton")
-    monkeypatch.setattr(fp8_linear, "rounds", lambda x: True)
+    monkeypatch.setattr(fp8_linear, "has_fp8_kernels", lambda x: True)
     (family, options), (config, names) = VARIANTS[variant], DECLARED[declared]
     source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
     folder, meant = write_fp8_checkpoint(source, "rows")
@@ -147,10 +147,8 @@ def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_pa
     def feed_forward(folder, quantization):
         config = ModelConfig.read(folder, json.dumps({"quantization_config": quantization}))
         layer = load_model(config, LoadFormat.AUTO, 8, x.dtype, x.device).layers[0]
-        norm = layer.post_attention_layernorm
-        if "moe" in variant:
-            return layer.mlp.forward(norm.forward(x, None), batch).float()
-        return layer.mlp.forward(norm.feed(x, None)).float()
+        normed = layer.post_attention_layernorm.forward_for(layer.mlp.input_quant_method, x, None)
+        return layer.mlp.forward(normed, batch).float()
 
     exact = feed_forward(meant, None)
     weight_only, rounded = (

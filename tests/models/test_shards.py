@@ -77,8 +77,8 @@ def test_every_way_of_filling_a_rank_gives_it_its_part_of_the_whole(
     sources = weight_loaders(whole, stacked)
     for name, target in weight_loaders(poured, stacked).items():
         stored = torch.empty(target.shape)
-        for window, view, _ in sources[name].parts:
-            stored[window] = view
+        for part in sources[name].parts:
+            stored[part.window] = part.view
         for first in range(0, len(stored), 5):
             target.fill(stored[first : first + 5], first)
     assert all(map(torch.equal, poured.parameters(), made_up.parameters()))

@@ -19,8 +19,12 @@ from baton.kernels.fp8_types import E4M3, Fp8Weight
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, SamplingMetadata, TopK
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
-MOST_SPILLED_BYTES = 768
-KINDS = [{"width": width, "rounds_inputs": each} for each in (True, False) for width in (None, 128)]
+MAX_SPILLED_BYTES = 768
+FP8_KINDS = [
+    {"group_size": group_size, "quantize_activations": each}
+    for each in (True, False)
+    for group_size in (None, 128)
+]
 
 
 def resources(kernel):
@@ -31,11 +35,12 @@ def resources(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         )
     registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
-    assert stack <= MOST_SPILLED_BYTES, f"{kernel.name} spills {stack} bytes"
+    assert stack <= MAX_SPILLED_BYTES, f"{kernel.name} spills {stack} bytes"
     return f"{registers} registers, {stack} bytes spilled, {kernel.metadata.shared:,} shared"
 
 
-def pretend(capability):
+def fake_gpu(capability):
+    """Makes Triton compile for this compute capability, and check kernels without running them."""
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -50,14 +55,14 @@ def pretend(capability):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            products = re.findall(r"\b\w*mma\w*\.\S*m\d+n\d+k\d+\S*", kernel.asm["ptx"])
-            print(f"{kernel.name}: {grid} programs, {resources(kernel)}", *set(products))
+            mma_instructions = re.findall(r"\b\w*mma\w*\.\S*m\d+n\d+k\d+\S*", kernel.asm["ptx"])
+            print(f"{kernel.name}: {grid} programs, {resources(kernel)}", *set(mma_instructions))
             assert kernel.metadata.shared <= SHARED_BYTES[capability]
             if sum(getattr(each, "dtype", None) is E4M3 for each in args) == 2:
-                assert any("e4m3" in each for each in products)
-            elif kernel.name.endswith("_product"):
-                assert products
-                assert not any("e4m3" in each for each in products)
+                assert any("e4m3" in each for each in mma_instructions)
+            elif kernel.name.endswith("_gemm"):
+                assert mma_instructions
+                assert not any("e4m3" in each for each in mma_instructions)
 
     triton.JITFunction.run = compile_only
 
@@ -67,10 +72,12 @@ def pretend(capability):
     pdl._USE_PDL = triton.language.constexpr(capability >= 90)
 
 
-def matrix(*shape, width=None, rounds_inputs=True):
+def fp8_weight(*shape, group_size=None, quantize_activations=True):
     *stack, outputs, inputs = shape
-    scales = torch.empty(*stack, -(-inputs // (width or inputs)), outputs, dtype=torch.float32)
-    return Fp8Weight(torch.empty(shape, dtype=E4M3), scales, width or inputs, rounds_inputs)
+    scales = torch.empty(*stack, -(-inputs // (group_size or inputs)), outputs, dtype=torch.float32)
+    return Fp8Weight(
+        torch.empty(shape, dtype=E4M3), scales, group_size or inputs, quantize_activations
+    )
 
 
 def ints(*shape):
@@ -80,42 +87,44 @@ def ints(*shape):
 def compile_dense():
     from baton.kernels.cuda import fp8_activations, fp8_linear, gated_linear
 
-    fp8_linear._suits_torch = lambda x, weight: False
+    fp8_linear._supports_scaled_mm = lambda x, weight: False
     x, gain = torch.empty(1, 4096), torch.empty(4096)
     fp8_activations.add_rms_norm(x, None, gain, 1e-5)
     fp8_activations.add_rms_norm(x, x, gain, 1e-5)
     fp8_activations.quantize_per_token(torch.empty(1, 2 * 14336), gated=True)
-    fp8_linear.fp8_linear(torch.empty(1, 200).half(), matrix(37, 200, width=32), gain.half())
     fp8_linear.fp8_linear(
-        torch.empty(1, 200).half(), matrix(37, 200, width=32, rounds_inputs=False)
+        torch.empty(1, 200).half(), fp8_weight(37, 200, group_size=32), gain.half()
     )
-    for kind in KINDS:
-        fp8_linear.fp8_linear(x, matrix(2 * 14336, 4096, **kind))
+    fp8_linear.fp8_linear(
+        torch.empty(1, 200).half(), fp8_weight(37, 200, group_size=32, quantize_activations=False)
+    )
+    for kind in FP8_KINDS:
+        fp8_linear.fp8_linear(x, fp8_weight(2 * 14336, 4096, **kind))
         for tokens in (1, 32, 128, 8192):  # Llama-3.1-8B's down_proj
-            fp8_linear.fp8_linear(torch.empty(tokens, 14336), matrix(4096, 14336, **kind))
+            fp8_linear.fp8_linear(torch.empty(tokens, 14336), fp8_weight(4096, 14336, **kind))
     prompt, gate_up = (
         fp8_activations.quantize_per_token(torch.empty(8192, 4096)),
-        matrix(2 * 14336, 4096),
+        fp8_weight(2 * 14336, 4096),
     )
     if gated_linear.should_fuse(prompt.data, gate_up.data):
         gated_linear.fp8_gated_linear(prompt, gate_up)
 
 
-def compile_experts():
-    """Qwen3-30B-A3B's."""
+def compile_moe():
+    """Compiles for Qwen3-30B-A3B's sizes."""
     from baton.kernels.cuda import fp8_moe, moe
 
     shapes = (128, 2 * 768, 2048), (128, 2048, 768)
     for tokens in (32, 512, 8192):
-        x, choices = torch.empty(tokens, 2048), TopK(ints(tokens, 8), ints(tokens, 8).float())
-        moe.fused_moe(x, *map(torch.empty, shapes), choices, None)
-        for kind in KINDS:
-            weights = (matrix(*shape, **kind) for shape in shapes)
-            fp8_moe.fp8_fused_moe(x, *weights, choices, None)
+        x, topk = torch.empty(tokens, 2048), TopK(ints(tokens, 8), ints(tokens, 8).float())
+        moe.fused_moe(x, *map(torch.empty, shapes), topk, None)
+        for kind in FP8_KINDS:
+            weights = (fp8_weight(*shape, **kind) for shape in shapes)
+            fp8_moe.fp8_fused_moe(x, *weights, topk, None)
 
 
-def compile_latent():
-    """DeepSeek-V3's, whole and on one of 8 ranks."""
+def compile_mla():
+    """Compiles for DeepSeek-V3's sizes, whole and on one of 8 ranks."""
     from baton.kernels.cuda.mla import mla_attention
 
     batch = AttentionMetadata(
@@ -126,8 +135,8 @@ def compile_latent():
         mla_attention(*queries, torch.empty(1, 1, 1, 16, 576), batch, 0.1)
 
 
-def compile_chunks():
-    """Llama-3.1-8B's, in a graph, with plain and fp8 KV."""
+def compile_prefill_attention():
+    """Compiles for Llama-3.1-8B's sizes in a graph, with plain and FP8 KV."""
     from baton.kernels.cuda.attention import paged_attention
 
     spans = ints(64), ints(65), ints(64), ints(2)
@@ -137,7 +146,7 @@ def compile_chunks():
 
 
 def compile_sampling():
-    """With DeepSeek-V3's routing."""
+    """Compiles sampling, and DeepSeek-V3's routing."""
     from baton.kernels.cuda.moe_routing import select_experts
     from baton.kernels.cuda.sampling import sample
 
@@ -147,17 +156,17 @@ def compile_sampling():
     select_experts(
         torch.empty(64, 256),
         floats,
-        RoutingConfig(8, is_sigmoid=True, groups=8, top_groups=4),
+        RoutingConfig(8, use_sigmoid=True, num_groups=8, topk_groups=4),
         batch,
     )
 
 
 if __name__ == "__main__":
-    pretend(int(sys.argv[1]))
+    fake_gpu(int(sys.argv[1]))
     torch.set_default_dtype(torch.bfloat16)
     torch.set_default_device("meta")
     compile_dense()
-    compile_experts()
-    compile_latent()
-    compile_chunks()
+    compile_moe()
+    compile_mla()
+    compile_prefill_attention()
     compile_sampling()

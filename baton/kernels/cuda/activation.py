@@ -1,4 +1,4 @@
-"""The kernel of `baton.kernels.activation`."""
+"""The Triton kernel of `baton.kernels.activation`."""
 
 import triton
 import triton.language as tl
@@ -15,10 +15,10 @@ def _silu_mul(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, TILE: tl.c
     tiles = tl.cdiv(SIZE, TILE)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    inside = column < SIZE
-    gate = tl.load(gate_up + token * 2 * SIZE + column, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, inside).to(tl.float32)
-    tl.store(out + token * SIZE + column, gate * tl.sigmoid(gate) * up, inside)
+    mask = column < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + column, mask).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, mask).to(tl.float32)
+    tl.store(out + token * SIZE + column, gate * tl.sigmoid(gate) * up, mask)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rounds each token's inputs to e4m3: as they are, or as a norm or a gate makes them."""
+"""Quantizes activations to e4m3 per token: alone, or fused with an RMS norm or SwiGLU's gate."""
 
 import torch
 import triton
@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda import fp8
-from baton.kernels.cuda.norm import add_and_norm
+from baton.kernels.cuda.norm import add_rms_norm_kernel
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.fp8_types import E4M3, Fp8Activations
 
 
 @triton.jit
-def _round(
+def _quantize_per_token(
     out: tl.tensor,
     scales: tl.tensor,
     source: tl.tensor,  # [tokens, SIZE, or twice that if GATED]
@@ -26,17 +26,18 @@ def _round(
     x = tl.load(source, column < SIZE, 0.0).to(tl.float32)
     if GATED:
         x *= tl.sigmoid(x) * tl.load(source + SIZE, column < SIZE, 0.0).to(tl.float32)
-    fp8.store_token(out, scales, x, SIZE)
+    fp8.store_quantized_token(out, scales, x, SIZE)
 
 
 def quantize_per_token(x: Tensor, gated: bool = False) -> Fp8Activations:
-    return _launch(_round, x.shape[1] // 2 if gated else x.shape[1], x, gated)
+    """Quantizes `x`, or if `gated` silu(gate) * up of its two halves."""
+    return _launch(_quantize_per_token, x.shape[1] // 2 if gated else x.shape[1], x, gated)
 
 
 def add_rms_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
 ) -> Fp8Activations:
-    return _launch(add_and_norm, residual.shape[1], residual, update, weight, eps)
+    return _launch(add_rms_norm_kernel, residual.shape[1], residual, update, weight, eps)
 
 
 def _launch(kernel: triton.JITFunction, size: int, x: Tensor, *others: object) -> Fp8Activations:

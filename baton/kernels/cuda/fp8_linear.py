@@ -1,8 +1,8 @@
-"""The GPU's product of e4m3 weights with e4m3 or 16-bit inputs.
+"""The Triton GEMM of FP8 weights with FP8 or 16-bit activations.
 
 Weights are the left operand, of which Hopper's tensor cores take 64 rows against as few as 16
 tokens. Both go from shared memory to those cores as they are, so a small batch only streams bytes.
-For 16-bit inputs the weights are widened in registers, which is exact.
+For 16-bit activations the weights are upcast in registers, which is exact.
 """
 
 from functools import cache
@@ -17,24 +17,24 @@ from baton.kernels.cuda.fp8_activations import quantize_per_token
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.fp8_types import Activations, Fp8Activations, Fp8Weight
 
-_FEW_TOKENS = 128  # with more, torch's product takes what it can
-_BAND = tl.constexpr(16)  # tiles of tokens that take the weights in turn, while those are in L2
+_MAX_TRITON_TOKENS = 128  # with more, cuBLAS is used where it supports the operands
+_GROUP_M = tl.constexpr(16)  # tiles of tokens that reuse a tile of weights while it is in L2
 _STAGED_BYTES = 96 << 10  # every card has that much shared memory, and Hopper twice
-_BUSY_PROGRAMS = 128  # about one for each multiprocessor
+_TARGET_PROGRAMS = 128  # about one for each multiprocessor
 
 
-class Tiling(NamedTuple):
-    """The matrix, and one program's tile of the product."""
+class Fp8TileConfig(NamedTuple):
+    """A weight's shape, and the tile of weight @ x.T that one program computes."""
 
     outputs: int
     inputs: int
-    width: int
+    group_size: int
     rows: int
     columns: int
     depth: int
     stages: int
-    # A matrix of few rows is read as one of twice as many, each half as long, and so are the
-    # tokens. That doubles the programs with no sum across them, for arithmetic that is spare.
+    # With 2, a weight of few rows is read as twice as many rows of half the length, and so are the
+    # tokens. That doubles the programs with no reduction across them, and costs only idle FLOPs.
     folds: int
 
     @property
@@ -51,22 +51,22 @@ class Tiling(NamedTuple):
 
 
 @cache
-def tiling_of(
-    outputs: int, inputs: int, width: int, tokens: int, input_bytes: int, may_fold: bool
-) -> Tiling:
-    """For tiles of at least `tokens`, whose elements take `input_bytes` each."""
+def fp8_tile_config(
+    outputs: int, inputs: int, group_size: int, tokens: int, input_bytes: int, may_fold: bool
+) -> Fp8TileConfig:
+    """Picks tiles of at least `tokens` tokens, whose elements take `input_bytes` each."""
     rows, depth = (64, 256) if tokens <= 32 else (64, 128) if tokens <= 64 else (128, 128)
     depth //= input_bytes
-    depth = depth if width == inputs else min(depth, width)
-    is_narrow = outputs < rows * _BUSY_PROGRAMS
+    depth = depth if group_size == inputs else min(depth, group_size)
+    is_narrow = outputs < rows * _TARGET_PROGRAMS
     folds = 2 if may_fold and is_narrow and tokens <= 32 and not inputs % (2 * depth) else 1
     columns = max(tokens * folds, 16)
     stages = min(_STAGED_BYTES // ((rows + columns * input_bytes) * depth), 8)
-    return Tiling(outputs, inputs, width, rows, columns, depth, stages, folds)
+    return Fp8TileConfig(outputs, inputs, group_size, rows, columns, depth, stages, folds)
 
 
 @triton.jit
-def multiply(
+def fp8_matmul_tile(
     x: tl.tensor,  # [columns]: where each column's token begins
     is_real: tl.tensor,  # [columns]
     weights: tl.tensor,
@@ -74,7 +74,7 @@ def multiply(
     tile: tl.tensor,  # of outputs
     T: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns [tokens, outputs], still without the tokens' scales, and which outputs those are."""
+    """Returns a tile [tokens, outputs] without the tokens' scales, and its output indices."""
     FOLDS: tl.constexpr = T.folds
     LENGTH: tl.constexpr = T.inputs // FOLDS
     ROWS: tl.constexpr = T.rows
@@ -84,28 +84,28 @@ def multiply(
     output, start = tl.minimum((tile * ROWS + row) // FOLDS, T.outputs - 1), row % FOLDS * LENGTH
     rows = weights + (output.to(tl.int64) * T.inputs + start)
     weights, x = rows[:, None] + k, (x + column % FOLDS * LENGTH)[:, None] + k
-    if T.width == T.inputs:
-        row_scale = tl.load(scales + output)  # now, so that the loop hides the wait
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    if T.group_size == T.inputs:
+        row_scale = tl.load(scales + output)  # loaded early, so that the loop hides the latency
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.range(0, LENGTH, DEPTH, num_stages=T.stages):
-        inside = k < (LENGTH - first if LENGTH % DEPTH else DEPTH)
-        left = tl.load(weights + first, inside, 0.0).to(x.dtype.element_ty)
-        right = tl.trans(tl.load(x + first, is_real[:, None] & inside, 0.0))
-        if T.width == T.inputs:
-            total = tl.dot(left, right, total)
+        mask = k < (LENGTH - first if LENGTH % DEPTH else DEPTH)
+        weight_tile = tl.load(weights + first, mask, 0.0).to(x.dtype.element_ty)
+        x_tile = tl.trans(tl.load(x + first, is_real[:, None] & mask, 0.0))
+        if T.group_size == T.inputs:
+            acc = tl.dot(weight_tile, x_tile, acc)
         else:
-            scale = tl.load(scales + (start + first) // T.width * T.outputs + output)
-            total += tl.dot(left, right) * scale[:, None]
-    if T.width == T.inputs:
-        total *= row_scale[:, None]
+            scale = tl.load(scales + (start + first) // T.group_size * T.outputs + output)
+            acc += tl.dot(weight_tile, x_tile) * scale[:, None]
+    if T.group_size == T.inputs:
+        acc *= row_scale[:, None]
     if FOLDS > 1:
-        total = tl.where(row[:, None] % FOLDS == column[None, :] % FOLDS, total, 0.0)
-        total = tl.sum(tl.sum(total.reshape(ROWS // FOLDS, FOLDS, COLUMNS // FOLDS, FOLDS), 3), 1)
-    return tl.trans(total), tile * (ROWS // FOLDS) + tl.arange(0, ROWS // FOLDS)[None, :]
+        acc = tl.where(row[:, None] % FOLDS == column[None, :] % FOLDS, acc, 0.0)
+        acc = tl.sum(tl.sum(acc.reshape(ROWS // FOLDS, FOLDS, COLUMNS // FOLDS, FOLDS), 3), 1)
+    return tl.trans(acc), tile * (ROWS // FOLDS) + tl.arange(0, ROWS // FOLDS)[None, :]
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _fp8_gemm(
     out: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,  # None for 16-bit inputs
@@ -118,43 +118,49 @@ def _product(
     T: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = T.columns
-    top = tl.program_id(0) // (_BAND * OUTPUT_TILES) * _BAND
-    in_band = tl.program_id(0) % (_BAND * OUTPUT_TILES)
-    height = tl.minimum(tl.cdiv(tokens, TOKENS) - top, _BAND)
-    first = (top + in_band % height).to(tl.int64) * TOKENS
-    tile, read = in_band // height, first + tl.arange(0, COLUMNS) // T.folds
+    first_tile = tl.program_id(0) // (_GROUP_M * OUTPUT_TILES) * _GROUP_M
+    in_group = tl.program_id(0) % (_GROUP_M * OUTPUT_TILES)
+    group_tiles = tl.minimum(tl.cdiv(tokens, TOKENS) - first_tile, _GROUP_M)
+    first = (first_tile + in_group % group_tiles).to(tl.int64) * TOKENS
+    tile, token_of_column = in_group // group_tiles, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
     pdl_wait()
     if x_scales is not None:
         token_scale = tl.load(x_scales + token, token < tokens, 0.0)
-    total, at = multiply(x + read * T.inputs, read < tokens, weights, scales, tile, T)
+    acc, at = fp8_matmul_tile(
+        x + token_of_column * T.inputs, token_of_column < tokens, weights, scales, tile, T
+    )
     if x_scales is not None:
-        total *= token_scale
+        acc *= token_scale
     if bias is not None:
-        total += tl.load(bias + at, at < T.outputs, 0.0).to(tl.float32)
-    tl.store(out + token * T.outputs + at, total, (token < tokens) & (at < T.outputs))
+        acc += tl.load(bias + at, at < T.outputs, 0.0).to(tl.float32)
+    tl.store(out + token * T.outputs + at, acc, (token < tokens) & (at < T.outputs))
 
 
 def fp8_linear(
-    x: Activations, weight: Fp8Weight, bias: Tensor | None = None, **tuned: int
+    x: Activations, weight: Fp8Weight, bias: Tensor | None = None, **overrides: int
 ) -> Tensor:
-    """`tuned` replaces fields of the tiling."""
-    x = quantize_per_token(x) if isinstance(x, Tensor) and weight.rounds_inputs else x
+    """Implements `baton.kernels.fp8_linear.fp8_linear`. `overrides` changes the tile config."""
+    x = quantize_per_token(x) if isinstance(x, Tensor) and weight.quantize_activations else x
     tokens, (outputs, inputs) = len(x), weight.data.shape
     if (
         isinstance(x, Fp8Activations)
-        and not tuned
-        and tokens > _FEW_TOKENS
-        and _suits_torch(x, weight)
+        and not overrides
+        and tokens > _MAX_TRITON_TOKENS
+        and _supports_scaled_mm(x, weight)
     ):
         return torch_scaled_mm(x, weight, bias)
     data, x_scales = data_and_scales(x)
-    # Each kernel's range of tokens is so wide that a node's warm-up, which halves them, meets it.
-    in_tile = 8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _FEW_TOKENS else 128
-    tiling = tiling_of(outputs, inputs, weight.width, in_tile, data.itemsize, may_fold=True)
-    tiling = tiling._replace(**tuned)
+    # Each tile size covers at least a factor of two, so warm-up, which halves sizes, compiles all.
+    tile_tokens = (
+        8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _MAX_TRITON_TOKENS else 128
+    )
+    config = fp8_tile_config(
+        outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=True
+    )
+    config = config._replace(**overrides)
     out = data.new_empty(tokens, outputs, dtype=x.dtype)
-    _product[triton.cdiv(tokens, tiling.tokens) * tiling.output_tiles,](
+    _fp8_gemm[triton.cdiv(tokens, config.tokens) * config.output_tiles,](
         out,
         data,
         x_scales,
@@ -162,10 +168,10 @@ def fp8_linear(
         weight.scales,
         bias,
         tokens,
-        tiling.tokens,
-        tiling.output_tiles,
-        tiling,
-        num_warps=tiling.warps,
+        config.tokens,
+        config.output_tiles,
+        config,
+        num_warps=config.warps,
         launch_pdl=USE_PDL,
     )
     return out
@@ -176,13 +182,13 @@ def data_and_scales(x: Activations) -> tuple[Tensor, Tensor | None]:
 
 
 def torch_scaled_mm(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor:
-    """It takes scales of [tokens, 1] and [1, outputs], and sizes that are multiples of 16."""
+    """Multiplies with cuBLAS, which needs one scale per row and sizes that are multiples of 16."""
     return torch._scaled_mm(
         x.data, weight.data.T, x.scales, weight.scales, bias, out_dtype=x.dtype, use_fast_accum=True
     )
 
 
-def _suits_torch(x: Fp8Activations, weight: Fp8Weight) -> bool:
+def _supports_scaled_mm(x: Fp8Activations, weight: Fp8Weight) -> bool:
     return (
         x.dtype is torch.bfloat16
         and len(weight.scales) == 1

@@ -1,4 +1,4 @@
-"""The kernel of `baton.kernels.gated_linear`: a matrix product whose last act is the gate."""
+"""The Triton kernel of `gated_linear`: a persistent GEMM with SwiGLU's gate as its epilogue."""
 
 import torch
 import triton
@@ -8,11 +8,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels.fp8_types import Fp8Activations, Fp8Weight
 
-# In bfloat16, as fast on an H100 as cuBLAS's product alone. It takes 180 KB of shared memory.
+# In bfloat16, as fast on an H100 as cuBLAS's GEMM alone. It takes 180 KB of shared memory.
 _TOKENS, _OUTPUTS, _INPUT_BYTES = 128, 128, 128
 _WARPS, _STAGES = 8, 3
-_BAND = 16  # tiles of tokens that take the weights in turn, while those are in L2
-_FEWEST_TOKENS = 1025  # with fewer, too many multiprocessors idle in the last round of tiles
+_GROUP_M = 16  # tiles of tokens that reuse a tile of weights while it is in L2
+_MIN_TOKENS = 1025  # with fewer, too many multiprocessors idle in the last round of tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -20,7 +20,7 @@ def _gated_linear(
     out: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,  # [2, outputs, inputs]
-    x_scales: tl.tensor,  # these two, if those are e4m3
+    x_scales: tl.tensor,  # this and `scales` are None unless the operands are e4m3
     scales: tl.tensor,
     tokens: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -28,18 +28,20 @@ def _gated_linear(
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    BAND: tl.constexpr,
+    GROUP_M: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = (OUTPUTS + N - 1) // N  # of tiles
     rows = tl.cdiv(tokens, M)
     for tile in tl.range(tl.program_id(0), rows * COLUMNS, tl.num_programs(0), flatten=True):
-        top, in_band = tile // (BAND * COLUMNS) * BAND, tile % (BAND * COLUMNS)
-        height = tl.minimum(rows - top, BAND)
-        token, output = (top + in_band % height) * M, in_band // height * N
-        both = tl.zeros([M, 2 * N], tl.float32)
+        first_row, in_group = tile // (GROUP_M * COLUMNS) * GROUP_M, tile % (GROUP_M * COLUMNS)
+        group_rows = tl.minimum(rows - first_row, GROUP_M)
+        token, output = (first_row + in_group % group_rows) * M, in_group // group_rows * N
+        gate_up = tl.zeros([M, 2 * N], tl.float32)
         for k in range(0, INPUTS, K):
-            both = tl.dot(x.load([token, k]), weight.load([0, output, k]).reshape(2 * N, K).T, both)
-        gate, up = both.reshape(M, 2, N).permute(0, 2, 1).split()
+            gate_up = tl.dot(
+                x.load([token, k]), weight.load([0, output, k]).reshape(2 * N, K).T, gate_up
+            )
+        gate, up = gate_up.reshape(M, 2, N).permute(0, 2, 1).split()
         if scales is not None:
             row, column = token + tl.arange(0, M)[:, None], output + tl.arange(0, N)[None, :]
             token_scale = tl.load(x_scales + row, row < tokens)
@@ -49,8 +51,9 @@ def _gated_linear(
 
 
 def should_fuse(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether this kernel supports the operands, and beats a GEMM and `silu_mul`."""
     return (
-        len(x) >= _FEWEST_TOKENS
+        len(x) >= _MIN_TOKENS
         and x.element_size() <= 2
         and len(weight) % 16 == x[0].nbytes % 16 == 0  # rows begin at multiples of 16 bytes
         and torch.cuda.get_device_properties(x.device).major == 9
@@ -62,7 +65,7 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def fp8_gated_linear(x: Fp8Activations, weight: Fp8Weight) -> Tensor:
-    """For a weight with one scale a row."""
+    """Computes `gated_linear` for an FP8 weight with one scale per row."""
     return _launch(x.data, weight.data, x.scales, weight.scales, x.dtype)
 
 
@@ -84,7 +87,7 @@ def _launch(
         _TOKENS,
         _OUTPUTS,
         depth,
-        _BAND,
+        _GROUP_M,
         num_warps=_WARPS,
         num_stages=_STAGES,
     )

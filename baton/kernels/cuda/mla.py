@@ -1,9 +1,9 @@
-"""The kernels of `baton.kernels.mla`.
+"""The Triton kernel of absorbed multi-head latent attention (MLA).
 
-The heads of one token are enough to fill a matrix product. So a program takes one token, and reads
-each cached vector once: for a tile of heads, as their key and as their value. When that gives too
-few programs to fill the GPU, each token's keys are split among several, and a second kernel merges
-their parts.
+The heads of one token are enough to fill a matmul. So a program takes one token, and reads each
+cache entry once for a tile of heads, as both their key and their value. When that gives too few
+programs to fill the GPU, each token's keys are split among several programs, and a second kernel
+merges the parts by their log-sum-exp (`lse`).
 """
 
 import math
@@ -14,28 +14,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.mla_split_kv import MAX_SPLITS, Shape, keys_at, keys_of, merge_latent
+from baton.kernels.cuda.mla_split_kv import (
+    MAX_SPLITS,
+    MlaShape,
+    key_offsets,
+    key_range,
+    merge_mla_splits,
+)
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.metadata import AttentionMetadata
 
 
-class _Tiling(NamedTuple):
+class _TileConfig(NamedTuple):
+    """The tile sizes and launch options of an MLA kernel."""
+
     heads: int
     keys: int
     warps: int
     stages: int
-    programs: int  # that are wanted: with fewer, keys are split
+    programs: int  # the target: with fewer, keys are split
 
 
-def _choose(absorbed: Tensor, rotated: Tensor) -> tuple[triton.JITFunction, _Tiling]:
-    if absorbed.element_size() > 2:
-        return _attend_latent, _Tiling(16, 16, 4, 1, 512)
-    is_wide = absorbed.shape[1] > 32 and (absorbed.shape[2], rotated.shape[2]) == (512, 64)
-    if is_wide and _is_hopper(absorbed.device):
-        from baton.kernels.cuda.mla_hopper import attend_wide
+def _select_kernel(q_latent: Tensor, q_rope: Tensor) -> tuple[triton.JITFunction, _TileConfig]:
+    if q_latent.element_size() > 2:
+        return _mla_attention, _TileConfig(16, 16, 4, 1, 512)
+    has_many_heads = q_latent.shape[1] > 32 and (q_latent.shape[2], q_rope.shape[2]) == (512, 64)
+    if has_many_heads and _is_hopper(q_latent.device):
+        from baton.kernels.cuda.mla_hopper import mla_attention_hopper
 
-        return attend_wide, _Tiling(64, 64, 4, 1, 132)  # each has a multiprocessor to itself
-    return _attend_latent, _Tiling(16, 32, 4, 5, 264)  # fits every card's 100 KB of shared memory
+        return mla_attention_hopper, _TileConfig(
+            64, 64, 4, 1, 132
+        )  # each has a multiprocessor to itself
+    return _mla_attention, _TileConfig(
+        16, 32, 4, 5, 264
+    )  # fits every card's 100 KB of shared memory
 
 
 def _is_hopper(device: torch.device) -> bool:
@@ -43,15 +55,15 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 @triton.jit(do_not_specialize=["table_width", "splits"])
-def _attend_latent(
-    parts: tl.tensor,  # [tokens, splits, heads, rank]
-    log_totals: tl.tensor,  # [tokens, splits, heads], if there is more than one split
-    absorbed: tl.tensor,
-    absorbed_token_stride: tl.tensor,
-    absorbed_head_stride: tl.tensor,
-    rotated: tl.tensor,
-    rotated_token_stride: tl.tensor,
-    rotated_head_stride: tl.tensor,
+def _mla_attention(
+    partial_out: tl.tensor,  # [tokens, splits, heads, rank]
+    lse: tl.tensor,  # [tokens, splits, heads], if there is more than one split
+    q_latent: tl.tensor,
+    q_latent_token_stride: tl.tensor,
+    q_latent_head_stride: tl.tensor,
+    q_rope: tl.tensor,
+    q_rope_token_stride: tl.tensor,
+    q_rope_head_stride: tl.tensor,
     cache: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
@@ -67,68 +79,68 @@ def _attend_latent(
     # Programs that read the same keys are neighbours, so all but one of them find those in L2.
     part = (tl.program_id(0) // tl.cdiv(S.heads, HEADS)).to(tl.int64)
     head = tl.program_id(0) % tl.cdiv(S.heads, HEADS) * HEADS + tl.arange(0, HEADS).to(tl.int64)
-    row, begin, end = keys_of(part, splits, rows, starts, lengths, counts, KEYS)
+    row, begin, end = key_range(part, splits, rows, starts, lengths, counts, KEYS)
     token, table = part // splits, block_tables + row * table_width
     pdl_wait()
 
     r, d = tl.arange(0, S.padded_rank)[None, :], tl.arange(0, S.padded_rotary)[None, :]
     is_head = (head < S.heads)[:, None]
-    absorbed += token * absorbed_token_stride + head[:, None] * absorbed_head_stride
-    rotated += token * rotated_token_stride + head[:, None] * rotated_head_stride
-    query = tl.load(absorbed + r, is_head & (r < S.rank), 0.0)
-    query_end = tl.load(rotated + d, is_head & (d < S.rotary), 0.0)
+    q_latent += token * q_latent_token_stride + head[:, None] * q_latent_head_stride
+    q_rope += token * q_rope_token_stride + head[:, None] * q_rope_head_stride
+    query = tl.load(q_latent + r, is_head & (r < S.rank), 0.0)
+    query_rope = tl.load(q_rope + d, is_head & (d < S.rotary), 0.0)
 
-    summed = tl.zeros(query.shape, tl.float32)
-    best, total = tl.full([HEADS], -1e30, tl.float32), tl.zeros([HEADS], tl.float32)
-    for tile in range(tl.maximum(tl.cdiv(end - begin, KEYS), 1)):  # an empty part has a total too
+    acc = tl.zeros(query.shape, tl.float32)
+    row_max, row_sum = tl.full([HEADS], -1e30, tl.float32), tl.zeros([HEADS], tl.float32)
+    for tile in range(tl.maximum(tl.cdiv(end - begin, KEYS), 1)):  # an empty part needs a sum too
         first, key = begin + tile * KEYS, tl.arange(0, KEYS)
-        keys, inside = cache + keys_at(first, key, end, table, S)[:, None], key < end - first
-        latent = tl.load(keys + r, inside[:, None] & (r < S.rank), 0.0)
-        key_end = tl.load(keys + S.rank + d, inside[:, None] & (d < S.rotary), 0.0)
-        score = tl.dot(query_end, tl.trans(key_end), input_precision="ieee")
+        keys, mask = cache + key_offsets(first, key, end, table, S)[:, None], key < end - first
+        latent = tl.load(keys + r, mask[:, None] & (r < S.rank), 0.0)
+        key_rope = tl.load(keys + S.rank + d, mask[:, None] & (d < S.rotary), 0.0)
+        score = tl.dot(query_rope, tl.trans(key_rope), input_precision="ieee")
         score = tl.dot(query, tl.trans(latent), score, input_precision="ieee")
-        score = tl.where(inside[None, :], score * S.scale, -1e30)
+        score = tl.where(mask[None, :], score * S.scale, -1e30)
 
-        new_best = tl.maximum(best, tl.max(score, 1))
-        weight, decay = tl.exp2(score - new_best[:, None]), tl.exp2(best - new_best)
-        best, total = new_best, total * decay + tl.sum(weight, 1)
-        summed *= decay[:, None]
-        summed = tl.dot(weight.to(latent.dtype), latent, summed, input_precision="ieee")
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        probs, rescale = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
+        acc *= rescale[:, None]
+        acc = tl.dot(probs.to(latent.dtype), latent, acc, input_precision="ieee")
 
     at = part * S.heads + head
-    tl.store(parts + at[:, None] * S.rank + r, summed / total[:, None], is_head & (r < S.rank))
-    if log_totals is not None:
-        tl.store(log_totals + at, best + tl.log2(total), head < S.heads)
+    tl.store(partial_out + at[:, None] * S.rank + r, acc / row_sum[:, None], is_head & (r < S.rank))
+    if lse is not None:
+        tl.store(lse + at, row_max + tl.log2(row_sum), head < S.heads)
 
 
 def mla_attention(
-    absorbed: Tensor,
-    rotated: Tensor,
+    q_latent: Tensor,
+    q_rope: Tensor,
     cache: Tensor,
     batch: AttentionMetadata,
     scale: float,
-    **tuned: int,
+    **overrides: int,
 ) -> Tensor:
-    """`tuned` replaces fields of the tiling."""
-    (tokens, heads, rank), rotary = absorbed.shape, rotated.shape[2]
+    """Implements `AttentionBackend.attend_latent`. `overrides` changes the tile config."""
+    (tokens, heads, rank), rotary = q_latent.shape, q_rope.shape[2]
     padded = [max(16, triton.next_power_of_2(size)) for size in (rank, rotary)]
-    shape = Shape(heads, cache.shape[3], rank, rotary, padded[0], padded[1], scale / math.log(2))
-    attend, tiling = _choose(absorbed, rotated)
-    tiling = tiling._replace(**tuned)
-    programs = tokens * triton.cdiv(heads, tiling.heads)
-    splits = min(max(tiling.programs // programs, 1), MAX_SPLITS.value)
-    out = absorbed.new_empty(tokens, heads, rank)
-    parts, log_totals = out, None
+    shape = MlaShape(heads, cache.shape[3], rank, rotary, padded[0], padded[1], scale / math.log(2))
+    kernel, config = _select_kernel(q_latent, q_rope)
+    config = config._replace(**overrides)
+    programs = tokens * triton.cdiv(heads, config.heads)
+    splits = min(max(config.programs // programs, 1), MAX_SPLITS.value)
+    out = q_latent.new_empty(tokens, heads, rank)
+    partial_out, lse = out, None
     if splits > 1:
-        parts = out.new_empty(tokens, splits, heads, rank)
-        log_totals = out.new_empty(tokens, splits, heads, dtype=torch.float32)
-    attend[programs * splits,](
-        parts,
-        log_totals,
-        absorbed,
-        *absorbed.stride()[:2],
-        rotated,
-        *rotated.stride()[:2],
+        partial_out = out.new_empty(tokens, splits, heads, rank)
+        lse = out.new_empty(tokens, splits, heads, dtype=torch.float32)
+    kernel[programs * splits,](
+        partial_out,
+        lse,
+        q_latent,
+        *q_latent.stride()[:2],
+        q_rope,
+        *q_rope.stride()[:2],
         cache,
         batch.block_tables,
         batch.block_tables.shape[1],
@@ -138,14 +150,14 @@ def mla_attention(
         batch.counts,
         splits,
         shape,
-        tiling.heads,
-        tiling.keys,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        config.heads,
+        config.keys,
+        num_warps=config.warps,
+        num_stages=config.stages,
         launch_pdl=USE_PDL,
     )
     if splits > 1:
-        merge_latent[tokens, heads](
-            out, parts, log_totals, splits, shape, num_warps=2, launch_pdl=USE_PDL
+        merge_mla_splits[tokens, heads](
+            out, partial_out, lse, splits, shape, num_warps=2, launch_pdl=USE_PDL
         )
     return out

@@ -1,4 +1,4 @@
-"""The kernel of `baton.kernels.mla_rope`."""
+"""The Triton kernel of `AttentionBackend.write_latent_kv`: norm, RoPE and the cache write."""
 
 import triton
 import triton.language as tl
@@ -14,18 +14,18 @@ def _rotate(
     source: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    inside: tl.tensor,
-    APART: tl.constexpr,
+    mask: tl.tensor,
+    PAIR_STRIDE: tl.constexpr,
 ) -> None:
-    x, y = tl.load(source, inside).to(tl.float32), tl.load(source + APART, inside).to(tl.float32)
-    tl.store(target, x * cos - y * sin, inside)
-    tl.store(target + APART, y * cos + x * sin, inside)
+    x, y = tl.load(source, mask).to(tl.float32), tl.load(source + PAIR_STRIDE, mask).to(tl.float32)
+    tl.store(target, x * cos - y * sin, mask)
+    tl.store(target + PAIR_STRIDE, y * cos + x * sin, mask)
 
 
 @triton.jit
 def _rotate_and_store_latent(
     queries: tl.tensor,
-    keys: tl.tensor,
+    latent_kv: tl.tensor,
     norm_weight: tl.tensor,
     cos_sin: tl.tensor,
     cache: tl.tensor,
@@ -47,25 +47,25 @@ def _rotate_and_store_latent(
     if slot < 0:
         return
     head, d = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
-    pair = 2 * d if INTERLEAVED else d  # where its first element is
-    APART: tl.constexpr = 1 if INTERLEAVED else HALF
+    pair = 2 * d if INTERLEAVED else d  # the index of each pair's first element
+    PAIR_STRIDE: tl.constexpr = 1 if INTERLEAVED else HALF
     cos_sin += tl.load(positions + token).to(tl.int64) * 2 * HALF + d
     cos, sin = tl.load(cos_sin, d < HALF), tl.load(cos_sin + HALF, d < HALF)
     queries += (token * HEADS + head + 1) * QUERY_DIM - 2 * HALF + pair
-    _rotate(queries, queries, cos, sin, (head < HEADS) & (d < HALF), APART)
+    _rotate(queries, queries, cos, sin, (head < HEADS) & (d < HALF), PAIR_STRIDE)
 
-    keys += token * (RANK + 2 * HALF)
+    latent_kv += token * (RANK + 2 * HALF)
     cache += slot * (RANK + 2 * HALF)
-    _rotate(cache + RANK + pair, keys + RANK + pair, cos, sin, d < HALF, APART)
+    _rotate(cache + RANK + pair, latent_kv + RANK + pair, cos, sin, d < HALF, PAIR_STRIDE)
     r = tl.arange(0, PADDED_RANK)
-    latent = tl.load(keys + r, r < RANK, 0.0).to(tl.float32)
+    latent = tl.load(latent_kv + r, r < RANK, 0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + EPS)
     tl.store(cache + r, latent * tl.load(norm_weight + r, r < RANK).to(tl.float32), r < RANK)
 
 
 def rotate_and_store_latent(
     queries: Tensor,
-    keys: Tensor,
+    latent_kv: Tensor,
     norm_weight: Tensor,
     eps: float,
     cos_sin: Tensor,
@@ -77,7 +77,7 @@ def rotate_and_store_latent(
     sizes = heads, len(norm_weight), cos_sin.shape[2]
     _rotate_and_store_latent[tokens,](
         queries,
-        keys,
+        latent_kv,
         norm_weight,
         cos_sin,
         cache,

@@ -1,4 +1,4 @@
-"""How latent attention divides a token's keys into parts, and merges what those give."""
+"""Splits a token's keys among the programs of an MLA kernel, and merges their results."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ MAX_SPLITS = tl.constexpr(64)
 _MERGED_SPLITS = tl.constexpr(8)  # at a time
 
 
-class Shape(NamedTuple):
+class MlaShape(NamedTuple):
+    """The sizes that an MLA kernel is compiled for."""
+
     heads: int
     block: int
     rank: int
@@ -23,7 +25,7 @@ class Shape(NamedTuple):
 
 @triton.jit
 def _span_of(token: tl.tensor, starts: tl.tensor, end_span: tl.tensor) -> tl.tensor:
-    """A binary search whose first guess is right in a decode step."""
+    """Returns the token's span, by a binary search whose first guess is right in a decode step."""
     span, end_span = 0, tl.minimum(end_span, token + 1)
     middle = end_span - 1
     while span + 1 < end_span:
@@ -35,7 +37,7 @@ def _span_of(token: tl.tensor, starts: tl.tensor, end_span: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def keys_of(
+def key_range(
     part: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
@@ -44,41 +46,47 @@ def keys_of(
     counts: tl.tensor,
     KEYS: tl.constexpr,  # in a tile
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row whose block table has them, and where they begin and end. There may be none."""
+    """Returns a part's row in the block tables, and the range of its keys, which may be empty."""
     token, split = (part // splits).to(tl.int32), (part % splits).to(tl.int32)
     span = _span_of(token, starts, tl.load(counts + 1))
-    later = tl.load(starts + span + 1) - 1 - token  # negative for a padding token
-    seen = tl.where(later < 0, 0, tl.load(lengths + span) - later)
-    share = tl.cdiv(seen, splits * KEYS) * KEYS
-    return tl.load(rows + span).to(tl.int64), split * share, tl.minimum(split * share + share, seen)
+    tokens_after = tl.load(starts + span + 1) - 1 - token  # negative for a padding token
+    visible_keys = tl.where(tokens_after < 0, 0, tl.load(lengths + span) - tokens_after)
+    keys_per_split = tl.cdiv(visible_keys, splits * KEYS) * KEYS
+    return (
+        tl.load(rows + span).to(tl.int64),
+        split * keys_per_split,
+        tl.minimum(split * keys_per_split + keys_per_split, visible_keys),
+    )
 
 
 @triton.jit
-def keys_at(
+def key_offsets(
     first: tl.tensor, key: tl.tensor, end: tl.tensor, table: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """Where keys `first + key` begin in the cache. From `end` on, somewhere in the last block."""
+    """Returns the offsets of keys `first + key`. From `end` on, they are in the last block."""
     index = tl.minimum(first + key, tl.maximum(end - 1, 0)).to(tl.uint32) // S.block
     offset = (first.to(tl.uint32) % S.block + key.to(tl.uint32)) % S.block
     return (tl.load(table + index).to(tl.int64) * S.block + offset) * (S.rank + S.rotary)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge_latent(
-    out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, S: tl.constexpr
+def merge_mla_splits(
+    out: tl.tensor, partial_out: tl.tensor, lse: tl.tensor, splits: tl.tensor, S: tl.constexpr
 ) -> None:
     token, head = tl.program_id(0), tl.program_id(1)
     row, r = token * splits * S.heads + head, tl.arange(0, S.padded_rank)
     pdl_wait()
-    every = tl.arange(0, MAX_SPLITS)
-    log_total = tl.load(log_totals + row + every * S.heads, every < splits, float("-inf"))
-    best = tl.max(log_total)
+    all_splits = tl.arange(0, MAX_SPLITS)
+    part_lse = tl.load(lse + row + all_splits * S.heads, all_splits < splits, float("-inf"))
+    row_max = tl.max(part_lse)
     merged = tl.zeros(r.shape, tl.float32)
     for first in range(0, splits, _MERGED_SPLITS):
         split = first + tl.arange(0, _MERGED_SPLITS)[:, None]
         at, is_real = row + split * S.heads, split < splits
-        weight = tl.exp2(tl.load(log_totals + at, is_real, float("-inf")) - best)
-        values = tl.load(parts + at * S.rank + r[None, :], is_real & (r < S.rank)[None, :], 0.0)
+        weight = tl.exp2(tl.load(lse + at, is_real, float("-inf")) - row_max)
+        values = tl.load(
+            partial_out + at * S.rank + r[None, :], is_real & (r < S.rank)[None, :], 0.0
+        )
         merged += tl.sum(values * weight, 0)
-    merged /= tl.sum(tl.exp2(log_total - best))
+    merged /= tl.sum(tl.exp2(part_lse - row_max))
     tl.store(out + (token * S.heads + head) * S.rank + r, merged, r < S.rank)

@@ -1,9 +1,9 @@
-"""The kernels of `baton.kernels.moe`.
+"""The Triton kernels of `baton.kernels.moe`.
 
-A *pair* is a token and one of its choices. One kernel lists each expert's pairs. A grouped product
-then runs twice, up and down: a program takes a tile of one expert's pairs through a tile of its
-weights, so an expert that nobody chose is never read. The last kernel sums each token's pairs.
-Grids are upper bounds, and the counts stay on the device.
+A *pair* is a token and one of its top-k experts. The first kernel lists each expert's pairs. A
+grouped GEMM then runs twice, for gate and up and then for down. Each program multiplies a tile of
+one expert's pairs with a tile of its weights, so an expert that no token selected is never read.
+The last kernel sums each token's pairs. Counts stay on the device, so grids are upper bounds.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,9 @@ _SCAN_PAIRS = 1024
 _SUM_COLUMNS = 1024
 
 
-class _Tiling(NamedTuple):
+class _TileConfig(NamedTuple):
+    """The tile sizes and launch options of the grouped GEMM."""
+
     pairs: int
     outputs: int
     inputs: int
@@ -27,20 +29,20 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(pairs_per_expert: float, element_bytes: int) -> _Tiling:
-    """While weights are the cost, a tile has room for twice an expert's usual pairs."""
+def _tile_config(pairs_per_expert: float, element_bytes: int) -> _TileConfig:
+    """Picks tile sizes. While memory-bound, a tile has room for twice an expert's mean pairs."""
     if pairs_per_expert <= 8 or element_bytes > 2:
-        return _Tiling(16, 64, 256 // element_bytes, 4, 4)
+        return _TileConfig(16, 64, 256 // element_bytes, 4, 4)
     if pairs_per_expert <= 64:
-        return _Tiling(64, 128, 64, 4, 4)
-    return _Tiling(128, 256, 64, 8, 3)
+        return _TileConfig(64, 128, 64, 4, 4)
+    return _TileConfig(128, 256, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _list_pairs(
-    lists: tl.tensor,  # [experts, tokens]
+def _group_pairs_by_expert(
+    expert_pairs: tl.tensor,  # [experts, tokens]
     counts: tl.tensor,  # [experts]
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     tokens: tl.tensor,
     TOP_K: tl.constexpr,
     SCAN: tl.constexpr,
@@ -49,47 +51,51 @@ def _list_pairs(
     pdl_wait()
     for first in range(0, tokens * TOP_K, SCAN):
         pair = first + tl.arange(0, SCAN)
-        is_ours = tl.load(chosen + pair, pair < tokens * TOP_K, -1) == expert
-        place = count + tl.cumsum(is_ours.to(tl.int32)) - 1
-        tl.store(lists + expert * tokens + place, pair, is_ours)
-        count += tl.sum(is_ours.to(tl.int32))
+        is_selected = tl.load(topk_ids + pair, pair < tokens * TOP_K, -1) == expert
+        index = count + tl.cumsum(is_selected.to(tl.int32)) - 1
+        tl.store(expert_pairs + expert * tokens + index, pair, is_selected)
+        count += tl.sum(is_selected.to(tl.int32))
     tl.store(counts + expert, count)
 
 
 @triton.jit
-def owner_of(
-    tile: tl.tensor, counts: tl.tensor, each: tl.tensor, EXPERTS: tl.constexpr, M: tl.constexpr
+def expert_of_tile(
+    tile: tl.tensor,
+    counts: tl.tensor,
+    expert_range: tl.tensor,
+    EXPERTS: tl.constexpr,
+    M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The expert of a tile of M pairs, and the tiles of those before it.
+    """Returns the expert that a tile of M pairs belongs to, and each earlier expert's tiles.
 
-    `each` is a range that covers the experts. A tile that is left over gets EXPERTS or more.
+    `expert_range` covers all experts. A tile that is left over gets EXPERTS or more.
     """
-    tiles = tl.cdiv(tl.load(counts + each, each < EXPERTS, 0), M)
+    tiles = tl.cdiv(tl.load(counts + expert_range, expert_range < EXPERTS, 0), M)
     is_before = tl.cumsum(tiles) <= tile
     return tl.sum(is_before.to(tl.int32)), tl.where(is_before, tiles, 0)
 
 
 @triton.jit
-def pairs_of(
+def pairs_of_tile(
     tile: tl.tensor,  # among the expert's own
     expert: tl.tensor,
-    lists: tl.tensor,
+    expert_pairs: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
     M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's pairs, and which of them are real."""
-    place = tile * M + tl.arange(0, M)
-    is_real = place < tl.load(counts + expert)
-    return tl.load(lists + expert * tokens + place, is_real, 0).to(tl.int64), is_real
+    """Returns a tile's pairs, and a mask of those that exist."""
+    index = tile * M + tl.arange(0, M)
+    is_real = index < tl.load(counts + expert)
+    return tl.load(expert_pairs + expert * tokens + index, is_real, 0).to(tl.int64), is_real
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped_product(
+def _grouped_gemm(
     out: tl.tensor,  # [pairs, OUTPUTS, or half of them if GATED]
     x: tl.tensor,  # [pairs / PAIRS_PER_ROW, INPUTS]
     weights: tl.tensor,  # [EXPERTS, OUTPUTS, INPUTS]
-    lists: tl.tensor,
+    expert_pairs: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -104,41 +110,43 @@ def _grouped_product(
 ) -> None:
     COLUMNS: tl.constexpr = (OUTPUTS + N - 1) // N
     tile, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
-    each = tl.arange(0, PADDED_EXPERTS)
+    expert_range = tl.arange(0, PADDED_EXPERTS)
     pdl_wait()
-    expert, before = owner_of(tile, counts, each, EXPERTS, M)
+    expert, tiles_before = expert_of_tile(tile, counts, expert_range, EXPERTS, M)
     if expert >= EXPERTS:
         return
-    pair, is_real = pairs_of(tile - tl.sum(before), expert, lists, counts, tokens, M)
+    pair, is_real = pairs_of_tile(
+        tile - tl.sum(tiles_before), expert, expert_pairs, counts, tokens, M
+    )
     pair = pair[:, None]
 
     output, k = column * N + tl.arange(0, N), tl.arange(0, K)[None, :]
-    # With each gate beside its up, one product makes both, and one thread holds both.
+    # Gate and up rows are interleaved, so that one dot computes both and one thread holds both.
     row = output // 2 + output % 2 * (OUTPUTS // 2) if GATED else output
     weights += (expert.to(tl.int64) * OUTPUTS + row[:, None]) * INPUTS + k
     x += pair // PAIRS_PER_ROW * INPUTS + k
-    total = tl.zeros([M, N], tl.float32)
+    acc = tl.zeros([M, N], tl.float32)
     for first in range(0, INPUTS, K):
-        inside = k < (INPUTS - first if INPUTS % K else K)
-        left = tl.load(x + first, is_real[:, None] & inside, 0.0)
-        right = tl.load(weights + first, (output < OUTPUTS)[:, None] & inside, 0.0)
-        total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+        mask = k < (INPUTS - first if INPUTS % K else K)
+        x_tile = tl.load(x + first, is_real[:, None] & mask, 0.0)
+        weight_tile = tl.load(weights + first, (output < OUTPUTS)[:, None] & mask, 0.0)
+        acc = tl.dot(x_tile, tl.trans(weight_tile), acc, input_precision="ieee")
 
     if GATED:
-        gate, up = total.reshape(M, N // 2, 2).split()
+        gate, up = acc.reshape(M, N // 2, 2).split()
         at = column * (N // 2) + tl.arange(0, N // 2)[None, :]
         gated = gate * tl.sigmoid(gate) * up
         tl.store(out + pair * (OUTPUTS // 2) + at, gated, is_real[:, None] & (at < OUTPUTS // 2))
     else:
         at = output[None, :]
-        tl.store(out + pair * OUTPUTS + at, total, is_real[:, None] & (at < OUTPUTS))
+        tl.store(out + pair * OUTPUTS + at, acc, is_real[:, None] & (at < OUTPUTS))
 
 
 @triton.jit
 def _sum_pairs(
     out: tl.tensor,
     outputs: tl.tensor,
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
     TOP_K: tl.constexpr,
@@ -147,66 +155,69 @@ def _sum_pairs(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros([COLUMNS], tl.float32)
+    acc = tl.zeros([COLUMNS], tl.float32)
     pdl_wait()
     for k in tl.static_range(TOP_K):
         pair = token * TOP_K + k
         output = tl.load(outputs + pair * SIZE + column, column < SIZE).to(tl.float32)
-        total += tl.where(tl.load(chosen + pair) >= 0, output * tl.load(weights + pair), 0.0)
+        acc += tl.where(tl.load(topk_ids + pair) >= 0, output * tl.load(weights + pair), 0.0)
     if shared is not None:
-        total += tl.load(shared + token * SIZE + column, column < SIZE).to(tl.float32)
-    tl.store(out + token * SIZE + column, total, column < SIZE)
+        acc += tl.load(shared + token * SIZE + column, column < SIZE).to(tl.float32)
+    tl.store(out + token * SIZE + column, acc, column < SIZE)
 
 
-def list_pairs(choices: TopK, experts: int) -> tuple[Tensor, Tensor]:
-    """Each expert's pairs [experts, tokens], and how many they are."""
-    tokens, top_k = choices.experts.shape
-    lists, counts = choices.experts.new_empty(experts, tokens), choices.experts.new_empty(experts)
-    _list_pairs[experts,](
-        lists, counts, choices.experts, tokens, top_k, _SCAN_PAIRS, launch_pdl=USE_PDL
+def group_pairs_by_expert(topk: TopK, experts: int) -> tuple[Tensor, Tensor]:
+    """Returns each expert's pairs [experts, tokens], and their number [experts]."""
+    tokens, top_k = topk.ids.shape
+    expert_pairs, counts = topk.ids.new_empty(experts, tokens), topk.ids.new_empty(experts)
+    _group_pairs_by_expert[experts,](
+        expert_pairs, counts, topk.ids, tokens, top_k, _SCAN_PAIRS, launch_pdl=USE_PDL
     )
-    return lists, counts
+    return expert_pairs, counts
 
 
-def sum_pairs(outputs: Tensor, choices: TopK, shared: Tensor | None) -> Tensor:
-    (tokens, top_k), size = choices.experts.shape, outputs.shape[1]
+def sum_pairs(outputs: Tensor, topk: TopK, shared: Tensor | None) -> Tensor:
+    """Returns the weighted sum of each token's pairs, plus `shared`."""
+    (tokens, top_k), size = topk.ids.shape, outputs.shape[1]
     out = outputs.new_empty(tokens, size)
     _sum_pairs[tokens, triton.cdiv(size, _SUM_COLUMNS)](
-        out, outputs, *choices, shared, top_k, size, _SUM_COLUMNS, launch_pdl=USE_PDL
+        out, outputs, *topk, shared, top_k, size, _SUM_COLUMNS, launch_pdl=USE_PDL
     )
     return out
 
 
 def fused_moe(
-    x: Tensor, gate_up: Tensor, down: Tensor, choices: TopK, shared: Tensor | None, **tuned: int
+    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None, **overrides: int
 ) -> Tensor:
-    """`tuned` replaces fields of the tiling."""
-    tokens, experts, pairs = len(x), len(down), choices.experts.numel()
-    lists, counts = list_pairs(choices, experts)
-    tiling = _tiling(pairs / experts, x.element_size())._replace(**tuned)
-    most_tiles = min(pairs, experts + pairs // tiling.pairs)
+    """Implements `baton.kernels.moe.fused_moe`. `overrides` replaces fields of the tile config."""
+    tokens, experts, pairs = len(x), len(down), topk.ids.numel()
+    expert_pairs, counts = group_pairs_by_expert(topk, experts)
+    config = _tile_config(pairs / experts, x.element_size())._replace(**overrides)
+    max_tiles = min(pairs, experts + pairs // config.pairs)
 
-    def product(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:
+    def grouped_gemm(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:
         outputs = weights.shape[1]
         out = x.new_empty(pairs, outputs // 2 if gated else outputs)
-        _grouped_product[most_tiles * triton.cdiv(outputs, tiling.outputs),](
+        _grouped_gemm[max_tiles * triton.cdiv(outputs, config.outputs),](
             out,
             rows,
             weights,
-            lists,
+            expert_pairs,
             counts,
             tokens,
             *weights.shape,
             triton.next_power_of_2(experts),
             pairs // len(rows),
             gated,
-            tiling.pairs,
-            tiling.outputs,
-            tiling.inputs,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            config.pairs,
+            config.outputs,
+            config.inputs,
+            num_warps=config.warps,
+            num_stages=config.stages,
             launch_pdl=USE_PDL,
         )
         return out
 
-    return sum_pairs(product(product(x, gate_up, gated=True), down, gated=False), choices, shared)
+    return sum_pairs(
+        grouped_gemm(grouped_gemm(x, gate_up, gated=True), down, gated=False), topk, shared
+    )

@@ -1,4 +1,4 @@
-"""The kernel of `baton.kernels.moe_routing`."""
+"""The Triton kernel of `baton.kernels.moe_routing`."""
 
 import torch
 import triton
@@ -8,88 +8,92 @@ from torch import Tensor
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
 
-_OUT = tl.constexpr(float("-inf"))
+_EXCLUDED = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def _first_best(values: tl.tensor, index: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def _first_argmax(values: tl.tensor, index: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     is_best = values == tl.max(values, axis, keep_dims=True)
     return tl.min(tl.where(is_best, index, 1 << 30), axis, keep_dims=True)
 
 
 @triton.jit
-def _in_best_groups(merit: tl.tensor, TOP_GROUPS: tl.constexpr) -> tl.tensor:
-    """merit: [groups, members]"""
-    group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
-    others = tl.where(member == _first_best(merit, member, 1), _OUT, merit)
-    left = tl.max(merit, 1) + tl.max(others, 1)
-    for _ in range(TOP_GROUPS):
-        left = tl.where(group == _first_best(left, group, 0), _OUT, left)
-    return tl.where(left[:, None] == _OUT, merit, _OUT)
+def _in_best_groups(biased: tl.tensor, TOPK_GROUPS: tl.constexpr) -> tl.tensor:
+    """Excludes the experts outside the best groups. biased: [groups, experts in a group]"""
+    group, member = tl.arange(0, biased.shape[0]), tl.arange(0, biased.shape[1])[None, :]
+    others = tl.where(member == _first_argmax(biased, member, 1), _EXCLUDED, biased)
+    group_score = tl.max(biased, 1) + tl.max(others, 1)
+    for _ in range(TOPK_GROUPS):
+        group_score = tl.where(
+            group == _first_argmax(group_score, group, 0), _EXCLUDED, group_score
+        )
+    return tl.where(group_score[:, None] == _EXCLUDED, biased, _EXCLUDED)
 
 
 @triton.jit(do_not_specialize=["spans"])
-def _route(
-    experts: tl.tensor,
+def _select_experts(
+    topk_ids: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
-    correction: tl.tensor,
+    correction_bias: tl.tensor,
     starts: tl.tensor,
     spans: tl.tensor,
     R: tl.constexpr,
-    MEMBERS: tl.constexpr,  # of a group
+    GROUP_SIZE: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
-    PADDED_MEMBERS: tl.constexpr,
+    PADDED_GROUP_SIZE: tl.constexpr,
     PADDED_K: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    group, member = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_MEMBERS)[None, :]
-    expert, inside = group * MEMBERS + member, (group < R.groups) & (member < MEMBERS)
+    group, member = tl.arange(0, PADDED_GROUPS)[:, None], tl.arange(0, PADDED_GROUP_SIZE)[None, :]
+    expert, mask = group * GROUP_SIZE + member, (group < R.num_groups) & (member < GROUP_SIZE)
     pdl_wait()
-    logit = tl.load(logits + token * R.groups * MEMBERS + expert, inside, _OUT).to(tl.float32)
-    if R.is_sigmoid:
+    logit = tl.load(logits + token * R.num_groups * GROUP_SIZE + expert, mask, _EXCLUDED).to(
+        tl.float32
+    )
+    if R.use_sigmoid:
         score = tl.sigmoid(logit)
     else:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
-    merit = score
-    if correction is not None:
-        merit += tl.load(correction + expert, inside, 0.0)
-    # NaN ranks first, as in torch, so that it reaches the logits. Each expert is still named once.
-    merit = tl.where(inside, tl.where(merit < 1e30, tl.maximum(merit, -1e30), 1e30), _OUT)
-    if R.top_groups < R.groups:
-        merit = _in_best_groups(merit, R.top_groups)
+    biased = score
+    if correction_bias is not None:
+        biased += tl.load(correction_bias + expert, mask, 0.0)
+    # NaN ranks first, as in torch, so that it reaches the logits. No expert is selected twice.
+    biased = tl.where(mask, tl.where(biased < 1e30, tl.maximum(biased, -1e30), 1e30), _EXCLUDED)
+    if R.topk_groups < R.num_groups:
+        biased = _in_best_groups(biased, R.topk_groups)
 
-    place = tl.arange(0, PADDED_K)
-    chosen, weight = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
+    k_index = tl.arange(0, PADDED_K)
+    selected, weight = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
     for k in range(R.top_k):
-        best = tl.min(tl.where(merit == tl.max(merit), expert, 1 << 30))
-        chosen = tl.where(place == k, best, chosen)
-        weight = tl.where(place == k, tl.sum(tl.where(expert == best, score, 0.0)), weight)
-        merit = tl.where(expert == best, _OUT, merit)
-    if R.normalizes:
-        weight /= tl.maximum(tl.sum(weight), R.least_sum)
-    at, is_real = token * R.top_k + place, token < tl.load(starts + spans)
-    tl.store(experts + at, tl.where(is_real, chosen, -1), place < R.top_k)
-    tl.store(weights + at, weight * R.scale, place < R.top_k)
+        best = tl.min(tl.where(biased == tl.max(biased), expert, 1 << 30))
+        selected = tl.where(k_index == k, best, selected)
+        weight = tl.where(k_index == k, tl.sum(tl.where(expert == best, score, 0.0)), weight)
+        biased = tl.where(expert == best, _EXCLUDED, biased)
+    if R.renormalize:
+        weight /= tl.maximum(tl.sum(weight), R.min_weight_sum)
+    at, is_real = token * R.top_k + k_index, token < tl.load(starts + spans)
+    tl.store(topk_ids + at, tl.where(is_real, selected, -1), k_index < R.top_k)
+    tl.store(weights + at, weight * R.scaling_factor, k_index < R.top_k)
 
 
 def select_experts(
-    logits: Tensor, correction: Tensor | None, rule: RoutingConfig, batch: AttentionMetadata
+    logits: Tensor, correction_bias: Tensor | None, config: RoutingConfig, batch: AttentionMetadata
 ) -> TopK:
-    tokens, members = len(logits), logits.shape[1] // rule.groups
-    experts = logits.new_empty(tokens, rule.top_k, dtype=torch.int32)
-    choices = TopK(experts, torch.empty_like(experts, dtype=torch.float32))
-    _route[tokens,](
-        *choices,
+    tokens, group_size = len(logits), logits.shape[1] // config.num_groups
+    topk_ids = logits.new_empty(tokens, config.top_k, dtype=torch.int32)
+    topk = TopK(topk_ids, torch.empty_like(topk_ids, dtype=torch.float32))
+    _select_experts[tokens,](
+        *topk,
         logits,
-        correction,
+        correction_bias,
         batch.query_start_loc,
         len(batch.query_start_loc) - 1,
-        rule,
-        members,
-        *map(triton.next_power_of_2, (rule.groups, members, rule.top_k)),
+        config,
+        group_size,
+        *map(triton.next_power_of_2, (config.num_groups, group_size, config.top_k)),
         num_warps=1,
         launch_pdl=USE_PDL,
     )
-    return choices
+    return topk

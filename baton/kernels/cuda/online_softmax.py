@@ -1,4 +1,4 @@
-"""The inner loop that both attention kernels share: a running softmax over paged keys."""
+"""The inner loop of decode and prefill attention: an online softmax over paged keys."""
 
 import math
 from typing import NamedTuple
@@ -11,35 +11,37 @@ from baton.kernels.cuda import fp8
 from baton.kernels.kv_layout import block_size_of, is_fp8
 
 
-class Shape(NamedTuple):
-    """What an attention kernel is compiled for. One argument, so that it is cheap to launch."""
+class AttentionShape(NamedTuple):
+    """The sizes that an attention kernel is compiled for, as one argument for a cheap launch."""
 
     heads: int
     kv_heads: int
     block: int
-    piece: int  # elements, for a head in a block
+    head_stride: int  # the elements of one head in one block
     is_fp8: bool
     dim: int
     padded_dim: int
     scale: float  # includes log2(e), since the softmax uses exp2
 
 
-def shape_of(qkv: Tensor, cache: Tensor) -> Shape:
+def attention_shape(qkv: Tensor, cache: Tensor) -> AttentionShape:
     kv_heads, dim = cache.shape[1], qkv.shape[2]
     block = block_size_of(cache, dim)
     padded_dim = max(32 if is_fp8(cache) else 16, 1 << (dim - 1).bit_length())
     scale = math.log2(math.e) / math.sqrt(dim)
     heads = qkv.shape[1] - 2 * kv_heads
-    return Shape(heads, kv_heads, block, cache.stride(1), is_fp8(cache), dim, padded_dim, scale)
+    return AttentionShape(
+        heads, kv_heads, block, cache.stride(1), is_fp8(cache), dim, padded_dim, scale
+    )
 
 
 @triton.jit
-def attend(
+def attend_to_keys(
     query: tl.tensor,  # [queries, padded_dim]
     position: tl.tensor,  # [queries]
-    summed: tl.tensor,  # [queries, padded_dim]: the values so far, weighted
-    best: tl.tensor,  # [queries]: the highest score so far
-    total: tl.tensor,  # [queries]: the weights so far
+    acc: tl.tensor,  # [queries, padded_dim]: the sum of probs * V so far
+    row_max: tl.tensor,  # [queries]: the highest score so far
+    row_sum: tl.tensor,  # [queries]: the sum of probs so far
     cache: tl.tensor,
     table: tl.tensor,
     kv_head: tl.tensor,
@@ -49,35 +51,35 @@ def attend(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes in keys `begin`, a multiple of KEYS, to `end`.
+    """Updates the online softmax with the keys from `begin`, a multiple of KEYS, to `end`.
 
-    Unless MASKED, every query must see whole tiles of them.
+    Unless MASKED, the keys must be whole tiles that every query attends to.
     """
     loop: tl.constexpr = _attend_fp8 if S.is_fp8 else _attend_plain
-    summed, best, total = loop(
-        query, position, summed, best, total, cache, table, kv_head, begin, end, S, KEYS, MASKED
+    acc, row_max, row_sum = loop(
+        query, position, acc, row_max, row_sum, cache, table, kv_head, begin, end, S, KEYS, MASKED
     )
-    return summed, best, total
+    return acc, row_max, row_sum
 
 
 @triton.jit
-def _weigh(
-    score: tl.tensor, best: tl.tensor, total: tl.tensor, S: tl.constexpr
+def _softmax_step(
+    score: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The weights of a tile's keys, the factor on those before, and the new best and total."""
-    new_best = tl.maximum(best, tl.max(score, 1) * S.scale)
-    weight = tl.exp2(score * S.scale - new_best[:, None])
-    decay = tl.exp2(best - new_best)
-    return weight, decay[:, None], new_best, total * decay + tl.sum(weight, 1)
+    """Returns a tile's unnormalized probabilities, the factor on `acc`, and the new max and sum."""
+    new_max = tl.maximum(row_max, tl.max(score, 1) * S.scale)
+    probs = tl.exp2(score * S.scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    return probs, rescale[:, None], new_max, row_sum * rescale + tl.sum(probs, 1)
 
 
 @triton.jit
 def _attend_plain(
     query: tl.tensor,
     position: tl.tensor,
-    summed: tl.tensor,
-    best: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
     kv_head: tl.tensor,
@@ -89,29 +91,31 @@ def _attend_plain(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     d = tl.arange(0, S.padded_dim)[None, :]
     for tile in range(begin // KEYS, tl.cdiv(end, KEYS) if begin < end else 0):
-        at = tile * KEYS + tl.arange(0, KEYS)
-        inside = at < end if MASKED else tl.full([KEYS], True, tl.int1)
-        block = tl.load(table + at.to(tl.uint32) // S.block, inside, 0).to(tl.int64)
-        row = (block * S.kv_heads + kv_head) * 2 * S.block + at.to(tl.uint32) % S.block
+        key_index = tile * KEYS + tl.arange(0, KEYS)
+        mask = key_index < end if MASKED else tl.full([KEYS], True, tl.int1)
+        block = tl.load(table + key_index.to(tl.uint32) // S.block, mask, 0).to(tl.int64)
+        row = (block * S.kv_heads + kv_head) * 2 * S.block + key_index.to(tl.uint32) % S.block
         keys = cache + row[:, None] * S.dim + d
-        loaded = inside[:, None] & (d < S.dim)
+        loaded = mask[:, None] & (d < S.dim)
 
         score = tl.dot(query, tl.trans(tl.load(keys, loaded, 0.0)), input_precision="ieee")
         if MASKED:
-            score = tl.where(inside[None, :] & (at[None, :] <= position[:, None]), score, -1e30)
-        weight, decay, best, total = _weigh(score, best, total, S)
+            score = tl.where(
+                mask[None, :] & (key_index[None, :] <= position[:, None]), score, -1e30
+            )
+        probs, rescale, row_max, row_sum = _softmax_step(score, row_max, row_sum, S)
         values = tl.load(keys + S.block * S.dim, loaded, 0.0)
-        summed = tl.dot(weight.to(values.dtype), values, summed * decay, input_precision="ieee")
-    return summed, best, total
+        acc = tl.dot(probs.to(values.dtype), values, acc * rescale, input_precision="ieee")
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _attend_fp8(
     query: tl.tensor,
     position: tl.tensor,
-    summed: tl.tensor,
-    best: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
     kv_head: tl.tensor,
@@ -121,36 +125,39 @@ def _attend_fp8(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Scales apply to scores and weights, which are far fewer than the keys' elements.
+    """The loop for an FP8 cache.
 
-    Bytes are read in pairs, since shared memory transposes nothing smaller. So the even and the
-    odd dimensions each have their own products.
+    Scales are applied to the scores and probabilities, which are far fewer than the elements of K
+    and V. Bytes are read in pairs, since shared memory transposes nothing smaller. So the even and
+    the odd dimensions each have their own matmuls.
     """
     if query.dtype == tl.bfloat16:
         query = query.to(tl.float16)  # which is what the hardware turns e4m3 into
     even_query, odd_query = fp8.evens_and_odds(query)
-    even_sum, odd_sum = fp8.evens_and_odds(summed * fp8.FP8_MAX)
+    even_acc, odd_acc = fp8.evens_and_odds(acc * fp8.FP8_MAX)
     pair = tl.arange(0, S.padded_dim // 2)[None, :]
     pairs = cache.to(tl.pointer_type(tl.int16))
     for tile in range(begin // KEYS, tl.cdiv(end, KEYS) if begin < end else 0):
-        at = tile * KEYS + tl.arange(0, KEYS)
-        # Past the end, the last key stands in: that is cheaper than masking the loads.
-        read = (tl.minimum(at, end - 1) if MASKED else at).to(tl.uint32)
+        key_index = tile * KEYS + tl.arange(0, KEYS)
+        # Past the end it reads the last key again, which is cheaper than masking the loads.
+        read = (tl.minimum(key_index, end - 1) if MASKED else key_index).to(tl.uint32)
         block, offset = tl.load(table + read // S.block).to(tl.int64), read % S.block
-        piece = pairs + (block * S.kv_heads + kv_head) * (S.piece // 2)
-        keys = (piece + offset * (S.dim // 2))[:, None] + pair
-        key_scale, value_scale = fp8.load_scales(piece + S.block * S.dim, offset)
+        head_start = pairs + (block * S.kv_heads + kv_head) * (S.head_stride // 2)
+        keys = (head_start + offset * (S.dim // 2))[:, None] + pair
+        key_scale, value_scale = fp8.load_scales(head_start + S.block * S.dim, offset)
 
         even, odd = fp8.load_pairs(keys, pair < S.dim // 2, query.dtype)
         score = tl.dot(even_query, tl.trans(even), input_precision="ieee")
         score = tl.dot(odd_query, tl.trans(odd), score, input_precision="ieee")
         score *= (key_scale * (1 / fp8.FP8_MAX))[None, :]
         if MASKED:
-            score = tl.where(at[None, :] <= tl.minimum(position, end - 1)[:, None], score, -1e30)
-        weight, decay, best, total = _weigh(score, best, total, S)
-        # FP8_MAX waits until the end, or small weights would underflow.
-        weight = (weight * value_scale[None, :]).to(query.dtype)
+            score = tl.where(
+                key_index[None, :] <= tl.minimum(position, end - 1)[:, None], score, -1e30
+            )
+        probs, rescale, row_max, row_sum = _softmax_step(score, row_max, row_sum, S)
+        # The division by FP8_MAX comes after the loop, or small probabilities would underflow.
+        probs = (probs * value_scale[None, :]).to(query.dtype)
         even, odd = fp8.load_pairs(keys + S.block * S.dim // 2, pair < S.dim // 2, query.dtype)
-        even_sum = tl.dot(weight, even, even_sum * decay, input_precision="ieee")
-        odd_sum = tl.dot(weight, odd, odd_sum * decay, input_precision="ieee")
-    return tl.interleave(even_sum, odd_sum) * (1 / fp8.FP8_MAX), best, total
+        even_acc = tl.dot(probs, even, even_acc * rescale, input_precision="ieee")
+        odd_acc = tl.dot(probs, odd, odd_acc * rescale, input_precision="ieee")
+    return tl.interleave(even_acc, odd_acc) * (1 / fp8.FP8_MAX), row_max, row_sum

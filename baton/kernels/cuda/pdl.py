@@ -1,4 +1,4 @@
-"""Lets a kernel start while the one before it still runs: programmatic dependent launch.
+"""Programmatic dependent launch (PDL), which starts a kernel while the one before it still runs.
 
 In a decode step that hides the microseconds between some three hundred short kernels.
 """
@@ -15,7 +15,7 @@ _USE_PDL = tl.constexpr(USE_PDL)
 
 @triton.jit
 def pdl_wait() -> None:
-    """Waits for the kernels before this one. Until then, it may only read weights and the batch."""
+    """Waits for the earlier kernels. Before this, a kernel may read only weights and metadata."""
     if _USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()

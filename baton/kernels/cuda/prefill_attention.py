@@ -1,8 +1,8 @@
-"""Attention for spans of several tokens, which may follow KV from earlier steps.
+"""Attention for the chunks of prompts, which may follow KV from earlier steps.
 
-A program takes a tile of the queries that share a KV head. A few tokens far into a prompt give too
-few tiles to fill the GPU. Then each tile's keys are split among several programs, and a second
-kernel merges their parts.
+A program takes a tile of the queries that share a KV head. A small chunk far into a prompt gives
+too few tiles to fill the GPU. Then each tile's keys are split among several programs, which write
+their parts to scratch slots. A second kernel merges the parts by their log-sum-exp (`lse`).
 """
 
 from functools import cache
@@ -13,17 +13,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.online_softmax import Shape, attend
+from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.metadata import AttentionMetadata
 
-_USUAL_CHUNKS = 4  # in a graph's batch; with more, programs take several tiles each
-_MOST_WAVES = 4  # of programs, each of which has to walk through all the chunks
-_LEAST_KEYS = tl.constexpr(256)  # of a part
+_TYPICAL_CHUNKS = 4  # in a graph's batch; with more, programs take several tiles each
+_MAX_WAVES = 4  # of programs, each of which has to walk through all the chunks
+_MIN_SPLIT_KEYS = tl.constexpr(256)  # of a part
 _MERGED_QUERIES = tl.constexpr(16)  # in a program
 
 
-class _Tiling(NamedTuple):
+class _TileConfig(NamedTuple):
+    """The tile sizes and launch options for one kind of GPU."""
+
     queries: int
     keys: int
     warps: int
@@ -32,27 +34,29 @@ class _Tiling(NamedTuple):
 
 
 @cache
-def _tiling(device: torch.device, dim: int, dtype: torch.dtype) -> _Tiling:
+def _tile_config(device: torch.device, dim: int, dtype: torch.dtype) -> _TileConfig:
     if dim * dtype.itemsize > 256:
-        return _Tiling(32, 32, 4, 1, 128)
+        return _TileConfig(32, 32, 4, 1, 128)
     if device.type == "cpu":  # Triton's interpreter, which is slow for each program
-        return _Tiling(64, 64, 4, 2, 16)
+        return _TileConfig(64, 64, 4, 2, 16)
     if dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9:
-        return _Tiling(256, 64, 8, 5, 132)
-    return _Tiling(64, 64, 4, 2, 128)  # fits the 100 KB of shared memory that every card has
+        return _TileConfig(256, 64, 8, 5, 132)
+    return _TileConfig(64, 64, 4, 2, 128)  # fits the 100 KB of shared memory that every card has
 
 
-class _Chunks(NamedTuple):
-    """Those of one launch."""
+class _ChunkRange(NamedTuple):
+    """The chunks that one launch computes."""
 
     starts: tl.tensor
     lengths: tl.tensor
     first_span: tl.tensor
     end_span: tl.tensor
-    skipped: tl.tensor  # tokens of the first
+    skipped: tl.tensor  # tokens at the start of the first chunk, which cuDNN has computed
 
 
 class _Chunk(NamedTuple):
+    """One chunk: its first token, its tokens, its sequence's length, and its work."""
+
     start: tl.tensor
     size: tl.tensor
     length: tl.tensor
@@ -61,15 +65,15 @@ class _Chunk(NamedTuple):
 
 
 @triton.jit
-def _chunk(chunks: _Chunks, span: tl.tensor, S: tl.constexpr, T: tl.constexpr) -> _Chunk:
+def _chunk(chunks: _ChunkRange, span: tl.tensor, S: tl.constexpr, T: tl.constexpr) -> _Chunk:
     start = tl.load(chunks.starts + span) + tl.where(span == chunks.first_span, chunks.skipped, 0)
     size, length = tl.load(chunks.starts + span + 1) - start, tl.load(chunks.lengths + span)
     tiles = tl.cdiv(size * (S.heads // S.kv_heads), T.queries)
-    return _Chunk(start, size, length, tiles, length // _LEAST_KEYS + 1)
+    return _Chunk(start, size, length, tiles, length // _MIN_SPLIT_KEYS + 1)
 
 
 @triton.jit
-def _survey(
+def _chunks_and_cost(
     starts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
@@ -78,11 +82,11 @@ def _survey(
     skipped: tl.tensor,
     S: tl.constexpr,
     T: tl.constexpr,
-) -> tuple[_Chunks, tl.tensor]:
-    """A launch's chunks, and the cost of all their tiles."""
+) -> tuple[_ChunkRange, tl.tensor]:
+    """Returns a launch's chunks, and the cost of all their tiles."""
     end_span = tl.minimum(tl.load(counts) + end_chunk, tl.load(counts + 1))
-    chunks, cost = _Chunks(starts, lengths, tl.load(counts) + first_chunk, end_span, skipped), 0
-    # One by one. After a reduction ptxas cannot tell that all threads agree, and spills registers.
+    chunks, cost = _ChunkRange(starts, lengths, tl.load(counts) + first_chunk, end_span, skipped), 0
+    # A scalar loop: after a reduction ptxas cannot tell that threads agree, and spills registers.
     for span in range(chunks.first_span, end_span):
         chunk = _chunk(chunks, span, S, T)
         cost += chunk.tiles * chunk.cost
@@ -90,16 +94,16 @@ def _survey(
 
 
 @triton.jit
-def _splits(chunk: _Chunk, cost: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
-    """Each tile gets its share of the slots, rounded down. So those that are split fit in them."""
+def _num_splits(chunk: _Chunk, cost: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    """Returns a tile's share of the slots, rounded down so that all split tiles fit in them."""
     return tl.maximum(tl.minimum(SLOTS * chunk.cost // cost, chunk.cost - 1), 1)
 
 
 @triton.jit
-def _queries_at(
+def _query_offsets(
     index: tl.tensor, chunk: _Chunk, S: tl.constexpr, TOKEN_HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where these of a chunk's queries for this KV head begin, and whether it has them."""
+    """Returns the offsets of a chunk's queries `index` for this KV head, and which exist."""
     GROUP: tl.constexpr = S.heads // S.kv_heads
     token, head = chunk.start + index // GROUP, tl.program_id(0) * GROUP + index % GROUP
     return (token.to(tl.int64) * TOKEN_HEADS + head) * S.dim, index < chunk.size * GROUP
@@ -108,8 +112,8 @@ def _queries_at(
 @triton.jit
 def _attend_part(
     out: tl.tensor,
-    parts: tl.tensor,  # these two at the part's slot
-    log_totals: tl.tensor,
+    partial_out: tl.tensor,  # this and `lse` point at the part's slot
+    lse: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
@@ -123,42 +127,68 @@ def _attend_part(
     QUERIES: tl.constexpr = T.queries
     KEYS: tl.constexpr = T.keys
     kv_head, row, d = tl.program_id(0), tl.arange(0, QUERIES), tl.arange(0, S.padded_dim)[None, :]
-    first = (chunk.tiles - 1 - part // splits) * QUERIES  # the last have the most keys, so go first
-    at, is_real = _queries_at(first + row, chunk, S, S.heads + 2 * S.kv_heads)
-    inside = is_real[:, None] & (d < S.dim)
-    query, earlier = tl.load(qkv + at[:, None] + d, inside, 0.0), chunk.length - chunk.size
-    position = earlier + (first + row) // GROUP
+    # The last queries have the most keys, so their tiles start first.
+    first = (chunk.tiles - 1 - part // splits) * QUERIES
+    at, is_real = _query_offsets(first + row, chunk, S, S.heads + 2 * S.kv_heads)
+    mask = is_real[:, None] & (d < S.dim)
+    query, context_len = tl.load(qkv + at[:, None] + d, mask, 0.0), chunk.length - chunk.size
+    position = context_len + (first + row) // GROUP
 
-    seen = tl.minimum(earlier + (first + QUERIES - 1) // GROUP + 1, chunk.length)
-    share = tl.cdiv(seen, splits * KEYS) * KEYS
-    begin = part % splits * share
-    end = tl.minimum(begin + share, seen)
-    edge = (earlier + first // GROUP) // KEYS * KEYS  # every query sees all keys before it
-    edge = tl.maximum(tl.minimum(edge, end), begin)
-    summed = tl.zeros(query.shape, tl.float32)
-    best = tl.full([QUERIES], -1e20, tl.float32)  # far above a hidden key: a part may have no other
-    total = tl.zeros([QUERIES], tl.float32)
-    summed, best, total = attend(
-        query, position, summed, best, total, cache, table, kv_head, begin, edge, S, KEYS, False
+    visible_keys = tl.minimum(context_len + (first + QUERIES - 1) // GROUP + 1, chunk.length)
+    keys_per_split = tl.cdiv(visible_keys, splits * KEYS) * KEYS
+    begin = part % splits * keys_per_split
+    end = tl.minimum(begin + keys_per_split, visible_keys)
+    unmasked_end = (context_len + first // GROUP) // KEYS * KEYS
+    unmasked_end = tl.maximum(tl.minimum(unmasked_end, end), begin)
+    acc = tl.zeros(query.shape, tl.float32)
+    # Far above a masked score, so that a part with only masked keys sums to zero.
+    row_max = tl.full([QUERIES], -1e20, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc, row_max, row_sum = attend_to_keys(
+        query,
+        position,
+        acc,
+        row_max,
+        row_sum,
+        cache,
+        table,
+        kv_head,
+        begin,
+        unmasked_end,
+        S,
+        KEYS,
+        False,
     )
-    summed, best, total = attend(
-        query, position, summed, best, total, cache, table, kv_head, edge, end, S, KEYS, True
+    acc, row_max, row_sum = attend_to_keys(
+        query,
+        position,
+        acc,
+        row_max,
+        row_sum,
+        cache,
+        table,
+        kv_head,
+        unmasked_end,
+        end,
+        S,
+        KEYS,
+        True,
     )
 
-    total, in_slot = tl.maximum(total, 1e-30), kv_head * QUERIES + row
-    at, _ = _queries_at(first + row, chunk, S, S.heads)
-    target = tl.where(splits > 1, parts, out) + tl.where(splits > 1, in_slot * S.dim, at)
+    row_sum, in_slot = tl.maximum(row_sum, 1e-30), kv_head * QUERIES + row
+    at, _ = _query_offsets(first + row, chunk, S, S.heads)
+    target = tl.where(splits > 1, partial_out, out) + tl.where(splits > 1, in_slot * S.dim, at)
     # From 3.8 on, Triton forgets that a chosen pointer is aligned, and would store by the element.
-    tl.store(tl.multiple_of(target[:, None] + d, [1, 16]), summed / total[:, None], inside)
+    tl.store(tl.multiple_of(target[:, None] + d, [1, 16]), acc / row_sum[:, None], mask)
     if splits > 1:
-        tl.store(log_totals + in_slot, best + tl.log2(total))
+        tl.store(lse + in_slot, row_max + tl.log2(row_sum))
 
 
 @triton.jit(do_not_specialize=["table_width", "first_chunk", "end_chunk", "skipped"])
-def _attend_chunks(
+def _prefill_attention(
     out: tl.tensor,
-    parts: tl.tensor,  # [SLOTS, kv_heads, queries, dim]; an only part goes straight out
-    log_totals: tl.tensor,
+    partial_out: tl.tensor,  # [SLOTS, kv_heads, queries, dim]; unused with one split
+    lse: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
     block_tables: tl.tensor,
@@ -174,27 +204,27 @@ def _attend_chunks(
     T: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    chunks, cost = _survey(starts, lengths, counts, first_chunk, end_chunk, skipped, S, T)
+    chunks, cost = _chunks_and_cost(starts, lengths, counts, first_chunk, end_chunk, skipped, S, T)
     part, slot = tl.program_id(1), 0
     pdl_wait()
     for span in range(chunks.first_span, chunks.end_span):
         chunk = _chunk(chunks, span, S, T)
-        splits = _splits(chunk, cost, SLOTS)
+        splits = _num_splits(chunk, cost, SLOTS)
         while part < chunk.tiles * splits:
             at = (slot + part) * S.kv_heads * T.queries
-            own, totals = parts + at * S.dim, log_totals + at
+            partial, slot_lse = partial_out + at * S.dim, lse + at
             table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
-            _attend_part(out, own, totals, qkv, cache, table, chunk, part, splits, S, T)
+            _attend_part(out, partial, slot_lse, qkv, cache, table, chunk, part, splits, S, T)
             part += tl.num_programs(1)
         part -= chunk.tiles * splits
         slot += tl.where(splits > 1, chunk.tiles * splits, 0)
 
 
 @triton.jit(do_not_specialize=["first_chunk", "end_chunk", "skipped"])
-def _merge_chunks(
+def _merge_prefill_splits(
     out: tl.tensor,
-    parts: tl.tensor,
-    log_totals: tl.tensor,
+    partial_out: tl.tensor,
+    lse: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
@@ -205,63 +235,70 @@ def _merge_chunks(
     T: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    chunks, cost = _survey(starts, lengths, counts, first_chunk, end_chunk, skipped, S, T)
+    chunks, cost = _chunks_and_cost(starts, lengths, counts, first_chunk, end_chunk, skipped, S, T)
     row = tl.program_id(1) * _MERGED_QUERIES + tl.arange(0, _MERGED_QUERIES)[:, None]
     d, tile, slot = tl.arange(0, S.padded_dim)[None, :], tl.program_id(2), 0
     pdl_wait()
     for span in range(chunks.first_span, chunks.end_span):
         chunk = _chunk(chunks, span, S, T)
-        splits = _splits(chunk, cost, SLOTS)
+        splits = _num_splits(chunk, cost, SLOTS)
         split_tiles = tl.where(splits > 1, chunk.tiles, 0)
         if (tile >= 0) & (tile < split_tiles):
-            at, is_real = _queries_at((chunk.tiles - 1 - tile) * T.queries + row, chunk, S, S.heads)
-            inside = is_real & (d < S.dim)
-            merged = tl.zeros(inside.shape, tl.float32)
-            best, total = tl.full(row.shape, -1e30, tl.float32), tl.zeros(row.shape, tl.float32)
+            at, is_real = _query_offsets(
+                (chunk.tiles - 1 - tile) * T.queries + row, chunk, S, S.heads
+            )
+            mask = is_real & (d < S.dim)
+            merged = tl.zeros(mask.shape, tl.float32)
+            row_max, row_sum = (
+                tl.full(row.shape, -1e30, tl.float32),
+                tl.zeros(row.shape, tl.float32),
+            )
             for split in tl.range(splits, loop_unroll_factor=4):
-                own = ((slot + tile * splits + split) * S.kv_heads + tl.program_id(0)) * T.queries
-                log_total = tl.load(log_totals + own + row)
-                values = tl.load(parts + (own + row) * S.dim + d, inside, 0.0)
-                new_best = tl.maximum(best, log_total)
-                weight, decay = tl.exp2(log_total - new_best), tl.exp2(best - new_best)
-                merged = merged * decay + weight * values
-                best, total = new_best, total * decay + weight
-            tl.store(out + at + d, merged / total, inside)
+                partial = (
+                    (slot + tile * splits + split) * S.kv_heads + tl.program_id(0)
+                ) * T.queries
+                part_lse = tl.load(lse + partial + row)
+                values = tl.load(partial_out + (partial + row) * S.dim + d, mask, 0.0)
+                new_max = tl.maximum(row_max, part_lse)
+                weight, rescale = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
+                merged = merged * rescale + weight * values
+                row_max, row_sum = new_max, row_sum * rescale + weight
+            tl.store(out + at + d, merged / row_sum, mask)
         tile, slot = tile - split_tiles, slot + split_tiles * splits
 
 
-def attend_chunks(
+def prefill_attention(
     out: Tensor,
     qkv: Tensor,
     cache: Tensor,
     batch: AttentionMetadata,
-    shape: Shape,
+    shape: AttentionShape,
     chunks: range,
     skipped: int,
-    **tuned: int,
+    **overrides: int,
 ) -> None:
-    """Computes these chunks of the batch, but for `skipped` tokens of the first.
+    """Fills `out` for these chunks of the batch, except for `skipped` tokens of the first.
 
-    `tuned` replaces fields of the tiling. The kernels divide the work by what is on the device, so
-    their grids are upper bounds.
+    `overrides` replaces fields of the tile config. The kernels read the chunks' sizes on the
+    device, so their grids are upper bounds.
     """
     if batch.chunks is None:
-        tokens, expected_chunks, may_split = len(qkv), _USUAL_CHUNKS, True
+        tokens, expected_chunks, may_split = len(qkv), _TYPICAL_CHUNKS, True
     else:
         tokens, expected_chunks = sum(batch.chunks[i][0] for i in chunks) - skipped, len(chunks)
-        may_split = any(batch.chunks[i][1] >= 2 * _LEAST_KEYS.value for i in chunks)
+        may_split = any(batch.chunks[i][1] >= 2 * _MIN_SPLIT_KEYS.value for i in chunks)
     if not tokens:
         return
-    tiling = _tiling(qkv.device, shape.padded_dim, qkv.dtype)._replace(**tuned)
-    slots = max(tiling.programs // shape.kv_heads, 2)
-    tiles = tokens * shape.heads // (shape.kv_heads * tiling.queries) + expected_chunks
-    parts = out.new_empty(slots, shape.kv_heads, tiling.queries, shape.dim)
-    log_totals = out.new_empty(parts.shape[:-1], dtype=torch.float32)
+    config = _tile_config(qkv.device, shape.padded_dim, qkv.dtype)._replace(**overrides)
+    slots = max(config.programs // shape.kv_heads, 2)
+    tiles = tokens * shape.heads // (shape.kv_heads * config.queries) + expected_chunks
+    partial_out = out.new_empty(slots, shape.kv_heads, config.queries, shape.dim)
+    lse = out.new_empty(partial_out.shape[:-1], dtype=torch.float32)
     work = batch.query_start_loc, batch.seq_lens, batch.counts, chunks.start, chunks.stop, skipped
-    _attend_chunks[shape.kv_heads, min(tiles + slots * may_split, _MOST_WAVES * slots)](
+    _prefill_attention[shape.kv_heads, min(tiles + slots * may_split, _MAX_WAVES * slots)](
         out,
-        parts,
-        log_totals,
+        partial_out,
+        lse,
         qkv,
         cache,
         batch.block_tables,
@@ -269,12 +306,14 @@ def attend_chunks(
         batch.rows,
         *work,
         shape,
-        tiling,
+        config,
         slots,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_warps=config.warps,
+        num_stages=config.stages,
         launch_pdl=USE_PDL,
     )
     if may_split:
-        grid = shape.kv_heads, tiling.queries // _MERGED_QUERIES.value, slots // 2
-        _merge_chunks[grid](out, parts, log_totals, *work, shape, tiling, slots, launch_pdl=USE_PDL)
+        grid = shape.kv_heads, config.queries // _MERGED_QUERIES.value, slots // 2
+        _merge_prefill_splits[grid](
+            out, partial_out, lse, *work, shape, config, slots, launch_pdl=USE_PDL
+        )

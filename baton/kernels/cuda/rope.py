@@ -1,4 +1,4 @@
-"""The kernel of `baton.kernels.rope`."""
+"""The Triton kernel of `AttentionBackend.write_kv`: QK-norm, RoPE and the cache write."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PIECE: tl.constexpr,  # elements, for a head in a block
+    HEAD_STRIDE: tl.constexpr,  # the elements of one head in one block
     FP8: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
@@ -36,14 +36,14 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     d = tl.arange(0, PADDED_HALF)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
+    mask = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    pair = 2 * d if INTERLEAVED else d  # where its first element is
-    APART: tl.constexpr = 1 if INTERLEAVED else HALF
+    pair = 2 * d if INTERLEAVED else d  # the index of each pair's first element
+    PAIR_STRIDE: tl.constexpr = 1 if INTERLEAVED else HALF
 
     qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
-    first = tl.load(qkv, inside, 0.0).to(tl.float32)
-    second = tl.load(qkv + APART, inside, 0.0).to(tl.float32)
+    first = tl.load(qkv, mask, 0.0).to(tl.float32)
+    second = tl.load(qkv + PAIR_STRIDE, mask, 0.0).to(tl.float32)
     x, y = first, second
     if query_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + EPS)
@@ -53,7 +53,9 @@ def _rotate_and_store(
             is_query, tl.load(query_weight, d < HALF), tl.load(key_weight, d < HALF)
         )
         y *= scale * tl.where(
-            is_query, tl.load(query_weight + APART, d < HALF), tl.load(key_weight + APART, d < HALF)
+            is_query,
+            tl.load(query_weight + PAIR_STRIDE, d < HALF),
+            tl.load(key_weight + PAIR_STRIDE, d < HALF),
         )
 
     cos_sin += tl.load(positions + token).to(tl.int64) * 2 * HALF + d
@@ -64,22 +66,24 @@ def _rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     if slot < 0:
         return
-    cache += (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * PIECE
+    cache += (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_STRIDE
     row = cache + (is_value * BLOCK + slot % BLOCK) * 2 * HALF + pair
-    is_kept = ~is_query & (head < HEADS + 2 * KV_HEADS)
+    is_cached = ~is_query & (head < HEADS + 2 * KV_HEADS)
     if FP8:
-        largest = tl.where(inside, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
-        scale = fp8.scale_of(tl.max(largest, 1, keep_dims=True))
+        magnitude = tl.where(mask, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
+        scale = fp8.kv_scale(tl.max(magnitude, 1, keep_dims=True))
         scales = (cache + 4 * BLOCK * HALF).to(tl.pointer_type(tl.bfloat16))
-        tl.store(scales + slot % BLOCK * 2 + is_value, scale, is_kept)
-        first = tl.where(is_query, first, fp8.store(row, first, scale, is_kept & inside))
-        second = tl.where(is_query, second, fp8.store(row + APART, second, scale, is_kept & inside))
+        tl.store(scales + slot % BLOCK * 2 + is_value, scale, is_cached)
+        first = tl.where(is_query, first, fp8.store_kv(row, first, scale, is_cached & mask))
+        second = tl.where(
+            is_query, second, fp8.store_kv(row + PAIR_STRIDE, second, scale, is_cached & mask)
+        )
     else:
-        tl.store(row, first, is_kept & inside)
-        tl.store(row + APART, second, is_kept & inside)
-        inside &= ~is_value
-    tl.store(qkv, first, inside)
-    tl.store(qkv + APART, second, inside)
+        tl.store(row, first, is_cached & mask)
+        tl.store(row + PAIR_STRIDE, second, is_cached & mask)
+        mask &= ~is_value
+    tl.store(qkv, first, mask)
+    tl.store(qkv + PAIR_STRIDE, second, mask)
 
 
 def rotate_and_store(
@@ -87,7 +91,7 @@ def rotate_and_store(
     cos_sin: Tensor,
     cache: Tensor,
     batch: AttentionMetadata,
-    norm: QKNorm | None,
+    qk_norm: QKNorm | None,
     interleaved: bool = False,
 ) -> None:
     tokens, all_heads, dim = qkv.shape
@@ -98,11 +102,11 @@ def rotate_and_store(
         cache,
         batch.positions,
         batch.slot_mapping,
-        *(norm or (None, None, 0.0)),
+        *(qk_norm or (None, None, 0.0)),
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         BLOCK=block_size_of(cache, dim),
-        PIECE=cache.stride(1),
+        HEAD_STRIDE=cache.stride(1),
         FP8=is_fp8(cache),
         HALF=dim // 2,
         PADDED_HALF=triton.next_power_of_2(dim // 2),

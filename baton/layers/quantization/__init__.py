@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Weight formats. Each is a `QuantMethod` in a file of its own, with a line in `registry.py`."""

@@ -8,7 +8,8 @@ from torch import Tensor
 from baton.core.request import Request
 from baton.core.settings import EngineSettings
 from baton.engine.step import Step
-from baton.models.base import CausalLM, ForwardContext
+from baton.layers.context import ForwardContext
+from baton.models.base import CausalLM
 from baton.worker.input_buffers import InputBuffers, StepInputs
 from baton.worker.pending_result import PendingOutput
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.core.request import PromptOutput, Request
 from baton.engine.step import Span, Step, StepResult
-from baton.models.base import ForwardContext
+from baton.layers.context import ForwardContext
 from baton.worker.extensions.base import RunnerExtension, RunnerResources
 from baton.worker.output_heads.base import OutputHead, PendingPromptOutput
 from baton.worker.output_heads.pooler import Pooler

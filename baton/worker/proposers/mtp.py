@@ -7,7 +7,7 @@ from torch import Tensor
 from baton.core.speculation import MAX_DRAFTS
 from baton.engine.step import Step
 from baton.kernels.sampling import sample
-from baton.models.base import ForwardContext
+from baton.layers.context import ForwardContext
 from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, ignore_layer
 from baton.worker.device_copy import to_device
 from baton.worker.extensions.base import RunnerResources

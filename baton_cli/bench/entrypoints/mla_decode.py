@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from baton.core.units import ceil_div
+from baton.kernels.attention.selector import select_backend
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.mla import mla_attention
 from baton.models.deepseek_v3 import DeepseekV3Config
 from baton_cli.bench.specs import LatentRate
 from baton_cli.children.costs import median_s, read_rate
@@ -25,7 +25,7 @@ def measure(spec: ProbeSpec) -> list[LatentRate]:
     ceiling, blocks = read_rate(device), spans * ceil_div(length, block_size)
     random = partial(torch.randn, dtype=dtype, device=device)
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
-    cache = random(blocks, 1, 1, block_size, config.kv_spec.head_dim)
+    cache = random(blocks, 1, 1, block_size, config.attention_spec.head_dim)
     batch = AttentionMetadata(
         positions=ints([length - 1] * spans),
         slot_mapping=ints([-1] * spans),
@@ -41,7 +41,9 @@ def measure(spec: ProbeSpec) -> list[LatentRate]:
     read_bytes, rates = spans * length * cache[0, 0, 0, 0].nbytes, []
     for heads in (ceil_div(config.num_attention_heads, ranks) for ranks in _RANKS):
         queries = random(spans, heads, config.kv_lora_rank), random(spans, heads, config.rotary_dim)
-        attend = partial(mla_attention, *queries, cache, batch, config.softmax_scale)
+        attend = partial(
+            select_backend(device).attend_latent, *queries, cache, batch, config.softmax_scale
+        )
         time_s = median_s(attend, device, _RUNS)
         rates.append(LatentRate(heads, spans, length, time_s, read_bytes / ceiling))
     return rates

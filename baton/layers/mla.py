@@ -1,0 +1,130 @@
+"""Multi-head latent attention (MLA), from DeepSeek-V2."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.core.shard import Shard
+from baton.kernels.attention.backend import MAX_KV_LORA_RANK, MAX_MLA_ROPE_DIM, AttentionBackend
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import AttentionMetadata
+from baton.layers.attention import Attention, AttentionSpec, check_dim
+from baton.layers.linear import Linear
+from baton.layers.norm import RMSNorm
+from baton.layers.rope import RotaryEmbedding
+
+_LATENT_NORM_EPS = 1e-6  # transformers uses this, whatever rms_norm_eps is
+
+
+class MlaSizes(NamedTuple):
+    """The dimensions of an MLA layer, under their names in config.json."""
+
+    num_attention_heads: int
+    q_lora_rank: int | None  # None if the queries are not compressed
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def attention_spec(self) -> AttentionSpec:
+        entry_size = self.kv_lora_rank + self.qk_rope_head_dim
+        return AttentionSpec(self.num_attention_heads, 1, entry_size, is_latent=True)
+
+    def check(self) -> None:
+        """Raises ValueError unless the back ends support these sizes."""
+        check_dim("kv_lora_rank", self.kv_lora_rank, MAX_KV_LORA_RANK)
+        check_dim("qk_rope_head_dim", self.qk_rope_head_dim, MAX_MLA_ROPE_DIM)
+
+
+class MultiHeadLatentAttention(Attention):
+    """Attention that caches one compressed latent and one decoupled RoPE key for each token.
+
+    It runs in the absorbed form, which never expands the latent into keys and values: the key
+    up-projection W_UK is applied to the queries, and the value up-projection W_UV to the output.
+    """
+
+    def __init__(
+        self,
+        layer_index: int,
+        sizes: MlaSizes,
+        rope: RotaryEmbedding,
+        hidden_size: int,
+        *,
+        softmax_scale: float,
+        bias: bool = False,
+    ) -> None:
+        super().__init__(layer_index, sizes.attention_spec, rope)
+        heads = sizes.num_attention_heads
+        if sizes.q_lora_rank:
+            self.q_a_proj = Linear(hidden_size, sizes.q_lora_rank, bias)
+            self.q_a_layernorm = RMSNorm(sizes.q_lora_rank, _LATENT_NORM_EPS)
+            self.q_b_proj = Linear(sizes.q_lora_rank, heads * sizes.qk_head_dim, bias=False)
+        else:
+            self.q_proj = Linear(hidden_size, heads * sizes.qk_head_dim, bias=False)
+        self.kv_a_proj_with_mqa = Linear(hidden_size, self.spec.head_dim, bias)
+        self.kv_a_layernorm = RMSNorm(sizes.kv_lora_rank, _LATENT_NORM_EPS)
+        # W_UK and W_UV. They are small, and W_UK is applied transposed, where the scales of its
+        # rows would not factor out of the sum. So they are never quantized.
+        kv_size = heads * (sizes.qk_nope_head_dim + sizes.v_head_dim)
+        self.kv_b_proj = Linear(sizes.kv_lora_rank, kv_size, bias=False, quantizable=False)
+        self.o_proj = Linear(heads * sizes.v_head_dim, hidden_size, bias)
+        self._sizes, self._softmax_scale = sizes, softmax_scale
+        self._local_heads = heads
+
+    @property
+    def flops_per_pair(self) -> int:
+        return 2 * self.spec.heads * (self.spec.head_dim + self._sizes.kv_lora_rank)
+
+    @property
+    def min_flops_per_pair(self) -> int:
+        """With keys and values expanded, which costs fewer FLOPs than the absorbed form."""
+        return 2 * self.spec.heads * (self._sizes.qk_head_dim + self._sizes.v_head_dim)
+
+    def shard_weights(self, shard: Shard) -> None:
+        """Keeps one rank's heads. Every rank computes and caches the whole latent."""
+        sizes, heads = self._sizes, shard.heads(self.spec.heads, kv_heads=1)
+        q_proj = self.q_b_proj if sizes.q_lora_rank else self.q_proj
+        q_proj.shard_outputs(heads, sizes.qk_head_dim)
+        self.kv_b_proj.shard_outputs(heads, sizes.qk_nope_head_dim + sizes.v_head_dim)
+        self.o_proj.shard_inputs(heads, sizes.v_head_dim)
+        self._local_heads = len(heads)
+
+    def _write_kv(
+        self, backend: AttentionBackend, x: Activations, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
+        queries = self._project_queries(x).view(len(x), self._local_heads, -1)
+        latent_kv = self.kv_a_proj_with_mqa.forward(x)
+        norm, (cos_sin, interleaved) = self.kv_a_layernorm, self.rope
+        backend.write_latent_kv(
+            queries, latent_kv, norm.weight, norm.eps, cos_sin, cache, batch, interleaved
+        )
+        return queries
+
+    def _attend(
+        self, backend: AttentionBackend, queries: Tensor, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
+        sizes, up_projections = (
+            self._sizes,
+            self.kv_b_proj.weight.unflatten(0, (self._local_heads, -1)),
+        )
+        w_uk, w_uv = up_projections.split([sizes.qk_nope_head_dim, sizes.v_head_dim], 1)
+        q_nope, q_rope = queries.split([sizes.qk_nope_head_dim, sizes.qk_rope_head_dim], 2)
+        q_latent = _matmul_per_head(q_nope, w_uk)
+        out_latent = backend.attend_latent(q_latent, q_rope, cache, batch, self._softmax_scale)
+        return self.o_proj.forward(_matmul_per_head(out_latent, w_uv.mT).flatten(1).contiguous())
+
+    def _project_queries(self, x: Activations) -> Tensor:
+        if not self._sizes.q_lora_rank:
+            return self.q_proj.forward(x)
+        return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x)))
+
+
+def _matmul_per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, inputs], [heads, inputs, outputs] -> [tokens, heads, outputs]"""
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

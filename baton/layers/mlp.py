@@ -1,0 +1,53 @@
+"""The feed-forward block of a decoder layer: its interface, and the dense SwiGLU."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from baton.core.shard import Shard
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import AttentionMetadata
+from baton.layers.linear import Linear, MergedLinear
+from baton.layers.quantization.base import QuantMethod
+from baton.layers.quantization.unquantized import UNQUANTIZED
+
+
+class FeedForward(nn.Module, ABC):
+    """The block that follows attention in a decoder layer."""
+
+    @property
+    def input_quant_method(self) -> QuantMethod:
+        """The method that the preceding norm prepares this block's input for."""
+        return UNQUANTIZED
+
+    @abstractmethod
+    def shard_weights(self, shard: Shard) -> None:
+        """Keeps one rank's part. The ranks' outputs then add up to the whole."""
+
+    @abstractmethod
+    def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
+        """[tokens, hidden] -> [tokens, hidden]. `batch` tells which tokens are padding."""
+
+
+class SwiGLU(FeedForward):
+    """Computes down(silu(gate(x)) * up(x))."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool) -> None:
+        super().__init__()
+        sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+        self.gate_up_proj = MergedLinear(hidden_size, sizes, bias)
+        self.down_proj = Linear(intermediate_size, hidden_size, bias)
+
+    @property
+    def input_quant_method(self) -> QuantMethod:
+        return self.gate_up_proj.quant_method
+
+    def shard_weights(self, shard: Shard) -> None:
+        intermediate = shard.local_range(self.down_proj.inputs.full_size)
+        self.gate_up_proj.shard_projections([intermediate, intermediate])
+        self.down_proj.shard_inputs(intermediate)
+
+    def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
+        gate_up, down = self.gate_up_proj, self.down_proj
+        gated = gate_up.quant_method.apply_gated(gate_up, x, gate_up.bias, down.quant_method)
+        return down.forward(gated)

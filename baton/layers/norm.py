@@ -1,0 +1,40 @@
+"""Normalization layers."""
+
+from torch import Tensor, nn
+
+from baton.kernels.fp8_types import Activations
+from baton.kernels.norm import add_rms_norm
+from baton.layers.parameter import empty_parameter
+from baton.layers.quantization.base import QuantMethod
+
+
+class RMSNorm(nn.Module):
+    """RMS norm, fused with the residual addition before it."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = empty_parameter(size)
+        self.eps = eps
+
+    def forward(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the norm of the sum."""
+        return add_rms_norm(residual, update, self.weight, self.eps)
+
+    def forward_for(
+        self, consumer: QuantMethod, residual: Tensor, update: Tensor | None
+    ) -> Activations:
+        """Computes `forward`, with the result already in the form that `consumer` multiplies."""
+        return consumer.add_rms_norm(residual, update, self.weight, self.eps)
+
+
+class LayerNorm(nn.Module):
+    """Layer norm with a weight and a bias."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = empty_parameter(size)
+        self.bias = empty_parameter(size)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)

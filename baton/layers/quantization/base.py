@@ -1,0 +1,60 @@
+"""The interface of a weight format."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from baton.kernels.activation import silu_mul
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import TopK
+from baton.kernels.norm import add_rms_norm
+from baton.layers.weight_loader import ShardRange, WeightLoader
+
+
+class QuantMethod(ABC):
+    """Stores, loads and multiplies the weights of a `Linear` or an `Experts` layer in one format.
+
+    The parameters belong to the layer. A `Linear` has the weight "weight", and `Experts` has
+    "gate_up_proj" and "down_proj". Updates overwrite parameters in place, so a method must not
+    keep anything that it has derived from their values.
+    """
+
+    @abstractmethod
+    def create_weight(
+        self, layer: nn.Module, name: str, leading_shape: tuple[int, ...], inputs: ShardRange
+    ) -> None:
+        """Declares the layer's parameters for the weight [*leading_shape, inputs.size]."""
+
+    @abstractmethod
+    def weight_loader(
+        self,
+        layer: nn.Module,
+        name: str,
+        index: tuple[int | slice, ...],
+        ranges: tuple[ShardRange, ...],
+    ) -> WeightLoader:
+        """Returns the loader that fills `weight[index]` with `ranges` of a stored tensor."""
+
+    @abstractmethod
+    def apply(self, layer: nn.Module, x: Activations, bias: Tensor | None) -> Tensor:
+        """Returns x @ weight.T + bias."""
+
+    @abstractmethod
+    def apply_experts(
+        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None
+    ) -> Tensor:
+        """Returns the weighted sum of the selected experts' outputs, plus `shared`."""
+
+    # A format may override these two, to fuse kernels.
+
+    def apply_gated(
+        self, layer: nn.Module, x: Activations, bias: Tensor | None, consumer: "QuantMethod"
+    ) -> Activations:
+        """Applies merged gate and up projections, and returns silu(gate) * up for `consumer`."""
+        return silu_mul(self.apply(layer, x, bias))
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Activations:
+        """Computes the RMS norm before the layer, and returns it in a form that `apply` takes."""
+        return add_rms_norm(residual, update, weight, eps)
