@@ -1,1 +1,1 @@
-"""The decode role: reserve, grant, receive, generate."""
+"""The decode role: reserve blocks, grant them to a prefill node, receive the KV, generate."""

@@ -1,16 +1,18 @@
-"""The decode side of the hand-off: who may write to which blocks, and when that stops."""
+"""The decode side of the hand-off: which prefill node may write to which blocks, and until when."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import count
 
 from baton.core.kv_transfer import PoolHandles
-from baton.core.messages import Grant, GrantId, RegisterPool, Revoke
+from baton.core.messages import AddPeer, Grant, GrantId, RegisterPool, Revoke, TransportSelected
 from baton.core.node import NodeInfo
 from baton.core.request import Request
 from baton.core.settings import TransferProtocol
 from baton.engine.scheduler import Reservation
 from baton.kv_cache.manager import KVCacheManager
+from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
     Action,
     AllowWrites,
@@ -18,138 +20,205 @@ from baton.node.events import (
     Disconnect,
     ForbidWrites,
     KillWriter,
+    PeerExited,
+    PeerLost,
     Send,
+    Tick,
     WatchExit,
 )
+from baton.node.internal_events import PoolChanged, QuarantineOverdue, WeightsChanged, WriterKilled
+from baton.node.state_machine import StateMachine, Transitions
+
+
+class GrantState(Enum):
+    """Where a grant stands on the decode node."""
+
+    ACTIVE = auto()  # the writer may write, and a request waits for the commit
+    QUARANTINED = auto()  # revoked, but writes may still land, so its blocks cannot be reused
+    CLOSED = auto()  # no write can land
+
+
+class Trigger(Enum):
+    """The events that move a grant. A closed stream or a time-out is none: it proves nothing."""
+
+    REVOKED = auto()
+    CUT_OFF = auto()  # revoked, over a transport that rejects the writes
+    ANSWERED = auto()  # by `Commit` or `GrantDrained`, which both promise that writes have ended
+    WRITER_EXITED = auto()
+
+
+GRANT_TRANSITIONS: Transitions[GrantState, Trigger] = {
+    GrantState.ACTIVE: {
+        Trigger.REVOKED: GrantState.QUARANTINED,
+        Trigger.CUT_OFF: GrantState.CLOSED,
+        Trigger.ANSWERED: GrantState.CLOSED,
+        Trigger.WRITER_EXITED: GrantState.CLOSED,
+    },
+    GrantState.QUARANTINED: {
+        Trigger.ANSWERED: GrantState.CLOSED,
+        Trigger.WRITER_EXITED: GrantState.CLOSED,
+    },
+    GrantState.CLOSED: {},
+}
+
+
+@dataclass
+class _OpenGrant:
+    """A grant under which writes can still land."""
+
+    blocks: tuple[int, ...]
+    can_cut_off: bool
+    machine: StateMachine[GrantState, Trigger] = field(
+        default_factory=lambda: StateMachine(GRANT_TRANSITIONS, GrantState.ACTIVE)
+    )
 
 
 @dataclass
 class _Writer:
-    """A prefill node."""
+    """A prefill node that this node may give grants to."""
 
     info: NodeInfo
-    connected: bool = False
-    transports: set[str] = field(default_factory=set)  # new grants go by the worst, or a worse one
-    # With the blocks to quarantine if it is revoked: none, if the writer can be cut off.
-    granted: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
-    revoked: dict[GrantId, tuple[int, ...]] = field(default_factory=dict)
-    silent_s: float = 0.0  # how long it has had revokes to answer, and has settled no grant
+    is_connected: bool = False
+    transports: set[str] = field(default_factory=set)  # that it has selected on this stream
+    grants: dict[GrantId, _OpenGrant] = field(default_factory=dict)
+    quarantined: dict[GrantId, None] = field(default_factory=dict)  # an ordered subset of `grants`
+    silent_s: float = 0.0  # how long it has had revokes to answer and has answered no grant
 
 
-class Grants:
-    """Issues grants, and keeps a revoked one's blocks in quarantine until its writer has stopped.
+class GrantManager:
+    """Issues and revokes grants, and quarantines revoked blocks until their writer has stopped."""
 
-    Only three things prove that: the writer's own word, the exit of its processes, and a transport
-    that cuts it off.
-    """
-
-    def __init__(self, info: NodeInfo, kv_cache: KVCacheManager, handle: PoolHandles) -> None:
-        self.info = info
+    def __init__(self, info: NodeInfo, kv_cache: KVCacheManager, pool: PoolHandles) -> None:
+        self._info = info
+        self._fingerprint = info.fingerprint
         self._kv_cache = kv_cache
-        self._handle: PoolHandles | None = handle  # None while the node sleeps
+        self._pool: PoolHandles | None = pool  # None while the node sleeps
         self._numbers = count(1)
-        self._writers: dict[str, _Writer] = {}
+        self._writers: dict[str, _Writer] = {}  # by incarnation
 
-    def introduce(self, node: NodeInfo) -> Iterator[Action]:
+    def register(self, bus: EventBus) -> None:
+        bus.on_message(AddPeer, self._on_add_peer)
+        bus.on_message(TransportSelected, self._on_transport_selected)
+        bus.on_event(PeerLost, self._on_peer_lost)
+        bus.on_event(PeerExited, self._on_peer_exited)
+        bus.on_event(WeightsChanged, self._on_weights_changed)
+        bus.on_event(PoolChanged, self._on_pool_changed)
+        bus.on_event(Tick, self._repeat_revokes)
+        bus.on_event(QuarantineOverdue, self._kill_frozen_writers)
+
+    def validate_writer(self, incarnation: str) -> str | None:
+        """Returns why that prefill node cannot be given a grant, or None if it can."""
+        if incarnation not in self._writers:
+            return "the prefill node is gone"
+        return self._fingerprint.difference(self._writers[incarnation].info.fingerprint)
+
+    def new_id(self) -> GrantId:
+        return GrantId(self._info.incarnation, next(self._numbers))
+
+    def issue(
+        self, grant_id: GrantId, incarnation: str, request: Request, reservation: Reservation
+    ) -> Iterator[Action]:
+        """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
+        assert self._pool
+        writer, blocks = self._writers[incarnation], reservation.blocks_to_fill
+        yield from self._connect(writer)
+        can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
+        writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)
+        yield AllowWrites(grant_id.number, blocks)
+        epoch, first_block = self._pool[0].epoch, reservation.num_cached_blocks
+        grant = Grant(grant_id, incarnation, epoch, self._fingerprint, request, blocks, first_block)
+        yield Send(incarnation, grant)
+
+    def revoke(self, grant_id: GrantId, incarnation: str) -> Iterator[Action]:
+        """Ends a grant without a commit. The grant may already be closed."""
+        yield ForbidWrites(grant_id.number)  # bytes in a socket's buffer can outlive their writer
+        if (writer := self._writers.get(incarnation)) and (grant := writer.grants.get(grant_id)):
+            self._fire(writer, grant_id, Trigger.CUT_OFF if grant.can_cut_off else Trigger.REVOKED)
+            yield Send(incarnation, Revoke(grant_id))
+
+    def record_answer(self, grant_id: GrantId, incarnation: str) -> bool:
+        """Closes a grant that its writer has answered. Returns True if it was active until now."""
+        if not (writer := self._writers.get(incarnation)):
+            return False
+        writer.silent_s = 0.0
+        if grant_id not in writer.grants:
+            return False
+        return self._fire(writer, grant_id, Trigger.ANSWERED) is GrantState.ACTIVE
+
+    def _fire(self, writer: _Writer, grant_id: GrantId, trigger: Trigger) -> GrantState:
+        """Takes a transition and applies its effect on the blocks. Returns the old state."""
+        grant = writer.grants[grant_id]
+        old, new = grant.machine.fire(trigger)
+        if old is GrantState.QUARANTINED:
+            del writer.quarantined[grant_id]
+            self._kv_cache.end_quarantine(grant.blocks)
+        if new is GrantState.QUARANTINED:
+            writer.quarantined[grant_id] = None
+            self._kv_cache.quarantine(grant.blocks)
+        if new is GrantState.CLOSED:
+            del writer.grants[grant_id]
+        return old
+
+    def _on_add_peer(self, _: str, message: AddPeer) -> Effects:
+        node = message.node
         if node.incarnation not in self._writers:
             self._writers[node.incarnation] = _Writer(node)
             yield WatchExit(node.incarnation, node.ranks)
         writer = self._writers[node.incarnation]
         writer.info = node  # its weights may have changed
-        if not self.objection(node.incarnation):
+        if not self.validate_writer(node.incarnation):
             yield from self._connect(writer)
 
-    def move(self, handle: PoolHandles | None) -> Iterator[Action]:
-        """A stream stands for one pool, so a writer lets go of the pool when it is hung up on."""
-        self._handle = handle
+    def _on_transport_selected(self, peer: str, message: TransportSelected) -> None:
+        if writer := self._writers.get(peer):
+            writer.transports.add(message.transport)
+
+    def _on_peer_lost(self, event: PeerLost) -> None:
+        if writer := self._writers.get(event.peer):
+            writer.is_connected = False
+
+    def _on_peer_exited(self, event: PeerExited) -> None:
+        if writer := self._writers.pop(event.incarnation, None):
+            for grant_id in list(writer.grants):
+                self._fire(writer, grant_id, Trigger.WRITER_EXITED)
+
+    def _on_weights_changed(self, event: WeightsChanged) -> None:
+        self._fingerprint = event.fingerprint
+
+    def _on_pool_changed(self, event: PoolChanged) -> Effects:
+        """A stream is tied to one pool, so closing it makes the writer unmap the old pool."""
+        self._pool = event.pool
         for incarnation, writer in self._writers.items():
-            if not handle and writer.connected:
+            if not event.pool and writer.is_connected:
                 yield Disconnect(incarnation)
-            elif not self.objection(incarnation):
+            elif not self.validate_writer(incarnation):
                 yield from self._connect(writer)
 
-    def objection(self, incarnation: str) -> str | None:
-        """Why that node cannot be given a grant, if it cannot."""
-        if incarnation not in self._writers:
-            return "the prefill node is gone"
-        return self.info.fingerprint.difference(self._writers[incarnation].info.fingerprint)
-
-    def new_id(self) -> GrantId:
-        return GrantId(self.info.incarnation, next(self._numbers))
-
-    def issue(
-        self, grant: GrantId, incarnation: str, request: Request, reservation: Reservation
-    ) -> Iterator[Action]:
-        """Grants the reserved blocks that the known tokens need and the cache did not supply."""
-        assert self._handle
-        first, blocks = reservation.num_cached_blocks, reservation.blocks_to_fill
-        writer = self._writers[incarnation]
-        yield from self._connect(writer)
-        can_cut_off = all(share.can_cut_off(writer.transports) for share in self._handle)
-        writer.granted[grant] = () if can_cut_off else blocks
-        yield AllowWrites(grant.number, blocks)
-        epoch, fingerprint = self._handle[0].epoch, self.info.fingerprint
-        yield Send(
-            incarnation, Grant(grant, incarnation, epoch, fingerprint, request, blocks, first)
-        )
-
-    def revoke(self, grant: GrantId, incarnation: str) -> Iterator[Action]:
-        """Ends a grant without a commit, whether or not it has been settled."""
-        yield ForbidWrites(grant.number)  # bytes can outlive their writer, in a socket's buffer
-        writer = self._writers.get(incarnation)
-        if writer and grant in writer.granted:
-            if blocks := writer.granted.pop(grant):
-                writer.revoked[grant] = blocks
-                self._kv_cache.quarantine(blocks)
-            yield Send(incarnation, Revoke(grant))
-
-    def settle(self, grant: GrantId, incarnation: str) -> bool:
-        """The writer says that it has stopped. True if the grant was in force until now."""
-        writer = self._writers.get(incarnation)
-        if writer is None:
-            return False
-        writer.silent_s = 0.0
-        self._kv_cache.end_quarantine(writer.revoked.pop(grant, ()))
-        return writer.granted.pop(grant, None) is not None
-
-    def connected(self, incarnation: str, transport: str) -> None:
-        if writer := self._writers.get(incarnation):
-            writer.transports.add(transport)
-
-    def disconnected(self, incarnation: str) -> None:
-        if writer := self._writers.get(incarnation):
-            writer.connected = False
-
-    def exited(self, incarnation: str) -> None:
-        if writer := self._writers.pop(incarnation, None):
-            for blocks in writer.revoked.values():
-                self._kv_cache.end_quarantine(blocks)
-
-    def remind(self, elapsed_s: float) -> Iterator[Action]:
-        """Repeats every unanswered revoke, on a new stream if the old one closed."""
+    def _repeat_revokes(self, tick: Tick) -> Effects:
+        """Repeats every unanswered revoke, on a new stream if the old one has closed."""
         for incarnation, writer in self._writers.items():
-            if writer.revoked:
-                writer.silent_s += elapsed_s
-            for grant in writer.revoked:
+            if writer.quarantined:
+                writer.silent_s += tick.elapsed_s
                 yield from self._connect(writer)
-                yield Send(incarnation, Revoke(grant))
+                yield from (Send(incarnation, Revoke(grant_id)) for grant_id in writer.quarantined)
 
-    def kill_frozen_writers(self, silence_s: float) -> Iterator[KillWriter]:
-        """Kills the silent writers that can have the pool open by CUDA IPC.
+    def _kill_frozen_writers(self, event: QuarantineOverdue) -> Effects:
+        """Kills the silent writers that may have the pool open by CUDA IPC.
 
         The driver keeps a pool allocated while any process has it open. So for as long as such a
         writer lives, a restart would find no memory for a new pool.
         """
-        offered = {address.transport for share in self._handle or () for address in share.addresses}
+        offered = {address.transport for handle in self._pool or () for address in handle.addresses}
         if TransferProtocol.IPC not in offered:
             return
         for writer in self._writers.values():
-            scopes = {rank.scope for rank in (*writer.info.ranks, *self.info.ranks[:1])}
-            if writer.silent_s >= silence_s and len(scopes) == 1:
+            scopes = {rank.scope for rank in (*writer.info.ranks, *self._info.ranks[:1])}
+            if writer.silent_s >= event.writer_silence_s and len(scopes) == 1:
                 yield KillWriter(writer.info.id, writer.info.ranks)
+                yield WriterKilled()
 
     def _connect(self, writer: _Writer) -> Iterator[Action]:
-        if self._handle and not writer.connected:
-            writer.connected, writer.transports = True, set()
+        if self._pool and not writer.is_connected:
+            writer.is_connected, writer.transports = True, set()
             yield Dial(writer.info.incarnation, writer.info.address)
-            yield Send(writer.info.incarnation, RegisterPool(self._handle))
+            yield Send(writer.info.incarnation, RegisterPool(self._pool))

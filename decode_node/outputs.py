@@ -1,4 +1,4 @@
-"""Packs a step's tokens into as few messages as it can."""
+"""Packs a step's tokens into as few messages as possible."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,21 +8,21 @@ from baton.engine.outcomes import SampledToken
 from baton.node.events import Send
 
 
-def pack(samples: Iterable[tuple[str, int, SampledToken]]) -> Iterator[Send]:
-    """Takes each sample with its router and attempt.
+def pack_tokens(samples: Iterable[tuple[str, int, SampledToken]]) -> Iterator[Send]:
+    """Turns (router, attempt, token) triples into messages.
 
-    Bare tokens share a message. It goes first, since a choice's last token is not bare.
+    Tokens with no finish reason and no log-probabilities share one `TokenBatch` for each router.
+    The batches go first, so that a choice's last token follows its earlier ones.
     """
-    bare: defaultdict[str, list[tuple[int, int, int, int]]] = defaultdict(list)
-    others = []
+    batched: defaultdict[str, list[tuple[int, int, int, int]]] = defaultdict(list)
+    separate = []
     for router, attempt, (sequence, token, position, finish_reason) in samples:
         [choice] = sequence.request.choices
         if finish_reason or token.logprobs:
-            others.append(
-                Send(router, TokenOutput(attempt, position, token, finish_reason, choice))
-            )
+            output = TokenOutput(attempt, position, token, finish_reason, choice)
+            separate.append(Send(router, output))
         else:
-            bare[router].append((attempt, position, token.id, choice))
-    for router, rows in bare.items():
+            batched[router].append((attempt, position, token.id, choice))
+    for router, rows in batched.items():
         yield Send(router, TokenBatch(*zip(*rows, strict=True)))
-    yield from others
+    yield from separate

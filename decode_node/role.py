@@ -1,13 +1,11 @@
-"""Owns a request from its submission to its last token."""
+"""Runs a request on its decode node, from its submission to its last token."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton.core.kv_transfer import PoolHandles
 from baton.core.messages import (
     Abort,
     Accepted,
-    AddPeer,
     AttemptPromptOutput,
     Commit,
     Ended,
@@ -19,8 +17,6 @@ from baton.core.messages import (
     HandedOff,
     PrefixCacheHit,
     Refused,
-    Submit,
-    TransportSelected,
 )
 from baton.core.node import NodeInfo
 from baton.core.request import Token
@@ -33,24 +29,12 @@ from baton.engine.outcomes import (
 )
 from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
-from baton.node.events import (
-    Action,
-    Event,
-    EvictRequests,
-    ForbidWrites,
-    PeerExited,
-    PeerLost,
-    PoolMoved,
-    QuarantineOverdue,
-    Received,
-    Sampled,
-    Send,
-    Tick,
-    WeightsChanged,
-)
+from baton.node.event_bus import Effects, EventBus
+from baton.node.events import ForbidWrites, PeerExited, PeerLost, Send, Tick
+from baton.node.internal_events import EngineOutcomes, EvictRequests, RequestAdmitted
 from baton.node.role import Role
-from decode_node import outputs
-from decode_node.grants import Grants
+from decode_node.grants import GrantManager
+from decode_node.outputs import pack_tokens
 
 # A last resort: a dead prefill node is noticed long before, and a slow one must not be cut off.
 GRANT_TIMEOUT_S = 900.0
@@ -58,7 +42,9 @@ GRANT_TIMEOUT_S = 900.0
 
 @dataclass(frozen=True)
 class _HandOff:
-    grant: GrantId
+    """The grant that an attempt waits on, with the rows and blocks that are reserved for it."""
+
+    grant_id: GrantId
     prefill_incarnation: str
     reservation: Reservation
     deadline_s: float
@@ -66,103 +52,88 @@ class _HandOff:
 
 @dataclass(eq=False)
 class _Attempt:
+    """One submission of a request to this node."""
+
     router: str
     number: int
-    sequences: list[Sequence]  # the prompt's, and then those that it is forked into
-    wanted: set[int]  # the choices that have not ended
-    has_begun: bool = False
-    hand_off: _HandOff | None = None  # set until the scheduler has the prompt's sequence
+    sequences: list[Sequence]  # the prompt's sequence, and then those that it is forked into
+    unfinished_choices: set[int]
+    has_first_token: bool = False
+    hand_off: _HandOff | None = None  # set until the commit, when the scheduler gets the sequence
 
 
 class DecodeRole(Role):
+    """Reserves blocks for a request, gets its prompt computed, and streams its tokens to a router.
+
+    The prompt is computed by the prefill node that the request names, or else by this node.
+    """
+
     def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> None:
         self._limits = info.limits
         self._scheduler = scheduler
-        self._grants = Grants(info, scheduler.kv_cache, pool)
+        self._grants = GrantManager(info, scheduler.kv_cache, pool)
         self._now_s = 0.0
-        self._attempts: dict[tuple[str, int], _Attempt] = {}
+        self._attempts: dict[tuple[str, int], _Attempt] = {}  # by router and number
         self._by_sequence: dict[Sequence, _Attempt] = {}
         self._by_grant: dict[GrantId, _Attempt] = {}
 
+    def register(self, bus: EventBus) -> None:
+        self._grants.register(bus)
+        bus.on_event(RequestAdmitted, self._on_request)
+        bus.on_event(EngineOutcomes, lambda event: self._send_outcomes(event.outcomes))
+        bus.on_message(Abort, self._on_abort)
+        bus.on_message(GrantPromptOutput, self._on_prompt_output)
+        bus.on_message(Commit, self._on_commit)
+        bus.on_message(GrantDrained, self._on_grant_drained)
+        bus.on_message(GrantAbandoned, self._on_grant_abandoned)
+        bus.on_event(EvictRequests, self._on_evict)
+        bus.on_event(PeerLost, self._on_peer_lost)
+        bus.on_event(PeerExited, self._on_peer_exited)
+        bus.on_event(Tick, self._on_tick)
+
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         return len(self._by_grant)
 
-    def handle(self, event: Event) -> Iterator[Action]:
-        match event:
-            case Sampled(outcomes):
-                yield from self._advance(outcomes)
-            case EvictRequests(reason):
-                for each in reversed(list(self._attempts.values())):
-                    yield from self._end(each, reason, FailureCause.DRAIN)
-            case Received(_, AddPeer(node)):
-                yield from self._grants.introduce(node)
-            case Received(router, Submit() as submit):
-                if (router, submit.attempt) not in self._attempts:
-                    yield from self._submit(router, submit)
-            case Received(router, Abort(number, choice)):
-                if attempt := self._attempts.get((router, number)):
-                    yield from self._end(attempt) if choice is None else self._drop(attempt, choice)
-            case Received(_, GrantPromptOutput(grant, output)):
-                if attempt := self._by_grant.get(grant):
-                    yield Send(attempt.router, AttemptPromptOutput(attempt.number, output))
-            case Received(peer, Commit() as commit):
-                if self._grants.settle(commit.id, peer):
-                    yield from self._commit(self._by_grant[commit.id], commit)
-            case Received(peer, GrantDrained(grant, reason, cause)):
-                if self._grants.settle(grant, peer):
-                    yield from self._end(self._by_grant[grant], reason, cause)
-            case Received(_, GrantAbandoned(grant, reason)):
-                if attempt := self._by_grant.get(grant):
-                    yield from self._end(attempt, reason)
-            case Received(peer, TransportSelected(transport)):
-                self._grants.connected(peer, transport)
-            case PeerLost(peer):
-                self._grants.disconnected(peer)
-                yield from self._end_all_with(peer, "the stream to the prefill node closed")
-            case PeerExited(incarnation):
-                self._grants.exited(incarnation)
-                yield from self._end_all_with(incarnation, "the prefill node exited")
-            case QuarantineOverdue(silence_s):
-                yield from self._grants.kill_frozen_writers(silence_s)
-            case WeightsChanged(info):
-                self._grants.info = info
-            case PoolMoved(pool):
-                yield from self._grants.move(pool)
-            case Tick(elapsed_s):
-                self._now_s += elapsed_s
-                yield from self._grants.remind(elapsed_s)
-                yield from self._end_overdue()
-
-    def _submit(self, router: str, submit: Submit) -> Iterator[Action]:
-        request, prefill = submit.request, submit.prefill_incarnation
-        if objection := self._limits.validate(request) or (
-            prefill and self._grants.objection(prefill)
-        ):
-            yield Send(router, Ended(submit.attempt, error=objection))
+    def _on_request(self, event: RequestAdmitted) -> Effects:
+        router, number = event.router, event.submit.attempt
+        request, prefill = event.submit.request, event.submit.prefill_incarnation
+        if (router, number) in self._attempts:
+            return
+        error = self._limits.validate(request)
+        if error or (prefill and (error := self._grants.validate_writer(prefill))):
+            yield Send(router, Ended(number, error=error))
             return
         sequence = Sequence(request)
         reservation = self._scheduler.reserve(sequence, remote_prefill=bool(prefill))
         if reservation is None:
-            yield Send(router, Refused(submit.attempt))
+            yield Send(router, Refused(number))
             return
 
-        attempt = _Attempt(router, submit.attempt, [sequence], set(request.choices))
-        self._attempts[router, attempt.number] = self._by_sequence[sequence] = attempt
+        attempt = _Attempt(router, number, [sequence], set(request.choices))
+        self._attempts[router, number] = self._by_sequence[sequence] = attempt
         if prefill:
-            grant = self._grants.new_id()
-            attempt.hand_off = _HandOff(grant, prefill, reservation, self._now_s + GRANT_TIMEOUT_S)
-            self._by_grant[grant] = attempt
-            yield from self._grants.issue(grant, prefill, request, reservation)
+            grant_id, deadline_s = self._grants.new_id(), self._now_s + GRANT_TIMEOUT_S
+            attempt.hand_off = _HandOff(grant_id, prefill, reservation, deadline_s)
+            self._by_grant[grant_id] = attempt
+            yield from self._grants.issue(grant_id, prefill, request, reservation)
         else:
             self._scheduler.add(sequence, reservation)
-        yield Send(router, Accepted(attempt.number))
+        yield Send(router, Accepted(number))
 
-    def _commit(self, attempt: _Attempt, commit: Commit) -> Iterator[Action]:
+    def _on_prompt_output(self, _: str, message: GrantPromptOutput) -> Effects:
+        if attempt := self._by_grant.get(message.id):
+            yield Send(attempt.router, AttemptPromptOutput(attempt.number, message.output))
+
+    def _on_commit(self, peer: str, commit: Commit) -> Effects:
+        """Starts to generate. The granted blocks are first read after this."""
+        if not self._grants.record_answer(commit.id, peer):
+            return
+        attempt, tokens = self._by_grant[commit.id], commit.first_tokens
         assert attempt.hand_off
-        [sequence], tokens = attempt.sequences, commit.first_tokens
-        is_known = [token.id < self._limits.vocab_size for token in tokens]
-        if is_known != [True] * len(sequence.request.choices):
+        [sequence] = attempt.sequences
+        in_vocabulary = all(token.id < self._limits.vocab_size for token in tokens)
+        if not in_vocabulary or len(tokens) != len(sequence.request.choices):
             yield from self._end(attempt, "the commit lacks a token of the vocabulary for a choice")
             return
         self._scheduler.add(sequence, attempt.hand_off.reservation, sequence.num_known_tokens)
@@ -170,85 +141,115 @@ class DecodeRole(Role):
         del self._by_grant[commit.id]
         yield ForbidWrites(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
-        yield from self._tell_reuse(attempt, commit.cached_tokens)
-        yield from self._advance(self._begin(attempt, tokens))
+        yield from self._report_cache_hit(attempt, commit.cached_tokens)
+        yield from self._send_outcomes(self._start_choices(attempt, tokens))
 
-    def _tell_reuse(self, attempt: _Attempt, cached_tokens: int) -> Iterator[Action]:
-        attempt.has_begun = True
+    def _on_grant_drained(self, peer: str, drained: GrantDrained) -> Effects:
+        if self._grants.record_answer(drained.id, peer):
+            yield from self._end(self._by_grant[drained.id], drained.reason, drained.cause)
+
+    def _on_grant_abandoned(self, _: str, abandoned: GrantAbandoned) -> Effects:
+        if attempt := self._by_grant.get(abandoned.id):
+            yield from self._end(attempt, abandoned.reason)
+
+    def _report_cache_hit(self, attempt: _Attempt, cached_tokens: int) -> Effects:
+        attempt.has_first_token = True
         if cached_tokens:
             yield Send(attempt.router, PrefixCacheHit(attempt.number, cached_tokens))
 
-    def _begin(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[SequenceOutcome]:
-        """Gives each choice its first token, which may already be its last."""
+    def _start_choices(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[SequenceOutcome]:
+        """Forks the prompt if it has several choices, and gives each choice its first token."""
         choices = attempt.sequences
         if attempt.sequences[0].num_forks:
             choices = self._scheduler.fork(attempt.sequences[0])
             attempt.sequences = attempt.sequences + choices
             self._by_sequence |= dict.fromkeys(choices, attempt)
-            self._release_unwanted(attempt)
+            self._release_finished_choices(attempt)
         return [SampledToken.append(*pair) for pair in zip(choices, tokens, strict=True)]
 
-    def _advance(self, outcomes: list[SequenceOutcome]) -> Iterator[Action]:
+    def _send_outcomes(self, outcomes: list[SequenceOutcome]) -> Effects:
+        """Sends tokens and prompt outputs to their routers, and ends what finished or failed."""
         samples: list[tuple[_Attempt, SampledToken]] = []
         failures: list[SequenceFailed] = []
         for outcome in outcomes:
             if attempt := self._by_sequence.get(outcome.sequence):
-                if not attempt.has_begun and isinstance(outcome, SampledToken | FirstTokens):
-                    yield from self._tell_reuse(attempt, outcome.sequence.cached_tokens)
+                if not attempt.has_first_token and isinstance(outcome, SampledToken | FirstTokens):
+                    yield from self._report_cache_hit(attempt, outcome.sequence.cached_tokens)
                 match outcome:
                     case SampledToken():
                         samples.append((attempt, outcome))
                     case FirstTokens(_, tokens):
-                        yield from self._advance(self._begin(attempt, tokens))
+                        yield from self._send_outcomes(self._start_choices(attempt, tokens))
                     case PromptOutputReady(_, output):
                         yield Send(attempt.router, AttemptPromptOutput(attempt.number, output))
                     case SequenceFailed():
                         failures.append(outcome)
-        yield from outputs.pack((a.router, a.number, sample) for a, sample in samples)
+        yield from pack_tokens((each.router, each.number, sample) for each, sample in samples)
         for attempt, sample in samples:
             if sample.finish_reason:
-                yield from self._drop(attempt, *sample.sequence.request.choices)
-        for failed in failures:
-            if attempt := self._by_sequence.get(failed.sequence):
-                yield from self._end(attempt, failed.reason, failed.cause)
+                yield from self._finish_choice(attempt, *sample.sequence.request.choices)
+        for failure in failures:
+            if attempt := self._by_sequence.get(failure.sequence):
+                yield from self._end(attempt, failure.reason, failure.cause)
 
-    def _drop(self, attempt: _Attempt, choice: int) -> Iterator[Action]:
-        if choice in attempt.wanted:
-            attempt.wanted.remove(choice)
-            self._release_unwanted(attempt)
-            if not attempt.wanted:
+    def _finish_choice(self, attempt: _Attempt, choice: int) -> Effects:
+        if choice in attempt.unfinished_choices:
+            attempt.unfinished_choices.remove(choice)
+            self._release_finished_choices(attempt)
+            if not attempt.unfinished_choices:
                 yield from self._end(attempt)
 
-    def _release_unwanted(self, attempt: _Attempt) -> None:
+    def _release_finished_choices(self, attempt: _Attempt) -> None:
         for sequence in attempt.sequences[1:]:
-            if attempt.wanted.isdisjoint(sequence.request.choices):
+            if attempt.unfinished_choices.isdisjoint(sequence.request.choices):
                 self._scheduler.release(sequence)
 
-    def _end_all_with(self, peer: str, error: str) -> Iterator[Action]:
+    def _on_abort(self, router: str, abort: Abort) -> Effects:
+        if attempt := self._attempts.get((router, abort.attempt)):
+            if abort.choice is None:
+                yield from self._end(attempt)
+            else:
+                yield from self._finish_choice(attempt, abort.choice)
+
+    def _on_evict(self, event: EvictRequests) -> Effects:
+        # Newest first, because a router puts each one back at the head of its queue.
+        for attempt in reversed(list(self._attempts.values())):
+            yield from self._end(attempt, event.reason, FailureCause.DRAIN)
+
+    def _on_peer_lost(self, event: PeerLost) -> Effects:
+        return self._end_attempts_of(event.peer, "the stream to the prefill node closed")
+
+    def _on_peer_exited(self, event: PeerExited) -> Effects:
+        return self._end_attempts_of(event.incarnation, "the prefill node exited")
+
+    def _end_attempts_of(self, peer: str, prefill_error: str) -> Effects:
+        """Ends the attempts that came from this router, or that wait on this prefill node."""
         for attempt in list(self._attempts.values()):
             if attempt.router == peer:
                 yield from self._end(attempt)
             elif attempt.hand_off and attempt.hand_off.prefill_incarnation == peer:
-                yield from self._end(attempt, error, FailureCause.LOST_PREFILL)
+                yield from self._end(attempt, prefill_error, FailureCause.LOST_PREFILL)
 
-    def _end_overdue(self) -> Iterator[Action]:
+    def _on_tick(self, tick: Tick) -> Effects:
+        self._now_s += tick.elapsed_s
         for attempt in list(self._by_grant.values()):
             if attempt.hand_off and attempt.hand_off.deadline_s <= self._now_s:
                 yield from self._end(attempt, f"no commit within {GRANT_TIMEOUT_S:.0f} s")
 
     def _end(
         self, attempt: _Attempt, error: str | None = None, cause: FailureCause | None = None
-    ) -> Iterator[Action]:
-        """The one exit, whatever the cause."""
+    ) -> Effects:
+        """Frees all that an attempt holds, and tells its router. Every attempt ends here."""
         del self._attempts[attempt.router, attempt.number]
         if hand_off := attempt.hand_off:
-            del self._by_grant[hand_off.grant]
-            yield from self._grants.revoke(hand_off.grant, hand_off.prefill_incarnation)
+            del self._by_grant[hand_off.grant_id]
+            yield from self._grants.revoke(hand_off.grant_id, hand_off.prefill_incarnation)
             self._scheduler.cancel(hand_off.reservation)
         for sequence in attempt.sequences:
             del self._by_sequence[sequence]
             if not hand_off:
                 self._scheduler.release(sequence)
-        computed = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
+        computed_tokens = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
         preemptions = sum(sequence.preemptions for sequence in attempt.sequences)
-        yield Send(attempt.router, Ended(attempt.number, computed, preemptions, error, cause))
+        ended = Ended(attempt.number, computed_tokens, preemptions, error, cause)
+        yield Send(attempt.router, ended)

@@ -1,1 +1,1 @@
-"""The prefill role: take a grant, compute, push, commit."""
+"""The prefill role: take a grant, compute the prompt, push its KV, commit."""

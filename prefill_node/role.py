@@ -1,276 +1,194 @@
-"""Computes a granted prompt, ships its blocks as they fill, and commits."""
+"""Computes a granted prompt, sends its blocks as they fill, and commits."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
 
-from baton.core.kv_transfer import (
-    ChannelOpened,
-    KVTransfer,
-    PoolHandles,
-    TransferDone,
-    TransferReport,
-    TransferTimedOut,
-)
+from baton.core.kv_transfer import KVTransfer, TransferDone, TransferReport, TransferTimedOut
 from baton.core.messages import (
     Commit,
     FailureCause,
-    Grant,
     GrantAbandoned,
     GrantDrained,
     GrantId,
     GrantPromptOutput,
-    RegisterPool,
     Revoke,
-    TransportSelected,
 )
 from baton.core.node import NodeInfo
-from baton.core.pool_spec import MAX_BLOCKS
-from baton.core.request import Token
-from baton.core.shard import Shard
-from baton.engine.outcomes import FirstTokens, PromptOutputReady, SequenceFailed, SequenceOutcome
+from baton.engine.outcomes import FirstTokens, PromptOutputReady, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
-from baton.node.events import (
-    Action,
-    CloseChannel,
-    DoorMoved,
-    Event,
-    EvictRequests,
-    Halted,
-    OpenChannel,
-    PeerLost,
-    PoolMoved,
-    Received,
-    Sampled,
-    Send,
-    WeightsChanged,
-)
+from baton.node.event_bus import Effects, EventBus
+from baton.node.events import PeerLost, Send
+from baton.node.internal_events import EngineOutcomes, EvictRequests, GrantArrived
 from baton.node.role import Role
+from prefill_node.grants import GrantState, PrefillJob, Trigger
+from prefill_node.peers import DecodePeers
 
-
-@dataclass(eq=False)
-class _Job:
-    """A grant that this node has yet to answer."""
-
-    grant: Grant
-    peer: str
-    sequence: Sequence
-    shipped_blocks: int  # or that the decode node has
-    block_bytes: int  # over all its ranks, which may hold copies
-    transfers_under_way: int = 0
-    last_shipped: TransferDone | None = None
-    first_tokens: tuple[Token, ...] = ()
-    stopped: str | None = None  # why it will end without a commit
-    cause: FailureCause | None = None
+_REVOKED = "the grant was revoked"
 
 
 class PrefillRole(Role):
+    """Runs each grant through the table in `grants.py`, and answers it exactly once."""
+
     def __init__(self, info: NodeInfo, scheduler: Scheduler) -> None:
-        self._info = info
-        self._layout = info.fingerprint.layout
         self._scheduler = scheduler
-        self._offers: dict[str, PoolHandles] = {}
-        self._usable: set[str] = set()  # the peers whose offers fit the layout
-        self._highest_seen: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
-        self._jobs: dict[GrantId, _Job] = {}
-        # A plain dict finds its first entry by walking over all that were taken before it.
-        self._queued: OrderedDict[GrantId, _Job] = OrderedDict()
+        self._kv_cache = scheduler.kv_cache
+        self._peers = DecodePeers(info, scheduler.kv_cache)
+        self._jobs: dict[GrantId, PrefillJob] = {}
+        # A plain dict would find its first entry by walking over all the deleted ones.
+        self._queued: OrderedDict[GrantId, PrefillJob] = OrderedDict()
         self._queued_tokens = 0
-        self._refusal: str | None = None
-        self._halt: str | None = None
-        self._has_pool = True
-        self._computing: dict[Sequence, _Job] = {}
+        self._computing: dict[Sequence, PrefillJob] = {}
         self._transfer_numbers = count()
-        self._under_way: dict[int, tuple[KVTransfer, list[_Job]]] = {}
+        self._transfers: dict[int, tuple[KVTransfer, list[PrefillJob]]] = {}  # those in flight
+
+    def register(self, bus: EventBus) -> None:
+        bus.on_event(GrantArrived, self._on_grant)
+        bus.on_event(EngineOutcomes, self._on_outcomes)
+        bus.on_event(TransferDone, self._on_transfer_done)
+        bus.on_event(TransferTimedOut, self._on_transfer_timed_out)
+        bus.on_message(Revoke, self._on_revoke)
+        bus.on_event(EvictRequests, self._on_evict)
+        bus.on_event(PeerLost, self._on_peer_lost)
+        self._peers.register(bus)
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         return len(self._queued)
 
     @property
-    def waiting_tokens(self) -> int:
+    def num_waiting_tokens(self) -> int:
         return self._queued_tokens
 
-    def handle(self, event: Event) -> Iterator[Action]:
-        match event:
-            case Sampled(outcomes) if self._computing:
-                for outcome in outcomes:
-                    if job := self._computing.get(outcome.sequence):
-                        yield from self._advance(job, outcome)
-            case DoorMoved(refusal):
-                self._refusal = refusal
-            case Halted(refusal):
-                self._halt = refusal
-            case WeightsChanged(info):
-                self._info = info
-            case PoolMoved(own):
-                self._has_pool = own is not None
-                for peer, pool in self._offers.items():
-                    if peer in self._usable:
-                        yield OpenChannel(peer, pool) if own else CloseChannel(peer)
-            case EvictRequests(reason):
-                for job in list(self._jobs.values()):
-                    yield from self._stop(job, reason)
-            case TransferDone():
-                yield from self._shipped(event)
-            case TransferTimedOut(number, error):
-                for job in self._under_way[number][1]:
-                    yield from self._stop(job, error)
-                    yield Send(job.peer, GrantAbandoned(job.grant.id, error))
-            case ChannelOpened(peer, transport):
-                yield Send(peer, TransportSelected(transport))
-            case Received(peer, RegisterPool(pool)) if peer not in self._offers:
-                self._offers[peer] = pool
-                if self._fits(pool):
-                    self._usable.add(peer)
-                    if self._has_pool:
-                        yield OpenChannel(peer, pool)
-            case Received(peer, Grant() as grant) if grant.id not in self._jobs:
-                yield from self._take(peer, grant)
-            case Received(peer, Revoke(grant_id)):
-                self._see(grant_id)
-                if job := self._jobs.get(grant_id):
-                    job.peer = peer  # the stream that brought the grant may have closed
-                    yield from self._stop(job, "the grant was revoked")
-                else:
-                    yield Send(peer, GrantDrained(grant_id, "the grant was revoked"))
-            case PeerLost(peer) if peer in self._offers:
-                for job in [job for job in self._jobs.values() if job.peer == peer]:
-                    yield from self._stop(job, "the stream to the decode node closed")
-                if peer in self._usable and self._has_pool:
-                    yield CloseChannel(peer)
-                del self._offers[peer]
-                self._usable.discard(peer)
-
-    def admit(self) -> None:
+    def before_schedule(self) -> None:
+        """Starts queued grants in order, for as long as each can get all the blocks it needs."""
         while self._queued:
             job = next(iter(self._queued.values()))
-            reservation = self._scheduler.reserve(job.sequence)
-            if reservation is None:
+            if (reservation := self._scheduler.reserve(job.sequence)) is None:
                 return
             self._scheduler.add(job.sequence, reservation)
-            self._computing[job.sequence] = job
-            self._dequeue(job)
+            self._fire(job, Trigger.SCHEDULED)
 
-    def transfers(self) -> list[KVTransfer]:
-        by_peer: defaultdict[str, dict[_Job, list[int]]] = defaultdict(dict)
-        kv_cache = self._scheduler.kv_cache
+    def take_transfers(self) -> list[KVTransfer]:
+        filled: defaultdict[str, dict[PrefillJob, list[int]]] = defaultdict(dict)
         for job in self._computing.values():
-            if blocks := kv_cache.hold_filled_blocks(job.sequence, job.shipped_blocks):
-                by_peer[job.peer][job] = blocks
-        return [self._ship(peer, jobs) for peer, jobs in by_peer.items()]
+            # The blocks stay held until the transfer is done, even if their sequence ends first.
+            if blocks := self._kv_cache.hold_filled_blocks(job.sequence, job.next_block):
+                filled[job.peer][job] = blocks
+        return [self._start_transfer(peer, blocks) for peer, blocks in filled.items()]
 
-    def _advance(self, job: _Job, outcome: SequenceOutcome) -> Iterator[Action]:
-        match outcome:
-            case PromptOutputReady(_, output):
-                yield Send(job.peer, GrantPromptOutput(job.grant.id, output))
-            case SequenceFailed(_, reason):
-                job.cause = outcome.cause
-                yield from self._stop(job, reason)
-            case FirstTokens(sequence, tokens):
-                job.first_tokens = tokens
-                del self._computing[sequence]
-                self._scheduler.release(sequence)
-                yield from self._answer_if_done(job)
-
-    def _see(self, grant: GrantId) -> bool:
-        """Notes a grant's number. True if it is higher than any before it."""
-        highest = self._highest_seen[grant.decode_incarnation]
-        self._highest_seen[grant.decode_incarnation] = max(highest, grant.number)
-        return grant.number > highest
-
-    def _take(self, peer: str, grant: Grant) -> Iterator[Action]:
-        is_new = self._see(grant.id)
-        if objection := self._objection(peer, grant) if is_new else "the grant came too late":
-            yield Send(peer, GrantDrained(grant.id, objection))
-            return
-        sequence = Sequence(grant.request, prefill_only=True)
-        block_bytes = sum(share.spec.block_bytes for share in self._offers[peer])
-        job = _Job(grant, peer, sequence, grant.first_block, block_bytes)
-        self._jobs[grant.id] = self._queued[grant.id] = job
-        self._queued_tokens += len(grant.request.token_ids)
-
-    def _dequeue(self, job: _Job) -> None:
-        if self._queued.pop(job.grant.id, None):
-            self._queued_tokens -= len(job.grant.request.token_ids)
-
-    def _fits(self, pool: PoolHandles) -> bool:
-        blocks = pool[0].spec.probe_block if pool else 0
-        specs = [
-            self._layout.pool_spec(blocks, shard) for shard in Shard(size=len(pool)).all_shards
-        ]
-        return 0 < blocks < MAX_BLOCKS and [share.spec for share in pool] == specs
-
-    def _objection(self, peer: str, grant: Grant) -> str | None:
-        pool, tokens = self._offers.get(peer), len(grant.request.token_ids)
-        if refusal := self._refusal or self._halt:
-            return refusal
-        if grant.prefill_incarnation != self._info.incarnation:
-            return "the grant is for another incarnation"
-        if not pool or pool[0].epoch != grant.pool_epoch:
-            return f"no pool of epoch {grant.pool_epoch} was offered"
-        if difference := self._info.fingerprint.difference(grant.fingerprint):
-            return difference
-        if peer not in self._usable:
-            return "the offered pool does not have the fingerprint's layout"
-        if objection := self._info.limits.validate(grant.request):
-            return objection
-        size = self._scheduler.kv_cache.size_from(grant.first_block, grant.request)
-        if not 0 < len(grant.blocks) == size.blocks:
-            return f"{len(grant.blocks):,} blocks were granted for {tokens:,} tokens"
-        if max(grant.blocks) >= (blocks := pool[0].spec.probe_block):
-            return f"block {max(grant.blocks):,} is outside a pool of {blocks:,}"
-        return None
-
-    def _ship(self, peer: str, jobs: dict[_Job, list[int]]) -> KVTransfer:
+    def _start_transfer(self, peer: str, filled: dict[PrefillJob, list[int]]) -> KVTransfer:
         sources: list[int] = []
         targets: list[int] = []
         grants: list[int] = []
-        for job, blocks in jobs.items():
+        for job, blocks in filled.items():
+            offset = job.next_block - job.grant.first_block
             sources += blocks
-            targets += job.grant.blocks[job.shipped_blocks - job.grant.first_block :][: len(blocks)]
+            targets += job.grant.blocks[offset : offset + len(blocks)]
             grants += [job.grant.id.number] * len(blocks)
-            job.shipped_blocks += len(blocks)
-            job.transfers_under_way += 1
+            job.next_block += len(blocks)
+            job.transfers_in_flight += 1
         number = next(self._transfer_numbers)
         transfer = KVTransfer(number, peer, tuple(sources), tuple(targets), tuple(grants))
-        self._under_way[transfer.number] = transfer, list(jobs)
+        self._transfers[number] = transfer, list(filled)
         return transfer
 
-    def _shipped(self, shipped: TransferDone) -> Iterator[Action]:
-        transfer, jobs = self._under_way.pop(shipped.number)
-        self._scheduler.kv_cache.release_blocks(transfer.sources)
-        for job in jobs:
-            job.transfers_under_way -= 1
-            job.last_shipped = shipped
-            if shipped.error:
-                yield from self._stop(job, shipped.error)
-            else:
-                yield from self._answer_if_done(job)
-
-    def _stop(self, job: _Job, reason: str) -> Iterator[Action]:
-        job.stopped = job.stopped or reason
-        self._dequeue(job)
-        if self._computing.pop(job.sequence, None):
-            self._scheduler.release(job.sequence)
-        yield from self._answer_if_done(job)
-
-    def _answer_if_done(self, job: _Job) -> Iterator[Action]:
-        """The one exit. Either answer promises that no write is left, so both wait for that."""
-        if job.transfers_under_way:
+    def _on_grant(self, event: GrantArrived) -> Effects:
+        peer, grant = event.peer, event.grant
+        if grant.id in self._jobs:
             return
-        grant = job.grant
-        answer: Commit | GrantDrained
-        if job.stopped:
-            answer = GrantDrained(grant.id, job.stopped, job.cause)
-        elif job.first_tokens and (last := job.last_shipped):
-            size_bytes = len(grant.blocks) * job.block_bytes
-            tokens = self._scheduler.kv_cache.size_from(grant.first_block, grant.request).tokens
-            report = TransferReport(last.transport, tokens, size_bytes, last.layers)
-            answer = Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)
+        if not self._peers.record_grant_id(grant.id):
+            yield Send(peer, GrantDrained(grant.id, "the grant came too late"))
+        elif error := event.refusal or self._peers.validate(peer, grant):
+            yield Send(peer, GrantDrained(grant.id, error))
         else:
+            sequence = Sequence(grant.request, prefill_only=True)
+            job = PrefillJob(
+                grant, peer, sequence, grant.first_block, self._peers.block_bytes(peer)
+            )
+            self._jobs[grant.id] = self._queued[grant.id] = job
+            self._queued_tokens += len(grant.request.token_ids)
+
+    def _on_outcomes(self, event: EngineOutcomes) -> Effects:
+        for outcome in event.outcomes if self._computing else ():
+            if job := self._computing.get(outcome.sequence):
+                match outcome:
+                    case PromptOutputReady(_, output):
+                        yield Send(job.peer, GrantPromptOutput(job.grant.id, output))
+                    case SequenceFailed():
+                        yield from self._stop(job, outcome.reason, outcome.cause)
+                    case FirstTokens(_, tokens):
+                        job.first_tokens = tokens
+                        self._fire(job, Trigger.FIRST_TOKENS)
+                        yield from self._answer_if_writes_ended(job)
+
+    def _on_transfer_done(self, done: TransferDone) -> Effects:
+        transfer, jobs = self._transfers.pop(done.number)
+        self._kv_cache.release_blocks(transfer.sources)
+        for job in jobs:
+            job.transfers_in_flight -= 1
+            job.last_transfer = done
+            if done.error:
+                yield from self._stop(job, done.error)
+            else:
+                yield from self._answer_if_writes_ended(job)
+
+    def _on_transfer_timed_out(self, event: TransferTimedOut) -> Effects:
+        _, jobs = self._transfers[event.number]
+        for job in jobs:
+            yield from self._stop(job, event.error)
+            yield Send(job.peer, GrantAbandoned(job.grant.id, event.error))
+
+    def _on_revoke(self, peer: str, revoke: Revoke) -> Effects:
+        self._peers.record_grant_id(revoke.id)  # so that a grant that it overtook never starts
+        if job := self._jobs.get(revoke.id):
+            job.peer = peer  # the stream that brought the grant may have closed
+            yield from self._stop(job, _REVOKED)
+        else:
+            yield Send(peer, GrantDrained(revoke.id, _REVOKED))
+
+    def _on_evict(self, event: EvictRequests) -> Effects:
+        for job in list(self._jobs.values()):
+            yield from self._stop(job, event.reason)
+
+    def _on_peer_lost(self, event: PeerLost) -> Effects:
+        for job in [job for job in self._jobs.values() if job.peer == event.peer]:
+            yield from self._stop(job, "the stream to the decode node closed")
+
+    def _stop(self, job: PrefillJob, reason: str, cause: FailureCause | None = None) -> Effects:
+        """Ends a grant without a commit. If it was stopped before, the first reason stands."""
+        if job.machine.allows(Trigger.STOPPED):
+            job.stop_reason, job.stop_cause = reason, cause
+            self._fire(job, Trigger.STOPPED)
+        yield from self._answer_if_writes_ended(job)
+
+    def _fire(self, job: PrefillJob, trigger: Trigger) -> GrantState:
+        """Takes a transition, and frees what the old state held. Returns the new state."""
+        old, new = job.machine.fire(trigger)
+        if old is GrantState.QUEUED:
+            del self._queued[job.grant.id]
+            self._queued_tokens -= len(job.grant.request.token_ids)
+        if old is GrantState.COMPUTING:
+            del self._computing[job.sequence]
+            self._scheduler.release(job.sequence)
+        if new is GrantState.COMPUTING:
+            self._computing[job.sequence] = job
+        return new
+
+    def _answer_if_writes_ended(self, job: PrefillJob) -> Effects:
+        """Sends the grant's answer once it is due. Every accepted grant ends here."""
+        if job.transfers_in_flight or not job.machine.allows(Trigger.WRITES_ENDED):
             return
-        del self._jobs[grant.id]
-        yield Send(job.peer, answer)
+        del self._jobs[job.grant.id]
+        if self._fire(job, Trigger.WRITES_ENDED) is GrantState.COMMITTED:
+            yield Send(job.peer, self._commit(job))
+        else:
+            yield Send(job.peer, GrantDrained(job.grant.id, job.stop_reason, job.stop_cause))
+
+    def _commit(self, job: PrefillJob) -> Commit:
+        grant, last = job.grant, job.last_transfer
+        assert last, "a grant has at least one block"
+        sent = self._kv_cache.size_from(grant.first_block, grant.request)
+        sent_bytes = sent.blocks * job.block_bytes
+        report = TransferReport(last.transport, sent.tokens, sent_bytes, last.layers)
+        return Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)

@@ -1,7 +1,15 @@
-"""Rank 0's loop: it feeds events to the node's state machine, and carries out its actions.
+"""Rank 0's event loop: it feeds events to the node's state machine, and carries out its actions.
 
-Whatever can block has a thread of its own, and reports back through one inbox. So the loop
+Everything that can block has a thread of its own, and reports back through one inbox. So the loop
 answers peers and schedules the next step while the current one runs.
+
+| Thread | Its work |
+|---|---|
+| main | Launches steps and swaps on the device |
+| core | Runs `NodeCore`, and sends to the front |
+| receive | Reads frames from the front |
+| steps, swaps | Wait for launched steps and swaps to finish |
+| prepare, task | Compile grammars; run worker tasks |
 """
 
 import logging
@@ -17,6 +25,7 @@ import psutil
 import zmq
 
 from baton.core.kv_transfer import TransferEvent
+from baton.core.liveness import HEARTBEAT_S
 from baton.core.messages import Message, ProbeTransferReply
 from baton.engine.step import LaunchedStep, LayerHook, Step
 from baton.kv_cache.tiers.base import Swap
@@ -61,22 +70,23 @@ from baton.wire import codec
 
 log = logging.getLogger(__name__)
 
-TICK_S = 1.0
-
 
 class EngineLoop:
+    """Connects a `NodeCore` to the clock, the front process and the executor."""
+
     def __init__(self, folder: Path, core: NodeCore, executor: Executor) -> None:
         self._core = core
         self._executor, self._worker = executor, executor.worker
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
-        specs = [share.spec for share in executor.condition.pool or ()]
-        self._messager = ShardedKVSender(lambda: executor.messagers, specs, self._inbox.put)
+        specs = [handle.spec for handle in executor.condition.pool or ()]
+        self._kv_sender = ShardedKVSender(lambda: executor.messagers, specs, self._inbox.put)
+        # None ends the main thread's loop.
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | Swap | None] = SimpleQueue()
-        self._to_collect: SimpleQueue[tuple[Step, LaunchedStep]] = SimpleQueue()
-        self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._preparers = ThreadPoolExecutor(4, "prepare")
+        self._launched_steps: SimpleQueue[tuple[Step, LaunchedStep]] = SimpleQueue()
+        self._launched_swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()  # waits for each
+        self._prepare_threads = ThreadPoolExecutor(4, "prepare")
         self._preprocess_pool = PreprocessPool(executor.worker.processor)
-        self._chores = ThreadPoolExecutor(1, "chore")
+        self._task_thread = ThreadPoolExecutor(1, "task")
         context = zmq.Context()
         self._from_front = link.unbounded(context.socket(zmq.PULL))
         self._from_front.bind(link.rank_address(folder))
@@ -84,31 +94,38 @@ class EngineLoop:
         self._to_front.connect(link.front_address(folder))
 
     def run(self) -> None:
-        """Returns if the node has to start again with new memory.
+        """Serves until the node must restart with a new pool, and then returns.
 
-        Steps are launched from the calling thread: torch keeps what a warm-up builds per thread.
+        Steps are launched from the calling thread, since torch keeps its warm-up state per thread.
         """
-        for job in (self._listen, self._decide, self._collect, self._collect_swaps):
-            Thread(target=job, daemon=True).start()
+        threads = {
+            "core": self._run_core,
+            "receive": self._receive_from_front,
+            "steps": self._wait_for_steps,
+            "swaps": self._wait_for_swaps,
+        }
+        for name, target in threads.items():
+            Thread(target=target, name=name, daemon=True).start()
         while work := self._to_launch.get():
             if isinstance(work, Swap):
-                self._swaps.put(self._executor.swap(work))
+                self._launched_swaps.put(self._executor.swap(work))
             else:
-                self._to_collect.put((work[0], self._executor.launch(*work)))
+                self._launched_steps.put((work[0], self._executor.launch(*work)))
 
-    def _decide(self) -> None:
+    def _run_core(self) -> None:
         last_tick_s = time.monotonic()
         while True:
-            events = self._gather(timeout_s=max(last_tick_s + TICK_S - time.monotonic(), 0))
-            if (elapsed_s := time.monotonic() - last_tick_s) >= TICK_S:
+            events = self._wait_for_events(max(last_tick_s + HEARTBEAT_S - time.monotonic(), 0))
+            if (elapsed_s := time.monotonic() - last_tick_s) >= HEARTBEAT_S:
                 last_tick_s += elapsed_s
                 events.append(Tick(elapsed_s))
-                self._executor.barrier()
-                self._tell_front(Frame(FrameKind.HEARTBEAT, "", codec.encode(self._core.pulse())))
+                self._executor.barrier()  # so that a frozen rank stops the heartbeat
+                heartbeat = codec.encode([self._core.info, self._core.status()])
+                self._send_to_front(Frame(FrameKind.HEARTBEAT, "", heartbeat))
             self._perform(self._core.handle_events(events))
 
-    def _gather(self, timeout_s: float) -> list[Event]:
-        """Waits for something to happen, and returns all that has."""
+    def _wait_for_events(self, timeout_s: float) -> list[Event]:
+        """Waits for the inbox to have an item, and returns the events for all its items."""
         try:
             items = [self._inbox.get(timeout=timeout_s)]
         except Empty:
@@ -117,114 +134,113 @@ class EngineLoop:
         events: list[Event] = []
         for item in items:
             if isinstance(item, Frame):
-                events += self._read(item)
+                events += self._decode_frame(item)
             elif isinstance(item, TransferEvent):
-                events += self._messager.merge_event(item)
+                events += self._kv_sender.merge_event(item)
             else:
                 events.append(item)
         return events
 
-    def _read(self, frame: Frame) -> list[Event]:
+    def _decode_frame(self, frame: Frame) -> list[Event]:
         if frame.kind is FrameKind.CLOSE:
             return [PeerLost(frame.peer)]
         try:
             return [Received(frame.peer, message) for message in codec.decode(frame.body)]
         except codec.MalformedError as error:
             log.warning("closing the stream of %s: %s", frame.peer, error)
-            self._tell_front(Frame(FrameKind.CLOSE, frame.peer))
+            self._send_to_front(Frame(FrameKind.CLOSE, frame.peer))
             return []
 
     def _perform(self, actions: list[Action]) -> None:
-        mail: defaultdict[str, list[Message]] = defaultdict(list)
-        has_allowed = False
+        """Starts the actions in order. The messages go out last, in one envelope for each peer."""
+        outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        has_new_grants = False
         for action in actions:
             match action:
                 case Send(peer, message):
-                    mail[peer].append(message)
+                    outbox[peer].append(message)
                 case LaunchStep(step, transfers):
-                    hook = self._messager.send_blocks(transfers) if transfers else None
+                    hook = self._kv_sender.send_blocks(transfers) if transfers else None
                     self._to_launch.put((step, hook))
                 case Swap():
                     self._to_launch.put(action)
-                case PrepareSequence():
-                    self._preparers.submit(self._prepare, action)
-                case PreprocessMedia():
-                    self._cut(action)
-                case CancelPreprocess(digest):
-                    self._preprocess_pool.stop(digest)
-                case Dial(incarnation, address):
-                    self._tell_front(Frame(FrameKind.DIAL, incarnation, address.encode()))
-                case Disconnect(peer):
-                    self._tell_front(Frame(FrameKind.CLOSE, peer))
-                case WorkerTask():
-                    self._chores.submit(self._do, action)
-                case Restart():
-                    self._to_launch.put(None)
                 case AllowWrites(grant, blocks):
-                    self._messager.allow(grant, blocks)
-                    has_allowed = True
+                    self._kv_sender.allow(grant, blocks)
+                    has_new_grants = True
                 case ForbidWrites(grant):
-                    self._messager.forbid(grant)
+                    self._kv_sender.forbid(grant)
+                case OpenChannel(peer, pool):
+                    self._kv_sender.open(peer, pool)
+                case CloseChannel(peer):
+                    self._kv_sender.close(peer)
                 case AnswerProbe(peer):
                     checksum = self._worker.messager.probe_checksum()
-                    mail[peer].append(ProbeTransferReply(self._worker.messager.handle, checksum))
+                    outbox[peer].append(ProbeTransferReply(self._worker.messager.handle, checksum))
+                case PrepareSequence():
+                    self._prepare_threads.submit(self._prepare_sequence, action)
+                case PreprocessMedia():
+                    self._preprocess_media(action)
+                case CancelPreprocess(digest):
+                    self._preprocess_pool.stop(digest)
+                case WorkerTask():
+                    self._task_thread.submit(self._run_task, action)
+                case Dial(incarnation, address):
+                    self._send_to_front(Frame(FrameKind.DIAL, incarnation, address.encode()))
+                case Disconnect(peer):
+                    self._send_to_front(Frame(FrameKind.CLOSE, peer))
                 case WatchExit(_, ranks) if all(rank.scope == pid_scope() for rank in ranks):
-                    self._watch(action)
+                    Thread(target=self._watch_exit, args=(action,), daemon=True).start()
                 case KillWriter():
-                    _kill(action)
-                case OpenChannel(peer, pool):
-                    self._messager.open(peer, pool)
-                case CloseChannel(peer):
-                    self._messager.close(peer)
-        if has_allowed:  # no grant goes out before every rank knows of it, and of those it ends
+                    _kill_writer(action)
+                case Restart():
+                    self._to_launch.put(None)
+        if has_new_grants:  # a grant goes out only once every rank has applied what came before it
             self._executor.barrier()
-        for peer, messages in mail.items():
+        for peer, messages in outbox.items():
             for envelope in codec.envelopes(messages):
-                self._tell_front(Frame(FrameKind.DATA, peer, envelope))
+                self._send_to_front(Frame(FrameKind.DATA, peer, envelope))
         if actions and isinstance(actions[-1], Exit):
-            self._tell_front(Frame(FrameKind.DRAINED, ""))
+            self._send_to_front(Frame(FrameKind.DRAINED, ""))
 
-    def _tell_front(self, frame: Frame) -> None:
+    def _send_to_front(self, frame: Frame) -> None:
         self._to_front.send(frame.to_bytes())
 
-    def _listen(self) -> None:
+    def _receive_from_front(self) -> None:
         while True:
             self._inbox.put(Frame.from_bytes(self._from_front.recv()))
 
-    def _collect(self) -> None:
+    def _wait_for_steps(self) -> None:
         while True:
-            self._inbox.put(_outcome(*self._to_collect.get()))  # keeps no tensor while it waits
+            # No local variable, so that no tensor of the last step stays alive during a sleep.
+            self._inbox.put(_wait_for_step(*self._launched_steps.get()))
 
-    def _collect_swaps(self) -> None:
+    def _wait_for_swaps(self) -> None:
         while True:
-            self._swaps.get()()
+            self._launched_swaps.get()()
             self._inbox.put(SwapDone())
 
-    def _prepare(self, action: PrepareSequence) -> None:
+    def _prepare_sequence(self, action: PrepareSequence) -> None:
         try:
             self._worker.runner.prepare(action.sequence.request)
         finally:
             self._inbox.put(SequencePrepared(action.sequence))
 
-    def _cut(self, action: PreprocessMedia) -> None:
-        def tell(pixels: tuple[bytes, ...], error: str | None) -> None:
+    def _preprocess_media(self, action: PreprocessMedia) -> None:
+        def on_done(pixels: tuple[bytes, ...], error: str | None) -> None:
             self._inbox.put(PreprocessDone(action.item.digest, pixels, error))
 
-        self._preprocess_pool.start(action.item, action.data, tell)
+        self._preprocess_pool.start(action.item, action.data, on_done)
 
-    def _do(self, chore: WorkerTask) -> None:
-        self._inbox.put(WorkerTaskDone(chore, *self._executor.run_task(chore.request)))
+    def _run_task(self, task: WorkerTask) -> None:
+        self._inbox.put(WorkerTaskDone(task, *self._executor.run_task(task.request)))
 
-    def _watch(self, watch: WatchExit) -> None:
-        def wait() -> None:
-            for rank in watch.ranks:
-                wait_for_exit(rank)
-            self._inbox.put(PeerExited(watch.incarnation))
-
-        Thread(target=wait, daemon=True).start()
+    def _watch_exit(self, watch: WatchExit) -> None:
+        for rank in watch.ranks:
+            wait_for_exit(rank)
+        self._inbox.put(PeerExited(watch.incarnation))
 
 
-def _kill(writer: KillWriter) -> None:
+def _kill_writer(writer: KillWriter) -> None:
     log.warning(
         "killing %s: it is frozen, keeps too many blocks in quarantine, and has this pool open",
         writer.node_id,
@@ -236,5 +252,5 @@ def _kill(writer: KillWriter) -> None:
             log.error("not allowed to kill process %d; kill it to end the quarantine", rank.pid)
 
 
-def _outcome(step: Step, launched: LaunchedStep) -> StepDone:
+def _wait_for_step(step: Step, launched: LaunchedStep) -> StepDone:
     return StepDone(step, launched.result(), launched.timing())

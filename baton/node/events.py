@@ -1,7 +1,7 @@
-"""What happens to a node, and what it does about it.
+"""The interface of `NodeCore`: the events that go in, and the actions that come out.
 
-A *peer* is the far end of one stream. A stream that this node dialled is named after the
-incarnation it was meant for; any other gets a name that is never used again.
+A *peer* is the far end of one gRPC stream. A stream that this node dialled is named after the
+incarnation that it was meant for. Any other stream gets a name that is never used again.
 """
 
 from dataclasses import dataclass
@@ -10,25 +10,27 @@ from typing import NamedTuple
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.kv_transfer import KVTransfer, PoolHandles, TransferEvent
 from baton.core.messages import Message
-from baton.core.node import NodeInfo, ProcessId
+from baton.core.node import ProcessId
 from baton.core.request import MediaItem
-from baton.core.role_change import RoleChange
 from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
-from baton.engine.outcomes import SequenceOutcome
 from baton.engine.sequence import Sequence
 from baton.engine.step import Step, StepResult, StepTiming
 from baton.kv_cache.tiers.base import Swap
 
+# Events.
+
 
 @dataclass(frozen=True, slots=True)
 class Received:
+    """A message has arrived from a peer."""
+
     peer: str
     message: Message
 
 
 @dataclass(frozen=True, slots=True)
 class PeerLost:
-    """The stream has closed. The peer itself may live on, and may still be writing."""
+    """A peer's stream has closed. The peer may still be running, and may still be writing."""
 
     peer: str
 
@@ -41,98 +43,47 @@ class PeerExited:
 
 
 @dataclass(frozen=True, slots=True)
-class QuarantineOverdue:
-    """The node is past its quarantine limit. A writer that is silent for `silence_s` is frozen."""
-
-    silence_s: float
-
-
-@dataclass(frozen=True, slots=True)
 class Tick:
+    """Time has passed. This is the state machine's only clock."""
+
     elapsed_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class StepDone:
+    """The oldest step in flight has finished."""
+
     step: Step
     result: StepResult
     timing: StepTiming
 
 
 @dataclass(frozen=True, slots=True)
-class Sampled:
-    """What a finished step gave to the sequences of all roles."""
-
-    outcomes: list[SequenceOutcome]
-
-
-@dataclass(frozen=True, slots=True)
-class DoorMoved:
-    refusal: str | None  # why new work is refused; None once it is taken again
-
-
-@dataclass(frozen=True, slots=True)
-class MoveChanged:
-    move: RoleChange
-
-
-@dataclass(frozen=True, slots=True)
-class EvictRequests:
-    """Every request has to go on elsewhere."""
-
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
 class SwapDone:
-    """The oldest swap that was under way is done."""
+    """The oldest swap in flight has finished."""
 
 
 @dataclass(frozen=True, slots=True)
 class SequencePrepared:
+    """A `PrepareSequence` has finished, so the sequence can be scheduled."""
+
     sequence: Sequence
 
 
 @dataclass(frozen=True, slots=True)
 class PreprocessDone:
+    """A `PreprocessMedia` has finished, with pixels or with an error."""
+
     digest: bytes
-    pixels: tuple[bytes, ...] = ()  # of each tile
+    pixels: tuple[bytes, ...] = ()  # one entry for each tile
     error: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Halted:
-    refusal: str | None  # why the desired state lets nothing be computed; None once it does again
-
-
-@dataclass(frozen=True, slots=True)
-class Announce:
-    """Every router has to hear of this."""
-
-    message: Message
-
-
-@dataclass(frozen=True, slots=True)
-class WeightsChanged:
-    info: NodeInfo
-
-
-@dataclass(frozen=True, slots=True)
-class PoolMoved:
-    pool: PoolHandles | None  # None just before it is freed
-
-
-@dataclass(frozen=True, slots=True)
-class WorkerTask:
-    """An action: work on the rank's memory or weights. These run in order; `WorkerTaskDone` follows."""
-
-    request: DesiredState | WeightUpdateRequest
-    peer: str = ""  # that asked for it
-
-
-@dataclass(frozen=True, slots=True)
 class WorkerTaskDone:
-    task: WorkerTask
+    """Every rank has finished a `WorkerTask`. `state` is what they now have in memory."""
+
+    task: "WorkerTask"
     state: WorkerState
     result: TaskResult = NO_RESULT
     error: str | None = None
@@ -142,45 +93,44 @@ Event = (
     Received
     | PeerLost
     | PeerExited
-    | QuarantineOverdue
     | Tick
     | StepDone
-    | Sampled
-    | DoorMoved
-    | MoveChanged
-    | EvictRequests
     | SwapDone
     | SequencePrepared
     | PreprocessDone
-    | Halted
-    | Announce
-    | WeightsChanged
-    | PoolMoved
     | WorkerTaskDone
     | TransferEvent
 )
 
+# Actions.
+
 
 class Send(NamedTuple):
+    """Sends a message to a peer. It is dropped if the peer's stream has closed."""
+
     peer: str
     message: Message
 
 
 @dataclass(frozen=True, slots=True)
 class Dial:
+    """Opens a stream to a prefill node. `PeerLost` follows if that fails."""
+
     incarnation: str
     address: str
 
 
 @dataclass(frozen=True, slots=True)
 class Disconnect:
-    """`PeerLost` follows, at both ends."""
+    """Closes a peer's stream. `PeerLost` follows at both ends."""
 
     peer: str
 
 
 @dataclass(frozen=True, slots=True)
 class WatchExit:
+    """Watches a peer's processes, if they are on this host. `PeerExited` follows their exit."""
+
     incarnation: str
     ranks: tuple[ProcessId, ...]
 
@@ -195,55 +145,62 @@ class KillWriter:
 
 @dataclass(frozen=True, slots=True)
 class OpenChannel:
+    """Connects the cache messager to a decode node's pool. `ChannelOpened` follows."""
+
     peer: str
     pool: PoolHandles
 
 
 @dataclass(frozen=True, slots=True)
 class CloseChannel:
-    """Lets go of the peer's pool, once the transfer under way has ended."""
+    """Disconnects the cache messager from a peer's pool, once the current transfer has ended."""
 
     peer: str
 
 
 @dataclass(frozen=True, slots=True)
 class AllowWrites:
+    """Tells the cache messager to accept writes into these blocks under this grant number."""
+
     grant: int
     blocks: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class ForbidWrites:
-    """Done before any later action, so those may use blocks whose writer this cuts off."""
+    """Tells the cache messager to reject writes under this grant number.
+
+    It takes effect before any later action, so those may reuse the blocks that it cuts off.
+    """
 
     grant: int
 
 
 @dataclass(frozen=True, slots=True)
 class AnswerProbe:
+    """Sends a peer the pool's handle and the checksum of its probe block."""
+
     peer: str
 
 
 @dataclass(frozen=True, slots=True)
-class Exit:
-    """The node has drained, and was told to leave."""
+class LaunchStep:
+    """Runs a step, and sends `transfers` layer by layer meanwhile. `StepDone` follows."""
 
-
-@dataclass(frozen=True, slots=True)
-class Restart:
-    """Ends this incarnation, to start another with new memory."""
+    step: Step
+    transfers: tuple[KVTransfer, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class PrepareSequence:
-    """Has the runner get ready for a sequence, beside the steps. `SequencePrepared` follows."""
+    """Does a sequence's slow setup, such as compiling its grammar. `SequencePrepared` follows."""
 
     sequence: Sequence
 
 
 @dataclass(frozen=True, slots=True)
 class PreprocessMedia:
-    """Has a file made into tiles, beside the steps. `PreprocessDone` follows."""
+    """Decodes a file and splits it into tiles, in a subprocess. `PreprocessDone` follows."""
 
     item: MediaItem
     data: bytes
@@ -251,22 +208,33 @@ class PreprocessMedia:
 
 @dataclass(frozen=True, slots=True)
 class CancelPreprocess:
-    """No sequence waits for this file any more."""
+    """Stops preprocessing a file that no sequence waits for any more."""
 
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class LaunchStep:
-    step: Step
-    transfers: tuple[KVTransfer, ...]
+class WorkerTask:
+    """Has every rank change its memory or weights. Tasks run in order; `WorkerTaskDone` follows."""
+
+    request: DesiredState | WeightUpdateRequest
+    peer: str = ""  # the router that gets the reply
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """Ends this incarnation, so that another starts with a new pool."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """Ends the node, which was told to leave and has drained. It is always the last action."""
 
 
 Action = (
     Send
     | Dial
     | Disconnect
-    | WorkerTask
     | WatchExit
     | KillWriter
     | OpenChannel
@@ -274,11 +242,12 @@ Action = (
     | AllowWrites
     | ForbidWrites
     | AnswerProbe
-    | Exit
-    | Restart
+    | LaunchStep
+    | Swap
     | PrepareSequence
     | PreprocessMedia
     | CancelPreprocess
-    | Swap
-    | LaunchStep
+    | WorkerTask
+    | Restart
+    | Exit
 )

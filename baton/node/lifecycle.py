@@ -1,143 +1,206 @@
-"""Decides whether a node takes work: not while it drains or moves, or keeps a request alone."""
+"""A node's lifecycle as tables, and the one place that decides whether it takes work.
 
-from collections.abc import Iterator
-from dataclasses import replace
+The lifecycle has five independent parts. `admission.py` drives the drain and the isolation,
+`watchdog.py` the progress and the quarantine, and `reconciler.py` sets the readiness.
+"""
 
-from baton.core.messages import (
-    Abort,
-    CallReply,
-    Command,
-    CommandType,
-    Ended,
-    FailureCause,
-    Refused,
-    SetRole,
-    Submit,
-)
+from enum import Enum, auto
+from typing import NamedTuple
+
 from baton.core.node import NodeState
-from baton.core.role_change import RoleChange, RoleChangeState
-from baton.node.events import (
-    DoorMoved,
-    Event,
-    EvictRequests,
-    MoveChanged,
-    PeerLost,
-    Received,
-    Send,
-    Tick,
-)
+from baton.node.state_machine import StateMachine, Transitions
 
-_DRAINING = "the node is draining"
+
+class Trigger(Enum):
+    """The events that move a node through its lifecycle."""
+
+    DRAIN = auto()
+    UNDRAIN = auto()
+    LEAVE = auto()
+    SET_ROLE = auto()
+    ROLE_CHANGED = auto()
+    ISOLATE = auto()
+    ISOLATION_CANCELLED = auto()
+    BECAME_IDLE = auto()
+    STEP_DONE = auto()
+    STEP_TIMED_OUT = auto()
+    QUARANTINE_HIGH = auto()
+    QUARANTINE_RELIEVED = auto()
+    QUARANTINE_TIMED_OUT = auto()
+
+
+class Drain(Enum):
+    """Whether the node was told to finish its work, and what follows once it has."""
+
+    NONE = auto()
+    DRAINING = auto()  # until it is undrained
+    CHANGING_ROLE = auto()  # it serves again, in the new role, once it is idle
+    DRAINING_AND_CHANGING_ROLE = auto()
+    LEAVING = auto()  # it exits once it is idle
+
+
+DRAIN_TRANSITIONS: Transitions[Drain, Trigger] = {
+    Drain.NONE: {
+        Trigger.DRAIN: Drain.DRAINING,
+        Trigger.UNDRAIN: Drain.NONE,
+        Trigger.LEAVE: Drain.LEAVING,
+        Trigger.SET_ROLE: Drain.CHANGING_ROLE,
+    },
+    Drain.DRAINING: {
+        Trigger.DRAIN: Drain.DRAINING,
+        Trigger.UNDRAIN: Drain.NONE,
+        Trigger.LEAVE: Drain.LEAVING,
+        Trigger.SET_ROLE: Drain.DRAINING_AND_CHANGING_ROLE,
+    },
+    Drain.CHANGING_ROLE: {
+        Trigger.DRAIN: Drain.DRAINING_AND_CHANGING_ROLE,
+        Trigger.UNDRAIN: Drain.NONE,
+        Trigger.LEAVE: Drain.LEAVING,
+        Trigger.ROLE_CHANGED: Drain.NONE,
+    },
+    Drain.DRAINING_AND_CHANGING_ROLE: {
+        Trigger.DRAIN: Drain.DRAINING_AND_CHANGING_ROLE,
+        Trigger.UNDRAIN: Drain.NONE,
+        Trigger.LEAVE: Drain.LEAVING,
+        Trigger.ROLE_CHANGED: Drain.DRAINING,
+    },
+    Drain.LEAVING: {
+        Trigger.DRAIN: Drain.LEAVING,
+        Trigger.LEAVE: Drain.LEAVING,
+    },
+}
+
+
+class Isolation(Enum):
+    """Whether the node is reserved for one request that is suspected of crashing nodes."""
+
+    NONE = auto()
+    WAITING = auto()  # for the node's other work to end
+    RUNNING = auto()
+
+
+ISOLATION_TRANSITIONS: Transitions[Isolation, Trigger] = {
+    Isolation.NONE: {Trigger.ISOLATE: Isolation.WAITING},
+    Isolation.WAITING: {
+        Trigger.BECAME_IDLE: Isolation.RUNNING,
+        Trigger.ISOLATION_CANCELLED: Isolation.NONE,
+    },
+    Isolation.RUNNING: {Trigger.BECAME_IDLE: Isolation.NONE},
+}
+
+
+class Progress(Enum):
+    """Whether the steps that the node launches finish."""
+
+    NORMAL = auto()
+    STALLED = auto()
+
+
+PROGRESS_TRANSITIONS: Transitions[Progress, Trigger] = {
+    Progress.NORMAL: {Trigger.STEP_TIMED_OUT: Progress.STALLED},
+    Progress.STALLED: {Trigger.STEP_DONE: Progress.NORMAL},
+}
+
+
+class Quarantine(Enum):
+    """Whether quarantined blocks keep the node from serving."""
+
+    WITHIN_LIMIT = auto()
+    OVER_LIMIT = auto()
+    RESTARTING = auto()  # it drains, and then restarts with a new pool
+
+
+QUARANTINE_TRANSITIONS: Transitions[Quarantine, Trigger] = {
+    Quarantine.WITHIN_LIMIT: {
+        Trigger.QUARANTINE_HIGH: Quarantine.OVER_LIMIT,
+        Trigger.QUARANTINE_RELIEVED: Quarantine.WITHIN_LIMIT,
+    },
+    Quarantine.OVER_LIMIT: {
+        Trigger.QUARANTINE_HIGH: Quarantine.OVER_LIMIT,
+        Trigger.QUARANTINE_RELIEVED: Quarantine.WITHIN_LIMIT,
+        Trigger.QUARANTINE_TIMED_OUT: Quarantine.RESTARTING,
+    },
+    Quarantine.RESTARTING: {
+        Trigger.QUARANTINE_HIGH: Quarantine.RESTARTING,
+        Trigger.QUARANTINE_RELIEVED: Quarantine.WITHIN_LIMIT,
+        Trigger.QUARANTINE_TIMED_OUT: Quarantine.RESTARTING,
+    },
+}
+
+
+class Readiness(Enum):
+    """How the node's memory and weights stand against the cluster's desired state.
+
+    It has no transitions, because it is a function of those two and not of their history.
+    """
+
+    READY = auto()
+    PAUSING = auto()  # running requests may finish until the grace period ends
+    PAUSED = auto()
+    ASLEEP = auto()
+    STALE = auto()
+
+
+class Restriction(NamedTuple):
+    """What one lifecycle state means for new work. Each of them refuses new requests."""
+
+    reported_as: NodeState
+    grant_refusal: str | None  # the reason given to a decode node; None if grants are served
+
+
+DRAINING_REASON = "the node is draining"
+PAUSED_REASON = "the node is paused"
+_ISOLATED_REASON = "the node is isolated"
+
+# A state that is not listed restricts nothing. Where several apply, the first one is reported.
+RESTRICTIONS: dict[Enum, Restriction] = {
+    Progress.STALLED: Restriction(NodeState.STALLED, None),
+    Quarantine.RESTARTING: Restriction(NodeState.DRAINING, None),
+    Drain.DRAINING: Restriction(NodeState.DRAINING, DRAINING_REASON),
+    Drain.CHANGING_ROLE: Restriction(NodeState.DRAINING, DRAINING_REASON),
+    Drain.DRAINING_AND_CHANGING_ROLE: Restriction(NodeState.DRAINING, DRAINING_REASON),
+    Drain.LEAVING: Restriction(NodeState.DRAINING, DRAINING_REASON),
+    # A grant belongs to a request that is already running on its decode node.
+    Readiness.PAUSING: Restriction(NodeState.PAUSED, None),
+    Readiness.PAUSED: Restriction(NodeState.PAUSED, PAUSED_REASON),
+    Readiness.ASLEEP: Restriction(NodeState.ASLEEP, PAUSED_REASON),
+    Readiness.STALE: Restriction(NodeState.STALE, PAUSED_REASON),
+    Isolation.WAITING: Restriction(NodeState.ISOLATED, _ISOLATED_REASON),
+    Isolation.RUNNING: Restriction(NodeState.ISOLATED, _ISOLATED_REASON),
+}
 
 
 class Lifecycle:
-    """It stands before the roles: it answers some events itself, and passes on the rest."""
+    """Holds the current state of each part, and says which work the node takes in it."""
 
     def __init__(self) -> None:
-        self._grace_s: float | None = None  # what is left of it, in a drain
-        self._move: RoleChange | None = None  # a drain of its own, which ends in another role
-        self._move_grace_s = 0.0
-        self.is_leaving = False  # it exits once it is empty
-        self._waiting: tuple[str, Submit] | None = None  # to have the node to itself
-        self._is_occupied = False
+        self.progress = StateMachine(PROGRESS_TRANSITIONS, Progress.NORMAL)
+        self.quarantine = StateMachine(QUARANTINE_TRANSITIONS, Quarantine.WITHIN_LIMIT)
+        self.drain = StateMachine(DRAIN_TRANSITIONS, Drain.NONE)
+        self.readiness = Readiness.READY
+        self.isolation = StateMachine(ISOLATION_TRANSITIONS, Isolation.NONE)
 
     @property
     def state(self) -> NodeState:
-        if self._grace_s is not None or self._move:
-            return NodeState.DRAINING
-        return NodeState.ISOLATED if self._waiting or self._is_occupied else NodeState.READY
+        """The state that routers and health probes see."""
+        restrictions = self._restrictions()
+        return restrictions[0].reported_as if restrictions else NodeState.READY
 
-    def handle(self, event: Event) -> Iterator[Event | Send]:
-        before = self.state
-        yield from self._handle(event)
-        yield from self._tell_change(before)
+    @property
+    def takes_requests(self) -> bool:
+        return not self._restrictions()
 
-    def node_is_idle(self) -> Iterator[Event]:
-        before, waiting = self.state, self._waiting
-        self._waiting, self._is_occupied = None, waiting is not None
-        if waiting:
-            yield Received(*waiting)
-        yield from self._end_move(RoleChangeState.DONE)
-        yield from self._tell_change(before)
+    @property
+    def grant_refusal(self) -> str | None:
+        """The reason why the node refuses new grants, or None if it takes them."""
+        return next((r.grant_refusal for r in self._restrictions() if r.grant_refusal), None)
 
-    def _tell_change(self, before: NodeState) -> Iterator[Event]:
-        if (state := self.state) is not before:
-            yield DoorMoved(None if state is NodeState.READY else f"the node is {state}")
-
-    def _handle(self, event: Event) -> Iterator[Event | Send]:
-        match event:
-            case Received(router, Submit(attempt)) if self.state is not NodeState.READY:
-                yield Send(router, Refused(attempt))
-            case Received(router, Submit(isolate=True) as submit):
-                self._waiting = router, submit
-            case Received(router, Abort(attempt, None)) if self._is_waiting(router, attempt):
-                self._waiting = None
-                yield Send(router, Ended(attempt))
-            case Received(
-                peer,
-                Command(number, CommandType.DRAIN | CommandType.LEAVE as command_type, grace_s),
-            ):
-                self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
-                if command_type is CommandType.LEAVE:
-                    self.is_leaving = True
-                    yield from self._end_move(RoleChangeState.FAILED)
-                yield from self._count_down(0.0)
-                yield Send(peer, CallReply(number))
-            case Received(peer, Command(number, CommandType.UNDRAIN)):
-                if not self.is_leaving:
-                    self._grace_s = None
-                yield from self._end_move(RoleChangeState.FAILED)
-                yield Send(
-                    peer, CallReply(number, "the node is leaving" if self.is_leaving else None)
-                )
-            case Received(peer, SetRole(number)) if self.is_leaving:
-                yield Send(peer, CallReply(number, "the node is leaving"))
-            case Received(peer, SetRole(number)) if self._move:
-                yield Send(peer, CallReply(number, f"it is still moving to {self._move.target}"))
-            case Received(peer, SetRole(number, move, grace_s)):
-                self._move, self._move_grace_s = move, grace_s
-                yield MoveChanged(move)
-                yield from (
-                    self._count_down(0.0)
-                    if move.needs_drain
-                    else self._end_move(RoleChangeState.DONE)
-                )
-                yield Send(peer, CallReply(number))
-            case EvictRequests(reason):
-                yield from self._turn_away(reason)
-                yield event
-            case Tick(elapsed_s):
-                yield from self._count_down(elapsed_s)
-                yield event
-            case PeerLost(peer) if self._waiting and self._waiting[0] == peer:
-                self._waiting = None
-                yield event
-            case _:
-                yield event
-
-    def _is_waiting(self, router: str, attempt: int) -> bool:
-        return bool(
-            self._waiting and (self._waiting[0], self._waiting[1].attempt) == (router, attempt)
+    def _restrictions(self) -> list[Restriction]:
+        states = (
+            self.progress.state,
+            self.quarantine.state,
+            self.drain.state,
+            self.readiness,
+            self.isolation.state,
         )
-
-    def _turn_away(self, reason: str) -> Iterator[Send]:
-        if self._waiting:
-            (router, submit), self._waiting = self._waiting, None
-            yield Send(router, Ended(submit.attempt, error=reason, cause=FailureCause.DRAIN))
-
-    def _end_move(self, state: RoleChangeState) -> Iterator[Event]:
-        if move := self._move:
-            self._move = None
-            yield MoveChanged(replace(move, state=state))
-
-    def _count_down(self, elapsed_s: float) -> Iterator[Event | Send]:
-        if self.state is not NodeState.DRAINING:
-            return
-        yield from self._turn_away(_DRAINING)
-        self._move_grace_s -= elapsed_s
-        is_over = bool(self._move) and self._move_grace_s <= 0
-        if self._grace_s is not None:
-            self._grace_s -= elapsed_s
-            is_over |= self._grace_s <= 0
-        if is_over:
-            yield EvictRequests(_DRAINING)
+        return [RESTRICTIONS[state] for state in states if state in RESTRICTIONS]

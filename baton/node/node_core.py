@@ -1,4 +1,4 @@
-"""A whole node as a state machine: a scheduler and its roles. Events in, actions out."""
+"""A whole node as a state machine: events go in and actions come out, with no I/O and no clock."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,56 +9,52 @@ from baton.core.messages import (
     CallReply,
     Command,
     CommandType,
-    MediaRequest,
     ProbeTransfer,
     QueueLength,
     Subscribe,
 )
-from baton.core.node import NodeInfo, NodeState, NodeStatus
+from baton.core.node import NodeInfo, NodeStatus
 from baton.core.role_change import RoleChange, RoleChangeState
-from baton.engine.outcomes import SequenceFailed
 from baton.engine.scheduler import Scheduler
-from baton.kv_cache.tiers.base import Swap
+from baton.node.admission import AdmissionController
+from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
     Action,
-    Announce,
     AnswerProbe,
-    CancelPreprocess,
     Event,
     Exit,
     LaunchStep,
-    MoveChanged,
     PeerLost,
-    PoolMoved,
-    PrepareSequence,
-    PreprocessMedia,
-    QuarantineOverdue,
-    Received,
     Restart,
-    Sampled,
     Send,
     SequencePrepared,
     StepDone,
     SwapDone,
-    Tick,
-    WeightsChanged,
-    WorkerTask,
 )
-from baton.node.lifecycle import Lifecycle
+from baton.node.internal_events import (
+    Broadcast,
+    EngineOutcomes,
+    PoolChanged,
+    RoleChangeUpdated,
+    WeightsChanged,
+)
+from baton.node.lifecycle import Drain, Lifecycle
 from baton.node.media_loader import MediaLoader
 from baton.node.reconciler import Reconciler
 from baton.node.role import Role
 from baton.node.step_stats import StepStats
+from baton.node.watchdog import Watchdog
 
-# Far above any honest step, a long chunk of a large model on a laptop included.
-STALL_AFTER_S = 300.0
-# How long a quarantine may cripple a node before it drains, and how long the drain may take.
-QUARANTINE_LIMIT_S = 60.0
-DRAIN_LIMIT_S = 60.0
-RECENT_MOVES = 16  # for a router that comes later
+# A router that subscribes is told of this many past role changes.
+MAX_RECENT_ROLE_CHANGES = 16
 
 
 class NodeCore:
+    """Connects a node's scheduler, roles and lifecycle, and keeps its routers informed.
+
+    The engine loop drives it in production. The simulator and the tests drive the same code.
+    """
+
     def __init__(
         self,
         info: NodeInfo,
@@ -68,188 +64,153 @@ class NodeCore:
         pixel_cache_bytes: int = 0,
         step_stats: StepStats | None = None,
     ) -> None:
-        self._keeper = Reconciler(info, pool)
+        self.info = info
         self._scheduler = scheduler
+        self._kv_cache = scheduler.kv_cache
         self._roles = tuple(roles)
-        self._door = Lifecycle()
-        self._pictures = MediaLoader(
-            info.limits.tile_tokens, pixel_cache_bytes, scheduler.encoder_cache
-        )
-        self._routers: dict[str, int] = {}  # with the requests that wait in each
-        self._moves: dict[str, RoleChange] = {}  # by nonce
+        self._lifecycle = Lifecycle()
+        self._reconciler = Reconciler(self._lifecycle, info, pool)
+        self._admission = AdmissionController(self._lifecycle, info.fingerprint.weights)
+        self._watchdog = Watchdog(self._lifecycle, scheduler)
+        self._media_loader = MediaLoader(scheduler, info.limits.tile_tokens, pixel_cache_bytes)
         self._step_stats = step_stats or StepStats()
-        self._step_age_s = 0.0
-        self._crippled_s = 0.0
-        self._busy_s = self._idle_s = 0.0
+        self._routers: dict[str, int] = {}  # each subscriber, with the length of its queue
+        self._role_changes: dict[str, RoleChange] = {}  # by nonce, oldest first
+
+        self._bus = EventBus()
+        self._register(self._bus)
+        controllers = self._reconciler, self._admission, self._watchdog
+        for part in (*controllers, *self._roles, self._media_loader):
+            part.register(self._bus)
 
     def handle_events(self, events: Iterable[Event]) -> list[Action]:
-        """Applies the events, launches what can be launched, and tells routers how things stand."""
-        actions = self._let_in(each for event in events for each in self._keeper.handle(event))
-        if self._door.state is not NodeState.READY and self._is_idle():
-            actions += self._apply(self._door.node_is_idle())
-        if self._keeper.has_business:
-            blocks = self._scheduler.kv_cache.block_counts()
-            is_empty = self._is_idle() and not blocks.held
-            actions += self._let_in(self._keeper.advance(is_empty, blocks.quarantined))
-        for role in self._roles:
-            role.admit()
-        actions += self._launch()
-        if not self._scheduler.steps_in_flight:
-            self._step_stats.rest()
+        """Applies the events, launches the steps that can run, and reports to the routers."""
+        bus = self._bus
+        for event in events:
+            bus.dispatch(event)
+        self._advance_lifecycle()
+        bus.apply(self._launch_steps())
         for sequence in self._scheduler.take_unprepared():
-            actions += self._follow(self._pictures.gather(sequence))
-        status = self.status()
-        if self._is_draining and (
-            self._crippled_s >= QUARANTINE_LIMIT_S + DRAIN_LIMIT_S or not status.blocks.held
-        ):
-            actions.append(Restart())
-        # Last, so that nothing on a request's path waits behind them.
-        news = self._scheduler.kv_cache.take_events()
-        for router in self._routers:
-            actions += (
-                [Send(router, status), Send(router, news)] if news else [Send(router, status)]
-            )
-        is_done = self._door.is_leaving and self._is_idle() and not status.blocks.held
-        return [*actions, Exit()] if is_done else actions
+            bus.apply(self._media_loader.load(sequence))
 
-    def pulse(self) -> tuple[NodeInfo, NodeStatus]:
-        return self._keeper.info, self.status()
+        actions, status = bus.take_actions(), self.status()
+        if self._watchdog.must_restart(status.blocks.held):
+            actions.append(Restart())
+        # Reports go last, so that nothing on a request's path waits behind them.
+        kv_events = self._kv_cache.take_events()
+        for router in self._routers:
+            actions.append(Send(router, status))
+            if kv_events:
+                actions.append(Send(router, kv_events))
+        is_leaving = self._lifecycle.drain.state is Drain.LEAVING
+        if is_leaving and self._is_idle() and not status.blocks.held:
+            actions.append(Exit())
+        return actions
 
     def status(self) -> NodeStatus:
-        stats = self._scheduler.stats()
-        stats.waiting += sum(role.waiting for role in self._roles)
-        stats.backlog_tokens += sum(role.waiting_tokens for role in self._roles)
+        engine, steps = self._scheduler.stats(), self._step_stats
+        for role in self._roles:
+            engine.waiting += role.num_waiting
+            engine.backlog_tokens += role.num_waiting_tokens
         return NodeStatus(
-            **vars(stats),
-            state=self._state(),
-            busy_s=self._busy_s,
-            idle_s=self._idle_s,
-            applied_state_number=self._keeper.reached,
-            steps=self._step_stats.steps,
-            working_s=self._step_stats.working_s,
-            single_token_step_s=self._step_stats.single_token_step_s,
+            **vars(engine),
+            state=self._lifecycle.state,
+            applied_state_number=self._reconciler.applied_state_number,
             queued_in_routers=sum(self._routers.values()),
+            steps=steps.steps,
+            busy_s=steps.busy_s,
+            idle_s=steps.idle_s,
+            working_s=steps.working_s,
+            single_token_step_s=steps.single_token_step_s,
         )
 
-    @property
-    def _is_draining(self) -> bool:
-        return self._crippled_s >= QUARANTINE_LIMIT_S
-
-    def _state(self) -> NodeState:
-        if self._step_age_s > STALL_AFTER_S:
-            return NodeState.STALLED
-        if self._is_draining or self._door.state is NodeState.DRAINING:
-            return NodeState.DRAINING
-        return self._door.state if self._keeper.state is NodeState.READY else self._keeper.state
-
     def _is_idle(self) -> bool:
-        """Writes to peers may still hold blocks, and may never end."""
-        return self._scheduler.is_idle and not any(role.waiting for role in self._roles)
+        """Returns True if no request is left. Transfers may still hold blocks, and may not end."""
+        return self._scheduler.is_idle and not any(role.num_waiting for role in self._roles)
 
-    def _is_crippled(self) -> bool:
-        """Quarantine has over half the pool, or what a preempted sequence needs to resume."""
-        scheduler, blocks = self._scheduler, self._scheduler.kv_cache.block_counts()
-        starving = bool(scheduler.preempted) and not blocks.held
-        return 2 * blocks.quarantined > blocks.total or (blocks.quarantined > 0 and starving)
+    def _advance_lifecycle(self) -> None:
+        if self._admission.waits_for_idle and self._is_idle():
+            self._bus.apply(self._admission.on_idle())
+        if self._reconciler.has_work:
+            blocks = self._kv_cache.block_counts()
+            is_empty = self._is_idle() and not blocks.held
+            self._bus.apply(self._reconciler.reconcile(is_empty, blocks.quarantined))
 
-    def _launch(self) -> Iterator[LaunchStep | Swap]:
-        kv_cache = self._scheduler.kv_cache
-        while True:
-            step = self._scheduler.schedule()
-            yield from kv_cache.take_swaps()
-            if not step:
-                break
-            yield LaunchStep(step, tuple(each for role in self._roles for each in role.transfers()))
-        # In any other state, the node is waiting to be empty or is moving its memory.
-        if self._state() is NodeState.READY:
-            yield from kv_cache.take_swaps(save_ahead=True)
-
-    def _let_in(self, passed: Iterable[Event | Send | WorkerTask]) -> list[Action]:
-        actions: list[Action] = []
-        for each in passed:
-            if isinstance(each, (Send, WorkerTask)):
-                actions.append(each)
-            else:
-                actions += self._apply(self._door.handle(each))
-        return actions
-
-    def _apply(self, passed: Iterable[Event | Send]) -> list[Action]:
-        actions: list[Action] = []
-        for each in passed:
-            actions += [each] if isinstance(each, Send) else self._handle(each)
-        return actions
-
-    def _handle(self, event: Event) -> Iterator[Action]:
-        match event:
-            case StepDone(step, result, timing):
-                self._step_age_s = 0.0
-                self._busy_s += timing.busy_s
-                self._idle_s += timing.idle_s
-                event = Sampled(self._scheduler.finish(step, result, timing))
-                self._step_stats.count_step(step, timing)
-            case SwapDone():
-                self._scheduler.kv_cache.finish_swap()
-            case Received(peer, Command(number, CommandType.RESET_CACHE)):
-                self._scheduler.reset_caches()
-                yield Send(peer, CallReply(number))
-            case Received(peer, Command(number, CommandType.PING)):
-                yield Send(peer, CallReply(number))
-            case Announce(message) | Received(_, AbortRequests() as message):
-                yield from (Send(router, message) for router in self._routers)
-            case MoveChanged(move):
-                yield from self._tell_move(move)
-            case Received(peer, QueueLength(requests)) if peer in self._routers:
-                self._routers[peer] = requests
-            case WeightsChanged(info):
-                self._scheduler.reset_caches(info.fingerprint)
-            case PoolMoved():
-                self._scheduler.reset_caches()
-            case SequencePrepared(sequence):
-                self._scheduler.mark_prepared(sequence)
-            case Tick(elapsed_s):
-                self._step_age_s += elapsed_s if self._scheduler.steps_in_flight else 0.0
-                self._crippled_s = self._crippled_s + elapsed_s if self._is_crippled() else 0.0
-                if self._is_draining:
-                    kills = list(self._handle(QuarantineOverdue(QUARANTINE_LIMIT_S / 4)))
-                    if kills:  # the writers' exit ends the quarantine, so the node need not drain
-                        self._crippled_s = 0.0
-                    yield from kills
-            case Received(peer, ProbeTransfer()) if self._keeper.pool:
-                yield AnswerProbe(peer)
-            case Received(peer, Subscribe()):
-                self._routers[peer] = 0
-                yield Send(peer, self._keeper.info)
-                yield Send(peer, self.status())
-                yield Send(peer, self._scheduler.kv_cache.snapshot())
-                yield Send(peer, self._keeper.desired_state)
-                yield from (Send(peer, move) for move in self._moves.values())
-            case PeerLost(peer):
-                self._routers.pop(peer, None)
+    def _launch_steps(self) -> Iterator[Action]:
         for role in self._roles:
-            yield from role.handle(event)
-        yield from self._follow(self._pictures.handle(event))
+            role.before_schedule()
+        while step := self._scheduler.schedule():
+            yield from self._kv_cache.take_swaps()
+            transfers = (each for role in self._roles for each in role.take_transfers())
+            yield LaunchStep(step, tuple(transfers))
+        # A node that takes no requests may be waiting until no block is held, and a save holds one.
+        yield from self._kv_cache.take_swaps(save_ahead=self._lifecycle.takes_requests)
+        if not self._scheduler.steps_in_flight:
+            self._step_stats.mark_idle()
 
-    def _tell_move(self, move: RoleChange) -> Iterator[Action]:
-        self._moves[move.nonce] = move
-        if len(self._moves) > RECENT_MOVES:
-            del self._moves[next(iter(self._moves))]
-        if move.state is RoleChangeState.DONE:
-            self._keeper.info = replace(self._keeper.info, role=move.target)
-            yield from self._handle(Announce(self._keeper.info))
-        yield from self._handle(Announce(move))
+    def _register(self, bus: EventBus) -> None:
+        bus.on_event(StepDone, self._on_step_done)
+        bus.on_event(SwapDone, lambda _: self._kv_cache.finish_swap())
+        bus.on_event(SequencePrepared, lambda event: self._scheduler.mark_prepared(event.sequence))
+        bus.on_event(WeightsChanged, self._on_weights_changed)
+        bus.on_event(PoolChanged, lambda _: self._scheduler.reset_caches())
+        bus.on_event(RoleChangeUpdated, self._on_role_change_updated)
+        bus.on_event(Broadcast, self._broadcast)
+        bus.on_event(PeerLost, self._on_peer_lost)
+        bus.on_message(Subscribe, self._on_subscribe)
+        bus.on_message(QueueLength, self._on_queue_length)
+        bus.on_message(AbortRequests, lambda _, message: self._broadcast(Broadcast(message)))
+        bus.on_message(ProbeTransfer, self._on_probe_transfer)
+        bus.on_command(CommandType.RESET_CACHE, self._on_reset_cache)
+        bus.on_command(CommandType.PING, self._on_ping)
 
-    def _follow(
-        self,
-        needs: Iterable[
-            MediaRequest | PreprocessMedia | CancelPreprocess | PrepareSequence | SequenceFailed
-        ],
-    ) -> Iterator[Action]:
-        for need in needs:
-            match need:
-                case MediaRequest():
-                    yield from (Send(router, need) for router in self._routers)
-                case SequenceFailed(sequence):
-                    self._scheduler.release(sequence)
-                    yield from self._handle(Sampled([need]))
-                case _:
-                    yield need
+    def _on_step_done(self, done: StepDone) -> Effects:
+        outcomes = self._scheduler.finish(done.step, done.result, done.timing)
+        self._step_stats.record_step(done.step, done.timing)
+        yield EngineOutcomes(outcomes)
+
+    def _on_weights_changed(self, event: WeightsChanged) -> Effects:
+        self._scheduler.reset_caches(event.fingerprint)
+        self.info = replace(self.info, fingerprint=event.fingerprint)
+        yield Broadcast(self.info)
+
+    def _on_role_change_updated(self, event: RoleChangeUpdated) -> Effects:
+        change = event.change
+        self._role_changes[change.nonce] = change
+        if len(self._role_changes) > MAX_RECENT_ROLE_CHANGES:
+            del self._role_changes[next(iter(self._role_changes))]
+        if change.state is RoleChangeState.DONE:
+            self.info = replace(self.info, role=change.target)
+            yield Broadcast(self.info)
+        yield Broadcast(change)
+
+    def _broadcast(self, event: Broadcast) -> Effects:
+        for router in self._routers:
+            yield Send(router, event.message)
+
+    def _on_peer_lost(self, event: PeerLost) -> None:
+        self._routers.pop(event.peer, None)
+
+    def _on_subscribe(self, router: str, _: Subscribe) -> Effects:
+        self._routers[router] = 0
+        yield Send(router, self.info)
+        yield Send(router, self.status())
+        yield Send(router, self._kv_cache.snapshot())
+        yield Send(router, self._reconciler.desired_state)
+        for change in self._role_changes.values():
+            yield Send(router, change)
+
+    def _on_queue_length(self, router: str, queue: QueueLength) -> None:
+        if router in self._routers:
+            self._routers[router] = queue.requests
+
+    def _on_probe_transfer(self, peer: str, _: ProbeTransfer) -> Effects:
+        if self._reconciler.pool:
+            yield AnswerProbe(peer)
+
+    def _on_reset_cache(self, peer: str, command: Command) -> Effects:
+        self._scheduler.reset_caches()
+        yield Send(peer, CallReply(command.number))
+
+    def _on_ping(self, peer: str, command: Command) -> Effects:
+        yield Send(peer, CallReply(command.number))

@@ -1,174 +1,167 @@
-"""Brings a node into the cluster's desired state, and keeps work out until it is there."""
+"""Brings a node to the cluster's desired state: paused or not, asleep or not, and which weights."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import get_args
 
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo, WorkerState
 from baton.core.kv_transfer import PoolHandles
-from baton.core.messages import CallReply, Command, CommandType, Refused, Submit
-from baton.core.node import NodeInfo, NodeState
+from baton.core.messages import CallReply, Command, CommandType
+from baton.core.node import NodeInfo
 from baton.core.weight_updates import LoadWeights, UpdateBucket, WeightUpdateRequest
-from baton.node.events import (
-    Announce,
-    Event,
-    EvictRequests,
-    Halted,
-    PoolMoved,
-    Received,
-    Send,
-    Tick,
-    WeightsChanged,
-    WorkerTask,
-    WorkerTaskDone,
-)
+from baton.node.event_bus import Effects, EventBus
+from baton.node.events import Send, Tick, WorkerTask, WorkerTaskDone
+from baton.node.internal_events import Broadcast, EvictRequests, PoolChanged, WeightsChanged
+from baton.node.lifecycle import PAUSED_REASON, Lifecycle, Readiness
 
-_HALTED = "the node is paused"
+_MAY_COMPUTE = (Readiness.READY, Readiness.PAUSING)
 
 
 class Reconciler:
-    """It stands before the door. Memory and weights change only while the node is empty."""
+    """Compares the workers' state with the desired one, and issues the tasks that close the gap.
 
-    def __init__(self, info: NodeInfo, pool: PoolHandles) -> None:
-        self.info = info
+    It also passes weight updates to the workers. Memory and weights change only while the node
+    is empty.
+    """
+
+    def __init__(self, lifecycle: Lifecycle, info: NodeInfo, pool: PoolHandles) -> None:
         self.desired_state = DesiredState()
-        self.reached = 0  # the last desired state that it has done all it can about
-        self.pool: PoolHandles | None = pool  # None from the moment that it starts to go
-        self._condition = WorkerState(info.fingerprint.weights, False, pool)
-        self._grace_s = 0.0
-        self._is_halted = self._is_refitting = False
-        self._loading: list[WeightsInfo] = []  # of each chore in hand that writes weights
-        self._failure: str | None = None  # of a refit under this desired_state
-        self._waiters: dict[tuple[str, int], float] = {}  # with the time that each has left
-        self.state = self._state()
+        self.applied_state_number = 0  # of the last desired state that was reached, or that failed
+        self.pool: PoolHandles | None = pool  # None from the moment that freeing it starts
+        self._lifecycle = lifecycle
+        self._checkpoint, self._fingerprint = info.checkpoint, info.fingerprint
+        self._worker_state = WorkerState(info.fingerprint.weights, False, pool)
+        self._grace_s = 0.0  # the time that running requests have left in a pause
+        self._is_applying = False  # whether the workers are applying a desired state
+        self._apply_error: str | None = None  # why they could not apply the current one
+        self._loading: list[WeightsInfo] = []  # one for each unfinished task that writes weights
+        self._waiting_calls: dict[tuple[str, int], float] = {}  # (peer, number) -> time left
+        lifecycle.readiness = self._readiness()
+
+    def register(self, bus: EventBus) -> None:
+        bus.on_message(DesiredState, self._on_desired_state)
+        bus.on_command(CommandType.WAIT_CONVERGED, self._on_wait_converged)
+        for kind in get_args(WeightUpdateRequest):
+            bus.on_message(kind, self._on_weight_update)
+        bus.on_event(WorkerTaskDone, self._on_task_done)
+        bus.on_event(Tick, self._on_tick)
 
     @property
-    def has_business(self) -> bool:
-        return self.reached < self.desired_state.number or bool(self._waiters)
+    def has_work(self) -> bool:
+        return self.applied_state_number < self.desired_state.number or bool(self._waiting_calls)
 
-    def handle(self, event: Event) -> Iterator[Event | Send | WorkerTask]:
-        match event:
-            case Received(router, Submit() as submit) if not self._takes(submit):
-                yield Send(router, Refused(submit.attempt))
-            case Received(_, DesiredState() as desired_state):
-                if desired_state.number > self.desired_state.number:
-                    self.desired_state, self._grace_s, self._failure = (
-                        desired_state,
-                        desired_state.grace_s,
-                        None,
-                    )
-                    yield Announce(desired_state)
-                    yield from self._take_stock()
-            case Received(peer, Command(number, CommandType.WAIT_CONVERGED, timeout_s)):
-                self._waiters[peer, number] = timeout_s
-            case Received(peer, errand) if isinstance(errand, WeightUpdateRequest):
-                yield self._run(peer, errand)
-            case WorkerTaskDone():
-                yield from self._finish(event)
-            case Tick(elapsed_s):
-                self._grace_s -= elapsed_s
-                self._waiters = {key: left_s - elapsed_s for key, left_s in self._waiters.items()}
-                yield from self._take_stock()
-                yield event
-            case _:
-                yield event
-
-    def advance(self, is_empty: bool, quarantined: int) -> Iterator[Event | Send | WorkerTask]:
-        """Takes the next step towards the desired state, and answers those who wait for it."""
+    def reconcile(self, is_empty: bool, quarantined_blocks: int) -> Effects:
+        """Takes the next step towards the desired state, and answers the calls that wait for it."""
         obstacle = None
-        if self._is_refitting:
+        if self._is_applying:
             obstacle = "it is still moving memory"
-        elif self._is_loading_others:
+        elif self._is_loading_other_weights:
             obstacle = "it is still loading earlier weights"
-        elif self.state is not NodeState.READY and not is_empty:
+        elif self._lifecycle.readiness is not Readiness.READY and not is_empty:
             obstacle = "it still has work in hand"
-        elif self._needs_refit and not self._failure:
-            if self.desired_state.pool_asleep and quarantined:
-                obstacle = f"{quarantined:,} of its blocks are quarantined, so its pool has to stay"
+        elif self._workers_differ and not self._apply_error:
+            if self.desired_state.pool_asleep and quarantined_blocks:
+                obstacle = (
+                    f"{quarantined_blocks:,} of its blocks are quarantined, so its pool has to stay"
+                )
             else:
                 obstacle = "it is still moving memory"
-                yield from self._refit()
+                yield from self._apply_desired_state()
         if not obstacle:
-            self.reached = self.desired_state.number
-        for (peer, number), left_s in list(self._waiters.items()):
+            self.applied_state_number = self.desired_state.number
+        for (peer, number), left_s in list(self._waiting_calls.items()):
             if not obstacle or left_s <= 0:
-                del self._waiters[peer, number]
-                yield Send(peer, CallReply(number, obstacle or self._failure))
+                del self._waiting_calls[peer, number]
+                yield Send(peer, CallReply(number, obstacle or self._apply_error))
 
     @property
-    def _is_loading_others(self) -> bool:
+    def _is_loading_other_weights(self) -> bool:
         return any(weights.id != self.desired_state.weights.id for weights in self._loading)
 
     @property
-    def _needs_refit(self) -> bool:
-        now, desired_state = self._condition, self.desired_state
+    def _workers_differ(self) -> bool:
+        """Whether the workers must sleep, wake, or drop their weights."""
+        actual, desired = self._worker_state, self.desired_state
         return (
-            now.weights_id not in (desired_state.weights.id, NO_WEIGHTS_ID)
-            or now.weights_asleep != desired_state.weights_asleep
-            or (now.pool is None) != desired_state.pool_asleep
+            actual.weights_id not in (desired.weights.id, NO_WEIGHTS_ID)
+            or actual.weights_asleep != desired.weights_asleep
+            or (actual.pool is None) != desired.pool_asleep
         )
 
-    def _takes(self, submit: Submit) -> bool:
-        return self.state is NodeState.READY and submit.weights_id == self._condition.weights_id
-
-    def _run(self, peer: str, errand: WeightUpdateRequest) -> Send | WorkerTask:
-        if isinstance(errand, LoadWeights | UpdateBucket):
-            if errand.weights.id != self.desired_state.weights.id:
-                return Send(
-                    peer, CallReply(errand.number, "the cluster has moved on to other weights")
-                )
-            is_behind = self._is_refitting or self._needs_refit or self._is_loading_others
-            if is_behind or self.desired_state.weights_asleep:
-                return Send(peer, CallReply(errand.number, "it is not ready for weights"))
-            self._loading.append(errand.weights)
-        return WorkerTask(errand, peer)
-
-    def _refit(self) -> Iterator[Event | WorkerTask]:
-        self._is_refitting = True
+    def _apply_desired_state(self) -> Effects:
+        self._is_applying = True
         if self.desired_state.pool_asleep and self.pool:
             self.pool = None
-            yield PoolMoved(None)
+            yield PoolChanged(None)
         yield WorkerTask(self.desired_state)
 
-    def _finish(self, done: WorkerTaskDone) -> Iterator[Event | Send]:
-        task, self._condition = done.task.request, done.state
-        if isinstance(task, LoadWeights | UpdateBucket):
-            self._loading.remove(task.weights)
-        if isinstance(task, DesiredState):
-            self._is_refitting = False
-            self._failure = done.error if task == self.desired_state else None
+    def _on_desired_state(self, _: str, desired: DesiredState) -> Effects:
+        if desired.number > self.desired_state.number:
+            self.desired_state, self._grace_s, self._apply_error = desired, desired.grace_s, None
+            yield Broadcast(desired)
+            yield from self._update_readiness()
+
+    def _on_wait_converged(self, peer: str, command: Command) -> None:
+        self._waiting_calls[peer, command.number] = command.timeout_s
+
+    def _on_tick(self, tick: Tick) -> Effects:
+        self._grace_s -= tick.elapsed_s
+        for call in self._waiting_calls:
+            self._waiting_calls[call] -= tick.elapsed_s
+        yield from self._update_readiness()
+
+    def _on_weight_update(self, peer: str, request: WeightUpdateRequest) -> Effects:
+        if isinstance(request, LoadWeights | UpdateBucket):
+            if error := self._why_not_load(request.weights):
+                yield Send(peer, CallReply(request.number, error))
+                return
+            self._loading.append(request.weights)
+        yield WorkerTask(request, peer)
+
+    def _why_not_load(self, weights: WeightsInfo) -> str | None:
+        if weights.id != self.desired_state.weights.id:
+            return "the cluster has moved on to other weights"
+        is_behind = self._is_applying or self._workers_differ or self._is_loading_other_weights
+        if is_behind or self.desired_state.weights_asleep:
+            return "it is not ready for weights"
+        return None
+
+    def _on_task_done(self, done: WorkerTaskDone) -> Effects:
+        request, self._worker_state = done.task.request, done.state
+        if isinstance(request, LoadWeights | UpdateBucket):
+            self._loading.remove(request.weights)
+        if isinstance(request, DesiredState):
+            self._is_applying = False
+            self._apply_error = done.error if request == self.desired_state else None
         else:
-            yield Send(done.task.peer, CallReply(task.number, done.error, done.result))
-        if (held := done.state.weights_id) != self.info.fingerprint.weights:
-            weights = (
-                self.desired_state.weights
-                if held == self.desired_state.weights.id
-                else WeightsInfo(held)
-            )
-            checkpoint = self.info.checkpoint.id(weights)
-            named = replace(self.info.fingerprint, checkpoint=checkpoint, weights=held)
-            self.info = replace(self.info, fingerprint=named)
-            yield WeightsChanged(self.info)
-            yield Announce(self.info)
-        if not self._is_refitting and done.state.pool != self.pool:
+            yield Send(done.task.peer, CallReply(request.number, done.error, done.result))
+        if done.state.weights_id != self._fingerprint.weights:
+            yield self._change_fingerprint(done.state.weights_id)
+        if not self._is_applying and done.state.pool != self.pool:
             self.pool = done.state.pool
-            yield PoolMoved(self.pool)
-        yield from self._take_stock()
+            yield PoolChanged(self.pool)
+        yield from self._update_readiness()
 
-    def _take_stock(self) -> Iterator[Event]:
-        """While the grace lasts, grants are still served: they belong to work in hand."""
-        self.state = self._state()
-        may_go_on = self.state is NodeState.PAUSED and self._grace_s > 0 and not self._is_refitting
-        is_halted = self.state is not NodeState.READY and not may_go_on
-        if is_halted != self._is_halted:
-            self._is_halted = is_halted
-            yield Halted(_HALTED if is_halted else None)
-            if is_halted:
-                yield EvictRequests(_HALTED)
+    def _change_fingerprint(self, weights_id: str) -> WeightsChanged:
+        desired = self.desired_state.weights
+        weights = desired if weights_id == desired.id else WeightsInfo(weights_id)
+        self._fingerprint = replace(
+            self._fingerprint, checkpoint=self._checkpoint.id(weights), weights=weights_id
+        )
+        return WeightsChanged(self._fingerprint)
 
-    def _state(self) -> NodeState:
-        now, desired_state = self._condition, self.desired_state
-        if desired_state.is_asleep or now.weights_asleep or not self.pool:
-            return NodeState.ASLEEP
-        if now.weights_id != desired_state.weights.id or now.weights_id == NO_WEIGHTS_ID:
-            return NodeState.STALE
-        return NodeState.PAUSED if desired_state.paused or self._is_refitting else NodeState.READY
+    def _update_readiness(self) -> Effects:
+        old, self._lifecycle.readiness = self._lifecycle.readiness, self._readiness()
+        if old in _MAY_COMPUTE and self._lifecycle.readiness not in _MAY_COMPUTE:
+            yield EvictRequests(PAUSED_REASON)
+
+    def _readiness(self) -> Readiness:
+        actual, desired = self._worker_state, self.desired_state
+        if desired.is_asleep or actual.weights_asleep or not self.pool:
+            return Readiness.ASLEEP
+        if actual.weights_id != desired.weights.id or actual.weights_id == NO_WEIGHTS_ID:
+            return Readiness.STALE
+        if self._is_applying:
+            return Readiness.PAUSED
+        if desired.paused:
+            return Readiness.PAUSING if self._grace_s > 0 else Readiness.PAUSED
+        return Readiness.READY

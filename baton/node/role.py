@@ -1,33 +1,32 @@
-"""The seam at which a role plugs into a node."""
+"""The interface by which the prefill and decode roles plug into a node."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 
 from baton.core.kv_transfer import KVTransfer
-from baton.node.events import Action, Event
+from baton.node.event_bus import EventBus
 
 
 class Role(ABC):
-    """A state machine that shares its node's scheduler with the other roles."""
+    """One side of the hand-off: a state machine that shares the scheduler with the other side."""
+
+    @abstractmethod
+    def register(self, bus: EventBus) -> None:
+        """Registers a handler for each event and message that the role acts on."""
 
     @property
     @abstractmethod
-    def waiting(self) -> int:
-        """Requests that it has taken on, and that the scheduler does not have yet."""
+    def num_waiting(self) -> int:
+        """The number of requests that the role has accepted and the scheduler does not have yet."""
 
     @property
-    def waiting_tokens(self) -> int:
-        """Of those, the prompt tokens that this node has to compute."""
+    def num_waiting_tokens(self) -> int:
+        """The prompt tokens of the waiting requests that this node must compute."""
         return 0
 
-    @abstractmethod
-    def handle(self, event: Event) -> Iterator[Action]:
-        """Sees every event, and ignores those that are not its own."""
-
-    def admit(self) -> None:
-        """Its chance to add sequences, just before a step is scheduled."""
+    def before_schedule(self) -> None:
+        """Adds waiting sequences to the scheduler, just before steps are scheduled."""
         return
 
-    def transfers(self) -> list[KVTransfer]:
-        """The blocks to send while the step that was just scheduled runs."""
+    def take_transfers(self) -> list[KVTransfer]:
+        """Returns the blocks to send to peers while the step that was just scheduled runs."""
         return []

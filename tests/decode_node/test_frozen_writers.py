@@ -6,7 +6,7 @@ import pytest
 
 from baton.core.node import NodeState, ProcessId
 from baton.node.events import KillWriter, Restart, Tick
-from baton.node.node_core import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S
+from baton.node.watchdog import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S
 from tests.support import fakes
 from tests.support.fakes import BLOCK, FakeCluster, FakeNode, answer, expected, request
 

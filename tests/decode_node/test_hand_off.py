@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from baton.core.kv_transfer import TransferDone, TransferTimedOut
+from baton.core.liveness import STALL_AFTER_S
 from baton.core.messages import Ended, Grant, GrantDrained, GrantId, RegisterPool, Revoke, Submit
 from baton.core.node import NodeState
 from baton.core.request import FinishReason
 from baton.node.events import LaunchStep, Received, Send
-from baton.node.node_core import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S, STALL_AFTER_S
+from baton.node.watchdog import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S
 from decode_node.role import GRANT_TIMEOUT_S
 from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
 

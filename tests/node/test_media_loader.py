@@ -1,4 +1,4 @@
-"""A node's state machine, while it waits for a file."""
+"""How a node fetches and preprocesses the images of its requests."""
 
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ from baton.core.messages import (
     Subscribe,
 )
 from baton.core.request import MediaItem
+from baton.engine.sequence import Sequence
+from baton.node.event_bus import EventBus
 from baton.node.events import (
     CancelPreprocess,
     LaunchStep,
@@ -25,18 +27,18 @@ from baton.node.events import (
     SequencePrepared,
     Tick,
 )
-from baton.node.media_loader import MEDIA_TIMEOUT_S, PixelCache
+from baton.node.media_loader import MEDIA_TIMEOUT_S, MediaLoader
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
-PICTURE = MediaItem(b"digest", 1, 5, tile_starts=(2,))
+IMAGE = MediaItem(b"digest", 1, 5, tile_starts=(2,))
 
 
 @pytest.fixture
 def core():
-    """With two requests for one picture, from the first of two routers."""
+    """With two requests for one image, from the first of two routers."""
     core = FakeNode("mixed-0", tile_tokens=2).core
     core.handle_events([Received(router, Subscribe()) for router in ("a", "b")])
-    wanted = replace(request(6, 1), media=(PICTURE,))
+    wanted = replace(request(6, 1), media=(IMAGE,))
     actions = core.handle_events([Received("a", Submit(attempt, wanted)) for attempt in (1, 2)])
     assert sorted(sent(actions, MediaRequest)) == [
         Send(router, MediaRequest(b"digest")) for router in "ab"
@@ -53,13 +55,13 @@ def sent(actions, kind):
     return [action for action in only(actions, Send) if isinstance(action.message, kind)]
 
 
-def test_it_asks_until_the_file_comes_and_cuts_it_once(core):
+def test_a_node_asks_until_the_file_comes_and_preprocesses_it_once(core):
     assert len(sent(core.handle_events([Tick(1)]), MediaRequest)) == 2
     actions = core.handle_events(
         [Received("delivery", MediaUpload(b"digest", b"file"))] * 2 + [Tick(1)]
     )
     assert (only(actions, PreprocessMedia), sent(actions, MediaRequest)) == (
-        [PreprocessMedia(PICTURE, b"file")],
+        [PreprocessMedia(IMAGE, b"file")],
         [],
     )
     ready = only(core.handle_events([PreprocessDone(b"digest", (b"tile",))]), PrepareSequence)
@@ -77,22 +79,22 @@ def test_other_requests_run_meanwhile(core):
 
 
 @pytest.mark.parametrize(
-    ("event", "is_hopeless"),
+    ("event", "is_permanent"),
     [
         (Tick(MEDIA_TIMEOUT_S), False),
         (PreprocessDone(b"digest", error="broken"), True),
         (PreprocessDone(b"digest", (b"one", b"too many")), True),
     ],
 )
-def test_a_file_that_is_late_or_bad_ends_its_requests(core, event, is_hopeless):
+def test_a_file_that_is_late_or_bad_ends_its_requests(core, event, is_permanent):
     ends = [send.message for send in sent(core.handle_events([event]), Ended)]
     assert [(bool(end.error), end.cause is FailureCause.REQUEST) for end in ends] == [
-        (True, is_hopeless)
+        (True, is_permanent)
     ] * 2
     assert not core.status().blocks.held
 
 
-def test_it_stops_asking_once_nobody_waits(core):
+def test_a_node_stops_asking_once_nobody_waits(core):
     assert sent(core.handle_events([Received("a", Abort(1)), Tick(1)]), MediaRequest)
     assert not sent(core.handle_events([Received("a", Abort(2)), Tick(1)]), MediaRequest)
 
@@ -105,17 +107,17 @@ def test_decoding_stops_once_nobody_waits(core):
     ]
 
 
-def test_a_tile_outside_its_picture_never_reaches_the_model(core):
-    wanted = replace(request(6, 1), media=(replace(PICTURE, tile_starts=(4,)),))
+def test_a_tile_outside_its_image_never_reaches_the_model(core):
+    wanted = replace(request(6, 1), media=(replace(IMAGE, tile_starts=(4,)),))
     [end] = sent(core.handle_events([Received("b", Submit(1, wanted))]), Ended)
     assert "do not fit" in end.message.error
 
 
 @pytest.mark.parametrize("shares", [False, True])
 @pytest.mark.parametrize("names", ["prefill-0 decode-0 decode-1", "decode-0 decode-1"])
-def test_an_answer_about_a_picture_goes_on_when_its_decode_node_dies(names, shares):
+def test_an_answer_about_an_image_goes_on_when_its_decode_node_dies(names, shares):
     cluster = FakeCluster([FakeNode(name, shares=shares, tile_tokens=2) for name in names.split()])
-    sequence = cluster.submit(replace(request(6, 20), media=(PICTURE,)))
+    sequence = cluster.submit(replace(request(6, 20), media=(IMAGE,)))
     cluster.settle(until=lambda: len(sequence.tokens) > 5)
     cluster.kill(first := sequence.record.attempts[0].decode_node)
     cluster.settle()
@@ -125,10 +127,20 @@ def test_an_answer_about_a_picture_goes_on_when_its_decode_node_dies(names, shar
 
 
 def test_the_pixel_cache_drops_the_least_recently_used():
-    cache = PixelCache(10)
-    cache.put(b"a", (b"12", b"34"))
-    cache.put(b"b", (b"1234",))
-    cache.get(b"a")
-    cache.put(b"c", (b"1234",))
-    cache.put(b"d", (bytes(11),))
-    assert [name for name in "abcd" if cache.get(name.encode())] == ["a", "c"]
+    bus, loader = EventBus(), MediaLoader(FakeNode("mixed-0").scheduler, 2, cache_bytes=10)
+    loader.register(bus)
+
+    def preprocess(digest, size_bytes):
+        bus.dispatch(PreprocessDone(digest, (bytes(size_bytes),)))
+
+    def is_cached(digest):
+        wanted = replace(request(6, 1), media=(replace(IMAGE, digest=digest),))
+        bus.apply(loader.load(Sequence(wanted)))
+        return bool(only(bus.take_actions(), PrepareSequence))
+
+    preprocess(b"a", 4)
+    preprocess(b"b", 4)
+    assert is_cached(b"a")
+    preprocess(b"c", 4)
+    preprocess(b"d", 11)
+    assert [name for name in "abcd" if is_cached(name.encode())] == ["a", "c"]

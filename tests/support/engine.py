@@ -8,7 +8,7 @@ import torch
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import Fingerprint, KVLayout
-from baton.core.messages import MediaRequest, MediaUpload
+from baton.core.messages import MediaUpload
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
@@ -24,7 +24,8 @@ from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
 from baton.models.loader import load_model
 from baton.multimodal.idefics3 import Idefics3Processor
-from baton.node.events import PrepareSequence, PreprocessDone, PreprocessMedia, Received
+from baton.node.event_bus import EventBus
+from baton.node.events import PrepareSequence, PreprocessDone, Received
 from baton.node.media_loader import MediaLoader
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
@@ -77,11 +78,10 @@ class Engine:
             self._layout = self._layout.in_fp8()
         self._limits = Limits(256, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
-        tile_tokens = (
+        self._tile_tokens = (
             processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0
         )
         self._encoder_cache = EncoderCacheManager()
-        self._pictures = MediaLoader(tile_tokens, 0, self._encoder_cache)
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
         self.kv = cache = view_as_kv_cache(nans, self._layout)
         self.vocabulary = GrammarCompiler(config)
@@ -97,19 +97,17 @@ class Engine:
             Fingerprint("", self._layout), pool, [HostTier(pool, host_blocks)], shares
         )
 
-    def _prepare(self, sequence):
-        needs = deque(self._pictures.gather(sequence))
-        while needs:
-            match needs.popleft():
-                case MediaRequest(digest):
-                    needs += self._pictures.handle(
-                        Received("", MediaUpload(digest, self.files[digest]))
-                    )
-                case PreprocessMedia(item, data):
-                    pixels = self.model.processor.preprocess(item, data)
-                    needs += self._pictures.handle(PreprocessDone(item.digest, pixels))
-                case need:
-                    assert need == PrepareSequence(sequence)
+    def _prepare(self, scheduler, sequence):
+        bus, loader = EventBus(), MediaLoader(scheduler, self._tile_tokens, 0)
+        loader.register(bus)
+        bus.apply(loader.load(sequence))
+        for digest, data in self.files.items():
+            bus.dispatch(Received("", MediaUpload(digest, data)))
+        while (actions := bus.take_actions()) != [PrepareSequence(sequence)]:
+            assert actions, "its media cannot be loaded"
+            for action in actions:
+                pixels = self.model.processor.preprocess(action.item, action.data)
+                bus.dispatch(PreprocessDone(action.item.digest, pixels))
 
     def run(self, *requests, blocks=64, cache=None, speculator=None):
         """All at once, in chunks. With no `cache`, nothing is reused."""
@@ -124,7 +122,7 @@ class Engine:
 
         while not scheduler.is_idle:
             for sequence in scheduler.take_unprepared():
-                self._prepare(sequence)
+                self._prepare(scheduler, sequence)
                 scheduler.mark_prepared(sequence)
             while any((step := scheduler.schedule(), new_swaps := cache.take_swaps())):
                 swaps += map(self.runner.swap, new_swaps)

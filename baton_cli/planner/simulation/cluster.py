@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from functools import partial
 
+from baton.core.liveness import STALL_AFTER_S
 from baton.core.messages import SetRole
 from baton.core.node import NodeRole
 from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from baton.node.events import Event, Tick
-from baton.node.node_core import STALL_AFTER_S
 from baton_cli.planner.simulation.harness import ClusterHarness, Delivery, Endpoint
 from baton_cli.planner.simulation.node import SimulatedNode
 from baton_cli.planner.simulation.outcome import Outcome

@@ -3,11 +3,11 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.core.liveness import STALL_AFTER_S
 from baton.core.messages import TokenOutput
 from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
 from baton.engine.sequence import Sequence
-from baton.node.node_core import STALL_AFTER_S
 from router.dispatch.queue import SequenceQueue
 from router.dispatch.sequence import RequestRecord, RequestState, RouterSequence
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request

@@ -89,7 +89,7 @@ if "serve" in sys.orig_argv:
     supervisor.FIRST_BACK_OFF_S = float(os.environ.get("BACK_OFF_S", supervisor.FIRST_BACK_OFF_S))
 
 if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
-    from baton.node import node_core
+    from baton.node import watchdog
     from baton.worker.model_runner import ModelRunner
     from decode_node.role import DecodeRole
     from prefill_node.role import PrefillRole
@@ -102,12 +102,10 @@ if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
         layer
     )  # one at a time, so that there is a middle
     slow_down(ModelRunner)
-    stop_before(PrefillRole, "_take", "granted")
+    stop_before(PrefillRole, "_on_grant", "granted")
     stop_before(SendJob, "wait_for_layer", "mid-transfer", when=lambda layer: layer == 1)
     if sys.orig_argv[-1].endswith("rank 1"):
         stop_before(SendJob, "wait_for_layer", "rank 1 mid-transfer", when=lambda layer: layer == 1)
-    stop_before(PrefillRole, "_shipped", "landed")
-    stop_before(DecodeRole, "_commit", "committed")
-    node_core.QUARANTINE_LIMIT_S = float(
-        os.environ.get("QUARANTINE_S", node_core.QUARANTINE_LIMIT_S)
-    )
+    stop_before(PrefillRole, "_on_transfer_done", "landed")
+    stop_before(DecodeRole, "_on_commit", "committed")
+    watchdog.QUARANTINE_LIMIT_S = float(os.environ.get("QUARANTINE_S", watchdog.QUARANTINE_LIMIT_S))
