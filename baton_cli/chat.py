@@ -1,58 +1,32 @@
 """`baton chat`: talks to an OpenAI-compatible server from a terminal."""
 
 import asyncio
+import json
 import re
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
-import aiohttp
 import typer
-from pydantic import BaseModel, Field, ValidationError
 
 from baton.core.errors import BatonError
+from baton_cli.api_client import CHAT_COMPLETIONS, ApiClient, ApiError, ChatDelta
 from baton_cli.flags import ServerSettings
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class _Model(BaseModel):
-    id: str
-
-
-class _Models(BaseModel):
-    data: list[_Model] = Field(min_length=1)
-
-
-class _Delta(BaseModel):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class _Choice(BaseModel):
-    delta: _Delta = _Delta()
-    finish_reason: str | None = None
-
-
-class _Error(BaseModel):
-    message: str
-
-
-class _Event(BaseModel):
-    choices: list[_Choice] = []
-    error: _Error | None = None
-
-
 def chat(server: ServerSettings, system: str | None) -> None:
-    conversation = _Conversation(server, system)
-    if sys.stdin.isatty():
-        _converse(conversation)
-    elif question := sys.stdin.buffer.read().decode(errors="replace").strip():
-        conversation.ask(question)
-    else:
-        raise BatonError("standard input is empty; pipe a question in, or use a terminal")
+    """Chats interactively on a terminal, or else answers the one question on standard input."""
+    try:
+        conversation = _Conversation(server, system)
+        if sys.stdin.isatty():
+            _converse(conversation)
+        elif question := sys.stdin.buffer.read().decode(errors="replace").strip():
+            conversation.ask(question)
+        else:
+            raise BatonError("standard input is empty; pipe a question in, or use a terminal")
+    except ApiError as error:  # it may quote the server
+        raise BatonError(_printable(str(error))) from error
 
 
 def _converse(conversation: "_Conversation") -> None:
@@ -75,11 +49,9 @@ def _converse(conversation: "_Conversation") -> None:
 
 class _Conversation:
     def __init__(self, server: ServerSettings, system: str | None) -> None:
-        url = server.url if "://" in server.url else f"http://{server.url}"
-        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"authorization": f"Bearer {server.api_key}"} if server.api_key else {}
+        self._server = server
         self._messages = [{"role": "system", "content": system}] if system else []
-        self.model = server.served_model_name or asyncio.run(self._first_model())
+        self.model = asyncio.run(self._model_name())
 
     def ask(self, question: str) -> None:
         """Shows the answer as it comes. What was shown is remembered, even if it was cut short."""
@@ -94,45 +66,23 @@ class _Conversation:
         if finish_reason == "length":
             _note("The answer reached the server's limit on length.")
 
-    async def _first_model(self) -> str:
-        async with self._request("GET", "models") as response:
-            return _Models.model_validate_json(await response.read()).data[0].id
+    async def _model_name(self) -> str:
+        async with ApiClient(self._server) as client:
+            return await client.model_name()
 
     async def _stream(self, messages: list[dict[str, str]], screen: "_Screen") -> str:
-        body = {"model": self.model, "messages": messages, "stream": True}
-        async with self._request("POST", "chat/completions", body) as response:
-            async for line in response.content:
-                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                    continue
-                event = _Event.model_validate_json(line[5:])
-                if event.error:
-                    raise BatonError(f"the answer failed: {_printable(event.error.message)}")
-                for choice in event.choices:
-                    screen.show(choice.delta)
+        """Shows the answer's chunks, and returns its finish reason."""
+        body = json.dumps({"model": self.model, "messages": messages, "stream": True}).encode()
+        async with (
+            ApiClient(self._server) as client,
+            client.stream(CHAT_COMPLETIONS, body) as chunks,
+        ):
+            async for chunk in chunks:
+                for choice in chunk.choices or ():
+                    screen.show(choice.delta or ChatDelta())
                     if choice.finish_reason:
                         return choice.finish_reason
         raise BatonError("the server hung up before the answer's end")
-
-    @asynccontextmanager
-    async def _request(
-        self, method: str, route: str, body: object = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._api}/{route}"
-        try:
-            async with aiohttp.request(
-                method, url, json=body, headers=self._headers, timeout=_TIMEOUT
-            ) as response:
-                if response.status != 200:
-                    reason = _reason(await response.text(errors="replace"))
-                    hint = "; check --api-key" if response.status == 401 else ""
-                    raise BatonError(f"{url} answered {response.status}: {reason}{hint}")
-                yield response
-        except ValidationError as error:
-            raise BatonError(f"{url} does not answer as OpenAI's API does; check --url") from error
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise BatonError(
-                f"cannot talk to {url} ({_printable(str(error))}); check --url and the server"
-            ) from error
 
 
 class _Screen:
@@ -142,7 +92,7 @@ class _Screen:
         self.answer = ""
         self._is_reasoning = False
 
-    def show(self, delta: _Delta) -> None:
+    def show(self, delta: ChatDelta) -> None:
         if reasoning := delta.reasoning or delta.reasoning_content:
             self._is_reasoning = True
             typer.secho(_printable(reasoning), nl=False, err=True, dim=True)
@@ -160,13 +110,6 @@ class _Screen:
         if self._is_reasoning:
             self._is_reasoning = False
             typer.echo("\n", err=True)
-
-
-def _reason(body: str) -> str:
-    with suppress(ValidationError):
-        if error := _Event.model_validate_json(body).error:
-            return _printable(error.message)
-    return _printable(body[:300])
 
 
 def _note(text: str) -> None:

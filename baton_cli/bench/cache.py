@@ -2,146 +2,126 @@
 
 import asyncio
 import json
-import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from typing import TypeVar
-
-from rich.console import Console
-from rich.table import Table
+import time
+from dataclasses import replace
+from statistics import median
 
 from baton.core.errors import BatonError
-from baton.core.settings import Device, EngineSettings, KVCacheDType, TopologySettings
+from baton.core.settings import Device, KVCacheDType
 from baton.core.units import GIB, ceil_div
-from baton.telemetry import logs
-from baton_cli.bench.roofline import LONG_PROMPT
-from baton_cli.bench.timer import Hits, Sampling, Timer, UnfitError, timing
+from baton_cli.api_client import COMPLETIONS
+from baton_cli.bench.floors import LONG_PROMPT_TOKENS
+from baton_cli.bench.harness import (
+    Report,
+    make_table,
+    running_cluster,
+    with_engine,
+    with_mixed_nodes,
+)
+from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError
 from baton_cli.launch import launcher
-from baton_cli.launch.device_assignment import assign_topology
+from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 
-Kind = TypeVar("Kind", bound=StrEnum)
-
-RUNS = 9
-DECODE = {Device.CUDA: (64, 4096), Device.CPU: (8, 512)}  # the batch, and its prompts' tokens
-_WARM_RUNS = 2  # after which both tiers are full
-PROMPTS_IN_TIER = 4  # that a pool has room for, and a host tier
+TIERS = "cold", "device", "host"  # where a prompt's KV is found
+_DECODE = {Device.CUDA: Decode(64, 4096), Device.CPU: Decode(8, 512)}
+_WARM_UP_RUNS, _TIMED_RUNS = 2, 9  # after the warm-up, both tiers are full
+_PROMPTS_PER_TIER = 4  # that the device pool holds, and so does the host tier
 
 
-class Tier(StrEnum):
-    COLD = "cold"
-    DEVICE = "device"
-    HOST = "host"
+def run(config: ServeConfig) -> Report:
+    plan = launcher.prepare(config)
+    mixed, info = with_mixed_nodes(plan), plan.device_info
+    max_model_len = plan.engine.max_model_len or plan.config.max_positions
+    length, decode = min(LONG_PROMPT_TOKENS[info.device], max_model_len - 1), _DECODE[info.device]
+    tiers_ms, mixed_tiers_ms = (asyncio.run(_time_cluster(each, length)) for each in (plan, mixed))
+    steps_ms, skipped = dict[str, float](), None
+    try:
+        if not info.has_fp8:
+            raise DoesNotFitError(f"{info.device_name} has no FP8")
+        steps_ms = {kv: asyncio.run(_decode_step_ms(mixed, kv, decode)) for kv in KVCacheDType}
+    except DoesNotFitError as error:
+        skipped = str(error)
+
+    first_label = f"First token, {length:,} tokens"
+    decode_label = (
+        f"Decode, batch {decode.batch}, after {decode.prompt_tokens:,} tokens, mixed node"
+    )
+    decode_info = {"batch": decode.batch, "prompt_tokens": decode.prompt_tokens, "skipped": skipped}
+    data, rows = dict[str, object](cluster=launcher.describe(plan)), list[tuple[str, ...]]()
+    for key, label, about, times_ms in (
+        ("first_token", first_label, {"prompt_tokens": length}, tiers_ms),
+        (
+            "mixed_first_token",
+            f"{first_label}, mixed node",
+            {"prompt_tokens": length},
+            mixed_tiers_ms,
+        ),
+        ("decode", decode_label, decode_info, steps_ms),
+    ):
+        data[key] = {**about, **{f"{kind}_ms": ms for kind, ms in times_ms.items()}}
+        base_ms = next(iter(times_ms.values()), 0.0)
+        rows += [(label, k, f"{ms:,.2f} ms", f"{base_ms / ms:.2f}") for k, ms in times_ms.items()]
+    if skipped:
+        rows.append((decode_label, "", f"Skipped: {skipped}"))
+    headers = "Work", "KV", "Measured", "Speed-up"
+    return Report(data, [make_table(headers, rows, launcher.describe(plan))])
 
 
-async def first_tokens_s(
-    watch: Timer, length: int, block_size: int, runs: int
-) -> dict[Tier, float]:
-    """The medians, from a cluster whose pools have room for `PROMPTS_IN_TIER` such prompts."""
-    reusable = (length - 1) // block_size * block_size
-
-    async def time_s(prompt: list[int], tier: Tier) -> float:
-        wanted = Hits(reusable * (tier is Tier.DEVICE), reusable * (tier is Tier.HOST))
-        first = await watch.first_token(prompt)
-        if first.hits != wanted or first.cached_tokens != sum(wanted):
-            raise BatonError(
-                f"a prompt that was meant for the {tier} figure had {first.cached_tokens:,} cached "
-                f"tokens: {first.hits.hit_tokens:,} from the device and "
-                f"{first.hits.host_hit_tokens:,} from the host"
-            )
-        return first.time_s
-
-    times_s: dict[Tier, list[float]] = {tier: [] for tier in Tier}
-    for _ in range(_WARM_RUNS + runs):
-        prompt = watch.prompt(length)
-        times_s[Tier.COLD].append(await time_s(prompt, Tier.COLD))
-        times_s[Tier.DEVICE].append(await time_s(prompt, Tier.DEVICE))
-        for _ in range(PROMPTS_IN_TIER + 1):  # these evict it, and fill the pool with unsaved KV
-            await time_s(watch.prompt(length), Tier.COLD)
-        times_s[Tier.HOST].append(await time_s(prompt, Tier.HOST))
-    return {tier: statistics.median(each[_WARM_RUNS:]) for tier, each in times_s.items()}
-
-
-def _with_engine(plan: launcher.LaunchPlan, engine: EngineSettings) -> launcher.LaunchPlan:
-    return replace(plan, serve_config=replace(plan.serve_config, engine=engine))
-
-
-async def _time_tiers(plan: launcher.LaunchPlan, length: int) -> dict[Tier, float]:
-    blocks = PROMPTS_IN_TIER * ceil_div(length + 1, plan.engine.block_size)
+async def _time_cluster(plan: LaunchPlan, length: int) -> dict[str, float]:
+    blocks = _PROMPTS_PER_TIER * ceil_div(length + 1, plan.engine.block_size)
     engine = replace(
         plan.engine,
         max_model_len=length + 1,
         num_gpu_blocks_override=blocks,
         swap_space=blocks * plan.device_info.block_bytes / GIB,
     )
-    async with timing(_with_engine(plan, engine)) as watch:
-        return await first_tokens_s(watch, length, engine.block_size, RUNS)
+    async with running_cluster(with_engine(plan, engine)) as timer:
+        return await time_tiers_ms(timer, length, engine.block_size, _TIMED_RUNS)
 
 
-async def _time_decode(plan: launcher.LaunchPlan, dtype: KVCacheDType) -> float:
-    async with timing(_with_engine(plan, replace(plan.engine, kv_cache_dtype=dtype))) as watch:
-        return (await watch.decode(*DECODE[plan.device_info.device], Sampling())).step_s
+async def time_tiers_ms(
+    timer: ClusterTimer, length: int, block_size: int, runs: int
+) -> dict[str, float]:
+    """Returns each tier's median time to a first token. Raises if a hit is from another tier."""
+    reusable = (length - 1) // block_size * block_size
+    # No `return_token_ids`: the first chunk would then repeat the prompt's ids.
+    fields = {"max_tokens": 1, "temperature": 0, "stream": True}
+
+    async def time_ms(prompt: list[int], tier: str) -> float:
+        body = json.dumps({"prompt": prompt, **fields, "stream_options": {"include_usage": True}})
+        data, before = body.encode(), await _hit_tokens(timer)
+        started_s = time.perf_counter()
+        stream = await timer.client.record(COMPLETIONS, data)
+        device, host = (a - b for a, b in zip(await _hit_tokens(timer), before, strict=True))
+        (first_token_s, _), *_, (_, last) = stream.chunks()
+        details = last.usage.prompt_tokens_details if last.usage else None
+        cached = (details.cached_tokens if details else None) or 0
+        expected = reusable * (tier == "device"), reusable * (tier == "host")
+        if (device, host) != expected or cached != sum(expected):
+            raise BatonError(
+                f"a prompt that was meant for the {tier} figure had {cached:,} cached "
+                f"tokens: {device:,} from the device and {host:,} from the host"
+            )
+        return 1e3 * (first_token_s - started_s)
+
+    times_ms = {tier: list[float]() for tier in TIERS}
+    for _ in range(_WARM_UP_RUNS + runs):
+        prompt = timer.random_prompt(length)
+        for tier in TIERS:
+            if tier == "host":  # evict the prompt, and fill the pool with KV that is not saved yet
+                for _ in range(_PROMPTS_PER_TIER + 1):
+                    await time_ms(timer.random_prompt(length), "cold")
+            times_ms[tier].append(await time_ms(prompt, tier))
+    return {tier: median(each[_WARM_UP_RUNS:]) for tier, each in times_ms.items()}
 
 
-@dataclass(frozen=True)
-class _Figures:
-    plan: launcher.LaunchPlan
-    length: int
-    tiers_s: dict[Tier, float]
-    mixed_tiers_s: dict[Tier, float]
-    steps_s: dict[KVCacheDType, float]
-    skipped: str | None  # why there are no steps
+async def _hit_tokens(timer: ClusterTimer) -> tuple[int, int]:
+    """Returns the tokens that all nodes have found so far on the device, and in host memory."""
+    nodes = await timer.nodes()
+    return sum(node.hit_tokens for node in nodes), sum(node.host_hit_tokens for node in nodes)
 
 
-def report(order: launcher.ServeConfig, as_json: bool) -> None:
-    logs.configure("bench")
-    plan = launcher.prepare(order)
-    mixed = replace(
-        plan, assignments=assign_topology(TopologySettings(mixed=1), plan.device_info, plan.engine)
-    )
-    longest = (plan.engine.max_model_len or plan.config.max_positions) - 1
-    length = min(LONG_PROMPT[plan.device_info.device], longest)
-    tiers_s, mixed_tiers_s = (asyncio.run(_time_tiers(each, length)) for each in (plan, mixed))
-    steps_s, skipped = dict[KVCacheDType, float](), None
-    try:
-        if not plan.device_info.has_fp8:
-            raise UnfitError(f"{plan.device_info.device_name} has no FP8")
-        steps_s = {dtype: asyncio.run(_time_decode(mixed, dtype)) for dtype in KVCacheDType}
-    except UnfitError as error:
-        skipped = str(error)
-    figures = _Figures(plan, length, tiers_s, mixed_tiers_s, steps_s, skipped)
-    (_print_json if as_json else _print_table)(figures)
-
-
-def _in_ms(times_s: Mapping[Kind, float]) -> dict[str, float]:
-    return {f"{kind}_ms": 1e3 * time_s for kind, time_s in times_s.items()}
-
-
-def _print_json(figures: _Figures) -> None:
-    batch, context = DECODE[figures.plan.device_info.device]
-    decode = {"batch": batch, "prompt_tokens": context, "skipped": figures.skipped}
-    results = {
-        "cluster": launcher.describe(figures.plan),
-        "first_token": {"prompt_tokens": figures.length, **_in_ms(figures.tiers_s)},
-        "mixed_first_token": {"prompt_tokens": figures.length, **_in_ms(figures.mixed_tiers_s)},
-        "decode": decode | _in_ms(figures.steps_s),
-    }
-    print(json.dumps(results))
-
-
-def _print_table(figures: _Figures) -> None:
-    batch, context = DECODE[figures.plan.device_info.device]
-    table = Table("Work", "KV", "Measured", "Speed-up", title=launcher.describe(figures.plan))
-    first = f"First token, {figures.length:,} tokens"
-    decode = f"Decode, batch {batch}, after {context:,} tokens, mixed node"
-    for work, times_s in (
-        (first, figures.tiers_s),
-        (f"{first}, mixed node", figures.mixed_tiers_s),
-        (decode, figures.steps_s),
-    ):
-        for kind, time_s in times_s.items():
-            base_s, *_ = times_s.values()
-            table.add_row(work, kind, f"{1e3 * time_s:,.2f} ms", f"{base_s / time_s:.2f}")
-    if figures.skipped:
-        table.add_row(decode, "", f"Skipped: {figures.skipped}")
-    Console().print(table)
+async def _decode_step_ms(plan: LaunchPlan, kv_dtype: KVCacheDType, work: Decode) -> float:
+    engine = replace(plan.engine, kv_cache_dtype=kv_dtype)
+    async with running_cluster(with_engine(plan, engine)) as timer:
+        return 1e3 * (await timer.time_decode(work)).step_s

@@ -1,6 +1,6 @@
 """The subcommands of `baton bench`. Each imports its benchmark only when it runs."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,64 +8,40 @@ from baton.core.settings import (
     Device,
     EngineSettings,
     ModelSettings,
-    RouterSettings,
-    TlsSettings,
     TopologySettings,
     TransferSettings,
 )
+from baton.telemetry import logs
 from baton_cli.bench.settings import (
-    LoadSettings,
+    PlacementSettings,
     PredictionSettings,
     RebalanceSettings,
     ReportSettings,
-    SimulationSettings,
     StepsSettings,
 )
 from baton_cli.flags import AsJson, Model, ModelCommand, ServerSettings, with_flags
+from baton_cli.planner.settings import LoadSettings
+
+if TYPE_CHECKING:
+    from baton_cli.launch.launcher import ServeConfig
 
 app = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
+_ONE_MIXED_NODE = TopologySettings(mixed=1)
 
 
-@app.command(cls=ModelCommand)
-@with_flags
-def prediction(
-    model: Model,
-    wanted: PredictionSettings,
-    topology: TopologySettings,
+def _cluster(
+    model: str,
     checkpoint: ModelSettings,
     engine: EngineSettings,
-    transfer: TransferSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Load a real cluster, by default one mixed node, and compare it with its simulation."""
-    from baton_cli.bench.prediction import report
+    topology: TopologySettings = _ONE_MIXED_NODE,
+    transfer: TransferSettings | None = None,
+) -> "ServeConfig":
+    """Starts this process's log, and describes the cluster that a benchmark is to run."""
     from baton_cli.launch.launcher import ServeConfig
 
-    topology = TopologySettings(mixed=1) if topology == TopologySettings() else topology
-    order = ServeConfig(
-        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
-    )
-    report(order, wanted, as_json)
-
-
-@app.command(cls=ModelCommand)
-@with_flags
-def steps(
-    model: Model,
-    wanted: StepsSettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap."""
-    from baton_cli.bench.steps import report
-    from baton_cli.launch.launcher import ServeConfig
-
-    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    order = ServeConfig(
-        model, topology, router, checkpoint, engine, TransferSettings(), TlsSettings()
-    )
-    report(order, wanted, as_json)
+    logs.configure("bench")
+    transfer = transfer or TransferSettings()
+    return ServeConfig(model, topology, checkpoint=checkpoint, engine=engine, transfer=transfer)
 
 
 @app.command(cls=ModelCommand)
@@ -82,18 +58,14 @@ def roofline(
     as_json: AsJson = False,
 ) -> None:
     """Time a cluster over HTTP, against what the device's measured ceilings allow."""
-    from baton_cli.bench import roofline
-    from baton_cli.launch import launcher
+    from baton_cli.bench.roofline import run
 
-    order = launcher.ServeConfig(
-        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
-    )
-    roofline.report(order, comparisons, as_json)
+    run(_cluster(model, checkpoint, engine, topology, transfer), comparisons).show(as_json)
 
 
-@app.command("cache", cls=ModelCommand)
+@app.command(cls=ModelCommand)
 @with_flags
-def bench_cache(
+def cache(
     model: Model,
     checkpoint: ModelSettings,
     engine: EngineSettings,
@@ -101,14 +73,9 @@ def bench_cache(
     as_json: AsJson = False,
 ) -> None:
     """Time a first token from each tier of the prefix cache, and decoding with fp8 KV."""
-    from baton_cli.bench.cache import report
-    from baton_cli.launch import launcher
+    from baton_cli.bench.cache import run
 
-    topology, router = TopologySettings(), RouterSettings(port=0)
-    report(
-        launcher.ServeConfig(model, topology, router, checkpoint, engine, transfer, TlsSettings()),
-        as_json,
-    )
+    run(_cluster(model, checkpoint, engine, TopologySettings(), transfer)).show(as_json)
 
 
 @app.command()
@@ -117,17 +84,14 @@ def speculation(
     model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
 ) -> None:
     """Time answers with and without speculative decoding."""
-    from baton_cli.bench.speculation import report
-    from baton_cli.launch import launcher
+    from baton_cli.bench.speculation import run
 
-    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    defaults = TransferSettings(), TlsSettings()
-    report(launcher.ServeConfig(model, topology, router, checkpoint, engine, *defaults), as_json)
+    run(_cluster(model, checkpoint, engine)).show(as_json)
 
 
-@app.command("models")
+@app.command()
 @with_flags
-def bench_models(
+def models(
     dense: Annotated[str, typer.Argument(help="A model to time with and without FP8 weights.")],
     experts: Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
     latent: Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
@@ -136,20 +100,14 @@ def bench_models(
     as_json: AsJson = False,
 ) -> None:
     """Time FP8 weights, experts and latent attention, on one mixed node."""
-    from baton_cli.bench.models import report
-    from baton_cli.launch import launcher
+    from baton_cli.bench.models import run
 
-    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    order = launcher.ServeConfig(
-        dense, topology, router, checkpoint, engine, TransferSettings(), TlsSettings()
-    )
-    if not report(order, experts, latent, as_json):
-        raise typer.Exit(1)
+    run(_cluster(dense, checkpoint, engine), experts, latent).show(as_json)
 
 
-@app.command("sleep", cls=ModelCommand)
+@app.command(cls=ModelCommand)
 @with_flags
-def bench_sleep(
+def sleep(
     model: Model,
     topology: TopologySettings,
     checkpoint: ModelSettings,
@@ -158,61 +116,86 @@ def bench_sleep(
     as_json: AsJson = False,
 ) -> None:
     """Time sleep, wake and an update from a trainer. Leave room for its copy of the weights."""
-    from baton_cli.bench.sleep import report
-    from baton_cli.launch import launcher
+    from baton_cli.bench.sleep import run
 
-    order = launcher.ServeConfig(
-        model, topology, RouterSettings(port=0), checkpoint, engine, transfer, TlsSettings()
-    )
-    report(order, as_json)
+    run(_cluster(model, checkpoint, engine, topology, transfer)).show(as_json)
 
 
-@app.command("bodies", cls=ModelCommand)
+@app.command(cls=ModelCommand)
 @with_flags
-def bench_bodies(
+def bodies(
     model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
 ) -> None:
     """Send costly requests, and measure their time, their memory and another stream's gaps."""
-    from baton_cli.bench.bodies import report
-    from baton_cli.launch import launcher
+    from baton_cli.bench.bodies import run
 
-    topology, router = TopologySettings(mixed=1), RouterSettings(port=0)
-    defaults = TransferSettings(), TlsSettings()
-    report(launcher.ServeConfig(model, topology, router, checkpoint, engine, *defaults), as_json)
+    run(_cluster(model, checkpoint, engine)).show(as_json)
 
 
-@app.command("serve")
+@app.command(cls=ModelCommand)
 @with_flags
-def bench_serve(server: ServerSettings, load: LoadSettings, wanted: ReportSettings) -> None:
-    """Load any OpenAI-compatible server, and report its latency, throughput and goodput."""
-    from baton_cli.bench.serve import report
-
-    if not report(server, load, wanted):
-        raise typer.Exit(1)
-
-
-@app.command("placement")
-@with_flags
-def bench_placement(simulation: SimulationSettings, as_json: AsJson = False) -> None:
-    """Compare the placement policies on a simulated cluster, and time a placement."""
-    from baton_cli.bench.placement import report
-
-    report(simulation, as_json)
-
-
-@app.command("rebalance")
-@with_flags
-def bench_rebalance(simulation: RebalanceSettings, as_json: AsJson = False) -> None:
-    """Compare --rebalance with the best fixed split, on a simulated cluster."""
-    from baton_cli.bench.rebalance import report
-
-    report(simulation, as_json)
-
-
-@app.command("transfer")
-@with_flags
-def bench_transfer(
+def prediction(
+    model: Model,
+    settings: PredictionSettings,
+    topology: TopologySettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
     transfer: TransferSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Load a real cluster, by default one mixed node, and compare it with its simulation."""
+    from baton_cli.bench.prediction import run
+
+    topology = _ONE_MIXED_NODE if topology == TopologySettings() else topology
+    run(_cluster(model, checkpoint, engine, topology, transfer), settings).show(as_json)
+
+
+@app.command(cls=ModelCommand)
+@with_flags
+def steps(
+    model: Model,
+    settings: StepsSettings,
+    checkpoint: ModelSettings,
+    engine: EngineSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap."""
+    from baton_cli.bench.steps import run
+
+    run(_cluster(model, checkpoint, engine), settings).show(as_json)
+
+
+@app.command()
+@with_flags
+def serve(server: ServerSettings, load: LoadSettings, output: ReportSettings) -> None:
+    """Load any OpenAI-compatible server, and report its latency, throughput and goodput."""
+    from baton_cli.bench.serve import run
+
+    run(server, load, output).show(as_json=False)
+
+
+@app.command()
+@with_flags
+def placement(settings: PlacementSettings, as_json: AsJson = False) -> None:
+    """Compare the placement policies on a simulated cluster, and time a placement."""
+    from baton_cli.bench.placement import run
+
+    run(settings).show(as_json)
+
+
+@app.command()
+@with_flags
+def rebalance(settings: RebalanceSettings, as_json: AsJson = False) -> None:
+    """Compare --rebalance with the best fixed split, on a simulated cluster."""
+    from baton_cli.bench.rebalance import run
+
+    run(settings).show(as_json)
+
+
+@app.command()
+@with_flags
+def transfer(
+    settings: TransferSettings,
     device: Annotated[
         Device, typer.Option(help="Where the pools are.", envvar="BATON_DEVICE")
     ] = Device.AUTO,
@@ -222,7 +205,6 @@ def bench_transfer(
     as_json: AsJson = False,
 ) -> None:
     """Time each transport on scattered blocks, beside a bare copy over the same link."""
-    from baton_cli.bench.specs import TransferBench
-    from baton_cli.bench.transfer import report
+    from baton_cli.bench.transfer import run
 
-    report(TransferBench(device, transfer, size_mib), as_json)
+    run(settings, device, size_mib).show(as_json)

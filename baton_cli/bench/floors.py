@@ -1,50 +1,85 @@
-"""What `baton bench roofline` finds, and the floors that it is held against."""
+"""The floor of a workload, the least time that the device's ceilings allow, and its measurement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from baton.core.settings import Device
+from baton.engine.step_times import StepCostModel, StepLoad
+from baton_cli.bench.timer import ClusterTimer, Decode, Prefill
+from baton_cli.launch.child_process import query_child
+from baton_cli.launch.launcher import LaunchPlan
+from baton_cli.launch.specs import ProbeSpec
 from baton_cli.planner.specs import Costs
 
+LONG_PROMPT_TOKENS = {Device.CUDA: 8192, Device.CPU: 1024}
 
-@dataclass(frozen=True)
-class Row:
-    """Work that has a floor."""
+
+@dataclass
+class Measurement:
+    """The measured time of a workload, beside its floor."""
 
     work: str
     measured_ms: float
     floor_ms: float
+    share: float = field(init=False)
 
-    @property
-    def share(self) -> float:
-        return self.floor_ms / self.measured_ms
-
-
-@dataclass(frozen=True)
-class Figure:
-    """Work that is held against something else."""
-
-    key: str
-    work: str
-    value: float
-    shown: str
+    def __post_init__(self) -> None:
+        self.share = self.floor_ms / self.measured_ms
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A workload that could not be measured."""
+
     work: str
     reason: str
 
 
-Finding = Row | Figure | Skipped
+@dataclass(frozen=True)
+class MemoryFloor(StepCostModel):
+    """The time to read a step's weights and KV once: the floor of a decode step."""
+
+    costs: Costs
+
+    def predict_s(self, load: StepLoad) -> float:
+        kv_bytes = (load.short_kv_tokens + load.chunk_kv_tokens) * self.costs.kv_bytes_per_token
+        return (self.costs.weight_bytes(load.tokens) + kv_bytes) / self.costs.read_bytes_per_s
 
 
-def decode_floor_ms(costs: Costs, batch: int, context: float) -> float:
-    read_bytes = costs.weight_bytes(batch) + batch * context * costs.kv_bytes_per_token
-    return 1e3 * read_bytes / costs.read_bytes_per_s
+@dataclass(frozen=True)
+class ComputeFloor(StepCostModel):
+    """The time of a step's FLOPs at the device's sustained rates: the floor of a prefill."""
+
+    costs: Costs
+
+    def predict_s(self, load: StepLoad) -> float:
+        costs = self.costs
+        flops = load.tokens * costs.layer_flops_per_token + load.spans * costs.head_flops
+        flops += load.pairs * costs.attention_flops_per_pair
+        fp8_flops = load.tokens * costs.fp8_flops_per_token
+        fp8_s = fp8_flops / (costs.fp8_flops_per_s or costs.flops_per_s)
+        return (flops - fp8_flops) / costs.flops_per_s + fp8_s
 
 
-def prefill_floor_ms(costs: Costs, prompts: int, length: int) -> float:
-    attention = costs.attention_flops_per_pair * length * (length + 1) / 2
-    flops = costs.layer_flops_per_token * length + costs.head_flops + attention
-    in_fp8 = costs.fp8_flops_per_token * length
-    fp8_s = in_fp8 / (costs.fp8_flops_per_s or costs.flops_per_s)
-    return 1e3 * prompts * ((flops - in_fp8) / costs.flops_per_s + fp8_s)
+async def measure_costs(plan: LaunchPlan) -> Costs:
+    """Measures the device's ceilings and counts the model's work, in a child process."""
+    spec = ProbeSpec(plan.config, plan.engine, plan.serve_config.transfer)
+    return await query_child("baton_cli.children.costs", spec, Costs)
+
+
+async def measure(
+    timer: ClusterTimer, costs: Costs, label: str, work: Decode | Prefill
+) -> Measurement:
+    """Times a workload and works out its floor. A prompt is shortened to fit the model.
+
+    `label` is a format string, which may name the fields of `work`.
+    """
+    if isinstance(work, Decode):
+        time_s, kv_tokens = await timer.time_decode(work)
+        floor_s = MemoryFloor(costs).predict_s(StepLoad.decode(work.batch, kv_tokens))
+    else:
+        work = work._replace(prompt_tokens=min(work.prompt_tokens, timer.max_model_len - 1))
+        time_s = await timer.time_prefill(work)
+        floor_s = work.prompts * ComputeFloor(costs).predict_s(
+            StepLoad().plus(0, work.prompt_tokens)
+        )
+    return Measurement(label.format(**work._asdict()), 1e3 * time_s, 1e3 * floor_s)

@@ -1,4 +1,4 @@
-"""A plain LRU cache of prefixes: the yardstick for placement. It shares no code with a node."""
+"""A plain LRU cache of prefixes: the baseline for placement. It shares no code with a node."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -8,31 +8,26 @@ from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 
 
-class Lru:
+class LruPrefixCache(OrderedDict[int, None]):
+    """The keys of at most `capacity` blocks, the least recently used first."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._keys: OrderedDict[int, None] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def hits(self, keys: Sequence[int]) -> int:
-        return len(list(takewhile(self._keys.__contains__, keys)))
-
-    def use(self, keys: Sequence[int]) -> tuple[int, ...]:
-        """Returns the keys that it evicts. A prompt's start outlives its end."""
+    def insert(self, keys: Sequence[int]) -> tuple[int, ...]:
+        """Caches a prompt's blocks, so that its end is evicted first. Returns the evicted keys."""
         for key in reversed(keys):
-            self._keys[key] = None
-            self._keys.move_to_end(key)
-        return tuple(self._keys.popitem(last=False)[0] for _ in range(len(self) - self._capacity))
+            self[key] = None
+            self.move_to_end(key)
+        return tuple(self.popitem(last=False)[0] for _ in range(len(self) - self._capacity))
 
 
-def hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:
-    """As on a node, only whole pieces are kept, and a prompt's last token is always computed."""
-    cache, hits = Lru(capacity_tokens // TOKENS_PER_PREFIX_ID), 0
+def lru_hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:
+    """Counts the hits of one cache. As on a node, neither part blocks nor the last token hit."""
+    block_size = TOKENS_PER_PREFIX_ID
+    cache, hit_blocks = LruPrefixCache(capacity_tokens // block_size), 0
     for request in trace:
-        hits += cache.hits(
-            request.prefix_ids[: (request.prompt_tokens - 1) // TOKENS_PER_PREFIX_ID]
-        )
-        cache.use(request.prefix_ids[: request.prompt_tokens // TOKENS_PER_PREFIX_ID])
-    return hits * TOKENS_PER_PREFIX_ID
+        reusable = request.prefix_ids[: (request.prompt_tokens - 1) // block_size]
+        hit_blocks += len(list(takewhile(cache.__contains__, reusable)))
+        cache.insert(request.prefix_ids[: request.prompt_tokens // block_size])
+    return hit_blocks * block_size

@@ -1,138 +1,99 @@
 """`baton bench placement`: the policies on a simulated cluster, and the time a placement takes."""
 
-import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import PlacementPolicy, RouterSettings
-from baton_cli.bench import lru, placement_time
-from baton_cli.bench.placement_time import PlacementTime
-from baton_cli.bench.settings import SimulationSettings
+from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.lru import lru_hit_tokens
+from baton_cli.bench.placement_time import PlacementTime, time_placements
+from baton_cli.bench.settings import PlacementSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
-from baton_cli.planner.traces import TracedRequest, read_trace
+from baton_cli.planner.traces import read_trace
 
-FLEET_SIZES = 20, 200
+_TIMED_CLUSTER_SIZES = 20, 200
 
 
 @dataclass(frozen=True)
-class PolicyRow:
+class _PolicyResult:
+    """How one placement policy did on the trace."""
+
     policy: PlacementPolicy
     hit_share: float  # of the prompt tokens
-    share_of_lru: float | None  # None if that has no hits
+    share_of_lru: float | None  # of one large LRU cache's hits, if it has any
     ttft_p50_ms: float
     ttft_p99_ms: float
     failed: int
 
-
-@dataclass(frozen=True)
-class Findings:
-    cluster: str
-    requests: int
-    too_long: int  # for a node; they are left out
-    lru_hit_share: float
-    policies: list[PolicyRow]
-    placement_times: list[PlacementTime]
-
-    @property
-    def time_ratio(self) -> float:
-        """Without hashing, which would flatter it."""
-        return self.placement_times[-1].placement_us / self.placement_times[0].placement_us
+    def cells(self) -> tuple[str, ...]:
+        of_lru = "" if self.share_of_lru is None else f"{self.share_of_lru:.3f}"
+        times = f"{self.ttft_p50_ms:,.0f} ms", f"{self.ttft_p99_ms:,.0f} ms"
+        return self.policy, f"{self.hit_share:.1%}", of_lru, *times, f"{self.failed:,}"
 
 
-class _Bench:
-    def __init__(self, trace: list[TracedRequest], wanted: SimulationSettings) -> None:
-        if not wanted.speed_up:
-            raise BatonError("--speed-up must be above 0")
-        profile = Profile.read(wanted.profile) if wanted.profile else LLAMA_8B_ON_H100
-        self._wanted = wanted
-        self._shape = NodeShape(profile, wanted.pool_tokens, wanted.block_size)
-        self._trace = [
-            replace(request, arrival_s=request.arrival_s / wanted.speed_up)
-            for request in trace
-            if request.prompt_tokens + request.output_tokens <= self._shape.max_model_len
-        ]
-        if not self._trace:
-            raise BatonError(f"no request fits a node; --pool-tokens is {wanted.pool_tokens:,}")
-        self._too_long = len(trace) - len(self._trace)
-        self._prompt_tokens = sum(request.prompt_tokens for request in self._trace)
-        self._lru_tokens = lru.hit_tokens(self._trace, wanted.prefill * wanted.pool_tokens)
+def run(settings: PlacementSettings) -> Report:
+    if not settings.trace:
+        raise BatonError("--trace is needed: a CSV or JSON-lines file of requests")
+    if not settings.speed_up:
+        raise BatonError("--speed-up must be above 0")
+    whole_trace = read_trace(settings.trace)[: settings.limit]
+    profile = Profile.read(settings.profile) if settings.profile else LLAMA_8B_ON_H100
+    shape = NodeShape(profile, settings.pool_tokens, settings.block_size)
+    trace = [
+        replace(request, arrival_s=request.arrival_s / settings.speed_up)
+        for request in whole_trace
+        if request.prompt_tokens + request.output_tokens <= shape.max_model_len
+    ]
+    if not trace:
+        raise BatonError(f"no request fits a node; --pool-tokens is {settings.pool_tokens:,}")
+    prompt_tokens = sum(request.prompt_tokens for request in trace)
+    lru_hits = lru_hit_tokens(trace, settings.prefill * settings.pool_tokens)
+    roles = {NodeRole.PREFILL: settings.prefill, NodeRole.DECODE: settings.decode}
 
-    def run(self, progress: Progress) -> Findings:
-        wanted, requests = self._wanted, len(self._trace)
-        rows = [
-            self._play(policy, partial(progress.advance, progress.add_task(policy, total=requests)))
-            for policy in PlacementPolicy
-        ]
-        progress.add_task("timing placements", total=None)
-        return Findings(
-            f"{wanted.prefill} + {wanted.decode} nodes of {wanted.pool_tokens:,} tokens, "
-            f"{self._shape.profile.name}, {wanted.speed_up:g} times the trace's rate",
-            requests,
-            self._too_long,
-            self._lru_tokens / self._prompt_tokens,
-            rows,
-            placement_time.measure(self._trace, self._shape, FLEET_SIZES),
-        )
-
-    def _play(self, policy: PlacementPolicy, ended: Callable[[], None]) -> PolicyRow:
-        roles = {NodeRole.PREFILL: self._wanted.prefill, NodeRole.DECODE: self._wanted.decode}
-        cluster = SimulatedCluster(roles, self._shape, RouterSettings(policy=policy))
-        served = [outcome for outcome in cluster.run(self._trace, ended) if not outcome.error]
+    def simulate(policy: PlacementPolicy, progress: Progress) -> _PolicyResult:
+        advance = partial(progress.advance, progress.add_task(policy, total=len(trace)))
+        cluster = SimulatedCluster(roles, shape, RouterSettings(policy=policy))
+        served = [outcome for outcome in cluster.run(trace, advance) if not outcome.error]
         hits = sum(outcome.cached_tokens for outcome in served)
         p50_ms, p99_ms = np.percentile([1e3 * each.ttft_s for each in served], [50, 99]).tolist()
-        of_lru = hits / self._lru_tokens if self._lru_tokens else None
-        failed = len(self._trace) - len(served)
-        return PolicyRow(policy, hits / self._prompt_tokens, of_lru, p50_ms, p99_ms, failed)
+        of_lru, failed = hits / lru_hits if lru_hits else None, len(trace) - len(served)
+        return _PolicyResult(policy, hits / prompt_tokens, of_lru, p50_ms, p99_ms, failed)
 
-
-def report(wanted: SimulationSettings, as_json: bool) -> None:
-    if not wanted.trace:
-        raise BatonError("--trace is needed: a CSV or JSON-lines file of requests")
-    bench = _Bench(read_trace(wanted.trace)[: wanted.limit], wanted)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        findings = bench.run(progress)
-    if as_json:
-        print(
-            json.dumps({"simulated": True, **asdict(findings), "time_ratio": findings.time_ratio})
-        )
-    else:
-        Console().print(_policy_table(findings), _time_table(findings))
+        policies = [simulate(policy, progress) for policy in PlacementPolicy]
+        progress.add_task("timing placements", total=None)
+        times = time_placements(trace, shape, _TIMED_CLUSTER_SIZES)
 
-
-def _policy_table(findings: Findings) -> Table:
-    table = Table("Policy", "Prefill hits", "Of the LRU's", "First token, p50", "p99", "Failed")
-    table.title = f"Simulated: {findings.cluster}"
-    table.caption = (
-        f"{findings.requests:,} requests. One LRU cache as large as all prefill pools hits "
-        f"{findings.lru_hit_share:.1%} of their prompt tokens"
+    cluster = (
+        f"{settings.prefill} + {settings.decode} nodes of {settings.pool_tokens:,} tokens, "
+        f"{profile.name}, {settings.speed_up:g} times the trace's rate"
     )
-    if findings.too_long:
-        table.caption += f". Another {findings.too_long:,} would not fit a node"
-    for row in findings.policies:
-        of_lru = "" if row.share_of_lru is None else f"{row.share_of_lru:.3f}"
-        times = f"{row.ttft_p50_ms:,.0f} ms", f"{row.ttft_p99_ms:,.0f} ms"
-        table.add_row(row.policy, f"{row.hit_share:.1%}", of_lru, *times, f"{row.failed:,}")
-    return table
-
-
-def _time_table(findings: Findings) -> Table:
-    table = Table("Nodes", "Caches filled", "Placement", "Hashing", "A node's report")
-    table.title = "The router's CPU time, with simulated nodes"
-    table.caption = (
-        f"Without hashing, the larger fleet takes {findings.time_ratio:.2f} times as long"
+    too_long = len(whole_trace) - len(trace)
+    time_ratio = times[-1].placement_us / times[0].placement_us
+    policy_table = make_table(
+        ("Policy", "Prefill hits", "Of the LRU's", "First token, p50", "p99", "Failed"),
+        map(_PolicyResult.cells, policies),
+        f"Simulated: {cluster}",
+        f"{len(trace):,} requests. One LRU cache as large as all prefill pools hits "
+        f"{lru_hits / prompt_tokens:.1%} of their prompt tokens"
+        + (f". Another {too_long:,} would not fit a node" if too_long else ""),
     )
-    for row in findings.placement_times:
-        times = (f"{us:,.1f} µs" for us in (row.placement_us, row.hashing_us, row.report_us))
-        table.add_row(str(row.nodes), f"{row.cache_fill:.0%}", *times)
-    return table
+    time_table = make_table(
+        ("Nodes", "Caches filled", "Placement", "Hashing", "A node's report"),
+        map(PlacementTime.cells, times),
+        "The router's CPU time, with simulated nodes",
+        f"Without hashing, the larger cluster takes {time_ratio:.2f} times as long",
+    )
+    data = {"simulated": True, "cluster": cluster, "requests": len(trace), "too_long": too_long}
+    data |= {"lru_hit_share": lru_hits / prompt_tokens, "policies": policies}
+    data |= {"placement_times": times, "time_ratio": time_ratio}
+    return Report(data, [policy_table, time_table])

@@ -1,4 +1,4 @@
-"""Times the router's choice of nodes for a request, in fleets of several sizes."""
+"""Times the router's choice of nodes for a request, in clusters of several sizes."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from baton.core.checkpoint import Checkpoint
 from baton.core.messages import KVEvents
 from baton.core.node import BlockCounts, FreeCapacity, NodeRole, NodeState, NodeStatus
 from baton.core.settings import RouterSettings
-from baton_cli.bench.lru import Lru
+from baton_cli.bench.lru import LruPrefixCache
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.prompts import Prompts
 from baton_cli.planner.traces import TracedRequest
@@ -17,103 +17,101 @@ from router.placement.decisions import Placement, PlacementRequest
 from router.placement.node_pool import NodePool, PendingLoad
 from router.placement.nodes import NodeView
 
-TIMED_SHARE = 0.1  # of the requests: the last ones. Those before them fill the caches
+_TIMED_SHARE = 0.1  # the last requests are timed, and the earlier ones fill the caches
 
 
 @dataclass(frozen=True)
 class PlacementTime:
-    """Mean CPU times."""
+    """The router's mean CPU times in a cluster of one size."""
 
     nodes: int
     cache_fill: float  # of the prefill pools, when the timing begins
-    placement_us: float  # choosing nodes and booking them, without hashing
-    hashing_us: float  # the prompt, which is the same work in any node_pool
-    report_us: float  # taking in one node's status
+    placement_us: float  # to choose nodes and record their pending load, without hashing
+    hashing_us: float  # to hash the prompt, which is the same at any size
+    report_us: float  # to apply one node's status
+
+    def cells(self) -> tuple[str, ...]:
+        times = (f"{us:,.1f} µs" for us in (self.placement_us, self.hashing_us, self.report_us))
+        return str(self.nodes), f"{self.cache_fill:.0%}", *times
 
 
-class _Rig:
-    """A router's books on half prefill and half decode nodes, which only cache what they get.
+class _TimedNodePool:
+    """The router's real `NodePool` over mock nodes, half prefill and half decode, that only cache.
 
-    There is always one prompt under way for every two prefill nodes.
+    It keeps one prompt in flight for every two prefill nodes.
     """
 
     def __init__(self, size: int, shape: NodeShape) -> None:
-        self._shape = shape
-        self._node_pool = NodePool(RouterSettings())
-        self._under_way: deque[tuple[PendingLoad, tuple[int, ...]]] = deque()
-        self._caches: dict[NodeView, Lru] = {}
+        self._num_blocks = shape.blocks
+        self._pool = NodePool(RouterSettings())
+        self._in_flight: deque[tuple[PendingLoad, tuple[int, ...]]] = deque()
+        self._caches: dict[NodeView, LruPrefixCache] = {}
         blocks = BlockCounts(shape.blocks, shape.blocks, 0, 0, 0)
-        idle = NodeStatus(
-            NodeState.READY, 0, 0, blocks, FreeCapacity(shape.max_num_seqs, blocks.free), 0, 0
-        )
+        capacity = FreeCapacity(shape.max_num_seqs, blocks.free)
+        idle = NodeStatus(NodeState.READY, 0, 0, blocks, capacity, 0, 0)
         for number in range(size):
-            node = NodeView(
-                shape.info((NodeRole.PREFILL, NodeRole.DECODE)[number % 2], number), idle
-            )
-            self._node_pool.add(node)
-            self._caches[node] = Lru(shape.blocks)
+            role = NodeRole.DECODE if number % 2 else NodeRole.PREFILL
+            self._pool.add(node := NodeView(shape.info(role, number), idle))
+            self._caches[node] = LruPrefixCache(shape.blocks)
 
-    @property
     def cache_fill(self) -> float:
         sizes = [len(cache) for node, cache in self._caches.items() if not node.decodes]
-        return sum(sizes) / (len(sizes) * self._shape.blocks)
+        return sum(sizes) / (len(sizes) * self._num_blocks)
 
-    def report_s(self) -> float:
-        """Every node reports a change, as busy ones do between any two placements."""
-        news = [(n, replace(n.status, running=1 - n.status.running)) for n in self._caches]
+    def time_status_update_s(self) -> float:
+        """Has every node report a change, as busy nodes do between any two placements."""
+        updates = [(n, replace(n.status, running=1 - n.status.running)) for n in self._caches]
         started_s = thread_time()
-        for node, status in news:
-            self._node_pool.update_status(node, status)
-        return (thread_time() - started_s) / len(news)
+        for node, status in updates:
+            self._pool.update_status(node, status)
+        return (thread_time() - started_s) / len(updates)
 
-    def place_s(self, ask: PlacementRequest, keys: tuple[int, ...]) -> float:
-        """A request that is held is placed again, and both count."""
-        spent_s, booking = 0.0, None
-        while not booking:
+    def time_placement_s(self, request: PlacementRequest, keys: tuple[int, ...]) -> float:
+        """Places a request. If it is held back, it is placed again, and both attempts count."""
+        spent_s, load = 0.0, None
+        while not load:
             started_s = thread_time()
-            if isinstance(verdict := self._node_pool.place(ask, Checkpoint()), Placement):
-                booking = self._node_pool.add_pending_load(verdict, ask)
+            if isinstance(placement := self._pool.place(request, Checkpoint()), Placement):
+                load = self._pool.add_pending_load(placement, request)
             spent_s += thread_time() - started_s
-            if not booking or len(self._under_way) >= len(self._caches) // 4:
-                self._finish(*self._under_way.popleft())
-        self._under_way.append((booking, keys))
+            if not load or len(self._in_flight) >= len(self._caches) // 4:
+                self._finish(*self._in_flight.popleft())
+        self._in_flight.append((load, keys))
         return spent_s
 
-    def _finish(self, booking: PendingLoad, keys: tuple[int, ...]) -> None:
-        self._node_pool.clear_pending_blocks(booking)
-        self._node_pool.clear_pending_prompt(booking)
-        for node in (booking.nodes.decode, booking.nodes.computes_prompt):
-            cache, total = self._caches[node], self._shape.blocks
-            self._node_pool.update_cache_index(node, KVEvents(keys, cache.use(keys)))
+    def _finish(self, load: PendingLoad, keys: tuple[int, ...]) -> None:
+        self._pool.clear_pending_blocks(load)
+        self._pool.clear_pending_prompt(load)
+        for node in (load.nodes.decode, load.nodes.computes_prompt):
+            cache, total = self._caches[node], self._num_blocks
+            self._pool.update_cache_index(node, KVEvents(keys, cache.insert(keys)))
             blocks = BlockCounts(total, total - len(cache), len(cache), 0, 0)
-            self._node_pool.update_status(node, replace(node.status, blocks=blocks))
+            self._pool.update_status(node, replace(node.status, blocks=blocks))
 
 
-def measure(
+def time_placements(
     trace: Sequence[TracedRequest], shape: NodeShape, sizes: Iterable[int]
 ) -> list[PlacementTime]:
-    """The fleets take turns at each request, so that all meet the same noise."""
-    rigs, prompts = {size: _Rig(size, shape) for size in sizes}, Prompts()
+    """Places each request in every cluster in turn, so that noise affects all sizes alike."""
+    pools, prompts = {size: _TimedNodePool(size, shape) for size in sizes}, Prompts()
     fingerprint = shape.info(NodeRole.PREFILL, 0).fingerprint
-    filling = int(len(trace) * (1 - TIMED_SHARE))
-    for traced in trace[:filling]:
-        ask = PlacementRequest(prompts.request(traced))
-        for rig in rigs.values():
-            rig.place_s(ask, ask.block_keys(fingerprint))
+    first_timed = int(len(trace) * (1 - _TIMED_SHARE))
+    for traced in trace[:first_timed]:
+        request = PlacementRequest(prompts.request(traced))
+        for pool in pools.values():
+            pool.time_placement_s(request, request.block_keys(fingerprint))
 
-    fills = {size: rig.cache_fill for size, rig in rigs.items()}
-    hashing_s, placing_s, reporting_s = 0.0, dict.fromkeys(rigs, 0.0), dict.fromkeys(rigs, 0.0)
-    for traced in trace[filling:]:
-        ask, started_s = PlacementRequest(prompts.request(traced)), thread_time()
-        keys = ask.block_keys(fingerprint)
+    fills = {size: pool.cache_fill() for size, pool in pools.items()}
+    hashing_s, placing_s, updating_s = 0.0, dict.fromkeys(pools, 0.0), dict.fromkeys(pools, 0.0)
+    for traced in trace[first_timed:]:
+        request, started_s = PlacementRequest(prompts.request(traced)), thread_time()
+        keys = request.block_keys(fingerprint)
         hashing_s += thread_time() - started_s
-        for size, rig in rigs.items():
-            reporting_s[size] += rig.report_s()
-            placing_s[size] += rig.place_s(ask, keys)
-    us = 1e6 / (len(trace) - filling)
+        for size, pool in pools.items():
+            updating_s[size] += pool.time_status_update_s()
+            placing_s[size] += pool.time_placement_s(request, keys)
+    mean_us = 1e6 / (len(trace) - first_timed)
     return [
-        PlacementTime(
-            size, fills[size], us * placing_s[size], us * hashing_s, us * reporting_s[size]
-        )
-        for size in rigs
+        PlacementTime(n, fill, *(mean_us * s for s in (placing_s[n], hashing_s, updating_s[n])))
+        for n, fill in fills.items()
     ]

@@ -1,20 +1,19 @@
 """`baton bench rebalance`: the goodput of `--rebalance` and of the best fixed split, simulated."""
 
-import json
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
 from rich.console import Console
-from rich.table import Table
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
-from baton_cli.bench.phases import Phases
+from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.phases import PhasedWorkload
 from baton_cli.bench.settings import RebalanceSettings
 from baton_cli.planner.bounds import Bounds
 from baton_cli.planner.simulation.cluster import SimulatedCluster
@@ -32,133 +31,128 @@ from baton_cli.planner.simulation.quick_moves import RebalancedQuickCluster
 from baton_cli.planner.simulation.stage import SimulatorBase
 from baton_cli.planner.traces import TracedRequest, read_trace
 
-_USUAL_EFFICIENCY = 0.7  # for the first guess
-_NEIGHBOURS = 2  # splits on either side of the best, which must all do no better
-_CONFIRMING_BLOCK_SIZE = 512  # small blocks mostly add run time
+_TYPICAL_EFFICIENCY = 0.7  # for the first guess at the goodput
+_NEIGHBOURS = 2  # the best split must beat this many on either side of it
+_CONFIRM_BLOCK_SIZE = 512  # smaller blocks mostly add run time
 
 
 @dataclass(frozen=True)
-class Run:
+class _Trial:
+    """One simulated run at one request rate."""
+
     rate_per_s: float
-    met_share: float  # at most, if that is too low: such a run is cut short
-    moves: int  # in the time that counts
+    met_share: float  # only an upper bound if the trial failed, since it then stops early
+    moves: int  # role changes in the phases that count
+
+    def passed(self) -> bool:
+        return self.met_share >= 1 - MOST_MISSED
+
+    def cells(self) -> tuple[str, ...]:
+        met = f"{self.met_share:.1%}" if self.passed() else "under 90%"
+        return f"{self.rate_per_s:,.1f}", met, str(self.moves)
 
 
-@dataclass(frozen=True)
-class Findings:
-    workload: str
-    best_prefill: int
-    best_decode: int
-    fixed: Run
-    rebalanced: Run
-    confirmed: Run | None
+class _GoodputSearch:
+    """Finds the goodput of simulated clusters on one workload.
 
+    A trial warms up for one phase, and counts the requests of the next two.
+    """
 
-class _Bench:
-    """A run warms up for one phase, and the requests of the next two count."""
-
-    def __init__(self, wanted: RebalanceSettings, tell: Callable[[str], None]) -> None:
-        self._wanted, self._tell, self._slo = wanted, tell, Slo.parse(wanted.slo)
-        profile = Profile.read(wanted.profile) if wanted.profile else LLAMA_8B_ON_H100
-        self._shape = NodeShape(profile, wanted.pool_tokens)
+    def __init__(self, settings: RebalanceSettings, show_status: Callable[[str], None]) -> None:
+        self._settings, self._show_status = settings, show_status
+        profile = Profile.read(settings.profile) if settings.profile else LLAMA_8B_ON_H100
+        self.shape, self.slo = NodeShape(profile, settings.pool_tokens), Slo.parse(settings.slo)
         self._requests: Callable[[float], Iterator[TracedRequest]]
-        if wanted.trace:
-            trace = read_trace(wanted.trace)
+        if settings.trace:
+            trace = read_trace(settings.trace)
             if not trace[-1].arrival_s:
-                raise BatonError(f"all requests of {wanted.trace} come at once; it has no rate")
+                raise BatonError(f"all requests of {settings.trace} come at once; it has no rate")
             self._requests = lambda rate: lap_after_lap(at_rate(trace, rate), len(trace) / rate)
-            self._workload, bounds = wanted.trace.name, Bounds.of(self._shape, trace, self._slo)
+            self.workload, bounds = settings.trace.name, Bounds.of(self.shape, trace, self.slo)
             prefill_s, decode_s = 1 / bounds.most_prefills_per_s, 1 / bounds.likely_answers_per_s
         else:
-            phases = Phases(self._shape, self._slo, wanted.phase_seconds)
+            phases = PhasedWorkload(self.shape, self.slo, settings.phase_seconds)
             self._requests, prefill_s, decode_s = phases.requests, *[phases.work_s / 2] * 2
-            self._workload = f"phases of {wanted.phase_seconds:g} s, with " + " and ".join(
+            self.workload = f"phases of {settings.phase_seconds:g} s, with " + " and ".join(
                 f"{prompt:,} + {output:,} tokens" for prompt, output in phases.lengths
             )
-        self._guess_per_s = _USUAL_EFFICIENCY * wanted.nodes / (prefill_s + decode_s)
-        likely = round(wanted.nodes * prefill_s / (prefill_s + decode_s))
-        self._likely_prefill = min(max(likely, 1), wanted.nodes - 1)
+        self._guess_per_s = _TYPICAL_EFFICIENCY * settings.nodes / (prefill_s + decode_s)
+        likely = round(settings.nodes * prefill_s / (prefill_s + decode_s))
+        self._likely_prefill = min(max(likely, 1), settings.nodes - 1)
 
-    def run(self) -> Findings:
-        wanted, even = self._wanted, self._roles(self._wanted.nodes // 2)
-        prefill, fixed = self._best_split()
-        build = partial(RebalancedQuickCluster, even, self._shape, self._slo)
-        rebalanced = self._goodput("--rebalance", build, fixed.rate_per_s)
-        confirmed = None
-        if wanted.confirm and rebalanced.rate_per_s:
-            shape = replace(self._shape, block_size=_CONFIRMING_BLOCK_SIZE)
-            cluster = SimulatedCluster(even, shape, RouterSettings(slo=self._slo, rebalance=True))
-            confirmed = self._play("confirming", cluster, rebalanced.rate_per_s)
-        workload = f"{wanted.nodes} nodes, {self._shape.profile.name}, {self._workload}"
-        return Findings(workload, prefill, wanted.nodes - prefill, fixed, rebalanced, confirmed)
+    def split(self, prefill: int) -> dict[NodeRole, int]:
+        return {NodeRole.PREFILL: prefill, NodeRole.DECODE: self._settings.nodes - prefill}
 
-    def _best_split(self) -> tuple[int, Run]:
-        def build(prefill: int) -> SimulatorBase:
-            return QuickCluster(self._roles(prefill), self._shape)
+    def best_fixed_split(self) -> tuple[int, _Trial]:
+        """Climbs from the likeliest split to the best. Returns its prefill nodes and goodput."""
 
-        def goodput(prefill: int, guess_per_s: float) -> Run:
-            return self._goodput(f"{prefill} prefill nodes", partial(build, prefill), guess_per_s)
+        def fixed(prefill: int) -> tuple[str, Callable[[], SimulatorBase]]:
+            return f"{prefill} prefill nodes", partial(
+                QuickCluster, self.split(prefill), self.shape
+            )
 
         best = self._likely_prefill
-        found, untried = goodput(best, self._guess_per_s), {*range(1, self._wanted.nodes)} - {best}
-        if not found.rate_per_s:
-            raise BatonError(f"this workload misses --slo {self._wanted.slo} at any rate")
+        untried = set(range(1, self._settings.nodes)) - {best}
+        if not (found := self.goodput(*fixed(best), self._guess_per_s)).rate_per_s:
+            raise BatonError(f"this workload misses --slo {self._settings.slo} at any rate")
         while near := sorted((abs(n - best), n) for n in untried if abs(n - best) <= _NEIGHBOURS):
             untried.remove(other := near[0][1])
-            higher = found.rate_per_s * RUNG
-            if _is_good(self._play(f"{other} prefill nodes", build(other), higher)):
-                best, found = other, goodput(other, higher)
+            higher_per_s = found.rate_per_s * RUNG
+            if self.trial(*fixed(other), higher_per_s).passed():
+                best, found = other, self.goodput(*fixed(other), higher_per_s)
         return best, found
 
-    def _goodput(self, name: str, build: Callable[[], SimulatorBase], guess_per_s: float) -> Run:
-        runs = {0.0: Run(0.0, 0.0, 0)}
+    def goodput(self, name: str, build: Callable[[], SimulatorBase], guess_per_s: float) -> _Trial:
+        """Returns the trial at the highest rate that passes."""
+        trials = {0.0: _Trial(0.0, 0.0, 0)}
 
         def is_sustained(rate_per_s: float) -> bool:
-            runs[rate_per_s] = self._play(name, build(), rate_per_s)
-            return _is_good(runs[rate_per_s])
+            trials[rate_per_s] = self.trial(name, build, rate_per_s)
+            return trials[rate_per_s].passed()
 
-        return runs[highest_rate(is_sustained, guess_per_s, self._guess_per_s / 100)]
+        return trials[highest_rate(is_sustained, guess_per_s, self._guess_per_s / 100)]
 
-    def _play(self, name: str, cluster: SimulatorBase, rate_per_s: float) -> Run:
-        self._tell(f"{name}, at {rate_per_s:.1f} requests a second")
-        start_s, end_s = self._wanted.phase_seconds, 3 * self._wanted.phase_seconds
+    def trial(self, name: str, build: Callable[[], SimulatorBase], rate_per_s: float) -> _Trial:
+        self._show_status(f"{name}, at {rate_per_s:.1f} requests a second")
+        start_s, end_s = self._settings.phase_seconds, 3 * self._settings.phase_seconds
         requests = list(takewhile(lambda r: r.arrival_s < end_s, self._requests(rate_per_s)))
         counted, missed = max(sum(r.arrival_s >= start_s for r in requests), 1), 0
-        for outcome in cluster.play(requests):
-            if outcome.request.arrival_s >= start_s:
-                missed += bool(outcome.error) or not self._slo.is_met(
-                    outcome.ttft_s, outcome.tpot_s
-                )
+        for each in (cluster := build()).play(requests):
+            if each.request.arrival_s >= start_s:
+                missed += bool(each.error) or not self.slo.is_met(each.ttft_s, each.tpot_s)
                 if missed > MOST_MISSED * counted:
                     break
         moves = sum(start_s <= at_s < end_s for at_s, _ in cluster.shifts)
-        return Run(rate_per_s, 1 - missed / counted, moves)
-
-    def _roles(self, prefill: int) -> dict[NodeRole, int]:
-        return {NodeRole.PREFILL: prefill, NodeRole.DECODE: self._wanted.nodes - prefill}
+        return _Trial(rate_per_s, 1 - missed / counted, moves)
 
 
-def _is_good(run: Run) -> bool:
-    return run.met_share >= 1 - MOST_MISSED
-
-
-def report(wanted: RebalanceSettings, as_json: bool) -> None:
+def run(settings: RebalanceSettings) -> Report:
     logging.getLogger("router").setLevel(logging.ERROR)  # it warns of each simulated replay
     with Console(stderr=True).status("") as status:
-        findings = _Bench(wanted, status.update).run()
-    ratio = findings.rebalanced.rate_per_s / findings.fixed.rate_per_s
-    if as_json:
-        print(json.dumps({"simulated": True, **asdict(findings), "ratio": ratio}))
-        return
-    table = Table("Roles", "Goodput, requests/s", "Met --slo", "Moves")
-    table.title = f"Simulated: {findings.workload}"
-    table.caption = f"--rebalance has {ratio:.2f} times the goodput, under {wanted.slo}"
-    for name, run in (
-        (f"Best fixed: {findings.best_prefill} + {findings.best_decode}", findings.fixed),
-        ("--rebalance, from an even split", findings.rebalanced),
-        ("The same, on the real router and scheduler", findings.confirmed),
-    ):
-        if run:
-            met = f"{run.met_share:.1%}" if _is_good(run) else "under 90%"
-            table.add_row(name, f"{run.rate_per_s:,.1f}", met, str(run.moves))
-    Console().print(table)
+        search = _GoodputSearch(settings, status.update)
+        prefill, fixed = search.best_fixed_split()
+        even, confirmed = search.split(settings.nodes // 2), None
+        quick = partial(RebalancedQuickCluster, even, search.shape, search.slo)
+        rebalanced = search.goodput("--rebalance", quick, fixed.rate_per_s)
+        if settings.confirm and rebalanced.rate_per_s:
+            shape = replace(search.shape, block_size=_CONFIRM_BLOCK_SIZE)
+            router = RouterSettings(slo=search.slo, rebalance=True)
+            full = partial(SimulatedCluster, even, shape, router)
+            confirmed = search.trial("confirming", full, rebalanced.rate_per_s)
+
+    workload = f"{settings.nodes} nodes, {search.shape.profile.name}, {search.workload}"
+    decode, ratio = settings.nodes - prefill, rebalanced.rate_per_s / fixed.rate_per_s
+    trials = {
+        f"Best fixed: {prefill} + {decode}": fixed,
+        "--rebalance, from an even split": rebalanced,
+        "The same, on the real router and scheduler": confirmed,
+    }
+    table = make_table(
+        ("Roles", "Goodput, requests/s", "Met --slo", "Moves"),
+        [(name, *trial.cells()) for name, trial in trials.items() if trial],
+        f"Simulated: {workload}",
+        f"--rebalance has {ratio:.2f} times the goodput, under {settings.slo}",
+    )
+    data = {"simulated": True, "workload": workload, "best_prefill": prefill, "best_decode": decode}
+    data |= {"fixed": fixed, "rebalanced": rebalanced, "confirmed": confirmed, "ratio": ratio}
+    return Report(data, [table])

@@ -1,173 +1,139 @@
 """`baton bench roofline`: how close a cluster comes to what its device allows."""
 
 import asyncio
-import json
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-
-from rich.console import Console
-from rich.table import Table
+from dataclasses import asdict
+from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import Device, TopologySettings
-from baton.telemetry import logs
-from baton_cli.bench import generate, streaming
-from baton_cli.bench.floors import Figure, Finding, Row, Skipped, decode_floor_ms, prefill_floor_ms
-from baton_cli.bench.timer import Sampling, Steady, Timer, UnfitError, timing
+from baton.core.settings import Device
+from baton_cli.bench import router_overhead, transformers_baseline
+from baton_cli.bench.floors import LONG_PROMPT_TOKENS, Measurement, Skipped, measure, measure_costs
+from baton_cli.bench.harness import Report, make_table, running_cluster, with_mixed_nodes
+from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError, Prefill
 from baton_cli.launch import launcher
-from baton_cli.launch.child_process import query_child
-from baton_cli.launch.device_assignment import assign_topology
-from baton_cli.launch.specs import ProbeSpec
+from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 from baton_cli.planner.specs import Costs, Hardware
 
 log = logging.getLogger(__name__)
 
-LONG_PROMPT = {Device.CUDA: 8192, Device.CPU: 1024}
-SHORT_PROMPT = 128
-RUNS, SHORT_RUNS = 5, 21
+_DECODE = "Decode, batch {batch}, after {prompt_tokens:,} tokens"
+_PREFILL = "Prefill, {prompts} of {prompt_tokens:,} tokens"
+_GPU_MIXED_NODE_WORKLOAD = f"{_DECODE}, sampled, mixed node", Decode(256, 1024, 0.8, 0.95)
+_GPU_WORKLOADS = (_DECODE, Decode(64, 2048)), (_PREFILL, Prefill(16, 512))
+_SHORT_PROMPT_TOKENS, _SHORT_PROMPT_RUNS = 128, 21
 
 
-class _Bench:
-    def __init__(self, plan: launcher.LaunchPlan, costs: Costs) -> None:
-        self._plan = plan
-        self._costs = costs
-        self._on_gpu = plan.device_info.device is Device.CUDA
-        self._steady: list[Steady] = []
-        self.findings: list[Finding] = []
+class _Figure(NamedTuple):
+    """A result that has no floor."""
 
-    async def run(self) -> None:
-        """The mixed node goes first, so the other start finds the kernel caches warm."""
-        plan = self._plan
-        slots = assign_topology(TopologySettings(mixed=1), plan.device_info, plan.engine)
-        async with timing(replace(plan, assignments=slots)) as watch:
-            length = min(LONG_PROMPT[plan.device_info.device], watch.max_model_len - 1)
-            alone_s = await watch.first_tokens_s(1, length, RUNS)
-            if self._on_gpu:
-                await self._decode(watch, 256, 1024, Sampling(0.8, 0.95), ", sampled, mixed node")
-
-        started_s = time.perf_counter()
-        plan = await asyncio.to_thread(launcher.prepare, plan.serve_config)
-        async with timing(plan) as watch:
-            start_s = time.perf_counter() - started_s
-            single = await self._decode(watch, 1, 1024, Sampling())
-            long_s = await self._prefill(watch, 1, length)
-            if self._on_gpu:
-                await self._decode(watch, 64, 2048, Sampling())
-                await self._prefill(watch, 16, min(512, length))
-            short_s = await watch.first_tokens_s(1, min(SHORT_PROMPT, length), SHORT_RUNS)
-
-        if any(slot.role is NodeRole.PREFILL for slot in plan.assignments):
-            shown = f"{long_s / alone_s:.3f} of a mixed node's {1e3 * alone_s:,.1f} ms"
-            self._add("hand_off", f"Prefill, {length:,} tokens", long_s / alone_s, shown)
-        if single:
-            steps, work = (
-                short_s / single.step_s,
-                f"First token, {min(SHORT_PROMPT, length)} tokens",
-            )
-            self._add(
-                "first_token_steps", work, steps, f"{1e3 * short_s:,.1f} ms: {steps:.2f} steps"
-            )
-        if self._steady:
-            idle = max(steady.idle_share for steady in self._steady)
-            self._add("idle_share", "Idle between decode steps", idle, f"{idle:.1%} at most")
-        self._add("start_s", "Start to ready", start_s, f"{start_s:.1f} s")
-
-    def _add(self, key: str, work: str, value: float, shown: str) -> None:
-        self.findings.append(Figure(key, work, value, shown))
-
-    async def _decode(
-        self, watch: Timer, batch: int, context: int, sampling: Sampling, note: str = ""
-    ) -> Steady | None:
-        work = f"Decode, batch {batch}, after {context:,} tokens{note}"
-        try:
-            steady = await watch.decode(batch, context, sampling)
-        except UnfitError as error:
-            self.findings.append(Skipped(work, str(error)))
-            return None
-        self._steady.append(steady)
-        floor_ms = decode_floor_ms(self._costs, batch, steady.context)
-        self.findings.append(Row(work, 1e3 * steady.step_s, floor_ms))
-        return steady
-
-    async def _prefill(self, watch: Timer, prompts: int, length: int) -> float:
-        time_s = await watch.first_tokens_s(prompts, length, RUNS)
-        work = f"Prefill, {prompts} of {length:,} tokens"
-        self.findings.append(
-            Row(work, 1e3 * time_s, prefill_floor_ms(self._costs, prompts, length))
-        )
-        return time_s
+    json_key: str
+    value: float
+    work: str
+    text: str
 
 
-def _comparisons(plan: launcher.LaunchPlan) -> Iterator[Finding]:
-    router = streaming.compare(plan)
-    shown = f"{router.tokens_per_cpu_s:,.0f}: {router.share:.2f} of a bare ASGI app"
-    yield Figure("router_share", "Router, tokens per CPU-second", router.share, shown)
-    if plan.device_info.device is not Device.CPU:
-        return
-    if reason := generate.obstacle(plan):
-        yield Skipped("Against transformers", reason)
-        return
-    for each in generate.compare(plan):
-        work = f"Batch {each.batch}, {generate.PROMPT_TOKENS} in and {generate.OUTPUT_TOKENS} out"
-        theirs = f"transformers in {each.transformers_dtype}, {each.transformers_s:.2f} s"
-        shown = f"{each.baton_s:.2f} s: {each.ratio:.2f} times as fast as {theirs}"
-        yield Figure(f"speed_up_{each.batch}", work, each.ratio, shown)
+_Result = Measurement | _Figure | Skipped
 
 
-def measure(plan: launcher.LaunchPlan) -> tuple[Hardware, Costs]:
-    if any(slot.size > 1 for slot in plan.assignments):
-        raise BatonError("this measures one device against its ceilings; give each node one rank")
-    spec, survey = ProbeSpec(plan.config, plan.engine, plan.serve_config.transfer), plan.device_info
-    costs = asyncio.run(query_child("baton_cli.children.costs", spec, Costs))
-    memory_bytes = min(memory.total_bytes for memory in survey.memories)
-    ceilings = costs.read_bytes_per_s, costs.flops_per_s
-    return Hardware(survey.device, survey.device_name, survey.dtype, memory_bytes, *ceilings), costs
-
-
-def report(order: launcher.ServeConfig, with_comparisons: bool, as_json: bool) -> None:
-    logs.configure("bench")
-    plan = launcher.prepare(order)
-    hardware, costs = measure(plan)
-    bench = _Bench(plan, costs)
-    asyncio.run(bench.run())
+def run(config: ServeConfig, with_comparisons: bool) -> Report:
+    plan = launcher.prepare(config)
+    hardware, costs = measure_hardware(plan)
+    results = asyncio.run(_time_clusters(plan, costs))
     if with_comparisons:
         log.info("timing the comparisons; Ctrl-C skips them")
         try:
-            for finding in _comparisons(plan):
-                bench.findings.append(finding)
-        except (BatonError, KeyboardInterrupt) as error:  # the rows so far took minutes
-            bench.findings.append(Skipped("Further comparisons", str(error) or "interrupted"))
-    if as_json:
-        _print_json(launcher.describe(plan), hardware, costs, bench.findings)
-    else:
-        _print_table(launcher.describe(plan), costs, bench.findings)
+            for result in _comparisons(plan):
+                results.append(result)
+        except (BatonError, KeyboardInterrupt) as error:  # keep the results that took minutes
+            results.append(Skipped("Further comparisons", str(error) or "interrupted"))
 
-
-def _print_json(cluster: str, hardware: Hardware, costs: Costs, findings: list[Finding]) -> None:
-    results = {
-        "rows": [asdict(f) | {"share": f.share} for f in findings if isinstance(f, Row)],
-        **{f.key: f.value for f in findings if isinstance(f, Figure)},
-        "skipped": [asdict(f) for f in findings if isinstance(f, Skipped)],
-    }
-    print(json.dumps({"cluster": cluster, **asdict(hardware), **asdict(costs), **results}))
-
-
-def _print_table(cluster: str, costs: Costs, findings: list[Finding]) -> None:
-    table = Table("Work", "Measured", "Floor", "Floor / measured", title=cluster)
-    table.caption = (
+    cluster = launcher.describe(plan)
+    data = {"cluster": cluster, **asdict(hardware), **asdict(costs)}
+    data["rows"] = [each for each in results if isinstance(each, Measurement)]
+    data |= {each.json_key: each.value for each in results if isinstance(each, _Figure)}
+    data["skipped"] = [each for each in results if isinstance(each, Skipped)]
+    ceilings = (
         f"Ceilings: {costs.read_bytes_per_s / 1e9:,.0f} GB/s; {costs.flops_per_s / 1e12:,.3g} "
         f"TFLOP/s sustained, {costs.burst_flops_per_s / 1e12:,.3g} in a burst"
     )
-    for finding in findings:
-        match finding:
-            case Row(work, measured_ms, floor_ms):
-                times = f"{measured_ms:,.2f} ms", f"{floor_ms:,.2f} ms"
-                table.add_row(work, *times, f"{finding.share:.2f}")
-            case Figure(work=work, shown=shown):
-                table.add_row(work, shown)
-            case Skipped(work, reason):
-                table.add_row(work, f"Skipped: {reason}")
-    Console().print(table)
+    headers = "Work", "Measured", "Floor", "Floor / measured"
+    return Report(data, [make_table(headers, map(_cells, results), cluster, ceilings)])
+
+
+def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, Costs]:
+    """Measures the device's ceilings, in the forms that the planner and the floors take."""
+    if any(node.size > 1 for node in plan.assignments):
+        raise BatonError("this measures one device against its ceilings; give each node one rank")
+    costs, info = asyncio.run(measure_costs(plan)), plan.device_info
+    memory_bytes = min(memory.total_bytes for memory in info.memories)
+    ceilings = costs.read_bytes_per_s, costs.flops_per_s
+    return Hardware(info.device, info.device_name, info.dtype, memory_bytes, *ceilings), costs
+
+
+async def _time_clusters(plan: LaunchPlan, costs: Costs) -> list[_Result]:
+    """Times one mixed node, then the plan's cluster, which so starts with warm kernel caches."""
+    on_gpu, results = plan.device_info.device is Device.CUDA, list[_Result]()
+
+    async def add(timer: ClusterTimer, label: str, work: Decode | Prefill) -> float | None:
+        try:
+            results.append(row := await measure(timer, costs, label, work))
+        except DoesNotFitError as error:
+            results.append(Skipped(label.format(**work._asdict()), str(error)))
+            return None
+        return row.measured_ms
+
+    async with running_cluster(with_mixed_nodes(plan)) as mixed:
+        long = min(LONG_PROMPT_TOKENS[plan.device_info.device], mixed.max_model_len - 1)
+        mixed_ms = 1e3 * await mixed.time_prefill(Prefill(1, long))
+        if on_gpu:
+            await add(mixed, *_GPU_MIXED_NODE_WORKLOAD)
+
+    started_s, short = time.perf_counter(), min(_SHORT_PROMPT_TOKENS, long)
+    plan = await asyncio.to_thread(launcher.prepare, plan.serve_config)  # part of a user's start
+    async with running_cluster(plan) as timer:
+        start_s = time.perf_counter() - started_s
+        step_ms = await add(timer, _DECODE, Decode(1, 1024))
+        long_ms = await add(timer, _PREFILL, Prefill(1, long))
+        for workload in _GPU_WORKLOADS if on_gpu else ():
+            await add(timer, *workload)
+        short_ms = 1e3 * await timer.time_prefill(Prefill(1, short, _SHORT_PROMPT_RUNS))
+
+    if long_ms and any(node.role is NodeRole.PREFILL for node in plan.assignments):
+        text = f"{long_ms / mixed_ms:.3f} of a mixed node's {mixed_ms:,.1f} ms"
+        results.append(_Figure("hand_off", long_ms / mixed_ms, f"Prefill, {long:,} tokens", text))
+    if step_ms:
+        steps = short_ms / step_ms
+        text = f"{short_ms:,.1f} ms: {steps:.2f} steps"
+        results.append(_Figure("first_token_steps", steps, f"First token, {short} tokens", text))
+    if idle_shares := mixed.idle_shares + timer.idle_shares:
+        text = f"{max(idle_shares):.1%} at most"
+        results.append(_Figure("idle_share", max(idle_shares), "Idle between decode steps", text))
+    return [*results, _Figure("start_s", start_s, "Start to ready", f"{start_s:.1f} s")]
+
+
+def _comparisons(plan: LaunchPlan) -> Iterator[_Result]:
+    servers = asyncio.run(router_overhead.compare(plan.config, plan.credentials))
+    router_rate, bare_rate = (server.chunks / server.cpu_s for server in servers)
+    text = f"{router_rate:,.0f}: {router_rate / bare_rate:.2f} of a bare ASGI app"
+    yield _Figure("router_share", router_rate / bare_rate, "Router, tokens per CPU-second", text)
+    if plan.device_info.device is not Device.CPU:
+        return
+    if reason := transformers_baseline.reason_to_skip(plan):
+        yield Skipped("Against transformers", reason)
+        return
+    for work, baton_s, baseline_s, dtype in asyncio.run(transformers_baseline.compare(plan)):
+        speed_up = baseline_s / baton_s
+        label = f"Batch {work.limit}, {work.input_len} in and {work.output_len} out"
+        text = f"{baton_s:.2f} s: {speed_up:.2f} times as fast as transformers in {dtype}"
+        yield _Figure(f"speed_up_{work.limit}", speed_up, label, f"{text}, {baseline_s:.2f} s")
+
+
+def _cells(result: _Result) -> tuple[str, ...]:
+    if isinstance(result, Measurement):
+        times = f"{result.measured_ms:,.2f} ms", f"{result.floor_ms:,.2f} ms"
+        return result.work, *times, f"{result.share:.2f}"
+    return result.work, result.text if isinstance(result, _Figure) else f"Skipped: {result.reason}"

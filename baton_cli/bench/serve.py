@@ -1,130 +1,186 @@
-"""`baton bench serve`: loads a server, and shows how it did."""
+"""`baton bench serve`: loads a server, and reports its latency, throughput and goodput."""
 
 import asyncio
-import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
-from itertools import count
+from dataclasses import dataclass
+from itertools import count, pairwise
+from math import inf
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton_cli.bench import load
-from baton_cli.bench.settings import LoadSettings, ReportSettings
-from baton_cli.bench.summary import Summary, latencies_ms, summarize
+from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.load import RequestTiming, send_workload
+from baton_cli.bench.settings import ReportSettings
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.output_files import check_plot, check_writable
+from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.workload import Workload
 
-_TITLES = {
+_LATENCIES = {
     "ttft": "Time to first token",
     "tpot": "Time per output token",
     "gap": "Gap between tokens",
 }
 _ERRORS_SHOWN = 3
-_LATE_S = 0.25
+_LATE_S = 0.25  # a request that is sent later than this earns a note
 
 
-def report(server: ServerSettings, settings: LoadSettings, wanted: ReportSettings) -> bool:
-    """True if every request was answered."""
-    slo = Slo.parse(wanted.slo) if wanted.slo else None
-    check_plot(wanted.plot)
-    check_writable(wanted.json)
-    if wanted.json and settings.trace and wanted.json.resolve() == settings.trace.resolve():
-        raise BatonError(f"--json would overwrite the trace {settings.trace}")
-    workload = Workload(settings)
-    outcomes = _run(server, workload, settings.concurrency)
-    if not outcomes:
+@dataclass(frozen=True)
+class Percentiles:
+    """The median and the 99th percentile of one latency."""
+
+    p50_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class LoadSummary:
+    """The figures of one run. Rates count only answered requests, over the whole run."""
+
+    requests: int
+    errors: dict[str, int]  # each message's count, the most common first
+    duration_s: float
+    requests_per_s: float
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    ttft: Percentiles | None
+    tpot: Percentiles | None
+    gap: Percentiles | None  # between the chunks of a stream
+    goodput_per_s: float | None  # requests that met --slo
+    slo_share: float | None  # of all requests, failed ones included
+
+    @classmethod
+    def of(cls, timings: list[RequestTiming], slo: Slo | None) -> Self:
+        answered = [each for each in timings if not each.error]
+        duration_s = max(each.ended_s for each in timings)
+        met = sum(slo.is_met(each.ttft_s, each.tpot_s) for each in answered) if slo else 0
+        return cls(
+            requests=len(timings),
+            errors=dict(Counter(each.error for each in timings if each.error).most_common()),
+            duration_s=duration_s,
+            requests_per_s=len(answered) / duration_s,
+            prompt_tokens_per_s=sum(each.prompt_tokens for each in answered) / duration_s,
+            output_tokens_per_s=sum(each.output_tokens for each in answered) / duration_s,
+            goodput_per_s=met / duration_s if slo else None,
+            slo_share=met / len(timings) if slo else None,
+            **{
+                name: Percentiles(*np.percentile(values, [50, 99]).tolist()) if values else None
+                for name, values in _latencies_ms(timings).items()
+            },
+        )
+
+
+def run(server: ServerSettings, load: LoadSettings, output: ReportSettings) -> Report:
+    """Sends the workload, and writes the files that `output` names."""
+    slo = Slo.parse(output.slo) if output.slo else None
+    check_plot(output.plot)
+    check_writable(output.json)
+    if output.json and load.trace and output.json.resolve() == load.trace.resolve():
+        raise BatonError(f"--json would overwrite the trace {load.trace}")
+    workload = Workload(load)
+    timings = _send_with_progress(server, workload, load.concurrency)
+    if not timings:
         raise BatonError("interrupted before any request had ended")
 
-    summary = summarize(outcomes, slo)
-    notes = list(_notes(outcomes, len(workload.requests), settings))
-    _show(summary)
-    for note in notes:
-        print(f"Note: {note}")
-    if wanted.json:
-        details = {"notes": notes, "outcomes": [asdict(outcome) for outcome in outcomes]}
-        wanted.json.write_text(json.dumps(asdict(summary) | details))
-    if wanted.plot:
-        _plot(outcomes, slo or Slo(), wanted.plot)
-    return len(outcomes) == len(workload.requests) and not summary.errors
+    summary = LoadSummary.of(timings, slo)
+    notes = list(caveats(timings, len(workload.requests), load))
+    report = Report(
+        {**vars(summary), "notes": notes, "outcomes": timings},
+        [*_display(summary), *(f"Note: {note}" for note in notes)],
+        succeeded=len(timings) == len(workload.requests) and not summary.errors,
+    )
+    if output.json:
+        output.json.write_text(report.to_json())
+    if output.plot:
+        _plot(timings, slo or Slo(), output.plot)
+    return report
 
 
-def _run(server: ServerSettings, workload: Workload, concurrency: int | None) -> list[load.Outcome]:
-    """After Ctrl-C, those that have ended."""
-    ended, failures = list[load.Outcome](), count(1)
+def _send_with_progress(
+    server: ServerSettings, workload: Workload, concurrency: int | None
+) -> list[RequestTiming]:
+    """Sends the workload. After Ctrl-C, returns the requests that had ended."""
+    ended, failures = list[RequestTiming](), count(1)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Requests", total=len(workload.requests))
 
-        def done(outcome: load.Outcome) -> None:
-            ended.append(outcome)
-            title = f"Requests, {next(failures):,} failed" if outcome.error else None
+        def on_end(timing: RequestTiming) -> None:
+            ended.append(timing)
+            title = f"Requests, {next(failures):,} failed" if timing.error else None
             progress.update(task, advance=1, description=title)
 
         with suppress(KeyboardInterrupt):
-            asyncio.run(load.run(server, workload, concurrency, done))
-    return sorted(ended, key=lambda outcome: outcome.sent_s)
+            asyncio.run(send_workload(server, workload, concurrency, on_end))
+    return sorted(ended, key=lambda timing: timing.sent_s)
 
 
-def _notes(outcomes: list[load.Outcome], planned: int, settings: LoadSettings) -> Iterator[str]:
-    """Whatever makes the figures mean less than they seem to."""
-    good = [outcome for outcome in outcomes if not outcome.error]
-    if len(outcomes) < planned:
-        yield f"interrupted; these are the {len(outcomes):,} of {planned:,} requests that had ended"
-    late_s = max(outcome.sent_s - outcome.due_s for outcome in outcomes)
-    if late_s > _LATE_S and (settings.request_rate or not settings.concurrency):
-        cause = "--concurrency held them back" if settings.concurrency else "this client was busy"
+def _latencies_ms(timings: list[RequestTiming]) -> dict[str, list[float]]:
+    answered = [each for each in timings if not each.error]
+    return {
+        "ttft": [1e3 * each.ttft_s for each in answered],
+        "tpot": [1e3 * each.tpot_s for each in answered if each.output_tokens > 1],
+        "gap": [1e3 * (b - a) for each in answered for a, b in pairwise(each.chunks_s)],
+    }
+
+
+def caveats(timings: list[RequestTiming], planned: int, load: LoadSettings) -> Iterator[str]:
+    """Yields a note for each thing that makes the figures less reliable than they look."""
+    answered = [each for each in timings if not each.error]
+    if len(timings) < planned:
+        yield f"interrupted; these are the {len(timings):,} of {planned:,} requests that had ended"
+    late_s = max(each.sent_s - each.due_s for each in timings)
+    if late_s > _LATE_S and (load.request_rate or not load.concurrency):
+        cause = "--concurrency held them back" if load.concurrency else "this client was busy"
         yield f"requests went out up to {late_s:,.1f} s late, which no latency includes: {cause}"
-    if short := sum(o.has_usage and o.output_tokens < o.max_tokens for o in good):
+    if short := sum(each.has_usage and each.output_tokens < each.max_tokens for each in answered):
         yield f"{short:,} answers were shorter than asked for; the server may lack ignore_eos"
-    if uncounted := sum(not outcome.has_usage for outcome in good):
+    if uncounted := sum(not each.has_usage for each in answered):
         yield f"{uncounted:,} answers came without usage, so their chunks count as tokens"
-    if any("token id" in (outcome.error or "").lower() for outcome in outcomes):
-        yield f"prompts are ids below --vocab-size, {settings.vocab_size:,}; set it to the model's"
+    if any("token id" in (each.error or "").lower() for each in timings):
+        yield f"prompts are ids below --vocab-size, {load.vocab_size:,}; set it to the model's"
 
 
-def _show(summary: Summary) -> None:
-    table = Table("", "p50, ms", "p99, ms")
-    for name, title in _TITLES.items():
-        if spread := getattr(summary, name):
-            table.add_row(title, f"{spread.p50_ms:,.1f}", f"{spread.p99_ms:,.1f}")
-    if table.rows:
-        Console().print(table)
-    failed = sum(summary.errors.values())
-    print(f"{summary.requests:,} requests in {summary.duration_s:,.1f} s; {failed:,} failed")
-    print(
+def _display(summary: LoadSummary) -> Iterator[Table | str]:
+    latencies = {title: getattr(summary, name) for name, title in _LATENCIES.items()}
+    if rows := [(k, f"{v.p50_ms:,.1f}", f"{v.p99_ms:,.1f}") for k, v in latencies.items() if v]:
+        yield make_table(("", "p50, ms", "p99, ms"), rows)
+    failed, errors = sum(summary.errors.values()), list(summary.errors.items())
+    yield f"{summary.requests:,} requests in {summary.duration_s:,.1f} s; {failed:,} failed"
+    yield (
         f"Throughput: {summary.requests_per_s:,.2f} requests/s, {summary.prompt_tokens_per_s:,.0f} "
         f"prompt and {summary.output_tokens_per_s:,.0f} output tokens/s"
     )
     if summary.slo_share is not None:
-        print(
-            f"Goodput: {summary.goodput_per_s:,.2f} requests/s; {summary.slo_share:.1%} met --slo"
-        )
-    for error, times in list(summary.errors.items())[:_ERRORS_SHOWN]:
-        print(f"{times:,} x {error!r}")
-    if others := sum(list(summary.errors.values())[_ERRORS_SHOWN:]):
-        print(f"{others:,} x other errors, which --json lists")
+        yield f"Goodput: {summary.goodput_per_s:,.2f} requests/s; {summary.slo_share:.1%} met --slo"
+    yield from (f"{times:,} x {error!r}" for error, times in errors[:_ERRORS_SHOWN])
+    if others := sum(times for _, times in errors[_ERRORS_SHOWN:]):
+        yield f"{others:,} x other errors, which --json lists"
 
 
-def _plot(outcomes: list[load.Outcome], slo: Slo, path: Path) -> None:
+def _plot(timings: list[RequestTiming], slo: Slo, path: Path) -> None:
+    """Draws each latency's cumulative distribution, with its target."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")
-    targets_ms = {"ttft": 1e3 * slo.ttft_s, "tpot": 1e3 * slo.tpot_s}
-    for place, (name, values) in enumerate(latencies_ms(outcomes).items(), 1):
-        axes = figure.add_subplot(1, len(_TITLES), place)
-        axes.set(title=_TITLES[name], xlabel="ms", ylabel="Share at or below")
+    targets_ms = {"ttft": 1e3 * slo.ttft_s, "tpot": 1e3 * slo.tpot_s, "gap": inf}
+    for position, (name, values) in enumerate(_latencies_ms(timings).items(), 1):
+        axes = figure.add_subplot(1, len(_LATENCIES), position)
+        axes.set(title=_LATENCIES[name], xlabel="ms", ylabel="Share at or below")
         axes.grid(alpha=0.3)
         if values:
             axes.ecdf(values)
-        if (target_ms := targets_ms.get(name, float("inf"))) < float("inf"):
-            axes.axvline(target_ms, color="tab:red", linestyle="--", label="Target")
+        if targets_ms[name] < inf:
+            axes.axvline(targets_ms[name], color="tab:red", linestyle="--", label="Target")
             axes.legend(loc="lower right")
         axes.set_xlim(left=0)
     figure.savefig(path)

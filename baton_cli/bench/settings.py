@@ -7,29 +7,18 @@ from baton.core.settings import flag
 
 
 @dataclass(frozen=True)
-class LoadSettings:
-    trace: Path | None = flag(None, "Take times and lengths from this CSV or JSON-lines file.")
-    input_len: int = flag(128, "Prompt tokens, without a trace.", low=1)
-    output_len: int = flag(64, "Output tokens, without a trace.", low=1)
-    limit: int | None = flag(None, "Requests to send. Default: 100, or the whole trace.", low=1)
-    scale: float = flag(1.0, "Multiplies all lengths.", low=0, high=1000)
-    request_rate: float | None = flag(
-        None, "Requests a second. Default: the trace's own pace, or all at once.", low=0
-    )
-    concurrency: int | None = flag(None, "Most requests under way at once.", low=1)
-    vocab_size: int = flag(32_000, "Prompts are random token ids below this.", low=1)
-    seed: int | None = flag(None, "Default: a new one, so that no cache knows the prompts.")
-
-
-@dataclass(frozen=True)
 class ReportSettings:
+    """What `baton bench serve` reports, and where."""
+
     slo: str | None = flag(None, "Targets for goodput, such as ttft=1s,tpot=15ms.")
     json: Path | None = flag(None, "Write the results, and each request's, to this file.")
     plot: Path | None = flag(None, "Write a plot to this .png, .svg or .pdf file.")
 
 
 @dataclass(frozen=True)
-class SimulationSettings:
+class PlacementSettings:
+    """The trace and the simulated cluster of `baton bench placement`."""
+
     trace: Path | None = flag(None, "Times, lengths and prefixes: a CSV or JSON-lines file.")
     limit: int | None = flag(None, "Requests to play. Default: the whole trace.", low=1)
     speed_up: float = flag(2.0, "Multiplies the trace's rate.", low=0)
@@ -44,7 +33,9 @@ class SimulationSettings:
 
 @dataclass(frozen=True)
 class RebalanceSettings:
-    trace: Path | None = flag(None, "Play this file lap after lap, in place of the phases.")
+    """The workload and the simulated cluster of `baton bench rebalance`."""
+
+    trace: Path | None = flag(None, "Play this file in a loop, in place of the phases.")
     nodes: int = flag(16, "Prefill and decode nodes together.", low=2, high=1024)
     slo: str = flag("ttft=1s,tpot=15ms", "Latency targets.")
     phase_seconds: float = flag(600.0, "A run lasts three phases.", low=10, high=86_400)
@@ -57,6 +48,8 @@ class RebalanceSettings:
 
 @dataclass(frozen=True)
 class PredictionSettings:
+    """The workload of `baton bench prediction`."""
+
     input_len: int = flag(1500, "The median of the prompts' tokens.", low=1)
     output_len: int = flag(150, "The median of the answers' tokens.", low=2)
     limit: int = flag(800, "Requests in each run.", low=2, high=4096)
@@ -64,6 +57,8 @@ class PredictionSettings:
 
 @dataclass(frozen=True)
 class StepsSettings:
+    """The workload and the step sizes of `baton bench steps`."""
+
     slo: str | None = flag("ttft=2s,tpot=15ms", "Latency targets. Steps are sized to tpot.")
     chunk_sizes: str = flag("256,384,512,2048,8192", "The fixed step budgets to compare with.")
     input_len: int = flag(8192, "Prompt tokens.", low=1)

@@ -1,62 +1,52 @@
 """`baton bench sleep`: what a trainer that shares the device gets back, and how long it waits."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import asdict
 from statistics import median
 
-from rich.console import Console
-from rich.table import Table
-
 from baton.core.units import gib
+from baton_cli.bench.harness import Report, make_table, running_child, running_cluster
 from baton_cli.bench.specs import SleepRound, TrainerSpec
 from baton_cli.launch import launcher
-from baton_cli.launch.child_process import ChildProcess
+from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 
 ROUNDS = 5
+_Rows = dict[str, tuple[str, Callable[[float], str]]]  # a field's label and format
+_MEMORY_ROWS: _Rows = {
+    "awake_bytes": ("Memory awake", gib),
+    "asleep_bytes": ("Memory asleep", gib),
+    "returned_share": ("Share returned", "{:.1%}".format),
+}
+_TIME_ROWS: _Rows = {
+    "sleep_s": ("Sleep, level 1", "{:.2f} s".format),
+    "wake_s": ("Wake, to a first token", "{:.2f} s".format),
+    "pause_s": ("A stream's pause in an update", "{:.2f} s".format),
+}
 
 
-def report(order: launcher.ServeConfig, as_json: bool) -> None:
-    plan = launcher.prepare(order)
-    rounds = asyncio.run(_measure(plan))
-    if as_json:
-        rows = [asdict(each) | {"returned_share": each.returned_share} for each in rounds]
-        print(json.dumps({"cluster": launcher.describe(plan), "rounds": rows}))
-        return
-    Console().print(table_of(rounds, launcher.describe(plan)))
+def run(config: ServeConfig) -> Report:
+    plan = launcher.prepare(config)
+    return summarize(asyncio.run(_measure(plan)), launcher.describe(plan))
 
 
-def table_of(rounds: list[SleepRound], cluster: str) -> Table:
-    table = Table("", "Median", "Worst", caption=f"{len(rounds)} rounds, {cluster}")
-
-    def add(
-        work: str, values: list[float], show: Callable[[float], str], more_is_worse: bool = True
-    ) -> None:
-        worst = max(values) if more_is_worse else min(values)
-        table.add_row(work, show(median(values)), show(worst))
-
-    shares = [share for each in rounds if (share := each.returned_share) is not None]
-    if len(shares) < len(rounds):
-        table.add_row("Memory", "unknown: other programs freed some meanwhile")
-    else:
-        add("Memory awake", [r.awake_bytes for r in rounds], gib)
-        add("Memory asleep", [r.asleep_bytes for r in rounds], gib)
-        add("Share returned", shares, "{:.1%}".format, more_is_worse=False)
-    add("Sleep, level 1", [r.sleep_s for r in rounds], "{:.2f} s".format)
-    add("Wake, to a first token", [r.wake_s for r in rounds], "{:.2f} s".format)
-    add("A stream's pause in an update", [r.pause_s for r in rounds], "{:.2f} s".format)
-    return table
+def summarize(rounds: list[SleepRound], cluster: str) -> Report:
+    """Reports each figure's median and worst value over the rounds."""
+    records = [asdict(each) | {"returned_share": each.returned_share} for each in rounds]
+    knows_memory = all(each.returned_share is not None for each in rounds)
+    rows = [] if knows_memory else [["Memory", "unknown: other programs freed some meanwhile"]]
+    for name, (label, text) in (_MEMORY_ROWS | _TIME_ROWS if knows_memory else _TIME_ROWS).items():
+        values = [getattr(each, name) for each in rounds]
+        worst = min(values) if name == "returned_share" else max(values)
+        rows.append([label, text(median(values)), text(worst)])
+    table = make_table(("", "Median", "Worst"), rows, caption=f"{len(rounds)} rounds, {cluster}")
+    return Report({"cluster": cluster, "rounds": records}, [table])
 
 
-async def _measure(plan: launcher.LaunchPlan) -> list[SleepRound]:
-    with launcher.listen(plan.serve_config.router.host, 0) as listener:
-        spec = TrainerSpec(launcher.url_of(listener), plan.config, plan.engine, ROUNDS)
-        trainer = await ChildProcess.start("baton_cli.bench.entrypoints.trainer", "trainer", spec)
-        try:
-            await trainer.receive(bool)
-            async with launcher.launch(plan, listener):
-                trainer.send(True)
-                return await trainer.receive(list[SleepRound])
-        finally:
-            await trainer.stop()
+async def _measure(plan: LaunchPlan) -> list[SleepRound]:
+    spec = TrainerSpec(plan.config, plan.engine, ROUNDS)
+    async with running_child("baton_cli.bench.entrypoints.trainer", spec) as trainer:
+        await trainer.receive(bool)  # it notes the memory in use before the cluster starts
+        async with running_cluster(plan) as cluster:
+            trainer.send(cluster.client.server.url)
+            return await trainer.receive(list[SleepRound])

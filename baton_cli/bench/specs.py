@@ -1,25 +1,21 @@
-"""What the benchmarks exchange with their child processes."""
+"""What the benchmarks exchange with the processes in `entrypoints/`."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.pool_spec import PoolSpec
-from baton.core.settings import (
-    Device,
-    DType,
-    EngineSettings,
-    LoadFormat,
-    TransferSettings,
-)
+from baton.core.settings import Device, DType, EngineSettings, TransferSettings
 from baton.wire.credentials import Credentials
 
-STAND_IN = "stand-in-not-a-model"
+FAKE_MODEL_NAME = "fake-not-a-model"
 
 
 @dataclass(frozen=True)
-class StandInSpec:
-    tokenizer: str
+class FakeNodeSpec:
+    """Starts a node without a model, which streams random tokens to a real router."""
+
+    tokenizer_digest: str
     vocab_size: int
     step_s: float
     credentials: Credentials
@@ -27,38 +23,26 @@ class StandInSpec:
 
 @dataclass(frozen=True)
 class BareAppSpec:
-    chunks: tuple[str, ...]  # of every answer
+    """Starts an ASGI app that answers every request with the same events, one for each step."""
+
+    events: list[str]
     step_s: float
     socket_descriptor: int
 
 
 @dataclass(frozen=True)
-class LatentRate:
-    """One layer's decode attention."""
+class GenerateBatch:
+    """Asks for the time of one call to transformers' `generate`."""
 
-    heads: int
-    spans: int
-    length: int
-    time_s: float
-    floor_s: float  # to read its cache once
-
-
-@dataclass(frozen=True)
-class GenerateSpec:
-    config: ModelConfig
-    load_format: LoadFormat
-
-
-@dataclass(frozen=True)
-class GenerateTurn:
     dtype: DType
-    prompts: list[list[int]]  # of one length
+    prompts: list[list[int]]  # of equal length
     output_tokens: int
 
 
 @dataclass(frozen=True)
 class TrainerSpec:
-    url: str
+    """Starts the mock trainer of `baton bench sleep`."""
+
     config: ModelConfig
     engine: EngineSettings
     rounds: int
@@ -66,7 +50,9 @@ class TrainerSpec:
 
 @dataclass(frozen=True)
 class SleepRound:
-    awake_bytes: int  # both include the nodes' CUDA contexts
+    """What the trainer measured in one round of sleep, wake and weight update."""
+
+    awake_bytes: int  # this and the next include the nodes' CUDA contexts
     asleep_bytes: int
     sleep_s: float
     wake_s: float
@@ -74,42 +60,39 @@ class SleepRound:
 
     @property
     def returned_share(self) -> float | None:
-        """None if other programs freed more memory than the cluster holds."""
+        """The share of memory that sleep freed. None if other programs freed more meanwhile."""
         if min(self.awake_bytes, self.asleep_bytes) <= 0:
             return None
         return 1 - self.asleep_bytes / self.awake_bytes
 
 
 @dataclass(frozen=True)
-class TransferBench:
+class TransferSenderSpec:
+    """Starts the process that times the transfers of `baton bench transfer`."""
+
     device: Device
     transfer: TransferSettings
     size_mib: int | None
 
 
 @dataclass(frozen=True)
-class SinkSpec:
-    bench: TransferBench
+class TransferReceiverSpec:
+    """Starts the process whose pool those transfers write to."""
+
+    sender: TransferSenderSpec
     pool: PoolSpec
-    bare_bytes: int
+    size_bytes: int  # of one transfer
     token: str
     folder: Path
 
 
 @dataclass(frozen=True)
-class SinkAddress:
-    offer: str  # an envelope, in hexadecimal
-    bare_port: int
-
-
-@dataclass(frozen=True)
 class TransferRate:
+    """One transport's rate on scattered blocks, and that of a bare copy over the same link."""
+
     transport: str
     block_bytes: int
     size_bytes: int
     gb_per_s: float
     bare_gb_per_s: float
-
-    @property
-    def share(self) -> float:
-        return self.gb_per_s / self.bare_gb_per_s
+    share: float

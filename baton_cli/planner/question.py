@@ -11,9 +11,8 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import Device, EngineSettings, ModelSettings
 from baton.core.slo import Slo
-from baton_cli.bench.settings import LoadSettings
 from baton_cli.planner.output_files import check_plot
-from baton_cli.planner.settings import PlanSettings, WorkloadSettings
+from baton_cli.planner.settings import LoadSettings, PlanSettings, WorkloadSettings
 from baton_cli.planner.simulation.hardware import find_hardware
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.shapes import shapes_on

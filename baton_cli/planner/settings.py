@@ -27,3 +27,20 @@ class WorkloadSettings:
     output_len: int | None = flag(None, "Output tokens, in place of a trace.", low=1)
     limit: int | None = flag(None, "Take only so many of the trace's requests.", low=1)
     scale: float = flag(1.0, "Multiplies all lengths.", low=0, high=1000)
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """Which requests a `Workload` has, and their pace: the flags of `baton bench serve`."""
+
+    trace: Path | None = flag(None, "Take times and lengths from this CSV or JSON-lines file.")
+    input_len: int = flag(128, "Prompt tokens, without a trace.", low=1)
+    output_len: int = flag(64, "Output tokens, without a trace.", low=1)
+    limit: int | None = flag(None, "Requests to send. Default: 100, or the whole trace.", low=1)
+    scale: float = flag(1.0, "Multiplies all lengths.", low=0, high=1000)
+    request_rate: float | None = flag(
+        None, "Requests a second. Default: the trace's own pace, or all at once.", low=0
+    )
+    concurrency: int | None = flag(None, "Most requests under way at once.", low=1)
+    vocab_size: int = flag(32_000, "Prompts are random token ids below this.", low=1)
+    seed: int | None = flag(None, "Default: a new one, so that no cache knows the prompts.")

@@ -1,4 +1,4 @@
-"""What `baton bench serve` sends, and when."""
+"""Builds the requests that `baton bench serve` sends and `baton plan` simulates."""
 
 import random
 from dataclasses import replace
@@ -7,16 +7,18 @@ from itertools import accumulate
 import numpy as np
 
 from baton.core.errors import BatonError
-from baton_cli.bench.settings import LoadSettings
+from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.traces import TracedRequest, read_trace
 
-TOKENS_PER_PREFIX_ID = 512  # what one of a trace's prefix ids stands for
-FIXED_REQUESTS = 100
+TOKENS_PER_PREFIX_ID = 512
+_DEFAULT_LIMIT = 100  # requests, without a trace
 
 
 class Workload:
+    """Requests with their arrival times and scaled lengths, and random prompts for them."""
+
     def __init__(self, settings: LoadSettings, requests: list[TracedRequest] | None = None) -> None:
-        """`requests` take the place of the settings' trace or lengths."""
+        """Takes the requests from `requests`, or else from the settings' trace or lengths."""
         if not settings.scale:
             raise BatonError("--scale must be above 0")
         self._settings = settings
@@ -25,7 +27,7 @@ class Workload:
             requests = read_trace(settings.trace)[: settings.limit]
         elif not requests:
             fixed = TracedRequest(0.0, settings.input_len, settings.output_len)
-            requests = [fixed] * (settings.limit or FIXED_REQUESTS)
+            requests = [fixed] * (settings.limit or _DEFAULT_LIMIT)
         self.requests = [
             replace(
                 r,
@@ -37,7 +39,7 @@ class Workload:
         ]
 
     def prompt(self, index: int) -> list[int]:
-        """Made on demand: a whole trace's prompts would take gigabytes."""
+        """Builds one request's prompt. A whole trace's prompts at once would take gigabytes."""
         request, tokens = self.requests[index], list[int]()
         for prefix_id in request.prefix_ids:
             tokens += self._tokens(f"prefix {prefix_id}", self._scaled(TOKENS_PER_PREFIX_ID))
@@ -45,7 +47,7 @@ class Workload:
         return tokens[: request.prompt_tokens]
 
     def _tokens(self, name: str, count: int) -> list[int]:
-        """By numpy: no stream is read meanwhile, so the time would count as a gap in each."""
+        """Draws the tokens for `name`. It uses numpy, since slow code here delays every stream."""
         generator = np.random.default_rng(random.Random(f"{self._seed} {name}").getrandbits(64))
         tokens: list[int] = generator.integers(self._settings.vocab_size, size=count).tolist()
         return tokens

@@ -60,7 +60,7 @@ def test_a_piped_question_gets_a_real_answer(tiny_server):
 
 
 def test_a_real_refusal_is_shown_in_the_servers_words(tiny_server):
-    assert "answered 400" in str(ask(tiny_server.url, question="a" * 5000).exception)
+    assert "HTTP 400" in str(ask(tiny_server.url, question="a" * 5000).exception)
 
 
 def test_reasoning_is_dim_and_no_text_is_obeyed(scripted):

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The helper processes that only benchmarks start. Those that need torch keep it out of the CLI."""

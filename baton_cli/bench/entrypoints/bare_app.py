@@ -1,4 +1,4 @@
-"""The least that an ASGI app can do to stream: the yardstick for the router's cost per token."""
+"""A minimal ASGI app that streams fixed events: the baseline for the router's cost per token."""
 
 import asyncio
 
@@ -11,9 +11,9 @@ from router.http.server import serve_http
 
 
 async def serve(parent: ParentPipe, spec: BareAppSpec) -> None:
-    chunks = [chunk.encode() for chunk in spec.chunks]
+    chunks = [event.encode() for event in spec.events]
     loop = asyncio.get_running_loop()
-    step = loop.create_future()  # one for all streams: there is no cheaper way to wait
+    step = loop.create_future()  # shared by all streams, which is the cheapest way to wait
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -27,7 +27,7 @@ async def serve(parent: ParentPipe, spec: BareAppSpec) -> None:
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(serve_http(app, spec.socket_descriptor))
-        await asyncio.sleep(0)  # the server loads its modules, which is no part of streaming
+        await asyncio.sleep(0)  # let the server import its modules before it is timed
         parent.send(True)
         while True:
             await asyncio.sleep(spec.step_s)

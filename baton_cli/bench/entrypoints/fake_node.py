@@ -1,7 +1,4 @@
-"""Speaks like a node and holds no model: it gives each request a random token at every step.
-
-Only the streaming benchmark starts it, behind a router of its own.
-"""
+"""A node without a model, for timing the router alone."""
 
 import asyncio
 import os
@@ -23,18 +20,22 @@ from baton.core.node import (
 )
 from baton.core.request import FinishReason, Token
 from baton.wire import codec, streams
-from baton_cli.bench.specs import STAND_IN, StandInSpec
+from baton_cli.bench.specs import FAKE_MODEL_NAME, FakeNodeSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
 
-_PLENTY = 1 << 20  # of everything that a real node could run out of
+_PLENTY = 1 << 20  # blocks, sequences and tokens, so that the router never sees a limit
 
 
-class StandIn:
-    def __init__(self, spec: StandInSpec) -> None:
+class FakeNode:
+    """Speaks a node's gRPC protocol, and gives each request a random token at every step."""
+
+    def __init__(self, spec: FakeNodeSpec) -> None:
         self._spec = spec
         self._random = random.Random(0)
-        self._running: dict[int, range] = {}  # the positions that each attempt has yet to get
-        self.server, port = streams.listen("127.0.0.1:0", spec.credentials, STAND_IN, self._serve)
+        self._running: dict[int, range] = {}  # each attempt's remaining output positions
+        self.server, port = streams.listen(
+            "127.0.0.1:0", spec.credentials, FAKE_MODEL_NAME, self._serve
+        )
         self.address = f"127.0.0.1:{port}"
 
     async def _serve(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
@@ -83,16 +84,16 @@ class StandIn:
 
     def _info(self) -> NodeInfo:
         return NodeInfo(
-            id=STAND_IN,
-            incarnation=STAND_IN,
+            id=FAKE_MODEL_NAME,
+            incarnation=FAKE_MODEL_NAME,
             role=NodeRole.MIXED,
             host="localhost",
             address=self.address,
             front_pid=os.getpid(),
             ranks=(),
-            fingerprint=Fingerprint(STAND_IN, KVLayout(0, 0, 0, 16, "none", 0)),
+            fingerprint=Fingerprint(FAKE_MODEL_NAME, KVLayout(0, 0, 0, 16, "none", 0)),
             limits=Limits(_PLENTY, _PLENTY, _PLENTY, self._spec.vocab_size),
-            tokenizer=self._spec.tokenizer,
+            tokenizer=self._spec.tokenizer_digest,
         )
 
     def _status(self) -> NodeStatus:
@@ -107,15 +108,15 @@ class StandIn:
         )
 
 
-async def serve(parent: ParentPipe, spec: StandInSpec) -> None:
-    node = StandIn(spec)
+async def serve(parent: ParentPipe, spec: FakeNodeSpec) -> None:
+    node = FakeNode(spec)
     await node.server.start()
     parent.send(node.address)
     await node.server.wait_for_termination()
 
 
 def main(parent: ParentPipe) -> None:
-    spec = parent.receive(StandInSpec)
+    spec = parent.receive(FakeNodeSpec)
     parent.exit_with_parent()
     uvloop.run(serve(parent, spec))
 

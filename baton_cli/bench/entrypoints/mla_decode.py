@@ -1,4 +1,4 @@
-"""Times latent decode attention alone, beside the rate at which the device reads its memory."""
+"""Times one layer's MLA decode kernel, against the time to read its cache once."""
 
 from functools import partial
 
@@ -8,21 +8,21 @@ from baton.core.units import ceil_div
 from baton.kernels.attention.selector import select_backend
 from baton.kernels.metadata import AttentionMetadata
 from baton.models.deepseek_v3 import DeepseekV3Config
-from baton_cli.bench.specs import LatentRate
+from baton_cli.bench.floors import Measurement
 from baton_cli.children.costs import median_s, read_rate
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
 
 _WORK = {"cuda": (64, 8192), "cpu": (4, 1024)}  # sequences and their length: far more than L2 holds
-_RANKS = (1, 8)  # that divide the heads. Each reads the whole cache, so the fewer, the more FLOPs
+_RANKS = (1, 8)  # tensor-parallel sizes: the heads are divided, and the cache is read whole
 _RUNS = 50
 
 
-def measure(spec: ProbeSpec) -> list[LatentRate]:
+def measure(spec: ProbeSpec) -> list[Measurement]:
     config, block_size = spec.config.parse(DeepseekV3Config), spec.engine.block_size
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
     spans, length = _WORK[device.type]
-    ceiling, blocks = read_rate(device), spans * ceil_div(length, block_size)
+    read_bytes_per_s, blocks = read_rate(device), spans * ceil_div(length, block_size)
     random = partial(torch.randn, dtype=dtype, device=device)
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
     cache = random(blocks, 1, 1, block_size, config.attention_spec.head_dim)
@@ -38,15 +38,16 @@ def measure(spec: ProbeSpec) -> list[LatentRate]:
         short_span_len=1,
         chunks=(),
     )
-    read_bytes, rates = spans * length * cache[0, 0, 0, 0].nbytes, []
+    read_bytes, rows = spans * length * cache[0, 0, 0, 0].nbytes, []
     for heads in (ceil_div(config.num_attention_heads, ranks) for ranks in _RANKS):
         queries = random(spans, heads, config.kv_lora_rank), random(spans, heads, config.rotary_dim)
         attend = partial(
             select_backend(device).attend_latent, *queries, cache, batch, config.softmax_scale
         )
         time_s = median_s(attend, device, _RUNS)
-        rates.append(LatentRate(heads, spans, length, time_s, read_bytes / ceiling))
-    return rates
+        work = f"Latent attention: {heads} heads, batch {spans} at {length:,}"
+        rows.append(Measurement(work, 1e3 * time_s, 1e3 * read_bytes / read_bytes_per_s))
+    return rows
 
 
 def main(parent: ParentPipe) -> None:

@@ -1,12 +1,10 @@
-"""Stands in for a trainer in `baton bench sleep`: it holds weights, and times the cluster."""
+"""The mock trainer of `baton bench sleep`: it holds weights, and times the cluster."""
 
+import asyncio
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from http.client import HTTPConnection
 from itertools import pairwise
-from urllib.parse import urlsplit
 
 import psutil
 import torch
@@ -16,38 +14,42 @@ from baton.client import Cluster
 from baton.core.errors import BatonError
 from baton.core.settings import Device, LoadFormat
 from baton.models.loader import load_model, weight_loaders
+from baton_cli.api_client import COMPLETIONS, ApiClient
 from baton_cli.bench.specs import SleepRound, TrainerSpec
+from baton_cli.flags import ServerSettings
 from baton_cli.launch.child_process import ParentPipe, run_child
 
 PROMPT = list(range(1, 129))
 
 
 def used_bytes(device: Device) -> int:
-    """By all processes, since memory that one has freed may live on in a peer."""
+    """Returns the memory in use by all processes: a peer may keep alive what one has freed."""
     if device is Device.CPU:
         memory = psutil.virtual_memory()
         return memory.total - memory.available
-    cards = map(torch.cuda.mem_get_info, range(torch.cuda.device_count()))
-    return sum(total - free for free, total in cards)
+    gpus = map(torch.cuda.mem_get_info, range(torch.cuda.device_count()))
+    return sum(total - free for free, total in gpus)
 
 
-def pause_s(cluster: Cluster, weights: dict[str, Tensor]) -> float:
-    """The longest gap in a stream that is kept through an update."""
-    connection = HTTPConnection(urlsplit(cluster.url).netloc, timeout=600)
+async def pause_s(cluster: Cluster, weights: dict[str, Tensor]) -> float:
+    """Updates the weights under a running stream, and returns the stream's longest gap."""
     body = {"prompt": PROMPT, "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    connection.request("POST", "/v1/completions", json.dumps(body))
-    times_s, before = list[float](), f'"weight_version":"{cluster.weight_version}"'.encode()
-    with connection.getresponse() as stream, ThreadPoolExecutor(1) as trainer:
-        update = trainer.submit(cluster.update_weights, weights, mode="keep")
-        for chunk in (line for line in stream if b"weight_version" in line):
+    old_version, times_s = cluster.weight_version, []
+    async with (
+        ApiClient(ServerSettings(cluster.url)) as client,
+        client.stream(COMPLETIONS, json.dumps(body).encode()) as chunks,
+    ):
+        update = asyncio.create_task(
+            asyncio.to_thread(cluster.update_weights, weights, mode="keep")
+        )
+        version: str | None = old_version
+        async for chunk in chunks:
             times_s.append(time.perf_counter())
-            if before not in chunk:
+            if (version := chunk.weight_version) != old_version:
                 break
-        else:
-            update.result()
-            raise BatonError("the stream was refused, or ended before the update")
-        update.result()
-    connection.close()
+        await update
+    if version == old_version:
+        raise BatonError("the stream ended before the update")
     return max(later - earlier for earlier, later in pairwise(times_s))
 
 
@@ -62,8 +64,9 @@ def one_round(
     cluster.wake()
     cluster.generate([PROMPT], max_tokens=1)
     wake_s = time.perf_counter() - started_s
-    cluster.generate([PROMPT], max_tokens=8)  # so that the update is not blamed for a capture
-    return SleepRound(awake_bytes, asleep_bytes, sleep_s, wake_s, pause_s(cluster, weights))
+    cluster.generate([PROMPT], max_tokens=8)  # keeps graph capture out of the update's pause
+    gap_s = asyncio.run(pause_s(cluster, weights))
+    return SleepRound(awake_bytes, asleep_bytes, sleep_s, wake_s, gap_s)
 
 
 def main(parent: ParentPipe) -> None:
@@ -72,12 +75,11 @@ def main(parent: ParentPipe) -> None:
     model = load_model(
         replace(spec.config, quant_scheme=None), LoadFormat.DUMMY, 2, dtype, torch.device(device)
     )
-    weights = {name: target.parts[0].view for name, target in weight_loaders(model).items()}
+    weights = {name: loader.parts[0].view for name, loader in weight_loaders(model).items()}
     own_bytes = used_bytes(device)
     parent.send(True)
-    parent.receive(bool)
+    cluster = Cluster(parent.receive(str))
     parent.exit_with_parent()
-    cluster = Cluster(spec.url)
     parent.send([one_round(cluster, weights, device, own_bytes) for _ in range(spec.rounds)])
 
 

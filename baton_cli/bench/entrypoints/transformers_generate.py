@@ -9,19 +9,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
+from baton.checkpoint.config import ModelConfig
 from baton.core.settings import DType, LoadFormat
-from baton_cli.bench.specs import GenerateSpec, GenerateTurn
+from baton_cli.bench.specs import GenerateBatch
 from baton_cli.launch.child_process import ParentPipe, run_child
 
 
-@lru_cache(1)  # the node's copy of the weights is in memory too
-def _load(spec: GenerateSpec, dtype: DType) -> Any:
-    config = AutoConfig.for_model(**json.loads(spec.config.text))
-    if spec.load_format is LoadFormat.DUMMY:
+@lru_cache(1)  # one dtype at a time, since the node's weights are in memory too
+def load_baseline(checkpoint: ModelConfig, load_format: LoadFormat, dtype: DType) -> Any:
+    config = AutoConfig.for_model(**json.loads(checkpoint.text))
+    if load_format is LoadFormat.DUMMY:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype.value)
     else:
         model = AutoModelForCausalLM.from_pretrained(
-            spec.config.folder, config=config, dtype=dtype.value
+            checkpoint.folder, config=config, dtype=dtype.value
         )
     model.generation_config = GenerationConfig()
     model.generation_config.eos_token_id = None  # greedy, and to the full length
@@ -29,24 +30,24 @@ def _load(spec: GenerateSpec, dtype: DType) -> Any:
 
 
 @torch.inference_mode()
-def _time_s(model: Any, prompts: list[list[int]], output_tokens: int) -> float:
-    token_ids = torch.tensor(prompts)
+def time_generate_s(model: Any, batch: GenerateBatch) -> float:
+    token_ids = torch.tensor(batch.prompts)
     mask = torch.ones_like(token_ids)
-    model(token_ids[:1, :1])  # weights that are mapped from a file come in as they are first read
+    model(token_ids[:1, :1])  # page in memory-mapped weights before the timing
     started_s = time.perf_counter()
-    answers = model.generate(token_ids, attention_mask=mask, max_new_tokens=output_tokens)
+    answers = model.generate(token_ids, attention_mask=mask, max_new_tokens=batch.output_tokens)
     elapsed_s = time.perf_counter() - started_s
-    assert answers.shape[1] == token_ids.shape[1] + output_tokens
+    assert answers.shape[1] == token_ids.shape[1] + batch.output_tokens
     return elapsed_s
 
 
 def main(parent: ParentPipe) -> None:
-    spec = parent.receive(GenerateSpec)
+    checkpoint, load_format = parent.receive(tuple[ModelConfig, LoadFormat])
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     parent.send(True)
-    for turn in parent.messages(GenerateTurn):
-        parent.send(_time_s(_load(spec, turn.dtype), turn.prompts, turn.output_tokens))
+    for batch in parent.messages(GenerateBatch):
+        parent.send(time_generate_s(load_baseline(checkpoint, load_format, batch.dtype), batch))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from baton.core.checkpoint import Checkpoint
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
-from baton_cli.bench import lru
+from baton_cli.bench.lru import lru_hit_tokens
 from baton_cli.main import app
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
@@ -66,12 +66,13 @@ def test_a_run_that_cannot_work_names_the_flag(bench, flag):
         bench(*flag)
 
 
-def test_the_yardstick_evicts_the_end_of_the_prompt_that_was_used_longest_ago():
+def test_the_lru_baseline_evicts_the_end_of_the_prompt_that_was_used_longest_ago():
     trace = [TracedRequest(0, 1025, 1, ids) for ids in [(1, 2, 9), (3, 4, 9), (1, 2, 9)]]
-    assert [lru.hit_tokens(trace, 512 * pieces) for pieces in (2, 3, 4)] == [0, 512, 1024]
+    assert [lru_hit_tokens(trace, 512 * pieces) for pieces in (2, 3, 4)] == [0, 512, 1024]
 
 
-def test_a_placement_runs_no_more_python_in_a_larger_fleet():
+@pytest.mark.model
+def test_a_placement_runs_no_more_python_in_a_larger_cluster():
     def lines(size):
         roles = {NodeRole.PREFILL: size // 2, NodeRole.DECODE: size // 2}
         fleet = NodePool(RouterSettings())

@@ -1,16 +1,19 @@
-from types import SimpleNamespace
+import asyncio
+
+import pytest
 
 from baton.checkpoint.config import ModelConfig
 from baton.wire.credentials import Credentials
-from baton_cli.bench import streaming
+from baton_cli.bench import router_overhead
 from tests.support.checkpoints import VOCAB, write_shape
 
+pytestmark = pytest.mark.model
 
-def test_the_router_and_the_bare_app_are_both_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "ANSWER_TOKENS", 10)
-    monkeypatch.setattr(streaming, "STREAMS", 16)
+
+def test_only_the_chunks_of_the_timed_rounds_count(tmp_path, monkeypatch):
+    """An answer of one token is one chunk, however far the router falls behind its fake node."""
+    monkeypatch.setattr(router_overhead, "OUTPUT_TOKENS", 1)
+    monkeypatch.setattr(router_overhead, "STREAMS", 5)
     config = ModelConfig.read(write_shape(tmp_path, vocab_size=VOCAB), "{}")
-    plan = SimpleNamespace(config=config, credentials=Credentials("secret", None))
-    comparison = streaming.compare(plan)
-    assert comparison.share > 0
-    assert 1 <= comparison.tokens_per_chunk <= 10
+    router, bare = asyncio.run(router_overhead.compare(config, Credentials("secret", None)))
+    assert (router.chunks, bare.chunks) == (3 * 5, 3 * 5)

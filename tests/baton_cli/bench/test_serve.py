@@ -5,9 +5,9 @@ import pytest
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton_cli.bench.load import Outcome
-from baton_cli.bench.settings import LoadSettings
-from baton_cli.bench.summary import Spread, summarize
+from baton_cli.bench.load import RequestTiming
+from baton_cli.bench.serve import LoadSummary, Percentiles
+from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.workload import Workload
 from tests.support.server import BATON, environment
 
@@ -46,12 +46,12 @@ def test_fixed_lengths_come_at_the_rate_asked_for():
 
 def test_the_figures_of_a_run_worked_out_by_hand():
     outcomes = [
-        Outcome(0, 10, 3, [1, 2, 3]),
-        Outcome(1, 30, 5, [4, 10]),  # its last chunk held four tokens
-        Outcome(2, 99, error="HTTP 500", failed_s=20),
+        RequestTiming(0, 10, 3, [1, 2, 3]),
+        RequestTiming(1, 30, 5, [4, 10]),  # its last chunk held four tokens
+        RequestTiming(2, 99, error="HTTP 500", failed_s=20),
     ]
-    summary = summarize(outcomes, Slo.parse("TTFT = 5s, tpot=1200ms"))
-    assert (summary.ttft, summary.tpot) == (Spread(2000, 2980), Spread(1250, 1495))
+    summary = LoadSummary.of(outcomes, Slo.parse("TTFT = 5s, tpot=1200ms"))
+    assert (summary.ttft, summary.tpot) == (Percentiles(2000, 2980), Percentiles(1250, 1495))
     assert (summary.gap.p50_ms, summary.errors) == (1000, {"HTTP 500": 1})
     assert (summary.prompt_tokens_per_s, summary.output_tokens_per_s) == (2, 0.4)
     assert (summary.goodput_per_s, summary.slo_share) == (0.05, 1 / 3)
@@ -69,6 +69,7 @@ def bench(server, folder, flags):
     return run, json.loads((folder / "out.json").read_text())
 
 
+@pytest.mark.model
 def test_a_real_server_is_loaded_at_a_concurrency(tiny_server, tmp_path):
     flags = "--vocab-size 256 --limit 6 --concurrency 2 --output-len 9 --slo ttft=600s --plot p.png"
     run, results = bench(tiny_server, tmp_path, flags)
@@ -80,6 +81,7 @@ def test_a_real_server_is_loaded_at_a_concurrency(tiny_server, tmp_path):
     assert "Time to first token" in run.stdout
 
 
+@pytest.mark.model
 def test_refused_requests_are_errors_and_not_speed(tiny_server, tmp_path):
     run, results = bench(tiny_server, tmp_path, "--vocab-size 256 --limit 2 --input-len 5000")
     assert (run.returncode, results["requests_per_s"], results["ttft"]) == (1, 0, None)

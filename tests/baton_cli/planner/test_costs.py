@@ -8,11 +8,20 @@ from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
-from baton_cli.bench.floors import decode_floor_ms, prefill_floor_ms
+from baton.engine.step_times import StepLoad
+from baton_cli.bench.floors import ComputeFloor, MemoryFloor
 from baton_cli.children.costs import count
 from baton_cli.launch.specs import ProbeSpec
 from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
 from tests.support.multimodal import REAL_VISION_MODEL
+
+
+def decode_floor_ms(costs, batch):
+    return 1e3 * MemoryFloor(costs).predict_s(StepLoad.decode(batch))
+
+
+def prefill_floor_s(costs):
+    return ComputeFloor(costs).predict_s(StepLoad().plus(0, 1))
 
 
 def costs_of(folder, shape, **settings):
@@ -30,8 +39,8 @@ def test_one_token_reads_the_active_weights_and_many_read_all(
 ):
     costs, embeddings = costs_of(tmp_path, shape), 2 * shape["vocab_size"] * shape["hidden_size"]
     assert costs.layer_flops_per_token / 2 + embeddings == pytest.approx(active, rel=0.02)
-    assert decode_floor_ms(costs, 1, 0) / 2 + embeddings == pytest.approx(active, rel=0.02)
-    assert decode_floor_ms(costs, 1000, 0) / 2 + embeddings == pytest.approx(total, rel=0.002)
+    assert decode_floor_ms(costs, 1) / 2 + embeddings == pytest.approx(active, rel=0.02)
+    assert decode_floor_ms(costs, 1000) / 2 + embeddings == pytest.approx(total, rel=0.002)
     assert costs.kv_bytes_per_token == kv_bytes
 
 
@@ -57,8 +66,8 @@ def test_fp8_floors_count_a_byte_a_weight_its_scales_and_the_faster_products(
 ):
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": blocks}}
     plain, fp8 = costs_of(tmp_path, shape), costs_of(tmp_path, shape | config)
-    share = decode_floor_ms(fp8, 32, 0) / decode_floor_ms(plain, 32, 0)
+    share = decode_floor_ms(fp8, 32) / decode_floor_ms(plain, 32)
     assert share == pytest.approx((1 + 4 / (128 if blocks else 4096)) / 2, abs=1e-3)
-    assert prefill_floor_ms(fp8, 1, 1) == pytest.approx(prefill_floor_ms(plain, 1, 1))
-    share = prefill_floor_ms(replace(fp8, fp8_flops_per_s=2), 1, 1) / prefill_floor_ms(plain, 1, 1)
+    assert prefill_floor_s(fp8) == pytest.approx(prefill_floor_s(plain))
+    share = prefill_floor_s(replace(fp8, fp8_flops_per_s=2)) / prefill_floor_s(plain)
     assert share == pytest.approx(0.5, abs=0.005)

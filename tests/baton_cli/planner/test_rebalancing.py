@@ -9,7 +9,7 @@ from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
 from baton_cli.bench import rebalance
-from baton_cli.bench.phases import Phases
+from baton_cli.bench.phases import PhasedWorkload
 from baton_cli.bench.settings import RebalanceSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import goodput
@@ -45,7 +45,7 @@ def test_both_simulators_make_the_same_moves_and_then_meet_the_targets():
 
 
 def test_a_pause_in_the_traffic_moves_nothing():
-    phases = Phases(SHAPE, SLO, phase_s=100)
+    phases = PhasedWorkload(SHAPE, SLO, phase_s=100)
     burst = list(takewhile(lambda request: request.arrival_s < 40, phases.requests(70)))
     cluster = RebalancedQuickCluster(split(12, 4), SHAPE, SLO)
     cluster.run([*burst, TracedRequest(70, 10, 10)])
@@ -54,7 +54,7 @@ def test_a_pause_in_the_traffic_moves_nothing():
 
 @pytest.mark.parametrize(("phase", "share"), [(0, 0.75), (1, 0.25)])
 def test_a_phase_has_its_share_of_prefill_by_what_a_lone_node_sustains(phase, share):
-    phases = Phases(SHAPE, SLO, phase_s=1)
+    phases = PhasedWorkload(SHAPE, SLO, phase_s=1)
     prompt, output = phases.lengths[phase]
 
     def node_s(roles, output_tokens):
@@ -69,7 +69,7 @@ def test_a_phase_has_its_share_of_prefill_by_what_a_lone_node_sustains(phase, sh
 
 
 def test_the_benchmark_finds_a_gain_on_a_small_cluster(capsys):
-    rebalance.report(RebalanceSettings(nodes=4, phase_seconds=300), as_json=True)
+    rebalance.run(RebalanceSettings(nodes=4, phase_seconds=300)).show(as_json=True)
     found = json.loads(capsys.readouterr().out)
     assert (found["simulated"], found["best_prefill"], found["fixed"]["moves"]) == (True, 2, 0)
     assert found["ratio"] > 1.1

@@ -2,12 +2,13 @@
 
 import asyncio
 
-import aiohttp
 import pytest
 
 from baton.core.errors import BatonError
-from baton_cli.bench.cache import Tier, first_tokens_s
-from baton_cli.bench.timer import Timer
+from baton_cli.api_client import ApiClient
+from baton_cli.bench.cache import TIERS, time_tiers_ms
+from baton_cli.bench.timer import ClusterTimer
+from baton_cli.flags import ServerSettings
 from tests.support.fp8_kv import Fp8KVReference
 from tests.support.reference import random_prompts
 from tests.support.server import Server, tokens
@@ -34,10 +35,10 @@ def test_a_hand_off_carries_the_scales_and_about_a_byte_an_element(server, tiny_
 
 def test_the_benchmark_refuses_a_hit_from_the_wrong_tier(server):
     async def run():
-        async with aiohttp.ClientSession(server.url) as http:
-            watch = Timer(http, 200, 96)
-            assert set(await first_tokens_s(watch, 90, 16, runs=1)) == set(Tier)
+        async with ApiClient(ServerSettings(server.url)) as client:
+            timer = ClusterTimer(client, 200, 96)
+            assert set(await time_tiers_ms(timer, 90, 16, runs=1)) == set(TIERS)
             with pytest.raises(BatonError, match="host figure had 16 cached tokens: 16 from the"):
-                await first_tokens_s(watch, 17, 16, runs=1)  # too short to evict each other
+                await time_tiers_ms(timer, 17, 16, runs=1)  # too short to evict each other
 
     asyncio.run(run())

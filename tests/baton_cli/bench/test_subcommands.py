@@ -1,0 +1,48 @@
+"""Subcommands of `baton bench`, run whole on the CPU."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from baton_cli.planner.simulation.hardware import find_hardware
+from tests.support.server import BATON, environment
+
+pytestmark = pytest.mark.model
+
+
+def bench(*arguments):
+    command = [*BATON, "bench", *map(str, arguments), "--device", "cpu", "--json"]
+    return json.loads(subprocess.check_output(command, env=environment()))
+
+
+def test_the_transfer_bench_has_a_row_for_each_transport_and_block_size():
+    rows = [row for row in bench("transfer", "--size-mib", 2)["rows"] if row["transport"] != "rdma"]
+    cases = [(name, kib << 10) for name in ("shm", "tcp") for kib in (16, 64, 512)]
+    assert [(row["transport"], row["block_bytes"]) for row in rows] == cases
+    assert all(row["size_bytes"] == 2 << 20 and row["share"] > 0 for row in rows)
+
+
+def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model, tmp_path):
+    result = bench("roofline", tiny_model, "--dtype", "float32", "--no-comparisons")
+    in_layers, in_head = 3 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96), 272 * 64
+    decode, prefill, *_ = result["rows"]
+    read_bytes = decode["floor_ms"] * result["read_bytes_per_s"] / 1e3
+    context = (read_bytes / 4 - in_layers - in_head) / (3 * 2 * 32)
+    assert 1024 + 80 < context < 2048
+    flops = 2 * in_layers * 1024 + 2 * in_head + 3 * 4 * 64 * 1024 * 1025 / 2
+    assert prefill["floor_ms"] == pytest.approx(1e3 * flops / result["flops_per_s"])
+    assert 0 < result["idle_share"] < 1
+    assert min(result[name] for name in ("hand_off", "first_token_steps", "start_s")) > 0
+    (path := tmp_path / "cpu.json").write_text(json.dumps(result))
+    assert find_hardware(str(path)).memory_bytes == psutil.virtual_memory().total
+
+
+def test_a_prediction_stands_beside_what_a_real_node_did(tiny_model):
+    lengths = "--input-len", 40, "--output-len", 8, "--limit", 12
+    throughput, *latencies = bench("prediction", tiny_model, "--dtype", "float32", *lengths)["rows"]
+    assert ["tokens/s" in row["figure"] for row in (throughput, *latencies)] == [True, False, False]
+    for row in (throughput, *latencies):
+        assert row["measured"] > 0
+        assert row["quick"] == pytest.approx(row["simulated"], rel=0.25)
