@@ -1,104 +1,171 @@
-"""How a node's ranks find each other as they start, in any order and on any hosts."""
+"""Connects the ranks of a node as they start, in any order and on any hosts.
+
+Every other rank sends rank 0 a `_Hello`. Once all have, rank 0 answers each with a `_Welcome`, and
+stops listening at the rendezvous address.
+"""
 
 import logging
 import os
-import socket
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from msgspec import msgpack
 
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
 from baton.core.node import ProcessId
-from baton.node.executor.channel import Hello, Welcome, WorkerChannel
+from baton.distributed.sockets import Address, Monitor, RankConnection, SocketFactory, url_of
 from baton.telemetry.processes import identify_process
-from baton.wire.sockets import listen
 
 log = logging.getLogger(__name__)
 
-MUSTER_S = 3600.0  # another host may still be downloading the weights
-HANDSHAKE_S = 5
-TURN_S = 120  # rank 0 hears its callers one at a time
-_RETRY_S = 0.1
+RENDEZVOUS_TIMEOUT_S = 3600.0  # another host may still be downloading the weights
+_FLUSH_MS = 5000  # for rank 0's last replies to leave, before it closes the socket
+_LAST_REPLY_MS = 1000  # for a reply that arrived together with the disconnection
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+
+@dataclass(frozen=True)
+class _Hello:
+    rank: int
+    process: ProcessId
+    settings: dict[str, str]
+    url: str  # of this rank's end of its connection to rank 0
+
+
+@dataclass(frozen=True)
+class _Welcome:
+    url: str = ""  # of rank 0's end
+    store_port: int = 0
+    error: str | None = None
+
+
+class JoinedRank(NamedTuple):
+    """Another rank of the node, as rank 0 knows it after the rendezvous."""
+
+    connection: RankConnection
+    process: ProcessId
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Gives each rank a connection to rank 0, after checking its cluster token and its settings."""
+
     node_id: str
-    place: Path | Endpoint  # where rank 0 listens
+    address: Address  # where rank 0 listens
     token: str
-    terms: dict[str, str]
+    settings: dict[str, str]  # that must be equal on all ranks, by the names that users know
+    local_endpoint: Endpoint = field(default_factory=Endpoint)  # this host's, for TCP
 
-    def lead(self, size: int, store_port: int) -> list[tuple[WorkerChannel, ProcessId]]:
-        """Returns the others, by rank."""
-        found: dict[int, tuple[WorkerChannel, ProcessId]] = {}
-        deadline_s = time.monotonic() + MUSTER_S
-        with self._listen() as listener:
-            while missing := [rank for rank in range(1, size) if rank not in found]:
-                listener.settimeout(max(deadline_s - time.monotonic(), _RETRY_S))
-                try:
-                    line = WorkerChannel(listener.accept()[0], "a rank that was joining")
-                except TimeoutError:
-                    raise BatonError(f"rank {missing[0]} never came; see --nnodes") from None
-                if not line.authenticate(self.token, is_first=True, timeout_s=HANDSHAKE_S):
+    def wait_for_ranks(self, world_size: int, store_port: int) -> list[JoinedRank]:
+        """Runs on rank 0. Returns the other ranks in order, once all have joined."""
+        hellos: dict[int, tuple[bytes, _Hello]] = {}  # with the sender's routing id
+        deadline_s = time.monotonic() + RENDEZVOUS_TIMEOUT_S
+        with self._listening() as (server, monitor):
+            while missing := [rank for rank in range(1, world_size) if rank not in hellos]:
+                ready = _poll(server, monitor, deadline_s)
+                if not ready:
+                    raise BatonError(f"rank {missing[0]} never came; see --nnodes")
+                if monitor.socket in ready:
+                    monitor.next_event()
                     log.warning("turning away a caller that lacks the BATON_CLUSTER_TOKEN")
-                    line.close()
-                    continue
-                hello = line.expect(Hello)
-                if refusal := self._objection(hello, missing):
-                    line.send(Welcome(0, refusal))
-                    raise BatonError(refusal)
-                line.far_end = f"{self.node_id} rank {hello.rank}"
-                found[hello.rank] = line, hello.process
-        for line, _ in found.values():
-            line.send(Welcome(store_port))
-        return [found[rank] for rank in range(1, size)]
+                if server in ready:
+                    sender, data = server.recv_multipart()
+                    hello = msgpack.decode(data, type=_Hello)
+                    if error := self._find_mismatch(hello, missing):
+                        server.send_multipart([sender, msgpack.encode(_Welcome(error=error))])
+                        raise BatonError(error)
+                    hellos[hello.rank] = sender, hello
+            joined = []
+            for rank, (sender, hello) in sorted(hellos.items()):
+                connection = self._new_connection(0, rank, f"{self.node_id} rank {rank}")
+                connection.connect(hello.url)
+                welcome = _Welcome(connection.url, store_port)
+                server.send_multipart([sender, msgpack.encode(welcome)])
+                joined.append(JoinedRank(connection, hello.process))
+        return joined
 
-    def follow(self, rank: int) -> tuple[WorkerChannel, int]:
-        """Returns once all have come, with the port of rank 0's store."""
-        line = WorkerChannel(self._dial(), "rank 0")
-        if not line.authenticate(self.token, is_first=False, timeout_s=TURN_S):
-            raise BatonError(
-                "what listens at --dist-init-addr is not rank 0, or has another BATON_CLUSTER_TOKEN"
-            )
-        line.send(Hello(rank, identify_process(os.getpid()), self.terms))
-        if (welcome := line.expect(Welcome)).refusal:
-            raise BatonError(welcome.refusal)
-        return line, welcome.store_port
+    def join(self, rank: int) -> tuple[RankConnection, int]:
+        """Runs on the other ranks. Returns the connection to rank 0 and the port of its store."""
+        if isinstance(self.address, Endpoint):
+            log.info("calling rank 0 at %s", self.address.advertised)
+        connection = self._new_connection(rank, 0, "rank 0")
+        welcome = self._call(
+            _Hello(rank, identify_process(os.getpid()), self.settings, connection.url)
+        )
+        if welcome.error:
+            raise BatonError(welcome.error)
+        connection.connect(welcome.url)
+        return connection, welcome.store_port
 
-    def _objection(self, hello: Hello, missing: list[int]) -> str | None:
-        for name, ours in self.terms.items():
-            if (theirs := hello.terms.get(name)) != ours:
+    def _find_mismatch(self, hello: _Hello, missing: list[int]) -> str | None:
+        """Returns why the rank cannot join, or None."""
+        for name, ours in self.settings.items():
+            if (theirs := hello.settings.get(name)) != ours:
                 return f"{name} is {ours} on rank 0 and {theirs} on rank {hello.rank}"
         if hello.rank not in missing:
             return f"rank {hello.rank} came twice; give each host its own --node-rank"
         return None
 
-    def _listen(self) -> socket.socket:
-        if isinstance(self.place, Path):
-            self.place.unlink(missing_ok=True)  # of the last incarnation
-            return socket.create_server(os.fspath(self.place), family=socket.AF_UNIX)
-        log.info("waiting at %s for the other hosts' ranks", self.place.advertised)
-        try:
-            return listen(self.place.host, self.place.port)
-        except OSError as error:
-            raise BatonError(f"cannot listen on --dist-init-addr's port: {error}") from error
-
-    def _dial(self) -> socket.socket:
-        """Rank 0 may not listen yet, and its name may not even resolve."""
-        if isinstance(self.place, Endpoint):
-            log.info("calling rank 0 at %s", self.place.advertised)
-        deadline_s = time.monotonic() + MUSTER_S
-        while True:
+    @contextmanager
+    def _listening(self) -> Iterator[tuple[zmq.SyncSocket, Monitor]]:
+        if isinstance(self.address, Endpoint):
+            log.info("waiting at %s for the other hosts' ranks", self.address.advertised)
+        # The socket has its own context, because only terminating one waits for unsent messages.
+        with zmq.Context() as context:
             try:
-                if isinstance(self.place, Endpoint):
-                    return socket.create_connection(
-                        (self.place.advertised_host, self.place.port), 5
-                    )
-                with socket.socket(socket.AF_UNIX) as local:
-                    local.connect(os.fspath(self.place))
-                    return local.dup()
+                server, _ = self._sockets(context).bind(zmq.ROUTER, self.address)
             except OSError as error:
-                if time.monotonic() > deadline_s:
-                    raise BatonError(f"cannot reach rank 0 at --dist-init-addr: {error}") from error
-                time.sleep(_RETRY_S)
+                raise BatonError(f"cannot listen on --dist-init-addr's port: {error}") from error
+            server.linger = _FLUSH_MS
+            with server, closing(Monitor(server, _HANDSHAKE_FAILED)) as monitor:
+                yield server, monitor
+
+    def _call(self, hello: _Hello) -> _Welcome:
+        """Sends `hello` and waits for the reply. ZeroMQ retries until rank 0 is listening."""
+        url = url_of(self.address)
+        client = self._sockets(zmq.Context.instance()).client(zmq.DEALER, url)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        with client, closing(Monitor(client, events)) as monitor:
+            client.connect(url)
+            client.send(msgpack.encode(hello))
+            if not monitor.socket.poll(int(RENDEZVOUS_TIMEOUT_S * 1000)):
+                raise BatonError(f"cannot reach rank 0 at --dist-init-addr: no answer from {url}")
+            if monitor.next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                raise BatonError(
+                    "what listens at --dist-init-addr is not rank 0, or has another "
+                    "BATON_CLUSTER_TOKEN"
+                )
+            _poll(client, monitor, time.monotonic() + RENDEZVOUS_TIMEOUT_S)
+            if not client.poll(_LAST_REPLY_MS):
+                raise BatonError("rank 0 is gone")
+            return msgpack.decode(client.recv(), type=_Welcome)
+
+    def _new_connection(self, rank: int, peer_rank: int, peer_name: str) -> RankConnection:
+        address: Address
+        if isinstance(self.address, Path):
+            address = self.address.with_name(f"{rank}-{peer_rank}")
+        else:
+            address = replace(self.local_endpoint if rank else self.address, port=0)
+        try:
+            return RankConnection(self._sockets(zmq.Context.instance()), address, peer_name)
+        except OSError as error:
+            raise BatonError(f"rank {rank} cannot listen on --host: {error}") from error
+
+    def _sockets(self, context: zmq.Context[zmq.SyncSocket]) -> SocketFactory:
+        return SocketFactory(context, self.token, prefers_ipv6=":" in self.local_endpoint.host)
+
+
+def _poll(socket: zmq.SyncSocket, monitor: Monitor, deadline_s: float) -> list[zmq.SyncSocket]:
+    """Returns which of the two sockets are readable. It is neither once the deadline has passed."""
+    timeout_s = deadline_s - time.monotonic()
+    return zmq.select([socket, monitor.socket], [], [], timeout_s)[0] if timeout_s > 0 else []

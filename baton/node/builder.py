@@ -18,7 +18,7 @@ from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.node import Limits, NodeInfo
-from baton.core.settings import DEFAULT_TOKEN_BUDGET, Device, EngineSettings, LoadFormat
+from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import uses_mtp
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
@@ -29,8 +29,6 @@ from baton.engine.speculation.speculator import Speculator
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
-from baton.models.loader import load_model
-from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.engine_loop import EngineLoop
 from baton.node.executor import init_distributed
 from baton.node.executor.executor import Executor
@@ -38,9 +36,9 @@ from baton.node.executor.worker_loop import WorkerLoop
 from baton.node.node_core import NodeCore
 from baton.node.spec import NodeSpec, RankSpec
 from baton.telemetry.processes import identify_process
+from baton.worker.builder import build_worker
+from baton.worker.config import WorkerConfig
 from baton.worker.cuda_graphs import PIECEWISE_GRAPH_SIZES
-from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.memory_profile import kv_layout_of, size_pool
 from baton.worker.worker import Worker
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
@@ -76,17 +74,17 @@ def _start_hashing(node: NodeSpec) -> Callable[[], str]:
 
 def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
     node, engine = spec.node, spec.node.engine
-    group, followers, others = init_distributed.lead(node)
+    group, remote_workers, others = init_distributed.init_rank_0(node)
     worker = _worker(node, group, digest)
-    executor = Executor(worker, followers)
-    pool = executor.condition.pool
+    executor = Executor(worker, remote_workers)
+    pool = executor.state.pool
     assert pool
     size = gib(sum(share.spec.size_bytes for share in pool))
     log.info(f"{worker.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}")
 
     drafter = "mtp" if uses_mtp(engine.speculative_config) else ""
     checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
-    weights = WeightsInfo(executor.condition.weights_id)
+    weights = WeightsInfo(executor.state.weights_id)
     info = NodeInfo(
         id=node.id,
         incarnation=spec.incarnation,
@@ -120,24 +118,22 @@ def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
 
 
 def _follower(node: NodeSpec, rank: int, digest: Callable[[], str]) -> WorkerLoop:
-    group, line = init_distributed.follow(node, rank)
-    return WorkerLoop(line, partial(_worker, node, group, digest))
+    group, channel = init_distributed.init_other_rank(node, rank)
+    return WorkerLoop(channel, partial(_worker, node, group, digest))
 
 
 def _worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[], str]) -> Worker:
-    engine, limits = node.engine, _wanted_limits(node)
-    dtype, device = getattr(torch, engine.dtype), torch.device(engine.device)
-    with_mtp = uses_mtp(engine.speculative_config)
-    model = load_model(
-        node.config, node.load_format, limits.max_model_len, dtype, device, group, with_mtp
+    config = WorkerConfig(
+        model=node.config,
+        load_format=node.load_format,
+        engine=node.engine,
+        transfer=node.transfer,
+        budget_bytes=node.budget_bytes,
+        endpoint=node.endpoint,
+        token=node.credentials.token,
+        folder=node.folder,
     )
-    layout, vocabulary = kv_layout_of(model.kv_spec, engine), GrammarCompiler(node.config)
-    own = layout.for_shard(group.shard)
-    num_blocks, limits = size_pool(model, vocabulary, own, limits, engine, node.budget_bytes)
-    block_bytes = sum(layout.for_shard(shard).block_bytes for shard in group.shard.all_shards)
-    host_blocks = int(engine.swap_space * GIB) // block_bytes
-    worker = Worker(node, model, vocabulary, limits, layout, num_blocks, host_blocks)
-    _check_ranks_agree(digest(), group, device)
+    worker = build_worker(config, group, digest)
     if node.weights_digest not in (None, digest()):
         log.warning(
             "the weights in %s have changed since %s first started; it takes no work until it has "
@@ -145,14 +141,8 @@ def _worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[], str
             node.config.folder,
             node.id,
         )
-        worker.run_task(DesiredState(weights=WeightsInfo(NO_WEIGHTS_ID)))
+        worker.apply_state(DesiredState(weights=WeightsInfo(NO_WEIGHTS_ID)))
     return worker
-
-
-def _check_ranks_agree(digest: str, group: TensorParallelGroup, device: torch.device) -> None:
-    digests = group.all_gather(torch.tensor(list(digest.encode()), device=device))
-    if (digests != digests[0]).any():
-        raise BatonError("this node's hosts have different weights; give them the same checkpoint")
 
 
 def _speculator(engine: EngineSettings) -> Speculator | None:
@@ -165,14 +155,3 @@ def _sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
     is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to fit a graph
     paddings = PIECEWISE_GRAPH_SIZES if is_padded else ()
     return ChunkSizer.of(engine.slo, limits.max_num_batched_tokens, paddings)
-
-
-def _wanted_limits(node: NodeSpec) -> Limits:
-    engine, processor = node.engine, Idefics3Processor.for_model(node.config)
-    return Limits(
-        max_model_len=engine.max_model_len or node.config.max_positions,
-        max_num_seqs=engine.max_num_seqs,
-        max_num_batched_tokens=engine.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[engine.device],
-        vocab_size=node.config.vocab_size,
-        tile_tokens=processor.tile_tokens if processor else 0,
-    )

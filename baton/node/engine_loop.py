@@ -78,7 +78,7 @@ class EngineLoop:
         self._core = core
         self._executor, self._worker = executor, executor.worker
         self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
-        specs = [handle.spec for handle in executor.condition.pool or ()]
+        specs = [handle.spec for handle in executor.state.pool or ()]
         self._kv_sender = ShardedKVSender(lambda: executor.messagers, specs, self._inbox.put)
         # None ends the main thread's loop.
         self._to_launch: SimpleQueue[tuple[Step, LayerHook | None] | Swap | None] = SimpleQueue()

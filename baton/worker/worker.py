@@ -1,11 +1,13 @@
-"""All that holds a rank's memory: built at the start, taken down for sleep, and built again."""
+"""The worker, which owns everything that one rank keeps on its device."""
 
 import gc
+import logging
 from itertools import count
 
 import torch
 
 from baton.core.desired_state import DesiredState, WorkerState
+from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.settings import Device, DistributedBackend
@@ -17,70 +19,94 @@ from baton.core.weight_updates import (
     TaskResult,
     UpdateBucket,
     ValidateCheckpoint,
-    WeightUpdateRequest,
 )
 from baton.kernels.kv_layout import view_as_kv_cache
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
-from baton.node.spec import NodeSpec
+from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import swap_policy, warm_up
 from baton.worker.model_runner import ModelRunner
 from baton.worker.offload.host import HostStorage
+from baton.worker.tasks import WorkerReply, WorkerRequest
 from baton.worker.weights.store import WeightStore
 from transfer import transports
 from transfer.messager import CacheMessager
 from transfer.pool import allocate
 from transfer.transport import TransportConfig
 
+log = logging.getLogger(__name__)
+
 
 class Worker:
+    """Owns one rank's model, KV pool, model runner and cache messager.
+
+    The runner and the messager both refer to the pool. So a sleep drops all three, and a wake
+    builds them again, under a new pool epoch.
+    """
+
     def __init__(
         self,
-        node: NodeSpec,
+        config: WorkerConfig,
         model: CausalLM,
-        vocabulary: GrammarCompiler,
+        grammar_compiler: GrammarCompiler,
         limits: Limits,
         layout: KVLayout,
         num_blocks: int,
         host_blocks: int,
     ) -> None:
-        self._node = node
+        self._config = config
         self._model = model
         self._shard = model.group.shard
-        self._vocabulary = vocabulary
-        self.processor = Idefics3Processor.for_model(node.config)
+        self._grammar_compiler = grammar_compiler
+        self.processor = Idefics3Processor.for_model(config.model)
         self.limits = limits
         self.layout = layout
         self.num_blocks = num_blocks
         self.host_blocks = host_blocks
-        self.swap_policy = swap_policy(model, layout.for_shard(self._shard), limits, node.engine)
-        self._on_gpu = node.engine.device is Device.CUDA
-        self._weights = WeightStore(model, node.config, node.endpoint, node.credentials.token)
+        self.swap_policy = swap_policy(model, layout.for_shard(self._shard), limits, config.engine)
+        self._on_gpu = config.engine.device is Device.CUDA
+        self._weights = WeightStore(model, config.model, config.endpoint, config.token)
         self._epochs = count(1)
-        self._built: tuple[ModelRunner, CacheMessager] | None = self._build(lazily=False)
+        self._pool_users: tuple[ModelRunner, CacheMessager] | None = self._allocate_pool(
+            lazily=False
+        )
         if self._on_gpu:
             warm_up(self.runner, layout, limits)
 
     @property
     def runner(self) -> ModelRunner:
-        assert self._built, "the node is asleep"
-        return self._built[0]
+        assert self._pool_users, "the node is asleep"
+        return self._pool_users[0]
 
     @property
     def messager(self) -> CacheMessager:
-        assert self._built, "the node is asleep"
-        return self._built[1]
+        assert self._pool_users, "the node is asleep"
+        return self._pool_users[1]
 
     @property
-    def condition(self) -> WorkerState:
-        pool = (self.messager.handle,) if self._built else None
+    def state(self) -> WorkerState:
+        """What this rank has in memory now."""
+        pool = (self.messager.handle,) if self._pool_users else None
         return WorkerState(self._weights.id, self._weights.is_asleep, pool)
 
-    def run_task(self, task: DesiredState | WeightUpdateRequest) -> TaskResult:
+    def run_task(self, task: WorkerRequest) -> WorkerReply:
+        """Runs a sleep, a wake or one call of a weight update. A failure is returned in the reply.
+
+        The node stays up after a failure, and takes no work unless its state is the desired one.
+        """
+        try:
+            result = self._dispatch(task)
+        except Exception as error:
+            is_bug = not isinstance(error, BatonError)
+            log.warning("%s failed: %s", type(task).__name__, error, exc_info=is_bug)
+            return WorkerReply(self.state, error=str(error) or type(error).__name__)
+        return WorkerReply(self.state, result)
+
+    def _dispatch(self, task: WorkerRequest) -> TaskResult:
         match task:
             case DesiredState():
-                self._refit(task)
+                self.apply_state(task)
             case ValidateCheckpoint(_, folder):
                 return TaskResult(checkpoint_digest=self._weights.validate_checkpoint(folder))
             case ServeWeights(_, weights_id):
@@ -95,55 +121,61 @@ class Worker:
                 self._weights.end_update()
         return TaskResult()
 
-    def _refit(self, desired_state: DesiredState) -> None:
+    def apply_state(self, desired_state: DesiredState) -> None:
+        """Sleeps or wakes the weights and the pool. All ranks call it, with no step in flight."""
         weights = self._weights
         if weights.id != desired_state.weights.id:
             weights.invalidate()
         try:
             if desired_state.pool_asleep:
                 try:
-                    if self._built:
-                        self._take_down()
-                finally:  # the others have released theirs, and will wait for a new one
+                    if self._pool_users:
+                        self._release_pool()
+                finally:  # the other ranks release theirs, and will expect a new group on waking
                     self._model.group.release()
-            else:  # before anything that may fail on this rank alone, and leave the others waiting
+            else:  # first, so that a failure on this rank alone cannot leave the others waiting
                 self._model.group.connect()
             if desired_state.weights_asleep:
-                # What it has recorded points into the weights. That goes first: a rank that failed
-                # to sleep and kept it would not join in the calls with which the others record.
-                if self._built:
-                    self._record_anew(self.runner, lazily=True)
-                weights.end_update()  # of an update whose router died
+                # Captured graphs point into the weights, so they are dropped first. A rank that
+                # failed to sleep and kept its graphs would miss the collectives of a new capture.
+                if self._pool_users:
+                    self._reset_graphs(self.runner, lazily=True)
+                weights.end_update()  # in case a router died during one
                 weights.sleep()
             elif weights.is_asleep:
                 weights.wake()
-            if not (desired_state.pool_asleep or self._built):
-                self._built = self._build(lazily=True)
+            if not (desired_state.pool_asleep or self._pool_users):
+                self._pool_users = self._allocate_pool(lazily=True)
         finally:
-            if self._on_gpu and (weights.is_asleep or not self._built):
+            if self._on_gpu and (weights.is_asleep or not self._pool_users):
                 torch.cuda.empty_cache()
 
-    def _build(self, lazily: bool) -> tuple[ModelRunner, CacheMessager]:
-        node, engine, layout = self._node, self._node.engine, self.layout
-        pool = allocate(layout.pool_spec(self.num_blocks, self._shard), engine.device, node.folder)
+    def _allocate_pool(self, lazily: bool) -> tuple[ModelRunner, CacheMessager]:
+        """Allocates a pool, and returns a runner and a messager for it."""
+        config, engine, layout = self._config, self._config.engine, self.layout
+        spec = layout.pool_spec(self.num_blocks, self._shard)
+        pool = allocate(spec, engine.device, config.folder)
         kv_cache = view_as_kv_cache(pool.data, layout.for_shard(self._shard))
         tiers = [HostStorage(kv_cache, self.host_blocks)]
-        runner = ModelRunner(self._model, kv_cache, self.limits, self._vocabulary, engine, tiers)
-        self._record_anew(runner, lazily)
-        site = TransportConfig(
-            engine.device,
-            node.credentials.token,
-            node.endpoint.host,
-            node.transfer.rdma_devices,
-            advertised_host=node.endpoint.advertised_host,
+        runner = ModelRunner(
+            self._model, kv_cache, self.limits, self._grammar_compiler, engine, tiers
         )
-        started = transports.start(node.transfer.cache_transfer_protocol, pool, site)
+        self._reset_graphs(runner, lazily)
+        transport_config = TransportConfig(
+            engine.device,
+            config.token,
+            config.endpoint.host,
+            config.transfer.rdma_devices,
+            advertised_host=config.endpoint.advertised_host,
+        )
+        started = transports.start(config.transfer.cache_transfer_protocol, pool, transport_config)
         return runner, CacheMessager(pool, started, next(self._epochs))
 
-    def _record_anew(self, runner: ModelRunner, lazily: bool) -> None:
-        engine = self._node.engine
+    def _reset_graphs(self, runner: ModelRunner, lazily: bool) -> None:
+        """Drops any captured graphs. New ones are captured now, or `lazily` on first use."""
+        engine = self._config.engine
         has_gloo = self._shard.size > 1 and engine.distributed_backend is DistributedBackend.GLOO
-        if engine.enforce_eager or has_gloo:  # neither a graph nor a tape can hold its calls
+        if engine.enforce_eager or has_gloo:  # gloo's collectives cannot be captured
             return
         if self._on_gpu:
             runner.destroy_graphs()
@@ -151,22 +183,22 @@ class Worker:
         else:
             runner.use_cpu_graphs()
 
-    def _take_down(self) -> None:
-        """The pool goes with its last view, so nothing can be left pointing into freed memory."""
+    def _release_pool(self) -> None:
+        """Drops the runner and the messager. The pool's memory is freed with its last view."""
         # NCCL cannot release a communicator while a graph holds one of its calls, and waits for
-        # ever. So the graphs go before anything here can fail, and not with their last reference.
+        # ever. So the graphs are destroyed explicitly, before anything here can fail.
         self.runner.destroy_graphs()
         if self._on_gpu:
             torch.cuda.synchronize()
-        is_first = self.messager.handle.epoch == 1
+        is_first_pool = self.messager.handle.epoch == 1
         try:
             self.messager.shutdown()
         finally:
-            self._built = None
-        if is_first:  # it was frozen with all else that the start made
+            self._pool_users = None
+        if is_first_pool:  # `gc.freeze` at startup hid the first runner from the collector
             gc.unfreeze()
         gc.collect()
-        if is_first:
+        if is_first_pool:
             gc.freeze()
-        if self._on_gpu:  # cuBLAS keeps one for each stream that has been used
+        if self._on_gpu:  # cuBLAS keeps a workspace for each stream that has been used
             torch._C._cuda_clearCublasWorkspaces()

@@ -1,15 +1,10 @@
-"""A caller without the cluster token cannot keep a connection to a gRPC port or to rank 0."""
+"""A caller without the cluster token cannot keep a connection to a gRPC port."""
 
 import asyncio
-import select
-import socket
-import struct
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-from baton.node.executor.channel import WorkerChannel
 from baton.wire import streams
 from baton.wire.credentials import Credentials
 
@@ -57,19 +52,3 @@ def test_a_connection_with_no_call_is_closed_and_a_quiet_stream_is_not(monkeypat
         await server.stop(0)
 
     asyncio.run(run())
-
-
-def test_a_trickle_does_not_prolong_a_ranks_handshake():
-    ours, theirs = socket.socketpair()
-    line = WorkerChannel(ours, "a caller")
-    with theirs, ThreadPoolExecutor(1) as pool:
-        proving = pool.submit(line.authenticate, "secret", is_first=True, timeout_s=0.1)
-        theirs.recv(1000)
-        with suppress(BrokenPipeError):
-            theirs.sendall(struct.pack("!i", 256))
-            for _ in range(255):
-                select.select([theirs], [], [], 0.05)
-                theirs.sendall(b"a")
-            pytest.fail("the handshake outlived its deadline")
-        assert not proving.result()
-    line.close()

@@ -1,1 +1,1 @@
-"""The ranks of one node: how they find each other, and how the others follow rank 0."""
+"""Runs rank 0's steps, KV transfers and tasks on every rank of a node."""

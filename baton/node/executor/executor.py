@@ -1,4 +1,4 @@
-"""Rank 0's hold on the others: whatever its own worker does, theirs do too."""
+"""Rank 0's handle on all ranks of its node."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,29 +9,37 @@ from threading import Thread
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WorkerState
 from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.core.packed_ids import pack
-from baton.core.request import Request, SamplingParams
-from baton.core.weight_updates import (
-    BeginUpdate,
-    LoadWeights,
-    TaskResult,
-    WeightUpdateRequest,
-)
+from baton.core.request import SamplingParams
+from baton.core.weight_updates import BeginUpdate, LoadWeights, TaskResult
 from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step
 from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
-from baton.node.executor.channel import Barrier, Open, Run, Ship, WorkerChannel
-from baton.node.executor.protocols import Messager, Tell, Worker, WorkerReply, attempt
+from baton.node.executor.channel import (
+    Barrier,
+    ExecuteStep,
+    OpenPeerPool,
+    SendBlocks,
+    WorkerChannel,
+)
+from baton.node.executor.kv_sender import RankMessager
+from baton.worker.tasks import WorkerReply, WorkerRequest
+from baton.worker.worker import Worker
+from transfer.sender import OnEvent
 
 
 class RemoteWorker:
-    """Another rank, and a stand-in for its messager. If it goes, this process fails."""
+    """Rank 0's proxy for the worker of another rank, and for that worker's cache messager.
 
-    def __init__(self, line: WorkerChannel) -> None:
-        self.send = line.send
-        self.reports: SimpleQueue[WorkerReply] = SimpleQueue()  # the first says that it has started
-        self.swaps: SimpleQueue[SwapDone] = SimpleQueue()
-        self.roll_calls: SimpleQueue[Barrier] = SimpleQueue()
-        Thread(target=self._listen, args=(line,), daemon=True).start()
+    A thread sorts the rank's messages into queues. If the rank dies, that thread raises, which
+    ends this process too.
+    """
+
+    def __init__(self, channel: WorkerChannel) -> None:
+        self.send = channel.send
+        self.replies: SimpleQueue[WorkerReply] = SimpleQueue()  # the first says that it has started
+        self.finished_swaps: SimpleQueue[SwapDone] = SimpleQueue()
+        self.barriers: SimpleQueue[Barrier] = SimpleQueue()
+        Thread(target=self._receive, args=(channel,), daemon=True).start()
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
         self.send(AllowWrites(grant, tuple(blocks)))
@@ -39,118 +47,137 @@ class RemoteWorker:
     def forbid(self, grant: int) -> None:
         self.send(ForbidWrites(grant))
 
-    def open(self, peer: str, pool: PoolHandle, tell: Tell) -> None:
-        self._tell = tell
-        self.send(Open(peer, pool))
+    def open(self, peer: str, pool: PoolHandle, on_event: OnEvent) -> None:
+        self._on_transfer_event = on_event
+        self.send(OpenPeerPool(peer, pool))
 
     def close(self, peer: str) -> None:
         self.send(CloseChannel(peer))
 
     def send_blocks(self, transfers: Sequence[KVTransfer]) -> None:
-        self.send(Ship(tuple(transfers)))
+        self.send(SendBlocks(tuple(transfers)))
 
-    def _listen(self, line: WorkerChannel) -> None:
+    def _receive(self, channel: WorkerChannel) -> None:
         while True:
-            match word := line.receive():
+            match message := channel.receive():
                 case WorkerReply():
-                    self.reports.put(word)
+                    self.replies.put(message)
                 case SwapDone():
-                    self.swaps.put(word)
+                    self.finished_swaps.put(message)
                 case Barrier():
-                    self.roll_calls.put(word)
+                    self.barriers.put(message)
                 case _:
-                    assert isinstance(word, TransferEvent)
-                    self._tell(word)
+                    assert isinstance(message, TransferEvent)
+                    self._on_transfer_event(message)
 
 
 class Executor:
-    def __init__(self, worker: Worker, followers: Sequence[RemoteWorker] = ()) -> None:
-        """Waits until they have all started."""
+    """Runs each step, swap and task on rank 0's own worker and on those of the other ranks.
+
+    `state` is the node's state as a whole, as of the last task.
+    """
+
+    def __init__(self, worker: Worker, remote_workers: Sequence[RemoteWorker] = ()) -> None:
+        """Waits until every rank has built its worker."""
         self.worker = worker
-        self._followers = followers
-        self.condition = self._sum_up(WorkerReply(worker.condition)).condition
+        self._remote_workers = remote_workers
+        self.state = self._gather_replies(WorkerReply(worker.state)).state
 
     @property
-    def messagers(self) -> list[Messager]:
-        return [self.worker.messager, *self._followers]
+    def messagers(self) -> list[RankMessager]:
+        """The cache messager of each rank, in rank order."""
+        return [self.worker.messager, *self._remote_workers]
 
     def barrier(self) -> None:
-        """Returns when every messager has caught up. So a frozen rank freezes the whole node."""
-        for follower in self._followers:
-            follower.send(Barrier())
-        for follower in self._followers:
-            follower.roll_calls.get()
+        """Waits until every rank's messager has caught up. So one frozen rank freezes the node."""
+        for remote in self._remote_workers:
+            remote.send(Barrier())
+        for remote in self._remote_workers:
+            remote.barriers.get()
 
     def launch(self, step: Step, hook: LayerHook | None) -> LaunchedStep:
-        if self._followers:
-            order = Run(
-                replace(step, new_sequences=tuple(map(_for_followers, step.new_sequences))),
-                bool(hook),
-            )
-            for follower in self._followers:
-                follower.send(order)
+        """Launches a step on every rank. Only rank 0 has a result."""
+        if self._remote_workers:
+            new_sequences = tuple(map(_without_sampling_state, step.new_sequences))
+            command = ExecuteStep(replace(step, new_sequences=new_sequences), bool(hook))
+            for remote in self._remote_workers:
+                remote.send(command)
         return self.worker.runner.launch(step, hook)
 
     def swap(self, swap: Swap) -> Callable[[], None]:
-        for follower in self._followers:
-            follower.send(swap)
+        """Starts a swap on every rank. Returns a function that waits for all of them."""
+        for remote in self._remote_workers:
+            remote.send(swap)
         wait_for_own = self.worker.runner.swap(swap)
 
         def wait() -> None:
             wait_for_own()
-            for follower in self._followers:
-                follower.swaps.get()
+            for remote in self._remote_workers:
+                remote.finished_swaps.get()
 
         return wait
 
-    def run_task(self, task: DesiredState | WeightUpdateRequest) -> WorkerReply:
+    def run_task(self, task: WorkerRequest) -> WorkerReply:
         """Runs a task on every rank, and merges their replies."""
-        before = self.condition
-        for rank, follower in enumerate(self._followers, 1):
-            follower.send(_part_of(task, rank))
-        report = self._sum_up(attempt(self.worker, _part_of(task, 0)))
-        self.condition = report.condition
-        if isinstance(task, DesiredState) and report.error and self._followers:
+        before = self.state
+        for rank, remote in enumerate(self._remote_workers, 1):
+            remote.send(_for_rank(task, rank))
+        reply = self._gather_replies(self.worker.run_task(_for_rank(task, 0)))
+        self.state = reply.state
+        if isinstance(task, DesiredState) and reply.error and self._remote_workers:
+            # If some ranks failed to wake, the rest sleep again, so that all can retry together.
             weights_asleep = task.weights_asleep or before.weights_asleep
             pool_asleep = task.pool_asleep or not before.pool
-            asleep = replace(task, weights_asleep=weights_asleep, pool_asleep=pool_asleep)
-            if asleep != task:  # those that did wake go back, so that all can try again together
-                return self.run_task(asleep)._replace(error=report.error)
-        return report
+            rollback = replace(task, weights_asleep=weights_asleep, pool_asleep=pool_asleep)
+            if rollback != task:
+                return self.run_task(rollback)._replace(error=reply.error)
+        return reply
 
-    def _sum_up(self, own: WorkerReply) -> WorkerReply:
-        conditions, results, errors = zip(
-            own, *(follower.reports.get() for follower in self._followers), strict=True
-        )
-        weights_id, *others = {each.weights_id for each in conditions}
-        pools = [each.pool for each in conditions]
-        whole = WorkerState(
-            NO_WEIGHTS_ID if others else weights_id,
-            any(each.weights_asleep for each in conditions),
-            tuple(chain(*pools)) if all(pools) else None,
-        )
-        digest, *other_digests = {result.checkpoint_digest for result in results}
-        sources = tuple(source for result in results for source in result.sources)
-        error = next(filter(None, errors), None)
-        if other_digests and not error:
-            error = "its hosts see different checkpoints there"
-        return WorkerReply(whole, TaskResult(digest, sources), error)
+    def _gather_replies(self, own: WorkerReply) -> WorkerReply:
+        return _merge([own, *(remote.replies.get() for remote in self._remote_workers)])
 
 
-def _for_followers(join: NewSequence) -> NewSequence:
-    """They take their tokens from rank 0, and help only to read a prompt."""
-    request, wanted = join.request, join.request.params
-    params = SamplingParams(1, prompt_logprobs=wanted.prompt_logprobs, pooling=wanted.pooling)
-    token_ids = pack(()) if wanted.prompt_logprobs is None else request.token_ids
-    return NewSequence(join.row, Request(token_ids, request.prompt_len, params))
+def _merge(replies: Sequence[WorkerReply]) -> WorkerReply:
+    """Returns the node's reply. It has weights, or a pool, only if every rank has."""
+    states, results, errors = zip(*replies, strict=True)
+    weights_id, *other_ids = {state.weights_id for state in states}
+    pools = [state.pool for state in states]
+    node_state = WorkerState(
+        NO_WEIGHTS_ID if other_ids else weights_id,
+        any(state.weights_asleep for state in states),
+        tuple(chain(*pools)) if all(pools) else None,
+    )
+    digest, *other_digests = {result.checkpoint_digest for result in results}
+    sources = tuple(source for result in results for source in result.sources)
+    error = next(filter(None, errors), None)
+    if other_digests and not error:
+        error = "its hosts see different checkpoints there"
+    return WorkerReply(node_state, TaskResult(digest, sources), error)
 
 
-def _part_of(
-    task: DesiredState | WeightUpdateRequest, rank: int
-) -> DesiredState | WeightUpdateRequest:
+def _without_sampling_state(sequence: NewSequence) -> NewSequence:
+    """Returns the sequence as the other ranks get it.
+
+    They take sampled tokens from rank 0, and tokens and pixels from each step. This clears only
+    the fields that it names, so a field that is added to `Request` reaches every rank.
+    """
+    request, params = sequence.request, sequence.request.params
+    cleared = replace(
+        request,
+        token_ids=pack(()) if params.prompt_logprobs is None else request.token_ids,
+        # These two outputs need collectives, so every rank has to compute them.
+        params=SamplingParams(1, prompt_logprobs=params.prompt_logprobs, pooling=params.pooling),
+        choices=(0,),
+        media=(),
+    )
+    return sequence._replace(request=cleared)
+
+
+def _for_rank(task: WorkerRequest, rank: int) -> WorkerRequest:
+    """Returns one rank's part of a task: its place in a broadcast, or its peer's address."""
     match task:
-        case BeginUpdate(conduit=conduit):
-            return replace(task, conduit=replace(conduit, rank=conduit.rank + rank))
+        case BeginUpdate(conduit=spec):
+            return replace(task, conduit=replace(spec, rank=spec.rank + rank))
         case LoadWeights(sources=sources):
             return replace(task, sources=sources[rank : rank + 1])
     return task

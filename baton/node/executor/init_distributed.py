@@ -1,4 +1,4 @@
-"""Joins a rank to the others of its node: a line to rank 0, and a process group."""
+"""Joins a rank to the others of its node, with a channel to rank 0 and a process group."""
 
 from dataclasses import fields
 from datetime import timedelta
@@ -18,55 +18,55 @@ from baton.node.executor.channel import WorkerChannel
 from baton.node.executor.executor import RemoteWorker
 from baton.node.spec import NodeSpec
 
-# Of one collective call. At the start, another rank may be reading its weights from a slow disk.
-_TIMEOUT = timedelta(minutes=30)
-_MAY_DIFFER = ("gpu_memory_utilization", "mm_processor_cache_gb")
+# It is long because, at startup, another rank may be reading its weights from a slow disk.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+_PER_HOST_SETTINGS = ("gpu_memory_utilization", "mm_processor_cache_gb")
 
 
-def lead(node: NodeSpec) -> tuple[TensorParallelGroup, list[RemoteWorker], list[ProcessId]]:
+def init_rank_0(node: NodeSpec) -> tuple[TensorParallelGroup, list[RemoteWorker], list[ProcessId]]:
+    """Waits for the other ranks. Returns the group, and their proxies and processes."""
     if node.engine.tensor_parallel_size == 1:
         return TensorParallelGroup(), [], []
-    store = process_group.open_store(
-        node.master_addr.host if node.master_addr else LOOPBACK, _TIMEOUT
-    )
-    others = _muster(node).lead(node.engine.tensor_parallel_size, store.port)
-    followers = [RemoteWorker(line) for line, _ in others]
-    return _group(node, 0, store), followers, [process for _, process in others]
+    host = node.master_addr.host if node.master_addr else LOOPBACK
+    store = process_group.open_store(host, _COLLECTIVE_TIMEOUT)
+    others = _rendezvous(node).wait_for_ranks(node.engine.tensor_parallel_size, store.port)
+    remote_workers = [RemoteWorker(WorkerChannel(other.connection)) for other in others]
+    return _connect_group(node, 0, store), remote_workers, [other.process for other in others]
 
 
-def follow(node: NodeSpec, rank: int) -> tuple[TensorParallelGroup, WorkerChannel]:
-    line, port = _muster(node).follow(rank)
+def init_other_rank(node: NodeSpec, rank: int) -> tuple[TensorParallelGroup, WorkerChannel]:
+    """Joins rank 0. Returns the group, and the channel to rank 0."""
+    connection, store_port = _rendezvous(node).join(rank)
     host = node.master_addr.advertised_host if node.master_addr else LOOPBACK
-    return _group(node, rank, process_group.connect_to_store(host, port, _TIMEOUT)), line
+    store = process_group.connect_to_store(host, store_port, _COLLECTIVE_TIMEOUT)
+    return _connect_group(node, rank, store), WorkerChannel(connection)
 
 
-def _muster(node: NodeSpec) -> Rendezvous:
-    terms = {
+def _rendezvous(node: NodeSpec) -> Rendezvous:
+    # The weights are compared later, since they are hashed while they load.
+    config_id = Checkpoint(settings=checkpoint_settings(node.config)).id(WeightsInfo())
+    settings = {
         "Baton's version": version("baton-serve"),
         **{
             f"--{field.name.replace('_', '-')}": str(getattr(node.engine, field.name))
             for field in fields(node.engine)
-            if field.name not in _MAY_DIFFER
+            if field.name not in _PER_HOST_SETTINGS
         },
         "--nnodes": str(node.engine.tensor_parallel_size // len(node.environments)),
         "--load-format": node.load_format,
-        # The weights are compared once they have been hashed, which happens while they load.
-        "the checkpoint's config": Checkpoint(settings=checkpoint_settings(node.config)).id(
-            WeightsInfo()
-        ),
+        "the checkpoint's config": config_id,
     }
-    return Rendezvous(
-        node.id, node.master_addr or node.folder / "crew", node.credentials.token, terms
-    )
+    address = node.master_addr or node.folder / "join"
+    return Rendezvous(node.id, address, node.credentials.token, settings, node.endpoint)
 
 
-def _group(node: NodeSpec, rank: int, store: process_group.Store) -> TensorParallelGroup:
+def _connect_group(node: NodeSpec, rank: int, store: process_group.Store) -> TensorParallelGroup:
     shard, gloo_host = node.engine.shard(rank), None
     if node.engine.distributed_backend is DistributedBackend.GLOO:
         gloo_host = node.endpoint.advertised_host if node.master_addr else LOOPBACK
-    connect = partial(
+    create_backend = partial(
         process_group.create_backend, store, rank=rank, world_size=shard.size, gloo_host=gloo_host
     )
-    group = TensorParallelGroup(shard, connect)
+    group = TensorParallelGroup(shard, create_backend)
     group.connect()
     return group

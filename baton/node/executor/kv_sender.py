@@ -1,18 +1,16 @@
-"""Makes one cache messager of those of all ranks.
-
-Each writes its heads straight to the ranks that need them. It has no lock: one thread calls it,
-and brings it the messagers' news.
-"""
+"""Sends a node's KV from all of its ranks, to a peer that may have another number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Protocol
 
 from baton.core.kv_transfer import (
     ChannelOpened,
     KVTransfer,
     LayerTiming,
+    PoolHandle,
     PoolHandles,
     TransferDone,
     TransferEvent,
@@ -21,52 +19,76 @@ from baton.core.kv_transfer import (
 from baton.core.pool_spec import PoolSpec
 from baton.core.settings import TransferProtocol
 from baton.engine.step import LayerHook
-from baton.node.executor.protocols import Messager, Tell
+from transfer.sender import OnEvent
 
 _BEST_FIRST: list[str] = list(TransferProtocol)
 
 
-def routes(sources: Sequence[PoolSpec], targets: Sequence[PoolSpec]) -> list[tuple[int, int]]:
-    """Which rank writes to which. Ranks that hold copies of the same heads take turns."""
+class RankMessager(Protocol):
+    """The cache messager of one rank: rank 0's own `CacheMessager`, or a `RemoteWorker`."""
+
+    def allow(self, grant: int, blocks: Sequence[int]) -> None: ...
+    def forbid(self, grant: int) -> None: ...
+    def open(self, peer: str, pool: PoolHandle, on_event: OnEvent) -> None: ...
+    def close(self, peer: str) -> None: ...
+    def send_blocks(self, transfers: Sequence[KVTransfer]) -> LayerHook | None: ...
+
+
+def rank_pairs(sources: Sequence[PoolSpec], targets: Sequence[PoolSpec]) -> list[tuple[int, int]]:
+    """Returns the (source rank, target rank) pairs that have KV heads in common.
+
+    Where several source ranks hold copies of the same heads, they share the targets among them.
+    """
     holders: defaultdict[range, list[int]] = defaultdict(list)
     for rank, source in enumerate(sources):
         holders[source.heads].append(rank)
     return [
-        (ranks[place % len(ranks)], place)
-        for place, target in enumerate(targets)
+        (ranks[target_rank % len(ranks)], target_rank)
+        for target_rank, target in enumerate(targets)
         for heads, ranks in holders.items()
         if heads.start < target.heads.stop and target.heads.start < heads.stop
     ]
 
 
 @dataclass
-class _Channel:
+class _RankChannel:
+    """A channel from one rank of this node to one rank of a peer."""
+
     name: str
     peer: str
-    rank: int  # that writes
-    transport: str = ""  # until it has opened
+    rank: int  # of this node, which writes
+    transport: str = ""  # empty until the channel has opened
 
 
 @dataclass
-class _Tally:
-    expected: int
+class _PendingTransfer:
+    """The outcomes of one transfer on the channels that have finished it."""
+
+    num_parts: int
     parts: list[TransferDone] = field(default_factory=list)
 
 
 class ShardedKVSender:
+    """Presents the cache messagers of all ranks as one, with one result for each transfer.
+
+    Each rank writes its KV heads directly to the peer's ranks that need them. There is no lock: one
+    thread calls this, and passes the messagers' events to `merge_event`.
+    """
+
     def __init__(
         self,
-        messagers: Callable[[], Sequence[Messager]],
+        messagers: Callable[[], Sequence[RankMessager]],
         specs: Sequence[PoolSpec],
-        tell: Tell,
+        on_event: OnEvent,
     ) -> None:
+        """`messagers` is a function, since a sleep replaces rank 0's messager."""
         self._messagers = messagers
         self._specs = specs
-        self._tell = tell
-        self._numbers = count()
-        self._by_peer: dict[str, list[_Channel]] = {}
-        self._by_name: dict[str, _Channel] = {}
-        self._tallies: dict[int, _Tally] = {}
+        self._on_event = on_event
+        self._channel_numbers = count()
+        self._by_peer: dict[str, list[_RankChannel]] = {}
+        self._by_name: dict[str, _RankChannel] = {}
+        self._pending: dict[int, _PendingTransfer] = {}
 
     def allow(self, grant: int, blocks: Sequence[int]) -> None:
         for messager in self._messagers():
@@ -77,12 +99,13 @@ class ShardedKVSender:
             messager.forbid(grant)
 
     def open(self, peer: str, pool: PoolHandles) -> None:
+        """Opens a channel for every pair of ranks that have heads in common."""
         channels = self._by_peer[peer] = []
-        for rank, target in routes(self._specs, [share.spec for share in pool]):
-            name = f"{peer}-{next(self._numbers)}"
-            self._by_name[name] = channel = _Channel(name, peer, rank)
+        for rank, target in rank_pairs(self._specs, [handle.spec for handle in pool]):
+            name = f"{peer}-{next(self._channel_numbers)}"
+            self._by_name[name] = channel = _RankChannel(name, peer, rank)
             channels.append(channel)
-            self._messagers()[rank].open(name, pool[target], self._tell)
+            self._messagers()[rank].open(name, pool[target], self._on_event)
 
     def close(self, peer: str) -> None:
         for channel in self._by_peer.pop(peer):
@@ -90,36 +113,37 @@ class ShardedKVSender:
             self._messagers()[channel.rank].close(channel.name)
 
     def send_blocks(self, transfers: Sequence[KVTransfer]) -> LayerHook | None:
-        """Returns rank 0's hook."""
+        """Queues the transfers on every rank that takes part. Returns rank 0's layer hook."""
         by_rank: list[list[KVTransfer]] = [[] for _ in self._specs]
         for transfer in transfers:
             channels = self._by_peer[transfer.peer]
-            self._tallies[transfer.number] = _Tally(len(channels))
+            self._pending[transfer.number] = _PendingTransfer(len(channels))
             for channel in channels:
                 by_rank[channel.rank].append(replace(transfer, peer=channel.name))
         hooks = [
-            each.send_blocks(own) for each, own in zip(self._messagers(), by_rank, strict=True)
+            messager.send_blocks(own)
+            for messager, own in zip(self._messagers(), by_rank, strict=True)
         ]
         return hooks[0]
 
-    def merge_event(self, news: TransferEvent) -> Iterator[TransferEvent]:
-        """Yields what can now be said of the whole node."""
-        match news:
+    def merge_event(self, event: TransferEvent) -> Iterator[TransferEvent]:
+        """Takes one rank's event, and yields the node's event if that completes one."""
+        match event:
             case ChannelOpened(name, transport) if channel := self._by_name.get(name):
                 channel.transport = transport
                 in_use = [each.transport for each in self._by_peer[channel.peer]]
-                if all(in_use):  # the peer counts on no rank using a better one than it is told of
+                if all(in_use):  # the peer assumes that no rank uses a better transport than this
                     yield ChannelOpened(channel.peer, min(in_use, key=_BEST_FIRST.index))
             case TransferTimedOut():
-                yield news
+                yield event
             case TransferDone(number):
-                tally = self._tallies[number]
-                tally.parts.append(news)
-                if len(tally.parts) == tally.expected:
-                    yield self._sum_up(self._tallies.pop(number).parts)
+                pending = self._pending[number]
+                pending.parts.append(event)
+                if len(pending.parts) == pending.num_parts:
+                    yield self._merge_parts(self._pending.pop(number).parts)
 
-    def _sum_up(self, parts: list[TransferDone]) -> TransferDone:
-        """The first error, or else the worst transport and each layer's latest times."""
+    def _merge_parts(self, parts: list[TransferDone]) -> TransferDone:
+        """Returns the first failure, or else the worst transport and each layer's latest times."""
         if failed := next((part for part in parts if part.error), None):
             return failed
         if len(parts) == 1:

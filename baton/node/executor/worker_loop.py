@@ -1,4 +1,4 @@
-"""The loop of every rank but the first. It decides nothing."""
+"""The main loop of every rank but rank 0."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,63 +6,77 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import NoReturn
 
-from baton.core.desired_state import DesiredState
-from baton.core.weight_updates import WeightUpdateRequest
 from baton.engine.step import LayerHook
 from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
-from baton.node.executor.channel import Barrier, Open, Run, Ship, WorkerChannel, WorkerMessage
-from baton.node.executor.protocols import Worker, WorkerReply, attempt
+from baton.node.executor.channel import (
+    Barrier,
+    ExecuteStep,
+    OpenPeerPool,
+    RunnerCommand,
+    SendBlocks,
+    WorkerChannel,
+)
+from baton.worker.tasks import WorkerReply, WorkerRequest
+from baton.worker.worker import Worker
 
 
 class WorkerLoop:
-    def __init__(self, line: WorkerChannel, build: Callable[[], Worker]) -> None:
-        """It listens first: were rank 0 to go while they build, NCCL would not say so."""
-        self._line = line
-        self._hooks: deque[LayerHook | None] = deque()
-        self._to_launch: SimpleQueue[WorkerMessage] = SimpleQueue()
+    """Carries out rank 0's commands on this rank's worker. It makes no decisions.
+
+    The main thread launches steps and swaps. One thread receives commands and serves the cache
+    messager, one waits for swaps, and one runs tasks.
+    """
+
+    def __init__(self, channel: WorkerChannel, build_worker: Callable[[], Worker]) -> None:
+        self._channel = channel
+        self._hooks: deque[LayerHook] = deque()
+        self._commands: SimpleQueue[RunnerCommand] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._chores: SimpleQueue[DesiredState | WeightUpdateRequest] = SimpleQueue()
-        Thread(target=self._listen, daemon=True).start()  # no order comes before our report
-        self._worker = build()
+        self._tasks: SimpleQueue[WorkerRequest] = SimpleQueue()
+        # Receive before building, to notice if rank 0 dies meanwhile: NCCL would not report it.
+        # No command arrives before `run` has sent the first reply.
+        Thread(target=self._receive, daemon=True).start()
+        self._worker = build_worker()
 
     def run(self) -> NoReturn:
-        self._line.send(WorkerReply(self._worker.condition))
-        for job in (self._collect_swaps, self._do_chores):
-            Thread(target=job, daemon=True).start()
+        """Tells rank 0 that the worker is ready, and serves until the process ends."""
+        self._channel.send(WorkerReply(self._worker.state))
+        for target in (self._report_swaps, self._run_tasks):
+            Thread(target=target, daemon=True).start()
         while True:
-            match order := self._to_launch.get():
-                case Run(step, has_hook):
+            match command := self._commands.get():
+                case ExecuteStep(step, has_hook):
                     self._worker.runner.launch(step, self._hooks.popleft() if has_hook else None)
                 case Swap():
-                    self._swaps.put(self._worker.runner.swap(order))
-                case _:  # behind the last step, which rank 0 may have finished sooner
-                    assert isinstance(order, DesiredState | WeightUpdateRequest)
-                    self._chores.put(order)
+                    self._swaps.put(self._worker.runner.swap(command))
+                case _:  # a task waits here for the last step, which rank 0 may finish sooner
+                    self._tasks.put(command)
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
         while True:
-            match order := self._line.receive():
+            match command := self._channel.receive():
                 case AllowWrites(grant, blocks):
                     self._worker.messager.allow(grant, blocks)
                 case ForbidWrites(grant):
                     self._worker.messager.forbid(grant)
-                case Open(peer, pool):
-                    self._worker.messager.open(peer, pool, self._line.send)
+                case OpenPeerPool(peer, pool):
+                    self._worker.messager.open(peer, pool, self._channel.send)
                 case CloseChannel(peer):
                     self._worker.messager.close(peer)
-                case Ship(transfers):
+                case SendBlocks(transfers):
                     self._hooks.append(self._worker.messager.send_blocks(transfers))
                 case Barrier():
-                    self._line.send(order)
+                    self._channel.send(command)
                 case _:
-                    self._to_launch.put(order)
+                    assert isinstance(command, RunnerCommand)
+                    self._commands.put(command)
 
-    def _collect_swaps(self) -> None:
+    def _report_swaps(self) -> None:
         while True:
-            self._swaps.get()()
-            self._line.send(SwapDone())
+            self._swaps.get()()  # in one expression, to hold no tensor while waiting for the next
+            self._channel.send(SwapDone())
 
-    def _do_chores(self) -> None:
+    def _run_tasks(self) -> None:
         while True:
-            self._line.send(attempt(self._worker, self._chores.get()))
+            self._channel.send(self._worker.run_task(self._tasks.get()))

@@ -52,19 +52,19 @@ def let_ranks_share_a_card(module):
 
 def hold_runner_and_fail(worker):
     """A file named `bad sleep` makes one rank's sleep fail, with its runner still in use."""
-    original, held = worker._take_down, []
+    original, held = worker._release_pool, []
 
     def fail():
         raise RuntimeError("a transport would not close")
 
-    def take_down(self):
+    def release_pool(self):
         with suppress(FileNotFoundError):
             Path(os.environ["STOP_AT"], "bad sleep").unlink()
             held.append(self.runner)
             self.messager.shutdown = fail
         original(self)
 
-    worker._take_down = take_down
+    worker._release_pool = release_pool
 
 
 if "NCCL_ON_ONE_CARD" in os.environ:

@@ -1,0 +1,60 @@
+"""Builds a rank's worker: loads its shard of the model, and sizes its KV pool."""
+
+from collections.abc import Callable
+
+import torch
+
+from baton.core.errors import BatonError
+from baton.core.node import Limits
+from baton.core.settings import DEFAULT_TOKEN_BUDGET
+from baton.core.speculation import uses_mtp
+from baton.core.units import GIB
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.models.loader import load_model
+from baton.multimodal.idefics3 import Idefics3Processor
+from baton.worker.config import WorkerConfig
+from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.memory_profile import kv_layout_of, size_pool
+from baton.worker.worker import Worker
+
+
+def build_worker(
+    config: WorkerConfig, group: TensorParallelGroup, weights_digest: Callable[[], str]
+) -> Worker:
+    """Returns a worker that is ready for steps. All ranks of the group must call it together.
+
+    `weights_digest` waits for the hash of the weight files, which runs while the model loads.
+    """
+    engine, limits = config.engine, _requested_limits(config)
+    dtype, device = getattr(torch, engine.dtype), torch.device(engine.device)
+    with_mtp = uses_mtp(engine.speculative_config)
+    model = load_model(
+        config.model, config.load_format, limits.max_model_len, dtype, device, group, with_mtp
+    )
+    layout, grammar_compiler = kv_layout_of(model.kv_spec, engine), GrammarCompiler(config.model)
+    num_blocks, limits = size_pool(
+        model, grammar_compiler, layout.for_shard(group.shard), limits, engine, config.budget_bytes
+    )
+    block_bytes = sum(layout.for_shard(shard).block_bytes for shard in group.shard.all_shards)
+    host_blocks = int(engine.swap_space * GIB) // block_bytes
+    worker = Worker(config, model, grammar_compiler, limits, layout, num_blocks, host_blocks)
+    _check_same_weights(weights_digest(), group, device)
+    return worker
+
+
+def _requested_limits(config: WorkerConfig) -> Limits:
+    """Returns the limits that the settings ask for. Sizing the pool may lower them."""
+    engine, processor = config.engine, Idefics3Processor.for_model(config.model)
+    return Limits(
+        max_model_len=engine.max_model_len or config.model.max_positions,
+        max_num_seqs=engine.max_num_seqs,
+        max_num_batched_tokens=engine.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[engine.device],
+        vocab_size=config.model.vocab_size,
+        tile_tokens=processor.tile_tokens if processor else 0,
+    )
+
+
+def _check_same_weights(digest: str, group: TensorParallelGroup, device: torch.device) -> None:
+    digests = group.all_gather(torch.tensor(list(digest.encode()), device=device))
+    if (digests != digests[0]).any():
+        raise BatonError("this node's hosts have different weights; give them the same checkpoint")

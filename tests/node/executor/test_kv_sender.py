@@ -1,0 +1,65 @@
+"""The cache messagers of several ranks act as one."""
+
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+
+from baton.core.kv_transfer import ChannelOpened, KVTransfer, LayerTiming, TransferDone
+from baton.core.shard import Shard
+from baton.node.executor.kv_sender import ShardedKVSender, rank_pairs
+
+
+def shards(size, kv_heads):
+    return [SimpleNamespace(heads=Shard(rank, size).kv_heads(kv_heads)) for rank in range(size)]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 3, 8])
+def test_every_head_of_every_target_has_exactly_one_writer(kv_heads):
+    for source_size, target_size in product(range(1, 9), repeat=2):
+        sources, targets = shards(source_size, kv_heads), shards(target_size, kv_heads)
+        written = [
+            (target, head)
+            for source, target in rank_pairs(sources, targets)
+            for head in {*sources[source].heads} & {*targets[target].heads}
+        ]
+        wanted = [(rank, head) for rank, each in enumerate(targets) for head in each.heads]
+        assert sorted(written) == wanted
+
+
+def test_ranks_with_copies_of_a_head_share_the_writing():
+    assert rank_pairs(shards(4, 1), shards(4, 1)) == [(0, 0), (1, 1), (2, 2), (3, 3)]
+
+
+@pytest.fixture
+def channels():
+    return []
+
+
+@pytest.fixture
+def sender(channels):
+    """Two ranks that write to a node of one."""
+    rank = SimpleNamespace(open=lambda name, *_: channels.append(name), send_blocks=lambda _: None)
+    sender = ShardedKVSender(lambda: [rank, rank], shards(2, 2), print)
+    sender.open("peer", [SimpleNamespace(spec=spec) for spec in shards(1, 2)])
+    sender.send_blocks([KVTransfer(7, "peer", (0,), (0,), (1,))])
+    return sender
+
+
+def test_a_peer_is_open_once_every_rank_reaches_it(sender, channels):
+    assert list(sender.merge_event(ChannelOpened(channels[0], "tcp"))) == []
+    assert list(sender.merge_event(ChannelOpened(channels[1], "shm"))) == [
+        ChannelOpened("peer", "shm")
+    ]
+
+
+def test_a_transfer_has_landed_when_its_last_rank_reports(sender):
+    assert list(sender.merge_event(TransferDone(7, "shm", (LayerTiming(1, 4),)))) == []
+    [whole] = sender.merge_event(TransferDone(7, "tcp", (LayerTiming(2, 3),)))
+    assert whole == TransferDone(7, "tcp", (LayerTiming(2, 4),))
+
+
+def test_a_failure_is_reported_only_when_the_other_ranks_have_stopped_writing(sender):
+    failed = TransferDone(7, "tcp", error="the link is down")
+    assert list(sender.merge_event(failed)) == []
+    assert list(sender.merge_event(TransferDone(7, "tcp"))) == [failed]
