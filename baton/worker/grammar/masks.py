@@ -1,4 +1,4 @@
-"""What runs in a grammar's worker process: llguidance's compiler and matchers."""
+"""The code that runs in a grammar's sandbox process: llguidance's compiler and matchers."""
 
 from typing import NamedTuple
 
@@ -9,47 +9,55 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_ERROR_CHARACTERS = 400
 
 
-class Advance(NamedTuple):
-    matcher: int  # a number that has not been seen makes a new one
-    token_ids: list[int]  # since its last mask
+class MaskRequest(NamedTuple):
+    """Asks for a matcher's next mask."""
+
+    matcher_id: int  # an id that the process has not seen starts a new matcher
+    token_ids: list[int]  # the tokens since its last mask
 
 
 class Mask(NamedTuple):
-    bits: bytes  # one for each token that may come next
-    fits: bool = True  # the grammar has allowed every token so far
+    """The tokens that a grammar allows next."""
+
+    bits: bytes  # one bit per token, the lowest first
+    matches_so_far: bool = True  # the grammar has allowed every token up to here
     error: str | None = None
 
 
-class MaskWorker:
-    def __init__(self, tokenizer: str, size: int, end_ids: list[int]) -> None:
-        self._tokenizer = LLTokenizer(tokenizer, size, end_ids or None)
+class MaskHandler:
+    """Compiles one grammar, and computes the masks of all the sequences that use it."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, eos_token_ids or None)
         self._matchers: dict[int, LLMatcher] = {}
-        self._misfits: set[int] = set()
+        self._mismatched: set[int] = set()  # matchers that were given a token outside the grammar
 
     def compile(self, grammar: str) -> Mask:
-        self._first = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        return _mask_of(self._first)  # the first is the slowest, and leaves tables to its copies
+        """Returns the first mask. It is the slowest, and builds tables that all matchers share."""
+        self._initial = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return _mask_of(self._initial)
 
-    def masks(self, dropped: list[int], advances: list[Advance]) -> list[Mask]:
-        for number in dropped:
-            self._matchers.pop(number, None)
-            self._misfits.discard(number)
-        return [self._mask(*advance) for advance in advances]
+    def compute_masks(self, dropped_ids: list[int], requests: list[MaskRequest]) -> list[Mask]:
+        """Frees the matchers in `dropped_ids`, and answers each request."""
+        for matcher_id in dropped_ids:
+            self._matchers.pop(matcher_id, None)
+            self._mismatched.discard(matcher_id)
+        return [self._advance(*request) for request in requests]
 
-    def _mask(self, number: int, token_ids: list[int]) -> Mask:
-        if number not in self._matchers:
-            self._matchers[number] = self._first.deep_copy()
-        matcher = self._matchers[number]
+    def _advance(self, matcher_id: int, token_ids: list[int]) -> Mask:
+        if matcher_id not in self._matchers:
+            self._matchers[matcher_id] = self._initial.deep_copy()
+        matcher = self._matchers[matcher_id]
         for token_id in token_ids:
-            if number in self._misfits or matcher.is_stopped():
+            if matcher_id in self._mismatched or matcher.is_stopped():
                 break
             if matcher.try_consume_tokens([token_id]) != 1:
-                self._misfits.add(number)
-        return _mask_of(matcher, number not in self._misfits)
+                self._mismatched.add(matcher_id)
+        return _mask_of(matcher, matcher_id not in self._mismatched)
 
 
-def _mask_of(matcher: LLMatcher, fits: bool = True) -> Mask:
+def _mask_of(matcher: LLMatcher, matches_so_far: bool = True) -> Mask:
     bits, error = matcher.compute_bitmask(), None
     if matcher.is_error():
         error = matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARACTERS]
-    return Mask(bits, fits, error)
+    return Mask(bits, matches_so_far, error)

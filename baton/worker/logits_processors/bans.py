@@ -1,4 +1,4 @@
-"""The rules that keep certain tokens from coming next."""
+"""The logits processors that ban certain tokens from coming next."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,41 +10,45 @@ from baton.worker.logits_processors.edits import Bias, Edit
 
 
 class MinTokens(LogitsProcessor):
+    """Bans the stop tokens until the answer has `min_tokens` tokens."""
+
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.min_tokens and params.stop_token_ids)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
-        self._missing = params.min_tokens
+        self._remaining = params.min_tokens
         self._ban = Bias.ban(params.stop_token_ids)
 
     def accept_token(self, token_id: int) -> None:
-        self._missing -= 1
+        self._remaining -= 1
 
     def next_edit(self) -> Edit | None:
-        return self._ban if self._missing > 0 else None
+        return self._ban if self._remaining > 0 else None
 
 
 class BadWords(LogitsProcessor):
-    """Bans the token that would complete a phrase within the answer."""
+    """Bans the token that would complete one of `bad_words` within the answer."""
 
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.bad_words)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
-        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for phrase in params.bad_words:
-            self._endings[phrase.token_ids[:-1]].append(phrase.token_ids[-1])
-        self._lengths = set(map(len, self._endings))  # a step costs no more than their sum
-        self._longest = max(self._lengths)
-        self._tail: tuple[int, ...] = ()
+        self._last_by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in params.bad_words:
+            self._last_by_prefix[word.token_ids[:-1]].append(word.token_ids[-1])
+        # A step costs the sum of these lengths, however many words there are.
+        self._prefix_lengths = set(map(len, self._last_by_prefix))
+        self._max_length = max(self._prefix_lengths)
+        self._tail: tuple[int, ...] = ()  # the answer's last tokens, up to that many
 
     def accept_token(self, token_id: int) -> None:
-        self._tail = (*self._tail, token_id)[len(self._tail) == self._longest :]
+        tail = (*self._tail, token_id)
+        self._tail = tail[1:] if len(tail) > self._max_length else tail
 
     def next_edit(self) -> Edit | None:
-        known = len(self._tail)
-        beginnings = (self._tail[known - length :] for length in self._lengths if length <= known)
-        ids = [last for beginning in beginnings for last in self._endings.get(beginning, ())]
-        return Bias.ban(ids) if ids else None
+        size = len(self._tail)
+        prefixes = (self._tail[size - n :] for n in self._prefix_lengths if n <= size)
+        banned = [last for prefix in prefixes for last in self._last_by_prefix.get(prefix, ())]
+        return Bias.ban(banned) if banned else None

@@ -1,4 +1,4 @@
-"""The rules that do the same at every token."""
+"""The logits processors that make the same edit at every token."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,18 @@ from baton.worker.logits_processors.edits import Bias, Edit, MaxLogitGap
 
 
 class LogitBias(LogitsProcessor):
+    """Adds the request's `logit_bias` to the logits."""
+
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.biases)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
         ids = np.array([bias.token_id for bias in params.biases], np.int64)
-        self._shift = Bias(ids, np.array([bias.amount for bias in params.biases], np.float32))
+        self._edit = Bias(ids, np.array([bias.amount for bias in params.biases], np.float32))
 
     def next_edit(self) -> Edit:
-        return self._shift
+        return self._edit
 
 
 class MinP(LogitsProcessor):
@@ -32,7 +34,7 @@ class MinP(LogitsProcessor):
         return params.min_p > 0 and params.temperature > 0
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
-        self._floor = MaxLogitGap(-params.temperature * math.log(params.min_p))
+        self._edit = MaxLogitGap(-params.temperature * math.log(params.min_p))
 
     def next_edit(self) -> Edit:
-        return self._floor
+        return self._edit

@@ -1,4 +1,4 @@
-"""The few things that a rule can do to a row of logits, each done for many rows at once."""
+"""The edits that a logits processor can make. Each kind is applied to many rows in one call."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,43 +10,43 @@ from torch import Tensor
 
 from baton.worker.device_copy import to_device
 
-# Finite, so that a token which a mask leaves as the only one can still be drawn.
-BAN = -1e30
+# Finite, so that a banned token can still be sampled if a grammar allows no other.
+_BAN = -1e30
 
-Ids = NDArray[np.int64]
+TokenIds = NDArray[np.int64]
 
 
 class Bias(NamedTuple):
     """Adds to the logits of some tokens."""
 
-    ids: Ids
+    ids: TokenIds
     amounts: NDArray[np.float32]
 
     @classmethod
     def ban(cls, ids: Sequence[int]) -> "Bias":
-        return cls(np.array(ids, np.int64), np.full(len(ids), BAN, np.float32))
+        return cls(np.array(ids, np.int64), np.full(len(ids), _BAN, np.float32))
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
-        places = _places(logits, rows, [edit.ids for edit in edits])
+        indices = _flat_indices(logits, rows, [edit.ids for edit in edits])
         amounts = to_device(np.concatenate([edit.amounts for edit in edits]), logits.device)
-        logits.view(-1).index_add_(0, places, amounts)
+        logits.view(-1).index_add_(0, indices, amounts)
 
 
 class Penalty(NamedTuple):
-    """Makes distinct tokens less likely by a factor on their logits, whatever the sign."""
+    """Divides the positive logits of distinct tokens by a factor, and multiplies the negative."""
 
-    ids: Ids
+    ids: TokenIds
     factor: float
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
-        places = _places(logits, rows, [edit.ids for edit in edits])
-        each = np.array([edit.factor for edit in edits], np.float32)
-        factors = to_device(each.repeat([len(edit.ids) for edit in edits]), logits.device)
-        before = logits.view(-1)[places]
+        indices = _flat_indices(logits, rows, [edit.ids for edit in edits])
+        per_row = np.array([edit.factor for edit in edits], np.float32)
+        factors = to_device(per_row.repeat([len(edit.ids) for edit in edits]), logits.device)
+        before = logits.view(-1)[indices]
         logits.view(-1).index_copy_(
-            0, places, (before / factors).where(before > 0, before * factors)
+            0, indices, (before / factors).where(before > 0, before * factors)
         )
 
 
@@ -60,27 +60,28 @@ class TokenMask(NamedTuple):
         bits = to_device(np.stack([edit.bits for edit in edits]), logits.device)
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
         is_kept = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]].bool()
-        at = to_device(np.array(rows), logits.device)
-        logits.index_copy_(0, at, logits[at].where(is_kept, -torch.inf))
+        indices = to_device(np.array(rows), logits.device)
+        logits.index_copy_(0, indices, logits[indices].where(is_kept, -torch.inf))
 
 
 class MaxLogitGap(NamedTuple):
-    """Rules out every token that is further than this below the best."""
+    """Rules out every token whose logit is more than `gap` below the row's highest."""
 
-    depth: float
+    gap: float
 
     @classmethod
     def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
-        depths = to_device(np.array(edits, np.float32), logits.device)
-        at = to_device(np.array(rows), logits.device)
-        some = logits[at]
-        lowest = some.amax(1, keepdim=True) - depths
-        logits.index_copy_(0, at, some.where(some >= lowest, -torch.inf))
+        gaps = to_device(np.array(edits, np.float32), logits.device)
+        indices = to_device(np.array(rows), logits.device)
+        selected = logits[indices]
+        lowest = selected.amax(1, keepdim=True) - gaps
+        logits.index_copy_(0, indices, selected.where(selected >= lowest, -torch.inf))
 
 
 Edit = Bias | Penalty | TokenMask | MaxLogitGap
 
 
-def _places(logits: Tensor, rows: list[int], ids: list[Ids]) -> Tensor:
+def _flat_indices(logits: Tensor, rows: list[int], ids: list[TokenIds]) -> Tensor:
+    """Returns where each row's tokens are in the flattened logits."""
     starts = (np.array(rows) * logits.shape[1]).repeat([len(each) for each in ids])
     return to_device(np.concatenate(ids) + starts, logits.device)

@@ -1,4 +1,4 @@
-"""Structured output: only the tokens that keep the answer within a grammar."""
+"""The logits processor of structured output."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,11 +7,15 @@ from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.logits_processors.base import LogitsProcessor
 from baton.worker.logits_processors.edits import Bias, Edit, TokenMask
-from baton.worker.logits_processors.reasoning import Phase, ReasoningTracker
+from baton.worker.logits_processors.reasoning import ReasoningPhase, ReasoningTracker
 
 
 class GrammarConstraint(LogitsProcessor):
-    """Until it is clear whether the model thinks first, both ways stay open."""
+    """Allows only the tokens that keep the answer within the request's grammar.
+
+    The grammar applies after the model's reasoning. Until it is clear whether the model reasons
+    first, both the reasoning's start tag and the grammar's first tokens are allowed.
+    """
 
     @staticmethod
     def applies(params: SamplingParams) -> bool:
@@ -22,28 +26,28 @@ class GrammarConstraint(LogitsProcessor):
     ) -> None:
         assert params.grammar is not None
         self._compiler = compiler
-        self._new_matcher = partial(compiler.matchers.new, params.grammar)
+        self._new_matcher = partial(compiler.new_matcher, params.grammar)
         self._matcher = self._new_matcher()
-        self._thought = ReasoningTracker(params.reasoning, compiler)
-        self._no_ending = Bias.ban(compiler.end_ids)
+        self._reasoning = ReasoningTracker(params.reasoning, compiler)
+        self._ban_eos = Bias.ban(compiler.eos_token_ids)
 
     def accept_token(self, token_id: int) -> None:
-        before = self._thought.phase
-        self._thought.accept_token(token_id)
-        if before is Phase.THINKING:
+        before = self._reasoning.phase
+        self._reasoning.accept_token(token_id)
+        if before is ReasoningPhase.REASONING:
             return
-        if self._thought.phase is Phase.THINKING:
+        if self._reasoning.phase is ReasoningPhase.REASONING:
             self._matcher = self._new_matcher()
         else:
-            self._matcher.push(token_id)
+            self._matcher.accept_token(token_id)
 
     def next_edit(self) -> Edit:
-        phase = self._thought.phase
-        if phase is Phase.THINKING:
-            return self._no_ending
+        phase = self._reasoning.phase
+        if phase is ReasoningPhase.REASONING:
+            return self._ban_eos
         mask = self._matcher.next_mask()
-        if phase is Phase.ANSWERING:
-            return TokenMask(self._compiler.allowed(mask))
-        # Where the tokens so far do not fit, only the start tag can explain them.
-        tag = self._compiler.only(self._thought.next_tag_token())
-        return TokenMask(tag | self._compiler.allowed(mask) if mask.fits else tag)
+        if phase is ReasoningPhase.ANSWERING:
+            return TokenMask(self._compiler.allowed_bits(mask))
+        # If the tokens so far are outside the grammar, they can only be part of the start tag.
+        tag = self._compiler.single_token_bits(self._reasoning.next_tag_token())
+        return TokenMask(tag | self._compiler.allowed_bits(mask) if mask.matches_so_far else tag)

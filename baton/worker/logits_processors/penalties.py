@@ -1,4 +1,4 @@
-"""The penalties on tokens that have come before."""
+"""The logits processors that penalize tokens which have occurred before."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,28 +7,29 @@ import numpy as np
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.logits_processors.base import LogitsProcessor
-from baton.worker.logits_processors.edits import Bias, Edit, Ids, Penalty
+from baton.worker.logits_processors.edits import Bias, Edit, Penalty, TokenIds
 
 
-class _Distinct:
-    """Tokens in the order they first came, kept as an array so that a step only slices it."""
+class _TokenSet:
+    """A growing set of token ids, kept in an array so that a step only has to slice it."""
 
-    def __init__(self, first: Iterable[int], most_to_come: int) -> None:
-        self._places = {token_id: place for place, token_id in enumerate(set(first))}
-        self._ids = np.empty(len(self._places) + most_to_come, np.int64)
-        self._ids[: len(self._places)] = list(self._places)
+    def __init__(self, initial: Iterable[int], max_added: int) -> None:
+        self._indices = {token_id: index for index, token_id in enumerate(set(initial))}
+        self._ids = np.empty(len(self._indices) + max_added, np.int64)
+        self._ids[: len(self._indices)] = list(self._indices)
 
-    def place(self, token_id: int) -> int:
-        place = self._places.setdefault(token_id, len(self._places))
-        self._ids[place] = token_id
-        return place
+    def add(self, token_id: int) -> int:
+        """Returns the token's index in `ids`."""
+        index = self._indices.setdefault(token_id, len(self._indices))
+        self._ids[index] = token_id
+        return index
 
-    def ids(self) -> Ids:
-        return self._ids[: len(self._places)]
+    def ids(self) -> TokenIds:
+        return self._ids[: len(self._indices)]
 
 
 class RepetitionPenalty(LogitsProcessor):
-    """On the tokens of the prompt and of the answer."""
+    """Applies `repetition_penalty` to the tokens of the prompt and of the answer."""
 
     @staticmethod
     def applies(params: SamplingParams) -> bool:
@@ -36,29 +37,29 @@ class RepetitionPenalty(LogitsProcessor):
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
         self._factor = params.repetition_penalty
-        self._seen = _Distinct(prompt, params.max_tokens)
+        self._seen = _TokenSet(prompt, params.max_tokens)
 
     def accept_token(self, token_id: int) -> None:
-        self._seen.place(token_id)
+        self._seen.add(token_id)
 
     def next_edit(self) -> Edit:
         return Penalty(self._seen.ids(), self._factor)
 
 
 class PresenceFrequencyPenalty(LogitsProcessor):
-    """Presence and frequency, on the tokens of the answer."""
+    """Applies `presence_penalty` and `frequency_penalty` to the tokens of the answer."""
 
     @staticmethod
     def applies(params: SamplingParams) -> bool:
         return bool(params.presence_penalty or params.frequency_penalty)
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], _: GrammarCompiler) -> None:
-        self._each_time = params.frequency_penalty
-        self._seen = _Distinct((), params.max_tokens)
+        self._frequency_penalty = params.frequency_penalty
+        self._seen = _TokenSet((), params.max_tokens)
         self._amounts = np.full(params.max_tokens, -params.presence_penalty, np.float32)
 
     def accept_token(self, token_id: int) -> None:
-        self._amounts[self._seen.place(token_id)] -= self._each_time
+        self._amounts[self._seen.add(token_id)] -= self._frequency_penalty
 
     def next_edit(self) -> Edit:
         ids = self._seen.ids()
