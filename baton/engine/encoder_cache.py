@@ -1,8 +1,10 @@
 """Decides which image tiles a step encodes, and which encodings the runner keeps."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from baton.engine.sequence import Sequence
 from baton.engine.step import EncoderInput
@@ -33,8 +35,7 @@ class EncoderCacheManager:
     """
 
     def __init__(self, tile_tokens: int = 0, cache_tokens: int = 0) -> None:
-        self._num_slots = num_encoder_slots(tile_tokens, cache_tokens)
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
+        self._slots = LRUCache[bytes, int](num_encoder_slots(tile_tokens, cache_tokens))  # by key
         self._tiles: dict[Sequence, deque[Tile]] = {}  # in order of position
         self._inputs: list[EncoderInput] = []  # for the next step
 
@@ -70,9 +71,7 @@ class EncoderCacheManager:
 
     def _input_for(self, row: int, tile: Tile) -> EncoderInput:
         slots = self._slots
-        if tile.key in slots:
-            slots.move_to_end(tile.key)
-            return EncoderInput(row, tile.start, tile.end, slots[tile.key], None)
-        is_full = len(slots) == self._num_slots
-        slots[tile.key] = slot = slots.popitem(last=False)[1] if is_full else len(slots)
+        if (slot := slots.get(tile.key)) is not None:
+            return EncoderInput(row, tile.start, tile.end, slot, None)
+        slots[tile.key] = slot = slots.popitem()[1] if len(slots) == slots.maxsize else len(slots)
         return EncoderInput(row, tile.start, tile.end, slot, tile.pixels)

@@ -1,4 +1,4 @@
-"""The real scheduler with a sizer, on devices whose step times it has to find out."""
+"""The real scheduler with a `ChunkSizer`, on simulated devices whose step times it must learn."""
 
 import random
 from bisect import bisect_left
@@ -30,14 +30,14 @@ def h100_s(spans):
 
 
 class Node:
-    def __init__(self, device=h100_s, target_s=TARGET_S, paddings=(), streams=8):
+    def __init__(self, device=h100_s, target_s=TARGET_S, paddings=(), decodes=8):
         self.device, self.sizer = device, ChunkSizer(target_s, BUDGET, paddings)
         cache = KVCacheManager(
             Fingerprint("", LAYOUT), BlockPool(4096), enable_prefix_caching=False
         )
         self.scheduler = Scheduler(cache, Limits(1 << 20, 64, BUDGET, 100), chunk_policy=self.sizer)
         self.in_flight, self.idle_s = deque(), lambda: 0.0
-        for _ in range(streams):
+        for _ in range(decodes):
             self.add(1000, max_tokens=50_000, computed=999)
 
     def add(self, length, max_tokens=1, computed=0, choices=(0,)):
@@ -78,8 +78,8 @@ def test_a_prompt_that_is_cached_far_beyond_all_that_was_measured_is_no_surprise
     assert times_s.max() <= TARGET_S
 
 
-def test_one_large_step_without_streams_is_not_taken_as_a_guide_to_small_ones():
-    node = Node(streams=0)
+def test_one_large_step_without_decodes_is_not_taken_as_a_guide_to_small_ones():
+    node = Node(decodes=0)
     node.compute(BUDGET)
     node.add(1000, max_tokens=1000, computed=999)
     times_s, tokens = node.compute(BUDGET)
@@ -136,29 +136,29 @@ def test_steps_fill_the_graphs_that_they_are_padded_to():
 
 def test_prompts_get_about_half_the_time_if_the_target_cannot_be_met():
     node = Node(target_s=0.001)
-    streams_s, _ = node.step()
+    decodes_s, _ = node.step()
     times_s, _ = node.compute(8192)
-    assert np.median(times_s) == pytest.approx(2 * streams_s, rel=0.15)
+    assert np.median(times_s) == pytest.approx(2 * decodes_s, rel=0.15)
 
 
 def test_steps_take_the_whole_budget_until_a_first_token_is_in_flight():
-    node = Node(streams=0)
+    node = Node(decodes=0)
     assert list(node.compute(2 * BUDGET)[1]) == [BUDGET, BUDGET]
     for choices in ((0,), (0, 1)):
-        node = Node(streams=0)
+        node = Node(decodes=0)
         node.add(BUDGET, max_tokens=9, choices=choices)
         node.add(BUDGET)
         assert node.step()[1] == BUDGET
         assert node.step()[0] <= TARGET_S
 
 
-def test_the_slack_that_routers_hear_of_is_what_a_step_can_take():
+def test_the_headroom_that_routers_hear_of_is_what_a_step_can_take():
     node = Node()
     node.step()
     assert node.scheduler.stats().prefill_headroom is None
     node.compute(30_000)
-    slack = node.scheduler.stats().prefill_headroom
-    streams = StepLoad.decode(8, 8 * 1200)
-    half = slack.tokens // 2
-    for work in ((0, slack.tokens), (slack.pairs // 2 // half, half)):
-        assert LLAMA_8B_ON_H100.predict_s(streams.plus(*work)) == pytest.approx(TARGET_S, rel=0.15)
+    headroom = node.scheduler.stats().prefill_headroom
+    decodes = StepLoad.decode(8, 8 * 1200)
+    half = headroom.tokens // 2
+    for work in ((0, headroom.tokens), (headroom.pairs // 2 // half, half)):
+        assert LLAMA_8B_ON_H100.predict_s(decodes.plus(*work)) == pytest.approx(TARGET_S, rel=0.15)

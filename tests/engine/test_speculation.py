@@ -1,3 +1,5 @@
+"""Speculation in the scheduler, with drafters that are plugged in through the registry."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,8 +10,8 @@ from baton.engine.sequence import Sequence
 from baton.engine.speculation.ngram import NgramDrafter
 from baton.engine.speculation.registry import DRAFTERS
 from baton.engine.speculation.speculator import Speculator
-from tests.engine.test_scheduler import Engine, answer
 from tests.support.fakes import expected, request
+from tests.support.scheduler import FakeEngine, answer
 
 CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
 
@@ -18,14 +20,14 @@ CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
 def oracle():
     """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
 
-    def make(errs_at, patience=0):
+    def make(errs_at, max_credit=0):
         class Oracle(NgramDrafter):
             def draft(self, sequence, count):
                 whole = [*sequence.request.token_ids, *expected(sequence.request)]
                 wrong = [token + errs_at(at) for at, token in enumerate(whole)]
                 return wrong[len(sequence.token_ids) :][:count]
 
-        Oracle.max_credit = patience
+        Oracle.max_credit = max_credit
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(DRAFTERS, "ngram", Oracle)
             return Speculator(CONFIG, cheap_tokens=16)
@@ -34,7 +36,7 @@ def oracle():
 
 
 def steps_to_finish(engine):
-    return sum(1 for _ in iter(engine.turn, None))
+    return sum(1 for _ in iter(engine.step, None))
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,14 @@ def test_ngram_guesses_what_followed_last_time(tokens, guess):
 
 
 def test_right_drafts_give_five_tokens_a_step(oracle):
-    engine = Engine(seqs=8, speculator=oracle(lambda at: False))
+    engine = FakeEngine(seqs=8, speculator=oracle(lambda at: False))
     sequence = engine.add(request(3, 41))
     assert steps_to_finish(engine) == 1 + 8
     assert answer(sequence) == expected(sequence.request)
 
 
 def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
-    engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: True))
+    engine = FakeEngine(blocks=64, seqs=8, speculator=oracle(lambda at: True))
     engine.add(request(3, 200))
     engine.drain()
     assert (engine.scheduler.stats().accepted_tokens, engine.scheduler.stats().drafted_tokens) == (
@@ -69,18 +71,20 @@ def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
     )
 
 
-def test_a_patient_drafter_does_not_rest_after_a_lone_miss(oracle):
-    def drafted(patience):
-        engine = Engine(blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, patience))
+def test_a_drafter_with_credit_does_not_back_off_after_one_miss(oracle):
+    def drafted(max_credit):
+        engine = FakeEngine(
+            blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, max_credit)
+        )
         engine.add(request(3, 60))
         engine.drain()
         return engine.scheduler.stats().drafted_tokens
 
-    assert drafted(patience=2) > drafted(patience=0)
+    assert drafted(max_credit=2) > drafted(max_credit=0)
 
 
-def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):
-    engine = Engine(seqs=8, speculator=oracle(lambda at: False))
+def test_a_stateful_logits_processor_gets_no_drafts(oracle):
+    engine = FakeEngine(seqs=8, speculator=oracle(lambda at: False))
     engine.add(request(3, 20, presence_penalty=1.0))
     engine.drain()
     assert not engine.scheduler.stats().drafted_tokens
@@ -93,15 +97,9 @@ def test_a_rule_that_follows_the_answer_gets_no_drafts(oracle):
     period=st.integers(1, 9),
 )
 def test_drafts_change_no_answer_and_leak_no_block(oracle, sizes, blocks, budget, period):
-    engine = Engine(blocks, budget, 8, oracle(lambda at: at % period == 0))
+    engine = FakeEngine(blocks, budget, 8, oracle(lambda at: at % period == 0))
     requests = [request(*size, seed=i, stop_token_ids=(7,)) for i, size in enumerate(sizes)]
-    sequences = []
-    for each in requests:
-        while not (sequence := engine.add(each)):
-            assert engine.turn() is not None
-        sequences.append(sequence)
-    engine.drain()
-    assert list(map(answer, sequences)) == list(map(expected, requests))
+    assert engine.run(requests) == list(map(expected, requests))
     assert engine.pool.available == blocks
 
 

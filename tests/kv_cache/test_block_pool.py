@@ -1,3 +1,5 @@
+"""The block pool, against a plain count of holders."""
+
 from collections import Counter
 
 from hypothesis import strategies as st

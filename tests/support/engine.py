@@ -40,6 +40,8 @@ def request(prompt, max_tokens=10, answer=(), choices=(0,), **params):
 
 
 class Answer:
+    """All that the engine produced for one request."""
+
     def __init__(self):
         self.choices, self.readings, self.failure = defaultdict(list), [], None
 
@@ -54,6 +56,8 @@ class Answer:
 
 
 class Engine:
+    """A model with a pool of 64 blocks of 8 tokens, which starts full of NaN."""
+
     def __init__(
         self,
         folder,
@@ -84,9 +88,9 @@ class Engine:
         self._encoder_cache = EncoderCacheManager()
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
         self.kv = cache = view_as_kv_cache(nans, self._layout)
-        self.vocabulary = GrammarCompiler(config)
+        self.grammar_compiler = GrammarCompiler(config)
         self.runner = ModelRunner(
-            model, cache, self._limits, self.vocabulary, tiers=[HostStorage(cache, 64)]
+            model, cache, self._limits, self.grammar_compiler, tiers=[HostStorage(cache, 64)]
         )
         if device == "cuda" and not group:
             self.runner.capture_graphs()
@@ -110,7 +114,7 @@ class Engine:
                 bus.dispatch(PreprocessDone(action.item.digest, pixels))
 
     def run(self, *requests, blocks=64, cache=None, speculator=None):
-        """All at once, in chunks. With no `cache`, nothing is reused."""
+        """Runs the requests together, and returns their answers. No `cache` means no reuse."""
         cache = cache or self.cache(blocks, shares=False)
         scheduler = Scheduler(cache, self._limits, speculator, None, self._encoder_cache)
         answers, launched, swaps = {}, deque(), deque()

@@ -1,4 +1,4 @@
-"""Tiny checkpoints with a prediction layer, and what plain torch makes of that layer."""
+"""Tiny checkpoints with an MTP layer, and a reference for that layer in plain torch."""
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,7 +27,7 @@ NAMES = {
 def write_predicting(folder, family):
     """A model of two layers, whose drafts are often right, and only if their KV is.
 
-    The second layer adds little, and the prediction layer is nearly a copy of the first.
+    The second layer adds little, and the MTP layer is nearly a copy of the first.
     """
     write_random(folder, family, num_hidden_layers=2, num_nextn_predict_layers=1, **OPTIONS[family])
     weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
@@ -54,7 +54,7 @@ def write_predicting(folder, family):
 
 
 class PredictorReference:
-    """The block is transformers' own decoder layer, in a model that has no other."""
+    """Computes the MTP layer, with transformers' own decoder layer as its block."""
 
     def __init__(self, folder, family):
         self._model = AutoModelForCausalLM.from_pretrained(folder)
@@ -73,11 +73,11 @@ class PredictorReference:
         self._block = AutoModelForCausalLM.from_pretrained(folder / "block").model
 
     @torch.inference_mode()
-    def logits(self, known, drafts, taken_up=0):
-        """Those that each draft was drawn from. No hidden state precedes position `taken_up`."""
+    def logits(self, known, drafts, resumed_at=0):
+        """Returns each draft's logits. No hidden state precedes position `resumed_at`."""
         model, tokens = self._model, torch.tensor([*known, *drafts])
         before = model.model(tokens[None, : len(known)]).last_hidden_state[0].roll(1, 0)
-        before[taken_up] = 0
+        before[resumed_at] = 0
         for end in range(len(known), len(tokens)):
             embeddings = model.model.embed_tokens(tokens[:end])
             halves = self._norm(embeddings, self._token_norm), self._norm(before, self._hidden_norm)

@@ -1,3 +1,8 @@
+"""Steps that replay recorded CPU kernels, against steps that run the model."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,10 +12,14 @@ from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
 from baton.engine.step import NewSequence, Span, Step
+from baton.kernels.norm import add_rms_norm
 from baton.models.llama import Llama
 from baton.models.loader import load_model
+from baton.worker.cpu_graphs import CpuGraphs
 from baton.worker.model_runner import ModelRunner
 from tests.support.checkpoints import write_random
+
+pytestmark = pytest.mark.model
 
 BLOCK, BLOCKS_EACH = 4, 5
 # The rows in each step: every size comes again, with other rows and at other positions.
@@ -29,15 +38,15 @@ def open_model(folder, dtype=torch.float32, quantization=Quantization.NONE):
     return load_model(config, LoadFormat.AUTO, 32, dtype, torch.device("cpu"))
 
 
-def decode(model, taped):
+def decode(model, use_graphs):
     """Each step's tokens with their log-probabilities, and the layers that it reported."""
     layers, _, kv_heads, dim, _ = model.kv_spec
     cache = model.output_embeddings.new_zeros(layers, 3 * BLOCKS_EACH, kv_heads, 2, BLOCK, dim)
     runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), None)
-    if taped:
+    if use_graphs:
         runner.use_cpu_graphs()
     params = SamplingParams(20, top_logprobs=2)
-    joins = tuple(NewSequence(row, Request(pack([row]), 1, params)) for row in range(3))
+    new_sequences = tuple(NewSequence(row, Request(pack([row]), 1, params)) for row in range(3))
     lengths, results, hook = [0, 0, 0], [], Layers()
     for rows in STEPS:
         spans = []
@@ -45,7 +54,9 @@ def decode(model, taped):
             blocks = list(range(row * BLOCKS_EACH, (row + 1) * BLOCKS_EACH))
             spans.append(Span(row, lengths[row], 1, [] if lengths[row] else [row], 0, blocks, True))
             lengths[row] += 1
-        results.append((runner.launch(Step(joins, tuple(spans)), hook).result(), list(hook)))
+        results.append(
+            (runner.launch(Step(new_sequences, tuple(spans)), hook).result(), list(hook))
+        )
     return results
 
 
@@ -58,14 +69,14 @@ def test_replayed_steps_equal_plain_ones_and_skip_the_model(
     tmp_path, monkeypatch, family, weights, dtype
 ):
     model, sizes = open_model(write_random(tmp_path, family), dtype, Quantization(weights)), []
-    expected = decode(model, taped=False)
+    expected = decode(model, use_graphs=False)
 
     def counted(embeddings, context):
         sizes.append(len(embeddings))
         return Llama.forward(model, embeddings, context)
 
     monkeypatch.setattr(model, "forward", counted)
-    assert decode(model, taped=True) == expected
+    assert decode(model, use_graphs=True) == expected
     assert sizes == [3, 1, 2]
 
 
@@ -77,4 +88,27 @@ def test_replayed_steps_equal_plain_ones_and_skip_the_model(
 def test_a_model_that_computes_with_torch_is_not_replayed(tiny_model, monkeypatch, change):
     model = open_model(tiny_model)
     monkeypatch.setattr(model, "forward", lambda *given: change(Llama.forward(model, *given)))
-    assert decode(model, taped=True) == decode(model, taped=False)
+    assert decode(model, use_graphs=True) == decode(model, use_graphs=False)
+
+
+def test_a_tensor_that_is_added_to_the_context_is_refreshed_at_each_replay():
+    @dataclass(frozen=True)
+    class Context:
+        attn_metadata: object
+        added: tuple
+        last_tokens: None = None
+        on_kv_written: object = id
+
+    calls = []
+
+    def forward(embeddings, context):
+        calls.append(context)
+        return add_rms_norm(embeddings, None, context.added[0], 1e-6)
+
+    model = SimpleNamespace(forward=forward, kv_spec=SimpleNamespace(layers=1), mtp_layer=None)
+    graphs = CpuGraphs(model, persistent=())
+    for _ in range(3):
+        embeddings, weight = torch.randn(1, 16), torch.randn(16)
+        hidden = graphs(embeddings, Context(SimpleNamespace(rows=[0]), (weight,)))
+        torch.testing.assert_close(hidden, torch.rms_norm(embeddings, [16], weight, 1e-6))
+    assert len(calls) == 1

@@ -1,4 +1,4 @@
-"""Pictures through a real runner, in chunks of 20 tokens and blocks of 8; a tile has 16."""
+"""Images through a real runner, in chunks of 20 tokens and blocks of 8; a tile has 16."""
 
 import json
 
@@ -10,6 +10,8 @@ from router.api.openai.schemas.generation import ChatBody
 from router.inputs.processor import InputProcessor
 from tests.support.engine import DEVICES, Engine
 from tests.support.multimodal import VisionReference, messages, noise, write_vision_model
+
+pytestmark = pytest.mark.model
 
 CAT, DOG, BANNER = noise(1), noise(2), noise(3, 90, 20)
 

@@ -12,6 +12,8 @@ from baton.worker.grammar import matchers as limits
 from baton.worker.grammar.matchers import MaskPendingError, MatcherPool
 from tests.support.checkpoints import END, write_tokenizer
 
+pytestmark = pytest.mark.model
+
 WORD = LLMatcher.grammar_from_regex("abc[0-9]")
 CHAIN = LLMatcher.grammar_from_lark(
     "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(30_000)) + 'a30000: "a"'

@@ -1,3 +1,5 @@
+"""The host tier's copies."""
+
 import pytest
 import torch
 

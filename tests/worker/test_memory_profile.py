@@ -1,3 +1,5 @@
+"""When swapping a sequence beats computing it again."""
+
 import pytest
 import torch
 
@@ -17,7 +19,7 @@ QWEN3_06B_SIZES = {
 }
 
 
-def shortest_swap(folder, sizes, device, caches):
+def min_swap_tokens(folder, sizes, device, caches):
     config = ModelConfig.read(write_shape(folder, vocab_size=300, **sizes))
     model = build_on_meta(config, 1, torch.device("cpu"))
     settings = EngineSettings(device=device, dtype=DType.BFLOAT16, enable_prefix_caching=caches)
@@ -27,7 +29,7 @@ def shortest_swap(folder, sizes, device, caches):
 
 @pytest.mark.parametrize(("sizes", "device"), [({}, Device.CUDA), (QWEN3_06B_SIZES, Device.CPU)])
 def test_a_swap_always_pays_for_a_large_model_or_on_a_cpu(tmp_path, sizes, device):
-    assert shortest_swap(tmp_path, sizes, device, caches=False) == 0
+    assert min_swap_tokens(tmp_path, sizes, device, caches=False) == 0
 
 
 @pytest.mark.parametrize(("caches", "copies"), [(True, 1), (False, 2)])
@@ -41,6 +43,6 @@ def test_a_small_model_on_a_gpu_swaps_once_attention_makes_computing_dearer(
         flops = 2 * weights * tokens + 28 * 16 * 4 * 128 * tokens**2 / 2
         return flops >= 10_000 * copies * tokens * 28 * 2 * kv_size * 2
 
-    shortest = shortest_swap(tmp_path, QWEN3_06B_SIZES, Device.CUDA, caches)
+    shortest = min_swap_tokens(tmp_path, QWEN3_06B_SIZES, Device.CUDA, caches)
     assert is_dearer_to_compute(shortest)
     assert not is_dearer_to_compute(shortest - 1)

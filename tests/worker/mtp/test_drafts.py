@@ -1,8 +1,8 @@
-"""A real runner and scheduler, on a pool that starts full of NaN."""
+"""MTP drafts through a real runner and scheduler, on a pool that starts full of NaN."""
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -23,11 +23,13 @@ from tests.support.groups import on_each_rank
 from tests.support.predictors import OPTIONS, PredictorReference, write_predicting
 from tests.support.reference import TIE, random_prompts
 
+pytestmark = pytest.mark.model
+
 ERNIE = "ernie4_5_moe"
 each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
 
 
-class Tireless(SpeculationPolicy):
+class AlwaysDraft(SpeculationPolicy):
     def observe(self, *outcome):
         pass
 
@@ -46,14 +48,22 @@ def family(request):
     return getattr(request, "param", ERNIE)
 
 
-@pytest.fixture
-def engine(folders, family, device):
-    return Engine(folders[family], device=device, with_mtp=True)
-
-
 @pytest.fixture(scope="module")
-def plain(folders, family, device):
-    return Engine(folders[family], device=device)
+def engines(folders):
+    """Builds each kind of engine once. A test that changes its engine builds its own."""
+    return lru_cache(
+        lambda family, device, with_mtp: Engine(folders[family], device=device, with_mtp=with_mtp)
+    )
+
+
+@pytest.fixture
+def engine(engines, family, device):
+    return engines(family, device, with_mtp=True)
+
+
+@pytest.fixture
+def plain(engines, family, device):
+    return engines(family, device, with_mtp=False)
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +78,10 @@ def drafts_of(engine, row):
             yield step.spans[places[0]].start, [result.draft_tokens[place] for place in places]
 
 
-def assert_drafts(engine, reference, row, tokens, taken_up=0):
+def assert_drafts(engine, reference, row, tokens, resumed_at=0):
     checked = 0
     for start, drafts in drafts_of(engine, row):
-        logits = reference.logits(tokens[:start], drafts, taken_up)
+        logits = reference.logits(tokens[:start], drafts, resumed_at)
         assert (logits.max(1).values - logits[range(len(drafts)), drafts]).max() < TIE, start
         checked += len(drafts)
     assert checked
@@ -95,7 +105,7 @@ def assert_same(answers, wanted):
 @each_family
 def test_every_draft_is_the_references_across_chunks_and_neighbours(engine, reference):
     prompts = random_prompts([1, 21, 53])
-    answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, Tireless))
+    answers = engine.run(*(request(p, 24) for p in prompts), speculator=mtp(3, AlwaysDraft))
     for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
         assert_drafts(engine, reference, row, prompt + answer.ids)
     assert 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
@@ -107,7 +117,7 @@ def test_drafts_with_fp8_weights_are_those_of_what_they_stand_for(tmp_path, devi
     )
     engine = Engine(folder, device=device, with_mtp=True, quantization=Quantization.FP8)
     [prompt] = random_prompts([21])
-    [answer] = engine.run(request(prompt, 12), speculator=mtp(3, Tireless))
+    [answer] = engine.run(request(prompt, 12), speculator=mtp(3, AlwaysDraft))
     assert_drafts(engine, PredictorReference(meant, "deepseek_v3"), 0, prompt + answer.ids)
 
 
@@ -117,9 +127,9 @@ def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, 
     for ending in endings:
         cache = engine.cache()
         engine.run(request(prefix + ending, 30), cache=cache, speculator=mtp())
-        [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, Tireless))
+        [answer] = engine.run(request(prompt, 16), cache=cache, speculator=mtp(3, AlwaysDraft))
         assert engine.stats.hit_tokens == 16
-        assert_drafts(engine, reference, 0, prompt + answer.ids, taken_up=16)
+        assert_drafts(engine, reference, 0, prompt + answer.ids, resumed_at=16)
         seen.append(layers_kv(engine, cache)[[0, 1, -2, -1]])
     torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
 
@@ -127,7 +137,7 @@ def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, 
 def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, device):
     wide = Engine(folders[ERNIE], device=device, with_mtp=True, seqs=40, budget=40)
     wanted, caches = request(random_prompts([27])[0], 46), (wide.cache(), engine.cache())
-    answers = wide.run(wanted, cache=caches[0], speculator=mtp(MAX_DRAFTS, Tireless))
+    answers = wide.run(wanted, cache=caches[0], speculator=mtp(MAX_DRAFTS, AlwaysDraft))
     assert_same(answers, engine.run(wanted, cache=caches[1]))
     assert MAX_DRAFTS in {len(drafts) for _, drafts in drafts_of(wide, 0)}
     torch.testing.assert_close(*map(layers_kv, (wide, engine), caches), atol=1e-4, rtol=0)
@@ -135,10 +145,12 @@ def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, devi
 
 def test_blocks_that_the_same_step_fills_are_not_read_for_drafts(engine, reference):
     [prompt], cache = random_prompts([17]), engine.cache()
-    first, second = engine.run(*[request(prompt, 12)] * 2, cache=cache, speculator=mtp(3, Tireless))
+    first, second = engine.run(
+        *[request(prompt, 12)] * 2, cache=cache, speculator=mtp(3, AlwaysDraft)
+    )
     assert engine.stats.hit_tokens == 16
     assert first.ids == second.ids
-    assert_drafts(engine, reference, 1, prompt + second.ids, taken_up=16)
+    assert_drafts(engine, reference, 1, prompt + second.ids, resumed_at=16)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -148,7 +160,7 @@ def test_most_drafts_are_accepted_and_the_answer_is_the_same(engine, plain, temp
     assert engine.stats.accepted_tokens > 0.6 * engine.stats.drafted_tokens > 30
 
 
-def test_stops_choices_rules_and_readings_are_the_same(engine, plain):
+def test_stops_choices_processors_and_prompt_outputs_are_the_same(engine, plain):
     [prompt] = random_prompts([41])
     [whole] = plain.run(request(prompt, 30))
     for each in (
@@ -183,18 +195,21 @@ def test_drafts_go_on_after_a_preemption(engine, plain, host_blocks, shares):
 
 
 @pytest.mark.parametrize("damage", [-1.0, torch.nan])
-def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(engine, plain, damage):
+def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(
+    folders, device, plain, damage
+):
+    engine = Engine(folders[ERNIE], device=device, with_mtp=True)
     engine.model.mtp_layer.projection.weight.mul_(damage)
     wanted = request([1, 2, 3], 70, temperature=0.3, top_p=0.9)
     assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
     assert 0 < engine.stats.drafted_tokens < 12
 
 
-@pytest.mark.parametrize(("drafted", "rests"), [(1, False), (3, False), (16, True)])
-def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, rests):
+@pytest.mark.parametrize(("drafted", "backs_off"), [(1, False), (3, False), (16, True)])
+def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, backs_off):
     policy = SpeculationPolicy()
     policy.observe(MtpDrafter(), sequences=1, drafted=drafted, accepted=1)
-    assert policy.should_draft() is not rests
+    assert policy.should_draft() is not backs_off
 
 
 def test_it_drafts_from_8_bit_kv(folders, device):
@@ -203,24 +218,38 @@ def test_it_drafts_from_8_bit_kv(folders, device):
     assert engine.stats.accepted_tokens > 10
 
 
-def test_tapes_change_no_draft_and_the_hook_hears_each_layer_once(folders):
+def test_cpu_graphs_change_no_draft_and_the_hook_hears_each_layer_once(folders):
     engine, wanted = Engine(folders[ERNIE], with_mtp=True), request([4, 5, 6], 20)
     engine.run(wanted, speculator=mtp())
-    untaped = engine.history
+    eager = engine.history
     engine.runner.use_cpu_graphs()
     heard = []
     hook = SimpleNamespace(started=lambda: None, written=heard.append)
     engine.runner.launch = partial(engine.runner.launch, hook=hook)
     engine.run(wanted, speculator=mtp())
-    assert engine.history == untaped
-    assert heard == [0, 1, 2] * len(untaped)
+    assert engine.history == eager
+    assert heard == [0, 1, 2] * len(eager)
 
 
-def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
-    """Of the CPU's kernels, only DeepSeek's take padding."""
+@pytest.mark.gpu
+@pytest.mark.parametrize("lazily", [False, True])
+def test_captured_cuda_graphs_change_no_draft(folders, lazily):
+    engine = Engine(folders["deepseek_v3"], device="cuda", with_mtp=True)
+    wanted = [request(prompt, 12) for prompt in random_prompts([2, 5, 7, 30])]
+    engine.runner.destroy_graphs()
+    answers = engine.run(*wanted, speculator=mtp(2, AlwaysDraft))
+    drafts = [result.draft_tokens for _, result in engine.history]
+    engine.runner.capture_graphs(lazily)
+    assert_same(engine.run(*wanted, speculator=mtp(2, AlwaysDraft)), answers)
+    assert [result.draft_tokens for _, result in engine.history] == drafts
+    assert any(drafts)
 
-    class Unrecorded:
-        """Has a graph's shape and tensors, and computes anew."""
+
+def test_padding_to_a_graphs_shape_changes_no_draft(folders, monkeypatch):
+    """On a CPU, and so with no capture. Of its kernels, only DeepSeek's take padding."""
+
+    class UncapturedGraph:
+        """Has a graph's padded inputs and its reused output, and runs the model at each replay."""
 
         def __init__(self, inputs, compute, memory_pool):
             captured.add(compute.__self__)
@@ -235,16 +264,16 @@ def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
 
     engine = Engine(folders["deepseek_v3"], with_mtp=True)
     wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
-    answers = engine.run(*wanted, speculator=mtp(2, Tireless))
-    guesses = [result.draft_tokens for _, result in engine.history]
+    answers = engine.run(*wanted, speculator=mtp(2, AlwaysDraft))
+    drafts = [result.draft_tokens for _, result in engine.history]
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(wait_stream=id))
     monkeypatch.setattr(torch.cuda, "current_stream", object)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(cuda_graphs, "StepGraph", Unrecorded)
+    monkeypatch.setattr(cuda_graphs, "StepGraph", UncapturedGraph)
     engine.runner.capture_graphs(lazily=True)
-    assert_same(engine.run(*wanted, speculator=mtp(2, Tireless)), answers)
-    assert [result.draft_tokens for _, result in engine.history] == guesses
+    assert_same(engine.run(*wanted, speculator=mtp(2, AlwaysDraft)), answers)
+    assert [result.draft_tokens for _, result in engine.history] == drafts
     assert len(captured) == 2
 
 
@@ -253,11 +282,11 @@ def test_a_graphs_padding_changes_no_draft(folders, monkeypatch):
     [("deepseek_v3", 2, False), ("deepseek_v3", 2, True), (ERNIE, 2, False), (ERNIE, 4, False)],
     indirect=["family"],
 )
-def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
+def test_ranks_divide_the_layer_and_follow_the_drafts_of_rank_0(
     folders, family, plain, device, size, expert_parallel
 ):
     wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
-    mails = [SimpleQueue() for _ in range(size - 1)]
+    inboxes = [SimpleQueue() for _ in range(size - 1)]
 
     def work(group):
         engine = Engine(folders[family], device=device, group=group, with_mtp=True)
@@ -268,14 +297,14 @@ def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
         )
         assert ours.items() >= first.items()
         if rank := group.shard.rank:
-            while sent := mails[rank - 1].get():
+            while sent := inboxes[rank - 1].get():
                 launch(sent)
             return None
 
         def share(step):
-            blank = tuple(join._replace(request=request([0])) for join in step.new_sequences)
-            for mail in mails:
-                mail.put(replace(step, new_sequences=blank))
+            blank = tuple(new._replace(request=request([0])) for new in step.new_sequences)
+            for inbox in inboxes:
+                inbox.put(replace(step, new_sequences=blank))
             return launch(step)
 
         engine.runner.launch = share
@@ -283,8 +312,8 @@ def test_ranks_divide_the_layer_and_follow_the_firsts_drafts(
             return engine.run(*wanted, speculator=mtp()), engine
         finally:
             del engine.runner.launch  # a cycle could unpin its memory within a later capture
-            for mail in mails:
-                mail.put(None)
+            for inbox in inboxes:
+                inbox.put(None)
 
     (answers, first), *_ = on_each_rank(size, work, expert_parallel)
     assert_same(answers, plain.run(*wanted))

@@ -10,6 +10,8 @@ from tests.support.reference import Reference, random_prompts
 from tests.support.scrapes import scrape
 from tests.support.server import Server, eventually, tokens
 
+pytestmark = pytest.mark.model
+
 FLAGS = [
     *["--max-num-batched-tokens", "32", "--max-num-seqs", "16", "--max-model-len", "256"],
     *["--num-gpu-blocks-override", "64", "--metrics-style", "vllm"],

@@ -1,3 +1,5 @@
+"""Loading and updating the MTP layer's weights."""
+
 import shutil
 from dataclasses import replace
 
@@ -19,6 +21,8 @@ from baton_cli.launch.specs import ProbeSpec
 from tests.support.engine import DEVICES
 from tests.support.fakes import LAYOUT
 from tests.support.predictors import NAMES, OPTIONS
+
+pytestmark = pytest.mark.model
 
 OF_THE_LAYER = ("model.layers.2.", "model.mtp_")
 

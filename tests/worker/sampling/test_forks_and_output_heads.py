@@ -1,3 +1,5 @@
+"""Several choices, prompt log-probabilities and embeddings, through a real runner."""
+
 import pytest
 import torch
 
@@ -5,11 +7,13 @@ from baton.core.request import PoolingType
 from tests.support.engine import request
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 
 @pytest.mark.parametrize("length", [1, 16, 29])
-@pytest.mark.parametrize("rules", [{}, {"presence_penalty": 1.0}])
-def test_forked_choices_equal_those_computed_alone(engine, length, rules):
-    [prompt], options = random_prompts([length]), {"temperature": 1.0, "seed": 3, **rules}
+@pytest.mark.parametrize("penalty", [{}, {"presence_penalty": 1.0}])
+def test_forked_choices_equal_those_computed_alone(engine, length, penalty):
+    [prompt], options = random_prompts([length]), {"temperature": 1.0, "seed": 3, **penalty}
     [together] = engine.run(request(prompt, 20, choices=(0, 1, 2), **options), blocks=8)
     alone = engine.run(*(request(prompt, 20, choices=(each,), **options) for each in range(3)))
     assert len({tuple(answer.ids) for answer in alone}) == 3

@@ -6,6 +6,8 @@ from tests.support.engine import DEVICES, Engine, request
 from tests.support.fp8_kv import Fp8KVReference
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_chunks_both_tiers_and_forks_give_the_rounded_answer(tiny_model, device):

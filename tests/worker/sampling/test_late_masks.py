@@ -9,6 +9,8 @@ from baton.sandbox.process import SandboxProcess
 from tests.support.engine import request
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 PROMPTS = random_prompts([27, 16, 7, 30])
 PAIRS = LLMatcher.grammar_from_regex("([0-9][a-z])*")
 

@@ -1,3 +1,5 @@
+"""Logits processors through a real runner, against transformers' own."""
+
 import re
 
 import pytest
@@ -10,12 +12,14 @@ from tests.support.checkpoints import END
 from tests.support.engine import request
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 [PROMPT] = random_prompts([27])
 DIGITS = LLMatcher.grammar_from_regex("[0-9]{3}-[a-c]")
 
 
-def spell(engine, ids):
-    return b"".join(engine.vocabulary.token_bytes(each) for each in ids)
+def text_of(engine, ids):
+    return b"".join(engine.grammar_compiler.token_bytes(each) for each in ids)
 
 
 def counted(presence, frequency):
@@ -48,8 +52,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_processed_logprobs_equal_transformers(engine, tiny_reference, case):
     params, processors = CASES[case]
-    ruled = request(PROMPT, 24, top_logprobs=20, processed_logprobs=True, **params)
-    plain, answer = engine.run(request(PROMPT[:9], 24), ruled)
+    processed = request(PROMPT, 24, top_logprobs=20, processed_logprobs=True, **params)
+    plain, answer = engine.run(request(PROMPT[:9], 24), processed)
     tiny_reference.assert_greedy(PROMPT[:9], plain.ids)
     for position, token in enumerate(answer.tokens):
         ids = torch.tensor([PROMPT + answer.ids[:position]])
@@ -62,7 +66,7 @@ def test_processed_logprobs_equal_transformers(engine, tiny_reference, case):
         assert "temperature" in params or token.logprobs.rank == 1
 
 
-def test_raw_logprobs_are_the_models_own_whatever_the_rules(engine, tiny_reference):
+def test_raw_logprobs_are_the_models_own_whatever_the_processors(engine, tiny_reference):
     [answer] = engine.run(request(PROMPT, temperature=0.5, biases=(TokenBias(7, 100.0),)))
     assert answer.ids == [7] * 10
     truth = tiny_reference.logprobs(PROMPT, answer.ids)
@@ -76,7 +80,7 @@ def test_min_tokens_holds_off_a_stop_token_for_exactly_that_long(engine):
     assert [answer.ids.index(END) for answer in answers] == [0, 1, 4]
 
 
-def test_a_banned_phrase_may_begin_and_not_end(engine):
+def test_a_bad_word_may_begin_and_not_end(engine):
     likes = TokenBias(5, 100.0), TokenBias(6, 50.0), TokenBias(7, 75.0)
     [answer] = engine.run(
         request(PROMPT, 7, biases=likes, bad_words=(BadWord((7,)), BadWord((5, 5, 5))))
@@ -87,7 +91,7 @@ def test_a_banned_phrase_may_begin_and_not_end(engine):
 def test_a_grammar_is_met_and_outranks_bans(engine):
     options = {"grammar": DIGITS, "stop_token_ids": (END,), "temperature": 1.0, "min_tokens": 9}
     for answer in engine.run(*(request(PROMPT, seed=seed, **options) for seed in range(4))):
-        assert re.fullmatch(rb"[0-9]{3}-[a-c]<end>", spell(engine, answer.ids))
+        assert re.fullmatch(rb"[0-9]{3}-[a-c]<end>", text_of(engine, answer.ids))
 
 
 @pytest.mark.parametrize("grammar", ['start: "a" /[^\\s\\S]/', "no grammar at all ("])
@@ -98,31 +102,31 @@ def test_a_grammar_that_cannot_be_met_fails_alone(engine, tiny_reference, gramma
 
 
 @pytest.mark.parametrize("budget", [0, 5])
-def test_a_budget_ends_the_thinking_and_then_the_grammar_begins(engine, budget):
+def test_a_budget_ends_the_reasoning_and_then_the_grammar_begins(engine, budget):
     thinking = ReasoningConfig("<think>", "</think>", is_open=True, max_tokens=budget)
     eager = {"biases": (TokenBias(END, 100.0),), "stop_token_ids": (END,)}
     [answer] = engine.run(request(PROMPT, 40, grammar=DIGITS, reasoning=thinking, **eager))
-    assert re.fullmatch(rb"</think>[0-9]{3}-[a-c]<end>", spell(engine, answer.ids[budget:]))
+    assert re.fullmatch(rb"</think>[0-9]{3}-[a-c]<end>", text_of(engine, answer.ids[budget:]))
 
 
 @pytest.mark.parametrize(("liking", "start"), [(100.0, b"<t><<</t>"), (-100.0, b"")])
 def test_under_a_grammar_the_model_may_think_first_or_not(engine, liking, start):
     thinking = ReasoningConfig("<t>", "</t>", is_open=False, max_tokens=6)
     options = {
-        "biases": (TokenBias(engine.vocabulary.first_token(b"<"), liking),),
+        "biases": (TokenBias(engine.grammar_compiler.first_token(b"<"), liking),),
         "grammar": DIGITS,
     }
     [answer] = engine.run(request(PROMPT, 40, reasoning=thinking, stop_token_ids=(END,), **options))
-    assert re.fullmatch(start + rb"[0-9]{3}-[a-c]<end>", spell(engine, answer.ids))
+    assert re.fullmatch(start + rb"[0-9]{3}-[a-c]<end>", text_of(engine, answer.ids))
 
 
-def test_rules_survive_a_replay_from_any_token_and_preemption(engine):
+def test_processors_survive_a_replay_from_any_token_and_preemption(engine):
     options = {
         "temperature": 1.0,
         "frequency_penalty": 1.0,
         "repetition_penalty": 1.2,
         "grammar": LLMatcher.grammar_from_regex("[a-f]{4}[0-9]+"),
-        "thinking": ReasoningConfig("<t>", "</t>", is_open=True, max_tokens=4),
+        "reasoning": ReasoningConfig("<t>", "</t>", is_open=True, max_tokens=4),
     }
     [whole] = engine.run(request(PROMPT, 30, **options))
     cuts = (1, 4, 6, 11)

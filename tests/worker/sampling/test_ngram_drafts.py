@@ -1,9 +1,13 @@
+"""N-gram drafts through a real runner."""
+
 import pytest
 
 from baton.core.request import TokenBias
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.speculation.speculator import Speculator
 from tests.support.engine import request
+
+pytestmark = pytest.mark.model
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

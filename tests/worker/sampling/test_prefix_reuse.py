@@ -1,7 +1,11 @@
+"""Prefix caching and the host tier through a real runner, against transformers."""
+
 import pytest
 
 from tests.support.engine import request
 from tests.support.reference import random_prompts
+
+pytestmark = pytest.mark.model
 
 
 def test_a_cold_cache_a_warm_one_and_host_memory_give_transformers_answer(engine, tiny_reference):
