@@ -25,10 +25,11 @@ from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.memory_profile import swap_policy, warm_up
 from baton.worker.model_runner import ModelRunner
 from baton.worker.offload.host import HostStorage
+from baton.worker.offload.policy import swap_policy
 from baton.worker.tasks import WorkerReply, WorkerRequest
+from baton.worker.warm_up import warm_up
 from baton.worker.weights.store import WeightStore
 from transfer import transports
 from transfer.messager import CacheMessager

@@ -15,8 +15,8 @@ from baton.engine.speculation.speculator import Speculator
 from baton.kernels.kv_layout import view_as_kv_cache
 from baton.models.loader import load_model
 from baton.worker.grammar.compiler import GrammarCompiler
-from baton.worker.memory_profile import dummy_step
 from baton.worker.model_runner import ModelRunner
+from baton.worker.warm_up import dummy_step
 from tests.support.damage import write_nan
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.fp8_weights import write_fp8_checkpoint

@@ -7,7 +7,8 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.node import Limits
 from baton.core.settings import Device, DType, EngineSettings
 from baton.models.loader import build_on_meta
-from baton.worker.memory_profile import kv_layout_of, swap_policy
+from baton.worker.memory_profile import kv_layout_of
+from baton.worker.offload.policy import swap_policy
 from tests.support.checkpoints import LLAMA_8B, write_shape
 
 QWEN3_06B_SIZES = {
