@@ -1,4 +1,4 @@
-"""Measures a device's ceilings, and counts the work that a model gives it."""
+"""A child process that measures a device's peak rates, and counts a model's bytes and FLOPs."""
 
 import statistics
 from collections.abc import Callable
@@ -27,6 +27,7 @@ _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 
 
 def measure(spec: ProbeSpec) -> Costs:
+    """Measures the device, and returns its rates with the model's costs."""
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
     costs = count(spec, read_rate(device), *_matrix_rates(device, dtype))
     if costs.fp8_flops_per_token and device.type == "cuda" and dtype.itemsize == 2:
@@ -41,18 +42,18 @@ def count(
     flops_per_s: float,
     shard: Shard = UNSHARDED,
 ) -> Costs:
-    """For one rank, which holds the shard."""
+    """Counts the bytes and FLOPs of one rank's shard, from the config alone."""
     model = build_on_meta(spec.config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
-    (linears, mixtures), per_token = flops.matmul_layers(model), flops.per_token(model)
+    (linears, moe_layers), per_token = flops.matmul_layers(model), flops.per_token(model)
     return Costs(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,
         layers=layout.layers,
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
-        expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in mixtures),
-        expert_share=mixtures[0].active_fraction if mixtures else 0.0,
+        expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in moe_layers),
+        expert_share=moe_layers[0].active_fraction if moe_layers else 0.0,
         kv_bytes_per_token=layout.block_bytes // layout.block_size,
         layer_flops_per_token=per_token.total(),
         fp8_flops_per_token=per_token[E4M3],
@@ -62,16 +63,19 @@ def count(
 
 
 def layout_on(shard: Shard, model: CausalLM, engine: EngineSettings) -> KVLayout:
+    """Returns the KV layout of the rank that holds the shard."""
     kv_heads = len(shard.kv_heads(model.kv_spec.kv_heads))
     return kv_layout_of(model.kv_spec._replace(kv_heads=kv_heads), engine)
 
 
 def read_rate(device: torch.device) -> float:
+    """Measures the device's memory bandwidth, in bytes a second."""
     data = torch.rand((4 * GIB if device.type == "cuda" else GIB) // 4, device=device)
     return data.nbytes / median_s(data.sum, device, _TIMED_RUNS)
 
 
 def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Measures the burst and the sustained FLOPs a second of a large matrix product."""
     size = 8192 if device.type == "cuda" else 1024
     left, right = torch.randn(2, size, size, device=device).to(dtype)  # zeros would run faster
     one = torch.ones((), device=device)
@@ -89,12 +93,13 @@ def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, floa
 
 
 def median_s(work: Callable[[], object], device: torch.device, runs: int) -> float:
-    marks = []
+    """Times `work` on the device after a warm-up, and returns the median of the runs."""
+    events = []
     for _ in range(_WARM_RUNS + runs):
         start = record_event(device)
         work()
-        marks.append((start, record_event(device)))
-    return statistics.median(end.ms_since(start) for start, end in marks[_WARM_RUNS:]) / 1e3
+        events.append((start, record_event(device)))
+    return statistics.median(end.ms_since(start) for start, end in events[_WARM_RUNS:]) / 1e3
 
 
 def main(parent: ParentPipe) -> None:

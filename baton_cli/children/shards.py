@@ -1,4 +1,4 @@
-"""Works out from a model's config what one rank would hold and do, at each tensor-parallel size."""
+"""A child process that sizes a model's ranks from its config, at each tensor-parallel size."""
 
 from dataclasses import replace
 
@@ -16,24 +16,27 @@ from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton_cli.children.costs import count, layout_on
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
-from baton_cli.planner.specs import RankLoad, ShardsSpec
+from baton_cli.planner.specs import RankFootprint, ShardsSpec
 
-_LOGITS_COPIES = 8  # in float32, that rules and log-probabilities make of a step's logits
+_LOGITS_COPIES = 8  # float32 copies made by logits processors and log-probabilities
 
 
-def shards(spec: ShardsSpec) -> list[RankLoad]:
-    """For the sizes that give every rank as many heads. The others wait for their slowest rank."""
+def shards(spec: ShardsSpec) -> list[RankFootprint]:
+    """Returns a footprint for each size that divides the heads evenly.
+
+    At other sizes a node would wait for its slowest rank, which is not simulated.
+    """
     config = spec.probe.config
     max_len = spec.probe.engine.max_model_len or config.max_positions
     _, heads, kv_heads, *_ = build_on_meta(config, max_len, torch.device("cpu")).kv_spec
     return [
-        _load(spec, Shard(0, ranks))
-        for ranks in range(1, spec.most_ranks + 1)
+        _footprint(spec, Shard(0, ranks))
+        for ranks in range(1, spec.max_ranks + 1)
         if heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
     ]
 
 
-def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
+def _footprint(spec: ShardsSpec, shard: Shard) -> RankFootprint:
     config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
     model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
@@ -42,12 +45,13 @@ def _load(spec: ShardsSpec, shard: Shard) -> RankLoad:
     weights_bytes = weight_size_bytes(model, dtype)
     blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))
     state_bytes = model.output_embeddings.shape[1] * dtype.itemsize
-    return RankLoad(
+    return RankFootprint(
         shard.size, costs, weights_bytes, blocks, state_bytes, config.vocab_size * dtype.itemsize
     )
 
 
 def _blocks(spec: ShardsSpec, model: CausalLM, weights_bytes: int, layout: KVLayout) -> int:
+    """Returns the size of a rank's KV pool in blocks, or 0 if the node would not start."""
     engine = spec.probe.engine
     spare_bytes = spec.hardware.memory_bytes - weights_bytes
     if spec.hardware.device is Device.CUDA:
@@ -55,16 +59,16 @@ def _blocks(spec: ShardsSpec, model: CausalLM, weights_bytes: int, layout: KVLay
         spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
         spare_bytes -= _activation_bytes(spec.probe, model)
     blocks = max(spare_bytes, 0) // layout.block_bytes
-    least = layout.blocks_for(engine.max_model_len or 2)
-    if blocks < (engine.num_gpu_blocks_override or least):
+    min_blocks = layout.blocks_for(engine.max_model_len or 2)
+    if blocks < (engine.num_gpu_blocks_override or min_blocks):
         return 0
     if spec.hardware.device is Device.CPU:
-        blocks = min(max(CPU_POOL_BYTES // layout.block_bytes, least), blocks)
+        blocks = min(max(CPU_POOL_BYTES // layout.block_bytes, min_blocks), blocks)
     return engine.num_gpu_blocks_override or blocks
 
 
 def _activation_bytes(spec: ProbeSpec, model: CausalLM) -> int:
-    """An estimate of what a node measures as it starts: the height of its heaviest step."""
+    """Estimates the peak activation memory that a node measures when it starts."""
     engine, hidden_size = spec.engine, model.output_embeddings.shape[1]
     assert engine.max_num_batched_tokens
     widest = max(len(m.weight) for m in model.modules() if isinstance(m, Linear))

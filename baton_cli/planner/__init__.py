@@ -1,1 +1,1 @@
-"""`baton plan`: which nodes to run on some GPUs, for a workload and its latency targets."""
+"""The cluster simulators, and `baton plan`, which uses them to choose a layout for some GPUs."""

@@ -1,26 +1,28 @@
-"""Plots the layouts that were rated: as bars in the terminal, and into a file."""
+"""Draws the rated layouts as a bar chart, in the terminal or into a file."""
 
 from pathlib import Path
 
 from rich.bar import Bar
 from rich.table import Table
 
-from baton_cli.planner.trials import Rated
+from baton_cli.planner.evaluator import RatedLayout
 
 
-def bars(ranking: list[Rated]) -> Table:
+def bars(ranking: list[RatedLayout]) -> Table:
+    """Returns a table with one bar for each layout. The best layout must come first."""
     table = Table("Layout", box=None, pad_edge=False)
     for title in ("GPUs", "Goodput", "Per GPU"):
         table.add_column(title, justify="right")
     table.add_column("")
     for layout, goodput in ranking:
         bar = Bar(ranking[0].goodput, 0, goodput, width=14, color=_colour(layout.mixed.nodes))
-        figures = str(layout.gpus), rounded(goodput), rounded(goodput / layout.gpus)
+        figures = str(layout.gpus), format_rate(goodput), format_rate(goodput / layout.gpus)
         table.add_row(str(layout), *figures, bar)
     return table
 
 
-def plot(ranking: list[Rated], title: str, path: Path) -> None:
+def plot(ranking: list[RatedLayout], title: str, path: Path) -> None:
+    """Saves the same bars as an image. It needs the `plot` extra."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.5 + 0.3 * len(ranking)), layout="constrained")
@@ -30,7 +32,7 @@ def plot(ranking: list[Rated], title: str, path: Path) -> None:
         [rated.goodput for rated in ranking],
         color=[f"tab:{_colour(rated.layout.mixed.nodes)}" for rated in ranking],
     )
-    axes.bar_label(drawn, [rounded(rated.goodput) for rated in ranking], padding=3)
+    axes.bar_label(drawn, [format_rate(rated.goodput) for rated in ranking], padding=3)
     axes.set(xlabel="Simulated goodput, requests a second")
     axes.set_xlim(0, 1.1 * ranking[0].goodput or 1)  # with room for the longest bar's label
     axes.invert_yaxis()
@@ -38,7 +40,8 @@ def plot(ranking: list[Rated], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def rounded(rate_per_s: float) -> str:
+def format_rate(rate_per_s: float) -> str:
+    """Formats a rate with at least three significant digits."""
     return f"{rate_per_s:,.0f}" if rate_per_s >= 100 else f"{rate_per_s:.3g}"
 
 

@@ -11,14 +11,14 @@ from baton_cli.planner.settings import PlanSettings, WorkloadSettings
 @with_flags
 def plan(
     model: Model,
-    wanted: PlanSettings,
+    settings: PlanSettings,
     workload: WorkloadSettings,
     checkpoint: ModelSettings,
     engine: EngineSettings,
     as_json: AsJson = False,
 ) -> None:
     """Simulate the layouts of some GPUs, and find the one with the highest goodput."""
-    from baton_cli.planner.question import Question
+    from baton_cli.planner.problem import PlanningProblem
     from baton_cli.planner.report import report
 
-    report(Question.of(model, wanted, workload, checkpoint, engine), as_json)
+    report(PlanningProblem.of(model, settings, workload, checkpoint, engine), as_json)

@@ -1,4 +1,4 @@
-"""The ways to make nodes of some GPUs."""
+"""Lists the ways to divide GPUs among prefill, decode and mixed nodes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,42 +7,49 @@ from typing import NamedTuple
 from baton.core.node import NodeRole
 
 
-class Pool(NamedTuple):
+class PoolSize(NamedTuple):
+    """The number of nodes that have one role, and the tensor-parallel size of each."""
+
     nodes: int = 0
-    ranks: int = 1  # of each: its tensor-parallel size
+    ranks: int = 1
 
     @property
     def gpus(self) -> int:
         return self.nodes * self.ranks
 
 
-_NONE = Pool()
+_NO_NODES = PoolSize()
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Beside prefill nodes a mixed node is sent no prompts, so no layout has both."""
+    """A division of GPUs into mixed nodes, or into prefill and decode nodes (a split).
 
-    prefill: Pool = _NONE
-    decode: Pool = _NONE
-    mixed: Pool = _NONE
-    is_sized: bool = False  # whether its nodes run with --slo
+    No layout has both, since a mixed node is sent no prompts while there are prefill nodes.
+    """
+
+    prefill: PoolSize = _NO_NODES
+    decode: PoolSize = _NO_NODES
+    mixed: PoolSize = _NO_NODES
+    has_sized_steps: bool = False  # whether its nodes run with --slo
 
     @property
-    def all_pools(self) -> dict[NodeRole, Pool]:
+    def all_pools(self) -> dict[NodeRole, PoolSize]:
         return dict(zip(NodeRole, (self.prefill, self.decode, self.mixed), strict=True))
 
     @property
-    def pools(self) -> dict[NodeRole, Pool]:
+    def pools(self) -> dict[NodeRole, PoolSize]:
+        """The pools that have nodes."""
         return {role: pool for role, pool in self.all_pools.items() if pool.nodes}
 
     @property
-    def computing(self) -> Pool:
-        """Its prompts."""
+    def prefill_pool(self) -> PoolSize:
+        """The nodes that compute prompts."""
         return self.mixed if self.mixed.nodes else self.prefill
 
     @property
-    def generating(self) -> Pool:
+    def decode_pool(self) -> PoolSize:
+        """The nodes that generate answers."""
         return self.mixed if self.mixed.nodes else self.decode
 
     @property
@@ -51,19 +58,23 @@ class Layout:
 
     def __str__(self) -> str:
         pools = (f"{n} {role} (TP {ranks})" for role, (n, ranks) in self.pools.items())
-        return " + ".join(pools) + " with --slo" * self.is_sized
+        return " + ".join(pools) + " with --slo" * self.has_sized_steps
 
 
 def mixed_layouts(gpus: int, sizes: Collection[int]) -> list[Layout]:
-    return [Layout(mixed=Pool(gpus // ranks, ranks)) for ranks in sizes]
+    """Returns one layout of mixed nodes for each tensor-parallel size."""
+    return [Layout(mixed=PoolSize(gpus // ranks, ranks)) for ranks in sizes]
 
 
 def splits(gpus: int, prefill_ranks: int, decode_ranks: int) -> list[Layout]:
-    """From the fewest prefill nodes to the most. None leaves the GPUs for another node unused."""
+    """Returns the splits for two tensor-parallel sizes, by rising number of prefill nodes.
+
+    A split that leaves enough GPUs unused for another node is omitted.
+    """
     layouts = [
         Layout(
-            Pool(nodes, prefill_ranks),
-            Pool((gpus - nodes * prefill_ranks) // decode_ranks, decode_ranks),
+            PoolSize(nodes, prefill_ranks),
+            PoolSize((gpus - nodes * prefill_ranks) // decode_ranks, decode_ranks),
         )
         for nodes in range(1, (gpus - decode_ranks) // prefill_ranks + 1)
     ]

@@ -1,4 +1,4 @@
-"""Runs the search for `baton plan`, and says what it found."""
+"""Runs the search for `baton plan`, and prints the result as text or JSON."""
 
 import json
 import signal
@@ -15,45 +15,48 @@ from rich.progress import Progress
 from baton_cli.planner import chart
 from baton_cli.planner.bounds import Bounds
 from baton_cli.planner.deployment import helm_values, serve_command
-from baton_cli.planner.question import Question
-from baton_cli.planner.search import Findings, search
+from baton_cli.planner.evaluator import COARSE_RATE_STEPS, LayoutEvaluator, RatedLayout
+from baton_cli.planner.problem import PlanningProblem
+from baton_cli.planner.search import SearchResult, search
 from baton_cli.planner.simulation.goodput import MOST_MISSED, RUNG
-from baton_cli.planner.trials import ROUGH_RUNGS, Rated, Trials
 
-_MOST_WORKERS = 5  # the search has no more to do at once
+_MAX_WORKERS = 5  # the search never has more tasks at once
 
 
-def report(question: Question, as_json: bool) -> None:
-    trace, slo, shapes = question.trace, question.slo, question.shapes
+def report(problem: PlanningProblem, as_json: bool) -> None:
+    """Searches for the best layout, prints it, and saves the plot if one was asked for."""
+    trace, slo, shapes = problem.trace, problem.slo, problem.shapes
     bounds = {ranks: Bounds.of(shape, trace, slo) for ranks, shape in shapes.items()}
-    findings = _search(question, Trials(trace, slo, shapes, bounds))
+    result = _search(problem, LayoutEvaluator(trace, slo, shapes, bounds))
     title = (
-        f"Simulated: {question.model} on {question.gpus:,} x {question.hardware.device_name}, "
-        f"{question.wanted.slo}"
+        f"Simulated: {problem.model} on {problem.gpus:,} x {problem.hardware.device_name}, "
+        f"{problem.settings.slo}"
     )
-    verdict = _verdict(question, findings) if findings.best() else _obstacle(question, bounds)
-    if question.wanted.plot:
-        chart.plot(findings.ranking(), f"{title}\n{verdict}", question.wanted.plot)
+    verdict = (
+        _verdict(problem, result) if result.best() else _why_nothing_meets_targets(problem, bounds)
+    )
+    if problem.settings.plot:
+        chart.plot(result.ranking(), f"{title}\n{verdict}", problem.settings.plot)
     if as_json:
-        _print_json(question, findings, verdict)
+        _print_json(problem, result, verdict)
     else:
         print(title, end="\n\n")
-        _print_text(question, findings, verdict)
+        _print_text(problem, result, verdict)
 
 
-def _search(question: Question, trials: Trials) -> Findings:
-    console, cores = Console(stderr=True), min(psutil.cpu_count() or 1, _MOST_WORKERS)
+def _search(problem: PlanningProblem, evaluator: LayoutEvaluator) -> SearchResult:
+    console, cores = Console(stderr=True), min(psutil.cpu_count() or 1, _MAX_WORKERS)
     with (
-        ProcessPoolExecutor(cores, get_context("spawn"), _follow_parent) as workers,
+        ProcessPoolExecutor(cores, get_context("spawn"), _exit_with_parent) as workers,
         Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
     ):
         task = progress.add_task("Simulating layouts", total=None)
         try:
             return search(
-                trials,
-                question.gpus,
+                evaluator,
+                problem.gpus,
                 workers,
-                question.wanted.confirm,
+                problem.settings.confirm,
                 lambda done, total: progress.update(task, completed=done, total=total),
             )
         except BaseException:
@@ -62,8 +65,8 @@ def _search(question: Question, trials: Trials) -> Findings:
             raise
 
 
-def _follow_parent() -> None:
-    """Ctrl-C is for the parent to handle, and a worker ends with it however it ends."""
+def _exit_with_parent() -> None:
+    """Makes a worker ignore Ctrl-C, which the parent handles, and exit when the parent does."""
 
     def wait() -> None:
         if parent := parent_process():
@@ -74,10 +77,11 @@ def _follow_parent() -> None:
     Thread(target=wait, daemon=True).start()
 
 
-def _verdict(question: Question, findings: Findings) -> str:
-    split, mixed = findings.best(is_mixed=False), findings.best(is_mixed=True)
+def _verdict(problem: PlanningProblem, result: SearchResult) -> str:
+    """Returns one sentence on whether disaggregation helps."""
+    split, mixed = result.best(is_mixed=False), result.best(is_mixed=True)
     if not split:
-        has_splits = question.gpus >= 2 * min(question.shapes)
+        has_splits = problem.gpus >= 2 * min(problem.shapes)
         reason = "no split meets the targets" if has_splits else "there is room for only one node"
         return f"Do not disaggregate: {reason}."
     if not mixed:
@@ -92,77 +96,77 @@ def _verdict(question: Question, findings: Findings) -> str:
     return f"Do not disaggregate: mixed nodes have {ratio:.2f} times the best split's goodput."
 
 
-def _obstacle(question: Question, bounds: dict[int, Bounds]) -> str:
-    ttft_s = min(each.least_ttft_s for each in bounds.values())
-    tpot_s = min(each.least_tpot_s for each in bounds.values())
+def _why_nothing_meets_targets(problem: PlanningProblem, bounds: dict[int, Bounds]) -> str:
+    ttft_s = min(each.min_ttft_s for each in bounds.values())
+    tpot_s = min(each.min_tpot_s for each in bounds.values())
     alone = "even alone on a node, a tenth of the requests would"
     if (share := min(each.too_long_share for each in bounds.values())) > MOST_MISSED:
-        longest = max(shape.max_model_len for shape in question.shapes.values())
+        longest = max(shape.max_model_len for shape in problem.shapes.values())
         reason = (
             f"{share:.0%} of the requests have more than the {longest:,} tokens that a node takes"
         )
-    elif ttft_s > question.slo.ttft_s:
+    elif ttft_s > problem.slo.ttft_s:
         reason = f"{alone} wait {1e3 * ttft_s:,.0f} ms or more for a first token"
-    elif tpot_s > question.slo.tpot_s:
+    elif tpot_s > problem.slo.tpot_s:
         reason = f"{alone} take {1e3 * tpot_s:,.1f} ms or more for each token"
     else:
         reason = "over a tenth of the requests miss them even when the nodes are mostly idle"
     return f"Nothing meets the targets: {reason}."
 
 
-def _print_json(question: Question, findings: Findings, verdict: str) -> None:
-    def described(rated: Rated | None) -> dict[str, object] | None:
+def _print_json(problem: PlanningProblem, result: SearchResult, verdict: str) -> None:
+    def as_dict(rated: RatedLayout | None) -> dict[str, object] | None:
         if not rated:
             return None
         layout, goodput = rated
         return {
             **{f"{role}_gpus": pool.gpus for role, pool in layout.all_pools.items()},
-            "sized_steps": layout.is_sized,
+            "sized_steps": layout.has_sized_steps,
             "goodput": goodput,
             "goodput_per_gpu": goodput / layout.gpus,
-            "confirmed_goodput": findings.confirmed.get(layout),
-            "helm_values": helm_values(question, layout),
-            "command": serve_command(question, layout),
+            "confirmed_goodput": result.confirmed.get(layout),
+            "helm_values": helm_values(problem, layout),
+            "command": serve_command(problem, layout),
         }
 
     results = {
         "simulated": True,
         "verdict": verdict,
-        "best": described(findings.best()),
-        "best_disaggregated": described(findings.best(is_mixed=False)),
-        "best_mixed": described(findings.best(is_mixed=True)),
-        "alternatives": [described(rated) for rated in findings.ranking()],
-        "pool_tokens": {ranks: shape.pool_tokens for ranks, shape in question.shapes.items()},
+        "best": as_dict(result.best()),
+        "best_disaggregated": as_dict(result.best(is_mixed=False)),
+        "best_mixed": as_dict(result.best(is_mixed=True)),
+        "alternatives": [as_dict(rated) for rated in result.ranking()],
+        "pool_tokens": {ranks: shape.pool_tokens for ranks, shape in problem.shapes.items()},
     }
     print(json.dumps(results))
 
 
-def _print_text(question: Question, findings: Findings, verdict: str) -> None:
-    if not (best := findings.best()):
+def _print_text(problem: PlanningProblem, result: SearchResult, verdict: str) -> None:
+    if not (best := result.best()):
         print(verdict)
         return
     layout, goodput = best
-    Console().print(chart.bars(findings.ranking()))
+    Console().print(chart.bars(result.ranking()))
     print("\nGoodput is in requests a second, and TP is a node's tensor-parallel size.")
     print(
         f"The best of each kind is rated to {RUNG - 1:.0%}, "
-        f"and others to {RUNG**ROUGH_RUNGS - 1:.0%}."
+        f"and others to {RUNG**COARSE_RATE_STEPS - 1:.0%}."
     )
-    if others := findings.splits - sum(not each.mixed.nodes for each in findings.goodputs):
+    if others := result.splits - sum(not each.mixed.nodes for each in result.goodputs):
         print(f"The search ruled out {others:,} more splits.")
-    if any(pool.ranks > 1 for each in findings.goodputs for pool in each.pools.values()):
+    if any(pool.ranks > 1 for each in result.goodputs for pool in each.pools.values()):
         print("The cost of tensor parallelism is from published NVLink figures, not measured.")
-    longest = min(question.shapes[pool.ranks].max_model_len for pool in layout.pools.values())
-    if too_long := sum(r.prompt_tokens + r.output_tokens > longest for r in question.trace):
+    longest = min(problem.shapes[pool.ranks].max_model_len for pool in layout.pools.values())
+    if too_long := sum(r.prompt_tokens + r.output_tokens > longest for r in problem.trace):
         print(f"{too_long:,} requests have more than {longest:,} tokens, and count as misses.")
-    for each, confirmed in findings.confirmed.items():
-        print(f"With the real router and scheduler, {each} has {chart.rounded(confirmed)}.")
+    for each, confirmed in result.confirmed.items():
+        print(f"With the real router and scheduler, {each} has {chart.format_rate(confirmed)}.")
     print(
         f"\nBest: {layout}\n"
-        f"Goodput: {chart.rounded(goodput)} requests/s, "
-        f"{chart.rounded(goodput / layout.gpus)} per GPU\n{verdict}"
+        f"Goodput: {chart.format_rate(goodput)} requests/s, "
+        f"{chart.format_rate(goodput / layout.gpus)} per GPU\n{verdict}"
     )
-    values = yaml.safe_dump(helm_values(question, layout), sort_keys=False)
+    values = yaml.safe_dump(helm_values(problem, layout), sort_keys=False)
     print(f"\n# Helm values\n{values}", end="")
-    if command := serve_command(question, layout):
+    if command := serve_command(problem, layout):
         print(f"\n# On one host\n{command}")

@@ -6,81 +6,93 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 
+from baton_cli.planner.evaluator import LayoutEvaluator, RatedLayout
 from baton_cli.planner.layouts import Layout, mixed_layouts, splits
-from baton_cli.planner.trials import Rated, Trials
 
-# So many pairs of sizes face the same bar at once. It is fixed, so that cores change no answer.
-_WAVE = 4
-_NEIGHBOURS = -1, 1  # of the best split, in strides
-_STRIDES = 8  # in all the splits of two sizes
+# A group is the splits of one pair of node sizes. This many are searched in parallel against the
+# same best goodput. The number is fixed, so that the result does not depend on the core count.
+_GROUPS_AT_ONCE = 4
+_NEIGHBOURS = -1, 1  # splits to rate beside the best one, in strides
+_STRIDES = 8  # across one group
 
-Task = Callable[[], list[Rated]]
+Task = Callable[[], list[RatedLayout]]
 
 
 @dataclass
-class Findings:
-    splits: int  # that were considered
-    goodputs: dict[Layout, float] = field(default_factory=dict)  # of those that were rated
-    confirmed: dict[Layout, float] = field(default_factory=dict)
+class SearchResult:
+    """The layouts that a search has rated."""
 
-    def ranking(self) -> list[Rated]:
-        """Among equals, mixed nodes come first, then fewer GPUs, and then fewer flags."""
+    splits: int  # how many were considered
+    goodputs: dict[Layout, float] = field(default_factory=dict)
+    confirmed: dict[Layout, float] = field(default_factory=dict)  # goodputs from --confirm
 
-        def rank(rated: Rated) -> tuple[float, ...]:
+    def ranking(self) -> list[RatedLayout]:
+        """Returns the best first. Ties go to mixed nodes, then fewer GPUs, then fewer flags."""
+
+        def rank(rated: RatedLayout) -> tuple[float, ...]:
             layout, goodput = rated
-            return -goodput, not layout.mixed.nodes, layout.gpus, layout.is_sized
+            return -goodput, not layout.mixed.nodes, layout.gpus, layout.has_sized_steps
 
-        return sorted((Rated(*pair) for pair in self.goodputs.items()), key=rank)
+        return sorted((RatedLayout(*pair) for pair in self.goodputs.items()), key=rank)
 
-    def best(self, is_mixed: bool | None = None) -> Rated | None:
+    def best(self, is_mixed: bool | None = None) -> RatedLayout | None:
+        """Returns the best layout with any goodput, of one kind if `is_mixed` is given."""
         served = (rated for rated in self.ranking() if rated.goodput)
         return next((r for r in served if is_mixed in (None, bool(r.layout.mixed.nodes))), None)
 
 
 def search(
-    trials: Trials,
+    evaluator: LayoutEvaluator,
     gpus: int,
     workers: Executor,
     confirm: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Findings:
-    """Rates every mixed layout, the best with sized steps, the best split and some beside it."""
-    mixed = sorted(mixed_layouts(gpus, trials.shapes), key=trials.promise, reverse=True)
-    families = [each for pair in product(trials.shapes, repeat=2) if (each := splits(gpus, *pair))]
-    families.sort(key=lambda family: -max(map(trials.promise, family)))
-    findings = Findings(sum(map(len, families)))
-    done, total = 0, len(mixed) + len(families) + len(_NEIGHBOURS) + 1 + 2 * confirm
+) -> SearchResult:
+    """Rates all mixed layouts, the best with sized steps, the best split and its neighbours."""
+    mixed = sorted(
+        mixed_layouts(gpus, evaluator.shapes), key=evaluator.expected_goodput, reverse=True
+    )
+    split_groups = [
+        each for pair in product(evaluator.shapes, repeat=2) if (each := splits(gpus, *pair))
+    ]
+    split_groups.sort(key=lambda group: -max(map(evaluator.expected_goodput, group)))
+    result = SearchResult(sum(map(len, split_groups)))
+    done, total = 0, len(mixed) + len(split_groups) + len(_NEIGHBOURS) + 1 + 2 * confirm
 
-    def run(tasks: Iterable[Task]) -> list[Rated]:
+    def run(tasks: Iterable[Task]) -> list[RatedLayout]:
         nonlocal done
         futures = [workers.submit(task) for task in tasks]
         for _ in as_completed(futures):
             progress(done := done + 1, total)
         return [rated for future in futures for rated in future.result()]
 
-    def challenges(wave: list[list[Layout]]) -> list[Task]:
-        best = findings.best(is_mixed=False)
-        return [partial(trials.challenge, family, best.goodput if best else 0.0) for family in wave]
+    def split_tasks(groups: list[list[Layout]]) -> list[Task]:
+        best = result.best(is_mixed=False)
+        return [
+            partial(evaluator.best_splits, group, best.goodput if best else 0.0) for group in groups
+        ]
 
-    hopeful = [family for family in families if any(map(trials.ceiling, family))]
-    done += len(families) - len(hopeful)
-    findings.goodputs.update(run([*challenges(hopeful[:1]), partial(trials.rate, mixed[0])]))
-    for at in range(1, len(hopeful), _WAVE):
-        findings.goodputs.update(run(challenges(hopeful[at : at + _WAVE])))
+    feasible = [group for group in split_groups if any(map(evaluator.upper_bound, group))]
+    done += len(split_groups) - len(feasible)
+    result.goodputs.update(run([*split_tasks(feasible[:1]), partial(evaluator.rate, mixed[0])]))
+    for at in range(1, len(feasible), _GROUPS_AT_ONCE):
+        result.goodputs.update(run(split_tasks(feasible[at : at + _GROUPS_AT_ONCE])))
 
-    best = findings.best(is_mixed=True)
-    tasks: list[Task] = [partial(trials.size_steps, mixed, best.goodput if best else 0.0)]
+    best = result.best(is_mixed=True)
+    tasks: list[Task] = [
+        partial(evaluator.best_sized_layouts, mixed, best.goodput if best else 0.0)
+    ]
     for layout in mixed[1:]:
         tasks.append(
-            partial(trials.compare, layout, best) if best else partial(trials.rate, layout)
+            partial(evaluator.compare, layout, best) if best else partial(evaluator.rate, layout)
         )
-    if best := findings.best(is_mixed=False):
-        [family] = [family for family in families if best.layout in family]
-        at, stride = family.index(best.layout), max(len(family) // _STRIDES, 1)
-        near = [family[i] for n in _NEIGHBOURS if 0 <= (i := at + n * stride) < len(family)]
-        tasks += [partial(trials.compare, n, best) for n in near if n not in findings.goodputs]
-    findings.goodputs.update(run(tasks))
+    if best := result.best(is_mixed=False):
+        [group] = [group for group in split_groups if best.layout in group]
+        at, stride = group.index(best.layout), max(len(group) // _STRIDES, 1)
+        near = [group[i] for n in _NEIGHBOURS if 0 <= (i := at + n * stride) < len(group)]
+        tasks += [partial(evaluator.compare, n, best) for n in near if n not in result.goodputs]
+    result.goodputs.update(run(tasks))
     if confirm:
-        finalists = filter(None, map(findings.best, (False, True)))
-        findings.confirmed.update(run(partial(trials.confirm, rated) for rated in finalists))
-    return findings
+        finalists = filter(None, map(result.best, (False, True)))
+        result.confirmed.update(run(partial(evaluator.confirm, rated) for rated in finalists))
+    return result

@@ -8,6 +8,8 @@ from baton.core.settings import flag
 
 @dataclass(frozen=True)
 class PlanSettings:
+    """The GPUs and latency targets that `baton plan` plans for."""
+
     gpus: int | None = flag(None, "GPUs to plan for. Needed.", low=1, high=1024)
     hardware: str | None = flag(
         None, "h100, h200, or a file with the output of baton bench roofline --json. Needed."
@@ -22,6 +24,8 @@ class PlanSettings:
 
 @dataclass(frozen=True)
 class WorkloadSettings:
+    """The traffic that `baton plan` plans for: a trace, or fixed lengths."""
+
     trace: Path | None = flag(None, "Times, lengths and prefixes: a CSV or JSON-lines file.")
     input_len: int | None = flag(None, "Prompt tokens, in place of a trace.", low=1)
     output_len: int | None = flag(None, "Output tokens, in place of a trace.", low=1)

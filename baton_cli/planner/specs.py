@@ -1,17 +1,14 @@
-"""What the planner exchanges with the child processes that measure and size a model."""
+"""The data that the planner exchanges with its child processes, which load torch."""
 
 from dataclasses import dataclass
 
-from baton.core.settings import (
-    Device,
-    DType,
-)
+from baton.core.settings import Device, DType
 from baton_cli.launch.specs import ProbeSpec
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The ceilings of a device, and the work that a model gives it."""
+    """A device's peak rates, and the bytes and FLOPs that a model needs on one rank."""
 
     read_bytes_per_s: float
     flops_per_s: float  # sustained
@@ -23,17 +20,19 @@ class Costs:
     head_flops: int
     attention_flops_per_pair: int  # of a query token and a key token
     expert_bytes: int = 0  # of all routed experts
-    expert_share: float = 0.0  # of those, that one token reads
+    expert_share: float = 0.0  # of `expert_bytes`, read by one token
     fp8_flops_per_token: int = 0  # of `layer_flops_per_token`, those with e4m3 weights
     fp8_flops_per_s: float = 0.0  # sustained; 0 where they run at `flops_per_s`
 
     def weight_bytes(self, tokens: int) -> float:
-        """What a step reads, if its tokens choose their experts evenly and independently."""
+        """Returns the weight bytes that a step reads, if tokens pick experts uniformly."""
         return self.step_weight_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device's memory and peak rates, whichever model runs on it."""
+
     device: Device
     device_name: str
     dtype: DType  # of the matrix products that were timed
@@ -44,18 +43,20 @@ class Hardware:
 
 @dataclass(frozen=True)
 class ShardsSpec:
+    """Asks for the size of a model on each rank, at tensor-parallel sizes up to `max_ranks`."""
+
     probe: ProbeSpec  # with the dtype and the token budget decided
     hardware: Hardware
-    most_ranks: int
+    max_ranks: int
 
 
 @dataclass(frozen=True)
-class RankLoad:
-    """What each rank of a node holds and does."""
+class RankFootprint:
+    """The memory and costs of one rank, at one tensor-parallel size."""
 
     ranks: int
     costs: Costs
     weights_bytes: int
     blocks: int  # 0 if the node would not start
     state_bytes: int  # of one token's hidden state
-    logits_bytes: int  # and of its logits
+    logits_bytes: int  # of one token's logits

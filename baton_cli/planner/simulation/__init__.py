@@ -1,1 +1,1 @@
-"""The real router and node state machines on a virtual clock. No model runs here."""
+"""Simulates a cluster on a virtual clock. No model runs here."""

@@ -1,4 +1,4 @@
-"""Plays a trace to the real dispatcher and to simulated nodes, and notes what clients would see."""
+"""The full simulator: the real dispatcher, rebalancer and node state machines, in virtual time."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -22,23 +22,25 @@ TICK_S = 1.0
 
 
 class DeadlockError(Exception):
-    """Requests are under way, and nothing comes of them."""
+    """The simulated cluster has requests, and has stopped producing tokens."""
 
 
 class SimulatedCluster(SimulatorBase):
+    """Drives a `ClusterHarness` by a clock: messages and steps take their predicted times."""
+
     def __init__(
         self, roles: Mapping[NodeRole, int], shapes: Shapes, settings: RouterSettings
     ) -> None:
         super().__init__(roles, shapes)
         self._prompts = Prompts()
         self._dispatcher = Dispatcher(settings)
-        self._patience_s = settings.max_waiting_time + STALL_AFTER_S
+        self._deadlock_timeout_s = settings.max_waiting_time + STALL_AFTER_S
         slo = settings.slo
         self._rebalancer = Rebalancer(slo) if slo and settings.rebalance else None
         self._grace_s = min(settings.grace_period, GRACE_S)
-        self._jobs = 0
-        self._progress_s = 0.0
-        # If given a list, it fills it. They are true only if no node repeats its steps.
+        self._num_sequences = 0
+        self._last_progress_s = 0.0
+        # Set it to a list to collect inter-token gaps. They are exact only without repeated steps.
         self.gaps_s: list[float] | None = None
         nodes = [
             SimulatedNode(shape.info(role, number), shape, self._clock, self._turn)
@@ -51,55 +53,56 @@ class SimulatedCluster(SimulatorBase):
         self._clock.now_s = 0.0  # a trace starts when the router knows every node
         self._clock.after(TICK_S, self._tick)
 
-    def _take(self, outcome: Outcome) -> None:
+    def _enqueue(self, outcome: Outcome) -> None:
         clock, traced, last_s = self._clock, outcome.request, 0.0
 
-        def notice() -> None:
+        def on_update() -> None:
             nonlocal last_s
             if self.gaps_s is not None and len(sequence.tokens) > 1:
                 self.gaps_s.append(clock.now_s - last_s)
-            self._progress_s = last_s = clock.now_s
+            self._last_progress_s = last_s = clock.now_s
             if len(sequence.tokens) == 1:
                 outcome.first_token_s, outcome.cached_tokens = clock.now_s, sequence.cached_tokens
             if sequence.finish_reason or sequence.error:
-                sequence.on_update = lambda: None  # which frees it without the garbage collector
-                self._jobs -= 1
-                self._end(outcome, clock.now_s, sequence.error)
+                sequence.on_update = lambda: None  # breaks the reference cycle
+                self._num_sequences -= 1
+                self._finish(outcome, clock.now_s, sequence.error)
 
         self._dispatcher.check_admission()
         sequence = RouterSequence(
-            self._prompts.request(traced), RequestRecord("", traced.prompt_tokens), notice
+            self._prompts.request(traced), RequestRecord("", traced.prompt_tokens), on_update
         )
-        self._jobs += 1
+        self._num_sequences += 1
         self._dispatcher.enqueue(sequence)
         self._harness.flush_router()
 
     def _tick(self) -> None:
         now_s = self._clock.now_s
-        if not self._jobs:
-            self._progress_s = now_s
-        elif now_s - self._progress_s > self._patience_s:
+        if not self._num_sequences:
+            self._last_progress_s = now_s
+        elif now_s - self._last_progress_s > self._deadlock_timeout_s:
             raise DeadlockError(
-                f"{self._jobs:,} requests have had no token since {self._progress_s:,.1f} s"
+                f"{self._num_sequences:,} requests have had no token "
+                f"since {self._last_progress_s:,.1f} s"
             )
         self._dispatcher.tick(TICK_S)
         if self._rebalancer:
             self._rebalance(self._rebalancer)
         for name in self.nodes:
             self._turn(name, [Tick(TICK_S)])
-        if self._under_way:
+        if self._num_unfinished:
             self._clock.after(TICK_S, self._tick)
 
     def _rebalance(self, rebalancer: Rebalancer) -> None:
         dispatcher, now_s = self._dispatcher, self._clock.now_s
         rebalancer.observe(TICK_S, dispatcher.load_reports(), dispatcher.queued_in_all_routers)
-        for shift in rebalancer.decide():
-            node, number = dispatcher.nodes[shift.name], len(self.shifts)
-            move = RoleChange(
-                str(number), shift.name, node.info.role, shift.role, shift.reason, now_s
+        for decision in rebalancer.decide():
+            node, number = dispatcher.nodes[decision.name], len(self.shifts)
+            change = RoleChange(
+                str(number), decision.name, node.info.role, decision.role, decision.reason, now_s
             )
-            dispatcher.send(node, SetRole(number, move, self._grace_s))
-            self.shifts.append((now_s, shift))
+            dispatcher.send(node, SetRole(number, change, self._grace_s))
+            self.shifts.append((now_s, decision))
         self._harness.flush_router()
 
     def _turn(self, name: str, events: list[Event]) -> None:

@@ -1,4 +1,4 @@
-"""Goodput: the highest request rate at which 90% of requests meet both latency targets."""
+"""Searches for goodput: the highest rate at which 90% of requests meet both latency targets."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from http import HTTPStatus
@@ -11,25 +11,25 @@ from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.traces import TracedRequest
 
 MOST_MISSED = 0.1
-RUNG = 1.02  # the rates that are tried are its powers
-_ROUND_REQUESTS = 1000  # at least, in a whole number of laps
-_MOST_GROWTH = 0.005  # of the requests under way, as a share of those that came in the round
-# A cluster has so long to settle: in rounds, and in the mean times of its answers.
+RUNG = 1.02  # the rates that are tried are powers of this
+_MIN_ROUND_REQUESTS = 1000  # a round is a whole number of repeats of the trace
+_MAX_BACKLOG_GROWTH = 0.005  # in a round, as a share of the round's requests
+# A backlog may grow for this many rounds, or this many mean answer times if that is longer.
 _SETTLING_ROUNDS, _SETTLING_ANSWERS = 4, 10
 
-Play = Callable[[Iterable[TracedRequest]], Iterable[Outcome]]  # a new cluster's `play`, each time
-Lap = Callable[[float], Sequence[TracedRequest]]  # requests at a mean rate, in order of arrival
+PlayTrace = Callable[[Iterable[TracedRequest]], Iterable[Outcome]]  # on a new cluster at each call
+TraceAtRate = Callable[[float], Sequence[TracedRequest]]  # takes the mean request rate
 
 
-def goodput(play: Play, lap: Lap, slo: Slo, guess_per_s: float) -> float:
-    """In requests a second, to within a rung. It is 0 if it is under a hundredth of the guess."""
+def goodput(play: PlayTrace, trace_at: TraceAtRate, slo: Slo, guess_per_s: float) -> float:
+    """Returns requests a second, to one rate step; 0 if under a hundredth of the guess."""
     return highest_rate(
-        lambda rate: sustains(play, lap(rate), rate, slo), guess_per_s, guess_per_s / 100
+        lambda rate: sustains(play, trace_at(rate), rate, slo), guess_per_s, guess_per_s / 100
     )
 
 
 def at_rate(trace: Sequence[TracedRequest], rate_per_s: float) -> list[TracedRequest]:
-    """A lap of the trace, sped up or slowed down."""
+    """Returns the trace, sped up or slowed down to this mean rate."""
     factor = (len(trace) - 1) / rate_per_s / (trace[-1].arrival_s or 1)
     return [
         TracedRequest(r.arrival_s * factor, r.prompt_tokens, r.output_tokens, r.prefix_ids)
@@ -38,47 +38,55 @@ def at_rate(trace: Sequence[TracedRequest], rate_per_s: float) -> list[TracedReq
 
 
 def highest_rate(
-    is_sustained: Callable[[float], bool], guess_per_s: float, least_per_s: float, rungs: int = 1
+    is_sustained: Callable[[float], bool],
+    guess_per_s: float,
+    min_per_s: float,
+    precision_steps: int = 1,
 ) -> float:
-    """A rung that is sustained while one at most `rungs` above it is not. 0 if the least fails."""
-    lowest, stride = rung_of(least_per_s), max(rungs, 2)
-    rung = max(rung_of(guess_per_s), lowest)
+    """Returns a sustained rate that is at most `precision_steps` below one that is not.
+
+    It gallops from the guess and then bisects. Returns 0 if `min_per_s` is not sustained.
+    """
+    lowest, stride = rate_step_of(min_per_s), max(precision_steps, 2)
+    step = max(rate_step_of(guess_per_s), lowest)
     passed: int | None = None
     failed: int | None = None
-    while passed is None or failed is None or failed - passed > rungs:
-        if is_sustained(RUNG**rung):
-            passed = rung
-        elif rung == lowest:
+    while passed is None or failed is None or failed - passed > precision_steps:
+        if is_sustained(RUNG**step):
+            passed = step
+        elif step == lowest:
             return 0.0
         else:
-            failed = rung
+            failed = step
         if passed is None:
-            rung = max(rung - stride, lowest)
+            step = max(step - stride, lowest)
         else:
-            rung = passed + stride if failed is None else (passed + failed + 1) // 2
+            step = passed + stride if failed is None else (passed + failed + 1) // 2
         stride *= 2
     return RUNG**passed
 
 
-def rung_of(rate_per_s: float) -> int:
+def rate_step_of(rate_per_s: float) -> int:
+    """Returns the exponent of the highest rate step that is not above this rate."""
     return floor(log(rate_per_s, RUNG) + 1e-9)
 
 
-def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: Slo) -> bool:
-    """Plays lap after lap, until a round ends as many requests as it brings, or misses too many.
+def sustains(play: PlayTrace, trace: Sequence[TracedRequest], rate_per_s: float, slo: Slo) -> bool:
+    """Returns whether a cluster meets the targets at this rate, in its steady state.
 
     A cluster that starts empty looks better than it is, and a backlog takes time to show in the
-    latencies. So no round counts in which requests piled up, whatever their times were.
+    latencies. So the trace is repeated in rounds, and a round passes only if the backlog did not
+    grow during it.
     """
-    lap_s, laps = len(lap) / rate_per_s, ceil_div(_ROUND_REQUESTS, len(lap))
-    requests, round_s = laps * len(lap), laps * lap_s
+    period_s, repeats = len(trace) / rate_per_s, ceil_div(_MIN_ROUND_REQUESTS, len(trace))
+    requests, round_s = repeats * len(trace), repeats * period_s
     rounds, ended, missed, answers_s = 1, 0, 0, 0.0
-    # Of the first round it plays only the end: as long as a request can take within the targets.
-    longest_s = slo.ttft_s + slo.tpot_s * max(request.output_tokens for request in lap)
+    # The first round only warms up, so skip all but the longest time that a request may take.
+    longest_s = slo.ttft_s + slo.tpot_s * max(request.output_tokens for request in trace)
     skipped_s = max(round_s - longest_s, 0.0)
-    for outcome in play(lap_after_lap(lap, lap_s, skipped_s)):
+    for outcome in play(lap_after_lap(trace, period_s, skipped_s)):
         while outcome.ended_s + skipped_s > rounds * round_s:
-            if ended >= (1 - _MOST_GROWTH) * requests:
+            if ended >= (1 - _MAX_BACKLOG_GROWTH) * requests:
                 return missed <= MOST_MISSED * ended
             is_overdue = ended and rounds * round_s > _SETTLING_ANSWERS * answers_s / ended
             if is_overdue and rounds >= _SETTLING_ROUNDS:
@@ -94,18 +102,18 @@ def sustains(play: Play, lap: Sequence[TracedRequest], rate_per_s: float, slo: S
             return False
         if missed > MOST_MISSED * requests:
             return False
-    raise AssertionError("the laps have no end")
+    raise AssertionError("the repeated trace has no end")
 
 
 def lap_after_lap(
-    lap: Sequence[TracedRequest], lap_s: float, skipped_s: float = 0.0
+    trace: Sequence[TracedRequest], period_s: float, skipped_s: float = 0.0
 ) -> Iterator[TracedRequest]:
-    """Each has prefixes of its own, or it would find the last one's in the caches."""
-    ids = [each for request in lap for each in request.prefix_ids] or [0]
+    """Repeats the trace without end. Each repeat has new prefix ids, so that it misses caches."""
+    ids = [each for request in trace for each in request.prefix_ids] or [0]
     spread = max(ids) - min(ids) + 1
     for number in count():
-        delay_s, shift = number * lap_s - skipped_s, number * spread
-        for r in lap:
+        delay_s, shift = number * period_s - skipped_s, number * spread
+        for r in trace:
             if (arrival_s := r.arrival_s + delay_s) >= 0:
                 fresh = r.prefix_ids and tuple([each + shift for each in r.prefix_ids])
                 yield TracedRequest(arrival_s, r.prompt_tokens, r.output_tokens, fresh)

@@ -1,4 +1,4 @@
-"""What is known of a device, whichever model runs on it."""
+"""Looks up the hardware to simulate: built in, or measured by `baton bench roofline`."""
 
 import json
 from math import inf
@@ -13,7 +13,7 @@ from baton_cli.planner.specs import Hardware
 
 T = TypeVar("T")
 
-# docs/planning.md says what these figures rest on.
+# Measured by `baton bench roofline`. The H200's matrix rate is taken to be the H100's.
 BUILT_IN = {
     "h100": Hardware(Device.CUDA, "H100", DType.BFLOAT16, 81_559 << 20, 3151e9, 724e12),
     "h200": Hardware(Device.CUDA, "H200", DType.BFLOAT16, 143_771 << 20, 4450e9, 724e12),
@@ -21,7 +21,7 @@ BUILT_IN = {
 
 
 def find_hardware(name: str) -> Hardware:
-    """A built-in one, or a file."""
+    """Returns the built-in hardware of this name, or reads the file at this path."""
     if name.lower() in BUILT_IN:
         return BUILT_IN[name.lower()]
     if not (path := Path(name).expanduser()).exists():
@@ -33,9 +33,9 @@ def find_hardware(name: str) -> Hardware:
 
 
 def read_roofline(path: Path, kind: type[T]) -> T:
-    """Takes the fields of a dataclass from what `baton bench roofline --json` printed."""
+    """Reads the fields of a dataclass from the output of `baton bench roofline --json`."""
     try:
-        found = TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
+        parsed = TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
     except OSError as error:
         raise BatonError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
@@ -46,8 +46,8 @@ def read_roofline(path: Path, kind: type[T]) -> T:
         raise BatonError(
             f"{path} is not the output of baton bench roofline --json ({reason})"
         ) from error
-    for name, value in vars(found).items():
-        is_absent = value == 0 == getattr(kind, name, None)  # as by default
+    for name, value in vars(parsed).items():
+        is_absent = value == 0 == getattr(kind, name, None)  # the field defaults to 0
         if isinstance(value, int | float) and not (0 < value < inf or is_absent):
             raise BatonError(f"{path} has {name} {value}; it must be above 0")
-    return found
+    return parsed

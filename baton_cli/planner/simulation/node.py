@@ -47,7 +47,7 @@ class NodeShape:
         return min(self.blocks * self.block_size, self.longest or self.pool_tokens)
 
     @cached_property
-    def singles_s(self) -> list[float]:
+    def decode_steps_s(self) -> list[float]:
         """By the batch: the time of a decode step, without reading its KV."""
         return [self.profile.predict_s(StepLoad.decode(n)) for n in range(self.max_num_seqs + 1)]
 

@@ -1,4 +1,4 @@
-"""What a client would see of a simulated request."""
+"""The result of one simulated request."""
 
 from dataclasses import dataclass
 from math import inf
@@ -9,7 +9,7 @@ from baton_cli.planner.traces import TracedRequest
 
 @dataclass(slots=True)
 class Outcome:
-    """Times are on the virtual clock."""
+    """What the client of a simulated request would see. Times are on the virtual clock."""
 
     request: TracedRequest
     first_token_s: float = inf

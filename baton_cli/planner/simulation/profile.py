@@ -1,4 +1,4 @@
-"""How long things take: a device's ceilings, a model's shape, and how near Baton comes."""
+"""The simulators' cost model: step times from a device's peak rates and a model's size."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,20 +15,20 @@ _LINK_BYTES_PER_S = 370e9
 _COLLECTIVE_S, _RING_HOP_S = 6.6e-6, 0.6e-6
 
 
-class Exchange(NamedTuple):
-    """The time that a node's ranks spend on each other in a step."""
+class CollectiveCost(NamedTuple):
+    """The time that tensor-parallel collectives add: per step, per token and per span."""
 
     step_s: float = 0.0
     token_s: float = 0.0
     span_s: float = 0.0
 
     @classmethod
-    def among(cls, ranks: int, layers: int, state_bytes: int, logits_bytes: int) -> Self:
-        """Two all-reduces of hidden states in each layer, and one all-gather of logits."""
+    def for_ranks(cls, ranks: int, layers: int, state_bytes: int, logits_bytes: int) -> Self:
+        """Counts two all-reduces of hidden states in each layer, and one all-gather of logits."""
         if ranks == 1:
             return cls()
         reduces, ring_s = 2 * layers, (ranks - 1) * _RING_HOP_S
-        byte_s = (ranks - 1) / ranks / _LINK_BYTES_PER_S  # once round; a reduce goes round twice
+        byte_s = (ranks - 1) / ranks / _LINK_BYTES_PER_S  # one ring pass; an all-reduce takes two
         return cls(
             reduces * (_COLLECTIVE_S + 2 * ring_s) + _COLLECTIVE_S + ring_s,
             reduces * 2 * state_bytes * byte_s,
@@ -38,38 +38,42 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile(StepCostModel):
-    """The defaults are fitted to the Llama-3.1-8B shape on an H100."""
+    """Predicts step times and message delays for one model on one kind of device.
+
+    It is a roofline model. The default efficiencies are fitted to Llama-3.1-8B on an H100.
+    """
 
     name: str
     costs: Costs  # of one rank
-    exchange: Exchange = Exchange()  # noqa: RUF009
-    # Shares of the ceilings.
+    collectives: CollectiveCost = CollectiveCost()  # noqa: RUF009
+    # Efficiencies: the share of the peak rate that the kernels reach.
     matrix_share: float = 0.975
     kv_read_share: float = 0.95
     attention_share: float = 0.55
-    short_attention_share: float = 0.8  # of latent attention, in the spans that are short
-    # Beyond the work itself.
+    short_attention_share: float = 0.8  # of MLA, in short spans
+    # Overheads.
     small_operations_s_per_layer: float = 1.4e-3 / 32
-    chunks_s_per_layer: float = 1.4e-3 / 32  # for a step with any span that is not short
+    chunks_s_per_layer: float = 1.4e-3 / 32  # only in a step that has a chunk
     hop_s: float = 2e-3  # a message between two processes; a disaggregated first token takes four
-    intake_s_per_token: float = 0.8e-6
+    intake_s_per_token: float = 0.8e-6  # for the router to receive and parse a prompt
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads the costs from the output of `baton bench roofline --json`."""
         return cls(path.name, read_roofline(path, Costs))
 
     def with_fp8_kv(self) -> Self:
-        """Its kernels come less near the ceilings, as measured on an H100."""
+        """Returns the profile with the lower efficiency of the FP8 KV kernels on an H100."""
         return replace(self, kv_read_share=0.75, attention_share=0.39)
 
     @cached_property
     def pair_s(self) -> float:
-        """For a query token to attend to a key token."""
+        """The attention time of one (query, key) pair in a chunk."""
         return self.costs.attention_flops_per_pair / (self.attention_share * self.costs.flops_per_s)
 
     @cached_property
     def kv_token_s(self) -> float:
-        """The same in a short span. Only a latent cache takes longer to compute than to read."""
+        """The attention time of one KV token in a short span. Only MLA is compute-bound."""
         read_bytes_per_s = self.kv_read_share * self.costs.read_bytes_per_s
         flops_per_s = self.short_attention_share * self.costs.flops_per_s
         return max(
@@ -79,13 +83,14 @@ class Profile(StepCostModel):
 
     @cached_property
     def token_s(self) -> float:
-        """What a token adds to a step that is large already, without its attention."""
+        """The time that one token adds to a compute-bound step, without attention."""
         flops_per_s = self.matrix_share * self.costs.flops_per_s
-        return self.costs.layer_flops_per_token / flops_per_s + self.exchange.token_s
+        return self.costs.layer_flops_per_token / flops_per_s + self.collectives.token_s
 
     def predict_s(self, load: StepLoad) -> float:
-        spans, tokens, kv_tokens, _, _, pairs = load
-        costs, (exchange_s, token_s, span_s) = self.costs, self.exchange
+        spans, tokens = load.spans, load.tokens
+        kv_tokens, pairs = load.short_kv_tokens, load.chunk_pairs
+        costs, (collectives_s, token_s, span_s) = self.costs, self.collectives
         weights_s = costs.weight_bytes(tokens) / costs.read_bytes_per_s
         flops = tokens * costs.layer_flops_per_token + spans * costs.head_flops
         products_s = flops / (self.matrix_share * costs.flops_per_s)
@@ -94,7 +99,7 @@ class Profile(StepCostModel):
             + kv_tokens * self.kv_token_s
             + (costs.layers * self.chunks_s_per_layer + pairs * self.pair_s if pairs else 0.0)
             + costs.layers * self.small_operations_s_per_layer
-            + (exchange_s + tokens * token_s + spans * span_s)
+            + (collectives_s + tokens * token_s + spans * span_s)
         )
 
 

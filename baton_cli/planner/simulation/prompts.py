@@ -1,4 +1,4 @@
-"""Makes up tokens for a trace's requests: equal where it says so, and different elsewhere."""
+"""Generates token ids for a trace's requests."""
 
 from collections import defaultdict
 from itertools import count
@@ -10,14 +10,18 @@ from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 
 
 class Prompts:
+    """Builds prompts that share tokens exactly where the trace's prefix ids are equal."""
+
     def __init__(self) -> None:
-        self._unused = count(1)  # answers are made of token 0
-        self._by_prefix_id: defaultdict[int, int] = defaultdict(self._unused.__next__)
+        self._unused_token_ids = count(1)  # answers are made of token 0
+        self._token_ids_by_prefix: defaultdict[int, int] = defaultdict(
+            self._unused_token_ids.__next__
+        )
 
     def request(self, traced: TracedRequest) -> Request:
         length, tokens = traced.prompt_tokens, pack(())
         for prefix_id in traced.prefix_ids:
             size = min(TOKENS_PER_PREFIX_ID, length - len(tokens))
-            tokens += pack([self._by_prefix_id[prefix_id]]) * size
-        tokens += pack([next(self._unused)]) * (length - len(tokens))
+            tokens += pack([self._token_ids_by_prefix[prefix_id]]) * size
+        tokens += pack([next(self._unused_token_ids)]) * (length - len(tokens))
         return Request(tokens, length, SamplingParams(traced.output_tokens))

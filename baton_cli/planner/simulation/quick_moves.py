@@ -1,4 +1,4 @@
-"""The simulator for searches, with the real rebalancer moving its nodes."""
+"""Adds role changes, decided by the real rebalancer, to the quick simulator."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ from router.rebalance.rebalancer import GRACE_S, Rebalancer
 
 
 @dataclass
-class _Post:
+class _NodeState:
+    """A node's role, and the role change that it is draining for, if any."""
+
     node: QuickNode
     role: NodeRole
     coming_role: NodeRole
@@ -26,62 +28,65 @@ class _Post:
 
 @dataclass(slots=True, kw_only=True)
 class _Replay(Outcome):
-    """The rest of an answer that was handed back."""
+    """The rest of an answer that a draining node has evicted."""
 
-    whole: Outcome
+    original: Outcome
 
 
 class RebalancedQuickCluster(QuickCluster):
-    """A drain that is over is noticed at the next tick, so moves take a little too long."""
+    """A `QuickCluster` with `--rebalance`.
+
+    The end of a drain is noticed at the next tick, so role changes take slightly too long.
+    """
 
     def __init__(self, roles: Mapping[NodeRole, int], shape: NodeShape, slo: Slo) -> None:
         super().__init__(roles, shape)
         self._shape = shape
         self._rebalancer = Rebalancer(slo)
-        self._pools = {NodeRole.PREFILL: self._prefillers, NodeRole.DECODE: self._owners}
-        self._posts = {
-            f"{role}-{number}": _Post(node, role, role)
+        self._pools = {NodeRole.PREFILL: self._prefill_nodes, NodeRole.DECODE: self._decode_nodes}
+        self._states = {
+            f"{role}-{number}": _NodeState(node, role, role)
             for role, pool in self._pools.items()
             for number, node in enumerate(pool)
         }
         self._clock.after(TICK_S, self._tick)
 
     def _tick(self) -> None:
-        for post in self._posts.values():
-            if post.coming_role is not post.role:
-                self._drain(post)
-        readings = [self._read(name, post) for name, post in self._posts.items()]
-        self._rebalancer.observe(TICK_S, readings, len(self._queue) + self._set_aside)
-        for shift in self._rebalancer.decide():
-            post = self._posts[shift.name]
-            post.coming_role, post.grace_ends_s = shift.role, self._clock.now_s + GRACE_S
-            self._pools[post.role].remove(post.node)
-            self._end_holds(post.node)
-            self.shifts.append((self._clock.now_s, shift))
+        for state in self._states.values():
+            if state.coming_role is not state.role:
+                self._drain(state)
+        reports = [self._load_report(name, state) for name, state in self._states.items()]
+        self._rebalancer.observe(TICK_S, reports, len(self._queue) + self._num_held)
+        for decision in self._rebalancer.decide():
+            state = self._states[decision.name]
+            state.coming_role, state.grace_ends_s = decision.role, self._clock.now_s + GRACE_S
+            self._pools[state.role].remove(state.node)
+            self._end_holds(state.node)
+            self.shifts.append((self._clock.now_s, decision))
         self._flush()
-        if self._under_way:
+        if self._num_unfinished:
             self._clock.after(TICK_S, self._tick)
 
-    def _drain(self, post: _Post) -> None:
-        node = post.node
-        if self._clock.now_s >= post.grace_ends_s:
-            for outcome, left in node.hand_back():
-                whole = outcome.whole if isinstance(outcome, _Replay) else outcome
-                asked = whole.request
-                known = asked.prompt_tokens + asked.output_tokens - left
-                rest = TracedRequest(asked.arrival_s, known, left, asked.prefix_ids)
-                self._queue.appendleft(_Replay(rest, whole=whole))
+    def _drain(self, state: _NodeState) -> None:
+        node = state.node
+        if self._clock.now_s >= state.grace_ends_s:
+            for outcome, left in node.evict_decodes():
+                original = outcome.original if isinstance(outcome, _Replay) else outcome
+                request = original.request
+                known = request.prompt_tokens + request.output_tokens - left
+                rest = TracedRequest(request.arrival_s, known, left, request.prefix_ids)
+                self._queue.appendleft(_Replay(rest, original=original))
         if not (node.sequences or node.backlog_tokens):
-            post.role = post.coming_role
-            self._pools[post.role].append(node)
+            state.role = state.coming_role
+            self._pools[state.role].append(node)
 
-    def _read(self, name: str, post: _Post) -> LoadReport:
-        node, shape = post.node, self._shape
+    def _load_report(self, name: str, state: _NodeState) -> LoadReport:
+        node, shape = state.node, self._shape
         return LoadReport(
             name,
-            post.role,
-            post.coming_role,
-            post.role is post.coming_role,
+            state.role,
+            state.coming_role,
+            state.role is state.coming_role,
             node.step_stats.working_s,
             node.step_stats.steps,
             node.started,
@@ -90,5 +95,5 @@ class RebalancedQuickCluster(QuickCluster):
             node.step_stats.single_token_step_s,
         )
 
-    def _end(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
-        super()._end(outcome.whole if isinstance(outcome, _Replay) else outcome, at_s, error)
+    def _finish(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
+        super()._finish(outcome.original if isinstance(outcome, _Replay) else outcome, at_s, error)

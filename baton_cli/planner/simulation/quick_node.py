@@ -1,4 +1,4 @@
-"""A node reduced to counts: it makes the scheduler's steps, at no cost for each token."""
+"""A node of the quick simulator: it batches as the scheduler does, with no work per token."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,104 +14,113 @@ from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.traces import TracedRequest
 from router.placement.policies import KV_TOKENS_PER_COMPUTED
 
-_MOST_CHUNK_REPEATS = 16
+_MAX_CHUNK_REPEATS = 16
 
 
 @dataclass(slots=True, eq=False)
-class QuickJob:
+class QuickRequest:
+    """A placed request in the quick simulator, and the progress of its prefill."""
+
     outcome: Outcome
     prompt_tokens: int
-    owner: "QuickNode"  # that generates its answer
-    computed: int
-    at_s: float  # when it reaches the node that has it next
+    decode_node: "QuickNode"
+    computed: int  # prompt tokens
+    at_s: float  # when it arrives at its next node
 
 
 class QuickNode:
+    """A node as counters: its batch, its prefix cache, and the router's view of its load."""
+
     def __init__(
         self,
         shape: NodeShape,
         clock: Clock,
-        computed: Callable[["QuickNode", QuickJob], None],
-        ended: Callable[["QuickNode", Outcome], None],
+        on_prefilled: Callable[["QuickNode", QuickRequest], None],
+        on_answered: Callable[["QuickNode", Outcome], None],
     ) -> None:
-        """It calls `computed` with a prompt's first token, and `ended` with an answer's last."""
-        # The router's books.
+        """`on_prefilled` is called at a request's first token, and `on_answered` at its last."""
+        # The router's view of the node.
         self.sequences = self.kv_tokens = self.backlog_tokens = self.held_tokens = 0
-        self.load = self.turn = 0.0
-        self.awaited_by: list[Outcome] = []
-        # A piece of a prefix stays until a pool's worth of new tokens has come since its last use.
-        self.pieces: dict[int, int] = {}  # by id: the tokens that had come by then
-        self.evicted = self._taken = 0
+        self.load = self.tie_break = 0.0
+        self.held_requests: list[Outcome] = []
+        # The cache's age is the number of tokens added so far. A prefix id stays cached until a
+        # pool's worth of tokens has been added since its last use.
+        self.prefix_ages: dict[int, int] = {}  # by prefix id: the age at its last use
+        self.min_age = self._cache_age = 0
 
         self.step_stats, self.started = RepeatedStepStats(), 0
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
-        self._singles_s = shape.singles_s
+        self._decode_steps_s = shape.decode_steps_s
         self._target_s = shape.slo.tpot_s if shape.slo else inf
-        self._computed, self._ended = computed, ended
-        self._inbox: deque[QuickJob] = deque()
+        self._on_prefilled, self._on_answered = on_prefilled, on_answered
+        self._inbox: deque[QuickRequest] = deque()
         self._steps = 0
         self._batch: list[tuple[int, int, Outcome]] = []  # a heap, by the number of the last step
-        self._joins = 0
+        self._num_added = 0
         self._context_tokens = 0  # of the whole batch
-        # On the device: a step. It is repeated if it only decodes, or is sized and ends no prompt.
-        self._times = 0
+        # The running step. It is repeated if it only decodes, or is sized and finishes no prompt.
+        self._repeats = 0
         self._has_chunks = False
         self._started_s = self._step_s = 0.0
         self._ends_s = inf
-        self._completes: list[QuickJob] = []
+        self._finishing_prompts: list[QuickRequest] = []
 
     @property
     def running(self) -> int:
         return len(self._batch)
 
-    def hand_back(self) -> list[tuple[Outcome, int]]:
-        """Drops the answers that it is decoding. Returns each with the tokens that it lacks."""
+    def evict_decodes(self) -> list[tuple[Outcome, int]]:
+        """Drops the requests that it decodes. Returns each with its number of missing tokens."""
         dropped = [(outcome, last_step - self._steps) for last_step, _, outcome in self._batch]
         for outcome, left in dropped:
-            self.kv_tokens -= (
-                outcome.request.prompt_tokens + outcome.request.output_tokens - 1 - left
-            )
+            request = outcome.request
+            self.kv_tokens -= request.prompt_tokens + request.output_tokens - 1 - left
         self.sequences -= len(dropped)
         self._context_tokens = 0
         self._batch.clear()
-        self.weigh()
+        self.update_load()
         return dropped
 
-    def weigh(self) -> None:
-        self.load = (
-            self.backlog_tokens
-            + self.held_tokens
-            + self.kv_tokens // KV_TOKENS_PER_COMPUTED
-            + self.turn
-        )
+    def update_load(self) -> None:
+        """Recomputes the load that placement compares, in tokens to compute."""
+        kv_load = self.kv_tokens // KV_TOKENS_PER_COMPUTED
+        self.load = self.backlog_tokens + self.held_tokens + kv_load + self.tie_break
 
     def hits(self, ids: tuple[int, ...]) -> int:
-        gone = (at for at, key in enumerate(ids) if self.pieces.get(key, -1) < self.evicted)
+        """Returns how many of the leading prefix ids are cached."""
+        gone = (at for at, key in enumerate(ids) if self.prefix_ages.get(key, -1) < self.min_age)
         return next(gone, len(ids))
 
     def cache(self, request: TracedRequest, cached_tokens: int) -> None:
-        self._taken += request.prompt_tokens - cached_tokens
-        self.pieces |= dict.fromkeys(request.prefix_ids, self._taken)
-        self.evicted = max(self._taken + request.prompt_tokens // 2 - self._shape.pool_tokens, 0)
+        """Adds a request's prefix ids to the cache, which evicts the oldest."""
+        self._cache_age += request.prompt_tokens - cached_tokens
+        self.prefix_ages |= dict.fromkeys(request.prefix_ids, self._cache_age)
+        self.min_age = max(
+            self._cache_age + request.prompt_tokens // 2 - self._shape.pool_tokens, 0
+        )
 
-    def receive(self, job: QuickJob) -> None:
-        self._inbox.append(job)
+    def receive(self, placed: QuickRequest) -> None:
+        """Queues a request, and ends a run of repeated decode steps in time for it."""
+        self._inbox.append(placed)
         self.started += 1
         if self._ends_s == inf:
             self._start(scheduled_s=0.0)
-        elif not self._has_chunks and (times := self._times_before(job)) < self._times:
-            self._run(times)
+        elif not self._has_chunks and (repeats := self._repeats_before(placed)) < self._repeats:
+            self._run(repeats)
 
-    def join(self, job: QuickJob) -> None:
-        """From the next step on, it decodes."""
-        self._joins += 1
-        last_step = self._steps + job.outcome.request.output_tokens - 1
-        heappush(self._batch, (last_step, self._joins, job.outcome))
-        self._context_tokens += job.prompt_tokens
+    def add_decode(self, placed: QuickRequest) -> None:
+        """Adds a prefilled request to the batch, from the next step on."""
+        self._num_added += 1
+        last_step = self._steps + placed.outcome.request.output_tokens - 1
+        heappush(self._batch, (last_step, self._num_added, placed.outcome))
+        self._context_tokens += placed.prompt_tokens
 
     def _start(self, scheduled_s: float) -> None:
-        """Two steps are in flight, so this one was scheduled as the last began, if it had work."""
+        """Starts the next step, with the requests that had arrived by `scheduled_s`.
+
+        Two steps are in flight, so a busy node scheduled this step when the last one began.
+        """
         inbox, batch, now_s = self._inbox, self._batch, self._clock.now_s
         if not batch:
             if not inbox:
@@ -119,63 +128,60 @@ class QuickNode:
             scheduled_s = max(scheduled_s, inbox[0].at_s)
         budget = self._shape.max_num_batched_tokens - len(batch)
         chunks = chunk_tokens = pairs = 0
-        times = 1
-        while inbox and (job := inbox[0]).at_s <= scheduled_s and chunk_tokens < budget:
-            if job.computed == job.prompt_tokens:
-                self.join(inbox.popleft())
+        repeats = 1
+        while inbox and (placed := inbox[0]).at_s <= scheduled_s and chunk_tokens < budget:
+            if placed.computed == placed.prompt_tokens:
+                self.add_decode(inbox.popleft())
                 continue
-            size = min(job.prompt_tokens - job.computed, budget - chunk_tokens)
-            start = job.computed
+            size = min(placed.prompt_tokens - placed.computed, budget - chunk_tokens)
+            start = placed.computed
             if batch and self._target_s < inf:
-                if not (size := self._cut(chunks, chunk_tokens, pairs, start, size)):
+                if not (size := self._chunk_size(chunks, chunk_tokens, pairs, start, size)):
                     break
-                left = (job.prompt_tokens - start - 1) // size
+                left = (placed.prompt_tokens - start - 1) // size
                 if not chunks and left > 1 and batch[0][0] - self._steps > 1:
-                    times = min(left, batch[0][0] - self._steps, _MOST_CHUNK_REPEATS)
-                    start += (times - 1) * size // 2  # that of the one in the middle
-                    size = self._cut(0, 0, 0, start, size)
+                    repeats = min(left, batch[0][0] - self._steps, _MAX_CHUNK_REPEATS)
+                    start += (repeats - 1) * size // 2  # size the middle repeat
+                    size = self._chunk_size(0, 0, 0, start, size)
             chunks, chunk_tokens = chunks + 1, chunk_tokens + size
             pairs += size * start + size * (size + 1) // 2
-            job.computed += times * size
-            if job.computed < job.prompt_tokens:
+            placed.computed += repeats * size
+            if placed.computed < placed.prompt_tokens:
                 break
-            self._completes.append(inbox.popleft())
+            self._finishing_prompts.append(inbox.popleft())
 
-        singles, self._has_chunks = len(batch), chunks > 0
-        times = times if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
-        kv_tokens = self._context_tokens + singles * (times + 1) // 2  # contexts grow meanwhile
+        decodes, self._has_chunks = len(batch), chunks > 0
+        repeats = repeats if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
+        kv_tokens = self._context_tokens + decodes * (repeats + 1) // 2  # contexts grow meanwhile
         self._started_s = max(now_s, scheduled_s)
         if chunks:
-            spans, tokens = singles + chunks, singles + chunk_tokens
-            self._step_s = self._profile.predict_s(
-                StepLoad(spans, tokens, kv_tokens, 0, pairs, pairs)
-            )
+            spans, tokens = decodes + chunks, decodes + chunk_tokens
+            load = StepLoad(spans, tokens, kv_tokens, pairs=pairs, chunk_pairs=pairs)
+            self._step_s = self._profile.predict_s(load)
         else:
-            self._step_s = self._singles_s[singles] + kv_tokens * self._profile.kv_token_s
-            times = min(times, self._times_before(inbox[0])) if inbox else times
-        self._run(times)
+            self._step_s = self._decode_steps_s[decodes] + kv_tokens * self._profile.kv_token_s
+            repeats = min(repeats, self._repeats_before(inbox[0])) if inbox else repeats
+        self._run(repeats)
 
-    def _cut(self, chunks: int, chunk_tokens: int, pairs: int, start: int, most: int) -> int:
-        """What `StepSizer.cut` gives once it has learned the profile."""
-        singles, kv_tokens, profile = len(self._batch), self._context_tokens, self._profile
-        spans, tokens = singles + chunks + 1, singles + chunk_tokens
+    def _chunk_size(
+        self, chunks: int, chunk_tokens: int, pairs: int, start: int, max_size: int
+    ) -> int:
+        """Returns the chunk that `ChunkSizer` would allow once it had learned the profile."""
+        decodes, kv_tokens, profile = len(self._batch), self._context_tokens, self._profile
+        spans, tokens = decodes + chunks + 1, decodes + chunk_tokens
         limit_s = step_time_limit_s(
-            self._target_s, self._singles_s[singles] + kv_tokens * profile.kv_token_s
+            self._target_s, self._decode_steps_s[decodes] + kv_tokens * profile.kv_token_s
         )
 
         def over_s(size: int) -> float:
-            more = size * start + size * (size + 1) // 2
-            return (
-                profile.predict_s(
-                    StepLoad(spans, tokens + size, kv_tokens, 0, pairs + more, pairs + more)
-                )
-                - limit_s
-            )
+            all_pairs = pairs + size * start + size * (size + 1) // 2
+            load = StepLoad(spans, tokens + size, kv_tokens, pairs=all_pairs, chunk_pairs=all_pairs)
+            return profile.predict_s(load) - limit_s
 
-        if (size_over_s := over_s(size := most)) <= 0:
-            return most
-        if most <= MIN_CHUNK_TOKENS or over_s(MIN_CHUNK_TOKENS) > 0:
-            return 0 if chunks else min(most, MIN_CHUNK_TOKENS)
+        if (size_over_s := over_s(size := max_size)) <= 0:
+            return max_size
+        if max_size <= MIN_CHUNK_TOKENS or over_s(MIN_CHUNK_TOKENS) > 0:
+            return 0 if chunks else min(max_size, MIN_CHUNK_TOKENS)
         last, last_over_s = 2 * size, over_s(2 * size)
         while size_over_s > 0:  # by secants, which stay above the root of a convex curve
             stride = ceil(size_over_s * (last - size) / (last_over_s - size_over_s))
@@ -183,29 +189,30 @@ class QuickNode:
             size_over_s = over_s(size)
         return size
 
-    def _times_before(self, job: QuickJob) -> int:
-        return max(ceil((job.at_s - self._started_s) / self._step_s), 0) + 1
+    def _repeats_before(self, placed: QuickRequest) -> int:
+        """Returns how many repeats of this step run before the request can be in the batch."""
+        return max(ceil((placed.at_s - self._started_s) / self._step_s), 0) + 1
 
-    def _run(self, times: int) -> None:
-        self._times, self._ends_s = times, self._started_s + times * self._step_s
+    def _run(self, repeats: int) -> None:
+        self._repeats, self._ends_s = repeats, self._started_s + repeats * self._step_s
         self._clock.at(self._ends_s, self._finish)
 
     def _finish(self) -> None:
         now_s, batch = self._clock.now_s, self._batch
         if now_s != self._ends_s:  # the repeats were cut short
             return
-        drawn, self._steps = len(batch) * self._times, self._steps + self._times
-        self._context_tokens += drawn
-        self.kv_tokens += drawn
-        self.step_stats.repeats = self._times
+        sampled, self._steps = len(batch) * self._repeats, self._steps + self._repeats
+        self._context_tokens += sampled
+        self.kv_tokens += sampled
+        self.step_stats.repeats = self._repeats
         self.step_stats.record(now_s - self._started_s, is_single_token=False)
-        self._times = 0
+        self._repeats = 0
         while batch and batch[0][0] == self._steps:
             outcome = heappop(batch)[2]
             request = outcome.request
             self._context_tokens -= request.prompt_tokens + request.output_tokens - 1
-            self._ended(self, outcome)
-        while self._completes:
-            self._computed(self, self._completes.pop(0))
+            self._on_answered(self, outcome)
+        while self._finishing_prompts:
+            self._on_prefilled(self, self._finishing_prompts.pop(0))
         self._ends_s = inf
         self._start(scheduled_s=now_s - self._step_s)

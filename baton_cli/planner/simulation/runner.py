@@ -1,13 +1,8 @@
-"""A runner that computes nothing: it lets a step's time pass, and draws token 0.
-
-Most decode steps are just like the one before. So it *repeats* a step until the batch changes,
-and reports all the tokens in one result. The scheduler then asks for those tokens' KV in a later
-span, which costs nothing, since its time has passed already.
-"""
+"""The full simulator's model runner."""
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from typing import NamedTuple
@@ -19,10 +14,10 @@ from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.harness import QueuedStep
 from baton_cli.planner.simulation.profile import Profile
 
-BLANK = Token(0)
+_TOKEN = Token(0)
 
 
-class Work(NamedTuple):
+class _Range(NamedTuple):
     """The positions that the device really computes for a span."""
 
     start: int
@@ -31,95 +26,106 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class _Row:
-    request: Request
-    told: int = 0  # where its last span ended
-    computed: int = 0  # further than that, after repeats
+    """A sequence's progress, as the scheduler sees it and as the runner has simulated it."""
 
-    def take(self, span: Span) -> Work:
-        is_ahead = span.start == self.told < self.computed
-        work = Work(self.computed, span.samples) if is_ahead else Work(span.start, span.size)
-        self.told, self.computed = span.start + span.size, work.start + work.size
+    request: Request
+    scheduled: int = 0  # where its last span ended
+    computed: int = 0  # beyond `scheduled`, after repeats
+
+    def advance(self, span: Span) -> _Range:
+        """Applies a span, and returns the part of it that repeats have not covered."""
+        is_ahead = span.start == self.scheduled < self.computed
+        work = _Range(self.computed, span.samples) if is_ahead else _Range(span.start, span.size)
+        self.scheduled, self.computed = span.start + span.size, work.start + work.size
         return work
 
 
 @dataclass(slots=True)
-class _Run:
-    """The step that is on the device."""
+class _RunningStep:
+    """The step that is on the simulated device, and how often it runs."""
 
-    launch: QueuedStep
+    queued: QueuedStep
     started_s: float
     step_s: float
-    times: int
+    repeats: int
 
 
 class SimulatedRunner:
+    """Lets each step's predicted time pass, and samples token 0 for every sequence.
+
+    Most decode steps equal the one before. So the runner repeats such a step until the batch
+    changes, and returns all the tokens in one result. The scheduler then asks for those tokens' KV
+    in a later span, which costs nothing, because that time has already passed.
+    """
+
     def __init__(
         self,
         clock: Clock,
         profile: Profile,
         waiting: deque[QueuedStep],
-        most_repeats: Callable[[int], int],
-        done: Callable[[QueuedStep, StepResult, StepTiming, int], None],
+        max_repeats: Callable[[int], int],
+        on_done: Callable[[QueuedStep, StepResult, StepTiming, int], None],
     ) -> None:
-        """`most_repeats` takes the number of sequences in a step."""
+        """`max_repeats` takes a batch size. The last argument of `on_done` is the repeats."""
         self._clock = clock
         self._profile = profile
-        self._most_repeats = most_repeats
-        self._done = done
+        self._max_repeats = max_repeats
+        self._on_done = on_done
         self._rows: dict[int, _Row] = {}
         self._waiting = waiting
-        self._run: _Run | None = None
+        self._current: _RunningStep | None = None
         self._ended_s = 0.0
 
     def start_next(self) -> None:
-        if self._waiting and not self._run:
+        """Starts the next waiting step, if the device is idle."""
+        if self._waiting and not self._current:
             self._start(self._waiting.popleft())
 
     def interrupt(self) -> None:
-        """The batch has changed, so the repeat that is under way is the last."""
-        if run := self._run:
-            begun = max(ceil((self._clock.now_s - run.started_s) / run.step_s), 1)
-            if begun < run.times:
-                self._begin(_Run(run.launch, run.started_s, run.step_s, begun))
+        """Makes the current repeat the last, because the batch has changed."""
+        if current := self._current:
+            started = max(ceil((self._clock.now_s - current.started_s) / current.step_s), 1)
+            if started < current.repeats:
+                self._begin(replace(current, repeats=started))
 
-    def _start(self, launch: QueuedStep) -> None:
-        step, rows = launch.step, self._rows
+    def _start(self, queued: QueuedStep) -> None:
+        step, rows = queued.step, self._rows
         for row, request in step.new_sequences:
             rows[row] = _Row(request)
-        shares = [rows[span.row].take(span) for span in step.spans]
-        times = self._times(step.spans, shares)
-        if times > 1:  # contexts grow meanwhile
-            shares = [Work(start + times // 2, size) for start, size in shares]
-        self._begin(
-            _Run(launch, self._clock.now_s, self._profile.predict_s(StepLoad.of(shares)), times)
-        )
+        ranges = [rows[span.row].advance(span) for span in step.spans]
+        repeats = self._count_repeats(step.spans, ranges)
+        if repeats > 1:  # contexts grow meanwhile
+            ranges = [_Range(start + repeats // 2, size) for start, size in ranges]
+        step_s = self._profile.predict_s(StepLoad.of(ranges))
+        self._begin(_RunningStep(queued, self._clock.now_s, step_s, repeats))
 
-    def _times(self, spans: tuple[Span, ...], shares: list[Work]) -> int:
-        """Up to the step before an answer's last, if the next step has the same batch."""
+    def _count_repeats(self, spans: tuple[Span, ...], ranges: list[_Range]) -> int:
+        """Returns how often to run a step: until the batch changes or an answer nearly ends."""
         if not self._waiting or (following := self._waiting[0].step).new_sequences:
             return 1
         if {span.row for span in following.spans} != {span.row for span in spans}:
             return 1
-        times = self._most_repeats(len(spans))
-        for span, (start, size) in zip(spans, shares, strict=True):
+        repeats = self._max_repeats(len(spans))
+        for span, (start, size) in zip(spans, ranges, strict=True):
             request = self._rows[span.row].request
             if size != 1 or not span.samples or start < len(request.token_ids):
                 return 1
-            times = min(times, request.max_len - start - 2)
-        return max(times, 1)
+            repeats = min(repeats, request.max_len - start - 2)
+        return max(repeats, 1)
 
-    def _begin(self, run: _Run) -> None:
-        self._run = run
-        self._clock.at(run.started_s + run.times * run.step_s, partial(self._end, run))
+    def _begin(self, current: _RunningStep) -> None:
+        self._current = current
+        ends_s = current.started_s + current.repeats * current.step_s
+        self._clock.at(ends_s, partial(self._end, current))
 
-    def _end(self, run: _Run) -> None:
-        if run is not self._run:  # it was interrupted
+    def _end(self, current: _RunningStep) -> None:
+        if current is not self._current:  # it was interrupted
             return
-        now_s, spans, drawn = self._clock.now_s, run.launch.step.spans, (BLANK,) * run.times
+        now_s, spans, repeats = self._clock.now_s, current.queued.step.spans, current.repeats
         for span in spans:
-            self._rows[span.row].computed += run.times - 1
-        timing = StepTiming(run.started_s - self._ended_s, now_s - run.started_s)
-        self._run, self._ended_s = None, now_s
-        self._done(
-            run.launch, StepResult([drawn if s.samples else () for s in spans]), timing, run.times
-        )
+            self._rows[span.row].computed += repeats - 1
+        tokens = (_TOKEN,) * repeats
+        result = StepResult([tokens if span.samples else () for span in spans])
+        timing = StepTiming(current.started_s - self._ended_s, now_s - current.started_s)
+        self._current, self._ended_s = None, now_s
+        self._on_done(current.queued, result, timing, repeats)

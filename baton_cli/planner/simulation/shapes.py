@@ -1,4 +1,4 @@
-"""The nodes that a model would make on some hardware, from its config alone."""
+"""Derives the simulated nodes for a model on some hardware, from the model's config alone."""
 
 import asyncio
 from dataclasses import replace
@@ -16,14 +16,14 @@ from baton.core.units import gib
 from baton_cli.launch.child_process import query_child
 from baton_cli.launch.specs import ProbeSpec
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.profile import Exchange, Profile
-from baton_cli.planner.specs import Hardware, RankLoad, ShardsSpec
+from baton_cli.planner.simulation.profile import CollectiveCost, Profile
+from baton_cli.planner.specs import Hardware, RankFootprint, ShardsSpec
 
 
 def shapes_on(
-    hardware: Hardware, config: ModelConfig, engine: EngineSettings, most_ranks: int
+    hardware: Hardware, config: ModelConfig, engine: EngineSettings, max_ranks: int
 ) -> dict[int, NodeShape]:
-    """By tensor-parallel size, for each at which a node would start."""
+    """Returns a node shape for each tensor-parallel size at which the model fits."""
     dtype = hardware.dtype if engine.dtype is DType.AUTO else engine.dtype
     if dtype.size_bytes != hardware.dtype.size_bytes:
         raise BatonError(
@@ -36,7 +36,7 @@ def shapes_on(
     )
     shards = asyncio.run(
         query_child(
-            "baton_cli.children.shards", ShardsSpec(probe, hardware, most_ranks), list[RankLoad]
+            "baton_cli.children.shards", ShardsSpec(probe, hardware, max_ranks), list[RankFootprint]
         )
     )
     if not (widest := shards[-1]).blocks:
@@ -70,15 +70,17 @@ def shapes_on(
 
 
 def shape_on(hardware: Hardware, config: ModelConfig, engine: EngineSettings) -> NodeShape:
-    """At the engine's own tensor-parallel size."""
+    """Returns the node shape for `engine.tensor_parallel_size`."""
     ranks = engine.tensor_parallel_size
     if not (shape := shapes_on(hardware, config, engine, ranks).get(ranks)):
         raise BatonError(f"{ranks} ranks do not divide this model's heads, which is not simulated")
     return shape
 
 
-def _profile(hardware: Hardware, shard: RankLoad, engine: EngineSettings) -> Profile:
+def _profile(hardware: Hardware, shard: RankFootprint, engine: EngineSettings) -> Profile:
     costs = shard.costs
-    exchange = Exchange.among(shard.ranks, costs.layers, shard.state_bytes, shard.logits_bytes)
-    profile = Profile(hardware.device_name, costs, exchange)
+    collectives = CollectiveCost.for_ranks(
+        shard.ranks, costs.layers, shard.state_bytes, shard.logits_bytes
+    )
+    profile = Profile(hardware.device_name, costs, collectives)
     return profile.with_fp8_kv() if engine.kv_cache_dtype is KVCacheDType.FP8 else profile

@@ -1,4 +1,4 @@
-"""What every simulated cluster does: takes requests in as they arrive, and reports their ends."""
+"""The base of both simulators: it feeds in requests as they arrive, and collects outcomes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,61 +16,62 @@ Shapes = NodeShape | Mapping[NodeRole, NodeShape]  # one for all nodes, or one f
 
 
 class SimulatorBase(ABC):
-    """For one run. The same arguments always give the same outcomes."""
+    """Plays one trace to a simulated cluster. Equal arguments always give equal outcomes."""
 
     def __init__(self, roles: Mapping[NodeRole, int], shapes: Shapes) -> None:
         self._shapes = {r: shapes if isinstance(shapes, NodeShape) else shapes[r] for r in roles}
-        self._longest = min(shape.max_model_len for shape in self._shapes.values())
-        host = next(iter(self._shapes.values())).profile
-        self._hop_s, self._intake_s_per_token = host.hop_s, host.intake_s_per_token
+        self._max_model_len = min(shape.max_model_len for shape in self._shapes.values())
+        profile = next(iter(self._shapes.values())).profile
+        self._hop_s, self._intake_s_per_token = profile.hop_s, profile.intake_s_per_token
         self._clock = Clock()
-        self._ended: list[Outcome] = []
-        self._under_way = 0
-        self.shifts: list[tuple[float, RoleDecision]] = []  # that a rebalancer ordered, and when
+        self._finished: list[Outcome] = []
+        self._num_unfinished = 0
+        self.shifts: list[tuple[float, RoleDecision]] = []  # the role changes, by time
 
     def play(self, requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
-        """Takes requests in the order of their arrivals, without end if need be.
+        """Plays requests that are sorted by arrival, and may be endless.
 
-        Yields outcomes in the order of their ends, and simulates no further than it is asked to.
+        Yields outcomes as requests finish, and simulates only as far as the caller iterates.
         """
         return self._play(map(Outcome, requests))
 
     def run(
         self, trace: Sequence[TracedRequest], ended: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
-        """Calls `ended` once for each request, and returns their outcomes in the trace's order."""
+        """Plays a whole trace, calling `ended` per request. Returns outcomes in trace order."""
         outcomes = [Outcome(request) for request in trace]
         for _ in self._play(sorted(outcomes, key=lambda outcome: outcome.request.arrival_s)):
             ended()
         return outcomes
 
     @abstractmethod
-    def _take(self, outcome: Outcome) -> None:
-        """Queues its request, or raises `RequestError`."""
+    def _enqueue(self, outcome: Outcome) -> None:
+        """Queues a request that has arrived, or raises `RequestError` to refuse it."""
 
-    def _end(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
+    def _finish(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
         outcome.ended_s, outcome.error = at_s, error
-        self._under_way -= 1
-        self._ended.append(outcome)
+        self._num_unfinished -= 1
+        self._finished.append(outcome)
 
     def _play(self, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-        clock, ended = self._clock, self._ended
+        clock, finished = self._clock, self._finished
         for outcome in outcomes:
             request = outcome.request
-            self._under_way += 1
+            self._num_unfinished += 1
             intake_s = request.prompt_tokens * self._intake_s_per_token
             clock.at(request.arrival_s + intake_s, partial(self._arrive, outcome))
             clock.run(request.arrival_s)
-            yield from ended
-            ended.clear()
+            yield from finished
+            finished.clear()
         clock.run()
-        yield from ended
+        yield from finished
 
     def _arrive(self, outcome: Outcome) -> None:
-        tokens, most = outcome.request.prompt_tokens + outcome.request.output_tokens, self._longest
+        tokens = outcome.request.prompt_tokens + outcome.request.output_tokens
+        limit = self._max_model_len
         try:
-            if tokens > most:
-                raise RequestError(f"the request has {tokens:,} tokens; a node holds {most:,}")
-            self._take(outcome)
+            if tokens > limit:
+                raise RequestError(f"the request has {tokens:,} tokens; a node holds {limit:,}")
+            self._enqueue(outcome)
         except RequestError as error:
-            self._end(outcome, self._clock.now_s, error.with_traceback(None))
+            self._finish(outcome, self._clock.now_s, error.with_traceback(None))

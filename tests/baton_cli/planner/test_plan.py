@@ -16,16 +16,16 @@ from baton.core.slo import Slo
 from baton.engine.step_times import StepLoad
 from baton_cli.children.shards import shards
 from baton_cli.main import app
-from baton_cli.planner import question, report
+from baton_cli.planner import problem, report
 from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.evaluator import LayoutEvaluator
 from baton_cli.planner.layouts import mixed_layouts, splits
 from baton_cli.planner.search import search
 from baton_cli.planner.settings import WorkloadSettings
 from baton_cli.planner.simulation import shapes
 from baton_cli.planner.simulation.hardware import BUILT_IN, find_hardware
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Exchange
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCost
 from baton_cli.planner.traces import TracedRequest
-from baton_cli.planner.trials import Trials
 from tests.support.checkpoints import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
 H100 = BUILT_IN["h100"]
@@ -56,9 +56,9 @@ def without_children(monkeypatch):
 
 @pytest.fixture
 def shapes_of(folder, without_children):
-    def make(changes, most_ranks=8, hardware=H100, **settings):
+    def make(changes, max_ranks=8, hardware=H100, **settings):
         config = ModelConfig.read(folder, json.dumps(changes))
-        return shapes.shapes_on(hardware, config, EngineSettings(**settings), most_ranks)
+        return shapes.shapes_on(hardware, config, EngineSettings(**settings), max_ranks)
 
     return make
 
@@ -91,7 +91,7 @@ def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
 def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
     folder, without_children, monkeypatch
 ):
-    monkeypatch.setattr(question.hub, "fetch_metadata", lambda *_: folder)
+    monkeypatch.setattr(problem.hub, "fetch_metadata", lambda *_: folder)
     best = json.loads(plan("org/name", "--gpus 1 --slo 'TTFT:2s, tpot=12.5ms' --json"))["best"]
     assert best["sized_steps"]
     assert best["command"].endswith("--mixed 1 --slo 'TTFT:2s, tpot=12.5ms'")
@@ -155,19 +155,21 @@ def test_bad_input_is_named(folder, without_children, flags, complaint):
 
 def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
     slo = Slo(0.3, 0.009)
-    draw, sizes, gpus = random.Random(0), shapes_of({}, most_ranks=2), 6
+    draw, sizes, gpus = random.Random(0), shapes_of({}, max_ranks=2), 6
     arrivals_s = [0, *sorted(draw.random() for _ in range(499))]
     trace = [TracedRequest(s, draw.randint(100, 3000), draw.randint(20, 300)) for s in arrivals_s]
     bounds = {ranks: Bounds.of(shape, trace, slo) for ranks, shape in sizes.items()}
-    trials = Trials(trace, slo, sizes, bounds)
-    found = search(trials, gpus, ThreadPoolExecutor(1))
+    evaluator = LayoutEvaluator(trace, slo, sizes, bounds)
+    found = search(evaluator, gpus, ThreadPoolExecutor(1))
 
     every_split = [each for pair in product(sizes, repeat=2) for each in splits(gpus, *pair)]
     assert len(found.goodputs) < len(every_split)
-    mixed = [replace(m, is_sized=s) for m in mixed_layouts(gpus, sizes) for s in (False, True)]
+    mixed = [
+        replace(m, has_sized_steps=s) for m in mixed_layouts(gpus, sizes) for s in (False, True)
+    ]
     for is_mixed, layouts in ((True, mixed), (False, every_split)):
-        goodputs = dict(rated for layout in layouts for rated in trials.rate(layout))
-        assert all(rate <= trials.ceiling(layout) for layout, rate in goodputs.items())
+        goodputs = dict(rated for layout in layouts for rated in evaluator.rate(layout))
+        assert all(rate <= evaluator.upper_bound(layout) for layout, rate in goodputs.items())
         best = found.best(is_mixed)
         assert best.goodput == goodputs[best.layout] == max(goodputs.values()) > 0
 
@@ -179,9 +181,9 @@ def test_splits_use_all_the_gpus_that_they_can():
 
 
 def test_the_built_in_h100_gives_the_profile_that_was_fitted(shapes_of):
-    [shape] = shapes_of({}, most_ranks=1).values()
+    [shape] = shapes_of({}, max_ranks=1).values()
     assert replace(shape.profile.costs, burst_flops_per_s=789e12) == LLAMA_8B_ON_H100.costs
-    [halved] = shapes_of({}, most_ranks=1, kv_cache_dtype=KVCacheDType.FP8).values()
+    [halved] = shapes_of({}, max_ranks=1, kv_cache_dtype=KVCacheDType.FP8).values()
     assert halved.pool_tokens / shape.pool_tokens == pytest.approx(256 / 130, rel=1e-3)
     measured_s = 13.2e-3  # docs/caching.md
     assert halved.profile.predict_s(StepLoad.decode(64, 64 * 4200)) == pytest.approx(
@@ -195,7 +197,7 @@ def test_memory_decides_the_sizes_and_the_pools(shapes_of):
     for ranks, shape in sizes.items():
         spare_bytes = 0.9 * BUILT_IN["h200"].memory_bytes - 141.1e9 / ranks
         assert 1.5 < (spare_bytes - shape.pool_tokens * 327_680 / ranks) / 2**30 < 5
-    assert list(shapes_of(LLAMA_70B, most_ranks=4, max_model_len=131_072)) == [4]
+    assert list(shapes_of(LLAMA_70B, max_ranks=4, max_model_len=131_072)) == [4]
 
 
 def test_kv_heads_are_divided_down_to_one_and_a_latent_cache_is_copied(shapes_of):
@@ -208,8 +210,8 @@ def test_kv_heads_are_divided_down_to_one_and_a_latent_cache_is_copied(shapes_of
 
 
 def test_ranks_exchange_what_a_ring_carries():
-    assert Exchange.among(1, 32, 8192, 1000) == (0, 0, 0)
-    step_s, token_s, span_s = Exchange.among(8, 32, 8192, 1000)
+    assert CollectiveCost.for_ranks(1, 32, 8192, 1000) == (0, 0, 0)
+    step_s, token_s, span_s = CollectiveCost.for_ranks(8, 32, 8192, 1000)
     assert 1e6 * step_s == pytest.approx(64 * 15 + 10.8)
     assert (370e9 * token_s, 370e9 * span_s) == pytest.approx((64 * 8192 * 1.75, 875))
 
@@ -222,7 +224,7 @@ def test_scaled_prompts_share_as_much_as_before(tmp_path, scale, pieces, shared)
     ]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     one, other = (
-        set(r.prefix_ids) for r in question._trace(WorkloadSettings(path, scale=scale), True)
+        set(r.prefix_ids) for r in problem._trace(WorkloadSettings(path, scale=scale), True)
     )
     assert (len(one), len(one & other)) == (pieces, shared)
 

@@ -1,4 +1,4 @@
-"""Checks what `baton plan` was asked, and reads the model, the hardware and the workload."""
+"""Validates the flags of `baton plan`, and reads the model, the hardware and the workload."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -31,9 +31,11 @@ _NOT_SIMULATED = (
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanningProblem:
+    """The validated inputs of a plan: model, GPUs, latency targets and trace."""
+
     model: str
-    wanted: PlanSettings
+    settings: PlanSettings
     checkpoint: ModelSettings
     engine: EngineSettings
     gpus: int
@@ -46,13 +48,14 @@ class Question:
     def of(
         cls,
         model: str,
-        wanted: PlanSettings,
+        settings: PlanSettings,
         workload: WorkloadSettings,
         checkpoint: ModelSettings,
         engine: EngineSettings,
     ) -> Self:
-        if not (wanted.gpus and wanted.hardware and wanted.slo):
-            missing = [name for name in ("gpus", "hardware", "slo") if not getattr(wanted, name)]
+        """Builds the problem from flags. Raises `BatonError` for any that cannot be planned for."""
+        if not (settings.gpus and settings.hardware and settings.slo):
+            missing = [name for name in ("gpus", "hardware", "slo") if not getattr(settings, name)]
             raise BatonError(
                 f"--{missing[0]} is needed, as in --gpus 8 --hardware h100 --slo ttft=1s,tpot=15ms"
             )
@@ -61,43 +64,43 @@ class Question:
                 raise BatonError(f"--{name.replace('_', '-')} is not simulated; leave it out")
         if engine.tensor_parallel_size > 1:
             raise BatonError("a plan chooses --tensor-parallel-size; cap it with --gpus-per-host")
-        slo, hardware = Slo.parse(wanted.slo), find_hardware(wanted.hardware)
+        slo, hardware = Slo.parse(settings.slo), find_hardware(settings.hardware)
         if engine.device not in (Device.AUTO, hardware.device):
             raise BatonError(f"--device is {engine.device}, but --hardware is not; leave it out")
-        engine = replace(engine, slo=None)  # a layout says whether its nodes get it
+        engine = replace(engine, slo=None)  # each layout decides whether nodes get --slo
         trace = _trace(workload, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
         config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
         config.check_max_model_len(engine.max_model_len)
-        check_plot(wanted.plot)
+        check_plot(settings.plot)
 
-        gpus, per_host = wanted.gpus, wanted.gpus_per_host
-        most_ranks = min(gpus, per_host) if hardware.device is Device.CUDA else 1
-        shapes = shapes_on(hardware, config, engine, most_ranks)
-        # Any other size would leave GPUs over on each host.
-        even = {ranks: shape for ranks, shape in shapes.items() if per_host % ranks == 0}
-        shapes = even if gpus > per_host and even else shapes
-        return cls(model, wanted, checkpoint, engine, gpus, hardware, slo, trace, shapes)
+        gpus, per_host = settings.gpus, settings.gpus_per_host
+        max_ranks = min(gpus, per_host) if hardware.device is Device.CUDA else 1
+        shapes = shapes_on(hardware, config, engine, max_ranks)
+        # A size that does not divide a host's GPUs would leave some unused on every host.
+        dividing = {ranks: shape for ranks, shape in shapes.items() if per_host % ranks == 0}
+        shapes = dividing if gpus > per_host and dividing else shapes
+        return cls(model, settings, checkpoint, engine, gpus, hardware, slo, trace, shapes)
 
 
-def _trace(wanted: WorkloadSettings, caches_prefixes: bool) -> list[TracedRequest]:
-    """What `baton bench serve` would send with the same flags."""
+def _trace(settings: WorkloadSettings, caches_prefixes: bool) -> list[TracedRequest]:
+    """Returns the requests that `baton bench serve` would send with the same flags."""
     load = LoadSettings(
-        wanted.trace, limit=wanted.limit, scale=wanted.scale, request_rate=1, seed=0
+        settings.trace, limit=settings.limit, scale=settings.scale, request_rate=1, seed=0
     )
-    if wanted.input_len and wanted.output_len and not wanted.trace:
-        lengths = replace(load, input_len=wanted.input_len, output_len=wanted.output_len)
-        return Workload(replace(lengths, limit=wanted.limit or _FIXED_REQUESTS)).requests
-    if wanted.input_len or wanted.output_len or not wanted.trace:
+    if settings.input_len and settings.output_len and not settings.trace:
+        lengths = replace(load, input_len=settings.input_len, output_len=settings.output_len)
+        return Workload(replace(lengths, limit=settings.limit or _FIXED_REQUESTS)).requests
+    if settings.input_len or settings.output_len or not settings.trace:
         raise BatonError("give either --trace FILE, or both --input-len and --output-len")
 
-    numbers = defaultdict[tuple[int, int], int](count().__next__)
+    new_ids = defaultdict[tuple[int, int], int](count().__next__)
 
     def prefix_ids(request: TracedRequest) -> tuple[int, ...]:
-        """One for each piece of the scaled prompt, after the id of the stretch that it ends in."""
+        """Renumbers the prefix ids, so that scaled prompts share the same part as before."""
         ids = request.prefix_ids if caches_prefixes else ()
-        tokens = min(request.prompt_tokens, len(ids) * wanted.scale * TOKENS_PER_PREFIX_ID)
+        tokens = min(request.prompt_tokens, len(ids) * settings.scale * TOKENS_PER_PREFIX_ID)
         pieces = range(1, ceil(tokens / TOKENS_PER_PREFIX_ID) + 1)
-        return tuple(numbers[ids[min(ceil(n / wanted.scale), len(ids)) - 1], n] for n in pieces)
+        return tuple(new_ids[ids[min(ceil(n / settings.scale), len(ids)) - 1], n] for n in pieces)
 
     return [replace(request, prefix_ids=prefix_ids(request)) for request in Workload(load).requests]

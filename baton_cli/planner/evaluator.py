@@ -1,0 +1,179 @@
+"""Finds a layout's goodput by simulating it at several request rates."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import inf, sqrt
+from typing import NamedTuple
+
+from baton.core.node import NodeRole
+from baton.core.settings import RouterSettings
+from baton.core.slo import Slo
+from baton.engine.step_times import StepLoad
+from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.layouts import Layout
+from baton_cli.planner.simulation.cluster import SimulatedCluster
+from baton_cli.planner.simulation.goodput import (
+    RUNG,
+    at_rate,
+    goodput,
+    highest_rate,
+    rate_step_of,
+    sustains,
+)
+from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.quick import QuickCluster
+from baton_cli.planner.traces import TracedRequest
+
+COARSE_RATE_STEPS = 4  # the precision for layouts that are not the best
+_MIN_RATE_SHARE = 0.02  # of a layout's estimate: a goodput below that counts as none
+_FIRST_RATE_SHARE = 0.85  # of the expected goodput: the first rate to try
+
+
+class RatedLayout(NamedTuple):
+    """A layout and its simulated goodput."""
+
+    layout: Layout
+    goodput: float  # requests a second
+
+
+@dataclass(frozen=True)
+class LayoutEvaluator:
+    """Rates layouts for one trace and one pair of latency targets.
+
+    The methods that return lists are the search's tasks, and run in its worker processes.
+    """
+
+    trace: list[TracedRequest]
+    slo: Slo
+    shapes: Mapping[int, NodeShape]  # both by tensor-parallel size
+    bounds: Mapping[int, Bounds]
+
+    def upper_bound(self, layout: Layout) -> float:
+        """Returns a rate that the layout's goodput cannot exceed."""
+        prefill, decode = layout.prefill_pool, layout.decode_pool
+        of_prefill, of_decode = self.bounds[prefill.ranks], self.bounds[decode.ranks]
+        if not self.slo.is_met(of_prefill.min_ttft_s, of_decode.min_tpot_s):
+            return 0.0
+        return RUNG * min(
+            prefill.nodes * of_prefill.most_prefills_per_s,
+            decode.nodes * of_decode.max_answers_per_s,
+        )
+
+    def estimate(self, layout: Layout) -> float:
+        """Estimates the layout's goodput by arithmetic, ignoring the ttft target."""
+        prefill, decode, mixed = layout.prefill, layout.decode, layout.mixed
+        if mixed.nodes:
+            return mixed.nodes * self.bounds[mixed.ranks].likely_mixed_per_s
+        return min(
+            prefill.nodes * self.bounds[prefill.ranks].most_prefills_per_s,
+            decode.nodes * self.bounds[decode.ranks].likely_answers_per_s,
+        )
+
+    def expected_goodput(self, layout: Layout) -> float:
+        """Returns the estimate, lowered where long prompts leave little time for queueing."""
+        min_ttft_s = self.bounds[layout.prefill_pool.ranks].min_ttft_s
+        spare = 1 - min_ttft_s / self.slo.ttft_s if min_ttft_s < self.slo.ttft_s else 0.0
+        return self.estimate(layout) * sqrt(sqrt(spare))
+
+    def rate(self, layout: Layout) -> list[RatedLayout]:
+        """Rates the layout to within one rate step."""
+        goodput = self._goodput_above(layout, 0.0)[0] if self.upper_bound(layout) else 0.0
+        return [RatedLayout(layout, goodput)]
+
+    def compare(self, layout: Layout, best: RatedLayout) -> list[RatedLayout]:
+        """Rates the layout exactly if it beats `best`, and otherwise coarsely, to save time."""
+        if not (bound := self.upper_bound(layout)):
+            return [RatedLayout(layout, 0.0)]
+        if bound > best.goodput and (better := self._goodput_above(layout, best.goodput)[0]):
+            return [RatedLayout(layout, better)]
+        share = min(
+            self.expected_goodput(layout) / self.expected_goodput(best.layout),
+            RUNG ** (1 - COARSE_RATE_STEPS),
+        )
+        goodput = highest_rate(
+            lambda rate: rate <= best.goodput and not self.bottleneck(layout, rate),
+            share * best.goodput,
+            _MIN_RATE_SHARE * self.estimate(layout),
+            COARSE_RATE_STEPS,
+        )
+        return [RatedLayout(layout, goodput)]
+
+    def best_splits(self, splits: list[Layout], to_beat: float) -> list[RatedLayout]:
+        """Bisects the splits of two node sizes, and returns each new best above `to_beat`.
+
+        A split that is short of one role rules out all splits with fewer nodes of that role.
+        """
+        found: list[RatedLayout] = []
+        first = max(splits, key=self.estimate)
+        while splits := [each for each in splits if self.upper_bound(each) > to_beat * RUNG]:
+            split = first if first in splits else splits[len(splits) // 2]
+            rate_per_s, lacking = self._goodput_above(split, to_beat)
+            if rate_per_s:
+                found.append(RatedLayout(split, to_beat := rate_per_s))
+            at = splits.index(split)
+            splits = splits[at + 1 :] if lacking is NodeRole.PREFILL else splits[:at]
+        return found
+
+    def best_sized_layouts(self, mixed: list[Layout], to_beat: float) -> list[RatedLayout]:
+        """Tries mixed layouts with sized steps, and returns each new best above `to_beat`."""
+        found: list[RatedLayout] = []
+        sized = [replace(each, has_sized_steps=True) for each in mixed if self.slo.tpot_s < inf]
+        # Small nodes tend to win, and a layout that fails at the first rate takes little time.
+        for layout in sorted(sized, key=lambda each: each.mixed.ranks):
+            if self.upper_bound(layout) > to_beat and (
+                rate := self._goodput_above(layout, to_beat)[0]
+            ):
+                found.append(RatedLayout(layout, to_beat := rate))
+        return found
+
+    def confirm(self, rated: RatedLayout) -> list[RatedLayout]:
+        """Rates the layout again, on the real router and scheduler."""
+
+        def play(requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
+            return SimulatedCluster(*self._nodes(rated.layout), RouterSettings()).play(requests)
+
+        requests_at = partial(at_rate, self.trace)
+        return [RatedLayout(rated.layout, goodput(play, requests_at, self.slo, rated.goodput))]
+
+    def bottleneck(self, layout: Layout, rate_per_s: float) -> NodeRole | None:
+        """Simulates one rate. Returns None if it is sustained, or else the role that is short."""
+        cluster, slo = QuickCluster(*self._nodes(layout)), self.slo
+        profile = self.shapes[layout.prefill_pool.ranks].profile
+        misses_by_role = Counter[NodeRole]()
+
+        def play(requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
+            for outcome in cluster.play(requests):
+                if not outcome.error and outcome.tpot_s > slo.tpot_s:
+                    misses_by_role[NodeRole.DECODE] += 1
+                elif not outcome.error and outcome.ttft_s > slo.ttft_s:
+                    end, start = outcome.request.prompt_tokens, outcome.cached_tokens
+                    # More nodes would not help a prompt that misses the target even alone.
+                    if profile.predict_s(StepLoad().plus(start, end - start)) < slo.ttft_s:
+                        misses_by_role[role_that_delayed(outcome.request.arrival_s)] += 1
+                yield outcome
+
+        def role_that_delayed(since_s: float) -> NodeRole:
+            return NodeRole.DECODE if cluster.last_full_s >= since_s else NodeRole.PREFILL
+
+        if sustains(play, at_rate(self.trace, rate_per_s), rate_per_s, slo):
+            return None
+        misses_by_role[role_that_delayed(0.0)] += 1
+        return misses_by_role.most_common(1)[0][0]
+
+    def _goodput_above(self, layout: Layout, to_beat: float) -> tuple[float, NodeRole | None]:
+        """Returns the goodput (0 unless above `to_beat`), and the role that limits it."""
+        bottleneck_at = cache(partial(self.bottleneck, layout))
+        min_per_s = RUNG ** rate_step_of(RUNG * to_beat or _MIN_RATE_SHARE * self.estimate(layout))
+        if lacking := bottleneck_at(min_per_s):
+            return 0.0, lacking
+        guess_per_s = _FIRST_RATE_SHARE * self.expected_goodput(layout)
+        found = highest_rate(lambda rate: not bottleneck_at(rate), guess_per_s, min_per_s)
+        return found, bottleneck_at(RUNG ** (rate_step_of(found) + 1))
+
+    def _nodes(self, layout: Layout) -> tuple[dict[NodeRole, int], dict[NodeRole, NodeShape]]:
+        pools, slo = layout.pools.items(), self.slo if layout.has_sized_steps else None
+        shapes = {role: replace(self.shapes[pool.ranks], slo=slo) for role, pool in pools}
+        return {role: pool.nodes for role, pool in pools}, shapes
