@@ -1,8 +1,8 @@
-"""A runner and a cluster with no torch, sockets or clock, around the real state machines.
+"""A fake model and a fake cluster, for testing the real state machines in any order of events.
 
 The fake KV of a token is a hash of all the tokens up to it, and the fake model reads every slot of
-a sequence. So any block that is wrong, stale or late changes the answer. A picture's digest is also
-its file, and the pixels of each of its tiles, which stand in for the tile's first token.
+a sequence. So any block that is wrong, stale or late changes the answer. An image's digest also
+serves as its file and as the pixels of each tile, which replace the tile's first token.
 """
 
 import random
@@ -56,7 +56,7 @@ def _kv(before, token, weights_id):
 
 
 def expected(request, weights_id=INITIAL_WEIGHTS_ID):
-    """The answer, computed with no blocks or steps."""
+    """Returns the fake model's answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
     kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
     while len(tokens) < request.max_len:
@@ -69,6 +69,8 @@ def expected(request, weights_id=INITIAL_WEIGHTS_ID):
 
 
 class FakeRunner:
+    """Runs steps and swaps of the fake model on a pool of fake KV."""
+
     def __init__(self):
         self.blocks = defaultdict(lambda: [-1] * BLOCK)
         self.weights_id = INITIAL_WEIGHTS_ID
@@ -81,7 +83,7 @@ class FakeRunner:
         self.blocks |= {block: list(self._slots[slot]) for slot, block in swap.loads}
 
     def run(self, step):
-        """A prompt token's log-probability is its id, and the grammar "" cannot be met."""
+        """Runs a step. A prompt token's logprob is its id, and the empty grammar always fails."""
         self._requests.update(step.new_sequences)
         self._pixels = {}
         for tile in step.encoder_inputs:
@@ -90,12 +92,12 @@ class FakeRunner:
             self._pixels[tile.row, tile.start] = self._encodings[tile.slot]
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
-        readings, failures = {}, {}
+        prompt_outputs, failures = {}, {}
         for index, span in enumerate(step.spans):
             request = self._requests[span.row]
             if request.params.prompt_logprobs is not None:
                 ids = request.token_ids[span.start + 1 : request.prompt_len][: span.size]
-                readings[index] = PromptOutput(
+                prompt_outputs[index] = PromptOutput(
                     span.start + 1, tuple(Logprobs(i, (), ()) for i in ids)
                 )
             if request.params.grammar == "" and span.samples:
@@ -103,7 +105,7 @@ class FakeRunner:
         # A span may read what an earlier one of its sequence's prefix writes in this very step.
         in_order = sorted(step.spans, key=lambda span: span.start)
         tokens = {id(span): self._run(span) for span in in_order}
-        return StepResult([tokens[id(span)] for span in step.spans], readings, failures)
+        return StepResult([tokens[id(span)] for span in step.spans], prompt_outputs, failures)
 
     def _run(self, span):
         table = self._tables[span.row]
@@ -115,9 +117,9 @@ class FakeRunner:
             kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
             self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
         request = self._requests[span.row]
-        drawn = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
-        self._last[span.row] = drawn[0]
-        return tuple(map(Token, drawn)) if span.samples else ()
+        sampled = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
+        self._last[span.row] = sampled[0]
+        return tuple(map(Token, sampled)) if span.samples else ()
 
 
 _STARTS = count()  # a node is older than those made after it
@@ -163,7 +165,10 @@ class FakeNode(HarnessNode):
         self.chore_error = None  # if set, its worker tasks fail with this and change nothing
 
     def do(self, task):
-        assert not any((self.launched, self.swaps, self.writes)), "a chore ran beside other work"
+        """Carries out a worker task: loads weights, or sleeps and wakes."""
+        assert not any((self.launched, self.swaps, self.writes)), (
+            "a worker task ran beside other work"
+        )
         now = self.condition
         held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
         match task:
@@ -208,6 +213,7 @@ class FakeCluster(ClusterHarness):
         return sequences
 
     def moves(self):
+        """Returns all that could happen next, as pairs of a method and its argument."""
         moves = [
             (self.deliver, end)
             for end, inbox in self.inboxes.items()
@@ -222,6 +228,7 @@ class FakeCluster(ClusterHarness):
         return moves
 
     def settle(self, until=lambda: False):
+        """Makes things happen in a fixed random order, until `until()` or nothing is left."""
         order = random.Random(0)
         for _ in range(100_000):
             if until() or not (moves := self.moves()):
@@ -234,6 +241,7 @@ class FakeCluster(ClusterHarness):
         self.receive(end, self.inboxes[end].popleft())
 
     def compute(self, name):
+        """Runs a node's oldest launched step, after the swaps that it awaits."""
         node = self.nodes[name]
         step, writes, awaited = node.launched.popleft()
         while node.swaps and any(node.swaps[0] is swap for swap in awaited):
@@ -248,6 +256,7 @@ class FakeCluster(ClusterHarness):
         self.turn(name, [events.SwapDone()])
 
     def write(self, name, error=None):
+        """Carries out a node's oldest KV transfer. With `error`, only one block is written."""
         node = self.nodes[name]
         transfer, (target, transport) = node.writes.popleft()
         if target in self.nodes:
@@ -276,6 +285,7 @@ class FakeCluster(ClusterHarness):
             self.inboxes[watcher, "exits"].append(events.PeerExited(name))
 
     def assert_idle(self):
+        """Checks that no block, row, grant or pending load has leaked."""
         for node in self.nodes.values():
             status = node.core.status()
             assert status.blocks.free + status.blocks.cached == status.blocks.total, status

@@ -1,4 +1,4 @@
-"""A real node's state machine around a simulated runner. It does what the rank loop does."""
+"""A node of the full simulator, and the description of a node that both simulators use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,22 +21,24 @@ from baton_cli.planner.simulation.harness import HarnessNode, QueuedStep
 from baton_cli.planner.simulation.profile import Profile
 from baton_cli.planner.simulation.runner import SimulatedRunner
 
-SIMULATED = "simulated-not-a-model"  # its checkpoint, host and transport
+SIMULATED = "simulated-not-a-model"  # names a node's checkpoint, host and transport
 _VOCAB_SIZE = 1 << 32
-# The spans that follow repeats take up the token budget. This leaves most of it to prompts.
+# The spans that catch up after repeats may take this share of the token budget.
 _BUDGET_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class NodeShape:
+    """A simulated node's cost model, KV pool size and scheduler limits."""
+
     profile: Profile
     pool_tokens: int
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
-    longest: int | None = None  # --max-model-len
+    context_limit: int | None = None  # --max-model-len
     most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
-    slo: Slo | None = None  # that its steps are sized to
+    slo: Slo | None = None  # if set, chunks are sized to its tpot
 
     @property
     def blocks(self) -> int:
@@ -44,14 +46,15 @@ class NodeShape:
 
     @property
     def max_model_len(self) -> int:
-        return min(self.blocks * self.block_size, self.longest or self.pool_tokens)
+        return min(self.blocks * self.block_size, self.context_limit or self.pool_tokens)
 
     @cached_property
     def decode_steps_s(self) -> list[float]:
-        """By the batch: the time of a decode step, without reading its KV."""
+        """The time of a decode step without its KV reads, indexed by batch size."""
         return [self.profile.predict_s(StepLoad.decode(n)) for n in range(self.max_num_seqs + 1)]
 
     def info(self, role: NodeRole, number: int) -> NodeInfo:
+        """Returns what a node of this shape would tell a router about itself."""
         name = f"{role}-{number}"
         layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
         return NodeInfo(
@@ -98,28 +101,27 @@ class SimulatedNode(HarnessNode):
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
         self._step_stats = RepeatedStepStats()
-        super().__init__(
-            info, Scheduler(cache, info.limits, chunk_policy=sizer), handle, self._step_stats
-        )
+        scheduler = Scheduler(cache, info.limits, chunk_policy=sizer)
+        super().__init__(info, scheduler, handle, self._step_stats)
         self._sizes_chunks = sizer is not None
         self._shape, self._turn = shape, turn
         self.runner = SimulatedRunner(
-            clock, shape.profile, self.launched, self._most_repeats, self._step_done
+            clock, shape.profile, self.launched, self._max_repeats, self._step_done
         )
 
-    def _most_repeats(self, batch: int) -> int:
-        """Never past a preemption: the pool must have room for all that they draw."""
-        if self._sizes_chunks:  # it would take the spans that follow repeats for prompts
+    def _max_repeats(self, batch: int) -> int:
+        """Limits repeats so that the pool has room for all their tokens, with no preemption."""
+        if self._sizes_chunks:  # the sizer would mistake catch-up spans for prefill
             return 1
         shape = self._shape
-        room_tokens = (self.scheduler.kv_cache.pool.available - batch) * shape.block_size
-        tokens = min(room_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
+        free_tokens = (self.scheduler.kv_cache.pool.available - batch) * shape.block_size
+        tokens = min(free_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
         return min(shape.most_repeats, tokens // batch)
 
     def _step_done(
         self, queued: QueuedStep, result: StepResult, timing: StepTiming, repeats: int
     ) -> None:
-        """KV travels layer by layer, so it has landed when its step ends."""
+        """Reports a step and its transfers. KV travels by layer, so it lands with its step."""
         self._step_stats.repeats = repeats
         landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in queued.writes]
         self._turn(self.info.id, [StepDone(queued.step, result, timing), *landed])

@@ -1,7 +1,7 @@
 """The quick simulator, which `baton plan` searches with.
 
 It repeats the default placement policy and the scheduler's batching on nodes that are only
-counters. A search plays a trace hundreds of times, and the full simulator is some SPEEDUP times
+counters. A search plays a trace hundreds of times, and the full simulator is about 100 times
 slower, because the real scheduler and dispatcher handle every token. So keep this one for
 searches only, and add no features to it: `--confirm` checks a result on the full simulator.
 It shares that one's cost model and constants, and tests keep their latencies within 10%.

@@ -15,6 +15,8 @@ from baton_cli.launch.specs import ProbeSpec
 from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
 from tests.support.multimodal import REAL_VISION_MODEL
 
+pytestmark = pytest.mark.model
+
 
 def decode_floor_ms(costs, batch):
     return 1e3 * MemoryFloor(costs).predict_s(StepLoad.decode(batch))

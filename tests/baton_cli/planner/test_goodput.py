@@ -55,18 +55,22 @@ def test_a_request_that_is_too_long_is_a_miss_and_a_full_queue_a_failure(status,
     assert sustains(play, at_rate(EVEN, 1), 1, Slo(ttft_s=1)) == is_sustained
 
 
-def test_no_lap_has_the_prefixes_of_another():
+def test_no_repeat_of_a_trace_has_the_prefixes_of_another():
     seen = []
-    lap = [TracedRequest(at, 100, 2, ids) for at, ids in enumerate([(7, 8), (7, -9)])]
-    sustains(lambda rs: one_server(seen.append(r.prefix_ids) or r for r in rs), lap, 1, Slo())
+    trace = [TracedRequest(at, 100, 2, ids) for at, ids in enumerate([(7, 8), (7, -9)])]
+    sustains(lambda rs: one_server(seen.append(r.prefix_ids) or r for r in rs), trace, 1, Slo())
     assert [a[0] for a in seen[0:100:2]] == [b[0] for b in seen[1:100:2]]
     assert len({each for ids in seen[:100] for each in ids}) == 3 * 50
 
 
-@pytest.mark.parametrize("rungs", [1, 4])
+@pytest.mark.parametrize("precision_steps", [1, 4])
 @pytest.mark.parametrize("limit", [0.11, 1, 3.3, 1e4])
-def test_the_rate_that_is_found_passes_and_is_near_the_limit(limit, rungs):
-    assert limit / RUNG**rungs < highest_rate(lambda rate: rate <= limit, 3, 0.1, rungs) <= limit
+def test_the_rate_that_is_found_passes_and_is_near_the_limit(limit, precision_steps):
+    assert (
+        limit / RUNG**precision_steps
+        < highest_rate(lambda rate: rate <= limit, 3, 0.1, precision_steps)
+        <= limit
+    )
 
 
 def test_it_runs_on_the_real_router_and_scheduler():

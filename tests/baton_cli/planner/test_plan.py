@@ -1,6 +1,7 @@
 import json
 import random
 import shlex
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from itertools import product
@@ -28,6 +29,7 @@ from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCos
 from baton_cli.planner.traces import TracedRequest
 from tests.support.checkpoints import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
+pytestmark = pytest.mark.model
 H100 = BUILT_IN["h100"]
 LLAMA_70B = {
     "hidden_size": 8192,
@@ -45,7 +47,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def without_children(monkeypatch):
-    """Each would take seconds to start."""
+    """Runs the child processes' work in this process, since each takes seconds to start."""
 
     async def ask(module, spec, kind):
         return shards(spec)
@@ -94,7 +96,7 @@ def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
     monkeypatch.setattr(problem.hub, "fetch_metadata", lambda *_: folder)
     best = json.loads(plan("org/name", "--gpus 1 --slo 'TTFT:2s, tpot=12.5ms' --json"))["best"]
     assert best["sized_steps"]
-    assert best["command"].endswith("--mixed 1 --slo 'TTFT:2s, tpot=12.5ms'")
+    assert best["command"].endswith("--mixed 1 --slo ttft=2s,tpot=12.5ms")
     assert best["helm_values"]["model"] == {"name": "org/name"}
     assert best["helm_values"]["slo"] == {"ttft": "2000ms", "tpot": "12.5ms"}
 
@@ -151,6 +153,13 @@ def test_bad_input_is_named(folder, without_children, flags, complaint):
     with pytest.raises(BatonError, match=complaint):
         plan(folder, f"{flags} --plot {folder}/plan.png")
     assert not (folder / "plan.png").exists()
+
+
+def test_a_plot_without_matplotlib_names_the_extra_before_the_search(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(problem, "shapes_on", lambda *_: pytest.fail("the plan was started"))
+    with pytest.raises(BatonError, match=r"baton-serve\[plot\]"):
+        plan(folder, f"--plot {folder}/plan.png")
 
 
 def test_the_search_finds_what_rating_every_layout_finds(shapes_of):

@@ -18,7 +18,7 @@ from baton_cli.planner.traces import TracedRequest
 SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
 MIXED = {NodeRole.MIXED: 1}
 SHAPE = NodeShape(LLAMA_8B_ON_H100, pool_tokens=20_000)
-STREAMS = StepLoad.decode(4, 4 * 8200)
+DECODES = StepLoad.decode(4, 4 * 8200)
 
 
 def play(trace, roles=SPLIT, shape=SHAPE):
@@ -32,10 +32,10 @@ def play(trace, roles=SPLIT, shape=SHAPE):
         (StepLoad.decode(64, 64 * 2200), 12.6),
         (StepLoad.decode(256, 256 * 1150), 20.8),
         (StepLoad.decode(12, 12 * 8200), 10.7),
-        (STREAMS.plus(0, 252), 10.4),
-        (STREAMS.plus(7168, 252), 12.9),
-        (STREAMS.plus(0, 1020), 24.7),
-        (STREAMS.plus(7168, 1020), 35.9),
+        (DECODES.plus(0, 252), 10.4),
+        (DECODES.plus(7168, 252), 12.9),
+        (DECODES.plus(0, 1020), 24.7),
+        (DECODES.plus(7168, 1020), 35.9),
         (StepLoad.of([SimpleNamespace(start=0, size=512)] * 16), 172),
     ],
 )
@@ -48,7 +48,7 @@ def test_a_long_prompt_is_a_little_slower_than_measured():
     assert 198 <= 1e3 * LLAMA_8B_ON_H100.predict_s(StepLoad().plus(0, 8192)) < 1.06 * 198
 
 
-def test_a_lone_request_takes_what_it_took_through_http():
+def test_a_single_request_takes_what_it_took_through_http():
     long, short = play([TracedRequest(0, 8192, 1), TracedRequest(5, 1000, 200)])
     assert 1e3 * long.ttft_s == pytest.approx(224, rel=0.025)
     assert 1e3 * short.tpot_s == pytest.approx(6.17, rel=0.01)
