@@ -48,7 +48,12 @@ def figures(cluster, requests):
         (SPLIT, replace(SHAPE, max_num_seqs=4), trace(60)),
         (MIXED, replace(SHAPE, pool_tokens=8000), trace(100)),
         # Longer, since only the real sizer has to learn its costs first.
-        (MIXED, replace(SHAPE, slo=Slo(tpot_s=0.012)), trace(40, count=450)),
+        pytest.param(
+            MIXED,
+            replace(SHAPE, slo=Slo(tpot_s=0.012)),
+            trace(40, count=450),
+            marks=pytest.mark.model,
+        ),
     ],
     ids=[
         *("mixed", "mixed hits", "two shapes", "overload", "split hits", "few rows", "small pools"),

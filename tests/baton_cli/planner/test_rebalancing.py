@@ -27,6 +27,7 @@ def split(prefill, decode):
     return {NodeRole.PREFILL: prefill, NodeRole.DECODE: decode}
 
 
+@pytest.mark.model
 def test_both_simulators_make_the_same_moves_and_then_meet_the_targets():
     """Each decode node has an answer that outlasts its grace."""
     trace = [TracedRequest(0.1 * n, 100, 6000) for n in range(3)]
@@ -53,7 +54,7 @@ def test_a_pause_in_the_traffic_moves_nothing():
 
 
 @pytest.mark.parametrize(("phase", "share"), [(0, 0.75), (1, 0.25)])
-def test_a_phase_has_its_share_of_prefill_by_what_a_lone_node_sustains(phase, share):
+def test_a_phase_has_its_share_of_prefill_by_what_a_single_node_sustains(phase, share):
     phases = PhasedWorkload(SHAPE, SLO, phase_s=1)
     prompt, output = phases.lengths[phase]
 
