@@ -128,7 +128,7 @@ class Scheduler:
         else:
             self.preempted.remove(sequence)
         self.encoder_cache.drop_tiles(sequence)
-        self._free_rows += reversed(sequence.rows)  # at once, since steps run in order
+        self._free_rows += *sequence.rows[1:], sequence.rows[0]  # at once, since steps run in order
         if not sequence.num_spans_in_flight:
             self.kv_cache.free(sequence)
 
@@ -158,12 +158,14 @@ class Scheduler:
                 size = self._chunk_policy.chunk_size(start, max_size, scheduled, self.running)
                 if not size:
                     break
-            drafts: ScheduledSpans = []
             if draft_budget > 0 and wanted == 1:
                 drafts = self._speculator.draft(sequence, draft_budget, self.kv_cache)
-            scheduled += (sequence, self._advance(sequence, size, size == wanted)), *drafts
-            budget -= size + len(drafts)
-            draft_budget -= len(drafts)
+                scheduled += (sequence, self._advance(sequence, 1, samples=True)), *drafts
+                size += len(drafts)
+                draft_budget -= len(drafts)
+            else:
+                scheduled.append((sequence, self._advance(sequence, size, size == wanted)))
+            budget -= size
 
         self._computed_tokens += self._token_budget - budget
         return self._build_step(scheduled) if scheduled else None
@@ -215,7 +217,7 @@ class Scheduler:
         return not (self.running or self.preempted or self._in_flight)
 
     def stats(self) -> EngineStats:
-        backlogs = (each.num_known_tokens - each.num_computed_tokens for each in self.running)
+        backlogs = [each.num_known_tokens - each.num_computed_tokens for each in self.running]
         stats = EngineStats(
             running=len(self.running),
             waiting=len(self.preempted),

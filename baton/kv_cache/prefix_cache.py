@@ -60,7 +60,10 @@ class PrefixCache:
 
         Those steps need not have run: steps run in order, so no reader comes before the writer.
         """
-        table, num_tokens = sequence.block_table, len(sequence.token_ids)
+        table = sequence.block_table
+        if sequence.num_computed_tokens // self._block_size <= table.num_hashed_blocks:
+            return  # as in most decode steps
+        num_tokens = len(sequence.token_ids)
         num_full = min(sequence.num_computed_tokens, num_tokens) // self._block_size
         if num_full > table.num_hashed_blocks and (
             self._is_enabled
