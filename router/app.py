@@ -1,76 +1,106 @@
-"""Puts the routes together."""
+"""Puts the HTTP routes together into one ASGI application."""
 
-from fastapi import Depends, Request, Response
+from collections.abc import Mapping
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings, TelemetrySettings, parse_list
-from router.api import console, health, tokens
+from baton.core.settings import parse_list
+from router.api import console, health, openapi
 from router.api.access import AccessControl
-from router.api.handler import with_shortcut
-from router.api.openai import routes
-from router.api.openapi import DescribedApp
+from router.api.errors import error_response
+from router.api.handler import EndpointHandler
+from router.api.openai.routes import OPENAI
 from router.api.operator import nodes, overview, requests, rollouts
+from router.api.operator.schemas import OPERATOR_BODIES
+from router.api.protocol import ApiProtocol
 from router.api.request_parser import RequestParser
-from router.api.sending import error_response
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
 from router.control.cluster_control import ClusterControl
 from router.control.role_changer import RoleChanger
-from router.inputs.processor import InputProcessor
-from router.observers.base import RequestObserver
+from router.inputs.served_model import ServedModel
 from router.observers.metrics import RouterMetrics
-from router.observers.request_log import RequestLog
 from router.requests.manager import RequestManager
+from router.requests.table import RequestTable
+
+PROTOCOLS = (OPENAI,)
 
 
 def create_app(
-    settings: RouterSettings,
-    model: InputProcessor,
+    model: ServedModel,
     cluster: ClusterConnection,
-    siblings: PeerRouters,
+    manager: RequestManager,
+    table: RequestTable,
+    peers: PeerRouters,
     control: ClusterControl,
-    mover: RoleChanger,
-    telemetry: TelemetrySettings,
-    spans: RequestObserver | None,
+    role_changer: RoleChanger,
+    metrics: RouterMetrics,
 ) -> ASGIApp:
-    metrics = RouterMetrics(cluster, mover, model.name, telemetry.metrics_style)
-    log = RequestLog(model.tokenizer if telemetry.log_prompts else None)
-    observers = metrics, spans, log if telemetry.logs_requests else None
-    generator = RequestManager(cluster, [observer for observer in observers if observer])
-    access, intake = AccessControl(settings), RequestParser(model)
+    settings = model.settings
+    access, parser = AccessControl(settings), RequestParser(model)
+    app = FastAPI(openapi_url=None)
 
-    app = DescribedApp(title="Baton", redoc_url=None)
-    app.state.intake = intake  # for the bodies of the operators' routes
-    for_clients = [Depends(access.client)]
-    v1 = routes.routes(model, cluster, generator, intake)
-    app.include_router(v1, dependencies=for_clients)
-    app.include_router(tokens.routes(cluster, intake), dependencies=for_clients)
-    app.include_router(health.routes(model, cluster, generator, metrics))
+    handlers: dict[str, ASGIApp] = {}
+    for protocol in PROTOCOLS:
+        _add_local_routes(app, protocol, access, protocol.local_routes(model, cluster, parser))
+        for endpoint in protocol.endpoints:
+            handler = EndpointHandler(protocol, endpoint, model, access, parser, cluster, manager)
+            handlers[endpoint.path] = handler
+            # FastAPI still answers other methods with a 405, and redirects a trailing slash.
+            app.router.routes.append(Route(endpoint.path, handler, methods=["POST"]))
+
+    async def check_operator(http: Request) -> None:
+        access.check_operator(http)
+
+    for routes in (
+        overview.routes(model.name, cluster, role_changer, metrics.history),
+        nodes.routes(cluster, role_changer, parser, settings.grace_period),
+        requests.routes(table, peers),
+        rollouts.routes(cluster, control, parser),
+    ):
+        app.include_router(routes, dependencies=[Depends(check_operator)])
+
+    app.include_router(health.routes(cluster, manager, metrics))
     app.include_router(console.routes())
-    for_operators = [Depends(access.operator)]
-    app.include_router(
-        overview.routes(model.name, cluster, generator, siblings, mover), dependencies=for_operators
-    )
-    app.include_router(
-        nodes.routes(cluster, mover, settings.grace_period), dependencies=for_operators
-    )
-    app.include_router(requests.routes(metrics.activity, generator), dependencies=for_operators)
-    app.include_router(rollouts.routes(cluster, control), dependencies=for_operators)
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _in_openai_shape)
-    quick = with_shortcut(app, v1, access.client, generator.turn_away)
-    return _open_to(settings.allowed_origins, quick)
+    endpoints = [endpoint for protocol in PROTOCOLS for endpoint in protocol.endpoints]
+    bodies = [body for protocol in PROTOCOLS for body in protocol.local_bodies]
+    app.include_router(openapi.routes(app.routes, endpoints, [*bodies, *OPERATOR_BODIES]))
+    for error_type in (RequestError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_type, _handle_error)
+
+    served = _handlers_first(handlers, app)
+    if origins := parse_list(settings.allowed_origins):
+        return CORSMiddleware(served, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    return served
 
 
-def _open_to(origins: str | None, app: ASGIApp) -> ASGIApp:
-    if not (allowed := parse_list(origins)):
-        return app
-    return CORSMiddleware(app, allowed, allow_methods=("GET", "POST"), allow_headers=("*",))
+def _add_local_routes(
+    app: FastAPI, protocol: ApiProtocol, access: AccessControl, routes: APIRouter
+) -> None:
+    async def check_client(http: Request) -> None:
+        http.state.protocol = protocol  # for `_handle_error`
+        access.check_client(http, protocol.read_key)
+
+    app.include_router(routes, dependencies=[Depends(check_client)])
 
 
-async def _in_openai_shape(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _handle_error(http: Request, error: Exception) -> Response:
+    """Sends an error in the shape of the route's protocol. All other routes use OpenAI's."""
+    protocol: ApiProtocol = getattr(http.state, "protocol", OPENAI)
+    return error_response(error, protocol.encode_error)
+
+
+def _handlers_first(handlers: Mapping[str, ASGIApp], app: FastAPI) -> ASGIApp:
+    """Gives a POST straight to its endpoint's handler, without FastAPI's middleware."""
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        target = handlers.get(scope["path"], app) if scope.get("method") == "POST" else app
+        await target(scope, receive, send)
+
+    return route

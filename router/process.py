@@ -1,4 +1,4 @@
-"""A router's life, under `baton serve` or on its own: it serves, drains and stops."""
+"""Builds a router's parts, and runs them until it has drained."""
 
 import asyncio
 import gc
@@ -7,12 +7,14 @@ import socket
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from threading import Thread
 
 from baton.checkpoint.identity import find_checkpoint
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.registry.base import MemberKind, Registry
 from baton.telemetry import otlp
+from router.api.operator.requests import describe_request
 from router.app import create_app
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
@@ -20,48 +22,52 @@ from router.control.cluster_control import ClusterControl
 from router.control.role_changer import RoleChanger
 from router.control.weight_sync import WeightSyncer
 from router.http.server import HttpServer
-from router.inputs.processor import InputProcessor
+from router.inputs.served_model import ServedModel
+from router.observers.metrics import RouterMetrics
+from router.observers.request_log import RequestLog
+from router.outputs.decoders import DecoderFactory
+from router.requests.manager import RequestManager
+from router.requests.observer import RequestObserver
+from router.requests.table import RequestTable
 from router.spec import RouterSpec
 
-# While a thread prepares a long prompt, the event loop waits this long each time that it needs the
+# While a thread processes a long prompt, the event loop waits this long each time that it needs the
 # GIL, which is several times a step. Python's default is 5 ms.
 SWITCH_INTERVAL_S = 0.0002
-# A step makes a few short-lived objects for each stream. At Python's 700, each would be collected.
-YOUNG_OBJECTS = 20_000
+# A step makes a few short-lived objects for each stream. At Python's default threshold of 700, the
+# garbage collector would run on every step.
+GC_THRESHOLD = 20_000
 
 
 class RouterProcess:
+    """A whole router, under `baton serve` or on its own: HTTP server and background tasks."""
+
     def __init__(self, spec: RouterSpec, registry: Registry, waits_for_all: bool) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
-        gc.set_threshold(YOUNG_OBJECTS)
+        gc.set_threshold(GC_THRESHOLD)
         self._spec = spec
         self._registry = registry
-        tokenizer = tokenizer_digest(spec.config.folder)
-        self.cluster = ClusterConnection(spec.settings, spec.credentials, tokenizer, waits_for_all)
-        self.siblings = PeerRouters(spec.credentials)
-        model = InputProcessor(spec.model, spec.config, spec.settings)
-        control = ClusterControl(self.cluster, registry)
-        self._mover = RoleChanger(self.cluster, registry, spec.settings)
-        self._exporting = ExitStack()
-        instance, spans = f"{socket.gethostname()}-{os.getpid()}", None
-        tracing = otlp.open_tracer(spec.telemetry, "baton-router", instance)
-        if tracer := self._exporting.enter_context(tracing):
-            from router.observers.tracing import RequestTracer  # it needs the tracing extra
+        self._exit_stack = ExitStack()
 
-            spans = RequestTracer(tracer, model.name)
-        app = create_app(
-            spec.settings,
-            model,
-            self.cluster,
-            self.siblings,
-            control,
-            self._mover,
-            spec.telemetry,
-            spans,
+        model, table = ServedModel(spec.model, spec.config, spec.settings), RequestTable()
+        tokenizer = tokenizer_digest(spec.config.folder)
+        self.cluster = cluster = ClusterConnection(
+            spec.settings, spec.credentials, tokenizer, table.abort, waits_for_all
         )
-        self._http = HttpServer(app)
+        self.peers = PeerRouters(spec.credentials, partial(describe_request, table))
+        self._role_changer = role_changer = RoleChanger(cluster, registry, spec.settings)
+        self._metrics = metrics = RouterMetrics(
+            cluster, table, role_changer, model.name, spec.telemetry.metrics_style
+        )
+        decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
+        manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
+        control = ClusterControl(cluster, registry)
+        self._http = HttpServer(
+            create_app(model, cluster, manager, table, self.peers, control, role_changer, metrics)
+        )
 
     def drain(self) -> bool:
+        """Refuses new requests, and makes `run` return when the running ones have ended."""
         self.cluster.draining.set()
         return True
 
@@ -76,33 +82,48 @@ class RouterProcess:
 
         Thread(target=identify, daemon=True).start()
 
-    async def run(self, when_started: Callable[[], None]) -> None:
-        """Returns once it has drained."""
-        with self._exporting:
-            await self._serve(when_started)
+    async def run(self, on_started: Callable[[], None]) -> None:
+        """Serves until drained. Calls `on_started` when the nodes are up."""
+        with self._exit_stack:
+            await self._serve(on_started)
 
-    async def _serve(self, when_started: Callable[[], None]) -> None:
-        async def follow(members: MemberKind, tell: Callable[[Iterable[str]], None]) -> None:
-            async for addresses in self._registry.watch(members):
-                tell(addresses)
+    def _other_observers(self, model: ServedModel) -> list[RequestObserver]:
+        """Returns the tracer and the request log, if the settings ask for them."""
+        telemetry, observers = self._spec.telemetry, list[RequestObserver]()
+        tracing = otlp.open_tracer(
+            telemetry, "baton-router", f"{socket.gethostname()}-{os.getpid()}"
+        )
+        if tracer := self._exit_stack.enter_context(tracing):
+            from router.observers.tracing import RequestTracer  # it needs the tracing extra
 
-        async def announce() -> None:
+            observers.append(RequestTracer(tracer, model.name))
+        if telemetry.logs_requests:
+            observers.append(RequestLog(model.tokenizer if telemetry.log_prompts else None))
+        return observers
+
+    async def _serve(self, on_started: Callable[[], None]) -> None:
+        async def watch(kind: MemberKind, set_addresses: Callable[[Iterable[str]], None]) -> None:
+            async for addresses in self._registry.watch(kind):
+                set_addresses(addresses)
+
+        async def report_start() -> None:
             await self.cluster.started.wait()
-            when_started()
+            on_started()
 
         async with asyncio.TaskGroup() as tasks:
             serving = tasks.create_task(self._http.serve_on(self._spec.socket_descriptor))
-            chores = [
-                tasks.create_task(self.cluster.keep_time()),
+            background = [
+                tasks.create_task(self.cluster.run_clock()),
+                tasks.create_task(self._metrics.record_history()),
                 tasks.create_task(WeightSyncer(self.cluster).run()),
-                tasks.create_task(self._mover.run()),
-                tasks.create_task(follow(MemberKind.NODES, self.cluster.set_addresses)),
-                tasks.create_task(follow(MemberKind.ROUTERS, self.siblings.set_addresses)),
-                tasks.create_task(announce()),
+                tasks.create_task(self._role_changer.run()),
+                tasks.create_task(watch(MemberKind.NODES, self.cluster.set_addresses)),
+                tasks.create_task(watch(MemberKind.ROUTERS, self.peers.set_addresses)),
+                tasks.create_task(report_start()),
             ]
             await self.cluster.draining.wait()
             if await self._http.finish_requests(self._spec.settings.shutdown_timeout):
                 self._http.should_exit = True
                 await serving
-            for task in (serving, *chores):
+            for task in (serving, *background):
                 task.cancel()

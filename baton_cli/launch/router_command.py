@@ -37,7 +37,7 @@ async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
         router.prefer_own_checkpoint()
         signals.handle(router.drain)
         async with (
-            router.siblings.listening(membership.endpoint) as address,
+            router.peers.listening(membership.endpoint) as address,
             asyncio.TaskGroup() as tasks,
         ):
             lease = tasks.create_task(registry.hold_lease(MemberKind.ROUTERS, address))

@@ -1,7 +1,8 @@
-"""Who may call which routes."""
+"""Decides who may call the clients' routes and the operators' routes."""
 
 import hmac
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from http import HTTPStatus
@@ -20,22 +21,34 @@ _PROXY_HEADER = re.compile(
 )
 
 
+def bearer_token(request: Request) -> str:
+    """Returns the token in the Authorization header, or "" if there is none."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
+
+
 class AccessControl:
+    """Checks a request's key. With no key set, it keeps web pages on other sites out instead."""
+
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._origins = parse_list(settings.allowed_origins)
         self._hosts = [_host_name(host) for host in parse_list(settings.allowed_hosts)]
         self._checks_sites = is_loopback(settings.host) or bool(self._hosts)
 
-    async def client(self, request: Request) -> None:
+    def check_client(
+        self, request: Request, read_key: Callable[[Request], str] = bearer_token
+    ) -> None:
+        """Raises `RequestError` unless the request may use the clients' routes."""
         if self._settings.api_key:
-            _require_bearer(request, self._settings.api_key, "the API key")
+            _require_key(read_key(request), self._settings.api_key, "the API key")
         elif self._checks_sites:
             self._require_known_site(*_site_headers(request))
 
-    async def operator(self, request: Request) -> None:
+    def check_operator(self, request: Request) -> None:
+        """Raises `RequestError` unless the request may use the operators' routes."""
         if self._settings.admin_key:
-            _require_bearer(request, self._settings.admin_key, "the admin key")
+            _require_key(bearer_token(request), self._settings.admin_key, "the admin key")
             return
         if self._settings.api_key or not is_loopback(self._settings.host):
             raise _forbidden(
@@ -55,7 +68,7 @@ class AccessControl:
             )
 
     def _require_known_site(self, host: str, origin: str, is_cross_site: bool) -> None:
-        """Refuses a page on another site, and one whose name has been pointed at this machine."""
+        """Refuses cross-site requests, and unknown host names, which may be DNS rebinding."""
         if not (_is_this_machine(host) or self._is_allowed_host(host)):
             raise _forbidden(
                 f"this router has no API key, and does not answer to the Host "
@@ -64,7 +77,7 @@ class AccessControl:
         if origin and (origin in self._origins or "*" in self._origins):
             return
         # A proxy may pass on a page's Origin and put our address in Host.
-        if is_cross_site or not (_is_same_origin(origin, host) or self._is_proxys_page(origin)):
+        if is_cross_site or not (_is_same_origin(origin, host) or self._is_proxy_origin(origin)):
             site = repr(origin[:_SHOWN_CHARS]) if origin else "another site"
             raise _forbidden(
                 f"this router has no API key, and refuses pages from {site}; add the site to "
@@ -75,8 +88,8 @@ class AccessControl:
         name = _host_name(host)
         return any(fnmatchcase(name, pattern) for pattern in self._hosts)
 
-    def _is_proxys_page(self, origin: str) -> bool:
-        """A pattern does not count: `--allowed-hosts '*'` must not let every site in."""
+    def _is_proxy_origin(self, origin: str) -> bool:
+        """Whether the origin is an allowed host. Patterns do not count, or `*` would allow all."""
         return _host_name(origin) in self._hosts
 
 
@@ -84,10 +97,9 @@ def _forbidden(reason: str) -> RequestError:
     return RequestError(reason, status=HTTPStatus.FORBIDDEN)
 
 
-def _require_bearer(request: Request, key: str, name: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+def _require_key(given: str, key: str, name: str) -> None:
     # Starlette reads a header's bytes as Latin-1.
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
+    if not hmac.compare_digest(given.encode("latin-1"), key.encode()):
         raise RequestError(f"send {name} as a bearer token", status=HTTPStatus.UNAUTHORIZED)
 
 
@@ -102,7 +114,7 @@ def _site_headers(request: Request) -> tuple[str, str, bool]:
 
 
 def _host_name(address: str) -> str:
-    """The name in `host:port` or in a URL, in lower case; or `?` if there is none."""
+    """Returns the name in `host:port` or in a URL, in lower case, or `?` if there is none."""
     try:
         return urlsplit(address if "://" in address else f"//{address}").hostname or "?"
     except ValueError:
@@ -111,7 +123,7 @@ def _host_name(address: str) -> str:
 
 @lru_cache(maxsize=64)
 def _is_this_machine(host: str) -> bool:
-    """No browser leaves Host out, and no site can be named 0.0.0.0."""
+    """Whether Host names this machine. No browser omits Host, and no site is named 0.0.0.0."""
     name = _host_name(host)
     return not host or is_loopback(name) or name in ("0.0.0.0", "::")
 

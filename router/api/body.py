@@ -1,17 +1,17 @@
-"""What all bodies share, and how a bad one is refused."""
+"""The base classes of request bodies, and the 400 that an invalid body gets."""
 
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    StrictInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -19,20 +19,19 @@ from pydantic import (
 )
 
 from baton.core.errors import RequestError
+from router.inputs.processor import InputProcessor
+from router.inputs.request import EmbeddingRequest, GenerationRequest, InputRequest
 
-MAX_JSON_DEPTH = 200  # the parser's own
-MAX_REQUEST_CHOICES = 2048  # over all of a request's prompts
+MAX_JSON_DEPTH = 200  # pydantic's own limit
 MAX_ID_CHARACTERS = 1024
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 JsonObject = dict[str, object]
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-_Batch = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
 
 
-def one_complaint(advice: str) -> WrapValidator:
-    """For a union, whose own errors would put its members' names into the path of the field."""
+def single_error(advice: str) -> WrapValidator:
+    """Gives a union one error message. Pydantic's would put member names in the field's path."""
 
     def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -43,25 +42,9 @@ def one_complaint(advice: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-ObjectOrText = Annotated[JsonObject | str, one_complaint("give an object, or one as JSON text")]
-
-
-def _as_batch(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if is_batch and len(value) > MAX_REQUEST_CHOICES:
-        raise ValueError(f"it has {len(value):,} prompts; the limit is {MAX_REQUEST_CHOICES:,}")
-    try:
-        return validate(value if is_batch else [value])
-    except ValidationError:
-        raise ValueError("give a text, a list of token ids, or a list of either") from None
-
-
-Prompts = Annotated[
-    _Batch, WrapValidator(_as_batch, json_schema_input_type=str | TokenIds | _Batch)
-]
-
-
 class Schema(BaseModel):
+    """A JSON object in a request. A field that is null counts as absent."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -73,10 +56,12 @@ class Schema(BaseModel):
 
 
 class Body(Schema):
+    """The whole body of a request. Unknown fields are ignored."""
+
     model_config = ConfigDict(extra="allow")
 
-    # Fields that would change the answer and that we do not implement, with the value that asks
-    # for nothing. Ignoring them would be a wrong answer. Those we have never heard of are ignored.
+    # Fields that would change the answer but are not implemented, each with its harmless value.
+    # Any other value is refused, because ignoring it would give a wrong answer.
     unsupported: ClassVar[Mapping[str, object]] = {"truncate_prompt_tokens": None}
 
     model: str | None = None
@@ -84,37 +69,51 @@ class Body(Schema):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        data = data.removeprefix(codecs.BOM_UTF8)  # of a file that was saved on Windows
+        """Validates JSON, or raises a `RequestError` that names the first bad field."""
+        data = data.removeprefix(codecs.BOM_UTF8)  # from a file that was saved on Windows
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            raise _refusal(error, data) from error
+            raise _to_request_error(error, data) from error
         for name, value in (body.model_extra or {}).items():
             if name in cls.unsupported and value != cls.unsupported[name]:
                 raise RequestError(f"{name} is not supported; leave it out", param=name)
         return body
 
-    @property
-    def is_slow(self) -> bool:
-        """Whether preparing it can be costly, however short it is."""
-        return False
-
 
 class QueuedBody(Body):
-    """Of a request that nodes work on."""
+    """The body of a request that is queued and runs on nodes."""
 
-    request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
-    user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    @abstractmethod
+    def to_request(self) -> GenerationRequest | EmbeddingRequest:
+        """Converts the body to a protocol-neutral request."""
 
-    def for_reply(self) -> JsonObject:
-        """The fields that its reply reads, as JSON data. All that is bulky is left out."""
+    def response_fields(self) -> JsonObject:
+        """Returns a small valid body that has the fields which the response's encoder reads.
+
+        A worker process returns only this, so that the router never parses a large body. By
+        default it has the numbers and booleans.
+        """
         given = self.model_fields_set & type(self).model_fields.keys()
         values = {name: getattr(self, name) for name in given}
         return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
-def _refusal(error: ValidationError, data: bytes) -> RequestError:
+class LocalBody(Body):
+    """The body of a request that the router answers with no node, such as one to tokenize."""
+
+    @abstractmethod
+    def to_request(self) -> InputRequest:
+        """Converts the body to a protocol-neutral request, which tells its cost and its media."""
+
+    @abstractmethod
+    def respond(
+        self, processor: InputProcessor, max_model_len: int, downloads: Sequence[bytes] = ()
+    ) -> bytes:
+        """Returns the JSON response."""
+
+
+def _to_request_error(error: ValidationError, data: bytes) -> RequestError:
     first = error.errors(include_url=False, include_context=False)[0]
     field = ".".join(str(step) for step in first["loc"] if step != "[key]")
     problem = first["msg"].removeprefix("Value error, ")
@@ -122,18 +121,18 @@ def _refusal(error: ValidationError, data: bytes) -> RequestError:
         problem = f"its JSON is nested too deeply; the limit is {MAX_JSON_DEPTH} levels"
     elif "hex escape" in problem:
         problem = "it holds a lone surrogate, as when a text is cut within a character"
-        with suppress(ValueError, RecursionError):
-            field = ".".join(next(_surrogates(json.loads(data), ()), ()))
+        with suppress(ValueError, RecursionError):  # unlike pydantic, `json` accepts surrogates
+            field = ".".join(next(_surrogate_paths(json.loads(data), ()), ()))
     elif isinstance(first["input"], int | float):
         problem += f", not {first['input']}"
     return RequestError(f"{field or 'the body'}: {problem}", param=field or None)
 
 
-def _surrogates(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """The paths to texts that hold one. Only Python's own parser lets them through."""
+def _surrogate_paths(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yields the path of each string that holds a lone surrogate."""
     if isinstance(value, str) and _SURROGATE.search(value):
         yield path
     elif isinstance(value, dict | list):
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(member, str | dict | list):
-                yield from _surrogates(member, (*path, str(key)))
+                yield from _surrogate_paths(member, (*path, str(key)))

@@ -1,4 +1,4 @@
-"""Serves the console's files. They hold no data, so anyone may have them."""
+"""Serves the console's static files. They hold no data, so they need no key."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _POLICY = (
 _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",  # or after an upgrade old modules would meet new ones
+    "cache-control": "no-cache",  # or an upgrade would mix old modules with new ones
 }
 
 

@@ -1,47 +1,60 @@
-"""Takes the routes that carry the load past the framework, which they need only for /docs.
+"""Serves the routes that carry the load, as a plain ASGI application.
 
-Its layers cost each request more than all our own work on it, and wrap every chunk's `send`.
+FastAPI's layers would cost each request more than all of the router's own work on it, and would
+wrap the `send` of every chunk.
 """
 
-from collections.abc import Awaitable, Callable
+import time
+from contextlib import closing
+from typing import Any
 
-from fastapi import APIRouter
-from fastapi.routing import APIRoute
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from router.api.sending import error_response
+from router.api.access import AccessControl
+from router.api.errors import error_response
+from router.api.protocol import ApiProtocol, Endpoint
+from router.api.request_parser import RequestParser, while_connected
+from router.cluster.connection import ClusterConnection
+from router.inputs.served_model import ServedModel
+from router.requests.manager import RequestManager
+from router.requests.observer import HttpCall
 
 
-def with_shortcut(
-    app: ASGIApp,
-    api: APIRouter,
-    admit: Callable[[Request], Awaitable[None]],
-    turn_away: Callable[[Exception], None],
-) -> ASGIApp:
-    """For the POST routes of `api`. Each takes a request and returns a response.
+class EndpointHandler:
+    """Takes a request through its whole life: authenticate, parse, queue, and send the response.
 
-    `turn_away` hears of each error that comes in place of a response.
+    Nothing is sent before the first token, so an early failure still gets its own HTTP status.
     """
-    endpoints = {
-        ("POST", route.path): route.endpoint
-        for route in api.routes
-        if isinstance(route, APIRoute) and route.methods == {"POST"}
-    }
 
-    async def shortcut(scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint = endpoints.get((scope.get("method", ""), scope["path"]))
-        if endpoint is None:
-            await app(scope, receive, send)
-            return
-        http, response = Request(scope, receive), None
+    def __init__(
+        self,
+        protocol: ApiProtocol,
+        endpoint: Endpoint[Any],
+        model: ServedModel,
+        access: AccessControl,
+        parser: RequestParser,
+        cluster: ClusterConnection,
+        manager: RequestManager,
+    ) -> None:
+        self._protocol = protocol
+        self._endpoint = endpoint
+        self._model = model
+        self._access = access
+        self._parser = parser
+        self._cluster = cluster
+        self._manager = manager
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = HttpCall(scope["method"], scope["path"], scope["headers"], time.monotonic())
+        http, endpoint, stream = Request(scope, receive), self._endpoint, None
         try:
-            await admit(http)
-            response = await endpoint(http)
-            await response(scope, receive, send)
-        except Exception as error:  # a stream that has begun sends its own
-            if response is None:
-                turn_away(error)
-            await error_response(error)(scope, receive, send)
-
-    return shortcut
+            self._access.check_client(http, self._protocol.read_key)
+            max_model_len = self._cluster.require_max_model_len()
+            body, prepared = await self._parser.prepare(http, endpoint.body_type, max_model_len)
+            with closing(stream := self._manager.start(prepared, call)):
+                await while_connected(http, endpoint.send_response(body, self._model, stream, send))
+        except Exception as error:  # once an event stream has begun, it sends its own errors
+            if stream is None:
+                self._manager.report_refusal(error)
+            await error_response(error, self._protocol.encode_error)(scope, receive, send)

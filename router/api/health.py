@@ -1,6 +1,8 @@
-"""The routes that anyone may call: health and metrics."""
+"""The routes that need no key: health checks and metrics."""
 
 import asyncio
+import time
+import uuid
 from contextlib import closing
 from http import HTTPStatus
 
@@ -8,60 +10,74 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from baton.core import request as core
 from baton.core.errors import RequestError
+from baton.core.packed_ids import pack
 from router.cluster.connection import ClusterConnection
-from router.inputs.processor import InputProcessor
-from router.observers.base import HttpCall
+from router.inputs.prepared import PreparedRequest
 from router.observers.metrics import RouterMetrics
+from router.outputs.decoders import TextOptions
 from router.requests.manager import RequestManager
+from router.requests.observer import HttpCall
 
-GENERATE_DEADLINE_S = 30.0
+GENERATE_TIMEOUT_S = 30.0
+_FIRST_IN_QUEUE = -(1 << 63)  # a priority
 
 
 def routes(
-    model: InputProcessor,
-    cluster: ClusterConnection,
-    generator: RequestManager,
-    metrics: RouterMetrics,
+    cluster: ClusterConnection, manager: RequestManager, metrics: RouterMetrics
 ) -> APIRouter:
     api = APIRouter()
-    trial: asyncio.Task[bool] | None = None
+    probe: asyncio.Task[bool] | None = None
 
-    async def can_generate(call: HttpCall) -> bool:
-        with closing(generator.generate(model.probe(), call)) as answer:
-            try:
-                await asyncio.wait_for(answer.whole(), GENERATE_DEADLINE_S)
-            except (RequestError, TimeoutError):
-                return False
-            return True
-
-    def verdict(is_well: bool) -> Response:
-        status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
+    def health_response(is_healthy: bool) -> Response:
+        status = HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE
         return JSONResponse({"state": cluster.state}, status)
 
     @api.get("/ping")
     async def ping() -> Response:
-        return verdict(True)
+        return health_response(True)
 
     @api.get("/ready")
     async def ready() -> Response:
-        return verdict(cluster.state not in ("starting", "draining"))
+        return health_response(cluster.state not in ("starting", "draining"))
 
     @api.get("/health")
     async def health() -> Response:
-        return verdict(cluster.state == "serving")
+        return health_response(cluster.state == "serving")
 
     @api.get("/health_generate")
     async def health_generate(http: Request) -> Response:
-        nonlocal trial
+        nonlocal probe
         if cluster.state != "serving":
-            return verdict(False)
-        if trial is None or trial.done():  # callers need no key, so they share one request
-            trial = asyncio.create_task(can_generate(HttpCall.of(http)))
-        return verdict(await asyncio.shield(trial))
+            return health_response(False)
+        if probe is None or probe.done():  # callers need no key, so they share one request
+            call = HttpCall(
+                http.method, http.scope["path"], http.scope["headers"], time.monotonic()
+            )
+            probe = asyncio.create_task(_can_generate(manager, call))
+        return health_response(await asyncio.shield(probe))
 
     @api.get("/metrics")
     async def scrape() -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return api
+
+
+async def _can_generate(manager: RequestManager, call: HttpCall) -> bool:
+    """Runs the smallest request that needs a prefill, a hand-off and a decode step."""
+    request = core.Request(pack([0]), 1, core.SamplingParams(max_tokens=2))
+    request_id = f"health-{uuid.uuid4()}"
+    prepared = PreparedRequest(request_id, [request], TextOptions(), priority=_FIRST_IN_QUEUE)
+    try:
+        stream = manager.start(prepared, call)
+    except RequestError as error:
+        manager.report_refusal(error)
+        raise
+    with closing(stream):
+        try:
+            await asyncio.wait_for(stream.take_all(), GENERATE_TIMEOUT_S)
+        except (RequestError, TimeoutError):
+            return False
+        return True

@@ -1,46 +1,68 @@
-"""Describes the bodies at /docs. FastAPI cannot see them, since `Intake` parses them."""
+"""Serves /openapi.json and /docs. `RequestParser` parses the bodies, so FastAPI cannot see them."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
+from starlette.routing import BaseRoute
 
 from router.api.body import Body
-from router.api.openai.schemas.generation import ChatBody, CompletionBody
-from router.api.openai.schemas.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
-from router.api.operator import schemas
+from router.api.json_encoding import encode
+from router.api.protocol import Endpoint
+from router.api.sending import json_response
 
-BODIES = (ChatBody, CompletionBody, EmbeddingBody, TokenizeBody, DetokenizeBody)
-_OPERATORS_BODIES = (
-    schemas.ChangeBody,
-    schemas.PauseBody,
-    schemas.SleepBody,
-    schemas.WakeBody,
-    schemas.AbortBody,
-    schemas.FolderBody,
-    schemas.BeginBody,
-    schemas.BucketBody,
-    schemas.SchedulerBody,
-)
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def takes(kind: type[Body]) -> dict[str, object]:
-    """A route's `openapi_extra`."""
-    schema = {"$ref": _REFERENCE.format(model=kind.__name__)}
+def describe_body(body_type: type[Body]) -> dict[str, object]:
+    """Returns the `openapi_extra` of a route that takes this body."""
+    schema = {"$ref": _REFERENCE.format(model=body_type.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-class DescribedApp(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        if not self.openapi_schema:
-            _, bodies = models_json_schema(
-                [(kind, "validation") for kind in (*BODIES, *_OPERATORS_BODIES)],
-                ref_template=_REFERENCE,
-            )
-            description = super().openapi()  # which keeps it
-            components = description.setdefault("components", {})
-            components.setdefault("schemas", {}).update(bodies["$defs"])
-            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            description["security"] = [{}, {"key": []}]
-        return super().openapi()
+def routes(
+    fastapi_routes: Sequence[BaseRoute],
+    endpoints: Sequence[Endpoint[Any]],
+    bodies: Sequence[type[Body]],
+) -> APIRouter:
+    """Describes the routes and the endpoints. `bodies` are those that the routes refer to."""
+    api = APIRouter(include_in_schema=False)
+
+    @cache
+    def document() -> bytes:
+        described = get_openapi(title="Baton", version="0.1.0", routes=fastapi_routes)
+        paths = {endpoint.path: {"post": _operation(endpoint)} for endpoint in endpoints}
+        body_types = *(endpoint.body_type for endpoint in endpoints), *bodies
+        _, schemas = models_json_schema(
+            [(body_type, "validation") for body_type in body_types], ref_template=_REFERENCE
+        )
+        components = {
+            "schemas": described.get("components", {}).get("schemas", {}) | schemas["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        }
+        own = {"paths": paths | described["paths"], "components": components}
+        return encode(described | own | {"security": [{}, {"key": []}]})
+
+    @api.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(document())
+
+    @api.get("/docs")
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="/openapi.json", title="Baton - Swagger UI")
+
+    return api
+
+
+def _operation(endpoint: Endpoint[Any]) -> dict[str, object]:
+    success = {
+        "description": "Successful Response",
+        "content": {"application/json": {"schema": {}}},
+    }
+    operation_id = endpoint.path.strip("/").replace("/", "_")
+    fields = {"operationId": operation_id, "responses": {"200": success}}
+    return fields | describe_body(endpoint.body_type)

@@ -1,18 +1,13 @@
-"""Reads and prepares bodies, so that a costly one holds up no stream and no ordinary request.
-
-The router itself prepares only a short body of plain text or ids. Any other goes to a
-worker process, which has a budget of time and memory, and is killed if the client leaves.
-"""
+"""Reads, parses and processes bodies, so that a costly one delays no stream or ordinary request."""
 
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -20,70 +15,100 @@ from baton.core.errors import RequestError
 from baton.sandbox.pool import SandboxCall, SandboxPool
 from baton.sandbox.process import ExitCause, SandboxError
 from baton.sandbox.protocol import CallBudget
-from router.api import parser_worker
-from router.api.body import Body, QueuedBody
-from router.api.openai.schemas.reading import DetokenizeBody, TokenizeBody
-from router.api.parser_worker import Downloads, ParserWorker, Prepared
-from router.cluster.connection import ClusterConnection
+from router.api.body import Body, LocalBody, QueuedBody
+from router.api.parser_worker import (
+    NeedsDownloads,
+    ParserWorker,
+    WorkerResult,
+    fork_server,
+    importable_name,
+)
 from router.inputs.media.fetcher import MediaFetcher
+from router.inputs.prepared import PreparedRequest
 from router.inputs.processor import InputProcessor
-from router.requests.stream import PreparedRequest
+from router.inputs.served_model import ServedModel
 
 B = TypeVar("B", bound=Body)
 Q = TypeVar("Q", bound=QueuedBody)
 T = TypeVar("T")
+_WorkerPool = SandboxPool[ParserWorker]
 
 MAX_BODY_BYTES = 16 << 20
-MEMORY_BYTES = 352 << 20  # for a worker. The router holds a few copies of the body besides
-# Processor time and workers of each lane. A body that runs out of time starts again in the next.
-# So a costly body holds a worker of the first lane only briefly.
+WORKER_MEMORY_BYTES = 352 << 20  # the router also holds a few copies of the body
+# The CPU seconds and the number of workers of each lane. A body that runs out of time starts again
+# in the next lane, so a costly body holds a worker of the first lane only briefly.
 LANES = (0.25, 4), (1.0, 4), (4.0, 2)
-# Of the bodies that are being read or prepared. Those of 1 MiB and more count apart from the rest.
+# For all bodies that are being read or processed. Large ones are counted separately from the rest.
 MAX_PENDING_BYTES = 128 << 20
-WAIT_S = 120.0  # for a worker's result, its queue included
-_BUDGET_TOKENS = 1 << 18  # past this --max-model-len, the budgets grow in proportion
-_INLINE_BYTES = 2 << 10  # these take less time to prepare than to hand to a thread
-_THREAD_BYTES = 64 << 10  # on these, the trip to a worker would be a noticeable part
-_LONG_BYTES = 256 << 10  # a text of this size needs the second lane
-_LARGE_BYTES = 1 << 20  # and one of this size the third
-_SMALL_VOCABULARY = 10_000  # its tokenizer loads in no time, so it can wait until it is needed
+WORKER_TIMEOUT_S = 120.0  # including the wait for a free worker
+_BUDGET_TOKENS = 1 << 18  # above this --max-model-len, the budgets grow in proportion
+_INLINE_BYTES = 2 << 10  # a smaller body takes less time to process than to hand to a thread
+_THREAD_BYTES = 64 << 10  # for a smaller body, the trip to a worker would be noticeable
+_LONG_BYTES = 256 << 10  # a text of this size starts in the second lane
+_LARGE_BYTES = 1 << 20  # a text of this size starts in the third lane
+_SMALL_VOCABULARY = 10_000  # such a tokenizer loads at once, so workers can start on demand
 
 
 class RequestParser:
-    def __init__(self, model: InputProcessor) -> None:
-        self._model = model
-        self._sources = MediaFetcher(model.settings)
-        self._threads = ThreadPoolExecutor(4, "intake")
-        server = parser_worker.fork_server(model)
+    """Turns an HTTP request into a validated body and a `PreparedRequest`.
+
+    A short body of plain text or ids is processed on the event loop or in a thread. Any other goes
+    to a worker process, which has a budget of time and memory and is killed if the client leaves.
+    """
+
+    def __init__(self, model: ServedModel) -> None:
+        self._processor = InputProcessor(model)
+        self._fetcher = MediaFetcher(model.settings)
+        self._threads = ThreadPoolExecutor(4, "request-parser")
+        server = fork_server(model)
         self._lanes = [(cpu_s, SandboxPool(server, workers)) for cpu_s, workers in LANES]
         self._pending_bytes = {False: 0, True: 0}  # by whether the bodies are large
         if model.config.vocab_size > _SMALL_VOCABULARY:
             self._lanes[0][1].start()
-        model.decoding.load()
 
-    async def submission(
-        self, http: Request, kind: type[Q], max_len: int
+    async def prepare(
+        self, http: Request, body_type: type[Q], max_model_len: int
     ) -> tuple[Q, PreparedRequest]:
-        """The body may have only the fields that its reply needs."""
-        async with self.body(http) as data:
-            if here := await self._if_cheap(kind, data, parser_worker.submission, max_len):
-                return here
-            prepared = await _while_connected(http, self._prepare(kind, data, max_len))
-        assert prepared.submission
-        submission = replace(prepared.submission, decoding=self._model.decoding)
-        return kind.model_validate_json(prepared.json), submission
+        """Processes a request for the queue. The body may have only its `response_fields`."""
 
-    async def reply(
-        self, http: Request, kind: type[TokenizeBody | DetokenizeBody], max_len: int
-    ) -> bytes:
-        """The whole reply, for a route that needs no node."""
-        async with self.body(http) as data:
-            if here := await self._if_cheap(kind, data, parser_worker.reply, max_len):
-                return here[1]
-            return (await _while_connected(http, self._prepare(kind, data, max_len))).json
+        def prepare_if_cheap(data: bytes) -> tuple[Q, PreparedRequest] | None:
+            body = body_type.parse(data)
+            if (request := body.to_request()).is_costly:
+                return None
+            return body, self._processor.prepare(request, max_model_len)
+
+        async with self.read_body(http) as data:
+            if cheap := await self._try_in_process(prepare_if_cheap, data):
+                return cheap
+            result = await while_connected(http, self._process(body_type, data, max_model_len))
+        assert result.prepared
+        return body_type.model_validate_json(result.json), result.prepared
+
+    async def respond(self, http: Request, body_type: type[LocalBody], max_model_len: int) -> bytes:
+        """Returns the whole response to a request that needs no node."""
+
+        def respond_if_cheap(data: bytes) -> bytes | None:
+            body = body_type.parse(data)
+            if body.to_request().is_costly:
+                return None
+            return body.respond(self._processor, max_model_len)
+
+        async with self.read_body(http) as data:
+            if cheap := await self._try_in_process(respond_if_cheap, data):
+                return cheap
+            return (await while_connected(http, self._process(body_type, data, max_model_len))).json
+
+    async def parse_body_or_query(self, http: Request, body_type: type[B]) -> B:
+        """Parses an operator's body. Without one it reads the query, as vLLM and FastDeploy do."""
+        async with self.read_body(http) as data:
+            if data and not data.isspace():
+                if http.query_params:
+                    raise RequestError("give the fields in the body or in the query, not in both")
+                return await self._parse(http, body_type, data)
+        return await self._parse(http, body_type, _query_as_json(http))
 
     @asynccontextmanager
-    async def body(self, http: Request) -> AsyncIterator[bytes]:
+    async def read_body(self, http: Request) -> AsyncIterator[bytes]:
         """Reads a body, which counts as pending from its first byte until the block ends."""
         parts, size_bytes, pending = list[bytes](), 0, self._pending_bytes
         try:
@@ -98,81 +123,76 @@ class RequestParser:
         finally:
             pending[size_bytes >= _LARGE_BYTES] -= size_bytes
 
-    async def parse(self, http: Request, kind: type[B], data: bytes) -> B:
-        """For an operator's route. The router sees a large body only once it is known to fit."""
+    async def _parse(self, http: Request, body_type: type[B], data: bytes) -> B:
+        """Parses a long body only after a worker has shown that it fits the budget."""
         if len(data) < _INLINE_BYTES:
-            return kind.parse(data)
+            return body_type.parse(data)
 
-        def check(pool: SandboxPool[ParserWorker], budget: CallBudget) -> SandboxCall[bytes]:
-            return pool.submit(budget, ParserWorker.check, parser_worker.name_of(kind), data)
+        def submit(pool: _WorkerPool, budget: CallBudget) -> SandboxCall[bytes]:
+            return pool.submit(budget, ParserWorker.validate, importable_name(body_type), data)
 
-        checked = await _while_connected(http, self._in_worker(check, data, 0))
-        return await asyncio.to_thread(kind.model_validate_json, checked)
+        validated = await while_connected(http, self._in_worker(submit, data, 0))
+        return await asyncio.to_thread(body_type.model_validate_json, validated)
 
-    async def _if_cheap(
-        self,
-        kind: type[B],
-        data: bytes,
-        prepare: Callable[[InputProcessor, B, int], T],
-        max_len: int,
-    ) -> tuple[B, T] | None:
-        """Prepares a body in this process, unless it needs a worker."""
-
-        def attempt() -> tuple[B, T] | None:
-            body = kind.parse(data)
-            return None if body.is_slow else (body, prepare(self._model, body, max_len))
-
+    async def _try_in_process(self, attempt: Callable[[bytes], T | None], data: bytes) -> T | None:
+        """Runs `attempt` here or in a thread. Returns None if the body needs a worker."""
         if len(data) < _INLINE_BYTES:
-            return attempt()
-        if len(data) >= _THREAD_BYTES or b'"tools"' in data:  # which saves parsing it twice
+            return attempt(data)
+        if len(data) >= _THREAD_BYTES or b'"tools"' in data:  # this saves parsing it twice
             return None
-        return await asyncio.get_running_loop().run_in_executor(self._threads, attempt)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, attempt, data)
 
-    async def _prepare(self, kind: type[Body], data: bytes, max_len: int) -> Prepared:
-        name, files = parser_worker.name_of(kind), list[bytes]()
+    async def _process(
+        self, body_type: type[Body], data: bytes, max_model_len: int
+    ) -> WorkerResult:
+        """Processes a body in a worker, and downloads its media if the worker asks for them."""
+        name, downloads = importable_name(body_type), list[bytes]()
 
-        def prepare(
-            pool: SandboxPool[ParserWorker], budget: CallBudget
-        ) -> SandboxCall[Prepared | Downloads]:
-            return pool.submit(budget, ParserWorker.prepare, name, data, max_len, files)
+        def submit(
+            pool: _WorkerPool, budget: CallBudget
+        ) -> SandboxCall[WorkerResult | NeedsDownloads]:
+            return pool.submit(budget, ParserWorker.process, name, data, max_model_len, downloads)
 
-        while isinstance(outcome := await self._in_worker(prepare, data, max_len), Downloads):
-            files = await self._sources.fetch_all(outcome.links)
-        return outcome
+        while True:
+            result = await self._in_worker(submit, data, max_model_len)
+            if isinstance(result, WorkerResult):
+                return result
+            downloads = await self._fetcher.fetch_all(result.links)
 
     async def _in_worker(
         self,
-        submit: Callable[[SandboxPool[ParserWorker], CallBudget], SandboxCall[T]],
+        submit: Callable[[_WorkerPool, CallBudget], SandboxCall[T]],
         data: bytes,
-        max_len: int,
+        max_model_len: int,
     ) -> T:
-        scale = max(max_len / _BUDGET_TOKENS, 1)
-        memory_bytes = int(MEMORY_BYTES * scale)
-        # A file's size says little about its cost, so it starts in the first lane.
+        """Runs a call in each lane in turn, until one gives it enough time."""
+        scale = max(max_model_len / _BUDGET_TOKENS, 1)
+        memory_bytes = int(WORKER_MEMORY_BYTES * scale)
+        # The size of an inline file says little about its cost, so it starts in the first lane.
         text_bytes = 0 if b";base64," in data else len(data)
         first = (text_bytes >= _LONG_BYTES) + (text_bytes >= _LARGE_BYTES)
-        *quick, (most_cpu_s, last) = self._lanes[first:]
+        *quick_lanes, (max_cpu_s, last_pool) = self._lanes[first:]
         try:
-            async with asyncio.timeout(WAIT_S):
-                for cpu_s, pool in quick:
+            async with asyncio.timeout(WORKER_TIMEOUT_S):
+                for cpu_s, pool in quick_lanes:
                     try:
                         return await submit(pool, CallBudget(cpu_s, memory_bytes)).result()
                     except SandboxError as error:
                         if error.cause is not ExitCause.TIME:
                             raise
-                budget = CallBudget(round(most_cpu_s * scale, 1), memory_bytes)
-                return await submit(last, budget).result()
+                budget = CallBudget(round(max_cpu_s * scale, 1), memory_bytes)
+                return await submit(last_pool, budget).result()
         except TimeoutError:
             raise RequestError(
-                f"the router could not prepare the body within {WAIT_S:g} s, as it has too many "
-                "costly ones; try again later",
+                f"the router could not prepare the body within {WORKER_TIMEOUT_S:g} s, as it has "
+                "too many costly ones; try again later",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             ) from None
 
 
-async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels the work if the client leaves. The body must have been read."""
-    working = asyncio.create_task(work)
+async def while_connected(http: Request, work: Awaitable[T]) -> T:
+    """Awaits `work`, but cancels it and raises `ClientDisconnect` if the client leaves first."""
+    working = asyncio.ensure_future(work)
     leaving = asyncio.ensure_future(http.receive())  # only a disconnect can follow the body
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -184,20 +204,10 @@ async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
         leaving.cancel()
 
 
-def max_model_len(cluster: ClusterConnection) -> int:
-    if not cluster.started.is_set():
-        raise RequestError(
-            "the cluster is starting: this router is waiting for its nodes",
-            status=HTTPStatus.SERVICE_UNAVAILABLE,
-        )
-    return cluster.max_model_len
-
-
 def _check_size(size_bytes: int, pending_bytes: int) -> None:
     if size_bytes > MAX_BODY_BYTES:
-        raise RequestError(
-            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", status=HTTPStatus(413)
-        )
+        reason = f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB"
+        raise RequestError(reason, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
     if pending_bytes > MAX_PENDING_BYTES and size_bytes >= _THREAD_BYTES:
         raise RequestError(
             f"the router already holds {MAX_PENDING_BYTES >> 20} MiB of bodies like this one that "
@@ -206,16 +216,9 @@ def _check_size(size_bytes: int, pending_bytes: int) -> None:
         )
 
 
-async def body_or_query(http: Request, kind: type[B]) -> B:
-    """With no body, the query stands in for one, as vLLM and FastDeploy have it."""
-    intake: RequestParser = http.app.state.intake
-    async with intake.body(http) as data:
-        if data and not data.isspace():
-            if http.query_params:
-                raise RequestError("give the fields in the body or in the query, not in both")
-            return await intake.parse(http, kind, data)
+def _query_as_json(http: Request) -> bytes:
+    """Returns the query as a JSON object. A repeated key's values are joined with commas."""
     values: defaultdict[str, list[str]] = defaultdict(list)
     for key, value in http.query_params.multi_items():
         values[key].append(value)
-    fields = {key: ",".join(each) for key, each in values.items()}
-    return await intake.parse(http, kind, json.dumps(fields).encode())
+    return json.dumps({key: ",".join(parts) for key, parts in values.items()}).encode()

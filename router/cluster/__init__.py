@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The router's gRPC connections: to nodes, and to other routers."""

@@ -8,13 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from itertools import count
-from typing import Literal
+from typing import Literal, NoReturn
 
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import DesiredState
 from baton.core.errors import RequestError
+from baton.core.liveness import NODE_SILENCE_S
 from baton.core.messages import (
     AbortRequests,
+    Call,
     CallReply,
     Command,
     CommandType,
@@ -23,6 +25,7 @@ from baton.core.messages import (
     Subscribe,
 )
 from baton.core.node import NodeInfo, NodeStatus
+from baton.core.retry import jittered
 from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
@@ -35,57 +38,66 @@ from router.placement.nodes import NodeView
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
-REDIAL_S = 1.0
-# A node reports every second, however busy its engine is.
-SILENCE_S = 8.0
+RECONNECT_S = 1.0
 # A router that has found a node waits this long for the others, which may have the checkpoint that
 # it prefers.
 DISCOVERY_S = 2.0
-LOST = "it was lost"
-LATE = "it has not finished within timeout_s"
+# The errors of a call that its node did not answer.
+NODE_LOST = "it was lost"
+TIMED_OUT = "it has not finished within timeout_s"
 
-State = Literal["starting", "serving", "paused", "asleep", "unavailable", "draining"]
+RouterState = Literal["starting", "serving", "paused", "asleep", "unavailable", "draining"]
 
 
-def failures(answers: Mapping[NodeView, CallReply]) -> list[str]:
-    return [f"{node.info.id}: {done.error}" for node, done in answers.items() if done.error]
+def errors_of(replies: Mapping[NodeView, CallReply]) -> list[str]:
+    """Returns the replies' errors, each with its node's id."""
+    return [f"{node.info.id}: {reply.error}" for node, reply in replies.items() if reply.error]
 
 
 class ClusterConnection:
+    """Keeps a gRPC stream to every node, feeds the dispatcher, and sends what the dispatcher says.
+
+    It also makes calls to nodes, such as a drain or a weight update, and waits for the replies.
+    """
+
     def __init__(
         self,
         settings: RouterSettings,
         credentials: Credentials,
-        tokenizer: str,
+        tokenizer_digest: str,
+        on_abort: Callable[[AbortRequests], None],
         waits_for_all: bool,
     ) -> None:
-        """It has started once a node that decodes has answered, or else once all nodes have."""
-        self._waits_for_all = waits_for_all
+        """`on_abort` aborts this router's requests, whichever router the order came from.
+
+        `started` is set once a node can decode, or with `waits_for_all`, once all nodes are up.
+        """
         self._credentials = credentials
-        self._dispatcher = Dispatcher(settings, tokenizer, time.monotonic)
+        self._on_abort = on_abort
+        self._waits_for_all = waits_for_all
+        self._dispatcher = Dispatcher(settings, tokenizer_digest, time.monotonic)
         self._addresses: set[str] = set()
-        self._followers: dict[str, asyncio.Task[None]] = {}  # by address
+        self._connections: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
-        self._silent_s: dict[asyncio.Timeout, float] = {}  # for each stream
-        self._flush_is_due = False
-        self._discovery_s = DISCOVERY_S
-        self._command_numbers = count(1)
-        self._awaited: dict[tuple[str, int], asyncio.Future[CallReply]] = {}
-        self._obeyed: deque[str] = deque(maxlen=1024)  # the nonces of recent dismissals
-        self.when_dismissed: Callable[[AbortRequests], None] = lambda _: None
-        self.when_ticked: Callable[[], None] = lambda: None
-        self.changed = asyncio.Event()  # its nodes, their weights or its desired_state
+        self._silent_s: dict[asyncio.Timeout, float] = {}  # by the timeout of each stream
+        self._is_flush_scheduled = False
+        self._discovery_left_s = DISCOVERY_S
+        self._call_numbers = count(1)
+        self._pending_calls: dict[tuple[str, int], asyncio.Future[CallReply]] = {}
+        self._recent_aborts: deque[str] = deque(maxlen=1024)  # nonces; every node relays an order
+        self._role_change_reported = asyncio.Event()
+
         self.nodes = self._dispatcher.nodes.values()
         self.usable_nodes = self._dispatcher.usable_nodes
         self.served = self._dispatcher.served
         self.load_reports = self._dispatcher.load_reports
         self.role_changes = self._dispatcher.role_changes
-        self._move_news = asyncio.Event()
         self.token_stats = self._dispatcher.token_stats
-        self.uploads = MediaUploader(credentials)
+        self.uploader = MediaUploader(credentials)
         self.started = asyncio.Event()
-        self.draining = asyncio.Event()
-        self.max_model_len = 0
+        self.draining = asyncio.Event()  # the router is shutting down
+        self.changed = asyncio.Event()  # a node joined or has new weights, or the desired state did
+        self.max_model_len = 0  # the smallest among the usable nodes
 
     @property
     def queued(self) -> int:
@@ -108,7 +120,7 @@ class ClusterConnection:
         return self._dispatcher.checkpoint_id
 
     @property
-    def state(self) -> State:
+    def state(self) -> RouterState:
         if self.draining.is_set():
             return "draining"
         if not self.started.is_set():
@@ -118,25 +130,32 @@ class ClusterConnection:
         return "serving" if self._dispatcher.can_serve else "unavailable"
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
-        """A node that is no longer among them is kept for as long as it answers."""
+        """Connects to these nodes. A node that is no longer listed is kept while it answers."""
         self._addresses = set(addresses)
-        for address in sorted(self._addresses - self._followers.keys()):
-            self._followers[address] = asyncio.create_task(self._follow(address))
+        for address in sorted(self._addresses - self._connections.keys()):
+            self._connections[address] = asyncio.create_task(self._stay_connected(address))
 
     def prefer(self, own: Checkpoint) -> None:
         """Serves this checkpoint whenever one of its nodes can decode."""
         self._dispatcher.prefer(own)
-        self._take_stock()
+        self._update_readiness()
         self._flush()
 
+    def require_max_model_len(self) -> int:
+        """Returns `max_model_len`, or raises `RequestError` while the nodes are not yet known."""
+        if not self.started.is_set():
+            reason = "the cluster is starting: this router is waiting for its nodes"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return self.max_model_len
+
     def check_admission(self, sequences: int) -> None:
+        """Raises `RequestError` if this many new sequences cannot be queued."""
         if self.draining.is_set():
-            raise RequestError(
-                "this router is shutting down", status=HTTPStatus.SERVICE_UNAVAILABLE
-            )
+            reason = "this router is shutting down"
+            raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
         self._dispatcher.check_admission(sequences)
 
-    def submit(self, sequence: RouterSequence) -> None:
+    def enqueue(self, sequence: RouterSequence) -> None:
         self._dispatcher.enqueue(sequence)
         self._flush_soon()
 
@@ -148,98 +167,103 @@ class ClusterConnection:
         self._dispatcher.adopt(desired_state)
         self.changed.set()
 
-    def dismiss(self, request_ids: Iterable[str] = (), only_started: bool = False) -> None:
-        """Aborts them here and now, and on other routers by way of the nodes."""
-        self._obey(order := AbortRequests(secrets.token_hex(16), tuple(request_ids), only_started))
+    def abort_requests(self, request_ids: Iterable[str] = (), only_started: bool = False) -> None:
+        """Aborts these requests, or all: here at once, and on other routers by way of the nodes."""
+        order = AbortRequests(secrets.token_hex(16), tuple(request_ids), only_started)
+        self._abort_once(order)
         for node in self.nodes:
             self._dispatcher.send(node, order)
 
-    async def abort(self, request_ids: Iterable[str] = ()) -> None:
-        """Returns when every node has heard. With no ids it aborts all."""
-        self.dismiss(request_ids)
-        await self.try_command(self.nodes, CommandType.PING)
-
-    async def ask(
+    async def call(
         self,
         nodes: Iterable[NodeView],
-        question: Callable[[int, NodeView], Message],
+        make_call: Callable[[int, NodeView], Call],
         timeout_s: float | None,
     ) -> dict[NodeView, CallReply]:
-        """Returns when each node has answered, is lost or is late. A late one works on."""
-        number, loop = next(self._command_numbers), asyncio.get_running_loop()
-        answers: dict[NodeView, asyncio.Future[CallReply]] = {
-            n: loop.create_future() for n in nodes
-        }
-        for node, answer in answers.items():
+        """Sends `make_call(number, node)` to each node, and returns every node's reply.
+
+        A node that is lost or too slow gets an error reply. A slow node goes on with the work.
+        """
+        number, loop = next(self._call_numbers), asyncio.get_running_loop()
+        replies: dict[NodeView, asyncio.Future[CallReply]] = {}
+        for node in nodes:
+            replies[node] = loop.create_future()
             if self._dispatcher.nodes.get(node.info.incarnation) is node:
-                self._awaited[node.info.incarnation, number] = answer
-                self._dispatcher.send(node, question(number, node))
+                self._pending_calls[node.info.incarnation, number] = replies[node]
+                self._dispatcher.send(node, make_call(number, node))
             else:
-                answer.set_result(CallReply(number, LOST))
+                replies[node].set_result(CallReply(number, NODE_LOST))
         self._flush()
         try:
-            if answers:
-                await asyncio.wait(answers.values(), timeout=timeout_s)
+            if replies:
+                await asyncio.wait(replies.values(), timeout=timeout_s)
         finally:
-            for node in answers:
-                self._settle(node.info.incarnation, CallReply(number, LATE))
-        return {node: answer.result() for node, answer in answers.items()}
+            for node in replies:
+                self._resolve_call(node.info.incarnation, CallReply(number, TIMED_OUT))
+        return {node: reply.result() for node, reply in replies.items()}
 
     async def try_command(
         self, nodes: Iterable[NodeView], command_type: CommandType, grace_s: float = 0.0
     ) -> list[str]:
-        """Nodes keep a command's deadline themselves, and say what held them up."""
-        answers = await self.ask(
-            nodes, lambda number, _: Command(number, command_type, grace_s), None
+        """Sends a command, and returns the errors. The nodes enforce its deadline themselves."""
+        replies = await self.call(
+            nodes, lambda number, _: Command(number, command_type, grace_s), timeout_s=None
         )
-        return failures(answers)
+        return errors_of(replies)
 
     async def command(
         self, nodes: Iterable[NodeView], command_type: CommandType, grace_s: float = 0.0
     ) -> None:
-        if failed := await self.try_command(nodes, command_type, grace_s):
-            raise RequestError("; ".join(failed), status=HTTPStatus.SERVICE_UNAVAILABLE)
+        """Sends a command, and raises `RequestError` if any node fails it."""
+        if errors := await self.try_command(nodes, command_type, grace_s):
+            raise RequestError("; ".join(errors), status=HTTPStatus.SERVICE_UNAVAILABLE)
 
-    async def next_move_news(self) -> None:
-        await self._move_news.wait()
+    async def sync(self) -> None:
+        """Waits for a round trip to every node, so that all earlier messages have arrived."""
+        await self.try_command(self.nodes, CommandType.PING)
 
-    async def keep_time(self) -> None:
+    async def wait_for_role_change_report(self) -> None:
+        await self._role_change_reported.wait()
+
+    async def run_clock(self) -> NoReturn:
+        """Ticks the dispatcher, and closes the streams of nodes that have gone silent."""
         while True:
             await asyncio.sleep(TICK_S)
             self._flush()
             self._dispatcher.tick(TICK_S)
-            self._discovery_s -= TICK_S * bool(self.served.current)
-            self._take_stock()
-            self.when_ticked()
-            # Counted in ticks, so that a stall of this process is not blamed on the nodes.
-            for silence in self._silent_s:
-                self._silent_s[silence] += TICK_S
-                if self._silent_s[silence] >= SILENCE_S and not silence.expired():
-                    silence.reschedule(0)
+            self._discovery_left_s -= TICK_S * bool(self.served.current)
+            self._update_readiness()
+            # Silence is counted in ticks, so that a stall of this process is not blamed on nodes.
+            for timeout in self._silent_s:
+                self._silent_s[timeout] += TICK_S
+                if self._silent_s[timeout] >= NODE_SILENCE_S and not timeout.expired():
+                    timeout.reschedule(0)
 
-    async def _follow(self, address: str) -> None:
-        complaint = ""
+    async def _stay_connected(self, address: str) -> None:
+        last_error = ""
         while address in self._addresses:
             outbox: asyncio.Queue[bytes] = asyncio.Queue()
             outbox.put_nowait(codec.encode([Subscribe()]))
-            silence = asyncio.timeout(None)
+            timeout = asyncio.timeout(None)
             try:
-                async with streams.dial(address, self._credentials, outbox) as stream, silence:
+                async with streams.dial(address, self._credentials, outbox) as stream, timeout:
                     try:
-                        await self._listen(stream, outbox, silence)
+                        await self._read_stream(stream, outbox, timeout)
                     finally:
-                        del self._silent_s[silence]
+                        del self._silent_s[timeout]
             except (streams.StreamClosedError, codec.MalformedError) as error:
-                if complaint != (complaint := str(error)):
+                if last_error != (last_error := str(error)):
                     log.warning("lost the node at %s: %s", address, error)
             except TimeoutError:
-                log.warning("the node at %s has been silent for %g s", address, SILENCE_S)
-            await asyncio.sleep(REDIAL_S)
-        del self._followers[address]
+                log.warning("the node at %s has been silent for %g s", address, NODE_SILENCE_S)
+            await asyncio.sleep(jittered(RECONNECT_S))
+        del self._connections[address]
 
-    async def _listen(
+    async def _read_stream(
         self, stream: streams.Stream, outbox: asyncio.Queue[bytes], silence: asyncio.Timeout
     ) -> None:
+        """Adds the node, handles its messages until the stream ends, and removes it again."""
+
         async def receive() -> list[Message]:
             self._silent_s[silence] = 0.0
             return codec.decode(await stream.receive())
@@ -248,7 +272,7 @@ class ClusterConnection:
             case [NodeInfo() as info, *_] if info.incarnation in self._outboxes:
                 raise codec.MalformedError(f"it is {info.id}, which has another address too")
             case [NodeInfo() as info, NodeStatus() as status, *messages]:
-                self._add(info, status, outbox)
+                self._add_node(info, status, outbox)
             case _:
                 raise codec.MalformedError("it did not say who it is")
         try:
@@ -258,72 +282,76 @@ class ClusterConnection:
                 self._flush()
                 messages = await receive()
         finally:
-            for incarnation, number in list(self._awaited):
-                if incarnation == info.incarnation:
-                    self._settle(incarnation, CallReply(number, LOST))
-            self._dispatcher.node_down(info.incarnation)
-            del self._outboxes[info.incarnation]
-            self._tell_move_news()
-            self._take_stock()
-            self._flush()
+            self._remove_node(info.incarnation)
+
+    def _add_node(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
+        self._outboxes[info.incarnation] = outbox
+        self._dispatcher.node_up(info, status)
+        self.changed.set()
+        self._update_readiness()
+
+    def _remove_node(self, incarnation: str) -> None:
+        for callee, number in list(self._pending_calls):
+            if callee == incarnation:
+                self._resolve_call(incarnation, CallReply(number, NODE_LOST))
+        self._dispatcher.node_down(incarnation)
+        del self._outboxes[incarnation]
+        self._wake_role_change_waiters()
+        self._update_readiness()
+        self._flush()
 
     def _receive(self, info: NodeInfo, message: Message) -> None:
         match message:
             case CallReply():
-                self._settle(info.incarnation, message)
+                self._resolve_call(info.incarnation, message)
             case MediaRequest(digest):
-                self.uploads.answer(info, digest)
+                self.uploader.upload(info, digest)
             case AbortRequests():
-                self._obey(message)
+                self._abort_once(message)
             case NodeInfo() | DesiredState():
                 self._dispatcher.receive(info.incarnation, message)
                 self.changed.set()
             case RoleChange():
                 self._dispatcher.receive(info.incarnation, message)
-                self._tell_move_news()
+                self._wake_role_change_waiters()
             case _:
                 self._dispatcher.receive(info.incarnation, message)
 
-    def _tell_move_news(self) -> None:
-        self._move_news.set()
-        self._move_news.clear()
+    def _wake_role_change_waiters(self) -> None:
+        self._role_change_reported.set()
+        self._role_change_reported.clear()
 
-    def _obey(self, order: AbortRequests) -> None:
-        if order.nonce not in self._obeyed:
-            self._obeyed.append(order.nonce)
-            self.when_dismissed(order)
+    def _abort_once(self, order: AbortRequests) -> None:
+        if order.nonce not in self._recent_aborts:
+            self._recent_aborts.append(order.nonce)
+            self._on_abort(order)
 
-    def _settle(self, incarnation: str, done: CallReply) -> None:
-        if answer := self._awaited.pop((incarnation, done.number), None):
-            answer.set_result(done)
+    def _resolve_call(self, incarnation: str, reply: CallReply) -> None:
+        if pending := self._pending_calls.pop((incarnation, reply.number), None):
+            pending.set_result(reply)
 
-    def _add(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
-        self._outboxes[info.incarnation] = outbox
-        self._dispatcher.node_up(info, status)
-        self.changed.set()
-        self._take_stock()
-
-    def _take_stock(self) -> None:
+    def _update_readiness(self) -> None:
+        """Updates `max_model_len`, and sets `started` when enough nodes are up."""
         usable = self._dispatcher.usable_nodes()
         lengths = (node.info.limits.max_model_len for node in usable)
         self.max_model_len = min(lengths, default=self.max_model_len)
-        is_whole = len(self.nodes) == len(self._followers)
-        is_settled = (is_whole and len(usable) == len(self.nodes)) or self._discovery_s <= 0
-        if (
-            (is_whole and self.nodes)
-            if self._waits_for_all
-            else (self.served.current and is_settled)
-        ):
+        all_connected = len(self.nodes) == len(self._connections)
+        if self._waits_for_all:
+            has_started = all_connected and bool(self.nodes)
+        else:
+            all_agree = all_connected and len(usable) == len(self.nodes)
+            has_started = bool(self.served.current) and (all_agree or self._discovery_left_s <= 0)
+        if has_started:
             self.started.set()
 
     def _flush_soon(self) -> None:
-        """Requests that arrive in one turn of the event loop share an envelope."""
-        if not self._flush_is_due:
-            self._flush_is_due = True
+        """Flushes after this turn of the event loop, so that its requests share an envelope."""
+        if not self._is_flush_scheduled:
+            self._is_flush_scheduled = True
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
-        self._flush_is_due = False
+        self._is_flush_scheduled = False
         for incarnation, messages in self._dispatcher.flush().items():
             for envelope in codec.envelopes(messages):
                 self._outboxes[incarnation].put_nowait(envelope)

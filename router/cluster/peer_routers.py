@@ -1,4 +1,4 @@
-"""The other routers of the cluster, which are asked about requests that this one has not seen."""
+"""Looks up a request's record on the cluster's other routers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -10,29 +10,29 @@ from baton.core.messages import LookUpReply, LookUpRequest
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
 
-ANSWER_S = 3.0
-_NAME = "router"  # in place of an incarnation: any router may answer, and no node
+LOOK_UP_TIMEOUT_S = 3.0
+_NAME = "router"  # takes the place of an incarnation, so that any router may answer, but no node
 
 
 class PeerRouters:
-    def __init__(self, credentials: Credentials) -> None:
+    """Asks the other routers for a request's record, and answers when they ask."""
+
+    def __init__(self, credentials: Credentials, describe: Callable[[str], str | None]) -> None:
+        """`describe` returns the JSON record of one of this router's requests, by id."""
         self._credentials = credentials
         self._own_address = ""
         self._leased: set[str] = set()
-        self._known: set[str] = set()  # one whose lease has lapsed stays until it fails to answer
-        self._describe: Callable[[str], str | None] = lambda _: None
+        self._known: set[str] = set()  # also those whose lease lapsed, until they fail to answer
+        self._describe = describe
 
     def set_addresses(self, addresses: Iterable[str]) -> None:
         self._leased = set(addresses) - {self._own_address}
         self._known |= self._leased
 
-    def answer_with(self, describe: Callable[[str], str | None]) -> None:
-        self._describe = describe
-
     @asynccontextmanager
     async def listening(self, endpoint: Endpoint) -> AsyncIterator[str]:
-        """Gives the address that the others must call."""
-        server, port = streams.listen(endpoint.bound, self._credentials, _NAME, self._answer)
+        """Serves look-ups while the block runs, and yields this router's address."""
+        server, port = streams.listen(endpoint.bound, self._credentials, _NAME, self._serve)
         self._own_address = replace(endpoint, port=port).advertised
         await server.start()
         try:
@@ -41,7 +41,7 @@ class PeerRouters:
             await server.stop(grace=0.5)
 
     async def look_up(self, request_id: str) -> str | None:
-        """The request's record in JSON, from the first router that has it."""
+        """Returns the request's JSON record from the first router that has it."""
         asked = [asyncio.create_task(self._ask(address, request_id)) for address in self._known]
         try:
             for answer in asyncio.as_completed(asked):
@@ -57,7 +57,7 @@ class PeerRouters:
         outbox.put_nowait(codec.encode([LookUpRequest(request_id)]))
         with suppress(streams.StreamClosedError, codec.MalformedError, TimeoutError):
             async with (
-                asyncio.timeout(ANSWER_S),
+                asyncio.timeout(LOOK_UP_TIMEOUT_S),
                 streams.dial(address, self._credentials, outbox, _NAME) as stream,
             ):
                 match codec.decode(await stream.receive()):
@@ -67,7 +67,7 @@ class PeerRouters:
             self._known.discard(address)
         return None
 
-    async def _answer(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
+    async def _serve(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
         with suppress(streams.StreamClosedError, codec.MalformedError):
             while True:
                 for message in codec.decode(await stream.receive()):

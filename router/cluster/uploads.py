@@ -1,4 +1,4 @@
-"""Keeps the files of live requests, and uploads one to a node that asks for it."""
+"""Uploads images and videos to the nodes that ask for them."""
 
 import asyncio
 import logging
@@ -14,30 +14,32 @@ log = logging.getLogger(__name__)
 
 
 class MediaUploader:
+    """Keeps the media files of live requests, by digest, and sends one to a node on demand."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._files: dict[bytes, bytes] = {}  # by digest
-        self._holders = Counter[bytes]()
-        self._under_way: dict[tuple[str, bytes], asyncio.Task[None]] = {}
+        self._references = Counter[bytes]()
+        self._in_flight: dict[tuple[str, bytes], asyncio.Task[None]] = {}
         self.sent_bytes = 0
 
     def hold(self, files: Mapping[bytes, bytes]) -> None:
-        """Until the request ends: a preemption or a replay may need them at any time."""
+        """Keeps a request's files until `release`, since a preemption or replay may need them."""
         self._files |= files
-        self._holders.update(files.keys())
+        self._references.update(files.keys())
 
     def release(self, files: Mapping[bytes, bytes]) -> None:
         for digest in files:
-            self._holders[digest] -= 1
-            if not self._holders[digest]:
-                del self._holders[digest], self._files[digest]
+            self._references[digest] -= 1
+            if not self._references[digest]:
+                del self._references[digest], self._files[digest]
 
-    def answer(self, node: NodeInfo, digest: bytes) -> None:
-        """A node asks all its routers, and keeps asking until the file is there."""
+    def upload(self, node: NodeInfo, digest: bytes) -> None:
+        """Starts an upload if this router has the file. A node asks all routers, repeatedly."""
         key = node.incarnation, digest
-        if digest in self._files and key not in self._under_way:
+        if digest in self._files and key not in self._in_flight:
             upload = MediaUpload(digest, self._files[digest])
-            self._under_way[key] = asyncio.create_task(self._send(node, upload))
+            self._in_flight[key] = asyncio.create_task(self._send(node, upload))
 
     async def _send(self, node: NodeInfo, upload: MediaUpload) -> None:
         self.sent_bytes += len(upload.data)
@@ -47,4 +49,4 @@ class MediaUploader:
         except streams.StreamClosedError as error:
             log.warning("could not upload a file to %s: %s", node.id, error)
         finally:
-            del self._under_way[node.incarnation, upload.digest]
+            del self._in_flight[node.incarnation, upload.digest]

@@ -2,15 +2,16 @@
 
 const TIMEOUT_MS = 10_000;
 
+/** A call to the router that failed. */
 export class ApiError extends Error {
-  /** `status` is 0 where the router gave none. */
+  /** `status` is the HTTP status, or 0 if there was no response. */
   constructor(message, status = 0) {
     super(message);
     this.status = status;
   }
 }
 
-/** One of the router's two keys. It lasts as long as the tab. */
+/** The API key or the admin key, kept in session storage until the tab closes. */
 class Key {
   constructor(name) {
     this.name = name;
@@ -41,12 +42,12 @@ export const getRequests = (view) => json(`requests?view=${view}`, adminKey);
 export const getRequest = (id) => json(`requests/${encodeURIComponent(id)}`, adminKey);
 export const getModels = () => json("v1/models", apiKey);
 
-export function tellNode(id, verb, query = {}) {
-  const path = `cluster/nodes/${encodeURIComponent(id)}/${verb}?${new URLSearchParams(query)}`;
+export function commandNode(id, command, query = {}) {
+  const path = `cluster/nodes/${encodeURIComponent(id)}/${command}?${new URLSearchParams(query)}`;
   return json(path, adminKey, "POST");
 }
 
-/** Yields the `delta` of each chunk. */
+/** Sends a streaming chat request, and yields the `delta` of each chunk. */
 export async function* streamChat(body, signal) {
   const response = await call("v1/chat/completions", {
     method: "POST",

@@ -1,9 +1,9 @@
-// Throughput and latency over the last minutes. One cursor runs through all the charts.
+// Charts of throughput and latency over the last minutes. All charts share one cursor.
 
 import { h, render } from "./dom.js";
 import { count, duration, rate, timeOfDay } from "./format.js";
 
-const SHORTEST_SPAN = 30; // in samples. The charts take in more as the history grows
+const MIN_SPAN = 30; // samples on the time axis; the axis grows with the history
 const latency = (name) => [
   { field: `${name}_mean_ms`, label: "mean", format: duration },
   { field: `${name}_p99_ms`, label: "p99", format: duration },
@@ -31,17 +31,18 @@ const CHARTS = [
   { title: "Between tokens", kind: "decode", lines: latency("per_token") },
 ];
 
+/** Draws the charts, and moves their cursor with the pointer or the arrow keys. */
 export class Charts {
   #root;
   #samples = [];
-  #cursor = null; // a sample's number
+  #cursor = null; // the number of the sample under the cursor
 
   constructor(root) {
     this.#root = root;
     root.tabIndex = 0;
     root.ariaDescription = "The left and right arrows move through time.";
-    root.onkeydown = (event) => this.#step(event);
-    root.onblur = () => this.#point(null);
+    root.onkeydown = (event) => this.#onKey(event);
+    root.onblur = () => this.#setCursor(null);
   }
 
   show(samples) {
@@ -54,29 +55,29 @@ export class Charts {
   }
 
   get #span() {
-    return Math.max(this.#samples.length, SHORTEST_SPAN) - 1;
+    return Math.max(this.#samples.length, MIN_SPAN) - 1;
   }
 
   get #newest() {
     return this.#samples.at(-1)?.number ?? 0;
   }
 
-  #point(number) {
+  #setCursor(number) {
     const oldest = this.#samples[0]?.number ?? 0;
     this.#cursor = number === null ? null : Math.min(Math.max(number, oldest), this.#newest);
     this.show(this.#samples);
   }
 
-  #step(event) {
+  #onKey(event) {
     const steps = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
     if (!steps) return;
     event.preventDefault();
-    this.#point((this.#cursor ?? this.#newest) + steps);
+    this.#setCursor((this.#cursor ?? this.#newest) + steps);
   }
 
-  #follow(event) {
+  #onPointerMove(event) {
     const { right, width } = event.currentTarget.getBoundingClientRect();
-    this.#point(this.#newest - Math.round((this.#span * (right - event.clientX)) / width));
+    this.#setCursor(this.#newest - Math.round((this.#span * (right - event.clientX)) / width));
   }
 
   #chart({ title, kind, lines }, pointed) {
@@ -114,18 +115,18 @@ export class Charts {
           viewBox: "0 0 100 100",
           preserveAspectRatio: "none",
           "aria-hidden": "true",
-          onpointermove: (event) => this.#follow(event),
-          onpointerleave: () => this.#point(null),
+          onpointermove: (event) => this.#onPointerMove(event),
+          onpointerleave: () => this.#setCursor(null),
         },
         h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }),
         paths,
         pointed && h("path.cursor", { d: `M${x(pointed)} 0V100` }),
       ),
-      h("p.axis", null, h("span", null, this.#start()), h("span", null, "now")),
+      h("p.axis", null, h("span", null, this.#startLabel()), h("span", null, "now")),
     );
   }
 
-  #start() {
+  #startLabel() {
     const samples = this.#samples;
     if (samples.length < 2) return "";
     const spanS = (this.#span * (samples.at(-1).time_s - samples[0].time_s)) / (samples.length - 1);
@@ -133,13 +134,13 @@ export class Charts {
   }
 }
 
-/** The lowest round number that is at least `value`, so that the scale seldom moves. */
+/** Returns the lowest round number that is at least `value`, so that the scale seldom changes. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value || 1));
   return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-/** Points in unbroken runs: a time with no requests has no latency, rather than one of zero. */
+/** Splits the points into unbroken runs. A time with no requests is a gap, not a latency of 0. */
 function runsOf(samples, pointOf) {
   const runs = [[]];
   for (const point of samples.map(pointOf)) {

@@ -1,4 +1,4 @@
-// A conversation with the model. Under each answer is its own waterfall.
+// The chat panel. Each answer is shown with the waterfall of its request.
 
 import { apiKey, getModels, streamChat } from "./api.js";
 import { linkTo } from "./detail.js";
@@ -10,11 +10,12 @@ import { waterfall } from "./waterfall.js";
 
 const NEAR_END_PX = 40;
 
+/** Sends the user's messages to the model, and streams the answers into the panel. */
 export class Chat {
   #root;
   #turns = [];
-  #isAdmitted = null; // by the router, with or without a key. Null until it has been asked
-  #answering = null; // stops the answer under way
+  #hasAccess = null; // whether the router accepts our calls; null until checked
+  #answering = null; // the AbortController of the answer that is streaming
   #frame = null;
 
   constructor(root) {
@@ -22,14 +23,14 @@ export class Chat {
   }
 
   async refresh() {
-    if (this.#isAdmitted === null) await this.#knock();
+    if (this.#hasAccess === null) await this.#checkAccess();
     const open = this.#turns.filter((turn) => turn.hasRecord && !turn.lookup.isFinal);
     await Promise.all(open.map((turn) => turn.lookup.refresh()));
     if (open.length) this.#draw();
   }
 
-  async #knock() {
-    this.#isAdmitted = await getModels().then(
+  async #checkAccess() {
+    this.#hasAccess = await getModels().then(
       () => true,
       (error) => error.status !== 401,
     );
@@ -58,7 +59,7 @@ export class Chat {
       }
     } catch (error) {
       if (!signal.aborted) turn.failure = error.message;
-      if (error.status === 401) this.#isAdmitted = false;
+      if (error.status === 401) this.#hasAccess = false;
     }
     await lookup.refresh();
     turn.hasRecord = true;
@@ -66,7 +67,7 @@ export class Chat {
     this.#draw();
   }
 
-  /** Tokens can come faster than frames. */
+  /** Draws on the next frame, since tokens can arrive faster than frames. */
   #drawSoon() {
     this.#frame ??= requestAnimationFrame(() => {
       this.#frame = null;
@@ -86,10 +87,10 @@ export class Chat {
       this.#root.querySelector("textarea")?.focus();
     };
     const signIn = async () => {
-      await this.#knock();
+      await this.#checkAccess();
       this.#root.querySelector("textarea")?.focus();
     };
-    const hint = this.#isAdmitted
+    const hint = this.#hasAccess
       ? empty("Try the cluster", "Each answer comes with its own waterfall.")
       : empty("The chat needs the API key", "It is the router's --api-key, which clients send.");
     render(
@@ -107,9 +108,9 @@ export class Chat {
           "aria-label": "Conversation",
           "aria-busy": String(Boolean(this.#answering)),
         },
-        this.#turns.length ? this.#turns.map(exchange) : hint,
+        this.#turns.length ? this.#turns.map(turnView) : hint,
       ),
-      this.#isAdmitted ? this.#composer() : keyForm("API key", apiKey, signIn),
+      this.#hasAccess ? this.#composer() : keyForm("API key", apiKey, signIn),
     );
     if (isAtEnd || mustScroll) log().scrollTop = log().scrollHeight;
   }
@@ -142,9 +143,9 @@ export class Chat {
   }
 }
 
-function exchange({ question, reasoning, answer, failure, lookup }) {
+function turnView({ question, reasoning, answer, failure, lookup }) {
   const { id, record } = lookup;
-  const pace = record && `First token in ${duration(record.first_token_ms)}`;
+  const latency = record && `First token in ${duration(record.first_token_ms)}`;
   return h(
     "article",
     { key: id },
@@ -156,13 +157,13 @@ function exchange({ question, reasoning, answer, failure, lookup }) {
       h(
         "div.trace",
         null,
-        h("a", { href: linkTo(id) }, `${pace} · ${counted(record.completion_tokens, "token")}`),
+        h("a", { href: linkTo(id) }, `${latency} · ${counted(record.completion_tokens, "token")}`),
         waterfall(record),
       ),
   );
 }
 
-/** `crypto.randomUUID` is missing on a page that came by plain HTTP from another host. */
+/** Makes a request id. `crypto.randomUUID` is missing on a remote page served without TLS. */
 function newId() {
   const random = crypto.getRandomValues(new Uint32Array(2));
   return `chatcmpl-console-${[...random].map((part) => part.toString(16)).join("")}`;

@@ -1,4 +1,4 @@
-// The drawer with one request's waterfall. The address names the request, so it can be shared.
+// The drawer with one request's waterfall. The URL holds the request's id, so it can be shared.
 
 import { h, render } from "./dom.js";
 import { Lookup } from "./lookup.js";
@@ -8,6 +8,7 @@ import { figures, waterfall } from "./waterfall.js";
 export const linkTo = (id) => `#${new URLSearchParams({ request: id })}`;
 const linkedId = () => new URLSearchParams(location.hash.slice(1)).get("request");
 
+/** Opens the drawer for the request that the URL names, and keeps it up to date. */
 export class Detail {
   #dialog;
   #lookup = null;

@@ -1,11 +1,12 @@
-// Views describe elements with `h`, and `render` makes the page match.
+// A small virtual DOM: views describe elements with `h`, and `render` updates the page to match.
 // A string only ever becomes a text node or an attribute's value, never markup.
 // Elements are kept between renders, and with them the focus, selections and what has been typed.
 
 const SVG = "http://www.w3.org/2000/svg";
-const described = new WeakMap(); // what each element was last made to match
+const described = new WeakMap(); // the last rendered description of each DOM node
 
 /**
+ * Describes an element.
  * `name` is a tag with classes, like "div.node.ready". In `props`, `key` tells siblings apart,
  * `style` holds CSS properties, `on…` are handlers, and the rest are attributes.
  */
@@ -16,7 +17,7 @@ export function h(name, props, ...children) {
   return { tag, key, style, attributes, children };
 }
 
-/** A child that is null or false shows nothing, but holds its place among its siblings. */
+/** Updates the children of `parent`. A null or false child shows nothing, but keeps its index. */
 export function render(parent, ...children) {
   const wanted = new Map();
   children.flat(Infinity).forEach((child, place) => {
@@ -64,7 +65,7 @@ function changes(before = {}, now) {
   return names.filter((name) => before[name] !== now[name]).map((name) => [name, now[name]]);
 }
 
-/** A form's handler that stays on the page, and gives `submit` the fields by name. */
+/** Makes a submit handler that stays on the page, and calls `submit` with the form's fields. */
 export function submitted(submit) {
   return (event) => {
     event.preventDefault();

@@ -1,9 +1,10 @@
-// Asks before a node is drained, and says so if a drain or its undoing fails.
+// The dialog that confirms a drain, and reports a failed drain or undrain.
 
-import { tellNode } from "./api.js";
+import { commandNode } from "./api.js";
 import { h, render, submitted } from "./dom.js";
 import { problem } from "./parts.js";
 
+/** Drains and undrains nodes. It calls `whenDone` after each command. */
 export class Drain {
   #dialog;
   #whenDone;
@@ -18,7 +19,7 @@ export class Drain {
     const decodes = (each) => each.role !== "prefill" && each.state === "ready";
     const isLast = decodes(node) && nodes.filter(decodes).length === 1;
     const drain = submitted((query) =>
-      this.#tell(node, "drain", query, (message) => this.ask(node, nodes, message)),
+      this.#send(node, "drain", query, (message) => this.ask(node, nodes, message)),
     );
     const grace = { name: "grace_s", type: "number", min: 0, step: "any" };
     this.#show(
@@ -41,24 +42,24 @@ export class Drain {
           h("input", { ...grace, placeholder: "The router's --grace-period" }),
         ),
         problem(failure),
-        h("div.buttons", null, this.#closer("Cancel"), h("button.danger", null, "Drain")),
+        h("div.buttons", null, this.#closeButton("Cancel"), h("button.danger", null, "Drain")),
       ),
     );
   }
 
   undo(node) {
-    this.#tell(node, "undrain", {}, (message) =>
+    this.#send(node, "undrain", {}, (message) =>
       this.#show(
         h("h2", { id: "drain-title" }, "Could not undrain ", node.id),
         problem(message),
-        h("div.buttons", null, this.#closer("Close")),
+        h("div.buttons", null, this.#closeButton("Close")),
       ),
     );
   }
 
-  async #tell(node, verb, query, whenFailed) {
+  async #send(node, command, query, whenFailed) {
     try {
-      await tellNode(node.id, verb, query);
+      await commandNode(node.id, command, query);
       this.#dialog.close();
     } catch (error) {
       whenFailed(error.message);
@@ -66,8 +67,8 @@ export class Drain {
     this.#whenDone();
   }
 
-  /** It has the focus at first, so that a second Enter drains nothing. */
-  #closer(label) {
+  /** This button gets the initial focus, so that pressing Enter twice drains nothing. */
+  #closeButton(label) {
     const close = () => this.#dialog.close();
     return h("button", { type: "button", autofocus: true, onclick: close }, label);
   }

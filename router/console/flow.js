@@ -1,9 +1,9 @@
-// The KV on its way from prefill nodes to the others: a ribbon for each pair, as wide as its rate.
+// Draws KV transfers as a Sankey diagram: one band for each pair of nodes, as wide as its rate.
 
 import { h } from "./dom.js";
 import { bytes, sum } from "./format.js";
 
-const MOST_MOVING = 8; // the browser paints each of these anew for every frame
+const MAX_ANIMATED = 8; // the browser repaints each animated band on every frame
 
 export function flowCaption(flows) {
   const total = sum(flows, (flow) => flow.bytes_per_s);
@@ -17,8 +17,8 @@ export function flowCaption(flows) {
   );
 }
 
-/** Measures the cards under `root`. The ribbons of the node `singledOut`, if any, stand out. */
-export function ribbons(root, flows, singledOut) {
+/** Returns the bands between the node cards under `root`. `highlighted` is a node's id, or null. */
+export function flowBands(root, flows, highlighted) {
   const frame = root.querySelector(".flow")?.getBoundingClientRect();
   if (!frame) return null;
   const cards = (selector) =>
@@ -35,13 +35,13 @@ export function ribbons(root, flows, singledOut) {
   const scale = (0.55 * lowest) / Math.max(...leaving.values(), ...arriving.values());
   const [leave, arrive] = [stack(senders, leaving, scale), stack(receivers, arriving, scale)];
 
-  const hasRibbons = leaving.has(singledOut) || arriving.has(singledOut);
+  const hasBands = leaving.has(highlighted) || arriving.has(highlighted);
   const isShown = (flow) =>
-    !hasRibbons || [flow.prefill_node, flow.decode_node].includes(singledOut);
+    !hasBands || [flow.prefill_node, flow.decode_node].includes(highlighted);
   const heaviest = drawn.filter(isShown).sort((a, b) => b.bytes_per_s - a.bytes_per_s);
-  const moving = new Set(heaviest.slice(0, MOST_MOVING));
+  const moving = new Set(heaviest.slice(0, MAX_ANIMATED));
   const half = frame.width / 2;
-  const ribbon = (flow) => {
+  const band = (flow) => {
     const width = scale * flow.bytes_per_s;
     const from = leave(flow.prefill_node, width) - frame.top;
     const to = arrive(flow.decode_node, width) - frame.top;
@@ -62,7 +62,7 @@ export function ribbons(root, flows, singledOut) {
     h("stop", { class: kind, offset: index / 2 }),
   );
   const gradient = { id: "kv", gradientUnits: "userSpaceOnUse", x1: 0, x2: frame.width };
-  return h("svg", null, h("linearGradient", gradient, stops), drawn.map(ribbon));
+  return h("svg", null, h("linearGradient", gradient, stops), drawn.map(band));
 }
 
 const middle = (card) => card.top + card.height / 2;
@@ -73,7 +73,7 @@ function totals(flows, end) {
   return byNode;
 }
 
-/** Gives each ribbon in turn its place on a card's edge, under the one before. */
+/** Returns a function that places each band on a card's edge, below the previous band. */
 function stack(cards, rates, scale) {
   const next = new Map(
     [...rates].map(([id, rate]) => [id, middle(cards.get(id)) - (scale * rate) / 2]),

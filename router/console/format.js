@@ -1,4 +1,4 @@
-// Figures as people read them. One that is not known is a dash.
+// Formats numbers for display. An unknown value is shown as a dash.
 
 const DASH = "–";
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });

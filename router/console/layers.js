@@ -1,11 +1,11 @@
-// A hand-off, layer by layer: each is sent while the next computes.
+// Draws a hand-off layer by layer. Each layer's KV is sent while the next layer computes.
 // These times are on the prefill node's clock, so they have an axis of their own.
 
 import { h } from "./dom.js";
 import { bytes, counted, duration } from "./format.js";
 import { legend } from "./parts.js";
 
-/** `title` names the attempt, if there are several. */
+/** Draws one attempt's hand-off. `title` names the attempt, if the request had several. */
 export function layers({ layers, transport, sent_tokens, sent_bytes }, title) {
   const last = layers.at(-1);
   const endMs = Math.max(last.sent_ms, last.computed_ms);

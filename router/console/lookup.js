@@ -1,7 +1,8 @@
-// One request's record, fetched again until it can change no more.
+// Fetches the record of one request.
 
 import { getRequest } from "./api.js";
 
+/** Holds a request's record. Call `refresh` until it `isFinal`. */
 export class Lookup {
   record = null;
   failure = null;
@@ -20,7 +21,7 @@ export class Lookup {
   async refresh() {
     try {
       const record = await getRequest(this.id);
-      if (!this.record || !this.isFinal) this.record = record; // an older look may answer last
+      if (!this.record || !this.isFinal) this.record = record; // replies can be out of order
       this.failure = null;
     } catch (error) {
       if (error.status === 404) this.record = null;

@@ -1,4 +1,4 @@
-// Puts the console together, and keeps it up to date.
+// Builds the console's views, and refreshes them every second.
 
 import { ApiError, adminKey, apiKey, getCluster } from "./api.js";
 import { Charts } from "./charts.js";
@@ -22,11 +22,11 @@ const pools = new Pools(part("pools"), new Drain(part("drain"), () => refreshNow
 const detail = new Detail(part("detail"));
 const requests = new Requests(part("requests"), () => refreshNow());
 const chat = new Chat(part("chat"));
-let last = null; // the cluster, and when it was seen
+let last = null; // the latest reply of /cluster, and when it arrived
 
 async function refresh() {
   try {
-    const cluster = await getCluster(); // alone, so that a wrong key is sent only once
+    const cluster = await getCluster(); // before the others, so a wrong key is sent only once
     await Promise.all([history.refresh(), requests.refresh(), detail.refresh(), chat.refresh()]);
     last = { cluster, seenS: Date.now() / 1000 };
     showPage(null);
@@ -35,13 +35,13 @@ async function refresh() {
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
     showPage(error);
-    return error.status !== 401; // only a key can change that
+    return error.status !== 401; // stop polling until the user enters a key
   }
 }
 
 function showPage(error) {
-  const isShut = [401, 403].includes(error?.status);
-  if (isShut) last = null;
+  const isDenied = [401, 403].includes(error?.status);
+  if (isDenied) last = null;
   const hadGate = !part("gate").hidden;
   part("board").hidden = !last;
   part("board").classList.toggle("stale", Boolean(error));

@@ -1,10 +1,10 @@
-// The changes of role that the cluster has made, and why.
+// Lists the cluster's recent role changes, with their reasons.
 
 import { h } from "./dom.js";
 import { timeOfDay } from "./format.js";
 import { badge } from "./parts.js";
 
-/** `moves` has the newest last. */
+/** Lists the newest change first. `moves` has the newest last. */
 export function moveList(moves) {
   if (!moves?.length) return null;
   return h(

@@ -1,4 +1,4 @@
-// One node: its state, its blocks, its load, and the button that drains it.
+// A node's card: its state, its blocks, its load, and the button that drains it.
 
 import { h } from "./dom.js";
 import { count, percent, rate } from "./format.js";
@@ -6,14 +6,14 @@ import { badge, figure, nodeName } from "./parts.js";
 
 export const BLOCK_STATES = ["held", "cached", "quarantined", "free"];
 
-export function nodeCard(node, rates, { drain, undrain, singleOut }) {
+export function nodeCard(node, rates, { drain, undrain, highlight }) {
   const isDraining = node.state === "draining";
   const verb = isDraining ? "Undrain" : "Drain";
-  const [enter, leave] = [() => singleOut(true), () => singleOut(false)];
+  const [enter, leave] = [() => highlight(true), () => highlight(false)];
   const button = {
     "aria-label": `${verb} ${node.id}`,
     onclick: isDraining ? undrain : drain,
-    onfocus: () => requestAnimationFrame(enter), // not during a render, which can move the focus
+    onfocus: () => requestAnimationFrame(enter), // deferred, since a render can move the focus
     onblur: () => requestAnimationFrame(leave),
   };
   return h(

@@ -1,9 +1,9 @@
-// The small pieces that several views show.
+// Small components that several views share.
 
 import { h, submitted } from "./dom.js";
 import { sentence } from "./format.js";
 
-// Of the cluster, of nodes and of requests. Any other state is a warning.
+// The badge colour for each state of the cluster, a node or a request. Others are warnings.
 const TONES = new Map([
   ...["serving", "ready", "finished", "done"].map((state) => [state, "good"]),
   ...["running", "queued", "starting"].map((state) => [state, "busy"]),
@@ -15,7 +15,7 @@ export function badge(state) {
   return h("span.badge", { class: TONES.get(state) ?? "warn" }, state);
 }
 
-/** Short of room it loses its start, since pods' names differ only at the end. */
+/** Shows a node's id. A long one is cut at the start, since pods' names differ at the end. */
 export function nodeName(id) {
   return h("span.tail", null, h("bdi", null, id));
 }
@@ -33,12 +33,12 @@ export function empty(title, hint) {
   return h("div.empty", null, h("strong", null, title), h("p", null, hint));
 }
 
-/** `message` is one of the router's, or null. */
+/** Shows an error message from the router, or nothing if `message` is null. */
 export function problem(message) {
   return message ? h("p.problem", { role: "alert" }, sentence(message)) : null;
 }
 
-/** Asks for `key`, which the router has just turned down if it has a value. */
+/** A form that asks for `key`. If the key already has a value, the router has rejected it. */
 export function keyForm(label, key, whenGiven) {
   const give = submitted((fields) => {
     key.value = fields.key.trim();

@@ -1,6 +1,6 @@
-// Repeats a task for as long as the page can be seen.
+// Repeats a task while the page is visible.
 
-/** One run at a time, until `task` gives false. Returns a function that asks for a run now. */
+/** Runs `task`, never twice at once, until it returns false. Returns a function to run it now. */
 export function poll(task, intervalMs) {
   let timer;
   let isRunning = false;
@@ -11,12 +11,12 @@ export function poll(task, intervalMs) {
     isWantedAgain = isRunning;
     if (isRunning || document.hidden) return;
     isRunning = true;
-    let goesOn = true;
+    let shouldContinue = true;
     try {
-      goesOn = (await task()) !== false;
+      shouldContinue = (await task()) !== false;
     } finally {
       isRunning = false;
-      if (isWantedAgain || goesOn) timer = setTimeout(run, isWantedAgain ? 0 : intervalMs);
+      if (isWantedAgain || shouldContinue) timer = setTimeout(run, isWantedAgain ? 0 : intervalMs);
     }
   }
 

@@ -1,40 +1,41 @@
-// The nodes by role, with the KV that flows between them. A node may change its role at any time.
+// The panel that shows the nodes by role, and the KV transfers between them.
 
 import { h, render } from "./dom.js";
-import { flowCaption, ribbons } from "./flow.js";
+import { flowCaption, flowBands } from "./flow.js";
 import { count, counted, percent, sum } from "./format.js";
 import { moveList } from "./moves.js";
 import { BLOCK_STATES, nodeCard } from "./node.js";
 import { empty, legend } from "./parts.js";
 
-const ROOMY_NODES = 3; // in a column. With more, each gets one line
+const ROOMY_NODES = 3; // a column with more nodes shows each on one line
 const RATE_WINDOW_MS = 8000;
 
+/** Draws the pools. It regroups the nodes on each draw, since their roles can change. */
 export class Pools {
   #root;
   #drain;
-  #looks = []; // the last few seconds' clusters, for rates
+  #snapshots = []; // recent replies of /cluster, to compute rates from
   #flows = [];
   #paths = null;
-  #singledOut = null; // the id of the node under the pointer or the focus
+  #highlighted = null; // the id of the node under the pointer or the focus
 
   constructor(root, drain) {
     this.#root = root;
     this.#drain = drain;
-    new ResizeObserver(() => this.#looks.length && this.#draw()).observe(root);
+    new ResizeObserver(() => this.#snapshots.length && this.#draw()).observe(root);
   }
 
   show(cluster, flows) {
     const atMs = performance.now();
-    const recent = this.#looks.filter((look) => atMs - look.atMs < RATE_WINDOW_MS);
-    this.#looks = [...recent, { cluster, atMs }];
+    const recent = this.#snapshots.filter((snapshot) => atMs - snapshot.atMs < RATE_WINDOW_MS);
+    this.#snapshots = [...recent, { cluster, atMs }];
     this.#flows = flows;
     this.#draw();
   }
 
-  /** Twice, since the ribbons end wherever the cards have come to lie. */
+  /** Renders twice, because the bands depend on where the first render put the cards. */
   #draw() {
-    const { cluster } = this.#looks.at(-1);
+    const { cluster } = this.#snapshots.at(-1);
     const byName = (a, b) => a.id.localeCompare(b.id, "en", { numeric: true });
     const nodes = cluster.nodes.toSorted(byName);
     const [prefill, decode, mixed] = ["prefill", "decode", "mixed"].map((role) =>
@@ -56,7 +57,7 @@ export class Pools {
       moveList(cluster.moves),
     ];
     render(this.#root, view(this.#paths));
-    this.#paths = ribbons(this.#root, this.#flows, this.#singledOut);
+    this.#paths = flowBands(this.#root, this.#flows, this.#highlighted);
     render(this.#root, view(this.#paths));
   }
 
@@ -70,8 +71,8 @@ export class Pools {
       nodeCard(node, this.#rates(node), {
         drain: () => this.#drain.ask(node, all),
         undrain: () => this.#drain.undo(node),
-        singleOut: (isOn) => {
-          this.#singledOut = isOn ? node.id : null;
+        highlight: (isOn) => {
+          this.#highlighted = isOn ? node.id : null;
           this.#draw();
         },
       });
@@ -84,9 +85,11 @@ export class Pools {
   }
 
   #rates(node) {
-    const same = (look) => look.cluster.nodes.find((each) => each.incarnation === node.incarnation);
-    const earliest = this.#looks.find(same);
-    const [then, elapsedS] = [same(earliest), (this.#looks.at(-1).atMs - earliest.atMs) / 1000];
+    const same = ({ cluster }) =>
+      cluster.nodes.find((each) => each.incarnation === node.incarnation);
+    const earliest = this.#snapshots.find(same);
+    const then = same(earliest);
+    const elapsedS = (this.#snapshots.at(-1).atMs - earliest.atMs) / 1000;
     if (elapsedS < 1) return {}; // a node reports once a second
     return {
       tokensPerS: (node.computed_tokens - then.computed_tokens) / elapsedS,
@@ -97,7 +100,7 @@ export class Pools {
 
 const NO_DECODE = empty("No node decodes", "Requests wait until a decode or mixed node joins.");
 
-/** Such as "2 prefill and 1 decode node". Some pool always wants one. */
+/** Returns a text like "2 prefill and 1 decode node". At least one count is above 0. */
 function wantedNodes(wanted) {
   const pools = Object.entries(wanted).filter(([, nodes]) => nodes);
   const [role, nodes] = pools.pop();

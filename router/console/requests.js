@@ -18,6 +18,7 @@ const VIEWS = {
 };
 const COLUMNS = ["Request", "State", "Arrived", "Tokens", "First token", "Total", "Timeline"];
 
+/** Fetches and draws the request list in the selected view. */
 export class Requests {
   #root;
   #refreshNow;
@@ -40,7 +41,7 @@ export class Requests {
     this.#draw();
   }
 
-  /** Rows must not move from under the pointer or the focus. */
+  /** Whether a row has the pointer or the focus. The rows then keep their order. */
   #isInUse() {
     const isPointedAt =
       matchMedia("(hover: hover)").matches && this.#root.querySelector("tbody:hover");
@@ -66,7 +67,7 @@ export class Requests {
       ),
       h(
         "tbody",
-        { onkeydown: walk },
+        { onkeydown: moveFocus },
         rows.map((each, index) => row(each, index, longestMs)),
       ),
     );
@@ -105,7 +106,7 @@ export class Requests {
 
 function row(request, index, longestMs) {
   const { id, replays, prompt_tokens, completion_tokens } = request;
-  const kind = /^\w+-/.exec(id)?.[0] ?? ""; // like "chatcmpl-", which a narrow list leaves out
+  const kind = /^\w+-/.exec(id)?.[0] ?? ""; // a prefix like "chatcmpl-", hidden on narrow screens
   const name = [h("span.kind.dim", null, kind), id.slice(kind.length)];
   return h(
     "tr",
@@ -128,13 +129,13 @@ function row(request, index, longestMs) {
 function timeline({ placed_ms, first_token_ms, duration_ms }, longestMs) {
   const [placed, first] = [placed_ms ?? duration_ms, first_token_ms ?? duration_ms];
   const lengthsMs = { queue: placed, prefill: first - placed, decode: duration_ms - first };
-  const stretch = ([kind, ms]) =>
+  const phaseBar = ([kind, ms]) =>
     ms > 0 && h("i", { class: kind, style: { width: `${(100 * ms) / longestMs}%` } });
-  return h("div.timeline", null, Object.entries(lengthsMs).map(stretch));
+  return h("div.timeline", null, Object.entries(lengthsMs).map(phaseBar));
 }
 
-/** The list is one stop for Tab, and the arrows move within it. */
-function walk(event) {
+/** Moves the focus between rows with the arrow keys. The whole list is one Tab stop. */
+function moveFocus(event) {
   const [rows, here] = [event.currentTarget, event.target.closest("tr")];
   const next = {
     ArrowDown: here.nextElementSibling ?? here,

@@ -1,4 +1,4 @@
-// What the page says about the cluster as a whole, and about reaching it.
+// The cluster's status line, the outage notice, and the sign-in card.
 
 import { adminKey } from "./api.js";
 import { h } from "./dom.js";
@@ -18,7 +18,7 @@ export function outage(error, seenS) {
   return h("p.notice", null, h("strong", null, sentence(error.message)), " ", advice);
 }
 
-/** Stands in for the whole board, while there is none to show. */
+/** The card that replaces the dashboard when the router is unreachable or denies access. */
 export function gate(error, whenKeyGiven) {
   const card = (title, ...body) => h("div.panel", null, h("h2", null, title), body);
   const flag = h("code", null, "--admin-key");

@@ -1,4 +1,4 @@
-// Light or dark: the system's choice until the user makes one.
+// Switches between the light and dark themes. The default follows the system.
 
 const STORED = "baton-theme";
 

@@ -1,11 +1,11 @@
-// Where a request's time went: queue, prefill and decode, for each attempt.
+// Draws a request's waterfall: the time in the queue, prefill and decode, for each attempt.
 
 import { h } from "./dom.js";
 import { count, counted, duration } from "./format.js";
 import { layers } from "./layers.js";
 import { figure, nodeName, problem } from "./parts.js";
 
-const MOST_ATTEMPTS = 32; // a batch has one for each prompt
+const MAX_ATTEMPTS = 32; // a request with many prompts has an attempt for each
 
 export function figures(record) {
   return h(
@@ -22,8 +22,8 @@ export function figures(record) {
 
 export function waterfall(record) {
   const { attempts, duration_ms: totalMs } = record;
-  const bar = (kind, label, fromMs, toMs) => stretch(kind, label, fromMs, toMs, totalMs);
-  const shown = attempts.slice(0, MOST_ATTEMPTS);
+  const bar = (kind, label, fromMs, toMs) => phaseBar(kind, label, fromMs, toMs, totalMs);
+  const shown = attempts.slice(0, MAX_ATTEMPTS);
   const isReplay = (attempt) => attempt.requeued_ms !== null;
   const title = (attempt, index) => {
     const number = attempts
@@ -33,7 +33,7 @@ export function waterfall(record) {
     const resumed = attempt.resumed_tokens;
     return `Replay ${number}${resumed ? `, after ${counted(resumed, "token")}` : ""}`;
   };
-  // It is in the queue now, or it ended there.
+  // A request that is queued now, or that ended in the queue, gets a last queue bar.
   const lastEndMs = Math.max(...attempts.map((attempt) => attempt.ended_ms ?? totalMs), 0);
   const isLeftWaiting = record.state === "queued" || !attempts.length || attempts.at(-1).error;
   return h(
@@ -82,7 +82,7 @@ function phases(attempt, totalMs, bar) {
   ];
 }
 
-function stretch(kind, [name, place], fromMs, toMs, totalMs) {
+function phaseBar(kind, [name, place], fromMs, toMs, totalMs) {
   const lengthMs = Math.max(toMs - fromMs, 0);
   const share = (ms) => `${(100 * ms) / (totalMs || 1)}%`;
   return h(

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Changes what the nodes do: pause and sleep, weight updates, and role changes."""

@@ -1,4 +1,4 @@
-"""Pauses a cluster, puts it to sleep and wakes it. Each change is a new desired state."""
+"""Pauses, resumes, puts to sleep and wakes the cluster. Each change is a new `DesiredState`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,13 +12,12 @@ from baton.core.messages import CommandType
 from baton.registry.base import Registry
 from router.cluster.connection import ClusterConnection
 
-TIMEOUT_S = 300.0
-# To hand work back once its grace has passed.
-_WIND_DOWN_S = 30.0
+DEFAULT_TIMEOUT_S = 300.0
+_EVICTION_S = 30.0  # the time that nodes get to evict their requests after the grace period
 
 
 class PauseMode(StrEnum):
-    """What becomes of the requests in hand."""
+    """What a pause does with running requests: abort them, wait for them, or keep them queued."""
 
     ABORT = "abort"
     WAIT = "wait"
@@ -26,60 +25,58 @@ class PauseMode(StrEnum):
 
 
 class ClusterControl:
-    """Call the others within `exclusively`. A call that failed can be made again."""
+    """Changes the cluster's desired state, and waits until every node has applied it.
+
+    Call the methods inside `async with lock()`. A call that failed is safe to repeat.
+    """
 
     def __init__(self, cluster: ClusterConnection, registry: Registry) -> None:
         self._cluster = cluster
         self._registry = registry
 
     @asynccontextmanager
-    async def exclusively(self) -> AsyncIterator[None]:
+    async def lock(self) -> AsyncIterator[None]:
+        """Keeps all other callers, on any router, from changing the desired state."""
         async with self._registry.lock():
-            # The last holder may have been another router, whose desired state is still on its way.
-            await self._cluster.try_command(self._cluster.nodes, CommandType.PING)
+            # The last holder may have been another router, whose change is still on its way.
+            await self._cluster.sync()
             if not self._cluster.nodes:
                 raise RequestError("no node is up", status=HTTPStatus.SERVICE_UNAVAILABLE)
             yield
 
     async def pause(self, mode: PauseMode, timeout_s: float) -> None:
-        """Under `wait`, what has not finished within the time is kept."""
-        desired_state = self._cluster.desired_state
+        """Stops generation. With `WAIT`, requests that outlast `timeout_s` are kept queued."""
+        current = self._cluster.desired_state
         if mode is PauseMode.ABORT:
-            self._cluster.dismiss(only_started=desired_state.paused)
+            self._cluster.abort_requests(only_started=current.paused)
         if mode is PauseMode.WAIT:
-            await self.enact(
-                replace(desired_state, paused=True), timeout_s + _WIND_DOWN_S, timeout_s
-            )
+            await self.apply(replace(current, paused=True), timeout_s + _EVICTION_S, timeout_s)
         else:
-            await self.enact(replace(desired_state, paused=True), timeout_s)
+            await self.apply(replace(current, paused=True), timeout_s)
 
     async def resume(self, timeout_s: float) -> None:
-        await self.enact(replace(self._cluster.desired_state, paused=False), timeout_s)
+        await self.apply(replace(self._cluster.desired_state, paused=False), timeout_s)
 
     async def sleep(self, keeps_weights: bool, timeout_s: float) -> None:
-        desired_state = replace(self._cluster.desired_state, weights_asleep=True, pool_asleep=True)
+        """Aborts all requests, and frees the devices' memory."""
+        asleep = replace(self._cluster.desired_state, weights_asleep=True, pool_asleep=True)
         if not keeps_weights:
-            desired_state = replace(
-                desired_state, weights=WeightsInfo(NO_WEIGHTS_ID, desired_state.weights.version)
-            )
-        self._cluster.dismiss()
-        await self.enact(desired_state, timeout_s)
+            asleep = replace(asleep, weights=WeightsInfo(NO_WEIGHTS_ID, asleep.weights.version))
+        self._cluster.abort_requests()
+        await self.apply(asleep, timeout_s)
 
     async def wake(self, weights: bool, pool: bool, timeout_s: float) -> None:
-        desired_state = self._cluster.desired_state
+        """Wakes the weights, the KV pool, or both."""
+        current = self._cluster.desired_state
         woken = replace(
-            desired_state,
-            weights_asleep=desired_state.weights_asleep and not weights,
-            pool_asleep=desired_state.pool_asleep and not pool,
+            current,
+            weights_asleep=current.weights_asleep and not weights,
+            pool_asleep=current.pool_asleep and not pool,
         )
-        await self.enact(woken, timeout_s)
+        await self.apply(woken, timeout_s)
 
-    async def enact(
-        self, desired_state: DesiredState, timeout_s: float, grace_s: float = 0.0
-    ) -> None:
-        """Returns when every node has reached it."""
+    async def apply(self, state: DesiredState, timeout_s: float, grace_s: float = 0.0) -> None:
+        """Makes `state` the desired state, and returns when every node has reached it."""
         cluster = self._cluster
-        cluster.adopt(
-            replace(desired_state, number=cluster.desired_state.number + 1, grace_s=grace_s)
-        )
+        cluster.adopt(replace(state, number=cluster.desired_state.number + 1, grace_s=grace_s))
         await cluster.command(cluster.nodes, CommandType.WAIT_CONVERGED, timeout_s)

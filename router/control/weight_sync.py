@@ -1,17 +1,18 @@
-"""Brings the cluster's weights to stale nodes: from their folder, or else from a peer."""
+"""Brings stale nodes up to the cluster's weights, from the weights' folder or from a peer."""
 
 import asyncio
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NoReturn
 
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, NO_WEIGHTS_ID, WeightsInfo
-from baton.core.messages import CommandType
+from baton.core.messages import Call, CallReply, CommandType
+from baton.core.retry import jittered
 from baton.core.weight_updates import LoadWeights, ServeWeights
 from router.cluster.connection import ClusterConnection
-from router.control.cluster_control import TIMEOUT_S
+from router.control.cluster_control import DEFAULT_TIMEOUT_S
 from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
@@ -20,11 +21,14 @@ RETRY_S = 5.0
 
 
 class WeightSyncer:
-    """Every router has one. A node that has the weights by now ignores a second offer."""
+    """Watches for nodes that missed a weight update, and has them load the current weights.
+
+    Every router runs one. A node that already has the weights ignores a second `LoadWeights`.
+    """
 
     def __init__(self, cluster: ClusterConnection) -> None:
         self._cluster = cluster
-        self._patients: set[NodeView] = set()
+        self._syncing: set[NodeView] = set()
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -32,55 +36,59 @@ class WeightSyncer:
                 await self._cluster.changed.wait()
                 self._cluster.changed.clear()
                 for node in self._cluster.nodes:
-                    if node not in self._patients and self._can_be_helped(node):
-                        self._patients.add(node)
-                        tasks.create_task(self._heal(node))
+                    if node not in self._syncing and self._can_sync(node):
+                        self._syncing.add(node)
+                        tasks.create_task(self._sync(node))
 
-    def _can_be_helped(self, node: NodeView) -> bool:
+    def _can_sync(self, node: NodeView) -> bool:
+        """Whether the node lacks the cluster's weights, and they can be had from somewhere."""
         desired_state = self._cluster.desired_state
         weights = desired_state.weights
-        if node not in self._cluster.nodes:
+        if node not in self._cluster.nodes or desired_state.weights_asleep:
             return False
-        if desired_state.weights_asleep or weights.id in (
-            NO_WEIGHTS_ID,
-            node.info.fingerprint.weights,
-        ):
+        if weights.id in (NO_WEIGHTS_ID, node.info.fingerprint.weights):
             return False
         has_files = weights.folder is not None or weights.id == INITIAL_WEIGHTS_ID
-        return has_files or bool(self._lenders(node, weights))
+        return has_files or bool(self._peers_with(weights, node))
 
-    def _lenders(self, node: NodeView, weights: WeightsInfo) -> list[NodeView]:
-        """A lender needs the same tensor-parallel size, since each rank copies one rank's shard."""
+    def _peers_with(self, weights: WeightsInfo, node: NodeView) -> list[NodeView]:
+        """Returns the nodes that `node` can copy from. Each must have the same TP size."""
         return [
-            other
-            for other in self._cluster.nodes
-            if other.info.fingerprint.weights == weights.id
-            and len(other.info.ranks) == len(node.info.ranks)
-            and node.info.checkpoint.can_borrow(other.info.checkpoint, weights)
+            peer
+            for peer in self._cluster.nodes
+            if peer.info.fingerprint.weights == weights.id
+            and len(peer.info.ranks) == len(node.info.ranks)
+            and node.info.checkpoint.can_borrow(peer.info.checkpoint, weights)
         ]
 
-    async def _heal(self, node: NodeView) -> None:
-        await self._cluster.try_command([node], CommandType.WAIT_CONVERGED, TIMEOUT_S)
+    async def _sync(self, node: NodeView) -> None:
+        await self._cluster.try_command([node], CommandType.WAIT_CONVERGED, DEFAULT_TIMEOUT_S)
         weights = self._cluster.desired_state.weights
-        error = await self._fetch(node, weights) if self._can_be_helped(node) else None
+        error = await self._load(node, weights) if self._can_sync(node) else None
         if error and weights == self._cluster.desired_state.weights:
             log.warning("%s still lacks version %s: %s", node.info.id, weights.version, error)
-            await asyncio.sleep(RETRY_S)
-        self._patients.remove(node)
+            await asyncio.sleep(jittered(RETRY_S))
+        self._syncing.remove(node)
         self._cluster.changed.set()
 
-    async def _fetch(self, node: NodeView, weights: WeightsInfo) -> str | None:
-        """Returns why it failed."""
-        ask = partial(self._cluster.ask, timeout_s=TIMEOUT_S)
-        if weights.id == INITIAL_WEIGHTS_ID:  # its own MODEL has them, if that has been put back
+    async def _load(self, node: NodeView, weights: WeightsInfo) -> str | None:
+        """Tries the folder, and then a peer. Returns the error if both fail."""
+        if weights.id == INITIAL_WEIGHTS_ID:  # the node's MODEL has them, if that was restored
             weights = replace(weights, folder="", digest=node.info.checkpoint.weights_digest)
-        # Even with no folder: this waits behind a trainer's last bucket, and may find it done.
-        error = (await ask([node], lambda number, _: LoadWeights(number, weights)))[node].error
-        if not error or not (lenders := self._lenders(node, weights)):
+        # This call is made even with no folder: it waits behind a trainer's last bucket, after
+        # which the node may have the weights.
+        error = (await self._call(node, lambda number: LoadWeights(number, weights))).error
+        if not error or not (peers := self._peers_with(weights, node)):
             return error
-        lender = random.choice(lenders)
-        loan = (await ask([lender], lambda number, _: ServeWeights(number, weights.id)))[lender]
-        if loan.error:
-            return f"{lender.info.id}: {loan.error}"
-        sources = loan.result.sources
-        return (await ask([node], lambda n, _: LoadWeights(n, weights, sources)))[node].error
+        peer = random.choice(peers)
+        served = await self._call(peer, lambda number: ServeWeights(number, weights.id))
+        if served.error:
+            return f"{peer.info.id}: {served.error}"
+        sources = served.result.sources
+        return (await self._call(node, lambda number: LoadWeights(number, weights, sources))).error
+
+    async def _call(self, node: NodeView, make_call: Callable[[int], Call]) -> CallReply:
+        replies = await self._cluster.call(
+            [node], lambda number, _: make_call(number), DEFAULT_TIMEOUT_S
+        )
+        return replies[node]

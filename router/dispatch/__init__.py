@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The router's state machine: the queue, and the attempts that nodes run. It does no I/O."""

@@ -1,4 +1,4 @@
-"""The attempts that nodes are working on: what comes of them, and what becomes of their sequences."""
+"""Tracks attempts. An attempt is one submission of a sequence and its siblings to a decode node."""
 
 import logging
 from collections.abc import Callable
@@ -24,12 +24,8 @@ from baton.core.messages import (
 )
 from baton.core.request import FinishReason, Token
 from baton.telemetry import logs
-from router.dispatch.sequence import (
-    DEATHS_BEFORE_ISOLATION,
-    AttemptRecord,
-    RequestState,
-    RouterSequence,
-)
+from router.dispatch.records import AttemptRecord, RequestState
+from router.dispatch.sequence import CRASHES_BEFORE_ISOLATION, RouterSequence
 from router.dispatch.token_stats import TokenStats
 from router.placement.decisions import Placement, PlacementRequest
 from router.placement.node_pool import NodePool, PendingLoad
@@ -37,24 +33,38 @@ from router.placement.nodes import NodeView
 
 log = logging.getLogger(__name__)
 
-MOST_FAILURES = 3
-# A node can die of a lone request before its word that it has started on it gets out.
-MOST_DEATHS = 6
+MAX_FAILURES = 3
+# A crash fails an isolated request only if the node had accepted it. But a crash can precede
+# `Accepted`, so from this many crashes on, every one counts.
+MAX_CRASHES = 6
+
+_ABOUT_ONE_ATTEMPT = (
+    TokenOutput,
+    Accepted,
+    Refused,
+    HandedOff,
+    AttemptPromptOutput,
+    PrefixCacheHit,
+    Ended,
+)
 
 
 @dataclass(eq=False)
 class _Attempt:
     number: int
-    sequence: RouterSequence
-    sequences: dict[
-        int, RouterSequence
-    ]  # it and its followers, by choice, until they are withdrawn
-    booking: PendingLoad
+    leader: RouterSequence
+    sequences: dict[int, RouterSequence]  # by choice, until they are withdrawn
+    load: PendingLoad
     record: AttemptRecord
-    alone: bool
+    is_isolated: bool
+
+    def unfinished(self) -> list[RouterSequence]:
+        return [sequence for sequence in self.sequences.values() if not sequence.finish_reason]
 
 
 class AttemptTracker:
+    """Submits sequences to nodes, appends their tokens, and requeues or fails them on errors."""
+
     def __init__(
         self,
         node_pool: NodePool,
@@ -62,116 +72,88 @@ class AttemptTracker:
         requeue: Callable[[RouterSequence], None],
         clock: Callable[[], float],
     ) -> None:
+        self.token_stats = TokenStats()
         self._node_pool = node_pool
         self._send = send
         self._requeue = requeue
         self._clock = clock
-        self.token_stats = TokenStats()
-        self._bare_token = cache(Token)  # shared, so that the garbage collector has few to visit
+        self._shared_token = cache(Token)  # one object for each id, to spare the garbage collector
         self._numbers = count(1)
         self._attempts: dict[int, _Attempt] = {}
-        self._current: dict[RouterSequence, _Attempt] = {}
+        self._attempt_of: dict[RouterSequence, _Attempt] = {}
 
-    def start(self, sequence: RouterSequence, ask: PlacementRequest, nodes: Placement) -> None:
+    def start(self, leader: RouterSequence, wanted: PlacementRequest, nodes: Placement) -> None:
         decode, prefill = nodes.decode.info, nodes.prefill and nodes.prefill.info
-        sequences = {each.choice: each for each in (sequence, *sequence.siblings)}
+        desired_state, number = self._node_pool.desired_state, next(self._numbers)
+        sequences = {sequence.choice: sequence for sequence in (leader, *leader.siblings)}
         record = AttemptRecord(decode.id, prefill.id if prefill else None, self._clock())
-        record.requeued_s, record.resumed_tokens = sequence.requeued_s, len(sequence.tokens)
+        record.requeued_s, record.resumed_tokens = leader.requeued_s, len(leader.tokens)
         record.checkpoint = decode.checkpoint
-        booking = self._node_pool.add_pending_load(nodes, ask)
-        attempt = _Attempt(next(self._numbers), sequence, sequences, booking, record, ask.alone)
-        self._attempts[attempt.number] = attempt
-        desired_state = self._node_pool.desired_state
-        for each in sequences.values():
-            each.go_on_under(desired_state, decode.checkpoint.id(desired_state.weights))
-            self._current[each], each.stranded_s = attempt, 0.0
-        sequence.record.state = RequestState.RUNNING
-        sequence.record.attempts.append(record)
-        writer = prefill.incarnation if prefill else None
-        submit = Submit(attempt.number, ask.request, writer, ask.alone, desired_state.weights.id)
+        load = self._node_pool.add_pending_load(nodes, wanted)
+        attempt = _Attempt(number, leader, sequences, load, record, wanted.is_isolated)
+        self._attempts[number] = attempt
+        for sequence in sequences.values():
+            sequence.start_weight_span(desired_state, decode.checkpoint.id(desired_state.weights))
+            self._attempt_of[sequence], sequence.stranded_s = attempt, 0.0
+        leader.record.state = RequestState.RUNNING
+        leader.record.attempts.append(record)
+        writer, weights_id = prefill.incarnation if prefill else None, desired_state.weights.id
+        submit = Submit(number, wanted.request, writer, wanted.is_isolated, weights_id)
         self._send(nodes.decode, submit)
 
     def withdraw(self, sequence: RouterSequence) -> None:
-        if attempt := self._current.pop(sequence, None):
+        """Takes a sequence out of its attempt, if any, and aborts it on the node if unfinished."""
+        if attempt := self._attempt_of.pop(sequence, None):
             del attempt.sequences[sequence.choice]
             if not sequence.finish_reason:
                 abort = Abort(attempt.number, sequence.choice if attempt.sequences else None)
-                self._send(attempt.booking.nodes.decode, abort)
+                self._send(attempt.load.nodes.decode, abort)
 
-    def lose(self, node: NodeView) -> None:
+    def node_lost(self, node: NodeView) -> None:
+        """Ends every attempt that still depends on the node."""
         for attempt in reversed(list(self._attempts.values())):
-            booking = attempt.booking
-            decode, prefill = booking.nodes.decode, booking.nodes.prefill
-            if node is decode or (node is prefill and not booking.is_computed):
+            decode, prefill = attempt.load.nodes.decode, attempt.load.nodes.prefill
+            if node is decode or (node is prefill and not attempt.load.prompt_cleared):
                 self._send(decode, Abort(attempt.number))
-                self._count_death(attempt)
-                self._fail(attempt, f"lost {node.info.id}", avoid_prefill=node is prefill)
+                self._count_crash(attempt)
+                self._close_failed(attempt, f"lost {node.info.id}", exclude_prefill=node is prefill)
 
     def receive(self, message: Message) -> None:
+        """Handles a decode node's message. Messages about a closed attempt are dropped."""
         if not self.token_stats.previous_s:
             self.token_stats.now_s = self._clock()
-        match message:
-            case TokenBatch(attempts, positions, token_ids, choices):
-                find, take, bare_token = self._attempts.get, self._take, self._bare_token
-                rows = zip(attempts, positions, token_ids, choices, strict=False)
-                for number, position, token_id, choice in rows:
-                    if attempt := find(number):
-                        take(attempt, choice, position, bare_token(token_id), None)
-            case (
-                TokenOutput()
-                | Accepted()
-                | Refused()
-                | HandedOff()
-                | AttemptPromptOutput()
-                | PrefixCacheHit()
-                | Ended()
-            ):
-                if attempt := self._attempts.get(message.attempt):
-                    self._advance(attempt, message)
+        if isinstance(message, TokenBatch):
+            find, add_token, shared_token = self._attempts.get, self._add_token, self._shared_token
+            columns = message.attempts, message.positions, message.token_ids, message.choices
+            for number, position, token_id, choice in zip(*columns, strict=False):
+                if attempt := find(number):
+                    add_token(attempt, choice, position, shared_token(token_id), None)
+        elif isinstance(message, _ABOUT_ONE_ATTEMPT) and message.attempt in self._attempts:
+            self._handle(self._attempts[message.attempt], message)
 
-    def _advance(self, attempt: _Attempt, message: Message) -> None:
-        sequence = attempt.sequence
+    def _handle(self, attempt: _Attempt, message: Message) -> None:
+        leader = attempt.leader
         match message:
             case TokenOutput(_, position, token, finish_reason, choice):
-                self._take(attempt, choice, position, token, finish_reason)
-            case AttemptPromptOutput(_, reading):
-                sequence.take(reading)
-            case PrefixCacheHit(_, tokens) if (
-                not sequence.tokens
-            ):  # a replay is none of the client's concern
-                sequence.cached_tokens = tokens
+                self._add_token(attempt, choice, position, token, finish_reason)
+            case AttemptPromptOutput(_, output):
+                leader.add_prompt_output(output)
+            case PrefixCacheHit(_, tokens) if not leader.tokens:  # a replay's hits do not count
+                leader.cached_tokens = tokens
             case Accepted():
-                self._node_pool.clear_pending_blocks(attempt.booking)
+                self._node_pool.clear_pending_blocks(attempt.load)
             case HandedOff(_, transfer):
                 attempt.record.transfer = transfer
                 self.token_stats.count_hand_off(attempt.record, transfer)
-            case Refused():  # the node's last report was out of date; this was no attempt
-                sequence.record.attempts.remove(attempt.record)
+            case Refused():  # the node's status was out of date, so this counts as no attempt
+                leader.record.attempts.remove(attempt.record)
                 self._close(attempt, was_refused=True)
             case Ended(_, computed_prompt_tokens, preemptions, error, cause):
                 attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
                 attempt.record.preemptions = preemptions
-                is_handed_back = (
-                    cause in (None, FailureCause.DRAIN)
-                    and not self._node_pool.desired_state.is_open
-                )
-                if not error or is_handed_back:
-                    sequence.deadline_s = None
-                    self._close(attempt)
-                    return
-                if cause is FailureCause.REQUEST:
-                    self._refuse(attempt, RequestError(error))
-                elif cause is FailureCause.MODEL:
-                    self._refuse(attempt, RequestError(error, status=HTTPStatus(500)))
-                elif cause is FailureCause.LOST_PREFILL:
-                    self._count_death(attempt, presumed=attempt.booking.nodes.prefill)
-                elif cause is None and not attempt.booking.nodes.prefill:
-                    sequence.failures += 1
-                    if sequence.failures >= MOST_FAILURES:
-                        self._refuse(attempt, RequestError(error, status=HTTPStatus(500)))
-                self._fail(attempt, error, avoid_prefill=cause is not FailureCause.DRAIN)
+                self._handle_end(attempt, error, cause)
 
-    def _take(
+    def _add_token(
         self,
         attempt: _Attempt,
         choice: int,
@@ -179,8 +161,8 @@ class AttemptTracker:
         token: Token,
         finish_reason: FinishReason | None,
     ) -> None:
-        if not attempt.booking.is_computed:
-            self._node_pool.clear_pending_prompt(attempt.booking)
+        if not attempt.load.prompt_cleared:
+            self._node_pool.clear_pending_prompt(attempt.load)
             attempt.record.first_token_s = self._clock()
         if (sequence := attempt.sequences.get(choice)) and position == len(sequence.tokens):
             sequence.tokens.append(token)
@@ -189,54 +171,77 @@ class AttemptTracker:
             sequence.last_token_s = self.token_stats.now_s
             sequence.on_update()
 
-    def _count_death(self, attempt: _Attempt, presumed: NodeView | None = None) -> None:
-        """A node that only a peer has lost is `presumed` dead. If it lives on, that is undone."""
+    def _handle_end(self, attempt: _Attempt, error: str | None, cause: FailureCause | None) -> None:
+        """Closes an attempt that its node has ended. The cause decides whether it is replayed."""
+        leader, prefill = attempt.leader, attempt.load.nodes.prefill
+        is_paused = not self._node_pool.desired_state.is_open
+        if not error or (is_paused and cause in (None, FailureCause.DRAIN)):
+            leader.deadline_s = None
+            self._close(attempt)
+            return
+        if cause is FailureCause.REQUEST:
+            self._fail_sequences(attempt, error, HTTPStatus.BAD_REQUEST)
+        elif cause is FailureCause.MODEL:
+            self._fail_sequences(attempt, error, HTTPStatus.INTERNAL_SERVER_ERROR)
+        elif cause is FailureCause.LOST_PREFILL:
+            self._count_crash(attempt, presumed_dead=prefill)
+        elif cause is None and not prefill:
+            leader.failures += 1
+            if leader.failures >= MAX_FAILURES:
+                self._fail_sequences(attempt, error, HTTPStatus.INTERNAL_SERVER_ERROR)
+        self._close_failed(attempt, error, exclude_prefill=cause is not FailureCause.DRAIN)
+
+    def _count_crash(self, attempt: _Attempt, presumed_dead: NodeView | None = None) -> None:
+        """Counts a node's crash against the sequences, and fails an isolated one that caused it.
+
+        A node is only `presumed_dead` if a peer reports it lost. If that node is still in the pool
+        at the next crash, that crash takes the place of the false one in the count.
+        """
         for sequence in attempt.sequences.values():
             if sequence.presumed_dead not in self._node_pool:
                 sequence.node_crashes += 1
-            sequence.presumed_dead = presumed
-        deaths = max((sequence.node_crashes for sequence in attempt.sequences.values()), default=0)
-        # A node accepts a lone request only as it starts on it.
-        fatal = DEATHS_BEFORE_ISOLATION + 1 if attempt.booking.is_answered else MOST_DEATHS
-        if attempt.alone and deaths >= fatal:
-            reason = f"{deaths} nodes died under this request, the last while it was kept for it"
-            self._refuse(attempt, RequestError(reason, status=HTTPStatus.INTERNAL_SERVER_ERROR))
+            sequence.presumed_dead = presumed_dead
+        crashes = max((sequence.node_crashes for sequence in attempt.sequences.values()), default=0)
+        # A node accepts an isolated request only when it starts to run it.
+        limit = CRASHES_BEFORE_ISOLATION + 1 if attempt.load.blocks_cleared else MAX_CRASHES
+        if attempt.is_isolated and crashes >= limit:
+            reason = f"{crashes} nodes died under this request, the last while it was kept for it"
+            self._fail_sequences(attempt, reason, HTTPStatus.INTERNAL_SERVER_ERROR)
 
-    def _refuse(self, attempt: _Attempt, error: RequestError) -> None:
-        for sequence in [
-            sequence for sequence in attempt.sequences.values() if not sequence.finish_reason
-        ]:
+    def _fail_sequences(self, attempt: _Attempt, reason: str, status: HTTPStatus) -> None:
+        """Ends the unfinished sequences with an error, so that they are not replayed."""
+        error = RequestError(reason, status=status)
+        for sequence in attempt.unfinished():
             self.withdraw(sequence)
             sequence.fail(error)
 
-    def _fail(self, attempt: _Attempt, error: str, avoid_prefill: bool) -> None:
-        record = attempt.sequence.record
+    def _close_failed(self, attempt: _Attempt, error: str, exclude_prefill: bool) -> None:
+        record = attempt.leader.record
         ids = logs.fields(request_id=record.id, trace_id=record.trace_id)
         log.warning("an attempt failed: %s", error, extra=ids)
-        self.token_stats.replays += any(
-            not sequence.finish_reason for sequence in attempt.sequences.values()
-        )
+        self.token_stats.replays += bool(attempt.unfinished())
         attempt.record.error = error
-        attempt.sequence.deadline_s = None
-        if avoid_prefill and (prefill := attempt.booking.nodes.prefill):
+        attempt.leader.deadline_s = None
+        if exclude_prefill and (prefill := attempt.load.nodes.prefill):
             for sequence in attempt.sequences.values():
                 sequence.failed_prefills.add(prefill)
         self._close(attempt)
 
     def _close(self, attempt: _Attempt, was_refused: bool = False) -> None:
-        """The one exit for an attempt. The sequences that it leaves unfinished are next in the queue."""
+        """Removes an attempt, however it ended, and requeues its unfinished sequences."""
         del self._attempts[attempt.number]
         attempt.record.ended_s = self._clock()
-        self._node_pool.clear_pending_blocks(attempt.booking)
-        self._node_pool.clear_pending_prompt(attempt.booking)
+        self._node_pool.clear_pending_blocks(attempt.load)
+        self._node_pool.clear_pending_prompt(attempt.load)
         for sequence in attempt.sequences.values():
-            del self._current[sequence]
+            del self._attempt_of[sequence]
             if not was_refused:
                 sequence.requeued_s = attempt.record.ended_s
-        left = [sequence for sequence in attempt.sequences.values() if not sequence.finish_reason]
-        if len(left) == attempt.booking.rows and not any(sequence.tokens for sequence in left):
-            left = [attempt.sequence]
+        unfinished = attempt.unfinished()
+        has_tokens = any(sequence.tokens for sequence in unfinished)
+        if len(unfinished) == attempt.load.sequences and not has_tokens:
+            unfinished = [attempt.leader]  # the choices can still share the prompt
         else:
-            attempt.sequence.split()
-        for sequence in reversed(left):
+            attempt.leader.split()
+        for sequence in reversed(unfinished):
             self._requeue(sequence)

@@ -1,4 +1,4 @@
-"""The router as a state machine: it moves sequences from the queue to nodes, and back if those fail."""
+"""Moves sequences from the queue to nodes, and back to the queue if those nodes fail."""
 
 import logging
 from collections import defaultdict
@@ -14,7 +14,8 @@ from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from router.dispatch.attempts import AttemptTracker
 from router.dispatch.queue import SequenceQueue
-from router.dispatch.sequence import RequestState, RouterSequence
+from router.dispatch.records import RequestState
+from router.dispatch.sequence import RouterSequence
 from router.placement.checkpoints import ServedCheckpoint
 from router.placement.decisions import Delay, Hold, Placement
 from router.placement.node_pool import NodePool
@@ -24,31 +25,37 @@ from router.rebalance.history import RoleChangeHistory
 
 log = logging.getLogger(__name__)
 
-# After a change of desired state, placement waits this long for the last node. Otherwise the first to be
-# ready would get the whole queue.
+# After the desired state changes, placement waits this long for the slowest node to apply it.
+# Otherwise the first node to be ready would get the whole queue.
 STRAGGLER_WAIT_S = 5.0
-# An answer whose checkpoint has no node left waits this long, in case a node was only cut off.
+# A sequence whose checkpoint has no node left waits this long, in case a node was only cut off.
 STRANDED_S = 3.0
 
 
 class Dispatcher:
-    """Tell it what happened, then call `flush` for what to send."""
+    """The router's scheduler. It has no I/O, so the simulator and the tests run this same code.
+
+    Call its methods as requests, node messages and ticks arrive. Then call `flush`, which places
+    what it can and returns the messages to send.
+    """
 
     def __init__(
         self, settings: RouterSettings, tokenizer: str = "", clock: Callable[[], float] = lambda: 0
     ) -> None:
-        """It uses only the nodes that have this `tokenizer`. The `clock` only stamps records."""
-        self._settings = settings
+        """Only nodes with this `tokenizer` digest are used. The `clock` only stamps records."""
         self.served = ServedCheckpoint(tokenizer)
         self.nodes: dict[str, NodeView] = {}  # by incarnation
+        self.role_changes = RoleChangeHistory()
+        self._settings = settings
         self._node_pool = NodePool(settings)
         self._queue = SequenceQueue(settings.max_waiting_time)
-        self._outbox: defaultdict[str, list[Message]] = defaultdict(list)
+        self._outbox: defaultdict[str, list[Message]] = defaultdict(list)  # by incarnation
         self._attempts = AttemptTracker(self._node_pool, self.send, self._requeue, clock)
         self.token_stats = self._attempts.token_stats
-        self.role_changes = RoleChangeHistory()
-        self._stragglers: set[NodeView] = set()
-        self._patience_s = 0.0
+        self._stragglers: set[NodeView] = set()  # have not yet applied the desired state
+        self._straggler_wait_s = 0.0
+        # Parked sequences that began on a checkpoint which no node can decode any longer.
+        self._stranded: dict[RouterSequence, Checkpoint] = {}
 
     @property
     def desired_state(self) -> DesiredState:
@@ -69,38 +76,38 @@ class Dispatcher:
 
     @property
     def queued_in_all_routers(self) -> int:
-        """In all routers, as the nodes have heard."""
+        """The sum of all routers' queue lengths, as the nodes last reported it."""
         return max((node.status.queued_in_routers for node in self.nodes.values()), default=0)
 
     @property
     def can_serve(self) -> bool:
-        working = NodeState.READY, NodeState.ISOLATED
-        return any(n.decodes and n.status.state in working for n in self.usable_nodes())
+        return any(node.decodes and node.is_serving for node in self.usable_nodes())
 
     def usable_nodes(self) -> list[NodeView]:
         """Returns the nodes that have the served checkpoint."""
         return [node for node in self.nodes.values() if not node.mismatch]
 
+    def load_reports(self) -> list[LoadReport]:
+        coming_role = self.role_changes.coming_role
+        return [LoadReport.of(node, coming_role(node.info)) for node in self.usable_nodes()]
+
     def prefer(self, own: Checkpoint) -> None:
+        """Serves the router's own checkpoint whenever one of its nodes can decode."""
         self.served.own = own
         self._choose_checkpoint()
 
-    def load_reports(self) -> list[LoadReport]:
-        return [
-            LoadReport.of(n, self.role_changes.coming_role(n.info)) for n in self.usable_nodes()
-        ]
-
     def check_admission(self, sequences: int = 1) -> None:
-        """For new sequences. Those that come back from a failed node are never turned away."""
+        """Raises `RequestError` if new sequences cannot be queued. Replays skip this check."""
         if self.desired_state.is_asleep:
             reason = "the cluster is asleep; POST /v1/wakeup wakes it"
             raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
         if self.desired_state.weights.id == NO_WEIGHTS_ID:
             reason = "the cluster dropped its weights while asleep; it needs /v1/update_weights"
             raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        if self.queued and self.queued + sequences > (most := self._settings.max_queued_requests):
+        limit = self._settings.max_queued_requests
+        if self.queued and self.queued + sequences > limit:
             raise RequestError(
-                f"{self.queued:,} requests are waiting; --max-queued-requests is {most:,}",
+                f"{self.queued:,} requests are waiting; --max-queued-requests is {limit:,}",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             )
 
@@ -109,78 +116,74 @@ class Dispatcher:
         self._queue.add(sequence, first)
 
     def withdraw(self, sequence: RouterSequence) -> None:
-        """The one exit for a sequence, wherever it is. Followers leave the queue only with it."""
+        """Removes a queued or running sequence. Siblings leave the queue only with their leader."""
         self._queue.discard(sequence)
+        self._stranded.pop(sequence, None)
         self._attempts.withdraw(sequence)
 
     def send(self, node: NodeView, message: Message) -> None:
+        """Adds a message to the next `flush`, unless the node is gone."""
         if node.info.incarnation in self.nodes:
             self._outbox[node.info.incarnation].append(message)
 
     def adopt(self, desired_state: DesiredState) -> None:
-        """Unless it knows a later one. Every node is told, whoever it came from."""
-        if desired_state.number > self.desired_state.number:
-            self._node_pool.desired_state = desired_state
-            self._stragglers, self._patience_s = set(self.nodes.values()), STRAGGLER_WAIT_S
-            for node in self.nodes.values():
-                self._node_pool.update_status(node, node.status)
-                self.send(node, desired_state)
-            self._choose_checkpoint()
+        """Takes a desired state that is newer than the current one, and sends it to every node."""
+        if desired_state.number <= self.desired_state.number:
+            return
+        self._node_pool.desired_state = desired_state
+        self._stragglers, self._straggler_wait_s = set(self.nodes.values()), STRAGGLER_WAIT_S
+        for node in self.nodes.values():
+            node.desired_state = desired_state
+            self._node_pool.refresh(node)
+            self.send(node, desired_state)
+        self._choose_checkpoint()
 
     def tick(self, elapsed_s: float) -> None:
-        self._patience_s -= elapsed_s
+        """Tells the nodes the queue's length, and fails sequences that have waited too long."""
+        self._straggler_wait_s -= elapsed_s
         for node in self.nodes.values():
-            if node.told_queued != self.queued:
-                node.told_queued = self.queued
+            if node.sent_queue_length != self.queued:
+                node.sent_queue_length = self.queued
                 self.send(node, QueueLength(self.queued))
         if self.desired_state.paused:
             return
         for sequence in self._queue.tick(elapsed_s):
             limit_s = self._settings.max_waiting_time
             reason = f"no node could take the request; --max-waiting-time is {limit_s:g} s"
-            self._give_up(sequence, reason, HTTPStatus(429 if self.can_serve else 503))
+            self._fail_queued(sequence, reason, HTTPStatus(429 if self.can_serve else 503))
         if self.can_serve:
-            self._give_up_stranded(elapsed_s)
+            self._fail_stranded(elapsed_s)
 
     def node_up(self, info: NodeInfo, status: NodeStatus) -> None:
-        self.nodes[info.incarnation] = node = NodeView(info, status)
-        self._node_pool.update_status(node, status)
+        node = NodeView(info, status, desired_state=self.desired_state)
+        self.nodes[info.incarnation] = node
         if status.applied_state_number < self.desired_state.number:
             self.send(node, self.desired_state)
-        self._enlist(node)
+        self._register(node)
 
     def node_down(self, incarnation: str) -> None:
         node = self.nodes.pop(incarnation)
         self._outbox.pop(incarnation, None)
         self._stragglers.discard(node)
         self._node_pool.remove(node)
-        self._queue.bring_back(node)
-        self._attempts.lose(node)
-        self.role_changes.lose(incarnation)
+        self._queue.unpark(node)
+        self._attempts.node_lost(node)
+        self.role_changes.node_lost(incarnation)
         self._choose_checkpoint()
 
     def receive(self, incarnation: str, message: Message) -> None:
+        """Handles a message from the node with this incarnation."""
         match message:
             case NodeStatus():
-                node = self.nodes[incarnation]
-                before, was_in_service = node.is_ready * node.usable_blocks, node.is_in_service
-                self._node_pool.update_status(node, message)
-                if node.is_in_service != was_in_service:
-                    self._choose_checkpoint()
-                if node.is_ready * node.usable_blocks > before:
-                    self._queue.bring_back(None)
-                if message.state is NodeState.STALLED:
-                    self._attempts.lose(node)
-                if self._stragglers and message.applied_state_number == self.desired_state.number:
-                    self._stragglers.discard(node)
+                self._update_status(self.nodes[incarnation], message)
             case NodeInfo():
                 node = self.nodes[incarnation]
                 if message.fingerprint != node.info.fingerprint:  # a new role keeps its cache
                     self._node_pool.remove(node)
                 node.info = message
-                self._enlist(node)
+                self._register(node)
             case RoleChange():
-                self.role_changes.hear(incarnation, message)
+                self.role_changes.record(incarnation, message)
             case DesiredState():
                 self.adopt(message)
             case KVEvents():
@@ -190,75 +193,101 @@ class Dispatcher:
 
     def flush(self) -> dict[str, list[Message]]:
         """Places queued sequences in order, and returns the messages for each incarnation."""
-        self.token_stats.settle()
-        for node in self._queue.awaited():
+        self.token_stats.flush()
+        for node in self._queue.awaited_nodes():
             if node.can_start_soon or not node.is_ready:
-                self._node_pool.end_holds(node)
-                self._queue.bring_back(node)
-        may_place = self.desired_state.is_open and not (self._stragglers and self._patience_s > 0)
-        while may_place and (head := self._queue.head()):
-            sequence, ask = head
-            checkpoint = sequence.record.checkpoint or self.served.current
-            match self._node_pool.place(ask, checkpoint) if checkpoint else Delay.NOWHERE:
-                case Placement() as nodes:
-                    self._queue.discard(sequence)
-                    self._attempts.start(sequence, ask, nodes)
-                case Hold() as hold:
-                    self._node_pool.hold(hold)
-                    self._queue.set_aside(sequence, hold.node)
-                case Delay.NOWHERE if sequence.siblings and self.can_serve:
-                    self._queue.discard(sequence)
-                    for each in reversed(sequence.split()):
-                        self.enqueue(each, first=True)
-                case Delay.NOWHERE:
-                    self._queue.set_aside(sequence, None)
-                case Delay.BUSY:
-                    break
+                self._node_pool.clear_holds(node)
+                self._queue.unpark(node)
+        if self.desired_state.is_open and not (self._stragglers and self._straggler_wait_s > 0):
+            self._place_queued()
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
 
-    def _enlist(self, node: NodeView) -> None:
-        """As it joins, and whenever its fingerprint or its role changes."""
+    def _place_queued(self) -> None:
+        while head := self._queue.head():
+            sequence, wanted = head
+            checkpoint = sequence.record.checkpoint or self.served.current
+            match self._node_pool.place(wanted, checkpoint) if checkpoint else Delay.NO_NODE:
+                case Placement() as nodes:
+                    self._queue.discard(sequence)
+                    self._attempts.start(sequence, wanted, nodes)
+                case Hold() as hold:
+                    self._node_pool.add_hold(hold)
+                    self._queue.park(sequence, hold.node)
+                case Delay.NO_NODE if sequence.siblings and self.can_serve:
+                    self._queue.discard(sequence)  # the choices may fit one by one
+                    for single in reversed(sequence.split()):
+                        self.enqueue(single, first=True)
+                case Delay.NO_NODE:
+                    self._park_unplaceable(sequence)
+                case Delay.BUSY:
+                    break
+
+    def _park_unplaceable(self, sequence: RouterSequence) -> None:
+        self._queue.park(sequence, None)
+        began_on = sequence.record.checkpoint
+        if began_on and not self.served.can_decode(began_on, self.desired_state.weights):
+            self._stranded[sequence] = began_on
+
+    def _retry_unplaceable(self) -> None:
+        self._queue.unpark(None)
+        self._stranded.clear()
+
+    def _update_status(self, node: NodeView, status: NodeStatus) -> None:
+        blocks_before, was_in_service = node.is_ready * node.usable_blocks, node.is_in_service
+        self._node_pool.update_status(node, status)
+        if node.is_in_service != was_in_service:
+            self._choose_checkpoint()
+        if node.is_ready * node.usable_blocks > blocks_before:
+            self._retry_unplaceable()
+        if status.state is NodeState.STALLED:
+            self._attempts.node_lost(node)
+        if self._stragglers and not node.is_behind:
+            self._stragglers.discard(node)
+
+    def _register(self, node: NodeView) -> None:
+        """Adds a node that is new, or has a new fingerprint or role, and introduces its peers."""
         self._choose_checkpoint()
         if not self.served.shares_tokenizer(node):
             return
         for other in filter(self.served.shares_tokenizer, self.nodes.values()):
-            if node.decodes != other.decodes:
-                decode, prefill = (node, other) if node.decodes else (other, node)
-                ours, theirs = decode.info.fingerprint, prefill.info.fingerprint
-                is_current = ours.weights == theirs.weights == self.desired_state.weights.id
-                is_served = not (decode.mismatch or prefill.mismatch)
-                if is_current and is_served and (difference := ours.difference(theirs)):
-                    log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
-                self.send(decode, AddPeer(prefill.info))
+            if node.decodes and not other.decodes:
+                self._introduce(node, other)
+            elif other.decodes and not node.decodes:
+                self._introduce(other, node)
         self._node_pool.add(node)
 
+    def _introduce(self, decode: NodeView, prefill: NodeView) -> None:
+        ours, theirs = decode.info.fingerprint, prefill.info.fingerprint
+        is_current = ours.weights == theirs.weights == self.desired_state.weights.id
+        is_served = not (decode.mismatch or prefill.mismatch)
+        if is_current and is_served and (difference := ours.difference(theirs)):
+            log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
+        self.send(decode, AddPeer(prefill.info))
+
     def _requeue(self, sequence: RouterSequence) -> None:
-        self._queue.bring_back(
-            None
-        )  # its request's other sequences may now go to another checkpoint
+        self._retry_unplaceable()  # the request's other sequences may now use another checkpoint
         self.enqueue(sequence, first=True)
 
     def _choose_checkpoint(self) -> None:
         self.served.choose(self.nodes.values(), self.desired_state)
-        self._queue.bring_back(None)
+        self._retry_unplaceable()
 
-    def _give_up_stranded(self, elapsed_s: float) -> None:
-        """Fails the answers that began on a checkpoint which another has now replaced."""
-        weights = self.desired_state.weights
-        for sequence in self._queue.unplaceable():
-            begun_on = sequence.record.checkpoint
-            if begun_on and not self.served.can_decode(begun_on, weights):
-                sequence.stranded_s += elapsed_s
-                if sequence.stranded_s >= STRANDED_S:
-                    reason = (
-                        f"this answer began on the checkpoint {begun_on.id(weights)}, which no "
-                        f"node has any longer; send the request again for {self.checkpoint_id}"
-                    )
-                    self._give_up(sequence, reason, HTTPStatus.SERVICE_UNAVAILABLE)
+    def _fail_stranded(self, elapsed_s: float) -> None:
+        """Fails the sequences that began on a checkpoint which no node has any longer."""
+        for sequence, began_on in list(self._stranded.items()):
+            sequence.stranded_s += elapsed_s
+            if sequence.stranded_s >= STRANDED_S:
+                lost_id = began_on.id(self.desired_state.weights)
+                reason = (
+                    f"this answer began on the checkpoint {lost_id}, which no node has any "
+                    f"longer; send the request again for {self.checkpoint_id}"
+                )
+                self._fail_queued(sequence, reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
-    def _give_up(self, sequence: RouterSequence, reason: str, status: HTTPStatus) -> None:
-        self._queue.discard(sequence)
+    def _fail_queued(self, leader: RouterSequence, reason: str, status: HTTPStatus) -> None:
+        self._queue.discard(leader)
+        self._stranded.pop(leader, None)
         error = RequestError(reason, status=status)
-        for each in (sequence, *sequence.siblings):
-            each.fail(error)
+        for sequence in (leader, *leader.siblings):
+            sequence.fail(error)

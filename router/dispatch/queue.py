@@ -1,4 +1,4 @@
-"""The sequences that wait for a node. What it does at each step takes no longer when it is long."""
+"""The queue of sequences that wait for a node. Its operations do not slow down as it grows."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -9,89 +9,86 @@ from router.placement.nodes import NodeView
 
 
 class SequenceQueue:
-    """A line for each priority, and the sequences that have been set aside so that others can pass."""
+    """A FIFO lane for each priority, with a deadline for each sequence.
+
+    A sequence that cannot go now can be parked, so that those behind it can pass. It is parked for
+    one node, or for None if no present node could take it.
+    """
 
     def __init__(self, max_waiting_s: float) -> None:
+        self.tokens = 0  # in all waiting prompts
         self._max_waiting_s = max_waiting_s
         self._now_s = 0.0
-        self._lines: dict[int, OrderedDict[RouterSequence, PlacementRequest]] = {}  # none is empty
-        self._priorities: list[int] = []  # of the lines, in order
-        # By the node that they wait for; under None, for any that could take them.
-        self._aside: dict[NodeView | None, dict[RouterSequence, PlacementRequest]] = {}
-        self._waits_for: dict[RouterSequence, NodeView | None] = {}
-        self.tokens = 0
+        self._lanes: dict[int, OrderedDict[RouterSequence, PlacementRequest]] = {}  # none is empty
+        self._priorities: list[int] = []  # the keys of `_lanes`, sorted
+        self._parked: dict[NodeView | None, dict[RouterSequence, PlacementRequest]] = {}
+        self._parked_for: dict[RouterSequence, NodeView | None] = {}
         self._deadlines_s: dict[RouterSequence, float] = {}
-        self._due: dict[
-            float, dict[RouterSequence, None]
-        ] = {}  # by deadline: one for each tick at most
+        # The clock moves only in ticks, so there is at most one deadline for each tick.
+        self._by_deadline: dict[float, dict[RouterSequence, None]] = {}
 
     def __len__(self) -> int:
         return len(self._deadlines_s)
 
     def add(self, sequence: RouterSequence, first: bool = False) -> None:
-        self._join(sequence, ask := sequence.ask(), first)
+        self._push(sequence, wanted := sequence.placement_request(), first)
         if sequence.deadline_s is None:
             sequence.deadline_s = self._now_s + self._max_waiting_s
         self._deadlines_s[sequence] = sequence.deadline_s
-        self._due.setdefault(sequence.deadline_s, {})[sequence] = None
-        self.tokens += len(ask.request.token_ids)
+        self._by_deadline.setdefault(sequence.deadline_s, {})[sequence] = None
+        self.tokens += len(wanted.request.token_ids)
 
     def discard(self, sequence: RouterSequence) -> None:
-        if (deadline_s := self._deadlines_s.pop(sequence, None)) is not None:
-            del self._due[deadline_s][sequence]
-            if not self._due[deadline_s]:
-                del self._due[deadline_s]
-            is_aside = sequence in self._waits_for
-            ask = (
-                self._aside[self._waits_for.pop(sequence)].pop(sequence)
-                if is_aside
-                else self._leave(sequence)
-            )
-            self.tokens -= len(ask.request.token_ids)
+        if (deadline_s := self._deadlines_s.pop(sequence, None)) is None:
+            return
+        del self._by_deadline[deadline_s][sequence]
+        if not self._by_deadline[deadline_s]:
+            del self._by_deadline[deadline_s]
+        if sequence in self._parked_for:
+            wanted = self._parked[self._parked_for.pop(sequence)].pop(sequence)
+        else:
+            wanted = self._pop(sequence)
+        self.tokens -= len(wanted.request.token_ids)
 
     def head(self) -> tuple[RouterSequence, PlacementRequest] | None:
-        return next(iter(self._lines[self._priorities[0]].items())) if self._lines else None
+        return next(iter(self._lanes[self._priorities[0]].items())) if self._lanes else None
 
-    def set_aside(self, sequence: RouterSequence, node: NodeView | None) -> None:
-        self._aside.setdefault(node, {})[sequence] = self._leave(sequence)
-        self._waits_for[sequence] = node
+    def park(self, sequence: RouterSequence, node: NodeView | None) -> None:
+        self._parked.setdefault(node, {})[sequence] = self._pop(sequence)
+        self._parked_for[sequence] = node
 
-    def awaited(self) -> list[NodeView]:
-        return [node for node in self._aside if node]
+    def unpark(self, node: NodeView | None) -> None:
+        """Puts the sequences parked for `node` back at the front of their lanes, in order."""
+        for sequence, wanted in reversed(self._parked.pop(node, {}).items()):
+            del self._parked_for[sequence]
+            self._push(sequence, wanted, first=True)
 
-    def unplaceable(self) -> list[RouterSequence]:
-        """Returns the sequences that no present node could take."""
-        return list(self._aside.get(None, ()))
-
-    def bring_back(self, node: NodeView | None) -> None:
-        """Returns the sequences that wait for it to the heads of their lines, in their order."""
-        for sequence, ask in reversed(self._aside.pop(node, {}).items()):
-            del self._waits_for[sequence]
-            self._join(sequence, ask, first=True)
+    def awaited_nodes(self) -> list[NodeView]:
+        return [node for node in self._parked if node]
 
     def tick(self, elapsed_s: float) -> list[RouterSequence]:
-        """The sequences that have waited too long."""
+        """Advances the clock, and returns the sequences that have waited too long."""
         overdue = [
             sequence
-            for at_s, sequences in self._due.items()
-            if at_s <= self._now_s
+            for deadline_s, sequences in self._by_deadline.items()
+            if deadline_s <= self._now_s
             for sequence in sequences
         ]
-        self._now_s += elapsed_s  # only now: a sequence may have come just before this tick
+        self._now_s += elapsed_s  # afterwards, since a sequence may have come just before the tick
         return overdue
 
-    def _join(self, sequence: RouterSequence, ask: PlacementRequest, first: bool) -> None:
-        if sequence.priority not in self._lines:
-            self._lines[sequence.priority] = OrderedDict()
+    def _push(self, sequence: RouterSequence, wanted: PlacementRequest, first: bool) -> None:
+        if sequence.priority not in self._lanes:
+            self._lanes[sequence.priority] = OrderedDict()
             insort(self._priorities, sequence.priority)
-        line = self._lines[sequence.priority]
-        line[sequence] = ask
-        line.move_to_end(sequence, last=not first)
+        lane = self._lanes[sequence.priority]
+        lane[sequence] = wanted
+        lane.move_to_end(sequence, last=not first)
 
-    def _leave(self, sequence: RouterSequence) -> PlacementRequest:
-        line = self._lines[sequence.priority]
-        ask = line.pop(sequence)
-        if not line:
-            del self._lines[sequence.priority]
+    def _pop(self, sequence: RouterSequence) -> PlacementRequest:
+        lane = self._lanes[sequence.priority]
+        wanted = lane.pop(sequence)
+        if not lane:
+            del self._lanes[sequence.priority]
             del self._priorities[bisect_left(self._priorities, sequence.priority)]
-        return ask
+        return wanted

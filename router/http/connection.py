@@ -24,7 +24,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from baton.core.errors import RequestError
-from router.api.json_encoding import encode_error
+from router.api.openai.errors import encode_error
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_PIPELINED = 64

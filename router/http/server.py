@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
-from router.api.json_encoding import encode_error
+from router.api.openai.errors import encode_error
 from router.http import open_files
 from router.http.connection import Deadlines, HttpConnection, IdleConnections
 

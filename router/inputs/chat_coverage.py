@@ -1,8 +1,9 @@
-"""Renders a chat so that the prompt holds all of it, whatever the template leaves out.
+"""Makes sure that a rendered prompt holds the whole conversation.
 
-What a template writes can depend on the whole conversation. So it is first given a copy in which
-every text, name, tool and call has a numbered marker. A marker that is missing from the result
-shows which rewrite the real conversation needs.
+Many templates silently drop tools, tool results, names or system messages, and what they drop can
+depend on the conversation. So the template first gets a copy in which every text, name, tool and
+call has a numbered marker. A marker that is missing from the result shows which rewrite the real
+conversation needs.
 """
 
 import re
@@ -11,40 +12,51 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.core.errors import RequestError
-from router.inputs.chat_rewrites import Chat, Message, Rewrite, named_messages, rewrite, texts_of
+from router.inputs.chat_rewrites import (
+    Rewrite,
+    TemplateInput,
+    TemplateMessage,
+    named_messages,
+    rewrite,
+    texts_of,
+)
 from router.outputs.parsers.tool_calls import ToolFormat
 
 _MARKER = re.compile(r"batonmark(\d{1,9})x", re.IGNORECASE)
 _NOTHING = Rewrite(0)
 
 
-def render_whole(
-    chat: Chat, fill: Callable[[Chat], str], form: ToolFormat, *, is_clients_template: bool
+def render_all_content(
+    chat: TemplateInput,
+    run_template: Callable[[TemplateInput], str],
+    tool_format: ToolFormat,
+    *,
+    messages_field: str,
+    is_client_template: bool,
 ) -> str:
     """Returns the prompt, or raises a `RequestError` that names what cannot be shown.
 
-    `fill` runs the template. A client's own template may leave out text as it likes, and its
-    errors are final.
+    A client's own template is allowed to leave out text, and its errors are not worked around.
     """
     if not chat.tools and not any(map(_has_more_than_text, chat.messages)):
-        text = fill(chat)
-        if is_clients_template or _holds_every_text(text, chat.messages):
+        text = run_template(chat)
+        if is_client_template or _holds_every_text(text, chat.messages):
             return text
-    probe = _Probe(chat, is_clients_template)
-    return fill(rewrite(chat, probe.find_rewrites(fill, form), form))
+    marked = _MarkedChat(chat, messages_field, is_client_template)
+    return run_template(rewrite(chat, marked.find_rewrites(run_template, tool_format), tool_format))
 
 
-def _has_more_than_text(message: Message) -> bool:
+def _has_more_than_text(message: TemplateMessage) -> bool:
     return message["role"] == "tool" or "tool_calls" in message or "name" in message
 
 
-def _holds_every_text(prompt: str, messages: list[Message]) -> bool:
-    at = 0
+def _holds_every_text(prompt: str, messages: list[TemplateMessage]) -> bool:
+    offset = 0
     for message in messages:
         for text in map(str.strip, texts_of(message)):
-            if (at := prompt.find(text, at)) < 0:
+            if (offset := prompt.find(text, offset)) < 0:
                 return False
-            at += len(text)
+            offset += len(text)
     return True
 
 
@@ -56,23 +68,31 @@ class _Item:
     remedies: Sequence[Rewrite]  # to try in turn while the template leaves it out
 
 
-class _Probe:
-    def __init__(self, chat: Chat, is_clients_template: bool) -> None:
-        self._is_clients_template = is_clients_template
+class _MarkedChat:
+    """A copy of a chat with a marker in every item, to find out what a template leaves out."""
+
+    def __init__(self, chat: TemplateInput, messages_field: str, is_client_template: bool) -> None:
+        self._messages_field = messages_field
+        self._is_client_template = is_client_template
         self._items: list[_Item] = []  # by the number of the marker
         has = {
             Rewrite.CALLS: any("tool_calls" in message for message in chat.messages),
             Rewrite.RESULTS: any(message["role"] == "tool" for message in chat.messages),
             Rewrite.TOOLS: bool(chat.tools),
         }
-        self._tool_rewrites = [each for each in has if has[each]]
+        self._tool_rewrites = [kind for kind, is_present in has.items() if is_present]
         named = named_messages(chat.messages)
-        self._chat = Chat(
-            [self._mark_message(each, at, at in named) for at, each in enumerate(chat.messages)],
-            [self._mark_tool(tool, at) for at, tool in enumerate(chat.tools)],
+        self._chat = TemplateInput(
+            [
+                self._mark_message(item, index, index in named)
+                for index, item in enumerate(chat.messages)
+            ],
+            [self._mark_tool(tool, index) for index, tool in enumerate(chat.tools)],
         )
 
-    def find_rewrites(self, fill: Callable[[Chat], str], form: ToolFormat) -> Rewrite:
+    def find_rewrites(
+        self, run_template: Callable[[TemplateInput], str], tool_format: ToolFormat
+    ) -> Rewrite:
         """Returns the rewrites with which the template writes every marker.
 
         Each round adds a rewrite, so there are at most as many rounds as kinds, and one more.
@@ -80,11 +100,11 @@ class _Probe:
         rewrites = _NOTHING
         while True:
             try:
-                text = fill(rewrite(self._chat, rewrites, form))
+                text = run_template(rewrite(self._chat, rewrites, tool_format))
             except RequestError:
                 # A template that knows no tools may refuse their messages instead.
                 remedy = _first_untried(self._tool_rewrites, rewrites)
-                if self._is_clients_template or not remedy:
+                if self._is_client_template or not remedy:
                     raise
                 rewrites |= remedy
                 continue
@@ -110,31 +130,38 @@ class _Probe:
         self._items.append(_Item(field, remedies))
         return f"batonmark{len(self._items) - 1}x"
 
-    def _mark_tool(self, tool: dict[str, Any], at: int) -> dict[str, Any]:
-        name = tool["function"]["name"] + self._marker(f"tools.{at}", Rewrite.TOOLS)
+    def _mark_tool(self, tool: dict[str, Any], index: int) -> dict[str, Any]:
+        name = tool["function"]["name"] + self._marker(f"tools.{index}", Rewrite.TOOLS)
         return tool | {"function": tool["function"] | {"name": name}}
 
-    def _mark_message(self, message: Message, at: int, needs_name: bool) -> Message:
-        field, marked = f"messages.{at}", dict(message)
+    def _mark_message(
+        self, message: TemplateMessage, index: int, needs_name: bool
+    ) -> TemplateMessage:
+        field, marked = f"{self._messages_field}.{index}", dict(message)
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._mark_call(call, f"{field}.tool_calls") for call in calls]
-        if message["role"] == "tool" or not self._is_clients_template:
-            marked["content"] = self._mark_content(message, at)
-        if needs_name and not self._is_clients_template:
+        if message["role"] == "tool" or not self._is_client_template:
+            marked["content"] = self._mark_content(message, index)
+        if needs_name and not self._is_client_template:
             marked["name"] += self._marker(f"{field}.name", Rewrite.NAMES)
         return marked
 
-    def _mark_content(self, message: Message, at: int) -> object:
+    def _mark_content(self, message: TemplateMessage, index: int) -> object:
         remedies = {
             "tool": [Rewrite.RESULTS],
-            "system": [Rewrite.LATER_SYSTEM if at else Rewrite.FIRST_SYSTEM],
+            "system": [Rewrite.LATER_SYSTEM if index else Rewrite.FIRST_SYSTEM],
             "assistant": [Rewrite.CALLS_APART] if "tool_calls" in message else [],
         }.get(message["role"], [])
 
         def mark(text: str) -> str:
-            # At its end, since templates cut past thinking off the start. An empty result counts.
+            # The marker goes last, since templates cut old reasoning off the start of a text.
+            # An empty tool result is marked too.
             counts = text.strip() or message["role"] == "tool"
-            return text + self._marker(f"messages.{at}.content", *remedies) if counts else text
+            return (
+                text + self._marker(f"{self._messages_field}.{index}.content", *remedies)
+                if counts
+                else text
+            )
 
         if isinstance(content := message["content"], str):
             return mark(content)
@@ -150,4 +177,4 @@ class _Probe:
 
 
 def _first_untried(rewrites: Sequence[Rewrite], tried: Rewrite) -> Rewrite:
-    return next((each for each in rewrites if each not in tried), _NOTHING)
+    return next((kind for kind in rewrites if kind not in tried), _NOTHING)

@@ -3,39 +3,33 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from router.inputs.conversation import Tool
 from router.outputs.parsers.tool_calls import ToolFormat
 
 MAX_GRAMMAR_BYTES = 512 << 10  # it travels to nodes with every attempt
 
 _JSON_OPTIONS = {
-    "whitespace_pattern": r" |\n[ \t]{0,32}",  # room to indent, and none to pad for ever
-    "lenient": True,  # what cannot be enforced is then a warning, for `_checked` to judge
+    "whitespace_pattern": r" |\n[ \t]{0,32}",  # allows indentation, but not endless padding
+    "lenient": True,  # an unenforceable keyword is then a warning, which `_checked` judges
 }
 _NO_PARAMETERS = {"additionalProperties": False}
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
 
-Schema = Mapping[str, object]
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    parameters: Schema | None = None
-    strict: bool = False
+JsonSchema = Mapping[str, object]
 
 
 class GrammarBuilder:
-    """Each method returns a grammar for `LLMatcher`, or raises a `RequestError` that names `field`.
+    """Builds llguidance grammars, and compiles each once to check that it can be enforced.
 
+    Each method returns a grammar for `LLMatcher`, or raises a `RequestError` that names `field`.
     Compiling can take any time and memory, and can overflow the stack, which kills the process.
     So call the methods only in a worker process.
     """
@@ -46,8 +40,8 @@ class GrammarBuilder:
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
 
-    def load(self) -> LLTokenizer | str:
-        """Indexes the vocabulary, once. A text says why that is impossible."""
+    def load_vocabulary(self) -> LLTokenizer | str:
+        """Indexes the vocabulary on the first call. If that fails, it returns the reason."""
         if self._vocabulary is None:
             try:
                 source = self._tokenizer.backend.to_str()
@@ -56,17 +50,14 @@ class GrammarBuilder:
                 self._vocabulary = f"llguidance cannot read this model's tokenizer: {error}"
         return self._vocabulary
 
-    def json_object(self, field: str) -> str:
-        return self.json_schema({"type": "object"}, field)
-
-    def json_schema(self, schema: Schema | str, field: str) -> str:
+    def json_schema(self, schema: JsonSchema | str, field: str) -> str:
         """Refuses a keyword that it cannot enforce. An unknown `format` is only an annotation."""
         if isinstance(schema, str):
             schema = _parse_schema(schema, field)
         return self._lark(f"start: {_json_rule(schema, field)}", field)
 
     def regex(self, pattern: str, field: str) -> str:
-        """The whole answer must match."""
+        """Returns a grammar under which the whole answer matches `pattern`."""
         _check_text(pattern, field)
         return self._checked(LLMatcher.grammar_from_regex(pattern), field)
 
@@ -77,12 +68,12 @@ class GrammarBuilder:
         return self._lark(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}", field)
 
     def grammar(self, text: str, field: str) -> str:
-        """Lark that begins at `start`, or GBNF (EBNF with `::=`) that begins at `root`."""
+        """Takes Lark that begins at `start`, or GBNF (EBNF with `::=`) that begins at `root`."""
         _check_text(text, field)
         return self._lark(_from_gbnf(text, field) if _GBNF_RULE.search(text) else text, field)
 
-    def tool_calls(self, tools: Sequence[Tool], form: ToolFormat, *, parallel: bool) -> str:
-        """One call, or with `parallel` one or more, that a parser of `form` reads back.
+    def tool_calls(self, tools: Sequence[Tool], tool_format: ToolFormat, *, parallel: bool) -> str:
+        """Returns a grammar for one call in `tool_format`, or with `parallel`, one or more.
 
         For a `tool_choice` by name, pass that tool alone. Keywords that cannot be enforced are
         refused only in a `strict` tool. Errors name `tools`.
@@ -90,14 +81,14 @@ class GrammarBuilder:
         if not tools:
             raise RequestError("tool_choice needs at least one of tools", param="tools")
         call = " | ".join(f"tool_{index}" for index in range(len(tools)))
-        if form.tags:
-            opening, closing = map(self._tag, form.tags)
+        if tool_format.tags:
+            opening, closing = map(self._tag, tool_format.tags)
             call = rf'{opening} "\n" ({call}) "\n" {closing}'
-        more = f"({json.dumps(form.separator)} call)*" if parallel else ""
-        # A model that has been thinking leaves blank lines first.
+        more = f"({json.dumps(tool_format.separator)} call)*" if parallel else ""
+        # A model that has been reasoning leaves blank lines first.
         rules = [rf"start: /\n{{1,3}}/? call {more}", f"call: {call}"]
         for index, tool in enumerate(tools):
-            head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
+            head = f'{{"name": {json.dumps(tool.name)}, "{tool_format.arguments_key}": '
             rules.append(f'tool_{index}: {json.dumps(head)} arguments_{index} "}}"')
             # A rule for each schema, so that each `$ref` keeps its own root.
             rules.append(f"arguments_{index}: {_json_rule(_arguments_schema(tool), 'tools')}")
@@ -108,7 +99,7 @@ class GrammarBuilder:
         return grammar
 
     def _tag(self, tag: str) -> str:
-        """A grammar's text never matches an added token, so that has to be named by its id."""
+        """Writes a tag for Lark. Text never matches an added token, so that is written by id."""
         return f"<[{self._added_ids[tag]}]>" if tag in self._added_ids else json.dumps(tag)
 
     def _lark(self, text: str, field: str, *, is_strict: bool = True) -> str:
@@ -116,24 +107,26 @@ class GrammarBuilder:
         return self._checked(LLMatcher.grammar_from_lark(text), field, is_strict=is_strict)
 
     def _checked(self, grammar: str, field: str, *, is_strict: bool = True) -> str:
-        if isinstance(vocabulary := self.load(), str):
-            raise _refusal(field, vocabulary)
+        if isinstance(vocabulary := self.load_vocabulary(), str):
+            raise _cannot_enforce(field, vocabulary)
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
         if matcher.is_error():
-            raise _refusal(field, matcher.get_error())
+            raise _cannot_enforce(field, matcher.get_error())
         for warning in matcher.get_grammar_warnings():
             if is_strict and not warning.startswith("Unknown format"):
-                raise _refusal(field, warning)
+                raise _cannot_enforce(field, warning)
         # Dead ends after the model's first free choice show only while it generates.
         matcher.consume_tokens(matcher.compute_ff_tokens())
         matcher.compute_bitmask()
         if matcher.is_error():
             is_dead_end = matcher.get_error().startswith("NoExtension")
-            raise _refusal(field, "no text can meet it" if is_dead_end else matcher.get_error())
+            raise _cannot_enforce(
+                field, "no text can meet it" if is_dead_end else matcher.get_error()
+            )
         return grammar
 
 
-def _refusal(field: str, reason: object) -> RequestError:
+def _cannot_enforce(field: str, reason: object) -> RequestError:
     first_lines = str(reason).partition("<state>")[0].strip()[:400]
     return RequestError(f"{field} cannot be enforced: {first_lines}", param=field)
 
@@ -142,41 +135,41 @@ def _check_text(text: str, field: str) -> None:
     try:
         size_bytes = len(text.encode())
     except UnicodeEncodeError as error:
-        raise _refusal(field, "it holds a lone surrogate") from error
+        raise _cannot_enforce(field, "it holds a lone surrogate") from error
     if size_bytes > MAX_GRAMMAR_BYTES:
-        raise _refusal(
+        raise _cannot_enforce(
             field, f"its grammar has {size_bytes:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}"
         )
 
 
-def _parse_schema(text: str, field: str) -> Schema:
+def _parse_schema(text: str, field: str) -> JsonSchema:
     _check_text(text, field)
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise _refusal(field, f"it is not valid JSON: {error}") from error
+        raise _cannot_enforce(field, f"it is not valid JSON: {error}") from error
     if not isinstance(schema, dict):
-        raise _refusal(field, "a schema must be a JSON object")
+        raise _cannot_enforce(field, "a schema must be a JSON object")
     return schema
 
 
-def _json_rule(schema: Schema, field: str) -> str:
+def _json_rule(schema: JsonSchema, field: str) -> str:
     try:
         return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
     except (ValueError, RecursionError) as error:
-        raise _refusal(field, error) from error
+        raise _cannot_enforce(field, error) from error
 
 
-def _arguments_schema(tool: Tool) -> Schema:
+def _arguments_schema(tool: Tool) -> JsonSchema:
     schema = tool.parameters or _NO_PARAMETERS
     if schema.get("type", "object") != "object":
-        raise _refusal("tools", f"the parameters of {tool.name!r} must have the type object")
+        raise _cannot_enforce("tools", f"the parameters of {tool.name!r} must have the type object")
     closed = _NO_PARAMETERS if _lists_every_parameter(schema) else {}
     return {**closed, **schema, "type": "object"}
 
 
-def _lists_every_parameter(schema: Schema) -> bool:
-    """JSON Schema allows others by default, but a function takes none, and models make them up."""
+def _lists_every_parameter(schema: JsonSchema) -> bool:
+    """Whether to forbid other properties. JSON Schema allows them, and models make them up."""
     names, required = schema.get("properties"), schema.get("required", [])
     return (
         schema.keys() <= _PLAIN_KEYWORDS
@@ -187,16 +180,16 @@ def _lists_every_parameter(schema: Schema) -> bool:
 
 
 def _from_gbnf(text: str, field: str) -> str:
-    """The converter knows neither alternatives that start a line nor `\\u00e9`'s leading zeros."""
+    """Converts GBNF to Lark. The converter needs help with a leading `|` and with `\\u00e9`."""
 
-    def spell(escape: re.Match[str]) -> str:
+    def unescape(escape: re.Match[str]) -> str:
         code = int(escape[1], 16) if escape[1] else None
         if code is None:
             return escape[0]
         return rf"\x{code:02x}" if code < 0x80 else chr(code)
 
-    lines = [line.strip() for line in _GBNF_ESCAPE.sub(spell, text).split("\n")]
+    lines = [line.strip() for line in _GBNF_ESCAPE.sub(unescape, text).split("\n")]
     try:
         return gbnf_to_lark("\n".join(lines).replace("\n|", " |"))
     except Exception as error:  # the converter raises nothing narrower
-        raise _refusal(field, error) from error
+        raise _cannot_enforce(field, error) from error

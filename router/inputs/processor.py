@@ -1,217 +1,200 @@
-"""Checks a body against the model, and makes of it a submission. In a worker, or the router."""
+"""Processes a neutral request: renders, tokenizes, places media, and builds the parameters."""
 
-import uuid
 from collections.abc import Sequence
-from dataclasses import replace
-from http import HTTPStatus
 from json.encoder import encode_basestring_ascii
 
-from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
-from baton.core.packed_ids import PackedIds, pack
-from baton.core.request import ReasoningConfig, Request, SamplingParams
-from baton.core.settings import RouterSettings
+from baton.core.packed_ids import PackedIds
+from baton.core.request import MediaItem, ReasoningConfig, Request, SamplingParams
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.sandbox.fork_server import set_current_field
-from router.api.body import QueuedBody
-from router.api.openai.schemas.conversation import Conversation
-from router.api.openai.schemas.generation import ChatBody, CompletionBody, GenerationBody
-from router.api.openai.schemas.reading import EmbeddingBody
-from router.inputs import output_limit, structured_output
+from router.inputs.chat_template import PromptRenderer
+from router.inputs.conversation import Conversation
 from router.inputs.grammars import GrammarBuilder
+from router.inputs.media.links import MediaLink, remote_links
 from router.inputs.media.resolver import MediaResolver, ResolvedMedia
-from router.inputs.prompts import PromptRenderer
+from router.inputs.output_limit import buffer_limit
+from router.inputs.prepared import PreparedRequest
+from router.inputs.request import EmbeddingRequest, GenerationRequest, InputRequest, Prompt
 from router.inputs.sampling import SamplingParamsBuilder
-from router.outputs.choice import DecoderFactory, TextOptions
-from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT, REASONING_FORMATS, TOOL_FORMATS
+from router.inputs.served_model import ServedModel
+from router.inputs.structured_output import output_structure
+from router.inputs.tokenization import PromptTokenizer
+from router.outputs.decoders import TextOptions
 from router.outputs.parsers.reasoning import ReasoningState
-from router.requests.stream import PreparedRequest
 
-COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-MAX_BATCH_TOKENS = 1 << 21  # in all the prompts of a request that has several
-_OPENING_TOKENS = 32  # at a prompt's end: enough to hold a tag, however it is spelled
+MAX_BATCH_TOKENS = 1 << 21  # in all the prompts of one request
+_PROMPT_END_TOKENS = 32  # enough to hold a reasoning tag, however it is tokenized
 
 
 class InputProcessor:
-    def __init__(self, root: str, config: ModelConfig, settings: RouterSettings) -> None:
-        self.name = settings.served_model_name or root
-        self.root, self.config, self.settings = root, config, settings
-        tokenizer = self.tokenizer = Tokenizer(config.folder, settings.chat_template)
-        reasoning, calls = settings.reasoning_parser, settings.tool_call_parser
-        self._reasoning = REASONING_FORMATS[reasoning] if reasoning else None
-        self._calls = TOOL_FORMATS[calls] if calls else None
-        processor, trusts_templates = (
-            Idefics3Processor.for_model(config),
+    """Validates a request against the model, and turns it into what nodes need.
+
+    A request that `is_costly` must be processed in a worker process. There, `set_current_field`
+    says which field to name if the worker runs out of time or memory. `downloads` are the files
+    behind `links_to_download`, in order.
+    """
+
+    def __init__(self, model: ServedModel) -> None:
+        self.model = model
+        tokenizer, settings = model.tokenizer, model.settings
+        media_processor = Idefics3Processor.for_model(model.config)
+        self._renderer = PromptRenderer(
+            tokenizer,
             settings.trust_request_chat_template,
+            bool(media_processor),
+            model.tool_format,
         )
-        self.prompter = PromptRenderer(
-            tokenizer, config.vocab_size, trusts_templates, bool(processor), self._calls
-        )
-        self.attacher = MediaResolver(processor, tokenizer, settings)
-        end_ids = tokenizer.all_eos_token_ids(config)
-        self._sampling = SamplingParamsBuilder(
-            config, end_ids, self.prompter, settings.logprobs_mode
-        )
-        self.grammars = GrammarBuilder(tokenizer)
-        self.special_tokens = tokenizer.special_tokens()
-        self._pooling = settings.pooling
-        self.decoding = DecoderFactory(
-            tokenizer, self._reasoning, self._calls or DEFAULT_TOOL_FORMAT
-        )
+        self._tokenizer = PromptTokenizer(tokenizer, model.config.vocab_size)
+        self._media = MediaResolver(media_processor, tokenizer, settings)
+        self._grammars = GrammarBuilder(tokenizer)
+        self._sampling = SamplingParamsBuilder(model)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            raise RequestError(
-                f"the model {name[:200]!r} is not served here; {self.name!r} is",
-                param="model",
-                status=HTTPStatus.NOT_FOUND,
-            )
+    def warm_up(self) -> None:
+        """Loads what only costly requests need, so that forked workers share it."""
+        self._grammars.load_vocabulary()
+        self._media.load_decoders()
 
-    def render(self, chat: Conversation) -> str:
-        set_current_field(chat.own_template[0] if chat.own_template else "messages")
-        return self.prompter.render(chat)
+    def links_to_download(self, request: InputRequest) -> list[MediaLink]:
+        """Returns the links that the caller must fetch before it processes the request."""
+        if links := request.media_links:
+            self._media.check_supported(links[0])
+        return remote_links(links)
 
-    def chat(
-        self, body: ChatBody, max_model_len: int, attachments: Sequence[ResolvedMedia] = ()
+    def prepare(
+        self,
+        request: GenerationRequest | EmbeddingRequest,
+        max_model_len: int,
+        downloads: Sequence[bytes] = (),
     ) -> PreparedRequest:
-        self.check_name(body.model)
-        field = "prompt_token_ids" if body.prompt_token_ids else "messages"
-        source = body.prompt_token_ids or self.render(body)
-        if body.own_template or body.prompt_token_ids:
-            set_current_field(field)
-        prompt = self.prompter.prompt(source, field, body.add_special_tokens, max_model_len)
-        if attachments:
-            token_ids, media = self.attacher.place(prompt, attachments)
-            prompt = self.prompter.prompt(token_ids, field, False, max_model_len)
-        grammar, grammar_field, calls = structured_output.of_chat(body, self.grammars, self._calls)
-        opening = self._opening(body, prompt)
-        thinking = self._thinking(body, opening)
-        if body.bad_words:
-            set_current_field("bad_words")
-        requests = self._sampling.requests(
-            body, [prompt], max_model_len, max_model_len, grammar, thinking
-        )
-        if attachments:
-            requests = [replace(request, media=media) for request in requests]
-        text = self._text_rules(body, body.continue_final_message, opening, bool(calls))
-        allowance = output_limit.allowance(body, requests, _json_bytes(body.echoed))
-        files = {attachment.digest: attachment.data for attachment in attachments}
-        suspect = grammar_field or (field if files else None)
-        return PreparedRequest(
-            _id("chatcmpl", body),
-            requests,
-            text,
-            self.decoding,
-            body.n,
-            body.priority,
-            suspect,
-            files,
-            allowance,
-        )
+        """Returns the request in the form that the queue takes, or raises `RequestError`."""
+        self.model.check_name(request.model)
+        if isinstance(request, EmbeddingRequest):
+            return self._prepare_embedding(request, max_model_len)
+        return self._prepare_generation(request, max_model_len, downloads)
 
-    def completion(self, body: CompletionBody, max_model_len: int) -> PreparedRequest:
-        self.check_name(body.model)
-        field = "prompt_token_ids" if body.prompt_token_ids else "prompt"
-        if not (sources := body.prompt_token_ids or body.prompt):
-            raise RequestError("prompt is required", param="prompt")
-        prompts = self._prompts(sources, field, body.add_special_tokens, max_model_len)
-        grammar, grammar_field, _ = structured_output.of_text(body, self.grammars)
-        if body.bad_words:
-            set_current_field("bad_words")
-        requests = self._sampling.requests(
-            body, prompts, max_model_len, COMPLETION_MAX_TOKENS, grammar
-        )
-        echoed = map(self._text, sources if body.echo else ())
-        return PreparedRequest(
-            _id("cmpl", body),
-            requests,
-            self._text_rules(body, continues=True),
-            self.decoding,
-            body.n,
-            body.priority,
-            grammar_field,
-            allowance=output_limit.allowance(body, requests, sum(map(_json_bytes, echoed))),
-        )
+    def tokenize(
+        self, request: InputRequest, max_model_len: int, downloads: Sequence[bytes] = ()
+    ) -> list[int]:
+        """Returns the token ids of the request's one prompt or conversation, of any length."""
+        self.model.check_name(request.model)
+        media = self._resolve_media(request, max_model_len, downloads)
+        [prompt], field = self._sources(request)
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, field, request.add_special_tokens)
+        return self._media.insert(prompt, media, field)[0]
 
-    def embedding(self, body: EmbeddingBody, max_model_len: int) -> PreparedRequest:
-        self.check_name(body.model)
-        prompts = self._prompts(body.input, "input", body.add_special_tokens, max_model_len)
-        params = SamplingParams(max_tokens=1, pooling=self._pooling)
+    def detokenize(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool) -> str:
+        self._tokenizer.check_ids(token_ids, field)
+        return self.model.tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def _prepare_embedding(self, request: EmbeddingRequest, max_model_len: int) -> PreparedRequest:
+        prompts = self._encode_prompts(*self._sources(request), request, max_model_len)
+        params = SamplingParams(max_tokens=1, pooling=self.model.settings.pooling)
         requests = [
-            Request(prompt, len(prompt), params, cache_salt=body.cache_salt) for prompt in prompts
+            Request(ids, len(ids), params, cache_salt=request.cache_salt) for ids in prompts
         ]
+        return PreparedRequest(request.id, requests, None, priority=request.priority)
+
+    def _prepare_generation(
+        self, request: GenerationRequest, max_model_len: int, downloads: Sequence[bytes]
+    ) -> PreparedRequest:
+        options, output, chat = request.sampling, request.output, request.conversation
+        media = self._resolve_media(request, max_model_len, downloads)
+        sources, prompt_field = self._sources(request)
+        prompts = self._encode_prompts(sources, prompt_field, request, max_model_len)
+        items: tuple[MediaItem, ...] = ()
+        if media:  # only a conversation has any, so there is one prompt
+            ids, items = self._media.insert(prompts[0], media, prompt_field)
+            prompts = [self._tokenizer.encode_prompt(ids, prompt_field, False, max_model_len)]
+
+        structure = output_structure(request, self._grammars, self.model.tool_format)
+        reasoning_state = self._reasoning_state(chat, prompts[0]) if chat else None
+        reasoning = self._reasoning_config(request, reasoning_state)
+        if options.bad_words:
+            set_current_field("bad_words")
+        lengths = [len(ids) for ids in prompts]
+        params = self._sampling.build(request, lengths, max_model_len, structure.grammar, reasoning)
+        requests = [
+            Request(ids, len(ids), own, cache_salt=request.cache_salt, media=items)
+            for ids, own in zip(prompts, params, strict=True)
+        ]
+
+        text_options = TextOptions(
+            continues_prompt=chat is None or chat.continue_final_message,
+            skip_special_tokens=output.skip_special_tokens,
+            stops=self._sampling.stop_strings(options),
+            include_stop=output.include_stop_str_in_output,
+            reasoning_state=reasoning_state,
+            parses_tool_calls=structure.parses_tool_calls,
+        )
         return PreparedRequest(
-            _id("embd", body), requests, None, self.decoding, priority=body.priority
+            request.id,
+            requests,
+            None if options.max_tokens == 0 else text_options,
+            options.n,
+            request.priority,
+            error_field=structure.field or (prompt_field if media else None),
+            files={each.digest: each.data for each in media},
+            buffer_limit=buffer_limit(request, requests, sum(map(self._json_bytes, output.echo))),
         )
 
-    def probe(self) -> PreparedRequest:
-        """The least that takes a prompt, a hand-off and a step of decoding. It passes the queue."""
-        request = Request(pack([0]), 1, SamplingParams(max_tokens=2))
-        name = f"health-{uuid.uuid4()}"
-        return PreparedRequest(name, [request], TextOptions(), self.decoding, priority=-(1 << 63))
+    def _resolve_media(
+        self, request: InputRequest, max_model_len: int, downloads: Sequence[bytes]
+    ) -> list[ResolvedMedia]:
+        if not (links := request.media_links):
+            return []
+        return self._media.resolve(links, request.cache_salt, max_model_len, downloads)
 
-    def _prompts(
-        self, sources: Sequence[str | list[int]], field: str, add_special_tokens: bool, max_len: int
-    ) -> list[PackedIds]:
+    def _sources(self, request: InputRequest) -> tuple[Sequence[Prompt], str]:
+        """Returns the prompts, or else the rendered conversation, and the field they came from."""
+        sources, field = request.prompts, request.prompts_field
+        if not sources:
+            if not (chat := request.conversation):
+                raise RequestError(f"{field} is required", param=field)
+            set_current_field(chat.template.field if chat.template else chat.messages_field)
+            sources, field = [self._renderer.render(chat)], chat.messages_field
         set_current_field(field)
-        prompts, tokens, most = [], 0, max(MAX_BATCH_TOKENS, max_len)
+        return sources, field
+
+    def _encode_prompts(
+        self, sources: Sequence[Prompt], field: str, request: InputRequest, max_model_len: int
+    ) -> list[PackedIds]:
+        prompts, tokens, limit = [], 0, max(MAX_BATCH_TOKENS, max_model_len)
         for source in sources:
-            prompts.append(self.prompter.prompt(source, field, add_special_tokens, max_len))
-            if (tokens := tokens + len(prompts[-1])) > most:
+            prompts.append(
+                self._tokenizer.encode_prompt(
+                    source, field, request.add_special_tokens, max_model_len
+                )
+            )
+            if (tokens := tokens + len(prompts[-1])) > limit:
                 raise RequestError(
                     f"the first {len(prompts):,} prompts have {tokens:,} tokens; "
-                    f"the limit for one request is {most:,}",
+                    f"the limit for one request is {limit:,}",
                     param=field,
                 )
         return prompts
 
-    def _text(self, source: str | list[int]) -> str:
-        if isinstance(source, str):
-            return source
-        return self.tokenizer.decode(source, skip_special_tokens=False)
-
-    def _opening(self, body: ChatBody, prompt: PackedIds) -> ReasoningState:
-        if not self._reasoning:
+    def _reasoning_state(self, chat: Conversation, prompt: PackedIds) -> ReasoningState:
+        if not (reasoning_format := self.model.reasoning_format):
             return ReasoningState.OFF
-        end = self.tokenizer.decode(prompt[-_OPENING_TOKENS:], skip_special_tokens=False)
-        continued = body.messages[-1].text if body.continue_final_message and body.messages else ""
-        return self._reasoning.opening_after(end, continued)
+        end = self.model.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+        continued = chat.messages[-1].text if chat.continue_final_message and chat.messages else ""
+        return reasoning_format.state_after(end, continued)
 
-    def _thinking(self, body: ChatBody, opening: ReasoningState) -> ReasoningConfig | None:
-        form, budget = self._reasoning, body.reasoning_max_tokens
-        if not form and budget is not None:
-            raise RequestError(
-                "reasoning_max_tokens needs --reasoning-parser", param="reasoning_max_tokens"
-            )
-        if not form or opening is ReasoningState.OFF:
+    def _reasoning_config(
+        self, request: GenerationRequest, state: ReasoningState | None
+    ) -> ReasoningConfig | None:
+        """Tells nodes where the reasoning is, for its budget and so that a grammar skips it."""
+        tags, budget = self.model.reasoning_format, request.sampling.reasoning_max_tokens
+        if not tags and budget is not None:
+            field = request.sampling.reasoning_max_tokens_field
+            raise RequestError(f"{field} needs --reasoning-parser", param=field)
+        if not tags or state in (None, ReasoningState.OFF):
             return None
-        return ReasoningConfig(form.start, form.end, opening is ReasoningState.OPEN, budget)
+        return ReasoningConfig(tags.start, tags.end, state is ReasoningState.OPEN, budget)
 
-    def _text_rules(
-        self,
-        body: GenerationBody,
-        continues: bool,
-        opening: ReasoningState | None = None,
-        reads_calls: bool = False,
-    ) -> TextOptions | None:
-        if body.length == 0:
-            return None
-        stops, keeps_stop = (
-            tuple(self._sampling.stop_strings(body)),
-            body.include_stop_str_in_output,
-        )
-        return TextOptions(
-            continues, body.skip_special_tokens, stops, keeps_stop, opening, reads_calls
-        )
-
-
-def _json_bytes(text: str) -> int:
-    return len(encode_basestring_ascii(text)) if text else 0
-
-
-def _id(kind: str, body: QueuedBody) -> str:
-    if body.request_id:
-        return f"{kind}-{body.request_id.removeprefix(f'{kind}-')}"
-    user = f"{body.user}-" if body.user else ""
-    return f"{kind}-{user}{uuid.uuid4()}"
+    def _json_bytes(self, prompt: Prompt) -> int:
+        if not isinstance(prompt, str):
+            prompt = self.model.tokenizer.decode(prompt, skip_special_tokens=False)
+        return len(encode_basestring_ascii(prompt)) if prompt else 0

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Metrics, traces and the log of requests. Each is a `RequestObserver`."""

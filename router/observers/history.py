@@ -1,4 +1,4 @@
-"""The last minutes of this router's metrics, as rates, for a console that has no Prometheus."""
+"""Keeps the last minutes of this router's metrics, so that the console needs no Prometheus."""
 
 import secrets
 import time
@@ -11,11 +11,13 @@ from baton.telemetry.request_metrics import RequestOutcome, RequestTotals
 from router.dispatch.token_stats import TransferRoute
 
 INTERVAL_S = 2.0
-KEPT_SAMPLES = 300
-WINDOW_INTERVALS = 5  # a sample sums up this many, since one holds too few requests for a p99
+MAX_SAMPLES = 300
+WINDOW_INTERVALS = 5  # a sample covers this many, since one has too few requests for a p99
 
 
 class MetricsSample(NamedTuple):
+    """One point of the console's charts, as /activity returns it."""
+
     number: int
     time_s: float  # Unix time
     queued: int
@@ -28,14 +30,14 @@ class MetricsSample(NamedTuple):
     per_token_p99_ms: float | None
 
 
-class _Reading(NamedTuple):
+class _Snapshot(NamedTuple):
     at_s: float
     requests: int
     failures: int
     output_tokens: int
     first_token: Histogram
     between_tokens: Histogram
-    sent_bytes: Counter[TransferRoute]  # from here to the next reading
+    sent_bytes: Counter[TransferRoute]  # from here to the next snapshot
 
     @classmethod
     def of(cls, now_s: float, totals: RequestTotals) -> Self:
@@ -51,24 +53,26 @@ class _Reading(NamedTuple):
 
 
 class MetricsHistory:
-    """It is kept whether or not anyone looks, so that a console opens on what has just happened."""
+    """Turns snapshots of the counters into rates and latencies over a sliding window.
+
+    It runs even with no console open, so that a console can show what has just happened.
+    """
 
     def __init__(self, now_s: float, totals: RequestTotals) -> None:
-        self.id = secrets.token_hex(8)  # samples' numbers mean nothing to another router
-        self.samples: deque[MetricsSample] = deque(maxlen=KEPT_SAMPLES)
+        self.id = secrets.token_hex(8)  # sample numbers are valid only with this id
+        self.samples: deque[MetricsSample] = deque(maxlen=MAX_SAMPLES)
         self.bytes_per_s: dict[TransferRoute, float] = {}  # as of the last sample
-        self._window = deque([_Reading.of(now_s, totals)], maxlen=WINDOW_INTERVALS)
-
-    def is_due(self, now_s: float) -> bool:
-        return now_s - self._window[-1].at_s >= INTERVAL_S
+        self._window = deque([_Snapshot.of(now_s, totals)], maxlen=WINDOW_INTERVALS)
 
     def count_sent(self, route: TransferRoute, size_bytes: int) -> None:
         self._window[-1].sent_bytes[route] += size_bytes
 
     def sample(self, now_s: float, totals: RequestTotals, queued: int) -> None:
-        then, now = self._window[0], _Reading.of(now_s, totals)
+        then, now = self._window[0], _Snapshot.of(now_s, totals)
         span_s = now_s - then.at_s
-        sent_bytes = sum((reading.sent_bytes for reading in self._window), Counter[TransferRoute]())
+        sent_bytes = sum(
+            (snapshot.sent_bytes for snapshot in self._window), Counter[TransferRoute]()
+        )
         self.bytes_per_s = {route: size / span_s for route, size in sent_bytes.items()}
         self._window.append(now)
         sample = MetricsSample(

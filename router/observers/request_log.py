@@ -1,30 +1,33 @@
-"""Writes a line to the log for each request that ends."""
+"""The log of requests, for `--enable-log-requests`."""
 
 import logging
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.telemetry import logs
-from router.observers.base import PhaseTimes, RequestObserver, outcome_of
+from router.observers.summary import PhaseTimes, outcome_of
+from router.requests.observer import RequestObserver
 from router.requests.stream import RequestStream
 
 log = logging.getLogger(__name__)
 
 
 class RequestLog(RequestObserver):
+    """Logs each request's outcome, sizes, times and nodes when it ends."""
+
     def __init__(self, tokenizer: Tokenizer | None) -> None:
-        """With a `tokenizer`, lines hold the prompts as the model saw them."""
+        """With a `tokenizer`, each line also has the prompts, as the model saw them."""
         self._tokenizer = tokenizer
 
-    def ended(self, answer: RequestStream) -> None:
-        record, phases = answer.record, PhaseTimes.of(answer)
+    def on_ended(self, stream: RequestStream) -> None:
+        record, phases = stream.record, PhaseTimes.of(stream.record)
         last = record.attempts[-1] if record.attempts else None
         transfer = last.transfer if last else None
         fields = logs.fields(
             request_id=record.id,
             trace_id=record.trace_id,
-            outcome=outcome_of(answer).value,
+            outcome=outcome_of(stream).value,
             prompt_tokens=record.prompt_tokens,
-            cached_tokens=answer.cached_tokens,
+            cached_tokens=stream.cached_tokens,
             completion_tokens=record.completion_tokens,
             queue_ms=_ms(phases.queue_s),
             prefill_ms=_ms(phases.prefill_s),
@@ -35,15 +38,15 @@ class RequestLog(RequestObserver):
             prefill_node=last.prefill_node if last else None,
             decode_node=last.decode_node if last else None,
             transport=transfer.transport if transfer else None,
-            prompts=self._prompts(answer),
+            prompts=self._prompts(stream),
         )
         log.info("request ended", extra=fields)
 
-    def _prompts(self, answer: RequestStream) -> list[str] | None:
+    def _prompts(self, stream: RequestStream) -> list[str] | None:
         if not self._tokenizer:
             return None
-        prompts = (sequence.request.token_ids for sequence in answer.leaders)
-        return [self._tokenizer.decode(each, skip_special_tokens=False) for each in prompts]
+        prompts = (sequence.request.token_ids for sequence in stream.leaders)
+        return [self._tokenizer.decode(ids, skip_special_tokens=False) for ids in prompts]
 
 
 def _ms(seconds: float | None) -> float | None:

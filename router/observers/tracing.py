@@ -1,4 +1,4 @@
-"""The router's part of a request's trace. All but the outermost span are made from its record."""
+"""The router's part of a request's OpenTelemetry trace."""
 
 import time
 from dataclasses import replace
@@ -14,23 +14,29 @@ from opentelemetry.trace import (
 
 from baton.telemetry.request_metrics import RequestOutcome
 from baton.telemetry.tracing import TRACE_PROPAGATOR
-from router.observers.base import HttpCall, PhaseTimes, RequestObserver, outcome_of
+from router.observers.summary import PhaseTimes, outcome_of
+from router.requests.observer import HttpCall, RequestObserver
 from router.requests.stream import RequestStream
 
 
 class RequestTracer(RequestObserver):
-    def __init__(self, tracer: Tracer, model: str) -> None:
+    """Opens a span for each request, and passes its `traceparent` to the nodes.
+
+    The spans for the queue and the attempts are made from the record when the request ends.
+    """
+
+    def __init__(self, tracer: Tracer, model_name: str) -> None:
         self._tracer = tracer
-        self._model = model
+        self._model_name = model_name
         self._open: dict[RequestStream, Span] = {}
 
-    def queued(self, answer: RequestStream, call: HttpCall) -> None:
-        record = answer.record
+    def on_queued(self, stream: RequestStream, call: HttpCall) -> None:
+        record = stream.record
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in call.headers}
         attributes = {
             "http.request.method": call.method,
             "http.route": call.path,
-            "gen_ai.request.model": self._model,
+            "gen_ai.request.model": self._model_name,
             "gen_ai.response.id": record.id,
         }
         span = self._tracer.start_span(
@@ -42,25 +48,25 @@ class RequestTracer(RequestObserver):
         )
         if not span.is_recording():
             return
-        self._open[answer] = span
+        self._open[stream] = span
         record.trace_id = format_trace_id(span.get_span_context().trace_id)
-        self._within(span, "prepare", call.received_s).end(_epoch_ns(record.arrived_s))
-        passed_on: dict[str, str] = {}
-        TRACE_PROPAGATOR.inject(passed_on, set_span_in_context(span))
-        for choice in answer.choices:
+        self._child(span, "prepare", call.received_s).end(_epoch_ns(record.arrived_s))
+        carrier: dict[str, str] = {}
+        TRACE_PROPAGATOR.inject(carrier, set_span_in_context(span))
+        for choice in stream.choices:
             choice.sequence.request = replace(
-                choice.sequence.request, traceparent=passed_on["traceparent"]
+                choice.sequence.request, traceparent=carrier["traceparent"]
             )
 
-    def ended(self, answer: RequestStream) -> None:
-        if (span := self._open.pop(answer, None)) is None:
+    def on_ended(self, stream: RequestStream) -> None:
+        if (span := self._open.pop(stream, None)) is None:
             return
-        record, outcome = answer.record, outcome_of(answer)
+        record, outcome = stream.record, outcome_of(stream)
         assert record.ended_s
-        placed_s = record.arrived_s + PhaseTimes.of(answer).queue_s
-        self._within(span, "queue", record.arrived_s).end(_epoch_ns(placed_s))
-        for attempt in record.attempts:  # a node that dies sends no span, so these tell of it
-            child = self._within(span, "attempt", attempt.placed_s)
+        placed_s = record.arrived_s + PhaseTimes.of(stream.record).queue_s
+        self._child(span, "queue", record.arrived_s).end(_epoch_ns(placed_s))
+        for attempt in record.attempts:  # these also cover a node that died and sent no span
+            child = self._child(span, "attempt", attempt.placed_s)
             child.set_attribute("baton.decode_node", attempt.decode_node)
             child.set_attribute("baton.resumed_tokens", attempt.resumed_tokens)
             if attempt.prefill_node:
@@ -74,7 +80,7 @@ class RequestTracer(RequestObserver):
             {
                 "gen_ai.usage.input_tokens": record.prompt_tokens,
                 "gen_ai.usage.output_tokens": record.completion_tokens,
-                "baton.cached_tokens": answer.cached_tokens,
+                "baton.cached_tokens": stream.cached_tokens,
                 "baton.outcome": outcome.value,
             }
         )
@@ -82,7 +88,7 @@ class RequestTracer(RequestObserver):
             span.set_status(StatusCode.ERROR, record.error)
         span.end()
 
-    def _within(self, span: Span, name: str, start_s: float) -> Span:
+    def _child(self, span: Span, name: str, start_s: float) -> Span:
         parent = set_span_in_context(span)
         return self._tracer.start_span(name, parent, start_time=_epoch_ns(start_s))
 

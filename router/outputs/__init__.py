@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Turns a choice's tokens into text, and that text into ordered events."""

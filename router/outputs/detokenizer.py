@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and ends it at a stop string."""
+"""Turns tokens into text as they arrive, and ends the text at a stop string."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -8,42 +8,46 @@ from tokenizers.decoders import ByteLevel, DecodeStream
 from baton.checkpoint.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 6
-_UNFINISHED = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 def decode_vocabulary(tokenizer: Tokenizer) -> tuple[str, ...]:
-    """Each token's text, where that is whole characters and no neighbour can change it; else ""."""
+    """Returns a table of each token's text, for the detokenizer's fast path.
+
+    An entry is empty if the token is not whole characters. The whole table is empty unless the
+    tokenizer is byte-level, because otherwise a token's text can depend on its neighbours.
+    """
     backend = tokenizer.backend
     if not isinstance(backend.decoder, ByteLevel):
         return ()
     texts = (backend.decode([token_id]) for token_id in range(backend.get_vocab_size()))
-    return tuple("" if _UNFINISHED in text else text for text in texts)
+    return tuple("" if _REPLACEMENT_CHARACTER in text else text for text in texts)
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until all of them are there."""
+    """Decodes one choice incrementally. It holds back a character until all its bytes arrive."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        spellings: Sequence[str],
+        token_texts: Sequence[str],
         kept: Mapping[int, str],
         prompt: Sequence[int] = (),
     ) -> None:
         """Special tokens are dropped, unless they are `kept`.
 
-        With `prompt`, the text continues it: some tokenizers drop a text's first space.
+        Pass `prompt` if the text continues it, because some tokenizers drop a text's first space.
         """
         self._kept = kept
-        self._spellings = spellings
+        self._token_texts = token_texts
         self._tokenizer = tokenizer
         self._stream = self._stream_after(prompt)
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
-        spellings = self._spellings
-        if not self._held and token_id < len(spellings) and (spelling := spellings[token_id]):
-            return spelling
+        """Returns the text that this token completes."""
+        if not self._held and token_id < len(texts := self._token_texts) and texts[token_id]:
+            return texts[token_id]
         if token_id in self._kept:
             if unfinished := self.flush():
                 self._stream = self._stream_after(())
@@ -51,7 +55,7 @@ class Detokenizer:
         self._held.append(token_id)
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)
-        except Exception:  # untyped: a stray byte has changed how earlier ones decode
+        except Exception:  # tokenizers raises this when a stray byte changes earlier text
             self._stream = self._stream_after(self._held)
             return self.flush()
         if text:
@@ -59,41 +63,45 @@ class Detokenizer:
         return text or ""
 
     def flush(self) -> str:
+        """Returns the text of the tokens that were held back."""
         held, self._held = self._held, []
         return self._tokenizer.decode(held)
 
     def _stream_after(self, token_ids: Sequence[int]) -> DecodeStream:
         context = list(token_ids[-_CONTEXT_TOKENS:])
-        if self._tokenizer.decode(context).endswith(_UNFINISHED):
-            context = []  # or the stream would emit it
+        if self._tokenizer.decode(context).endswith(_REPLACEMENT_CHARACTER):
+            context = []  # or the stream would emit the context's unfinished character
         return DecodeStream(context, skip_special_tokens=True)
 
 
 class StopStringMatcher:
-    """Holds back text that may be the start of a stop string."""
+    """Ends a text at its first stop string. It holds back text that may be the start of one."""
 
-    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
-        self._keeps_stop = keeps_stop
+    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
+        self._include_stop = include_stop
         self._stops = sorted(stops)
         self._held = ""
-        self.found = False
+        self.matched: str | None = None
 
     def push(self, text: str) -> str:
+        """Returns the text that is safe to send, and sets `matched` at a stop string."""
         if not self._stops:
             return text
         text, seen = self._held + text, len(self._held)
-        # The one that ends first, as if the text had come a character at a time.
+        # The match that ends first wins, as if the text had come one character at a time.
         matches = [
             (at + len(stop), at)
             for stop in self._stops
             if (at := text.find(stop, max(seen - len(stop) + 1, 0))) >= 0
         ]
         if matches:
-            self.found, self._held = True, ""
             end, start = min(matches)
-            return text[: end if self._keeps_stop else start]
-        # Each character is passed over once in a whole answer, however the stop strings overlap.
-        safe = next((at for at in range(len(text)) if self._begins_one(text[at:])), len(text))
+            self.matched, self._held = text[start:end], ""
+            return text[: end if self._include_stop else start]
+        # Over a whole answer this skips each character once, however the stop strings overlap.
+        safe = next(
+            (at for at in range(len(text)) if self._is_prefix_of_stop(text[at:])), len(text)
+        )
         self._held = text[safe:]
         return text[:safe]
 
@@ -101,6 +109,6 @@ class StopStringMatcher:
         held, self._held = self._held, ""
         return held
 
-    def _begins_one(self, text: str) -> bool:
-        place = bisect_left(self._stops, text)
-        return place < len(self._stops) and self._stops[place].startswith(text)
+    def _is_prefix_of_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

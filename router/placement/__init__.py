@@ -1,1 +1,1 @@
-"""Picks the nodes for a request."""
+"""Chooses the nodes for a request."""

@@ -1,4 +1,4 @@
-"""Which nodes have which blocks, in either tier. A lookup costs the same however many nodes."""
+"""Indexes which nodes have which blocks cached, on the device or in the host tier."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,46 +8,49 @@ from router.placement.nodes import Column
 
 
 class CacheIndex:
-    """Each block's key leads to a set of nodes: one bit for each slot."""
+    """Maps a block's key to the nodes that cache it, as a bit mask with one bit for each slot.
+
+    So a lookup costs the same for any number of nodes.
+    """
 
     def __init__(self) -> None:
         self._reported: dict[int, int] = {}
-        self._expected: dict[int, int] = {}  # from prompts that have been sent and not computed
+        self._expected: dict[int, int] = {}  # blocks of prompts that are placed, and not computed
 
     def update(self, slot: int, added: Iterable[int], removed: Iterable[int]) -> None:
-        _mark(self._reported, slot, added)
-        _unmark(self._reported, slot, removed)
+        _set_bit(self._reported, slot, added)
+        _clear_bit(self._reported, slot, removed)
 
     def expect(self, slot: int, keys: Iterable[int]) -> None:
-        _mark(self._expected, slot, keys)
+        _set_bit(self._expected, slot, keys)
 
     def stop_expecting(self, slot: int, keys: Iterable[int]) -> None:
-        _unmark(self._expected, slot, keys)
+        _clear_bit(self._expected, slot, keys)
 
-    def forget(self, slot: int) -> None:
+    def remove_slot(self, slot: int) -> None:
         for index in (self._reported, self._expected):
-            _unmark(index, slot, [key for key, nodes in index.items() if nodes >> slot & 1])
+            _clear_bit(index, slot, [key for key, nodes in index.items() if nodes >> slot & 1])
 
     def hits(self, keys: Sequence[int], slots: int) -> Column:
-        """For each slot, how many of the keys it has, from the first on."""
+        """Returns, for each slot, the length of the prefix of `keys` that its node caches."""
         hits, reported, expected = np.zeros(slots, np.int64), self._reported, self._expected
-        alive = (1 << slots) - 1
+        matching = (1 << slots) - 1
         for depth, key in enumerate(keys):
-            if (going_on := alive & (reported.get(key, 0) | expected.get(key, 0))) != alive:
-                _fill(hits, alive ^ going_on, depth)
-                if not (alive := going_on):
+            if (remaining := matching & (reported.get(key, 0) | expected.get(key, 0))) != matching:
+                _fill(hits, matching ^ remaining, depth)
+                if not (matching := remaining):
                     return hits
-        _fill(hits, alive, len(keys))
+        _fill(hits, matching, len(keys))
         return hits
 
 
-def _mark(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
+def _set_bit(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
     bit = 1 << slot
     for key in keys:
         index[key] = index.get(key, 0) | bit
 
 
-def _unmark(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
+def _clear_bit(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
     others = ~(1 << slot)
     for key in keys:
         if nodes := index.pop(key, 0) & others:
@@ -55,5 +58,6 @@ def _unmark(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
 
 
 def _fill(column: Column, nodes: int, value: int) -> None:
+    """Sets `column[slot] = value` for each slot in the bit mask `nodes`."""
     data = np.frombuffer(nodes.to_bytes(len(column) // 8 + 1, "little"), np.uint8)
     column[np.unpackbits(data, count=len(column), bitorder="little").view(bool)] = value

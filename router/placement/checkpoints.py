@@ -11,10 +11,11 @@ log = logging.getLogger(__name__)
 
 
 class ServedCheckpoint:
-    """Among checkpoints that have a node to decode, it takes the router's own, or else the oldest.
+    """Chooses which checkpoint to serve, and marks the nodes that have another one as mismatched.
 
-    A checkpoint is as old as the oldest node that it has had since it last had none. So routers
-    agree whatever order they meet the nodes in, and restarting the oldest node changes nothing.
+    Among the checkpoints that have a decode node, it prefers the router's own, and then the oldest.
+    A checkpoint's age counts from the start of its first node, for as long as it has any node. So
+    routers agree in whatever order they find the nodes, and restarting a node changes nothing.
     """
 
     def __init__(self, tokenizer: str) -> None:
@@ -32,7 +33,7 @@ class ServedCheckpoint:
         return any(checkpoint.matches(other, weights) for other in self._decodable)
 
     def choose(self, nodes: Collection[NodeView], desired_state: DesiredState) -> None:
-        """Chooses again, and marks the nodes that have another checkpoint."""
+        """Updates `current`, and each node's `mismatch`."""
         weights = desired_state.weights
         usable = [node for node in nodes if self.shares_tokenizer(node)]
         before, self._since_unix_s = self._since_unix_s, {}
@@ -41,7 +42,10 @@ class ServedCheckpoint:
             self._since_unix_s.setdefault(info.checkpoint, since_s)
         self._decodable = self._candidates(usable, desired_state)
         if self._decodable:
-            self._serve(min(self._decodable, key=lambda each: self._rank(each, weights)), weights)
+            self._switch_to(
+                min(self._decodable, key=lambda candidate: self._sort_key(candidate, weights)),
+                weights,
+            )
         for node in nodes:
             mismatch = self._mismatch(node, weights)
             if mismatch and not node.mismatch:
@@ -53,7 +57,8 @@ class ServedCheckpoint:
     ) -> set[Checkpoint]:
         """Returns the checkpoints that can decode. A stale node counts only if all are stale.
 
-        During an update or a sleep, nodes get their weights in any order, so the served one stays.
+        During an update or a sleep, nodes get their weights in any order, so the served one stays
+        a candidate.
         """
         decoders = [node.info for node in nodes if node.decodes and node.is_in_service]
         present = {info.checkpoint for info in decoders}
@@ -66,15 +71,17 @@ class ServedCheckpoint:
             loaded.add(self.current)
         return loaded or present
 
-    def _rank(self, checkpoint: Checkpoint, weights: WeightsInfo) -> tuple[bool, bool, float, str]:
-        """Next best to the router's own checkpoint is its weights, under flags that it lacks."""
+    def _sort_key(
+        self, checkpoint: Checkpoint, weights: WeightsInfo
+    ) -> tuple[bool, bool, float, str]:
+        """Orders the router's own checkpoint first, then its weights with other flags, then age."""
         own = self.own
         is_own = own is not None and checkpoint.matches(own, weights)
         has_own_weights = own is not None and checkpoint.weights_digest == own.weights_digest
         since_s = self._since_unix_s[checkpoint]
         return not is_own, not has_own_weights, since_s, checkpoint.id(weights)
 
-    def _serve(self, checkpoint: Checkpoint, weights: WeightsInfo) -> None:
+    def _switch_to(self, checkpoint: Checkpoint, weights: WeightsInfo) -> None:
         last, self.current = self.current, checkpoint
         if last is None:
             log.info("serving the checkpoint %s", checkpoint.id(weights))

@@ -1,4 +1,4 @@
-"""What is asked of placement, and what it can answer."""
+"""The input of placement, and its three possible results."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,27 +13,31 @@ from router.placement.nodes import NodeView
 
 @dataclass
 class PlacementRequest:
+    """A request that needs nodes, with the limits on where it may go."""
+
     request: Request
-    avoided: Collection[NodeView] = ()  # as prefill nodes
-    alone: bool = False
-    _keys: dict[Fingerprint, tuple[int, ...]] = field(default_factory=dict)
+    excluded_prefills: Collection[NodeView] = ()
+    is_isolated: bool = False  # it needs a node to itself, because nodes have crashed under it
+    _block_keys: dict[Fingerprint, tuple[int, ...]] = field(default_factory=dict)
 
     def block_keys(self, fingerprint: Fingerprint) -> tuple[int, ...]:
-        """Of the blocks that a node could skip."""
-        if fingerprint not in self._keys:
+        """Returns the short hashes of the prompt blocks that a prefix cache could supply."""
+        if fingerprint not in self._block_keys:
             tokens = self.request.token_ids
             blocks = range((len(tokens) - 1) // fingerprint.layout.block_size)
             hashes = BlockHashes(fingerprint, self.request).for_blocks(tokens, blocks)
-            self._keys[fingerprint] = routing_keys(hashes)
-        return self._keys[fingerprint]
+            self._block_keys[fingerprint] = routing_keys(hashes)
+        return self._block_keys[fingerprint]
 
 
 class Placement(NamedTuple):
+    """The nodes chosen for a request. With no `prefill`, the decode node computes the prompt."""
+
     cost: int
     decode: NodeView
     prefill: NodeView | None
-    missing_tokens: int  # that the computing node is expected to compute
-    missing_keys: tuple[int, ...]  # and so to cache
+    missing_tokens: int  # prompt tokens that are not in the computing node's cache
+    missing_keys: tuple[int, ...]  # of the blocks that it will add to its cache
 
     @property
     def computes_prompt(self) -> NodeView:
@@ -41,7 +45,7 @@ class Placement(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """The request had better wait for a busy node that has its prefix."""
+    """The decision that a request should wait for a busy node that has its prefix cached."""
 
     cost: int
     node: NodeView
@@ -49,8 +53,10 @@ class Hold(NamedTuple):
 
 
 class Delay(Enum):
-    BUSY = auto()  # there will be room once other requests have ended
-    NOWHERE = auto()  # no node could take it even if idle, so it must keep no others waiting
+    """Why a request cannot be placed now."""
+
+    BUSY = auto()  # there will be room when other requests end
+    NO_NODE = auto()  # no node could take it even if idle, so it must not block the queue
 
 
 PlacementResult = Placement | Hold | Delay

@@ -1,4 +1,4 @@
-"""Places a request among nodes of one fingerprint: those that can pass KV to each other."""
+"""Places a request among the nodes that share a fingerprint, and so can pass KV to each other."""
 
 import numpy as np
 
@@ -11,15 +11,20 @@ from router.placement.policies import POLICIES
 
 
 class FingerprintGroup:
-    def __init__(self, first: NodeInfo, settings: RouterSettings) -> None:
-        self.checkpoint = first.checkpoint
-        self._fingerprint = first.fingerprint
+    """Chooses a decode node and a prefill node among the nodes of one fingerprint.
+
+    Each node has a slot, which is its index in the columns and in the cache index.
+    """
+
+    def __init__(self, first_node: NodeInfo, settings: RouterSettings) -> None:
+        self.checkpoint = first_node.checkpoint
+        self.cache_index = CacheIndex()
+        self.slots: dict[NodeView, int] = {}
+        self._fingerprint = first_node.fingerprint
         self._disaggregate = settings.disaggregate
         self._policy = POLICIES[settings.policy]
-        self.index = CacheIndex()
-        self.slots: dict[NodeView, int] = {}
         self._nodes: list[NodeView | None] = []  # by slot
-        self._table = np.zeros((len(NodeColumns._fields), 0), np.int64)
+        self._table = np.zeros((len(NodeColumns._fields), 0), np.int64)  # [fields, slots]
         self._columns = NodeColumns(*self._table)
 
     def add(self, node: NodeView) -> None:
@@ -32,83 +37,86 @@ class FingerprintGroup:
         self.refresh(node)
 
     def refresh(self, node: NodeView) -> None:
-        """At once: left to the next placement, this would be work for each busy node."""
-        self._table[:, self.slots[node]] = node.row()
+        """Copies a node's figures into the columns, so that `place` never loops over nodes."""
+        self._table[:, self.slots[node]] = node.column_values()
 
     def remove(self, node: NodeView) -> None:
         slot = self.slots.pop(node)
         self._nodes[slot], self._table[:, slot] = None, 0
-        self.index.forget(slot)
+        self.cache_index.remove_slot(slot)
 
-    def place(self, ask: PlacementRequest) -> PlacementResult:
-        nodes, request = self._columns, ask.request
-        rows, blocks = len(request.choices), blocks_to_reserve(request, self._fingerprint.layout)
-        fits = nodes.longest >= request.max_len
-        could_own = fits & (nodes.most_sequences >= rows) & (nodes.most_blocks >= blocks)
-        if ask.alone:
-            # An idle node that lacks the room has lost it to writes that may never end.
-            hosts = could_own & ((nodes.sequences > 0) | (nodes.room_blocks >= blocks))
-            if not hosts.any():
-                return Delay.BUSY if could_own.any() else Delay.NOWHERE
-            slot = self._best(nodes.sequences, hosts)
-            return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
+    def place(self, wanted: PlacementRequest) -> PlacementResult:
+        """Filters out the nodes that cannot take the request, and chooses among the rest."""
+        nodes, request = self._columns, wanted.request
+        sequences = len(request.choices)
+        blocks = blocks_to_reserve(request, self._fingerprint.layout)
+        fits = nodes.max_model_len >= request.max_len
+        fits_if_idle = fits & (nodes.max_sequences >= sequences) & (nodes.usable_blocks >= blocks)
+        if wanted.is_isolated:
+            return self._place_isolated(fits_if_idle, blocks)
 
-        owners, prefillers = could_own & (nodes.decodes == 1), fits & (nodes.decodes == 0)
-        for avoided in ask.avoided:
-            if avoided in self.slots:
-                prefillers[self.slots[avoided]] = False
-        if request.params.pooling and (could_own & prefillers).any():
-            owners = could_own & prefillers  # nothing is generated, so nothing is handed off
+        owners, prefillers = fits_if_idle & (nodes.decodes == 1), fits & (nodes.decodes == 0)
+        for excluded in wanted.excluded_prefills:
+            if excluded in self.slots:
+                prefillers[self.slots[excluded]] = False
+        if request.params.pooling and (fits_if_idle & prefillers).any():
+            owners = fits_if_idle & prefillers  # nothing is generated, so nothing is handed off
         if request.params.pooling or self._disaggregate is Disaggregate.NEVER:
             prefillers[:] = False
         if not owners.any():
-            return Delay.NOWHERE
-        owners &= (nodes.room_sequences >= rows) & (nodes.room_blocks >= blocks)
-        return self._choose(ask, owners, prefillers) if owners.any() else Delay.BUSY
+            return Delay.NO_NODE
+        owners &= (nodes.available_sequences >= sequences) & (nodes.available_blocks >= blocks)
+        return self._choose(wanted, owners, prefillers) if owners.any() else Delay.BUSY
 
-    def _choose(self, ask: PlacementRequest, owners: Mask, prefillers: Mask) -> PlacementResult:
+    def _place_isolated(self, fits_if_idle: Mask, blocks: int) -> PlacementResult:
+        """Chooses the node with the fewest sequences. It will run the request once it is empty."""
+        nodes = self._columns
+        # An idle node that lacks the blocks has lost them to transfers that may never end.
+        hosts = fits_if_idle & ((nodes.sequences > 0) | (nodes.available_blocks >= blocks))
+        if not hosts.any():
+            return Delay.BUSY if fits_if_idle.any() else Delay.NO_NODE
+        slot = self._cheapest(nodes.sequences, hosts)
+        return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
+
+    def _choose(self, wanted: PlacementRequest, owners: Mask, prefillers: Mask) -> PlacementResult:
+        """Chooses the node that computes the prompt, and then the one of `owners` that decodes."""
         nodes, policy, hands_off = self._columns, self._policy, bool(prefillers.any())
-        computers, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
-        may_keep = hands_off and self._disaggregate is Disaggregate.AUTO
-        if not may_keep and not (computers & soon).any():
+        candidates, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
+        may_stay_local = hands_off and self._disaggregate is Disaggregate.AUTO
+        if not may_stay_local and not (candidates & soon).any():
             return Delay.BUSY
 
         has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
-        keys = (
-            ask.block_keys(self._fingerprint)
-            if may_keep or (has_choice and policy.weighs_caches)
-            else ()
-        )
-        hits = self.index.hits(keys, len(self._nodes))
+        needs_hashes = may_stay_local or (has_choice and policy.is_cache_aware)
+        keys = wanted.block_keys(self._fingerprint) if needs_hashes else ()
+        hits = self.cache_index.hits(keys, len(self._nodes))
         cached = hits * self._fingerprint.layout.block_size
-        missing = len(ask.request.token_ids) - cached
-        if may_keep and (keepers := owners & soon & nodes.can_keep(missing, cached)).any():
-            computers, hands_off = keepers, False
+        missing = len(wanted.request.token_ids) - cached
+        if may_stay_local:
+            local = owners & soon & nodes.fits_in_headroom(missing, cached)
+            if local.any():
+                candidates, hands_off = local, False
 
-        costs = policy.to_compute(nodes, missing)
-        slot = self._best(costs, computers)
+        costs = policy.prefill_cost(nodes, missing)
+        slot = self._cheapest(costs, candidates)
         if not soon[slot]:
-            if (
-                policy.weighs_caches
-                and hits[slot] > hits[self._best(nodes.tokens_ahead, computers)]
-            ):
+            least_busy = self._cheapest(nodes.tokens_ahead, candidates)
+            if policy.is_cache_aware and hits[slot] > hits[least_busy]:
                 return Hold(int(costs[slot]), self._node(slot), int(missing[slot]))
-            if not (computers & soon).any():
+            if not (candidates & soon).any():
                 return Delay.BUSY
-            slot = self._best(costs, computers & soon)
+            slot = self._cheapest(costs, candidates & soon)
 
         decode, prefill = self._node(slot), None
         if hands_off:
-            decode, prefill = (
-                self._node(self._best(policy.to_decode(nodes, missing), owners)),
-                decode,
-            )
+            prefill = decode
+            decode = self._node(self._cheapest(policy.decode_cost(nodes, missing), owners))
         return Placement(int(costs[slot]), decode, prefill, int(missing[slot]), keys[hits[slot] :])
 
-    def _best(self, costs: Column, among: Mask) -> int:
-        """Equals take turns."""
-        cheapest = np.flatnonzero(among & (costs == costs[among].min()))
-        return int(cheapest[self._columns.last_placed[cheapest].argmin()])
+    def _cheapest(self, costs: Column, among: Mask) -> int:
+        """Returns the slot with the lowest cost. A tie goes to the least recently used node."""
+        tied = np.flatnonzero(among & (costs == costs[among].min()))
+        return int(tied[self._columns.last_placed[tied].argmin()])
 
     def _node(self, slot: int) -> NodeView:
         node = self._nodes[slot]

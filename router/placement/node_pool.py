@@ -1,13 +1,13 @@
-"""All the nodes that a router may use, and the books of what it has sent them."""
+"""All the nodes that a router can place requests on, and the load that it has sent them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
-from baton.core.node import NodeState, NodeStatus, blocks_to_reserve
+from baton.core.node import NodeStatus, blocks_to_reserve
 from baton.core.settings import RouterSettings
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.group import FingerprintGroup
@@ -16,30 +16,32 @@ from router.placement.nodes import NodeView
 
 @dataclass
 class PendingLoad:
-    """What an attempt adds to its nodes' load, until their own reports show it."""
+    """What an attempt adds to its nodes' load, until their own statuses show it."""
 
     nodes: Placement
-    rows: int
+    sequences: int
     blocks: int
-    is_answered: bool = False
-    is_computed: bool = False
+    blocks_cleared: bool = False  # the decode node has accepted the attempt, or it has ended
+    prompt_cleared: bool = False  # the first token has arrived, or the attempt has ended
 
 
 class NodePool:
+    """Groups the nodes by fingerprint, keeps their load up to date, and places requests."""
+
     def __init__(self, settings: RouterSettings) -> None:
+        self.desired_state = DesiredState()
         self._settings = settings
         self._groups: dict[Fingerprint, FingerprintGroup] = {}
         self._group_of: dict[NodeView, FingerprintGroup] = {}
-        self._turns = count(1)
-        self.desired_state = DesiredState()
+        self._placement_numbers = count(1)
 
     def __contains__(self, node: NodeView | None) -> bool:
         return node in self._group_of
 
     def add(self, node: NodeView) -> None:
-        """One that is here already is weighed anew."""
+        """Adds a node, or refreshes the figures of one that is already in the pool."""
         if node in self:
-            self._touch(node)
+            self.refresh(node)
             return
         fingerprint = node.info.fingerprint
         if fingerprint not in self._groups:
@@ -53,72 +55,68 @@ class NodePool:
             if not group.slots:
                 del self._groups[node.info.fingerprint]
 
-    def update_status(self, node: NodeView, status: NodeStatus) -> None:
-        if (
-            status.applied_state_number != self.desired_state.number
-            and status.state is NodeState.READY
-        ):
-            is_stale = node.info.fingerprint.weights != self.desired_state.weights.id
-            status = replace(status, state=NodeState.STALE if is_stale else NodeState.PAUSED)
-        node.status = status
-        self._touch(node)
-
-    def update_cache_index(self, node: NodeView, news: KVEvents) -> None:
+    def refresh(self, node: NodeView) -> None:
+        """Makes placement see a change to the node's fields."""
         if group := self._group_of.get(node):
-            group.index.update(group.slots[node], news.added, news.removed)
+            group.refresh(node)
 
-    def place(self, ask: PlacementRequest, checkpoint: Checkpoint) -> PlacementResult:
-        verdicts = [
-            group.place(ask)
+    def update_status(self, node: NodeView, status: NodeStatus) -> None:
+        node.status, node.is_isolation_pending = status, False
+        self.refresh(node)
+
+    def update_cache_index(self, node: NodeView, events: KVEvents) -> None:
+        if group := self._group_of.get(node):
+            group.cache_index.update(group.slots[node], events.added, events.removed)
+
+    def place(self, wanted: PlacementRequest, checkpoint: Checkpoint) -> PlacementResult:
+        """Returns the cheapest result among the groups that have `checkpoint`. Changes nothing."""
+        results = [
+            group.place(wanted)
             for group in self._groups.values()
             if group.checkpoint.matches(checkpoint, self.desired_state.weights)
         ]
-        if offers := [verdict for verdict in verdicts if not isinstance(verdict, Delay)]:
+        if offers := [result for result in results if not isinstance(result, Delay)]:
             return min(offers, key=lambda offer: offer.cost)
-        return Delay.BUSY if Delay.BUSY in verdicts else Delay.NOWHERE
+        return Delay.BUSY if Delay.BUSY in results else Delay.NO_NODE
 
-    def hold(self, hold: Hold) -> None:
+    def add_hold(self, hold: Hold) -> None:
         hold.node.held_tokens += hold.missing_tokens
-        self._touch(hold.node)
+        self.refresh(hold.node)
 
-    def end_holds(self, node: NodeView) -> None:
+    def clear_holds(self, node: NodeView) -> None:
         node.held_tokens = 0
-        self._touch(node)
+        self.refresh(node)
 
-    def add_pending_load(self, nodes: Placement, ask: PlacementRequest) -> PendingLoad:
-        decode, computer, request = nodes.decode, nodes.computes_prompt, ask.request
-        if ask.alone:  # as its next report will say
-            decode.status = replace(decode.status, state=NodeState.ISOLATED)
+    def add_pending_load(self, nodes: Placement, wanted: PlacementRequest) -> PendingLoad:
+        """Counts a placed request against its nodes. Both `clear_` methods must follow."""
+        decode, prompt_node, request = nodes.decode, nodes.computes_prompt, wanted.request
         blocks = blocks_to_reserve(request, decode.info.fingerprint.layout)
-        booking = PendingLoad(nodes, len(request.choices), blocks)
-        decode.pending_sequences += booking.rows
-        decode.pending_blocks += booking.blocks
-        computer.backlog_tokens += nodes.missing_tokens
-        decode.last_placed = computer.last_placed = next(self._turns)
-        group = self._group_of[computer]
-        if computer.info.caches_prefixes:
-            group.index.expect(group.slots[computer], nodes.missing_keys)
-        for node in {decode, computer}:
+        load = PendingLoad(nodes, len(request.choices), blocks)
+        decode.is_isolation_pending = wanted.is_isolated
+        decode.pending_sequences += load.sequences
+        decode.pending_blocks += load.blocks
+        prompt_node.backlog_tokens += nodes.missing_tokens
+        decode.last_placed = prompt_node.last_placed = next(self._placement_numbers)
+        group = self._group_of[prompt_node]
+        if prompt_node.info.caches_prefixes:
+            group.cache_index.expect(group.slots[prompt_node], nodes.missing_keys)
+        for node in {decode, prompt_node}:
             group.refresh(node)
-        return booking
+        return load
 
-    def clear_pending_blocks(self, booking: PendingLoad) -> None:
-        """The decode node has reserved the blocks, or never will."""
-        if not booking.is_answered:
-            booking.is_answered, decode = True, booking.nodes.decode
-            decode.pending_sequences -= booking.rows
-            decode.pending_blocks -= booking.blocks
-            self._touch(decode)
+    def clear_pending_blocks(self, load: PendingLoad) -> None:
+        """Stops counting the blocks: the decode node has reserved them, or never will."""
+        if not load.blocks_cleared:
+            load.blocks_cleared, decode = True, load.nodes.decode
+            decode.pending_sequences -= load.sequences
+            decode.pending_blocks -= load.blocks
+            self.refresh(decode)
 
-    def clear_pending_prompt(self, booking: PendingLoad) -> None:
-        """The prompt has been computed, or never will be."""
-        if not booking.is_computed:
-            booking.is_computed, computer = True, booking.nodes.computes_prompt
-            computer.backlog_tokens -= booking.nodes.missing_tokens
-            if group := self._group_of.get(computer):
-                group.index.stop_expecting(group.slots[computer], booking.nodes.missing_keys)
-                group.refresh(computer)
-
-    def _touch(self, node: NodeView) -> None:
-        if group := self._group_of.get(node):
-            group.refresh(node)
+    def clear_pending_prompt(self, load: PendingLoad) -> None:
+        """Stops counting the prompt: it has been computed, or never will be."""
+        if not load.prompt_cleared:
+            load.prompt_cleared, prompt_node = True, load.nodes.computes_prompt
+            prompt_node.backlog_tokens -= load.nodes.missing_tokens
+            if group := self._group_of.get(prompt_node):
+                group.cache_index.stop_expecting(group.slots[prompt_node], load.nodes.missing_keys)
+                group.refresh(prompt_node)

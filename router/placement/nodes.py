@@ -1,20 +1,21 @@
-"""What a router knows of each node, and the same as columns, to weigh all nodes at once."""
+"""What a router knows about each node, as an object and as numpy columns over many nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.core.desired_state import DesiredState
 from baton.core.node import NodeInfo, NodeRole, NodeState, NodeStatus
 
-# A node gets prompts until it has this many steps' worth: enough never to idle, and few enough
-# that the rest wait in the router, where they hold no blocks and can still go anywhere.
+# A node gets prompts until it has this many steps' worth. That is enough to keep it busy, and the
+# other prompts wait in the router, where they hold no blocks and can still go to any node.
 BACKLOG_STEPS = 3
-# Under `--disaggregate auto`, so many prompt tokens stay on a decode node that reports no slack. On
-# a GPU they ride on a step that is bound by reading the weights, and cost less than a hand-off.
+# Under `--disaggregate auto`, a decode node that reports no prefill headroom computes up to this
+# many prompt tokens itself. They share a memory-bound step, so they cost less than a hand-off.
 LOCAL_TOKENS = 256
-_ANY_PAIRS = -1
+_UNLIMITED_PAIRS = -1
 
 Column = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -22,31 +23,53 @@ Mask = NDArray[np.bool_]
 
 @dataclass(eq=False)
 class NodeView:
-    """A node's last report, and what this router has sent it that the report may not show."""
+    """A node's last status, plus what this router has sent it that the status may not show yet."""
 
     info: NodeInfo
-    status: NodeStatus
-    pending_sequences: int = 0  # sequences
-    pending_blocks: int = 0
-    backlog_tokens: int = 0  # of prompts that it has to compute
-    held_tokens: int = 0  # and of those that wait in the router for it
-    last_placed: int = 0
-    told_queued: int = 0
+    status: NodeStatus  # exactly as the node sent it
+    pending_sequences: int = 0  # submitted, and not yet accepted or refused
+    pending_blocks: int = 0  # that those sequences need
+    backlog_tokens: int = 0  # prompt tokens that this router has placed on it and not seen computed
+    held_tokens: int = 0  # prompt tokens that wait in the router for this node's prefix cache
+    last_placed: int = 0  # the number of the last placement on it, to break ties
+    sent_queue_length: int = 0
+    desired_state: DesiredState = field(default_factory=DesiredState)  # the router's newest
+    is_isolation_pending: bool = False  # an isolated attempt was sent after the last status
     mismatch: str | None = None  # how its checkpoint differs from the one that the router serves
 
     @property
-    def state(self) -> str:
-        """What operators are shown."""
-        return "mismatched" if self.mismatch and self.is_in_service else self.status.state
+    def is_ready(self) -> bool:
+        """Whether the router may place work here.
+
+        The node decides its own state. The router only discounts a status that is out of date.
+        """
+        is_current = not (self.is_behind or self.is_isolation_pending)
+        return is_current and self.status.state is NodeState.READY
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the status predates the cluster's desired state."""
+        return self.status.applied_state_number != self.desired_state.number
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether the node runs requests now, even if only an isolated one."""
+        return not self.is_behind and self.status.state in (NodeState.READY, NodeState.ISOLATED)
 
     @property
     def is_in_service(self) -> bool:
-        """Whether it takes work, or will once the cluster does."""
+        """Whether the node takes work, or will when the cluster resumes."""
         return self.status.state not in (NodeState.DRAINING, NodeState.STALLED)
 
     @property
-    def is_ready(self) -> bool:
-        return self.status.state is NodeState.READY
+    def state(self) -> str:
+        """The state that /cluster and the metrics show."""
+        if self.mismatch and self.is_in_service:
+            return "mismatched"
+        if self.is_behind and self.status.state is NodeState.READY:
+            has_weights = self.info.fingerprint.weights == self.desired_state.weights.id
+            return NodeState.PAUSED if has_weights else NodeState.STALE
+        return self.status.state
 
     @property
     def decodes(self) -> bool:
@@ -54,7 +77,7 @@ class NodeView:
 
     @property
     def backlog(self) -> int:
-        """The node's own count includes what other routers have sent."""
+        """Prompt tokens left to compute. The node's own count includes other routers' prompts."""
         return max(self.backlog_tokens, self.status.backlog_tokens)
 
     @property
@@ -65,10 +88,10 @@ class NodeView:
     def usable_blocks(self) -> int:
         return self.status.blocks.total - self.status.blocks.quarantined
 
-    def row(self) -> tuple[int, ...]:
-        """In the order of `NodeColumns`."""
+    def column_values(self) -> tuple[int, ...]:
+        """Returns this node's value for each field of `NodeColumns`, in order."""
         status, limits = self.status, self.info.limits
-        block_size, slack = self.info.fingerprint.layout.block_size, status.prefill_headroom
+        block_size, headroom = self.info.fingerprint.layout.block_size, status.prefill_headroom
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
@@ -82,30 +105,32 @@ class NodeView:
             max(status.blocks.free - status.spare_blocks, 0) * block_size,
             status.running + status.waiting + self.pending_sequences,
             self.last_placed,
-            slack.tokens - self.backlog if slack else LOCAL_TOKENS,
-            slack.pairs if slack else _ANY_PAIRS,
+            headroom.tokens - self.backlog if headroom else LOCAL_TOKENS,
+            headroom.pairs if headroom else _UNLIMITED_PAIRS,
         )
 
 
 class NodeColumns(NamedTuple):
-    longest: Column  # request that it takes: 0 unless it is ready
+    """Many nodes' figures, with one array entry for each node, so that placement is vectorized."""
+
+    max_model_len: Column  # 0 if the node is not ready
     decodes: Column
     can_start_soon: Column
-    most_sequences: Column
-    most_blocks: Column
-    room_sequences: Column
-    room_blocks: Column
-    tokens_ahead: Column  # of a prompt that came now
-    kv_tokens: Column
-    free_tokens: Column  # that it can take without evicting any
+    max_sequences: Column
+    usable_blocks: Column
+    available_sequences: Column  # that it could reserve now
+    available_blocks: Column
+    tokens_ahead: Column  # prompt tokens that a new prompt would wait behind
+    kv_tokens: Column  # the capacity of the blocks that its sequences hold
+    free_tokens: Column  # that it can store without evicting a cached block
     sequences: Column
     last_placed: Column
-    slack_tokens: Column
-    slack_pairs: Column
+    headroom_tokens: Column  # see `PrefillHeadroom`
+    headroom_pairs: Column
 
-    def can_keep(self, missing: Column, cached: Column) -> Mask:
-        """Whether the rest of a prompt would ride on one step, without holding up the streams."""
-        attention = missing * cached / np.maximum(self.slack_pairs, 1)  # its share of the slack
-        attention[self.slack_pairs == _ANY_PAIRS] = 0
-        fits: Mask = missing <= np.maximum(self.slack_tokens, 0) * (1 - attention)
+    def fits_in_headroom(self, missing: Column, cached: Column) -> Mask:
+        """Returns which nodes could compute the missing tokens in one step, within the target."""
+        attention_share = missing * cached / np.maximum(self.headroom_pairs, 1)
+        attention_share[self.headroom_pairs == _UNLIMITED_PAIRS] = 0
+        fits: Mask = missing <= np.maximum(self.headroom_tokens, 0) * (1 - attention_share)
         return fits

@@ -1,1 +1,1 @@
-"""Roles that move: what each pool needs, which nodes should move, and moving them."""
+"""Estimates what each pool of nodes needs, and decides which nodes should change roles."""

@@ -1,6 +1,6 @@
-"""Works out from the nodes' reports how many nodes' worth of work each pool has.
+"""Estimates how many nodes' worth of work each pool has. A pool is all the nodes of one role.
 
-The reports count the work of all routers, so every router comes to the same figures.
+The nodes' reports count the work from all routers, so every router computes the same figures.
 """
 
 from collections import deque
@@ -17,26 +17,26 @@ from router.rebalance import peaks
 
 LONGEST_WINDOW_S = 300.0
 SLICE_S = 5.0
-# Of the even load that would just meet the target for the time per token. Loads are not even.
+# Load is never spread evenly, so a decode pool reaches only this share of its ideal capacity.
 _DECODE_EFFICIENCY = 0.97
-# A target under this many times a lone step's time cannot be had by adding nodes.
-_LEAST_TPOT = 1.25
-_MOST_SPARE_NODES = 2.0
-_BURST_SHARE = 0.5  # of the target for the first token, which a prompt may wait in a burst
+# More nodes cannot bring the time per token below this multiple of a single-token step.
+_MIN_TPOT_FACTOR = 1.25
+_MAX_SPARE_NODES = 2.0
+_BURST_SHARE = 0.5  # the share of the TTFT target that a prompt may spend waiting in a burst
 
 
 class LoadReport(NamedTuple):
-    """A node's report. `working_s`, `steps` and `started` count from its start."""
+    """A node's load. `working_s`, `steps` and `started` are totals since the node started."""
 
-    name: str
+    name: str  # its incarnation
     role: NodeRole
-    coming_role: NodeRole  # another, while it moves
+    coming_role: NodeRole  # differs from `role` during a role change
     is_ready: bool
     working_s: float
     steps: int
     started: int  # sequences
     running: int
-    fill: float  # of its blocks or its rows, whichever is fuller
+    fill: float  # the share in use of its blocks or its sequence slots, whichever is higher
     single_token_step_s: float
     tokens_per_step: float = 1.0  # for each sequence; more with speculation
 
@@ -61,32 +61,35 @@ class LoadReport(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Totals:
-    """Since the first reading. Work is in seconds of a node that is as full as it may be."""
+    """Sums since the first report. Work is in seconds of a fully loaded node."""
 
     time_s: float = 0.0
     prefill_s: float = 0.0
     decode_s: float = 0.0
     mixed_s: float = 0.0
     prompts: int = 0  # on prefill nodes
-    started: int = 0  # answers
+    started: int = 0  # sequences on nodes that decode
     ended: int = 0
-    queued_s: float = 0.0
+    queued_s: float = 0.0  # the integral of the queue's length
 
 
 class PoolLoad(NamedTuple):
+    """The mean load on each pool over a window of time."""
+
     work: dict[NodeRole, float]  # in nodes
     spare_prefill: float  # nodes that must stand idle, so that prompts do not wait too long
-    started: int  # answers
+    started: int  # sequences on nodes that decode
     ended: int
     queued: float  # requests, on average
-    backlog_s: float  # the time in which as many answers start as are queued
+    backlog_s: float  # the time to start all queued requests at the present rate
 
     @property
-    def answers(self) -> int:
+    def sequences(self) -> int:
         return max(self.started, self.ended)
 
     @property
     def split_work(self) -> float:
+        """The work of the prefill and decode pools together."""
         return self.work[NodeRole.PREFILL] + self.work[NodeRole.DECODE]
 
     @property
@@ -94,30 +97,32 @@ class PoolLoad(NamedTuple):
         return self.work[NodeRole.PREFILL] / max(self.split_work, 1e-9)
 
     def needs(self, role: NodeRole, scale: float = 1.0) -> float:
-        """Nodes, to meet the targets under so many times this load."""
+        """Returns the nodes that the pool needs to meet the targets at `scale` times this load."""
         return scale * self.work[role] + self._spare(role)
 
     def headroom(self, role: NodeRole, nodes: int) -> float:
-        """How many times this load so many nodes could take."""
+        """Returns the multiple of this load that the pool could take with `nodes` nodes."""
         return (nodes - self._spare(role)) / max(self.work[role], 1e-9)
 
     def _spare(self, role: NodeRole) -> float:
-        # A pool with little work has no queue to speak of.
+        # A pool with little work has almost no queue, so it needs few spare nodes.
         return min(self.spare_prefill, self.work[role]) if role is NodeRole.PREFILL else 0.0
 
 
 class DemandEstimator:
+    """Accumulates the nodes' reports, and gives each pool's mean or peak load over a window."""
+
     def __init__(self, slo: Slo) -> None:
         self._slo = slo
         self._last: dict[str, LoadReport] = {}
         self._totals = deque([_Totals()])
 
     @property
-    def known_s(self) -> float:
+    def observed_s(self) -> float:
         return self._totals[-1].time_s - self._totals[0].time_s
 
     def observe(self, elapsed_s: float, nodes: Iterable[LoadReport], queued: int) -> None:
-        """`queued` counts the requests in all routers."""
+        """Adds the work since the last reports. `queued` counts the requests in all routers."""
         before, self._last = self._last, {node.name: node for node in nodes}
         work_s, prompts, started, ended = dict.fromkeys(NodeRole, 0.0), 0, 0, 0
         for node in self._last.values():
@@ -128,7 +133,7 @@ class DemandEstimator:
                 work_s[last.role] += node.working_s - last.working_s
                 prompts += new
             else:
-                work_s[last.role] += self._answering_s(last, node)
+                work_s[last.role] += self._decode_work_s(last, node)
                 started, ended = started + new, ended + new + last.running - node.running
         more = elapsed_s, *work_s.values(), prompts, started, ended, queued * elapsed_s
         totals = self._totals
@@ -136,14 +141,14 @@ class DemandEstimator:
         while totals[-1].time_s - totals[1].time_s >= LONGEST_WINDOW_S:
             totals.popleft()
 
-    def over(self, window_s: float) -> PoolLoad:
-        """Or over all that is known, if that is less."""
+    def mean(self, window_s: float) -> PoolLoad:
+        """Returns the mean load over the last `window_s`, or over all reports if they span less."""
         now, old = self._totals[-1], self._totals[0]
         old = next((t for t in reversed(self._totals) if now.time_s - t.time_s >= window_s), old)
         return self._between(old, now)
 
     def slices(self, window_s: float) -> list[PoolLoad]:
-        """The newest first."""
+        """Returns the load in each slice of the window, with the newest first."""
         cuts = [self._totals[-1]]
         for totals in reversed(self._totals):
             if cuts[0].time_s - totals.time_s > window_s:
@@ -153,12 +158,12 @@ class DemandEstimator:
         return [self._between(old, now) for now, old in pairwise(cuts)]
 
     def peak(self, window_s: float) -> PoolLoad:
-        """With each pool's work in its busy times. Only prompts can wait for those to pass."""
-        whole = self.over(window_s)
+        """Returns the load with each pool's work at its peak. Only prompts can wait out a burst."""
+        whole = self.mean(window_s)
         slices = self.slices(window_s)[::-1] or [whole]
-        work = {role: peaks.peak([each.work[role] for each in slices]) for role in NodeRole}
+        work = {role: peaks.peak([load.work[role] for load in slices]) for role in NodeRole}
         work[NodeRole.PREFILL] = peaks.peak_with_queue(
-            [each.work[NodeRole.PREFILL] for each in slices],
+            [load.work[NodeRole.PREFILL] for load in slices],
             _BURST_SHARE * self._slo.ttft_s / SLICE_S,
         )
         return whole._replace(work=work)
@@ -179,22 +184,26 @@ class DemandEstimator:
             (now.queued_s - old.queued_s) / max(started, 1),
         )
 
-    def _answering_s(self, last: LoadReport, node: LoadReport) -> float:
-        """A node that decodes is always busy, so this is its throughput over the most it may have.
+    def _decode_work_s(self, last: LoadReport, node: LoadReport) -> float:
+        """Returns a decoding node's work between two reports, in seconds of a fully loaded node.
 
-        A step takes a fixed time, and more in proportion to its batch. The batch may grow until
-        the step meets the target, or the node is full.
+        Such a node is busy at any load, so its busy time says little. The model is
+        step time = fixed time + a term proportional to the batch. The node is fully loaded when
+        the step time reaches the target, or when its batch cannot grow.
         """
         working_s, steps = node.working_s - last.working_s, node.steps - last.steps
         if not (steps and working_s):
             return 0.0
         fixed_s = min(node.single_token_step_s, working_s / steps)
-        target_s = max(self._slo.tpot_s * node.tokens_per_step, _LEAST_TPOT * fixed_s)
+        target_s = max(self._slo.tpot_s * node.tokens_per_step, _MIN_TPOT_FACTOR * fixed_s)
         batches_s, fill = working_s - steps * fixed_s, (last.fill + node.fill) / 2
         by_target_s = batches_s / (1 - fixed_s / target_s)
         return max(by_target_s, batches_s + fill * steps * fixed_s) / _DECODE_EFFICIENCY
 
     def _spare_nodes(self, prompt_s: float) -> float:
-        """In a queue with n idle servers, exp(-n * t / prompt_s) of all wait longer than t."""
+        """Returns the idle prefill nodes that are needed for 90% of prompts to meet the target.
+
+        In a queue with n idle servers, P(wait > t) = exp(-n * t / prompt_s).
+        """
         slack_s = self._slo.ttft_s - prompt_s
-        return min(log(10) * prompt_s / slack_s, _MOST_SPARE_NODES) if slack_s > 0 else 0.0
+        return min(log(10) * prompt_s / slack_s, _MAX_SPARE_NODES) if slack_s > 0 else 0.0

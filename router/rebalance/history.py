@@ -1,64 +1,69 @@
-"""The moves that a router has heard of from its nodes."""
+"""The role changes that nodes have reported to this router."""
 
 from dataclasses import replace
 from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from baton.core.node import NodeInfo, NodeRole
 from baton.core.role_change import RoleChange, RoleChangeState
 
 MAX_RECENT_CHANGES = 100
-_REMEMBERED_NODES = 4096
+_MAX_REMEMBERED_NODES = 4096
 
 
-class _Moved(NamedTuple):
+class _AssignedRole(NamedTuple):
     incarnation: str
-    first_role: NodeRole
+    initial_role: NodeRole  # from the node's flags
     role: NodeRole
 
 
 class RoleChangeHistory:
+    """Keeps the recent role changes, and each node's last role to restore it after a restart."""
+
     def __init__(self) -> None:
-        self._recent: dict[str, RoleChange] = {}  # by nonce
         self.under_way: dict[str, RoleChange] = {}  # by incarnation
-        self._moved: dict[str, _Moved] = {}  # by node id
+        self._recent: dict[str, RoleChange] = {}  # by nonce
+        self._assigned: FIFOCache[str, _AssignedRole] = FIFOCache(_MAX_REMEMBERED_NODES)  # by id
 
     def recent(self) -> list[RoleChange]:
-        """The newest last."""
-        return sorted(self._recent.values(), key=lambda move: move.ordered_unix_s)
+        """Returns the recent changes, with the newest last."""
+        return sorted(self._recent.values(), key=lambda change: change.ordered_unix_s)
 
-    def latest(self, move: RoleChange) -> RoleChange:
-        return self._recent.get(move.nonce, move)
+    def state_of(self, change: RoleChange) -> RoleChangeState:
+        """Returns the last state that was reported for this change."""
+        return self._recent.get(change.nonce, change).state
 
-    def hear(self, incarnation: str, move: RoleChange) -> None:
-        self._recent[move.nonce] = move
+    def record(self, incarnation: str, change: RoleChange) -> None:
+        self._recent[change.nonce] = change
         if len(self._recent) > MAX_RECENT_CHANGES:
             del self._recent[self.recent()[0].nonce]
-        if move.state is RoleChangeState.DRAINING:
-            self.under_way[incarnation] = move
+        if change.state is RoleChangeState.DRAINING:
+            self.under_way[incarnation] = change
         else:
             self.under_way.pop(incarnation, None)
-        if move.state is RoleChangeState.DONE:
-            before = self._moved.pop(move.node_id, None)
-            first = before.first_role if before and before.incarnation == incarnation else None
-            self._moved[move.node_id] = _Moved(incarnation, first or move.source, move.target)
-            if len(self._moved) > _REMEMBERED_NODES:
-                del self._moved[next(iter(self._moved))]
+        if change.state is RoleChangeState.DONE:
+            initial_role, before = change.source, self._assigned.get(change.node_id)
+            if before and before.incarnation == incarnation:
+                initial_role = before.initial_role
+            self._assigned[change.node_id] = _AssignedRole(incarnation, initial_role, change.target)
 
-    def lose(self, incarnation: str) -> None:
-        """If the node was only cut off, it will say how the move really ended."""
-        if move := self.under_way.get(incarnation):
-            self.hear(incarnation, replace(move, state=RoleChangeState.FAILED))
+    def node_lost(self, incarnation: str) -> None:
+        """Marks the node's change as failed. If it was only cut off, it will report again."""
+        if change := self.under_way.get(incarnation):
+            self.record(incarnation, replace(change, state=RoleChangeState.FAILED))
 
     def coming_role(self, node: NodeInfo) -> NodeRole:
-        move = self.under_way.get(node.incarnation)
-        return move.target if move else node.role
+        """Returns the role that the node will have after its change, or else its present role."""
+        change = self.under_way.get(node.incarnation)
+        return change.target if change else node.role
 
-    def lost_role(self, node: NodeInfo) -> NodeRole | None:
-        """The role that a move gave it, if it has since restarted with the same flags."""
-        moved = self._moved.get(node.id)
-        if not moved or moved.incarnation == node.incarnation:
+    def role_to_restore(self, node: NodeInfo) -> NodeRole | None:
+        """Returns the role that the node had been given, if it restarted with the same flags."""
+        assigned = self._assigned.get(node.id)
+        if not assigned or assigned.incarnation == node.incarnation:
             return None
-        return moved.role if moved.first_role is node.role is not moved.role else None
+        return assigned.role if assigned.initial_role is node.role is not assigned.role else None
 
     def forget_role(self, node: NodeInfo) -> None:
-        del self._moved[node.id]
+        del self._assigned[node.id]

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""A request from the moment that it is queued until its last output has been taken."""

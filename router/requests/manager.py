@@ -1,94 +1,65 @@
-"""Starts each request on the cluster, and keeps its record."""
+"""Starts prepared requests on the cluster."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from http import HTTPStatus
+from collections.abc import Sequence
 
-from baton.core.errors import RequestError
-from baton.core.messages import AbortRequests
 from router.cluster.connection import ClusterConnection
-from router.dispatch.sequence import RequestRecord, RouterSequence
-from router.observers.base import HttpCall, RequestObserver
-from router.requests.stream import PreparedRequest, RequestStream
-
-RECENT_RECORDS = 4096
+from router.dispatch.sequence import RouterSequence
+from router.inputs.prepared import PreparedRequest
+from router.outputs.decoders import DecoderFactory
+from router.requests.observer import HttpCall, RequestObserver
+from router.requests.stream import RequestStream
+from router.requests.table import RequestTable
 
 
 class RequestManager:
-    """The `Owner` of every answer."""
+    """Admits a request, queues its sequences, tells the observers, and cleans up at its end."""
 
-    def __init__(self, cluster: ClusterConnection, observers: Sequence[RequestObserver]) -> None:
+    def __init__(
+        self,
+        cluster: ClusterConnection,
+        table: RequestTable,
+        decoders: DecoderFactory,
+        observers: Sequence[RequestObserver],
+    ) -> None:
         self._cluster = cluster
+        self._table = table
+        self._decoders = decoders
         self._observers = observers
-        self._live: dict[str, RequestStream] = {}
-        self._recent: OrderedDict[str, RequestRecord] = OrderedDict()
-        cluster.when_dismissed = self._dismiss
 
-    def record(self, request_id: str) -> RequestRecord | None:
-        answer = self._live.get(request_id)
-        return answer.counted() if answer else self._recent.get(request_id)
-
-    def records(self) -> Iterator[RequestRecord]:
-        """All that `record` can find, roughly the newest first. It counts no tokens."""
-        yield from (answer.record for answer in reversed(self._live.values()))
-        yield from (each for each in reversed(self._recent.values()) if each.id not in self._live)
-
-    def generate(self, submission: PreparedRequest, call: HttpCall) -> RequestStream:
-        """The caller must close the answer."""
-        try:
-            self._check(submission)
-        except RequestError as error:
-            self.turn_away(error)
-            raise
-        answer = RequestStream(
-            submission, self, self._cluster.desired_state, self._cluster.checkpoint_id or ""
+    def start(self, prepared: PreparedRequest, call: HttpCall) -> RequestStream:
+        """Queues the request, or raises `RequestError`. The caller must close the stream."""
+        cluster = self._cluster
+        self._table.check_unused(prepared.id)
+        cluster.check_admission(len(prepared.requests))
+        stream = RequestStream(
+            prepared, self._decoders, self, cluster.desired_state, cluster.checkpoint_id or ""
         )
-        self._live[submission.id] = answer
-        answer.record.arrived_s = time.monotonic()
+        stream.record.arrived_s = time.monotonic()
+        self._table.add(stream)
         for observer in self._observers:
-            observer.queued(answer, call)
-        self._cluster.uploads.hold(answer.files)
-        for sequence in answer.leaders:
-            self._cluster.submit(sequence)
-        return answer
+            observer.on_queued(stream, call)
+        cluster.uploader.hold(stream.files)
+        for leader in stream.leaders:
+            cluster.enqueue(leader)
+        return stream
 
-    def turn_away(self, error: Exception) -> None:
+    def report_refusal(self, error: Exception) -> None:
+        """Tells the observers about a request that failed before it was queued."""
         for observer in self._observers:
-            observer.turned_away(error)
+            observer.on_refused(error)
 
-    def started(self, answer: RequestStream) -> None:
-        answer.record.first_token_s = time.monotonic()
+    def on_first_token(self, stream: RequestStream) -> None:
+        stream.record.first_token_s = time.monotonic()
         for observer in self._observers:
-            observer.started(answer)
+            observer.on_first_token(stream)
 
-    def withdraw(self, sequence: RouterSequence) -> None:
+    def on_sequence_ended(self, sequence: RouterSequence) -> None:
         self._cluster.withdraw(sequence)
 
-    def ended(self, answer: RequestStream) -> None:
-        record = answer.record
-        record.ended_s = time.monotonic()
-        self._cluster.uploads.release(answer.files)
-        del self._live[record.id]
-        self._recent[record.id] = record
-        self._recent.move_to_end(record.id)  # a client may use an id again
-        if len(self._recent) > RECENT_RECORDS:
-            self._recent.popitem(last=False)
+    def on_ended(self, stream: RequestStream) -> None:
+        stream.record.ended_s = time.monotonic()
+        self._cluster.uploader.release(stream.files)
+        self._table.retire(stream)
         for observer in self._observers:
-            observer.ended(answer)
-
-    def _check(self, submission: PreparedRequest) -> None:
-        if submission.id in self._live:
-            raise RequestError(
-                f"a request with the id {submission.id!r} is still running",
-                param="request_id",
-                status=HTTPStatus.CONFLICT,
-            )
-        self._cluster.check_admission(len(submission.requests))
-
-    def _dismiss(self, order: AbortRequests) -> None:
-        named = set(order.request_ids)
-        for answer in self._live.values():
-            record = answer.record
-            if (record.id in named or not named) and (record.attempts or not order.only_started):
-                answer.abort()
+            observer.on_ended(stream)

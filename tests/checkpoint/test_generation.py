@@ -9,14 +9,13 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from baton.checkpoint import generation
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import BatonError
-from baton.core.packed_ids import pack
-from baton.core.settings import LogprobsMode
+from baton.core.settings import RouterSettings
 from router.api.openai.schemas.generation import CompletionBody
-from router.inputs.prompts import PromptRenderer
+from router.inputs.request import SamplingOptions
 from router.inputs.sampling import SamplingParamsBuilder
-from tests.support.checkpoints import END, VOCAB
+from router.inputs.served_model import ServedModel
+from tests.support.checkpoints import END
 
 PROMPT = [5, 80, 33, 41, 7]
 
@@ -32,17 +31,14 @@ def change(path, **values):
 
 
 def sampling_of(folder, overrides="{}"):
-    config, tokenizer = ModelConfig.read(folder, overrides), Tokenizer(folder)
-    prompter = PromptRenderer(tokenizer, VOCAB, False, False)
-    return SamplingParamsBuilder(
-        config, tokenizer.all_eos_token_ids(config), prompter, LogprobsMode.RAW
-    )
+    model = ServedModel("tiny", ModelConfig.read(folder, overrides), RouterSettings())
+    return SamplingParamsBuilder(model)
 
 
 def params_of(folder, overrides="{}", prompt=PROMPT, **fields):
-    sampling = sampling_of(folder, overrides)
-    [request] = sampling.requests(CompletionBody(**fields), [pack(prompt)], 100, 16, None)
-    return request.params
+    request = CompletionBody(**fields).to_request()
+    [params] = sampling_of(folder, overrides).build(request, [len(prompt)], 100)
+    return params
 
 
 def generate(model, **options):
@@ -98,8 +94,8 @@ def test_a_request_overrides_the_models_defaults(folder):
 def test_the_models_stop_strings_count_as_its_end_tokens_do(folder):
     change(folder / "generation_config.json", stop_strings="END")
     stops = sampling_of(folder).stop_strings
-    assert stops(CompletionBody(stop="a")) == ["a", "END"]
-    assert stops(CompletionBody(stop="a", ignore_eos=True)) == ["a"]
+    assert stops(SamplingOptions(stop=["a"])) == ("a", "END")
+    assert stops(SamplingOptions(stop=["a"], ignore_eos=True)) == ("a",)
 
 
 @pytest.mark.parametrize(

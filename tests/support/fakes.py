@@ -35,7 +35,8 @@ from baton.node import events
 from baton.wire import codec
 from baton_cli.planner.simulation.harness import ROUTER, ClusterHarness, HarnessNode
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.sequence import RequestRecord, RouterSequence
+from router.dispatch.records import RequestRecord
+from router.dispatch.sequence import RouterSequence
 
 BLOCK = 4
 LAYOUT = KVLayout(1, 1, 8, BLOCK, "float32", 4)

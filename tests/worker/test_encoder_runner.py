@@ -4,12 +4,10 @@ import json
 
 import pytest
 
-from baton.checkpoint.config import ModelConfig
-from baton.core.settings import RouterSettings
 from router.api.openai.schemas.generation import ChatBody
-from router.inputs.processor import InputProcessor
 from tests.support.engine import DEVICES, Engine
 from tests.support.multimodal import VisionReference, messages, noise, write_vision_model
+from tests.support.streams import Frontend
 
 pytestmark = pytest.mark.model
 
@@ -34,14 +32,14 @@ def engine(request, vision_model):
 @pytest.fixture(scope="module")
 def ask(engine, vision_model, reference):
     """Runs prompts together, and compares each answer with transformers'."""
-    model = InputProcessor("tiny", ModelConfig.read(vision_model), RouterSettings())
+    frontend = Frontend(vision_model)
 
     def submit(parts, max_tokens):
         fields = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": max_tokens}
         body = ChatBody.parse(json.dumps({"messages": messages(*parts), **fields}).encode())
-        submission = model.chat(body, 256, model.attacher.load(body.links, "", 256))
-        engine.files |= submission.files
-        return submission.requests[0]
+        prepared = frontend.prepare(body, 256)
+        engine.files |= prepared.files
+        return prepared.requests[0]
 
     def ask(*prompts, max_tokens=4, **options):
         requests = [submit(parts, max_tokens) for parts in prompts]

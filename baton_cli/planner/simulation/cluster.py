@@ -15,7 +15,8 @@ from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.simulation.prompts import Prompts
 from baton_cli.planner.simulation.stage import Shapes, SimulatorBase
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.sequence import RequestRecord, RouterSequence
+from router.dispatch.records import RequestRecord
+from router.dispatch.sequence import RouterSequence
 from router.rebalance.rebalancer import GRACE_S, Rebalancer
 
 TICK_S = 1.0
@@ -64,7 +65,7 @@ class SimulatedCluster(SimulatorBase):
             if len(sequence.tokens) == 1:
                 outcome.first_token_s, outcome.cached_tokens = clock.now_s, sequence.cached_tokens
             if sequence.finish_reason or sequence.error:
-                sequence.on_update = lambda: None  # breaks the reference cycle
+                sequence.close()
                 self._num_sequences -= 1
                 self._finish(outcome, clock.now_s, sequence.error)
 

@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The OpenAI-compatible protocol, with the extensions of vLLM and FastDeploy."""

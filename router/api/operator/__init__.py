@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The routes for operators and trainers. They need the admin key, or a local caller."""

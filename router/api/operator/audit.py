@@ -44,7 +44,7 @@ def audited(http: Request, action: str, **details: str | float | None) -> Iterat
 
 
 def _caller(http: Request) -> str | None:
-    """Behind a proxy that uvicorn trusts, this is the address in X-Forwarded-For, with no port."""
+    """Returns the caller's address. Behind a trusted proxy, it comes from X-Forwarded-For."""
     if not (client := http.client):
         return None
     return with_port(client.host, client.port) if client.port else client.host

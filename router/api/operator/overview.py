@@ -1,39 +1,25 @@
-"""The routes that show operators the cluster and its requests."""
+"""The routes that show the cluster as a whole. The console polls them."""
 
+import sys
 from dataclasses import asdict
-from http import HTTPStatus
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from baton.core.desired_state import NO_WEIGHTS_ID
-from baton.core.errors import RequestError
-from baton.core.messages import CommandType
 from baton.core.role_change import RoleChange
 from router.api.json_encoding import Json, encode
-from router.api.operator import records
-from router.api.operator.audit import audited
+from router.api.operator.schemas import parse_count
 from router.api.sending import json_response
 from router.cluster.connection import ClusterConnection
-from router.cluster.peer_routers import PeerRouters
 from router.control.role_changer import RoleChanger
+from router.observers.history import MetricsHistory
 from router.placement.nodes import NodeView
-from router.requests.manager import RECENT_RECORDS, RequestManager
 
 
 def routes(
-    model_name: str,
-    cluster: ClusterConnection,
-    generator: RequestManager,
-    siblings: PeerRouters,
-    mover: RoleChanger,
+    model_name: str, cluster: ClusterConnection, role_changer: RoleChanger, history: MetricsHistory
 ) -> APIRouter:
     api = APIRouter()
-
-    def describe(request_id: str) -> str | None:
-        record = generator.record(request_id)
-        return encode(records.whole(record)).decode() if record else None
-
-    siblings.answer_with(describe)
 
     @api.get("/cluster")
     async def show_cluster() -> Json:
@@ -45,25 +31,20 @@ def routes(
             "queued": cluster.queued,
             "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
-            "moves": [_move(move) for move in cluster.role_changes.recent()],
-            "wanted_nodes": mover.wanted(),
+            "moves": [_role_change(change) for change in cluster.role_changes.recent()],
+            "wanted_nodes": role_changer.wanted_nodes(),
         }
 
-    @api.get("/requests/{request_id:path}")
-    async def show_request(request_id: str) -> Response:
-        record = describe(request_id) or await siblings.look_up(request_id)
-        if record is None:
-            raise RequestError(
-                f"no live request, nor any of a router's last {RECENT_RECORDS:,}, has that id",
-                status=HTTPStatus.NOT_FOUND,
-            )
-        return json_response(record.encode())
-
-    @api.post("/reset_prefix_cache")
-    async def reset_prefix_cache(http: Request) -> Json:
-        with audited(http, "a reset of the prefix cache"):
-            await cluster.command(cluster.nodes, CommandType.RESET_CACHE)
-        return {"success": True}
+    @api.get("/activity")
+    async def show_activity(after: str = "0") -> Response:
+        seen = parse_count("after", after, sys.maxsize)
+        flows = history.bytes_per_s.items()
+        activity = {
+            "router": history.id,
+            "samples": [sample._asdict() for sample in history.samples if sample.number > seen],
+            "flows": [route._asdict() | {"bytes_per_s": round(rate)} for route, rate in flows],
+        }
+        return json_response(encode(activity))
 
     return api
 
@@ -95,12 +76,12 @@ def _node(node: NodeView) -> Json:
     }
 
 
-def _move(move: RoleChange) -> Json:
+def _role_change(change: RoleChange) -> Json:
     return {
-        "node": move.node_id,
-        "from": move.source,
-        "to": move.target,
-        "reason": move.reason,
-        "at": move.ordered_unix_s,
-        "state": move.state,
+        "node": change.node_id,
+        "from": change.source,
+        "to": change.target,
+        "reason": change.reason,
+        "at": change.ordered_unix_s,
+        "state": change.state,
     }

@@ -1,4 +1,4 @@
-"""Requests' records as operators see them. Times are milliseconds since the request arrived."""
+"""Formats request records as JSON. Times are milliseconds since the request arrived."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -6,12 +6,14 @@ from dataclasses import asdict
 from heapq import nlargest
 
 from router.api.json_encoding import Json
-from router.dispatch.sequence import AttemptRecord, RequestRecord
+from router.dispatch.records import AttemptRecord, RequestRecord
 
+# (all records, a limit) -> the records to list, in order
 View = Callable[[Iterable[RequestRecord], int], Iterable[RequestRecord]]
 
 
 def _slowest(records: Iterable[RequestRecord], limit: int) -> list[RequestRecord]:
+    """Orders by the time to the first token."""
     now_s = time.monotonic()
     return nlargest(limit, records, lambda r: (r.first_token_s or r.ended_s or now_s) - r.arrived_s)
 
@@ -55,8 +57,9 @@ def summary(record: RequestRecord) -> Json:
     }
 
 
-def whole(record: RequestRecord) -> Json:
-    attempts = [_attempt(record, each) for each in record.attempts]
+def details(record: RequestRecord) -> Json:
+    """Returns the summary, with the trace id and every attempt."""
+    attempts = [_attempt(record, attempt) for attempt in record.attempts]
     return summary(record) | {"trace_id": record.trace_id, "attempts": attempts}
 
 

@@ -1,47 +1,46 @@
-"""The routes that show operators what this router has been doing. The console polls them."""
+"""The routes that show the records of live and recent requests."""
 
-import sys
-from contextlib import suppress
+from http import HTTPStatus
 
 from fastapi import APIRouter, Response
 
 from baton.core.errors import RequestError
 from router.api.json_encoding import encode
 from router.api.operator import records
+from router.api.operator.schemas import parse_count
 from router.api.sending import json_response
-from router.observers.history import MetricsHistory
-from router.requests.manager import RECENT_RECORDS, RequestManager
+from router.cluster.peer_routers import PeerRouters
+from router.requests.table import MAX_RECENT_RECORDS, RequestTable
 
 
-def routes(activity: MetricsHistory, generator: RequestManager) -> APIRouter:
+def describe_request(table: RequestTable, request_id: str) -> str | None:
+    """Returns the JSON record of one of this router's requests, or None if it has none."""
+    record = table.record(request_id)
+    return encode(records.details(record)).decode() if record else None
+
+
+def routes(table: RequestTable, peers: PeerRouters) -> APIRouter:
     api = APIRouter()
-
-    @api.get("/activity")
-    async def show_activity(after: str = "0") -> Response:
-        seen = _whole_number("after", after, sys.maxsize)
-        flows = activity.bytes_per_s.items()
-        shown = {
-            "router": activity.id,
-            "samples": [sample._asdict() for sample in activity.samples if sample.number > seen],
-            "flows": [route._asdict() | {"bytes_per_s": round(rate)} for route, rate in flows],
-        }
-        return json_response(encode(shown))
 
     @api.get("/requests")
     async def list_requests(view: str = "recent", limit: str = "50") -> Response:
         if view not in records.VIEWS:
             views = ", ".join(records.VIEWS)
             raise RequestError(f"view is {view!r}; it must be one of {views}", param="view")
-        most = _whole_number("limit", limit, RECENT_RECORDS)
-        chosen = records.VIEWS[view](generator.records(), most)
-        counted = filter(None, (generator.record(record.id) for record in chosen))
-        return json_response(encode({"requests": [records.summary(each) for each in counted]}))
+        chosen = records.VIEWS[view](
+            table.records(), parse_count("limit", limit, MAX_RECENT_RECORDS)
+        )
+        updated = filter(None, (table.record(record.id) for record in chosen))
+        return json_response(encode({"requests": list(map(records.summary, updated))}))
+
+    @api.get("/requests/{request_id:path}")
+    async def show_request(request_id: str) -> Response:
+        record = describe_request(table, request_id) or await peers.look_up(request_id)
+        if record is None:
+            raise RequestError(
+                f"no live request, nor any of a router's last {MAX_RECENT_RECORDS:,}, has that id",
+                status=HTTPStatus.NOT_FOUND,
+            )
+        return json_response(record.encode())
 
     return api
-
-
-def _whole_number(name: str, text: str, most: int) -> int:
-    with suppress(ValueError):
-        if 0 <= int(text) <= most:
-            return int(text)
-    raise RequestError(f"{name} is {text!r}; it must be from 0 to {most:,}", param=name)

@@ -1,1 +1,1 @@
-"""Images and video in a router: fetched, checked and counted, and kept for nodes that want them."""
+"""Images and video in the router: fetched, checked, and turned into placeholder tokens."""

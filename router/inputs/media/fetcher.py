@@ -20,8 +20,10 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class MediaFetcher:
+    """Downloads HTTP URLs from allowed domains, and reads `file:` URLs in the allowed folder."""
+
     def __init__(self, settings: RouterSettings) -> None:
-        self._domains = list(map(_domain, parse_list(settings.allowed_media_domains)))
+        self._domains = list(map(_normalized_domain, parse_list(settings.allowed_media_domains)))
         folder = settings.allowed_local_media_path
         self._folder = folder.expanduser().resolve() if folder else None
         if self._folder and not self._folder.is_dir():
@@ -29,7 +31,7 @@ class MediaFetcher:
         self._max_bytes = settings.max_media_bytes
 
     async def fetch_all(self, links: Iterable[MediaLink]) -> list[bytes]:
-        """One after another, so that the work stops at the first that fails."""
+        """Fetches the links one at a time, so that the work stops at the first failure."""
         files: list[bytes] = []
         for link in links:
             with link.named_in_errors():
@@ -37,7 +39,7 @@ class MediaFetcher:
         return files
 
     async def fetch(self, url: str, spent_bytes: int = 0) -> bytes:
-        """`spent_bytes` went to the request's other files."""
+        """Returns one file. `spent_bytes` is the size of the request's earlier files."""
         try:
             async with asyncio.timeout(FETCH_TIMEOUT_S):
                 if url[:5].lower() == "file:":
@@ -59,7 +61,7 @@ class MediaFetcher:
     def _read(self, url: URL, spent_bytes: int) -> bytes:
         if not self._folder:
             raise MediaError("file: URLs need --allowed-local-media-path")
-        # One answer for all, so that a client learns nothing about the rest of the disk.
+        # Every failure gives the same error, so a client learns nothing about the rest of the disk.
         refusal = MediaError("it names no readable file in --allowed-local-media-path")
         try:
             path = Path(url.path).resolve()
@@ -104,8 +106,8 @@ class MediaFetcher:
         return bytes(data)
 
 
-def _domain(name: str) -> str:
-    """As a URL's `raw_host` spells it."""
+def _normalized_domain(name: str) -> str:
+    """Validates an allowed domain, and normalizes it to the form of a URL's `raw_host`."""
     host = name.removeprefix("*.")
     if re.fullmatch(r"[\w.-]+|[0-9A-Fa-f:]*:[0-9A-Fa-f]*:[0-9A-Fa-f]*", host):
         with suppress(ValueError):

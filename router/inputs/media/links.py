@@ -13,25 +13,29 @@ MAX_URL_CHARACTERS = 16_384  # of one that is not a `data:` URL
 
 
 class MediaLink(NamedTuple):
-    param: str  # where the body has it
+    """The URL of an image or a video in a request."""
+
+    field: str  # where the body has it, for errors
     url: str
     is_video: bool
-    in_detail: bool = False
+    high_detail: bool = False
 
     @property
-    def holds_data(self) -> bool:
+    def is_data_url(self) -> bool:
         return self.url[:5].lower() == "data:"
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
+        """Turns a `MediaError` into a `RequestError` that names this link's field."""
         try:
             yield
         except MediaError as error:
-            raise RequestError(f"{self.param}: {error}", param=self.param) from error
+            raise RequestError(f"{self.field}: {error}", param=self.field) from error
 
 
-def to_download(links: Sequence[MediaLink]) -> list[MediaLink]:
-    remote = [link for link in links if not link.holds_data]
+def remote_links(links: Sequence[MediaLink]) -> list[MediaLink]:
+    """Returns the links that are not `data:` URLs, after checking their number and lengths."""
+    remote = [link for link in links if not link.is_data_url]
     for count, link in enumerate(remote, 1):
         with link.named_in_errors():
             if count > MAX_DOWNLOADS:
@@ -45,7 +49,7 @@ def to_download(links: Sequence[MediaLink]) -> list[MediaLink]:
 
 
 def decode_data_url(url: str) -> bytes:
-    """The type that it declares is ignored: clients often get it wrong."""
+    """Returns the file in a `data:` URL. Its media type is ignored: clients often get it wrong."""
     header, _, payload = url.partition(",")
     try:
         data = unquote_to_bytes(payload)

@@ -1,4 +1,4 @@
-"""Checks, names and counts a request's images and videos, and places them in its prompt."""
+"""Turns a request's images and videos into placeholder tokens in its prompt."""
 
 import json
 from collections.abc import Sequence
@@ -17,18 +17,22 @@ from router.inputs.media.links import MediaLink, check_size, decode_data_url
 
 @dataclass(frozen=True)
 class ResolvedMedia:
+    """One image or video: its file, its digest, and the tokens that stand for it."""
+
     data: bytes = field(repr=False)
     digest: bytes
-    token_ids: list[int]  # that stand for it
-    tile_starts: list[int]  # among those
-    frames: tuple[int, ...]
+    token_ids: list[int]
+    tile_starts: list[int]  # offsets into `token_ids`
+    frames: tuple[int, ...]  # the sampled frames of a video
 
-    def at(self, start: int) -> MediaItem:
+    def item_at(self, start: int) -> MediaItem:
         tile_starts = tuple(start + offset for offset in self.tile_starts)
         return MediaItem(self.digest, start, start + len(self.token_ids), tile_starts, self.frames)
 
 
 class MediaResolver:
+    """Measures each image or video, works out its tokens, and inserts them into the prompt."""
+
     def __init__(
         self, processor: Idefics3Processor | None, tokenizer: Tokenizer, settings: RouterSettings
     ) -> None:
@@ -46,47 +50,53 @@ class MediaResolver:
             if not self._processor:
                 raise MediaError("this model reads only text")
 
-    def load(
-        self, links: Sequence[MediaLink], salt: str, max_len: int, downloads: Sequence[bytes] = ()
+    def resolve(
+        self,
+        links: Sequence[MediaLink],
+        salt: str,
+        max_model_len: int,
+        downloads: Sequence[bytes] = (),
     ) -> list[ResolvedMedia]:
-        """Decodes them, so call it in a worker. `downloads` has the files of the other URLs."""
+        """Decodes the files, so call it in a worker. `downloads` has those of the remote links."""
+        self.check_supported(links[0])
         assert self._processor
-        loaded, files = list[ResolvedMedia](), iter(downloads)
+        resolved, files = list[ResolvedMedia](), iter(downloads)
         size_bytes = tokens = 0
         for link in links:
-            set_current_field(link.param)
+            set_current_field(link.field)
             with link.named_in_errors():
-                data = decode_data_url(link.url) if link.holds_data else next(files)
+                data = decode_data_url(link.url) if link.is_data_url else next(files)
                 check_size(size_bytes := size_bytes + len(data), self._settings.max_media_bytes)
-                loaded.append(self._read(self._processor, link, data, salt))
-                if (tokens := tokens + len(loaded[-1].token_ids)) >= max_len:
+                resolved.append(self._read(self._processor, link, data, salt))
+                if (tokens := tokens + len(resolved[-1].token_ids)) >= max_model_len:
                     raise MediaError(
-                        f"with it, pictures take {tokens:,} tokens; --max-model-len is {max_len:,}"
+                        f"with it, pictures take {tokens:,} tokens; "
+                        f"--max-model-len is {max_model_len:,}"
                     )
-        return loaded
+        return resolved
 
-    def place(
-        self, token_ids: Sequence[int], attachments: Sequence[ResolvedMedia]
+    def insert(
+        self, token_ids: Sequence[int], media: Sequence[ResolvedMedia], field: str
     ) -> tuple[list[int], tuple[MediaItem, ...]]:
-        """Puts each one's tokens in place of the placeholder that the chat template wrote."""
-        if not (attachments and self._processor):
+        """Replaces each placeholder that the chat template wrote with the media's tokens."""
+        if not (media and self._processor):
             return list(token_ids), ()
         placeholder = self._processor.placeholder_id
-        places = [at for at, token_id in enumerate(token_ids) if token_id == placeholder]
-        if len(places) != len(attachments):
+        positions = [index for index, token_id in enumerate(token_ids) if token_id == placeholder]
+        if len(positions) != len(media):
             name = self._tokenizer.backend.id_to_token(placeholder)
             raise RequestError(
-                f"the prompt has {len(places)} of the token {name} for {len(attachments)} "
+                f"the prompt has {len(positions)} of the token {name} for {len(media)} "
                 "images and videos; leave that out of the text",
-                param="messages",
+                param=field,
             )
-        prompt, media, done = list[int](), list[MediaItem](), 0
-        for place, attachment in zip(places, attachments, strict=True):
-            prompt += token_ids[done:place]
-            media.append(attachment.at(len(prompt)))
-            prompt += attachment.token_ids
-            done = place + 1
-        return [*prompt, *token_ids[done:]], tuple(media)
+        prompt, items, done = list[int](), list[MediaItem](), 0
+        for position, each in zip(positions, media, strict=True):
+            prompt += token_ids[done:position]
+            items.append(each.item_at(len(prompt)))
+            prompt += each.token_ids
+            done = position + 1
+        return [*prompt, *token_ids[done:]], tuple(items)
 
     def _read(
         self, processor: Idefics3Processor, link: MediaLink, data: bytes, salt: str
@@ -96,13 +106,15 @@ class MediaResolver:
             clip = videos.sample_frames(data, self._settings.max_video_frames, max_pixels)
             text, frames = processor.video_prompt(clip), clip.frames
         else:
-            text = processor.image_prompt(*images.measure(data, max_pixels), link.in_detail)
+            text = processor.image_prompt(*images.measure(data, max_pixels), link.high_detail)
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
-        places = [
-            at for at, token_id in enumerate(token_ids) if token_id == processor.placeholder_id
+        positions = [
+            index
+            for index, token_id in enumerate(token_ids)
+            if token_id == processor.placeholder_id
         ]
-        tile_starts = places[:: processor.tile_tokens]
-        # With the salt, so that nodes' caches of pictures keep tenants apart as their blocks do.
+        tile_starts = positions[:: processor.tile_tokens]
+        # The digest includes the salt, so that the nodes' media caches keep tenants apart.
         recipe = json.dumps([salt, len(tile_starts), frames]).encode()
         digest = sha256(sha256(data).digest() + recipe).digest()
         return ResolvedMedia(data, digest, token_ids, tile_starts, frames)

@@ -1,1 +1,1 @@
-"""Splits a choice's text, as it comes, into reasoning, content and tool calls."""
+"""Splits a choice's text, as it arrives, into reasoning, content and tool calls."""

@@ -1,4 +1,4 @@
-"""ERNIE 4.5: the thinking, then an answer that may be in `<response>` tags, then any calls."""
+"""ERNIE 4.5's format: reasoning, then an answer that may be in `<response>` tags, then calls."""
 
 from dataclasses import replace
 
@@ -13,12 +13,12 @@ def _read_answer(reader: TextReader, sink: Sink) -> Parsing[None]:
     newlines = yield from reader.take_run(NEWLINES)
     if (yield from reader.take(_OPEN)):
         yield from reader.take_run(NEWLINES)
-        yield from reader.pass_until(_CLOSE, sink)
+        yield from reader.copy_until(_CLOSE, sink)
         newlines = yield from reader.take_run(NEWLINES)
         if not (yield from reader.peek()):
             return
     sink(newlines)
-    yield from reader.pass_rest(sink)
+    yield from reader.copy_rest(sink)
 
 
 REASONING = replace(THINK_TAGS, read_answer=_read_answer, answer_tags=(_OPEN, _CLOSE))

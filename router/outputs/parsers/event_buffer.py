@@ -1,4 +1,4 @@
-"""Gathers what a format reads into as few deltas as it can."""
+"""Collects what a parser reads."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,11 @@ from router.outputs.events import Content, OutputEvent, Reasoning, ToolCallArgum
 
 
 class EventBuffer:
+    """Collects parsed text as events, and joins adjacent pieces of the same kind."""
+
     def __init__(self) -> None:
         self.calls = 0
-        self._deltas: list[OutputEvent] = []
+        self._events: list[OutputEvent] = []
         self._pieces: list[str] = []
         self._kind: Callable[[str], OutputEvent] = Content
         self._arguments = partial(ToolCallArguments, 0)
@@ -22,7 +24,7 @@ class EventBuffer:
 
     def start_call(self, name: str) -> None:
         self._join()
-        self._deltas.append(ToolCallStart(self.calls, name))
+        self._events.append(ToolCallStart(self.calls, name))
         self._arguments = partial(ToolCallArguments, self.calls)
         self.calls += 1
 
@@ -31,8 +33,8 @@ class EventBuffer:
 
     def drain(self) -> list[OutputEvent]:
         self._join()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        events, self._events = self._events, []
+        return events
 
     def _add(self, kind: Callable[[str], OutputEvent], text: str) -> None:
         if kind is not self._kind:
@@ -42,5 +44,5 @@ class EventBuffer:
 
     def _join(self) -> None:
         if text := "".join(self._pieces):
-            self._deltas.append(self._kind(text))
+            self._events.append(self._kind(text))
         self._pieces.clear()

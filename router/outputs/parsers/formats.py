@@ -17,5 +17,5 @@ TOOL_FORMATS = {
     ToolCallParser.ERNIE: ernie.TOOLS,
 }
 
+# The format in which a grammar forces calls when no `--tool-call-parser` is set.
 DEFAULT_TOOL_FORMAT = replace(llama3_json.TOOLS, arguments_key="arguments", separator="\n")
-"""For calls that a grammar enforces when no `--tool-call-parser` is set."""

@@ -1,4 +1,4 @@
-"""Hermes and Qwen: each call between `<tool_call>` tags, anywhere in the answer."""
+"""The tool format of Hermes and Qwen: calls in `<tool_call>` tags, anywhere in the answer."""
 
 from router.outputs.parsers.event_buffer import EventBuffer
 from router.outputs.parsers.reader import SPACE, Parsing, TextReader
@@ -8,7 +8,7 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 def _read(reader: TextReader, output: EventBuffer) -> Parsing[None]:
-    while lead := (yield from reader.pass_until(_OPEN, output.content)):
+    while lead := (yield from reader.copy_until(_OPEN, output.content)):
         if (yield from read_call(reader, output, lead)):
             yield from reader.take_run(SPACE)
             yield from reader.take(_CLOSE)

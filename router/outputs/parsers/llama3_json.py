@@ -1,4 +1,4 @@
-"""Llama 3: an answer that calls tools starts with the calls, as bare JSON objects."""
+"""Llama 3's tool format: the answer starts with the calls, as bare JSON objects."""
 
 import re
 
@@ -17,7 +17,7 @@ def _read(reader: TextReader, output: EventBuffer) -> Parsing[None]:
         lead = yield from reader.take_run(_SEPARATORS)
         if not (yield from reader.peek()):
             return
-    yield from reader.pass_rest(output.content)
+    yield from reader.copy_rest(output.content)
 
 
 TOOLS = ToolFormat(_read, arguments_key="parameters", separator="; ")

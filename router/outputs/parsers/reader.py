@@ -1,7 +1,7 @@
-"""Lets a format be written as if its whole text were there.
+"""Lets a streaming parser be written as if it had the whole text.
 
-A format is a generator that reads with `yield from`, and is suspended whenever the text so far
-cannot decide its next move. So it never learns how the text was cut, and reads nothing twice.
+A parser is a generator that reads with `yield from`. It is suspended whenever it needs more text
+to decide what to do. So it cannot see how the text was split, and it reads nothing twice.
 """
 
 import re
@@ -17,26 +17,31 @@ NEWLINES = re.compile(r"\n*")
 
 
 class TextReader:
+    """A cursor over text that arrives in pieces.
+
+    The `take` methods consume text and return it. The `copy` methods send it to a sink as it comes.
+    """
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        self._is_whole = False
+        self._is_complete = False
 
     def feed(self, text: str, *, is_last: bool) -> None:
         self._text = self._text[self._at :] + text  # what is left is shorter than a tag
         self._at = 0
-        self._is_whole = is_last
+        self._is_complete = is_last
 
     def peek(self) -> Parsing[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._is_whole:
+        """Returns the next character, or "" at the end."""
+        while self._at == len(self._text) and not self._is_complete:
             yield
         return self._text[self._at : self._at + 1]
 
     def take(self, literal: str) -> Parsing[str]:
         """Reads and returns `literal` if it comes next, and otherwise ""."""
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
-            if self._is_whole or not literal.startswith(ahead):
+            if self._is_complete or not literal.startswith(ahead):
                 return ""
             yield
         self._at += len(literal)
@@ -47,11 +52,11 @@ class TextReader:
 
     def take_run(self, characters: re.Pattern[str]) -> Parsing[str]:
         pieces: list[str] = []
-        yield from self.pass_run(characters, pieces.append)
+        yield from self.copy_run(characters, pieces.append)
         return "".join(pieces)
 
-    def pass_run(self, characters: re.Pattern[str], sink: Sink) -> Parsing[None]:
-        """Passes on a run of `characters`, a pattern of the form `[...]*`, as it comes."""
+    def copy_run(self, characters: re.Pattern[str], sink: Sink) -> Parsing[None]:
+        """Copies a run of `characters`, a pattern of the form `[...]*`, as it comes."""
         while (yield from self.peek()):
             run = characters.match(self._text, self._at)
             if not run or not run[0]:
@@ -59,16 +64,16 @@ class TextReader:
             self._at = run.end()
             sink(run[0])
 
-    def pass_until(self, tag: str, sink: Sink) -> Parsing[str]:
-        """Passes on the text up to `tag`. Returns it with the newlines before it, or ""."""
+    def copy_until(self, tag: str, sink: Sink) -> Parsing[str]:
+        """Copies the text up to `tag`. Returns the tag and the newlines before it, or ""."""
         plain = re.compile(rf"[^\n{re.escape(tag[0])}]*")
         while (yield from self.peek()):
             newlines = yield from self.take_run(NEWLINES)
             if (yield from self.take(tag)):
                 return newlines + tag
             sink(newlines + (yield from self.take_any()))
-            yield from self.pass_run(plain, sink)
+            yield from self.copy_run(plain, sink)
         return ""
 
-    def pass_rest(self, sink: Sink) -> Parsing[None]:
-        yield from self.pass_run(re.compile(r".*", re.DOTALL), sink)
+    def copy_rest(self, sink: Sink) -> Parsing[None]:
+        yield from self.copy_run(re.compile(r".*", re.DOTALL), sink)

@@ -1,4 +1,4 @@
-"""Thinking between two tags, ahead of the answer, as Qwen3 and DeepSeek-R1 write it."""
+"""Reasoning between two tags, before the answer, as Qwen3 and DeepSeek-R1 write it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,28 +8,31 @@ from router.outputs.parsers.reader import Parsing, Sink, TextReader
 
 
 class ReasoningState(Enum):
-    """Where the prompt leaves the model."""
+    """Whether the model is inside its reasoning at the end of the prompt."""
 
-    OPEN = auto()  # thinking, until the end tag
-    MAY_OPEN = auto()  # thinking only if the start tag comes first, white space aside
-    OFF = auto()
+    OPEN = auto()  # it is reasoning, until the end tag
+    MAY_OPEN = auto()  # it reasons only if it begins with the start tag, after any white space
+    OFF = auto()  # all that follows is the answer
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """A model's tags around its reasoning, and how to read the answer that follows."""
+
     start: str
     end: str
-    read_answer: Callable[[TextReader, Sink], Parsing[None]] = TextReader.pass_rest
+    read_answer: Callable[[TextReader, Sink], Parsing[None]] = TextReader.copy_rest
     answer_tags: tuple[str, ...] = ()
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """What the parser must see, even where the tokenizer calls it a special token."""
+        """The tags that the parser must see, even if they are special tokens."""
         return (self.start, self.end, *self.answer_tags)
 
-    def opening_after(self, prompt: str, continued: str = "") -> ReasoningState:
-        """Only the rendered prompt's end counts, since a user's message can hold tags too.
+    def state_after(self, prompt: str, continued: str = "") -> ReasoningState:
+        """Returns the state at the end of a prompt.
 
+        Only the prompt's end is examined, since a user's message can hold tags too.
         `continued` is the assistant's unfinished message, if the prompt ends with one.
         """
         if continued.strip():

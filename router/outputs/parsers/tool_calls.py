@@ -1,4 +1,4 @@
-"""What the tool formats share: a call is a JSON object with a name and arguments."""
+"""Parses a tool call, which in every format is a JSON object with a name and arguments."""
 
 import json
 import re
@@ -14,23 +14,24 @@ _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """How to read a model's calls, and how a grammar must write them to be read."""
+    """A model's syntax for tool calls: how to parse them, and how a grammar must write them."""
 
     read: Callable[[TextReader, EventBuffer], Parsing[None]]
     arguments_key: str
     separator: str
+    # The opening and closing tags, each on its own line, or none. The parser must see them even
+    # if they are special tokens.
     tags: tuple[str, ...] = ()
-    """None, or the two that stand on lines of their own around a call. The parser must see them,
-    even where the tokenizer calls them special tokens."""
 
 
 def read_call(
     reader: TextReader, output: EventBuffer, lead: str, *, needs_arguments: bool = False
 ) -> Parsing[bool]:
-    """Reads one call. If there is none, `lead` and what was read become content.
+    """Reads one call, and returns whether there was one. If not, the text becomes content.
 
-    A call starts once it has a name and its arguments have begun. It cannot be taken back, so
-    arguments that then go wrong or are cut off are passed on as they are.
+    `lead` is what the caller has already consumed, such as the opening tag. A call is emitted once
+    it has a name and its arguments have begun. It cannot be taken back, so arguments that turn out
+    malformed or cut off are passed on as they are.
     """
     seen = [lead]
 
@@ -43,7 +44,7 @@ def read_call(
         if not (yield from punctuation('"')):
             return None
         start = len(seen) - 1
-        yield from _pass_string(reader, seen.append)
+        yield from _copy_string(reader, seen.append)
         return _decode("".join(seen[start:]))
 
     name: str | None = None
@@ -57,11 +58,11 @@ def read_call(
                 break
             if name:
                 output.start_call(name)
-                yield from _pass_object(reader, output.arguments)
+                yield from _copy_object(reader, output.arguments)
                 yield from reader.take_run(SPACE)
                 yield from reader.take("}")
                 return True
-            yield from _pass_object(reader, early_arguments.append)
+            yield from _copy_object(reader, early_arguments.append)
             seen.append("".join(early_arguments).removeprefix("{"))
         elif key != "type" or (yield from string()) != "function":
             break
@@ -74,26 +75,26 @@ def read_call(
     return False
 
 
-def _pass_object(reader: TextReader, sink: Sink) -> Parsing[None]:
-    """Passes on an object whose `{` has been read. If it is left open, a tag ends it."""
+def _copy_object(reader: TextReader, sink: Sink) -> Parsing[None]:
+    """Copies a JSON object whose `{` has been read. If it is never closed, a tag ends it."""
     sink("{")
     depth = 1
     while depth:
-        yield from reader.pass_run(_BETWEEN_STRINGS, sink)
+        yield from reader.copy_run(_BETWEEN_STRINGS, sink)
         if (yield from reader.peek()) in ("", "<"):
             return
         mark = yield from reader.take_any()
         sink(mark)
         if mark == '"':
-            yield from _pass_string(reader, sink)
+            yield from _copy_string(reader, sink)
         else:
             depth += 1 if mark == "{" else -1
 
 
-def _pass_string(reader: TextReader, sink: Sink) -> Parsing[None]:
-    """Passes on what follows a string's opening quote."""
+def _copy_string(reader: TextReader, sink: Sink) -> Parsing[None]:
+    """Copies the rest of a JSON string whose opening quote has been read."""
     while True:
-        yield from reader.pass_run(_IN_STRING, sink)
+        yield from reader.copy_run(_IN_STRING, sink)
         mark = yield from reader.take_any()
         sink(mark)
         if mark != "\\":

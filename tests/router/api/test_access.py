@@ -1,6 +1,5 @@
 """Who is served, and what is logged about operators, on a `baton serve` with few descriptors."""
 
-import asyncio
 import json
 import socket
 from contextlib import ExitStack
@@ -60,6 +59,7 @@ def connect(server):
         ({"sec-fetch-site": "same-site"}, "--allowed-origins"),
     ],
 )
+@pytest.mark.model
 def test_another_site_cannot_use_the_model(server, headers, flag):
     for path, body in CLIENT_ROUTES.items():
         status, answer = server.call(path, body, headers)
@@ -87,6 +87,7 @@ def test_another_site_cannot_use_the_model(server, headers, flag):
         ({"cf-connecting-ip": "203.0.113.7"}, 403),
     ],
 )
+@pytest.mark.model
 def test_allowed_names_and_sites_open_only_the_client_routes(server, headers, operator_status):
     statuses = {path: server.call(path, body, headers)[0] for path, body in CLIENT_ROUTES.items()}
     assert statuses == dict.fromkeys(CLIENT_ROUTES, 200)
@@ -107,22 +108,21 @@ def test_allowed_names_and_sites_open_only_the_client_routes(server, headers, op
 )
 def test_which_routers_check_the_site(settings, origin, is_served):
     headers = [(b"host", b"gpu-box"), (b"origin", origin.encode()), (b"authorization", b"Bearer k")]
-    checking = AccessControl(RouterSettings(**settings)).client(
-        Request({"type": "http", "headers": headers})
-    )
+    access = AccessControl(RouterSettings(**settings))
+    request = Request({"type": "http", "headers": headers})
     if is_served:
-        asyncio.run(checking)
+        access.check_client(request)
     else:
         with pytest.raises(RequestError, match="no API key"):
-            asyncio.run(checking)
+            access.check_client(request)
 
 
 def test_the_admin_key_opens_the_operator_routes_through_a_proxy():
     headers = [(b"x-forwarded-for", b"203.0.113.7"), (b"authorization", b"Bearer k")]
     request = Request({"type": "http", "headers": headers})
-    asyncio.run(AccessControl(RouterSettings(admin_key="k")).operator(request))
+    AccessControl(RouterSettings(admin_key="k")).check_operator(request)
     with pytest.raises(RequestError, match=r"--admin-key behind a proxy.*x-forwarded-for"):
-        asyncio.run(AccessControl(RouterSettings()).operator(request))
+        AccessControl(RouterSettings()).check_operator(request)
 
 
 def operator_lines(server):
@@ -130,6 +130,7 @@ def operator_lines(server):
     return [line for line in lines if line["logger"] == "router.api.operator.audit"]
 
 
+@pytest.mark.model
 def test_each_change_leaves_one_line_with_who_asked(server, tiny_model):
     node = "/cluster/nodes/mixed-0"
     calls = [
@@ -165,6 +166,7 @@ def test_each_change_leaves_one_line_with_who_asked(server, tiny_model):
         assert ("error" in line) == (status != 200)
 
 
+@pytest.mark.model
 def test_a_trainers_update_is_logged_at_its_start_and_its_end(server, tiny_reference):
     before = len(operator_lines(server))
     Cluster(server.url).update_weights(tiny_reference.model.named_parameters(), "7")
@@ -174,11 +176,13 @@ def test_a_trainers_update_is_logged_at_its_start_and_its_end(server, tiny_refer
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux shows another process's limits")
+@pytest.mark.model
 def test_every_process_may_open_as_many_files_as_the_system_allows(server):
     processes = [psutil.Process(server.process.pid), *server.descendants()]
     assert {process.rlimit(psutil.RLIMIT_NOFILE)[0] for process in processes} == {HARD_LIMIT}
 
 
+@pytest.mark.model
 def test_more_idle_connections_than_descriptors_shut_nobody_out(server):
     with ExitStack() as idle:
         for _ in range(2 * HARD_LIMIT):
@@ -188,6 +192,7 @@ def test_more_idle_connections_than_descriptors_shut_nobody_out(server):
     assert "Too many open files" not in server.log
 
 
+@pytest.mark.model
 def test_a_stalled_upload_does_not_hold_up_sigterm(server):
     """It stops the server, so it comes last."""
     with connect(server) as client, HTTPResponse(client) as response:

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 from tests.support.equipped import CALL, CALLED, THOUGHT
 
+pytestmark = pytest.mark.model
+
 
 class Trip(BaseModel, extra="forbid"):
     city: Literal["Oslo", "Århus"]

@@ -14,11 +14,12 @@ from starlette.requests import ClientDisconnect, Request
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
+from router.api.openai.schemas.embeddings import EmbeddingBody
 from router.api.openai.schemas.generation import ChatBody, CompletionBody
-from router.api.openai.schemas.reading import DetokenizeBody, EmbeddingBody, TokenizeBody
+from router.api.openai.schemas.tokenizer import DetokenizeBody, TokenizeBody
 from router.api.operator.schemas import AbortBody
 from router.api.request_parser import RequestParser
-from router.inputs.processor import InputProcessor
+from router.inputs.served_model import ServedModel
 from tests.support.server import tokens
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -82,6 +83,7 @@ def large_value(draw, schema, definitions, size):
 
 
 @pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.model
 def test_a_large_value_in_any_field_gets_an_answer_or_a_short_refusal(server, path):
     kind, usual = ROUTES[path]
     schema, statuses = kind.model_json_schema(), set()
@@ -119,12 +121,14 @@ def chain(length):
     ],
     ids=["required", "references", "pattern", "tokenize", "answer", "batch", "brackets"],
 )
+@pytest.mark.model
 def test_a_body_that_would_cost_too_much_is_refused(server, path, param, fields):
     body = fields()
     status, answer = server.call(path, body if isinstance(body, bytes) else ROUTES[path][1] | body)
     assert (status, answer["error"]["param"]) == (400, param)
 
 
+@pytest.mark.model
 def test_a_schema_of_over_100_kib_is_enforced(server):
     def closed(members):
         return {"properties": members, "required": [*members], "additionalProperties": False}
@@ -158,6 +162,7 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "max_toke
         ("/tokenize", {"return_token_strs": True}),
     ],
 )
+@pytest.mark.model
 def test_a_worker_prepares_a_body_as_the_router_does(server, path, fields):
     def ask(more):
         own = {"request_id": "same", "cache_salt": str(len(more))}
@@ -171,13 +176,13 @@ def test_a_worker_prepares_a_body_as_the_router_does(server, path, fields):
 
 
 def test_large_bodies_that_wait_are_capped_and_keep_out_no_other(tiny_model):
-    intake = RequestParser(InputProcessor("tiny", ModelConfig.read(tiny_model), RouterSettings()))
+    parser = RequestParser(ServedModel("tiny", ModelConfig.read(tiny_model), RouterSettings()))
 
     def body(size_bytes):
         async def receive():
             return {"type": "http.request", "body": bytes(size_bytes)}
 
-        return intake.body(Request({"type": "http"}, receive))
+        return parser.read_body(Request({"type": "http"}, receive))
 
     async def fill():
         async with AsyncExitStack() as held:
@@ -193,7 +198,7 @@ def test_large_bodies_that_wait_are_capped_and_keep_out_no_other(tiny_model):
 
 def test_preparing_ends_when_the_client_leaves(tiny_model):
     settings = RouterSettings(trust_request_chat_template=True)
-    intake = RequestParser(InputProcessor("tiny", ModelConfig.read(tiny_model), settings))
+    parser = RequestParser(ServedModel("tiny", ModelConfig.read(tiny_model), settings))
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     body = json.dumps({"messages": HI, "chat_template": endless}).encode()
     messages = [{"type": "http.disconnect"}, {"type": "http.request", "body": body}]
@@ -202,4 +207,4 @@ def test_preparing_ends_when_the_client_leaves(tiny_model):
         return messages.pop()
 
     with pytest.raises(ClientDisconnect):
-        asyncio.run(intake.submission(Request({"type": "http"}, receive), ChatBody, 4096))
+        asyncio.run(parser.prepare(Request({"type": "http"}, receive), ChatBody, 4096))

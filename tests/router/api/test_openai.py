@@ -10,6 +10,8 @@ from baton.checkpoint.tokenizer import Tokenizer
 from tests.support.checkpoints import END
 from tests.support.server import eventually, tokens
 
+pytestmark = pytest.mark.model
+
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"ignore_eos": True, "return_token_ids": True}
 

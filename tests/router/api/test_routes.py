@@ -9,9 +9,11 @@ from pathlib import Path
 import openai
 import pytest
 
-from router.api.openapi import BODIES
+from router.api.openai.routes import OPENAI
 from tests.support.equipped import KEY, SITE
 from tests.support.server import eventually
+
+pytestmark = pytest.mark.model
 
 KEYED = {"authorization": f"Bearer {KEY}"}
 
@@ -88,9 +90,19 @@ def test_every_field_is_in_the_schema_and_in_the_manual(both):
     manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
     schemas = both.split.get("/openapi.json")["components"]["schemas"]
     assert "swagger" in both.split.get("/docs")
-    for kind in BODIES:
+    for kind in (*(each.body_type for each in OPENAI.endpoints), *OPENAI.local_bodies):
         names = [*schemas[kind.__name__]["properties"], *kind.unsupported]
         assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_every_reference_in_the_openapi_document_resolves(both):
+    document = both.split.get("/openapi.json")
+    referenced = set(re.findall(r"#/components/schemas/(\w+)", str(document)))
+    assert {"ChatBody", "RoleBody"} <= referenced <= document["components"]["schemas"].keys()
+
+
+def test_a_generating_route_refuses_other_methods(both):
+    assert both.split.call("/v1/completions")[0] == 405
 
 
 def test_schemathesis_finds_no_server_error(both, tmp_path):

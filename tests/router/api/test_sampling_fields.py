@@ -12,6 +12,8 @@ from tests.support.checkpoints import END
 from tests.support.equipped import DEFAULT_LENGTH, SECOND_END, THINK
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 [PROMPT] = random_prompts([45])  # more than a step takes
 ENDLESS = {"ignore_eos": True}
 

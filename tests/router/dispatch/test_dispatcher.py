@@ -9,7 +9,8 @@ from baton.core.request import Token
 from baton.core.settings import Disaggregate, RouterSettings
 from baton.engine.sequence import Sequence
 from router.dispatch.queue import SequenceQueue
-from router.dispatch.sequence import RequestRecord, RequestState, RouterSequence
+from router.dispatch.records import RequestRecord, RequestState
+from router.dispatch.sequence import RouterSequence
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
 

@@ -12,6 +12,8 @@ from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 from baton_cli.planner.traces import TracedRequest
 
+pytestmark = pytest.mark.model
+
 SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
 MIXED = {NodeRole.MIXED: 1}
 

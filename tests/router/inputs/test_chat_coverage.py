@@ -7,10 +7,9 @@ from transformers import AutoTokenizer
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
-from router.api.openai.schemas.conversation import Conversation
-from router.inputs.prompts import PromptRenderer
+from router.api.openai.schemas.conversation import ChatFields
+from router.inputs.chat_template import PromptRenderer
 from router.outputs.parsers import hermes
-from tests.support.checkpoints import VOCAB
 
 FUNCTION = {"name": "rain", "description": "Is it wet?", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -49,8 +48,8 @@ HISTORY = [
 @pytest.fixture
 def render(tiny_model):
     def run(template, messages, calls=None, in_parts=False, **fields):
-        prompter = PromptRenderer(Tokenizer(tiny_model, template), VOCAB, True, in_parts, calls)
-        return prompter.render(Conversation(messages=messages, **fields))
+        renderer = PromptRenderer(Tokenizer(tiny_model, template), True, in_parts, calls)
+        return renderer.render(ChatFields(messages=messages, **fields).to_conversation())
 
     return run
 

@@ -5,17 +5,17 @@ import shutil
 
 import pytest
 
-from baton.checkpoint.config import ModelConfig
 from baton.core.errors import RequestError
-from baton.core.settings import RouterSettings, ToolCallParser
+from baton.core.settings import ToolCallParser
 from router.api.openai.schemas.generation import ChatBody
-from router.inputs.processor import InputProcessor
+from tests.support.streams import Frontend
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": SCHEMA}}]
 
 
+@pytest.mark.model
 def test_a_call_is_forced_where_the_template_ignores_tools(tiny_server):
     body = {"messages": HI, "tools": TOOLS, "tool_choice": "required", "max_tokens": 200}
     body |= {"parallel_tool_calls": False, "return_token_ids": True, "seed": 0}
@@ -29,11 +29,10 @@ def test_a_call_is_forced_where_the_template_ignores_tools(tiny_server):
 def test_the_parsers_format_and_the_models_stop_strings_reach_a_request(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"stop_strings": ["END"]}')
-    settings = RouterSettings(tool_call_parser=ToolCallParser.HERMES)
-    model = InputProcessor("tiny", ModelConfig.read(folder), settings)
-    body = ChatBody(messages=HI, tools=TOOLS, stop="a")
-    assert "<tool_call>" in model.render(body)
-    assert model.chat(body, 4096).text.stops == ("a", "END")
+    frontend = Frontend(folder, tool_call_parser=ToolCallParser.HERMES)
+    prepared = frontend.prepare(ChatBody(messages=HI, tools=TOOLS, stop="a"))
+    assert "<tool_call>" in frontend.model.tokenizer.decode(prepared.requests[0].token_ids)
+    assert prepared.text_options.stops == ("a", "END")
 
 
 @pytest.mark.parametrize("field", ["function_call", "refusal", "audio"])

@@ -8,7 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.settings import ToolCallParser
-from router.inputs.grammars import GrammarBuilder, Tool
+from router.inputs.conversation import Tool
+from router.inputs.grammars import GrammarBuilder
 from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
 from router.outputs.parsers.parser import OutputParser
 from tests.support.checkpoints import END, write_tokenizer
@@ -74,7 +75,7 @@ def test_a_grammar_allows_what_was_asked_for(model, kind, source, good, bad):
 
 
 def test_json_can_be_indented_and_not_padded(model):
-    grammar = model.grammars.json_object("field")
+    grammar = model.grammars.json_schema({"type": "object"}, "field")
     for indent in (None, 4, "\t"):
         assert model.accepts(grammar, json.dumps({"a": [{"b": 1}, 2]}, indent=indent))
     for text in ("[]", "{\n\n}", "{\n" + " " * 40 + "}", "{}\n", " {}"):

@@ -9,12 +9,13 @@ import pytest
 from baton.telemetry.metrics import Histogram
 from baton.telemetry.request_metrics import RequestOutcome, RequestTotals
 from router.api.operator import records
-from router.dispatch.sequence import AttemptRecord, RequestRecord
+from router.dispatch.records import AttemptRecord, RequestRecord
 from router.dispatch.token_stats import TransferRoute
 from router.observers.history import MetricsHistory
 from tests.support.server import eventually
 
 
+@pytest.mark.model
 def test_the_page_and_all_that_it_names_need_no_key(both):
     connection = both.split.send("/")
     response = connection.getresponse()
@@ -25,21 +26,25 @@ def test_the_page_and_all_that_it_names_need_no_key(both):
 
 
 @pytest.mark.parametrize("name", ["none.js", "..", "..%2Fapp.py", "%00"])
+@pytest.mark.model
 def test_no_other_file_is_served(both, name):
     assert both.split.call(f"/console/{name}")[0] == 404
 
 
 @pytest.mark.parametrize("path", ["/requests", "/activity"])
+@pytest.mark.model
 def test_the_data_needs_the_admin_key(both, path):
     assert both.split.call(path)[0] == 401
 
 
 @pytest.mark.parametrize("path", ["/requests?view=x", "/requests?limit=-1", "/activity?after=x"])
+@pytest.mark.model
 def test_a_bad_query_is_named(tiny_server, path):
     status, answer = tiny_server.call(path)
     assert (status, answer["error"]["param"]) == (400, re.split("[?=]", path)[1])
 
 
+@pytest.mark.model
 def test_a_request_is_listed_timed_and_sampled(tiny_server):
     answer = tiny_server.complete("secret " * 10, max_tokens=3, n=2)
     [listed] = tiny_server.get("/requests?limit=1")["requests"]

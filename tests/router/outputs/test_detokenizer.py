@@ -88,12 +88,12 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops)
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             text = whole[: end - max(map(len, ending))]
             break
-    scanner, sent = StopStringMatcher(stops), ""
+    matcher, sent = StopStringMatcher(stops), ""
     for piece in pieces:
-        sent += "" if scanner.found else scanner.push(piece)
-    assert (sent + scanner.flush(), scanner.found) == (text, text != whole)
+        sent += "" if matcher.matched else matcher.push(piece)
+    assert (sent + matcher.flush(), matcher.matched in stops) == (text, text != whole)
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
-    scanner = StopStringMatcher(["</end>"])
-    assert [scanner.push(piece) for piece in ("a <", "/e", "m> <b")] == ["a ", "", "</em> <b"]
+    matcher = StopStringMatcher(["</end>"])
+    assert [matcher.push(piece) for piece in ("a <", "/e", "m> <b")] == ["a ", "", "</em> <b"]

@@ -110,7 +110,7 @@ def test_any_arguments_come_back_as_written(objects):
 
 def test_deltas_do_not_wait_for_the_end():
     parser = OutputParser(QWEN, MAY_OPEN, HERMES)
-    states = [(parser.push(text), parser.is_thinking)[1] for text in ("<think>", "a", "</think>")]
+    states = [(parser.push(text), parser.is_reasoning)[1] for text in ("<think>", "a", "</think>")]
     assert states == [True, True, False]
     assert parser.push("Hi\n<tool") == [Content("Hi")]
     assert not parser.has_calls
@@ -130,7 +130,7 @@ def test_deltas_do_not_wait_for_the_end():
     ],
 )
 def test_the_end_of_the_prompt_decides_the_thinking(prompt, continued, thinking):
-    assert QWEN.opening_after(prompt, continued) is thinking
+    assert QWEN.state_after(prompt, continued) is thinking
 
 
 @pytest.mark.parametrize("start", ["", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])

@@ -1,1 +1,1 @@
-"""What clients are sent, in OpenAI's shapes."""
+"""Formats output as OpenAI's responses and chunks."""

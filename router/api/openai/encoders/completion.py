@@ -1,51 +1,53 @@
-"""The reply of /v1/completions."""
+"""The response of /v1/completions."""
 
 from collections.abc import Container
 
 from router.api.json_encoding import Json
-from router.api.openai.encoders.base import ResponseEncoder
-from router.api.openai.encoders.logprobs import TextOffsets, scored_prompt
+from router.api.openai.encoders.base import OpenAIEncoder
+from router.api.openai.encoders.logprobs import TextOffsets
 from router.api.openai.schemas.generation import CompletionBody
-from router.inputs.processor import InputProcessor
+from router.inputs.request import Prompt
+from router.inputs.served_model import ServedModel
 from router.outputs.choice import ChoiceState, OutputDelta
 from router.requests.stream import RequestStream
 
 
-class CompletionEncoder(ResponseEncoder[CompletionBody]):
-    whole_object = chunk_object = "text_completion"
+class CompletionEncoder(OpenAIEncoder[CompletionBody]):
+    """Encodes each choice as plain text, after its prompt if the body asks for `echo`."""
 
-    def __init__(self, body: CompletionBody, model: InputProcessor, answer: RequestStream) -> None:
-        super().__init__(body, model, answer)
+    document_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: ServedModel, stream: RequestStream) -> None:
+        super().__init__(body, model, stream)
         self._offsets: dict[ChoiceState, TextOffsets] = {}
         self._skipped: Container[int] = model.special_tokens if body.skip_special_tokens else ()
 
-    def _said(self, piece: OutputDelta, is_first: bool) -> Json:
-        body, choice = self._body, piece.choice
+    def _choice_fields(self, delta: OutputDelta, is_first: bool) -> Json:
+        body, choice = self._body, delta.choice
         echo = self._prompt_text(choice) if is_first and body.echo else None
-        fields: Json = {"text": echo + piece.text if echo else piece.text}
+        fields: Json = {"text": echo + delta.text if echo else delta.text}
         if body.logprobs is not None:
-            fields["logprobs"] = self._logprobs(piece, body.logprobs, echo)
-        if body.return_token_ids:
-            fields["completion_token_ids"] = [token.id for token in piece.tokens]  # FastDeploy's
-        return fields | self._about_prompt(choice) if is_first else fields
+            fields["logprobs"] = self._logprobs_field(delta, body.logprobs, echo)
+        if body.return_token_ids:  # FastDeploy's name
+            fields["completion_token_ids"] = [token.id for token in delta.tokens]
+        return fields | self._prompt_fields(choice) if is_first else fields
 
-    def _logprobs(self, piece: OutputDelta, top: int, echo: str | None) -> Json:
-        choice = piece.choice
+    def _logprobs_field(self, delta: OutputDelta, top: int, echo: str | None) -> Json:
+        choice = delta.choice
         if choice not in self._offsets:
-            self._offsets[choice] = TextOffsets(self._scores.spell)
-        text, prompt, offsets = self._offsets[choice], [], []
+            self._offsets[choice] = TextOffsets(self._logprobs.token_bytes)
+        tracker, prompt, offsets = self._offsets[choice], [], []
         if echo is not None:
-            prompt, is_verbatim = scored_prompt(choice), isinstance(self._source(choice), str)
-            offsets = text.echo(prompt, echo, () if is_verbatim else self._skipped)
-        offsets += text.advance(piece.tokens, self._skipped)
-        return self._scores.for_completion(prompt + piece.tokens, top, offsets)
+            prompt, is_verbatim = self._prompt_tokens(choice), isinstance(self._prompt(choice), str)
+            offsets = tracker.echo(prompt, echo, () if is_verbatim else self._skipped)
+        offsets += tracker.advance(delta.tokens, self._skipped)
+        return self._logprobs.for_completion(prompt + delta.tokens, top, offsets)
 
-    def _source(self, choice: ChoiceState) -> str | list[int]:
-        body = self._body
-        return (body.prompt_token_ids or body.prompt or [])[choice.index // body.n]
+    def _prompt(self, choice: ChoiceState) -> Prompt:
+        return self._body.prompts[choice.index // self._body.n]
 
     def _prompt_text(self, choice: ChoiceState) -> str:
-        if isinstance(source := self._source(choice), str):
-            return source
-        token_ids = choice.sequence.request.token_ids
-        return self._tokenizer.decode(token_ids, skip_special_tokens=self._body.skip_special_tokens)
+        if isinstance(prompt := self._prompt(choice), str):
+            return prompt
+        token_ids, skip = choice.sequence.request.token_ids, self._body.skip_special_tokens
+        return self._model.tokenizer.decode(token_ids, skip_special_tokens=skip)

@@ -1,4 +1,4 @@
-"""The reply of /v1/embeddings."""
+"""The response of /v1/embeddings."""
 
 import asyncio
 import base64
@@ -9,20 +9,23 @@ import numpy as np
 from starlette.types import Send
 
 from router.api.json_encoding import encode
-from router.api.openai.schemas.reading import EmbeddingBody
+from router.api.openai.encoders.base import weights_fields
+from router.api.openai.schemas.embeddings import EmbeddingBody
+from router.inputs.served_model import ServedModel
 from router.requests.stream import RequestStream
 
-_SEND_BYTES = 256 << 10  # at once: a few milliseconds' work
+_SEND_BYTES = 256 << 10  # this much takes a few milliseconds to encode
 
 
 async def send_embeddings(
-    body: EmbeddingBody, model_name: str, answer: RequestStream, send: Send
+    body: EmbeddingBody, model: ServedModel, stream: RequestStream, send: Send
 ) -> None:
     """Encodes vectors only as fast as the client reads, and lets other streams run in between."""
+    await stream.take_all()
     headers = [(b"content-type", b"application/json")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     data = b""
-    for piece in _pieces(body, model_name, answer):
+    for piece in _json_pieces(body, model.name, stream):
         data += piece
         if len(data) >= _SEND_BYTES:
             await send({"type": "http.response.body", "body": data, "more_body": True})
@@ -31,18 +34,18 @@ async def send_embeddings(
     await send({"type": "http.response.body", "body": data})
 
 
-def _pieces(body: EmbeddingBody, model_name: str, answer: RequestStream) -> Iterator[bytes]:
-    tokens = answer.record.prompt_tokens
-    head = {"id": answer.record.id, "created": int(time.time()), "model": model_name}
-    head |= answer.provenance(answer.choices)
+def _json_pieces(body: EmbeddingBody, model_name: str, stream: RequestStream) -> Iterator[bytes]:
+    tokens = stream.record.prompt_tokens
+    head = {"id": stream.record.id, "created": int(time.time()), "model": model_name}
+    head |= weights_fields(stream, stream.choices)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     yield encode({**head, "object": "list", "usage": usage, "data": []}).removesuffix(b"]}")
-    for choice in answer.choices:
+    for choice in stream.choices:
         item = {
             "object": "embedding",
             "index": choice.index,
             "embedding": _vector(body, choice.embedding),
-            "weight_version": answer.provenance([choice])["weight_version"],
+            "weight_version": stream.weights_used([choice]).version,
         }
         yield (b"," if choice.index else b"") + encode(item)
     yield b"]}"

@@ -1,4 +1,4 @@
-"""Log-probabilities in the three shapes that clients know."""
+"""Formats log-probabilities for chat, for completions, and as vLLM's `prompt_logprobs`."""
 
 import codecs
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -6,27 +6,23 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.request import Logprobs, Token
 from router.api.json_encoding import Json
-from router.outputs.choice import ChoiceState
 
 _LOWEST = -9999.0  # JSON has no infinity; this is what OpenAI sends
 
 
-def scored_prompt(choice: ChoiceState) -> list[Token]:
-    """A choice that ran apart from its leader has read the prompt itself."""
-    scores = choice.sequence.prompt_logprobs or choice.leader.prompt_logprobs
-    return list(map(Token, choice.sequence.request.token_ids, [None, *scores]))
-
-
 class TextOffsets:
-    """Follows a choice's text, to say at which character each token begins."""
+    """Computes `text_offset`: the character of a choice's text at which each token begins."""
 
-    def __init__(self, spell: Callable[[int], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self._token_bytes = token_bytes
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0
 
     def echo(self, tokens: Iterable[Token], text: str, skipped: Container[int]) -> list[int]:
-        """Counts from the end: a tokenizer may have put a start token or a space before `text`."""
+        """Returns the offsets of an echoed prompt's tokens in its `text`.
+
+        It counts from the end, since a tokenizer may add a start token or a space at the front.
+        """
         offsets = self.advance(tokens, skipped)
         self._length += len(self._decoder.decode(b"", final=True))
         added, self._length = self._length - len(text), len(text)
@@ -37,24 +33,27 @@ class TextOffsets:
         for token in tokens:
             offsets.append(self._length)
             if token.id not in skipped:
-                self._length += len(self._decoder.decode(self._spell(token.id)))
+                self._length += len(self._decoder.decode(self._token_bytes(token.id)))
         return offsets
 
 
 class LogprobEncoder:
-    """Gives long lists as iterators, so that an entry exists only while it is being encoded."""
+    """Builds the log-probability fields of one response.
+
+    Long lists are iterators, so that an entry exists only while it is being encoded.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._spellings: dict[int, bytes] = {}
+        self._bytes: dict[int, bytes] = {}
         self._texts: dict[int, str] = {}
 
     def for_chat(self, tokens: Iterable[Token]) -> Json:
         content = (
-            self._entry(token.id, scores.chosen)
-            | {"top_logprobs": list(map(self._entry, scores.top_ids, scores.top_values))}
+            self._entry(token.id, logprobs.chosen)
+            | {"top_logprobs": list(map(self._entry, logprobs.top_ids, logprobs.top_values))}
             for token in tokens
-            if (scores := token.logprobs)
+            if (logprobs := token.logprobs)
         )
         return {"content": content}
 
@@ -67,40 +66,40 @@ class LogprobEncoder:
         }
 
     def for_prompt(self, tokens: Iterable[Token], top: int) -> Iterator[Json | None]:
-        """As vLLM's `prompt_logprobs`."""
+        """Returns the entries of vLLM's `prompt_logprobs`."""
         return (self._by_id(t.id, t.logprobs, top) if t.logprobs else None for t in tokens)
 
-    def spell(self, token_id: int) -> bytes:
-        if token_id not in self._spellings:
-            self._spellings[token_id] = self._tokenizer.token_bytes(token_id)
-        return self._spellings[token_id]
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._tokenizer.token_bytes(token_id)
+        return self._bytes[token_id]
 
     def _text(self, token_id: int) -> str:
         if (text := self._texts.get(token_id)) is None:
-            text = self._texts[token_id] = self.spell(token_id).decode(errors="replace")
+            text = self._texts[token_id] = self.token_bytes(token_id).decode(errors="replace")
         return text
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        data = list(self.spell(token_id))
+        data = list(self.token_bytes(token_id))
         return {"token": self._text(token_id), "logprob": _finite(logprob), "bytes": data}
 
-    def _by_text(self, chosen_id: int, scores: Logprobs, top: int) -> dict[str, float]:
+    def _by_text(self, chosen_id: int, logprobs: Logprobs, top: int) -> dict[str, float]:
         alternatives: dict[str, float] = {}
-        for token_id, value, _ in _ranked(chosen_id, scores, top):
-            alternatives.setdefault(self._text(token_id), value)  # two may spell alike
+        for token_id, value, _ in _ranked(chosen_id, logprobs, top):
+            alternatives.setdefault(self._text(token_id), value)  # two may have the same text
         return alternatives
 
-    def _by_id(self, chosen_id: int, scores: Logprobs, top: int) -> Json:
+    def _by_id(self, chosen_id: int, logprobs: Logprobs, top: int) -> Json:
         return {
             str(token_id): {"logprob": value, "rank": rank, "decoded_token": self._text(token_id)}
-            for token_id, value, rank in _ranked(chosen_id, scores, top)
+            for token_id, value, rank in _ranked(chosen_id, logprobs, top)
         }
 
 
-def _ranked(chosen_id: int, scores: Logprobs, top: int) -> list[tuple[int, float, int]]:
-    """The likeliest tokens and then the chosen one, each with its value and its rank."""
-    best = zip(scores.top_ids, map(_finite, scores.top_values), range(1, top + 1), strict=False)
-    return [*best, (chosen_id, _finite(scores.chosen), scores.rank)]
+def _ranked(chosen_id: int, logprobs: Logprobs, top: int) -> list[tuple[int, float, int]]:
+    """Returns the likeliest tokens and then the chosen one, each with its value and rank."""
+    best = zip(logprobs.top_ids, map(_finite, logprobs.top_values), range(1, top + 1), strict=False)
+    return [*best, (chosen_id, _finite(logprobs.chosen), logprobs.rank)]
 
 
 def _finite(logprob: float) -> float:

@@ -1,1 +1,1 @@
-"""What clients send. Each class is also its route's schema at /docs."""
+"""OpenAI's request bodies. Each is its route's schema at /docs, and makes a neutral request."""

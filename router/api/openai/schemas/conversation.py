@@ -1,26 +1,36 @@
-"""Messages and tools, and what a chat template is told of them."""
+"""OpenAI's messages and tools, and their conversion to a neutral `Conversation`."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from router.api.body import JsonObject, ObjectOrText, Schema, one_complaint
+from router.api.body import JsonObject, Schema, single_error
+from router.api.openai.schemas.common import ObjectOrText
+from router.inputs.conversation import (
+    MAX_CHEAP_CHARACTERS,
+    ClientTemplate,
+    Conversation,
+    Message,
+    Tool,
+    ToolCall,
+)
 from router.inputs.media.links import MediaLink
 
 MAX_MESSAGES = 10_000
-MAX_PARTS = 1000  # of one message, and its calls likewise
+MAX_PARTS = 1000  # in one message; also the limit on its tool calls
 MAX_TOOLS = 1024
-_PLAIN_MESSAGES = 64  # some templates take quadratic time
-_PLAIN_CHARACTERS = 64  # of a variable, which a template may write for each message
 
 
 class TextPart(Schema):
+    """Text in a message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class MediaUrl(Schema):
+    """Where an image or a video is, and in how much detail the model should see it."""
+
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
 
@@ -30,24 +40,28 @@ def _as_object(url: Any) -> Any:
 
 
 class ImagePart(Schema):
+    """An image in a message's content."""
+
     type: Literal["image_url"]
     image_url: Annotated[MediaUrl, BeforeValidator(_as_object)]
 
 
 class VideoPart(Schema):
+    """A video in a message's content."""
+
     type: Literal["video_url"]
     video_url: Annotated[MediaUrl, BeforeValidator(_as_object)]
 
 
-_PART_KINDS: dict[str, type[Schema]] = {"image_url": ImagePart, "video_url": VideoPart}
+_PART_TYPES: dict[str, type[Schema]] = {"image_url": ImagePart, "video_url": VideoPart}
 
 
 def _by_type(part: Any) -> Schema:
-    """A union's own errors would put its members' names into the path of the field at fault."""
+    """Validates a part by its `type`. A union's errors would put class names in a field's path."""
     if isinstance(part, str):  # as vLLM allows
         return TextPart(type="text", text=part)
-    kind = part.get("type") if isinstance(part, dict) else None
-    return _PART_KINDS.get(str(kind), TextPart).model_validate(part)
+    name = part.get("type") if isinstance(part, dict) else None
+    return _PART_TYPES.get(str(name), TextPart).model_validate(part)
 
 
 ContentPart = Annotated[TextPart | ImagePart | VideoPart, BeforeValidator(_by_type)]
@@ -58,38 +72,35 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+_Content = Annotated[_Parts, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts)]
+
+
 class CalledFunction(Schema):
+    """The name and arguments of an earlier tool call."""
+
     name: str
     arguments: ObjectOrText = "{}"
 
-    def for_template(self) -> JsonObject:
-        """Templates expect an object. What a model left unfinished stays text."""
-        arguments = self.arguments or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                arguments = self.arguments
-        return {"name": self.name, "arguments": arguments}
 
+class ChatToolCall(Schema):
+    """A tool call in an earlier assistant message."""
 
-class ToolCall(Schema):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Schema):
+class ChatMessage(Schema):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_Parts, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts)] = (
-        Field([])
-    )
+    content: _Content = Field([])
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_PARTS, fail_fast=True)
+    tool_calls: list[ChatToolCall] = Field([], max_length=MAX_PARTS, fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    # No template is given these, so they are refused and not dropped.
+    # No template is given these, so they are refused and not silently dropped.
     function_call: None = None
     refusal: Literal[""] = ""
     audio: None = None
@@ -98,101 +109,87 @@ class Message(Schema):
     def text(self) -> str:
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
-    def _content_for_template(self, in_parts: bool, ending: str) -> object:
-        """A vision model's template takes parts. It marks a video's place as an image's."""
-        if not in_parts:
-            return self.text + ending
-        parts = [
-            part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
-            for part in self.content
-        ]
-        return [*parts, {"type": "text", "text": ending}] if ending or not parts else parts
+    def to_message(self, index: int) -> Message:
+        """Converts the message at this index of `messages`."""
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            [_to_part(part, index, number) for number, part in enumerate(self.content)],
+            self.name,
+            [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
+            self.tool_call_id,
+            self.reasoning_content or self.reasoning,
+        )
 
-    def for_template(self, in_parts: bool, ending: str = "") -> JsonObject:
-        """Templates ask whether a key is there, so those with nothing to say are left out."""
-        reasoning = self.reasoning_content or self.reasoning
-        optional = {
-            "name": self.name,
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": reasoning,
-            "reasoning": reasoning,
-            "tool_calls": [
-                {"id": call.id, "type": call.type, "function": call.function.for_template()}
-                for call in self.tool_calls
-            ],
-        }
-        role = "system" if self.role == "developer" else self.role
-        content = self._content_for_template(in_parts, ending)
-        return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
+
+def _to_part(part: ContentPart, message_index: int, index: int) -> str | MediaLink:
+    if isinstance(part, TextPart):
+        return part.text
+    source = part.video_url if isinstance(part, VideoPart) else part.image_url
+    field = f"messages.{message_index}.content.{index}.{part.type}"
+    return MediaLink(field, source.url, isinstance(part, VideoPart), source.detail != "low")
 
 
 class Function(Schema):
+    """A function that the model may call."""
+
     name: str = Field(pattern=r"^[^\p{C}\p{Z}]+( [^\p{C}\p{Z}]+)*$", max_length=256)
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
 
-class Tool(Schema):
+class ChatTool(Schema):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class _Name(Schema):
+class FunctionName(Schema):
+    """Names one of the request's functions."""
+
     name: str
 
 
 class NamedTool(Schema):
+    """A `tool_choice` that forces a call of one function."""
+
     type: Literal["function"] = "function"
-    function: _Name
+    function: FunctionName
 
 
-ToolChoice = Annotated[
+ChatToolChoice = Annotated[
     Literal["none", "auto", "required"] | NamedTool,
-    one_complaint("give 'none', 'auto', 'required' or a function by name"),
+    single_error("give 'none', 'auto', 'required' or a function by name"),
 ]
 
 
-class Conversation(Schema):
-    """All that goes into a chat template."""
+class ChatFields(Schema):
+    """The fields of a body that go into the chat template."""
 
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: JsonObject = Field({})
-    reasoning_effort: str | None = Field(None, max_length=_PLAIN_CHARACTERS)
+    reasoning_effort: str | None = Field(None, max_length=MAX_CHEAP_CHARACTERS)
 
-    @property
-    def links(self) -> list[MediaLink]:
-        """Its images and videos, in order."""
-        links = []
-        for number, message in enumerate(self.messages):
-            for index, part in enumerate(message.content):
-                if not isinstance(part, TextPart):
-                    is_video = isinstance(part, VideoPart)
-                    target = part.video_url if isinstance(part, VideoPart) else part.image_url
-                    param = f"messages.{number}.content.{index}.{part.type}"
-                    links.append(MediaLink(param, target.url, is_video, target.detail != "low"))
-        return links
-
-    @property
-    def can_be_costly(self) -> bool:
-        """False only for a few messages of text, with switches and words for the template."""
-        is_plain = all(
-            isinstance(value, bool) or (isinstance(value, str) and len(value) <= _PLAIN_CHARACTERS)
-            for value in self.chat_template_kwargs.values()
+    def to_conversation(self) -> Conversation:
+        functions = [tool.function for tool in self.tools]
+        return Conversation(
+            [message.to_message(index) for index, message in enumerate(self.messages)],
+            [Tool(f.name, f.parameters, f.strict, f.description) for f in functions],
+            self.add_generation_prompt,
+            self.continue_final_message,
+            self.reasoning_effort,
+            self._client_template(),
+            self.chat_template_kwargs,
         )
-        if not is_plain or len(self.messages) > _PLAIN_MESSAGES or self.tools or self.own_template:
-            return True
-        return any(message.tool_calls for message in self.messages) or bool(self.links)
 
-    @property
-    def own_template(self) -> tuple[str, object] | None:
-        """The field that holds the request's own template, and the template."""
+    def _client_template(self) -> ClientTemplate | None:
         if self.chat_template:
-            return "chat_template", self.chat_template
-        if template := self.chat_template_kwargs.get("chat_template"):
-            return "chat_template_kwargs.chat_template", template
+            return ClientTemplate("chat_template", self.chat_template)
+        if source := self.chat_template_kwargs.get("chat_template"):
+            return ClientTemplate("chat_template_kwargs.chat_template", source)
         return None

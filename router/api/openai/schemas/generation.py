@@ -1,24 +1,35 @@
-"""The bodies of the two routes that generate text."""
+"""The bodies of /v1/completions and /v1/chat/completions."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from baton.core.errors import RequestError
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES
-from router.api.body import JsonObject, ObjectOrText, Prompts, QueuedBody, Schema, TokenIds
-from router.api.openai.schemas.conversation import Conversation, ToolChoice
+from router.api.body import JsonObject, Schema
+from router.api.openai.schemas.common import OpenAIBody, Prompts, TokenIds
+from router.api.openai.schemas.conversation import ChatFields, ChatToolChoice, NamedTool
+from router.api.openai.schemas.structured_output import StructuredOutputFields
+from router.inputs.request import (
+    GenerationRequest,
+    NamedToolChoice,
+    OutputOptions,
+    Prompt,
+    SamplingOptions,
+)
 
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024  # in each, and in each bad word
+MAX_STOP_CHARACTERS = 1024  # in each stop string, and in each bad word
 MAX_BAD_WORDS = 1024
-MAX_NAMED_TOKENS = 4096  # in each field that lists some
+MAX_LISTED_TOKENS = 4096  # in each field that lists token ids
 MAX_TOP_LOGPROBS = 20
 
-_Phrase = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-_Stops = Annotated[list[_Phrase], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
+_Text = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+_Stops = Annotated[list[_Text], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 _Bias = Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
-_Choices = Annotated[list[str], Field(fail_fast=True)]
 
 
 def _as_list(stop: Any) -> Any:
@@ -29,37 +40,17 @@ Stops = Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=str |
 
 
 class StreamOptions(Schema):
+    """Says which chunks of a stream report the usage."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Schema):
-    definition: JsonObject = Field({}, alias="schema")
-
-
-class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
-class StructuredOutputs(Schema, extra="forbid"):
-    """Every field of this one changes the answer, so none is ignored."""
-
-    json_schema: ObjectOrText | None = Field(None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: _Choices | None = None
-    grammar: str | None = None
-    disable_fallback: bool = False  # there is nothing to fall back on
-    disable_any_whitespace: Literal[False] = False
-    disable_additional_properties: Literal[False] = False
-
-
-class GenerationBody(QueuedBody):
-    """Where a sampling field is None, the model's default holds."""
+class GenerationBody(OpenAIBody, StructuredOutputFields):
+    """The fields of both generating routes. For a sampling field of None, the model's applies."""
 
     unsupported: ClassVar[Mapping[str, object]] = {
-        **QueuedBody.unsupported,
+        **OpenAIBody.unsupported,
         "suffix": "",
         "functions": [],
         "function_call": "none",
@@ -94,21 +85,14 @@ class GenerationBody(QueuedBody):
     repetition_penalty: float | None = Field(
         None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
     )
-    logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_NAMED_TOKENS)
-    bad_words: list[_Phrase] = Field(default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True)
-    bad_words_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_NAMED_TOKENS)
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_LISTED_TOKENS)
+    bad_words: list[_Text] = Field(default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True)
+    bad_words_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
 
     stop: Stops = Field(default_factory=list)
-    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_NAMED_TOKENS)
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: ObjectOrText | None = None
-    guided_regex: str | None = None
-    guided_choice: _Choices | None = None
-    guided_grammar: str | None = None
 
     echo: bool = False
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -118,43 +102,64 @@ class GenerationBody(QueuedBody):
     stream_options: StreamOptions | None = None
 
     @property
-    def is_slow(self) -> bool:
-        return not self.model_fields_set.isdisjoint(_GRAMMAR_FIELDS)
-
-    def for_reply(self) -> JsonObject:
-        options = self.stream_options and self.stream_options.model_dump()
-        return super().for_reply() | {"stream_options": options}
-
-    @property
-    def length_field(self) -> str:
-        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-
-    @property
-    def length(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-
-    @property
+    @abstractmethod
     def wanted_logprobs(self) -> int | None:
-        """How many alternatives to report for each token; None for no log-probabilities."""
-        raise NotImplementedError
+        """The number of alternatives to report for each token, or None for no log-probabilities."""
 
     @property
     def wanted_prompt_logprobs(self) -> int | None:
+        """The same for the prompt's tokens."""
         return self.prompt_logprobs
 
+    def response_fields(self) -> JsonObject:
+        options = self.stream_options and self.stream_options.model_dump()
+        return super().response_fields() | {"stream_options": options}
 
-_GRAMMAR_FIELDS = {
-    "response_format",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "tool_choice",
-}
+    def _sampling_options(
+        self, default_max_tokens: int | None = None, reasoning_max_tokens: int | None = None
+    ) -> SamplingOptions:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is supported only where it equals n", param="best_of")
+        field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return SamplingOptions(
+            n=self.n,
+            max_tokens=getattr(self, field),
+            max_tokens_field=field,
+            default_max_tokens=default_max_tokens,
+            min_tokens=self.min_tokens if "min_tokens" in self.model_fields_set else None,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            bad_words=self.bad_words,
+            bad_words_token_ids=self.bad_words_token_ids,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            reasoning_max_tokens=reasoning_max_tokens,
+        )
+
+    def _output_options(self, echoed: Sequence[Prompt]) -> OutputOptions:
+        return OutputOptions(
+            stream=self.stream,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            return_token_ids=self.return_token_ids,
+            logprobs=self.wanted_logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            echo=echoed if self.echo else (),
+            echo_logprobs=self.wanted_prompt_logprobs if self.echo else None,
+        )
 
 
 class CompletionBody(GenerationBody):
+    """A request to continue one prompt or several."""
+
     unsupported: ClassVar[Mapping[str, object]] = {
         **GenerationBody.unsupported,
         "tools": [],
@@ -168,11 +173,9 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def for_reply(self) -> JsonObject:
-        """A prompt of ids is left empty, since its request has them packed."""
-        sources = (self.echo and (self.prompt_token_ids or self.prompt)) or []
-        echoed = [source if isinstance(source, str) else [] for source in sources]
-        return super().for_reply() | {"prompt": echoed or None}
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        return self.prompt_token_ids or self.prompt or ()
 
     @property
     def wanted_logprobs(self) -> int | None:
@@ -184,19 +187,37 @@ class CompletionBody(GenerationBody):
             return max(self.logprobs, self.prompt_logprobs or 0)
         return self.prompt_logprobs
 
+    def to_request(self) -> GenerationRequest:
+        return GenerationRequest(
+            id=self._id("cmpl"),
+            model=self.model,
+            prompts=self.prompts,
+            prompts_field="prompt_token_ids" if self.prompt_token_ids else "prompt",
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            sampling=self._sampling_options(default_max_tokens=COMPLETION_MAX_TOKENS),
+            output=self._output_options(self.prompts),
+            constraint=self.to_constraint(),
+        )
 
-class ChatBody(GenerationBody, Conversation):
+    def response_fields(self) -> JsonObject:
+        """Keeps the prompts for `echo`. One of ids is left empty, since the request has the ids."""
+        prompts = self.prompts if self.echo else ()
+        echoed = [prompt if isinstance(prompt, str) else [] for prompt in prompts]
+        return super().response_fields() | {"prompt": echoed or None}
+
+
+class ChatBody(GenerationBody, ChatFields):
+    """A request for the assistant's next message."""
+
     prompt_token_ids: TokenIds | None = None
     add_special_tokens: bool = False  # a template writes its own
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: ToolChoice = "auto"
+    tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_max_tokens: int | None = Field(None, ge=0, lt=1 << 31)
-
-    @property
-    def is_slow(self) -> bool:
-        return super().is_slow or self.can_be_costly
 
     @property
     def echoed(self) -> str:
@@ -204,10 +225,30 @@ class ChatBody(GenerationBody, Conversation):
         last = self.messages[-1] if self.echo and self.messages else None
         return last.text if last and last.role == "assistant" else ""
 
-    def for_reply(self) -> JsonObject:
-        messages = [{"role": "assistant", "content": self.echoed}] if self.echo else None
-        return super().for_reply() | {"messages": messages}
-
     @property
     def wanted_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    def to_request(self) -> GenerationRequest:
+        choice = self.tool_choice
+        return GenerationRequest(
+            id=self._id("chatcmpl"),
+            model=self.model,
+            prompts=[self.prompt_token_ids] if self.prompt_token_ids else (),
+            prompts_field="prompt_token_ids",
+            conversation=self.to_conversation(),
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            sampling=self._sampling_options(reasoning_max_tokens=self.reasoning_max_tokens),
+            output=self._output_options([self.echoed]),
+            constraint=self.to_constraint() if choice in ("none", "auto") else None,
+            tool_choice=(
+                NamedToolChoice(choice.function.name) if isinstance(choice, NamedTool) else choice
+            ),
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def response_fields(self) -> JsonObject:
+        messages = [{"role": "assistant", "content": self.echoed}] if self.echo else None
+        return super().response_fields() | {"messages": messages}

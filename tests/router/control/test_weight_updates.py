@@ -14,74 +14,76 @@ from router.cluster.connection import ClusterConnection
 from router.control import weight_updates
 from router.control.cluster_control import ClusterControl, PauseMode
 from router.control.weight_updates import UpdateOptions, WeightUpdater
+from router.requests.table import RequestTable
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
-CONDUIT = WeightTransportSpec(WeightTransportKind.SHM, "bucket", 256)
-TERMS = UpdateOptions("new", PauseMode.KEEP, timeout_s=0.05)
+TRANSPORT = WeightTransportSpec(WeightTransportKind.SHM, "bucket", 256)
+OPTIONS = UpdateOptions("new", PauseMode.KEEP, timeout_s=0.05)
 
 
-class Rig(ClusterConnection):
-    """Its nodes do all that they can as soon as it sends them anything."""
+class FakeConnection(ClusterConnection):
+    """A connection to fake nodes, which run until idle whenever it sends them anything."""
 
     def __init__(self):
-        super().__init__(RouterSettings(), Credentials("token"), "", waits_for_all=True)
+        on_abort = RequestTable().abort
+        super().__init__(RouterSettings(), Credentials("token"), "", on_abort, waits_for_all=True)
         self.fakes = FakeCluster([FakeNode("mixed-0"), FakeNode("mixed-1")])
         self._dispatcher = self.fakes.dispatcher
         self.nodes = self._dispatcher.nodes.values()
         self.control = ClusterControl(self, MemoryRegistry())
-        self.updates = WeightUpdater(self, self.control)
+        self.updater = WeightUpdater(self, self.control)
 
     def _flush(self):
         self.fakes.flush_router()
         self.fakes.settle()
         for (name, number), error in self.fakes.answers.items():
-            self._settle(name, CallReply(number, error))
+            self._resolve_call(name, CallReply(number, error))
 
     async def update_and_serve(self):
-        async with self.control.exclusively():
-            await self.updates.from_folder("folder", TERMS)
+        async with self.control.lock():
+            await self.updater.from_folder("folder", OPTIONS)
         sequence = self.fakes.submit(request(5, 3))
         self.fakes.settle()
         assert answer(sequence) == expected(sequence.request, self.desired_state.weights.id)
 
 
-def test_a_silent_trainer_loses_its_turn(monkeypatch):
+def test_an_update_is_abandoned_when_its_trainer_goes_silent(monkeypatch):
     monkeypatch.setattr(weight_updates, "TRAINER_TIMEOUT_S", 0.01)
 
     async def run():
-        rig = Rig()
-        update_id, _ = await rig.updates.begin([], CONDUIT, TERMS)
+        cluster = FakeConnection()
+        update_id, _ = await cluster.updater.begin([], TRANSPORT, OPTIONS)
         [watchdog] = asyncio.all_tasks() - {asyncio.current_task()}
-        assert rig.desired_state.paused
+        assert cluster.desired_state.paused
         await watchdog
-        assert not rig.desired_state.paused
-        assert {node.status.state for node in rig.nodes} == {"stale"}
+        assert not cluster.desired_state.paused
+        assert {node.status.state for node in cluster.nodes} == {"stale"}
         with pytest.raises(RequestError, match="has ended"):
-            await rig.updates.send_bucket(update_id, [], 0)
-        await rig.update_and_serve()
+            await cluster.updater.send_bucket(update_id, [], 0)
+        await cluster.update_and_serve()
 
     asyncio.run(run())
 
 
 @pytest.mark.parametrize("call", ["folder", "begin", "bucket"])
 def test_a_node_that_is_stuck_holds_an_update_only_until_its_deadline(call):
-    async def update(rig, node):
+    async def update(cluster, node):
         node.is_stuck = call != "bucket"
         if call == "folder":
-            async with rig.control.exclusively():
-                await rig.updates.from_folder("folder", TERMS)
-        update_id, _ = await rig.updates.begin([], CONDUIT, TERMS)
+            async with cluster.control.lock():
+                await cluster.updater.from_folder("folder", OPTIONS)
+        update_id, _ = await cluster.updater.begin([], TRANSPORT, OPTIONS)
         node.is_stuck = True
-        await rig.updates.send_bucket(update_id, [], 0)
-        await rig.updates.finish(update_id)
+        await cluster.updater.send_bucket(update_id, [], 0)
+        await cluster.updater.finish(update_id)
 
     async def run():
-        rig = Rig()
-        node = rig.fakes.nodes["mixed-1"]
+        cluster = FakeConnection()
+        node = cluster.fakes.nodes["mixed-1"]
         with pytest.raises(RequestError, match="mixed-1: it has not finished") as refusal:
-            await update(rig, node)
-        assert (refusal.value.status, rig.desired_state.paused) == (503, False)
+            await update(cluster, node)
+        assert (refusal.value.status, cluster.desired_state.paused) == (503, False)
         node.is_stuck = False
-        await rig.update_and_serve()
+        await cluster.update_and_serve()
 
     asyncio.run(run())

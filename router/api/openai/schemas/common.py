@@ -1,0 +1,44 @@
+"""The field types and the base class that several of OpenAI's bodies share."""
+
+import uuid
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+from router.api.body import MAX_ID_CHARACTERS, JsonObject, QueuedBody, single_error
+from router.inputs.request import MAX_REQUEST_CHOICES
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+ObjectOrText = Annotated[JsonObject | str, single_error("give an object, or one as JSON text")]
+_Batch = Annotated[list[str | TokenIds], Field(min_length=1, fail_fast=True)]
+
+
+def _as_batch(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    if is_batch and len(value) > MAX_REQUEST_CHOICES:
+        raise ValueError(f"it has {len(value):,} prompts; the limit is {MAX_REQUEST_CHOICES:,}")
+    try:
+        return validate(value if is_batch else [value])
+    except ValidationError:
+        raise ValueError("give a text, a list of token ids, or a list of either") from None
+
+
+# One prompt or a list of them. After validation it is always a list.
+Prompts = Annotated[
+    _Batch, WrapValidator(_as_batch, json_schema_input_type=str | TokenIds | _Batch)
+]
+
+
+class OpenAIBody(QueuedBody):
+    """The fields of every OpenAI body that runs on nodes."""
+
+    request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
+    user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+
+    def _id(self, prefix: str) -> str:
+        """Returns `request_id` with the route's prefix, or else a new id that names the user."""
+        if self.request_id:
+            return f"{prefix}-{self.request_id.removeprefix(f'{prefix}-')}"
+        user = f"{self.user}-" if self.user else ""
+        return f"{prefix}-{user}{uuid.uuid4()}"

@@ -1,0 +1,33 @@
+"""The body of /v1/embeddings."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from router.api.body import JsonObject
+from router.api.openai.schemas.common import OpenAIBody, Prompts
+from router.inputs.request import EmbeddingRequest
+
+
+class EmbeddingBody(OpenAIBody):
+    """A request for the embedding of each input."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {**OpenAIBody.unsupported, "dimensions": None}
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    add_special_tokens: bool = True
+    normalize: bool = True
+
+    def to_request(self) -> EmbeddingRequest:
+        return EmbeddingRequest(
+            id=self._id("embd"),
+            model=self.model,
+            prompts=self.input,
+            prompts_field="input",
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
+
+    def response_fields(self) -> JsonObject:
+        return super().response_fields() | {"input": "", "encoding_format": self.encoding_format}

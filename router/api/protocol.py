@@ -1,0 +1,40 @@
+"""The seam for client protocols. Each is a folder with an `ApiProtocol`, listed in `app.py`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.types import Send
+
+from baton.core.errors import RequestError
+from router.api.access import bearer_token
+from router.api.body import Body, QueuedBody
+from router.api.request_parser import RequestParser
+from router.cluster.connection import ClusterConnection
+from router.inputs.served_model import ServedModel
+from router.requests.stream import RequestStream
+
+B = TypeVar("B", bound=QueuedBody)
+
+
+@dataclass(frozen=True)
+class Endpoint(Generic[B]):
+    """A POST route whose requests run on nodes. `EndpointHandler` serves it."""
+
+    path: str
+    body_type: type[B]
+    send_response: Callable[[B, ServedModel, RequestStream, Send], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class ApiProtocol:
+    """One client protocol: its routes, the shape of its errors, and where its API key is."""
+
+    endpoints: Sequence[Endpoint[Any]]
+    # Builds the routes that need no node, such as the list of models.
+    local_routes: Callable[[ServedModel, ClusterConnection, RequestParser], APIRouter]
+    local_bodies: Sequence[type[Body]]  # of those routes, for /docs
+    encode_error: Callable[[RequestError], bytes]
+    read_key: Callable[[Request], str] = bearer_token

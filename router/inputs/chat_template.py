@@ -1,0 +1,105 @@
+"""Renders a conversation into a prompt, with the model's chat template or the client's."""
+
+from baton.checkpoint.template import compile_template
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from router.inputs.chat_coverage import render_all_content
+from router.inputs.chat_rewrites import TemplateInput
+from router.inputs.conversation import ClientTemplate, Conversation
+from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
+from router.outputs.parsers.tool_calls import ToolFormat
+
+# Marks where the last message ends in the rendered text. The space shows if the template trims.
+_CONTINUATION_MARKER = "BATON_CONTINUES_HERE "
+
+
+class PromptRenderer:
+    """Runs the chat template, and makes sure that the prompt holds the whole conversation."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        trusts_client_templates: bool,
+        content_as_parts: bool,
+        tool_format: ToolFormat | None = None,
+    ) -> None:
+        """`tool_format` is used to write out tools and calls if the template ignores them."""
+        self._tokenizer = tokenizer
+        self._trusts_client_templates = trusts_client_templates
+        self._content_as_parts = content_as_parts
+        self._tool_format = tool_format or DEFAULT_TOOL_FORMAT
+
+    def render(self, chat: Conversation) -> str:
+        _validate(chat)
+        continues, as_parts = chat.continue_final_message, self._content_as_parts
+        messages = [message.for_template(as_parts) for message in chat.messages]
+        if continues:
+            messages[-1] = chat.messages[-1].for_template(as_parts, _CONTINUATION_MARKER)
+        variables = _template_variables(chat)
+
+        def run_template(given: TemplateInput) -> str:
+            content = {"messages": given.messages, "tools": given.tools or None}
+            if chat.template:
+                return self._run_client_template(chat.template, variables | content)
+            return self._tokenizer.render_chat(variables | content)
+
+        text = render_all_content(
+            TemplateInput(messages, [tool.for_template() for tool in chat.tools]),
+            run_template,
+            self._tool_format,
+            messages_field=chat.messages_field,
+            is_client_template=chat.template is not None,
+        )
+        return _up_to_marker(text) if continues else text
+
+    def _run_client_template(self, template: ClientTemplate, variables: dict[str, object]) -> str:
+        field, source = template
+        if not self._trusts_client_templates:
+            raise RequestError(f"{field} needs --trust-request-chat-template", param=field)
+        if not isinstance(source, str):
+            raise RequestError(f"{field} must be a string", param=field)
+        try:  # this runs in a worker process, whose time budget ends an endless template
+            return compile_template(source).render(self._tokenizer.named_tokens | variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"{field} failed: {error}", param=field) from error
+
+
+def _template_variables(chat: Conversation) -> dict[str, object]:
+    variables = {"add_generation_prompt": True, "documents": None, **chat.template_kwargs}
+    if effort := chat.reasoning_effort:
+        variables["reasoning_effort"] = effort
+        variables.setdefault("enable_thinking", effort != "none")
+    if chat.continue_final_message or chat.add_generation_prompt is not None:
+        variables["add_generation_prompt"] = bool(chat.add_generation_prompt)
+    return variables
+
+
+def _validate(chat: Conversation) -> None:
+    if not chat.messages:
+        field = chat.messages_field
+        raise RequestError(f"{field}: at least one is required", param=field)
+    for name in ("messages", "tools"):
+        if chat.template_kwargs.get(name):
+            field = f"chat_template_kwargs.{name}"
+            raise RequestError(f"{field} is not read; give {name} in the body itself", param=field)
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt cannot both be true",
+            param="continue_final_message",
+        )
+    last = chat.messages[-1]
+    if chat.continue_final_message and (last.tool_calls or last.role == "tool"):
+        raise RequestError(
+            "the last message has tool_calls or a tool's result, so it cannot be continued",
+            param="continue_final_message",
+        )
+
+
+def _up_to_marker(text: str) -> str:
+    before, found, after = text.rpartition(_CONTINUATION_MARKER.rstrip())
+    if not found:
+        raise RequestError(
+            "the chat template does not write the last message, so it cannot be continued",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()

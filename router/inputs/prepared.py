@@ -1,0 +1,31 @@
+"""The result of input processing: a request that is ready for the queue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from baton.core.request import Request
+from router.outputs.decoders import TextOptions
+
+MAX_BUFFER_BYTES = 256 << 20  # for one request's output, by the estimates in `output_limit.py`
+
+
+@dataclass(frozen=True)
+class BufferLimit:
+    """How many tokens of a request's output may wait in the router for the client to take them."""
+
+    tokens: int = 1 << 20
+    field: str | None = None  # that the error names when there are more
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A client's request, validated and tokenized. It is plain data, so a worker can return it."""
+
+    id: str
+    requests: list[Request]  # what the nodes get: one for each prompt
+    text_options: TextOptions | None  # None if only the prompts' results are wanted
+    n: int = 1  # choices for each prompt
+    priority: int = 0
+    error_field: str | None = None  # that the error names if a node rejects the grammar or a file
+    files: Mapping[bytes, bytes] = field(default_factory=dict)  # images and videos, by digest
+    buffer_limit: BufferLimit = BufferLimit()

@@ -1,0 +1,34 @@
+"""What the router knows about the model that it serves."""
+
+from http import HTTPStatus
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from baton.core.settings import RouterSettings
+from router.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+
+
+class ServedModel:
+    """The model's name, config and tokenizer, and its formats for reasoning and tool calls."""
+
+    def __init__(self, root: str, config: ModelConfig, settings: RouterSettings) -> None:
+        """`root` is the MODEL argument: a folder or a hub id."""
+        self.name = settings.served_model_name or root
+        self.root = root
+        self.config = config
+        self.settings = settings
+        self.tokenizer = Tokenizer(config.folder, settings.chat_template)
+        self.special_tokens = self.tokenizer.special_tokens()
+        reasoning, tools = settings.reasoning_parser, settings.tool_call_parser
+        self.reasoning_format = REASONING_FORMATS[reasoning] if reasoning else None
+        self.tool_format = TOOL_FORMATS[tools] if tools else None
+
+    def check_name(self, name: str | None) -> None:
+        """Raises a 404 if the request names another model."""
+        if name and name != self.name:
+            raise RequestError(
+                f"the model {name[:200]!r} is not served here; {self.name!r} is",
+                param="model",
+                status=HTTPStatus.NOT_FOUND,
+            )

@@ -1,0 +1,56 @@
+"""Turns a client's text or token ids into checked token ids."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from baton.core.packed_ids import PackedIds, max_token_id, pack
+from router.inputs.request import Prompt
+
+
+class PromptTokenizer:
+    """Tokenizes and validates. Each method raises a `RequestError` that names `field`."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+
+    def encode(self, text: str, field: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()  # JSON inside a tool call's arguments can still spell a lone surrogate
+        except UnicodeEncodeError as error:
+            raise RequestError(f"{field} holds a lone surrogate", param=field) from error
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_prompt(
+        self, prompt: Prompt, field: str, add_special_tokens: bool, max_model_len: int
+    ) -> PackedIds:
+        """Returns the ids of a prompt that is not empty, and leaves room for one more token."""
+        if isinstance(prompt, str):
+            if len(prompt) > max_model_len * self._tokenizer.max_token_chars:  # it cannot fit
+                raise RequestError(
+                    f"prompt has {len(prompt):,} characters; "
+                    f"--max-model-len is {max_model_len:,} tokens",
+                    param=field,
+                )
+            prompt = self.encode(prompt, field, add_special_tokens)
+        if not prompt:
+            raise RequestError("prompt is empty", param=field)
+        if len(prompt) >= max_model_len:
+            raise RequestError(
+                f"prompt has {len(prompt):,} tokens; --max-model-len is {max_model_len:,}, "
+                "and the answer needs at least one",
+                param=field,
+            )
+        return self.check_ids(prompt, field)
+
+    def check_ids(self, token_ids: Collection[int], field: str) -> PackedIds:
+        """Returns the ids packed, if all of them are in the vocabulary."""
+        with suppress(OverflowError):
+            if max_token_id(packed := pack(token_ids)) < self._vocab_size:
+                return packed
+        wrong = next(token_id for token_id in token_ids if not 0 <= token_id < self._vocab_size)
+        raise RequestError(
+            f"{field} has token id {wrong}; ids go from 0 to {self._vocab_size - 1}", param=field
+        )
