@@ -79,9 +79,12 @@ class NodeCore:
 
         self._bus = EventBus()
         self._register(self._bus)
-        controllers = self._reconciler, self._admission, self._watchdog
-        for part in (*controllers, *self._roles, self._media_loader):
-            part.register(self._bus)
+        self._reconciler.register(self._bus)
+        self._admission.register(self._bus)
+        self._watchdog.register(self._bus)
+        for role in self._roles:
+            role.register(self._bus)
+        self._media_loader.register(self._bus)
 
     def handle_events(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches the steps that can run, and reports to the routers."""

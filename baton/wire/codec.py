@@ -36,7 +36,8 @@ class _Converter(NamedTuple):
 def encode(messages: Iterable[Message]) -> bytes:
     """Encodes the messages as one envelope."""
     kinds = [{_FIELD[type(m)]: _TO_WIRE[type(m)](m)} for m in messages]
-    return _Envelope(messages=kinds).SerializeToString()
+    envelope: bytes = _Envelope(messages=kinds).SerializeToString()
+    return envelope
 
 
 def envelopes(messages: list[Message]) -> list[bytes]:

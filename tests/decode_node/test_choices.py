@@ -1,4 +1,4 @@
-"""Several choices, readings and hopeless requests, through the hand-off and without it."""
+"""Several choices, prompt outputs and failing requests, with a hand-off and without one."""
 
 import pytest
 
@@ -68,7 +68,7 @@ def test_a_prompts_logprobs_are_whole_by_the_first_token(cluster):
     assert [each.chosen for each in sequence.prompt_logprobs] == list(range(2, 21))
 
 
-def test_a_prompt_that_is_read_again_after_a_failure_is_not_read_twice():
+def test_a_prompt_that_is_recomputed_after_a_failure_gives_its_logprobs_once():
     cluster = FakeCluster([FakeNode("prefill-0"), FakeNode("decode-0", budget=7)])
     sequence = cluster.submit(request(40, 3, prompt_logprobs=0))
     cluster.settle(until=lambda: sequence.prompt_logprobs)
@@ -79,10 +79,10 @@ def test_a_prompt_that_is_read_again_after_a_failure_is_not_read_twice():
 
 
 def test_a_grammar_that_cannot_be_met_is_the_requests_fault(cluster):
-    doomed = cluster.submit_choices(request(5, 4, grammar=""), 2)
+    failing = cluster.submit_choices(request(5, 4, grammar=""), 2)
     neighbour = cluster.submit(request(5, 4, grammar="fine"))
     cluster.settle()
-    assert [(sequence.error.status, sequence.tokens) for sequence in doomed] == [(400, [])] * 2
+    assert [(sequence.error.status, sequence.tokens) for sequence in failing] == [(400, [])] * 2
     assert answer(neighbour) == expected(neighbour.request)
 
 

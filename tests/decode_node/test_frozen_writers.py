@@ -29,7 +29,7 @@ def with_frozen_writer(monkeypatch, transport="ipc", writer_host="here", prompt=
     return cluster
 
 
-def remedies(cluster, elapsed_s):
+def recovery_actions(cluster, elapsed_s):
     actions = cluster.nodes["decode-0"].core.handle_events([Tick(elapsed_s)])
     return [action for action in actions if isinstance(action, KillWriter | Restart)]
 
@@ -37,10 +37,10 @@ def remedies(cluster, elapsed_s):
 def test_over_ipc_the_writer_is_killed_and_the_node_keeps_its_pool(monkeypatch):
     cluster = with_frozen_writer(monkeypatch)
     kill = KillWriter("prefill-0", cluster.nodes["prefill-0"].info.ranks)
-    assert remedies(cluster, QUARANTINE_LIMIT_S - 1) == []
-    assert remedies(cluster, 1) == [kill]
+    assert recovery_actions(cluster, QUARANTINE_LIMIT_S - 1) == []
+    assert recovery_actions(cluster, 1) == [kill]
     # While the writer lives, a restart would run out of memory.
-    assert remedies(cluster, QUARANTINE_LIMIT_S + DRAIN_LIMIT_S) == [kill]
+    assert recovery_actions(cluster, QUARANTINE_LIMIT_S + DRAIN_LIMIT_S) == [kill]
     status = cluster.nodes["decode-0"].core.status()
     assert (status.state, status.blocks.quarantined) == (NodeState.READY, 9)
 
@@ -52,7 +52,7 @@ def test_over_ipc_the_writer_is_killed_and_the_node_keeps_its_pool(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("case", "remedy"),
+    ("case", "actions"),
     [
         ({"transport": "shm"}, [Restart()]),
         ({"writer_host": "elsewhere"}, [Restart()]),
@@ -60,5 +60,5 @@ def test_over_ipc_the_writer_is_killed_and_the_node_keeps_its_pool(monkeypatch):
     ],
     ids=["a host pool", "another host", "a small quarantine"],
 )
-def test_no_other_writer_is_killed(monkeypatch, case, remedy):
-    assert remedies(with_frozen_writer(monkeypatch, **case), QUARANTINE_LIMIT_S) == remedy
+def test_no_other_writer_is_killed(monkeypatch, case, actions):
+    assert recovery_actions(with_frozen_writer(monkeypatch, **case), QUARANTINE_LIMIT_S) == actions

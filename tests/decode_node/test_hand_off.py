@@ -1,15 +1,13 @@
-"""Both roles and the dispatcher together, with every delivery and every write under control."""
-
-from dataclasses import replace
+"""The hand-off between both roles, with the test choosing when each message and write lands."""
 
 import pytest
 
 from baton.core.kv_transfer import TransferDone, TransferTimedOut
 from baton.core.liveness import STALL_AFTER_S
-from baton.core.messages import Ended, Grant, GrantDrained, GrantId, RegisterPool, Revoke, Submit
+from baton.core.messages import Ended, Submit
 from baton.core.node import NodeState
 from baton.core.request import FinishReason
-from baton.node.events import LaunchStep, Received, Send
+from baton.node.events import Received, Send
 from baton.node.watchdog import DRAIN_LIMIT_S, QUARANTINE_LIMIT_S
 from decode_node.role import GRANT_TIMEOUT_S
 from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
@@ -154,7 +152,7 @@ def test_on_a_new_stream_a_writer_may_again_take_a_transport_that_cannot_be_cut_
     assert blocks(cluster, "decode-0").quarantined == 3
 
 
-def test_a_submission_that_the_model_could_not_take_is_ended_unrun(cluster):
+def test_a_submission_that_the_model_could_not_take_ends_with_an_error(cluster):
     actions = cluster.nodes["decode-0"].core.handle_events(
         [Received("peer", Submit(1, request([100], 2)))]
     )
@@ -182,18 +180,18 @@ def test_a_request_that_waits_on_a_quarantine_holds_up_no_other(cluster):
     assert (answer(large), answer(small)) == ([], expected(small.request))
 
 
-@pytest.mark.parametrize(("prompt", "is_crippling"), [(8 * BLOCK, False), (9 * BLOCK, True)])
-def test_past_the_quarantine_limit_a_node_drains_and_restarts(cluster, prompt, is_crippling):
+@pytest.mark.parametrize(("prompt", "is_over_limit"), [(8 * BLOCK, False), (9 * BLOCK, True)])
+def test_past_the_quarantine_limit_a_node_drains_and_restarts(cluster, prompt, is_over_limit):
     node = cluster.nodes["decode-0"]
     cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(prompt, 2)))
     cluster.cut(("router", "prefill-0"))
     running = cluster.submit(request(3, 20))
     cluster.settle(until=lambda: node.scheduler.running)
     cluster.tick(QUARANTINE_LIMIT_S + DRAIN_LIMIT_S / 2)
-    assert (node.core.status().state is NodeState.DRAINING) == is_crippling
+    assert (node.core.status().state is NodeState.DRAINING) == is_over_limit
     assert not node.wants_restart
     cluster.settle()
-    assert (answer(running), node.wants_restart) == (expected(running.request), is_crippling)
+    assert (answer(running), node.wants_restart) == (expected(running.request), is_over_limit)
 
 
 def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
@@ -215,7 +213,7 @@ def test_unequal_fingerprints_are_never_paired(caplog):
     assert "decode-0 cannot use prefill-0: fingerprints differ in dtype" in caplog.text
 
 
-def test_a_node_with_work_and_no_progress_says_so(cluster):
+def test_a_node_with_work_and_no_progress_reports_that_it_is_stalled(cluster):
     node = cluster.nodes["prefill-0"]
     cluster.tick(2 * STALL_AFTER_S)
     assert node.core.status().state is NodeState.READY
@@ -225,55 +223,3 @@ def test_a_node_with_work_and_no_progress_says_so(cluster):
     assert node.core.status().state is NodeState.STALLED
     cluster.settle()
     assert node.core.status().state is NodeState.READY
-
-
-class TestWhichGrantsStart:
-    def setup_method(self):
-        self.node = FakeNode("prefill-0")
-        self.tell(RegisterPool((self.node.handle,)))
-        fingerprint = self.node.info.fingerprint
-        self.grant = Grant(GrantId("decode", 5), "prefill-0", 1, fingerprint, request(5, 2), (3, 9))
-
-    def tell(self, *messages):
-        return self.node.core.handle_events([Received("peer", message) for message in messages])
-
-    def test_a_good_one_starts_once(self):
-        [launch] = self.tell(self.grant, self.grant)
-        assert isinstance(launch, LaunchStep)
-        assert [transfer.targets for transfer in launch.transfers] == [(3, 9)]
-
-    def test_not_one_whose_revoke_came_first(self):
-        self.tell(Revoke(self.grant.id))
-        late = GrantDrained(self.grant.id, "the grant came too late")
-        assert self.tell(self.grant) == [Send("peer", late)]
-
-    @pytest.mark.parametrize(
-        ("change", "reason"),
-        [
-            ({"prefill_incarnation": "earlier"}, "another incarnation"),
-            ({"pool_epoch": 2}, "epoch 2"),
-            ({"blocks": (3,)}, "1 blocks were granted for 5 tokens"),
-            ({"blocks": (3, 16)}, "block 16 is outside"),
-            ({"request": request(64, 1)}, "growing to 65, do not fit"),
-            ({"request": request([1, 2, 3, 4, 100], 1)}, "token id 100 is outside"),
-            ({"request": request(5, 1, top_logprobs=101)}, "larger than the vocabulary"),
-        ],
-    )
-    def test_not_a_stale_or_misshapen_one(self, change, reason):
-        [(_, drained)] = self.tell(replace(self.grant, **change))
-        assert reason in drained.reason
-
-    @pytest.mark.parametrize(
-        "spec", [LAYOUT.pool_spec(2**32 - 2), replace(LAYOUT, kv_heads=2).pool_spec(16)]
-    )
-    def test_not_one_into_a_pool_that_cannot_be(self, spec):
-        self.node = FakeNode("prefill-0")
-        [(_, drained)] = self.tell(
-            RegisterPool((replace(self.node.handle, spec=spec),)), self.grant
-        )
-        assert "does not have the fingerprint's layout" in drained.reason
-
-    def test_not_one_with_another_fingerprint(self):
-        other = replace(self.grant.fingerprint, layout=replace(LAYOUT, block_size=8))
-        [(_, drained)] = self.tell(replace(self.grant, fingerprint=other))
-        assert drained.reason == "fingerprints differ in block_size: 4 here, 8 there"

@@ -1,5 +1,6 @@
 """Hypothesis drives both sides of the hand-off through lost, late and repeated messages."""
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +14,7 @@ TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
 
 
 class World:
-    """Each public method is something that can happen, given a number to choose details by."""
+    """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
     def __init__(self, transports, budget, caching):
         self.cluster = FakeCluster(
@@ -29,7 +30,7 @@ class World:
         )
         self.sequences += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
-    def leave(self, n):
+    def abort(self, n):
         if self.sequences:
             one = self.sequences[
                 -1 - n % len(self.sequences)
@@ -41,7 +42,7 @@ class World:
                 self.sequences.remove(sequence)
             self.cluster.flush_router()
 
-    def go_on(self, n):
+    def advance(self, n):
         for turn in range(1 + n % 7):
             if moves := self.cluster.moves():
                 move, argument = moves[(n + turn) % len(moves)]
@@ -68,7 +69,7 @@ class World:
             node.transport = node.handle.addresses[n // 4 % len(node.handle.addresses)].transport
         self.cluster.cut((NAMES[2 + n % 2], NAMES[n // 2 % 2]))
 
-    def fail_or_stick(self, n):
+    def fail_or_hang(self, n):
         node = self.cluster.nodes.get(name := NAMES[n % 2])
         if node and node.writes and n // 2 % 2:
             self.cluster.write(name, error="it failed part of the way")
@@ -101,11 +102,12 @@ class World:
 
 
 FAULTS = (
-    "leave lose delay repeat deliver_late deliver_late cut fail_or_stick kill freeze_or_thaw tick"
+    "abort lose delay repeat deliver_late deliver_late cut fail_or_hang kill freeze_or_thaw tick"
 )
-HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
+EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
 
 
+@pytest.mark.model  # for its length
 @settings(max_examples=150, phases=[Phase.generate])  # a history takes minutes to shrink
 @given(
     transports=st.sampled_from(TRANSPORTS),
@@ -115,12 +117,12 @@ HAPPENINGS = st.sampled_from(["go_on"] * 12 + ["submit"] * 4 + FAULTS.split())
         st.sampled_from([True, True, False]),
         st.builds(SwapPolicy, st.sampled_from([0, 4]), st.sampled_from([0, 20])),
     ),
-    history=st.lists(st.tuples(HAPPENINGS, st.integers(0, 10_000)), min_size=100, max_size=200),
+    history=st.lists(st.tuples(EVENTS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
 def test_no_history_changes_an_answer_or_leaks_a_block(transports, budget, caching, history):
     world = World(transports, budget, caching)
-    for happening, number in history:
-        getattr(world, happening)(number)
+    for event, number in history:
+        getattr(world, event)(number)
 
     cluster = world.cluster
     cluster.frozen.clear()

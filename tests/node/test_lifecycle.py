@@ -1,4 +1,4 @@
-"""Drains, and requests under which nodes die."""
+"""Drains, and the isolation of a request under which nodes crash."""
 
 import pytest
 
@@ -14,41 +14,41 @@ def cluster_of(names, **settings):
     return FakeCluster([FakeNode(name) for name in names.split()], RouterSettings(**settings))
 
 
-def tell(cluster, name, verb, grace_s=0.0):
-    cluster.dispatcher.send(cluster.dispatcher.nodes[name], Command(1, verb, grace_s))
+def send_command(cluster, name, command_type, grace_s=0.0):
+    cluster.dispatcher.send(cluster.dispatcher.nodes[name], Command(1, command_type, grace_s))
     cluster.flush_router()
 
 
-def places(sequence):
+def decode_nodes(sequence):
     return [attempt.decode_node for attempt in sequence.record.attempts]
 
 
 @pytest.mark.parametrize(("grace_s", "attempts"), [(0, 2), (5, 1)])
-def test_a_drain_finishes_what_its_grace_allows_and_hands_back_the_rest(grace_s, attempts):
+def test_a_drain_finishes_what_its_grace_allows_and_evicts_the_rest(grace_s, attempts):
     cluster = cluster_of("mixed-0 mixed-1")
     sequence = cluster.submit(request(5, 30))
     cluster.settle(until=lambda: sequence.tokens)
-    [drained] = places(sequence)
-    tell(cluster, drained, CommandType.DRAIN, grace_s)
+    [drained] = decode_nodes(sequence)
+    send_command(cluster, drained, CommandType.DRAIN, grace_s)
     later = [cluster.submit(request(5, 2)) for _ in range(2)]
     cluster.settle()
-    assert (answer(sequence), len(places(sequence)), sequence.node_crashes) == (
+    assert (answer(sequence), len(decode_nodes(sequence)), sequence.node_crashes) == (
         expected(sequence.request),
         attempts,
         0,
     )
-    assert all(places(each) not in ([], [drained]) for each in later)
+    assert all(decode_nodes(each) not in ([], [drained]) for each in later)
     assert not cluster.nodes[drained].wants_exit
     cluster.assert_idle()
 
 
 def test_undraining_serves_those_who_waited():
     cluster = cluster_of("mixed-0")
-    tell(cluster, "mixed-0", CommandType.DRAIN)
+    send_command(cluster, "mixed-0", CommandType.DRAIN)
     sequence = cluster.submit(request(5, 3))
     cluster.settle()
     assert not cluster.dispatcher.can_serve
-    tell(cluster, "mixed-0", CommandType.UNDRAIN)
+    send_command(cluster, "mixed-0", CommandType.UNDRAIN)
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
 
@@ -57,28 +57,28 @@ def test_a_leaving_prefill_node_exits_once_its_writes_have_ended():
     cluster = cluster_of("prefill-0 decode-0")
     sequence, node = cluster.submit(request(30, 3)), cluster.nodes["prefill-0"]
     cluster.settle(until=lambda: node.writes)
-    tell(cluster, "prefill-0", CommandType.LEAVE)
+    send_command(cluster, "prefill-0", CommandType.LEAVE)
     cluster.settle(until=lambda: node.wants_exit)
     assert (node.wants_exit, list(node.writes)) == (True, [])
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
 
 
-def kill_under(cluster, sequence):
-    tokens, attempts = len(sequence.tokens), len(places(sequence))
+def crash_node_of(cluster, sequence):
+    tokens, attempts = len(sequence.tokens), len(decode_nodes(sequence))
     cluster.settle(until=lambda: len(sequence.tokens) > tokens)
-    cluster.kill(places(sequence)[-1])
-    cluster.settle(until=lambda: sequence.error or len(places(sequence)) > attempts)
+    cluster.kill(decode_nodes(sequence)[-1])
+    cluster.settle(until=lambda: sequence.error or len(decode_nodes(sequence)) > attempts)
 
 
 @pytest.mark.parametrize("kills_again", [False, True])
-def test_after_two_deaths_a_request_runs_alone_and_fails_only_on_a_third(kills_again):
+def test_after_two_crashes_a_request_runs_alone_and_fails_only_on_a_third(kills_again):
     cluster = cluster_of("mixed-0 mixed-1 mixed-2 mixed-3")
     suspect = cluster.submit(request(5, 50))
-    kill_under(cluster, suspect)
-    kill_under(cluster, suspect)
+    crash_node_of(cluster, suspect)
+    crash_node_of(cluster, suspect)
     others = [cluster.submit(request(5, 9, seed=seed)) for seed in range(4)]
-    tokens, node = len(suspect.tokens), cluster.nodes[places(suspect)[-1]]
+    tokens, node = len(suspect.tokens), cluster.nodes[decode_nodes(suspect)[-1]]
     cluster.settle(until=lambda: len(suspect.tokens) > tokens)
     assert (len(node.scheduler.running), node.core.status().state) == (1, "isolated")
     if kills_again:
@@ -89,20 +89,20 @@ def test_after_two_deaths_a_request_runs_alone_and_fails_only_on_a_third(kills_a
     ]
     assert not any(sequence.node_crashes for sequence in others)
     if kills_again:
-        assert (suspect.error.status, len(places(suspect))) == (500, 3)
+        assert (suspect.error.status, len(decode_nodes(suspect))) == (500, 3)
     else:
         assert answer(suspect) == expected(suspect.request)
         assert node.core.status().state == "ready"
 
 
-def test_deaths_of_prefill_nodes_count_too():
+def test_crashes_of_prefill_nodes_count_too():
     cluster = cluster_of("prefill-0 prefill-1 prefill-2 decode-0")
     sequence = cluster.submit(request(30, 3))
-    for deaths in (1, 2):
+    for crashes in (1, 2):
         node = cluster.nodes[sequence.record.attempts[-1].prefill_node]
         cluster.settle(until=lambda node=node: node.writes)
         cluster.kill(node.info.id)
-        cluster.settle(until=lambda deaths=deaths: len(places(sequence)) > deaths)
+        cluster.settle(until=lambda crashes=crashes: len(decode_nodes(sequence)) > crashes)
     cluster.settle()
     assert (sequence.node_crashes, sequence.record.attempts[-1].prefill_node) == (2, None)
     assert answer(sequence) == expected(sequence.request)
@@ -116,18 +116,21 @@ def test_a_prefill_node_that_only_the_decode_node_has_lost_has_not_died():
         assert name, "it was isolated"
         cluster.settle(until=lambda name=name: cluster.nodes[name].launched)
         cluster.cut(("decode-0", name))
-        cluster.settle(until=lambda attempts=attempts: len(places(sequence)) > attempts)
+        cluster.settle(until=lambda attempts=attempts: len(decode_nodes(sequence)) > attempts)
     cluster.settle()
-    assert (answer(sequence), places(sequence)) == (expected(sequence.request), ["decode-0"] * 4)
+    assert (answer(sequence), decode_nodes(sequence)) == (
+        expected(sequence.request),
+        ["decode-0"] * 4,
+    )
 
 
 def test_a_request_that_kills_nodes_before_they_answer_is_stopped_too():
     cluster = cluster_of(" ".join(f"mixed-{i}" for i in range(8)))
     sequence = cluster.submit(request(5, 3))
     while cluster.nodes and not sequence.error:
-        attempts = len(places(sequence))
-        cluster.kill(places(sequence)[-1])
-        cluster.settle(until=lambda attempts=attempts: len(places(sequence)) > attempts)
+        attempts = len(decode_nodes(sequence))
+        cluster.kill(decode_nodes(sequence)[-1])
+        cluster.settle(until=lambda attempts=attempts: len(decode_nodes(sequence)) > attempts)
     assert (len(cluster.nodes), sequence.error.status) == (2, 500)
 
 

@@ -1,4 +1,4 @@
-"""What becomes of the requests around one whose step computes NaN."""
+"""What happens to the requests that share blocks with one that computes NaN."""
 
 import pytest
 
@@ -28,7 +28,7 @@ class SpreadingRunner(FakeRunner):
 
 
 @pytest.mark.parametrize("names", [["mixed-0"], ["prefill-0", "decode-0"]], ids=" ".join)
-def test_a_request_that_took_up_spoiled_blocks_is_computed_again(names):
+def test_a_request_that_shared_spoiled_blocks_is_computed_again(names):
     nodes = [FakeNode(name, shares=True, budget=32) for name in names]
     nodes[0].runner = SpreadingRunner()
     cluster = FakeCluster(nodes)

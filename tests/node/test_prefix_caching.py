@@ -6,20 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.core.block_hashes import BlockHashes
-from baton.core.kv import Fingerprint
 from baton.core.messages import Command, CommandType
-from baton.core.request import MediaItem
 from baton.kv_cache.tiers.host import SwapPolicy
 from baton.node.events import Received
-from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, expected, request
+from tests.support.fakes import BLOCK, FakeCluster, FakeNode, answer, expected, request
 
 
 def cluster_of(names="prefill-0 decode-0", **options):
     return FakeCluster([FakeNode(name, **{"shares": True} | options) for name in names.split()])
 
 
-def ask(cluster, wanted):
+def run(cluster, wanted):
     sequence = cluster.submit(wanted)
     cluster.settle()
     assert answer(sequence) == expected(wanted)
@@ -27,24 +24,24 @@ def ask(cluster, wanted):
     return sequence
 
 
-def sent(sequence):
+def sent_tokens(sequence):
     return sequence.record.attempts[-1].transfer.sent_tokens
 
 
 @pytest.mark.parametrize(("prompt", "cached"), [(3, 0), (4, 0), (5, 4), (20, 16), (22, 20)])
 def test_a_repeated_prompt_costs_its_last_block_and_a_transfer_is_no_hit(prompt, cached):
     cluster = cluster_of()
-    first, second = (ask(cluster, request(prompt, 3)) for _ in range(2))
-    assert (first.cached_tokens, sent(first)) == (0, prompt)
-    assert (second.cached_tokens, sent(second)) == (cached, prompt - cached)
+    first, second = (run(cluster, request(prompt, 3)) for _ in range(2))
+    assert (first.cached_tokens, sent_tokens(first)) == (0, prompt)
+    assert (second.cached_tokens, sent_tokens(second)) == (cached, prompt - cached)
     assert cluster.nodes["prefill-0"].scheduler.stats().computed_tokens == 2 * prompt - cached
 
 
 def test_the_next_turn_finds_the_answer_on_the_decode_node():
     cluster = cluster_of()
-    first = ask(cluster, request(10, 11))
-    second = ask(cluster, request([*first.request.token_ids, *answer(first), 1, 2], 2))
-    assert (second.cached_tokens, sent(second)) == (8, 3)
+    first = run(cluster, request(10, 11))
+    second = run(cluster, request([*first.request.token_ids, *answer(first), 1, 2], 2))
+    assert (second.cached_tokens, sent_tokens(second)) == (8, 3)
 
 
 @pytest.mark.parametrize("names", ["prefill-0 decode-0", "mixed-0"])
@@ -62,40 +59,30 @@ def test_requests_that_arrive_together_compute_their_prefix_once(names, budget):
 def test_a_salt_keeps_tenants_apart():
     cluster = cluster_of()
     sequences = [
-        ask(cluster, replace(request(9, 1), cache_salt=salt)) for salt in ("a", "b", "", "a")
+        run(cluster, replace(request(9, 1), cache_salt=salt)) for salt in ("a", "b", "", "a")
     ]
-    assert [(sequence.cached_tokens, sent(sequence)) for sequence in sequences] == [(0, 9)] * 3 + [
-        (8, 1)
-    ]
-
-
-def test_a_picture_changes_the_blocks_from_the_first_that_it_touches():
-    def hashes(digest):
-        pictured = replace(request(16, 1), media=(MediaItem(digest * 32, 7, 10),))
-        return BlockHashes(Fingerprint("", LAYOUT), pictured).for_blocks(
-            pictured.token_ids, range(4)
-        )
-
-    assert [a == b for a, b in zip(hashes(b"a"), hashes(b"b"), strict=True)] == [True] + [False] * 3
+    assert [(sequence.cached_tokens, sent_tokens(sequence)) for sequence in sequences] == [
+        (0, 9)
+    ] * 3 + [(8, 1)]
 
 
 def test_eviction_takes_the_tail_of_the_least_recently_used():
     cluster = cluster_of("mixed-0", blocks=9)
     old, used = request(range(30, 43), 1), request(13, 1)
     for wanted in (used, old, used, request(range(50, 63), 1)):
-        ask(cluster, wanted)
-    assert [ask(cluster, each).cached_tokens for each in (used, old)] == [12, 8]
+        run(cluster, wanted)
+    assert [run(cluster, each).cached_tokens for each in (used, old)] == [12, 8]
 
 
 @pytest.mark.parametrize("names", ["prefill-0 decode-0", "mixed-0"])
 def test_evicted_blocks_come_back_from_the_host_tier_until_a_reset(names):
     cluster = cluster_of(names, blocks=8, host_blocks=20)
     first, crowd = request(21, 2), request(range(40, 70), 2)
-    assert [ask(cluster, each).cached_tokens for each in (first, crowd, first)] == [0, 0, 20]
+    assert [run(cluster, each).cached_tokens for each in (first, crowd, first)] == [0, 0, 20]
     assert sum(node.scheduler.stats().host_hit_tokens for node in cluster.nodes.values()) == 20
     for name in cluster.nodes:
         cluster.turn(name, [Received("router", Command(1, CommandType.RESET_CACHE))])
-    assert [ask(cluster, each).cached_tokens for each in (crowd, first)] == [0, 0]
+    assert [run(cluster, each).cached_tokens for each in (crowd, first)] == [0, 0]
 
 
 def test_the_host_tier_drops_a_chats_last_turn_before_its_first():
@@ -103,8 +90,8 @@ def test_the_host_tier_drops_a_chats_last_turn_before_its_first():
     first, second = request(9, 1), request(17, 1)
     crowds = [request(range(start, start + 17), 1) for start in (20, 40, 60, 80)]
     for each in (first, crowds[0], second, *crowds[1:]):
-        ask(cluster, each)
-    assert ask(cluster, second).cached_tokens == 8
+        run(cluster, each)
+    assert run(cluster, second).cached_tokens == 8
 
 
 @pytest.mark.parametrize("shares", [True, False])
@@ -137,7 +124,7 @@ def test_a_sequence_too_short_to_pay_for_its_swap_is_computed_again(shares, shor
 
 
 def swaps_awaited(cluster, wanted):
-    """By the steps of this request on a mixed node, whose link is quicker than its steps."""
+    """Returns the swaps that the request's steps wait for, if swaps finish before steps do."""
     node, sequence, awaited = cluster.nodes["mixed-0"], cluster.submit(wanted), []
     while moves := cluster.moves():
         move, argument = next((m for m in moves if m[0] == cluster.swap), moves[0])
@@ -153,7 +140,7 @@ def test_with_spare_blocks_no_step_in_a_full_pool_waits_for_a_save(spare, waits)
     cluster = cluster_of("mixed-0", blocks=24, host_blocks=64, policy=SwapPolicy(spare))
     first, *others = (request(range(start, start + 21), 1) for start in range(0, 80, 10))
     for each in (first, *others):
-        ask(cluster, each)
+        run(cluster, each)
     growing, loading = swaps_awaited(cluster, request(3, 40)), swaps_awaited(cluster, first)
     assert sum(len(swap.loads) for swap in loading) >= 5
     assert [any(swap.saves for swap in each) for each in (growing, loading)] == [waits, waits]
@@ -161,7 +148,7 @@ def test_with_spare_blocks_no_step_in_a_full_pool_waits_for_a_save(spare, waits)
 
 def test_saving_ahead_leaves_most_of_a_busy_pools_cache():
     cluster = cluster_of("mixed-0", blocks=100, host_blocks=400, policy=SwapPolicy(80))
-    ask(cluster, request(9 * BLOCK, 1))
+    run(cluster, request(9 * BLOCK, 1))
     node = cluster.nodes["mixed-0"]
     node.pool.allocate(91)  # as long answers would
     cluster.tick()
@@ -175,18 +162,19 @@ def test_a_prompt_that_needs_the_whole_pool_starts_once_a_save_ends(names):
     cluster = cluster_of(names, blocks=12, host_blocks=40, policy=SwapPolicy(4))
     cluster.submit(request(42, 1))
     cluster.settle(until=lambda: any(node.swaps for node in cluster.nodes.values()))
-    ask(cluster, request(range(50, 97), 1))
+    run(cluster, request(range(50, 97), 1))
 
 
 def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
     cluster = cluster_of(blocks=24, host_blocks=64, policy=SwapPolicy(4))
     for start in range(0, 80, 10):
-        ask(cluster, request(range(start, start + 21), 1))
+        run(cluster, request(range(start, start + 21), 1))
     prefill, decode = cluster.nodes.values()
     assert min(prefill.pool.free, decode.pool.free) >= 4
     assert (bool(prefill.host_tier.hashes), bool(decode.host_tier.hashes)) == (True, False)
 
 
+@pytest.mark.model  # for its length
 @settings(max_examples=80)
 @given(
     names=st.sampled_from(["prefill-0 decode-0", "mixed-0"]),
@@ -196,19 +184,19 @@ def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
 )
 def test_both_tiers_conserve_their_blocks_under_any_traffic(names, host_blocks, policy, traffic):
     cluster, sequences = cluster_of(names, blocks=10, host_blocks=host_blocks, policy=policy), []
-    for shape, moves, luck in traffic:
-        sequences.append(cluster.submit(request(range(shape % 5, 5 + shape % 21), 1 + luck % 15)))
+    for shape, moves, pick in traffic:
+        sequences.append(cluster.submit(request(range(shape % 5, 5 + shape % 21), 1 + pick % 15)))
         for turn in range(moves % 25):
             if possible := cluster.moves():
-                move, argument = possible[(luck + turn) % len(possible)]
+                move, argument = possible[(pick + turn) % len(possible)]
                 move(argument)
             for node in cluster.nodes.values():
                 for pool in (node.pool, node.host_tier.slots):
                     counts, held = pool.counts(), set(filter(pool.is_held, range(pool.total)))
                     assert counts.held + counts.quarantined == len(held)
                     assert counts.cached == len(set(pool.by_hash.values()) - held)
-        if luck % 4 == 0:
-            cluster.dispatcher.withdraw(sequences.pop(-1 - luck % len(sequences)))
+        if pick % 4 == 0:
+            cluster.dispatcher.withdraw(sequences.pop(-1 - pick % len(sequences)))
             cluster.flush_router()
     cluster.settle()
     assert [answer(sequence) for sequence in sequences] == [

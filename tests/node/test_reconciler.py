@@ -15,7 +15,7 @@ from baton.node.events import Received, Send
 from router.dispatch.dispatcher import STRAGGLER_WAIT_S
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
 
-NEW = WeightsInfo("minted", "1")
+NEW = WeightsInfo("new", "1")
 ASLEEP = {"weights_asleep": True, "pool_asleep": True}
 AWAKE = {"weights_asleep": False, "pool_asleep": False}
 
@@ -25,24 +25,24 @@ def cluster_of(names="prefill-0 decode-0", **settings):
     return FakeCluster(nodes, RouterSettings(**settings))
 
 
-def tell(cluster, message, names=None):
+def send(cluster, message, names=None):
     for name in names or cluster.nodes:
         cluster.dispatcher.send(cluster.dispatcher.nodes[name], message)
     cluster.flush_router()
 
 
 def change(cluster, **changes):
-    """Returns a function that gives each node's answer so far."""
+    """Changes the desired state. Returns a function that gives each node's reply so far."""
     old = cluster.dispatcher.desired_state
     new = replace(old, number=old.number + 1, **{"grace_s": 0} | changes)
     cluster.dispatcher.adopt(new)
-    tell(cluster, Command(new.number, CommandType.WAIT_CONVERGED, 10))
+    send(cluster, Command(new.number, CommandType.WAIT_CONVERGED, 10))
     return lambda: {
         name: e for (name, number), e in cluster.answers.items() if number == new.number
     }
 
 
-def enact(cluster, **changes):
+def converge(cluster, **changes):
     answers = change(cluster, **changes)
     cluster.settle(until=lambda: len(answers()) == len(cluster.nodes))
     assert answers() == dict.fromkeys(cluster.nodes)
@@ -52,11 +52,11 @@ def states(cluster):
     return {name: node.status.state for name, node in cluster.dispatcher.nodes.items()}
 
 
-def assert_labels_are_true(sequence):
-    """Each stretch is what its weights would make of all the tokens before it."""
+def assert_versions_are_true(sequence):
+    """Checks that each span of tokens is what its reported weights would generate there."""
     tokens, weight_spans = answer(sequence), sequence.nonempty_weight_spans()
     ends = [
-        *(stretch.first_token for stretch in weight_spans[1:]),
+        *(span.first_token for span in weight_spans[1:]),
         sequence.request.params.max_tokens,
     ]
     for (first, desired_state, _), end in zip(weight_spans, ends, strict=True):
@@ -80,17 +80,17 @@ def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
                 if moves := cluster.moves():
                     move, argument = draw.choice(moves)
                     move(argument)
-            weights = WeightsInfo(f"minted-{update}")
+            weights = WeightsInfo(f"update-{update}")
             if draw.random() < 0.5:
                 change(cluster, **ASLEEP)
                 cluster.settle()
                 cluster.tick()
-                enact(cluster)
-            enact(cluster, weights=weights, **AWAKE)
-            tell(cluster, LoadWeights(0, weights))
+                converge(cluster)
+            converge(cluster, weights=weights, **AWAKE)
+            send(cluster, LoadWeights(0, weights))
         cluster.settle()
         for sequence in sequences:
-            assert_labels_are_true(sequence)
+            assert_versions_are_true(sequence)
         mixed += sum(len(sequence.nonempty_weight_spans()) > 1 for sequence in sequences)
         cluster.assert_idle()
     assert mixed > 6
@@ -100,16 +100,16 @@ def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
 def test_a_pause_finishes_what_its_grace_allows_and_keeps_the_rest(grace_s, is_finished):
     cluster = cluster_of()
     sequence = cluster.submit(request(20, 30))
-    enact(cluster, paused=True, grace_s=grace_s)
+    converge(cluster, paused=True, grace_s=grace_s)
     assert bool(sequence.finish_reason) == is_finished
-    enact(cluster, paused=False)
+    converge(cluster, paused=False)
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
     assert (sequence.record.attempts[-1].prefill_node, sequence.failures) == ("prefill-0", 0)
     cluster.assert_idle()
 
 
-def test_work_that_outlasts_the_grace_is_handed_back():
+def test_work_that_outlasts_the_grace_is_evicted():
     cluster = cluster_of()
     sequence, decode = cluster.submit(request(5, 50)), cluster.nodes["decode-0"].core
     change(cluster, paused=True, grace_s=5)
@@ -121,11 +121,11 @@ def test_work_that_outlasts_the_grace_is_handed_back():
 
 def test_the_queues_deadline_stands_still_while_paused():
     cluster = cluster_of(max_waiting_time=1)
-    enact(cluster, paused=True)
+    converge(cluster, paused=True)
     sequence = cluster.submit(request(5, 3))
     for _ in range(5):
         cluster.dispatcher.tick(1)
-    enact(cluster, paused=False)
+    converge(cluster, paused=False)
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
 
@@ -135,7 +135,7 @@ def test_a_kept_request_may_wait_afresh_however_long_it_had_run():
     sequence = cluster.submit(request(5, 30))
     cluster.settle(until=lambda: sequence.tokens)
     cluster.dispatcher.tick(10)
-    enact(cluster, paused=True)
+    converge(cluster, paused=True)
     change(cluster, paused=False)
     cluster.dispatcher.tick(1)
     cluster.settle()
@@ -144,14 +144,14 @@ def test_a_kept_request_may_wait_afresh_however_long_it_had_run():
 
 def test_a_wake_that_fails_names_its_node_and_can_be_repeated():
     cluster = cluster_of()
-    enact(cluster, **ASLEEP)
+    converge(cluster, **ASLEEP)
     cluster.nodes["decode-0"].chore_error = "too little memory"
     answers, sequence = change(cluster, **AWAKE), cluster.submit(request(5, 3))
     cluster.settle()
     assert answers() == {"prefill-0": None, "decode-0": "too little memory"}
     assert states(cluster) == {"prefill-0": "ready", "decode-0": "asleep"}
     cluster.nodes["decode-0"].chore_error = None
-    enact(cluster)
+    converge(cluster)
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
     assert sequence.record.attempts[-1].prefill_node == "prefill-0"
@@ -160,18 +160,18 @@ def test_a_wake_that_fails_names_its_node_and_can_be_repeated():
 
 def test_an_update_waits_for_a_node_that_is_still_loading_the_last_one():
     cluster, newer = cluster_of("mixed-0"), WeightsInfo("newer", "2")
-    enact(cluster, weights=NEW)
+    converge(cluster, weights=NEW)
     cluster.nodes["mixed-0"].is_stuck = True
-    tell(cluster, LoadWeights(7, NEW))
+    send(cluster, LoadWeights(7, NEW))
     answers = change(cluster, weights=newer)
-    tell(cluster, LoadWeights(8, newer))
+    send(cluster, LoadWeights(8, newer))
     cluster.settle()
     assert not answers()
     cluster.nodes["mixed-0"].is_stuck = False
     cluster.settle()
     assert answers() == {"mixed-0": None}
     assert "not ready" in cluster.answers["mixed-0", 8]
-    tell(cluster, LoadWeights(9, newer))
+    send(cluster, LoadWeights(9, newer))
     sequence = cluster.submit(request(5, 3))
     cluster.settle()
     assert answer(sequence) == expected(sequence.request, newer.id)
@@ -190,15 +190,15 @@ def test_a_pool_with_quarantined_blocks_stays_until_its_writer_has_stopped():
     assert "3 of its blocks are quarantined" in answers()["decode-0"]
     assert cluster.nodes["decode-0"].condition.pool
     cluster.frozen.clear()
-    enact(cluster)
+    converge(cluster)
     assert not cluster.nodes["decode-0"].condition.pool
 
 
 def test_a_stale_node_gets_no_work_until_it_has_the_weights():
     cluster = cluster_of("mixed-0 mixed-1")
-    enact(cluster, weights=NEW)
-    tell(cluster, LoadWeights(7, WeightsInfo("older")), ["mixed-0"])
-    tell(cluster, LoadWeights(8, NEW), ["mixed-1"])
+    converge(cluster, weights=NEW)
+    send(cluster, LoadWeights(7, WeightsInfo("older")), ["mixed-0"])
+    send(cluster, LoadWeights(8, NEW), ["mixed-1"])
     sequences = [cluster.submit(request(5, 3)) for _ in range(4)]
     cluster.settle()
     assert "moved on" in cluster.answers["mixed-0", 7]
@@ -206,10 +206,10 @@ def test_a_stale_node_gets_no_work_until_it_has_the_weights():
     assert [answer(sequence) for sequence in sequences] == [expected(request(5, 3), NEW.id)] * 4
 
 
-def test_a_router_that_is_behind_cannot_get_tokens_under_the_wrong_label():
+def test_a_router_that_is_behind_cannot_get_tokens_under_the_wrong_version():
     cluster = cluster_of("mixed-0")
-    enact(cluster, weights=NEW)
-    tell(cluster, LoadWeights(0, NEW))
+    converge(cluster, weights=NEW)
+    send(cluster, LoadWeights(0, NEW))
     cluster.settle()
     actions = cluster.nodes["mixed-0"].core.handle_events(
         [Received("slow", Submit(1, request(5, 3)))]
@@ -219,7 +219,7 @@ def test_a_router_that_is_behind_cannot_get_tokens_under_the_wrong_label():
 
 def test_a_new_router_learns_the_desired_state_and_brings_new_nodes_into_it():
     first = cluster_of("mixed-0")
-    enact(first, weights=NEW, paused=True)
+    converge(first, weights=NEW, paused=True)
     second = FakeCluster([FakeNode("mixed-1"), first.nodes["mixed-0"]])
     assert second.dispatcher.desired_state == first.dispatcher.desired_state
     assert states(second) == {"mixed-0": "stale", "mixed-1": "stale"}
@@ -227,7 +227,7 @@ def test_a_new_router_learns_the_desired_state_and_brings_new_nodes_into_it():
 
 def test_placement_waits_for_the_slowest_node_to_resume_but_not_for_ever():
     cluster = cluster_of()
-    enact(cluster, paused=True)
+    converge(cluster, paused=True)
     sequence = cluster.submit(request(5, 3))
     cluster.frozen.add("prefill-0")
     change(cluster, paused=False)

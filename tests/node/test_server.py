@@ -16,6 +16,8 @@ from baton.wire import codec, streams
 from baton.wire.credentials import Credentials, Tls
 from tests.support.server import BATON, Server, environment, tokens
 
+pytestmark = pytest.mark.model
+
 SUBSCRIBE = codec.encode([Subscribe()])
 
 
@@ -30,14 +32,7 @@ def certificates(folder, name="baton"):
 
 
 def flags_of(tls):
-    return [
-        "--tls-cert",
-        str(tls.tls_cert),
-        "--tls-key",
-        str(tls.tls_key),
-        "--tls-ca",
-        str(tls.tls_ca),
-    ]
+    return [f"--tls-cert={tls.tls_cert}", f"--tls-key={tls.tls_key}", f"--tls-ca={tls.tls_ca}"]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +73,7 @@ def test_a_member_is_told_who_the_node_is(server, member):
     assert info.incarnation == server.nodes()["decode-0"]["incarnation"]
 
 
-def test_a_wrong_token_or_a_stale_peer_is_turned_away(server, member):
+def test_a_wrong_token_or_a_stale_peer_is_refused(server, member):
     with pytest.raises(streams.StreamClosedError, match="BATON_CLUSTER_TOKEN"):
         exchange(server, replace(member, token="wrong"))
     with pytest.raises(streams.StreamClosedError, match="restarted"):
@@ -107,13 +102,13 @@ def test_the_token_is_not_enough_without_a_certificate_of_the_cluster(server, me
 
 
 @pytest.mark.parametrize("data", [b"\xff" * 20, SUBSCRIBE[:-1], bytes(65 << 20)], ids=len)
-def test_a_garbled_cut_or_huge_envelope_closes_that_stream_alone(server, member, data):
+def test_a_garbled_truncated_or_huge_envelope_closes_only_its_stream(server, member, data):
     with pytest.raises(streams.StreamClosedError):
         exchange(server, member, data)
     assert_undisturbed(server)
 
 
-def test_bytes_that_are_not_grpc_close_that_connection_alone(server):
+def test_bytes_that_are_not_grpc_close_only_their_connection(server):
     host, _, port = server.address.rpartition(":")
     with (
         socket.create_connection((host, port), timeout=30) as connection,
@@ -151,7 +146,7 @@ def test_the_doctor_makes_a_real_transfer_over_each_transport(server, tls):
     assert_undisturbed(server)
 
 
-def test_the_doctor_fails_with_a_remedy_when_it_is_turned_away(server, tls):
+def test_the_doctor_fails_with_a_remedy_when_it_is_refused(server, tls):
     status, [*_, problem, remedy] = doctor(server, tls, "wrong")
     assert (status, problem) == (1, f"problem Peer {server.address}: wrong BATON_CLUSTER_TOKEN")
     assert remedy.startswith("→ Give a node's `address`")
