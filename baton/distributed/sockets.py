@@ -113,14 +113,22 @@ class RankConnection:
         self._outbox.sndtimeo = int(CONNECT_TIMEOUT_S * 1000)  # it blocks only with no peer
 
     def connect(self, peer_url: str) -> None:
-        """Starts receiving from the other end, given that end's `url`."""
+        """Connects to the other end, given that end's `url`. Call it before `receive`."""
         self._inbox = self._sockets.client(zmq.PULL, peer_url)
         self._inbox.reconnect_ivl = -1
-        self._monitor = Monitor(self._inbox, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        self._monitor = Monitor(self._inbox, events)
         self._poller = zmq.Poller()
         self._poller.register(self._inbox, zmq.POLLIN)
         self._poller.register(self._monitor.socket, zmq.POLLIN)
         self._inbox.connect(peer_url)
+        # A name that does not resolve gives no event at all, so this needs a deadline.
+        has_event = self._monitor.socket.poll(int(CONNECT_TIMEOUT_S * 1000))
+        if not has_event or self._monitor.next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            raise BatonError(
+                f"cannot connect to {self._peer_name} at {peer_url}: it is gone, or this host "
+                "cannot reach that address"
+            )
 
     def send(self, data: bytes) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Every way in which a process proves that it holds the cluster token, `BATON_CLUSTER_TOKEN`.
+"""How a process proves to a peer that it holds the cluster token, `BATON_CLUSTER_TOKEN`.
 
 gRPC calls carry the token in a header, which mutual TLS protects. A raw connection answers a
 challenge with an HMAC. ZeroMQ sockets use CURVE keys that are derived from the token.

@@ -3,6 +3,7 @@
 import gc
 import logging
 from itertools import count
+from typing import NamedTuple
 
 import torch
 
@@ -39,6 +40,13 @@ from transfer.transport import TransportConfig
 log = logging.getLogger(__name__)
 
 
+class _PoolUsers(NamedTuple):
+    """The two objects that refer to a KV pool, and so keep its memory allocated."""
+
+    runner: ModelRunner
+    messager: CacheMessager
+
+
 class Worker:
     """Owns one rank's model, KV pool, model runner and cache messager.
 
@@ -69,21 +77,19 @@ class Worker:
         self._on_gpu = config.engine.device is Device.CUDA
         self._weights = WeightStore(model, config.model, config.endpoint, config.token)
         self._epochs = count(1)
-        self._pool_users: tuple[ModelRunner, CacheMessager] | None = self._allocate_pool(
-            lazily=False
-        )
+        self._pool_users: _PoolUsers | None = self._allocate_pool(lazily=False)
         if self._on_gpu:
             warm_up(self.runner, layout, limits)
 
     @property
     def runner(self) -> ModelRunner:
         assert self._pool_users, "the node is asleep"
-        return self._pool_users[0]
+        return self._pool_users.runner
 
     @property
     def messager(self) -> CacheMessager:
         assert self._pool_users, "the node is asleep"
-        return self._pool_users[1]
+        return self._pool_users.messager
 
     @property
     def state(self) -> WorkerState:
@@ -114,8 +120,8 @@ class Worker:
                 return TaskResult(sources=(self._weights.serve_to_peer(weights_id),))
             case LoadWeights(_, weights, sources):
                 self._weights.load(weights, sources[0] if sources else None)
-            case BeginUpdate(_, tensors, conduit):
-                self._weights.begin_update(tensors, conduit)
+            case BeginUpdate(_, tensors, spec):
+                self._weights.begin_update(tensors, spec)
             case UpdateBucket():
                 self._weights.write_bucket(task)
             case EndUpdate():
@@ -151,7 +157,7 @@ class Worker:
             if self._on_gpu and (weights.is_asleep or not self._pool_users):
                 torch.cuda.empty_cache()
 
-    def _allocate_pool(self, lazily: bool) -> tuple[ModelRunner, CacheMessager]:
+    def _allocate_pool(self, lazily: bool) -> _PoolUsers:
         """Allocates a pool, and returns a runner and a messager for it."""
         config, engine, layout = self._config, self._config.engine, self.layout
         spec = layout.pool_spec(self.num_blocks, self._shard)
@@ -170,7 +176,7 @@ class Worker:
             advertised_host=config.endpoint.advertised_host,
         )
         started = transports.start(config.transfer.cache_transfer_protocol, pool, transport_config)
-        return runner, CacheMessager(pool, started, next(self._epochs))
+        return _PoolUsers(runner, CacheMessager(pool, started, next(self._epochs)))
 
     def _reset_graphs(self, runner: ModelRunner, lazily: bool) -> None:
         """Drops any captured graphs. New ones are captured now, or `lazily` on first use."""

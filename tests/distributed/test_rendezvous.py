@@ -132,12 +132,23 @@ def test_a_rank_gives_up_on_a_server_that_never_speaks(tcp, monkeypatch):
             tcp.wait_for_ranks(2, STORE_PORT)
 
 
-def test_a_rank_that_died_before_the_connection_was_made_is_noticed():
+def test_a_rank_that_cannot_be_reached_is_reported():
     factory = sockets.SocketFactory(zmq.Context.instance(), "token")
-    with closing(sockets.RankConnection(factory, Endpoint(), "rank 1")) as connection:
+    with (
+        closing(sockets.RankConnection(factory, Endpoint(), "rank 1")) as connection,
+        pytest.raises(BatonError, match="cannot connect to rank 1"),
+    ):
         connection.connect(f"tcp://{LOOPBACK}:{unassigned_port(LOOPBACK)}")
-        with pytest.raises(BatonError, match="rank 1 is gone"):
-            connection.receive()
+
+
+def test_ranks_meet_at_a_host_name(tcp, background):
+    named = Endpoint("localhost", tcp.address.port, "localhost")
+    rendezvous = replace(tcp, address=named, local_endpoint=named)
+    joining = background(rendezvous.join, 1)
+    [(ours, _)], (theirs, _) = rendezvous.wait_for_ranks(2, STORE_PORT), joining.result()
+    with closing(ours), closing(theirs):
+        theirs.send(b"reply")
+        assert ours.receive() == b"reply"
 
 
 def test_rank_0_notices_that_a_rank_was_killed(tcp):

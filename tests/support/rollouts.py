@@ -6,11 +6,13 @@ from tests.support.reference import random_prompts
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 MAX_LEN = 16_384
-LONG = 16_000  # tokens: as many steps, each dearer than the last, against a few HTTP calls
+LONG = 16_000  # tokens, and so steps, which far outlast a test's few HTTP calls
 [PROMPT] = random_prompts([70])
 
 
 class Stream:
+    """A streaming completion that a test reads a few chunks at a time."""
+
     def __init__(self, server, prompt=PROMPT, **options):
         body = {"prompt": prompt, "max_tokens": LONG, "stream": True, "return_token_ids": True}
         self._connection = server.send("/v1/completions", body | GREEDY | options)
@@ -18,7 +20,7 @@ class Stream:
         self.chunks = []
 
     def until(self, is_enough):
-        """Reads up to a chunk that is enough, or to the end."""
+        """Reads until `is_enough` accepts a chunk, or to the end."""
         self._response = self._response or self._connection.getresponse()
         assert self._response.status == 200, self._response.read()
         for line in self._response:
@@ -45,6 +47,7 @@ class Stream:
 
 
 def assert_serves(cluster, reference, version):
+    """Checks that the cluster answers as `reference` does, and reports this weight version."""
     [sample] = cluster.generate([PROMPT], max_tokens=8, **GREEDY)
     assert (sample.weight_version, sample.weight_versions) == (version, [(0, version)])
     reference.assert_greedy(PROMPT, sample.token_ids)

@@ -11,21 +11,22 @@ from tests.support.reference import Reference, random_prompts
 from tests.support.server import eventually, tokens
 
 
+@pytest.mark.model
 def test_nodes_that_span_hosts_or_share_one_serve_and_leave_whole(tmp_path):
     model = write_random(tmp_path / "model", "deepseek_v3", **TINY_DEEPSEEK)
     with RedisServer(tmp_path) as redis, MultiHostCluster(model, redis, tmp_path) as hosts:
-        span = f"-tp 2 --nnodes 2 --dist-init-addr 127.0.0.1:{unassigned_port('127.0.0.1')}"
-        hosts.add_node("prefill-far", f"{span} --enable-expert-parallel --node-rank 1")
-        hosts.add_node("prefill", f"{span} --enable-expert-parallel")
+        flags = f"-tp 2 --nnodes 2 --dist-init-addr 127.0.0.1:{unassigned_port('127.0.0.1')}"
+        hosts.add_node("prefill-far", f"{flags} --enable-expert-parallel --node-rank 1")
+        hosts.add_node("prefill", f"{flags} --enable-expert-parallel")
         hosts.add_node("decode", "--data-parallel-size 2")
         router = hosts.add_router("--policy round-robin").wait()
         wanted = dict.fromkeys(["prefill", "decode-0", "decode-1"], "ready")
 
-        def is_whole():
+        def all_are_ready():
             assert all(member.process.poll() is None for member in hosts.nodes.values())
             return {name: node["state"] for name, node in router.nodes().items()} == wanted
 
-        eventually(is_whole, timeout_s=240)
+        eventually(all_are_ready, timeout_s=240)
         far = hosts.nodes["prefill-far"].wait()
         eventually(lambda: far.call("/ready")[0] == 200)
 

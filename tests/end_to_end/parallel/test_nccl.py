@@ -28,7 +28,7 @@ TRAINER = Path(checkpoints.__file__).with_name("trainer.py")
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Two checkpoints of two layers, since each of a step's sums takes milliseconds here."""
+    """Two checkpoints of two layers, since each all-reduce takes milliseconds here."""
     folders = [
         checkpoints.write_random(tmp_path_factory.mktemp("nccl"), seed=seed, num_hidden_layers=2)
         for seed in (0, 1)
@@ -78,7 +78,7 @@ def test_two_ranks_under_graphs_agree_with_transformers(server, cluster, models)
         assert (attempt["transport"], attempt["decode_computed_prompt_tokens"]) == ("ipc", 0)
 
 
-def test_it_sleeps_and_wakes_at_both_levels(cluster, models):
+def test_the_cluster_sleeps_and_wakes_at_both_levels(cluster, models):
     cluster.sleep()
     cluster.wake()
     assert_serves(cluster, models["old"][1], "old")
@@ -115,7 +115,7 @@ def test_a_trainer_updates_every_rank(server, cluster, models):
 
 
 def test_a_sleep_that_fails_still_releases_the_communicator(server, cluster, models):
-    """It would wait for ever for a graph that a runner still held."""
+    """NCCL would wait for ever if a runner that is still referenced kept its graphs."""
     assert_serves(cluster, models["old"][1], "old")
     (server.faults / "bad sleep").touch()
     with pytest.raises(ClusterError, match="a transport would not close"):

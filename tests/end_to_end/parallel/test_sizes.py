@@ -5,13 +5,10 @@ import pytest
 from tests.support.reference import random_prompts
 from tests.support.server import Server, tokens
 
-# The tiny model has two KV heads, so four ranks hold each head twice.
-PAIRS = {
-    "2 to 1": (2, 1, "shm"),
-    "1 to 2": (1, 2, "tcp"),
-    "2 to 4": (2, 4, "shm"),
-    "4 to 2": (4, 2, "tcp"),
-}
+pytestmark = pytest.mark.model
+
+# The tiny model has two KV heads, so four ranks both split the heads and hold each twice.
+PAIRS = {"1 to 4": (1, 4, "tcp"), "4 to 1": (4, 1, "shm")}
 FLAGS = "--max-num-batched-tokens 32 --num-gpu-blocks-override 24 --swap-space 0.01"
 PROMPTS = random_prompts([1, 16, 17, 100], seed=7)
 
@@ -49,7 +46,7 @@ def test_the_tokens_are_those_of_one_rank(server, pair, tiny_server, tiny_refere
     ],
     ids=["seeded choices", "grammar", "prompt scores"],
 )
-def test_so_are_choices_and_their_scores(server, tiny_server, options):
+def test_choices_and_logprobs_are_those_of_one_rank(server, tiny_server, options):
     ours, theirs = (
         each.complete(PROMPTS[-1][:40], max_tokens=6, logprobs=1, **options)["choices"]
         for each in (server, tiny_server)

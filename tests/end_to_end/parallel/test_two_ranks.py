@@ -10,6 +10,8 @@ from tests.support.reference import Reference
 from tests.support.rollouts import MAX_LEN, PROMPT, Stream, assert_serves
 from tests.support.server import Server, eventually
 
+pytestmark = pytest.mark.model
+
 # With gloo, so that one GPU is enough.
 FLAGS = (
     "--prefill 1 --decode 1 -tp 2 --distributed-backend gloo --max-num-batched-tokens 32 "
@@ -38,7 +40,7 @@ def other(tmp_path_factory):
     return folder, Reference(folder)
 
 
-def test_it_sleeps_and_wakes_again_and_again(server, cluster, tiny_reference):
+def test_the_cluster_sleeps_and_wakes_again_and_again(server, cluster, tiny_reference):
     for _ in range(2):
         stream = Stream(server).begin()
         cluster.sleep()
@@ -61,8 +63,8 @@ def test_each_rank_takes_its_part_of_a_trainers_tensors(cluster, other, via):
     assert_serves(cluster, other[1], "new")
 
 
-def test_a_rank_takes_its_node_with_it_and_the_answer_goes_on(server, cluster, other):
-    """The new node has no folder to read: it borrows from the prefill node, rank by rank."""
+def test_a_killed_rank_restarts_its_node_and_the_answer_goes_on(server, cluster, other):
+    """The new node has no folder to read: it copies the prefill node's weights, rank by rank."""
     cluster.update_weights(other[1].model.named_parameters(), "new")
     processes = [psutil.Process(pid) for pid in server.nodes()["decode-0"]["pids"]]
     stream = Stream(server).begin()

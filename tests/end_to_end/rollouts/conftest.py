@@ -1,3 +1,5 @@
+"""One cluster for all rollout tests, put back to a known state before each."""
+
 import pytest
 
 from baton.client import Cluster

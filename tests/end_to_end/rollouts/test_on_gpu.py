@@ -1,3 +1,5 @@
+"""Sleep and weight updates with CUDA graphs and CUDA IPC."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Pause, abort and sleep on a running cluster."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -7,6 +9,8 @@ from baton.client import ClusterError
 from tests.support.reference import random_prompts
 from tests.support.rollouts import PROMPT, Stream, assert_serves
 from tests.support.server import eventually
+
+pytestmark = pytest.mark.model
 
 
 def test_a_pause_aborts_requests_wherever_they_are(server, cluster, tiny_reference):
@@ -62,11 +66,11 @@ def test_wait_lets_requests_finish_and_an_overlapping_call_is_refused(server, cl
 
 
 def test_an_abort_by_id_spares_the_others(server, cluster):
-    doomed, spared = Stream(server).begin(), Stream(server, max_tokens=300).begin()
+    aborted, spared = Stream(server).begin(), Stream(server, max_tokens=300).begin()
     assert server.call("/v1/abort_requests", {"request_id": "misspelt"})[0] == 400
     cluster.abort([])
-    assert server.call(f"/v1/abort_requests?request_ids={doomed.chunks[0]['id']}", b"")[0] == 200
-    assert doomed.end().last["finish_reason"] == "abort"
+    assert server.call(f"/v1/abort_requests?request_ids={aborted.chunks[0]['id']}", b"")[0] == 200
+    assert aborted.end().last["finish_reason"] == "abort"
     assert spared.end().last["finish_reason"] == "length"
 
 

@@ -1,3 +1,5 @@
+"""Weight updates on a running cluster, from a folder, a trainer's memory or a peer."""
+
 import os
 import shutil
 import signal
@@ -13,6 +15,8 @@ from tests.support.reference import random_prompts
 from tests.support.rollouts import GREEDY, PROMPT, Stream, assert_serves
 from tests.support.server import eventually, tokens
 
+pytestmark = pytest.mark.model
+
 
 def test_after_an_update_under_load_answers_are_a_fresh_clusters(server, cluster, other_model):
     prompts = [PROMPT, *random_prompts([5, 32, 200], seed=1)]
@@ -26,8 +30,8 @@ def test_after_an_update_under_load_answers_are_a_fresh_clusters(server, cluster
     for stream in load:
         stream.end()
 
-    cramped = {"max_num_seqs": 1, "max_queued_requests": 1}  # so the client has to wait out 429s
-    with Cluster.launch(other_model, mixed=1, device="cpu", dtype="float32", **cramped) as fresh:
+    small = {"max_num_seqs": 1, "max_queued_requests": 1}  # so the client has to wait out 429s
+    with Cluster.launch(other_model, mixed=1, device="cpu", dtype="float32", **small) as fresh:
         wanted = fresh.generate(prompts, max_tokens=16, **GREEDY)
     for old, new, expected in zip(before, after, wanted, strict=True):
         assert old.token_ids != new.token_ids == expected.token_ids
@@ -39,7 +43,7 @@ def test_a_kept_request_says_where_its_weights_changed(
 ):
     stream, plain = Stream(server).begin(), Stream(server, return_token_ids=False).begin()
     cluster.pause("keep")
-    cluster.update_weights(other_model, "new")  # its mode, abort, finds nothing in hand
+    cluster.update_weights(other_model, "new")  # its mode, abort, finds no running request
     assert cluster.is_paused
     cluster.resume()
     for each in (stream, plain):
@@ -84,7 +88,7 @@ def test_a_bad_update_is_refused_and_disturbs_nothing(
     good = other_reference.model.state_dict()
     wider = checkpoints.write_random(tmp_path, intermediate_size=128)
     norm, stream = good["model.norm.weight"], Stream(server, max_tokens=500).begin()
-    for weights, complaint in [
+    for weights, message in [
         (tmp_path / "absent", "has no model.safetensors"),
         (wider, "has shape"),
         (good | {"model.norm.weight": norm[1:]}, r"model.norm.weight has shape \[63\]"),
@@ -92,7 +96,7 @@ def test_a_bad_update_is_refused_and_disturbs_nothing(
         (good | {"value_head.weight": norm}, "no place for value_head"),
         ({"model.norm.weight": norm}, "are missing"),
     ]:
-        with pytest.raises(ClusterError, match=complaint) as refusal:
+        with pytest.raises(ClusterError, match=message) as refusal:
             cluster.update_weights(weights, "bad")
         assert refusal.value.status == 400
     assert stream.end().last["weight_versions"] == [{"version": "old", "first_token": 0}]
@@ -117,7 +121,7 @@ def test_a_trainer_that_fails_halfway_leaves_nodes_stale_until_it_tries_again(
     other_reference.assert_greedy(PROMPT, waiting.end().tokens)
 
 
-def test_a_restarted_node_borrows_weights_whose_folder_has_changed(
+def test_a_restarted_node_copies_a_peers_weights_if_their_folder_has_changed(
     server, cluster, tiny_model, other_model, other_reference, tmp_path
 ):
     cluster.update_weights(shutil.copytree(other_model, tmp_path / "latest"), "new")

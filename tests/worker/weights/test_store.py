@@ -1,3 +1,5 @@
+"""Weights that come from a trainer, a folder or a peer equal those that are loaded at startup."""
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -13,6 +15,8 @@ from baton.models.loader import load_model
 from baton.worker.weights.store import WeightStore
 from tests.support.checkpoints import write_random
 from tests.support.fp8_weights import write_fp8_checkpoint
+
+pytestmark = pytest.mark.model
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
@@ -57,8 +61,8 @@ def test_fp8_weights_come_back_after_a_sleep_from_a_folder_or_a_peer(tmp_path):
         load_model(config, kind, 64, torch.bfloat16, torch.device("cpu"))
         for kind in (LoadFormat.AUTO, LoadFormat.DUMMY, LoadFormat.DUMMY)
     ]
-    reader, borrower = (WeightStore(model, config, Endpoint(), "") for model in models[1:])
-    for store in (reader, borrower):
+    reader, receiver = (WeightStore(model, config, Endpoint(), "") for model in models[1:])
+    for store in (reader, receiver):
         store.invalidate()
         store.sleep()
         store.wake()
@@ -66,6 +70,6 @@ def test_fp8_weights_come_back_after_a_sleep_from_a_folder_or_a_peer(tmp_path):
         reader.validate_checkpoint(str(write_fp8_checkpoint(source, "blocks")[0]))
     weights = WeightsInfo("new", folder="", digest=reader.validate_checkpoint(""))
     reader.load(weights, None)
-    borrower.load(weights, reader.serve_to_peer("new"))
+    receiver.load(weights, reader.serve_to_peer("new"))
     for model in models[1:]:
         torch.testing.assert_close(model.state_dict(), models[0].state_dict(), rtol=0, atol=0)

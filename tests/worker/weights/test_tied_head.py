@@ -20,6 +20,8 @@ from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import Reference
 
+pytestmark = pytest.mark.model
+
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KINDS = ["tied", "equal", "different", "only-head"]
 PROMPT = [5, 6, 7]
@@ -56,7 +58,7 @@ class Node:
         if device == "cpu":
             self.engine.runner.use_cpu_graphs()
         self.store = WeightStore(self.engine.model, ModelConfig.read(folder), Endpoint(), "")
-        self.engine.run(request(PROMPT, 3))  # so that there are tapes or graphs of the old head
+        self.engine.run(request(PROMPT, 3))  # so that there are graphs of the old head
 
     def assert_equals(self, reference):
         [plain] = self.engine.run(request(PROMPT, 4))
@@ -67,8 +69,8 @@ class Node:
         assert scored[-4:] == pytest.approx(truth, abs=2e-4)
 
     def update_from_folder(self, folder):
-        identity = self.store.validate_checkpoint(str(folder))
-        self.store.load(WeightsInfo(folder.name, folder=str(folder), digest=identity), None)
+        digest = self.store.validate_checkpoint(str(folder))
+        self.store.load(WeightsInfo(folder.name, folder=str(folder), digest=digest), None)
 
     def update_from_peer(self, folder):
         peer = Node(folder)

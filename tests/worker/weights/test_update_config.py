@@ -19,6 +19,8 @@ from tests.support.checkpoints import YARN, write_random
 from tests.support.multimodal import write_vision_model
 from tests.support.variants import VARIANTS
 
+pytestmark = pytest.mark.model
+
 # Older releases of transformers left these out, and a trainer's copy has them.
 DERIVED = ("layer_types", "rope_parameters", "moe_layer_end_index")
 
