@@ -1,1 +1,1 @@
-"""The `baton` command. The only package that wires the others together."""
+"""The `baton` command: it launches, measures and plans clusters, and holds no serving logic."""

@@ -85,9 +85,11 @@ def run_node(
 
 
 def status(
-    url: Annotated[str, typer.Option(help="A router.", envvar="BATON_URL")] = ServerSettings.url,
+    url: Annotated[
+        str, typer.Option(help="A router's URL.", envvar="BATON_URL")
+    ] = ServerSettings.url,
     admin_key: Annotated[
-        str | None, typer.Option(help="Its operators' bearer token.", envvar="BATON_ADMIN_KEY")
+        str | None, typer.Option(help="The router's --admin-key.", envvar="BATON_ADMIN_KEY")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Flags of vLLM and FastDeploy that a command lacks: ignored if harmless, else refused."""
+"""Accepts the flags of vLLM and FastDeploy that Baton lacks, and ignores or refuses each."""
 
 import logging
 from collections.abc import Callable
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Switch:
-    """Given as `--name` or `--no-name`. The side that is `refused` gets `reason`."""
+    """A flag given as `--name` or `--no-name`. The value `refused` is an error, with `reason`."""
 
     reason: str = ""
     refused: bool | None = None
@@ -28,7 +28,7 @@ class _Switch:
 
 @dataclass(frozen=True)
 class _Value:
-    """With a `reason`, every value is refused but the `harmless` ones."""
+    """A flag with a value. If it has a `reason`, any value but the `harmless` ones is an error."""
 
     reason: str = ""
     harmless: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ COMPAT_FLAGS: dict[str, _Switch | _Value] = {
 
 
 def with_compat_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds those that it lacks to a command that `with_flags` made, hidden from `--help`."""
+    """Adds each of `COMPAT_FLAGS` that a `with_flags` command lacks, hidden from `--help`."""
     own = {name.replace("_", "-") for name in signature(command).parameters}
     added = {name: _option(name, flag) for name, flag in COMPAT_FLAGS.items() if name not in own}
 
@@ -101,7 +101,9 @@ def with_compat_flags(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: values.pop(option.name) for name, option in added.items()}
         if given.pop("disable-log-requests"):  # vLLM's earlier spelling
             values["enable_log_requests"] = False
-        ignored = [_judge(name, value) for name, value in given.items() if value is not None]
+        ignored = [
+            _check_ignorable(name, value) for name, value in given.items() if value is not None
+        ]
         if ignored:
             logs.configure("launcher", values["log_format"])
             log.info("these flags need no action in Baton: %s", ", ".join(ignored))
@@ -122,8 +124,8 @@ def _option(name: str, flag: _Switch | _Value) -> Parameter:
     return Parameter(name.replace("-", "_"), Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
-def _judge(name: str, value: bool | str) -> str:
-    """Returns the flag as it was given, if it can be ignored."""
+def _check_ignorable(name: str, value: bool | str) -> str:
+    """Returns the flag as it was given, or raises if ignoring it would change the result."""
     if isinstance(value, str):
         spelled = f"--{name}" if "://" in value else f"--{name} {value}"  # it may hold a password
     else:

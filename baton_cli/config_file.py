@@ -11,9 +11,10 @@ from baton.core.errors import BatonError
 
 
 def read_config(path: Path, names: Collection[str]) -> dict[str, str]:
+    """Returns the file's settings, whose keys must be among `names`."""
     try:
         loader = yaml.SafeLoader(path.read_bytes())  # as bytes, so that it sees a BOM
-        return _settings(loader, path, names)
+        return _read_settings(loader, path, names)
     except OSError as error:
         raise BatonError(f"cannot read {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -23,7 +24,7 @@ def read_config(path: Path, names: Collection[str]) -> dict[str, str]:
         raise BatonError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
 
 
-def _settings(loader: yaml.SafeLoader, path: Path, names: Collection[str]) -> dict[str, str]:
+def _read_settings(loader: yaml.SafeLoader, path: Path, names: Collection[str]) -> dict[str, str]:
     root = loader.get_single_node()
     if root is None:
         return {}

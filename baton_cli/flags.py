@@ -1,4 +1,4 @@
-"""Makes flags of the settings. A flag beats its `BATON_*` variable, which beats `--config`."""
+"""Turns the settings' fields into flags. A flag overrides its variable, and that `--config`."""
 
 import math
 from collections.abc import Callable
@@ -29,12 +29,12 @@ class ServerSettings:
     """The flags of a command that calls a running server."""
 
     url: str = flag("http://127.0.0.1:8000", "Any OpenAI-compatible server.")
-    served_model_name: str | None = flag(None, "The model to ask for. Default: its first.")
-    api_key: str | None = flag(None, "Its bearer token.")
+    served_model_name: str | None = flag(None, "The model to ask for. Default: the first listed.")
+    api_key: str | None = flag(None, "The server's bearer token.")
 
 
 class ModelCommand(TyperCommand):
-    """Takes `--model NAME` for the argument MODEL."""
+    """A command that also accepts its MODEL argument as `--model NAME`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = [word.removeprefix("--model=") for word in args]
@@ -45,9 +45,9 @@ class ModelCommand(TyperCommand):
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives Typer one option for each field of the command's settings parameters.
+    """Replaces each of a command's dataclass parameters with one option for each of its fields.
 
-    Fields of one name share an option, which the first describes.
+    Fields of the same name share an option, whose help and default are those of the first.
     """
     parameters = signature(command).parameters.values()
     groups: dict[str, Any] = {
@@ -100,7 +100,7 @@ def _parsed(field: Field[Any], value: object) -> object:
 
 
 def _refuse_nan(value: float | None) -> float | None:
-    if value and math.isnan(value):  # it passes any range
+    if value and math.isnan(value):  # NaN passes every range check
         raise typer.BadParameter("it must be a number")
     return value
 
@@ -114,7 +114,7 @@ def _load_config(context: typer.Context, path: Path | None) -> None:
 _Config = Annotated[
     Path | None,
     typer.Option(
-        help="YAML file with any of these flags. A flag beats its BATON_* variable, then the file.",
+        help="YAML file with any of these flags. Flags and BATON_* variables override it.",
         envvar="BATON_CONFIG",
         show_envvar=False,
         callback=_load_config,

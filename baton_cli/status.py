@@ -17,9 +17,9 @@ from baton.core.node import BlockCounts
 
 INTERVAL_S = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
-_NAMES = ("Node", "Role", "State", "Address")
+_LABELS = ("Node", "Role", "State", "Address")
 _FIGURES = ("Running", "Waiting", "Free", "Cached", "Held", "Quarantined", "Tokens/s", "Busy")
-_WIDE = 200  # for a file or a pipe, where nothing should be cut
+_PIPE_WIDTH = 200  # for a file or a pipe, where nothing should be cut
 
 
 class _Node(BaseModel):
@@ -43,28 +43,29 @@ class _Cluster(BaseModel):
     nodes: list[_Node]
 
 
-class _Look(NamedTuple):
+class _Snapshot(NamedTuple):
     cluster: _Cluster
     at_s: float
 
 
 def show(url: str, admin_key: str | None, watch: bool) -> None:
+    """Prints the table once, or every second. Rates are differences between two snapshots."""
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     with suppress(KeyboardInterrupt):
         asyncio.run(_show(f"{url}/cluster", admin_key, watch))
 
 
 async def _show(url: str, admin_key: str | None, watch: bool) -> None:
-    console = Console() if Console().is_terminal else Console(width=_WIDE)
+    console = Console() if Console().is_terminal else Console(width=_PIPE_WIDTH)
     headers = {"authorization": f"Bearer {admin_key}"} if admin_key else {}
     async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as http:
-        last = await _look(http, url)
+        last = await _fetch(http, url)
 
         async def next_view() -> RenderableType:
             nonlocal last
             await asyncio.sleep(INTERVAL_S)
-            before, last = last, await _look(http, url)
-            return _view(before, last)
+            before, last = last, await _fetch(http, url)
+            return _render(before, last)
 
         if not watch:
             console.print(await next_view())
@@ -81,22 +82,22 @@ async def _show(url: str, admin_key: str | None, watch: bool) -> None:
                     console.print(view)
 
 
-async def _look(http: aiohttp.ClientSession, url: str) -> _Look:
+async def _fetch(http: aiohttp.ClientSession, url: str) -> _Snapshot:
     try:
         async with http.get(url) as response:
             if response.status in (401, 403):
                 raise BatonError(f"{url} is for operators; give the router's --admin-key")
-            return _Look(_Cluster.model_validate_json(await response.read()), time.monotonic())
+            return _Snapshot(_Cluster.model_validate_json(await response.read()), time.monotonic())
     except (aiohttp.ClientError, TimeoutError) as error:
         raise BatonError(f"cannot reach {url}: {str(error) or 'no answer'}; see --url") from error
     except ValidationError as error:
         raise BatonError(f"{url} is not a Baton router's; see --url") from error
 
 
-def _view(before: _Look, now: _Look) -> RenderableType:
+def _render(before: _Snapshot, now: _Snapshot) -> RenderableType:
     cluster, elapsed_s = now.cluster, now.at_s - before.at_s
     earlier = {node.incarnation: node for node in before.cluster.nodes}
-    table = Table(*_NAMES, *(Column(name, justify="right") for name in _FIGURES), box=None)
+    table = Table(*_LABELS, *(Column(name, justify="right") for name in _FIGURES), box=None)
     for node in cluster.nodes:
         blocks, then = node.blocks, earlier.get(node.incarnation, node)
         counts = blocks.free, blocks.cached, blocks.held, blocks.quarantined

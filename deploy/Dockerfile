@@ -44,6 +44,6 @@ ENV USER=baton HOME=/tmp HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/trit
 USER 10001:10001
 WORKDIR /tmp
 EXPOSE 8000
-# tini reaps a rank whose front has died.
+# tini reaps a rank process whose parent, the node's front process, has died.
 ENTRYPOINT ["tini", "--", "baton"]
 CMD ["--help"]

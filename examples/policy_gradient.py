@@ -19,11 +19,12 @@ LEARNING_RATE = 3e-5
 
 
 def reward(sample: Sample) -> float:
+    """Returns the share of the answer's characters that are digits."""
     return sum(map(str.isdigit, sample.text)) / max(len(sample.text), 1)
 
 
 def log_likelihoods(policy: PreTrainedModel, samples: list[Sample]) -> Tensor:
-    """Of each answer to one prompt."""
+    """Returns the log-likelihood of each answer, for samples of one prompt."""
     tokens = torch.tensor([sample.prompt_token_ids + sample.token_ids for sample in samples])
     logits = policy(tokens[:, :-1], logits_to_keep=TOKENS).logits
     return logits.log_softmax(-1).gather(-1, tokens[:, -TOKENS:, None]).sum((1, 2))
@@ -37,7 +38,7 @@ def main() -> None:
             samples = cluster.generate(
                 PROMPTS, n=SAMPLES, max_tokens=TOKENS, ignore_eos=True, temperature=1, seed=step
             )
-            cluster.sleep(level=2)  # the memory is the trainer's now
+            cluster.sleep(level=2)  # frees the weights and the KV cache for the trainer
 
             rewards = torch.tensor([reward(sample) for sample in samples]).view(-1, SAMPLES)
             for index, group in enumerate(rewards):

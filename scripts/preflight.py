@@ -8,7 +8,8 @@ import sys
 import sysconfig
 
 
-def problem() -> "str | None":
+def find_missing() -> "str | None":
+    """Returns the first requirement that is missing, and how to get it."""
     if sys.version_info < (3, 11):  # noqa: UP036 (this is the check)
         found = sys.version.split()[0]
         return f"Python 3.11 or later, and {sys.executable} is {found}; try PYTHON=python3.12"
@@ -26,5 +27,5 @@ def problem() -> "str | None":
 
 
 if __name__ == "__main__":
-    missing = problem()
+    missing = find_missing()
     sys.exit(missing and f"Baton needs {missing}")

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Device(StrEnum):
+    """The kind of device that a model runs on."""
+
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
@@ -26,6 +28,8 @@ DEFAULT_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}  # without --max-num
 
 
 class DType(StrEnum):
+    """The type of a model's weights and activations."""
+
     AUTO = "auto"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
@@ -37,21 +41,29 @@ class DType(StrEnum):
 
 
 class KVCacheDType(StrEnum):
+    """The type of the KV cache's elements. `auto` is the model's dtype."""
+
     AUTO = "auto"
     FP8 = "fp8"
 
 
 class Quantization(StrEnum):
+    """How the weights are quantized as they load."""
+
     NONE = "none"
     FP8 = "fp8"
 
 
 class LoadFormat(StrEnum):
+    """Where the weights come from: the checkpoint (`auto`), or random numbers (`dummy`)."""
+
     AUTO = "auto"
     DUMMY = "dummy"
 
 
 class TransferProtocol(StrEnum):
+    """The transport that carries KV between nodes. `auto` tries the others in this order."""
+
     AUTO = "auto"
     IPC = "ipc"
     SHM = "shm"
@@ -60,47 +72,63 @@ class TransferProtocol(StrEnum):
 
 
 class DistributedBackend(StrEnum):
+    """The torch.distributed backend between the ranks of a node."""
+
     AUTO = "auto"
     NCCL = "nccl"
     GLOO = "gloo"
 
 
 class Disaggregate(StrEnum):
+    """When a router has a prompt computed on a prefill node, and not on the decode node."""
+
     ALWAYS = "always"
     AUTO = "auto"
     NEVER = "never"
 
 
 class PlacementPolicy(StrEnum):
+    """How a router chooses the nodes for a request."""
+
     COST = "cost"
     LEAST_LOADED = "least-loaded"
     ROUND_ROBIN = "round-robin"
 
 
 class ReasoningParser(StrEnum):
+    """The format in which a model writes its reasoning."""
+
     QWEN3 = "qwen3"
     DEEPSEEK_R1 = "deepseek_r1"
     ERNIE = "ernie"
 
 
 class ToolCallParser(StrEnum):
+    """The format in which a model writes its tool calls."""
+
     HERMES = "hermes"
     LLAMA3_JSON = "llama3_json"
     ERNIE = "ernie"
 
 
 class LogprobsMode(StrEnum):
+    """Whether log-probabilities are taken before or after the logits processors."""
+
     RAW = "raw_logprobs"
     PROCESSED = "processed_logprobs"
 
 
 class MetricsStyle(StrEnum):
+    """The system whose metric names are served in addition to Baton's own."""
+
     BATON = "baton"
     VLLM = "vllm"
     FASTDEPLOY = "fastdeploy"
 
 
 class LogFormat(StrEnum):
+    """The format of a log line."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -123,18 +151,21 @@ def flag(
 
 
 def parse_list(text: str | None) -> list[str]:
-    """A flag's items, with commas between them or as a JSON list."""
+    """Splits a flag's value into items. It may be separated by commas, or be a JSON list."""
     items = (text or "").strip().removeprefix("[").removesuffix("]").split(",")
     return [bare for item in items if (bare := item.strip("\"' /"))]
 
 
 @dataclass(frozen=True)
 class TopologySettings:
+    """How many nodes of each role `baton serve` starts, and their sizes."""
+
     prefill: int | None = flag(None, "Prefill nodes. Default 1; see --mixed.", low=0)
     decode: int | None = flag(None, "Decode nodes. Default 1; see --mixed.", low=0)
     mixed: int | None = flag(
         None,
-        "Nodes that do both; alone, it means no others. `serve` on one GPU defaults to 1.",
+        "Nodes that both prefill and decode. Given alone, it starts no other nodes. "
+        "On one GPU, `serve` defaults to one mixed node.",
         low=0,
     )
     prefill_tensor_parallel_size: int | None = flag(
@@ -147,12 +178,14 @@ class TopologySettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """Which revision of a checkpoint is loaded, and how."""
+
     revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
-    hf_overrides: str = flag("{}", "JSON object laid over the model's config.json.")
-    load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy makes up random weights.")
+    hf_overrides: str = flag("{}", "JSON object that overrides keys of config.json.")
+    load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy uses random weights.")
     quantization: Quantization = flag(
         Quantization.NONE,
-        "fp8 rounds the layers' weights at load. FP8 checkpoints need no flag.",
+        "fp8 quantizes the layers' weights as they load. FP8 checkpoints need no flag.",
         short="-q",
     )
 
@@ -162,8 +195,10 @@ _SLO_HELP = "Latency targets, such as ttft=1s,tpot=15ms."
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """How a node runs its model: device, batch limits, caches, speculation and parallelism."""
+
     slo: Slo | None = flag(None, _SLO_HELP, parse=Slo.parse)
-    device: Device = flag(Device.AUTO, "auto takes a GPU if there is one.")
+    device: Device = flag(Device.AUTO, "auto uses a GPU if there is one.")
     dtype: DType = flag(DType.AUTO, "auto is 16 bits wherever that is faster than 32.")
     max_model_len: int | None = flag(
         None, "Most tokens in a prompt plus its answer. Default: the model's.", low=2
@@ -174,7 +209,7 @@ class EngineSettings:
     )
     block_size: int = flag(16, "Tokens in a KV block.", low=1, high=1024)
     kv_cache_dtype: KVCacheDType = flag(
-        KVCacheDType.AUTO, "auto is --dtype. fp8 keeps a byte for each element of K and V."
+        KVCacheDType.AUTO, "auto is --dtype. fp8 stores each element of K and V in one byte."
     )
     gpu_memory_utilization: float = flag(
         0.9, "Share of each GPU's memory that its nodes use together.", low=0, high=1
@@ -184,38 +219,41 @@ class EngineSettings:
     )
     enable_prefix_caching: bool = flag(True, "Reuse the KV of earlier prompts and answers.")
     swap_space: float = flag(
-        0.0, "GiB of host memory on each node, for blocks that its pool evicts.", low=0
+        0.0, "GiB of host memory on each node, for KV blocks evicted from its pool.", low=0
     )
     mm_processor_cache_gb: float = flag(
-        1.0, "GiB of host memory on each node, for the pixels of recent pictures.", low=0
+        1.0, "GiB of host memory on each node, for preprocessed images and videos.", low=0
     )
     max_encoder_cache: int = flag(
-        16384, "Tokens of recent pictures whose encodings each node keeps.", low=0
+        16384, "Image tokens whose encoder outputs each node caches.", low=0
     )
     speculative_config: SpeculativeConfig | None = flag(
         None,
         'JSON, such as {"method": "ngram", "num_speculative_tokens": 5} or {"method": "mtp"}.',
         parse=SpeculativeConfig.parse,
     )
-    enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU tapes.")
+    enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU graphs.")
     tensor_parallel_size: int = flag(
-        1, "Ranks, a GPU each, among which a node divides the model.", low=1, short="-tp"
+        1, "Ranks that a node shards the model over, one GPU each.", low=1, short="-tp"
     )
     enable_expert_parallel: bool = flag(
-        False, "Give each rank some experts whole, and not a part of every one."
+        False, "Give each rank whole experts, instead of a shard of every expert."
     )
     distributed_backend: DistributedBackend = flag(
         DistributedBackend.AUTO, "auto is nccl on GPUs. gloo is slow, but lets ranks share a GPU."
     )
 
     def shard(self, rank: int) -> Shard:
+        """Returns the part of the model that this rank holds."""
         return Shard(rank, self.tensor_parallel_size, self.enable_expert_parallel)
 
 
 @dataclass(frozen=True)
 class TransferSettings:
+    """How KV travels between nodes."""
+
     cache_transfer_protocol: TransferProtocol = flag(
-        TransferProtocol.AUTO, "How KV travels. auto takes the first of these that works."
+        TransferProtocol.AUTO, "The KV transport. auto uses the first of these that works."
     )
     rdma_devices: str | None = flag(
         None, "RDMA NICs, such as mlx5_0,mlx5_1. Default: the one nearest the GPU."
@@ -224,26 +262,33 @@ class TransferSettings:
 
 @dataclass(frozen=True)
 class TlsSettings:
+    """Mutual TLS between routers and nodes."""
+
     tls_cert: Path | None = flag(None, "PEM certificate, for mutual TLS between processes.")
-    tls_key: Path | None = flag(None, "Its PEM key.")
+    tls_key: Path | None = flag(None, "PEM private key of --tls-cert.")
     tls_ca: Path | None = flag(None, "PEM certificate of the authority that signs peers.")
     tls_name: str = flag("baton", "The DNS name that peers' certificates must hold.")
 
 
 @dataclass(frozen=True)
 class TelemetrySettings:
-    metrics_style: MetricsStyle = flag(MetricsStyle.BATON, "Adds that system's metric names.")
+    """Metrics, traces and logs."""
+
+    metrics_style: MetricsStyle = flag(MetricsStyle.BATON, "Also serve that system's metric names.")
     otlp_traces_endpoint: str | None = flag(
-        None, "Where spans go: http://HOST:4317 for gRPC, or http://HOST:4318/v1/traces."
+        None,
+        "OTLP collector: http://HOST:4317 for gRPC, or http://HOST:4318/v1/traces. "
+        "Needs the tracing extra.",
     )
-    log_format: LogFormat = flag(LogFormat.TEXT, "json writes an object on each line.")
+    log_format: LogFormat = flag(LogFormat.TEXT, "json writes one object on each line.")
     enable_log_requests: bool | None = flag(
-        None, "A router logs each request's id, sizes and times. Default: only in json."
+        None, "Log each request's id, sizes and times. Default: on with --log-format json."
     )
     log_prompts: bool = flag(False, "Log each request, with the text of its prompts.")
 
     @property
     def logs_requests(self) -> bool:
+        """Whether a router logs a line for each request."""
         if self.enable_log_requests is None:
             return self.log_prompts or self.log_format is LogFormat.JSON
         return self.enable_log_requests
@@ -251,35 +296,42 @@ class TelemetrySettings:
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    """How a router or node finds the other members of a multi-host cluster."""
+
     redis: str | None = flag(None, "redis://:PASSWORD@HOST:PORT/DB, or rediss://… for TLS.")
-    cluster_name: str = flag("default", "Keeps clusters apart in one Redis.")
+    cluster_name: str = flag("default", "Separates clusters that share one Redis.")
     advertise_host: str | None = flag(
-        None, "What peers call. Default: --host, or for 0.0.0.0 and :: this host's address."
+        None,
+        "Address that peers connect to. Default: --host, or this host's own for 0.0.0.0 and ::.",
     )
 
 
 _GRACE_S = 30.0
-_GRACE = "Seconds that a draining node may go on before it hands its requests back."
+_GRACE_HELP = "Seconds that a draining node keeps its requests before they move to another."
 
 
 @dataclass(frozen=True)
 class NodeSettings:
-    splitwise_role: NodeRole = flag(NodeRole.MIXED, "What routers send it.")
-    node_id: str | None = flag(None, "Its name in /cluster. Default: its role and a random tag.")
-    host: str = flag("127.0.0.1", "Address of its gRPC, KV and metrics ports.")
-    port: int = flag(0, "Its gRPC port; 0 picks one.", low=0, high=65535)
+    """The role, addresses and hosts of the nodes that `baton node` runs."""
+
+    splitwise_role: NodeRole = flag(NodeRole.MIXED, "The work that routers send this node.")
+    node_id: str | None = flag(None, "Name in /cluster. Default: the role and a random suffix.")
+    host: str = flag("127.0.0.1", "Address to bind the gRPC, KV and metrics ports to.")
+    port: int = flag(0, "gRPC port; 0 picks one.", low=0, high=65535)
     metrics_port: int | None = flag(None, "Port of /metrics and the probes.", low=0, high=65535)
-    grace_period: float = flag(_GRACE_S, _GRACE, low=0)
+    grace_period: float = flag(_GRACE_S, _GRACE_HELP, low=0)
     data_parallel_size: int = flag(
-        1, "Nodes to run. Each has the ports after those of the last.", low=1, short="-dp"
+        1, "Nodes to run on this host. They take consecutive ports.", low=1, short="-dp"
     )
     nnodes: int = flag(1, "Hosts over which the node's ranks are spread.", low=1)
-    node_rank: int = flag(0, "This host's place among them. Host 0 joins the cluster.", low=0)
-    dist_init_addr: str | None = flag(None, "HOST:PORT at which the others reach host 0.")
+    node_rank: int = flag(0, "This host's index in --nnodes. Host 0 joins the cluster.", low=0)
+    dist_init_addr: str | None = flag(None, "HOST:PORT at which the other hosts reach host 0.")
 
 
 @dataclass(frozen=True)
 class RouterSettings:
+    """A router's HTTP endpoint, queue, placement, and reading of requests and answers."""
+
     slo: Slo | None = flag(None, _SLO_HELP, parse=Slo.parse)
     host: str = flag("127.0.0.1", "Address of the HTTP endpoint.")
     port: int = flag(8000, "Port of the HTTP endpoint; 0 picks one.", low=0, high=65535)
@@ -287,13 +339,16 @@ class RouterSettings:
     api_key: str | None = flag(None, "Bearer token for the clients' routes.")
     admin_key: str | None = flag(None, "Bearer token for the operator routes.")
     disaggregate: Disaggregate = flag(
-        Disaggregate.ALWAYS, "auto keeps short prompts on the decode node, and never keeps all."
+        Disaggregate.ALWAYS,
+        "When prompts go to a prefill node. auto computes short ones on the decode node.",
     )
-    policy: PlacementPolicy = flag(PlacementPolicy.COST, "cost weighs caches and queues.")
-    rebalance: bool = flag(False, "Move nodes between prefill and decode by the load. Needs --slo.")
+    policy: PlacementPolicy = flag(
+        PlacementPolicy.COST, "How nodes are chosen. cost weighs cache hits against load."
+    )
+    rebalance: bool = flag(False, "Change nodes' roles to follow the load. Needs --slo.")
     max_queued_requests: int = flag(4096, "Requests that may wait; more get a 429.", low=1)
     max_waiting_time: float = flag(600.0, "Seconds that a request may wait for a node.", low=0)
-    grace_period: float = flag(_GRACE_S, _GRACE, low=0)
+    grace_period: float = flag(_GRACE_S, _GRACE_HELP, low=0)
     shutdown_timeout: float = flag(300.0, "Seconds for streams to finish after SIGTERM.", low=0)
     allowed_origins: str | None = flag(
         None, "Sites whose pages may call the API, with commas or as a JSON list; * is any."
@@ -302,24 +357,24 @@ class RouterSettings:
         None, "Host names besides localhost that a router with no API key answers to; * is any."
     )
     chat_template: str | None = flag(None, "A Jinja file or template. Default: the model's.")
-    trust_request_chat_template: bool = flag(False, "Let a request bring its own chat template.")
-    reasoning_parser: ReasoningParser | None = flag(None, "Splits off the model's thinking.")
-    tool_call_parser: ToolCallParser | None = flag(None, "Reads the model's tool calls.")
+    trust_request_chat_template: bool = flag(False, "Let a request supply its own chat template.")
+    reasoning_parser: ReasoningParser | None = flag(None, "The format of the model's reasoning.")
+    tool_call_parser: ToolCallParser | None = flag(None, "The format of the model's tool calls.")
     logprobs_mode: LogprobsMode = flag(
         LogprobsMode.RAW, "Log-probabilities before or after penalties, temperature and filters."
     )
     pooling: PoolingType = flag(
-        PoolingType.LAST, "An embedding is the last token's state, or the mean."
+        PoolingType.LAST, "Embed with the last token's hidden state, or the mean of all."
     )
     allowed_media_domains: str | None = flag(
         None, "Hosts to fetch images and video from, with commas; *.example.com is its subdomains."
     )
     allowed_local_media_path: Path | None = flag(None, "The folder that file: URLs may name.")
-    # A file reaches a node in one gRPC message.
+    # At most 60 MiB, because a file must reach a node in a single gRPC message.
     max_media_bytes: int = flag(
         32 << 20, "Most bytes in one request's images and videos.", low=1, high=60 << 20
     )
-    # Pillow takes a larger image for an attack.
+    # At most 89 million, above which Pillow reports a decompression bomb.
     max_pixels: int = flag(
         1 << 26, "Most pixels in an image, or in a video's frame.", low=1, high=89_000_000
     )

@@ -1,1 +1,1 @@
-"""Where routers and nodes find each other."""
+"""Service discovery: the leases and locks through which routers and nodes find each other."""

@@ -1,4 +1,4 @@
-"""The registry of a cluster on one host, which lives in its router."""
+"""The registry of a cluster on one host."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -9,39 +9,40 @@ from baton.registry.base import LockedError, LockName, MemberKind, Registry
 
 
 class MemoryRegistry(Registry):
-    def __init__(self) -> None:
-        self._leases = {members: frozenset[str]() for members in MemberKind}
-        self._changed = asyncio.Event()
-        self._locks = {what: asyncio.Lock() for what in LockName}
+    """Keeps leases and locks in the memory of the only router of `baton serve`."""
 
-    def replace(self, members: MemberKind, addresses: Iterable[str]) -> None:
-        """For members that cannot reach this process's memory."""
-        self._leases[members] = frozenset(addresses)
+    def __init__(self) -> None:
+        self._leases = {kind: frozenset[str]() for kind in MemberKind}
+        self._changed = asyncio.Event()
+        self._locks = {name: asyncio.Lock() for name in LockName}
+
+    def replace(self, kind: MemberKind, addresses: Iterable[str]) -> None:
+        """Sets all the addresses, on behalf of members that run in other processes."""
+        self._leases[kind] = frozenset(addresses)
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def hold_lease(self, members: MemberKind, address: str) -> NoReturn:
-        self.replace(members, self._leases[members] | {address})
+    async def hold_lease(self, kind: MemberKind, address: str) -> NoReturn:
+        self.replace(kind, self._leases[kind] | {address})
         try:
             await asyncio.Future[NoReturn]()
         finally:
-            self.replace(members, self._leases[members] - {address})
+            self.replace(kind, self._leases[kind] - {address})
 
-    async def watch(self, members: MemberKind) -> AsyncIterator[frozenset[str]]:
+    async def watch(self, kind: MemberKind) -> AsyncIterator[frozenset[str]]:
         known = None
         while True:
-            if known == self._leases[members]:
+            if known == self._leases[kind]:
                 await self._changed.wait()
             else:
-                yield (known := self._leases[members])
+                yield (known := self._leases[kind])
 
     @asynccontextmanager
-    async def lock(self, what: LockName = LockName.DESIRED_STATE) -> AsyncIterator[None]:
-        if self._locks[what].locked():
+    async def lock(self, name: LockName = LockName.DESIRED_STATE) -> AsyncIterator[None]:
+        if self._locks[name].locked():
             raise LockedError
-        async with self._locks[what]:
+        async with self._locks[name]:
             yield
 
     async def watch_leadership(self) -> AsyncIterator[bool]:
-        """Its one router has no rival."""
-        yield True
+        yield True  # there is no other router

@@ -1,11 +1,11 @@
 """The registry of a cluster across hosts.
 
-Leases are a sorted set of addresses, scored by when they lapse on Redis's own clock. A channel of
+Leases are a sorted set of addresses, scored by when they expire on Redis's own clock. A channel of
 the same name tells watchers when to read it again. Renewing a lease is the same as taking it, so a
 Redis that was wiped fills up again by itself.
 
-A router shows the cluster token to the addresses that it reads. So each lease is signed with that
-token, and whoever can only write to Redis cannot add an address.
+A router authenticates with the cluster token to the addresses that it reads. So each lease is
+signed with that token, and whoever can only write to Redis cannot add an address.
 
 After a failover the old primary keeps its connections open, and answers writes with READONLY. So
 any error reply closes its connection, and the next command resolves the name again.
@@ -27,16 +27,15 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from baton.core.errors import BatonError, RequestError
+from baton.core.liveness import LEASE_RENEW_S, LEASE_S
 from baton.registry.base import LockedError, LockName, MemberKind, Registry
 
 log = logging.getLogger(__name__)
 
-LEASE_S = 10
-RENEW_S = 2.0
 TIMEOUT_S = 3.0
 
-# Takes or renews the lock for so many milliseconds; with 0, frees it. Never another holder's.
-# It starts with a write, so that an old primary fails and does not name a holder from its past.
+# Takes or renews a lock for ARGV[2] milliseconds, or with 0 frees it, unless another holds it.
+# It starts with a write, so that a demoted primary fails instead of naming a stale holder.
 _CLAIM = """
 redis.call('set', KEYS[1], ARGV[1], 'NX')
 if redis.call('get', KEYS[1]) ~= ARGV[1] then return 0 end
@@ -45,11 +44,13 @@ return redis.call('pexpire', KEYS[1], ARGV[2])
 
 
 class RedisRegistry(Registry):
+    """Keeps leases and locks in Redis, and rides out its outages."""
+
     def __init__(self, redis: Redis, cluster_name: str, token: str) -> None:
         self._redis = redis
         self._token = token.encode()
         self._ignored: dict[str, set[str]] = {}  # by key: the leases that have been warned of
-        self._keys = {members: f"baton:{cluster_name}:{members}" for members in MemberKind}
+        self._keys = {kind: f"baton:{cluster_name}:{kind}" for kind in MemberKind}
         self._prefix = f"baton:{cluster_name}:"
         self._claim_script = redis.register_script(_CLAIM)
         self._is_down = False
@@ -58,12 +59,12 @@ class RedisRegistry(Registry):
     @classmethod
     @asynccontextmanager
     async def connect(cls, url: str, cluster_name: str, token: str = "") -> AsyncIterator[Self]:
-        """A Redis that is not up yet is no error. One that turns us away is."""
+        """Connects to Redis. It may still be down, but a refused login or certificate raises."""
         try:
             redis = Redis.from_url(
                 url,
                 decode_responses=True,
-                encoding_errors="replace",  # a stranger's lease may be any bytes
+                encoding_errors="replace",  # a forged lease may hold any bytes
                 socket_timeout=TIMEOUT_S,
                 socket_connect_timeout=TIMEOUT_S,
                 retry=Retry(NoBackoff(), 0),
@@ -77,44 +78,46 @@ class RedisRegistry(Registry):
             ) from None
         async with redis:
             registry = cls(redis, cluster_name, token)
-            await registry._greet()
+            await registry._check_login()
             yield registry
 
-    async def hold_lease(self, members: MemberKind, address: str) -> NoReturn:
-        key = self._keys[members]
+    async def hold_lease(self, kind: MemberKind, address: str) -> NoReturn:
+        key = self._keys[kind]
         try:
             while True:
-                with self._outage_noted():
+                with self._tolerate_outage():
                     await self._renew(key, address)
-                await asyncio.sleep(RENEW_S)
+                await asyncio.sleep(LEASE_RENEW_S)
         finally:
-            with suppress(RedisError, OSError):  # then it lapses
+            with suppress(RedisError, OSError):  # on an error, the lease just expires
                 await self._redis.zrem(key, self._signed(key, address))
                 await self._redis.publish(key, "")
 
-    async def watch(self, members: MemberKind) -> AsyncIterator[frozenset[str]]:
-        key, known = self._keys[members], None
+    async def watch(self, kind: MemberKind) -> AsyncIterator[frozenset[str]]:
+        key, known = self._keys[kind], None
         while True:
-            with self._outage_noted():
+            with self._tolerate_outage():
                 async with self._redis.pubsub() as changes:
                     await changes.subscribe(key)
                     failures = self._failures
-                    while failures == self._failures:  # else it may be listening to an old primary
-                        await changes.get_message(timeout=RENEW_S)  # nobody announces a lapse
+                    while failures == self._failures:  # after one, this may be a demoted primary
+                        await changes.get_message(
+                            timeout=LEASE_RENEW_S
+                        )  # an expiry is not announced
                         leased = await self._read(key)
-                        _heed_cancellation()
+                        _raise_if_cancelled()
                         if leased != known:
                             yield (known := leased)
-            await asyncio.sleep(RENEW_S)
+            await asyncio.sleep(LEASE_RENEW_S)
 
     @asynccontextmanager
-    async def lock(self, what: LockName = LockName.DESIRED_STATE) -> AsyncIterator[None]:
-        """It is a lease, so a router that dies lets go of it."""
-        claim = partial(self._claim, what, secrets.token_hex(16))
+    async def lock(self, name: LockName = LockName.DESIRED_STATE) -> AsyncIterator[None]:
+        """Takes the lock as a lease, so that a router that dies releases it."""
+        claim = partial(self._claim, name, secrets.token_hex(16))
 
-        async def keep() -> NoReturn:
+        async def renew() -> NoReturn:
             while True:
-                await asyncio.sleep(RENEW_S)
+                await asyncio.sleep(LEASE_RENEW_S)
                 await claim(LEASE_S)
 
         is_ours = await claim(LEASE_S)
@@ -125,33 +128,33 @@ class RedisRegistry(Registry):
             raise RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
         if not is_ours:
             raise LockedError
-        keeping = asyncio.create_task(keep())
+        renewing = asyncio.create_task(renew())
         try:
             yield
         finally:
-            keeping.cancel()
+            renewing.cancel()
             await claim(0)
 
     async def watch_leadership(self) -> AsyncIterator[bool]:
-        """It is a lease too. While Redis is down, nobody leads."""
+        """Competes for the leader's lease. While Redis is down, no router leads."""
         claim, known = partial(self._claim, "leader", secrets.token_hex(16)), None
         try:
             while True:
                 if (leads := bool(await claim(LEASE_S))) != known:
                     yield (known := leads)
-                await asyncio.sleep(RENEW_S)
+                await asyncio.sleep(LEASE_RENEW_S)
         finally:
-            with suppress(asyncio.CancelledError):  # it was noted already
+            with suppress(asyncio.CancelledError):  # `_claim` raises the pending cancellation again
                 await claim(0)
 
     async def _claim(self, name: str, holder: str, seconds: int) -> bool | None:
-        """None if Redis is down."""
-        with self._outage_noted():
+        """Returns whether `holder` has the lease, or None if Redis is down."""
+        with self._tolerate_outage():
             return bool(await self._claim_script([self._prefix + name], [holder, 1000 * seconds]))
         return None
 
-    async def _greet(self) -> None:
-        with self._outage_noted():
+    async def _check_login(self) -> None:
+        with self._tolerate_outage():
             try:
                 await self._now_s()
             except (AuthenticationError, ResponseError) as error:
@@ -174,7 +177,7 @@ class RedisRegistry(Registry):
             await self._redis.publish(key, "")
 
     async def _read(self, key: str) -> frozenset[str]:
-        """It drops the lapsed leases. That is a write, so an old primary cannot answer it."""
+        """Returns the live leases. Dropping expired ones is a write, so a demoted primary fails."""
         reading = self._redis.pipeline()
         reading.zremrangebyscore(key, "-inf", await self._now_s())
         reading.zrange(key, 0, -1)
@@ -183,7 +186,7 @@ class RedisRegistry(Registry):
         return self._verified(key, leases)
 
     def _signed(self, key: str, address: str) -> str:
-        """The key names the cluster and the kind of member, so a lease holds for no other."""
+        """Signs the key too, so that a lease is valid for one cluster and kind of member only."""
         signature = hmac.digest(self._token, f"lease {key} {address}".encode(), "sha256")
         return f"{address} {signature.hex()}"
 
@@ -213,7 +216,8 @@ class RedisRegistry(Registry):
             log.info("Redis answers again")
 
     @contextmanager
-    def _outage_noted(self) -> Iterator[None]:
+    def _tolerate_outage(self) -> Iterator[None]:
+        """Suppresses an error from Redis, and logs the first one of each outage."""
         try:
             yield
         except (RedisError, OSError) as error:
@@ -221,10 +225,10 @@ class RedisRegistry(Registry):
                 log.warning("no member can join until Redis answers: %s", error)
             self._is_down = True
             self._failures += 1
-        _heed_cancellation()
+        _raise_if_cancelled()
 
 
-def _heed_cancellation() -> None:
-    """redis-py writes under `wait_for`, which in Python 3.11 can swallow a cancellation."""
+def _raise_if_cancelled() -> None:
+    """Raises a cancellation that was swallowed, as redis-py's `wait_for` can in Python 3.11."""
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError

@@ -1,1 +1,4 @@
-"""Runs work on a client's input in processes that have a budget, can be killed and crash alone."""
+"""Runs work on a client's input in child processes with limits on processor time and memory.
+
+A sandbox process contains costs and crashes. It is not a security boundary.
+"""

@@ -1,7 +1,7 @@
-"""The fork server's process, and the workers that it forks.
+"""The fork server's process, and the sandbox processes that it forks.
 
-The server builds a handler once, which may take seconds, and never sees a client's input. A worker
-inherits the handler, so replacing one takes milliseconds.
+The server builds a handler once, which may take seconds, and never sees a client's input. A sandbox
+process inherits the handler, so replacing one takes milliseconds.
 """
 
 import gc
@@ -22,87 +22,101 @@ from pydantic import TypeAdapter
 
 from baton.core.errors import RequestError
 from baton.sandbox import protocol
-from baton.sandbox.protocol import ANSWER, FIELD, FORK, NUMBER, CallBudget, Channel, Order, Report
+from baton.sandbox.protocol import (
+    FIELD_NAME,
+    FORK,
+    FORK_SERVER_REPLY,
+    INT64,
+    CallBudget,
+    CallReply,
+    CallRequest,
+    Channel,
+)
 
 MAX_RESULT_BYTES = 80 << 20
 _MAX_ERROR_CHARACTERS = 4000
-_YOUNG_OBJECTS = 20_000  # a body's objects die with its call, and need no collection before
+_YOUNG_OBJECTS = 20_000  # a call's objects die when it ends, so collecting earlier is wasted
 _RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
-# Memory that a worker shares with its server, which reads it after the worker has died.
-_blamed: ContextVar[mmap.mmap | None] = ContextVar("blamed", default=None)
+# Holds the current field's name. The fork server shares it, and reads it if the process dies.
+_field_page: ContextVar[mmap.mmap | None] = ContextVar("field_page", default=None)
 
 
 def set_current_field(field: str) -> None:
-    """Names the field at fault if the call overruns from here on. Outside a worker, a no-op."""
-    if page := _blamed.get():
-        FIELD.pack_into(page, 0, field.encode())
+    """Sets the request field to name if the call overruns. Outside a sandbox it does nothing."""
+    if page := _field_page.get():
+        FIELD_NAME.pack_into(page, 0, field.encode())
 
 
 def serve_forks() -> None:
-    """The arguments are the handler's class and a socket. Standard input has its arguments."""
+    """Builds the handler, then forks and kills sandbox processes as the owner asks.
+
+    The command line has the handler's class and a socket. Standard input has its arguments.
+    """
     kind, control = resolve_name(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     types, _ = protocol.signature(kind.__init__)
     handler = kind(*TypeAdapter(types).validate_json(sys.stdin.buffer.read()))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    gc.freeze()  # a collection in a worker would copy every page that it shares
+    gc.freeze()  # a collection in a child would copy every page that it shares
     gc.set_threshold(_YOUNG_OBJECTS)
-    workers: dict[int, mmap.mmap] = {}
+    field_pages: dict[int, mmap.mmap] = {}
     with suppress(ConnectionError):
-        while (message := socket.recv_fds(control, NUMBER.size, 1))[0]:
-            [pid] = NUMBER.unpack(message[0])
+        while (message := socket.recv_fds(control, INT64.size, 1))[0]:
+            [pid] = INT64.unpack(message[0])
             if pid == FORK:
-                page = mmap.mmap(-1, FIELD.size)
+                page = mmap.mmap(-1, FIELD_NAME.size)
                 with socket.socket(fileno=message[1][0]) as connection:
                     if not (pid := os.fork()):
                         control.close()
-                        _blamed.set(page)
-                        _work(handler, Channel(connection))
-                workers[pid] = page
-                control.sendall(ANSWER.pack(pid, b""))
+                        _field_page.set(page)
+                        _serve_calls(handler, Channel(connection))
+                field_pages[pid] = page
+                control.sendall(FORK_SERVER_REPLY.pack(pid, b""))
             else:
-                control.sendall(ANSWER.pack(_kill(pid), *FIELD.unpack(workers.pop(pid))))
-    for pid in workers:  # the owner is gone
+                control.sendall(
+                    FORK_SERVER_REPLY.pack(_kill(pid), *FIELD_NAME.unpack(field_pages.pop(pid)))
+                )
+    for pid in field_pages:  # the owner is gone
         _kill(pid)
     os._exit(0)
 
 
 def _kill(pid: int) -> int:
-    """A worker is reaped only here, so its id cannot have passed to another process."""
+    """Kills a child and returns its exit code. Only this reaps one, so its pid is not reused."""
     os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _work(handler: object, channel: Channel) -> NoReturn:
+def _serve_calls(handler: object, channel: Channel) -> NoReturn:
     try:
         # What a native library prints as it dies may quote the client's text.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         mapped_bytes, resident_bytes = psutil.Process().memory_info().vms, _peak_bytes()
         while True:
-            order = channel.receive(Order)
+            request = channel.receive(CallRequest)
             set_current_field("")
-            _limit(order.budget, mapped_bytes)
-            report = _run(handler, order, resident_bytes)
+            _apply_budget(request.budget, mapped_bytes)
+            reply = _run(handler, request, resident_bytes)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            channel.send(report)
+            channel.send(reply)
     except MemoryError:
         os.abort()  # as native code does
     finally:
         os._exit(0)
 
 
-def _limit(budget: CallBudget, mapped_bytes: int) -> None:
-    """The kernel enforces both, so they hold inside native code too."""
+def _apply_budget(budget: CallBudget, mapped_bytes: int) -> None:
+    """Has the kernel enforce the budget, so that it holds inside native code too."""
     signal.setitimer(signal.ITIMER_PROF, budget.cpu_s)  # its signal ends the process
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     with suppress(ValueError):  # the hard limit is lower still, or the system has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (mapped_bytes + budget.memory_bytes, hard))
 
 
-def _run(handler: object, order: Order, resident_bytes: int) -> Report:
-    method = getattr(type(handler), order.method)
+def _run(handler: object, request: CallRequest, resident_bytes: int) -> CallReply:
+    method = getattr(type(handler), request.method)
     try:
-        arguments = protocol.decode(order.arguments, protocol.signature(method)[0])
+        arguments = protocol.decode(request.arguments, protocol.signature(method)[0])
         value = protocol.encode(method(handler, *arguments))
         if len(value) > MAX_RESULT_BYTES:
             raise RequestError(
@@ -115,10 +129,12 @@ def _run(handler: object, order: Order, resident_bytes: int) -> Report:
             return protocol.OutOfMemory()
         if isinstance(error, RequestError):
             message, param = _printable(str(error)), error.param and _printable(error.param)
-            return protocol.Refusal(message, param, error.status, _peak_bytes() - resident_bytes)
+            return protocol.RequestFailure(
+                message, param, error.status, _peak_bytes() - resident_bytes
+            )
         if not isinstance(error, Exception):
             os._exit(1)
-        return protocol.Bug(_printable(traceback.format_exc(limit=-10, chain=False)))
+        return protocol.UnexpectedError(_printable(traceback.format_exc(limit=-10, chain=False)))
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

@@ -1,4 +1,4 @@
-"""A few workers that take calls in turn, for work that keeps nothing from one call to the next."""
+"""A pool of sandbox processes, for work that keeps no state from one call to the next."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,53 +10,53 @@ from typing import Any, Concatenate, Generic
 from baton.sandbox.process import ExitCause, ForkServer, H, P, R, SandboxError, SandboxProcess
 from baton.sandbox.protocol import CallBudget
 
-_RETIRE_BYTES = 128 << 20  # a worker that has grown by more is replaced, which frees the memory
+_MAX_GROWTH_BYTES = 128 << 20  # a process that has grown more is replaced, to free the memory
 
 
 class SandboxCall(Generic[R]):
-    """Work that was given to a pool. Any thread may cancel it."""
+    """A call that was submitted to a pool. Any thread may cancel it."""
 
     future: Future[R]
 
     def __init__(self) -> None:
         self._lock = Lock()
         self._is_cancelled = False
-        self._worker: SandboxProcess[Any] | None = None
+        self._process: SandboxProcess[Any] | None = None
 
     def cancel(self) -> None:
-        """Takes it out of the queue, or kills its worker."""
+        """Takes the call out of the queue, or kills the process that runs it."""
         self.future.cancel()
         with self._lock:
             self._is_cancelled = True
-            if self._worker:
-                self._worker.interrupt()
+            if self._process:
+                self._process.interrupt()
 
     async def result(self) -> R:
-        """Cancelling the task that awaits this cancels the call."""
+        """Waits for the result. Cancelling the waiting task cancels the call."""
         try:
             return await asyncio.wrap_future(self.future)
         finally:
             self.cancel()
 
     def run_on(
-        self, worker: SandboxProcess[H], begin: Callable[[SandboxProcess[H]], Callable[[], R]]
+        self, process: SandboxProcess[H], begin: Callable[[SandboxProcess[H]], Callable[[], R]]
     ) -> R:
         with self._lock:
             if self._is_cancelled:
                 raise CancelledError
-            self._worker = worker
+            self._process = process
         try:
-            return begin(worker)()
+            return begin(process)()
         finally:
             with self._lock:
-                self._worker = None
+                self._process = None
             if self._is_cancelled:
-                worker.kill()
+                process.kill()
                 raise CancelledError
 
 
 class SandboxPool(Generic[H]):
-    """Forks workers as they are needed, up to `size`, and replaces those that end."""
+    """Runs calls on up to `size` sandbox processes, which it forks and replaces as needed."""
 
     def __init__(self, server: ForkServer[H], size: int) -> None:
         self._server = server
@@ -64,7 +64,7 @@ class SandboxPool(Generic[H]):
         self._idle: LifoQueue[SandboxProcess[H]] = LifoQueue()
 
     def start(self) -> None:
-        """Gets a first worker ready in the background."""
+        """Forks the first process in the background."""
         self._threads.submit(lambda: self._idle.put(self._server.fork()))
 
     def submit(
@@ -74,8 +74,10 @@ class SandboxPool(Generic[H]):
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> SandboxCall[R]:
-        def begin(worker: SandboxProcess[H]) -> Callable[[], R]:
-            return worker.begin(budget, method, *arguments, **keywords)
+        """Queues a call of one of the handler's methods."""
+
+        def begin(process: SandboxProcess[H]) -> Callable[[], R]:
+            return process.begin(budget, method, *arguments, **keywords)
 
         call = SandboxCall[R]()
         call.future = self._threads.submit(self._run, call, begin)
@@ -86,16 +88,16 @@ class SandboxPool(Generic[H]):
     ) -> R:
         while True:
             try:
-                worker, is_new = self._idle.get_nowait(), False
+                process, is_new = self._idle.get_nowait(), False
             except Empty:
-                worker, is_new = self._server.fork(), True
+                process, is_new = self._server.fork(), True
             try:
-                return call.run_on(worker, begin)
+                return call.run_on(process, begin)
             except SandboxError as error:
                 if is_new or error.cause is not ExitCause.LOST:  # else it may have died while idle
                     raise
             finally:
-                if worker.grown_bytes > _RETIRE_BYTES:
-                    worker.kill()
-                if worker.is_alive:
-                    self._idle.put(worker)
+                if process.grown_bytes > _MAX_GROWTH_BYTES:
+                    process.kill()
+                if process.is_alive:
+                    self._idle.put(process)

@@ -1,4 +1,4 @@
-"""The owner's side of a fork server and of each worker. Every call here blocks."""
+"""The owner's side of a fork server and its sandbox processes. Every call here blocks."""
 
 import os
 import select
@@ -19,14 +19,14 @@ from pydantic_core import to_json
 
 from baton.core.errors import RequestError
 from baton.sandbox import protocol
-from baton.sandbox.protocol import ANSWER, FORK, NUMBER, CallBudget, Channel
+from baton.sandbox.protocol import FORK, FORK_SERVER_REPLY, INT64, CallBudget, Channel
 
 H = TypeVar("H")
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _SERVER_TIMEOUT_S = 120.0  # for it to build its handler
-_GRACE_S = 20.0  # for a host too busy to give a worker its processor time
+_SCHEDULING_SLACK_S = 20.0  # for a host too busy to give a sandbox its processor time
 # A process with threads cannot be forked safely, and their stacks would count against a budget.
 _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
@@ -39,6 +39,8 @@ _KEEP_PAGES = {"MALLOC_TRIM_THRESHOLD_": str(32 << 20), "MALLOC_MMAP_THRESHOLD_"
 
 
 class ExitCause(Enum):
+    """Why a sandbox process ended during a call."""
+
     TIME = auto()
     MEMORY = auto()
     CRASH = auto()
@@ -47,7 +49,7 @@ class ExitCause(Enum):
 
 _CAUSES: dict[int | None, ExitCause] = {
     -signal.SIGPROF: ExitCause.TIME,
-    -signal.SIGABRT: ExitCause.MEMORY,  # how Rust and C++ meet a failed allocation
+    -signal.SIGABRT: ExitCause.MEMORY,  # Rust and C++ abort when an allocation fails
     -signal.SIGKILL: ExitCause.LOST,
     -signal.SIGTERM: ExitCause.LOST,
     None: ExitCause.LOST,
@@ -55,7 +57,7 @@ _CAUSES: dict[int | None, ExitCause] = {
 
 
 class SandboxError(RequestError):
-    """A worker ended during a call."""
+    """A sandbox process ended during a call. The message names the request field at fault."""
 
     def __init__(self, cause: ExitCause, budget: CallBudget, field: str) -> None:
         self.cause = cause
@@ -73,7 +75,7 @@ class SandboxError(RequestError):
         )
 
 
-class _ServerProcess:
+class _ForkServerProcess:
     def __init__(self, handler: str, arguments: bytes) -> None:
         self._lock = Lock()
         self._control, theirs = socket.socketpair()
@@ -93,13 +95,13 @@ class _ServerProcess:
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(arguments)
 
-    def ask(self, number: int, *descriptors: int) -> tuple[int | None, str]:
-        """The answer has no number if the server is gone."""
+    def exchange(self, number: int, *descriptors: int) -> tuple[int | None, str]:
+        """Sends FORK or a pid, and returns the reply. Its number is None if the server is gone."""
         with self._lock:
             with suppress(OSError):
-                socket.send_fds(self._control, [NUMBER.pack(number)], descriptors)
-                if answer := self._control.recv(ANSWER.size):
-                    number, field = ANSWER.unpack(answer)
+                socket.send_fds(self._control, [INT64.pack(number)], descriptors)
+                if answer := self._control.recv(FORK_SERVER_REPLY.size):
+                    number, field = FORK_SERVER_REPLY.unpack(answer)
                     return number, field.decode(errors="replace")
             self._stop()
             return None, ""
@@ -114,9 +116,12 @@ def _stop_server(process: subprocess.Popen[bytes], control: socket.socket) -> No
 
 
 class SandboxProcess(Generic[H]):
-    """Runs the handler's methods, one at a time. Their annotations say how values travel."""
+    """A forked process that runs its handler's methods, one call at a time.
 
-    def __init__(self, server: _ServerProcess, pid: int, connection: socket.socket) -> None:
+    Arguments and results travel as MessagePack, typed by the method's annotations.
+    """
+
+    def __init__(self, server: _ForkServerProcess, pid: int, connection: socket.socket) -> None:
         self.pid = pid
         self.grown_bytes = 0
         self.is_alive = True
@@ -135,11 +140,13 @@ class SandboxProcess(Generic[H]):
 
         That function raises the method's own `RequestError`, or a `SandboxError`.
         """
-        timeout_s = 2 * budget.cpu_s + _GRACE_S
+        timeout_s = 2 * budget.cpu_s + _SCHEDULING_SLACK_S
         self._deadline_s = time.monotonic() + timeout_s
-        with suppress(OSError):  # waiting finds out why
+        with suppress(OSError):  # `result` then reports the cause
             self._channel.socket.settimeout(timeout_s)
-            self._channel.send(protocol.Order(method.__name__, protocol.encode(arguments), budget))
+            self._channel.send(
+                protocol.CallRequest(method.__name__, protocol.encode(arguments), budget)
+            )
 
         def result() -> R:
             value: R = protocol.decode(self._wait(budget).value, protocol.signature(method)[1])
@@ -158,60 +165,60 @@ class SandboxProcess(Generic[H]):
         return bool(poller.poll(max(timeout_s, 0) * 1000))
 
     def interrupt(self) -> None:
-        """Makes the thread that waits for a result kill the worker. It does not block."""
+        """Makes the thread that waits for a result kill the process. It does not block."""
         with suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     def kill(self) -> tuple[int | None, str]:
-        """Returns its exit code, if that is known, and the field that it last blamed."""
+        """Kills the process. Returns its exit code, if known, and the field that it was on."""
         if not self.is_alive:
             return None, ""
         self.is_alive = False
-        ending = self._server.ask(self.pid)
+        ending = self._server.exchange(self.pid)
         self._channel.close()
         return ending
 
     def _wait(self, budget: CallBudget) -> protocol.Result:
         try:
-            report: protocol.Report = self._channel.receive(protocol.Report)
+            reply: protocol.CallReply = self._channel.receive(protocol.CallReply)
         except (EOFError, OSError):
             code, field = self.kill()
             raise SandboxError(_CAUSES.get(code, ExitCause.CRASH), budget, field) from None
-        match report:
+        match reply:
             case protocol.Result():
-                self.grown_bytes = report.grown_bytes
-                return report
-            case protocol.Refusal(message, param, status):
-                self.grown_bytes = report.grown_bytes
+                self.grown_bytes = reply.grown_bytes
+                return reply
+            case protocol.RequestFailure(message, param, status):
+                self.grown_bytes = reply.grown_bytes
                 raise RequestError(message, param=param, status=HTTPStatus(status))
             case protocol.OutOfMemory():
                 raise SandboxError(ExitCause.MEMORY, budget, self.kill()[1])
-            case protocol.Bug(traceback):
+            case protocol.UnexpectedError(traceback):
                 self.kill()
-                raise RuntimeError(f"a worker process failed:\n{traceback}")
+                raise RuntimeError(f"a sandbox process failed:\n{traceback}")
 
 
 class ForkServer(Generic[H]):
-    """Makes workers that each hold `handler(*arguments)`. Its process starts at the first use."""
+    """Forks sandbox processes that each hold `handler(*arguments)`. It starts at first use."""
 
     def __init__(self, handler: Callable[P, H], *arguments: P.args, **_: P.kwargs) -> None:
         self._handler = f"{handler.__module__}:{handler.__qualname__}"
         self._arguments = arguments
         self._lock = Lock()
-        self._process: _ServerProcess | None = None
+        self._process: _ForkServerProcess | None = None
 
     def fork(self) -> SandboxProcess[H]:
         with self._lock:
             for _ in range(2):  # a server that has been killed is started again
                 if not self._process:
-                    self._process = _ServerProcess(self._handler, to_json(self._arguments))
+                    self._process = _ForkServerProcess(self._handler, to_json(self._arguments))
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    if pid := self._process.ask(FORK, theirs.fileno())[0]:
+                    if pid := self._process.exchange(FORK, theirs.fileno())[0]:
                         return SandboxProcess(self._process, pid, ours)
                 ours.close()
                 self._process = None
         raise RequestError(
-            "a worker process could not be started; the server's log says why",
+            "a sandbox process could not be started; the server's log says why",
             status=HTTPStatus.SERVICE_UNAVAILABLE,
         )

@@ -1,4 +1,4 @@
-"""The messages between a worker process and its owner, and the socket that carries them."""
+"""The messages between a sandbox process and its owner, and the socket that carries them."""
 
 import socket
 import struct
@@ -11,11 +11,12 @@ from msgspec import Raw, Struct, msgpack
 
 from baton.core import packed_ids
 
-# The owner sends its fork server FORK with a socket, and the answer has a process id. Or it sends a
-# process id, and the answer has that worker's exit code, once it is killed, and the field to blame.
-NUMBER = struct.Struct("q")
-FIELD = struct.Struct("128p")
-ANSWER = struct.Struct(NUMBER.format + FIELD.format)
+# The owner sends its fork server one of two messages:
+# - FORK and a socket. The reply holds the pid of a new sandbox process.
+# - A pid to kill. The reply holds its exit code and the request field that it was working on.
+INT64 = struct.Struct("q")
+FIELD_NAME = struct.Struct("128p")
+FORK_SERVER_REPLY = struct.Struct(INT64.format + FIELD_NAME.format)
 FORK = 0
 
 # A request's token ids are the one type that needs a hook.
@@ -24,22 +25,28 @@ _ENCODER = msgpack.Encoder(enc_hook=packed_ids.PackedIds.tobytes)
 
 @dataclass(frozen=True)
 class CallBudget:
-    cpu_s: float  # for one call
-    memory_bytes: int  # by which the worker may have grown since it was forked
+    """The processor time and memory that one call may use."""
+
+    cpu_s: float
+    memory_bytes: int  # how far the process may have grown since it was forked
 
 
-class Order(Struct):
+class CallRequest(Struct):
+    """Asks a sandbox process to run one method of its handler."""
+
     method: str
     arguments: Raw
     budget: CallBudget
 
 
 class Result(Struct, tag=True):
+    """The call returned a value."""
+
     value: Raw
-    grown_bytes: int  # the worker's peak resident memory, less what it was forked with
+    grown_bytes: int  # the process's peak resident memory, less its size at the fork
 
 
-class Refusal(Struct, tag=True):
+class RequestFailure(Struct, tag=True):
     """The call raised a `RequestError`."""
 
     message: str
@@ -49,31 +56,33 @@ class Refusal(Struct, tag=True):
 
 
 class OutOfMemory(Struct, tag=True):
-    pass
+    """The call went over its memory budget."""
 
 
-class Bug(Struct, tag=True):
+class UnexpectedError(Struct, tag=True):
+    """The call raised any other exception."""
+
     traceback: str
 
 
-Report = Result | Refusal | OutOfMemory | Bug
+CallReply = Result | RequestFailure | OutOfMemory | UnexpectedError
 
 
 class Channel:
-    """Raises `EOFError` or `OSError` when the other end is gone."""
+    """Carries length-prefixed messages. Raises `EOFError` or `OSError` if the other end is gone."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._reader = connection.makefile("rb")
 
-    def send(self, message: Order | Report) -> None:
-        frame = bytearray(NUMBER.size)
-        _ENCODER.encode_into(message, frame, NUMBER.size)
-        NUMBER.pack_into(frame, 0, len(frame) - NUMBER.size)
+    def send(self, message: CallRequest | CallReply) -> None:
+        frame = bytearray(INT64.size)
+        _ENCODER.encode_into(message, frame, INT64.size)
+        INT64.pack_into(frame, 0, len(frame) - INT64.size)
         self.socket.sendall(frame)
 
     def receive(self, kind: Any) -> Any:
-        [size_bytes] = NUMBER.unpack(self._read(NUMBER.size))
+        [size_bytes] = INT64.unpack(self._read(INT64.size))
         return decode(self._read(size_bytes), kind)
 
     def close(self) -> None:
@@ -96,7 +105,7 @@ def decode(data: bytes | Raw, kind: Any) -> Any:
 
 @cache
 def signature(method: Callable[..., object]) -> tuple[Any, Any]:
-    """The type of a method's arguments, as a tuple, and the type of its result."""
+    """Returns the type of a method's arguments, as a tuple, and the type of its result."""
     hints = get_type_hints(method)
     result = hints.pop("return")
     return tuple.__class_getitem__(tuple(hints.values())), result

@@ -1,1 +1,1 @@
-"""What a process tells its operator."""
+"""Metrics, traces and logs, and the watching of processes on this host."""

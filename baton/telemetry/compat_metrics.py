@@ -1,6 +1,6 @@
-"""The same figures under vLLM's or FastDeploy's names, for gateways and dashboards made for those.
+"""Baton's metrics under vLLM's or FastDeploy's names, for gateways and dashboards made for those.
 
-Both describe one server, so a router speaks of its own requests, and of its nodes' pools as one.
+Both describe a single server, so a router reports its own requests and the sum of its nodes' pools.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,15 +12,17 @@ from baton.telemetry.metrics import MetricsPage
 from baton.telemetry.node_metrics import NodeSnapshot
 from baton.telemetry.request_metrics import RequestOutcome, RequestTotals
 
-_TEXT = "A baton_ metric under another name; docs/operations.md says which."
+_HELP = "A baton_ metric under another name; docs/operations.md says which."
 
 
 @dataclass(frozen=True)
 class ServerStats:
+    """A router or a node, described as the single server that vLLM and FastDeploy expect."""
+
     model: str
     running: int
     waiting: int
-    nodes: Sequence[NodeSnapshot]  # whose pools limit what it can take
+    nodes: Sequence[NodeSnapshot]  # those whose KV pools limit the requests that it can take
     totals: RequestTotals | None = None  # only a router has them
 
     @property
@@ -37,22 +39,22 @@ def add_compat_metrics(page: MetricsPage, style: MetricsStyle, server: ServerSta
 def _vllm(page: MetricsPage, server: ServerStats) -> None:
     page = page.section("vllm:", model_name=server.model, engine="0")
     _add_shared(page, server)
-    page.gauge("kv_cache_usage_perc", _TEXT, server.blocks.usage)
-    for info, status in server.nodes:  # their sum would fall when a node leaves
-        page.counter("num_preemptions", _TEXT, status.preemptions, engine=info.id)
-        page.counter("spec_decode_num_draft_tokens", _TEXT, status.drafted_tokens, engine=info.id)
+    page.gauge("kv_cache_usage_perc", _HELP, server.blocks.usage)
+    for info, status in server.nodes:  # not summed: a counter must not fall when a node leaves
+        page.counter("num_preemptions", _HELP, status.preemptions, engine=info.id)
+        page.counter("spec_decode_num_draft_tokens", _HELP, status.drafted_tokens, engine=info.id)
         page.counter(
-            "spec_decode_num_accepted_tokens", _TEXT, status.accepted_tokens, engine=info.id
+            "spec_decode_num_accepted_tokens", _HELP, status.accepted_tokens, engine=info.id
         )
     if server.nodes:
         size, blocks = server.nodes[0].info.fingerprint.layout.block_size, server.blocks.total
-        page.gauge("cache_config_info", _TEXT, 1, block_size=str(size), num_gpu_blocks=str(blocks))
+        page.gauge("cache_config_info", _HELP, 1, block_size=str(size), num_gpu_blocks=str(blocks))
     if totals := server.totals:
-        page.histogram("inter_token_latency_seconds", _TEXT, totals.inter_token_latency)
-        page.counter("prefix_cache_queries", _TEXT, totals.prompt_tokens)
-        page.counter("prefix_cache_hits", _TEXT, totals.cached_tokens)
+        page.histogram("inter_token_latency_seconds", _HELP, totals.inter_token_latency)
+        page.counter("prefix_cache_queries", _HELP, totals.prompt_tokens)
+        page.counter("prefix_cache_hits", _HELP, totals.cached_tokens)
         for reason, count in totals.finish_reasons.items():
-            page.counter("request_success", _TEXT, count, finished_reason=reason)
+            page.counter("request_success", _HELP, count, finished_reason=reason)
 
 
 def _fastdeploy(page: MetricsPage, server: ServerStats) -> None:
@@ -68,24 +70,24 @@ def _fastdeploy(page: MetricsPage, server: ServerStats) -> None:
         ("available_gpu_block_num", blocks.free + blocks.cached),
         ("available_gpu_resource", 1 - blocks.usage if blocks.total else 0),
     ):
-        page.gauge(name, _TEXT, value)
+        page.gauge(name, _HELP, value)
     if drafted := sum(node.status.drafted_tokens for node in server.nodes):
         accepted = sum(node.status.accepted_tokens for node in server.nodes)
-        page.gauge("spec_decode_draft_acceptance_rate", _TEXT, accepted / drafted)
+        page.gauge("spec_decode_draft_acceptance_rate", _HELP, accepted / drafted)
     if totals := server.totals:
         received = sum(totals.outcomes.values()) + server.running + server.waiting
-        page.counter("requests_number", _TEXT, received)
-        page.counter("request_success", _TEXT, totals.outcomes[RequestOutcome.FINISHED])
-        page.counter("prefix_cache_token_num", _TEXT, totals.cached_tokens)
+        page.counter("requests_number", _HELP, received)
+        page.counter("request_success", _HELP, totals.outcomes[RequestOutcome.FINISHED])
+        page.counter("prefix_cache_token_num", _HELP, totals.cached_tokens)
 
 
 def _add_shared(page: MetricsPage, server: ServerStats) -> None:
-    page.gauge("num_requests_running", _TEXT, server.running)
-    page.gauge("num_requests_waiting", _TEXT, server.waiting)
-    page.gauge("gpu_cache_usage_perc", _TEXT, server.blocks.usage)
+    page.gauge("num_requests_running", _HELP, server.running)
+    page.gauge("num_requests_waiting", _HELP, server.waiting)
+    page.gauge("gpu_cache_usage_perc", _HELP, server.blocks.usage)
     if totals := server.totals:
-        page.counter("prompt_tokens", _TEXT, totals.prompt_tokens)
-        page.counter("generation_tokens", _TEXT, totals.generated_tokens)
+        page.counter("prompt_tokens", _HELP, totals.prompt_tokens)
+        page.counter("generation_tokens", _HELP, totals.generated_tokens)
         for name, values in (
             ("time_to_first_token_seconds", totals.first_token),
             ("time_per_output_token_seconds", totals.inter_token_latency),
@@ -97,7 +99,7 @@ def _add_shared(page: MetricsPage, server: ServerStats) -> None:
             ("request_prompt_tokens", totals.prompt_lengths),
             ("request_generation_tokens", totals.output_lengths),
         ):
-            page.histogram(name, _TEXT, values)
+            page.histogram(name, _HELP, values)
 
 
 _STYLES: dict[MetricsStyle, Callable[[MetricsPage, ServerStats], None]] = {

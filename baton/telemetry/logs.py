@@ -14,16 +14,16 @@ _FIELDS = "fields"
 Value = str | int | float | list[str] | None
 
 
-def configure(process_name: str, form: LogFormat = LogFormat.TEXT) -> None:
-    """Logs to standard error: ours from INFO up, and libraries' from WARNING.
+def configure(process_name: str, log_format: LogFormat = LogFormat.TEXT) -> None:
+    """Logs to standard error: Baton's records from INFO up, and libraries' from WARNING up.
 
-    A later call changes the name and the form.
+    A later call changes the process's name and the format.
     """
     logging.basicConfig(handlers=[_Handler()])
     for handler in logging.root.handlers:
         if isinstance(handler, _Handler):
-            handler.setFormatter(_FORMATTERS[form](process_name))
-    if form is LogFormat.JSON:
+            handler.setFormatter(_FORMATTERS[log_format](process_name))
+    if log_format is LogFormat.JSON:
         logging.captureWarnings(True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
@@ -31,12 +31,14 @@ def configure(process_name: str, form: LogFormat = LogFormat.TEXT) -> None:
 
 def current_format() -> LogFormat:
     """Returns the format that `configure` last set in this process."""
-    is_json = any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers)
+    is_json = any(
+        isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers
+    )
     return LogFormat.JSON if is_json else LogFormat.TEXT
 
 
 def exit_with(error: str) -> NoReturn:
-    """In a log of JSON, the last line is JSON too."""
+    """Prints the error in the log's format, and exits with status 1."""
     if current_format() is LogFormat.TEXT:
         sys.exit(f"baton: {error}")
     logging.getLogger("baton").critical("%s", error)
@@ -44,15 +46,15 @@ def exit_with(error: str) -> NoReturn:
 
 
 def fields(**values: Value) -> dict[str, object]:
-    """For the `extra` of a call to a logger. Those that are None are left out."""
+    """Returns the `extra` that adds these fields to a log record, without those that are None."""
     return {_FIELDS: {name: value for name, value in values.items() if value is not None}}
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
-    """Ours, among those that a program around us may have set."""
+    """Marks Baton's handler, since a program that embeds Baton may have set others."""
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, process_name: str) -> None:
         layout = "%(asctime)s %(levelname)-7s %(name_of_process)s: %(message)s"
         super().__init__(layout, "%H:%M:%S", defaults={"name_of_process": process_name})
@@ -62,7 +64,7 @@ class _Text(logging.Formatter):
         return super().formatMessage(record) + "".join(pairs)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, process_name: str) -> None:
         super().__init__()
         self._process_name = process_name
@@ -81,4 +83,7 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
-_FORMATTERS: dict[LogFormat, type[_Text | _Json]] = {LogFormat.TEXT: _Text, LogFormat.JSON: _Json}
+_FORMATTERS: dict[LogFormat, type[_TextFormatter | _JsonFormatter]] = {
+    LogFormat.TEXT: _TextFormatter,
+    LogFormat.JSON: _JsonFormatter,
+}

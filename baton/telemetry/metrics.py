@@ -1,4 +1,4 @@
-"""Turns plain counts into Prometheus's text when a scrape comes, so that counting costs little."""
+"""Renders plain counts in Prometheus's format at each scrape, so that counting costs little."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,21 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 
-def _series(steps: Sequence[float], powers: range) -> tuple[float, ...]:
+def _decades(steps: Sequence[float], powers: range) -> tuple[float, ...]:
+    """Returns each step times each power of ten."""
     return tuple(float(f"{step}e{power}") for power in powers for step in steps)
 
 
-SECONDS_BUCKETS = (*_series((1, 2, 3, 5, 7.5), range(-3, 2)), 100, 200, 500, 1000)
-SHORT_SECONDS_BUCKETS = _series((1, 2, 5), range(-5, 1))
-TOKEN_BUCKETS = _series((1, 2, 5), range(6))
+SECONDS_BUCKETS = (*_decades((1, 2, 3, 5, 7.5), range(-3, 2)), 100, 200, 500, 1000)
+SHORT_SECONDS_BUCKETS = _decades((1, 2, 5), range(-5, 1))
+TOKEN_BUCKETS = _decades((1, 2, 5), range(6))
 
 
 class Histogram:
-    """The library's own takes a lock for each value, and cannot take many equal ones at once."""
+    """Counts values in buckets.
+
+    prometheus-client's histogram takes a lock for each value, and cannot add many at once.
+    """
 
     def __init__(self, bounds: Sequence[float] = SECONDS_BUCKETS) -> None:
         self.bounds = bounds
@@ -33,6 +37,7 @@ class Histogram:
         self.total += value * times
 
     def since(self, earlier: "Histogram") -> "Histogram":
+        """Returns the values that were observed after `earlier` was copied from this one."""
         later = Histogram(self.bounds)
         later.counts = [now - then for now, then in zip(self.counts, earlier.counts, strict=True)]
         later.total = self.total - earlier.total
@@ -42,19 +47,19 @@ class Histogram:
         return self.total / count if (count := sum(self.counts)) else None
 
     def quantile(self, share: float) -> float | None:
-        """As Prometheus estimates it: values are taken to be spread evenly over their bucket."""
-        reached = list(accumulate(self.counts))
-        if not reached[-1]:
+        """Estimates a quantile as Prometheus does, by linear interpolation within a bucket."""
+        cumulative = list(accumulate(self.counts))
+        if not cumulative[-1]:
             return None
-        bucket = bisect_left(reached, rank := share * reached[-1])
+        bucket = bisect_left(cumulative, rank := share * cumulative[-1])
         if bucket == len(self.bounds):
             return self.bounds[-1]
         low, high = self.bounds[bucket - 1] if bucket else 0, self.bounds[bucket]
-        return high - (high - low) * (reached[bucket] - rank) / self.counts[bucket]
+        return high - (high - low) * (cumulative[bucket] - rank) / self.counts[bucket]
 
 
 class MetricsPage(Collector):
-    """The answer to one scrape. A name may be given several times, with other labels."""
+    """Collects the samples of one scrape. A name may be added again with other labels."""
 
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
@@ -62,7 +67,7 @@ class MetricsPage(Collector):
         self._labels: dict[str, str] = {}
 
     def section(self, prefix: str = "", **labels: str) -> Self:
-        """Writes to the same page, with this before each name and these among the labels."""
+        """Returns a view of this page that adds the prefix and the labels to each sample."""
         section = copy(self)
         section._prefix, section._labels = self._prefix + prefix, self._labels | labels
         return section

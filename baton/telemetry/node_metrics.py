@@ -1,4 +1,4 @@
-"""The `baton_node_*` series. A node and each of its routers give the same ones."""
+"""The `baton_node_*` series. A node and each of its routers serve the same ones."""
 
 from dataclasses import asdict
 from hashlib import sha256
@@ -9,21 +9,23 @@ from baton.telemetry.metrics import MetricsPage
 
 
 class NodeSnapshot(NamedTuple):
+    """A node's fixed description and its latest status."""
+
     info: NodeInfo
     status: NodeStatus
 
 
 def add_node_state(page: MetricsPage, node_id: str, role: str, state: str) -> None:
-    text = "1, under the state that the node is in."
+    text = "Always 1. The label gives the node's state."
     page.gauge("baton_node_state", text, 1, node=node_id, role=role, state=state)
 
 
-def add_node_metrics(page: MetricsPage, report: NodeSnapshot) -> None:
-    info, status = report
+def add_node_metrics(page: MetricsPage, snapshot: NodeSnapshot) -> None:
+    info, status = snapshot
     node = page.section("baton_node_", node=info.id, role=info.role)
     node.gauge(
         "info",
-        "1. KV moves only between equal fingerprints.",
+        "Always 1. KV moves only between equal fingerprints.",
         1,
         fingerprint=sha256(repr(info.fingerprint).encode()).hexdigest()[:12],
         transports=",".join(info.transports),
@@ -51,4 +53,4 @@ def add_node_metrics(page: MetricsPage, report: NodeSnapshot) -> None:
         node.counter("draft_tokens", "Speculative tokens.", tokens, outcome=outcome)
     if status.drafted_tokens:
         share = status.accepted_tokens / status.drafted_tokens
-        node.gauge("draft_acceptance_ratio", "Share of all its drafts that were accepted.", share)
+        node.gauge("draft_acceptance_ratio", "Share of draft tokens that were accepted.", share)

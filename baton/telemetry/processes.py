@@ -1,4 +1,4 @@
-"""Sees another process on this host exit."""
+"""Identifies processes on this host despite reused pids, kills them and waits for their exit."""
 
 import os
 import select
@@ -12,7 +12,7 @@ from baton.core.node import ProcessId
 
 
 def pid_scope() -> str:
-    """Equal in two processes if a pid means the same to both."""
+    """Returns a string that is equal in two processes if they share a boot and a pid namespace."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -21,6 +21,7 @@ def pid_scope() -> str:
 
 
 def identify_process(pid: int) -> ProcessId:
+    """Returns the pid with its start time, which tells it from a later process with that pid."""
     started = psutil.Process(pid).create_time()
     if psutil.LINUX:  # both figures move when the clock is set, and their difference does not
         started = round(started - psutil.boot_time(), 2)
@@ -28,7 +29,7 @@ def identify_process(pid: int) -> ProcessId:
 
 
 def kill(process: ProcessId) -> None:
-    """Unless it has exited, and another has its pid."""
+    """Sends SIGKILL, unless the process has already exited."""
     with suppress(psutil.NoSuchProcess):
         if identify_process(process.pid) == process:
             psutil.Process(process.pid).kill()

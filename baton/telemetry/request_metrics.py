@@ -1,4 +1,4 @@
-"""What a router counts of its own requests."""
+"""The counters and histograms that a router keeps of its own requests."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -9,6 +9,8 @@ from baton.telemetry.metrics import SHORT_SECONDS_BUCKETS, TOKEN_BUCKETS, Histog
 
 
 class RequestOutcome(StrEnum):
+    """How a request ended: the `outcome` label of `baton_requests_total`."""
+
     FINISHED = "finished"
     ABORTED = "aborted"  # the client left, or an operator ended it
     INVALID = "invalid"  # a 4xx other than 429
@@ -18,7 +20,10 @@ class RequestOutcome(StrEnum):
 
 @dataclass
 class RequestTotals:
-    """Every label starts at 0, or Prometheus would miss its first increase."""
+    """A router's request metrics since it started.
+
+    Every label starts at 0, or Prometheus would miss its first increase.
+    """
 
     inter_token_latency: Histogram
     outcomes: dict[RequestOutcome, int] = field(
@@ -39,23 +44,23 @@ class RequestTotals:
     exposed_transfer: Histogram = field(default_factory=lambda: Histogram(SHORT_SECONDS_BUCKETS))
     first_token: Histogram = field(default_factory=Histogram)
     decode: Histogram = field(default_factory=Histogram)
-    inference: Histogram = field(default_factory=Histogram)  # prefill and decode, for other styles
+    inference: Histogram = field(default_factory=Histogram)  # prefill + decode, for --metrics-style
     duration: Histogram = field(default_factory=Histogram)
     prompt_lengths: Histogram = field(default_factory=lambda: Histogram(TOKEN_BUCKETS))
     output_lengths: Histogram = field(default_factory=lambda: Histogram(TOKEN_BUCKETS))
 
 
 def add_request_metrics(page: MetricsPage, totals: RequestTotals) -> None:
-    own = page.section("baton_")
+    section = page.section("baton_")
     for outcome, count in totals.outcomes.items():
-        own.counter("requests", "Requests that have ended.", count, outcome=outcome)
+        section.counter("requests", "Requests that have ended.", count, outcome=outcome)
     for reason, count in totals.finish_reasons.items():
-        own.counter("choices", "Choices that have ended.", count, finish_reason=reason)
+        section.counter("choices", "Choices that have ended.", count, finish_reason=reason)
     for transport, count in totals.sent_bytes.items():
-        own.counter("transfer_bytes", "KV bytes handed off.", count, transport=transport)
-    own.counter("prompt_tokens", "Prompt tokens, as of the first token.", totals.prompt_tokens)
-    own.counter("cached_prompt_tokens", "Of those, the cache hits.", totals.cached_tokens)
-    own.counter("generation_tokens", "Tokens generated.", totals.generated_tokens)
+        section.counter("transfer_bytes", "KV bytes handed off.", count, transport=transport)
+    section.counter("prompt_tokens", "Prompt tokens, as of the first token.", totals.prompt_tokens)
+    section.counter("cached_prompt_tokens", "Prompt tokens that were cached.", totals.cached_tokens)
+    section.counter("generation_tokens", "Tokens generated.", totals.generated_tokens)
     for name, text, values in (
         ("prepare_time_seconds", "From a request's headers to the queue.", totals.preparation),
         ("queue_time_seconds", "From joining the queue to first leaving it.", totals.queue),
@@ -80,4 +85,4 @@ def add_request_metrics(page: MetricsPage, totals: RequestTotals) -> None:
         ("request_prompt_tokens", "Prompt tokens of a finished request.", totals.prompt_lengths),
         ("request_generation_tokens", "Tokens of a finished request.", totals.output_lengths),
     ):
-        own.histogram(name, text, values)
+        section.histogram(name, text, values)

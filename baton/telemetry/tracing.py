@@ -1,4 +1,4 @@
-"""Sends a process's spans over OTLP. Only a process that traces imports this."""
+"""Exports a process's spans over OTLP. It needs the tracing extra, so import it lazily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ FLUSH_S = 2.0  # a collector that is down must not hold up an exit
 
 @contextmanager
 def exporting(url: str | None, is_grpc: bool, service: str, instance: str) -> Iterator[Tracer]:
-    """The SDK reads the other OTEL_* variables itself, and they beat these names."""
+    """Yields a tracer, and flushes its spans on exit. OTEL_* variables override these names."""
     names = {"service.name": service, "service.instance.id": instance}
     resource = Resource.create(names).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
@@ -32,6 +32,7 @@ def exporting(url: str | None, is_grpc: bool, service: str, instance: str) -> It
 
 
 def set_transfer_attributes(span: Span, transfer: TransferReport) -> None:
+    """Records a hand-off's transport, size and exposed time on the span."""
     span.set_attributes(
         {
             "baton.transport": transfer.transport,

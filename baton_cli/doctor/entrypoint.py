@@ -1,4 +1,4 @@
-"""The part of `baton doctor` that needs torch."""
+"""The child process of `baton doctor`, which runs the checks because they need torch."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ from transfer.transport import TransportConfig
 
 
 def main(parent: ParentPipe) -> None:
-    asked = parent.receive(DoctorSpec)
+    spec = parent.receive(DoctorSpec)
     parent.exit_with_parent()
     logging.getLogger("transfer").setLevel(logging.ERROR)  # the findings say the same
     device = Device.CUDA if torch.cuda.is_available() else Device.CPU
-    site = TransportConfig(device, asked.credentials.token, rdma_devices=asked.rdma_devices)
-    findings = list(host.examine(site))
-    if asked.peer:
-        findings += asyncio.run(peer.examine(asked.peer, asked.credentials, site))
+    config = TransportConfig(device, spec.credentials.token, rdma_devices=spec.rdma_devices)
+    findings = list(host.check(config))
+    if spec.peer:
+        findings += asyncio.run(peer.check(spec.peer, spec.credentials, config))
     parent.send(findings)
 
 

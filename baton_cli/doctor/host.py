@@ -1,4 +1,4 @@
-"""Looks at this host."""
+"""Checks this host's package versions, GPUs, RDMA devices and memory limits."""
 
 import platform
 import resource
@@ -13,8 +13,8 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device
 from baton.core.units import GIB, gib
 from baton.distributed import cuda_driver
+from baton.worker.device_selection import choose_device
 from baton_cli.doctor.report import Finding, Severity
-from baton_cli.launch.entrypoints.probe import choose_device
 from transfer import nics
 from transfer.errors import TransferError
 from transfer.rdma import RdmaTransport
@@ -23,10 +23,11 @@ from transfer.transport import TransportConfig
 _PACKAGES = ("baton-serve", "torch", "triton", "grpcio", "protobuf", "nixl-cu13")
 
 
-def examine(site: TransportConfig) -> Iterator[Finding]:
+def check(config: TransportConfig) -> Iterator[Finding]:
+    """Yields a finding for each thing on this host that Baton depends on."""
     yield _versions()
     yield from _gpus()
-    yield rdma(site)
+    yield rdma(config)
     has_rdma = any(port.can_open for port in nics.ports())
     yield locked_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], has_rdma)
     if Path("/dev/shm").is_dir():
@@ -34,13 +35,13 @@ def examine(site: TransportConfig) -> Iterator[Finding]:
 
 
 def _versions() -> Finding:
-    def of(package: str) -> str:
+    def describe(package: str) -> str:
         try:
             return f"{package} {version(package)}"
         except PackageNotFoundError:
             return f"no {package}"
 
-    found = ", ".join([f"Python {platform.python_version()}", *map(of, _PACKAGES)])
+    found = ", ".join([f"Python {platform.python_version()}", *map(describe, _PACKAGES)])
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
         return Finding("Versions", Severity.PROBLEM, found, "Install torch 2.11 or later.")
     return Finding("Versions", Severity.OK, found)
@@ -59,12 +60,12 @@ def _gpus() -> Iterator[Finding]:
         choose_device(Device.CUDA)
     except BatonError as error:
         yield Finding("GPUs", Severity.PROBLEM, "They cannot be used.", str(error))
-    cards = range(torch.cuda.device_count())
-    for card in cards:
-        free, total = torch.cuda.mem_get_info(card)
-        detail = f"{torch.cuda.get_device_name(card)}, {gib(free)} of {gib(total)} free"
-        yield Finding(f"GPU {card}", Severity.OK, f"{detail}, CUDA {torch.version.cuda}")
-    if len(cards) > 1:
+    gpus = range(torch.cuda.device_count())
+    for gpu in gpus:
+        free, total = torch.cuda.mem_get_info(gpu)
+        detail = f"{torch.cuda.get_device_name(gpu)}, {gib(free)} of {gib(total)} free"
+        yield Finding(f"GPU {gpu}", Severity.OK, f"{detail}, CUDA {torch.version.cuda}")
+    if len(gpus) > 1:
         yield peer_access(cuda_driver.pairs_without_peer_access())
 
 
@@ -76,32 +77,33 @@ def peer_access(blocked: list[tuple[int, int]]) -> Finding:
         Severity.NOTE,
         f"No ipc for {', '.join(f'{source}→{target}' for source, target in blocked)}, "
         "so KV takes rdma or tcp there.",
-        "Pair cards that `nvidia-smi topo -p2p w` shows as OK, or turn off PCIe ACS.",
+        "Pair GPUs that `nvidia-smi topo -p2p w` shows as OK, or turn off PCIe ACS.",
     )
 
 
-def rdma(site: TransportConfig, sysfs: Path = nics.SYSFS) -> Finding:
+def rdma(config: TransportConfig, sysfs: Path = nics.SYSFS) -> Finding:
+    """Says which RDMA NICs Baton would use, or why it can use none."""
     ports = nics.ports(sysfs)
-    found = ", ".join(f"{port.name} is {_condition(port)}" for port in ports) or "No device"
-    verdict = Severity.PROBLEM if site.rdma_devices else Severity.NOTE
+    found = ", ".join(f"{port.name} is {_port_state(port)}" for port in ports) or "No device"
+    severity = Severity.PROBLEM if config.rdma_devices else Severity.NOTE
     try:
-        chosen = nics.choose(site.rdma_devices, None, sysfs)
+        chosen = nics.choose(config.rdma_devices, None, sysfs)
     except TransferError as error:
         remedy = _rdma_remedy(ports) or f"To use it: {error}."
-        return Finding("RDMA", verdict, f"{found}, so KV leaves this host by tcp.", remedy)
+        return Finding("RDMA", severity, f"{found}, so KV leaves this host by tcp.", remedy)
     found += f". Baton would use {', '.join(chosen)}."
-    if foreign := nics.without_provider(chosen, sysfs):
+    if unsupported := nics.without_provider(chosen, sysfs):
         remedy = (
-            f"NIXL's wheel drives only mlx5 NICs. With it, {', '.join(foreign)} cannot be used and "
-            "KV leaves this host by tcp. Build NIXL and UCX against this host's rdma-core."
+            f"NIXL's wheel drives only mlx5 NICs. With it, {', '.join(unsupported)} cannot be used "
+            "and KV leaves this host by tcp. Build NIXL and UCX against this host's rdma-core."
         )
         return Finding("RDMA", Severity.NOTE, found, remedy)
-    if lack := RdmaTransport.unavailable_reason(site):
-        return Finding("RDMA", verdict, found, f"To use it: {lack}.")
+    if lack := RdmaTransport.unavailable_reason(config):
+        return Finding("RDMA", severity, found, f"To use it: {lack}.")
     return Finding("RDMA", Severity.OK, found)
 
 
-def _condition(port: nics.Port) -> str:
+def _port_state(port: nics.Port) -> str:
     if not port.is_active:
         return "down"
     return f"active ({port.link_layer})" if port.can_open else "active but cannot be opened"

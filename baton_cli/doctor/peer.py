@@ -1,4 +1,4 @@
-"""Writes random bytes into a running node's spare block, and asks the node what arrived."""
+"""Checks each transport to a running node, by writing random bytes into its probe block."""
 
 import asyncio
 import tempfile
@@ -30,19 +30,23 @@ _REMEDIES = {
 }
 
 
-async def examine(address: str, credentials: Credentials, site: TransportConfig) -> list[Finding]:
+async def check(address: str, credentials: Credentials, config: TransportConfig) -> list[Finding]:
+    """Returns a finding for each transport. A failed one is a problem only if all fail."""
     outbox: asyncio.Queue[bytes] = asyncio.Queue()
     try:
         async with streams.dial(address, credentials, outbox) as stream:
 
-            async def look() -> ProbeTransferReply:
+            async def query_node() -> ProbeTransferReply:
                 outbox.put_nowait(codec.encode([ProbeTransfer()]))
-                [result] = codec.decode(await asyncio.wait_for(stream.receive(), site.timeout_s))
+                [result] = codec.decode(await asyncio.wait_for(stream.receive(), config.timeout_s))
                 assert isinstance(result, ProbeTransferReply)
                 return result
 
-            pool = (await look()).pool
-            findings = [await _try(a.transport, pool, site, look) for a in pool.addresses]
+            pool = (await query_node()).pool
+            findings = [
+                await _check_transport(a.transport, pool, config, query_node)
+                for a in pool.addresses
+            ]
     except (streams.StreamClosedError, TimeoutError) as error:
         remedy = (
             "Give a node's `address` from /cluster, the cluster's BATON_CLUSTER_TOKEN, and its "
@@ -51,37 +55,38 @@ async def examine(address: str, credentials: Credentials, site: TransportConfig)
         return [
             Finding("Peer", Severity.PROBLEM, f"{address}: {str(error) or 'no answer'}", remedy)
         ]
-    if any(finding.verdict is Severity.OK for finding in findings):
+    if any(finding.severity is Severity.OK for finding in findings):
         return findings
-    return [replace(finding, verdict=Severity.PROBLEM) for finding in findings]
+    return [replace(finding, severity=Severity.PROBLEM) for finding in findings]
 
 
-async def _try(
+async def _check_transport(
     name: str,
     target: PoolHandle,
-    site: TransportConfig,
-    look: Callable[[], Awaitable[ProbeTransferReply]],
+    config: TransportConfig,
+    query_node: Callable[[], Awaitable[ProbeTransferReply]],
 ) -> Finding:
     subject = f"Peer, {name}"
     try:
-        sent_crc32, detail = await asyncio.to_thread(_write, name, target, site)
+        sent_crc32, detail = await asyncio.to_thread(_write, name, target, config)
     except (BatonError, TransferError) as error:
         return Finding(subject, Severity.NOTE, str(error), _REMEDIES[name])
-    if (await look()).probe_crc32 != sent_crc32:
+    if (await query_node()).probe_crc32 != sent_crc32:
         remedy = "Try again: a node that connects writes there too. If it stays, avoid this route."
         return Finding(subject, Severity.PROBLEM, "Other bytes arrived than were sent.", remedy)
     return Finding(subject, Severity.OK, detail)
 
 
-def _write(name: str, target: PoolHandle, site: TransportConfig) -> tuple[int, str]:
+def _write(name: str, target: PoolHandle, config: TransportConfig) -> tuple[int, str]:
+    """Sends one random block. Returns its checksum, and a sentence on its size and time."""
     if any(address.transport == "shm" for address in target.addresses):
-        site = replace(site, device=Device.CPU)
+        config = replace(config, device=Device.CPU)
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        pool = allocate(replace(target.spec, num_blocks=1), site.device, Path(folder))
+        pool = allocate(replace(target.spec, num_blocks=1), config.device, Path(folder))
         pool.data.random_()
-        messager = CacheMessager(pool, transports.start(TransferProtocol(name), pool, site))
-        with closing(TransportProbe(messager, target, name)) as route:
-            route.send([0], [target.spec.probe_block], PROBE_GRANT)  # waits for the connection
-            took_ms = route.send([0], [target.spec.probe_block], PROBE_GRANT).layers[-1].sent_ms
+        messager = CacheMessager(pool, transports.start(TransferProtocol(name), pool, config))
+        with closing(TransportProbe(messager, target, name)) as probe:
+            probe.send([0], [target.spec.probe_block], PROBE_GRANT)  # waits for the connection
+            took_ms = probe.send([0], [target.spec.probe_block], PROBE_GRANT).layers[-1].sent_ms
         detail = f"{len(pool.data):,} bytes arrived intact, in {took_ms:.2f} ms."
         return messager.probe_checksum(), detail

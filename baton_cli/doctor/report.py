@@ -1,4 +1,4 @@
-"""The doctor's findings, and how they are shown."""
+"""Runs the doctor's checks and prints their findings."""
 
 import asyncio
 import os
@@ -16,6 +16,8 @@ from baton_cli.launch.child_process import query_child
 
 
 class Severity(StrEnum):
+    """How much a finding matters. Only a problem makes the command fail."""
+
     OK = "ok"
     NOTE = "note"  # Baton runs, and could run better
     PROBLEM = "problem"
@@ -23,14 +25,18 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, and what to do about it."""
+
     subject: str
-    verdict: Severity
+    severity: Severity
     detail: str
     remedy: str = ""
 
 
 @dataclass(frozen=True)
 class DoctorSpec:
+    """The flags of `baton doctor`, as its child process gets them."""
+
     peer: str | None
     credentials: Credentials
     rdma_devices: str | None
@@ -51,6 +57,8 @@ def run_checks(peer: str | None, tls: TlsSettings, rdma_devices: str | None) -> 
         text = Text(finding.detail)
         if finding.remedy:
             text.append(f"\n→ {finding.remedy}", "italic")
-        table.add_row(Text(finding.verdict, _STYLES[finding.verdict]), Text(finding.subject), text)
+        table.add_row(
+            Text(finding.severity, _STYLES[finding.severity]), Text(finding.subject), text
+        )
     Console().print(table)
-    return all(finding.verdict is not Severity.PROBLEM for finding in findings)
+    return all(finding.severity is not Severity.PROBLEM for finding in findings)

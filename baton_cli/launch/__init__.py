@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""Starts, connects and supervises the processes of `baton serve`, `router` and `node`."""

@@ -1,7 +1,7 @@
 """Both ends of the pipes between a parent and a child process.
 
-Each carries lines of JSON, which keeps secrets out of command lines. The child's standard input is
-also its lifeline: however the parent ends, the pipe closes, and the child exits.
+The pipes carry lines of JSON, which keeps secrets out of command lines. They also tie the child to
+its parent: however the parent ends, the child's standard input closes, and the child exits.
 """
 
 import asyncio
@@ -24,11 +24,13 @@ from baton.telemetry import logs
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_FAILURE = b"!"  # starts a line that holds an error's text, not a report
+_ERROR_PREFIX = b"!"  # starts a line that holds an error's text
 _STOP_TIMEOUT_S = 10.0
 
 
 class ChildProcess:
+    """The parent's handle on a child process, whose main module calls `run_child`."""
+
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
         self.name = name
         self.pid = process.pid
@@ -43,6 +45,7 @@ class ChildProcess:
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
     ) -> Self:
+        """Runs `python -m module` and sends it `spec`. `name` appears in its log and errors."""
         process = await asyncio.create_subprocess_exec(
             # -P, so that a router.py in the user's folder cannot shadow ours.
             *(sys.executable, "-P", "-m", module, name),
@@ -62,13 +65,13 @@ class ChildProcess:
         self._process.stdin.write(to_json(message) + b"\n")
 
     async def receive(self, kind: type[T]) -> T:
-        """The child's next report. If it has failed instead, raises its error."""
+        """Returns the child's next message. Raises its error if it has failed or exited."""
         assert self._process.stdout
         line = await self._process.stdout.readline()
-        if line.startswith(_FAILURE):
+        if line.startswith(_ERROR_PREFIX):
             raise BatonError(TypeAdapter(str).validate_json(line[1:]))
         if not line:
-            raise BatonError(await self.ending())
+            raise BatonError(await self._describe_exit())
         return TypeAdapter(kind).validate_json(line)
 
     @property
@@ -79,8 +82,8 @@ class ChildProcess:
         with suppress(ProcessLookupError):
             self._process.send_signal(number)
 
-    async def ending(self) -> str:
-        """Waits for the child to exit, and says how it did."""
+    async def _describe_exit(self) -> str:
+        """Waits for the child to exit, and returns a sentence on how it ended."""
         status = await self._process.wait()
         if status >= 0:
             return f"{self.name} exited with status {status}"
@@ -88,10 +91,11 @@ class ChildProcess:
         return f"{self.name} was killed by signal {-status}{hint}"
 
     async def stop(self) -> None:
+        """Closes the child's standard input, and kills the child if it does not exit in time."""
         assert self._process.stdin
         self._process.stdin.close()
         with suppress(ProcessLookupError, TimeoutError):
-            self._process.send_signal(signal.SIGCONT)  # a stopped process cannot see its lifeline
+            self._process.send_signal(signal.SIGCONT)  # or a stopped process would not notice
             await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S)
         with suppress(ProcessLookupError):
             self._process.kill()
@@ -99,7 +103,7 @@ class ChildProcess:
 
 
 async def query_child(module: str, spec: object, kind: type[T]) -> T:
-    """Runs a child that answers one question. That keeps torch, and a CUDA context, out of here."""
+    """Runs a child for one answer, which keeps torch and a CUDA context out of this process."""
     child = await ChildProcess.start(module, module.rpartition(".")[2], spec)
     try:
         return await child.receive(kind)
@@ -108,64 +112,70 @@ async def query_child(module: str, spec: object, kind: type[T]) -> T:
 
 
 class ParentPipe:
+    """A child's connection to its parent. Its owner may set `clean_up`, which runs at exit."""
+
     def __init__(self) -> None:
-        self._reports = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints
+        self._output = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+        os.dup2(
+            sys.stderr.fileno(), sys.stdout.fileno()
+        )  # so a library's prints stay out of the pipe
         self.clean_up: Callable[[], None] = lambda: None
 
     def receive(self, kind: type[T]) -> T:
+        """Returns the parent's next message. Ends this process if the parent is gone."""
         line = sys.stdin.buffer.readline()
         if not line:
             self.exit(0)
         return TypeAdapter(kind).validate_json(line)
 
     def messages(self, kind: type[T]) -> Iterator[T]:
-        """Ends this process when the parent is gone."""
+        """Yields the parent's messages, and ends this process when the parent is gone."""
         while True:
             yield self.receive(kind)
 
-    def exit_with_parent(self, when_gone: Callable[[], object] | None = None) -> None:
-        """For a child that expects no more messages. By default it exits with its parent."""
+    def exit_with_parent(self, on_exit: Callable[[], object] | None = None) -> None:
+        """Stops receiving. When the parent is gone, calls `on_exit` or else ends this process."""
 
         def wait() -> None:
             sys.stdin.buffer.read()
-            if when_gone:
-                when_gone()
+            if on_exit:
+                on_exit()
             else:
                 self.exit(0)
 
         threading.Thread(target=wait, daemon=True).start()
 
     def send(self, value: object, prefix: bytes = b"") -> None:
-        with suppress(BrokenPipeError):  # the lifeline is about to say the same
-            self._reports.write(prefix + to_json(value) + b"\n")
+        with suppress(BrokenPipeError):  # the parent is gone, as standard input will show
+            self._output.write(prefix + to_json(value) + b"\n")
 
     def exit(self, status: int) -> NoReturn:
-        """At once: other threads may be deep in a step, and nothing they hold outlives us."""
+        """Cleans up and exits without waiting for other threads, which may be in a long step."""
         self.clean_up()
         os._exit(status)
 
 
 def call_in_loop(loop: asyncio.AbstractEventLoop, work: Callable[[], object]) -> None:
-    """From the thread that listens to the parent, which outlives the loop of a child that ends."""
+    """Schedules `work` from another thread. Does nothing if the loop has already closed."""
     with suppress(RuntimeError):
         loop.call_soon_threadsafe(work)
 
 
 def run_child(main: Callable[[ParentPipe], None]) -> NoReturn:
+    """Runs a child's `main` and exits. A `BatonError` is raised again in the parent."""
     parent = ParentPipe()
     logs.configure(sys.argv[1], parent.receive(LogFormat))
 
     def crash(error: BaseException | None) -> NoReturn:
         if isinstance(error, BatonError):
-            parent.send(str(error), _FAILURE)
+            parent.send(str(error), _ERROR_PREFIX)
         else:
             log.critical("crashed", exc_info=error)
         parent.exit(1)
 
-    # A thread that fails takes the process with it: a half-working one is worse than none.
+    # An exception on any thread ends the process, so that it never runs half broken.
     threading.excepthook = lambda failure: crash(failure.exc_value)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to a terminal from the background
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or logging to a terminal could stop it
     try:
         main(parent)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Decides which nodes run on this host, on which cards, and with how much memory."""
+"""Decides which nodes run on this host, on which devices, and with how much memory."""
 
 import logging
 from dataclasses import dataclass
@@ -21,32 +21,35 @@ log = logging.getLogger(__name__)
 
 # The least that a node needs besides its weights: runtime, activations and a small pool.
 _HEADROOM_BYTES = {Device.CUDA: 5 * GIB // 2, Device.CPU: GIB // 2}
-# On the rest of a shared card. A prefill node holds a prompt for a step or two, and the others
-# hold it for as long as its answer takes.
-_CLAIMS = {NodeRole.PREFILL: 1, NodeRole.DECODE: 2, NodeRole.MIXED: 2}
-# A node gives up this share of its memory to have cards that are next to each other.
-_PRICE_OF_NEIGHBOURS = 0.05
+# Nodes on one device divide its spare memory in these proportions. A prefill node holds a prompt's
+# KV for a step or two, while the others hold it until the answer ends.
+_SPARE_MEMORY_WEIGHTS = {NodeRole.PREFILL: 1, NodeRole.DECODE: 2, NodeRole.MIXED: 2}
+# A node gives up this share of its memory to get adjacent GPUs.
+_ADJACENCY_TOLERANCE = 0.05
 
 
 class NodeRequest(NamedTuple):
-    """A node that is to run here."""
+    """A node that needs devices on this host."""
 
     id: str
     role: NodeRole
     ranks: int  # on this host
-    size: int  # on all
+    size: int  # the tensor-parallel size: its ranks on all hosts
 
 
 @dataclass(frozen=True)
 class DeviceAssignment:
+    """The devices and the memory that one node gets on this host."""
+
     id: str
     role: NodeRole
     devices: tuple[int, ...]  # one for each rank on this host
-    budget_bytes: int  # of each
-    size: int = 1  # its ranks on all hosts
+    budget_bytes: int  # the memory of each rank
+    size: int = 1  # the tensor-parallel size
 
 
 def node_counts(topology: TopologySettings) -> dict[NodeRole, int]:
+    """Returns the number of nodes of each role, with the defaults applied."""
     only_mixed = topology.prefill is None and topology.decode is None and topology.mixed
     default = 0 if only_mixed else 1
     wanted = {
@@ -62,123 +65,129 @@ def node_counts(topology: TopologySettings) -> dict[NodeRole, int]:
 def tensor_parallel_sizes(
     topology: TopologySettings, engine: EngineSettings
 ) -> dict[NodeRole, int]:
-    own = {
+    """Returns the tensor-parallel size of each role that has nodes."""
+    by_role = {
         NodeRole.PREFILL: topology.prefill_tensor_parallel_size,
         NodeRole.DECODE: topology.decode_tensor_parallel_size,
     }
     roles = [role for role, count in node_counts(topology).items() if count]
-    for role, size in own.items():
+    for role, size in by_role.items():
         if size and role not in roles:
             raise BatonError(
                 f"--{role}-tensor-parallel-size is {size}, and there is no {role} node; "
                 "--tensor-parallel-size is for every role"
             )
-    return {role: own.get(role) or engine.tensor_parallel_size for role in roles}
+    return {role: by_role.get(role) or engine.tensor_parallel_size for role in roles}
 
 
 def assign_topology(
-    topology: TopologySettings, survey: DeviceInfo, engine: EngineSettings
+    topology: TopologySettings, info: DeviceInfo, engine: EngineSettings
 ) -> list[DeviceAssignment]:
+    """Assigns devices to a topology. The default becomes one mixed node if memory is short."""
     nodes = [
         NodeRequest(f"{role}-{index}", role, size, size)
         for role, size in tensor_parallel_sizes(topology, engine).items()
         for index in range(node_counts(topology)[role])
     ]
-    slots = _share_out(nodes, survey, engine)
-    if _starving(slots, survey) and topology == TopologySettings():
+    assigned = _assign(nodes, info, engine)
+    if _find_short_of_memory(assigned, info) and topology == TopologySettings():
         size = engine.tensor_parallel_size
-        slots = _share_out([NodeRequest("mixed-0", NodeRole.MIXED, size, size)], survey, engine)
-        if not _starving(slots, survey):
+        assigned = _assign([NodeRequest("mixed-0", NodeRole.MIXED, size, size)], info, engine)
+        if not _find_short_of_memory(assigned, info):
             log.warning(
-                f"starting one mixed node: {gib(slots[0].budget_bytes)} of memory has no room for "
-                f"two copies of the weights ({gib(survey.rank_weights_bytes(size))} each) and "
+                f"starting one mixed node: {gib(assigned[0].budget_bytes)} of memory has no room "
+                f"for two copies of the weights ({gib(info.rank_weights_bytes(size))} each) and "
                 "their KV pools"
             )
-    _check_peer_access(slots, survey)
-    return _checked(slots, survey)
+    _check_peer_access(assigned, info)
+    return _check_memory(assigned, info)
 
 
-def transports_between(slots: list[DeviceAssignment], survey: DeviceInfo) -> list[TransferProtocol]:
-    """The transports that these nodes' hand-offs will take, the best first."""
-    pairs = _hand_offs(slots)
-    blocked = [pair for pair in pairs if _lacks_peer_access(*pair, survey)]
-    best = survey.transports[:1] if len(blocked) < len(pairs) else ()
-    return [*best, *(survey.transports[1:2] if blocked else ())]
+def transports_between(
+    assigned: list[DeviceAssignment], info: DeviceInfo
+) -> list[TransferProtocol]:
+    """Returns the transports that these nodes' hand-offs will use, the fastest first."""
+    pairs = _hand_offs(assigned)
+    blocked = [pair for pair in pairs if _lacks_peer_access(*pair, info)]
+    best = info.transports[:1] if len(blocked) < len(pairs) else ()
+    return [*best, *(info.transports[1:2] if blocked else ())]
 
 
-def _check_peer_access(slots: list[DeviceAssignment], survey: DeviceInfo) -> None:
-    for source, target in _hand_offs(slots):
-        if _lacks_peer_access(source, target, survey):
-            fault = (
+def _check_peer_access(assigned: list[DeviceAssignment], info: DeviceInfo) -> None:
+    for source, target in _hand_offs(assigned):
+        if _lacks_peer_access(source, target, info):
+            problem = (
                 f"GPU {source.devices[0]} ({source.id}) has no peer access to "
                 f"GPU {target.devices[0]} ({target.id})"
             )
-            if len(survey.transports) == 1:
+            if len(info.transports) == 1:
                 raise BatonError(
-                    f"the transport ipc was asked for, and {fault}; leave out "
+                    f"the transport ipc was asked for, and {problem}; leave out "
                     "--cache-transfer-protocol, or pick other GPUs with CUDA_VISIBLE_DEVICES"
                 )
-            log.warning("%s, so their KV goes over %s and not ipc", fault, survey.transports[1])
+            log.warning("%s, so their KV goes over %s and not ipc", problem, info.transports[1])
 
 
-def _hand_offs(slots: list[DeviceAssignment]) -> list[tuple[DeviceAssignment, DeviceAssignment]]:
-    sources = [slot for slot in slots if slot.role is NodeRole.PREFILL]
-    return [(source, target) for source in sources for target in slots if target not in sources]
+def _hand_offs(assigned: list[DeviceAssignment]) -> list[tuple[DeviceAssignment, DeviceAssignment]]:
+    sources = [node for node in assigned if node.role is NodeRole.PREFILL]
+    return [(source, target) for source in sources for target in assigned if target not in sources]
 
 
 def _lacks_peer_access(
-    source: DeviceAssignment, target: DeviceAssignment, survey: DeviceInfo
+    source: DeviceAssignment, target: DeviceAssignment, info: DeviceInfo
 ) -> bool:
-    """Of their first ranks, which always exchange KV. The others find out as they connect."""
-    cards = source.devices[0], target.devices[0]
-    return TransferProtocol.IPC in survey.transports and cards in survey.without_peer_access
+    """Checks only the first ranks, which always exchange KV. Others find out as they connect."""
+    devices = source.devices[0], target.devices[0]
+    return TransferProtocol.IPC in info.transports and devices in info.without_peer_access
 
 
 def assign_nodes(
-    nodes: list[NodeRequest], survey: DeviceInfo, engine: EngineSettings
+    nodes: list[NodeRequest], info: DeviceInfo, engine: EngineSettings
 ) -> list[DeviceAssignment]:
-    return _checked(_share_out(nodes, survey, engine), survey)
+    """Assigns devices to these nodes, and raises if one would have too little memory."""
+    return _check_memory(_assign(nodes, info, engine), info)
 
 
-def _checked(slots: list[DeviceAssignment], survey: DeviceInfo) -> list[DeviceAssignment]:
-    if slot := _starving(slots, survey):
-        on_gpus, spare_cards = (
-            survey.device is Device.CUDA,
-            len(survey.memories) - len(slot.devices),
-        )
+def _check_memory(assigned: list[DeviceAssignment], info: DeviceInfo) -> list[DeviceAssignment]:
+    if node := _find_short_of_memory(assigned, info):
+        on_gpus = info.device is Device.CUDA
         remedies = {
-            "run fewer nodes": len(slots) > max(len(survey.memories) // len(slot.devices), 1),
-            "raise --tensor-parallel-size": on_gpus and spare_cards > 0,
-            "pass --dtype bfloat16": survey.dtype is DType.FLOAT32,
+            "run fewer nodes": len(assigned) > max(len(info.memories) // len(node.devices), 1),
+            "raise --tensor-parallel-size": on_gpus and len(info.memories) > len(node.devices),
+            "pass --dtype bfloat16": info.dtype is DType.FLOAT32,
             "raise --gpu-memory-utilization": on_gpus,
             "serve a smaller model": True,
         }
         raise BatonError(
-            f"too little memory: a {'rank' if slot.size > 1 else 'node'} needs "
-            f"{gib(_needed_bytes(survey, slot.size))} for this model in {survey.dtype}, and would "
-            f"have {gib(slot.budget_bytes)}; "
+            f"too little memory: a {'rank' if node.size > 1 else 'node'} needs "
+            f"{gib(_needed_bytes(info, node.size))} for this model in {info.dtype}, and would "
+            f"have {gib(node.budget_bytes)}; "
             + ", or ".join(remedy for remedy, helps in remedies.items() if helps)
         )
-    return slots
+    return assigned
 
 
-def _starving(slots: list[DeviceAssignment], survey: DeviceInfo) -> DeviceAssignment | None:
-    short = [slot for slot in slots if slot.budget_bytes < _needed_bytes(survey, slot.size)]
-    return min(short, key=lambda slot: slot.budget_bytes, default=None)
+def _find_short_of_memory(
+    assigned: list[DeviceAssignment], info: DeviceInfo
+) -> DeviceAssignment | None:
+    """Returns the node with the least memory among those that have too little."""
+    short = [node for node in assigned if node.budget_bytes < _needed_bytes(info, node.size)]
+    return min(short, key=lambda node: node.budget_bytes, default=None)
 
 
-def _needed_bytes(survey: DeviceInfo, size: int) -> int:
-    return survey.rank_weights_bytes(size) + _HEADROOM_BYTES[survey.device]
+def _needed_bytes(info: DeviceInfo, size: int) -> int:
+    return info.rank_weights_bytes(size) + _HEADROOM_BYTES[info.device]
 
 
-def _share_out(
-    nodes: list[NodeRequest], survey: DeviceInfo, engine: EngineSettings
+def _assign(
+    nodes: list[NodeRequest], info: DeviceInfo, engine: EngineSettings
 ) -> list[DeviceAssignment]:
-    on_gpus = survey.device is Device.CUDA
+    """Puts each rank on the device with the most memory for it, then divides the memory."""
+    on_gpus = info.device is Device.CUDA
     share = engine.gpu_memory_utilization if on_gpus else 1.0
-    usable = [min(int(card.total_bytes * share), card.free_bytes) for card in survey.memories]
+    usable = [min(int(device.total_bytes * share), device.free_bytes) for device in info.memories]
     has_nccl = on_gpus and engine.distributed_backend is not DistributedBackend.GLOO
-    tenants: list[list[NodeRequest]] = [[] for _ in usable]
+    nodes_on: list[list[NodeRequest]] = [[] for _ in usable]
 
     def place(node: NodeRequest) -> tuple[int, ...]:
         if has_nccl and node.ranks > len(usable):
@@ -186,41 +195,39 @@ def _share_out(
                 f"{node.id} needs {node.ranks} GPUs, and this host shows {len(usable)}; lower "
                 "--tensor-parallel-size, or span hosts with `baton node --nnodes`"
             )
-        shares = [room / (len(others) + 1) for room, others in zip(usable, tenants, strict=True)]
-        cards = _neighbours(node.ranks, shares)
-        if not cards:
-            sharers = [len(others) for others in tenants]
+        shares = [usable[i] / (len(others) + 1) for i, others in enumerate(nodes_on)]
+        devices = _adjacent_devices(node.ranks, shares)
+        if not devices:
+            rank_counts = [len(others) for others in nodes_on]
             for _ in range(node.ranks):
-                free = (card for card in range(len(usable)) if not (has_nccl and card in cards))
-                cards.append(max(free, key=lambda card: usable[card] / (sharers[card] + 1)))
-                sharers[cards[-1]] += 1
-        for card in cards:
-            tenants[card].append(node)
-        return tuple(sorted(cards))  # so a rank has the same place, and NIC, on every host
+                allowed = (i for i in range(len(usable)) if not (has_nccl and i in devices))
+                devices.append(max(allowed, key=lambda i: usable[i] / (rank_counts[i] + 1)))
+                rank_counts[devices[-1]] += 1
+        for device in devices:
+            nodes_on[device].append(node)
+        return tuple(sorted(devices))  # so a rank has the same GPU and NIC on every host
 
-    def budget_bytes(node: NodeRequest, card: int) -> int:
-        needed = sum(_needed_bytes(survey, other.size) for other in tenants[card])
-        least = _needed_bytes(survey, node.size) * min(usable[card], needed) // needed
-        claims = sum(_CLAIMS[other.role] for other in tenants[card])
-        return least + max(usable[card] - needed, 0) * _CLAIMS[node.role] // claims
+    def budget_bytes(node: NodeRequest, device: int) -> int:
+        needed = sum(_needed_bytes(info, other.size) for other in nodes_on[device])
+        least = _needed_bytes(info, node.size) * min(usable[device], needed) // needed
+        weights = sum(_SPARE_MEMORY_WEIGHTS[other.role] for other in nodes_on[device])
+        return least + max(usable[device] - needed, 0) * _SPARE_MEMORY_WEIGHTS[node.role] // weights
 
-    placed = [(node, place(node)) for node in nodes]
-    return [
-        DeviceAssignment(
-            node.id, node.role, cards, min(budget_bytes(node, card) for card in cards), node.size
-        )
-        for node, cards in placed
-    ]
+    assigned = []
+    for node, devices in [(node, place(node)) for node in nodes]:  # budgets need all placed first
+        budget = min(budget_bytes(node, device) for device in devices)
+        assigned.append(DeviceAssignment(node.id, node.role, devices, budget, node.size))
+    return assigned
 
 
-def _neighbours(ranks: int, shares: list[float]) -> list[int]:
-    """The first aligned run of cards, such as 0-3 or 4-7, with about as much memory as any choice.
+def _adjacent_devices(ranks: int, shares: list[float]) -> list[int]:
+    """Returns the first aligned run of GPUs, such as 4-7, with about the most memory, if any.
 
-    Such cards are the ones that share an NVLink bridge, a PCIe switch or a socket.
+    Such GPUs are the ones that share an NVLink bridge, a PCIe switch or a socket.
     """
     if not 1 < ranks <= len(shares):
         return []
-    enough = (1 - _PRICE_OF_NEIGHBOURS) * sorted(shares)[-ranks]
+    enough = (1 - _ADJACENCY_TOLERANCE) * sorted(shares)[-ranks]
     for first in range(0, len(shares) - ranks + 1, ranks):
         if min(shares[first : first + ranks]) >= enough:
             return list(range(first, first + ranks))

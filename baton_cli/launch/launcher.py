@@ -1,4 +1,4 @@
-"""Starts a whole cluster on this host, and leaves nothing behind."""
+"""Checks a configuration against this host, and starts a whole cluster from it."""
 
 import asyncio
 import os
@@ -48,7 +48,7 @@ from router.spec import RouterSpec
 # How long an OpenMP thread spins before it sleeps: long enough to span the gaps within a step,
 # and short enough that a node that has gone idle leaves the cores to the others.
 _OPENMP_SPINS = "3000"
-# Tensors come from a heap of huge pages that is kept between steps: fewer TLB misses and faults.
+# Allocates tensors from huge pages that are kept between steps, for fewer TLB misses and faults.
 _HUGE_PAGES = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"top_pad={64 << 20}")
@@ -57,7 +57,7 @@ _HUGE_PAGES = ":".join(
 
 @dataclass(frozen=True)
 class ServeConfig:
-    """All that the user asked for."""
+    """The model and every group of settings, as the user gave them."""
 
     model: str
     topology: TopologySettings = field(default_factory=TopologySettings)
@@ -68,10 +68,16 @@ class ServeConfig:
     tls: TlsSettings = field(default_factory=TlsSettings)
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
 
+    def router_spec(
+        self, config: ModelConfig, listener: int, credentials: Credentials
+    ) -> RouterSpec:
+        """Returns the spec of a router that serves on the socket with this descriptor."""
+        return RouterSpec(self.model, config, self.router, listener, credentials, self.telemetry)
+
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """An order that has been found to fit this host, with its model on disk."""
+    """A `ServeConfig` that fits this host: its model is on disk, and each node has its devices."""
 
     serve_config: ServeConfig
     config: ModelConfig
@@ -81,29 +87,31 @@ class LaunchPlan:
 
     @property
     def engine(self) -> EngineSettings:
-        engine, survey = self.serve_config.engine, self.device_info
+        """The engine's settings, with each `auto` replaced by what the probe chose."""
+        engine, info = self.serve_config.engine, self.device_info
         backend = engine.distributed_backend
         if backend is DistributedBackend.AUTO:
-            on_gpus = survey.device is Device.CUDA
+            on_gpus = info.device is Device.CUDA
             backend = DistributedBackend.NCCL if on_gpus else DistributedBackend.GLOO
-        return replace(
-            engine, device=survey.device, dtype=survey.dtype, distributed_backend=backend
-        )
+        return replace(engine, device=info.device, dtype=info.dtype, distributed_backend=backend)
 
-    def node(self, slot: DeviceAssignment, folder: Path) -> NodeSpec:
+    def node(self, node: DeviceAssignment, folder: Path) -> NodeSpec:
+        """Returns the spec of one of the plan's nodes, with its sockets in `folder`."""
         return NodeSpec(
-            id=slot.id,
-            role=slot.role,
+            id=node.id,
+            role=node.role,
             config=self.config,
             load_format=self.serve_config.checkpoint.load_format,
-            engine=replace(self.engine, tensor_parallel_size=slot.size),
+            engine=replace(self.engine, tensor_parallel_size=node.size),
             transfer=self.serve_config.transfer,
-            budget_bytes=slot.budget_bytes,
+            budget_bytes=node.budget_bytes,
             credentials=self.credentials,
             folder=folder,
             telemetry=self.serve_config.telemetry,
             grace_s=self.serve_config.router.grace_period,
-            environments=tuple(_environment(slot, card, self.device_info) for card in slot.devices),
+            environments=tuple(
+                _rank_environment(node, device, self.device_info) for device in node.devices
+            ),
         )
 
 
@@ -114,7 +122,7 @@ def start_telemetry(process_name: str, settings: TelemetrySettings) -> None:
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """Comes first, so that a busy port is found before a download and not after it."""
+    """Binds a port. Call it before `prepare`, so that a busy port is found before the download."""
     try:
         return sockets.listen(host, port, backlog=2048)
     except OSError as error:
@@ -125,52 +133,52 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Returns the URL at which a client on this host reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://{addresses.with_port(host, port)}"
 
 
 def prepare(
-    order: ServeConfig,
-    arrange: Callable[[DeviceInfo, EngineSettings], list[DeviceAssignment]] | None = None,
+    serve_config: ServeConfig,
+    assign: Callable[[DeviceInfo, EngineSettings], list[DeviceAssignment]] | None = None,
 ) -> LaunchPlan:
-    """Makes every check that it can before it downloads the weights.
+    """Probes the devices, assigns them to nodes and, if all checks pass, downloads the weights.
 
-    `arrange` takes the place of the order's topology.
+    `assign`, if given, chooses the nodes and their devices in place of `serve_config.topology`.
     """
     token = os.environ.get("BATON_CLUSTER_TOKEN") or secrets.token_urlsafe(32)
-    credentials = Credentials(token, Tls.load(order.tls))
-    folder = hub.fetch_metadata(order.model, order.checkpoint.revision)
-    config = ModelConfig.read(folder, order.checkpoint.hf_overrides, order.checkpoint.quantization)
-    if order.checkpoint.load_format is LoadFormat.AUTO:
+    credentials = Credentials(token, Tls.load(serve_config.tls))
+    checkpoint, engine = serve_config.checkpoint, serve_config.engine
+    topology = serve_config.topology
+    folder = hub.fetch_metadata(serve_config.model, checkpoint.revision)
+    config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
+    if checkpoint.load_format is LoadFormat.AUTO:
         with suppress(BatonError):  # the weights have yet to be fetched
-            WeightsDigest(folder)  # the ranks will find the digests remembered
-    divided = tuple({*tensor_parallel_sizes(order.topology, order.engine).values()} - {1})
-    probe = ProbeSpec(config, order.engine, order.transfer, divided)
-    survey = asyncio.run(query_child("baton_cli.launch.entrypoints.probe", probe, DeviceInfo))
-    if order.engine.distributed_backend is DistributedBackend.NCCL and survey.device is Device.CPU:
+            WeightsDigest(folder)  # starts hashing now; the ranks find the digests in the cache
+    sharded_sizes = tuple({*tensor_parallel_sizes(topology, engine).values()} - {1})
+    probe = ProbeSpec(config, engine, serve_config.transfer, sharded_sizes)
+    info = asyncio.run(query_child("baton_cli.launch.entrypoints.probe", probe, DeviceInfo))
+    if engine.distributed_backend is DistributedBackend.NCCL and info.device is Device.CPU:
         raise BatonError("--distributed-backend nccl needs GPUs; leave the flag out")
-    config.check_max_model_len(order.engine.max_model_len)
-    arrange = arrange or partial(assign_topology, order.topology)
-    slots = arrange(survey, order.engine)
-    Tokenizer(folder, order.router.chat_template)
-    if order.checkpoint.load_format is LoadFormat.AUTO:
-        hub.fetch_weights(order.model, folder)
-    return LaunchPlan(order, config, survey, slots, credentials)
+    config.check_max_model_len(engine.max_model_len)
+    nodes = assign(info, engine) if assign else assign_topology(topology, info, engine)
+    Tokenizer(folder, serve_config.router.chat_template)  # raises if it or the template is unusable
+    if checkpoint.load_format is LoadFormat.AUTO:
+        hub.fetch_weights(serve_config.model, folder)
+    return LaunchPlan(serve_config, config, info, nodes, credentials)
 
 
 @asynccontextmanager
 async def launch(plan: LaunchPlan, listener: socket.socket) -> AsyncIterator[Supervisor]:
-    """Enters once every node serves."""
-    order, descriptor = plan.serve_config, listener.fileno()
-    spec = RouterSpec(
-        order.model, plan.config, order.router, descriptor, plan.credentials, order.telemetry
-    )
+    """Starts the router and the nodes, enters once all serve, and stops them all on exit."""
+    descriptor = listener.fileno()
+    spec = plan.serve_config.router_spec(plan.config, descriptor, plan.credentials)
     router = await ChildProcess.start(
         "baton_cli.launch.entrypoints.router", "router", spec, descriptors=[descriptor]
     )
     listener.close()
-    nodes = [SupervisedNode(slot, partial(plan.node, slot)) for slot in plan.assignments]
+    nodes = [SupervisedNode(node, partial(plan.node, node)) for node in plan.assignments]
     supervisor = Supervisor(router, nodes)
     try:
         await supervisor.until_ready()
@@ -180,24 +188,26 @@ async def launch(plan: LaunchPlan, listener: socket.socket) -> AsyncIterator[Sup
 
 
 def describe(plan: LaunchPlan) -> str:
-    roles = Counter(slot.role for slot in plan.assignments)
-    ranks = {slot.role: f" of {slot.size} ranks" for slot in plan.assignments if slot.size > 1}
-    nodes = " + ".join(f"{count} {role}{ranks.get(role, '')}" for role, count in roles.items())
-    survey = plan.device_info
-    transports = " and ".join(transports_between(plan.assignments, survey))
+    """Returns a phrase such as "1 prefill + 1 decode on the CPU, in float32, KV over shm"."""
+    roles = Counter(node.role for node in plan.assignments)
+    ranks = {node.role: f" of {node.size} ranks" for node in plan.assignments if node.size > 1}
+    counts = " + ".join(f"{count} {role}{ranks.get(role, '')}" for role, count in roles.items())
+    info = plan.device_info
+    transports = " and ".join(transports_between(plan.assignments, info))
     path = f", KV over {transports}" if transports else ""
-    return f"{nodes} on {survey.device_name}, in {survey.dtype}{path}"
+    return f"{counts} on {info.device_name}, in {info.dtype}{path}"
 
 
-def _environment(slot: DeviceAssignment, card: int, survey: DeviceInfo) -> dict[str, str]:
-    if survey.device is Device.CPU:
+def _rank_environment(node: DeviceAssignment, device: int, info: DeviceInfo) -> dict[str, str]:
+    """Returns the environment variables of the node's rank on this device."""
+    if info.device is Device.CPU:
         defaults = {"GOMP_SPINCOUNT": _OPENMP_SPINS, "GLIBC_TUNABLES": _HUGE_PAGES}
         return {name: os.environ.get(name, value) for name, value in defaults.items()}
-    # Its own card comes first, so every thread uses that. The rest stay visible, for CUDA IPC.
+    # The rank's GPU comes first, so every thread uses it. The others stay visible, for CUDA IPC.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible.split(",") if visible else [str(each) for each in range(len(survey.memories))]
-    cards.insert(0, cards.pop(card))
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(cards)}
-    if 1 < slot.size == len(slot.devices):  # else NCCL listens on an outer interface
+    gpus = visible.split(",") if visible else [str(each) for each in range(len(info.memories))]
+    gpus.insert(0, gpus.pop(device))
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    if 1 < node.size == len(node.devices):  # else NCCL listens on an outer interface
         variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", "lo")
     return variables

@@ -1,4 +1,4 @@
-"""What `baton router` and `baton node` settle before they join a cluster."""
+"""Checks the flags with which `baton router` and `baton node` join a multi-host cluster."""
 
 import os
 import socket
@@ -17,6 +17,8 @@ _WILDCARDS = {"0.0.0.0": socket.AF_INET, "::": socket.AF_UNSPEC}
 
 @dataclass(frozen=True)
 class Membership:
+    """How a router or node joins a cluster: the registry, its own address and its credentials."""
+
     redis_url: str
     cluster_name: str
     endpoint: Endpoint
@@ -24,6 +26,7 @@ class Membership:
 
     @classmethod
     def of(cls, cluster: ClusterSettings, tls: TlsSettings, host: str, port: int) -> Self:
+        """Raises if the member would be open to anyone, or out of its peers' reach."""
         if not cluster.redis:
             raise BatonError("give --redis URL; on one host, `baton serve` needs no Redis")
         token = os.environ.get("BATON_CLUSTER_TOKEN", "")
@@ -41,11 +44,12 @@ class Membership:
         endpoint, credentials = Endpoint(host, port, advertised), Credentials(token, Tls.load(tls))
         return cls(cluster.redis, cluster.cluster_name, endpoint, credentials)
 
-    def registry(self) -> AbstractAsyncContextManager[RedisRegistry]:
+    def connect_registry(self) -> AbstractAsyncContextManager[RedisRegistry]:
         return RedisRegistry.connect(self.redis_url, self.cluster_name, self.credentials.token)
 
 
 def _own_address(host: str) -> str:
+    """Returns `host`, or for a wildcard an address of this machine that peers can call."""
     if host not in _WILDCARDS:
         return host
     name = socket.gethostname()

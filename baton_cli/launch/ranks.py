@@ -1,61 +1,35 @@
-"""The rank processes that a node has on this host."""
+"""Starts the rank processes that a node has on this host."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from baton.core.node import ProcessId
+from baton.node.process import RunningRanks
 from baton.node.spec import RankSpec
+from baton.node.waiting import until_all
 from baton.telemetry.processes import identify_process
 from baton_cli.launch.child_process import ChildProcess
 
+_ENTRYPOINT = "baton_cli.launch.entrypoints.rank"
+
 
 @asynccontextmanager
-async def started(
-    spec: RankSpec, announce: Callable[[ProcessId], None]
-) -> AsyncIterator[tuple[ChildProcess, str]]:
-    """Starts the ranks, and enters once they all serve.
-
-    It gives the first rank, which ends whenever another does, and the digest of the node's weights.
-    """
-    node, ranks = spec.node, list[ChildProcess]()
+async def start_ranks(
+    spec: RankSpec, on_start: Callable[[ProcessId], None] = lambda _: None
+) -> AsyncIterator[RunningRanks]:
+    """Starts the ranks from `spec.rank` on, and enters once they have all loaded the model."""
+    ranks: list[ChildProcess] = []
     try:
-        for rank, environment in enumerate(node.environments, spec.rank):
-            name = f"{node.id} rank {rank}"
-            ranks.append(
-                await ChildProcess.start(
-                    "baton_cli.launch.entrypoints.rank", name, replace(spec, rank=rank), environment
-                )
-            )
-            announce(identify_process(ranks[-1].pid))
+        for rank, environment in enumerate(spec.node.environments, spec.rank):
+            name, rank_spec = f"{spec.node.id} rank {rank}", replace(spec, rank=rank)
+            ranks.append(await ChildProcess.start(_ENTRYPOINT, name, rank_spec, environment))
+            on_start(identify_process(ranks[-1].pid))
         digests = [asyncio.ensure_future(rank.receive(str)) for rank in ranks]
         await until_all(*digests)
-        yield ranks[0], digests[0].result()
+        # The first rank ends whenever another does, so only it needs watching.
+        yield RunningRanks(digests[0].result(), partial(ranks[0].receive, bool))
     finally:
         await asyncio.gather(*(rank.stop() for rank in ranks))
-
-
-async def until_first(*waits: Awaitable[object]) -> None:
-    async with _as_they_end(waits) as endings:
-        await next(endings)
-
-
-async def until_all(*waits: Awaitable[object]) -> None:
-    """Or until one fails, with its error. Later errors are often only its echoes."""
-    async with _as_they_end(waits) as endings:
-        for ending in endings:
-            await ending
-
-
-@asynccontextmanager
-async def _as_they_end(
-    waits: Sequence[Awaitable[object]],
-) -> AsyncIterator[Iterator[Awaitable[object]]]:
-    tasks = [asyncio.ensure_future(each) for each in waits]
-    try:
-        yield asyncio.as_completed(tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

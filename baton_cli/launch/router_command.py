@@ -1,4 +1,4 @@
-"""`baton router`: one router of a cluster across hosts."""
+"""`baton router`: runs one router of a multi-host cluster, in this process."""
 
 import asyncio
 import logging
@@ -17,22 +17,21 @@ from router.spec import RouterSpec
 log = logging.getLogger(__name__)
 
 
-def run(order: launcher.ServeConfig, cluster: ClusterSettings, peer_port: int) -> None:
-    model, settings, checkpoint = order.model, order.router, order.checkpoint
-    launcher.start_telemetry("router", order.telemetry)
-    membership = Membership.of(cluster, order.tls, settings.host, peer_port)
+def run(config: launcher.ServeConfig, cluster: ClusterSettings, peer_port: int) -> None:
+    """Runs the router until it has drained."""
+    model, settings, checkpoint = config.model, config.router, config.checkpoint
+    launcher.start_telemetry("router", config.telemetry)
+    membership = Membership.of(cluster, config.tls, settings.host, peer_port)
     with signals.interruptible(), launcher.listen(settings.host, settings.port) as listener:
         url = launcher.url_of(listener)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        config = ModelConfig.read(folder, checkpoint.hf_overrides)
-        spec = RouterSpec(
-            model, config, settings, listener.detach(), membership.credentials, order.telemetry
-        )
+        model_config = ModelConfig.read(folder, checkpoint.hf_overrides)
+        spec = config.router_spec(model_config, listener.detach(), membership.credentials)
         uvloop.run(_serve(spec, membership, url))
 
 
 async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
-    async with membership.registry() as registry:
+    async with membership.connect_registry() as registry:
         router = RouterProcess(spec, registry, waits_for_all=False)
         router.prefer_own_checkpoint()
         signals.handle(router.drain)

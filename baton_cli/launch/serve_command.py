@@ -1,4 +1,4 @@
-"""`baton serve`: runs a cluster until it is told to stop."""
+"""`baton serve`: runs a whole cluster on this host."""
 
 import asyncio
 import json
@@ -22,47 +22,49 @@ from baton_cli.launch.specs import DeviceInfo
 log = logging.getLogger(__name__)
 
 
-def run(order: launcher.ServeConfig) -> None:
-    launcher.start_telemetry("launcher", order.telemetry)
-    with signals.interruptible(), launcher.listen(order.router.host, order.router.port) as listener:
-        asyncio.run(_run(launcher.prepare(order, partial(arrange, order)), listener))
+def run(config: launcher.ServeConfig) -> None:
+    """Runs the cluster until it has drained, or a signal stops it."""
+    launcher.start_telemetry("launcher", config.telemetry)
+    host, port = config.router.host, config.router.port
+    with signals.interruptible(), launcher.listen(host, port) as listener:
+        asyncio.run(_serve(launcher.prepare(config, partial(assign_devices, config)), listener))
 
 
-def arrange(
-    order: launcher.ServeConfig, survey: DeviceInfo, engine: EngineSettings
+def assign_devices(
+    config: launcher.ServeConfig, info: DeviceInfo, engine: EngineSettings
 ) -> list[DeviceAssignment]:
-    """Lays out the nodes that were asked for. On one GPU the default is one mixed node."""
-    has_one_gpu = survey.device is Device.CUDA and len(survey.memories) == 1
-    if not has_one_gpu or _names_a_topology(order):
-        return assign_topology(order.topology, survey, engine)
-    slots = assign_topology(TopologySettings(mixed=1), survey, engine)
+    """Assigns devices to the requested nodes. On one GPU the default is one mixed node."""
+    has_one_gpu = info.device is Device.CUDA and len(info.memories) == 1
+    if not has_one_gpu or _sets_topology(config):
+        return assign_topology(config.topology, info, engine)
+    nodes = assign_topology(TopologySettings(mixed=1), info, engine)
     log.info(
         "starting one mixed node: there is one GPU, on which a prefill and a decode node would "
         "take turns and be slower; --prefill 1 --decode 1 starts both"
     )
-    return slots
+    return nodes
 
 
-def _names_a_topology(order: launcher.ServeConfig) -> bool:
-    """A flag that only has a meaning with a prefill node counts as asking for one."""
+def _sets_topology(config: launcher.ServeConfig) -> bool:
+    """Returns whether a flag sets the topology, or means nothing without a prefill node."""
     return (
-        order.topology != TopologySettings()
-        or order.transfer != TransferSettings()
-        or order.router.rebalance
-        or order.router.disaggregate is Disaggregate.AUTO
+        config.topology != TopologySettings()
+        or config.transfer != TransferSettings()
+        or config.router.rebalance
+        or config.router.disaggregate is Disaggregate.AUTO
     )
 
 
-async def _run(plan: launcher.LaunchPlan, listener: socket.socket) -> None:
+async def _serve(plan: launcher.LaunchPlan, listener: socket.socket) -> None:
     signals.handle(drain=lambda: False)
     url = launcher.url_of(listener)
-    async with launcher.launch(plan, listener) as cluster:
-        signals.handle(cluster.drain)
-        print(_welcome(plan, url), flush=True)
-        await cluster.supervise()
+    async with launcher.launch(plan, listener) as supervisor:
+        signals.handle(supervisor.drain)
+        print(_ready_message(plan, url), flush=True)
+        await supervisor.supervise()
 
 
-def _welcome(plan: launcher.LaunchPlan, url: str) -> str:
+def _ready_message(plan: launcher.LaunchPlan, url: str) -> str:
     router = plan.serve_config.router
     body = {
         "model": router.served_model_name or plan.serve_config.model,
@@ -71,10 +73,10 @@ def _welcome(plan: launcher.LaunchPlan, url: str) -> str:
     }
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if router.api_key else ""
-    is_shut = not router.admin_key and (router.api_key or not is_loopback(router.host))
-    needs = " (it needs --admin-key)" if is_shut else ""
+    is_locked = not router.admin_key and (router.api_key or not is_loopback(router.host))
+    hint = " (it needs --admin-key)" if is_locked else ""
     return (
         f"\nBaton is ready at {url} ({launcher.describe(plan)})\n\n"
         f"  {shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}\n\n"
-        f"Console: {url}/{needs}\n"
+        f"Console: {url}/{hint}\n"
     )

@@ -1,4 +1,4 @@
-"""What signals mean to a process that serves: SIGTERM drains it, and the others stop it at once."""
+"""Signal handling for a serving process: SIGTERM drains it, SIGINT and SIGHUP stop it at once."""
 
 import asyncio
 import signal
@@ -8,14 +8,17 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Goes around all of a command. Until `handle` is called, there is nothing to drain."""
+    """Wraps a whole command. Until `handle` is called, SIGTERM ends it quietly, as Ctrl-C does."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
         yield
 
 
 def handle(drain: Callable[[], bool]) -> None:
-    """To stop is to cancel the calling task. `drain` returns False if there is no need to wait."""
+    """Makes SIGTERM call `drain`, and the other signals cancel the calling task.
+
+    If `drain` returns False there is nothing to wait for, and the task is cancelled too.
+    """
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
 
@@ -29,5 +32,5 @@ def handle(drain: Callable[[], bool]) -> None:
 
     loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, stop)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it
         loop.add_signal_handler(signal.SIGHUP, stop)

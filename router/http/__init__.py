@@ -1,1 +1,1 @@
-"""TODO: say what this package does."""
+"""The HTTP server under the API: its limits on connections, and its deadlines for clients."""

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's protocol, with a bound on every wait for the client.
+"""One HTTP connection, on which every wait for the client has a deadline.
 
 The server calls `check` on each connection once a tick, so a request sets no timer of its own.
 Time is counted in ticks, so a pause of this process is not held against its clients.
@@ -33,6 +33,8 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: the kernel drops wha
 
 @dataclass(frozen=True)
 class Deadlines:
+    """How long a connection waits for its client, in each phase of a request."""
+
     headers_s: float = 30.0
     # A body, in either direction, may fall this far behind `min_bytes_per_s`.
     upload_s: float = 30.0
@@ -58,8 +60,10 @@ IdleConnections = OrderedDict["HttpConnection", None]
 
 
 class HttpConnection(HttpToolsProtocol):
-    def __init__(self, deadlines: Deadlines, idle: IdleConnections, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    """uvicorn's HTTP/1.1 protocol, with limits on headers, pipelining and slow clients."""
+
+    def __init__(self, deadlines: Deadlines, idle: IdleConnections, **uvicorn_options: Any) -> None:
+        super().__init__(**uvicorn_options)
         self._deadlines = deadlines
         self._idle = idle
         self._awaiting = _Awaiting.HEADERS
@@ -68,7 +72,9 @@ class HttpConnection(HttpToolsProtocol):
         self._header_bytes = 0  # since the parser last finished headers or a piece of a body
         self._unread_bytes = 0
         self._unread_s = 0.0
-        self._ahead: list[RequestResponseCycle] = []  # of `self.cycle`, in a pipeline
+        self._earlier_cycles: list[
+            RequestResponseCycle
+        ] = []  # pipelined requests before `self.cycle`
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -76,7 +82,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
-        for cycle in self._ahead:  # uvicorn tells only the last request of a pipeline
+        for cycle in self._earlier_cycles:  # uvicorn tells only the last request of a pipeline
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
@@ -108,7 +114,9 @@ class HttpConnection(HttpToolsProtocol):
         self._awaiting, self._waited_s, self._header_bytes = _Awaiting.BODY, 0.0, 0
         self._idle.pop(self, None)
         if self.pipeline:
-            self._ahead = [each for each in (*self._ahead, previous) if not each.response_complete]
+            self._earlier_cycles = [
+                each for each in (*self._earlier_cycles, previous) if not each.response_complete
+            ]
 
     def on_body(self, body: bytes) -> None:
         self._uploaded_bytes += len(body)
@@ -149,7 +157,7 @@ class HttpConnection(HttpToolsProtocol):
                 self.transport.close()
 
     def refuse(self, status: HTTPStatus, reason: str) -> None:
-        """Closes the connection, with an error if the client would take it for its answer."""
+        """Closes the connection, and first sends an error if the client expects an answer."""
         self._idle.pop(self, None)
         if self.transport.is_closing():
             return
@@ -163,7 +171,7 @@ class HttpConnection(HttpToolsProtocol):
             self.transport.write(
                 b"%b%b%d\r\n\r\n%b" % (STATUS_LINE[status], headers, len(body), body)
             )
-        for cycle in filter(None, (*self._ahead, self.cycle)):
+        for cycle in filter(None, (*self._earlier_cycles, self.cycle)):
             cycle.disconnected = True
         self.transport.close()
 
@@ -177,9 +185,10 @@ class HttpConnection(HttpToolsProtocol):
             self._idle[self] = None
 
     def _parse(self, data: bytes) -> None:
-        """Serves a request that offers another protocol, as Java's client does, without the offer.
+        """Feeds the parser. A request with an Upgrade header is parsed again without it.
 
-        The parser skips the body of such a request, and would take it for the next request.
+        Java's client sends one. The parser would skip its body, and read that as the next request.
+
         """
         while True:
             try:
@@ -198,7 +207,7 @@ class HttpConnection(HttpToolsProtocol):
         deadlines, cycle = self._deadlines, self.cycle
         uploaded_bytes, self._uploaded_bytes = self._uploaded_bytes, 0
         if self._is_answered:
-            uploaded_bytes = 0  # they are thrown away, so they buy no time
+            uploaded_bytes = 0  # discarded bytes do not extend the deadline
         elif self.pipeline or self.flow.read_paused or cycle.waiting_for_100_continue:
             return  # the client is waiting for us
         self._waited_s = self._lag_s(self._waited_s, 0 if is_stopping else uploaded_bytes)
@@ -224,7 +233,7 @@ class HttpConnection(HttpToolsProtocol):
             self._reset()
 
     def _lag_s(self, lag_s: float, moved_bytes: int) -> float:
-        """How far a transfer is behind the slowest rate allowed, one tick later."""
+        """Returns how far a transfer is behind the slowest rate allowed, one tick later."""
         deadlines = self._deadlines
         return max(lag_s + deadlines.tick_s - moved_bytes / deadlines.min_bytes_per_s, 0.0)
 
@@ -236,7 +245,7 @@ class HttpConnection(HttpToolsProtocol):
 
 
 def _queued_bytes(connection: socket.socket) -> int:
-    """The bytes in the kernel's send queue, or 0 on a system that does not say."""
+    """Returns the bytes in the kernel's send queue, or 0 on a system that does not say."""
     try:
         answer = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4))
     except (OSError, ValueError):

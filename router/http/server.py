@@ -1,4 +1,4 @@
-"""The HTTP server of the router, of a node's probes, and of the app that benchmarks compare."""
+"""The router's HTTP server. A node's probes are served by it too."""
 
 import asyncio
 import gc
@@ -26,11 +26,11 @@ _WARNING_INTERVAL_S = 10.0
 
 
 class HttpServer(uvicorn.Server):
-    """Keeps within the limit on open files, so that it can always take another connection.
+    """A uvicorn server that stays within the limit on open files, so it can always accept.
 
     At `max_connections`, a new connection takes the place of the one that has been idle longest.
-    An eighth of them never serve anything but probes, so there is always an idle one. Run it on
-    uvloop: asyncio's own loop accepts a whole backlog before it counts any of those connections.
+    An eighth of the connections are reserved for probes, so one is always idle. Run it on uvloop:
+    asyncio's own loop accepts a whole backlog before it counts any of those connections.
     """
 
     def __init__(
@@ -59,24 +59,25 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the process's business
+        yield  # the process installs its own signal handlers
 
     async def serve_on(self, socket_descriptor: int) -> None:
-        gc.freeze()  # or every full collection would stop all streams to walk through the libraries
+        """Serves on a bound socket until `should_exit` is set."""
+        gc.freeze()  # or each full collection would stall all streams to scan imported modules
         try:
             async with asyncio.TaskGroup() as tasks:
-                chores = [
-                    tasks.create_task(self._keep_deadlines()),
-                    tasks.create_task(self._warn()),
+                background = [
+                    tasks.create_task(self._enforce_deadlines()),
+                    tasks.create_task(self._log_shedding()),
                 ]
                 await self.serve([socket.socket(fileno=socket_descriptor)])
-                for chore in chores:
-                    chore.cancel()
+                for task in background:
+                    task.cancel()
         finally:
-            logging.getLogger("uvicorn.error").disabled = True  # a traceback for each cut stream
+            logging.getLogger("uvicorn.error").disabled = True  # else each cut stream logs an error
 
     async def finish_requests(self, timeout_s: float) -> bool:
-        """Waits for those under way now, and goes on listening. True if all have ended."""
+        """Waits for the current requests, while still listening. Returns whether all ended."""
         self._is_stopping = True
         self._stop_keeping_alive()
         under_way = set(self.server_state.tasks)
@@ -88,7 +89,7 @@ class HttpServer(uvicorn.Server):
         return not under_way
 
     def _stop_keeping_alive(self) -> None:
-        """A load balancer moves only new connections, so a kept one would get a 503 each time."""
+        """Turns keep-alive off, because a load balancer redirects only new connections."""
         closing = b"connection", b"close"
         self.config.encoded_headers.append(closing)  # uvicorn copies these every second
         self.server_state.default_headers = [*self.server_state.default_headers, closing]
@@ -99,12 +100,12 @@ class HttpServer(uvicorn.Server):
     def _request_count(self) -> int:
         return len(self.server_state.connections) - len(self._idle)
 
-    def _new_connection(self, **uvicorns: Any) -> HttpConnection:
+    def _new_connection(self, **uvicorn_options: Any) -> HttpConnection:
         if len(self.server_state.connections) >= self._max_connections and self._idle:
             self._shed_count += 1
             reason = f"this server is at its limit of {self._max_connections:,} connections"
             next(iter(self._idle)).refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}; try again")
-        return HttpConnection(self._deadlines, self._idle, **uvicorns)
+        return HttpConnection(self._deadlines, self._idle, **uvicorn_options)
 
     async def _serve_or_shed(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request_count <= self._max_requests or scope["path"] in _PROBES:
@@ -118,7 +119,7 @@ class HttpServer(uvicorn.Server):
         )
         await refusal(scope, receive, send)
 
-    async def _keep_deadlines(self) -> None:
+    async def _enforce_deadlines(self) -> None:
         connections = cast(set[HttpConnection], self.server_state.connections)
         while True:
             await asyncio.sleep(self._deadlines.tick_s)
@@ -126,7 +127,7 @@ class HttpServer(uvicorn.Server):
             for connection in list(connections):
                 connection.check(is_full, self._is_stopping)
 
-    async def _warn(self) -> None:
+    async def _log_shedding(self) -> None:
         while True:
             await asyncio.sleep(self._deadlines.tick_s)
             if self._shed_count:
@@ -143,4 +144,5 @@ class HttpServer(uvicorn.Server):
 async def serve_http(
     app: ASGIApp, socket_descriptor: int, max_connections: int | None = None
 ) -> None:
+    """Serves the app on a bound socket until it is cancelled."""
     await HttpServer(app, max_connections).serve_on(socket_descriptor)

@@ -39,7 +39,7 @@ def pair(tmp_path_factory, monkeypatch):
 
     resolve, folder = socket.getaddrinfo, tmp_path_factory.mktemp
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(in_redis, "RENEW_S", 0.02)
+    monkeypatch.setattr(in_redis, "LEASE_RENEW_S", 0.02)
     monkeypatch.setattr(in_redis, "LEASE_S", 600)
     with RedisServer(folder("old")) as old, RedisServer(folder("new")) as new:
         yield (pair := Pair(old, new))

@@ -53,7 +53,7 @@ def test_members_come_and_go_in_memory():
 
 
 def test_redis_announces_them_at_once_and_keeps_clusters_apart(redis, monkeypatch):
-    monkeypatch.setattr(in_redis, "RENEW_S", 600)
+    monkeypatch.setattr(in_redis, "LEASE_RENEW_S", 600)
     monkeypatch.setattr(in_redis, "LEASE_S", 600)
 
     async def run():
@@ -68,7 +68,7 @@ def test_redis_announces_them_at_once_and_keeps_clusters_apart(redis, monkeypatc
 
 
 def test_a_lease_that_is_not_renewed_lapses_beside_one_that_is(redis, monkeypatch):
-    monkeypatch.setattr(in_redis, "RENEW_S", 0.05)
+    monkeypatch.setattr(in_redis, "LEASE_RENEW_S", 0.05)
     monkeypatch.setattr(in_redis, "LEASE_S", 2)
 
     async def run():
@@ -85,7 +85,7 @@ def test_a_lease_that_is_not_renewed_lapses_beside_one_that_is(redis, monkeypatc
 
 
 def test_only_leases_that_are_signed_with_the_token_are_seen(redis, monkeypatch, caplog):
-    monkeypatch.setattr(in_redis, "RENEW_S", 0.01)
+    monkeypatch.setattr(in_redis, "LEASE_RENEW_S", 0.01)
 
     async def run():
         async with (
@@ -144,7 +144,7 @@ def test_a_holder_lets_go_at_whichever_moment_it_is_cancelled(redis):
 
 
 def test_one_leads_at_a_time_and_another_takes_over_when_it_leaves(redis, monkeypatch):
-    monkeypatch.setattr(in_redis, "RENEW_S", 0.01)
+    monkeypatch.setattr(in_redis, "LEASE_RENEW_S", 0.01)
     monkeypatch.setattr(in_redis, "LEASE_S", 600)
 
     async def run():

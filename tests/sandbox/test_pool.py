@@ -1,4 +1,4 @@
-"""Whatever a call does, it ends within its budget, and the next call finds a worker."""
+"""Whatever a call does, it ends within its budget, and the next call finds a process."""
 
 import os
 import subprocess
@@ -16,14 +16,6 @@ from baton.sandbox.protocol import CallBudget
 from tests.support.misbehaving import Misbehaving
 
 ENDLESS = CallBudget(10_000, 300 << 20)
-OWNER = """
-import sys
-from baton.sandbox.protocol import Budget
-from baton.sandbox.workers import ForkServer
-from tests.support.misbehaving import Misbehaving
-worker = ForkServer(Misbehaving, "").fork()
-worker.begin(Budget(10_000, 1 << 28), Misbehaving.tell_and_spin, sys.argv[1])()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +41,9 @@ def pid_of_next(pool):
     ("what", "cpu_s", "words"),
     [("spin", 0.05, "0.05 s of processor"), ("allocate", 60, "300 MiB"), ("crash", 60, "crashed")],
 )
-def test_a_call_that_overruns_is_refused_by_field_and_its_worker_replaced(pool, what, cpu_s, words):
+def test_a_call_that_overruns_is_refused_by_field_and_its_process_replaced(
+    pool, what, cpu_s, words
+):
     before = pid_of_next(pool)
     with pytest.raises(RequestError, match=words) as refusal:
         pool.submit(CallBudget(cpu_s, 300 << 20), Misbehaving.do, what).future.result()
@@ -65,14 +59,14 @@ def test_what_comes_back_is_bounded(pool, what):
     assert len(str(refusal.value)) <= 4000
 
 
-def test_cancelling_kills_a_busy_worker_and_drops_a_queued_call(pool, fifo):
-    busy = pool.submit(ENDLESS, Misbehaving.tell_and_spin, str(fifo))
+def test_cancelling_kills_a_busy_process_and_drops_a_queued_call(pool, fifo):
+    busy = pool.submit(ENDLESS, Misbehaving.write_pid_and_spin, str(fifo))
     queued = pool.submit(ENDLESS, Misbehaving.do, "spin")
-    with fifo.open() as told:
-        assert told.readline()
+    with fifo.open() as pipe:
+        assert pipe.readline()
         queued.cancel()
         busy.cancel()
-        assert told.read() == ""
+        assert pipe.read() == ""
     with pytest.raises(CancelledError):
         busy.future.result()
     assert pid_of_next(pool)
@@ -80,15 +74,16 @@ def test_cancelling_kills_a_busy_worker_and_drops_a_queued_call(pool, fifo):
 
 @pytest.mark.parametrize("with_server", [False, True])
 def test_no_call_fails_for_a_process_that_was_killed_while_idle(pool, with_server):
-    worker = psutil.Process(pid_of_next(pool))
-    for process in [worker.parent()] * with_server + [worker]:
+    idle = psutil.Process(pid_of_next(pool))
+    for process in [idle.parent()] * with_server + [idle]:
         process.kill()
-    assert pid_of_next(pool) != worker.pid
+    assert pid_of_next(pool) != idle.pid
 
 
 @pytest.mark.usefixtures("pool")
-def test_a_busy_worker_dies_with_its_owner(fifo):
-    with subprocess.Popen([sys.executable, "-c", OWNER, fifo]) as owner, fifo.open() as told:
-        assert told.readline()
+def test_a_busy_process_dies_with_its_owner(fifo):
+    command = [sys.executable, "-m", "tests.support.misbehaving", fifo]
+    with subprocess.Popen(command) as owner, fifo.open() as pipe:
+        assert pipe.readline()
         owner.kill()
-        assert told.read() == ""
+        assert pipe.read() == ""

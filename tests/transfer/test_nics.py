@@ -113,5 +113,5 @@ def test_a_nic_that_nixl_can_drive_comes_first_whatever_its_name(host):
 def test_the_doctor_says_why_a_nic_is_of_no_use(host, nic, remedy):
     host.add("nic0", NEAR, **nic)
     finding = host.examine()
-    assert finding.verdict is Severity.NOTE
+    assert finding.severity is Severity.NOTE
     assert remedy in finding.remedy

@@ -22,11 +22,11 @@ from baton.core.pool_spec import LayerRegion, PoolSpec
 from baton.core.settings import Device
 from baton.kernels.events import record_event
 from baton.wire import codec
+from baton.worker.device_selection import choose_device
 from baton_cli.bench.entrypoints.transfer_receiver import GRANT
 from baton_cli.bench.harness import running_child
 from baton_cli.bench.specs import TransferRate, TransferReceiverSpec, TransferSenderSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.entrypoints.probe import choose_device
 from transfer import transports
 from transfer.errors import TransferError
 from transfer.mapped import MappedChannel

@@ -1,1 +1,1 @@
-"""Entry points of the processes that `baton serve` starts."""
+"""The main module of each kind of child process that a launch starts."""

@@ -1,4 +1,4 @@
-"""The router's process under `baton serve`, which tells it where the nodes are."""
+"""The router process under `baton serve`. The launcher sends it the nodes' addresses."""
 
 import asyncio
 from functools import partial
@@ -14,14 +14,14 @@ from router.process import RouterProcess
 from router.spec import RouterSpec
 
 
-async def serve(parent: ParentPipe, spec: RouterSpec) -> None:
+async def _serve(parent: ParentPipe, spec: RouterSpec) -> None:
     loop, registry = asyncio.get_running_loop(), MemoryRegistry()
 
-    def follow_parent() -> None:
+    def receive_addresses() -> None:
         for addresses in parent.messages(list[str]):
             call_in_loop(loop, partial(registry.replace, MemberKind.NODES, addresses))
 
-    Thread(target=follow_parent, daemon=True).start()
+    Thread(target=receive_addresses, daemon=True).start()
     router = RouterProcess(spec, registry, waits_for_all=True)
     signals.handle(router.drain)
     await router.run(lambda: parent.send(router.cluster.max_model_len))
@@ -29,7 +29,7 @@ async def serve(parent: ParentPipe, spec: RouterSpec) -> None:
 
 def main(parent: ParentPipe) -> None:
     with signals.interruptible():
-        uvloop.run(serve(parent, parent.receive(RouterSpec)))
+        uvloop.run(_serve(parent, parent.receive(RouterSpec)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ image:
 
 # cuda or cpu. With cuda, each pod asks for as many GPUs as it has ranks.
 device: cuda
-# auto, ipc, shm, rdma or tcp. ipc and shm need singleHost. Without that or RDMA, say tcp.
+# auto, ipc, shm, rdma or tcp. ipc and shm need singleHost. Otherwise, without RDMA, use tcp.
 transport: auto
 # One pod that runs `baton serve`, in place of Redis, the routers and the pools.
 singleHost: false
@@ -25,7 +25,7 @@ model:
   # Where downloads and compiled kernels go. With neither volume nor size, each pod has its own.
   cache:
     volume: {}
-    size: ""  # makes a claim that all pods share
+    size: ""  # creates a PersistentVolumeClaim that all pods share
     storageClass: ""
     accessMode: ReadWriteMany
   # A Secret that holds a Hugging Face token.
@@ -33,7 +33,7 @@ model:
 
 auth:
   # A Secret with cluster-token, admin-key, api-key and, for the bundled Redis, redis-password.
-  # Without one the chart makes them up once, and keeps them.
+  # Without one the chart generates them once, and keeps them.
   existingSecret: ""
   requireApiKey: true
   # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS between pods.
@@ -75,10 +75,11 @@ router:
   podAnnotations: {}
   volumes: []
   volumeMounts: []
-  securityContext: {}  # laid over the container's
-  podSpec: {}  # laid over the pod's, for such as priorityClassName and runtimeClassName
+  securityContext: {}  # merged into the container's securityContext
+  podSpec: {}  # merged into the pod's spec, for fields such as priorityClassName
 
-# What all pools share. A pool may set any of these too: its lists are appended, its maps merged.
+# Defaults for the prefill, decode and mixed pools. A pool may set any of these too: its lists are
+# appended to these, and its maps merged into these.
 nodes:
   loadTimeoutSeconds: 3600  # for the download and the load together
   gracePeriodSeconds: 30
@@ -100,10 +101,10 @@ nodes:
   podSpec: {}
 
 prefill:
-  replicas: 1  # nodes; with autoscaling, the fewest
+  replicas: 1  # the number of nodes; with autoscaling, the minimum
   tensorParallelSize: 1
   expertParallel: false
-  podsPerNode: 1  # more makes the pool a LeaderWorkerSet
+  podsPerNode: 1  # above 1, the pool is a LeaderWorkerSet
   autoscaling:
     enabled: false
     maxReplicas: 8
@@ -127,10 +128,10 @@ mixed:
 
 keda:
   prometheusUrl: ""
-  # Picks this release's routers' series. The default suits the ServiceMonitor.
+  # Label matchers for the series of this release's routers. The default suits the ServiceMonitor.
   selector: ""
   authenticationRef: {}
-  # A node takes minutes to load, and its cache goes with it.
+  # Scale slowly: a node takes minutes to load, and removing one loses its prefix cache.
   behavior:
     scaleUp:
       stabilizationWindowSeconds: 60
@@ -146,7 +147,7 @@ service:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers. An empty list is anyone.
+  # NetworkPolicy peers. An empty list allows everyone.
   clients: []  # may call the routers
   scrapers: []  # may call the nodes' metrics port; those named may also call the routers
 

@@ -16,7 +16,7 @@ from baton.core.settings import (
 from baton.core.slo import Slo
 from baton.core.units import GIB
 from baton_cli.launch.launcher import ServeConfig
-from baton_cli.launch.serve_command import arrange
+from baton_cli.launch.serve_command import assign_devices
 from baton_cli.launch.specs import DeviceInfo, DeviceMemory
 
 PLAIN = ServeConfig(
@@ -30,10 +30,10 @@ PLAIN = ServeConfig(
 )
 
 
-def nodes(device, cards, **asked):
-    memories = (DeviceMemory(80 * GIB, 80 * GIB),) * cards
-    survey = DeviceInfo(device, "", DType.BFLOAT16, (), 15 * GIB, memories, 1, True)
-    return [slot.id for slot in arrange(replace(PLAIN, **asked), survey, PLAIN.engine)]
+def nodes(device, gpus, **asked):
+    memories = (DeviceMemory(80 * GIB, 80 * GIB),) * gpus
+    info = DeviceInfo(device, "", DType.BFLOAT16, (), 15 * GIB, memories, 1, True)
+    return [node.id for node in assign_devices(replace(PLAIN, **asked), info, PLAIN.engine)]
 
 
 def test_one_gpu_gets_one_mixed_node_and_the_reason(caplog):
@@ -43,9 +43,9 @@ def test_one_gpu_gets_one_mixed_node_and_the_reason(caplog):
     assert "--prefill 1 --decode 1" in caplog.text
 
 
-@pytest.mark.parametrize(("device", "cards"), [(Device.CPU, 1), (Device.CUDA, 2)])
-def test_a_cpu_and_several_gpus_stay_disaggregated(device, cards):
-    assert nodes(device, cards) == ["prefill-0", "decode-0"]
+@pytest.mark.parametrize(("device", "gpus"), [(Device.CPU, 1), (Device.CUDA, 2)])
+def test_a_cpu_and_several_gpus_stay_disaggregated(device, gpus):
+    assert nodes(device, gpus) == ["prefill-0", "decode-0"]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ from baton_cli.launch.specs import DeviceInfo, DeviceMemory
 
 
 def plan(free_gib, weights_gib=15, **topology):
-    cards = tuple(DeviceMemory(80 * GIB, free * GIB) for free in free_gib)
+    gpus = tuple(DeviceMemory(80 * GIB, free * GIB) for free in free_gib)
     weights_bytes = int(weights_gib * GIB)
-    survey = DeviceInfo(
-        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), weights_bytes, cards, 1, True
+    device_info = DeviceInfo(
+        Device.CUDA, "", DType.BFLOAT16, (TransferProtocol.IPC,), weights_bytes, gpus, 1, True
     )
-    slots = assign_topology(TopologySettings(**topology), survey, EngineSettings())
-    return {slot.id: (*slot.devices, slot.budget_bytes // GIB) for slot in slots}
+    assignments = assign_topology(TopologySettings(**topology), device_info, EngineSettings())
+    return {node.id: (*node.devices, node.budget_bytes // GIB) for node in assignments}
 
 
 @pytest.mark.parametrize(
@@ -53,18 +53,20 @@ def test_a_topology_that_was_asked_for_is_never_changed():
         plan([80], weights_gib=60, decode=1)
 
 
-def ranks_on(cards, engine, **topology):
-    memories = (DeviceMemory(80 * GIB, 80 * GIB),) * cards
+def ranks_on(gpus, engine, **topology):
+    memories = (DeviceMemory(80 * GIB, 80 * GIB),) * gpus
     parts = {2: 70 * GIB, 4: 35 * GIB}
-    survey = DeviceInfo(Device.CUDA, "", DType.BFLOAT16, (), 140 * GIB, memories, 1, True, parts)
-    slots = assign_topology(TopologySettings(**topology), survey, engine)
-    return {slot.id: slot.devices for slot in slots}
+    device_info = DeviceInfo(
+        Device.CUDA, "", DType.BFLOAT16, (), 140 * GIB, memories, 1, True, parts
+    )
+    assignments = assign_topology(TopologySettings(**topology), device_info, engine)
+    return {node.id: node.devices for node in assignments}
 
 
 def test_each_rank_gets_a_card_of_its_own():
     engine = EngineSettings(tensor_parallel_size=4, gpu_memory_utilization=0.95)
-    cards = ranks_on(6, engine, prefill_tensor_parallel_size=2)
-    assert cards == {"prefill-0": (0, 1), "decode-0": (2, 3, 4, 5)}
+    gpus = ranks_on(6, engine, prefill_tensor_parallel_size=2)
+    assert gpus == {"prefill-0": (0, 1), "decode-0": (2, 3, 4, 5)}
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,13 @@ def test_a_size_for_a_role_that_has_no_node_is_refused():
 )
 def test_ranks_get_cards_by_position_and_neighbours_where_they_can(free_gib, prefill, decode):
     memories = tuple(DeviceMemory(80 * GIB, free * GIB) for free in free_gib)
-    survey = DeviceInfo(Device.CUDA, "", DType.BFLOAT16, (), 2 * GIB, memories, 1, True, {2: GIB})
-    slots = assign_topology(TopologySettings(), survey, EngineSettings(tensor_parallel_size=2))
-    assert [slot.devices for slot in slots] == [prefill, decode]
+    device_info = DeviceInfo(
+        Device.CUDA, "", DType.BFLOAT16, (), 2 * GIB, memories, 1, True, {2: GIB}
+    )
+    assignments = assign_topology(
+        TopologySettings(), device_info, EngineSettings(tensor_parallel_size=2)
+    )
+    assert [node.devices for node in assignments] == [prefill, decode]
 
 
 def without_peer_access(transports, pairs):
@@ -107,9 +113,9 @@ def without_peer_access(transports, pairs):
     [((), ["ipc"]), (((0, 2),), ["ipc", "tcp"]), (((0, 1), (0, 2)), ["tcp"])],
 )
 def test_auto_says_which_transport_it_takes_without_peer_access(pairs, taken, caplog):
-    survey = without_peer_access(["ipc", "tcp"], pairs)
-    slots = assign_topology(TopologySettings(decode=2), survey, EngineSettings())
-    assert transports_between(slots, survey) == taken
+    device_info = without_peer_access(["ipc", "tcp"], pairs)
+    assignments = assign_topology(TopologySettings(decode=2), device_info, EngineSettings())
+    assert transports_between(assignments, device_info) == taken
     warning = "GPU 0 (prefill-0) has no peer access to GPU 2 (decode-1), so their KV goes over tcp"
     assert (warning in caplog.text) == bool(pairs)
 

@@ -44,9 +44,9 @@ def let_ranks_share_a_card(module):
 
     from baton.core.settings import DistributedBackend
 
-    original = module._share_out
-    module._share_out = lambda nodes, survey, engine: original(
-        nodes, survey, replace(engine, distributed_backend=DistributedBackend.GLOO)
+    original = module._assign
+    module._assign = lambda nodes, info, engine: original(
+        nodes, info, replace(engine, distributed_backend=DistributedBackend.GLOO)
     )
 
 
@@ -85,7 +85,9 @@ if "NCCL_ON_ONE_CARD" in os.environ:
 if "serve" in sys.orig_argv:
     from baton_cli.launch import supervised_node, supervisor
 
-    supervised_node.FROZEN_S = int(os.environ.get("FROZEN_S", supervised_node.FROZEN_S))
+    supervised_node.FRONT_SILENCE_S = int(
+        os.environ.get("FROZEN_S", supervised_node.FRONT_SILENCE_S)
+    )
     supervisor.FIRST_BACK_OFF_S = float(os.environ.get("BACK_OFF_S", supervisor.FIRST_BACK_OFF_S))
 
 if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:

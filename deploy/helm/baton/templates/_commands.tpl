@@ -1,4 +1,4 @@
-{{/* Lists of arguments. Secrets never go here, but in `baton.env`. */}}
+{{/* The command-line arguments of each kind of pod. Secrets go in `baton.env`, never here. */}}
 
 {{- define "baton.commonArgs" -}}
 - {{ .Values.model.name | quote }}

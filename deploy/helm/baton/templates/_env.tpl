@@ -1,4 +1,4 @@
-{{/* Takes a list: a Secret's name, and a key. */}}
+{{/* A reference to a Secret's value. Takes a list: the Secret's name, and a key. */}}
 {{- define "baton.fromSecret" -}}
 {{- dict "valueFrom" (dict "secretKeyRef" (dict "name" (first .) "key" (last .))) | toJson -}}
 {{- end }}
@@ -30,7 +30,7 @@ HF_TOKEN: {{ include "baton.fromSecret" (list $values.model.tokenSecret.name $va
 {{- end }}
 {{- end }}
 
-{{/* References come first, since $(NAME) sees only what is above it. */}}
+{{/* A container's variables. Those with valueFrom come first, since $(NAME) sees only what is above it. */}}
 {{- define "baton.env" -}}
 {{- $env := include "baton.ownEnv" . | fromYaml }}
 {{- range $name, $value := .settings.env }}{{ $_ := set $env $name $value }}{{ end }}

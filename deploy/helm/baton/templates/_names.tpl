@@ -1,4 +1,4 @@
-{{/* Short enough for the suffixes that a LeaderWorkerSet adds. A cut name ends in a hash. */}}
+{{/* The release's name, cut to leave room for a LeaderWorkerSet's suffixes. A cut one ends in a hash. */}}
 {{- define "baton.name" -}}
 {{- $name := hasPrefix "baton" .Release.Name | ternary .Release.Name (print "baton-" .Release.Name) | replace "." "-" -}}
 {{- if gt (len $name) 36 -}}
@@ -11,14 +11,14 @@
 {{- .Values.auth.existingSecret | default (include "baton.name" .) -}}
 {{- end }}
 
-{{/* Empty unless the chart runs a Redis. */}}
+{{/* The name of the Redis Service. Empty unless the chart runs a Redis. */}}
 {{- define "baton.redisName" -}}
 {{- if not (or .Values.singleHost .Values.redis.urlSecret.name) -}}
 {{- include "baton.name" . }}-redis
 {{- end -}}
 {{- end }}
 
-{{/* Takes a list: the root, and then a component if there is one. */}}
+{{/* Selector labels. Takes a list: the root, and then a component if there is one. */}}
 {{- define "baton.selector" -}}
 app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -27,7 +27,7 @@ app.kubernetes.io/component: {{ . }}
 {{- end }}
 {{- end }}
 
-{{/* Takes `root`, and optionally a `suffix` for the name and more `labels`. */}}
+{{/* An object's metadata. Takes `root`, and optionally a `suffix` for the name and more `labels`. */}}
 {{- define "baton.metadata" -}}
 name: {{ list (include "baton.name" .root) .suffix | compact | join "-" | quote }}
 namespace: {{ .root.Release.Namespace | quote }}

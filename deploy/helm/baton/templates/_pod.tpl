@@ -1,5 +1,5 @@
 {{/* What the "restricted" Pod Security Standard asks of a container. */}}
-{{- define "baton.confinement" -}}
+{{- define "baton.restrictedSecurityContext" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
@@ -32,7 +32,7 @@ spec:
 {{- $values := .root.Values }}
 {{- $isRouter := eq .component "router" }}
 {{- $port := $isRouter | ternary "http" "metrics" }}
-# Or a Service named `baton` would set BATON_PORT.
+# With service links, a Service named `baton` would set BATON_PORT.
 enableServiceLinks: false
 automountServiceAccountToken: false
 terminationGracePeriodSeconds: {{ add .exitSeconds 15 }}
@@ -80,13 +80,13 @@ containers:
       timeoutSeconds: 5
       failureThreshold: 6
     {{- if $isRouter }}
-    # SIGTERM makes it refuse requests, so the Service must stop sending them first.
+    # SIGTERM makes a router refuse requests, so the Service must stop sending them first.
     lifecycle:
       preStop:
         exec: {command: [sleep, "5"]}
     {{- end }}
     resources: {{ include "baton.resources" . }}
-    securityContext: {{ mergeOverwrite (include "baton.confinement" . | fromYaml) .settings.securityContext | toJson }}
+    securityContext: {{ mergeOverwrite (include "baton.restrictedSecurityContext" . | fromYaml) .settings.securityContext | toJson }}
     volumeMounts:
       - {name: tmp, mountPath: /tmp}
       - {name: cache, mountPath: /cache}
@@ -105,7 +105,7 @@ containers:
 volumes: {{- include "baton.volumes" . | nindent 2 }}
 {{- end }}
 
-{{/* Takes a list: the root, and a component's settings. */}}
+{{/* Where a pod may run, and its pull secrets. Takes a list: the root, and a component's settings. */}}
 {{- define "baton.scheduling" -}}
 {{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
 {{- with $value }}
@@ -145,7 +145,7 @@ imagePullSecrets:
 - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .settings.shmSize }}}}
 {{- end }}
 {{- with $model.volume | default dict | deepCopy }}
-{{- /* Or the kubelet would give its files to `fsGroup`. */}}
+{{- /* Without readOnly, the kubelet would change the files' group to `fsGroup`. */}}
 {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
 - name: models
   {{- toYaml . | nindent 2 }}
@@ -158,8 +158,8 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Takes `root`, `component` and `settings`. */}}
-{{- define "baton.budget" -}}
+{{/* A component's PodDisruptionBudget. Takes `root`, `component` and `settings`. */}}
+{{- define "baton.disruptionBudget" -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata: {{- include "baton.metadata" (dict "root" .root "suffix" .component) | nindent 2 }}

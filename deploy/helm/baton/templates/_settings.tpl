@@ -1,5 +1,5 @@
-{{/* Lays each map of a list over those before it. Lists are appended, and maps are merged. */}}
-{{- define "baton.layered" -}}
+{{/* Merges a list of settings, of which the later win. Lists are appended, and maps are merged. */}}
+{{- define "baton.mergeSettings" -}}
 {{- $all := dict -}}
 {{- /* Helm drops a key that is set to null. */ -}}
 {{- range list "resources" "rdmaResources" "podLabels" "podSpec" "securityContext" -}}
@@ -23,7 +23,7 @@
 {{- $pools := dict -}}
 {{- range $role, $own := pick .Values "prefill" "decode" "mixed" -}}
   {{- if $own.replicas -}}
-    {{- $pool := list (pick $.Values "args" "env") $.Values.nodes $own | include "baton.layered" | fromJson -}}
+    {{- $pool := list (pick $.Values "args" "env") $.Values.nodes $own | include "baton.mergeSettings" | fromJson -}}
     {{- $spans := gt (int $pool.podsPerNode) 1 -}}
     {{- $_ := set $pool "kind" ($spans | ternary "LeaderWorkerSet" "Deployment") -}}
     {{- $_ = set $pool "apiVersion" ($spans | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1") -}}

@@ -39,6 +39,6 @@ spec:
     workerTemplate: {{- include "baton.pod" $worker | nindent 6 }}
   {{- end }}
 ---
-{{ include "baton.budget" $pod }}
+{{ include "baton.disruptionBudget" $pod }}
 {{- end }}
 {{- end }}

@@ -36,7 +36,7 @@ spec:
             tcpSocket: {port: redis}
             periodSeconds: 2
           resources: {{ toJson .Values.redis.resources }}
-          securityContext: {{- include "baton.confinement" . | nindent 12 }}
+          securityContext: {{- include "baton.restrictedSecurityContext" . | nindent 12 }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,5 @@
 {{- if not .Values.singleHost }}
-{{- $settings := list (pick .Values "args" "env") .Values.router | include "baton.layered" | fromJson }}
+{{- $settings := list (pick .Values "args" "env") .Values.router | include "baton.mergeSettings" | fromJson }}
 {{- $pod := dict "root" . "component" "router" "settings" $settings "command" (include "baton.routerCommand" .)
   "started" "/ping" "live" "/ping" "loadSeconds" 600 "exitSeconds" $settings.shutdownTimeoutSeconds }}
 apiVersion: apps/v1
@@ -16,5 +16,5 @@ spec:
     matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
   template: {{- include "baton.pod" $pod | nindent 4 }}
 ---
-{{ include "baton.budget" $pod }}
+{{ include "baton.disruptionBudget" $pod }}
 {{- end }}

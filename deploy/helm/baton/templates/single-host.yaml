@@ -1,6 +1,6 @@
 {{- if .Values.singleHost }}
 {{- $ofRouter := pick .Values.router "args" "env" "volumes" "volumeMounts" "podLabels" "podAnnotations" }}
-{{- $settings := list (pick .Values "args" "env") .Values.nodes $ofRouter | include "baton.layered" | fromJson }}
+{{- $settings := list (pick .Values "args" "env") .Values.nodes $ofRouter | include "baton.mergeSettings" | fromJson }}
 {{- $ranks := 0 }}
 {{- range include "baton.pools" . | fromJson }}{{ $ranks = mul .replicas .tensorParallelSize | add $ranks }}{{ end }}
 {{- $pod := dict "root" . "component" "router" "settings" $settings "command" (include "baton.serveCommand" .)
@@ -17,5 +17,5 @@ spec:
     matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
   template: {{- include "baton.pod" $pod | nindent 4 }}
 ---
-{{ include "baton.budget" $pod }}
+{{ include "baton.disruptionBudget" $pod }}
 {{- end }}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton.core.errors import BatonError
-from baton_cli.launch.ranks import until_all
+from baton.node.waiting import until_all
 
 
 @pytest.mark.parametrize("culprit", range(4))

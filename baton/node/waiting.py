@@ -1,0 +1,31 @@
+"""Runs several awaitables at once, and raises the first failure as it is, not in a group."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from contextlib import asynccontextmanager
+
+
+async def until_first(*awaitables: Awaitable[object]) -> None:
+    """Waits until one of them finishes or fails, and cancels the others."""
+    async with _as_completed(awaitables) as completions:
+        await next(completions)
+
+
+async def until_all(*awaitables: Awaitable[object]) -> None:
+    """Waits until all finish or one fails. Later errors often follow from it, and are dropped."""
+    async with _as_completed(awaitables) as completions:
+        for completion in completions:
+            await completion
+
+
+@asynccontextmanager
+async def _as_completed(
+    awaitables: Sequence[Awaitable[object]],
+) -> AsyncIterator[Iterator[Awaitable[object]]]:
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        yield asyncio.as_completed(tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
