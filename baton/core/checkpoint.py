@@ -31,15 +31,15 @@ class Checkpoint:
         """Whether nodes of the two checkpoints now compute the same model."""
         return self.id(current) == other.id(current)
 
-    def can_borrow(self, lender: "Checkpoint", current: WeightsInfo) -> bool:
-        """Whether the weights that a node of `lender` holds are meant for this config too.
+    def can_borrow(self, peer: "Checkpoint", current: WeightsInfo) -> bool:
+        """Whether the weights that a node of `peer` holds are meant for this config too.
 
         After an update they are if the nodes share a config, or were started from the same weight
         files and so differ only in their flags.
         """
         if current.id == INITIAL_WEIGHTS_ID:
-            return self == lender
-        return self.settings == lender.settings or self.weights_digest == lender.weights_digest
+            return self == peer
+        return self.settings == peer.settings or self.weights_digest == peer.weights_digest
 
     def difference(self, served: "Checkpoint", current: WeightsInfo) -> str | None:
         """Describes how this checkpoint differs from the served one, or returns None."""

@@ -6,7 +6,7 @@ from enum import StrEnum
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.packed_ids import max_token_id
-from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request
+from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request, SamplingParams
 
 
 class NodeRole(StrEnum):
@@ -44,48 +44,47 @@ class Limits:
 
         The router has checked all of this, but a bug in a peer must not reach the model.
         """
-        tokens, params = request.token_ids, request.params
+        tokens = request.token_ids
         if not 0 < request.prompt_len <= len(tokens) < request.max_len <= self.max_model_len:
             return f"{len(tokens):,} tokens, growing to {request.max_len:,}, do not fit this node"
         if not 0 < len(set(request.choices)) == len(request.choices) <= MAX_CHOICES:
             return f"it needs from 1 to {MAX_CHOICES} distinct choices"
         if request.media and not self._media_fits(request):
-            return "its pictures do not fit its prompt, or this model"
-        if not all(word.token_ids for word in params.bad_words):
-            return "a banned phrase is empty"
-        if params.reasoning and not (params.reasoning.start and params.reasoning.end):
-            return "a tag of the thinking is empty"
-        named = [bias.token_id for bias in params.biases] + [
-            word.token_ids[-1] for word in params.bad_words
-        ]
-        if (
-            token_id := max([max_token_id(tokens), *params.stop_token_ids, *named])
-        ) >= self.vocab_size:
-            return f"token id {token_id:,} is outside a vocabulary of {self.vocab_size:,}"
-        if (
-            max(params.top_k, params.top_logprobs or 0, params.prompt_logprobs or 0)
-            > self.vocab_size
-        ):
+            return "its images do not fit its prompt, or this model"
+        return _validate_params(request.params) or self._validate_vocabulary(request)
+
+    def _validate_vocabulary(self, request: Request) -> str | None:
+        params, vocab_size = request.params, self.vocab_size
+        token_ids = [max_token_id(request.token_ids), *params.stop_token_ids]
+        token_ids += [bias.token_id for bias in params.biases]
+        token_ids += [word.token_ids[-1] for word in params.bad_words]
+        if max(token_ids) >= vocab_size:
+            return f"token id {max(token_ids):,} is outside a vocabulary of {vocab_size:,}"
+        if max(params.top_k, params.top_logprobs or 0, params.prompt_logprobs or 0) > vocab_size:
             return "top_k or a count of log-probabilities is larger than the vocabulary"
-        offsets = (
-            params.presence_penalty,
-            params.frequency_penalty,
-            *(b.amount for b in params.biases),
-        )
-        low, high = REPETITION_PENALTIES
-        if not (
-            all(abs(x) <= MAX_BIAS for x in offsets) and low <= params.repetition_penalty <= high
-        ):
-            return "a bias or a penalty is out of range"
         return None
 
     def _media_fits(self, request: Request) -> bool:
+        """Whether all items and tiles lie in order within the prompt, with no overlap."""
         borders: list[int] = []
         for item in request.media:
             tiles = [at for start in item.tile_starts for at in (start, start + self.tile_tokens)]
             borders += item.start, *tiles, item.end
         borders.append(request.prompt_len)
         return self.tile_tokens > 0 and borders == sorted(borders)
+
+
+def _validate_params(params: SamplingParams) -> str | None:
+    if not all(word.token_ids for word in params.bad_words):
+        return "a bad word is empty"
+    if params.reasoning and not (params.reasoning.start and params.reasoning.end):
+        return "a reasoning tag is empty"
+    offsets = [params.presence_penalty, params.frequency_penalty]
+    offsets += [bias.amount for bias in params.biases]
+    low, high = REPETITION_PENALTIES
+    if not (all(abs(x) <= MAX_BIAS for x in offsets) and low <= params.repetition_penalty <= high):
+        return "a bias or a penalty is out of range"
+    return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,8 +35,8 @@ class _Converter(NamedTuple):
 
 def encode(messages: Iterable[Message]) -> bytes:
     """Encodes the messages as one envelope."""
-    kinds = [{_FIELD[type(m)]: _TO_WIRE[type(m)](m)} for m in messages]
-    envelope: bytes = _Envelope(messages=kinds).SerializeToString()
+    entries = [{_FIELD[type(m)]: _TO_WIRE[type(m)](m)} for m in messages]
+    envelope: bytes = _Envelope(messages=entries).SerializeToString()
     return envelope
 
 

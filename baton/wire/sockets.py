@@ -17,7 +17,7 @@ def listen(host: str, port: int = 0, backlog: int | None = None) -> socket.socke
 
 
 @contextmanager
-def deadline(connection: socket.socket, timeout_s: float) -> Iterator[None]:
+def _deadline(connection: socket.socket, timeout_s: float) -> Iterator[None]:
     """Shuts the connection down if the block takes longer than `timeout_s`.
 
     A socket's own time-out starts again with every byte, so a trickle would never reach it.
@@ -40,14 +40,14 @@ class PendingHandshakes:
 
     @contextmanager
     def track(self, connection: socket.socket, timeout_s: float) -> Iterator[None]:
-        """Counts the connection as pending within the block, and applies `deadline` to it."""
+        """Counts the connection as pending within the block, for at most `timeout_s`."""
         with self._lock:
             if len(self._connections) >= MAX_PENDING:
                 del self._connections[oldest := next(iter(self._connections))]
                 _shut_down(oldest)
             self._connections[connection] = None
         try:
-            with deadline(connection, timeout_s):
+            with _deadline(connection, timeout_s):
                 yield
         finally:
             with self._lock:
