@@ -1,7 +1,10 @@
 """The table of `baton`'s commands. Each imports what it needs as it runs, so `--help` is quick."""
 
+import atexit
+import os
+import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -45,8 +48,24 @@ def baton(
 
 
 def main() -> None:
+    """Runs the command, and prints a `BatonError` as one line."""
+    status = 1
+    atexit.register(lambda: _exit_without_finalizing(status))  # runs after those registered later
     open_files.raise_limit()
     try:
         app(prog_name="baton")
     except BatonError as error:
         logs.exit_with(" ".join(str(error).split()))
+    except SystemExit as ending:  # how Typer always ends
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        raise
+
+
+def _exit_without_finalizing(status: int) -> NoReturn:
+    """Skips the interpreter's teardown, which can crash while a daemon thread is in native code."""
+    try:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+    except OSError:  # such as a full disk
+        status = status or 1
+    os._exit(status)

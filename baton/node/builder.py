@@ -1,11 +1,11 @@
-"""Puts a rank together: model, pool, runner, scheduler, roles and cache messager."""
+"""Builds what one rank process runs: its worker and, on rank 0, the engine around that."""
 
 import gc
 import logging
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 import torch
@@ -17,6 +17,7 @@ from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
+from baton.core.kv_transfer import PoolHandles
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import uses_mtp
@@ -34,28 +35,35 @@ from baton.node.executor import init_distributed
 from baton.node.executor.executor import Executor
 from baton.node.executor.worker_loop import WorkerLoop
 from baton.node.node_core import NodeCore
+from baton.node.role import Role
 from baton.node.spec import NodeSpec, RankSpec
 from baton.telemetry.processes import identify_process
 from baton.worker.builder import build_worker
 from baton.worker.config import WorkerConfig
 from baton.worker.cuda_graphs import PIECEWISE_GRAPH_SIZES
 from baton.worker.worker import Worker
-from decode_node.role import DecodeRole
-from prefill_node.role import PrefillRole
 
 log = logging.getLogger(__name__)
 
-_CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}  # in a step, beside reading the weights
+# A step of up to this many tokens is bound by reading the weights, so drafts in it cost little.
+_CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}
+
+# Creates the roles that share a node's scheduler. They live in packages above this one.
+RoleFactory = Callable[[NodeInfo, Scheduler, PoolHandles], Iterable[Role]]
 
 
-def assemble(spec: RankSpec) -> tuple[EngineLoop | WorkerLoop, str]:
+def build_rank(spec: RankSpec, make_roles: RoleFactory) -> tuple[EngineLoop | WorkerLoop, str]:
     """Returns the rank's loop, and the digest of the weights that the node first started from."""
     node = spec.node
     digest = _start_hashing(node)
-    if node.engine.device is Device.CPU and len(node.environments) > 1:  # they compute at once
+    if node.engine.device is Device.CPU and len(node.environments) > 1:  # ranks share the cores
         torch.set_num_threads(max(torch.get_num_threads() // len(node.environments), 1))
+    loop: EngineLoop | WorkerLoop
     try:
-        loop = _follower(node, spec.rank, digest) if spec.rank else _leader(spec, digest)
+        if spec.rank:
+            loop = _build_worker_loop(node, spec.rank, digest)
+        else:
+            loop = _build_engine_loop(spec, digest, make_roles)
     except torch.OutOfMemoryError as error:
         raise BatonError(
             f"too little memory: {node.id} ran out of it on the GPU while starting; lower "
@@ -72,19 +80,21 @@ def _start_hashing(node: NodeSpec) -> Callable[[], str]:
     return cache(WeightsDigest(node.config.folder).result)
 
 
-def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
+def _build_engine_loop(
+    spec: RankSpec, digest: Callable[[], str], make_roles: RoleFactory
+) -> EngineLoop:
     node, engine = spec.node, spec.node.engine
-    group, remote_workers, others = init_distributed.init_rank_0(node)
-    worker = _worker(node, group, digest)
+    group, remote_workers, other_ranks = init_distributed.init_rank_0(node)
+    worker = _load_worker(node, group, digest)
     executor = Executor(worker, remote_workers)
     pool = executor.state.pool
     assert pool
-    size = gib(sum(share.spec.size_bytes for share in pool))
+    size = gib(sum(handle.spec.size_bytes for handle in pool))
     log.info(f"{worker.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}")
 
-    drafter = "mtp" if uses_mtp(engine.speculative_config) else ""
     checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
     weights = WeightsInfo(executor.state.weights_id)
+    drafter = "mtp" if uses_mtp(engine.speculative_config) else ""
     info = NodeInfo(
         id=node.id,
         incarnation=spec.incarnation,
@@ -92,7 +102,7 @@ def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
         host=socket.gethostname(),
         address=spec.address,
         front_pid=spec.front_pid,
-        ranks=(identify_process(os.getpid()), *others),
+        ranks=(identify_process(os.getpid()), *other_ranks),
         fingerprint=Fingerprint(
             checkpoint.id(weights), worker.layout, weights=weights.id, drafter=drafter
         ),
@@ -103,26 +113,31 @@ def _leader(spec: RankSpec, digest: Callable[[], str]) -> EngineLoop:
         checkpoint=checkpoint,
         started_unix_s=time.time(),
     )
-    blocks, limits = BlockPool(worker.num_blocks), worker.limits
-    tiers = [HostTier(blocks, worker.host_blocks, worker.swap_policy)]
-    scheduler = Scheduler(
-        KVCacheManager(info.fingerprint, blocks, tiers, engine.enable_prefix_caching),
-        limits,
-        _speculator(engine),
-        _sizer(engine, limits),
-        EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
-    )
-    roles = DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)
+    scheduler = _build_scheduler(engine, worker, info.fingerprint)
+    roles = make_roles(info, scheduler, pool)
     core = NodeCore(info, pool, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
     return EngineLoop(node.folder, core, executor)
 
 
-def _follower(node: NodeSpec, rank: int, digest: Callable[[], str]) -> WorkerLoop:
+def _build_scheduler(engine: EngineSettings, worker: Worker, fingerprint: Fingerprint) -> Scheduler:
+    blocks, limits = BlockPool(worker.num_blocks), worker.limits
+    tiers = [HostTier(blocks, worker.host_blocks, worker.swap_policy)]
+    return Scheduler(
+        KVCacheManager(fingerprint, blocks, tiers, engine.enable_prefix_caching),
+        limits,
+        _build_speculator(engine),
+        _build_chunk_sizer(engine, limits),
+        EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
+    )
+
+
+def _build_worker_loop(node: NodeSpec, rank: int, digest: Callable[[], str]) -> WorkerLoop:
     group, channel = init_distributed.init_other_rank(node, rank)
-    return WorkerLoop(channel, partial(_worker, node, group, digest))
+    return WorkerLoop(channel, partial(_load_worker, node, group, digest))
 
 
-def _worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[], str]) -> Worker:
+def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[], str]) -> Worker:
+    """Builds the worker. A restarted node whose files have changed waits for an update."""
     config = WorkerConfig(
         model=node.config,
         load_format=node.load_format,
@@ -145,13 +160,13 @@ def _worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[], str
     return worker
 
 
-def _speculator(engine: EngineSettings) -> Speculator | None:
+def _build_speculator(engine: EngineSettings) -> Speculator | None:
     if engine.speculative_config is None:
         return None
     return Speculator(engine.speculative_config, _CHEAP_TOKENS[engine.device])
 
 
-def _sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
-    is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to fit a graph
+def _build_chunk_sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
+    is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to a CUDA graph's size
     paddings = PIECEWISE_GRAPH_SIZES if is_padded else ()
     return ChunkSizer.of(engine.slo, limits.max_num_batched_tokens, paddings)

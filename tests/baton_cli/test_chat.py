@@ -1,3 +1,5 @@
+"""`baton chat`, against a real server and a scripted one."""
+
 import json
 import os
 import pty
@@ -53,12 +55,14 @@ def scripted():
         server.shutdown()
 
 
+@pytest.mark.model
 def test_a_piped_question_gets_a_real_answer(tiny_server):
     result = ask(tiny_server.url, question="a" * 4060)  # leaves the model a few tokens
     assert result.exit_code == 0
     assert result.stdout.strip()
 
 
+@pytest.mark.model
 def test_a_real_refusal_is_shown_in_the_servers_words(tiny_server):
     assert "HTTP 400" in str(ask(tiny_server.url, question="a" * 5000).exception)
 
@@ -86,6 +90,7 @@ def test_a_failure_says_what_happened(scripted, events, flags, words):
     assert words in str(ask(scripted.url, *flags).exception)
 
 
+@pytest.mark.model
 def test_ctrl_c_ends_the_answer_and_the_chat_goes_on(scripted):
     scripted.answers = [[delta(content="one\n"), None], [delta(content="two"), STOP]]
     keyboard, terminal = pty.openpty()

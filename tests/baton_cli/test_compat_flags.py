@@ -1,3 +1,5 @@
+"""Flags of vLLM and FastDeploy are ignored if that is harmless, and otherwise refused."""
+
 import re
 from pathlib import Path
 
@@ -12,15 +14,15 @@ from baton_cli.main import app
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path):
-    """What `baton serve` would start, or its exit status."""
+    """Returns the config that `baton serve` would start, or its exit status."""
 
     def run(flags, config="", **variables):
-        orders = []
-        monkeypatch.setattr(serve_command, "run", orders.append)
+        configs = []
+        monkeypatch.setattr(serve_command, "run", configs.append)
         (tmp_path / "baton.yaml").write_text(config)
         words = ["serve", "--config", str(tmp_path / "baton.yaml"), *flags.split()]
         result = CliRunner().invoke(app, words, env=variables, catch_exceptions=False)
-        return orders[0] if orders else result.exit_code
+        return configs[0] if configs else result.exit_code
 
     return run
 
@@ -74,5 +76,5 @@ def test_they_are_in_the_manual_and_not_in_the_help():
     assert flags_in(manual) >= set(COMPAT_FLAGS)
     shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
     assert "port" in shown
-    foreign_to_routers = {"tensor-parallel-size", "enable-expert-parallel"}
-    assert shown & set(COMPAT_FLAGS) == foreign_to_routers
+    refused_only_by_routers = {"tensor-parallel-size", "enable-expert-parallel"}
+    assert shown & set(COMPAT_FLAGS) == refused_only_by_routers

@@ -1,5 +1,9 @@
+"""Flags, their variables and the --config file all fill the same settings."""
+
 import pytest
 import typer
+from pydantic import TypeAdapter
+from pydantic_core import to_json
 from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
@@ -40,6 +44,23 @@ def test_a_flag_beats_its_variable_which_beats_the_file(parse):
 def test_the_latency_targets_reach_both_the_router_and_the_engine(parse):
     router, engine = parse("--slo ttft=1s,tpot=15ms")
     assert router.slo == engine.slo == Slo(ttft_s=1, tpot_s=0.015)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--slo ttft=1.5s,tpot=0.25ms",
+        '--slo tpot=15ms --speculative-config {"method":"mtp"}',
+        '--speculative-config {"method":"mtp","num_speculative_tokens":5}',
+        '--speculative-config {"method":"ngram","prompt_lookup_max":8}',
+    ],
+)
+def test_parsed_settings_survive_a_childs_pipe_and_being_printed_as_flags(parse, flags):
+    _, engine = parse(flags)
+    assert TypeAdapter(EngineSettings).validate_json(to_json(engine)) == engine
+    values = {"slo": engine.slo, "speculative-config": engine.speculative_config}
+    printed = " ".join(f"--{name} {value}" for name, value in values.items() if value)
+    assert parse(printed)[1] == engine
 
 
 @pytest.mark.parametrize("text", ["tpot=15", "itl=15ms", "tpot=0ms", "tpot=1s,tpot=2s", ""])

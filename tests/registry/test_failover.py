@@ -13,7 +13,7 @@ from baton.registry.base import LockName, MemberKind
 from baton.registry.in_redis import RedisRegistry
 from tests.support.hosts import PASSWORD, RedisServer
 
-pytestmark = pytest.mark.timeout(30)
+pytestmark = [pytest.mark.model, pytest.mark.timeout(30)]
 
 NAME = "redis.invalid"
 URL = f"rediss://:{PASSWORD}@{NAME}:6379/0?ssl_cert_reqs=none&ssl_check_hostname=false"

@@ -1,3 +1,5 @@
+"""Leases, watches and leadership, in memory and in a real Redis."""
+
 import asyncio
 from contextlib import aclosing, asynccontextmanager
 
@@ -11,7 +13,7 @@ from baton.registry.in_memory import MemoryRegistry
 from baton.registry.in_redis import RedisRegistry
 from tests.support.hosts import PASSWORD, RedisServer
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = [pytest.mark.model, pytest.mark.timeout(60)]
 
 
 @pytest.fixture

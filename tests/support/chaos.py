@@ -1,4 +1,4 @@
-"""Waves of requests, each struck by faults while it is under way."""
+"""Waves of requests, with faults injected while each is under way."""
 
 import random
 import signal
@@ -11,7 +11,7 @@ from tests.support.traffic import bodies, hear, undisturbed, was_replayed
 
 WAVE = 10
 CLIENTS = 6  # fewer than a wave, so that prompts are computed throughout
-LEAVERS = 0.15
+DISCONNECT_SHARE = 0.15
 
 
 def kill(hosts, name):
@@ -50,7 +50,7 @@ FAULTS = kill, kill_rank, terminate, freeze, restart_redis
 
 
 def run(hosts, waves, seed):
-    """`waves` has, for each, its faults and their victims. Returns how many were replayed."""
+    """Runs each wave, a list of (fault, node name). Returns how many requests were replayed."""
     draw, requests = random.Random(seed), bodies(WAVE * len(waves), seed)
     cases = list(zip(requests, undisturbed(hosts.routers[0], requests), strict=True))
     replays = 0
@@ -76,7 +76,7 @@ def _run_wave(hosts, cases, faults, draw):
     with ThreadPoolExecutor(CLIENTS) as clients:
         outcomes = []
         for case in cases:
-            leave_after = draw.randrange(30) if draw.random() < LEAVERS else None
+            leave_after = draw.randrange(30) if draw.random() < DISCONNECT_SHARE else None
             outcomes.append(clients.submit(client, *case, draw.choice(hosts.routers), leave_after))
         for fault, victim in faults:
             for _ in range(draw.randrange(1, 25)):

@@ -18,14 +18,14 @@ PASSWORD = "open-sesame"
 
 
 def with_faults(folder, **variables):
-    """The environment under which `tests/support/faults` takes effect."""
+    """Returns the variables under which `tests/support/faults` takes effect."""
     paths = [Path(__file__).parent / "faults", os.environ.get("PYTHONPATH")]
     paths = ":".join(map(str, filter(None, paths)))
     return {"PYTHONPATH": paths, "STOP_AT": str(folder), "OMP_NUM_THREADS": "1", **variables}
 
 
 class RedisServer:
-    """With a password and TLS. It saves nothing, so a restart wipes it."""
+    """A real Redis with a password and TLS. It saves nothing, so a restart wipes it."""
 
     def __init__(self, folder, host="127.0.0.1"):
         fetched = Path(sys.prefix, "bin", "redis-server")
@@ -53,12 +53,12 @@ class RedisServer:
 
     def start(self):
         self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
-        said = []
+        output = []
         for line in self._process.stdout:
             if "Ready to accept" in line:
                 return
-            said.append(line)
-        raise AssertionError("".join(said))
+            output.append(line)
+        raise AssertionError("".join(output))
 
     def stop(self):
         self._process.kill()
@@ -67,7 +67,7 @@ class RedisServer:
 
 
 def unassigned_port(host):
-    """Below those that the kernel hands out, so that nobody takes it during a restart."""
+    """Returns a free port below the ephemeral range, so that it stays free during a restart."""
     for port in range(20_000 + os.getpid() % 10_000, 32_000):
         with suppress(OSError), socket.create_server((host, port)):
             return port
@@ -89,12 +89,12 @@ class Member(Server):
 
 
 class MultiHostCluster(ExitStack):
-    """Starts members without waiting for them, and ends them all with itself."""
+    """Starts routers and nodes without waiting for them, and ends them all on exit."""
 
     def __init__(self, model, redis, folder):
         super().__init__()
         self.model, self.redis = model, redis
-        self.nodes, self.routers, self._recipes = {}, [], {}
+        self.nodes, self.routers, self._node_arguments = {}, [], {}
         self._variables = with_faults(
             folder, STEP_S="0.005", BATON_REDIS=redis.url, BATON_CLUSTER_TOKEN="secret"
         )
@@ -105,28 +105,28 @@ class MultiHostCluster(ExitStack):
         return router
 
     def add_node(self, name, flags="", prefix=()):
-        """Its name starts with its role."""
-        self._recipes[name] = flags, prefix
+        """Starts a node. Its role is the part of `name` before the hyphen."""
+        self._node_arguments[name] = flags, prefix
         usual = "--metrics-port 0 --max-num-batched-tokens 32 --num-gpu-blocks-override 1024"
         role = name.partition("-")[0]
         flags = f"--node-id {name} --splitwise-role {role} {usual} {flags}"
         self.nodes[name] = self._start("node", flags, prefix)
 
     def start_again(self, name, more_flags=""):
-        flags, prefix = self._recipes[name]
+        flags, prefix = self._node_arguments[name]
         self.add_node(name, f"{flags} {more_flags}", prefix)
 
     def wait_until_ready(self):
-        """Until every router has the latest process of every node, and no other."""
+        """Waits until every router has the latest process of every node, and no other."""
         wanted = {name: (node.process.pid, "ready") for name, node in self.nodes.items()}
 
-        def is_whole(router):
+        def sees_all_nodes(router):
             for node in self.nodes.values():
                 assert node.process.poll() is None, node.log
             seen = router.nodes().items()
             return {name: (node["pids"][0], node["state"]) for name, node in seen} == wanted
 
-        eventually(lambda: all(map(is_whole, self.routers)), timeout_s=240)
+        eventually(lambda: all(map(sees_all_nodes, self.routers)), timeout_s=240)
 
     def _start(self, verb, flags, prefix):
         command = (*prefix, *BATON)

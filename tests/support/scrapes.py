@@ -4,11 +4,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Scrape:
+    """The samples of one /metrics page."""
+
     def __init__(self, text):
         self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
 
     def __call__(self, name, **labels):
-        """The sum of the series that have these labels. There must be one."""
+        """Returns the sum of the series that have these labels. There must be one."""
         found = [s for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
         assert found, f"no {name} with {labels}"
         return sum(sample.value for sample in found)
@@ -22,6 +24,6 @@ def scrape(server):
 
 
 def growth_since(server):
-    """Gives a function like a `Scrape`, of what has been added since now."""
+    """Returns a function that is called like a `Scrape`, and gives the increase since now."""
     before = scrape(server)
     return lambda name, **labels: scrape(server)(name, **labels) - before(name, **labels)

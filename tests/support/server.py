@@ -1,4 +1,4 @@
-"""A real `baton serve`, and plain HTTP to it."""
+"""Runs a real `baton serve` for a test, and calls it over plain HTTP."""
 
 import json
 import os
@@ -18,12 +18,13 @@ BATON = (sys.executable, "-P", "-m", "baton_cli")
 
 
 def environment(**more):
+    """Returns this process's variables, without those that would change what Baton does."""
     unwanted = ("BATON_", "TRITON_INTERPRET")
     return {k: v for k, v in os.environ.items() if not k.startswith(unwanted)} | more
 
 
 def eventually(check, timeout_s=60):
-    """Waits for something that HTTP offers no way to wait on. Returns what `check` did."""
+    """Polls for a condition that HTTP offers no way to wait on. Returns `check`'s true result."""
     deadline = time.monotonic() + timeout_s
     while not (found := check()):
         assert time.monotonic() < deadline, "it never came true"
@@ -32,7 +33,10 @@ def eventually(check, timeout_s=60):
 
 
 class Server:
-    """In float32 on the CPU unless the flags say otherwise. `wait` it before use, or enter it."""
+    """A `baton` process that serves, in float32 on the CPU unless the flags say otherwise.
+
+    Enter it, or call `wait`, before sending it requests.
+    """
 
     def __init__(
         self, model, flags="", *, verb="serve", command=BATON, cwd=None, admin_key=None, **variables

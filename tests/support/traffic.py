@@ -1,4 +1,4 @@
-"""Seeded requests of every kind, and a client that keeps all that it is told."""
+"""Seeded requests of every kind, and a client that collects a streamed answer."""
 
 import json
 import random
@@ -44,7 +44,7 @@ class Heard:
 
 
 def hear(server, body, on_chunk=lambda: None, leave_after=None):
-    """None if it left after that many chunks."""
+    """Returns the whole answer, or None if it disconnected after `leave_after` chunks."""
     choices = defaultdict(lambda: {"tokens": [], "text": "", "calls": "", "end": None})
     with closing(server.send("/v1/chat/completions", body)) as connection:
         response = connection.getresponse()
@@ -73,7 +73,7 @@ def _add(whole, part):
 
 
 def undisturbed(server, requests):
-    """Their choices. Nothing of them stays in the caches."""
+    """Returns the choices of each request when no fault occurs, then empties the caches."""
     with ThreadPoolExecutor(32) as clients:
         answers = [heard.choices for heard in clients.map(lambda b: hear(server, b), requests)]
     assert any(answer[0]["end"] == "tool_calls" for answer in answers)

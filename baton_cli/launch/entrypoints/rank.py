@@ -1,11 +1,17 @@
-"""A rank's process."""
+"""A rank process. It sends its weights' digest once it has loaded, and False if it stops."""
 
 import shutil
 import signal
 from functools import partial
 
+from baton.core.kv_transfer import PoolHandles
+from baton.core.node import NodeInfo
+from baton.engine.scheduler import Scheduler
+from baton.node.role import Role
 from baton.node.spec import RankSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
+from decode_node.role import DecodeRole
+from prefill_node.role import PrefillRole
 
 
 def main(parent: ParentPipe) -> None:
@@ -15,13 +21,18 @@ def main(parent: ParentPipe) -> None:
     if not spec.rank:
         parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
     parent.exit_with_parent()
-    from baton.node.builder import assemble  # torch takes seconds, and by now they can be cut short
+    # Importing torch takes seconds. From here on, the parent's exit can cut that short.
+    from baton.node.builder import build_rank
 
-    loop, weights_digest = assemble(spec)
+    loop, weights_digest = build_rank(spec, _make_roles)
     parent.send(weights_digest)
     loop.run()
     parent.clean_up = lambda: None  # the next incarnation needs the folder
     parent.send(False)
+
+
+def _make_roles(info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> list[Role]:
+    return [DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)]
 
 
 if __name__ == "__main__":

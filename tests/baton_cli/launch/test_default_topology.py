@@ -1,3 +1,5 @@
+"""The nodes that `baton serve` starts when no flag sets the topology."""
+
 import logging
 from dataclasses import replace
 

@@ -1,3 +1,5 @@
+"""Which GPUs and how much memory each node gets."""
+
 import pytest
 
 from baton.core.errors import BatonError
@@ -30,7 +32,7 @@ def test_topology_defaults(topology, names):
     assert list(plan([80] * 4, **topology)) == names.split()
 
 
-def test_nodes_get_a_card_each_or_split_one():
+def test_nodes_get_a_gpu_each_or_split_one():
     assert plan([80, 80]) == {"prefill-0": (0, 72), "decode-0": (1, 72)}
     assert plan([80], mixed=2) == {"mixed-0": (0, 36), "mixed-1": (0, 36)}
 
@@ -39,7 +41,7 @@ def test_a_decode_node_gets_twice_a_prefill_nodes_share_of_what_both_can_spare()
     assert plan([80], weights_gib=15.5) == {"prefill-0": (0, 30), "decode-0": (0, 42)}
 
 
-def test_a_card_that_is_in_use_is_passed_over():
+def test_a_gpu_that_is_in_use_is_passed_over():
     assert plan([5, 80, 60]) == {"prefill-0": (1, 72), "decode-0": (2, 60)}
 
 
@@ -63,7 +65,7 @@ def ranks_on(gpus, engine, **topology):
     return {node.id: node.devices for node in assignments}
 
 
-def test_each_rank_gets_a_card_of_its_own():
+def test_each_rank_gets_a_gpu_of_its_own():
     engine = EngineSettings(tensor_parallel_size=4, gpu_memory_utilization=0.95)
     gpus = ranks_on(6, engine, prefill_tensor_parallel_size=2)
     assert gpus == {"prefill-0": (0, 1), "decode-0": (2, 3, 4, 5)}
@@ -89,7 +91,7 @@ def test_a_size_for_a_role_that_has_no_node_is_refused():
         ([5, 60, 70, 71, 72], (2, 3), (1, 4)),
     ],
 )
-def test_ranks_get_cards_by_position_and_neighbours_where_they_can(free_gib, prefill, decode):
+def test_ranks_get_gpus_by_position_and_neighbours_where_they_can(free_gib, prefill, decode):
     memories = tuple(DeviceMemory(80 * GIB, free * GIB) for free in free_gib)
     device_info = DeviceInfo(
         Device.CUDA, "", DType.BFLOAT16, (), 2 * GIB, memories, 1, True, {2: GIB}

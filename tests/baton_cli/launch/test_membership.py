@@ -1,3 +1,5 @@
+"""The checks that `baton router` and `baton node` make before they join a cluster."""
+
 import pytest
 from typer.testing import CliRunner
 

@@ -13,6 +13,8 @@ from tests.support.fp8_kv import Fp8KVReference
 from tests.support.reference import random_prompts
 from tests.support.server import Server, tokens
 
+pytestmark = pytest.mark.model
+
 FLAGS = "--kv-cache-dtype fp8 --num-gpu-blocks-override 24 --swap-space 0.001"
 
 

@@ -8,6 +8,8 @@ from tests.support.fp8_weights import rounding_inputs, write_fp8_checkpoint
 from tests.support.reference import Reference, random_prompts
 from tests.support.server import Server, tokens
 
+pytestmark = pytest.mark.model
+
 
 def test_they_survive_a_hand_off_a_sleep_and_updates(tmp_path, tiny_model):
     other = write_random(tmp_path / "other", seed=1)

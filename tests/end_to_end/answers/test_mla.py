@@ -7,6 +7,8 @@ from tests.support.engine import DEVICES
 from tests.support.reference import Reference, random_prompts
 from tests.support.server import Server, tokens
 
+pytestmark = pytest.mark.model
+
 FLAGS = "--dtype float32 --max-num-batched-tokens 32 --max-num-seqs 4 --max-model-len 256"
 
 

@@ -3,9 +3,13 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.damage import write_nan
 from tests.support.scrapes import scrape
 from tests.support.server import Server, eventually, tokens
+
+pytestmark = pytest.mark.model
 
 POISON = 200
 PROMPT = list(range(1, 50))

@@ -1,6 +1,7 @@
-"""In float32, every topology gives transformers' greedy tokens on the real model."""
+"""In float32, every topology gives transformers' greedy tokens.
 
-from contextlib import nullcontext
+One prefill and one decode node run the real model. The other topologies run the tiny one.
+"""
 
 import openai
 import psutil
@@ -8,8 +9,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.reference import Reference
+from tests.support.reference import Reference, random_prompts
 from tests.support.server import Server, tokens
+
+pytestmark = pytest.mark.model
 
 # A step takes 64 tokens, and a pool holds 24 blocks of 16.
 SMALL = "--dtype float32 --max-num-batched-tokens 64 --num-gpu-blocks-override 24"
@@ -17,6 +20,7 @@ STORY = (
     "The relay team met at dawn, when the track was still wet. Four runners, one baton, and a "
     "coach who believed that races are won in the twenty metres where it changes hands. "
 ) * 6
+LENGTHS = 1, 15, 16, 17, 200
 TOPOLOGIES = {"1+1": None, "2+2": "--prefill 2 --decode 2", "mixed": "--mixed 1 --slo tpot=50ms"}
 
 
@@ -33,7 +37,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def prompts(tokenizer):
     story = tokenizer.encode(STORY)
-    return [story[length % 7 :][:length] for length in (1, 15, 16, 17, 200)]
+    return [story[length % 7 :][:length] for length in LENGTHS]
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +47,17 @@ def real_server():
 
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
-def server(request, real_server):
-    flags = TOPOLOGIES[request.param]
-    with Server(REAL_MODEL, f"{SMALL} {flags}") if flags else nullcontext(real_server) as server:
-        yield server
+def case(request, tiny_model):
+    """A server, prompts of `LENGTHS` for its model, and that model's reference."""
+    if flags := TOPOLOGIES[request.param]:
+        with Server(tiny_model, f"{SMALL} {flags}", OMP_NUM_THREADS="1") as server:
+            yield server, random_prompts(LENGTHS), request.getfixturevalue("tiny_reference")
+    else:
+        yield tuple(map(request.getfixturevalue, ("real_server", "prompts", "reference")))
 
 
-def test_prompts_sent_alone_and_all_at_once(server, prompts, reference):
+def test_prompts_sent_alone_and_all_at_once(case):
+    server, prompts, reference = case
     alone = [server.complete(prompt, max_tokens=8) for prompt in prompts]
     together = server.complete_all(prompts, max_tokens=8)
     for prompt, answer in zip(prompts * 2, alone + together, strict=True):
@@ -59,7 +67,8 @@ def test_prompts_sent_alone_and_all_at_once(server, prompts, reference):
     server.wait_until_idle()
 
 
-def test_a_pool_small_enough_to_force_preemption(server, prompts, reference):
+def test_a_pool_small_enough_to_force_preemption(case):
+    server, prompts, reference = case
     # Each starts with up to three blocks and grows to five: a pool admits more than it can keep.
     crowd = prompts[1:4] * 2 * sum(node["role"] != "prefill" for node in server.nodes().values())
     answers = server.complete_all(crowd, max_tokens=60)
@@ -96,8 +105,8 @@ def test_the_prompt_is_computed_elsewhere_and_sent_layer_by_layer(real_server, p
 @pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 def test_only_ranks_load_torch(real_server):
     real_server.complete("Hello", max_tokens=2)
-    everyone = [psutil.Process(real_server.process.pid), *real_server.descendants()]
-    with_torch = {p.pid for p in everyone if any("libtorch" in m.path for m in p.memory_maps())}
-    main = [each for each in everyone if "baton.sandbox" not in each.cmdline()]
+    processes = [psutil.Process(real_server.process.pid), *real_server.descendants()]
+    with_torch = {p.pid for p in processes if any("libtorch" in m.path for m in p.memory_maps())}
+    main = [each for each in processes if "baton.sandbox" not in each.cmdline()]
     assert len(main) == 6  # the launcher, the router, two fronts and two ranks
     assert with_torch == {node["pids"][1] for node in real_server.nodes().values()}

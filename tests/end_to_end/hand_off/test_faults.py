@@ -12,16 +12,18 @@ from tests.support.hosts import with_faults
 from tests.support.reference import random_prompts
 from tests.support.server import Server, eventually, tokens
 
-pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
+pytestmark = [pytest.mark.model, pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")]
 
 STEPS = ["granted", "mid-transfer", "landed", "committed"]
 [PROMPT] = random_prompts([200], seed=9)
 
 
 class FaultyServer(Server):
+    """A server whose ranks can be made to stop themselves at a chosen step of the hand-off."""
+
     def __init__(self, model, flags, folder, **variables):
         self._folder = folder
-        variables = with_faults(folder, BACK_OFF_S="3600", **variables)  # the dead stay dead
+        variables = with_faults(folder, BACK_OFF_S="3600", **variables)  # no node is restarted
         super().__init__(model, f"--num-gpu-blocks-override 64 {flags}", **variables)
 
     def arm(self, step):
@@ -32,7 +34,7 @@ class FaultyServer(Server):
         [rank] = eventually(lambda: [r for r in ranks if r.status() == psutil.STATUS_STOPPED])
         return rank
 
-    def freeze_and_leave(self, prompt):
+    def freeze_writer_and_disconnect(self, prompt):
         """Returns the prefill rank, frozen with layers yet to write for a request that is over."""
         self.arm("mid-transfer")
         connection = self.send("/v1/completions", {"prompt": prompt})
@@ -44,7 +46,7 @@ class FaultyServer(Server):
         return sum(node["blocks"]["quarantined"] for node in self.nodes().values())
 
 
-ROUTES = [
+TRANSPORTS = [
     pytest.param("shm", id="shm"),
     pytest.param("tcp", id="tcp"),
     pytest.param(
@@ -55,13 +57,13 @@ ROUTES = [
 ]
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_writer_that_thaws_changes_no_answer(tiny_model, tiny_reference, tmp_path, route):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_writer_that_thaws_changes_no_answer(tiny_model, tiny_reference, tmp_path, transport):
     others = random_prompts([250] * 3)
-    with FaultyServer(tiny_model, f"--cache-transfer-protocol {route}", tmp_path) as server:
-        rank = server.freeze_and_leave(PROMPT)
+    with FaultyServer(tiny_model, f"--cache-transfer-protocol {transport}", tmp_path) as server:
+        rank = server.freeze_writer_and_disconnect(PROMPT)
         eventually(lambda: list(server.nodes()) == ["decode-0"])
-        assert server.quarantined() == (0 if route == "tcp" else 13)
+        assert server.quarantined() == (0 if transport == "tcp" else 13)
 
         with ThreadPoolExecutor() as threads:
             answers = threads.submit(server.complete_all, others, max_tokens=500)
@@ -73,7 +75,7 @@ def test_a_writer_that_thaws_changes_no_answer(tiny_model, tiny_reference, tmp_p
         eventually(lambda: len(server.nodes()) == 2)
         server.wait_until_idle()
         [attempt] = server.attempts(server.complete(PROMPT))
-        assert attempt["transport"] == route.split()[0]
+        assert attempt["transport"] == transport.split()[0]
 
 
 def test_quarantine_lasts_until_the_last_writing_rank_has_exited(
@@ -96,8 +98,8 @@ def test_quarantine_lasts_until_the_last_writing_rank_has_exited(
 
 
 @pytest.fixture(scope="module", params=["shm", "tcp"])
-def expendable(request, tiny_model, tmp_path_factory):
-    """A node for each that the test below kills, and one to spare."""
+def large_cluster(request, tiny_model, tmp_path_factory):
+    """A cluster with a node for each case below to kill, and one of each role to spare."""
     flags = f"--prefill 9 --decode 5 --cache-transfer-protocol {request.param}"
     flags += " --no-enable-prefix-caching"  # every hand-off is of the whole prompt
     with FaultyServer(tiny_model, flags, tmp_path_factory.mktemp("steps")) as server:
@@ -112,14 +114,14 @@ def pools_mapped_by(pid):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("victim", ["prefill rank", "prefill front", "decode rank"])
-def test_a_death_at_any_step_loses_no_request_or_block(expendable, tiny_reference, victim, step):
-    server, (role, process) = expendable, victim.split()
+def test_a_death_at_any_step_loses_no_request_or_block(large_cluster, tiny_reference, victim, step):
+    server, (role, process) = large_cluster, victim.split()
     before = server.nodes()
     server.arm(step)
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(server.complete, PROMPT)
         stopped = server.stopped_rank()
-        name = _busy(server, before, role, stopped)
+        name = _find_busy_node(server, before, role, stopped)
         psutil.Process(before[name]["pids"][process == "rank"]).kill()
         if process == "front" and step != "committed":
             # Its rank lives on and could still write, so this proves nothing to the decode node.
@@ -139,8 +141,8 @@ def test_a_death_at_any_step_loses_no_request_or_block(expendable, tiny_referenc
     eventually(lambda: all(len(pools_mapped_by(pid)) == mapped for pid in ranks["prefill"]))
 
 
-def _busy(server, before, role, stopped):
-    """The node of that role which has the one request under way."""
+def _find_busy_node(server, before, role, stopped):
+    """Returns the id of the node of that role which is working on the only request."""
 
     def has_it(node):
         worked = node["computed_tokens"] > before[node["id"]]["computed_tokens"]
@@ -152,12 +154,12 @@ def _busy(server, before, role, stopped):
     return node["id"]
 
 
-def test_a_node_crippled_by_quarantine_starts_again_with_new_memory(
+def test_a_node_over_its_quarantine_limit_starts_again_with_new_memory(
     tiny_model, tiny_reference, tmp_path
 ):
     with FaultyServer(tiny_model, "", tmp_path, QUARANTINE_S="2") as server:
         first = server.nodes()["decode-0"]["incarnation"]
-        rank = server.freeze_and_leave(PROMPT * 3)
+        rank = server.freeze_writer_and_disconnect(PROMPT * 3)
         eventually(lambda: server.nodes().get("decode-0", {}).get("incarnation", first) != first)
         rank.resume()
         eventually(lambda: len(server.nodes()) == 2)
@@ -174,7 +176,7 @@ def test_over_ipc_a_frozen_writer_is_killed_and_the_pool_is_kept(
     flags = "--prefill 1 --decode 1 --device cuda --max-num-seqs 4"
     with FaultyServer(tiny_model, flags, tmp_path, QUARANTINE_S="2", FROZEN_S="3600") as server:
         first = server.nodes()["decode-0"]["incarnation"]
-        rank = server.freeze_and_leave(PROMPT * 3)
+        rank = server.freeze_writer_and_disconnect(PROMPT * 3)
         try:
             assert psutil.wait_procs([rank], timeout=30)[1] == []
         finally:

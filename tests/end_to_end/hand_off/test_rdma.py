@@ -1,3 +1,5 @@
+"""A hand-off between two real nodes, over an RDMA device."""
+
 import psutil
 import pytest
 

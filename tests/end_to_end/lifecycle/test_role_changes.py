@@ -1,4 +1,4 @@
-"""Roles that move under `baton serve`. The tests run in order, on one cluster."""
+"""Role changes under `baton serve`. The tests run in order, on one cluster."""
 
 import os
 import signal
@@ -11,6 +11,8 @@ import pytest
 from tests.support.hosts import with_faults
 from tests.support.scrapes import scrape
 from tests.support.server import Server, eventually, tokens
+
+pytestmark = pytest.mark.model
 
 FLAGS = "--prefill 1 --decode 2 --max-num-batched-tokens 32 --rebalance --slo ttft=1s,tpot=1s"
 
@@ -74,7 +76,7 @@ def test_a_bad_body_is_a_400_that_names_the_field(server, body, words):
     assert (status, words in answer["error"]["message"]) == (400, True)
 
 
-def test_the_last_decode_node_stays_and_a_role_that_a_node_has_is_no_move(server):
+def test_the_last_decode_node_stays_and_a_role_that_a_node_has_is_no_change(server):
     [last] = [name for name, role in roles(server).items() if role == "decode"]
     status, answer = change(server, last, {"role": "prefill"})
     assert (status, "the last node that decodes" in answer["error"]["message"]) == (409, True)
@@ -83,7 +85,7 @@ def test_the_last_decode_node_stays_and_a_role_that_a_node_has_is_no_move(server
     assert len(server.get("/cluster")["moves"]) == 1
 
 
-def test_a_moved_node_that_restarts_gets_its_role_back(server):
+def test_a_node_that_restarts_gets_its_changed_role_back(server):
     assert change(server, "prefill-0", {"role": "decode"})[0] == 200
     for name in ("decode-0", "decode-1"):
         assert change(server, name, {"role": "prefill"})[0] == 200

@@ -14,6 +14,8 @@ from baton.telemetry.processes import identify_process, wait_for_exit
 from tests.support.checkpoints import write_shape
 from tests.support.server import BATON, Server, environment, eventually, tokens
 
+pytestmark = pytest.mark.model
+
 SEEDED = {"temperature": 1, "seed": 7, "max_tokens": 1500}
 
 
@@ -116,6 +118,7 @@ def test_keys_config_and_dummy_weights_in_a_folder_with_its_own_router_py(tmp_pa
 
 
 def failure(*arguments, **variables):
+    """Runs a `baton serve` that must fail, and returns the one line that it prints."""
     run = subprocess.run(
         [*BATON, "serve", *map(str, arguments)],
         env=environment(BATON_DEVICE="cpu", BATON_PORT="0", **variables),
@@ -141,7 +144,7 @@ def failure(*arguments, **variables):
         ("--cache-transfer-protocol ipc", "ipc was asked for and is not there: it needs --device"),
         ("--rdma-devices nothing", "rdma was asked for and is not there"),
         ("--tls-cert a.pem", "needs all of --tls-cert, --tls-key and --tls-ca"),
-        ("--block-size 1 --num-gpu-blocks-override 1", "fits no request"),
+        ("--mixed 1 --block-size 1 --num-gpu-blocks-override 1", "fits no request"),
         ("--decode 0", "no node would generate"),
     ],
 )
@@ -149,11 +152,11 @@ def test_a_start_that_cannot_work_ends_with_one_clear_line(tiny_model, flags, wo
     assert words in failure(tiny_model, *flags.split())
 
 
-def test_so_does_a_missing_gpu(tiny_model):
+def test_a_missing_gpu_ends_the_start_with_one_clear_line(tiny_model):
     assert "sees no GPU" in failure(tiny_model, "--device", "cuda", CUDA_VISIBLE_DEVICES="")
 
 
-def test_so_does_a_busy_port(tiny_model):
+def test_a_busy_port_ends_the_start_with_one_clear_line(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port}: Address already in use" in failure(tiny_model, "--port", port)

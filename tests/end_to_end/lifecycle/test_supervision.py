@@ -13,6 +13,8 @@ from tests.support.hosts import with_faults
 from tests.support.server import Server, eventually, tokens
 from tests.support.traffic import bodies, hear
 
+pytestmark = pytest.mark.model
+
 LONG = bodies(2, seed=0)[1] | {"max_tokens": 300}
 FLAGS = "--mixed 1 --max-num-seqs 1 --max-queued-requests 1"
 
@@ -71,7 +73,8 @@ def test_a_busy_node_is_kept_and_a_full_queue_is_a_quick_429(server):
         assert [attempt["error"] for attempt in server.attempts(answer.result())] == [None]
 
 
-def test_at_last_sigterm_finishes_streams_and_refuses_new_requests_and_keeps_no_connection(server):
+def test_sigterm_finishes_streams_and_refuses_new_requests_and_keeps_no_connection(server):
+    """It ends the shared server, so it must be the last test to use it."""
     with stream_that_must_survive(server), closing(server.send("/ping")) as kept:
         kept.getresponse().read()
         server.process.terminate()

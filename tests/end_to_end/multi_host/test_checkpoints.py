@@ -14,6 +14,8 @@ from tests.support.reference import Reference
 from tests.support.rollouts import PROMPT, Stream
 from tests.support.server import BATON, Server, environment, eventually, tokens
 
+pytestmark = pytest.mark.model
+
 
 @pytest.fixture(scope="module")
 def tuned_model(tiny_model, tmp_path_factory):

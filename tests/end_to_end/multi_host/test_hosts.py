@@ -16,6 +16,8 @@ from tests.support.rollouts import Stream, assert_serves
 from tests.support.server import BATON, environment, eventually, tokens
 from tests.support.traffic import bodies, hear, undisturbed, was_replayed
 
+pytestmark = pytest.mark.model
+
 NODES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
 
 

@@ -13,6 +13,8 @@ from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.scrapes import growth_since, scrape
 from tests.support.server import eventually
 
+pytestmark = pytest.mark.model
+
 PARENT = "00f067aa0ba902b7"
 ROOT = "POST /v1/completions"
 SECRET = "the hidden word"

@@ -1,11 +1,15 @@
-"""`baton serve` hands the settings to its children, and the command refuses bad ones."""
+"""`baton serve` passes the telemetry settings to its children, and refuses bad ones."""
 
 import json
 import subprocess
 
+import pytest
+
 from tests.support.collector import Collector
 from tests.support.scrapes import scrape
 from tests.support.server import BATON, Server, environment
+
+pytestmark = pytest.mark.model
 
 
 def test_every_child_follows_the_flags_and_sends_its_last_spans_as_it_stops(tiny_model):

@@ -17,6 +17,8 @@ import yaml
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.server import eventually
 
+pytestmark = pytest.mark.model
+
 ROOT = Path(__file__).parents[3]
 FILES = ROOT / "deploy/helm/baton/files"
 ALERTS = FILES / "alerts.yaml"

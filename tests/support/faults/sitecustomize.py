@@ -1,7 +1,7 @@
 """On PYTHONPATH, this lets a test stop a rank at a chosen step of the hand-off.
 
 The first rank to come to a step whose name is a file in $STOP_AT removes it, and stops itself.
-A file named `busy` makes one step outlast the routers' patience, and $STEP_S slows them all.
+A file named `busy` makes one step outlast the routers' time-out, and $STEP_S slows them all.
 $NCCL_ON_ONE_CARD lets NCCL's ranks share a GPU, by passing each process off as a host.
 """
 
@@ -97,12 +97,11 @@ if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
     from prefill_node.role import PrefillRole
     from transfer.sender import SendJob
 
-    # Else the kernel hangs up on a stopped rank when its front dies, and it cannot outlive that.
+    # Leave the front's session, or the kernel would send a stopped rank SIGHUP when it dies.
     os.setpgid(0, os.getppid())
     os.setsid()
-    SendJob.latest_ready_layer = lambda self, layer: (
-        layer
-    )  # one at a time, so that there is a middle
+    # Send one layer at a time, so that a transfer has a middle to stop in.
+    SendJob.latest_ready_layer = lambda self, layer: layer
     slow_down(ModelRunner)
     stop_before(PrefillRole, "_on_grant", "granted")
     stop_before(SendJob, "wait_for_layer", "mid-transfer", when=lambda layer: layer == 1)
