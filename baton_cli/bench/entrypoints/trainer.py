@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+import baton.client.tensors  # noqa: F401  (the first update would import it during a timed stream)
 from baton.client import Cluster
 from baton.core.errors import BatonError
 from baton.core.settings import Device, LoadFormat
@@ -53,9 +54,10 @@ async def pause_s(cluster: Cluster, weights: dict[str, Tensor]) -> float:
     return max(later - earlier for earlier, later in pairwise(times_s))
 
 
-def one_round(
+def measure_round(
     cluster: Cluster, weights: dict[str, Tensor], device: Device, own_bytes: int
 ) -> SleepRound:
+    """Times a sleep, a wake and an update. `own_bytes` were in use before the cluster started."""
     cluster.generate([PROMPT], max_tokens=8)
     awake_bytes, started_s = used_bytes(device) - own_bytes, time.perf_counter()
     cluster.sleep()
@@ -80,7 +82,7 @@ def main(parent: ParentPipe) -> None:
     parent.send(True)
     cluster = Cluster(parent.receive(str))
     parent.exit_with_parent()
-    parent.send([one_round(cluster, weights, device, own_bytes) for _ in range(spec.rounds)])
+    parent.send([measure_round(cluster, weights, device, own_bytes) for _ in range(spec.rounds)])
 
 
 if __name__ == "__main__":
