@@ -42,27 +42,20 @@ def run(config: ServeConfig) -> Report:
     except DoesNotFitError as error:
         skipped = str(error)
 
-    first_label = f"First token, {length:,} tokens"
-    decode_label = (
-        f"Decode, batch {decode.batch}, after {decode.prompt_tokens:,} tokens, mixed node"
-    )
+    first, lengths = f"First token, {length:,} tokens", {"prompt_tokens": length}
+    step = f"Decode, batch {decode.batch}, after {decode.prompt_tokens:,} tokens, mixed node"
     decode_info = {"batch": decode.batch, "prompt_tokens": decode.prompt_tokens, "skipped": skipped}
     data, rows = dict[str, object](cluster=launcher.describe(plan)), list[tuple[str, ...]]()
     for key, label, about, times_ms in (
-        ("first_token", first_label, {"prompt_tokens": length}, tiers_ms),
-        (
-            "mixed_first_token",
-            f"{first_label}, mixed node",
-            {"prompt_tokens": length},
-            mixed_tiers_ms,
-        ),
-        ("decode", decode_label, decode_info, steps_ms),
+        ("first_token", first, lengths, tiers_ms),
+        ("mixed_first_token", f"{first}, mixed node", lengths, mixed_tiers_ms),
+        ("decode", step, decode_info, steps_ms),
     ):
         data[key] = {**about, **{f"{kind}_ms": ms for kind, ms in times_ms.items()}}
         base_ms = next(iter(times_ms.values()), 0.0)
         rows += [(label, k, f"{ms:,.2f} ms", f"{base_ms / ms:.2f}") for k, ms in times_ms.items()]
     if skipped:
-        rows.append((decode_label, "", f"Skipped: {skipped}"))
+        rows.append((step, "", f"Skipped: {skipped}"))
     headers = "Work", "KV", "Measured", "Speed-up"
     return Report(data, [make_table(headers, rows, launcher.describe(plan))])
 

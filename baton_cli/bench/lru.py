@@ -23,7 +23,7 @@ class LruPrefixCache(OrderedDict[int, None]):
 
 
 def lru_hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:
-    """Counts the hits of one cache. As on a node, neither part blocks nor the last token hit."""
+    """Counts the hits of one cache. As on a node, a partial block or a last token misses."""
     block_size = TOKENS_PER_PREFIX_ID
     cache, hit_blocks = LruPrefixCache(capacity_tokens // block_size), 0
     for request in trace:

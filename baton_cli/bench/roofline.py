@@ -42,7 +42,7 @@ _Result = Measurement | _Figure | Skipped
 def run(config: ServeConfig, with_comparisons: bool) -> Report:
     plan = launcher.prepare(config)
     hardware, costs = measure_hardware(plan)
-    results = asyncio.run(_time_clusters(plan, costs))
+    results = asyncio.run(time_clusters(plan, costs))
     if with_comparisons:
         log.info("timing the comparisons; Ctrl-C skips them")
         try:
@@ -74,7 +74,7 @@ def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, Costs]:
     return Hardware(info.device, info.device_name, info.dtype, memory_bytes, *ceilings), costs
 
 
-async def _time_clusters(plan: LaunchPlan, costs: Costs) -> list[_Result]:
+async def time_clusters(plan: LaunchPlan, costs: Costs) -> list[_Result]:
     """Times one mixed node, then the plan's cluster, which so starts with warm kernel caches."""
     on_gpu, results = plan.device_info.device is Device.CUDA, list[_Result]()
 

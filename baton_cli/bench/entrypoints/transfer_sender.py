@@ -74,26 +74,29 @@ class _Sender:
         for name in self._transports:
             with (
                 closing(TransportProbe(self._messager, registration.pool[0], name)) as probe,
-                self._bare(name, registration.pool[0], bare_port, probe) as bare,
+                self._bare_copy(name, registration.pool[0], bare_port, probe) as bare,
             ):
                 everything = list(range(2 * self._blocks))
                 probe.send(everything, everything, GRANT)  # pages are mapped at first use
                 # Alternate, so that noise affects both alike.
-                runs = [(self._scattered(probe), bare()) for _ in range(WARM_RUNS + TIMED_RUNS)]
+                runs = [
+                    (self._time_scattered_ms(probe), bare()) for _ in range(WARM_RUNS + TIMED_RUNS)
+                ]
             times_ms = map(statistics.median, zip(*runs[WARM_RUNS:], strict=True))
             rate, bare_rate = (self._size_bytes / ms / 1e6 for ms in times_ms)
             yield TransferRate(
                 name, self._block_bytes, self._size_bytes, rate, bare_rate, rate / bare_rate
             )
 
-    def _scattered(self, probe: TransportProbe) -> float:
-        sources, targets = (random.sample(range(2 * self._blocks), self._blocks) for _ in "st")
+    def _time_scattered_ms(self, probe: TransportProbe) -> float:
+        sources, targets = (random.sample(range(2 * self._blocks), self._blocks) for _ in range(2))
         return probe.send(sources, targets, GRANT).layers[-1].sent_ms
 
     @contextmanager
-    def _bare(
+    def _bare_copy(
         self, name: str, pool: PoolHandle, port: int, probe: TransportProbe
     ) -> Iterator[TimedCopy]:
+        """Gives the simplest copy of as many bytes over the link of the transport `name`."""
         if name == "tcp":
             data = self._pool.data[: self._size_bytes].cpu()
             with socket.create_connection((self._config.host, port)) as connection:
@@ -109,6 +112,7 @@ class _Sender:
 
 @contextmanager
 def _mapping(transport: Transport, pool: PoolHandle, name: str) -> Iterator[Pool]:
+    """Maps the receiver's pool into this process."""
     [address] = (address.data for address in pool.addresses if address.transport == name)
     with closing(transport.open(address, pool.spec)) as channel:
         assert isinstance(channel, MappedChannel)
@@ -118,10 +122,8 @@ def _mapping(transport: Transport, pool: PoolHandle, name: str) -> Iterator[Pool
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if source.is_cuda:
         target.copy_(source)
-    else:
-        np.copyto(
-            target.numpy(), source.numpy()
-        )  # one memcpy on one thread, as in the shm transport
+    else:  # one memcpy on one thread, as in the shm transport
+        np.copyto(target.numpy(), source.numpy())
 
 
 def _send_and_await_ack(connection: socket.socket, data: torch.Tensor) -> None:
@@ -138,7 +140,7 @@ def _timed(device: torch.device, work: Callable[[], None]) -> TimedCopy:
     return run
 
 
-async def _rates(spec: TransferSenderSpec, block_bytes: int) -> list[TransferRate]:
+async def _measure_rates(spec: TransferSenderSpec, block_bytes: int) -> list[TransferRate]:
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
         sender = _Sender(spec, block_bytes, Path(folder))
         module = "baton_cli.bench.entrypoints.transfer_receiver"
@@ -154,7 +156,7 @@ def main(parent: ParentPipe) -> None:
     parent.exit_with_parent()
     logging.getLogger("transfer").setLevel(logging.WARNING)
     spec = replace(spec, device=choose_device(spec.device))
-    parent.send([rate for size in BLOCK_BYTES for rate in asyncio.run(_rates(spec, size))])
+    parent.send([rate for size in BLOCK_BYTES for rate in asyncio.run(_measure_rates(spec, size))])
 
 
 if __name__ == "__main__":
