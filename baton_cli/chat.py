@@ -48,6 +48,8 @@ def _converse(conversation: "_Conversation") -> None:
 
 
 class _Conversation:
+    """The messages so far, which are sent again with each question."""
+
     def __init__(self, server: ServerSettings, system: str | None) -> None:
         self._server = server
         self._messages = [{"role": "system", "content": system}] if system else []
@@ -86,7 +88,7 @@ class _Conversation:
 
 
 class _Screen:
-    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    """Prints one answer. Reasoning goes to standard error, so that a pipe gets only the answer."""
 
     def __init__(self) -> None:
         self.answer = ""
@@ -117,5 +119,5 @@ def _note(text: str) -> None:
 
 
 def _printable(text: str) -> str:
-    """Without the characters that a terminal would obey."""
+    """Replaces the control characters that a terminal would act on."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
