@@ -75,9 +75,9 @@ def _results_in_call_order(messages: list[TemplateMessage]) -> list[TemplateMess
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
-        places = {call["id"]: index for index, call in enumerate(calls)}
-        if all(item.get("tool_call_id") in places and not _has_media(item) for item in run):
-            run.sort(key=lambda message: places[message["tool_call_id"]])
+        call_order = {call["id"]: index for index, call in enumerate(calls)}
+        if all(item.get("tool_call_id") in call_order and not _has_media(item) for item in run):
+            run.sort(key=lambda message: call_order[message["tool_call_id"]])
         ordered += run
     return ordered
 
@@ -118,17 +118,17 @@ def _into_user_turns(
 ) -> Iterator[TemplateMessage]:
     """Turns the messages that `rewrites` names into user messages, and joins adjacent ones."""
 
-    def moves(index: int) -> bool:
+    def is_rewritten(index: int) -> bool:
         system = Rewrite.LATER_SYSTEM if index else Rewrite.FIRST_SYSTEM
         needed = {"tool": Rewrite.RESULTS, "system": system}.get(messages[index]["role"])
         return needed is not None and needed in rewrites
 
-    indices = range(len(messages))
-    for _, group in groupby(
-        indices, lambda index: moves(index) or messages[index]["role"] == "user"
-    ):
+    def ends_up_as_user(index: int) -> bool:
+        return is_rewritten(index) or messages[index]["role"] == "user"
+
+    for _, group in groupby(range(len(messages)), ends_up_as_user):
         run = list(group)
-        if any(map(moves, run)):
+        if any(map(is_rewritten, run)):
             contents = [_as_user_content(messages[index]) for index in run]
             yield {"role": "user", "content": _join(contents, "\n\n")}
         else:

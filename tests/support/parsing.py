@@ -1,4 +1,4 @@
-"""Runs a `ChoiceParser` over pieces of text, and joins its deltas as a client would."""
+"""Runs an `OutputParser` over pieces of text, and joins its events as a client would."""
 
 from router.outputs.events import Content, Reasoning, ToolCallArguments, ToolCallStart
 

@@ -1,4 +1,4 @@
-"""Stands in for a router's data routes inside a browser, to show what a small cluster cannot."""
+"""Fakes a router's data routes inside a browser, to show states that a small cluster cannot."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def sample(number):
 
 
 def record(name, **changes):
-    """A request of one attempt. The changes that it has no field for go to that."""
+    """Returns the record of a request with one attempt. `changes` apply to both."""
     times = {"placed_ms": 100, "first_token_ms": 300}
     attempt = times | {
         "decode_node": "decode-0",
@@ -71,7 +71,7 @@ def record(name, **changes):
 
 
 class Stage:
-    """Change its fields at any time: the page's next look sees them."""
+    """Answers the console's calls from its fields, which a test can change at any time."""
 
     def __init__(self, page, nodes=(), flows=(), samples=(), records=()):
         self.nodes, self.flows, self.samples = list(nodes), list(flows), list(samples)

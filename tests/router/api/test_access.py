@@ -1,4 +1,4 @@
-"""Who is served, and what is logged about operators, on a `baton serve` with few descriptors."""
+"""Access control and the audit log, on a `baton serve` with a low limit on open files."""
 
 import json
 import socket
@@ -194,7 +194,7 @@ def test_more_idle_connections_than_descriptors_shut_nobody_out(server):
 
 @pytest.mark.model
 def test_a_stalled_upload_does_not_hold_up_sigterm(server):
-    """It stops the server, so it comes last."""
+    """This test stops the server, so it must come last."""
     with connect(server) as client, HTTPResponse(client) as response:
         client.sendall(
             b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"

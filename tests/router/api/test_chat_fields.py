@@ -58,7 +58,6 @@ def test_what_the_template_is_told(both, spell, messages, extra, prompt):
 @pytest.mark.parametrize(
     ("template", "words"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "4 s"),
         ("{{ messages[0].content * 10**9 }}", "MiB of memory"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% if", "broken"),
@@ -143,23 +142,23 @@ def test_a_required_call_makes_up_no_arguments(both):
 
 
 def test_calls_that_the_model_chooses_are_read_whole_or_streamed(both):
-    def said(choice):
+    def summary(choice):
         calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
         return choice.message.content, calls, choice.finish_reason
 
     options = {"tools": TOOLS, "max_tokens": 200}
     call = ("go", '{"city": "Århus"}')
     [whole] = both.chat(extra=TWO_CALLS, **options).choices
-    assert said(whole) == ("Off.", [call, call], "tool_calls")
+    assert summary(whole) == ("Off.", [call, call], "tool_calls")
     assert len({each.id for each in whole.message.tool_calls}) == 2
     with both.clients[0].chat.completions.stream(
         model="tiny", messages=HI, extra_body=TWO_CALLS, **options
     ) as stream:
-        assert said(stream.get_final_completion().choices[0]) == said(whole)
-    assert said(both.chat(extra=TWO_CALLS, parallel_tool_calls=False, **options).choices[0])[1] == [
-        call
-    ]
-    assert said(both.chat(extra=TWO_CALLS, tool_choice="none", **options).choices[0])[1:] == (
+        assert summary(stream.get_final_completion().choices[0]) == summary(whole)
+    assert summary(both.chat(extra=TWO_CALLS, parallel_tool_calls=False, **options).choices[0])[
+        1
+    ] == [call]
+    assert summary(both.chat(extra=TWO_CALLS, tool_choice="none", **options).choices[0])[1:] == (
         [],
         "stop",
     )

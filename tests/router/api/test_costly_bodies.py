@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
+from router.api import request_parser
 from router.api.openai.schemas.embeddings import EmbeddingBody
 from router.api.openai.schemas.generation import ChatBody, CompletionBody
 from router.api.openai.schemas.tokenizer import DetokenizeBody, TokenizeBody
@@ -48,7 +49,7 @@ def server(tiny_server):
 
 
 def large_value(draw, schema, definitions, size):
-    """Mostly of the type that `schema` asks for, so that it gets past validation."""
+    """Returns a large value, usually of the type in `schema`, so that it passes validation."""
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]]
     if ways := [way for way in schema.get("anyOf", ()) if way.get("type") != "null"]:
@@ -196,15 +197,31 @@ def test_large_bodies_that_wait_are_capped_and_keep_out_no_other(tiny_model):
         asyncio.run(fill())
 
 
-def test_preparing_ends_when_the_client_leaves(tiny_model):
+def prepare_endless_template(tiny_model, then):
+    """Prepares a body whose template never ends. The client awaits `then` after it has sent it."""
     settings = RouterSettings(trust_request_chat_template=True)
     parser = RequestParser(ServedModel("tiny", ModelConfig.read(tiny_model), settings))
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     body = json.dumps({"messages": HI, "chat_template": endless}).encode()
-    messages = [{"type": "http.disconnect"}, {"type": "http.request", "body": body}]
+    messages = [{"type": "http.request", "body": body}]
 
     async def receive():
-        return messages.pop()
+        return messages.pop() if messages else await then()
+
+    asyncio.run(parser.prepare(Request({"type": "http"}, receive), ChatBody, 4096))
+
+
+def test_preparing_ends_when_the_client_leaves(tiny_model):
+    async def leave():
+        return {"type": "http.disconnect"}
 
     with pytest.raises(ClientDisconnect):
-        asyncio.run(parser.prepare(Request({"type": "http"}, receive), ChatBody, 4096))
+        prepare_endless_template(tiny_model, leave)
+
+
+@pytest.mark.model
+def test_an_endless_template_is_refused_when_the_last_lanes_time_is_up(tiny_model, monkeypatch):
+    monkeypatch.setattr(request_parser, "LANES", ((0.1, 1), (0.1, 1), (0.3, 1)))
+    with pytest.raises(RequestError, match=r"0\.3 s") as refusal:
+        prepare_endless_template(tiny_model, asyncio.Event().wait)
+    assert (refusal.value.status, refusal.value.param) == (400, "chat_template")

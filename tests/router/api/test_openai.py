@@ -1,4 +1,4 @@
-"""The HTTP API of a real cluster, through the official client where it has a way."""
+"""The OpenAI API of a real cluster, through the official client where possible."""
 
 import json
 
@@ -94,8 +94,10 @@ def test_filters_reach_the_sampler(tiny_server, tiny_reference, option, kept):
 
 def test_the_end_token_stops_an_answer_unless_it_is_ignored(tiny_server, tokenizer):
     options = {"temperature": 5, "seed": 1, "max_tokens": 2000}
-    endless = tokens(tiny_server.complete("a", **options))
     [choice] = tiny_server.complete("a", ignore_eos=False, **options)["choices"]
+    options["max_tokens"] = len(choice["token_ids"]) + 3
+    endless = tokens(tiny_server.complete("a", **options))
+    assert len(endless) == options["max_tokens"]
     assert choice["token_ids"] == endless[: endless.index(END) + 1]
     assert (choice["finish_reason"], choice["text"]) == (
         "stop",

@@ -1,4 +1,4 @@
-"""Ids, priority, access, the lesser routes, and whatever schemathesis can think of."""
+"""Request ids, priority, keys, the smaller routes, and fuzzing with schemathesis."""
 
 import re
 import subprocess

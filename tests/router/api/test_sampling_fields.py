@@ -1,4 +1,4 @@
-"""Choices, sampling and what is read off a prompt: as transformers has it, on either topology."""
+"""Choices, sampling and prompt outputs match transformers, disaggregated or mixed."""
 
 import base64
 

@@ -21,7 +21,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """No test may leave an exception in it, or a breach of its policy."""
+    """A page that fails the test on any exception or content security policy violation."""
     context = browser.new_context(viewport={"width": 1440, "height": 900})
     page, faults = context.new_page(), []
     page.on("pageerror", lambda error: faults.append(error.stack))
@@ -33,7 +33,7 @@ def page(browser):
 
 @pytest.fixture(scope="session")
 def server(tiny_model, tmp_path_factory):
-    """Its steps are slow enough for a test to act in the middle of an answer."""
+    """A server whose steps are slow enough for a test to act in the middle of an answer."""
     variables = with_faults(tmp_path_factory.mktemp("faults"), STEP_S="0.02")
     with Server(tiny_model, "--served-model-name tiny --decode 2", **variables) as server:
         yield server

@@ -1,3 +1,5 @@
+"""Queueing, refusals, replays and deadlines, on fake nodes."""
+
 from collections import Counter
 
 from hypothesis import given
@@ -27,7 +29,7 @@ def test_work_is_spread_over_both_pools():
     assert Counter(a.decode_node for a in attempts) == {"decode-0": 3, "decode-1": 3}
 
 
-def test_never_leaves_the_prefill_nodes_idle():
+def test_disaggregate_never_leaves_the_prefill_nodes_idle():
     cluster = cluster_of("prefill-0 decode-0", RouterSettings(disaggregate=Disaggregate.NEVER))
     sequence = cluster.submit(request(5, 4))
     cluster.settle()
@@ -82,7 +84,7 @@ def test_refusals_do_not_lengthen_a_wait():
     assert (sequence.error.status, cluster.dispatcher.queued) == (429, 0)
 
 
-def test_a_replay_may_wait_afresh():
+def test_a_replay_gets_a_new_deadline():
     cluster = cluster_of("mixed-0", RouterSettings(max_waiting_time=2))
     leader, sequence = cluster.submit_choices(request(5, 20), 2)
     cluster.settle(until=lambda: sequence.tokens)

@@ -71,7 +71,7 @@ def test_throughput_stays_near_its_peak_under_tenfold_overload(roles, load):
 )
 @pytest.mark.parametrize("load", [PROMPTS, SMALL_POOLS])
 def test_a_prompt_that_needs_a_whole_pool_is_not_starved_by_short_ones(roles, settings, load):
-    """It comes when the nodes are full, and just before the queue is."""
+    """The long prompt arrives when the nodes are full, and just before the queue is full."""
     short = load.trace(3, duration_s=70 / load.capacity_per_s)
     long = TracedRequest(short[20].arrival_s, load.pool_tokens - 16, 16)
     (outcome, *others), _ = load.play(roles, [long, *short], **settings)

@@ -1,3 +1,5 @@
+"""Each grammar allows what was asked for and nothing else, and a bad one is refused."""
+
 import json
 import random
 
@@ -41,7 +43,7 @@ class Model:
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
     def babble(self, grammar, seed):
-        """The text of random tokens that the grammar allows."""
+        """Returns the text of random tokens that the grammar allows."""
         matcher, ids, choose = LLMatcher(self.vocabulary, grammar), [], random.Random(seed).choice
         while END not in ids:
             ids.append(choose([i for i, ok in enumerate(matcher.compute_logit_bias()) if ok]))

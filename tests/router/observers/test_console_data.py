@@ -1,4 +1,4 @@
-"""What the console is made from: its files, the list of requests, and the router's activity."""
+"""What the console reads: its static files, the list of requests, and the metrics history."""
 
 import json
 import re

@@ -1,3 +1,5 @@
+"""Incremental detokenization, text offsets and stop strings."""
+
 import pytest
 import tokenizers
 from hypothesis import given
@@ -17,7 +19,7 @@ def by_bytes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def like_llama_2(tmp_path_factory):
-    """It marks spaces, drops a text's first one, and spells rare characters as bytes."""
+    """A tokenizer that marks spaces, drops the first one, and writes rare characters as bytes."""
     names = ["▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = tokenizers.models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True)
     tokenizer, steps = tokenizers.Tokenizer(model), tokenizers.decoders

@@ -1,5 +1,6 @@
+"""The reasoning and tool-call parsers give the same result however the text is split."""
+
 import json
-import time
 from itertools import pairwise
 
 import pytest
@@ -10,8 +11,10 @@ from baton.core.settings import ReasoningParser, ToolCallParser
 from router.outputs.events import Content, ToolCallArguments, ToolCallStart
 from router.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
 from router.outputs.parsers.parser import OutputParser
+from router.outputs.parsers.reader import TextReader
 from router.outputs.parsers.reasoning import ReasoningState
 from tests.support.parsing import parse
+from tests.support.work import lines_run
 
 QWEN, R1, ERNIE = (REASONING_FORMATS[name] for name in ReasoningParser)
 HERMES, LLAMA, ERNIE_TOOLS = (TOOL_FORMATS[name] for name in ToolCallParser)
@@ -134,10 +137,19 @@ def test_the_end_of_the_prompt_decides_the_thinking(prompt, continued, thinking)
 
 
 @pytest.mark.parametrize("start", ["", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])
-def test_text_that_is_held_back_costs_linear_time(start):
-    def cost_s(count):
-        started_s = time.process_time()
-        parse(OutputParser(ERNIE, OFF, HERMES), [start, *["\n" * 64] * count])
-        return time.process_time() - started_s
+def test_text_that_is_held_back_is_not_read_again(start, monkeypatch):
+    feed, buffered = TextReader.feed, []
 
-    assert cost_s(16_000) < 64 * cost_s(1_000)
+    def measured_feed(reader, text, *, is_last):
+        feed(reader, text, is_last=is_last)
+        buffered.append(len(reader._text))
+
+    def cost(count):
+        buffered.clear()
+        pieces = [start, *["\n" * 64] * count]
+        return lines_run(lambda: parse(OutputParser(ERNIE, OFF, HERMES), pieces)), sum(buffered)
+
+    monkeypatch.setattr(TextReader, "feed", measured_feed)
+    (lines, characters), (more_lines, more_characters) = cost(50), cost(500)
+    assert more_lines < 11 * lines
+    assert more_characters < 11 * characters

@@ -1,3 +1,5 @@
+"""Which nodes a request goes to, by policy and by what they have cached."""
+
 from dataclasses import replace
 
 import pytest
@@ -36,13 +38,13 @@ def test_a_prompt_goes_where_its_prefix_is(names):
     assert [ask(cluster, [*start, 9]) for start in (theirs, theirs, ours)] == [other, other, first]
 
 
-def test_a_start_that_all_share_does_not_leave_an_empty_pool_unused():
+def test_a_prefix_that_all_share_does_not_leave_an_empty_pool_unused():
     cluster = cluster_of("mixed-0 mixed-1", blocks=16)
     nodes = [ask(cluster, [1, 2, 3, 4, *[n] * 36])[1] for n in range(5, 8)]
     assert set(nodes) == {"mixed-0", "mixed-1"}
 
 
-def test_nor_do_the_blocks_that_a_full_node_keeps_spare():
+def test_a_full_nodes_spare_blocks_do_not_count_as_free():
     options = {"shares": True, "blocks": 36, "host_blocks": 64, "policy": SwapPolicy(12)}
     cluster = FakeCluster([FakeNode(name, **options) for name in ("mixed-0", "mixed-1")])
     nodes = [ask(cluster, [1, 2, 3, 4, *[n] * 36])[1] for n in range(5, 15)]
@@ -102,7 +104,7 @@ def test_auto_keeps_a_short_remainder_on_the_decode_node_that_has_the_rest(monke
         (PrefillHeadroom(8, 200), False),
     ],
 )
-def test_auto_keeps_what_a_decode_node_has_measured_that_it_has_time_for(slack, stays):
+def test_auto_keeps_a_prompt_that_fits_the_decode_nodes_headroom(slack, stays):
     cluster = cluster_of("prefill-0 decode-0", disaggregate=Disaggregate.AUTO)
     ask(cluster, range(20))
     status = cluster.nodes["decode-0"].core.status()

@@ -1,4 +1,4 @@
-"""The rebalancer, on nodes whose reports follow from a load by arithmetic."""
+"""The rebalancer's decisions, on node reports that are computed from a given load."""
 
 from itertools import pairwise
 from math import inf
@@ -15,7 +15,7 @@ from router.rebalance.demand import LoadReport
 from router.rebalance.rebalancer import FIRST_HOLD_S, Rebalancer
 
 PREFILL, DECODE, MIXED = NodeRole
-# A step takes 6 ms and more for its batch, so within the target 60% of the time is the batch's.
+# A step takes 6 ms plus a term for its batch. At the target, that term is 60% of the step.
 LONE_S, SLO, BATCH_SHARE = 0.006, Slo(ttft_s=10, tpot_s=0.015), 0.6
 
 
@@ -36,7 +36,7 @@ class Pools:
         self.rebalancer.observe(0.0, list(self.nodes.values()), 0)
 
     def run(self, seconds, prefill_work, decode_work, queued=0, obeys=True):
-        """Work is in nodes. The pool that is shorter of them holds up the other."""
+        """Runs a load, in nodes' worth of work. The more overloaded pool limits the other."""
         for _ in range(seconds):
             prefill, decode = max(self.count(PREFILL), 1), max(self.count(DECODE), 1)
             served = 1 / max(1, prefill_work / prefill, decode_work / decode / 1.3)
@@ -67,7 +67,7 @@ def test_a_new_mix_of_work_is_followed_within_seconds_and_then_nothing_moves():
     assert (pools.run(590, 3.5, 10.5), len(pools.moves)) == ((4, 12), 12)
 
 
-def test_a_small_imbalance_is_put_right_once_it_has_lasted():
+def test_a_small_imbalance_is_corrected_once_it_has_lasted():
     pools = Pools(8, 8)
     assert pools.run(100, 8.2, 6) == (8, 8)
     assert pools.run(100, 8.2, 6) == (9, 7)
@@ -122,7 +122,7 @@ def test_an_operators_move_is_not_undone_at_once():
     assert pools.run(10, 1.8, 1.8) == (2, 2)
 
 
-def test_the_hold_doubles_when_moves_go_to_and_fro_under_one_load():
+def test_the_hold_doubles_when_moves_flap_under_one_load():
     pools = Pools(2, 2)
     pools.run(200, 1.8, 1.8)
     pools.move("0", DECODE)
