@@ -1,0 +1,1 @@
+"""An approximate simulator that is fast enough for searches. `cluster.py` says why it exists."""
