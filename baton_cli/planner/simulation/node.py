@@ -73,7 +73,7 @@ class NodeShape:
         )
 
 
-class RepeatedStepStats(StepStats):
+class _RepeatedStepStats(StepStats):
     """Step statistics in which one recorded step stands for `repeats` equal steps."""
 
     repeats = 1
@@ -100,7 +100,7 @@ class SimulatedNode(HarnessNode):
         sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
-        self._step_stats = RepeatedStepStats()
+        self._step_stats = _RepeatedStepStats()
         scheduler = Scheduler(cache, info.limits, chunk_policy=sizer)
         super().__init__(info, scheduler, handle, self._step_stats)
         self._sizes_chunks = sizer is not None

@@ -87,12 +87,12 @@ class RebalancedQuickCluster(QuickCluster):
             state.role,
             state.coming_role,
             state.role is state.coming_role,
-            node.step_stats.working_s,
-            node.step_stats.steps,
+            node.working_s,
+            node.steps,
             node.started,
             node.running,
             max(node.kv_tokens / shape.pool_tokens, node.running / shape.max_num_seqs),
-            node.step_stats.single_token_step_s,
+            node.min_step_s if node.steps else 0.0,
         )
 
     def _finish(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:

@@ -9,7 +9,7 @@ from math import ceil, inf
 from baton.engine.chunk_sizer import MIN_CHUNK_TOKENS, step_time_limit_s
 from baton.engine.step_times import StepLoad
 from baton_cli.planner.simulation.clock import Clock
-from baton_cli.planner.simulation.node import NodeShape, RepeatedStepStats
+from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import Outcome
 from baton_cli.planner.traces import TracedRequest
 from router.placement.policies import KV_TOKENS_PER_COMPUTED
@@ -48,14 +48,15 @@ class QuickNode:
         self.prefix_ages: dict[int, int] = {}  # by prefix id: the age at its last use
         self.min_age = self._cache_age = 0
 
-        self.step_stats, self.started = RepeatedStepStats(), 0
+        # What a node reports for the rebalancer.
+        self.steps = self.started = 0
+        self.working_s, self.min_step_s = 0.0, inf
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
         self._decode_steps_s = shape.decode_steps_s
         self._target_s = shape.slo.tpot_s if shape.slo else inf
         self._on_prefilled, self._on_answered = on_prefilled, on_answered
         self._inbox: deque[QuickRequest] = deque()
-        self._steps = 0
         self._batch: list[tuple[int, int, Outcome]] = []  # a heap, by the number of the last step
         self._num_added = 0
         self._context_tokens = 0  # of the whole batch
@@ -72,7 +73,7 @@ class QuickNode:
 
     def evict_decodes(self) -> list[tuple[Outcome, int]]:
         """Drops the requests that it decodes. Returns each with its number of missing tokens."""
-        dropped = [(outcome, last_step - self._steps) for last_step, _, outcome in self._batch]
+        dropped = [(outcome, last_step - self.steps) for last_step, _, outcome in self._batch]
         for outcome, left in dropped:
             request = outcome.request
             self.kv_tokens -= request.prompt_tokens + request.output_tokens - 1 - left
@@ -112,7 +113,7 @@ class QuickNode:
     def add_decode(self, placed: QuickRequest) -> None:
         """Adds a prefilled request to the batch, from the next step on."""
         self._num_added += 1
-        last_step = self._steps + placed.outcome.request.output_tokens - 1
+        last_step = self.steps + placed.outcome.request.output_tokens - 1
         heappush(self._batch, (last_step, self._num_added, placed.outcome))
         self._context_tokens += placed.prompt_tokens
 
@@ -139,8 +140,8 @@ class QuickNode:
                 if not (size := self._chunk_size(chunks, chunk_tokens, pairs, start, size)):
                     break
                 left = (placed.prompt_tokens - start - 1) // size
-                if not chunks and left > 1 and batch[0][0] - self._steps > 1:
-                    repeats = min(left, batch[0][0] - self._steps, _MAX_CHUNK_REPEATS)
+                if not chunks and left > 1 and batch[0][0] - self.steps > 1:
+                    repeats = min(left, batch[0][0] - self.steps, _MAX_CHUNK_REPEATS)
                     start += (repeats - 1) * size // 2  # size the middle repeat
                     size = self._chunk_size(0, 0, 0, start, size)
             chunks, chunk_tokens = chunks + 1, chunk_tokens + size
@@ -151,7 +152,7 @@ class QuickNode:
             self._finishing_prompts.append(inbox.popleft())
 
         decodes, self._has_chunks = len(batch), chunks > 0
-        repeats = repeats if chunks else min(batch[0][0] - self._steps, self._shape.most_repeats)
+        repeats = repeats if chunks else min(batch[0][0] - self.steps, self._shape.most_repeats)
         kv_tokens = self._context_tokens + decodes * (repeats + 1) // 2  # contexts grow meanwhile
         self._started_s = max(now_s, scheduled_s)
         if chunks:
@@ -201,13 +202,13 @@ class QuickNode:
         now_s, batch = self._clock.now_s, self._batch
         if now_s != self._ends_s:  # the repeats were cut short
             return
-        sampled, self._steps = len(batch) * self._repeats, self._steps + self._repeats
+        sampled, self.steps = len(batch) * self._repeats, self.steps + self._repeats
         self._context_tokens += sampled
         self.kv_tokens += sampled
-        self.step_stats.repeats = self._repeats
-        self.step_stats.record(now_s - self._started_s, is_single_token=False)
+        self.working_s += now_s - self._started_s
+        self.min_step_s = min(self.min_step_s, self._step_s)
         self._repeats = 0
-        while batch and batch[0][0] == self._steps:
+        while batch and batch[0][0] == self.steps:
             outcome = heappop(batch)[2]
             request = outcome.request
             self._context_tokens -= request.prompt_tokens + request.output_tokens - 1
