@@ -39,7 +39,7 @@ test-rdma: $(VENV)/.installed-dev
 	$(RDMA_GUEST) $(BIN)/pytest -m rdma tests/transfer tests/end_to_end/hand_off/test_rdma.py $(ARGS)
 
 test-netns: $(VENV)/.installed-dev redis
-	$(BIN)/pytest -m netns tests/transfer tests/end_to_end/multi_host $(ARGS)
+	$(BIN)/pytest -m netns tests/distributed tests/transfer tests/end_to_end/multi_host $(ARGS)
 
 test-chaos: $(VENV)/.installed-dev redis
 	$(BIN)/pytest -m chaos -s tests/end_to_end $(ARGS)
