@@ -16,12 +16,13 @@ from tests.support.server import environment
 ALONE = """
 from datetime import timedelta
 import pytest
-from baton.core.errands import Conduit, ConduitKind
 from baton.core.errors import BatonError
-from baton.sharing import conduits
+from baton.core.weight_updates import WeightTransportKind, WeightTransportSpec
+from baton.distributed import weight_transports
 
-conduits._TIMEOUT = timedelta(seconds=3)
-transport = conduits.ENDS[ConduitKind.NCCL](Conduit(ConduitKind.NCCL, "", 256), "127.0.0.1")
+weight_transports._TIMEOUT = timedelta(seconds=3)
+spec = WeightTransportSpec(WeightTransportKind.NCCL, "", 256)
+transport = weight_transports.WEIGHT_TRANSPORTS[spec.kind](spec, "127.0.0.1")
 transport.set_world_size(2)
 with pytest.raises(BatonError, match="the nccl broadcast failed") as failure:
     transport.transfer(256)
