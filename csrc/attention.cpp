@@ -8,18 +8,19 @@
 #include <type_traits>
 #include <vector>
 
-#include "cache.h"
+#include "kv_cache.h"
 #include "tape.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace baton {
 namespace {
 
-constexpr int kFewPairs = 8;
+constexpr int kMaxDecodePairs = 8;
 constexpr int kTile = 8;  // keys, or output dimensions, whose sums stay in registers
-constexpr int kKeys = 16;  // keys for each update of the running softmax
+constexpr int kKeys = 16;  // keys for each update of the online softmax
 constexpr float kMasked = -1e30f;
 
+// One thread's unit of work: some (token, query head) pairs that share a KV head.
 struct Task {
   const int32_t* blocks;
   int kv_head;
@@ -29,10 +30,10 @@ struct Task {
 };
 
 template <typename T>
-struct Problem {
+struct Args {
   const T* qkv;  // [tokens, heads + 2 * kv_heads, head_dim]
   T* out;        // [tokens, heads, head_dim]
-  Cache cache;
+  KVCache cache;
   int heads, kv_heads, head_dim;
 
   struct Pair {
@@ -50,8 +51,8 @@ struct Problem {
   }
 };
 
-// Where the keys from `first` on are. Those past `last` may be anything, so they repeat it.
-void find_keys(const Cache& cache, const Task& task, int first, int last, Slot (&slots)[kKeys]) {
+// Finds the slots of the keys from `first` on. Those past `last` may hold NaN, so they repeat it.
+void find_keys(const KVCache& cache, const Task& task, int first, int last, Slot (&slots)[kKeys]) {
   int block = first / cache.block_size, offset = first % cache.block_size;
   for (int j = 0; j < kKeys; ++j) {
     slots[j] =
@@ -60,12 +61,13 @@ void find_keys(const Cache& cache, const Task& task, int first, int last, Slot (
   }
 }
 
+// The next kKeys keys and values of a task, as floats.
 template <typename T>
 struct KeyTile {
   alignas(64) float scratch[2 * kKeys * kMaxHeadDim];
   const float *keys[kKeys], *values[kKeys];
 
-  KeyTile(const Cache cache, const Task& task, int first, int last) {
+  KeyTile(const KVCache cache, const Task& task, int first, int last) {
     Slot slots[kKeys];
     find_keys(cache, task, first, last, slots);
     for (int j = 0; j < kKeys; ++j) {
@@ -75,28 +77,28 @@ struct KeyTile {
   }
 };
 
-// Blocks lie anywhere, so the processor cannot guess which comes next.
-void prefetch_keys(const Cache& cache, const Task& task, int first, int last) {
+// Blocks are scattered, so the hardware prefetcher cannot predict the next one.
+void prefetch_keys(const KVCache& cache, const Task& task, int first, int last) {
   Slot slots[kKeys];
   find_keys(cache, task, first, last, slots);
-  for (const Half half : {kKey, kValue}) {
-    for (const Slot slot : slots) cache.prefetch(slot, half);
+  for (const KeyOrValue which : {kKey, kValue}) {
+    for (const Slot slot : slots) cache.prefetch(slot, which);
   }
 }
 
 template <typename T>
-BATON_HOT void attend_few(const Problem<T>& p, const Task& task) {
+BATON_HOT void attend_decode(const Args<T>& p, const Task& task) {
   static_assert(kKeys == kLanes);
   constexpr Ints kOffsets = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int dim = p.head_dim;
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
-  alignas(64) float query[kFewPairs][kMaxHeadDim], summed[kFewPairs][kMaxHeadDim];
-  alignas(64) Floats best[kFewPairs], total[kFewPairs];
-  int position[kFewPairs] = {};
+  alignas(64) float query[kMaxDecodePairs][kMaxHeadDim], acc[kMaxDecodePairs][kMaxHeadDim];
+  alignas(64) Floats row_max[kMaxDecodePairs], row_sum[kMaxDecodePairs];
+  int position[kMaxDecodePairs] = {};
   for (int i = 0; i < task.pairs; ++i) {
     const auto pair = p.pair(task, i);
-    for (int d = 0; d < dim; ++d) query[i][d] = pair.query[d] * scale, summed[i][d] = 0;
-    best[i] = splat(kMasked), total[i] = Floats{}, position[i] = pair.position;
+    for (int d = 0; d < dim; ++d) query[i][d] = pair.query[d] * scale, acc[i][d] = 0;
+    row_max[i] = splat(kMasked), row_sum[i] = Floats{}, position[i] = pair.position;
   }
 
   const int last = position[task.pairs - 1];
@@ -104,8 +106,8 @@ BATON_HOT void attend_few(const Problem<T>& p, const Task& task) {
     const KeyTile<T> tile(p.cache, task, first, last);
     if (first + kKeys <= last) prefetch_keys(p.cache, task, first + kKeys, last);
 
-    // One stage for all pairs, then the next: the pairs' chains of latency overlap.
-    alignas(64) Floats weights[kFewPairs], decay[kFewPairs];
+    // Each stage runs for all pairs before the next, so that their latencies overlap.
+    alignas(64) Floats probs[kMaxDecodePairs], rescale[kMaxDecodePairs];
     for (int i = 0; i < task.pairs; ++i) {
       Floats products[kKeys] = {};
       for (int d = 0; d < dim; d += kLanes) {
@@ -113,85 +115,85 @@ BATON_HOT void attend_few(const Problem<T>& p, const Task& task) {
 #pragma GCC unroll 16
         for (int j = 0; j < kKeys; ++j) products[j] += part * load_floats(tile.keys[j] + d);
       }
-      weights[i] = kOffsets <= position[i] - first ? sum_each(products) : splat(kMasked);
+      probs[i] = kOffsets <= position[i] - first ? row_sums(products) : splat(kMasked);
     }
     for (int i = 0; i < task.pairs; ++i) {
-      const Floats new_best = max(best[i], spread_max(weights[i]));
-      weights[i] = exp_nonpositive(weights[i] - new_best);
-      decay[i] = exp_nonpositive(best[i] - new_best);
-      best[i] = new_best, total[i] = total[i] * decay[i] + weights[i];
+      const Floats new_max = max(row_max[i], broadcast_max(probs[i]));
+      probs[i] = exp_nonpositive(probs[i] - new_max);
+      rescale[i] = exp_nonpositive(row_max[i] - new_max);
+      row_max[i] = new_max, row_sum[i] = row_sum[i] * rescale[i] + probs[i];
     }
     for (int i = 0; i < task.pairs; ++i) {
-      const float* weight = reinterpret_cast<const float*>(weights + i);
+      const float* prob = reinterpret_cast<const float*>(probs + i);
       for (int d = 0; d < dim; d += kLanes) {
-        Floats parts[2] = {load_floats(summed[i] + d) * decay[i], Floats{}};
-        for (int j = 0; j < kKeys; ++j) parts[j % 2] += load_floats(tile.values[j] + d) * weight[j];
-        store_floats(summed[i] + d, parts[0] + parts[1]);
+        Floats parts[2] = {load_floats(acc[i] + d) * rescale[i], Floats{}};
+        for (int j = 0; j < kKeys; ++j) parts[j % 2] += load_floats(tile.values[j] + d) * prob[j];
+        store_floats(acc[i] + d, parts[0] + parts[1]);
       }
     }
   }
 
   for (int i = 0; i < task.pairs; ++i) {
     T* out = p.pair(task, i).out;
-    const float all = sum(total[i]);
-    for (int d = 0; d < dim; ++d) out[d] = summed[i][d] / all;
+    const float denominator = sum(row_sum[i]);
+    for (int d = 0; d < dim; ++d) out[d] = acc[i][d] / denominator;
   }
 }
 
 template <typename T>
-BATON_HOT void attend(const Problem<T>& p, const Task& task) {
+BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
   const int dim = p.head_dim;
   const float scale = 1 / std::sqrt(static_cast<float>(dim));
 
-  alignas(64) Floats query[kMaxHeadDim], summed[kMaxHeadDim];
+  alignas(64) Floats query[kMaxHeadDim], acc[kMaxHeadDim];
   Ints position;
   for (int lane = 0; lane < kLanes; ++lane) {
     const auto pair = p.pair(task, std::min(lane, task.pairs - 1));  // spare lanes repeat one
     position[lane] = pair.position;
     for (int d = 0; d < dim; ++d) query[d][lane] = pair.query[d] * scale;
   }
-  for (int d = 0; d < dim; ++d) summed[d] = Floats{};
+  for (int d = 0; d < dim; ++d) acc[d] = Floats{};
 
   const int last = position[kLanes - 1];
-  Floats best = splat(kMasked), total{};
+  Floats row_max = splat(kMasked), row_sum{};
   for (int first = 0; first <= last; first += kKeys) {
     const KeyTile<T> tile(p.cache, task, first, last);
-    Floats weight[kKeys], new_best = best;
+    Floats prob[kKeys], new_max = row_max;
     for (int j = 0; j < kKeys; j += kTile) {
       Floats score[kTile] = {};
       for (int d = 0; d < dim; ++d) {
         for (int i = 0; i < kTile; ++i) score[i] += query[d] * tile.keys[j + i][d];
       }
       for (int i = 0; i < kTile; ++i) {
-        weight[j + i] = position >= first + j + i ? score[i] : splat(kMasked);
-        new_best = max(new_best, weight[j + i]);
+        prob[j + i] = position >= first + j + i ? score[i] : splat(kMasked);
+        new_max = max(new_max, prob[j + i]);
       }
     }
 
-    const Floats decay = exp_nonpositive(best - new_best);
-    best = new_best;
-    total *= decay;
-    for (Floats& w : weight) total += w = exp_nonpositive(w - best);
+    const Floats rescale = exp_nonpositive(row_max - new_max);
+    row_max = new_max;
+    row_sum *= rescale;
+    for (Floats& w : prob) row_sum += w = exp_nonpositive(w - row_max);
     for (int d = 0; d < dim; d += kTile) {
       Floats part[kTile];
-      for (int i = 0; i < kTile; ++i) part[i] = summed[d + i] * decay;
+      for (int i = 0; i < kTile; ++i) part[i] = acc[d + i] * rescale;
       for (int j = 0; j < kKeys; ++j) {
-        for (int i = 0; i < kTile; ++i) part[i] += weight[j] * tile.values[j][d + i];
+        for (int i = 0; i < kTile; ++i) part[i] += prob[j] * tile.values[j][d + i];
       }
-      for (int i = 0; i < kTile; ++i) summed[d + i] = part[i];
+      for (int i = 0; i < kTile; ++i) acc[d + i] = part[i];
     }
   }
 
   for (int lane = 0; lane < task.pairs; ++lane) {
     T* out = p.pair(task, lane).out;
-    for (int d = 0; d < dim; ++d) out[d] = summed[d][lane] / total[lane];
+    for (int d = 0; d < dim; ++d) out[d] = acc[d][lane] / row_sum[lane];
   }
 }
 
 void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& layer,
                      const Buffer& block_tables, const Buffer& rows, const Buffer& starts,
                      const Buffer& lengths) {
-  const Cache cache(layer, qkv);
+  const KVCache cache(layer, qkv);
   const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
   require(out.size() == qkv.shape(0) * heads * dim, "the result has another shape");
   require(dim % kTile == 0, "unsupported head size");
@@ -217,12 +219,12 @@ void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& layer,
 
   with_type_of(qkv, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    const Problem<T> p{qkv.elements<T>(), out.elements<T>(), cache, heads, kv_heads, dim};
+    const Args<T> p{qkv.elements<T>(), out.elements<T>(), cache, heads, kv_heads, dim};
     parallel_for(tasks.size(), [&](int i) {
-      if (tasks[i].pairs <= kFewPairs && dim % kLanes == 0) {
-        attend_few(p, tasks[i]);
+      if (tasks[i].pairs <= kMaxDecodePairs && dim % kLanes == 0) {
+        attend_decode(p, tasks[i]);
       } else {
-        attend(p, tasks[i]);
+        attend_prefill(p, tasks[i]);
       }
     });
   });

@@ -1,5 +1,5 @@
-// A tensor's memory, as its DLPack capsule describes it. A capsule costs a fifth of a NumPy view,
-// of which a step would need a thousand, and it knows bfloat16.
+// Takes a tensor's memory from its DLPack capsule. A step passes a thousand tensors, and a capsule
+// costs a fifth of a NumPy view. It also supports bfloat16.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ constexpr Type type_of(const float*) { return Type::kFloat32; }
 constexpr Type type_of(const Float16*) { return Type::kFloat16; }
 constexpr Type type_of(const BFloat16*) { return Type::kBFloat16; }
 
-// Contiguous, and in the host's memory. It keeps the tensor alive, so copying it needs the GIL.
+// A contiguous tensor in host memory. It keeps the tensor alive, so copying it needs the GIL.
 class Buffer {
  public:
   Buffer() = default;

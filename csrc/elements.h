@@ -1,4 +1,4 @@
-// The three types that a tensor may hold, and how to get floats out of them and back in.
+// The element types of a tensor (float32, float16 and bfloat16), and their conversions to float.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct BFloat16 {
   }
   operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
 
-  // Of values in the upper halves of their words.
+  // Converts values that are in the upper halves of their words.
   static Floats widen(Words upper) { return bits_as<Floats>(upper); }
 };
 
@@ -53,7 +53,7 @@ struct Float16 {
   }
 };
 
-// Sixteen elements as floats.
+// Loads sixteen elements as floats.
 template <typename T>
 inline Floats load_widened(const T* from) {
   if constexpr (std::is_same_v<T, float>) {

@@ -1,12 +1,12 @@
-// Weights in e4m3, as `baton.kernels.fp8_types` lays them out: their product with a few tokens, which
-// is bound by reading them, and their expansion for a product with many.
+// Multiplies a few tokens with an FP8 weight, which is bound by reading the weight, and dequantizes
+// a weight for use with many tokens. `Fp8Weight` in baton/kernels/fp8_types.py gives the layout.
 #include <algorithm>
 #include <type_traits>
 #include <vector>
 
-#include "dots.h"
+#include "gemm_bf16.h"
 #include "tape.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace baton {
 namespace {
@@ -14,57 +14,60 @@ namespace {
 constexpr int kStep = 4 * kLanes;  // inputs that one load of weights covers
 constexpr int kRows = 4;           // of the weights, read side by side
 
-// With its bits moved to their places in a float, an e4m3 is too small by the square of this. The
-// input makes up for one half and the scale for the other, so neither overflows.
-constexpr float kLift = 0x1p60f;
-constexpr uint32_t kPlaces = 0x87f00000u;
+// An e4m3 whose bits are moved into a float is too small by the square of this. The input and the
+// scale are each multiplied by it once, so that neither overflows.
+constexpr float kExponentScale = 0x1p60f;
+constexpr uint32_t kE4m3Bits = 0x87f00000u;
 
-inline float shrunk(uint8_t byte) {
-  return bits_as<float>(uint32_t(int32_t{int8_t(byte)}) << 20 & kPlaces);
+inline float unpack_e4m3(uint8_t byte) {
+  return bits_as<float>(uint32_t(int32_t{int8_t(byte)}) << 20 & kE4m3Bits);
 }
 
-// Byte `index` of each word.
-inline Floats shrunk(Words words, int index) {
-  return bits_as<Floats>(bits_as<Words>(bits_as<Ints>(words << (24 - 8 * index)) >> 4) & kPlaces);
+// Unpacks byte `index` of each word.
+inline Floats unpack_e4m3(Words words, int index) {
+  return bits_as<Floats>(bits_as<Words>(bits_as<Ints>(words << (24 - 8 * index)) >> 4) & kE4m3Bits);
 }
 
-struct Matrix {
+struct Fp8Weight {
   const uint8_t* bytes;  // [outputs, inputs]
   const float* scales;   // [groups, outputs]
-  int outputs, inputs, width;
+  int outputs, inputs, group_size;
 
-  Matrix(const Buffer& data, const Buffer& scales, int width)
-      : bytes(data.elements<uint8_t>()), scales(scales.elements<float>()), width(width) {
-    require(data.ndim() == 2 && width > 0, "not a matrix");
+  Fp8Weight(const Buffer& data, const Buffer& scales, int group_size)
+      : bytes(data.elements<uint8_t>()), scales(scales.elements<float>()), group_size(group_size) {
+    require(data.ndim() == 2 && group_size > 0, "not a matrix");
     outputs = data.shape(0), inputs = data.shape(1);
-    require(scales.size() == int64_t{(inputs + width - 1) / width} * outputs, "shapes differ");
+    require(scales.size() == int64_t{(inputs + group_size - 1) / group_size} * outputs,
+            "shapes differ");
   }
 
   const uint8_t* row(int row) const { return bytes + int64_t{row} * inputs; }
-  float scale(int row, int input) const { return scales[int64_t{input / width} * outputs + row]; }
-  int group_end(int input) const { return std::min(input + width, inputs); }
+  float scale(int row, int input) const {
+    return scales[int64_t{input / group_size} * outputs + row];
+  }
+  int group_end(int input) const { return std::min(input + group_size, inputs); }
   int tasks() const { return (outputs + kRowsInTask - 1) / kRowsInTask; }
   int task_end(int task) const { return std::min((task + 1) * kRowsInTask, outputs); }
 };
 
-// One token's input as floats. Each whole step of a group is in the order of `shrunk`.
+// Converts one token's input to floats, each whole step of a group in the order of `unpack_e4m3`.
 template <typename T>
-BATON_HOT void lift(const Matrix& m, const T* x, float* wide) {
+BATON_HOT void prepare_input(const Fp8Weight& m, const T* x, float* wide) {
   for (int input = 0; input < m.inputs;) {
     const int end = m.group_end(input);
     for (; input + kStep <= end; input += kStep) {
       for (int lane = 0; lane < kLanes; ++lane) {
         for (int i = 0; i < 4; ++i) {
-          wide[input + i * kLanes + lane] = float(x[input + 4 * lane + i]) * kLift;
+          wide[input + i * kLanes + lane] = float(x[input + 4 * lane + i]) * kExponentScale;
         }
       }
     }
-    for (; input < end; ++input) wide[input] = float(x[input]) * kLift;
+    for (; input < end; ++input) wide[input] = float(x[input]) * kExponentScale;
   }
 }
 
 template <int kHeight, int kTokens, typename T>
-void tile(const Matrix& m, const float* wide, const T* bias, T* out, int row, int token) {
+void tile(const Fp8Weight& m, const float* wide, const T* bias, T* out, int row, int token) {
   const uint8_t* weight = m.row(row);
   const float* x = wide + int64_t{token} * m.inputs;
   float totals[kHeight][kTokens] = {};
@@ -79,7 +82,7 @@ void tile(const Matrix& m, const float* wide, const T* bias, T* out, int row, in
         __builtin_prefetch(weight + kHeight * (m.inputs + input) + r * kStep);  // the next tile
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
-          const Floats weights = shrunk(words, i);
+          const Floats weights = unpack_e4m3(words, i);
 #pragma GCC unroll 4
           for (int t = 0; t < kTokens; ++t) {
             sums[r][t] += weights * load_floats(x + t * m.inputs + input + i * kLanes);
@@ -93,24 +96,24 @@ void tile(const Matrix& m, const float* wide, const T* bias, T* out, int row, in
       for (int t = 0; t < kTokens; ++t) {
         float total = sum(sums[r][t]);
         for (int i = input; i < end; ++i) {
-          total += shrunk(weight[r * m.inputs + i]) * x[t * m.inputs + i];
+          total += unpack_e4m3(weight[r * m.inputs + i]) * x[t * m.inputs + i];
         }
-        totals[r][t] += total * kLift * m.scale(row + r, start);
+        totals[r][t] += total * kExponentScale * m.scale(row + r, start);
       }
     }
     input = end;
   }
   for (int t = 0; t < kTokens; ++t) {
     for (int r = 0; r < kHeight; ++r) {
-      const float added = bias ? float(bias[row + r]) : 0.0f;
-      out[int64_t{token + t} * m.outputs + row + r] = totals[r][t] + added;
+      const float bias_value = bias ? float(bias[row + r]) : 0.0f;
+      out[int64_t{token + t} * m.outputs + row + r] = totals[r][t] + bias_value;
     }
   }
 }
 
 // Without wide vectors, four tokens leave registers for one row.
 template <typename T>
-BATON_HOT void multiply(const Matrix& m, const float* wide, const T* bias, T* out, int tokens,
+BATON_HOT void multiply(const Fp8Weight& m, const float* wide, const T* bias, T* out, int tokens,
                         int task, bool is_wide) {
   const int end = m.task_end(task);
   int row = task * kRowsInTask;
@@ -130,8 +133,8 @@ BATON_HOT void multiply(const Matrix& m, const float* wide, const T* bias, T* ou
 }
 
 void fp8_linear(const Buffer& out, const Buffer& x, const Buffer& data, const Buffer& scales,
-                int width, const std::optional<Buffer>& bias) {
-  const Matrix m(data, scales, width);
+                int group_size, const std::optional<Buffer>& bias) {
+  const Fp8Weight m(data, scales, group_size);
   require(x.ndim() == 2 && x.shape(1) == m.inputs, "shapes differ");
   const int tokens = x.shape(0);
   require(out.size() == int64_t{tokens} * m.outputs && (!bias || bias->size() == m.outputs),
@@ -140,34 +143,36 @@ void fp8_linear(const Buffer& out, const Buffer& x, const Buffer& data, const Bu
     using T = std::remove_pointer_t<decltype(type)>;
     std::vector<float> space(x.size() + kLanes);
     float* wide = space.data() + -(reinterpret_cast<uintptr_t>(space.data()) / 4) % kLanes;
-    for (int64_t at = 0; at < x.size(); at += m.inputs) lift(m, x.elements<T>() + at, wide + at);
-    const T* added = elements_or_null<T>(bias);
+    for (int64_t at = 0; at < x.size(); at += m.inputs)
+      prepare_input(m, x.elements<T>() + at, wide + at);
+    const T* biases = elements_or_null<T>(bias);
     T* result = out.elements<T>();
     const bool is_wide = has_wide_vectors();
     parallel_for(m.tasks(),
-                 [&](int task) { multiply(m, wide, added, result, tokens, task, is_wide); });
+                 [&](int task) { multiply(m, wide, biases, result, tokens, task, is_wide); });
   });
 }
 
 template <typename T>
-BATON_HOT void expand(const Matrix& m, T* out, int task) {
+BATON_HOT void dequantize_rows(const Fp8Weight& m, T* out, int task) {
   for (int row = task * kRowsInTask; row < m.task_end(task); ++row) {
     const uint8_t* __restrict from = m.row(row);
     T* __restrict to = out + int64_t{row} * m.inputs;
-    for (int start = 0; start < m.inputs; start += m.width) {
-      const float scale = m.scale(row, start) * kLift;
+    for (int start = 0; start < m.inputs; start += m.group_size) {
+      const float scale = m.scale(row, start) * kExponentScale;
       const int end = m.group_end(start);
-      for (int input = start; input < end; ++input) to[input] = shrunk(from[input]) * kLift * scale;
+      for (int input = start; input < end; ++input)
+        to[input] = unpack_e4m3(from[input]) * kExponentScale * scale;
     }
   }
 }
 
-void dequantize(const Buffer& out, const Buffer& data, const Buffer& scales, int width) {
-  const Matrix m(data, scales, width);
+void dequantize(const Buffer& out, const Buffer& data, const Buffer& scales, int group_size) {
+  const Fp8Weight m(data, scales, group_size);
   require(out.size() == data.size(), "the result has another shape");
   with_type_of(out, [&](auto* type) {
     auto* result = out.elements<std::remove_pointer_t<decltype(type)>>();
-    parallel_for(m.tasks(), [&](int task) { expand(m, result, task); });
+    parallel_for(m.tasks(), [&](int task) { dequantize_rows(m, result, task); });
   });
 }
 

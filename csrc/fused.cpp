@@ -1,11 +1,11 @@
-// The small operations between a layer's matrix products, each in one pass over a token.
+// RMS norm, SwiGLU's gate, and RoPE with the KV write, each in one pass over a token.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
 
-#include "cache.h"
+#include "kv_cache.h"
 #include "tape.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace baton {
 namespace {
@@ -29,7 +29,7 @@ float inverse_rms(const T* x, int size, float eps) {
 }
 
 template <typename T>
-BATON_HOT void norm_token(T* out, T* residual, const T* update, const T* weight, int size,
+BATON_HOT void add_rms_norm_token(T* out, T* residual, const T* update, const T* weight, int size,
                           float eps) {
   if (update) {
     for (int i = 0; i < size; ++i) residual[i] = float(residual[i]) + float(update[i]);
@@ -51,13 +51,13 @@ void add_rms_norm(const Buffer& out, const Buffer& residual, const std::optional
     const T* scale = weight.elements<T>();
     for_each_token(residual.shape(0), [&](int64_t token) {
       const int64_t at = token * size;
-      norm_token(to + at, sum + at, added ? added + at : nullptr, scale, size, eps);
+      add_rms_norm_token(to + at, sum + at, added ? added + at : nullptr, scale, size, eps);
     });
   });
 }
 
 template <typename T>
-BATON_HOT void gate_token(T* out, const T* gate, const T* up, int size) {
+BATON_HOT void silu_mul_token(T* out, const T* gate, const T* up, int size) {
   constexpr int kPart = 16 * kLanes;
   for (int first = 0; first < size; first += kPart) {
     const int count = std::min(kPart, size - first);
@@ -79,7 +79,8 @@ void silu_mul(const Buffer& out, const Buffer& gate_up) {
     using T = std::remove_pointer_t<decltype(type)>;
     T *to = out.elements<T>(), *from = gate_up.elements<T>();
     for_each_token(out.shape(0), [&](int64_t token) {
-      gate_token(to + token * size, from + 2 * token * size, from + (2 * token + 1) * size, size);
+      silu_mul_token(to + token * size, from + 2 * token * size, from + (2 * token + 1) * size,
+                     size);
     });
   });
 }
@@ -108,10 +109,10 @@ BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim
 }
 
 template <typename T>
-BATON_HOT void store_token(const Cache& cache, int slot, T* keys_and_values) {
+BATON_HOT void write_kv_token(const KVCache& cache, int slot, T* keys_and_values) {
   for (int i = 0; i < 2 * cache.kv_heads; ++i) {
     Slot to = cache.slot(slot / cache.block_size, i % cache.kv_heads, slot % cache.block_size);
-    cache.write(to, Half(i / cache.kv_heads), keys_and_values + i * cache.head_dim);
+    cache.write(to, KeyOrValue(i / cache.kv_heads), keys_and_values + i * cache.head_dim);
   }
 }
 
@@ -119,7 +120,7 @@ void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& la
                       const Buffer& positions, const Buffer& slots,
                       const std::optional<Buffer>& query_weight,
                       const std::optional<Buffer>& key_weight, float eps, bool interleaved) {
-  const Cache cache(layer, qkv);
+  const KVCache cache(layer, qkv);
   const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
   require(positions.size() >= qkv.shape(0) && slots.size() >= qkv.shape(0), "a token has no place");
   const int32_t *position = positions.elements<int32_t>(), *slot = slots.elements<int32_t>();
@@ -141,7 +142,7 @@ void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& la
         rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps,
                     interleaved);
       }
-      store_token(cache, slot[token], first + heads * dim);
+      write_kv_token(cache, slot[token], first + heads * dim);
     });
   });
 }

@@ -3,7 +3,7 @@
 
 PYBIND11_MODULE(_native, module) {
   baton::bind_attention(module);
-  baton::bind_blocks(module);
+  baton::bind_block_copy(module);
   baton::bind_fused(module);
   baton::bind_linear(module);
   baton::bind_fp8_linear(module);

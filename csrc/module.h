@@ -1,4 +1,4 @@
-// What the parts of baton._native share.
+// Declarations that all source files of baton._native share.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -20,7 +20,7 @@ inline void require(bool holds, const char* what) {
 }
 
 void bind_attention(py::module_& module);
-void bind_blocks(py::module_& module);
+void bind_block_copy(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_fp8_linear(py::module_& module);

@@ -1,4 +1,4 @@
-// The same bytes of every block of a pool.
+// A strided view of a pool, which selects the same byte range of every block.
 #pragma once
 
 #include <cstdint>
@@ -7,16 +7,16 @@
 
 namespace baton {
 
-// A uint8 array [planes, blocks, bytes] whose last axis is contiguous.
+// A uint8 array [layers, blocks, bytes] whose last axis is contiguous.
 class Rows {
  public:
   explicit Rows(const py::array& array) {
     require(array.ndim() == 3 && array.itemsize() == 1 &&
                 (array.strides(2) == 1 || array.shape(2) == 1),
-            "rows must be bytes, [planes, blocks, size]");
+            "rows must be bytes, [layers, blocks, size]");
     data_ = static_cast<uint8_t*>(const_cast<void*>(array.data()));
-    planes = array.shape(0), blocks_ = array.shape(1), size = array.shape(2);
-    plane_stride_ = array.strides(0), block_stride_ = array.strides(1);
+    layers = array.shape(0), blocks_ = array.shape(1), size = array.shape(2);
+    layer_stride_ = array.strides(0), block_stride_ = array.strides(1);
   }
 
   void check(const Array<int32_t>& blocks) const {
@@ -26,15 +26,15 @@ class Rows {
     }
   }
 
-  uint8_t* at(int64_t plane, int64_t block) const {
-    return data_ + plane * plane_stride_ + block * block_stride_;
+  uint8_t* at(int64_t layer, int64_t block) const {
+    return data_ + layer * layer_stride_ + block * block_stride_;
   }
 
-  int64_t planes, size;
+  int64_t layers, size;
 
  private:
   uint8_t* data_;
-  int64_t blocks_, plane_stride_, block_stride_;
+  int64_t blocks_, layer_stride_, block_stride_;
 };
 
 }  // namespace baton

@@ -7,37 +7,37 @@
 #include <vector>
 
 #include "elements.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace baton {
 namespace {
 
-constexpr float kHighest = std::numeric_limits<float>::infinity(), kLowest = -kHighest;
+constexpr float kInf = std::numeric_limits<float>::infinity(), kMinusInf = -kInf;
 constexpr int kNoToken = -1;
 
-uint32_t mix(uint32_t x) {
+uint32_t hash32(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
 }
 
 float gumbel(uint32_t token, const uint32_t* key) {
-  const float uniform = ((mix(mix(token ^ key[0]) + key[1]) >> 1) + 0.5f) * 0x1p-31f;
+  const float uniform = ((hash32(hash32(token ^ key[0]) + key[1]) >> 1) + 0.5f) * 0x1p-31f;
   // The winners are where `uniform` is tiny, and that is where a float is finest.
   return -std::log(-std::log1p(-std::min(uniform, 1 - 0x1p-24f)));
 }
 
-// The lowest logit that top-k, and then top-p, keeps.
-float cutoff(const float* logits, int vocab, float best, float temperature, float top_p,
+// Returns the lowest logit that top-k, and then top-p, keeps.
+float cutoff(const float* logits, int vocab, float max_logit, float temperature, float top_p,
              int top_k) {
-  if (top_k >= vocab && top_p >= 1) return kLowest;
+  if (top_k >= vocab && top_p >= 1) return kMinusInf;
   std::vector<float> kept;
   kept.reserve(vocab);
   std::copy_if(logits, logits + vocab, std::back_inserter(kept),
-               [](float x) { return x > kLowest; });
+               [](float x) { return x > kMinusInf; });
   const std::greater<float> descending;
 
-  float lowest = kLowest;
+  float lowest = kMinusInf;
   if (static_cast<size_t>(top_k) < kept.size()) {
     std::nth_element(kept.begin(), kept.begin() + top_k - 1, kept.end(), descending);
     lowest = kept[top_k - 1];
@@ -48,7 +48,7 @@ float cutoff(const float* logits, int vocab, float best, float temperature, floa
 
   const auto mass = [&](auto first, auto last) {
     double sum = 0;
-    for (; first != last; ++first) sum += std::exp((*first - best) / temperature);
+    for (; first != last; ++first) sum += std::exp((*first - max_logit) / temperature);
     return sum;
   };
   // Halve the range that holds the token at which the running mass reaches top_p.
@@ -68,31 +68,33 @@ float cutoff(const float* logits, int vocab, float best, float temperature, floa
   return *first;
 }
 
-// The first of the highest logits, or kNoToken if that is not finite. NaN counts as infinity.
-BATON_HOT int first_best(const float* logits, int vocab) {
-  Floats bests = splat(kLowest);
+// Returns the first highest logit's token, or kNoToken if it is not finite. NaN counts as infinity.
+BATON_HOT int argmax(const float* logits, int vocab) {
+  Floats maxima = splat(kMinusInf);
   int token = 0;
   for (; token + kLanes <= vocab; token += kLanes) {
     const Floats x = load_floats(logits + token);
-    bests = max(x < kHighest ? x : splat(kHighest), bests);
+    maxima = max(x < kInf ? x : splat(kInf), maxima);
   }
-  float best = spread_max(bests)[0];
-  for (; token < vocab; ++token) best = std::max(best, std::min(kHighest, logits[token]));
-  return std::isfinite(best) ? std::find(logits, logits + vocab, best) - logits : kNoToken;
+  float max_logit = broadcast_max(maxima)[0];
+  for (; token < vocab; ++token) max_logit = std::max(max_logit, std::min(kInf, logits[token]));
+  return std::isfinite(max_logit) ? std::find(logits, logits + vocab, max_logit) - logits
+                                  : kNoToken;
 }
 
 int sample_row(const float* logits, int vocab, float temperature, float top_p, int top_k,
                const uint32_t* key) {
-  int chosen = first_best(logits, vocab);
+  int chosen = argmax(logits, vocab);
   if (temperature == 0 || chosen == kNoToken) return chosen;
 
-  const float best = logits[chosen];
-  const float lowest = cutoff(logits, vocab, best, temperature, top_p, top_k > 0 ? top_k : vocab);
-  constexpr float kMostNoise = 22.2f;  // -log(2^-32)
+  const float max_logit = logits[chosen];
+  const float lowest =
+      cutoff(logits, vocab, max_logit, temperature, top_p, top_k > 0 ? top_k : vocab);
+  constexpr float kMaxNoise = 22.2f;  // -log(2^-32)
   float best_score = gumbel(chosen, key);
   for (int token = 0; token < vocab; ++token) {
-    const float scaled = (logits[token] - best) / temperature;
-    if (logits[token] < lowest || scaled + kMostNoise < best_score) continue;
+    const float scaled = (logits[token] - max_logit) / temperature;
+    if (logits[token] < lowest || scaled + kMaxNoise < best_score) continue;
     if (const float score = scaled + gumbel(token, key); score > best_score) {
       best_score = score;
       chosen = token;

@@ -1,11 +1,11 @@
-// Sixteen floats at a time, in the compiler's portable vector syntax.
+// SIMD helpers for vectors of sixteen floats, in the compiler's portable vector syntax.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
 
-// A hot function is built once for each x86 level, and the loader picks: no flag to set.
+// A hot function is compiled once for each x86 level, and the dynamic loader picks one.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
 #define BATON_CLONED 1
 #define BATON_HOT \
@@ -56,7 +56,7 @@ inline float sum(Floats x) {
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-// The first halves of both, or the second halves, lane by lane in turns.
+// Interleaves the lanes of the first halves of `a` and `b`, or of their second halves.
 template <bool kSecond, typename Vector>
 __attribute__((always_inline)) inline Vector zip(Vector a, Vector b) {
   constexpr int n = kSecond ? kLanes / 2 : 0, m = n + kLanes;
@@ -69,7 +69,7 @@ __attribute__((always_inline)) inline Vector zip(Vector a, Vector b) {
 #endif
 }
 
-// Read end to end, [kCount, kLanes] becomes [kLanes, kCount].
+// Transposes [kCount, kLanes] to [kLanes, kCount], in place.
 template <typename Vector, int kCount>
 __attribute__((always_inline)) inline void transpose(Vector (&rows)[kCount]) {
 #pragma GCC unroll 4
@@ -85,8 +85,8 @@ __attribute__((always_inline)) inline void transpose(Vector (&rows)[kCount]) {
   }
 }
 
-// Each row's sum, in its own lane. It overwrites the rows.
-inline Floats sum_each(Floats (&rows)[kLanes]) {
+// Returns each row's sum in its own lane. It overwrites the rows.
+inline Floats row_sums(Floats (&rows)[kLanes]) {
 #pragma GCC unroll 4
   for (int round = 1; round <= 4; ++round) {
     const int half = kLanes >> round;
@@ -101,8 +101,8 @@ inline Floats sum_each(Floats (&rows)[kLanes]) {
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
-// The largest lane, in all of them.
-inline Floats spread_max(Floats x) {
+// Returns the largest lane's value in every lane.
+inline Floats broadcast_max(Floats x) {
   for (int round = 0; round < 4; ++round) x = max(zip<false>(x, x), zip<true>(x, x));
   return x;
 }

@@ -17,12 +17,12 @@
 namespace baton {
 namespace {
 
-constexpr size_t kMaxPieces = 1024;  // IOV_MAX
+constexpr size_t kMaxIovecs = 1024;  // IOV_MAX
 
 [[noreturn]] void fail(int number) { throw std::system_error(number, std::generic_category()); }
 
-// Memory that is still to be sent or filled. Adjacent pieces become one.
-class Pieces {
+// The byte ranges that are still to be sent or filled. Adjacent ranges are merged.
+class IoVector {
  public:
   void add(uint8_t* data, size_t size) {
     iovec* last = pieces_.empty() ? nullptr : &pieces_.back();
@@ -31,10 +31,10 @@ class Pieces {
     } else {
       pieces_.push_back({data, size});
     }
-    left += size;
+    remaining += size;
   }
 
-  // Each moves what the socket allows without waiting. False if that was nothing.
+  // Each moves what the socket allows without blocking, and returns false if that was nothing.
   bool send_some(int socket) {
     const msghdr message = next();
     return advance(sendmsg(socket, &message, MSG_DONTWAIT));  // Python ignores SIGPIPE
@@ -44,20 +44,20 @@ class Pieces {
     return advance(recvmsg(socket, &message, MSG_DONTWAIT));
   }
 
-  size_t left = 0;
+  size_t remaining = 0;
 
  private:
   msghdr next() {
     msghdr message{};
     message.msg_iov = &pieces_[first_];
-    message.msg_iovlen = std::min(pieces_.size() - first_, kMaxPieces);
+    message.msg_iovlen = std::min(pieces_.size() - first_, kMaxIovecs);
     return message;
   }
 
   bool advance(ssize_t moved) {
     if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     if (moved <= 0) fail(moved ? errno : ECONNRESET);
-    left -= moved;
+    remaining -= moved;
     while (moved) {
       iovec& piece = pieces_[first_];
       const size_t used = std::min<size_t>(moved, piece.iov_len);
@@ -79,48 +79,48 @@ void wait_for(int socket, short event, double timeout_s) {
   if (ready < 0 && errno != EINTR) fail(errno);
 }
 
-void fill(int socket, Pieces& pieces, double timeout_s) {
-  while (pieces.left) {
+void fill(int socket, IoVector& pieces, double timeout_s) {
+  while (pieces.remaining) {
     if (!pieces.receive_some(socket)) wait_for(socket, POLLIN, timeout_s);
   }
 }
 
 void discard(int socket, size_t size, double timeout_s) {
-  std::vector<uint8_t> bin(std::min<size_t>(size, 1 << 18));
-  for (; size; size -= std::min(size, bin.size())) {
-    Pieces pieces;
-    pieces.add(bin.data(), std::min(size, bin.size()));
+  std::vector<uint8_t> scratch(std::min<size_t>(size, 1 << 18));
+  for (; size; size -= std::min(size, scratch.size())) {
+    IoVector pieces;
+    pieces.add(scratch.data(), std::min(size, scratch.size()));
     fill(socket, pieces, timeout_s);
   }
 }
 
-Pieces pieces_of(const py::array& array, const Array<int32_t>& blocks) {
+IoVector io_vector_of(const py::array& array, const Array<int32_t>& blocks) {
   const Rows rows(array);
   rows.check(blocks);
-  Pieces pieces;
-  for (int64_t plane = 0; plane < rows.planes; ++plane) {
+  IoVector pieces;
+  for (int64_t layer = 0; layer < rows.layers; ++layer) {
     for (py::ssize_t i = 0; i < blocks.size(); ++i) {
-      pieces.add(rows.at(plane, blocks.data()[i]), rows.size);
+      pieces.add(rows.at(layer, blocks.data()[i]), rows.size);
     }
   }
   return pieces;
 }
 
 void send_rows(int socket, py::array rows, Array<int32_t> blocks, double timeout_s) {
-  Pieces pieces = pieces_of(rows, blocks);
+  IoVector pieces = io_vector_of(rows, blocks);
   py::gil_scoped_release unlocked;
-  while (pieces.left) {
+  while (pieces.remaining) {
     if (!pieces.send_some(socket)) wait_for(socket, POLLOUT, timeout_s);
   }
 }
 
 void receive_rows(int socket, py::array rows, Array<int32_t> blocks, double timeout_s) {
-  Pieces pieces = pieces_of(rows, blocks);
+  IoVector pieces = io_vector_of(rows, blocks);
   py::gil_scoped_release unlocked;
   fill(socket, pieces, timeout_s);
 }
 
-// Lets bytes into a pool only under a grant that is in force. The GIL guards its table.
+// Writes received blocks into a pool only while their grant is in force. The GIL guards its table.
 class Gate {
  public:
   void allow(uint64_t grant, Array<int32_t> blocks) {
@@ -129,7 +129,7 @@ class Gate {
     std::sort(permit->blocks.begin(), permit->blocks.end());
   }
 
-  // When this returns, nothing more is written under the grant. It waits for no peer.
+  // Ends a grant. Once this returns, nothing more is written under it. It waits for no peer.
   void forbid(uint64_t grant) {
     auto entry = permits_.extract(grant);
     if (!entry) return;
@@ -156,21 +156,21 @@ class Gate {
     const int32_t* ids = blocks.data();
 
     py::gil_scoped_release unlocked;
-    for (int64_t plane = 0; plane < rows.planes; ++plane) {
+    for (int64_t layer = 0; layer < rows.layers; ++layer) {
       for (size_t i = 0; i < permits.size();) {
         Permit* permit = permits[i].get();
-        Pieces pieces;
+        IoVector pieces;
         for (; i < permits.size() && permits[i].get() == permit; ++i) {
-          pieces.add(rows.at(plane, ids[i]), rows.size);
+          pieces.add(rows.at(layer, ids[i]), rows.size);
         }
-        while (permit && pieces.left) {
+        while (permit && pieces.remaining) {
           std::unique_lock<std::mutex> writing(permit->writing);
           if (!permit->in_force) break;
           const bool moved = pieces.receive_some(socket);
           writing.unlock();
           if (!moved) wait_for(socket, POLLIN, timeout_s);
         }
-        discard(socket, pieces.left, timeout_s);
+        discard(socket, pieces.remaining, timeout_s);
       }
     }
   }
@@ -182,7 +182,7 @@ class Gate {
     std::mutex writing;  // held for one system call that cannot block
   };
 
-  // Null for a grant that is not in force.
+  // Returns each block's permit, which is null if its grant is not in force.
   std::vector<std::shared_ptr<Permit>> look_up(const Array<uint64_t>& grants,
                                                const Array<int32_t>& blocks) const {
     require(grants.size() == blocks.size(), "grants and blocks differ in number");

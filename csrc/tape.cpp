@@ -1,3 +1,4 @@
+// The Python binding of `Tape`.
 #include "tape.h"
 
 namespace baton {

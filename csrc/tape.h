@@ -1,4 +1,4 @@
-// Records calls of kernels, to repeat them on the same memory with no Python in between.
+// Records kernel calls, to replay them on the same memory without Python. CPU graphs use it.
 #pragma once
 
 #include <functional>

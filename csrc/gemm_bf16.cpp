@@ -1,21 +1,21 @@
 // Each lane holds a token, and a pair of weights is broadcast to all of them. So the weights are
 // read as they lie in a checkpoint, and only the input, which is far smaller, is rearranged.
-#include "dots.h"
+#include "gemm_bf16.h"
 
 #if BATON_CLONED
 #include <immintrin.h>
 
 #include <memory>
 
-#include "team.h"
+#include "thread_pool.h"
 
-#define BATON_DOTS __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")))
+#define BATON_AVX512_BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")))
 
 namespace baton {
 namespace {
 
 constexpr int kRows = kOutputMultiple;  // of the weights, in one tile
-constexpr int kWidest = 3;              // vectors of tokens in one tile: 24 sums fit the registers
+constexpr int kMaxVectors = 3;          // vectors of tokens in one tile: 24 sums fit the registers
 constexpr int kPackedBytes = 1 << 19;   // of input at a time, so that it stays in the L2 cache
 
 // Two neighbouring inputs of each of sixteen tokens.
@@ -24,7 +24,7 @@ struct alignas(64) Pairs {
 };
 
 // Fills `packed` [inputs / 2] from the sixteen tokens at `first`. Spare lanes repeat the last one.
-BATON_DOTS void pack(const Product<BFloat16>& p, int first, Pairs* packed) {
+BATON_AVX512_BF16 void pack(const Gemm<BFloat16>& p, int first, Pairs* packed) {
   for (int input = 0; input < p.inputs; input += 2 * kLanes) {
     Words square[kLanes];
 #pragma GCC unroll 16
@@ -39,7 +39,8 @@ BATON_DOTS void pack(const Product<BFloat16>& p, int first, Pairs* packed) {
 }
 
 // Writes the sums of `kRows` rows for the sixteen tokens at `first`.
-BATON_DOTS inline void store(const Product<BFloat16>& p, const __m512* sums, int row, int first) {
+BATON_AVX512_BF16 inline void store(const Gemm<BFloat16>& p, const __m512* sums, int row,
+                                    int first) {
   __m512i words[kRows];  // each value in the lower half of its word
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -59,7 +60,7 @@ BATON_DOTS inline void store(const Product<BFloat16>& p, const __m512* sums, int
 
 // `ahead` moves through the weights that come next, by `stride` bytes for each four inputs.
 template <int kVectors>
-BATON_DOTS void tile(const Product<BFloat16>& p, const Pairs* packed, int row, int first,
+BATON_AVX512_BF16 void tile(const Gemm<BFloat16>& p, const Pairs* packed, int row, int first,
                      const char* ahead, int stride) {
   // With one vector, eight sums would wait for each other: even and odd pairs get their own.
   constexpr int kSets = kVectors == 1 ? 2 : 1;
@@ -94,9 +95,9 @@ BATON_DOTS void tile(const Product<BFloat16>& p, const Pairs* packed, int row, i
 }
 
 // Multiplies `kRows` rows with all the packed tokens, and meanwhile fetches the next rows.
-void multiply_rows(const Product<BFloat16>& p, const Pairs* packed, int vectors, int row,
+void multiply_rows(const Gemm<BFloat16>& p, const Pairs* packed, int vectors, int row,
                    int first) {
-  const int tiles = (vectors + kWidest - 1) / kWidest;
+  const int tiles = (vectors + kMaxVectors - 1) / kMaxVectors;
   const int stride = (4 * kRows * sizeof(BFloat16) + tiles - 1) / tiles;
   const char* ahead = reinterpret_cast<const char*>(p.weight + int64_t{row + kRows} * p.inputs);
   for (int left = tiles, done = 0; left; --left, ahead += stride * (p.inputs / 4)) {
@@ -109,9 +110,9 @@ void multiply_rows(const Product<BFloat16>& p, const Pairs* packed, int vectors,
 
 }  // namespace
 
-void multiply_by_dots(const Product<BFloat16>& p) {
+void gemm_bf16(const Gemm<BFloat16>& p) {
   const int pairs = p.inputs / 2, vectors = (p.tokens + kLanes - 1) / kLanes;
-  const int fitting = std::max<int>(kPackedBytes / (pairs * sizeof(Pairs)), kWidest);
+  const int fitting = std::max<int>(kPackedBytes / (pairs * sizeof(Pairs)), kMaxVectors);
   const int passes = (vectors + fitting - 1) / fitting;
   const std::unique_ptr<Pairs[]> packed(new Pairs[std::min(vectors, fitting) * pairs]);
   for (int left = passes, done = 0; left; --left) {

@@ -1,4 +1,4 @@
-// A bfloat16 matrix product on AVX-512's dot-product instruction.
+// A bfloat16 GEMM on AVX-512's dot-product instruction.
 #pragma once
 
 #include "elements.h"
@@ -8,8 +8,9 @@ namespace baton {
 constexpr int kInputMultiple = 2 * kLanes, kOutputMultiple = 8;
 constexpr int kRowsInTask = 32;  // so that threads do not write to the same cache line
 
+// The operands of out = x @ weight.T + bias.
 template <typename T>
-struct Product {
+struct Gemm {
   T* out;           // [tokens, outputs]
   const T* x;       // [tokens, inputs]
   const T* weight;  // [outputs, inputs]
@@ -20,10 +21,10 @@ struct Product {
 };
 
 #if BATON_CLONED
-inline bool has_dots() { return has_wide_vectors() && __builtin_cpu_supports("avx512bf16"); }
+inline bool has_avx512_bf16() { return has_wide_vectors() && __builtin_cpu_supports("avx512bf16"); }
 
-// Only where `has_dots`.
-void multiply_by_dots(const Product<BFloat16>& p);
+// Call it only if `has_avx512_bf16()`.
+void gemm_bf16(const Gemm<BFloat16>& p);
 #endif
 
 }  // namespace baton

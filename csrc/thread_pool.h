@@ -1,8 +1,8 @@
-// The threads that share a kernel's work.
+// Runs a kernel's loop on a pool of threads.
 //
 // A step is hundreds of short loops, on cores that the router and other nodes share. OpenMP would
-// wait at each loop for every thread, even one that has lost its core. Here whoever is present does
-// the work.
+// wait at each loop for every thread, even one that has lost its core. Here the threads that are
+// running steal the work of those that are not.
 #pragma once
 
 namespace baton {
@@ -15,7 +15,7 @@ struct Loop {
 void run_loop(int count, Loop loop);
 
 // Calls `work(index)` for each index below `count`, on as many threads as torch uses. Each thread
-// starts on its own run of neighbours. `work` must not throw. Call it without the GIL.
+// starts on its own contiguous range. `work` must not throw. Call it without the GIL.
 template <typename Work>
 void parallel_for(int count, const Work& work) {
   run_loop(count,

@@ -5,7 +5,7 @@
 
 namespace baton {
 
-// E4M3. Neither conversion goes through float32's own subnormals, which are slow.
+// An e4m3 number. Neither conversion goes through float32's own subnormals, which are slow.
 struct Float8 {
   static constexpr float kMax = 448;
   uint8_t bits;
@@ -27,22 +27,23 @@ struct Float8 {
 
 // Where a token's key and value are, for one head.
 struct Slot {
-  uint8_t* piece;
+  uint8_t* head;
   int offset;
 };
 
-enum Half { kKey, kValue };
+enum KeyOrValue { kKey, kValue };
 
-class Cache {
+// Reads and writes one layer's keys and values.
+class KVCache {
  public:
-  Cache(const Buffer& layer, const Buffer& qkv) : is_fp8_(layer.type() == Type::kUInt8) {
+  KVCache(const Buffer& layer, const Buffer& qkv) : is_fp8_(layer.type() == Type::kUInt8) {
     require(qkv.ndim() == 3 && layer.ndim() == (is_fp8_ ? 3 : 5), "shapes differ");
     blocks = layer.shape(0), kv_heads = layer.shape(1), head_dim = qkv.shape(2);
     require(head_dim <= kMaxHeadDim, "unsupported head size");
     if (is_fp8_) {
       data_ = layer.elements<uint8_t>();
-      row_bytes_ = head_dim, piece_bytes_ = layer.shape(2);
-      block_size = piece_bytes_ / (2 * (head_dim + sizeof(BFloat16)));
+      row_bytes_ = head_dim, head_bytes_ = layer.shape(2);
+      block_size = head_bytes_ / (2 * (head_dim + sizeof(BFloat16)));
       require(block_size > 0, "shapes differ");
       return;
     }
@@ -50,46 +51,46 @@ class Cache {
     with_type_of(qkv, [&](auto* type) {
       data_ = reinterpret_cast<uint8_t*>(layer.elements<std::remove_pointer_t<decltype(type)>>());
       block_size = layer.shape(3), row_bytes_ = head_dim * sizeof *type;
-      piece_bytes_ = 2 * block_size * row_bytes_;
+      head_bytes_ = 2 * block_size * row_bytes_;
     });
   }
 
   Slot slot(int64_t block, int kv_head, int offset) const {
-    return {data_ + (block * kv_heads + kv_head) * piece_bytes_, offset};
+    return {data_ + (block * kv_heads + kv_head) * head_bytes_, offset};
   }
 
-  // It leaves in `from` what `read` will give.
+  // Writes a key or a value. In FP8 it also replaces `from` with the dequantized values.
   template <typename T>
-  void write(Slot slot, Half half, T* from) const {
+  void write(Slot slot, KeyOrValue which, T* from) const {
     if (!is_fp8_) {
-      std::memcpy(row(slot, half), from, row_bytes_);
+      std::memcpy(row(slot, which), from, row_bytes_);
       return;
     }
     const int dim = head_dim;
     // Magnitudes compare like their bits, and NaN's are the highest. So the scale keeps a NaN.
-    int32_t highest = bits_as<int32_t>(0x1p-100f);
+    int32_t amax_bits = bits_as<int32_t>(0x1p-100f);
     for (int d = 0; d < dim; ++d) {
-      highest = std::max(highest, bits_as<int32_t>(float(from[d])) & 0x7fffffff);
+      amax_bits = std::max(amax_bits, bits_as<int32_t>(float(from[d])) & 0x7fffffff);
     }
-    // Cut to a bfloat16. What then exceeds kMax is near enough to round to it.
-    const float largest = scale(slot, half) = bits_as<float>(highest >> 16 << 16);
-    const float up = Float8::kMax / largest, down = largest / Float8::kMax;
-    Float8* to = reinterpret_cast<Float8*>(row(slot, half));
+    // Truncated to bfloat16. What then exceeds kMax is near enough to round to it.
+    const float amax = scale(slot, which) = bits_as<float>(amax_bits >> 16 << 16);
+    const float up = Float8::kMax / amax, down = amax / Float8::kMax;
+    Float8* to = reinterpret_cast<Float8*>(row(slot, which));
     for (int d = 0; d < dim; ++d) to[d] = Float8(float(from[d]) * up);
     for (int d = 0; d < dim; ++d) from[d] = float(to[d]) * down;
   }
 
-  // As floats: the row itself if it can be, else widened into `scratch`.
+  // Returns a key or a value as floats: in place if it is stored so, and otherwise in `scratch`.
   template <typename T>
-  const float* read(Slot slot, Half half, float* __restrict scratch) const {
+  const float* read(Slot slot, KeyOrValue which, float* __restrict scratch) const {
     const int dim = head_dim;
     if (is_fp8_) {
-      const Float8* from = reinterpret_cast<const Float8*>(row(slot, half));
-      const float down = float(scale(slot, half)) / Float8::kMax;
+      const Float8* from = reinterpret_cast<const Float8*>(row(slot, which));
+      const float down = float(scale(slot, which)) / Float8::kMax;
       for (int d = 0; d < dim; ++d) scratch[d] = float(from[d]) * down;
       return scratch;
     }
-    const T* from = reinterpret_cast<const T*>(row(slot, half));
+    const T* from = reinterpret_cast<const T*>(row(slot, which));
     if constexpr (std::is_same_v<T, float>) {
       return from;
     } else {
@@ -100,26 +101,26 @@ class Cache {
     }
   }
 
-  void prefetch(Slot slot, Half half) const {
-    for (int at = 0; at < row_bytes_; at += 64) __builtin_prefetch(row(slot, half) + at);
+  void prefetch(Slot slot, KeyOrValue which) const {
+    for (int at = 0; at < row_bytes_; at += 64) __builtin_prefetch(row(slot, which) + at);
   }
 
   int64_t blocks;
   int kv_heads, block_size, head_dim;
 
  private:
-  uint8_t* row(Slot slot, Half half) const {
-    return slot.piece + (half * block_size + slot.offset) * row_bytes_;
+  uint8_t* row(Slot slot, KeyOrValue which) const {
+    return slot.head + (which * block_size + slot.offset) * row_bytes_;
   }
 
-  BFloat16& scale(Slot slot, Half half) const {
-    auto* scales = reinterpret_cast<BFloat16*>(slot.piece + 2 * block_size * row_bytes_);
-    return scales[2 * slot.offset + half];
+  BFloat16& scale(Slot slot, KeyOrValue which) const {
+    auto* scales = reinterpret_cast<BFloat16*>(slot.head + 2 * block_size * row_bytes_);
+    return scales[2 * slot.offset + which];
   }
 
   bool is_fp8_;
   uint8_t* data_;
-  int row_bytes_, piece_bytes_;
+  int row_bytes_, head_bytes_;
 };
 
 }  // namespace baton

@@ -9,8 +9,8 @@
 namespace baton {
 namespace {
 
-// memcpy writes around the cache only when one piece is huge. Ours are small and many, and this
-// process never reads them again.
+// Copies with non-temporal stores, since this process never reads the blocks again. memcpy would
+// use those only for a huge copy, and blocks are small.
 void copy(uint8_t* out, const uint8_t* in, size_t size) {
 #ifdef __SSE2__
   if (reinterpret_cast<uintptr_t>(out) % 64 == 0) {
@@ -28,7 +28,7 @@ void copy(uint8_t* out, const uint8_t* in, size_t size) {
 void copy_blocks(py::array source_array, py::array target_array, Array<int32_t> sources,
                  Array<int32_t> targets) {
   const Rows source(source_array), target(target_array);
-  require(source.planes == target.planes && source.size == target.size, "the pools' rows differ");
+  require(source.layers == target.layers && source.size == target.size, "the pools' rows differ");
   require(sources.size() == targets.size(), "sources and targets differ in number");
   source.check(sources);
   target.check(targets);
@@ -36,25 +36,25 @@ void copy_blocks(py::array source_array, py::array target_array, Array<int32_t> 
   const py::ssize_t count = sources.size();
 
   py::gil_scoped_release unlocked;
-  for (int64_t plane = 0; plane < source.planes; ++plane) {
+  for (int64_t layer = 0; layer < source.layers; ++layer) {
     for (py::ssize_t i = 0; i < count;) {
-      const uint8_t* in = source.at(plane, from[i]);
-      uint8_t* out = target.at(plane, to[i]);
+      const uint8_t* in = source.at(layer, from[i]);
+      uint8_t* out = target.at(layer, to[i]);
       int64_t size = source.size;
-      while (++i < count && source.at(plane, from[i]) == in + size &&
-             target.at(plane, to[i]) == out + size) {
+      while (++i < count && source.at(layer, from[i]) == in + size &&
+             target.at(layer, to[i]) == out + size) {
         size += source.size;
       }
       copy(out, in, size);
     }
   }
 #ifdef __SSE2__
-  _mm_sfence();  // they have landed when this returns
+  _mm_sfence();  // so that the stores are visible when this returns
 #endif
 }
 
 }  // namespace
 
-void bind_blocks(py::module_& module) { module.def("copy_blocks", copy_blocks); }
+void bind_block_copy(py::module_& module) { module.def("copy_blocks", copy_blocks); }
 
 }  // namespace baton
