@@ -76,8 +76,8 @@ def _fetch_if_present(model: str, name: str, folder: Path) -> bool:
         if _http_status(error) != 404:
             raise BatonError(
                 f"cannot tell whether {json.dumps(model, ensure_ascii=False)} has {name}: "
-                f"{_describe_failure(error)}, and the cache has no record of it; start once with the hub in "
-                f"reach, or if {folder} is complete, give that folder as the model"
+                f"{_describe_failure(error)}, and the cache has no record of it; start once "
+                f"with the hub in reach, or if {folder} is complete, give that folder as the model"
             ) from error
         # A mirror answers a bare 404 both for an absent file and for a model that it has lost.
         get_hf_file_metadata(hf_hub_url(model, "config.json", revision=folder.name))

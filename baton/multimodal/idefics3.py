@@ -79,10 +79,10 @@ class Idefics3Processor:
             ImageProcessorConfig, folder / "preprocessor_config.json"
         )
         tile_size, patch_size = model.vision_config.image_size, model.vision_config.patch_size
-        if image_config.max_image_size.longest_edge != tile_size:
+        if (processed_size := image_config.max_image_size.longest_edge) != tile_size:
             raise BatonError(
-                f"the image processor makes tiles of {image_config.max_image_size.longest_edge} pixels, "
-                f"but the vision encoder takes {tile_size}"
+                f"the image processor makes tiles of {processed_size} pixels, but the vision "
+                f"encoder takes {tile_size}"
             )
         return cls(
             image_config, model.image_token_id, (tile_size // patch_size // model.scale_factor) ** 2

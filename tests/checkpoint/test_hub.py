@@ -14,6 +14,8 @@ import pytest
 from tests.support.checkpoints import write_random
 from tests.support.server import environment
 
+pytestmark = pytest.mark.model
+
 COMMIT = "c" * 40
 FETCH = """
 import sys

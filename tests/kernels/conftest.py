@@ -54,11 +54,15 @@ def _backends():
 
 
 @pytest.fixture(params=_backends())
-def backend(request):
+def backend(request, monkeypatch):
     if request.param.is_interpreted:
         pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("these kernels are compiled here: `make test-gpu` runs them")
+        # The interpreter is slow for each program, so it gets a smaller GPU to fill.
+        from triton.language import constexpr
+
+        monkeypatch.setattr("baton.kernels.cuda.decode_attention._TARGET_PROGRAMS", constexpr(32))
     torch.manual_seed(0)
     with reference_kernels() if request.param.name == "torch" else nullcontext():
         yield request.param

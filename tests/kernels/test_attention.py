@@ -74,8 +74,9 @@ def test_single_tokens_see_their_whole_sequence(check):
     check([(1, 1), (1, 16), (1, 17), (1, 300)])
 
 
-def test_many_single_tokens_need_no_split(check):
-    check([(1, 1 + 7 * n % 40) for n in range(33)], heads=8, kv_heads=8, dim=16)
+def test_many_single_tokens_need_no_split(backend, check):
+    spans = 5 if backend.is_interpreted else 33
+    check([(1, 1 + 7 * n % 40) for n in range(spans)], heads=8, kv_heads=8, dim=16)
 
 
 def test_a_short_span_may_straddle_the_parts_that_its_sequence_is_split_into(check):

@@ -4,7 +4,7 @@ import torch
 from baton.kernels import fp8_linear, moe
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
 from baton.kernels.metadata import TopK
-from tests.support.fp8_weights import by_token, rounded
+from tests.support.fp8_weights import fake_quantize_per_token, quantize_weight
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def dequantized(x):
 def as_multiplied(x, like):
     """Returns the values that a GEMM multiplies, given `x` on the device of `like`."""
     x = x.cpu().double()
-    return by_token(x) if fp8_linear.has_fp8_kernels(like) else x
+    return fake_quantize_per_token(x) if fp8_linear.has_fp8_kernels(like) else x
 
 
 def assert_close(backend, actual, expected, if_rounded):
@@ -187,5 +187,5 @@ def test_a_tokens_own_scale_rounds_it_as_finely_as_a_stored_or_a_groups_scale(ba
 
     for block in ((None, None), (1, 128)):
         assert error(ours.data.cpu().float() * ours.scales.cpu()) < 1.05 * error(
-            rounded(exact, *block)[2]
+            quantize_weight(exact, *block)[2]
         )

@@ -18,6 +18,8 @@ from tests.support.engine import Engine, request
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
 
+pytestmark = pytest.mark.model
+
 CONFIGS = {
     "llama": llama.LlamaConfig,
     "mistral": mistral.MistralConfig,

@@ -27,6 +27,8 @@ from transfer.messager import CacheMessager
 from transfer.pool import allocate
 from transfer.transport import TransportConfig
 
+pytestmark = pytest.mark.model
+
 BLOCK = 8
 SOURCES, TARGETS = [3, 0, 2, 1], [1, 4, 0, 5]  # the prompt's blocks, in each pool
 

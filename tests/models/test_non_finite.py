@@ -23,6 +23,8 @@ from tests.support.fp8_weights import write_fp8_checkpoint
 from tests.support.predictors import write_predicting
 from tests.support.reference import random_prompts
 
+pytestmark = pytest.mark.model
+
 POISON = 200  # the token whose embedding is NaN
 [PROMPT] = random_prompts([45], vocab_size=POISON)
 

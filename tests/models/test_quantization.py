@@ -11,19 +11,22 @@ from baton.core.shard import Shard
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels import fp8_linear
 from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.reference import reference_kernels
 from baton.models.loader import build_on_meta, load_model, weight_size_bytes
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.fp8_weights import (
     FORMATS,
-    PRODUCTS,
+    PROJECTION_WEIGHTS,
     compressed,
-    rounding_inputs,
+    with_quantized_activations,
     write_fp8_checkpoint,
 )
 from tests.support.groups import on_each_rank
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
+
+pytestmark = pytest.mark.model
 
 CPU, FP8 = torch.device("cpu"), Quantization.FP8
 # Several blocks each way, and a ragged last one. Two ranks cut one in half.
@@ -55,10 +58,10 @@ def checkpoints(folder, variant, form):
         ("deepseek-plain", "blocks", 2, False),
     ],
 )
-def test_fp8_weights_equal_transformers_on_what_they_stand_for(
+def test_fp8_weights_equal_transformers_on_the_dequantized_weights(
     tmp_path, variant, form, size, expert_parallel, device
 ):
-    (folder, meant), prompts = checkpoints(tmp_path, variant, form), random_prompts([1, 30])
+    (folder, dequantized), prompts = checkpoints(tmp_path, variant, form), random_prompts([1, 30])
     asked = FP8 if form == "at-load" else Quantization.NONE
 
     def generate(group):
@@ -67,7 +70,7 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
         return engine.run(*(request(prompt, 4) for prompt in prompts))
 
     answers = on_each_rank(size, generate, expert_parallel)[0] if size > 1 else generate(None)
-    reference = Reference(meant)
+    reference = Reference(dequantized)
     for prompt, answer in zip(prompts, answers, strict=True):
         reference.assert_greedy(prompt, answer.ids)
         truth = reference.logprobs(prompt, answer.ids)[range(4), answer.ids].tolist()
@@ -76,19 +79,36 @@ def test_fp8_weights_equal_transformers_on_what_they_stand_for(
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here")
 @pytest.mark.parametrize("variant", ["qwen2-tied", "deepseek"])
-def test_the_gpus_path_equals_transformers_with_rounded_inputs(tmp_path, monkeypatch, variant):
+def test_the_gpus_path_equals_transformers_with_quantized_activations(
+    tmp_path, monkeypatch, variant
+):
     pytest.importorskip("triton")
     monkeypatch.setattr(fp8_linear, "has_fp8_kernels", lambda x: True)
     family, options = VARIANTS[variant]
     dense = options | {"num_hidden_layers": 2, "first_k_dense_replace": 2}
-    folder, meant = write_fp8_checkpoint(
+    folder, dequantized = write_fp8_checkpoint(
         write_random(tmp_path / "model", family, **dense), "at-load"
     )
     [prompt] = random_prompts([3])
     [answer] = Engine(folder, quantization=FP8).run(request(prompt, 2))
-    truth = rounding_inputs(Reference(meant)).logprobs(prompt, answer.ids)[range(2), answer.ids]
+    truth = with_quantized_activations(Reference(dequantized)).logprobs(prompt, answer.ids)[
+        range(2), answer.ids
+    ]
     ours = [token.logprobs.chosen for token in answer.tokens]
     assert ours == pytest.approx(truth.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("variant", ["qwen2-tied", "qwen3-moe"])
+def test_fp8_weights_and_an_fp8_cache_run_on_the_references(tmp_path, variant):
+    (folder, _), [prompt] = checkpoints(tmp_path, variant, "at-load"), random_prompts([5])
+
+    def logprobs():
+        [answer] = Engine(folder, fp8=True, quantization=FP8).run(request(prompt, 2))
+        return [token.logprobs.chosen for token in answer.tokens]
+
+    with reference_kernels():
+        expected = logprobs()
+    assert logprobs() == pytest.approx(expected, abs=2e-4)
 
 
 def grouped(**groups):
@@ -106,7 +126,10 @@ DECLARED = {  # with the weights whose inputs are rounded
     "weight-only": (grouped(exact=["Linear"]), "none"),
     "dequantize": ({"quant_method": "fp8", "dequantize": True}, "none"),
     "rounded-down": (grouped(exact=["Linear"], rounded=["re:.*down_proj$"]), DOWN),
-    "exact-down": (grouped(rounded=["Linear"], exact=["re:.*down_proj$"]), f"(?!{DOWN}){PRODUCTS}"),
+    "exact-down": (
+        grouped(rounded=["Linear"], exact=["re:.*down_proj$"]),
+        f"(?!{DOWN}){PROJECTION_WEIGHTS}",
+    ),
 }
 
 
@@ -121,16 +144,16 @@ def assert_same_logprobs(engine, reference):
 @pytest.mark.parametrize(
     ("variant", "declared"), [*(("qwen3", each) for each in DECLARED), ("qwen3-moe", "weight-only")]
 )
-def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
+def test_the_gpus_path_quantizes_only_the_activations_that_the_checkpoint_declares(
     tmp_path, monkeypatch, variant, declared
 ):
     pytest.importorskip("triton")
     monkeypatch.setattr(fp8_linear, "has_fp8_kernels", lambda x: True)
     (family, options), (config, names) = VARIANTS[variant], DECLARED[declared]
     source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
-    folder, meant = write_fp8_checkpoint(source, "rows")
+    folder, dequantized = write_fp8_checkpoint(source, "rows")
     engine = Engine(folder, {"quantization_config": config})
-    assert_same_logprobs(engine, rounding_inputs(Reference(meant), names))
+    assert_same_logprobs(engine, with_quantized_activations(Reference(dequantized), names))
 
 
 @pytest.mark.gpu
@@ -138,7 +161,7 @@ def test_the_gpus_path_rounds_only_the_inputs_that_the_checkpoint_declares(
 def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_path, variant):
     family, options = VARIANTS[variant]
     source = write_random(tmp_path / "model", family, **options, num_hidden_layers=1)
-    folder, meant = write_fp8_checkpoint(source, "rows")
+    folder, dequantized = write_fp8_checkpoint(source, "rows")
     x = torch.randn(40, 64, dtype=torch.float16, device="cuda")
     batch = AttentionMetadata(
         *[None] * 4, torch.tensor([0, 40]).int().cuda(), None, None, 0, 1, None
@@ -150,7 +173,7 @@ def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_pa
         normed = layer.post_attention_layernorm.forward_for(layer.mlp.input_quant_method, x, None)
         return layer.mlp.forward(normed, batch).float()
 
-    exact = feed_forward(meant, None)
+    exact = feed_forward(dequantized, None)
     weight_only, rounded = (
         (feed_forward(folder, config) - exact).norm() / exact.norm()
         for config in (grouped(exact=["Linear"]), grouped(rounded=["Linear"]))
@@ -160,11 +183,12 @@ def test_a_weight_only_checkpoint_on_a_gpu_equals_its_dequantized_weights(tmp_pa
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_inputs_are_clipped_at_activation_scale_ub(tmp_path, device):
-    folder, meant = checkpoints(tmp_path, "llama", "rows")
+    folder, dequantized = checkpoints(tmp_path, "llama", "rows")
     config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1.5}
     engine = Engine(folder, {"quantization_config": config}, device)
     assert_same_logprobs(
-        engine, rounding_inputs(Reference(meant), change=lambda x: x.clamp(-1.5, 1.5))
+        engine,
+        with_quantized_activations(Reference(dequantized), change=lambda x: x.clamp(-1.5, 1.5)),
     )
 
 

@@ -13,29 +13,29 @@ from baton.multimodal import images
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.multimodal.preprocess_pool import PreprocessPool
 from baton.sandbox.protocol import CallBudget
-from tests.support.multimodal import saved
+from tests.support.multimodal import saved, write_vision_model
 
 
 @pytest.fixture(scope="module")
-def needle():
+def tall_image():
     return saved(Image.new("1", (1, 8_000_000)), "PNG")
 
 
-def test_a_side_has_a_limit(needle):
+def test_a_side_has_a_limit(tall_image):
     with pytest.raises(MediaError, match="1 x 8,000,000 pixels; a side may have 65,535"):
-        images.measure(needle, 1 << 26)
+        images.measure(tall_image, 1 << 26)
 
 
-def test_a_node_refuses_a_file_that_needs_too_much_memory(vision_model, needle, monkeypatch):
+@pytest.mark.model
+def test_a_node_refuses_a_file_that_needs_too_much_memory(tmp_path, tall_image, monkeypatch):
     monkeypatch.setattr("baton.multimodal.preprocess_pool.IMAGE_BUDGET", CallBudget(60, 32 << 20))
-    cutter, told = (
-        PreprocessPool(Idefics3Processor.for_model(ModelConfig.read(vision_model))),
-        SimpleQueue(),
+    pool = PreprocessPool(
+        Idefics3Processor.for_model(ModelConfig.read(write_vision_model(tmp_path)))
     )
-    outcomes = []
-    for data in (needle, saved(Image.new("RGB", (9, 9), "red"), "PNG")):
-        cutter.start(MediaItem(b"", 0, 0, (0,)), data, lambda *outcome: told.put(outcome))
-        outcomes.append(told.get())
+    results, outcomes = SimpleQueue(), []
+    for data in (tall_image, saved(Image.new("RGB", (9, 9), "red"), "PNG")):
+        pool.start(MediaItem(b"", 0, 0, (0,)), data, lambda *outcome: results.put(outcome))
+        outcomes.append(results.get())
     assert outcomes == [
         ((), "its decoder ran past the limit of 32 MiB of memory"),
         ((b"\xff\0\0" * 32 * 32,), None),
@@ -44,7 +44,7 @@ def test_a_node_refuses_a_file_that_needs_too_much_memory(vision_model, needle, 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_an_image_read_in_strips_has_the_same_pixels(monkeypatch, orientation):
-    monkeypatch.setattr(images, "_WHOLE_PIXELS", 0)
+    monkeypatch.setattr(images, "_MAX_PIXELS_AT_ONCE", 0)
     monkeypatch.setattr(images, "_STRIP_PIXELS", 500)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (53, 71, 4), np.uint8))
     (exif := image.getexif())[ExifTags.Base.Orientation] = orientation

@@ -9,6 +9,8 @@ from baton.core.errors import BatonError
 from baton.multimodal.idefics3 import Idefics3Processor
 from tests.support.multimodal import write_vision_model
 
+pytestmark = pytest.mark.model
+
 
 def test_another_image_processor_is_refused_by_name(tmp_path):
     path = write_vision_model(tmp_path) / "preprocessor_config.json"

@@ -1,6 +1,7 @@
-"""Small checkpoints made on the spot.
+"""Writes small checkpoints with random weights, and the configs of large models.
 
-Run it to write shapes into folders: Llama-3.1-8B's, then Qwen3-30B-A3B's, then DeepSeek-V3's.
+As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B and DeepSeek-V3, in that order, to
+the folders that it is given.
 """
 
 import json
@@ -91,7 +92,7 @@ DEEPSEEK_V3 = {
 
 
 def write_tokenizer(folder, vocab_size=END + 1):
-    """One token for each byte, an end token, and words to fill the vocabulary."""
+    """Writes a tokenizer with a token for each byte, an end token, and words to fill it up."""
     names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
     names += [f"Ġw{i}" for i in range(len(names), vocab_size)]
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
@@ -105,7 +106,7 @@ def write_tokenizer(folder, vocab_size=END + 1):
 
 
 def write_shape(folder, **changes):
-    """A config and a tokenizer, for `--load-format dummy`."""
+    """Writes a config and a tokenizer, for `--load-format dummy`."""
     config = LLAMA_8B | changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -113,6 +114,7 @@ def write_shape(folder, **changes):
 
 
 def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
+    """Writes a tiny checkpoint of a transformers model type, with random weights."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -1,4 +1,4 @@
-"""An fp8 cache in plain torch, and transformers with one."""
+"""An independent implementation of the FP8 KV cache, and transformers with its rounding."""
 
 import torch
 from transformers import AttentionInterface
@@ -8,7 +8,7 @@ from tests.support.reference import Reference
 
 
 def quantized(x):
-    """Each row in e4m3, and its scale."""
+    """Returns each row in e4m3, and its scale."""
     largest = x.float().abs().amax(-1, keepdim=True).clamp(min=2**-100)
     scale = (largest.view(torch.int32) & -(1 << 16)).view(torch.float32)
     return (x.float() * (torch.tensor(448.0) / scale)).to(torch.float8_e4m3fn), scale
@@ -32,6 +32,8 @@ def _attend_to_rounded(module, query, key, value, *args, **kwargs):
 
 
 class Fp8KVReference(Reference):
+    """transformers, with keys and values rounded as an FP8 cache rounds them."""
+
     def __init__(self, model):
         super().__init__(model)
         self._exact = Reference(model)
@@ -39,7 +41,7 @@ class Fp8KVReference(Reference):
         self.model.set_attn_implementation("rounded")
 
     def assert_near(self, prompt, answer, logprobs):
-        """An element near a tie may round the other way, so it allows a share of fp8's effect."""
+        """Allows a quarter of the effect of FP8: an element near a tie may round either way."""
         chosen = range(len(answer)), answer
         expected, exact = (each.logprobs(prompt, answer)[chosen] for each in (self, self._exact))
         assert (torch.tensor(logprobs) - expected).norm() < 0.25 * (exact - expected).norm()

@@ -1,4 +1,4 @@
-"""FP8 checkpoints in the published formats, each beside one of the weights that it stands for."""
+"""Writes FP8 checkpoints in the published formats, each beside its dequantized copy."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-PRODUCTS = r"model\.layers\.\d+\..*_proj(_with_mqa)?\.weight"
+PROJECTION_WEIGHTS = r"model\.layers\.\d+\..*_proj(_with_mqa)?\.weight"
 
 
-def rounded(weight, rows=1, columns=None):
-    """Returns it in e4m3, a scale for each block of that size, and what they stand for."""
+def quantize_weight(weight, rows=1, columns=None):
+    """Returns e4m3 data, a scale for each block of that size, and the dequantized weight."""
     rows, columns = rows or weight.shape[0], columns or weight.shape[1]
     bands = [band.split(columns, 1) for band in weight.abs().split(rows)]
     scales = torch.stack([torch.stack([block.max() for block in band]) for band in bands]) / 448
@@ -21,14 +21,14 @@ def rounded(weight, rows=1, columns=None):
     return data, scales, data.float() * each
 
 
-def by_token(x):
-    """Rounded to e4m3, under a power of two for each token."""
+def fake_quantize_per_token(x):
+    """Rounds to e4m3 and back, with a power of two as each token's scale."""
     scales = 2 ** (x.double().abs().amax(-1, keepdim=True) / 448).log2().ceil()
     return ((x / scales).to(torch.float8_e4m3fn).double() * scales).to(x.dtype)
 
 
-def rounding_inputs(reference, names=PRODUCTS, change=by_token):
-    """Makes transformers round what its dense layers multiply, as a GPU does."""
+def with_quantized_activations(reference, names=PROJECTION_WEIGHTS, change=fake_quantize_per_token):
+    """Makes transformers quantize the inputs of its dense layers, as Baton does on a GPU."""
     for name, module in reference.model.named_modules():
         if re.fullmatch(names, f"{name}.weight") and "kv_b_proj" not in name:
             module.register_forward_pre_hook(lambda _, given: change(*given))
@@ -55,6 +55,8 @@ def compressed(strategy, ignore=(), **weights):
 
 
 class Format(NamedTuple):
+    """How one published format stores its weights and scales."""
+
     config: dict | None  # None: the weights stay plain, for `--quantization fp8`
     block: tuple = (1, None)
     scale_name: str = "weight_scale"
@@ -105,10 +107,10 @@ def write_fp8_checkpoint(source, form):
     """Returns the folders of the checkpoint in that format, and of its dequantized weights."""
     config, block, scale_name, scale_shape, plain, others = FORMATS[form]
     weights = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
-    stored, meant, scales = dict(weights), dict(weights), {}
+    stored, dequantized, scales = dict(weights), dict(weights), {}
     for name, weight in weights.items():
-        if re.fullmatch(PRODUCTS, name) and not re.search(plain, name):
-            stored[name], scale, meant[name] = rounded(weight, *block)
+        if re.fullmatch(PROJECTION_WEIGHTS, name) and not re.search(plain, name):
+            stored[name], scale, dequantized[name] = quantize_weight(weight, *block)
             module = name.removesuffix("weight")
             scales[module + scale_name] = scale if scale_shape is None else scale.view(scale_shape)
             scales |= {module + other: torch.tensor(0.01) for other in others}
@@ -122,7 +124,7 @@ def write_fp8_checkpoint(source, form):
             save_file(tensors, folder / f"{name}.safetensors")
         return folder
 
-    reference = write(f"{form}-meant", model=meant)
+    reference = write(f"{form}-meant", model=dequantized)
     if not config:
         return source, reference
     folder = write(form, first=stored, second=scales)

@@ -1,4 +1,4 @@
-"""A tiny SmolVLM, pictures made on the spot, and what transformers makes of the two."""
+"""Makes a tiny SmolVLM, images and videos, and runs them through transformers."""
 
 import base64
 import json
@@ -17,7 +17,7 @@ from tests.support.reference import TIE
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE_TOKENS = 16
-PLACEHOLDER = END + 1  # transformers would take one in an answer for a part of a picture
+PLACEHOLDER = END + 1  # transformers would take one in an answer for part of an image
 TAGS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 TAGS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 TEMPLATE = (
@@ -27,7 +27,7 @@ TEMPLATE = (
 
 
 def write_vision_model(folder):
-    """It sees an image as up to 2 x 2 tiles of 32 pixels, and one of the whole."""
+    """Writes a model that splits an image into up to 2 x 2 tiles of 32 pixels, and a global one."""
     text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -72,7 +72,7 @@ def saved(image, kind="PNG", **options):
 
 
 def video(frames, rate, kind="mov", codec="png", pixels="rgb24"):
-    """By default without loss."""
+    """Encodes the frames, by default without loss."""
     with av.open(file := BytesIO(), "w", kind) as container:
         stream = container.add_stream(codec, rate)
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
@@ -86,7 +86,7 @@ def data_url(data):
 
 
 def messages(*parts):
-    """Of texts, images, and parts as the API takes them."""
+    """Returns a user message made of texts, images, and content parts as the API takes them."""
 
     def as_part(part):
         if isinstance(part, Image.Image):
@@ -97,6 +97,8 @@ def messages(*parts):
 
 
 class VisionReference:
+    """transformers' processor and model for a vision-language checkpoint."""
+
     def __init__(self, model):
         self.processor = AutoProcessor.from_pretrained(model)
         self._model = Idefics3ForConditionalGeneration.from_pretrained(model, dtype=torch.float32)
@@ -113,7 +115,7 @@ class VisionReference:
 
     @torch.inference_mode()
     def assert_same(self, inputs, prompt, answer, logprobs, is_greedy=True):
-        """The prompt is transformers', and so is each token's score."""
+        """Checks the prompt's tokens and each answer token's logprob against transformers'."""
         assert list(prompt) == inputs["input_ids"][0].tolist()
         tokens = torch.tensor([[*prompt, *answer[:-1]]])
         logits = self._model(tokens, pixel_values=inputs.get("pixel_values")).logits

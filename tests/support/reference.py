@@ -1,4 +1,4 @@
-"""What transformers computes."""
+"""Runs a checkpoint through transformers, whose results Baton's must equal."""
 
 import random
 
@@ -14,6 +14,8 @@ def random_prompts(lengths, vocab_size=256, seed=0):
 
 
 class Reference:
+    """A checkpoint in transformers, which scores given answers."""
+
     def __init__(self, model, dtype=torch.float32, device="cpu"):
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
         self._known = {}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_random
-from tests.support.fp8_weights import rounding_inputs, write_fp8_checkpoint
+from tests.support.fp8_weights import with_quantized_activations, write_fp8_checkpoint
 from tests.support.reference import Reference, random_prompts
 from tests.support.server import Server, tokens
 
@@ -44,7 +44,7 @@ def test_the_gpu_errs_no_more_than_transformers_with_rounded_inputs(tmp_path, fo
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
     folder, meant = write_fp8_checkpoint(write_random(tmp_path / "model", **sizes), form)
     exact = Reference(meant, device="cuda")
-    rounded = rounding_inputs(Reference(meant, torch.bfloat16, "cuda"))
+    rounded = with_quantized_activations(Reference(meant, torch.bfloat16, "cuda"))
     prompts = random_prompts([1, 17, 100, 700, 2500])
     flags = "--device cuda --dtype bfloat16 --gpu-memory-utilization 0.3 --max-num-seqs 16"
     with Server(folder, f"{flags} --prefill 1 --decode 1 --quantization fp8") as server:

@@ -15,6 +15,8 @@ from tests.support.groups import on_each_rank
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import VARIANTS
 
+pytestmark = pytest.mark.model
+
 CPU = torch.device("cpu")
 
 
@@ -31,7 +33,7 @@ CPU = torch.device("cpu")
         ("deepseek-plain", 2, False),
     ],
 )
-def test_a_divided_model_equals_transformers(tmp_path, variant, size, expert_parallel, device):
+def test_a_sharded_model_equals_transformers(tmp_path, variant, size, expert_parallel, device):
     family, options = VARIANTS[variant]
     folder, prompts = write_random(tmp_path, family, **options), random_prompts([1, 30])
 
@@ -70,19 +72,19 @@ def test_every_way_of_filling_a_rank_gives_it_its_part_of_the_whole(
     family, options = VARIANTS["deepseek"]
     config = ModelConfig.read(write_random(tmp_path, family, **options))
     group = TensorParallelGroup(Shard(1, 2, expert_parallel))
-    whole, made_up = (
+    whole, dummy = (
         load_model(config, LoadFormat.DUMMY, 8, torch.float32, CPU, each) for each in (None, group)
     )
-    poured = load_model(config, LoadFormat.AUTO, 8, torch.float32, CPU, group)
+    updated = load_model(config, LoadFormat.AUTO, 8, torch.float32, CPU, group)
     sources = weight_loaders(whole, stacked)
-    for name, target in weight_loaders(poured, stacked).items():
-        stored = torch.empty(target.shape)
+    for name, loader in weight_loaders(updated, stacked).items():
+        stored = torch.empty(loader.shape)
         for part in sources[name].parts:
             stored[part.window] = part.view
         for first in range(0, len(stored), 5):
-            target.fill(stored[first : first + 5], first)
-    assert all(map(torch.equal, poured.parameters(), made_up.parameters()))
-    sizes = [sum(weight.numel() for weight in each.parameters()) for each in (poured, whole)]
+            loader.fill(stored[first : first + 5], first)
+    assert all(map(torch.equal, updated.parameters(), dummy.parameters()))
+    sizes = [sum(weight.numel() for weight in each.parameters()) for each in (updated, whole)]
     assert sizes[0] < 0.6 * sizes[1]
 
 

@@ -9,11 +9,32 @@ import pytest
 from safetensors.torch import load_file
 
 from baton.client import Cluster
-from tests.support.multimodal import PLACEHOLDER, data_url, messages, noise, saved, video
+from tests.support.multimodal import (
+    PLACEHOLDER,
+    VisionReference,
+    data_url,
+    messages,
+    noise,
+    saved,
+    video,
+    write_vision_model,
+)
 from tests.support.server import Server, eventually
+
+pytestmark = pytest.mark.model
 
 FLAGS = "--max-num-batched-tokens 40 --num-gpu-blocks-override 32"
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="module")
+def reference(vision_model):
+    return VisionReference(vision_model)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +166,7 @@ def test_a_video_that_only_a_node_finds_broken_fails_alone(server, stream):
 
 
 def test_a_request_is_replayed_with_its_image_when_its_prefill_node_dies(server, reference):
-    """It leaves the cluster without that node, so it comes last."""
+    """The tests after this one run without that node."""
     pids = server.nodes()["prefill-0"]["pids"]
     os.kill(pids[1], signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
@@ -156,7 +177,7 @@ def test_a_request_is_replayed_with_its_image_when_its_prefill_node_dies(server,
     assert [attempt["prefill_node"] for attempt in server.attempts(answer)] == ["prefill-0", None]
 
 
-def test_no_pictures_encoding_outlives_an_update(server, reference, vision_model):
+def test_no_cached_image_encoding_outlives_an_update(server, reference, vision_model):
     cluster, parts = Cluster(server.url), [noise(20), "?"]
     weights = load_file(vision_model / "model.safetensors")
     cluster.update_weights({n: -w if "connector" in n else w for n, w in weights.items()})
@@ -165,7 +186,7 @@ def test_no_pictures_encoding_outlives_an_update(server, reference, vision_model
     check(reference, reference.inputs(*parts), chat(server, *parts))
 
 
-def test_a_node_of_two_ranks_sees_the_same_picture(vision_model, reference):
+def test_a_node_of_two_ranks_sees_the_same_image(vision_model, reference):
     parts = ["What is ", noise(1), "?"]
     with Server(vision_model, f"{FLAGS} --mixed 1 -tp 2", OMP_NUM_THREADS="1") as server:
         check(reference, reference.inputs(*parts), chat(server, *parts))
