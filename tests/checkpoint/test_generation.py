@@ -61,6 +61,7 @@ def settings_for(first):
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+@pytest.mark.model
 def test_a_request_gets_the_answer_that_transformers_generates(folder, tiny_model, name):
     plain = AutoModelForCausalLM.from_pretrained(tiny_model)
     [first] = generate(plain, max_new_tokens=1)
@@ -138,7 +139,11 @@ HARMLESS = """
 
 
 def test_every_generation_setting_of_transformers_is_accounted_for():
-    known = {*generation._NOT_IMPLEMENTED, *generation._Settings.model_fields, *HARMLESS.split()}
+    known = {
+        *generation._NOT_IMPLEMENTED,
+        *generation._GenerationConfig.model_fields,
+        *HARMLESS.split(),
+    }
     assert GenerationConfig().to_dict().keys() - known == set()
 
 

@@ -52,7 +52,7 @@ def test_the_digest_follows_every_byte_and_not_the_place(tiny_model, folder):
 
 def test_a_file_is_read_once_until_it_is_written_again(folder, hashed):
     first = weights_digest(folder)
-    digests._remembered.cache_clear()  # as in another process
+    digests._cached_digest.cache_clear()  # as in another process
     assert (weights_digest(folder), len(hashed)) == (first, 1)
     flip_a_bit(folder / "model.safetensors", -1)
     assert weights_digest(folder) != first

@@ -174,6 +174,7 @@ def test_mistrals_pattern_is_fixed_where_the_config_asks(tmp_path):
     assert_as_in_transformers(write(tmp_path, "bytes", "mistral", others, fix_mistral_regex=True))
 
 
+@pytest.mark.model
 def test_a_published_tokenizer_is_that_of_transformers():
     assert_as_in_transformers(hub.fetch_metadata(REAL_MODEL, None))
 

@@ -7,6 +7,7 @@ from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
 
 
+@pytest.mark.model
 def test_every_output_is_computed_once_whoever_calls():
     """Small whole numbers, so that each product is exact in bfloat16."""
 

@@ -108,10 +108,11 @@ def test_a_bad_image_is_refused(data, complaint):
 
 
 @pytest.mark.parametrize("size", [(640, 480), (1, 1), (301, 1203), (5000, 3), (1025, 513)])
+@pytest.mark.model
 def test_the_real_models_tokens_and_pixels_are_those_of_transformers(real_processor, size):
-    processor, tokenizer, processor = real_processor
+    processor, tokenizer, reference = real_processor
     image = noise(0, *size)
-    wanted = processor(images=[image], text="<image>", return_tensors="np")
+    wanted = reference(images=[image], text="<image>", return_tensors="np")
     token_ids = tokenizer.encode(processor.image_prompt(*size, True), add_special_tokens=False)
     assert token_ids == wanted["input_ids"][0].tolist()
     tiles = processor.preprocess(MediaItem(b"", 0, 0, tile_starts=(0, 64)), saved(image, "BMP"))
