@@ -23,7 +23,7 @@ from baton.kernels.cuda.mla import mla_attention
 from baton.kernels.cuda.moe import fused_moe
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
 from baton.kernels.metadata import AttentionMetadata, TopK
-from baton_cli.children.costs import median_s, read_rate
+from baton_cli.planner.entrypoints.costs import median_s, read_rate
 
 ON_GPU = not triton.knobs.runtime.interpret
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

@@ -31,7 +31,7 @@ class Checkpoint:
         """Whether nodes of the two checkpoints now compute the same model."""
         return self.id(current) == other.id(current)
 
-    def can_borrow(self, peer: "Checkpoint", current: WeightsInfo) -> bool:
+    def can_load_from(self, peer: "Checkpoint", current: WeightsInfo) -> bool:
         """Whether the weights that a node of `peer` holds are meant for this config too.
 
         After an update they are if the nodes share a config, or were started from the same weight

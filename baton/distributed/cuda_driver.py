@@ -20,7 +20,6 @@ class DriverError(OSError):
     """A call to the CUDA driver failed."""
 
 
-
 class _DeviceMemory:
     """Lets torch wrap a device pointer. The tensor and its views keep this object alive."""
 

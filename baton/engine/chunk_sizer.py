@@ -12,7 +12,7 @@ from baton.core.slo import Slo
 from baton.engine.chunk_policy import ChunkPolicy, ScheduledSpans
 from baton.engine.sequence import Sequence
 from baton.engine.step import SHORT_SPAN, Span, Step, StepTiming
-from baton.engine.step_times import WINDOW_STEPS, StepLoad, StepTimes
+from baton.engine.step_cost import WINDOW_STEPS, FittedStepCost, StepLoad
 
 MIN_CHUNK_TOKENS = SHORT_SPAN + 1  # a step takes this many prompt tokens whatever the target
 _USABLE_SHARE = 0.97  # of the target; the rest is for the token's way to the client
@@ -49,7 +49,7 @@ class ChunkSizer(ChunkPolicy):
         """`paddings` are the token counts of the CUDA graphs that mixed steps are padded to."""
         self._target_s = target_s
         self._token_budget = token_budget
-        self._times = StepTimes(paddings)
+        self._times = FittedStepCost(paddings)
         self._mixed_loads = deque[StepLoad](maxlen=WINDOW_STEPS)
         self._overruns = deque[float](maxlen=2 * WINDOW_STEPS)  # measured time / predicted time
         self._margin = _INITIAL_MARGIN
@@ -85,7 +85,7 @@ class ChunkSizer(ChunkPolicy):
         if time_s <= 0 or step.encoder_inputs:  # tokens do not predict the vision encoder's time
             return
         load = decodes if decodes.spans == len(step.spans) else StepLoad.of(step.spans)
-        self._times.note(load, time_s)
+        self._times.record(load, time_s)
         self._steps += 1
         self._steps_since_prompt = 0 if load.pairs else self._steps_since_prompt + 1
         self._has_seen_prompts |= load.pairs > 0

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from baton.core.settings import Device
-from baton.engine.step_times import StepCostModel, StepLoad
+from baton.engine.step_cost import StepCostModel, StepLoad
 from baton_cli.bench.timer import ClusterTimer, Decode, Prefill
 from baton_cli.launch.child_process import query_child
 from baton_cli.launch.launcher import LaunchPlan
 from baton_cli.launch.specs import ProbeSpec
-from baton_cli.planner.specs import Costs
+from baton_cli.planner.specs import ModelCosts
 
 LONG_PROMPT_TOKENS = {Device.CUDA: 8192, Device.CPU: 1024}
 
@@ -38,7 +38,7 @@ class Skipped:
 class MemoryFloor(StepCostModel):
     """The time to read a step's weights and KV once: the floor of a decode step."""
 
-    costs: Costs
+    costs: ModelCosts
 
     def predict_s(self, load: StepLoad) -> float:
         kv_bytes = (load.short_kv_tokens + load.chunk_kv_tokens) * self.costs.kv_bytes_per_token
@@ -49,7 +49,7 @@ class MemoryFloor(StepCostModel):
 class ComputeFloor(StepCostModel):
     """The time of a step's FLOPs at the device's sustained rates: the floor of a prefill."""
 
-    costs: Costs
+    costs: ModelCosts
 
     def predict_s(self, load: StepLoad) -> float:
         costs = self.costs
@@ -60,14 +60,14 @@ class ComputeFloor(StepCostModel):
         return (flops - fp8_flops) / costs.flops_per_s + fp8_s
 
 
-async def measure_costs(plan: LaunchPlan) -> Costs:
+async def measure_costs(plan: LaunchPlan) -> ModelCosts:
     """Measures the device's ceilings and counts the model's work, in a child process."""
     spec = ProbeSpec(plan.config, plan.engine, plan.serve_config.transfer)
-    return await query_child("baton_cli.children.costs", spec, Costs)
+    return await query_child("baton_cli.planner.entrypoints.costs", spec, ModelCosts)
 
 
 async def measure(
-    timer: ClusterTimer, costs: Costs, label: str, work: Decode | Prefill
+    timer: ClusterTimer, costs: ModelCosts, label: str, work: Decode | Prefill
 ) -> Measurement:
     """Times a workload and works out its floor. A prompt is shortened to fit the model.
 

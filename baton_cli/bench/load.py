@@ -13,7 +13,7 @@ from baton_cli.api_client import COMPLETIONS, ApiClient, ApiError, StreamChunk
 from baton_cli.bench.timer import ClusterTimer
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
-from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import Workload
 
@@ -45,7 +45,7 @@ class RequestTiming:
         return (self.chunks_s[-1] - self.chunks_s[0]) / max(self.output_tokens - 1, 1)
 
 
-AnyTimings = Sequence[RequestTiming | Outcome]  # measured or simulated
+AnyTimings = Sequence[RequestTiming | SimulatedOutcome]  # measured or simulated
 _Timings = TypeVar("_Timings", bound=AnyTimings)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.traces import TracedRequest
 

@@ -11,7 +11,7 @@ from baton.core.node import BlockCounts, FreeCapacity, NodeRole, NodeState, Node
 from baton.core.settings import RouterSettings
 from baton_cli.bench.lru import LruPrefixCache
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.prompts import Prompts
+from baton_cli.planner.simulation.prompts import PromptGenerator
 from baton_cli.planner.traces import TracedRequest
 from router.placement.decisions import Placement, PlacementRequest
 from router.placement.node_pool import NodePool, PendingLoad
@@ -93,7 +93,7 @@ def time_placements(
     trace: Sequence[TracedRequest], shape: NodeShape, sizes: Iterable[int]
 ) -> list[PlacementTime]:
     """Places each request in every cluster in turn, so that noise affects all sizes alike."""
-    pools, prompts = {size: _TimedNodePool(size, shape) for size in sizes}, Prompts()
+    pools, prompts = {size: _TimedNodePool(size, shape) for size in sizes}, PromptGenerator()
     fingerprint = shape.info(NodeRole.PREFILL, 0).fingerprint
     first_timed = int(len(trace) * (1 - _TIMED_SHARE))
     for traced in trace[:first_timed]:

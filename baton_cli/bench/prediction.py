@@ -16,10 +16,10 @@ from baton_cli.bench.settings import PredictionSettings
 from baton_cli.launch import launcher
 from baton_cli.launch.device_assignment import node_counts
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
+from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import at_rate
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.quick import QuickCluster
 from baton_cli.planner.simulation.shapes import shape_on
 from baton_cli.planner.traces import TracedRequest
 

@@ -15,20 +15,20 @@ from baton.core.slo import Slo
 from baton_cli.bench.harness import Report, make_table
 from baton_cli.bench.phases import PhasedWorkload
 from baton_cli.bench.settings import RebalanceSettings
-from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.bounds import NodeBounds
+from baton_cli.planner.quick.cluster import QuickCluster
+from baton_cli.planner.quick.rebalancing import RebalancedQuickCluster
+from baton_cli.planner.simulation.base import SimulatorBase
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import (
-    MOST_MISSED,
-    RUNG,
+    MAX_MISS_SHARE,
+    RATE_STEP,
     at_rate,
     highest_rate,
-    lap_after_lap,
+    repeat_trace,
 )
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
-from baton_cli.planner.simulation.quick import QuickCluster
-from baton_cli.planner.simulation.quick_moves import RebalancedQuickCluster
-from baton_cli.planner.simulation.stage import SimulatorBase
 from baton_cli.planner.traces import TracedRequest, read_trace
 
 _TYPICAL_EFFICIENCY = 0.7  # for the first guess at the goodput
@@ -45,7 +45,7 @@ class _Trial:
     moves: int  # role changes in the phases that count
 
     def passed(self) -> bool:
-        return self.met_share >= 1 - MOST_MISSED
+        return self.met_share >= 1 - MAX_MISS_SHARE
 
     def cells(self) -> tuple[str, ...]:
         met = f"{self.met_share:.1%}" if self.passed() else "under 90%"
@@ -67,9 +67,9 @@ class _GoodputSearch:
             trace = read_trace(settings.trace)
             if not trace[-1].arrival_s:
                 raise BatonError(f"all requests of {settings.trace} come at once; it has no rate")
-            self._requests = lambda rate: lap_after_lap(at_rate(trace, rate), len(trace) / rate)
-            self.workload, bounds = settings.trace.name, Bounds.of(self.shape, trace, self.slo)
-            prefill_s, decode_s = 1 / bounds.most_prefills_per_s, 1 / bounds.likely_answers_per_s
+            self._requests = lambda rate: repeat_trace(at_rate(trace, rate), len(trace) / rate)
+            self.workload, bounds = settings.trace.name, NodeBounds.of(self.shape, trace, self.slo)
+            prefill_s, decode_s = 1 / bounds.max_prefills_per_s, 1 / bounds.likely_answers_per_s
         else:
             phases = PhasedWorkload(self.shape, self.slo, settings.phase_seconds)
             self._requests, prefill_s, decode_s = phases.requests, *[phases.work_s / 2] * 2
@@ -97,7 +97,7 @@ class _GoodputSearch:
             raise BatonError(f"this workload misses --slo {self._settings.slo} at any rate")
         while near := sorted((abs(n - best), n) for n in untried if abs(n - best) <= _NEIGHBOURS):
             untried.remove(other := near[0][1])
-            higher_per_s = found.rate_per_s * RUNG
+            higher_per_s = found.rate_per_s * RATE_STEP
             if self.trial(*fixed(other), higher_per_s).passed():
                 best, found = other, self.goodput(*fixed(other), higher_per_s)
         return best, found
@@ -120,9 +120,9 @@ class _GoodputSearch:
         for each in (cluster := build()).play(requests):
             if each.request.arrival_s >= start_s:
                 missed += bool(each.error) or not self.slo.is_met(each.ttft_s, each.tpot_s)
-                if missed > MOST_MISSED * counted:
+                if missed > MAX_MISS_SHARE * counted:
                     break
-        moves = sum(start_s <= at_s < end_s for at_s, _ in cluster.shifts)
+        moves = sum(start_s <= at_s < end_s for at_s, _ in cluster.role_changes)
         return _Trial(rate_per_s, 1 - missed / counted, moves)
 
 

@@ -16,7 +16,7 @@ from baton_cli.bench.harness import Report, make_table, running_cluster, with_mi
 from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError, Prefill
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
-from baton_cli.planner.specs import Costs, Hardware
+from baton_cli.planner.specs import Hardware, ModelCosts
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def run(config: ServeConfig, with_comparisons: bool) -> Report:
     return Report(data, [make_table(headers, map(_cells, results), cluster, ceilings)])
 
 
-def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, Costs]:
+def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, ModelCosts]:
     """Measures the device's ceilings, in the forms that the planner and the floors take."""
     if any(node.size > 1 for node in plan.assignments):
         raise BatonError("this measures one device against its ceilings; give each node one rank")
@@ -74,7 +74,7 @@ def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, Costs]:
     return Hardware(info.device, info.device_name, info.dtype, memory_bytes, *ceilings), costs
 
 
-async def time_clusters(plan: LaunchPlan, costs: Costs) -> list[_Result]:
+async def time_clusters(plan: LaunchPlan, costs: ModelCosts) -> list[_Result]:
     """Times one mixed node, then the plan's cluster, which so starts with warm kernel caches."""
     on_gpu, results = plan.device_info.device is Device.CUDA, list[_Result]()
 

@@ -24,7 +24,7 @@ from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.goodput import MOST_MISSED, RUNG, at_rate, highest_rate
+from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE, RATE_STEP, at_rate, highest_rate
 from baton_cli.planner.simulation.hardware import find_hardware
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.shapes import shape_on
@@ -93,7 +93,7 @@ def run(config: ServeConfig, settings: StepsSettings) -> Report:
     headers = "Step", "Goodput", "p99 gap, ms", "p90 first token, ms", "p90 tpot, ms"
     display = (
         make_table(headers, map(_StepSizeResult.cells, rows), title),
-        f"Goodput is in requests a second, to {RUNG - 1:.0%}. Each row's times are at its rate.",
+        f"Goodput is in requests a second, to {RATE_STEP - 1:.0%}. Times are at the row's rate.",
         f"With sized steps the p99 gap is {'within' if holds_gap else 'over'} the target"
         + ("." if ratio is None else f", at {ratio:.2f} times the best fixed size's goodput."),
     )
@@ -112,7 +112,7 @@ def _parse_chunk_sizes(text: str) -> list[int]:
 @contextmanager
 def _simulated_node(shape: NodeShape, engine: EngineSettings) -> Iterator[_Play]:
     budget = engine.max_num_batched_tokens or shape.max_num_batched_tokens
-    shape = replace(shape, max_num_batched_tokens=budget, slo=engine.slo, most_repeats=1)
+    shape = replace(shape, max_num_batched_tokens=budget, slo=engine.slo, max_repeats=1)
 
     def play(trace: list[TracedRequest]) -> tuple[AnyTimings, list[float]]:
         cluster = SimulatedCluster({NodeRole.MIXED: 1}, shape, RouterSettings())
@@ -151,7 +151,7 @@ def find_goodput(
             )
         timings, _ = runs_by_rate[rate_per_s] = play(at_rate(trace, rate_per_s))
         missed = sum(not slo.is_met(each.ttft_s, each.tpot_s) for each in timings)
-        return missed <= MOST_MISSED * len(timings)
+        return missed <= MAX_MISS_SHARE * len(timings)
 
     burst, _ = play([trace[0]] * _WARM_UP_REQUESTS)
     first_per_s = _FIRST_RATE_SHARE * len(burst) / max(each.ttft_s for each in burst)

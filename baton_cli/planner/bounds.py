@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
-from baton_cli.planner.simulation.goodput import MOST_MISSED
+from baton.engine.step_cost import StepLoad
+from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
@@ -19,7 +19,7 @@ _MIN_SPARE_SHARE = 0.1  # of the tpot target, assumed to be left after that fixe
 
 
 @dataclass(frozen=True)
-class Bounds:
+class NodeBounds:
     """What one node can do on a workload, calculated without simulation.
 
     All figures assume a prefix cache that never evicts.
@@ -30,7 +30,7 @@ class Bounds:
     min_tpot_s: float
     too_long_share: float  # of the requests, that exceed its context length
     # Upper bounds: the node does only this, at its best batch size, with no latency target.
-    most_prefills_per_s: float
+    max_prefills_per_s: float
     max_answers_per_s: float
     # Estimates: the node meets the tpot target under evenly spaced arrivals.
     likely_answers_per_s: float
@@ -48,7 +48,9 @@ class Bounds:
         single_step_s, reads_s = shape.decode_steps_s[1], contexts * profile.kv_token_s
 
         def percentile_s(times_s: np.ndarray) -> float:
-            return float(np.quantile(np.where(fits, times_s, inf), 1 - MOST_MISSED, method="lower"))
+            return float(
+                np.quantile(np.where(fits, times_s, inf), 1 - MAX_MISS_SHARE, method="lower")
+            )
 
         def mean(values: np.ndarray) -> float:
             return max(float(np.mean(values * fits)), 1e-9)

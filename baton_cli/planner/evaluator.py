@@ -10,12 +10,13 @@ from typing import NamedTuple
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
-from baton_cli.planner.bounds import Bounds
+from baton.engine.step_cost import StepLoad
+from baton_cli.planner.bounds import NodeBounds
 from baton_cli.planner.layouts import Layout
+from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import (
-    RUNG,
+    RATE_STEP,
     at_rate,
     goodput,
     highest_rate,
@@ -23,8 +24,7 @@ from baton_cli.planner.simulation.goodput import (
     sustains,
 )
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.outcome import Outcome
-from baton_cli.planner.simulation.quick import QuickCluster
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 
 COARSE_RATE_STEPS = 4  # the precision for layouts that are not the best
@@ -49,7 +49,7 @@ class LayoutEvaluator:
     trace: list[TracedRequest]
     slo: Slo
     shapes: Mapping[int, NodeShape]  # both by tensor-parallel size
-    bounds: Mapping[int, Bounds]
+    bounds: Mapping[int, NodeBounds]
 
     def upper_bound(self, layout: Layout) -> float:
         """Returns a rate that the layout's goodput cannot exceed."""
@@ -57,8 +57,8 @@ class LayoutEvaluator:
         of_prefill, of_decode = self.bounds[prefill.ranks], self.bounds[decode.ranks]
         if not self.slo.is_met(of_prefill.min_ttft_s, of_decode.min_tpot_s):
             return 0.0
-        return RUNG * min(
-            prefill.nodes * of_prefill.most_prefills_per_s,
+        return RATE_STEP * min(
+            prefill.nodes * of_prefill.max_prefills_per_s,
             decode.nodes * of_decode.max_answers_per_s,
         )
 
@@ -68,7 +68,7 @@ class LayoutEvaluator:
         if mixed.nodes:
             return mixed.nodes * self.bounds[mixed.ranks].likely_mixed_per_s
         return min(
-            prefill.nodes * self.bounds[prefill.ranks].most_prefills_per_s,
+            prefill.nodes * self.bounds[prefill.ranks].max_prefills_per_s,
             decode.nodes * self.bounds[decode.ranks].likely_answers_per_s,
         )
 
@@ -91,7 +91,7 @@ class LayoutEvaluator:
             return [RatedLayout(layout, better)]
         share = min(
             self.expected_goodput(layout) / self.expected_goodput(best.layout),
-            RUNG ** (1 - COARSE_RATE_STEPS),
+            RATE_STEP ** (1 - COARSE_RATE_STEPS),
         )
         goodput = highest_rate(
             lambda rate: rate <= best.goodput and not self.bottleneck(layout, rate),
@@ -108,7 +108,7 @@ class LayoutEvaluator:
         """
         found: list[RatedLayout] = []
         first = max(splits, key=self.estimate)
-        while splits := [each for each in splits if self.upper_bound(each) > to_beat * RUNG]:
+        while splits := [each for each in splits if self.upper_bound(each) > to_beat * RATE_STEP]:
             split = first if first in splits else splits[len(splits) // 2]
             rate_per_s, lacking = self._goodput_above(split, to_beat)
             if rate_per_s:
@@ -132,7 +132,7 @@ class LayoutEvaluator:
     def confirm(self, rated: RatedLayout) -> list[RatedLayout]:
         """Rates the layout again, on the real router and scheduler."""
 
-        def play(requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
+        def play(requests: Iterable[TracedRequest]) -> Iterator[SimulatedOutcome]:
             return SimulatedCluster(*self._nodes(rated.layout), RouterSettings()).play(requests)
 
         requests_at = partial(at_rate, self.trace)
@@ -144,7 +144,7 @@ class LayoutEvaluator:
         profile = self.shapes[layout.prefill_pool.ranks].profile
         misses_by_role = Counter[NodeRole]()
 
-        def play(requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
+        def play(requests: Iterable[TracedRequest]) -> Iterator[SimulatedOutcome]:
             for outcome in cluster.play(requests):
                 if not outcome.error and outcome.tpot_s > slo.tpot_s:
                     misses_by_role[NodeRole.DECODE] += 1
@@ -166,12 +166,14 @@ class LayoutEvaluator:
     def _goodput_above(self, layout: Layout, to_beat: float) -> tuple[float, NodeRole | None]:
         """Returns the goodput (0 unless above `to_beat`), and the role that limits it."""
         bottleneck_at = cache(partial(self.bottleneck, layout))
-        min_per_s = RUNG ** rate_step_of(RUNG * to_beat or _MIN_RATE_SHARE * self.estimate(layout))
+        min_per_s = RATE_STEP ** rate_step_of(
+            RATE_STEP * to_beat or _MIN_RATE_SHARE * self.estimate(layout)
+        )
         if lacking := bottleneck_at(min_per_s):
             return 0.0, lacking
         guess_per_s = _FIRST_RATE_SHARE * self.expected_goodput(layout)
         found = highest_rate(lambda rate: not bottleneck_at(rate), guess_per_s, min_per_s)
-        return found, bottleneck_at(RUNG ** (rate_step_of(found) + 1))
+        return found, bottleneck_at(RATE_STEP ** (rate_step_of(found) + 1))
 
     def _nodes(self, layout: Layout) -> tuple[dict[NodeRole, int], dict[NodeRole, NodeShape]]:
         pools, slo = layout.pools.items(), self.slo if layout.has_sized_steps else None

@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from baton_cli.planner import chart
-from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.bounds import NodeBounds
 from baton_cli.planner.deployment import helm_values, serve_command
 from baton_cli.planner.evaluator import COARSE_RATE_STEPS, LayoutEvaluator, RatedLayout
 from baton_cli.planner.problem import PlanningProblem
 from baton_cli.planner.search import SearchResult, search
-from baton_cli.planner.simulation.goodput import MOST_MISSED, RUNG
+from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE, RATE_STEP
 
 _MAX_WORKERS = 5  # the search never has more tasks at once
 
@@ -26,7 +26,7 @@ _MAX_WORKERS = 5  # the search never has more tasks at once
 def report(problem: PlanningProblem, as_json: bool) -> None:
     """Searches for the best layout, prints it, and saves the plot if one was asked for."""
     trace, slo, shapes = problem.trace, problem.slo, problem.shapes
-    bounds = {ranks: Bounds.of(shape, trace, slo) for ranks, shape in shapes.items()}
+    bounds = {ranks: NodeBounds.of(shape, trace, slo) for ranks, shape in shapes.items()}
     result = _search(problem, LayoutEvaluator(trace, slo, shapes, bounds))
     title = (
         f"Simulated: {problem.model} on {problem.gpus:,} x {problem.hardware.device_name}, "
@@ -87,7 +87,7 @@ def _verdict(problem: PlanningProblem, result: SearchResult) -> str:
     if not mixed:
         return "Disaggregate: no layout of mixed nodes meets the targets."
     ratio = max(split.goodput, mixed.goodput) / min(split.goodput, mixed.goodput)
-    if ratio < RUNG**1.5:
+    if ratio < RATE_STEP**1.5:
         return (
             "Disaggregating makes no difference that the search can tell; mixed nodes are simpler."
         )
@@ -96,11 +96,11 @@ def _verdict(problem: PlanningProblem, result: SearchResult) -> str:
     return f"Do not disaggregate: mixed nodes have {ratio:.2f} times the best split's goodput."
 
 
-def _why_nothing_meets_targets(problem: PlanningProblem, bounds: dict[int, Bounds]) -> str:
+def _why_nothing_meets_targets(problem: PlanningProblem, bounds: dict[int, NodeBounds]) -> str:
     ttft_s = min(each.min_ttft_s for each in bounds.values())
     tpot_s = min(each.min_tpot_s for each in bounds.values())
     alone = "even alone on a node, a tenth of the requests would"
-    if (share := min(each.too_long_share for each in bounds.values())) > MOST_MISSED:
+    if (share := min(each.too_long_share for each in bounds.values())) > MAX_MISS_SHARE:
         longest = max(shape.max_model_len for shape in problem.shapes.values())
         reason = (
             f"{share:.0%} of the requests have more than the {longest:,} tokens that a node takes"
@@ -149,8 +149,8 @@ def _print_text(problem: PlanningProblem, result: SearchResult, verdict: str) ->
     Console().print(chart.bars(result.ranking()))
     print("\nGoodput is in requests a second, and TP is a node's tensor-parallel size.")
     print(
-        f"The best of each kind is rated to {RUNG - 1:.0%}, "
-        f"and others to {RUNG**COARSE_RATE_STEPS - 1:.0%}."
+        f"The best of each kind is rated to {RATE_STEP - 1:.0%}, "
+        f"and others to {RATE_STEP**COARSE_RATE_STEPS - 1:.0%}."
     )
     if others := result.splits - sum(not each.mixed.nodes for each in result.goodputs):
         print(f"The search ruled out {others:,} more splits.")

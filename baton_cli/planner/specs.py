@@ -7,7 +7,7 @@ from baton_cli.launch.specs import ProbeSpec
 
 
 @dataclass(frozen=True)
-class Costs:
+class ModelCosts:
     """A device's peak rates, and the bytes and FLOPs that a model needs on one rank."""
 
     read_bytes_per_s: float
@@ -55,7 +55,7 @@ class RankFootprint:
     """The memory and costs of one rank, at one tensor-parallel size."""
 
     ranks: int
-    costs: Costs
+    costs: ModelCosts
     weights_bytes: int
     blocks: int  # 0 if the node would not start
     state_bytes: int  # of one token's hidden state

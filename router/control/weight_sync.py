@@ -58,7 +58,7 @@ class WeightSyncer:
             for peer in self._cluster.nodes
             if peer.info.fingerprint.weights == weights.id
             and len(peer.info.ranks) == len(node.info.ranks)
-            and node.info.checkpoint.can_borrow(peer.info.checkpoint, weights)
+            and node.info.checkpoint.can_load_from(peer.info.checkpoint, weights)
         ]
 
     async def _sync(self, node: NodeView) -> None:

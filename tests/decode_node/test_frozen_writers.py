@@ -23,7 +23,7 @@ def with_frozen_writer(monkeypatch, transport="ipc", writer_host="here", prompt=
     cluster.settle(until=lambda: cluster.nodes["prefill-0"].writes)
     cluster.frozen.add("prefill-0")
     cluster.dispatcher.withdraw(sequence)
-    cluster.cut(("router", "prefill-0"))
+    cluster.close_stream(("router", "prefill-0"))
     cluster.flush_router()
     cluster.settle()
     return cluster

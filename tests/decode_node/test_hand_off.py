@@ -71,7 +71,7 @@ def test_the_commit_waits_for_the_last_write(cluster):
 def test_a_late_write_lands_in_quarantine_and_changes_no_answer(cluster):
     left = stop_mid_transfer(cluster, request(10, 3))
     cluster.dispatcher.withdraw(left)
-    cluster.cut(("router", "prefill-0"))
+    cluster.close_stream(("router", "prefill-0"))
     cluster.deliver(("router", "prefill-0"))
     others = [cluster.submit(request(9, 30, seed=seed)) for seed in range(3)]
     cluster.settle(until=lambda: others[0].tokens)
@@ -89,7 +89,7 @@ def test_a_late_write_lands_in_quarantine_and_changes_no_answer(cluster):
 
 def test_a_closed_stream_does_not_end_a_quarantine_but_a_new_one_can(cluster):
     sequence = stop_mid_transfer(cluster, request(10, 3))
-    cluster.cut(("decode-0", "prefill-0"))
+    cluster.close_stream(("decode-0", "prefill-0"))
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
     assert [attempt.prefill_node for attempt in sequence.record.attempts] == ["prefill-0", None]
@@ -120,7 +120,7 @@ def test_a_failed_write_is_never_committed(cluster):
     sequence = stop_mid_transfer(cluster, request(5, 3))
     transfer, _ = cluster.nodes["prefill-0"].writes.popleft()
     cluster.frozen.clear()
-    cluster.turn("prefill-0", [TransferDone(transfer.number, error="the link is down")])
+    cluster.handle_events("prefill-0", [TransferDone(transfer.number, error="the link is down")])
     cluster.settle()
     assert sequence.record.attempts[0].error == "the link is down"
     assert answer(sequence) == expected(sequence.request)
@@ -131,7 +131,7 @@ def test_a_failed_write_is_never_committed(cluster):
 def test_a_writer_that_can_be_cut_off_needs_no_quarantine(transports):
     cluster = FakeCluster([FakeNode(name, transports) for name in ("prefill-0", "decode-0")])
     sequence = stop_mid_transfer(cluster, request(10, 30))
-    cluster.cut(("decode-0", "prefill-0"))
+    cluster.close_stream(("decode-0", "prefill-0"))
     cluster.settle(until=lambda: sequence.tokens)
     assert blocks(cluster, "decode-0").quarantined == 0
     cluster.frozen.clear()
@@ -144,7 +144,7 @@ def test_on_a_new_stream_a_writer_may_again_take_a_transport_that_cannot_be_cut_
         [FakeNode(name, ("mapped", "gated")) for name in ("prefill-0", "decode-0")]
     )
     cluster.nodes["prefill-0"].transport = "mapped"
-    cluster.cut(("decode-0", "prefill-0"))
+    cluster.close_stream(("decode-0", "prefill-0"))
     cluster.settle()
     cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(10, 3)))
     cluster.flush_router()
@@ -163,7 +163,9 @@ def test_a_stuck_write_frees_the_request_and_not_its_blocks(cluster):
     sequence = stop_mid_transfer(cluster, request(5, 3))
     stuck = cluster.nodes["prefill-0"].writes.popleft()
     cluster.frozen.clear()
-    cluster.turn("prefill-0", [TransferTimedOut(stuck[0].number, "it neither fails nor ends")])
+    cluster.handle_events(
+        "prefill-0", [TransferTimedOut(stuck[0].number, "it neither fails nor ends")]
+    )
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
     assert (blocks(cluster, "decode-0").quarantined, blocks(cluster, "prefill-0").held) == (2, 2)
@@ -174,7 +176,7 @@ def test_a_stuck_write_frees_the_request_and_not_its_blocks(cluster):
 
 def test_a_request_that_waits_on_a_quarantine_holds_up_no_other(cluster):
     large = stop_mid_transfer(cluster, request(12 * BLOCK, 2))
-    cluster.cut(("router", "prefill-0"))
+    cluster.close_stream(("router", "prefill-0"))
     small = cluster.submit(request(3, 2))
     cluster.settle()
     assert (answer(large), answer(small)) == ([], expected(small.request))
@@ -184,7 +186,7 @@ def test_a_request_that_waits_on_a_quarantine_holds_up_no_other(cluster):
 def test_past_the_quarantine_limit_a_node_drains_and_restarts(cluster, prompt, is_over_limit):
     node = cluster.nodes["decode-0"]
     cluster.dispatcher.withdraw(stop_mid_transfer(cluster, request(prompt, 2)))
-    cluster.cut(("router", "prefill-0"))
+    cluster.close_stream(("router", "prefill-0"))
     running = cluster.submit(request(3, 20))
     cluster.settle(until=lambda: node.scheduler.running)
     cluster.tick(QUARANTINE_LIMIT_S + DRAIN_LIMIT_S / 2)
@@ -198,7 +200,7 @@ def test_a_node_aborts_the_requests_of_a_router_that_is_gone(cluster):
     running = cluster.submit(request(5, 40))
     cluster.settle(until=lambda: running.tokens)
     stop_mid_transfer(cluster, request(10, 3))
-    cluster.cut(("router", "decode-0"))
+    cluster.close_stream(("router", "decode-0"))
     cluster.frozen.clear()
     cluster.settle()
     assert cluster.nodes["decode-0"].scheduler.stats().computed_tokens < 20

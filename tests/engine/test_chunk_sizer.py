@@ -16,7 +16,7 @@ from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepResult, StepTiming
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100

@@ -44,7 +44,7 @@ class World:
 
     def advance(self, n):
         for turn in range(1 + n % 7):
-            if moves := self.cluster.moves():
+            if moves := self.cluster.next_events():
                 move, argument = moves[(n + turn) % len(moves)]
                 move(argument)
 
@@ -67,14 +67,16 @@ class World:
     def cut(self, n):
         if node := self.cluster.nodes.get(NAMES[n // 2 % 2]):
             node.transport = node.handle.addresses[n // 4 % len(node.handle.addresses)].transport
-        self.cluster.cut((NAMES[2 + n % 2], NAMES[n // 2 % 2]))
+        self.cluster.close_stream((NAMES[2 + n % 2], NAMES[n // 2 % 2]))
 
     def fail_or_hang(self, n):
         node = self.cluster.nodes.get(name := NAMES[n % 2])
         if node and node.writes and n // 2 % 2:
             self.cluster.write(name, error="it failed part of the way")
         elif node and node.writes:
-            self.cluster.turn(name, [TransferTimedOut(node.writes[0][0].number, "it hangs")])
+            self.cluster.handle_events(
+                name, [TransferTimedOut(node.writes[0][0].number, "it hangs")]
+            )
 
     def kill(self, n):
         if n % 4 == 0 and NAMES[n % 3] in self.cluster.nodes:

@@ -115,7 +115,7 @@ def test_a_prefill_node_that_only_the_decode_node_has_lost_has_not_died():
         name = sequence.record.attempts[-1].prefill_node
         assert name, "it was isolated"
         cluster.settle(until=lambda name=name: cluster.nodes[name].launched)
-        cluster.cut(("decode-0", name))
+        cluster.close_stream(("decode-0", name))
         cluster.settle(until=lambda attempts=attempts: len(decode_nodes(sequence)) > attempts)
     cluster.settle()
     assert (answer(sequence), decode_nodes(sequence)) == (

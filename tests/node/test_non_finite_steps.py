@@ -38,7 +38,7 @@ def test_a_request_that_shared_spoiled_blocks_is_computed_again(names):
     sound = cluster.submit(wanted := request([*prefix, 10], 5))
     cluster.settle()
     cluster.frozen.clear()
-    while waiting := [end for move, end in cluster.moves() if move == cluster.deliver]:
+    while waiting := [end for move, end in cluster.next_events() if move == cluster.deliver]:
         cluster.deliver(waiting[0])
     cluster.settle()
 

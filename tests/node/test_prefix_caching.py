@@ -81,7 +81,7 @@ def test_evicted_blocks_come_back_from_the_host_tier_until_a_reset(names):
     assert [run(cluster, each).cached_tokens for each in (first, crowd, first)] == [0, 0, 20]
     assert sum(node.scheduler.stats().host_hit_tokens for node in cluster.nodes.values()) == 20
     for name in cluster.nodes:
-        cluster.turn(name, [Received("router", Command(1, CommandType.RESET_CACHE))])
+        cluster.handle_events(name, [Received("router", Command(1, CommandType.RESET_CACHE))])
     assert [run(cluster, each).cached_tokens for each in (crowd, first)] == [0, 0]
 
 
@@ -126,7 +126,7 @@ def test_a_sequence_too_short_to_pay_for_its_swap_is_computed_again(shares, shor
 def swaps_awaited(cluster, wanted):
     """Returns the swaps that the request's steps wait for, if swaps finish before steps do."""
     node, sequence, awaited = cluster.nodes["mixed-0"], cluster.submit(wanted), []
-    while moves := cluster.moves():
+    while moves := cluster.next_events():
         move, argument = next((m for m in moves if m[0] == cluster.swap), moves[0])
         if move == cluster.compute:
             awaited += node.launched[0][2]
@@ -187,7 +187,7 @@ def test_both_tiers_conserve_their_blocks_under_any_traffic(names, host_blocks, 
     for shape, moves, pick in traffic:
         sequences.append(cluster.submit(request(range(shape % 5, 5 + shape % 21), 1 + pick % 15)))
         for turn in range(moves % 25):
-            if possible := cluster.moves():
+            if possible := cluster.next_events():
                 move, argument = possible[(pick + turn) % len(possible)]
                 move(argument)
             for node in cluster.nodes.values():

@@ -77,7 +77,7 @@ def test_in_any_order_no_kv_crosses_an_update_or_a_sleep():
             )
             sequences.append(cluster.submit(request(20, 12)))
             for _ in range(draw.randrange(120)):
-                if moves := cluster.moves():
+                if moves := cluster.next_events():
                     move, argument = draw.choice(moves)
                     move(argument)
             weights = WeightsInfo(f"update-{update}")
@@ -145,12 +145,12 @@ def test_a_kept_request_may_wait_afresh_however_long_it_had_run():
 def test_a_wake_that_fails_names_its_node_and_can_be_repeated():
     cluster = cluster_of()
     converge(cluster, **ASLEEP)
-    cluster.nodes["decode-0"].chore_error = "too little memory"
+    cluster.nodes["decode-0"].task_error = "too little memory"
     answers, sequence = change(cluster, **AWAKE), cluster.submit(request(5, 3))
     cluster.settle()
     assert answers() == {"prefill-0": None, "decode-0": "too little memory"}
     assert states(cluster) == {"prefill-0": "ready", "decode-0": "asleep"}
-    cluster.nodes["decode-0"].chore_error = None
+    cluster.nodes["decode-0"].task_error = None
     converge(cluster)
     cluster.settle()
     assert answer(sequence) == expected(sequence.request)
@@ -188,10 +188,10 @@ def test_a_pool_with_quarantined_blocks_stays_until_its_writer_has_stopped():
     cluster.tick(10)
     cluster.settle()
     assert "3 of its blocks are quarantined" in answers()["decode-0"]
-    assert cluster.nodes["decode-0"].condition.pool
+    assert cluster.nodes["decode-0"].worker_state.pool
     cluster.frozen.clear()
     converge(cluster)
-    assert not cluster.nodes["decode-0"].condition.pool
+    assert not cluster.nodes["decode-0"].worker_state.pool
 
 
 def test_a_stale_node_gets_no_work_until_it_has_the_weights():
@@ -244,7 +244,7 @@ def test_a_node_saves_nothing_more_once_its_weights_are_to_change():
     cluster = FakeCluster([node])
     cluster.submit(request(90, 1))
     cluster.settle(until=lambda: node.swaps)
-    cluster.turn("mixed-0", [Received("router", DesiredState(1, weights=NEW))])
-    assert not node.chores
+    cluster.handle_events("mixed-0", [Received("router", DesiredState(1, weights=NEW))])
+    assert not node.tasks
     cluster.swap("mixed-0")
-    assert (len(node.chores), len(node.swaps)) == (1, 0)
+    assert (len(node.tasks), len(node.swaps)) == (1, 0)

@@ -132,7 +132,9 @@ def test_the_list_keeps_the_newest_changes():
 
 def test_a_router_learns_through_the_nodes_what_waits_in_the_others():
     cluster = cluster_of("decode-0", seqs=1)
-    cluster.turn("decode-0", [Received("other", Subscribe()), Received("other", QueueLength(7))])
+    cluster.handle_events(
+        "decode-0", [Received("other", Subscribe()), Received("other", QueueLength(7))]
+    )
     send(cluster, "decode-0", Command(0, CommandType.DRAIN))
     cluster.settle()
     cluster.submit(request(5, 2))
@@ -140,7 +142,7 @@ def test_a_router_learns_through_the_nodes_what_waits_in_the_others():
     cluster.flush_router()
     cluster.settle()
     assert cluster.dispatcher.queued_in_all_routers == 8
-    cluster.turn("decode-0", [PeerLost("other")])
+    cluster.handle_events("decode-0", [PeerLost("other")])
     cluster.settle()
     assert cluster.dispatcher.queued_in_all_routers == 1
 
@@ -165,7 +167,7 @@ def test_role_changes_at_any_moment_change_no_answer_and_leak_no_block(draw):
         name = draw.choice(["prefill-0", "prefill-1", "decode-0"])
         set_role(cluster, name, draw.choice(list(NodeRole)), draw.choice([0, 5]))
         for _ in range(draw.randrange(60)):
-            if moves := cluster.moves():
+            if moves := cluster.next_events():
                 move, argument = draw.choice(moves)
                 move(argument)
     cluster.settle()

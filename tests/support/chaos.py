@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Semaphore
 
 from tests.support.server import eventually
-from tests.support.traffic import bodies, hear, undisturbed, was_replayed
+from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_replayed
 
 WAVE = 10
 CLIENTS = 6  # fewer than a wave, so that prompts are computed throughout
@@ -51,8 +51,8 @@ FAULTS = kill, kill_rank, terminate, freeze, restart_redis
 
 def run(hosts, waves, seed):
     """Runs each wave, a list of (fault, node name). Returns how many requests were replayed."""
-    draw, requests = random.Random(seed), bodies(WAVE * len(waves), seed)
-    cases = list(zip(requests, undisturbed(hosts.routers[0], requests), strict=True))
+    draw, requests = random.Random(seed), seeded_bodies(WAVE * len(waves), seed)
+    cases = list(zip(requests, expected_choices(hosts.routers[0], requests), strict=True))
     replays = 0
     for number, faults in enumerate(waves):
         replays += _run_wave(hosts, cases[number * WAVE :][:WAVE], faults, draw)
@@ -69,9 +69,9 @@ def _run_wave(hosts, cases, faults, draw):
     chunks = Semaphore(0)
 
     def client(body, expected, router, leave_after):
-        heard = hear(router, body, chunks.release, leave_after)
-        assert heard is None or heard.choices == expected
-        return heard is not None and was_replayed(hosts.routers[0], heard)
+        streamed = stream_answer(router, body, chunks.release, leave_after)
+        assert streamed is None or streamed.choices == expected
+        return streamed is not None and was_replayed(hosts.routers[0], streamed)
 
     with ThreadPoolExecutor(CLIENTS) as clients:
         outcomes = []

@@ -161,16 +161,16 @@ class FakeNode(HarnessNode):
         super().__init__(info, Scheduler(cache, info.limits), handle)
         self.runner = FakeRunner()
         self.writes = deque()  # transfers whose step has run, with their target and transport
-        self.condition = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))
+        self.worker_state = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))
         self.is_stuck = False  # its worker tasks never end, though it goes on answering
-        self.chore_error = None  # if set, its worker tasks fail with this and change nothing
+        self.task_error = None  # if set, its worker tasks fail with this and change nothing
 
-    def do(self, task):
+    def run_task(self, task):
         """Carries out a worker task: loads weights, or sleeps and wakes."""
         assert not any((self.launched, self.swaps, self.writes)), (
             "a worker task ran beside other work"
         )
-        now = self.condition
+        now = self.worker_state
         held, asleep, pool = now.weights_id, now.weights_asleep, now.pool
         match task:
             case LoadWeights(_, weights) if held == NO_WEIGHTS_ID:
@@ -184,11 +184,11 @@ class FakeNode(HarnessNode):
                 elif not pool:
                     self.handle = replace(self.handle, epoch=self.handle.epoch + 1)
                     pool = (self.handle,)
-        self.runner.weights_id, self.condition = held, WorkerState(held, asleep, pool)
+        self.runner.weights_id, self.worker_state = held, WorkerState(held, asleep, pool)
 
 
 class FakeCluster(ClusterHarness):
-    """A cluster in which nothing happens by itself: `moves` lists what could happen next."""
+    """A cluster in which nothing happens by itself: `next_events` lists what could happen next."""
 
     def __init__(self, nodes, settings=None):
         self.now_s = 0.0  # for the router's records
@@ -213,7 +213,7 @@ class FakeCluster(ClusterHarness):
         self.flush_router()
         return sequences
 
-    def moves(self):
+    def next_events(self):
         """Returns all that could happen next, as pairs of a method and its argument."""
         moves = [
             (self.deliver, end)
@@ -225,14 +225,14 @@ class FakeCluster(ClusterHarness):
                 moves += [(self.compute, name)] * bool(node.launched)
                 moves += [(self.swap, name)] * bool(node.swaps)
                 moves += [(self.write, name)] * bool(node.writes)
-                moves += [(self.do_chore, name)] * bool(node.chores and not node.is_stuck)
+                moves += [(self.do_task, name)] * bool(node.tasks and not node.is_stuck)
         return moves
 
     def settle(self, until=lambda: False):
         """Makes things happen in a fixed random order, until `until()` or nothing is left."""
         order = random.Random(0)
         for _ in range(100_000):
-            if until() or not (moves := self.moves()):
+            if until() or not (moves := self.next_events()):
                 return
             move, argument = order.choice(moves)
             move(argument)
@@ -249,12 +249,12 @@ class FakeCluster(ClusterHarness):
             self.swap(name)
         result = node.runner.run(step)
         node.writes += writes
-        self.turn(name, [events.StepDone(step, result, StepTiming())])
+        self.handle_events(name, [events.StepDone(step, result, StepTiming())])
 
     def swap(self, name):
         node = self.nodes[name]
         node.runner.swap(node.swaps.popleft())
-        self.turn(name, [events.SwapDone()])
+        self.handle_events(name, [events.SwapDone()])
 
     def write(self, name, error=None):
         """Carries out a node's oldest KV transfer. With `error`, only one block is written."""
@@ -265,23 +265,27 @@ class FakeCluster(ClusterHarness):
             for source, block, grant in list(routes)[: 1 if error else None]:
                 if transport == "mapped" or grant in self.nodes[target].allowed:
                     self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
-        self.turn(name, [TransferDone(transfer.number, transport, (LayerTiming(1, 2),), error)])
+        self.handle_events(
+            name, [TransferDone(transfer.number, transport, (LayerTiming(1, 2),), error)]
+        )
 
-    def do_chore(self, name):
+    def do_task(self, name):
         node = self.nodes[name]
-        chore = node.chores.popleft()
-        if not node.chore_error:
-            node.do(chore.request)
-        self.turn(name, [events.WorkerTaskDone(chore, node.condition, error=node.chore_error)])
+        task = node.tasks.popleft()
+        if not node.task_error:
+            node.run_task(task.request)
+        self.handle_events(
+            name, [events.WorkerTaskDone(task, node.worker_state, error=node.task_error)]
+        )
 
     def tick(self, elapsed_s=1.0):
         for name in sorted(self.nodes.keys() - self.frozen):
-            self.turn(name, [events.Tick(elapsed_s)])
+            self.handle_events(name, [events.Tick(elapsed_s)])
 
     def kill(self, name):
         del self.nodes[name]
         for end in [end for end in self.far_end if end[0] == name]:
-            self.cut(end)
+            self.close_stream(end)
         for watcher in self.exit_watchers[name]:
             self.inboxes[watcher, "exits"].append(events.PeerExited(name))
 

@@ -19,7 +19,7 @@ KINDS = [
 ]
 
 
-def bodies(count, seed):
+def seeded_bodies(count, seed):
     draw = random.Random(seed)
 
     def body(index):
@@ -38,12 +38,12 @@ def bodies(count, seed):
 
 
 @dataclass
-class Heard:
+class StreamedAnswer:
     id: str
     choices: dict  # by index: its tokens, text, calls and finish reason
 
 
-def hear(server, body, on_chunk=lambda: None, leave_after=None):
+def stream_answer(server, body, on_chunk=lambda: None, leave_after=None):
     """Returns the whole answer, or None if it disconnected after `leave_after` chunks."""
     choices = defaultdict(lambda: {"tokens": [], "text": "", "calls": "", "end": None})
     with closing(server.send("/v1/chat/completions", body)) as connection:
@@ -61,7 +61,7 @@ def hear(server, body, on_chunk=lambda: None, leave_after=None):
             on_chunk()
         else:
             raise AssertionError("the stream was cut")
-    return Heard(chunk["id"], dict(choices))
+    return StreamedAnswer(chunk["id"], dict(choices))
 
 
 def _add(whole, part):
@@ -72,14 +72,17 @@ def _add(whole, part):
     whole["end"] = part.get("finish_reason") or whole["end"]
 
 
-def undisturbed(server, requests):
+def expected_choices(server, requests):
     """Returns the choices of each request when no fault occurs, then empties the caches."""
     with ThreadPoolExecutor(32) as clients:
-        answers = [heard.choices for heard in clients.map(lambda b: hear(server, b), requests)]
+        answers = [
+            streamed.choices
+            for streamed in clients.map(lambda b: stream_answer(server, b), requests)
+        ]
     assert any(answer[0]["end"] == "tool_calls" for answer in answers)
     assert server.call("/reset_prefix_cache", {})[0] == 200
     return answers
 
 
-def was_replayed(server, heard):
-    return any(a["error"] for a in server.get(f"/requests/{heard.id}")["attempts"])
+def was_replayed(server, streamed):
+    return any(a["error"] for a in server.get(f"/requests/{streamed.id}")["attempts"])

@@ -9,9 +9,9 @@ from baton.kernels.attention.selector import select_backend
 from baton.kernels.metadata import AttentionMetadata
 from baton.models.deepseek_v3 import DeepseekV3Config
 from baton_cli.bench.floors import Measurement
-from baton_cli.children.costs import median_s, read_rate
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.entrypoints.costs import median_s, read_rate
 
 _WORK = {"cuda": (64, 8192), "cpu": (4, 1024)}  # sequences and their length: far more than L2 holds
 _RANKS = (1, 8)  # tensor-parallel sizes: the heads are divided, and the cache is read whole

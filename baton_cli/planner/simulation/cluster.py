@@ -9,11 +9,11 @@ from baton.core.node import NodeRole
 from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from baton.node.events import Event, Tick
+from baton_cli.planner.simulation.base import Shapes, SimulatorBase
 from baton_cli.planner.simulation.harness import ClusterHarness, Delivery, Endpoint
 from baton_cli.planner.simulation.node import SimulatedNode
-from baton_cli.planner.simulation.outcome import Outcome
-from baton_cli.planner.simulation.prompts import Prompts
-from baton_cli.planner.simulation.stage import Shapes, SimulatorBase
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
+from baton_cli.planner.simulation.prompts import PromptGenerator
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.records import RequestRecord
 from router.dispatch.sequence import RouterSequence
@@ -33,7 +33,7 @@ class SimulatedCluster(SimulatorBase):
         self, roles: Mapping[NodeRole, int], shapes: Shapes, settings: RouterSettings
     ) -> None:
         super().__init__(roles, shapes)
-        self._prompts = Prompts()
+        self._prompts = PromptGenerator()
         self._dispatcher = Dispatcher(settings)
         self._deadlock_timeout_s = settings.max_waiting_time + STALL_AFTER_S
         slo = settings.slo
@@ -44,7 +44,7 @@ class SimulatedCluster(SimulatorBase):
         # Set it to a list to collect inter-token gaps. They are exact only without repeated steps.
         self.gaps_s: list[float] | None = None
         nodes = [
-            SimulatedNode(shape.info(role, number), shape, self._clock, self._turn)
+            SimulatedNode(shape.info(role, number), shape, self._clock, self._handle_events)
             for role, shape in self._shapes.items()
             for number in range(roles[role])
         ]
@@ -54,7 +54,7 @@ class SimulatedCluster(SimulatorBase):
         self._clock.now_s = 0.0  # a trace starts when the router knows every node
         self._clock.after(TICK_S, self._tick)
 
-    def _enqueue(self, outcome: Outcome) -> None:
+    def _enqueue(self, outcome: SimulatedOutcome) -> None:
         clock, traced, last_s = self._clock, outcome.request, 0.0
 
         def on_update() -> None:
@@ -90,7 +90,7 @@ class SimulatedCluster(SimulatorBase):
         if self._rebalancer:
             self._rebalance(self._rebalancer)
         for name in self.nodes:
-            self._turn(name, [Tick(TICK_S)])
+            self._handle_events(name, [Tick(TICK_S)])
         if self._num_unfinished:
             self._clock.after(TICK_S, self._tick)
 
@@ -98,16 +98,16 @@ class SimulatedCluster(SimulatorBase):
         dispatcher, now_s = self._dispatcher, self._clock.now_s
         rebalancer.observe(TICK_S, dispatcher.load_reports(), dispatcher.queued_in_all_routers)
         for decision in rebalancer.decide():
-            node, number = dispatcher.nodes[decision.name], len(self.shifts)
+            node, number = dispatcher.nodes[decision.name], len(self.role_changes)
             change = RoleChange(
                 str(number), decision.name, node.info.role, decision.role, decision.reason, now_s
             )
             dispatcher.send(node, SetRole(number, change, self._grace_s))
-            self.shifts.append((now_s, decision))
+            self.role_changes.append((now_s, decision))
         self._harness.flush_router()
 
-    def _turn(self, name: str, events: list[Event]) -> None:
-        self._harness.turn(name, events)
+    def _handle_events(self, name: str, events: list[Event]) -> None:
+        self._harness.handle_events(name, events)
         self.nodes[name].runner.start_next()
 
     def _post(self, end: Endpoint, delivery: Delivery) -> None:

@@ -7,17 +7,19 @@ from math import floor, log
 
 from baton.core.slo import Slo
 from baton.core.units import ceil_div
-from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 
-MOST_MISSED = 0.1
-RUNG = 1.02  # the rates that are tried are powers of this
+MAX_MISS_SHARE = 0.1
+RATE_STEP = 1.02  # the rates that are tried are powers of this
 _MIN_ROUND_REQUESTS = 1000  # a round is a whole number of repeats of the trace
 _MAX_BACKLOG_GROWTH = 0.005  # in a round, as a share of the round's requests
 # A backlog may grow for this many rounds, or this many mean answer times if that is longer.
 _SETTLING_ROUNDS, _SETTLING_ANSWERS = 4, 10
 
-PlayTrace = Callable[[Iterable[TracedRequest]], Iterable[Outcome]]  # on a new cluster at each call
+PlayTrace = Callable[
+    [Iterable[TracedRequest]], Iterable[SimulatedOutcome]
+]  # on a new cluster at each call
 TraceAtRate = Callable[[float], Sequence[TracedRequest]]  # takes the mean request rate
 
 
@@ -52,7 +54,7 @@ def highest_rate(
     passed: int | None = None
     failed: int | None = None
     while passed is None or failed is None or failed - passed > precision_steps:
-        if is_sustained(RUNG**step):
+        if is_sustained(RATE_STEP**step):
             passed = step
         elif step == lowest:
             return 0.0
@@ -63,12 +65,12 @@ def highest_rate(
         else:
             step = passed + stride if failed is None else (passed + failed + 1) // 2
         stride *= 2
-    return RUNG**passed
+    return RATE_STEP**passed
 
 
 def rate_step_of(rate_per_s: float) -> int:
     """Returns the exponent of the highest rate step that is not above this rate."""
-    return floor(log(rate_per_s, RUNG) + 1e-9)
+    return floor(log(rate_per_s, RATE_STEP) + 1e-9)
 
 
 def sustains(play: PlayTrace, trace: Sequence[TracedRequest], rate_per_s: float, slo: Slo) -> bool:
@@ -84,10 +86,10 @@ def sustains(play: PlayTrace, trace: Sequence[TracedRequest], rate_per_s: float,
     # The first round only warms up, so skip all but the longest time that a request may take.
     longest_s = slo.ttft_s + slo.tpot_s * max(request.output_tokens for request in trace)
     skipped_s = max(round_s - longest_s, 0.0)
-    for outcome in play(lap_after_lap(trace, period_s, skipped_s)):
+    for outcome in play(repeat_trace(trace, period_s, skipped_s)):
         while outcome.ended_s + skipped_s > rounds * round_s:
             if ended >= (1 - _MAX_BACKLOG_GROWTH) * requests:
-                return missed <= MOST_MISSED * ended
+                return missed <= MAX_MISS_SHARE * ended
             is_overdue = ended and rounds * round_s > _SETTLING_ANSWERS * answers_s / ended
             if is_overdue and rounds >= _SETTLING_ROUNDS:
                 return False
@@ -100,12 +102,12 @@ def sustains(play: PlayTrace, trace: Sequence[TracedRequest], rate_per_s: float,
             missed += 1
         else:
             return False
-        if missed > MOST_MISSED * requests:
+        if missed > MAX_MISS_SHARE * requests:
             return False
     raise AssertionError("the repeated trace has no end")
 
 
-def lap_after_lap(
+def repeat_trace(
     trace: Sequence[TracedRequest], period_s: float, skipped_s: float = 0.0
 ) -> Iterator[TracedRequest]:
     """Repeats the trace without end. Each repeat has new prefix ids, so that it misses caches."""

@@ -52,7 +52,7 @@ class HarnessNode:
         self.core = NodeCore(info, (handle,), scheduler, roles, step_stats=step_stats)
         self.launched: deque[QueuedStep] = deque()
         self.swaps: deque[Swap] = deque()
-        self.chores: deque[events.WorkerTask] = deque()
+        self.tasks: deque[events.WorkerTask] = deque()
         self.transport = handle.addresses[-1].transport  # for the next channel that it opens
         self.channels: dict[str, tuple[str, str]] = {}  # by peer: the target node and transport
         self.allowed: set[int] = set()  # the grants under which peers may write to its pool
@@ -86,7 +86,7 @@ class ClusterHarness(Generic[NodeT]):
         owner, peer = end
         match delivery:
             case list() if owner != ROUTER:
-                self.turn(owner, [events.Received(peer, message) for message in delivery])
+                self.handle_events(owner, [events.Received(peer, message) for message in delivery])
             case [NodeInfo() as info, NodeStatus() as status, *rest]:
                 self.dispatcher.node_up(info, status)
                 self.receive(end, rest)
@@ -98,9 +98,9 @@ class ClusterHarness(Generic[NodeT]):
                 self.dispatcher.node_down(peer)
                 self.flush_router()
             case _:
-                self.turn(owner, [delivery])
+                self.handle_events(owner, [delivery])
 
-    def turn(self, name: str, happened: list[events.Event]) -> None:
+    def handle_events(self, name: str, happened: list[events.Event]) -> None:
         """Gives events to a node, and carries out the actions that it returns."""
         node, outbox = self.nodes[name], defaultdict[str, list[Message]](list)
         for action in node.core.handle_events(happened):
@@ -114,7 +114,7 @@ class ClusterHarness(Generic[NodeT]):
                 case Swap():
                     node.swaps.append(action)
                 case events.WorkerTask():
-                    node.chores.append(action)
+                    node.tasks.append(action)
                 case events.PrepareSequence(sequence):
                     self._post((name, "prepared"), events.SequencePrepared(sequence))
                 case events.PreprocessMedia(item, data):
@@ -123,7 +123,7 @@ class ClusterHarness(Generic[NodeT]):
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)
                 case events.Disconnect(peer):
-                    self.cut((name, peer))
+                    self.close_stream((name, peer))
                 case events.WatchExit(incarnation) if incarnation in self.nodes:
                     self.exit_watchers[incarnation].append(name)
                 case events.WatchExit(incarnation):
@@ -154,7 +154,7 @@ class ClusterHarness(Generic[NodeT]):
         if far := self.far_end.get((owner, peer)):
             self._post(far, messages)
 
-    def cut(self, end: Endpoint) -> None:
+    def close_stream(self, end: Endpoint) -> None:
         """Closes a stream, and posts `PeerLost` to both of its ends."""
         far = self.far_end.get(end)
         for side in (end, far) if far else ():
@@ -168,4 +168,4 @@ class ClusterHarness(Generic[NodeT]):
         near, far = (caller, callee), (callee, f"caller-{next(self._stream_numbers)}")
         self.far_end[near], self.far_end[far] = far, near
         if callee not in self.nodes:
-            self.cut(near)
+            self.close_stream(near)

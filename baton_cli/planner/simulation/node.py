@@ -11,7 +11,7 @@ from baton.core.slo import Slo
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import StepResult, StepTiming
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.node.events import Event, StepDone
@@ -37,7 +37,7 @@ class NodeShape:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
     context_limit: int | None = None  # --max-model-len
-    most_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
+    max_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
     slo: Slo | None = None  # if set, chunks are sized to its tpot
 
     @property
@@ -93,9 +93,9 @@ class SimulatedNode(HarnessNode):
         info: NodeInfo,
         shape: NodeShape,
         clock: Clock,
-        turn: Callable[[str, list[Event]], None],
+        on_events: Callable[[str, list[Event]], None],
     ) -> None:
-        """When a step ends, `turn` is called with the node's id and the resulting events."""
+        """When a step ends, `on_events` is called with the node's id and the resulting events."""
         cache = KVCacheManager(info.fingerprint, BlockPool(shape.blocks))
         sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
@@ -104,7 +104,7 @@ class SimulatedNode(HarnessNode):
         scheduler = Scheduler(cache, info.limits, chunk_policy=sizer)
         super().__init__(info, scheduler, handle, self._step_stats)
         self._sizes_chunks = sizer is not None
-        self._shape, self._turn = shape, turn
+        self._shape, self._handle_events = shape, on_events
         self.runner = SimulatedRunner(
             clock, shape.profile, self.launched, self._max_repeats, self._step_done
         )
@@ -116,7 +116,7 @@ class SimulatedNode(HarnessNode):
         shape = self._shape
         free_tokens = (self.scheduler.kv_cache.pool.available - batch) * shape.block_size
         tokens = min(free_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
-        return min(shape.most_repeats, tokens // batch)
+        return min(shape.max_repeats, tokens // batch)
 
     def _step_done(
         self, queued: QueuedStep, result: StepResult, timing: StepTiming, repeats: int
@@ -124,4 +124,4 @@ class SimulatedNode(HarnessNode):
         """Reports a step and its transfers. KV travels by layer, so it lands with its step."""
         self._step_stats.repeats = repeats
         landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in queued.writes]
-        self._turn(self.info.id, [StepDone(queued.step, result, timing), *landed])
+        self._handle_events(self.info.id, [StepDone(queued.step, result, timing), *landed])

@@ -8,7 +8,7 @@ from baton_cli.planner.traces import TracedRequest
 
 
 @dataclass(slots=True)
-class Outcome:
+class SimulatedOutcome:
     """What the client of a simulated request would see. Times are on the virtual clock."""
 
     request: TracedRequest

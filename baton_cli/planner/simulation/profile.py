@@ -6,9 +6,9 @@ from math import cbrt
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from baton.engine.step_times import StepCostModel, StepLoad
+from baton.engine.step_cost import StepCostModel, StepLoad
 from baton_cli.planner.simulation.hardware import BUILT_IN, read_roofline
-from baton_cli.planner.specs import Costs
+from baton_cli.planner.specs import ModelCosts
 
 # NCCL's own figures for a ring over an H100's NVLink. None was measured with Baton.
 _LINK_BYTES_PER_S = 370e9
@@ -44,7 +44,7 @@ class Profile(StepCostModel):
     """
 
     name: str
-    costs: Costs  # of one rank
+    costs: ModelCosts  # of one rank
     collectives: CollectiveCost = CollectiveCost()  # noqa: RUF009
     # Efficiencies: the share of the peak rate that the kernels reach.
     matrix_share: float = 0.975
@@ -60,7 +60,7 @@ class Profile(StepCostModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Reads the costs from the output of `baton bench roofline --json`."""
-        return cls(path.name, read_roofline(path, Costs))
+        return cls(path.name, read_roofline(path, ModelCosts))
 
     def with_fp8_kv(self) -> Self:
         """Returns the profile with the lower efficiency of the FP8 KV kernels on an H100."""
@@ -105,7 +105,7 @@ class Profile(StepCostModel):
 
 LLAMA_8B_ON_H100 = Profile(
     "Llama-3.1-8B on an H100",
-    Costs(
+    ModelCosts(
         read_bytes_per_s=BUILT_IN["h100"].read_bytes_per_s,
         flops_per_s=BUILT_IN["h100"].flops_per_s,
         burst_flops_per_s=789e12,

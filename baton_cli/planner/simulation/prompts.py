@@ -9,7 +9,7 @@ from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 
 
-class Prompts:
+class PromptGenerator:
     """Builds prompts that share tokens exactly where the trace's prefix ids are equal."""
 
     def __init__(self) -> None:

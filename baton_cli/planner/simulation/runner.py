@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from baton.core.request import Request, Token
 from baton.engine.step import Span, StepResult, StepTiming
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.harness import QueuedStep
 from baton_cli.planner.simulation.profile import Profile

@@ -36,7 +36,9 @@ def shapes_on(
     )
     shards = asyncio.run(
         query_child(
-            "baton_cli.children.shards", ShardsSpec(probe, hardware, max_ranks), list[RankFootprint]
+            "baton_cli.planner.entrypoints.shards",
+            ShardsSpec(probe, hardware, max_ranks),
+            list[RankFootprint],
         )
     )
     if not (widest := shards[-1]).blocks:

@@ -13,7 +13,7 @@ from baton_cli.main import app
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
-from baton_cli.planner.simulation.prompts import Prompts
+from baton_cli.planner.simulation.prompts import PromptGenerator
 from baton_cli.planner.traces import TracedRequest
 from router.placement.decisions import PlacementRequest
 from router.placement.node_pool import NodePool
@@ -79,7 +79,7 @@ def test_a_placement_runs_no_more_python_in_a_larger_cluster():
         for node in SimulatedCluster(roles, SHAPE, RouterSettings()).nodes.values():
             fleet.add(view := NodeView(node.info, node.core.status()))
             fleet.update_status(view, view.status)
-        ask = PlacementRequest(Prompts().request(TracedRequest(0, 2000, 1)))
+        ask = PlacementRequest(PromptGenerator().request(TracedRequest(0, 2000, 1)))
         ask.block_keys(view.info.fingerprint)
         return lines_run(lambda: fleet.place(ask, Checkpoint()))
 

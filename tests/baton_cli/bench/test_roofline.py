@@ -11,7 +11,7 @@ from baton.core.settings import Device
 from baton_cli.bench import roofline
 from baton_cli.bench.floors import Skipped
 from baton_cli.bench.timer import Decode, DecodeTiming, DoesNotFitError, Prefill
-from baton_cli.planner.specs import Costs
+from baton_cli.planner.specs import ModelCosts
 
 
 class FakeTimer:
@@ -47,7 +47,7 @@ def test_a_gpu_gets_the_documented_workloads_and_one_that_does_not_fit_is_skippe
     monkeypatch.setattr(roofline, "running_cluster", running_cluster)
     monkeypatch.setattr(roofline, "with_mixed_nodes", lambda _: plan)
     monkeypatch.setattr(roofline.launcher, "prepare", lambda _: plan)
-    results = asyncio.run(roofline.time_clusters(plan, Costs(*[1] * 9)))
+    results = asyncio.run(roofline.time_clusters(plan, ModelCosts(*[1] * 9)))
 
     mixed, pair = (timer.workloads for timer in timers)
     assert mixed == [Prefill(1, 4096, runs=5), Decode(256, 1024, temperature=0.8, top_p=0.95)]

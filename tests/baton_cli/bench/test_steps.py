@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.bench import steps
 from baton_cli.bench.load import RequestTiming
 from baton_cli.main import app

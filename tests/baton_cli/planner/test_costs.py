@@ -8,10 +8,10 @@ from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.bench.floors import ComputeFloor, MemoryFloor
-from baton_cli.children.costs import count
 from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.entrypoints.costs import count_costs
 from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
 from tests.support.multimodal import REAL_VISION_MODEL
 
@@ -29,7 +29,9 @@ def prefill_floor_s(costs):
 def costs_of(folder, shape, **settings):
     config = ModelConfig.read(write_shape(folder, **shape | {"vocab_size": 300}))
     engine = replace(EngineSettings(dtype=DType.BFLOAT16), **settings)
-    return count(ProbeSpec(config, engine, TransferSettings()), 1e3, 1, 1)  # a byte a millisecond
+    return count_costs(
+        ProbeSpec(config, engine, TransferSettings()), 1e3, 1, 1
+    )  # a byte a millisecond
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_a_vision_encoder_is_no_part_of_a_text_steps_floor():
     def costs(name):
         config = ModelConfig.read(hub.fetch_metadata(name, None))
         engine = EngineSettings(dtype=DType.BFLOAT16)
-        return count(ProbeSpec(config, engine, TransferSettings()), 1, 1, 1)
+        return count_costs(ProbeSpec(config, engine, TransferSettings()), 1, 1, 1)
 
     text, vision = costs(REAL_MODEL), costs(REAL_VISION_MODEL)  # one is built on the other
     assert vision.layer_flops_per_token == text.layer_flops_per_token

@@ -9,11 +9,11 @@ from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.goodput import RUNG, at_rate, goodput, highest_rate, sustains
+from baton_cli.planner.simulation.goodput import RATE_STEP, at_rate, goodput, highest_rate, sustains
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 from baton_cli.planner.traces import TracedRequest
 
@@ -25,13 +25,13 @@ def one_server(requests, answer_s=0.0):
     free_s = 0.0
     for request in requests:
         free_s = max(free_s, request.arrival_s) + request.prompt_tokens / 1000
-        yield Outcome(request, free_s, free_s + answer_s)
+        yield SimulatedOutcome(request, free_s, free_s + answer_s)
 
 
 @pytest.mark.parametrize("guess", [0.5, 10, 300])
 @pytest.mark.parametrize("slo", [Slo(ttft_s=0.2), Slo(ttft_s=3600), Slo(tpot_s=1)])
 def test_a_backlog_that_grows_is_no_goodput_however_loose_the_targets(slo, guess):
-    assert 10 / RUNG <= goodput(one_server, partial(at_rate, EVEN), slo, guess) <= 10.05
+    assert 10 / RATE_STEP <= goodput(one_server, partial(at_rate, EVEN), slo, guess) <= 10.05
 
 
 def test_answers_that_outlast_many_rounds_are_not_taken_for_a_backlog():
@@ -67,7 +67,7 @@ def test_no_repeat_of_a_trace_has_the_prefixes_of_another():
 @pytest.mark.parametrize("limit", [0.11, 1, 3.3, 1e4])
 def test_the_rate_that_is_found_passes_and_is_near_the_limit(limit, precision_steps):
     assert (
-        limit / RUNG**precision_steps
+        limit / RATE_STEP**precision_steps
         < highest_rate(lambda rate: rate <= limit, 3, 0.1, precision_steps)
         <= limit
     )

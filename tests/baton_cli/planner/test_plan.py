@@ -14,11 +14,11 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, KVCacheDType
 from baton.core.slo import Slo
-from baton.engine.step_times import StepLoad
-from baton_cli.children.shards import shards
+from baton.engine.step_cost import StepLoad
 from baton_cli.main import app
 from baton_cli.planner import problem, report
-from baton_cli.planner.bounds import Bounds
+from baton_cli.planner.bounds import NodeBounds
+from baton_cli.planner.entrypoints.shards import shards
 from baton_cli.planner.evaluator import LayoutEvaluator
 from baton_cli.planner.layouts import mixed_layouts, splits
 from baton_cli.planner.search import search
@@ -167,7 +167,7 @@ def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
     draw, sizes, gpus = random.Random(0), shapes_of({}, max_ranks=2), 6
     arrivals_s = [0, *sorted(draw.random() for _ in range(499))]
     trace = [TracedRequest(s, draw.randint(100, 3000), draw.randint(20, 300)) for s in arrivals_s]
-    bounds = {ranks: Bounds.of(shape, trace, slo) for ranks, shape in sizes.items()}
+    bounds = {ranks: NodeBounds.of(shape, trace, slo) for ranks, shape in sizes.items()}
     evaluator = LayoutEvaluator(trace, slo, sizes, bounds)
     found = search(evaluator, gpus, ThreadPoolExecutor(1))
 

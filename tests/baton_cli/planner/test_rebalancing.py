@@ -11,12 +11,12 @@ from baton.core.slo import Slo
 from baton_cli.bench import rebalance
 from baton_cli.bench.phases import PhasedWorkload
 from baton_cli.bench.settings import RebalanceSettings
+from baton_cli.planner.quick.cluster import QuickCluster
+from baton_cli.planner.quick.rebalancing import RebalancedQuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import goodput
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
-from baton_cli.planner.simulation.quick import QuickCluster
-from baton_cli.planner.simulation.quick_moves import RebalancedQuickCluster
 from baton_cli.planner.traces import TracedRequest
 
 TARGETS = "ttft=1s,tpot=15ms"
@@ -40,7 +40,7 @@ def test_both_simulators_make_the_same_moves_and_then_meet_the_targets():
     assert [run[-1].ttft_s < 1 for run in runs] == [True, True, False]
     assert not any(outcome.error for run in runs for outcome in run)
     for cluster in (full, quick):
-        assert [(at_s, shift.role) for at_s, shift in cluster.shifts] == [(20, "prefill")] * 2
+        assert [(at_s, shift.role) for at_s, shift in cluster.role_changes] == [(20, "prefill")] * 2
     ends_s = [sorted(outcome.ended_s for outcome in run[:3]) for run in runs[:2]]
     assert ends_s[0] == pytest.approx(ends_s[1], rel=0.05)
 
@@ -50,7 +50,7 @@ def test_a_pause_in_the_traffic_moves_nothing():
     burst = list(takewhile(lambda request: request.arrival_s < 40, phases.requests(70)))
     cluster = RebalancedQuickCluster(split(12, 4), SHAPE, SLO)
     cluster.run([*burst, TracedRequest(70, 10, 10)])
-    assert not cluster.shifts
+    assert not cluster.role_changes
 
 
 @pytest.mark.parametrize(("phase", "share"), [(0, 0.75), (1, 0.25)])

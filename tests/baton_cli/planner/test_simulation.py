@@ -8,7 +8,7 @@ import pytest
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.cluster import DeadlockError, SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
@@ -65,7 +65,7 @@ def test_only_equal_prefix_ids_hit_the_cache():
 def test_repeating_steps_gives_the_times_of_scheduling_each(roles, pool_tokens):
     draw, shape = random.Random(0).randint, replace(SHAPE, pool_tokens=pool_tokens)
     trace = [TracedRequest(at / 7, draw(1, 900), draw(1, 200)) for at in range(25)]
-    quick, exact = play(trace, roles, shape), play(trace, roles, replace(shape, most_repeats=1))
+    quick, exact = play(trace, roles, shape), play(trace, roles, replace(shape, max_repeats=1))
     for ours, theirs in zip(quick, exact, strict=True):
         assert ours.first_token_s == pytest.approx(theirs.first_token_s, abs=0.01)
         assert ours.ended_s == pytest.approx(theirs.ended_s, abs=0.01)

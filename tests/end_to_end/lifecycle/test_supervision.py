@@ -11,11 +11,11 @@ import pytest
 
 from tests.support.hosts import with_faults
 from tests.support.server import Server, eventually, tokens
-from tests.support.traffic import bodies, hear
+from tests.support.traffic import seeded_bodies, stream_answer
 
 pytestmark = pytest.mark.model
 
-LONG = bodies(2, seed=0)[1] | {"max_tokens": 300}
+LONG = seeded_bodies(2, seed=0)[1] | {"max_tokens": 300}
 FLAGS = "--mixed 1 --max-num-seqs 1 --max-queued-requests 1"
 
 
@@ -23,7 +23,7 @@ FLAGS = "--mixed 1 --max-num-seqs 1 --max-queued-requests 1"
 def server(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     with Server(tiny_model, FLAGS, **with_faults(folder, STEP_S="0.005", FROZEN_S="8")) as server:
-        server.faults, server.expected = folder, hear(server, LONG).choices
+        server.faults, server.expected = folder, stream_answer(server, LONG).choices
         yield server
 
 
@@ -31,7 +31,7 @@ def server(tiny_model, tmp_path_factory):
 def stream_that_must_survive(server):
     begun = Event()
     with ThreadPoolExecutor() as threads:
-        stream = threads.submit(hear, server, LONG, begun.set)
+        stream = threads.submit(stream_answer, server, LONG, begun.set)
         assert begun.wait(60)
         yield
     assert stream.result().choices == server.expected

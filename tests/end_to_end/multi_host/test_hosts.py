@@ -14,7 +14,7 @@ from tests.support import chaos
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.rollouts import Stream, assert_serves
 from tests.support.server import BATON, environment, eventually, tokens
-from tests.support.traffic import bodies, hear, undisturbed, was_replayed
+from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_replayed
 
 pytestmark = pytest.mark.model
 
@@ -84,12 +84,16 @@ def test_nothing_is_lost_while_redis_is_down_or_has_no_leases(hosts):
 
 
 def test_a_drained_node_hands_its_stream_back_and_can_be_put_back(hosts):
-    (router, other), body, begun = hosts.routers, bodies(1, 0)[0] | {"max_tokens": 300}, Event()
+    (router, other), body, begun = (
+        hosts.routers,
+        seeded_bodies(1, 0)[0] | {"max_tokens": 300},
+        Event(),
+    )
     assert other.call("/cluster/nodes/decode-1/drain", {})[1]["state"] == "draining"
     eventually(lambda: router.nodes()["decode-1"]["state"] == "draining")
-    expected = hear(router, body).choices
+    expected = stream_answer(router, body).choices
     with ThreadPoolExecutor() as threads:
-        stream = threads.submit(hear, router, body, begun.set)
+        stream = threads.submit(stream_answer, router, body, begun.set)
         assert begun.wait(60)
         assert router.call("/cluster/nodes/decode-0/drain?grace_s=0", {})[0] == 200
         eventually(lambda: router.get("/cluster")["queued"])
@@ -105,8 +109,8 @@ def test_a_drained_node_hands_its_stream_back_and_can_be_put_back(hosts):
 
 
 def test_roles_change_under_load_through_either_router_and_no_answer_does(hosts):
-    (first, second), requests, chunks = hosts.routers, bodies(15, 3), Semaphore(0)
-    expected, before = undisturbed(first, requests), first.nodes()
+    (first, second), requests, chunks = hosts.routers, seeded_bodies(15, 3), Semaphore(0)
+    expected, before = expected_choices(first, requests), first.nodes()
     changes = [
         (first, "decode-0", "prefill"),
         (second, "prefill-0", "decode"),
@@ -115,7 +119,7 @@ def test_roles_change_under_load_through_either_router_and_no_answer_does(hosts)
     ]
     with ThreadPoolExecutor(5) as clients:
         streams = [
-            clients.submit(hear, hosts.routers[index % 2], body, chunks.release)
+            clients.submit(stream_answer, hosts.routers[index % 2], body, chunks.release)
             for index, body in enumerate(requests)
         ]
         for router, name, role in changes:
@@ -199,9 +203,9 @@ def test_short_chaos_changes_no_answer_and_leaks_no_block(hosts):
 
 
 def test_a_router_that_is_told_to_leave_finishes_its_stream_first(hosts):
-    router, body, begun = hosts.routers.pop(), bodies(1, 0)[0], Event()
+    router, body, begun = hosts.routers.pop(), seeded_bodies(1, 0)[0], Event()
     with ThreadPoolExecutor() as threads:
-        stream = threads.submit(hear, router, body, begun.set)
+        stream = threads.submit(stream_answer, router, body, begun.set)
         assert begun.wait(60)
         router.process.terminate()
     assert len(stream.result().choices[0]["tokens"]) == body["max_tokens"]

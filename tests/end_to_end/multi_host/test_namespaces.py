@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.server import eventually
-from tests.support.traffic import bodies, hear, undisturbed, was_replayed
+from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_replayed
 
 pytestmark = [pytest.mark.netns, pytest.mark.timeout(900)]
 
@@ -78,8 +78,8 @@ def load(router, cases):
         for body, expected in cycle(cases[first:] + cases[:first]):
             if is_over.is_set():
                 return
-            answers.append(heard := hear(router, body))
-            assert heard.choices == expected
+            answers.append(streamed := stream_answer(router, body))
+            assert streamed.choices == expected
 
     with ThreadPoolExecutor(6) as clients:
         outcomes = [clients.submit(client, 3 * index) for index in range(6)]
@@ -90,7 +90,7 @@ def load(router, cases):
             is_over.set()
     for outcome in outcomes:
         outcome.result()
-    assert any(was_replayed(router, heard) for heard in answers)
+    assert any(was_replayed(router, streamed) for streamed in answers)
 
 
 def cut_off_the_west(router):
@@ -99,8 +99,8 @@ def cut_off_the_west(router):
 
 
 def test_no_request_fails_in_a_partition_a_rolling_upgrade_or_the_loss_of_a_host(hosts):
-    [router], requests = hosts.routers, bodies(20, seed=3)
-    cases = list(zip(requests, undisturbed(router, requests), strict=True))
+    [router], requests = hosts.routers, seeded_bodies(20, seed=3)
+    cases = list(zip(requests, expected_choices(router, requests), strict=True))
 
     with load(router, cases):
         cut_off_the_west(router)

@@ -202,5 +202,5 @@ def test_after_an_update_a_router_serves_a_config_whose_nodes_took_it(updated, s
     ],
 )
 def test_a_node_of_another_model_borrows_no_weights(joiner, first, updated):
-    assert joiner.can_borrow(with_rope(1), WeightsInfo()) == first
-    assert joiner.can_borrow(with_rope(1), WeightsInfo("minted")) == updated
+    assert joiner.can_load_from(with_rope(1), WeightsInfo()) == first
+    assert joiner.can_load_from(with_rope(1), WeightsInfo("minted")) == updated

@@ -8,7 +8,7 @@ from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 from router.rebalance.rebalancer import RoleDecision
 
@@ -24,36 +24,38 @@ class SimulatorBase(ABC):
         profile = next(iter(self._shapes.values())).profile
         self._hop_s, self._intake_s_per_token = profile.hop_s, profile.intake_s_per_token
         self._clock = Clock()
-        self._finished: list[Outcome] = []
+        self._finished: list[SimulatedOutcome] = []
         self._num_unfinished = 0
-        self.shifts: list[tuple[float, RoleDecision]] = []  # the role changes, by time
+        self.role_changes: list[tuple[float, RoleDecision]] = []  # the role changes, by time
 
-    def play(self, requests: Iterable[TracedRequest]) -> Iterator[Outcome]:
+    def play(self, requests: Iterable[TracedRequest]) -> Iterator[SimulatedOutcome]:
         """Plays requests that are sorted by arrival, and may be endless.
 
         Yields outcomes as requests finish, and simulates only as far as the caller iterates.
         """
-        return self._play(map(Outcome, requests))
+        return self._play(map(SimulatedOutcome, requests))
 
     def run(
         self, trace: Sequence[TracedRequest], ended: Callable[[], None] = lambda: None
-    ) -> list[Outcome]:
+    ) -> list[SimulatedOutcome]:
         """Plays a whole trace, calling `ended` per request. Returns outcomes in trace order."""
-        outcomes = [Outcome(request) for request in trace]
+        outcomes = [SimulatedOutcome(request) for request in trace]
         for _ in self._play(sorted(outcomes, key=lambda outcome: outcome.request.arrival_s)):
             ended()
         return outcomes
 
     @abstractmethod
-    def _enqueue(self, outcome: Outcome) -> None:
+    def _enqueue(self, outcome: SimulatedOutcome) -> None:
         """Queues a request that has arrived, or raises `RequestError` to refuse it."""
 
-    def _finish(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
+    def _finish(
+        self, outcome: SimulatedOutcome, at_s: float, error: RequestError | None = None
+    ) -> None:
         outcome.ended_s, outcome.error = at_s, error
         self._num_unfinished -= 1
         self._finished.append(outcome)
 
-    def _play(self, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    def _play(self, outcomes: Iterable[SimulatedOutcome]) -> Iterator[SimulatedOutcome]:
         clock, finished = self._clock, self._finished
         for outcome in outcomes:
             request = outcome.request
@@ -66,7 +68,7 @@ class SimulatorBase(ABC):
         clock.run()
         yield from finished
 
-    def _arrive(self, outcome: Outcome) -> None:
+    def _arrive(self, outcome: SimulatedOutcome) -> None:
         tokens = outcome.request.prompt_tokens + outcome.request.output_tokens
         limit = self._max_model_len
         try:

@@ -7,10 +7,10 @@ from heapq import heappop, heappush
 from math import ceil, inf
 
 from baton.engine.chunk_sizer import MIN_CHUNK_TOKENS, step_time_limit_s
-from baton.engine.step_times import StepLoad
+from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.outcome import Outcome
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 from router.placement.policies import KV_TOKENS_PER_COMPUTED
 
@@ -21,7 +21,7 @@ _MAX_CHUNK_REPEATS = 16
 class QuickRequest:
     """A placed request in the quick simulator, and the progress of its prefill."""
 
-    outcome: Outcome
+    outcome: SimulatedOutcome
     prompt_tokens: int
     decode_node: "QuickNode"
     computed: int  # prompt tokens
@@ -36,13 +36,13 @@ class QuickNode:
         shape: NodeShape,
         clock: Clock,
         on_prefilled: Callable[["QuickNode", QuickRequest], None],
-        on_answered: Callable[["QuickNode", Outcome], None],
+        on_answered: Callable[["QuickNode", SimulatedOutcome], None],
     ) -> None:
         """`on_prefilled` is called at a request's first token, and `on_answered` at its last."""
         # The router's view of the node.
         self.sequences = self.kv_tokens = self.backlog_tokens = self.held_tokens = 0
         self.load = self.tie_break = 0.0
-        self.held_requests: list[Outcome] = []
+        self.held_requests: list[SimulatedOutcome] = []
         # The cache's age is the number of tokens added so far. A prefix id stays cached until a
         # pool's worth of tokens has been added since its last use.
         self.prefix_ages: dict[int, int] = {}  # by prefix id: the age at its last use
@@ -57,7 +57,9 @@ class QuickNode:
         self._target_s = shape.slo.tpot_s if shape.slo else inf
         self._on_prefilled, self._on_answered = on_prefilled, on_answered
         self._inbox: deque[QuickRequest] = deque()
-        self._batch: list[tuple[int, int, Outcome]] = []  # a heap, by the number of the last step
+        self._batch: list[
+            tuple[int, int, SimulatedOutcome]
+        ] = []  # a heap, by the number of the last step
         self._num_added = 0
         self._context_tokens = 0  # of the whole batch
         # The running step. It is repeated if it only decodes, or is sized and finishes no prompt.
@@ -71,7 +73,7 @@ class QuickNode:
     def running(self) -> int:
         return len(self._batch)
 
-    def evict_decodes(self) -> list[tuple[Outcome, int]]:
+    def evict_decodes(self) -> list[tuple[SimulatedOutcome, int]]:
         """Drops the requests that it decodes. Returns each with its number of missing tokens."""
         dropped = [(outcome, last_step - self.steps) for last_step, _, outcome in self._batch]
         for outcome, left in dropped:
@@ -152,7 +154,7 @@ class QuickNode:
             self._finishing_prompts.append(inbox.popleft())
 
         decodes, self._has_chunks = len(batch), chunks > 0
-        repeats = repeats if chunks else min(batch[0][0] - self.steps, self._shape.most_repeats)
+        repeats = repeats if chunks else min(batch[0][0] - self.steps, self._shape.max_repeats)
         kv_tokens = self._context_tokens + decodes * (repeats + 1) // 2  # contexts grow meanwhile
         self._started_s = max(now_s, scheduled_s)
         if chunks:

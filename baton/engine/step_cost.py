@@ -81,7 +81,7 @@ class StepCostModel(ABC):
         """Returns the time of a step with this load."""
 
 
-class StepTimes(StepCostModel):
+class FittedStepCost(StepCostModel):
     """A linear cost model, fitted to the steps that this node has measured recently.
 
     The fit minimizes relative errors, and keeps every coefficient non-negative.
@@ -99,7 +99,7 @@ class StepTimes(StepCostModel):
     def predict_s(self, load: StepLoad) -> float:
         return sum(map(float.__mul__, self._costs_s, map(float, self._features(load))))
 
-    def note(self, load: StepLoad, time_s: float) -> None:
+    def record(self, load: StepLoad, time_s: float) -> None:
         """Records a measured step. Predictions change only at the next `fit`."""
         kind = int(load.pairs > 0)
         self._windows[kind, self._counts[kind] % WINDOW_STEPS] = np.divide(

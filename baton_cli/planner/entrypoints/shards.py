@@ -13,9 +13,9 @@ from baton.models import flops
 from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
-from baton_cli.children.costs import count, layout_on
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
+from baton_cli.planner.entrypoints.costs import count_costs, layout_on
 from baton_cli.planner.specs import RankFootprint, ShardsSpec
 
 _LOGITS_COPIES = 8  # float32 copies made by logits processors and log-probabilities
@@ -40,7 +40,7 @@ def _footprint(spec: ShardsSpec, shard: Shard) -> RankFootprint:
     config, engine, hardware = spec.probe.config, spec.probe.engine, spec.hardware
     model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     rates = hardware.read_bytes_per_s, hardware.flops_per_s, hardware.flops_per_s
-    costs, dtype = count(spec.probe, *rates, shard), getattr(torch, engine.dtype)
+    costs, dtype = count_costs(spec.probe, *rates, shard), getattr(torch, engine.dtype)
     costs = replace(costs, attention_flops_per_pair=flops.executed_per_query_key_pair(model))
     weights_bytes = weight_size_bytes(model, dtype)
     blocks = _blocks(spec, model, weights_bytes, layout_on(shard, model, engine))

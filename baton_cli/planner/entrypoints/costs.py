@@ -20,33 +20,33 @@ from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
-from baton_cli.planner.specs import Costs
+from baton_cli.planner.specs import ModelCosts
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
 _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 
 
-def measure(spec: ProbeSpec) -> Costs:
+def measure(spec: ProbeSpec) -> ModelCosts:
     """Measures the device, and returns its rates with the model's costs."""
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
-    costs = count(spec, read_rate(device), *_matrix_rates(device, dtype))
+    costs = count_costs(spec, read_rate(device), *_matrix_rates(device, dtype))
     if costs.fp8_flops_per_token and device.type == "cuda" and dtype.itemsize == 2:
         return replace(costs, fp8_flops_per_s=_matrix_rates(device, E4M3)[1])
     return costs
 
 
-def count(
+def count_costs(
     spec: ProbeSpec,
     read_bytes_per_s: float,
     burst_flops_per_s: float,
     flops_per_s: float,
     shard: Shard = UNSHARDED,
-) -> Costs:
+) -> ModelCosts:
     """Counts the bytes and FLOPs of one rank's shard, from the config alone."""
     model = build_on_meta(spec.config, 1, torch.device("cpu"), TensorParallelGroup(shard))
     layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
     (linears, moe_layers), per_token = flops.matmul_layers(model), flops.per_token(model)
-    return Costs(
+    return ModelCosts(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=burst_flops_per_s,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.slo import Slo
+from baton_cli.planner.quick.cluster import QuickCluster
+from baton_cli.planner.quick.node import QuickNode
 from baton_cli.planner.simulation.cluster import TICK_S
 from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.outcome import Outcome
-from baton_cli.planner.simulation.quick import QuickCluster
-from baton_cli.planner.simulation.quick_node import QuickNode
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.traces import TracedRequest
 from router.rebalance.demand import LoadReport
 from router.rebalance.rebalancer import GRACE_S, Rebalancer
@@ -27,10 +27,10 @@ class _NodeState:
 
 
 @dataclass(slots=True, kw_only=True)
-class _Replay(Outcome):
+class _Replay(SimulatedOutcome):
     """The rest of an answer that a draining node has evicted."""
 
-    original: Outcome
+    original: SimulatedOutcome
 
 
 class RebalancedQuickCluster(QuickCluster):
@@ -62,7 +62,7 @@ class RebalancedQuickCluster(QuickCluster):
             state.coming_role, state.grace_ends_s = decision.role, self._clock.now_s + GRACE_S
             self._pools[state.role].remove(state.node)
             self._end_holds(state.node)
-            self.shifts.append((self._clock.now_s, decision))
+            self.role_changes.append((self._clock.now_s, decision))
         self._flush()
         if self._num_unfinished:
             self._clock.after(TICK_S, self._tick)
@@ -95,5 +95,7 @@ class RebalancedQuickCluster(QuickCluster):
             node.min_step_s if node.steps else 0.0,
         )
 
-    def _finish(self, outcome: Outcome, at_s: float, error: RequestError | None = None) -> None:
+    def _finish(
+        self, outcome: SimulatedOutcome, at_s: float, error: RequestError | None = None
+    ) -> None:
         super()._finish(outcome.original if isinstance(outcome, _Replay) else outcome, at_s, error)

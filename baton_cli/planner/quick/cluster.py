@@ -15,9 +15,9 @@ from operator import attrgetter
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
-from baton_cli.planner.simulation.outcome import Outcome
-from baton_cli.planner.simulation.quick_node import QuickNode, QuickRequest
-from baton_cli.planner.simulation.stage import Shapes, SimulatorBase
+from baton_cli.planner.quick.node import QuickNode, QuickRequest
+from baton_cli.planner.simulation.base import Shapes, SimulatorBase
+from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 from router.placement.nodes import BACKLOG_STEPS
 from router.placement.policies import MISSING_TOKEN_WEIGHT
@@ -47,12 +47,12 @@ class QuickCluster(SimulatorBase):
         self._max_backlog_tokens = BACKLOG_STEPS * budget
         self._max_sequences = min(shape.max_num_seqs, shape.max_num_batched_tokens)
         self._pool_tokens = shape.pool_tokens
-        self._queue: deque[Outcome] = deque()
+        self._queue: deque[SimulatedOutcome] = deque()
         self._placements = self._num_held = 0
         self._busy: set[QuickNode] = set()  # nodes that cannot start a prompt soon
         self.last_full_s = -1.0  # when a request last found no room on any node that decodes
 
-    def _enqueue(self, outcome: Outcome) -> None:
+    def _enqueue(self, outcome: SimulatedOutcome) -> None:
         if len(self._queue) + self._num_held >= RouterSettings.max_queued_requests:
             raise RequestError("the queue is full", status=HTTPStatus.TOO_MANY_REQUESTS)
         self._queue.append(outcome)
@@ -62,7 +62,7 @@ class QuickCluster(SimulatorBase):
         while self._queue and self._place(self._queue[0]):
             self._queue.popleft()
 
-    def _place(self, outcome: Outcome) -> bool:
+    def _place(self, outcome: SimulatedOutcome) -> bool:
         """Places or holds a request as `--policy cost` does. Returns False if it stays queued."""
         request, max_backlog = outcome.request, self._max_backlog_tokens
         if len(self._busy) == len(self._prefill_nodes or self._decode_nodes):
@@ -109,7 +109,9 @@ class QuickCluster(SimulatorBase):
         self._submit(outcome, node, decode_node if self._prefill_nodes else node)
         return True
 
-    def _submit(self, outcome: Outcome, prefill_node: QuickNode, decode_node: QuickNode) -> None:
+    def _submit(
+        self, outcome: SimulatedOutcome, prefill_node: QuickNode, decode_node: QuickNode
+    ) -> None:
         request, cached = outcome.request, outcome.cached_tokens
         decode_node.sequences += 1
         decode_node.kv_tokens += request.prompt_tokens
@@ -149,12 +151,12 @@ class QuickCluster(SimulatorBase):
         self._num_held -= len(node.held_requests)
         node.held_requests, node.held_tokens = [], 0
 
-    def _on_answered(self, node: QuickNode, outcome: Outcome) -> None:
+    def _on_answered(self, node: QuickNode, outcome: SimulatedOutcome) -> None:
         self._release(node, outcome, self._clock.now_s + self._hop_s)
         node.update_load()
         self._flush()
 
-    def _release(self, decode_node: QuickNode, outcome: Outcome, at_s: float) -> None:
+    def _release(self, decode_node: QuickNode, outcome: SimulatedOutcome, at_s: float) -> None:
         decode_node.sequences -= 1
         decode_node.kv_tokens -= outcome.request.prompt_tokens + outcome.request.output_tokens - 1
         self._finish(outcome, at_s)
