@@ -10,7 +10,9 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
 # A file's tests share their clusters, so they stay in one worker.
+# The source is compiled first, or with PYTHONDONTWRITEBYTECODE each process would compile it again.
 test: $(VENV)/.installed-dev redis
+	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-fast: $(VENV)/.installed-dev
