@@ -96,12 +96,13 @@ class Sender:
         use_side_stream(self._pool.data.device)
         with suppress(TransferError):  # the first transfer tries again, and reports it
             self._connect()
-        num_to_fail, failure = 0, "the channel was closed"
+        num_to_fail, failure = 0, ""
         while job := self._jobs.get():
             number = job.transfer.number
             if num_to_fail or self._is_closed:
+                reason = failure if num_to_fail else "the channel was closed"
                 num_to_fail = max(num_to_fail - 1, 0)
-                self._on_event(TransferDone(number, error=failure))
+                self._on_event(TransferDone(number, error=reason))
                 continue
             try:
                 self._on_event(self._run_job(job))

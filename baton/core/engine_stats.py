@@ -10,13 +10,16 @@ _NO_CAPACITY = FreeCapacity(0, 0)
 
 @dataclass
 class EngineStats:
-    """A snapshot of one engine. Each part of the engine fills in its fields, in `add_stats`."""
+    """A snapshot of one engine. Each part of the engine fills in its fields, in `add_stats`.
 
-    # The scheduler.
+    Every field is also one of `NodeStatus`, which carries it to placement and to the metrics.
+    """
+
+    # The scheduler. The node adds the requests that wait in its roles.
     running: int = 0
-    waiting: int = 0  # preempted sequences
+    waiting: int = 0  # sequences that are preempted, or have yet to start
     free_capacity: FreeCapacity = _NO_CAPACITY
-    backlog_tokens: int = 0  # prompt tokens that running sequences have yet to compute
+    backlog_tokens: int = 0  # prompt tokens that are yet to be computed
     computed_tokens: int = 0
     preemptions: int = 0
     started_sequences: int = 0

@@ -234,7 +234,7 @@ class RegisterPool:
 class Grant:
     """Asks a prefill node to compute a prompt, and lets it write the KV into these blocks.
 
-    The prefill node answers with `Commit` or `GrantDrained`.
+    The prefill node answers with `Commit`, `GrantAbandoned` or `GrantDrained`.
     """
 
     id: GrantId
@@ -265,7 +265,7 @@ class TransportSelected:
 
 @dataclass(frozen=True, slots=True)
 class GrantPromptOutput:
-    """The log-probabilities or the embedding from one chunk of a granted prompt."""
+    """The log-probabilities of one chunk of a granted prompt, which the decode node relays."""
 
     id: GrantId
     output: PromptOutput

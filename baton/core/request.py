@@ -53,7 +53,11 @@ class ReasoningConfig:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How to sample a request's tokens, when to stop, and what else to return."""
+    """How to sample a request's tokens, when to stop, and what else to return.
+
+    The router has resolved them: `seed` is always set, and `stop_token_ids` includes the model's
+    end tokens. `n` is in `Request.choices`, and stop strings stay in the router.
+    """
 
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy

@@ -284,7 +284,9 @@ class TelemetrySettings:
     enable_log_requests: bool | None = flag(
         None, "Log each request's id, sizes and times. Default: on with --log-format json."
     )
-    log_prompts: bool = flag(False, "Log each request, with the text of its prompts.")
+    log_prompts: bool = flag(
+        False, "Add the text of prompts to the log of requests, which this turns on by default."
+    )
 
     @property
     def logs_requests(self) -> bool:

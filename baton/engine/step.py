@@ -92,9 +92,9 @@ EMPTY_STEP = Step((), ())
 class StepResult(NamedTuple):
     """What a step produced. Every field is indexed by a span's place in `Step.spans`."""
 
-    tokens: list[tuple[Token, ...]]  # zero or more for each span
+    tokens: list[tuple[Token, ...]]  # none, one, or at the end of a prompt one for each choice
     prompt_outputs: Mapping[int, PromptOutput] = {}
-    failures: Mapping[int, str] = {}
+    failures: Mapping[int, str] = {}  # why a span's grammar cannot be met
     draft_tokens: Mapping[int, int] = {}  # that the runner's proposer supplied
     # Spans with NaN or infinity in their logits or their prompt output. Their tokens mean nothing.
     non_finite: frozenset[int] = frozenset()

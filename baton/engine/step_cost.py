@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 WINDOW_STEPS = 256  # measured steps to keep of each kind: with prefill, and decode only
 # A token costs little until the matrix products take longer than reading the weights. That point
 # depends on the device, so the fitted cost of a token may rise at each of these token counts.
-_KNEES = 0, 64, 128, 256, 512
+_BREAKPOINTS = 0, 64, 128, 256, 512
 _RIDGE = 1e-6
 
 
@@ -74,7 +74,11 @@ class StepLoad(NamedTuple):
 
 
 class StepCostModel(ABC):
-    """Gives the time of a step: fitted on a node, calculated in the simulator, or as a floor."""
+    """Predicts the time of a step from its load.
+
+    A node fits one to its own steps. The planner calculates one from the hardware's figures, and
+    the benchmarks' roofline is one that gives a lower bound.
+    """
 
     @abstractmethod
     def predict_s(self, load: StepLoad) -> float:
@@ -120,8 +124,8 @@ class FittedStepCost(StepCostModel):
         spans, tokens, short_kv_tokens, chunk_kv_tokens, pairs, _ = load
         if pairs and (index := bisect_left(self._paddings, tokens)) < len(self._paddings):
             tokens = self._paddings[index]
-        past_knees = [tokens - knee if tokens > knee else 0 for knee in _KNEES]
-        return [1, pairs > 0, spans, short_kv_tokens, chunk_kv_tokens, pairs, *past_knees]
+        excess_tokens = [tokens - each if tokens > each else 0 for each in _BREAKPOINTS]
+        return [1, pairs > 0, spans, short_kv_tokens, chunk_kv_tokens, pairs, *excess_tokens]
 
 
 def _least_squares(gram: Floats, moments: Floats) -> Floats:

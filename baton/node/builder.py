@@ -46,7 +46,7 @@ from baton.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 # A step of up to this many tokens is bound by reading the weights, so drafts in it cost little.
-_CHEAP_TOKENS = {Device.CUDA: 128, Device.CPU: 16}
+_MEMORY_BOUND_TOKENS = {Device.CUDA: 128, Device.CPU: 16}
 
 # Creates the roles that share a node's scheduler. They live in packages above this one.
 RoleFactory = Callable[[NodeInfo, Scheduler, PoolHandles], Iterable[Role]]
@@ -163,7 +163,7 @@ def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[]
 def _build_speculator(engine: EngineSettings) -> Speculator | None:
     if engine.speculative_config is None:
         return None
-    return Speculator(engine.speculative_config, _CHEAP_TOKENS[engine.device])
+    return Speculator(engine.speculative_config, _MEMORY_BOUND_TOKENS[engine.device])
 
 
 def _build_chunk_sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:

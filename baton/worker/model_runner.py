@@ -184,7 +184,7 @@ class ModelRunner:
             hook.started()
             callbacks.append(hook.written)
         for tier in self._tiers.values() if step.awaits_swap else ():
-            if wait_for_next_layer := tier.gate(step.touches_layers_out_of_order):
+            if wait_for_next_layer := tier.wait_for_swaps(step.touches_layers_out_of_order):
                 callbacks.append(wait_for_next_layer)
         return partial(_call_all, callbacks)
 

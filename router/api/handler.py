@@ -1,4 +1,4 @@
-"""Serves the routes that carry the load, as a plain ASGI application.
+"""Serves the inference routes, as a plain ASGI application.
 
 FastAPI's layers would cost each request more than all of the router's own work on it, and would
 wrap the `send` of every chunk.

@@ -1,4 +1,4 @@
-"""The seam for client protocols. Each is a folder with an `ApiProtocol`, listed in `app.py`."""
+"""The interface of a client protocol. Each has a folder and an `ApiProtocol` in `app.py`."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass

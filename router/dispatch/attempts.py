@@ -205,7 +205,7 @@ class AttemptTracker:
         # A node accepts an isolated request only when it starts to run it.
         limit = CRASHES_BEFORE_ISOLATION + 1 if attempt.load.blocks_cleared else MAX_CRASHES
         if attempt.is_isolated and crashes >= limit:
-            reason = f"{crashes} nodes died under this request, the last while it was kept for it"
+            reason = f"{crashes} nodes died while running this request, and the last ran no other"
             self._fail_sequences(attempt, reason, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     def _fail_sequences(self, attempt: _Attempt, reason: str, status: HTTPStatus) -> None:

@@ -22,6 +22,7 @@ class Policy(NamedTuple):
 
     prefill_cost: CostFunction  # of computing the prompt
     decode_cost: CostFunction  # of generating after a hand-off
+    # Whether it looks up prefix hits, and may hold a request for the busy node that has them.
     is_cache_aware: bool = False
 
 

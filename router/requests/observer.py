@@ -7,7 +7,7 @@ from router.requests.stream import RequestStream
 
 
 class HttpCall(NamedTuple):
-    """The HTTP call that brought a request."""
+    """The HTTP call that brought a request: a client's, or a health probe's."""
 
     method: str
     path: str

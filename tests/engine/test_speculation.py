@@ -30,7 +30,7 @@ def oracle():
         Oracle.max_credit = max_credit
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(DRAFTERS, "ngram", Oracle)
-            return Speculator(CONFIG, cheap_tokens=16)
+            return Speculator(CONFIG, memory_bound_tokens=16)
 
     return make
 

@@ -9,7 +9,7 @@ from baton.engine.sequence import Sequence
 class Drafter(Protocol):
     """Guesses a sequence's next tokens on the host, or leaves the guess to a `Proposer`."""
 
-    # How many accepted drafts per sequence it may save up to excuse later misses.
+    # The largest surplus of accepted drafts per sequence that counts against later misses.
     max_credit: float
 
     def draft(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:

@@ -20,16 +20,16 @@ class Speculator:
     def __init__(
         self,
         config: SpeculativeConfig | None = None,
-        cheap_tokens: int = 0,
+        memory_bound_tokens: int = 0,
         policy: SpeculationPolicy | None = None,
     ) -> None:
         """Without a `config`, it never drafts.
 
-        Drafts fill a step up to `cheap_tokens`, which take little longer than a single token.
+        Drafts fill a step up to `memory_bound_tokens`, which take little longer than one token.
         """
         self._drafter = DRAFTERS[config.method](config) if config else None
         self._max_drafts = config.num_speculative_tokens if config else 0
-        self._cheap_tokens = cheap_tokens
+        self._memory_bound_tokens = memory_bound_tokens
         self._policy = policy or SpeculationPolicy()
         # Scheduling stops while this is set: the next positions depend on what is accepted.
         self.has_unverified_drafts = False
@@ -39,7 +39,7 @@ class Speculator:
     def budget(self, step_tokens: int, max_spans: int) -> int:
         """Returns how many drafts may join a step of `step_tokens`. Call it once for each step."""
         if self._drafter and step_tokens and self._policy.should_draft():
-            return min(self._cheap_tokens, max_spans) - step_tokens
+            return min(self._memory_bound_tokens, max_spans) - step_tokens
         return 0
 
     def draft(self, sequence: Sequence, budget: int, kv_cache: KVCacheManager) -> ScheduledSpans:

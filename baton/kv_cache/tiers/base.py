@@ -1,6 +1,6 @@
 """The interface through which the cache manager uses a KV tier.
 
-A tier has two halves. A `KVTier` keeps the books beside the scheduler, and a `TierStorage` of the
+A tier has two halves. A `KVTier` tracks its blocks beside the scheduler, and a `TierStorage` of the
 same name (`baton/worker/offload/`) moves the bytes on every rank. They talk through `Swap`s.
 """
 

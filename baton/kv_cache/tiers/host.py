@@ -1,4 +1,4 @@
-"""The books of the host tier (`--swap-space`), which keeps evicted blocks in host memory."""
+"""Tracks the blocks of the host tier (`--swap-space`), which keeps evicted KV in host memory."""
 
 from collections import deque
 from collections.abc import Collection

@@ -33,7 +33,7 @@ class Bias(NamedTuple):
         logits.view(-1).index_add_(0, indices, amounts)
 
 
-class Penalty(NamedTuple):
+class Rescale(NamedTuple):
     """Divides the positive logits of distinct tokens by a factor, and multiplies the negative."""
 
     ids: TokenIds
@@ -78,7 +78,7 @@ class MaxLogitGap(NamedTuple):
         logits.index_copy_(0, indices, selected.where(selected >= lowest, -torch.inf))
 
 
-Edit = Bias | Penalty | TokenMask | MaxLogitGap
+Edit = Bias | Rescale | TokenMask | MaxLogitGap
 
 
 def _flat_indices(logits: Tensor, rows: list[int], ids: list[TokenIds]) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from baton.core.request import SamplingParams
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.logits_processors.base import LogitsProcessor
-from baton.worker.logits_processors.edits import Bias, Edit, Penalty, TokenIds
+from baton.worker.logits_processors.edits import Bias, Edit, Rescale, TokenIds
 
 
 class _TokenSet:
@@ -43,7 +43,7 @@ class RepetitionPenalty(LogitsProcessor):
         self._seen.add(token_id)
 
     def next_edit(self) -> Edit:
-        return Penalty(self._seen.ids(), self._factor)
+        return Rescale(self._seen.ids(), self._factor)
 
 
 class PresenceFrequencyPenalty(LogitsProcessor):

@@ -73,7 +73,7 @@ class StepEdits:
         skipped: set[int],
         compiler: GrammarCompiler,
     ) -> None:
-        """`pipelines` are by row of the matrix. The `skipped` rows are deferred without a look."""
+        """`pipelines` are by row of the matrix. The `skipped` rows get no token in this step."""
         self.failures: dict[int, str] = {}  # rows whose grammar cannot be met
         self.deferred = set(skipped)  # rows that get no token, since a grammar's mask was late
         self._batches: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""The interface of a KV tier's memory on one rank. Its books are a `KVTier`, on rank 0."""
+"""The interface of a KV tier's memory on one rank. A `KVTier` on rank 0 tracks its blocks."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -14,7 +14,7 @@ class TierStorage(Protocol):
     def start(self, swap: Swap) -> Callable[[], None]:
         """Starts the copies. Returns a function that waits for them, and for all earlier ones."""
 
-    def gate(self, all_layers: bool) -> Callable[[int], None] | None:
+    def wait_for_swaps(self, all_layers: bool) -> Callable[[int], None] | None:
         """Makes the step that is being launched wait for the swaps that have been started.
 
         It may wait only for the first layer, unless `all_layers` is set. It then returns a function

@@ -61,7 +61,7 @@ class HostStorage(TierStorage):
         self._layers_done = layers_done
         return layers_done[-1].wait
 
-    def gate(self, all_layers: bool) -> Callable[[int], None] | None:
+    def wait_for_swaps(self, all_layers: bool) -> Callable[[int], None] | None:
         done = self._layers_done[-1:] if all_layers else self._layers_done
         if done[-1].is_reached():
             return None
