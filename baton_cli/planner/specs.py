@@ -1,9 +1,8 @@
-"""The data that the planner exchanges with its child processes, which load torch."""
+"""The description of a device and of a model that `baton bench roofline --json` prints."""
 
 from dataclasses import dataclass
 
 from baton.core.settings import Device, DType
-from baton_cli.launch.specs import ProbeSpec
 
 
 @dataclass(frozen=True)
@@ -39,24 +38,3 @@ class Hardware:
     memory_bytes: int
     read_bytes_per_s: float
     flops_per_s: float
-
-
-@dataclass(frozen=True)
-class ShardsSpec:
-    """Asks for the size of a model on each rank, at tensor-parallel sizes up to `max_ranks`."""
-
-    probe: ProbeSpec  # with the dtype and the token budget decided
-    hardware: Hardware
-    max_ranks: int
-
-
-@dataclass(frozen=True)
-class RankFootprint:
-    """The memory and costs of one rank, at one tensor-parallel size."""
-
-    ranks: int
-    costs: ModelCosts
-    weights_bytes: int
-    blocks: int  # 0 if the node would not start
-    state_bytes: int  # of one token's hidden state
-    logits_bytes: int  # of one token's logits

@@ -9,9 +9,7 @@ import torch
 
 from baton.core.kv import KVLayout
 from baton.core.settings import EngineSettings
-from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import GIB
-from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.events import record_event
 from baton.kernels.fp8_types import E4M3
 from baton.models import flops
@@ -29,27 +27,24 @@ _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together
 def measure(spec: ProbeSpec) -> ModelCosts:
     """Measures the device, and returns its rates with the model's costs."""
     device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
-    costs = count_costs(spec, read_rate(device), *_matrix_rates(device, dtype))
+    read_bytes_per_s, (burst, sustained) = read_rate(device), _matrix_rates(device, dtype)
+    model = build_on_meta(spec.config, 1, torch.device("cpu"))
+    costs = count_costs(model, spec.engine, read_bytes_per_s, sustained)
     if costs.fp8_flops_per_token and device.type == "cuda" and dtype.itemsize == 2:
-        return replace(costs, fp8_flops_per_s=_matrix_rates(device, E4M3)[1])
-    return costs
+        costs = replace(costs, fp8_flops_per_s=_matrix_rates(device, E4M3)[1])
+    return replace(costs, burst_flops_per_s=burst)
 
 
 def count_costs(
-    spec: ProbeSpec,
-    read_bytes_per_s: float,
-    burst_flops_per_s: float,
-    flops_per_s: float,
-    shard: Shard = UNSHARDED,
+    model: CausalLM, engine: EngineSettings, read_bytes_per_s: float, flops_per_s: float
 ) -> ModelCosts:
-    """Counts the bytes and FLOPs of one rank's shard, from the config alone."""
-    model = build_on_meta(spec.config, 1, torch.device("cpu"), TensorParallelGroup(shard))
-    layout, dtype = layout_on(shard, model, spec.engine), getattr(torch, spec.engine.dtype)
+    """Counts the bytes and FLOPs of one rank's shard of a model, which needs no weights."""
+    layout, dtype = rank_kv_layout(model, engine), getattr(torch, engine.dtype)
     (linears, moe_layers), per_token = flops.matmul_layers(model), flops.per_token(model)
     return ModelCosts(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
-        burst_flops_per_s=burst_flops_per_s,
+        burst_flops_per_s=flops_per_s,
         layers=layout.layers,
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in moe_layers),
@@ -62,9 +57,9 @@ def count_costs(
     )
 
 
-def layout_on(shard: Shard, model: CausalLM, engine: EngineSettings) -> KVLayout:
-    """Returns the KV layout of the rank that holds the shard."""
-    kv_heads = len(shard.kv_heads(model.kv_spec.kv_heads))
+def rank_kv_layout(model: CausalLM, engine: EngineSettings) -> KVLayout:
+    """Returns the KV layout of the rank that holds this shard of the model."""
+    kv_heads = len(model.group.shard.kv_heads(model.kv_spec.kv_heads))
     return kv_layout_of(model.kv_spec._replace(kv_heads=kv_heads), engine)
 
 

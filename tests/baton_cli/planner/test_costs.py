@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.settings import DType, EngineSettings, KVCacheDType, TransferSettings
+from baton.core.settings import DType, EngineSettings, KVCacheDType
 from baton.engine.step_cost import StepLoad
+from baton.models.loader import build_on_meta
 from baton_cli.bench.floors import ComputeFloor, MemoryFloor
-from baton_cli.launch.specs import ProbeSpec
 from baton_cli.planner.entrypoints.costs import count_costs
 from tests.support.checkpoints import DEEPSEEK_V3, QWEN3_30B_A3B, REAL_MODEL, write_shape
 from tests.support.multimodal import REAL_VISION_MODEL
@@ -29,9 +30,8 @@ def prefill_floor_s(costs):
 def costs_of(folder, shape, **settings):
     config = ModelConfig.read(write_shape(folder, **shape | {"vocab_size": 300}))
     engine = replace(EngineSettings(dtype=DType.BFLOAT16), **settings)
-    return count_costs(
-        ProbeSpec(config, engine, TransferSettings()), 1e3, 1, 1
-    )  # a byte a millisecond
+    model = build_on_meta(config, 1, torch.device("cpu"))
+    return count_costs(model, engine, 1e3, 1)  # a byte a millisecond
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_vision_encoder_is_no_part_of_a_text_steps_floor():
     def costs(name):
         config = ModelConfig.read(hub.fetch_metadata(name, None))
         engine = EngineSettings(dtype=DType.BFLOAT16)
-        return count_costs(ProbeSpec(config, engine, TransferSettings()), 1, 1, 1)
+        return count_costs(build_on_meta(config, 1, torch.device("cpu")), engine, 1, 1)
 
     text, vision = costs(REAL_MODEL), costs(REAL_VISION_MODEL)  # one is built on the other
     assert vision.layer_flops_per_token == text.layer_flops_per_token

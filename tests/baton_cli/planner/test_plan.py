@@ -18,7 +18,7 @@ from baton.engine.step_cost import StepLoad
 from baton_cli.main import app
 from baton_cli.planner import problem, report
 from baton_cli.planner.bounds import NodeBounds
-from baton_cli.planner.entrypoints.shards import shards
+from baton_cli.planner.entrypoints.shapes import node_shapes
 from baton_cli.planner.evaluator import LayoutEvaluator
 from baton_cli.planner.layouts import mixed_layouts, splits
 from baton_cli.planner.search import search
@@ -50,7 +50,7 @@ def without_children(monkeypatch):
     """Runs the child processes' work in this process, since each takes seconds to start."""
 
     async def ask(module, spec, kind):
-        return shards(spec)
+        return node_shapes(spec)
 
     monkeypatch.setattr(shapes, "query_child", ask)
     monkeypatch.setattr(report, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
@@ -194,7 +194,7 @@ def test_the_built_in_h100_gives_the_profile_that_was_fitted(shapes_of):
     assert replace(shape.profile.costs, burst_flops_per_s=789e12) == LLAMA_8B_ON_H100.costs
     [halved] = shapes_of({}, max_ranks=1, kv_cache_dtype=KVCacheDType.FP8).values()
     assert halved.pool_tokens / shape.pool_tokens == pytest.approx(256 / 130, rel=1e-3)
-    measured_s = 13.2e-3  # docs/caching.md
+    measured_s = 13.2e-3  # docs/performance.md
     assert halved.profile.predict_s(StepLoad.decode(64, 64 * 4200)) == pytest.approx(
         measured_s, rel=0.05
     )
