@@ -5,36 +5,36 @@ from pathlib import Path
 from rich.bar import Bar
 from rich.table import Table
 
-from baton_cli.planner.evaluator import RatedLayout
+from baton_cli.planner.layouts import Layout
+from baton_cli.planner.search import SearchResult
 
 
-def bars(ranking: list[RatedLayout]) -> Table:
-    """Returns a table with one bar for each layout. The best layout must come first."""
+def bars(result: SearchResult) -> Table:
+    """Returns a table with one bar for each layout, the best first."""
     table = Table("Layout", box=None, pad_edge=False)
     for title in ("GPUs", "Goodput", "Per GPU"):
         table.add_column(title, justify="right")
     table.add_column("")
-    for layout, goodput in ranking:
-        bar = Bar(ranking[0].goodput, 0, goodput, width=14, color=_colour(layout.mixed.nodes))
+    for layout in result.ranking():
+        goodput = result.goodputs[layout]
+        bar = Bar(max(result.goodputs.values()), 0, goodput, width=14, color=_colour(layout))
         figures = str(layout.gpus), format_rate(goodput), format_rate(goodput / layout.gpus)
         table.add_row(str(layout), *figures, bar)
     return table
 
 
-def plot(ranking: list[RatedLayout], title: str, path: Path) -> None:
+def plot(result: SearchResult, title: str, path: Path) -> None:
     """Saves the same bars as an image. It needs the `plot` extra."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.5 + 0.3 * len(ranking)), layout="constrained")
-    axes = figure.add_subplot()
-    drawn = axes.barh(
-        [str(rated.layout) for rated in ranking],
-        [rated.goodput for rated in ranking],
-        color=[f"tab:{_colour(rated.layout.mixed.nodes)}" for rated in ranking],
-    )
-    axes.bar_label(drawn, [format_rate(rated.goodput) for rated in ranking], padding=3)
-    axes.set(xlabel="Simulated goodput, requests a second")
-    axes.set_xlim(0, 1.1 * ranking[0].goodput or 1)  # with room for the longest bar's label
+    layouts = result.ranking()
+    goodputs = [result.goodputs[layout] for layout in layouts]
+    colours = [f"tab:{_colour(layout)}" for layout in layouts]
+    figure = Figure(figsize=(9, 1.5 + 0.3 * len(layouts)), layout="constrained")
+    axes = figure.add_subplot(xlabel="Simulated goodput, requests a second")
+    drawn = axes.barh(list(map(str, layouts)), goodputs, color=colours)
+    axes.bar_label(drawn, list(map(format_rate, goodputs)), padding=3)
+    axes.set_xlim(0, 1.1 * goodputs[0] or 1)  # with room for the longest bar's label
     axes.invert_yaxis()
     figure.suptitle(title, parse_math=False, wrap=True)
     figure.savefig(path)
@@ -45,5 +45,5 @@ def format_rate(rate_per_s: float) -> str:
     return f"{rate_per_s:,.0f}" if rate_per_s >= 100 else f"{rate_per_s:.3g}"
 
 
-def _colour(mixed_nodes: int) -> str:
-    return "green" if mixed_nodes else "blue"
+def _colour(layout: Layout) -> str:
+    return "green" if layout.is_mixed else "blue"

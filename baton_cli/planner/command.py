@@ -1,18 +1,14 @@
 """The `baton plan` command. It imports the planner only when it runs."""
 
-from baton.core.settings import (
-    EngineSettings,
-    ModelSettings,
-)
+from baton.core.settings import EngineSettings, ModelSettings
 from baton_cli.flags import AsJson, Model, with_flags
-from baton_cli.planner.settings import PlanSettings, WorkloadSettings
+from baton_cli.planner.settings import PlanSettings
 
 
 @with_flags
 def plan(
     model: Model,
     settings: PlanSettings,
-    workload: WorkloadSettings,
     checkpoint: ModelSettings,
     engine: EngineSettings,
     as_json: AsJson = False,
@@ -21,4 +17,4 @@ def plan(
     from baton_cli.planner.problem import PlanningProblem
     from baton_cli.planner.report import report
 
-    report(PlanningProblem.of(model, settings, workload, checkpoint, engine), as_json)
+    report(PlanningProblem.of(model, settings, checkpoint, engine), as_json)

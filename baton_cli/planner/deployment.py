@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import fields, replace
-from math import inf
 from pathlib import Path
 
 from baton.core.node import NodeRole
@@ -19,14 +18,14 @@ def helm_values(problem: PlanningProblem, layout: Layout) -> dict[str, object]:
     if problem.hardware.device is Device.CPU:
         values["device"] = Device.CPU.value
     if layout.has_sized_steps:
-        targets_s = {"ttft": problem.slo.ttft_s, "tpot": problem.slo.tpot_s}
-        values["slo"] = {name: _duration(s) for name, s in targets_s.items() if s < inf}
+        values["slo"] = dict(target.split("=") for target in str(problem.slo).split(","))
     if flags := _flags(problem.checkpoint):
         values["args"] = flags
     if flags := _flags(problem.engine):
         values["nodes"] = {"args": flags}
-    for role, (nodes, ranks) in layout.all_pools.items():
-        values[role.value] = {"replicas": nodes} | ({"tensorParallelSize": ranks} if nodes else {})
+    values |= {role.value: {"replicas": 0} for role in NodeRole}
+    for role, nodes, ranks in layout.groups:
+        values[role.value] = {"replicas": nodes, "tensorParallelSize": ranks}
     return values
 
 
@@ -35,17 +34,11 @@ def serve_command(problem: PlanningProblem, layout: Layout) -> str | None:
     if layout.gpus > problem.settings.gpus_per_host:
         return None
     words = ["baton", "serve", problem.model]
-    for role, (nodes, ranks) in layout.pools.items():
-        size = (
-            "--tensor-parallel-size" if role is NodeRole.MIXED else f"--{role}-tensor-parallel-size"
-        )
+    for role, nodes, ranks in layout.groups:
+        size = "--tensor-parallel-size" if layout.is_mixed else f"--{role}-tensor-parallel-size"
         words += [f"--{role}", str(nodes), *([size, str(ranks)] if ranks > 1 else [])]
     engine = replace(problem.engine, slo=problem.slo if layout.has_sized_steps else None)
     return shlex.join(words + _flags(problem.checkpoint) + _flags(engine))
-
-
-def _duration(time_s: float) -> str:
-    return f"{1e3 * time_s:f}".rstrip("0").removesuffix(".") + "ms"
 
 
 def _flags(settings: object) -> list[str]:

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from math import inf, sqrt
-from typing import NamedTuple
 
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
@@ -31,29 +30,27 @@ COARSE_RATE_STEPS = 4  # the precision for layouts that are not the best
 _MIN_RATE_SHARE = 0.02  # of a layout's estimate: a goodput below that counts as none
 _FIRST_RATE_SHARE = 0.85  # of the expected goodput: the first rate to try
 
-
-class RatedLayout(NamedTuple):
-    """A layout and its simulated goodput."""
-
-    layout: Layout
-    goodput: float  # requests a second
+Goodputs = dict[Layout, float]  # requests a second
 
 
 @dataclass(frozen=True)
 class LayoutEvaluator:
     """Rates layouts for one trace and one pair of latency targets.
 
-    The methods that return lists are the search's tasks, and run in its worker processes.
+    The methods that return `Goodputs` are the search's tasks, and run in its worker processes.
     """
 
     trace: list[TracedRequest]
     slo: Slo
-    shapes: Mapping[int, NodeShape]  # both by tensor-parallel size
-    bounds: Mapping[int, NodeBounds]
+    shapes: Mapping[int, NodeShape]  # by tensor-parallel size
+
+    @cached_property
+    def bounds(self) -> dict[int, NodeBounds]:
+        return {n: NodeBounds.of(shape, self.trace, self.slo) for n, shape in self.shapes.items()}
 
     def upper_bound(self, layout: Layout) -> float:
         """Returns a rate that the layout's goodput cannot exceed."""
-        prefill, decode = layout.prefill_pool, layout.decode_pool
+        prefill, decode = layout.prefill, layout.decode
         of_prefill, of_decode = self.bounds[prefill.ranks], self.bounds[decode.ranks]
         if not self.slo.is_met(of_prefill.min_ttft_s, of_decode.min_tpot_s):
             return 0.0
@@ -64,9 +61,9 @@ class LayoutEvaluator:
 
     def estimate(self, layout: Layout) -> float:
         """Estimates the layout's goodput by arithmetic, ignoring the ttft target."""
-        prefill, decode, mixed = layout.prefill, layout.decode, layout.mixed
-        if mixed.nodes:
-            return mixed.nodes * self.bounds[mixed.ranks].likely_mixed_per_s
+        prefill, decode = layout.prefill, layout.decode
+        if layout.is_mixed:
+            return decode.nodes * self.bounds[decode.ranks].likely_mixed_per_s
         return min(
             prefill.nodes * self.bounds[prefill.ranks].max_prefills_per_s,
             decode.nodes * self.bounds[decode.ranks].likely_answers_per_s,
@@ -74,74 +71,72 @@ class LayoutEvaluator:
 
     def expected_goodput(self, layout: Layout) -> float:
         """Returns the estimate, lowered where long prompts leave little time for queueing."""
-        min_ttft_s = self.bounds[layout.prefill_pool.ranks].min_ttft_s
+        min_ttft_s = self.bounds[layout.prefill.ranks].min_ttft_s
         spare = 1 - min_ttft_s / self.slo.ttft_s if min_ttft_s < self.slo.ttft_s else 0.0
         return self.estimate(layout) * sqrt(sqrt(spare))
 
-    def rate(self, layout: Layout) -> list[RatedLayout]:
+    def rate(self, layout: Layout) -> Goodputs:
         """Rates the layout to within one rate step."""
-        goodput = self._goodput_above(layout, 0.0)[0] if self.upper_bound(layout) else 0.0
-        return [RatedLayout(layout, goodput)]
+        return {layout: self._goodput_above(layout, 0.0)[0] if self.upper_bound(layout) else 0.0}
 
-    def compare(self, layout: Layout, best: RatedLayout) -> list[RatedLayout]:
-        """Rates the layout exactly if it beats `best`, and otherwise coarsely, to save time."""
-        if not (bound := self.upper_bound(layout)):
-            return [RatedLayout(layout, 0.0)]
-        if bound > best.goodput and (better := self._goodput_above(layout, best.goodput)[0]):
-            return [RatedLayout(layout, better)]
+    def compare(self, layout: Layout, best: Layout, to_beat: float) -> Goodputs:
+        """Rates the layout exactly if it beats the goodput of `best`, and otherwise coarsely."""
+        if not (to_beat and (bound := self.upper_bound(layout))):
+            return self.rate(layout)
+        if bound > to_beat and (better := self._goodput_above(layout, to_beat)[0]):
+            return {layout: better}
         share = min(
-            self.expected_goodput(layout) / self.expected_goodput(best.layout),
+            self.expected_goodput(layout) / self.expected_goodput(best),
             RATE_STEP ** (1 - COARSE_RATE_STEPS),
         )
         goodput = highest_rate(
-            lambda rate: rate <= best.goodput and not self.bottleneck(layout, rate),
-            share * best.goodput,
+            lambda rate: rate <= to_beat and not self.bottleneck(layout, rate),
+            share * to_beat,
             _MIN_RATE_SHARE * self.estimate(layout),
             COARSE_RATE_STEPS,
         )
-        return [RatedLayout(layout, goodput)]
+        return {layout: goodput}
 
-    def best_splits(self, splits: list[Layout], to_beat: float) -> list[RatedLayout]:
+    def best_splits(self, splits: list[Layout], to_beat: float) -> Goodputs:
         """Bisects the splits of two node sizes, and returns each new best above `to_beat`.
 
         A split that is short of one role rules out all splits with fewer nodes of that role.
         """
-        found: list[RatedLayout] = []
+        found: Goodputs = {}
         first = max(splits, key=self.estimate)
         while splits := [each for each in splits if self.upper_bound(each) > to_beat * RATE_STEP]:
             split = first if first in splits else splits[len(splits) // 2]
             rate_per_s, lacking = self._goodput_above(split, to_beat)
             if rate_per_s:
-                found.append(RatedLayout(split, to_beat := rate_per_s))
+                found[split] = to_beat = rate_per_s
             at = splits.index(split)
             splits = splits[at + 1 :] if lacking is NodeRole.PREFILL else splits[:at]
         return found
 
-    def best_sized_layouts(self, mixed: list[Layout], to_beat: float) -> list[RatedLayout]:
+    def best_sized_layouts(self, mixed: list[Layout], to_beat: float) -> Goodputs:
         """Tries mixed layouts with sized steps, and returns each new best above `to_beat`."""
-        found: list[RatedLayout] = []
+        found: Goodputs = {}
         sized = [replace(each, has_sized_steps=True) for each in mixed if self.slo.tpot_s < inf]
         # Small nodes tend to win, and a layout that fails at the first rate takes little time.
-        for layout in sorted(sized, key=lambda each: each.mixed.ranks):
+        for layout in sorted(sized, key=lambda each: each.decode.ranks):
             if self.upper_bound(layout) > to_beat and (
                 rate := self._goodput_above(layout, to_beat)[0]
             ):
-                found.append(RatedLayout(layout, to_beat := rate))
+                found[layout] = to_beat = rate
         return found
 
-    def confirm(self, rated: RatedLayout) -> list[RatedLayout]:
+    def confirm(self, layout: Layout, guess_per_s: float) -> Goodputs:
         """Rates the layout again, on the real router and scheduler."""
 
         def play(requests: Iterable[TracedRequest]) -> Iterator[SimulatedOutcome]:
-            return SimulatedCluster(*self._nodes(rated.layout), RouterSettings()).play(requests)
+            return SimulatedCluster(*self._nodes(layout), RouterSettings()).play(requests)
 
-        requests_at = partial(at_rate, self.trace)
-        return [RatedLayout(rated.layout, goodput(play, requests_at, self.slo, rated.goodput))]
+        return {layout: goodput(play, partial(at_rate, self.trace), self.slo, guess_per_s)}
 
     def bottleneck(self, layout: Layout, rate_per_s: float) -> NodeRole | None:
         """Simulates one rate. Returns None if it is sustained, or else the role that is short."""
         cluster, slo = QuickCluster(*self._nodes(layout)), self.slo
-        profile = self.shapes[layout.prefill_pool.ranks].profile
+        profile = self.shapes[layout.prefill.ranks].profile
         misses_by_role = Counter[NodeRole]()
 
         def play(requests: Iterable[TracedRequest]) -> Iterator[SimulatedOutcome]:
@@ -176,6 +171,6 @@ class LayoutEvaluator:
         return found, bottleneck_at(RATE_STEP ** (rate_step_of(found) + 1))
 
     def _nodes(self, layout: Layout) -> tuple[dict[NodeRole, int], dict[NodeRole, NodeShape]]:
-        pools, slo = layout.pools.items(), self.slo if layout.has_sized_steps else None
-        shapes = {role: replace(self.shapes[pool.ranks], slo=slo) for role, pool in pools}
-        return {role: pool.nodes for role, pool in pools}, shapes
+        groups, slo = layout.groups, self.slo if layout.has_sized_steps else None
+        shapes = {role: replace(self.shapes[ranks], slo=slo) for role, _, ranks in groups}
+        return {role: nodes for role, nodes, _ in groups}, shapes

@@ -7,18 +7,12 @@ from typing import NamedTuple
 from baton.core.node import NodeRole
 
 
-class PoolSize(NamedTuple):
-    """The number of nodes that have one role, and the tensor-parallel size of each."""
+class NodeGroup(NamedTuple):
+    """The nodes of a layout that have one role."""
 
-    nodes: int = 0
-    ranks: int = 1
-
-    @property
-    def gpus(self) -> int:
-        return self.nodes * self.ranks
-
-
-_NO_NODES = PoolSize()
+    role: NodeRole
+    nodes: int
+    ranks: int  # the tensor-parallel size of each
 
 
 @dataclass(frozen=True)
@@ -28,42 +22,31 @@ class Layout:
     No layout has both, since a mixed node is sent no prompts while there are prefill nodes.
     """
 
-    prefill: PoolSize = _NO_NODES
-    decode: PoolSize = _NO_NODES
-    mixed: PoolSize = _NO_NODES
+    prefill: NodeGroup  # the nodes that compute prompts
+    decode: NodeGroup  # the nodes that generate answers: the same ones, if they are mixed
     has_sized_steps: bool = False  # whether its nodes run with --slo
 
     @property
-    def all_pools(self) -> dict[NodeRole, PoolSize]:
-        return dict(zip(NodeRole, (self.prefill, self.decode, self.mixed), strict=True))
+    def is_mixed(self) -> bool:
+        return self.decode.role is NodeRole.MIXED
 
     @property
-    def pools(self) -> dict[NodeRole, PoolSize]:
-        """The pools that have nodes."""
-        return {role: pool for role, pool in self.all_pools.items() if pool.nodes}
-
-    @property
-    def prefill_pool(self) -> PoolSize:
-        """The nodes that compute prompts."""
-        return self.mixed if self.mixed.nodes else self.prefill
-
-    @property
-    def decode_pool(self) -> PoolSize:
-        """The nodes that generate answers."""
-        return self.mixed if self.mixed.nodes else self.decode
+    def groups(self) -> list[NodeGroup]:
+        return [self.decode] if self.is_mixed else [self.prefill, self.decode]
 
     @property
     def gpus(self) -> int:
-        return sum(pool.gpus for pool in self.pools.values())
+        return sum(group.nodes * group.ranks for group in self.groups)
 
     def __str__(self) -> str:
-        pools = (f"{n} {role} (TP {ranks})" for role, (n, ranks) in self.pools.items())
-        return " + ".join(pools) + " with --slo" * self.has_sized_steps
+        groups = (f"{nodes} {role} (TP {ranks})" for role, nodes, ranks in self.groups)
+        return " + ".join(groups) + " with --slo" * self.has_sized_steps
 
 
 def mixed_layouts(gpus: int, sizes: Collection[int]) -> list[Layout]:
     """Returns one layout of mixed nodes for each tensor-parallel size."""
-    return [Layout(mixed=PoolSize(gpus // ranks, ranks)) for ranks in sizes]
+    groups = (NodeGroup(NodeRole.MIXED, gpus // ranks, ranks) for ranks in sizes)
+    return [Layout(group, group) for group in groups]
 
 
 def splits(gpus: int, prefill_ranks: int, decode_ranks: int) -> list[Layout]:
@@ -73,9 +56,9 @@ def splits(gpus: int, prefill_ranks: int, decode_ranks: int) -> list[Layout]:
     """
     layouts = [
         Layout(
-            PoolSize(nodes, prefill_ranks),
-            PoolSize((gpus - nodes * prefill_ranks) // decode_ranks, decode_ranks),
+            NodeGroup(NodeRole.PREFILL, n, prefill_ranks),
+            NodeGroup(NodeRole.DECODE, (gpus - n * prefill_ranks) // decode_ranks, decode_ranks),
         )
-        for nodes in range(1, (gpus - decode_ranks) // prefill_ranks + 1)
+        for n in range(1, (gpus - decode_ranks) // prefill_ranks + 1)
     ]
     return [layout for layout in layouts if gpus - layout.gpus < prefill_ranks]

@@ -12,7 +12,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import Device, EngineSettings, ModelSettings
 from baton.core.slo import Slo
 from baton_cli.planner.output_files import check_plot
-from baton_cli.planner.settings import LoadSettings, PlanSettings, WorkloadSettings
+from baton_cli.planner.settings import LoadSettings, PlanSettings
 from baton_cli.planner.simulation.hardware import find_hardware
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.shapes import shapes_on
@@ -46,12 +46,7 @@ class PlanningProblem:
 
     @classmethod
     def of(
-        cls,
-        model: str,
-        settings: PlanSettings,
-        workload: WorkloadSettings,
-        checkpoint: ModelSettings,
-        engine: EngineSettings,
+        cls, model: str, settings: PlanSettings, checkpoint: ModelSettings, engine: EngineSettings
     ) -> Self:
         """Builds the problem from flags. Raises `BatonError` for any that cannot be planned for."""
         if not (settings.gpus and settings.hardware and settings.slo):
@@ -68,7 +63,7 @@ class PlanningProblem:
         if engine.device not in (Device.AUTO, hardware.device):
             raise BatonError(f"--device is {engine.device}, but --hardware is not; leave it out")
         engine = replace(engine, slo=None)  # each layout decides whether nodes get --slo
-        trace = _trace(workload, engine.enable_prefix_caching)
+        trace = _trace(settings, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
         config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
         config.check_max_model_len(engine.max_model_len)
@@ -83,7 +78,7 @@ class PlanningProblem:
         return cls(model, settings, checkpoint, engine, gpus, hardware, slo, trace, shapes)
 
 
-def _trace(settings: WorkloadSettings, caches_prefixes: bool) -> list[TracedRequest]:
+def _trace(settings: PlanSettings, caches_prefixes: bool) -> list[TracedRequest]:
     """Returns the requests that `baton bench serve` would send with the same flags."""
     load = LoadSettings(
         settings.trace, limit=settings.limit, scale=settings.scale, request_rate=1, seed=0

@@ -10,12 +10,12 @@ from threading import Thread
 import psutil
 import yaml
 from rich.console import Console
-from rich.progress import Progress
 
+from baton.core.node import NodeRole
 from baton_cli.planner import chart
-from baton_cli.planner.bounds import NodeBounds
 from baton_cli.planner.deployment import helm_values, serve_command
-from baton_cli.planner.evaluator import COARSE_RATE_STEPS, LayoutEvaluator, RatedLayout
+from baton_cli.planner.evaluator import COARSE_RATE_STEPS, LayoutEvaluator
+from baton_cli.planner.layouts import Layout
 from baton_cli.planner.problem import PlanningProblem
 from baton_cli.planner.search import SearchResult, search
 from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE, RATE_STEP
@@ -25,18 +25,15 @@ _MAX_WORKERS = 5  # the search never has more tasks at once
 
 def report(problem: PlanningProblem, as_json: bool) -> None:
     """Searches for the best layout, prints it, and saves the plot if one was asked for."""
-    trace, slo, shapes = problem.trace, problem.slo, problem.shapes
-    bounds = {ranks: NodeBounds.of(shape, trace, slo) for ranks, shape in shapes.items()}
-    result = _search(problem, LayoutEvaluator(trace, slo, shapes, bounds))
+    evaluator = LayoutEvaluator(problem.trace, problem.slo, problem.shapes)
+    result = _search(problem, evaluator)
     title = (
         f"Simulated: {problem.model} on {problem.gpus:,} x {problem.hardware.device_name}, "
         f"{problem.settings.slo}"
     )
-    verdict = (
-        _verdict(problem, result) if result.best() else _why_nothing_meets_targets(problem, bounds)
-    )
+    verdict = _verdict(problem, result) if result.best() else _why_nothing_meets_targets(evaluator)
     if problem.settings.plot:
-        chart.plot(result.ranking(), f"{title}\n{verdict}", problem.settings.plot)
+        chart.plot(result, f"{title}\n{verdict}", problem.settings.plot)
     if as_json:
         _print_json(problem, result, verdict)
     else:
@@ -45,20 +42,13 @@ def report(problem: PlanningProblem, as_json: bool) -> None:
 
 
 def _search(problem: PlanningProblem, evaluator: LayoutEvaluator) -> SearchResult:
-    console, cores = Console(stderr=True), min(psutil.cpu_count() or 1, _MAX_WORKERS)
+    cores = min(psutil.cpu_count() or 1, _MAX_WORKERS)
     with (
         ProcessPoolExecutor(cores, get_context("spawn"), _exit_with_parent) as workers,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+        Console(stderr=True).status("") as status,
     ):
-        task = progress.add_task("Simulating layouts", total=None)
         try:
-            return search(
-                evaluator,
-                problem.gpus,
-                workers,
-                problem.settings.confirm,
-                lambda done, total: progress.update(task, completed=done, total=total),
-            )
+            return search(evaluator, problem.gpus, workers, problem.settings.confirm, status.update)
         except BaseException:
             for worker in active_children():  # or the pool would wait for their tasks
                 worker.terminate()
@@ -79,35 +69,36 @@ def _exit_with_parent() -> None:
 
 def _verdict(problem: PlanningProblem, result: SearchResult) -> str:
     """Returns one sentence on whether disaggregation helps."""
-    split, mixed = result.best(is_mixed=False), result.best(is_mixed=True)
+    split, mixed = result.best_goodput(is_mixed=False), result.best_goodput(is_mixed=True)
     if not split:
         has_splits = problem.gpus >= 2 * min(problem.shapes)
         reason = "no split meets the targets" if has_splits else "there is room for only one node"
         return f"Do not disaggregate: {reason}."
     if not mixed:
         return "Disaggregate: no layout of mixed nodes meets the targets."
-    ratio = max(split.goodput, mixed.goodput) / min(split.goodput, mixed.goodput)
+    ratio = max(split, mixed) / min(split, mixed)
     if ratio < RATE_STEP**1.5:
         return (
             "Disaggregating makes no difference that the search can tell; mixed nodes are simpler."
         )
-    if split.goodput > mixed.goodput:
+    if split > mixed:
         return f"Disaggregate: the best split has {ratio:.2f} times the goodput of mixed nodes."
     return f"Do not disaggregate: mixed nodes have {ratio:.2f} times the best split's goodput."
 
 
-def _why_nothing_meets_targets(problem: PlanningProblem, bounds: dict[int, NodeBounds]) -> str:
-    ttft_s = min(each.min_ttft_s for each in bounds.values())
-    tpot_s = min(each.min_tpot_s for each in bounds.values())
+def _why_nothing_meets_targets(evaluator: LayoutEvaluator) -> str:
+    bounds, slo = evaluator.bounds.values(), evaluator.slo
+    ttft_s = min(each.min_ttft_s for each in bounds)
+    tpot_s = min(each.min_tpot_s for each in bounds)
     alone = "even alone on a node, a tenth of the requests would"
-    if (share := min(each.too_long_share for each in bounds.values())) > MAX_MISS_SHARE:
-        longest = max(shape.max_model_len for shape in problem.shapes.values())
+    if (share := min(each.too_long_share for each in bounds)) > MAX_MISS_SHARE:
+        longest = max(shape.max_model_len for shape in evaluator.shapes.values())
         reason = (
             f"{share:.0%} of the requests have more than the {longest:,} tokens that a node takes"
         )
-    elif ttft_s > problem.slo.ttft_s:
+    elif ttft_s > slo.ttft_s:
         reason = f"{alone} wait {1e3 * ttft_s:,.0f} ms or more for a first token"
-    elif tpot_s > problem.slo.tpot_s:
+    elif tpot_s > slo.tpot_s:
         reason = f"{alone} take {1e3 * tpot_s:,.1f} ms or more for each token"
     else:
         reason = "over a tenth of the requests miss them even when the nodes are mostly idle"
@@ -115,12 +106,13 @@ def _why_nothing_meets_targets(problem: PlanningProblem, bounds: dict[int, NodeB
 
 
 def _print_json(problem: PlanningProblem, result: SearchResult, verdict: str) -> None:
-    def as_dict(rated: RatedLayout | None) -> dict[str, object] | None:
-        if not rated:
+    def as_dict(layout: Layout | None) -> dict[str, object] | None:
+        if not layout:
             return None
-        layout, goodput = rated
+        goodput = result.goodputs[layout]
+        gpus = {role: nodes * ranks for role, nodes, ranks in layout.groups}
         return {
-            **{f"{role}_gpus": pool.gpus for role, pool in layout.all_pools.items()},
+            **{f"{role}_gpus": gpus.get(role, 0) for role in NodeRole},
             "sized_steps": layout.has_sized_steps,
             "goodput": goodput,
             "goodput_per_gpu": goodput / layout.gpus,
@@ -135,28 +127,28 @@ def _print_json(problem: PlanningProblem, result: SearchResult, verdict: str) ->
         "best": as_dict(result.best()),
         "best_disaggregated": as_dict(result.best(is_mixed=False)),
         "best_mixed": as_dict(result.best(is_mixed=True)),
-        "alternatives": [as_dict(rated) for rated in result.ranking()],
+        "alternatives": [as_dict(layout) for layout in result.ranking()],
         "pool_tokens": {ranks: shape.pool_tokens for ranks, shape in problem.shapes.items()},
     }
     print(json.dumps(results))
 
 
 def _print_text(problem: PlanningProblem, result: SearchResult, verdict: str) -> None:
-    if not (best := result.best()):
+    if not (layout := result.best()):
         print(verdict)
         return
-    layout, goodput = best
-    Console().print(chart.bars(result.ranking()))
+    goodput = result.goodputs[layout]
+    Console().print(chart.bars(result))
     print("\nGoodput is in requests a second, and TP is a node's tensor-parallel size.")
     print(
         f"The best of each kind is rated to {RATE_STEP - 1:.0%}, "
         f"and others to {RATE_STEP**COARSE_RATE_STEPS - 1:.0%}."
     )
-    if others := result.splits - sum(not each.mixed.nodes for each in result.goodputs):
+    if others := result.splits - sum(not each.is_mixed for each in result.goodputs):
         print(f"The search ruled out {others:,} more splits.")
-    if any(pool.ranks > 1 for each in result.goodputs for pool in each.pools.values()):
+    if any(group.ranks > 1 for each in result.goodputs for group in each.groups):
         print("The cost of tensor parallelism is from published NVLink figures, not measured.")
-    longest = min(problem.shapes[pool.ranks].max_model_len for pool in layout.pools.values())
+    longest = min(problem.shapes[group.ranks].max_model_len for group in layout.groups)
     if too_long := sum(r.prompt_tokens + r.output_tokens > longest for r in problem.trace):
         print(f"{too_long:,} requests have more than {longest:,} tokens, and count as misses.")
     for each, confirmed in result.confirmed.items():

@@ -1,21 +1,19 @@
 """Decides which layouts to simulate, and in what order."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from operator import call
 
-from baton_cli.planner.evaluator import LayoutEvaluator, RatedLayout
+from baton_cli.planner.evaluator import Goodputs, LayoutEvaluator
 from baton_cli.planner.layouts import Layout, mixed_layouts, splits
 
-# A group is the splits of one pair of node sizes. This many are searched in parallel against the
+# A series is the splits of one pair of node sizes. This many are searched in parallel against the
 # same best goodput. The number is fixed, so that the result does not depend on the core count.
-_GROUPS_AT_ONCE = 4
-_NEIGHBOURS = -1, 1  # splits to rate beside the best one, in strides
-_STRIDES = 8  # across one group
-
-Task = Callable[[], list[RatedLayout]]
+_SERIES_AT_ONCE = 4
+_STRIDES = 8  # across one series; the splits one stride from the best are rated too
 
 
 @dataclass
@@ -23,22 +21,25 @@ class SearchResult:
     """The layouts that a search has rated."""
 
     splits: int  # how many were considered
-    goodputs: dict[Layout, float] = field(default_factory=dict)
-    confirmed: dict[Layout, float] = field(default_factory=dict)  # goodputs from --confirm
+    goodputs: Goodputs = field(default_factory=dict)
+    confirmed: Goodputs = field(default_factory=dict)  # by --confirm
 
-    def ranking(self) -> list[RatedLayout]:
+    def ranking(self) -> list[Layout]:
         """Returns the best first. Ties go to mixed nodes, then fewer GPUs, then fewer flags."""
 
-        def rank(rated: RatedLayout) -> tuple[float, ...]:
-            layout, goodput = rated
-            return -goodput, not layout.mixed.nodes, layout.gpus, layout.has_sized_steps
+        def rank(layout: Layout) -> tuple[float, ...]:
+            return -self.goodputs[layout], not layout.is_mixed, layout.gpus, layout.has_sized_steps
 
-        return sorted((RatedLayout(*pair) for pair in self.goodputs.items()), key=rank)
+        return sorted(self.goodputs, key=rank)
 
-    def best(self, is_mixed: bool | None = None) -> RatedLayout | None:
+    def best(self, is_mixed: bool | None = None) -> Layout | None:
         """Returns the best layout with any goodput, of one kind if `is_mixed` is given."""
-        served = (rated for rated in self.ranking() if rated.goodput)
-        return next((r for r in served if is_mixed in (None, bool(r.layout.mixed.nodes))), None)
+        served = (layout for layout in self.ranking() if self.goodputs[layout])
+        return next((layout for layout in served if is_mixed in (None, layout.is_mixed)), None)
+
+    def best_goodput(self, is_mixed: bool) -> float:
+        """Returns the highest goodput of one kind of layout, or 0."""
+        return self.goodputs[best] if (best := self.best(is_mixed)) else 0.0
 
 
 def search(
@@ -46,53 +47,43 @@ def search(
     gpus: int,
     workers: Executor,
     confirm: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    show_status: Callable[[str], None] = lambda text: None,
 ) -> SearchResult:
     """Rates all mixed layouts, the best with sized steps, the best split and its neighbours."""
-    mixed = sorted(
-        mixed_layouts(gpus, evaluator.shapes), key=evaluator.expected_goodput, reverse=True
-    )
-    split_groups = [
-        each for pair in product(evaluator.shapes, repeat=2) if (each := splits(gpus, *pair))
-    ]
-    split_groups.sort(key=lambda group: -max(map(evaluator.expected_goodput, group)))
-    result = SearchResult(sum(map(len, split_groups)))
-    done, total = 0, len(mixed) + len(split_groups) + len(_NEIGHBOURS) + 1 + 2 * confirm
+    sizes, expected = evaluator.shapes, evaluator.expected_goodput
+    first_mixed, *other_mixed = sorted(mixed_layouts(gpus, sizes), key=expected, reverse=True)
+    all_series = [series for pair in product(sizes, repeat=2) if (series := splits(gpus, *pair))]
+    all_series.sort(key=lambda series: -max(map(expected, series)))
+    result = SearchResult(sum(map(len, all_series)))
 
-    def run(tasks: Iterable[Task]) -> list[RatedLayout]:
-        nonlocal done
-        futures = [workers.submit(task) for task in tasks]
-        for _ in as_completed(futures):
-            progress(done := done + 1, total)
-        return [rated for future in futures for rated in future.result()]
+    def run(status: str, tasks: Iterable[Callable[[], Goodputs]]) -> Goodputs:
+        show_status(status)
+        return {k: v for goodputs in workers.map(call, tasks) for k, v in goodputs.items()}
 
-    def split_tasks(groups: list[list[Layout]]) -> list[Task]:
-        best = result.best(is_mixed=False)
-        return [
-            partial(evaluator.best_splits, group, best.goodput if best else 0.0) for group in groups
-        ]
+    # The likeliest layouts come first, since the rest need only fail at their goodputs.
+    feasible = [series for series in all_series if any(map(evaluator.upper_bound, series))]
+    tasks = [partial(evaluator.best_splits, series, 0.0) for series in feasible[:1]]
+    tasks.append(partial(evaluator.rate, first_mixed))
+    result.goodputs |= run("Simulating the likeliest layouts", tasks)
 
-    feasible = [group for group in split_groups if any(map(evaluator.upper_bound, group))]
-    done += len(split_groups) - len(feasible)
-    result.goodputs.update(run([*split_tasks(feasible[:1]), partial(evaluator.rate, mixed[0])]))
-    for at in range(1, len(feasible), _GROUPS_AT_ONCE):
-        result.goodputs.update(run(split_tasks(feasible[at : at + _GROUPS_AT_ONCE])))
+    for at in range(1, len(feasible), _SERIES_AT_ONCE):
+        to_beat, batch = result.best_goodput(is_mixed=False), feasible[at : at + _SERIES_AT_ONCE]
+        tasks = [partial(evaluator.best_splits, series, to_beat) for series in batch]
+        result.goodputs |= run(f"Simulating splits: {at} of {len(feasible)} pairs of sizes", tasks)
 
-    best = result.best(is_mixed=True)
-    tasks: list[Task] = [
-        partial(evaluator.best_sized_layouts, mixed, best.goodput if best else 0.0)
-    ]
-    for layout in mixed[1:]:
-        tasks.append(
-            partial(evaluator.compare, layout, best) if best else partial(evaluator.rate, layout)
-        )
+    to_beat = result.best_goodput(is_mixed=True)
+    tasks = [partial(evaluator.best_sized_layouts, [first_mixed, *other_mixed], to_beat)]
+    tasks += [partial(evaluator.compare, layout, first_mixed, to_beat) for layout in other_mixed]
     if best := result.best(is_mixed=False):
-        [group] = [group for group in split_groups if best.layout in group]
-        at, stride = group.index(best.layout), max(len(group) // _STRIDES, 1)
-        near = [group[i] for n in _NEIGHBOURS if 0 <= (i := at + n * stride) < len(group)]
-        tasks += [partial(evaluator.compare, n, best) for n in near if n not in result.goodputs]
-    result.goodputs.update(run(tasks))
+        [series] = [series for series in all_series if best in series]
+        at, stride = series.index(best), max(len(series) // _STRIDES, 1)
+        for near in (at - stride, at + stride):
+            if 0 <= near < len(series) and series[near] not in result.goodputs:
+                tasks.append(partial(evaluator.compare, series[near], best, result.goodputs[best]))
+    result.goodputs |= run("Simulating the alternatives", tasks)
+
     if confirm:
         finalists = filter(None, map(result.best, (False, True)))
-        result.confirmed.update(run(partial(evaluator.confirm, rated) for rated in finalists))
+        tasks = [partial(evaluator.confirm, each, result.goodputs[each]) for each in finalists]
+        result.confirmed = run("Confirming on the real router and scheduler", tasks)
     return result

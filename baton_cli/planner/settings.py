@@ -1,4 +1,4 @@
-"""The flags of `baton plan`."""
+"""The flags of `baton plan`, and those that describe a workload."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from baton.core.settings import flag
 
 @dataclass(frozen=True)
 class PlanSettings:
-    """The GPUs and latency targets that `baton plan` plans for."""
+    """The GPUs, latency targets and traffic that `baton plan` plans for."""
 
     gpus: int | None = flag(None, "GPUs to plan for. Needed.", low=1, high=1024)
     hardware: str | None = flag(
@@ -20,12 +20,6 @@ class PlanSettings:
         False, "Check the best layouts on the real router and scheduler. It can take an hour."
     )
     plot: Path | None = flag(None, "Also write the plot to this .png, .svg or .pdf file.")
-
-
-@dataclass(frozen=True)
-class WorkloadSettings:
-    """The traffic that `baton plan` plans for: a trace, or fixed lengths."""
-
     trace: Path | None = flag(None, "Times, lengths and prefixes: a CSV or JSON-lines file.")
     input_len: int | None = flag(None, "Prompt tokens, in place of a trace.", low=1)
     output_len: int | None = flag(None, "Output tokens, in place of a trace.", low=1)

@@ -17,12 +17,11 @@ from baton.core.slo import Slo
 from baton.engine.step_cost import StepLoad
 from baton_cli.main import app
 from baton_cli.planner import problem, report
-from baton_cli.planner.bounds import NodeBounds
 from baton_cli.planner.entrypoints.shapes import node_shapes
 from baton_cli.planner.evaluator import LayoutEvaluator
 from baton_cli.planner.layouts import mixed_layouts, splits
 from baton_cli.planner.search import search
-from baton_cli.planner.settings import WorkloadSettings
+from baton_cli.planner.settings import PlanSettings
 from baton_cli.planner.simulation import shapes
 from baton_cli.planner.simulation.hardware import BUILT_IN, find_hardware
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCost
@@ -98,7 +97,7 @@ def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
     assert best["sized_steps"]
     assert best["command"].endswith("--mixed 1 --slo ttft=2s,tpot=12.5ms")
     assert best["helm_values"]["model"] == {"name": "org/name"}
-    assert best["helm_values"]["slo"] == {"ttft": "2000ms", "tpot": "12.5ms"}
+    assert best["helm_values"]["slo"] == {"ttft": "2s", "tpot": "12.5ms"}
 
 
 def test_fp8_weights_fit_where_plain_ones_do_not(folder, without_children):
@@ -167,8 +166,7 @@ def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
     draw, sizes, gpus = random.Random(0), shapes_of({}, max_ranks=2), 6
     arrivals_s = [0, *sorted(draw.random() for _ in range(499))]
     trace = [TracedRequest(s, draw.randint(100, 3000), draw.randint(20, 300)) for s in arrivals_s]
-    bounds = {ranks: NodeBounds.of(shape, trace, slo) for ranks, shape in sizes.items()}
-    evaluator = LayoutEvaluator(trace, slo, sizes, bounds)
+    evaluator = LayoutEvaluator(trace, slo, sizes)
     found = search(evaluator, gpus, ThreadPoolExecutor(1))
 
     every_split = [each for pair in product(sizes, repeat=2) for each in splits(gpus, *pair)]
@@ -177,10 +175,10 @@ def test_the_search_finds_what_rating_every_layout_finds(shapes_of):
         replace(m, has_sized_steps=s) for m in mixed_layouts(gpus, sizes) for s in (False, True)
     ]
     for is_mixed, layouts in ((True, mixed), (False, every_split)):
-        goodputs = dict(rated for layout in layouts for rated in evaluator.rate(layout))
+        goodputs = {layout: evaluator.rate(layout)[layout] for layout in layouts}
         assert all(rate <= evaluator.upper_bound(layout) for layout, rate in goodputs.items())
         best = found.best(is_mixed)
-        assert best.goodput == goodputs[best.layout] == max(goodputs.values()) > 0
+        assert found.goodputs[best] == goodputs[best] == max(goodputs.values()) > 0
 
 
 def test_splits_use_all_the_gpus_that_they_can():
@@ -233,7 +231,7 @@ def test_scaled_prompts_share_as_much_as_before(tmp_path, scale, pieces, shared)
     ]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     one, other = (
-        set(r.prefix_ids) for r in problem._trace(WorkloadSettings(path, scale=scale), True)
+        set(r.prefix_ids) for r in problem._trace(PlanSettings(trace=path, scale=scale), True)
     )
     assert (len(one), len(one & other)) == (pieces, shared)
 
