@@ -12,9 +12,11 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from router.api.access import AccessControl
+from router.api.chunk_writer import CHUNK_WRITER
 from router.api.errors import error_response
 from router.api.protocol import ApiProtocol, Endpoint
 from router.api.request_parser import RequestParser, while_connected
+from router.api.sending import ResponseWriter
 from router.cluster.connection import ClusterConnection
 from router.inputs.served_model import ServedModel
 from router.requests.manager import RequestManager
@@ -52,8 +54,10 @@ class EndpointHandler:
             self._access.check_client(http, self._protocol.read_key)
             max_model_len = self._cluster.require_max_model_len()
             body, prepared = await self._parser.prepare(http, endpoint.body_type, max_model_len)
-            with closing(stream := self._manager.start(prepared, call)):
-                await while_connected(http, endpoint.send_response(body, self._model, stream, send))
+            writer = ResponseWriter(send, scope["extensions"][CHUNK_WRITER]["writer"])
+            with closing(stream := self._manager.start(prepared, call, writer)):
+                sending = endpoint.send_response(body, self._model, stream, writer)
+                await while_connected(http, sending)
         except Exception as error:  # once an event stream has begun, it sends its own errors
             if stream is None:
                 self._manager.report_refusal(error)

@@ -6,12 +6,12 @@ from typing import Any, Generic, TypeVar
 
 from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.types import Send
 
 from baton.core.errors import RequestError
 from router.api.access import bearer_token
 from router.api.body import Body, QueuedBody
 from router.api.request_parser import RequestParser
+from router.api.sending import ResponseWriter
 from router.cluster.connection import ClusterConnection
 from router.inputs.served_model import ServedModel
 from router.requests.stream import RequestStream
@@ -25,7 +25,7 @@ class Endpoint(Generic[B]):
 
     path: str
     body_type: type[B]
-    send_response: Callable[[B, ServedModel, RequestStream, Send], Awaitable[None]]
+    send_response: Callable[[B, ServedModel, RequestStream, ResponseWriter], Awaitable[None]]
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from baton.core.errors import RequestError
+from router.api.chunk_writer import CHUNK_WRITER, ChunkWriter
 from router.api.openai.errors import encode_error
 
 MAX_HEADER_BYTES = 64 << 10
@@ -72,9 +73,7 @@ class HttpConnection(HttpToolsProtocol):
         self._header_bytes = 0  # since the parser last finished headers or a piece of a body
         self._unread_bytes = 0
         self._unread_s = 0.0
-        self._earlier_cycles: list[
-            RequestResponseCycle
-        ] = []  # pipelined requests before `self.cycle`
+        self._earlier_cycles: list[RequestResponseCycle] = []  # pipelined before `self.cycle`
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -102,6 +101,8 @@ class HttpConnection(HttpToolsProtocol):
         if self._awaiting is _Awaiting.NEXT_REQUEST:
             self._awaiting, self._waited_s = _Awaiting.HEADERS, 0.0
         super().on_message_begin()
+        writer = ChunkWriter(self.transport, self.flow)
+        self.scope["extensions"] = {CHUNK_WRITER: {"writer": writer}}
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():

@@ -8,7 +8,7 @@ from router.dispatch.sequence import RouterSequence
 from router.inputs.prepared import PreparedRequest
 from router.outputs.decoders import DecoderFactory
 from router.requests.observer import HttpCall, RequestObserver
-from router.requests.stream import RequestStream
+from router.requests.stream import DeltaSink, RequestStream
 from router.requests.table import RequestTable
 
 
@@ -27,13 +27,15 @@ class RequestManager:
         self._decoders = decoders
         self._observers = observers
 
-    def start(self, prepared: PreparedRequest, call: HttpCall) -> RequestStream:
+    def start(
+        self, prepared: PreparedRequest, call: HttpCall, sink: DeltaSink | None = None
+    ) -> RequestStream:
         """Queues the request, or raises `RequestError`. The caller must close the stream."""
         cluster = self._cluster
         self._table.check_unused(prepared.id)
         cluster.check_admission(len(prepared.requests))
         stream = RequestStream(
-            prepared, self._decoders, self, cluster.desired_state, cluster.checkpoint_id or ""
+            prepared, self._decoders, self, cluster.desired_state, cluster.checkpoint_id or "", sink
         )
         stream.record.arrived_s = time.monotonic()
         self._table.add(stream)

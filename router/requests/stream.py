@@ -29,6 +29,13 @@ class StreamOwner(Protocol):
         """Called once, when the stream's record has its final state."""
 
 
+class DeltaSink(Protocol):
+    """Sends a delta as it is made, which costs much less than waking the reader's task for it."""
+
+    def try_send(self, delta: OutputDelta) -> bool:
+        """Returns False to leave the delta for the reader."""
+
+
 class WeightsUsed(NamedTuple):
     """Names the weights that a response came from."""
 
@@ -40,7 +47,8 @@ class RequestStream:
     """The output of one running request, for all its choices.
 
     The reader awaits `ready` and calls `take`, until `is_over`. New tokens are merged into one
-    delta for each choice, so a slow reader gets fewer and longer deltas.
+    delta for each choice, so a slow reader gets fewer and longer deltas. While the reader has
+    nothing to take, a delta that does not finish its choice is first offered to the sink.
     """
 
     def __init__(
@@ -50,8 +58,9 @@ class RequestStream:
         owner: StreamOwner,
         desired_state: DesiredState,
         checkpoint_id: str = "",
+        sink: DeltaSink | None = None,
     ) -> None:
-        """The last two arguments name the weights that are served when the request arrives."""
+        """`desired_state` and `checkpoint_id` name the weights served when the request arrives."""
         self._loop = asyncio.get_running_loop()
         self.ready: asyncio.Future[None] = self._loop.create_future()
         self.is_over = False
@@ -64,6 +73,8 @@ class RequestStream:
         self._error_field = prepared.error_field
         self._buffer_limit = prepared.buffer_limit
         self._owner = owner
+        self._sink = sink
+        self._is_read_whole = False  # the reader is woken only at the end
         self._initial_weights = WeightVersionSpan(0, desired_state, checkpoint_id)
         self._deltas: dict[ChoiceState, OutputDelta] = {}
         self._buffered_tokens = 0
@@ -113,9 +124,10 @@ class RequestStream:
 
     async def take_all(self) -> Collection[OutputDelta]:
         """Waits for the end, and returns each choice's whole output as one delta."""
-        while self._unfinished and not self.error:
-            await self.ready
+        self._is_read_whole = True
+        if self._unfinished and not self.error:
             self.ready = self._loop.create_future()
+            await self.ready
         return self.take()
 
     def abort(self) -> None:
@@ -155,21 +167,27 @@ class RequestStream:
         return leader
 
     def _on_update(self, index: int) -> None:
-        """Buffers a choice's new token, or notes its error, and wakes the reader."""
+        """Sends a choice's new token, or buffers it or its error and wakes the reader."""
         try:
             if error := (choice := self.choices[index]).sequence.error:
                 raise self._with_field(error)
             if not self._has_started:
                 self._has_started = True
                 self._owner.on_first_token(self)
-            delta = self._deltas[choice] = self._deltas.get(choice) or OutputDelta(choice, [], [])
+            delta = self._deltas.get(choice) or OutputDelta(choice, [], [])
             choice.add_next_token(delta)
+            may_skip_reader = not (self._deltas or self.error or delta.finish_reason)
+            if may_skip_reader and self._sink and self._sink.try_send(delta):
+                return
+            self._deltas[choice] = delta
             self._buffered_tokens += 1
             if self._buffered_tokens > self._buffer_limit.tokens:
                 raise self._overflow()
             if delta.finish_reason:
                 self._unfinished -= 1
                 self._end_choice(choice)
+            if self._is_read_whole and self._unfinished:
+                return
         except Exception as failure:  # the caller serves every stream, and only this one may fail
             self.error = self.error or failure
         if not self.ready.done():

@@ -24,8 +24,8 @@ class Frontend:
     def prepare(self, body, max_model_len=MAX_MODEL_LEN):
         return self.processor.prepare(body.to_request(), max_model_len)
 
-    def open(self, prepared):
-        return RequestStream(prepared, self._decoders, self, DesiredState())
+    def open(self, prepared, sink=None):
+        return RequestStream(prepared, self._decoders, self, DesiredState(), sink=sink)
 
     def on_sequence_ended(self, sequence):
         self.ended_sequences.append(sequence)

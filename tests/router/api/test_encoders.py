@@ -5,14 +5,15 @@ import json
 from collections import defaultdict
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from baton.core.errors import RequestError
 from baton.core.settings import ReasoningParser, ToolCallParser
-from router.api import sending
 from router.api.openai.encoders.chat import ChatEncoder
 from router.api.openai.encoders.completion import CompletionEncoder
 from router.api.openai.schemas.generation import ChatBody, CompletionBody
+from router.api.sending import ResponseWriter
 from tests.support.equipped import TAGS
 from tests.support.streams import Frontend, feed
 
@@ -92,26 +93,57 @@ def test_a_streamed_completion_is_the_text_up_to_its_stop(frontend, spell, texts
     assert chunks[-1]["finish_reason"] == ("stop" if stop else "length")
 
 
+class Client:
+    """Both ways of writing a response. As in uvicorn, `send` waits only if there is no room."""
+
+    def __init__(self):
+        self.has_room, self.received, self.direct_writes = asyncio.Event(), b"", 0
+        self.has_room.set()
+        self.is_writable = self.has_room.is_set
+
+    async def send(self, message):
+        await self.has_room.wait()
+        self.received += message.get("body", b"")
+
+    def write(self, data):
+        assert self.has_room.is_set()
+        self.received += data
+        self.direct_writes += 1
+
+
+def start_completion(frontend, client):
+    """Returns the sequence of a streamed completion, and the task that sends it."""
+    body, writer = CompletionBody(prompt="a", stream=True), ResponseWriter(client.send, client)
+    stream = frontend.open(frontend.prepare(body), writer)
+    sending = CompletionEncoder.send_response(body, frontend.model, stream, writer)
+    return stream.leaders[0], asyncio.create_task(sending)
+
+
+def test_a_client_that_keeps_up_gets_tokens_without_the_task_until_an_error(frontend, spell):
+    async def run():
+        sequence, writing = start_completion(frontend, client := Client())
+        feed(sequence, *spell("a"))
+        await asyncio.sleep(0)
+        feed(sequence, *spell("b"))
+        assert b'"text":"b"' in client.received
+        sequence.fail(RequestError("it broke"))
+        feed(sequence, *spell("c"))
+        await writing
+        assert client.direct_writes == 1
+        assert b"it broke" in client.received.split(b"data: ")[-1]
+
+    asyncio.run(run())
+
+
 @given(st.lists(st.sampled_from(["token", "block", "unblock", "wait"]), max_size=30))
+@example(["block", "token", "wait", "unblock", "token"])  # there is room before the task resumes
+@example(["block", "token", "unblock", "token"])  # or before it has taken the first of these
 def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend, spell, actions):
-    body, text = CompletionBody(prompt="a", stream=True), "abcdefghijklmnopqrstuvwxyzABCDEFG"
+    text = "abcdefghijklmnopqrstuvwxyzABCDEFG"
 
     async def run():
-        stream = frontend.open(frontend.prepare(body))
-        [sequence], token_ids, has_room, sent = (
-            stream.leaders,
-            iter(spell(text)),
-            asyncio.Event(),
-            [],
-        )
-
-        async def send(message):
-            await has_room.wait()
-            sent.append(message.get("body", b""))
-
-        has_room.set()
-        encoder = CompletionEncoder(body, frontend.model, stream)
-        writing = asyncio.create_task(sending.send_events(encoder, stream, send))
+        sequence, writing = start_completion(frontend, client := Client())
+        token_ids, has_room = iter(spell(text)), client.has_room
         acts = {"token": lambda: feed(sequence, next(token_ids)), "block": has_room.clear}
         for action in ["token", "wait", *actions]:
             if action == "wait":
@@ -121,7 +153,7 @@ def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend
         feed(sequence, next(token_ids), is_last=True)
         has_room.set()
         await writing
-        return b"".join(sent)
+        return client.received
 
     *events, last = asyncio.run(run()).split(b"data: ")[1:]
     received = "".join(json.loads(each)["choices"][0]["text"] for each in events)

@@ -16,6 +16,7 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from router.api.chunk_writer import CHUNK_WRITER
 from router.http.connection import MAX_PIPELINED, Deadlines
 from router.http.server import HttpServer
 
@@ -40,7 +41,7 @@ class Site(ExitStack):
 
     def __init__(self, max_connections=None, **deadlines):
         super().__init__()
-        self.begun, self.left = SimpleQueue(), SimpleQueue()
+        self.begun, self.left, self.written_bytes = SimpleQueue(), SimpleQueue(), SimpleQueue()
         self.released = asyncio.Event()
         self.server = HttpServer(self._app, max_connections, replace(NEVER, **deadlines))
         listener = socket.create_server(("127.0.0.1", 0))
@@ -79,6 +80,9 @@ class Site(ExitStack):
         except ClientDisconnect:
             self.left.put(path)
             return
+        if path == "/direct":
+            await self._write_while_writable(scope["extensions"][CHUNK_WRITER]["writer"], send)
+            return
         if path not in ("/stream", "/hold"):
             await Response(bytes(BIG) if path == "/big" else b"%d" % len(body))(
                 scope, receive, send
@@ -91,6 +95,16 @@ class Site(ExitStack):
             await asyncio.sleep(0)
         await leaving
         self.left.put(path)
+
+    async def _write_while_writable(self, chunks, send):
+        await send({"type": "http.response.start", "status": 200})
+        chunks.write(b"")
+        written_bytes = 0
+        while chunks.is_writable() and written_bytes < BIG:
+            chunks.write(b"a" * 50_000)
+            written_bytes += 50_000
+        self.written_bytes.put(written_bytes)
+        await send({"type": "http.response.body", "body": b"end"})
 
 
 def answer(client):
@@ -301,3 +315,11 @@ def test_an_upload_does_not_hold_up_a_stop(drip):
         trickle(client, drip)
         assert answer(client) == (503, "this server is shutting down")
         assert finishing.result(PATIENCE_S)
+
+
+def test_the_chunk_writer_stops_at_a_client_that_is_behind_and_its_chunks_join_those_of_send():
+    with Site() as site:
+        client = site.connect(get("/direct"))
+        written_bytes = site.written_bytes.get(timeout=PATIENCE_S)
+        assert 0 < written_bytes < BIG
+        assert answer(client) == (200, b"a" * written_bytes + b"end")

@@ -93,3 +93,24 @@ def test_a_closed_stream_is_freed_without_the_garbage_collector(frontend):
         assert asyncio.run(run())() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("ending", ["finish", "abort", "fail"])
+def test_a_reader_of_the_whole_output_waits_for_the_last_choice(frontend, ending):
+    async def run():
+        stream = frontend.open(prepare(frontend, prompts=["a"], sampling=SamplingOptions(n=2)))
+        first, second = (choice.sequence for choice in stream.choices)
+        reading = asyncio.create_task(stream.take_all())
+        for sequence, is_last in ((first, False), (first, True), (second, False)):
+            feed(sequence, 1, is_last)
+            await asyncio.sleep(0)
+            assert not reading.done()
+        if ending == "fail":
+            second.fail(RequestError("it broke"))
+            with pytest.raises(RequestError, match="it broke"):
+                await reading
+            return
+        stream.abort() if ending == "abort" else feed(second, 1, is_last=True)
+        assert [len(delta.tokens) for delta in await reading] == [2, 1 + (ending == "finish")]
+
+    asyncio.run(run())

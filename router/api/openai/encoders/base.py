@@ -6,15 +6,13 @@ from collections.abc import Awaitable, Collection, Iterable
 from json.encoder import encode_basestring_ascii
 from typing import Generic, TypeVar
 
-from starlette.types import Send
-
 from baton.core.errors import RequestError
 from baton.core.request import MediaItem, Token
 from router.api.json_encoding import Json, JsonEncoder, encode
 from router.api.openai.encoders.logprobs import LogprobEncoder
 from router.api.openai.errors import encode_error
 from router.api.openai.schemas.generation import GenerationBody, StreamOptions
-from router.api.sending import ResponseEncoder, send_document, send_events
+from router.api.sending import ResponseEncoder, ResponseWriter
 from router.inputs.served_model import ServedModel
 from router.outputs.choice import ChoiceState, OutputDelta
 from router.requests.stream import RequestStream
@@ -40,10 +38,10 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
 
     @classmethod
     def send_response(
-        cls, body: B, model: ServedModel, stream: RequestStream, send: Send
+        cls, body: B, model: ServedModel, stream: RequestStream, writer: ResponseWriter
     ) -> Awaitable[None]:
-        send_output = send_events if body.stream else send_document
-        return send_output(cls(body, model, stream), stream, send)
+        send_output = writer.send_events if body.stream else writer.send_document
+        return send_output(cls(body, model, stream), stream)
 
     def __init__(self, body: B, model: ServedModel, stream: RequestStream) -> None:
         self._body = body
@@ -74,18 +72,14 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         fields |= weights_fields(self._stream, self._stream.choices)
         return encode_json({**self._head, **fields, **self._top_level_fields(ordered[0].choice)})
 
-    def events(self, deltas: Collection[OutputDelta], encode_json: JsonEncoder = encode) -> bytes:
+    def event(self, delta: OutputDelta, encode_json: JsonEncoder = encode) -> bytes:
         """Most chunks of a choice differ only in their text, so those are made from a template."""
-        chunks: list[bytes] = []
-        for delta in deltas:
-            template = self._templates.get(choice := delta.choice) or self._make_template(choice)
-            if template and not (
-                delta.finish_reason or delta.events or choice.sequence.weight_spans[1:]
-            ):
-                chunks.append(encode_basestring_ascii(delta.text).encode().join(template))
-            else:
-                chunks += self._events_before(choice), _event(encode_json(self._next_chunk(delta)))
-        return b"".join(chunks)
+        template = self._templates.get(choice := delta.choice) or self._make_template(choice)
+        if template and not (
+            delta.finish_reason or delta.events or len(choice.sequence.weight_spans) > 1
+        ):
+            return encode_basestring_ascii(delta.text).encode().join(template)
+        return self._events_before(choice) + _event(encode_json(self._next_chunk(delta)))
 
     def final_events(self) -> bytes:
         done = _event(b"[DONE]")

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from starlette.types import Send
 
 from router.api.json_encoding import encode
 from router.api.openai.encoders.base import weights_fields
 from router.api.openai.schemas.embeddings import EmbeddingBody
+from router.api.sending import ResponseWriter
 from router.inputs.served_model import ServedModel
 from router.requests.stream import RequestStream
 
@@ -18,20 +18,20 @@ _SEND_BYTES = 256 << 10  # this much takes a few milliseconds to encode
 
 
 async def send_embeddings(
-    body: EmbeddingBody, model: ServedModel, stream: RequestStream, send: Send
+    body: EmbeddingBody, model: ServedModel, stream: RequestStream, writer: ResponseWriter
 ) -> None:
     """Encodes vectors only as fast as the client reads, and lets other streams run in between."""
     await stream.take_all()
     headers = [(b"content-type", b"application/json")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await writer.send({"type": "http.response.start", "status": 200, "headers": headers})
     data = b""
     for piece in _json_pieces(body, model.name, stream):
         data += piece
         if len(data) >= _SEND_BYTES:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            await writer.send({"type": "http.response.body", "body": data, "more_body": True})
             await asyncio.sleep(0)
             data = b""
-    await send({"type": "http.response.body", "body": data})
+    await writer.send({"type": "http.response.body", "body": data})
 
 
 def _json_pieces(body: EmbeddingBody, model_name: str, stream: RequestStream) -> Iterator[bytes]:
