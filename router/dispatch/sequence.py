@@ -109,7 +109,7 @@ class RouterSequence:
         request = self.request
         if not self.tokens:
             choices = self.choice, *(sibling.choice for sibling in self.siblings)
-            return replace(request, choices=choices)
+            return request if choices == request.choices else replace(request, choices=choices)
         generated = pack(token.id for token in self.tokens)
         params = replace(request.params, prompt_logprobs=None)
         return replace(request, token_ids=request.token_ids + generated, params=params)

@@ -47,6 +47,8 @@ class PromptTokenizer:
 
     def check_ids(self, token_ids: Collection[int], field: str) -> PackedIds:
         """Returns the ids packed, if all of them are in the vocabulary."""
+        if not token_ids:
+            return pack(())
         with suppress(OverflowError):
             if max_token_id(packed := pack(token_ids)) < self._vocab_size:
                 return packed

@@ -41,7 +41,8 @@ class Detokenizer:
         self._kept = kept
         self._token_texts = token_texts
         self._tokenizer = tokenizer
-        self._stream = self._stream_after(prompt)
+        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._stream: DecodeStream | None = None  # made for the first token outside the table
         self._held: list[int] = []
 
     def push(self, token_id: int) -> str:
@@ -53,6 +54,7 @@ class Detokenizer:
                 self._stream = self._stream_after(())
             return unfinished + self._kept[token_id]
         self._held.append(token_id)
+        self._stream = self._stream or self._stream_after(self._context)
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)
         except Exception:  # tokenizers raises this when a stray byte changes earlier text
@@ -65,7 +67,7 @@ class Detokenizer:
     def flush(self) -> str:
         """Returns the text of the tokens that were held back."""
         held, self._held = self._held, []
-        return self._tokenizer.decode(held)
+        return self._tokenizer.decode(held) if held else ""
 
     def _stream_after(self, token_ids: Sequence[int]) -> DecodeStream:
         context = list(token_ids[-_CONTEXT_TOKENS:])

@@ -58,6 +58,8 @@ def _clear_bit(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
 
 
 def _fill(column: Column, nodes: int, value: int) -> None:
-    """Sets `column[slot] = value` for each slot in the bit mask `nodes`."""
+    """Sets `column[slot] = value` for each slot in the bit mask `nodes`. The column starts as 0."""
+    if not value:
+        return
     data = np.frombuffer(nodes.to_bytes(len(column) // 8 + 1, "little"), np.uint8)
     column[np.unpackbits(data, count=len(column), bitorder="little").view(bool)] = value

@@ -59,31 +59,31 @@ class FingerprintGroup:
         for excluded in wanted.excluded_prefills:
             if excluded in self.slots:
                 prefillers[self.slots[excluded]] = False
-        if request.params.pooling and (fits_if_idle & prefillers).any():
+        if request.params.pooling and _any(fits_if_idle & prefillers):
             owners = fits_if_idle & prefillers  # nothing is generated, so nothing is handed off
         if request.params.pooling or self._disaggregate is Disaggregate.NEVER:
             prefillers[:] = False
-        if not owners.any():
+        if not _any(owners):
             return Delay.NO_NODE
         owners &= (nodes.available_sequences >= sequences) & (nodes.available_blocks >= blocks)
-        return self._choose(wanted, owners, prefillers) if owners.any() else Delay.BUSY
+        return self._choose(wanted, owners, prefillers) if _any(owners) else Delay.BUSY
 
     def _place_isolated(self, fits_if_idle: Mask, blocks: int) -> PlacementResult:
         """Chooses the node with the fewest sequences. It will run the request once it is empty."""
         nodes = self._columns
         # An idle node that lacks the blocks has lost them to transfers that may never end.
         hosts = fits_if_idle & ((nodes.sequences > 0) | (nodes.available_blocks >= blocks))
-        if not hosts.any():
-            return Delay.BUSY if fits_if_idle.any() else Delay.NO_NODE
+        if not _any(hosts):
+            return Delay.BUSY if _any(fits_if_idle) else Delay.NO_NODE
         slot = self._cheapest(nodes.sequences, hosts)
         return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
 
     def _choose(self, wanted: PlacementRequest, owners: Mask, prefillers: Mask) -> PlacementResult:
         """Chooses the node that computes the prompt, and then the one of `owners` that decodes."""
-        nodes, policy, hands_off = self._columns, self._policy, bool(prefillers.any())
+        nodes, policy, hands_off = self._columns, self._policy, _any(prefillers)
         candidates, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
         may_stay_local = hands_off and self._disaggregate is Disaggregate.AUTO
-        if not may_stay_local and not (candidates & soon).any():
+        if not may_stay_local and not _any(candidates & soon):
             return Delay.BUSY
 
         has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
@@ -94,7 +94,7 @@ class FingerprintGroup:
         missing = len(wanted.request.token_ids) - cached
         if may_stay_local:
             local = owners & soon & nodes.fits_in_headroom(missing, cached)
-            if local.any():
+            if _any(local):
                 candidates, hands_off = local, False
 
         costs = policy.prefill_cost(nodes, missing)
@@ -103,7 +103,7 @@ class FingerprintGroup:
             least_busy = self._cheapest(nodes.tokens_ahead, candidates)
             if policy.is_cache_aware and hits[slot] > hits[least_busy]:
                 return Hold(int(costs[slot]), self._node(slot), int(missing[slot]))
-            if not (candidates & soon).any():
+            if not _any(candidates & soon):
                 return Delay.BUSY
             slot = self._cheapest(costs, candidates & soon)
 
@@ -115,10 +115,19 @@ class FingerprintGroup:
 
     def _cheapest(self, costs: Column, among: Mask) -> int:
         """Returns the slot with the lowest cost. A tie goes to the least recently used node."""
-        tied = np.flatnonzero(among & (costs == costs[among].min()))
+        [slots] = among.nonzero()
+        if len(slots) == 1:
+            return int(slots[0])
+        own_costs = costs[slots]
+        tied = slots[own_costs == own_costs[own_costs.argmin()]]
         return int(tied[self._columns.last_placed[tied].argmin()])
 
     def _node(self, slot: int) -> NodeView:
         node = self._nodes[slot]
         assert node
         return node
+
+
+def _any(mask: Mask) -> bool:
+    """Returns `mask.any()`, which takes several times as long on an array this short."""
+    return bool(np.count_nonzero(mask))
