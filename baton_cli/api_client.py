@@ -1,25 +1,26 @@
-"""The streaming HTTP client that `baton chat` and all benchmarks use."""
+"""The streaming HTTP client that `baton chat`, `baton status` and all benchmarks use."""
 
 import asyncio
-import json
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Self, TypeVar
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
-from pydantic import BaseModel, Field, JsonValue, ValidationError
+from pydantic import AliasPath, BaseModel, Field, JsonValue, ValidationError
 
+from baton.client.http import error_message
 from baton.core.errors import BatonError
 from baton_cli.flags import ServerSettings
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 COMPLETIONS, CHAT_COMPLETIONS = "/v1/completions", "/v1/chat/completions"
+_MODELS = "/v1/models"
 _API_ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")  # users often leave one on --url
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
 
@@ -65,12 +66,8 @@ class StreamChunk(BaseModel):
     error: JsonValue = None
 
 
-class _ModelCard(BaseModel):
-    id: str
-
-
 class _ModelList(BaseModel):
-    data: list[_ModelCard] = Field(min_length=1)
+    first_id: str = Field(validation_alias=AliasPath("data", 0, "id"))
 
 
 @dataclass
@@ -132,10 +129,7 @@ class ApiClient:
     async def model_name(self) -> str:
         """Returns --served-model-name, or else the first model that the server lists."""
         try:
-            return (
-                self.server.served_model_name
-                or (await self.get("/v1/models", _ModelList)).data[0].id
-            )
+            return self.server.served_model_name or (await self.get(_MODELS, _ModelList)).first_id
         except ApiError as error:
             raise ApiError(f"cannot list the models: {error}") from error
 
@@ -171,7 +165,7 @@ class ApiClient:
         try:
             async with self._session.request(method, url, data=body) as response:
                 if (status := response.status) != 200:
-                    reason = _error_message(await response.read())
+                    reason = error_message(await response.read())
                     hint = {401: "; check --api-key"}.get(status, "")
                     raise ApiError(f"HTTP {status} from {url}: {reason}{hint}", status)
                 yield response
@@ -185,7 +179,7 @@ def _parse_line(line: bytes) -> StreamChunk | None:
     if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
         return None
     if (chunk := _parse(StreamChunk, data)).error:
-        raise ApiError(f"the answer failed: {_error_message(data)}")
+        raise ApiError(f"the answer failed: {error_message(data)}")
     return chunk
 
 
@@ -195,12 +189,6 @@ def _parse(schema: type[Schema], data: bytes) -> Schema:
     except ValidationError as error:
         problem = f"the server does not answer as OpenAI's API does ({_excerpt(data)})"
         raise ApiError(f"{problem}; check --url") from error
-
-
-def _error_message(body: bytes) -> str:
-    with suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(body)["error"]["message"])
-    return _excerpt(body)
 
 
 def _excerpt(data: bytes) -> str:

@@ -44,12 +44,13 @@ class JsonClient:
         finally:
             connection.close()
         if response.status != 200:
-            raise ClusterError(_error_message(answer), response.status)
+            raise ClusterError(error_message(answer), response.status)
         return json.loads(answer)
 
 
-def _error_message(answer: bytes) -> str:
+def error_message(answer: bytes) -> str:
+    """Returns the message of an error in OpenAI's shape, or else the start of the body."""
     try:
         return str(json.loads(answer)["error"]["message"])
     except (ValueError, LookupError, TypeError):  # from a proxy
-        return answer.decode(errors="replace")
+        return answer[:300].decode(errors="replace")

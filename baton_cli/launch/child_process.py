@@ -96,7 +96,8 @@ class ChildProcess:
         self._process.stdin.close()
         with suppress(ProcessLookupError, TimeoutError):
             self._process.send_signal(signal.SIGCONT)  # or a stopped process would not notice
-            await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S)
+            async with asyncio.timeout(_STOP_TIMEOUT_S):  # `wait_for` can swallow a cancellation
+                await self._process.wait()
         with suppress(ProcessLookupError):
             self._process.kill()
         await self._process.wait()
@@ -116,9 +117,8 @@ class ParentPipe:
 
     def __init__(self) -> None:
         self._output = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
-        os.dup2(
-            sys.stderr.fileno(), sys.stdout.fileno()
-        )  # so a library's prints stay out of the pipe
+        # From here on, what a library prints goes to standard error and stays out of the pipe.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self.clean_up: Callable[[], None] = lambda: None
 
     def receive(self, kind: type[T]) -> T:

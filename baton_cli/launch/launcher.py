@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from baton.checkpoint import hub
@@ -41,7 +40,6 @@ from baton_cli.launch.device_assignment import (
     transports_between,
 )
 from baton_cli.launch.specs import DeviceInfo, ProbeSpec
-from baton_cli.launch.supervised_node import SupervisedNode
 from baton_cli.launch.supervisor import Supervisor
 from router.spec import RouterSpec
 
@@ -178,8 +176,7 @@ async def launch(plan: LaunchPlan, listener: socket.socket) -> AsyncIterator[Sup
         "baton_cli.launch.entrypoints.router", "router", spec, descriptors=[descriptor]
     )
     listener.close()
-    nodes = [SupervisedNode(node, partial(plan.node, node)) for node in plan.assignments]
-    supervisor = Supervisor(router, nodes)
+    supervisor = Supervisor(router, plan.assignments, plan.node)
     try:
         await supervisor.until_ready()
         yield supervisor

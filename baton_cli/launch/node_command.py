@@ -2,10 +2,10 @@
 
 import asyncio
 import secrets
-import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from threading import Thread
 
 import uvloop
@@ -17,14 +17,13 @@ from baton.node.health import HealthState
 from baton.node.metrics import NodeMetrics
 from baton.node.process import HeadlessNode, NodeProcess
 from baton.node.spec import NodeSpec
-from baton.node.waiting import until_all
+from baton.node.waiting import until_all, until_first
 from baton.registry.base import MemberKind
 from baton_cli.launch import launcher, signals
 from baton_cli.launch.device_assignment import NodeRequest, assign_nodes
 from baton_cli.launch.membership import Membership
 from baton_cli.launch.multi_host import find_master_addr
-from baton_cli.launch.ranks import start_ranks
-from baton_cli.launch.supervised_node import make_private_folder
+from baton_cli.launch.ranks import private_folder, start_ranks
 from router.http.server import serve_http
 
 _MAX_PORT = 65535
@@ -52,7 +51,7 @@ def run(config: launcher.ServeConfig, cluster: ClusterSettings, settings: NodeSe
         plan = replace(plan, credentials=membership.credentials)
         nodes = []
         for assignment, port in zip(plan.assignments, ports, strict=True):
-            folders.callback(shutil.rmtree, folder := make_private_folder(), ignore_errors=True)
+            folder = Path(folders.enter_context(private_folder()))
             node, endpoint = plan.node(assignment, folder), replace(membership.endpoint, port=port)
             nodes.append(replace(node, endpoint=endpoint, master_addr=master_addr))
         if settings.node_rank:
@@ -103,12 +102,8 @@ async def _serve(
             print(f"{node_id} is ready at {address} ({launcher.describe(plan)})", flush=True)
             await registry.hold_lease(MemberKind.NODES, address)
 
-        lease = asyncio.create_task(hold_lease())
-        try:
-            await process.run(lambda address, _: addresses.put_nowait(address))
-        finally:
-            lease.cancel()
-            await asyncio.wait([lease])
+        serving = process.run(lambda address, _: addresses.put_nowait(address))
+        await until_first(serving, hold_lease())
 
     async with membership.connect_registry() as registry:
         signals.handle(drain)

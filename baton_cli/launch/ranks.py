@@ -1,6 +1,8 @@
 """Starts the rank processes that a node has on this host."""
 
 import asyncio
+import os
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -14,6 +16,13 @@ from baton.telemetry.processes import identify_process
 from baton_cli.launch.child_process import ChildProcess
 
 _ENTRYPOINT = "baton_cli.launch.entrypoints.rank"
+_MAX_FOLDER_BYTES = 80  # a Unix socket's path is limited to about 100
+
+
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    """Makes the folder for the Unix sockets between a node's front process and its ranks."""
+    parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _MAX_FOLDER_BYTES else None
+    return tempfile.TemporaryDirectory(prefix="baton-", dir=parent, ignore_cleanup_errors=True)
 
 
 @asynccontextmanager

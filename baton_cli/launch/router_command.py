@@ -1,6 +1,5 @@
 """`baton router`: runs one router of a multi-host cluster, in this process."""
 
-import asyncio
 import logging
 
 import uvloop
@@ -8,6 +7,7 @@ import uvloop
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.settings import ClusterSettings
+from baton.node.waiting import until_first
 from baton.registry.base import MemberKind
 from baton_cli.launch import launcher, signals
 from baton_cli.launch.membership import Membership
@@ -35,14 +35,10 @@ async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
         router = RouterProcess(spec, registry, waits_for_all=False)
         router.prefer_own_checkpoint()
         signals.handle(router.drain)
-        async with (
-            router.peers.listening(membership.endpoint) as address,
-            asyncio.TaskGroup() as tasks,
-        ):
-            lease = tasks.create_task(registry.hold_lease(MemberKind.ROUTERS, address))
+        async with router.peers.listening(membership.endpoint) as address:
             print(f"The router is listening at {url}", flush=True)
             log.info(
                 "waiting for a decode or mixed node in the cluster %r", membership.cluster_name
             )
-            await router.run(lambda: log.info("a node has answered, so requests are taken"))
-            lease.cancel()
+            serving = router.run(lambda: log.info("a node has answered, so requests are taken"))
+            await until_first(serving, registry.hold_lease(MemberKind.ROUTERS, address))

@@ -83,11 +83,9 @@ if "NCCL_ON_ONE_CARD" in os.environ:
         hold_runner_and_fail(Worker)
 
 if "serve" in sys.orig_argv:
-    from baton_cli.launch import supervised_node, supervisor
+    from baton_cli.launch import supervisor
 
-    supervised_node.FRONT_SILENCE_S = int(
-        os.environ.get("FROZEN_S", supervised_node.FRONT_SILENCE_S)
-    )
+    supervisor.FRONT_SILENCE_S = int(os.environ.get("FROZEN_S", supervisor.FRONT_SILENCE_S))
     supervisor.FIRST_BACK_OFF_S = float(os.environ.get("BACK_OFF_S", supervisor.FIRST_BACK_OFF_S))
 
 if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
