@@ -8,7 +8,7 @@ from baton.core.pool_spec import LayerRegion, PoolSpec
 from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import ceil_div
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 SCALE_BYTES = 2  # of the scale that each key and each value has in fp8
 _ALIGNMENT_BYTES = 16
