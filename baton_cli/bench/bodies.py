@@ -15,7 +15,7 @@ import psutil
 from PIL import Image
 
 from baton_cli.api_client import CHAT_COMPLETIONS, COMPLETIONS, ApiClient, ApiError
-from baton_cli.bench.harness import Report, make_table, running_cluster
+from baton_cli.bench.harness import Report, column, running_cluster
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 
@@ -74,24 +74,16 @@ WORKLOADS: dict[str, Callable[[], _Request]] = {
 class BodyCost:
     """What one request cost the cluster."""
 
-    body: str
-    status: int
-    answer_s: float
-    longest_gap_s: float  # in another stream that ran meanwhile
-    growth_bytes: int  # at the peak, over all of the cluster's processes
+    body: str = column("Body")
+    status: int = column("Status")
+    answer_s: float = column("Answer", "{:.2f} s")
+    longest_gap_s: float = column("Gap", "{:.2f} s")  # in another stream that ran meanwhile
+    growth_bytes: int = column("Growth", lambda size: f"{size // _MIB} MiB")  # of all processes
 
 
 def run(config: ServeConfig) -> Report:
     plan = launcher.prepare(config)
-    costs, cluster = asyncio.run(_measure_all(plan)), launcher.describe(plan)
-    headers = "Body", "Status", "Answer", "Gap", "Growth"
-    table = make_table(headers, map(_cells, costs), caption=cluster)
-    return Report({"cluster": cluster, "costs": costs}, [table])
-
-
-def _cells(cost: BodyCost) -> tuple[str, ...]:
-    times = f"{cost.answer_s:.2f} s", f"{cost.longest_gap_s:.2f} s"
-    return cost.body, str(cost.status), *times, f"{cost.growth_bytes // _MIB} MiB"
+    return Report.of_rows(launcher.describe(plan), asyncio.run(_measure_all(plan)))
 
 
 async def _measure_all(plan: LaunchPlan) -> list[BodyCost]:

@@ -3,21 +3,16 @@
 import asyncio
 import json
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 from baton.core.errors import BatonError
-from baton.core.settings import Device, KVCacheDType
+from baton.core.settings import Device, KVCacheDType, TopologySettings
 from baton.core.units import GIB, ceil_div
 from baton_cli.api_client import COMPLETIONS
 from baton_cli.bench.floors import LONG_PROMPT_TOKENS
-from baton_cli.bench.harness import (
-    Report,
-    make_table,
-    running_cluster,
-    with_engine,
-    with_mixed_nodes,
-)
+from baton_cli.bench.harness import Report, Skipped, column, running_cluster, with_mixed_nodes
 from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
@@ -28,48 +23,45 @@ _WARM_UP_RUNS, _TIMED_RUNS = 2, 9  # after the warm-up, both tiers are full
 _PROMPTS_PER_TIER = 4  # that the device pool holds, and so does the host tier
 
 
+@dataclass(frozen=True)
+class _Row:
+    """One workload's time with one source or dtype of KV."""
+
+    work: str = column("Work")
+    kv: str = column("KV")
+    measured_ms: float = column("Measured", "{:,.2f} ms")
+    speed_up: float = column("Speed-up", "{:.2f}")  # over the workload's first row
+
+
 def run(config: ServeConfig) -> Report:
-    plan = launcher.prepare(config)
+    plan = launcher.prepare(replace(config, topology=TopologySettings()))
     mixed, info = with_mixed_nodes(plan), plan.device_info
     max_model_len = plan.engine.max_model_len or plan.config.max_positions
     length, decode = min(LONG_PROMPT_TOKENS[info.device], max_model_len - 1), _DECODE[info.device]
-    tiers_ms, mixed_tiers_ms = (asyncio.run(_time_cluster(each, length)) for each in (plan, mixed))
-    steps_ms, skipped = dict[str, float](), None
-    try:
-        if not info.has_fp8:
-            raise DoesNotFitError(f"{info.device_name} has no FP8")
-        steps_ms = {kv: asyncio.run(_decode_step_ms(mixed, kv, decode)) for kv in KVCacheDType}
-    except DoesNotFitError as error:
-        skipped = str(error)
-
-    first, lengths = f"First token, {length:,} tokens", {"prompt_tokens": length}
-    step = f"Decode, batch {decode.batch}, after {decode.prompt_tokens:,} tokens, mixed node"
-    decode_info = {"batch": decode.batch, "prompt_tokens": decode.prompt_tokens, "skipped": skipped}
-    data, rows = dict[str, object](cluster=launcher.describe(plan)), list[tuple[str, ...]]()
-    for key, label, about, times_ms in (
-        ("first_token", first, lengths, tiers_ms),
-        ("mixed_first_token", f"{first}, mixed node", lengths, mixed_tiers_ms),
-        ("decode", step, decode_info, steps_ms),
-    ):
-        data[key] = {**about, **{f"{kind}_ms": ms for kind, ms in times_ms.items()}}
-        base_ms = next(iter(times_ms.values()), 0.0)
-        rows += [(label, k, f"{ms:,.2f} ms", f"{base_ms / ms:.2f}") for k, ms in times_ms.items()]
-    if skipped:
-        rows.append((step, "", f"Skipped: {skipped}"))
-    headers = "Work", "KV", "Measured", "Speed-up"
-    return Report(data, [make_table(headers, rows, launcher.describe(plan))])
+    workloads = {
+        f"First token, {length:,} tokens": partial(_first_tokens_ms, plan, length),
+        f"First token, {length:,} tokens, mixed node": partial(_first_tokens_ms, mixed, length),
+        f"{decode}, mixed node": partial(_decode_steps_ms, mixed, decode),
+    }
+    rows, skipped = list[_Row](), list[Skipped]()
+    for work, measure in workloads.items():
+        try:
+            times_ms = asyncio.run(measure())
+        except DoesNotFitError as error:
+            skipped.append(Skipped(work, str(error)))
+        else:
+            first_ms = next(iter(times_ms.values()))
+            rows += [_Row(work, kv, ms, first_ms / ms) for kv, ms in times_ms.items()]
+    return Report.of_rows(launcher.describe(plan), rows, skipped=skipped)
 
 
-async def _time_cluster(plan: LaunchPlan, length: int) -> dict[str, float]:
+async def _first_tokens_ms(plan: LaunchPlan, length: int) -> dict[str, float]:
     blocks = _PROMPTS_PER_TIER * ceil_div(length + 1, plan.engine.block_size)
-    engine = replace(
-        plan.engine,
-        max_model_len=length + 1,
-        num_gpu_blocks_override=blocks,
-        swap_space=blocks * plan.device_info.block_bytes / GIB,
-    )
-    async with running_cluster(with_engine(plan, engine)) as timer:
-        return await time_tiers_ms(timer, length, engine.block_size, _TIMED_RUNS)
+    host_gib = blocks * plan.device_info.block_bytes / GIB
+    async with running_cluster(
+        plan, max_model_len=length + 1, num_gpu_blocks_override=blocks, swap_space=host_gib
+    ) as timer:
+        return await time_tiers_ms(timer, length, plan.engine.block_size, _TIMED_RUNS)
 
 
 async def time_tiers_ms(
@@ -114,7 +106,11 @@ async def _hit_tokens(timer: ClusterTimer) -> tuple[int, int]:
     return sum(node.hit_tokens for node in nodes), sum(node.host_hit_tokens for node in nodes)
 
 
-async def _decode_step_ms(plan: LaunchPlan, kv_dtype: KVCacheDType, work: Decode) -> float:
-    engine = replace(plan.engine, kv_cache_dtype=kv_dtype)
-    async with running_cluster(with_engine(plan, engine)) as timer:
-        return 1e3 * (await timer.time_decode(work)).step_s
+async def _decode_steps_ms(plan: LaunchPlan, work: Decode) -> dict[str, float]:
+    if not plan.device_info.has_fp8:
+        raise DoesNotFitError(f"{plan.device_info.device_name} has no FP8")
+    steps_ms = dict[str, float]()
+    for dtype in KVCacheDType:
+        async with running_cluster(plan, kv_cache_dtype=dtype) as timer:
+            steps_ms[dtype] = 1e3 * (await timer.time_decode(work)).step_s
+    return steps_ms

@@ -1,210 +1,107 @@
-"""The subcommands of `baton bench`. Each imports its benchmark only when it runs."""
+"""The table of `baton bench`'s subcommands. Each is the `run` of the module that has its name."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from importlib import import_module
+from inspect import Parameter, Signature
+from typing import Annotated, Any
 
 import typer
 
-from baton.core.settings import (
-    Device,
-    EngineSettings,
-    ModelSettings,
-    TopologySettings,
-    TransferSettings,
-)
+from baton.core.settings import EngineSettings, ModelSettings, TopologySettings, TransferSettings
 from baton.telemetry import logs
-from baton_cli.bench.settings import (
-    PlacementSettings,
-    PredictionSettings,
-    RebalanceSettings,
-    ReportSettings,
-    StepsSettings,
-)
+from baton_cli.bench import settings
 from baton_cli.flags import AsJson, Model, ModelCommand, ServerSettings, with_flags
 from baton_cli.planner.settings import LoadSettings
 
-if TYPE_CHECKING:
-    from baton_cli.launch.launcher import ServeConfig
-
 app = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
-_ONE_MIXED_NODE = TopologySettings(mixed=1)
+
+# The fields of `ServeConfig` that a subcommand's flags set. Without `topology`, one node is mixed.
+_NODE = {"model": Model, "checkpoint": ModelSettings, "engine": EngineSettings}
+_CLUSTER = {**_NODE, "topology": TopologySettings, "transfer": TransferSettings}
 
 
-def _cluster(
-    model: str,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    topology: TopologySettings = _ONE_MIXED_NODE,
-    transfer: TransferSettings | None = None,
-) -> "ServeConfig":
-    """Starts this process's log, and describes the cluster that a benchmark is to run."""
-    from baton_cli.launch.launcher import ServeConfig
+def _add(name: str, summary: str, cluster: Mapping[str, object] = {}, **own: object) -> None:
+    """Adds a subcommand, which imports its benchmark only when it runs.
 
-    logs.configure("bench")
-    transfer = transfer or TransferSettings()
-    return ServeConfig(model, topology, checkpoint=checkpoint, engine=engine, transfer=transfer)
+    The benchmark's `run` gets each of the `own` arguments and groups of flags under its name. It
+    gets those of `cluster` together, as `config`.
+    """
 
+    def command(as_json: bool, **given: Any) -> None:
+        from baton_cli.launch.launcher import ServeConfig
 
-@app.command(cls=ModelCommand)
-@with_flags
-def roofline(
-    model: Model,
-    topology: TopologySettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    transfer: TransferSettings,
-    comparisons: Annotated[
-        bool, typer.Option(help="Also time the router, and on a CPU transformers.")
-    ] = True,
-    as_json: AsJson = False,
-) -> None:
-    """Time a cluster over HTTP, against what the device's measured ceilings allow."""
-    from baton_cli.bench.roofline import run
+        arguments = {key: given.pop(key) for key in own}
+        if cluster:
+            logs.configure("bench")
+            arguments["config"] = ServeConfig(**{"topology": TopologySettings(mixed=1), **given})
+        import_module(f"baton_cli.bench.{name}").run(**arguments).show(as_json)
 
-    run(_cluster(model, checkpoint, engine, topology, transfer), comparisons).show(as_json)
+    parameters = [
+        Parameter(key, Parameter.KEYWORD_ONLY, annotation=kind)
+        for key, kind in {**own, **cluster}.items()
+    ]
+    as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson)
+    command.__signature__ = Signature([*parameters, as_json])  # type: ignore[attr-defined]
+    app.command(name, cls=ModelCommand if cluster else None, help=summary)(with_flags(command))
 
 
-@app.command(cls=ModelCommand)
-@with_flags
-def cache(
-    model: Model,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    transfer: TransferSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Time a first token from each tier of the prefix cache, and decoding with fp8 KV."""
-    from baton_cli.bench.cache import run
-
-    run(_cluster(model, checkpoint, engine, TopologySettings(), transfer)).show(as_json)
-
-
-@app.command()
-@with_flags
-def speculation(
-    model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
-) -> None:
-    """Time answers with and without speculative decoding."""
-    from baton_cli.bench.speculation import run
-
-    run(_cluster(model, checkpoint, engine)).show(as_json)
-
-
-@app.command()
-@with_flags
-def models(
-    dense: Annotated[str, typer.Argument(help="A model to time with and without FP8 weights.")],
-    experts: Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
-    latent: Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Time FP8 weights, experts and latent attention, on one mixed node."""
-    from baton_cli.bench.models import run
-
-    run(_cluster(dense, checkpoint, engine), experts, latent).show(as_json)
-
-
-@app.command(cls=ModelCommand)
-@with_flags
-def sleep(
-    model: Model,
-    topology: TopologySettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    transfer: TransferSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Time sleep, wake and an update from a trainer. Leave room for its copy of the weights."""
-    from baton_cli.bench.sleep import run
-
-    run(_cluster(model, checkpoint, engine, topology, transfer)).show(as_json)
-
-
-@app.command(cls=ModelCommand)
-@with_flags
-def bodies(
-    model: Model, checkpoint: ModelSettings, engine: EngineSettings, as_json: AsJson = False
-) -> None:
-    """Send costly requests, and measure their time, their memory and another stream's gaps."""
-    from baton_cli.bench.bodies import run
-
-    run(_cluster(model, checkpoint, engine)).show(as_json)
-
-
-@app.command(cls=ModelCommand)
-@with_flags
-def prediction(
-    model: Model,
-    settings: PredictionSettings,
-    topology: TopologySettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    transfer: TransferSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Load a real cluster, by default one mixed node, and compare it with its simulation."""
-    from baton_cli.bench.prediction import run
-
-    topology = _ONE_MIXED_NODE if topology == TopologySettings() else topology
-    run(_cluster(model, checkpoint, engine, topology, transfer), settings).show(as_json)
-
-
-@app.command(cls=ModelCommand)
-@with_flags
-def steps(
-    model: Model,
-    settings: StepsSettings,
-    checkpoint: ModelSettings,
-    engine: EngineSettings,
-    as_json: AsJson = False,
-) -> None:
-    """Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap."""
-    from baton_cli.bench.steps import run
-
-    run(_cluster(model, checkpoint, engine), settings).show(as_json)
+_add(
+    "roofline",
+    "Time a cluster over HTTP, against what the device's measured ceilings allow.",
+    _CLUSTER,
+    settings=settings.RooflineSettings,
+)
+_add(
+    "cache",
+    "Time a first token from each tier of the prefix cache, and decoding with fp8 KV.",
+    {**_NODE, "transfer": TransferSettings},
+)
+_add("speculation", "Time answers with and without speculative decoding.", _NODE)
+_add(
+    "models",
+    "Time FP8 weights, experts and latent attention, on one mixed node.",
+    dense=Annotated[str, typer.Argument(help="A model to time with and without FP8 weights.")],
+    experts=Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
+    latent=Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
+    checkpoint=ModelSettings,
+    engine=EngineSettings,
+)
+_add("sleep", "Time sleep, wake and an update from a trainer. Leave it room for weights.", _CLUSTER)
+_add("bodies", "Measure costly requests: their time, their memory, another stream's gaps.", _NODE)
+_add(
+    "prediction",
+    "Load a real cluster, by default one mixed node, and compare it with its simulation.",
+    _CLUSTER,
+    settings=settings.PredictionSettings,
+)
+_add(
+    "steps",
+    "Compare a mixed node's steps sized to --slo with fixed chunks: goodput and the p99 gap.",
+    _NODE,
+    settings=settings.StepsSettings,
+)
+_add(
+    "placement",
+    "Compare the placement policies on a simulated cluster, and time a placement.",
+    settings=settings.PlacementSettings,
+)
+_add(
+    "rebalance",
+    "Compare --rebalance with the best fixed split, on a simulated cluster.",
+    settings=settings.RebalanceSettings,
+)
+_add(
+    "transfer",
+    "Time each transport on scattered blocks, beside a bare copy over the same link.",
+    transfer=TransferSettings,
+    pools=settings.PoolSettings,
+)
 
 
 @app.command()
 @with_flags
-def serve(server: ServerSettings, load: LoadSettings, output: ReportSettings) -> None:
+def serve(server: ServerSettings, load: LoadSettings, output: settings.ReportSettings) -> None:
     """Load any OpenAI-compatible server, and report its latency, throughput and goodput."""
     from baton_cli.bench.serve import run
 
-    run(server, load, output).show(as_json=False)
-
-
-@app.command()
-@with_flags
-def placement(settings: PlacementSettings, as_json: AsJson = False) -> None:
-    """Compare the placement policies on a simulated cluster, and time a placement."""
-    from baton_cli.bench.placement import run
-
-    run(settings).show(as_json)
-
-
-@app.command()
-@with_flags
-def rebalance(settings: RebalanceSettings, as_json: AsJson = False) -> None:
-    """Compare --rebalance with the best fixed split, on a simulated cluster."""
-    from baton_cli.bench.rebalance import run
-
-    run(settings).show(as_json)
-
-
-@app.command()
-@with_flags
-def transfer(
-    settings: TransferSettings,
-    device: Annotated[
-        Device, typer.Option(help="Where the pools are.", envvar="BATON_DEVICE")
-    ] = Device.AUTO,
-    size_mib: Annotated[
-        int | None, typer.Option(help="MiB in a run. Default 1,024 on a GPU, 256 on a CPU.", min=1)
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Time each transport on scattered blocks, beside a bare copy over the same link."""
-    from baton_cli.bench.transfer import run
-
-    run(settings, device, size_mib).show(as_json)
+    run(server, load, output).show(as_json=False)  # here --json names a file

@@ -1,9 +1,10 @@
 """The floor of a workload, the least time that the device's ceilings allow, and its measurement."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from baton.core.settings import Device
 from baton.engine.step_cost import StepCostModel, StepLoad
+from baton_cli.bench.harness import column
 from baton_cli.bench.timer import ClusterTimer, Decode, Prefill
 from baton_cli.launch.child_process import query_child
 from baton_cli.launch.launcher import LaunchPlan
@@ -17,21 +18,13 @@ LONG_PROMPT_TOKENS = {Device.CUDA: 8192, Device.CPU: 1024}
 class Measurement:
     """The measured time of a workload, beside its floor."""
 
-    work: str
-    measured_ms: float
-    floor_ms: float
-    share: float = field(init=False)
+    work: str = column("Work")
+    measured_ms: float = column("Measured", "{:,.3f} ms")
+    floor_ms: float = column("Floor", "{:,.3f} ms")
+    share: float = column("Floor / measured", "{:.2f}", init=False)
 
     def __post_init__(self) -> None:
         self.share = self.floor_ms / self.measured_ms
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """A workload that could not be measured."""
-
-    work: str
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -67,19 +60,14 @@ async def measure_costs(plan: LaunchPlan) -> ModelCosts:
 
 
 async def measure(
-    timer: ClusterTimer, costs: ModelCosts, label: str, work: Decode | Prefill
+    timer: ClusterTimer, costs: ModelCosts, work: Decode | Prefill, note: str = ""
 ) -> Measurement:
-    """Times a workload and works out its floor. A prompt is shortened to fit the model.
-
-    `label` is a format string, which may name the fields of `work`.
-    """
+    """Times a workload and works out its floor. A prompt is shortened to fit the model."""
     if isinstance(work, Decode):
         time_s, kv_tokens = await timer.time_decode(work)
         floor_s = MemoryFloor(costs).predict_s(StepLoad.decode(work.batch, kv_tokens))
     else:
         work = work._replace(prompt_tokens=min(work.prompt_tokens, timer.max_model_len - 1))
-        time_s = await timer.time_prefill(work)
-        floor_s = work.prompts * ComputeFloor(costs).predict_s(
-            StepLoad().plus(0, work.prompt_tokens)
-        )
-    return Measurement(label.format(**work._asdict()), 1e3 * time_s, 1e3 * floor_s)
+        time_s, load = await timer.time_prefill(work), StepLoad().plus(0, work.prompt_tokens)
+        floor_s = work.prompts * ComputeFloor(costs).predict_s(load)
+    return Measurement(f"{work}{note}", 1e3 * time_s, 1e3 * floor_s)

@@ -1,18 +1,20 @@
 """What all benchmarks share: starting clusters and helper processes, and reporting results.
 
-A benchmark is a module with a table of workloads, and a `run` function that returns a `Report`.
+A benchmark is a module with a table of workloads, a dataclass of `column`s for one row of results,
+and a `run` function that returns a `Report`.
 """
 
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self, TypeVar
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from baton.core.settings import EngineSettings, TopologySettings
+from baton.core.settings import TopologySettings
 from baton_cli.api_client import ApiClient
 from baton_cli.bench.timer import ClusterTimer
 from baton_cli.flags import ServerSettings
@@ -20,6 +22,34 @@ from baton_cli.launch import launcher
 from baton_cli.launch.child_process import ChildProcess
 from baton_cli.launch.device_assignment import assign_topology
 from baton_cli.launch.launcher import LaunchPlan
+
+T = TypeVar("T")
+
+
+def column(header: str, text: str | Callable[[Any], str] = "{}", **options: Any) -> Any:
+    """Declares a field that tables show. `text` is a format string or a function of the value."""
+    to_text = text.format if isinstance(text, str) else text
+    return field(metadata={"header": header, "to_text": to_text}, **options)
+
+
+def make_table(rows: Sequence[Any], title: str = "", caption: str = "") -> Table | str:
+    """Builds a table of the rows' `column`s. A value of None leaves its cell empty."""
+    if not rows:
+        return title
+    columns = [each for each in fields(rows[0]) if each.metadata]
+    table = Table(*(each.metadata["header"] for each in columns), title=title, caption=caption)
+    for row in rows:
+        cells = ((getattr(row, each.name), each.metadata["to_text"]) for each in columns)
+        table.add_row(*("" if value is None else to_text(value) for value, to_text in cells))
+    return table
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A workload that could not be measured."""
+
+    work: str = column("Not measured")
+    reason: str = column("Reason")
 
 
 @dataclass(frozen=True)
@@ -30,29 +60,28 @@ class Report:
     display: Sequence[Table | str]
     succeeded: bool = True
 
+    @classmethod
+    def of_rows(
+        cls,
+        cluster: str,
+        rows: Sequence[object],
+        caption: str = "",
+        skipped: Sequence[Skipped] = (),
+        **more_data: object,
+    ) -> Self:
+        """Reports one table of results, under the description of the cluster that gave them."""
+        data = {"cluster": cluster, **more_data, "rows": rows, "skipped": skipped}
+        return cls(data, [make_table(rows, cluster, caption), make_table(skipped)])
+
     def to_json(self) -> str:
         return json.dumps(self.data, default=asdict)
 
     def show(self, as_json: bool) -> None:
         """Prints the results, and exits with 1 if the benchmark did not succeed."""
-        for item in [self.to_json()] if as_json else self.display:
+        for item in [self.to_json()] if as_json else filter(None, self.display):
             (print if isinstance(item, str) else Console(markup=False).print)(item)
         if not self.succeeded:
             raise typer.Exit(1)
-
-
-def make_table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], title: str = "", caption: str = ""
-) -> Table:
-    """Builds a table. A row may have fewer cells than there are headers."""
-    table = Table(*headers, title=title, caption=caption)
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def with_engine(plan: LaunchPlan, engine: EngineSettings) -> LaunchPlan:
-    return replace(plan, serve_config=replace(plan.serve_config, engine=engine))
 
 
 def with_mixed_nodes(plan: LaunchPlan, count: int = 1) -> LaunchPlan:
@@ -62,8 +91,10 @@ def with_mixed_nodes(plan: LaunchPlan, count: int = 1) -> LaunchPlan:
 
 
 @asynccontextmanager
-async def running_cluster(plan: LaunchPlan) -> AsyncIterator[ClusterTimer]:
+async def running_cluster(plan: LaunchPlan, **engine_changes: Any) -> AsyncIterator[ClusterTimer]:
     """Runs the plan's cluster on a free port, and gives a timer that is connected to it."""
+    engine = replace(plan.serve_config.engine, **engine_changes)
+    plan = replace(plan, serve_config=replace(plan.serve_config, engine=engine))
     with launcher.listen(plan.serve_config.router.host, 0) as listener:
         server = ServerSettings(launcher.url_of(listener))
         async with launcher.launch(plan, listener) as supervisor, ApiClient(server) as client:
@@ -72,11 +103,18 @@ async def running_cluster(plan: LaunchPlan) -> AsyncIterator[ClusterTimer]:
 
 @asynccontextmanager
 async def running_child(
-    module: str, spec: object, descriptors: Sequence[int] = ()
+    name: str, *arguments: object, descriptors: Sequence[int] = ()
 ) -> AsyncIterator[ChildProcess]:
-    """Runs an entry point, given by its full module name, for the length of the block."""
-    child = await ChildProcess.start(module, module.split(".")[-1], spec, descriptors=descriptors)
+    """Runs `main(parent, *arguments)` of a module in `entrypoints/`, until the block ends."""
+    package = "baton_cli.bench.entrypoints"
+    child = await ChildProcess.start(package, name, (name, arguments), descriptors=descriptors)
     try:
         yield child
     finally:
         await child.stop()
+
+
+async def ask_child(kind: type[T], name: str, *arguments: object) -> T:
+    """Runs a module in `entrypoints/` for its one answer, which keeps torch out of this process."""
+    async with running_child(name, *arguments) as child:
+        return await child.receive(kind)

@@ -10,9 +10,9 @@ from rich.progress import Progress
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import PlacementPolicy, RouterSettings
-from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.harness import Report, column, make_table
 from baton_cli.bench.lru import lru_hit_tokens
-from baton_cli.bench.placement_time import PlacementTime, time_placements
+from baton_cli.bench.placement_time import time_placements
 from baton_cli.bench.settings import PlacementSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.node import NodeShape
@@ -26,17 +26,12 @@ _TIMED_CLUSTER_SIZES = 20, 200
 class _PolicyResult:
     """How one placement policy did on the trace."""
 
-    policy: PlacementPolicy
-    hit_share: float  # of the prompt tokens
-    share_of_lru: float | None  # of one large LRU cache's hits, if it has any
-    ttft_p50_ms: float
-    ttft_p99_ms: float
-    failed: int
-
-    def cells(self) -> tuple[str, ...]:
-        of_lru = "" if self.share_of_lru is None else f"{self.share_of_lru:.3f}"
-        times = f"{self.ttft_p50_ms:,.0f} ms", f"{self.ttft_p99_ms:,.0f} ms"
-        return self.policy, f"{self.hit_share:.1%}", of_lru, *times, f"{self.failed:,}"
+    policy: str = column("Policy")
+    hit_share: float = column("Prefill hits", "{:.1%}")  # of the prompt tokens
+    share_of_lru: float | None = column("Of the LRU's", "{:.3f}")  # None if the LRU has no hits
+    ttft_p50_ms: float = column("First token, p50", "{:,.0f} ms")
+    ttft_p99_ms: float = column("p99", "{:,.0f} ms")
+    failed: int = column("Failed", "{:,}")
 
 
 def run(settings: PlacementSettings) -> Report:
@@ -80,16 +75,14 @@ def run(settings: PlacementSettings) -> Report:
     too_long = len(whole_trace) - len(trace)
     time_ratio = times[-1].placement_us / times[0].placement_us
     policy_table = make_table(
-        ("Policy", "Prefill hits", "Of the LRU's", "First token, p50", "p99", "Failed"),
-        map(_PolicyResult.cells, policies),
+        policies,
         f"Simulated: {cluster}",
         f"{len(trace):,} requests. One LRU cache as large as all prefill pools hits "
         f"{lru_hits / prompt_tokens:.1%} of their prompt tokens"
         + (f". Another {too_long:,} would not fit a node" if too_long else ""),
     )
     time_table = make_table(
-        ("Nodes", "Caches filled", "Placement", "Hashing", "A node's report"),
-        map(PlacementTime.cells, times),
+        times,
         "The router's CPU time, with simulated nodes",
         f"Without hashing, the larger cluster takes {time_ratio:.2f} times as long",
     )

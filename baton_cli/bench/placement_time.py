@@ -9,6 +9,7 @@ from baton.core.checkpoint import Checkpoint
 from baton.core.messages import KVEvents
 from baton.core.node import BlockCounts, FreeCapacity, NodeRole, NodeState, NodeStatus
 from baton.core.settings import RouterSettings
+from baton_cli.bench.harness import column
 from baton_cli.bench.lru import LruPrefixCache
 from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.prompts import PromptGenerator
@@ -24,15 +25,11 @@ _TIMED_SHARE = 0.1  # the last requests are timed, and the earlier ones fill the
 class PlacementTime:
     """The router's mean CPU times in a cluster of one size."""
 
-    nodes: int
-    cache_fill: float  # of the prefill pools, when the timing begins
-    placement_us: float  # to choose nodes and record their pending load, without hashing
-    hashing_us: float  # to hash the prompt, which is the same at any size
-    report_us: float  # to apply one node's status
-
-    def cells(self) -> tuple[str, ...]:
-        times = (f"{us:,.1f} µs" for us in (self.placement_us, self.hashing_us, self.report_us))
-        return str(self.nodes), f"{self.cache_fill:.0%}", *times
+    nodes: int = column("Nodes")
+    cache_fill: float = column("Caches filled", "{:.0%}")  # of prefill nodes, as timing begins
+    placement_us: float = column("Placement", "{:,.1f} µs")  # to choose nodes and record their load
+    hashing_us: float = column("Hashing", "{:,.1f} µs")  # of the prompt; the same at any size
+    report_us: float = column("A node's report", "{:,.1f} µs")  # to apply one node's status
 
 
 class _TimedNodePool:

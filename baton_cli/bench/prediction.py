@@ -9,7 +9,8 @@ from statistics import median
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton_cli.bench.harness import Report, make_table, running_cluster
+from baton.core.settings import TopologySettings
+from baton_cli.bench.harness import Report, column, running_cluster
 from baton_cli.bench.load import AnyTimings, require_success, send_trace
 from baton_cli.bench.roofline import measure_hardware
 from baton_cli.bench.settings import PredictionSettings
@@ -23,49 +24,42 @@ from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.shapes import shape_on
 from baton_cli.planner.traces import TracedRequest
 
-_TOLERANCE = 0.15
 _PACED_SHARE = 0.6  # the paced run's rate, as a share of the simulated throughput
 _LENGTH_SIGMA, _LENGTH_CAP = 0.6, 4  # lengths are log-normal, up to this many medians
 _WARM_UP_REQUESTS = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Prediction:
     """One figure, as measured and as each simulator gives it."""
 
-    figure: str
-    measured: float
-    simulated: float
-    quick: float
+    figure: str = column("")
+    measured: float = column("Measured", "{:,.1f}")
+    simulated: float = column("Simulated", "{:,.1f}")
+    simulated_error: float = column("Off by", "{:+.0%}", init=False)
+    quick: float = column("Quick simulator", "{:,.1f}")
+    quick_error: float = column("Off by", "{:+.0%}", init=False)
 
-    def errors(self) -> tuple[float, float]:
-        return self.simulated / self.measured - 1, self.quick / self.measured - 1
-
-    def cells(self) -> tuple[str, ...]:
-        pairs = zip((self.simulated, self.quick), self.errors(), strict=True)
-        return self.figure, f"{self.measured:,.1f}", *(f"{v:,.1f} ({e:+.0%})" for v, e in pairs)
+    def __post_init__(self) -> None:
+        self.simulated_error = self.simulated / self.measured - 1
+        self.quick_error = self.quick / self.measured - 1
 
 
 def run(config: ServeConfig, settings: PredictionSettings) -> Report:
+    if config.topology == TopologySettings():
+        config = replace(config, topology=TopologySettings(mixed=1))
     if (counts := node_counts(config.topology))[NodeRole.MIXED] and counts[NodeRole.DECODE]:
         raise BatonError("--decode and --mixed are not simulated together; give one of them")
     plan = launcher.prepare(config)
     hardware, _ = measure_hardware(plan)  # it refuses nodes of several ranks
     shape = shape_on(hardware, plan.config, replace(plan.engine, tensor_parallel_size=1))
     rows = asyncio.run(_compare(plan, shape, _random_trace(settings)))
-
-    cluster = launcher.describe(plan)
-    is_within = all(abs(error) <= _TOLERANCE for row in rows for error in row.errors())
-    shares_device = len({node.devices for node in plan.assignments}) < len(plan.assignments)
-    caption = (
-        f"Latencies are medians. {'All' if is_within else 'Not all'} are within {_TOLERANCE:.0%}"
-    )
-    if shares_device:
+    caption = "Latencies are medians"
+    if shares_device := len({node.devices for node in plan.assignments}) < len(plan.assignments):
         caption += ". These nodes take turns on one device, which is not simulated"
-    headers = "", "Measured", "Simulated", "Quick simulator"
-    table = make_table(headers, map(_Prediction.cells, rows), cluster, caption)
-    verdicts = {"within_tolerance": is_within, "nodes_share_a_device": shares_device}
-    return Report({"cluster": cluster, **verdicts, "rows": rows}, [table])
+    return Report.of_rows(
+        launcher.describe(plan), rows, caption, nodes_share_a_device=shares_device
+    )
 
 
 async def _compare(

@@ -12,7 +12,7 @@ from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
-from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.harness import Report, column, make_table
 from baton_cli.bench.phases import PhasedWorkload
 from baton_cli.bench.settings import RebalanceSettings
 from baton_cli.planner.bounds import NodeBounds
@@ -38,18 +38,16 @@ _CONFIRM_BLOCK_SIZE = 512  # smaller blocks mostly add run time
 
 @dataclass(frozen=True)
 class _Trial:
-    """One simulated run at one request rate."""
+    """One simulated run at one request rate. It stops early once too many requests have missed."""
 
-    rate_per_s: float
-    met_share: float  # only an upper bound if the trial failed, since it then stops early
-    moves: int  # role changes in the phases that count
+    name: str = column("Roles")
+    rate_per_s: float = column("Goodput, requests/s", "{:,.1f}")
+    met_share: float = column("Met --slo", lambda s: f"{s:.1%}" if _passes(s) else "under 90%")
+    moves: int = column("Moves")  # role changes in the phases that count
 
-    def passed(self) -> bool:
-        return self.met_share >= 1 - MAX_MISS_SHARE
 
-    def cells(self) -> tuple[str, ...]:
-        met = f"{self.met_share:.1%}" if self.passed() else "under 90%"
-        return f"{self.rate_per_s:,.1f}", met, str(self.moves)
+def _passes(met_share: float) -> bool:
+    return met_share >= 1 - MAX_MISS_SHARE
 
 
 class _GoodputSearch:
@@ -87,9 +85,8 @@ class _GoodputSearch:
         """Climbs from the likeliest split to the best. Returns its prefill nodes and goodput."""
 
         def fixed(prefill: int) -> tuple[str, Callable[[], SimulatorBase]]:
-            return f"{prefill} prefill nodes", partial(
-                QuickCluster, self.split(prefill), self.shape
-            )
+            name = f"Fixed: {prefill} + {self._settings.nodes - prefill}"
+            return name, partial(QuickCluster, self.split(prefill), self.shape)
 
         best = self._likely_prefill
         untried = set(range(1, self._settings.nodes)) - {best}
@@ -98,17 +95,17 @@ class _GoodputSearch:
         while near := sorted((abs(n - best), n) for n in untried if abs(n - best) <= _NEIGHBOURS):
             untried.remove(other := near[0][1])
             higher_per_s = found.rate_per_s * RATE_STEP
-            if self.trial(*fixed(other), higher_per_s).passed():
+            if _passes(self.trial(*fixed(other), higher_per_s).met_share):
                 best, found = other, self.goodput(*fixed(other), higher_per_s)
         return best, found
 
     def goodput(self, name: str, build: Callable[[], SimulatorBase], guess_per_s: float) -> _Trial:
         """Returns the trial at the highest rate that passes."""
-        trials = {0.0: _Trial(0.0, 0.0, 0)}
+        trials = {0.0: _Trial(name, 0.0, 0.0, 0)}
 
         def is_sustained(rate_per_s: float) -> bool:
             trials[rate_per_s] = self.trial(name, build, rate_per_s)
-            return trials[rate_per_s].passed()
+            return _passes(trials[rate_per_s].met_share)
 
         return trials[highest_rate(is_sustained, guess_per_s, self._guess_per_s / 100)]
 
@@ -123,7 +120,7 @@ class _GoodputSearch:
                 if missed > MAX_MISS_SHARE * counted:
                     break
         moves = sum(start_s <= at_s < end_s for at_s, _ in cluster.role_changes)
-        return _Trial(rate_per_s, 1 - missed / counted, moves)
+        return _Trial(name, rate_per_s, 1 - missed / counted, moves)
 
 
 def run(settings: RebalanceSettings) -> Report:
@@ -133,25 +130,19 @@ def run(settings: RebalanceSettings) -> Report:
         prefill, fixed = search.best_fixed_split()
         even, confirmed = search.split(settings.nodes // 2), None
         quick = partial(RebalancedQuickCluster, even, search.shape, search.slo)
-        rebalanced = search.goodput("--rebalance", quick, fixed.rate_per_s)
+        rebalanced = search.goodput("--rebalance, from an even split", quick, fixed.rate_per_s)
         if settings.confirm and rebalanced.rate_per_s:
             shape = replace(search.shape, block_size=_CONFIRM_BLOCK_SIZE)
             router = RouterSettings(slo=search.slo, rebalance=True)
             full = partial(SimulatedCluster, even, shape, router)
-            confirmed = search.trial("confirming", full, rebalanced.rate_per_s)
+            confirmed = search.trial("The same, in the full simulator", full, rebalanced.rate_per_s)
 
     workload = f"{settings.nodes} nodes, {search.shape.profile.name}, {search.workload}"
     decode, ratio = settings.nodes - prefill, rebalanced.rate_per_s / fixed.rate_per_s
-    trials = {
-        f"Best fixed: {prefill} + {decode}": fixed,
-        "--rebalance, from an even split": rebalanced,
-        "The same, on the real router and scheduler": confirmed,
-    }
     table = make_table(
-        ("Roles", "Goodput, requests/s", "Met --slo", "Moves"),
-        [(name, *trial.cells()) for name, trial in trials.items() if trial],
+        [trial for trial in (fixed, rebalanced, confirmed) if trial],
         f"Simulated: {workload}",
-        f"--rebalance has {ratio:.2f} times the goodput, under {settings.slo}",
+        f"--rebalance has {ratio:.2f} times the best fixed split's goodput, under {settings.slo}",
     )
     data = {"simulated": True, "workload": workload, "best_prefill": prefill, "best_decode": decode}
     data |= {"fixed": fixed, "rebalanced": rebalanced, "confirmed": confirmed, "ratio": ratio}

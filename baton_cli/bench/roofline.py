@@ -4,15 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
 from baton.core.settings import Device
 from baton_cli.bench import router_overhead, transformers_baseline
-from baton_cli.bench.floors import LONG_PROMPT_TOKENS, Measurement, Skipped, measure, measure_costs
-from baton_cli.bench.harness import Report, make_table, running_cluster, with_mixed_nodes
+from baton_cli.bench.floors import LONG_PROMPT_TOKENS, Measurement, measure, measure_costs
+from baton_cli.bench.harness import (
+    Report,
+    Skipped,
+    column,
+    make_table,
+    running_cluster,
+    with_mixed_nodes,
+)
+from baton_cli.bench.settings import RooflineSettings
 from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError, Prefill
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
@@ -20,30 +27,29 @@ from baton_cli.planner.specs import Hardware, ModelCosts
 
 log = logging.getLogger(__name__)
 
-_DECODE = "Decode, batch {batch}, after {prompt_tokens:,} tokens"
-_PREFILL = "Prefill, {prompts} of {prompt_tokens:,} tokens"
-_GPU_MIXED_NODE_WORKLOAD = f"{_DECODE}, sampled, mixed node", Decode(256, 1024, 0.8, 0.95)
-_GPU_WORKLOADS = (_DECODE, Decode(64, 2048)), (_PREFILL, Prefill(16, 512))
+_GPU_MIXED_NODE_WORKLOAD = Decode(256, 1024, temperature=0.8, top_p=0.95)
+_GPU_WORKLOADS = Decode(64, 2048), Prefill(16, 512)
 _SHORT_PROMPT_TOKENS, _SHORT_PROMPT_RUNS = 128, 21
 
 
-class _Figure(NamedTuple):
+@dataclass(frozen=True)
+class _Figure:
     """A result that has no floor."""
 
     json_key: str
     value: float
-    work: str
-    text: str
+    work: str = column("Work")
+    text: str = column("Measured")
 
 
 _Result = Measurement | _Figure | Skipped
 
 
-def run(config: ServeConfig, with_comparisons: bool) -> Report:
+def run(config: ServeConfig, settings: RooflineSettings) -> Report:
     plan = launcher.prepare(config)
     hardware, costs = measure_hardware(plan)
     results = asyncio.run(time_clusters(plan, costs))
-    if with_comparisons:
+    if settings.comparisons:
         log.info("timing the comparisons; Ctrl-C skips them")
         try:
             for result in _comparisons(plan):
@@ -51,17 +57,18 @@ def run(config: ServeConfig, with_comparisons: bool) -> Report:
         except (BatonError, KeyboardInterrupt) as error:  # keep the results that took minutes
             results.append(Skipped("Further comparisons", str(error) or "interrupted"))
 
+    rows = [each for each in results if isinstance(each, Measurement)]
+    figures = [each for each in results if isinstance(each, _Figure)]
+    skipped = [each for each in results if isinstance(each, Skipped)]
     cluster = launcher.describe(plan)
-    data = {"cluster": cluster, **asdict(hardware), **asdict(costs)}
-    data["rows"] = [each for each in results if isinstance(each, Measurement)]
-    data |= {each.json_key: each.value for each in results if isinstance(each, _Figure)}
-    data["skipped"] = [each for each in results if isinstance(each, Skipped)]
+    data = {"cluster": cluster, **asdict(hardware), **asdict(costs), "rows": rows}
+    data |= {each.json_key: each.value for each in figures} | {"skipped": skipped}
     ceilings = (
         f"Ceilings: {costs.read_bytes_per_s / 1e9:,.0f} GB/s; {costs.flops_per_s / 1e12:,.3g} "
         f"TFLOP/s sustained, {costs.burst_flops_per_s / 1e12:,.3g} in a burst"
     )
-    headers = "Work", "Measured", "Floor", "Floor / measured"
-    return Report(data, [make_table(headers, map(_cells, results), cluster, ceilings)])
+    tables = make_table(rows, cluster, ceilings), make_table(figures), make_table(skipped)
+    return Report(data, tables)
 
 
 def measure_hardware(plan: LaunchPlan) -> tuple[Hardware, ModelCosts]:
@@ -78,11 +85,11 @@ async def time_clusters(plan: LaunchPlan, costs: ModelCosts) -> list[_Result]:
     """Times one mixed node, then the plan's cluster, which so starts with warm kernel caches."""
     on_gpu, results = plan.device_info.device is Device.CUDA, list[_Result]()
 
-    async def add(timer: ClusterTimer, label: str, work: Decode | Prefill) -> float | None:
+    async def add(timer: ClusterTimer, work: Decode | Prefill, note: str = "") -> float | None:
         try:
-            results.append(row := await measure(timer, costs, label, work))
+            results.append(row := await measure(timer, costs, work, note))
         except DoesNotFitError as error:
-            results.append(Skipped(label.format(**work._asdict()), str(error)))
+            results.append(Skipped(f"{work}{note}", str(error)))
             return None
         return row.measured_ms
 
@@ -90,16 +97,16 @@ async def time_clusters(plan: LaunchPlan, costs: ModelCosts) -> list[_Result]:
         long = min(LONG_PROMPT_TOKENS[plan.device_info.device], mixed.max_model_len - 1)
         mixed_ms = 1e3 * await mixed.time_prefill(Prefill(1, long))
         if on_gpu:
-            await add(mixed, *_GPU_MIXED_NODE_WORKLOAD)
+            await add(mixed, _GPU_MIXED_NODE_WORKLOAD, ", sampled, mixed node")
 
     started_s, short = time.perf_counter(), min(_SHORT_PROMPT_TOKENS, long)
     plan = await asyncio.to_thread(launcher.prepare, plan.serve_config)  # part of a user's start
     async with running_cluster(plan) as timer:
         start_s = time.perf_counter() - started_s
-        step_ms = await add(timer, _DECODE, Decode(1, 1024))
-        long_ms = await add(timer, _PREFILL, Prefill(1, long))
+        step_ms = await add(timer, Decode(1, 1024))
+        long_ms = await add(timer, Prefill(1, long))
         for workload in _GPU_WORKLOADS if on_gpu else ():
-            await add(timer, *workload)
+            await add(timer, workload)
         short_ms = 1e3 * await timer.time_prefill(Prefill(1, short, _SHORT_PROMPT_RUNS))
 
     if long_ms and any(node.role is NodeRole.PREFILL for node in plan.assignments):
@@ -130,10 +137,3 @@ def _comparisons(plan: LaunchPlan) -> Iterator[_Result]:
         label = f"Batch {work.limit}, {work.input_len} in and {work.output_len} out"
         text = f"{baton_s:.2f} s: {speed_up:.2f} times as fast as transformers in {dtype}"
         yield _Figure(f"speed_up_{work.limit}", speed_up, label, f"{text}, {baseline_s:.2f} s")
-
-
-def _cells(result: _Result) -> tuple[str, ...]:
-    if isinstance(result, Measurement):
-        times = f"{result.measured_ms:,.2f} ms", f"{result.floor_ms:,.2f} ms"
-        return result.work, *times, f"{result.share:.2f}"
-    return result.work, result.text if isinstance(result, _Figure) else f"Skipped: {result.reason}"

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
-from baton_cli.bench.harness import Report, make_table
+from baton_cli.bench.harness import Report, column, make_table
 from baton_cli.bench.load import RequestTiming, send_workload
 from baton_cli.bench.settings import ReportSettings
 from baton_cli.flags import ServerSettings
@@ -38,8 +38,13 @@ _LATE_S = 0.25  # a request that is sent later than this earns a note
 class Percentiles:
     """The median and the 99th percentile of one latency."""
 
-    p50_ms: float
-    p99_ms: float
+    latency: str = column("")
+    p50_ms: float = column("p50, ms", "{:,.1f}")
+    p99_ms: float = column("p99, ms", "{:,.1f}")
+
+    @classmethod
+    def of(cls, latency: str, values_ms: list[float]) -> Self:
+        return cls(latency, *np.percentile(values_ms, [50, 99]).tolist())
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class LoadSummary:
             goodput_per_s=met / duration_s if slo else None,
             slo_share=met / len(timings) if slo else None,
             **{
-                name: Percentiles(*np.percentile(values, [50, 99]).tolist()) if values else None
+                name: Percentiles.of(_LATENCIES[name], values) if values else None
                 for name, values in _latencies_ms(timings).items()
             },
         )
@@ -151,9 +156,7 @@ def caveats(timings: list[RequestTiming], planned: int, load: LoadSettings) -> I
 
 
 def _display(summary: LoadSummary) -> Iterator[Table | str]:
-    latencies = {title: getattr(summary, name) for name, title in _LATENCIES.items()}
-    if rows := [(k, f"{v.p50_ms:,.1f}", f"{v.p99_ms:,.1f}") for k, v in latencies.items() if v]:
-        yield make_table(("", "p50, ms", "p99, ms"), rows)
+    yield make_table([each for each in (summary.ttft, summary.tpot, summary.gap) if each])
     failed, errors = sum(summary.errors.values()), list(summary.errors.items())
     yield f"{summary.requests:,} requests in {summary.duration_s:,.1f} s; {failed:,} failed"
     yield (

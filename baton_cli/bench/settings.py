@@ -1,9 +1,26 @@
-"""The flags of `baton bench serve`, `placement`, `rebalance`, `prediction` and `steps`."""
+"""The flags that only the subcommands of `baton bench` have."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.core.settings import flag
+from baton.core.settings import Device, flag
+
+_PROFILE_HELP = "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
+
+
+@dataclass(frozen=True)
+class RooflineSettings:
+    """What `baton bench roofline` times besides the cluster."""
+
+    comparisons: bool = flag(True, "Also time the router, and on a CPU transformers.")
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """The two pools of `baton bench transfer`."""
+
+    device: Device = flag(Device.AUTO, "Where the pools are.")
+    size_mib: int | None = flag(None, "MiB in a run. Default 1,024 on a GPU, 256 on a CPU.", low=1)
 
 
 @dataclass(frozen=True)
@@ -26,9 +43,7 @@ class PlacementSettings:
     decode: int = flag(8, "Decode nodes.", low=1)
     pool_tokens: int = flag(420_000, "Tokens in each node's KV pool.", low=1)
     block_size: int = flag(512, "Tokens in a KV block. Small ones are slow to simulate.", low=1)
-    profile: Path | None = flag(
-        None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
-    )
+    profile: Path | None = flag(None, _PROFILE_HELP)
 
 
 @dataclass(frozen=True)
@@ -40,9 +55,7 @@ class RebalanceSettings:
     slo: str = flag("ttft=1s,tpot=15ms", "Latency targets.")
     phase_seconds: float = flag(600.0, "A run lasts three phases.", low=10, high=86_400)
     pool_tokens: int = flag(420_000, "Tokens in each node's KV pool.", low=512)
-    profile: Path | None = flag(
-        None, "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
-    )
+    profile: Path | None = flag(None, _PROFILE_HELP)
     confirm: bool = flag(False, "Repeat --rebalance's run on the real router and scheduler. Slow.")
 
 

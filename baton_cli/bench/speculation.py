@@ -3,18 +3,12 @@
 import asyncio
 import json
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
 
 from baton.core.speculation import SpeculativeConfig
 from baton_cli.api_client import CHAT_COMPLETIONS, ApiClient
-from baton_cli.bench.harness import (
-    Report,
-    make_table,
-    running_cluster,
-    with_engine,
-    with_mixed_nodes,
-)
+from baton_cli.bench.harness import Report, column, running_cluster, with_mixed_nodes
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 
@@ -27,45 +21,44 @@ _TEXT = (
 )
 _WORKLOADS = {  # the question, and the temperature
     "repeat": (f"Repeat this text exactly, word for word:\n\n{_TEXT}", 0.0),
-    "never_hits": ("Say something.", 5.0),
+    "never hits": ("Say something.", 5.0),
 }
 OUTPUT_TOKENS = 96
 _ROUNDS = 9  # after one to warm up
 
 
+@dataclass(frozen=True)
+class _Row:
+    """One workload's median times for a whole answer."""
+
+    work: str = column("Work")
+    plain_s: float = column("Without drafts", "{:.3f} s")
+    drafting_s: float = column("With them", "{:.3f} s")
+    speed_up: float = column("Speed-up", "{:.2f}")
+
+
 def run(config: ServeConfig) -> Report:
-    times_s = asyncio.run(_measure(launcher.prepare(config)))
-    data = {name: {"plain_s": a, "drafting_s": b} for name, (a, b) in times_s.items()}
-    rows = [
-        (
-            name.replace("_", " "),
-            f"{plain_s:.3f} s",
-            f"{drafting_s:.3f} s",
-            f"{plain_s / drafting_s:.2f}",
-        )
-        for name, (plain_s, drafting_s) in times_s.items()
-    ]
-    return Report(data, [make_table(("Work", "Without drafts", "With them", "Speed-up"), rows)])
+    plan = launcher.prepare(config)
+    return Report.of_rows(launcher.describe(plan), asyncio.run(_measure(plan)))
 
 
-async def _measure(plan: LaunchPlan) -> dict[str, list[float]]:
-    """Returns each workload's median seconds without drafts and with them, on two nodes in turn."""
+async def _measure(plan: LaunchPlan) -> list[_Row]:
+    """Times each workload on two nodes in turn, one without drafts and one with them."""
     drafter = plan.engine.speculative_config or SpeculativeConfig.parse('{"method": "ngram"}')
-    plain, drafting = (
-        with_engine(
-            replace(plan, assignments=[node]), replace(plan.engine, speculative_config=each)
-        )
-        for node, each in zip(with_mixed_nodes(plan, 2).assignments, (None, drafter), strict=True)
-    )
-    times_s = {}
-    async with running_cluster(plain) as first, running_cluster(drafting) as second:
+    first, second = (replace(plan, assignments=[n]) for n in with_mixed_nodes(plan, 2).assignments)
+    rows = []
+    async with (
+        running_cluster(first, speculative_config=None) as plain,
+        running_cluster(second, speculative_config=drafter) as drafting,
+    ):
         for name, work in _WORKLOADS.items():
             rounds = [
-                [await _time_answer_s(cluster.client, *work) for cluster in (first, second)]
+                [await _time_answer_s(cluster.client, *work) for cluster in (plain, drafting)]
                 for _ in range(1 + _ROUNDS)
             ]
-            times_s[name] = [median(side) for side in zip(*rounds[1:], strict=True)]
-    return times_s
+            plain_s, drafting_s = map(median, zip(*rounds[1:], strict=True))
+            rows.append(_Row(name, plain_s, drafting_s, plain_s / drafting_s))
+    return rows
 
 
 async def _time_answer_s(client: ApiClient, question: str, temperature: float) -> float:

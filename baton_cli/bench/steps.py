@@ -15,9 +15,9 @@ from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
-from baton.core.settings import EngineSettings, RouterSettings, parse_list
+from baton.core.settings import RouterSettings, parse_list
 from baton.core.slo import Slo
-from baton_cli.bench.harness import Report, make_table, running_cluster, with_engine
+from baton_cli.bench.harness import Report, column, running_cluster
 from baton_cli.bench.load import AnyTimings, require_success, send_trace
 from baton_cli.bench.settings import StepsSettings
 from baton_cli.launch import launcher
@@ -46,28 +46,19 @@ _Play = Callable[[list[TracedRequest]], tuple[AnyTimings, list[float]]]
 class _StepSizeResult:
     """The goodput at one step size, and the latencies at `rate_per_s`."""
 
-    chunk_tokens: int | None  # None for steps sized to the target
-    goodput: float  # requests a second; 0 if even the lowest rate failed
-    rate_per_s: float
-    p99_gap_ms: float
-    p90_ttft_ms: float
-    p90_tpot_ms: float
-
-    def cells(self) -> tuple[str, ...]:
-        return (
-            f"{self.chunk_tokens:,} tokens" if self.chunk_tokens else "Sized",
-            f"{self.goodput:.3g}" if self.goodput else f"under {self.rate_per_s:.3g}",
-            *(f"{ms:,.1f}" for ms in (self.p99_gap_ms, self.p90_ttft_ms, self.p90_tpot_ms)),
-        )
+    chunk_tokens: int | None = column("Fixed chunk", "{:,} tokens")  # None for sized steps
+    goodput: float = column("Goodput", "{:.3g}")  # 0 if even the lowest rate failed
+    rate_per_s: float = column("At requests/s", "{:.3g}")
+    p99_gap_ms: float = column("p99 gap, ms", "{:,.1f}")
+    p90_ttft_ms: float = column("p90 first token, ms", "{:,.1f}")
+    p90_tpot_ms: float = column("p90 tpot, ms", "{:,.1f}")
 
 
 def run(config: ServeConfig, settings: StepsSettings) -> Report:
-    slo, engines = config.engine.slo, dict[int | None, EngineSettings]({None: config.engine})
-    for size in _parse_chunk_sizes(settings.chunk_sizes):
-        engines[size] = replace(config.engine, slo=None, max_num_batched_tokens=size)
+    slo, chunk_sizes = config.engine.slo, _parse_chunk_sizes(settings.chunk_sizes)
     if not slo or slo.tpot_s == inf:
         raise BatonError("--slo needs a tpot, as in ttft=2s,tpot=15ms")
-    start_node: Callable[[EngineSettings], AbstractContextManager[_Play]]
+    start_node: Callable[[Slo | None, int | None], AbstractContextManager[_Play]]
     if settings.hardware:
         hardware = find_hardware(settings.hardware)
         folder = hub.fetch_metadata(config.model, config.checkpoint.revision)
@@ -81,25 +72,29 @@ def run(config: ServeConfig, settings: StepsSettings) -> Report:
     # Every node gets the same Poisson arrivals, sped up or slowed down.
     load = LoadSettings(None, settings.input_len, settings.output_len, settings.limit)
     trace, rows = Workload(replace(load, request_rate=1, seed=0)).requests, []
-    for chunk_tokens, engine in engines.items():
+    for chunk_tokens in (None, *chunk_sizes):
         log.info("measuring %s", f"steps of {chunk_tokens:,}" if chunk_tokens else "sized steps")
-        with start_node(engine) as play:
+        budget = chunk_tokens or config.engine.max_num_batched_tokens
+        with start_node(None if chunk_tokens else slo, budget) as play:
             rows.append(find_goodput(chunk_tokens, play, trace, slo))
         log.info("%s", rows[-1])  # an interrupted run still shows what it found
 
     sized, best_fixed = rows[0], max(row.goodput for row in rows[1:])
     holds_gap = sized.p99_gap_ms <= 1e3 * slo.tpot_s
     ratio = sized.goodput / best_fixed if best_fixed else None
-    headers = "Step", "Goodput", "p99 gap, ms", "p90 first token, ms", "p90 tpot, ms"
-    display = (
-        make_table(headers, map(_StepSizeResult.cells, rows), title),
-        f"Goodput is in requests a second, to {RATE_STEP - 1:.0%}. Times are at the row's rate.",
-        f"With sized steps the p99 gap is {'within' if holds_gap else 'over'} the target"
-        + ("." if ratio is None else f", at {ratio:.2f} times the best fixed size's goodput."),
+    caption = (
+        f"Goodput is in requests a second, to {RATE_STEP - 1:.0%}. With sized steps, in the first "
+        f"row, the p99 gap is {'within' if holds_gap else 'over'} the target"
+        + ("" if ratio is None else f", at {ratio:.2f} times the best fixed size's goodput")
     )
-    verdicts = {"gap_within_target": holds_gap, "goodput_over_best_fixed": ratio}
-    data = {"cluster": title, "simulated": bool(settings.hardware), **verdicts, "rows": rows}
-    return Report(data, display)
+    return Report.of_rows(
+        title,
+        rows,
+        caption,
+        simulated=bool(settings.hardware),
+        gap_within_target=holds_gap,
+        goodput_over_best_fixed=ratio,
+    )
 
 
 def _parse_chunk_sizes(text: str) -> list[int]:
@@ -110,9 +105,9 @@ def _parse_chunk_sizes(text: str) -> list[int]:
 
 
 @contextmanager
-def _simulated_node(shape: NodeShape, engine: EngineSettings) -> Iterator[_Play]:
-    budget = engine.max_num_batched_tokens or shape.max_num_batched_tokens
-    shape = replace(shape, max_num_batched_tokens=budget, slo=engine.slo, max_repeats=1)
+def _simulated_node(shape: NodeShape, slo: Slo | None, budget: int | None) -> Iterator[_Play]:
+    budget = budget or shape.max_num_batched_tokens
+    shape = replace(shape, max_num_batched_tokens=budget, slo=slo, max_repeats=1)
 
     def play(trace: list[TracedRequest]) -> tuple[AnyTimings, list[float]]:
         cluster = SimulatedCluster({NodeRole.MIXED: 1}, shape, RouterSettings())
@@ -123,10 +118,11 @@ def _simulated_node(shape: NodeShape, engine: EngineSettings) -> Iterator[_Play]
 
 
 @contextmanager
-def _real_node(plan: LaunchPlan, engine: EngineSettings) -> Iterator[_Play]:
+def _real_node(plan: LaunchPlan, slo: Slo | None, budget: int | None) -> Iterator[_Play]:
     with asyncio.Runner() as loop:
         stack = AsyncExitStack()
-        cluster = loop.run(stack.enter_async_context(running_cluster(with_engine(plan, engine))))
+        node = running_cluster(plan, slo=slo, max_num_batched_tokens=budget)
+        cluster = loop.run(stack.enter_async_context(node))
 
         def play(trace: list[TracedRequest]) -> tuple[AnyTimings, list[float]]:
             timings = loop.run(send_trace(cluster, trace))

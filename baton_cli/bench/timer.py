@@ -33,6 +33,9 @@ class Decode(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
 
+    def __str__(self) -> str:
+        return f"Decode, batch {self.batch}, after {self.prompt_tokens:,} tokens"
+
 
 class Prefill(NamedTuple):
     """A workload: `prompts` new prompts sent at once, each for a single output token."""
@@ -40,6 +43,9 @@ class Prefill(NamedTuple):
     prompts: int
     prompt_tokens: int
     runs: int = 5  # after one to warm up
+
+    def __str__(self) -> str:
+        return f"Prefill, {self.prompts} of {self.prompt_tokens:,} tokens"
 
 
 class DecodeTiming(NamedTuple):

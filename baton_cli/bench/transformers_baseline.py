@@ -10,7 +10,6 @@ from baton.core.settings import DType
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton_cli.bench.harness import running_child, running_cluster, with_mixed_nodes
 from baton_cli.bench.load import require_success, send_workload
-from baton_cli.bench.specs import GenerateBatch
 from baton_cli.bench.timer import ClusterTimer
 from baton_cli.launch.child_process import ChildProcess
 from baton_cli.launch.launcher import LaunchPlan
@@ -21,6 +20,14 @@ WORKLOADS = [LoadSettings(input_len=128, output_len=64, limit=batch) for batch i
 _ROUNDS = 3  # after one to warm up
 _DTYPES = (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT16)
 _DROP_FACTOR = 2  # a dtype that warms up this many times slower than the best is not timed again
+
+
+class GenerateBatch(NamedTuple):
+    """Asks the child process for the time of one call to transformers' `generate`."""
+
+    dtype: DType
+    prompts: list[list[int]]  # of equal length
+    output_tokens: int
 
 
 class BaselineComparison(NamedTuple):
@@ -48,10 +55,10 @@ def reason_to_skip(plan: LaunchPlan) -> str | None:
 
 async def compare(plan: LaunchPlan) -> list[BaselineComparison]:
     """Starts one mixed node, whatever the plan's topology, and times both sides in turn."""
-    spec = plan.config, plan.serve_config.checkpoint.load_format
+    load_format = plan.serve_config.checkpoint.load_format
     async with (
         running_cluster(with_mixed_nodes(plan)) as timer,
-        running_child("baton_cli.bench.entrypoints.transformers_generate", spec) as baseline,
+        running_child("transformers_generate", plan.config, load_format) as baseline,
     ):
         await baseline.receive(bool)
         return [await compare_on(work, timer, baseline) for work in WORKLOADS]
@@ -65,10 +72,8 @@ async def compare_on(
     for _ in range(1 + _ROUNDS):
         workload = Workload(replace(work, vocab_size=timer.vocab_size))  # new, uncached prompts
         timings = require_success(await send_workload(timer.client.server, workload))
-        if short := [
-            each.output_tokens for each in timings if each.output_tokens != work.output_len
-        ]:
-            raise BatonError(f"a request failed: it got {short[0]} of {work.output_len} tokens")
+        if (fewest := min(each.output_tokens for each in timings)) < work.output_len:
+            raise BatonError(f"a request failed: it got {fewest} of {work.output_len} tokens")
         baton_s.append(max(each.ended_s for each in timings))
         prompts = [workload.prompt(index) for index in range(len(timings))]
         for dtype, times_s in baseline_s.items():

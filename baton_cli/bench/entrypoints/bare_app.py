@@ -2,16 +2,16 @@
 
 import asyncio
 
-import uvloop
 from starlette.types import Receive, Scope, Send
 
-from baton_cli.bench.specs import BareAppSpec
-from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.child_process import ParentPipe
 from router.http.server import serve_http
 
 
-async def serve(parent: ParentPipe, spec: BareAppSpec) -> None:
-    chunks = [event.encode() for event in spec.events]
+async def main(parent: ParentPipe, events: list[str], step_s: float, listener: int) -> None:
+    """Answers every request on the socket `listener` with the events, one at each step."""
+    parent.exit_with_parent()
+    chunks = [event.encode() for event in events]
     loop = asyncio.get_running_loop()
     step = loop.create_future()  # shared by all streams, which is the cheapest way to wait
 
@@ -26,20 +26,10 @@ async def serve(parent: ParentPipe, spec: BareAppSpec) -> None:
         await send({"type": "http.response.body", "body": chunks[-1] + b"data: [DONE]\n\n"})
 
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(serve_http(app, spec.socket_descriptor))
+        tasks.create_task(serve_http(app, listener))
         await asyncio.sleep(0)  # let the server import its modules before it is timed
         parent.send(True)
         while True:
-            await asyncio.sleep(spec.step_s)
+            await asyncio.sleep(step_s)
             step.set_result(None)
             step = loop.create_future()
-
-
-def main(parent: ParentPipe) -> None:
-    spec = parent.receive(BareAppSpec)
-    parent.exit_with_parent()
-    uvloop.run(serve(parent, spec))
-
-
-if __name__ == "__main__":
-    run_child(main)

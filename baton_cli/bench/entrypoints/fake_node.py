@@ -5,8 +5,6 @@ import os
 import random
 from contextlib import suppress
 
-import uvloop
-
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.messages import Abort, Accepted, Ended, Message, Submit, TokenBatch, TokenOutput
 from baton.core.node import (
@@ -20,22 +18,23 @@ from baton.core.node import (
 )
 from baton.core.request import FinishReason, Token
 from baton.wire import codec, streams
-from baton_cli.bench.specs import FAKE_MODEL_NAME, FakeNodeSpec
-from baton_cli.launch.child_process import ParentPipe, run_child
+from baton.wire.credentials import Credentials
+from baton_cli.launch.child_process import ParentPipe
 
+_NAME = "fake-node"
 _PLENTY = 1 << 20  # blocks, sequences and tokens, so that the router never sees a limit
 
 
 class FakeNode:
     """Speaks a node's gRPC protocol, and gives each request a random token at every step."""
 
-    def __init__(self, spec: FakeNodeSpec) -> None:
-        self._spec = spec
+    def __init__(
+        self, tokenizer: str, vocab_size: int, step_s: float, credentials: Credentials
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._step_s = tokenizer, vocab_size, step_s
         self._random = random.Random(0)
         self._running: dict[int, range] = {}  # each attempt's remaining output positions
-        self.server, port = streams.listen(
-            "127.0.0.1:0", spec.credentials, FAKE_MODEL_NAME, self._serve
-        )
+        self.server, port = streams.listen("127.0.0.1:0", credentials, _NAME, self._serve)
         self.address = f"127.0.0.1:{port}"
 
     async def _serve(self, stream: streams.Stream, outbox: asyncio.Queue[bytes]) -> None:
@@ -44,7 +43,7 @@ class FakeNode:
 
         async def keep_stepping() -> None:
             while True:
-                await asyncio.sleep(self._spec.step_s)
+                await asyncio.sleep(self._step_s)
                 send(self._step())
 
         with suppress(streams.StreamClosedError):
@@ -72,7 +71,7 @@ class FakeNode:
         rows = []
         endings: list[Message] = []
         for attempt, positions in list(self._running.items()):
-            token_id = self._random.randrange(self._spec.vocab_size)
+            token_id = self._random.randrange(self._vocab_size)
             if len(positions) > 1:
                 self._running[attempt] = positions[1:]
                 rows.append((attempt, positions[0], token_id, 0))
@@ -84,16 +83,16 @@ class FakeNode:
 
     def _info(self) -> NodeInfo:
         return NodeInfo(
-            id=FAKE_MODEL_NAME,
-            incarnation=FAKE_MODEL_NAME,
+            id=_NAME,
+            incarnation=_NAME,
             role=NodeRole.MIXED,
             host="localhost",
             address=self.address,
             front_pid=os.getpid(),
             ranks=(),
-            fingerprint=Fingerprint(FAKE_MODEL_NAME, KVLayout(0, 0, 0, 16, "none", 0)),
-            limits=Limits(_PLENTY, _PLENTY, _PLENTY, self._spec.vocab_size),
-            tokenizer=self._spec.tokenizer_digest,
+            fingerprint=Fingerprint(_NAME, KVLayout(0, 0, 0, 16, "none", 0)),
+            limits=Limits(_PLENTY, _PLENTY, _PLENTY, self._vocab_size),
+            tokenizer=self._tokenizer,
         )
 
     def _status(self) -> NodeStatus:
@@ -108,18 +107,12 @@ class FakeNode:
         )
 
 
-async def serve(parent: ParentPipe, spec: FakeNodeSpec) -> None:
-    node = FakeNode(spec)
+async def main(
+    parent: ParentPipe, tokenizer: str, vocab_size: int, step_s: float, credentials: Credentials
+) -> None:
+    """Serves, and tells the parent where. `tokenizer` is the digest that the router expects."""
+    parent.exit_with_parent()
+    node = FakeNode(tokenizer, vocab_size, step_s, credentials)
     await node.server.start()
     parent.send(node.address)
     await node.server.wait_for_termination()
-
-
-def main(parent: ParentPipe) -> None:
-    spec = parent.receive(FakeNodeSpec)
-    parent.exit_with_parent()
-    uvloop.run(serve(parent, spec))
-
-
-if __name__ == "__main__":
-    run_child(main)

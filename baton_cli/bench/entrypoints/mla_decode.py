@@ -4,13 +4,14 @@ from functools import partial
 
 import torch
 
+from baton.checkpoint.config import ModelConfig
+from baton.core.settings import EngineSettings
 from baton.core.units import ceil_div
 from baton.kernels.attention.selector import select_backend
 from baton.kernels.metadata import AttentionMetadata
 from baton.models.deepseek_v3 import DeepseekV3Config
 from baton_cli.bench.floors import Measurement
-from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.launch.specs import ProbeSpec
+from baton_cli.launch.child_process import ParentPipe
 from baton_cli.planner.entrypoints.costs import median_s, read_rate
 
 _WORK = {"cuda": (64, 8192), "cpu": (4, 1024)}  # sequences and their length: far more than L2 holds
@@ -18,9 +19,10 @@ _RANKS = (1, 8)  # tensor-parallel sizes: the heads are divided, and the cache i
 _RUNS = 50
 
 
-def measure(spec: ProbeSpec) -> list[Measurement]:
-    config, block_size = spec.config.parse(DeepseekV3Config), spec.engine.block_size
-    device, dtype = torch.device(spec.engine.device), getattr(torch, spec.engine.dtype)
+def main(parent: ParentPipe, model: ModelConfig, engine: EngineSettings) -> None:
+    parent.exit_with_parent()
+    config, block_size = model.parse(DeepseekV3Config), engine.block_size
+    device, dtype = torch.device(engine.device), getattr(torch, engine.dtype)
     spans, length = _WORK[device.type]
     read_bytes_per_s, blocks = read_rate(device), spans * ceil_div(length, block_size)
     random = partial(torch.randn, dtype=dtype, device=device)
@@ -47,14 +49,4 @@ def measure(spec: ProbeSpec) -> list[Measurement]:
         time_s = median_s(attend, device, _RUNS)
         work = f"Latent attention: {heads} heads, batch {spans} at {length:,}"
         rows.append(Measurement(work, 1e3 * time_s, 1e3 * read_bytes / read_bytes_per_s))
-    return rows
-
-
-def main(parent: ParentPipe) -> None:
-    spec = parent.receive(ProbeSpec)
-    parent.exit_with_parent()
-    parent.send(measure(spec))
-
-
-if __name__ == "__main__":
-    run_child(main)
+    parent.send(rows)

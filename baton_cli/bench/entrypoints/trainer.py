@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 import baton.client.tensors  # noqa: F401  (the first update would import it during a timed stream)
+from baton.checkpoint.config import ModelConfig
 from baton.client import Cluster
 from baton.core.errors import BatonError
-from baton.core.settings import Device, LoadFormat
+from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.models.loader import load_model, weight_loaders
 from baton_cli.api_client import COMPLETIONS, ApiClient
-from baton_cli.bench.specs import SleepRound, TrainerSpec
+from baton_cli.bench.sleep import ROUNDS, SleepRound
 from baton_cli.flags import ServerSettings
-from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.child_process import ParentPipe
 
 PROMPT = list(range(1, 129))
 
@@ -71,19 +72,14 @@ def measure_round(
     return SleepRound(awake_bytes, asleep_bytes, sleep_s, wake_s, gap_s)
 
 
-def main(parent: ParentPipe) -> None:
-    spec = parent.receive(TrainerSpec)
-    device, dtype = spec.engine.device, getattr(torch, spec.engine.dtype)
+def main(parent: ParentPipe, config: ModelConfig, engine: EngineSettings) -> None:
+    device, dtype = engine.device, getattr(torch, engine.dtype)
     model = load_model(
-        replace(spec.config, quant_scheme=None), LoadFormat.DUMMY, 2, dtype, torch.device(device)
+        replace(config, quant_scheme=None), LoadFormat.DUMMY, 2, dtype, torch.device(device)
     )
     weights = {name: loader.parts[0].view for name, loader in weight_loaders(model).items()}
     own_bytes = used_bytes(device)
     parent.send(True)
     cluster = Cluster(parent.receive(str))
     parent.exit_with_parent()
-    parent.send([measure_round(cluster, weights, device, own_bytes) for _ in range(spec.rounds)])
-
-
-if __name__ == "__main__":
-    run_child(main)
+    parent.send([measure_round(cluster, weights, device, own_bytes) for _ in range(ROUNDS)])

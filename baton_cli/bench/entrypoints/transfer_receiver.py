@@ -1,12 +1,14 @@
 """The receiver of `baton bench transfer`: a pool to write to, and a socket for the bare copy."""
 
 import socket
+from pathlib import Path
 from threading import Thread
 
 from baton.core.messages import RegisterPool
+from baton.core.pool_spec import PoolSpec
+from baton.core.settings import TransferProtocol
 from baton.wire import codec
-from baton_cli.bench.specs import TransferReceiverSpec
-from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.launch.child_process import ParentPipe
 from transfer import transports
 from transfer.messager import CacheMessager
 from transfer.pool import allocate
@@ -22,19 +24,20 @@ def _receive_and_acknowledge(listener: socket.socket, size_bytes: int) -> None:
         connection.sendall(b".")
 
 
-def main(parent: ParentPipe) -> None:
-    spec = parent.receive(TransferReceiverSpec)
-    device, settings = spec.sender.device, spec.sender.transfer
-    pool = allocate(spec.pool, device, spec.folder)
-    config = TransportConfig(device, spec.token, rdma_devices=settings.rdma_devices)
-    messager = CacheMessager(pool, transports.start(settings.cache_transfer_protocol, pool, config))
-    messager.allow(GRANT, range(spec.pool.probe_block))
+def main(
+    parent: ParentPipe,
+    spec: PoolSpec,
+    config: TransportConfig,
+    protocol: TransferProtocol,
+    folder: Path,
+    size_bytes: int,
+) -> None:
+    """Tells the parent how to reach the pool and the socket. A bare copy has `size_bytes`."""
+    pool = allocate(spec, config.device, folder)
+    messager = CacheMessager(pool, transports.start(protocol, pool, config))
+    messager.allow(GRANT, range(spec.probe_block))
     listener = socket.create_server((config.host, 0))
-    Thread(target=_receive_and_acknowledge, args=(listener, spec.size_bytes), daemon=True).start()
+    Thread(target=_receive_and_acknowledge, args=(listener, size_bytes), daemon=True).start()
     registration = codec.encode([RegisterPool((messager.handle,))]).hex()
     parent.send((registration, listener.getsockname()[1]))
     parent.receive(object)  # blocks until the parent exits
-
-
-if __name__ == "__main__":
-    run_child(main)

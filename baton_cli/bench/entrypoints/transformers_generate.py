@@ -11,8 +11,8 @@ from transformers.utils import logging
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.settings import DType, LoadFormat
-from baton_cli.bench.specs import GenerateBatch
-from baton_cli.launch.child_process import ParentPipe, run_child
+from baton_cli.bench.transformers_baseline import GenerateBatch
+from baton_cli.launch.child_process import ParentPipe
 
 
 @lru_cache(1)  # one dtype at a time, since the node's weights are in memory too
@@ -41,14 +41,9 @@ def time_generate_s(model: Any, batch: GenerateBatch) -> float:
     return elapsed_s
 
 
-def main(parent: ParentPipe) -> None:
-    checkpoint, load_format = parent.receive(tuple[ModelConfig, LoadFormat])
+def main(parent: ParentPipe, checkpoint: ModelConfig, load_format: LoadFormat) -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     parent.send(True)
     for batch in parent.messages(GenerateBatch):
         parent.send(time_generate_s(load_baseline(checkpoint, load_format, batch.dtype), batch))
-
-
-if __name__ == "__main__":
-    run_child(main)

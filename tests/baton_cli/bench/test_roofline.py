@@ -9,7 +9,7 @@ import pytest
 from baton.core.node import NodeRole
 from baton.core.settings import Device
 from baton_cli.bench import roofline
-from baton_cli.bench.floors import Skipped
+from baton_cli.bench.harness import Skipped
 from baton_cli.bench.timer import Decode, DecodeTiming, DoesNotFitError, Prefill
 from baton_cli.planner.specs import ModelCosts
 

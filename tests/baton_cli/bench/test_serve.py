@@ -6,7 +6,7 @@ import pytest
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
 from baton_cli.bench.load import RequestTiming
-from baton_cli.bench.serve import LoadSummary, Percentiles
+from baton_cli.bench.serve import LoadSummary
 from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.workload import Workload
 from tests.support.server import BATON, environment
@@ -51,7 +51,8 @@ def test_the_figures_of_a_run_worked_out_by_hand():
         RequestTiming(2, 99, error="HTTP 500", failed_s=20),
     ]
     summary = LoadSummary.of(outcomes, Slo.parse("TTFT = 5s, tpot=1200ms"))
-    assert (summary.ttft, summary.tpot) == (Percentiles(2000, 2980), Percentiles(1250, 1495))
+    assert (summary.ttft.p50_ms, summary.ttft.p99_ms) == (2000, 2980)
+    assert (summary.tpot.p50_ms, summary.tpot.p99_ms) == (1250, 1495)
     assert (summary.gap.p50_ms, summary.errors) == (1000, {"HTTP 500": 1})
     assert (summary.prompt_tokens_per_s, summary.output_tokens_per_s) == (2, 0.4)
     assert (summary.goodput_per_s, summary.slo_share) == (0.05, 1 / 3)

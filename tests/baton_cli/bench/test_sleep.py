@@ -7,8 +7,7 @@ import pytest
 
 from baton.core.errors import BatonError
 from baton.core.units import GIB
-from baton_cli.bench.sleep import summarize
-from baton_cli.bench.specs import SleepRound
+from baton_cli.bench.sleep import SleepRound, summarize
 from tests.support.scripted_server import chunk, scripted_server
 
 

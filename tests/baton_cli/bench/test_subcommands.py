@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from baton_cli.planner.simulation.hardware import find_hardware
+from tests.support.checkpoints import DEEPSEEK_V3, write_shape
 from tests.support.server import BATON, environment
 
 pytestmark = pytest.mark.model
@@ -46,3 +47,28 @@ def test_a_prediction_stands_beside_what_a_real_node_did(tiny_model):
     for row in (throughput, *latencies):
         assert row["measured"] > 0
         assert row["quick"] == pytest.approx(row["simulated"], rel=0.25)
+
+
+def test_each_model_is_timed_with_and_without_fp8_weights(tiny_model, tmp_path):
+    latent = write_shape(tmp_path, **DEEPSEEK_V3)
+    rows = bench("models", tiny_model, tiny_model, latent, "--dtype", "float32")["rows"]
+    latent_rows, (*dense, experts, experts_fp8) = rows[:2], rows[2:]
+    assert ["128 heads" in row["work"] for row in latent_rows] == [True, False]
+    for plain, fp8 in [dense[::2], dense[1::2], (experts, experts_fp8)]:
+        assert fp8["work"] == plain["work"].replace("float32", "fp8")
+        assert plain["speed_up"] is None
+        assert fp8["speed_up"] == plain["measured_ms"] / fp8["measured_ms"]
+
+
+def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(tiny_model):
+    result = bench("cache", tiny_model, "--max-model-len", 100)
+    assert "1 prefill + 1 decode" in result["cluster"]
+    assert [row["kv"] for row in result["rows"]] == ["cold", "device", "host"] * 2
+    assert ["--max-model-len" in each["reason"] for each in result["skipped"]] == [True]
+
+
+def test_speculation_is_timed_where_drafts_hit_and_where_they_do_not(tiny_model):
+    assert [row["work"] for row in bench("speculation", tiny_model)["rows"]] == [
+        "repeat",
+        "never hits",
+    ]

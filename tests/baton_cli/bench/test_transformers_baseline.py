@@ -11,7 +11,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import DType, LoadFormat
 from baton_cli.bench import transformers_baseline
-from baton_cli.bench.specs import GenerateBatch
+from baton_cli.bench.transformers_baseline import GenerateBatch
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
 from tests.support.checkpoints import VOCAB, write_shape
