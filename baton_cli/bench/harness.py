@@ -26,21 +26,26 @@ from baton_cli.launch.launcher import LaunchPlan
 T = TypeVar("T")
 
 
-def column(header: str, text: str | Callable[[Any], str] = "{}", **options: Any) -> Any:
+def column(
+    header: str, text: str | Callable[[Any], str] = "{}", if_none: str = "", **options: Any
+) -> Any:
     """Declares a field that tables show. `text` is a format string or a function of the value."""
     to_text = text.format if isinstance(text, str) else text
-    return field(metadata={"header": header, "to_text": to_text}, **options)
+
+    def cell(value: object) -> str:
+        return if_none if value is None else to_text(value)
+
+    return field(metadata={"header": header, "cell": cell}, **options)
 
 
 def make_table(rows: Sequence[Any], title: str = "", caption: str = "") -> Table | str:
-    """Builds a table of the rows' `column`s. A value of None leaves its cell empty."""
+    """Builds a table of the rows' `column`s. Without rows, there is only the title."""
     if not rows:
         return title
     columns = [each for each in fields(rows[0]) if each.metadata]
     table = Table(*(each.metadata["header"] for each in columns), title=title, caption=caption)
     for row in rows:
-        cells = ((getattr(row, each.name), each.metadata["to_text"]) for each in columns)
-        table.add_row(*("" if value is None else to_text(value) for value, to_text in cells))
+        table.add_row(*(each.metadata["cell"](getattr(row, each.name)) for each in columns))
     return table
 
 

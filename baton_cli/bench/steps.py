@@ -46,7 +46,7 @@ _Play = Callable[[list[TracedRequest]], tuple[AnyTimings, list[float]]]
 class _StepSizeResult:
     """The goodput at one step size, and the latencies at `rate_per_s`."""
 
-    chunk_tokens: int | None = column("Fixed chunk", "{:,} tokens")  # None for sized steps
+    chunk_tokens: int | None = column("Step", "{:,} tokens", if_none="Sized")
     goodput: float = column("Goodput", "{:.3g}")  # 0 if even the lowest rate failed
     rate_per_s: float = column("At requests/s", "{:.3g}")
     p99_gap_ms: float = column("p99 gap, ms", "{:,.1f}")
@@ -83,8 +83,8 @@ def run(config: ServeConfig, settings: StepsSettings) -> Report:
     holds_gap = sized.p99_gap_ms <= 1e3 * slo.tpot_s
     ratio = sized.goodput / best_fixed if best_fixed else None
     caption = (
-        f"Goodput is in requests a second, to {RATE_STEP - 1:.0%}. With sized steps, in the first "
-        f"row, the p99 gap is {'within' if holds_gap else 'over'} the target"
+        f"Goodput is in requests a second, to {RATE_STEP - 1:.0%}. With sized steps the p99 gap is "
+        f"{'within' if holds_gap else 'over'} the target"
         + ("" if ratio is None else f", at {ratio:.2f} times the best fixed size's goodput")
     )
     return Report.of_rows(

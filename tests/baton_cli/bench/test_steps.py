@@ -39,6 +39,13 @@ def test_each_row_is_measured_with_its_own_step_size(bench):
     assert whole["p99_gap_ms"] == pytest.approx(prompt_ms, rel=0.02)
 
 
+@pytest.mark.model
+def test_the_table_names_each_step_size(bench, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    rows = [line for line in bench("--chunk-sizes 8192").splitlines() if line.startswith("│")]
+    assert [row.split("│")[1].strip() for row in rows] == ["Sized", "8,192 tokens"]
+
+
 def test_the_goodput_of_a_plain_queue_is_found():
     """With 0.1 s of service, the 90th of 100 evenly spaced requests waits 89 * (0.1 - 1 / rate)."""
 
