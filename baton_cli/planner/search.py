@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from operator import call
 
 from baton_cli.planner.evaluator import Goodputs, LayoutEvaluator
 from baton_cli.planner.layouts import Layout, mixed_layouts, splits
@@ -58,7 +57,9 @@ def search(
 
     def run(status: str, tasks: Iterable[Callable[[], Goodputs]]) -> Goodputs:
         show_status(status)
-        return {k: v for goodputs in workers.map(call, tasks) for k, v in goodputs.items()}
+        # Not `map`: at Ctrl-C it cancels futures, and Python 3.11's pool then prints a traceback.
+        futures = [workers.submit(task) for task in tasks]
+        return {layout: rate for future in futures for layout, rate in future.result().items()}
 
     # The likeliest layouts come first, since the rest need only fail at their goodputs.
     feasible = [series for series in all_series if any(map(evaluator.upper_bound, series))]
