@@ -9,7 +9,7 @@ from baton_cli.bench.timer import ClusterTimer, Decode, Prefill
 from baton_cli.launch.child_process import query_child
 from baton_cli.launch.launcher import LaunchPlan
 from baton_cli.launch.specs import ProbeSpec
-from baton_cli.planner.specs import ModelCosts
+from baton_cli.planner.simulation.profile import ModelCosts
 
 LONG_PROMPT_TOKENS = {Device.CUDA: 8192, Device.CPU: 1024}
 

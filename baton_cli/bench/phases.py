@@ -8,7 +8,7 @@ from typing import NamedTuple
 from baton.core.errors import BatonError
 from baton.core.slo import Slo
 from baton.engine.step_cost import StepLoad
-from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 LONG_PROMPT_TOKENS = 6000

@@ -15,8 +15,8 @@ from baton_cli.bench.lru import lru_hit_tokens
 from baton_cli.bench.placement_time import time_placements
 from baton_cli.bench.settings import PlacementSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import read_trace
 
 _TIMED_CLUSTER_SIZES = 20, 200

@@ -11,8 +11,8 @@ from baton.core.node import BlockCounts, FreeCapacity, NodeRole, NodeState, Node
 from baton.core.settings import RouterSettings
 from baton_cli.bench.harness import column
 from baton_cli.bench.lru import LruPrefixCache
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.prompts import PromptGenerator
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from router.placement.decisions import Placement, PlacementRequest
 from router.placement.node_pool import NodePool, PendingLoad

@@ -20,8 +20,7 @@ from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import at_rate
-from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.shapes import shape_on
+from baton_cli.planner.simulation.shapes import NodeShape, shape_on
 from baton_cli.planner.traces import TracedRequest
 
 _PACED_SHARE = 0.6  # the paced run's rate, as a share of the simulated throughput

@@ -27,8 +27,8 @@ from baton_cli.planner.simulation.goodput import (
     highest_rate,
     repeat_trace,
 )
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest, read_trace
 
 _TYPICAL_EFFICIENCY = 0.7  # for the first guess at the goodput

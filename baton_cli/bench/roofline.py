@@ -23,7 +23,8 @@ from baton_cli.bench.settings import RooflineSettings
 from baton_cli.bench.timer import ClusterTimer, Decode, DoesNotFitError, Prefill
 from baton_cli.launch import launcher
 from baton_cli.launch.launcher import LaunchPlan, ServeConfig
-from baton_cli.planner.specs import Hardware, ModelCosts
+from baton_cli.planner.simulation.hardware import Hardware
+from baton_cli.planner.simulation.profile import ModelCosts
 
 log = logging.getLogger(__name__)
 

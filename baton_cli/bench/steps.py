@@ -26,8 +26,7 @@ from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE, RATE_STEP, at_rate, highest_rate
 from baton_cli.planner.simulation.hardware import find_hardware
-from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.shapes import shape_on
+from baton_cli.planner.simulation.shapes import NodeShape, shape_on
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import Workload
 

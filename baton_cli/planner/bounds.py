@@ -10,7 +10,7 @@ import numpy as np
 from baton.core.slo import Slo
 from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.goodput import MAX_MISS_SHARE
-from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 

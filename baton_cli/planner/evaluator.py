@@ -22,8 +22,8 @@ from baton_cli.planner.simulation.goodput import (
     rate_step_of,
     sustains,
 )
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 COARSE_RATE_STEPS = 4  # the precision for layouts that are not the best

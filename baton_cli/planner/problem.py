@@ -13,10 +13,8 @@ from baton.core.settings import Device, EngineSettings, ModelSettings
 from baton.core.slo import Slo
 from baton_cli.planner.output_files import check_plot
 from baton_cli.planner.settings import LoadSettings, PlanSettings
-from baton_cli.planner.simulation.hardware import find_hardware
-from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.simulation.shapes import shapes_on
-from baton_cli.planner.specs import Hardware
+from baton_cli.planner.simulation.hardware import Hardware, find_hardware
+from baton_cli.planner.simulation.shapes import NodeShape, shapes_on
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID, Workload
 

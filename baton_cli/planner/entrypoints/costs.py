@@ -18,7 +18,7 @@ from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.launch.specs import ProbeSpec
-from baton_cli.planner.specs import ModelCosts
+from baton_cli.planner.simulation.profile import ModelCosts
 
 _WARM_RUNS, _TIMED_RUNS = 3, 20
 _SUSTAINED_S = 1.0  # about as long as the runs of a prefill row take together

@@ -16,9 +16,8 @@ from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.planner.entrypoints.costs import count_costs, rank_kv_layout
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import CollectiveCost, Profile
-from baton_cli.planner.simulation.shapes import ShapesSpec
+from baton_cli.planner.simulation.shapes import NodeShape, ShapesSpec
 
 _LOGITS_COPIES = 8  # float32 copies made by logits processors and log-probabilities
 

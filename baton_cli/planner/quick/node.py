@@ -9,8 +9,8 @@ from math import ceil, inf
 from baton.engine.chunk_sizer import MIN_CHUNK_TOKENS, step_time_limit_s
 from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.clock import Clock
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from router.placement.policies import KV_TOKENS_PER_COMPUTED
 
@@ -57,9 +57,8 @@ class QuickNode:
         self._target_s = shape.slo.tpot_s if shape.slo else inf
         self._on_prefilled, self._on_answered = on_prefilled, on_answered
         self._inbox: deque[QuickRequest] = deque()
-        self._batch: list[
-            tuple[int, int, SimulatedOutcome]
-        ] = []  # a heap, by the number of the last step
+        # A heap, by the number of each request's last step and then by `_num_added`.
+        self._batch: list[tuple[int, int, SimulatedOutcome]] = []
         self._num_added = 0
         self._context_tokens = 0  # of the whole batch
         # The running step. It is repeated if it only decodes, or is sized and finishes no prompt.

@@ -9,8 +9,8 @@ from baton.core.slo import Slo
 from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.quick.node import QuickNode
 from baton_cli.planner.simulation.cluster import TICK_S
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from router.rebalance.demand import LoadReport
 from router.rebalance.rebalancer import GRACE_S, Rebalancer

@@ -7,8 +7,8 @@ from functools import partial
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton_cli.planner.simulation.clock import Clock
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from router.rebalance.rebalancer import RoleDecision
 

@@ -108,7 +108,7 @@ class SimulatedCluster(SimulatorBase):
 
     def _handle_events(self, name: str, events: list[Event]) -> None:
         self._harness.handle_events(name, events)
-        self.nodes[name].runner.start_next()
+        self.nodes[name].start_next()
 
     def _post(self, end: Endpoint, delivery: Delivery) -> None:
         self._clock.after(self._hop_s, partial(self._deliver, end, delivery))
@@ -119,6 +119,6 @@ class SimulatedCluster(SimulatorBase):
             return
         batch = list(node.scheduler.running)
         self._harness.receive(end, delivery)
-        node.runner.start_next()
+        node.start_next()
         if batch != list(node.scheduler.running):
-            node.runner.interrupt()
+            node.interrupt()

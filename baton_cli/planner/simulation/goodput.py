@@ -17,9 +17,8 @@ _MAX_BACKLOG_GROWTH = 0.005  # in a round, as a share of the round's requests
 # A backlog may grow for this many rounds, or this many mean answer times if that is longer.
 _SETTLING_ROUNDS, _SETTLING_ANSWERS = 4, 10
 
-PlayTrace = Callable[
-    [Iterable[TracedRequest]], Iterable[SimulatedOutcome]
-]  # on a new cluster at each call
+# Plays the requests on a new cluster at each call.
+PlayTrace = Callable[[Iterable[TracedRequest]], Iterable[SimulatedOutcome]]
 TraceAtRate = Callable[[float], Sequence[TracedRequest]]  # takes the mean request rate
 
 

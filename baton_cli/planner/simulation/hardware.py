@@ -1,6 +1,7 @@
-"""Looks up the hardware to simulate: built in, or measured by `baton bench roofline`."""
+"""The hardware to simulate: built in, or measured by `baton bench roofline`."""
 
 import json
+from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 from typing import TypeVar
@@ -9,9 +10,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType
-from baton_cli.planner.specs import Hardware
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device's memory and peak rates, whichever model runs on it."""
+
+    device: Device
+    device_name: str
+    dtype: DType  # of the matrix products that were timed
+    memory_bytes: int
+    read_bytes_per_s: float
+    flops_per_s: float
+
 
 # Measured by `baton bench roofline`. The H200's matrix rate is taken to be the H100's.
 BUILT_IN = {

@@ -1,16 +1,22 @@
-"""A node of the full simulator, and the description of a node that both simulators use."""
+"""A node of the full simulator: the real scheduler and roles, on a device that only takes time.
+
+Most decode steps equal the one before. So the device repeats such a step until the batch changes,
+and returns all the tokens in one result. The scheduler then asks for those tokens' KV in a later
+span, which costs nothing, because that time has already passed.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from typing import NamedTuple
 
-from baton.core.kv import Fingerprint, KVLayout
 from baton.core.kv_transfer import PoolAddress, PoolHandle, TransferDone
-from baton.core.node import Limits, NodeInfo, NodeRole
-from baton.core.slo import Slo
+from baton.core.node import NodeInfo
+from baton.core.request import Request, Token
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import StepResult, StepTiming
+from baton.engine.step import Span, StepResult, StepTiming
 from baton.engine.step_cost import StepLoad
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
@@ -18,59 +24,43 @@ from baton.node.events import Event, StepDone
 from baton.node.step_stats import StepStats
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.harness import HarnessNode, QueuedStep
-from baton_cli.planner.simulation.profile import Profile
-from baton_cli.planner.simulation.runner import SimulatedRunner
+from baton_cli.planner.simulation.shapes import SIMULATED, NodeShape
 
-SIMULATED = "simulated-not-a-model"  # names a node's checkpoint, host and transport
-_VOCAB_SIZE = 1 << 32
-# The spans that catch up after repeats may take this share of the token budget.
-_BUDGET_SHARE = 0.25
+_TOKEN = Token(0)  # the only one that is sampled
+_BUDGET_SHARE = 0.25  # of the token budget, for the spans that catch up after repeats
 
 
-@dataclass(frozen=True)
-class NodeShape:
-    """A simulated node's cost model, KV pool size and scheduler limits."""
+class _Range(NamedTuple):
+    """The positions that the device really computes for a span."""
 
-    profile: Profile
-    pool_tokens: int
-    block_size: int = 16
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 8192
-    context_limit: int | None = None  # --max-model-len
-    max_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
-    slo: Slo | None = None  # if set, chunks are sized to its tpot
+    start: int
+    size: int
 
-    @property
-    def blocks(self) -> int:
-        return self.pool_tokens // self.block_size
 
-    @property
-    def max_model_len(self) -> int:
-        return min(self.blocks * self.block_size, self.context_limit or self.pool_tokens)
+@dataclass(slots=True)
+class _Row:
+    """A sequence's progress, as the scheduler sees it and as the device has simulated it."""
 
-    @cached_property
-    def decode_steps_s(self) -> list[float]:
-        """The time of a decode step without its KV reads, indexed by batch size."""
-        return [self.profile.predict_s(StepLoad.decode(n)) for n in range(self.max_num_seqs + 1)]
+    request: Request
+    scheduled: int = 0  # where its last span ended
+    computed: int = 0  # beyond `scheduled`, after repeats
 
-    def info(self, role: NodeRole, number: int) -> NodeInfo:
-        """Returns what a node of this shape would tell a router about itself."""
-        name = f"{role}-{number}"
-        layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
-        return NodeInfo(
-            id=name,
-            incarnation=name,
-            role=role,
-            host=SIMULATED,
-            address=name,
-            front_pid=0,
-            ranks=(),
-            fingerprint=Fingerprint(SIMULATED, layout),
-            limits=Limits(
-                self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens, _VOCAB_SIZE
-            ),
-            caches_prefixes=True,
-        )
+    def advance(self, span: Span) -> _Range:
+        """Applies a span, and returns the part of it that repeats have not covered."""
+        is_ahead = span.start == self.scheduled < self.computed
+        work = _Range(self.computed, span.samples) if is_ahead else _Range(span.start, span.size)
+        self.scheduled, self.computed = span.start + span.size, work.start + work.size
+        return work
+
+
+@dataclass(slots=True)
+class _RunningStep:
+    """The step that is on the simulated device, and how often it runs."""
+
+    queued: QueuedStep
+    started_s: float
+    step_s: float
+    repeats: int
 
 
 class _RepeatedStepStats(StepStats):
@@ -86,7 +76,7 @@ class _RepeatedStepStats(StepStats):
 
 
 class SimulatedNode(HarnessNode):
-    """A real scheduler and real roles, whose steps take the times that a profile predicts."""
+    """Runs the steps that its scheduler launches, in the times that its profile predicts."""
 
     def __init__(
         self,
@@ -103,25 +93,67 @@ class SimulatedNode(HarnessNode):
         self._step_stats = _RepeatedStepStats()
         scheduler = Scheduler(cache, info.limits, chunk_policy=sizer)
         super().__init__(info, scheduler, handle, self._step_stats)
-        self._sizes_chunks = sizer is not None
-        self._shape, self._handle_events = shape, on_events
-        self.runner = SimulatedRunner(
-            clock, shape.profile, self.launched, self._max_repeats, self._step_done
-        )
+        self._shape, self._clock, self._on_events = shape, clock, on_events
+        # A sizer would mistake catch-up spans for prefill.
+        self._max_repeats = 1 if sizer else shape.max_repeats
+        self._rows: dict[int, _Row] = {}
+        self._current: _RunningStep | None = None
+        self._ended_s = 0.0
 
-    def _max_repeats(self, batch: int) -> int:
-        """Limits repeats so that the pool has room for all their tokens, with no preemption."""
-        if self._sizes_chunks:  # the sizer would mistake catch-up spans for prefill
+    def start_next(self) -> None:
+        """Starts the next launched step, if the device is idle."""
+        if self._current or not self.launched:
+            return
+        queued = self.launched.popleft()
+        for row, request in queued.step.new_sequences:
+            self._rows[row] = _Row(request)
+        ranges = [self._rows[span.row].advance(span) for span in queued.step.spans]
+        repeats = self._count_repeats(queued.step.spans, ranges)
+        if repeats > 1:  # contexts grow meanwhile
+            ranges = [_Range(start + repeats // 2, size) for start, size in ranges]
+        step_s = self._shape.profile.predict_s(StepLoad.of(ranges))
+        self._begin(_RunningStep(queued, self._clock.now_s, step_s, repeats))
+
+    def interrupt(self) -> None:
+        """Makes the current repeat the last, because the batch has changed."""
+        if current := self._current:
+            started = max(ceil((self._clock.now_s - current.started_s) / current.step_s), 1)
+            if started < current.repeats:
+                self._begin(replace(current, repeats=started))
+
+    def _count_repeats(self, spans: tuple[Span, ...], ranges: list[_Range]) -> int:
+        """Returns how often to run a step: until the batch changes or an answer nearly ends."""
+        if not self.launched or (following := self.launched[0].step).new_sequences:
             return 1
-        shape = self._shape
-        free_tokens = (self.scheduler.kv_cache.pool.available - batch) * shape.block_size
-        tokens = min(free_tokens, int(_BUDGET_SHARE * shape.max_num_batched_tokens))
-        return min(shape.max_repeats, tokens // batch)
+        if {span.row for span in following.spans} != {span.row for span in spans}:
+            return 1
+        # The pool must have room for the tokens of all repeats, with no preemption.
+        free_tokens = (self.scheduler.kv_cache.pool.available - len(spans)) * self._shape.block_size
+        tokens = min(free_tokens, int(_BUDGET_SHARE * self._shape.max_num_batched_tokens))
+        repeats = min(self._max_repeats, tokens // len(spans))
+        for span, (start, size) in zip(spans, ranges, strict=True):
+            request = self._rows[span.row].request
+            if size != 1 or not span.samples or start < len(request.token_ids):
+                return 1
+            repeats = min(repeats, request.max_len - start - 2)
+        return max(repeats, 1)
 
-    def _step_done(
-        self, queued: QueuedStep, result: StepResult, timing: StepTiming, repeats: int
-    ) -> None:
+    def _begin(self, current: _RunningStep) -> None:
+        self._current = current
+        ends_s = current.started_s + current.repeats * current.step_s
+        self._clock.at(ends_s, partial(self._end, current))
+
+    def _end(self, current: _RunningStep) -> None:
         """Reports a step and its transfers. KV travels by layer, so it lands with its step."""
-        self._step_stats.repeats = repeats
-        landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in queued.writes]
-        self._handle_events(self.info.id, [StepDone(queued.step, result, timing), *landed])
+        if current is not self._current:  # it was interrupted
+            return
+        now_s, (step, writes, _) = self._clock.now_s, current.queued
+        for span in step.spans:
+            self._rows[span.row].computed += current.repeats - 1
+        tokens = (_TOKEN,) * current.repeats
+        result = StepResult([tokens if span.samples else () for span in step.spans])
+        timing = StepTiming(current.started_s - self._ended_s, now_s - current.started_s)
+        self._current, self._ended_s = None, now_s
+        self._step_stats.repeats = current.repeats
+        landed = [TransferDone(transfer.number, SIMULATED) for transfer, _ in writes]
+        self._on_events(self.info.id, [StepDone(step, result, timing), *landed])

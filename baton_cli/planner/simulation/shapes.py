@@ -1,19 +1,73 @@
-"""Asks a child process for the simulated nodes of a model on some hardware."""
+"""Describes a node to both simulators, and derives that description from a model's config."""
 
 import asyncio
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
+from baton.core.kv import Fingerprint, KVLayout
+from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.settings import DEFAULT_TOKEN_BUDGET, DType, EngineSettings
+from baton.core.slo import Slo
+from baton.engine.step_cost import StepLoad
 from baton_cli.launch.child_process import query_child
-from baton_cli.planner.simulation.node import NodeShape
-from baton_cli.planner.specs import Hardware
+from baton_cli.planner.simulation.hardware import Hardware
+from baton_cli.planner.simulation.profile import Profile
+
+SIMULATED = "simulated-not-a-model"  # names a node's checkpoint, host and transport
+_VOCAB_SIZE = 1 << 32
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    """A simulated node's cost model, KV pool size and scheduler limits."""
+
+    profile: Profile
+    pool_tokens: int
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    context_limit: int | None = None  # --max-model-len
+    max_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
+    slo: Slo | None = None  # if set, chunks are sized to its tpot
+
+    @property
+    def blocks(self) -> int:
+        return self.pool_tokens // self.block_size
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.blocks * self.block_size, self.context_limit or self.pool_tokens)
+
+    @cached_property
+    def decode_steps_s(self) -> list[float]:
+        """The time of a decode step without its KV reads, indexed by batch size."""
+        return [self.profile.predict_s(StepLoad.decode(n)) for n in range(self.max_num_seqs + 1)]
+
+    def info(self, role: NodeRole, number: int) -> NodeInfo:
+        """Returns what a node of this shape would tell a router about itself."""
+        name = f"{role}-{number}"
+        layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
+        return NodeInfo(
+            id=name,
+            incarnation=name,
+            role=role,
+            host=SIMULATED,
+            address=name,
+            front_pid=0,
+            ranks=(),
+            fingerprint=Fingerprint(SIMULATED, layout),
+            limits=Limits(
+                self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens, _VOCAB_SIZE
+            ),
+            caches_prefixes=True,
+        )
 
 
 @dataclass(frozen=True)
 class ShapesSpec:
-    """Asks for a model's node shapes, at tensor-parallel sizes up to `max_ranks`."""
+    """Asks a child process for node shapes, at tensor-parallel sizes up to `max_ranks`."""
 
     hardware: Hardware
     config: ModelConfig

@@ -11,9 +11,9 @@ from baton.core.settings import RouterSettings
 from baton_cli.bench.lru import lru_hit_tokens
 from baton_cli.main import app
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 from baton_cli.planner.simulation.prompts import PromptGenerator
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from router.placement.decisions import PlacementRequest
 from router.placement.node_pool import NodePool

@@ -11,7 +11,7 @@ from baton.core.settings import Device
 from baton_cli.bench import roofline
 from baton_cli.bench.harness import Skipped
 from baton_cli.bench.timer import Decode, DecodeTiming, DoesNotFitError, Prefill
-from baton_cli.planner.specs import ModelCosts
+from baton_cli.planner.simulation.profile import ModelCosts
 
 
 class FakeTimer:

@@ -9,8 +9,8 @@ from baton.engine.step_cost import StepLoad
 from baton_cli.bench import steps
 from baton_cli.bench.load import RequestTiming
 from baton_cli.main import app
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 from tests.support.checkpoints import LLAMA_8B
 

@@ -12,9 +12,9 @@ from baton.core.slo import Slo
 from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import RATE_STEP, at_rate, goodput, highest_rate, sustains
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 EVEN = [TracedRequest(at, 100, 2) for at in range(50)]

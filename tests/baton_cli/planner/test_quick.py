@@ -11,8 +11,8 @@ from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
 from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCost
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 SHAPE = NodeShape(LLAMA_8B_ON_H100, 100_000, block_size=64, max_num_batched_tokens=2048)

@@ -15,8 +15,8 @@ from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.quick.rebalancing import RebalancedQuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
 from baton_cli.planner.simulation.goodput import goodput
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 TARGETS = "ttft=1s,tpot=15ms"

@@ -10,9 +10,9 @@ from baton.core.node import NodeRole
 from baton.core.settings import RouterSettings
 from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.cluster import DeadlockError, SimulatedCluster
-from baton_cli.planner.simulation.node import NodeShape
+from baton_cli.planner.simulation.node import SimulatedNode
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, Profile
-from baton_cli.planner.simulation.runner import SimulatedRunner
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 SPLIT = {NodeRole.PREFILL: 1, NodeRole.DECODE: 1}
@@ -84,7 +84,7 @@ def test_a_request_that_fits_no_node_is_refused():
 
 
 def test_a_cluster_that_is_stuck_is_an_error(monkeypatch):
-    monkeypatch.setattr(SimulatedRunner, "start_next", lambda *_: None)
+    monkeypatch.setattr(SimulatedNode, "start_next", lambda *_: None)
     with pytest.raises(DeadlockError):
         play([TracedRequest(0, 10, 2)], MIXED)
 

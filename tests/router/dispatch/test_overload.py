@@ -8,8 +8,8 @@ import pytest
 from baton.core.node import NodeRole
 from baton.core.settings import Disaggregate, PlacementPolicy, RouterSettings
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.node import NodeShape
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
+from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
 pytestmark = pytest.mark.model
