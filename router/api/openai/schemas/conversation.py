@@ -94,9 +94,11 @@ class ChatMessage(Schema):
     """One message of a chat."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: _Content = Field([])
+    content: _Content = Field(default_factory=list)
     name: str | None = None
-    tool_calls: list[ChatToolCall] = Field([], max_length=MAX_PARTS, fail_fast=True)
+    tool_calls: list[ChatToolCall] = Field(
+        default_factory=list, max_length=MAX_PARTS, fail_fast=True
+    )
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -167,12 +169,14 @@ ChatToolChoice = Annotated[
 class ChatFields(Schema):
     """The fields of a body that go into the chat template."""
 
-    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    messages: list[ChatMessage] = Field(
+        default_factory=list, max_length=MAX_MESSAGES, fail_fast=True
+    )
+    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: JsonObject = Field({})
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
     reasoning_effort: str | None = Field(None, max_length=MAX_CHEAP_CHARACTERS)
 
     def to_conversation(self) -> Conversation:

@@ -17,7 +17,7 @@ _ANY_OBJECT = {"type": "object"}
 class NamedSchema(Schema):
     """The `json_schema` of a `response_format`. Its name and description are ignored."""
 
-    definition: JsonObject = Field({}, alias="schema")
+    definition: JsonObject = Field(default_factory=dict, alias="schema")
 
 
 class ResponseFormat(Schema):
