@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case has a cluster that is well beside the one that is not.
-rule_files: [../../deploy/helm/baton/files/alerts.yaml]
+rule_files: [../../../deploy/helm/baton/files/alerts.yaml]
 evaluation_interval: 1m
 tests:
   - name: latency is taken over all of a cluster's routers

@@ -149,7 +149,8 @@ def test_the_alerts_see_the_two_faults_once_for_each_cluster(prometheus):
     faults = "BatonFellBackToTcp", "BatonUnequalFingerprints"
     eventually(lambda: raised() == [(name, job) for name in faults for job in ("all", "one")])
     named = set(re.findall(r"baton_\w+", ALERTS.read_text()))
-    assert named <= set(prometheus.get("label/__name__/values"))
+    # That one exists only for a mismatched node, which multi_host/test_checkpoints.py has.
+    assert named - set(prometheus.get("label/__name__/values")) == {"baton_node_mismatch"}
 
 
 @pytest.mark.monitoring
