@@ -23,6 +23,7 @@ COMPLETIONS, CHAT_COMPLETIONS = "/v1/completions", "/v1/chat/completions"
 _MODELS = "/v1/models"
 _API_ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")  # users often leave one on --url
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=900)
+_KEEPALIVE_S = 2  # below uvicorn's 5 s, so that no request is sent on a connection as it closes
 
 
 class ApiError(BatonError):
@@ -70,6 +71,15 @@ class _ModelList(BaseModel):
     first_id: str = Field(validation_alias=AliasPath("data", 0, "id"))
 
 
+class _ModelCard(BaseModel):
+    id: str
+    max_model_len: int | None = None
+
+
+class _ModelCards(BaseModel):
+    data: list[_ModelCard]
+
+
 @dataclass
 class RecordedStream:
     """A response's bytes and arrival times. Parsing waits, so the client keeps up with any load."""
@@ -106,14 +116,13 @@ class ApiClient:
 
     def __init__(self, server: ServerSettings) -> None:
         self.server = server
-        self._url = _API_ROUTE.sub(
-            "", server.url if "://" in server.url else f"http://{server.url}"
-        )
+        self._url = base_url(server.url)
         headers = {"content-type": "application/json"}
         if server.api_key:
             headers["authorization"] = f"Bearer {server.api_key}"
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), headers=headers, timeout=_TIMEOUT
+            connector=connector, headers=headers, timeout=_TIMEOUT
         )
 
     async def __aenter__(self) -> Self:
@@ -132,6 +141,14 @@ class ApiClient:
             return self.server.served_model_name or (await self.get(_MODELS, _ModelList)).first_id
         except ApiError as error:
             raise ApiError(f"cannot list the models: {error}") from error
+
+    async def max_model_len(self, model: str) -> int | None:
+        """Returns the model's context length, if the server lists it."""
+        try:
+            cards = (await self.get(_MODELS, _ModelCards)).data
+        except ApiError:
+            return None
+        return next((card.max_model_len for card in cards if card.id == model), None)
 
     @asynccontextmanager
     async def stream(self, path: str, body: bytes) -> AsyncIterator[AsyncIterator[StreamChunk]]:
@@ -172,6 +189,11 @@ class ApiClient:
         except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
             cause = f"{type(error).__name__}: {error}"
             raise ApiError(f"cannot talk to {url} ({cause}); check --url and the server") from error
+
+
+def base_url(url: str) -> str:
+    """Returns a server's address with a scheme, and without the route that `url` may end in."""
+    return _API_ROUTE.sub("", url if "://" in url else f"http://{url}")
 
 
 def _parse_line(line: bytes) -> StreamChunk | None:

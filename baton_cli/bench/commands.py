@@ -46,6 +46,12 @@ def _add(name: str, summary: str, cluster: Mapping[str, object] = {}, **own: obj
 
 
 _add(
+    "traffic",
+    "Time decoding, first tokens, chat and agents on any OpenAI-compatible server, or compare two.",
+    server=ServerSettings,
+    settings=settings.TrafficSettings,
+)
+_add(
     "roofline",
     "Time a cluster over HTTP, against what the device's measured ceilings allow.",
     _CLUSTER,

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
 
 from baton.core.errors import BatonError
-from baton_cli.api_client import COMPLETIONS, ApiClient, ApiError, StreamChunk
+from baton_cli.api_client import COMPLETIONS, ApiClient, ApiError, RecordedStream, StreamChunk
 from baton_cli.bench.timer import ClusterTimer
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
@@ -43,6 +43,13 @@ class RequestTiming:
     @property
     def tpot_s(self) -> float:
         return (self.chunks_s[-1] - self.chunks_s[0]) / max(self.output_tokens - 1, 1)
+
+
+@dataclass
+class CountedTiming(RequestTiming):
+    """The timing of a whole answer, with the tokens that had arrived by each of its chunks."""
+
+    token_counts: list[float] = field(default_factory=list)
 
 
 AnyTimings = Sequence[RequestTiming | SimulatedOutcome]  # measured or simulated
@@ -101,6 +108,60 @@ async def send_workload(
         return [task.result() for task in tasks]
 
 
+async def send_closed_loop(
+    client: ApiClient, workload: Workload, clients: int, sampling: Mapping[str, float]
+) -> list[CountedTiming]:
+    """Keeps `clients` requests in flight. Raises unless every answer has its full length.
+
+    Bodies are encoded before the clock starts and answers are parsed after it stops, so that the
+    client's own work delays no stream.
+    """
+    fields = {"model": await client.model_name(), "ignore_eos": True, "stream": True, **sampling}
+    fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    bodies = [
+        msgspec.json.encode(fields | {"prompt": workload.prompt(n), "max_tokens": r.output_tokens})
+        for n, r in enumerate(workload.requests)
+    ]
+    unsent = zip(workload.requests, bodies, strict=True)
+    answers = list[tuple[TracedRequest, float, RecordedStream]]()
+
+    async def send_in_turn() -> None:
+        for request, body in unsent:
+            answers.append((request, time.perf_counter(), await client.record(COMPLETIONS, body)))
+
+    started_s = time.perf_counter()
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(clients):
+                group.create_task(send_in_turn())
+    except* ApiError as errors:
+        raise errors.exceptions[0] from None
+    return [_count_tokens(*answer, started_s) for answer in answers]
+
+
+def _count_tokens(
+    request: TracedRequest, sent_s: float, stream: RecordedStream, started_s: float
+) -> CountedTiming:
+    timing, has_text = CountedTiming(sent_s - started_s, request.prompt_tokens), list[bool]()
+    for time_s, chunk in stream.chunks():
+        count = chunk.usage.completion_tokens if chunk.usage else None
+        if chunk.choices and (count is None or count > timing.output_tokens):
+            timing.chunks_s.append(time_s - started_s)
+            timing.token_counts += [count] if count else []
+            has_text.append(bool(chunk.choices[0].text))
+        timing.output_tokens = count or timing.output_tokens
+    if timing.output_tokens != request.output_tokens or not has_text:
+        raise ApiError(
+            f"an answer's usage has {timing.output_tokens:,} of {request.output_tokens:,} tokens; "
+            "the stream was cut, or the server lacks ignore_eos or include_usage"
+        )
+    if len(timing.token_counts) < len(has_text):  # no usage in each chunk: take them to be equal
+        _drop_empty_ends(timing, has_text)
+        chunks = len(timing.chunks_s)
+        timing.token_counts = [timing.output_tokens * (n + 1) / chunks for n in range(chunks)]
+    return timing
+
+
 async def _time_chunks(
     chunks: AsyncIterator[StreamChunk], timing: RequestTiming, clock: Callable[[], float]
 ) -> None:
@@ -116,8 +177,14 @@ async def _time_chunks(
     reported_tokens = usage.completion_tokens if usage else None
     timing.has_usage = bool(reported_tokens)
     timing.output_tokens = reported_tokens or min(len(has_text), timing.max_tokens)
-    # Some servers open or close a stream with an empty chunk. A token may have no text either,
-    # so empty chunks are dropped only while the chunks outnumber the tokens.
+    _drop_empty_ends(timing, has_text)
+
+
+def _drop_empty_ends(timing: RequestTiming, has_text: list[bool]) -> None:
+    """Drops the empty chunks with which some servers open or close a stream.
+
+    A token may have no text either, so they are dropped only while chunks outnumber tokens.
+    """
     for end in (-1, 0):
         while len(has_text) > timing.output_tokens and not has_text[end]:
             del timing.chunks_s[end], has_text[end]

@@ -33,6 +33,21 @@ class ReportSettings:
 
 
 @dataclass(frozen=True)
+class TrafficSettings:
+    """The workloads of `baton bench traffic`, and what it compares the server with."""
+
+    workloads: str | None = flag(
+        None, "A list of decode, first-token, chat, agents, or names such as chat-16. Default: all."
+    )
+    runs: int = flag(3, "Runs of each workload. A figure is their median.", low=1)
+    vocab_size: int = flag(32_000, "Prompts are random token ids below this.", low=2)
+    baseline_url: str | None = flag(None, "A second server, to compare with.")
+    baseline_model_name: str | None = flag(None, "Its model. Default: the first that it lists.")
+    baseline_api_key: str | None = flag(None, "Its bearer token.")
+    baseline_json: Path | None = flag(None, "Compare with this saved output of --json.")
+
+
+@dataclass(frozen=True)
 class PlacementSettings:
     """The trace and the simulated cluster of `baton bench placement`."""
 
