@@ -56,6 +56,7 @@ class StepShape(NamedTuple):
     max_short_spans: int  # spans of up to SHORT_SPAN tokens
     short_span_len: int  # 1 if each of those has one token, or else SHORT_SPAN
     chunks: tuple[tuple[int, int], ...] | None  # (size, end) of each longer span; None for any
+    shares_prefixes: bool = False  # attention reads the blocks that short spans share only once
 
     @property
     def is_decode_only(self) -> bool:

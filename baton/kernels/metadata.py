@@ -11,6 +11,28 @@ CUDNN_PREFILL_LENGTHS = range(2048, 16384 + 1, 1024)
 
 NO_TOKEN = -1  # what `sample` returns for a row whose logits are not finite
 
+PREFIX_MULTIPLE = 128  # a shared prefix and its parts have a multiple of this many keys
+PREFIX_TILE_TOKENS = 32  # the most query tokens in a part
+PREFIX_PARTS = 16  # times a model's KV heads, these are enough programs to fill a GPU
+PREFIX_PART_FIELDS = 7
+
+
+@dataclass(frozen=True, slots=True)
+class SharedPrefixMetadata:
+    """Says which short spans begin with the same blocks, so that a back end may read those once.
+
+    The work is cut into parts. A part attends from some tokens of one group to a range of its
+    prefix, and gives each token a partial result in a slot. All tensors are int32.
+    """
+
+    num_parts: Tensor  # [1]
+    # [parts, PREFIX_PART_FIELDS]: its first index in `tokens`, and how many it takes; a row of the
+    # block tables; its first key and its end; its first token's slot, and the stride of the slots
+    parts: Tensor
+    tokens: Tensor  # the indices in the batch of the tokens that are in a group, group by group
+    # [spans, 3]: the length of its prefix, or 0; its first slot; the slots of each of its tokens
+    spans: Tensor
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
@@ -33,6 +55,7 @@ class AttentionMetadata:
     max_short_spans: int
     short_span_len: int  # the most tokens in a short span; a power of two
     chunks: tuple[tuple[int, int], ...] | None  # (tokens, seq_len) of the others; None if unknown
+    shared_prefixes: SharedPrefixMetadata | None = None  # changes the speed, and not the result
 
 
 class QKNorm(NamedTuple):

@@ -2,6 +2,9 @@
 
 A decode graph takes spans of one token, and is one piece. A piecewise graph takes any spans, and is
 split after each layer's KV is written, so that the layer hook is called as it is without graphs.
+
+Sharing prefixes takes one more kernel in each layer. So a decode graph exists with it and without.
+A piecewise step takes longer and hardly notices an idle kernel, so its graph always has it.
 """
 
 from bisect import bisect_left
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from baton.engine.step import EMPTY_STEP, SHORT_SPAN, StepShape
 from baton.worker.input_buffers import InputBuffers, StepInputs
+from baton.worker.shared_prefixes import MIN_GROUP_SPANS
 
 LayerCallback = Callable[[int], None]
 Compute = Callable[[StepInputs, LayerCallback], Tensor]
@@ -86,27 +90,38 @@ class CudaGraphs:
     with its owner, whose memory would then be freed at any time, even during a capture.
     """
 
-    def __init__(self, buffers: InputBuffers, max_piecewise_tokens: int = 0) -> None:
+    def __init__(
+        self, buffers: InputBuffers, max_piecewise_tokens: int = 0, shares_prefixes: bool = False
+    ) -> None:
         """Without `max_piecewise_tokens`, it has only decode graphs."""
         self._buffers = buffers
         self._memory_pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._decode_shapes = decode_shapes(buffers.max_spans)
-        self._piecewise_shapes = (
-            piecewise_shapes(buffers.max_spans, max_piecewise_tokens)
+        self._sharing_shapes = [
+            shape._replace(shares_prefixes=True)
+            for shape in self._decode_shapes
+            if shares_prefixes and shape.spans >= MIN_GROUP_SPANS
+        ]
+        self._piecewise_shapes = [
+            shape._replace(shares_prefixes=shares_prefixes)
+            for shape in piecewise_shapes(buffers.max_spans, max_piecewise_tokens)
             if max_piecewise_tokens
-            else []
-        )
+        ]
         self._graphs: dict[StepShape, StepGraph] = {}
 
     def capture_all(self, compute: Compute) -> None:
         # From the largest down, so that the others reuse its memory.
-        for shape in (*reversed(self._piecewise_shapes), *reversed(self._decode_shapes)):
+        for shape in reversed(
+            [*self._decode_shapes, *self._sharing_shapes, *self._piecewise_shapes]
+        ):
             self._get(shape, compute)
 
     def find(self, shape: StepShape, compute: Compute, piecewise: bool = False) -> StepGraph | None:
         """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
-        is_decode = shape.is_decode_only and not piecewise
-        shapes = self._decode_shapes if is_decode else self._piecewise_shapes
+        if piecewise or not shape.is_decode_only:
+            shapes = self._piecewise_shapes
+        else:
+            shapes = self._sharing_shapes if shape.shares_prefixes else self._decode_shapes
         index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
         return self._get(shapes[index], compute) if index < len(shapes) else None
 

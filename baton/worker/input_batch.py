@@ -1,5 +1,6 @@
 """Keeps each sequence's state on the host, and packs a step into one array of model inputs."""
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from baton.core.request import Request
 from baton.engine.step import SHORT_SPAN, Step, StepShape
+from baton.kernels.metadata import PREFIX_PART_FIELDS, PREFIX_PARTS, PREFIX_TILE_TOKENS
 from baton.worker.noise import choice_seed, noise_keys
+from baton.worker.shared_prefixes import PrefixGroup, plan_prefixes
 
 
 class InputLayout(NamedTuple):
@@ -28,11 +31,20 @@ class InputLayout(NamedTuple):
     noise_keys: slice
     last_token_counts: slice  # `counts`, for a batch of only the last token of each span
     counts: slice  # the number of short spans, and of all spans, without padding
+    # The fields of `SharedPrefixMetadata`. They are empty unless the shape shares prefixes.
+    num_prefix_parts: slice
+    prefix_parts: slice
+    prefix_tokens: slice
+    prefix_spans: slice
     size: int
 
 
 @lru_cache(256)
-def input_layout(tokens: int, spans: int) -> InputLayout:
+def input_layout(shape: StepShape) -> InputLayout:
+    tokens, spans, shares = shape.tokens, shape.spans, shape.shares_prefixes
+    short_tokens = min(tokens, shape.max_short_spans * shape.short_span_len)
+    # A group has several spans, and only its last tile is not full.
+    max_prefix_parts = PREFIX_PARTS + spans // 2 + short_tokens // PREFIX_TILE_TOKENS
     sizes = {
         "token_ids": tokens,
         "positions": tokens,
@@ -47,6 +59,10 @@ def input_layout(tokens: int, spans: int) -> InputLayout:
         "noise_keys": 2 * spans,
         "last_token_counts": 2,
         "counts": 2,
+        "num_prefix_parts": shares * 1,
+        "prefix_parts": shares * max_prefix_parts * PREFIX_PART_FIELDS,
+        "prefix_tokens": shares * short_tokens,
+        "prefix_spans": shares * 3 * spans,
     }
     sections, offset = {}, 0
     for name, size in sizes.items():
@@ -88,7 +104,9 @@ class InputBatch:
         self.block_tables[changes[0], changes[1]] = changes[2]
         return changes
 
-    def pack(self, step: Step, shape: StepShape) -> NDArray[np.int32]:
+    def pack(
+        self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup] = ()
+    ) -> NDArray[np.int32]:
         """Returns the step's inputs, padded to `shape` with tokens and spans that touch no KV."""
         spans, padding = step.spans, shape.spans - len(step.spans)
         rows = np.array([span.row for span in spans] + [self._padding_row] * padding)
@@ -100,7 +118,7 @@ class InputBatch:
         columns, offsets = np.divmod(positions, self._block_size)
         slots = self.block_tables[rows.repeat(sizes), columns] * self._block_size + offsets
 
-        layout = input_layout(shape.tokens, shape.spans)
+        layout = input_layout(shape)
         packed = np.zeros(layout.size, np.int32)
         token_ids = chain.from_iterable(span.token_ids or (~span.row,) for span in spans)
         packed[layout.token_ids][:tokens] = np.fromiter(token_ids, np.int32, tokens)
@@ -117,4 +135,15 @@ class InputBatch:
         packed[layout.noise_keys] = noise_keys(self._seed[rows], seq_lens).ravel()
         packed[layout.last_token_counts] = len(spans)
         packed[layout.counts] = np.count_nonzero(sizes[: len(spans)] <= SHORT_SPAN), len(spans)
+        if groups and shape.shares_prefixes:
+            plan = plan_prefixes(spans, groups)
+            packed[layout.num_prefix_parts] = len(plan.parts)
+            _fill_start(packed[layout.prefix_parts], chain.from_iterable(plan.parts))
+            _fill_start(packed[layout.prefix_tokens], plan.tokens)
+            _fill_start(packed[layout.prefix_spans], chain.from_iterable(plan.spans))
         return packed
+
+
+def _fill_start(section: NDArray[np.int32], values: Iterable[int]) -> None:
+    array = np.fromiter(values, np.int32)
+    section[: len(array)] = array

@@ -1,5 +1,6 @@
 """Copies a step's inputs to the device, and presents them there as the kernels take them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from baton.core.node import Limits
 from baton.core.units import ceil_div
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import Step, StepShape
-from baton.kernels.metadata import AttentionMetadata, SamplingMetadata
+from baton.kernels.metadata import AttentionMetadata, SamplingMetadata, SharedPrefixMetadata
 from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
 from baton.worker.input_batch import InputBatch, InputLayout, input_layout
+from baton.worker.shared_prefixes import PrefixGroup
 
 
 class StepInputs(NamedTuple):
@@ -24,7 +26,7 @@ class StepInputs(NamedTuple):
 
     @property
     def layout(self) -> InputLayout:
-        return input_layout(self.shape.tokens, self.shape.spans)
+        return input_layout(self.shape)
 
     @property
     def token_ids(self) -> Tensor:
@@ -42,6 +44,17 @@ class StepInputs(NamedTuple):
             top_p=packed[layout.top_p].view(torch.float32),
             top_k=packed[layout.top_k],
             keys=packed[layout.noise_keys],
+        )
+
+    def shared_prefixes(self) -> SharedPrefixMetadata | None:
+        if not self.shape.shares_prefixes:
+            return None
+        packed, layout = self.packed, self.layout
+        return SharedPrefixMetadata(
+            num_parts=packed[layout.num_prefix_parts],
+            parts=packed[layout.prefix_parts],
+            tokens=packed[layout.prefix_tokens],
+            spans=packed[layout.prefix_spans],
         )
 
 
@@ -66,13 +79,15 @@ class InputBuffers:
             rows, columns, blocks = to_device(changes, self._device)
             self.block_tables[rows, columns] = blocks
 
-    def load(self, step: Step, shape: StepShape) -> StepInputs:
+    def load(self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup] = ()) -> StepInputs:
         """Copies the step's inputs into a new tensor on the device."""
-        return StepInputs(to_device(self.batch.pack(step, shape), self._device), shape)
+        return StepInputs(to_device(self.batch.pack(step, shape, groups), self._device), shape)
 
-    def load_into(self, inputs: StepInputs, step: Step) -> StepInputs:
+    def load_into(
+        self, inputs: StepInputs, step: Step, groups: Sequence[PrefixGroup] = ()
+    ) -> StepInputs:
         """Copies the step's inputs over those of a CUDA graph."""
-        staged = stage_for_device(self.batch.pack(step, inputs.shape), self._device)
+        staged = stage_for_device(self.batch.pack(step, inputs.shape, groups), self._device)
         inputs.packed.copy_(staged, non_blocking=True)
         return inputs
 
@@ -98,6 +113,7 @@ class InputBuffers:
             max_short_spans=shape.max_short_spans,
             short_span_len=shape.short_span_len,
             chunks=shape.chunks,
+            shared_prefixes=inputs.shared_prefixes(),
         )
 
     def last_tokens(self, inputs: StepInputs, attn_metadata: AttentionMetadata) -> LastTokens:
@@ -110,6 +126,7 @@ class InputBuffers:
             max_short_spans=spans,
             short_span_len=1,
             chunks=(),
+            shared_prefixes=None,
         )
         return LastTokens(inputs.logits_indices, of_last_tokens)
 

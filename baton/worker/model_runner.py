@@ -9,7 +9,8 @@ from torch import Tensor
 from baton.core.node import Limits
 from baton.core.request import Request
 from baton.core.settings import EngineSettings
-from baton.engine.step import EMPTY_STEP, LaunchedStep, LayerHook, Step
+from baton.engine.step import EMPTY_STEP, LaunchedStep, LayerHook, Step, StepShape
+from baton.kernels.attention.selector import select_backend
 from baton.kernels.events import record_event
 from baton.kernels.kv_layout import block_size_of
 from baton.kernels.sampling import sample
@@ -25,6 +26,7 @@ from baton.worker.input_buffers import InputBuffers, StepInputs
 from baton.worker.offload.base import TierStorage
 from baton.worker.pending_result import PendingOutput, PendingResult, StepEvents
 from baton.worker.sampler import Sampler
+from baton.worker.shared_prefixes import PrefixGroupFinder
 
 
 class ModelRunner:
@@ -54,6 +56,11 @@ class ModelRunner:
         self._logits = logits = model.output_embeddings.new_empty(
             buffers.max_spans, model.vocab_size
         )
+        self._prefix_groups: PrefixGroupFinder | None = None
+        if select_backend(self._device).uses_shared_prefixes and not model.kv_spec.is_latent:
+            token_bytes = kv_cache[0, 0].nbytes // block_size
+            tables = buffers.batch.block_tables
+            self._prefix_groups = PrefixGroupFinder(tables, block_size, token_bytes)
         self._sampler = Sampler(grammar_compiler)
         self._tiers = {tier.name: tier for tier in tiers}
         shared = RunnerResources(model, kv_cache, buffers, logits, settings or EngineSettings())
@@ -75,11 +82,13 @@ class ModelRunner:
         for source, target in step.copies:
             self._kv_cache[:, target] = self._kv_cache[:, source]
 
+        groups = self._prefix_groups.find(step.spans) if self._prefix_groups else []
+        shape = step.shape()._replace(shares_prefixes=bool(groups))
         # Every rank has to pad alike, so how far its own swap has got must not matter.
-        if graph := self._find_graph(step, piecewise=bool(hook) or step.awaits_swap):
-            inputs = self._buffers.load_into(graph.inputs, step)
+        if graph := self._find_graph(step, shape, piecewise=bool(hook) or step.awaits_swap):
+            inputs = self._buffers.load_into(graph.inputs, step, groups)
         else:
-            inputs = self._buffers.load(step, step.shape())
+            inputs = self._buffers.load(step, shape, groups)
 
         start = record_event(self._device)
         for extension in self._extensions:
@@ -126,6 +135,11 @@ class ModelRunner:
         buffers.store_sampled(sampled, inputs)
         return sampled
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether attention reads a prefix only once for the sequences that share it."""
+        return self._prefix_groups is not None
+
     def prepare(self, request: Request) -> None:
         """Does slow set-up for a request, ahead of its first step. Any thread may call it."""
         self._sampler.prepare(request)
@@ -143,7 +157,7 @@ class ModelRunner:
     def capture_graphs(self, lazily: bool = False) -> None:
         """Turns CUDA graphs on. Capturing all takes seconds; `lazily` leaves each to first use."""
         self._captured_head = self._model.head
-        self._graphs = CudaGraphs(self._buffers, self._max_tokens)
+        self._graphs = CudaGraphs(self._buffers, self._max_tokens, self.shares_prefixes)
         if not lazily:
             self._graphs.capture_all(self._compute)
         for extension in self._extensions:
@@ -172,9 +186,9 @@ class ModelRunner:
             self.destroy_graphs()
             self.capture_graphs(lazily=True)
 
-    def _find_graph(self, step: Step, piecewise: bool) -> StepGraph | None:
+    def _find_graph(self, step: Step, shape: StepShape, piecewise: bool) -> StepGraph | None:
         if self._graphs and all(extension.can_use_graph(step) for extension in self._extensions):
-            return self._graphs.find(step.shape(), self._compute, piecewise)
+            return self._graphs.find(shape, self._compute, piecewise)
         return None
 
     def _start_layer_hooks(self, step: Step, hook: LayerHook | None) -> LayerCallback:

@@ -32,12 +32,24 @@ def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
     )
 
 
+def _shared_prefix_step(layout: KVLayout, rows: int, length: int, size: int) -> Step:
+    """Returns a step with `rows` spans of `size` tokens, all after one prefix in block 0."""
+    request = Request(pack([0] * length), length, SamplingParams(max_tokens=1))
+    blocks = [0] * layout.blocks_for(length)
+    return Step(
+        tuple(NewSequence(row, request) for row in range(rows)),
+        tuple(Span(row, length - size, size, [0] * size, 0, blocks, True) for row in range(rows)),
+    )
+
+
 def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
-    """Runs the widest decode step, a prompt of each class of lengths, and the extensions."""
+    """Runs the widest decode step, prompts of each class of lengths, and shared prefixes."""
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
     lengths = {longest >> n for n in range(longest.bit_length())}
     lengths |= {length for length in CUDNN_PREFILL_LENGTHS if length <= longest}
     for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
         runner.launch(dummy_step(layout, sizes)).result()
+    for size in (1, 2) if runner.shares_prefixes and min(widest, longest) > 2 else ():
+        runner.launch(_shared_prefix_step(layout, widest // size, longest, size)).result()
     runner.warm_up_extensions()

@@ -50,6 +50,15 @@ def test_every_device_draws_the_same_tokens_as_the_reference(backend, temperatur
     assert drawn.tolist() != logits.argmax(-1).tolist()
 
 
+@pytest.mark.parametrize("top_p", [0.01, 0.3])
+def test_a_narrow_top_p_on_flat_logits_with_ties_rejects_draws_as_the_reference(backend, top_p):
+    logits = (backend.random(12, 13_000) * 8).round() / 16
+    expected = sampling.sample_reference(logits.cpu(), params(12, top_p=top_p))
+    drawn = backend.kernel("sampling", "sample")(logits, params(12, 1.0, top_p, 0, backend.device))
+    assert drawn.tolist() == expected.tolist()
+    assert drawn.tolist() != sampling.sample_reference(logits.cpu(), params(12)).tolist()
+
+
 @pytest.mark.parametrize(
     "narrow", [{"temperature": 0.0}, {"temperature": 1e-5}, {"top_k": 1}, {"top_p": 0.0}]
 )

@@ -16,7 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.fp8_types import E4M3, Fp8Weight
-from baton.kernels.metadata import AttentionMetadata, RoutingConfig, SamplingMetadata, TopK
+from baton.kernels.metadata import (
+    AttentionMetadata,
+    RoutingConfig,
+    SamplingMetadata,
+    SharedPrefixMetadata,
+    TopK,
+)
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
 MAX_SPILLED_BYTES = 768
@@ -145,6 +151,18 @@ def compile_prefill_attention():
         paged_attention(torch.empty(384, 48, 128), cache, batch)
 
 
+def compile_shared_prefixes():
+    """Compiles for Llama-3.1-8B's sizes, in a decode graph and in a piecewise one."""
+    from baton.kernels.cuda.attention import paged_attention
+
+    spans = ints(64), ints(65), ints(64), ints(2)
+    shared = SharedPrefixMetadata(ints(1), ints(512), ints(64), ints(192))
+    for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
+        for span_len in (1, 16):
+            batch = AttentionMetadata(None, None, ints(64, 512), *spans, 64, span_len, (), shared)
+            paged_attention(torch.empty(64, 48, 128), cache, batch)
+
+
 def compile_sampling():
     """Compiles sampling, and DeepSeek-V3's routing."""
     from baton.kernels.cuda.moe_routing import select_experts
@@ -169,4 +187,5 @@ if __name__ == "__main__":
     compile_moe()
     compile_mla()
     compile_prefill_attention()
+    compile_shared_prefixes()
     compile_sampling()

@@ -70,17 +70,18 @@ class Engine:
         seqs=8,
         budget=20,
         quantization=Quantization.NONE,
+        max_len=256,
     ):
         config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
         self.model = model = load_model(
-            config, load_format, 256, torch.float32, torch.device(device), group, with_mtp
+            config, load_format, max_len, torch.float32, torch.device(device), group, with_mtp
         )
         layers, _, kv_heads, dim, is_latent = model.kv_spec
         kv_heads = len(model.group.shard.kv_heads(kv_heads))
         self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
         if fp8:
             self._layout = self._layout.in_fp8()
-        self._limits = Limits(256, seqs, budget, config.vocab_size)
+        self._limits = Limits(max_len, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
         self._tile_tokens = (
             processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0

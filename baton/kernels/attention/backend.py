@@ -21,6 +21,8 @@ class AttentionBackend(ABC):
     if `interleaved` (as in GPT-J), and otherwise one element from each half (as in GPT-NeoX).
     """
 
+    uses_shared_prefixes = False  # whether `attend` gains from a batch's `shared_prefixes`
+
     @abstractmethod
     def write_kv(
         self,

@@ -16,6 +16,8 @@ class TritonBackend(AttentionBackend):
     It never reads a tensor on the host, so every call can be captured in a CUDA graph.
     """
 
+    uses_shared_prefixes = True
+
     def write_kv(
         self,
         qkv: Tensor,

@@ -3,6 +3,8 @@
 A program reads one KV head, for a span's tokens and the query heads that share that head. When that
 gives too few programs to fill the GPU, each sequence's keys are split among several programs, as in
 Flash-Decoding. A second kernel merges the parts by their log-sum-exp (`lse`).
+
+A span with a shared prefix starts from the results of `prefix_attention`, and reads only the rest.
 """
 
 import torch
@@ -10,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys
+from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys, start_softmax
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.cuda.prefix_attention import merge_prefix_results, prefix_attention
 from baton.kernels.metadata import AttentionMetadata
 
 _TARGET_PROGRAMS = tl.constexpr(512)
@@ -42,6 +45,9 @@ def _decode_attention(
     starts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
+    prefix_out: tl.tensor,  # these three are `PrefixResults`, or None
+    prefix_lse: tl.tensor,
+    prefix_spans: tl.tensor,
     S: tl.constexpr,
     TOKENS: tl.constexpr,
     Q_HEADS: tl.constexpr,  # the query heads of one KV head that a program takes
@@ -57,7 +63,12 @@ def _decode_attention(
     )
     size = tl.load(starts + span + 1, span < short_spans, 0) - start
     table = block_tables + tl.load(rows + span, span < short_spans, 0).to(tl.int64) * table_width
-    keys_per_split = tl.cdiv(length, splits * KEYS) * KEYS
+    prefix_len = 0
+    if prefix_spans is not None:
+        prefix_len = tl.load(prefix_spans + 3 * span, span < short_spans, 0)
+        first_slot = tl.load(prefix_spans + 3 * span + 1, span < short_spans, 0)
+        slots = tl.load(prefix_spans + 3 * span + 2, (span < short_spans) & (split == 0), 0)
+    keys_per_split = tl.cdiv(length - prefix_len, splits * KEYS) * KEYS
     pdl_wait()
     if span >= short_spans:
         return
@@ -73,12 +84,14 @@ def _decode_attention(
     qkv += ((start + token) * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.dim + d
 
     query = tl.load(qkv, mask, 0.0)
-    acc = tl.zeros(query.shape, tl.float32)
-    # Far above a masked score, so that a part with only masked keys sums to zero.
-    row_max = tl.full(index.shape, -1e20, tl.float32)
-    row_sum = tl.zeros(index.shape, tl.float32)
-    position = length - size + token
-    begin, end = split * keys_per_split, tl.minimum(split * keys_per_split + keys_per_split, length)
+    if prefix_spans is None:
+        acc, row_max, row_sum = start_softmax(TOKENS * Q_HEADS, S)
+    else:
+        acc, row_max, row_sum = merge_prefix_results(
+            prefix_out, prefix_lse, first_slot + token * slots, slots, head, is_real, S
+        )
+    position, begin = length - size + token, prefix_len + split * keys_per_split
+    end = tl.minimum(begin + keys_per_split, length)
     acc, row_max, row_sum = attend_to_keys(
         query, position, acc, row_max, row_sum, cache, table, kv_head, begin, end, S, KEYS, True
     )
@@ -139,6 +152,7 @@ def decode_attention(
     max_parts = min(_TARGET_PROGRAMS.value // shape.kv_heads, spans * _MAX_SPLITS.value)
     partial_out = out.new_empty(max_parts, tokens, shape.heads, shape.dim, dtype=torch.float32)
     lse = partial_out.new_empty(max_parts, tokens, shape.heads)
+    prefix = prefix_attention(qkv, cache, batch, shape) if batch.shared_prefixes else [None] * 3
     _decode_attention[shape.kv_heads * triton.cdiv(group, q_heads), max(spans, max_parts)](
         out,
         partial_out,
@@ -151,6 +165,7 @@ def decode_attention(
         batch.query_start_loc,
         batch.seq_lens,
         batch.counts,
+        *prefix,
         shape,
         tokens,
         q_heads,

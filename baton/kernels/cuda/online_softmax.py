@@ -36,6 +36,15 @@ def attention_shape(qkv: Tensor, cache: Tensor) -> AttentionShape:
 
 
 @triton.jit
+def start_softmax(QUERIES: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns `acc`, `row_max` and `row_sum` for queries that have seen no key."""
+    DIM: tl.constexpr = S.padded_dim
+    # Far above a masked score, so that a part with only masked keys sums to zero.
+    row_max = tl.full([QUERIES], -1e20, tl.float32)
+    return tl.zeros([QUERIES, DIM], tl.float32), row_max, tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit
 def attend_to_keys(
     query: tl.tensor,  # [queries, padded_dim]
     position: tl.tensor,  # [queries]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys
+from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys, start_softmax
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.metadata import AttentionMetadata
 
@@ -140,10 +140,7 @@ def _attend_part(
     end = tl.minimum(begin + keys_per_split, visible_keys)
     unmasked_end = (context_len + first // GROUP) // KEYS * KEYS
     unmasked_end = tl.maximum(tl.minimum(unmasked_end, end), begin)
-    acc = tl.zeros(query.shape, tl.float32)
-    # Far above a masked score, so that a part with only masked keys sums to zero.
-    row_max = tl.full([QUERIES], -1e20, tl.float32)
-    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc, row_max, row_sum = start_softmax(QUERIES, S)
     acc, row_max, row_sum = attend_to_keys(
         query,
         position,

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.engine import request
+from baton.worker import shared_prefixes
+from tests.support.engine import DEVICES, Engine, request
 from tests.support.reference import random_prompts
 
 pytestmark = pytest.mark.model
@@ -29,3 +30,27 @@ def test_a_prompt_reads_what_its_neighbour_writes_in_the_same_step(engine, tiny_
     ):
         tiny_reference.assert_greedy(prompt, answer.ids)
     assert engine.stats.hit_tokens == 16
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sequences_that_read_their_prefix_together_give_transformers_answers(
+    device, tiny_model, tiny_reference, monkeypatch
+):
+    """The CPU's back end ignores the plan, so there this shows only that the runner makes one."""
+    plans, plan_prefixes = [], shared_prefixes.plan_prefixes
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES", 1024)
+    monkeypatch.setattr("baton.kernels.attention.cpu_backend.CpuBackend.uses_shared_prefixes", True)
+    monkeypatch.setattr(
+        "baton.worker.input_batch.plan_prefixes",
+        lambda *arguments: plans.append(plan_prefixes(*arguments)) or plans[-1],
+    )
+    engine = Engine(tiny_model, device=device, budget=24, max_len=320)
+    cache, (start, *ends) = engine.cache(), random_prompts([264, 1, 3, 9, 20, 30])
+    engine.run(request(start), cache=cache)
+    prompts = [[*start, *end] for end in ends]
+    answers = engine.run(*map(request, prompts), cache=cache)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tiny_reference.assert_greedy(prompt, answer.ids)
+        truth = tiny_reference.logprobs(prompt, answer.ids)[range(10), answer.ids]
+        assert [t.logprobs.chosen for t in answer.tokens] == pytest.approx(truth, abs=2e-4)
+    assert [(256, 0, 2)] in [plan.spans[:1] for plan in plans]

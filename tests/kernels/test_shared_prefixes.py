@@ -1,0 +1,83 @@
+"""Attention with the runner's plan for shared prefixes, against the reference, which has none."""
+
+import pytest
+import torch
+
+from baton.core.node import Limits
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.engine.step import SHORT_SPAN, Span, Step, StepShape
+from baton.kernels.attention.selector import get_backend
+from baton.worker.input_buffers import InputBuffers
+from baton.worker.shared_prefixes import MIN_SAVED_BYTES, PrefixGroupFinder
+from tests.support import fp8_kv
+
+
+@pytest.fixture(autouse=True)
+def only_triton(backend):
+    if not backend.attention.uses_shared_prefixes:
+        pytest.skip("this back end ignores the plan")
+
+
+def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, padding=0):
+    """A family is the length of a prefix, and the (own tokens, span size) of each sequence on it.
+
+    Returns the lengths of the prefixes that were shared.
+    """
+    spans, num_blocks = [], 1
+    for prefix_len, members in families:
+        prefix = list(range(num_blocks, num_blocks := num_blocks + prefix_len // block))
+        for own_tokens, size in members:
+            length = len(prefix) * block + own_tokens
+            own = range(num_blocks, num_blocks := num_blocks - (-own_tokens // block))
+            spans.append(
+                Span(len(spans), length - size, size, [0] * size, 0, [*prefix, *own], True)
+            )
+    spans = [spans[index] for index in torch.randperm(len(spans)).tolist()]
+    step = Step((), tuple(sorted(spans, key=lambda span: span.size > SHORT_SPAN)))
+
+    limits, device = Limits(16_384, len(spans) + padding, 4096, 1), torch.device(backend.device)
+    buffers = InputBuffers(limits, block, TensorParallelGroup(), device)
+    buffers.update_block_tables(step)
+    groups = PrefixGroupFinder(buffers.batch.block_tables, block, MIN_SAVED_BYTES).find(step.spans)
+    shape = step.shape()
+    tokens = shape.tokens
+    if padding:
+        rows = len(spans) + padding
+        shape = StepShape(tokens + padding, rows, rows, SHORT_SPAN, None)
+    batch = buffers.attn_metadata(buffers.load(step, shape._replace(shares_prefixes=True), groups))
+
+    cache = backend.random(num_blocks, kv_heads, 2, block, dim)
+    cache[0] = torch.nan
+    cache = fp8_kv.packed(cache.cpu()).to(device) if is_fp8 else cache
+    qkv = 2 * backend.random(shape.tokens, heads + 2 * kv_heads, dim)
+    expected = get_backend("torch").attend(qkv.double(), cache, batch)
+    backend.assert_close(backend.attention.attend(qkv, cache, batch)[:tokens], expected[:tokens])
+    return sorted(group.length for group in groups)
+
+
+def test_two_groups_and_a_loner(backend):
+    families = (400, [(1, 1), (20, 1), (150, 1)]), (256, [(3, 1)] * 4), (0, [(40, 1)])
+    assert compare(backend, families, heads=3, kv_heads=1, dim=16) == [256, 384]
+
+
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["plain", "fp8"])
+def test_a_span_may_straddle_two_tiles_in_a_padded_batch_with_a_chunk(backend, is_fp8):
+    family = 260, [(16, 16), (9, 7), (30, 5), (5, 5), (2, 1), (20, 20)]
+    assert compare(backend, [family], 2, 1, 24, block=5, is_fp8=is_fp8, padding=3) == [256]
+
+
+def test_a_graph_that_can_share_prefixes_takes_a_batch_with_none(backend):
+    assert compare(backend, [(0, [(300, 1), (9, 2)])], 2, 2, 16, padding=2) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "is_fp8", "padding"),
+    [(32, 8, False, 0), (32, 8, True, 0), (14, 2, False, 9)],
+)
+def test_agents_of_a_real_size(backend, heads, kv_heads, is_fp8, padding):
+    if backend.device == "cpu":
+        pytest.skip("too large for the CPU")
+    families = (8192, [(1 + 13 * n, 1) for n in range(50)]), (1000, [(700, 1)] * 5)
+    lengths = compare(backend, families, heads, kv_heads, 128, is_fp8=is_fp8, padding=padding)
+    assert lengths == [896, 8192]
