@@ -306,7 +306,7 @@ class Scheduler:
         return Span(row, start, size, token_ids, first_block, blocks, samples, False, continues_row)
 
     def _build_step(self, scheduled: ScheduledSpans) -> Step:
-        scheduled.sort(key=lambda pair: pair[1].size > SHORT_SPAN)
+        scheduled.sort(key=lambda pair: min(pair[1].size, SHORT_SPAN + 1))
         sequences, spans = zip(*scheduled, strict=True)
         for sequence in sequences:
             sequence.num_spans_in_flight += 1

@@ -53,8 +53,8 @@ class StepShape(NamedTuple):
 
     tokens: int
     spans: int
-    max_short_spans: int  # spans of up to SHORT_SPAN tokens
-    short_span_len: int  # 1 if each of those has one token, or else SHORT_SPAN
+    max_short_spans: int  # spans of up to `short_span_len` tokens
+    short_span_len: int  # 1 or SHORT_SPAN
     chunks: tuple[tuple[int, int], ...] | None  # (size, end) of each longer span; None for any
     shares_prefixes: bool = False  # attention reads the blocks that short spans share only once
 
@@ -69,7 +69,7 @@ class Step:
     """One forward pass, as vLLM's `SchedulerOutput`. It holds only what the runner lacks."""
 
     new_sequences: tuple[NewSequence, ...]
-    spans: tuple[Span, ...]  # the short ones first
+    spans: tuple[Span, ...]  # the short ones first, in order of size
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
     awaits_swap: bool = False  # it may touch the blocks of swaps that were started before it
     encoder_inputs: tuple[EncoderInput, ...] = ()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton.engine.step import EMPTY_STEP, SHORT_SPAN, StepShape
+from baton.engine.step import EMPTY_STEP, StepShape
 from baton.worker.input_buffers import InputBuffers, StepInputs
 from baton.worker.shared_prefixes import MIN_GROUP_SPANS
 
@@ -38,9 +38,10 @@ def decode_shapes(max_spans: int) -> list[StepShape]:
 
 
 def piecewise_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
+    """Their short spans have one token, since a wider tile would slow all the decodes."""
     sizes = _up_to(min(max_tokens, PIECEWISE_GRAPH_SIZES[-1]), list(PIECEWISE_GRAPH_SIZES))
     spans = [min(size, max_spans) for size in sizes]
-    return [StepShape(size, n, n, SHORT_SPAN, None) for size, n in zip(sizes, spans, strict=True)]
+    return [StepShape(size, n, n, 1, None) for size, n in zip(sizes, spans, strict=True)]
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:

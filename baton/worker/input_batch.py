@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.core.request import Request
-from baton.engine.step import SHORT_SPAN, Step, StepShape
+from baton.engine.step import Step, StepShape
 from baton.kernels.metadata import PREFIX_PART_FIELDS, PREFIX_PARTS, PREFIX_TILE_TOKENS
 from baton.worker.noise import choice_seed, noise_keys
 from baton.worker.shared_prefixes import PrefixGroup, plan_prefixes
@@ -134,7 +134,8 @@ class InputBatch:
         packed[layout.top_k] = self._top_k[rows]
         packed[layout.noise_keys] = noise_keys(self._seed[rows], seq_lens).ravel()
         packed[layout.last_token_counts] = len(spans)
-        packed[layout.counts] = np.count_nonzero(sizes[: len(spans)] <= SHORT_SPAN), len(spans)
+        short_spans = np.count_nonzero(sizes[: len(spans)] <= shape.short_span_len)
+        packed[layout.counts] = short_spans, len(spans)
         if groups and shape.shares_prefixes:
             plan = plan_prefixes(spans, groups)
             packed[layout.num_prefix_parts] = len(plan.parts)

@@ -82,7 +82,7 @@ class ModelRunner:
         for source, target in step.copies:
             self._kv_cache[:, target] = self._kv_cache[:, source]
 
-        groups = self._prefix_groups.find(step.spans) if self._prefix_groups else []
+        groups = self._prefix_groups.find(step.spans, 1) if self._prefix_groups else []
         shape = step.shape()._replace(shares_prefixes=bool(groups))
         # Every rank has to pad alike, so how far its own swap has got must not matter.
         if graph := self._find_graph(step, shape, piecewise=bool(hook) or step.awaits_swap):

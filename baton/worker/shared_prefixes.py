@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.core.units import ceil_div
-from baton.engine.step import SHORT_SPAN, Span
+from baton.engine.step import Span
 from baton.kernels.metadata import PREFIX_MULTIPLE, PREFIX_PARTS, PREFIX_TILE_TOKENS
 
 MIN_PREFIX_TOKENS = 256
@@ -47,9 +47,9 @@ class PrefixGroupFinder:
         self._tables, self._block_size = block_tables, block_size
         self._min_saved_tokens = MIN_SAVED_BYTES // token_bytes
 
-    def find(self, spans: Sequence[Span]) -> list[PrefixGroup]:
-        """Returns no groups if they would not pay. The block tables must be up to date."""
-        candidates = [index for index, span in enumerate(spans) if span.size <= SHORT_SPAN]
+    def find(self, spans: Sequence[Span], max_size: int) -> list[PrefixGroup]:
+        """Groups the spans of up to `max_size` tokens, unless that would not pay."""
+        candidates = [index for index, span in enumerate(spans) if span.size <= max_size]
         groups = self._split(spans, candidates, MIN_PREFIX_TOKENS, _MAX_DEPTH)
         return groups if _saved_tokens(groups) >= self._min_saved_tokens else []
 

@@ -46,7 +46,7 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
             is_visible = at[None] <= at[-size:, None]
             dense.append(sdpa(q, k, v, is_visible, enable_gqa=True).transpose(0, 1))
 
-    short = [size for size, _ in spans if size <= 16]
+    short = [size for size, _ in spans if size <= (1 if padding else 16)]
     padded = spans + [(0, 0)] * padding
     batch = AttentionMetadata(
         positions=None,
@@ -57,7 +57,7 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
         seq_lens=backend.ints([length for _, length in padded]),
         counts=backend.ints([len(short), len(spans)]),
         max_short_spans=len(padded) if padding else len(short),
-        short_span_len=16 if padding or max(short, default=1) > 1 else 1,
+        short_span_len=16 if max(short, default=1) > 1 else 1,
         chunks=None if padding else tuple(spans[len(short) :]),
     )
     pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
@@ -89,7 +89,7 @@ def test_chunks_follow_earlier_ones_beside_single_tokens(check):
 
 @pytest.mark.parametrize(
     "spans",
-    [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(12, 24))]],
+    [[(1, 70)], [(70, 75)], [(1, 3), (1, 200), *((size, 2 * size) for size in range(2, 24, 2))]],
     ids=["single", "chunk", "both"],
 )
 def test_padding_changes_nothing(check, spans):

@@ -38,7 +38,9 @@ def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, pad
     limits, device = Limits(16_384, len(spans) + padding, 4096, 1), torch.device(backend.device)
     buffers = InputBuffers(limits, block, TensorParallelGroup(), device)
     buffers.update_block_tables(step)
-    groups = PrefixGroupFinder(buffers.batch.block_tables, block, MIN_SAVED_BYTES).find(step.spans)
+    groups = PrefixGroupFinder(buffers.batch.block_tables, block, MIN_SAVED_BYTES).find(
+        step.spans, SHORT_SPAN
+    )
     shape = step.shape()
     tokens = shape.tokens
     if padding:

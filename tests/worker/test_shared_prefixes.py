@@ -29,7 +29,7 @@ def batch(sequences, sizes=None):
 
 def groups_of(sequences):
     tables, spans = batch(sequences)
-    found = PrefixGroupFinder(tables, BLOCK, TOKEN_BYTES).find(spans)
+    found = PrefixGroupFinder(tables, BLOCK, TOKEN_BYTES).find(spans, 16)
     return sorted((group.spans, group.length) for group in found)
 
 
@@ -60,7 +60,7 @@ def test_a_plan_reads_each_shared_key_once_from_the_right_block_and_fits_its_buf
     members = [(pieces, size) for pieces, size, count in families for _ in range(count)]
     sequences = [[*pieces, (n, 16 * (n % 2))] for n, (pieces, _) in enumerate(members)]
     tables, spans = batch(sequences, [size for _, size in members])
-    plan = plan_prefixes(spans, PrefixGroupFinder(tables, BLOCK, TOKEN_BYTES).find(spans))
+    plan = plan_prefixes(spans, PrefixGroupFinder(tables, BLOCK, TOKEN_BYTES).find(spans, 16))
     owners = [(index, offset) for index, span in enumerate(spans) for offset in range(span.size)]
 
     ranges_by_slot, slots_by_token = {}, Counter()
