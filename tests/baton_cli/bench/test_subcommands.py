@@ -1,11 +1,22 @@
-"""Subcommands of `baton bench`, run whole on the CPU."""
+"""Subcommands of `baton bench`, on the CPU.
+
+Starting processes takes most of their time. So only `transfer` runs as a command, and only `cache`
+starts clusters, for its small pools. The others time the shared server.
+"""
 
 import json
 import subprocess
+from contextlib import asynccontextmanager
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from baton_cli.api_client import ApiClient
+from baton_cli.bench import cache, floors, harness, models, prediction, roofline, speculation, timer
+from baton_cli.flags import ServerSettings
+from baton_cli.launch import launcher
+from baton_cli.main import app
 from baton_cli.planner.simulation.hardware import find_hardware
 from tests.support.checkpoints import DEEPSEEK_V3, write_shape
 from tests.support.server import BATON, environment
@@ -13,20 +24,65 @@ from tests.support.server import BATON, environment
 pytestmark = pytest.mark.model
 
 
-def bench(*arguments):
+def run_whole(*arguments):
     command = [*BATON, "bench", *map(str, arguments), "--device", "cpu", "--json"]
     return json.loads(subprocess.check_output(command, env=environment()))
 
 
+@pytest.fixture
+def clusters(tiny_server, monkeypatch):
+    """Lists the plan and the engine's changes of each cluster that a benchmark asks for."""
+    asked = []
+
+    @asynccontextmanager
+    async def running_cluster(plan, **engine_changes):
+        asked.append((plan, engine_changes))
+        max_model_len = plan.engine.max_model_len or plan.config.max_positions
+        async with ApiClient(ServerSettings(tiny_server.url)) as client:
+            yield timer.ClusterTimer(client, plan.config.vocab_size, max_model_len)
+        tiny_server.wait_until_idle()
+
+    for module in (models, prediction, roofline, speculation):
+        monkeypatch.setattr(module, "running_cluster", running_cluster)
+    return asked
+
+
+@pytest.fixture
+def bench(clusters, monkeypatch):
+    from baton_cli.launch.entrypoints.probe import probe_devices
+    from baton_cli.planner.entrypoints import costs
+
+    async def query_child(_, spec, kind):
+        return costs.measure(spec) if kind is costs.ModelCosts else probe_devices(spec)
+
+    for module in (launcher, floors):
+        monkeypatch.setattr(module, "query_child", query_child)
+    monkeypatch.setattr(costs, "read_rate", lambda _: 2e10)
+    for name in ("_WARM_RUNS", "_TIMED_RUNS"):
+        monkeypatch.setattr(costs, name, 1)
+    monkeypatch.setattr(costs, "_SUSTAINED_S", 0.001)
+    monkeypatch.setattr(models.logs, "configure", lambda _: None)
+
+    def run(*arguments):
+        words = ["bench", *map(str, arguments), "--device", "cpu", "--dtype", "float32", "--json"]
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.stdout
+        return json.loads(result.stdout)
+
+    return run
+
+
 def test_the_transfer_bench_has_a_row_for_each_transport_and_block_size():
-    rows = [row for row in bench("transfer", "--size-mib", 2)["rows"] if row["transport"] != "rdma"]
+    rows = [
+        row for row in run_whole("transfer", "--size-mib", 2)["rows"] if row["transport"] != "rdma"
+    ]
     cases = [(name, kib << 10) for name in ("shm", "tcp") for kib in (16, 64, 512)]
     assert [(row["transport"], row["block_bytes"]) for row in rows] == cases
     assert all(row["size_bytes"] == 2 << 20 and row["share"] > 0 for row in rows)
 
 
-def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model, tmp_path):
-    result = bench("roofline", tiny_model, "--dtype", "float32", "--no-comparisons")
+def test_the_roofline_counts_the_bytes_and_flops_of_the_model(bench, tiny_model, tmp_path):
+    result = bench("roofline", tiny_model, "--no-comparisons")
     in_layers, in_head = 3 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96), 272 * 64
     decode, prefill, *_ = result["rows"]
     read_bytes = decode["floor_ms"] * result["read_bytes_per_s"] / 1e3
@@ -40,35 +96,49 @@ def test_the_roofline_counts_the_bytes_and_flops_of_the_model(tiny_model, tmp_pa
     assert find_hardware(str(path)).memory_bytes == psutil.virtual_memory().total
 
 
-def test_a_prediction_stands_beside_what_a_real_node_did(tiny_model):
+def test_a_prediction_stands_beside_what_a_real_node_did(bench, tiny_model):
     lengths = "--input-len", 40, "--output-len", 8, "--limit", 12
-    throughput, *latencies = bench("prediction", tiny_model, "--dtype", "float32", *lengths)["rows"]
+    pair = "--prefill", 1, "--decode", 1
+    throughput, *latencies = bench("prediction", tiny_model, *pair, *lengths)["rows"]
     assert ["tokens/s" in row["figure"] for row in (throughput, *latencies)] == [True, False, False]
     for row in (throughput, *latencies):
         assert row["measured"] > 0
         assert row["quick"] == pytest.approx(row["simulated"], rel=0.25)
 
 
-def test_each_model_is_timed_with_and_without_fp8_weights(tiny_model, tmp_path):
-    latent = write_shape(tmp_path, **DEEPSEEK_V3)
-    rows = bench("models", tiny_model, tiny_model, latent, "--dtype", "float32")["rows"]
+def test_each_model_is_timed_with_and_without_fp8_weights(
+    bench, clusters, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(models, "Decode", lambda batch, _: timer.Decode(min(batch, 2), 16))
+    monkeypatch.setitem(models.LONG_PROMPT_TOKENS, "cpu", 16)
+    latent = write_shape(tmp_path, **DEEPSEEK_V3 | {"num_attention_heads": 8, "kv_lora_rank": 64})
+    rows = bench("models", tiny_model, tiny_model, latent)["rows"]
     latent_rows, (*dense, experts, experts_fp8) = rows[:2], rows[2:]
-    assert ["128 heads" in row["work"] for row in latent_rows] == [True, False]
+    assert ["8 heads" in row["work"] for row in latent_rows] == [True, False]
     for plain, fp8 in [dense[::2], dense[1::2], (experts, experts_fp8)]:
         assert fp8["work"] == plain["work"].replace("float32", "fp8")
         assert plain["speed_up"] is None
         assert fp8["speed_up"] == plain["measured_ms"] / fp8["measured_ms"]
+    assert [plan.config.quant_scheme is not None for plan, _ in clusters] == [False, True] * 2
 
 
-def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(tiny_model):
+def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_model, monkeypatch):
+    def running_cluster(plan, **changes):
+        return (harness if "swap_space" in changes else models).running_cluster(plan, **changes)
+
+    monkeypatch.setattr(cache, "running_cluster", running_cluster)
+    monkeypatch.setattr(cache, "_TIMED_RUNS", 1)
     result = bench("cache", tiny_model, "--max-model-len", 100)
     assert "1 prefill + 1 decode" in result["cluster"]
     assert [row["kv"] for row in result["rows"]] == ["cold", "device", "host"] * 2
     assert ["--max-model-len" in each["reason"] for each in result["skipped"]] == [True]
 
 
-def test_speculation_is_timed_where_drafts_hit_and_where_they_do_not(tiny_model):
-    assert [row["work"] for row in bench("speculation", tiny_model)["rows"]] == [
-        "repeat",
-        "never hits",
-    ]
+def test_speculation_is_timed_where_drafts_hit_and_where_they_do_not(
+    bench, clusters, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(speculation, "OUTPUT_TOKENS", 4)
+    monkeypatch.setattr(speculation, "_ROUNDS", 1)
+    rows = bench("speculation", tiny_model)["rows"]
+    assert [row["work"] for row in rows] == ["repeat", "never hits"]
+    assert [changes["speculative_config"] is None for _, changes in clusters] == [True, False]
