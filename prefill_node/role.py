@@ -190,5 +190,6 @@ class PrefillRole(Role):
         assert last, "a grant has at least one block"
         sent = self._kv_cache.size_from(grant.first_block, grant.request)
         sent_bytes = sent.blocks * job.block_bytes
-        report = TransferReport(last.transport, sent.tokens, sent_bytes, last.layers)
+        computed_ms, sent_ms = zip(*last.layers, strict=True) if last.layers else ((), ())
+        report = TransferReport(last.transport, sent.tokens, sent_bytes, computed_ms, sent_ms)
         return Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)

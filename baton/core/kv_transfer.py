@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from baton.core.pool_spec import PoolSpec
 
@@ -50,8 +51,7 @@ class KVTransfer:
     grants: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class LayerTiming:
+class LayerTiming(NamedTuple):
     """When a layer's KV was ready and when it had landed, counted from the start of its step."""
 
     computed_ms: float
@@ -97,9 +97,12 @@ class TransferReport:
     transport: str
     sent_tokens: int
     sent_bytes: int
-    layers: tuple[LayerTiming, ...]  # of the prompt's last chunk
+    # Each `LayerTiming` of the prompt's last chunk. The first token waits while this report is
+    # encoded and decoded twice, and columns of floats take far less time than a message per layer.
+    computed_ms: tuple[float, ...]
+    sent_ms: tuple[float, ...]
 
     @property
     def exposed_ms(self) -> float:
         """The time that the transfer went on after the last layer was computed."""
-        return max(self.layers[-1].sent_ms - self.layers[-1].computed_ms, 0) if self.layers else 0
+        return max(self.sent_ms[-1] - self.computed_ms[-1], 0) if self.sent_ms else 0

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from heapq import nlargest
 
+from baton.core.kv_transfer import TransferReport
 from router.api.json_encoding import Json
 from router.dispatch.records import AttemptRecord, RequestRecord
 
@@ -64,7 +64,6 @@ def details(record: RequestRecord) -> Json:
 
 
 def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
-    nothing_sent: Json = {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
     return {
         "decode_node": attempt.decode_node,
         "prefill_node": attempt.prefill_node,
@@ -76,7 +75,19 @@ def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
         "decode_computed_prompt_tokens": attempt.decode_computed_prompt_tokens,
         "preemptions": attempt.preemptions,
         "error": attempt.error,
-        **(asdict(attempt.transfer) if attempt.transfer else nothing_sent),
+        **_transfer(attempt.transfer),
+    }
+
+
+def _transfer(report: TransferReport | None) -> Json:
+    if not report:
+        return {"transport": None, "sent_tokens": 0, "sent_bytes": 0, "layers": []}
+    times = zip(report.computed_ms, report.sent_ms, strict=False)
+    return {
+        "transport": report.transport,
+        "sent_tokens": report.sent_tokens,
+        "sent_bytes": report.sent_bytes,
+        "layers": [{"computed_ms": computed, "sent_ms": sent} for computed, sent in times],
     }
 
 
