@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
+from operator import attrgetter
 from types import NoneType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -90,27 +91,30 @@ def _converter(kind: Any) -> _Converter:
 
 
 def _dataclass_converter(kind: Any) -> _Converter:
+    """Most fields are scalars, which are read in one call and need no conversion."""
     hints = get_type_hints(kind)
-    parts = []
-    for field in fields(kind):
-        hint = hints[field.name]
-        optional = NoneType in get_args(hint)
-        converter = _converter(get_args(hint)[0] if optional else hint)
-        parts.append((field.name, optional, *converter))
+    names = [field.name for field in fields(kind)]
+    read_fields = attrgetter(*names) if names[1:] else lambda x: [getattr(x, n) for n in names]
+    to_convert = []
+    for index, name in enumerate(names):
+        optional = NoneType in get_args(hints[name])
+        converter = _converter(get_args(hints[name])[0] if optional else hints[name])
+        if optional or converter.from_wire is not _identity:
+            to_convert.append((index, name, optional, *converter))
 
     def to_wire(value: Any) -> Any:
-        return {
-            name: convert(part)
-            for name, _, convert, _ in parts
-            if (part := getattr(value, name)) is not None
-        }
+        parts = dict(zip(names, read_fields(value), strict=True))
+        for _, name, _, convert, _ in to_convert:
+            if (part := parts[name]) is not None:  # protobuf leaves a field unset for None
+                parts[name] = convert(part)
+        return parts
 
     def from_wire(message: Any) -> Any:
-        values = [
-            None if optional and not message.HasField(name) else convert(getattr(message, name))
-            for name, optional, _, convert in parts
-        ]
-        return kind(*values)
+        parts = list(read_fields(message))
+        for index, name, optional, _, convert in to_convert:
+            is_unset = optional and not message.HasField(name)
+            parts[index] = None if is_unset else convert(parts[index])
+        return kind(*parts)
 
     return _Converter(to_wire, from_wire)
 
