@@ -42,6 +42,7 @@ from baton.node.lifecycle import Drain, Lifecycle
 from baton.node.media_loader import MediaLoader
 from baton.node.reconciler import Reconciler
 from baton.node.role import Role
+from baton.node.status_reporter import StatusReporter
 from baton.node.step_stats import StepStats
 from baton.node.watchdog import Watchdog
 
@@ -76,6 +77,7 @@ class NodeCore:
         self._step_stats = step_stats or StepStats()
         self._routers: dict[str, int] = {}  # each subscriber, with the length of its queue
         self._role_changes: dict[str, RoleChange] = {}  # by nonce, oldest first
+        self._reporter = StatusReporter(self.status())
 
         self._bus = EventBus()
         self._register(self._bus)
@@ -85,6 +87,7 @@ class NodeCore:
         for role in self._roles:
             role.register(self._bus)
         self._media_loader.register(self._bus)
+        self._reporter.register(self._bus)
 
     def handle_events(self, events: Iterable[Event]) -> list[Action]:
         """Applies the events, launches the steps that can run, and reports to the routers."""
@@ -100,11 +103,7 @@ class NodeCore:
         if self._watchdog.must_restart(status.blocks.held):
             actions.append(Restart())
         # Reports go last, so that nothing on a request's path waits behind them.
-        kv_events = self._kv_cache.take_events()
-        for router in self._routers:
-            actions.append(Send(router, status))
-            if kv_events:
-                actions.append(Send(router, kv_events))
+        actions += self._reports(status, actions)
         is_leaving = self._lifecycle.drain.state is Drain.LEAVING
         if is_leaving and self._is_idle() and not status.blocks.held:
             actions.append(Exit())
@@ -126,6 +125,16 @@ class NodeCore:
             working_s=steps.working_s,
             single_token_step_s=steps.single_token_step_s,
         )
+
+    def _reports(self, status: NodeStatus, actions: list[Action]) -> list[Send]:
+        """Returns the status and the cache's changes for each router, if they are due."""
+        routers, is_stepping = self._routers, bool(self._scheduler.steps_in_flight)
+        sent = [type(a.message) for a in actions if isinstance(a, Send) and a.peer in routers]
+        if not self._reporter.should_report(status, sent, is_stepping):
+            return []
+        kv_events = self._kv_cache.take_events()
+        reports = (status, kv_events) if kv_events else (status,)
+        return [Send(router, report) for router in routers for report in reports]
 
     def _is_idle(self) -> bool:
         """Returns True if no request is left. Transfers may still hold blocks, and may not end."""
