@@ -1,28 +1,30 @@
 """Rank 0's event loop: it feeds events to the node's state machine, and carries out its actions.
 
-Everything that can block has a thread of its own, and reports back through one inbox. So the loop
-answers peers and schedules the next step while the current one runs.
+Everything that can block has a thread of its own. So the node answers peers and schedules the next
+step while the current one runs. A *turn* gives some events to `NodeCore` and carries out its
+actions, and a lock lets one thread at a time take a turn. Messages and finished steps are on every
+request's path, so the threads that wait for them take the turn themselves, and wake no other.
 
 | Thread | Its work |
 |---|---|
 | main | Launches steps and swaps on the device |
-| core | Runs `NodeCore`, and sends to the front |
-| receive | Reads frames from the front |
-| steps, swaps | Wait for launched steps and swaps to finish |
+| receive | Takes a turn for the frames from the front |
+| steps | Takes a turn for each step that finishes |
+| inbox | Takes a turn for each heartbeat, and for what all other threads report |
+| swaps | Waits for launched swaps to finish |
 | prepare, task | Compile grammars; run worker tasks |
 """
 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 
 import psutil
-import zmq
 
 from baton.core.kv_transfer import TransferEvent
 from baton.core.liveness import HEARTBEAT_S
@@ -30,7 +32,6 @@ from baton.core.messages import Message, ProbeTransferReply
 from baton.engine.step import LaunchedStep, LayerHook, Step
 from baton.kv_cache.tiers.base import Swap
 from baton.multimodal.preprocess_pool import PreprocessPool
-from baton.node import link
 from baton.node.events import (
     Action,
     AllowWrites,
@@ -63,7 +64,7 @@ from baton.node.events import (
 )
 from baton.node.executor.executor import Executor
 from baton.node.executor.kv_sender import ShardedKVSender
-from baton.node.link import Frame, FrameKind
+from baton.node.link import Frame, FrameKind, RankLink
 from baton.node.node_core import NodeCore
 from baton.telemetry.processes import kill, pid_scope, wait_for_exit
 from baton.wire import codec
@@ -77,7 +78,7 @@ class EngineLoop:
     def __init__(self, folder: Path, core: NodeCore, executor: Executor) -> None:
         self._core = core
         self._executor, self._worker = executor, executor.worker
-        self._inbox: SimpleQueue[Event | Frame] = SimpleQueue()
+        self._inbox: SimpleQueue[Event] = SimpleQueue()
         specs = [handle.spec for handle in executor.state.pool or ()]
         self._kv_sender = ShardedKVSender(lambda: executor.messagers, specs, self._inbox.put)
         # None ends the main thread's loop.
@@ -87,11 +88,8 @@ class EngineLoop:
         self._prepare_threads = ThreadPoolExecutor(4, "prepare")
         self._preprocess_pool = PreprocessPool(executor.worker.processor)
         self._task_thread = ThreadPoolExecutor(1, "task")
-        context = zmq.Context()
-        self._from_front = link.unbounded(context.socket(zmq.PULL))
-        self._from_front.bind(link.rank_address(folder))
-        self._to_front = link.unbounded(context.socket(zmq.PUSH))
-        self._to_front.connect(link.front_address(folder))
+        self._link = RankLink(folder)
+        self._turn_lock = Lock()
 
     def run(self) -> None:
         """Serves until the node must restart with a new pool, and then returns.
@@ -99,9 +97,9 @@ class EngineLoop:
         Steps are launched from the calling thread, since torch keeps its warm-up state per thread.
         """
         threads = {
-            "core": self._run_core,
-            "receive": self._receive_from_front,
-            "steps": self._wait_for_steps,
+            "receive": self._serve_front,
+            "steps": self._serve_steps,
+            "inbox": self._serve_inbox,
             "swaps": self._wait_for_swaps,
         }
         for name, target in threads.items():
@@ -112,34 +110,49 @@ class EngineLoop:
             else:
                 self._launched_steps.put((work[0], self._executor.launch(*work)))
 
-    def _run_core(self) -> None:
+    def _serve_front(self) -> None:
+        for frames in self._link.receive():
+            with self._turn_lock:
+                self._take_turn([event for frame in frames for event in self._decode_frame(frame)])
+
+    def _serve_steps(self) -> None:
+        while True:
+            # No local variable, so that nothing of the last step stays alive during a sleep.
+            self._finish_step(*self._launched_steps.get())
+
+    def _finish_step(self, step: Step, launched: LaunchedStep) -> None:
+        done = StepDone(step, launched.result(), launched.timing())
+        with self._turn_lock:
+            self._take_turn([done])
+
+    def _serve_inbox(self) -> None:
         last_tick_s = time.monotonic()
         while True:
-            events = self._wait_for_events(max(last_tick_s + HEARTBEAT_S - time.monotonic(), 0))
-            if (elapsed_s := time.monotonic() - last_tick_s) >= HEARTBEAT_S:
-                last_tick_s += elapsed_s
-                events.append(Tick(elapsed_s))
-                self._executor.barrier()  # so that a frozen rank stops the heartbeat
-                heartbeat = codec.encode([self._core.info, self._core.status()])
-                self._send_to_front(Frame(FrameKind.HEARTBEAT, "", heartbeat))
-            self._perform(self._core.handle_events(events))
+            items = self._wait_for_inbox(max(last_tick_s + HEARTBEAT_S - time.monotonic(), 0))
+            with self._turn_lock:
+                events = [event for item in items for event in self._merge_ranks(item)]
+                if (elapsed_s := time.monotonic() - last_tick_s) >= HEARTBEAT_S:
+                    last_tick_s += elapsed_s
+                    events.append(Tick(elapsed_s))
+                    self._executor.barrier()  # so that a frozen rank stops the heartbeat
+                    heartbeat = codec.encode([self._core.info, self._core.status()])
+                    self._link.send(Frame(FrameKind.HEARTBEAT, "", heartbeat))
+                self._take_turn(events)
 
-    def _wait_for_events(self, timeout_s: float) -> list[Event]:
-        """Waits for the inbox to have an item, and returns the events for all its items."""
+    def _take_turn(self, events: list[Event]) -> None:
+        """The caller must hold the lock."""
+        self._perform(self._core.handle_events(events))
+
+    def _wait_for_inbox(self, timeout_s: float) -> list[Event]:
+        """Waits for the inbox to have an item, and returns all its items."""
         try:
-            items = [self._inbox.get(timeout=timeout_s)]
+            first = self._inbox.get(timeout=timeout_s)
         except Empty:
             return []
-        items += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        events: list[Event] = []
-        for item in items:
-            if isinstance(item, Frame):
-                events += self._decode_frame(item)
-            elif isinstance(item, TransferEvent):
-                events += self._kv_sender.merge_event(item)
-            else:
-                events.append(item)
-        return events
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def _merge_ranks(self, event: Event) -> Iterable[Event]:
+        return self._kv_sender.merge_event(event) if isinstance(event, TransferEvent) else (event,)
 
     def _decode_frame(self, frame: Frame) -> list[Event]:
         if frame.kind is FrameKind.CLOSE:
@@ -148,7 +161,7 @@ class EngineLoop:
             return [Received(frame.peer, message) for message in codec.decode(frame.body)]
         except codec.MalformedError as error:
             log.warning("closing the stream of %s: %s", frame.peer, error)
-            self._send_to_front(Frame(FrameKind.CLOSE, frame.peer))
+            self._link.send(Frame(FrameKind.CLOSE, frame.peer))
             return []
 
     def _perform(self, actions: list[Action]) -> None:
@@ -185,9 +198,9 @@ class EngineLoop:
                 case WorkerTask():
                     self._task_thread.submit(self._run_task, action)
                 case Dial(incarnation, address):
-                    self._send_to_front(Frame(FrameKind.DIAL, incarnation, address.encode()))
+                    self._link.send(Frame(FrameKind.DIAL, incarnation, address.encode()))
                 case Disconnect(peer):
-                    self._send_to_front(Frame(FrameKind.CLOSE, peer))
+                    self._link.send(Frame(FrameKind.CLOSE, peer))
                 case WatchExit(_, ranks) if all(rank.scope == pid_scope() for rank in ranks):
                     Thread(target=self._watch_exit, args=(action,), daemon=True).start()
                 case KillWriter():
@@ -198,21 +211,9 @@ class EngineLoop:
             self._executor.barrier()
         for peer, messages in outbox.items():
             for envelope in codec.envelopes(messages):
-                self._send_to_front(Frame(FrameKind.DATA, peer, envelope))
+                self._link.send(Frame(FrameKind.DATA, peer, envelope))
         if actions and isinstance(actions[-1], Exit):
-            self._send_to_front(Frame(FrameKind.DRAINED, ""))
-
-    def _send_to_front(self, frame: Frame) -> None:
-        self._to_front.send(frame.to_bytes())
-
-    def _receive_from_front(self) -> None:
-        while True:
-            self._inbox.put(Frame.from_bytes(self._from_front.recv()))
-
-    def _wait_for_steps(self) -> None:
-        while True:
-            # No local variable, so that no tensor of the last step stays alive during a sleep.
-            self._inbox.put(_wait_for_step(*self._launched_steps.get()))
+            self._link.send(Frame(FrameKind.DRAINED, ""))
 
     def _wait_for_swaps(self) -> None:
         while True:
@@ -250,7 +251,3 @@ def _kill_writer(writer: KillWriter) -> None:
             kill(rank)
         except psutil.AccessDenied:
             log.error("not allowed to kill process %d; kill it to end the quarantine", rank.pid)
-
-
-def _wait_for_step(step: Step, launched: LaunchedStep) -> StepDone:
-    return StepDone(step, launched.result(), launched.timing())

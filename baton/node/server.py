@@ -8,14 +8,11 @@ from itertools import count
 from pathlib import Path
 from typing import Protocol
 
-import zmq
-
 from baton.core.addresses import Endpoint
 from baton.core.messages import Command, CommandType
 from baton.core.node import NodeInfo, NodeState, NodeStatus
-from baton.node import link
 from baton.node.health import HealthState
-from baton.node.link import Frame, FrameKind
+from baton.node.link import Frame, FrameKind, FrontLink
 from baton.telemetry.node_metrics import NodeSnapshot
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
@@ -70,17 +67,10 @@ class NodeServer:
             endpoint.bound, credentials, incarnation, self._accept, self._on_delivery
         )
         self.endpoint = replace(endpoint, port=port)
-        self._context = context = zmq.Context()
-        self._from_rank = link.unbounded(context.socket(zmq.PULL))
-        self._from_rank.bind(link.front_address(folder))
-        # A socket that connects queues what it sends until the other side is there.
-        self._to_rank = link.unbounded(context.socket(zmq.PUSH))
-        self._to_rank.connect(link.rank_address(folder))
+        self._link = FrontLink(folder, self._handle_frame)
 
     async def start(self) -> None:
-        # `zmq.asyncio` would take several turns of the event loop for each frame.
-        asyncio.get_running_loop().add_reader(self._from_rank.fileno(), self._read_from_rank)
-        self._read_from_rank()
+        await self._link.accept()
         await self._server.start()
         self._health.update(NodeState.READY)
 
@@ -88,7 +78,7 @@ class NodeServer:
         """Tells the rank to drain, for at most `grace_s`, and then to exit."""
         self._health.is_leaving = True
         envelope = codec.encode([Command(0, CommandType.LEAVE, grace_s)])
-        self._send_to_rank(Frame(FrameKind.DATA, "front", envelope))
+        self._link.send(Frame(FrameKind.DATA, "front", envelope))
         asyncio.get_running_loop().call_later(grace_s + DRAIN_OVERTIME_S, self._drained.set)
 
     async def until_drained(self) -> None:
@@ -101,19 +91,13 @@ class NodeServer:
 
     async def stop(self) -> None:
         logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
-        asyncio.get_running_loop().remove_reader(self._from_rank.fileno())
+        self._link.close()
         self._health.update(None)
         tasks = [peer.task for peer in self._peers.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._server.stop(grace=0.5)
-        self._context.destroy()
-
-    def _read_from_rank(self) -> None:
-        # The descriptor signals only a change, so nothing may be left unread.
-        while self._from_rank.get(zmq.EVENTS):
-            self._handle_frame(Frame.from_bytes(self._from_rank.recv()))
 
     def _handle_frame(self, frame: Frame) -> None:
         if frame.kind is FrameKind.DIAL:
@@ -138,7 +122,7 @@ class NodeServer:
     def _add_peer(self, name: str, peer: _Peer) -> None:
         def closed(_: object) -> None:
             del self._peers[name]
-            self._send_to_rank(Frame(FrameKind.CLOSE, name))
+            self._link.send(Frame(FrameKind.CLOSE, name))
             if self._interceptor:
                 self._interceptor.on_closed(name)
 
@@ -153,7 +137,7 @@ class NodeServer:
             await task
 
     def _on_delivery(self, envelope: bytes) -> None:
-        self._send_to_rank(Frame(FrameKind.DATA, "delivery", envelope))
+        self._link.send(Frame(FrameKind.DATA, "delivery", envelope))
 
     async def _dial(self, incarnation: str, address: str, outbox: asyncio.Queue[bytes]) -> None:
         try:
@@ -167,9 +151,6 @@ class NodeServer:
     async def _relay(self, name: str, stream: streams.Stream) -> None:
         while True:
             envelope = await stream.receive()
-            self._send_to_rank(Frame(FrameKind.DATA, name, envelope))
+            self._link.send(Frame(FrameKind.DATA, name, envelope))
             if self._interceptor:
                 self._interceptor.on_received(name, envelope)
-
-    def _send_to_rank(self, frame: Frame) -> None:
-        self._to_rank.send(frame.to_bytes())

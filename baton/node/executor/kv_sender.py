@@ -72,7 +72,7 @@ class ShardedKVSender:
     """Presents the cache messagers of all ranks as one, with one result for each transfer.
 
     Each rank writes its KV heads directly to the peer's ranks that need them. There is no lock: one
-    thread calls this, and passes the messagers' events to `merge_event`.
+    thread at a time calls this, and passes the messagers' events to `merge_event`.
     """
 
     def __init__(
