@@ -16,6 +16,8 @@ from transfer.transport import Channel, SendSegments
 class MappedChannel(Channel):
     """Writes to a peer's pool that is mapped into this process, so a write is a plain copy."""
 
+    min_send_bytes = 4 << 20
+
     def __init__(self, source: Pool, target: Pool, unmap: Callable[[], None]) -> None:
         self._source = source
         self.target = target

@@ -34,9 +34,9 @@ class StepHook:
         self._record(1 + layers)
 
     def _record(self, count: int) -> None:
-        event = record_event(self.device)
-        for job in self.jobs * count:
-            job.progress.put(event)
+        events = [record_event(self.device)] * count
+        for job in self.jobs:
+            job.record(events)
 
 
 class CacheMessager:

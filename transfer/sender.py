@@ -4,9 +4,8 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from queue import SimpleQueue
-from threading import Thread
+from threading import Condition, Thread
 
 from baton.core.kv_transfer import (
     PROBE_GRANT,
@@ -28,28 +27,40 @@ log = logging.getLogger(__name__)
 
 OnEvent = Callable[[TransferEvent], None]
 
+# However small a transfer is, most of it should leave before the last layer is computed.
+_MIN_SENDS = 4
 
-@dataclass(frozen=True)
+
 class SendJob:
     """One transfer, and the progress of the step that is filling its blocks."""
 
-    transfer: KVTransfer
-    # One event for the start of the step, and then one for each layer whose KV is written.
-    progress: SimpleQueue[DeviceEvent] = field(default_factory=SimpleQueue)
-    _events: list[DeviceEvent] = field(default_factory=list)
+    def __init__(self, transfer: KVTransfer) -> None:
+        self.transfer = transfer
+        # One event for the start of the step, and then one for each layer whose KV is written.
+        self._events: list[DeviceEvent] = []
+        self._num_awaited = 0
+        self._progress = Condition()
+
+    def record(self, events: list[DeviceEvent]) -> None:
+        """Adds the step's next events. The sender wakes only for the one that it waits for."""
+        with self._progress:
+            self._events += events
+            if len(self._events) >= self._num_awaited:
+                self._progress.notify()
 
     def wait_for_layer(self, layer: int) -> DeviceEvent:
         """Returns the event after the layer's KV write, once the runner has recorded it.
 
         Layer -1 is the start of the step.
         """
-        while len(self._events) <= layer + 1:
-            self._events.append(self.progress.get())
+        if len(self._events) < layer + 2:
+            with self._progress:
+                self._num_awaited = layer + 2
+                self._progress.wait_for(lambda: len(self._events) >= self._num_awaited)
         return self._events[layer + 1]
 
     def latest_ready_layer(self, layer: int) -> int:
         """Returns the last layer whose KV is already in the pool, and at least `layer`."""
-        self._events.extend(self.progress.get() for _ in range(self.progress.qsize()))
         later = self._events[layer + 2 :]
         if not later or later[-1].is_reached():
             return layer + len(later)
@@ -178,13 +189,16 @@ class Sender:
         return True
 
     def _send(self, channel: Channel, job: SendJob) -> tuple[LayerTiming, ...]:
-        """Sends each layer as it becomes ready. Returns when all have landed."""
-        job.wait_for_layer(0)  # planning earlier would compete with the step's launch for the GIL
-        send, layers = channel.plan(job.transfer), self._pool.spec.layers
+        """Sends each group of layers as it becomes ready. Returns when all have landed."""
+        layers, group = self._pool.spec.layers, self._layers_per_send(channel, job.transfer)
+        job.wait_for_layer(group - 1)  # planning earlier would delay the step's launch, by the GIL
+        send = channel.plan(job.transfer)
         sent: list[DeviceEvent] = []
         while (first := len(sent)) < layers:
-            ready = job.wait_for_layer(first)
-            end = job.latest_ready_layer(first) + 1  # when behind, send several layers at once
+            ready = job.wait_for_layer(last := min(first + group, layers) - 1)
+            end = job.latest_ready_layer(last) + 1  # when behind, send several groups at once
+            if end < layers:  # whole groups only, since a channel prepares each new range anew
+                end -= end % group
             send(self._overlap.segments(range(first, end)), ready)
             sent += [record_event(self._pool.data.device)] * (end - first)
         start = job.wait_for_layer(-1)
@@ -192,6 +206,13 @@ class Sender:
             LayerTiming(job.wait_for_layer(layer).ms_since(start), landed.ms_since(start))
             for layer, landed in enumerate(sent)
         )
+
+    def _layers_per_send(self, channel: Channel, transfer: KVTransfer) -> int:
+        """Returns 1, unless a layer of this transfer is too small to be worth a send of its own."""
+        spec = self._pool.spec
+        size_bytes = len(transfer.sources) * spec.block_bytes
+        wanted = channel.min_send_bytes * spec.layers // max(size_bytes, 1)
+        return max(min(wanted, spec.layers // _MIN_SENDS), 1)
 
 
 def _close(channel: Channel | None) -> None:

@@ -33,6 +33,9 @@ class Channel(ABC):
     One thread opens and uses it. It raises `TransferError` on failure.
     """
 
+    # A send of fewer bytes costs the host more time than it saves by starting early.
+    min_send_bytes = 0
+
     @abstractmethod
     def plan(self, transfer: KVTransfer) -> SendSegments:
         """Prepares a transfer's block ids. Returns the function that sends its layers."""

@@ -38,6 +38,7 @@ POOLS = {
     "keys-and-values": (plain_pool(11), plain_pool(13)),
     "latent": (plain_pool(11, heads=1, head_bytes=1152), plain_pool(13, heads=1, head_bytes=1152)),
     "8-bit-with-scales": (with_scales(11, 0, 4), with_scales(13, 0, 4)),
+    "layers-in-uneven-groups": (plain_pool(11, 14), plain_pool(13, 14)),
     "extra-layer": (with_drafter(11), with_drafter(13)),
     "into-a-wider-rank": (plain_pool(11, first_head=2, heads=2), plain_pool(13, heads=8)),
     "into-a-narrower-rank": (with_scales(11, 0, 8), with_scales(13, 5, 2)),
@@ -89,6 +90,18 @@ def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):
     done = writer.outcome()
     assert np.array_equal(owner.regions()[2][TARGETS,], writer.regions()[2][SOURCES,])
     assert all(layer.computed_ms <= layer.sent_ms for layer in done.layers)
+
+
+def test_a_group_of_small_layers_waits_for_its_last_layer(connect, writer, owner):
+    connect(plain_pool(11, 14), plain_pool(13, 14))
+    writer.send_blocks(SOURCES, TARGETS, layers=4)  # a group of three, and one layer of the next
+    with pytest.raises(Empty):
+        writer.next_event(timeout_s=0.2)
+    writer.scramble()
+    writer.written(range(4, 14))
+    assert len(writer.outcome().layers) == 14
+    for ours, theirs in zip(writer.regions()[4:], owner.regions()[4:], strict=True):
+        assert np.array_equal(theirs[TARGETS,], ours[SOURCES,])
 
 
 def test_more_pieces_than_one_system_call_takes(connect, writer, owner):
