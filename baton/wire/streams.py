@@ -4,6 +4,7 @@ Envelopes cross this layer as bytes, so that a front can relay them without pars
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
@@ -15,6 +16,11 @@ from baton.core.liveness import GRPC_KEEPALIVE_S, GRPC_KEEPALIVE_TIMEOUT_S
 from baton.wire import auth, node_pb2
 from baton.wire.codec import MAX_ENVELOPE_BYTES
 from baton.wire.credentials import Credentials
+
+# gRPC reads this when it makes its first channel or server. With it, the thread that waits for
+# gRPC's results also polls the sockets. By default a pool of other threads polls them, and each
+# message has to wake several of those first.
+os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener")
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
