@@ -17,10 +17,11 @@ from baton.wire import auth, node_pb2
 from baton.wire.codec import MAX_ENVELOPE_BYTES
 from baton.wire.credentials import Credentials
 
-# gRPC reads this when it makes its first channel or server. With it, the thread that waits for
-# gRPC's results also polls the sockets. By default a pool of other threads polls them, and each
-# message has to wake several of those first.
-os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener")
+# With this setting, the thread that waits for gRPC's results also polls the sockets that it has
+# dialled. By default a pool of other threads polls them, and each message wakes several of those.
+# gRPC logs an error for a name that it has dropped, so later versions must be checked first.
+if tuple(map(int, grpc.__version__.split(".")[:2])) <= (1, 86):
+    os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
 
 _SERVICE = node_pb2.DESCRIPTOR.services_by_name["Node"].full_name
 _INCARNATION_KEY = "baton-incarnation"
