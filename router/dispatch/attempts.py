@@ -233,6 +233,7 @@ class AttemptTracker:
         attempt.record.ended_s = self._clock()
         self._node_pool.clear_pending_blocks(attempt.load)
         self._node_pool.clear_pending_prompt(attempt.load)
+        self._node_pool.clear_running_prefix(attempt.load)
         for sequence in attempt.sequences.values():
             del self._attempt_of[sequence]
             if not was_refused:

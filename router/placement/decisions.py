@@ -38,6 +38,8 @@ class Placement(NamedTuple):
     prefill: NodeView | None
     missing_tokens: int  # prompt tokens that are not in the computing node's cache
     missing_keys: tuple[int, ...]  # of the blocks that it will add to its cache
+    keys: tuple[int, ...] = ()  # of all the prompt's blocks, if placement looked them up
+    shared_tokens: int = 0  # prompt tokens that the decode node holds for running sequences
 
     @property
     def computes_prompt(self) -> NodeView:

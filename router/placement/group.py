@@ -7,7 +7,12 @@ from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.cache_index import CacheIndex
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.nodes import Column, Mask, NodeColumns, NodeView
-from router.placement.policies import POLICIES
+from router.placement.policies import POLICIES, PromptTokens
+from router.placement.running_prefixes import RunningPrefixes
+
+# A prefix that this many running requests share will probably be used by as many more. So each
+# request pays only a part of what it costs to compute that prefix on another node.
+POPULAR_REQUESTS = 8
 
 
 class FingerprintGroup:
@@ -19,6 +24,7 @@ class FingerprintGroup:
     def __init__(self, first_node: NodeInfo, settings: RouterSettings) -> None:
         self.checkpoint = first_node.checkpoint
         self.cache_index = CacheIndex()
+        self.running_prefixes = RunningPrefixes()
         self.slots: dict[NodeView, int] = {}
         self._fingerprint = first_node.fingerprint
         self._disaggregate = settings.disaggregate
@@ -97,7 +103,8 @@ class FingerprintGroup:
             if _any(local):
                 candidates, hands_off = local, False
 
-        costs = policy.prefill_cost(nodes, missing)
+        prompt = self._prompt_tokens(keys, cached, missing)
+        costs = policy.prefill_cost(nodes, prompt)
         slot = self._cheapest(costs, candidates)
         if not soon[slot]:
             least_busy = self._cheapest(nodes.tokens_ahead, candidates)
@@ -107,11 +114,28 @@ class FingerprintGroup:
                 return Delay.BUSY
             slot = self._cheapest(costs, candidates & soon)
 
-        decode, prefill = self._node(slot), None
-        if hands_off:
-            prefill = decode
-            decode = self._node(self._cheapest(policy.decode_cost(nodes, missing), owners))
-        return Placement(int(costs[slot]), decode, prefill, int(missing[slot]), keys[hits[slot] :])
+        owner = self._cheapest(policy.decode_cost(nodes, prompt), owners) if hands_off else slot
+        return Placement(
+            cost=int(costs[slot]),
+            decode=self._node(owner),
+            prefill=self._node(slot) if hands_off else None,
+            missing_tokens=int(missing[slot]),
+            missing_keys=keys[hits[slot] :],
+            keys=keys,
+            shared_tokens=int(prompt.shared[owner]),
+        )
+
+    def _prompt_tokens(
+        self, keys: tuple[int, ...], cached: Column, missing: Column
+    ) -> PromptTokens:
+        running, block_size = self.running_prefixes, self._fingerprint.layout.block_size
+        # Only the prefix cache shares blocks, so a hand-off that is under way has none to share.
+        shared = np.minimum(running.hits(keys, len(cached)) * block_size, cached)
+        blocks, requests = running.longest_common(keys, POPULAR_REQUESTS)
+        if not blocks:
+            return PromptTokens(missing, shared, np.zeros_like(missing))
+        lacking = np.maximum(blocks * block_size - cached, 0)
+        return PromptTokens(missing, shared, lacking - lacking * POPULAR_REQUESTS // requests)
 
     def _cheapest(self, costs: Column, among: Mask) -> int:
         """Returns the slot with the lowest cost. A tie goes to the least recently used node."""

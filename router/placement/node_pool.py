@@ -12,6 +12,7 @@ from baton.core.settings import RouterSettings
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.group import FingerprintGroup
 from router.placement.nodes import NodeView
+from router.placement.running_prefixes import RunningPrefixes
 
 
 @dataclass
@@ -21,6 +22,9 @@ class PendingLoad:
     nodes: Placement
     sequences: int
     blocks: int
+    # Where the prompt counts as running. The decode node may leave its group before the end.
+    running_prefixes: RunningPrefixes
+    decode_slot: int
     blocks_cleared: bool = False  # the decode node has accepted the attempt, or it has ended
     prompt_cleared: bool = False  # the first token has arrived, or the attempt has ended
 
@@ -88,16 +92,20 @@ class NodePool:
         self.refresh(node)
 
     def add_pending_load(self, nodes: Placement, wanted: PlacementRequest) -> PendingLoad:
-        """Counts a placed request against its nodes. Both `clear_` methods must follow."""
+        """Counts a placed request against its nodes. All three `clear_` methods must follow."""
         decode, prompt_node, request = nodes.decode, nodes.computes_prompt, wanted.request
         blocks = blocks_to_reserve(request, decode.info.fingerprint.layout)
-        load = PendingLoad(nodes, len(request.choices), blocks)
+        group = self._group_of[prompt_node]
+        running, decode_slot = group.running_prefixes, group.slots[decode]
+        load = PendingLoad(nodes, len(request.choices), blocks, running, decode_slot)
+        running.add(decode_slot, nodes.keys)
         decode.is_isolation_pending = wanted.is_isolated
         decode.pending_sequences += load.sequences
         decode.pending_blocks += load.blocks
+        decode.pending_shared_tokens += nodes.shared_tokens
+        decode.shared_tokens += nodes.shared_tokens
         prompt_node.backlog_tokens += nodes.missing_tokens
         decode.last_placed = prompt_node.last_placed = next(self._placement_numbers)
-        group = self._group_of[prompt_node]
         if prompt_node.info.caches_prefixes:
             group.cache_index.expect(group.slots[prompt_node], nodes.missing_keys)
         for node in {decode, prompt_node}:
@@ -110,6 +118,7 @@ class NodePool:
             load.blocks_cleared, decode = True, load.nodes.decode
             decode.pending_sequences -= load.sequences
             decode.pending_blocks -= load.blocks
+            decode.pending_shared_tokens -= load.nodes.shared_tokens
             self.refresh(decode)
 
     def clear_pending_prompt(self, load: PendingLoad) -> None:
@@ -120,3 +129,10 @@ class NodePool:
             if group := self._group_of.get(prompt_node):
                 group.cache_index.stop_expecting(group.slots[prompt_node], load.nodes.missing_keys)
                 group.refresh(prompt_node)
+
+    def clear_running_prefix(self, load: PendingLoad) -> None:
+        """Stops counting the prompt as one that its decode node runs. Call it once, at the end."""
+        load.running_prefixes.remove(load.decode_slot, load.nodes.keys)
+        if load.nodes.shared_tokens:
+            load.nodes.decode.shared_tokens -= load.nodes.shared_tokens
+            self.refresh(load.nodes.decode)

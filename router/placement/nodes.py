@@ -29,6 +29,8 @@ class NodeView:
     status: NodeStatus  # exactly as the node sent it
     pending_sequences: int = 0  # submitted, and not yet accepted or refused
     pending_blocks: int = 0  # that those sequences need
+    pending_shared_tokens: int = 0  # in those blocks, but already held for other sequences
+    shared_tokens: int = 0  # the sum of `Placement.shared_tokens` over this router's attempts on it
     backlog_tokens: int = 0  # prompt tokens that this router has placed on it and not seen computed
     held_tokens: int = 0  # prompt tokens that wait in the router for this node's prefix cache
     last_placed: int = 0  # the number of the last placement on it, to break ties
@@ -101,7 +103,8 @@ class NodeView:
             status.free_capacity.sequences - self.pending_sequences,
             status.free_capacity.blocks - self.pending_blocks,
             self.backlog + self.held_tokens,
-            (status.blocks.held + self.pending_blocks) * block_size,
+            (status.blocks.held + self.pending_blocks) * block_size - self.pending_shared_tokens,
+            self.shared_tokens,
             max(status.blocks.free - status.spare_blocks, 0) * block_size,
             status.running + status.waiting + self.pending_sequences,
             self.last_placed,
@@ -122,6 +125,7 @@ class NodeColumns(NamedTuple):
     available_blocks: Column
     tokens_ahead: Column  # prompt tokens that a new prompt would wait behind
     kv_tokens: Column  # the capacity of the blocks that its sequences hold
+    shared_tokens: Column  # that its sequences did not add to `kv_tokens`, since others hold them
     free_tokens: Column  # that it can store without evicting a cached block
     sequences: Column
     last_placed: Column

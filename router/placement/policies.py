@@ -12,9 +12,21 @@ from router.placement.nodes import Column, NodeColumns
 MISSING_TOKEN_WEIGHT = 4
 # Over a whole answer, reading this many tokens of KV at each step costs as much as computing one.
 KV_TOKENS_PER_COMPUTED = 4
+# A step reads a shared prefix once, but computes each sequence's attention over it. That costs
+# a sequence as much as reading one token in this many.
+SHARED_TOKENS_PER_READ = 16
 
-# (nodes, the prompt tokens that each node has not cached) -> the cost on each node
-CostFunction = Callable[[NodeColumns, Column], Column]
+
+class PromptTokens(NamedTuple):
+    """A prompt's tokens, by what each node already has of them."""
+
+    missing: Column  # not in its cache
+    shared: Column  # in the blocks of sequences that it runs
+    amortized: Column  # the part of `missing` that later requests are expected to pay for
+
+
+# It returns the cost on each node.
+CostFunction = Callable[[NodeColumns, PromptTokens], Column]
 
 
 class Policy(NamedTuple):
@@ -26,27 +38,35 @@ class Policy(NamedTuple):
     is_cache_aware: bool = False
 
 
-def _tokens_to_compute(nodes: NodeColumns, missing: Column) -> Column:
-    decoding: Column = nodes.decodes * nodes.kv_tokens // KV_TOKENS_PER_COMPUTED
+def _tokens_to_compute(nodes: NodeColumns, prompt: PromptTokens) -> Column:
+    decoding = nodes.decodes * _tokens_to_read(nodes, prompt) // KV_TOKENS_PER_COMPUTED
     # Without this term, a shared system prompt would keep all requests off nodes with empty pools.
-    evicted: Column = np.maximum(missing - nodes.free_tokens, 0)
-    return MISSING_TOKEN_WEIGHT * missing + evicted + nodes.tokens_ahead + decoding
+    evicted = np.maximum(prompt.missing - nodes.free_tokens, 0)
+    missing = prompt.missing - nodes.decodes * prompt.amortized
+    cost: Column = MISSING_TOKEN_WEIGHT * missing + evicted + nodes.tokens_ahead + decoding
+    return cost
 
 
-def _tokens_to_store(nodes: NodeColumns, missing: Column) -> Column:
-    return nodes.kv_tokens + missing
+def _tokens_to_decode(nodes: NodeColumns, prompt: PromptTokens) -> Column:
+    return _tokens_to_read(nodes, prompt) + prompt.missing
 
 
-def _load(nodes: NodeColumns, missing: Column) -> Column:
+def _tokens_to_read(nodes: NodeColumns, prompt: PromptTokens) -> Column:
+    """Returns the KV that each step would read, less the prompt, which is equal on all nodes."""
+    sharing: Column = (nodes.shared_tokens + prompt.shared) // SHARED_TOKENS_PER_READ
+    return nodes.kv_tokens + sharing - prompt.shared
+
+
+def _load(nodes: NodeColumns, prompt: PromptTokens) -> Column:
     return nodes.sequences * nodes.decodes + nodes.tokens_ahead * (1 - nodes.decodes)
 
 
-def _last_placed(nodes: NodeColumns, missing: Column) -> Column:
+def _last_placed(nodes: NodeColumns, prompt: PromptTokens) -> Column:
     return nodes.last_placed
 
 
 POLICIES = {
-    PlacementPolicy.COST: Policy(_tokens_to_compute, _tokens_to_store, is_cache_aware=True),
+    PlacementPolicy.COST: Policy(_tokens_to_compute, _tokens_to_decode, is_cache_aware=True),
     PlacementPolicy.LEAST_LOADED: Policy(_load, _load),
     PlacementPolicy.ROUND_ROBIN: Policy(_last_placed, _last_placed),
 }

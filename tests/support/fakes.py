@@ -299,6 +299,7 @@ class FakeCluster(ClusterHarness):
             assert status.running == status.waiting == len(node.allowed) == 0
         for view in self.dispatcher.nodes.values():
             assert view.pending_sequences == view.pending_blocks == view.backlog_tokens == 0
+            assert view.shared_tokens == view.pending_shared_tokens == 0
 
     def _queue_delivery(self, end, delivery):
         if isinstance(delivery, list):

@@ -1,14 +1,16 @@
 """Which nodes a request goes to, by policy and by what they have cached."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from baton.core.node import PrefillHeadroom
+from baton.core.node import NodeState, PrefillHeadroom
 from baton.core.settings import Disaggregate, PlacementPolicy, RouterSettings
 from baton.kv_cache.tiers.host import SwapPolicy
 from router.placement import nodes
-from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+from router.placement.running_prefixes import STRIDE_BLOCKS, RunningPrefixes
+from tests.support.fakes import BLOCK, FakeCluster, FakeNode, answer, expected, request
 
 TWO_AND_TWO = "prefill-0 prefill-1 decode-0 decode-1"
 
@@ -110,3 +112,59 @@ def test_auto_keeps_a_prompt_that_fits_the_decode_nodes_headroom(slack, stays):
     status = cluster.nodes["decode-0"].core.status()
     cluster.dispatcher.receive("decode-0", replace(status, prefill_headroom=slack))
     assert (ask(cluster, range(26))[0] is None) == stays
+
+
+TWO_THAT_DECODE = ["prefill-0 decode-0 decode-1", "mixed-0 mixed-1"]
+
+
+def prefix(token):
+    return [token] * 4 * STRIDE_BLOCKS * BLOCK
+
+
+def roomy_cluster(names):
+    options = {"shares": True, "blocks": 4096, "budget": 512, "seqs": 64}
+    return FakeCluster([FakeNode(name, **options) for name in names.split()])
+
+
+def start(cluster, prompt):
+    """Starts a long answer, and returns its decode node."""
+    sequence = cluster.submit(request(prompt, 2000))
+    cluster.settle(until=lambda: sequence.tokens)
+    return sequence.record.attempts[0].decode_node
+
+
+@pytest.mark.parametrize("names", TWO_THAT_DECODE)
+def test_a_node_that_runs_a_prefix_is_preferred_to_one_that_only_caches_it(names):
+    cluster = roomy_cluster(names)
+    for hidden in names.split()[-2:]:  # so that both nodes cache both prefixes
+        status = cluster.dispatcher.nodes[hidden].status
+        for token in (1, 2):
+            cluster.dispatcher.receive(hidden, replace(status, state=NodeState.DRAINING))
+            ask(cluster, [*prefix(token), 9])
+        cluster.tick()
+        cluster.settle()
+    homes = {token: start(cluster, [*prefix(token), 9]) for token in (1, 2)}
+    assert homes[1] != homes[2]
+    order = [1, 1, 1, 2, 2, 1, 2, 2]
+    placed = [start(cluster, [*prefix(token), 10 + n]) for n, token in enumerate(order)]
+    assert placed == [homes[token] for token in order]
+
+
+@pytest.mark.parametrize("names", TWO_THAT_DECODE)
+def test_requests_with_one_system_prompt_spread_over_the_nodes(names):
+    cluster = roomy_cluster(names)
+    placed = Counter(start(cluster, [*prefix(1), 2 + n]) for n in range(60))
+    assert len(placed) == 2
+    assert min(placed.values()) >= 12
+
+
+def test_a_prefix_counts_as_running_until_its_last_request_ends():
+    running, keys = RunningPrefixes(), range(3 * STRIDE_BLOCKS)
+    placed = [(0, keys), (0, keys[: STRIDE_BLOCKS + 1]), (1, keys[: 2 * STRIDE_BLOCKS])]
+    for each in placed:
+        running.add(*each)
+    assert running.longest_common(keys, 2) == (2 * STRIDE_BLOCKS, 2)
+    for each, strides in zip(placed, ([1, 2], [0, 2], [0, 0]), strict=True):
+        running.remove(*each)
+        assert list(running.hits(keys, 2) // STRIDE_BLOCKS) == strides
+    assert running.longest_common(keys, 1) == (0, 0)
