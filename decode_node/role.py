@@ -169,25 +169,27 @@ class DecodeRole(Role):
 
     def _send_outcomes(self, outcomes: list[SequenceOutcome]) -> Effects:
         """Sends tokens and prompt outputs to their routers, and ends what finished or failed."""
-        samples: list[tuple[_Attempt, SampledToken]] = []
+        samples: list[tuple[str, int, SampledToken]] = []
+        finished: list[tuple[_Attempt, Sequence]] = []
         failures: list[SequenceFailed] = []
         for outcome in outcomes:
-            if attempt := self._by_sequence.get(outcome.sequence):
-                if not attempt.has_first_token and isinstance(outcome, SampledToken | FirstTokens):
-                    yield from self._report_cache_hit(attempt, outcome.sequence.cached_tokens)
-                match outcome:
-                    case SampledToken():
-                        samples.append((attempt, outcome))
-                    case FirstTokens(_, tokens):
-                        yield from self._send_outcomes(self._start_choices(attempt, tokens))
-                    case PromptOutputReady(_, output):
-                        yield Send(attempt.router, AttemptPromptOutput(attempt.number, output))
-                    case SequenceFailed():
-                        failures.append(outcome)
-        yield from pack_tokens((each.router, each.number, sample) for each, sample in samples)
-        for attempt, sample in samples:
-            if sample.finish_reason:
-                yield from self._finish_choice(attempt, *sample.sequence.request.choices)
+            if not (attempt := self._by_sequence.get(sequence := outcome.sequence)):
+                continue
+            if not attempt.has_first_token and isinstance(outcome, SampledToken | FirstTokens):
+                yield from self._report_cache_hit(attempt, sequence.cached_tokens)
+            if isinstance(outcome, SampledToken):  # for each token, so not a `match`, which is slow
+                samples.append((attempt.router, attempt.number, outcome))
+                if outcome.finish_reason:
+                    finished.append((attempt, sequence))
+            elif isinstance(outcome, FirstTokens):
+                yield from self._send_outcomes(self._start_choices(attempt, outcome.tokens))
+            elif isinstance(outcome, PromptOutputReady):
+                yield Send(attempt.router, AttemptPromptOutput(attempt.number, outcome.output))
+            else:
+                failures.append(outcome)
+        yield from pack_tokens(samples)
+        for attempt, sequence in finished:
+            yield from self._finish_choice(attempt, *sequence.request.choices)
         for failure in failures:
             if attempt := self._by_sequence.get(failure.sequence):
                 yield from self._end(attempt, failure.reason, failure.cause)
