@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import defaultdict
 
 import pytest
@@ -158,3 +159,31 @@ def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend
     *events, last = asyncio.run(run()).split(b"data: ")[1:]
     received = "".join(json.loads(each)["choices"][0]["text"] for each in events)
     assert (received, last) == (text[: actions.count("token") + 2], b"[DONE]\n\n")
+
+
+@given(texts=texts, is_chat=st.booleans(), has_usage=st.booleans())
+def test_a_chunk_from_a_template_is_the_one_that_json_gives(
+    frontend, spell, texts, is_chat, has_usage
+):
+    fields = CHAT | {"stop": None} if is_chat else {"prompt": "a"}
+    options = {"include_usage": True, "continuous_usage_stats": has_usage}
+    body_type, encoder_type = (
+        (ChatBody, ChatEncoder) if is_chat else (CompletionBody, CompletionEncoder)
+    )
+    body = body_type(**fields, n=2, request_id='"%d"', stream=True, stream_options=options)
+
+    async def run():
+        stream = frontend.open(frontend.prepare(body))
+        quick, plain = (encoder_type(body, frontend.model, stream) for _ in range(2))
+        plain.may_be_large = True  # which rules out templates
+        for token_id in [token_id for text in texts for token_id in spell(text)]:
+            stream.leaders[0].cached_tokens += 1
+            for choice in stream.choices:
+                feed(choice.sequence, token_id)
+                deltas = stream.take()
+                assert fixed(quick.events(deltas)) == fixed(plain.events(deltas))
+
+    def fixed(data):
+        return re.sub(rb'call_\w{24}|"created":\d+', b"", data)
+
+    asyncio.run(run())

@@ -1,10 +1,11 @@
 """What the responses of both generating routes share: the envelope, the usage, and fast chunks."""
 
+import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Collection, Iterable
 from json.encoder import encode_basestring_ascii
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from baton.core.errors import RequestError
 from baton.core.request import MediaItem, Token
@@ -15,13 +16,24 @@ from router.api.openai.schemas.generation import GenerationBody, StreamOptions
 from router.api.sending import ResponseEncoder, ResponseWriter
 from router.inputs.served_model import ServedModel
 from router.outputs.choice import ChoiceState, OutputDelta
+from router.outputs.events import Content, Reasoning
 from router.requests.stream import RequestStream
 
 B = TypeVar("B", bound=GenerationBody)
+T = TypeVar("T")
+_TextKind = type[Content] | type[Reasoning]
 
 _LARGE_ENTRIES = 500  # this many log-probabilities take about a millisecond to encode
 _IDS_PER_ENTRY = 16  # this many token ids take as long as one log-probability
 _DEFAULT_STREAM_OPTIONS = StreamOptions()
+_TEXT_MARKER = secrets.token_hex(16)  # random, so that no request's id can contain it
+
+
+class _Template(NamedTuple):
+    """An encoded chunk, cut at each place where its text goes."""
+
+    head: list[bytes]
+    tail: bytes  # with continuous usage, it has a %d for each count
 
 
 def weights_fields(stream: RequestStream, choices: Iterable[ChoiceState]) -> dict[str, str]:
@@ -52,9 +64,8 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         self._options = body.stream_options or _DEFAULT_STREAM_OPTIONS
         self._has_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         self.may_be_large = self._has_prompt or body.wanted_logprobs is not None
-        self._is_text_only = not (self.may_be_large or self._options.continuous_usage_stats)
         self._started: set[ChoiceState] = set()  # those whose first chunk has been encoded
-        self._templates: dict[ChoiceState, tuple[bytes, bytes]] = {}  # a chunk, around its text
+        self._templates: dict[tuple[ChoiceState, _TextKind], _Template] = {}
 
     def is_large(self, deltas: Collection[OutputDelta]) -> bool:
         tokens = prompt_tokens = 0
@@ -73,12 +84,17 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         return encode_json({**self._head, **fields, **self._top_level_fields(ordered[0].choice)})
 
     def event(self, delta: OutputDelta, encode_json: JsonEncoder = encode) -> bytes:
-        """Most chunks of a choice differ only in their text, so those are made from a template."""
-        template = self._templates.get(choice := delta.choice) or self._make_template(choice)
-        if template and not (
-            delta.finish_reason or delta.events or len(choice.sequence.weight_spans) > 1
+        """Most chunks differ only in their text and counts, so those are made from a template."""
+        choice, events = delta.choice, delta.events
+        if (
+            not (self.may_be_large or delta.finish_reason)
+            and choice in self._started
+            and len(choice.sequence.weight_spans) <= 1
         ):
-            return encode_basestring_ascii(delta.text).encode().join(template)
+            if not events:
+                return self._fill_template(choice, Content, delta.text)
+            if len(events) == 1 and isinstance(events[0], Reasoning) and not delta.text:
+                return self._fill_template(choice, Reasoning, events[0].text)
         return self._events_before(choice) + _event(encode_json(self._next_chunk(delta)))
 
     def final_events(self) -> bytes:
@@ -120,13 +136,21 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
             fields["prompt_logprobs"] = self._logprobs.for_prompt(self._prompt_tokens(choice), top)
         return fields
 
-    def _make_template(self, choice: ChoiceState) -> tuple[bytes, bytes] | None:
-        """Makes the template once the first chunk has gone, so that it does not delay that."""
-        if not self._is_text_only or choice not in self._started:
-            return None
-        before, _, after = self._empty_event(choice).rpartition(b'""')
-        self._templates[choice] = before, after
-        return before, after
+    def _fill_template(self, choice: ChoiceState, kind: _TextKind, text: str) -> bytes:
+        head, tail = self._templates.get((choice, kind)) or self._make_template(choice, kind)
+        if self._options.continuous_usage_stats:
+            tail %= self._usage_counts()
+        return encode_basestring_ascii(text).encode().join((*head, tail))
+
+    def _make_template(self, choice: ChoiceState, kind: _TextKind) -> _Template:
+        delta = OutputDelta(choice, [], [])
+        delta.add_event(kind(_TEXT_MARKER))
+        chunk = self._chunk(delta, is_first=False)
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage_with("%d", "%d", "%d", "%d")
+        *head, tail = _event(encode(chunk)).split(encode(_TEXT_MARKER))
+        self._templates[choice, kind] = template = _Template(head, tail.replace(b'"%d"', b"%d"))
+        return template
 
     def _next_chunk(self, delta: OutputDelta) -> Json:
         is_first = delta.choice not in self._started
@@ -157,16 +181,26 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         return fields
 
     def _usage(self) -> Json:
-        stream = self._stream
-        prompt_tokens, completion_tokens = stream.record.prompt_tokens, stream.completion_tokens
-        reasoning_tokens = sum(choice.reasoning_tokens for choice in stream.choices)
-        media_tokens = _media_tokens(stream.leaders[0].request.media)
+        return self._usage_with(*self._usage_counts())
+
+    def _usage_counts(self) -> tuple[int, int, int, int]:
+        """Returns the counts that can change during a stream, in their order in the usage."""
+        stream, completion, cached, reasoning = self._stream, 0, 0, 0
+        for choice in stream.choices:  # it may run for each token, and `sum` is slow to start
+            completion += choice.completion_tokens
+            reasoning += choice.reasoning_tokens
+        for leader in stream.leaders:
+            cached += leader.cached_tokens
+        return completion, stream.record.prompt_tokens + completion, cached, reasoning
+
+    def _usage_with(self, completion: T, total: T, cached: T, reasoning: T) -> Json:
+        media_tokens = _media_tokens(self._stream.leaders[0].request.media)
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": stream.cached_tokens, **media_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "prompt_tokens": self._stream.record.prompt_tokens,
+            "completion_tokens": completion,
+            "total_tokens": total,
+            "prompt_tokens_details": {"cached_tokens": cached, **media_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
 
