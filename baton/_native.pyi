@@ -13,8 +13,16 @@ _Ints = NDArray[np.int32]
 LINEAR_INPUT_MULTIPLE: int
 LINEAR_OUTPUT_MULTIPLE: int
 
-def has_fastest_bfloat16() -> bool: ...
-def has_wide_vectors() -> bool: ...
+def instruction_sets() -> list[str]:
+    """Returns the instruction sets that this processor can run the kernels on, the best last."""
+
+def instruction_set() -> str:
+    """Returns the one in use. It is the best, unless another was selected."""
+
+def select_instruction_set(name: str, /) -> None:
+    """Runs the whole process's kernels on another one, so that tests can reach each."""
+
+def has_amx() -> bool: ...
 def linear(out: _Buffer, x: _Buffer, weight: _Buffer, bias: _Buffer | None, /) -> None: ...
 def fp8_linear(
     out: _Buffer,

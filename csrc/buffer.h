@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "elements.h"
 #include "module.h"
 
 namespace baton {
@@ -16,9 +17,6 @@ enum class Type : uint16_t {
   kFloat32 = 0x2002,
   kBFloat16 = 0x1004
 };
-
-struct Float16;
-struct BFloat16;
 
 constexpr Type type_of(const int32_t*) { return Type::kInt32; }
 constexpr Type type_of(const uint8_t*) { return Type::kUInt8; }
@@ -72,6 +70,21 @@ class Buffer {
 template <typename T>
 const T* elements_or_null(const std::optional<Buffer>& buffer) {
   return buffer ? buffer->elements<T>() : nullptr;
+}
+
+// Calls `work` with a null pointer to the buffer's element type.
+template <typename Work>
+void with_type_of(const Buffer& buffer, Work work) {
+  switch (buffer.type()) {
+    case Type::kFloat32:
+      return work(static_cast<float*>(nullptr));
+    case Type::kFloat16:
+      return work(static_cast<Float16*>(nullptr));
+    case Type::kBFloat16:
+      return work(static_cast<BFloat16*>(nullptr));
+    default:
+      require(false, "unsupported dtype");
+  }
 }
 
 }  // namespace baton

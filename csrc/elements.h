@@ -3,16 +3,20 @@
 
 #include <algorithm>
 #include <cmath>
-#include <type_traits>
-
-#include "buffer.h"
-#include "simd.h"
+#include <cstdint>
+#include <cstring>
 
 namespace baton {
 
 constexpr int kMaxHeadDim = 256;
 
-using Words = uint32_t __attribute__((vector_size(4 * kLanes), aligned(2)));
+template <typename To, typename From>
+inline To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 struct BFloat16 {
   uint16_t bits;
@@ -22,9 +26,6 @@ struct BFloat16 {
     bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
   }
   operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
-
-  // Converts values that are in the upper halves of their words.
-  static Floats widen(Words upper) { return bits_as<Floats>(upper); }
 };
 
 // Moving the exponent's bias by a product gets subnormals right too.
@@ -44,41 +45,6 @@ struct Float16 {
     const uint32_t exponent = size >= kBeyond ? kHighestExponent : 0;
     return bits_as<float>(bits_as<uint32_t>(size) | exponent | uint32_t{bits & 0x8000u} << 16);
   }
-
-  // Only infinity and NaN overflow in the second product, and both then come out as NaN.
-  static Floats widen(Words upper) {
-    const Words placed = bits_as<Words>(bits_as<Ints>(upper) >> 3) & 0x8fffe000u;
-    const Floats value = bits_as<Floats>(placed) * 0x1p112f;
-    return value + value * 0x1p112f * 0.0f;
-  }
 };
-
-// Loads sixteen elements as floats.
-template <typename T>
-inline Floats load_widened(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return load_floats(from);
-  } else {
-    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-    Halves halves;
-    std::memcpy(&halves, from, sizeof halves);
-    return T::widen(__builtin_convertvector(halves, Words) << 16);
-  }
-}
-
-// Calls `work` with a null pointer to the buffer's element type.
-template <typename Work>
-void with_type_of(const Buffer& buffer, Work work) {
-  switch (buffer.type()) {
-    case Type::kFloat32:
-      return work(static_cast<float*>(nullptr));
-    case Type::kFloat16:
-      return work(static_cast<Float16*>(nullptr));
-    case Type::kBFloat16:
-      return work(static_cast<BFloat16*>(nullptr));
-    default:
-      require(false, "unsupported dtype");
-  }
-}
 
 }  // namespace baton

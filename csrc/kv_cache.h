@@ -1,9 +1,10 @@
 // One layer of a KV pool, plain or in fp8, as baton/kernels/kv_layout.py lays it out.
 #pragma once
 
-#include "elements.h"
+#include "simd.h"
 
 namespace baton {
+namespace {
 
 // An e4m3 number. Neither conversion goes through float32's own subnormals, which are slow.
 struct Float8 {
@@ -90,19 +91,26 @@ class KVCache {
       for (int d = 0; d < dim; ++d) scratch[d] = float(from[d]) * down;
       return scratch;
     }
-    const T* from = reinterpret_cast<const T*>(row(slot, which));
+    const T* from = stored<T>(slot, which);
     if constexpr (std::is_same_v<T, float>) {
       return from;
     } else {
-      int d = 0;
-      for (; d + kLanes <= dim; d += kLanes) store_floats(scratch + d, load_widened(from + d));
-      for (int rest = 0; rest < dim % kLanes; ++rest) scratch[d + rest] = from[d + rest];
+      for_each_vector(dim,
+                      [&](int d, auto load, auto store) { store(scratch + d, load(from + d)); });
       return scratch;
     }
   }
 
+  bool is_fp8() const { return is_fp8_; }
+
+  // Returns a key or a value where it is stored. The cache must not be in FP8.
+  template <typename T>
+  const T* stored(Slot slot, KeyOrValue which) const {
+    return reinterpret_cast<const T*>(row(slot, which));
+  }
+
   void prefetch(Slot slot, KeyOrValue which) const {
-    for (int at = 0; at < row_bytes_; at += 64) __builtin_prefetch(row(slot, which) + at);
+    for (int at = 0; at < row_bytes_; at += 64) prefetch_line(row(slot, which) + at);
   }
 
   int64_t blocks;
@@ -123,4 +131,5 @@ class KVCache {
   int row_bytes_, head_bytes_;
 };
 
+}  // namespace
 }  // namespace baton

@@ -2,11 +2,8 @@
 #include "module.h"
 
 PYBIND11_MODULE(_native, module) {
-  baton::bind_attention(module);
   baton::bind_block_copy(module);
-  baton::bind_fused(module);
-  baton::bind_linear(module);
-  baton::bind_fp8_linear(module);
+  baton::bind_kernels(module);
   baton::bind_sampling(module);
   baton::bind_sockets(module);
   baton::bind_tape(module);

@@ -19,11 +19,8 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-void bind_attention(py::module_& module);
 void bind_block_copy(py::module_& module);
-void bind_fused(py::module_& module);
-void bind_linear(py::module_& module);
-void bind_fp8_linear(py::module_& module);
+void bind_kernels(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_sockets(py::module_& module);
 void bind_tape(py::module_& module);

@@ -6,14 +6,12 @@
 #include <numeric>
 #include <vector>
 
-#include "elements.h"
-#include "thread_pool.h"
+#include "kernels.h"
 
 namespace baton {
 namespace {
 
-constexpr float kInf = std::numeric_limits<float>::infinity(), kMinusInf = -kInf;
-constexpr int kNoToken = -1;
+constexpr float kMinusInf = -std::numeric_limits<float>::infinity();
 
 uint32_t hash32(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
@@ -68,23 +66,9 @@ float cutoff(const float* logits, int vocab, float max_logit, float temperature,
   return *first;
 }
 
-// Returns the first highest logit's token, or kNoToken if it is not finite. NaN counts as infinity.
-BATON_HOT int argmax(const float* logits, int vocab) {
-  Floats maxima = splat(kMinusInf);
-  int token = 0;
-  for (; token + kLanes <= vocab; token += kLanes) {
-    const Floats x = load_floats(logits + token);
-    maxima = max(x < kInf ? x : splat(kInf), maxima);
-  }
-  float max_logit = broadcast_max(maxima)[0];
-  for (; token < vocab; ++token) max_logit = std::max(max_logit, std::min(kInf, logits[token]));
-  return std::isfinite(max_logit) ? std::find(logits, logits + vocab, max_logit) - logits
-                                  : kNoToken;
-}
-
 int sample_row(const float* logits, int vocab, float temperature, float top_p, int top_k,
                const uint32_t* key) {
-  int chosen = argmax(logits, vocab);
+  int chosen = selected_kernels().argmax(logits, vocab);
   if (temperature == 0 || chosen == kNoToken) return chosen;
 
   const float max_logit = logits[chosen];
@@ -103,11 +87,6 @@ int sample_row(const float* logits, int vocab, float temperature, float top_p, i
   return chosen;
 }
 
-template <typename T>
-BATON_HOT std::vector<float> widened(const T* logits, int vocab) {
-  return std::vector<float>(logits, logits + vocab);
-}
-
 Array<int32_t> sample(const Buffer& logits, Array<float> temperature, Array<float> top_p,
                       Array<int32_t> top_k, Array<int32_t> keys) {
   require(logits.ndim() == 2, "logits must be [rows, vocabulary]");
@@ -117,15 +96,17 @@ Array<int32_t> sample(const Buffer& logits, Array<float> temperature, Array<floa
           "each row needs its own parameters");
   Array<int32_t> tokens(rows);
   int32_t* out = tokens.mutable_data();
-  with_type_of(logits, [&](auto* type) {
-    const auto* all = logits.elements<std::remove_pointer_t<decltype(type)>>();
+  with_type_of(logits, [](auto*) {});  // refuses another dtype here, since a task must not throw
+  {
     py::gil_scoped_release unlocked;
     parallel_for(rows, [&](py::ssize_t row) {
-      out[row] = sample_row(widened(all + row * vocab, vocab).data(), vocab,
-                            temperature.data()[row], top_p.data()[row], top_k.data()[row],
+      const std::unique_ptr<float[]> widened(new float[vocab]);
+      selected_kernels().widen_row(logits, row, widened.get());
+      out[row] = sample_row(widened.get(), vocab, temperature.data()[row], top_p.data()[row],
+                            top_k.data()[row],
                             reinterpret_cast<const uint32_t*>(keys.data()) + 2 * row);
     });
-  });
+  }
   return tokens;
 }
 

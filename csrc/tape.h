@@ -14,14 +14,4 @@ struct Tape {
   std::vector<std::function<void()>> calls;  // their buffers keep the tensors alive
 };
 
-// Binds a kernel so that it runs without the GIL, and so that a tape can record it.
-template <typename... Arguments>
-void define_kernel(py::module_& module, const char* name, void (*kernel)(Arguments...)) {
-  module.def(name, [kernel](Arguments... arguments) {
-    if (Tape::recording) Tape::recording->calls.push_back([=] { kernel(arguments...); });
-    py::gil_scoped_release unlocked;
-    kernel(arguments...);
-  });
-}
-
 }  // namespace baton

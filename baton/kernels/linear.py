@@ -8,18 +8,20 @@ from baton.kernels.activation import silu_mul, silu_mul_reference
 from baton.kernels.buffers import buffer, optional_buffer
 from baton.kernels.reference import uses_reference
 
-# Up to this many tokens a CPU is bound by reading the weights, which csrc/ does faster than torch.
-_MAX_NATIVE_TOKENS = 32 if _native.has_wide_vectors() else 4
-# The dtype in which csrc/ is faster for any number of tokens, if this processor has one.
-_ALWAYS_NATIVE_DTYPE = torch.bfloat16 if _native.has_fastest_bfloat16() else None
+# Up to this many tokens csrc/ is faster than torch in any dtype, by instruction set.
+_MAX_NATIVE_TOKENS = {"baseline": 4, "avx2": 128, "avx512": 32, "avx512_bf16": 32}
+_MIN_WIDENED_TOKENS = 8  # for which a float32 copy of a 16-bit weight pays
+_WIDENED_ROWS = 512  # at a time, so that the copy stays small
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Returns x @ weight.T + bias. [tokens, inputs], [outputs, inputs] -> [tokens, outputs]"""
-    if x.is_cuda or uses_reference() or not _prefers_native(x, weight):
+    if x.is_cuda or uses_reference():
         return linear_reference(x, weight, bias, out)  # on a GPU, this is cuBLAS
+    if not _prefers_native(x, weight):
+        return _torch_linear(x, weight, bias, out)
     out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
     _native.linear(buffer(out), buffer(x), buffer(weight), optional_buffer(bias))
     return out
@@ -56,4 +58,20 @@ def _prefers_native(x: Tensor, weight: Tensor) -> bool:
     outputs, inputs = weight.shape
     if inputs % _native.LINEAR_INPUT_MULTIPLE or outputs % _native.LINEAR_OUTPUT_MULTIPLE:
         return False
-    return x.shape[0] <= _MAX_NATIVE_TOKENS or x.dtype is _ALWAYS_NATIVE_DTYPE
+    instruction_set = _native.instruction_set()
+    if instruction_set == "avx2" and x.dtype.itemsize == 2:
+        return True
+    if instruction_set == "avx512_bf16" and x.dtype is torch.bfloat16 and not _native.has_amx():
+        return True  # with AMX, torch's GEMM is faster
+    return x.shape[0] <= _MAX_NATIVE_TOKENS[instruction_set]
+
+
+def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """Multiplies with torch on a CPU. With AVX2, its 16-bit GEMM is slower than widening first."""
+    if _native.instruction_set() != "avx2" or x.dtype.itemsize > 2 or len(x) < _MIN_WIDENED_TOKENS:
+        return linear_reference(x, weight, bias, out)
+    wide = x.float()
+    product = torch.cat([wide @ rows.float().T for rows in weight.split(_WIDENED_ROWS)], 1)
+    if bias is not None:
+        product += bias
+    return product.to(x.dtype) if out is None else out.copy_(product)

@@ -7,19 +7,23 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from baton import _native
+from baton.core.units import ceil_div
 from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 
 log = logging.getLogger(__name__)
 
-# A graph keeps every layer's activations, and a larger step hardly notices Python.
-MAX_TOKENS = 8
+# The graphs keep every layer's activations, and a larger step hardly notices Python.
+MAX_TOKENS = 16
+_ALLOCATIONS = frozenset(("new_empty", "empty_like", "empty"))
 
 
 class CpuGraph(NamedTuple):
@@ -41,6 +45,7 @@ class CpuGraphs:
         self._model = model
         self._persistent = {_storage(tensor) for tensor in persistent}
         self._graphs: dict[int, CpuGraph | None] = {}  # by tokens; None if it cannot be replayed
+        self._memory: dict[int, Tensor] = {}  # bytes for the nth activation of every graph
 
     def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         """Returns the final hidden states, which are valid until the next call."""
@@ -72,20 +77,45 @@ class CpuGraphs:
         embeddings, context = deepcopy((embeddings, context), memo)
 
         tape, torch_calls, tokens = _native.Tape(), _TorchCalls(), len(embeddings)
-        with torch_calls:
+        memory = dict(self._memory)
+        with _SharedActivations(memory, tokens), torch_calls:
             hidden = tape.record(lambda: self._model.forward(embeddings, context))
         if torch_calls.names:
             log.debug("steps of %d tokens stay in Python: they call %s", tokens, torch_calls.names)
             self._graphs[tokens] = None
         else:
+            self._memory = memory
             self._graphs[tokens] = CpuGraph(tape, self._inputs(embeddings, context), hidden)
         return hidden
+
+
+class _SharedActivations(TorchFunctionMode):
+    """Puts the nth new tensor of each graph in the same memory, as no two graphs run at once."""
+
+    def __init__(self, memory: dict[int, Tensor], tokens: int) -> None:
+        self._memory, self._tokens, self._indices = memory, tokens, count()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.__name__ not in _ALLOCATIONS or not result.is_contiguous():
+            return result
+        index = next(self._indices)
+        if index not in self._memory or len(self._memory[index]) < result.nbytes:
+            size_bytes = ceil_div(result.nbytes, self._tokens) * MAX_TOKENS
+            self._memory[index] = torch.empty(size_bytes, dtype=torch.uint8)
+        return self._memory[index][: result.nbytes].view(result.dtype).view(result.shape)
 
 
 class _TorchCalls(TorchFunctionMode):
     """Collects the torch functions that may touch a tensor's values, which a replay would skip."""
 
-    _HARMLESS = frozenset(("__get__", "__len__", "size", "dim", "new_empty", "empty_like", "empty"))
+    _HARMLESS = _ALLOCATIONS | {"__get__", "__len__", "size", "dim"}
     _VIEWS = frozenset(("__getitem__", "view", "flatten", "unflatten", "reshape"))
 
     def __init__(self) -> None:

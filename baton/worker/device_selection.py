@@ -5,10 +5,12 @@ from importlib import import_module
 
 import torch
 
+from baton import _native
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, EngineSettings, KVCacheDType
 from baton.kernels.kv_layout import FP8_CAPABILITY
+from baton.models.loader import build_on_meta
 
 
 def choose_device(wanted: Device) -> Device:
@@ -35,7 +37,12 @@ def choose_dtype(wanted: DType, device: Device, config: ModelConfig) -> DType:
         return wanted
     if device is Device.CUDA:
         return DType.FLOAT16 if config.dtype == DType.FLOAT16 else DType.BFLOAT16
-    # bfloat16 halves what a step reads, but prefill is very slow without its own instructions.
+    if _native.instruction_set() == "avx2":
+        # csrc/ widens bfloat16 in registers, so a checkpoint in it can stay half the size. Latent
+        # attention multiplies with torch, which is very slow in bfloat16 on these processors.
+        keeps_bfloat16 = config.dtype == DType.BFLOAT16 and not _has_latent_attention(config)
+        return DType.BFLOAT16 if keeps_bfloat16 else DType.FLOAT32
+    # bfloat16 halves what a step reads, but torch's prefill is slow without its own instructions.
     features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return DType.BFLOAT16 if features.get("avx512_bf16") else DType.FLOAT32
 
@@ -54,3 +61,7 @@ def check_fp8(device: Device, engine: EngineSettings, config: ModelConfig) -> bo
             f"{torch.cuda.get_device_name()}; serve unquantized weights"
         )
     return has_fp8
+
+
+def _has_latent_attention(config: ModelConfig) -> bool:
+    return build_on_meta(config, 1, torch.device("cpu")).kv_spec.is_latent

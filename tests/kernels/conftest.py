@@ -1,10 +1,11 @@
 import importlib
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from baton import _native
 from baton.kernels.attention.selector import get_backend
 from baton.kernels.reference import reference_kernels
 
@@ -15,6 +16,7 @@ class Backend(NamedTuple):
     name: str  # torch, cpu or triton
     device: str
     dtype: torch.dtype
+    instruction_set: str = _native.instruction_set()  # of the kernels in csrc/
 
     @property
     def is_interpreted(self):
@@ -46,11 +48,29 @@ def _backends():
     yield pytest.param(Backend("torch", "cpu", torch.float32), id="reference")
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         name = str(dtype).removeprefix("torch.")
-        yield pytest.param(Backend("cpu", "cpu", dtype), id=f"cpu-{name}")
+        for each in _native.instruction_sets():
+            yield pytest.param(Backend("cpu", "cpu", dtype, each), id=f"cpu-{each}-{name}")
         gpu = Backend("triton", "cuda", dtype)
         yield pytest.param(gpu, id=f"gpu-{name}", marks=pytest.mark.gpu)
     interpreted = Backend("triton", "cpu", torch.float32)
     yield pytest.param(interpreted, id="interpreted", marks=pytest.mark.model)
+
+
+@contextmanager
+def _selected(instruction_set):
+    before = _native.instruction_set()
+    _native.select_instruction_set(instruction_set)
+    try:
+        yield instruction_set
+    finally:
+        _native.select_instruction_set(before)
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request):
+    """Runs a test on each of the paths in csrc/ that this processor supports."""
+    with _selected(request.param):
+        yield request.param
 
 
 @pytest.fixture(params=_backends())
@@ -64,5 +84,6 @@ def backend(request, monkeypatch):
 
         monkeypatch.setattr("baton.kernels.cuda.decode_attention._TARGET_PROGRAMS", constexpr(32))
     torch.manual_seed(0)
-    with reference_kernels() if request.param.name == "torch" else nullcontext():
+    kernels = reference_kernels() if request.param.name == "torch" else nullcontext()
+    with kernels, _selected(request.param.instruction_set):
         yield request.param

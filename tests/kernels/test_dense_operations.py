@@ -9,9 +9,10 @@ from baton.kernels.norm import add_rms_norm, add_rms_norm_reference
 
 
 @pytest.mark.parametrize("with_update", [False, True])
-def test_norm_adds_to_the_residual_in_place(backend, with_update):
-    residual, weight = backend.random(5, 576), backend.random(576)
-    update = backend.random(5, 576) if with_update else None
+@pytest.mark.parametrize("size", [576, 43])
+def test_norm_adds_to_the_residual_in_place(backend, with_update, size):
+    residual, weight = backend.random(5, size), backend.random(size)
+    update = backend.random(5, size) if with_update else None
     total = residual.double() + (update if with_update else 0)
     out = backend.kernel("norm", "add_rms_norm")(residual, update, weight, 1e-5)
     backend.assert_close(residual, total)
@@ -30,6 +31,12 @@ def test_norm_adds_to_the_residual_in_place(backend, with_update):
         (40, 64, 8),
         (113, 576, 72),
         (150, 4096, 16),
+        (2, 64, 2056),
+        (5, 32, 48),
+        (16, 1568, 56),
+        (21, 64, 88),
+        (290, 800, 112),
+        (9, 40, 515),
     ],
 )
 @pytest.mark.parametrize("with_bias", [False, True])
@@ -41,7 +48,7 @@ def test_linear_for_few_tokens_and_many(backend, shape, with_bias):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_16_bit_sums_round_as_torchs_do(dtype):
+def test_16_bit_sums_round_as_torchs_do(instruction_set, dtype):
     torch.manual_seed(0)
     residual, update = (torch.randn(2, 9, 1000) * 10 ** torch.linspace(-8, 4, 1000)).to(dtype)
     expected = residual + update
@@ -49,8 +56,9 @@ def test_16_bit_sums_round_as_torchs_do(dtype):
     assert torch.equal(residual, expected)
 
 
-def test_silu_gates_the_second_half(backend):
-    gate_up = backend.random(3, 2 * 1536)
+@pytest.mark.parametrize("size", [1536, 91])
+def test_silu_gates_the_second_half(backend, size):
+    gate_up = backend.random(3, 2 * size)
     out = backend.kernel("activation", "silu_mul")(gate_up)
     backend.assert_close(out, silu_mul_reference(gate_up.double()))
 

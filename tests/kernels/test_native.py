@@ -3,12 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from baton import _native
+from baton.checkpoint.config import ModelConfig
+from baton.core.settings import Device, DType
 from baton.kernels.linear import linear
 from baton.kernels.norm import add_rms_norm
+from baton.worker.device_selection import choose_dtype
+from tests.support.checkpoints import write_random
 
 
 @pytest.mark.model
-def test_every_output_is_computed_once_whoever_calls():
+def test_every_output_is_computed_once_whoever_calls(instruction_set):
     """Small whole numbers, so that each product is exact in bfloat16."""
 
     def multiply(seed):
@@ -38,3 +43,51 @@ def test_every_output_is_computed_once_whoever_calls():
 def test_a_tensor_that_would_be_misread_is_refused(update, words):
     with pytest.raises(ValueError, match=words):
         add_rms_norm(torch.zeros(2, 8), update, torch.ones(8), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [1, 4, 7, 16, 37])
+def test_a_product_is_summed_in_float32_and_rounded_once(instruction_set, dtype, tokens):
+    """Whole numbers, whose sums are exact in float32 and often tie between two 16-bit values."""
+    torch.manual_seed(0)
+    x, weight, bias = (
+        torch.randint(-15, 16, shape).to(dtype) for shape in ((tokens, 1600), (104, 1600), (104,))
+    )
+    out = x.new_empty(tokens, 104)
+    _native.linear(*map(torch.to_dlpack, (out, x, weight, bias)))
+    assert torch.equal(out, (x.long() @ weight.long().T + bias.long()).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize("bits", [-1, 0x7FFF_FFFF], ids=["negative", "positive"])
+def test_a_tokens_nan_reaches_all_its_outputs_and_no_others(instruction_set, dtype, tokens, bits):
+    x, weight = torch.randn(tokens, 64).to(dtype), torch.randn(56, 64).to(dtype)
+    words = torch.tensor([bits], dtype=torch.int32)
+    x[-1, 5] = words.view(dtype)[-1]  # with every bit of its mantissa set
+    out = linear(x, weight)
+    assert out[-1].isnan().all()
+    assert out[:-1].isfinite().all()
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused():
+    with pytest.raises(ValueError, match=r"no instruction set 'mmx'; select one of \['baseline'"):
+        _native.select_instruction_set("mmx")
+    assert _native.instruction_set() == _native.instruction_sets()[-1]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("family", "stored", "expected"),
+    [
+        ("llama", "bfloat16", DType.BFLOAT16),
+        ("llama", "float16", DType.FLOAT32),
+        ("llama", "float32", DType.FLOAT32),
+        ("deepseek_v3", "bfloat16", DType.FLOAT32),
+    ],
+)
+def test_auto_with_avx2_rounds_no_weight(tmp_path, monkeypatch, family, stored, expected):
+    monkeypatch.setattr(_native, "instruction_set", lambda: "avx2")
+    config = ModelConfig.read(write_random(tmp_path, family), f'{{"dtype": "{stored}"}}')
+    assert choose_dtype(DType.AUTO, Device.CPU, config) is expected
+    assert choose_dtype(DType.FLOAT32, Device.CPU, config) is DType.FLOAT32

@@ -1,11 +1,7 @@
 // RMS norm, SwiGLU's gate, and RoPE with the KV write, each in one pass over a token.
-#include <algorithm>
-#include <cmath>
-#include <type_traits>
+#pragma once
 
 #include "kv_cache.h"
-#include "tape.h"
-#include "thread_pool.h"
 
 namespace baton {
 namespace {
@@ -22,20 +18,23 @@ void for_each_token(int64_t tokens, Work work) {
 
 template <typename T>
 float inverse_rms(const T* x, int size, float eps) {
-  float squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int i = 0; i < size; ++i) squares += float(x[i]) * float(x[i]);
-  return 1 / std::sqrt(squares / size + eps);
+  Floats squares{};
+  for_each_vector(size, [&](int i, auto load, auto) { squares += load(x + i) * load(x + i); });
+  return 1 / std::sqrt(sum(squares) / size + eps);
 }
 
 template <typename T>
 BATON_HOT void add_rms_norm_token(T* out, T* residual, const T* update, const T* weight, int size,
-                          float eps) {
+                                  float eps) {
   if (update) {
-    for (int i = 0; i < size; ++i) residual[i] = float(residual[i]) + float(update[i]);
+    for_each_vector(size, [&](int i, auto load, auto store) {
+      store(residual + i, load(residual + i) + load(update + i));
+    });
   }
   const float scale = inverse_rms(residual, size, eps);
-  for (int i = 0; i < size; ++i) out[i] = float(residual[i]) * scale * float(weight[i]);
+  for_each_vector(size, [&](int i, auto load, auto store) {
+    store(out + i, load(residual + i) * scale * load(weight + i));
+  });
 }
 
 void add_rms_norm(const Buffer& out, const Buffer& residual, const std::optional<Buffer>& update,
@@ -56,20 +55,33 @@ void add_rms_norm(const Buffer& out, const Buffer& residual, const std::optional
   });
 }
 
+template <int kCount>
+inline void silu(Floats (&x)[kCount]) {
+  Floats small[kCount];
+  for (int i = 0; i < kCount; ++i) small[i] = -max(x[i], -x[i]);
+  exp_nonpositive(small);
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = (x[i] > 0.0f ? x[i] : x[i] * small[i]) / (small[i] + 1.0f);
+  }
+}
+
 template <typename T>
 BATON_HOT void silu_mul_token(T* out, const T* gate, const T* up, int size) {
-  constexpr int kPart = 16 * kLanes;
-  for (int first = 0; first < size; first += kPart) {
-    const int count = std::min(kPart, size - first);
-    alignas(64) float part[kPart] = {};
-    for (int i = 0; i < count; ++i) part[i] = gate[first + i];
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats x = load_floats(part + i), small = exp_nonpositive(-max(x, -x));
-      const Floats silu = (x > 0.0f ? x : x * small) / (small + 1.0f);
-      std::memcpy(part + i, &silu, sizeof silu);
+  constexpr int kCount = 4;
+  int first = 0;
+  for (; first + kCount * kLanes <= size; first += kCount * kLanes) {
+    Floats x[kCount];
+    for (int i = 0; i < kCount; ++i) x[i] = load_widened(gate + first + i * kLanes);
+    silu(x);
+    for (int i = 0; i < kCount; ++i) {
+      store_rounded(out + first + i * kLanes, x[i] * load_widened(up + first + i * kLanes));
     }
-    for (int i = 0; i < count; ++i) out[first + i] = part[i] * float(up[first + i]);
   }
+  for_each_vector(size - first, [&](int i, auto load, auto store) {
+    Floats x[1] = {load(gate + first + i)};
+    silu(x);
+    store(out + first + i, x[0] * load(up + first + i));
+  });
 }
 
 void silu_mul(const Buffer& out, const Buffer& gate_up) {
@@ -148,11 +160,4 @@ void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& la
 }
 
 }  // namespace
-
-void bind_fused(py::module_& module) {
-  define_kernel(module, "add_rms_norm", add_rms_norm);
-  define_kernel(module, "silu_mul", silu_mul);
-  define_kernel(module, "rotate_and_store", rotate_and_store);
-}
-
 }  // namespace baton

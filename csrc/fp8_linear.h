@@ -1,15 +1,12 @@
 // Multiplies a few tokens with an FP8 weight, which is bound by reading the weight, and dequantizes
 // a weight for use with many tokens. `Fp8Weight` in baton/kernels/fp8_types.py gives the layout.
-#include <algorithm>
-#include <type_traits>
-#include <vector>
+#pragma once
 
-#include "gemm_bf16.h"
-#include "tape.h"
-#include "thread_pool.h"
+#include "gemm.h"
 
 namespace baton {
 namespace {
+namespace fp8 {
 
 constexpr int kStep = 4 * kLanes;  // inputs that one load of weights covers
 constexpr int kRows = 4;           // of the weights, read side by side
@@ -25,7 +22,7 @@ inline float unpack_e4m3(uint8_t byte) {
 
 // Unpacks byte `index` of each word.
 inline Floats unpack_e4m3(Words words, int index) {
-  return bits_as<Floats>(bits_as<Words>(bits_as<Ints>(words << (24 - 8 * index)) >> 4) & kE4m3Bits);
+  return Floats(Words(Ints(words << (24 - 8 * index)) >> 4) & kE4m3Bits);
 }
 
 struct Fp8Weight {
@@ -77,8 +74,7 @@ void tile(const Fp8Weight& m, const float* wide, const T* bias, T* out, int row,
     for (; input + kStep <= end; input += kStep) {
 #pragma GCC unroll 4
       for (int r = 0; r < kHeight; ++r) {
-        Words words;
-        std::memcpy(&words, weight + r * m.inputs + input, sizeof words);
+        const Words words = load_words(weight + r * m.inputs + input);
         __builtin_prefetch(weight + kHeight * (m.inputs + input) + r * kStep);  // the next tile
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
@@ -111,15 +107,15 @@ void tile(const Fp8Weight& m, const float* wide, const T* bias, T* out, int row,
   }
 }
 
-// Without wide vectors, four tokens leave registers for one row.
+// Without AVX-512, four tokens leave registers for one row.
 template <typename T>
 BATON_HOT void multiply(const Fp8Weight& m, const float* wide, const T* bias, T* out, int tokens,
-                        int task, bool is_wide) {
+                        int task) {
   const int end = m.task_end(task);
   int row = task * kRowsInTask;
   for (; row + kRows <= end; row += kRows) {
     int token = 0;
-    for (; is_wide && token + 4 <= tokens; token += 4) {
+    for (; kIsAvx512 && token + 4 <= tokens; token += 4) {
       tile<kRows, 4>(m, wide, bias, out, row, token);
     }
     for (; token + 4 <= tokens; token += 4) {
@@ -147,9 +143,7 @@ void fp8_linear(const Buffer& out, const Buffer& x, const Buffer& data, const Bu
       prepare_input(m, x.elements<T>() + at, wide + at);
     const T* biases = elements_or_null<T>(bias);
     T* result = out.elements<T>();
-    const bool is_wide = has_wide_vectors();
-    parallel_for(m.tasks(),
-                 [&](int task) { multiply(m, wide, biases, result, tokens, task, is_wide); });
+    parallel_for(m.tasks(), [&](int task) { multiply(m, wide, biases, result, tokens, task); });
   });
 }
 
@@ -176,11 +170,6 @@ void dequantize(const Buffer& out, const Buffer& data, const Buffer& scales, int
   });
 }
 
+}  // namespace fp8
 }  // namespace
-
-void bind_fp8_linear(py::module_& module) {
-  define_kernel(module, "fp8_linear", fp8_linear);
-  define_kernel(module, "dequantize", dequantize);
-}
-
 }  // namespace baton

@@ -1,0 +1,57 @@
+// The table of vectorized kernels. Each kernels_*.cpp compiles them for one instruction set.
+//
+// Such a file includes this one before it changes the compiler's target. So every header that the
+// kernels need from elsewhere is listed here: the linker keeps one copy of a shared inline
+// function, and that copy must run on any processor. The kernels are in an unnamed namespace.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "buffer.h"
+#include "thread_pool.h"
+
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define BATON_X86_PATHS 1
+#include <immintrin.h>
+#endif
+
+namespace baton {
+
+constexpr int kInputMultiple = 32, kOutputMultiple = 8;  // of the weights that `linear` takes
+constexpr int kNoToken = -1;
+
+// baton/_native.pyi names the arguments.
+struct Kernels {
+  using In = const Buffer&;
+  using Out = const Buffer&;
+  using Optional = const std::optional<Buffer>&;
+
+  void (*linear)(Out, In, In, Optional);
+  void (*fp8_linear)(Out, In, In, In, int, Optional);
+  void (*dequantize)(Out, In, In, int);
+  void (*add_rms_norm)(Out, Out, Optional, In, float);
+  void (*silu_mul)(Out, In);
+  void (*rotate_and_store)(Out, In, Out, In, In, Optional, Optional, float, bool);
+  void (*paged_attention)(Out, In, In, In, In, In, In);
+  void (*widen_row)(In logits, int64_t row, float* out);
+  int (*argmax)(const float* logits, int vocab);
+};
+
+extern const Kernels kBaselineKernels, kAvx2Kernels, kAvx512Kernels;
+
+// Each includes the ones before it.
+enum class InstructionSet { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
+
+// The best that the processor has, unless a test has selected another.
+InstructionSet selected_instruction_set();
+const Kernels& selected_kernels();
+
+}  // namespace baton
