@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from itertools import count
@@ -23,6 +23,7 @@ from baton.core.messages import (
     MediaRequest,
     Message,
     Subscribe,
+    TokenBatch,
 )
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.retry import jittered
@@ -30,6 +31,7 @@ from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
+from router.cluster.backlog import Backlog
 from router.cluster.uploads import MediaUploader
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.sequence import RouterSequence
@@ -80,6 +82,7 @@ class ClusterConnection:
         self._connections: dict[str, asyncio.Task[None]] = {}  # by address
         self._outboxes: dict[str, asyncio.Queue[bytes]] = {}  # by incarnation
         self._silent_s: dict[asyncio.Timeout, float] = {}  # by the timeout of each stream
+        self._backlog = Backlog(self._handle_envelopes)
         self._is_flush_scheduled = False
         self._discovery_left_s = DISCOVERY_S
         self._call_numbers = count(1)
@@ -98,6 +101,7 @@ class ClusterConnection:
         self.draining = asyncio.Event()  # the router is shutting down
         self.changed = asyncio.Event()  # a node joined or has new weights, or the desired state did
         self.max_model_len = 0  # the smallest among the usable nodes
+        self.is_catching_up = False  # the envelopes being handled have several steps of one node
 
     @property
     def queued(self) -> int:
@@ -277,12 +281,21 @@ class ClusterConnection:
                 raise codec.MalformedError("it did not say who it is")
         try:
             while True:
-                for message in messages:
-                    self._receive(info, message)
-                self._flush()
+                self._backlog.add((info, messages))
                 messages = await receive()
         finally:
+            self._backlog.flush()
             self._remove_node(info.incarnation)
+
+    def _handle_envelopes(self, envelopes: list[tuple[NodeInfo, list[Message]]]) -> None:
+        steps = Counter(
+            info.incarnation for info, messages in envelopes if TokenBatch in map(type, messages)
+        )
+        self.is_catching_up = max(steps.values(), default=0) > 1
+        for info, messages in envelopes:
+            for message in messages:
+                self._receive(info, message)
+            self._flush()
 
     def _add_node(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox

@@ -27,6 +27,10 @@ class RequestManager:
         self._decoders = decoders
         self._observers = observers
 
+    @property
+    def is_catching_up(self) -> bool:
+        return self._cluster.is_catching_up
+
     def start(
         self, prepared: PreparedRequest, call: HttpCall, sink: DeltaSink | None = None
     ) -> RequestStream:

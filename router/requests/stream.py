@@ -20,6 +20,10 @@ from router.outputs.decoders import DecoderFactory
 class StreamOwner(Protocol):
     """Receives a stream's lifecycle events. `RequestManager` implements it."""
 
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether more tokens follow at once, so that it is cheaper to send them together."""
+
     def on_first_token(self, stream: "RequestStream") -> None: ...
 
     def on_sequence_ended(self, sequence: RouterSequence) -> None:
@@ -48,7 +52,8 @@ class RequestStream:
 
     The reader awaits `ready` and calls `take`, until `is_over`. New tokens are merged into one
     delta for each choice, so a slow reader gets fewer and longer deltas. While the reader has
-    nothing to take, a delta that does not finish its choice is first offered to the sink.
+    nothing to take, a delta that does not finish its choice is first offered to the sink: at
+    once, or while the router catches up, after all the tokens that it has received.
     """
 
     def __init__(
@@ -176,9 +181,13 @@ class RequestStream:
                 self._owner.on_first_token(self)
             delta = self._deltas.get(choice) or OutputDelta(choice, [], [])
             choice.add_next_token(delta)
-            may_skip_reader = not (self._deltas or self.error or delta.finish_reason)
-            if may_skip_reader and self._sink and self._sink.try_send(delta):
-                return
+            sink = None if self.error or delta.finish_reason else self._sink
+            is_deferred = sink and self._owner.is_catching_up
+            if sink and not self._deltas:
+                if is_deferred:
+                    self._loop.call_soon(self._send_deferred, sink)
+                elif sink.try_send(delta):
+                    return
             self._deltas[choice] = delta
             self._buffered_tokens += 1
             if self._buffered_tokens > self._buffer_limit.tokens:
@@ -186,12 +195,28 @@ class RequestStream:
             if delta.finish_reason:
                 self._unfinished -= 1
                 self._end_choice(choice)
-            if self._is_read_whole and self._unfinished:
+            if is_deferred or (self._is_read_whole and self._unfinished):
                 return
         except Exception as failure:  # the caller serves every stream, and only this one may fail
             self.error = self.error or failure
         if not self.ready.done():
             self.ready.set_result(None)
+
+    def _send_deferred(self, sink: DeltaSink) -> None:
+        """Offers the buffered deltas to the sink, and wakes the reader for those that are left."""
+        if self.ready.done() or self.is_over or self._is_read_whole:
+            return
+        try:
+            for choice, delta in list(self._deltas.items()):
+                if not sink.try_send(delta):
+                    break
+                del self._deltas[choice]
+            else:
+                self._buffered_tokens = 0
+                return
+        except Exception as failure:
+            self.error = failure
+        self.ready.set_result(None)
 
     def _overflow(self) -> RequestError:
         """Drops the buffer and stops generating at once, since the reader may be stuck."""

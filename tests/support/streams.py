@@ -19,6 +19,7 @@ class Frontend:
         model = self.model = ServedModel(name, ModelConfig.read(folder), RouterSettings(**settings))
         self.processor = InputProcessor(model)
         self.ended_sequences = []
+        self.is_catching_up = False
         self._decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
 
     def prepare(self, body, max_model_len=MAX_MODEL_LEN):

@@ -136,7 +136,27 @@ def test_a_client_that_keeps_up_gets_tokens_without_the_task_until_an_error(fron
     asyncio.run(run())
 
 
-@given(st.lists(st.sampled_from(["token", "block", "unblock", "wait"]), max_size=30))
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_router_that_catches_up_sends_several_tokens_in_one_chunk(
+    frontend, spell, monkeypatch, has_room
+):
+    async def run():
+        sequence, writing = start_completion(frontend, client := Client())
+        feed(sequence, *spell("a"))
+        await asyncio.sleep(0)
+        monkeypatch.setattr(frontend, "is_catching_up", True)
+        client.is_writable = lambda: has_room
+        for token_id in spell("bcd"):
+            feed(sequence, token_id)
+        for _ in range(2):  # the sink's turn, and then the reader's
+            await asyncio.sleep(0)
+        assert (b'"text":"bcd"' in client.received, client.direct_writes) == (True, has_room)
+        writing.cancel()
+
+    asyncio.run(run())
+
+
+@given(st.lists(st.sampled_from(["token", "block", "unblock", "wait", "lag"]), max_size=30))
 @example(["block", "token", "wait", "unblock", "token"])  # there is room before the task resumes
 @example(["block", "token", "unblock", "token"])  # or before it has taken the first of these
 def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend, spell, actions):
@@ -146,6 +166,7 @@ def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend
         sequence, writing = start_completion(frontend, client := Client())
         token_ids, has_room = iter(spell(text)), client.has_room
         acts = {"token": lambda: feed(sequence, next(token_ids)), "block": has_room.clear}
+        acts["lag"] = lambda: setattr(frontend, "is_catching_up", not frontend.is_catching_up)
         for action in ["token", "wait", *actions]:
             if action == "wait":
                 await asyncio.sleep(0)
@@ -153,6 +174,7 @@ def test_a_stream_is_whole_and_in_order_however_its_client_falls_behind(frontend
                 acts.get(action, has_room.set)()
         feed(sequence, next(token_ids), is_last=True)
         has_room.set()
+        frontend.is_catching_up = False
         await writing
         return client.received
 
