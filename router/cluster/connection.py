@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from itertools import count
@@ -288,10 +288,8 @@ class ClusterConnection:
             self._remove_node(info.incarnation)
 
     def _handle_envelopes(self, envelopes: list[tuple[NodeInfo, list[Message]]]) -> None:
-        steps = Counter(
-            info.incarnation for info, messages in envelopes if TokenBatch in map(type, messages)
-        )
-        self.is_catching_up = max(steps.values(), default=0) > 1
+        steps = [info.incarnation for info, each in envelopes if TokenBatch in map(type, each)]
+        self.is_catching_up = len(set(steps)) < len(steps)
         for info, messages in envelopes:
             for message in messages:
                 self._receive(info, message)
