@@ -168,3 +168,11 @@ def test_a_prefix_counts_as_running_until_its_last_request_ends():
         running.remove(*each)
         assert list(running.hits(keys, 2) // STRIDE_BLOCKS) == strides
     assert running.longest_common(keys, 1) == (0, 0)
+
+
+@pytest.mark.parametrize(("requests", "num_nodes"), [(16, 1), (60, 2)])
+def test_only_a_popular_long_prefix_is_computed_on_a_second_node(requests, num_nodes):
+    options = {"shares": True, "blocks": 1 << 17, "budget": 1 << 13, "seqs": 64}
+    cluster = FakeCluster([FakeNode(name, **options) for name in ("mixed-0", "mixed-1")])
+    sequences = [cluster.submit(request([*prefix(1) * 16, 2 + n], 2)) for n in range(requests)]
+    assert len({each.record.attempts[0].decode_node for each in sequences}) == num_nodes
