@@ -83,14 +83,6 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # as `top_logprobs`
     pooling: PoolingType | None = None
 
-    @property
-    def depends_on_answer(self) -> bool:
-        """Whether a logits processor needs each sampled token before it can process the next."""
-        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
-        has_budget = self.reasoning and self.reasoning.max_tokens is not None
-        bans = self.bad_words or (self.min_tokens and self.stop_token_ids)
-        return bool(any(penalties) or bans or has_budget or self.grammar is not None)
-
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:

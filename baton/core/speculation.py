@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from baton.core.errors import BatonError
 
-MAX_DRAFTS = 32
+MAX_DRAFTS = 15  # with the token before them, they are a span that decode attention takes
+# The most tokens in a step that has drafts. On a GPU, such a step is bound by reading the weights.
+MAX_DRAFT_STEP_TOKENS = 128
 
 
 class SpeculativeConfig(BaseModel):
@@ -16,7 +18,7 @@ class SpeculativeConfig(BaseModel):
 
     method: Literal["ngram", "mtp"]
     num_speculative_tokens: int = Field(
-        default_factory=lambda given: 1 if given.get("method") == "mtp" else 5, ge=1, le=MAX_DRAFTS
+        default_factory=lambda given: 1 if given.get("method") == "mtp" else 5, ge=1, le=32
     )
     # The lengths of the n-grams, at a sequence's end, that are looked for earlier in it.
     prompt_lookup_max: int = Field(4, ge=1, le=32)
@@ -27,6 +29,11 @@ class SpeculativeConfig(BaseModel):
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts that one sequence gets in one step."""
+        return min(self.num_speculative_tokens, MAX_DRAFTS)
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -36,6 +36,14 @@ def step_time_limit_s(target_s: float, decode_s: float, margin: float = 1.0) -> 
     return max(_USABLE_SHARE * target_s / margin, 2 * decode_s - target_s)
 
 
+def _decodes_of(step: Step) -> StepLoad:
+    """Returns the load of a step's decodes. Drafts add tokens to them, and are no prefill."""
+    if not step.has_drafts:
+        return StepLoad.of(span for span in step.spans if span.size == 1)
+    kv_tokens = sum(span.start + span.size for span in step.spans)
+    return StepLoad(len(step.spans), sum(span.size for span in step.spans), kv_tokens)
+
+
 class ChunkSizer(ChunkPolicy):
     """Limits chunks so that a mixed step, of decodes and prompts, ends within the target.
 
@@ -81,7 +89,7 @@ class ChunkSizer(ChunkPolicy):
         wait_s = 0.0 if step.new_sequences else min(timing.idle_s, timing.busy_s)
         self._waits_s.append(wait_s)
         time_s = timing.busy_s + median_low(self._waits_s)
-        self._last_decodes = decodes = StepLoad.of(span for span in step.spans if span.size == 1)
+        self._last_decodes = decodes = _decodes_of(step)
         if time_s <= 0 or step.encoder_inputs:  # tokens do not predict the vision encoder's time
             return
         load = decodes if decodes.spans == len(step.spans) else StepLoad.of(step.spans)

@@ -72,13 +72,14 @@ class Scheduler:
         self._speculator = speculator or Speculator()
         self._chunk_policy = chunk_policy or ChunkPolicy()
         self._token_budget = limits.max_num_batched_tokens
-        self._max_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._new_sequences: dict[int, NewSequence] = {}  # for the next step, by row
         self._unprepared: list[Sequence] = []
         self._in_flight: deque[tuple[Step, tuple[Sequence, ...]]] = deque()
+        # Sequences whose span in the oldest step in flight follows a span that gave no token.
+        self._void: set[Sequence] = set()
         self._computed_tokens = self._preemptions = 0
         self._started_sequences = self._non_finite_sequences = 0
 
@@ -136,9 +137,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Returns the next step, or None if nothing can run until something in flight is done."""
-        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or self._speculator.has_unverified_drafts:
-            return None
-        if not self._grow_or_preempt():
+        if len(self._in_flight) == MAX_STEPS_IN_FLIGHT or not self._grow_or_preempt():
             return None
         self._resume_preempted()
 
@@ -146,7 +145,7 @@ class Scheduler:
         ready = [(each, wanted) for each in self.running if (wanted := each.num_tokens_to_compute)]
         ready.sort(key=lambda pair: pair[1] > 1)
         budget = self._token_budget
-        draft_budget = self._speculator.budget(sum(n for _, n in ready), self._max_spans)
+        drafts = self._speculator.draft(ready, budget, self.kv_cache)
         scheduled: ScheduledSpans = []
         for sequence, wanted in ready:
             if not budget:
@@ -158,14 +157,9 @@ class Scheduler:
                 size = self._chunk_policy.chunk_size(start, max_size, scheduled, self.running)
                 if not size:
                     break
-            if draft_budget > 0 and wanted == 1:
-                drafts = self._speculator.draft(sequence, draft_budget, self.kv_cache)
-                scheduled += (sequence, self._advance(sequence, 1, samples=True)), *drafts
-                size += len(drafts)
-                draft_budget -= len(drafts)
-            else:
-                scheduled.append((sequence, self._advance(sequence, size, size == wanted)))
+            scheduled.append((sequence, self._advance(sequence, size, size == wanted)))
             budget -= size
+        budget -= self._speculator.add_to_spans(scheduled, drafts)
 
         self._computed_tokens += self._token_budget - budget
         return self._build_step(scheduled) if scheduled else None
@@ -177,21 +171,17 @@ class Scheduler:
         self._chunk_policy.observe(step, timing)
         self.kv_cache.finish_copies(step.copies)
 
+        if self._void:
+            result = result.without({i for i, each in enumerate(sequences) if each in self._void})
+            self._void.clear()
         outcomes = list(self._apply_failures_and_outputs(step, result, sequences))
-        for index, (sequence, span) in enumerate(zip(sequences, step.spans, strict=True)):
-            if (
-                (tokens := result.tokens[index])
-                and not sequence.released
-                and (not span.is_draft or self._speculator.verify(sequence, span, result, index))
-            ):
-                if index in result.non_finite:  # a draft, which matters only once it is accepted
-                    outcomes += self._fail_non_finite(sequence)
-                else:
-                    outcomes += self._append_tokens(sequence, tokens)
+        self._speculator.observe(step, result, sequences)
+        for sequence, tokens in zip(sequences, result.tokens, strict=True):
+            if tokens and not sequence.released:
+                outcomes += self._append_tokens(sequence, tokens)
             sequence.num_spans_in_flight -= 1
             if sequence.released and not sequence.num_spans_in_flight:
                 self.kv_cache.free(sequence)
-        self._speculator.observe(step)
         return outcomes
 
     def take_unprepared(self) -> list[Sequence]:
@@ -303,7 +293,7 @@ class Scheduler:
         first_block, blocks = self.kv_cache.schedule_span(sequence, start)
         row, token_ids = sequence.rows[0], sequence.token_ids[start:end].tolist()
         continues_row = start > sequence.resumed_at
-        return Span(row, start, size, token_ids, first_block, blocks, samples, False, continues_row)
+        return Span(row, start, size, token_ids, first_block, blocks, samples, continues_row)
 
     def _build_step(self, scheduled: ScheduledSpans) -> Step:
         scheduled.sort(key=lambda pair: min(pair[1].size, SHORT_SPAN + 1))
@@ -325,8 +315,7 @@ class Scheduler:
         """Applies all of a result but its tokens."""
         # In order of position, so that the writer of a block fails before its readers.
         for index in sorted(result.non_finite, key=lambda index: step.spans[index].start):
-            if not step.spans[index].is_draft:
-                yield from self._fail_non_finite(sequences[index])
+            yield from self._fail_non_finite(sequences[index])
         for index, output in result.prompt_outputs.items():
             if not sequences[index].released:
                 yield PromptOutputReady(sequences[index], output)
@@ -335,8 +324,9 @@ class Scheduler:
                 self.release(sequences[index])
                 yield SequenceFailed(sequences[index], reason)
         for index in result.deferred:
-            if not sequences[index].released:
-                sequences[index].resample(step.spans[index].start + step.spans[index].size)
+            sequences[index].resample()
+            if sequences[index].num_spans_in_flight > 1:
+                self._void.add(sequences[index])
 
     def _append_tokens(
         self, sequence: Sequence, tokens: tuple[Token, ...]

@@ -24,6 +24,8 @@ class Sequence:
         self.block_table = BlockTable()
         self.num_computed_tokens = 0  # whose KV is written, or will be by a step in flight
         self.num_pending_tokens = 0  # that steps in flight will sample
+        # Those of the steps in flight, oldest first. The two counts above leave them out.
+        self.unverified_drafts: tuple[int, ...] = ()
         self.num_spans_in_flight = 0
         self.resumed_at = 0  # the KV before this position came from a peer or a cache
         self.is_prepared = request.params.grammar is None  # it gets no step until then
@@ -56,15 +58,10 @@ class Sequence:
         """Skips to a position up to which a peer or a cache has supplied the KV."""
         self.num_computed_tokens = self.resumed_at = num_tokens
 
-    def resample(self, span_end: int) -> None:
-        """Has a later step compute the last token again, after a span that ends here gave no token.
-
-        That step writes the same KV to the same place. A span that was launched behind the first
-        such span had a discarded token as its input, and needs nothing undone.
-        """
-        if span_end == len(self.token_ids):
-            self.num_pending_tokens = 0
-            self.resume_at(span_end - 1)
+    def resample(self) -> None:
+        """Has a later step compute the last token again, after its span gave no token."""
+        self.num_pending_tokens, self.unverified_drafts = 0, ()
+        self.resume_at(len(self.token_ids) - 1)
 
     def append(self, token_id: int) -> FinishReason | None:
         """Adds a sampled token. Returns why the sequence ends with it, if it does."""

@@ -1,6 +1,6 @@
 """A step and its result as plain data, and the interface of the runner that executes it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,20 +15,18 @@ class Span(NamedTuple):
     """Consecutive tokens of one sequence that a step computes."""
 
     row: int  # the sequence's row in the runner's input batch
-    start: int  # the position of its first token
-    size: int
-    # Empty if its one token is on the device: the row's last sampled token, or a proposer's draft.
-    token_ids: list[int]
+    start: int  # the position of its first token, before any shift
+    size: int  # with its drafts
+    token_ids: list[int]  # empty if its one known token is on the device: the row's last sampled
     first_new_block: int  # the index in the row's block table at which `new_blocks` go
     new_blocks: list[int]
     samples: bool  # it reaches the last known token, so the next token is sampled from it
-    is_draft: bool = False  # its one token is a guess at what the span before it samples
     continues_row: bool = False  # this row computed the token before it, not a peer or a cache
-
-    @property
-    def needs_proposal(self) -> bool:
-        """Whether it is a draft whose token the runner's proposer has to supply."""
-        return self.is_draft and not self.token_ids
+    # Guesses at the tokens after its one known token. A runner's proposer replaces them.
+    drafts: tuple[int, ...] = ()
+    # The drafts of the row's span in the step before, if they were not verified yet. The runner
+    # shifts this span by as many positions as it accepted of them.
+    max_shift: int = 0
 
 
 class NewSequence(NamedTuple):
@@ -54,14 +52,25 @@ class StepShape(NamedTuple):
     tokens: int
     spans: int
     max_short_spans: int  # spans of up to `short_span_len` tokens
-    short_span_len: int  # 1 or SHORT_SPAN
+    short_span_len: int  # a power of two, up to SHORT_SPAN
     chunks: tuple[tuple[int, int], ...] | None  # (size, end) of each longer span; None for any
     shares_prefixes: bool = False  # attention reads the blocks that short spans share only once
+    max_drafts: int = 0  # of a span. Unless it is 0, every token is sampled from
+    max_shift: int = 0  # of a span
+
+    @classmethod
+    def with_drafts(cls, tokens: int, max_drafts: int) -> "StepShape":
+        """Returns the shape of a step with drafts. It has room for a span for each token."""
+        return cls(tokens, tokens, tokens, 1 << max_drafts.bit_length(), (), max_drafts=max_drafts)
 
     @property
     def is_decode_only(self) -> bool:
         """Whether every span has one token."""
         return self.short_span_len == 1 and self.chunks == ()
+
+    @property
+    def samples_every_token(self) -> bool:
+        return self.is_decode_only or self.max_drafts > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +84,14 @@ class Step:
     encoder_inputs: tuple[EncoderInput, ...] = ()
 
     @property
+    def has_drafts(self) -> bool:
+        """Whether any span has drafts. Each span of such a step has one token besides those."""
+        return bool(self.spans and self.spans[-1].drafts)
+
+    @property
     def touches_layers_out_of_order(self) -> bool:
-        """Whether it touches the KV of later layers before that of the first."""
-        return bool(self.copies) or any(span.needs_proposal for span in self.spans)
+        """Whether it may touch a layer's KV before the layer hook has heard of earlier layers."""
+        return bool(self.copies) or self.has_drafts
 
     def shape(self) -> StepShape:
         sizes = [span.size for span in self.spans]
@@ -93,14 +107,25 @@ EMPTY_STEP = Step((), ())
 class StepResult(NamedTuple):
     """What a step produced. Every field is indexed by a span's place in `Step.spans`."""
 
-    tokens: list[tuple[Token, ...]]  # none, one, or at the end of a prompt one for each choice
+    # None; or the accepted drafts and one more; or, at the end of a prompt, one for each choice.
+    tokens: list[tuple[Token, ...]]
     prompt_outputs: Mapping[int, PromptOutput] = {}
     failures: Mapping[int, str] = {}  # why a span's grammar cannot be met
-    draft_tokens: Mapping[int, int] = {}  # that the runner's proposer supplied
     # Spans with NaN or infinity in their logits or their prompt output. Their tokens mean nothing.
     non_finite: frozenset[int] = frozenset()
-    # Spans that have no token because a grammar's mask was late, for them or for the span before.
+    # Spans that gave no token and must be computed again: a grammar's mask was late, or the span
+    # has NaN, which may have spread from a wrong draft.
     deferred: frozenset[int] = frozenset()
+
+    def without(self, indices: Set[int]) -> "StepResult":
+        """Returns the result with nothing in it for these spans."""
+        return StepResult(
+            [() if index in indices else each for index, each in enumerate(self.tokens)],
+            {index: each for index, each in self.prompt_outputs.items() if index not in indices},
+            {index: each for index, each in self.failures.items() if index not in indices},
+            self.non_finite - indices,
+            self.deferred - indices,
+        )
 
 
 class StepTiming(NamedTuple):

@@ -28,6 +28,7 @@ class CacheableSequence(Protocol):
     token_ids: PackedIds
     block_table: BlockTable
     num_computed_tokens: int
+    unverified_drafts: tuple[int, ...]
     num_forks: int
     prefill_only: bool
     preemptions: int

@@ -64,7 +64,9 @@ class PrefixCache:
         if sequence.num_computed_tokens // self._block_size <= table.num_hashed_blocks:
             return  # as in most decode steps
         num_tokens = len(sequence.token_ids)
-        num_full = min(sequence.num_computed_tokens, num_tokens) // self._block_size
+        # The last token may share a span with a draft, from which a NaN would spread to its KV.
+        num_final = num_tokens - bool(sequence.unverified_drafts)
+        num_full = min(sequence.num_computed_tokens, num_final) // self._block_size
         if num_full > table.num_hashed_blocks and (
             self._is_enabled
             or (is_preempted and any(tier.is_worth_swapping(num_tokens) for tier in self._tiers))

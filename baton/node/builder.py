@@ -20,7 +20,7 @@ from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandles
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
-from baton.core.speculation import uses_mtp
+from baton.core.speculation import MAX_DRAFT_STEP_TOKENS, uses_mtp
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.chunk_sizer import ChunkSizer
@@ -46,7 +46,7 @@ from baton.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 # A step of up to this many tokens is bound by reading the weights, so drafts in it cost little.
-_MEMORY_BOUND_TOKENS = {Device.CUDA: 128, Device.CPU: 16}
+_MEMORY_BOUND_TOKENS = {Device.CUDA: MAX_DRAFT_STEP_TOKENS, Device.CPU: 16}
 
 # Creates the roles that share a node's scheduler. They live in packages above this one.
 RoleFactory = Callable[[NodeInfo, Scheduler, PoolHandles], Iterable[Role]]

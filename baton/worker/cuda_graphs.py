@@ -2,13 +2,15 @@
 
 A decode graph takes spans of one token, and is one piece. A piecewise graph takes any spans, and is
 split after each layer's KV is written, so that the layer hook is called as it is without graphs.
+A draft graph takes spans with drafts, and is one piece: the layer hook is called after all of it.
 
-Sharing prefixes takes one more kernel in each layer. So a decode graph exists with it and without.
-A piecewise step takes longer and hardly notices an idle kernel, so its graph always has it.
+Sharing prefixes takes one more kernel in each layer. So a graph of one piece exists with it and
+without. A piecewise step hardly notices an idle kernel, so its graph always has it.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -44,6 +46,26 @@ def piecewise_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
     return [StepShape(size, n, n, 1, None) for size, n in zip(sizes, spans, strict=True)]
 
 
+def model_shapes(buffers: InputBuffers, max_tokens: int, shares_prefixes: bool) -> list[StepShape]:
+    """Returns the shapes of all the model's graphs."""
+    shapes = decode_shapes(buffers.max_spans)
+    if buffers.max_drafts:
+        sizes = [each.tokens for each in decode_shapes(buffers.max_draft_step_tokens)[1:]]
+        shapes += [StepShape.with_drafts(size, buffers.max_drafts) for size in sizes]
+    if shares_prefixes:
+        sharing = [each for each in shapes if each.spans >= MIN_GROUP_SPANS]
+        shapes += [each._replace(shares_prefixes=True) for each in sharing]
+    piecewise = piecewise_shapes(buffers.max_spans, max_tokens)
+    return shapes + [each._replace(shares_prefixes=shares_prefixes) for each in piecewise]
+
+
+def _kind(shape: StepShape, piecewise: bool = False) -> tuple[bool, bool] | None:
+    """Returns which graphs take such a step: by drafts and shared prefixes. None is piecewise."""
+    if shape.max_drafts or (shape.is_decode_only and not piecewise):
+        return shape.max_drafts > 0, shape.shares_prefixes
+    return None
+
+
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
@@ -56,6 +78,7 @@ class StepGraph:
     ) -> None:
         self.inputs = inputs
         self._pieces: list[torch.cuda.CUDAGraph] = []
+        self._layers_in_last_piece: list[int] = []
 
         def begin_piece() -> None:
             self._pieces.append(torch.cuda.CUDAGraph())
@@ -67,8 +90,13 @@ class StepGraph:
 
         compute(inputs, ignore_layer)  # no kernel can be compiled during a capture
         torch.cuda.current_stream().synchronize()
+        on_kv_written: LayerCallback = split
+        if inputs.shape.max_drafts:
+            on_kv_written = self._layers_in_last_piece.append
+        elif inputs.shape.is_decode_only:
+            on_kv_written = ignore_layer
         begin_piece()
-        self._output = compute(inputs, ignore_layer if inputs.shape.is_decode_only else split)
+        self._output = compute(inputs, on_kv_written)
         self._pieces[-1].capture_end()
 
     def replay(self, on_kv_written: LayerCallback) -> Tensor:
@@ -77,6 +105,8 @@ class StepGraph:
             piece.replay()
             on_kv_written(layer)
         self._pieces[-1].replay()
+        for layer in self._layers_in_last_piece:
+            on_kv_written(layer)
         return self._output
 
     def destroy(self) -> None:
@@ -91,38 +121,24 @@ class CudaGraphs:
     with its owner, whose memory would then be freed at any time, even during a capture.
     """
 
-    def __init__(
-        self, buffers: InputBuffers, max_piecewise_tokens: int = 0, shares_prefixes: bool = False
-    ) -> None:
-        """Without `max_piecewise_tokens`, it has only decode graphs."""
+    def __init__(self, buffers: InputBuffers, shapes: Iterable[StepShape]) -> None:
+        """The `shapes` of each kind are in order of size. Any step may follow one with drafts."""
         self._buffers = buffers
         self._memory_pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        self._decode_shapes = decode_shapes(buffers.max_spans)
-        self._sharing_shapes = [
-            shape._replace(shares_prefixes=True)
-            for shape in self._decode_shapes
-            if shares_prefixes and shape.spans >= MIN_GROUP_SPANS
-        ]
-        self._piecewise_shapes = [
-            shape._replace(shares_prefixes=shares_prefixes)
-            for shape in piecewise_shapes(buffers.max_spans, max_piecewise_tokens)
-            if max_piecewise_tokens
-        ]
+        self._shapes = [shape._replace(max_shift=buffers.max_drafts) for shape in shapes]
+        self._shapes_by_kind: defaultdict[object, list[StepShape]] = defaultdict(list)
+        for shape in self._shapes:
+            self._shapes_by_kind[_kind(shape)].append(shape)
         self._graphs: dict[StepShape, StepGraph] = {}
 
     def capture_all(self, compute: Compute) -> None:
         # From the largest down, so that the others reuse its memory.
-        for shape in reversed(
-            [*self._decode_shapes, *self._sharing_shapes, *self._piecewise_shapes]
-        ):
+        for shape in reversed(self._shapes):
             self._get(shape, compute)
 
     def find(self, shape: StepShape, compute: Compute, piecewise: bool = False) -> StepGraph | None:
         """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
-        if piecewise or not shape.is_decode_only:
-            shapes = self._piecewise_shapes
-        else:
-            shapes = self._sharing_shapes if shape.shares_prefixes else self._decode_shapes
+        shapes = self._shapes_by_kind[_kind(shape, piecewise)]
         index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
         return self._get(shapes[index], compute) if index < len(shapes) else None
 

@@ -1,4 +1,4 @@
-"""Copies arrays to the device without waiting for the work that is queued there."""
+"""Copies arrays to and from the device without waiting for the work that is queued there."""
 
 from typing import Any
 
@@ -15,3 +15,8 @@ def stage_for_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return stage_for_device(array, device).to(device, non_blocking=True)
+
+
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """Queues a copy that later work cannot change. Read it only after an event behind it."""
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -9,21 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.core.request import Request
-from baton.engine.step import Step, StepShape
+from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
+from baton.engine.step import Span, Step, StepShape
 from baton.kernels.metadata import PREFIX_PART_FIELDS, PREFIX_PARTS, PREFIX_TILE_TOKENS
 from baton.worker.noise import choice_seed, noise_keys
 from baton.worker.shared_prefixes import PrefixGroup, plan_prefixes
 
+# The inputs of a token that a shift changes: position, slot, sequence length and two noise keys.
+SHIFTED_INPUTS = 5
+
 
 class InputLayout(NamedTuple):
-    """Where each input lies in the int32 array that goes to the device in one copy."""
+    """Where each input lies in the int32 array that goes to the device in one copy.
+
+    A step has one row of logits for each span, or for each token if it has drafts.
+    `logits_indices`, `logits_rows` and the sampling parameters are by row of logits.
+    """
 
     token_ids: slice  # a negative id stands for the token last sampled in row `~id`
     positions: slice
     slot_mapping: slice
     rows: slice
     query_start_loc: slice
-    logits_indices: slice  # the last token of each span, among the step's tokens
+    logits_indices: slice  # the token that is sampled from, among the step's tokens
     seq_lens: slice
     temperature: slice
     top_p: slice
@@ -36,6 +44,13 @@ class InputLayout(NamedTuple):
     prefix_parts: slice
     prefix_tokens: slice
     prefix_spans: slice
+    logits_rows: slice  # the sequence's row. It is `rows` itself unless the shape has drafts
+    max_accepted: slice  # [spans], if the shape has drafts: how many of its drafts may be accepted
+    # The rest is for the tokens of spans that shift, and is empty unless the shape has a shift.
+    scratch: slice  # where the padding among those tokens writes
+    shift_rows: slice  # [tokens]
+    shift_targets: slice  # [tokens, SHIFTED_INPUTS]: places in this array, up to `scratch`
+    shift_values: slice  # [tokens, SHIFTED_INPUTS, max_shift + 1]: their values after each shift
     size: int
 
 
@@ -45,6 +60,8 @@ def input_layout(shape: StepShape) -> InputLayout:
     short_tokens = min(tokens, shape.max_short_spans * shape.short_span_len)
     # A group has several spans, and only its last tile is not full.
     max_prefix_parts = PREFIX_PARTS + spans // 2 + short_tokens // PREFIX_TILE_TOKENS
+    drafts = shape.max_drafts > 0
+    shifted = min(spans, MAX_DRAFT_STEP_TOKENS) if shape.max_shift else 0
     sizes = {
         "token_ids": tokens,
         "positions": tokens,
@@ -63,11 +80,19 @@ def input_layout(shape: StepShape) -> InputLayout:
         "prefix_parts": shares * max_prefix_parts * PREFIX_PART_FIELDS,
         "prefix_tokens": shares * short_tokens,
         "prefix_spans": shares * 3 * spans,
+        "logits_rows": drafts * spans,
+        "max_accepted": drafts * spans,
+        "scratch": min(shifted, 1),
+        "shift_rows": shifted,
+        "shift_targets": shifted * SHIFTED_INPUTS,
+        "shift_values": shifted * SHIFTED_INPUTS * (shape.max_shift + 1),
     }
     sections, offset = {}, 0
     for name, size in sizes.items():
         sections[name] = slice(offset, offset + size)
         offset += size + -size % 4  # Triton would compile again for a pointer off 16 bytes
+    if not drafts:
+        sections["logits_rows"] = sections["rows"]
     return InputLayout(**sections, size=offset)
 
 
@@ -115,24 +140,32 @@ class InputBatch:
         ends = sizes.cumsum()
         tokens = int(ends[-1])
         positions = np.arange(tokens) + (seq_lens - ends).repeat(sizes)
-        columns, offsets = np.divmod(positions, self._block_size)
-        slots = self.block_tables[rows.repeat(sizes), columns] * self._block_size + offsets
+        token_rows = rows.repeat(sizes)
 
         layout = input_layout(shape)
         packed = np.zeros(layout.size, np.int32)
-        token_ids = chain.from_iterable(span.token_ids or (~span.row,) for span in spans)
-        packed[layout.token_ids][:tokens] = np.fromiter(token_ids, np.int32, tokens)
+        ids: Iterable[Iterable[int]] = (span.token_ids or (~span.row,) for span in spans)
+        # `lengths` are those of the sequences that the rows of logits continue.
+        logits_indices, logits_rows, lengths = np.maximum(ends - 1, 0), rows, seq_lens
+        if shape.max_drafts:
+            ids = (chain(known, span.drafts) for known, span in zip(ids, spans, strict=True))
+            logits_indices = np.arange(shape.tokens)
+            logits_rows, lengths = np.full_like(rows, self._padding_row), np.zeros_like(seq_lens)
+            logits_rows[:tokens], lengths[:tokens] = token_rows, positions + 1
+            packed[layout.logits_rows] = logits_rows
+            packed[layout.max_accepted] = np.maximum(sizes - 1, 0)
+        packed[layout.token_ids][:tokens] = np.fromiter(chain.from_iterable(ids), np.int32, tokens)
         packed[layout.positions][:tokens] = positions
         packed[layout.slot_mapping] = -1
-        packed[layout.slot_mapping][:tokens] = slots
+        packed[layout.slot_mapping][:tokens] = self._slots(token_rows, positions)
         packed[layout.rows] = rows
         packed[layout.query_start_loc][1:] = ends
-        packed[layout.logits_indices] = np.maximum(ends - 1, 0)
+        packed[layout.logits_indices] = logits_indices
         packed[layout.seq_lens] = seq_lens
-        packed[layout.temperature] = self._temperature[rows].view(np.int32)
-        packed[layout.top_p] = self._top_p[rows].view(np.int32)
-        packed[layout.top_k] = self._top_k[rows]
-        packed[layout.noise_keys] = noise_keys(self._seed[rows], seq_lens).ravel()
+        packed[layout.temperature] = self._temperature[logits_rows].view(np.int32)
+        packed[layout.top_p] = self._top_p[logits_rows].view(np.int32)
+        packed[layout.top_k] = self._top_k[logits_rows]
+        packed[layout.noise_keys] = noise_keys(self._seed[logits_rows], lengths).ravel()
         packed[layout.last_token_counts] = len(spans)
         short_spans = np.count_nonzero(sizes[: len(spans)] <= shape.short_span_len)
         packed[layout.counts] = short_spans, len(spans)
@@ -142,7 +175,53 @@ class InputBatch:
             _fill_start(packed[layout.prefix_parts], chain.from_iterable(plan.parts))
             _fill_start(packed[layout.prefix_tokens], plan.tokens)
             _fill_start(packed[layout.prefix_spans], chain.from_iterable(plan.spans))
+        if shape.max_shift:
+            self._pack_shifts(packed, shape, spans)
         return packed
+
+    def _pack_shifts(
+        self, packed: NDArray[np.int32], shape: StepShape, spans: Sequence[Span]
+    ) -> None:
+        """Adds what the inputs are after each possible shift, so the device has only to choose.
+
+        Only spans that are sampled from at every token come before one that shifts. So a token's
+        index is also that of its row of logits.
+        """
+        layout = input_layout(shape)
+        packed[layout.shift_targets] = layout.scratch.start
+        if not any(span.max_shift for span in spans):
+            return
+        span_indices = np.arange(len(spans)).repeat([span.size for span in spans])
+        max_shifts = np.array([span.max_shift for span in spans])[span_indices]
+        tokens = np.flatnonzero(max_shifts)
+        span_indices = span_indices[tokens]
+        rows = packed[layout.rows][span_indices]
+        shifts = np.minimum(np.arange(shape.max_shift + 1), max_shifts[tokens, None])
+        positions = packed[layout.positions][tokens, None] + shifts  # [tokens, shifts]
+        seq_lens = packed[layout.seq_lens][span_indices, None] + shifts
+        keys = noise_keys(self._seed[rows].repeat(shifts.shape[1]), positions.ravel() + 1)
+        keys = keys.reshape(*shifts.shape, 2)
+        targets, values = zip(
+            (layout.positions.start + tokens, positions),
+            (layout.slot_mapping.start + tokens, self._slots(rows[:, None], positions)),
+            (layout.seq_lens.start + span_indices, seq_lens),
+            (layout.noise_keys.start + 2 * tokens, keys[:, :, 0]),
+            (layout.noise_keys.start + 2 * tokens + 1, keys[:, :, 1]),
+            strict=True,
+        )
+        for section, array in (
+            (layout.shift_rows, rows),
+            (layout.shift_targets, np.stack(targets, 1)),
+            (layout.shift_values, np.stack(values, 1)),
+        ):
+            packed[section][: array.size] = array.ravel()
+
+    def _slots(
+        self, rows: NDArray[np.integer], positions: NDArray[np.integer]
+    ) -> NDArray[np.int64]:
+        columns, offsets = np.divmod(positions, self._block_size)
+        slots: NDArray[np.int64] = self.block_tables[rows, columns] * self._block_size + offsets
+        return slots
 
 
 def _fill_start(section: NDArray[np.int32], values: Iterable[int]) -> None:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from baton.core.node import Limits
+from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.core.units import ceil_div
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import Step, StepShape
 from baton.kernels.metadata import AttentionMetadata, SamplingMetadata, SharedPrefixMetadata
 from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
-from baton.worker.input_batch import InputBatch, InputLayout, input_layout
+from baton.worker.input_batch import SHIFTED_INPUTS, InputBatch, InputLayout, input_layout
 from baton.worker.shared_prefixes import PrefixGroup
 
 
@@ -36,6 +37,14 @@ class StepInputs(NamedTuple):
     @property
     def logits_indices(self) -> Tensor:
         return self.packed[self.layout.logits_indices]
+
+    @property
+    def logits_rows(self) -> Tensor:
+        return self.packed[self.layout.logits_rows]
+
+    @property
+    def max_accepted(self) -> Tensor:
+        return self.packed[self.layout.max_accepted]
 
     def sampling_metadata(self) -> SamplingMetadata:
         packed, layout = self.packed, self.layout
@@ -59,13 +68,22 @@ class StepInputs(NamedTuple):
 
 
 class InputBuffers:
-    """The device tensors that outlive a step: block tables, and each row's last sampled token."""
+    """The device tensors that outlive a step: block tables, and what each row last sampled."""
 
     def __init__(
-        self, limits: Limits, block_size: int, group: TensorParallelGroup, device: torch.device
+        self,
+        limits: Limits,
+        block_size: int,
+        group: TensorParallelGroup,
+        device: torch.device,
+        max_drafts: int = 0,
     ) -> None:
         self._group, self._device = group, device
         self.max_spans = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        self.max_drafts = max_drafts  # of a span
+        self.max_draft_step_tokens = max_drafts and min(
+            MAX_DRAFT_STEP_TOKENS, limits.max_num_batched_tokens, self.max_spans * (1 + max_drafts)
+        )
         max_blocks = ceil_div(limits.max_model_len, block_size)
         self.batch = InputBatch(limits.max_num_seqs, max_blocks, block_size)
         shape = self.batch.block_tables.shape
@@ -73,6 +91,18 @@ class InputBuffers:
         # A step takes its input from here when it is launched before the host has seen that token.
         self.last_sampled = self.block_tables.new_zeros(len(self.block_tables))
         self._arange = torch.arange(self.max_spans + 1, dtype=torch.int32, device=device)
+        # Likewise, how many drafts the row's last span had accepted, if its step had drafts.
+        self.num_accepted = torch.zeros_like(self.last_sampled, dtype=torch.int64)
+        self._span_offsets = torch.arange(max_drafts + 1, device=device)
+
+    def shape_of(self, step: Step) -> StepShape:
+        """Returns the step's shape without a graph's padding."""
+        shape = step.shape()
+        if self.max_drafts and step.has_drafts:
+            shape = StepShape.with_drafts(shape.tokens, self.max_drafts)
+        if self.max_drafts and any(span.max_shift for span in step.spans):
+            shape = shape._replace(max_shift=self.max_drafts)
+        return shape
 
     def update_block_tables(self, step: Step) -> None:
         if (changes := self.batch.update_block_tables(step)) is not None:
@@ -93,8 +123,13 @@ class InputBuffers:
 
     # The methods below only queue work on the device, so a CUDA graph can capture them.
 
-    def resolve_token_ids(self, inputs: StepInputs) -> Tensor:
-        """Returns the step's input tokens, with each row's last sampled token filled in."""
+    def resolve(self, inputs: StepInputs) -> Tensor:
+        """Completes the inputs with what the step before sampled, and returns the input tokens.
+
+        It must come before anything else reads the inputs.
+        """
+        if inputs.shape.max_shift:
+            self._shift(inputs)
         packed = inputs.token_ids
         token_ids = packed.where(packed >= 0, self.last_sampled[(~packed).clamp_(min=0)])
         token_ids.clamp_(min=0)  # a sequence that sampled NO_TOKEN already has a next step
@@ -131,4 +166,31 @@ class InputBuffers:
         return LastTokens(inputs.logits_indices, of_last_tokens)
 
     def store_sampled(self, token_ids: Tensor, inputs: StepInputs) -> None:
-        self.last_sampled[inputs.packed[inputs.layout.rows]] = token_ids
+        """Keeps each span's outcome for the next step. `token_ids` is by row of logits."""
+        rows = inputs.packed[inputs.layout.rows]
+        if inputs.shape.max_drafts:
+            num_accepted, token_ids = self._verify(token_ids, inputs)
+            self.num_accepted[rows] = num_accepted
+        self.last_sampled[rows] = token_ids
+
+    def _verify(self, sampled: Tensor, inputs: StepInputs) -> tuple[Tensor, Tensor]:
+        """Returns how many of each span's drafts are accepted, and the token after those.
+
+        A draft is accepted if it and those before it equal what was sampled at their positions.
+        Sampling noise depends only on the position, so that never changes the answer.
+        """
+        firsts = inputs.packed[inputs.layout.query_start_loc][:-1]
+        # [spans, max_drafts + 1]. Where it reaches past a shorter span, `max_accepted` stops it.
+        tokens = (firsts[:, None] + self._span_offsets).clamp_(max=len(sampled) - 1)
+        by_span = sampled[tokens]
+        is_equal = by_span[:, :-1] == inputs.token_ids[tokens][:, 1:]
+        num_accepted = is_equal.long().cumprod(1).sum(1).minimum(inputs.max_accepted)
+        return num_accepted, by_span.gather(1, num_accepted[:, None])[:, 0]
+
+    def _shift(self, inputs: StepInputs) -> None:
+        """Moves each span past the drafts that its row has just accepted, in place."""
+        (packed, shape), layout = inputs, inputs.layout
+        shifts = self._group.broadcast(self.num_accepted).index_select(0, packed[layout.shift_rows])
+        choices = packed[layout.shift_values].view(-1, SHIFTED_INPUTS, shape.max_shift + 1)
+        values = choices.gather(2, shifts[:, None, None].expand(-1, SHIFTED_INPUTS, 1))
+        packed[: layout.scratch.stop][packed[layout.shift_targets]] = values.view(-1)

@@ -18,7 +18,7 @@ from baton.kv_cache.tiers.base import Swap
 from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 from baton.worker.cpu_graphs import CpuGraphs
-from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, StepGraph
+from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, StepGraph, model_shapes
 from baton.worker.extensions.base import RunnerResources
 from baton.worker.extensions.registry import EXTENSIONS
 from baton.worker.grammar.compiler import GrammarCompiler
@@ -52,9 +52,12 @@ class ModelRunner:
         self._device = kv_cache.device
         self._max_tokens = limits.max_num_batched_tokens
         block_size = block_size_of(kv_cache[0], model.kv_spec.head_dim)
-        self._buffers = buffers = InputBuffers(limits, block_size, model.group, self._device)
+        settings = settings or EngineSettings()
+        max_drafts = settings.speculative_config.max_drafts if settings.speculative_config else 0
+        buffers = InputBuffers(limits, block_size, model.group, self._device, max_drafts)
+        self._buffers = buffers
         self._logits = logits = model.output_embeddings.new_empty(
-            buffers.max_spans, model.vocab_size
+            max(buffers.max_spans, buffers.max_draft_step_tokens), model.vocab_size
         )
         self._prefix_groups: PrefixGroupFinder | None = None
         if select_backend(self._device).uses_shared_prefixes and not model.kv_spec.is_latent:
@@ -63,12 +66,14 @@ class ModelRunner:
             self._prefix_groups = PrefixGroupFinder(tables, block_size, token_bytes)
         self._sampler = Sampler(grammar_compiler)
         self._tiers = {tier.name: tier for tier in tiers}
-        shared = RunnerResources(model, kv_cache, buffers, logits, settings or EngineSettings())
+        shared = RunnerResources(model, kv_cache, buffers, logits, settings)
         self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
         self._graphs: CudaGraphs | None = None
         self._captured_head = model.head
         no_time = StepEvents(*[record_event(self._device)] * 3)
-        self._previous = PendingResult(EMPTY_STEP, no_time, buffers.last_sampled, ())
+        self._previous = PendingResult(
+            EMPTY_STEP, no_time, buffers.last_sampled, buffers.num_accepted, ()
+        )
 
     @torch.inference_mode()
     def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
@@ -77,13 +82,14 @@ class ModelRunner:
         on_kv_written = self._start_layer_hooks(step, hook)
         for row, request in step.new_sequences:
             self._add_row(row, request)
-        sampling = self._sampler.begin(step, self._previous.token_of)
         self._buffers.update_block_tables(step)
         for source, target in step.copies:
             self._kv_cache[:, target] = self._kv_cache[:, source]
 
-        groups = self._prefix_groups.find(step.spans, 1) if self._prefix_groups else []
-        shape = step.shape()._replace(shares_prefixes=bool(groups))
+        shape = self._buffers.shape_of(step)
+        max_size = 1 + shape.max_drafts  # any graph takes such a span as a short one
+        groups = self._prefix_groups.find(step.spans, max_size) if self._prefix_groups else []
+        shape = shape._replace(shares_prefixes=bool(groups))
         # Every rank has to pad alike, so how far its own swap has got must not matter.
         if graph := self._find_graph(step, shape, piecewise=bool(hook) or step.awaits_swap):
             inputs = self._buffers.load_into(graph.inputs, step, groups)
@@ -93,6 +99,7 @@ class ModelRunner:
         start = record_event(self._device)
         for extension in self._extensions:
             extension.prepare_inputs(step, inputs)
+        sampling = self._sampler.begin(step, inputs, self._previous.tokens_of)
         if graph:
             token_ids = graph.replay(on_kv_written)
         else:
@@ -100,25 +107,25 @@ class ModelRunner:
 
         outputs: list[PendingOutput] = []
         if sampling:
-            outputs.append(self._sampler.finish(sampling, self._logits, token_ids))
+            outputs.append(self._sampler.finish(sampling, inputs, self._logits, token_ids))
             self._buffers.store_sampled(token_ids, inputs)
         outputs += filter(None, [extension.take_output() for extension in self._extensions])
         events = StepEvents(self._previous.events.end, start, record_event(self._device))
-        self._previous = PendingResult(step, events, token_ids, outputs)
+        self._previous = PendingResult(step, events, token_ids, self._buffers.num_accepted, outputs)
         return self._previous
 
     def _compute(
         self, inputs: StepInputs, on_kv_written: LayerCallback, step: Step = EMPTY_STEP
     ) -> Tensor:
-        """Runs the model, and samples a token after each span. This is what a CUDA graph holds."""
+        """Runs the model, and samples after each span and each draft. A CUDA graph holds this."""
         model, buffers, extensions = self._model, self._buffers, self._extensions
-        token_ids = buffers.resolve_token_ids(inputs)
+        token_ids = buffers.resolve(inputs)
         embeddings = model.embed(token_ids)
         for extension in extensions:
             extension.before_forward(step, embeddings)
 
-        # Only a span's last token is sampled from. The model drops the others early if it may.
-        metadata, has_chunks = buffers.attn_metadata(inputs), not inputs.shape.is_decode_only
+        # Only a chunk's last token is sampled from. The model drops the others early if it may.
+        metadata, has_chunks = buffers.attn_metadata(inputs), not inputs.shape.samples_every_token
         needs_all = any(extension.needs_all_hidden_states(step) for extension in extensions)
         last_tokens = (
             buffers.last_tokens(inputs, metadata) if has_chunks and not needs_all else None
@@ -126,7 +133,7 @@ class ModelRunner:
         context = ForwardContext(metadata, self._kv_cache, on_kv_written, last_tokens)
         hidden = self._forward(embeddings, context)
         for extension in extensions:
-            extension.after_forward(step, token_ids, hidden, context)
+            extension.after_forward(step, inputs, token_ids, hidden, context)
         if has_chunks and needs_all:
             hidden = hidden[inputs.logits_indices]
 
@@ -157,7 +164,8 @@ class ModelRunner:
     def capture_graphs(self, lazily: bool = False) -> None:
         """Turns CUDA graphs on. Capturing all takes seconds; `lazily` leaves each to first use."""
         self._captured_head = self._model.head
-        self._graphs = CudaGraphs(self._buffers, self._max_tokens, self.shares_prefixes)
+        shapes = model_shapes(self._buffers, self._max_tokens, self.shares_prefixes)
+        self._graphs = CudaGraphs(self._buffers, shapes)
         if not lazily:
             self._graphs.capture_all(self._compute)
         for extension in self._extensions:

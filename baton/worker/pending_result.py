@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from baton.core.request import Token
 from baton.engine.step import Step, StepResult, StepTiming
 from baton.kernels.events import DeviceEvent, record_event
 from baton.kernels.metadata import NO_TOKEN
+from baton.worker.device_copy import copy_to_host
 
 # Adds something to a step's result. It is called once the step's copies have reached the host.
 PendingOutput = Callable[[StepResult], StepResult]
@@ -27,26 +29,23 @@ class PendingResult:
     """The result of a launched step, on its way from the device."""
 
     def __init__(
-        self, step: Step, events: StepEvents, token_ids: Tensor, outputs: Sequence[PendingOutput]
+        self,
+        step: Step,
+        events: StepEvents,
+        token_ids: Tensor,
+        num_accepted: Tensor,
+        outputs: Sequence[PendingOutput],
     ) -> None:
-        """`token_ids` has one token for each span, and then a graph's padding."""
+        """`token_ids` is by row of logits, with a graph's padding. `num_accepted` is by row."""
         self.events = events
         self._step = step
         self._outputs = outputs
-        self._token_ids = token_ids.to("cpu", non_blocking=True)
+        self._token_ids = copy_to_host(token_ids)
+        self._num_accepted = copy_to_host(num_accepted) if step.has_drafts else None
         self._copied = record_event(token_ids.device)
 
     def result(self) -> StepResult:
-        self._copied.wait()
-        sampled = self._token_ids.tolist()[: len(self._step.spans)]
-        tokens: list[tuple[Token, ...]] = [
-            (Token(token_id),) if span.samples else ()
-            for span, token_id in zip(self._step.spans, sampled, strict=True)
-        ]
-        result = StepResult(tokens)
-        if NO_TOKEN in sampled:
-            non_finite = (index for index, token_id in enumerate(sampled) if token_id == NO_TOKEN)
-            result = result._replace(non_finite=frozenset(non_finite))
+        result = self._plain_result() if self._num_accepted is None else self._verified_result()
         for add_output in self._outputs:
             result = add_output(result)
         return result
@@ -55,12 +54,40 @@ class PendingResult:
         previous_end, start, end = self.events
         return StepTiming(start.ms_since(previous_end) / 1e3, end.ms_since(start) / 1e3)
 
-    def token_of(self, row: int) -> int:
-        """Waits for the token that the row's next step takes as its input."""
-        return max(self._tokens_by_row[row], 0)
+    def tokens_of(self, row: int) -> list[int]:
+        """Waits for the row's accepted drafts and the token after them, which may be NO_TOKEN."""
+        return self._tokens_by_row[row]
+
+    def _plain_result(self) -> StepResult:
+        self._copied.wait()
+        sampled = self._token_ids.tolist()[: len(self._step.spans)]
+        tokens: list[tuple[Token, ...]] = [
+            (Token(token_id),) if span.samples else ()
+            for span, token_id in zip(self._step.spans, sampled, strict=True)
+        ]
+        if NO_TOKEN not in sampled:
+            return StepResult(tokens)
+        non_finite = (index for index, token_id in enumerate(sampled) if token_id == NO_TOKEN)
+        return StepResult(tokens, non_finite=frozenset(non_finite))
+
+    def _verified_result(self) -> StepResult:
+        """Within a span a NaN spreads to earlier tokens, so one with drafts gets another try."""
+        spans = self._step.spans
+        sampled = [self._tokens_by_row[span.row] for span in spans]
+        non_finite = frozenset(index for index, ids in enumerate(sampled) if ids[-1] == NO_TOKEN)
+        deferred = frozenset(index for index in non_finite if spans[index].drafts)
+        tokens = [() if i in deferred else tuple(map(Token, ids)) for i, ids in enumerate(sampled)]
+        return StepResult(tokens, non_finite=non_finite - deferred, deferred=deferred)
 
     @cached_property
-    def _tokens_by_row(self) -> dict[int, int]:
+    def _tokens_by_row(self) -> dict[int, list[int]]:
         self._copied.wait()
-        rows = (span.row for span in self._step.spans)
-        return dict(zip(rows, self._token_ids.tolist(), strict=False))
+        spans, sampled = self._step.spans, self._token_ids.tolist()
+        if self._num_accepted is None:
+            return {span.row: [token] for span, token in zip(spans, sampled, strict=False)}
+        num_accepted = self._num_accepted.tolist()
+        firsts = accumulate((span.size for span in spans), initial=0)
+        return {
+            span.row: sampled[first : first + num_accepted[span.row] + 1]
+            for span, first in zip(spans, firsts, strict=False)
+        }

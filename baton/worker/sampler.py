@@ -1,12 +1,13 @@
 """Samples for the sequences that need logits processors, log-probabilities or several choices.
 
-Every span gets one plain token inside the step's graph. The work here follows that graph, and costs
-nothing in a step that has no such sequence.
+Every row of logits gets one plain token inside the step's graph. The work here follows that graph,
+and costs nothing in a step that has no such sequence.
 """
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ import torch
 from torch import Tensor
 
 from baton.core.request import Request, Token
-from baton.engine.step import Span, Step, StepResult
+from baton.engine.step import Step, StepResult
+from baton.kernels.events import record_event
 from baton.kernels.metadata import NO_TOKEN, SamplingMetadata
 from baton.kernels.sampling import sample
-from baton.worker.device_copy import to_device
+from baton.worker.device_copy import copy_to_host, to_device
 from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.input_buffers import StepInputs
 from baton.worker.logits_processors.pipeline import ProcessorPipeline, StepEdits
 from baton.worker.logits_processors.registry import needs_processors
 from baton.worker.logprobs import LogprobsTensors, apply_temperature_and_filters
@@ -27,10 +30,12 @@ from baton.worker.pending_result import PendingOutput
 
 
 class SamplingPlan(NamedTuple):
-    """The spans of a step that the sampler works on, and the edits to their logits."""
+    """The rows of a step's logits that the sampler works on, and the edits to them."""
 
-    spans: dict[int, Span]  # by their index in the step
-    edits: Future[StepEdits]  # by position in `spans`
+    step: Step
+    span_indices: list[int]  # of each row. A span has one more row for each of its drafts
+    logits_indices: list[int]
+    edits: Future[StepEdits]  # by position in those lists
 
 
 class SamplerOutput(NamedTuple):
@@ -46,7 +51,7 @@ class _Draw(NamedTuple):
 
     request: Request
     choice: int
-    position: int
+    position: int  # before any shift
 
 
 class Sampler:
@@ -74,43 +79,73 @@ class Sampler:
         if row in self._pipelines or request.params.top_logprobs is not None or request.choices[1:]:
             self._requests[row] = request
 
-    def begin(self, step: Step, last_token: Callable[[int], int]) -> SamplingPlan | None:
+    def begin(
+        self, step: Step, inputs: StepInputs, last_tokens: Callable[[int], list[int]]
+    ) -> SamplingPlan | None:
         """Starts the processors, before the model runs. Returns None if `finish` is not needed.
 
-        `last_token` waits for the token that the previous step sampled in a row.
+        `last_tokens` waits for the tokens that the previous step gave a row.
         """
         if not self._requests:
             return None
-        pipelines = self._pipelines
-        spans = {i: s for i, s in enumerate(step.spans) if s.samples and s.row in self._requests}
-        # Only sequences whose processors are stateless get drafts, so no processor needs one.
-        fed = [(s, pipelines[s.row]) for s in step.spans if s.row in pipelines and not s.is_draft]
-        edited = {i: pipelines[s.row] for i, s in enumerate(spans.values()) if s.row in pipelines}
+        spans, pipelines = step.spans, self._pipelines
+        firsts = list(accumulate((1 + len(span.drafts) for span in spans), initial=0))
+        span_indices, logits_indices, edited = list[int](), list[int](), {}
+        for index, span in enumerate(spans):
+            if span.samples and span.row in self._requests:
+                if span.row in pipelines:
+                    edited[len(span_indices)] = pipelines[span.row]
+                span_indices += [index] * (1 + len(span.drafts))
+                logits_indices += range(firsts[index], firsts[index + 1])
+        fed = {i: pipelines[span.row] for i, span in enumerate(spans) if span.row in pipelines}
+        # A proposer's drafts are only on the device.
+        read_inputs = _read_later(inputs.token_ids) if fed and step.has_drafts else list
 
         def gather_edits() -> StepEdits:
-            stale = {span.row for span, pipeline in fed if pipeline.follows_deferred(span.start)}
-            for span, pipeline in fed:
-                if span.row not in stale:
-                    pipeline.add_tokens(span.start, span.token_ids or [last_token(span.row)])
-            skipped = {i for i, span in enumerate(spans.values()) if span.row in stale}
+            input_ids, stale = read_inputs(), set()
+            for index, pipeline in fed.items():
+                span = spans[index]
+                token_ids = span.token_ids or last_tokens(span.row)
+                if pipeline.follows_deferred(span.start) or token_ids[-1] == NO_TOKEN:
+                    stale.add(index)
+                else:
+                    drafts = input_ids[firsts[index] + 1 : firsts[index + 1]]
+                    pipeline.add_tokens(span.start, token_ids, drafts)
+            skipped = {row for row in edited if span_indices[row] in stale}
             return StepEdits(edited, skipped, self._grammar_compiler)
 
         edits = self._executor.submit(gather_edits)
-        return SamplingPlan(spans, edits) if spans else None
+        return SamplingPlan(step, span_indices, logits_indices, edits) if span_indices else None
 
-    def finish(self, plan: SamplingPlan, logits: Tensor, token_ids: Tensor) -> PendingOutput:
-        """Replaces, in place, those of the plain `token_ids` whose logits a processor edits."""
-        span_indices, device = list(plan.spans), logits.device
-        indices = to_device(np.array(span_indices), device)
+    def finish(
+        self, plan: SamplingPlan, inputs: StepInputs, logits: Tensor, token_ids: Tensor
+    ) -> PendingOutput:
+        """Replaces, in place, those of the plain `token_ids` whose logits a processor edits.
+
+        It lowers `inputs.max_accepted` for the spans whose drafts do not all have edits.
+        """
+        step, span_indices, device = plan.step, plan.span_indices, logits.device
+        indices = to_device(np.array(plan.logits_indices), device)
         raw = processed = logits[indices].float()
-        draws = [
-            _Draw(request := self._requests[span.row], request.choices[0], span.start + span.size)
-            for span in plan.spans.values()
-        ]
+        draws = list[_Draw]()
+        for index in dict.fromkeys(span_indices):
+            span = step.spans[index]
+            request, end = self._requests[span.row], span.start + span.size
+            positions = range(end - len(span.drafts), end + 1)
+            draws += (_Draw(request, request.choices[0], position) for position in positions)
         if edits := plan.edits.result():
             edits.apply(processed := raw.clone())
-            plain, resampled = token_ids[indices], sample(processed, _metadata(draws, device))
+            metadata = _metadata(draws, device)
+            if inputs.shape.max_shift:
+                keys = inputs.sampling_metadata().keys.view(-1, 2)
+                metadata = metadata._replace(keys=keys[indices])
+            plain, resampled = token_ids[indices], sample(processed, metadata)
             token_ids[indices] = plain.where(plain == NO_TOKEN, resampled)  # a mask can hide a NaN
+        if step.has_drafts and edits.max_accepted:
+            limits = np.array([len(span.drafts) for span in step.spans], np.int32)
+            for row, limit in edits.max_accepted.items():
+                limits[span_indices[row]] = limit
+            inputs.max_accepted[: len(limits)].copy_(to_device(limits, device))
         outputs = [_output(span_indices, draws, raw, processed, token_ids[indices])]
 
         # The other choices of a prompt sample their first tokens from the same logits.
@@ -122,7 +157,18 @@ class Sampler:
                 outputs.append(_output(same_span, others, raws, processeds, sampled))
         failures = {span_indices[index]: reason for index, reason in edits.failures.items()}
         deferred = frozenset(span_indices[index] for index in edits.deferred)
-        return partial(_add_outputs, outputs, failures, deferred)
+        return partial(_add_outputs, step, outputs, failures, deferred)
+
+
+def _read_later(tensor: Tensor) -> Callable[[], list[int]]:
+    """Queues a copy to the host, and returns a function that waits for it."""
+    on_host, copied = copy_to_host(tensor), record_event(tensor.device)
+
+    def read() -> list[int]:
+        copied.wait()
+        return on_host.tolist()
+
+    return read
 
 
 def _metadata(draws: list[_Draw], device: torch.device) -> SamplingMetadata:
@@ -153,13 +199,14 @@ def _output(
 
 
 def _add_outputs(
+    step: Step,
     outputs: list[SamplerOutput],
     failures: dict[int, str],
     deferred: frozenset[int],
     result: StepResult,
 ) -> StepResult:
     """Puts the sampler's tokens in the place of the plain ones."""
-    tokens = result.tokens
+    plain, tokens = result.tokens, result.tokens[:]
     for index in outputs[0].span_indices:
         tokens[index] = ()
     for span_indices, token_ids, tensors in outputs:
@@ -168,6 +215,9 @@ def _add_outputs(
             span_indices, map(Token, token_ids.tolist(), logprobs), strict=True
         ):
             tokens[index] += (token,)
+    for index in outputs[0].span_indices if step.has_drafts else ():
+        if step.spans[index].drafts:  # only the accepted ones count
+            tokens[index] = tokens[index][: len(plain[index])]
     for index in deferred:
         tokens[index] = ()
-    return result._replace(failures=failures, deferred=deferred)
+    return result._replace(tokens=tokens, failures=failures, deferred=result.deferred | deferred)

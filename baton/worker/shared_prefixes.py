@@ -48,7 +48,10 @@ class PrefixGroupFinder:
         self._min_saved_tokens = MIN_SAVED_BYTES // token_bytes
 
     def find(self, spans: Sequence[Span], max_size: int) -> list[PrefixGroup]:
-        """Groups the spans of up to `max_size` tokens, unless that would not pay."""
+        """Groups the spans of up to `max_size` tokens, unless that would not pay.
+
+        A prefix ends by its spans' `start`. A shift only moves a span further from it.
+        """
         candidates = [index for index, span in enumerate(spans) if span.size <= max_size]
         groups = self._split(spans, candidates, MIN_PREFIX_TOKENS, _MAX_DEPTH)
         return groups if _saved_tokens(groups) >= self._min_saved_tokens else []

@@ -8,35 +8,16 @@ from baton.core.errors import BatonError
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.ngram import NgramDrafter
-from baton.engine.speculation.registry import DRAFTERS
-from baton.engine.speculation.speculator import Speculator
-from tests.support.fakes import expected, request
+from baton.engine.speculation.policy import SpeculationPolicy
+from baton.kv_cache.tiers.host import HostTier
+from tests.support.fakes import BLOCK, NAN_DRAFT, expected, oracle, request
 from tests.support.scheduler import FakeEngine, answer
 
 CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
 
 
-@pytest.fixture(scope="module")
-def oracle():
-    """Makes a speculator that knows the answer, but errs at the positions that `errs_at` picks."""
-
-    def make(errs_at, max_credit=0):
-        class Oracle(NgramDrafter):
-            def draft(self, sequence, count):
-                whole = [*sequence.request.token_ids, *expected(sequence.request)]
-                wrong = [token + errs_at(at) for at, token in enumerate(whole)]
-                return wrong[len(sequence.token_ids) :][:count]
-
-        Oracle.max_credit = max_credit
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(DRAFTERS, "ngram", Oracle)
-            return Speculator(CONFIG, memory_bound_tokens=16)
-
-    return make
-
-
-def steps_to_finish(engine):
-    return sum(1 for _ in iter(engine.step, None))
+def with_prefix_cache(pool):
+    return [HostTier(pool, 0)]
 
 
 @pytest.mark.parametrize(
@@ -54,52 +35,91 @@ def test_ngram_guesses_what_followed_last_time(tokens, guess):
     assert NgramDrafter(CONFIG).draft(Sequence(request(tokens, 9)), 3) == guess
 
 
-def test_right_drafts_give_five_tokens_a_step(oracle):
-    engine = FakeEngine(seqs=8, speculator=oracle(lambda at: False))
+@pytest.mark.parametrize(
+    ("unverified", "guess"), [((), [4, 5]), ((3, 4), [6, 7]), ((3, 0), [5, 6]), ((0, 4), [4, 5])]
+)
+def test_ngram_guesses_past_what_it_expects_of_the_step_in_flight(unverified, guess):
+    sequence = Sequence(request([1, 2, 3, 4, 5, 6, 7, 8, 1, 2], 9))
+    sequence.num_pending_tokens, sequence.unverified_drafts = 1, unverified
+    assert NgramDrafter(CONFIG).draft(sequence, 2) == guess
+
+
+def test_right_drafts_give_five_tokens_a_step():
+    engine = FakeEngine(seqs=1, speculator=oracle(lambda at: False))
     sequence = engine.add(request(3, 41))
-    assert steps_to_finish(engine) == 1 + 8
+    assert [len(outcomes) for outcomes in iter(engine.step, None) if outcomes] == [1] + [5] * 8
     assert answer(sequence) == expected(sequence.request)
 
 
-def test_wrong_drafts_are_soon_tried_only_rarely(oracle):
-    engine = FakeEngine(blocks=64, seqs=8, speculator=oracle(lambda at: True))
-    engine.add(request(3, 200))
+def test_the_next_step_is_launched_before_the_drafts_are_verified():
+    engine = FakeEngine(speculator=oracle(lambda at: at == 5))
+    sequence = engine.add(request(3, 30))
+    engine.step()
+    [ahead], [behind] = engine.in_flight[0].spans, engine.launch().spans
+    assert (ahead.start, ahead.size, ahead.max_shift) == (3, 5, 0)
+    assert (behind.start, behind.size, behind.max_shift, behind.token_ids) == (4, 5, 4, [])
+    assert len(sequence.block_table.blocks) * BLOCK >= 4 + 4 + 5
+    assert [len(engine.finish()), len(engine.finish())] == [2, 1]
+
+
+def test_a_step_with_part_of_a_prompt_has_no_drafts_but_may_follow_some():
+    engine = FakeEngine(speculator=oracle(lambda at: False))
+    first = engine.add(request(3, 30))
+    engine.step()
+    second = engine.add(request(6, 2))
+    assert [(span.size, span.max_shift) for span in engine.launch().spans] == [(1, 4), (6, 0)]
     engine.drain()
-    assert (engine.scheduler.stats().accepted_tokens, engine.scheduler.stats().drafted_tokens) == (
-        0,
-        8 * 4,
+    assert [answer(first), answer(second)] == [expected(first.request), expected(second.request)]
+
+
+def test_no_sequence_gets_more_drafts_than_decode_attention_takes():
+    engine = FakeEngine(budget=64, speculator=oracle(lambda at: False, drafts=32))
+    engine.add(request(3, 60))
+    assert max(len(outcomes) for outcomes in iter(engine.step, None)) == 16
+
+
+def test_a_block_is_not_cached_while_a_draft_may_spoil_its_last_token():
+    engine = FakeEngine(speculator=oracle(lambda at: at == 6), make_tiers=with_prefix_cache)
+    first = engine.add(request(3, 20))
+    engine.step()
+    assert NAN_DRAFT in engine.in_flight[0].spans[0].drafts
+    second = engine.add(request([*first.token_ids, 1], 5))  # its first block is the same
+    engine.drain()
+    assert [answer(first), answer(second)] == [expected(first.request), expected(second.request)]
+
+
+def drafted_tokens(length, errs_at, **options):
+    engine = FakeEngine(blocks=64, speculator=oracle(errs_at, policy=SpeculationPolicy, **options))
+    engine.add(request(3, length))
+    engine.drain()
+    return engine.scheduler.stats().drafted_tokens
+
+
+def test_wrong_drafts_are_soon_tried_only_rarely():
+    assert 0 < drafted_tokens(200, lambda at: True) <= 16 * 4
+
+
+def test_a_drafter_with_credit_does_not_back_off_after_one_miss():
+    with_credit, without = (
+        drafted_tokens(60, lambda at: at % 12 == 11, max_credit=credit) for credit in (2, 0)
     )
-
-
-def test_a_drafter_with_credit_does_not_back_off_after_one_miss(oracle):
-    def drafted(max_credit):
-        engine = FakeEngine(
-            blocks=64, seqs=8, speculator=oracle(lambda at: at % 6 == 3, max_credit)
-        )
-        engine.add(request(3, 60))
-        engine.drain()
-        return engine.scheduler.stats().drafted_tokens
-
-    assert drafted(max_credit=2) > drafted(max_credit=0)
-
-
-def test_a_stateful_logits_processor_gets_no_drafts(oracle):
-    engine = FakeEngine(seqs=8, speculator=oracle(lambda at: False))
-    engine.add(request(3, 20, presence_penalty=1.0))
-    engine.drain()
-    assert not engine.scheduler.stats().drafted_tokens
+    assert with_credit > without
 
 
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 15), st.integers(1, 24)), min_size=1, max_size=5),
     blocks=st.integers(10, 16),
-    budget=st.integers(1, 12),
+    budget=st.integers(1, 24),
     period=st.integers(1, 9),
+    make_tiers=st.sampled_from([None, with_prefix_cache]),
 )
-def test_drafts_change_no_answer_and_leak_no_block(oracle, sizes, blocks, budget, period):
-    engine = FakeEngine(blocks, budget, 8, oracle(lambda at: at % period == 0))
+def test_drafts_change_no_answer_and_leak_no_block(sizes, blocks, budget, period, make_tiers):
+    engine = FakeEngine(blocks, budget, 8, oracle(lambda at: at % period == 0), make_tiers)
     requests = [request(*size, seed=i, stop_token_ids=(7,)) for i, size in enumerate(sizes)]
     assert engine.run(requests) == list(map(expected, requests))
+    # These read whatever the answers have left in the prefix cache.
+    longer = [request([*each.token_ids, *expected(each)], 1) for each in requests]
+    assert engine.run(longer) == list(map(expected, longer))
     assert engine.pool.available == blocks
 
 

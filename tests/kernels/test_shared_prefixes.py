@@ -18,7 +18,7 @@ def only_triton(backend):
         pytest.skip("this back end ignores the plan")
 
 
-def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, padding=0):
+def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, padding=0, drafts=0):
     """A family is the length of a prefix, and the (own tokens, span size) of each sequence on it.
 
     Returns the lengths of the prefixes that were shared.
@@ -46,6 +46,8 @@ def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, pad
     if padding:
         rows = len(spans) + padding
         shape = StepShape(tokens + padding, rows, rows, SHORT_SPAN, None)
+    if drafts:
+        shape = StepShape.with_drafts(tokens + padding, drafts)
     batch = buffers.attn_metadata(buffers.load(step, shape._replace(shares_prefixes=True), groups))
 
     cache = backend.random(num_blocks, kv_heads, 2, block, dim)
@@ -66,6 +68,14 @@ def test_two_groups_and_a_loner(backend):
 def test_a_span_may_straddle_two_tiles_in_a_padded_batch_with_a_chunk(backend, is_fp8):
     family = 260, [(16, 16), (9, 7), (30, 5), (5, 5), (2, 1), (20, 20)]
     assert compare(backend, [family], 2, 1, 24, block=5, is_fp8=is_fp8, padding=3) == [256]
+
+
+@pytest.mark.parametrize("drafts", [1, 3, 7])
+def test_the_tile_of_a_step_with_drafts_takes_its_longest_span(backend, drafts):
+    size = 1 + drafts
+    families = (256, [(9, size), (size, size), (5, 1)]), (0, [(70, size)])
+    sizes = (2, 1, 16) if backend.device == "cpu" else (32, 8, 128)
+    assert compare(backend, families, *sizes, padding=2, drafts=drafts) == [256]
 
 
 def test_a_graph_that_can_share_prefixes_takes_a_batch_with_none(backend):

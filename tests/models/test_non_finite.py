@@ -8,7 +8,7 @@ import torch
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
-from baton.core.request import PoolingType, TokenBias
+from baton.core.request import BadWord, PoolingType, TokenBias
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.speculation.speculator import Speculator
@@ -19,6 +19,7 @@ from baton.worker.model_runner import ModelRunner
 from baton.worker.warm_up import dummy_step
 from tests.support.damage import write_nan
 from tests.support.engine import DEVICES, Engine, request
+from tests.support.fakes import scripted_speculator
 from tests.support.fp8_weights import write_fp8_checkpoint
 from tests.support.predictors import write_predicting
 from tests.support.reference import random_prompts
@@ -32,7 +33,8 @@ POISON = 200  # the token whose embedding is NaN
 @pytest.fixture(scope="module", params=DEVICES)
 def engine(request, tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("poisoned") / "model")
-    engine = Engine(write_nan(folder, "model.embed_tokens.weight", POISON), device=request.param)
+    folder = write_nan(folder, "model.embed_tokens.weight", POISON)
+    engine = Engine(folder, device=request.param, max_drafts=4)
     if request.param == "cpu":
         engine.runner.use_cpu_graphs()
     return engine
@@ -96,21 +98,22 @@ def test_the_token_that_is_computed_past_a_stop_fails_nothing_and_is_not_cached(
     assert cache.snapshot().added == ()
 
 
-def test_a_draft_fails_its_request_only_if_it_is_accepted(engine, tiny_reference):
-    class Guessing(Speculator):
-        def __init__(self):
-            super().__init__(SpeculativeConfig.parse('{"method": "ngram"}'), 16)
-            self._drafter.draft = lambda sequence, count: [POISON] * count
+@pytest.mark.parametrize("params", [{}, {"frequency_penalty": 0.5}], ids=["plain", "penalty"])
+def test_a_draft_fails_its_request_only_if_it_is_sampled(engine, params):
+    def guessing():
+        return scripted_speculator(lambda _: [POISON] * 64)
 
-    [rejected] = engine.run(request(PROMPT), speculator=Guessing())
+    [wanted] = engine.run(request(PROMPT, **params))
+    [rejected] = engine.run(request(PROMPT, **params), cache=engine.cache(), speculator=guessing())
     assert engine.stats.drafted_tokens
-    assert len(rejected.ids) == 10
-    tiny_reference.assert_greedy(PROMPT, rejected.ids)
+    assert (rejected.failure, rejected.ids) == (None, wanted.ids)
 
-    [accepted] = engine.run(request([1], biases=(TokenBias(POISON, 100.0),)), speculator=Guessing())
-    assert engine.stats.accepted_tokens == 1
+    likes = (TokenBias(POISON, 50.0), TokenBias(5, 100.0))
+    later = request([1], biases=likes, bad_words=(BadWord((5, 5, 5)),), **params)
+    [accepted] = engine.run(later, speculator=guessing())
+    assert engine.stats.drafted_tokens
     assert has_failed(accepted)
-    assert accepted.ids == [POISON]
+    assert accepted.ids == [5, 5, POISON]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -152,13 +152,13 @@ def compile_prefill_attention():
 
 
 def compile_shared_prefixes():
-    """Compiles for Llama-3.1-8B's sizes, in a decode graph and in a piecewise one."""
+    """Compiles for Llama-3.1-8B's sizes, with the tiles of decodes, drafts and short chunks."""
     from baton.kernels.cuda.attention import paged_attention
 
     spans = ints(64), ints(65), ints(64), ints(2)
     shared = SharedPrefixMetadata(ints(1), ints(512), ints(64), ints(192))
     for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
-        for span_len in (1, 16):
+        for span_len in (1, 4, 16):
             batch = AttentionMetadata(None, None, ints(64, 512), *spans, 64, span_len, (), shared)
             paged_attention(torch.empty(64, 48, 128), cache, batch)
 

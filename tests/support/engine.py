@@ -2,6 +2,8 @@
 
 import json
 from collections import defaultdict, deque
+from dataclasses import replace
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from baton.core.messages import MediaUpload
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import LoadFormat, Quantization
+from baton.core.settings import EngineSettings, LoadFormat, Quantization
+from baton.core.speculation import SpeculativeConfig
 from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
@@ -27,9 +30,11 @@ from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.event_bus import EventBus
 from baton.node.events import PrepareSequence, PreprocessDone, Received
 from baton.node.media_loader import MediaLoader
+from baton.worker.extensions.base import RunnerExtension
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
 from baton.worker.offload.host import HostStorage
+from tests.support.groups import on_each_rank
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -37,6 +42,49 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def request(prompt, max_tokens=10, answer=(), choices=(0,), **params):
     params = SamplingParams(max_tokens, **{"top_logprobs": 0} | params)
     return Request(pack([*prompt, *answer]), len(prompt), params, choices)
+
+
+def assert_same(answers, wanted):
+    """Checks that two lists of answers have the same tokens and log-probabilities."""
+    for answer, other in zip(answers, wanted, strict=True):
+        assert (answer.failure, answer.choices.keys()) == (other.failure, other.choices.keys())
+        for choice, tokens in answer.choices.items():
+            expected = other.choices[choice]
+            assert [token.id for token in tokens] == [token.id for token in expected]
+            ours, theirs = (
+                [token.logprobs and token.logprobs.chosen for token in each]
+                for each in (tokens, expected)
+            )
+            assert ours == pytest.approx(theirs, abs=2e-4)
+
+
+def run_on_ranks(size, make_engine, run, expert_parallel=False):
+    """Calls `run` with rank 0's engine. The others get its steps, without sampling parameters."""
+    inboxes = [SimpleQueue() for _ in range(size - 1)]
+
+    def work(group):
+        engine = make_engine(group)
+        launch = engine.runner.launch
+        if rank := group.shard.rank:
+            while sent := inboxes[rank - 1].get():
+                launch(sent)
+            return None
+
+        def share(step):
+            blank = tuple(new._replace(request=request([0])) for new in step.new_sequences)
+            for inbox in inboxes:
+                inbox.put(replace(step, new_sequences=blank))
+            return launch(step)
+
+        engine.runner.launch = share
+        try:
+            return run(engine), engine.stats
+        finally:
+            del engine.runner.launch  # a cycle could unpin its memory within a later capture
+            for inbox in inboxes:
+                inbox.put(None)
+
+    return on_each_rank(size, work, expert_parallel)[0]
 
 
 class Answer:
@@ -55,6 +103,19 @@ class Answer:
         return [token.id for token in self.tokens]
 
 
+class _InputRecorder(RunnerExtension):
+    """Notes each step's inputs, after a proposer has filled in its drafts."""
+
+    applies = None
+
+    def __init__(self, step_inputs):
+        self._step_inputs = step_inputs
+
+    def prepare_inputs(self, step, inputs):
+        token_ids = inputs.token_ids.clone() if step.has_drafts else None
+        self._step_inputs.append((inputs.shape, token_ids))
+
+
 class Engine:
     """A model with a pool of 64 blocks of 8 tokens, which starts full of NaN."""
 
@@ -71,7 +132,9 @@ class Engine:
         budget=20,
         quantization=Quantization.NONE,
         max_len=256,
+        max_drafts=0,
     ):
+        """It takes a speculator only with `max_drafts` or `with_mtp`."""
         config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
         self.model = model = load_model(
             config, load_format, max_len, torch.float32, torch.device(device), group, with_mtp
@@ -90,9 +153,16 @@ class Engine:
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
         self.kv = cache = view_as_kv_cache(nans, self._layout)
         self.grammar_compiler = GrammarCompiler(config)
+        speculation = None
+        if max_drafts or with_mtp:
+            method = "mtp" if with_mtp else "ngram"
+            speculation = SpeculativeConfig(method=method, num_speculative_tokens=max_drafts or 3)
+        settings, tiers = EngineSettings(speculative_config=speculation), [HostStorage(cache, 64)]
         self.runner = ModelRunner(
-            model, cache, self._limits, self.grammar_compiler, tiers=[HostStorage(cache, 64)]
+            model, cache, self._limits, self.grammar_compiler, settings, tiers
         )
+        self.step_inputs = []  # of the last run: each step's shape, and its tokens if it has drafts
+        self.runner._extensions.append(_InputRecorder(self.step_inputs))
         if device == "cuda" and not group:
             self.runner.capture_graphs()
 
@@ -101,6 +171,18 @@ class Engine:
         return KVCacheManager(
             Fingerprint("", self._layout), pool, [HostTier(pool, host_blocks)], shares
         )
+
+    def drafts_of(self, row):
+        """Yields the position of the first draft and all drafts, for each span of the last run."""
+        accepted = 0
+        for (step, result), (_, token_ids) in zip(self.history, self.step_inputs, strict=True):
+            first = 0
+            for span, tokens in zip(step.spans, result.tokens, strict=True):
+                if span.row == row and span.drafts:
+                    start = span.start + min(accepted, span.max_shift)
+                    yield start + 1, token_ids[first + 1 : first + span.size].tolist()
+                    accepted = len(tokens) - 1
+                first += span.size
 
     def _prepare(self, scheduler, sequence):
         bus, loader = EventBus(), MediaLoader(scheduler, self._tile_tokens, 0)
@@ -114,18 +196,21 @@ class Engine:
                 pixels = self.model.processor.preprocess(action.item, action.data)
                 bus.dispatch(PreprocessDone(action.item.digest, pixels))
 
-    def run(self, *requests, blocks=64, cache=None, speculator=None):
-        """Runs the requests together, and returns their answers. No `cache` means no reuse."""
+    def run(self, *requests, blocks=64, cache=None, speculator=None, late=0):
+        """Runs the requests together, and returns their answers. No `cache` means no reuse.
+
+        The last `late` of them join after the third step.
+        """
         cache = cache or self.cache(blocks, shares=False)
         scheduler = Scheduler(cache, self._limits, speculator, None, self._encoder_cache)
-        answers, launched, swaps = {}, deque(), deque()
-        for each in requests:
-            sequence = Sequence(each)
-            scheduler.add(sequence, scheduler.reserve(sequence))
-            answers[sequence] = Answer()
+        answers = {Sequence(each): Answer() for each in requests}
+        waiting, launched, swaps = deque(answers), deque(), deque()
         wanted, self.history = list(answers.values()), []
+        self.step_inputs.clear()
 
-        while not scheduler.is_idle:
+        while waiting or not scheduler.is_idle:
+            while len(waiting) > (late if len(self.history) < 3 else 0):
+                scheduler.add(waiting[0], scheduler.reserve(waiting.popleft()))
             for sequence in scheduler.take_unprepared():
                 self._prepare(scheduler, sequence)
                 scheduler.mark_prepared(sequence)

@@ -9,6 +9,7 @@ import random
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import count
+from unittest.mock import patch
 
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import (
@@ -25,8 +26,13 @@ from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.packed_ids import pack
 from baton.core.request import Logprobs, PromptOutput, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
+from baton.core.speculation import SpeculativeConfig
 from baton.core.weight_updates import LoadWeights
 from baton.engine.scheduler import Scheduler
+from baton.engine.speculation.ngram import NgramDrafter
+from baton.engine.speculation.policy import SpeculationPolicy
+from baton.engine.speculation.registry import DRAFTERS
+from baton.engine.speculation.speculator import Speculator
 from baton.engine.step import StepResult, StepTiming
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
@@ -41,6 +47,7 @@ from router.dispatch.sequence import RouterSequence
 BLOCK = 4
 LAYOUT = KVLayout(1, 1, 8, BLOCK, "float32", 4)
 VOCAB = 50
+NAN_DRAFT = 99  # as a draft, it spoils all the KV of its span, which then gives no token
 
 
 def request(prompt, max_tokens, **params):
@@ -69,6 +76,37 @@ def expected(request, weights_id=INITIAL_WEIGHTS_ID):
     return tokens[request.prompt_len :]
 
 
+class AlwaysDraft(SpeculationPolicy):
+    """Never backs off."""
+
+    def observe(self, *outcome):
+        pass
+
+
+def scripted_speculator(guess, drafts=4, policy=AlwaysDraft, max_credit=0):
+    """Returns a speculator whose drafts come from `guess(request)`: a prompt and its answer."""
+
+    class Scripted(NgramDrafter):
+        def _continue(self, sequence, count):
+            return guess(sequence.request)[len(sequence.token_ids) :][:count]
+
+    Scripted.max_credit = max_credit
+    with patch.dict(DRAFTERS, ngram=Scripted):
+        config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
+        return Speculator(config, 128, policy())
+
+
+def oracle(errs_at, **options):
+    """Returns a speculator that knows the fake model's answers, but errs where `errs_at` says."""
+
+    def guess(request):
+        whole = [*request.token_ids[: request.prompt_len], *expected(request)]
+        wrong = [token + 1 if at % 3 else NAN_DRAFT for at, token in enumerate(whole)]
+        return [wrong[at] if errs_at(at) else token for at, token in enumerate(whole)]
+
+    return scripted_speculator(guess, **options)
+
+
 class FakeRunner:
     """Runs steps and swaps of the fake model on a pool of fake KV."""
 
@@ -77,7 +115,7 @@ class FakeRunner:
         self.weights_id = INITIAL_WEIGHTS_ID
         self._slots, self._encodings = {}, {}
         self._tables = defaultdict(list)
-        self._requests, self._last, self._pixels = {}, {}, {}
+        self._requests, self._last, self._accepted, self._pixels = {}, {}, {}, {}
 
     def swap(self, swap):
         self._slots |= {slot: list(self.blocks[block]) for block, slot in swap.saves}
@@ -106,21 +144,32 @@ class FakeRunner:
         # A span may read what an earlier one of its sequence's prefix writes in this very step.
         in_order = sorted(step.spans, key=lambda span: span.start)
         tokens = {id(span): self._run(span) for span in in_order}
-        return StepResult([tokens[id(span)] for span in step.spans], prompt_outputs, failures)
+        result = StepResult([tokens[id(span)] for span in step.spans], prompt_outputs, failures)
+        spoiled = frozenset(i for i, span in enumerate(step.spans) if NAN_DRAFT in span.drafts)
+        return result.without(spoiled)._replace(deferred=spoiled) if spoiled else result
 
     def _run(self, span):
         table = self._tables[span.row]
         table[span.first_new_block : span.first_new_block + len(span.new_blocks)] = span.new_blocks
-        kv = [self.blocks[table[at // BLOCK]][at % BLOCK] for at in range(span.start)]
-        token_ids = span.token_ids or [self._last[span.row]]
+        start = span.start + (self._accepted[span.row] if span.max_shift else 0)
+        assert start <= span.start + span.max_shift
+        kv = [self.blocks[table[at // BLOCK]][at % BLOCK] for at in range(start)]
+        token_ids = [*(span.token_ids or [self._last[span.row]]), *span.drafts]
         assert len(token_ids) == span.size
-        for at, token in enumerate(token_ids, span.start):
-            kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
-            self.blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
         request = self._requests[span.row]
-        sampled = [_next_token(kv, request.params.seed, choice) for choice in request.choices]
-        self._last[span.row] = sampled[0]
-        return tuple(map(Token, sampled)) if span.samples else ()
+        assert start + span.size <= request.max_len
+        for at, token in enumerate(token_ids, start):
+            kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
+            self.blocks[table[at // BLOCK]][at % BLOCK] = -1 if NAN_DRAFT in span.drafts else kv[-1]
+
+        known, seed, accepted = len(kv) - len(span.drafts), request.params.seed, []
+        for draft in span.drafts:
+            if draft != _next_token(kv[: known + len(accepted)], seed, *request.choices):
+                break
+            accepted.append(draft)
+        sampled = [_next_token(kv[: known + len(accepted)], seed, each) for each in request.choices]
+        self._last[span.row], self._accepted[span.row] = sampled[0], len(accepted)
+        return tuple(map(Token, accepted + sampled)) if span.samples else ()
 
 
 _STARTS = count()  # a node is older than those made after it
@@ -148,7 +197,14 @@ class FakeNode(HarnessNode):
     """A node with a fake runner and fake transports."""
 
     def __init__(
-        self, name, transports=("mapped",), host_blocks=0, shares=False, policy=None, **options
+        self,
+        name,
+        transports=("mapped",),
+        host_blocks=0,
+        shares=False,
+        policy=None,
+        speculator=None,
+        **options,
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         info = replace(node_info(name, **options), caches_prefixes=shares)
@@ -158,7 +214,7 @@ class FakeNode(HarnessNode):
         cache = KVCacheManager(info.fingerprint, self.pool, [self.host_tier], shares)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
-        super().__init__(info, Scheduler(cache, info.limits), handle)
+        super().__init__(info, Scheduler(cache, info.limits, speculator), handle)
         self.runner = FakeRunner()
         self.writes = deque()  # transfers whose step has run, with their target and transport
         self.worker_state = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))

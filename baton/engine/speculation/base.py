@@ -12,10 +12,10 @@ class Drafter(Protocol):
     # The largest surplus of accepted drafts per sequence that counts against later misses.
     max_credit: float
 
-    def draft(self, sequence: Sequence, count: int) -> abc.Sequence[int | None]:
-        """Returns up to `count` tokens to follow `sequence.token_ids`.
+    def draft(self, sequence: Sequence, count: int) -> abc.Sequence[int]:
+        """Returns up to `count` tokens to follow the sequence's next input token.
 
-        None stands for a token that the runner's proposer will supply.
+        A step in flight may have yet to sample that token, and to verify the drafts before it.
         """
 
     def break_even(self, drafts_per_sequence: float) -> float:

@@ -8,14 +8,9 @@ class MtpDrafter:
 
     max_credit = 2.0  # its misses are independent, so one says little about the next step
 
-    def draft(self, sequence: Sequence, count: int) -> list[None]:
-        """Drafts nothing in the first step after KV came from a peer or the prefix cache.
-
-        The proposer has no hidden state to start from then. Also, that very step may be the one
-        that fills the cached blocks, which would be after the proposer had read them.
-        """
-        return [None] * count if sequence.num_computed_tokens > sequence.resumed_at else []
+    def draft(self, sequence: Sequence, count: int) -> list[int]:
+        return [0] * count
 
     def break_even(self, drafts_per_sequence: float) -> float:
         # Each draft also reads one layer and the LM head: about a tenth of a step's weights.
-        return 0.4 + 0.1 * drafts_per_sequence
+        return 0.25 + 0.1 * drafts_per_sequence

@@ -1,5 +1,7 @@
 """N-gram drafting, also called prompt lookup."""
 
+from itertools import takewhile
+from operator import eq
 from weakref import WeakKeyDictionary
 
 from baton.core.speculation import SpeculativeConfig
@@ -17,6 +19,17 @@ class NgramDrafter:
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
+        """Assumes that the step in flight, if there is one, samples what it would guess itself."""
+        skipped, unverified = sequence.num_pending_tokens, sequence.unverified_drafts
+        guess = self._continue(sequence, skipped + len(unverified) + count)
+        skipped += sum(takewhile(bool, map(eq, unverified, guess)))
+        return guess[skipped : skipped + count]
+
+    def break_even(self, drafts_per_sequence: float) -> float:
+        return 0.25  # for the larger step
+
+    def _continue(self, sequence: Sequence, count: int) -> list[int]:
+        """Returns `count` tokens to follow `sequence.token_ids`, or none."""
         tokens, text = sequence.token_ids, self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, tokens[len(text) :]))
         for size in self._ngram_sizes:
@@ -24,6 +37,3 @@ class NgramDrafter:
                 following = tokens[match + size : match + size + count].tolist()
                 return (following * count)[:count]  # if it reaches the end, the text is looping
         return []
-
-    def break_even(self, drafts_per_sequence: float) -> float:
-        return 0.5  # for the larger step, and because the next step cannot overlap it

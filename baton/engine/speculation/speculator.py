@@ -1,20 +1,25 @@
-"""Adds draft tokens to steps, and verifies them against what the model sampled."""
+"""Adds draft tokens to steps, and counts those that the runner has accepted."""
+
+from collections import abc
 
 from baton.core.engine_stats import EngineStats
-from baton.core.speculation import SpeculativeConfig
+from baton.core.speculation import MAX_DRAFT_STEP_TOKENS, SpeculativeConfig
 from baton.engine.chunk_policy import ScheduledSpans
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.registry import DRAFTERS
-from baton.engine.step import Span, Step, StepResult
+from baton.engine.step import Step, StepResult
 from baton.kv_cache.manager import KVCacheManager
+
+Drafts = dict[Sequence, tuple[int, ...]]
 
 
 class Speculator:
     """Runs speculative decoding for the scheduler, with any `Drafter`.
 
-    Each draft is a span of one token, which the step computes and samples from like any other.
-    Sampling noise depends only on the position, so accepting a draft never changes the answer.
+    Drafts lengthen a sequence's span of one token. The next step is scheduled before they are
+    verified, as if none were accepted, with blocks for all of them. The runner shifts that step's
+    span by the number that it did accept.
     """
 
     def __init__(
@@ -28,65 +33,77 @@ class Speculator:
         Drafts fill a step up to `memory_bound_tokens`, which take little longer than one token.
         """
         self._drafter = DRAFTERS[config.method](config) if config else None
-        self._max_drafts = config.num_speculative_tokens if config else 0
-        self._memory_bound_tokens = memory_bound_tokens
+        self._max_drafts = config.max_drafts if config else 0
+        self._max_step_tokens = min(memory_bound_tokens, MAX_DRAFT_STEP_TOKENS)
         self._policy = policy or SpeculationPolicy()
-        # Scheduling stops while this is set: the next positions depend on what is accepted.
-        self.has_unverified_drafts = False
-        self._accepted_in_step = 0
         self._drafted_tokens = self._accepted_tokens = 0
 
-    def budget(self, step_tokens: int, max_spans: int) -> int:
-        """Returns how many drafts may join a step of `step_tokens`. Call it once for each step."""
-        if self._drafter and step_tokens and self._policy.should_draft():
-            return min(self._memory_bound_tokens, max_spans) - step_tokens
-        return 0
+    def draft(
+        self, ready: list[tuple[Sequence, int]], token_budget: int, kv_cache: KVCacheManager
+    ) -> Drafts:
+        """Chooses the next step's drafts and allocates their blocks, before its spans are made.
 
-    def draft(self, sequence: Sequence, budget: int, kv_cache: KVCacheManager) -> ScheduledSpans:
-        """Returns spans to follow the sequence's known tokens, and allocates blocks for them.
-
-        It returns none if the blocks would take a preemption.
+        `ready` has each sequence that can run, with the number of tokens that it lacks. A step
+        that computes part of a prompt gets no drafts.
         """
-        assert self._drafter
-        known, pending = sequence.num_known_tokens, sequence.num_pending_tokens
-        count = min(self._max_drafts, budget, sequence.max_len - known - 1)
-        if count <= 0 or sequence.request.params.depends_on_answer:
-            return []
-        # The drafter has not seen the pending tokens, so its first guesses are at those.
-        tokens = self._drafter.draft(sequence, pending + count)[pending:]
-        if not (tokens and kv_cache.extend(sequence, known + len(tokens))):
-            return []
-        self.has_unverified_drafts = True
-        row = sequence.rows[0]
-        return [(sequence, _draft_span(row, *pair)) for pair in enumerate(tokens, known)]
+        drafts: Drafts = {}
+        if not (self._drafter and ready and self._policy.should_draft()):
+            return drafts
+        if any(wanted > 1 for _, wanted in ready):
+            return drafts
+        budget = min(self._max_step_tokens, token_budget) - len(ready)
+        for sequence, _ in ready:
+            if budget > 0 and (own := self._draft_for(sequence, budget, kv_cache)):
+                drafts[sequence] = own
+                sequence.unverified_drafts += own
+                budget -= len(own)
+        return drafts
 
-    def verify(self, sequence: Sequence, draft: Span, result: StepResult, index: int) -> bool:
-        """Accepts the draft at `index` if it and those before it equal the sampled tokens.
+    def add_to_spans(self, scheduled: ScheduledSpans, drafts: Drafts) -> int:
+        """Gives the step's spans their drafts and their shifts. Returns the number of drafts."""
+        if not self._drafter:
+            return 0
+        for index, (sequence, span) in enumerate(scheduled):
+            if sequence.unverified_drafts:
+                own = drafts.get(sequence, ())
+                shift = len(sequence.unverified_drafts) - len(own)
+                longer = span._replace(size=1 + len(own), drafts=own, max_shift=shift)
+                scheduled[index] = sequence, longer
+        return sum(map(len, drafts.values()))
 
-        An accepted draft counts as computed, and the token that was sampled from it as pending.
-        """
-        token_id = result.draft_tokens.get(index) if draft.needs_proposal else draft.token_ids[0]
-        if sequence.num_computed_tokens != draft.start or sequence.token_ids[-1] != token_id:
-            return False
-        sequence.num_computed_tokens += 1
-        sequence.num_pending_tokens += 1
-        self._accepted_in_step += 1
-        return True
-
-    def observe(self, step: Step) -> None:
-        """Ends a step whose drafts, if it had any, have all been verified."""
-        if self.has_unverified_drafts and (drafted := sum(span.is_draft for span in step.spans)):
-            assert self._drafter
-            accepted, self._accepted_in_step = self._accepted_in_step, 0
-            self._policy.observe(self._drafter, len(step.spans) - drafted, drafted, accepted)
-            self._drafted_tokens += drafted
-            self._accepted_tokens += accepted
-            self.has_unverified_drafts = False
+    def observe(self, step: Step, result: StepResult, sequences: abc.Sequence[Sequence]) -> None:
+        """Counts a finished step's accepted drafts as computed, before its tokens are appended."""
+        if not (self._drafter and step.has_drafts):
+            return
+        drafted = accepted = 0
+        for sequence, span, tokens in zip(sequences, step.spans, result.tokens, strict=True):
+            drafted += len(span.drafts)
+            if span.drafts and tokens and not sequence.released:
+                sequence.unverified_drafts = sequence.unverified_drafts[len(span.drafts) :]
+                sequence.num_computed_tokens += len(tokens) - 1
+                accepted += len(tokens) - 1
+        self._policy.observe(self._drafter, len(step.spans), drafted, accepted)
+        self._drafted_tokens += drafted
+        self._accepted_tokens += accepted
 
     def add_stats(self, stats: EngineStats) -> None:
         stats.drafted_tokens, stats.accepted_tokens = self._drafted_tokens, self._accepted_tokens
 
-
-def _draft_span(row: int, position: int, token_id: int | None) -> Span:
-    token_ids = [] if token_id is None else [token_id]
-    return Span(row, position, 1, token_ids, 0, [], samples=True, is_draft=True, continues_row=True)
+    def _draft_for(
+        self, sequence: Sequence, budget: int, kv_cache: KVCacheManager
+    ) -> tuple[int, ...]:
+        """Returns a sequence's drafts, or none if their blocks would take a preemption."""
+        assert self._drafter
+        known = sequence.num_known_tokens
+        # After KV from a peer or a cache, a proposer lacks the hidden state to start from, and this
+        # very step may be the one that fills those blocks. A span that is computed again because it
+        # had NaN must show whether its drafts were the cause.
+        if sequence.num_computed_tokens == sequence.resumed_at:
+            return ()
+        if known <= sequence.request.prompt_len:  # an output head or an image may take that span
+            return ()
+        # The length if all is accepted. The step after this one may compute the last of those.
+        longest = known + len(sequence.unverified_drafts) + 1
+        count = min(self._max_drafts, budget, sequence.max_len - longest)
+        own = tuple(self._drafter.draft(sequence, count)) if count > 0 else ()
+        return own if own and kv_cache.extend(sequence, longest + len(own)) else ()

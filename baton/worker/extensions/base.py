@@ -20,7 +20,7 @@ class RunnerResources(NamedTuple):
     model: CausalLM
     kv_cache: Tensor
     buffers: InputBuffers
-    logits: Tensor  # [max spans, vocabulary]; free to use until the model has run
+    logits: Tensor  # [at least max spans, vocabulary]; free to use until the model has run
     settings: EngineSettings
 
 
@@ -61,7 +61,12 @@ class RunnerExtension(ABC):
         return
 
     def after_forward(
-        self, step: Step, token_ids: Tensor, hidden: Tensor, context: ForwardContext
+        self,
+        step: Step,
+        inputs: StepInputs,
+        token_ids: Tensor,
+        hidden: Tensor,
+        context: ForwardContext,
     ) -> None:
         """May read the final hidden states: [tokens, hidden], if it asked for all of them."""
         return

@@ -1,5 +1,6 @@
 """The code that runs in a grammar's sandbox process: llguidance's compiler and matchers."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -10,10 +11,11 @@ _MAX_ERROR_CHARACTERS = 400
 
 
 class MaskRequest(NamedTuple):
-    """Asks for a matcher's next mask."""
+    """Asks for a matcher's next mask, and for the mask after each of its drafts."""
 
     matcher_id: int  # an id that the process has not seen starts a new matcher
     token_ids: list[int]  # the tokens since its last mask
+    drafts: list[int]
 
 
 class Mask(NamedTuple):
@@ -37,12 +39,17 @@ class MaskHandler:
         self._initial = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         return _mask_of(self._initial)
 
-    def compute_masks(self, dropped_ids: list[int], requests: list[MaskRequest]) -> list[Mask]:
+    def compute_masks(
+        self, dropped_ids: list[int], requests: list[MaskRequest]
+    ) -> list[list[Mask]]:
         """Frees the matchers in `dropped_ids`, and answers each request."""
         for matcher_id in dropped_ids:
             self._matchers.pop(matcher_id, None)
             self._mismatched.discard(matcher_id)
-        return [self._advance(*request) for request in requests]
+        return [
+            [self._advance(matcher_id, token_ids), *self._look_ahead(matcher_id, drafts)]
+            for matcher_id, token_ids, drafts in requests
+        ]
 
     def _advance(self, matcher_id: int, token_ids: list[int]) -> Mask:
         if matcher_id not in self._matchers:
@@ -54,6 +61,19 @@ class MaskHandler:
             if matcher.try_consume_tokens([token_id]) != 1:
                 self._mismatched.add(matcher_id)
         return _mask_of(matcher, matcher_id not in self._mismatched)
+
+    def _look_ahead(self, matcher_id: int, drafts: list[int]) -> Iterator[Mask]:
+        """Yields the mask after each draft, up to the first that the grammar rules out.
+
+        It works on a copy, since llguidance cannot roll every grammar back, nor undo an error.
+        """
+        if not drafts or matcher_id in self._mismatched:
+            return
+        ahead = self._matchers[matcher_id].deep_copy()
+        for token_id in drafts:
+            if ahead.is_stopped() or ahead.try_consume_tokens([token_id]) != 1:
+                return
+            yield _mask_of(ahead)
 
 
 def _mask_of(matcher: LLMatcher, matches_so_far: bool = True) -> Mask:

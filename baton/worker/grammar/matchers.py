@@ -72,16 +72,17 @@ class CompiledGrammar:
         # One at a time, since a finalizer on another thread may append meanwhile.
         dropped_ids = [self.dropped_ids.pop() for _ in range(len(self.dropped_ids))]
         tokens = sum(len(request.token_ids) for request in requests)
+        num_masks = sum(1 + len(request.drafts) for request in requests)
         budget = CallBudget(
-            round(FIRST_MASK_CPU_S + MASK_CPU_S * (len(matchers) - 1) + TOKEN_CPU_S * tokens, 2),
+            round(FIRST_MASK_CPU_S + MASK_CPU_S * (num_masks - 1) + TOKEN_CPU_S * tokens, 2),
             COMPILE_BUDGET.memory_bytes + _MATCHER_BYTES * len(self.matchers),
         )
         wait = process.begin(budget, MaskHandler.compute_masks, dropped_ids, requests)
 
         def store_masks() -> None:
             try:
-                for matcher, mask in zip(matchers, wait(), strict=True):
-                    matcher.mask = mask
+                for matcher, masks in zip(matchers, wait(), strict=True):
+                    matcher.masks = masks
             except (SandboxError, RuntimeError) as error:
                 if may_retry and isinstance(error, SandboxError) and error.cause is ExitCause.LOST:
                     self.request_masks(matchers, may_retry=False)()
@@ -97,7 +98,7 @@ class CompiledGrammar:
 
     def _fail(self, matchers: list["GrammarMatcher"]) -> None:
         for matcher in matchers:
-            matcher.mask = Mask(b"", error=self.error)
+            matcher.masks = [Mask(b"", error=self.error)]
 
 
 class GrammarMatcher:
@@ -105,7 +106,9 @@ class GrammarMatcher:
 
     def __init__(self, grammar: CompiledGrammar, matcher_id: int, pool: "MatcherPool") -> None:
         self.grammar = grammar
-        self.mask: Mask | None = None
+        self.drafts: list[int] = []  # that may follow its tokens
+        self.masks: list[Mask] = []  # after its tokens, and then after each of `_sent_drafts`
+        self._sent_drafts: list[int] = []
         self._id = matcher_id
         self._pool = pool
         self._token_ids: list[int] = []
@@ -115,7 +118,7 @@ class GrammarMatcher:
 
     def accept_token(self, token_id: int) -> None:
         self._token_ids.append(token_id)
-        self.mask = None
+        self.masks = []
         self._pool.needing_masks.add(self)
 
     def next_mask(self) -> Mask:
@@ -124,15 +127,20 @@ class GrammarMatcher:
             if not self.grammar.first_mask:
                 self.grammar.compile()
             return self.grammar.first_mask or Mask(b"", error=self.grammar.error)
-        if self.mask is None:
+        if not self.masks:
             raise MaskPendingError
-        return self.mask
+        return self.masks[0]
+
+    def draft_masks(self) -> list[Mask]:
+        """Returns the masks after the first of `drafts`, as far as they came with the next mask."""
+        return self.masks[1:] if self.drafts == self._sent_drafts else []
 
     def request_for(self, process: SandboxProcess[MaskHandler]) -> MaskRequest:
         """Returns a request with the tokens that this process has not been sent."""
         start = self._num_sent_tokens if process is self._process else 0
         self._process, self._num_sent_tokens = process, len(self._token_ids)
-        return MaskRequest(self._id, self._token_ids[start:])
+        self._sent_drafts = self.drafts
+        return MaskRequest(self._id, self._token_ids[start:], self.drafts)
 
 
 class MatcherPool:

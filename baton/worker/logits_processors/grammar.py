@@ -1,10 +1,12 @@
 """The logits processor of structured output."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from functools import partial
 
 from baton.core.request import SamplingParams
-from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.grammar.compiler import GrammarCompiler, GrammarError
 from baton.worker.logits_processors.base import LogitsProcessor
 from baton.worker.logits_processors.edits import Bias, Edit, TokenMask
 from baton.worker.logits_processors.reasoning import ReasoningPhase, ReasoningTracker
@@ -51,3 +53,22 @@ class GrammarConstraint(LogitsProcessor):
         # If the tokens so far are outside the grammar, they can only be part of the start tag.
         tag = self._compiler.single_token_bits(self._reasoning.next_tag_token())
         return TokenMask(tag | self._compiler.allowed_bits(mask) if mask.matches_so_far else tag)
+
+    def expect_drafts(self, drafts: Sequence[int]) -> None:
+        self._matcher.drafts = list(drafts)
+
+    def draft_edits(self, drafts: Sequence[int]) -> list[Edit | None]:
+        """Stops at a draft that the grammar rules out, or that ends a phase of the reasoning."""
+        edits: list[Edit | None] = []
+        if self._reasoning.phase is ReasoningPhase.ANSWERING:
+            with suppress(GrammarError):  # it is reported if the answer does get there
+                for mask in self._matcher.draft_masks():
+                    edits.append(TokenMask(self._compiler.allowed_bits(mask)))
+        elif self._reasoning.phase is ReasoningPhase.REASONING:
+            ahead = copy(self._reasoning)
+            for token_id in drafts:
+                ahead.accept_token(token_id)
+                if ahead.phase is not ReasoningPhase.REASONING:
+                    break
+                edits.append(self._ban_eos)
+        return edits

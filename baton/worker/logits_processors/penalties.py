@@ -1,6 +1,7 @@
 """The logits processors that penalize tokens which have occurred before."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 import numpy as np
 
@@ -27,6 +28,11 @@ class _TokenSet:
     def ids(self) -> TokenIds:
         return self._ids[: len(self._indices)]
 
+    def truncate(self, size: int) -> None:
+        """Removes all but the first `size` ids. Slices keep the others until the next `add`."""
+        while len(self._indices) > size:
+            self._indices.popitem()
+
 
 class RepetitionPenalty(LogitsProcessor):
     """Applies `repetition_penalty` to the tokens of the prompt and of the answer."""
@@ -44,6 +50,12 @@ class RepetitionPenalty(LogitsProcessor):
 
     def next_edit(self) -> Edit:
         return Rescale(self._seen.ids(), self._factor)
+
+    def draft_edits(self, drafts: Sequence[int]) -> list[Edit | None]:
+        size = len(self._seen.ids())
+        edits = super().draft_edits(drafts)
+        self._seen.truncate(size)
+        return edits
 
 
 class PresenceFrequencyPenalty(LogitsProcessor):
@@ -64,3 +76,12 @@ class PresenceFrequencyPenalty(LogitsProcessor):
     def next_edit(self) -> Edit:
         ids = self._seen.ids()
         return Bias(ids, self._amounts[: len(ids)])
+
+    def draft_edits(self, drafts: Sequence[int]) -> list[Edit | None]:
+        size, ahead, edits = len(self._seen.ids()), copy(self), list[Edit | None]()
+        for token_id in drafts:
+            ahead._amounts = ahead._amounts[: size + len(drafts)].copy()  # each edit keeps its own
+            ahead.accept_token(token_id)
+            edits.append(ahead.next_edit())
+        self._seen.truncate(size)
+        return edits

@@ -26,6 +26,8 @@ class ProcessorPipeline:
         self._processors: dict[int, LogitsProcessor] = {}  # by index in LOGITS_PROCESSORS
         self._new_token_ids = list(request.token_ids[request.prompt_len :])
         self._num_tokens = len(request.token_ids)
+        self._drafts: list[int] = []  # of the span that it is asked about
+        self._last_drafts: dict[int, int] = {}  # by position, of the last span that had any
         self.is_deferred = False  # its last mask was late, so that token will be sampled again
 
     @property
@@ -37,11 +39,18 @@ class ProcessorPipeline:
         """Whether a span from position `start` has a discarded token as its input."""
         return self.is_deferred and start >= self._num_tokens
 
-    def add_tokens(self, start: int, token_ids: Sequence[int]) -> None:
-        """Takes the sequence's tokens from position `start`, and skips those that it has seen."""
-        new = token_ids[self._num_tokens - start :]
+    def add_tokens(self, start: int, token_ids: Sequence[int], drafts: list[int]) -> None:
+        """Takes the sequence's tokens from position `start`, and the drafts that follow them.
+
+        It skips the tokens that it has seen. Any that it lacks before `start` are accepted drafts.
+        """
+        new = [self._last_drafts[position] for position in range(self._num_tokens, start)]
+        new += token_ids[max(self._num_tokens - start, 0) :]
         self._new_token_ids += new
         self._num_tokens += len(new)
+        self._drafts = drafts
+        if drafts:
+            self._last_drafts = dict(enumerate(drafts, self._num_tokens))
 
     def catch_up(self) -> None:
         """Creates the processors if need be, and feeds them the new tokens."""
@@ -57,11 +66,20 @@ class ProcessorPipeline:
         for processor in self._processors.values():
             for token_id in token_ids:
                 processor.accept_token(token_id)
+            processor.expect_drafts(self._drafts)
 
-    def next_edits(self) -> dict[int, Edit]:
-        """Returns the edits for the next token, by the order of their processors."""
-        edits = ((order, processor.next_edit()) for order, processor in self._processors.items())
-        return {order: edit for order, edit in edits if edit is not None}
+    def next_edits(self) -> list[dict[int, Edit | None]]:
+        """Returns the edits for the next token, and after each draft that may be accepted.
+
+        Those for one token are by the order of their processors.
+        """
+        processors = self._processors
+        edits = [{order: processor.next_edit() for order, processor in processors.items()}]
+        if self._drafts:
+            columns = (processor.draft_edits(self._drafts) for processor in processors.values())
+            rows = zip(*columns, strict=False)
+            edits += (dict(zip(processors, row, strict=True)) for row in rows)
+        return edits
 
 
 class StepEdits:
@@ -73,9 +91,13 @@ class StepEdits:
         skipped: set[int],
         compiler: GrammarCompiler,
     ) -> None:
-        """`pipelines` are by row of the matrix. The `skipped` rows get no token in this step."""
+        """`pipelines` are by row of the matrix, and the rows of a span's drafts follow its own.
+
+        The `skipped` rows get no token in this step.
+        """
         self.failures: dict[int, str] = {}  # rows whose grammar cannot be met
         self.deferred = set(skipped)  # rows that get no token, since a grammar's mask was late
+        self.max_accepted: dict[int, int] = {}  # by row: how many of its drafts have edits
         self._batches: defaultdict[tuple[int, type[Edit]], dict[int, Any]] = defaultdict(dict)
         # All catch up first, so that their grammars' masks take a single round trip.
         waiting = {row: pipeline for row, pipeline in pipelines.items() if row not in skipped}
@@ -93,8 +115,11 @@ class StepEdits:
         """Adds a row's edits. Returns False if the step has to wait longer for its mask."""
         pipeline.is_deferred = False
         try:
-            for order, edit in pipeline.next_edits().items():
-                self._batches[order, type(edit)][row] = edit
+            for offset, edits in enumerate(pipeline.next_edits()):
+                self.max_accepted[row] = offset
+                for order, edit in edits.items():
+                    if edit is not None:
+                        self._batches[order, type(edit)][row + offset] = edit
         except GrammarError as error:
             self.failures[row] = str(error)
         except MaskPendingError:

@@ -1,6 +1,7 @@
 """Tracks whether a model is reasoning, and ends the reasoning when its budget is spent."""
 
 from collections.abc import Sequence
+from copy import copy
 from enum import Enum, auto
 
 from baton.core.request import ReasoningConfig, SamplingParams
@@ -72,6 +73,7 @@ class ReasoningBudget(LogitsProcessor):
         self._remaining = params.reasoning.max_tokens or 0
 
     def accept_token(self, token_id: int) -> None:
+        self._tracker = copy(self._tracker)  # `draft_edits` feeds a shallow copy of this processor
         self._tracker.accept_token(token_id)
         self._remaining -= 1
 

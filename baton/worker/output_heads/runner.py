@@ -10,6 +10,7 @@ from baton.core.request import PromptOutput, Request
 from baton.engine.step import Span, Step, StepResult
 from baton.layers.context import ForwardContext
 from baton.worker.extensions.base import RunnerExtension, RunnerResources
+from baton.worker.input_buffers import StepInputs
 from baton.worker.output_heads.base import OutputHead, PendingPromptOutput
 from baton.worker.output_heads.pooler import Pooler
 from baton.worker.output_heads.prompt_logprobs import PromptLogprobs
@@ -45,7 +46,12 @@ class OutputHeadRunner(RunnerExtension):
         return bool(self._prompt_spans(step))
 
     def after_forward(
-        self, step: Step, token_ids: Tensor, hidden: Tensor, context: ForwardContext
+        self,
+        step: Step,
+        inputs: StepInputs,
+        token_ids: Tensor,
+        hidden: Tensor,
+        context: ForwardContext,
     ) -> None:
         if spans := self._prompt_spans(step):
             offsets = [0, *accumulate(span.size for span in step.spans)]

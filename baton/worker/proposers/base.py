@@ -2,46 +2,83 @@
 
 from abc import abstractmethod
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from baton.engine.step import Step, StepResult
+from baton.engine.step import Span, Step
+from baton.kernels.sampling import sample
+from baton.layers.context import ForwardContext
+from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, decode_shapes, ignore_layer
 from baton.worker.device_copy import to_device
-from baton.worker.extensions.base import RunnerExtension
+from baton.worker.extensions.base import RunnerExtension, RunnerResources
 from baton.worker.input_buffers import StepInputs
-from baton.worker.pending_result import PendingOutput
-
-
-class DraftTokens(NamedTuple):
-    """The tokens that a proposer supplies for a step's draft spans."""
-
-    span_indices: list[int]
-    token_ids: Tensor
-
-    def add_to(self, result: StepResult) -> StepResult:
-        drafts = dict(zip(self.span_indices, self.token_ids.tolist(), strict=True))
-        return result._replace(draft_tokens=drafts)
 
 
 class Proposer(RunnerExtension):
-    """Fills in the draft tokens of a step before the model runs, and reports them in its result."""
+    """Fills in the drafts of a step before the model runs, without waiting for the device.
 
-    _proposed: DraftTokens | None = None  # on the host
+    Each draft takes one pass through `predict`, for all the spans that have that many. On a GPU, a
+    pass is a CUDA graph.
+    """
+
+    def __init__(self, resources: RunnerResources) -> None:
+        self._kv_cache, self._buffers = resources.kv_cache, resources.buffers
+        self._graphs: CudaGraphs | None = None
 
     @abstractmethod
-    def propose(self, step: Step) -> DraftTokens | None:
-        """Returns a token for each span that `needs_proposal`. It must not wait for the device."""
+    def predict(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
+        """Returns logits over the model's vocabulary, for a batch of one token of each span."""
 
     def prepare_inputs(self, step: Step, inputs: StepInputs) -> None:
-        if drafts := self.propose(step):
-            indices, token_ids = drafts
-            offsets = np.array([0, *accumulate(span.size for span in step.spans)])
-            places = to_device(offsets[indices], token_ids.device)
-            inputs.token_ids.index_copy_(0, places, token_ids)
-            self._proposed = DraftTokens(indices, token_ids.to("cpu", non_blocking=True))
+        if not step.has_drafts:
+            return
+        firsts = accumulate((span.size for span in step.spans), initial=0)
+        # The longest first, so that each pass continues the leading rows of the one before it.
+        chains = list(zip(step.spans, firsts, strict=False))[::-1]
+        places, passes = list[int](), list[Tensor]()
+        for depth in range(len(step.spans[-1].drafts)):
+            chains = [(span, first) for span, first in chains if depth < len(span.drafts)]
+            spans = tuple(_token_at(span, depth) for span, _ in chains)
+            token_ids = passes[-1][: len(spans)] if passes else None
+            passes.append(self._run_pass(Step((), spans), token_ids))
+            places += (first + depth + 1 for _, first in chains)
+        indices = to_device(np.array(places), inputs.packed.device)
+        inputs.token_ids.index_copy_(0, indices, torch.cat(passes))
 
-    def take_output(self) -> PendingOutput | None:
-        proposed, self._proposed = self._proposed, None
-        return proposed.add_to if proposed else None
+    def capture_graphs(self, lazily: bool) -> None:
+        buffers = self._buffers
+        max_spans = min(buffers.max_spans, max(buffers.max_draft_step_tokens // 2, 1))
+        self._graphs = CudaGraphs(buffers, decode_shapes(max_spans))
+        if not lazily:
+            self._graphs.capture_all(self._compute)
+
+    def destroy_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.destroy()
+        self._graphs = None
+
+    def _run_pass(self, step: Step, token_ids: Tensor | None) -> Tensor:
+        """Guesses what each of these spans of one token will sample."""
+        count, buffers = len(step.spans), self._buffers
+        shape = buffers.shape_of(step)
+        graph = self._graphs.find(shape, self._compute) if self._graphs else None
+        inputs = buffers.load_into(graph.inputs, step) if graph else buffers.load(step, shape)
+        if token_ids is not None:
+            inputs.token_ids[:count] = token_ids
+        # The KV of a pass is not final, so the layer hook is not told of it.
+        drafts = graph.replay(ignore_layer) if graph else self._compute(inputs, ignore_layer)
+        return drafts[:count].clone()  # the next pass may replay the same graph
+
+    def _compute(self, inputs: StepInputs, on_kv_written: LayerCallback) -> Tensor:
+        """Samples with the noise that the model will use, so similar logits give the same token."""
+        token_ids, metadata = self._buffers.resolve(inputs), self._buffers.attn_metadata(inputs)
+        context = ForwardContext(metadata, self._kv_cache, on_kv_written, None)
+        # A drafter that computes NaN only drafts badly, since the model verifies every draft.
+        return sample(self.predict(token_ids, context), inputs.sampling_metadata()).clamp_(min=0)
+
+
+def _token_at(span: Span, offset: int) -> Span:
+    """Returns a span of only one of this span's tokens. A draft's id has yet to be filled in."""
+    return span._replace(start=span.start + offset, size=1, drafts=())

@@ -1,9 +1,6 @@
 """MTP drafts through a real runner and scheduler, on a pool that starts full of NaN."""
 
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import lru_cache, partial
-from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +13,10 @@ from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
 from baton.engine.speculation.mtp import MtpDrafter
 from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.speculator import Speculator
-from baton.worker import cuda_graphs
-from tests.support.engine import DEVICES, Engine, request
+from tests.support.engine import DEVICES, Engine, assert_same, request, run_on_ranks
+from tests.support.fakes import AlwaysDraft
 from tests.support.fp8_weights import write_fp8_checkpoint
-from tests.support.groups import on_each_rank
+from tests.support.graphs import graphs_on
 from tests.support.predictors import OPTIONS, PredictorReference, write_predicting
 from tests.support.reference import TIE, random_prompts
 
@@ -27,11 +24,6 @@ pytestmark = pytest.mark.model
 
 ERNIE = "ernie4_5_moe"
 each_family = pytest.mark.parametrize("family", OPTIONS, indirect=True)
-
-
-class AlwaysDraft(SpeculationPolicy):
-    def observe(self, *outcome):
-        pass
 
 
 def mtp(drafts=3, policy=SpeculationPolicy):
@@ -71,16 +63,9 @@ def reference(folders, family):
     return PredictorReference(folders[family], family)
 
 
-def drafts_of(engine, row):
-    """The position of each step's first draft, and the step's drafts."""
-    for step, result in engine.history:
-        if places := [i for i in sorted(result.draft_tokens) if step.spans[i].row == row]:
-            yield step.spans[places[0]].start, [result.draft_tokens[place] for place in places]
-
-
 def assert_drafts(engine, reference, row, tokens, resumed_at=0):
     checked = 0
-    for start, drafts in drafts_of(engine, row):
+    for start, drafts in engine.drafts_of(row):
         logits = reference.logits(tokens[:start], drafts, resumed_at)
         assert (logits.max(1).values - logits[range(len(drafts)), drafts]).max() < TIE, start
         checked += len(drafts)
@@ -90,16 +75,6 @@ def assert_drafts(engine, reference, row, tokens, resumed_at=0):
 def layers_kv(engine, cache):
     """The prediction layer's, of the full blocks in the order that they were filled."""
     return engine.kv[-1, list(cache.pool.by_hash.values())]
-
-
-def assert_same(answers, wanted):
-    for answer, other in zip(answers, wanted, strict=True):
-        assert answer.choices.keys() == other.choices.keys()
-        for choice, tokens in answer.choices.items():
-            expected = other.choices[choice]
-            assert [token.id for token in tokens] == [token.id for token in expected]
-            scores = [token.logprobs.chosen for token in expected]
-            assert [token.logprobs.chosen for token in tokens] == pytest.approx(scores, abs=2e-4)
 
 
 @each_family
@@ -135,11 +110,11 @@ def test_cached_blocks_and_a_used_row_say_nothing_of_what_followed_them(engine, 
 
 
 def test_the_longest_drafts_leave_nothing_in_the_layers_kv(folders, engine, device):
-    wide = Engine(folders[ERNIE], device=device, with_mtp=True, seqs=40, budget=40)
+    wide = Engine(folders[ERNIE], device=device, with_mtp=True, max_drafts=MAX_DRAFTS)
     wanted, caches = request(random_prompts([27])[0], 46), (wide.cache(), engine.cache())
     answers = wide.run(wanted, cache=caches[0], speculator=mtp(MAX_DRAFTS, AlwaysDraft))
     assert_same(answers, engine.run(wanted, cache=caches[1]))
-    assert MAX_DRAFTS in {len(drafts) for _, drafts in drafts_of(wide, 0)}
+    assert MAX_DRAFTS in {len(drafts) for _, drafts in wide.drafts_of(0)}
     torch.testing.assert_close(*map(layers_kv, (wide, engine), caches), atol=1e-4, rtol=0)
 
 
@@ -176,10 +151,10 @@ def test_stops_choices_processors_and_prompt_outputs_are_the_same(engine, plain)
         assert engine.stats.accepted_tokens
 
 
-def test_a_grammar_is_met_beside_a_neighbour_with_drafts(engine, plain):
-    digits = LLMatcher.grammar_from_regex("[0-9]{40}")
-    wanted = request([1, 2], 30, grammar=digits), request(random_prompts([40])[0], 30)
-    assert_same(engine.run(*wanted, speculator=mtp()), plain.run(*wanted))
+def test_a_grammars_masks_follow_drafts_that_only_the_device_has(engine, plain):
+    no_digits = LLMatcher.grammar_from_regex("[^0-9]*")
+    wanted = request(random_prompts([40])[0], 40, grammar=no_digits, presence_penalty=0.2)
+    assert_same(engine.run(wanted, speculator=mtp(3, AlwaysDraft)), plain.run(wanted))
     assert engine.stats.accepted_tokens
 
 
@@ -202,7 +177,7 @@ def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(
     engine.model.mtp_layer.projection.weight.mul_(damage)
     wanted = request([1, 2, 3], 70, temperature=0.3, top_p=0.9)
     assert_same(engine.run(wanted, speculator=mtp(1)), plain.run(wanted))
-    assert 0 < engine.stats.drafted_tokens < 12
+    assert 0 < engine.stats.drafted_tokens < 16
 
 
 @pytest.mark.parametrize(("drafted", "backs_off"), [(1, False), (3, False), (16, True)])
@@ -231,50 +206,25 @@ def test_cpu_graphs_change_no_draft_and_the_hook_hears_each_layer_once(folders):
     assert heard == [0, 1, 2] * len(eager)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("lazily", [False, True])
-def test_captured_cuda_graphs_change_no_draft(folders, lazily):
-    engine = Engine(folders["deepseek_v3"], device="cuda", with_mtp=True)
-    wanted = [request(prompt, 12) for prompt in random_prompts([2, 5, 7, 30])]
-    engine.runner.destroy_graphs()
-    answers = engine.run(*wanted, speculator=mtp(2, AlwaysDraft))
-    drafts = [result.draft_tokens for _, result in engine.history]
-    engine.runner.capture_graphs(lazily)
-    assert_same(engine.run(*wanted, speculator=mtp(2, AlwaysDraft)), answers)
-    assert [result.draft_tokens for _, result in engine.history] == drafts
-    assert any(drafts)
-
-
-def test_padding_to_a_graphs_shape_changes_no_draft(folders, monkeypatch):
-    """On a CPU, and so with no capture. Of its kernels, only DeepSeek's take padding."""
-
-    class UncapturedGraph:
-        """Has a graph's padded inputs and its reused output, and runs the model at each replay."""
-
-        def __init__(self, inputs, compute, memory_pool):
-            captured.add(compute.__self__)
-            self.inputs = inputs
-            self._compute = partial(compute, inputs)
-            self._output = self._compute(lambda layer: None)
-
-        def replay(self, written):
-            return self._output.copy_(self._compute(written))
-
-    captured = set()
-
-    engine = Engine(folders["deepseek_v3"], with_mtp=True)
+@each_family
+def test_graphs_change_no_draft(folders, family, device):
+    engine = Engine(folders[family], device=device, with_mtp=True)
     wanted = [request(prompt, 12, temperature=0.7) for prompt in random_prompts([2, 5, 7, 30])]
-    answers = engine.run(*wanted, speculator=mtp(2, AlwaysDraft))
-    drafts = [result.draft_tokens for _, result in engine.history]
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(wait_stream=id))
-    monkeypatch.setattr(torch.cuda, "current_stream", object)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(cuda_graphs, "StepGraph", UncapturedGraph)
-    engine.runner.capture_graphs(lazily=True)
-    assert_same(engine.run(*wanted, speculator=mtp(2, AlwaysDraft)), answers)
-    assert [result.draft_tokens for _, result in engine.history] == drafts
-    assert len(captured) == 2
+
+    def run():
+        answers = engine.run(*wanted, speculator=mtp(2, AlwaysDraft))
+        return answers, [list(engine.drafts_of(row)) for row in range(len(wanted))]
+
+    with graphs_on(engine):
+        answers, drafts = run()
+    engine.runner.destroy_graphs()
+    eager_answers, eager_drafts = run()
+    assert_same(answers, eager_answers)
+    assert drafts == eager_drafts
+    assert all(drafts)
+    if device == "cuda":  # as after a wake
+        engine.runner.capture_graphs(lazily=True)
+        assert run()[1] == drafts
 
 
 @pytest.mark.parametrize(
@@ -286,35 +236,18 @@ def test_ranks_divide_the_layer_and_follow_the_drafts_of_rank_0(
     folders, family, plain, device, size, expert_parallel
 ):
     wanted = [request(prompt, 16, temperature=1.0) for prompt in random_prompts([30, 33])]
-    inboxes = [SimpleQueue() for _ in range(size - 1)]
 
-    def work(group):
+    def make_engine(group):
         engine = Engine(folders[family], device=device, group=group, with_mtp=True)
-        launch, model = engine.runner.launch, engine.model
         ours, first = (
             {name: weight.shape for name, weight in layer.named_parameters()}
-            for layer in (model.mtp_layer.layer, model.layers[0])
+            for layer in (engine.model.mtp_layer.layer, engine.model.layers[0])
         )
         assert ours.items() >= first.items()
-        if rank := group.shard.rank:
-            while sent := inboxes[rank - 1].get():
-                launch(sent)
-            return None
+        return engine
 
-        def share(step):
-            blank = tuple(new._replace(request=request([0])) for new in step.new_sequences)
-            for inbox in inboxes:
-                inbox.put(replace(step, new_sequences=blank))
-            return launch(step)
-
-        engine.runner.launch = share
-        try:
-            return engine.run(*wanted, speculator=mtp()), engine
-        finally:
-            del engine.runner.launch  # a cycle could unpin its memory within a later capture
-            for inbox in inboxes:
-                inbox.put(None)
-
-    (answers, first), *_ = on_each_rank(size, work, expert_parallel)
+    answers, stats = run_on_ranks(
+        size, make_engine, lambda first: first.run(*wanted, speculator=mtp()), expert_parallel
+    )
     assert_same(answers, plain.run(*wanted))
-    assert first.stats.accepted_tokens > 0.5 * first.stats.drafted_tokens > 5
+    assert stats.accepted_tokens > 0.5 * stats.drafted_tokens > 5
