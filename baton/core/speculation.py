@@ -16,7 +16,7 @@ class SpeculativeConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["ngram", "mtp"]
+    method: Literal["ngram", "mtp", "none"]
     num_speculative_tokens: int = Field(
         default_factory=lambda given: 1 if given.get("method") == "mtp" else 5, ge=1, le=32
     )
@@ -36,7 +36,8 @@ class SpeculativeConfig(BaseModel):
         return min(self.num_speculative_tokens, MAX_DRAFTS)
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str) -> Self | None:
+        """Returns None for the method `none`, as if the flag were not given."""
         try:
             config = cls.model_validate_json(text)
         except ValidationError as error:
@@ -47,7 +48,7 @@ class SpeculativeConfig(BaseModel):
         for name in ("prompt_lookup_max", "prompt_lookup_min"):
             if name in config.model_fields_set and config.method != "ngram":
                 raise BatonError(f"--speculative-config: {name} is only for ngram")
-        return config
+        return None if config.method == "none" else config
 
     def __str__(self) -> str:
         """Returns the config as `--speculative-config` takes it."""

@@ -63,6 +63,10 @@ def test_parsed_settings_survive_a_childs_pipe_and_being_printed_as_flags(parse,
     assert parse(printed)[1] == engine
 
 
+def test_the_method_none_turns_speculation_off(parse):
+    assert parse('--speculative-config {"method":"none"}')[1].speculative_config is None
+
+
 @pytest.mark.parametrize("text", ["tpot=15", "itl=15ms", "tpot=0ms", "tpot=1s,tpot=2s", ""])
 def test_bad_latency_targets_stop_the_start(parse, text):
     with pytest.raises(BatonError, match="--slo has"):
