@@ -60,6 +60,7 @@ class ModelConfig:
     sampling: SamplingDefaults
     quant_scheme: QuantScheme | None = None  # from config.json, or else from `--quantization`
     overrides: str = "{}"  # `--hf-overrides`
+    draft_folder: Path | None = None  # of the `model` in `--speculative-config`
 
     @classmethod
     def read(

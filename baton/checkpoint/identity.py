@@ -12,7 +12,10 @@ from baton.checkpoint import digests, files
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
 from baton.core.checkpoint import Checkpoint
+from baton.core.desired_state import WeightsInfo
 from baton.core.errors import BatonError
+from baton.core.settings import LoadFormat
+from baton.core.speculation import SpeculativeConfig, uses_mtp
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,17 @@ def checkpoint_settings(config: ModelConfig) -> str:
     if config.quant_scheme:
         settings["quantization"] = config.quant_scheme.name
     return json.dumps(dict(_flatten(settings)), sort_keys=True)
+
+
+def drafter_id(
+    config: ModelConfig, speculation: SpeculativeConfig | None, load_format: LoadFormat
+) -> str:
+    """Returns the fingerprint's `drafter`: whatever besides the model writes KV into the pool."""
+    if not (speculation and speculation.model and (folder := config.draft_folder)):
+        return "mtp" if uses_mtp(speculation) else ""
+    digest = RANDOM_WEIGHTS if load_format is LoadFormat.DUMMY else digests.weights_digest(folder)
+    settings = json.dumps(files.read(JsonObject, folder / "config.json"), sort_keys=True)
+    return f"{speculation.method} {Checkpoint(digest, settings).id(WeightsInfo())}"
 
 
 def find_checkpoint(model: str, config: ModelConfig) -> Checkpoint | None:

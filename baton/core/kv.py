@@ -20,6 +20,9 @@ class KVLayout:
 
     The 2 is for K and V. In fp8, each head's part of a block ends with its scales, so they move
     with the block. A latent (MLA) cache has one head and only keys, which contain the values.
+
+    A draft model's layers follow the model's, in an array of their own shape with the same blocks.
+    Every rank has all their heads.
     """
 
     layers: int
@@ -29,6 +32,15 @@ class KVLayout:
     dtype: str  # such as "bfloat16", or "fp8 of bfloat16"
     element_bytes: int
     is_latent: bool = False
+    draft_layers: int = 0
+    draft_kv_heads: int = 0
+    draft_head_dim: int = 0
+
+    @property
+    def draft(self) -> "KVLayout":
+        """The layout of the draft model's layers alone."""
+        shape = self.draft_layers, self.draft_kv_heads, self.draft_head_dim
+        return KVLayout(*shape, self.block_size, self.dtype, self.element_bytes)
 
     def in_fp8(self) -> Self:
         return replace(self, dtype=f"fp8 of {self.dtype}", element_bytes=1)
@@ -46,7 +58,8 @@ class KVLayout:
 
     @property
     def block_bytes(self) -> int:
-        return self.layers * self.kv_heads * self.head_bytes
+        draft_bytes = self.draft.block_bytes if self.draft_layers else 0
+        return self.layers * self.kv_heads * self.head_bytes + draft_bytes
 
     def for_shard(self, shard: Shard) -> Self:
         """Returns the layout of the part that one tensor-parallel rank holds."""
@@ -55,9 +68,9 @@ class KVLayout:
     def pool_spec(self, usable_blocks: int, shard: Shard = UNSHARDED) -> PoolSpec:
         """Returns the byte layout of one rank's pool, which has one more block for probes."""
         heads = shard.kv_heads(self.kv_heads)
-        regions = (
-            LayerRegion(n, heads.start, len(heads), self.head_bytes) for n in range(self.layers)
-        )
+        shapes = [(heads.start, len(heads), self.head_bytes)] * self.layers
+        shapes += [(0, self.draft_kv_heads, self.draft.head_bytes)] * self.draft_layers
+        regions = (LayerRegion(layer, *shape) for layer, shape in enumerate(shapes))
         return PoolSpec(usable_blocks + 1, tuple(regions))
 
     def blocks_for(self, tokens: int) -> int:
@@ -72,7 +85,7 @@ class Fingerprint:
     layout: KVLayout
     protocol: int = PROTOCOL_VERSION
     weights: str = INITIAL_WEIGHTS_ID
-    drafter: str = ""  # the speculative method whose KV is the pool's last layer, if any
+    drafter: str = ""  # the speculative method whose KV is in the pool, and its draft model's id
 
     def difference(self, other: "Fingerprint") -> str | None:
         """Describes the first field that differs, with both values, or returns None."""

@@ -13,7 +13,7 @@ class LayerRegion:
     """One layer's array in a pool: [blocks, heads, head_bytes], for the heads that a rank holds.
 
     K and V share a region, and so do their scales in fp8. A latent cache is a region of one head.
-    A drafter's KV is one more layer.
+    A drafter's KV is further layers.
     """
 
     layer: int
@@ -40,7 +40,7 @@ class PoolSpec:
 
     @property
     def heads(self) -> range:
-        """The KV heads that this rank holds."""
+        """The model's KV heads that this rank holds."""
         return range(self.regions[0].first_head, self.regions[0].first_head + self.regions[0].heads)
 
     @property

@@ -229,7 +229,7 @@ class EngineSettings:
     )
     speculative_config: SpeculativeConfig | None = flag(
         None,
-        'JSON, such as {"method": "ngram", "num_speculative_tokens": 5} or {"method": "mtp"}.',
+        'JSON, such as {"method": "ngram"} or {"method": "draft_model", "model": "SMALL_MODEL"}.',
         parse=SpeculativeConfig.parse,
     )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU graphs.")

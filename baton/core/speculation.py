@@ -10,16 +10,22 @@ MAX_DRAFTS = 15  # with the token before them, they are a span that decode atten
 # The most tokens in a step that has drafts. On a GPU, such a step is bound by reading the weights.
 MAX_DRAFT_STEP_TOKENS = 128
 
+_DEFAULT_DRAFTS = {"ngram": 5, "mtp": 1}
+_METHODS_WITH_A_MODEL = ("draft_model",)
+
 
 class SpeculativeConfig(BaseModel):
     """The method of speculative decoding and its options, under vLLM's names."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["ngram", "mtp", "none"]
+    method: Literal["ngram", "mtp", "draft_model", "none"]
     num_speculative_tokens: int = Field(
-        default_factory=lambda given: 1 if given.get("method") == "mtp" else 5, ge=1, le=32
+        default_factory=lambda given: _DEFAULT_DRAFTS.get(given.get("method", ""), 3), ge=1, le=32
     )
+    # The draft model, for the methods that have one: a folder, or a name on Hugging Face.
+    model: str | None = Field(None, min_length=1)
+    revision: str | None = None
     # The lengths of the n-grams, at a sequence's end, that are looked for earlier in it.
     prompt_lookup_max: int = Field(4, ge=1, le=32)
     prompt_lookup_min: int = Field(2, ge=1)
@@ -28,6 +34,10 @@ class SpeculativeConfig(BaseModel):
     def _is_consistent(self) -> Self:
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        if self.method in _METHODS_WITH_A_MODEL and not self.model:
+            raise ValueError(f"{self.method} needs the key model: a folder or a Hugging Face name")
+        if self.method not in _METHODS_WITH_A_MODEL and (self.model or self.revision):
+            raise ValueError(f"{self.method} has no draft model; leave out model and revision")
         return self
 
     @property

@@ -8,6 +8,8 @@ An FP8 layer is [blocks, kv_heads, head_bytes], in uint8. One head of one block 
 the largest magnitude in its key or value, and an element's value is e4m3 * scale / FP8_MAX.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,12 +19,21 @@ FP8_CAPABILITY = (8, 9)  # the lowest CUDA compute capability that converts e4m3
 
 
 def view_as_kv_cache(data: Tensor, layout: KVLayout) -> Tensor:
-    """Views a pool's bytes as [layers, blocks, kv_heads, ...]."""
-    by_head = data.view(layout.layers, -1, layout.kv_heads, layout.head_bytes)
+    """Views the model's part of a pool's bytes as [layers, blocks, kv_heads, ...]."""
+    shape = layout.layers, len(data) // layout.block_bytes, layout.kv_heads, layout.head_bytes
+    by_head = data[: math.prod(shape)].view(shape)
     if layout.is_fp8:
         return by_head
     elements = by_head.view(getattr(torch, layout.dtype))
     return elements.view(*by_head.shape[:3], -1, layout.block_size, layout.head_dim)
+
+
+def view_as_draft_kv_cache(data: Tensor, layout: KVLayout) -> Tensor | None:
+    """Views the draft model's part of a pool likewise, if there is one."""
+    if not layout.draft_layers:
+        return None
+    size_bytes = len(data) // layout.block_bytes * layout.draft.block_bytes
+    return view_as_kv_cache(data[-size_bytes:], layout.draft)
 
 
 def is_fp8(cache: Tensor) -> bool:

@@ -51,12 +51,23 @@ class DraftLayer(Protocol):
         """Writes the layer's KV, and returns the predicted hidden states."""
 
 
+class DraftModel(NamedTuple):
+    """A model with a checkpoint of its own, which drafts for another. Every rank has all of it.
+
+    It is no submodule of that model, so weight updates and tensor parallelism pass it by.
+    """
+
+    module: nn.Module
+    kv_spec: KVSpec
+
+
 class CausalLM(nn.Module, ABC):
     """A causal language model. Its submodules have the names of their weights in a checkpoint."""
 
     group: TensorParallelGroup  # the loader sets it
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
     mtp_layer: DraftLayer | None = None
+    draft_model: DraftModel | None = None
     ties_head: bool  # `tie_word_embeddings`; see `baton.models.tied_embeddings`
     lm_head: Embedding | None  # None while the embeddings serve as the head
 
@@ -102,6 +113,10 @@ class CausalLM(nn.Module, ABC):
         layers = self.attention_layers
         [spec] = {layer.spec for layer in layers}  # a pool has one layout for all layers
         return KVSpec(len(layers), *spec)
+
+    @property
+    def draft_weights(self) -> list[Tensor]:
+        return list(self.draft_model.module.parameters()) if self.draft_model else []
 
     @property
     def head(self) -> Embedding:

@@ -11,7 +11,7 @@ from functools import cache, partial
 import torch
 
 from baton.checkpoint.digests import WeightsDigest
-from baton.checkpoint.identity import RANDOM_WEIGHTS, checkpoint_settings
+from baton.checkpoint.identity import RANDOM_WEIGHTS, checkpoint_settings, drafter_id
 from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
@@ -20,7 +20,7 @@ from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandles
 from baton.core.node import Limits, NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
-from baton.core.speculation import MAX_DRAFT_STEP_TOKENS, uses_mtp
+from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.chunk_sizer import ChunkSizer
@@ -94,7 +94,7 @@ def _build_engine_loop(
 
     checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
     weights = WeightsInfo(executor.state.weights_id)
-    drafter = "mtp" if uses_mtp(engine.speculative_config) else ""
+    drafter = drafter_id(node.config, engine.speculative_config, node.load_format)
     info = NodeInfo(
         id=node.id,
         incarnation=spec.incarnation,

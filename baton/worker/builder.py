@@ -10,6 +10,7 @@ from baton.core.settings import DEFAULT_TOKEN_BUDGET
 from baton.core.speculation import uses_mtp
 from baton.core.units import GIB
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
@@ -31,7 +32,11 @@ def build_worker(
     model = load_model(
         config.model, config.load_format, limits.max_model_len, dtype, device, group, with_mtp
     )
-    layout, grammar_compiler = kv_layout_of(model.kv_spec, engine), GrammarCompiler(config.model)
+    model.draft_model = load_draft_model(
+        model, config.model, engine.speculative_config, config.load_format, limits.max_model_len
+    )
+    layout = kv_layout_of(model.kv_spec, engine, model.draft_model)
+    grammar_compiler = GrammarCompiler(config.model)
     num_blocks, limits = size_pool(
         model, grammar_compiler, layout.for_shard(group.shard), limits, engine, config.budget_bytes
     )

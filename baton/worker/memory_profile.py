@@ -11,8 +11,8 @@ from baton.core.node import Limits
 from baton.core.settings import EngineSettings, KVCacheDType
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.step import Step
-from baton.kernels.kv_layout import view_as_kv_cache
-from baton.models.base import CausalLM, KVSpec
+from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.models.base import CausalLM, DraftModel, KVSpec
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
 from baton.worker.warm_up import dummy_step
@@ -29,13 +29,23 @@ def cuda_overhead_bytes(ranks: int) -> int:
     return _CONTEXT_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
 
 
-def kv_layout_of(kv_spec: KVSpec, settings: EngineSettings) -> KVLayout:
+def kv_layout_of(
+    kv_spec: KVSpec, settings: EngineSettings, draft_model: DraftModel | None = None
+) -> KVLayout:
     """Returns the layout of the whole model's KV blocks under these settings."""
     layers, _, kv_heads, head_dim, is_latent = kv_spec
     block_size, dtype = settings.block_size, settings.dtype
     plain = KVLayout(
         layers, kv_heads, head_dim, block_size, dtype.value, dtype.size_bytes, is_latent
     )
+    if draft_model:
+        spec = draft_model.kv_spec
+        plain = replace(
+            plain,
+            draft_layers=spec.layers,
+            draft_kv_heads=spec.kv_heads,
+            draft_head_dim=spec.head_dim,
+        )
     if settings.kv_cache_dtype is not KVCacheDType.FP8:
         return plain
     if is_latent:
@@ -60,7 +70,9 @@ def size_pool(
         spare_bytes = budget_bytes - _peak_bytes(model, grammar_compiler, layout, limits, settings)
         spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
     else:
-        spare_bytes = budget_bytes - sum(p.nbytes for p in model.parameters())
+        spare_bytes = budget_bytes - sum(
+            p.nbytes for p in (*model.parameters(), *model.draft_weights)
+        )
     affordable = max(spare_bytes, 0) // layout.block_bytes
     min_blocks = layout.blocks_for(settings.max_model_len or 2)
     needed = settings.num_gpu_blocks_override or min_blocks
@@ -97,8 +109,8 @@ def _peak_bytes(
 ) -> int:
     """Returns the peak GPU memory of the heaviest step, with a pool of one block."""
     block = model.output_embeddings.new_zeros(layout.block_bytes, dtype=torch.uint8)
-    cache = view_as_kv_cache(block, layout)
-    runner = ModelRunner(model, cache, limits, grammar_compiler, settings)
+    cache, draft_cache = view_as_kv_cache(block, layout), view_as_draft_kv_cache(block, layout)
+    runner = ModelRunner(model, cache, limits, grammar_compiler, settings, (), draft_cache)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()

@@ -44,11 +44,13 @@ class ModelRunner:
         grammar_compiler: GrammarCompiler,
         settings: EngineSettings | None = None,
         tiers: Iterable[TierStorage] = (),
+        draft_kv_cache: Tensor | None = None,
     ) -> None:
-        """kv_cache: [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out"""
+        """The caches are [layers, blocks, ...], as `baton.kernels.kv_layout` lays them out."""
         self._model = model
         self._forward: Callable[[Tensor, ForwardContext], Tensor] = model.forward
         self._kv_cache = kv_cache
+        self._all_caches = [each for each in (kv_cache, draft_kv_cache) if each is not None]
         self._device = kv_cache.device
         self._max_tokens = limits.max_num_batched_tokens
         block_size = block_size_of(kv_cache[0], model.kv_spec.head_dim)
@@ -66,7 +68,7 @@ class ModelRunner:
             self._prefix_groups = PrefixGroupFinder(tables, block_size, token_bytes)
         self._sampler = Sampler(grammar_compiler)
         self._tiers = {tier.name: tier for tier in tiers}
-        shared = RunnerResources(model, kv_cache, buffers, logits, settings)
+        shared = RunnerResources(model, kv_cache, draft_kv_cache, buffers, logits, settings)
         self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
         self._graphs: CudaGraphs | None = None
         self._captured_head = model.head
@@ -84,7 +86,8 @@ class ModelRunner:
             self._add_row(row, request)
         self._buffers.update_block_tables(step)
         for source, target in step.copies:
-            self._kv_cache[:, target] = self._kv_cache[:, source]
+            for cache in self._all_caches:
+                cache[:, target] = cache[:, source]
 
         shape = self._buffers.shape_of(step)
         max_size = 1 + shape.max_drafts  # any graph takes such a span as a short one

@@ -21,7 +21,7 @@ from baton.core.weight_updates import (
     UpdateBucket,
     ValidateCheckpoint,
 )
-from baton.kernels.kv_layout import view_as_kv_cache
+from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
@@ -163,9 +163,10 @@ class Worker:
         spec = layout.pool_spec(self.num_blocks, self._shard)
         pool = allocate(spec, engine.device, config.folder)
         kv_cache = view_as_kv_cache(pool.data, layout.for_shard(self._shard))
-        tiers = [HostStorage(kv_cache, self.host_blocks)]
+        draft_cache = view_as_draft_kv_cache(pool.data, layout.for_shard(self._shard))
+        tiers = [HostStorage(kv_cache, self.host_blocks, draft_cache)]
         runner = ModelRunner(
-            self._model, kv_cache, self.limits, self._grammar_compiler, engine, tiers
+            self._model, kv_cache, self.limits, self._grammar_compiler, engine, tiers, draft_cache
         )
         self._reset_graphs(runner, lazily)
         transport_config = TransportConfig(

@@ -151,6 +151,8 @@ def prepare(
     topology = serve_config.topology
     folder = hub.fetch_metadata(serve_config.model, checkpoint.revision)
     config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
+    if (draft := engine.speculative_config) and draft.model:
+        config = replace(config, draft_folder=hub.fetch_metadata(draft.model, draft.revision))
     if checkpoint.load_format is LoadFormat.AUTO:
         with suppress(BatonError):  # the weights have yet to be fetched
             WeightsDigest(folder)  # starts hashing now; the ranks find the digests in the cache
@@ -164,6 +166,8 @@ def prepare(
     Tokenizer(folder, serve_config.router.chat_template)  # raises if it or the template is unusable
     if checkpoint.load_format is LoadFormat.AUTO:
         hub.fetch_weights(serve_config.model, folder)
+        if draft and draft.model and config.draft_folder:
+            hub.fetch_weights(draft.model, config.draft_folder)
     return LaunchPlan(serve_config, config, info, nodes, credentials)
 
 

@@ -127,7 +127,8 @@ def test_drafts_change_no_answer_and_leak_no_block(sizes, blocks, budget, period
     ("text", "words"),
     [
         ('{"method": "eagle"}', "method: .*'ngram'"),
-        ('{"method": "ngram", "model": "x"}', "model: Extra"),
+        ('{"method": "ngram", "model": "x"}', "ngram has no draft model"),
+        ('{"method": "draft_model"}', "draft_model needs the key model"),
         ('{"method": "ngram", "prompt_lookup_min": 9}', "above prompt_lookup_max"),
         ('{"method": "mtp", "prompt_lookup_max": 3}', "prompt_lookup_max is only for ngram"),
         ("ngram", "Invalid JSON"),

@@ -9,22 +9,23 @@ import pytest
 import torch
 
 from baton.checkpoint.config import ModelConfig
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import Fingerprint
 from baton.core.messages import MediaUpload
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import EngineSettings, LoadFormat, Quantization
+from baton.core.settings import DType, EngineSettings, LoadFormat, Quantization
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepTiming
-from baton.kernels.kv_layout import view_as_kv_cache
+from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
+from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.event_bus import EventBus
@@ -32,6 +33,7 @@ from baton.node.events import PrepareSequence, PreprocessDone, Received
 from baton.node.media_loader import MediaLoader
 from baton.worker.extensions.base import RunnerExtension
 from baton.worker.grammar.compiler import GrammarCompiler
+from baton.worker.memory_profile import kv_layout_of
 from baton.worker.model_runner import ModelRunner
 from baton.worker.offload.host import HostStorage
 from tests.support.groups import on_each_rank
@@ -133,15 +135,27 @@ class Engine:
         quantization=Quantization.NONE,
         max_len=256,
         max_drafts=0,
+        draft=None,
     ):
-        """It takes a speculator only with `max_drafts` or `with_mtp`."""
+        """It takes a speculator only with `max_drafts`, `with_mtp` or `draft`: (method, folder)."""
+        method, draft_folder = draft or ("mtp" if with_mtp else "ngram", None)
+        self.speculation = None
+        if max_drafts or with_mtp or draft:
+            name = draft_folder and str(draft_folder)
+            self.speculation = SpeculativeConfig(
+                method=method, model=name, num_speculative_tokens=max_drafts or 3
+            )
         config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
+        config = replace(config, draft_folder=draft_folder)
         self.model = model = load_model(
             config, load_format, max_len, torch.float32, torch.device(device), group, with_mtp
         )
-        layers, _, kv_heads, dim, is_latent = model.kv_spec
-        kv_heads = len(model.group.shard.kv_heads(kv_heads))
-        self._layout = KVLayout(layers, kv_heads, dim, 8, "float32", 4, is_latent)
+        model.draft_model = load_draft_model(model, config, self.speculation, load_format, max_len)
+        settings = EngineSettings(
+            dtype=DType.FLOAT32, block_size=8, speculative_config=self.speculation
+        )
+        layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
+        self._layout = layout.for_shard(model.group.shard)
         if fp8:
             self._layout = self._layout.in_fp8()
         self._limits = Limits(max_len, seqs, budget, config.vocab_size)
@@ -153,13 +167,10 @@ class Engine:
         nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
         self.kv = cache = view_as_kv_cache(nans, self._layout)
         self.grammar_compiler = GrammarCompiler(config)
-        speculation = None
-        if max_drafts or with_mtp:
-            method = "mtp" if with_mtp else "ngram"
-            speculation = SpeculativeConfig(method=method, num_speculative_tokens=max_drafts or 3)
-        settings, tiers = EngineSettings(speculative_config=speculation), [HostStorage(cache, 64)]
+        draft_cache = view_as_draft_kv_cache(nans, self._layout)
+        tiers = [HostStorage(cache, 64, draft_cache)]
         self.runner = ModelRunner(
-            model, cache, self._limits, self.grammar_compiler, settings, tiers
+            model, cache, self._limits, self.grammar_compiler, settings, tiers, draft_cache
         )
         self.step_inputs = []  # of the last run: each step's shape, and its tokens if it has drafts
         self.runner._extensions.append(_InputRecorder(self.step_inputs))

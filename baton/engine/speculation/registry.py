@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.speculation.base import Drafter
-from baton.engine.speculation.mtp import MtpDrafter
+from baton.engine.speculation.device import DeviceDrafter
 from baton.engine.speculation.ngram import NgramDrafter
 
 DRAFTERS: dict[str, Callable[[SpeculativeConfig], Drafter]] = {
     "ngram": NgramDrafter,
-    "mtp": lambda config: MtpDrafter(),
+    "mtp": lambda config: DeviceDrafter(),
+    "draft_model": lambda config: DeviceDrafter(),
 }

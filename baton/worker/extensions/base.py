@@ -19,6 +19,7 @@ class RunnerResources(NamedTuple):
 
     model: CausalLM
     kv_cache: Tensor
+    draft_kv_cache: Tensor | None  # of `model.draft_model`
     buffers: InputBuffers
     logits: Tensor  # [at least max spans, vocabulary]; free to use until the model has run
     settings: EngineSettings

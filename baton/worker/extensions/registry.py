@@ -3,7 +3,13 @@
 from baton.worker.encoder_runner import EncoderRunner
 from baton.worker.extensions.base import RunnerExtension
 from baton.worker.output_heads.runner import OutputHeadRunner
+from baton.worker.proposers.draft_model import DraftModelProposer
 from baton.worker.proposers.mtp import MtpProposer
 
 # In the order in which their hooks are called.
-EXTENSIONS: tuple[type[RunnerExtension], ...] = (EncoderRunner, MtpProposer, OutputHeadRunner)
+EXTENSIONS: tuple[type[RunnerExtension], ...] = (
+    EncoderRunner,
+    MtpProposer,
+    DraftModelProposer,
+    OutputHeadRunner,
+)

@@ -1,5 +1,6 @@
 """The host tier's memory, and the copies between it and the device."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
@@ -26,26 +27,36 @@ class HostStorage(TierStorage):
 
     name = HOST_TIER
 
-    def __init__(self, kv_cache: Tensor, num_slots: int) -> None:
-        """kv_cache: [layers, blocks, ...]"""
+    def __init__(
+        self, kv_cache: Tensor, num_slots: int, draft_kv_cache: Tensor | None = None
+    ) -> None:
+        """Both caches are [layers, blocks, ...]. A draft model's layers come last."""
         self._device = device = kv_cache.device
-        self._blocks = kv_cache.flatten(2).view(torch.uint8)
-        layers, _, block_bytes = self._blocks.shape
+        caches = [kv_cache] if draft_kv_cache is None else [kv_cache, draft_kv_cache]
+        arrays = [cache.flatten(2).view(torch.uint8) for cache in caches]
+        shapes = [(len(blocks), num_slots, blocks.shape[2]) for blocks in arrays]
+        sizes = list(map(math.prod, shapes))
         remedy = "lower --swap-space, which each node takes for itself"
-        memory = allocate_pinned(layers * num_slots * block_bytes, kv_cache.is_cuda, remedy)
-        self._slots = memory.view(layers, num_slots, block_bytes)
+        memory = allocate_pinned(sum(sizes), kv_cache.is_cuda, remedy)
+        slots = map(Tensor.view, memory.split(sizes), shapes)
+        self._arrays = list(zip(arrays, slots, strict=True))  # (on the device, on the host)
         # Two streams, since the link carries both directions at once.
         self._save_stream, self._load_stream = SideStream(device), SideStream(device)
-        self._layers_done: Sequence[DeviceEvent] = [record_event(device)] * layers
+        self._layers_done: Sequence[DeviceEvent] = [record_event(device)] * sum(map(len, caches))
         if num_slots:  # compiles the kernel, while the pool is not in use yet
             self.start(Swap(HOST_TIER, [(0, 0)], [(0, 0)]))()
 
     def start(self, swap: Swap) -> Callable[[], None]:
+        self._layers_done = [done for array in self._arrays for done in self._copy(swap, *array)]
+        return self._layers_done[-1].wait
+
+    def _copy(self, swap: Swap, blocks: Tensor, slots: Tensor) -> list[DeviceEvent]:
+        """Queues the swap for the layers of one shape. Returns an event for each layer."""
         with self._save_stream:
-            saves = _BlockCopy(self._blocks, self._slots, swap.saves, self._device)
+            saves = _BlockCopy(blocks, slots, swap.saves, self._device)
         with self._load_stream:
-            loads = _BlockCopy(self._slots, self._blocks, swap.loads, self._device)
-        layers, _, block_bytes = self._blocks.shape
+            loads = _BlockCopy(slots, blocks, swap.loads, self._device)
+        layers, _, block_bytes = blocks.shape
         layer_bytes = max(len(swap.saves), len(swap.loads)) * block_bytes
         group_size = max(_LAYER_GROUP_BYTES // layer_bytes, 1)
         layers_done: list[DeviceEvent] = []
@@ -58,8 +69,7 @@ class HostStorage(TierStorage):
                 saved.wait_on_device()  # a load may read what a save writes, or write what it reads
                 loads.launch(group)
                 layers_done += [record_event(self._device)] * len(group)
-        self._layers_done = layers_done
-        return layers_done[-1].wait
+        return layers_done
 
     def wait_for_swaps(self, all_layers: bool) -> Callable[[int], None] | None:
         done = self._layers_done[-1:] if all_layers else self._layers_done

@@ -1,6 +1,7 @@
 """The base of the speculative methods that compute their drafts on the device."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -24,7 +25,10 @@ class Proposer(RunnerExtension):
     """
 
     def __init__(self, resources: RunnerResources) -> None:
-        self._kv_cache, self._buffers = resources.kv_cache, resources.buffers
+        self._buffers, self._logits = resources.buffers, resources.logits
+        self._kv_cache, self._first_layer = resources.kv_cache, 0
+        if resources.draft_kv_cache is not None:
+            self._kv_cache, self._first_layer = resources.draft_kv_cache, len(resources.kv_cache)
         self._graphs: CudaGraphs | None = None
 
     @abstractmethod
@@ -58,6 +62,14 @@ class Proposer(RunnerExtension):
         if self._graphs:
             self._graphs.destroy()
         self._graphs = None
+
+    def _draft_context(self, context: ForwardContext) -> ForwardContext:
+        """Returns a step's context for a draft model, whose layers come after the model's."""
+
+        def on_kv_written(layer: int) -> None:
+            context.on_kv_written(self._first_layer + layer)
+
+        return replace(context, kv_cache=self._kv_cache, on_kv_written=on_kv_written)
 
     def _run_pass(self, step: Step, token_ids: Tensor | None) -> Tensor:
         """Guesses what each of these spans of one token will sample."""

@@ -28,7 +28,7 @@ class MtpProposer(Proposer):
         super().__init__(resources)
         model, buffers = resources.model, resources.buffers
         assert model.mtp_layer
-        self._model, self._layer, self._logits = model, model.mtp_layer, resources.logits
+        self._model, self._layer = model, model.mtp_layer
         # A row keeps its hidden states in a ring, by position: its next span may follow any draft.
         self._ring_size = buffers.max_drafts + 1
         weight, rows = model.output_embeddings, len(buffers.last_sampled)

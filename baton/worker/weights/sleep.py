@@ -30,11 +30,11 @@ class WeightBackup:
             weight
             for name, weight in model.named_parameters()
             if name.startswith(model.optional_prefixes)
-        ]
+        ] + model.draft_weights
         self._optional_copies: list[Tensor] = []
 
     def save_optional(self) -> None:
-        """Copies the weights that an update may leave out, such as an MTP layer's."""
+        """Copies the weights that an update may leave out: an MTP layer's or a draft model's."""
         self._optional_copies = [weight.to("cpu", copy=True) for weight in self._optional]
 
     def save(self, weights: Sequence[Tensor]) -> None:

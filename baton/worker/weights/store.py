@@ -63,6 +63,11 @@ class WeightStore:
 
     # Sleep.
 
+    @property
+    def _with_draft_weights(self) -> list[Tensor]:
+        """A draft model sleeps with the model, though no update or peer replaces it."""
+        return self._weights + self._model.draft_weights
+
     def sleep(self) -> None:
         """Moves valid weights to host memory, if they are not there, and frees invalid ones."""
         if not self.is_asleep:
@@ -73,14 +78,14 @@ class WeightStore:
             self.is_asleep = True
             return
         else:
-            self._backup.save(self._weights)
+            self._backup.save(self._with_draft_weights)
         with self._lock:
             self.is_asleep = True
-            free_storage(self._weights)
+            free_storage(self._with_draft_weights)
 
     def wake(self) -> None:
         """Puts the weights back on the device. If that fails, the store stays asleep."""
-        self._backup.restore(self._weights, were_saved=self.id != NO_WEIGHTS_ID)
+        self._backup.restore(self._with_draft_weights, were_saved=self.id != NO_WEIGHTS_ID)
         self.is_asleep = False
 
     # Updates from a folder or a peer.

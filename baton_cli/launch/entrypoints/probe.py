@@ -11,6 +11,7 @@ from baton.core.settings import Device, DType
 from baton.core.speculation import uses_mtp
 from baton.distributed.cuda_driver import pairs_without_peer_access
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.models.draft_loader import build_draft_on_meta
 from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.worker.device_selection import check_fp8, choose_device, choose_dtype
 from baton.worker.memory_profile import kv_layout_of
@@ -25,10 +26,13 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
     max_len = spec.engine.max_model_len or spec.config.max_positions
     with_mtp = uses_mtp(spec.engine.speculative_config)
     model = build_on_meta(spec.config, max_len, device=torch.device("cpu"), with_mtp=with_mtp)
+    draft = build_draft_on_meta(model, spec.config, spec.engine.speculative_config, max_len)
     device = choose_device(spec.engine.device)
     dtype = choose_dtype(spec.engine.dtype, device, spec.config)
     has_fp8 = check_fp8(device, spec.engine, spec.config)
     transport_config = TransportConfig(device, token="", rdma_devices=spec.transfer.rdma_devices)
+    draft_bytes = weight_size_bytes(draft.module, getattr(torch, dtype)) if draft else 0
+    layout = kv_layout_of(model.kv_spec, replace(spec.engine, dtype=dtype), draft)
     return DeviceInfo(
         device=device,
         device_name=torch.cuda.get_device_name() if device is Device.CUDA else "the CPU",
@@ -36,10 +40,12 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
         transports=tuple(
             transports.candidates(spec.transfer.cache_transfer_protocol, transport_config)
         ),
-        weights_bytes=weight_size_bytes(model, getattr(torch, dtype)),
-        shard_bytes={size: _shard_bytes(spec, size, max_len, dtype) for size in spec.sizes},
+        weights_bytes=weight_size_bytes(model, getattr(torch, dtype)) + draft_bytes,
+        shard_bytes={
+            size: _shard_bytes(spec, size, max_len, dtype) + draft_bytes for size in spec.sizes
+        },
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
-        block_bytes=kv_layout_of(model.kv_spec, replace(spec.engine, dtype=dtype)).block_bytes,
+        block_bytes=layout.block_bytes,
         has_fp8=has_fp8,
         without_peer_access=tuple(pairs_without_peer_access()) if device is Device.CUDA else (),
     )

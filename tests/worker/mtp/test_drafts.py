@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from baton.core.request import TokenBias
 from baton.core.settings import Quantization
 from baton.core.speculation import MAX_DRAFTS, SpeculativeConfig
-from baton.engine.speculation.mtp import MtpDrafter
+from baton.engine.speculation.device import DeviceDrafter
 from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.speculator import Speculator
 from tests.support.engine import DEVICES, Engine, assert_same, request, run_on_ranks
@@ -183,7 +183,7 @@ def test_a_useless_layer_changes_no_token_and_is_soon_tried_only_rarely(
 @pytest.mark.parametrize(("drafted", "backs_off"), [(1, False), (3, False), (16, True)])
 def test_one_hit_does_not_pay_for_many_passes_through_the_layer(drafted, backs_off):
     policy = SpeculationPolicy()
-    policy.observe(MtpDrafter(), sequences=1, drafted=drafted, accepted=1)
+    policy.observe(DeviceDrafter(), sequences=1, drafted=drafted, accepted=1)
     assert policy.should_draft() is not backs_off
 
 

@@ -1,0 +1,116 @@
+"""Draft models through a real runner and scheduler, on a pool that starts full of NaN."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from baton.core.settings import LoadFormat
+from baton.engine.speculation.speculator import Speculator
+from tests.support.draft_models import METHODS
+from tests.support.engine import DEVICES, Engine, assert_same, request, run_on_ranks
+from tests.support.fakes import AlwaysDraft
+from tests.support.graphs import graphs_on
+from tests.support.reference import TIE, random_prompts
+
+pytestmark = pytest.mark.model
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def draft(request, drafts):
+    return request.param, drafts[request.param]
+
+
+@pytest.fixture(scope="module")
+def engine(target, draft, device):
+    return Engine(target, device=device, draft=draft)
+
+
+@pytest.fixture(scope="module")
+def plain(target, device):
+    return Engine(target, device=device)
+
+
+@pytest.fixture(scope="module")
+def reference(target, draft):
+    method, folder = draft
+    return METHODS[method][1](folder, target)
+
+
+def run(engine, *requests, **options):
+    speculator = Speculator(engine.speculation, 64, AlwaysDraft())
+    return engine.run(*requests, speculator=speculator, **options)
+
+
+def assert_drafts(engine, reference, row, tokens, resumed_at=0):
+    spans = [each for each in engine.drafts_of(row) if each[0] <= len(tokens)]
+    for start, drafts in spans:
+        logits = reference.logits(tokens[:start], drafts, resumed_at)
+        assert (logits.max(1).values - logits[range(len(drafts)), drafts]).max() < TIE, start
+    assert spans
+
+
+def assert_drafts_pay(stats):
+    assert stats.accepted_tokens > 0.3 * stats.drafted_tokens > 0
+
+
+def test_every_draft_is_the_references_in_graphs_and_the_hook_hears_each_layer(
+    engine, plain, reference, monkeypatch
+):
+    prompts, heard = random_prompts([2, 21, 33]), []
+    wanted = [request(prompt, 14) for prompt in prompts]
+    hook = SimpleNamespace(started=lambda: None, written=heard.append)
+    with graphs_on(engine), monkeypatch.context() as patch:
+        answers = run(engine, *wanted, late=1)
+        assert_same(answers, plain.run(*wanted))
+        for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            assert_drafts(engine, reference, row, prompt + answer.ids)
+        patch.setattr(engine.runner, "launch", partial(engine.runner.launch, hook=hook))
+        run(engine, request(prompts[0], 6))
+    assert heard == [*range(4 + engine.model.draft_model.kv_spec.layers)] * len(engine.history)
+
+
+def test_its_kv_is_cached_and_swapped_with_the_models(engine, reference):
+    [prompt, other], cache = random_prompts([25, 60]), engine.cache(blocks=8, host_blocks=16)
+    for each in (prompt, other):  # the second evicts the first
+        run(engine, request(each, 1), cache=cache)
+    [answer] = run(engine, request(prompt, 12), cache=cache)
+    assert engine.stats.host_hit_tokens == 24
+    assert_drafts(engine, reference, 0, prompt + answer.ids, resumed_at=24)
+
+
+def test_choices_are_sampled_with_the_noise_of_their_drafts(engine, plain):
+    wanted = request(random_prompts([39])[0], 30, choices=(0, 1), temperature=1.0, seed=3)
+    assert_same(run(engine, wanted), plain.run(wanted))
+    assert_drafts_pay(engine.stats)
+
+
+def test_it_drafts_from_8_bit_kv(target, draft, device):
+    engine = Engine(target, device=device, fp8=True, draft=draft)
+    run(engine, request(random_prompts([40])[0], 40))
+    assert_drafts_pay(engine.stats)
+
+
+def test_it_runs_with_random_weights_and_cpu_graphs(target, draft):
+    engine = Engine(target, load_format=LoadFormat.DUMMY, draft=draft)
+    wanted = request([1, 2, 3], 8)
+    expected = engine.run(wanted)
+    engine.runner.use_cpu_graphs()
+    assert_same(run(engine, wanted), expected)
+    assert engine.stats.drafted_tokens
+
+
+def test_each_rank_has_the_whole_draft_model(target, draft, device, plain):
+    wanted = request(random_prompts([30])[0], 30, temperature=1.0)
+    answers, stats = run_on_ranks(
+        2,
+        lambda group: Engine(target, device=device, group=group, draft=draft),
+        lambda first: run(first, wanted),
+    )
+    assert_same(answers, plain.run(wanted))
+    assert_drafts_pay(stats)

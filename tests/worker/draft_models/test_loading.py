@@ -1,0 +1,100 @@
+"""Checking, identifying and keeping a draft model's weights."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.identity import drafter_id
+from baton.core.addresses import Endpoint
+from baton.core.errors import BatonError
+from baton.core.settings import DType, EngineSettings, LoadFormat, TransferSettings
+from baton.core.speculation import SpeculativeConfig
+from baton.worker.weights.store import WeightStore
+from baton_cli.launch.entrypoints.probe import probe_devices
+from baton_cli.launch.specs import ProbeSpec
+from tests.support.damage import write_nan
+from tests.support.draft_models import METHODS
+from tests.support.engine import DEVICES, Engine
+
+pytestmark = pytest.mark.model
+
+
+def configs(target, method, folder):
+    config = replace(ModelConfig.read(target), draft_folder=folder)
+    return config, SpeculativeConfig(method=method, model=str(folder))
+
+
+def probe(config, speculation):
+    engine = EngineSettings(dtype=DType.FLOAT32, speculative_config=speculation)
+    return probe_devices(ProbeSpec(config, engine, TransferSettings()))
+
+
+def with_config(folder, copy, **changes):
+    path = shutil.copytree(folder, copy) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return copy
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_probe_counts_its_weights_and_its_kv(target, drafts, method):
+    config, speculation = configs(target, method, drafts[method])
+    with_it, without = probe(config, speculation), probe(config, None)
+    model = Engine(target, draft=(method, drafts[method])).model
+    assert with_it.weights_bytes - without.weights_bytes == sum(
+        w.nbytes for w in model.draft_weights
+    )
+    layer_bytes = 4 * 2 * 16 * 16 * 4  # heads, K and V, tokens, head_dim, float32
+    assert (
+        with_it.block_bytes - without.block_bytes == model.draft_model.kv_spec.layers * layer_bytes
+    )
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "words"),
+    [
+        ("draft_model", {"vocab_size": 300}, "vocab_size is 300, and the model's is 272"),
+        ("draft_model", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+    ],
+)
+def test_one_that_does_not_suit_is_refused_before_its_weights_are_read(
+    target, drafts, tmp_path, method, changes, words
+):
+    folder = with_config(drafts[method], tmp_path / "draft", **changes)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(BatonError, match=f"--speculative-config: the draft model in .*{words}"):
+        probe(*configs(target, method, folder))
+
+
+def test_the_fingerprint_tells_draft_models_apart_by_their_contents(target, drafts, tmp_path):
+    folder = drafts["draft_model"]
+    same, other_config, other_weights = (
+        with_config(folder, tmp_path / str(n), **changes)
+        for n, changes in enumerate([{}, {"rms_norm_eps": 0.1}, {}])
+    )
+    write_nan(other_weights, "model.norm.weight", 0)
+    first, *others = (
+        drafter_id(*configs(target, "draft_model", each), LoadFormat.AUTO)
+        for each in (folder, same, other_config, other_weights)
+    )
+    assert [each == first for each in others] == [True, False, False]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("level", [1, 2])
+def test_it_sleeps_and_wakes_with_the_model(target, drafts, device, level):
+    engine = Engine(target, device=device, draft=("draft_model", drafts["draft_model"]))
+    engine.runner.destroy_graphs()
+    weights = engine.model.draft_weights
+    before = [weight.clone() for weight in weights]
+    store = WeightStore(engine.model, ModelConfig.read(target), Endpoint(), "token")
+    if level == 2:
+        store.invalidate()
+    store.sleep()
+    is_freed = level == 2 or device == "cuda"
+    assert {not weight.untyped_storage().size() for weight in weights} == {is_freed}
+    store.wake()
+    assert all(map(torch.equal, weights, before))
