@@ -11,7 +11,7 @@ MAX_DRAFTS = 15  # with the token before them, they are a span that decode atten
 MAX_DRAFT_STEP_TOKENS = 128
 
 _DEFAULT_DRAFTS = {"ngram": 5, "mtp": 1}
-_METHODS_WITH_A_MODEL = ("draft_model",)
+_METHODS_WITH_A_MODEL = ("draft_model", "eagle3")
 
 
 class SpeculativeConfig(BaseModel):
@@ -19,7 +19,7 @@ class SpeculativeConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["ngram", "mtp", "draft_model", "none"]
+    method: Literal["ngram", "mtp", "draft_model", "eagle3", "none"]
     num_speculative_tokens: int = Field(
         default_factory=lambda given: _DEFAULT_DRAFTS.get(given.get("method", ""), 3), ge=1, le=32
     )

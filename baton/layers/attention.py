@@ -100,6 +100,7 @@ class GroupedQueryAttention(Attention):
         rope: RotaryEmbedding,
         hidden_size: int,
         *,
+        input_size: int | None = None,  # if it is not `hidden_size`
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm_eps: float | None = None,  # if given, each query and key head has an RMS norm
@@ -107,7 +108,7 @@ class GroupedQueryAttention(Attention):
         super().__init__(layer_index, spec, rope)
         query_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         sizes = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = MergedLinear(hidden_size, sizes, qkv_bias)
+        self.qkv_proj = MergedLinear(input_size or hidden_size, sizes, qkv_bias)
         self.o_proj = Linear(query_size, hidden_size, output_bias)
         self.q_norm = RMSNorm(spec.head_dim, qk_norm_eps) if qk_norm_eps else None
         self.k_norm = RMSNorm(spec.head_dim, qk_norm_eps) if qk_norm_eps else None

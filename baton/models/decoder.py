@@ -1,5 +1,6 @@
 """The stack of pre-norm decoder layers that the text families share."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -63,6 +64,23 @@ class DecoderLayer(nn.Module):
         return residual, self._group.all_reduce(update)
 
 
+class LayerInputs:
+    """Keeps the hidden states that enter some of a decoder's layers, for a drafter to read."""
+
+    def __init__(self, layers: Iterable[int]) -> None:
+        self._layers = sorted(layers)
+        self._hidden: dict[int, Tensor] = {}
+
+    def record(self, layer: int, residual: Tensor, update: Tensor | None) -> None:
+        if layer in self._layers:  # as a new tensor, since the layer changes `residual` in place
+            self._hidden[layer] = residual.clone() if update is None else residual + update
+
+    def take(self) -> Tensor:
+        """Returns those of the last forward pass side by side: [tokens, layers * hidden]."""
+        hidden, self._hidden = self._hidden, {}
+        return torch.cat([hidden[layer] for layer in self._layers], 1)
+
+
 class Decoder(CausalLM, Generic[ConfigT]):
     """A decoder-only transformer, by default with Llama's attention and feed-forward blocks.
 
@@ -70,6 +88,7 @@ class Decoder(CausalLM, Generic[ConfigT]):
     """
 
     config_type: type[ConfigT]
+    layer_inputs: LayerInputs | None = None
 
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
@@ -115,6 +134,8 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         residual, update = embeddings, None
-        for layer in self._decoder_layers:
+        for index, layer in enumerate(self._decoder_layers):
+            if self.layer_inputs:
+                self.layer_inputs.record(index, residual, update)
             residual, update = layer.forward(residual, update, context)
         return self.norm.forward(residual, update)

@@ -1,6 +1,6 @@
 """Builds and loads the draft model that `--speculative-config` names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,11 @@ from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.models.base import CausalLM, DraftModel, VisionLanguageModel
-from baton.models.loader import build_on_meta, load_model
+from baton.models.decoder import Decoder
+from baton.models.eagle3 import Eagle3, Eagle3Config
+from baton.models.loader import build_on_meta, load_model, load_module, read_tensor_specs
+
+_CPU = torch.device("cpu")
 
 
 def build_draft_on_meta(
@@ -21,10 +25,8 @@ def build_draft_on_meta(
     if not (speculation and speculation.model and (folder := config.draft_folder)):
         return None
     with _naming_the_draft_model(folder):
-        draft = build_on_meta(ModelConfig.read(folder), max_len, torch.device("cpu"))
-        if isinstance(draft, VisionLanguageModel) or draft.kv_spec.is_latent:
-            raise BatonError("it must be a text model without latent attention")
-        _check_vocabulary(draft.vocab_size, model)
+        build, _ = _METHODS[speculation.method]
+        draft = build(model, folder, max_len)
         return DraftModel(draft, draft.kv_spec)
 
 
@@ -36,12 +38,75 @@ def load_draft_model(
     max_len: int,
 ) -> DraftModel | None:
     """Returns the draft model, if there is one, on the device and in the dtype of `model`."""
-    if not (build_draft_on_meta(model, config, speculation, max_len) and config.draft_folder):
+    if not (speculation and speculation.model and (folder := config.draft_folder)):
         return None
-    folder, like = config.draft_folder, model.output_embeddings
     with _naming_the_draft_model(folder):
-        draft = load_model(ModelConfig.read(folder), load_format, max_len, like.dtype, like.device)
+        _, load = _METHODS[speculation.method]
+        draft = load(model, folder, max_len, load_format)
         return DraftModel(draft, draft.kv_spec)
+
+
+def _build_language_model(model: CausalLM, folder: Path, max_len: int) -> CausalLM:
+    draft = build_on_meta(ModelConfig.read(folder), max_len, _CPU)
+    if isinstance(draft, VisionLanguageModel) or draft.kv_spec.is_latent:
+        raise BatonError("it must be a text model without latent attention")
+    _check_vocabulary(draft.vocab_size, model)
+    return draft
+
+
+def _load_language_model(
+    model: CausalLM, folder: Path, max_len: int, load_format: LoadFormat
+) -> CausalLM:
+    _build_language_model(model, folder, max_len)
+    like = model.output_embeddings
+    return load_model(ModelConfig.read(folder), load_format, max_len, like.dtype, like.device)
+
+
+def _build_eagle3(
+    model: CausalLM,
+    folder: Path,
+    max_len: int,
+    device: torch.device = _CPU,
+    stores_embeddings: bool = False,
+) -> Eagle3:
+    config, hidden_size = Eagle3Config.read(folder), model.output_embeddings.shape[1]
+    _check_vocabulary(config.vocab_size, model)
+    if (expected := config.target_hidden_size or config.hidden_size) != hidden_size:
+        raise BatonError(
+            f"it reads hidden states of size {expected:,}, and the model's have {hidden_size:,}; "
+            "choose a draft model that was trained for this model"
+        )
+    has_embeddings = stores_embeddings or config.hidden_size != hidden_size
+    with torch.device("meta"):
+        return Eagle3(config, model.kv_spec.layers, has_embeddings, max_len, device)
+
+
+def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadFormat) -> Eagle3:
+    """Loads it, and has the model record the hidden states that it reads."""
+    source, like = folder if load_format is LoadFormat.AUTO else None, model.output_embeddings
+    names = {Eagle3.weight_name(each.name) for each in read_tensor_specs(folder)} if source else ()
+    draft = _build_eagle3(model, folder, max_len, like.device, "embed_tokens.weight" in names)
+    maps = load_module(draft, source, Eagle3.weight_name, like.dtype, like.device)
+    token_ids = draft.head_token_ids
+    if source and ("d2t" in maps or len(token_ids) != model.vocab_size):
+        if "d2t" not in maps or maps["d2t"].shape != token_ids.shape:
+            raise BatonError(
+                f"it lacks a d2t that maps its {len(token_ids):,} tokens to the model's"
+            )
+        token_ids += maps["d2t"].to(token_ids)
+    if token_ids.min() < 0 or token_ids.max() >= model.vocab_size:
+        raise BatonError(f"its head has tokens outside the model's {model.vocab_size:,}")
+    assert isinstance(model.language_model, Decoder)
+    model.language_model.layer_inputs = draft.layer_inputs
+    return draft
+
+
+_Build = Callable[[CausalLM, Path, int], CausalLM | Eagle3]
+_Load = Callable[[CausalLM, Path, int, LoadFormat], CausalLM | Eagle3]
+_METHODS: dict[str, tuple[_Build, _Load]] = {
+    "draft_model": (_build_language_model, _load_language_model),
+    "eagle3": (_build_eagle3, _load_eagle3),
+}
 
 
 def _check_vocabulary(vocab_size: int, model: CausalLM) -> None:

@@ -76,11 +76,7 @@ def load_model(
             f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
             f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
         )
-    allocated = {
-        name: torch.empty(weight.shape, dtype=_allocated_dtype(weight, dtype), device=device)
-        for name, weight in model.named_parameters()
-    }
-    model.load_state_dict(allocated, assign=True)
+    _allocate(model, dtype, device)
     if reads_files:
         load_weights(model, config.folder)
     else:
@@ -88,10 +84,47 @@ def load_model(
     return model
 
 
+def load_module(
+    module: nn.Module,
+    folder: Path | None,
+    own_name: Callable[[str], str | None],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """Allocates an unquantized module from meta, and fills it from `folder` or else at random.
+
+    `own_name` gives the module's name for a stored tensor. Returns the tensors that it gives None.
+    """
+    _allocate(module, dtype, device)
+    missing, others = _module_loaders(module), dict[str, Tensor]()
+    if folder is None:
+        _init_dummy(missing, device)
+        return others
+
+    def load(path: Path, name: str, stored: StoredTensor) -> None:
+        if (own := own_name(name)) is None:
+            others[name] = stored[...].clone()
+        elif own in missing:
+            _load_tensor(name, stored, None, missing.pop(own))
+        elif not name.endswith(_STORED_INV_FREQ):
+            raise BatonError(f"{path} holds {name}, which config.json has no place for")
+
+    _visit_tensors(folder, load)
+    if missing:
+        raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
+    return others
+
+
 def weight_loaders(model: CausalLM, stacked_experts: bool = False) -> dict[str, WeightLoader]:
     """Returns a loader for each tensor of a checkpoint, by its name without the `model.` prefix."""
+    loaders = _module_loaders(model, stacked_experts)
+    tied_embeddings.merge_head_loader(model, loaders)
+    return loaders
+
+
+def _module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str, WeightLoader]:
     loaders: dict[str, WeightLoader] = {}
-    for path, module in model.named_modules():
+    for path, module in root.named_modules():
         if isinstance(module, Experts) and stacked_experts:
             loaders.update(module.stacked_weight_loaders(path))
         elif isinstance(module, ShardedModule):
@@ -99,7 +132,6 @@ def weight_loaders(model: CausalLM, stacked_experts: bool = False) -> dict[str, 
         else:
             for name, weight in module.named_parameters(path, recurse=False):
                 loaders[name] = WeightLoader.into(weight)
-    tied_embeddings.merge_head_loader(model, loaders)
     return loaders
 
 
@@ -184,6 +216,14 @@ class WeightMatcher:
         if missing:
             raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
         return loaders
+
+
+def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    allocated = {
+        name: torch.empty(weight.shape, dtype=_allocated_dtype(weight, dtype), device=device)
+        for name, weight in module.named_parameters()
+    }
+    module.load_state_dict(allocated, assign=True)
 
 
 def _allocated_dtype(weight: Tensor, model_dtype: torch.dtype) -> torch.dtype:

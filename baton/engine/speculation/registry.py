@@ -11,4 +11,5 @@ DRAFTERS: dict[str, Callable[[SpeculativeConfig], Drafter]] = {
     "ngram": NgramDrafter,
     "mtp": lambda config: DeviceDrafter(),
     "draft_model": lambda config: DeviceDrafter(),
+    "eagle3": lambda config: DeviceDrafter(),
 }

@@ -4,6 +4,7 @@ from baton.worker.encoder_runner import EncoderRunner
 from baton.worker.extensions.base import RunnerExtension
 from baton.worker.output_heads.runner import OutputHeadRunner
 from baton.worker.proposers.draft_model import DraftModelProposer
+from baton.worker.proposers.eagle3 import Eagle3Proposer
 from baton.worker.proposers.mtp import MtpProposer
 
 # In the order in which their hooks are called.
@@ -11,5 +12,6 @@ EXTENSIONS: tuple[type[RunnerExtension], ...] = (
     EncoderRunner,
     MtpProposer,
     DraftModelProposer,
+    Eagle3Proposer,
     OutputHeadRunner,
 )

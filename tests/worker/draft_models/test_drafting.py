@@ -2,18 +2,23 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from baton.core.settings import LoadFormat
 from baton.engine.speculation.speculator import Speculator
-from tests.support.draft_models import METHODS
+from tests.support.checkpoints import write_random
+from tests.support.draft_models import METHODS, Eagle3Reference, write_eagle3
 from tests.support.engine import DEVICES, Engine, assert_same, request, run_on_ranks
 from tests.support.fakes import AlwaysDraft
 from tests.support.graphs import graphs_on
 from tests.support.reference import TIE, random_prompts
 
 pytestmark = pytest.mark.model
+
+# At which most drafts are accepted. The tiny EAGLE-3 model is random, so there the noise decides.
+TEMPERATURES = {"draft_model": 1.0, "eagle3": 50.0}
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -60,18 +65,18 @@ def assert_drafts_pay(stats):
 
 
 def test_every_draft_is_the_references_in_graphs_and_the_hook_hears_each_layer(
-    engine, plain, reference, monkeypatch
+    engine, plain, reference
 ):
     prompts, heard = random_prompts([2, 21, 33]), []
     wanted = [request(prompt, 14) for prompt in prompts]
     hook = SimpleNamespace(started=lambda: None, written=heard.append)
-    with graphs_on(engine), monkeypatch.context() as patch:
+    with graphs_on(engine):
         answers = run(engine, *wanted, late=1)
         assert_same(answers, plain.run(*wanted))
         for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             assert_drafts(engine, reference, row, prompt + answer.ids)
-        patch.setattr(engine.runner, "launch", partial(engine.runner.launch, hook=hook))
-        run(engine, request(prompts[0], 6))
+        with patch.object(engine.runner, "launch", partial(engine.runner.launch, hook=hook)):
+            run(engine, request(prompts[0], 6))
     assert heard == [*range(4 + engine.model.draft_model.kv_spec.layers)] * len(engine.history)
 
 
@@ -84,15 +89,16 @@ def test_its_kv_is_cached_and_swapped_with_the_models(engine, reference):
     assert_drafts(engine, reference, 0, prompt + answer.ids, resumed_at=24)
 
 
-def test_choices_are_sampled_with_the_noise_of_their_drafts(engine, plain):
-    wanted = request(random_prompts([39])[0], 30, choices=(0, 1), temperature=1.0, seed=3)
+def test_choices_are_sampled_with_the_noise_of_their_drafts(engine, plain, draft):
+    temperature = TEMPERATURES[draft[0]]
+    wanted = request(random_prompts([39])[0], 30, choices=(0, 1), temperature=temperature, seed=3)
     assert_same(run(engine, wanted), plain.run(wanted))
     assert_drafts_pay(engine.stats)
 
 
 def test_it_drafts_from_8_bit_kv(target, draft, device):
     engine = Engine(target, device=device, fp8=True, draft=draft)
-    run(engine, request(random_prompts([40])[0], 40))
+    run(engine, request(random_prompts([40])[0], 40, temperature=TEMPERATURES[draft[0]]))
     assert_drafts_pay(engine.stats)
 
 
@@ -105,12 +111,23 @@ def test_it_runs_with_random_weights_and_cpu_graphs(target, draft):
     assert engine.stats.drafted_tokens
 
 
-def test_each_rank_has_the_whole_draft_model(target, draft, device, plain):
-    wanted = request(random_prompts([30])[0], 30, temperature=1.0)
-    answers, stats = run_on_ranks(
+def test_each_rank_has_the_whole_draft_model(target, draft, device, plain, reference):
+    [prompt] = random_prompts([30])
+    wanted = request(prompt, 16), request(prompt[:5], 16, temperature=TEMPERATURES[draft[0]])
+    (answers, first), stats = run_on_ranks(
         2,
         lambda group: Engine(target, device=device, group=group, draft=draft),
-        lambda first: run(first, wanted),
+        lambda first: (run(first, *wanted), first),
     )
-    assert_same(answers, plain.run(wanted))
-    assert_drafts_pay(stats)
+    assert_same(answers, plain.run(*wanted))
+    assert_drafts(first, reference, 0, prompt + answers[0].ids)
+    assert stats.accepted_tokens > 5
+
+
+@pytest.mark.parametrize("as_speculators", [False, True], ids=["eagle", "speculators"])
+def test_eagle3_reads_the_layers_that_each_format_means(tmp_path, device, as_speculators):
+    deep = write_random(tmp_path / "deep", num_hidden_layers=8)
+    folder = write_eagle3(tmp_path, deep, as_speculators)
+    engine, [prompt] = Engine(deep, device=device, draft=("eagle3", folder)), random_prompts([25])
+    [answer] = run(engine, request(prompt, 8))
+    assert_drafts(engine, Eagle3Reference(folder, deep), 0, prompt + answer.ids)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.identity import drafter_id
@@ -58,6 +59,10 @@ def test_the_probe_counts_its_weights_and_its_kv(target, drafts, method):
     [
         ("draft_model", {"vocab_size": 300}, "vocab_size is 300, and the model's is 272"),
         ("draft_model", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ("eagle3", {"hidden_size": 128}, "hidden states of size 128, and the model's have 64"),
+        ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "the model has 4"),
+        ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers"),
+        ("eagle3", {"norm_before_fc": True}, "norm_before_fc"),
     ],
 )
 def test_one_that_does_not_suit_is_refused_before_its_weights_are_read(
@@ -67,6 +72,23 @@ def test_one_that_does_not_suit_is_refused_before_its_weights_are_read(
     (folder / "model.safetensors").unlink()
     with pytest.raises(BatonError, match=f"--speculative-config: the draft model in .*{words}"):
         probe(*configs(target, method, folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"d2t": None}, "lacks a d2t"),
+        ({"d2t": torch.full([240], 40)}, "tokens outside the model's 272"),
+        ({"fc.weight": None}, "lacks 1 weights, such as fc.weight"),
+        ({"mask_hidden": torch.zeros(3)}, "holds mask_hidden"),
+    ],
+)
+def test_eagle3_weights_that_do_not_fit_are_refused(target, drafts, tmp_path, changes, words):
+    path = shutil.copytree(drafts["eagle3"], tmp_path / "draft") / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()} | changes
+    save_file({name: weight for name, weight in weights.items() if weight is not None}, path)
+    with pytest.raises(BatonError, match=f"the draft model in .*{words}"):
+        Engine(target, draft=("eagle3", path.parent))
 
 
 def test_the_fingerprint_tells_draft_models_apart_by_their_contents(target, drafts, tmp_path):
