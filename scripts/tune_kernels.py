@@ -1,4 +1,4 @@
-"""Checks and times tile settings for the FP8 GEMM, fused MoE and MLA, on one GPU.
+"""Checks and times tile settings for the GEMMs, fused MoE and MLA, on one GPU.
 
 Its arguments name some of the groups at the end; by default it runs all. Under TRITON_INTERPRET=1
 it runs at tiny sizes on the CPU, where only the checks mean anything.
@@ -15,12 +15,15 @@ import torch
 import triton
 from torch import Tensor
 
+from baton.kernels.cuda.activation import silu_mul
 from baton.kernels.cuda.fp8_activations import quantize_per_token
 from baton.kernels.cuda.fp8_linear import fp8_linear, torch_scaled_mm
 from baton.kernels.cuda.fp8_moe import fp8_fused_moe
 from baton.kernels.cuda.gated_linear import fp8_gated_linear, gated_linear
 from baton.kernels.cuda.mla import mla_attention
 from baton.kernels.cuda.moe import fused_moe
+from baton.kernels.cuda.norm import add_rms_norm
+from baton.kernels.cuda.small_batch_linear import small_batch_linear
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
 from baton.kernels.metadata import AttentionMetadata, TopK
 from baton_cli.planner.entrypoints.costs import median_s, read_rate
@@ -91,6 +94,41 @@ def gemm_case(name: str, tokens: int) -> Case:
     variants["cuBLAS, 16 bits"] = lambda call: x @ plains[call % count].T
     expected = x.float() @ plain.float().T
     return Case(f"{name}, batch {tokens}", variants, expected, size_bytes=weight.data.nbytes)
+
+
+ONE_TOKEN_TILES = [
+    f"rows={rows} depth={depth} warps={warps}"
+    for rows, depth, warps in [(2, 2048, 4), (4, 512, 4), (4, 1024, 4), (4, 2048, 8), (8, 512, 4)]
+] + ["rows=16 depth=512 warps=8", "prefetched=0", "prefetched=4096", "rows=4 prefetched=4096"]
+SEVERAL_TOKEN_TILES = [
+    *("rows=16 depth=256 warps=2 stages=5", "rows=16 depth=512 warps=2 stages=3"),
+    *("depth=128 stages=6", "stages=3", "stages=6", "rows=64 depth=128 stages=4"),
+    *("rows=64 depth=256 stages=4", "prefetched=0", "prefetched=2048"),
+]
+
+
+def small_batch_case(name: str, tokens: int) -> Case:
+    """As in a layer, each GEMM follows a short kernel, which it may overlap."""
+    (_, weight), x = weights(*SHAPES[name]), random(tokens, SHAPES[name][1])
+    copies = [weight.clone() for _ in range(min(ROTATED_BYTES // weight.nbytes + 1, CALLS))]
+    normed, is_gated = partial(add_rms_norm, x, None, x.new_ones(x.shape[1]), 0), name == "gate_up"
+
+    def ours(call: int, **overrides: int) -> Tensor:
+        copy = copies[call % len(copies)]
+        return small_batch_linear(normed(), copy, None, None, is_gated, **overrides)
+
+    def cublas(call: int) -> Tensor:
+        product = normed() @ copies[call % len(copies)].T
+        return silu_mul(product) if is_gated else product
+
+    variants = with_overrides(ours, *ONE_TOKEN_TILES if tokens == 1 else SEVERAL_TOKEN_TILES)
+    expected = normed().float() @ weight.float().T
+    return Case(
+        f"{name} in 16 bits, batch {tokens}",
+        variants | {"cuBLAS": cublas},
+        gated(expected) if is_gated else expected,
+        size_bytes=weight.nbytes,
+    )
 
 
 def prefill_case(name: str) -> Case:
@@ -218,6 +256,7 @@ def compile_all(cases: list[Case]) -> None:
 
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "products": lambda: (gemm_case(name, tokens) for tokens in (1, 32) for name in SHAPES),
+    "small": lambda: (small_batch_case(name, tokens) for tokens in (1, 16) for name in SHAPES),
     "prefill": lambda: map(prefill_case, SHAPES),
     "experts": moe_cases,
     "latent": mla_cases,

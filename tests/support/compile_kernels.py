@@ -116,6 +116,14 @@ def compile_dense():
         gated_linear.fp8_gated_linear(prompt, gate_up)
 
 
+def compile_small_batches():
+    from baton.kernels.cuda.small_batch_linear import MAX_TOKENS, small_batch_linear
+
+    for tokens in (1, MAX_TOKENS):
+        small_batch_linear(torch.empty(tokens, 14336), torch.empty(4096, 14336))
+        small_batch_linear(torch.empty(tokens, 4096), torch.empty(2 * 14336, 4096), gated=True)
+
+
 def compile_moe():
     """Compiles for Qwen3-30B-A3B's sizes."""
     from baton.kernels.cuda import fp8_moe, moe
@@ -184,6 +192,7 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.bfloat16)
     torch.set_default_device("meta")
     compile_dense()
+    compile_small_batches()
     compile_moe()
     compile_mla()
     compile_prefill_attention()

@@ -19,3 +19,12 @@ def pdl_wait() -> None:
     if _USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring each pointer's cache line into L2. It is of use before `pdl_wait`."""
+    if _USE_PDL:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )

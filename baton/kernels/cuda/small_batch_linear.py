@@ -1,0 +1,117 @@
+"""The Triton kernel of `linear` and `gated_linear` for a few tokens, which only streams weights.
+
+Unlike cuBLAS, it takes part in programmatic dependent launch: a program starts to fetch its weights
+while the kernel before it still runs. It also applies SwiGLU's gate to its own results.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.pdl import IS_HOPPER_OR_LATER, USE_PDL, pdl_wait, prefetch
+
+MAX_TOKENS = 16
+_LINE = tl.constexpr(64)  # the elements in a cache line
+
+
+class _TileConfig(NamedTuple):
+    """The part of the weight that one program reads, and the launch options."""
+
+    rows: int
+    depth: int  # the inputs in one iteration
+    warps: int
+    stages: int
+    prefetched: int  # the inputs of each row that are fetched before the wait
+
+
+def _tile_config(tokens: int) -> _TileConfig:
+    return _TileConfig(8, 1024, 4, 1, 1024) if tokens == 1 else _TileConfig(32, 256, 4, 4, 512)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _small_batch_linear(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,  # the weight has 2 * outputs rows, and a program takes pairs of them
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PREFETCHED: tl.constexpr,
+) -> None:
+    PAIR: tl.constexpr = 2 if GATED else 1
+    index, k = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+    row = tl.minimum(index // PAIR, outputs - 1) + index % PAIR * outputs
+    rows, token = weight + row[:, None].to(tl.int64) * INPUTS, tl.arange(0, TOKENS)[:, None]
+    if PREFETCHED:
+        prefetch(rows + tl.minimum(tl.arange(0, PREFETCHED // _LINE) * _LINE, INPUTS - 1)[None, :])
+    pdl_wait()
+
+    # One token is multiplied element by element, since tensor cores need a detour by shared memory.
+    acc = tl.zeros([ROWS, DEPTH] if TOKENS == 1 else [TOKENS, ROWS], tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        mask = k < (INPUTS - first if INPUTS % DEPTH else DEPTH)
+        weight_tile = tl.load(rows + first + k, mask, 0.0, eviction_policy="evict_first")
+        x_tile = tl.load(x + token * INPUTS + first + k, (token < tokens) & mask, 0.0)
+        if TOKENS == 1:
+            acc += weight_tile.to(tl.float32) * x_tile.to(tl.float32)
+        else:
+            acc = tl.dot(x_tile, tl.trans(weight_tile), acc)
+    result = tl.sum(acc, 1)[None, :] if TOKENS == 1 else acc
+
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
+        result = gate * tl.sigmoid(gate) * up
+    at = tl.program_id(0) * (ROWS // PAIR) + tl.arange(0, ROWS // PAIR)[None, :]
+    tl.store(out + token * outputs + at, result, (token < tokens) & (at < outputs))
+
+
+def is_faster(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether this kernel supports the operands, and beats cuBLAS on them."""
+    return (
+        IS_HOPPER_OR_LATER
+        and len(x) <= MAX_TOKENS
+        and x.element_size() == 2
+        and x.is_contiguous()
+        and weight.is_contiguous()
+    )
+
+
+def small_batch_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    gated: bool = False,
+    **overrides: int,
+) -> Tensor:
+    """Computes `linear`, or `gated_linear` if `gated`. `overrides` changes the tile config."""
+    (tokens, inputs), outputs = x.shape, len(weight) // (1 + gated)
+    config = _tile_config(tokens)._replace(**overrides)
+    out = x.new_empty(tokens, outputs) if out is None else out
+    _small_batch_linear[triton.cdiv(len(weight), config.rows),](
+        out,
+        x,
+        weight,
+        bias,
+        tokens,
+        outputs,
+        inputs,
+        gated,
+        1 if tokens == 1 else max(triton.next_power_of_2(tokens), 16),
+        config.rows,
+        min(config.depth, max(triton.next_power_of_2(inputs), 16)),
+        config.prefetched,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        launch_pdl=USE_PDL,
+    )
+    return out

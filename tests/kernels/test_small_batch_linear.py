@@ -1,0 +1,19 @@
+import pytest
+
+from baton.kernels.linear import gated_linear_reference, linear_reference
+
+
+@pytest.mark.parametrize("shape", [(1, 1100, 21), (1, 8, 2), (3, 300, 37), (16, 64, 16)], ids=str)
+@pytest.mark.parametrize(("gated", "with_bias"), [(False, False), (False, True), (True, True)])
+def test_it_equals_the_reference_at_sizes_that_fill_no_tile(backend, shape, gated, with_bias):
+    if backend.name != "triton" or (backend.dtype.itemsize > 2 and not backend.is_interpreted):
+        pytest.skip("it is a Triton kernel for 16 bits")
+    from baton.kernels.cuda.small_batch_linear import small_batch_linear
+
+    tokens, inputs, outputs = shape
+    rows = outputs * (1 + gated)
+    operands = [backend.random(tokens, inputs), backend.random(rows, inputs) / inputs**0.5]
+    operands += [backend.random(rows)] if with_bias else []
+    reference = gated_linear_reference if gated else linear_reference
+    expected = reference(*(each.double() for each in operands))
+    backend.assert_close(small_batch_linear(*operands, gated=gated), expected)
