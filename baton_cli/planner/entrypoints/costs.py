@@ -12,6 +12,7 @@ from baton.core.settings import EngineSettings
 from baton.core.units import GIB
 from baton.kernels.events import record_event
 from baton.kernels.fp8_types import E4M3
+from baton.kernels.linear import linear
 from baton.models import flops
 from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta, weight_size_bytes
@@ -77,7 +78,7 @@ def _matrix_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, floa
 
     def product() -> object:
         if dtype is not E4M3:
-            return left @ right.T
+            return linear(left, right)
         return torch._scaled_mm(
             left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
         )
