@@ -18,8 +18,14 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Returns x @ weight.T + bias. [tokens, inputs], [outputs, inputs] -> [tokens, outputs]"""
-    if x.is_cuda or uses_reference():
-        return linear_reference(x, weight, bias, out)  # on a GPU, this is cuBLAS
+    if uses_reference():
+        return linear_reference(x, weight, bias, out)
+    if x.is_cuda:
+        from baton.kernels.cuda import small_batch_linear as small
+
+        if small.is_faster(x, weight):
+            return small.small_batch_linear(x, weight, bias, out)
+        return linear_reference(x, weight, bias, out)  # cuBLAS
     if not _prefers_native(x, weight):
         return _torch_linear(x, weight, bias, out)
     out = x.new_empty(x.shape[0], weight.shape[0]) if out is None else out
@@ -42,10 +48,13 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     """
     if uses_reference():
         return gated_linear_reference(x, weight, bias)
-    if x.is_cuda and bias is None:
+    if x.is_cuda:
         from baton.kernels.cuda import gated_linear as fused
+        from baton.kernels.cuda import small_batch_linear as small
 
-        if fused.should_fuse(x, weight):
+        if small.is_faster(x, weight):
+            return small.small_batch_linear(x, weight, bias, gated=True)
+        if bias is None and fused.should_fuse(x, weight):
             return fused.gated_linear(x, weight)
     return silu_mul(linear(x, weight, bias))
 
