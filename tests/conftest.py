@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -29,6 +30,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.fast:
         config.option.markexpr = f"({config.option.markexpr}) and not model"
+
+
+@pytest.fixture(autouse=True)
+def restore_log_levels():
+    """A command that a test runs in this process may set them, which would silence later tests."""
+    loggers = map(logging.getLogger, ("baton", "router", "transfer", "prefill_node", "decode_node"))
+    levels = {logger: logger.level for logger in loggers}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -79,6 +79,7 @@ class _TimedNodePool:
     def _finish(self, load: PendingLoad, keys: tuple[int, ...]) -> None:
         self._pool.clear_pending_blocks(load)
         self._pool.clear_pending_prompt(load)
+        self._pool.clear_running_prefix(load)
         for node in (load.nodes.decode, load.nodes.computes_prompt):
             cache, total = self._caches[node], self._num_blocks
             self._pool.update_cache_index(node, KVEvents(keys, cache.insert(keys)))
