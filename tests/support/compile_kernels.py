@@ -26,6 +26,7 @@ from baton.kernels.metadata import (
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
 MAX_SPILLED_BYTES = 768
+FMA_OF_A_SHUFFLE = r"shfl\.sync\.bfly\.b32\s+(%\w+),.{0,400}?fma\.rn\.f32[^;]*\1;"
 FP8_KINDS = [
     {"group_size": group_size, "quantize_activations": each}
     for each in (True, False)
@@ -64,6 +65,8 @@ def fake_gpu(capability):
             mma_instructions = re.findall(r"\b\w*mma\w*\.\S*m\d+n\d+k\d+\S*", kernel.asm["ptx"])
             print(f"{kernel.name}: {grid} programs, {resources(kernel)}", *set(mma_instructions))
             assert kernel.metadata.shared <= SHARED_BYTES[capability]
+            if kernel.name == "_sample":  # it branches on sums, so all threads must round alike
+                assert not re.search(FMA_OF_A_SHUFFLE, kernel.asm["ptx"], re.DOTALL)
             if sum(getattr(each, "dtype", None) is E4M3 for each in args) == 2:
                 assert any("e4m3" in each for each in mma_instructions)
             elif kernel.name.endswith("_gemm"):

@@ -253,6 +253,9 @@ def sample(logits: Tensor, params: SamplingMetadata) -> Tensor:
         triton.next_power_of_2(chunks),
         tile,
         num_warps=max(tile // 256, 1),
+        # Fused into a sum, a product rounds differently in each thread. Threads that then disagree
+        # on a comparison with `total` would leave a loop at different times, and miss its barriers.
+        enable_fp_fusion=False,
         launch_pdl=USE_PDL,
     )
     return out
