@@ -8,6 +8,8 @@ from baton.engine.step import NewSequence, Span, Step
 from baton.kernels.metadata import CUDNN_PREFILL_LENGTHS
 from baton.worker.model_runner import ModelRunner
 
+_MAX_PREFIX_TOKENS = 16_384  # enough for sharing to pay, even in a narrow batch
+
 
 def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
     """Returns a step with a prompt of each size, which uses the sampler's costliest paths.
@@ -32,14 +34,19 @@ def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
     )
 
 
-def _shared_prefix_step(layout: KVLayout, rows: int, length: int, size: int) -> Step:
-    """Returns a step with `rows` spans of `size` tokens, all after one prefix in block 0."""
-    request = Request(pack([0] * length), length, SamplingParams(max_tokens=1))
+def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: bool) -> Step:
+    """Returns a step of decodes that share `length` tokens in block 0, and maybe a short prompt.
+
+    The prompt asks for its log-probabilities, so the step runs without a graph, as large steps do.
+    Only there does attention take short spans of several tokens.
+    """
+    requests = [Request(pack([0] * length), length, SamplingParams(max_tokens=1))] * decodes
     blocks = [0] * layout.blocks_for(length)
-    return Step(
-        tuple(NewSequence(row, request) for row in range(rows)),
-        tuple(Span(row, length - size, size, [0] * size, 0, blocks, True) for row in range(rows)),
-    )
+    spans = [Span(row, length - 1, 1, [0], 0, blocks, samples=True) for row in range(decodes)]
+    if with_prompt:
+        requests.append(Request(pack([0, 0]), 2, SamplingParams(max_tokens=1, prompt_logprobs=0)))
+        spans.append(Span(decodes, 0, 2, [0, 0], 0, [0] * layout.blocks_for(2), samples=True))
+    return Step(tuple(NewSequence(row, each) for row, each in enumerate(requests)), tuple(spans))
 
 
 def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
@@ -48,8 +55,16 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
     lengths = {longest >> n for n in range(longest.bit_length())}
     lengths |= {length for length in CUDNN_PREFILL_LENGTHS if length <= longest}
-    for sizes in ([1] * widest, *([length] for length in sorted(lengths, reverse=True))):
-        runner.launch(dummy_step(layout, sizes)).result()
-    for size in (1, 2) if runner.shares_prefixes and min(widest, longest) > 2 else ():
-        runner.launch(_shared_prefix_step(layout, widest // size, longest, size)).result()
+    steps = [dummy_step(layout, [1] * widest)]
+    steps += [dummy_step(layout, [length]) for length in sorted(lengths, reverse=True)]
+    if longest > 1:
+        steps.append(_short_span_step(layout, 0, 0, with_prompt=True))
+    if runner.shares_prefixes:
+        length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
+        steps.append(_short_span_step(layout, widest, length, with_prompt=False))
+        if longest > 1:
+            decodes = min(limits.max_num_batched_tokens - 2, limits.max_num_seqs - 1)
+            steps.append(_short_span_step(layout, decodes, length, with_prompt=True))
+    for step in steps:
+        runner.launch(step).result()
     runner.warm_up_extensions()
