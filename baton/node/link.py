@@ -11,7 +11,9 @@ from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from struct import Struct
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+from baton.core.errors import BatonError
 
 _HEADER = Struct("<BII")  # the kind, and the sizes of the peer's name and of the body
 _READ_BYTES = 64 << 10
@@ -72,6 +74,7 @@ class FrontLink(asyncio.Protocol):
         self._on_frame = on_frame
         self._parser = _FrameParser()
         self._transport: asyncio.Transport | None = None
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         (folder / _SOCKET_NAME).unlink(missing_ok=True)  # the last incarnation's
         self._listener = socket.create_server(str(folder / _SOCKET_NAME), family=socket.AF_UNIX)
         self._listener.setblocking(False)
@@ -85,6 +88,16 @@ class FrontLink(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for frame in self._parser.feed(data):
             self._on_frame(frame)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # A ConnectionError means that the rank has exited, and its own report says why.
+        if exc and not isinstance(exc, ConnectionError):
+            self._failure.set_result(exc)
+
+    async def until_failed(self) -> NoReturn:
+        """Raises once `on_frame` has raised, since the event loop then closes the link."""
+        error = await asyncio.shield(self._failure)
+        raise BatonError(f"the front could not handle a message from rank 0: {error!r}")
 
     def send(self, frame: Frame) -> None:
         """Queues a frame, or drops it if the rank has exited."""

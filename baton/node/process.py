@@ -88,7 +88,9 @@ class NodeProcess:
                 await server.start()
                 self._server = server
                 on_ready(spec.address, ranks.weights_digest)
-                await until_first(ranks.until_stopped(), server.until_drained())
+                await until_first(
+                    ranks.until_stopped(), server.until_drained(), server.until_failed()
+                )
             finally:  # the server stops first, since stopping the ranks can take seconds
                 self._server = None
                 await server.stop()

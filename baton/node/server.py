@@ -89,6 +89,10 @@ class NodeServer:
                 for peer in list(self._peers.values()):
                     await peer.outbox.join()
 
+    async def until_failed(self) -> None:
+        """Raises if the link fails while the rank lives. The node could then never answer again."""
+        await self._link.until_failed()
+
     async def stop(self) -> None:
         logging.getLogger("grpc").setLevel(logging.ERROR)  # it warns of each stream that it ends
         self._link.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import uvloop
 
+from baton.core.errors import BatonError
 from baton.node.link import Frame, FrameKind, FrontLink, RankLink
 
 FRAMES = [
@@ -55,3 +56,17 @@ def test_a_rank_outlives_its_link_and_the_next_incarnation_gets_a_new_one(folder
         return received
 
     assert [uvloop.run(serve_and_stop()) for _ in range(2)] == [[], []]
+
+
+def test_a_frame_that_the_front_cannot_handle_is_an_error_and_not_a_silent_node(folder):
+    async def serve():
+        front, rank = FrontLink(folder, lambda frame: {}[frame.peer]), RankLink(folder)
+        await front.accept()
+        rank.send(Frame(FrameKind.DATA, "caller-7"))
+        try:
+            await asyncio.wait_for(front.until_failed(), 30)
+        finally:
+            front.close()
+
+    with pytest.raises(BatonError, match=r"KeyError.*caller-7"):
+        uvloop.run(serve())
