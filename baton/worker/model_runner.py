@@ -150,6 +150,11 @@ class ModelRunner:
         """Whether attention reads a prefix only once for the sequences that share it."""
         return self._prefix_groups is not None
 
+    @property
+    def max_draft_step_tokens(self) -> int:
+        """The most tokens in a step that has drafts, or 0 if it takes none."""
+        return self._buffers.max_draft_step_tokens
+
     def prepare(self, request: Request) -> None:
         """Does slow set-up for a request, ahead of its first step. Any thread may call it."""
         self._sampler.prepare(request)

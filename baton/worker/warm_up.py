@@ -1,5 +1,7 @@
 """Runs made-up steps, so that no request waits for a kernel to compile or load."""
 
+from dataclasses import replace
+
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
@@ -49,8 +51,15 @@ def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: b
     return Step(tuple(NewSequence(row, each) for row, each in enumerate(requests)), tuple(spans))
 
 
+def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
+    """Returns a step of decodes that share a prefix, and each have one draft."""
+    step = _short_span_step(layout, rows, length, with_prompt=False)
+    spans = tuple(span._replace(start=length - 2, size=2, drafts=(0,)) for span in step.spans)
+    return replace(step, spans=spans)
+
+
 def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
-    """Runs the widest decode step, prompts of each class of lengths, and shared prefixes."""
+    """Runs the widest decode step, prompts of each class of lengths, shared prefixes and drafts."""
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
     lengths = {longest >> n for n in range(longest.bit_length())}
@@ -65,6 +74,10 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
         if longest > 1:
             decodes = min(limits.max_num_batched_tokens - 2, limits.max_num_seqs - 1)
             steps.append(_short_span_step(layout, decodes, length, with_prompt=True))
+    # A kernel may have one variant for a single token, one for a few and one for many.
+    max_rows = min(widest, runner.max_draft_step_tokens // 2) if longest > 1 else 0
+    for rows in sorted({min(rows, max_rows) for rows in (1, 2, max_rows)} - {0}):
+        steps.append(_draft_step(layout, rows, longest))
     for step in steps:
         runner.launch(step).result()
     runner.warm_up_extensions()

@@ -8,6 +8,7 @@ import pytest
 
 from baton.core.settings import LoadFormat
 from baton.engine.speculation.speculator import Speculator
+from baton.worker.warm_up import warm_up
 from tests.support.checkpoints import write_random
 from tests.support.draft_models import METHODS, Eagle3Reference, write_eagle3
 from tests.support.engine import DEVICES, Engine, assert_same, request, run_on_ranks
@@ -131,3 +132,9 @@ def test_eagle3_reads_the_layers_that_each_format_means(tmp_path, device, as_spe
     engine, [prompt] = Engine(deep, device=device, draft=("eagle3", folder)), random_prompts([25])
     [answer] = run(engine, request(prompt, 8))
     assert_drafts(engine, Eagle3Reference(folder, deep), 0, prompt + answer.ids)
+
+
+def test_the_warm_up_drafts_for_one_sequence_and_for_many(engine):
+    engine.step_inputs.clear()
+    warm_up(engine.runner, engine._layout, engine._limits)
+    assert [shape.tokens for shape, _ in engine.step_inputs if shape.max_drafts] == [2, 4, 16]
