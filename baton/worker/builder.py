@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from baton.checkpoint.identity import drafter_id
 from baton.core.errors import BatonError
 from baton.core.node import Limits
 from baton.core.settings import DEFAULT_TOKEN_BUDGET
@@ -35,6 +36,9 @@ def build_worker(
     model.draft_model = load_draft_model(
         model, config.model, engine.speculative_config, config.load_format, limits.max_model_len
     )
+    if model.draft_model and group.shard.size > 1:  # before a step, whose collectives may differ
+        drafter = drafter_id(config.model, engine.speculative_config, config.load_format)
+        _check_same(drafter, "draft models", group, device)
     layout = kv_layout_of(model.kv_spec, engine, model.draft_model)
     grammar_compiler = GrammarCompiler(config.model)
     num_blocks, limits = size_pool(
@@ -43,7 +47,7 @@ def build_worker(
     block_bytes = sum(layout.for_shard(shard).block_bytes for shard in group.shard.all_shards)
     host_blocks = int(engine.swap_space * GIB) // block_bytes
     worker = Worker(config, model, grammar_compiler, limits, layout, num_blocks, host_blocks)
-    _check_same_weights(weights_digest(), group, device)
+    _check_same(weights_digest(), "weights", group, device)
     return worker
 
 
@@ -59,7 +63,7 @@ def _requested_limits(config: WorkerConfig) -> Limits:
     )
 
 
-def _check_same_weights(digest: str, group: TensorParallelGroup, device: torch.device) -> None:
+def _check_same(digest: str, what: str, group: TensorParallelGroup, device: torch.device) -> None:
     digests = group.all_gather(torch.tensor(list(digest.encode()), device=device))
     if (digests != digests[0]).any():
-        raise BatonError("this node's hosts have different weights; give them the same checkpoint")
+        raise BatonError(f"this node's hosts have different {what}; give them the same checkpoint")

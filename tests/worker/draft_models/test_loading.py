@@ -12,14 +12,17 @@ from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.identity import drafter_id
 from baton.core.addresses import Endpoint
 from baton.core.errors import BatonError
-from baton.core.settings import DType, EngineSettings, LoadFormat, TransferSettings
+from baton.core.settings import Device, DType, EngineSettings, LoadFormat, TransferSettings
 from baton.core.speculation import SpeculativeConfig
+from baton.worker.builder import build_worker
+from baton.worker.config import WorkerConfig
 from baton.worker.weights.store import WeightStore
 from baton_cli.launch.entrypoints.probe import probe_devices
 from baton_cli.launch.specs import ProbeSpec
 from tests.support.damage import write_nan
 from tests.support.draft_models import METHODS
 from tests.support.engine import DEVICES, Engine
+from tests.support.groups import on_each_rank
 
 pytestmark = pytest.mark.model
 
@@ -103,6 +106,23 @@ def test_the_fingerprint_tells_draft_models_apart_by_their_contents(target, draf
         for each in (folder, same, other_config, other_weights)
     )
     assert [each == first for each in others] == [True, False, False]
+
+
+def test_ranks_with_different_draft_models_do_not_start(target, drafts, tmp_path):
+    folders = drafts["eagle3"], with_config(drafts["eagle3"], tmp_path / "other", rms_norm_eps=0.1)
+
+    def start(group):
+        model, speculation = configs(target, "eagle3", folders[group.shard.rank])
+        engine = EngineSettings(
+            device=Device.CPU, dtype=DType.FLOAT32, speculative_config=speculation
+        )
+        config = WorkerConfig(
+            model, LoadFormat.AUTO, engine, TransferSettings(), 0, Endpoint(), "token", tmp_path
+        )
+        with pytest.raises(BatonError, match="hosts have different draft models"):
+            build_worker(config, group, str)
+
+    on_each_rank(2, start)
 
 
 @pytest.mark.parametrize("device", DEVICES)
