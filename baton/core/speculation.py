@@ -53,7 +53,8 @@ class SpeculativeConfig(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             where = "".join(f"{part}: " for part in first["loc"])
-            raise BatonError(f"--speculative-config: {where}{first['msg']}") from error
+            problem = first["msg"].removeprefix("Value error, ")
+            raise BatonError(f"--speculative-config: {where}{problem}") from error
         # Not in the validator: a config that is sent to a child process has every field set.
         for name in ("prompt_lookup_max", "prompt_lookup_min"):
             if name in config.model_fields_set and config.method != "ngram":

@@ -161,9 +161,14 @@ def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[]
 
 
 def _build_speculator(engine: EngineSettings) -> Speculator | None:
-    if engine.speculative_config is None:
+    if (config := engine.speculative_config) is None:
         return None
-    return Speculator(engine.speculative_config, _MEMORY_BOUND_TOKENS[engine.device])
+    if config.num_speculative_tokens > config.max_drafts:
+        log.warning(
+            f"--speculative-config: num_speculative_tokens is {config.num_speculative_tokens}, but "
+            f"a sequence gets at most {config.max_drafts} drafts in a step; set it to that or less"
+        )
+    return Speculator(config, _MEMORY_BOUND_TOKENS[engine.device])
 
 
 def _build_chunk_sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
