@@ -97,13 +97,13 @@ def gemm_case(name: str, tokens: int) -> Case:
 
 
 ONE_TOKEN_TILES = [
-    f"rows={rows} depth={depth} warps={warps}"
-    for rows, depth, warps in [(2, 2048, 4), (4, 512, 4), (4, 1024, 4), (4, 2048, 8), (8, 512, 4)]
-] + ["rows=16 depth=512 warps=8", "prefetched=0", "prefetched=4096", "rows=4 prefetched=4096"]
+    *("rows=2 depth=2048 warps=4", "rows=4 depth=512 warps=4", "rows=4 depth=2048 warps=8"),
+    *("rows=8 depth=512 warps=4", "rows=8 depth=1024 warps=4", "prefetched=0", "prefetched=4096"),
+]
 SEVERAL_TOKEN_TILES = [
-    *("rows=16 depth=256 warps=2 stages=5", "rows=16 depth=512 warps=2 stages=3"),
-    *("depth=128 stages=6", "stages=3", "stages=6", "rows=64 depth=128 stages=4"),
-    *("rows=64 depth=256 stages=4", "prefetched=0", "prefetched=2048"),
+    *("rows=16 depth=512 warps=2 stages=3", "rows=32 depth=256 warps=4 stages=3"),
+    *("rows=32 depth=256 warps=4 stages=6", "rows=64 depth=256 warps=4 stages=4"),
+    *("prefetched=0", "prefetched=2048"),
 ]
 
 

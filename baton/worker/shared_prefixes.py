@@ -17,8 +17,9 @@ from baton.engine.step import Span
 from baton.kernels.metadata import PREFIX_MULTIPLE, PREFIX_PARTS, PREFIX_TILE_TOKENS
 
 MIN_PREFIX_TOKENS = 256
-# A step shares prefixes only if that saves this much reading in each layer. Sharing costs a kernel.
-MIN_SAVED_BYTES = 16 << 20
+# A step shares prefixes only if that saves this much reading in each layer. On an H200, smaller
+# savings do not pay for the extra kernel and its partial results.
+MIN_SAVED_BYTES = 64 << 20
 # For one key, a tile of queries takes as long as this many spans that each read it.
 _TILE_COST = 2
 MIN_GROUP_SPANS = _TILE_COST + 1

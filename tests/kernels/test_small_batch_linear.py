@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from baton.kernels.linear import gated_linear_reference, linear_reference
 
@@ -8,6 +9,8 @@ from baton.kernels.linear import gated_linear_reference, linear_reference
 def test_it_equals_the_reference_at_sizes_that_fill_no_tile(backend, shape, gated, with_bias):
     if backend.name != "triton" or (backend.dtype.itemsize > 2 and not backend.is_interpreted):
         pytest.skip("it is a Triton kernel for 16 bits")
+    if backend.device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("its tiles need Hopper's shared memory")
     from baton.kernels.cuda.small_batch_linear import small_batch_linear
 
     tokens, inputs, outputs = shape

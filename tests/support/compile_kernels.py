@@ -78,6 +78,7 @@ def fake_gpu(capability):
     from baton.kernels.cuda import pdl
 
     pdl.IS_HOPPER_OR_LATER = pdl.USE_PDL = capability >= 90
+    pdl.IS_HOPPER = capability == 90
     pdl._USE_PDL = triton.language.constexpr(capability >= 90)
 
 
@@ -123,7 +124,8 @@ def compile_small_batches():
     from baton.kernels.cuda.small_batch_linear import MAX_TOKENS, small_batch_linear
 
     for tokens in (1, MAX_TOKENS):
-        small_batch_linear(torch.empty(tokens, 14336), torch.empty(4096, 14336))
+        for rows, inputs in (4096, 14336), (4096, 4096), (6144, 4096), (128256, 4096):
+            small_batch_linear(torch.empty(tokens, inputs), torch.empty(rows, inputs))
         small_batch_linear(torch.empty(tokens, 4096), torch.empty(2 * 14336, 4096), gated=True)
 
 
@@ -195,7 +197,8 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.bfloat16)
     torch.set_default_device("meta")
     compile_dense()
-    compile_small_batches()
+    if sys.argv[1] == "90":
+        compile_small_batches()
     compile_moe()
     compile_mla()
     compile_prefill_attention()

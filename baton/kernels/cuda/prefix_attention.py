@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys, start_softmax
-from baton.kernels.cuda.pdl import IS_HOPPER_OR_LATER, USE_PDL, pdl_wait
+from baton.kernels.cuda.pdl import IS_HOPPER, USE_PDL, pdl_wait
 from baton.kernels.metadata import (
     PREFIX_PART_FIELDS,
     PREFIX_PARTS,
@@ -45,8 +45,8 @@ class _TileConfig(NamedTuple):
 def _tile_config(dim: int, dtype: torch.dtype) -> _TileConfig:
     if dim * dtype.itemsize > 256:
         return _TileConfig(1, 32, 4, 1)
-    if IS_HOPPER_OR_LATER and dtype.itemsize == 2:
-        return _TileConfig(4, 64, 8, 4)
+    if IS_HOPPER and dtype.itemsize == 2:
+        return _TileConfig(4, 64, 8, 6)
     return _TileConfig(2, 64, 4, 2)  # fits the 100 KB of shared memory that every card has
 
 

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.pdl import IS_HOPPER_OR_LATER, USE_PDL, pdl_wait, prefetch
+from baton.kernels.cuda.pdl import IS_HOPPER, USE_PDL, pdl_wait, prefetch
 
-MAX_TOKENS = 16
+MAX_TOKENS = 16  # with more, cuBLAS is about as fast
+_MULTIPROCESSORS = 132
 _LINE = tl.constexpr(64)  # the elements in a cache line
 
 
@@ -26,8 +27,23 @@ class _TileConfig(NamedTuple):
     prefetched: int  # the inputs of each row that are fetched before the wait
 
 
-def _tile_config(tokens: int) -> _TileConfig:
-    return _TileConfig(8, 1024, 4, 1, 1024) if tokens == 1 else _TileConfig(32, 256, 4, 4, 512)
+def _tile_config(tokens: int, rows: int, inputs: int, gated: bool) -> _TileConfig:
+    """These are the best of `scripts/tune_kernels.py small` on an H200.
+
+    Time a whole step after a change. Tiles that were nearly as fast alone made it a fifth slower.
+    """
+    if tokens == 1:
+        if inputs > rows:
+            return _TileConfig(4, 2048, 8, 1, 1024)
+        return _TileConfig(8, 512 if inputs == rows else 1024, 4, 1, 1024)
+    if gated:
+        return _TileConfig(16, 512, 2, 3, 512)
+    # Few programs each take over half of the shared memory, so that no two share a multiprocessor.
+    if rows <= 32 * _MULTIPROCESSORS:
+        return _TileConfig(32, 256, 4, 6, 512)
+    if rows <= 64 * _MULTIPROCESSORS:
+        return _TileConfig(64, 256, 4, 4, 512)
+    return _TileConfig(32, 256, 4, 3, 512)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -77,7 +93,7 @@ def _small_batch_linear(
 def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Returns whether this kernel supports the operands, and beats cuBLAS on them."""
     return (
-        IS_HOPPER_OR_LATER
+        IS_HOPPER
         and len(x) <= MAX_TOKENS
         and x.element_size() == 2
         and x.is_contiguous()
@@ -95,7 +111,7 @@ def small_batch_linear(
 ) -> Tensor:
     """Computes `linear`, or `gated_linear` if `gated`. `overrides` changes the tile config."""
     (tokens, inputs), outputs = x.shape, len(weight) // (1 + gated)
-    config = _tile_config(tokens)._replace(**overrides)
+    config = _tile_config(tokens, len(weight), inputs, gated)._replace(**overrides)
     out = x.new_empty(tokens, outputs) if out is None else out
     _small_batch_linear[triton.cdiv(len(weight), config.rows),](
         out,
