@@ -106,6 +106,8 @@ class Scheduler:
     ) -> None:
         """Starts a sequence. A peer may have filled its blocks, up to `num_computed_tokens`."""
         num_cached_tokens = self.kv_cache.assign(sequence, reservation.allocation)
+        if num_computed_tokens:  # hand-offs that overlap each bring a copy of a shared prefix
+            self.kv_cache.deduplicate(sequence, reservation.num_cached_blocks)
         self._start(sequence, reservation.rows, max(num_computed_tokens, num_cached_tokens))
 
     def fork(self, prompt: Sequence) -> list[Sequence]:

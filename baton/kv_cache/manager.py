@@ -92,16 +92,23 @@ class KVCacheManager:
         Returns the number of tokens that it no longer has to compute.
         """
         first_block, offset = divmod(sequence.num_computed_tokens, self._block_size)
-        hashes = [] if offset else self._prefix_cache.match_on_device(sequence, first_block)
-        table, pool, num_shared = sequence.block_table, self.pool, 0
+        num_shared = 0 if offset else self.deduplicate(sequence, first_block) * self._block_size
+        self._hit_tokens += num_shared
+        return num_shared
+
+    def deduplicate(self, sequence: CacheableSequence, first_block: int) -> int:
+        """Replaces blocks from `first_block` on with equal ones from the cache. Returns how many.
+
+        No step in flight may use the blocks that it gives up.
+        """
+        table, pool = sequence.block_table, self.pool
+        hashes = self._prefix_cache.match_on_device(sequence, first_block)
         for index, block_hash in enumerate(hashes, first_block):
             pool.hold([block := pool.by_hash[block_hash]])
             pool.release([table.blocks[index]])
             table.blocks[index] = block
             table.num_synced_blocks = min(table.num_synced_blocks, index)
-            num_shared += self._block_size
-        self._hit_tokens += num_shared
-        return num_shared
+        return len(hashes)
 
     def cache_full_blocks(self, sequence: CacheableSequence) -> None:
         """Offers the sequence's full blocks to the prefix cache."""

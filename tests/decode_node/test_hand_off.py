@@ -225,3 +225,20 @@ def test_a_node_with_work_and_no_progress_reports_that_it_is_stalled(cluster):
     assert node.core.status().state is NodeState.STALLED
     cluster.settle()
     assert node.core.status().state is NodeState.READY
+
+
+def test_hand_offs_that_overlap_keep_one_copy_of_their_shared_prefix():
+    cluster = FakeCluster([FakeNode("prefill-0"), FakeNode("decode-0", shares=True)])
+    prefix, scheduler = list(range(1, 3 * BLOCK + 1)), cluster.nodes["decode-0"].scheduler
+    sequences = [cluster.submit(request([*prefix, last], 9)) for last in (40, 41)]
+    cluster.frozen.add("prefill-0")
+    cluster.settle()
+    assert blocks(cluster, "decode-0").held >= 2 * 4
+    cluster.frozen.clear()
+    cluster.settle(until=lambda: len(scheduler.running) == 2)
+    first, second = (sequence.block_table.blocks for sequence in scheduler.running)
+    assert first[:3] == second[:3]
+    assert first[3] != second[3]
+    cluster.settle()
+    assert [answer(each) for each in sequences] == [expected(each.request) for each in sequences]
+    cluster.assert_idle()
