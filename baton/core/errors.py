@@ -1,6 +1,7 @@
 """The exceptions whose messages are written for a user or an operator to read."""
 
 from http import HTTPStatus
+from typing import NamedTuple
 
 
 class BatonError(Exception):
@@ -20,3 +21,22 @@ class RequestError(Exception):
         super().__init__(message)
         self.param = param
         self.status = status
+
+
+class ContextOverflow(NamedTuple):
+    """The sizes of a request that does not fit the model's context."""
+
+    prompt_tokens: int  # a lower bound, if the prompt was refused before all of it was read
+    max_model_len: int
+    max_tokens: int | None = None  # None if the prompt alone is too long
+
+
+class ContextLengthError(RequestError):
+    """The prompt, alone or with `max_tokens`, is past the context length.
+
+    Agents shorten their history when they recognize it, so each protocol gives it its own form.
+    """
+
+    def __init__(self, message: str, overflow: ContextOverflow, *, param: str | None) -> None:
+        super().__init__(message, param=param)
+        self.overflow = overflow

@@ -20,7 +20,7 @@ from typing import NoReturn
 import psutil
 from pydantic import TypeAdapter
 
-from baton.core.errors import RequestError
+from baton.core.errors import ContextLengthError, RequestError
 from baton.sandbox import protocol
 from baton.sandbox.protocol import (
     FIELD_NAME,
@@ -129,8 +129,9 @@ def _run(handler: object, request: CallRequest, resident_bytes: int) -> CallRepl
             return protocol.OutOfMemory()
         if isinstance(error, RequestError):
             message, param = _printable(str(error)), error.param and _printable(error.param)
+            overflow = error.overflow if isinstance(error, ContextLengthError) else None
             return protocol.RequestFailure(
-                message, param, error.status, _peak_bytes() - resident_bytes
+                message, param, error.status, overflow, _peak_bytes() - resident_bytes
             )
         if not isinstance(error, Exception):
             os._exit(1)

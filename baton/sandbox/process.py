@@ -17,7 +17,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from pydantic_core import to_json
 
-from baton.core.errors import RequestError
+from baton.core.errors import ContextLengthError, RequestError
 from baton.sandbox import protocol
 from baton.sandbox.protocol import FORK, FORK_SERVER_REPLY, INT64, CallBudget, Channel
 
@@ -188,8 +188,10 @@ class SandboxProcess(Generic[H]):
             case protocol.Result():
                 self.grown_bytes = reply.grown_bytes
                 return reply
-            case protocol.RequestFailure(message, param, status):
+            case protocol.RequestFailure(message, param, status, overflow):
                 self.grown_bytes = reply.grown_bytes
+                if overflow:
+                    raise ContextLengthError(message, overflow, param=param)
                 raise RequestError(message, param=param, status=HTTPStatus(status))
             case protocol.OutOfMemory():
                 raise SandboxError(ExitCause.MEMORY, budget, self.kill()[1])

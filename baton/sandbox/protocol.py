@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 from msgspec import Raw, Struct, msgpack
 
 from baton.core import packed_ids
+from baton.core.errors import ContextOverflow
 
 # The owner sends its fork server one of two messages:
 # - FORK and a socket. The reply holds the pid of a new sandbox process.
@@ -52,6 +53,7 @@ class RequestFailure(Struct, tag=True):
     message: str
     param: str | None
     status: int
+    overflow: ContextOverflow | None  # of a `ContextLengthError`
     grown_bytes: int
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from baton.core.errors import RequestError
+from baton.core.errors import ContextLengthError, ContextOverflow, RequestError
 from baton.core.request import BadWord, ReasoningConfig, SamplingParams, TokenBias
 from baton.core.settings import LogprobsMode
 from router.inputs.request import MAX_REQUEST_CHOICES, GenerationRequest, SamplingOptions
@@ -158,9 +158,10 @@ def _check_max_tokens(
             f"{field} must be at least 1, not 0, without echo or prompt_logprobs", param=field
         )
     if prompt_len + max_tokens > max_model_len:
-        raise RequestError(
+        raise ContextLengthError(
             f"prompt has {prompt_len:,} tokens and {field} is {max_tokens:,}; "
             f"--max-model-len is {max_model_len:,} for both together",
+            ContextOverflow(prompt_len, max_model_len, max_tokens),
             param=field,
         )
     if min_tokens > max_tokens:

@@ -1,10 +1,11 @@
 """Turns a client's text or token ids into checked token ids."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 
 from baton.checkpoint.tokenizer import Tokenizer
-from baton.core.errors import RequestError
+from baton.core.errors import ContextLengthError, ContextOverflow, RequestError
 from baton.core.packed_ids import PackedIds, max_token_id, pack
 from router.inputs.request import Prompt
 
@@ -28,19 +29,22 @@ class PromptTokenizer:
     ) -> PackedIds:
         """Returns the ids of a prompt that is not empty, and leaves room for one more token."""
         if isinstance(prompt, str):
-            if len(prompt) > max_model_len * self._tokenizer.max_token_chars:  # it cannot fit
-                raise RequestError(
+            fewest_tokens = math.ceil(len(prompt) / self._tokenizer.max_token_chars)
+            if fewest_tokens > max_model_len:
+                raise ContextLengthError(
                     f"prompt has {len(prompt):,} characters; "
                     f"--max-model-len is {max_model_len:,} tokens",
+                    ContextOverflow(fewest_tokens, max_model_len),
                     param=field,
                 )
             prompt = self.encode(prompt, field, add_special_tokens)
         if not prompt:
             raise RequestError("prompt is empty", param=field)
         if len(prompt) >= max_model_len:
-            raise RequestError(
+            raise ContextLengthError(
                 f"prompt has {len(prompt):,} tokens; --max-model-len is {max_model_len:,}, "
                 "and the answer needs at least one",
+                ContextOverflow(len(prompt), max_model_len),
                 param=field,
             )
         return self.check_ids(prompt, field)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from baton.checkpoint.tokenizer import Tokenizer
-from baton.core.errors import MediaError, RequestError
+from baton.core.errors import ContextLengthError, ContextOverflow, MediaError, RequestError
 from baton.core.request import MediaItem
 from baton.core.settings import RouterSettings
 from baton.multimodal import images, videos
@@ -68,11 +68,13 @@ class MediaResolver:
                 data = decode_data_url(link.url) if link.is_data_url else next(files)
                 check_size(size_bytes := size_bytes + len(data), self._settings.max_media_bytes)
                 resolved.append(self._read(self._processor, link, data, salt))
-                if (tokens := tokens + len(resolved[-1].token_ids)) >= max_model_len:
-                    raise MediaError(
-                        f"with it, pictures take {tokens:,} tokens; "
-                        f"--max-model-len is {max_model_len:,}"
-                    )
+            if (tokens := tokens + len(resolved[-1].token_ids)) >= max_model_len:
+                raise ContextLengthError(
+                    f"{link.field}: with it, pictures take {tokens:,} tokens; "
+                    f"--max-model-len is {max_model_len:,}",
+                    ContextOverflow(tokens, max_model_len),
+                    param=link.field,
+                )
         return resolved
 
     def insert(

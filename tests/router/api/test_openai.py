@@ -222,6 +222,18 @@ def test_a_bad_completion_is_a_400_that_names_the_field(tiny_server, fields, par
     assert words in answer["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("length", "max_tokens"),
+    [(5000, 1), (5, 4096), (70_000, 1)],
+    ids=["prompt", "max_tokens", "in a worker"],
+)
+def test_a_request_past_the_context_has_the_error_that_agents_look_for(client, length, max_tokens):
+    messages = [{"role": "user", "content": "a" * length}]
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 4096 ") as refusal:
+        client.chat.completions.create(model="tiny", messages=messages, max_tokens=max_tokens)
+    assert refusal.value.code == "context_length_exceeded"
+
+
 def test_a_body_may_begin_with_a_byte_order_mark(tiny_server):
     assert tiny_server.call("/tokenize", '{"prompt": "ab"}'.encode("utf-8-sig"))[1]["count"] == 2
 
