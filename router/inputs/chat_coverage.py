@@ -3,11 +3,13 @@
 Many templates silently drop tools, tool results, names or system messages, and what they drop can
 depend on the conversation. So the template first gets a copy in which every text, name, tool and
 call has a numbered marker. A marker that is missing from the result shows which rewrite the real
-conversation needs.
+conversation needs. If the template refuses the copy, rewrites are added until it accepts it, and
+then those that it can do without are taken back.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,19 @@ from router.outputs.parsers.tool_calls import ToolFormat
 
 _MARKER = re.compile(r"batonmark(\d{1,9})x", re.IGNORECASE)
 _NOTHING = Rewrite(0)
+# What to try when a template raises an error, from the smallest change to the largest.
+_FOR_REFUSALS = (
+    Rewrite.TOOL_DEFAULTS,
+    Rewrite.OBJECT_ARGUMENTS,
+    Rewrite.NO_BLANK_TURNS,
+    Rewrite.JOINED_TURNS,
+    Rewrite.ONE_CALL_EACH,
+    Rewrite.LATER_SYSTEM,
+    Rewrite.ANSWERED_RESULTS,
+    Rewrite.OPENING_USER,
+    Rewrite.FIRST_SYSTEM,
+    Rewrite.CALLS_APART,
+)
 
 
 def render_all_content(
@@ -38,10 +53,12 @@ def render_all_content(
 
     A client's own template is allowed to leave out text, and its errors are not worked around.
     """
-    if not chat.tools and not any(map(_has_more_than_text, chat.messages)):
-        text = run_template(chat)
-        if is_client_template or _holds_every_text(text, chat.messages):
-            return text
+    if not (chat.tools or chat.documents or any(map(_has_more_than_text, chat.messages))):
+        if is_client_template:
+            return run_template(chat)
+        with suppress(RequestError):
+            if _holds_every_text(text := run_template(chat), chat.messages):
+                return text
     marked = _MarkedChat(chat, messages_field, is_client_template)
     return run_template(rewrite(chat, marked.find_rewrites(run_template, tool_format), tool_format))
 
@@ -88,6 +105,7 @@ class _MarkedChat:
                 for index, item in enumerate(chat.messages)
             ],
             [self._mark_tool(tool, index) for index, tool in enumerate(chat.tools)],
+            [self._mark_document(item, index) for index, item in enumerate(chat.documents)],
         )
 
     def find_rewrites(
@@ -95,23 +113,28 @@ class _MarkedChat:
     ) -> Rewrite:
         """Returns the rewrites with which the template writes every marker.
 
-        Each round adds a rewrite, so there are at most as many rounds as kinds, and one more.
+        Each kind of rewrite is added at most once, and taken back at most once.
         """
-        rewrites = _NOTHING
+
+        def left_out(rewrites: Rewrite) -> list[_Item]:
+            text = run_template(rewrite(self._chat, rewrites, tool_format))
+            found = set(map(int, _MARKER.findall(text)))
+            return [item for number, item in enumerate(self._items) if number not in found]
+
+        # A template that knows no tools may refuse their messages instead.
+        for_refusals = [*_FOR_REFUSALS, *self._tool_rewrites]
+        rewrites, added = _NOTHING, list[Rewrite]()
         while True:
             try:
-                text = run_template(rewrite(self._chat, rewrites, tool_format))
+                if not (missing := left_out(rewrites)):
+                    break
             except RequestError:
-                # A template that knows no tools may refuse their messages instead.
-                remedy = _first_untried(self._tool_rewrites, rewrites)
+                remedy = _first_untried(for_refusals, rewrites)
                 if self._is_client_template or not remedy:
                     raise
                 rewrites |= remedy
+                added.append(remedy)
                 continue
-            found = set(map(int, _MARKER.findall(text)))
-            missing = [item for number, item in enumerate(self._items) if number not in found]
-            if not missing:
-                return rewrites
             if not (remedy := self._remedy(missing, rewrites)):
                 field = missing[0].field
                 raise RequestError(
@@ -120,6 +143,12 @@ class _MarkedChat:
                     param=field,
                 )
             rewrites |= remedy
+            added.append(remedy)
+        for kind in reversed(added[:-1]):  # the last one made the difference
+            with suppress(RequestError):
+                if not left_out(rewrites & ~kind):
+                    rewrites &= ~kind
+        return rewrites
 
     def _remedy(self, missing: list[_Item], tried: Rewrite) -> Rewrite:
         """Returns a rewrite for one missing item. It may bring back others, too."""
@@ -133,6 +162,14 @@ class _MarkedChat:
     def _mark_tool(self, tool: dict[str, Any], index: int) -> dict[str, Any]:
         name = tool["function"]["name"] + self._marker(f"tools.{index}", Rewrite.TOOLS)
         return tool | {"function": tool["function"] | {"name": name}}
+
+    def _mark_document(self, document: Mapping[str, str], index: int) -> Mapping[str, str]:
+        """Marks the longest value, which is the document's text whatever its key is."""
+        if not any(document.values()):
+            return document
+        key = max(document, key=lambda key: len(document[key]))
+        marker = self._marker(f"documents.{index}", Rewrite.DOCUMENTS)
+        return {**document, key: document[key] + marker}
 
     def _mark_message(
         self, message: TemplateMessage, index: int, needs_name: bool
@@ -169,7 +206,9 @@ class _MarkedChat:
 
     def _mark_call(self, call: dict[str, Any], field: str) -> dict[str, Any]:
         """Marks the arguments, or the name if there are none."""
-        function, marker = call["function"], self._marker(field, Rewrite.CALLS)
+        function = call["function"]
+        remedies = Rewrite.OBJECT_ARGUMENTS, Rewrite.ONE_CALL_EACH, Rewrite.CALLS
+        marker = self._marker(field, *remedies)
         if not (arguments := function["arguments"]):
             return call | {"function": function | {"name": function["name"] + marker}}
         marked = dict.fromkeys(arguments, marker) if isinstance(arguments, dict) else marker

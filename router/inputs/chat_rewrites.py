@@ -1,7 +1,7 @@
-"""Rewrites messages so that their text holds what a chat template would leave out."""
+"""Rewrites messages so that a chat template accepts them, and leaves nothing out."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Flag, auto
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -11,16 +11,20 @@ from router.outputs.parsers.tool_calls import ToolFormat
 TemplateMessage = dict[str, Any]  # `content` is a text or a list of parts
 TemplateContent = str | list[dict[str, Any]]
 
+_FILLER = "..."  # the text of a turn that only the template needs; some refuse an empty one
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
 
 class TemplateInput(NamedTuple):
-    """The messages and tools, as a chat template takes them."""
+    """The messages, tools and documents, as a chat template takes them."""
 
     messages: list[TemplateMessage]
     tools: list[dict[str, Any]]
+    documents: Sequence[Mapping[str, str]] = ()
 
 
 class Rewrite(Flag):
-    """The ways to move something that a template ignores into text that it writes."""
+    """The ways to change a chat that a template refuses, or of which it ignores a part."""
 
     TOOLS = auto()  # the tools go at the start of the first message
     CALLS = auto()  # past calls go after their message's text
@@ -29,6 +33,14 @@ class Rewrite(Flag):
     FIRST_SYSTEM = auto()  # an opening system message becomes the user's
     LATER_SYSTEM = auto()  # any later system message becomes the user's
     NAMES = auto()  # a speaker's name goes before the text
+    DOCUMENTS = auto()  # the documents go at the start of the first message
+    TOOL_DEFAULTS = auto()  # a tool with no description or no parameters gets empty ones
+    OBJECT_ARGUMENTS = auto()  # arguments that are no object, as in a cut-off call, go into one
+    ONE_CALL_EACH = auto()  # each call becomes a message of its own, followed by its result
+    NO_BLANK_TURNS = auto()  # a message with nothing in it is dropped, unless it is the last
+    JOINED_TURNS = auto()  # adjacent messages of one role become one
+    OPENING_USER = auto()  # a filler goes before a conversation that the user does not open
+    ANSWERED_RESULTS = auto()  # a filler goes between a tool's result and the user's next message
 
 
 def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: ToolFormat) -> TemplateInput:
@@ -40,14 +52,32 @@ def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: ToolFormat) -> 
             _with_name(item) if index in named else item for index, item in enumerate(messages)
         ]
     messages = _results_in_call_order(messages)
+    if Rewrite.NO_BLANK_TURNS in rewrites:
+        messages = [*filter(_has_content, messages[:-1]), messages[-1]]
+    if Rewrite.OBJECT_ARGUMENTS in rewrites:
+        messages = list(map(_with_object_arguments, messages))
+    if Rewrite.ONE_CALL_EACH in rewrites and Rewrite.CALLS not in rewrites:
+        messages = list(_one_call_each(messages))
     if Rewrite.CALLS in rewrites:
         messages = [_with_calls(message, tool_format) for message in messages]
-    elif Rewrite.CALLS_APART in rewrites:
+    if Rewrite.JOINED_TURNS in rewrites:
+        messages = _joined_turns(messages)
+    if Rewrite.CALLS_APART in rewrites:
         messages = [item for message in messages for item in _split_calls(message)]
     messages = list(_into_user_turns(messages, rewrites))
-    if Rewrite.TOOLS not in rewrites:
-        return TemplateInput(messages, chat.tools)
-    return TemplateInput(_with_tools(messages, chat.tools, tool_format), [])
+    if Rewrite.ANSWERED_RESULTS in rewrites:
+        messages = list(_with_answered_results(messages))
+    tools, documents = chat.tools, chat.documents
+    if Rewrite.DOCUMENTS in rewrites:
+        lines = ["You can use these documents:", *map(_json, documents)]
+        messages, documents = _with_preface(messages, lines), ()
+    if Rewrite.TOOLS in rewrites:
+        messages, tools = _with_tools(messages, tools, tool_format), []
+    elif Rewrite.TOOL_DEFAULTS in rewrites:
+        tools = list(map(_with_defaults, tools))
+    if Rewrite.OPENING_USER in rewrites:
+        messages = _with_opening_user(messages)
+    return TemplateInput(messages, tools, documents)
 
 
 def named_messages(messages: list[TemplateMessage]) -> set[int]:
@@ -86,6 +116,78 @@ def _has_media(message: TemplateMessage) -> bool:
     """A message with media must keep its place, because media fill the placeholders in order."""
     content = message["content"]
     return not isinstance(content, str) and any(part["type"] != "text" for part in content)
+
+
+def _has_content(message: TemplateMessage) -> bool:
+    is_tool_use = message["role"] == "tool" or "tool_calls" in message
+    return is_tool_use or bool(texts_of(message)) or _has_media(message)
+
+
+def _with_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    return tool | {"function": {"name": function["name"]} | _TOOL_DEFAULTS | function}
+
+
+def _with_object_arguments(message: TemplateMessage) -> TemplateMessage:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            return call
+        return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": list(map(converted, message["tool_calls"]))}
+
+
+def _one_call_each(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
+    """The results are in the order of their calls, so each is followed by the next call."""
+    waiting: list[TemplateMessage] = []  # the last call first
+    for message in messages:
+        if message["role"] == "tool":
+            yield message
+            if waiting:
+                yield waiting.pop()
+            continue
+        yield from reversed(waiting)
+        calls = message.get("tool_calls", [])
+        blank = {"role": message["role"], "content": message["content"][:0]}
+        waiting = [blank | {"tool_calls": [call]} for call in reversed(calls[1:])]
+        yield message | {"tool_calls": calls[:1]} if calls else message
+    yield from reversed(waiting)
+
+
+def _joined_turns(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    joined: list[TemplateMessage] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        if len(run := list(group)) == 1 or role == "tool":
+            joined += run
+            continue
+        message = {key: value for item in run for key, value in item.items()}
+        message["content"] = _join([item["content"] for item in run], "\n\n")
+        if calls := [call for item in run for call in item.get("tool_calls", ())]:
+            message["tool_calls"] = calls
+        joined.append(message)
+    return joined
+
+
+def _with_answered_results(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
+    for index, message in enumerate(messages):
+        if index and message["role"] == "user" and messages[index - 1]["role"] == "tool":
+            yield _filler("assistant", message)
+        yield message
+
+
+def _with_opening_user(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    roles = [message["role"] for message in messages]
+    first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    if roles[first : first + 1] == ["user"]:
+        return messages
+    return [*messages[:first], _filler("user", messages[0]), *messages[first:]]
+
+
+def _filler(role: str, neighbour: TemplateMessage) -> TemplateMessage:
+    """The content is a list of parts if the neighbour's is."""
+    return {"role": role, "content": _join([neighbour["content"][:0], _FILLER])}
 
 
 def _with_name(message: TemplateMessage) -> TemplateMessage:
@@ -151,6 +253,10 @@ def _with_tools(
         "To call one, answer in this form:",
         _call("<its name>", "<a JSON object>", tool_format),
     ]
+    return _with_preface(messages, lines)
+
+
+def _with_preface(messages: list[TemplateMessage], lines: list[str]) -> list[TemplateMessage]:
     first, *others = messages
     if first["role"] not in ("system", "user"):
         first, others = {"role": "user", "content": first["content"][:0]}, messages

@@ -3,6 +3,7 @@
 from baton.checkpoint.template import compile_template
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from router.inputs.call_forms import CallForm, find_call_form
 from router.inputs.chat_coverage import render_all_content
 from router.inputs.chat_rewrites import TemplateInput
 from router.inputs.conversation import ClientTemplate, Conversation
@@ -38,14 +39,19 @@ class PromptRenderer:
         variables = _template_variables(chat)
 
         def run_template(given: TemplateInput) -> str:
-            content = {"messages": given.messages, "tools": given.tools or None}
+            content: dict[str, object] = {"messages": given.messages, "tools": given.tools or None}
+            if given.documents:
+                content["documents"] = given.documents
             if chat.template:
                 return self._run_client_template(chat.template, variables | content)
             return self._tokenizer.render_chat(variables | content)
 
+        form = CallForm()
+        if any(message.tool_calls or message.role == "tool" for message in chat.messages):
+            form = find_call_form(run_template, bool(chat.tools), as_parts)
         text = render_all_content(
-            TemplateInput(messages, [tool.for_template() for tool in chat.tools]),
-            run_template,
+            TemplateInput(messages, [tool.for_template() for tool in chat.tools], chat.documents),
+            lambda given: run_template(form.apply(given)),
             self._tool_format,
             messages_field=chat.messages_field,
             is_client_template=chat.template is not None,

@@ -31,6 +31,12 @@ class Tool:
         return {"type": "function", "function": function}
 
 
+class ParsedArguments(dict[str, object]):
+    """A call's arguments, with the JSON that they were read from for templates that take text."""
+
+    source_json: str
+
+
 class ToolCall(NamedTuple):
     """A call that the assistant made earlier in the conversation."""
 
@@ -39,15 +45,22 @@ class ToolCall(NamedTuple):
     arguments: Mapping[str, object] | str  # an object, or one as JSON text
 
     def for_template(self) -> dict[str, Any]:
-        """Templates expect the arguments as an object. Text that is not valid JSON stays text."""
-        arguments = self.arguments or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                arguments = self.arguments
-        function = {"name": self.name, "arguments": arguments}
+        function = {"name": self.name, "arguments": self._parsed_arguments()}
         return {"id": self.id, "type": "function", "function": function}
+
+    def _parsed_arguments(self) -> object:
+        """Most templates expect an object. Text that is not valid JSON stays text."""
+        if not (self.arguments and isinstance(self.arguments, str)):
+            return self.arguments or {}
+        try:
+            value = json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return self.arguments
+        if not isinstance(value, dict):
+            return {} if value is None else value
+        parsed = ParsedArguments(value)
+        parsed.source_json = self.arguments
+        return parsed
 
 
 class Message(NamedTuple):
@@ -106,6 +119,7 @@ class Conversation:
     template: ClientTemplate | None = None
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     messages_field: str = "messages"  # the protocol's name for the messages, for errors
+    documents: Sequence[Mapping[str, str]] = ()  # for the model to answer from
 
     @property
     def media_links(self) -> list[MediaLink]:
@@ -116,7 +130,9 @@ class Conversation:
     @property
     def is_costly(self) -> bool:
         """False only for a few messages of text, with flags and short words for the template."""
-        if len(self.messages) > _MAX_CHEAP_MESSAGES or self.tools or self.template:
+        if self.tools or self.documents or self.template:
+            return True
+        if len(self.messages) > _MAX_CHEAP_MESSAGES:
             return True
         if not all(map(_is_cheap_variable, self.template_kwargs.values())):
             return True

@@ -1,6 +1,7 @@
 """A prompt holds all that a chat request gave, whatever the template leaves out."""
 
 import json
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -78,8 +79,8 @@ def test_a_template_that_writes_everything_gives_transformers_prompt(render, tin
             f"[assistant|Wait.\n{OSLO}\n{ARHUS}][user|{RESULTS}]",
         ),
         (
-            TEXT + "{{ m.tool_calls[0].function.arguments if m.tool_calls }}",
-            f"[assistant|Wait.\n{OSLO}\n{ARHUS}][tool|wet][tool|dry]",
+            TEXT + "{{ m.tool_calls[0].function.arguments.in if m.tool_calls }}",
+            "[assistant|Wait.]Oslo[tool|wet][assistant|]Århus[tool|dry]",
         ),
         (
             "{% if m.tool_calls %}" + CALLS + "{% else %}" + TEXT + "{% endif %}",
@@ -170,3 +171,165 @@ def test_what_cannot_be_shown_is_refused_by_name(render, messages, fields, param
 def test_the_template_is_told_the_reasoning_effort(render, fields, told):
     template = each_message(TEXT) + "{{ reasoning_effort }}/{{ enable_thinking }}"
     assert render(template, HISTORY[:1], **fields) == f"[user|Rain?]{told}"
+
+
+def refuse(condition):
+    return "{{ raise_exception('refused') if " + condition + " }}"
+
+
+def text_call(call_id, arguments='{"in":"Oslo"}'):
+    function = {"name": "rain", "arguments": arguments}
+    return say("assistant", "", tool_calls=[{"id": call_id, "function": function}])
+
+
+def result(call_id):
+    return say("tool", "wet", tool_call_id=call_id)
+
+
+def test_a_template_that_wants_ids_of_nine_characters_gets_them_for_any_id(render):
+    body = "{% for c in m.tool_calls %}" + refuse("c.id | length != 9")
+    body += "{{ c.function | tojson }}<{{ c.id }}>{% endfor %}{% if m.role == 'tool' %}"
+    body += refuse("m.tool_call_id | length != 9") + "<{{ m.tool_call_id }}>{% endif %}" + TEXT
+    given = ["call_0123456789abcdef01234567", "toolu_01A", "", "abcDEF123"]
+    messages = [HISTORY[0], *(make(each) for each in given for make in (text_call, result))]
+    prompt = render(each_message(body), messages)
+    ids = re.findall("<([A-Za-z0-9]{9})>", prompt)
+    assert (ids[::2], len(set(ids)), ids[-1]) == (ids[1::2], 4, "abcDEF123")
+    assert prompt.startswith(render(each_message(body), messages[:3]))
+
+
+def test_a_template_that_joins_arguments_as_text_gets_the_clients_text(render, tiny_model):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    template, messages = each_message(TEXT + calls), [HISTORY[0], text_call("a"), result("a")]
+    theirs = AutoTokenizer.from_pretrained(tiny_model)
+    expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert render(template, messages) == expected
+    assert 'rain{"in": "Århus"}' in render(template, HISTORY)
+
+
+def test_a_template_that_writes_an_id_in_place_of_the_name_gets_the_name_in_it(render):
+    calls = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments.in }}){% endfor %}"
+    assert render(each_message(TEXT + calls + "{{ m.tool_call_id }}"), HISTORY).endswith(
+        "(functions.rain:0 Oslo)(functions.rain:1 Århus)"
+        "[tool|wet]functions.rain:0[tool|dry]functions.rain:1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "written"), [('{"in": "Os', '(arguments={"in": "Os)'), ("null", "()"), ("", "()")]
+)
+def test_arguments_that_are_no_object_reach_a_template_that_wants_one(render, arguments, written):
+    pairs = "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}"
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}(" + pairs + "){% endfor %}"
+    prompt = render(each_message(TEXT + calls), [HISTORY[0], text_call("a", arguments)])
+    assert prompt == f"[user|Rain?][assistant|]rain{written}"
+
+
+ALTERNATES = refuse("m.role != ['user', 'assistant'][loop.index0 % 2]")
+
+
+@pytest.mark.parametrize(
+    ("check", "turns", "prompt"),
+    [
+        (ALTERNATES, "user:A user:B", "[user|A\n\nB]"),
+        (ALTERNATES, "system:A user:B", "[user|A\n\nB]"),
+        (ALTERNATES, "assistant:A user:B", "[user|...][assistant|A][user|B]"),
+        (refuse("not m.content"), "user:A assistant: user:B", "[user|A][user|B]"),
+        (
+            refuse("m.role == 'system' and not loop.first"),
+            "system:A developer:B user:C",
+            "[system|A\n\nB][user|C]",
+        ),
+        (
+            refuse("m.role == 'system' and not loop.first"),
+            "system:A user:B system:C",
+            "[system|A][user|B\n\nC]",
+        ),
+        (
+            refuse("m.role == 'system'"),
+            "system:A assistant: assistant:B",
+            "[user|A][assistant|][assistant|B]",
+        ),
+    ],
+    ids=[
+        "twice",
+        "system",
+        "greeting",
+        "empty",
+        "two systems",
+        "later system",
+        "no more than needed",
+    ],
+)
+def test_turns_that_a_template_refuses_are_rearranged(render, check, turns, prompt):
+    messages = [say(*turn.split(":")) for turn in turns.split()]
+    assert render(each_message(check + TEXT), messages) == prompt
+
+
+@pytest.mark.parametrize(
+    ("condition", "rest"),
+    [
+        (
+            "m.tool_calls | length > 1",
+            "(Oslo)[tool|wet][assistant|](Århus)[tool|dry][user|So?]",
+        ),
+        (
+            "m.role == 'user' and not loop.first and loop.previtem.role == 'tool'",
+            "(Oslo)(Århus)[tool|wet][tool|dry][assistant|...][user|So?]",
+        ),
+    ],
+)
+def test_tool_use_that_a_template_refuses_keeps_the_templates_own_form(render, condition, rest):
+    prompt = render(each_message(refuse(condition) + TEXT + CALLS), [*HISTORY, say("user", "So?")])
+    assert prompt == f"[user|Rain?][assistant|Wait.]{rest}"
+
+
+def test_a_tool_needs_no_description(render):
+    tools = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}{% endfor %}"
+    prompt = render(tools + each_message(TEXT), HISTORY[:1], tools=[{"function": {"name": "f"}}])
+    assert prompt == "f:[user|Rain?]"
+
+
+def test_a_refusal_that_no_rewrite_helps_is_the_templates_own_error(render):
+    with pytest.raises(RequestError, match="refused the messages: refused"):
+        render(refuse("true"), HISTORY, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("fields", "written"),
+    [
+        ({"content": None, "refusal": "No."}, "No.]"),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No.]"),
+        ({"content": [{"type": "thinking", "thinking": "Hm", "signature": "x"}, "A"]}, "A]Hm"),
+        (
+            {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}]},
+            "]Hm",
+        ),
+        ({"content": [{"type": "redacted_thinking", "data": "x"}, "A"]}, "A]"),
+        ({"content": [{"type": "output_text", "text": "A"}]}, "A]"),
+        ({"function_call": {"name": "rain", "arguments": '{"in": "Oslo"}'}}, "](Oslo)"),
+    ],
+)
+def test_an_assistants_past_turn_is_read_as_clients_send_it(render, fields, written):
+    template = each_message(TEXT + "{{ m.reasoning_content }}" + CALLS)
+    assert render(template, [{"role": "assistant"} | fields]) == f"[assistant|{written}"
+
+
+def test_an_image_in_its_original_detail_is_one_in_high_detail():
+    def links(detail):
+        part = {"type": "image_url", "image_url": {"url": "data:,", "detail": detail}}
+        return ChatFields(messages=[say("user", [part])]).to_conversation().media_links
+
+    assert links("original") == links("high") != links("low")
+
+
+@pytest.mark.parametrize(
+    ("opening", "prompt"),
+    [
+        ("{{ documents[0].title }}: {{ documents[0].text }}", "A: It rains.[user|Rain?]"),
+        ("", '[user|You can use these documents:\n{"title": "A", "text": "It rains."}\n\nRain?]'),
+    ],
+)
+def test_documents_are_shown_whether_or_not_the_template_reads_them(render, opening, prompt):
+    documents = [{"title": "A", "text": "It rains."}]
+    assert render(opening + each_message(TEXT), HISTORY[:1], documents=documents) == prompt

@@ -1,8 +1,8 @@
 """OpenAI's messages and tools, and their conversion to a neutral `Conversation`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from router.api.body import JsonObject, Schema, single_error
 from router.api.openai.schemas.common import ObjectOrText
@@ -19,20 +19,47 @@ from router.inputs.media.links import MediaLink
 MAX_MESSAGES = 10_000
 MAX_PARTS = 1000  # in one message; also the limit on its tool calls
 MAX_TOOLS = 1024
+MAX_DOCUMENTS = 1024
 
 
 class TextPart(Schema):
     """Text in a message's content."""
 
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
+
+
+class RefusalPart(Schema):
+    """The words with which the assistant declined. The model is shown them as its text."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Texts = Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True)]
+
+
+class ThinkingPart(Schema):
+    """The assistant's reasoning: a string as in Anthropic's API, or text parts as in Mistral's.
+
+    A redacted part has none that this model could read.
+    """
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: Annotated[_Texts, BeforeValidator(_as_parts, json_schema_input_type=str | _Texts)] = (
+        Field(default_factory=list)
+    )
 
 
 class MediaUrl(Schema):
     """Where an image or a video is, and in how much detail the model should see it."""
 
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 def _as_object(url: Any) -> Any:
@@ -53,7 +80,13 @@ class VideoPart(Schema):
     video_url: Annotated[MediaUrl, BeforeValidator(_as_object)]
 
 
-_PART_TYPES: dict[str, type[Schema]] = {"image_url": ImagePart, "video_url": VideoPart}
+_PART_TYPES: dict[str, type[Schema]] = {
+    "image_url": ImagePart,
+    "video_url": VideoPart,
+    "refusal": RefusalPart,
+    "thinking": ThinkingPart,
+    "redacted_thinking": ThinkingPart,
+}
 
 
 def _by_type(part: Any) -> Schema:
@@ -64,14 +97,9 @@ def _by_type(part: Any) -> Schema:
     return _PART_TYPES.get(str(name), TextPart).model_validate(part)
 
 
-ContentPart = Annotated[TextPart | ImagePart | VideoPart, BeforeValidator(_by_type)]
+_ShownPart = TextPart | RefusalPart | ImagePart | VideoPart
+ContentPart = Annotated[_ShownPart | ThinkingPart, BeforeValidator(_by_type)]
 _Parts = Annotated[list[ContentPart], Field(max_length=MAX_PARTS, fail_fast=True)]
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 _Content = Annotated[_Parts, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts)]
 
 
@@ -93,7 +121,7 @@ class ChatToolCall(Schema):
 class ChatMessage(Schema):
     """One message of a chat."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: _Content = Field(default_factory=list)
     name: str | None = None
     tool_calls: list[ChatToolCall] = Field(
@@ -102,10 +130,15 @@ class ChatMessage(Schema):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    # No template is given these, so they are refused and not silently dropped.
-    function_call: None = None
-    refusal: Literal[""] = ""
-    audio: None = None
+    function_call: CalledFunction | None = None  # the older form of one tool call
+    refusal: str = ""
+    audio: None = None  # no template is given it, so it is refused and not silently dropped
+
+    @model_validator(mode="after")
+    def _only_the_assistant_thinks(self) -> Self:
+        if self.role != "assistant" and any(isinstance(p, ThinkingPart) for p in self.content):
+            raise ValueError(f"a thinking part needs the role 'assistant', not {self.role!r}")
+        return self
 
     @property
     def text(self) -> str:
@@ -113,17 +146,33 @@ class ChatMessage(Schema):
 
     def to_message(self, index: int) -> Message:
         """Converts the message at this index of `messages`."""
+        parts, thoughts = list[str | MediaLink](), list[str]()
+        for number, part in enumerate(self.content):
+            if isinstance(part, ThinkingPart):
+                thoughts += (each.text for each in part.thinking)
+            else:
+                parts.append(_to_part(part, index, number))
+        if self.refusal and self.refusal not in parts:
+            parts = [*filter(None, parts), self.refusal]
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        # In the older form, a call and its result have no id, and are paired by their name.
+        if called := self.function_call:
+            calls.append(ToolCall(f"call_{called.name}", called.name, called.arguments))
+        if self.role == "function":
+            return Message("tool", parts, self.name, tool_call_id=f"call_{self.name}")
         return Message(
             "system" if self.role == "developer" else self.role,
-            [_to_part(part, index, number) for number, part in enumerate(self.content)],
+            parts,
             self.name,
-            [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
+            calls,
             self.tool_call_id,
-            self.reasoning_content or self.reasoning,
+            self.reasoning_content or self.reasoning or "\n".join(thoughts) or None,
         )
 
 
-def _to_part(part: ContentPart, message_index: int, index: int) -> str | MediaLink:
+def _to_part(part: _ShownPart, message_index: int, index: int) -> str | MediaLink:
+    if isinstance(part, RefusalPart):
+        return part.refusal
     if isinstance(part, TextPart):
         return part.text
     source = part.video_url if isinstance(part, VideoPart) else part.image_url
@@ -173,6 +222,9 @@ class ChatFields(Schema):
         default_factory=list, max_length=MAX_MESSAGES, fail_fast=True
     )
     tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[dict[str, str]] = Field(
+        default_factory=list, max_length=MAX_DOCUMENTS, fail_fast=True
+    )
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -189,6 +241,7 @@ class ChatFields(Schema):
             self.reasoning_effort,
             self._client_template(),
             self.chat_template_kwargs,
+            documents=self.documents,
         )
 
     def _client_template(self) -> ClientTemplate | None:

@@ -65,7 +65,6 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
         "modalities": ["text"],
         "audio": None,
         "web_search_options": None,
-        "documents": [],
         "disable_chat_template": False,
     }
 
@@ -163,6 +162,7 @@ class CompletionBody(GenerationBody):
     unsupported: ClassVar[Mapping[str, object]] = {
         **GenerationBody.unsupported,
         "tools": [],
+        "documents": [],
         "tool_choice": "none",
         "chat_template": None,
         "reasoning_max_tokens": None,
