@@ -55,7 +55,11 @@ class Limits:
 
     def _validate_vocabulary(self, request: Request) -> str | None:
         params, vocab_size = request.params, self.vocab_size
-        token_ids = [max_token_id(request.token_ids), *params.stop_token_ids]
+        token_ids = [
+            max_token_id(request.token_ids),
+            *params.stop_token_ids,
+            *params.allowed_token_ids,
+        ]
         token_ids += [bias.token_id for bias in params.biases]
         token_ids += [word.token_ids[-1] for word in params.bad_words]
         if max(token_ids) >= vocab_size:

@@ -76,6 +76,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     biases: tuple[TokenBias, ...] = ()
     bad_words: tuple[BadWord, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # if empty, all are
     grammar: str | None = None  # in llguidance's format; it applies after the reasoning
     reasoning: ReasoningConfig | None = None
 

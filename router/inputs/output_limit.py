@@ -19,18 +19,23 @@ _ECHO_COPIES = 3  # the text, the text joined with the answer, and the JSON
 
 
 def buffer_limit(
-    request: GenerationRequest, node_requests: Sequence[Request], echo_bytes: int
+    request: GenerationRequest,
+    node_requests: Sequence[Request],
+    echo_bytes: int,
+    text_bytes: int = 0,
 ) -> BufferLimit:
     """Returns how many output tokens fit beside what the response says about the prompts.
 
     `echo_bytes` is the size of the echoed text as JSON, for one choice of each prompt.
+    `text_bytes` is the same for the prompts' text that `return_token_ids` adds.
     """
     options, output = request.sampling, request.output
     prompt_tokens = sum(each.prompt_len for each in node_requests)
     bytes_by_field = {
         "prompt_logprobs": prompt_tokens * _logprobs_bytes(output.prompt_logprobs),
         "echo": echo_bytes * _ECHO_COPIES + prompt_tokens * _logprobs_bytes(output.echo_logprobs),
-        "return_token_ids": prompt_tokens * _PROMPT_ID_BYTES * output.return_token_ids,
+        "return_token_ids": prompt_tokens * _PROMPT_ID_BYTES * output.return_token_ids
+        + text_bytes * _ECHO_COPIES,
     }
     token_bytes = _logprobs_bytes(output.logprobs) or _TOKEN_BYTES
     token_bytes += 2 * _TOKEN_BYTES * output.return_token_ids

@@ -29,3 +29,5 @@ class PreparedRequest:
     error_field: str | None = None  # that the error names if a node rejects the grammar or a file
     files: Mapping[bytes, bytes] = field(default_factory=dict)  # images and videos, by digest
     buffer_limit: BufferLimit = BufferLimit()
+    # With `return_token_ids`: the text that each prompt was tokenized from, if it was a text.
+    prompt_texts: tuple[str | None, ...] = ()

@@ -128,6 +128,11 @@ class InputProcessor:
             reasoning_state=reasoning_state,
             parses_tool_calls=structure.parses_tool_calls,
         )
+        texts: tuple[str | None, ...] = ()
+        if output.return_token_ids:
+            texts = tuple(each if isinstance(each, str) else None for each in sources)
+        echo_bytes = sum(map(self._json_bytes, output.echo))
+        text_bytes = sum(self._json_bytes(text) for text in texts if text)
         return PreparedRequest(
             request.id,
             requests,
@@ -136,7 +141,8 @@ class InputProcessor:
             request.priority,
             error_field=structure.field or (prompt_field if media else None),
             files={each.digest: each.data for each in media},
-            buffer_limit=buffer_limit(request, requests, sum(map(self._json_bytes, output.echo))),
+            buffer_limit=buffer_limit(request, requests, echo_bytes, text_bytes),
+            prompt_texts=texts,
         )
 
     def _resolve_media(
@@ -162,9 +168,10 @@ class InputProcessor:
     ) -> list[PackedIds]:
         prompts, tokens, limit = [], 0, max(MAX_BATCH_TOKENS, max_model_len)
         for source in sources:
+            prompt = self._truncated(source, field, request, max_model_len)
             prompts.append(
                 self._tokenizer.encode_prompt(
-                    source, field, request.add_special_tokens, max_model_len
+                    prompt, field, request.add_special_tokens, max_model_len
                 )
             )
             if (tokens := tokens + len(prompts[-1])) > limit:
@@ -174,6 +181,24 @@ class InputProcessor:
                     param=field,
                 )
         return prompts
+
+    def _truncated(
+        self, prompt: Prompt, field: str, request: InputRequest, max_model_len: int
+    ) -> Prompt:
+        if not request.truncation:
+            return prompt
+        if request.media_links:
+            raise RequestError(
+                "truncate_prompt_tokens could cut through an image or a video; leave it out",
+                param="truncate_prompt_tokens",
+            )
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, field, request.add_special_tokens)
+        kept, side = request.truncation
+        if kept is None:
+            answer = request.sampling.max_tokens if isinstance(request, GenerationRequest) else None
+            kept = max(max_model_len - (answer or 1), 1)
+        return prompt[-kept:] if side == "left" else prompt[:kept]
 
     def _reasoning_state(self, chat: Conversation, prompt: PackedIds) -> ReasoningState:
         if not (reasoning_format := self.model.reasoning_format):

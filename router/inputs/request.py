@@ -43,6 +43,13 @@ class NamedToolChoice(NamedTuple):
 ToolChoice = Literal["none", "auto", "required"] | NamedToolChoice
 
 
+class Truncation(NamedTuple):
+    """The wish to have a long prompt cut, and not refused."""
+
+    max_prompt_tokens: int | None  # None keeps as many as leave room for the answer
+    side: Literal["left", "right"]  # that loses tokens
+
+
 @dataclass(kw_only=True)
 class SamplingOptions:
     """The sampling parameters as the client gave them. For None, the model's default applies."""
@@ -63,6 +70,7 @@ class SamplingOptions:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     bad_words: Sequence[str] = ()
     bad_words_token_ids: Sequence[int] = ()
+    allowed_token_ids: Sequence[int] = ()  # if empty, all are
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -97,6 +105,7 @@ class InputRequest:
     conversation: Conversation | None = None
     add_special_tokens: bool = False
     cache_salt: str = ""
+    truncation: Truncation | None = None
 
     @property
     def media_links(self) -> list[MediaLink]:

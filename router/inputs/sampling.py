@@ -95,6 +95,7 @@ class SamplingParamsBuilder:
         defaults, vocab_size = self._defaults, self._vocab_size
         self._tokenizer.check_ids(options.stop_token_ids, "stop_token_ids")
         self._tokenizer.check_ids(options.logit_bias, "logit_bias")
+        self._tokenizer.check_ids(options.allowed_token_ids, "allowed_token_ids")
         temperature = _or_default(options.temperature, defaults.temperature)
         top_k = _or_default(options.top_k, defaults.top_k)
         logprobs = output.logprobs
@@ -118,6 +119,7 @@ class SamplingParamsBuilder:
             repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
             biases=tuple(TokenBias(*bias) for bias in options.logit_bias.items()),
             bad_words=self._suppressed + (self._bad_words(options) if has_bad_words else ()),
+            allowed_token_ids=tuple(options.allowed_token_ids),
             grammar=grammar,
             reasoning=reasoning,
             prompt_logprobs=prompt_logprobs and min(prompt_logprobs, vocab_size),
@@ -178,7 +180,7 @@ def _check_batch(params: SamplingParams, prompts: int, n: int) -> None:
             f"the limit is {MAX_REQUEST_CHOICES:,}",
             param="n",
         )
-    listed_tokens = len(params.biases) + len(params.stop_token_ids)
+    listed_tokens = len(params.biases) + len(params.stop_token_ids) + len(params.allowed_token_ids)
     listed_tokens += sum(len(word.token_ids) for word in params.bad_words)
     size_bytes = len(params.grammar or "") + listed_tokens * _BYTES_PER_LISTED_TOKEN
     if prompts * size_bytes > MAX_BATCH_PARAMS_BYTES:

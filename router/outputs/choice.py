@@ -28,6 +28,7 @@ class OutputDelta:
     events: list[OutputEvent]
     text: str = ""
     finish_reason: FinishReason | None = None
+    unparsed_text: str = ""  # of these tokens, with the tags of reasoning and tool calls
 
     def add_event(self, event: OutputEvent) -> None:
         if isinstance(event, Content):
@@ -96,6 +97,7 @@ class ChoiceState:
             elif finish_reason:
                 text += stops.flush()
         delta.finish_reason = finish_reason
+        delta.unparsed_text += text
         if self._parser:
             self.reasoning_tokens += _parse(self._parser, text, delta)
         else:
@@ -106,6 +108,7 @@ class ChoiceState:
         delta.finish_reason, text = FinishReason.ABORT, self._detokenizer.flush()
         if self._stops:
             text = self._stops.push(text) + self._stops.flush()
+        delta.unparsed_text += text
         if self._parser:
             _parse(self._parser, text, delta)
         else:

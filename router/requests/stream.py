@@ -71,6 +71,7 @@ class RequestStream:
         self.is_over = False
         self.error: Exception | None = None
         self.files = prepared.files
+        self.prompt_texts = prepared.prompt_texts
         self.record = RequestRecord(prepared.id, sum(r.prompt_len for r in prepared.requests))
         self.choices: list[ChoiceState] = []
         self.leaders = [self._add_prompt(each, prepared, decoders) for each in prepared.requests]

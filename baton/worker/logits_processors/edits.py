@@ -12,6 +12,8 @@ from baton.worker.device_copy import to_device
 
 # Finite, so that a banned token can still be sampled if a grammar allows no other.
 _BAN = -1e30
+# Lower than a ban, and still finite when it is divided by the lowest temperature.
+_NOT_ALLOWED = -1e32
 
 TokenIds = NDArray[np.int64]
 
@@ -31,6 +33,19 @@ class Bias(NamedTuple):
         indices = _flat_indices(logits, rows, [edit.ids for edit in edits])
         amounts = to_device(np.concatenate([edit.amounts for edit in edits]), logits.device)
         logits.view(-1).index_add_(0, indices, amounts)
+
+
+class AllowList(NamedTuple):
+    """Puts every token but these below even a banned one."""
+
+    ids: TokenIds  # distinct
+
+    @classmethod
+    def apply(cls, logits: Tensor, rows: list[int], edits: Sequence[Self]) -> None:
+        indices = _flat_indices(logits, rows, [edit.ids for edit in edits])
+        kept = logits.view(-1)[indices]
+        logits.index_fill_(0, to_device(np.array(rows), logits.device), _NOT_ALLOWED)
+        logits.view(-1).index_copy_(0, indices, kept)
 
 
 class Rescale(NamedTuple):
@@ -78,7 +93,7 @@ class MaxLogitGap(NamedTuple):
         logits.index_copy_(0, indices, selected.where(selected >= lowest, -torch.inf))
 
 
-Edit = Bias | Rescale | TokenMask | MaxLogitGap
+Edit = Bias | AllowList | Rescale | TokenMask | MaxLogitGap
 
 
 def _flat_indices(logits: Tensor, rows: list[int], ids: list[TokenIds]) -> Tensor:

@@ -3,7 +3,7 @@
 from baton.core.request import SamplingParams
 from baton.worker.logits_processors.bans import BadWords, MinTokens
 from baton.worker.logits_processors.base import LogitsProcessor
-from baton.worker.logits_processors.constant import LogitBias, MinP
+from baton.worker.logits_processors.constant import AllowedTokens, LogitBias, MinP
 from baton.worker.logits_processors.grammar import GrammarConstraint
 from baton.worker.logits_processors.penalties import PresenceFrequencyPenalty, RepetitionPenalty
 from baton.worker.logits_processors.reasoning import ReasoningBudget
@@ -15,6 +15,7 @@ LOGITS_PROCESSORS: tuple[type[LogitsProcessor], ...] = (
     PresenceFrequencyPenalty,
     MinTokens,
     BadWords,
+    AllowedTokens,
     ReasoningBudget,
     GrammarConstraint,
     MinP,

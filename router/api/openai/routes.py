@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from router.api.json_encoding import Json
+from router.api.json_encoding import Json, encode
 from router.api.openai.encoders.chat import ChatEncoder
 from router.api.openai.encoders.completion import CompletionEncoder
 from router.api.openai.encoders.embeddings import send_embeddings
@@ -12,6 +12,7 @@ from router.api.openai.errors import encode_error
 from router.api.openai.schemas.embeddings import EmbeddingBody
 from router.api.openai.schemas.generation import ChatBody, CompletionBody
 from router.api.openai.schemas.tokenizer import DetokenizeBody, TokenizeBody
+from router.api.openai.tokenizer_info import describe_tokenizer
 from router.api.openapi import describe_body
 from router.api.protocol import ApiProtocol, Endpoint
 from router.api.request_parser import RequestParser
@@ -24,6 +25,7 @@ def _local_routes(
     model: ServedModel, cluster: ClusterConnection, parser: RequestParser
 ) -> APIRouter:
     api, created = APIRouter(), int(time.time())
+    tokenizer_json = encode(describe_tokenizer(model))  # now, since the files may change
 
     @api.get("/v1/models")
     async def list_models() -> Json:
@@ -44,6 +46,10 @@ def _local_routes(
     async def detokenize(http: Request) -> Response:
         max_model_len = cluster.require_max_model_len()
         return json_response(await parser.respond(http, DetokenizeBody, max_model_len))
+
+    @api.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(tokenizer_json)
 
     return api
 

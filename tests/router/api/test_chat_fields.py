@@ -188,3 +188,41 @@ def test_the_clients_parser_takes_a_structured_answer(both):
         model="tiny", messages=HI, response_format=Trip, max_tokens=200
     )
     assert isinstance(answer.choices[0].message.parsed, Trip)
+
+
+def test_functions_are_answered_in_their_own_form_and_the_answer_can_be_sent_back(both):
+    options = {"functions": [tool["function"] for tool in TOOLS], "max_tokens": 200}
+    [forced] = both.chat(function_call={"name": "see"}, **options).choices
+    call = forced.message.function_call
+    assert (call.name, forced.finish_reason) == ("see", "function_call")
+    assert re.fullmatch(TRIP, call.arguments)
+    assert forced.message.tool_calls is None
+
+    history = [*HI, forced.message.to_dict(), {"role": "function", "name": "see", "content": "wet"}]
+    with both.clients[0].chat.completions.stream(
+        model="tiny", messages=history, extra_body=TWO_CALLS, **options
+    ) as stream:
+        call = stream.get_final_completion().choices[0].message.function_call
+    assert (call.name, call.arguments) == ("go", '{"city": "Århus"}')
+    [unparsed] = both.chat(extra=TWO_CALLS, function_call="none", **options).choices
+    assert (unparsed.message.function_call, unparsed.finish_reason) == (None, "stop")
+    with pytest.raises(openai.BadRequestError, match="only one of tools and functions"):
+        both.chat(tools=TOOLS, **options)
+
+
+def test_rl_clients_get_the_rendered_prompt_and_the_unparsed_answer(both):
+    extra = THINKS | {"reasoning_max_tokens": 2, "guided_choice": ["done"], "logit_bias": {64: 99}}
+    expected = "user: Hi<end><think>", "aa</think>done"
+    message = both.chat(extra=extra).choices[0].message
+    assert (message.text_after_process, message.raw_prediction) == expected
+    first, *others = (
+        chunk.choices[0].delta
+        for chunk in both.clients[0].chat.completions.create(
+            model="tiny", messages=HI, stream=True, extra_body=extra | {"return_token_ids": True}
+        )
+    )
+    raw = "".join(delta.raw_prediction for delta in (first, *others))
+    assert (first.text_after_process, raw) == expected
+    choices = both.complete(["x", [5]], n=2, logit_bias={64: 99}, max_tokens=2).choices
+    assert [each.text_after_process for each in choices] == ["x", "x", None, None]
+    assert {each.raw_prediction for each in choices} == {"aa"}

@@ -213,6 +213,10 @@ def test_odd_but_harmless_fields_are_served(tiny_server, harmless):
         ({"\ud800": "\ud800"}, "\ud800", "lone surrogate"),
         ({"guided_json": True}, "guided_json", "give an object"),
         ({"logit_bias": {"x": 1}}, "logit_bias.x", "integer"),
+        ({"allowed_token_ids": []}, "allowed_token_ids", "at least 1"),
+        ({"allowed_token_ids": [272]}, "allowed_token_ids", "token id 272"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "not 0"),
+        ({"truncate_prompt_tokens": 1, "echo": True}, "echo", "only one"),
         ({"documents": [{"text": "a"}]}, "documents", "not supported"),
     ],
 )

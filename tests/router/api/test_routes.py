@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from router.api.openai.routes import OPENAI
-from tests.support.equipped import KEY, SITE
+from tests.support.equipped import KEY, SITE, TEMPLATE
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.model
@@ -59,6 +59,13 @@ def test_tokenize_and_detokenize(both, spell):
     messages = [{"role": "user", "content": "Hi"}]
     assert post("/tokenize", messages=messages)["tokens"] == both.chat(messages).prompt_token_ids
     assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
+
+
+def test_tokenizer_info_has_the_special_tokens_and_the_template_in_use(both):
+    _, info = both.split.call("/tokenizer_info", headers=KEYED)
+    assert (info["eos_token"], info["chat_template"]) == ("<end>", TEMPLATE)
+    assert info["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert both.split.call("/tokenizer_info")[0] == 401
 
 
 def test_health_generate_runs_both_nodes(both):

@@ -146,3 +146,36 @@ def test_embeddings_are_transformers_and_need_only_the_prefill_node(
     with openai.OpenAI(base_url=f"{tiny_server.url}/v1", api_key="none") as client:
         [last] = client.embeddings.create(model="tiny", input=PROMPT, encoding_format="base64").data
     assert np.frombuffer(base64.b64decode(last.embedding), "<f4").tolist() == unit(states[0][-1])
+
+
+def test_dimensions_keeps_the_start_of_an_embedding_at_unit_length(both):
+    [whole] = both.embed([PROMPT], encoding_format="float").data
+    [short] = both.embed([PROMPT], encoding_format="float", dimensions=8).data
+    start = np.array(whole.embedding[:8])
+    assert short.embedding == close((start / np.linalg.norm(start)).tolist())
+    with pytest.raises(openai.BadRequestError, match=r"dimensions is 65; this model's .* have 64"):
+        both.embed([PROMPT], dimensions=65)
+
+
+def test_only_allowed_tokens_are_sampled_and_can_be_shown_by_id(both):
+    extra = {"allowed_token_ids": [64, 65], "return_tokens_as_token_ids": True}
+    [choice] = both.complete(PROMPT, extra, logprobs=2, temperature=100, seed=0).choices
+    assert set(choice.token_ids) == {64, 65}
+    assert choice.logprobs.tokens == [f"token_id:{each}" for each in choice.token_ids]
+    assert choice.logprobs.top_logprobs[0].keys() == {"token_id:64", "token_id:65"}
+    [choice] = both.chat(extra=extra | {"allowed_token_ids": [64]}, logprobs=True).choices
+    assert {(each.token, *each.bytes) for each in choice.logprobs.content} == {("token_id:64", 97)}
+
+
+def test_a_long_prompt_is_truncated_on_request(both, spell):
+    def kept(**extra):
+        return both.complete("abcde", extra, max_tokens=1).choices[0].prompt_token_ids
+
+    assert kept(truncate_prompt_tokens=2) == spell("de")
+    assert kept(truncate_prompt_tokens=2, truncation_side="right") == spell("ab")
+    assert kept(truncate_prompt_tokens=9) == spell("abcde")
+    fitted = {"truncate_prompt_tokens": -1, "stop_token_ids": [64], "allowed_token_ids": [64]}
+    [choice] = both.complete("a" * 60_000 + "xyz", fitted, max_tokens=4093).choices
+    assert choice.prompt_token_ids == spell("xyz")
+    [cut], [short] = both.embed("abcde", {"truncate_prompt_tokens": 2}).data, both.embed("ab").data
+    assert cut.embedding == close(short.embedding)

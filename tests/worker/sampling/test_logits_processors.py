@@ -41,6 +41,10 @@ CASES = {
             generation.RepetitionPenaltyLogitsProcessor(1.3),
         ],
     ),
+    "allowed tokens": (
+        {"allowed_token_ids": (40, *range(40, 70))},
+        [generation.PrefixConstrainedLogitsProcessor(lambda *_: list(range(40, 70)), 1)],
+    ),
     "min_p": ({"temperature": 0.7, "min_p": 0.2}, [WARM, generation.MinPLogitsWarper(0.2)]),
     "top_k, then top_p": (
         {"temperature": 0.7, "top_k": 12, "top_p": 0.8},
@@ -86,6 +90,16 @@ def test_a_bad_word_may_begin_and_not_end(engine):
         request(PROMPT, 7, biases=likes, bad_words=(BadWord((7,)), BadWord((5, 5, 5))))
     )
     assert answer.ids == [5, 5, 6, 5, 5, 6, 5]
+
+
+def test_allowed_tokens_outrank_bans_and_yield_to_a_grammar(engine):
+    banned = {"bad_words": (BadWord((7,)),), "temperature": 1e-5}
+    digits = {"grammar": DIGITS, "stop_token_ids": (END,), "temperature": 1e-5}
+    first, second = engine.run(
+        *(request(PROMPT, allowed_token_ids=(7,), **options) for options in (banned, digits))
+    )
+    assert first.ids == [7] * 10
+    assert re.fullmatch(rb"[0-9]{3}-[a-c]<end>", text_of(engine, second.ids))
 
 
 def test_a_grammar_is_met_and_outranks_bans(engine):

@@ -59,7 +59,7 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         self._body = body
         self._model = model
         self._stream = stream
-        self._logprobs = LogprobEncoder(model.tokenizer)
+        self._logprobs = LogprobEncoder(model.tokenizer, body.return_tokens_as_token_ids)
         self._head = {"id": stream.record.id, "created": int(time.time()), "model": model.name}
         self._options = body.stream_options or _DEFAULT_STREAM_OPTIONS
         self._has_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
@@ -134,6 +134,18 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
             fields["prompt_token_ids"] = choice.sequence.request.token_ids
         if (top := self._body.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = self._logprobs.for_prompt(self._prompt_tokens(choice), top)
+        return fields
+
+    def _fastdeploy_fields(self, delta: OutputDelta, is_first: bool) -> Json:
+        """Returns what `return_token_ids` gives FastDeploy's RL clients, under its names."""
+        fields: Json = {
+            "completion_token_ids": [token.id for token in delta.tokens],
+            "raw_prediction": delta.unparsed_text,
+        }
+        if is_first:
+            choice = delta.choice
+            fields["prompt_token_ids"] = choice.sequence.request.token_ids
+            fields["text_after_process"] = self._stream.prompt_texts[choice.index // self._body.n]
         return fields
 
     def _fill_template(self, choice: ChoiceState, kind: _TextKind, text: str) -> bytes:

@@ -43,7 +43,7 @@ class ChatEncoder(OpenAIEncoder[ChatBody]):
         if self._body.wanted_logprobs is not None:
             fields["logprobs"] = self._logprobs.for_chat(delta.tokens)
         if delta.finish_reason is FinishReason.STOP and delta.choice in self._with_tool_calls:
-            fields["finish_reason"] = "tool_calls"
+            fields["finish_reason"] = "function_call" if self._body.functions else "tool_calls"
         return fields
 
     def _message(self, delta: OutputDelta, is_first: bool) -> Json:
@@ -57,11 +57,13 @@ class ChatEncoder(OpenAIEncoder[ChatBody]):
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         if events and (calls := self._tool_calls(events)):
             self._with_tool_calls.add(delta.choice)
-            message |= {"content": content or None, "tool_calls": calls}
-        if body.return_token_ids:  # FastDeploy has them here
-            message["completion_token_ids"] = [token.id for token in delta.tokens]
-            if is_first:
-                message["prompt_token_ids"] = delta.choice.sequence.request.token_ids
+            message["content"] = content or None
+            if body.functions:
+                message["function_call"] = calls[0]["function"]
+            else:
+                message["tool_calls"] = calls
+        if body.return_token_ids:
+            message |= self._fastdeploy_fields(delta, is_first)
         return message
 
     def _tool_calls(self, events: Iterable[OutputEvent]) -> list[Json]:
@@ -77,7 +79,7 @@ class ChatEncoder(OpenAIEncoder[ChatBody]):
         return [
             self._tool_call(index, names.get(index), "".join(texts))
             for index, texts in arguments.items()
-            if index == 0 or self._body.parallel_tool_calls
+            if index == 0 or self._body.allows_several_calls
         ]
 
     def _tool_call(self, index: int, name: str | None, arguments: str) -> Json:

@@ -28,8 +28,8 @@ class CompletionEncoder(OpenAIEncoder[CompletionBody]):
         fields: Json = {"text": echo + delta.text if echo else delta.text}
         if body.logprobs is not None:
             fields["logprobs"] = self._logprobs_field(delta, body.logprobs, echo)
-        if body.return_token_ids:  # FastDeploy's name
-            fields["completion_token_ids"] = [token.id for token in delta.tokens]
+        if body.return_token_ids:
+            fields |= self._fastdeploy_fields(delta, is_first)
         return fields | self._prompt_fields(choice) if is_first else fields
 
     def _logprobs_field(self, delta: OutputDelta, top: int, echo: str | None) -> Json:

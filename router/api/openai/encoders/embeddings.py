@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from baton.core.errors import RequestError
 from router.api.json_encoding import encode
 from router.api.openai.encoders.base import weights_fields
 from router.api.openai.schemas.embeddings import EmbeddingBody
@@ -22,6 +23,9 @@ async def send_embeddings(
 ) -> None:
     """Encodes vectors only as fast as the client reads, and lets other streams run in between."""
     await stream.take_all()
+    if body.dimensions and body.dimensions > (size := len(stream.choices[0].embedding)):
+        reason = f"dimensions is {body.dimensions:,}; this model's embeddings have {size:,}"
+        raise RequestError(reason, param="dimensions")
     headers = [(b"content-type", b"application/json")]
     await writer.send({"type": "http.response.start", "status": 200, "headers": headers})
     data = b""
@@ -52,7 +56,7 @@ def _json_pieces(body: EmbeddingBody, model_name: str, stream: RequestStream) ->
 
 
 def _vector(body: EmbeddingBody, embedding: Sequence[float]) -> object:
-    vector = np.array(embedding, "<f4")
+    vector = np.array(embedding, "<f4")[: body.dimensions]
     if body.normalize and (length := np.linalg.norm(vector)):
         vector /= length
     if body.encoding_format == "base64":

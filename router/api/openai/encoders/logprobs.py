@@ -43,8 +43,10 @@ class LogprobEncoder:
     Long lists are iterators, so that an entry exists only while it is being encoded.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, names_by_id: bool = False) -> None:
+        """With `names_by_id`, a token is shown as `token_id:N` in place of its text."""
         self._tokenizer = tokenizer
+        self._names_by_id = names_by_id
         self._bytes: dict[int, bytes] = {}
         self._texts: dict[int, str] = {}
 
@@ -59,7 +61,7 @@ class LogprobEncoder:
 
     def for_completion(self, tokens: Sequence[Token], top: int, offsets: list[int]) -> Json:
         return {
-            "tokens": (self._text(token.id) for token in tokens),
+            "tokens": (self._name(token.id) for token in tokens),
             "token_logprobs": (t.logprobs and _finite(t.logprobs.chosen) for t in tokens),
             "top_logprobs": (t.logprobs and self._by_text(t.id, t.logprobs, top) for t in tokens),
             "text_offset": offsets,
@@ -74,6 +76,9 @@ class LogprobEncoder:
             self._bytes[token_id] = self._tokenizer.token_bytes(token_id)
         return self._bytes[token_id]
 
+    def _name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._names_by_id else self._text(token_id)
+
     def _text(self, token_id: int) -> str:
         if (text := self._texts.get(token_id)) is None:
             text = self._texts[token_id] = self.token_bytes(token_id).decode(errors="replace")
@@ -81,12 +86,12 @@ class LogprobEncoder:
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self.token_bytes(token_id))
-        return {"token": self._text(token_id), "logprob": _finite(logprob), "bytes": data}
+        return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": data}
 
     def _by_text(self, chosen_id: int, logprobs: Logprobs, top: int) -> dict[str, float]:
         alternatives: dict[str, float] = {}
         for token_id, value, _ in _ranked(chosen_id, logprobs, top):
-            alternatives.setdefault(self._text(token_id), value)  # two may have the same text
+            alternatives.setdefault(self._name(token_id), value)  # two may have the same text
         return alternatives
 
     def _by_id(self, chosen_id: int, logprobs: Logprobs, top: int) -> Json:

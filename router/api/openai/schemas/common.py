@@ -1,12 +1,13 @@
 """The field types and the base class that several of OpenAI's bodies share."""
 
 import uuid
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
+from baton.core.errors import RequestError
 from router.api.body import MAX_ID_CHARACTERS, JsonObject, QueuedBody, single_error
-from router.inputs.request import MAX_REQUEST_CHOICES
+from router.inputs.request import MAX_REQUEST_CHOICES, Truncation
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 ObjectOrText = Annotated[JsonObject | str, single_error("give an object, or one as JSON text")]
@@ -35,6 +36,16 @@ class OpenAIBody(QueuedBody):
     request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] | None = None
+
+    def _truncation(self, default_side: Literal["left", "right"]) -> Truncation | None:
+        if (tokens := self.truncate_prompt_tokens) is None:
+            return None
+        if not tokens:
+            field = "truncate_prompt_tokens"
+            raise RequestError(f"{field} must be -1 or at least 1, not 0", param=field)
+        return Truncation(None if tokens < 0 else tokens, self.truncation_side or default_side)
 
     def _id(self, prefix: str) -> str:
         """Returns `request_id` with the route's prefix, or else a new id that names the user."""

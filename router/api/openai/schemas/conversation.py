@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from baton.core.errors import RequestError
 from router.api.body import JsonObject, Schema, single_error
 from router.api.openai.schemas.common import ObjectOrText
 from router.inputs.conversation import (
@@ -213,6 +214,10 @@ ChatToolChoice = Annotated[
     Literal["none", "auto", "required"] | NamedTool,
     single_error("give 'none', 'auto', 'required' or a function by name"),
 ]
+FunctionChoice = Annotated[
+    Literal["none", "auto"] | FunctionName,
+    single_error("give 'none', 'auto' or a function by name"),
+]
 
 
 class ChatFields(Schema):
@@ -222,6 +227,8 @@ class ChatFields(Schema):
         default_factory=list, max_length=MAX_MESSAGES, fail_fast=True
     )
     tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    # The older form of `tools`.
+    functions: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     documents: list[dict[str, str]] = Field(
         default_factory=list, max_length=MAX_DOCUMENTS, fail_fast=True
     )
@@ -232,7 +239,9 @@ class ChatFields(Schema):
     reasoning_effort: str | None = Field(None, max_length=MAX_CHEAP_CHARACTERS)
 
     def to_conversation(self) -> Conversation:
-        functions = [tool.function for tool in self.tools]
+        if self.tools and self.functions:
+            raise RequestError("give only one of tools and functions", param="functions")
+        functions = self.functions or [tool.function for tool in self.tools]
         return Conversation(
             [message.to_message(index) for index, message in enumerate(self.messages)],
             [Tool(f.name, f.parameters, f.strict, f.description) for f in functions],

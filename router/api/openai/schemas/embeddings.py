@@ -1,7 +1,8 @@
 """The body of /v1/embeddings."""
 
-from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Literal
+
+from pydantic import PositiveInt
 
 from router.api.body import JsonObject
 from router.api.openai.schemas.common import OpenAIBody, Prompts
@@ -11,10 +12,9 @@ from router.inputs.request import EmbeddingRequest
 class EmbeddingBody(OpenAIBody):
     """A request for the embedding of each input."""
 
-    unsupported: ClassVar[Mapping[str, object]] = {**OpenAIBody.unsupported, "dimensions": None}
-
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
     add_special_tokens: bool = True
     normalize: bool = True
 
@@ -27,6 +27,7 @@ class EmbeddingBody(OpenAIBody):
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            truncation=self._truncation("right"),
         )
 
     def response_fields(self) -> JsonObject:

@@ -10,7 +10,13 @@ from baton.core.errors import RequestError
 from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES
 from router.api.body import JsonObject, Schema
 from router.api.openai.schemas.common import OpenAIBody, Prompts, TokenIds
-from router.api.openai.schemas.conversation import ChatFields, ChatToolChoice, NamedTool
+from router.api.openai.schemas.conversation import (
+    ChatFields,
+    ChatToolChoice,
+    FunctionChoice,
+    FunctionName,
+    NamedTool,
+)
 from router.api.openai.schemas.structured_output import StructuredOutputFields
 from router.inputs.request import (
     GenerationRequest,
@@ -18,6 +24,7 @@ from router.inputs.request import (
     OutputOptions,
     Prompt,
     SamplingOptions,
+    ToolChoice,
 )
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
@@ -52,16 +59,12 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
     unsupported: ClassVar[Mapping[str, object]] = {
         **OpenAIBody.unsupported,
         "suffix": "",
-        "functions": [],
-        "function_call": "none",
-        "allowed_token_ids": None,
         "use_beam_search": False,
         "length_penalty": 1,
         "logits_processors": [],
         "prompt_embeds": None,
         "structural_tag": None,
         "guided_whitespace_pattern": None,
-        "return_tokens_as_token_ids": False,
         "modalities": ["text"],
         "audio": None,
         "web_search_options": None,
@@ -87,6 +90,7 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
     logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_LISTED_TOKENS)
     bad_words: list[_Text] = Field(default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True)
     bad_words_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
+    allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=MAX_LISTED_TOKENS)
 
     stop: Stops = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
@@ -96,6 +100,7 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
     echo: bool = False
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -137,6 +142,7 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
             logit_bias=self.logit_bias,
             bad_words=self.bad_words,
             bad_words_token_ids=self.bad_words_token_ids,
+            allowed_token_ids=self.allowed_token_ids or (),
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
@@ -144,6 +150,8 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
         )
 
     def _output_options(self, echoed: Sequence[Prompt]) -> OutputOptions:
+        if self.echo and self.truncate_prompt_tokens:
+            raise RequestError("give only one of echo and truncate_prompt_tokens", param="echo")
         return OutputOptions(
             stream=self.stream,
             skip_special_tokens=self.skip_special_tokens,
@@ -162,6 +170,8 @@ class CompletionBody(GenerationBody):
     unsupported: ClassVar[Mapping[str, object]] = {
         **GenerationBody.unsupported,
         "tools": [],
+        "functions": [],
+        "function_call": "none",
         "documents": [],
         "tool_choice": "none",
         "chat_template": None,
@@ -196,6 +206,7 @@ class CompletionBody(GenerationBody):
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            truncation=self._truncation("left"),
             sampling=self._sampling_options(default_max_tokens=COMPLETION_MAX_TOKENS),
             output=self._output_options(self.prompts),
             constraint=self.to_constraint(),
@@ -216,6 +227,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: ChatToolChoice = "auto"
+    function_call: FunctionChoice | None = None  # the older form of `tool_choice`
     parallel_tool_calls: bool = True
     reasoning_max_tokens: int | None = Field(None, ge=0, lt=1 << 31)
 
@@ -229,8 +241,13 @@ class ChatBody(GenerationBody, ChatFields):
     def wanted_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
+    @property
+    def allows_several_calls(self) -> bool:
+        """An answer to `functions` has room for only one."""
+        return self.parallel_tool_calls and not self.functions
+
     def to_request(self) -> GenerationRequest:
-        choice = self.tool_choice
+        choice = self._tool_choice()
         return GenerationRequest(
             id=self._id("chatcmpl"),
             model=self.model,
@@ -240,15 +257,30 @@ class ChatBody(GenerationBody, ChatFields):
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            truncation=self._truncation("left"),
             sampling=self._sampling_options(reasoning_max_tokens=self.reasoning_max_tokens),
             output=self._output_options([self.echoed]),
             constraint=self.to_constraint() if choice in ("none", "auto") else None,
-            tool_choice=(
-                NamedToolChoice(choice.function.name) if isinstance(choice, NamedTool) else choice
-            ),
-            parallel_tool_calls=self.parallel_tool_calls,
+            tool_choice=choice,
+            parallel_tool_calls=self.allows_several_calls,
         )
 
     def response_fields(self) -> JsonObject:
         messages = [{"role": "assistant", "content": self.echoed}] if self.echo else None
-        return super().response_fields() | {"messages": messages}
+        functions = [{"name": function.name} for function in self.functions[:1]]
+        return super().response_fields() | {"messages": messages, "functions": functions}
+
+    def _tool_choice(self) -> ToolChoice:
+        if self.function_call and self.functions and "tool_choice" in self.model_fields_set:
+            reason = "give only one of tool_choice and function_call"
+            raise RequestError(reason, param="function_call")
+        if isinstance(self.function_call, FunctionName):
+            if self.function_call.name not in (function.name for function in self.functions):
+                reason = "function_call asks for a function that is not in functions"
+                raise RequestError(reason, param="function_call")
+            return NamedToolChoice(self.function_call.name)
+        if self.function_call and self.functions:
+            return self.function_call
+        if isinstance(choice := self.tool_choice, NamedTool):
+            return NamedToolChoice(choice.function.name)
+        return choice
