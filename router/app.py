@@ -13,7 +13,8 @@ from baton.core.errors import RequestError
 from baton.core.settings import parse_list
 from router.api import console, health, openapi
 from router.api.access import AccessControl
-from router.api.errors import error_response
+from router.api.anthropic.routes import ANTHROPIC
+from router.api.errors import ErrorEncoder, error_response
 from router.api.handler import EndpointHandler
 from router.api.openai.routes import OPENAI
 from router.api.operator import nodes, overview, requests, rollouts
@@ -29,7 +30,7 @@ from router.observers.metrics import RouterMetrics
 from router.requests.manager import RequestManager
 from router.requests.table import RequestTable
 
-PROTOCOLS = (OPENAI,)
+PROTOCOLS = (OPENAI, ANTHROPIC)
 
 
 def create_app(
@@ -84,16 +85,19 @@ def _add_local_routes(
     app: FastAPI, protocol: ApiProtocol, access: AccessControl, routes: APIRouter
 ) -> None:
     async def check_client(http: Request) -> None:
-        http.state.protocol = protocol  # for `_handle_error`
         access.check_client(http, protocol.read_key)
 
     app.include_router(routes, dependencies=[Depends(check_client)])
 
 
+def error_encoder_for(path: str) -> ErrorEncoder:
+    """Returns the encoder of the protocol that claims this path. All other paths use OpenAI's."""
+    claiming = (each for each in PROTOCOLS if path.startswith(each.path_prefixes))
+    return next(claiming, OPENAI).encode_error
+
+
 async def _handle_error(http: Request, error: Exception) -> Response:
-    """Sends an error in the shape of the route's protocol. All other routes use OpenAI's."""
-    protocol: ApiProtocol = getattr(http.state, "protocol", OPENAI)
-    return error_response(error, protocol.encode_error)
+    return error_response(error, error_encoder_for(http.scope["path"]))
 
 
 def _handlers_first(handlers: Mapping[str, ASGIApp], app: FastAPI) -> ASGIApp:

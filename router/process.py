@@ -15,7 +15,7 @@ from baton.checkpoint.tokenizer import tokenizer_digest
 from baton.registry.base import MemberKind, Registry
 from baton.telemetry import otlp
 from router.api.operator.requests import describe_request
-from router.app import create_app
+from router.app import create_app, error_encoder_for
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
 from router.control.cluster_control import ClusterControl
@@ -63,7 +63,8 @@ class RouterProcess:
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
         control = ClusterControl(cluster, registry)
         self._http = HttpServer(
-            create_app(model, cluster, manager, table, self.peers, control, role_changer, metrics)
+            create_app(model, cluster, manager, table, self.peers, control, role_changer, metrics),
+            error_encoder_for=error_encoder_for,
         )
 
     def drain(self) -> bool:

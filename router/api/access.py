@@ -39,9 +39,14 @@ class AccessControl:
     def check_client(
         self, request: Request, read_key: Callable[[Request], str] = bearer_token
     ) -> None:
-        """Raises `RequestError` unless the request may use the clients' routes."""
-        if self._settings.api_key:
-            _require_key(read_key(request), self._settings.api_key, "the API key")
+        """Raises `RequestError` unless the request may use the clients' routes.
+
+        A bearer token counts in every protocol. A client may send one beside a key that its
+        environment holds for another server.
+        """
+        if key := self._settings.api_key:
+            if not _is_key(bearer_token(request), key):
+                _require_key(read_key(request), key, "the API key")
         elif self._checks_sites:
             self._require_known_site(*_site_headers(request))
 
@@ -97,9 +102,13 @@ def _forbidden(reason: str) -> RequestError:
     return RequestError(reason, status=HTTPStatus.FORBIDDEN)
 
 
-def _require_key(given: str, key: str, name: str) -> None:
+def _is_key(given: str, key: str) -> bool:
     # Starlette reads a header's bytes as Latin-1.
-    if not hmac.compare_digest(given.encode("latin-1"), key.encode()):
+    return hmac.compare_digest(given.encode("latin-1"), key.encode())
+
+
+def _require_key(given: str, key: str, name: str) -> None:
+    if not _is_key(given, key):
         raise RequestError(f"send {name} as a bearer token", status=HTTPStatus.UNAUTHORIZED)
 
 

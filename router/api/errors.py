@@ -12,6 +12,8 @@ from baton.core.errors import RequestError
 
 log = logging.getLogger(__name__)
 
+ErrorEncoder = Callable[[RequestError], bytes]
+
 MAX_ERROR_CHARACTERS = 1000
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -30,7 +32,7 @@ def to_request_error(error: Exception) -> RequestError:
             return RequestError("internal error", status=HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-def error_response(cause: Exception, encode_error: Callable[[RequestError], bytes]) -> Response:
+def error_response(cause: Exception, encode_error: ErrorEncoder) -> Response:
     error = to_request_error(cause)
     headers = _HEADERS_BY_STATUS.get(error.status)
     return Response(encode_error(error), error.status, headers, "application/json")

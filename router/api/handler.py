@@ -54,6 +54,8 @@ class EndpointHandler:
             self._access.check_client(http, self._protocol.read_key)
             max_model_len = self._cluster.require_max_model_len()
             body, prepared = await self._parser.prepare(http, endpoint.body_type, max_model_len)
+            if endpoint.adjust:
+                prepared = endpoint.adjust(body, prepared, max_model_len)
             writer = ResponseWriter(send, scope["extensions"][CHUNK_WRITER]["writer"])
             with closing(stream := self._manager.start(prepared, call, writer)):
                 sending = endpoint.send_response(body, self._model, stream, writer)

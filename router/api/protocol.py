@@ -13,6 +13,7 @@ from router.api.body import Body, QueuedBody
 from router.api.request_parser import RequestParser
 from router.api.sending import ResponseWriter
 from router.cluster.connection import ClusterConnection
+from router.inputs.prepared import PreparedRequest
 from router.inputs.served_model import ServedModel
 from router.requests.stream import RequestStream
 
@@ -26,6 +27,8 @@ class Endpoint(Generic[B]):
     path: str
     body_type: type[B]
     send_response: Callable[[B, ServedModel, RequestStream, ResponseWriter], Awaitable[None]]
+    # Changes the request once its prompt's length is known. It is also given --max-model-len.
+    adjust: Callable[[B, PreparedRequest, int], PreparedRequest] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,5 @@ class ApiProtocol:
     local_bodies: Sequence[type[Body]]  # of those routes, for /docs
     encode_error: Callable[[RequestError], bytes]
     read_key: Callable[[Request], str] = bearer_token
+    # Every error for a path that starts with one of these has this protocol's shape.
+    path_prefixes: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ import socket
 import struct
 import termios
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -25,7 +26,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from baton.core.errors import RequestError
 from router.api.chunk_writer import CHUNK_WRITER, ChunkWriter
-from router.api.openai.errors import encode_error
+from router.api.errors import ErrorEncoder
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_PIPELINED = 64
@@ -63,10 +64,18 @@ IdleConnections = OrderedDict["HttpConnection", None]
 class HttpConnection(HttpToolsProtocol):
     """uvicorn's HTTP/1.1 protocol, with limits on headers, pipelining and slow clients."""
 
-    def __init__(self, deadlines: Deadlines, idle: IdleConnections, **uvicorn_options: Any) -> None:
+    def __init__(
+        self,
+        deadlines: Deadlines,
+        idle: IdleConnections,
+        error_encoder_for: Callable[[str], ErrorEncoder],
+        **uvicorn_options: Any,
+    ) -> None:
         super().__init__(**uvicorn_options)
         self._deadlines = deadlines
         self._idle = idle
+        self._error_encoder_for = error_encoder_for
+        self.url = b""  # uvicorn sets it as each request's first line arrives
         self._awaiting = _Awaiting.HEADERS
         self._waited_s = 0.0
         self._uploaded_bytes = 0  # since the last tick
@@ -167,6 +176,7 @@ class HttpConnection(HttpToolsProtocol):
         else:
             expects_answer = self._awaiting is _Awaiting.HEADERS and self._is_answered
         if expects_answer:
+            encode_error = self._error_encoder_for(self.url.decode("latin-1"))
             body = encode_error(RequestError(reason, status=status))
             headers = b"content-type: application/json\r\nconnection: close\r\ncontent-length: "
             self.transport.write(

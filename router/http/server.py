@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any, cast
@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.core.errors import RequestError
+from router.api.errors import ErrorEncoder
 from router.api.openai.errors import encode_error
 from router.http import open_files
 from router.http.connection import Deadlines, HttpConnection, IdleConnections
@@ -34,9 +35,15 @@ class HttpServer(uvicorn.Server):
     """
 
     def __init__(
-        self, app: ASGIApp, max_connections: int | None = None, deadlines: Deadlines | None = None
+        self,
+        app: ASGIApp,
+        max_connections: int | None = None,
+        deadlines: Deadlines | None = None,
+        error_encoder_for: Callable[[str], ErrorEncoder] = lambda path: encode_error,
     ) -> None:
+        """`error_encoder_for` gives the shape of the server's own errors, by a request's path."""
         self._app = app
+        self._error_encoder_for = error_encoder_for
         self._deadlines = deadlines or Deadlines()
         # A quarter of the descriptors are left for nodes, Redis, media and child processes.
         self._max_connections = max_connections or open_files.raise_limit() * 3 // 4
@@ -105,7 +112,9 @@ class HttpServer(uvicorn.Server):
             self._shed_count += 1
             reason = f"this server is at its limit of {self._max_connections:,} connections"
             next(iter(self._idle)).refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"{reason}; try again")
-        return HttpConnection(self._deadlines, self._idle, **uvicorn_options)
+        return HttpConnection(
+            self._deadlines, self._idle, self._error_encoder_for, **uvicorn_options
+        )
 
     async def _serve_or_shed(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request_count <= self._max_requests or scope["path"] in _PROBES:
@@ -114,9 +123,8 @@ class HttpServer(uvicorn.Server):
         self._shed_count += 1
         reason = f"this server is at its limit of {self._max_requests:,} requests; try again"
         error = RequestError(reason, status=HTTPStatus.SERVICE_UNAVAILABLE)
-        refusal = Response(
-            encode_error(error), error.status, {"retry-after": "1"}, "application/json"
-        )
+        body = self._error_encoder_for(scope["path"])(error)
+        refusal = Response(body, error.status, {"retry-after": "1"}, "application/json")
         await refusal(scope, receive, send)
 
     async def _enforce_deadlines(self) -> None:

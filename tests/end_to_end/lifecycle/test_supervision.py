@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from threading import Event
 
+import anthropic
 import psutil
 import pytest
 
@@ -46,6 +47,21 @@ def test_a_stream_waits_for_its_only_node_to_be_restarted(server):
     assert server.nodes()["mixed-0"]["incarnation"] != before["incarnation"]
     assert "mixed-0 rank 0 was killed by signal 9" in server.log
     assert len(list(server.tmp.glob("baton-*"))) == 1
+
+
+def test_an_anthropic_stream_survives_its_nodes_death(server):
+    fields = {"model": "claude-any", "max_tokens": 150, "extra_body": {"seed": 0}}
+    fields["messages"] = [{"role": "user", "content": "Hi"}]
+    rank = server.nodes()["mixed-0"]["pids"][1]
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as client:
+        expected = client.messages.create(**fields)
+        with client.messages.stream(**fields) as stream:
+            next(stream.text_stream)
+            os.kill(rank, signal.SIGKILL)
+            message = stream.get_final_message()
+    assert [block.text for block in message.content] == [expected.content[0].text]
+    assert message.usage.output_tokens == expected.usage.output_tokens
+    assert server.get(f"/requests/{message.id}")["replays"] == 1
 
 
 def test_a_node_that_stays_frozen_is_killed_and_replaced(server):

@@ -92,6 +92,17 @@ def test_the_same_image_is_reused_and_another_behind_the_same_text_is_not(server
     assert [ask(noise(seed)) for seed in (3, 3, 4)] == [(0, True), (112, False), (16, True)]
 
 
+def test_an_image_in_anthropics_form_gives_the_same_answer(server):
+    source = {"type": "base64", "data": data_url(saved(noise(1))).partition(",")[2]}
+    content = [{"type": "text", "text": "See "}, {"type": "image", "source": source}]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
+    expected = chat(server, "See ", noise(1), ignore_eos=False)[1]
+    [block] = server.call("/v1/messages", body)[1]["content"]
+    assert block["text"] == expected["choices"][0]["message"]["content"]
+    counted = server.call("/v1/messages/count_tokens", body)[1]
+    assert counted == {"input_tokens": expected["usage"]["prompt_tokens"]}
+
+
 def test_low_detail_is_one_tile(server, reference):
     reply = chat(server, link("image", saved(noise(1)), detail="low"))
     check(reference, reference.inputs(noise(1), do_image_splitting=False), reply)

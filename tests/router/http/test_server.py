@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from router.api.chunk_writer import CHUNK_WRITER
+from router.app import error_encoder_for
 from router.http.connection import MAX_PIPELINED, Deadlines
 from router.http.server import HttpServer
 
@@ -43,7 +44,9 @@ class Site(ExitStack):
         super().__init__()
         self.begun, self.left, self.written_bytes = SimpleQueue(), SimpleQueue(), SimpleQueue()
         self.released = asyncio.Event()
-        self.server = HttpServer(self._app, max_connections, replace(NEVER, **deadlines))
+        self.server = HttpServer(
+            self._app, max_connections, replace(NEVER, **deadlines), error_encoder_for
+        )
         listener = socket.create_server(("127.0.0.1", 0))
         self._address, self.loop = listener.getsockname(), uvloop.new_event_loop()
         serving = self.server.serve_on(listener.detach())
@@ -298,6 +301,15 @@ def test_a_full_server_sheds_requests_and_still_answers_probes():
         holders[0].close()
         site.left.get(timeout=PATIENCE_S)
         assert answer(site.connect(get("/")))[0] == 200
+
+
+def test_a_shed_request_gets_the_error_shape_of_its_protocol():
+    with Site(max_connections=8) as site:
+        for _ in range(7):
+            site.begin(get("/hold"))
+        with HTTPResponse(site.connect(post("/v1/messages", 0))) as response:
+            response.begin()
+            assert json.load(response)["error"]["type"] == "overloaded_error"
 
 
 def test_stalled_uploads_do_not_keep_a_server_full():

@@ -1,0 +1,194 @@
+"""The bodies of /v1/messages and /v1/messages/count_tokens."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from baton.core.errors import RequestError
+from router.api.anthropic.blocks import Blocks, TextBlock
+from router.api.anthropic.conversation import MessageParam, ToolParam, to_messages
+from router.api.body import Body, JsonObject, LocalBody, QueuedBody, Schema
+from router.api.json_encoding import encode
+from router.inputs.conversation import MAX_CHEAP_CHARACTERS, Conversation
+from router.inputs.processor import InputProcessor
+from router.inputs.request import (
+    Constraint,
+    ConstraintKind,
+    GenerationRequest,
+    InputRequest,
+    NamedToolChoice,
+    OutputOptions,
+    SamplingOptions,
+    ToolChoice,
+)
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_STOP_SEQUENCES = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_CONTEXT_EDITS = 64
+
+_StopSequence = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+class ThinkingConfig(Schema):
+    """Whether the model should think, for how long, and whether the client sees it."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0, lt=1 << 31)
+    display: str | None = Field(default=None, max_length=MAX_CHEAP_CHARACTERS)
+
+
+class ToolChoiceParam(Schema):
+    """Whether the model may or must call a tool."""
+
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_choice(self) -> ToolChoice:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if self.name is None:
+            field = "tool_choice.name"
+            raise RequestError(f"{field} is required with the type 'tool'", param=field)
+        return NamedToolChoice(self.name)
+
+
+class JsonOutputFormat(Schema):
+    """A JSON schema that the answer must fit."""
+
+    type: Literal["json_schema"]
+    definition: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    """The format of the answer, and the effort to put into it."""
+
+    effort: str | None = Field(default=None, max_length=MAX_CHEAP_CHARACTERS)
+    format: JsonOutputFormat | None = None
+
+
+class ContextEdit(Schema):
+    """Allows the server to clear old thinking or results. Baton clears nothing, and says so."""
+
+    type: str = Field(pattern="^clear_")
+
+
+class ContextManagement(Schema):
+    """What the server may remove from a long conversation."""
+
+    edits: list[ContextEdit] = Field(
+        default_factory=list, max_length=MAX_CONTEXT_EDITS, fail_fast=True
+    )
+
+
+class PromptBody(Body):
+    """The fields of both routes: those that make up the prompt."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {
+        "container": None,
+        "mcp_servers": [],
+        "compaction": None,
+        "thread": None,
+        "resumption": None,
+        "chat_template_kwargs": {},
+    }
+
+    system: Blocks[TextBlock] = Field(default_factory=list)
+    messages: list[MessageParam] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ToolParam] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement | None = None
+
+    def _model_name(self) -> str | None:
+        """Claude Code asks for several of Anthropic's models. Each name means the served one."""
+        return None if self.model and self.model.startswith("claude-") else self.model
+
+    def _conversation(self) -> Conversation:
+        if not self.messages:
+            raise RequestError("messages: at least one is required", param="messages")
+        messages = to_messages(self.system, self.messages)
+        last, thinks = messages[-1], self.thinking.type != "disabled"
+        if last.role == "assistant" and not (last.text or last.tool_calls or last.reasoning):
+            messages.pop()  # there is nothing to continue
+        return Conversation(
+            messages,
+            [tool.to_tool() for tool in self.tools],
+            continue_final_message=bool(messages) and messages[-1].role == "assistant",
+            reasoning_effort=self.output_config.effort,
+            template_kwargs={"enable_thinking": thinks, "thinking": thinks},  # templates use both
+        )
+
+
+class MessagesBody(PromptBody, QueuedBody):
+    """A request for the assistant's next message."""
+
+    max_tokens: int = Field(ge=0, lt=1 << 63)
+    stream: bool = False
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    stop_sequences: list[_StopSequence] = Field(
+        default_factory=list, max_length=MAX_STOP_SEQUENCES, fail_fast=True
+    )
+    tool_choice: ToolChoiceParam = ToolChoiceParam()
+    output_format: JsonOutputFormat | None = None  # the beta name of `output_config.format`
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+
+    def to_request(self) -> GenerationRequest:
+        """Leaves out `max_tokens` and `budget_tokens`, which `apply_token_limits` sets later."""
+        return GenerationRequest(
+            id=f"msg_{uuid.uuid4().hex}",
+            model=self._model_name(),
+            conversation=self._conversation(),
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            sampling=SamplingOptions(
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=self.top_k,
+                seed=self.seed,
+                stop=self.stop_sequences,
+            ),
+            output=OutputOptions(stream=self.stream),
+            constraint=self._constraint(),
+            tool_choice=self.tool_choice.to_tool_choice(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+        )
+
+    def response_fields(self) -> JsonObject:
+        return super().response_fields() | {
+            "messages": [],
+            "stop_sequences": self.stop_sequences,
+            "thinking": self.thinking.model_dump(),
+            "tool_choice": self.tool_choice.model_dump(include={"disable_parallel_tool_use"}),
+            "context_management": {} if self.context_management else None,
+        }
+
+    def _constraint(self) -> Constraint | None:
+        field = "output_format" if self.output_format else "output_config.format"
+        if self.output_format and self.output_config.format:
+            raise RequestError(f"give only one of {field} and output_config.format", param=field)
+        if output_format := self.output_format or self.output_config.format:
+            return Constraint(ConstraintKind.JSON_SCHEMA, output_format.definition, field)
+        return None
+
+
+class CountTokensBody(PromptBody, LocalBody):
+    """A request for the number of tokens in a prompt."""
+
+    def to_request(self) -> InputRequest:
+        return InputRequest(
+            model=self._model_name(), conversation=self._conversation(), cache_salt=self.cache_salt
+        )
+
+    def respond(
+        self, processor: InputProcessor, max_model_len: int, downloads: Sequence[bytes] = ()
+    ) -> bytes:
+        tokens = processor.tokenize(self.to_request(), max_model_len, downloads)
+        return encode({"input_tokens": len(tokens)})
