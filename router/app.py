@@ -21,6 +21,7 @@ from router.api.operator import nodes, overview, requests, rollouts
 from router.api.operator.schemas import OPERATOR_BODIES
 from router.api.protocol import ApiProtocol
 from router.api.request_parser import RequestParser
+from router.api.responses.routes import responses_protocol
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
 from router.control.cluster_control import ClusterControl
@@ -29,6 +30,7 @@ from router.inputs.served_model import ServedModel
 from router.observers.metrics import RouterMetrics
 from router.requests.manager import RequestManager
 from router.requests.table import RequestTable
+from router.store.base import RecordStore
 
 PROTOCOLS = (OPENAI, ANTHROPIC)
 
@@ -42,13 +44,15 @@ def create_app(
     control: ClusterControl,
     role_changer: RoleChanger,
     metrics: RouterMetrics,
+    store: RecordStore,
 ) -> ASGIApp:
     settings = model.settings
     access, parser = AccessControl(settings), RequestParser(model)
     app = FastAPI(openapi_url=None)
 
     handlers: dict[str, ASGIApp] = {}
-    for protocol in PROTOCOLS:
+    protocols = *PROTOCOLS, responses_protocol(store, model.name)
+    for protocol in protocols:
         _add_local_routes(app, protocol, access, protocol.local_routes(model, cluster, parser))
         for endpoint in protocol.endpoints:
             handler = EndpointHandler(protocol, endpoint, model, access, parser, cluster, manager)
@@ -69,15 +73,17 @@ def create_app(
 
     app.include_router(health.routes(cluster, manager, metrics))
     app.include_router(console.routes())
-    endpoints = [endpoint for protocol in PROTOCOLS for endpoint in protocol.endpoints]
-    bodies = [body for protocol in PROTOCOLS for body in protocol.local_bodies]
+    endpoints = [endpoint for protocol in protocols for endpoint in protocol.endpoints]
+    bodies = [body for protocol in protocols for body in protocol.local_bodies]
     app.include_router(openapi.routes(app.routes, endpoints, [*bodies, *OPERATOR_BODIES]))
     for error_type in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_type, _handle_error)
 
     served = _handlers_first(handlers, app)
     if origins := parse_list(settings.allowed_origins):
-        return CORSMiddleware(served, origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+        return CORSMiddleware(
+            served, origins, allow_methods=("GET", "POST", "DELETE"), allow_headers=("*",)
+        )
     return served
 
 

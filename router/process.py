@@ -30,6 +30,7 @@ from router.requests.manager import RequestManager
 from router.requests.observer import RequestObserver
 from router.requests.table import RequestTable
 from router.spec import RouterSpec
+from router.store.base import RecordStore
 
 # While a thread processes a long prompt, the event loop waits this long each time that it needs the
 # GIL, which is several times a step. Python's default is 5 ms.
@@ -42,7 +43,9 @@ GC_THRESHOLD = 20_000
 class RouterProcess:
     """A whole router, under `baton serve` or on its own: HTTP server and background tasks."""
 
-    def __init__(self, spec: RouterSpec, registry: Registry, waits_for_all: bool) -> None:
+    def __init__(
+        self, spec: RouterSpec, registry: Registry, store: RecordStore, waits_for_all: bool
+    ) -> None:
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.set_threshold(GC_THRESHOLD)
         self._spec = spec
@@ -63,7 +66,9 @@ class RouterProcess:
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
         control = ClusterControl(cluster, registry)
         self._http = HttpServer(
-            create_app(model, cluster, manager, table, self.peers, control, role_changer, metrics),
+            create_app(
+                model, cluster, manager, table, self.peers, control, role_changer, metrics, store
+            ),
             error_encoder_for=error_encoder_for,
         )
 

@@ -12,6 +12,7 @@ from baton.core.request import PoolingType
 from baton.core.shard import Shard
 from baton.core.slo import Slo
 from baton.core.speculation import SpeculativeConfig
+from baton.core.units import GIB
 
 T = TypeVar("T")
 
@@ -381,6 +382,16 @@ class RouterSettings:
         1 << 26, "Most pixels in an image, or in a video's frame.", low=1, high=89_000_000
     )
     max_video_frames: int = flag(32, "Most frames that are sampled from a video.", low=1)
+    response_store_size: float = flag(
+        0.125, "GiB for the stored responses of /v1/responses; 0 stores none.", low=0, high=1024
+    )
+    response_store_ttl: float = flag(
+        86_400.0, "Seconds that a stored response is kept.", low=1, high=366 * 86_400
+    )
+
+    @property
+    def response_store_bytes(self) -> int:
+        return int(self.response_store_size * GIB)
 
     def __post_init__(self) -> None:
         if self.rebalance and not self.slo:

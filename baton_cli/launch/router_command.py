@@ -13,6 +13,7 @@ from baton_cli.launch import launcher, signals
 from baton_cli.launch.membership import Membership
 from router.process import RouterProcess
 from router.spec import RouterSpec
+from router.store.in_redis import RedisStore
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,11 @@ def run(config: launcher.ServeConfig, cluster: ClusterSettings, peer_port: int) 
 
 
 async def _serve(spec: RouterSpec, membership: Membership, url: str) -> None:
-    async with membership.connect_registry() as registry:
-        router = RouterProcess(spec, registry, waits_for_all=False)
+    connecting = RedisStore.connect(
+        membership.redis_url, membership.cluster_name, spec.credentials.token, spec.settings
+    )
+    async with membership.connect_registry() as registry, connecting as store:
+        router = RouterProcess(spec, registry, store, waits_for_all=False)
         router.prefer_own_checkpoint()
         signals.handle(router.drain)
         async with router.peers.listening(membership.endpoint) as address:

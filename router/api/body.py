@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from baton.core.errors import RequestError
+from router.inputs.prepared import PreparedRequest
 from router.inputs.processor import InputProcessor
 from router.inputs.request import EmbeddingRequest, GenerationRequest, InputRequest
 
@@ -87,6 +88,31 @@ class QueuedBody(Body):
     @abstractmethod
     def to_request(self) -> GenerationRequest | EmbeddingRequest:
         """Converts the body to a protocol-neutral request."""
+
+    @property
+    def history_id(self) -> str | None:
+        """Names the stored conversation that the body continues, if there is one."""
+        return None
+
+    @property
+    def needs_worker(self) -> bool:
+        """Whether the body is costly in a way that its neutral request does not show."""
+        return self.history_id is not None
+
+    def add_history(self, history: bytes) -> None:
+        """Takes what the endpoint's `load_history` returned for `history_id`."""
+        raise NotImplementedError
+
+    def prepare(
+        self, processor: InputProcessor, max_model_len: int, downloads: Sequence[bytes]
+    ) -> PreparedRequest:
+        """Processes the body in a worker."""
+        return processor.prepare(self.to_request(), max_model_len, downloads)
+
+    @classmethod
+    def from_response_fields(cls, data: bytes) -> Self:
+        """Returns the body that the encoder gets, from the JSON of `response_fields`."""
+        return cls.model_validate_json(data)
 
     def response_fields(self) -> JsonObject:
         """Returns a small valid body that has the fields which the response's encoder reads.

@@ -52,8 +52,12 @@ class EndpointHandler:
         http, endpoint, stream = Request(scope, receive), self._endpoint, None
         try:
             self._access.check_client(http, self._protocol.read_key)
+            if endpoint.for_client:
+                endpoint = endpoint.for_client(http)
             max_model_len = self._cluster.require_max_model_len()
-            body, prepared = await self._parser.prepare(http, endpoint.body_type, max_model_len)
+            body, prepared = await self._parser.prepare(
+                http, endpoint.body_type, max_model_len, endpoint.load_history
+            )
             if endpoint.adjust:
                 prepared = endpoint.adjust(body, prepared, max_model_len)
             writer = ResponseWriter(send, scope["extensions"][CHUNK_WRITER]["writer"])
@@ -63,4 +67,5 @@ class EndpointHandler:
         except Exception as error:  # once an event stream has begun, it sends its own errors
             if stream is None:
                 self._manager.report_refusal(error)
-            await error_response(error, self._protocol.encode_error)(scope, receive, send)
+            response = endpoint.refusal(error) or error_response(error, self._protocol.encode_error)
+            await response(scope, receive, send)

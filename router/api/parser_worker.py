@@ -34,6 +34,15 @@ class NeedsDownloads(Struct, tag=True):
     links: list[MediaLink]
 
 
+class NeedsHistory(Struct, tag=True):
+    """Asks the router to load this stored conversation and call again."""
+
+    id: str
+
+
+WorkerReply = WorkerResult | NeedsDownloads | NeedsHistory
+
+
 class ParserWorker:
     """Parses and processes bodies in a worker process. Its results are bounded in size."""
 
@@ -55,14 +64,23 @@ class ParserWorker:
         return body.model_dump_json(include=declared).encode()
 
     def process(
-        self, type_name: str, data: bytes, max_model_len: int, downloads: list[bytes]
-    ) -> WorkerResult | NeedsDownloads:
+        self,
+        type_name: str,
+        data: bytes,
+        max_model_len: int,
+        downloads: list[bytes],
+        history: bytes | None,
+    ) -> WorkerReply:
         body: QueuedBody | LocalBody = resolve_name(type_name).parse(data)
+        if isinstance(body, QueuedBody) and body.history_id is not None:
+            if history is None:
+                return NeedsHistory(body.history_id)
+            body.add_history(history)
         if not downloads and (links := self._processor.links_to_download(body.to_request())):
             return NeedsDownloads(links)
         if isinstance(body, LocalBody):
             return WorkerResult(body.respond(self._processor, max_model_len, downloads))
-        prepared = self._processor.prepare(body.to_request(), max_model_len, downloads)
+        prepared = body.prepare(self._processor, max_model_len, downloads)
         fields = json.dumps(body.response_fields(), ensure_ascii=False)
         return WorkerResult(fields.encode(), prepared)
 

@@ -6,11 +6,12 @@ from typing import Any, Generic, TypeVar
 
 from fastapi import APIRouter
 from starlette.requests import Request
+from starlette.responses import Response
 
 from baton.core.errors import RequestError
 from router.api.access import bearer_token
 from router.api.body import Body, QueuedBody
-from router.api.request_parser import RequestParser
+from router.api.request_parser import HistoryLoader, RequestParser
 from router.api.sending import ResponseWriter
 from router.cluster.connection import ClusterConnection
 from router.inputs.prepared import PreparedRequest
@@ -29,6 +30,11 @@ class Endpoint(Generic[B]):
     send_response: Callable[[B, ServedModel, RequestStream, ResponseWriter], Awaitable[None]]
     # Changes the request once its prompt's length is known. It is also given --max-model-len.
     adjust: Callable[[B, PreparedRequest, int], PreparedRequest] | None = None
+    load_history: HistoryLoader | None = None  # for a body that has a `history_id`
+    # Returns the response to a failed request, or None for the protocol's usual error.
+    refusal: Callable[[Exception], Response | None] = lambda _: None
+    # Returns the endpoint that serves one request, if that depends on its headers.
+    for_client: Callable[[Request], "Endpoint[B]"] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from router.api.body import Body, LocalBody, QueuedBody
 from router.api.parser_worker import (
     NeedsDownloads,
     ParserWorker,
+    WorkerReply,
     WorkerResult,
     fork_server,
     importable_name,
@@ -31,6 +32,7 @@ from router.inputs.served_model import ServedModel
 B = TypeVar("B", bound=Body)
 Q = TypeVar("Q", bound=QueuedBody)
 T = TypeVar("T")
+HistoryLoader = Callable[[str], Awaitable[bytes]]
 _WorkerPool = SandboxPool[ParserWorker]
 
 MAX_BODY_BYTES = 16 << 20
@@ -67,22 +69,27 @@ class RequestParser:
             self._lanes[0][1].start()
 
     async def prepare(
-        self, http: Request, body_type: type[Q], max_model_len: int
+        self,
+        http: Request,
+        body_type: type[Q],
+        max_model_len: int,
+        load_history: HistoryLoader | None = None,
     ) -> tuple[Q, PreparedRequest]:
         """Processes a request for the queue. The body may have only its `response_fields`."""
 
         def prepare_if_cheap(data: bytes) -> tuple[Q, PreparedRequest] | None:
             body = body_type.parse(data)
-            if (request := body.to_request()).is_costly:
+            if body.needs_worker or (request := body.to_request()).is_costly:
                 return None
             return body, self._processor.prepare(request, max_model_len)
 
         async with self.read_body(http) as data:
             if cheap := await self._try_in_process(prepare_if_cheap, data):
                 return cheap
-            result = await while_connected(http, self._process(body_type, data, max_model_len))
+            processing = self._process(body_type, data, max_model_len, load_history)
+            result = await while_connected(http, processing)
         assert result.prepared
-        return body_type.model_validate_json(result.json), result.prepared
+        return body_type.from_response_fields(result.json), result.prepared
 
     async def respond(self, http: Request, body_type: type[LocalBody], max_model_len: int) -> bytes:
         """Returns the whole response to a request that needs no node."""
@@ -143,21 +150,42 @@ class RequestParser:
         return await asyncio.get_running_loop().run_in_executor(self._threads, attempt, data)
 
     async def _process(
-        self, body_type: type[Body], data: bytes, max_model_len: int
+        self,
+        body_type: type[Body],
+        data: bytes,
+        max_model_len: int,
+        load_history: HistoryLoader | None = None,
     ) -> WorkerResult:
-        """Processes a body in a worker, and downloads its media if the worker asks for them."""
+        """Processes a body in a worker, and gets its history and media if the worker asks."""
         name, downloads = importable_name(body_type), list[bytes]()
+        history: bytes | None = None
 
-        def submit(
-            pool: _WorkerPool, budget: CallBudget
-        ) -> SandboxCall[WorkerResult | NeedsDownloads]:
-            return pool.submit(budget, ParserWorker.process, name, data, max_model_len, downloads)
+        def submit(pool: _WorkerPool, budget: CallBudget) -> SandboxCall[WorkerReply]:
+            return pool.submit(
+                budget, ParserWorker.process, name, data, max_model_len, downloads, history
+            )
 
-        while True:
-            result = await self._in_worker(submit, data, max_model_len)
-            if isinstance(result, WorkerResult):
-                return result
-            downloads = await self._fetcher.fetch_all(result.links)
+        with ExitStack() as held:
+            while True:
+                result = await self._in_worker(submit, data, max_model_len)
+                if isinstance(result, WorkerResult):
+                    return result
+                if isinstance(result, NeedsDownloads):
+                    downloads = await self._fetcher.fetch_all(result.links)
+                else:
+                    assert load_history
+                    history = await load_history(result.id)
+                    held.enter_context(self._counted_as_pending(len(history)))
+
+    @contextmanager
+    def _counted_as_pending(self, size_bytes: int) -> Iterator[None]:
+        is_large = size_bytes >= _LARGE_BYTES
+        self._pending_bytes[is_large] += size_bytes
+        try:
+            _check_size(size_bytes, self._pending_bytes[is_large])
+            yield
+        finally:
+            self._pending_bytes[is_large] -= size_bytes
 
     async def _in_worker(
         self,

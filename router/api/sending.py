@@ -40,6 +40,13 @@ class ResponseEncoder(ABC):
     def events(self, deltas: Collection[OutputDelta], encode_json: JsonEncoder = encode) -> bytes:
         return b"".join([self.event(delta, encode_json) for delta in deltas])
 
+    async def finish(self, unsent: Collection[OutputDelta] = ()) -> None:
+        """Runs once the output is complete, before `final_events` or `document` is encoded.
+
+        `unsent` are the deltas that `document` will get.
+        """
+        return
+
     @abstractmethod
     def final_events(self) -> bytes:
         """Returns the events that follow the last delta."""
@@ -64,6 +71,7 @@ class ResponseWriter:
     async def send_document(self, encoder: ResponseEncoder, stream: RequestStream) -> None:
         """Waits for the whole output, and sends it as one JSON document."""
         deltas = await stream.take_all()
+        await encoder.finish(deltas)
         if encoder.is_large(deltas):
             data = await encode_in_thread(encoder.document, deltas)
         else:
@@ -93,6 +101,7 @@ class ResponseWriter:
             if encoder.may_be_large:  # joining it to the final events would copy it
                 await self._send_body(data)
                 data = b""
+            await encoder.finish()
             last = data + encoder.final_events()
         except Exception as error:
             last = encoder.error_event(to_request_error(error))

@@ -12,6 +12,7 @@ from baton_cli.launch import signals
 from baton_cli.launch.child_process import ParentPipe, call_in_loop, run_child
 from router.process import RouterProcess
 from router.spec import RouterSpec
+from router.store.in_memory import MemoryStore
 
 
 async def _serve(parent: ParentPipe, spec: RouterSpec) -> None:
@@ -22,7 +23,7 @@ async def _serve(parent: ParentPipe, spec: RouterSpec) -> None:
             call_in_loop(loop, partial(registry.replace, MemberKind.NODES, addresses))
 
     Thread(target=receive_addresses, daemon=True).start()
-    router = RouterProcess(spec, registry, waits_for_all=True)
+    router = RouterProcess(spec, registry, MemoryStore(spec.settings), waits_for_all=True)
     signals.handle(router.drain)
     await router.run(lambda: parent.send(router.cluster.max_model_len))
 

@@ -44,7 +44,7 @@ redis:
   urlSecret: {name: "", key: url}
   image: redis:7.2-alpine
   resources:
-    requests: {cpu: 50m, memory: 64Mi}
+    requests: {cpu: 50m, memory: 256Mi}  # twice the routers' --response-store-size
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event, Semaphore
 
+import openai
 import pytest
 import redis
 
@@ -81,6 +82,36 @@ def test_nothing_is_lost_while_redis_is_down_or_has_no_leases(hosts):
         hosts.redis.start()
         eventually(lambda: leases() == [4, 2])
     assert [router.log.count("lost the node") for router in hosts.routers] == logs
+
+
+def responses_of(router, key="ada"):
+    return openai.OpenAI(base_url=f"{router.url}/v1", api_key=key, max_retries=0).responses
+
+
+def test_a_response_is_stored_for_every_router_and_is_served_without_redis(hosts):
+    first, second = map(responses_of, hosts.routers)
+    options = {"model": "tiny", "input": "Hi", "max_output_tokens": 3, "temperature": 0}
+    made = first.create(**options)
+    assert made.store
+    assert second.retrieve(made.id) == made
+    continued = second.create(**options, previous_response_id=made.id)
+    assert len(first.input_items.list(continued.id).data) == 3
+    with pytest.raises(openai.NotFoundError):
+        responses_of(hosts.routers[1], "bob").retrieve(made.id)
+
+    hosts.redis.stop()
+    try:
+        unstored = first.create(**options)
+        *_, last = first.create(**options, stream=True)
+        with pytest.raises(openai.InternalServerError, match="503"):
+            first.create(**options, previous_response_id=made.id)
+    finally:
+        hosts.redis.start()
+    for response in (unstored, last.response):
+        assert (response.store, response.output_text) == (False, made.output_text)
+    with pytest.raises(openai.NotFoundError):
+        second.retrieve(made.id)
+    assert second.create(**options).store
 
 
 def test_a_drained_node_hands_its_stream_back_and_can_be_put_back(hosts):
@@ -225,3 +256,21 @@ def test_long_chaos_changes_no_answer_and_leaks_no_block(hosts):
     replays = chaos.run(hosts, waves, seed=2)
     print(f"{replays} of {chaos.WAVE * len(waves)} requests were replayed")
     assert replays > 10
+
+
+def test_a_responses_stream_survives_the_death_of_its_node(hosts):
+    """It comes last, because it does not start the node again."""
+    router, responses = hosts.routers[0], responses_of(hosts.routers[0])
+    options = {"model": "tiny", "input": "Hi", "max_output_tokens": 250}
+    options["extra_body"] = {"seed": 1, "ignore_eos": True}
+    expected = responses.create(**options)
+    with responses.stream(**options) as stream:
+        events = [next(stream)]
+        path = f"/requests/{events[0].response.id}"
+        hosts.nodes.pop(router.get(path)["attempts"][0]["decode_node"]).signal_all(9)
+        events += stream
+    assert router.get(path)["replays"] == 1
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert "".join(deltas) == expected.output_text
+    assert responses.retrieve(events[0].response.id).output_text == expected.output_text

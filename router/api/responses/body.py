@@ -1,0 +1,263 @@
+"""The body of /v1/responses."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, Self
+
+import msgspec
+from pydantic import Field, PrivateAttr, TypeAdapter
+
+from baton.core.errors import RequestError
+from baton.core.request import REPETITION_PENALTIES
+from router.api.body import MAX_ID_CHARACTERS, JsonObject, QueuedBody, Schema
+from router.api.json_encoding import encode
+from router.api.responses.items import AnyItem, Input, join_turns, new_id
+from router.api.responses.outline import Outline, ToolIdentity
+from router.api.responses.tools import (
+    MAX_TOOLS,
+    AllowedTools,
+    AnyTool,
+    CustomTool,
+    HostedTool,
+    ResponsesToolChoice,
+    ToolReference,
+    client_tools,
+    name_for_model,
+)
+from router.api.responses.truncation import prepare_truncated
+from router.inputs.conversation import MAX_CHEAP_CHARACTERS, Conversation, Message, Tool
+from router.inputs.prepared import PreparedRequest
+from router.inputs.processor import InputProcessor
+from router.inputs.request import (
+    Constraint,
+    ConstraintKind,
+    GenerationRequest,
+    NamedToolChoice,
+    OutputOptions,
+    SamplingOptions,
+    ToolChoice,
+)
+
+_Id = Annotated[str, Field(max_length=MAX_ID_CHARACTERS)]
+_Word = Annotated[str, Field(max_length=MAX_CHEAP_CHARACTERS)]
+_ITEM = TypeAdapter[AnyItem](AnyItem)
+_LOGPROBS = "message.output_text.logprobs"
+_REPEATED_FIELDS = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "prompt_cache_key"),
+    *("previous_response_id", "reasoning", "temperature", "top_p", "truncation", "user"),
+}
+
+
+class TextFormat(Schema):
+    """The form that the answer's text must have."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: _Id | None = None
+    definition: JsonObject | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+    def to_constraint(self) -> Constraint | None:
+        if self.type == "text":
+            return None
+        schema = {"type": "object"} if self.type == "json_object" else self.definition
+        if schema is None:
+            field = "text.format.schema"
+            raise RequestError(f"{field} is required with that type", param=field)
+        return Constraint(ConstraintKind.JSON_SCHEMA, schema, "text.format")
+
+
+class TextConfig(Schema):
+    """Options for the answer's text."""
+
+    format: TextFormat = Field(default_factory=lambda: TextFormat.model_validate({}))
+
+
+class ReasoningOptions(Schema):
+    """How much the model should think. The whole reasoning is returned, and never a summary."""
+
+    effort: _Word | None = None
+
+
+class ResponsesBody(QueuedBody):
+    """A request for the assistant's next turn, as a list of items."""
+
+    unsupported: ClassVar[Mapping[str, object]] = {
+        "background": False,
+        "conversation": None,
+        "prompt": None,
+        "context_management": [],
+        "moderation": None,
+        "top_logprobs": 0,
+        "stop": [],
+        "logit_bias": {},
+        "structured_outputs": None,
+        "truncate_prompt_tokens": None,
+    }
+
+    input: Input = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: _Id | None = None
+    store: bool = True
+    stream: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[_Word] = Field(default_factory=list, max_length=64, fail_fast=True)
+
+    tools: list[AnyTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ResponsesToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = Field(default_factory=TextConfig)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+
+    max_output_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(
+        None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
+    )
+    ignore_eos: bool = False
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+
+    metadata: dict[_Word, _Id] = Field(default_factory=dict, max_length=16)
+    prompt_cache_key: _Id | None = None
+    user: _Id | None = None
+
+    _history: list[AnyItem] = PrivateAttr(default_factory=list)
+    _outline: Outline | None = PrivateAttr(None)
+
+    @property
+    def history_id(self) -> str | None:
+        return self.previous_response_id
+
+    @property
+    def needs_worker(self) -> bool:
+        return bool(self.tools) or self.truncation == "auto" or super().needs_worker
+
+    def add_history(self, history: bytes) -> None:
+        self._history = [_ITEM.validate_json(line) for line in history.splitlines()]
+
+    def to_request(self) -> GenerationRequest:
+        if _LOGPROBS in self.include:
+            reason = f"include: {_LOGPROBS} is not supported; /v1/chat/completions has logprobs"
+            raise RequestError(reason, param="include")
+        tools, tool_choice = self._tools_and_choice()
+        return GenerationRequest(
+            id=new_id("resp"),
+            model=self.model,
+            conversation=Conversation(
+                self._messages(),
+                tools,
+                reasoning_effort=self.reasoning.effort,
+                template_kwargs=self.chat_template_kwargs,
+                messages_field="input",
+            ),
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            sampling=self._sampling_options(),
+            output=OutputOptions(stream=self.stream),
+            constraint=self.text.format.to_constraint(),
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def prepare(
+        self, processor: InputProcessor, max_model_len: int, downloads: Sequence[bytes]
+    ) -> PreparedRequest:
+        if self.truncation == "auto":
+            return prepare_truncated(self.to_request(), processor, max_model_len, downloads)
+        return super().prepare(processor, max_model_len, downloads)
+
+    def outline(self) -> Outline:
+        """Returns what the response needs from the request."""
+        self._outline = self._outline or self._make_outline()
+        return self._outline
+
+    def response_fields(self) -> JsonObject:
+        return msgspec.structs.asdict(self.outline())
+
+    @classmethod
+    def from_response_fields(cls, data: bytes) -> Self:
+        body = cls.model_validate({})
+        body._outline = msgspec.json.decode(data, type=Outline)
+        return body
+
+    def _messages(self) -> list[Message]:
+        messages = [Message("system", [self.instructions])] if self.instructions else []
+        for field, items in (("previous_response_id", self._history), ("input", self.input)):
+            for index, item in enumerate(items):
+                messages += item.to_messages(f"{field}.{index}")
+        return list(join_turns(messages))
+
+    def _tools_and_choice(self) -> tuple[list[Tool], ToolChoice]:
+        tools, choice = client_tools(self.tools), self.tool_choice
+        if isinstance(choice, AllowedTools):
+            names = {_named(each, tools.keys()) for each in choice.tools if not _is_hosted(each)}
+            tools = {name: tool for name, tool in tools.items() if name in names}
+            choice = choice.mode
+        if choice == "required" and not tools:
+            reason = "tool_choice is 'required', but it allows no function or custom tool"
+            raise RequestError(f"{reason}, and Baton runs no hosted tool", param="tool_choice")
+        neutral = [tool.definition.to_tool(name, tool.field) for name, tool in tools.items()]
+        if isinstance(choice, ToolReference):
+            return neutral, NamedToolChoice(_named(choice, tools.keys()))
+        return neutral, choice
+
+    def _sampling_options(self) -> SamplingOptions:
+        return SamplingOptions(
+            max_tokens=self.max_output_tokens,
+            max_tokens_field="max_output_tokens",
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            ignore_eos=self.ignore_eos,
+        )
+
+    def _make_outline(self) -> Outline:
+        repeated = self.model_dump(include=_REPEATED_FIELDS)
+        repeated |= self.model_dump(
+            include={"text", "tool_choice", "tools"}, exclude_none=True, by_alias=True
+        )
+        repeated["tools"] = [
+            dumped
+            for tool, dumped in zip(self.tools, repeated["tools"], strict=True)
+            if not isinstance(tool, HostedTool)
+        ]
+        repeated["ignored_tools"] = [t.type for t in self.tools if isinstance(t, HostedTool)]
+        items = (*self._history, *self.input) if self.store else ()
+        identities = {
+            name: ToolIdentity(tool.name, namespace, isinstance(tool, CustomTool))
+            for name, (tool, namespace, _) in client_tools(self.tools).items()
+        }
+        return Outline(
+            stream=self.stream,
+            store=self.store,
+            parallel_tool_calls=self.parallel_tool_calls,
+            tools=identities,
+            repeated_json=encode(repeated).decode(),
+            input_lines=b"".join(encode(item.listed()) + b"\n" for item in items).decode(),
+        )
+
+
+def _is_hosted(tool: ToolReference) -> bool:
+    return tool.type not in ("function", "custom")
+
+
+def _named(tool: ToolReference, names: Collection[str]) -> str:
+    """Returns the model's name for a tool that `tool_choice` names."""
+    if _is_hosted(tool):
+        reason = f"tool_choice asks for {tool.type!r}, and Baton runs no hosted tool"
+        raise RequestError(f"{reason}; name a function or a custom tool", param="tool_choice")
+    if (name := name_for_model(tool.name or "", tool.namespace)) not in names:
+        raise RequestError(
+            f"tool_choice names {name!r}, which is not in tools", param="tool_choice"
+        )
+    return name

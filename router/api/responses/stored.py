@@ -1,0 +1,98 @@
+"""Stored responses: the form of a record, and who may read it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from http import HTTPStatus
+from typing import NamedTuple, Self
+
+from baton.core.errors import RequestError
+from router.api.json_encoding import encode
+from router.api.request_parser import MAX_BODY_BYTES, MAX_PENDING_BYTES
+from router.store.base import RecordStore
+
+
+class StoredResponse(NamedTuple):
+    """A response with its whole conversation, so that it needs no other record.
+
+    Each item is a line of JSON that begins with its id, so the router never parses a record.
+    """
+
+    response: bytes
+    input_lines: bytes
+    output_lines: bytes
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        return cls(*data.split(b"\0"))
+
+    def pack(self) -> bytes:
+        return b"\0".join(self)
+
+    def input_page(self, after: str | None, limit: int, is_newest_first: bool) -> bytes:
+        """Returns the JSON list of the input items that follow the one with the id `after`."""
+        lines = self.input_lines.splitlines()[:: -1 if is_newest_first else 1]
+        start = 0
+        if after is not None:
+            wanted = encode(after)
+            start = next((n for n, line in enumerate(lines, 1) if _id_of(line) == wanted), 0)
+            if not start:
+                reason = f"after: the response has no input item {after[:100]!r}"
+                raise RequestError(reason, param="after", status=HTTPStatus.NOT_FOUND)
+        page = lines[start : start + limit]
+        first, last = (_id_of(page[0]), _id_of(page[-1])) if page else (b"null", b"null")
+        form = b'{"object":"list","data":[%b],"first_id":%b,"last_id":%b,"has_more":%b}'
+        return form % (b",".join(page), first, last, encode(start + limit < len(lines)))
+
+
+def _id_of(line: bytes) -> bytes:
+    """Returns an item's id as JSON. Its type comes next, and a string has no bare quote."""
+    return line[len(b'{"id":') : line.index(b',"type":')]
+
+
+class ResponseStore:
+    """Files each response under its id and the API key that made it."""
+
+    def __init__(self, records: RecordStore) -> None:
+        self._records = records
+        self._held_bytes = 0
+
+    @contextmanager
+    def holding(self, size_bytes: int) -> Iterator[bool]:
+        """Counts input that waits for its answer. Yields False if the router holds too much."""
+        if self._held_bytes + size_bytes > MAX_PENDING_BYTES:
+            yield False
+            return
+        self._held_bytes += size_bytes
+        try:
+            yield True
+        finally:
+            self._held_bytes -= size_bytes
+
+    async def save(self, key: str, response_id: str, response: StoredResponse) -> bool:
+        """Returns whether the response was stored."""
+        if sum(map(len, response)) > MAX_BODY_BYTES:
+            return False
+        return await self._records.put(_name(key, response_id), response.pack())
+
+    async def load(self, key: str, response_id: str, field: str) -> StoredResponse:
+        if (data := await self._records.get(_name(key, response_id))) is None:
+            raise _not_found(response_id, field)
+        return StoredResponse.unpack(data)
+
+    async def delete(self, key: str, response_id: str, field: str) -> None:
+        if not await self._records.delete(_name(key, response_id)):
+            raise _not_found(response_id, field)
+
+
+def _name(key: str, response_id: str) -> str:
+    return sha256(encode([key, response_id])).hexdigest()
+
+
+def _not_found(response_id: str, field: str) -> RequestError:
+    return RequestError(
+        f"the response {response_id[:100]!r} was not found: it has expired, was deleted or not "
+        "stored, or was made with another key; send the whole conversation as input",
+        param=field,
+        status=HTTPStatus.NOT_FOUND,
+    )

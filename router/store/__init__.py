@@ -1,0 +1,1 @@
+"""Keeps records for a while, in memory or in Redis. Stored responses live here."""

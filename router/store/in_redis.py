@@ -1,0 +1,167 @@
+"""The store of a cluster across hosts.
+
+Each record is a key that expires. A sorted set orders the records by age, and a hash has their
+sizes and the total, so that a write can first drop the oldest.
+
+Leases are in the same Redis. At its `maxmemory`, Redis evicts them or refuses to renew them, and a
+command's arguments count before it runs. So a router asks how full Redis is before it sends a
+record. It also has its own connections, so that no lease waits behind a record.
+"""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Self
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import RedisError, ResponseError
+
+from baton.core.errors import RequestError
+from baton.core.settings import RouterSettings
+from router.store.base import MAX_RECORD_SHARE, RecordStore, record_bytes
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_S = 2.0
+PAUSE_AFTER_TIMEOUT_S = 5.0  # no write is tried, so that a silent Redis delays few answers
+MAX_CONNECTIONS = 8
+MAXMEMORY_SHARE = 0.25  # the most that the records take
+MAXMEMORY_FULL = 0.75  # no record is sent that could take Redis past this share
+
+# KEYS are the record, the sorted set and the hash.
+_DROP = """
+local function drop(key)
+    local size = redis.call('hget', KEYS[3], key)
+    if size then redis.call('hincrby', KEYS[3], 'total', -size) end
+    redis.call('hdel', KEYS[3], key)
+    redis.call('zrem', KEYS[2], key)
+    return redis.call('del', key)
+end
+"""
+_DELETE = _DROP + "return drop(KEYS[1])"
+# ARGV are the data, its size, the store's size, and the milliseconds to keep it.
+_PUT = (
+    _DROP
+    + """
+drop(KEYS[1])
+while (redis.call('hget', KEYS[3], 'total') or 0) + ARGV[2] > tonumber(ARGV[3]) do
+    local oldest = redis.call('zrange', KEYS[2], 0, 0)[1]
+    if oldest then drop(oldest) else redis.call('del', KEYS[3]) end
+end
+local now = redis.call('time')
+redis.call('set', KEYS[1], ARGV[1], 'PX', ARGV[4])
+redis.call('zadd', KEYS[2], now[1] .. string.format('%06d', now[2]), KEYS[1])
+redis.call('hset', KEYS[3], KEYS[1], ARGV[2])
+redis.call('hincrby', KEYS[3], 'total', ARGV[2])
+for index = 2, 3 do
+    redis.call('pexpire', KEYS[index], math.max(redis.call('pttl', KEYS[index]), ARGV[4]))
+end
+"""
+)
+
+
+class RedisStore(RecordStore):
+    """Keeps records in Redis, where every router finds them. The oldest goes first."""
+
+    def __init__(
+        self, redis: Redis, cluster_name: str, token: str, settings: RouterSettings
+    ) -> None:
+        self._redis = redis
+        self._prefix = f"baton:{cluster_name}:responses:"
+        self._token = token.encode()
+        self._size_bytes = settings.response_store_bytes
+        self._ttl_ms = round(settings.response_store_ttl * 1000)
+        self._put, self._delete = redis.register_script(_PUT), redis.register_script(_DELETE)
+        self._sending_bytes = 0
+        self._paused_until_s = 0.0
+        self._is_failing = False
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, url: str, cluster_name: str, token: str, settings: RouterSettings
+    ) -> AsyncIterator[Self]:
+        """Opens connections only when they are needed, so Redis may still be down."""
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=MAX_CONNECTIONS,
+            # A pooled connection may be from before a restart, or to a demoted primary.
+            retry=Retry(NoBackoff(), 1),
+            retry_on_error=[RedisConnectionError, ResponseError],
+        )
+        async with Redis.from_pool(pool) as redis:
+            yield cls(redis, cluster_name, token, settings)
+
+    async def put(self, name: str, data: bytes) -> bool:
+        cost_bytes = record_bytes(data)
+        is_paused = time.monotonic() < self._paused_until_s
+        if is_paused or cost_bytes * MAX_RECORD_SHARE > self._size_bytes:
+            return False
+        self._sending_bytes += cost_bytes
+        try:
+            async with self._deadline():
+                size_bytes = await self._usable_bytes()
+                if cost_bytes * MAX_RECORD_SHARE > size_bytes:
+                    return False
+                await self._put(self._keys(name), [data, cost_bytes, size_bytes, self._ttl_ms])
+        except RequestError:
+            return False
+        finally:
+            self._sending_bytes -= cost_bytes
+        if self._is_failing:
+            self._is_failing = False
+            log.info("responses are stored again")
+        return True
+
+    async def get(self, name: str) -> bytes | None:
+        async with self._deadline():
+            data = await self._redis.get(self._keys(name)[0])
+        return data if isinstance(data, bytes) else None
+
+    async def delete(self, name: str) -> bool:
+        async with self._deadline():
+            return bool(await self._delete(self._keys(name)))
+
+    async def _usable_bytes(self) -> int:
+        """Returns the store's size under Redis's `maxmemory`, or 0 if Redis is nearly full."""
+        memory = await self._redis.info("memory")
+        if not (max_bytes := memory.get("maxmemory")):
+            return self._size_bytes
+        # For a moment Redis holds a record three times: as an argument, in Lua and as a value.
+        if memory["used_memory"] + 3 * self._sending_bytes > max_bytes * MAXMEMORY_FULL:
+            self._warn(f"it uses {memory['used_memory']:,} bytes, and maxmemory is {max_bytes:,}")
+            return 0
+        return min(self._size_bytes, int(max_bytes * MAXMEMORY_SHARE))
+
+    def _keys(self, name: str) -> list[str]:
+        """A name may be derived from an API key, so Redis sees only its signature."""
+        signature = hmac.digest(self._token, f"record {name}".encode(), "sha256").hex()
+        return [self._prefix + suffix for suffix in (signature, "by-age", "sizes")]
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        """Turns an error from Redis, or its silence, into a 503."""
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                yield
+        except (RedisError, OSError) as error:
+            if isinstance(error, TimeoutError):
+                self._paused_until_s = time.monotonic() + PAUSE_AFTER_TIMEOUT_S
+            self._warn(str(error) or f"no answer within {TIMEOUT_S:g} s")
+            raise RequestError(
+                "stored responses cannot be reached while Redis is down; try again later, or send "
+                "the whole conversation as input",
+                status=HTTPStatus.SERVICE_UNAVAILABLE,
+            ) from error
+
+    def _warn(self, reason: str) -> None:
+        if not self._is_failing:
+            log.warning("responses are not being stored in Redis: %s", reason)
+        self._is_failing = True
