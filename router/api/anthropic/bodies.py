@@ -95,6 +95,7 @@ class PromptBody(Body):
         "thread": None,
         "resumption": None,
         "chat_template_kwargs": {},
+        "truncate_prompt_tokens": None,
     }
 
     system: Blocks[TextBlock] = Field(default_factory=list)
