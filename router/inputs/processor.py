@@ -48,7 +48,7 @@ class InputProcessor:
         self._tokenizer = PromptTokenizer(tokenizer, model.config.vocab_size)
         self._media = MediaResolver(media_processor, tokenizer, settings)
         self._grammars = GrammarBuilder(tokenizer)
-        self._sampling = SamplingParamsBuilder(model)
+        self._sampling = SamplingParamsBuilder(model, self._tokenizer)
 
     def warm_up(self) -> None:
         """Loads what only costly requests need, so that forked workers share it."""
@@ -80,9 +80,7 @@ class InputProcessor:
         self.model.check_name(request.model)
         media = self._resolve_media(request, max_model_len, downloads)
         [prompt], field = self._sources(request)
-        if isinstance(prompt, str):
-            prompt = self._tokenizer.encode(prompt, field, request.add_special_tokens)
-        return self._media.insert(prompt, media, field)[0]
+        return self._media.insert(self._token_ids(prompt, field, request), media, field)[0]
 
     def detokenize(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool) -> str:
         self._tokenizer.check_ids(token_ids, field)
@@ -106,7 +104,7 @@ class InputProcessor:
         items: tuple[MediaItem, ...] = ()
         if media:  # only a conversation has any, so there is one prompt
             ids, items = self._media.insert(prompts[0], media, prompt_field)
-            prompts = [self._tokenizer.encode_prompt(ids, prompt_field, False, max_model_len)]
+            prompts = [self._tokenizer.encode_prompt(ids, prompt_field, request, max_model_len)]
 
         structure = output_structure(request, self._grammars, self.model.tool_format)
         reasoning_state = self._reasoning_state(chat, prompts[0]) if chat else None
@@ -169,11 +167,7 @@ class InputProcessor:
         prompts, tokens, limit = [], 0, max(MAX_BATCH_TOKENS, max_model_len)
         for source in sources:
             prompt = self._truncated(source, field, request, max_model_len)
-            prompts.append(
-                self._tokenizer.encode_prompt(
-                    prompt, field, request.add_special_tokens, max_model_len
-                )
-            )
+            prompts.append(self._tokenizer.encode_prompt(prompt, field, request, max_model_len))
             if (tokens := tokens + len(prompts[-1])) > limit:
                 raise RequestError(
                     f"the first {len(prompts):,} prompts have {tokens:,} tokens; "
@@ -184,7 +178,7 @@ class InputProcessor:
 
     def _truncated(
         self, prompt: Prompt, field: str, request: InputRequest, max_model_len: int
-    ) -> Prompt:
+    ) -> str | Sequence[int]:
         if not request.truncation:
             return prompt
         if request.media_links:
@@ -192,13 +186,17 @@ class InputProcessor:
                 "truncate_prompt_tokens could cut through an image or a video; leave it out",
                 param="truncate_prompt_tokens",
             )
-        if isinstance(prompt, str):
-            prompt = self._tokenizer.encode(prompt, field, request.add_special_tokens)
+        token_ids = self._token_ids(prompt, field, request)
         kept, side = request.truncation
         if kept is None:
             answer = request.sampling.max_tokens if isinstance(request, GenerationRequest) else None
             kept = max(max_model_len - (answer or 1), 1)
-        return prompt[-kept:] if side == "left" else prompt[:kept]
+        return token_ids[-kept:] if side == "left" else token_ids[:kept]
+
+    def _token_ids(self, prompt: Prompt, field: str, request: InputRequest) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.encode(prompt, field, request.add_special_tokens, request.cache_salt)
 
     def _reasoning_state(self, chat: Conversation, prompt: PackedIds) -> ReasoningState:
         if not (reasoning_format := self.model.reasoning_format):

@@ -27,12 +27,12 @@ _BYTES_PER_LISTED_TOKEN = (
 class SamplingParamsBuilder:
     """Fills in the model's defaults, checks the options against the model, and fixes the seed."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, tokenizer: PromptTokenizer) -> None:
         config = model.config
         self._defaults = config.sampling
         self._vocab_size = config.vocab_size
         self._eos_token_ids = model.tokenizer.all_eos_token_ids(config)
-        self._tokenizer = PromptTokenizer(model.tokenizer, config.vocab_size)
+        self._tokenizer = tokenizer
         self._logprobs_mode = model.settings.logprobs_mode
         self._suppressed = tuple(BadWord((each,)) for each in config.sampling.banned_token_ids)
 
@@ -130,7 +130,7 @@ class SamplingParamsBuilder:
         self._tokenizer.check_ids(options.bad_words_token_ids, "bad_words_token_ids")
         words = [word.lstrip(" ") or word for word in options.bad_words]
         variants = [*words, *(f" {word}" for word in words)]
-        encoded = [self._tokenizer.encode(variant, "bad_words") for variant in variants]
+        encoded = [list(self._tokenizer.encode(variant, "bad_words")) for variant in variants]
         token_ids = [token_id for ids in encoded for token_id in ids]
         if len(token_ids) > MAX_BAD_WORD_TOKENS:
             raise RequestError(

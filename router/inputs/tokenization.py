@@ -1,13 +1,15 @@
 """Turns a client's text or token ids into checked token ids."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import ContextLengthError, ContextOverflow, RequestError
 from baton.core.packed_ids import PackedIds, max_token_id, pack
-from router.inputs.request import Prompt
+from router.inputs.incremental_tokenizer import IncrementalTokenizer
+from router.inputs.request import InputRequest
+from router.inputs.token_cache import TokenCache
 
 
 class PromptTokenizer:
@@ -16,16 +18,19 @@ class PromptTokenizer:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._incremental = IncrementalTokenizer(tokenizer, TokenCache())
 
-    def encode(self, text: str, field: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(
+        self, text: str, field: str, add_special_tokens: bool = False, salt: str = ""
+    ) -> PackedIds:
         try:
             text.encode()  # JSON inside a tool call's arguments can still spell a lone surrogate
         except UnicodeEncodeError as error:
             raise RequestError(f"{field} holds a lone surrogate", param=field) from error
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._incremental.encode(text, add_special_tokens, salt)
 
     def encode_prompt(
-        self, prompt: Prompt, field: str, add_special_tokens: bool, max_model_len: int
+        self, prompt: str | Sequence[int], field: str, request: InputRequest, max_model_len: int
     ) -> PackedIds:
         """Returns the ids of a prompt that is not empty, and leaves room for one more token."""
         if isinstance(prompt, str):
@@ -37,7 +42,7 @@ class PromptTokenizer:
                     ContextOverflow(fewest_tokens, max_model_len),
                     param=field,
                 )
-            prompt = self.encode(prompt, field, add_special_tokens)
+            prompt = self.encode(prompt, field, request.add_special_tokens, request.cache_salt)
         if not prompt:
             raise RequestError("prompt is empty", param=field)
         if len(prompt) >= max_model_len:

@@ -15,6 +15,7 @@ from router.api.openai.schemas.generation import CompletionBody
 from router.inputs.request import SamplingOptions
 from router.inputs.sampling import SamplingParamsBuilder
 from router.inputs.served_model import ServedModel
+from router.inputs.tokenization import PromptTokenizer
 from tests.support.checkpoints import END
 
 PROMPT = [5, 80, 33, 41, 7]
@@ -32,7 +33,7 @@ def change(path, **values):
 
 def sampling_of(folder, overrides="{}"):
     model = ServedModel("tiny", ModelConfig.read(folder, overrides), RouterSettings())
-    return SamplingParamsBuilder(model)
+    return SamplingParamsBuilder(model, PromptTokenizer(model.tokenizer, model.config.vocab_size))
 
 
 def params_of(folder, overrides="{}", prompt=PROMPT, **fields):
