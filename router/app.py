@@ -20,6 +20,7 @@ from router.api.openai.routes import OPENAI
 from router.api.operator import nodes, overview, requests, rollouts
 from router.api.operator.schemas import OPERATOR_BODIES
 from router.api.protocol import ApiProtocol
+from router.api.request_ids import REQUEST_ID_HEADER, with_request_id_header
 from router.api.request_parser import RequestParser
 from router.api.responses.routes import responses_protocol
 from router.cluster.connection import ClusterConnection
@@ -79,10 +80,14 @@ def create_app(
     for error_type in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_type, _handle_error)
 
-    served = _handlers_first(handlers, app)
+    served = with_request_id_header(_handlers_first(handlers, app))
     if origins := parse_list(settings.allowed_origins):
         return CORSMiddleware(
-            served, origins, allow_methods=("GET", "POST", "DELETE"), allow_headers=("*",)
+            served,
+            origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            expose_headers=(REQUEST_ID_HEADER,),
         )
     return served
 

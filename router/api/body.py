@@ -124,6 +124,10 @@ class QueuedBody(Body):
         values = {name: getattr(self, name) for name in given}
         return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
+    def id_from_header(self, header: str) -> str | None:
+        """Returns the response's id for this X-Request-Id, if the protocol lets clients choose."""
+        return None
+
 
 class LocalBody(Body):
     """The body of a request that the router answers with no node, such as one to tokenize."""

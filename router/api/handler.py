@@ -6,6 +6,7 @@ wrap the `send` of every chunk.
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from starlette.requests import Request
@@ -15,6 +16,7 @@ from router.api.access import AccessControl
 from router.api.chunk_writer import CHUNK_WRITER
 from router.api.errors import error_response
 from router.api.protocol import ApiProtocol, Endpoint
+from router.api.request_ids import RESPONSE_ID, given_request_id
 from router.api.request_parser import RequestParser, while_connected
 from router.api.sending import ResponseWriter
 from router.cluster.connection import ClusterConnection
@@ -60,6 +62,11 @@ class EndpointHandler:
             )
             if endpoint.adjust:
                 prepared = endpoint.adjust(body, prepared, max_model_len)
+            # A proxy repeats its header when it retries, so one that is in use is no conflict.
+            named = (header := given_request_id(scope)) and body.id_from_header(header)
+            if named and not self._manager.is_live(named):
+                prepared = replace(prepared, id=named)
+            scope[RESPONSE_ID] = prepared.id
             writer = ResponseWriter(send, scope["extensions"][CHUNK_WRITER]["writer"])
             with closing(stream := self._manager.start(prepared, call, writer)):
                 sending = endpoint.send_response(body, self._model, stream, writer)

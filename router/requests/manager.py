@@ -31,6 +31,9 @@ class RequestManager:
     def is_catching_up(self) -> bool:
         return self._cluster.is_catching_up
 
+    def is_live(self, request_id: str) -> bool:
+        return self._table.is_live(request_id)
+
     def start(
         self, prepared: PreparedRequest, call: HttpCall, sink: DeltaSink | None = None
     ) -> RequestStream:

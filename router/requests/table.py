@@ -21,9 +21,12 @@ class RequestTable:
         self._recent: FIFOCache[str, RequestRecord] = FIFOCache(MAX_RECENT_RECORDS)
         self.live_streams = self._live.values()
 
+    def is_live(self, request_id: str) -> bool:
+        return request_id in self._live
+
     def check_unused(self, request_id: str) -> None:
         """Raises `RequestError` if a live request has this id. An ended one's may be used again."""
-        if request_id in self._live:
+        if self.is_live(request_id):
             raise RequestError(
                 f"a request with the id {request_id!r} is still running",
                 param="request_id",

@@ -25,6 +25,38 @@ def test_ids_follow_request_id_or_user(both):
     assert re.fullmatch(r"chatcmpl-ada-[0-9a-f-]{36}", both.chat(user="ada").id)
 
 
+def test_x_request_id_names_the_response_and_comes_back(both):
+    def ids(header=None, prompt="a", **options):
+        raw = both.clients[0].completions.with_raw_response.create(
+            model="tiny",
+            prompt=prompt,
+            extra_headers=header and {"X-Request-Id": header},
+            **options,
+        )
+        return raw.headers["x-request-id"], raw.parse().id
+
+    assert ids("trace-1") == ("trace-1", "cmpl-trace-1")
+    assert both.split.get("/requests/cmpl-trace-1")["state"] == "finished"
+    in_a_worker = {"guided_choice": ["a"], "request_id": "own"}
+    assert ids("trace-2", extra_body=in_a_worker) == ("trace-2", "cmpl-own")
+    for absent in (None, "x" * 257):
+        header, response_id = ids(absent)
+        assert re.fullmatch("cmpl-[0-9a-f-]{36}", header)
+        assert header == response_id
+    assert ids(user="é\r\n")[0].isascii()
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ids("trace-3", prompt="")
+    assert refusal.value.request_id == "trace-3"
+
+    endless = {"max_tokens": 4000, "stream": True, "extra_body": {"ignore_eos": True}}
+    with both.clients[0].completions.create(
+        model="tiny", prompt="a", extra_headers={"X-Request-Id": "twice"}, **endless
+    ) as stream:
+        assert stream.response.headers["x-request-id"] == "twice"
+        header, response_id = ids("twice")
+    assert (header, response_id != "cmpl-twice") == ("twice", True)
+
+
 def test_an_id_in_use_is_a_conflict(both):
     extra = {"request_id": "busy", "ignore_eos": True}
     options = {"model": "tiny", "prompt": "a", "max_tokens": 4000, "extra_body": extra}

@@ -1,7 +1,7 @@
 """The field types and the base class that several of OpenAI's bodies share."""
 
 import uuid
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -33,6 +33,8 @@ Prompts = Annotated[
 class OpenAIBody(QueuedBody):
     """The fields of every OpenAI body that runs on nodes."""
 
+    id_prefix: ClassVar[str]
+
     request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
@@ -47,9 +49,16 @@ class OpenAIBody(QueuedBody):
             raise RequestError(f"{field} must be -1 or at least 1, not 0", param=field)
         return Truncation(None if tokens < 0 else tokens, self.truncation_side or default_side)
 
-    def _id(self, prefix: str) -> str:
+    def response_fields(self) -> JsonObject:
+        return super().response_fields() | {"request_id": self.request_id, "user": self.user}
+
+    def id_from_header(self, header: str) -> str:
+        return self._id(header.removeprefix(f"{self.id_prefix}-"))
+
+    def _id(self, unique: str | None = None) -> str:
         """Returns `request_id` with the route's prefix, or else a new id that names the user."""
+        prefix = self.id_prefix
         if self.request_id:
             return f"{prefix}-{self.request_id.removeprefix(f'{prefix}-')}"
         user = f"{self.user}-" if self.user else ""
-        return f"{prefix}-{user}{uuid.uuid4()}"
+        return f"{prefix}-{user}{unique or uuid.uuid4()}"

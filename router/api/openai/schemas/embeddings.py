@@ -1,6 +1,6 @@
 """The body of /v1/embeddings."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import PositiveInt
 
@@ -12,6 +12,8 @@ from router.inputs.request import EmbeddingRequest
 class EmbeddingBody(OpenAIBody):
     """A request for the embedding of each input."""
 
+    id_prefix: ClassVar[str] = "embd"
+
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
@@ -20,7 +22,7 @@ class EmbeddingBody(OpenAIBody):
 
     def to_request(self) -> EmbeddingRequest:
         return EmbeddingRequest(
-            id=self._id("embd"),
+            id=self._id(),
             model=self.model,
             prompts=self.input,
             prompts_field="input",

@@ -167,6 +167,7 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
 class CompletionBody(GenerationBody):
     """A request to continue one prompt or several."""
 
+    id_prefix: ClassVar[str] = "cmpl"
     unsupported: ClassVar[Mapping[str, object]] = {
         **GenerationBody.unsupported,
         "tools": [],
@@ -199,7 +200,7 @@ class CompletionBody(GenerationBody):
 
     def to_request(self) -> GenerationRequest:
         return GenerationRequest(
-            id=self._id("cmpl"),
+            id=self._id(),
             model=self.model,
             prompts=self.prompts,
             prompts_field="prompt_token_ids" if self.prompt_token_ids else "prompt",
@@ -221,6 +222,8 @@ class CompletionBody(GenerationBody):
 
 class ChatBody(GenerationBody, ChatFields):
     """A request for the assistant's next message."""
+
+    id_prefix: ClassVar[str] = "chatcmpl"
 
     prompt_token_ids: TokenIds | None = None
     add_special_tokens: bool = False  # a template writes its own
@@ -249,7 +252,7 @@ class ChatBody(GenerationBody, ChatFields):
     def to_request(self) -> GenerationRequest:
         choice = self._tool_choice()
         return GenerationRequest(
-            id=self._id("chatcmpl"),
+            id=self._id(),
             model=self.model,
             prompts=[self.prompt_token_ids] if self.prompt_token_ids else (),
             prompts_field="prompt_token_ids",
