@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 import sys
@@ -39,6 +40,8 @@ SWITCH_INTERVAL_S = 0.0002
 # garbage collector would run on every step.
 GC_THRESHOLD = 20_000
 
+log = logging.getLogger(__name__)
+
 
 class RouterProcess:
     """A whole router, under `baton serve` or on its own: HTTP server and background tasks."""
@@ -61,6 +64,11 @@ class RouterProcess:
         self._role_changer = role_changer = RoleChanger(cluster, registry, spec.settings)
         self._metrics = metrics = RouterMetrics(
             cluster, table, role_changer, model.name, spec.telemetry.metrics_style
+        )
+        log.info(
+            "using --tool-call-parser %s and --reasoning-parser %s",
+            model.tool_call_parser,
+            model.reasoning_parser,
         )
         decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])

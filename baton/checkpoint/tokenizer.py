@@ -35,6 +35,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
         given = chat_template and {"default": given_template(chat_template)}
         sources = given or stored_templates(folder)
+        self.template_source = "\n".join(sources.values())
         self._templates = {name: compile_template(source) for name, source in sources.items()}
 
     def all_eos_token_ids(self, config: ModelConfig) -> tuple[int, ...]:

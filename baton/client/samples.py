@@ -11,7 +11,7 @@ class Sample:
     prompt_token_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]  # of each token
-    text: str
+    text: str  # the whole answer, with any reasoning and tool calls unparsed
     finish_reason: str
     weight_version: str  # of its last token
     weight_versions: list[tuple[int, str]]  # each version's first token, and its name
@@ -21,7 +21,7 @@ class Sample:
         """Reads one choice of a completion or of a chat completion."""
         scores = choice["logprobs"] or {}  # the caller may have turned them off
         if message := choice.get("message"):
-            prompt, text = message["prompt_token_ids"], message["content"] or ""
+            prompt, text = message["prompt_token_ids"], message["raw_prediction"]
             logprobs = [entry["logprob"] for entry in scores.get("content", ())]
         else:
             prompt, text = choice["prompt_token_ids"], choice["text"]

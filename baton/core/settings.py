@@ -99,17 +99,47 @@ class PlacementPolicy(StrEnum):
 class ReasoningParser(StrEnum):
     """The format in which a model writes its reasoning."""
 
+    AUTO = "auto"
+    NONE = "none"
     QWEN3 = "qwen3"
     DEEPSEEK_R1 = "deepseek_r1"
+    DEEPSEEK_V3 = "deepseek_v3"
+    GLM45 = "glm45"
+    KIMI_K2 = "kimi_k2"
+    MINIMAX_M2 = "minimax_m2"
+    MISTRAL = "mistral"
+    GRANITE = "granite"
     ERNIE = "ernie"
+    ERNIE45 = "ernie45"
+    ERNIE_X1 = "ernie-x1"
+    ERNIE_45_VL = "ernie-45-vl"
 
 
 class ToolCallParser(StrEnum):
     """The format in which a model writes its tool calls."""
 
+    AUTO = "auto"
+    NONE = "none"
     HERMES = "hermes"
     LLAMA3_JSON = "llama3_json"
+    LLAMA4_JSON = "llama4_json"
+    PYTHONIC = "pythonic"
+    QWEN3_CODER = "qwen3_coder"
+    QWEN3_XML = "qwen3_xml"
+    MISTRAL = "mistral"
+    DEEPSEEK_V3 = "deepseek_v3"
+    DEEPSEEK_V31 = "deepseek_v31"
+    KIMI_K2 = "kimi_k2"
+    GLM45 = "glm45"
+    GLM47 = "glm47"
+    MINIMAX = "minimax"
+    MINIMAX_M2 = "minimax_m2"
+    GRANITE = "granite"
+    GRANITE4 = "granite4"
     ERNIE = "ernie"
+    ERNIE45 = "ernie45"
+    ERNIE_X1 = "ernie-x1"
+    JSON = "json"
 
 
 class LogprobsMode(StrEnum):
@@ -361,8 +391,12 @@ class RouterSettings:
     )
     chat_template: str | None = flag(None, "A Jinja file or template. Default: the model's.")
     trust_request_chat_template: bool = flag(False, "Let a request supply its own chat template.")
-    reasoning_parser: ReasoningParser | None = flag(None, "The format of the model's reasoning.")
-    tool_call_parser: ToolCallParser | None = flag(None, "The format of the model's tool calls.")
+    reasoning_parser: ReasoningParser = flag(
+        ReasoningParser.AUTO, "The format of the model's reasoning."
+    )
+    tool_call_parser: ToolCallParser = flag(
+        ToolCallParser.AUTO, "The format of the model's tool calls."
+    )
     logprobs_mode: LogprobsMode = flag(
         LogprobsMode.RAW, "Log-probabilities before or after penalties, temperature and filters."
     )

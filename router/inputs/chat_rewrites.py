@@ -200,10 +200,8 @@ def _with_calls(message: TemplateMessage, tool_format: ToolFormat) -> TemplateMe
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    calls = [
-        _call(_json(item["name"]), _json(item["arguments"]), tool_format) for item in functions
-    ]
-    content = _join([message["content"], tool_format.separator.join(calls)], "\n")
+    calls = tool_format.write((item["name"], item["arguments"]) for item in functions)
+    content = _join([message["content"], calls], "\n")
     return _without(message, "tool_calls") | {"content": content}
 
 
@@ -251,7 +249,7 @@ def _with_tools(
         "You can call these functions:",
         *(_json(tool["function"]) for tool in tools),
         "To call one, answer in this form:",
-        _call("<its name>", "<a JSON object>", tool_format),
+        tool_format.example(),
     ]
     return _with_preface(messages, lines)
 
@@ -261,11 +259,6 @@ def _with_preface(messages: list[TemplateMessage], lines: list[str]) -> list[Tem
     if first["role"] not in ("system", "user"):
         first, others = {"role": "user", "content": first["content"][:0]}, messages
     return [first | {"content": _join(["\n".join(lines), first["content"]], "\n\n")}, *others]
-
-
-def _call(name: str, arguments: str, tool_format: ToolFormat) -> str:
-    call = f'{{"name": {name}, "{tool_format.arguments_key}": {arguments}}}'
-    return "\n".join((*tool_format.tags[:1], call, *tool_format.tags[1:]))
 
 
 def _join(contents: list[TemplateContent], separator: str = "") -> TemplateContent:

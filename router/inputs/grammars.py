@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from router.inputs.call_grammar import CallGrammar
 from router.inputs.conversation import Tool
+from router.inputs.json_schemas import JsonSchema, enforceable
 from router.outputs.parsers.tool_calls import ToolFormat
 
 MAX_GRAMMAR_BYTES = 512 << 10  # it travels to nodes with every attempt
@@ -23,8 +26,6 @@ _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$d
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
 
-JsonSchema = Mapping[str, object]
-
 
 class GrammarBuilder:
     """Builds llguidance grammars, and compiles each once to check that it can be enforced.
@@ -37,8 +38,6 @@ class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._vocabulary: LLTokenizer | str | None = None
-        added = tokenizer.backend.get_added_tokens_decoder()
-        self._added_ids = {token.content: token_id for token_id, token in added.items()}
 
     def load_vocabulary(self) -> LLTokenizer | str:
         """Indexes the vocabulary on the first call. If that fails, it returns the reason."""
@@ -52,9 +51,7 @@ class GrammarBuilder:
 
     def json_schema(self, schema: JsonSchema | str, field: str) -> str:
         """Refuses a keyword that it cannot enforce. An unknown `format` is only an annotation."""
-        if isinstance(schema, str):
-            schema = _parse_schema(schema, field)
-        return self._lark(f"start: {_json_rule(schema, field)}", field)
+        return self._lark(f"start: {_json_rule(_answer_schema(schema, field), field)}", field)
 
     def regex(self, pattern: str, field: str) -> str:
         """Returns a grammar under which the whole answer matches `pattern`."""
@@ -72,35 +69,58 @@ class GrammarBuilder:
         _check_text(text, field)
         return self._lark(_from_gbnf(text, field) if _GBNF_RULE.search(text) else text, field)
 
-    def tool_calls(self, tools: Sequence[Tool], tool_format: ToolFormat, *, parallel: bool) -> str:
+    def tool_calls(
+        self,
+        tools: Sequence[Tool],
+        tool_format: ToolFormat,
+        *,
+        parallel: bool,
+        finish: Callable[[CallGrammar], str] = CallGrammar.calls,
+    ) -> str:
         """Returns a grammar for one call in `tool_format`, or with `parallel`, one or more.
 
-        For a `tool_choice` by name, pass that tool alone. Keywords that cannot be enforced are
-        refused only in a `strict` tool. Errors name `tools`.
+        For a `tool_choice` by name, pass that tool alone. `finish` can allow an answer instead of
+        the calls. What cannot be enforced is refused only in a `strict` tool. Errors name `tools`.
         """
         if not tools:
             raise RequestError("tool_choice needs at least one of tools", param="tools")
-        call = " | ".join(f"tool_{index}" for index in range(len(tools)))
-        if tool_format.tags:
-            opening, closing = map(self._tag, tool_format.tags)
-            call = rf'{opening} "\n" ({call}) "\n" {closing}'
-        more = f"({json.dumps(tool_format.separator)} call)*" if parallel else ""
-        # A model that has been reasoning leaves blank lines first.
-        rules = [rf"start: /\n{{1,3}}/? call {more}", f"call: {call}"]
-        for index, tool in enumerate(tools):
-            head = f'{{"name": {json.dumps(tool.name)}, "{tool_format.arguments_key}": '
-            rules.append(f'tool_{index}: {json.dumps(head)} arguments_{index} "}}"')
-            # A rule for each schema, so that each `$ref` keeps its own root.
-            rules.append(f"arguments_{index}: {_json_rule(_arguments_schema(tool), 'tools')}")
-        grammar = self._lark("\n".join(rules), "tools", is_strict=False)
-        for tool in tools:
+        schemas = [_arguments_schema(tool) for tool in tools]
+        for tool, schema in zip(tools, schemas, strict=True):
             if tool.strict:
-                self.json_schema(_arguments_schema(tool), "tools")
-        return grammar
+                self._lark(f"start: {_json_rule(schema, 'tools')}", "tools")
 
-    def _tag(self, tag: str) -> str:
-        """Writes a tag for Lark. Text never matches an added token, so that is written by id."""
-        return f"<[{self._added_ids[tag]}]>" if tag in self._added_ids else json.dumps(tag)
+        def lark(schemas: Sequence[JsonSchema]) -> str:
+            json_rule = partial(_json_rule, field="tools")
+            grammar = CallGrammar(tool_format, self._special_ids, json_rule, parallel=parallel)
+            for tool, schema in zip(tools, schemas, strict=True):
+                grammar.add_tool(tool.name, schema, is_strict=bool(tool.strict))
+            return finish(grammar)
+
+        _check_text(text := lark(schemas), "tools")
+        try:
+            return self._lark(text, "tools", is_strict=False)
+        except RequestError:
+            usable = [each if _compiles(each) else {"type": "object"} for each in schemas]
+            if usable == schemas:
+                raise
+        return self._lark(lark(usable), "tools", is_strict=False)
+
+    def calls_or_json(self, schema: JsonSchema | str, field: str) -> Callable[[CallGrammar], str]:
+        """Returns the `finish` that allows an answer which fits `schema`."""
+        self.json_schema(schema, field)
+        return partial(CallGrammar.calls_or_json, schema=_answer_schema(schema, field))
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        """The tokens that llguidance never matches with text."""
+        if isinstance(vocabulary := self.load_vocabulary(), str):
+            return {}
+        added = self._tokenizer.backend.get_added_tokens_decoder()
+        return {
+            token.content: token_id
+            for token_id, token in added.items()
+            if vocabulary.is_special_token(token_id)
+        }
 
     def _lark(self, text: str, field: str, *, is_strict: bool = True) -> str:
         _check_text(text, field)
@@ -160,12 +180,34 @@ def _json_rule(schema: JsonSchema, field: str) -> str:
         raise _cannot_enforce(field, error) from error
 
 
-def _arguments_schema(tool: Tool) -> JsonSchema:
+def _compiles(schema: JsonSchema) -> bool:
+    grammar = LLMatcher.grammar_from_lark(f"start: {_json_rule(schema, 'tools')}")
+    return not LLMatcher.validate_grammar_with_warnings(grammar)[0]
+
+
+def _rewritten(schema: JsonSchema, field: str, *, is_lenient: bool = False) -> JsonSchema:
+    try:
+        return enforceable(schema, is_lenient=is_lenient)
+    except RecursionError as error:
+        raise _cannot_enforce(field, error) from error
+
+
+def _answer_schema(schema: JsonSchema | str, field: str) -> JsonSchema:
+    return _rewritten(_parse_schema(schema, field) if isinstance(schema, str) else schema, field)
+
+
+def tool_schema(tool: Tool) -> JsonSchema:
+    """Returns the schema of a tool's arguments, in the form that a grammar enforces."""
     schema = tool.parameters or _NO_PARAMETERS
+    closed = _NO_PARAMETERS if _lists_every_parameter(schema) else {}
+    return _rewritten({**closed, **schema}, "tools", is_lenient=not tool.strict)
+
+
+def _arguments_schema(tool: Tool) -> JsonSchema:
+    schema = tool_schema(tool)
     if schema.get("type", "object") != "object":
         raise _cannot_enforce("tools", f"the parameters of {tool.name!r} must have the type object")
-    closed = _NO_PARAMETERS if _lists_every_parameter(schema) else {}
-    return {**closed, **schema, "type": "object"}
+    return {**schema, "type": "object"}
 
 
 def _lists_every_parameter(schema: JsonSchema) -> bool:

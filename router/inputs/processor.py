@@ -106,7 +106,7 @@ class InputProcessor:
             ids, items = self._media.insert(prompts[0], media, prompt_field)
             prompts = [self._tokenizer.encode_prompt(ids, prompt_field, request, max_model_len)]
 
-        structure = output_structure(request, self._grammars, self.model.tool_format)
+        structure = output_structure(request, self._grammars, self.model)
         reasoning_state = self._reasoning_state(chat, prompts[0]) if chat else None
         reasoning = self._reasoning_config(request, reasoning_state)
         if options.bad_words:
@@ -124,7 +124,7 @@ class InputProcessor:
             stops=self._sampling.stop_strings(options),
             include_stop=output.include_stop_str_in_output,
             reasoning_state=reasoning_state,
-            parses_tool_calls=structure.parses_tool_calls,
+            calls=structure.calls,
         )
         texts: tuple[str | None, ...] = ()
         if output.return_token_ids:

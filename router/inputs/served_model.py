@@ -6,7 +6,8 @@ from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
-from router.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from router.outputs.parsers.detection import FormatDetector
+from router.outputs.parsers.formats import REASONING_FORMATS
 
 
 class ServedModel:
@@ -20,9 +21,15 @@ class ServedModel:
         self.settings = settings
         self.tokenizer = Tokenizer(config.folder, settings.chat_template)
         self.special_tokens = self.tokenizer.special_tokens()
-        reasoning, tools = settings.reasoning_parser, settings.tool_call_parser
-        self.reasoning_format = REASONING_FORMATS[reasoning] if reasoning else None
-        self.tool_format = TOOL_FORMATS[tools] if tools else None
+        added = self.tokenizer.backend.get_added_tokens_decoder().values()
+        detector = FormatDetector(
+            self.tokenizer.render_chat,
+            self.tokenizer.template_source,
+            {token.content for token in added},
+        )
+        self.reasoning_parser = detector.reasoning(settings.reasoning_parser)
+        self.reasoning_format = REASONING_FORMATS.get(self.reasoning_parser)
+        self.tool_call_parser, self.tool_format = detector.tools(settings.tool_call_parser)
 
     def check_name(self, name: str | None) -> None:
         """Raises a 404 if the request names another model."""

@@ -1,47 +1,93 @@
 """Decides which grammar constrains an answer, and whether tool calls are parsed from it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from baton.core.errors import RequestError
 from baton.sandbox.fork_server import set_current_field
-from router.inputs.grammars import GrammarBuilder
+from router.inputs.call_grammar import CallGrammar
+from router.inputs.conversation import Tool
+from router.inputs.grammars import GrammarBuilder, tool_schema
 from router.inputs.request import Constraint, ConstraintKind, GenerationRequest, NamedToolChoice
+from router.inputs.served_model import ServedModel
+from router.inputs.tool_parameters import parameters_of
+from router.outputs.parsers.call_parser import CallOptions
 from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
 from router.outputs.parsers.tool_calls import ToolFormat
 
 
 class OutputStructure(NamedTuple):
-    """The grammar that an answer must follow, if any, and whether it may hold tool calls."""
+    """The grammar that an answer must follow, if any, and how to parse its tool calls."""
 
     grammar: str | None = None
     field: str | None = None  # that asked for the grammar
-    parses_tool_calls: bool = False
+    calls: CallOptions | None = None  # None parses no calls
 
 
 def output_structure(
-    request: GenerationRequest, grammars: GrammarBuilder, tool_format: ToolFormat | None
+    request: GenerationRequest, grammars: GrammarBuilder, model: ServedModel
 ) -> OutputStructure:
-    """Builds the grammar for a forced tool call, or else for the request's constraint."""
+    """Builds the grammar for the request's tool calls, for its constraint, or for either."""
     tools, choice = request.conversation.tools if request.conversation else (), request.tool_choice
+    if choice == "auto" and tools:
+        return _optional_calls(request, tools, grammars, model)
     if choice in ("none", "auto"):
-        parses_tool_calls = choice == "auto" and bool(tools)
-        if parses_tool_calls and tool_format is None:
-            raise RequestError(
-                "tool_choice 'auto', the default with tools, needs --tool-call-parser",
-                param="tool_choice",
-            )
         if not (constraint := request.constraint):
-            return OutputStructure(parses_tool_calls=parses_tool_calls)
-        return OutputStructure(_grammar(constraint, grammars), constraint.field, parses_tool_calls)
+            return OutputStructure()
+        return OutputStructure(_grammar(constraint, grammars), constraint.field)
 
     if isinstance(choice, NamedToolChoice):
         tools = [tool for tool in tools if tool.name == choice.name][:1]
     if not tools:
         raise RequestError("tool_choice asks for a tool that is not in tools", param="tool_choice")
     set_current_field("tools")
+    tool_format = model.tool_format or DEFAULT_TOOL_FORMAT
     parallel = request.parallel_tool_calls and choice == "required"
-    grammar = grammars.tool_calls(tools, tool_format or DEFAULT_TOOL_FORMAT, parallel=parallel)
-    return OutputStructure(grammar, "tools", parses_tool_calls=True)
+    grammar = grammars.tool_calls(tools, tool_format, parallel=parallel)
+    return OutputStructure(grammar, "tools", _call_options(tools, tool_format))
+
+
+def _optional_calls(
+    request: GenerationRequest, tools: Sequence[Tool], grammars: GrammarBuilder, model: ServedModel
+) -> OutputStructure:
+    """Under `auto`, calls are constrained only if a tool is strict, or the answer has a schema."""
+    if not (tool_format := model.tool_format):
+        raise RequestError(
+            "tool_choice 'auto', the default with tools, needs a --tool-call-parser, and this "
+            "server has none; name the model's format with that flag, or force a call",
+            param="tool_choice",
+        )
+    set_current_field("tools")
+    constraint = request.constraint
+    has_schema = constraint is not None and constraint.kind is ConstraintKind.JSON_SCHEMA
+    options = _call_options(tools, tool_format, is_exclusive=has_schema)
+    if constraint and not has_schema:
+        return OutputStructure(_grammar(constraint, grammars), constraint.field, options)
+    if constraint:
+        set_current_field(constraint.field)
+        finish = grammars.calls_or_json(constraint.value, constraint.field)
+        set_current_field("tools")
+    elif any(tool.strict for tool in tools):
+        answer_tags = model.reasoning_format.answer_tags if model.reasoning_format else ()
+        finish = partial(CallGrammar.text_then_calls, answer_tags=answer_tags)
+    else:
+        return OutputStructure(calls=options)
+    parallel = request.parallel_tool_calls
+    grammar = grammars.tool_calls(tools, tool_format, parallel=parallel, finish=finish)
+    return OutputStructure(grammar, constraint.field if constraint else "tools", options)
+
+
+def _call_options(
+    tools: Sequence[Tool], tool_format: ToolFormat, *, is_exclusive: bool = False
+) -> CallOptions:
+    literal_types = {
+        tool.name: {each.name: each.literal_types for each in parameters_of(tool_schema(tool))}
+        for tool in tools
+        if tool_format.has_tagged_arguments
+    }
+    names = frozenset(tool.name for tool in tools)
+    return CallOptions(literal_types, names if is_exclusive else None)
 
 
 def _grammar(constraint: Constraint, grammars: GrammarBuilder) -> str:

@@ -28,7 +28,13 @@ class OutputDelta:
     events: list[OutputEvent]
     text: str = ""
     finish_reason: FinishReason | None = None
-    unparsed_text: str = ""  # of these tokens, with the tags of reasoning and tool calls
+    parser_input: list[str] | None = None
+    parsed_length: int = 0  # how much of `text` came from the parser
+
+    @property
+    def unparsed_text(self) -> str:
+        """The text of these tokens, with the tags of reasoning and tool calls."""
+        return "".join(self.parser_input or ()) + self.text[self.parsed_length :]
 
     def add_event(self, event: OutputEvent) -> None:
         if isinstance(event, Content):
@@ -97,9 +103,10 @@ class ChoiceState:
             elif finish_reason:
                 text += stops.flush()
         delta.finish_reason = finish_reason
-        delta.unparsed_text += text
         if self._parser:
             self.reasoning_tokens += _parse(self._parser, text, delta)
+            if self._parser.is_finished:
+                self._parser = None
         else:
             delta.text += text
 
@@ -108,7 +115,6 @@ class ChoiceState:
         delta.finish_reason, text = FinishReason.ABORT, self._detokenizer.flush()
         if self._stops:
             text = self._stops.push(text) + self._stops.flush()
-        delta.unparsed_text += text
         if self._parser:
             _parse(self._parser, text, delta)
         else:
@@ -122,4 +128,7 @@ def _parse(parser: OutputParser, text: str, delta: OutputDelta) -> bool:
     is_reasoning = was_reasoning or parser.is_reasoning
     for event in events + parser.flush() if delta.finish_reason else events:
         delta.add_event(event)
+    delta.parser_input = delta.parser_input or []
+    delta.parser_input.append(text)
+    delta.parsed_length = len(delta.text)
     return is_reasoning

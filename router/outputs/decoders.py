@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from baton.checkpoint.tokenizer import Tokenizer
 from router.outputs.detokenizer import Detokenizer, decode_vocabulary
+from router.outputs.parsers.call_parser import CallOptions
 from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
 from router.outputs.parsers.parser import OutputParser
 from router.outputs.parsers.reasoning import ReasoningFormat, ReasoningState
@@ -20,7 +21,7 @@ class TextOptions:
     stops: tuple[str, ...] = ()
     include_stop: bool = False  # the stop string or stop token is part of the text
     reasoning_state: ReasoningState | None = None  # at the prompt's end; None parses no reasoning
-    parses_tool_calls: bool = False
+    calls: CallOptions | None = None  # None parses no tool calls
 
 
 class DecoderFactory:
@@ -50,10 +51,11 @@ class DecoderFactory:
     def parser(self, options: TextOptions) -> OutputParser | None:
         """Returns None if all of the text is content."""
         reasoning, tools = self._formats(options)
-        if not (reasoning or tools):
-            return None
-        return OutputParser(reasoning, options.reasoning_state or ReasoningState.OFF, tools)
+        state = options.reasoning_state or ReasoningState.OFF
+        if tools or (reasoning and (state is not ReasoningState.OFF or reasoning.answer_tags)):
+            return OutputParser(reasoning, state, tools, options.calls)
+        return None
 
     def _formats(self, options: TextOptions) -> tuple[ReasoningFormat | None, ToolFormat | None]:
         reasoning = self._reasoning_format if options.reasoning_state else None
-        return reasoning, self._tool_format if options.parses_tool_calls else None
+        return reasoning, self._tool_format if options.calls else None

@@ -31,6 +31,14 @@ class EventBuffer:
     def arguments(self, text: str) -> None:
         self._add(self._arguments, text)
 
+    def add_calls(self, other: "EventBuffer") -> None:
+        """Moves the calls of `other` here."""
+        for event in other.drain():
+            if isinstance(event, ToolCallStart):
+                self.start_call(event.name)
+            elif isinstance(event, ToolCallArguments):
+                self.arguments(event.text)
+
     def drain(self) -> list[OutputEvent]:
         self._join()
         events, self._events = self._events, []

@@ -1,10 +1,9 @@
 """Reasoning between two tags, before the answer, as Qwen3 and DeepSeek-R1 write it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from router.outputs.parsers.reader import Parsing, Sink, TextReader
+from router.outputs.parsers.reader import NEWLINES, Parsing, Sink, TextReader
 
 
 class ReasoningState(Enum):
@@ -17,11 +16,10 @@ class ReasoningState(Enum):
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """A model's tags around its reasoning, and how to read the answer that follows."""
+    """A model's tags around its reasoning, and any that it may put around the answer."""
 
     start: str
     end: str
-    read_answer: Callable[[TextReader, Sink], Parsing[None]] = TextReader.copy_rest
     answer_tags: tuple[str, ...] = ()
 
     @property
@@ -43,5 +41,16 @@ class ReasoningFormat:
             return ReasoningState.OPEN
         return ReasoningState.OFF if prompt.endswith(self.end) else ReasoningState.MAY_OPEN
 
-
-THINK_TAGS = ReasoningFormat("<think>", "</think>")
+    def read_answer_tags(self, reader: TextReader, sink: Sink) -> Parsing[None]:
+        """Copies the part of the answer that is in `answer_tags`, if it starts with them."""
+        if not self.answer_tags:
+            return
+        opening, closing = self.answer_tags
+        newlines = yield from reader.take_run(NEWLINES)
+        if (yield from reader.take(opening)):
+            yield from reader.take_run(NEWLINES)
+            yield from reader.copy_until(closing, sink)
+            newlines = yield from reader.take_run(NEWLINES)
+            if not (yield from reader.peek()):
+                return
+        sink(newlines)

@@ -1,110 +1,128 @@
-"""Parses a tool call, which in every format is a JSON object with a name and arguments."""
+"""Describes a format of tool calls as data.
+
+The parser (`call_parser`), the grammar (`router.inputs.call_grammar`) and the text of past calls
+all follow from one description. Its texts are exactly what the model's template writes. The grammar
+demands their white space, and the parser accepts any.
+"""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from router.outputs.parsers.event_buffer import EventBuffer
-from router.outputs.parsers.reader import SPACE, Parsing, Sink, TextReader
 
-_IN_STRING = re.compile(r'[^"\\]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
+@dataclass(frozen=True)
+class JsonCall:
+    """A call that is one JSON object, with the name and the arguments as members."""
+
+    arguments_key: str = "arguments"
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    """Arguments that are one JSON object."""
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Arguments that are each in tags. A string has no quotes, and any other value is JSON."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+
+
+@dataclass(frozen=True)
+class KeywordArguments:
+    """Python's keyword arguments, whose values are literals."""
+
+
+@dataclass(frozen=True)
+class NamedCall:
+    """A call that is a bare name, and then the arguments."""
+
+    after_name: str
+    arguments: JsonArguments | TaggedArguments | KeywordArguments
+    id_mark: str = ""  # after the name, it may start an id, which Baton replaces with its own
+    is_numbered: bool = False  # the id is always there, and counts the calls
+
+    @cached_property
+    def name_run(self) -> re.Pattern[str]:
+        """Matches the characters that a name can have."""
+        return re.compile(rf'[^\s<>\[\](){{}}"{re.escape(self.id_mark[:1])}]*')
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A model's syntax for tool calls: how to parse them, and how a grammar must write them."""
+    """A model's syntax for tool calls."""
 
-    read: Callable[[TextReader, EventBuffer], Parsing[None]]
-    arguments_key: str
-    separator: str
-    # The opening and closing tags, each on its own line, or none. The parser must see them even
-    # if they are special tokens.
+    call: JsonCall | NamedCall
+    around_call: tuple[str, str] = ("", "")
+    separator: str = ""
+    around_calls: tuple[str, str] = ("", "")
+    # The parts that may be tokens of their own. The parser sees them even if they are special.
     tags: tuple[str, ...] = ()
+    optional_prefix: str = ""  # a tag that the model may write before the calls
 
+    @cached_property
+    def trigger(self) -> str:
+        """The tag that starts calls anywhere in an answer. With none, they must come first."""
+        opening = self.around_calls[0] + self.around_call[0]
+        return next((tag for tag in self.tags if opening.startswith(tag)), "")
 
-def read_call(
-    reader: TextReader, output: EventBuffer, lead: str, *, needs_arguments: bool = False
-) -> Parsing[bool]:
-    """Reads one call, and returns whether there was one. If not, the text becomes content.
+    @property
+    def has_tagged_arguments(self) -> bool:
+        return isinstance(self.call, NamedCall) and isinstance(self.call.arguments, TaggedArguments)
 
-    `lead` is what the caller has already consumed, such as the opening tag. A call is emitted once
-    it has a name and its arguments have begun. It cannot be taken back, so arguments that turn out
-    malformed or cut off are passed on as they are.
-    """
-    seen = [lead]
+    def pieces(self, text: str) -> list[str]:
+        """Splits a text into tags, runs of white space, and what lies between them."""
+        return [piece for piece in self._boundary.split(text) if piece]
 
-    def punctuation(mark: str) -> Parsing[bool]:
-        seen.append((yield from reader.take_run(SPACE)))
-        seen.append((yield from reader.take(mark)))
-        return bool(seen[-1])
+    def write(self, calls: Iterable[tuple[str, object]]) -> str:
+        """Returns the text of calls, which are pairs of a name and arguments."""
+        return self._framed(self._write_call(*call, index) for index, call in enumerate(calls))
 
-    def string() -> Parsing[str | None]:
-        if not (yield from punctuation('"')):
-            return None
-        start = len(seen) - 1
-        yield from _copy_string(reader, seen.append)
-        return _decode("".join(seen[start:]))
-
-    name: str | None = None
-    early_arguments: list[str] = []
-    has_member = yield from punctuation("{")
-    while has_member and (key := (yield from string())) and (yield from punctuation(":")):
-        if key == "name" and not name:
-            name = yield from string()
-        elif key in ("arguments", "parameters") and not early_arguments:
-            if not (yield from punctuation("{")):
-                break
-            if name:
-                output.start_call(name)
-                yield from _copy_object(reader, output.arguments)
-                yield from reader.take_run(SPACE)
-                yield from reader.take("}")
-                return True
-            yield from _copy_object(reader, early_arguments.append)
-            seen.append("".join(early_arguments).removeprefix("{"))
-        elif key != "type" or (yield from string()) != "function":
-            break
-        if name and (early_arguments or not needs_arguments) and (yield from punctuation("}")):
-            output.start_call(name)
-            output.arguments("".join(early_arguments) or "{}")
-            return True
-        has_member = yield from punctuation(",")
-    output.content("".join(seen))
-    return False
-
-
-def _copy_object(reader: TextReader, sink: Sink) -> Parsing[None]:
-    """Copies a JSON object whose `{` has been read. If it is never closed, a tag ends it."""
-    sink("{")
-    depth = 1
-    while depth:
-        yield from reader.copy_run(_BETWEEN_STRINGS, sink)
-        if (yield from reader.peek()) in ("", "<"):
-            return
-        mark = yield from reader.take_any()
-        sink(mark)
-        if mark == '"':
-            yield from _copy_string(reader, sink)
+    def example(self) -> str:
+        """Returns a call with placeholders, which shows a model the format."""
+        call = self.call
+        if isinstance(call, JsonCall):
+            body = f'{{"name": <its name>, "{call.arguments_key}": <a JSON object>}}'
         else:
-            depth += 1 if mark == "{" else -1
+            body = self._write_call("NAME", {"PARAMETER": "VALUE"}, 0)
+        return self._framed([body])
+
+    @cached_property
+    def _boundary(self) -> re.Pattern[str]:
+        return re.compile("(" + "|".join([*map(re.escape, self.tags), r"[ \n]+"]) + ")")
+
+    def _framed(self, bodies: Iterable[str]) -> str:
+        calls = self.separator.join(body.join(self.around_call) for body in bodies)
+        return calls.join(self.around_calls)
+
+    def _write_call(self, name: str, arguments: object, index: int) -> str:
+        call = self.call
+        if isinstance(call, JsonCall):
+            return to_json({"name": name, call.arguments_key: arguments})
+        head = name + (f"{call.id_mark}{index}" if call.is_numbered else "") + call.after_name
+        members = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+        match call.arguments:
+            case JsonArguments():
+                return head + to_json(arguments)
+            case KeywordArguments():
+                return head + ", ".join(f"{key}={to_json(item)}" for key, item in members.items())
+            case TaggedArguments(before_key, before_value, after_value):
+                return head + "".join(
+                    f"{before_key}{key}{before_value}"
+                    f"{item if isinstance(item, str) else to_json(item)}{after_value}"
+                    for key, item in members.items()
+                )
 
 
-def _copy_string(reader: TextReader, sink: Sink) -> Parsing[None]:
-    """Copies the rest of a JSON string whose opening quote has been read."""
-    while True:
-        yield from reader.copy_run(_IN_STRING, sink)
-        mark = yield from reader.take_any()
-        sink(mark)
-        if mark != "\\":
-            return
-        sink((yield from reader.take_any()))
+# Match the characters that an argument's name can have.
+TAGGED_KEY_RUN = re.compile(r'[^<>"\n]*')
+KEYWORD_RUN = re.compile(r"[\w$.-]*")
 
 
-def _decode(literal: str) -> str | None:
-    try:
-        text: str = json.loads(literal)
-    except ValueError:
-        return None
-    return text if text.isprintable() else None  # an escape can spell a lone surrogate
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -8,7 +8,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.support.equipped import CALL, CALLED, THOUGHT
+from baton.client import Cluster
+from tests.support.equipped import CALL, CALLED, KEY, THOUGHT
 
 pytestmark = pytest.mark.model
 
@@ -74,7 +75,6 @@ def test_a_requests_template_has_limits(both, template, words):
     [
         ({"chat_template": "a"}, "--trust-request-chat-template"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "--trust-request-chat-template"),
-        ({"tools": TOOLS}, "--tool-call-parser"),
         ({"reasoning_max_tokens": 1}, "--reasoning-parser"),
     ],
 )
@@ -226,3 +226,10 @@ def test_rl_clients_get_the_rendered_prompt_and_the_unparsed_answer(both):
     choices = both.complete(["x", [5]], n=2, logit_bias={64: 99}, max_tokens=2).choices
     assert [each.text_after_process for each in choices] == ["x", "x", None, None]
     assert {each.raw_prediction for each in choices} == {"aa"}
+
+
+def test_a_samples_text_is_the_answer_before_parsing(both):
+    options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    options |= {"chat_template_kwargs": {"thinks": True}, "reasoning_max_tokens": 0}
+    [sample] = Cluster(both.split.url, api_key=KEY).chat([HI], max_tokens=200, **options)
+    assert re.fullmatch(r"</think>\s*<tool_call>\n\{.*\}\n</tool_call>\n?", sample.text, re.DOTALL)

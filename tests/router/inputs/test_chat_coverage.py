@@ -10,7 +10,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from router.api.openai.schemas.conversation import ChatFields
 from router.inputs.chat_template import PromptRenderer
-from router.outputs.parsers import hermes
+from router.outputs.parsers.formats import HERMES
 
 FUNCTION = {"name": "rain", "description": "Is it wet?", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -94,7 +94,7 @@ def test_what_a_template_leaves_out_of_tool_use_is_written_as_text(render, body,
 
 
 def test_calls_are_written_as_the_parser_reads_them(render):
-    prompt = render(each_message(TEXT), HISTORY, hermes.TOOLS, tools=TOOLS)
+    prompt = render(each_message(TEXT), HISTORY, HERMES, tools=TOOLS)
     assert 'form:\n<tool_call>\n{"name": <its name>' in prompt
     assert f"<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>\n{ARHUS}\n</tool_call>" in prompt
 

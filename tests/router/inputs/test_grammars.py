@@ -1,23 +1,16 @@
 """Each grammar allows what was asked for and nothing else, and a bad one is refused."""
 
 import json
-import random
+from typing import Annotated, Literal
 
 import pytest
-import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from pydantic import BaseModel, Field, TypeAdapter
 
-from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
-from baton.core.settings import ToolCallParser
 from router.inputs.conversation import Tool
-from router.inputs.grammars import GrammarBuilder
-from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT, TOOL_FORMATS
-from router.outputs.parsers.parser import OutputParser
-from tests.support.checkpoints import END, write_tokenizer
-from tests.support.parsing import parse
+from router.outputs.parsers.formats import HERMES
+from tests.support.grammars import Model
 
-HERMES = TOOL_FORMATS[ToolCallParser.HERMES]
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
 TREE = {"$ref": "#/$defs/T", "$defs": {"T": {"properties": {"left": {"$ref": "#/$defs/T"}}}}}
 GBNF = r"""
@@ -28,27 +21,22 @@ GBNF = r"""
 LARK = '?start: NUMBER ("+" NUMBER)*\n%import common.NUMBER'
 
 
-class Model:
-    def __init__(self, folder, add_tags=None):
-        path = str(write_tokenizer(folder) / "tokenizer.json")
-        self.backend = tokenizers.Tokenizer.from_file(path)
-        if add_tags:
-            getattr(self.backend, add_tags)(list(HERMES.tags))
-            self.backend.save(path)
-        self.grammars = GrammarBuilder(Tokenizer(folder))
-        self.vocabulary = LLTokenizer(self.backend.to_str(), eos_token=END)
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([a-z0-9][a-z0-9\-]*\.)+[a-z]{2,}$"
+)
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[\d.]*$"}]}
 
-    def accepts(self, grammar, text):
-        matcher, ids = LLMatcher(self.vocabulary, grammar), self.backend.encode(text).ids
-        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
-    def babble(self, grammar, seed):
-        """Returns the text of random tokens that the grammar allows."""
-        matcher, ids, choose = LLMatcher(self.vocabulary, grammar), [], random.Random(seed).choice
-        while END not in ids:
-            ids.append(choose([i for i, ok in enumerate(matcher.compute_logit_bias()) if ok]))
-            assert matcher.consume_token(ids[-1])
-        return self.backend.decode(ids[:-1], skip_special_tokens=False)
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def schema_of(annotation):
+    return TypeAdapter(annotation).json_schema()
 
 
 @pytest.fixture
@@ -113,31 +101,52 @@ def test_a_refusal_names_the_field(model, kind, source, words):
     assert refusal.value.param == "field"
 
 
-@pytest.mark.parametrize("add_tags", [None, "add_tokens", "add_special_tokens"])
 @pytest.mark.parametrize(
-    "form", [HERMES, TOOL_FORMATS[ToolCallParser.LLAMA3_JSON], DEFAULT_TOOL_FORMAT]
+    ("schema", "good", "bad"),
+    [
+        (schema_of(Annotated[Cat | Dog, Field(discriminator="kind")]), {"kind": "dog"}, {}),
+        (schema_of(dict[Literal["a", "b"], int]), {"b": 1}, {"c": 1}),
+        (schema_of(Annotated[int, Field(ge=-(2**63), lt=2**63)]), -5, 2**63),
+        (DECIMAL, 1.5, "."),
+        (
+            {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
+            {"a": None},
+            {"a": 1},
+        ),
+        ({"propertyNames": {"type": "string", "pattern": "^a"}}, {"ab": 1}, {"b": 1}),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
+        ({"type": "array", "uniqueItems": False}, [1, 1], 1),
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
+        ({"type": "string", "pattern": r"^(?=.*\d)(?=.*[A-Z])\w+$"}, "a1B", "a1b"),
+        ({"type": "string", "pattern": r"^[\w-.]+[^]$"}, "a-.!", "!!"),
+        (
+            {"properties": {"not": {}, "pattern": {"const": {"not": {}}}}},
+            {"pattern": {"not": {}}},
+            {"pattern": 1},
+        ),
+    ],
+    ids=lambda value: str(value)[:20],
 )
-@pytest.mark.parametrize("parallel", [False, True])
-def test_whatever_a_tool_grammar_allows_is_read_back_as_calls(tmp_path, add_tags, form, parallel):
-    def takes(value):
-        members = {"properties": {"x": {"$ref": "#/$defs/X"}}, "additionalProperties": False}
-        return members | {"required": ["x"], "$defs": {"X": {"const": value}}}
+def test_schemas_of_pydantic_and_zod_are_enforced(model, schema, good, bad):
+    grammar = model.grammars.json_schema(schema, "field")
+    assert [model.accepts(grammar, json.dumps(value)) for value in (good, bad)] == [True, False]
 
-    model = Model(tmp_path, add_tags)
-    tools = [Tool("now"), Tool("get", takes(1)), Tool("get_all", takes('}"<'))]
-    expected = {"now": {}, "get": {"x": 1}, "get_all": {"x": '}"<'}}
-    grammar, counts = model.grammars.tool_calls(tools, form, parallel=parallel), set()
-    for seed in range(8):
-        _, content, calls = parse(OutputParser(tools=form), model.babble(grammar, seed))
-        assert not content
-        assert all(json.loads(arguments) == expected[name] for name, arguments in calls)
-        counts.add(len(calls))
-    assert (min(counts), max(counts) > 1) == (1, parallel)
+
+@pytest.mark.parametrize(
+    "odd", [{"pattern": "^(?!x).*$"}, {"pattern": r"(a)\1"}, {"$ref": "#/$defs/missing"}]
+)
+def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(model, odd):
+    schema = {"properties": {"a": {"type": "string"} | odd}, "required": ["a"]}
+    grammar = model.grammars.tool_calls([Tool("f", schema)], HERMES, parallel=False)
+    assert model.accepts(grammar, HERMES.write([("f", {"a": "x"})]))
+    assert model.accepts(grammar, HERMES.write([("f", {"a": 1})])) == ("$ref" in odd)
+    with pytest.raises(RequestError):
+        model.grammars.tool_calls([Tool("f", schema, strict=True)], HERMES, parallel=False)
 
 
 @pytest.mark.parametrize("add_tags", [None, "add_tokens"])
 def test_a_tool_grammar_allows_the_tokens_that_the_model_was_trained_on(tmp_path, add_tags):
-    model = Model(tmp_path, add_tags)
+    model = Model(tmp_path, add_tags, HERMES.tags)
     grammar = model.grammars.tool_calls([Tool("f", TREE)], HERMES, parallel=True)
     call = '<tool_call>\n{"name": "f", "arguments": {"left": {"left": {}}}}\n</tool_call>'
     assert model.accepts(grammar, f"\n\n{call}\n{call}")

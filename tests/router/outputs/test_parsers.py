@@ -1,23 +1,26 @@
 """The reasoning and tool-call parsers give the same result however the text is split."""
 
 import json
+import random
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.core.settings import ReasoningParser, ToolCallParser
 from router.outputs.events import Content, ToolCallArguments, ToolCallStart
-from router.outputs.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
+from router.outputs.parsers import formats
+from router.outputs.parsers.call_parser import CallOptions
 from router.outputs.parsers.parser import OutputParser
 from router.outputs.parsers.reader import TextReader
 from router.outputs.parsers.reasoning import ReasoningState
-from tests.support.parsing import parse
+from tests.support.parsing import SAMPLE_CALLS, SAMPLES, parse
 from tests.support.work import lines_run
 
-QWEN, R1, ERNIE = (REASONING_FORMATS[name] for name in ReasoningParser)
-HERMES, LLAMA, ERNIE_TOOLS = (TOOL_FORMATS[name] for name in ToolCallParser)
+QWEN = R1 = formats.THINK_TAGS
+ERNIE = formats.THINK_AND_RESPONSE_TAGS
+HERMES = ERNIE_TOOLS = formats.HERMES
+LLAMA, CODER = formats.LLAMA3_JSON, formats.QWEN3_CODER
 OPEN, MAY_OPEN, OFF = ReasoningState
 OSLO = '{"city": "Oslo"}'
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
@@ -43,6 +46,18 @@ texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
         ((ERNIE, OPEN, ERNIE_TOOLS), f"Hm.\n</think>\n\n\n{CALL}\n", ("Hm.", "", [WEATHER])),
         ((ERNIE, OFF, ERNIE_TOOLS), f"<response>\nHi\n</response>\n{CALL}", ("", "Hi", [WEATHER])),
         ((QWEN, OPEN, HERMES), f"{CALL}</think>Hi\n{CALL}\n{CALL}", (CALL, "Hi", [WEATHER] * 2)),
+        ((QWEN, MAY_OPEN), "<think><think>a<think>b</think></think>Hi", ("a<think>b", "Hi", [])),
+        ((QWEN, MAY_OPEN), "<think>a</think>\n<think>b</think>Hi", ("ab", "Hi", [])),
+        ((QWEN, MAY_OPEN), "</think>Hi", ("", "Hi", [])),
+        ((QWEN, OPEN, HERMES), f"Hm.\n{CALL}\n{CALL}\n", ("Hm.", "", [WEATHER] * 2)),
+        ((QWEN, OPEN, HERMES), f"{CALL} No.\n{CALL}", (f"{CALL} No.", "", [WEATHER])),
+        ((QWEN, OPEN, HERMES), f"Hm.\n{CALL} No.", (f"Hm.\n{CALL} No.", "", [])),
+        ((QWEN, OPEN, HERMES), f"Hm.\n{CALL}\n</think>", (f"Hm.\n{CALL}", "", [])),
+        ((QWEN, OPEN, HERMES), CALL[:52], (CALL[:52], "", [])),
+        ((QWEN, OPEN, HERMES), CALL[:52] + "</think>Hi", (CALL[:52], "Hi", [])),
+        ((None, OFF, HERMES), f"<tool_call>\n{CALL}", ("", "", [WEATHER])),
+        ((None, OFF, HERMES), f"<tool_call>{CALL}</tool_call>", ("", "", [WEATHER])),
+        ((None, OFF, HERMES), CALL.removesuffix("</tool_call>") * 2, ("", "", [WEATHER] * 2)),
         ((None, OFF, LLAMA), f"<|python_tag|>{BARE}; {BARE}\n", ("", "", [WEATHER] * 2)),
         ((None, OFF, LLAMA), '{"type": "function", ' + BARE[1:] + " Ok", ("", " Ok", [WEATHER])),
     ],
@@ -55,6 +70,10 @@ def test_real_formats(formats, text, expected):
     ("body", "content", "arguments"),
     [
         ('{"name": "f"}</tool_call>', "", "{}"),
+        ('{"name": "f", "arguments": null}</tool_call>', "", "{}"),
+        ('{"name": "f", "arguments": ""}</tool_call>', "", "{}"),
+        (r'{"name": "f", "arguments": "{\"a\": \"é\"}"}</tool_call>', "", '{"a": "é"}'),
+        (r'{"arguments": "{\"a\": \"\ud800\"}", "name": "f"}', "", r'{"a": "\ud800"}'),
         ('{"arguments": {"a": {}}, "name": "f"}</tool_call>', "", '{"a": {}}'),
         ('{"name": "f", "arguments": {"a": "</tool_call>}"}}', "", '{"a": "</tool_call>}"}'),
         ('{"name": "f", "arguments": {"a": "cut', "", '{"a": "cut'),
@@ -74,9 +93,15 @@ def test_an_odd_call_keeps_all_that_it_says(body, content, arguments):
         (HERMES, '<tool_call>\n{"name": "wea'),
         (HERMES, '<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "words"}</tool_call>'),
+        (formats.GLM45, "Write <tool_call> and then a name"),
+        (formats.PYTHONIC, "[see(above)](here)"),
+        (formats.PYTHONIC, "[f(a=open('x'))]"),
+        (formats.PYTHONIC, "[f(a=" + "-" * 20_000 + "1)]"),
         (LLAMA, '{"name": "Ada"}'),
         (LLAMA, '{"parameters": {"a": 1}, "age": 36}'),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_what_only_looks_like_a_call_is_content(tools, text):
     assert parse(OutputParser(tools=tools), text) == ("", text, [])
@@ -111,6 +136,64 @@ def test_any_arguments_come_back_as_written(objects):
     assert parse(OutputParser(tools=HERMES), tagged) == expected
 
 
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_format_reads_and_writes_its_familys_calls(name):
+    tools, text = getattr(formats, name), SAMPLES[name]
+    _, content, calls = parse(OutputParser(tools=tools), text)
+    assert (content, [(tool, json.loads(given)) for tool, given in calls]) == ("", SAMPLE_CALLS)
+    assert tools.write(SAMPLE_CALLS) == text
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_damaged_calls_parse_alike_however_they_are_cut(name):
+    tools, sample, chance = getattr(formats, name), SAMPLES[name], random.Random(name)
+    fragments = [*tools.pieces(sample), sample, *QWEN.tags, *"\n \\'"]
+    for _ in range(60):
+        text = sample[: chance.randrange(len(sample) * 2)]
+        for _ in range(chance.randrange(4)):
+            at = chance.randint(0, len(text))
+            text = text[:at] + chance.choice(fragments) + text[at + chance.randrange(9) :]
+        cuts = sorted(chance.choices(range(len(text) + 1), k=9))
+        state = chance.choice([OPEN, MAY_OPEN, OFF])
+        whole = parse(OutputParser(QWEN, state, tools), [text])
+        for pieces in (text, [text[a:b] for a, b in pairwise([0, *cuts, None])]):
+            assert parse(OutputParser(QWEN, state, tools), pieces) == whole
+        assert whole[2] or state is not OFF or whole[1] == text
+
+
+@pytest.mark.parametrize(
+    ("types", "text", "value"),
+    [
+        ([], "12", "12"),
+        ([], '\n  a "<b>"\n', '\n  a "<b>"\n'),
+        (["null"], "12", "12"),
+        (["null"], "None", None),
+        (["number"], "12", 12),
+        (["number"], "NaN", "NaN"),
+        (["boolean"], "True", True),
+        (["object"], "{'a': [None]}", {"a": [None]}),
+    ],
+)
+def test_the_schema_gives_a_value_in_tags_its_type(types, text, value):
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</tool_call>"
+    options = CallOptions({"f": {"a": frozenset(types)}})
+    [(_, arguments)] = parse(OutputParser(tools=CODER, options=options), call)[2]
+    assert json.loads(arguments) == {"a": value}
+
+
+def test_a_string_in_tags_is_streamed_and_stays_open_if_it_is_cut_off():
+    parser = OutputParser(tools=CODER, options=CallOptions({"f": {"a": frozenset()}}))
+    events = parser.push("<tool_call>\n<function=f>\n<parameter=a>\nrm -r /tm")
+    assert events == [ToolCallStart(0, "f"), ToolCallArguments(0, '{"a": "rm -r /tm')]
+    assert parser.flush() == []
+
+
+def test_pythons_own_literals_are_arguments():
+    text = "[f(a='x, )', b=(1, None), c={'d': True})]"
+    [(_, arguments)] = parse(OutputParser(tools=formats.PYTHONIC), text)[2]
+    assert json.loads(arguments) == {"a": "x, )", "b": [1, None], "c": {"d": True}}
+
+
 def test_deltas_do_not_wait_for_the_end():
     parser = OutputParser(QWEN, MAY_OPEN, HERMES)
     states = [(parser.push(text), parser.is_reasoning)[1] for text in ("<think>", "a", "</think>")]
@@ -136,8 +219,20 @@ def test_the_end_of_the_prompt_decides_the_thinking(prompt, continued, thinking)
     assert QWEN.state_after(prompt, continued) is thinking
 
 
-@pytest.mark.parametrize("start", ["", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])
-def test_text_that_is_held_back_is_not_read_again(start, monkeypatch):
+@pytest.mark.parametrize(
+    ("tools", "state", "start", "piece"),
+    [
+        (HERMES, OFF, "", "\n" * 64),
+        (HERMES, OFF, '<tool_call>{"name": "', "\n" * 64),
+        (HERMES, OFF, '<tool_call>{"arguments": {', "\n" * 64),
+        (HERMES, OPEN, CALL[:52], "a" * 64),
+        (HERMES, OPEN, "", "<tool_call>{"),
+        (CODER, OFF, "<tool_call><function=f><parameter=a>", "</param"),
+        (formats.PYTHONIC, OFF, "[f(a=", "["),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_text_that_is_held_back_is_not_read_again(tools, state, start, piece, monkeypatch):
     feed, buffered = TextReader.feed, []
 
     def measured_feed(reader, text, *, is_last):
@@ -146,10 +241,10 @@ def test_text_that_is_held_back_is_not_read_again(start, monkeypatch):
 
     def cost(count):
         buffered.clear()
-        pieces = [start, *["\n" * 64] * count]
-        return lines_run(lambda: parse(OutputParser(ERNIE, OFF, HERMES), pieces)), sum(buffered)
+        pieces = [start, *[piece] * count]
+        return lines_run(lambda: parse(OutputParser(ERNIE, state, tools), pieces)), sum(buffered)
 
     monkeypatch.setattr(TextReader, "feed", measured_feed)
-    (lines, characters), (more_lines, more_characters) = cost(50), cost(500)
+    (lines, characters), (more_lines, more_characters) = cost(20), cost(200)
     assert more_lines < 11 * lines
     assert more_characters < 11 * characters

@@ -1,0 +1,228 @@
+"""Derives from a `ToolFormat` the Lark grammar of its calls.
+
+llguidance's lexer takes the longest match and never goes back. So literals are split wherever two
+alternatives may part, and free text is one terminal together with the tag that ends it.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from baton.core.errors import RequestError
+from router.inputs.json_schemas import ANNOTATIONS, JsonSchema, relocated, resolved, standalone
+from router.inputs.tool_parameters import Parameter, parameters_of
+from router.outputs.parsers.call_parser import OTHER_PARAMETERS
+from router.outputs.parsers.tool_calls import (
+    KEYWORD_RUN,
+    TAGGED_KEY_RUN,
+    JsonArguments,
+    JsonCall,
+    KeywordArguments,
+    NamedCall,
+    TaggedArguments,
+    ToolFormat,
+    to_json,
+)
+
+_ANY_TEXT = "/(?s:.*)/"
+_BLANK_LINES = r"/\n{1,3}/?"  # a model that has been reasoning leaves some first
+_JSON_HEAD = '{"name":'
+_JSON_CALL_STARTS = r'\{\s*"(name|type|id|arguments|parameters)"'
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_LISTING_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+_PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
+
+
+class CallGrammar:
+    """Collects the rules for some tools. `calls`, `calls_or_json` or `text_then_calls` ends it."""
+
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        special_ids: Mapping[str, int],
+        json_rule: Callable[[JsonSchema], str],
+        *,
+        parallel: bool,
+    ) -> None:
+        """Text never matches a token in `special_ids`, so those are written by id."""
+        self._format = tool_format
+        self._special_ids = special_ids
+        self._json_rule = json_rule
+        self._parallel = parallel
+        self._names: dict[str, str] = {}  # of rules and terminals, by their definitions
+        self._tools: list[str] = []  # the rule of each
+        self._schemas: list[tuple[str, JsonSchema]] = []
+
+    def add_tool(self, name: str, schema: JsonSchema, *, is_strict: bool) -> None:
+        call = self._format.call
+        self._schemas.append((name, schema))
+        if isinstance(call, JsonCall):
+            head = f' {to_json(name)}, "{call.arguments_key}": '
+            self._tools.append(self._rule(f'{to_json(head)} {self._json(schema)} "}}"'))
+            return
+        if not (name and name.isprintable() and call.name_run.fullmatch(name)):
+            raise _cannot_write(f"the name {name[:200]!r}")
+        head = self._text(name + call.after_name)
+        if call.is_numbered:
+            number = f"{self._text(name + call.id_mark)} /[0-9]{{1,4}}/"
+            head = f"{number} {self._text(call.after_name)}"
+        self._tools.append(self._rule(f"{head} {self._arguments(call, name, schema, is_strict)}"))
+
+    def calls(self) -> str:
+        return self._lark(f"{_BLANK_LINES} {self._calls()}")
+
+    def calls_or_json(self, schema: JsonSchema) -> str:
+        call = self._format.call
+        if self._format.trigger or not isinstance(call, JsonCall):
+            return self._lark(f"{_BLANK_LINES} ({self._calls()} | {self._json(schema)})")
+        # A bare call starts as the answer does, and only one schema can tell the two apart.
+        branches = [relocated(schema, "#/anyOf/0")]
+        for name, arguments in self._schemas:
+            pointer = f"#/anyOf/{len(branches)}/properties/{call.arguments_key}"
+            members = {"name": {"const": name}, call.arguments_key: relocated(arguments, pointer)}
+            closed = {"type": "object", "required": list(members), "additionalProperties": False}
+            branches.append({"properties": members} | closed)
+        return f"start: {_BLANK_LINES} either\neither: {self._json_rule({'anyOf': branches})}"
+
+    def text_then_calls(self, answer_tags: Sequence[str]) -> str:
+        """Allows any text, in which calls must be well formed, and come last."""
+        trigger = self._format.trigger
+        text = self._terminal(_without(trigger) if trigger else self._no_call())
+        ids = [f"<[{self._special_ids[tag]}]>" for tag in answer_tags if tag in self._special_ids]
+        lead = f"({text}? ({' | '.join(ids)}))*" if ids else ""
+        if not trigger:
+            start = self._bare_start()
+            head = self._terminal(rf"/\n{{0,3}}/ {to_json(start)}")
+            return self._lark(f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}")
+        if trigger in self._special_ids:
+            return self._lark(f"{lead} {text}? ({self._calls()})?")
+        opening = self._terminal(f"{text} {to_json(trigger)}")
+        return self._lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
+
+    def _bare_start(self) -> str:
+        """Returns how calls start in a format that has no tag."""
+        return (
+            _JSON_HEAD if isinstance(self._format.call, JsonCall) else self._format.around_calls[0]
+        )
+
+    def _no_call(self) -> str:
+        """Returns the expression for text that the parser cannot take for a call with no tag."""
+        start = self._bare_start()
+        starts = _JSON_CALL_STARTS if start == _JSON_HEAD else re.escape(start)
+        return rf"{_ANY_TEXT} & ~/\s*({starts}|{re.escape(self._format.optional_prefix)})(?s:.*)/"
+
+    def _prefix(self) -> str:
+        prefix = self._format.optional_prefix
+        return f"<[{self._special_ids[prefix]}]>?" if prefix in self._special_ids else ""
+
+    def _calls(self, after: str = "") -> str:
+        """Returns the expression for the calls, less the text `after`, which was matched before."""
+        tools = self._format
+        (opening, closing), (call_opening, call_closing) = tools.around_calls, tools.around_call
+        head = to_json(_JSON_HEAD) if isinstance(tools.call, JsonCall) else ""
+        rest = f"{self._rule(' | '.join(self._tools))} {self._text(call_closing)}"
+        more = f"({self._text(tools.separator)} {self._text(call_opening)} {head} {rest})*"
+        return " ".join(
+            [
+                "" if after else self._prefix(),
+                self._text((opening + call_opening).removeprefix(after)),
+                "" if after == _JSON_HEAD else head,
+                rest,
+                more if self._parallel else "",
+                self._text(closing),
+                r'"\n"?' if tools.trigger else "",
+            ]
+        )
+
+    def _arguments(self, call: NamedCall, tool: str, schema: JsonSchema, is_strict: bool) -> str:
+        syntax = call.arguments
+        if isinstance(syntax, JsonArguments):
+            return self._json(schema)
+        if is_strict and (others := sorted(resolved(schema, schema).keys() - _LISTING_KEYWORDS)):
+            raise _cannot_write(f"{others[0][:200]!r} at the top of the schema of {tool[:200]!r}")
+        separator = self._text(", ") if isinstance(syntax, KeywordArguments) else ""
+        # `first` is the remaining arguments if none has been written, and `rest` if one has.
+        first = rest = ""
+        for parameter in reversed(parameters_of(schema)):
+            argument = self._rule(self._argument(syntax, parameter, schema))
+            if parameter.name == OTHER_PARAMETERS:
+                return f"({argument} ({separator} {argument})*)?"
+            if parameter.is_required:
+                first, rest = f"{argument} {rest}", f"{separator} {argument} {rest}"
+            else:
+                first = f"{argument} {rest} | {first}" if first else f"({argument} {rest})?"
+                rest = f"({separator} {argument})? {rest}"
+            first, rest = self._rule(first), self._rule(rest)
+        return first
+
+    def _argument(
+        self, syntax: TaggedArguments | KeywordArguments, parameter: Parameter, root: JsonSchema
+    ) -> str:
+        name, is_tagged = parameter.name, isinstance(syntax, TaggedArguments)
+        if not (TAGGED_KEY_RUN if is_tagged else KEYWORD_RUN).fullmatch(name):
+            raise _cannot_write(f"the parameter {name[:200]!r}")
+        if isinstance(syntax, KeywordArguments):
+            key = _ANY_KEY if name == OTHER_PARAMETERS else to_json(name)
+            constants = [
+                _PYTHON_CONSTANTS[branch["type"]]
+                for branch in parameter.branches
+                if branch.keys() - ANNOTATIONS == {"type"} and branch["type"] in ("boolean", "null")
+            ]
+            value = self._json(standalone(parameter.schema, root))
+            return f'{key} "=" ({" | ".join([value, *constants])})'
+        head = self._text(syntax.before_key + name + syntax.before_value)
+        if name == OTHER_PARAMETERS:
+            head = f"{self._text(syntax.before_key)} {_ANY_KEY} {self._text(syntax.before_value)}"
+        if not parameter.is_text:
+            value = self._json(standalone(parameter.schema, root))
+            return f"{head} {value} {self._text(syntax.after_value)}"
+        tag, ending = syntax.after_value.strip(), syntax.after_value.rstrip()
+        text = f"({' | '.join(map(_plain_text, parameter.branches))}) & {_without(tag)}"
+        if tag in self._special_ids:
+            return f"{head} {self._terminal(text)} {self._text(syntax.after_value)}"
+        value = self._terminal(f"({text}) {to_json(ending)}")
+        return f"{head} {value} {self._text(syntax.after_value.removeprefix(ending))}"
+
+    def _json(self, schema: JsonSchema) -> str:
+        return self._rule(self._json_rule(schema))  # so that each `$ref` keeps its own root
+
+    def _text(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else to_json(piece)
+            for piece in self._format.pieces(text)
+        )
+
+    def _rule(self, definition: str) -> str:
+        return self._names.setdefault(definition, f"r{len(self._names)}")
+
+    def _terminal(self, definition: str) -> str:
+        return self._names.setdefault(definition, f"T{len(self._names)}")
+
+    def _lark(self, start: str) -> str:
+        rules = (f"{name}: {definition}" for definition, name in self._names.items())
+        return "\n".join([f"start: {start}", *rules])
+
+
+def _without(tag: str) -> str:
+    """Returns the expression for any text that does not hold `tag`."""
+    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {to_json(tag)} {_ANY_TEXT})"
+
+
+def _plain_text(schema: JsonSchema) -> str:
+    """Returns the expression for a string without its quotes, or for null."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list) and values:
+        return " | ".join(to_json("null" if value is None else value) for value in values)
+    if schema.get("type") == "null":
+        return '"null"'
+    low, high = (
+        bound if type(bound := schema.get(key)) is int else "" for key in ("minLength", "maxLength")
+    )
+    null = ' | "null"' if isinstance(schema.get("type"), list) and "null" in schema["type"] else ""
+    return f"/(?s:.{{{low or 0},{high}}})/{null}"
+
+
+def _cannot_write(what: str) -> RequestError:
+    return RequestError(
+        f"tools cannot be enforced: this model's format of calls has no place for {what}",
+        param="tools",
+    )

@@ -1,0 +1,97 @@
+"""Reads the strings, objects and literals that calls are made of."""
+
+import ast
+import json
+import re
+import warnings
+
+from router.outputs.parsers.reader import Parsing, Sink, TextReader
+
+_IN_STRING = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
+_BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
+_BETWEEN_BRACKETS = re.compile(r"""[^"'()\[\]{},]*""")
+_TYPE_BY_FIRST_CHARACTER = {
+    '"': "string",
+    "{": "object",
+    "[": "array",
+    "t": "boolean",
+    "f": "boolean",
+    "n": "null",
+}
+
+
+def copy_object(reader: TextReader, sink: Sink) -> Parsing[bool]:
+    """Copies a JSON object whose `{` has been read, and returns whether it was closed.
+
+    If it is never closed, a tag ends it.
+    """
+    sink("{")
+    depth = 1
+    while depth:
+        yield from reader.copy_run(_BETWEEN_STRINGS, sink)
+        if (yield from reader.peek()) in ("", "<"):
+            return False
+        mark = yield from reader.take_any()
+        sink(mark)
+        if mark == '"':
+            yield from _copy_string(reader, sink)
+        else:
+            depth += 1 if mark == "{" else -1
+    return True
+
+
+def read_string(reader: TextReader) -> Parsing[str | None]:
+    """Reads a JSON string and returns its value, or None if no valid one comes next."""
+    if not (yield from reader.take_word('"')):
+        return None
+    pieces = ['"']
+    yield from _copy_string(reader, pieces.append)
+    try:
+        text: str = json.loads("".join(pieces), strict=False)
+    except ValueError:
+        return None
+    return text
+
+
+def read_literal(reader: TextReader) -> Parsing[str]:
+    """Returns the text of a Python literal, up to the comma or bracket that ends it."""
+    pieces: list[str] = []
+    depth = 0
+    while True:
+        yield from reader.copy_run(_BETWEEN_BRACKETS, pieces.append)
+        mark = yield from reader.peek()
+        if not mark or (not depth and mark in ",)]}"):
+            return "".join(pieces)
+        pieces.append((yield from reader.take_any()))
+        if mark in _IN_STRING:
+            yield from _copy_string(reader, pieces.append, mark)
+        else:
+            depth += (mark in "([{") - (mark in ")]}")
+
+
+def literal_as_json(text: str) -> str | None:
+    """Converts a JSON or Python literal to JSON. Returns None if the text is neither."""
+    for evaluate in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes
+                converted = json.dumps(evaluate(text.strip()), ensure_ascii=False, allow_nan=False)
+        except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
+            continue
+        return converted.encode(errors="backslashreplace").decode()  # escapes lone surrogates
+    return None
+
+
+def json_type(text: str) -> str:
+    """Returns the type of a valid JSON text. An integer is a number."""
+    return _TYPE_BY_FIRST_CHARACTER.get(text[0], "number")
+
+
+def _copy_string(reader: TextReader, sink: Sink, quote: str = '"') -> Parsing[None]:
+    """Copies the rest of a string whose opening quote has been read."""
+    while True:
+        yield from reader.copy_run(_IN_STRING[quote], sink)
+        mark = yield from reader.take_any()
+        sink(mark)
+        if mark != "\\":
+            return
+        sink((yield from reader.take_any()))

@@ -1,0 +1,119 @@
+"""Each format's grammar allows the family's own calls, and its parser reads what that allows."""
+
+import json
+from types import SimpleNamespace
+
+import jsonschema_rs
+import pytest
+
+from baton.core.errors import RequestError
+from router.inputs.conversation import Conversation, Tool
+from router.inputs.request import Constraint, ConstraintKind, GenerationRequest
+from router.inputs.structured_output import output_structure
+from router.outputs.parsers import formats
+from router.outputs.parsers.parser import OutputParser
+from tests.support.grammars import Model
+from tests.support.parsing import SAMPLE_CALLS, SAMPLES, parse
+
+GO = {
+    "properties": {
+        "to": {"type": "string", "maxLength": 4},
+        "mode": {"anyOf": [{"$ref": "#/$defs/Mode"}, {"type": "null"}]},
+        "by": {"type": "array", "items": {"$ref": "#/$defs/Line"}, "maxItems": 1},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "fast": {"type": "boolean"},
+    },
+    "required": ["by"],
+    "$defs": {"Mode": {"enum": ["1", '}"<']}, "Line": {"const": 1}},
+}
+TOOLS = [Tool("go", GO, strict=True), Tool("now"), Tool("now_utc")]
+ANSWER = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "parameters": {"const": {}}},
+    "required": ["name"],
+    "additionalProperties": False,
+}
+
+
+class Served:
+    def __init__(self, folder, name, add_tags=None):
+        self.format = getattr(formats, name)
+        answer_tags = formats.THINK_AND_RESPONSE_TAGS.answer_tags
+        self.model = Model(folder, add_tags, [*self.format.tags, *answer_tags, "<|python_tag|>"])
+
+    def ask(self, tools=TOOLS, **fields):
+        request = GenerationRequest(id="a", conversation=Conversation([], tools=tools), **fields)
+        served = SimpleNamespace(
+            tool_format=self.format, reasoning_format=formats.THINK_AND_RESPONSE_TAGS
+        )
+        self.grammar, _, self.options = output_structure(request, self.model.grammars, served)
+
+    def accepts(self, text):
+        return self.model.accepts(self.grammar, text)
+
+    def parse(self, text):
+        return parse(OutputParser(tools=self.format, options=self.options), [text])[1:]
+
+
+@pytest.fixture(
+    params=[(name, tags) for name in SAMPLES for tags in (None, "add_special_tokens")], ids=str
+)
+def served(request, tmp_path):
+    served = Served(tmp_path, *request.param)
+    served.sample = SAMPLES[request.param[0]]
+    return served
+
+
+def test_a_forced_call_is_in_the_models_format_and_fits_its_schema(served):
+    served.ask(tool_choice="required", parallel_tool_calls=False)
+    assert not served.accepts(served.sample)
+    served.ask(tool_choice="required")
+    assert served.accepts(served.sample)
+    assert served.accepts(served.format.write([("go", {"to": "", "by": []})]))
+    for seed in range(4):
+        content, calls = served.parse(served.model.babble(served.grammar, seed))
+        assert calls
+        assert not content
+        for name, arguments in calls:
+            jsonschema_rs.validate(GO if name == "go" else {"const": {}}, json.loads(arguments))
+
+
+def test_under_auto_text_is_free_and_a_strict_call_is_not(served):
+    served.ask()
+    sample = served.sample
+    texts = ["", "Hi <b>\n{", '{"a": 1}', "<response>Hi</response>", sample, f"\n\n{sample}"]
+    assert [text for text in texts if not served.accepts(text)] == []
+    assert not served.accepts(sample.replace("[1]", "[2]"))
+    if served.format.trigger:
+        assert served.accepts(f"Let me see.\n{sample}")
+        assert not served.accepts("Let me see.\n" + sample.replace("go", "run"))
+
+
+def test_with_a_response_format_the_answer_is_a_call_or_fits_it(served):
+    served.ask(constraint=Constraint(ConstraintKind.JSON_SCHEMA, ANSWER, "response_format"))
+    call = served.format.write(SAMPLE_CALLS[:1])
+    assert served.accepts(call)
+    assert not served.accepts(call.replace("[1]", "[2]"))
+    assert served.parse(call) == ("", [("go", json.dumps(SAMPLE_CALLS[0][1]))])
+    for answer in ({"name": "Ada", "parameters": {}}, {"name": "go"}):
+        for text in (json.dumps(answer), json.dumps(answer, indent=2)):
+            assert served.accepts(text)
+            assert served.parse(text) == (text, [])
+    assert not any(map(served.accepts, ["Hi", "{}"]))
+
+
+def test_a_free_object_takes_any_parameter_in_tags(tmp_path):
+    served = Served(tmp_path, "QWEN3_CODER")
+    served.ask([Tool("f", {"additionalProperties": {"type": "string"}})], tool_choice="required")
+    text = served.format.write([("f", {"a": "1", "b": "x\n"})])
+    assert served.accepts(text)
+    assert served.parse(text) == ("", [("f", r'{"a": "1", "b": "x\n"}')])
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [Tool("a>b"), Tool("f", {"properties": {"a>": {}}}), Tool("f", {"minProperties": 1}, True)],
+)
+def test_what_a_format_cannot_write_is_refused(tmp_path, tool):
+    with pytest.raises(RequestError, match="has no place for"):
+        Served(tmp_path, "QWEN3_CODER").ask([tool], tool_choice="required")

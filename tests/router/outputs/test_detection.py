@@ -1,0 +1,134 @@
+"""`auto` finds a model's formats. The published templates come from `trl`, if it is installed."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from baton.checkpoint.tokenizer import Tokenizer
+from baton.core.errors import RequestError
+from baton.core.settings import ReasoningParser, ToolCallParser
+from router.api.openai.schemas.generation import ChatBody
+from router.inputs.conversation import Tool
+from router.outputs.parsers import formats
+from router.outputs.parsers.detection import FormatDetector
+from router.outputs.parsers.parser import OutputParser
+from tests.support.grammars import Model
+from tests.support.parsing import SAMPLE_CALLS, parse
+from tests.support.streams import Frontend
+
+HI = [{"role": "user", "content": "Hi"}]
+GO = {"type": "object", "properties": {"to": {"type": "string"}, "by": {"type": "array"}}}
+TOOL = Tool("go", GO, description="Travels.")
+TEXTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+def each_call(text):
+    calls = "{% for m in messages %}{% for c in m.tool_calls %}{% set f = c.function %}"
+    return calls + text + "{% endfor %}{% endfor %}"
+
+
+def detector(folder, template, added_tokens=()):
+    tokenizer = Tokenizer(folder, template)
+    return FormatDetector(tokenizer.render_chat, tokenizer.template_source, added_tokens)
+
+
+KIMI = each_call(
+    "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+    "{{ f.arguments | tojson }}<|tool_call_end|><|tool_calls_section_end|>"
+)
+MINIMAX = each_call(
+    '<minimax:tool_call><invoke name="{{ f.name }}"><parameter name="key">{{ f.arguments.key }}'
+    "</parameter></invoke></minimax:tool_call>"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "added_tokens", "tools", "reasoning"),
+    [
+        (TEXTS, ["<think>", "</think>"], "json", "none"),
+        (TEXTS + "</think>", ["<tool_call>", "</tool_call>"], "hermes", "qwen3"),
+        (TEXTS, ["<|python_tag|>"], "llama3_json", "none"),
+        (TEXTS + "<|tool_call|><think><response></response>", [], "granite", "ernie"),
+        (each_call("<tool_call>{{ f | tojson }}</tool_call>"), [], "hermes", "none"),
+        (each_call("[{{ f.name }}(key={{ f.arguments.key | tojson }})]"), [], "pythonic", "none"),
+        (KIMI, [], "kimi_k2", "none"),
+        (MINIMAX + "<think><response></response>", [], "minimax_m2", "minimax_m2"),
+        (each_call("<tool_call>{{ f.name }} with {{ f.arguments }}"), [], "none", "none"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_auto_goes_by_the_template_and_then_by_the_tokens(
+    tiny_model, template, added_tokens, tools, reasoning
+):
+    found = detector(tiny_model, template, added_tokens)
+    assert found.tools(ToolCallParser.AUTO)[0] == tools
+    assert found.reasoning(ReasoningParser.AUTO) == reasoning
+
+
+def test_every_name_has_a_format():
+    assert {*ToolCallParser} - {*formats.TOOL_FORMATS} == {"auto", "none"}
+    assert {*ReasoningParser} - {*formats.REASONING_FORMATS} == {"auto", "none"}
+
+
+def test_tools_need_no_flag_and_none_turns_the_parsers_off(tiny_model):
+    body = ChatBody(messages=HI, tools=[TOOL.for_template()])
+    template = TEXTS + "<think>"
+    prepared = Frontend(tiny_model, chat_template=template).prepare(body)
+    assert prepared.text_options.calls
+    assert prepared.requests[0].params.reasoning.is_open
+    off = {"tool_call_parser": ToolCallParser.NONE, "reasoning_parser": ReasoningParser.NONE}
+    frontend = Frontend(tiny_model, chat_template=template, **off)
+    assert not frontend.prepare(ChatBody(messages=HI)).requests[0].params.reasoning
+    with pytest.raises(RequestError, match="--tool-call-parser"):
+        frontend.prepare(body)
+
+
+def test_an_answer_that_does_not_think_needs_no_parser_after_its_first_word():
+    parser = OutputParser(formats.THINK_TAGS)
+    assert [(parser.push(text), parser.is_finished)[1] for text in (" ", "<", "b")] == [0, 0, 1]
+
+
+@pytest.mark.skipif(not find_spec("trl"), reason="needs `pip install --no-deps trl`")
+@pytest.mark.parametrize(
+    ("file", "name", "reasoning"),
+    [
+        ("qwen2_5", "HERMES", "none"),
+        ("qwen3", "HERMES", "qwen3"),
+        ("llama3_1", "LLAMA3_JSON", "none"),
+        ("llama3_2", "LLAMA3_JSON", "none"),
+        ("qwen3_coder", "QWEN3_CODER", "none"),
+        ("qwen3_5_think", "QWEN3_CODER", "qwen3"),
+        ("nemotron_3_nano", "QWEN3_CODER", "qwen3"),
+        ("mistral_7b_v0_3", "MISTRAL_LIST", "none"),
+        ("mistral_nemo", "MISTRAL_LIST", "none"),
+        ("mistral_medium_3_5", "MISTRAL_ARGS", "mistral"),
+        ("deepseekv3", "DEEPSEEK_V3", "qwen3"),
+        ("deepseekv3_v5", "DEEPSEEK_V31", "qwen3"),
+        ("glm4moe", "GLM45", "qwen3"),
+        ("glm4_7", "GLM47", "qwen3"),
+    ],
+)
+def test_a_published_templates_call_is_detected_parsed_and_allowed(tmp_path, file, name, reasoning):
+    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{file}.jinja"
+    expected = getattr(formats, name)
+    model = Model(tmp_path, "add_special_tokens", expected.tags)
+    found = detector(tmp_path, str(path))
+    parser, tools = found.tools(ToolCallParser.AUTO)
+    assert (tools, found.tools(parser)[1]) == (expected, expected)
+    assert found.reasoning(ReasoningParser.AUTO) == reasoning
+
+    arguments = SAMPLE_CALLS[0][1]
+    function = {"name": "go", "arguments": json.dumps(arguments) if "DEEP" in name else arguments}
+    call = {"id": "abcdefghi", "type": "function", "function": function}
+    messages = [*HI, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    variables = {"messages": messages, "tools": [TOOL.for_template()], "eos_token": "</s>"}
+    prompt = Tokenizer(tmp_path, str(path)).render_chat(variables | {"bos_token": ""})
+    written = prompt[prompt.rindex(tools.trigger or '{"name"') :]
+    _, end_of_turn, calls = parse(OutputParser(tools=tools), written)
+    assert [(tool, json.loads(given)) for tool, given in calls] == SAMPLE_CALLS[:1]
+    # Older Mistral templates add an id, and their first tokenizer a space. A model need not.
+    written = written.removesuffix(end_of_turn).replace(', "id": "abcdefghi"', "")
+    grammar = model.grammars.tool_calls([TOOL], tools, parallel=False)
+    assert model.accepts(grammar, written.replace("] [", "]["))
