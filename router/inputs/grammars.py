@@ -13,6 +13,7 @@ from baton.core.errors import RequestError
 from router.inputs.call_grammar import CallGrammar
 from router.inputs.conversation import Tool
 from router.inputs.json_schemas import JsonSchema, enforceable
+from router.inputs.structural_tag import structural_tag_lark
 from router.outputs.parsers.tool_calls import ToolFormat
 
 MAX_GRAMMAR_BYTES = 512 << 10  # it travels to nodes with every attempt
@@ -68,6 +69,12 @@ class GrammarBuilder:
         """Takes Lark that begins at `start`, or GBNF (EBNF with `::=`) that begins at `root`."""
         _check_text(text, field)
         return self._lark(_from_gbnf(text, field) if _GBNF_RULE.search(text) else text, field)
+
+    def structural_tag(self, value: Mapping[str, object] | str, field: str) -> str:
+        def json_rule(schema: JsonSchema) -> str:
+            return _json_rule(_answer_schema(schema, field), field)
+
+        return self._lark(structural_tag_lark(value, self._special_ids, json_rule, field), field)
 
     def tool_calls(
         self,

@@ -24,6 +24,7 @@ class ConstraintKind(Enum):
     REGEX = auto()
     CHOICE = auto()  # a list of strings
     GRAMMAR = auto()  # Lark or GBNF
+    STRUCTURAL_TAG = auto()  # vLLM's object, or one as JSON text
 
 
 class Constraint(NamedTuple):
@@ -135,6 +136,7 @@ class GenerationRequest(InputRequest):
     output: OutputOptions = field(default_factory=OutputOptions)
     constraint: Constraint | None = None  # ignored if `tool_choice` forces a call
     tool_choice: ToolChoice = "auto"
+    allowed_tools: frozenset[str] | None = None  # that may be called; the prompt still has all
     parallel_tool_calls: bool = True
 
     @property

@@ -30,6 +30,11 @@ def output_structure(
 ) -> OutputStructure:
     """Builds the grammar for the request's tool calls, for its constraint, or for either."""
     tools, choice = request.conversation.tools if request.conversation else (), request.tool_choice
+    if (allowed := request.allowed_tools) is not None:
+        if unknown := allowed - {tool.name for tool in tools}:
+            reason = f"tool_choice allows {min(unknown)!r}, which is not in tools"
+            raise RequestError(reason, param="tool_choice")
+        tools = [tool for tool in tools if tool.name in allowed]
     if choice == "auto" and tools:
         return _optional_calls(request, tools, grammars, model)
     if choice in ("none", "auto"):
@@ -51,7 +56,7 @@ def output_structure(
 def _optional_calls(
     request: GenerationRequest, tools: Sequence[Tool], grammars: GrammarBuilder, model: ServedModel
 ) -> OutputStructure:
-    """Under `auto`, calls are constrained only if a tool is strict, or the answer has a schema."""
+    """Under `auto`, only a strict tool, `allowed_tools` or an answer's schema constrains calls."""
     if not (tool_format := model.tool_format):
         raise RequestError(
             "tool_choice 'auto', the default with tools, needs a --tool-call-parser, and this "
@@ -63,12 +68,15 @@ def _optional_calls(
     has_schema = constraint is not None and constraint.kind is ConstraintKind.JSON_SCHEMA
     options = _call_options(tools, tool_format, is_exclusive=has_schema)
     if constraint and not has_schema:
+        if request.allowed_tools:
+            reason = f"allowed_tools cannot be enforced with {constraint.field}; leave one out"
+            raise RequestError(reason, param="tool_choice")
         return OutputStructure(_grammar(constraint, grammars), constraint.field, options)
     if constraint:
         set_current_field(constraint.field)
         finish = grammars.calls_or_json(constraint.value, constraint.field)
         set_current_field("tools")
-    elif any(tool.strict for tool in tools):
+    elif request.allowed_tools or any(tool.strict for tool in tools):
         answer_tags = model.reasoning_format.answer_tags if model.reasoning_format else ()
         finish = partial(CallGrammar.text_then_calls, answer_tags=answer_tags)
     else:
@@ -102,3 +110,5 @@ def _grammar(constraint: Constraint, grammars: GrammarBuilder) -> str:
             return grammars.choice(value, field)
         case ConstraintKind.GRAMMAR:
             return grammars.grammar(value, field)
+        case ConstraintKind.STRUCTURAL_TAG:
+            return grammars.structural_tag(value, field)

@@ -233,3 +233,35 @@ def test_a_samples_text_is_the_answer_before_parsing(both):
     options |= {"chat_template_kwargs": {"thinks": True}, "reasoning_max_tokens": 0}
     [sample] = Cluster(both.split.url, api_key=KEY).chat([HI], max_tokens=200, **options)
     assert re.fullmatch(r"</think>\s*<tool_call>\n\{.*\}\n</tool_call>\n?", sample.text, re.DOTALL)
+
+
+TAG = {"structures": [{"begin": "a=", "schema": {"const": 7}, "end": ";"}], "triggers": ["a"]}
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"response_format": {"type": "structural_tag", **TAG}},
+        {"structured_outputs": {"structural_tag": json.dumps(TAG)}},
+        {"structural_tag": json.dumps(TAG)},
+    ],
+)
+def test_a_structural_tag_takes_over_at_its_trigger(both, extra):
+    [choice] = both.chat(extra=extra, logit_bias={64: 100, 22: 50}, max_tokens=8).choices
+    assert choice.message.content == "a=7;a=7;"
+
+
+@pytest.mark.parametrize(("mode", "bias"), [("required", {}), ("auto", {CALL: 100})])
+def test_allowed_tools_limits_the_calls_and_not_the_prompt(both, spell, mode, bias):
+    def ask(name):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        options = {"logit_bias": bias, "parallel_tool_calls": False, "max_tokens": 200}
+        return both.chat(tools=TOOLS, tool_choice=choice, **options)
+
+    for name in ("go", "see"):
+        answer = ask(name)
+        assert [call.function.name for call in answer.choices[0].message.tool_calls] == [name]
+        assert answer.prompt_token_ids == spell(f"[go][see]user: Hi<end>{OPENING}")
+    with pytest.raises(openai.BadRequestError, match="'fly', which is not in tools"):
+        ask("fly")

@@ -210,9 +210,23 @@ class NamedTool(Schema):
     function: FunctionName
 
 
+class ToolSubset(Schema):
+    """The tools that the model may call, and whether it has to call one."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedToolChoice(Schema):
+    """A `tool_choice` that limits calls to some of the tools, and leaves the prompt as it is."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 ChatToolChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool,
-    single_error("give 'none', 'auto', 'required' or a function by name"),
+    Literal["none", "auto", "required"] | NamedTool | AllowedToolChoice,
+    single_error("give 'none', 'auto', 'required', a function by name, or allowed_tools"),
 ]
 FunctionChoice = Annotated[
     Literal["none", "auto"] | FunctionName,

@@ -11,6 +11,7 @@ from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES
 from router.api.body import JsonObject, Schema
 from router.api.openai.schemas.common import OpenAIBody, Prompts, TokenIds
 from router.api.openai.schemas.conversation import (
+    AllowedToolChoice,
     ChatFields,
     ChatToolChoice,
     FunctionChoice,
@@ -63,7 +64,6 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
         "length_penalty": 1,
         "logits_processors": [],
         "prompt_embeds": None,
-        "structural_tag": None,
         "guided_whitespace_pattern": None,
         "modalities": ["text"],
         "audio": None,
@@ -265,6 +265,7 @@ class ChatBody(GenerationBody, ChatFields):
             output=self._output_options([self.echoed]),
             constraint=self.to_constraint() if choice in ("none", "auto") else None,
             tool_choice=choice,
+            allowed_tools=self._allowed_tools(),
             parallel_tool_calls=self.allows_several_calls,
         )
 
@@ -286,4 +287,9 @@ class ChatBody(GenerationBody, ChatFields):
             return self.function_call
         if isinstance(choice := self.tool_choice, NamedTool):
             return NamedToolChoice(choice.function.name)
-        return choice
+        return choice.allowed_tools.mode if isinstance(choice, AllowedToolChoice) else choice
+
+    def _allowed_tools(self) -> frozenset[str] | None:
+        if not isinstance(choice := self.tool_choice, AllowedToolChoice):
+            return None
+        return frozenset(tool.function.name for tool in choice.allowed_tools.tools)

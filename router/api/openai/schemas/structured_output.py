@@ -23,8 +23,11 @@ class NamedSchema(Schema):
 class ResponseFormat(Schema):
     """OpenAI's way to ask for JSON."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    # Of a structural tag. The grammar's builder checks them.
+    structures: object = None
+    triggers: object = None
 
 
 class StructuredOutputs(Schema, extra="forbid"):
@@ -35,6 +38,7 @@ class StructuredOutputs(Schema, extra="forbid"):
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
+    structural_tag: ObjectOrText | None = None
     disable_fallback: bool = False  # there is no other back end to fall back on
     disable_any_whitespace: Literal[False] = False
     disable_additional_properties: Literal[False] = False
@@ -49,6 +53,7 @@ class StructuredOutputFields(Schema):
     guided_regex: str | None = None
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
+    structural_tag: ObjectOrText | None = None
 
     def to_constraint(self) -> Constraint | None:
         if self.model_fields_set.isdisjoint(_FIELDS):
@@ -63,6 +68,7 @@ class StructuredOutputFields(Schema):
         """Yields a constraint for each field. Its value is None if the field is absent."""
         json_schema, regex = ConstraintKind.JSON_SCHEMA, ConstraintKind.REGEX
         choice, grammar = ConstraintKind.CHOICE, ConstraintKind.GRAMMAR
+        tag = ConstraintKind.STRUCTURAL_TAG
         if (response_format := self.response_format) and response_format.type == "json_object":
             yield Constraint(json_schema, _ANY_OBJECT, "response_format")
         elif response_format and response_format.type == "json_schema":
@@ -70,6 +76,9 @@ class StructuredOutputFields(Schema):
                 field = "response_format.json_schema"
                 raise RequestError(f"{field} is required with that type", param=field)
             yield Constraint(json_schema, response_format.json_schema.definition, "response_format")
+        elif response_format and response_format.type == "structural_tag":
+            value = {"structures": response_format.structures, "triggers": response_format.triggers}
+            yield Constraint(tag, value, "response_format")
         if outputs := self.structured_outputs:
             any_object = _ANY_OBJECT if outputs.json_object else None
             yield Constraint(json_schema, outputs.json_schema, "structured_outputs.json")
@@ -77,10 +86,12 @@ class StructuredOutputFields(Schema):
             yield Constraint(regex, outputs.regex, "structured_outputs.regex")
             yield Constraint(choice, outputs.choice, "structured_outputs.choice")
             yield Constraint(grammar, outputs.grammar, "structured_outputs.grammar")
+            yield Constraint(tag, outputs.structural_tag, "structured_outputs.structural_tag")
         yield Constraint(json_schema, self.guided_json, "guided_json")
         yield Constraint(regex, self.guided_regex, "guided_regex")
         yield Constraint(choice, self.guided_choice, "guided_choice")
         yield Constraint(grammar, self.guided_grammar, "guided_grammar")
+        yield Constraint(tag, self.structural_tag, "structural_tag")
 
 
 _FIELDS = frozenset(StructuredOutputFields.model_fields)
