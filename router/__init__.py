@@ -11,6 +11,6 @@ A request goes down this list, and its tokens come back up:
     placement/  chooses the nodes
 
 Beside that path, `observers/` produces metrics, traces and logs. `control/` pauses nodes and
-changes their weights and roles, and `rebalance/` decides which roles should change. `process.py`
-builds all of these, and `http/` is the server.
+changes their weights and roles, and `rebalance/` decides which roles should change. `store/` keeps
+stored responses. `process.py` builds all of these, and `http/` is the server.
 """

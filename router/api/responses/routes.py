@@ -2,22 +2,17 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from baton.core.errors import ContextLengthError, RequestError
+from baton.core.errors import RequestError
 from router.api.access import bearer_token
 from router.api.json_encoding import Json
 from router.api.openai.errors import encode_error
-from router.api.protocol import ApiProtocol, Endpoint
-from router.api.responses.body import ResponsesBody
-from router.api.responses.encoder import ResponsesEncoder, failed_stream
+from router.api.protocol import ApiProtocol
+from router.api.responses.endpoint import ResponsesEndpoints
 from router.api.responses.stored import ResponseStore
-from router.api.sending import ResponseWriter, json_response
-from router.inputs.served_model import ServedModel
-from router.requests.stream import RequestStream
+from router.api.sending import json_response
 from router.store.base import RecordStore
 
 DEFAULT_PAGE_ITEMS = 20
@@ -26,47 +21,13 @@ MAX_PAGE_ITEMS = 100
 
 def responses_protocol(records: RecordStore, model_name: str) -> ApiProtocol:
     store = ResponseStore(records)
-
-    def for_client(http: Request) -> Endpoint[ResponsesBody]:
-        endpoint = _endpoint(store, bearer_token(http))
-        if http.headers.get("originator", "").lower().startswith("codex"):
-            return replace(endpoint, refusal=partial(_refusal_for_codex, model_name))
-        return endpoint
-
+    endpoints = ResponsesEndpoints(store, model_name)
     return ApiProtocol(
-        endpoints=(replace(_endpoint(store, ""), for_client=for_client),),
+        endpoints=(endpoints.for_key(""),),
         local_routes=lambda *_: _stored_routes(store),
         local_bodies=(),
         encode_error=encode_error,
     )
-
-
-def _endpoint(store: ResponseStore, key: str) -> Endpoint[ResponsesBody]:
-    """Returns the endpoint as it serves the holder of one API key."""
-
-    async def load_history(response_id: str) -> bytes:
-        stored = await store.load(key, response_id, "previous_response_id")
-        return stored.input_lines + stored.output_lines
-
-    async def send_response(
-        body: ResponsesBody, model: ServedModel, stream: RequestStream, writer: ResponseWriter
-    ) -> None:
-        outline = body.outline()
-        with store.holding(len(outline.input_lines)) as has_room:
-            if not has_room:
-                outline.store, outline.input_lines = False, ""
-            save = partial(store.save, key) if outline.store else None
-            send_output = writer.send_events if outline.stream else writer.send_document
-            await send_output(ResponsesEncoder(outline, model.name, stream, save), stream)
-
-    return Endpoint("/v1/responses", ResponsesBody, send_response, load_history=load_history)
-
-
-def _refusal_for_codex(model_name: str, error: Exception) -> Response | None:
-    """Codex always streams, and recognizes a full context only in a `response.failed` event."""
-    if not isinstance(error, ContextLengthError):
-        return None
-    return Response(failed_stream(error, model_name), media_type="text/event-stream")
 
 
 def _stored_routes(store: ResponseStore) -> APIRouter:

@@ -1,14 +1,12 @@
 """Stored responses: the form of a record, and who may read it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from hashlib import sha256
 from http import HTTPStatus
 from typing import NamedTuple, Self
 
 from baton.core.errors import RequestError
 from router.api.json_encoding import encode
-from router.api.request_parser import MAX_BODY_BYTES, MAX_PENDING_BYTES
+from router.api.request_parser import MAX_BODY_BYTES
 from router.store.base import RecordStore
 
 
@@ -55,19 +53,6 @@ class ResponseStore:
 
     def __init__(self, records: RecordStore) -> None:
         self._records = records
-        self._held_bytes = 0
-
-    @contextmanager
-    def holding(self, size_bytes: int) -> Iterator[bool]:
-        """Counts input that waits for its answer. Yields False if the router holds too much."""
-        if self._held_bytes + size_bytes > MAX_PENDING_BYTES:
-            yield False
-            return
-        self._held_bytes += size_bytes
-        try:
-            yield True
-        finally:
-            self._held_bytes -= size_bytes
 
     async def save(self, key: str, response_id: str, response: StoredResponse) -> bool:
         """Returns whether the response was stored."""

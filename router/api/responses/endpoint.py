@@ -1,0 +1,82 @@
+"""POST /v1/responses."""
+
+from dataclasses import replace
+from functools import partial
+from http import HTTPStatus
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from baton.core.errors import ContextLengthError, RequestError
+from router.api.access import bearer_token
+from router.api.protocol import Endpoint
+from router.api.responses.body import ResponsesBody
+from router.api.responses.byte_budget import ByteBudget
+from router.api.responses.encoder import ResponsesEncoder, failed_stream
+from router.api.responses.stored import ResponseStore
+from router.api.sending import ResponseWriter
+from router.inputs.served_model import ServedModel
+from router.requests.stream import RequestStream
+
+MAX_KEPT_BYTES = 128 << 20  # of input to store, and again of fields that responses repeat
+_ALWAYS_KEPT_BYTES = 64 << 10  # the limit on the queue's length bounds these
+
+
+class ResponsesEndpoints:
+    """Makes the endpoint for each client, which stores and finds responses under its API key."""
+
+    def __init__(self, store: ResponseStore, model_name: str) -> None:
+        self._store = store
+        self._model_name = model_name
+        self._inputs, self._repeated = ByteBudget(MAX_KEPT_BYTES), ByteBudget(MAX_KEPT_BYTES)
+
+    def for_key(self, key: str) -> Endpoint[ResponsesBody]:
+        return Endpoint(
+            "/v1/responses",
+            ResponsesBody,
+            partial(self._send_response, key),
+            load_history=partial(self._load_history, key),
+            for_client=self._for_client,
+        )
+
+    def _for_client(self, http: Request) -> Endpoint[ResponsesBody]:
+        endpoint = self.for_key(bearer_token(http))
+        if http.headers.get("originator", "").lower().startswith("codex"):
+            return replace(endpoint, refusal=self._refusal_for_codex)
+        return endpoint
+
+    async def _load_history(self, key: str, response_id: str) -> bytes:
+        stored = await self._store.load(key, response_id, "previous_response_id")
+        return stored.input_lines + stored.output_lines
+
+    async def _send_response(
+        self,
+        key: str,
+        body: ResponsesBody,
+        model: ServedModel,
+        stream: RequestStream,
+        writer: ResponseWriter,
+    ) -> None:
+        """The context does not bound what is kept here, since a prompt may leave much of it out."""
+        outline = body.outline()
+        with (
+            self._repeated.reserve(len(outline.repeated_json)) as can_repeat,
+            self._inputs.reserve(len(outline.input_lines)) as can_store,
+        ):
+            if not can_repeat and len(outline.repeated_json) > _ALWAYS_KEPT_BYTES:
+                raise RequestError(
+                    f"the router already holds {MAX_KEPT_BYTES >> 20} MiB of instructions and "
+                    "tools for unfinished responses; try again later",
+                    status=HTTPStatus.TOO_MANY_REQUESTS,
+                )
+            if not can_store:
+                outline.store, outline.input_lines = False, ""
+            save = partial(self._store.save, key) if outline.store else None
+            send_output = writer.send_events if outline.stream else writer.send_document
+            await send_output(ResponsesEncoder(outline, model.name, stream, save), stream)
+
+    def _refusal_for_codex(self, error: Exception) -> Response | None:
+        """Codex always streams, and recognizes a full context only in a `response.failed` event."""
+        if not isinstance(error, ContextLengthError):
+            return None
+        return Response(failed_stream(error, self._model_name), media_type="text/event-stream")
