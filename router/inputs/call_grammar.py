@@ -4,6 +4,7 @@ llguidance's lexer takes the longest match and never goes back. So literals are 
 alternatives may part, and free text is one terminal together with the tag that ends it.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -57,7 +58,7 @@ class CallGrammar:
         self._schemas.append((name, schema))
         if isinstance(call, JsonCall):
             head = f' {to_json(name)}, "{call.arguments_key}": '
-            self._tools.append(self._rule(f'{to_json(head)} {self._json(schema)} "}}"'))
+            self._tools.append(self._rule(f'{json.dumps(head)} {self._json(schema)} "}}"'))
             return
         if not (name and name.isprintable() and call.name_run.fullmatch(name)):
             raise _cannot_write(f"the name {name[:200]!r}")
@@ -91,11 +92,11 @@ class CallGrammar:
         lead = f"({text}? ({' | '.join(ids)}))*" if ids else ""
         if not trigger:
             start = self._bare_start()
-            head = self._terminal(rf"/\n{{0,3}}/ {to_json(start)}")
+            head = self._terminal(rf"/\n{{0,3}}/ {json.dumps(start)}")
             return self._lark(f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}")
         if trigger in self._special_ids:
             return self._lark(f"{lead} {text}? ({self._calls()})?")
-        opening = self._terminal(f"{text} {to_json(trigger)}")
+        opening = self._terminal(f"{text} {json.dumps(trigger)}")
         return self._lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
 
     def _bare_start(self) -> str:
@@ -118,7 +119,7 @@ class CallGrammar:
         """Returns the expression for the calls, less the text `after`, which was matched before."""
         tools = self._format
         (opening, closing), (call_opening, call_closing) = tools.around_calls, tools.around_call
-        head = to_json(_JSON_HEAD) if isinstance(tools.call, JsonCall) else ""
+        head = json.dumps(_JSON_HEAD) if isinstance(tools.call, JsonCall) else ""
         rest = f"{self._rule(' | '.join(self._tools))} {self._text(call_closing)}"
         more = f"({self._text(tools.separator)} {self._text(call_opening)} {head} {rest})*"
         return " ".join(
@@ -161,7 +162,7 @@ class CallGrammar:
         if not (TAGGED_KEY_RUN if is_tagged else KEYWORD_RUN).fullmatch(name):
             raise _cannot_write(f"the parameter {name[:200]!r}")
         if isinstance(syntax, KeywordArguments):
-            key = _ANY_KEY if name == OTHER_PARAMETERS else to_json(name)
+            key = _ANY_KEY if name == OTHER_PARAMETERS else json.dumps(name)
             constants = [
                 _PYTHON_CONSTANTS[branch["type"]]
                 for branch in parameter.branches
@@ -179,7 +180,7 @@ class CallGrammar:
         text = f"({' | '.join(map(_plain_text, parameter.branches))}) & {_without(tag)}"
         if tag in self._special_ids:
             return f"{head} {self._terminal(text)} {self._text(syntax.after_value)}"
-        value = self._terminal(f"({text}) {to_json(ending)}")
+        value = self._terminal(f"({text}) {json.dumps(ending)}")
         return f"{head} {value} {self._text(syntax.after_value.removeprefix(ending))}"
 
     def _json(self, schema: JsonSchema) -> str:
@@ -187,7 +188,7 @@ class CallGrammar:
 
     def _text(self, text: str) -> str:
         return " ".join(
-            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else to_json(piece)
+            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else json.dumps(piece)
             for piece in self._format.pieces(text)
         )
 
@@ -204,14 +205,14 @@ class CallGrammar:
 
 def _without(tag: str) -> str:
     """Returns the expression for any text that does not hold `tag`."""
-    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {to_json(tag)} {_ANY_TEXT})"
+    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(tag)} {_ANY_TEXT})"
 
 
 def _plain_text(schema: JsonSchema) -> str:
     """Returns the expression for a string without its quotes, or for null."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(values, list) and values:
-        return " | ".join(to_json("null" if value is None else value) for value in values)
+        return " | ".join(json.dumps("null" if value is None else value) for value in values)
     if schema.get("type") == "null":
         return '"null"'
     low, high = (

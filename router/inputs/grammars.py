@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 
 from llguidance import LLMatcher, LLTokenizer
@@ -96,21 +96,27 @@ class GrammarBuilder:
             if tool.strict:
                 self._lark(f"start: {_json_rule(schema, 'tools')}", "tools")
 
-        def lark(schemas: Sequence[JsonSchema]) -> str:
+        def rules(pairs: Iterable[tuple[Tool, JsonSchema]]) -> CallGrammar:
             json_rule = partial(_json_rule, field="tools")
             grammar = CallGrammar(tool_format, self._special_ids, json_rule, parallel=parallel)
-            for tool, schema in zip(tools, schemas, strict=True):
+            for tool, schema in pairs:
                 grammar.add_tool(tool.name, schema, is_strict=bool(tool.strict))
-            return finish(grammar)
+            return grammar
 
-        _check_text(text := lark(schemas), "tools")
+        pairs = list(zip(tools, schemas, strict=True))
+        _check_text(text := finish(rules(pairs)), "tools")
         try:
             return self._lark(text, "tools", is_strict=False)
         except RequestError:
-            usable = [each if _compiles(each) else {"type": "object"} for each in schemas]
-            if usable == schemas:
+            usable = [
+                (tool, schema)
+                if tool.strict or self._compiles(rules([(tool, schema)]).calls())
+                else (tool, {"type": "object"})
+                for tool, schema in pairs
+            ]
+            if usable == pairs:
                 raise
-        return self._lark(lark(usable), "tools", is_strict=False)
+        return self._lark(finish(rules(usable)), "tools", is_strict=False)
 
     def calls_or_json(self, schema: JsonSchema | str, field: str) -> Callable[[CallGrammar], str]:
         """Returns the `finish` that allows an answer which fits `schema`."""
@@ -128,6 +134,13 @@ class GrammarBuilder:
             for token_id, token in added.items()
             if vocabulary.is_special_token(token_id)
         }
+
+    def _compiles(self, text: str) -> bool:
+        try:
+            self._lark(text, "tools", is_strict=False)
+        except RequestError:
+            return False
+        return True
 
     def _lark(self, text: str, field: str, *, is_strict: bool = True) -> str:
         _check_text(text, field)
@@ -185,11 +198,6 @@ def _json_rule(schema: JsonSchema, field: str) -> str:
         return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, allow_nan=False)}"
     except (ValueError, RecursionError) as error:
         raise _cannot_enforce(field, error) from error
-
-
-def _compiles(schema: JsonSchema) -> bool:
-    grammar = LLMatcher.grammar_from_lark(f"start: {_json_rule(schema, 'tools')}")
-    return not LLMatcher.validate_grammar_with_warnings(grammar)[0]
 
 
 def _rewritten(schema: JsonSchema, field: str, *, is_lenient: bool = False) -> JsonSchema:

@@ -49,6 +49,7 @@ def parameters_of(schema: JsonSchema) -> list[Parameter]:
     )
     others = top.get("additionalProperties", listed is None)
     members |= {name: others or {} for name in names if name not in members}
+    members.pop(OTHER_PARAMETERS, None)  # no format can write an empty name
     if not members:
         members[OTHER_PARAMETERS] = others
     required_names = set(names)

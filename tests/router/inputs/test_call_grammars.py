@@ -117,3 +117,12 @@ def test_a_free_object_takes_any_parameter_in_tags(tmp_path):
 def test_what_a_format_cannot_write_is_refused(tmp_path, tool):
     with pytest.raises(RequestError, match="has no place for"):
         Served(tmp_path, "QWEN3_CODER").ask([tool], tool_choice="required")
+
+
+@pytest.mark.parametrize("name", ["QWEN3_CODER", "PYTHONIC"])
+@pytest.mark.parametrize("odd", [{"enum": []}, {"enum": ["\x7f😀"]}])
+def test_an_odd_optional_parameter_does_not_stop_a_call(tmp_path, name, odd):
+    served = Served(tmp_path, name)
+    schema = {"properties": {"": {}, "a": odd, "b": {"type": "string"}}, "required": ["b"]}
+    served.ask([Tool("f", schema)], tool_choice="required")
+    assert served.accepts(served.format.write([("f", {"b": "x"})]))
