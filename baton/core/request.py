@@ -76,13 +76,14 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     biases: tuple[TokenBias, ...] = ()
     bad_words: tuple[BadWord, ...] = ()
-    allowed_token_ids: tuple[int, ...] = ()  # if empty, all are
     grammar: str | None = None  # in llguidance's format; it applies after the reasoning
     reasoning: ReasoningConfig | None = None
 
     # Outputs for the prompt.
     prompt_logprobs: int | None = None  # as `top_logprobs`
     pooling: PoolingType | None = None
+
+    allowed_token_ids: tuple[int, ...] = ()  # for a logits processor; if empty, all are allowed
 
 
 @dataclass(frozen=True, slots=True)

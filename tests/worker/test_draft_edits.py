@@ -21,6 +21,7 @@ PARAMS = SamplingParams(
     min_tokens=4,
     stop_token_ids=(1,),
     bad_words=(BadWord((1, 2)), BadWord((3, 3, 0))),
+    allowed_token_ids=(1, 2),
     reasoning=ReasoningConfig("0", "12", is_open=True, max_tokens=3),
 )
 DIGITS = SimpleNamespace(

@@ -35,8 +35,14 @@ def test_the_parsers_format_and_the_models_stop_strings_reach_a_request(tiny_mod
     assert prepared.text_options.stops == ("a", "END")
 
 
-@pytest.mark.parametrize("field", ["function_call", "refusal", "audio"])
-def test_a_part_of_a_message_that_no_template_gets_is_refused(field):
+@pytest.mark.parametrize(
+    ("message", "param"),
+    [
+        ({"role": "assistant", "audio": {"id": "x"}}, "messages.0.audio"),
+        ({"role": "user", "content": [{"type": "thinking", "thinking": "x"}]}, "messages.0"),
+    ],
+)
+def test_a_part_of_a_message_that_no_template_gets_is_refused(message, param):
     with pytest.raises(RequestError) as refusal:
-        ChatBody.parse(json.dumps({"messages": [{"role": "assistant", field: "x"}]}).encode())
-    assert refusal.value.param == f"messages.0.{field}"
+        ChatBody.parse(json.dumps({"messages": [message]}).encode())
+    assert refusal.value.param == param
