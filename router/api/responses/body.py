@@ -24,7 +24,7 @@ from router.api.responses.tools import (
     name_for_model,
 )
 from router.api.responses.truncation import prepare_truncated
-from router.inputs.conversation import MAX_CHEAP_CHARACTERS, Conversation, Message, Tool
+from router.inputs.conversation import MAX_CHEAP_CHARACTERS, Conversation, Message
 from router.inputs.prepared import PreparedRequest
 from router.inputs.processor import InputProcessor
 from router.inputs.request import (
@@ -144,13 +144,14 @@ class ResponsesBody(QueuedBody):
         if _LOGPROBS in self.include:
             reason = f"include: {_LOGPROBS} is not supported; /v1/chat/completions has logprobs"
             raise RequestError(reason, param="include")
-        tools, tool_choice = self._tools_and_choice()
+        tools = client_tools(self.tools)
+        tool_choice, allowed_tools = self._tool_choice(tools)
         return GenerationRequest(
             id=new_id("resp"),
             model=self.model,
             conversation=Conversation(
                 self._messages(),
-                tools,
+                [tool.definition.to_tool(name, tool.field) for name, tool in tools.items()],
                 reasoning_effort=self.reasoning.effort,
                 template_kwargs=self.chat_template_kwargs,
                 messages_field="input",
@@ -161,6 +162,7 @@ class ResponsesBody(QueuedBody):
             output=OutputOptions(stream=self.stream),
             constraint=self.text.format.to_constraint(),
             tool_choice=tool_choice,
+            allowed_tools=allowed_tools,
             parallel_tool_calls=self.parallel_tool_calls,
         )
 
@@ -192,19 +194,18 @@ class ResponsesBody(QueuedBody):
                 messages += item.to_messages(f"{field}.{index}")
         return list(join_turns(messages))
 
-    def _tools_and_choice(self) -> tuple[list[Tool], ToolChoice]:
-        tools, choice = client_tools(self.tools), self.tool_choice
+    def _tool_choice(self, names: Collection[str]) -> tuple[ToolChoice, frozenset[str] | None]:
+        """Returns the neutral choice, and the tools that it is limited to."""
+        choice, allowed = self.tool_choice, None
+        if isinstance(choice, ToolReference):
+            return NamedToolChoice(_named(choice, names)), None
         if isinstance(choice, AllowedTools):
-            names = {_named(each, tools.keys()) for each in choice.tools if not _is_hosted(each)}
-            tools = {name: tool for name, tool in tools.items() if name in names}
+            names = allowed = frozenset(_named(t, names) for t in choice.tools if not _is_hosted(t))
             choice = choice.mode
-        if choice == "required" and not tools:
+        if choice == "required" and not names:
             reason = "tool_choice is 'required', but it allows no function or custom tool"
             raise RequestError(f"{reason}, and Baton runs no hosted tool", param="tool_choice")
-        neutral = [tool.definition.to_tool(name, tool.field) for name, tool in tools.items()]
-        if isinstance(choice, ToolReference):
-            return neutral, NamedToolChoice(_named(choice, tools.keys()))
-        return neutral, choice
+        return choice, allowed
 
     def _sampling_options(self) -> SamplingOptions:
         return SamplingOptions(

@@ -176,6 +176,25 @@ def test_a_video_that_only_a_node_finds_broken_fails_alone(server, stream):
     assert chat(server, noise(0))[0] == 200
 
 
+def test_an_image_in_a_stored_response_is_shown_again(server):
+    image, options = saved(noise(31)), {"temperature": 0, "max_output_tokens": 4}
+    part = {"type": "input_image", "image_url": data_url(image)}
+    turn = {"role": "user", "content": [part]}
+    _, first = server.call("/v1/responses", {"input": [turn], **options})
+    _, expected = chat(server, link("image", image), ignore_eos=False)
+    assert first["usage"]["input_tokens"] == expected["usage"]["prompt_tokens"]
+    assert first["output"][0]["content"][0]["text"] == expected["choices"][0]["message"]["content"]
+
+    question = {"role": "user", "content": "a"}
+    _, whole = server.call(
+        "/v1/responses", {"input": [turn, *first["output"], question], **options}
+    )
+    options |= {"previous_response_id": first["id"]}
+    _, continued = server.call("/v1/responses", {"input": [question], **options})
+    assert continued["usage"]["input_tokens"] == whole["usage"]["input_tokens"]
+    assert continued["output"][0]["content"] == whole["output"][0]["content"]
+
+
 def test_a_request_is_replayed_with_its_image_when_its_prefill_node_dies(server, reference):
     """The tests after this one run without that node."""
     pids = server.nodes()["prefill-0"]["pids"]

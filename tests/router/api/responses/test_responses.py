@@ -157,6 +157,8 @@ def test_allowed_tools_limit_the_call(responses):
         **LONG, input="Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False
     )
     assert [call.name for call in response.output] == ["see"]
+    unlimited = responses.create(model="tiny", input="Hi", tools=tools, tool_choice="none")
+    assert response.usage.input_tokens == unlimited.usage.input_tokens
 
 
 def test_a_request_shaped_as_codexs_is_served(both, responses):
