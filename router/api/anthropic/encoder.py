@@ -6,14 +6,13 @@ from collections.abc import Awaitable, Collection, Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from pydantic_core import from_json
-
 from baton.core.errors import RequestError
 from baton.core.request import FinishReason
 from router.api.anthropic.bodies import MessagesBody
 from router.api.anthropic.errors import encode_error
 from router.api.anthropic.signatures import to_signature
 from router.api.json_encoding import Json, JsonEncoder, encode
+from router.api.partial_json import parse_partial
 from router.api.sending import ResponseEncoder, ResponseWriter
 from router.inputs.served_model import ServedModel
 from router.outputs.choice import OutputDelta
@@ -207,7 +206,7 @@ def _tool_input(arguments: str) -> object:
     Arguments that were cut off keep their complete members, as in a client that reads a stream.
     """
     try:
-        value = from_json(arguments or "{}", allow_partial=True)
+        value = parse_partial(arguments or "{}")
         json.dumps(value, allow_nan=False)  # raises for NaN, and for a number that overflows
     except ValueError:
         value = None

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import ClassVar
 
-from pydantic_core import from_json
-
 from router.api.json_encoding import Json
+from router.api.partial_json import parse_partial
 from router.api.responses.items import new_id
 from router.api.responses.outline import ToolIdentity
 from router.api.responses.tools import CUSTOM_ARGUMENT
@@ -150,7 +149,7 @@ class CustomCallOutput(CallOutput):
     def _input(self) -> str:
         """Returns the string argument, even if it is cut off, or else all that the model wrote."""
         with suppress(ValueError):
-            arguments = from_json(self._text, allow_partial="trailing-strings")
+            arguments = parse_partial(self._text, keeps_open_string=True)
             if isinstance(arguments, dict):
                 text = arguments.get(CUSTOM_ARGUMENT, None if arguments else "")
                 if isinstance(text, str):

@@ -61,6 +61,10 @@ class ScriptedModel:
         assert streamed.stop_reason == whole.stop_reason
         return whole
 
+    def answers_whole(self, text):
+        self._script = text, FinishReason.STOP, MAX_MODEL_LEN
+        return self._client.messages.create(model="tiny", max_tokens=999, messages=HI, tools=[TOOL])
+
     def _handle(self, request):
         return httpx2.Response(
             200,
@@ -132,6 +136,12 @@ def test_a_call_that_is_cut_off_keeps_its_complete_members(model):
     text = '<tool_call>{"name": "f", "arguments": {"a": 1, "b": "cut'
     message = model.answers(text, FinishReason.LENGTH, max_tokens=len(text) - 9)
     assert (contents(message), message.stop_reason) == ([["f", {"a": 1}]], "max_tokens")
+
+
+def test_arguments_with_unescaped_quotes_are_not_cut_short(model):
+    arguments = '{"command": "echo "hi" > a"}'
+    message = model.answers_whole(f'<tool_call>{{"name": "f", "arguments": {arguments}}}')
+    assert contents(message) == [["f", {"INVALID_JSON": arguments}]]
 
 
 def test_an_answer_stops_at_the_end_of_the_context(model, frontend):

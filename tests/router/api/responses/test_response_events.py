@@ -105,6 +105,17 @@ def test_an_answer_that_is_cut_off_is_incomplete(frontend, spell):
     assert [item.status for item in last.response.output] == ["completed"] * 2 + ["incomplete"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [('{"input": "a b', "a b"), ('{"input": "echo "hi" > a"}', '{"input": "echo "hi" > a"}')],
+    ids=["cut off", "unescaped quotes"],
+)
+def test_a_custom_tools_input_loses_nothing_that_the_model_wrote(frontend, spell, arguments, text):
+    answer = '</think><tool_call>{"name": "write", "arguments": ' + arguments
+    *_, last = events_of(frontend, [*spell(answer), END])
+    assert [item.input for item in last.response.output] == [text]
+
+
 def test_a_late_failure_is_an_error_and_a_failed_response(frontend, spell):
     *_, error, last = events_of(frontend, spell("Hm"), None)
     assert (error.type, error.message) == ("error", "no node is left")
