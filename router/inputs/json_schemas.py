@@ -22,7 +22,7 @@ ANNOTATIONS = frozenset(
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties", "propertyNames", "not")
 _LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_LARGEST_BOUND = 2**53 - 1  # llguidance refuses the limits of int64 and of a double
+_LARGEST_BOUND = 9 * 10**18  # llguidance refuses the limits of int64 and of a double
 _ROOT = "#/$defs/root"
 
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
@@ -145,6 +145,8 @@ def _rewrite_pattern(node: dict[str, Any]) -> None:
         pattern, more = "^" + pattern.removeprefix(_NO_STRAY_DOTS), [r"^([^.]+\.?)*$"]
     while "|" not in pattern and (ahead := _LEADING_LOOK_AHEAD.match(pattern)):
         pattern, more = "^" + pattern[ahead.end() :], [*more, "^" + ahead[1]]
+    if pattern == node["pattern"] or not _has_bad_pattern(node):
+        return  # one that compiles keeps its meaning, as `[^]]` has it in Python and Rust
     parts = [{"pattern": each} for each in more]
     if isinstance(others := node.get("allOf", []), list) and not any(map(_has_bad_pattern, parts)):
         node |= {"pattern": pattern} | ({"allOf": others + parts} if parts else {})

@@ -107,6 +107,9 @@ def test_a_refusal_names_the_field(model, kind, source, words):
         (schema_of(Annotated[Cat | Dog, Field(discriminator="kind")]), {"kind": "dog"}, {}),
         (schema_of(dict[Literal["a", "b"], int]), {"b": 1}, {"c": 1}),
         (schema_of(Annotated[int, Field(ge=-(2**63), lt=2**63)]), -5, 2**63),
+        (schema_of(Annotated[int, Field(ge=10**18, le=2 * 10**18)]), 15 * 10**17, 5),
+        (schema_of(Annotated[str, Field(pattern=r"^\[[^]]+\]$")]), "[ab]", "[a]]"),
+        (schema_of(Annotated[str, Field(pattern="^[a-z&&[^b]]+$")]), "ac", "b"),
         (DECIMAL, 1.5, "."),
         (
             {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
