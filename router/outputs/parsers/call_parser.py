@@ -20,10 +20,10 @@ from router.outputs.parsers.tool_calls import (
 )
 from router.outputs.parsers.values import (
     copy_object,
-    json_type,
     literal_as_json,
     read_literal,
     read_string,
+    value_as_json,
 )
 
 ALL_BUT_STRING = frozenset({"object", "array", "number", "boolean", "null"})
@@ -282,6 +282,6 @@ class CallParser:
         elif not literal_types:
             emit('"')
         else:
-            literal = literal_as_json(text)
-            emit(literal if literal and json_type(literal) in literal_types else to_json(text))
+            may_be_text = "string" in literal_types or literal_types == ALL_BUT_STRING
+            emit(value_as_json(text, literal_types, may_be_text))
         return bool(ending)

@@ -6,10 +6,16 @@ import re
 import warnings
 
 from router.outputs.parsers.reader import Parsing, Sink, TextReader
+from router.outputs.parsers.tool_calls import to_json
 
 _IN_STRING = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
 _BETWEEN_BRACKETS = re.compile(r"""[^"'()\[\]{},]*""")
+_PLAIN_LITERAL = re.compile(
+    r'\[.*\]|\{.*\}|"(?:[^"\\]|\\.)*+"|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?'
+    r"|[Tt]rue|[Ff]alse|null|None",
+    re.DOTALL,
+)
 _TYPE_BY_FIRST_CHARACTER = {
     '"': "string",
     "{": "object",
@@ -79,6 +85,17 @@ def literal_as_json(text: str) -> str | None:
             continue
         return converted.encode(errors="backslashreplace").decode()  # escapes lone surrogates
     return None
+
+
+def value_as_json(text: str, literal_types: frozenset[str], may_be_text: bool) -> str:
+    """Converts a value that had no quotes to JSON: a literal of one of these types, or a string.
+
+    Python reads much ordinary text as a literal, such as `1,000` or `5 # five`.
+    """
+    literal = literal_as_json(text)
+    if may_be_text and not _PLAIN_LITERAL.fullmatch(text.strip()):
+        literal = None
+    return literal if literal and json_type(literal) in literal_types else to_json(text)
 
 
 def json_type(text: str) -> str:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from router.outputs.events import Content, ToolCallArguments, ToolCallStart
 from router.outputs.parsers import formats
-from router.outputs.parsers.call_parser import CallOptions
+from router.outputs.parsers.call_parser import ALL_BUT_STRING, CallOptions
 from router.outputs.parsers.parser import OutputParser
 from router.outputs.parsers.reader import TextReader
 from router.outputs.parsers.reasoning import ReasoningState
@@ -172,6 +172,15 @@ def test_damaged_calls_parse_alike_however_they_are_cut(name):
         (["number"], "NaN", "NaN"),
         (["boolean"], "True", True),
         (["object"], "{'a': [None]}", {"a": [None]}),
+        (["array"], "1, 2", [1, 2]),
+        (ALL_BUT_STRING, "-1.5", -1.5),
+        (ALL_BUT_STRING, "['a']", ["a"]),
+        (ALL_BUT_STRING, "1,000", "1,000"),
+        (ALL_BUT_STRING, "0x10", "0x10"),
+        (["string", "number"], "5 # five", "5 # five"),
+        (["string"], r'"a \"b\""', 'a "b"'),
+        (["string"], '"a" "b"', '"a" "b"'),
+        (["string"], "'a'", "'a'"),
     ],
 )
 def test_the_schema_gives_a_value_in_tags_its_type(types, text, value):
