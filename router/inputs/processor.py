@@ -186,12 +186,13 @@ class InputProcessor:
                 "truncate_prompt_tokens could cut through an image or a video; leave it out",
                 param="truncate_prompt_tokens",
             )
-        token_ids = self._token_ids(prompt, field, request)
         kept, side = request.truncation
         if kept is None:
             answer = request.sampling.max_tokens if isinstance(request, GenerationRequest) else None
             kept = max(max_model_len - (answer or 1), 1)
-        return token_ids[-kept:] if side == "left" else token_ids[:kept]
+        token_ids = self._token_ids(prompt, field, request)
+        has_special_tokens = isinstance(prompt, str) and request.add_special_tokens
+        return self._tokenizer.truncate(token_ids, kept, side == "left", has_special_tokens)
 
     def _token_ids(self, prompt: Prompt, field: str, request: InputRequest) -> Sequence[int]:
         if not isinstance(prompt, str):

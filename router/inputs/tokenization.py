@@ -54,6 +54,29 @@ class PromptTokenizer:
             )
         return self.check_ids(prompt, field)
 
+    def truncate(
+        self, token_ids: Sequence[int], kept: int, from_left: bool, has_special_tokens: bool
+    ) -> Sequence[int]:
+        """Cuts the ids to `kept`. Those that the tokenizer added stay, as in transformers."""
+        if (excess := len(token_ids) - kept) <= 0:
+            return token_ids
+        leading, trailing = self._count_special_tokens() if has_special_tokens else (0, 0)
+        if kept <= leading + trailing:
+            raise RequestError(
+                f"truncate_prompt_tokens leaves {kept} tokens, and the tokenizer adds "
+                f"{leading + trailing} of its own; raise it",
+                param="truncate_prompt_tokens",
+            )
+        start = leading if from_left else kept - trailing
+        return [*token_ids[:start], *token_ids[start + excess :]]
+
+    def _count_special_tokens(self) -> tuple[int, int]:
+        """Returns how many tokens the tokenizer adds before a text, and how many after it."""
+        plain, whole = (self._incremental.encode("a", special, "") for special in (False, True))
+        added = len(whole) - len(plain)
+        leading = next(n for n in range(added + 1) if whole[n : n + len(plain)] == plain)
+        return leading, added - leading
+
     def check_ids(self, token_ids: Collection[int], field: str) -> PackedIds:
         """Returns the ids packed, if all of them are in the vocabulary."""
         if not token_ids:
