@@ -43,18 +43,24 @@ class DecoderFactory:
     def detokenizer(self, options: TextOptions, prompt: Sequence[int]) -> Detokenizer:
         kept = self._special_tokens
         if options.skip_special_tokens:  # but the parser still has to see its tags
-            tags = [tag for used in self._formats(options) if used for tag in used.tags]
+            formats = self._formats(options) if self._needs_parser(options) else ()
+            tags = [tag for used in formats if used for tag in used.tags]
             kept = {self._special_ids[tag]: tag for tag in tags if tag in self._special_ids}
         context = prompt if options.continues_prompt else ()
         return Detokenizer(self._tokenizer, self._token_texts, kept, context)
 
     def parser(self, options: TextOptions) -> OutputParser | None:
         """Returns None if all of the text is content."""
+        if not self._needs_parser(options):
+            return None
         reasoning, tools = self._formats(options)
         state = options.reasoning_state or ReasoningState.OFF
-        if tools or (reasoning and (state is not ReasoningState.OFF or reasoning.answer_tags)):
-            return OutputParser(reasoning, state, tools, options.calls)
-        return None
+        return OutputParser(reasoning, state, tools, options.calls)
+
+    def _needs_parser(self, options: TextOptions) -> bool:
+        reasoning, tools = self._formats(options)
+        may_reason = options.reasoning_state is not ReasoningState.OFF
+        return bool(tools or (reasoning and (may_reason or reasoning.answer_tags)))
 
     def _formats(self, options: TextOptions) -> tuple[ReasoningFormat | None, ToolFormat | None]:
         reasoning = self._reasoning_format if options.reasoning_state else None

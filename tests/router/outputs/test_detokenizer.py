@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.request import Token
 from router.api.openai.encoders.logprobs import TextOffsets
+from router.outputs.decoders import DecoderFactory, TextOptions
 from router.outputs.detokenizer import Detokenizer, StopStringMatcher, decode_vocabulary
+from router.outputs.parsers.formats import THINK_TAGS
+from router.outputs.parsers.reasoning import ReasoningState
 from tests.support.checkpoints import write_tokenizer
+from tests.support.grammars import Model
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +103,13 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops)
 def test_only_what_could_begin_a_stop_string_is_held_back():
     matcher = StopStringMatcher(["</end>"])
     assert [matcher.push(piece) for piece in ("a <", "/e", "m> <b")] == ["a ", "", "</em> <b"]
+
+
+@pytest.mark.parametrize(
+    ("state", "text"), [(ReasoningState.OPEN, "a</think>b"), (ReasoningState.OFF, "ab")]
+)
+def test_a_special_reasoning_tag_is_kept_only_for_a_parser(tmp_path, state, text):
+    model = Model(tmp_path, "add_special_tokens", THINK_TAGS.tags)
+    decoders = DecoderFactory(Tokenizer(tmp_path), THINK_TAGS, None)
+    pieces = decoders.detokenizer(TextOptions(reasoning_state=state), ())
+    assert "".join(stream(pieces, model.backend.encode("a</think>b").ids)) == text
