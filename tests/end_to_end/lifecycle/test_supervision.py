@@ -50,7 +50,7 @@ def test_a_stream_waits_for_its_only_node_to_be_restarted(server):
 
 
 def test_an_anthropic_stream_survives_its_nodes_death(server):
-    fields = {"model": "claude-any", "max_tokens": 150, "extra_body": {"seed": 0}}
+    fields = {"model": "claude-any", "max_tokens": 400, "extra_body": {"seed": 0}}
     fields["messages"] = [{"role": "user", "content": "Hi"}]
     rank = server.nodes()["mixed-0"]["pids"][1]
     with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as client:

@@ -261,7 +261,7 @@ def test_long_chaos_changes_no_answer_and_leaks_no_block(hosts):
 def test_a_responses_stream_survives_the_death_of_its_node(hosts):
     """It comes last, because it does not start the node again."""
     router, responses = hosts.routers[0], responses_of(hosts.routers[0])
-    options = {"model": "tiny", "input": "Hi", "max_output_tokens": 250}
+    options = {"model": "tiny", "input": "Hi", "max_output_tokens": 400}
     options["extra_body"] = {"seed": 1, "ignore_eos": True}
     expected = responses.create(**options)
     with responses.stream(**options) as stream:
