@@ -65,11 +65,7 @@ class RouterProcess:
         self._metrics = metrics = RouterMetrics(
             cluster, table, role_changer, model.name, spec.telemetry.metrics_style
         )
-        log.info(
-            "using --tool-call-parser %s and --reasoning-parser %s",
-            model.tool_call_parser,
-            model.reasoning_parser,
-        )
+        self._parsers = model.tool_call_parser, model.reasoning_parser
         decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
         control = ClusterControl(cluster, registry)
@@ -122,6 +118,8 @@ class RouterProcess:
 
         async def report_start() -> None:
             await self.cluster.started.wait()
+            # Not earlier, so that a start that fails prints only its error.
+            log.info("using --tool-call-parser %s and --reasoning-parser %s", *self._parsers)
             on_started()
 
         async with asyncio.TaskGroup() as tasks:

@@ -86,4 +86,4 @@ def test_a_real_server_is_loaded_at_a_concurrency(tiny_server, tmp_path):
 def test_refused_requests_are_errors_and_not_speed(tiny_server, tmp_path):
     run, results = bench(tiny_server, tmp_path, "--vocab-size 256 --limit 2 --input-len 5000")
     assert (run.returncode, results["requests_per_s"], results["ttft"]) == (1, 0, None)
-    assert "2 x 'HTTP 400" in run.stdout
+    assert '2 x "HTTP 400' in run.stdout
