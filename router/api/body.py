@@ -19,12 +19,12 @@ from pydantic import (
 )
 
 from baton.core.errors import RequestError
+from router.api.limits import MAX_ID_CHARACTERS
 from router.inputs.prepared import PreparedRequest
 from router.inputs.processor import InputProcessor
 from router.inputs.request import EmbeddingRequest, GenerationRequest, InputRequest
 
 MAX_JSON_DEPTH = 200  # pydantic's own limit
-MAX_ID_CHARACTERS = 1024
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

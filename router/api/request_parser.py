@@ -16,6 +16,7 @@ from baton.sandbox.pool import SandboxCall, SandboxPool
 from baton.sandbox.process import ExitCause, SandboxError
 from baton.sandbox.protocol import CallBudget
 from router.api.body import Body, LocalBody, QueuedBody
+from router.api.limits import MAX_BODY_BYTES
 from router.api.parser_worker import (
     NeedsDownloads,
     ParserWorker,
@@ -35,7 +36,6 @@ T = TypeVar("T")
 HistoryLoader = Callable[[str], Awaitable[bytes]]
 _WorkerPool = SandboxPool[ParserWorker]
 
-MAX_BODY_BYTES = 16 << 20
 WORKER_MEMORY_BYTES = 352 << 20  # the router also holds a few copies of the body
 # The CPU seconds and the number of workers of each lane. A body that runs out of time starts again
 # in the next lane, so a costly body holds a worker of the first lane only briefly.

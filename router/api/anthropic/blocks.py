@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from router.api.anthropic.signatures import from_signature
 from router.api.body import JsonObject, Schema
+from router.api.limits import MAX_PARTS
 from router.inputs.media.links import MediaLink
-
-MAX_BLOCKS = 1000  # in one list
 
 T = TypeVar("T")
 Part = str | MediaLink
@@ -36,7 +35,7 @@ def _as_blocks(content: Any) -> Any:
 # A list of blocks, or a string that stands for one text block.
 Blocks = Annotated[
     list[T],
-    Field(max_length=MAX_BLOCKS, fail_fast=True),
+    Field(max_length=MAX_PARTS, fail_fast=True),
     BeforeValidator(_as_blocks, json_schema_input_type=str | list[JsonObject]),
 ]
 

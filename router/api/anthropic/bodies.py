@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -10,7 +10,9 @@ from baton.core.errors import RequestError
 from router.api.anthropic.blocks import Blocks, TextBlock
 from router.api.anthropic.conversation import MessageParam, ToolParam, to_messages
 from router.api.body import Body, JsonObject, LocalBody, QueuedBody, Schema
+from router.api.fields import Priority, ReasoningBudget, SamplingFields, StopStrings
 from router.api.json_encoding import encode
+from router.api.limits import MAX_MESSAGES, MAX_TOOLS
 from router.inputs.conversation import MAX_CHEAP_CHARACTERS, Conversation
 from router.inputs.processor import InputProcessor
 from router.inputs.request import (
@@ -20,24 +22,17 @@ from router.inputs.request import (
     InputRequest,
     NamedToolChoice,
     OutputOptions,
-    SamplingOptions,
     ToolChoice,
 )
 
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 1024
-MAX_STOP_SEQUENCES = 64
-MAX_STOP_CHARACTERS = 1024
 MAX_CONTEXT_EDITS = 64
-
-_StopSequence = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class ThinkingConfig(Schema):
     """Whether the model should think, for how long, and whether the client sees it."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0, lt=1 << 31)
+    budget_tokens: ReasoningBudget | None = None
     display: str | None = Field(default=None, max_length=MAX_CHEAP_CHARACTERS)
 
 
@@ -125,21 +120,15 @@ class PromptBody(Body):
         )
 
 
-class MessagesBody(PromptBody, QueuedBody):
+class MessagesBody(PromptBody, QueuedBody, SamplingFields):
     """A request for the assistant's next message."""
 
     max_tokens: int = Field(ge=0, lt=1 << 63)
     stream: bool = False
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    stop_sequences: list[_StopSequence] = Field(
-        default_factory=list, max_length=MAX_STOP_SEQUENCES, fail_fast=True
-    )
+    stop_sequences: StopStrings = Field(default_factory=list)
     tool_choice: ToolChoiceParam = ToolChoiceParam()
     output_format: JsonOutputFormat | None = None  # the beta name of `output_config.format`
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    priority: Priority = 0
 
     def to_request(self) -> GenerationRequest:
         """Leaves out `max_tokens` and `budget_tokens`, which `apply_token_limits` sets later."""
@@ -149,13 +138,7 @@ class MessagesBody(PromptBody, QueuedBody):
             conversation=self._conversation(),
             cache_salt=self.cache_salt,
             priority=self.priority,
-            sampling=SamplingOptions(
-                temperature=self.temperature,
-                top_p=self.top_p,
-                top_k=self.top_k,
-                seed=self.seed,
-                stop=self.stop_sequences,
-            ),
+            sampling=self._sampling_with(stop=self.stop_sequences),
             output=OutputOptions(stream=self.stream),
             constraint=self._constraint(),
             tool_choice=self.tool_choice.to_tool_choice(),

@@ -22,6 +22,7 @@ from router.api.anthropic.blocks import (
     parts_of,
 )
 from router.api.body import JsonObject, Schema
+from router.api.fields import ToolName
 from router.inputs.conversation import Message, Tool, ToolCall
 
 # Claude Code starts its system prompt with this line. It differs between requests, so with it no
@@ -52,7 +53,7 @@ class ToolParam(Schema):
     """An entry of `tools`."""
 
     type: Annotated[str, AfterValidator(_check_tool_type)] = "custom"
-    name: str = Field(pattern=r"^[^\p{C}\p{Z}]+$", max_length=256)
+    name: ToolName
     description: str | None = None
     input_schema: JsonObject
     input_examples: list[JsonObject] = Field(default_factory=list, fail_fast=True)

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.weight_updates import WeightTransportKind
-from router.api.body import MAX_ID_CHARACTERS, Body, Schema
+from router.api.body import Body, Schema
+from router.api.limits import MAX_ID_CHARACTERS
 from router.control.cluster_control import DEFAULT_TIMEOUT_S, PauseMode
 from router.control.weight_updates import UpdateOptions
 

@@ -7,13 +7,13 @@ import msgspec
 from pydantic import Field, PrivateAttr, TypeAdapter
 
 from baton.core.errors import RequestError
-from baton.core.request import REPETITION_PENALTIES
-from router.api.body import MAX_ID_CHARACTERS, JsonObject, QueuedBody, Schema
+from router.api.body import JsonObject, QueuedBody, Schema
+from router.api.fields import Priority, SamplingFields
 from router.api.json_encoding import encode
+from router.api.limits import MAX_ID_CHARACTERS, MAX_TOOLS
 from router.api.responses.items import AnyItem, Input, join_turns, new_id
 from router.api.responses.outline import Outline, ToolIdentity
 from router.api.responses.tools import (
-    MAX_TOOLS,
     AllowedTools,
     AnyTool,
     CustomTool,
@@ -33,7 +33,6 @@ from router.inputs.request import (
     GenerationRequest,
     NamedToolChoice,
     OutputOptions,
-    SamplingOptions,
     ToolChoice,
 )
 
@@ -77,7 +76,7 @@ class ReasoningOptions(Schema):
     effort: _Word | None = None
 
 
-class ResponsesBody(QueuedBody):
+class ResponsesBody(QueuedBody, SamplingFields):
     """A request for the assistant's next turn, as a list of items."""
 
     unsupported: ClassVar[Mapping[str, object]] = {
@@ -109,18 +108,7 @@ class ResponsesBody(QueuedBody):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
 
     max_output_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(
-        None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
-    )
-    ignore_eos: bool = False
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    priority: Priority = 0
 
     metadata: dict[_Word, _Id] = Field(default_factory=dict, max_length=16)
     prompt_cache_key: _Id | None = None
@@ -158,7 +146,9 @@ class ResponsesBody(QueuedBody):
             ),
             cache_salt=self.cache_salt,
             priority=self.priority,
-            sampling=self._sampling_options(),
+            sampling=self._sampling_with(
+                max_tokens=self.max_output_tokens, max_tokens_field="max_output_tokens"
+            ),
             output=OutputOptions(stream=self.stream),
             constraint=self.text.format.to_constraint(),
             tool_choice=tool_choice,
@@ -206,21 +196,6 @@ class ResponsesBody(QueuedBody):
             reason = "tool_choice is 'required', but it allows no function or custom tool"
             raise RequestError(f"{reason}, and Baton runs no hosted tool", param="tool_choice")
         return choice, allowed
-
-    def _sampling_options(self) -> SamplingOptions:
-        return SamplingOptions(
-            max_tokens=self.max_output_tokens,
-            max_tokens_field="max_output_tokens",
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            seed=self.seed,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            ignore_eos=self.ignore_eos,
-        )
 
     def _make_outline(self) -> Outline:
         repeated = self.model_dump(include=_REPEATED_FIELDS)

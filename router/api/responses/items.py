@@ -8,13 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from router.api.body import MAX_ID_CHARACTERS, JsonObject, Schema
+from router.api.body import JsonObject, Schema
+from router.api.limits import MAX_ID_CHARACTERS, MAX_MESSAGES, MAX_PARTS
 from router.api.responses.tools import CUSTOM_ARGUMENT, name_for_model
 from router.inputs.conversation import Message, ToolCall
 from router.inputs.media.links import MediaLink
-
-MAX_ITEMS = 10_000
-MAX_PARTS = 1000  # in one item
 
 
 def new_id(prefix: str) -> str:
@@ -226,7 +224,7 @@ AnyItem = Annotated[
     | CallOutputItem,
     _by_type(_ITEM_TYPES, "message"),
 ]
-_Items = Annotated[list[AnyItem], Field(max_length=MAX_ITEMS, fail_fast=True)]
+_Items = Annotated[list[AnyItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def _as_items(value: Any) -> Any:

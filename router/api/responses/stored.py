@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from baton.core.errors import RequestError
 from router.api.json_encoding import encode
-from router.api.request_parser import MAX_BODY_BYTES
+from router.api.limits import MAX_BODY_BYTES
 from router.store.base import RecordStore
 
 

@@ -7,20 +7,19 @@ from pydantic import BeforeValidator, Field
 
 from baton.core.errors import RequestError
 from router.api.body import JsonObject, Schema, single_error
+from router.api.fields import ToolName
+from router.api.limits import MAX_TOOLS
 from router.api.responses.lark_regex import lark_to_regex
 from router.inputs.conversation import Tool
 
-MAX_TOOLS = 1024
 CUSTOM_ARGUMENT = "input"  # the model sees a custom tool as a function of this one string
-
-Name = Annotated[str, Field(pattern=r"^[^\p{C}\p{Z}]+( [^\p{C}\p{Z}]+)*$", max_length=256)]
 
 
 class FunctionTool(Schema):
     """A function that takes JSON arguments."""
 
     type: Literal["function"]
-    name: Name
+    name: ToolName
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
@@ -41,7 +40,7 @@ class CustomTool(Schema):
     """A tool that takes one text."""
 
     type: Literal["custom"]
-    name: Name
+    name: ToolName
     description: str | None = None
     format: CustomFormat | None = None
 
@@ -80,7 +79,7 @@ class NamespaceTool(Schema):
     """A named group of tools, such as those of one MCP server."""
 
     type: Literal["namespace"]
-    name: Name
+    name: ToolName
     description: str = ""
     tools: list[Annotated[FunctionTool | CustomTool, BeforeValidator(_member_by_type)]] = Field(
         max_length=MAX_TOOLS, fail_fast=True
@@ -90,7 +89,7 @@ class NamespaceTool(Schema):
 class HostedTool(Schema):
     """A tool that OpenAI defines or runs, such as `web_search`. Baton has none of them."""
 
-    type: Name
+    type: ToolName
 
 
 _TOOL_TYPES: dict[str, type[Schema]] = {
@@ -113,9 +112,9 @@ AnyTool = Annotated[
 class ToolReference(Schema):
     """Names one of the request's tools."""
 
-    type: Name
-    name: Name | None = None
-    namespace: Name | None = None
+    type: ToolName
+    name: ToolName | None = None
+    namespace: ToolName | None = None
 
 
 class AllowedTools(Schema):

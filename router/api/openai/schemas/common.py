@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from baton.core.errors import RequestError
-from router.api.body import MAX_ID_CHARACTERS, JsonObject, QueuedBody, single_error
+from router.api.body import JsonObject, QueuedBody, single_error
+from router.api.fields import Priority
+from router.api.limits import MAX_ID_CHARACTERS
 from router.inputs.request import MAX_REQUEST_CHOICES, Truncation
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -37,7 +39,7 @@ class OpenAIBody(QueuedBody):
 
     request_id: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
     user: str | None = Field(None, max_length=MAX_ID_CHARACTERS)
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    priority: Priority = 0
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] | None = None
 

@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from baton.core.errors import RequestError
 from router.api.body import JsonObject, Schema, single_error
+from router.api.fields import ToolName
+from router.api.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from router.api.openai.schemas.common import ObjectOrText
 from router.inputs.conversation import (
     MAX_CHEAP_CHARACTERS,
@@ -17,9 +19,6 @@ from router.inputs.conversation import (
 )
 from router.inputs.media.links import MediaLink
 
-MAX_MESSAGES = 10_000
-MAX_PARTS = 1000  # in one message; also the limit on its tool calls
-MAX_TOOLS = 1024
 MAX_DOCUMENTS = 1024
 
 
@@ -184,7 +183,7 @@ def _to_part(part: _ShownPart, message_index: int, index: int) -> str | MediaLin
 class Function(Schema):
     """A function that the model may call."""
 
-    name: str = Field(pattern=r"^[^\p{C}\p{Z}]+( [^\p{C}\p{Z}]+)*$", max_length=256)
+    name: ToolName
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from baton.core.errors import RequestError
-from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES
+from baton.core.request import MAX_BIAS, MAX_CHOICES
 from router.api.body import JsonObject, Schema
+from router.api.fields import ReasoningBudget, SamplingFields, StopString, StopStrings
 from router.api.openai.schemas.common import OpenAIBody, Prompts, TokenIds
 from router.api.openai.schemas.conversation import (
     AllowedToolChoice,
@@ -29,14 +30,10 @@ from router.inputs.request import (
 )
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024  # in each stop string, and in each bad word
 MAX_BAD_WORDS = 1024
 MAX_LISTED_TOKENS = 4096  # in each field that lists token ids
 MAX_TOP_LOGPROBS = 20
 
-_Text = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-_Stops = Annotated[list[_Text], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 _Bias = Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 
 
@@ -44,7 +41,7 @@ def _as_list(stop: Any) -> Any:
     return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
-Stops = Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=str | _Stops)]
+Stops = Annotated[StopStrings, BeforeValidator(_as_list, json_schema_input_type=str | StopStrings)]
 
 
 class StreamOptions(Schema):
@@ -54,8 +51,8 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(OpenAIBody, StructuredOutputFields):
-    """The fields of both generating routes. For a sampling field of None, the model's applies."""
+class GenerationBody(OpenAIBody, SamplingFields, StructuredOutputFields):
+    """The fields of both generating routes."""
 
     unsupported: ClassVar[Mapping[str, object]] = {
         **OpenAIBody.unsupported,
@@ -77,25 +74,16 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
     max_completion_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
 
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(
-        None, ge=REPETITION_PENALTIES[0], le=REPETITION_PENALTIES[1]
-    )
     logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_LISTED_TOKENS)
-    bad_words: list[_Text] = Field(default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True)
+    bad_words: list[StopString] = Field(
+        default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True
+    )
     bad_words_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     allowed_token_ids: TokenIds | None = Field(None, min_length=1, max_length=MAX_LISTED_TOKENS)
 
     stop: Stops = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
 
     echo: bool = False
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -125,27 +113,18 @@ class GenerationBody(OpenAIBody, StructuredOutputFields):
         if self.best_of not in (None, 1, self.n):
             raise RequestError("best_of is supported only where it equals n", param="best_of")
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return SamplingOptions(
+        return self._sampling_with(
             n=self.n,
             max_tokens=getattr(self, field),
             max_tokens_field=field,
             default_max_tokens=default_max_tokens,
             min_tokens=self.min_tokens if "min_tokens" in self.model_fields_set else None,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            seed=self.seed,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
             bad_words=self.bad_words,
             bad_words_token_ids=self.bad_words_token_ids,
             allowed_token_ids=self.allowed_token_ids or (),
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
             reasoning_max_tokens=reasoning_max_tokens,
         )
 
@@ -232,7 +211,7 @@ class ChatBody(GenerationBody, ChatFields):
     tool_choice: ChatToolChoice = "auto"
     function_call: FunctionChoice | None = None  # the older form of `tool_choice`
     parallel_tool_calls: bool = True
-    reasoning_max_tokens: int | None = Field(None, ge=0, lt=1 << 31)
+    reasoning_max_tokens: ReasoningBudget | None = None
 
     @property
     def echoed(self) -> str:
