@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
+from msgspec import Struct
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -82,6 +83,20 @@ class Body(Schema):
         return body
 
 
+class HistoryQuery(Struct):
+    """Names the stored parts of a conversation that a body refers to."""
+
+    previous_id: str | None  # the response that it continues
+    item_ids: list[str]
+
+
+class History(Struct):
+    """What a `HistoryQuery` found. Each item is a line of JSON."""
+
+    previous_lines: bytes
+    item_lines: bytes  # in the order of `item_ids`
+
+
 class QueuedBody(Body):
     """The body of a request that is queued and runs on nodes."""
 
@@ -90,17 +105,17 @@ class QueuedBody(Body):
         """Converts the body to a protocol-neutral request."""
 
     @property
-    def history_id(self) -> str | None:
-        """Names the stored conversation that the body continues, if there is one."""
+    def history_query(self) -> HistoryQuery | None:
+        """Names what the body needs from the store, if anything."""
         return None
 
     @property
     def needs_worker(self) -> bool:
         """Whether the body is costly in a way that its neutral request does not show."""
-        return self.history_id is not None
+        return self.history_query is not None
 
-    def add_history(self, history: bytes) -> None:
-        """Takes what the endpoint's `load_history` returned for `history_id`."""
+    def add_history(self, history: History) -> None:
+        """Takes what the endpoint's `load_history` returned for `history_query`."""
         raise NotImplementedError
 
     def prepare(

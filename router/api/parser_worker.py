@@ -11,7 +11,7 @@ from msgspec import Struct
 from baton.checkpoint.config import ModelConfig
 from baton.core.settings import RouterSettings
 from baton.sandbox.process import ForkServer
-from router.api.body import Body, LocalBody, QueuedBody
+from router.api.body import Body, History, HistoryQuery, LocalBody, QueuedBody
 from router.inputs.media.links import MediaLink
 from router.inputs.prepared import PreparedRequest
 from router.inputs.processor import InputProcessor
@@ -35,9 +35,9 @@ class NeedsDownloads(Struct, tag=True):
 
 
 class NeedsHistory(Struct, tag=True):
-    """Asks the router to load this stored conversation and call again."""
+    """Asks the router to load these stored items and call again."""
 
-    id: str
+    query: HistoryQuery
 
 
 WorkerReply = WorkerResult | NeedsDownloads | NeedsHistory
@@ -69,12 +69,12 @@ class ParserWorker:
         data: bytes,
         max_model_len: int,
         downloads: list[bytes],
-        history: bytes | None,
+        history: History | None,
     ) -> WorkerReply:
         body: QueuedBody | LocalBody = resolve_name(type_name).parse(data)
-        if isinstance(body, QueuedBody) and body.history_id is not None:
+        if isinstance(body, QueuedBody) and (query := body.history_query):
             if history is None:
-                return NeedsHistory(body.history_id)
+                return NeedsHistory(query)
             body.add_history(history)
         if not downloads and (links := self._processor.links_to_download(body.to_request())):
             return NeedsDownloads(links)

@@ -30,7 +30,7 @@ class Endpoint(Generic[B]):
     send_response: Callable[[B, ServedModel, RequestStream, ResponseWriter], Awaitable[None]]
     # Changes the request once its prompt's length is known. It is also given --max-model-len.
     adjust: Callable[[B, PreparedRequest, int], PreparedRequest] | None = None
-    load_history: HistoryLoader | None = None  # for a body that has a `history_id`
+    load_history: HistoryLoader | None = None  # for a body that has a `history_query`
     # Returns the response to a failed request, or None for the protocol's usual error.
     refusal: Callable[[Exception], Response | None] = lambda _: None
     # Returns the endpoint that serves one request, if that depends on its headers.

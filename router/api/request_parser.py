@@ -15,7 +15,7 @@ from baton.core.errors import RequestError
 from baton.sandbox.pool import SandboxCall, SandboxPool
 from baton.sandbox.process import ExitCause, SandboxError
 from baton.sandbox.protocol import CallBudget
-from router.api.body import Body, LocalBody, QueuedBody
+from router.api.body import Body, History, HistoryQuery, LocalBody, QueuedBody
 from router.api.limits import MAX_BODY_BYTES
 from router.api.parser_worker import (
     NeedsDownloads,
@@ -33,7 +33,7 @@ from router.inputs.served_model import ServedModel
 B = TypeVar("B", bound=Body)
 Q = TypeVar("Q", bound=QueuedBody)
 T = TypeVar("T")
-HistoryLoader = Callable[[str], Awaitable[bytes]]
+HistoryLoader = Callable[[HistoryQuery], Awaitable[History]]
 _WorkerPool = SandboxPool[ParserWorker]
 
 WORKER_MEMORY_BYTES = 352 << 20  # the router also holds a few copies of the body
@@ -158,7 +158,7 @@ class RequestParser:
     ) -> WorkerResult:
         """Processes a body in a worker, and gets its history and media if the worker asks."""
         name, downloads = importable_name(body_type), list[bytes]()
-        history: bytes | None = None
+        history: History | None = None
 
         def submit(pool: _WorkerPool, budget: CallBudget) -> SandboxCall[WorkerReply]:
             return pool.submit(
@@ -174,8 +174,9 @@ class RequestParser:
                     downloads = await self._fetcher.fetch_all(result.links)
                 else:
                     assert load_history
-                    history = await load_history(result.id)
-                    held.enter_context(self._counted_as_pending(len(history)))
+                    history = await load_history(result.query)
+                    size_bytes = len(history.previous_lines) + len(history.item_lines)
+                    held.enter_context(self._counted_as_pending(size_bytes))
 
     @contextmanager
     def _counted_as_pending(self, size_bytes: int) -> Iterator[None]:

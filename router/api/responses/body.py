@@ -7,11 +7,12 @@ import msgspec
 from pydantic import Field, PrivateAttr, TypeAdapter
 
 from baton.core.errors import RequestError
-from router.api.body import JsonObject, QueuedBody, Schema
+from router.api.body import History, HistoryQuery, JsonObject, QueuedBody, Schema
 from router.api.fields import Priority, SamplingFields
 from router.api.json_encoding import encode
 from router.api.limits import MAX_ID_CHARACTERS, MAX_TOOLS
-from router.api.responses.items import AnyItem, Input, join_turns, new_id
+from router.api.responses.ids import new_id
+from router.api.responses.items import AnyItem, Input, ItemReference, join_turns
 from router.api.responses.outline import Outline, ToolIdentity
 from router.api.responses.tools import (
     AllowedTools,
@@ -114,19 +115,25 @@ class ResponsesBody(QueuedBody, SamplingFields):
     prompt_cache_key: _Id | None = None
     user: _Id | None = None
 
+    _id: str = PrivateAttr(default_factory=lambda: new_id("resp"))
+    _referenced: dict[str, AnyItem] = PrivateAttr(default_factory=dict)
     _history: list[AnyItem] = PrivateAttr(default_factory=list)
     _outline: Outline | None = PrivateAttr(None)
 
     @property
-    def history_id(self) -> str | None:
-        return self.previous_response_id
+    def history_query(self) -> HistoryQuery | None:
+        item_ids = [item.id for item in self.input if isinstance(item, ItemReference)]
+        if self.previous_response_id is None and not item_ids:
+            return None
+        return HistoryQuery(self.previous_response_id, item_ids)
 
     @property
     def needs_worker(self) -> bool:
         return bool(self.tools) or self.truncation == "auto" or super().needs_worker
 
-    def add_history(self, history: bytes) -> None:
-        self._history = [_ITEM.validate_json(line) for line in history.splitlines()]
+    def add_history(self, history: History) -> None:
+        self._history = _parse_items(history.previous_lines)
+        self._referenced = {item.id: item for item in _parse_items(history.item_lines)}
 
     def to_request(self) -> GenerationRequest:
         if _LOGPROBS in self.include:
@@ -135,7 +142,7 @@ class ResponsesBody(QueuedBody, SamplingFields):
         tools = client_tools(self.tools)
         tool_choice, allowed_tools = self._tool_choice(tools)
         return GenerationRequest(
-            id=new_id("resp"),
+            id=self._id,
             model=self.model,
             conversation=Conversation(
                 self._messages(),
@@ -177,9 +184,19 @@ class ResponsesBody(QueuedBody, SamplingFields):
         body._outline = msgspec.json.decode(data, type=Outline)
         return body
 
+    def _input_items(self) -> list[AnyItem]:
+        """Returns the input, with each reference replaced by its item."""
+        return [
+            self._referenced[item.id] if isinstance(item, ItemReference) else item
+            for item in self.input
+        ]
+
     def _messages(self) -> list[Message]:
         messages = [Message("system", [self.instructions])] if self.instructions else []
-        for field, items in (("previous_response_id", self._history), ("input", self.input)):
+        for field, items in (
+            ("previous_response_id", self._history),
+            ("input", self._input_items()),
+        ):
             for index, item in enumerate(items):
                 messages += item.to_messages(f"{field}.{index}")
         return list(join_turns(messages))
@@ -208,7 +225,7 @@ class ResponsesBody(QueuedBody, SamplingFields):
             if not isinstance(tool, HostedTool)
         ]
         repeated["ignored_tools"] = [t.type for t in self.tools if isinstance(t, HostedTool)]
-        items = (*self._history, *self.input) if self.store else ()
+        items = (*self._history, *self._input_items()) if self.store else ()
         identities = {
             name: ToolIdentity(tool.name, namespace, isinstance(tool, CustomTool))
             for name, (tool, namespace, _) in client_tools(self.tools).items()
@@ -219,8 +236,12 @@ class ResponsesBody(QueuedBody, SamplingFields):
             parallel_tool_calls=self.parallel_tool_calls,
             tools=identities,
             repeated_json=encode(repeated).decode(),
-            input_lines=b"".join(encode(item.listed()) + b"\n" for item in items).decode(),
+            input_lines=b"".join(encode(item.listed(self._id)) + b"\n" for item in items).decode(),
         )
+
+
+def _parse_items(lines: bytes) -> list[AnyItem]:
+    return [_ITEM.validate_json(line) for line in lines.splitlines()]
 
 
 def _is_hosted(tool: ToolReference) -> bool:

@@ -9,7 +9,7 @@ from baton.core.errors import RequestError
 from baton.core.request import FinishReason
 from router.api.json_encoding import Json, JsonEncoder, encode
 from router.api.openai.errors import encode_error
-from router.api.responses.items import new_id
+from router.api.responses.ids import new_id
 from router.api.responses.outline import Outline, ToolIdentity
 from router.api.responses.output_items import (
     CallOutput,
@@ -55,7 +55,8 @@ class ResponsesEncoder(ResponseEncoder):
         self._stream = stream
         self._save = save
         self._is_stored = save is not None  # as far as is known
-        self._head = _head(stream.record.id, model_name)
+        self._id = stream.record.id
+        self._head = _head(self._id, model_name)
         self._events = _EventWriter()
         self._has_started = False
         self._items: list[OutputItem] = []
@@ -81,7 +82,7 @@ class ResponsesEncoder(ResponseEncoder):
             record = StoredResponse(
                 self._response(), self._outline.input_lines.encode(), output_lines
             )
-            self._is_stored = await self._save(self._stream.record.id, record)
+            self._is_stored = await self._save(self._id, record)
 
     def final_events(self) -> bytes:
         return self._events.response(self._status, self._response())
@@ -113,7 +114,7 @@ class ResponsesEncoder(ResponseEncoder):
             yield from self._add_text(MessageOutput, delta.text)
         if delta.finish_reason:
             if not self._items:
-                yield from self._open(MessageOutput(0))
+                yield from self._open(MessageOutput(self._id, 0))
             self._end(delta.finish_reason)
             yield from self._close(self._status)
 
@@ -128,14 +129,14 @@ class ResponsesEncoder(ResponseEncoder):
             case ToolCallStart():
                 tool = self._outline.tools.get(event.name) or ToolIdentity(event.name)
                 kind = CustomCallOutput if tool.is_custom else FunctionCallOutput
-                return self._open(kind(len(self._items), tool))
+                return self._open(kind(self._id, len(self._items), tool))
             case ToolCallArguments() if isinstance(self._open_item, CallOutput):
                 return filter(None, [self._open_item.add(event.text)])
         return ()
 
     def _add_text(self, kind: type[MessageOutput | ReasoningOutput], text: str) -> Iterator[Event]:
         if not isinstance(item := self._open_item, kind):
-            yield from self._open(item := kind(len(self._items)))
+            yield from self._open(item := kind(self._id, len(self._items)))
         if event := item.add(text):
             yield event
 

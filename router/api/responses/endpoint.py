@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from baton.core.errors import ContextLengthError, RequestError
 from router.api.access import bearer_token
+from router.api.body import History, HistoryQuery
 from router.api.protocol import Endpoint
 from router.api.responses.body import ResponsesBody
 from router.api.responses.byte_budget import ByteBudget
@@ -45,9 +46,12 @@ class ResponsesEndpoints:
             return replace(endpoint, refusal=self._refusal_for_codex)
         return endpoint
 
-    async def _load_history(self, key: str, response_id: str) -> bytes:
-        stored = await self._store.load(key, response_id, "previous_response_id")
-        return stored.input_lines + stored.output_lines
+    async def _load_history(self, key: str, query: HistoryQuery) -> History:
+        previous_lines = b""
+        if query.previous_id is not None:
+            stored = await self._store.load(key, query.previous_id, "previous_response_id")
+            previous_lines = stored.input_lines + stored.output_lines
+        return History(previous_lines, await self._store.load_items(key, query.item_ids))
 
     async def _send_response(
         self,

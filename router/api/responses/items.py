@@ -1,6 +1,5 @@
 """The items of a request's `input`, and their conversion to neutral messages."""
 
-import secrets
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -10,22 +9,26 @@ from pydantic import BeforeValidator, Field
 
 from router.api.body import JsonObject, Schema
 from router.api.limits import MAX_ID_CHARACTERS, MAX_MESSAGES, MAX_PARTS
+from router.api.responses.ids import new_item_id
 from router.api.responses.tools import CUSTOM_ARGUMENT, name_for_model
 from router.inputs.conversation import Message, ToolCall
 from router.inputs.media.links import MediaLink
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
+def _implied_type(value: JsonObject) -> str | None:
+    """A message and a reference may leave out their `type`."""
+    if "role" in value or "content" in value:
+        return "message"
+    return "item_reference" if "id" in value else None
 
 
-def _by_type(kinds: dict[str, type[Schema]], default: str | None = None) -> BeforeValidator:
+def _by_type(kinds: dict[str, type[Schema]]) -> BeforeValidator:
     """Validates an object by its `type`. A union's errors would put class names in its path."""
 
     def validate(value: Any) -> Schema:
         if not isinstance(value, dict):
             raise ValueError("give an object")
-        name = str(value.get("type") or default)
+        name = str(value.get("type") or _implied_type(value))
         if name not in kinds:
             raise ValueError(f"the type {name[:100]!r} is not supported; give {', '.join(kinds)}")
         return kinds[name].model_validate(value)
@@ -92,10 +95,11 @@ class Item(Schema):
     def to_messages(self, field: str) -> list[Message]:
         """Converts the item that the body has at `field`."""
 
-    def listed(self) -> JsonObject:
+    def listed(self, response_id: str) -> JsonObject:
         """Returns the item as it is stored and listed. Its id comes first."""
         fields = self.model_dump(exclude_none=True)
-        return fields | {"id": self.id or new_id(self.id_prefix), "status": "completed"}
+        item_id = self.id or new_item_id(self.id_prefix, response_id)
+        return fields | {"id": item_id, "status": "completed"}
 
 
 class MessageItem(Item):
@@ -111,7 +115,7 @@ class MessageItem(Item):
         parts = _neutral_parts(self.content, f"{field}.content")
         return [Message("system" if self.role == "developer" else self.role, parts)]
 
-    def listed(self) -> JsonObject:
+    def listed(self, response_id: str) -> JsonObject:
         text: JsonObject = {"type": "input_text"}
         if self.role == "assistant":
             text = {"type": "output_text", "annotations": []}
@@ -119,7 +123,7 @@ class MessageItem(Item):
             part.model_dump() | (text if isinstance(part, InputText) else {})
             for part in self.content
         ]
-        return super().listed() | {"content": content}
+        return super().listed(response_id) | {"content": content}
 
 
 class ReasoningItem(Item):
@@ -200,11 +204,18 @@ class CallOutputItem(Item):
         parts = _neutral_parts(self.output, f"{field}.output")
         return [Message("tool", parts, tool_call_id=self.call_id)]
 
-    def listed(self) -> JsonObject:
+    def listed(self, response_id: str) -> JsonObject:
         match self.output:
             case [InputText(text=text)]:
-                return super().listed() | {"output": text}
-        return super().listed()
+                return super().listed(response_id) | {"output": text}
+        return super().listed(response_id)
+
+
+class ItemReference(Schema):
+    """Stands for an item of a stored response."""
+
+    type: Literal["item_reference"] = "item_reference"
+    id: str = Field(max_length=MAX_ID_CHARACTERS)
 
 
 _ITEM_TYPES: dict[str, type[Schema]] = {
@@ -215,16 +226,19 @@ _ITEM_TYPES: dict[str, type[Schema]] = {
     **dict.fromkeys(("function_call_output", "custom_tool_call_output"), CallOutputItem),
     **dict.fromkeys(("local_shell_call", "web_search_call"), HostedCallItem),
 }
-AnyItem = Annotated[
+_AnyItem = (
     MessageItem
     | ReasoningItem
     | FunctionCallItem
     | CustomCallItem
     | HostedCallItem
-    | CallOutputItem,
-    _by_type(_ITEM_TYPES, "message"),
+    | CallOutputItem
+)
+AnyItem = Annotated[_AnyItem, _by_type(_ITEM_TYPES)]
+_GivenItem = Annotated[
+    _AnyItem | ItemReference, _by_type(_ITEM_TYPES | {"item_reference": ItemReference})
 ]
-_Items = Annotated[list[AnyItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+_Items = Annotated[list[_GivenItem], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def _as_items(value: Any) -> Any:

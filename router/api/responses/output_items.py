@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from router.api.json_encoding import Json
 from router.api.partial_json import parse_partial
-from router.api.responses.items import new_id
+from router.api.responses.ids import new_id, new_item_id
 from router.api.responses.outline import ToolIdentity
 from router.api.responses.tools import CUSTOM_ARGUMENT
 
@@ -20,8 +20,8 @@ class OutputItem(ABC):
     type: ClassVar[str]
     id_prefix: ClassVar[str]
 
-    def __init__(self, index: int) -> None:
-        self._id = new_id(self.id_prefix)
+    def __init__(self, response_id: str, index: int) -> None:
+        self._id = new_item_id(self.id_prefix, response_id)
         self._index = index
         self._place: Json = {"item_id": self._id, "output_index": index}
         self._pieces: list[str] = []
@@ -64,8 +64,8 @@ class _TextItem(OutputItem):
     part_fields: ClassVar[Json] = {}
     event_fields: ClassVar[Json] = {}
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
+    def __init__(self, response_id: str, index: int) -> None:
+        super().__init__(response_id, index)
         self._place["content_index"] = 0
         self._has_part = False
 
@@ -107,8 +107,8 @@ class ReasoningOutput(_TextItem):
 class CallOutput(OutputItem):
     """A call of one of the client's tools. Its pieces are the JSON arguments."""
 
-    def __init__(self, index: int, tool: ToolIdentity) -> None:
-        super().__init__(index)
+    def __init__(self, response_id: str, index: int, tool: ToolIdentity) -> None:
+        super().__init__(response_id, index)
         self._call: Json = {"call_id": new_id("call"), "name": tool.name}
         if tool.namespace:
             self._call["namespace"] = tool.namespace

@@ -1,5 +1,8 @@
 """Stored responses: the form of a record, and who may read it."""
 
+import asyncio
+from collections import Counter
+from collections.abc import Container, Sequence
 from hashlib import sha256
 from http import HTTPStatus
 from typing import NamedTuple, Self
@@ -7,7 +10,10 @@ from typing import NamedTuple, Self
 from baton.core.errors import RequestError
 from router.api.json_encoding import encode
 from router.api.limits import MAX_BODY_BYTES
+from router.api.responses.ids import response_id_of
 from router.store.base import RecordStore
+
+MAX_REFERENCED_RESPONSES = 64  # that are read for one request
 
 
 class StoredResponse(NamedTuple):
@@ -26,6 +32,11 @@ class StoredResponse(NamedTuple):
 
     def pack(self) -> bytes:
         return b"\0".join(self)
+
+    def find_items(self, wanted: Container[bytes]) -> dict[bytes, bytes]:
+        """Returns the lines of the wanted items by their ids, which are JSON strings."""
+        lines = self.input_lines.splitlines(True) + self.output_lines.splitlines(True)
+        return {item_id: line for line in lines if (item_id := _id_of(line)) in wanted}
 
     def input_page(self, after: str | None, limit: int, is_newest_first: bool) -> bytes:
         """Returns the JSON list of the input items that follow the one with the id `after`."""
@@ -62,21 +73,52 @@ class ResponseStore:
 
     async def load(self, key: str, response_id: str, field: str) -> StoredResponse:
         if (data := await self._records.get(_name(key, response_id))) is None:
-            raise _not_found(response_id, field)
+            raise _not_found("response", response_id, field)
         return StoredResponse.unpack(data)
+
+    async def load_items(self, key: str, item_ids: Sequence[str]) -> bytes:
+        """Returns a line for each id, in order.
+
+        It reads the last item's response first. In one conversation, that holds all the others.
+        """
+        json_ids = [encode(item_id) for item_id in item_ids]
+        missing, found, size_bytes = Counter(json_ids), dict[bytes, bytes](), 0
+        read_ids = set[str]()
+        for item_id, json_id in zip(reversed(item_ids), reversed(json_ids), strict=True):
+            if json_id in found or (owner := response_id_of(item_id)) is None or owner in read_ids:
+                continue
+            read_ids.add(owner)
+            _check_references(len(read_ids), size_bytes)
+            if data := await self._records.get(_name(key, owner)):
+                lines = await asyncio.to_thread(StoredResponse.unpack(data).find_items, missing)
+                size_bytes += sum(len(line) * missing.pop(each) for each, line in lines.items())
+                found |= lines
+        _check_references(len(read_ids), size_bytes)
+        if missing:
+            raise _not_found("item", item_ids[json_ids.index(next(iter(missing)))], "input")
+        return b"".join(found[json_id] for json_id in json_ids)
 
     async def delete(self, key: str, response_id: str, field: str) -> None:
         if not await self._records.delete(_name(key, response_id)):
-            raise _not_found(response_id, field)
+            raise _not_found("response", response_id, field)
 
 
 def _name(key: str, response_id: str) -> str:
     return sha256(encode([key, response_id])).hexdigest()
 
 
-def _not_found(response_id: str, field: str) -> RequestError:
+def _check_references(responses: int, size_bytes: int) -> None:
+    if responses > MAX_REFERENCED_RESPONSES or size_bytes > MAX_BODY_BYTES:
+        raise RequestError(
+            f"input refers to items of over {MAX_REFERENCED_RESPONSES} separate conversations, or "
+            f"to over {MAX_BODY_BYTES >> 20} MiB of items; send the items themselves",
+            param="input",
+        )
+
+
+def _not_found(kind: str, missing_id: str, field: str) -> RequestError:
     return RequestError(
-        f"the response {response_id[:100]!r} was not found: it has expired, was deleted or not "
+        f"the {kind} {missing_id[:100]!r} was not found: it has expired, was deleted or not "
         "stored, or was made with another key; send the whole conversation as input",
         param=field,
         status=HTTPStatus.NOT_FOUND,

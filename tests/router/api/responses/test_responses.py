@@ -35,6 +35,10 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def reference(item):
+    return {"type": "item_reference", "id": item.id}
+
+
 def custom_tool(syntax, definition):
     grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
     return {"type": "custom", "name": "edit", "format": grammar}
@@ -83,6 +87,7 @@ def test_a_tool_loop_is_the_same_with_items_and_with_an_id(both, responses):
     for more in (
         {"input": [user("Hi"), call, result]},
         {"input": [result], "previous_response_id": first.id},
+        {"input": [user("Hi"), reference(call), result]},
     ):
         response = responses.create(**options, **more)
         assert_answers_as_chat(both, response, messages, tools=[CHAT_GO], tool_choice="none")
@@ -105,6 +110,28 @@ def test_a_conversation_outlives_its_first_response_but_not_its_instructions(bot
         responses.input_items.list(third.id, limit=0)
 
 
+def test_references_stand_for_stored_items_even_once_the_first_response_is_gone(both, responses):
+    first = responses.create(model="tiny", input="a")
+    [question] = responses.input_items.list(first.id)
+    items = [{"id": question.id}, reference(first.output[0]), user("b")]
+    second = responses.create(model="tiny", input=items)
+    responses.delete(first.id)
+    third = responses.create(model="tiny", input=[*items, reference(second.output[0]), user("c")])
+    one, two = ({"role": "assistant", "content": each.output_text} for each in (first, second))
+    assert_answers_as_chat(both, third, [user("a"), one, user("b"), two, user("c")])
+
+
+def test_references_cannot_add_up_to_more_than_a_body(responses):
+    unshown = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a" * 100_000}]}
+    stored = responses.create(model="tiny", input=[unshown, user("a")])
+    _, large = responses.input_items.list(stored.id)
+    with pytest.raises(openai.BadRequestError, match="16 MiB"):
+        responses.create(model="tiny", input=[reference(large)] * 200)
+    unknown = [{"id": f"msg_{number:032x}{0:016x}"} for number in range(65)]
+    with pytest.raises(openai.BadRequestError, match="64 separate"):
+        responses.create(model="tiny", input=unknown)
+
+
 def test_only_a_stored_response_is_found_and_only_with_its_key(tiny_server):
     ada, bob = (
         openai.OpenAI(base_url=f"{tiny_server.url}/v1", api_key=key, max_retries=0).responses
@@ -120,6 +147,8 @@ def test_only_a_stored_response_is_found_and_only_with_its_key(tiny_server):
         with pytest.raises(openai.NotFoundError) as refusal:
             client.create(**options, previous_response_id=response.id)
         assert refusal.value.param == "previous_response_id"
+        with pytest.raises(openai.NotFoundError, match=response.output[0].id):
+            client.create(**options | {"input": [reference(response.output[0]), user("b")]})
     assert ada.retrieve(stored.id) == stored
     assert (stored.store, unstored.store) == (True, False)
 
@@ -261,7 +290,7 @@ def test_truncation_within_a_tool_loop_keeps_the_task_and_whole_calls(both, resp
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
+        ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input.0"),
         ({"input": [user([{"type": "input_file", "file_id": "a"}])]}, "input.0.content.0"),
         (
             {"input": [user([{"type": "input_image", "image_url": "data:,a"}])]},
