@@ -8,7 +8,7 @@ from pydantic import Field
 
 from baton.core.errors import RequestError
 from router.api.anthropic.blocks import Blocks, TextBlock
-from router.api.anthropic.conversation import MessageParam, ToolParam, to_messages
+from router.api.anthropic.conversation import BILLING_PREFIX, MessageParam, ToolParam, to_messages
 from router.api.body import Body, JsonObject, LocalBody, QueuedBody, Schema
 from router.api.fields import Priority, ReasoningBudget, SamplingFields, StopStrings
 from router.api.json_encoding import encode
@@ -130,6 +130,11 @@ class MessagesBody(PromptBody, QueuedBody, SamplingFields):
     output_format: JsonOutputFormat | None = None  # the beta name of `output_config.format`
     priority: Priority = 0
 
+    @property
+    def has_billing_line(self) -> bool:
+        """Whether Claude Code wrote the body, even if a gateway has replaced its headers."""
+        return any(block.text.startswith(BILLING_PREFIX) for block in self.system)
+
     def to_request(self) -> GenerationRequest:
         """Leaves out `max_tokens` and `budget_tokens`, which `apply_token_limits` sets later."""
         return GenerationRequest(
@@ -147,6 +152,7 @@ class MessagesBody(PromptBody, QueuedBody, SamplingFields):
 
     def response_fields(self) -> JsonObject:
         return super().response_fields() | {
+            "system": BILLING_PREFIX if self.has_billing_line else None,
             "messages": [],
             "stop_sequences": self.stop_sequences,
             "thinking": self.thinking.model_dump(),

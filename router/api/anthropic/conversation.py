@@ -27,7 +27,8 @@ from router.inputs.conversation import Message, Tool, ToolCall
 
 # Claude Code starts its system prompt with this line. It differs between requests, so with it no
 # prompt would share its first block with an earlier one.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+BILLING_PREFIX = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(rf"\A{BILLING_PREFIX}.*\n*")
 
 _Role = Literal["user", "assistant", "system"]
 _PlacedBlock = tuple[str, ContentBlock]  # with the field that holds it

@@ -26,8 +26,11 @@ def encode_error(error: RequestError) -> bytes:
 def _message(error: RequestError) -> str:
     """Returns the error's text. It names the field, since this shape has no `param`."""
     if isinstance(error, ContextLengthError):  # clients look for these words, and read the numbers
-        tokens, limit = error.overflow.prompt_tokens, error.overflow.max_model_len - 1
-        return f"prompt is too long: {tokens} tokens > {limit} maximum ({error})"
+        tokens, limit, max_tokens = error.overflow
+        if max_tokens is None:
+            return f"prompt is too long: {tokens} tokens > {limit - 1} maximum ({error})"
+        sizes = f"{tokens} + {max_tokens} > {limit}"
+        return f"input length and `max_tokens` exceed context limit: {sizes}, {error}"
     if error.status is HTTPStatus.UNAUTHORIZED:
         return "send the API key in x-api-key, or as a bearer token"
     if error.param and error.param not in str(error):

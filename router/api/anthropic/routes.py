@@ -1,5 +1,8 @@
 """The routes of Anthropic's protocol."""
 
+from dataclasses import replace
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from router.api.access import bearer_token
@@ -34,10 +37,15 @@ def _read_key(http: Request) -> str:
     return http.headers.get("x-api-key") or bearer_token(http)
 
 
+def _for_client(http: Request) -> Endpoint[MessagesBody]:
+    user_agent = http.headers.get("user-agent", "")
+    return replace(_MESSAGES, adjust=partial(apply_token_limits, user_agent=user_agent))
+
+
+_MESSAGES = Endpoint(_PATH, MessagesBody, MessageEncoder.send_response, for_client=_for_client)
+
 ANTHROPIC = ApiProtocol(
-    endpoints=(
-        Endpoint(_PATH, MessagesBody, MessageEncoder.send_response, adjust=apply_token_limits),
-    ),
+    endpoints=(_MESSAGES,),
     local_routes=_local_routes,
     local_bodies=(CountTokensBody,),
     encode_error=encode_error,

@@ -1,27 +1,41 @@
-"""Applies `max_tokens` and `thinking.budget_tokens`, which in this protocol are only upper bounds.
+"""Applies `max_tokens` and `thinking.budget_tokens`, once the prompt's length is known.
 
-Claude Code sends the values that suit Anthropic's models, whatever model is served. So a
-`max_tokens` past the end of the context is no error, nor is a budget for a model that cannot think.
+A `max_tokens` past the end of the context is an error, except from the clients that choose it for
+their user. They send a value that suits Anthropic's models, whatever model is served, so every turn
+would fail. Claude Code retries, but never with fewer than 3,000 tokens or than its thinking budget.
 """
 
 from dataclasses import replace
 
+from baton.core.errors import ContextLengthError, ContextOverflow
 from router.api.anthropic.bodies import MessagesBody
 from router.inputs.prepared import PreparedRequest
 
+_CHOOSING_CLIENTS = ("claude-cli/", "litellm/", "pydantic-ai/")  # how their User-Agent starts
+
 
 def apply_token_limits(
-    body: MessagesBody, prepared: PreparedRequest, max_model_len: int
+    body: MessagesBody, prepared: PreparedRequest, max_model_len: int, user_agent: str = ""
 ) -> PreparedRequest:
     [request] = prepared.requests
-    params = request.params
+    params, room = request.params, max_model_len - request.prompt_len
+    may_exceed = user_agent.startswith(_CHOOSING_CLIENTS) or body.has_billing_line
+    if body.max_tokens > room and not may_exceed:
+        overflow = ContextOverflow(request.prompt_len, max_model_len, body.max_tokens)
+        raise ContextLengthError(
+            f"lower max_tokens to {room:,} or shorten the prompt; --max-model-len is "
+            f"{max_model_len:,} for both together",
+            overflow,
+            param="max_tokens",
+        )
     # A node always samples one token. For a `max_tokens` of 0, the router drops it.
-    max_tokens = max(min(body.max_tokens, max_model_len - request.prompt_len), 1)
+    max_tokens = max(min(body.max_tokens, room), 1)
     text_options = prepared.text_options if body.max_tokens else None
     params = replace(
         params,
         max_tokens=max_tokens,
         min_tokens=min(params.min_tokens, max_tokens),
+        # A budget is no error for a model that cannot think.
         reasoning=params.reasoning
         and replace(params.reasoning, max_tokens=body.thinking.budget_tokens),
     )

@@ -164,6 +164,22 @@ def test_a_prompt_past_the_limit_gets_the_words_that_clients_look_for(client, as
     assert error["message"].startswith(f"prompt is too long: {count} tokens > 4095 maximum")
 
 
+@pytest.mark.parametrize("tools", [[], [WEATHER]], ids=["in the router", "in a worker"])
+def test_too_large_a_max_tokens_is_refused_unless_the_client_chose_it(client, ask, tools):
+    count = client.messages.count_tokens(model="tiny", messages=HI, tools=tools).input_tokens
+    fields = {"tools": tools, "stop_sequences": [ask(tools=tools).content[0].text[0]]}
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        ask(max_tokens=4097 - count, **fields)
+    words = f"input length and `max_tokens` exceed context limit: {count} + {4097 - count} > 4096"
+    assert raised.value.body["error"]["message"].startswith(words)
+    for accepted in (
+        {"max_tokens": 4096 - count},
+        {"max_tokens": 9000, "system": "x-anthropic-billing-header: cch=1;"},
+        {"max_tokens": 9000, "extra_headers": {"User-Agent": "claude-cli/2.1.0 (external, cli)"}},
+    ):
+        assert ask(**accepted, **fields).stop_reason == "stop_sequence"
+
+
 @pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])
 @pytest.mark.parametrize(
     ("headers", "status"),

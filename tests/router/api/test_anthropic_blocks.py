@@ -21,6 +21,7 @@ from tests.support.checkpoints import END
 from tests.support.streams import MAX_MODEL_LEN, Frontend, feed
 
 HI = [{"role": "user", "content": "Hi"}]
+BILLING = "x-anthropic-billing-header: cch=1;"
 TOOL = {"name": "f", "input_schema": {"type": "object"}}
 CALL = '<tool_call>{"name": "f", "arguments": {"é": "🏃"}}</tool_call>'
 TEMPLATE = (
@@ -144,9 +145,9 @@ def test_arguments_with_unescaped_quotes_are_not_cut_short(model):
     assert contents(message) == [["f", {"INVALID_JSON": arguments}]]
 
 
-def test_an_answer_stops_at_the_end_of_the_context(model, frontend):
+def test_claude_codes_answer_stops_at_the_end_of_the_context(model, frontend):
     [request] = frontend.prepare(parse(tools=[TOOL], thinking={"type": "adaptive"})).requests
-    message = model.answers("abcdefgh", FinishReason.LENGTH, request.prompt_len + 5)
+    message = model.answers("abcdefgh", FinishReason.LENGTH, request.prompt_len + 5, system=BILLING)
     assert (message.usage.output_tokens, message.stop_reason) == (
         5,
         "model_context_window_exceeded",
@@ -183,10 +184,9 @@ def test_thinking_is_off_unless_it_is_asked_for(frontend):
 
 
 def test_a_thinking_budget_is_accepted_by_a_model_that_cannot_think(tiny_model):
-    body = parse(thinking={"type": "enabled", "budget_tokens": 31_999}, max_tokens=32_000)
+    body = parse(thinking={"type": "enabled", "budget_tokens": 31_999})
     [request] = apply_token_limits(body, Frontend(tiny_model).prepare(body), MAX_MODEL_LEN).requests
     assert request.params.reasoning is None
-    assert request.prompt_len + request.params.max_tokens == MAX_MODEL_LEN
 
 
 def test_a_history_gives_the_prompt_of_the_same_chat_completion(frontend):
