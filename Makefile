@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-fast test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console bench-gpu lint proto redis
+.PHONY: serve test test-fast test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -51,6 +51,19 @@ test-monitoring: $(VENV)/.installed-dev redis
 
 test-console: $(VENV)/.installed-dev
 	$(BIN)/pytest -m console tests/router/console $(ARGS)
+
+# The clients are kept out of the environment that the other tests use.
+CLIENTS ?= build/clients
+test-clients: $(VENV)/.installed-dev $(CLIENTS)/.installed
+	PYTHONPATH=$(abspath $(CLIENTS))/python NODE_PATH=$(abspath $(CLIENTS))/node_modules \
+		$(BIN)/pytest -m clients tests/clients $(ARGS)
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt tests/clients/package.json | $(VENV)/.installed
+	rm -rf $(CLIENTS)/python
+	$(INSTALL) -q --target $(CLIENTS)/python -r tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --ignore-scripts --no-audit --no-fund
+	@touch $@
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest -m packaging $(ARGS)
