@@ -5,10 +5,11 @@ A client sends back the ids of whichever server it talked to, and arguments as t
 
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from hashlib import sha256
-from itertools import count, product
+from itertools import count, groupby, product
 from typing import Any, NamedTuple
 
 from baton.core.errors import RequestError
@@ -27,6 +28,7 @@ class IdForm(Enum):
     GIVEN = auto()
     SHORT = auto()  # nine letters or digits, as Mistral's templates demand
     NAMED = auto()  # `functions.NAME:NUMBER`; Kimi's templates write this in place of the name
+    NAMED_BY_TURN = auto()  # the same, where the template numbers each message's calls by itself
 
 
 class CallForm(NamedTuple):
@@ -42,24 +44,33 @@ class CallForm(NamedTuple):
         return chat._replace(messages=list(self._converted(chat.messages)))
 
     def _converted(self, messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
-        new_ids, numbers = dict[str, str](), count()
-        for message in messages:
-            if given := message.get("tool_calls"):
-                calls = [self._call(call, next(numbers)) for call in given]
-                new_ids |= {old["id"]: new["id"] for old, new in zip(given, calls, strict=True)}
-                yield message | {"tool_calls": calls}
-            elif message["role"] == "tool" and self.ids is not IdForm.GIVEN:
-                old_id = message.get("tool_call_id", "")
-                yield message | {"tool_call_id": new_ids.get(old_id) or _short_id(old_id)}
-            else:
-                yield message
+        """Calls that share an id are paired with their results in order."""
+        new_ids: dict[str, deque[str]] = {}
+        numbers = count()
+        for role, run in groupby(messages, lambda message: message["role"]):
+            of_this_run = defaultdict[str, deque[str]](deque)
+            for message in run:
+                if given := message.get("tool_calls"):
+                    numbers = count() if self.ids is IdForm.NAMED_BY_TURN else numbers
+                    calls = [self._call(call, next(numbers)) for call in given]
+                    for old, new in zip(given, calls, strict=True):
+                        of_this_run[old["id"]].append(new["id"])
+                    yield message | {"tool_calls": calls}
+                elif role == "tool" and self.ids is not IdForm.GIVEN:
+                    old_id = message.get("tool_call_id", "")
+                    waiting = new_ids.get(old_id) or deque([_short_id(old_id)])
+                    new_id = waiting.popleft() if len(waiting) > 1 else waiting[0]
+                    yield message | {"tool_call_id": new_id}
+                else:
+                    yield message
+            new_ids |= of_this_run
 
     def _call(self, call: dict[str, Any], number: int) -> dict[str, Any]:
         call_id, function = call["id"], call["function"]
         if self.ids is IdForm.SHORT:
             call_id = _short_id(call_id)
-        elif self.ids is IdForm.NAMED:
-            call_id = f"functions.{function['name']}:{number}"
+        elif self.ids is not IdForm.GIVEN:
+            call_id = _named_id(function["name"], number)
         if self.arguments_as_text:
             function = function | {"arguments": _as_text(function["arguments"])}
         return call | {"id": call_id, "function": function}
@@ -79,9 +90,15 @@ def find_call_form(
             prompt = run_template(CallForm(ids, as_text).apply(sample))
         except RequestError:
             continue
+        if _named_id(_SAMPLE_CALL.name, 0) in prompt:
+            return CallForm(IdForm.NAMED_BY_TURN, as_text)
         id_replaces_name = _SAMPLE_CALL.id in prompt and _SAMPLE_CALL.name not in prompt
         return CallForm(IdForm.NAMED if id_replaces_name else ids, as_text)
     return CallForm()
+
+
+def _named_id(name: str, number: int) -> str:
+    return f"functions.{name}:{number}"
 
 
 def _short_id(call_id: str) -> str:

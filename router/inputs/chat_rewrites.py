@@ -1,11 +1,13 @@
 """Rewrites messages so that a chat template accepts them, and leaves nothing out."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Flag, auto
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+from router.inputs.conversation import REASONING_KEYS
 from router.outputs.parsers.tool_calls import ToolFormat
 
 TemplateMessage = dict[str, Any]  # `content` is a text or a list of parts
@@ -53,15 +55,15 @@ def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: ToolFormat) -> 
         ]
     messages = _results_in_call_order(messages)
     if Rewrite.NO_BLANK_TURNS in rewrites:
-        messages = [*filter(_has_content, messages[:-1]), messages[-1]]
+        messages = list(_without_blank_turns(messages))
     if Rewrite.OBJECT_ARGUMENTS in rewrites:
         messages = list(map(_with_object_arguments, messages))
-    if Rewrite.ONE_CALL_EACH in rewrites and Rewrite.CALLS not in rewrites:
-        messages = list(_one_call_each(messages))
     if Rewrite.CALLS in rewrites:
         messages = [_with_calls(message, tool_format) for message in messages]
     if Rewrite.JOINED_TURNS in rewrites:
-        messages = _joined_turns(messages)
+        messages = _results_in_call_order(_joined_turns(messages))
+    if Rewrite.ONE_CALL_EACH in rewrites and Rewrite.CALLS not in rewrites:
+        messages = list(_one_call_each(messages))
     if Rewrite.CALLS_APART in rewrites:
         messages = [item for message in messages for item in _split_calls(message)]
     messages = list(_into_user_turns(messages, rewrites))
@@ -105,11 +107,26 @@ def _results_in_call_order(messages: list[TemplateMessage]) -> list[TemplateMess
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
-        call_order = {call["id"]: index for index, call in enumerate(calls)}
-        if all(item.get("tool_call_id") in call_order and not _has_media(item) for item in run):
-            run.sort(key=lambda message: call_order[message["tool_call_id"]])
+        if (indices := _call_indices(calls, run)) and not any(map(_has_media, run)):
+            run = [run[at] for at in sorted(range(len(run)), key=indices.__getitem__)]
         ordered += run
     return ordered
+
+
+def _call_indices(calls: Sequence[dict[str, Any]], results: list[TemplateMessage]) -> list[int]:
+    """Returns the index of each result's call, or nothing if some result has no call.
+
+    Calls that share an id are answered in order.
+    """
+    by_id = defaultdict[object, deque[int]](deque)
+    for index, call in enumerate(calls):
+        by_id[call["id"]].append(index)
+    indices = []
+    for result in results:
+        if not (waiting := by_id.get(result.get("tool_call_id"))):
+            return []
+        indices.append(waiting.popleft() if len(waiting) > 1 else waiting[0])
+    return indices
 
 
 def _has_media(message: TemplateMessage) -> bool:
@@ -118,9 +135,16 @@ def _has_media(message: TemplateMessage) -> bool:
     return not isinstance(content, str) and any(part["type"] != "text" for part in content)
 
 
-def _has_content(message: TemplateMessage) -> bool:
-    is_tool_use = message["role"] == "tool" or "tool_calls" in message
-    return is_tool_use or bool(texts_of(message)) or _has_media(message)
+def _without_blank_turns(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
+    """A message with only reasoning stays, with a filler unless it can be joined to the next."""
+    for message, following in pairwise(messages):
+        is_tool_use = message["role"] == "tool" or "tool_calls" in message
+        if is_tool_use or texts_of(message) or _has_media(message):
+            yield message
+        elif REASONING_KEYS[0] in message:
+            can_join = following["role"] == message["role"]
+            yield message if can_join else message | _filler(message["role"], message)
+    yield messages[-1]
 
 
 def _with_defaults(tool: dict[str, Any]) -> dict[str, Any]:
@@ -140,20 +164,22 @@ def _with_object_arguments(message: TemplateMessage) -> TemplateMessage:
 
 
 def _one_call_each(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
-    """The results are in the order of their calls, so each is followed by the next call."""
-    waiting: list[TemplateMessage] = []  # the last call first
-    for message in messages:
-        if message["role"] == "tool":
-            yield message
-            if waiting:
-                yield waiting.pop()
-            continue
-        yield from reversed(waiting)
-        calls = message.get("tool_calls", [])
-        blank = {"role": message["role"], "content": message["content"][:0]}
-        waiting = [blank | {"tool_calls": [call]} for call in reversed(calls[1:])]
-        yield message | {"tool_calls": calls[:1]} if calls else message
-    yield from reversed(waiting)
+    """Puts each call just before its result. Results that name no call are paired by position."""
+    calls: list[dict[str, Any]] = []
+    waiting = deque[TemplateMessage]()  # the messages for the last of `calls`
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        indices = is_result and _call_indices(calls, run)
+        for index, message in zip(indices or range(len(run)), run, strict=True):
+            while waiting and (not is_result or len(calls) - len(waiting) <= index):
+                yield waiting.popleft()
+            if not is_result and (calls := message.get("tool_calls", [])):
+                blank = {"role": message["role"], "content": message["content"][:0]}
+                waiting.extend(blank | {"tool_calls": [call]} for call in calls[1:])
+                yield message | {"tool_calls": calls[:1]}
+            else:
+                yield message
+    yield from waiting
 
 
 def _joined_turns(messages: list[TemplateMessage]) -> list[TemplateMessage]:
@@ -166,6 +192,8 @@ def _joined_turns(messages: list[TemplateMessage]) -> list[TemplateMessage]:
         message["content"] = _join([item["content"] for item in run], "\n\n")
         if calls := [call for item in run for call in item.get("tool_calls", ())]:
             message["tool_calls"] = calls
+        if thoughts := [item[REASONING_KEYS[0]] for item in run if REASONING_KEYS[0] in item]:
+            message |= dict.fromkeys(REASONING_KEYS, "\n\n".join(thoughts))
         joined.append(message)
     return joined
 

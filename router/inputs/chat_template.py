@@ -1,17 +1,20 @@
 """Renders a conversation into a prompt, with the model's chat template or the client's."""
 
+from contextlib import suppress
+
 from baton.checkpoint.template import compile_template
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from router.inputs.call_forms import CallForm, find_call_form
 from router.inputs.chat_coverage import render_all_content
 from router.inputs.chat_rewrites import TemplateInput
-from router.inputs.conversation import ClientTemplate, Conversation
+from router.inputs.conversation import ClientTemplate, Conversation, Message
 from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
 from router.outputs.parsers.tool_calls import ToolFormat
 
 # Marks where the last message ends in the rendered text. The space shows if the template trims.
 _CONTINUATION_MARKER = "BATON_CONTINUES_HERE "
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class PromptRenderer:
@@ -38,14 +41,21 @@ class PromptRenderer:
             messages[-1] = chat.messages[-1].for_template(as_parts, _CONTINUATION_MARKER)
         variables = _template_variables(chat)
 
-        def run_template(given: TemplateInput) -> str:
-            content: dict[str, object] = {"messages": given.messages, "tools": given.tools or None}
+        def run_template(given: TemplateInput, **changes: object) -> str:
+            content = {"messages": given.messages, "tools": given.tools or None} | changes
             if given.documents:
                 content["documents"] = given.documents
             if chat.template:
                 return self._run_client_template(chat.template, variables | content)
             return self._tokenizer.render_chat(variables | content)
 
+        if chat.reasoning_effort in _EFFORTS:
+            sample = TemplateInput([Message("user", ["Hi"]).for_template(as_parts)], [])
+            for effort in _nearest_efforts(chat.reasoning_effort):
+                with suppress(RequestError):
+                    run_template(sample, reasoning_effort=effort)
+                    variables["reasoning_effort"] = effort
+                    break
         form = CallForm()
         if any(message.tool_calls or message.role == "tool" for message in chat.messages):
             form = find_call_form(run_template, bool(chat.tools), as_parts)
@@ -74,10 +84,21 @@ def _template_variables(chat: Conversation) -> dict[str, object]:
     variables = {"add_generation_prompt": True, "documents": None, **chat.template_kwargs}
     if effort := chat.reasoning_effort:
         variables["reasoning_effort"] = effort
-        variables.setdefault("enable_thinking", effort != "none")
+        thinks = variables.get("enable_thinking", variables.get("thinking", effort != "none"))
+        variables = {"enable_thinking": thinks, "thinking": thinks} | variables  # both are in use
     if chat.continue_final_message or chat.add_generation_prompt is not None:
         variables["add_generation_prompt"] = bool(chat.add_generation_prompt)
     return variables
+
+
+def _nearest_efforts(asked: str) -> list[str]:
+    """Returns the levels to try, since each template knows only some. `none` is a last resort."""
+
+    def distance(effort: str) -> tuple[bool, int, int]:
+        steps = _EFFORTS.index(effort) - _EFFORTS.index(asked)
+        return effort == "none" != asked, abs(steps), -steps
+
+    return sorted(_EFFORTS, key=distance)
 
 
 def _validate(chat: Conversation) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from router.inputs.media.links import MediaLink
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates use all three
 MAX_CHEAP_CHARACTERS = 64  # in a template variable, which a template may write for each message
 _MAX_CHEAP_MESSAGES = 64  # some templates take quadratic time
 
@@ -49,7 +50,7 @@ class ToolCall(NamedTuple):
         return {"id": self.id, "type": "function", "function": function}
 
     def _parsed_arguments(self) -> object:
-        """Most templates expect an object. Text that is not valid JSON stays text."""
+        """Most templates expect an object. Any other JSON stays text, as invalid JSON does."""
         if not (self.arguments and isinstance(self.arguments, str)):
             return self.arguments or {}
         try:
@@ -57,7 +58,7 @@ class ToolCall(NamedTuple):
         except (ValueError, RecursionError):
             return self.arguments
         if not isinstance(value, dict):
-            return {} if value is None else value
+            return {} if value is None else value if isinstance(value, str) else self.arguments
         parsed = ParsedArguments(value)
         parsed.source_json = self.arguments
         return parsed
@@ -82,10 +83,8 @@ class Message(NamedTuple):
         optional = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning,
-            "reasoning": self.reasoning,
             "tool_calls": [call.for_template() for call in self.tool_calls],
-            "thinking": self.reasoning,  # templates use all three names
+            **dict.fromkeys(REASONING_KEYS, self.reasoning),
         }
         content = self._parts_for_template(suffix) if as_parts else self.text + suffix
         present = {name: value for name, value in optional.items() if value}

@@ -162,19 +162,35 @@ def test_what_cannot_be_shown_is_refused_by_name(render, messages, fields, param
 @pytest.mark.parametrize(
     ("fields", "told"),
     [
-        ({}, "/"),
-        ({"reasoning_effort": "high"}, "high/True"),
-        ({"reasoning_effort": "none"}, "none/False"),
-        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low/0"),
+        ({}, "//"),
+        ({"reasoning_effort": "high"}, "high/True/True"),
+        ({"reasoning_effort": "none"}, "none/False/False"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}}, "low/0/0"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"thinking": 0}}, "low/0/0"),
     ],
 )
 def test_the_template_is_told_the_reasoning_effort(render, fields, told):
-    template = each_message(TEXT) + "{{ reasoning_effort }}/{{ enable_thinking }}"
+    template = each_message(TEXT) + "{{ reasoning_effort }}/{{ enable_thinking }}/{{ thinking }}"
     assert render(template, HISTORY[:1], **fields) == f"[user|Rain?]{told}"
 
 
 def refuse(condition):
     return "{{ raise_exception('refused') if " + condition + " }}"
+
+
+@pytest.mark.parametrize(
+    ("known", "asked", "told"),
+    [
+        (["none", "high"], "minimal", "high"),
+        (["low", "medium", "xhigh"], "high", "xhigh"),
+        (["low", "medium", "high"], "none", "low"),
+        (["low", "medium", "high"], "max", "high"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(render, known, asked, told):
+    template = refuse(f"reasoning_effort not in {known}") + each_message(TEXT)
+    prompt = render(template + "{{ reasoning_effort }}", HISTORY[:1], reasoning_effort=asked)
+    assert prompt == f"[user|Rain?]{told}"
 
 
 def text_call(call_id, arguments='{"in":"Oslo"}'):
@@ -215,8 +231,38 @@ def test_a_template_that_writes_an_id_in_place_of_the_name_gets_the_name_in_it(r
     )
 
 
+def test_calls_that_share_an_id_are_paired_with_their_results_in_order(render):
+    calls = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments.in }}){% endfor %}"
+    made = [call("Oslo") | {"id": "a"}, call("Rome") | {"id": "b"}, call("Nice") | {"id": "a"}]
+    results = [say("tool", text, tool_call_id=each) for text, each in ("2b", "1a", "3a")]
+    turn = [say("assistant", "", tool_calls=made), *results]
+    prompt = render(each_message(TEXT + calls + "{{ m.tool_call_id }}"), [HISTORY[0], *turn * 2])
+    assert re.findall(r"\[tool\|(\d)\]functions.rain:(\d)", prompt) == [
+        *zip("123123", "012345", strict=True)
+    ]
+
+
+def test_a_template_that_numbers_calls_itself_gets_its_numbers_in_the_results(render):
+    call = "functions.{{ c.function.name }}:{{ loop.index0 }} {{ c.function.arguments.in }}"
+    calls = "{% for c in m.tool_calls %}(" + call + "){% endfor %}{{ m.tool_call_id }}"
+    prompt = render(each_message(TEXT + calls), HISTORY + HISTORY[1:])
+    assert prompt.endswith("[tool|wet]functions.rain:0[tool|dry]functions.rain:1")
+
+
+def test_a_result_follows_its_own_call_if_an_earlier_call_has_none(render):
+    template = each_message(refuse("m.tool_calls | length > 1") + TEXT + CALLS)
+    prompt = render(template, [*HISTORY[:2], HISTORY[3]])
+    assert prompt.endswith("(Oslo)[assistant|](Århus)[tool|dry]")
+
+
 @pytest.mark.parametrize(
-    ("arguments", "written"), [('{"in": "Os', '(arguments={"in": "Os)'), ("null", "()"), ("", "()")]
+    ("arguments", "written"),
+    [
+        ('{"in": "Os', '(arguments={"in": "Os)'),
+        ("[1]", "(arguments=[1])"),
+        ("null", "()"),
+        ("", "()"),
+    ],
 )
 def test_arguments_that_are_no_object_reach_a_template_that_wants_one(render, arguments, written):
     pairs = "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}"
@@ -282,6 +328,17 @@ def test_turns_that_a_template_refuses_are_rearranged(render, check, turns, prom
 def test_tool_use_that_a_template_refuses_keeps_the_templates_own_form(render, condition, rest):
     prompt = render(each_message(refuse(condition) + TEXT + CALLS), [*HISTORY, say("user", "So?")])
     assert prompt == f"[user|Rain?][assistant|Wait.]{rest}"
+
+
+@pytest.mark.parametrize(
+    ("texts", "written"),
+    [(["A", "B"], "A\n\nB]0\n\n1"), (["", "B"], "B]0\n\n1"), ([""], "...]0")],
+)
+def test_turns_that_are_rearranged_keep_their_reasoning(render, texts, written):
+    turns = [say("assistant", text, reasoning_content=str(at)) for at, text in enumerate(texts)]
+    template = each_message(ALTERNATES + refuse("not m.content") + TEXT + "{{ m.thinking }}")
+    prompt = render(template, [HISTORY[0], *turns, say("user", "So?")])
+    assert prompt == f"[user|Rain?][assistant|{written}[user|So?]"
 
 
 def test_a_tool_needs_no_description(render):
