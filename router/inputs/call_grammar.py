@@ -6,7 +6,7 @@ alternatives may part, and free text is one terminal together with the tag that 
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from baton.core.errors import RequestError
 from router.inputs.json_schemas import ANNOTATIONS, JsonSchema, relocated, resolved, standalone
@@ -28,9 +28,9 @@ _ANY_TEXT = "/(?s:.*)/"
 _BLANK_LINES = r"/\n{1,3}/?"  # a model that has been reasoning leaves some first
 _JSON_HEAD = '{"name":'
 _JSON_CALL_STARTS = r'\{\s*"(name|type|id|arguments|parameters)"'
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_ANY_KEY = r"/[\w$.-]+/"
 _LISTING_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
-_PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
+_PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}  # Qwen3-Coder's, too
 
 
 class CallGrammar:
@@ -47,6 +47,8 @@ class CallGrammar:
         """Text never matches a token in `special_ids`, so those are written by id."""
         self._format = tool_format
         self._special_ids = special_ids
+        tokens = [re.escape(tag) for tag in tool_format.tags if tag in special_ids]
+        self._special_tag = re.compile(f"({'|'.join(tokens) or '(?!)'})")
         self._json_rule = json_rule
         self._parallel = parallel
         self._names: dict[str, str] = {}  # of rules and terminals, by their definitions
@@ -66,6 +68,9 @@ class CallGrammar:
         if call.is_numbered:
             number = f"{self._text(name + call.id_mark)} /[0-9]{{1,4}}/"
             head = f"{number} {self._text(call.after_name)}"
+        elif call.id_mark:
+            own_id = f"({self._text(call.id_mark)} /[A-Za-z0-9]{{9}}/)?"
+            head = f"{self._text(name)} {own_id} {self._text(call.after_name)}"
         self._tools.append(self._rule(f"{head} {self._arguments(call, name, schema, is_strict)}"))
 
     def calls(self) -> str:
@@ -94,9 +99,7 @@ class CallGrammar:
             start = self._bare_start()
             head = self._terminal(rf"/\n{{0,3}}/ {json.dumps(start)}")
             return self._lark(f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}")
-        if trigger in self._special_ids:
-            return self._lark(f"{lead} {text}? ({self._calls()})?")
-        opening = self._terminal(f"{text} {json.dumps(trigger)}")
+        opening = self._text_before(text, trigger)
         return self._lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
 
     def _bare_start(self) -> str:
@@ -112,8 +115,10 @@ class CallGrammar:
         return rf"{_ANY_TEXT} & ~/\s*({starts}|{re.escape(self._format.optional_prefix)})(?s:.*)/"
 
     def _prefix(self) -> str:
-        prefix = self._format.optional_prefix
-        return f"<[{self._special_ids[prefix]}]>?" if prefix in self._special_ids else ""
+        return self._optional_token(self._format.optional_prefix)
+
+    def _optional_token(self, tag: str) -> str:
+        return f"<[{self._special_ids[tag]}]>?" if tag in self._special_ids else ""
 
     def _calls(self, after: str = "") -> str:
         """Returns the expression for the calls, less the text `after`, which was matched before."""
@@ -130,7 +135,7 @@ class CallGrammar:
                 rest,
                 more if self._parallel else "",
                 self._text(closing),
-                r'"\n"?' if tools.trigger else "",
+                r'"\n"?' if tools.trigger else self._optional_token(tools.optional_suffix),
             ]
         )
 
@@ -163,25 +168,41 @@ class CallGrammar:
             raise _cannot_write(f"the parameter {name[:200]!r}")
         if isinstance(syntax, KeywordArguments):
             key = _ANY_KEY if name == OTHER_PARAMETERS else json.dumps(name)
-            constants = [
-                _PYTHON_CONSTANTS[branch["type"]]
-                for branch in parameter.branches
-                if branch.keys() - ANNOTATIONS == {"type"} and branch["type"] in ("boolean", "null")
-            ]
-            value = self._json(standalone(parameter.schema, root))
-            return f'{key} "=" ({" | ".join([value, *constants])})'
+            return f'{key} "=" {self._literal(parameter, root)}'
         head = self._text(syntax.before_key + name + syntax.before_value)
         if name == OTHER_PARAMETERS:
             head = f"{self._text(syntax.before_key)} {_ANY_KEY} {self._text(syntax.before_value)}"
-        if not parameter.is_text:
-            value = self._json(standalone(parameter.schema, root))
-            return f"{head} {value} {self._text(syntax.after_value)}"
-        tag, ending = syntax.after_value.strip(), syntax.after_value.rstrip()
-        text = f"({' | '.join(map(_plain_text, parameter.branches))}) & {_without(tag)}"
-        if tag in self._special_ids:
-            return f"{head} {self._terminal(text)} {self._text(syntax.after_value)}"
-        value = self._terminal(f"({text}) {json.dumps(ending)}")
-        return f"{head} {value} {self._text(syntax.after_value.removeprefix(ending))}"
+        return f"{head} ({' | '.join(self._tagged_values(syntax, parameter, root))})"
+
+    def _tagged_values(
+        self, syntax: TaggedArguments, parameter: Parameter, root: JsonSchema
+    ) -> Iterator[str]:
+        """Yields the ways to write a value, each with the tag that ends it."""
+        string_mark, json_mark = map(self._text, syntax.type_marks or ("", ""))
+        if not parameter.is_text or (json_mark and parameter.literal_types):
+            yield f"{json_mark} {self._literal(parameter, root)} {self._text(syntax.after_value)}"
+        if parameter.is_text:
+            nulls = [] if json_mark or "null" not in parameter.types else ['"null"', '"None"']
+            strings = [each for branch in parameter.branches for each in _plain_strings(branch)]
+            tag, ending = syntax.after_value.strip(), syntax.after_value.rstrip()
+            text = self._terminal(f"({' | '.join(strings + nulls)}) & {_without(tag)}")
+            rest = self._text(syntax.after_value.removeprefix(ending))
+            yield f"{string_mark} {self._text_before(text, ending)} {rest}"
+
+    def _literal(self, parameter: Parameter, root: JsonSchema) -> str:
+        """Returns the expression for a value in JSON, or for a constant in Python's spelling."""
+        constants = [
+            spelling
+            for name, spelling in _PYTHON_CONSTANTS.items()
+            if any(_allows_every(branch, name) for branch in parameter.branches)
+        ]
+        return f"({' | '.join([self._json(standalone(parameter.schema, root)), *constants])})"
+
+    def _text_before(self, text: str, ending: str) -> str:
+        """Returns the expression for the terminal `text`, and then the literal `ending`."""
+        plain = self._special_tag.split(ending)[0]
+        joined = self._terminal(f"{text} {json.dumps(plain)}") if plain else text
+        return f"{joined} {self._text(ending.removeprefix(plain))}"
 
     def _json(self, schema: JsonSchema) -> str:
         return self._rule(self._json_rule(schema))  # so that each `$ref` keeps its own root
@@ -189,7 +210,9 @@ class CallGrammar:
     def _text(self, text: str) -> str:
         return " ".join(
             f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else json.dumps(piece)
-            for piece in self._format.pieces(text)
+            for word in self._format.pieces(text)
+            for piece in ([word] if word in self._special_ids else self._special_tag.split(word))
+            if piece
         )
 
     def _rule(self, definition: str) -> str:
@@ -208,18 +231,24 @@ def _without(tag: str) -> str:
     return f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(tag)} {_ANY_TEXT})"
 
 
-def _plain_text(schema: JsonSchema) -> str:
-    """Returns the expression for a string without its quotes, or for null."""
+def _allows_every(schema: JsonSchema, type_name: str) -> bool:
+    """Whether the schema allows every value of a type."""
+    declared = schema.get("type", type_name)
+    is_allowed = type_name in (declared if isinstance(declared, list) else [declared])
+    return is_allowed and schema.keys() <= ANNOTATIONS | {"type"}
+
+
+def _plain_strings(schema: JsonSchema) -> list[str]:
+    """Returns the expressions for the strings that a schema allows, without their quotes."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(values, list) and values:
-        return " | ".join(json.dumps("null" if value is None else value) for value in values)
+        return [json.dumps(value) for value in values if value is not None]
     if schema.get("type") == "null":
-        return '"null"'
+        return []
     low, high = (
         bound if type(bound := schema.get(key)) is int else "" for key in ("minLength", "maxLength")
     )
-    null = ' | "null"' if isinstance(schema.get("type"), list) and "null" in schema["type"] else ""
-    return f"/(?s:.{{{low or 0},{high}}})/{null}"
+    return [f"/(?s:.{{{low or 0},{high}}})/"]
 
 
 def _cannot_write(what: str) -> RequestError:

@@ -29,6 +29,8 @@ _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
 _CLASS_PART = re.compile(r"\\[dswDSW]-|-\\[dswDSW]|\\.|[\[&~]", re.DOTALL)
 _LEADING_LOOK_AHEAD = re.compile(r"\^\(\?=((?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\\\[])*)\)")
 _NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)"  # how zod's pattern for an e-mail address starts
+_ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)"  # and how its pattern for a duration does
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 
 
 def enforceable(schema: JsonSchema, *, is_lenient: bool = False) -> JsonSchema:
@@ -140,6 +142,9 @@ def _rewrite_pattern(node: dict[str, Any]) -> None:
     """Converts JavaScript's syntax to Rust's. Leading look-aheads become patterns of their own."""
     if not isinstance(pattern := node.get("pattern"), str):
         return
+    if node.get("format") == "duration" and pattern.startswith(_ZOD_DURATION):
+        del node["pattern"]  # the format is enforced, and is narrower
+        return
     pattern, more = _PATTERN_PART.sub(_rust_class, pattern), []
     if pattern.startswith(_NO_STRAY_DOTS) and "|" not in pattern:
         pattern, more = "^" + pattern.removeprefix(_NO_STRAY_DOTS), [r"^([^.]+\.?)*$"]
@@ -181,6 +186,11 @@ def _rewrite_property_names(node: dict[str, Any], root: JsonSchema) -> None:
     limits = {key: value for key, value in resolved(names, root).items() if key not in ANNOTATIONS}
     if limits.get("type") == "string":
         del limits["type"]
+    if limits == {"format": "uuid"}:
+        limits = {"pattern": _UUID}
+    elif limits and limits.keys() <= {"minLength", "maxLength"}:
+        lengths = f"{limits.get('minLength', 0)},{limits.get('maxLength', '')}"
+        limits = {"pattern": rf"^[\s\S]{{{lengths}}}$"}
     values = node.get("additionalProperties", True)
     keys = [limits["const"]] if "const" in limits else limits.get("enum")
     if limits:

@@ -16,6 +16,8 @@ from router.outputs.parsers.call_parser import CallOptions
 from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
 from router.outputs.parsers.tool_calls import ToolFormat
 
+_ANY_OBJECT = {"type": "object"}
+
 
 class OutputStructure(NamedTuple):
     """The grammar that an answer must follow, if any, and how to parse its tool calls."""
@@ -79,6 +81,8 @@ def _optional_calls(
     elif request.allowed_tools or any(tool.strict for tool in tools):
         answer_tags = model.reasoning_format.answer_tags if model.reasoning_format else ()
         finish = partial(CallGrammar.text_then_calls, answer_tags=answer_tags)
+        if not request.allowed_tools:  # the others' arguments stay as free as with no grammar
+            tools = [tool if tool.strict else Tool(tool.name, _ANY_OBJECT) for tool in tools]
     else:
         return OutputStructure(calls=options)
     parallel = request.parallel_tool_calls

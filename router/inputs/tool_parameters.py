@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from router.inputs.json_schemas import ANNOTATIONS, JsonSchema, resolved
-from router.outputs.parsers.call_parser import ALL_BUT_STRING, OTHER_PARAMETERS
+from router.outputs.parsers.call_parser import ALL_TYPES, OTHER_PARAMETERS
 from router.outputs.parsers.tool_calls import to_json
 from router.outputs.parsers.values import json_type
 
 _TEXT_KEYWORDS = ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength"}
-_ALL_TYPES = ALL_BUT_STRING | {"string"}
 _MAX_BRANCHES = 256  # of one parameter's unions, which can refer to themselves
 
 
@@ -82,4 +81,4 @@ def _types(schema: JsonSchema) -> frozenset[str]:
     declared = schema.get("type")
     names = declared if isinstance(declared, list) else [declared]
     known = {"number" if name == "integer" else name for name in names if isinstance(name, str)}
-    return frozenset(known & _ALL_TYPES) or _ALL_TYPES
+    return frozenset(known & ALL_TYPES) or ALL_TYPES

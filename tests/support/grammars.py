@@ -10,6 +10,12 @@ from router.inputs.grammars import GrammarBuilder
 from tests.support.checkpoints import END, write_tokenizer
 
 
+def token_tags(tool_format):
+    """Returns the tags that can be tokens. One that holds another tag is several tokens."""
+    tags = tool_format.tags
+    return [tag for tag in tags if sum(other in tag for other in tags) == 1]
+
+
 class Model:
     def __init__(self, folder, add_tags=None, tags=()):
         path = str(write_tokenizer(folder) / "tokenizer.json")

@@ -16,6 +16,7 @@ SAMPLES = {
     "HERMES": f"<tool_call>\n{_GO}\n</tool_call>\n<tool_call>\n{_NOW}\n</tool_call>",
     "LLAMA3_JSON": f"{_GO}; {_NOW}".replace("arguments", "parameters"),
     "PYTHONIC": '[go(to="Oslo", by=[1]), now()]',
+    "LLAMA4_PYTHONIC": '[go(to="Oslo", by=[1]), now()]',
     "QWEN3_CODER": (
         "<tool_call>\n<function=go>\n<parameter=to>\nOslo\n</parameter>\n<parameter=by>\n[1]\n"
         "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n"
@@ -32,6 +33,11 @@ SAMPLES = {
         f"<|tool_calls_begin|><|tool_call_begin|>go<|tool_sep|>{_ARGUMENTS}<|tool_call_end|>"
         "<|tool_call_begin|>now<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>"
     ),
+    "DEEPSEEK_V32": (
+        '<@function_calls>\n<@invoke name="go">\n<@parameter name="to" string="true">Oslo'
+        '</@parameter>\n<@parameter name="by" string="false">[1]</@parameter>\n</@invoke>\n'
+        '<@invoke name="now">\n</@invoke>\n</@function_calls>'
+    ).replace("@", "\uff5cDSML\uff5c"),
     "KIMI_K2": (
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.go:0<|tool_call_argument_begin|>"
         f"{_ARGUMENTS}<|tool_call_end|><|tool_call_begin|>functions.now:1"

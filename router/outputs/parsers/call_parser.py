@@ -27,6 +27,7 @@ from router.outputs.parsers.values import (
 )
 
 ALL_BUT_STRING = frozenset({"object", "array", "number", "boolean", "null"})
+ALL_TYPES = ALL_BUT_STRING | {"string"}
 OTHER_PARAMETERS = ""  # in `CallOptions.literal_types`, stands for those that are not listed
 
 _SEPARATORS = re.compile(r"[;, \t\r\n]*")
@@ -96,6 +97,7 @@ class CallParser:
             yield from reader.take_run(_SEPARATORS)
             if (yield from reader.take(tools.around_calls[1])) or not (yield from reader.peek()):
                 reader.stop_recording(recording)
+                yield from reader.take_word(tools.optional_suffix)
                 yield from reader.take_run(SPACE)
                 return are_complete
         self._output.content(lead + reader.stop_recording(recording))
@@ -249,8 +251,13 @@ class CallParser:
             key = yield from reader.take_run(TAGGED_KEY_RUN)
             if not (yield from self._expect(syntax.before_value)):
                 return _Outcome.UNFINISHED
-            output.arguments(f"{comma}{to_json(key)}: ")
             literal_types = types.get(key, types.get(OTHER_PARAMETERS, ALL_BUT_STRING))
+            if marks := syntax.type_marks:
+                is_string = yield from reader.take_word(marks[0])
+                if not (is_string or (yield from reader.take(marks[1]))):
+                    return _Outcome.UNFINISHED
+                literal_types = frozenset() if is_string else ALL_TYPES
+            output.arguments(f"{comma}{to_json(key)}: ")
             if not (yield from self._read_tagged_value(syntax, literal_types)):
                 return _Outcome.UNFINISHED
             comma = ", "

@@ -70,7 +70,7 @@ class FormatDetector:
 
     def _best(self, formats: Collection[ToolFormat], prompts: list[str]) -> ToolFormat | None:
         if prompts:
-            tests = product((_is_written, _is_parsed), formats, prompts)
+            tests = product((_is_written, _is_parsed), sorted(formats, key=self._rank), prompts)
             return next((each for fits, each, prompt in tests if fits(each, prompt)), None)
         for evidence in (self._source, self._added_tokens):
             scores = {
@@ -81,6 +81,10 @@ class FormatDetector:
             if scores:
                 return max(scores, key=scores.__getitem__)
         return None
+
+    def _rank(self, tools: ToolFormat) -> tuple[bool, bool]:
+        """Formats with no tag come last, since their text is inside other formats' tags too."""
+        return not tools.trigger, not (tools.trigger or tools.optional_prefix in self._added_tokens)
 
     def _prompts(self) -> list[str]:
         """Renders a call in each form that some template needs, and returns those that show it."""
@@ -106,8 +110,11 @@ def _is_written(tools: ToolFormat, prompt: str) -> bool:
 
 def _is_parsed(tools: ToolFormat, prompt: str) -> bool:
     """Whether this format's parser reads the call, which may have an id or other white space."""
-    if not tools.trigger:  # these come last, since the same text is inside other formats' tags
-        return tools.write([(_NAME, _ARGUMENTS)]) in prompt
+    if not tools.trigger:
+        call = tools.write([(_NAME, _ARGUMENTS)])
+        unquoted = call.replace(f'="{_VALUE}"', f"={_VALUE}")  # in Llama 3.2's Python template
+        # A list of bare calls is some other format.
+        return (call in prompt or unquoted in prompt) and f"[{call}" not in prompt
     if (start := prompt.rfind(tools.trigger, 0, prompt.index(_VALUE))) < 0:
         return False
     parser = OutputParser(tools=tools)

@@ -21,9 +21,13 @@ REASONING_FORMATS = {
     ReasoningParser.QWEN3: THINK_TAGS,
     ReasoningParser.DEEPSEEK_R1: THINK_TAGS,
     ReasoningParser.DEEPSEEK_V3: THINK_TAGS,
+    ReasoningParser.DEEPSEEK_V4: THINK_TAGS,
     ReasoningParser.GLM45: THINK_TAGS,
+    ReasoningParser.GLM47: THINK_TAGS,
     ReasoningParser.KIMI_K2: THINK_TAGS,
     ReasoningParser.MINIMAX_M2: THINK_TAGS,
+    ReasoningParser.MINIMAX_M3: ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningParser.NEMOTRON_V3: THINK_TAGS,
     ReasoningParser.ERNIE: THINK_AND_RESPONSE_TAGS,
     ReasoningParser.ERNIE45: THINK_AND_RESPONSE_TAGS,
     ReasoningParser.ERNIE_X1: THINK_AND_RESPONSE_TAGS,
@@ -45,6 +49,9 @@ PYTHONIC = ToolFormat(
     separator=", ",
     around_calls=("[", "]"),
     optional_prefix="<|python_tag|>",
+)
+LLAMA4_PYTHONIC = replace(
+    PYTHONIC, optional_prefix="<|python_start|>", optional_suffix="<|python_end|>"
 )
 QWEN3_CODER = replace(
     HERMES,
@@ -74,6 +81,32 @@ DEEPSEEK_V3 = ToolFormat(
 DEEPSEEK_V31 = replace(
     DEEPSEEK_V3, call=NamedCall(_SEP, JsonArguments()), around_call=(_CALL, _CALL_END), separator=""
 )
+
+
+def _dsml(calls: str, space: str = "") -> ToolFormat:
+    """Returns DeepSeek's XML, in which one token starts the name of every element."""
+    token = "\uff5cDSML\uff5c"
+    prefix = token + space
+    arguments = TaggedArguments(
+        f'<{prefix}parameter name="',
+        '" ',
+        f"</{prefix}parameter>\n",
+        type_marks=('string="true">', 'string="false">'),
+    )
+    return ToolFormat(
+        NamedCall('">\n', arguments),
+        around_call=(f'<{prefix}invoke name="', f"</{prefix}invoke>\n"),
+        around_calls=(f"<{prefix}{calls}>\n", f"</{prefix}{calls}>"),
+        tags=(
+            *(f"<{prefix}{calls}>", f"</{prefix}{calls}>", f"<{prefix}invoke"),
+            *(f"</{prefix}invoke>", f"<{prefix}parameter", f"</{prefix}parameter>", token),
+        ),
+    )
+
+
+DEEPSEEK_V32 = _dsml("function_calls")
+DEEPSEEK_V4 = _dsml("tool_calls")
+DEEPSEEK_V41 = _dsml("calls", space=" ")
 KIMI_K2 = ToolFormat(
     NamedCall("<|tool_call_argument_begin|>", JsonArguments(), id_mark=":", is_numbered=True),
     around_call=("<|tool_call_begin|>functions.", "<|tool_call_end|>"),
@@ -122,6 +155,8 @@ TOOL_FORMATS = {
     ToolCallParser.MISTRAL: (MISTRAL_LIST, MISTRAL_ARGS),
     ToolCallParser.DEEPSEEK_V3: (DEEPSEEK_V3,),
     ToolCallParser.DEEPSEEK_V31: (DEEPSEEK_V31,),
+    ToolCallParser.DEEPSEEK_V32: (DEEPSEEK_V32,),
+    ToolCallParser.DEEPSEEK_V4: (DEEPSEEK_V4, DEEPSEEK_V41),
     ToolCallParser.KIMI_K2: (KIMI_K2,),
     ToolCallParser.GLM45: (GLM45,),
     ToolCallParser.GLM47: (GLM47,),
@@ -131,5 +166,6 @@ TOOL_FORMATS = {
     ToolCallParser.LLAMA3_JSON: (LLAMA3_JSON,),
     ToolCallParser.LLAMA4_JSON: (LLAMA3_JSON,),
     ToolCallParser.PYTHONIC: (PYTHONIC,),
+    ToolCallParser.LLAMA4_PYTHONIC: (LLAMA4_PYTHONIC,),
     ToolCallParser.JSON: (DEFAULT_TOOL_FORMAT,),
 }

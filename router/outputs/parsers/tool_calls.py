@@ -31,6 +31,13 @@ class TaggedArguments:
     before_key: str
     before_value: str
     after_value: str
+    # If given, one of them follows `before_value`: the first for a string, the second for JSON.
+    type_marks: tuple[str, str] | None = None
+
+    def write(self, key: str, value: object) -> str:
+        mark = self.type_marks[not isinstance(value, str)] if self.type_marks else ""
+        text = value if isinstance(value, str) else to_json(value)
+        return f"{self.before_key}{key}{self.before_value}{mark}{text}{self.after_value}"
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class ToolFormat:
     # The parts that may be tokens of their own. The parser sees them even if they are special.
     tags: tuple[str, ...] = ()
     optional_prefix: str = ""  # a tag that the model may write before the calls
+    optional_suffix: str = ""  # and one that it may write after them
 
     @cached_property
     def trigger(self) -> str:
@@ -111,12 +119,8 @@ class ToolFormat:
                 return head + to_json(arguments)
             case KeywordArguments():
                 return head + ", ".join(f"{key}={to_json(item)}" for key, item in members.items())
-            case TaggedArguments(before_key, before_value, after_value):
-                return head + "".join(
-                    f"{before_key}{key}{before_value}"
-                    f"{item if isinstance(item, str) else to_json(item)}{after_value}"
-                    for key, item in members.items()
-                )
+            case TaggedArguments() as syntax:
+                return head + "".join(syntax.write(key, item) for key, item in members.items())
 
 
 # Match the characters that an argument's name can have.

@@ -77,14 +77,24 @@ def read_literal(reader: TextReader) -> Parsing[str]:
 
 def literal_as_json(text: str) -> str | None:
     """Converts a JSON or Python literal to JSON. Returns None if the text is neither."""
-    for evaluate in (json.loads, ast.literal_eval):
+    for convert in (_checked_json, _python_as_json):
         try:
-            with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes
-                converted = json.dumps(evaluate(text.strip()), ensure_ascii=False, allow_nan=False)
+            converted = convert(text.strip())
         except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
             continue
         return converted.encode(errors="backslashreplace").decode()  # escapes lone surrogates
     return None
+
+
+def _checked_json(text: str) -> str:
+    """Returns the text itself, since a float would round its numbers, or overflow."""
+    json.loads(text, parse_int=str, parse_constant=int)  # `int` refuses NaN and Infinity
+    return text
+
+
+def _python_as_json(text: str) -> str:
+    with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes
+        return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
 
 
 def value_as_json(text: str, literal_types: frozenset[str], may_be_text: bool) -> str:

@@ -12,7 +12,7 @@ from router.inputs.request import Constraint, ConstraintKind, GenerationRequest
 from router.inputs.structured_output import output_structure
 from router.outputs.parsers import formats
 from router.outputs.parsers.parser import OutputParser
-from tests.support.grammars import Model
+from tests.support.grammars import Model, token_tags
 from tests.support.parsing import SAMPLE_CALLS, SAMPLES, parse
 
 GO = {
@@ -39,7 +39,8 @@ class Served:
     def __init__(self, folder, name, add_tags=None):
         self.format = getattr(formats, name)
         answer_tags = formats.THINK_AND_RESPONSE_TAGS.answer_tags
-        self.model = Model(folder, add_tags, [*self.format.tags, *answer_tags, "<|python_tag|>"])
+        tags = [*token_tags(self.format), *answer_tags, "<|python_tag|>"]
+        self.model = Model(folder, add_tags, tags)
 
     def ask(self, tools=TOOLS, **fields):
         request = GenerationRequest(id="a", conversation=Conversation([], tools=tools), **fields)
@@ -89,6 +90,15 @@ def test_under_auto_text_is_free_and_a_strict_call_is_not(served):
         assert not served.accepts("Let me see.\n" + sample.replace("go", "run"))
 
 
+def test_a_strict_tool_leaves_the_arguments_of_the_others_free(served):
+    served.ask([Tool("go", GO), Tool("now", strict=True)])
+    arguments = {"fast": True, "to": "12345", "-n": 1}
+    text = served.format.write([("go", arguments)])
+    assert served.accepts(text)
+    assert served.parse(text) == ("", [("go", json.dumps(arguments))])
+    assert not served.accepts(served.format.write([("now", arguments)]))
+
+
 def test_with_a_response_format_the_answer_is_a_call_or_fits_it(served):
     served.ask(constraint=Constraint(ConstraintKind.JSON_SCHEMA, ANSWER, "response_format"))
     call = served.format.write(SAMPLE_CALLS[:1])
@@ -100,6 +110,28 @@ def test_with_a_response_format_the_answer_is_a_call_or_fits_it(served):
             assert served.accepts(text)
             assert served.parse(text) == (text, [])
     assert not any(map(served.accepts, ["Hi", "{}"]))
+
+
+@pytest.mark.parametrize("name", ["QWEN3_CODER", "PYTHONIC", "DEEPSEEK_V32"])
+@pytest.mark.parametrize(
+    ("types", "value"), [("boolean", True), (["integer", "null"], None), (["string", "null"], None)]
+)
+def test_a_constant_may_be_in_jsons_spelling_or_in_pythons(tmp_path, name, types, value):
+    served = Served(tmp_path, name)
+    served.ask([Tool("f", {"properties": {"a": {"type": types}}})], tool_choice="required")
+    text = served.format.write([("f", {"a": value})])
+    for each in (text, text.replace(json.dumps(value), repr(value))):
+        assert served.accepts(each)
+        assert served.parse(each) == ("", [("f", json.dumps({"a": value}))])
+
+
+@pytest.mark.parametrize("add_tags", [None, "add_special_tokens"])
+def test_a_mistral_call_may_have_an_id(tmp_path, add_tags):
+    served = Served(tmp_path, "MISTRAL_ARGS", add_tags)
+    served.ask(tool_choice="required")
+    text = "[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}"
+    assert served.accepts(text)
+    assert served.parse(text) == ("", [("now", "{}")])
 
 
 def test_a_free_object_takes_any_parameter_in_tags(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from typing import Annotated, Literal
+from uuid import UUID
 
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
@@ -21,6 +22,10 @@ GBNF = r"""
 LARK = '?start: NUMBER ("+" NUMBER)*\n%import common.NUMBER'
 
 
+ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([a-z0-9][a-z0-9\-]*\.)+[a-z]{2,}$"
 )
@@ -117,6 +122,9 @@ def test_a_refusal_names_the_field(model, kind, source, words):
             {"a": 1},
         ),
         ({"propertyNames": {"type": "string", "pattern": "^a"}}, {"ab": 1}, {"b": 1}),
+        (schema_of(dict[Annotated[str, Field(max_length=2)], int]), {"a": 1}, {"abc": 1}),
+        (schema_of(dict[UUID, int]), {str(UUID(int=10)): 1}, {"a": 1}),
+        ({"type": "string", "format": "duration", "pattern": ZOD_DURATION}, "P1DT2H", "P1W2D"),
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
         ({"type": "array", "uniqueItems": False}, [1, 1], 1),
         ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),

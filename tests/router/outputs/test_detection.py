@@ -1,8 +1,4 @@
-"""`auto` finds a model's formats. The published templates come from `trl`, if it is installed."""
-
-import json
-from importlib.util import find_spec
-from pathlib import Path
+"""`auto` finds a model's formats."""
 
 import pytest
 
@@ -14,8 +10,6 @@ from router.inputs.conversation import Tool
 from router.outputs.parsers import formats
 from router.outputs.parsers.detection import FormatDetector
 from router.outputs.parsers.parser import OutputParser
-from tests.support.grammars import Model
-from tests.support.parsing import SAMPLE_CALLS, parse
 from tests.support.streams import Frontend
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -53,6 +47,9 @@ MINIMAX = each_call(
         (TEXTS + "<|tool_call|><think><response></response>", [], "granite", "ernie"),
         (each_call("<tool_call>{{ f | tojson }}</tool_call>"), [], "hermes", "none"),
         (each_call("[{{ f.name }}(key={{ f.arguments.key | tojson }})]"), [], "pythonic", "none"),
+        (each_call("[{{ f.name }}(key={{ f.arguments.key }})]"), [], "pythonic", "none"),
+        (each_call('[probe(key="batonprobe")]'), ["<|python_start|>"], "llama4_pythonic", "none"),
+        (each_call("<CALLS>[{{ f | tojson }}]</CALLS>"), [], "none", "none"),
         (KIMI, [], "kimi_k2", "none"),
         (MINIMAX + "<think><response></response>", [], "minimax_m2", "minimax_m2"),
         (each_call("<tool_call>{{ f.name }} with {{ f.arguments }}"), [], "none", "none"),
@@ -88,47 +85,3 @@ def test_tools_need_no_flag_and_none_turns_the_parsers_off(tiny_model):
 def test_an_answer_that_does_not_think_needs_no_parser_after_its_first_word():
     parser = OutputParser(formats.THINK_TAGS)
     assert [(parser.push(text), parser.is_finished)[1] for text in (" ", "<", "b")] == [0, 0, 1]
-
-
-@pytest.mark.skipif(not find_spec("trl"), reason="needs `pip install --no-deps trl`")
-@pytest.mark.parametrize(
-    ("file", "name", "reasoning"),
-    [
-        ("qwen2_5", "HERMES", "none"),
-        ("qwen3", "HERMES", "qwen3"),
-        ("llama3_1", "LLAMA3_JSON", "none"),
-        ("llama3_2", "LLAMA3_JSON", "none"),
-        ("qwen3_coder", "QWEN3_CODER", "none"),
-        ("qwen3_5_think", "QWEN3_CODER", "qwen3"),
-        ("nemotron_3_nano", "QWEN3_CODER", "qwen3"),
-        ("mistral_7b_v0_3", "MISTRAL_LIST", "none"),
-        ("mistral_nemo", "MISTRAL_LIST", "none"),
-        ("mistral_medium_3_5", "MISTRAL_ARGS", "mistral"),
-        ("deepseekv3", "DEEPSEEK_V3", "qwen3"),
-        ("deepseekv3_v5", "DEEPSEEK_V31", "qwen3"),
-        ("glm4moe", "GLM45", "qwen3"),
-        ("glm4_7", "GLM47", "qwen3"),
-    ],
-)
-def test_a_published_templates_call_is_detected_parsed_and_allowed(tmp_path, file, name, reasoning):
-    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{file}.jinja"
-    expected = getattr(formats, name)
-    model = Model(tmp_path, "add_special_tokens", expected.tags)
-    found = detector(tmp_path, str(path))
-    parser, tools = found.tools(ToolCallParser.AUTO)
-    assert (tools, found.tools(parser)[1]) == (expected, expected)
-    assert found.reasoning(ReasoningParser.AUTO) == reasoning
-
-    arguments = SAMPLE_CALLS[0][1]
-    function = {"name": "go", "arguments": json.dumps(arguments) if "DEEP" in name else arguments}
-    call = {"id": "abcdefghi", "type": "function", "function": function}
-    messages = [*HI, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    variables = {"messages": messages, "tools": [TOOL.for_template()], "eos_token": "</s>"}
-    prompt = Tokenizer(tmp_path, str(path)).render_chat(variables | {"bos_token": ""})
-    written = prompt[prompt.rindex(tools.trigger or '{"name"') :]
-    _, end_of_turn, calls = parse(OutputParser(tools=tools), written)
-    assert [(tool, json.loads(given)) for tool, given in calls] == SAMPLE_CALLS[:1]
-    # Older Mistral templates add an id, and their first tokenizer a space. A model need not.
-    written = written.removesuffix(end_of_turn).replace(', "id": "abcdefghi"', "")
-    grammar = model.grammars.tool_calls([TOOL], tools, parallel=False)
-    assert model.accepts(grammar, written.replace("] [", "]["))

@@ -144,6 +144,14 @@ def test_each_format_reads_and_writes_its_familys_calls(name):
     assert tools.write(SAMPLE_CALLS) == text
 
 
+@pytest.mark.parametrize("name", [name for name in SAMPLES if getattr(formats, name).trigger])
+def test_calls_that_end_unclosed_thinking_are_calls_and_those_in_closed_thinking_are_not(name):
+    tools, text = getattr(formats, name), SAMPLES[name]
+    calls = parse(OutputParser(tools=tools), text)[2]
+    assert parse(OutputParser(QWEN, OPEN, tools), f"Hm.\n{text}") == ("Hm.", "", calls)
+    assert parse(OutputParser(QWEN, OPEN, tools), f"{text}</think>Hi") == (text, "Hi", [])
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_calls_parse_alike_however_they_are_cut(name):
     tools, sample, chance = getattr(formats, name), SAMPLES[name], random.Random(name)
@@ -195,6 +203,18 @@ def test_a_string_in_tags_is_streamed_and_stays_open_if_it_is_cut_off():
     events = parser.push("<tool_call>\n<function=f>\n<parameter=a>\nrm -r /tm")
     assert events == [ToolCallStart(0, "f"), ToolCallArguments(0, '{"a": "rm -r /tm')]
     assert parser.flush() == []
+
+
+@pytest.mark.parametrize("tools", [CODER, formats.PYTHONIC, formats.DEEPSEEK_V32])
+@pytest.mark.parametrize("number", ["1e999", "0.12345678901234567890123"])
+def test_a_number_keeps_its_digits(tools, number):
+    text = tools.write([("f", {"a": [7]})]).replace("7", number)
+    assert parse(OutputParser(tools=tools), text) == ("", "", [("f", f'{{"a": [{number}]}}')])
+
+
+def test_llama_4s_tags_around_python_calls_are_dropped():
+    text = "<|python_start|>[f(a=1)]<|python_end|>"
+    assert parse(OutputParser(tools=formats.LLAMA4_PYTHONIC), text) == ("", "", [("f", '{"a": 1}')])
 
 
 def test_pythons_own_literals_are_arguments():
