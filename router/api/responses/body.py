@@ -1,6 +1,6 @@
 """The body of /v1/responses."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 import msgspec
@@ -10,9 +10,9 @@ from baton.core.errors import RequestError
 from router.api.body import History, HistoryQuery, JsonObject, QueuedBody, Schema
 from router.api.fields import Priority, SamplingFields
 from router.api.json_encoding import encode
-from router.api.limits import MAX_ID_CHARACTERS, MAX_TOOLS
+from router.api.limits import MAX_ID_CHARACTERS
 from router.api.responses.ids import new_id
-from router.api.responses.items import AnyItem, Input, ItemReference, join_turns
+from router.api.responses.items import AnyItem, Input, ItemReference, ToolsItem, join_turns
 from router.api.responses.outline import Outline, ToolIdentity
 from router.api.responses.tools import (
     AllowedTools,
@@ -21,6 +21,7 @@ from router.api.responses.tools import (
     HostedTool,
     ResponsesToolChoice,
     ToolReference,
+    Tools,
     client_tools,
     name_for_model,
 )
@@ -101,7 +102,7 @@ class ResponsesBody(QueuedBody, SamplingFields):
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[_Word] = Field(default_factory=list, max_length=64, fail_fast=True)
 
-    tools: list[AnyTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = Field(default_factory=list)
     tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = Field(default_factory=TextConfig)
@@ -129,7 +130,8 @@ class ResponsesBody(QueuedBody, SamplingFields):
 
     @property
     def needs_worker(self) -> bool:
-        return bool(self.tools) or self.truncation == "auto" or super().needs_worker
+        has_tools = self.tools or any(isinstance(item, ToolsItem) for item in self.input)
+        return bool(has_tools) or self.truncation == "auto" or super().needs_worker
 
     def add_history(self, history: History) -> None:
         self._history = _parse_items(history.previous_lines)
@@ -139,14 +141,14 @@ class ResponsesBody(QueuedBody, SamplingFields):
         if _LOGPROBS in self.include:
             reason = f"include: {_LOGPROBS} is not supported; /v1/chat/completions has logprobs"
             raise RequestError(reason, param="include")
-        tools = client_tools(self.tools)
+        tools = client_tools(self._tool_lists())
         tool_choice, allowed_tools = self._tool_choice(tools)
         return GenerationRequest(
             id=self._id,
             model=self.model,
             conversation=Conversation(
                 self._messages(),
-                [tool.definition.to_tool(name, tool.field) for name, tool in tools.items()],
+                [tool.to_tool(name) for name, tool in tools.items()],
                 reasoning_effort=self.reasoning.effort,
                 template_kwargs=self.chat_template_kwargs,
                 messages_field="input",
@@ -184,21 +186,25 @@ class ResponsesBody(QueuedBody, SamplingFields):
         body._outline = msgspec.json.decode(data, type=Outline)
         return body
 
-    def _input_items(self) -> list[AnyItem]:
-        """Returns the input, with each reference replaced by its item."""
-        return [
-            self._referenced[item.id] if isinstance(item, ItemReference) else item
-            for item in self.input
-        ]
+    def _items(self) -> Iterator[tuple[str, AnyItem]]:
+        """Yields the conversation's items with their fields. A reference gives its item."""
+        for field, items in (("previous_response_id", self._history), ("input", self.input)):
+            for index, item in enumerate(items):
+                found = self._referenced[item.id] if isinstance(item, ItemReference) else item
+                yield f"{field}.{index}", found
+
+    def _tool_lists(self) -> dict[str, list[AnyTool]]:
+        added = {
+            f"{field}.tools": item.tools
+            for field, item in self._items()
+            if isinstance(item, ToolsItem)
+        }
+        return {"tools": self.tools} | added
 
     def _messages(self) -> list[Message]:
         messages = [Message("system", [self.instructions])] if self.instructions else []
-        for field, items in (
-            ("previous_response_id", self._history),
-            ("input", self._input_items()),
-        ):
-            for index, item in enumerate(items):
-                messages += item.to_messages(f"{field}.{index}")
+        for field, item in self._items():
+            messages += item.to_messages(field)
         return list(join_turns(messages))
 
     def _tool_choice(self, names: Collection[str]) -> tuple[ToolChoice, frozenset[str] | None]:
@@ -224,11 +230,17 @@ class ResponsesBody(QueuedBody, SamplingFields):
             for tool, dumped in zip(self.tools, repeated["tools"], strict=True)
             if not isinstance(tool, HostedTool)
         ]
-        repeated["ignored_tools"] = [t.type for t in self.tools if isinstance(t, HostedTool)]
-        items = (*self._history, *self._input_items()) if self.store else ()
+        tool_lists = self._tool_lists()
+        repeated["ignored_tools"] = [
+            tool.type
+            for tools in tool_lists.values()
+            for tool in tools
+            if isinstance(tool, HostedTool)
+        ]
+        items = [item for _, item in self._items()] if self.store else ()
         identities = {
             name: ToolIdentity(tool.name, namespace, isinstance(tool, CustomTool))
-            for name, (tool, namespace, _) in client_tools(self.tools).items()
+            for name, (tool, namespace, *_) in client_tools(tool_lists).items()
         }
         return Outline(
             stream=self.stream,

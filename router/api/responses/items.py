@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from router.api.body import JsonObject, Schema
 from router.api.limits import MAX_ID_CHARACTERS, MAX_MESSAGES, MAX_PARTS
 from router.api.responses.ids import new_item_id
-from router.api.responses.tools import CUSTOM_ARGUMENT, name_for_model
+from router.api.responses.tools import CUSTOM_ARGUMENT, Tools, name_for_model
 from router.inputs.conversation import Message, ToolCall
 from router.inputs.media.links import MediaLink
 
@@ -211,6 +211,32 @@ class CallOutputItem(Item):
         return super().listed(response_id)
 
 
+class ShellOutputItem(Item):
+    """The result of a `local_shell_call`. Some clients name the call in `id`."""
+
+    id_prefix = "out"
+
+    type: Literal["local_shell_call_output"]
+    call_id: str | None = None
+    output: str
+
+    def to_messages(self, field: str) -> list[Message]:
+        return [Message("tool", [self.output], tool_call_id=self.call_id or self.id)]
+
+
+class ToolsItem(Item):
+    """More tools. A chat template has one place for tools, so these join the request's."""
+
+    id_prefix = "at"
+
+    type: Literal["additional_tools"]
+    role: Literal["developer"] = "developer"
+    tools: Tools
+
+    def to_messages(self, field: str) -> list[Message]:
+        return []
+
+
 class ItemReference(Schema):
     """Stands for an item of a stored response."""
 
@@ -225,6 +251,8 @@ _ITEM_TYPES: dict[str, type[Schema]] = {
     "custom_tool_call": CustomCallItem,
     **dict.fromkeys(("function_call_output", "custom_tool_call_output"), CallOutputItem),
     **dict.fromkeys(("local_shell_call", "web_search_call"), HostedCallItem),
+    "local_shell_call_output": ShellOutputItem,
+    "additional_tools": ToolsItem,
 }
 _AnyItem = (
     MessageItem
@@ -233,6 +261,8 @@ _AnyItem = (
     | CustomCallItem
     | HostedCallItem
     | CallOutputItem
+    | ShellOutputItem
+    | ToolsItem
 )
 AnyItem = Annotated[_AnyItem, _by_type(_ITEM_TYPES)]
 _GivenItem = Annotated[

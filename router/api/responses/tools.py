@@ -1,6 +1,7 @@
 """The protocol's tools, and their conversion to the neutral functions that a model can call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -109,6 +110,9 @@ AnyTool = Annotated[
 ]
 
 
+Tools = Annotated[list[AnyTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
 class ToolReference(Schema):
     """Names one of the request's tools."""
 
@@ -138,6 +142,14 @@ class ClientTool(NamedTuple):
     definition: FunctionTool | CustomTool
     namespace: str | None
     field: str
+    introduction: str = ""  # the namespace's description, which only its first tool carries
+
+    def to_tool(self, name: str) -> Tool:
+        tool = self.definition.to_tool(name, self.field)
+        if not self.introduction:
+            return tool
+        lines = f"Namespace {self.namespace}: {self.introduction}", tool.description
+        return replace(tool, description="\n".join(filter(None, lines)))
 
 
 def name_for_model(name: str, namespace: str | None) -> str:
@@ -145,23 +157,31 @@ def name_for_model(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
 
 
-def client_tools(tools: Sequence[AnyTool]) -> dict[str, ClientTool]:
-    """Returns the tools that the model can call, by the name that it sees."""
+def client_tools(lists: Mapping[str, Sequence[AnyTool]]) -> dict[str, ClientTool]:
+    """Returns the tools that the model can call, by the name that it sees.
+
+    `lists` are keyed by their fields. A tool replaces one of its name in an earlier list.
+    """
     by_name: dict[str, ClientTool] = {}
-    for tool in _flattened(tools):
-        name = name_for_model(tool.definition.name, tool.namespace)
-        if name in by_name:
-            raise RequestError(f"{tool.field}: another tool is named {name!r}", param=tool.field)
-        if len(by_name) == MAX_TOOLS:
-            raise RequestError(f"tools: the limit is {MAX_TOOLS:,} in all", param="tools")
-        by_name[name] = tool
+    for field, tools in lists.items():
+        own_names = set[str]()
+        for tool in _flattened(tools, field):
+            name = name_for_model(tool.definition.name, tool.namespace)
+            if name in own_names:
+                reason = f"{tool.field}: another tool is named {name!r}"
+                raise RequestError(reason, param=tool.field)
+            own_names.add(name)
+            by_name[name] = tool
+            if len(by_name) > MAX_TOOLS:
+                raise RequestError(f"{field}: the limit is {MAX_TOOLS:,} in all", param=field)
     return by_name
 
 
-def _flattened(tools: Sequence[AnyTool]) -> Iterator[ClientTool]:
+def _flattened(tools: Sequence[AnyTool], field: str) -> Iterator[ClientTool]:
     for index, tool in enumerate(tools):
         if isinstance(tool, NamespaceTool):
             for number, member in enumerate(tool.tools):
-                yield ClientTool(member, tool.name, f"tools.{index}.tools.{number}")
+                introduction = "" if number else tool.description
+                yield ClientTool(member, tool.name, f"{field}.{index}.tools.{number}", introduction)
         elif not isinstance(tool, HostedTool):
-            yield ClientTool(tool, None, f"tools.{index}")
+            yield ClientTool(tool, None, f"{field}.{index}")

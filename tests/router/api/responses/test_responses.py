@@ -190,6 +190,30 @@ def test_allowed_tools_limit_the_call(responses):
     assert response.usage.input_tokens == unlimited.usage.input_tokens
 
 
+def test_tools_in_the_input_can_be_called_and_stay_with_the_conversation(responses):
+    added = {"type": "additional_tools", "role": "developer", "tools": [GO, {"type": "web_search"}]}
+    replaced = GO | {"parameters": {"type": "object", "maxProperties": 0}}
+    options = {**LONG, "tool_choice": {"type": "function", "name": "go"}}
+    first = responses.create(**options, input=[added, user("Hi")], tools=[replaced])
+    second = responses.create(**options, input="Again", previous_response_id=first.id)
+    for response in (first, second):
+        Trip.model_validate_json(response.output[0].arguments)
+        assert response.ignored_tools == ["web_search"]
+
+
+def test_a_namespaces_description_and_a_shells_output_reach_the_model():
+    namespace = {"type": "namespace", "name": "maps", "description": "Norway only."}
+    tools = [namespace | {"tools": [GO | {"description": "Goes."}, GO | {"name": "see"}]}]
+    items = [
+        {"type": "local_shell_call", "call_id": "1", "action": {"command": ["ls"]}},
+        {"type": "local_shell_call_output", "id": "1", "output": "a.txt"},
+    ]
+    chat = ResponsesBody(input=items, tools=tools).to_request().conversation
+    assert [t.description for t in chat.tools] == ["Namespace maps: Norway only.\nGoes.", None]
+    asking, result = chat.messages
+    assert (result.tool_call_id, result.text) == (asking.tool_calls[0].id, "a.txt")
+
+
 def test_a_request_shaped_as_codexs_is_served(both, responses):
     def message(role, kind, text):
         return {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
