@@ -11,6 +11,8 @@ from router.api.responses.ids import new_id, new_item_id
 from router.api.responses.outline import ToolIdentity
 from router.api.responses.tools import CUSTOM_ARGUMENT
 
+KEEP_ALIVE_PIECES = 32
+
 Event = tuple[str, Json]  # its type after `response.`, and its fields
 
 
@@ -138,8 +140,11 @@ class CustomCallOutput(CallOutput):
     def _fields(self) -> Json:
         return self._call | {"input": self._input()}
 
-    def _delta_event(self, text: str) -> None:
-        return None
+    def _delta_event(self, text: str) -> Event | None:
+        """Now and then it is an empty delta, since Codex and proxies close a silent stream."""
+        if len(self._pieces) % KEEP_ALIVE_PIECES:
+            return None
+        return "custom_tool_call_input.delta", self._place | {"delta": ""}
 
     def _closing_events(self) -> Iterator[Event]:
         text = self._input()

@@ -96,6 +96,9 @@ def test_a_response_is_stored_for_every_router_and_is_served_without_redis(hosts
     assert second.retrieve(made.id) == made
     continued = second.create(**options, previous_response_id=made.id)
     assert len(first.input_items.list(continued.id).data) == 3
+    hi, reference = {"role": "user", "content": "Hi"}, {"id": made.output[0].id}
+    referring = second.create(**options | {"input": [hi, reference, hi]})
+    assert referring.usage.input_tokens == continued.usage.input_tokens
     with pytest.raises(openai.NotFoundError):
         responses_of(hosts.routers[1], "bob").retrieve(made.id)
 

@@ -116,6 +116,13 @@ def test_a_custom_tools_input_loses_nothing_that_the_model_wrote(frontend, spell
     assert [item.input for item in last.response.output] == [text]
 
 
+def test_a_stream_is_not_silent_during_a_long_custom_input(frontend, spell):
+    answer = '</think><tool_call>{"name": "write", "arguments": {"input": "%s"}}' % ("a" * 100)
+    events = events_of(frontend, [*spell(answer), END])
+    deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+    assert deltas == ["", "", "", "a" * 100]
+
+
 def test_a_late_failure_is_an_error_and_a_failed_response(frontend, spell):
     *_, error, last = events_of(frontend, spell("Hm"), None)
     assert (error.type, error.message) == ("error", "no node is left")
