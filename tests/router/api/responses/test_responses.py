@@ -179,13 +179,13 @@ def test_allowed_tools_limit_the_call(responses):
     choice = {
         "type": "allowed_tools",
         "mode": "required",
-        "tools": [{"type": "function", "name": "see"}],
+        "tools": [{"type": "function", "name": "look"}],
     }
-    tools = [GO, GO | {"name": "see"}]
+    tools = [GO, GO | {"name": "look"}]
     response = responses.create(
         **LONG, input="Hi", tools=tools, tool_choice=choice, parallel_tool_calls=False
     )
-    assert [call.name for call in response.output] == ["see"]
+    assert [call.name for call in response.output] == ["look"]
     unlimited = responses.create(model="tiny", input="Hi", tools=tools, tool_choice="none")
     assert response.usage.input_tokens == unlimited.usage.input_tokens
 
