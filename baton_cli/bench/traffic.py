@@ -18,7 +18,14 @@ from baton_cli.bench.harness import Report, Skipped, column, make_table
 from baton_cli.bench.load import send_closed_loop
 from baton_cli.bench.settings import TrafficSettings
 from baton_cli.bench.timer import DoesNotFitError
-from baton_cli.bench.traffic_workloads import THROUGHPUT, WARM_UP, WORKLOADS, Rounds, Traffic
+from baton_cli.bench.traffic_workloads import (
+    EXTRA_WORKLOADS,
+    THROUGHPUT,
+    WARM_UP,
+    WORKLOADS,
+    Rounds,
+    Traffic,
+)
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
 from baton_cli.planner.workload import Workload
@@ -87,7 +94,7 @@ class _Target:
 
     def measure(self, name: str, seed: int) -> None:
         """Adds one run of a workload. If any run fails, the workload gets no figure."""
-        results, traffic = self.results, WORKLOADS[name]
+        results, traffic = self.results, (WORKLOADS | EXTRA_WORKLOADS)[name]
         if name in results.skipped | results.failed:
             return
         runs = results.runs.pop(name, [])
@@ -157,10 +164,10 @@ def run(server: ServerSettings, settings: TrafficSettings) -> Report:
 
 def _select(text: str | None) -> list[str]:
     """Returns the workloads that --workloads names, whole or by their first words."""
-    names: list[str] = []
+    names, known = list[str](), WORKLOADS | EXTRA_WORKLOADS
     for word in parse_list(text):
-        if not (found := [name for name in WORKLOADS if f"{name}-".startswith(f"{word}-")]):
-            raise BatonError(f"--workloads has {word!r}; choose from {', '.join(WORKLOADS)}")
+        if not (found := [name for name in known if f"{name}-".startswith(f"{word}-")]):
+            raise BatonError(f"--workloads has {word!r}; choose from {', '.join(known)}")
         names += found
     return list(dict.fromkeys(names or WORKLOADS))
 

@@ -102,3 +102,5 @@ WORKLOADS = {
     "chat-128": chat(128, 384, 1000),
     "agents": chat(64, 192, 200, shared_tokens=8192),
 }
+# These run only by name. A sampled answer to a random prompt is text that drafts cannot guess.
+EXTRA_WORKLOADS = {f"sampled-{n}": decode(n, 128, 192, is_sampled=True) for n in (1, 16, 128)}

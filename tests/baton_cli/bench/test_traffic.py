@@ -104,6 +104,15 @@ def test_two_servers_take_turns_at_the_same_requests_and_no_prefix_comes_back(be
     }
 
 
+def test_the_sampled_workloads_run_only_by_name(bench, mock):
+    def names(flags):
+        server = json.loads(bench(f"--url {mock('a')} --runs 1 --json {flags}").stdout)["server"]
+        return set(server["runs"] | server["skipped"])
+
+    assert names("") == set(SMALL)
+    assert names("--workloads sampled-1,sampled-16") == {"sampled-1", "sampled-16"}
+
+
 def test_a_saved_result_stands_in_for_the_baseline(bench, mock, tmp_path):
     saved = json.loads(
         bench(f"--url {mock('old', 'secret')} --api-key secret --json --workloads agents").stdout
