@@ -245,6 +245,9 @@ class EngineSettings:
     max_num_batched_tokens: int | None = flag(
         None, "Most tokens in a step. Default 8,192 on a GPU, 512 on a CPU.", low=1
     )
+    spread_prompts: bool = flag(
+        True, "On a GPU, spread a prompt over several steps while other requests decode."
+    )
     block_size: int = flag(16, "Tokens in a KV block.", low=1, high=1024)
     kv_cache_dtype: KVCacheDType = flag(
         KVCacheDType.AUTO, "auto is --dtype. fp8 stores each element of K and V in one byte."

@@ -10,14 +10,14 @@ ScheduledSpans = list[tuple[Sequence, Span]]
 
 
 class ChunkPolicy:
-    """Sizes the chunks of chunked prefill. This default lets them fill the token budget."""
+    """Sizes the chunks of chunked prefill. This base class lets them fill the token budget."""
 
     def chunk_size(
         self, start: int, max_size: int, scheduled: ScheduledSpans, running: Iterable[Sequence]
     ) -> int:
         """Returns how many of `max_size` tokens from `start` to add to a step. 0 closes the step.
 
-        `scheduled` is what the step has so far, decodes first.
+        `scheduled` is what the step has so far, decodes first. Each step has a new list.
         """
         return max_size
 

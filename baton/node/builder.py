@@ -18,12 +18,14 @@ from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandles
-from baton.core.node import Limits, NodeInfo
+from baton.core.node import NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.engine.chunk_policy import ChunkPolicy
 from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.chunk_spreader import ChunkSpreader, spreads_prompts
 from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.scheduler import Scheduler
 from baton.engine.speculation.speculator import Speculator
@@ -126,7 +128,7 @@ def _build_scheduler(engine: EngineSettings, worker: Worker, fingerprint: Finger
         KVCacheManager(fingerprint, blocks, tiers, engine.enable_prefix_caching),
         limits,
         _build_speculator(engine),
-        _build_chunk_sizer(engine, limits),
+        _build_chunk_policy(engine, worker),
         EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
     )
 
@@ -171,7 +173,9 @@ def _build_speculator(engine: EngineSettings) -> Speculator | None:
     return Speculator(config, _MEMORY_BOUND_TOKENS[engine.device])
 
 
-def _build_chunk_sizer(engine: EngineSettings, limits: Limits) -> ChunkSizer | None:
+def _build_chunk_policy(engine: EngineSettings, worker: Worker) -> ChunkPolicy | None:
     is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to a CUDA graph's size
     paddings = PIECEWISE_GRAPH_SIZES if is_padded else ()
-    return ChunkSizer.of(engine.slo, limits.max_num_batched_tokens, paddings)
+    if sizer := ChunkSizer.of(engine.slo, worker.limits.max_num_batched_tokens, paddings):
+        return sizer
+    return ChunkSpreader() if spreads_prompts(engine, engine.device, worker.has_experts) else None

@@ -22,6 +22,7 @@ from baton.core.weight_updates import (
     ValidateCheckpoint,
 )
 from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.layers.moe import MoE
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
@@ -69,6 +70,7 @@ class Worker:
         self._shard = model.group.shard
         self._grammar_compiler = grammar_compiler
         self.processor = Idefics3Processor.for_model(config.model)
+        self.has_experts = any(isinstance(module, MoE) for module in model.modules())
         self.limits = limits
         self.layout = layout
         self.num_blocks = num_blocks

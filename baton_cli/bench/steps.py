@@ -120,7 +120,7 @@ def _simulated_node(shape: NodeShape, slo: Slo | None, budget: int | None) -> It
 def _real_node(plan: LaunchPlan, slo: Slo | None, budget: int | None) -> Iterator[_Play]:
     with asyncio.Runner() as loop:
         stack = AsyncExitStack()
-        node = running_cluster(plan, slo=slo, max_num_batched_tokens=budget)
+        node = running_cluster(plan, slo=slo, max_num_batched_tokens=budget, spread_prompts=False)
         cluster = loop.run(stack.enter_async_context(node))
 
         def play(trace: list[TracedRequest]) -> tuple[AnyTimings, list[float]]:
