@@ -5,10 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The lengths at which the first chunk of a prompt goes to cuDNN. It builds a plan for each new
-# length, which takes longer than it saves, so these are few and a node warms each one up.
-CUDNN_PREFILL_LENGTHS = range(2048, 16384 + 1, 1024)
-
 NO_TOKEN = -1  # what `sample` returns for a row whose logits are not finite
 
 PREFIX_MULTIPLE = 128  # a shared prefix and its parts have a multiple of this many keys

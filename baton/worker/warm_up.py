@@ -7,7 +7,6 @@ from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.engine.step import NewSequence, Span, Step
-from baton.kernels.metadata import CUDNN_PREFILL_LENGTHS
 from baton.worker.model_runner import ModelRunner
 
 _MAX_PREFIX_TOKENS = 16_384  # enough for sharing to pay, even in a narrow batch
@@ -63,7 +62,6 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
     lengths = {longest >> n for n in range(longest.bit_length())}
-    lengths |= {length for length in CUDNN_PREFILL_LENGTHS if length <= longest}
     steps = [dummy_step(layout, [1] * widest)]
     steps += [dummy_step(layout, [length]) for length in sorted(lengths, reverse=True)]
     if longest > 1:

@@ -155,13 +155,14 @@ def compile_mla():
 
 
 def compile_prefill_attention():
-    """Compiles for Llama-3.1-8B's sizes in a graph, with plain and FP8 KV."""
+    """Compiles for Llama-3.1-8B's sizes in a graph, with plain and FP8 KV, and for heads of 64."""
     from baton.kernels.cuda.attention import paged_attention
 
     spans = ints(64), ints(65), ints(64), ints(2)
     batch = AttentionMetadata(None, None, ints(64, 512), *spans, 0, 16, None)
     for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
         paged_attention(torch.empty(384, 48, 128), cache, batch)
+    paged_attention(torch.empty(384, 48, 64), torch.empty(1, 8, 2, 16, 64), batch)
 
 
 def compile_shared_prefixes():

@@ -11,7 +11,7 @@ from baton.kernels.metadata import AttentionMetadata, QKNorm
 
 
 class TritonBackend(AttentionBackend):
-    """Runs Baton's Triton kernels, and cuDNN for the start of a long prompt.
+    """Runs Baton's Triton kernels.
 
     It never reads a tensor on the host, so every call can be captured in a CUDA graph.
     """

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from baton.kernels.cuda.hopper import SWIZZLED, arrive, barriers, start_copy, sync_warps
 from baton.kernels.cuda.mla_split_kv import key_offsets, key_range
 from baton.kernels.cuda.pdl import pdl_wait
 
@@ -23,12 +24,7 @@ _COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _BY_HEAD = gl.constexpr(gl.SliceLayout(1, _ACC.value))
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-# The fallbacks are the names in Triton 3.6.
-_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class _SharedMemory(NamedTuple):
@@ -54,20 +50,14 @@ def _copy(
     ropes = ropes[:, None] + gl.arange(0, _TILE, gl.SliceLayout(0, _COPIED))[None, :]
     for half in gl.static_range(2):
         target = shared.latents.index(2 * stage + half)
-        _start_copy(target, rows + half * _HALF, is_real[:, None])
-    _start_copy(shared.ropes.index(stage), ropes, is_real[:, None])
+        start_copy(target, rows + half * _HALF, is_real[:, None])
+    start_copy(shared.ropes.index(stage), ropes, is_real[:, None])
 
 
 @gluon.jit
 def _load(shared: _SharedMemory, stage: gl.tensor, keys: gl.tensor, is_real: gl.tensor) -> None:
     _copy(shared, stage, keys, keys + 2 * _HALF, is_real)
     async_copy.mbarrier_arrive(shared.loaded.index(stage), increment_count=False)
-
-
-@gluon.jit
-def _arrive(barrier: gl.shared_memory_descriptor) -> None:
-    _sync_warps()
-    mbarrier.arrive(barrier)
 
 
 @gluon.jit
@@ -111,22 +101,22 @@ def _softmax_partition(
         new_max = gl.maximum(row_max, gl.max(score, 1) * SCALE)
         probs, rescale = gl.exp2(score * SCALE - new_max[:, None]), gl.exp2(row_max - new_max)
         probs16 = probs.to(ropes.dtype)
-        _sync_warps()
+        sync_warps()
         ropes.store(probs16)
         shared.rescales.index(stage).store(rescale)
         hopper.fence_async_shared()
-        _arrive(shared.probs_ready.index(stage))
+        arrive(shared.probs_ready.index(stage))
 
         acc *= gl.convert_layout(rescale, _BY_HEAD, assert_trivial=True)[:, None]
         probs16 = gl.convert_layout(probs16, gl.DotOperandLayout(0, _ACC, 2), assert_trivial=True)
         acc = hopper.warpgroup_mma(probs16, shared.latents.index(2 * stage), acc, is_async=True)
         row_max, row_sum = new_max, row_sum * rescale + gl.sum(probs, 1)
         acc, probs16 = hopper.warpgroup_mma_wait(deps=(acc, probs16))
-        _arrive(shared.pv_done.index(stage))
+        arrive(shared.pv_done.index(stage))
 
     row_sum = gl.convert_layout(gl.maximum(row_sum, 1e-30), _BY_HEAD)  # an empty part
     shared.rescales.index(2).store(1 / row_sum)
-    _arrive(shared.probs_ready.index(2))
+    arrive(shared.probs_ready.index(2))
     _store(out, acc * (1 / row_sum)[:, None], heads)
     return (gl.convert_layout(row_max, _BY_HEAD) + gl.log2(row_sum),)
 
@@ -158,19 +148,11 @@ def _load_partition(
             shared.ropes.index(stage), shared.latents.index(2 * stage + 1), acc
         )
         if tile + 2 < tiles:
-            _sync_warps()
+            sync_warps()
             mbarrier.wait(shared.pv_done.index(stage), phase)
             _load(shared, stage, next_keys, key < end - first)
     mbarrier.wait(shared.probs_ready.index(2), 0)
     _store(out + _HALF, acc * shared.rescales.index(2).load(_BY_HEAD)[:, None], heads)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), ARRIVALS)
-    return barriers
 
 
 @gluon.jit(do_not_specialize=["table_width", "splits"])
@@ -200,12 +182,12 @@ def mla_attention_hopper(
     first_head = gl.program_id(0) % gl.cdiv(S.heads, _TILE) * _TILE
     row, begin, end = key_range(part, splits, rows, starts, lengths, counts, _TILE)
     shared = _SharedMemory(
-        gl.allocate_shared_memory(cache.dtype.element_ty, [6, _TILE, _HALF], _SWIZZLED),
-        gl.allocate_shared_memory(cache.dtype.element_ty, [3, _TILE, _TILE], _SWIZZLED),
+        gl.allocate_shared_memory(cache.dtype.element_ty, [6, _TILE, _HALF], SWIZZLED),
+        gl.allocate_shared_memory(cache.dtype.element_ty, [3, _TILE, _TILE], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [3, _TILE], _PLAIN),
-        _barriers(2, 128),
-        _barriers(3, 1),
-        _barriers(2, 1),
+        barriers(2, 128),
+        barriers(3, 1),
+        barriers(2, 1),
     )
     pdl_wait()
 

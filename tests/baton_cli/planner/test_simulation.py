@@ -44,7 +44,7 @@ def test_step_times_are_those_measured_on_an_h100(load, measured_ms):
 
 
 def test_a_long_prompt_is_a_little_slower_than_measured():
-    """It goes to cuDNN, which is quicker than the kernel that the fit mostly saw."""
+    """Attention is more efficient there than in the short chunks that the fit mostly saw."""
     assert 198 <= 1e3 * LLAMA_8B_ON_H100.predict_s(StepLoad().plus(0, 8192)) < 1.06 * 198
 
 
