@@ -80,9 +80,7 @@ def backend(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("these kernels are compiled here: `make test-gpu` runs them")
         # The interpreter is slow for each program, so it gets a smaller GPU to fill.
-        from triton.language import constexpr
-
-        monkeypatch.setattr("baton.kernels.cuda.decode_attention._TARGET_PROGRAMS", constexpr(32))
+        monkeypatch.setattr("baton.kernels.cuda.decode_attention._MAX_SPLITS", 12)
     torch.manual_seed(0)
     kernels = reference_kernels() if request.param.name == "torch" else nullcontext()
     with kernels, _selected(request.param.instruction_set):

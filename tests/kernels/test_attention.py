@@ -74,9 +74,26 @@ def test_single_tokens_see_their_whole_sequence(check):
     check([(1, 1), (1, 16), (1, 17), (1, 300)])
 
 
-def test_many_single_tokens_need_no_split(backend, check):
-    spans = 5 if backend.is_interpreted else 33
-    check([(1, 1 + 7 * n % 40) for n in range(spans)], heads=8, kv_heads=8, dim=16)
+def test_more_spans_than_programs(backend, check):
+    spans = 15 if backend.is_interpreted else 133
+    check([(1, 1 + 7 * n % 40) for n in range(spans)], heads=2, kv_heads=2, dim=16)
+
+
+def test_a_long_sequence_among_short_ones_is_split_where_they_are_not(check):
+    lengths = [3, 64, 65, 1, 2500, 128, 7, 700, 129, 30]
+    check([(1, length) for length in lengths], heads=6, kv_heads=1, dim=128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 40])
+@pytest.mark.parametrize("spans", [1, 16, 200])
+def test_decodes_of_very_different_lengths(backend, check, spans, padding):
+    if backend.device == "cpu":
+        pytest.skip("too large for the CPU")
+    lengths = torch.empty(spans).log_normal_(5, 1.2).clamp(1, 9000).int().tolist()
+    check(
+        [(1, 9000)] + [(1, n) for n in lengths[1:]], heads=32, kv_heads=8, dim=128, padding=padding
+    )
 
 
 def test_a_short_span_may_straddle_the_parts_that_its_sequence_is_split_into(check):
@@ -121,7 +138,7 @@ def test_fp8_in_a_split_sequence_a_short_span_and_a_chunk(backend):
 
 def test_long_prompts_among_short_ones(backend, check):
     if backend.device == "cpu":
-        pytest.skip("only a GPU has another kernel for these")
+        pytest.skip("too large for the CPU")
     spans = [
         (1, 9000),
         (16, 8192),
@@ -133,4 +150,5 @@ def test_long_prompts_among_short_ones(backend, check):
         (2049, 2049),
     ]
     check(spans, heads=8, kv_heads=2, dim=128)
-    check([(1, 30), (2100, 2100)], heads=8, kv_heads=2, dim=128)  # what cuDNN leaves is split
+    check(spans[2:6], heads=7, kv_heads=1, dim=64, block=32, padding=3)
+    check([(40, 5000), (300, 1700)], heads=4, kv_heads=4, dim=64)  # both are split

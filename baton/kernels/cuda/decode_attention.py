@@ -1,11 +1,14 @@
 """Attention for short spans, of one token or a few, which is bound by reading their KV.
 
-A program reads one KV head, for a span's tokens and the query heads that share that head. When that
-gives too few programs to fill the GPU, each sequence's keys are split among several programs, as in
-Flash-Decoding. A second kernel merges the parts by their log-sum-exp (`lse`).
+The key tiles of all spans form one list, and each program takes an equal range of it, as in
+Stream-K. So the GPU is full with any batch, and never waits for the longest sequence. A program
+reads one KV head, for the query heads that share it. Where a span's keys are split among programs,
+a second kernel merges the parts by their log-sum-exp (`lse`).
 
 A span with a shared prefix starts from the results of `prefix_attention`, and reads only the rest.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,25 +20,61 @@ from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.cuda.prefix_attention import merge_prefix_results, prefix_attention
 from baton.kernels.metadata import AttentionMetadata
 
-_TARGET_PROGRAMS = tl.constexpr(512)
-_MAX_SPLITS = tl.constexpr(32)
 _TILE_BYTES = 16 << 10
-_WARPS, _STAGES = 4, 3
-_FP8_WARPS, _FP8_STAGES = 2, 5  # a tile has half the bytes, so more have to be in flight
 _MAX_QUERIES = 64  # in a program
+_MAX_SPLITS = 128  # of a span; merging more would take longer than it saves
+_MERGED_HEADS = tl.constexpr(4)  # in a program, one for each warp
+_MERGED_PARTS = tl.constexpr(10)  # that are loaded at once
+_MERGE_REGISTERS = 96  # without a limit to fill, ptxas takes 32 and loads one part at a time
 _MERGE_PROGRAMS = 4  # that share the tokens of a span
 
 
+class _LaunchConfig(NamedTuple):
+    """The launch options, and the number of programs that a Hopper GPU then runs at once."""
+
+    programs: int
+    warps: int
+    stages: int
+    max_registers: int | None = None
+
+
+def _launch_config(queries: int, shape: AttentionShape) -> _LaunchConfig:
+    if shape.is_fp8:  # a tile has half the bytes, so more have to be in flight
+        return _LaunchConfig(512, 2, 5)
+    if queries * shape.padded_dim > 16 * 128:
+        return _LaunchConfig(256, 4, 3)
+    return _LaunchConfig(384, 4, 3, max_registers=168)
+
+
+class _Tiling(NamedTuple):
+    """The sizes that both kernels are compiled for."""
+
+    spans: int  # a power of two, and no fewer than any batch has
+    tokens: int  # of a span
+    q_heads: int  # the query heads of one KV head that a program takes
+    keys: int
+    programs: int  # that share the list of tiles
+
+
 @triton.jit
-def _num_splits(short_spans: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    wanted = _TARGET_PROGRAMS // S.kv_heads // tl.maximum(short_spans, 1)
-    return tl.minimum(tl.maximum(wanted, 1), _MAX_SPLITS)
+def _count_tiles(
+    span: tl.tensor, lengths: tl.tensor, counts: tl.tensor, prefix_spans: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    """Returns the key tiles of one span or of several. Only short spans have any.
+
+    Each has an empty tile at its end, which stands for the time that it takes to start a span.
+    """
+    is_short = span < tl.load(counts)
+    keys = tl.load(lengths + span, is_short, 0)
+    if prefix_spans is not None:
+        keys -= tl.load(prefix_spans + 3 * span, is_short, 0)
+    return tl.cdiv(keys, T.keys) + is_short.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _decode_attention(
     out: tl.tensor,
-    partial_out: tl.tensor,  # [spans * splits, TOKENS, heads, dim]; unused with one split
+    partial_out: tl.tensor,  # [slots, tokens, heads, dim]. A part's slot is its span + its program
     lse: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -49,61 +88,61 @@ def _decode_attention(
     prefix_lse: tl.tensor,
     prefix_spans: tl.tensor,
     S: tl.constexpr,
-    TOKENS: tl.constexpr,
-    Q_HEADS: tl.constexpr,  # the query heads of one KV head that a program takes
-    KEYS: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    kv_head, part = tl.program_id(0) % S.kv_heads, tl.program_id(1)
-    short_spans = tl.load(counts)
-    splits = _num_splits(short_spans, S)
-    span, split = part // splits, part % splits
-    length, start = (
-        tl.load(lengths + span, span < short_spans, 0),
-        tl.load(starts + span, span < short_spans, 0),
+    QUERIES: tl.constexpr = T.tokens * T.q_heads
+    KEYS: tl.constexpr = T.keys
+    GROUP: tl.constexpr = S.heads // S.kv_heads
+    all_tiles = _count_tiles(tl.arange(0, T.spans), lengths, counts, prefix_spans, T)
+    total = tl.sum(all_tiles)
+    share = tl.cdiv(total, T.programs)
+    is_earlier = tl.cumsum(all_tiles) <= tl.program_id(1) * share
+    span, tiles_left = (
+        tl.sum(is_earlier.to(tl.int32)),
+        tl.minimum(share, total - tl.program_id(1) * share),
     )
-    size = tl.load(starts + span + 1, span < short_spans, 0) - start
-    table = block_tables + tl.load(rows + span, span < short_spans, 0).to(tl.int64) * table_width
-    prefix_len = 0
-    if prefix_spans is not None:
-        prefix_len = tl.load(prefix_spans + 3 * span, span < short_spans, 0)
-        first_slot = tl.load(prefix_spans + 3 * span + 1, span < short_spans, 0)
-        slots = tl.load(prefix_spans + 3 * span + 2, (span < short_spans) & (split == 0), 0)
-    keys_per_split = tl.cdiv(length - prefix_len, splits * KEYS) * KEYS
-    pdl_wait()
-    if span >= short_spans:
-        return
+    first_tile = tl.program_id(1) * share - tl.sum(tl.where(is_earlier, all_tiles, 0))  # in `span`
 
-    index, d = tl.arange(0, TOKENS * Q_HEADS), tl.arange(0, S.padded_dim)[None, :]
-    token, head_in_group = (
-        index // Q_HEADS,
-        tl.program_id(0) // S.kv_heads * Q_HEADS + index % Q_HEADS,
-    )
-    head = kv_head * (S.heads // S.kv_heads) + head_in_group
-    is_real = (token < size) & (head_in_group < S.heads // S.kv_heads)
-    mask = is_real[:, None] & (d < S.dim)
-    qkv += ((start + token) * (S.heads + 2 * S.kv_heads) + head)[:, None] * S.dim + d
+    index, d = tl.arange(0, QUERIES), tl.arange(0, S.padded_dim)[None, :]
+    kv_head, token = tl.program_id(0) % S.kv_heads, index // T.q_heads
+    head_in_group = tl.program_id(0) // S.kv_heads * T.q_heads + index % T.q_heads
+    head = kv_head * GROUP + head_in_group
+    while tiles_left > 0:
+        length, start = tl.load(lengths + span), tl.load(starts + span)
+        size = tl.load(starts + span + 1) - start
+        table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
+        tiles, begin = _count_tiles(span, lengths, counts, prefix_spans, T), first_tile * KEYS
+        if prefix_spans is not None:
+            begin += tl.load(prefix_spans + 3 * span)
+            first_slot = tl.load(prefix_spans + 3 * span + 1)
+            slots = tl.load(prefix_spans + 3 * span + 2, first_tile == 0, 0)
+        end = tl.minimum(begin + tiles_left * KEYS, length)
+        pdl_wait()
 
-    query = tl.load(qkv, mask, 0.0)
-    if prefix_spans is None:
-        acc, row_max, row_sum = start_softmax(TOKENS * Q_HEADS, S)
-    else:
-        acc, row_max, row_sum = merge_prefix_results(
-            prefix_out, prefix_lse, first_slot + token * slots, slots, head, is_real, S
+        is_real = (token < size) & (head_in_group < GROUP)
+        mask = is_real[:, None] & (d < S.dim)
+        at = (start + token) * (S.heads + 2 * S.kv_heads) + head
+        query, position = tl.load(qkv + at[:, None] * S.dim + d, mask, 0.0), length - size + token
+        if prefix_spans is None:
+            acc, row_max, row_sum = start_softmax(QUERIES, S)
+        else:
+            acc, row_max, row_sum = merge_prefix_results(
+                prefix_out, prefix_lse, first_slot + token * slots, slots, head, is_real, S
+            )
+        acc, row_max, row_sum = attend_to_keys(
+            query, position, acc, row_max, row_sum, cache, table, kv_head, begin, end, S, KEYS, True
         )
-    position, begin = length - size + token, prefix_len + split * keys_per_split
-    end = tl.minimum(begin + keys_per_split, length)
-    acc, row_max, row_sum = attend_to_keys(
-        query, position, acc, row_max, row_sum, cache, table, kv_head, begin, end, S, KEYS, True
-    )
 
-    row_sum = tl.maximum(row_sum, 1e-30)  # an empty part
-    if splits == 1:
-        at = (start + token) * S.heads + head
-        tl.store(out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
-    else:
-        at = (part * TOKENS + token) * S.heads + head
-        tl.store(partial_out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
-        tl.store(lse + at, row_max + tl.log2(row_sum), is_real)
+        row_sum = tl.maximum(row_sum, 1e-30)  # a part with no key that the token sees
+        if (first_tile == 0) & (tiles <= tiles_left):
+            at = (start + token) * S.heads + head
+            tl.store(out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
+        else:
+            at = ((span + tl.program_id(1)) * T.tokens + token) * S.heads + head
+            tl.store(partial_out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
+            tl.store(lse + at, row_max + tl.log2(row_sum), is_real)
+        span, first_tile, tiles_left = span + 1, 0, tiles_left - (tiles - first_tile)
+    pdl_wait()  # with no work too, since the next kernel waits only for this one
 
 
 @triton.jit
@@ -112,48 +151,69 @@ def _merge_decode_splits(
     partial_out: tl.tensor,
     lse: tl.tensor,
     starts: tl.tensor,
+    lengths: tl.tensor,
     counts: tl.tensor,
+    prefix_spans: tl.tensor,
     S: tl.constexpr,
-    TOKENS: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    head, span = tl.program_id(0), tl.program_id(1)
-    short_spans = tl.load(counts)
-    splits = _num_splits(short_spans, S)
+    span, all_spans = tl.program_id(1), tl.arange(0, T.spans)
+    if span >= tl.load(counts):
+        pdl_wait()
+        return
+    all_tiles = _count_tiles(all_spans, lengths, counts, prefix_spans, T)
+    share = tl.cdiv(tl.sum(all_tiles), T.programs)
+    first_tile = tl.sum(tl.where(all_spans < span, all_tiles, 0))
+    last_tile = first_tile + _count_tiles(span, lengths, counts, prefix_spans, T) - 1
+    first_slot, last_slot = span + first_tile // share, span + last_tile // share
     start, end = tl.load(starts + span), tl.load(starts + span + 1)
     pdl_wait()
-    if (span >= short_spans) | (splits == 1):
+    if first_slot == last_slot:
         return
-    split, d = tl.arange(0, _MAX_SPLITS), tl.arange(0, S.padded_dim)
-    mask = (split < splits)[:, None] & (d < S.dim)[None, :]
+
+    head = tl.program_id(0) * _MERGED_HEADS + tl.arange(0, _MERGED_HEADS)[:, None]
+    d = tl.arange(0, S.padded_dim)[None, :]
+    mask = (head < S.heads) & (d < S.dim)
     for token in range(tl.program_id(2), end - start, tl.num_programs(2)):
-        at = ((span * splits + split) * TOKENS + token) * S.heads + head
-        part_lse = tl.load(lse + at, split < splits, float("-inf"))
-        values = tl.load(partial_out + at[:, None] * S.dim + d[None, :], mask, 0.0)
-        weight = tl.exp2(part_lse - tl.max(part_lse))
-        merged = tl.sum(values * weight[:, None], 0) / tl.sum(weight)
-        tl.store(out + ((start + token) * S.heads + head) * S.dim + d, merged, d < S.dim)
+        merged = tl.zeros(mask.shape, tl.float32)
+        row_max, row_sum = tl.full(head.shape, -1e30, tl.float32), tl.zeros(head.shape, tl.float32)
+        for first in range(first_slot, last_slot + 1, _MERGED_PARTS):
+            for offset in tl.static_range(_MERGED_PARTS):  # so that all their loads are in flight
+                slot = tl.full(head.shape, first + offset, tl.int32)
+                at = (slot * T.tokens + token) * S.heads + head
+                is_real = (slot <= last_slot) & (head < S.heads)
+                part_lse = tl.load(lse + at, is_real, -1e30)
+                values = tl.load(partial_out + at * S.dim + d, is_real & mask, 0.0)
+                new_max = tl.maximum(row_max, part_lse)
+                weight, rescale = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
+                merged = merged * rescale + weight * values
+                row_max, row_sum = new_max, row_sum * rescale + weight
+        tl.store(out + ((start + token) * S.heads + head) * S.dim + d, merged / row_sum, mask)
 
 
 def decode_attention(
     out: Tensor, qkv: Tensor, cache: Tensor, batch: AttentionMetadata, shape: AttentionShape
 ) -> None:
-    """Fills `out` for the batch's short spans.
-
-    The kernels read the number of spans on the device, so their grids are upper bounds.
-    """
-    spans, tokens, group = (
-        batch.max_short_spans,
-        batch.short_span_len,
-        shape.heads // shape.kv_heads,
-    )
-    head_bytes = shape.padded_dim * qkv.element_size()
+    """Fills `out` for the batch's short spans, whose number and lengths it reads on the device."""
+    spans, tokens = batch.max_short_spans, batch.short_span_len
+    group, head_bytes = shape.heads // shape.kv_heads, shape.padded_dim * qkv.element_size()
     max_queries = _MAX_QUERIES if head_bytes <= 256 else 16
     q_heads = max(min(triton.next_power_of_2(group), max_queries // tokens), 16 // tokens)
-    max_parts = min(_TARGET_PROGRAMS.value // shape.kv_heads, spans * _MAX_SPLITS.value)
-    partial_out = out.new_empty(max_parts, tokens, shape.heads, shape.dim, dtype=torch.float32)
-    lse = partial_out.new_empty(max_parts, tokens, shape.heads)
+    head_tiles = shape.kv_heads * triton.cdiv(group, q_heads)
+    config = _launch_config(tokens * q_heads, shape)
+    tiling = _Tiling(
+        spans=triton.next_power_of_2(len(batch.block_tables)),
+        tokens=tokens,
+        q_heads=q_heads,
+        keys=min(_TILE_BYTES // head_bytes, 128),
+        programs=min(max(config.programs // head_tiles, 1), _MAX_SPLITS),
+    )
+    slots = spans + tiling.programs
+    partial_out = out.new_empty(slots, tokens, shape.heads, shape.dim, dtype=torch.float32)
+    lse = partial_out.new_empty(slots, tokens, shape.heads)
     prefix = prefix_attention(qkv, cache, batch, shape) if batch.shared_prefixes else [None] * 3
-    _decode_attention[shape.kv_heads * triton.cdiv(group, q_heads), max(spans, max_parts)](
+    work = batch.query_start_loc, batch.seq_lens, batch.counts
+    _decode_attention[head_tiles, tiling.programs](
         out,
         partial_out,
         lse,
@@ -162,26 +222,24 @@ def decode_attention(
         batch.block_tables,
         batch.block_tables.shape[1],
         batch.rows,
-        batch.query_start_loc,
-        batch.seq_lens,
-        batch.counts,
+        *work,
         *prefix,
         shape,
-        tokens,
-        q_heads,
-        min(_TILE_BYTES // head_bytes, 128),
-        num_warps=_FP8_WARPS if shape.is_fp8 else _WARPS,
-        num_stages=_FP8_STAGES if shape.is_fp8 else _STAGES,
+        tiling,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        maxnreg=config.max_registers,
         launch_pdl=USE_PDL,
     )
-    if split_spans := min(spans, max_parts // 2):
-        _merge_decode_splits[shape.heads, split_spans, min(tokens, _MERGE_PROGRAMS)](
-            out,
-            partial_out,
-            lse,
-            batch.query_start_loc,
-            batch.counts,
-            shape,
-            tokens,
-            launch_pdl=USE_PDL,
-        )
+    grid = triton.cdiv(shape.heads, _MERGED_HEADS.value), spans, min(tokens, _MERGE_PROGRAMS)
+    _merge_decode_splits[grid](
+        out,
+        partial_out,
+        lse,
+        *work,
+        prefix[2],
+        shape,
+        tiling,
+        maxnreg=_MERGE_REGISTERS,
+        launch_pdl=USE_PDL,
+    )
