@@ -42,7 +42,7 @@ from baton.node.spec import NodeSpec, RankSpec
 from baton.telemetry.processes import identify_process
 from baton.worker.builder import build_worker
 from baton.worker.config import WorkerConfig
-from baton.worker.cuda_graphs import PIECEWISE_GRAPH_SIZES
+from baton.worker.cuda_graphs import MIXED_GRAPH_SIZES
 from baton.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ def _build_speculator(engine: EngineSettings) -> Speculator | None:
 
 def _build_chunk_policy(engine: EngineSettings, worker: Worker) -> ChunkPolicy | None:
     is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to a CUDA graph's size
-    paddings = PIECEWISE_GRAPH_SIZES if is_padded else ()
+    paddings = MIXED_GRAPH_SIZES if is_padded else ()
     if sizer := ChunkSizer.of(engine.slo, worker.limits.max_num_batched_tokens, paddings):
         return sizer
     return ChunkSpreader() if spreads_prompts(engine, engine.device, worker.has_experts) else None

@@ -1,11 +1,12 @@
 """CUDA graphs for the steps that would take longer to launch than to compute.
 
-A decode graph takes spans of one token, and is one piece. A piecewise graph takes any spans, and is
-split after each layer's KV is written, so that the layer hook is called as it is without graphs.
-A draft graph takes spans with drafts, and is one piece: the layer hook is called after all of it.
+A decode graph takes spans of one token, a draft graph takes spans with drafts, and a mixed graph
+takes any spans. A step with a layer hook needs a piecewise graph. That is a mixed graph which is
+split after each layer's KV is written, so that the hook is called as it is without graphs. Only a
+draft graph is never split: the layer hook is called after all of it.
 
-Sharing prefixes takes one more kernel in each layer. So a graph of one piece exists with it and
-without. A piecewise step hardly notices an idle kernel, so its graph always has it.
+Sharing prefixes takes one more kernel in each layer. So a decode or draft graph exists with it and
+without. A mixed step hardly notices an idle kernel, so its graph always has it.
 """
 
 from bisect import bisect_left
@@ -25,8 +26,8 @@ Compute = Callable[[StepInputs, LayerCallback], Tensor]
 # In tokens. They are close together where a step meets a usual `--slo`. cuBLAS is uneven there:
 # with the Llama-3.1-8B shape on an H100, 288, 336, 352, 400, 416 and 448 tokens each take longer
 # than a larger size.
-PIECEWISE_GRAPH_SIZES = (
-    16, *range(32, 256 + 1, 32), 272, 304, 320, 368, 384, 432, 512, 640, 768, 896, 1024
+MIXED_GRAPH_SIZES = (
+    16, *range(32, 256 + 1, 32), 272, 304, 320, 368, 384, 432, *range(512, 2048 + 1, 128)
 )  # fmt: skip
 
 
@@ -39,9 +40,9 @@ def decode_shapes(max_spans: int) -> list[StepShape]:
     return [StepShape(size, size, size, 1, ()) for size in _up_to(max_spans, sizes)]
 
 
-def piecewise_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
+def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
     """Their short spans have one token, since a wider tile would slow all the decodes."""
-    sizes = _up_to(min(max_tokens, PIECEWISE_GRAPH_SIZES[-1]), list(PIECEWISE_GRAPH_SIZES))
+    sizes = _up_to(min(max_tokens, MIXED_GRAPH_SIZES[-1]), list(MIXED_GRAPH_SIZES))
     spans = [min(size, max_spans) for size in sizes]
     return [StepShape(size, n, n, 1, None) for size, n in zip(sizes, spans, strict=True)]
 
@@ -55,12 +56,12 @@ def model_shapes(buffers: InputBuffers, max_tokens: int, shares_prefixes: bool) 
     if shares_prefixes:
         sharing = [each for each in shapes if each.spans >= MIN_GROUP_SPANS]
         shapes += [each._replace(shares_prefixes=True) for each in sharing]
-    piecewise = piecewise_shapes(buffers.max_spans, max_tokens)
-    return shapes + [each._replace(shares_prefixes=shares_prefixes) for each in piecewise]
+    mixed = mixed_shapes(buffers.max_spans, max_tokens)
+    return shapes + [each._replace(shares_prefixes=shares_prefixes) for each in mixed]
 
 
 def _kind(shape: StepShape, piecewise: bool = False) -> tuple[bool, bool] | None:
-    """Returns which graphs take such a step: by drafts and shared prefixes. None is piecewise."""
+    """Returns which graphs take such a step: by drafts and shared prefixes. None is mixed."""
     if shape.max_drafts or (shape.is_decode_only and not piecewise):
         return shape.max_drafts > 0, shape.shares_prefixes
     return None
@@ -74,8 +75,13 @@ class StepGraph:
     """A computation that was captured for one step shape, as one CUDA graph or one per layer."""
 
     def __init__(
-        self, inputs: StepInputs, compute: Compute, memory_pool: "torch.cuda._POOL_HANDLE"
+        self,
+        inputs: StepInputs,
+        compute: Compute,
+        memory_pool: "torch.cuda._POOL_HANDLE",
+        piecewise: bool,
     ) -> None:
+        """The computation must have run before, since no kernel can be compiled in a capture."""
         self.inputs = inputs
         self._pieces: list[torch.cuda.CUDAGraph] = []
         self._layers_in_last_piece: list[int] = []
@@ -88,13 +94,10 @@ class StepGraph:
             self._pieces[-1].capture_end()
             begin_piece()
 
-        compute(inputs, ignore_layer)  # no kernel can be compiled during a capture
         torch.cuda.current_stream().synchronize()
-        on_kv_written: LayerCallback = split
+        on_kv_written: LayerCallback = split if piecewise else ignore_layer
         if inputs.shape.max_drafts:
             on_kv_written = self._layers_in_last_piece.append
-        elif inputs.shape.is_decode_only:
-            on_kv_written = ignore_layer
         begin_piece()
         self._output = compute(inputs, on_kv_written)
         self._pieces[-1].capture_end()
@@ -129,28 +132,33 @@ class CudaGraphs:
         self._shapes_by_kind: defaultdict[object, list[StepShape]] = defaultdict(list)
         for shape in self._shapes:
             self._shapes_by_kind[_kind(shape)].append(shape)
-        self._graphs: dict[StepShape, StepGraph] = {}
+        self._graphs: dict[tuple[StepShape, bool], StepGraph] = {}  # by shape and `piecewise`
 
     def capture_all(self, compute: Compute) -> None:
         # From the largest down, so that the others reuse its memory.
         for shape in reversed(self._shapes):
-            self._get(shape, compute)
+            self._get(shape, compute, piecewise=False)
+            self._get(shape, compute, piecewise=True)
 
     def find(self, shape: StepShape, compute: Compute, piecewise: bool = False) -> StepGraph | None:
         """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
         shapes = self._shapes_by_kind[_kind(shape, piecewise)]
         index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
-        return self._get(shapes[index], compute) if index < len(shapes) else None
+        return self._get(shapes[index], compute, piecewise) if index < len(shapes) else None
 
     def destroy(self) -> None:
         """Destroys every graph now, whoever still refers to it."""
         while self._graphs:
             self._graphs.popitem()[1].destroy()
 
-    def _get(self, shape: StepShape, compute: Compute) -> StepGraph:
-        if (graph := self._graphs.get(shape)) is None:
+    def _get(self, shape: StepShape, compute: Compute, piecewise: bool) -> StepGraph:
+        piecewise &= _kind(shape) is None
+        if (graph := self._graphs.get((shape, piecewise))) is None:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 padding_only = self._buffers.load(EMPTY_STEP, shape)
-                graph = self._graphs[shape] = StepGraph(padding_only, compute, self._memory_pool)
+                if (shape, not piecewise) not in self._graphs:
+                    compute(padding_only, ignore_layer)
+                graph = StepGraph(padding_only, compute, self._memory_pool, piecewise)
+            self._graphs[shape, piecewise] = graph
         return graph

@@ -12,7 +12,7 @@ from baton.kernels.fp8_types import Fp8Activations, Fp8Weight
 _TOKENS, _OUTPUTS, _INPUT_BYTES = 128, 128, 128
 _WARPS, _STAGES = 8, 3
 _GROUP_M = 16  # tiles of tokens that reuse a tile of weights while it is in L2
-_MIN_TOKENS = 1025  # with fewer, too many multiprocessors idle in the last round of tiles
+_MIN_TOKENS = 769  # with fewer, too many multiprocessors idle in the last round of tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
