@@ -106,7 +106,9 @@ def _parse_chunk_sizes(text: str) -> list[int]:
 @contextmanager
 def _simulated_node(shape: NodeShape, slo: Slo | None, budget: int | None) -> Iterator[_Play]:
     budget = budget or shape.max_num_batched_tokens
-    shape = replace(shape, max_num_batched_tokens=budget, slo=slo, max_repeats=1)
+    shape = replace(
+        shape, max_num_batched_tokens=budget, slo=slo, spreads_prompts=False, max_repeats=1
+    )
 
     def play(trace: list[TracedRequest]) -> tuple[AnyTimings, list[float]]:
         cluster = SimulatedCluster({NodeRole.MIXED: 1}, shape, RouterSettings())

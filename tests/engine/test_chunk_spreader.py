@@ -18,6 +18,9 @@ from baton.engine.sequence import Sequence
 from baton.engine.step import Span, Step, StepResult, StepTiming
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.tiers.host import HostTier
+from tests.support.fakes import expected, oracle, request
+from tests.support.scheduler import FakeEngine
 
 LAYOUT = KVLayout(1, 1, 1, 16, "none", element_bytes=2)
 
@@ -117,6 +120,24 @@ def test_prompts_are_not_spread_while_most_steps_have_drafts(period, first_step)
     for _ in range(128):  # steps with chunks say nothing about drafts
         node.spreader.observe(Step((), (plain, plain._replace(size=99))), StepTiming())
     assert node.compute(3000)[0] == first_step
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 20), st.integers(1, 20)), min_size=1, max_size=8),
+    blocks=st.integers(10, 16),
+    budget=st.integers(1, 24),
+    multiple=st.integers(1, 4),
+    miss_period=st.sampled_from([0, 1, 7]),
+    make_tiers=st.sampled_from([None, lambda pool: [HostTier(pool, 0)]]),
+)
+def test_spreading_changes_no_answer_and_leaks_no_block(
+    sizes, blocks, budget, multiple, miss_period, make_tiers
+):
+    speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
+    engine = FakeEngine(blocks, budget, 5, speculator, make_tiers, ChunkSpreader(multiple))
+    requests = [request(*size, seed=i, stop_token_ids=(7,)) for i, size in enumerate(sizes)]
+    assert engine.run(requests) == list(map(expected, requests))
+    assert engine.pool.available == blocks
 
 
 def test_only_dense_models_on_a_gpu_spread_prompts_and_a_flag_turns_it_off():

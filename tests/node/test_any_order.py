@@ -5,6 +5,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton.core.kv_transfer import TransferTimedOut
+from baton.engine.chunk_spreader import ChunkSpreader
 from baton.kv_cache.tiers.host import SwapPolicy
 from decode_node.role import GRANT_TIMEOUT_S
 from tests.support.fakes import FakeCluster, FakeNode, answer, expected, oracle, request
@@ -16,12 +17,17 @@ TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
 class World:
     """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
-    def __init__(self, transports, budget, caching, miss_period):
-        """Nodes draft, and miss once in `miss_period` tokens, unless that is 0."""
+    def __init__(self, transports, budget, caching, miss_period, multiple):
+        """Nodes draft, and miss once in `miss_period` tokens. They spread prompts over steps of a
+        `multiple` of tokens. 0 turns either off.
+        """
 
         def make_node(name):
             speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
-            return FakeNode(name, transports, *caching, speculator, blocks=12, budget=budget)
+            spreader = ChunkSpreader(multiple) if multiple else None
+            return FakeNode(
+                name, transports, *caching, speculator, spreader, blocks=12, budget=budget
+            )
 
         self.cluster = FakeCluster(list(map(make_node, NAMES)))
         self.sequences = []
@@ -124,12 +130,13 @@ EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
         st.builds(SwapPolicy, st.sampled_from([0, 4]), st.sampled_from([0, 20])),
     ),
     miss_period=st.sampled_from([0, 0, 2, 5, 11]),
+    multiple=st.sampled_from([0, 1, 4]),
     history=st.lists(st.tuples(EVENTS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
 def test_no_history_changes_an_answer_or_leaks_a_block(
-    transports, budget, caching, miss_period, history
+    transports, budget, caching, miss_period, multiple, history
 ):
-    world = World(transports, budget, caching, miss_period)
+    world = World(transports, budget, caching, miss_period, multiple)
     for event, number in history:
         getattr(world, event)(number)
 

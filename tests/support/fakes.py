@@ -204,6 +204,7 @@ class FakeNode(HarnessNode):
         shares=False,
         policy=None,
         speculator=None,
+        chunk_policy=None,
         **options,
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
@@ -214,7 +215,7 @@ class FakeNode(HarnessNode):
         cache = KVCacheManager(info.fingerprint, self.pool, [self.host_tier], shares)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
-        super().__init__(info, Scheduler(cache, info.limits, speculator), handle)
+        super().__init__(info, Scheduler(cache, info.limits, speculator, chunk_policy), handle)
         self.runner = FakeRunner()
         self.writes = deque()  # transfers whose step has run, with their target and transport
         self.worker_state = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))

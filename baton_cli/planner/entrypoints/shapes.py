@@ -9,6 +9,7 @@ from baton.core.settings import Device, EngineSettings, KVCacheDType
 from baton.core.shard import Shard
 from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.engine.chunk_spreader import spreads_prompts
 from baton.layers.linear import Linear
 from baton.models import flops
 from baton.models.base import CausalLM
@@ -36,14 +37,17 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
         model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(Shard(0, ranks)))
         weights_bytes = weight_size_bytes(model, getattr(torch, engine.dtype))
         if blocks := _blocks(spec, model, weights_bytes):
+            profile = _profile(spec, model)
+            has_experts = profile.costs.expert_bytes > 0
             shapes[ranks] = NodeShape(
-                _profile(spec, model),
+                profile,
                 blocks * engine.block_size,
                 engine.block_size,
                 engine.max_num_seqs,
                 spec.token_budget,
                 max_len,
                 slo=engine.slo,
+                spreads_prompts=spreads_prompts(engine, hardware.device, has_experts),
             )
     if not blocks:  # not even at the largest size
         raise BatonError(

@@ -7,6 +7,7 @@ from heapq import heappop, heappush
 from math import ceil, inf
 
 from baton.engine.chunk_sizer import MIN_CHUNK_TOKENS, step_time_limit_s
+from baton.engine.chunk_spreader import spread_prompt_tokens
 from baton.engine.step_cost import StepLoad
 from baton_cli.planner.simulation.clock import Clock
 from baton_cli.planner.simulation.outcome import SimulatedOutcome
@@ -129,6 +130,9 @@ class QuickNode:
                 return
             scheduled_s = max(scheduled_s, inbox[0].at_s)
         budget = self._shape.max_num_batched_tokens - len(batch)
+        if batch and inbox and self._shape.spreads_prompts and self._target_s == inf:
+            backlog = sum(p.prompt_tokens - p.computed for p in inbox if p.at_s <= scheduled_s)
+            budget = min(budget, spread_prompt_tokens(len(batch), backlog))
         chunks = chunk_tokens = pairs = 0
         repeats = 1
         while inbox and (placed := inbox[0]).at_s <= scheduled_s and chunk_tokens < budget:

@@ -5,7 +5,7 @@ and returns all the tokens in one result. The scheduler then asks for those toke
 span, which costs nothing, because that time has already passed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -14,8 +14,11 @@ from typing import NamedTuple
 from baton.core.kv_transfer import PoolAddress, PoolHandle, TransferDone
 from baton.core.node import NodeInfo
 from baton.core.request import Request, Token
+from baton.engine.chunk_policy import ScheduledSpans
 from baton.engine.chunk_sizer import ChunkSizer
+from baton.engine.chunk_spreader import ChunkSpreader
 from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence
 from baton.engine.step import Span, StepResult, StepTiming
 from baton.engine.step_cost import StepLoad
 from baton.kv_cache.block_pool import BlockPool
@@ -75,6 +78,20 @@ class _RepeatedStepStats(StepStats):
         self.working_s += working_s - step_s
 
 
+class _CatchUpSpreader(ChunkSpreader):
+    """A spreader that takes the spans that catch up after repeats for the decodes that they are."""
+
+    def chunk_size(
+        self, start: int, max_size: int, scheduled: ScheduledSpans, running: Iterable[Sequence]
+    ) -> int:
+        # Only a sequence that is catching up lacks several tokens while one is being sampled. It is
+        # older than any prompt, since no step is repeated beside one, so it is scheduled first.
+        newest_first = reversed(list(running))
+        if any(each.num_pending_tokens and each.num_tokens_to_compute > 1 for each in newest_first):
+            return max_size
+        return super().chunk_size(start, max_size, scheduled, running)
+
+
 class SimulatedNode(HarnessNode):
     """Runs the steps that its scheduler launches, in the times that its profile predicts."""
 
@@ -91,7 +108,8 @@ class SimulatedNode(HarnessNode):
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
         self._step_stats = _RepeatedStepStats()
-        scheduler = Scheduler(cache, info.limits, chunk_policy=sizer)
+        spreader = _CatchUpSpreader() if shape.spreads_prompts else None
+        scheduler = Scheduler(cache, info.limits, chunk_policy=sizer or spreader)
         super().__init__(info, scheduler, handle, self._step_stats)
         self._shape, self._clock, self._on_events = shape, clock, on_events
         # A sizer would mistake catch-up spans for prefill.

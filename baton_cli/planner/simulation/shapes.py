@@ -31,6 +31,7 @@ class NodeShape:
     context_limit: int | None = None  # --max-model-len
     max_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
     slo: Slo | None = None  # if set, chunks are sized to its tpot
+    spreads_prompts: bool = True  # without a tpot, as a dense model on a GPU does
 
     @property
     def blocks(self) -> int:

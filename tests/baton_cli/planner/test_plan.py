@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.settings import DType, EngineSettings, KVCacheDType
+from baton.core.settings import Device, DType, EngineSettings, KVCacheDType
 from baton.core.slo import Slo
 from baton.engine.step_cost import StepLoad
 from baton_cli.main import app
@@ -243,3 +243,10 @@ def test_a_hardware_file_needs_nothing_of_the_model_that_was_measured(tmp_path, 
     path.write_text(json.dumps(asdict(H100) | {"memory_bytes": None}), encoding)
     with pytest.raises(BatonError, match="memory_bytes"):
         find_hardware(str(path))
+
+
+def test_simulated_nodes_spread_prompts_only_where_real_ones_do(shapes_of):
+    assert shapes_of({}, 1)[1].spreads_prompts
+    assert not shapes_of({}, 1, spread_prompts=False)[1].spreads_prompts
+    assert not shapes_of({}, 1, replace(H100, device=Device.CPU))[1].spreads_prompts
+    assert not shapes_of(QWEN3_30B_A3B, 1)[1].spreads_prompts

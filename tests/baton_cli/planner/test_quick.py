@@ -11,7 +11,7 @@ from baton.core.settings import RouterSettings
 from baton.core.slo import Slo
 from baton_cli.planner.quick.cluster import QuickCluster
 from baton_cli.planner.simulation.cluster import SimulatedCluster
-from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCost
+from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100, CollectiveCost, Profile
 from baton_cli.planner.simulation.shapes import NodeShape
 from baton_cli.planner.traces import TracedRequest
 
@@ -41,6 +41,7 @@ def figures(cluster, requests):
     ("roles", "shapes", "requests"),
     [
         (MIXED, SHAPE, trace(40)),
+        (MIXED, replace(SHAPE, spreads_prompts=False), trace(40)),
         (MIXED, SHAPE, trace(80, documents=30)),
         (SPLIT, {NodeRole.PREFILL: SHAPE, NodeRole.DECODE: SLOWER}, trace(40)),
         (SPLIT, SHAPE, trace(100)),
@@ -56,13 +57,35 @@ def figures(cluster, requests):
         ),
     ],
     ids=[
-        *("mixed", "mixed hits", "two shapes", "overload", "split hits", "few rows", "small pools"),
-        "sized steps",
+        *("mixed", "whole chunks", "mixed hits", "two shapes", "overload", "split hits"),
+        *("few rows", "small pools", "sized steps"),
     ],
 )
 def test_it_gives_the_times_of_the_real_state_machines(roles, shapes, requests):
     real = figures(SimulatedCluster(roles, shapes, RouterSettings()), requests)
     assert figures(QuickCluster(roles, shapes), requests) == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("is_quick", [False, True])
+@pytest.mark.parametrize(
+    ("spreads", "chunks"), [(True, [1023, 767, 511, 255, 255, 189]), (False, [3000])]
+)
+def test_a_prompt_beside_a_decode_takes_the_steps_of_a_real_node(
+    monkeypatch, is_quick, spreads, chunks
+):
+    loads, predict_s = [], Profile.predict_s
+    monkeypatch.setattr(
+        Profile, "predict_s", lambda p, load: loads.append(load) or predict_s(p, load)
+    )
+    roles, shape = (
+        {NodeRole.MIXED: 1},
+        replace(SHAPE, max_num_batched_tokens=8192, spreads_prompts=spreads),
+    )
+    cluster = (
+        QuickCluster(roles, shape) if is_quick else SimulatedCluster(roles, shape, RouterSettings())
+    )
+    cluster.run([TracedRequest(0, 10, 500), TracedRequest(1, 3000, 1)])  # amid repeated steps
+    assert [load.tokens - 1 for load in loads if load.pairs and load.spans == 2] == chunks
 
 
 @pytest.mark.parametrize("roles", [SPLIT, MIXED])
