@@ -29,6 +29,7 @@ _NOTHING = Rewrite(0)
 # What to try when a template raises an error, from the smallest change to the largest.
 _FOR_REFUSALS = (
     Rewrite.TOOL_DEFAULTS,
+    Rewrite.PLAIN_SCHEMAS,
     Rewrite.OBJECT_ARGUMENTS,
     Rewrite.NO_BLANK_TURNS,
     Rewrite.JOINED_TURNS,

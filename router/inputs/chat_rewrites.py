@@ -37,6 +37,7 @@ class Rewrite(Flag):
     NAMES = auto()  # a speaker's name goes before the text
     DOCUMENTS = auto()  # the documents go at the start of the first message
     TOOL_DEFAULTS = auto()  # a tool with no description or no parameters gets empty ones
+    PLAIN_SCHEMAS = auto()  # a tool's schema says the same in forms that more templates can read
     OBJECT_ARGUMENTS = auto()  # arguments that are no object, as in a cut-off call, go into one
     ONE_CALL_EACH = auto()  # each call becomes a message of its own, followed by its result
     NO_BLANK_TURNS = auto()  # a message with nothing in it is dropped, unless it is the last
@@ -75,8 +76,10 @@ def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: ToolFormat) -> 
         messages, documents = _with_preface(messages, lines), ()
     if Rewrite.TOOLS in rewrites:
         messages, tools = _with_tools(messages, tools, tool_format), []
-    elif Rewrite.TOOL_DEFAULTS in rewrites:
+    if Rewrite.TOOL_DEFAULTS in rewrites:
         tools = list(map(_with_defaults, tools))
+    if Rewrite.PLAIN_SCHEMAS in rewrites:
+        tools = list(map(_with_plain_schema, tools))
     if Rewrite.OPENING_USER in rewrites:
         messages = _with_opening_user(messages)
     return TemplateInput(messages, tools, documents)
@@ -150,6 +153,29 @@ def _without_blank_turns(messages: list[TemplateMessage]) -> Iterator[TemplateMe
 def _with_defaults(tool: dict[str, Any]) -> dict[str, Any]:
     function = tool["function"]
     return tool | {"function": {"name": function["name"]} | _TOOL_DEFAULTS | function}
+
+
+def _with_plain_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    if "parameters" not in (function := tool["function"]):
+        return tool
+    return tool | {"function": function | {"parameters": _plain_schema(function["parameters"])}}
+
+
+def _plain_schema(schema: object) -> object:
+    """Hermes 3's template recurses without end on the type `null`, alone or in a list."""
+    if not isinstance(schema, Mapping):
+        return schema
+    plain = dict(schema)
+    if isinstance(properties := plain.get("properties"), Mapping):
+        plain["properties"] = {name: _plain_schema(each) for name, each in properties.items()}
+    for key in plain.keys() & {"items", "additionalProperties"}:
+        plain[key] = _plain_schema(plain[key])
+    declared = plain.get("type")
+    if (declared == "null" or isinstance(declared, list)) and "anyOf" not in plain:
+        del plain["type"]
+        names = declared if isinstance(declared, list) else [declared]
+        plain["anyOf"] = [{"type": name} for name in names]
+    return plain
 
 
 def _with_object_arguments(message: TemplateMessage) -> TemplateMessage:

@@ -32,6 +32,10 @@ class PromptRenderer:
         self._trusts_client_templates = trusts_client_templates
         self._content_as_parts = content_as_parts
         self._tool_format = tool_format or DEFAULT_TOOL_FORMAT
+        # transformers passes None for no tools, but a template that is made for tools loops on it.
+        self._no_tools: list[object] | None = None
+        if not self._accepts(tools=None) and self._accepts(tools=[]):
+            self._no_tools = []
 
     def render(self, chat: Conversation) -> str:
         _validate(chat)
@@ -42,7 +46,8 @@ class PromptRenderer:
         variables = _template_variables(chat)
 
         def run_template(given: TemplateInput, **changes: object) -> str:
-            content = {"messages": given.messages, "tools": given.tools or None} | changes
+            tools = given.tools or (None if chat.template else self._no_tools)
+            content = {"messages": given.messages, "tools": tools} | changes
             if given.documents:
                 content["documents"] = given.documents
             if chat.template:
@@ -67,6 +72,14 @@ class PromptRenderer:
             is_client_template=chat.template is not None,
         )
         return _up_to_marker(text) if continues else text
+
+    def _accepts(self, **variables: object) -> bool:
+        messages = [Message("user", ["Hi"]).for_template(self._content_as_parts)]
+        try:
+            self._tokenizer.render_chat({"messages": messages} | variables)
+        except RequestError:
+            return False
+        return True
 
     def _run_client_template(self, template: ClientTemplate, variables: dict[str, object]) -> str:
         field, source = template

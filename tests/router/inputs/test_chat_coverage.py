@@ -390,3 +390,21 @@ def test_an_image_in_its_original_detail_is_one_in_high_detail():
 def test_documents_are_shown_whether_or_not_the_template_reads_them(render, opening, prompt):
     documents = [{"title": "A", "text": "It rains."}]
     assert render(opening + each_message(TEXT), HISTORY[:1], documents=documents) == prompt
+
+
+def test_a_template_that_loops_over_tools_serves_a_chat_without_any(render):
+    template = "<tools>{% for tool in tools %}{{ tool }}{% endfor %}</tools>" + each_message(TEXT)
+    assert render(template, [say("user", "Rain?")]) == "<tools></tools>[user|Rain?]"
+
+
+def test_a_list_of_types_becomes_a_union_if_the_template_refuses_it(render):
+    template = (
+        "{% for tool in tools %}{{ tool.function.name }}"
+        "{% for p in tool.function.parameters.properties.values() %}"
+        "{{ raise_exception('no') if p.type and p.type is not string }}{{ p | tojson }}"
+        "{% endfor %}{% endfor %}"
+    )
+    parameters = {"properties": {"in": {"type": ["string", "null"]}}}
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": parameters}}]
+    prompt = render(template + each_message(TEXT), [say("user", "Rain?")], tools=tools)
+    assert prompt == 'rain{"anyOf": [{"type": "string"}, {"type": "null"}]}[user|Rain?]'
