@@ -24,11 +24,12 @@ class RequestError(Exception):
 
 
 class ContextOverflow(NamedTuple):
-    """The sizes of a request that does not fit the model's context."""
+    """Describes a request that does not fit the model's context."""
 
     prompt_tokens: int  # a lower bound, if the prompt was refused before all of it was read
     max_model_len: int
     max_tokens: int | None = None  # None if the prompt alone is too long
+    is_streamed: bool = False  # the request asked for a stream
 
 
 class ContextLengthError(RequestError):

@@ -27,6 +27,11 @@ def bearer_token(request: Request) -> str:
     return token if scheme.lower() == "bearer" else ""
 
 
+def api_key_header(request: Request) -> str:
+    """Returns the key as Anthropic's clients send it, or "" if there is none."""
+    return request.headers.get("x-api-key", "")
+
+
 class AccessControl:
     """Checks a request's key. With no key set, it keeps web pages on other sites out instead."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii
 
-from baton.core.errors import RequestError
+from baton.core.errors import ContextLengthError, RequestError
 from baton.core.packed_ids import PackedIds
 from baton.core.request import MediaItem, ReasoningConfig, Request, SamplingParams
 from baton.multimodal.idefics3 import Idefics3Processor
@@ -71,7 +71,11 @@ class InputProcessor:
         self.model.check_name(request.model)
         if isinstance(request, EmbeddingRequest):
             return self._prepare_embedding(request, max_model_len)
-        return self._prepare_generation(request, max_model_len, downloads)
+        try:
+            return self._prepare_generation(request, max_model_len, downloads)
+        except ContextLengthError as error:  # only the error comes back from a worker
+            error.overflow = error.overflow._replace(is_streamed=request.output.stream)
+            raise
 
     def tokenize(
         self, request: InputRequest, max_model_len: int, downloads: Sequence[bytes] = ()

@@ -26,7 +26,7 @@ def encode_error(error: RequestError) -> bytes:
 def _message(error: RequestError) -> str:
     """Returns the error's text. It names the field, since this shape has no `param`."""
     if isinstance(error, ContextLengthError):  # clients look for these words, and read the numbers
-        tokens, limit, max_tokens = error.overflow
+        tokens, limit, max_tokens, _ = error.overflow
         if max_tokens is None:
             return f"prompt is too long: {tokens} tokens > {limit - 1} maximum ({error})"
         sizes = f"{tokens} + {max_tokens} > {limit}"

@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from router.api.access import bearer_token
+from router.api.access import api_key_header
 from router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from router.api.anthropic.encoder import MessageEncoder
 from router.api.anthropic.errors import encode_error
@@ -33,10 +33,6 @@ def _local_routes(
     return api
 
 
-def _read_key(http: Request) -> str:
-    return http.headers.get("x-api-key") or bearer_token(http)
-
-
 def _for_client(http: Request) -> Endpoint[MessagesBody]:
     user_agent = http.headers.get("user-agent", "")
     return replace(_MESSAGES, adjust=partial(apply_token_limits, user_agent=user_agent))
@@ -49,6 +45,6 @@ ANTHROPIC = ApiProtocol(
     local_routes=_local_routes,
     local_bodies=(CountTokensBody,),
     encode_error=encode_error,
-    read_key=_read_key,
+    read_key=api_key_header,
     path_prefixes=(_PATH,),
 )

@@ -4,6 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
+from router.api.access import api_key_header
 from router.api.json_encoding import Json, encode
 from router.api.openai.encoders.chat import ChatEncoder
 from router.api.openai.encoders.completion import CompletionEncoder
@@ -63,4 +64,5 @@ OPENAI = ApiProtocol(
     local_routes=_local_routes,
     local_bodies=(TokenizeBody, DetokenizeBody),
     encode_error=encode_error,
+    read_key=api_key_header,  # Anthropic's clients list the models here too
 )

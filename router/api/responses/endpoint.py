@@ -80,7 +80,7 @@ class ResponsesEndpoints:
             await send_output(ResponsesEncoder(outline, model.name, stream, save), stream)
 
     def _refusal_for_codex(self, error: Exception) -> Response | None:
-        """Codex always streams, and recognizes a full context only in a `response.failed` event."""
-        if not isinstance(error, ContextLengthError):
+        """Codex recognizes a full context only in a stream's `response.failed` event."""
+        if not (isinstance(error, ContextLengthError) and error.overflow.is_streamed):
             return None
         return Response(failed_stream(error, self._model_name), media_type="text/event-stream")

@@ -200,6 +200,12 @@ def test_the_key_goes_in_either_header(both, path, headers, status):
         assert "x-api-key" in answer["error"]["message"]
 
 
+def test_the_models_are_listed_for_a_key_in_x_api_key(both):
+    status, answer = both.split.call("/v1/models", None, KEYED)
+    assert (status, [model["id"] for model in answer["data"]]) == (200, ["tiny"])
+    assert both.split.call("/v1/models", None, {"x-api-key": "wrong"})[0] == 401
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "error_type"),
     [

@@ -265,8 +265,12 @@ def test_a_prompt_past_the_limit_has_the_form_that_each_client_knows(responses):
     with pytest.raises(openai.BadRequestError, match="maximum context length is") as refusal:
         responses.create(**options)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "input")
-    *_, last = responses.create(**options, extra_headers={"originator": "codex_cli_rs"})
-    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+    for truncation in ("disabled", "auto"):  # the second is processed in a worker
+        options |= {"truncation": truncation, "extra_headers": {"originator": "codex_cli_rs"}}
+        *_, last = responses.create(**options)
+        assert (last.type, last.response.error.code) == ("response.failed", refusal.value.code)
+        with pytest.raises(openai.BadRequestError, match="maximum context length is"):
+            responses.create(**options | {"stream": False})
 
 
 def test_truncation_drops_the_oldest_turns_and_keeps_the_system_message(both, responses):
