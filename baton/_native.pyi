@@ -35,9 +35,20 @@ def fp8_linear(
 ) -> None: ...
 def dequantize(out: _Buffer, data: _Buffer, scales: _Buffer, group_size: int, /) -> None: ...
 def add_rms_norm(
-    out: _Buffer, residual: _Buffer, update: _Buffer | None, weight: _Buffer, eps: float, /
+    out: _Buffer,
+    residual: _Buffer,
+    update: _Buffer | None,
+    update_weight: _Buffer | None,
+    multiplier: float,
+    sum_scale: _Buffer | None,
+    weight: _Buffer,
+    eps: float,
+    offset: float,
+    /,
 ) -> None: ...
-def silu_mul(out: _Buffer, gate_up: _Buffer, /) -> None: ...
+def act_and_mul(
+    out: _Buffer, gate_up: _Buffer, alpha: float, beta: float, up_offset: float, limit: float, /
+) -> None: ...
 def rotate_and_store(
     qkv: _Buffer,
     cos_sin: _Buffer,

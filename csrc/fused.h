@@ -1,4 +1,4 @@
-// RMS norm, SwiGLU's gate, and RoPE with the KV write, each in one pass over a token.
+// RMS norm, a gate's activation, and RoPE with the KV write, each in one pass over a token.
 #pragma once
 
 #include "kv_cache.h"
@@ -23,76 +23,111 @@ float inverse_rms(const T* x, int size, float eps) {
   return 1 / std::sqrt(sum(squares) / size + eps);
 }
 
+// The residual becomes (residual + multiplier * norm(update)) * sum_scale, and then is normed.
 template <typename T>
-BATON_HOT void add_rms_norm_token(T* out, T* residual, const T* update, const T* weight, int size,
-                                  float eps) {
+struct AddNorm {
+  const T *update_weight, *weight;  // without the first, the update has no norm
+  float multiplier, sum_scale, eps, offset;
+  int size;
+};
+
+template <typename T>
+BATON_HOT void add_rms_norm_token(T* out, T* residual, const T* update, const AddNorm<T> p) {
   if (update) {
-    for_each_vector(size, [&](int i, auto load, auto store) {
-      store(residual + i, load(residual + i) + load(update + i));
+    const float factor = p.multiplier * (p.update_weight ? inverse_rms(update, p.size, p.eps) : 1);
+    for_each_vector(p.size, [&](int i, auto load, auto store) {
+      Floats added = load(update + i) * factor;
+      if (p.update_weight) added *= load(p.update_weight + i) + p.offset;
+      store(residual + i, (load(residual + i) + added) * p.sum_scale);
     });
   }
-  const float scale = inverse_rms(residual, size, eps);
-  for_each_vector(size, [&](int i, auto load, auto store) {
-    store(out + i, load(residual + i) * scale * load(weight + i));
+  const float scale = inverse_rms(residual, p.size, p.eps);
+  for_each_vector(p.size, [&](int i, auto load, auto store) {
+    store(out + i, load(residual + i) * scale * (load(p.weight + i) + p.offset));
   });
 }
 
 void add_rms_norm(const Buffer& out, const Buffer& residual, const std::optional<Buffer>& update,
-                  const Buffer& weight, float eps) {
+                  const std::optional<Buffer>& update_weight, float multiplier,
+                  const std::optional<Buffer>& sum_scale, const Buffer& weight, float eps,
+                  float offset) {
   const int size = weight.size();
   require(residual.ndim() == 2 && residual.shape(1) == size && out.size() == residual.size() &&
-              (!update || update->size() == residual.size()),
+              (!update || update->size() == residual.size()) &&
+              (!update_weight || update_weight->size() == size) &&
+              (!sum_scale || sum_scale->size() == 1),
           "shapes differ");
   with_type_of(weight, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     T *to = out.elements<T>(), *sum = residual.elements<T>();
-    const T *added = elements_or_null<T>(update);
-    const T* scale = weight.elements<T>();
+    const T* added = elements_or_null<T>(update);
+    const float scale = sum_scale ? float(*sum_scale->elements<T>()) : 1;
+    const AddNorm<T> p{
+        elements_or_null<T>(update_weight), weight.elements<T>(), multiplier, scale, eps, offset,
+        size};
     for_each_token(residual.shape(0), [&](int64_t token) {
       const int64_t at = token * size;
-      add_rms_norm_token(to + at, sum + at, added ? added + at : nullptr, scale, size, eps);
+      add_rms_norm_token(to + at, sum + at, added ? added + at : nullptr, p);
     });
   });
 }
 
-template <int kCount>
-inline void silu(Floats (&x)[kCount]) {
-  Floats small[kCount];
-  for (int i = 0; i < kCount; ++i) small[i] = -max(x[i], -x[i]);
-  exp_nonpositive(small);
-  for (int i = 0; i < kCount; ++i) {
-    x[i] = (x[i] > 0.0f ? x[i] : x[i] * small[i]) / (small[i] + 1.0f);
+// `GateActivation` of baton/kernels/layer_options.py.
+struct GateActivation {
+  float alpha, beta, up_offset, limit;
+
+  // Leaves the result in `gate`. NaN passes through the clamps.
+  template <int kCount>
+  void apply(Floats (&gate)[kCount], Floats (&up)[kCount]) const {
+    for (int i = 0; limit && i < kCount; ++i) {
+      gate[i] = gate[i] > limit ? splat(limit) : gate[i];
+      up[i] = up[i] > limit ? splat(limit) : max(splat(-limit), up[i]);
+    }
+    Floats small[kCount];  // e^-|argument|; the argument has the gate's sign
+    for (int i = 0; i < kCount; ++i) {
+      small[i] = -max(gate[i], -gate[i]) * (beta * gate[i] * gate[i] + alpha);
+    }
+    exp_nonpositive(small);
+    for (int i = 0; i < kCount; ++i) {
+      gate[i] = (gate[i] > 0.0f ? gate[i] : gate[i] * small[i]) / (small[i] + 1.0f);
+      gate[i] *= up[i] + up_offset;
+    }
   }
-}
+};
 
 template <typename T>
-BATON_HOT void silu_mul_token(T* out, const T* gate, const T* up, int size) {
+BATON_HOT void act_and_mul_token(T* out, const T* gates, const T* ups, int size,
+                                 const GateActivation activation) {
   constexpr int kCount = 4;
   int first = 0;
   for (; first + kCount * kLanes <= size; first += kCount * kLanes) {
-    Floats x[kCount];
-    for (int i = 0; i < kCount; ++i) x[i] = load_widened(gate + first + i * kLanes);
-    silu(x);
+    Floats gate[kCount], up[kCount];
     for (int i = 0; i < kCount; ++i) {
-      store_rounded(out + first + i * kLanes, x[i] * load_widened(up + first + i * kLanes));
+      gate[i] = load_widened(gates + first + i * kLanes);
+      up[i] = load_widened(ups + first + i * kLanes);
     }
+    activation.apply(gate, up);
+    for (int i = 0; i < kCount; ++i) store_rounded(out + first + i * kLanes, gate[i]);
   }
   for_each_vector(size - first, [&](int i, auto load, auto store) {
-    Floats x[1] = {load(gate + first + i)};
-    silu(x);
-    store(out + first + i, x[0] * load(up + first + i));
+    Floats gate[1] = {load(gates + first + i)}, up[1] = {load(ups + first + i)};
+    activation.apply(gate, up);
+    store(out + first + i, gate[0]);
   });
 }
 
-void silu_mul(const Buffer& out, const Buffer& gate_up) {
+void act_and_mul(const Buffer& out, const Buffer& gate_up, float alpha, float beta,
+                 float up_offset, float limit) {
   require(out.ndim() == 2 && gate_up.size() == 2 * out.size(), "shapes differ");
+  require(alpha > 0 && beta >= 0, "the activation must grow with the gate");
   const int size = out.shape(1);
   with_type_of(out, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
     T *to = out.elements<T>(), *from = gate_up.elements<T>();
     for_each_token(out.shape(0), [&](int64_t token) {
-      silu_mul_token(to + token * size, from + 2 * token * size, from + (2 * token + 1) * size,
-                     size);
+      const T* gates = from + 2 * token * size;
+      act_and_mul_token(to + token * size, gates, gates + size, size,
+                        {alpha, beta, up_offset, limit});
     });
   });
 }

@@ -11,7 +11,7 @@ namespace baton {
 namespace {
 
 constexpr Kernels kKernelTable{dense::linear,   fp8::fp8_linear, fp8::dequantize,
-                               add_rms_norm,    silu_mul,        rotate_and_store,
+                               add_rms_norm,    act_and_mul,     rotate_and_store,
                                paged_attention, widen_row,       argmax};
 
 }  // namespace

@@ -75,7 +75,7 @@ void bind_kernels(py::module_& module) {
   define_kernel(module, "fp8_linear", &Kernels::fp8_linear);
   define_kernel(module, "dequantize", &Kernels::dequantize);
   define_kernel(module, "add_rms_norm", &Kernels::add_rms_norm);
-  define_kernel(module, "silu_mul", &Kernels::silu_mul);
+  define_kernel(module, "act_and_mul", &Kernels::act_and_mul);
   define_kernel(module, "rotate_and_store", &Kernels::rotate_and_store);
   define_kernel(module, "paged_attention", &Kernels::paged_attention);
   module.def("instruction_sets", instruction_sets);

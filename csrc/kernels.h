@@ -37,8 +37,8 @@ struct Kernels {
   void (*linear)(Out, In, In, Optional);
   void (*fp8_linear)(Out, In, In, In, int, Optional);
   void (*dequantize)(Out, In, In, int);
-  void (*add_rms_norm)(Out, Out, Optional, In, float);
-  void (*silu_mul)(Out, In);
+  void (*add_rms_norm)(Out, Out, Optional, Optional, float, Optional, In, float, float);
+  void (*act_and_mul)(Out, In, float, float, float, float);
   void (*rotate_and_store)(Out, In, Out, In, In, Optional, Optional, float, bool);
   void (*paged_attention)(Out, In, In, In, In, In, In);
   void (*widen_row)(In logits, int64_t row, float* out);

@@ -15,7 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
-from baton.kernels.cuda.activation import silu_mul
+from baton.kernels.cuda.activation import act_and_mul
 from baton.kernels.cuda.fp8_activations import quantize_per_token
 from baton.kernels.cuda.fp8_linear import fp8_linear, torch_scaled_mm
 from baton.kernels.cuda.fp8_moe import fp8_fused_moe
@@ -25,6 +25,7 @@ from baton.kernels.cuda.moe import fused_moe
 from baton.kernels.cuda.norm import add_rms_norm
 from baton.kernels.cuda.small_batch_linear import small_batch_linear
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
+from baton.kernels.layer_options import SILU
 from baton.kernels.metadata import AttentionMetadata, TopK
 from baton_cli.planner.entrypoints.costs import median_s, read_rate
 
@@ -115,11 +116,13 @@ def small_batch_case(name: str, tokens: int) -> Case:
 
     def ours(call: int, **overrides: int) -> Tensor:
         copy = copies[call % len(copies)]
-        return small_batch_linear(normed(), copy, None, None, is_gated, **overrides)
+        return small_batch_linear(
+            normed(), copy, None, None, SILU if is_gated else None, **overrides
+        )
 
     def cublas(call: int) -> Tensor:
         product = normed() @ copies[call % len(copies)].T
-        return silu_mul(product) if is_gated else product
+        return act_and_mul(product) if is_gated else product
 
     variants = with_overrides(ours, *ONE_TOKEN_TILES if tokens == 1 else SEVERAL_TOKEN_TILES)
     expected = normed().float() @ weight.float().T
@@ -147,7 +150,7 @@ def prefill_case(name: str) -> Case:
     variants = {
         DEFAULT: lambda _: quantize_per_token(fp8_gated_linear(given, weight)),
         "torch._scaled_mm, then the gate": lambda _: quantize_per_token(
-            torch_scaled_mm(given, weight), gated=True
+            torch_scaled_mm(given, weight), SILU
         ),
         "16 bits": lambda _: gated_linear(x, plain),
     }

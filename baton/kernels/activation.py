@@ -1,26 +1,30 @@
-"""The activation of a SwiGLU feed-forward layer."""
+"""The activation of a gated feed-forward layer."""
 
 from torch import Tensor
-from torch.nn.functional import silu
 
 from baton import _native
 from baton.kernels.buffers import buffer
+from baton.kernels.layer_options import SILU, GateActivation
 from baton.kernels.reference import upcast, uses_reference
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """Returns silu(gate) * up. [tokens, 2 * size] -> [tokens, size]"""
+def act_and_mul(gate_up: Tensor, activation: GateActivation = SILU) -> Tensor:
+    """Returns activation(gate) * up. [tokens, 2 * size] -> [tokens, size]"""
     if uses_reference():
-        return silu_mul_reference(gate_up)
+        return act_and_mul_reference(gate_up, activation)
     if gate_up.is_cuda:
-        from baton.kernels.cuda import activation
+        from baton.kernels.cuda import activation as kernel
 
-        return activation.silu_mul(gate_up)
+        return kernel.act_and_mul(gate_up, activation)
     out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    _native.silu_mul(buffer(out), buffer(gate_up))
+    _native.act_and_mul(buffer(out), buffer(gate_up), *activation)
     return out
 
 
-def silu_mul_reference(gate_up: Tensor) -> Tensor:
+def act_and_mul_reference(gate_up: Tensor, activation: GateActivation = SILU) -> Tensor:
     gate, up = upcast(gate_up).chunk(2, -1)
-    return (silu(gate) * up).to(gate_up.dtype)
+    alpha, beta, up_offset, limit = activation
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    gated = gate * (gate * (alpha + beta * gate * gate)).sigmoid() * (up + up_offset)
+    return gated.to(gate_up.dtype)

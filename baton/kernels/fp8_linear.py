@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from baton import _native
-from baton.kernels import activation, norm
+from baton.kernels import activation as unquantized
+from baton.kernels import norm
 from baton.kernels.buffers import buffer, optional_buffer
 from baton.kernels.fp8_types import E4M3, FP8_MAX, MIN_SCALE, Activations, Fp8Activations, Fp8Weight
+from baton.kernels.layer_options import SILU, GateActivation, Update
 from baton.kernels.linear import linear, linear_reference
 from baton.kernels.reference import upcast, uses_reference
 
@@ -74,24 +76,26 @@ def dequantize_reference(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
 
 
 def add_rms_norm(
-    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    residual: Tensor, update: Update | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> Activations:
     if uses_reference() or not has_fp8_kernels(residual):
-        return norm.add_rms_norm(residual, update, weight, eps)
+        return norm.add_rms_norm(residual, update, weight, eps, offset)
     from baton.kernels.cuda import fp8_activations
 
-    return fp8_activations.add_rms_norm(residual, update, weight, eps)
+    return fp8_activations.add_rms_norm(residual, update, weight, eps, offset)
 
 
-def silu_mul(gate_up: Tensor) -> Activations:
+def act_and_mul(gate_up: Tensor, activation: GateActivation = SILU) -> Activations:
     if uses_reference() or not has_fp8_kernels(gate_up):
-        return activation.silu_mul(gate_up)
+        return unquantized.act_and_mul(gate_up, activation)
     from baton.kernels.cuda import fp8_activations
 
-    return fp8_activations.quantize_per_token(gate_up, gated=True)
+    return fp8_activations.quantize_per_token(gate_up, activation)
 
 
-def gated_linear(x: Activations, weight: Fp8Weight, bias: Tensor | None) -> Activations:
+def gated_linear(
+    x: Activations, weight: Fp8Weight, bias: Tensor | None, activation: GateActivation = SILU
+) -> Activations:
     """[tokens, inputs], [2 * outputs, inputs] -> [tokens, outputs]"""
     has_row_scales = len(weight.scales) == 1
     if isinstance(x, Fp8Activations) and bias is None and has_row_scales and not uses_reference():
@@ -99,8 +103,8 @@ def gated_linear(x: Activations, weight: Fp8Weight, bias: Tensor | None) -> Acti
         from baton.kernels.cuda import gated_linear as fused
 
         if fused.should_fuse(x.data, weight.data):
-            return fp8_activations.quantize_per_token(fused.fp8_gated_linear(x, weight))
-    return silu_mul(fp8_linear(x, weight, bias))
+            return fp8_activations.quantize_per_token(fused.fp8_gated_linear(x, weight, activation))
+    return act_and_mul(fp8_linear(x, weight, bias), activation)
 
 
 def _buffers(weight: Fp8Weight) -> tuple[object, object, int]:

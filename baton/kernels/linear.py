@@ -1,11 +1,12 @@
-"""Matrix multiplication with unquantized weights, alone or fused with SwiGLU's activation."""
+"""Matrix multiplication with unquantized weights, alone or fused with a gate's activation."""
 
 import torch
 from torch import Tensor
 
 from baton import _native
-from baton.kernels.activation import silu_mul, silu_mul_reference
+from baton.kernels.activation import act_and_mul, act_and_mul_reference
 from baton.kernels.buffers import buffer, optional_buffer
+from baton.kernels.layer_options import SILU, GateActivation
 from baton.kernels.reference import uses_reference
 
 # Up to this many tokens csrc/ is faster than torch in any dtype, by instruction set.
@@ -41,26 +42,30 @@ def linear_reference(
     return torch.addmm(bias, x, weight.T, out=out)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns silu(gate) * up, where `weight` stacks the gate and up projections.
+def gated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: GateActivation = SILU
+) -> Tensor:
+    """Returns activation(gate) * up, where `weight` stacks the gate and up projections.
 
     [tokens, inputs], [2 * outputs, inputs] -> [tokens, outputs]
     """
     if uses_reference():
-        return gated_linear_reference(x, weight, bias)
+        return gated_linear_reference(x, weight, bias, activation)
     if x.is_cuda:
         from baton.kernels.cuda import gated_linear as fused
         from baton.kernels.cuda import small_batch_linear as small
 
         if small.is_faster(x, weight):
-            return small.small_batch_linear(x, weight, bias, gated=True)
+            return small.small_batch_linear(x, weight, bias, activation=activation)
         if bias is None and fused.should_fuse(x, weight):
-            return fused.gated_linear(x, weight)
-    return silu_mul(linear(x, weight, bias))
+            return fused.gated_linear(x, weight, activation)
+    return act_and_mul(linear(x, weight, bias), activation)
 
 
-def gated_linear_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return silu_mul_reference(linear_reference(x, weight, bias))
+def gated_linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: GateActivation = SILU
+) -> Tensor:
+    return act_and_mul_reference(linear_reference(x, weight, bias), activation)
 
 
 def _prefers_native(x: Tensor, weight: Tensor) -> bool:

@@ -6,15 +6,21 @@ import torch
 from torch import Tensor
 
 from baton.kernels import fp8_linear as fp8
-from baton.kernels.activation import silu_mul_reference
+from baton.kernels.activation import act_and_mul_reference
 from baton.kernels.fp8_types import Fp8Weight
+from baton.kernels.layer_options import PLAIN_EXPERTS, ExpertOptions
 from baton.kernels.linear import gated_linear, gated_linear_reference, linear, linear_reference
 from baton.kernels.metadata import TopK
 from baton.kernels.reference import upcast, uses_reference
 
 
 def fused_moe(
-    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
 ) -> Tensor:
     """Returns the weighted sum of the experts' outputs, plus the shared experts' output.
 
@@ -23,55 +29,81 @@ def fused_moe(
     down: [experts, hidden, intermediate]
     """
     if uses_reference():
-        return fused_moe_reference(x, gate_up, down, topk, shared)
+        return fused_moe_reference(x, gate_up, down, topk, shared, options)
     if x.is_cuda:
         from baton.kernels.cuda import moe
 
-        return moe.fused_moe(x, gate_up, down, topk, shared)
+        return moe.fused_moe(x, gate_up, down, topk, shared, options)
 
     def run_expert(rows: Tensor, expert: int) -> Tensor:
-        return linear(gated_linear(rows, gate_up[expert]), down[expert])
+        gate_up_bias, down_bias = options.biases_of(expert)
+        intermediate = gated_linear(rows, gate_up[expert], gate_up_bias, options.activation)
+        return linear(intermediate, down[expert], down_bias)
 
     return _sum_over_experts(x, run_expert, topk, shared)
 
 
 def fused_moe_reference(
-    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
 ) -> Tensor:
     def run_expert(rows: Tensor, expert: int) -> Tensor:
-        intermediate = gated_linear_reference(rows, gate_up[expert].to(rows.dtype))
-        return linear_reference(intermediate, down[expert].to(rows.dtype))
+        gate_up_bias, down_bias = (
+            None if bias is None else bias.to(rows.dtype) for bias in options.biases_of(expert)
+        )
+        intermediate = gated_linear_reference(
+            rows, gate_up[expert].to(rows.dtype), gate_up_bias, options.activation
+        )
+        return linear_reference(intermediate, down[expert].to(rows.dtype), down_bias)
 
     return _sum_over_experts(x, run_expert, topk, shared)
 
 
 def fp8_fused_moe(
-    x: Tensor, gate_up: Fp8Weight, down: Fp8Weight, topk: TopK, shared: Tensor | None
+    x: Tensor,
+    gate_up: Fp8Weight,
+    down: Fp8Weight,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
 ) -> Tensor:
     """Computes `fused_moe` with FP8 weights."""
     if uses_reference():
-        return fp8_fused_moe_reference(x, gate_up, down, topk, shared)
+        return fp8_fused_moe_reference(x, gate_up, down, topk, shared, options)
     if fp8.has_fp8_kernels(x):
         from baton.kernels.cuda import fp8_moe
 
-        return fp8_moe.fp8_fused_moe(x, gate_up, down, topk, shared)
+        return fp8_moe.fp8_fused_moe(x, gate_up, down, topk, shared, options)
     if x.is_cuda:
         dequantized = fp8.dequantize(gate_up, x.dtype), fp8.dequantize(down, x.dtype)
-        return fused_moe(x, *dequantized, topk, shared)
+        return fused_moe(x, *dequantized, topk, shared, options)
 
     def run_expert(rows: Tensor, expert: int) -> Tensor:
-        intermediate = fp8.silu_mul(fp8.fp8_linear(rows, gate_up.of_expert(expert)))
-        return fp8.fp8_linear(intermediate, down.of_expert(expert))
+        gate_up_bias, down_bias = options.biases_of(expert)
+        gate_and_up = fp8.fp8_linear(rows, gate_up.of_expert(expert), gate_up_bias)
+        intermediate = fp8.act_and_mul(gate_and_up, options.activation)
+        return fp8.fp8_linear(intermediate, down.of_expert(expert), down_bias)
 
     return _sum_over_experts(x, run_expert, topk, shared)
 
 
 def fp8_fused_moe_reference(
-    x: Tensor, gate_up: Fp8Weight, down: Fp8Weight, topk: TopK, shared: Tensor | None
+    x: Tensor,
+    gate_up: Fp8Weight,
+    down: Fp8Weight,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
 ) -> Tensor:
     def run_expert(rows: Tensor, expert: int) -> Tensor:
-        intermediate = silu_mul_reference(fp8.fp8_linear_reference(rows, gate_up.of_expert(expert)))
-        return fp8.fp8_linear_reference(intermediate, down.of_expert(expert))
+        gate_up_bias, down_bias = options.biases_of(expert)
+        gate_and_up = fp8.fp8_linear_reference(rows, gate_up.of_expert(expert), gate_up_bias)
+        intermediate = act_and_mul_reference(gate_and_up, options.activation)
+        return fp8.fp8_linear_reference(intermediate, down.of_expert(expert), down_bias)
 
     return _sum_over_experts(x, run_expert, topk, shared)
 

@@ -1,4 +1,4 @@
-"""The feed-forward block of a decoder layer: its interface, and the dense SwiGLU."""
+"""The feed-forward block of a decoder layer: its interface, and the dense gated MLP."""
 
 from abc import ABC, abstractmethod
 
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations
+from baton.kernels.layer_options import SILU, GateActivation
 from baton.kernels.metadata import AttentionMetadata
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.quantization.base import QuantMethod
@@ -29,14 +30,21 @@ class FeedForward(nn.Module, ABC):
         """[tokens, hidden] -> [tokens, hidden]. `batch` tells which tokens are padding."""
 
 
-class SwiGLU(FeedForward):
-    """Computes down(silu(gate(x)) * up(x))."""
+class GatedMLP(FeedForward):
+    """Computes down(activation(gate(x)) * up(x)), which by default is SwiGLU."""
 
-    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool) -> None:
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool,
+        activation: GateActivation = SILU,
+    ) -> None:
         super().__init__()
         sizes = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
         self.gate_up_proj = MergedLinear(hidden_size, sizes, bias)
         self.down_proj = Linear(intermediate_size, hidden_size, bias)
+        self._activation = activation
 
     @property
     def input_quant_method(self) -> QuantMethod:
@@ -49,5 +57,7 @@ class SwiGLU(FeedForward):
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         gate_up, down = self.gate_up_proj, self.down_proj
-        gated = gate_up.quant_method.apply_gated(gate_up, x, gate_up.bias, down.quant_method)
+        gated = gate_up.quant_method.apply_gated(
+            gate_up, x, gate_up.bias, self._activation, down.quant_method
+        )
         return down.forward(gated)

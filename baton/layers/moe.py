@@ -9,16 +9,24 @@ from baton.checkpoint.quantization import QuantScheme
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations
+from baton.kernels.layer_options import SILU, ExpertOptions, GateActivation
 from baton.kernels.metadata import AttentionMetadata, TopK
 from baton.kernels.metadata import RoutingConfig as RoutingConfig  # families fill it in
 from baton.kernels.moe_routing import select_experts
 from baton.layers.linear import Linear
-from baton.layers.mlp import FeedForward, SwiGLU
+from baton.layers.mlp import FeedForward, GatedMLP
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
 from baton.layers.quantization.registry import select_quant_method
 from baton.layers.quantization.unquantized import UNQUANTIZED
-from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
+from baton.layers.weight_loader import (
+    NamedLoaders,
+    ShardedModule,
+    ShardRange,
+    ShardView,
+    TransposedShardView,
+    WeightLoader,
+)
 
 # The projections of an expert that each parameter of `Experts` stacks, by their stored names.
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -30,8 +38,8 @@ class Gate(Linear):
     It is never quantized, because rounding would change which experts are selected.
     """
 
-    def __init__(self, hidden_size: int, num_experts: int) -> None:
-        super().__init__(hidden_size, num_experts, bias=False, quantizable=False)
+    def __init__(self, hidden_size: int, num_experts: int, bias: bool = False) -> None:
+        super().__init__(hidden_size, num_experts, bias, quantizable=False)
 
 
 class Float32Gate(Gate):
@@ -47,13 +55,20 @@ class Float32Gate(Gate):
 
 
 class Experts(ShardedModule):
-    """The routed experts of one layer: SwiGLU blocks whose weights are stacked in two tensors."""
+    """The routed experts of one layer: gated MLPs whose weights are stacked in two tensors."""
 
     gate_up_proj: nn.Parameter  # [experts, 2 * intermediate, hidden]
     down_proj: nn.Parameter  # [experts, hidden, intermediate]
 
-    def __init__(self, num_experts: int, hidden_size: int, intermediate_size: int) -> None:
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: GateActivation = SILU,
+    ) -> None:
         super().__init__()
+        self._activation = activation
         self.ids = ShardRange.full(num_experts)
         self.quant_method: QuantMethod = UNQUANTIZED
         self._hidden = ShardRange.full(hidden_size)
@@ -107,7 +122,10 @@ class Experts(ShardedModule):
             local_ids = topk.ids - self.ids.local.start
             is_local = (local_ids >= 0) & (local_ids < self.ids.size)
             topk = topk._replace(ids=local_ids.where(is_local, -1))
-        return self.quant_method.apply_experts(self, x, topk, shared)
+        return self.quant_method.apply_experts(self, x, topk, shared, self._options())
+
+    def _options(self) -> ExpertOptions:
+        return ExpertOptions(self._activation)
 
     def _create_weights(self) -> None:
         for name, projections in _PROJECTIONS.items():
@@ -135,6 +153,55 @@ class Experts(ShardedModule):
         return self.quant_method.weight_loader(self, name, (experts, rows), ranges)
 
 
+class InterleavedExperts(Experts):
+    """Experts with biases, which are stacked as in gpt-oss.
+
+    A stored matrix is [inputs, outputs], and the outputs of gate and up alternate. They are
+    rearranged as they are loaded, so that the kernels see the usual layout.
+    """
+
+    gate_up_proj_bias: nn.Parameter  # [experts, 2 * intermediate]
+    down_proj_bias: nn.Parameter  # [experts, hidden]
+
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        yield from super().weight_loaders(path)
+        for module, name, expert, projection in self._stored_modules(path):
+            outputs, _ = self._ranges(name)
+            loader = WeightLoader((outputs.full_size,))
+            if expert in self.ids.local:
+                bias = self._bias(name, projection)[expert - self.ids.local.start]
+                loader = WeightLoader.into(bias, outputs)
+            yield f"{module}.bias", loader
+
+    def stacked_weight_loaders(self, path: str) -> NamedLoaders:
+        for name, projections in _PROJECTIONS.items():
+            (outputs, inputs), step = self._ranges(name), len(projections)
+            weights, biases = list[ShardView](), list[ShardView]()
+            for index in range(step):
+                [part] = self._loader(name, slice(None), index, self.ids, outputs, inputs).parts
+                experts, columns = part.window[0], slice(index, None, step)
+                weights.append(TransposedShardView((experts,), part.view, part, columns))
+                own = slice(outputs.local.start * step + index, outputs.local.stop * step, step)
+                biases.append(ShardView((experts, own), self._bias(name, index)))
+            count, width = self.ids.full_size, step * outputs.full_size
+            yield f"{path}.{name}", WeightLoader((count, inputs.full_size, width), tuple(weights))
+            yield f"{path}.{name}_bias", WeightLoader((count, width), tuple(biases))
+
+    def _options(self) -> ExpertOptions:
+        # Of the ranks that share an expert, only the first adds its down projection's bias.
+        down_bias = None if self._intermediate.local.start else self.down_proj_bias
+        return ExpertOptions(self._activation, self.gate_up_proj_bias, down_bias)
+
+    def _create_weights(self) -> None:
+        super()._create_weights()
+        self.gate_up_proj_bias = empty_parameter(self.ids.size, 2 * self._intermediate.size)
+        self.down_proj_bias = empty_parameter(self.ids.size, self._hidden.size)
+
+    def _bias(self, name: str, projection: int) -> Tensor:
+        """Returns a view of one projection's biases: [experts, outputs]."""
+        return self.get_parameter(f"{name}_bias").chunk(len(_PROJECTIONS[name]), 1)[projection]
+
+
 class MoE(FeedForward):
     """Routes each token to its top-k experts, and adds the output of the shared experts."""
 
@@ -144,6 +211,9 @@ class MoE(FeedForward):
         routing: RoutingConfig,
         intermediate_size: int,
         num_shared_experts: int = 0,
+        *,
+        activation: GateActivation = SILU,
+        experts_type: type[Experts] = Experts,
     ) -> None:
         super().__init__()
         num_experts, hidden_size = gate.weight.shape
@@ -153,9 +223,11 @@ class MoE(FeedForward):
             )
         self.gate = gate
         self.routing = routing
-        self.experts = Experts(num_experts, hidden_size, intermediate_size)
+        self.experts = experts_type(num_experts, hidden_size, intermediate_size, activation)
         shared_size = num_shared_experts * intermediate_size  # they are stored as one wider block
-        self.shared_experts = SwiGLU(hidden_size, shared_size, bias=False) if shared_size else None
+        self.shared_experts = (
+            GatedMLP(hidden_size, shared_size, False, activation) if shared_size else None
+        )
 
     @property
     def active_fraction(self) -> float:
@@ -177,8 +249,11 @@ class MoE(FeedForward):
         """Returns the load-balancing bias [experts], which affects selection but not weights."""
         return None
 
+    def route(self, x: Tensor, batch: AttentionMetadata) -> TopK:
+        return select_experts(self.gate.forward(x), self.correction_bias(), self.routing, batch)
+
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         assert isinstance(x, Tensor)
-        topk = select_experts(self.gate.forward(x), self.correction_bias(), self.routing, batch)
+        topk = self.route(x, batch)
         shared = self.shared_experts.forward(x, batch) if self.shared_experts else None
         return self.experts.forward(x, topk, shared)

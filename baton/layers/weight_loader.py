@@ -56,6 +56,22 @@ class ShardView:
         self.view[first_row : first_row + len(rows)].copy_(rows[:, *self.window[1:]])
 
 
+@dataclass(frozen=True)
+class TransposedShardView(ShardView):
+    """Fills a stack of matrices from a tensor that stores each of them as [inputs, outputs]."""
+
+    target: ShardView  # for a tensor [matrices, outputs, inputs]
+    outputs: slice  # the stored columns that are that tensor's outputs
+
+    def load(self, stored: StoredTensor) -> None:
+        self.fill(stored[self.window[0]])
+
+    def fill(self, rows: Tensor, first_row: int = 0) -> None:
+        for index, matrix in enumerate(rows.split(1), first_row):
+            # A GPU transposes much faster than the host.
+            self.target.fill(matrix.to(self.view.device)[..., self.outputs].mT, index)
+
+
 class WeightLoader(NamedTuple):
     """Copies one tensor of a checkpoint into the parameters that hold it on this rank."""
 

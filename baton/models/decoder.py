@@ -14,7 +14,7 @@ from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.layers.mlp import FeedForward, SwiGLU
+from baton.layers.mlp import FeedForward, GatedMLP
 from baton.layers.moe import Experts
 from baton.layers.norm import RMSNorm
 from baton.models.base import CausalLM
@@ -117,7 +117,9 @@ class Decoder(CausalLM, Generic[ConfigT]):
         )
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
-        return SwiGLU(self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias)
+        return GatedMLP(
+            self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias
+        )
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:

@@ -15,7 +15,7 @@ from baton.layers.attention import GroupedQueryAttention
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.layers.mlp import SwiGLU
+from baton.layers.mlp import GatedMLP
 from baton.layers.norm import RMSNorm
 from baton.layers.rope import RotaryEmbedding
 from baton.models.base import KVSpec
@@ -73,7 +73,7 @@ class Eagle3Layer(nn.Module):
             output_bias=bias,
         )
         self.post_attention_layernorm = RMSNorm(size, eps)
-        self.mlp = SwiGLU(size, config.intermediate_size, config.mlp_bias)
+        self.mlp = GatedMLP(size, config.intermediate_size, config.mlp_bias)
         self._norm_before_residual = config.norm_before_residual
 
     def write_kv(self, embeddings: Tensor, hidden: Tensor, context: ForwardContext) -> None:

@@ -1,11 +1,12 @@
-"""Norm, linear and SwiGLU's gate, against their references in float64."""
+"""Norm, linear and the gates, against their references in float64."""
 
 import pytest
 import torch
 
-from baton.kernels.activation import silu_mul_reference
+from baton.kernels.layer_options import GELU_TANH, SILU, ScaledUpdate
 from baton.kernels.linear import gated_linear, gated_linear_reference, linear, linear_reference
 from baton.kernels.norm import add_rms_norm, add_rms_norm_reference
+from tests.support.activations import CLAMPED, FORMULAS
 
 
 @pytest.mark.parametrize("with_update", [False, True])
@@ -17,6 +18,26 @@ def test_norm_adds_to_the_residual_in_place(backend, with_update, size):
     out = backend.kernel("norm", "add_rms_norm")(residual, update, weight, 1e-5)
     backend.assert_close(residual, total)
     backend.assert_close(out, add_rms_norm_reference(total, None, weight.double(), 1e-5))
+
+
+def test_an_update_may_have_its_own_norm_and_scales(backend):
+    (residual, values), (weight, inner) = backend.random(2, 5, 72), backend.random(2, 72)
+    update = ScaledUpdate(values, inner, 0.3, backend.random(1))
+    normed = torch.rms_norm(values.double(), [72], inner.double() + 1, 0.1)
+    total = (residual + 0.3 * normed) * update.sum_scale
+    out = backend.kernel("norm", "add_rms_norm")(residual, update, weight, 0.1, 1.0)
+    backend.assert_close(residual, total)
+    backend.assert_close(out, torch.rms_norm(total, [72], weight.double() + 1, 0.1))
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_logits_are_scaled_and_capped_in_place_and_an_overflow_stays_visible(backend, softcap):
+    logits = backend.random(3, 2100) * 10
+    expected = (logits.double() / 12).tanh() * 3 if softcap else logits.double() / 4
+    logits[2, 5] = torch.inf
+    backend.kernel("logits", "scale_logits")(logits, 0.25, softcap)
+    backend.assert_close(logits[:2], expected[:2])
+    assert not logits[2, 5].isfinite()
 
 
 @pytest.mark.parametrize(
@@ -56,17 +77,22 @@ def test_16_bit_sums_round_as_torchs_do(instruction_set, dtype):
     assert torch.equal(residual, expected)
 
 
-@pytest.mark.parametrize("size", [1536, 91])
-def test_silu_gates_the_second_half(backend, size):
-    gate_up = backend.random(3, 2 * size)
-    out = backend.kernel("activation", "silu_mul")(gate_up)
-    backend.assert_close(out, silu_mul_reference(gate_up.double()))
+@pytest.mark.parametrize("activation", FORMULAS, ids=["silu", "gelu", "clamped"])
+def test_the_first_half_gates_the_second(backend, activation):
+    gate_up = backend.random(5, 2 * 1115) * 3
+    gate_up[3, 0] = gate_up[4, -1] = torch.nan
+    out = backend.kernel("activation", "act_and_mul")(gate_up, activation)
+    backend.assert_close(out[:3], FORMULAS[activation](*gate_up[:3].double().chunk(2, 1)))
+    assert out.isnan().nonzero().tolist() == [[3, 0], [4, 1114]]
 
 
-@pytest.mark.parametrize("tokens", [3, 2200])
-def test_both_projections_and_the_gate_in_one(backend, tokens):
+@pytest.mark.parametrize(
+    ("tokens", "activation"), [(3, SILU), (3, CLAMPED), (2200, GELU_TANH)], ids=["3", "3c", "2200"]
+)
+def test_both_projections_and_the_gate_in_one(backend, tokens, activation):
     fused = (
         backend.kernel("gated_linear", "gated_linear") if backend.is_interpreted else gated_linear
     )
     x, weight = backend.random(tokens, 72), backend.random(2 * 136, 72) / 8
-    backend.assert_close(fused(x, weight), gated_linear_reference(x.double(), weight.double()))
+    expected = gated_linear_reference(x.double(), weight.double(), None, activation)
+    backend.assert_close(fused(x, weight, activation=activation), expected)

@@ -3,7 +3,9 @@ import torch
 
 from baton.kernels import fp8_linear, moe
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
+from baton.kernels.layer_options import GELU_TANH, ExpertOptions, ScaledUpdate
 from baton.kernels.metadata import TopK
+from tests.support.activations import CLAMPED, FORMULAS
 from tests.support.fp8_weights import fake_quantize_per_token, quantize_weight
 
 
@@ -109,8 +111,23 @@ def test_a_norm_and_a_gate_make_the_input_of_a_gemm(backend):
     assert_close(backend, out, as_multiplied(normed, out) @ values.T, 0.012)
 
     gated = torch.nn.functional.silu(residual.double()) * update
-    out = fp8_linear.fp8_linear(fp8_linear.silu_mul(torch.cat([residual, update], 1)), weight)
+    out = fp8_linear.fp8_linear(fp8_linear.act_and_mul(torch.cat([residual, update], 1)), weight)
     assert_close(backend, out, as_multiplied(gated, out) @ values.T, 0.012)
+
+
+def test_a_sandwich_norm_and_a_gelu_gate_make_the_input_of_a_gemm(backend):
+    (residual, update), (gain, inner) = backend.random(2, 3, 72), backend.random(2, 72)
+    total = residual + torch.rms_norm(update.double(), [72], inner.double() + 1, 1e-5)
+    gated = FORMULAS[GELU_TANH](residual.double(), update)
+    for made, expected in [
+        (fp8_linear.act_and_mul(torch.cat([residual, update], 1), GELU_TANH), gated),
+        (
+            fp8_linear.add_rms_norm(residual, ScaledUpdate(update, inner), gain, 1e-5, 1.0),
+            torch.rms_norm(total, [72], gain.double() + 1, 1e-5),
+        ),
+    ]:
+        made = dequantized(made) if isinstance(made, Fp8Activations) else made
+        assert_close(backend, made.to(gain.dtype), expected.cpu(), 0.065)  # e4m3's half step
 
 
 @pytest.mark.parametrize("tokens", [3, 1100])
@@ -162,13 +179,15 @@ def test_weight_only_experts_take_their_inputs_as_they_are(backend, tokens, grou
     )
     x = backend.random(tokens, 72)
     chosen, weights = torch.rand(tokens, 3).topk(2).indices.int(), torch.rand(tokens, 2)
+    options = ExpertOptions(CLAMPED, backend.random(3, 2 * 80), backend.random(3, 72))
     expected = torch.zeros(tokens, 72, dtype=torch.float64)
     for expert in range(3):
-        gate, up = (x.cpu().double() @ up_values[expert].T).chunk(2, 1)
-        output = (gate * gate.sigmoid() * up) @ down_values[expert].T
+        gate_up_bias, down_bias = (bias.cpu() for bias in options.biases_of(expert))
+        gate, up = (x.cpu().double() @ up_values[expert].T + gate_up_bias).chunk(2, 1)
+        output = FORMULAS[CLAMPED](gate, up) @ down_values[expert].T + down_bias
         expected += (weights * (chosen == expert)).sum(1)[:, None] * output
     topk = TopK(chosen.to(x.device), weights.to(x.device))
-    backend.assert_close(moe.fp8_fused_moe(x, gate_up, down, topk, None), expected)
+    backend.assert_close(moe.fp8_fused_moe(x, gate_up, down, topk, None, options), expected)
 
 
 def test_a_tokens_own_scale_rounds_it_as_finely_as_a_stored_or_a_groups_scale(backend):

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from baton.kernels.layer_options import ExpertOptions
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
 from baton.kernels.moe import fused_moe_reference
 from baton.kernels.moe_routing import select_experts_reference
+from tests.support.activations import CLAMPED
 
 ROUTINGS = {
     "qwen3": (128, RoutingConfig(8)),
@@ -69,7 +71,7 @@ def test_one_score_of_nan_reaches_the_weights(backend, name):
     assert weights.isnan().any()
 
 
-def compare(backend, tokens, count, top_k, size, inner, has_shared):
+def compare(backend, tokens, count, top_k, size, inner, has_shared, has_biases=False):
     """All tokens select expert 0, and none expert 1. That expert is NaN, as is a padding token."""
 
     def random(*shape):
@@ -87,9 +89,11 @@ def compare(backend, tokens, count, top_k, size, inner, has_shared):
     gate_up[1] = down[1] = x[-1] = weights[-1] = torch.nan
     experts[-1] = -1
 
-    topk = TopK(experts, weights)
-    expected = fused_moe_reference(x.double(), gate_up, down, topk, shared)
-    out = backend.kernel("moe", "fused_moe")(x, gate_up, down, topk, shared)
+    topk, options = TopK(experts, weights), ExpertOptions()
+    if has_biases:
+        options = ExpertOptions(CLAMPED, random(count, 2 * inner), random(count, size))
+    expected = fused_moe_reference(x.double(), gate_up, down, topk, shared, options)
+    out = backend.kernel("moe", "fused_moe")(x, gate_up, down, topk, shared, options)
     backend.assert_close(out[:-1], expected[:-1].cpu())
     assert out[-1].isfinite().all()
 
@@ -99,6 +103,10 @@ def test_fused_moe_equals_the_reference(backend, monkeypatch, tokens, has_shared
     if backend.is_interpreted:  # so that few pairs take several rounds
         monkeypatch.setattr("baton.kernels.cuda.moe._SCAN_PAIRS", 64)
     compare(backend, tokens, count=5, top_k=3, size=72, inner=40, has_shared=has_shared)
+
+
+def test_experts_with_biases_and_a_clamped_gate(backend):
+    compare(backend, 4, count=3, top_k=2, size=72, inner=40, has_shared=False, has_biases=True)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from baton.kernels.layer_options import GELU_TANH
 from baton.kernels.linear import gated_linear_reference, linear_reference
 
 
@@ -18,5 +19,6 @@ def test_it_equals_the_reference_at_sizes_that_fill_no_tile(backend, shape, gate
     operands = [backend.random(tokens, inputs), backend.random(rows, inputs) / inputs**0.5]
     operands += [backend.random(rows)] if with_bias else []
     reference = gated_linear_reference if gated else linear_reference
-    expected = reference(*(each.double() for each in operands))
-    backend.assert_close(small_batch_linear(*operands, gated=gated), expected)
+    options = {"activation": GELU_TANH} if gated else {}
+    expected = reference(*(each.double() for each in operands), **options)
+    backend.assert_close(small_batch_linear(*operands, **options), expected)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.model
 NATIVE_KERNELS = (
     "linear",
     "add_rms_norm",
-    "silu_mul",
+    "act_and_mul",
     "rotate_and_store",
     "paged_attention",
     "sample",

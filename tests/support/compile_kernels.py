@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.fp8_types import E4M3, Fp8Weight
+from baton.kernels.layer_options import GELU_TANH, SILU, ExpertOptions, GateActivation, ScaledUpdate
 from baton.kernels.metadata import (
     AttentionMetadata,
     RoutingConfig,
@@ -101,7 +102,7 @@ def compile_dense():
     x, gain = torch.empty(1, 4096), torch.empty(4096)
     fp8_activations.add_rms_norm(x, None, gain, 1e-5)
     fp8_activations.add_rms_norm(x, x, gain, 1e-5)
-    fp8_activations.quantize_per_token(torch.empty(1, 2 * 14336), gated=True)
+    fp8_activations.quantize_per_token(torch.empty(1, 2 * 14336), activation=SILU)
     fp8_linear.fp8_linear(
         torch.empty(1, 200).half(), fp8_weight(37, 200, group_size=32), gain.half()
     )
@@ -126,7 +127,7 @@ def compile_small_batches():
     for tokens in (1, MAX_TOKENS):
         for rows, inputs in (4096, 14336), (4096, 4096), (6144, 4096), (128256, 4096):
             small_batch_linear(torch.empty(tokens, inputs), torch.empty(rows, inputs))
-        small_batch_linear(torch.empty(tokens, 4096), torch.empty(2 * 14336, 4096), gated=True)
+        small_batch_linear(torch.empty(tokens, 4096), torch.empty(2 * 14336, 4096), activation=SILU)
 
 
 def compile_moe():
@@ -140,6 +141,32 @@ def compile_moe():
         for kind in FP8_KINDS:
             weights = (fp8_weight(*shape, **kind) for shape in shapes)
             fp8_moe.fp8_fused_moe(x, *weights, topk, None)
+
+
+def compile_layer_options(is_hopper):
+    """Compiles Gemma's norms, gates and soft cap at 12B's sizes, and gpt-oss-20b's experts."""
+    from baton.kernels.cuda import activation, fp8_activations, fp8_moe, logits, moe, norm
+    from baton.kernels.cuda.gated_linear import gated_linear
+    from baton.kernels.cuda.small_batch_linear import small_batch_linear
+
+    x, gain, gate_up = torch.empty(16, 3840), torch.empty(3840), torch.empty(2 * 15360, 3840)
+    for module in (norm, fp8_activations):
+        module.add_rms_norm(x, ScaledUpdate(x, gain, 0.22, torch.empty(1)), gain, 1e-6, 1.0)
+    activation.act_and_mul(torch.empty(64, 2 * 15360), GELU_TANH)
+    fp8_activations.quantize_per_token(torch.empty(64, 2 * 15360), GELU_TANH)
+    logits.scale_logits(torch.empty(64, 262144), 1.0, 30.0)
+    if is_hopper:
+        gated_linear(torch.empty(8192, 3840), gate_up, GELU_TANH)
+        for tokens in (1, 16):
+            small_batch_linear(x[:tokens], gate_up, activation=GELU_TANH)
+
+    shapes = (32, 2 * 2880, 2880), (32, 2880, 2880)
+    biases = (torch.empty(shape[:2]) for shape in shapes)
+    options = ExpertOptions(GateActivation(1.702, 0.0, 1.0, 7.0), *biases)
+    for tokens in (1, 256, 8192):
+        x, topk = torch.empty(tokens, 2880), TopK(ints(tokens, 4), ints(tokens, 4).float())
+        moe.fused_moe(x, *map(torch.empty, shapes), topk, None, options)
+    fp8_moe.fp8_fused_moe(x, *(fp8_weight(*shape) for shape in shapes), topk, None, options)
 
 
 def compile_mla():
@@ -201,6 +228,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "90":
         compile_small_batches()
     compile_moe()
+    compile_layer_options(is_hopper=sys.argv[1] == "90")
     compile_mla()
     compile_prefill_attention()
     compile_shared_prefixes()

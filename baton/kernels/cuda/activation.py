@@ -5,12 +5,31 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.layer_options import SILU, GateActivation
 
 _TILE = 1024
 
 
 @triton.jit
-def _silu_mul(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def apply_gate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """Computes the `GateActivation` A in float32. NaN passes through the clamps."""
+    if A.limit != 0:
+        gate = tl.where(gate > A.limit, A.limit, gate)
+        up = tl.where(up > A.limit, A.limit, tl.where(up < -A.limit, -A.limit, up))
+    if A.up_offset != 0:
+        up += A.up_offset
+    argument = gate
+    if A.beta != 0:
+        argument *= A.alpha + A.beta * gate * gate
+    elif A.alpha != 1:
+        argument *= A.alpha
+    return gate * tl.sigmoid(argument) * up
+
+
+@triton.jit
+def _act_and_mul(
+    out: tl.tensor, gate_up: tl.tensor, A: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
     pdl_wait()
     tiles = tl.cdiv(SIZE, TILE)
     token = (tl.program_id(0) // tiles).to(tl.int64)
@@ -18,11 +37,13 @@ def _silu_mul(out: tl.tensor, gate_up: tl.tensor, SIZE: tl.constexpr, TILE: tl.c
     mask = column < SIZE
     gate = tl.load(gate_up + token * 2 * SIZE + column, mask).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, mask).to(tl.float32)
-    tl.store(out + token * SIZE + column, gate * tl.sigmoid(gate) * up, mask)
+    tl.store(out + token * SIZE + column, apply_gate(gate, up, A), mask)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: GateActivation = SILU) -> Tensor:
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
-    _silu_mul[tokens * triton.cdiv(size, _TILE),](out, gate_up, size, _TILE, launch_pdl=USE_PDL)
+    _act_and_mul[tokens * triton.cdiv(size, _TILE),](
+        out, gate_up, activation, size, _TILE, launch_pdl=USE_PDL
+    )
     return out

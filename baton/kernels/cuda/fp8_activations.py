@@ -1,4 +1,4 @@
-"""Quantizes activations to e4m3 per token: alone, or fused with an RMS norm or SwiGLU's gate."""
+"""Quantizes activations to e4m3 per token: alone, or fused with an RMS norm or a gate."""
 
 import torch
 import triton
@@ -6,38 +6,45 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda import fp8
+from baton.kernels.cuda.activation import apply_gate
 from baton.kernels.cuda.norm import add_rms_norm_kernel
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.fp8_types import E4M3, Fp8Activations
+from baton.kernels.layer_options import GateActivation, Update
+from baton.kernels.norm import update_operands
 
 
 @triton.jit
 def _quantize_per_token(
     out: tl.tensor,
     scales: tl.tensor,
-    source: tl.tensor,  # [tokens, SIZE, or twice that if GATED]
-    GATED: tl.constexpr,
+    source: tl.tensor,  # [tokens, SIZE, or twice that with an activation]
+    ACTIVATION: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     column = tl.arange(0, PADDED)
     source += tl.program_id(0).to(tl.int64) * (2 * SIZE if GATED else SIZE) + column
     pdl_wait()
     x = tl.load(source, column < SIZE, 0.0).to(tl.float32)
     if GATED:
-        x *= tl.sigmoid(x) * tl.load(source + SIZE, column < SIZE, 0.0).to(tl.float32)
+        x = apply_gate(x, tl.load(source + SIZE, column < SIZE, 0.0).to(tl.float32), ACTIVATION)
     fp8.store_quantized_token(out, scales, x, SIZE)
 
 
-def quantize_per_token(x: Tensor, gated: bool = False) -> Fp8Activations:
-    """Quantizes `x`, or if `gated` silu(gate) * up of its two halves."""
-    return _launch(_quantize_per_token, x.shape[1] // 2 if gated else x.shape[1], x, gated)
+def quantize_per_token(x: Tensor, activation: GateActivation | None = None) -> Fp8Activations:
+    """Quantizes `x`, or else activation(gate) * up of its two halves."""
+    return _launch(
+        _quantize_per_token, x.shape[1] // 2 if activation else x.shape[1], x, activation
+    )
 
 
 def add_rms_norm(
-    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    residual: Tensor, update: Update | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> Fp8Activations:
-    return _launch(add_rms_norm_kernel, residual.shape[1], residual, update, weight, eps)
+    operands = *update_operands(update), weight, eps, offset
+    return _launch(add_rms_norm_kernel, residual.shape[1], residual, *operands)
 
 
 def _launch(kernel: triton.JITFunction, size: int, x: Tensor, *others: object) -> Fp8Activations:

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.activation import silu_mul
+from baton.kernels.cuda.activation import act_and_mul
 from baton.kernels.cuda.fp8_activations import quantize_per_token
 from baton.kernels.cuda.fp8_linear import data_and_scales, fp8_matmul_tile, fp8_tile_config
 from baton.kernels.cuda.moe import expert_of_tile, group_pairs_by_expert, pairs_of_tile, sum_pairs
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.fp8_types import Activations, Fp8Weight
+from baton.kernels.layer_options import PLAIN_EXPERTS, ExpertOptions
 from baton.kernels.metadata import TopK
 
 
@@ -20,6 +21,7 @@ def _grouped_gemm(
     x_scales: tl.tensor,  # None for 16-bit inputs
     weights: tl.tensor,
     scales: tl.tensor,
+    biases: tl.tensor,
     expert_pairs: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
@@ -47,6 +49,8 @@ def _grouped_gemm(
     acc, at = fp8_matmul_tile(x + row * T.inputs, is_real, weights, scales, output_tile, T)
     if x_scales is not None:
         acc *= tl.load(x_scales + row)[:, None]
+    if biases is not None:
+        acc += tl.load(biases + expert * T.outputs + at, at < T.outputs, 0.0).to(tl.float32)
     tl.store(out + pair[:, None] * T.outputs + at, acc, is_real[:, None] & (at < T.outputs))
 
 
@@ -56,6 +60,7 @@ def fp8_fused_moe(
     down: Fp8Weight,
     topk: TopK,
     shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
     **overrides: int,
 ) -> Tensor:
     """Implements `baton.kernels.moe.fp8_fused_moe`. `overrides` applies to both tile configs."""
@@ -63,7 +68,7 @@ def fp8_fused_moe(
     expert_pairs, counts = group_pairs_by_expert(topk, experts)
     tile_tokens = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
 
-    def grouped_gemm(rows: Activations, weight: Fp8Weight) -> Tensor:
+    def grouped_gemm(rows: Activations, weight: Fp8Weight, biases: Tensor | None) -> Tensor:
         (data, x_scales), (outputs, inputs) = data_and_scales(rows), weight.data.shape[1:]
         config = fp8_tile_config(
             outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=False
@@ -77,6 +82,7 @@ def fp8_fused_moe(
             x_scales,
             weight.data,
             weight.scales,
+            biases,
             expert_pairs,
             counts,
             len(x),
@@ -91,11 +97,11 @@ def fp8_fused_moe(
         return out
 
     gate_and_up = grouped_gemm(
-        quantize_per_token(x) if gate_up.quantize_activations else x, gate_up
+        quantize_per_token(x) if gate_up.quantize_activations else x, gate_up, options.gate_up_bias
     )
     intermediate = (
-        quantize_per_token(gate_and_up, gated=True)
+        quantize_per_token(gate_and_up, options.activation)
         if down.quantize_activations
-        else silu_mul(gate_and_up)
+        else act_and_mul(gate_and_up, options.activation)
     )
-    return sum_pairs(grouped_gemm(intermediate, down), topk, shared)
+    return sum_pairs(grouped_gemm(intermediate, down, options.down_bias), topk, shared)

@@ -1,4 +1,4 @@
-"""The Triton kernel of `gated_linear`: a persistent GEMM with SwiGLU's gate as its epilogue."""
+"""The Triton kernel of `gated_linear`: a persistent GEMM with the gate as its epilogue."""
 
 import torch
 import triton
@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from baton.kernels.cuda.activation import apply_gate
 from baton.kernels.fp8_types import Fp8Activations, Fp8Weight
+from baton.kernels.layer_options import SILU, GateActivation
 
 # In bfloat16, as fast on an H100 as cuBLAS's GEMM alone. It takes 180 KB of shared memory.
 _TOKENS, _OUTPUTS, _INPUT_BYTES = 128, 128, 128
@@ -23,6 +25,7 @@ def _gated_linear(
     x_scales: tl.tensor,  # this and `scales` are None unless the operands are e4m3
     scales: tl.tensor,
     tokens: tl.tensor,
+    ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     M: tl.constexpr,
@@ -47,11 +50,11 @@ def _gated_linear(
             token_scale = tl.load(x_scales + row, row < tokens)
             gate *= token_scale * tl.load(scales + column, column < OUTPUTS)
             up *= token_scale * tl.load(scales + OUTPUTS + column, column < OUTPUTS)
-        out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        out.store([token, output], apply_gate(gate, up, ACTIVATION).to(out.dtype))
 
 
 def should_fuse(x: Tensor, weight: Tensor) -> bool:
-    """Returns whether this kernel supports the operands, and beats a GEMM and `silu_mul`."""
+    """Returns whether this kernel supports the operands, and beats a GEMM and `act_and_mul`."""
     return (
         len(x) >= _MIN_TOKENS
         and x.element_size() <= 2
@@ -60,17 +63,24 @@ def should_fuse(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return _launch(x, weight, None, None, x.dtype)
+def gated_linear(x: Tensor, weight: Tensor, activation: GateActivation = SILU) -> Tensor:
+    return _launch(x, weight, None, None, activation, x.dtype)
 
 
-def fp8_gated_linear(x: Fp8Activations, weight: Fp8Weight) -> Tensor:
+def fp8_gated_linear(
+    x: Fp8Activations, weight: Fp8Weight, activation: GateActivation = SILU
+) -> Tensor:
     """Computes `gated_linear` for an FP8 weight with one scale per row."""
-    return _launch(x.data, weight.data, x.scales, weight.scales, x.dtype)
+    return _launch(x.data, weight.data, x.scales, weight.scales, activation, x.dtype)
 
 
 def _launch(
-    x: Tensor, weight: Tensor, x_scales: Tensor | None, scales: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    weight: Tensor,
+    x_scales: Tensor | None,
+    scales: Tensor | None,
+    activation: GateActivation,
+    dtype: torch.dtype,
 ) -> Tensor:
     (tokens, inputs), outputs = x.shape, len(weight) // 2
     out, depth = x.new_empty(tokens, outputs, dtype=dtype), _INPUT_BYTES // x.element_size()
@@ -82,6 +92,7 @@ def _launch(
         x_scales,
         scales,
         tokens,
+        activation,
         outputs,
         inputs,
         _TOKENS,

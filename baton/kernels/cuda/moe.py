@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.activation import apply_gate
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.layer_options import PLAIN_EXPERTS, ExpertOptions, GateActivation
 from baton.kernels.metadata import TopK
 
 _SCAN_PAIRS = 1024
@@ -92,9 +94,10 @@ def pairs_of_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_gemm(
-    out: tl.tensor,  # [pairs, OUTPUTS, or half of them if GATED]
+    out: tl.tensor,  # [pairs, OUTPUTS, or half of them with an activation]
     x: tl.tensor,  # [pairs / PAIRS_PER_ROW, INPUTS]
     weights: tl.tensor,  # [EXPERTS, OUTPUTS, INPUTS]
+    biases: tl.tensor,  # [EXPERTS, OUTPUTS]
     expert_pairs: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
@@ -103,11 +106,12 @@ def _grouped_gemm(
     INPUTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     COLUMNS: tl.constexpr = (OUTPUTS + N - 1) // N
     tile, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
     expert_range = tl.arange(0, PADDED_EXPERTS)
@@ -132,10 +136,14 @@ def _grouped_gemm(
         weight_tile = tl.load(weights + first, (output < OUTPUTS)[:, None] & mask, 0.0)
         acc = tl.dot(x_tile, tl.trans(weight_tile), acc, input_precision="ieee")
 
+    if biases is not None:
+        acc += tl.load(biases + expert * OUTPUTS + row, output < OUTPUTS, 0.0).to(tl.float32)[
+            None, :
+        ]
     if GATED:
         gate, up = acc.reshape(M, N // 2, 2).split()
         at = column * (N // 2) + tl.arange(0, N // 2)[None, :]
-        gated = gate * tl.sigmoid(gate) * up
+        gated = apply_gate(gate, up, ACTIVATION)
         tl.store(out + pair * (OUTPUTS // 2) + at, gated, is_real[:, None] & (at < OUTPUTS // 2))
     else:
         at = output[None, :]
@@ -187,7 +195,13 @@ def sum_pairs(outputs: Tensor, topk: TopK, shared: Tensor | None) -> Tensor:
 
 
 def fused_moe(
-    x: Tensor, gate_up: Tensor, down: Tensor, topk: TopK, shared: Tensor | None, **overrides: int
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
+    **overrides: int,
 ) -> Tensor:
     """Implements `baton.kernels.moe.fused_moe`. `overrides` replaces fields of the tile config."""
     tokens, experts, pairs = len(x), len(down), topk.ids.numel()
@@ -195,20 +209,23 @@ def fused_moe(
     config = _tile_config(pairs / experts, x.element_size())._replace(**overrides)
     max_tiles = min(pairs, experts + pairs // config.pairs)
 
-    def grouped_gemm(rows: Tensor, weights: Tensor, gated: bool) -> Tensor:
+    def grouped_gemm(
+        rows: Tensor, weights: Tensor, biases: Tensor | None, activation: GateActivation | None
+    ) -> Tensor:
         outputs = weights.shape[1]
-        out = x.new_empty(pairs, outputs // 2 if gated else outputs)
+        out = x.new_empty(pairs, outputs // 2 if activation else outputs)
         _grouped_gemm[max_tiles * triton.cdiv(outputs, config.outputs),](
             out,
             rows,
             weights,
+            biases,
             expert_pairs,
             counts,
             tokens,
             *weights.shape,
             triton.next_power_of_2(experts),
             pairs // len(rows),
-            gated,
+            activation,
             config.pairs,
             config.outputs,
             config.inputs,
@@ -218,6 +235,5 @@ def fused_moe(
         )
         return out
 
-    return sum_pairs(
-        grouped_gemm(grouped_gemm(x, gate_up, gated=True), down, gated=False), topk, shared
-    )
+    intermediate = grouped_gemm(x, gate_up, options.gate_up_bias, options.activation)
+    return sum_pairs(grouped_gemm(intermediate, down, options.down_bias, None), topk, shared)

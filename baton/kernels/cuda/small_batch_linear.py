@@ -1,7 +1,7 @@
 """The Triton kernel of `linear` and `gated_linear` for a few tokens, which only streams weights.
 
 Unlike cuBLAS, it takes part in programmatic dependent launch: a program starts to fetch its weights
-while the kernel before it still runs. It also applies SwiGLU's gate to its own results.
+while the kernel before it still runs. It also applies a gate's activation to its own results.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.activation import apply_gate
 from baton.kernels.cuda.pdl import IS_HOPPER, USE_PDL, pdl_wait, prefetch
+from baton.kernels.layer_options import GateActivation
 
 MAX_TOKENS = 16  # with more, cuBLAS is about as fast
 _MULTIPROCESSORS = 132
@@ -55,13 +57,13 @@ def _small_batch_linear(
     tokens: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,  # the weight has 2 * outputs rows, and a program takes pairs of them
+    ACTIVATION: tl.constexpr,  # with one, the weight has 2 * outputs rows, which are taken in pairs
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCHED: tl.constexpr,
 ) -> None:
-    PAIR: tl.constexpr = 2 if GATED else 1
+    PAIR: tl.constexpr = 1 if ACTIVATION is None else 2
     index, k = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     row = tl.minimum(index // PAIR, outputs - 1) + index % PAIR * outputs
     rows, token = weight + row[:, None].to(tl.int64) * INPUTS, tl.arange(0, TOKENS)[:, None]
@@ -83,9 +85,9 @@ def _small_batch_linear(
 
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
-    if GATED:
+    if ACTIVATION is not None:
         gate, up = result.reshape(TOKENS, ROWS // 2, 2).split()
-        result = gate * tl.sigmoid(gate) * up
+        result = apply_gate(gate, up, ACTIVATION)
     at = tl.program_id(0) * (ROWS // PAIR) + tl.arange(0, ROWS // PAIR)[None, :]
     tl.store(out + token * outputs + at, result, (token < tokens) & (at < outputs))
 
@@ -106,10 +108,11 @@ def small_batch_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     out: Tensor | None = None,
-    gated: bool = False,
+    activation: GateActivation | None = None,
     **overrides: int,
 ) -> Tensor:
-    """Computes `linear`, or `gated_linear` if `gated`. `overrides` changes the tile config."""
+    """Computes `linear`, or `gated_linear` with an `activation`. `overrides` changes the tiles."""
+    gated = activation is not None
     (tokens, inputs), outputs = x.shape, len(weight) // (1 + gated)
     config = _tile_config(tokens, len(weight), inputs, gated)._replace(**overrides)
     out = x.new_empty(tokens, outputs) if out is None else out
@@ -121,7 +124,7 @@ def small_batch_linear(
         tokens,
         outputs,
         inputs,
-        gated,
+        activation,
         1 if tokens == 1 else max(triton.next_power_of_2(tokens), 16),
         config.rows,
         min(config.depth, max(triton.next_power_of_2(inputs), 16)),

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from baton.kernels.activation import silu_mul
+from baton.kernels.activation import act_and_mul
 from baton.kernels.fp8_types import Activations
+from baton.kernels.layer_options import ExpertOptions, GateActivation, Update
 from baton.kernels.metadata import TopK
 from baton.kernels.norm import add_rms_norm
 from baton.layers.weight_loader import ShardRange, WeightLoader
@@ -41,20 +42,25 @@ class QuantMethod(ABC):
 
     @abstractmethod
     def apply_experts(
-        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None
+        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None, options: ExpertOptions
     ) -> Tensor:
         """Returns the weighted sum of the selected experts' outputs, plus `shared`."""
 
     # A format may override these two, to fuse kernels.
 
     def apply_gated(
-        self, layer: nn.Module, x: Activations, bias: Tensor | None, consumer: "QuantMethod"
+        self,
+        layer: nn.Module,
+        x: Activations,
+        bias: Tensor | None,
+        activation: GateActivation,
+        consumer: "QuantMethod",
     ) -> Activations:
-        """Applies merged gate and up projections, and returns silu(gate) * up for `consumer`."""
-        return silu_mul(self.apply(layer, x, bias))
+        """Applies merged gate and up projections, and returns the gated result for `consumer`."""
+        return act_and_mul(self.apply(layer, x, bias), activation)
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+        self, residual: Tensor, update: Update | None, weight: Tensor, eps: float, offset: float
     ) -> Activations:
         """Computes the RMS norm before the layer, and returns it in a form that `apply` takes."""
-        return add_rms_norm(residual, update, weight, eps)
+        return add_rms_norm(residual, update, weight, eps, offset)

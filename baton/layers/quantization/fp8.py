@@ -11,6 +11,7 @@ from baton.core.errors import BatonError
 from baton.core.units import ceil_div
 from baton.kernels import fp8_linear as kernels
 from baton.kernels.fp8_types import E4M3, Activations, Fp8Weight
+from baton.kernels.layer_options import ExpertOptions, GateActivation, Update
 from baton.kernels.metadata import TopK
 from baton.kernels.moe import fp8_fused_moe
 from baton.layers.parameter import empty_parameter
@@ -70,27 +71,32 @@ class Fp8Method(QuantMethod):
         )
 
     def apply_gated(
-        self, layer: nn.Module, x: Activations, bias: Tensor | None, consumer: QuantMethod
+        self,
+        layer: nn.Module,
+        x: Activations,
+        bias: Tensor | None,
+        activation: GateActivation,
+        consumer: QuantMethod,
     ) -> Activations:
         if isinstance(consumer, Fp8Method) and consumer._accepts_fp8:
             weight = self._weight(layer, "weight", self._quantizes_activations)
-            return kernels.gated_linear(x, weight, bias)
-        return super().apply_gated(layer, x, bias, consumer)
+            return kernels.gated_linear(x, weight, bias, activation)
+        return super().apply_gated(layer, x, bias, activation, consumer)
 
     def apply_experts(
-        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None
+        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None, options: ExpertOptions
     ) -> Tensor:
         # Experts do not clamp. With a limit they leave activations unquantized, which needs none.
         gate_up = self._weight(layer, "gate_up_proj", self._accepts_fp8)
         down = self._weight(layer, "down_proj", self._accepts_fp8)
-        return fp8_fused_moe(x, gate_up, down, topk, shared)
+        return fp8_fused_moe(x, gate_up, down, topk, shared, options)
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+        self, residual: Tensor, update: Update | None, weight: Tensor, eps: float, offset: float
     ) -> Activations:
         if self._accepts_fp8:
-            return kernels.add_rms_norm(residual, update, weight, eps)
-        return super().add_rms_norm(residual, update, weight, eps)
+            return kernels.add_rms_norm(residual, update, weight, eps, offset)
+        return super().add_rms_norm(residual, update, weight, eps, offset)
 
     def _weight(self, layer: nn.Module, name: str, quantize_activations: bool) -> Fp8Weight:
         data, scales = getattr(layer, name), getattr(layer, f"{name}_scale")

@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from baton.kernels.fp8_types import Activations
+from baton.kernels.layer_options import ExpertOptions, GateActivation
 from baton.kernels.linear import gated_linear, linear
 from baton.kernels.metadata import TopK
 from baton.kernels.moe import fused_moe
@@ -35,16 +36,21 @@ class UnquantizedMethod(QuantMethod):
         return linear(x, cast(Tensor, layer.weight), bias)
 
     def apply_gated(
-        self, layer: nn.Module, x: Activations, bias: Tensor | None, consumer: QuantMethod
+        self,
+        layer: nn.Module,
+        x: Activations,
+        bias: Tensor | None,
+        activation: GateActivation,
+        consumer: QuantMethod,
     ) -> Tensor:
         assert isinstance(x, Tensor)
-        return gated_linear(x, cast(Tensor, layer.weight), bias)
+        return gated_linear(x, cast(Tensor, layer.weight), bias, activation)
 
     def apply_experts(
-        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None
+        self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None, options: ExpertOptions
     ) -> Tensor:
         gate_up, down = cast(Tensor, layer.gate_up_proj), cast(Tensor, layer.down_proj)
-        return fused_moe(x, gate_up, down, topk, shared)
+        return fused_moe(x, gate_up, down, topk, shared, options)
 
 
 UNQUANTIZED = UnquantizedMethod()  # it has no state, so all layers share it
