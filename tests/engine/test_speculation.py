@@ -14,6 +14,7 @@ from tests.support.fakes import BLOCK, NAN_DRAFT, expected, oracle, request
 from tests.support.scheduler import FakeEngine, answer
 
 CONFIG = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
+LOOKUP_KEYS = "prompt_lookup_min", "prompt_lookup_max"
 
 
 def with_prefix_cache(pool):
@@ -32,7 +33,7 @@ def with_prefix_cache(pool):
     ids=["repeat", "the longer match", "loop", "too short", "surrogates"],
 )
 def test_ngram_guesses_what_followed_last_time(tokens, guess):
-    assert NgramDrafter(CONFIG).draft(Sequence(request(tokens, 9)), 3) == guess
+    assert NgramDrafter(CONFIG).draft(Sequence(request(tokens, 9)), 3, 1) == guess
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,29 @@ def test_ngram_guesses_what_followed_last_time(tokens, guess):
 def test_ngram_guesses_past_what_it_expects_of_the_step_in_flight(unverified, guess):
     sequence = Sequence(request([1, 2, 3, 4, 5, 6, 7, 8, 1, 2], 9))
     sequence.num_pending_tokens, sequence.unverified_drafts = 1, unverified
-    assert NgramDrafter(CONFIG).draft(sequence, 2) == guess
+    assert NgramDrafter(CONFIG).draft(sequence, 2, 1) == guess
+
+
+@given(
+    tokens=st.lists(st.integers(0, 2), min_size=1, max_size=40),
+    sizes=st.lists(st.integers(1, 6), min_size=2, max_size=2).map(sorted),
+)
+def test_ngram_takes_the_latest_of_the_longest_matches(tokens, sizes):
+    matches = [
+        (size, end)
+        for size in range(sizes[0], sizes[1] + 1)
+        for end in range(size, len(tokens))
+        if tokens[end - size : end] == tokens[-size:]
+    ]
+    guess = (tokens[max(matches)[1] :] * 3)[:3] if matches else []
+    config = CONFIG.model_copy(update=dict(zip(LOOKUP_KEYS, sizes, strict=True)))
+    assert NgramDrafter(config).draft(Sequence(request(tokens, 9)), 3, 1) == guess
+
+
+@pytest.mark.parametrize(("batch_size", "guess"), [(1, [3, 4]), (5, [3, 4]), (6, [])])
+def test_the_sequences_of_a_step_share_the_tokens_that_ngram_searches(batch_size, guess):
+    sequence = Sequence(request([*range(1, 100_000), 1, 2], 9))
+    assert NgramDrafter(CONFIG).draft(sequence, 2, batch_size) == guess
 
 
 def test_right_drafts_give_five_tokens_a_step():

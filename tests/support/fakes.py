@@ -87,7 +87,7 @@ def scripted_speculator(guess, drafts=4, policy=AlwaysDraft, max_credit=0):
     """Returns a speculator whose drafts come from `guess(request)`: a prompt and its answer."""
 
     class Scripted(NgramDrafter):
-        def _continue(self, sequence, count):
+        def _continue(self, sequence, count, window):
             return guess(sequence.request)[len(sequence.token_ids) :][:count]
 
     Scripted.max_credit = max_credit

@@ -12,10 +12,11 @@ class Drafter(Protocol):
     # The largest surplus of accepted drafts per sequence that counts against later misses.
     max_credit: float
 
-    def draft(self, sequence: Sequence, count: int) -> abc.Sequence[int]:
+    def draft(self, sequence: Sequence, count: int, batch_size: int) -> abc.Sequence[int]:
         """Returns up to `count` tokens to follow the sequence's next input token.
 
         A step in flight may have yet to sample that token, and to verify the drafts before it.
+        `batch_size` sequences, with this one, share the host's time for the step.
         """
 
     def break_even(self, drafts_per_sequence: float) -> float:

@@ -8,7 +8,7 @@ class DeviceDrafter:
 
     max_credit = 2.0  # its misses are independent, so one says little about the next step
 
-    def draft(self, sequence: Sequence, count: int) -> list[int]:
+    def draft(self, sequence: Sequence, count: int, batch_size: int) -> list[int]:
         return [0] * count
 
     def break_even(self, drafts_per_sequence: float) -> float:

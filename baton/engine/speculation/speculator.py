@@ -53,7 +53,7 @@ class Speculator:
             return drafts
         budget = min(self._max_step_tokens, token_budget) - len(ready)
         for sequence, _ in ready:
-            if budget > 0 and (own := self._draft_for(sequence, budget, kv_cache)):
+            if budget > 0 and (own := self._draft_for(sequence, budget, len(ready), kv_cache)):
                 drafts[sequence] = own
                 sequence.unverified_drafts += own
                 budget -= len(own)
@@ -90,7 +90,7 @@ class Speculator:
         stats.drafted_tokens, stats.accepted_tokens = self._drafted_tokens, self._accepted_tokens
 
     def _draft_for(
-        self, sequence: Sequence, budget: int, kv_cache: KVCacheManager
+        self, sequence: Sequence, budget: int, batch_size: int, kv_cache: KVCacheManager
     ) -> tuple[int, ...]:
         """Returns a sequence's drafts, or none if their blocks would take a preemption."""
         assert self._drafter
@@ -105,5 +105,5 @@ class Speculator:
         # The length if all is accepted. The step after this one may compute the last of those.
         longest = known + len(sequence.unverified_drafts) + 1
         count = min(self._max_drafts, budget, sequence.max_len - longest)
-        own = tuple(self._drafter.draft(sequence, count)) if count > 0 else ()
+        own = tuple(self._drafter.draft(sequence, count, batch_size)) if count > 0 else ()
         return own if own and kv_cache.extend(sequence, longest + len(own)) else ()
