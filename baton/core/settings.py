@@ -269,8 +269,9 @@ class EngineSettings:
         16384, "Image tokens whose encoder outputs each node caches.", low=0
     )
     speculative_config: SpeculativeConfig | None = flag(
-        None,
-        'JSON, such as {"method": "ngram"} or {"method": "draft_model", "model": "SMALL_MODEL"}.',
+        SpeculativeConfig.parse('{"method": "ngram"}'),
+        'JSON, such as {"method": "draft_model", "model": "SMALL_MODEL"}. {"method": "none"} turns '
+        "drafts off.",
         parse=SpeculativeConfig.parse,
     )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU graphs.")

@@ -9,6 +9,7 @@ from baton.core.errors import BatonError
 MAX_DRAFTS = 15  # with the token before them, they are a span that decode attention takes
 # The most tokens in a step that has drafts. On a GPU, such a step is bound by reading the weights.
 MAX_DRAFT_STEP_TOKENS = 128
+NO_SPECULATION = '{"method": "none"}'  # the flag's text for a config of None
 
 _DEFAULT_DRAFTS = {"ngram": 5, "mtp": 1}
 _METHODS_WITH_A_MODEL = ("draft_model", "eagle3")
@@ -47,7 +48,7 @@ class SpeculativeConfig(BaseModel):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """Returns None for the method `none`, as if the flag were not given."""
+        """Returns None for the method `none`."""
         try:
             config = cls.model_validate_json(text)
         except ValidationError as error:

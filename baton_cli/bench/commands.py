@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.core.settings import EngineSettings, ModelSettings, TopologySettings, TransferSettings
+from baton.core.settings import ModelSettings, TopologySettings, TransferSettings
 from baton.telemetry import logs
 from baton_cli.bench import settings
 from baton_cli.flags import AsJson, Model, ModelCommand, ServerSettings, with_flags
@@ -16,7 +16,7 @@ from baton_cli.planner.settings import LoadSettings
 app = typer.Typer(help="Measure Baton on this machine.", no_args_is_help=True)
 
 # The fields of `ServeConfig` that a subcommand's flags set. Without `topology`, one node is mixed.
-_NODE = {"model": Model, "checkpoint": ModelSettings, "engine": EngineSettings}
+_NODE = {"model": Model, "checkpoint": ModelSettings, "engine": settings.EngineSettings}
 _CLUSTER = {**_NODE, "topology": TopologySettings, "transfer": TransferSettings}
 
 
@@ -70,7 +70,7 @@ _add(
     experts=Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
     latent=Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
     checkpoint=ModelSettings,
-    engine=EngineSettings,
+    engine=settings.EngineSettings,
 )
 _add("sleep", "Time sleep, wake and an update from a trainer. Leave it room for weights.", _CLUSTER)
 _add("bodies", "Measure costly requests: their time, their memory, another stream's gaps.", _NODE)

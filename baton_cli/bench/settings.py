@@ -3,9 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton.core import settings as serve_settings
 from baton.core.settings import Device, flag
+from baton.core.speculation import SpeculativeConfig
 
 _PROFILE_HELP = "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
+
+
+@dataclass(frozen=True)
+class EngineSettings(serve_settings.EngineSettings):
+    """Drafts are off by default: random weights repeat themselves, which would flatter them."""
+
+    speculative_config: SpeculativeConfig | None = flag(
+        None, "JSON, as for baton serve. Default: no drafts.", parse=SpeculativeConfig.parse
+    )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from baton.core.node import NodeRole
 from baton.core.settings import Device
+from baton.core.speculation import NO_SPECULATION
 from baton_cli.planner.layouts import Layout
 from baton_cli.planner.problem import PlanningProblem
 
@@ -48,5 +49,6 @@ def _flags(settings: object) -> list[str]:
         name, value = field.name.replace("_", "-"), getattr(settings, field.name)
         if value != field.default:
             switch = f"--{name}" if value else f"--no-{name}"
-            words += [switch] if isinstance(value, bool) else [f"--{name}", str(value)]
+            text = NO_SPECULATION if name == "speculative-config" and not value else str(value)
+            words += [switch] if isinstance(value, bool) else [f"--{name}", text]
     return words

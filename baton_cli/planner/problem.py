@@ -19,7 +19,7 @@ from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID, Workload
 
 _FIXED_REQUESTS = 10_000  # arrivals to draw for fixed lengths
-_NOT_SIMULATED = (
+_NOT_SIMULATED = (  # a plan takes these only at their defaults, or turned off
     "swap_space",
     "speculative_config",
     "enforce_eager",
@@ -53,7 +53,7 @@ class PlanningProblem:
                 f"--{missing[0]} is needed, as in --gpus 8 --hardware h100 --slo ttft=1s,tpot=15ms"
             )
         for name in _NOT_SIMULATED:
-            if getattr(engine, name) != getattr(EngineSettings, name):
+            if getattr(engine, name) not in (getattr(EngineSettings, name), None):
                 raise BatonError(f"--{name.replace('_', '-')} is not simulated; leave it out")
         if engine.tensor_parallel_size > 1:
             raise BatonError("a plan chooses --tensor-parallel-size; cap it with --gpus-per-host")

@@ -63,8 +63,22 @@ def test_parsed_settings_survive_a_childs_pipe_and_being_printed_as_flags(parse,
     assert parse(printed)[1] == engine
 
 
-def test_the_method_none_turns_speculation_off(parse):
-    assert parse('--speculative-config {"method":"none"}')[1].speculative_config is None
+def test_ngram_is_the_default(parse):
+    assert parse()[1].speculative_config.method == "ngram"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"flags": '--speculative-config {"method":"none"}'},
+        {"BATON_SPECULATIVE_CONFIG": '{"method": "none"}'},
+        {"config": b"speculative-config: {method: none}"},
+    ],
+    ids=["flag", "variable", "file"],
+)
+def test_the_method_none_turns_speculation_off_even_in_a_child(parse, given):
+    _, engine = parse(**given)
+    assert TypeAdapter(EngineSettings).validate_json(to_json(engine)).speculative_config is None
 
 
 @pytest.mark.parametrize("text", ["tpot=15", "itl=15ms", "tpot=0ms", "tpot=1s,tpot=2s", ""])

@@ -134,6 +134,24 @@ def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_
     assert ["--max-model-len" in each["reason"] for each in result["skipped"]] == [True]
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["roofline m", "cache m", "sleep m", "bodies m", "prediction m", "steps m", "models m m m"],
+)
+@pytest.mark.parametrize("method", [None, "ngram"])
+def test_a_benchmark_has_drafts_only_if_they_are_asked_for(monkeypatch, tiny_model, words, method):
+    def prepare(config):
+        drafter = config.engine.speculative_config
+        raise LookupError(f"drafts: {drafter and drafter.method}")
+
+    monkeypatch.setattr(launcher, "prepare", prepare)
+    monkeypatch.setattr(models.logs, "configure", lambda _: None)
+    arguments = [str(tiny_model) if word == "m" else word for word in words.split()]
+    flags = ["--speculative-config", json.dumps({"method": method})] if method else []
+    with pytest.raises(LookupError, match=f"drafts: {method}"):
+        CliRunner().invoke(app, ["bench", *arguments, *flags], catch_exceptions=False)
+
+
 def test_speculation_is_timed_where_drafts_hit_and_where_they_do_not(
     bench, clusters, tiny_model, monkeypatch
 ):

@@ -100,6 +100,17 @@ def test_mixed_nodes_get_the_targets_in_a_form_that_the_chart_takes(
     assert best["helm_values"]["slo"] == {"ttft": "2s", "tpot": "12.5ms"}
 
 
+@pytest.mark.parametrize("method", ["ngram", "none"])
+def test_a_plan_takes_the_default_drafter_or_none_and_passes_that_on(
+    folder, without_children, method
+):
+    flags = f"""--gpus 1 --speculative-config '{{"method": "{method}"}}' --json"""
+    best = json.loads(plan(folder, flags))["best"]
+    off = ["--speculative-config", '{"method": "none"}']
+    assert (shlex.split(best["command"])[-2:] == off) == (method == "none")
+    assert best["helm_values"].get("nodes") == ({"args": off} if method == "none" else None)
+
+
 def test_fp8_weights_fit_where_plain_ones_do_not(folder, without_children):
     flags = "--gpu-memory-utilization 0.18 --gpus-per-host 1 --json"
     with pytest.raises(BatonError, match="does not fit"):
@@ -142,6 +153,7 @@ def test_it_says_when_nothing_meets_the_targets_and_why(folder, without_children
         ("--trace any.csv --input-len 5", "either --trace"),
         ("--dtype float32", "measured in bfloat16"),
         ("--swap-space 4", "not simulated"),
+        ("""--speculative-config '{"method": "mtp"}'""", "not simulated"),
         ("--enable-expert-parallel", "not simulated"),
         ("-tp 2", "cap it with --gpus-per-host"),
         ("--max-model-len 999999", "max_position_embeddings"),

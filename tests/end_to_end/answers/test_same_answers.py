@@ -70,7 +70,8 @@ def test_prompts_sent_alone_and_all_at_once(case):
 def test_a_pool_small_enough_to_force_preemption(case):
     server, prompts, reference = case
     # Each starts with up to three blocks and grows to five: a pool admits more than it can keep.
-    crowd = prompts[1:4] * 2 * sum(node["role"] != "prefill" for node in server.nodes().values())
+    # Drafts end some answers early, so more wait to take their place.
+    crowd = prompts[1:4] * 3 * sum(node["role"] != "prefill" for node in server.nodes().values())
     answers = server.complete_all(crowd, max_tokens=60)
     assert sum(attempt["preemptions"] for a in answers for attempt in server.attempts(a)) > 0
     for prompt, answer in zip(crowd, answers, strict=True):

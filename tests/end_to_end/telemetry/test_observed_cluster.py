@@ -143,7 +143,8 @@ def test_metrics_count_what_happened(router):
     assert growth("baton_generation_tokens_total") == 18
     assert growth("baton_cached_prompt_tokens_total") == 32
     assert growth("baton_node_cache_hit_tokens_total", node="prefill-0", tier="device") == 32
-    assert growth("baton_node_computed_tokens_total", node="decode-0", role="decode") == 15
+    computed = growth("baton_node_computed_tokens_total", node="decode-0", role="decode")
+    assert computed - growth("baton_node_draft_tokens_total", outcome="rejected") == 15
     sent = sum(router.attempts(answer)[0]["sent_bytes"] for answer in (first, second))
     assert growth("baton_transfer_bytes_total", transport="shm") == sent
     assert growth("baton_inter_token_latency_seconds_count") == 15

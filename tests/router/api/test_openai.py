@@ -327,4 +327,5 @@ def test_metrics_count_what_happened(tiny_server):
     assert growth["baton_requests_total", "finished"] == 1
     assert growth["baton_prompt_tokens_total",] == 20
     assert growth["baton_generation_tokens_total",] == 7
-    assert growth["baton_node_computed_tokens_total", "decode-0", "decode"] == 6
+    rejected = growth["baton_node_draft_tokens_total", "decode-0", "rejected", "decode"]
+    assert growth["baton_node_computed_tokens_total", "decode-0", "decode"] - rejected == 6
