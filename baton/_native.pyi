@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 _T = TypeVar("_T")
 _Buffer = object  # the DLPack capsule of a contiguous tensor
+_Strided = object  # that of a tensor whose first axis may have any stride
 _Ints = NDArray[np.int32]
 
 LINEAR_INPUT_MULTIPLE: int
@@ -50,25 +51,33 @@ def act_and_mul(
     out: _Buffer, gate_up: _Buffer, alpha: float, beta: float, up_offset: float, limit: float, /
 ) -> None: ...
 def rotate_and_store(
-    qkv: _Buffer,
-    cos_sin: _Buffer,
-    cache: _Buffer,
+    queries: _Strided,
+    keys: _Strided | None,
+    values: _Strided | None,
+    cache: _Strided,
     positions: _Buffer,
     slots: _Buffer,
+    cos_sin: _Buffer | None,
+    interleaved: bool,
     query_weight: _Buffer | None,
     key_weight: _Buffer | None,
     eps: float,
-    interleaved: bool,
+    weight_offset: float,
+    norms_values: bool,
     /,
 ) -> None: ...
 def paged_attention(
     out: _Buffer,
-    qkv: _Buffer,
-    cache: _Buffer,
+    queries: _Strided,
+    cache: _Strided,
     block_tables: _Buffer,
     rows: _Buffer,
     starts: _Buffer,
     lengths: _Buffer,
+    scale: float,
+    window: int,  # or 0
+    softcap: float,  # or 0
+    sinks: _Buffer | None,
     /,
 ) -> None: ...
 def copy_blocks(

@@ -28,25 +28,48 @@ struct Task {
   int first_pair, pairs;
 };
 
+// How a query and a key give a score, and which keys a query sees.
+struct Scoring {
+  float query_scale;  // with a soft cap, it includes the division by that
+  float softcap;      // or 0
+  int window;
+
+  int first_key(int position) const { return std::max(position - window + 1, 0); }
+
+  Floats score(Floats product, Ints key, Ints position) const {
+    if (softcap) {  // softcap * tanh(product)
+      const Floats small = exp_nonpositive(-2.0f * max(product, -product));
+      const Floats size = softcap * (1.0f - small) / (1.0f + small);
+      product = product < 0.0f ? -size : size;
+    }
+    // A later key's distance is negative, and so above every window as an unsigned number.
+    return Words(position - key) < uint32_t(window) ? product : splat(kMasked);
+  }
+};
+
 template <typename T>
 struct Args {
-  const T* qkv;  // [tokens, heads + 2 * kv_heads, head_dim]
-  T* out;        // [tokens, heads, head_dim]
+  const HeadsBuffer& queries;
+  T* out;          // [tokens, heads, value_dim]
+  const T* sinks;  // [heads], or null
   KVCache cache;
-  int heads, kv_heads, head_dim;
+  Scoring scoring;
+  int heads;
 
   struct Pair {
     const T* query;
     T* out;
     int position;
+    float row_max, row_sum;  // of the softmax before any key, which has only the sink
   };
 
   Pair pair(const Task& task, int index) const {
-    const int group = heads / kv_heads, ahead = (task.first_pair + index) / group;
+    const int group = heads / cache.kv_heads, ahead = (task.first_pair + index) / group;
     const int64_t token = task.first_token + ahead;
     const int head = task.kv_head * group + (task.first_pair + index) % group;
-    return {qkv + (token * (heads + 2 * kv_heads) + head) * head_dim,
-            out + (token * heads + head) * head_dim, task.first_position + ahead};
+    return {queries.head<T>(token, head), out + (token * heads + head) * cache.value_dim,
+            task.first_position + ahead, sinks ? std::max(float(sinks[head]), kMasked) : kMasked,
+            sinks ? 1.0f : 0.0f};
   }
 };
 
@@ -69,9 +92,10 @@ struct KeyTile {
   KeyTile(const KVCache cache, const Task& task, int first, int last) {
     Slot slots[kKeys];
     find_keys(cache, task, first, last, slots);
+    float* value_scratch = scratch + kKeys * cache.head_dim;
     for (int j = 0; j < kKeys; ++j) {
       keys[j] = cache.read<T>(slots[j], kKey, scratch + j * cache.head_dim);
-      values[j] = cache.read<T>(slots[j], kValue, scratch + (kKeys + j) * cache.head_dim);
+      values[j] = cache.read<T>(slots[j], kValue, value_scratch + j * cache.value_dim);
     }
   }
 };
@@ -81,18 +105,20 @@ template <int kPairs>
 class DecodeGroup {
  public:
   template <typename T>
-  DecodeGroup(const Args<T>& p, const Task& task, int first_pair) : dim_(p.head_dim) {
-    const float scale = 1 / std::sqrt(static_cast<float>(dim_));
+  DecodeGroup(const Args<T>& p, const Task& task, int first_pair)
+      : dim_(p.cache.head_dim), value_dim_(p.cache.value_dim), scoring_(p.scoring) {
     for (int i = 0; i < kPairs; ++i) {
       const auto pair = p.pair(task, first_pair + i);
       for (int d = 0; d < dim_; d += kLanes) {
-        query_[d / kLanes][i] = load_widened(pair.query + d) * scale;
-        acc_[d / kLanes][i] = Floats{};
+        query_[d / kLanes][i] = load_widened(pair.query + d) * scoring_.query_scale;
       }
-      row_max_[i] = splat(kMasked), row_sum_[i] = Floats{}, position_[i] = pair.position;
+      for (int d = 0; d < value_dim_; d += kLanes) acc_[d / kLanes][i] = Floats{};
+      row_max_[i] = splat(pair.row_max), row_sum_[i] = Floats{pair.row_sum};
+      position_[i] = pair.position;
     }
   }
 
+  int first_key() const { return scoring_.first_key(position_[0]); }
   int last_position() const { return position_[kPairs - 1]; }
 
   // Attends to `kKeys` keys from position `first` on. It calls `prefetch(j, which)` once for each
@@ -115,11 +141,11 @@ class DecodeGroup {
       }
     }
     update_softmax(products, first);
-    for (int d = 0; d < dim_ / kLanes;) {
+    for (int d = 0; d < value_dim_ / kLanes;) {
       const auto prefetch_once = [&](int j) {
         if (d == 0) prefetch(j, kValue);
       };
-      if (d + kSide <= dim_ / kLanes) {
+      if (d + kSide <= value_dim_ / kLanes) {
         add_values<kSide>(values, d, prefetch_once), d += kSide;
       } else {
         add_values<1>(values, d, prefetch_once), ++d;
@@ -130,7 +156,7 @@ class DecodeGroup {
   template <typename T>
   void write(int i, T* out) const {
     const float denominator = sum(row_sum_[i]);
-    for (int d = 0; d < dim_; d += kLanes) {
+    for (int d = 0; d < value_dim_; d += kLanes) {
       store_rounded(out + d, acc_[d / kLanes][i] / denominator);
     }
   }
@@ -145,7 +171,7 @@ class DecodeGroup {
       new_max[i] = row_max_[i];
       for (int v = 0; v < kKeyVectors; ++v) {
         const Ints key_position = lane_numbers(LaneIndices{}) + (first + v * kLanes);
-        probs_[i][v] = key_position <= position_[i] ? row_sums(products[i][v]) : splat(kMasked);
+        probs_[i][v] = scoring_.score(row_sums(products[i][v]), key_position, Ints{} + position_[i]);
         new_max[i] = max(new_max[i], probs_[i][v]);
       }
     }
@@ -188,7 +214,8 @@ class DecodeGroup {
   alignas(64) Floats probs_[kPairs][kKeyVectors];
   Floats row_max_[kPairs], row_sum_[kPairs], rescale_[kPairs];
   int position_[kPairs];
-  const int dim_;
+  const int dim_, value_dim_;
+  const Scoring scoring_;
 };
 
 // Runs `kPairs` of the task's pairs, from `first_pair` on.
@@ -200,10 +227,10 @@ __attribute__((noinline, flatten)) void attend_decode(const Args<T>& p, const Ta
   const int last = group.last_position();
   // Blocks are scattered, so the hardware prefetcher cannot predict the next one.
   Slot next[kKeys];
-  find_keys(cache, task, 0, last, next);
+  find_keys(cache, task, group.first_key(), last, next);
   for (const Slot slot : next) cache.prefetch(slot, kKey), cache.prefetch(slot, kValue);
   const auto prefetch = [&](int j, KeyOrValue which) { cache.prefetch(next[j], which); };
-  for (int first = 0; first <= last; first += kKeys) {
+  for (int first = group.first_key(); first <= last; first += kKeys) {
     const T *keys[kKeys], *values[kKeys];
     for (int j = 0; j < kKeys; ++j) {
       keys[j] = cache.stored<T>(next[j], kKey), values[j] = cache.stored<T>(next[j], kValue);
@@ -231,22 +258,23 @@ void attend_in_groups(const Args<T>& p, const Task& task) {
 
 template <typename T>
 BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
-  const int dim = p.head_dim;
-  const float scale = 1 / std::sqrt(static_cast<float>(dim));
+  const int dim = p.cache.head_dim, value_dim = p.cache.value_dim;
+  const Scoring scoring = p.scoring;
+  const float scale = scoring.query_scale;
 
   alignas(64) Floats query[kMaxHeadDim][kPairVectors], acc[kMaxHeadDim][kPairVectors];
   Ints position[kPairVectors];
+  Floats row_max[kPairVectors], row_sum[kPairVectors];
   for (int i = 0; i < kMaxPairs; ++i) {
     const auto pair = p.pair(task, std::min(i, task.pairs - 1));  // spare lanes repeat one
     position[i / kLanes][i % kLanes] = pair.position;
+    row_max[i / kLanes][i % kLanes] = pair.row_max, row_sum[i / kLanes][i % kLanes] = pair.row_sum;
     for (int d = 0; d < dim; ++d) query[d][i / kLanes][i % kLanes] = pair.query[d] * scale;
   }
-  std::memset(acc, 0, dim * sizeof *acc);
+  std::memset(acc, 0, value_dim * sizeof *acc);
 
   const int last = position[kPairVectors - 1][kLanes - 1];
-  Floats row_max[kPairVectors], row_sum[kPairVectors] = {};
-  for (Floats& each : row_max) each = splat(kMasked);
-  for (int first = 0; first <= last; first += kKeys) {
+  for (int first = scoring.first_key(position[0][0]); first <= last; first += kKeys) {
     const KeyTile<T> tile(p.cache, task, first, last);
     Floats prob[kKeys][kPairVectors], rescale[kPairVectors];
     for (int j = 0; j < kKeys; j += kTile) {
@@ -258,7 +286,7 @@ BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
       }
       for (int i = 0; i < kTile; ++i) {
         for (int v = 0; v < kPairVectors; ++v) {
-          prob[j + i][v] = position[v] >= first + j + i ? score[i][v] : splat(kMasked);
+          prob[j + i][v] = scoring.score(score[i][v], Ints{} + (first + j + i), position[v]);
         }
       }
     }
@@ -276,7 +304,7 @@ BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
         for (int i = 0; i < 4; ++i) row_sum[v] += prob[j + i][v] = four[i];
       }
     }
-    for (int d = 0; d < dim; d += kTile) {
+    for (int d = 0; d < value_dim; d += kTile) {
       Floats part[kTile][kPairVectors];
       for (int i = 0; i < kTile; ++i) {
         for (int v = 0; v < kPairVectors; ++v) part[i][v] = acc[d + i][v] * rescale[v];
@@ -295,21 +323,27 @@ BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
   for (int i = 0; i < task.pairs; ++i) {
     T* out = p.pair(task, i).out;
     float row[kMaxHeadDim];
-    for (int d = 0; d < dim; ++d) row[d] = acc[d][i / kLanes][i % kLanes];
+    for (int d = 0; d < value_dim; ++d) row[d] = acc[d][i / kLanes][i % kLanes];
     const float denominator = row_sum[i / kLanes][i % kLanes];
-    for_each_vector(dim, [&](int d, auto load, auto store) {
+    for_each_vector(value_dim, [&](int d, auto load, auto store) {
       store(out + d, load(row + d) / denominator);
     });
   }
 }
 
-void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& layer,
+void paged_attention(const Buffer& out, const HeadsBuffer& queries, const StridedBuffer& layer,
                      const Buffer& block_tables, const Buffer& rows, const Buffer& starts,
-                     const Buffer& lengths) {
-  const KVCache cache(layer, qkv);
-  const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
-  require(out.size() == qkv.shape(0) * heads * dim, "the result has another shape");
-  require(dim % kHeadMultiple == 0, "unsupported head size");
+                     const Buffer& lengths, float scale, int window, float softcap,
+                     const std::optional<Buffer>& sinks) {
+  require(out.ndim() == 3 && out.shape(0) == queries.shape(0) && out.shape(1) == queries.shape(1),
+          "the result has another shape");
+  const KVCache cache(layer, queries, out.shape(2));
+  const int kv_heads = cache.kv_heads, heads = queries.shape(1);
+  const auto dims_divide_by = [&](int n) { return !(cache.head_dim % n || cache.value_dim % n); };
+  require(dims_divide_by(kHeadMultiple), "unsupported head size");
+  require(heads % kv_heads == 0 && (!sinks || sinks->size() == heads), "shapes differ");
+  const Scoring scoring{softcap ? scale / softcap : scale, softcap,
+                        window ? window : std::numeric_limits<int>::max()};
 
   const int64_t spans = rows.size();
   require(block_tables.ndim() == 2 && starts.size() > spans && lengths.size() >= spans,
@@ -330,11 +364,11 @@ void paged_attention(const Buffer& out, const Buffer& qkv, const Buffer& layer,
     }
   }
 
-  with_type_of(qkv, [&](auto* type) {
+  with_type_of(queries, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    const Args<T> p{qkv.elements<T>(), out.elements<T>(), cache, heads, kv_heads, dim};
+    const Args<T> p{queries, out.elements<T>(), elements_or_null<T>(sinks), cache, scoring, heads};
     parallel_for(tasks.size(), [&](int i) {
-      if (tasks[i].pairs <= kMaxDecodePairs && dim % kLanes == 0) {
+      if (tasks[i].pairs <= kMaxDecodePairs && dims_divide_by(kLanes)) {
         attend_in_groups(p, tasks[i]);
       } else {
         attend_prefill(p, tasks[i]);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "elements.h"
 #include "module.h"
@@ -29,14 +30,7 @@ class Buffer {
  public:
   Buffer() = default;
 
-  explicit Buffer(py::capsule capsule)
-      : capsule_(std::move(capsule)), tensor_(capsule_.get_pointer<DLTensor>()) {
-    require(tensor_->device_type == kHost, "a tensor is not on the CPU");
-    for (int axis = ndim() - 1; axis >= 0; size_ *= shape(axis--)) {
-      require(!tensor_->strides || shape(axis) < 2 || !size_ || tensor_->strides[axis] == size_,
-              "a tensor is not contiguous");
-    }
-  }
+  explicit Buffer(py::capsule capsule) : Buffer(std::move(capsule), 0) {}
 
   int ndim() const { return tensor_->ndim; }
   int64_t shape(int axis) const { return tensor_->shape[axis]; }
@@ -49,6 +43,20 @@ class Buffer {
     require(type() == type_of(first), "a tensor has the wrong type");
     return first;
   }
+
+ protected:
+  // The axes before `first_dense_axis` may have any stride.
+  Buffer(py::capsule capsule, int first_dense_axis)
+      : capsule_(std::move(capsule)), tensor_(capsule_.get_pointer<DLTensor>()) {
+    require(tensor_->device_type == kHost, "a tensor is not on the CPU");
+    for (int axis = ndim() - 1; axis >= 0; size_ *= shape(axis--)) {
+      require(!tensor_->strides || axis < first_dense_axis || shape(axis) < 2 || !size_ ||
+                  tensor_->strides[axis] == size_,
+              "a tensor is not contiguous");
+    }
+  }
+
+  int64_t first_stride() const { return tensor_->strides ? tensor_->strides[0] : size_ / shape(0); }
 
  private:
   static constexpr int32_t kHost = 1;
@@ -65,6 +73,29 @@ class Buffer {
   py::capsule capsule_;
   const DLTensor* tensor_ = nullptr;
   int64_t size_ = 1;
+};
+
+// A tensor that is contiguous but for its first axis, such as one layer's view of a KV pool.
+class StridedBuffer : public Buffer {
+ public:
+  StridedBuffer() = default;
+  explicit StridedBuffer(py::capsule capsule) : Buffer(std::move(capsule), 1) {}
+  using Buffer::first_stride;
+};
+
+// Queries, keys or values: [tokens, heads, dim].
+class HeadsBuffer : public StridedBuffer {
+ public:
+  HeadsBuffer() = default;
+
+  explicit HeadsBuffer(py::capsule capsule) : StridedBuffer(std::move(capsule)) {
+    require(ndim() == 3, "shapes differ");
+  }
+
+  template <typename T>
+  T* head(int64_t token, int index) const {
+    return elements<T>() + token * first_stride() + index * shape(2);
+  }
 };
 
 template <typename T>
@@ -89,13 +120,13 @@ void with_type_of(const Buffer& buffer, Work work) {
 
 }  // namespace baton
 
-template <>
-struct pybind11::detail::type_caster<baton::Buffer> {
-  PYBIND11_TYPE_CASTER(baton::Buffer, const_name("Buffer"));
+template <typename T>
+struct pybind11::detail::type_caster<T, std::enable_if_t<std::is_base_of_v<baton::Buffer, T>>> {
+  PYBIND11_TYPE_CASTER(T, const_name("Buffer"));
 
   bool load(handle source, bool) {
     if (!PyCapsule_IsValid(source.ptr(), "dltensor")) return false;
-    value = baton::Buffer(reinterpret_borrow<capsule>(source));
+    value = T(reinterpret_borrow<capsule>(source));
     return true;
   }
 };

@@ -8,7 +8,7 @@
 
 namespace baton {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 template <typename To, typename From>
 inline To bits_as(const From& from) {

@@ -132,64 +132,107 @@ void act_and_mul(const Buffer& out, const Buffer& gate_up, float alpha, float be
   });
 }
 
+// What is done to a head before it is used: an RMS norm and then RoPE, each if it is asked for.
 template <typename T>
-BATON_HOT void rotate_head(T* head, const float* cos_sin, const T* norm, int dim, float eps,
-                           bool interleaved) {
-  const int half = dim / 2;
-  const float scale = norm ? inverse_rms(head, dim, eps) : 1;
-  float x[kMaxHeadDim];
-  for (int i = 0; i < dim; ++i) x[i] = head[i];
-  if (norm) {
-    for (int i = 0; i < dim; ++i) x[i] *= scale * float(norm[i]);
-  }
-  if (interleaved) {
-    for (int i = 0; i < half; ++i) {
-      head[2 * i] = x[2 * i] * cos_sin[i] - x[2 * i + 1] * cos_sin[half + i];
-      head[2 * i + 1] = x[2 * i + 1] * cos_sin[i] + x[2 * i] * cos_sin[half + i];
+struct HeadTransform {
+  bool normalize;
+  const T* weight;  // of the norm, or null
+  float weight_offset, eps;
+  const float* cos_sin;  // [2, pairs]
+  int pairs;             // that RoPE rotates, in the head's first dimensions
+  bool interleaved;
+
+  bool is_identity() const { return !normalize && !pairs; }
+
+  // `to` may be `from`.
+  BATON_HOT void apply(T* to, const T* from, int dim) const {
+    float x[kMaxHeadDim];
+    for (int i = 0; i < dim; ++i) x[i] = from[i];
+    if (normalize) {
+      const float scale = inverse_rms(from, dim, eps);
+      for (int i = 0; i < dim; ++i) x[i] *= weight ? scale * (weight[i] + weight_offset) : scale;
     }
-    return;
+    const int half = pairs;
+    const float *cos = cos_sin, *sin = cos_sin + half;
+    if (interleaved) {
+      for (int i = 0; i < half; ++i) {
+        to[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * sin[i];
+        to[2 * i + 1] = x[2 * i + 1] * cos[i] + x[2 * i] * sin[i];
+      }
+    } else {
+      for (int i = 0; i < half; ++i) {
+        to[i] = x[i] * cos[i] - x[half + i] * sin[i];
+        to[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+      }
+    }
+    for (int i = 2 * half; i < dim; ++i) to[i] = x[i];
   }
-  for (int i = 0; i < half; ++i) {
-    head[i] = x[i] * cos_sin[i] - x[half + i] * cos_sin[half + i];
-    head[half + i] = x[half + i] * cos_sin[i] + x[i] * cos_sin[half + i];
-  }
-}
+};
 
+// Writes one token's keys or its values.
 template <typename T>
-BATON_HOT void write_kv_token(const KVCache& cache, int slot, T* keys_and_values) {
-  for (int i = 0; i < 2 * cache.kv_heads; ++i) {
-    Slot to = cache.slot(slot / cache.block_size, i % cache.kv_heads, slot % cache.block_size);
-    cache.write(to, KeyOrValue(i / cache.kv_heads), keys_and_values + i * cache.head_dim);
+BATON_HOT void store_heads(const KVCache& cache, int slot, KeyOrValue which, const T* from, int dim,
+                           const HeadTransform<T>& transform) {
+  alignas(64) char scratch[kMaxHeadDim * sizeof(T)];
+  T* transformed = reinterpret_cast<T*>(scratch);
+  for (int head = 0; head < cache.kv_heads; ++head, from += dim) {
+    if (!transform.is_identity()) transform.apply(transformed, from, dim);
+    const Slot to = cache.slot(slot / cache.block_size, head, slot % cache.block_size);
+    cache.write(to, which, transform.is_identity() ? from : transformed);
   }
 }
 
-void rotate_and_store(const Buffer& qkv, const Buffer& cos_sin, const Buffer& layer,
+void rotate_and_store(const HeadsBuffer& queries, const std::optional<HeadsBuffer>& keys,
+                      const std::optional<HeadsBuffer>& values, const StridedBuffer& layer,
                       const Buffer& positions, const Buffer& slots,
+                      const std::optional<Buffer>& cos_sin, bool interleaved,
                       const std::optional<Buffer>& query_weight,
-                      const std::optional<Buffer>& key_weight, float eps, bool interleaved) {
-  const KVCache cache(layer, qkv);
-  const int kv_heads = cache.kv_heads, heads = qkv.shape(1) - 2 * kv_heads, dim = cache.head_dim;
-  require(positions.size() >= qkv.shape(0) && slots.size() >= qkv.shape(0), "a token has no place");
+                      const std::optional<Buffer>& key_weight, float eps, float weight_offset,
+                      bool norms_values) {
+  const int64_t tokens = queries.shape(0);
+  const int heads = queries.shape(1), dim = queries.shape(2);
+  require(dim <= kMaxHeadDim, "unsupported head size");
+  require(!cos_sin || (cos_sin->ndim() == 3 && 2 * cos_sin->shape(2) <= dim), "shapes differ");
+  require((!query_weight || query_weight->size() == dim) &&
+              (!key_weight || key_weight->size() == dim) && !keys == !values,
+          "shapes differ");
+  std::optional<KVCache> cache;
+  if (keys) {
+    cache.emplace(layer, queries, values->shape(2));
+    require(keys->shape(0) == tokens && keys->shape(1) == cache->kv_heads &&
+                keys->shape(2) == dim && values->shape(0) == tokens &&
+                values->shape(1) == cache->kv_heads,
+            "shapes differ");
+    require(keys->type() == queries.type() && values->type() == queries.type(),
+            "a tensor has the wrong type");
+  }
+  require(positions.size() >= tokens && slots.size() >= tokens, "a token has no place");
   const int32_t *position = positions.elements<int32_t>(), *slot = slots.elements<int32_t>();
-  for (int64_t token = 0; token < qkv.shape(0); ++token) {
-    require(0 <= position[token] && position[token] < cos_sin.size() / dim && 0 <= slot[token] &&
-                slot[token] < cache.blocks * cache.block_size,
+  for (int64_t token = 0; token < tokens; ++token) {
+    require((!cos_sin || (0 <= position[token] && position[token] < cos_sin->shape(0))) &&
+                (!cache || (0 <= slot[token] && slot[token] < cache->blocks * cache->block_size)),
             "a position or a slot is out of range");
   }
-  with_type_of(qkv, [&](auto* type) {
+  with_type_of(queries, [&](auto* type) {
     using T = std::remove_pointer_t<decltype(type)>;
-    T* all = qkv.elements<T>();
     const T* query_norm = elements_or_null<T>(query_weight);
     const T* key_norm = elements_or_null<T>(key_weight);
-    const float* angles = cos_sin.elements<float>();
-    for_each_token(qkv.shape(0), [&](int64_t token) {
-      T* first = all + token * (heads + 2 * kv_heads) * dim;
-      for (int head = 0; head < heads + kv_heads; ++head) {
-        const T* norm = head < heads ? query_norm : key_norm;
-        rotate_head(first + head * dim, angles + int64_t{position[token]} * dim, norm, dim, eps,
-                    interleaved);
+    const float* table = elements_or_null<float>(cos_sin);
+    const int pairs = cos_sin ? cos_sin->shape(2) : 0;
+    const HeadTransform<T> of_value{norms_values, nullptr, 0, eps, nullptr, 0, false};
+    for_each_token(tokens, [&](int64_t token) {
+      const float* angles = table + int64_t{position[token]} * 2 * pairs;
+      const auto with_norm = [&](const T* weight) {
+        return HeadTransform<T>{!!weight, weight, weight_offset, eps, angles, pairs, interleaved};
+      };
+      if (const auto of_query = with_norm(query_norm); !of_query.is_identity()) {
+        T* query = queries.head<T>(token, 0);
+        for (int head = 0; head < heads; ++head, query += dim) of_query.apply(query, query, dim);
       }
-      write_kv_token(cache, slot[token], first + heads * dim);
+      if (!cache) return;
+      store_heads(*cache, slot[token], kKey, keys->head<T>(token, 0), dim, with_norm(key_norm));
+      store_heads(*cache, slot[token], kValue, values->head<T>(token, 0), cache->value_dim,
+                  of_value);
     });
   });
 }

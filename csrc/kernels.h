@@ -33,14 +33,18 @@ struct Kernels {
   using In = const Buffer&;
   using Out = const Buffer&;
   using Optional = const std::optional<Buffer>&;
+  using Cache = const StridedBuffer&;
+  using Heads = const HeadsBuffer&;
+  using OptionalHeads = const std::optional<HeadsBuffer>&;
 
   void (*linear)(Out, In, In, Optional);
   void (*fp8_linear)(Out, In, In, In, int, Optional);
   void (*dequantize)(Out, In, In, int);
   void (*add_rms_norm)(Out, Out, Optional, Optional, float, Optional, In, float, float);
   void (*act_and_mul)(Out, In, float, float, float, float);
-  void (*rotate_and_store)(Out, In, Out, In, In, Optional, Optional, float, bool);
-  void (*paged_attention)(Out, In, In, In, In, In, In);
+  void (*rotate_and_store)(Heads, OptionalHeads, OptionalHeads, Cache, In, In, Optional, bool,
+                           Optional, Optional, float, float, bool);
+  void (*paged_attention)(Out, Heads, Cache, In, In, In, In, float, int, float, Optional);
   void (*widen_row)(In logits, int64_t row, float* out);
   int (*argmax)(const float* logits, int vocab);
 };

@@ -37,37 +37,38 @@ enum KeyOrValue { kKey, kValue };
 // Reads and writes one layer's keys and values.
 class KVCache {
  public:
-  KVCache(const Buffer& layer, const Buffer& qkv) : is_fp8_(layer.type() == Type::kUInt8) {
-    require(qkv.ndim() == 3 && layer.ndim() == (is_fp8_ ? 3 : 5), "shapes differ");
-    blocks = layer.shape(0), kv_heads = layer.shape(1), head_dim = qkv.shape(2);
-    require(head_dim <= kMaxHeadDim, "unsupported head size");
+  KVCache(const StridedBuffer& layer, const HeadsBuffer& queries, int value_dim)
+      : head_dim(queries.shape(2)), value_dim(value_dim), is_fp8_(layer.type() == Type::kUInt8) {
+    require(layer.ndim() == (is_fp8_ ? 3 : 5), "shapes differ");
+    require(head_dim <= kMaxHeadDim && value_dim <= kMaxHeadDim, "unsupported head size");
+    blocks = layer.shape(0), kv_heads = layer.shape(1);
     if (is_fp8_) {
       data_ = layer.elements<uint8_t>();
-      row_bytes_ = head_dim, head_bytes_ = layer.shape(2);
-      block_size = head_bytes_ / (2 * (head_dim + sizeof(BFloat16)));
+      element_bytes_ = 1, head_bytes_ = layer.shape(2), block_bytes_ = layer.first_stride();
+      block_size = head_bytes_ / (head_dim + value_dim + 2 * sizeof(BFloat16));
       require(block_size > 0, "shapes differ");
       return;
     }
-    require(layer.shape(2) == 2 && layer.shape(4) == head_dim, "shapes differ");
-    with_type_of(qkv, [&](auto* type) {
+    require(layer.shape(2) == 2 && 2 * layer.shape(4) == head_dim + value_dim, "shapes differ");
+    with_type_of(queries, [&](auto* type) {
       data_ = reinterpret_cast<uint8_t*>(layer.elements<std::remove_pointer_t<decltype(type)>>());
-      block_size = layer.shape(3), row_bytes_ = head_dim * sizeof *type;
-      head_bytes_ = 2 * block_size * row_bytes_;
+      block_size = layer.shape(3), element_bytes_ = sizeof *type;
+      head_bytes_ = block_size * (head_dim + value_dim) * element_bytes_;
+      block_bytes_ = layer.first_stride() * element_bytes_;
     });
   }
 
   Slot slot(int64_t block, int kv_head, int offset) const {
-    return {data_ + (block * kv_heads + kv_head) * head_bytes_, offset};
+    return {data_ + block * block_bytes_ + kv_head * head_bytes_, offset};
   }
 
-  // Writes a key or a value. In FP8 it also replaces `from` with the dequantized values.
   template <typename T>
-  void write(Slot slot, KeyOrValue which, T* from) const {
+  void write(Slot slot, KeyOrValue which, const T* from) const {
     if (!is_fp8_) {
-      std::memcpy(row(slot, which), from, row_bytes_);
+      std::memcpy(row(slot, which), from, row_bytes(which));
       return;
     }
-    const int dim = head_dim;
+    const int dim = dim_of(which);
     // Magnitudes compare like their bits, and NaN's are the highest. So the scale keeps a NaN.
     int32_t amax_bits = bits_as<int32_t>(0x1p-100f);
     for (int d = 0; d < dim; ++d) {
@@ -75,16 +76,15 @@ class KVCache {
     }
     // Truncated to bfloat16. What then exceeds kMax is near enough to round to it.
     const float amax = scale(slot, which) = bits_as<float>(amax_bits >> 16 << 16);
-    const float up = Float8::kMax / amax, down = amax / Float8::kMax;
+    const float up = Float8::kMax / amax;
     Float8* to = reinterpret_cast<Float8*>(row(slot, which));
     for (int d = 0; d < dim; ++d) to[d] = Float8(float(from[d]) * up);
-    for (int d = 0; d < dim; ++d) from[d] = float(to[d]) * down;
   }
 
   // Returns a key or a value as floats: in place if it is stored so, and otherwise in `scratch`.
   template <typename T>
   const float* read(Slot slot, KeyOrValue which, float* __restrict scratch) const {
-    const int dim = head_dim;
+    const int dim = dim_of(which);
     if (is_fp8_) {
       const Float8* from = reinterpret_cast<const Float8*>(row(slot, which));
       const float down = float(scale(slot, which)) / Float8::kMax;
@@ -110,25 +110,29 @@ class KVCache {
   }
 
   void prefetch(Slot slot, KeyOrValue which) const {
-    for (int at = 0; at < row_bytes_; at += 64) prefetch_line(row(slot, which) + at);
+    for (int at = 0; at < row_bytes(which); at += 64) prefetch_line(row(slot, which) + at);
   }
 
   int64_t blocks;
-  int kv_heads, block_size, head_dim;
+  int kv_heads, block_size, head_dim, value_dim;
 
  private:
+  int dim_of(KeyOrValue which) const { return which == kKey ? head_dim : value_dim; }
+  int row_bytes(KeyOrValue which) const { return dim_of(which) * element_bytes_; }
+
   uint8_t* row(Slot slot, KeyOrValue which) const {
-    return slot.head + (which * block_size + slot.offset) * row_bytes_;
+    return slot.head + which * block_size * row_bytes(kKey) + slot.offset * row_bytes(which);
   }
 
   BFloat16& scale(Slot slot, KeyOrValue which) const {
-    auto* scales = reinterpret_cast<BFloat16*>(slot.head + 2 * block_size * row_bytes_);
+    auto* scales = reinterpret_cast<BFloat16*>(slot.head + block_size * (head_dim + value_dim));
     return scales[2 * slot.offset + which];
   }
 
   bool is_fp8_;
   uint8_t* data_;
-  int row_bytes_, head_bytes_;
+  int64_t block_bytes_;  // from one block to the next
+  int element_bytes_, head_bytes_;
 };
 
 }  // namespace

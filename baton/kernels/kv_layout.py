@@ -6,6 +6,9 @@ A latent (MLA) layer is [blocks, 1, 1, block_size, head_dim].
 An FP8 layer is [blocks, kv_heads, head_bytes], in uint8. One head of one block is
 [2, block_size, head_dim] in e4m3, then [block_size, 2] scales in bfloat16, then padding. A scale is
 the largest magnitude in its key or value, and an element's value is e4m3 * scale / FP8_MAX.
+
+If values have another size than keys, `head_dim` here is the mean of the two. One head of one block
+still holds all of its keys and then all of its values.
 """
 
 import math

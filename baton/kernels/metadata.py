@@ -54,12 +54,35 @@ class AttentionMetadata:
     shared_prefixes: SharedPrefixMetadata | None = None  # changes the speed, and not the result
 
 
+class QKV(NamedTuple):
+    """A batch's queries, keys and values, each [tokens, heads or kv_heads, dim].
+
+    A token's heads are contiguous. Tokens may be any multiple of 16 bytes apart, so the three can
+    be views of one projection. A layer that reads another layer's KV has only queries.
+    """
+
+    queries: Tensor
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+
 class QKNorm(NamedTuple):
     """The weights of an RMS norm on each query and key head, which is applied before RoPE."""
 
     query_weight: Tensor
-    key_weight: Tensor
+    key_weight: Tensor | None  # None if there are no keys
     eps: float
+    weight_offset: float = 0.0  # is added to the weights, in float32
+    norms_values: bool = False  # each value head has an RMS norm too, with no weight
+
+
+class AttentionOptions(NamedTuple):
+    """Says how a layer's queries attend, besides causally."""
+
+    scale: float  # of the products of queries and keys
+    value_dim: int
+    window: int | None = None  # a token sees this many keys at most, its own included
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
 
 
 class RoutingConfig(NamedTuple):

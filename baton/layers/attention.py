@@ -1,61 +1,141 @@
-"""The attention layer, which is the only part of a model that touches the KV cache."""
+"""The attention layers, which are the only part of a model that touches the KV cache."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from baton.core.shard import Shard
+from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.attention.backend import DIM_MULTIPLE, MAX_HEAD_DIM, AttentionBackend
 from baton.kernels.attention.selector import select_backend
 from baton.kernels.fp8_types import Activations
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, AttentionOptions, QKNorm
 from baton.layers.context import ForwardContext, LastTokens
 from baton.layers.linear import Linear, MergedLinear
-from baton.layers.norm import RMSNorm
+from baton.layers.parameter import empty_parameter
+from baton.layers.qk_norm import QKNormSpec, QKNormWeight, normalize_across_heads
 from baton.layers.quantization.base import QuantMethod
 from baton.layers.quantization.unquantized import UNQUANTIZED
 from baton.layers.rope import RotaryEmbedding
+from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
 
 
 class AttentionSpec(NamedTuple):
-    """Declares one layer's heads and what it caches for each token, summed over all ranks."""
+    """Declares how one layer attends and what it caches. Its heads are those of all ranks."""
 
     heads: int
     kv_heads: int
     head_dim: int
     is_latent: bool = False  # a token caches one vector of `head_dim`, not a key and a value
+    value_dim: int | None = None  # if it is not `head_dim`
+    window: int | None = None  # a token sees this many tokens at most, itself included
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+    has_sinks: bool = False  # each head has a learned score, which joins its softmax
+    kv_source: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+
+    @property
+    def cached_dim(self) -> int:
+        """The `head_dim` of its cache's layout: the mean size of a key and a value."""
+        return (self.head_dim + self.options.value_dim) // 2
+
+    @property
+    def options(self) -> AttentionOptions:
+        scale = self.head_dim**-0.5 if self.scale is None else self.scale
+        return AttentionOptions(scale, self.value_dim or self.head_dim, self.window, self.softcap)
+
+    def check(self) -> None:
+        """Raises ValueError unless the back ends support grouped-query attention of this kind."""
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} attention heads cannot share {self.kv_heads} KV heads")
+        check_dim("head_dim", self.head_dim, MAX_HEAD_DIM)
+        check_dim("the size of a value head", self.options.value_dim, MAX_HEAD_DIM)
+        for name, value in ("window", self.window), ("scale", self.scale), ("cap", self.softcap):
+            if value is not None and not value > 0:
+                raise ValueError(f"attention's {name} is {value}; it must be above 0")
 
 
-class Attention(nn.Module, ABC):
-    """Causal self-attention over the paged KV cache.
+class AttentionBase(nn.Module):
+    """A layer of causal self-attention over the paged KV cache.
 
     It writes the batch's KV, calls the context's `on_kv_written` so that the layer can be sent to
-    another node at once, and then attends. A subclass supplies the projections around the back end.
+    another node at once, and then attends. A layer with a `kv_source` only attends.
     """
 
-    def __init__(self, layer_index: int, spec: AttentionSpec, rope: RotaryEmbedding) -> None:
+    def __init__(self, layer_index: int, spec: AttentionSpec) -> None:
         super().__init__()
-        self.layer_index = layer_index  # in the KV cache
+        self.layer_index = layer_index
         self.spec = spec
-        self.rope = rope
+        self._kv_layer = layer_index if spec.kv_source is None else spec.kv_source
+
+    def cache_and_batch(self, context: ForwardContext) -> tuple[Tensor, AttentionMetadata]:
+        """Returns the cache that this layer reads, and where the batch's KV is in it."""
+        return context.kv_cache[self._kv_layer], context.attn_metadata
+
+    @property
+    def flops_per_pair(self) -> int:
+        """The FLOPs that the kernels spend on one query token and one key, over all ranks."""
+        return 4 * self.spec.heads * self.spec.cached_dim
+
+    @property
+    def min_flops_per_pair(self) -> int:
+        """`flops_per_pair` in the cheapest form of this attention, which a roofline counts."""
+        return self.flops_per_pair
+
+
+class PagedAttention(AttentionBase):
+    """Attention with no weights, for a model that projects and rotates by itself."""
+
+    def __init__(self, layer_index: int, spec: AttentionSpec) -> None:
+        super().__init__(layer_index, spec)
+        self._options = spec.options
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        context: ForwardContext,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Takes [tokens, this rank's heads, dim] with any strides, and returns the same form."""
+        cache, batch = self.cache_and_batch(context)
+        backend, queries = select_backend(cache.device), _with_contiguous_heads(queries)
+        if self.spec.kv_source is None:
+            qkv = QKV(queries, _with_contiguous_heads(keys), _with_contiguous_heads(values))
+            backend.write_kv(qkv, cache, batch)
+            context.on_kv_written(self.layer_index)
+        if sinks is not None:
+            sinks = sinks.to(queries.dtype).contiguous()
+        return backend.attend(queries, cache, batch, self._options, sinks)
+
+
+def _with_contiguous_heads(x: Tensor) -> Tensor:
+    """Returns `x` as `QKV` holds it, which takes a copy only if its strides do not fit."""
+    # Triton knows of a stride only whether it is a multiple of 16, and wide loads depend on that.
+    fits = x.stride()[1:] == (x.shape[2], 1) and x.stride(0) % 16 == x.storage_offset() % 8 == 0
+    return x if fits else x.contiguous()
+
+
+class Attention(AttentionBase, ABC):
+    """Attention from hidden states to hidden states. A subclass supplies the projections."""
 
     def forward(
         self, x: Activations, context: ForwardContext, last_tokens: LastTokens | None
     ) -> Tensor:
         """Caches the KV of all tokens, and attends from all of them or only from `last_tokens`."""
-        queries, batch = self.write_kv(x, context), context.attn_metadata
+        queries, (cache, batch) = self.write_kv(x, context), self.cache_and_batch(context)
         if last_tokens:
             queries = queries.index_select(0, last_tokens.logits_indices)
             batch = last_tokens.attn_metadata
-        cache = context.kv_cache[self.layer_index]
         return self._attend(select_backend(cache.device), queries, cache, batch)
 
     def write_kv(self, x: Activations, context: ForwardContext) -> Tensor:
-        """Caches the KV of all tokens, and returns the tensor that holds their queries."""
-        cache = context.kv_cache[self.layer_index]
-        queries = self._write_kv(select_backend(cache.device), x, cache, context.attn_metadata)
-        context.on_kv_written(self.layer_index)
+        """Caches the KV of all tokens, and returns their queries."""
+        cache, batch = self.cache_and_batch(context)
+        queries = self._write_kv(select_backend(cache.device), x, cache, batch)
+        if self.spec.kv_source is None:
+            context.on_kv_written(self.layer_index)
         return queries
 
     @property
@@ -63,18 +143,8 @@ class Attention(nn.Module, ABC):
         """The method that the preceding norm prepares this layer's input for."""
         return UNQUANTIZED
 
-    @property
     @abstractmethod
-    def flops_per_pair(self) -> int:
-        """The FLOPs that the kernels spend on one query token and one key, over all ranks."""
-
-    @property
-    def min_flops_per_pair(self) -> int:
-        """`flops_per_pair` in the cheapest form of this attention, which a roofline counts."""
-        return self.flops_per_pair
-
-    @abstractmethod
-    def shard_weights(self, shard: Shard) -> None:
+    def shard_weights(self, group: TensorParallelGroup) -> None:
         """Keeps one rank's heads. The ranks' outputs then add up to the whole."""
 
     @abstractmethod
@@ -90,63 +160,97 @@ class Attention(nn.Module, ABC):
         """Attends, and projects the result to [tokens, hidden]."""
 
 
-class GroupedQueryAttention(Attention):
+class GroupedQueryAttention(Attention, ShardedModule):
     """Attention in which each KV head serves a group of query heads. It covers MHA and MQA too."""
 
     def __init__(
         self,
         layer_index: int,
         spec: AttentionSpec,
-        rope: RotaryEmbedding,
+        rope: RotaryEmbedding | None,
         hidden_size: int,
         *,
         input_size: int | None = None,  # if it is not `hidden_size`
         qkv_bias: bool = False,
         output_bias: bool = False,
-        qk_norm_eps: float | None = None,  # if given, each query and key head has an RMS norm
+        qk_norm: QKNormSpec | None = None,
+        keys_are_values: bool = False,  # there is no v_proj; values are keys before norm and RoPE
     ) -> None:
-        super().__init__(layer_index, spec, rope)
-        query_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        sizes = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = MergedLinear(input_size or hidden_size, sizes, qkv_bias)
-        self.o_proj = Linear(query_size, hidden_size, output_bias)
-        self.q_norm = RMSNorm(spec.head_dim, qk_norm_eps) if qk_norm_eps else None
-        self.k_norm = RMSNorm(spec.head_dim, qk_norm_eps) if qk_norm_eps else None
+        super().__init__(layer_index, spec)
+        self.rope, self._options, self._qk_norm = rope, spec.options, qk_norm
+        self._heads, self._group = ShardRange.full(spec.heads), TensorParallelGroup()
+        head_dim, value_dim, has_kv = spec.head_dim, spec.options.value_dim, spec.kv_source is None
 
-    @staticmethod
-    def check_sizes(spec: AttentionSpec) -> None:
-        """Raises ValueError unless the back ends support these sizes."""
-        if spec.heads % spec.kv_heads:
-            raise ValueError(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads")
-        check_dim("head_dim", spec.head_dim, MAX_HEAD_DIM)
+        self._dims = [head_dim]  # of a head of each projection
+        if has_kv:
+            self._dims += [head_dim] if keys_are_values else [head_dim, value_dim]
+        self._sizes = self._projection_sizes(spec.heads, spec.kv_heads)
+        sizes = dict(zip(("q_proj", "k_proj", "v_proj"), self._sizes, strict=False))
+        self.qkv_proj = MergedLinear(input_size or hidden_size, sizes, qkv_bias)
+        self.o_proj = Linear(spec.heads * value_dim, hidden_size, output_bias)
+        self.sinks = empty_parameter(spec.heads) if spec.has_sinks else None
+
+        across_heads = qk_norm and qk_norm.across_heads
+        if (
+            qk_norm
+            and across_heads
+            and (qk_norm.weight_offset or qk_norm.norms_values or keys_are_values)
+        ):
+            raise ValueError("a norm across heads cannot have an offset, or apply to values")
+        heads, kv_heads = (spec.heads, spec.kv_heads) if across_heads else (1, 1)
+        self.q_norm = QKNormWeight(heads, head_dim) if qk_norm else None
+        self.k_norm = QKNormWeight(kv_heads, head_dim) if qk_norm and has_kv else None
 
     @property
     def input_quant_method(self) -> QuantMethod:
         return self.qkv_proj.quant_method
 
-    @property
-    def flops_per_pair(self) -> int:
-        return 4 * self.spec.heads * self.spec.head_dim
-
-    def shard_weights(self, shard: Shard) -> None:
-        spec = self.spec
+    def shard_weights(self, group: TensorParallelGroup) -> None:
+        spec, shard, self._group = self.spec, group.shard, group
         heads, kv_heads = shard.heads(spec.heads, spec.kv_heads), shard.kv_heads(spec.kv_heads)
-        self.qkv_proj.shard_projections([heads, kv_heads, kv_heads], spec.head_dim)
-        self.o_proj.shard_inputs(heads, spec.head_dim)
+        self._heads = self._heads.narrow(heads)
+        self._sizes = self._projection_sizes(len(heads), len(kv_heads))
+        local = zip((heads, kv_heads, kv_heads), self._dims, strict=False)
+        self.qkv_proj.shard_projections([range(h.start * dim, h.stop * dim) for h, dim in local])
+        self.o_proj.shard_inputs(heads, self._options.value_dim)
+        if spec.has_sinks:
+            self.sinks = empty_parameter(len(heads))
+        if self._qk_norm and self._qk_norm.across_heads:
+            all_heads = [each.heads(spec.heads, spec.kv_heads) for each in shard.all_shards]
+            all_kv_heads = [each.kv_heads(spec.kv_heads) for each in shard.all_shards]
+            for norm, by_rank in (self.q_norm, all_heads), (self.k_norm, all_kv_heads):
+                if norm:
+                    norm.shard_heads(by_rank, shard.rank)
+
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        if self.sinks is not None:
+            yield f"{path}.sinks", WeightLoader.into(self.sinks, self._heads)
+
+    def _projection_sizes(self, heads: int, kv_heads: int) -> list[int]:
+        return [n * dim for n, dim in zip((heads, kv_heads, kv_heads), self._dims, strict=False)]
 
     def _write_kv(
         self, backend: AttentionBackend, x: Activations, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        qkv = self.qkv_proj.forward(x).view(len(x), -1, self.spec.head_dim)
-        q_norm, k_norm = self.q_norm, self.k_norm
-        qk_norm = QKNorm(q_norm.weight, k_norm.weight, q_norm.eps) if q_norm and k_norm else None
-        backend.write_kv(qkv, self.rope.cos_sin, cache, batch, qk_norm, self.rope.interleaved)
-        return qkv
+        tokens, parts = len(x), self.qkv_proj.forward(x).split_with_sizes(self._sizes, 1)
+        heads = [part.view(tokens, -1, dim) for part, dim in zip(parts, self._dims, strict=True)]
+        qkv = QKV(heads[0], heads[1], heads[-1]) if heads[1:] else QKV(heads[0])
+        spec, q_norm, k_norm, fused_norm = self._qk_norm, self.q_norm, self.k_norm, None
+        if spec and spec.across_heads:
+            norms = [norm for norm in (q_norm, k_norm) if norm]
+            normalize_across_heads(heads[:2], norms, spec.eps, self._group)
+        elif spec and q_norm:
+            weights = q_norm.weight, k_norm.weight if k_norm else None
+            fused_norm = QKNorm(*weights, spec.eps, spec.weight_offset, spec.norms_values)
+        cos_sin, interleaved = self.rope or (None, False)
+        backend.write_kv(qkv, cache, batch, cos_sin, interleaved, fused_norm)
+        return qkv.queries
 
     def _attend(
         self, backend: AttentionBackend, queries: Tensor, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        return self.o_proj.forward(backend.attend(queries, cache, batch).flatten(1))
+        out = backend.attend(queries, cache, batch, self._options, self.sinks)
+        return self.o_proj.forward(out.flatten(1))
 
 
 def check_dim(name: str, size: int, max_size: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.core.shard import Shard
+from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.attention.backend import MAX_KV_LORA_RANK, MAX_MLA_ROPE_DIM, AttentionBackend
 from baton.kernels.fp8_types import Activations
 from baton.kernels.metadata import AttentionMetadata
@@ -59,7 +59,8 @@ class MultiHeadLatentAttention(Attention):
         softmax_scale: float,
         bias: bool = False,
     ) -> None:
-        super().__init__(layer_index, sizes.attention_spec, rope)
+        super().__init__(layer_index, sizes.attention_spec)
+        self.rope = rope
         heads = sizes.num_attention_heads
         if sizes.q_lora_rank:
             self.q_a_proj = Linear(hidden_size, sizes.q_lora_rank, bias)
@@ -86,9 +87,9 @@ class MultiHeadLatentAttention(Attention):
         """With keys and values expanded, which costs fewer FLOPs than the absorbed form."""
         return 2 * self.spec.heads * (self._sizes.qk_head_dim + self._sizes.v_head_dim)
 
-    def shard_weights(self, shard: Shard) -> None:
+    def shard_weights(self, group: TensorParallelGroup) -> None:
         """Keeps one rank's heads. Every rank computes and caches the whole latent."""
-        sizes, heads = self._sizes, shard.heads(self.spec.heads, kv_heads=1)
+        sizes, heads = self._sizes, group.shard.heads(self.spec.heads, kv_heads=1)
         q_proj = self.q_b_proj if sizes.q_lora_rank else self.q_proj
         q_proj.shard_outputs(heads, sizes.qk_head_dim)
         self.kv_b_proj.shard_outputs(heads, sizes.qk_nope_head_dim + sizes.v_head_dim)

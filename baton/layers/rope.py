@@ -11,14 +11,14 @@ from torch import Tensor
 class RotaryEmbedding(NamedTuple):
     """RoPE's table for one kind of layer. The attention back end applies it as it writes KV."""
 
-    cos_sin: Tensor  # [positions, 2, rotary_dim / 2], float32
+    cos_sin: Tensor  # [positions, 2, rotary_dim / 2], float32; the rest of a head is not rotated
     interleaved: bool  # pairs are neighbours (GPT-J), and not one from each half (GPT-NeoX)
 
 
 class RopeConfig(BaseModel):
     """The `rope_scaling` or `rope_parameters` object of config.json."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat | None = None
@@ -39,9 +39,18 @@ class RopeConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_factor(self) -> Self:
-        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+        if (
+            self.rope_type not in ("default", "proportional")
+            and "factor" not in self.model_fields_set
+        ):
             raise ValueError(f"{self.rope_type} scaling needs a factor")
         return self
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """Returns how many of a head's first dimensions the table covers."""
+        if self.rope_type == "proportional":
+            return head_dim
+        return int(head_dim * self.partial_rotary_factor)
 
     def yarn_mscale(self, mscale: float) -> float:
         """Returns YaRN's sqrt(1/t) = 0.1 * mscale * ln(factor) + 1, for attention temperature t."""
@@ -59,6 +68,12 @@ class RopeConfig(BaseModel):
         return self.yarn_mscale(1)
 
 
+class PartialRopeConfig(RopeConfig):
+    """The same object, for a family that can leave part of each head unrotated."""
+
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+
+
 def cos_sin_table(
     rope: RopeConfig,
     theta: float,
@@ -73,6 +88,10 @@ def cos_sin_table(
     interpolated = inv_freq / rope.factor
     if rope.rope_type == "linear":  # position interpolation
         inv_freq = interpolated
+    elif rope.rope_type == "proportional":
+        # The pairs and their frequencies are those of the whole head, and the slowest do not turn.
+        inv_freq = interpolated
+        inv_freq[int(rope.partial_rotary_factor * rotary_dim // 2) :] = 0
     elif rope.rope_type == "llama3":
         # High frequencies are kept, low ones are interpolated, and those between are blended.
         rotations = inv_freq * original_context / (2 * math.pi)

@@ -11,7 +11,7 @@ from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
 from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.attention import Attention
+from baton.layers.attention import AttentionBase
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.multimodal.idefics3 import Idefics3Processor
@@ -104,15 +104,17 @@ class CausalLM(nn.Module, ABC):
         return self
 
     @property
-    def attention_layers(self) -> list[Attention]:
-        return [module for module in self.modules() if isinstance(module, Attention)]
+    def attention_layers(self) -> list[AttentionBase]:
+        return [module for module in self.modules() if isinstance(module, AttentionBase)]
 
     @cached_property
     def kv_spec(self) -> KVSpec:
         """What the layers of the finished model cache, summed over all ranks."""
         layers = self.attention_layers
-        [spec] = {layer.spec for layer in layers}  # a pool has one layout for all layers
-        return KVSpec(len(layers), *spec)
+        specs = [layer.spec for layer in layers if layer.spec.kv_source is None]
+        # A pool has one layout for all layers.
+        [shape] = {(spec.heads, spec.kv_heads, spec.cached_dim, spec.is_latent) for spec in specs}
+        return KVSpec(len(specs), *shape)
 
     @property
     def draft_weights(self) -> list[Tensor]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
-from baton.layers.attention import AttentionSpec, GroupedQueryAttention
+from baton.layers.attention import AttentionSpec
 from baton.layers.rope import RopeConfig, RotaryEmbedding, cos_sin_table
 
 _NOT_IN_EFFECTIVE_CONFIG = {
@@ -89,7 +89,7 @@ class DecoderConfig(BaseModel):
 
     def check_sizes(self) -> None:
         """Raises ValueError unless the family's layers support these sizes."""
-        GroupedQueryAttention.check_sizes(self.attention_spec)
+        self.attention_spec.check()
 
     def check_windows(self, max_len: int) -> None:
         """Raises if a sequence of `max_len` tokens would need windowed attention."""

@@ -37,7 +37,7 @@ class DecoderLayer(nn.Module):
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
         self._group = group
-        self.self_attn.shard_weights(group.shard)
+        self.self_attn.shard_weights(group)
         self.mlp.shard_weights(group.shard)
 
     def quantize(self, scheme: QuantScheme, path: str) -> None:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from baton.layers.attention import Attention, GroupedQueryAttention
+from baton.layers.qk_norm import QKNormSpec
 from baton.layers.rope import RotaryEmbedding
 from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
@@ -31,7 +32,7 @@ def qwen3_attention(config: DecoderConfig, rope: RotaryEmbedding, layer_index: i
         config.hidden_size,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
-        qk_norm_eps=config.rms_norm_eps,
+        qk_norm=QKNormSpec(config.rms_norm_eps),
     )
 
 

@@ -115,7 +115,7 @@ class _SharedActivations(TorchFunctionMode):
 class _TorchCalls(TorchFunctionMode):
     """Collects the torch functions that may touch a tensor's values, which a replay would skip."""
 
-    _HARMLESS = _ALLOCATIONS | {"__get__", "__len__", "size", "dim"}
+    _HARMLESS = _ALLOCATIONS | {"__get__", "__len__", "size", "dim", "split_with_sizes"}
     _VIEWS = frozenset(("__getitem__", "view", "flatten", "unflatten", "reshape"))
 
     def __init__(self) -> None:

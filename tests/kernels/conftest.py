@@ -8,6 +8,7 @@ import torch
 from baton import _native
 from baton.kernels.attention.selector import get_backend
 from baton.kernels.reference import reference_kernels
+from tests.support import fp8_kv
 
 
 class Backend(NamedTuple):
@@ -36,6 +37,16 @@ class Backend(NamedTuple):
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def cache(self, keys, values, is_fp8=False, gap=0):
+        """Lays out two of [blocks, kv_heads, block_size, dim], with a `gap` after each block."""
+        if is_fp8:
+            dense = fp8_kv.packed(keys, values)
+        else:
+            dense = torch.cat([keys.flatten(2), values.flatten(2)], 2).to(self.dtype)
+            dense = dense.unflatten(2, (2, keys.shape[2], -1))
+        spaced = torch.nn.functional.pad(dense.flatten(1), (0, gap)).to(self.device)
+        return spaced[:, : dense[0].numel()].view(dense.shape)
 
     def assert_close(self, actual, expected):
         """Bounds the relative error of each row."""

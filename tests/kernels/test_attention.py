@@ -3,11 +3,13 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from baton.kernels.attention.selector import get_backend
-from baton.kernels.metadata import AttentionMetadata
+from baton.kernels.metadata import AttentionMetadata, AttentionOptions
 from tests.support import fp8_kv
+from tests.support.attention_layers import REAL_LAYERS
 
 
 @pytest.fixture(params=["plain", "fp8"])
@@ -17,34 +19,61 @@ def check(request, backend):
     return partial(compare, backend, request.param == "fp8")
 
 
-def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, padding=0):
+def dense_attention(queries, keys, values, options, sinks):
+    """Attends from a sequence's last tokens. A sink is a further key, whose value is zero."""
+    q, k, v = (x.double().transpose(0, 1) for x in (queries, keys, values))
+    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+    is_visible = torch.ones(len(keys), len(keys), dtype=torch.bool).tril()
+    is_visible = is_visible.triu(1 - (options.window or len(keys)))[-len(queries) :]
+    scores = q @ k.mT * options.scale
+    capped = (scores / options.softcap).tanh() * options.softcap if options.softcap else scores
+    bias = torch.where(is_visible, capped - scores, -torch.inf)
+    if sinks is not None:
+        k, v = (pad(x, (0, 0, 0, 1)) for x in (k, v))
+        bias = torch.cat([bias, sinks.cpu().double()[:, None, None].expand(-1, len(queries), 1)], 2)
+    return sdpa(q, k, v, bias, scale=options.scale).transpose(0, 1)
+
+
+def compare(
+    backend,
+    is_fp8,
+    spans,
+    heads=6,
+    kv_heads=2,
+    dim=64,
+    block=16,
+    padding=0,
+    has_sinks=False,
+    gap=0,
+    **options,
+):
     """Compares a back end with the reference, and the reference with dense attention.
 
-    `spans` holds (tokens, seq_len). Every slot that no sequence owns is NaN. With `padding`, the
-    batch is as a CUDA graph has it: too large, and unknown to the host.
+    `spans` holds (tokens, seq_len). Every slot that no sequence owns is NaN, as is every block
+    before a window. With `padding`, the batch is as a CUDA graph has it: too large, and unknown to
+    the host. The cache has `gap` unused elements between its blocks.
     """
-    widths = [-(-length // block) for _, length in spans]
+    options = AttentionOptions(dim**-0.5, dim)._replace(**options)
+    sinks = 2 + 2 * backend.random(heads) if has_sinks else None
+    widths, dims = [-(-length // block) for _, length in spans], (dim, options.value_dim)
     free = torch.randperm(sum(widths) + 3).tolist()
-    cache = torch.full((len(free), kv_heads, 2, block, dim), torch.nan, dtype=backend.dtype)
+    stored = [torch.full((len(free), kv_heads, block, each), torch.nan) for each in dims]
     tables = torch.zeros(len(spans) + 1, max(widths), dtype=torch.int32)
     rows = list(range(len(spans), 0, -1))
     pieces, dense = [], []
     for row, width, (size, length) in zip(rows, widths, spans, strict=True):
         tables[row, :width] = torch.tensor([free.pop() for _ in range(width)])
-        kv = torch.randn(length, kv_heads, 2, dim).to(backend.dtype)
-        if is_fp8:
-            kv *= 2 ** torch.empty(length, kv_heads, 2, 1).uniform_(-3, 0)  # each its own scale
-        at = torch.arange(length)
-        cache[tables[row, at // block], :, :, at % block] = kv
-        if is_fp8:
-            kv = fp8_kv.rounded(kv)
-        queries = (2 * torch.randn(size, heads, dim)).to(backend.dtype)
-        pieces.append(torch.cat([queries, *kv[-size:].to(backend.dtype).unbind(2)], 1))
-
+        kv = [torch.randn(length, kv_heads, each).to(backend.dtype).float() for each in dims]
+        if is_fp8:  # each has its own scale
+            kv = [x * 2 ** torch.empty(length, kv_heads, 1).uniform_(-3, 0) for x in kv]
+        first_key = max(length - size + 1 - (options.window or length), 0)
+        at = torch.arange(first_key // block * block, length)
+        for blocks, x in zip(stored, kv, strict=True):
+            blocks[tables[row, at // block], :, at % block] = x[at]
+        pieces.append((2 * torch.randn(size, heads, dim)).to(backend.dtype))
         if backend.name == "torch":
-            q, k, v = (x.double().transpose(0, 1) for x in (queries, *kv.unbind(2)))
-            is_visible = at[None] <= at[-size:, None]
-            dense.append(sdpa(q, k, v, is_visible, enable_gqa=True).transpose(0, 1))
+            kv = map(fp8_kv.rounded, kv) if is_fp8 else kv
+            dense.append(dense_attention(pieces[-1], *kv, options, sinks))
 
     short = [size for size, _ in spans if size <= (1 if padding else 16)]
     padded = spans + [(0, 0)] * padding
@@ -60,14 +89,13 @@ def compare(backend, is_fp8, spans, heads=6, kv_heads=2, dim=64, block=16, paddi
         short_span_len=16 if max(short, default=1) > 1 else 1,
         chunks=None if padding else tuple(spans[len(short) :]),
     )
-    pieces.append(torch.zeros(padding, heads + 2 * kv_heads, dim, dtype=backend.dtype))
-    qkv = torch.cat(pieces).to(backend.device)
-    cache = (fp8_kv.packed(cache) if is_fp8 else cache).to(backend.device)
-    expected = (
-        torch.cat(dense) if dense else get_backend("torch").attend(qkv.double(), cache, batch)
-    )
+    qkv = pad(torch.cat(pieces), (0, 0, 0, 2 * kv_heads, 0, padding)).to(backend.device)
+    queries, cache = qkv[:, :heads], backend.cache(*stored, is_fp8, gap)
+    reference = partial(get_backend("torch").attend, queries.double())
+    expected = torch.cat(dense) if dense else reference(cache, batch, options, sinks)
+    actual = backend.attention.attend(queries, cache, batch, options, sinks)
     tokens = len(qkv) - padding
-    backend.assert_close(backend.attention.attend(qkv, cache, batch)[:tokens], expected[:tokens])
+    backend.assert_close(actual[:tokens], expected[:tokens])
 
 
 def test_single_tokens_see_their_whole_sequence(check):
@@ -152,3 +180,45 @@ def test_long_prompts_among_short_ones(backend, check):
     check(spans, heads=8, kv_heads=2, dim=128)
     check(spans[2:6], heads=7, kv_heads=1, dim=64, block=32, padding=3)
     check([(40, 5000), (300, 1700)], heads=4, kv_heads=4, dim=64)  # both are split
+
+
+@pytest.mark.parametrize(
+    ("window", "block", "padding"), [(1, 16, 0), (7, 5, 0), (150, 16, 0), (150, 8, 3)]
+)
+def test_a_window_reads_only_its_own_blocks(check, window, block, padding):
+    spans = [(1, 5), (1, window), (1, window + 1), (1, 700), (9, 333), (70, 70), (50, 461)]
+    check(spans, heads=2, kv_heads=1, dim=16, block=block, padding=padding, window=window)
+
+
+@pytest.mark.parametrize("window", [None, 600])
+def test_a_sink_counts_once_whether_or_not_the_keys_are_split(check, window):
+    spans = [(1, 1), (1, 700), (3, 20), (20, 900), (17, 17)]
+    check(spans, heads=4, kv_heads=2, dim=16, has_sinks=True, window=window)
+
+
+def test_scores_have_their_own_scale_and_are_capped_before_the_mask(check):
+    check([(1, 70), (4, 30), (30, 100)], heads=2, kv_heads=1, dim=16, scale=0.6, softcap=3.0)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(48, 32), (8, 40), (512, 512)])
+def test_head_sizes(check, dim, value_dim):
+    check([(1, 70), (2, 9), (18, 37)], heads=2, kv_heads=2, dim=dim, value_dim=value_dim, gap=16)
+
+
+def test_fp8_with_every_option(backend):
+    options = {"window": 70, "softcap": 3.0, "scale": 0.4, "value_dim": 40, "has_sinks": True}
+    compare(backend, True, [(1, 150), (20, 190)], 2, 1, dim=24, block=5, gap=16, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layer", "is_fp8"),
+    [*((name, False) for name in REAL_LAYERS), ("gemma-3 local", True), ("gpt-oss local", True)],
+)
+def test_the_layers_of_real_models(backend, layer, is_fp8):
+    if (backend.device, backend.dtype) != ("cuda", torch.bfloat16):
+        pytest.skip("too large for the CPU, and slow to compile for each dtype")
+    heads, kv_heads, dim, options = REAL_LAYERS[layer]
+    spans = [(1, 1), (1, 130), (1, 5000), (40, 5003), (33, 33), (1300, 1300), (300, 2077)]
+    compare(backend, is_fp8, spans, heads, kv_heads, dim, padding=5, **options)
+    compare(backend, is_fp8, [(1, 9), (20, 5003)], heads, kv_heads, dim, **options)  # it is split

@@ -7,9 +7,9 @@ from baton.core.node import Limits
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import SHORT_SPAN, Span, Step, StepShape
 from baton.kernels.attention.selector import get_backend
+from baton.kernels.metadata import AttentionOptions
 from baton.worker.input_buffers import InputBuffers
 from baton.worker.shared_prefixes import MIN_SAVED_BYTES, PrefixGroupFinder
-from tests.support import fp8_kv
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,19 @@ def only_triton(backend):
         pytest.skip("this back end ignores the plan")
 
 
-def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, padding=0, drafts=0):
+def compare(
+    backend,
+    families,
+    heads,
+    kv_heads,
+    dim,
+    block=16,
+    is_fp8=False,
+    padding=0,
+    drafts=0,
+    has_sinks=False,
+    **options,
+):
     """A family is the length of a prefix, and the (own tokens, span size) of each sequence on it.
 
     Returns the lengths of the prefixes that were shared.
@@ -50,12 +62,14 @@ def compare(backend, families, heads, kv_heads, dim, block=16, is_fp8=False, pad
         shape = StepShape.with_drafts(tokens + padding, drafts)
     batch = buffers.attn_metadata(buffers.load(step, shape._replace(shares_prefixes=True), groups))
 
-    cache = backend.random(num_blocks, kv_heads, 2, block, dim)
-    cache[0] = torch.nan
-    cache = fp8_kv.packed(cache.cpu()).to(device) if is_fp8 else cache
-    qkv = 2 * backend.random(shape.tokens, heads + 2 * kv_heads, dim)
-    expected = get_backend("torch").attend(qkv.double(), cache, batch)
-    backend.assert_close(backend.attention.attend(qkv, cache, batch)[:tokens], expected[:tokens])
+    options = AttentionOptions(dim**-0.5, dim)._replace(**options)
+    kv = [torch.randn(num_blocks, kv_heads, block, each) for each in (dim, options.value_dim)]
+    kv[0][0] = kv[1][0] = torch.nan
+    sinks = 5 + backend.random(heads) if has_sinks else None
+    queries = 2 * backend.random(shape.tokens, heads + 2 * kv_heads, dim)
+    queries, work = queries[:, :heads], (backend.cache(*kv, is_fp8), batch, options, sinks)
+    expected = get_backend("torch").attend(queries.double(), *work)
+    backend.assert_close(backend.attention.attend(queries, *work)[:tokens], expected[:tokens])
     return sorted(group.length for group in groups)
 
 
@@ -80,6 +94,12 @@ def test_the_tile_of_a_step_with_drafts_takes_its_longest_span(backend, drafts):
 
 def test_a_graph_that_can_share_prefixes_takes_a_batch_with_none(backend):
     assert compare(backend, [(0, [(300, 1), (9, 2)])], 2, 2, 16, padding=2) == []
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_every_option_holds_with_a_shared_prefix(backend, window):
+    options = {"scale": 0.5, "softcap": 4.0, "value_dim": 24, "has_sinks": True, "window": window}
+    assert compare(backend, [(256, [(1, 1), (300, 1), (9, 2)])], 2, 1, 16, **options) == [256]
 
 
 @pytest.mark.gpu

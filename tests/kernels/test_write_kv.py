@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from baton.kernels.attention.selector import get_backend
-from baton.kernels.metadata import AttentionMetadata, QKNorm
-from tests.support import fp8_kv
+from baton.kernels.metadata import QKV, AttentionMetadata, QKNorm
 
 
 def as_float64(tensor):
@@ -23,38 +22,74 @@ def rotate(heads, angles, interleaved):
     return torch.cat([rotated.real, rotated.imag], -1)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (16, 4, 24)])
-@pytest.mark.parametrize(("normed", "interleaved"), [(False, False), (True, False), (True, True)])
-def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, normed, interleaved):
-    positions, slots = [0, 7, 3], [13, 2, 9]
-    qkv, cache = (
-        backend.random(3, heads + 2 * kv_heads, dim),
-        backend.random(3, kv_heads, 2, 5, dim),
+def compare(
+    backend,
+    heads=9,
+    kv_heads=3,
+    dim=64,
+    value_dim=None,
+    rotary=None,
+    interleaved=False,
+    norm=None,  # the last fields of `QKNorm`
+    keys_are_values=False,
+    has_kv=True,
+):
+    """Compares the queries and the whole cache with float64 arithmetic on complex numbers."""
+    positions, slots = [0, 7, 3], torch.tensor([13, 2, 9])
+    value_dim, rotary = value_dim or dim, dim if rotary is None else rotary
+    sizes = [heads * dim, kv_heads * dim, kv_heads * value_dim]
+    parts = backend.random(3, sum(sizes)).split(sizes, 1)
+    queries, keys, values = map(
+        torch.unflatten, parts, [1] * 3, [(heads, -1), *[(kv_heads, -1)] * 2]
     )
-    angles = torch.rand(8, dim // 2) * 6
-    norm = QKNorm(backend.random(dim), backend.random(dim), 1e-5) if normed else None
+    qkv = QKV(queries, keys, keys if keys_are_values else values)
+    norm = None if norm is None else QKNorm(backend.random(dim), backend.random(dim), 1e-5, *norm)
+    angles = torch.rand(8, rotary // 2) * 6
+    stored = [torch.randn(3, kv_heads, 5, each) for each in (dim, value_dim)]
+    cache = backend.cache(*stored, gap=8)
 
-    queries, keys, values = as_float64(qkv).split([heads, kv_heads, kv_heads], 1)
+    before = [as_float64(each) for each in qkv]
+    q, k, v = (each.clone() for each in before)
     if norm:
-        queries, keys = (
-            rms(queries, as_float64(norm.query_weight)),
-            rms(keys, as_float64(norm.key_weight)),
-        )
-    rotated = rotate(torch.cat([queries, keys], 1), angles[positions], interleaved)
-    filled = as_float64(cache)
-    for token, slot in enumerate(slots):
-        filled[slot // 5, :, 0, slot % 5] = rotated[token, heads:]
-        filled[slot // 5, :, 1, slot % 5] = values[token]
+        q = rms(q, as_float64(norm.query_weight) + norm.weight_offset)
+        k = rms(k, as_float64(norm.key_weight) + norm.weight_offset)
+        v = rms(v, 1) if norm.norms_values else v
+    for each in (q, k) if rotary else ():
+        each[..., :rotary] = rotate(each[..., :rotary], angles[positions], interleaved)
+    for blocks, each in zip(stored, (k, v), strict=True) if has_kv else ():
+        blocks[slots // 5, :, slots % 5] = each.float()
 
-    batch = AttentionMetadata(backend.ints(positions), backend.ints(slots), *[None] * 5, 3, 1, ())
-    cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device)
-    reference_qkv, reference_cache = (x.to(torch.float64, copy=True) for x in (qkv, cache))
-    get_backend("torch").write_kv(reference_qkv, cos_sin, reference_cache, batch, norm, interleaved)
-    backend.attention.write_kv(qkv, cos_sin, cache, batch, norm, interleaved)
-    backend.assert_close(qkv, reference_qkv)
-    backend.assert_close(cache, reference_cache)
-    backend.assert_close(qkv, torch.cat([rotated, values], 1))
-    backend.assert_close(cache, filled)
+    places = backend.ints(positions), backend.ints(slots.tolist())
+    batch = AttentionMetadata(*places, *[None] * 5, 3, 1, ())
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device) if rotary else None
+    given = qkv if has_kv else QKV(queries)
+    backend.attention.write_kv(given, cache, batch, cos_sin, interleaved, norm)
+    backend.assert_close(queries, q)
+    backend.assert_close(cache, backend.cache(*stored))
+    assert all(map(torch.equal, map(as_float64, qkv[1:]), before[1:]))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (20, 10, 24)])
+@pytest.mark.parametrize(("norm", "interleaved"), [(None, False), ((), False), ((), True)])
+def test_rope_rotates_and_fills_only_its_slots(backend, heads, kv_heads, dim, norm, interleaved):
+    compare(backend, heads, kv_heads, dim, norm=norm, interleaved=interleaved)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rotary": 16},
+        {"rotary": 20, "interleaved": True, "norm": ()},
+        {"rotary": 0},
+        {"rotary": 0, "norm": (1.0,)},
+        {"dim": 48, "value_dim": 24, "rotary": 12, "norm": (0.0, True)},
+        {"dim": 512, "keys_are_values": True, "norm": (0.0, True)},
+        {"has_kv": False, "norm": ()},
+    ],
+    ids=str,
+)
+def test_options_of_the_norm_and_of_rope(backend, options):
+    compare(backend, **options)
 
 
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(128, 512, 64), (3, 40, 24)])
@@ -86,25 +121,21 @@ def test_a_latent_is_normed_and_fills_only_its_slot(backend, heads, rank, rotary
     backend.assert_close(cache.view(15, -1), filled)
 
 
-@pytest.mark.parametrize(("dim", "block"), [(128, 16), (24, 5)])
-def test_an_fp8_cache_gets_torchs_bytes_and_attention_the_same_values(backend, dim, block):
-    heads, kv_heads, slots = 14, 3, torch.tensor([block + 3, 2, 2 * block])
-    qkv = backend.random(3, heads + 2 * kv_heads, dim)
-    qkv *= 10 ** torch.linspace(-4, 0, dim, device=backend.device)  # down to e4m3's subnormals
-    qkv[1] *= 5000
-    qkv[2, -1] = 0
-    before = qkv.cpu().clone()
-    kv = before[:, heads:].unflatten(1, (2, kv_heads)).transpose(1, 2)
-    plain = torch.randn(3, kv_heads, 2, block, dim)
-    cache = fp8_kv.packed(plain).to(backend.device)
-    plain[slots // block, :, :, slots % block] = kv.float()
+@pytest.mark.parametrize(("dim", "value_dim", "block"), [(128, 128, 16), (24, 40, 5)])
+def test_an_fp8_cache_gets_torchs_bytes(backend, dim, value_dim, block):
+    kv_heads, slots = 3, torch.tensor([block + 3, 2, 2 * block])
+    kv = [backend.random(3, kv_heads, each) for each in (dim, value_dim)]
+    stored = [torch.randn(3, kv_heads, block, each) for each in (dim, value_dim)]
+    cache = backend.cache(*stored, is_fp8=True, gap=16)
+    for x, blocks in zip(kv, stored, strict=True):
+        x *= 10 ** torch.linspace(-4, 0, x.shape[2], device=x.device)  # down to e4m3's subnormals
+        x[1] *= 5000
+        x[2, -1] = 0
+        blocks[slots // block, :, slots % block] = x.cpu().float()
 
     batch = AttentionMetadata(
         backend.ints([0] * 3), backend.ints(slots.tolist()), *[None] * 5, 3, 1, ()
     )
-    identity = torch.tensor([[[1.0] * (dim // 2), [0.0] * (dim // 2)]], device=backend.device)
-    backend.attention.write_kv(qkv, identity, cache, batch, None, False)
-    stored, expected = cache.cpu(), fp8_kv.packed(plain)
-    assert ((stored == expected) | (stored | expected == 0x80)).all()  # a zero has either sign
-    rounded = fp8_kv.rounded(kv).transpose(1, 2).flatten(1, 2).to(backend.dtype)
-    torch.testing.assert_close(qkv.cpu(), torch.cat([before[:, :heads], rounded], 1))
+    backend.attention.write_kv(QKV(backend.random(3, 6, dim), *kv), cache, batch)
+    expected = backend.cache(*stored, is_fp8=True)
+    assert ((cache == expected) | (cache | expected == 0x80)).all()  # a zero has either sign

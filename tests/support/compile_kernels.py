@@ -19,6 +19,7 @@ from baton.kernels.fp8_types import E4M3, Fp8Weight
 from baton.kernels.layer_options import GELU_TANH, SILU, ExpertOptions, GateActivation, ScaledUpdate
 from baton.kernels.metadata import (
     AttentionMetadata,
+    AttentionOptions,
     RoutingConfig,
     SamplingMetadata,
     SharedPrefixMetadata,
@@ -188,8 +189,10 @@ def compile_prefill_attention():
     spans = ints(64), ints(65), ints(64), ints(2)
     batch = AttentionMetadata(None, None, ints(64, 512), *spans, 0, 16, None)
     for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
-        paged_attention(torch.empty(384, 48, 128), cache, batch)
-    paged_attention(torch.empty(384, 48, 64), torch.empty(1, 8, 2, 16, 64), batch)
+        paged_attention(torch.empty(384, 32, 128), cache, batch, AttentionOptions(0.1, 128))
+    paged_attention(
+        torch.empty(384, 32, 64), torch.empty(1, 8, 2, 16, 64), batch, AttentionOptions(0.1, 64)
+    )
 
 
 def compile_shared_prefixes():
@@ -201,7 +204,7 @@ def compile_shared_prefixes():
     for cache in (torch.empty(1, 8, 2, 16, 128), torch.empty(1, 8, 4160, dtype=torch.uint8)):
         for span_len in (1, 4, 16):
             batch = AttentionMetadata(None, None, ints(64, 512), *spans, 64, span_len, (), shared)
-            paged_attention(torch.empty(64, 48, 128), cache, batch)
+            paged_attention(torch.empty(64, 32, 128), cache, batch, AttentionOptions(0.1, 128))
 
 
 def compile_sampling():

@@ -19,11 +19,11 @@ def rounded(x):
     return data.float() * scale / 448
 
 
-def packed(cache):
-    """[blocks, kv_heads, 2, block_size, head_dim] -> [blocks, kv_heads, bytes]"""
-    data, scale = quantized(cache)
-    parts = data.flatten(2), scale.transpose(2, 3).flatten(2).bfloat16().contiguous()
-    pieces = torch.cat([part.view(torch.uint8) for part in parts], 2)
+def packed(keys, values):
+    """Two of [blocks, kv_heads, block_size, dim] -> [blocks, kv_heads, bytes]"""
+    (keys, key_scales), (values, value_scales) = quantized(keys), quantized(values)
+    parts = keys, values, torch.cat([key_scales, value_scales], 3).bfloat16()
+    pieces = torch.cat([part.flatten(2).contiguous().view(torch.uint8) for part in parts], 2)
     return torch.nn.functional.pad(pieces, (0, -pieces.shape[2] % 16))
 
 

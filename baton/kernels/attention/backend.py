@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, AttentionOptions, QKNorm
 
 # The sizes that all back ends support. Each is a multiple of DIM_MULTIPLE.
 DIM_MULTIPLE = 8
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_KV_LORA_RANK = 512
 MAX_MLA_ROPE_DIM = 64
 
@@ -16,9 +16,12 @@ MAX_MLA_ROPE_DIM = 64
 class AttentionBackend(ABC):
     """Writes a batch's KV into the paged cache, and computes causal attention over that cache.
 
-    `cache` is always one layer's, as `baton.kernels.kv_layout` lays it out. `cos_sin` is RoPE's
-    table, [positions, 2, rotary_dim / 2] in float32. RoPE rotates pairs of neighbouring elements
-    if `interleaved` (as in GPT-J), and otherwise one element from each half (as in GPT-NeoX).
+    `cache` is always one layer's, as `baton.kernels.kv_layout` lays it out. Unless it is latent,
+    its blocks may be any multiple of 16 bytes apart.
+
+    `cos_sin` is RoPE's table, [positions, 2, rotary_dim / 2] in float32. RoPE rotates pairs of
+    neighbouring elements if `interleaved` (as in GPT-J), and otherwise one element from each half
+    (as in GPT-NeoX).
     """
 
     uses_shared_prefixes = False  # whether `attend` gains from a batch's `shared_prefixes`
@@ -26,26 +29,35 @@ class AttentionBackend(ABC):
     @abstractmethod
     def write_kv(
         self,
-        qkv: Tensor,
-        cos_sin: Tensor,
+        qkv: QKV,
         cache: Tensor,
         batch: AttentionMetadata,
-        qk_norm: QKNorm | None,
-        interleaved: bool,
+        cos_sin: Tensor | None = None,
+        interleaved: bool = False,
+        qk_norm: QKNorm | None = None,
     ) -> None:
-        """Applies RoPE to the queries and keys in place, and writes keys and values to their slots.
+        """Applies the norm and RoPE, to the queries in place and to the keys that it caches.
 
-        With an FP8 cache, the keys and values in `qkv` are replaced by their quantized values too,
-        so `attend` may read either.
-
-        qkv: [tokens, heads + 2 * kv_heads, head_dim]
+        RoPE rotates the first `rotary_dim` elements of a head. The keys and values in `qkv` are not
+        changed, and may be one tensor.
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attends from each token to its sequence up to itself, after `write_kv`.
 
-        Scores are scaled by 1 / sqrt(head_dim). Returns [tokens, heads, head_dim].
+        It reads no block that lies wholly before the window of a span's first token.
+
+        queries: as in `QKV`
+        sinks: [heads]: a score that joins each softmax of its head, and has no value
+        Returns [tokens, heads, value_dim].
         """
 
     @abstractmethod

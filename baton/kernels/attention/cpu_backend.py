@@ -5,7 +5,9 @@ from torch import Tensor
 from baton import _native
 from baton.kernels.attention.torch_backend import TorchBackend
 from baton.kernels.buffers import buffer, optional_buffer
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, AttentionOptions, QKNorm
+
+_NO_NORM = None, None, 0.0, 0.0, False
 
 
 class CpuBackend(TorchBackend):
@@ -13,28 +15,50 @@ class CpuBackend(TorchBackend):
 
     def write_kv(
         self,
-        qkv: Tensor,
-        cos_sin: Tensor,
+        qkv: QKV,
         cache: Tensor,
         batch: AttentionMetadata,
-        qk_norm: QKNorm | None,
-        interleaved: bool,
+        cos_sin: Tensor | None = None,
+        interleaved: bool = False,
+        qk_norm: QKNorm | None = None,
     ) -> None:
-        query_weight, key_weight, eps = qk_norm or (None, None, 0.0)
+        query_weight, key_weight, eps, offset, norms_values = qk_norm or _NO_NORM
         _native.rotate_and_store(
-            buffer(qkv),
-            buffer(cos_sin),
+            buffer(qkv.queries),
+            optional_buffer(qkv.keys),
+            optional_buffer(qkv.values),
             buffer(cache),
             buffer(batch.positions),
             buffer(batch.slot_mapping),
+            optional_buffer(cos_sin),
+            interleaved,
             optional_buffer(query_weight),
             optional_buffer(key_weight),
             eps,
-            interleaved,
+            offset,
+            norms_values,
         )
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
-        out = qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * cache.shape[1], qkv.shape[2])
-        spans = batch.block_tables, batch.rows, batch.query_start_loc, batch.seq_lens
-        _native.paged_attention(*map(buffer, (out, qkv, cache, *spans)))
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], options.value_dim)
+        _native.paged_attention(
+            buffer(out),
+            buffer(queries),
+            buffer(cache),
+            buffer(batch.block_tables),
+            buffer(batch.rows),
+            buffer(batch.query_start_loc),
+            buffer(batch.seq_lens),
+            options.scale,
+            options.window or 0,
+            options.softcap or 0.0,
+            optional_buffer(sinks),
+        )
         return out

@@ -1,6 +1,7 @@
 """The attention back end in plain torch, which is the reference for the others."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from baton.core.units import ceil_div
 from baton.kernels.attention.backend import AttentionBackend
 from baton.kernels.fp8_types import E4M3, FP8_MAX, MIN_SCALE
 from baton.kernels.kv_layout import block_size_of, is_fp8
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, AttentionOptions, QKNorm
 from baton.kernels.reference import upcast
 
 _MAX_SCORES = 1 << 24  # that are in memory at once
@@ -21,49 +22,73 @@ class TorchBackend(AttentionBackend):
 
     def write_kv(
         self,
-        qkv: Tensor,
-        cos_sin: Tensor,
+        qkv: QKV,
         cache: Tensor,
         batch: AttentionMetadata,
-        qk_norm: QKNorm | None,
-        interleaved: bool,
+        cos_sin: Tensor | None = None,
+        interleaved: bool = False,
+        qk_norm: QKNorm | None = None,
     ) -> None:
-        kv_heads, head_dim = cache.shape[1], qkv.shape[2]
-        queries, kv = qkv.split([qkv.shape[1] - 2 * kv_heads, 2 * kv_heads], 1)
-        query_weight, key_weight, eps = qk_norm or (None, None, 0.0)
-        for heads, weight in ((queries, query_weight), (kv[:, :kv_heads], key_weight)):
+        def transform(heads: Tensor, weight: Tensor | None) -> Tensor:
             x = upcast(heads)
-            if weight is not None:
-                x = torch.rms_norm(x, [head_dim], weight.to(x.dtype), eps)
-            heads.copy_(_apply_rope(x, cos_sin[batch.positions], interleaved))
+            if qk_norm and weight is not None:
+                weight = weight.to(x.dtype) + qk_norm.weight_offset
+                x = torch.rms_norm(x, x.shape[2:], weight, qk_norm.eps)
+            if cos_sin is not None:
+                rotated, rest = x.tensor_split([2 * cos_sin.shape[2]], 2)
+                x = torch.cat(
+                    [_apply_rope(rotated, cos_sin[batch.positions], interleaved), rest], 2
+                )
+            return x.to(heads.dtype)
 
-        is_real, block_size = batch.slot_mapping >= 0, block_size_of(cache, head_dim)
-        slots = batch.slot_mapping[is_real]
-        blocks, offsets = slots // block_size, slots % block_size
-        kv = kv.unflatten(1, (2, kv_heads)).transpose(1, 2)  # [tokens, kv_heads, 2, head_dim]
-        if not is_fp8(cache):
-            cache[blocks, :, :, offsets] = kv[is_real].to(cache.dtype)
+        queries, keys, values = qkv
+        queries.copy_(transform(queries, qk_norm.query_weight if qk_norm else None))
+        if keys is None or values is None:
             return
-        data, scales = _quantize(kv)
-        cached_data, cached_scales = _split_fp8(cache, head_dim)
-        cached_data[blocks, :, :, offsets] = data[is_real].view(torch.uint8)
-        cached_scales[blocks, :, :, offsets] = scales[is_real]
-        kv.copy_(_dequantize(data, scales))
+        keys = transform(keys, qk_norm.key_weight if qk_norm else None)
+        if qk_norm and qk_norm.norms_values:
+            values = torch.rms_norm(upcast(values), values.shape[2:], eps=qk_norm.eps).to(
+                keys.dtype
+            )
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
-        kv_heads, head_dim = cache.shape[1], qkv.shape[2]
-        heads = qkv.shape[1] - 2 * kv_heads
-        queries = upcast(qkv[:, :heads]).unflatten(1, (kv_heads, -1)) * head_dim**-0.5
-        out = qkv.new_zeros(len(qkv), heads, head_dim)
-        for tokens, seq_len, blocks in _spans(batch, block_size_of(cache, head_dim)):
-            kv = cache[blocks]
-            if is_fp8(cache):
-                data, scales = _split_fp8(kv, head_dim)
-                kv = _dequantize(data.view(E4M3), scales)
-            keys, values = kv.permute(2, 0, 3, 1, 4).flatten(1, 2)[:, :seq_len].to(queries.dtype)
-            for rows, is_future in _causal_masks(tokens, seq_len, heads, qkv.device):
+        is_real, stored = batch.slot_mapping >= 0, _split(cache, keys.shape[2], values.shape[2])
+        slots, block_size = batch.slot_mapping[is_real], stored[0].data.shape[2]
+        at = slots // block_size, slice(None), slots % block_size
+        for (data, scales), heads in zip(stored, (keys[is_real], values[is_real]), strict=True):
+            if scales is None:
+                data[at] = heads.to(data.dtype)
+            else:
+                data[at], scales[at] = _quantize(heads)
+
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        tokens_in_batch, heads, head_dim = queries.shape
+        out = queries.new_zeros(tokens_in_batch, heads, options.value_dim)
+        queries = upcast(queries).unflatten(1, (cache.shape[1], -1)) * options.scale
+        stored = _split(cache, head_dim, options.value_dim)
+        block_size = stored[0].data.shape[2]
+        for tokens, seq_len, blocks in _spans(batch, block_size):
+            window = options.window or seq_len
+            seen = torch.arange(max(seq_len - len(tokens) - window + 1, 0), seq_len).to(
+                cache.device
+            )
+            at = blocks[seen // block_size], seen % block_size
+            keys, values = (each.read(*at).to(queries.dtype) for each in stored)
+            for rows, is_hidden in _causal_masks(tokens, len(seen), heads, cache.device, window):
                 scores = torch.einsum("qhgd,khd->qhgk", queries[rows], keys)
-                probs = scores.masked_fill_(is_future[:, None, None], -torch.inf).softmax(3)
+                if options.softcap:
+                    scores = options.softcap * torch.tanh(scores / options.softcap)
+                scores.masked_fill_(is_hidden[:, None, None], -torch.inf)
+                if sinks is not None:
+                    column = sinks.view(*scores.shape[1:3], 1).expand(*scores.shape[:3], 1)
+                    scores = torch.cat([scores, column], 3)
+                probs = scores.softmax(3)[..., : len(seen)]
                 out[rows] = torch.einsum("qhgk,khd->qhgd", probs, values).flatten(1, 2)
         return out
 
@@ -123,30 +148,48 @@ def _spans(batch: AttentionMetadata, block_size: int) -> Iterator[tuple[range, i
 
 
 def _causal_masks(
-    tokens: range, seq_len: int, heads: int, device: torch.device
+    tokens: range, keys: int, heads: int, device: torch.device, window: int | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yields a span's tokens in slices, each with a mask [tokens, seq_len] of the later keys."""
-    positions, step = torch.arange(seq_len, device=device), ceil_div(_MAX_SCORES, heads * seq_len)
+    """Yields a span's tokens in slices, each with a mask [tokens, keys] of what it must not see.
+
+    The last key is the last token's.
+    """
+    positions, step = torch.arange(keys, device=device), ceil_div(_MAX_SCORES, heads * keys)
     for first in range(0, len(tokens), step):
-        query_positions = positions[-len(tokens) :][first : first + step]
+        distance = positions[-len(tokens) :][first : first + step, None] - positions
         start = tokens[first]
-        yield slice(start, start + len(query_positions)), positions > query_positions[:, None]
+        yield slice(start, start + len(distance)), (distance < 0) | (distance >= (window or keys))
 
 
-def _split_fp8(cache: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
-    """Views an FP8 layer as bytes and scales, [blocks, kv_heads, 2, block_size, head_dim or 1]."""
-    rows = 2 * block_size_of(cache, head_dim)
-    data, scales, _ = cache.tensor_split([rows * head_dim, rows * (head_dim + SCALE_BYTES)], 2)
-    scales = scales.view(torch.bfloat16).unflatten(2, (-1, 2)).mT
-    return data.unflatten(2, (2, -1, head_dim)), scales[..., None]
+class _Stored(NamedTuple):
+    """A view of a layer's keys or of its values."""
+
+    data: Tensor  # [blocks, kv_heads, block_size, dim]; bytes in FP8
+    scales: Tensor | None  # [blocks, kv_heads, block_size, 1] in FP8
+
+    def read(self, blocks: Tensor, offsets: Tensor) -> Tensor:
+        """Returns [tokens, kv_heads, dim], dequantized."""
+        data = self.data[blocks, :, offsets]
+        if self.scales is None:
+            return data
+        return data.view(E4M3).float() * (self.scales[blocks, :, offsets].float() / FP8_MAX)
 
 
-def _quantize(kv: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns keys and values in e4m3, and their largest magnitudes truncated to bfloat16."""
-    amax = kv.float().abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
+def _split(cache: Tensor, head_dim: int, value_dim: int) -> tuple[_Stored, _Stored]:
+    """Views a layer as its keys and its values."""
+    block_size = block_size_of(cache, (head_dim + value_dim) // 2)
+    ends = [block_size * head_dim, block_size * (head_dim + value_dim)]
+    keys, values, rest = cache.flatten(2).tensor_split(ends, 2)
+    keys, values = (each.unflatten(2, (block_size, -1)) for each in (keys, values))
+    if not is_fp8(cache):
+        return _Stored(keys, None), _Stored(values, None)
+    scales = rest[:, :, : 2 * block_size * SCALE_BYTES].view(torch.bfloat16).unflatten(2, (-1, 2))
+    return _Stored(keys, scales[..., :1]), _Stored(values, scales[..., 1:])
+
+
+def _quantize(heads: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the heads as e4m3's bytes, and their largest magnitudes truncated to bfloat16."""
+    amax = heads.float().abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
     scales = (amax.view(torch.int32) >> 16 << 16).view(torch.float32)
-    return (kv.float() * (scales.new_tensor(FP8_MAX) / scales)).to(E4M3), scales.bfloat16()
-
-
-def _dequantize(data: Tensor, scales: Tensor) -> Tensor:
-    return data.float() * (scales.float() / FP8_MAX)
+    data = (heads.float() * (scales.new_tensor(FP8_MAX) / scales)).to(E4M3)
+    return data.view(torch.uint8), scales.bfloat16()

@@ -7,7 +7,7 @@ from baton.kernels.cuda.attention import paged_attention
 from baton.kernels.cuda.mla import mla_attention
 from baton.kernels.cuda.mla_rope import rotate_and_store_latent
 from baton.kernels.cuda.rope import rotate_and_store
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, AttentionOptions, QKNorm
 
 
 class TritonBackend(AttentionBackend):
@@ -20,17 +20,24 @@ class TritonBackend(AttentionBackend):
 
     def write_kv(
         self,
-        qkv: Tensor,
-        cos_sin: Tensor,
+        qkv: QKV,
         cache: Tensor,
         batch: AttentionMetadata,
-        qk_norm: QKNorm | None,
-        interleaved: bool,
+        cos_sin: Tensor | None = None,
+        interleaved: bool = False,
+        qk_norm: QKNorm | None = None,
     ) -> None:
-        rotate_and_store(qkv, cos_sin, cache, batch, qk_norm, interleaved)
+        rotate_and_store(qkv, cache, batch, cos_sin, interleaved, qk_norm)
 
-    def attend(self, qkv: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
-        return paged_attention(qkv, cache, batch)
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return paged_attention(queries, cache, batch, options, sinks)
 
     def write_latent_kv(
         self,

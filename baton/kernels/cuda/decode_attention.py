@@ -6,6 +6,7 @@ reads one KV head, for the query heads that share it. Where a span's keys are sp
 a second kernel merges the parts by their log-sum-exp (`lse`).
 
 A span with a shared prefix starts from the results of `prefix_attention`, and reads only the rest.
+With a window, a span's tiles start at the first key that its first token sees.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.online_softmax import AttentionShape, attend_to_keys, start_softmax
+from baton.kernels.cuda.online_softmax import (
+    AttentionShape,
+    attend_to_keys,
+    load_sinks,
+    start_softmax,
+)
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.cuda.prefix_attention import merge_prefix_results, prefix_attention
 from baton.kernels.metadata import AttentionMetadata
@@ -23,7 +29,7 @@ from baton.kernels.metadata import AttentionMetadata
 _TILE_BYTES = 16 << 10
 _MAX_QUERIES = 64  # in a program
 _MAX_SPLITS = 128  # of a span; merging more would take longer than it saves
-_MERGED_HEADS = tl.constexpr(4)  # in a program, one for each warp
+_MERGED_HEADS = 4  # in a program, one for each warp, unless they have more than 128 elements
 _MERGED_PARTS = tl.constexpr(10)  # that are loaded at once
 _MERGE_REGISTERS = 96  # without a limit to fill, ptxas takes 32 and loads one part at a time
 _MERGE_PROGRAMS = 4  # that share the tokens of a span
@@ -41,7 +47,7 @@ class _LaunchConfig(NamedTuple):
 def _launch_config(queries: int, shape: AttentionShape) -> _LaunchConfig:
     if shape.is_fp8:  # a tile has half the bytes, so more have to be in flight
         return _LaunchConfig(512, 2, 5)
-    if queries * shape.padded_dim > 16 * 128:
+    if queries * shape.largest_dim > 16 * 128:
         return _LaunchConfig(256, 4, 3)
     return _LaunchConfig(384, 4, 3, max_registers=168)
 
@@ -54,11 +60,18 @@ class _Tiling(NamedTuple):
     q_heads: int  # the query heads of one KV head that a program takes
     keys: int
     programs: int  # that share the list of tiles
+    merged_heads: int  # in a program of the second kernel
 
 
 @triton.jit
 def _count_tiles(
-    span: tl.tensor, lengths: tl.tensor, counts: tl.tensor, prefix_spans: tl.tensor, T: tl.constexpr
+    span: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    prefix_spans: tl.tensor,
+    S: tl.constexpr,
+    T: tl.constexpr,
 ) -> tl.tensor:
     """Returns the key tiles of one span or of several. Only short spans have any.
 
@@ -68,15 +81,20 @@ def _count_tiles(
     keys = tl.load(lengths + span, is_short, 0)
     if prefix_spans is not None:
         keys -= tl.load(prefix_spans + 3 * span, is_short, 0)
+    if S.window:
+        size = tl.load(starts + span + 1, is_short, 0) - tl.load(starts + span, is_short, 0)
+        keys = tl.minimum(keys, S.window + size - 1)
     return tl.cdiv(keys, T.keys) + is_short.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _decode_attention(
     out: tl.tensor,
-    partial_out: tl.tensor,  # [slots, tokens, heads, dim]. A part's slot is its span + its program
+    partial_out: tl.tensor,  # [slots, tokens, heads, value_dim]. A part's slot is span + program
     lse: tl.tensor,
-    qkv: tl.tensor,
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
@@ -93,7 +111,7 @@ def _decode_attention(
     QUERIES: tl.constexpr = T.tokens * T.q_heads
     KEYS: tl.constexpr = T.keys
     GROUP: tl.constexpr = S.heads // S.kv_heads
-    all_tiles = _count_tiles(tl.arange(0, T.spans), lengths, counts, prefix_spans, T)
+    all_tiles = _count_tiles(tl.arange(0, T.spans), starts, lengths, counts, prefix_spans, S, T)
     total = tl.sum(all_tiles)
     share = tl.cdiv(total, T.programs)
     is_earlier = tl.cumsum(all_tiles) <= tl.program_id(1) * share
@@ -107,22 +125,30 @@ def _decode_attention(
     kv_head, token = tl.program_id(0) % S.kv_heads, index // T.q_heads
     head_in_group = tl.program_id(0) // S.kv_heads * T.q_heads + index % T.q_heads
     head = kv_head * GROUP + head_in_group
+    value_d = tl.arange(0, S.padded_value_dim)[None, :]
+    if sinks is not None:
+        sink = load_sinks(sinks, head, S)
     while tiles_left > 0:
         length, start = tl.load(lengths + span), tl.load(starts + span)
         size = tl.load(starts + span + 1) - start
         table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
-        tiles, begin = _count_tiles(span, lengths, counts, prefix_spans, T), first_tile * KEYS
+        tiles, begin = (
+            _count_tiles(span, starts, lengths, counts, prefix_spans, S, T),
+            first_tile * KEYS,
+        )
         if prefix_spans is not None:
             begin += tl.load(prefix_spans + 3 * span)
             first_slot = tl.load(prefix_spans + 3 * span + 1)
             slots = tl.load(prefix_spans + 3 * span + 2, first_tile == 0, 0)
+        if S.window:
+            begin += tl.maximum(length - size + 1 - S.window, 0)
         end = tl.minimum(begin + tiles_left * KEYS, length)
         pdl_wait()
 
         is_real = (token < size) & (head_in_group < GROUP)
-        mask = is_real[:, None] & (d < S.dim)
-        at = (start + token) * (S.heads + 2 * S.kv_heads) + head
-        query, position = tl.load(qkv + at[:, None] * S.dim + d, mask, 0.0), length - size + token
+        at = (start + token) * query_stride + head * S.dim
+        query = tl.load(queries + at[:, None] + d, is_real[:, None] & (d < S.dim), 0.0)
+        position = length - size + token
         if prefix_spans is None:
             acc, row_max, row_sum = start_softmax(QUERIES, S)
         else:
@@ -134,12 +160,17 @@ def _decode_attention(
         )
 
         row_sum = tl.maximum(row_sum, 1e-30)  # a part with no key that the token sees
+        mask = is_real[:, None] & (value_d < S.value_dim)
         if (first_tile == 0) & (tiles <= tiles_left):
+            if sinks is not None:
+                row_sum += tl.exp2(sink - row_max)
             at = (start + token) * S.heads + head
-            tl.store(out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
+            tl.store(out + at[:, None] * S.value_dim + value_d, acc / row_sum[:, None], mask)
         else:
             at = ((span + tl.program_id(1)) * T.tokens + token) * S.heads + head
-            tl.store(partial_out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
+            tl.store(
+                partial_out + at[:, None] * S.value_dim + value_d, acc / row_sum[:, None], mask
+            )
             tl.store(lse + at, row_max + tl.log2(row_sum), is_real)
         span, first_tile, tiles_left = span + 1, 0, tiles_left - (tiles - first_tile)
     pdl_wait()  # with no work too, since the next kernel waits only for this one
@@ -150,6 +181,7 @@ def _merge_decode_splits(
     out: tl.tensor,
     partial_out: tl.tensor,
     lse: tl.tensor,
+    sinks: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
@@ -161,19 +193,22 @@ def _merge_decode_splits(
     if span >= tl.load(counts):
         pdl_wait()
         return
-    all_tiles = _count_tiles(all_spans, lengths, counts, prefix_spans, T)
+    all_tiles = _count_tiles(all_spans, starts, lengths, counts, prefix_spans, S, T)
     share = tl.cdiv(tl.sum(all_tiles), T.programs)
     first_tile = tl.sum(tl.where(all_spans < span, all_tiles, 0))
-    last_tile = first_tile + _count_tiles(span, lengths, counts, prefix_spans, T) - 1
+    last_tile = first_tile + _count_tiles(span, starts, lengths, counts, prefix_spans, S, T) - 1
     first_slot, last_slot = span + first_tile // share, span + last_tile // share
     start, end = tl.load(starts + span), tl.load(starts + span + 1)
+    HEADS: tl.constexpr = T.merged_heads
+    head = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
+    if sinks is not None:
+        sink = load_sinks(sinks, head, S)
     pdl_wait()
     if first_slot == last_slot:
         return
 
-    head = tl.program_id(0) * _MERGED_HEADS + tl.arange(0, _MERGED_HEADS)[:, None]
-    d = tl.arange(0, S.padded_dim)[None, :]
-    mask = (head < S.heads) & (d < S.dim)
+    d = tl.arange(0, S.padded_value_dim)[None, :]
+    mask = (head < S.heads) & (d < S.value_dim)
     for token in range(tl.program_id(2), end - start, tl.num_programs(2)):
         merged = tl.zeros(mask.shape, tl.float32)
         row_max, row_sum = tl.full(head.shape, -1e30, tl.float32), tl.zeros(head.shape, tl.float32)
@@ -183,20 +218,27 @@ def _merge_decode_splits(
                 at = (slot * T.tokens + token) * S.heads + head
                 is_real = (slot <= last_slot) & (head < S.heads)
                 part_lse = tl.load(lse + at, is_real, -1e30)
-                values = tl.load(partial_out + at * S.dim + d, is_real & mask, 0.0)
+                values = tl.load(partial_out + at * S.value_dim + d, is_real & mask, 0.0)
                 new_max = tl.maximum(row_max, part_lse)
                 weight, rescale = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
                 merged = merged * rescale + weight * values
                 row_max, row_sum = new_max, row_sum * rescale + weight
-        tl.store(out + ((start + token) * S.heads + head) * S.dim + d, merged / row_sum, mask)
+        if sinks is not None:
+            row_sum += tl.exp2(sink - row_max)
+        tl.store(out + ((start + token) * S.heads + head) * S.value_dim + d, merged / row_sum, mask)
 
 
 def decode_attention(
-    out: Tensor, qkv: Tensor, cache: Tensor, batch: AttentionMetadata, shape: AttentionShape
+    out: Tensor,
+    queries: Tensor,
+    cache: Tensor,
+    batch: AttentionMetadata,
+    shape: AttentionShape,
+    sinks: Tensor | None,
 ) -> None:
     """Fills `out` for the batch's short spans, whose number and lengths it reads on the device."""
     spans, tokens = batch.max_short_spans, batch.short_span_len
-    group, head_bytes = shape.heads // shape.kv_heads, shape.padded_dim * qkv.element_size()
+    group, head_bytes = shape.heads // shape.kv_heads, shape.largest_dim * queries.element_size()
     max_queries = _MAX_QUERIES if head_bytes <= 256 else 16
     q_heads = max(min(triton.next_power_of_2(group), max_queries // tokens), 16 // tokens)
     head_tiles = shape.kv_heads * triton.cdiv(group, q_heads)
@@ -205,19 +247,23 @@ def decode_attention(
         spans=triton.next_power_of_2(len(batch.block_tables)),
         tokens=tokens,
         q_heads=q_heads,
-        keys=min(_TILE_BYTES // head_bytes, 128),
+        keys=min(max(_TILE_BYTES // head_bytes, 16), 128),
         programs=min(max(config.programs // head_tiles, 1), _MAX_SPLITS),
+        merged_heads=_MERGED_HEADS * 128 // max(shape.padded_value_dim, 128),
     )
     slots = spans + tiling.programs
-    partial_out = out.new_empty(slots, tokens, shape.heads, shape.dim, dtype=torch.float32)
+    partial_out = out.new_empty(slots, tokens, shape.heads, shape.value_dim, dtype=torch.float32)
     lse = partial_out.new_empty(slots, tokens, shape.heads)
-    prefix = prefix_attention(qkv, cache, batch, shape) if batch.shared_prefixes else [None] * 3
+    shares_prefixes = batch.shared_prefixes and not shape.window
+    prefix = prefix_attention(queries, cache, batch, shape) if shares_prefixes else [None] * 3
     work = batch.query_start_loc, batch.seq_lens, batch.counts
     _decode_attention[head_tiles, tiling.programs](
         out,
         partial_out,
         lse,
-        qkv,
+        queries,
+        queries.stride(0),
+        sinks,
         cache,
         batch.block_tables,
         batch.block_tables.shape[1],
@@ -231,11 +277,12 @@ def decode_attention(
         maxnreg=config.max_registers,
         launch_pdl=USE_PDL,
     )
-    grid = triton.cdiv(shape.heads, _MERGED_HEADS.value), spans, min(tokens, _MERGE_PROGRAMS)
+    grid = triton.cdiv(shape.heads, tiling.merged_heads), spans, min(tokens, _MERGE_PROGRAMS)
     _merge_decode_splits[grid](
         out,
         partial_out,
         lse,
+        sinks,
         *work,
         prefix[2],
         shape,

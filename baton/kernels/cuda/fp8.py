@@ -44,11 +44,9 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_kv(at: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Stores `x` as e4m3, and returns the dequantized values."""
-    x = _round_to_e4m3(x, scale)
-    tl.store(at, x.to(tl.float8e4nv).to(tl.uint8, bitcast=True), mask)
-    return x * (scale / FP8_MAX)
+def kv_bytes(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Returns the bytes that an FP8 cache holds for `x`."""
+    return _round_to_e4m3(x, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 
 
 @triton.jit

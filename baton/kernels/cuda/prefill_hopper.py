@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from baton.kernels.cuda.hopper import SWIZZLED, arrive, barriers, start_copy, sync_warps
+from baton.kernels.cuda.online_softmax import mask_scores, soft_cap
 from baton.kernels.cuda.pdl import pdl_wait
 from baton.kernels.cuda.prefill_work import (
     Chunks,
@@ -24,9 +25,8 @@ from baton.kernels.cuda.prefill_work import (
     find_chunks,
     find_part,
     query_offsets,
+    sink_weight,
 )
-
-KEY_RUN = gl.constexpr(16)  # the most rows in a thread's run; a block must hold whole runs
 
 
 class _SharedMemory(NamedTuple):
@@ -86,18 +86,18 @@ def _load_tile(
 ) -> None:
     """Starts to copy a tile of keys or values. Those from `end` on become zeros.
 
-    Each thread copies a run of adjacent rows, so that it looks up only one block.
+    Each thread copies a run of adjacent rows, at most KEY_RUN, so that it looks up only one block.
     """
     LAYOUT: gl.constexpr = _copied(T.keys, S.dim)
     ROWS: gl.constexpr = T.keys * S.dim // 1024
     RUNS: gl.constexpr = _runs(T.keys, S.dim)
     run = first + ROWS * gl.arange(0, T.keys // ROWS, gl.SliceLayout(1, RUNS))
     block = gl.load(table + run.to(gl.uint32) // S.block, run < end, 0).to(gl.int64)
-    run_at = block * (S.kv_heads * S.head_stride) + run.to(gl.uint32) % S.block * S.dim
+    run_at = block * S.block_stride + run.to(gl.uint32) % S.block * S.dim
     at = run_at[:, None] + gl.arange(0, ROWS, gl.SliceLayout(0, RUNS))[None, :] * S.dim
     at = gl.convert_layout(at.reshape([T.keys]), gl.SliceLayout(1, LAYOUT), assert_trivial=True)
     key, d = gl.arange(0, T.keys, at.type.layout), gl.arange(0, S.dim, gl.SliceLayout(0, LAYOUT))
-    pointers = cache + gl.multiple_of(at, 16)[:, None] + d[None, :]
+    pointers = cache + gl.multiple_of(at, 8)[:, None] + d[None, :]
     start_copy(target, pointers, (key < end - first)[:, None])
 
 
@@ -162,9 +162,10 @@ def _start_scores(
 
 
 @gluon.jit
-def _mask(score: gl.tensor, visible_keys: gl.tensor) -> gl.tensor:
+def _mask(score: gl.tensor, position: gl.tensor, end: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """`position`, of each query, and `end` are counted from the tile's first key."""
     key = gl.arange(0, score.shape[1], gl.SliceLayout(0, score.type.layout))
-    return gl.where(key[None, :] < visible_keys[:, None], score, -1e30)
+    return mask_scores(score, key, position, end, S)
 
 
 @gluon.jit
@@ -184,7 +185,8 @@ def _attend_to_tile(
     shared: _SharedMemory,
     state: _Softmax,
     step: gl.tensor,
-    visible_keys: gl.tensor,  # of this tile for each query, or None for all
+    position: gl.tensor,  # this and `end` are for `_mask`, or None if every query sees every key
+    end: gl.tensor,
     S: gl.constexpr,
     T: gl.constexpr,
     HALF: gl.constexpr,
@@ -196,9 +198,9 @@ def _attend_to_tile(
     values = shared.value_tiles.index(stage)
     acc = hopper.warpgroup_mma(state.probs, values, state.acc, is_async=True)
     _pass_turn(HALF)
-    score = hopper.warpgroup_mma_wait(1, deps=(score,))
-    if visible_keys is not None:
-        score = _mask(score, visible_keys)
+    score = soft_cap(hopper.warpgroup_mma_wait(1, deps=(score,)), S)
+    if position is not None:
+        score = _mask(score, position, end, S)
     row_max = gl.maximum(state.row_max, gl.max(score, 1) * S.scale)
     probs, rescale = gl.exp2(score * S.scale - row_max[:, None]), gl.exp2(state.row_max - row_max)
     row_sum = state.row_sum * rescale + gl.sum(probs, 1)
@@ -215,7 +217,9 @@ def _attend_partition(
     out: gl.tensor,
     partial_out: gl.tensor,
     lse: gl.tensor,
-    qkv: gl.tensor,
+    queries: gl.tensor,
+    query_stride: gl.tensor,
+    sinks: gl.tensor,
     S: gl.constexpr,
     T: gl.constexpr,
     SLOTS: gl.constexpr,
@@ -226,49 +230,63 @@ def _attend_partition(
     copied_row = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))
     row = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _product(T.keys)))
     d = gl.arange(0, S.dim, gl.SliceLayout(0, COPIED))[None, :]
-    queries, step = shared.queries.index(HALF), 0
+    buffer, step = shared.queries.index(HALF), 0
     if HALF == 1:
         _pass_turn(HALF)
     for index in range(gl.program_id(1), num_parts, gl.num_programs(1)):
         part = find_part(chunks, index, S, T, SLOTS)
         chunk = part.chunk
-        at, is_real = query_offsets(
-            part.first_query + copied_row, chunk, S, S.heads + 2 * S.kv_heads
-        )
-        start_copy(queries, qkv + at[:, None] + d, is_real[:, None])
+        at, is_real = query_offsets(part.first_query + copied_row, chunk, query_stride, S.dim, S)
+        start_copy(buffer, queries + at[:, None] + d, is_real[:, None])
         async_copy.commit_group()
         async_copy.wait_group(0)
         sync_warps()
         position = chunk.length - chunk.size + (part.first_query + row) // (S.heads // S.kv_heads)
-        visible_keys = gl.minimum(position + 1, part.end) - part.begin
+        position, end = position - part.begin, part.end - part.begin
 
         stage = _wait_for_stage(shared, step, T)
         score = hopper.warpgroup_mma_wait(0, deps=(_start_scores(shared, stage, T, HALF),))
         arrive(shared.consumed.index(stage))
-        score = _mask(score, visible_keys)
+        score = _mask(soft_cap(score, S), position, end, S)
         # Far above a masked score, so that a part with only masked keys sums to zero.
         row_max = gl.maximum(gl.max(score, 1) * S.scale, -1e20)
         probs = gl.exp2(score * S.scale - row_max[:, None])
-        acc = gl.full(queries.shape, 0, gl.float32, _product(S.dim))
+        acc = gl.full(buffer.shape, 0, gl.float32, _product(S.dim))
         state = _Softmax(acc, _as_operand(probs, shared, S), row_max, gl.sum(probs, 1))
 
         tiles = _num_tiles(part, T)
         unmasked_tiles = gl.maximum((part.unmasked_end - part.begin) // T.keys, 1)
-        for tile in range(1, unmasked_tiles):
-            state = _attend_to_tile(shared, state, step + tile, None, S, T, HALF)
+        # 1 <= first_unmasked <= unmasked_tiles <= tiles, so the loops take each later tile once.
+        first_unmasked = 1
+        if S.window:
+            first_unmasked = gl.maximum((part.unmasked_begin - part.begin) // T.keys, 1)
+            for tile in range(1, first_unmasked):
+                key = tile * T.keys
+                state = _attend_to_tile(
+                    shared, state, step + tile, position - key, end - key, S, T, HALF
+                )
+        for tile in range(first_unmasked, unmasked_tiles):
+            state = _attend_to_tile(shared, state, step + tile, None, None, S, T, HALF)
         for tile in range(unmasked_tiles, tiles):
-            visible = visible_keys - tile * T.keys
-            state = _attend_to_tile(shared, state, step + tile, visible, S, T, HALF)
+            key = tile * T.keys
+            state = _attend_to_tile(
+                shared, state, step + tile, position - key, end - key, S, T, HALF
+            )
         stage = _wait_for_stage(shared, step + tiles, T)
         acc = hopper.warpgroup_mma(state.probs, shared.value_tiles.index(stage), state.acc)
         arrive(shared.consumed.index(stage))
         step += tiles + 1
 
         row_sum = gl.maximum(state.row_sum, 1e-30)
-        queries.store(_scale_rows(acc, 1 / row_sum).to(queries.dtype))
+        if sinks is not None:
+            weight = sink_weight(sinks, part.first_query + row, state.row_max, S)
+            row_sum += gl.where(part.slot < 0, weight, 0.0)
+        buffer.store(_scale_rows(acc, 1 / row_sum).to(buffer.dtype))
         sync_warps()
-        result = queries.load(COPIED)
-        at, is_real = query_offsets(part.first_query + copied_row, chunk, S, S.heads)
+        result = buffer.load(COPIED)
+        at, is_real = query_offsets(
+            part.first_query + copied_row, chunk, S.heads * S.value_dim, S.value_dim, S
+        )
         if part.slot < 0:
             gl.store(out + at[:, None] + d, result, is_real[:, None])
         else:
@@ -283,7 +301,9 @@ def prefill_attention_hopper(
     out: gl.tensor,
     partial_out: gl.tensor,
     lse: gl.tensor,
-    qkv: gl.tensor,
+    queries: gl.tensor,
+    query_stride: gl.tensor,
+    sinks: gl.tensor,
     cache: gl.tensor,
     block_tables: gl.tensor,
     table_width: gl.tensor,
@@ -298,9 +318,9 @@ def prefill_attention_hopper(
     chunks = find_chunks(starts, lengths, counts, S, T)
     parts = count_parts(chunks, S, T, SLOTS)
     shared = _SharedMemory(
-        gl.allocate_shared_memory(qkv.dtype.element_ty, [2, T.queries // 2, S.dim], SWIZZLED),
-        gl.allocate_shared_memory(qkv.dtype.element_ty, [T.stages, T.keys, S.dim], SWIZZLED),
-        gl.allocate_shared_memory(qkv.dtype.element_ty, [T.stages, T.keys, S.dim], SWIZZLED),
+        gl.allocate_shared_memory(queries.dtype.element_ty, [2, T.queries // 2, S.dim], SWIZZLED),
+        gl.allocate_shared_memory(queries.dtype.element_ty, [T.stages, T.keys, S.dim], SWIZZLED),
+        gl.allocate_shared_memory(queries.dtype.element_ty, [T.stages, T.keys, S.dim], SWIZZLED),
         barriers(T.stages, 128),
         barriers(T.stages, 2),
     )
@@ -309,11 +329,39 @@ def prefill_attention_hopper(
         [
             (
                 _attend_partition,
-                (shared, chunks, parts, out, partial_out, lse, qkv, S, T, SLOTS, gl.constexpr(0)),
+                (
+                    shared,
+                    chunks,
+                    parts,
+                    out,
+                    partial_out,
+                    lse,
+                    queries,
+                    query_stride,
+                    sinks,
+                    S,
+                    T,
+                    SLOTS,
+                    gl.constexpr(0),
+                ),
             ),
             (
                 _attend_partition,
-                (shared, chunks, parts, out, partial_out, lse, qkv, S, T, SLOTS, gl.constexpr(1)),
+                (
+                    shared,
+                    chunks,
+                    parts,
+                    out,
+                    partial_out,
+                    lse,
+                    queries,
+                    query_stride,
+                    sinks,
+                    S,
+                    T,
+                    SLOTS,
+                    gl.constexpr(1),
+                ),
             ),
             (
                 _load_partition,

@@ -2,7 +2,8 @@
 
 A program takes a tile of a group's queries and a part of the prefix's keys, so the keys are read
 once for the tile and not once for each span. It writes a partial result for each query. Decode
-attention then starts from those results, and goes on with each span's own keys.
+attention then starts from those results, and goes on with each span's own keys. It alone
+applies the sinks. A layer with a window does not come here.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,7 @@ _FIELDS = tl.constexpr(PREFIX_PART_FIELDS)
 class PrefixResults(NamedTuple):
     """The partial results of the queries that are in a group, by slot."""
 
-    out: Tensor  # [slots, heads, dim]
+    out: Tensor  # [slots, heads, value_dim]
     lse: Tensor  # [slots, heads]: the log-sum-exp of the scores, to base 2
     spans: Tensor  # as in `SharedPrefixMetadata`
 
@@ -54,7 +55,8 @@ def _tile_config(dim: int, dtype: torch.dtype) -> _TileConfig:
 def _prefix_attention(
     out: tl.tensor,
     lse: tl.tensor,
-    qkv: tl.tensor,
+    queries: tl.tensor,
+    query_stride: tl.tensor,
     cache: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
@@ -70,14 +72,14 @@ def _prefix_attention(
     kv_head, member = tl.program_id(0) % S.kv_heads, index // Q_HEADS
     head_in_group = tl.program_id(0) // S.kv_heads * Q_HEADS + index % Q_HEADS
     head, end_part = kv_head * GROUP + head_in_group, tl.load(num_parts)
+    value_d = tl.arange(0, S.padded_value_dim)[None, :]
     pdl_wait()
     for number in range(tl.program_id(1), end_part, tl.num_programs(1)):
         part = parts + number * _FIELDS
         is_real = (member < tl.load(part + 1)) & (head_in_group < GROUP)
-        mask = is_real[:, None] & (d < S.dim)
         token = tl.load(tokens + tl.load(part) + member, is_real, 0)
-        at = token * (S.heads + 2 * S.kv_heads) + head
-        query = tl.load(qkv + at[:, None] * S.dim + d, mask, 0.0)
+        at = token * query_stride + head * S.dim
+        query = tl.load(queries + at[:, None] + d, is_real[:, None] & (d < S.dim), 0.0)
         table = block_tables + tl.load(part + 2).to(tl.int64) * table_width
         begin, end = tl.load(part + 3), tl.load(part + 4)
 
@@ -87,7 +89,8 @@ def _prefix_attention(
             query, index, acc, row_max, row_sum, cache, table, kv_head, begin, end, S, KEYS, False
         )
         at = (tl.load(part + 5) + member * tl.load(part + 6)) * S.heads + head
-        tl.store(out + at[:, None] * S.dim + d, acc / row_sum[:, None], mask)
+        mask = is_real[:, None] & (value_d < S.value_dim)
+        tl.store(out + at[:, None] * S.value_dim + value_d, acc / row_sum[:, None], mask)
         tl.store(lse + at, row_max + tl.log2(row_sum), is_real)
 
 
@@ -102,15 +105,15 @@ def merge_prefix_results(
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the state of the online softmax after a shared prefix, for `attend_to_keys`."""
-    d = tl.arange(0, S.padded_dim)[None, :]
-    mask = is_real[:, None] & (d < S.dim)
+    d = tl.arange(0, S.padded_value_dim)[None, :]
+    mask = is_real[:, None] & (d < S.value_dim)
     acc, row_max, row_sum = start_softmax(head.shape[0], S)
     # Unrolled, so that the loads of several parts are in flight, as far as registers allow.
-    UNROLL: tl.constexpr = 4 if head.shape[0] <= 16 else 1
+    UNROLL: tl.constexpr = 4 if head.shape[0] <= 16 and S.padded_value_dim <= 128 else 1
     for split in tl.range(splits, loop_unroll_factor=UNROLL):
         at = (first_slot + split) * S.heads + head
         part_lse = tl.load(lse + at, is_real, -1e30)
-        values = tl.load(out + at[:, None] * S.dim + d, mask, 0.0)
+        values = tl.load(out + at[:, None] * S.value_dim + d, mask, 0.0)
         new_max = tl.maximum(row_max, part_lse)
         weight, rescale = tl.exp2(part_lse - new_max), tl.exp2(row_max - new_max)
         acc = acc * rescale[:, None] + weight[:, None] * values
@@ -119,20 +122,25 @@ def merge_prefix_results(
 
 
 def prefix_attention(
-    qkv: Tensor, cache: Tensor, batch: AttentionMetadata, shape: AttentionShape, **overrides: int
+    queries: Tensor,
+    cache: Tensor,
+    batch: AttentionMetadata,
+    shape: AttentionShape,
+    **overrides: int,
 ) -> PrefixResults:
     """Attends to the batch's shared prefixes. `overrides` replaces fields of the tile config."""
     shared, group = batch.shared_prefixes, shape.heads // shape.kv_heads
     assert shared
-    config = _tile_config(shape.padded_dim, qkv.dtype)._replace(**overrides)
+    config = _tile_config(shape.largest_dim, queries.dtype)._replace(**overrides)
     q_heads = min(triton.next_power_of_2(group), config.heads)
     slots = len(shared.tokens) + PREFIX_PARTS * PREFIX_TILE_TOKENS
-    out = qkv.new_empty(slots, shape.heads, shape.dim)
+    out = queries.new_empty(slots, shape.heads, shape.value_dim)
     lse = out.new_empty(slots, shape.heads, dtype=torch.float32)
     _prefix_attention[shape.kv_heads * triton.cdiv(group, q_heads), PREFIX_PARTS](
         out,
         lse,
-        qkv,
+        queries,
+        queries.stride(0),
         cache,
         batch.block_tables,
         batch.block_tables.shape[1],

@@ -1,116 +1,214 @@
-"""The Triton kernel of `AttentionBackend.write_kv`: QK-norm, RoPE and the cache write."""
+"""The Triton kernel of `AttentionBackend.write_kv`: QK-norm, RoPE and the cache write.
+
+A program takes some of a token's query heads, or some of its key heads and their value heads. It
+holds a head as pairs of elements, which are those that RoPE rotates together.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.core.units import ceil_div
 from baton.kernels.cuda import fp8
 from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.kv_layout import block_size_of, is_fp8
-from baton.kernels.metadata import AttentionMetadata, QKNorm
+from baton.kernels.metadata import QKV, AttentionMetadata, QKNorm
 
-_HEAD_TILE = 16
+_MAX_HEAD_TILE = 16
+_MAX_TILE_ELEMENTS = 2048
+
+
+class _Shape(NamedTuple):
+    """The sizes and options that the kernel is compiled for."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+    head_tile: int  # the query heads of a program, or its key and value heads together
+    query_tiles: int
+    block: int
+    block_stride: int  # the elements from one block to the next
+    head_stride: int  # the elements of one head in one block
+    is_fp8: bool
+    rotated_pairs: int
+    interleaved: bool
+    eps: float
+    weight_offset: float
+    norms_values: bool
+
+
+class _Pairs(NamedTuple):
+    """The indices in a head of each pair's two elements, and which pairs are not padding."""
+
+    first: tl.tensor
+    second: tl.tensor
+    exists: tl.tensor
+
+
+@triton.constexpr_function
+def _padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def _pairs(DIM: tl.constexpr, ROTATED: tl.constexpr, INTERLEAVED: tl.constexpr) -> _Pairs:
+    pair = tl.arange(0, _padded(DIM // 2))[None, :]
+    if INTERLEAVED:
+        first, second = 2 * pair, 2 * pair + 1
+    elif ROTATED == 0 or ROTATED == DIM // 2:
+        first, second = pair, pair + DIM // 2
+    else:  # the elements that are not rotated pair up among themselves
+        first = pair + tl.where(pair < ROTATED, 0, ROTATED)
+        second = pair + tl.where(pair < ROTATED, ROTATED, DIM // 2)
+    return _Pairs(first, second, pair < DIM // 2)
+
+
+@triton.jit
+def _load(at: tl.tensor, pairs: _Pairs, is_real: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first, second, exists = pairs
+    x, y = tl.load(at + first, is_real & exists, 0.0), tl.load(at + second, is_real & exists, 0.0)
+    return x.to(tl.float32), y.to(tl.float32)
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, y: tl.tensor, DIM: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + S.eps)
+
+
+@triton.jit
+def _normalize_and_rotate(
+    x: tl.tensor,
+    y: tl.tensor,
+    pairs: _Pairs,
+    weight: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if weight is not None:
+        scale = _inverse_rms(x, y, S.dim, S)
+        x_weight, y_weight = _load(weight, pairs, pairs.exists)
+        x *= scale * (x_weight + S.weight_offset)
+        y *= scale * (y_weight + S.weight_offset)
+    if cos_sin is not None:
+        pair = tl.arange(0, x.shape[1])[None, :]
+        at = cos_sin + tl.load(positions + tl.program_id(0)).to(tl.int64) * 2 * S.rotated_pairs
+        cos = tl.load(at + pair, pair < S.rotated_pairs, 1.0)
+        sin = tl.load(at + S.rotated_pairs + pair, pair < S.rotated_pairs, 0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    return x, y
+
+
+@triton.jit
+def _store(
+    at: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    pairs: _Pairs,
+    is_real: tl.tensor,
+    fp8_scales: tl.tensor,  # None unless `at` is in an FP8 cache
+) -> None:
+    first, second, exists = pairs
+    if fp8_scales is not None:
+        scale = fp8.kv_scale(tl.max(tl.maximum(tl.abs(x), tl.abs(y)), 1, keep_dims=True))
+        tl.store(fp8_scales, scale, is_real)
+        x, y = fp8.kv_bytes(x, scale), fp8.kv_bytes(y, scale)
+    tl.store(at + first, x, is_real & exists)
+    tl.store(at + second, y, is_real & exists)
 
 
 @triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor,
-    cos_sin: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    query_stride: tl.tensor,  # from one token to the next, as are the next two
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    cos_sin: tl.tensor,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
-    EPS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,  # the elements of one head in one block
-    FP8: tl.constexpr,
-    HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
-    d = tl.arange(0, PADDED_HALF)[None, :]
-    mask = (head < HEADS + 2 * KV_HEADS) & (d < HALF)
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    pair = 2 * d if INTERLEAVED else d  # the index of each pair's first element
-    PAIR_STRIDE: tl.constexpr = 1 if INTERLEAVED else HALF
+    token, pairs = tl.program_id(0).to(tl.int64), _pairs(S.dim, S.rotated_pairs, S.interleaved)
+    if tl.program_id(1) < S.query_tiles:
+        QUERY_TILE: tl.constexpr = S.head_tile
+        head = (tl.program_id(1) * QUERY_TILE + tl.arange(0, QUERY_TILE))[:, None]
+        query = queries + token * query_stride + head * S.dim
+        qx, qy = _load(query, pairs, head < S.heads)
+        qx, qy = _normalize_and_rotate(qx, qy, pairs, query_weight, cos_sin, positions, S)
+        _store(query, qx, qy, pairs, head < S.heads, None)
+    elif keys is not None:
+        KV_TILE: tl.constexpr = S.head_tile // 2
+        kv_head = ((tl.program_id(1) - S.query_tiles) * KV_TILE + tl.arange(0, KV_TILE))[:, None]
+        slot, is_real = tl.load(slots + token).to(tl.int64), kv_head < S.kv_heads
+        value_pairs = _pairs(S.value_dim, 0, False)
+        kx, ky = _load(keys + token * key_stride + kv_head * S.dim, pairs, is_real)
+        vx, vy = _load(values + token * value_stride + kv_head * S.value_dim, value_pairs, is_real)
+        kx, ky = _normalize_and_rotate(kx, ky, pairs, key_weight, cos_sin, positions, S)
+        if S.norms_values:
+            scale = _inverse_rms(vx, vy, S.value_dim, S)
+            vx, vy = vx * scale, vy * scale
 
-    qkv += (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
-    first = tl.load(qkv, mask, 0.0).to(tl.float32)
-    second = tl.load(qkv + PAIR_STRIDE, mask, 0.0).to(tl.float32)
-    x, y = first, second
-    if query_weight is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / (2 * HALF) + EPS)
-        query_weight += pair
-        key_weight += pair
-        x *= scale * tl.where(
-            is_query, tl.load(query_weight, d < HALF), tl.load(key_weight, d < HALF)
-        )
-        y *= scale * tl.where(
-            is_query,
-            tl.load(query_weight + PAIR_STRIDE, d < HALF),
-            tl.load(key_weight + PAIR_STRIDE, d < HALF),
-        )
-
-    cos_sin += tl.load(positions + token).to(tl.int64) * 2 * HALF + d
-    cos, sin = tl.load(cos_sin, d < HALF), tl.load(cos_sin + HALF, d < HALF)
-    first = tl.where(is_value, first, x * cos - y * sin)
-    second = tl.where(is_value, second, y * cos + x * sin)
-
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot < 0:
-        return
-    cache += (slot // BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_STRIDE
-    row = cache + (is_value * BLOCK + slot % BLOCK) * 2 * HALF + pair
-    is_cached = ~is_query & (head < HEADS + 2 * KV_HEADS)
-    if FP8:
-        magnitude = tl.where(mask, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
-        scale = fp8.kv_scale(tl.max(magnitude, 1, keep_dims=True))
-        scales = (cache + 4 * BLOCK * HALF).to(tl.pointer_type(tl.bfloat16))
-        tl.store(scales + slot % BLOCK * 2 + is_value, scale, is_cached)
-        first = tl.where(is_query, first, fp8.store_kv(row, first, scale, is_cached & mask))
-        second = tl.where(
-            is_query, second, fp8.store_kv(row + PAIR_STRIDE, second, scale, is_cached & mask)
-        )
-    else:
-        tl.store(row, first, is_cached & mask)
-        tl.store(row + PAIR_STRIDE, second, is_cached & mask)
-        mask &= ~is_value
-    tl.store(qkv, first, mask)
-    tl.store(qkv + PAIR_STRIDE, second, mask)
+        start = cache + slot // S.block * S.block_stride + kv_head * S.head_stride
+        offset, is_cached = slot % S.block, is_real & (tl.full(kv_head.shape, slot, tl.int64) >= 0)
+        key, value = start + offset * S.dim, start + S.block * S.dim + offset * S.value_dim
+        if S.is_fp8:
+            scales = (start + S.block * (S.dim + S.value_dim)).to(tl.pointer_type(tl.bfloat16))
+            _store(key, kx, ky, pairs, is_cached, scales + 2 * offset)
+            _store(value, vx, vy, value_pairs, is_cached, scales + 2 * offset + 1)
+        else:
+            _store(key, kx, ky, pairs, is_cached, None)
+            _store(value, vx, vy, value_pairs, is_cached, None)
 
 
 def rotate_and_store(
-    qkv: Tensor,
-    cos_sin: Tensor,
+    qkv: QKV,
     cache: Tensor,
     batch: AttentionMetadata,
+    cos_sin: Tensor | None,
+    interleaved: bool,
     qk_norm: QKNorm | None,
-    interleaved: bool = False,
 ) -> None:
-    tokens, all_heads, dim = qkv.shape
-    kv_heads = cache.shape[1]
-    _rotate_and_store[tokens, triton.cdiv(all_heads, _HEAD_TILE)](
-        qkv,
-        cos_sin,
+    tokens, heads, dim = qkv.queries.shape
+    kv_heads, value_dim = (0, dim) if qkv.values is None else qkv.values.shape[1:]
+    query_weight, key_weight, eps, offset, norms_values = qk_norm or (None, None, 0.0, 0.0, False)
+    largest_dim = 1 << (max(dim, value_dim) - 1).bit_length()
+    head_tile = min(_MAX_TILE_ELEMENTS // largest_dim, _MAX_HEAD_TILE)
+    query_tiles = ceil_div(heads, head_tile) if qk_norm or cos_sin is not None else 0
+    shape = _Shape(
+        heads,
+        kv_heads,
+        dim,
+        value_dim,
+        head_tile,
+        query_tiles,
+        block_size_of(cache, (dim + value_dim) // 2),
+        cache.stride(0),
+        cache.stride(1),
+        is_fp8(cache),
+        0 if cos_sin is None else cos_sin.shape[2],
+        interleaved,
+        eps,
+        offset,
+        norms_values,
+    )
+    _rotate_and_store[tokens, query_tiles + ceil_div(2 * kv_heads, head_tile)](
+        *qkv,
+        *(0 if each is None else each.stride(0) for each in qkv),
         cache,
         batch.positions,
         batch.slot_mapping,
-        *(qk_norm or (None, None, 0.0)),
-        HEADS=all_heads - 2 * kv_heads,
-        KV_HEADS=kv_heads,
-        BLOCK=block_size_of(cache, dim),
-        HEAD_STRIDE=cache.stride(1),
-        FP8=is_fp8(cache),
-        HALF=dim // 2,
-        PADDED_HALF=triton.next_power_of_2(dim // 2),
-        HEAD_TILE=_HEAD_TILE,
-        INTERLEAVED=interleaved,
+        cos_sin,
+        query_weight,
+        key_weight,
+        shape,
         launch_pdl=USE_PDL,
     )
