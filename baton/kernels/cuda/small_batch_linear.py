@@ -30,14 +30,17 @@ class _TileConfig(NamedTuple):
 
 
 def _tile_config(tokens: int, rows: int, inputs: int, gated: bool) -> _TileConfig:
-    """These are the best of `scripts/tune_kernels.py small` on an H200.
+    """These gave the fastest decode steps of the Llama-3.1-8B shape on an H200.
 
-    Time a whole step after a change. Tiles that were nearly as fast alone made it a fifth slower.
+    `scripts/tune_kernels.py small` finds candidates. Time a whole step with each, since tiles that
+    were nearly as fast alone made it a fifth slower.
     """
     if tokens == 1:
         if inputs > rows:
             return _TileConfig(4, 2048, 8, 1, 1024)
-        return _TileConfig(8, 512 if inputs == rows else 1024, 4, 1, 1024)
+        if inputs == rows:
+            return _TileConfig(8, 512, 4, 1, 1024)
+        return _TileConfig(4, 1024, 2, 1, 512 if gated else 1024)
     if gated:
         return _TileConfig(16, 512, 2, 3, 512)
     # Few programs each take over half of the shared memory, so that no two share a multiprocessor.
