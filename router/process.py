@@ -66,7 +66,7 @@ class RouterProcess:
             cluster, table, role_changer, model.name, spec.telemetry.metrics_style
         )
         self._parsers = model.tool_call_parser, model.reasoning_parser
-        decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
+        decoders = DecoderFactory(model.tokenizer, model.answer_format)
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
         control = ClusterControl(cluster, registry)
         self._http = HttpServer(

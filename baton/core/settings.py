@@ -117,6 +117,8 @@ class ReasoningParser(StrEnum):
     ERNIE45 = "ernie45"
     ERNIE_X1 = "ernie-x1"
     ERNIE_45_VL = "ernie-45-vl"
+    GEMMA4 = "gemma4"
+    OPENAI_GPTOSS = "openai_gptoss"
 
 
 class ToolCallParser(StrEnum):
@@ -146,6 +148,8 @@ class ToolCallParser(StrEnum):
     ERNIE = "ernie"
     ERNIE45 = "ernie45"
     ERNIE_X1 = "ernie-x1"
+    GEMMA4 = "gemma4"
+    OPENAI = "openai"
     JSON = "json"
 
 

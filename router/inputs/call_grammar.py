@@ -1,20 +1,19 @@
-"""Derives from a `ToolFormat` the Lark grammar of its calls.
-
-llguidance's lexer takes the longest match and never goes back. So literals are split wherever two
-alternatives may part, and free text is one terminal together with the tag that ends it.
-"""
+"""Derives from a `ToolFormat` the Lark grammar of its calls."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from baton.core.errors import RequestError
+from router.inputs.answer_grammar import AnswerGrammar, cannot_write
+from router.inputs.delimited_grammar import DelimitedGrammar
 from router.inputs.json_schemas import ANNOTATIONS, JsonSchema, relocated, resolved, standalone
+from router.inputs.lark_rules import ANY_TEXT, LarkRules, Member, plain_strings, without
 from router.inputs.tool_parameters import Parameter, parameters_of
 from router.outputs.parsers.call_parser import OTHER_PARAMETERS
 from router.outputs.parsers.tool_calls import (
     KEYWORD_RUN,
     TAGGED_KEY_RUN,
+    DelimitedArguments,
     JsonArguments,
     JsonCall,
     KeywordArguments,
@@ -24,7 +23,6 @@ from router.outputs.parsers.tool_calls import (
     to_json,
 )
 
-_ANY_TEXT = "/(?s:.*)/"
 _BLANK_LINES = r"/\n{1,3}/?"  # a model that has been reasoning leaves some first
 _JSON_HEAD = '{"name":'
 _JSON_CALL_STARTS = r'\{\s*"(name|type|id|arguments|parameters)"'
@@ -33,25 +31,22 @@ _LISTING_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additional
 _PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}  # Qwen3-Coder's, too
 
 
-class CallGrammar:
-    """Collects the rules for some tools. `calls`, `calls_or_json` or `text_then_calls` ends it."""
+class CallGrammar(AnswerGrammar):
+    """The grammar of an answer in which tags, or the answer's start, mark the calls."""
 
     def __init__(
         self,
         tool_format: ToolFormat,
-        special_ids: Mapping[str, int],
-        json_rule: Callable[[JsonSchema], str],
+        rules: LarkRules,
+        answer_tags: Sequence[str],
         *,
         parallel: bool,
     ) -> None:
-        """Text never matches a token in `special_ids`, so those are written by id."""
         self._format = tool_format
-        self._special_ids = special_ids
-        tokens = [re.escape(tag) for tag in tool_format.tags if tag in special_ids]
-        self._special_tag = re.compile(f"({'|'.join(tokens) or '(?!)'})")
-        self._json_rule = json_rule
+        self._rules = rules
+        self._text, self._rule = rules.text, rules.rule
+        self._answer_tags = answer_tags
         self._parallel = parallel
-        self._names: dict[str, str] = {}  # of rules and terminals, by their definitions
         self._tools: list[str] = []  # the rule of each
         self._schemas: list[tuple[str, JsonSchema]] = []
 
@@ -60,10 +55,10 @@ class CallGrammar:
         self._schemas.append((name, schema))
         if isinstance(call, JsonCall):
             head = f' {to_json(name)}, "{call.arguments_key}": '
-            self._tools.append(self._rule(f'{json.dumps(head)} {self._json(schema)} "}}"'))
+            self._tools.append(self._rule(f'{json.dumps(head)} {self._rules.json(schema)} "}}"'))
             return
         if not (name and name.isprintable() and call.name_run.fullmatch(name)):
-            raise _cannot_write(f"the name {name[:200]!r}")
+            raise cannot_write(f"the name {name[:200]!r}")
         head = self._text(name + call.after_name)
         if call.is_numbered:
             number = f"{self._text(name + call.id_mark)} /[0-9]{{1,4}}/"
@@ -74,12 +69,17 @@ class CallGrammar:
         self._tools.append(self._rule(f"{head} {self._arguments(call, name, schema, is_strict)}"))
 
     def calls(self) -> str:
-        return self._lark(f"{_BLANK_LINES} {self._calls()}")
+        return self._rules.lark(f"{_BLANK_LINES} {self._calls()}")
+
+    def text_in(self, grammar: str) -> str:
+        return grammar
 
     def calls_or_json(self, schema: JsonSchema) -> str:
         call = self._format.call
         if self._format.trigger or not isinstance(call, JsonCall):
-            return self._lark(f"{_BLANK_LINES} ({self._calls()} | {self._json(schema)})")
+            return self._rules.lark(
+                f"{_BLANK_LINES} ({self._calls()} | {self._rules.json(schema)})"
+            )
         # A bare call starts as the answer does, and only one schema can tell the two apart.
         branches = [relocated(schema, "#/anyOf/0")]
         for name, arguments in self._schemas:
@@ -87,20 +87,21 @@ class CallGrammar:
             members = {"name": {"const": name}, call.arguments_key: relocated(arguments, pointer)}
             closed = {"type": "object", "required": list(members), "additionalProperties": False}
             branches.append({"properties": members} | closed)
-        return f"start: {_BLANK_LINES} either\neither: {self._json_rule({'anyOf': branches})}"
+        return self._rules.lark(f"{_BLANK_LINES} {self._rules.json({'anyOf': branches})}")
 
-    def text_then_calls(self, answer_tags: Sequence[str]) -> str:
-        """Allows any text, in which calls must be well formed, and come last."""
+    def text_then_calls(self) -> str:
         trigger = self._format.trigger
-        text = self._terminal(_without(trigger) if trigger else self._no_call())
-        ids = [f"<[{self._special_ids[tag]}]>" for tag in answer_tags if tag in self._special_ids]
+        text = self._rules.terminal(without(trigger) if trigger else self._no_call())
+        ids = list(filter(None, map(self._rules.token, self._answer_tags)))
         lead = f"({text}? ({' | '.join(ids)}))*" if ids else ""
         if not trigger:
             start = self._bare_start()
-            head = self._terminal(rf"/\n{{0,3}}/ {json.dumps(start)}")
-            return self._lark(f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}")
-        opening = self._text_before(text, trigger)
-        return self._lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
+            head = self._rules.terminal(rf"/\n{{0,3}}/ {json.dumps(start)}")
+            return self._rules.lark(
+                f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}"
+            )
+        opening = self._rules.text_before(text, trigger)
+        return self._rules.lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
 
     def _bare_start(self) -> str:
         """Returns how calls start in a format that has no tag."""
@@ -112,13 +113,13 @@ class CallGrammar:
         """Returns the expression for text that the parser cannot take for a call with no tag."""
         start = self._bare_start()
         starts = _JSON_CALL_STARTS if start == _JSON_HEAD else re.escape(start)
-        return rf"{_ANY_TEXT} & ~/\s*({starts}|{re.escape(self._format.optional_prefix)})(?s:.*)/"
+        return rf"{ANY_TEXT} & ~/\s*({starts}|{re.escape(self._format.optional_prefix)})(?s:.*)/"
 
     def _prefix(self) -> str:
         return self._optional_token(self._format.optional_prefix)
 
     def _optional_token(self, tag: str) -> str:
-        return f"<[{self._special_ids[tag]}]>?" if tag in self._special_ids else ""
+        return f"{token}?" if (token := self._rules.token(tag)) else ""
 
     def _calls(self, after: str = "") -> str:
         """Returns the expression for the calls, less the text `after`, which was matched before."""
@@ -142,30 +143,27 @@ class CallGrammar:
     def _arguments(self, call: NamedCall, tool: str, schema: JsonSchema, is_strict: bool) -> str:
         syntax = call.arguments
         if isinstance(syntax, JsonArguments):
-            return self._json(schema)
+            return self._rules.json(schema)
+        if isinstance(syntax, DelimitedArguments):
+            return DelimitedGrammar(syntax, self._rules, schema).arguments()
         if is_strict and (others := sorted(resolved(schema, schema).keys() - _LISTING_KEYWORDS)):
-            raise _cannot_write(f"{others[0][:200]!r} at the top of the schema of {tool[:200]!r}")
+            raise cannot_write(f"{others[0][:200]!r} at the top of the schema of {tool[:200]!r}")
         separator = self._text(", ") if isinstance(syntax, KeywordArguments) else ""
-        # `first` is the remaining arguments if none has been written, and `rest` if one has.
-        first = rest = ""
-        for parameter in reversed(parameters_of(schema)):
-            argument = self._rule(self._argument(syntax, parameter, schema))
-            if parameter.name == OTHER_PARAMETERS:
-                return f"({argument} ({separator} {argument})*)?"
-            if parameter.is_required:
-                first, rest = f"{argument} {rest}", f"{separator} {argument} {rest}"
-            else:
-                first = f"{argument} {rest} | {first}" if first else f"({argument} {rest})?"
-                rest = f"({separator} {argument})? {rest}"
-            first, rest = self._rule(first), self._rule(rest)
-        return first
+        parameters = parameters_of(schema)
+        members = [
+            Member(self._rule(self._argument(syntax, each, schema)), each.is_required)
+            for each in parameters
+        ]
+        if parameters and parameters[0].name == OTHER_PARAMETERS:
+            return self._rules.repeated(members[0].expression, separator)
+        return self._rules.members(members, separator)
 
     def _argument(
         self, syntax: TaggedArguments | KeywordArguments, parameter: Parameter, root: JsonSchema
     ) -> str:
         name, is_tagged = parameter.name, isinstance(syntax, TaggedArguments)
         if not (TAGGED_KEY_RUN if is_tagged else KEYWORD_RUN).fullmatch(name):
-            raise _cannot_write(f"the parameter {name[:200]!r}")
+            raise cannot_write(f"the parameter {name[:200]!r}")
         if isinstance(syntax, KeywordArguments):
             key = _ANY_KEY if name == OTHER_PARAMETERS else json.dumps(name)
             return f'{key} "=" {self._literal(parameter, root)}'
@@ -183,11 +181,11 @@ class CallGrammar:
             yield f"{json_mark} {self._literal(parameter, root)} {self._text(syntax.after_value)}"
         if parameter.is_text:
             nulls = [] if json_mark or "null" not in parameter.types else ['"null"', '"None"']
-            strings = [each for branch in parameter.branches for each in _plain_strings(branch)]
+            strings = [each for branch in parameter.branches for each in plain_strings(branch)]
             tag, ending = syntax.after_value.strip(), syntax.after_value.rstrip()
-            text = self._terminal(f"({' | '.join(strings + nulls)}) & {_without(tag)}")
+            text = self._rules.terminal(f"({' | '.join(strings + nulls)}) & {without(tag)}")
             rest = self._text(syntax.after_value.removeprefix(ending))
-            yield f"{string_mark} {self._text_before(text, ending)} {rest}"
+            yield f"{string_mark} {self._rules.text_before(text, ending)} {rest}"
 
     def _literal(self, parameter: Parameter, root: JsonSchema) -> str:
         """Returns the expression for a value in JSON, or for a constant in Python's spelling."""
@@ -196,39 +194,7 @@ class CallGrammar:
             for name, spelling in _PYTHON_CONSTANTS.items()
             if any(_allows_every(branch, name) for branch in parameter.branches)
         ]
-        return f"({' | '.join([self._json(standalone(parameter.schema, root)), *constants])})"
-
-    def _text_before(self, text: str, ending: str) -> str:
-        """Returns the expression for the terminal `text`, and then the literal `ending`."""
-        plain = self._special_tag.split(ending)[0]
-        joined = self._terminal(f"{text} {json.dumps(plain)}") if plain else text
-        return f"{joined} {self._text(ending.removeprefix(plain))}"
-
-    def _json(self, schema: JsonSchema) -> str:
-        return self._rule(self._json_rule(schema))  # so that each `$ref` keeps its own root
-
-    def _text(self, text: str) -> str:
-        return " ".join(
-            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else json.dumps(piece)
-            for word in self._format.pieces(text)
-            for piece in ([word] if word in self._special_ids else self._special_tag.split(word))
-            if piece
-        )
-
-    def _rule(self, definition: str) -> str:
-        return self._names.setdefault(definition, f"r{len(self._names)}")
-
-    def _terminal(self, definition: str) -> str:
-        return self._names.setdefault(definition, f"T{len(self._names)}")
-
-    def _lark(self, start: str) -> str:
-        rules = (f"{name}: {definition}" for definition, name in self._names.items())
-        return "\n".join([f"start: {start}", *rules])
-
-
-def _without(tag: str) -> str:
-    """Returns the expression for any text that does not hold `tag`."""
-    return f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(tag)} {_ANY_TEXT})"
+        return f"({' | '.join([self._rules.json(standalone(parameter.schema, root)), *constants])})"
 
 
 def _allows_every(schema: JsonSchema, type_name: str) -> bool:
@@ -236,23 +202,3 @@ def _allows_every(schema: JsonSchema, type_name: str) -> bool:
     declared = schema.get("type", type_name)
     is_allowed = type_name in (declared if isinstance(declared, list) else [declared])
     return is_allowed and schema.keys() <= ANNOTATIONS | {"type"}
-
-
-def _plain_strings(schema: JsonSchema) -> list[str]:
-    """Returns the expressions for the strings that a schema allows, without their quotes."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list) and values:
-        return [json.dumps(value) for value in values if value is not None]
-    if schema.get("type") == "null":
-        return []
-    low, high = (
-        bound if type(bound := schema.get(key)) is int else "" for key in ("minLength", "maxLength")
-    )
-    return [f"/(?s:.{{{low or 0},{high}}})/"]
-
-
-def _cannot_write(what: str) -> RequestError:
-    return RequestError(
-        f"tools cannot be enforced: this model's format of calls has no place for {what}",
-        param="tools",
-    )

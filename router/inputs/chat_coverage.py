@@ -22,7 +22,7 @@ from router.inputs.chat_rewrites import (
     rewrite,
     texts_of,
 )
-from router.outputs.parsers.tool_calls import ToolFormat
+from router.outputs.parsers.answer_formats import CallSyntax
 
 _MARKER = re.compile(r"batonmark(\d{1,9})x", re.IGNORECASE)
 _NOTHING = Rewrite(0)
@@ -45,7 +45,7 @@ _FOR_REFUSALS = (
 def render_all_content(
     chat: TemplateInput,
     run_template: Callable[[TemplateInput], str],
-    tool_format: ToolFormat,
+    tool_format: CallSyntax,
     *,
     messages_field: str,
     is_client_template: bool,
@@ -110,7 +110,7 @@ class _MarkedChat:
         )
 
     def find_rewrites(
-        self, run_template: Callable[[TemplateInput], str], tool_format: ToolFormat
+        self, run_template: Callable[[TemplateInput], str], tool_format: CallSyntax
     ) -> Rewrite:
         """Returns the rewrites with which the template writes every marker.
 

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from router.inputs.conversation import REASONING_KEYS
-from router.outputs.parsers.tool_calls import ToolFormat
+from router.outputs.parsers.answer_formats import CallSyntax
 
 TemplateMessage = dict[str, Any]  # `content` is a text or a list of parts
 TemplateContent = str | list[dict[str, Any]]
@@ -46,7 +46,7 @@ class Rewrite(Flag):
     ANSWERED_RESULTS = auto()  # a filler goes between a tool's result and the user's next message
 
 
-def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: ToolFormat) -> TemplateInput:
+def rewrite(chat: TemplateInput, rewrites: Rewrite, tool_format: CallSyntax) -> TemplateInput:
     """Returns a changed copy of the chat. Calls are written so that `tool_format` parses them."""
     messages = chat.messages
     if Rewrite.NAMES in rewrites:
@@ -162,7 +162,11 @@ def _with_plain_schema(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain_schema(schema: object) -> object:
-    """Hermes 3's template recurses without end on the type `null`, alone or in a list."""
+    """Rewrites two forms on which templates fail.
+
+    Hermes 3's recurses without end on the type `null`, alone or in a list. gpt-oss's takes the
+    default of an `enum` or a `oneOf` for a string.
+    """
     if not isinstance(schema, Mapping):
         return schema
     plain = dict(schema)
@@ -170,6 +174,9 @@ def _plain_schema(schema: object) -> object:
         plain["properties"] = {name: _plain_schema(each) for name, each in properties.items()}
     for key in plain.keys() & {"items", "additionalProperties"}:
         plain[key] = _plain_schema(plain[key])
+    if plain.keys() & {"enum", "oneOf"} and not isinstance(plain.get("default", ""), str):
+        default = f"Default: {_json(plain.pop('default'))}"
+        plain["description"] = f"{plain.get('description') or ''} {default}".lstrip()
     declared = plain.get("type")
     if (declared == "null" or isinstance(declared, list)) and "anyOf" not in plain:
         del plain["type"]
@@ -250,7 +257,7 @@ def _with_name(message: TemplateMessage) -> TemplateMessage:
     }
 
 
-def _with_calls(message: TemplateMessage, tool_format: ToolFormat) -> TemplateMessage:
+def _with_calls(message: TemplateMessage, tool_format: CallSyntax) -> TemplateMessage:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
@@ -297,7 +304,7 @@ def _as_user_content(message: TemplateMessage) -> TemplateContent:
 
 
 def _with_tools(
-    messages: list[TemplateMessage], tools: list[dict[str, Any]], tool_format: ToolFormat
+    messages: list[TemplateMessage], tools: list[dict[str, Any]], tool_format: CallSyntax
 ) -> list[TemplateMessage]:
     lines = [
         "You can call these functions:",

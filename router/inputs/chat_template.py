@@ -1,6 +1,9 @@
 """Renders a conversation into a prompt, with the model's chat template or the client's."""
 
+import json
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from baton.checkpoint.template import compile_template
 from baton.checkpoint.tokenizer import Tokenizer
@@ -9,8 +12,9 @@ from router.inputs.call_forms import CallForm, find_call_form
 from router.inputs.chat_coverage import render_all_content
 from router.inputs.chat_rewrites import TemplateInput
 from router.inputs.conversation import ClientTemplate, Conversation, Message
-from router.outputs.parsers.formats import DEFAULT_TOOL_FORMAT
-from router.outputs.parsers.tool_calls import ToolFormat
+from router.inputs.preambles import render_with_preambles
+from router.inputs.request import Constraint, ConstraintKind
+from router.outputs.parsers.answer_formats import AnswerFormat
 
 # Marks where the last message ends in the rendered text. The space shows if the template trims.
 _CONTINUATION_MARKER = "BATON_CONTINUES_HERE "
@@ -25,20 +29,24 @@ class PromptRenderer:
         tokenizer: Tokenizer,
         trusts_client_templates: bool,
         content_as_parts: bool,
-        tool_format: ToolFormat | None = None,
+        answer_format: AnswerFormat,
     ) -> None:
-        """`tool_format` is used to write out tools and calls if the template ignores them."""
+        """`answer_format` says how to write what the template ignores, such as tools and calls."""
         self._tokenizer = tokenizer
         self._trusts_client_templates = trusts_client_templates
         self._content_as_parts = content_as_parts
-        self._tool_format = tool_format or DEFAULT_TOOL_FORMAT
+        self._tool_format = answer_format.calls
+        self._needs = answer_format.prompt_needs
         # transformers passes None for no tools, but a template that is made for tools loops on it.
         self._no_tools: list[object] | None = None
         if not self._accepts(tools=None) and self._accepts(tools=[]):
             self._no_tools = []
 
-    def render(self, chat: Conversation) -> str:
+    def render(self, chat: Conversation, constraint: Constraint | None = None) -> str:
         _validate(chat)
+        needs = self._needs
+        if needs.schema_heading and constraint and constraint.kind is ConstraintKind.JSON_SCHEMA:
+            chat = _with_answer_schema(chat, needs.schema_heading, constraint.value)
         continues, as_parts = chat.continue_final_message, self._content_as_parts
         messages = [message.for_template(as_parts) for message in chat.messages]
         if continues:
@@ -56,7 +64,7 @@ class PromptRenderer:
 
         if chat.reasoning_effort in _EFFORTS:
             sample = TemplateInput([Message("user", ["Hi"]).for_template(as_parts)], [])
-            for effort in _nearest_efforts(chat.reasoning_effort):
+            for effort in _nearest_efforts(chat.reasoning_effort, needs.reasoning_efforts):
                 with suppress(RequestError):
                     run_template(sample, reasoning_effort=effort)
                     variables["reasoning_effort"] = effort
@@ -64,9 +72,15 @@ class PromptRenderer:
         form = CallForm()
         if any(message.tool_calls or message.role == "tool" for message in chat.messages):
             form = find_call_form(run_template, bool(chat.tools), as_parts)
+
+        def render_in_form(given: TemplateInput) -> str:
+            if needs.preamble and not chat.template:
+                return render_with_preambles(form.apply(given), run_template, needs.preamble)
+            return run_template(form.apply(given))
+
         text = render_all_content(
             TemplateInput(messages, [tool.for_template() for tool in chat.tools], chat.documents),
-            lambda given: run_template(form.apply(given)),
+            render_in_form,
             self._tool_format,
             messages_field=chat.messages_field,
             is_client_template=chat.template is not None,
@@ -93,6 +107,16 @@ class PromptRenderer:
             raise RequestError(f"{field} failed: {error}", param=field) from error
 
 
+def _with_answer_schema(chat: Conversation, heading: str, schema: object) -> Conversation:
+    """Ends the first system message with the schema, which is an object or one as JSON text."""
+    if not isinstance(schema, str):
+        schema = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    section, (first, *others) = heading + schema, chat.messages
+    if first.role != "system":
+        return replace(chat, messages=[Message("system", [section]), *chat.messages])
+    return replace(chat, messages=[first._replace(parts=[*first.parts, f"\n{section}"]), *others])
+
+
 def _template_variables(chat: Conversation) -> dict[str, object]:
     variables = {"add_generation_prompt": True, "documents": None, **chat.template_kwargs}
     if effort := chat.reasoning_effort:
@@ -104,14 +128,14 @@ def _template_variables(chat: Conversation) -> dict[str, object]:
     return variables
 
 
-def _nearest_efforts(asked: str) -> list[str]:
+def _nearest_efforts(asked: str, known: Sequence[str]) -> list[str]:
     """Returns the levels to try, since each template knows only some. `none` is a last resort."""
 
     def distance(effort: str) -> tuple[bool, int, int]:
         steps = _EFFORTS.index(effort) - _EFFORTS.index(asked)
         return effort == "none" != asked, abs(steps), -steps
 
-    return sorted(_EFFORTS, key=distance)
+    return sorted(known or _EFFORTS, key=distance)
 
 
 def _validate(chat: Conversation) -> None:

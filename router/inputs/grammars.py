@@ -4,17 +4,23 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from operator import methodcaller
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
+from router.inputs.answer_grammar import AnswerGrammar
 from router.inputs.call_grammar import CallGrammar
+from router.inputs.channel_grammar import ChannelGrammar
 from router.inputs.conversation import Tool
 from router.inputs.json_schemas import JsonSchema, enforceable
+from router.inputs.lark_rules import LarkRules
 from router.inputs.structural_tag import structural_tag_lark
-from router.outputs.parsers.tool_calls import ToolFormat
+from router.outputs.parsers.answer_formats import AnswerFormat, ChannelAnswer, TaggedAnswer
+from router.outputs.parsers.reasoning import ReasoningState
 
 MAX_GRAMMAR_BYTES = 512 << 10  # it travels to nodes with every attempt
 
@@ -26,6 +32,17 @@ _NO_PARAMETERS = {"additionalProperties": False}
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|.)")
+
+
+Finish = Callable[[AnswerGrammar], str]  # calls one of the methods that return the grammar
+_ONLY_CALLS: Finish = methodcaller("calls")
+
+
+class AnswerStart(NamedTuple):
+    """A model's format, and the place in it at which a chat's prompt ends."""
+
+    format: AnswerFormat
+    state: ReasoningState = ReasoningState.MAY_OPEN
 
 
 class GrammarBuilder:
@@ -76,15 +93,20 @@ class GrammarBuilder:
 
         return self._lark(structural_tag_lark(value, self._special_ids, json_rule, field), field)
 
+    def in_answer(self, grammar: str, start: AnswerStart, field: str) -> str:
+        """Returns the grammar of a chat's answer whose text follows `grammar`."""
+        whole = self._answer_grammar(start, parallel=False).text_in(grammar)
+        return grammar if whole == grammar else self._checked(whole, field)
+
     def tool_calls(
         self,
         tools: Sequence[Tool],
-        tool_format: ToolFormat,
+        start: AnswerStart,
         *,
         parallel: bool,
-        finish: Callable[[CallGrammar], str] = CallGrammar.calls,
+        finish: Finish = _ONLY_CALLS,
     ) -> str:
-        """Returns a grammar for one call in `tool_format`, or with `parallel`, one or more.
+        """Returns a grammar for one call in the model's format, or with `parallel`, one or more.
 
         For a `tool_choice` by name, pass that tool alone. `finish` can allow an answer instead of
         the calls. What cannot be enforced is refused only in a `strict` tool. Errors name `tools`.
@@ -96,9 +118,8 @@ class GrammarBuilder:
             if tool.strict:
                 self._lark(f"start: {_json_rule(schema, 'tools')}", "tools")
 
-        def rules(pairs: Iterable[tuple[Tool, JsonSchema]]) -> CallGrammar:
-            json_rule = partial(_json_rule, field="tools")
-            grammar = CallGrammar(tool_format, self._special_ids, json_rule, parallel=parallel)
+        def rules(pairs: Iterable[tuple[Tool, JsonSchema]]) -> AnswerGrammar:
+            grammar = self._answer_grammar(start, parallel=parallel)
             for tool, schema in pairs:
                 grammar.add_tool(tool.name, schema, is_strict=bool(tool.strict))
             return grammar
@@ -118,10 +139,23 @@ class GrammarBuilder:
                 raise
         return self._lark(finish(rules(usable)), "tools", is_strict=False)
 
-    def calls_or_json(self, schema: JsonSchema | str, field: str) -> Callable[[CallGrammar], str]:
+    def calls_or_json(self, schema: JsonSchema | str, field: str) -> Finish:
         """Returns the `finish` that allows an answer which fits `schema`."""
         self.json_schema(schema, field)
-        return partial(CallGrammar.calls_or_json, schema=_answer_schema(schema, field))
+        return methodcaller("calls_or_json", _answer_schema(schema, field))
+
+    def _answer_grammar(self, start: AnswerStart, *, parallel: bool) -> AnswerGrammar:
+        def rules(tags: Sequence[str]) -> LarkRules:
+            return LarkRules(tags, self._special_ids, partial(_json_rule, field="tools"))
+
+        match start.format:
+            case TaggedAnswer(reasoning, tools):
+                answer_tags = reasoning.answer_tags if reasoning else ()
+                return CallGrammar(tools, rules(tools.tags), answer_tags, parallel=parallel)
+            case ChannelAnswer(channels):
+                is_in_body = start.state is ReasoningState.OFF
+                return ChannelGrammar(channels, rules(channels.tags), is_in_body=is_in_body)
+        raise NotImplementedError(type(start.format))
 
     @cached_property
     def _special_ids(self) -> dict[str, int]:

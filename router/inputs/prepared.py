@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from baton.core.request import Request
+from baton.core.request import BadWord, Request
 from router.outputs.decoders import TextOptions
 
 MAX_BUFFER_BYTES = 256 << 20  # for one request's output, by the estimates in `output_limit.py`
@@ -31,3 +31,4 @@ class PreparedRequest:
     buffer_limit: BufferLimit = BufferLimit()
     # With `return_token_ids`: the text that each prompt was tokenized from, if it was a text.
     prompt_texts: tuple[str | None, ...] = ()
+    second_thought: BadWord | None = None  # for a reasoning budget that is set later

@@ -6,11 +6,12 @@ from json.encoder import encode_basestring_ascii
 from baton.core.errors import ContextLengthError, RequestError
 from baton.core.packed_ids import PackedIds
 from baton.core.request import MediaItem, ReasoningConfig, Request, SamplingParams
+from baton.core.settings import ToolCallParser
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.sandbox.fork_server import set_current_field
 from router.inputs.chat_template import PromptRenderer
 from router.inputs.conversation import Conversation
-from router.inputs.grammars import GrammarBuilder
+from router.inputs.grammars import AnswerStart, GrammarBuilder
 from router.inputs.media.links import MediaLink, remote_links
 from router.inputs.media.resolver import MediaResolver, ResolvedMedia
 from router.inputs.output_limit import buffer_limit
@@ -43,7 +44,7 @@ class InputProcessor:
             tokenizer,
             settings.trust_request_chat_template,
             bool(media_processor),
-            model.tool_format,
+            model.answer_format,
         )
         self._tokenizer = PromptTokenizer(tokenizer, model.config.vocab_size)
         self._media = MediaResolver(media_processor, tokenizer, settings)
@@ -110,8 +111,12 @@ class InputProcessor:
             ids, items = self._media.insert(prompts[0], media, prompt_field)
             prompts = [self._tokenizer.encode_prompt(ids, prompt_field, request, max_model_len)]
 
-        structure = output_structure(request, self._grammars, self.model)
         reasoning_state = self._reasoning_state(chat, prompts[0]) if chat else None
+        start = AnswerStart(self.model.answer_format, reasoning_state) if reasoning_state else None
+        has_tool_parser = self.model.tool_call_parser != ToolCallParser.NONE
+        structure = output_structure(
+            request, self._grammars, start, has_tool_parser=has_tool_parser
+        )
         reasoning = self._reasoning_config(request, reasoning_state)
         if options.bad_words:
             set_current_field("bad_words")
@@ -145,6 +150,7 @@ class InputProcessor:
             files={each.digest: each.data for each in media},
             buffer_limit=buffer_limit(request, requests, echo_bytes, text_bytes),
             prompt_texts=texts,
+            second_thought=self._sampling.second_thought,
         )
 
     def _resolve_media(
@@ -161,7 +167,7 @@ class InputProcessor:
             if not (chat := request.conversation):
                 raise RequestError(f"{field} is required", param=field)
             set_current_field(chat.template.field if chat.template else chat.messages_field)
-            sources, field = [self._renderer.render(chat)], chat.messages_field
+            sources, field = [self._renderer.render(chat, request.constraint)], chat.messages_field
         set_current_field(field)
         return sources, field
 
@@ -204,23 +210,21 @@ class InputProcessor:
         return self._tokenizer.encode(prompt, field, request.add_special_tokens, request.cache_salt)
 
     def _reasoning_state(self, chat: Conversation, prompt: PackedIds) -> ReasoningState:
-        if not (reasoning_format := self.model.reasoning_format):
-            return ReasoningState.OFF
         end = self.model.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
         continued = chat.messages[-1].text if chat.continue_final_message and chat.messages else ""
-        return reasoning_format.state_after(end, continued)
+        return self.model.answer_format.state_after(end, continued)
 
     def _reasoning_config(
         self, request: GenerationRequest, state: ReasoningState | None
     ) -> ReasoningConfig | None:
-        """Tells nodes where the reasoning is, for its budget and so that a grammar skips it."""
-        tags, budget = self.model.reasoning_format, request.sampling.reasoning_max_tokens
+        """Tells nodes where the reasoning is, for a budget and so that a grammar skips it."""
+        tags, budget = self.model.answer_format.reasoning, request.sampling.reasoning_max_tokens
         if not tags and budget is not None:
             field = request.sampling.reasoning_max_tokens_field
             raise RequestError(f"{field} needs --reasoning-parser", param=field)
         if not tags or state in (None, ReasoningState.OFF):
             return None
-        return ReasoningConfig(tags.start, tags.end, state is ReasoningState.OPEN, budget)
+        return ReasoningConfig(tags.start, tags.end, state is ReasoningState.OPEN)
 
     def _json_bytes(self, prompt: Prompt) -> int:
         if not isinstance(prompt, str):

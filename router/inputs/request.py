@@ -107,6 +107,8 @@ class InputRequest:
     add_special_tokens: bool = False
     cache_salt: str = ""
     truncation: Truncation | None = None
+    # On the answer, unless `tool_choice` forces a call. Some models' prompts show it.
+    constraint: Constraint | None = None
 
     @property
     def media_links(self) -> list[MediaLink]:
@@ -134,7 +136,6 @@ class GenerationRequest(InputRequest):
     priority: int = 0
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
-    constraint: Constraint | None = None  # ignored if `tool_choice` forces a call
     tool_choice: ToolChoice = "auto"
     allowed_tools: frozenset[str] | None = None  # that may be called; the prompt still has all
     parallel_tool_calls: bool = True

@@ -31,7 +31,10 @@ class SamplingParamsBuilder:
         config = model.config
         self._defaults = config.sampling
         self._vocab_size = config.vocab_size
-        self._eos_token_ids = model.tokenizer.all_eos_token_ids(config)
+        stop_ids = map(model.tokenizer.backend.token_to_id, model.answer_format.stop_tags)
+        ends = {each for each in stop_ids if each is not None and each < config.vocab_size}
+        self._eos_token_ids = sorted(ends.union(model.tokenizer.all_eos_token_ids(config)))
+        self.second_thought = _second_thought(model)
         self._tokenizer = tokenizer
         self._logprobs_mode = model.settings.logprobs_mode
         self._suppressed = tuple(BadWord((each,)) for each in config.sampling.banned_token_ids)
@@ -51,6 +54,8 @@ class SamplingParamsBuilder:
         """Returns the parameters for each prompt. They differ only in their lengths and seeds."""
         limits = [self._length_limits(request, length, max_model_len) for length in prompt_lens]
         first = self._params(request, *limits[0], grammar, reasoning)
+        budget = request.sampling.reasoning_max_tokens
+        first = with_reasoning_budget(first, budget, self.second_thought)
         _check_batch(first, len(prompt_lens), request.sampling.n)
         others = (
             replace(
@@ -141,6 +146,25 @@ class SamplingParamsBuilder:
         self._tokenizer.check_ids(token_ids, "bad_words")
         encoded += [[token_id] for token_id in options.bad_words_token_ids]
         return tuple(BadWord(tuple(ids)) for ids in encoded if ids)
+
+
+def with_reasoning_budget(
+    params: SamplingParams, max_tokens: int | None, second_thought: BadWord | None
+) -> SamplingParams:
+    """Nodes limit only the first thought, so under a budget the model may not start another."""
+    if not params.reasoning or max_tokens is None:
+        return params
+    bad_words = (*params.bad_words, second_thought) if second_thought else params.bad_words
+    reasoning = replace(params.reasoning, max_tokens=max_tokens)
+    return replace(params, reasoning=reasoning, bad_words=bad_words)
+
+
+def _second_thought(model: ServedModel) -> BadWord | None:
+    """Returns the tokens up to the first one that sets a second thought apart from the answer."""
+    if not (texts := model.answer_format.second_thought):
+        return None
+    before, word = (model.tokenizer.encode(text, add_special_tokens=False) for text in texts)
+    return BadWord((*before, word[0]))
 
 
 def _or_default(value: T | None, default: T) -> T:

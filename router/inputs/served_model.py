@@ -7,7 +7,6 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from baton.core.settings import RouterSettings
 from router.outputs.parsers.detection import FormatDetector
-from router.outputs.parsers.formats import REASONING_FORMATS
 
 
 class ServedModel:
@@ -27,9 +26,9 @@ class ServedModel:
             self.tokenizer.template_source,
             {token.content for token in added},
         )
-        self.reasoning_parser = detector.reasoning(settings.reasoning_parser)
-        self.reasoning_format = REASONING_FORMATS.get(self.reasoning_parser)
-        self.tool_call_parser, self.tool_format = detector.tools(settings.tool_call_parser)
+        self.reasoning_parser, self.tool_call_parser, self.answer_format = detector.choose(
+            settings.reasoning_parser, settings.tool_call_parser
+        )
 
     def check_name(self, name: str | None) -> None:
         """Raises a 404 if the request names another model."""

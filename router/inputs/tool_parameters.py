@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from router.inputs.json_schemas import ANNOTATIONS, JsonSchema, resolved
-from router.outputs.parsers.call_parser import ALL_TYPES, OTHER_PARAMETERS
+from router.outputs.parsers.call_parser import OTHER_PARAMETERS
 from router.outputs.parsers.tool_calls import to_json
-from router.outputs.parsers.values import json_type
+from router.outputs.parsers.values import ALL_TYPES, json_type
 
 _TEXT_KEYWORDS = ANNOTATIONS | {"type", "enum", "const", "minLength", "maxLength"}
 _MAX_BRANCHES = 256  # of one parameter's unions, which can refer to themselves

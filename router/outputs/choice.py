@@ -10,7 +10,7 @@ from router.dispatch.sequence import RouterSequence
 from router.outputs.decoders import DecoderFactory, TextOptions
 from router.outputs.detokenizer import StopStringMatcher
 from router.outputs.events import Content, OutputEvent
-from router.outputs.parsers.parser import OutputParser
+from router.outputs.parsers.answer_formats import AnswerParser
 
 _shared_token = cache(Token)
 
@@ -121,12 +121,14 @@ class ChoiceState:
             delta.text += text
 
 
-def _parse(parser: OutputParser, text: str, delta: OutputDelta) -> bool:
+def _parse(parser: AnswerParser, text: str, delta: OutputDelta) -> bool:
     """Adds the events of `text` to `delta`. Returns whether the text belongs to the reasoning."""
     was_reasoning = parser.is_reasoning
     events = parser.push(text)
     is_reasoning = was_reasoning or parser.is_reasoning
-    for event in events + parser.flush() if delta.finish_reason else events:
+    if delta.finish_reason:
+        events += parser.flush(is_cut_off=delta.finish_reason is not FinishReason.STOP)
+    for event in events:
         delta.add_event(event)
     delta.parser_input = delta.parser_input or []
     delta.parser_input.append(text)

@@ -58,14 +58,18 @@ SAMPLES = {
         "</minimax:tool_call>"
     ),
     "GRANITE": f"<|tool_call|>[{_GO}, {_NOW}]",
+    "GEMMA4": (
+        '<|tool_call>call:go{by:[1],to:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:now{}<tool_call|>'
+    ),
     "DEFAULT_TOOL_FORMAT": f"{_GO}\n{_NOW}",
 }
 
 
-def parse(parser, pieces):
+def parse(parser, pieces, is_cut_off=False):
     """Returns the reasoning, the content, and each call's name and arguments."""
     reasoning, content, calls = [], [], []
-    for delta in [delta for piece in pieces for delta in parser.push(piece)] + parser.flush():
+    deltas = [delta for piece in pieces for delta in parser.push(piece)]
+    for delta in deltas + parser.flush(is_cut_off=is_cut_off):
         match delta:
             case Reasoning(text) if text:
                 reasoning.append(text)

@@ -20,7 +20,7 @@ class Frontend:
         self.processor = InputProcessor(model)
         self.ended_sequences = []
         self.is_catching_up = False
-        self._decoders = DecoderFactory(model.tokenizer, model.reasoning_format, model.tool_format)
+        self._decoders = DecoderFactory(model.tokenizer, model.answer_format)
 
     def prepare(self, body, max_model_len=MAX_MODEL_LEN):
         return self.processor.prepare(body.to_request(), max_model_len)

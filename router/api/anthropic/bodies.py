@@ -98,6 +98,7 @@ class PromptBody(Body):
     tools: list[ToolParam] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    output_format: JsonOutputFormat | None = None  # the beta name of `output_config.format`
     context_management: ContextManagement | None = None
 
     def _model_name(self) -> str | None:
@@ -119,6 +120,14 @@ class PromptBody(Body):
             template_kwargs={"enable_thinking": thinks, "thinking": thinks},  # templates use both
         )
 
+    def _constraint(self) -> Constraint | None:
+        field = "output_format" if self.output_format else "output_config.format"
+        if self.output_format and self.output_config.format:
+            raise RequestError(f"give only one of {field} and output_config.format", param=field)
+        if output_format := self.output_format or self.output_config.format:
+            return Constraint(ConstraintKind.JSON_SCHEMA, output_format.definition, field)
+        return None
+
 
 class MessagesBody(PromptBody, QueuedBody, SamplingFields):
     """A request for the assistant's next message."""
@@ -127,7 +136,6 @@ class MessagesBody(PromptBody, QueuedBody, SamplingFields):
     stream: bool = False
     stop_sequences: StopStrings = Field(default_factory=list)
     tool_choice: ToolChoiceParam = ToolChoiceParam()
-    output_format: JsonOutputFormat | None = None  # the beta name of `output_config.format`
     priority: Priority = 0
 
     @property
@@ -160,21 +168,16 @@ class MessagesBody(PromptBody, QueuedBody, SamplingFields):
             "context_management": {} if self.context_management else None,
         }
 
-    def _constraint(self) -> Constraint | None:
-        field = "output_format" if self.output_format else "output_config.format"
-        if self.output_format and self.output_config.format:
-            raise RequestError(f"give only one of {field} and output_config.format", param=field)
-        if output_format := self.output_format or self.output_config.format:
-            return Constraint(ConstraintKind.JSON_SCHEMA, output_format.definition, field)
-        return None
-
 
 class CountTokensBody(PromptBody, LocalBody):
     """A request for the number of tokens in a prompt."""
 
     def to_request(self) -> InputRequest:
         return InputRequest(
-            model=self._model_name(), conversation=self._conversation(), cache_salt=self.cache_salt
+            model=self._model_name(),
+            conversation=self._conversation(),
+            cache_salt=self.cache_salt,
+            constraint=self._constraint(),
         )
 
     def respond(

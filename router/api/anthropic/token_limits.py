@@ -10,6 +10,7 @@ from dataclasses import replace
 from baton.core.errors import ContextLengthError, ContextOverflow
 from router.api.anthropic.bodies import MessagesBody
 from router.inputs.prepared import PreparedRequest
+from router.inputs.sampling import with_reasoning_budget
 
 _CHOOSING_CLIENTS = ("claude-cli/", "litellm/", "pydantic-ai/")  # how their User-Agent starts
 
@@ -31,12 +32,7 @@ def apply_token_limits(
     # A node always samples one token. For a `max_tokens` of 0, the router drops it.
     max_tokens = max(min(body.max_tokens, room), 1)
     text_options = prepared.text_options if body.max_tokens else None
-    params = replace(
-        params,
-        max_tokens=max_tokens,
-        min_tokens=min(params.min_tokens, max_tokens),
-        # A budget is no error for a model that cannot think.
-        reasoning=params.reasoning
-        and replace(params.reasoning, max_tokens=body.thinking.budget_tokens),
-    )
+    params = replace(params, max_tokens=max_tokens, min_tokens=min(params.min_tokens, max_tokens))
+    # A budget is no error for a model that cannot think.
+    params = with_reasoning_budget(params, body.thinking.budget_tokens, prepared.second_thought)
     return replace(prepared, requests=[replace(request, params=params)], text_options=text_options)

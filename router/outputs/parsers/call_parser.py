@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from router.outputs.parsers.delimited import copy_delimited_object
 from router.outputs.parsers.event_buffer import EventBuffer
 from router.outputs.parsers.reader import SPACE, Parsing, TextReader
 from router.outputs.parsers.tool_calls import (
     KEYWORD_RUN,
     TAGGED_KEY_RUN,
+    DelimitedArguments,
     JsonArguments,
     JsonCall,
     KeywordArguments,
@@ -19,15 +21,16 @@ from router.outputs.parsers.tool_calls import (
     to_json,
 )
 from router.outputs.parsers.values import (
+    ALL_BUT_STRING,
+    ALL_TYPES,
     copy_object,
+    held_object,
     literal_as_json,
     read_literal,
     read_string,
     value_as_json,
 )
 
-ALL_BUT_STRING = frozenset({"object", "array", "number", "boolean", "null"})
-ALL_TYPES = ALL_BUT_STRING | {"string"}
 OTHER_PARAMETERS = ""  # in `CallOptions.literal_types`, stands for those that are not listed
 
 _SEPARATORS = re.compile(r"[;, \t\r\n]*")
@@ -189,10 +192,8 @@ class CallParser:
             return "".join(pieces)
         if (yield from reader.take("null")):
             return "{}"
-        if (text := (yield from read_string(reader))) is None:
-            return ""
-        held = literal_as_json(text.strip() or "null") or ""
-        return "{}" if held == "null" else held if held.startswith("{") else ""
+        text = yield from read_string(reader)
+        return "" if text is None else held_object(text)
 
     def _read_named_call(self, call: NamedCall) -> Parsing[_Outcome]:
         reader = self._reader
@@ -211,6 +212,17 @@ class CallParser:
                 return (yield from self._read_keywords(name))
             case TaggedArguments() as syntax:
                 return (yield from self._read_tagged(name, syntax))
+            case DelimitedArguments(quote):
+                return (yield from self._read_delimited(name, quote))
+
+    def _read_delimited(self, name: str, quote: str) -> Parsing[_Outcome]:
+        if (yield from self._is_at_closing()):
+            return self._emit(name, "{}")
+        if not (yield from self._reader.take("{")):
+            return _Outcome.NO_CALL
+        self._output.start_call(name)
+        is_closed = yield from copy_delimited_object(self._reader, quote, self._output.arguments)
+        return _Outcome.COMPLETE if is_closed else _Outcome.UNFINISHED
 
     def _is_at_closing(self) -> Parsing[bool]:
         """Skips white space, and returns whether any part of a call's end comes next."""

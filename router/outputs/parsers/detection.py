@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import product
+from typing import NamedTuple
 
-from baton.core.errors import RequestError
+from baton.core.errors import BatonError, RequestError
 from baton.core.settings import ReasoningParser, ToolCallParser
 from router.outputs.events import ToolCallArguments, ToolCallStart
+from router.outputs.parsers.answer_formats import AnswerFormat, ChannelAnswer, TaggedAnswer
 from router.outputs.parsers.formats import (
+    CHANNEL_FORMATS,
     DEFAULT_TOOL_FORMAT,
     MINIMAX_M2,
     REASONING_FORMATS,
@@ -20,6 +23,14 @@ _NAME, _VALUE = "probe", "batonprobe"
 _ARGUMENTS = {"key": _VALUE}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"name": _NAME, "description": "A tool.", "parameters": _SCHEMA}
+
+
+class ChosenFormats(NamedTuple):
+    """The parsers' names, with `auto` decided, and the format that they describe together."""
+
+    reasoning_parser: ReasoningParser
+    tool_call_parser: ToolCallParser
+    answer_format: AnswerFormat
 
 
 class FormatDetector:
@@ -39,7 +50,34 @@ class FormatDetector:
         self._source = template_source
         self._added_tokens = added_tokens
 
-    def tools(self, asked: ToolCallParser) -> tuple[ToolCallParser, ToolFormat | None]:
+    def choose(self, reasoning: ReasoningParser, tools: ToolCallParser) -> ChosenFormats:
+        """Takes the values of the two flags."""
+        if chosen := self._channels(reasoning, tools):
+            return chosen
+        reasoning, (tools, tool_format) = self._reasoning(reasoning), self._tools(tools)
+        answer = TaggedAnswer(REASONING_FORMATS.get(reasoning), tool_format or DEFAULT_TOOL_FORMAT)
+        return ChosenFormats(reasoning, tools, answer)
+
+    def _channels(self, reasoning: ReasoningParser, tools: ToolCallParser) -> ChosenFormats | None:
+        """Returns a format with channels, if a flag names it or the template writes it."""
+        for (own_reasoning, own_tools), channels in CHANNEL_FORMATS.items():
+            is_written = channels.header(channels.answer_channel) in self._source
+            is_named = reasoning == own_reasoning or tools == own_tools
+            if not (is_named or (is_written and "auto" in (reasoning, tools))):
+                continue
+            reasoning = own_reasoning if reasoning == ReasoningParser.AUTO else reasoning
+            tools = own_tools if tools == ToolCallParser.AUTO else tools
+            if reasoning not in (own_reasoning, "none") or tools not in (own_tools, "none"):
+                raise BatonError(
+                    f"--reasoning-parser {reasoning} does not go with --tool-call-parser {tools}, "
+                    f"since {own_reasoning} and {own_tools} are one format; give both, or none for "
+                    "the other flag"
+                )
+            answer = ChannelAnswer(channels, parses_reasoning=reasoning == own_reasoning)
+            return ChosenFormats(reasoning, tools, answer)
+        return None
+
+    def _tools(self, asked: ToolCallParser) -> tuple[ToolCallParser, ToolFormat | None]:
         """Returns `none` for `auto` if the template writes calls in a format that is unknown."""
         if asked is ToolCallParser.NONE:
             return asked, None
@@ -53,7 +91,7 @@ class FormatDetector:
         found = self._best(names, prompts) or (None if prompts else DEFAULT_TOOL_FORMAT)
         return (names[found], found) if found else (ToolCallParser.NONE, None)
 
-    def reasoning(self, asked: ReasoningParser) -> ReasoningParser:
+    def _reasoning(self, asked: ReasoningParser) -> ReasoningParser:
         """Goes by the template alone, since models that never reason have the tokens too."""
         if asked is not ReasoningParser.AUTO:
             return asked

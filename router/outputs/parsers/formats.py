@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from baton.core.settings import ReasoningParser, ToolCallParser
+from router.outputs.parsers.channels import ChannelFormat
 from router.outputs.parsers.reasoning import ReasoningFormat
 from router.outputs.parsers.tool_calls import (
+    DelimitedArguments,
     JsonArguments,
     JsonCall,
     KeywordArguments,
@@ -34,6 +36,9 @@ REASONING_FORMATS = {
     ReasoningParser.ERNIE_45_VL: THINK_AND_RESPONSE_TAGS,
     ReasoningParser.MISTRAL: ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningParser.GRANITE: ReasoningFormat("Here is my thought process:", "Here is my response:"),
+    ReasoningParser.GEMMA4: ReasoningFormat(
+        "<|channel>thought", "<channel|>", tokens=("<|channel>",)
+    ),
 }
 
 HERMES = ToolFormat(
@@ -140,6 +145,13 @@ MINIMAX_M2 = ToolFormat(
     tags=("<minimax:tool_call>", "</minimax:tool_call>"),
 )
 GRANITE = replace(MISTRAL_LIST, around_calls=("<|tool_call|>[", "]"), tags=("<|tool_call|>",))
+GEMMA4 = ToolFormat(
+    NamedCall("", DelimitedArguments('<|"|>')),
+    around_call=("<|tool_call>call:", "<tool_call|>"),
+    tags=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    stop_tags=("<|tool_response>",),
+    moves_text=True,
+)
 # For a model that has no format of its own, and for forced calls under `none`.
 DEFAULT_TOOL_FORMAT = replace(LLAMA3_JSON, call=JsonCall(), separator="\n")
 
@@ -163,9 +175,32 @@ TOOL_FORMATS = {
     ToolCallParser.MINIMAX: (MINIMAX,),
     ToolCallParser.MINIMAX_M2: (MINIMAX_M2,),
     ToolCallParser.GRANITE: (GRANITE,),
+    ToolCallParser.GEMMA4: (GEMMA4,),
     ToolCallParser.LLAMA3_JSON: (LLAMA3_JSON,),
     ToolCallParser.LLAMA4_JSON: (LLAMA3_JSON,),
     ToolCallParser.PYTHONIC: (PYTHONIC,),
     ToolCallParser.LLAMA4_PYTHONIC: (LLAMA4_PYTHONIC,),
     ToolCallParser.JSON: (DEFAULT_TOOL_FORMAT,),
 }
+
+HARMONY = ChannelFormat(
+    start_tag="<|start|>",
+    channel_tag="<|channel|>",
+    type_tag="<|constrain|>",
+    body_tag="<|message|>",
+    end_tag="<|end|>",
+    answer_end_tag="<|return|>",
+    call_end_tag="<|call|>",
+    role="assistant",
+    reasoning_channel="analysis",
+    call_channel="commentary",
+    answer_channel="final",
+    recipient_mark="to=",
+    namespace="functions.",
+    json_type="json",
+    reasoning_efforts=("low", "medium", "high"),
+    schema_heading="# Response Formats\n\n## response\n\n",
+)
+
+# Such a format holds both the reasoning and the calls, so it has a name under each flag.
+CHANNEL_FORMATS = {(ReasoningParser.OPENAI_GPTOSS, ToolCallParser.OPENAI): HARMONY}

@@ -59,8 +59,11 @@ class OutputParser:
         """Returns the new events. Text that may be a tag or the start of a call is held back."""
         return self._advance(text, is_last=False)
 
-    def flush(self) -> list[OutputEvent]:
-        """Ends the text, and returns the events for what was held back."""
+    def flush(self, *, is_cut_off: bool = False) -> list[OutputEvent]:
+        """Ends the text, and returns the events for what was held back.
+
+        It has no use for `is_cut_off`, since the missing closing tags show that.
+        """
         return self._advance("", is_last=True)
 
     def _advance(self, text: str, *, is_last: bool) -> list[OutputEvent]:

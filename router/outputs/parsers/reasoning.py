@@ -21,11 +21,12 @@ class ReasoningFormat:
     start: str
     end: str
     answer_tags: tuple[str, ...] = ()
+    tokens: tuple[str, ...] = ()  # that are only a part of a tag
 
     @property
     def tags(self) -> tuple[str, ...]:
         """The tags that the parser must see, even if they are special tokens."""
-        return (self.start, self.end, *self.answer_tags)
+        return (self.start, self.end, *self.answer_tags, *self.tokens)
 
     def state_after(self, prompt: str, continued: str = "") -> ReasoningState:
         """Returns the state at the end of a prompt.

@@ -46,11 +46,32 @@ class KeywordArguments:
 
 
 @dataclass(frozen=True)
+class DelimitedArguments:
+    """An object like JSON's, but keys are bare and sorted, and a string is raw between two tags."""
+
+    quote: str
+
+    def write(self, value: object) -> str:
+        if isinstance(value, str):
+            return self.quote + value + self.quote
+        if isinstance(value, Mapping):
+            keys = sorted(value, key=str.lower)
+            members = (f"{self.write_key(key)}:{self.write(value[key])}" for key in keys)
+            return "{" + ",".join(members) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self.write, value)) + "]"
+        return to_json(value)
+
+    def write_key(self, key: str) -> str:
+        return key if BARE_KEY_RUN.fullmatch(key) and key == key.strip() else self.write(key)
+
+
+@dataclass(frozen=True)
 class NamedCall:
     """A call that is a bare name, and then the arguments."""
 
     after_name: str
-    arguments: JsonArguments | TaggedArguments | KeywordArguments
+    arguments: JsonArguments | TaggedArguments | KeywordArguments | DelimitedArguments
     id_mark: str = ""  # after the name, it may start an id, which Baton replaces with its own
     is_numbered: bool = False  # the id is always there, and counts the calls
 
@@ -72,6 +93,8 @@ class ToolFormat:
     tags: tuple[str, ...] = ()
     optional_prefix: str = ""  # a tag that the model may write before the calls
     optional_suffix: str = ""  # and one that it may write after them
+    stop_tags: tuple[str, ...] = ()  # tokens with which the model asks for the calls' results
+    moves_text: bool = False  # its template puts a message's text after the calls' results
 
     @cached_property
     def trigger(self) -> str:
@@ -102,7 +125,7 @@ class ToolFormat:
 
     @cached_property
     def _boundary(self) -> re.Pattern[str]:
-        return re.compile("(" + "|".join([*map(re.escape, self.tags), r"[ \n]+"]) + ")")
+        return tag_boundary(self.tags)
 
     def _framed(self, bodies: Iterable[str]) -> str:
         calls = self.separator.join(body.join(self.around_call) for body in bodies)
@@ -121,11 +144,19 @@ class ToolFormat:
                 return head + ", ".join(f"{key}={to_json(item)}" for key, item in members.items())
             case TaggedArguments() as syntax:
                 return head + "".join(syntax.write(key, item) for key, item in members.items())
+            case DelimitedArguments() as delimited:
+                return head + delimited.write(members)
 
 
 # Match the characters that an argument's name can have.
 TAGGED_KEY_RUN = re.compile(r'[^<>"\n]*')
 KEYWORD_RUN = re.compile(r"[\w$.-]*")
+BARE_KEY_RUN = re.compile(r'[^:,{}\[\]<"]*')
+
+
+def tag_boundary(tags: Iterable[str]) -> re.Pattern[str]:
+    """Returns the pattern that splits a text at tags and at white space, and keeps both."""
+    return re.compile("(" + "|".join([*map(re.escape, tags), r"[ \n]+"]) + ")")
 
 
 def to_json(value: object) -> str:

@@ -8,6 +8,9 @@ import warnings
 from router.outputs.parsers.reader import Parsing, Sink, TextReader
 from router.outputs.parsers.tool_calls import to_json
 
+ALL_BUT_STRING = frozenset({"object", "array", "number", "boolean", "null"})
+ALL_TYPES = ALL_BUT_STRING | {"string"}
+
 _IN_STRING = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
 _BETWEEN_BRACKETS = re.compile(r"""[^"'()\[\]{},]*""")
@@ -40,7 +43,7 @@ def copy_object(reader: TextReader, sink: Sink) -> Parsing[bool]:
         mark = yield from reader.take_any()
         sink(mark)
         if mark == '"':
-            yield from _copy_string(reader, sink)
+            yield from copy_string(reader, sink)
         else:
             depth += 1 if mark == "{" else -1
     return True
@@ -51,7 +54,7 @@ def read_string(reader: TextReader) -> Parsing[str | None]:
     if not (yield from reader.take_word('"')):
         return None
     pieces = ['"']
-    yield from _copy_string(reader, pieces.append)
+    yield from copy_string(reader, pieces.append)
     try:
         text: str = json.loads("".join(pieces), strict=False)
     except ValueError:
@@ -70,7 +73,7 @@ def read_literal(reader: TextReader) -> Parsing[str]:
             return "".join(pieces)
         pieces.append((yield from reader.take_any()))
         if mark in _IN_STRING:
-            yield from _copy_string(reader, pieces.append, mark)
+            yield from copy_string(reader, pieces.append, mark)
         else:
             depth += (mark in "([{") - (mark in ")]}")
 
@@ -84,6 +87,19 @@ def literal_as_json(text: str) -> str | None:
             continue
         return converted.encode(errors="backslashreplace").decode()  # escapes lone surrogates
     return None
+
+
+def held_object(text: str) -> str:
+    """Returns the object that a text spells, `{}` for null or nothing, and otherwise ""."""
+    held = literal_as_json(text.strip() or "null") or ""
+    return "{}" if held == "null" else held if held.startswith("{") else ""
+
+
+def as_arguments(text: str) -> str:
+    """Returns the object that a text spells or that it holds as a string, or else the text."""
+    literal = literal_as_json(text) or ""
+    held = held_object(json.loads(literal) if literal.startswith('"') else text)
+    return held or text
 
 
 def _checked_json(text: str) -> str:
@@ -113,7 +129,7 @@ def json_type(text: str) -> str:
     return _TYPE_BY_FIRST_CHARACTER.get(text[0], "number")
 
 
-def _copy_string(reader: TextReader, sink: Sink, quote: str = '"') -> Parsing[None]:
+def copy_string(reader: TextReader, sink: Sink, quote: str = '"') -> Parsing[None]:
     """Copies the rest of a string whose opening quote has been read."""
     while True:
         yield from reader.copy_run(_IN_STRING[quote], sink)

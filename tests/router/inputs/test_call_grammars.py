@@ -1,16 +1,17 @@
 """Each format's grammar allows the family's own calls, and its parser reads what that allows."""
 
 import json
-from types import SimpleNamespace
 
 import jsonschema_rs
 import pytest
 
 from baton.core.errors import RequestError
 from router.inputs.conversation import Conversation, Tool
+from router.inputs.grammars import AnswerStart
 from router.inputs.request import Constraint, ConstraintKind, GenerationRequest
 from router.inputs.structured_output import output_structure
 from router.outputs.parsers import formats
+from router.outputs.parsers.answer_formats import TaggedAnswer
 from router.outputs.parsers.parser import OutputParser
 from tests.support.grammars import Model, token_tags
 from tests.support.parsing import SAMPLE_CALLS, SAMPLES, parse
@@ -44,10 +45,9 @@ class Served:
 
     def ask(self, tools=TOOLS, **fields):
         request = GenerationRequest(id="a", conversation=Conversation([], tools=tools), **fields)
-        served = SimpleNamespace(
-            tool_format=self.format, reasoning_format=formats.THINK_AND_RESPONSE_TAGS
-        )
-        self.grammar, _, self.options = output_structure(request, self.model.grammars, served)
+        start = AnswerStart(TaggedAnswer(formats.THINK_AND_RESPONSE_TAGS, self.format))
+        structure = output_structure(request, self.model.grammars, start, has_tool_parser=True)
+        self.grammar, _, self.options = structure
 
     def accepts(self, text):
         return self.model.accepts(self.grammar, text)
@@ -92,7 +92,7 @@ def test_under_auto_text_is_free_and_a_strict_call_is_not(served):
 
 def test_a_strict_tool_leaves_the_arguments_of_the_others_free(served):
     served.ask([Tool("go", GO), Tool("now", strict=True)])
-    arguments = {"fast": True, "to": "12345", "-n": 1}
+    arguments = {"-n": 1, "fast": True, "to": "12345"}
     text = served.format.write([("go", arguments)])
     assert served.accepts(text)
     assert served.parse(text) == ("", [("go", json.dumps(arguments))])
@@ -104,7 +104,8 @@ def test_with_a_response_format_the_answer_is_a_call_or_fits_it(served):
     call = served.format.write(SAMPLE_CALLS[:1])
     assert served.accepts(call)
     assert not served.accepts(call.replace("[1]", "[2]"))
-    assert served.parse(call) == ("", [("go", json.dumps(SAMPLE_CALLS[0][1]))])
+    content, [(name, arguments)] = served.parse(call)
+    assert (content, name, json.loads(arguments)) == ("", *SAMPLE_CALLS[0])
     for answer in ({"name": "Ada", "parameters": {}}, {"name": "go"}):
         for text in (json.dumps(answer), json.dumps(answer, indent=2)):
             assert served.accepts(text)

@@ -10,6 +10,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import RequestError
 from router.api.openai.schemas.conversation import ChatFields
 from router.inputs.chat_template import PromptRenderer
+from router.outputs.parsers.answer_formats import TaggedAnswer
 from router.outputs.parsers.formats import HERMES
 
 FUNCTION = {"name": "rain", "description": "Is it wet?", "parameters": {"type": "object"}}
@@ -49,7 +50,8 @@ HISTORY = [
 @pytest.fixture
 def render(tiny_model):
     def run(template, messages, calls=None, in_parts=False, **fields):
-        renderer = PromptRenderer(Tokenizer(tiny_model, template), True, in_parts, calls)
+        answer = TaggedAnswer(None, calls) if calls else TaggedAnswer()
+        renderer = PromptRenderer(Tokenizer(tiny_model, template), True, in_parts, answer)
         return renderer.render(ChatFields(messages=messages, **fields).to_conversation())
 
     return run

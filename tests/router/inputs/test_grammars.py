@@ -9,9 +9,12 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from baton.core.errors import RequestError
 from router.inputs.conversation import Tool
+from router.inputs.grammars import AnswerStart
+from router.outputs.parsers.answer_formats import TaggedAnswer
 from router.outputs.parsers.formats import HERMES
 from tests.support.grammars import Model
 
+IN_HERMES = AnswerStart(TaggedAnswer(None, HERMES))
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
 TREE = {"$ref": "#/$defs/T", "$defs": {"T": {"properties": {"left": {"$ref": "#/$defs/T"}}}}}
 GBNF = r"""
@@ -148,24 +151,24 @@ def test_schemas_of_pydantic_and_zod_are_enforced(model, schema, good, bad):
 )
 def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(model, odd):
     schema = {"properties": {"a": {"type": "string"} | odd}, "required": ["a"]}
-    grammar = model.grammars.tool_calls([Tool("f", schema)], HERMES, parallel=False)
+    grammar = model.grammars.tool_calls([Tool("f", schema)], IN_HERMES, parallel=False)
     assert model.accepts(grammar, HERMES.write([("f", {"a": "x"})]))
     assert model.accepts(grammar, HERMES.write([("f", {"a": 1})])) == ("$ref" in odd)
     with pytest.raises(RequestError):
-        model.grammars.tool_calls([Tool("f", schema, strict=True)], HERMES, parallel=False)
+        model.grammars.tool_calls([Tool("f", schema, strict=True)], IN_HERMES, parallel=False)
 
 
 @pytest.mark.parametrize("add_tags", [None, "add_tokens"])
 def test_a_tool_grammar_allows_the_tokens_that_the_model_was_trained_on(tmp_path, add_tags):
     model = Model(tmp_path, add_tags, HERMES.tags)
-    grammar = model.grammars.tool_calls([Tool("f", TREE)], HERMES, parallel=True)
+    grammar = model.grammars.tool_calls([Tool("f", TREE)], IN_HERMES, parallel=True)
     call = '<tool_call>\n{"name": "f", "arguments": {"left": {"left": {}}}}\n</tool_call>'
     assert model.accepts(grammar, f"\n\n{call}\n{call}")
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword(model):
-    assert model.grammars.tool_calls([Tool("f", UNIQUE)], HERMES, parallel=False)
+    assert model.grammars.tool_calls([Tool("f", UNIQUE)], IN_HERMES, parallel=False)
     for tools in ([Tool("f", UNIQUE, strict=True)], [Tool("f", {"type": "string"})], []):
         with pytest.raises(RequestError) as refusal:
-            model.grammars.tool_calls(tools, HERMES, parallel=False)
+            model.grammars.tool_calls(tools, IN_HERMES, parallel=False)
         assert refusal.value.param == "tools"

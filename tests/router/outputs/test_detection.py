@@ -3,7 +3,7 @@
 import pytest
 
 from baton.checkpoint.tokenizer import Tokenizer
-from baton.core.errors import RequestError
+from baton.core.errors import BatonError, RequestError
 from baton.core.settings import ReasoningParser, ToolCallParser
 from router.api.openai.schemas.generation import ChatBody
 from router.inputs.conversation import Tool
@@ -16,6 +16,7 @@ HI = [{"role": "user", "content": "Hi"}]
 GO = {"type": "object", "properties": {"to": {"type": "string"}, "by": {"type": "array"}}}
 TOOL = Tool("go", GO, description="Travels.")
 TEXTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
+CHANNELS = TEXTS + "<|channel|>final<|message|>"
 
 
 def each_call(text):
@@ -60,13 +61,30 @@ def test_auto_goes_by_the_template_and_then_by_the_tokens(
     tiny_model, template, added_tokens, tools, reasoning
 ):
     found = detector(tiny_model, template, added_tokens)
-    assert found.tools(ToolCallParser.AUTO)[0] == tools
-    assert found.reasoning(ReasoningParser.AUTO) == reasoning
+    assert found.choose(ReasoningParser.AUTO, ToolCallParser.AUTO)[:2] == (reasoning, tools)
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "chosen"),
+    [
+        (TEXTS, ("auto", "openai"), ("openai_gptoss", "openai")),
+        (TEXTS, ("openai_gptoss", "auto"), ("openai_gptoss", "openai")),
+        (CHANNELS, ("none", "auto"), ("none", "openai")),
+        (CHANNELS, ("auto", "none"), ("openai_gptoss", "none")),
+        (CHANNELS, ("qwen3", "hermes"), ("qwen3", "hermes")),
+    ],
+)
+def test_harmony_is_one_format_under_two_flags(tiny_model, template, asked, chosen):
+    found = detector(tiny_model, template)
+    assert found.choose(ReasoningParser(asked[0]), ToolCallParser(asked[1]))[:2] == chosen
+    with pytest.raises(BatonError, match="qwen3 does not go with --tool-call-parser openai"):
+        found.choose(ReasoningParser.QWEN3, ToolCallParser.OPENAI)
 
 
 def test_every_name_has_a_format():
-    assert {*ToolCallParser} - {*formats.TOOL_FORMATS} == {"auto", "none"}
-    assert {*ReasoningParser} - {*formats.REASONING_FORMATS} == {"auto", "none"}
+    reasoning, tools = zip(*formats.CHANNEL_FORMATS, strict=True)
+    assert {*ToolCallParser} - {*formats.TOOL_FORMATS, *tools} == {"auto", "none"}
+    assert {*ReasoningParser} - {*formats.REASONING_FORMATS, *reasoning} == {"auto", "none"}
 
 
 def test_tools_need_no_flag_and_none_turns_the_parsers_off(tiny_model):

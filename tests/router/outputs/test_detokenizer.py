@@ -10,6 +10,7 @@ from baton.core.request import Token
 from router.api.openai.encoders.logprobs import TextOffsets
 from router.outputs.decoders import DecoderFactory, TextOptions
 from router.outputs.detokenizer import Detokenizer, StopStringMatcher, decode_vocabulary
+from router.outputs.parsers.answer_formats import TaggedAnswer
 from router.outputs.parsers.formats import THINK_TAGS
 from router.outputs.parsers.reasoning import ReasoningState
 from tests.support.checkpoints import write_tokenizer
@@ -110,6 +111,6 @@ def test_only_what_could_begin_a_stop_string_is_held_back():
 )
 def test_a_special_reasoning_tag_is_kept_only_for_a_parser(tmp_path, state, text):
     model = Model(tmp_path, "add_special_tokens", THINK_TAGS.tags)
-    decoders = DecoderFactory(Tokenizer(tmp_path), THINK_TAGS, None)
+    decoders = DecoderFactory(Tokenizer(tmp_path), TaggedAnswer(THINK_TAGS))
     pieces = decoders.detokenizer(TextOptions(reasoning_state=state), ())
     assert "".join(stream(pieces, model.backend.encode("a</think>b").ids)) == text

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from router.outputs.events import Content, ToolCallArguments, ToolCallStart
 from router.outputs.parsers import formats
-from router.outputs.parsers.call_parser import ALL_BUT_STRING, CallOptions
+from router.outputs.parsers.call_parser import CallOptions
 from router.outputs.parsers.parser import OutputParser
 from router.outputs.parsers.reader import TextReader
 from router.outputs.parsers.reasoning import ReasoningState
+from router.outputs.parsers.values import ALL_BUT_STRING
 from tests.support.parsing import SAMPLE_CALLS, SAMPLES, parse
 from tests.support.work import lines_run
 

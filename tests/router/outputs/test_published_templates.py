@@ -1,21 +1,22 @@
 """A tool loop works with no flag under each family's published template."""
 
-import asyncio
 import json
 import re
-from contextlib import suppress
 from itertools import product
 
 import pytest
-from transformers import AutoTokenizer
 
-from router.api.openai.encoders.chat import ChatEncoder
-from router.api.openai.schemas.generation import ChatBody
-from router.outputs.parsers import formats
-from tests.support.checkpoints import END, LLAMA_8B
-from tests.support.grammars import Model, token_tags
-from tests.support.published_templates import published_template
-from tests.support.streams import Frontend, feed
+from tests.support.streams import Frontend
+from tests.support.template_router import (
+    ARGUMENTS,
+    TOOLS,
+    USER,
+    Family,
+    calls,
+    parsed_calls,
+    result,
+    say,
+)
 
 pytestmark = pytest.mark.model
 
@@ -39,6 +40,10 @@ FAMILIES = {
     "xinference:Kimi-K2.5": ("KIMI_K2", "qwen3"),
     "xinference:MiniMax-M2": ("MINIMAX_M2", "minimax_m2"),
     f"{GRANITE}4.0-350m": ("HERMES", "none"),
+    "trl:glm5_3": ("GLM47", "qwen3"),
+    "xinference:mixtral-8x22B-instruct-v0.1": ("MISTRAL_LIST", "none"),
+    "trl:gemma4_v5": ("GEMMA4", "gemma4"),
+    "trl:gemma4_v10": ("GEMMA4", "gemma4"),
 }
 # Under transformers, these templates write no calls.
 FAMILIES_WITHOUT_CALLS = {
@@ -46,108 +51,31 @@ FAMILIES_WITHOUT_CALLS = {
     f"{GRANITE}3.1-1b-a400m-instruct": ("GRANITE", "none"),
     f"{GRANITE}3.3-2b-instruct": ("GRANITE", "ernie"),
     "xinference:Ernie4.5": ("DEFAULT_TOOL_FORMAT", "none"),
+    "trl:gemma3": ("DEFAULT_TOOL_FORMAT", "none"),
+    "xinference:mixtral-instruct-v0.1": ("DEFAULT_TOOL_FORMAT", "none"),
 }
-ALL_FAMILIES = FAMILIES | FAMILIES_WITHOUT_CALLS
-
-PARAMETERS = {
-    "to": {"type": "string"},
-    "by": {"type": "array"},
-    "fast": {"type": "boolean"},
-    "note": {"type": ["string", "null"]},
-}
-SCHEMA = {"type": "object", "properties": PARAMETERS}
-TOOLS = [
-    {"type": "function", "function": {"name": "go", "description": "Go.", "parameters": SCHEMA}}
-]
-ARGUMENTS = {"to": "12", "by": [1], "fast": True}
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def calls(*pairs, content=None):
-    made = [
-        {"id": call_id, "type": "function", "function": {"name": "go", "arguments": arguments}}
-        for call_id, arguments in pairs
-    ]
-    return say("assistant", content, tool_calls=made)
-
-
-def result(call_id, text="Result1"):
-    return say("tool", text, tool_call_id=call_id)
-
-
-USER = say("user", "Question1")
-
-
-class Family:
-    """A router for a published template. Its tokenizer has bytes, and the tags as tokens."""
-
-    def __init__(self, folder, name):
-        self.format, self.reasoning = getattr(formats, ALL_FAMILIES[name][0]), ALL_FAMILIES[name][1]
-        self.model = Model(folder, "add_special_tokens", token_tags(self.format))
-        config = {"bos_token": "<end>", "eos_token": "<end>"}
-        config["chat_template"] = published_template(name)
-        (folder / "tokenizer_config.json").write_text(json.dumps(config))
-        (folder / "config.json").write_text(json.dumps(LLAMA_8B))
-        self.router, self.theirs = Frontend(folder), AutoTokenizer.from_pretrained(folder)
-
-    def prepare(self, messages, **fields):
-        body = ChatBody(messages=messages, **{"tools": TOOLS} | fields)
-        return body, self.router.prepare(body, max_model_len=1 << 16)
-
-    def prompt(self, messages, **fields):
-        ids = self.prepare(messages, **fields)[1].requests[0].token_ids
-        return self.theirs.decode(list(ids))
-
-    def answer(self, text, **fields):
-        """Returns the message that a client gets if the model writes `text`."""
-        body, prepared = self.prepare([USER], **fields)
-        request = prepared.requests[0]
-        if grammar := request.params.grammar:
-            assert self.model.accepts(grammar, text)
-        if (reasoning := request.params.reasoning) and reasoning.is_open:
-            text = f"Hm.{self.router.model.reasoning_format.end}{text}"
-
-        async def read():
-            stream = self.router.open(prepared)
-            encoder = ChatEncoder(body, self.router.model, stream)
-            for token_id in [*self.model.backend.encode(text).ids, END]:
-                feed(stream.leaders[0], token_id, token_id == END)
-            return encoder.document(await stream.take_all())
-
-        return json.loads(asyncio.run(read()))["choices"][0]["message"]
-
-    def their_loop(self):
-        """Returns transformers' prompt after one call, in the form that the template takes."""
-        call_id = "functions.go:0" if self.format is formats.KIMI_K2 else "abcdefghi"
-        for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
-            messages = [USER, calls((call_id, arguments), content=""), result(call_id)]
-            with suppress(TypeError):
-                return self.theirs.apply_chat_template(
-                    messages, TOOLS, add_generation_prompt=True, tokenize=False
-                )
-        raise AssertionError("the template takes no call")
+# `test_harmony.py` has the rest for gpt-oss, whose calls are messages.
+ALL_FAMILIES = FAMILIES | FAMILIES_WITHOUT_CALLS | {"trl:gptoss": ("HARMONY", "openai_gptoss")}
 
 
 @pytest.fixture(scope="module")
 def families(tmp_path_factory):
-    return {name: Family(tmp_path_factory.mktemp("family"), name) for name in ALL_FAMILIES}
-
-
-def parsed_calls(message):
-    functions = [call["function"] for call in message["tool_calls"]]
-    return [(each["name"], json.loads(each["arguments"])) for each in functions]
+    return {
+        name: Family(tmp_path_factory.mktemp("family"), name, format_name)
+        for name, (format_name, _) in ALL_FAMILIES.items()
+    }
 
 
 @pytest.mark.parametrize("name", ALL_FAMILIES)
 def test_auto_finds_the_formats_and_so_does_the_parsers_name(families, name):
     family = families[name]
     found = family.router.model
-    assert (found.tool_format, found.reasoning_parser) == (family.format, family.reasoning)
+    assert (found.answer_format.calls, found.reasoning_parser) == (
+        family.format,
+        ALL_FAMILIES[name][1],
+    )
     named = Frontend(found.config.folder, tool_call_parser=found.tool_call_parser)
-    assert named.model.tool_format == family.format
+    assert named.model.answer_format.calls == family.format
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -159,7 +87,7 @@ def test_a_call_as_the_template_writes_it_is_parsed_and_allowed(families, name):
     if closing not in prompt[start:]:  # DeepSeek's first templates do not close a single call
         prompt = prompt.replace(tools.around_call[1], tools.around_call[1] + closing)
     written = prompt[start : prompt.rindex(closing, start, prompt.index("Result1")) + len(closing)]
-    written = written.partition("<end>")[0]
+    written = re.split("<end>|</s>", written)[0]
     message = family.answer(written)
     assert (message["content"], parsed_calls(message)) == (None, [("go", ARGUMENTS)])
     # Older Mistral templates add an id, and their first tokenizer a space. A model need not.
