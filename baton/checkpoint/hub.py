@@ -17,7 +17,13 @@ from huggingface_hub import (
 from baton.checkpoint.config import ADAPTER_FILE, MODELOPT_FILE
 from baton.checkpoint.generation import GENERATION_FILE
 from baton.checkpoint.template_files import TEMPLATE_FILES
-from baton.checkpoint.tokenizer_config import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE
+from baton.checkpoint.tiktoken_file import TIKTOKEN_CLASS, TIKTOKEN_FILE
+from baton.checkpoint.tokenizer_config import (
+    ADDED_TOKENS_FILE,
+    CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    TokenizerConfig,
+)
 from baton.checkpoint.tokenizer_loader import TOKENIZER_FILE
 from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
 from baton.core.errors import BatonError
@@ -46,6 +52,8 @@ def fetch_metadata(model: str, revision: str | None) -> Path:
         folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
         for name in _OPTIONAL_FILES:
             _fetch_if_present(model, name, folder)
+        if TokenizerConfig.read(folder).options.tokenizer_class == TIKTOKEN_CLASS:
+            _fetch_if_present(model, TIKTOKEN_FILE, folder)
     return folder
 
 

@@ -28,7 +28,7 @@ class _TemplateKey(BaseModel):
 
 def stored_templates(folder: Path) -> dict[str, str]:
     """Returns the templates by name, from the first place that has any, in transformers' order."""
-    if read_tokenizer_hints(folder).has_processor:
+    if (hints := read_tokenizer_hints(folder)).has_processor or hints.is_wrapper:
         for name in ("processor_config.json", _PROCESSOR_FILE):
             if templates := _from_json(folder / name):
                 return templates

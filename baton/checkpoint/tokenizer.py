@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 
+from baton.checkpoint.byte_level import BYTE_CHARACTERS
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.template import compile_template
 from baton.checkpoint.template_files import given_template, stored_templates
@@ -12,10 +13,7 @@ from baton.checkpoint.tokenizer_loader import load_tokenizer
 from baton.core.errors import RequestError
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# In a byte-level vocabulary a printable byte stands for itself, and the others count from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
-_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_UNPRINTABLE)}
+_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}
 
 
 def tokenizer_digest(folder: Path) -> str:

@@ -21,9 +21,11 @@ _QWEN2_SPLIT_PATTERN = (
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 # The class that transformers registers for a `model_type`. Other supported types have none.
 _REGISTERED = {
-    "mistral": "TokenizersBackend",
-    "ernie4_5": "TokenizersBackend",
-    "ernie4_5_moe": "TokenizersBackend",
+    **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "granite", "granitemoe"), "TokenizersBackend"),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "minimax_m2"), "TokenizersBackend"),
+    **dict.fromkeys(("mistral", "ministral", "mistral3", "mixtral"), "TokenizersBackend"),
+    "gemma3": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
@@ -42,9 +44,13 @@ class TokenizerClass:
     resets_special_tokens: bool = False  # they lose flags such as `lstrip`
 
 
+def _metaspace_decoders() -> list[decoders.Decoder]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
 def _set_metaspace(backend: Tokenizer, prepend_scheme: str, *, strips: bool) -> None:
     backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = _metaspace_decoders()
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips else steps)
 
 
@@ -57,6 +63,12 @@ def _llama(backend: Tokenizer, options: TokenizerOptions) -> None:
 
 def _code_llama(backend: Tokenizer, options: TokenizerOptions) -> None:
     _set_metaspace(backend, "never" if options.add_prefix_space is False else "first", strips=True)
+
+
+def _gemma(backend: Tokenizer, options: TokenizerOptions) -> None:
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.decoder = decoders.Sequence(_metaspace_decoders())
 
 
 def _gpt2(backend: Tokenizer, options: TokenizerOptions) -> None:
@@ -85,6 +97,7 @@ _INFILLING_TOKENS = {
     "eot_token": "▁<EOT>",
     "fill_token": "<FILL_ME>",
 }
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QWEN2_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _CLASSES = {
@@ -95,6 +108,9 @@ _CLASSES = {
         has_byte_fallback=True,
         has_unknown_token=True,
         post_processor="bos",
+    ),
+    "GemmaTokenizer": TokenizerClass(
+        _gemma, _GEMMA_TOKENS, has_byte_fallback=True, has_unknown_token=True
     ),
     "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
     "GPTNeoXTokenizer": TokenizerClass(

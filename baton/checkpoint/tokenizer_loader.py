@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors
 
 from baton.checkpoint import files
+from baton.checkpoint.tiktoken_file import TIKTOKEN_CLASS, TIKTOKEN_FILE, read_tiktoken
 from baton.checkpoint.tokenizer_classes import TokenizerClass, choose_class
 from baton.checkpoint.tokenizer_config import (
     CONFIG_FILE,
@@ -34,10 +35,16 @@ class TokenizerHints(BaseModel):
     model_type: str | None = None
     tokenizer_class: str | None = None
     transformers_version: str | None = None
+    text_config: files.JsonObject | None = None
 
     @property
     def has_processor(self) -> bool:
         return self.model_type == "idefics3"
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the language model is inside a vision model, whose processor has the template."""
+        return self.text_config is not None
 
 
 def read_tokenizer_hints(folder: Path) -> TokenizerHints:
@@ -46,9 +53,12 @@ def read_tokenizer_hints(folder: Path) -> TokenizerHints:
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer, and its special tokens by the names that templates know."""
-    backend, is_byte_level = _read(folder / TOKENIZER_FILE)
     config, model = TokenizerConfig.read(folder), read_tokenizer_hints(folder)
     options = config.options
+    if options.tokenizer_class == TIKTOKEN_CLASS:
+        backend = read_tiktoken(folder / TIKTOKEN_FILE, options.added_tokens_decoder or {})
+        return backend, {name: token.content for name, token in _named_tokens(config, {}).items()}
+    backend, is_byte_level = _read(folder / TOKENIZER_FILE)
     tokenizer_cls = choose_class(
         options.tokenizer_class or model.tokenizer_class,
         model.model_type,
@@ -166,7 +176,8 @@ def _fix_mistral_regex(backend: Tokenizer, model: TokenizerHints) -> None:
     """Replaces the split pattern that Mistral's checkpoints had before transformers 5."""
     is_old = (model.transformers_version or "4").partition(".")[0] in ("2", "3", "4")
     is_large = backend.get_vocab_size() > _MISTRAL_FIX_ABOVE_TOKENS
-    if not (model.model_type == "mistral" and is_old and is_large and backend.pre_tokenizer):
+    is_mistral = model.model_type in ("mistral", "mistral3", "ministral")
+    if not (is_mistral and is_old and is_large and backend.pre_tokenizer):
         return
     if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
         raise BatonError(

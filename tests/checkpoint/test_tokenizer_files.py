@@ -137,6 +137,11 @@ def test_added_and_special_tokens_are_those_of_transformers(tmp_path, case, name
         ("pieces", "mistral", "LlamaTokenizer", {}),
         ("pieces", "ernie4_5", "LlamaTokenizer", {}),
         ("pieces", "ernie4_5_moe", "Ernie4_5_Tokenizer", {}),
+        ("pieces", "gemma3_text", "GemmaTokenizer", {}),
+        ("pieces", "gemma3", None, {}),
+        ("pieces", "mixtral", "LlamaTokenizer", {}),
+        ("bytes", "granitemoe", "GPT2Tokenizer", {}),
+        ("bytes", "minimax_m2", "GPT2Tokenizer", {}),
         ("bytes", "deepseek_v3", "LlamaTokenizerFast", {}),
         ("bytes", "llama", "GPT2TokenizerFast", {}),
         ("bytes", "llama", "GPTNeoXTokenizer", {}),
@@ -233,6 +238,13 @@ def test_the_template_is_the_one_that_transformers_takes(tmp_path, others, tools
     theirs = AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(CHAT, tools, tokenize=False)
     assert Tokenizer(folder).render_chat({"messages": CHAT, "tools": tools}) == expected
+
+
+def test_a_wrapper_that_is_served_for_text_has_its_processors_template(tmp_path):
+    others = {"chat_template.json": {"chat_template": "the processor's"}}
+    others["config.json"] = {"model_type": "mistral3", "text_config": {}}
+    folder = write(tmp_path, others=others)
+    assert Tokenizer(folder).render_chat({"messages": CHAT}) == "the processor's"
 
 
 def test_a_vision_model_has_its_processors_template_and_tokens(tmp_path):
