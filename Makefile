@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-fast test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
+.PHONY: serve test test-fast test-families test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -17,6 +17,10 @@ test: $(VENV)/.installed-dev redis
 
 test-fast: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --fast $(ARGS)
+
+test-families: $(VENV)/.installed-dev
+	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
+	$(BIN)/pytest -n 2 --dist loadfile -m families tests/families $(ARGS)
 
 # Each round has a new seed. SEED=N ROUNDS=1 repeats one that failed.
 ROUNDS ?= 20

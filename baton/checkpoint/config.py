@@ -18,18 +18,21 @@ from baton.core.settings import Quantization
 T = TypeVar("T")
 MODELOPT_FILE = "hf_quant_config.json"
 ADAPTER_FILE = "adapter_config.json"
-# What transformers takes for an absent max_position_embeddings, where that is not Llama's.
+# What transformers takes for an absent max_position_embeddings. Other families get Llama's.
 _DEFAULT_POSITIONS = {
     "DeepseekV3ForCausalLM": 4096,
     "Ernie4_5ForCausalLM": 131072,
     "Ernie4_5_ForCausalLM": 131072,
     "Ernie4_5_MoeForCausalLM": 131072,
+    "Gemma3ForCausalLM": 131072,
+    "Gemma3ForConditionalGeneration": 131072,
     "MistralForCausalLM": 131072,
     "Qwen2ForCausalLM": 32768,
     "Qwen3ForCausalLM": 32768,
     "Qwen3MoeForCausalLM": 32768,
 }
 _LLAMA_POSITIONS = 2048
+_GEMMA_3_VOCAB_SIZE = 262208  # its published configs leave it out
 
 
 class _CommonKeys(EosTokens):
@@ -138,5 +141,9 @@ def _modelopt_settings(folder: Path) -> JsonObject:
 def _text_settings(config: JsonObject) -> JsonObject:
     """Returns the common keys that a vision-language model keeps in its `text_config`."""
     inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return {}
+    if config.get("model_type") == "gemma3":
+        inner = {"vocab_size": _GEMMA_3_VOCAB_SIZE, **inner}
     names = ("vocab_size", "max_position_embeddings", "quantization_config")
-    return {name: inner[name] for name in names if name in inner} if isinstance(inner, dict) else {}
+    return {name: inner[name] for name in names if name in inner}

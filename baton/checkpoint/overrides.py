@@ -25,6 +25,11 @@ def _with_rope(merged: JsonObject, stored: JsonObject, changes: JsonObject) -> J
     """Overrides RoPE. New scaling replaces the stored one, and keeps the stored theta."""
     rope = next(filter(None, map(stored.get, _ROPE_OBJECTS)), None)
     rope = rope if isinstance(rope, dict) else {}
+    if "full_attention" in rope and {"rope_scaling", *_ROPE_NUMBERS} & changes.keys():
+        raise BatonError(
+            "--hf-overrides: this model has RoPE settings for each type of layer; give all of "
+            "rope_parameters"
+        )
     if any(name in changes for name in _ROPE_OBJECTS):
         numbers = {name: rope[name] for name in _ROPE_NUMBERS if name in rope}
         rest = {name: value for name, value in stored.items() if name not in _ROPE_OBJECTS}

@@ -5,7 +5,15 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, TypeAlias
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, Field, JsonValue, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    field_validator,
+)
 
 FP8_BLOCK_SIZE = 128  # rows and columns that share a scale, in a checkpoint that has blocks
 
@@ -24,14 +32,21 @@ class Fp8Scheme:
     ignored: str | None = None
     weight_only: str | None = None  # the modules whose activations are not quantized
     activation_limit: float | None = None  # a linear layer's inputs are clamped to this magnitude
+    renames: tuple[tuple[str, str], ...] = ()  # the model's `weight_renames`
 
     def covers(self, name: str) -> bool:
         """Returns whether the module's weight is quantized."""
-        is_ignored = self.ignored and re.match(self.ignored, name)
-        return not is_ignored and bool(re.match(self.targets, name))
+        return not self._matches(self.ignored, name) and self._matches(self.targets, name)
 
     def quantizes_activations(self, name: str) -> bool:
-        return self.weight_only is None or not re.match(self.weight_only, name)
+        return not self._matches(self.weight_only, name)
+
+    def _matches(self, pattern: str | None, name: str) -> bool:
+        """Returns whether the pattern matches any name that a checkpoint may give the module."""
+        names = {name}
+        for stored, own in reversed(self.renames):
+            names |= {each.replace(own, stored, 1) for each in names}
+        return pattern is not None and any(re.match(pattern, each) for each in names)
 
 
 QuantScheme: TypeAlias = Fp8Scheme  # the union of the supported formats' schemes
@@ -53,7 +68,7 @@ class _Fp8Config(BaseModel):
     """The format of transformers' `fp8` and `fbgemm_fp8` methods."""
 
     quant_method: Literal["fp8", "fbgemm_fp8"]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     activation_scale_ub: PositiveFloat | None = 1200.0  # only fbgemm_fp8 reads it
@@ -167,6 +182,16 @@ class QuantizationSection(BaseModel):
         ]
         | None
     ) = Field(None, validation_alias=AliasChoices("quantization_config", "compression_config"))
+
+    @field_validator("quantization_config", mode="before")
+    @classmethod
+    def _refuse_mxfp4(cls, stored: JsonValue) -> JsonValue:
+        if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
+            raise ValueError(
+                "the weights are in MXFP4, which Baton does not read; serve a copy in bfloat16, "
+                "which transformers saves after loading them with Mxfp4Config(dequantize=True)"
+            )
+        return stored
 
     def scheme(self) -> QuantScheme | None:
         return self.quantization_config.scheme() if self.quantization_config else None

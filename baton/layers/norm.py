@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from baton.kernels.fp8_types import Activations
-from baton.kernels.layer_options import Update
+from baton.kernels.layer_options import ScaledUpdate as ScaledUpdate  # families build these
+from baton.kernels.layer_options import Update as Update
 from baton.kernels.norm import add_rms_norm
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod

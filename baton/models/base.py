@@ -18,8 +18,8 @@ from baton.multimodal.idefics3 import Idefics3Processor
 
 NO_MTP_LAYER = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
-    "DeepSeek-V3 or ERNIE 4.5 with experts, with num_nextn_predict_layers above 0 in config.json; "
-    "ngram takes any model"
+    "DeepSeek-V3, GLM or ERNIE 4.5 with experts, with num_nextn_predict_layers above 0 in "
+    "config.json; ngram takes any model"
 )
 
 
@@ -66,6 +66,9 @@ class CausalLM(nn.Module, ABC):
 
     group: TensorParallelGroup  # the loader sets it
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
+    unused_prefixes: tuple[str, ...] = ()  # of stored weights that it never reads
+    # (stored, own): the parts of a stored tensor's name that differ from the model's, in order
+    weight_renames: tuple[tuple[str, str], ...] = ()
     mtp_layer: DraftLayer | None = None
     draft_model: DraftModel | None = None
     ties_head: bool  # `tie_word_embeddings`; see `baton.models.tied_embeddings`
@@ -80,6 +83,12 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
         """Returns the settings that decide what it computes, however config.json spells them."""
+
+    def weight_name(self, stored_name: str) -> str:
+        """Returns the model's name for a tensor of a checkpoint or of a trainer."""
+        for stored, own in self.weight_renames:
+            stored_name = stored_name.replace(stored, own, 1)
+        return stored_name.removeprefix("model.")
 
     def add_mtp_layer(self) -> None:
         """Builds the multi-token prediction layer, whose weights have `optional_prefixes`."""
@@ -135,7 +144,7 @@ class CausalLM(nn.Module, ABC):
         return self.head.vocab.full_size
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
+        """Returns the input of `forward`: [tokens, hidden], or wider if layers have inputs too."""
         return self.embeddings.forward(token_ids)
 
     def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:

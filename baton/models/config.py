@@ -8,11 +8,13 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
 from baton.layers.attention import AttentionSpec
-from baton.layers.rope import RopeConfig, RotaryEmbedding, cos_sin_table
+from baton.layers.norm import RMSNorm
+from baton.layers.rope import PartialRopeConfig, RopeConfig, RotaryEmbedding, cos_sin_table
 
 _NOT_IN_EFFECTIVE_CONFIG = {
     # `effective_config` gives these in another form.
-    *("rope_scaling", "rope_parameters", "original_max_position_embeddings", "layer_types"),
+    *("rope_scaling", "rope_parameters", "original_max_position_embeddings"),
+    *("use_sliding_window", "max_window_layers"),
     # Every value that is accepted means the same.
     *("model_type", "is_causal", "per_layer_config"),
     # These say which weights are stored, or how long a text may be.
@@ -30,6 +32,7 @@ class DecoderConfig(BaseModel):
     model_types: ClassVar[tuple[str, ...]]  # the family's values of `model_type`
     ignored_keys: ClassVar[tuple[str, ...]] = ()  # keys below that transformers' family ignores
     key_aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # (alias, key)
+    has_windows: ClassVar[bool] = False  # whether transformers' attention applies `sliding_window`
 
     model_type: str | None = None
     vocab_size: PositiveInt
@@ -78,8 +81,13 @@ class DecoderConfig(BaseModel):
                 f"model_type is {self.model_type}, but architectures names a model of type "
                 f"{self.model_types[0]}; --hf-overrides can correct either"
             )
-        if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
+        if "sliding_attention" in (self.layer_types or ()) and not self.window:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError(
+                f"layer_types has {len(self.layer_types)} entries, but num_hidden_layers is "
+                f"{self.num_hidden_layers}; give one for each layer"
+            )
         return self
 
     @model_validator(mode="after")
@@ -92,12 +100,12 @@ class DecoderConfig(BaseModel):
         self.attention_spec.check()
 
     def check_windows(self, max_len: int) -> None:
-        """Raises if a sequence of `max_len` tokens would need windowed attention."""
-        for key, window in self._windows.items():
+        """Raises if a sequence of `max_len` tokens would outgrow a window that is not applied."""
+        for key, window in self._unapplied_windows.items():
             if window and window < max_len:
                 raise BatonError(
                     f"config.json: {key} is {window:,}, less than the model length of "
-                    f"{max_len:,}, and Baton's attention has no window; pass "
+                    f"{max_len:,}, and this family has no such attention; pass "
                     f"--max-model-len {window}"
                 )
 
@@ -111,7 +119,44 @@ class DecoderConfig(BaseModel):
             "num_key_value_heads": self.attention_spec.kv_heads,
             "head_dim": self.attention_spec.head_dim,
         }
-        return self.model_dump(exclude=_NOT_IN_EFFECTIVE_CONFIG) | rope | resolved | self._windows
+        sliding = [index for index in range(self.num_hidden_layers) if self.window_of(index)]
+        windows: JsonObject = {
+            "sliding_window": self.window if sliding else None,
+            "layer_types": [*sliding],
+        }
+        stored = self.model_dump(exclude=_NOT_IN_EFFECTIVE_CONFIG)
+        return stored | rope | resolved | windows | self._unapplied_windows
+
+    def rms_norm(self) -> RMSNorm:
+        """Returns a new norm of the hidden states."""
+        return RMSNorm(self.hidden_size, self.rms_norm_eps)
+
+    def for_layer(self, layer_index: int) -> Self:
+        """Returns the config as one layer sees it, if layers differ in their heads or RoPE."""
+        return self
+
+    def layer_spec(self, layer_index: int) -> AttentionSpec:
+        """Returns one layer's attention. A window that no text can outgrow is left out."""
+        spec, window = self.for_layer(layer_index).attention_spec, self.window_of(layer_index)
+        is_needed = window and window < self.max_position_embeddings
+        return spec._replace(window=window) if is_needed else spec
+
+    @property
+    def window(self) -> int | None:
+        """The window of the layers that have one."""
+        return self.sliding_window
+
+    def window_of(self, layer_index: int) -> int | None:
+        return self.window if self.has_windows and self.is_sliding(layer_index) else None
+
+    def is_sliding(self, layer_index: int) -> bool:
+        if self.layer_types is None:
+            return self.is_sliding_by_default(layer_index)
+        return self.layer_types[layer_index] == "sliding_attention"
+
+    def is_sliding_by_default(self, layer_index: int) -> bool:
+        """Returns whether the layer has the window, if config.json has no `layer_types`."""
+        return True
 
     @property
     def attention_spec(self) -> AttentionSpec:
@@ -125,11 +170,16 @@ class DecoderConfig(BaseModel):
 
     @property
     def rotary_dim(self) -> int:
-        return self.attention_spec.head_dim
+        return self.rope.rotary_dim(self.attention_spec.head_dim)
 
     @property
     def is_rope_interleaved(self) -> bool:
         return False
+
+    @property
+    def rope_key(self) -> tuple[object, ...]:
+        """Equal for two layers' configs if they have the same `rotary_embedding`."""
+        return self.rope.model_dump_json(), self._theta, self.rotary_dim
 
     def rotary_embedding(self, max_len: int, device: torch.device) -> RotaryEmbedding:
         cos_sin = cos_sin_table(
@@ -150,11 +200,38 @@ class DecoderConfig(BaseModel):
         )
 
     @property
-    def _windows(self) -> dict[str, int | None]:
-        """The attention windows that are in use, by their keys."""
+    def _unapplied_windows(self) -> dict[str, int | None]:
+        """The windows, by key, that transformers' cache has and the family's attention lacks."""
         has_layer_types = self.layer_types is not None
-        is_sliding = not has_layer_types or "sliding_attention" in (self.layer_types or ())
-        return {
-            "sliding_window": self.sliding_window if is_sliding else None,
-            "attention_chunk_size": None if has_layer_types else self.attention_chunk_size,
-        }
+        windows = {"attention_chunk_size": None if has_layer_types else self.attention_chunk_size}
+        if not self.has_windows and any(map(self.is_sliding, range(self.num_hidden_layers))):
+            windows["sliding_window"] = self.window
+        return windows
+
+
+class PartialRotaryConfig(DecoderConfig):
+    """The config of a family whose RoPE may rotate only the first part of each head."""
+
+    rope_scaling: PartialRopeConfig | None = None
+    rope_parameters: PartialRopeConfig | None = None
+    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
+
+    @property
+    def default_rotary_factor(self) -> float:
+        return 1.0
+
+    @property
+    def rope(self) -> RopeConfig:
+        rope = self.rope_scaling or self.rope_parameters or PartialRopeConfig()
+        if "partial_rotary_factor" in rope.model_fields_set:
+            return rope
+        factor = self.partial_rotary_factor or self.default_rotary_factor
+        return rope.model_copy(update={"partial_rotary_factor": factor})
+
+    def check_sizes(self) -> None:
+        super().check_sizes()
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError(
+                f"partial_rotary_factor rotates {self.rotary_dim} dimensions of a head; it must "
+                "rotate an even number"
+            )

@@ -1,7 +1,6 @@
 """The stack of pre-norm decoder layers that the text families share."""
 
 from collections.abc import Iterable
-from itertools import chain
 from typing import Generic, TypeVar
 
 import torch
@@ -14,11 +13,13 @@ from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.layers.mlp import FeedForward, GatedMLP
+from baton.layers.mlp import AttentionMetadata, FeedForward, GatedMLP
 from baton.layers.moe import Experts
-from baton.layers.norm import RMSNorm
+from baton.layers.norm import RMSNorm, Update
+from baton.layers.rope import RotaryEmbedding
 from baton.models.base import CausalLM
 from baton.models.config import DecoderConfig
+from baton.models.text_only import TOWER_PREFIXES, WRAPPER_RENAMES, wrapped_config
 
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig)
 
@@ -28,11 +29,12 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, config: DecoderConfig, attention: Attention, mlp: FeedForward) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = config.rms_norm()
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = config.rms_norm()
         self.mlp = mlp
-        self._is_last = attention.layer_index == config.num_hidden_layers - 1
+        # Whether only `context.last_tokens` go on, once this layer has written its KV.
+        self.drops_tokens = attention.layer_index == config.num_hidden_layers - 1
         self._group = TensorParallelGroup()
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
@@ -41,27 +43,34 @@ class DecoderLayer(nn.Module):
         self.mlp.shard_weights(group.shard)
 
     def quantize(self, scheme: QuantScheme, path: str) -> None:
-        """Quantizes the attention and feed-forward blocks of the checkpoint's layer at `path`."""
-        for name, module in chain(
-            self.self_attn.named_modules(prefix=f"{path}.self_attn"),
-            self.mlp.named_modules(prefix=f"{path}.mlp"),
-        ):
+        """Quantizes the projections and experts of the layer at `path`."""
+        for name, module in self.named_modules(prefix=path):
             if isinstance(module, Linear | Experts):
                 module.quantize(scheme, name)
 
     def forward(
-        self, residual: Tensor, update: Tensor | None, context: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
+        self, residual: Tensor, update: Update | None, context: ForwardContext
+    ) -> tuple[Tensor, Update]:
         """Takes and returns the hidden states as residual + update: the next norm adds the two."""
-        attention, mlp = self.self_attn, self.mlp
-        last_tokens = context.last_tokens if self._is_last else None
+        attention = self.self_attn
+        last_tokens = context.last_tokens if self.drops_tokens else None
         x = self.input_layernorm.forward_for(attention.input_quant_method, residual, update)
-        update = self._group.all_reduce(attention.forward(x, context, last_tokens))
+        attended = self._group.all_reduce(attention.forward(x, context, last_tokens))
         if last_tokens:
             residual = residual.index_select(0, last_tokens.logits_indices)
-        x = self.post_attention_layernorm.forward_for(mlp.input_quant_method, residual, update)
-        update = mlp.forward(x, (last_tokens or context).attn_metadata)
-        return residual, self._group.all_reduce(update)
+        batch = (last_tokens or context).attn_metadata
+        return residual, self.feed_forward(residual, attended, batch)
+
+    def feed_forward(self, residual: Tensor, attended: Tensor, batch: AttentionMetadata) -> Update:
+        """Adds attention's output to `residual` in place, and returns the next update."""
+        return self.norm_and_mlp(self.post_attention_layernorm, residual, attended, batch)
+
+    def norm_and_mlp(
+        self, norm: RMSNorm, residual: Tensor, update: Update, batch: AttentionMetadata
+    ) -> Tensor:
+        """Adds `update` to `residual` in place, and returns mlp(norm(residual))."""
+        x = norm.forward_for(self.mlp.input_quant_method, residual, update)
+        return self._group.all_reduce(self.mlp.forward(x, batch))
 
 
 class LayerInputs:
@@ -71,9 +80,15 @@ class LayerInputs:
         self._layers = sorted(layers)
         self._hidden: dict[int, Tensor] = {}
 
-    def record(self, layer: int, residual: Tensor, update: Tensor | None) -> None:
-        if layer in self._layers:  # as a new tensor, since the layer changes `residual` in place
-            self._hidden[layer] = residual.clone() if update is None else residual + update
+    def record(self, layer: int, norm: RMSNorm, residual: Tensor, update: Update | None) -> None:
+        """`norm` is the layer's first. The sum is a new tensor, as the layer changes `residual`."""
+        if layer not in self._layers:
+            return
+        if isinstance(update, Tensor):
+            self._hidden[layer] = residual + update
+        else:
+            self._hidden[layer] = residual.clone()
+            norm.forward(self._hidden[layer], update)
 
     def take(self) -> Tensor:
         """Returns those of the last forward pass side by side: [tokens, layers * hidden]."""
@@ -84,7 +99,7 @@ class LayerInputs:
 class Decoder(CausalLM, Generic[ConfigT]):
     """A decoder-only transformer, by default with Llama's attention and feed-forward blocks.
 
-    A family sets `config_type`, and overrides `build_attention` or `build_feed_forward`.
+    A family sets `config_type`, and overrides the `build_` methods where it differs.
     """
 
     config_type: type[ConfigT]
@@ -92,25 +107,37 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
-        self.config = config = model_config.parse(self.config_type)
+        if wrapped := wrapped_config(model_config):
+            self.weight_renames = WRAPPER_RENAMES + self.weight_renames
+            self.unused_prefixes += TOWER_PREFIXES
+        self.config = config = (wrapped or model_config).parse(self.config_type)
         config.check_windows(max_len)
-        self.rope = config.rotary_embedding(max_len, device)
+        self._max_len, self._device = max_len, device
+        self._ropes: dict[object, RotaryEmbedding] = {}
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self._decoder_layers = tuple(
-            DecoderLayer(config, self.build_attention(index), self.build_feed_forward(index))
-            for index in range(config.num_hidden_layers)
-        )
+        self._decoder_layers = tuple(map(self.build_layer, range(config.num_hidden_layers)))
         self.layers = nn.ModuleList(self._decoder_layers)  # a family may append its MTP layer
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = config.rms_norm()
         self.ties_head = config.tie_word_embeddings
         self.lm_head = None if self.ties_head else Embedding(config.vocab_size, config.hidden_size)
+
+    def rope_of(self, layer_index: int) -> RotaryEmbedding:
+        """Returns a layer's RoPE. Layers with the same settings share one table."""
+        config = self.config.for_layer(layer_index)
+        if config.rope_key not in self._ropes:
+            self._ropes[config.rope_key] = config.rotary_embedding(self._max_len, self._device)
+        return self._ropes[config.rope_key]
+
+    def build_layer(self, layer_index: int) -> DecoderLayer:
+        blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)
+        return DecoderLayer(self.config, *blocks)
 
     def build_attention(self, layer_index: int) -> Attention:
         config = self.config
         return GroupedQueryAttention(
             layer_index,
-            config.attention_spec,
-            self.rope,
+            config.layer_spec(layer_index),
+            self.rope_of(layer_index),
             config.hidden_size,
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
@@ -123,7 +150,8 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
-        return model_config.parse(cls.config_type).effective_config()
+        config = wrapped_config(model_config) or model_config
+        return config.parse(cls.config_type).effective_config()
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
         for module in self.modules():
@@ -135,9 +163,10 @@ class Decoder(CausalLM, Generic[ConfigT]):
         return self.embed_tokens
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
-        residual, update = embeddings, None
+        residual = embeddings
+        update: Update | None = None
         for index, layer in enumerate(self._decoder_layers):
             if self.layer_inputs:
-                self.layer_inputs.record(index, residual, update)
+                self.layer_inputs.record(index, layer.input_layernorm, residual, update)
             residual, update = layer.forward(residual, update, context)
         return self.norm.forward(residual, update)

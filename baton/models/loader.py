@@ -1,7 +1,9 @@
 """Builds the family that a config names, and fills it with a checkpoint's weights."""
 
+import re
 import zlib
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -24,6 +26,7 @@ from baton.models.decoder import DecoderLayer
 from baton.models.registry import family_of
 
 _STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
+_GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 
 
@@ -46,9 +49,10 @@ def build_on_meta(
             # Untying later would make one rank capture its graphs again without the others.
             model.untie_head()
         if config.quant_scheme:
+            scheme = replace(config.quant_scheme, renames=model.weight_renames)
             for path, module in model.named_modules(prefix="model"):
                 if isinstance(module, DecoderLayer):
-                    module.quantize(config.quant_scheme, path)
+                    module.quantize(scheme, path)
     return model
 
 
@@ -116,7 +120,7 @@ def load_module(
 
 
 def weight_loaders(model: CausalLM, stacked_experts: bool = False) -> dict[str, WeightLoader]:
-    """Returns a loader for each tensor of a checkpoint, by its name without the `model.` prefix."""
+    """Returns a loader for each tensor of a checkpoint, by its `weight_name`."""
     loaders = _module_loaders(model, stacked_experts)
     tied_embeddings.merge_head_loader(model, loaders)
     return loaders
@@ -135,10 +139,6 @@ def _module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str,
     return loaders
 
 
-def strip_model_prefix(name: str) -> str:
-    return name.removeprefix("model.")
-
-
 def read_tensor_specs(folder: Path) -> list[TensorSpec]:
     """Lists a checkpoint's tensors, reading only the files' headers."""
     specs = []
@@ -155,8 +155,9 @@ def load_weights(model: CausalLM, folder: Path) -> None:
     """Fills the model from a checkpoint's files. It unties a head that is stored and differs."""
     if not model.lm_head and _stores_another_head(model, folder):
         model.untie_head()
-    specs = read_tensor_specs(folder) if model.mtp_layer or model.ties_head else ()
-    missing = dict(_required_loaders(model, weight_loaders(model), specs))
+    specs = read_tensor_specs(folder)
+    loaders = weight_loaders(model, _has_stacked_experts(model, specs))
+    missing = dict(_required_loaders(model, loaders, specs))
     scales: dict[str, Tensor] = {}  # by the name of their weight
 
     def read_scales(path: Path, name: str, stored: StoredTensor) -> None:
@@ -164,7 +165,7 @@ def load_weights(model: CausalLM, folder: Path) -> None:
             scales[weight_name] = stored[...].clone()
 
     def load(path: Path, name: str, stored: StoredTensor) -> None:
-        if (loader := missing.pop(strip_model_prefix(name), None)) is not None:
+        if (loader := missing.pop(model.weight_name(name), None)) is not None:
             _load_tensor(name, stored, scales.get(name), loader)
         elif not _needs_no_loader(model, name):
             raise BatonError(f"{path} holds {name}, which config.json has no place for")
@@ -193,13 +194,13 @@ class WeightMatcher:
 
         Only tensors that `are_files` may be in FP8.
         """
-        is_stacked = any(tensor.name.endswith("experts.down_proj") for tensor in tensors)
+        is_stacked = _has_stacked_experts(self._model, tensors)
         loaders = self._stacked_loaders if is_stacked else self._loaders
         loaders = _required_loaders(self._model, loaders, tensors)
         missing = dict(loaders)
         scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
         for tensor in tensors:
-            if (loader := missing.pop(strip_model_prefix(tensor.name), None)) is None:
+            if (loader := missing.pop(self._model.weight_name(tensor.name), None)) is None:
                 if not _needs_no_loader(self._model, tensor.name):
                     raise BatonError(f"the model has no place for {tensor.name}")
             elif tensor.shape != loader.shape:
@@ -246,7 +247,7 @@ def _stores_another_head(model: CausalLM, folder: Path) -> bool:
     found: list[Tensor] = []
 
     def collect(path: Path, name: str, stored: StoredTensor) -> None:
-        if strip_model_prefix(name) in names:
+        if model.weight_name(name) in names:
             found.append(stored[...])  # a view of the mapped file
 
     _visit_tensors(folder, collect)
@@ -257,8 +258,12 @@ def _stores_another_head(model: CausalLM, folder: Path) -> bool:
     return not (is_comparable and torch.equal(found[0], found[1]))
 
 
+def _has_stacked_experts(model: CausalLM, tensors: Collection[TensorSpec]) -> bool:
+    return any(model.weight_name(each.name).endswith("experts.down_proj") for each in tensors)
+
+
 def _lacks_mtp_layer(model: CausalLM, tensors: Collection[TensorSpec]) -> bool:
-    names = (strip_model_prefix(tensor.name) for tensor in tensors)
+    names = (model.weight_name(tensor.name) for tensor in tensors)
     return not any(name.startswith(model.optional_prefixes) for name in names)
 
 
@@ -269,7 +274,7 @@ def _required_loaders(
 
     Few trainers have the MTP layer, so an update with none of its tensors leaves it as it is.
     """
-    names = {strip_model_prefix(tensor.name) for tensor in tensors}
+    names = {model.weight_name(tensor.name) for tensor in tensors}
     loaders = tied_embeddings.adapt_loaders(model, loaders, names)
     if not (model.mtp_layer and _lacks_mtp_layer(model, tensors)):
         return loaders
@@ -281,7 +286,7 @@ def _needs_no_loader(model: CausalLM, name: str) -> bool:
     return (
         fp8_loading.is_auxiliary(name)
         or name.endswith(_STORED_INV_FREQ)
-        or strip_model_prefix(name).startswith(model.optional_prefixes)
+        or model.weight_name(name).startswith(model.optional_prefixes + model.unused_prefixes)
     )
 
 
@@ -314,7 +319,7 @@ def _init_dummy(loaders: dict[str, WeightLoader], device: torch.device) -> None:
                 dtype = torch.float32 if part.is_quantized else None
                 full = full.new_empty(loader.shape, dtype=dtype)
             if full.ndim == 1:
-                full.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+                full.normal_(1.0 if _GAIN.search(name) else 0.0, 0.02, generator=generator)
             else:
                 full.normal_(0.0, full[0].numel() ** -0.5, generator=generator)
             if full is not part.view:

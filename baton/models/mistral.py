@@ -1,4 +1,6 @@
-"""Mistral, for sequences that fit in its sliding window."""
+"""Mistral and Ministral, and the language model of Mistral Small 3.1 and 3.2."""
+
+from typing import ClassVar
 
 from pydantic import PositiveInt
 
@@ -7,10 +9,11 @@ from baton.models.decoder import Decoder
 
 
 class MistralConfig(DecoderConfig):
-    """Mistral's config.json."""
+    """Mistral's config.json. Ministral's is the same, with `layer_types`."""
 
-    model_types = ("mistral",)
+    model_types: ClassVar[tuple[str, ...]] = ("mistral", "ministral")
     ignored_keys = ("attention_bias", "mlp_bias")
+    has_windows = True
 
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
@@ -19,6 +22,6 @@ class MistralConfig(DecoderConfig):
 
 
 class Mistral(Decoder[MistralConfig]):
-    """Llama's architecture. A model length beyond the sliding window is refused."""
+    """Llama with sliding-window attention."""
 
     config_type = MistralConfig

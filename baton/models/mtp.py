@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) layer of DeepSeek-V3 and ERNIE 4.5, which drafts tokens."""
+"""The multi-token prediction (MTP) layer of DeepSeek-V3, GLM and ERNIE 4.5, which drafts tokens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -37,7 +37,7 @@ class MtpLayer:
     def around(cls, layer: DecoderLayer, final_norm: RMSNorm) -> Self:
         """Creates the input norms and the projection, to go before `layer`."""
         size, eps = len(final_norm.weight), final_norm.eps
-        projection = Linear(2 * size, size, bias=False)
+        projection = Linear(2 * size, size, bias=False, quantizable=False)
         return cls(RMSNorm(size, eps), RMSNorm(size, eps), projection, layer, final_norm)
 
     def write_kv(

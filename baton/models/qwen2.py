@@ -1,24 +1,37 @@
 """Qwen2 and Qwen2.5."""
 
-from typing import Literal
-
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
 
 
-class Qwen2Config(DecoderConfig):
-    """Qwen2's config.json."""
+class QwenConfig(DecoderConfig):
+    """The keys that all Qwen models share. With `use_sliding_window`, later layers have one."""
 
-    model_types = ("qwen2",)
-    ignored_keys = ("attention_bias", "mlp_bias", "sliding_window")
+    has_windows = True
 
     intermediate_size: PositiveInt = 22016
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
-    use_sliding_window: Literal[False] = False
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: NonNegativeInt = 28  # in spite of its name, the layers that have no window
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def is_sliding_by_default(self, layer_index: int) -> bool:
+        return layer_index >= self.max_window_layers
+
+
+class Qwen2Config(QwenConfig):
+    """Qwen2's config.json."""
+
+    model_types = ("qwen2",)
+    ignored_keys = ("attention_bias", "mlp_bias")
 
 
 class Qwen2(Decoder[Qwen2Config]):
@@ -29,5 +42,9 @@ class Qwen2(Decoder[Qwen2Config]):
     def build_attention(self, layer_index: int) -> Attention:
         config = self.config
         return GroupedQueryAttention(
-            layer_index, config.attention_spec, self.rope, config.hidden_size, qkv_bias=True
+            layer_index,
+            config.layer_spec(layer_index),
+            self.rope_of(layer_index),
+            config.hidden_size,
+            qkv_bias=True,
         )

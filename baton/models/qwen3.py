@@ -1,33 +1,27 @@
 """Qwen3."""
 
-from typing import Literal
-
 from pydantic import PositiveInt
 
 from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.qk_norm import QKNormSpec
 from baton.layers.rope import RotaryEmbedding
-from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
+from baton.models.qwen2 import QwenConfig
 
 
-class Qwen3Config(DecoderConfig):
+class Qwen3Config(QwenConfig):
     """Qwen3's config.json."""
 
     model_types = ("qwen3",)
-    ignored_keys = ("mlp_bias", "sliding_window")
+    ignored_keys = ("mlp_bias",)
 
-    intermediate_size: PositiveInt = 22016
-    num_key_value_heads: PositiveInt | None = 32
-    max_position_embeddings: PositiveInt = 32768
     head_dim: PositiveInt = 128
-    use_sliding_window: Literal[False] = False
 
 
-def qwen3_attention(config: DecoderConfig, rope: RotaryEmbedding, layer_index: int) -> Attention:
+def qwen3_attention(config: QwenConfig, rope: RotaryEmbedding, layer_index: int) -> Attention:
     return GroupedQueryAttention(
         layer_index,
-        config.attention_spec,
+        config.layer_spec(layer_index),
         rope,
         config.hidden_size,
         qkv_bias=config.attention_bias,
@@ -42,4 +36,4 @@ class Qwen3(Decoder[Qwen3Config]):
     config_type = Qwen3Config
 
     def build_attention(self, layer_index: int) -> Attention:
-        return qwen3_attention(self.config, self.rope, layer_index)
+        return qwen3_attention(self.config, self.rope_of(layer_index), layer_index)

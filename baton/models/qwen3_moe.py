@@ -1,37 +1,36 @@
 """Qwen3-MoE."""
 
-from typing import Literal
-
 from pydantic import PositiveInt
 
 from baton.checkpoint.config import JsonObject
 from baton.layers.attention import Attention
 from baton.layers.mlp import FeedForward
 from baton.layers.moe import Gate, MoE, RoutingConfig
-from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
+from baton.models.qwen2 import QwenConfig
 from baton.models.qwen3 import qwen3_attention
 
 
-class Qwen3MoeConfig(DecoderConfig):
+class Qwen3MoeConfig(QwenConfig):
     """Qwen3-MoE's config.json."""
 
     model_types = ("qwen3_moe",)
-    ignored_keys = ("mlp_bias", "sliding_window")
+    ignored_keys = ("mlp_bias", "max_window_layers")
     key_aliases = (("num_local_experts", "num_experts"),)
 
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt = 6144
     num_hidden_layers: PositiveInt = 24
     num_key_value_heads: PositiveInt | None = 4
-    max_position_embeddings: PositiveInt = 32768
     num_experts: PositiveInt = 128
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
-    use_sliding_window: Literal[False] = False
+
+    def is_sliding(self, layer_index: int) -> bool:
+        return True  # whatever `layer_types` says, as in transformers
 
     def effective_config(self) -> JsonObject:
         dense_layers = sorted(self.mlp_only_layers or ())
@@ -48,7 +47,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     config_type = Qwen3MoeConfig
 
     def build_attention(self, layer_index: int) -> Attention:
-        return qwen3_attention(self.config, self.rope, layer_index)
+        return qwen3_attention(self.config, self.rope_of(layer_index), layer_index)
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config

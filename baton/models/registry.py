@@ -4,9 +4,15 @@ from baton.core.errors import BatonError
 from baton.models.base import CausalLM
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
+from baton.models.gemma3 import Gemma3
+from baton.models.glm4_moe import Glm4Moe, Glm4MoeLite, Glm4vMoe
+from baton.models.gpt_oss import GptOss
+from baton.models.granite import Granite, GraniteMoe
 from baton.models.idefics3 import Idefics3
 from baton.models.llama import Llama
+from baton.models.minimax_m2 import MiniMaxM2
 from baton.models.mistral import Mistral
+from baton.models.mixtral import Mixtral
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
@@ -16,9 +22,23 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3,
+    "Glm4MoeForCausalLM": Glm4Moe,
+    "Glm4MoeLiteForCausalLM": Glm4MoeLite,
+    "Glm4vMoeForConditionalGeneration": Glm4vMoe,
+    "GptOssForCausalLM": GptOss,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
     "Idefics3ForConditionalGeneration": Idefics3,
+    "KimiK25ForConditionalGeneration": DeepseekV3,
+    "Kimi_K25ForConditionalGeneration": DeepseekV3,
     "LlamaForCausalLM": Llama,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
+    "MinistralForCausalLM": Mistral,
+    "Mistral3ForConditionalGeneration": Mistral,
     "MistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,

@@ -5,39 +5,29 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModel
 
-from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.config import _DEFAULT_POSITIONS, ModelConfig
 from baton.core.errors import BatonError
-from baton.models import deepseek_v3, ernie, llama, mistral, qwen2, qwen3, qwen3_moe
+from baton.models.decoder import Decoder
 from baton.models.idefics3 import Idefics3Config
 from baton.models.registry import FAMILIES
 from baton.models.siglip import SiglipConfig
-from tests.support.checkpoints import YARN, write_random
+from tests.support.checkpoints import YARN
+from tests.support.config_keys import HARMLESS, assert_same_attention, keys_read_by
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import VARIANTS
+from tests.support.variants import write_variant
 
 pytestmark = pytest.mark.model
 
-CONFIGS = {
-    "llama": llama.LlamaConfig,
-    "mistral": mistral.MistralConfig,
-    "qwen2": qwen2.Qwen2Config,
-    "qwen3": qwen3.Qwen3Config,
-    "qwen3_moe": qwen3_moe.Qwen3MoeConfig,
-    "ernie4_5": ernie.ErnieConfig,
-    "ernie4_5_moe": ernie.ErnieMoeConfig,
-    "deepseek_v3": deepseek_v3.DeepseekV3Config,
-    "idefics3": Idefics3Config,
-    "idefics3_vision": SiglipConfig,
+TEXT_CONFIGS = {
+    family.config_type.model_types[0]: family.config_type
+    for family in FAMILIES.values()
+    if issubclass(family, Decoder)
 }
-FOR_TRAINING = {"initializer_range", "attention_dropout", "router_aux_loss_coef", "pretraining_tp"}
-FOR_OTHER_HEADS = {"id2label", "label2id", "problem_type", "chunk_size_feed_forward"}
-FOR_PYTHON_CALLERS = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits"}
-READ_BY_THE_CHECKPOINT = {"architectures", "dtype", "eos_token_id", "image_token_id"}
-NO_EFFECT = {"transformers_version", "bos_token_id", "pad_token_id", "max_window_layers"}
-HARMLESS = FOR_TRAINING | FOR_OTHER_HEADS | FOR_PYTHON_CALLERS | READ_BY_THE_CHECKPOINT | NO_EFFECT
+CONFIGS = TEXT_CONFIGS | {"idefics3": Idefics3Config, "idefics3_vision": SiglipConfig}
 ABSENT = object()
 [PROMPT] = random_prompts([100])
 
@@ -47,39 +37,44 @@ def test_every_key_that_transformers_declares_is_read_or_harmless(family):
     theirs, ours = AutoConfig.for_model(family), CONFIGS[family]
     declared = {field.name for field in dataclasses.fields(theirs)}
     declared |= {*theirs.attribute_map, *theirs.attribute_map.values()}
-    read = {name for name, _ in getattr(ours, "key_aliases", ())}
-    for name, field in ours.model_fields.items():
-        read |= {name, *getattr(field.validation_alias, "choices", [field.validation_alias])}
+    read = keys_read_by(ours)
     if family.startswith("idefics3"):  # the language model's config has it
         read.add("is_encoder_decoder")
     assert not declared - read - HARMLESS
 
 
-@pytest.mark.parametrize("family", [name for name in CONFIGS if not name.startswith("idefics3")])
+@pytest.mark.parametrize("family", TEXT_CONFIGS)
 def test_an_absent_key_has_the_default_of_transformers(family):
-    theirs = AutoConfig.for_model(family)
-    ours = CONFIGS[family].model_validate({"vocab_size": theirs.vocab_size})
+    # GLM's default sizes give a head of 42.
+    sizes = {"head_dim": 128} if family in ("glm4_moe", "glm4v_moe_text") else {}
+    theirs = AutoConfig.for_model(family, **sizes)
+    ours = CONFIGS[family].model_validate({"vocab_size": theirs.vocab_size, **sizes})
     derived = {"model_type", "rope_parameters", "rope_scaling", "layer_types", "per_layer_config"}
     derived |= {"head_dim", "num_key_value_heads", "num_nextn_predict_layers"}
     derived |= {"mlp_only_layers", "moe_layer_end_index"}  # it resolves None and -1 at once
+    derived |= {"sliding_window", "mlp_layer_types", "partial_rotary_factor", "rope_theta"}
     for name, value in ours:
-        if name not in derived and hasattr(theirs, name):
-            assert value == getattr(theirs, name), name
-    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
-    assert ours.rotary_dim == getattr(
-        theirs, "head_dim", ours.hidden_size // ours.attention_spec.heads
-    )
-    assert (
-        ours.attention_spec.is_latent or ours.attention_spec.kv_heads == theirs.num_key_value_heads
-    )
+        if name not in derived and name in vars(theirs):
+            assert value == vars(theirs)[name], name
+    with torch.device("meta"):
+        model = AutoModel.from_config(theirs)
+    assert_same_attention(ours, model)
 
 
-@pytest.mark.parametrize("architecture", [name for name in FAMILIES if "CausalLM" in name])
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", *_DEFAULT_POSITIONS])
 def test_an_absent_length_limit_is_the_default_of_transformers(tmp_path, architecture):
     theirs = AutoConfig.for_model(FAMILIES[architecture].config_type.model_types[0])
     stored = {"architectures": [architecture], "vocab_size": 99}
     (tmp_path / "config.json").write_text(json.dumps(stored))
     assert ModelConfig.read(tmp_path).max_positions == theirs.max_position_embeddings
+
+
+def test_gemma_3s_wrapper_may_leave_out_the_vocabulary_and_the_length(tmp_path):
+    stored = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"text_config": {"head_dim": 8}}))
+    ours, theirs = ModelConfig.read(tmp_path), AutoConfig.from_pretrained(tmp_path).text_config
+    assert ours.vocab_size == theirs.vocab_size
+    assert ours.max_positions == theirs.max_position_embeddings
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +84,7 @@ def edited(tmp_path_factory):
 
     def edit(variant, changes):
         if variant not in sources:
-            family, options = VARIANTS[variant]
-            sources[variant] = write_random(tmp_path_factory.mktemp("source"), family, **options)
+            sources[variant] = write_variant(tmp_path_factory.mktemp("source"), variant)
         folder = shutil.copytree(sources[variant], tmp_path_factory.mktemp("edited") / "model")
         config = json.loads((folder / "config.json").read_text()) | changes
         kept = {key: value for key, value in config.items() if value is not ABSENT}
@@ -108,6 +102,7 @@ def assert_same(engine, folder):
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 THETA = {"rope_type": "default", "rope_theta": 500.0}
+OLD_GEMMA = {"rope_parameters": ABSENT, "layer_types": ABSENT}
 OPEN_YARN = {"rope_type": "yarn", "factor": 8.0}
 
 
@@ -126,6 +121,12 @@ OPEN_YARN = {"rope_type": "yarn", "factor": 8.0}
         ("ernie-moe", {"moe_k": ABSENT, "num_experts_per_tok": 3, "num_key_value_heads": 2}),
         ("ernie", {"num_key_value_heads": ABSENT}),
         ("deepseek", {"n_routed_experts": ABSENT, "num_local_experts": 12, "mlp_bias": True}),
+        ("qwen2-window", {"layer_types": ABSENT, "max_window_layers": 2}),
+        ("gpt-oss", {"layer_types": ABSENT, "rope_parameters": ABSENT, "rope_theta": 500.0}),
+        ("gemma3", OLD_GEMMA | {"rope_scaling": LINEAR, "rope_theta": 500.0}),
+        ("gemma3", OLD_GEMMA | {"rope_local_base_freq": 50.0, "sliding_window_pattern": 2}),
+        ("glm", {"rope_parameters": ABSENT, "partial_rotary_factor": 0.25}),
+        ("minimax", {"rope_parameters": ABSENT, "partial_rotary_factor": ABSENT, "rotary_dim": 8}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -153,6 +154,11 @@ def test_an_override_of_rope_holds_whichever_spelling_is_stored(edited, stored, 
     assert_same(engine, edited("qwen3", {"rope_parameters": THETA | meant}))
 
 
+def test_an_override_cannot_hide_behind_settings_for_each_type_of_layer(edited):
+    with pytest.raises(BatonError, match="give all of rope_parameters"):
+        ModelConfig.read(edited("gemma3", {}), '{"rope_theta": 5}')
+
+
 def test_an_override_of_a_sub_config_keeps_its_other_keys(tmp_path):
     text = {"model_type": "llama", "vocab_size": 99, "hidden_size": 64, "rms_norm_eps": 1e-3}
     stored = {"architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3"}
@@ -177,7 +183,13 @@ def test_an_override_of_a_sub_config_keeps_its_other_keys(tmp_path):
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 3}, "layer_types has sliding"),
         ("qwen3", {"rope_parameters": {"full_attention": YARN}}, "rope_parameters.full_attention"),
-        ("mistral-yarn", {"sliding_window": 8, "layer_types": ["sliding_attention"] * 3}, "is 8"),
+        ("mistral-yarn", {"layer_types": ["sliding_attention"] * 2}, "layer_types has 2 entries"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("minimax", {"attn_type_list": [1, 0, 1]}, "attn_type_list"),
+        ("minimax", {"rope_parameters": None, "partial_rotary_factor": 0.3}, "rotates 7 dim"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": YARN}, "rope_parameters.factor"),
         ("ernie-moe", {"num_experts_per_tok": 3}, "moe_k is 2 and num_experts_per_tok is 3"),
     ],
 )

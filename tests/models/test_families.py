@@ -3,62 +3,53 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
-from baton import _native
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
-from baton.kernels.reference import reference_kernels
+from baton.models.idefics3 import Idefics3
 from baton.models.loader import load_model
+from baton.models.registry import FAMILIES
 from tests.support.checkpoints import write_random
-from tests.support.engine import DEVICES, Engine, request
+from tests.support.engine import Engine, request
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import DEEPSEEK, SHORT_ROPE, VARIANTS
-
-pytestmark = pytest.mark.model
-
-NATIVE_KERNELS = (
-    "linear",
-    "add_rms_norm",
-    "act_and_mul",
-    "rotate_and_store",
-    "paged_attention",
-    "sample",
+from tests.support.variants import (
+    DEEPSEEK,
+    SHORT_ROPE,
+    VARIANTS,
+    VARIANTS_AND_DEVICES,
+    write_variant,
 )
 
-
-def assert_equals_transformers(folder, prompts, answers):
-    reference = Reference(folder)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        ids = [token.id for token in answer]
-        reference.assert_greedy(prompt, ids)
-        truth = reference.logprobs(prompt, ids)[range(10), ids].tolist()
-        assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
+pytestmark = pytest.mark.model
 
 
 def generate(engine, prompts):
     return [answer.tokens for answer in engine.run(*map(request, prompts))]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "device"), VARIANTS_AND_DEVICES)
 def test_each_family_equals_transformers(tmp_path, variant, device):
-    family, options = VARIANTS[variant]
-    folder = write_random(tmp_path, family, **options)
+    """`make test-families` has the other checks of this table."""
+    folder, prompts = write_variant(tmp_path, variant), random_prompts([1, 8, 9, 70])
     assert (folder / "model.safetensors.index.json").exists() == ("sharded" in variant)
-    prompts = random_prompts([1, 7, 8, 9, 150])
-    assert_equals_transformers(folder, prompts, generate(Engine(folder, device=device), prompts))
+    answers = Engine(folder, device=device).run(*(request(p, 5, top_logprobs=3) for p in prompts))
+    reference = Reference(folder)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        reference.assert_scores(prompt, answer.tokens)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_each_family_equals_transformers_on_the_references_alone(tmp_path, monkeypatch, variant):
-    family, options = VARIANTS[variant]
-    folder, prompts = write_random(tmp_path, family, **options), random_prompts([1, 30])
-    for kernel in NATIVE_KERNELS:
-        monkeypatch.delattr(_native, kernel)
-    with reference_kernels():
-        answers = generate(Engine(folder), prompts)
-    assert_equals_transformers(folder, prompts, answers)
+def test_the_table_leaves_out_no_family_of_text_models():
+    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    tested = {
+        names[1][options["wrapper"]["model_type"]] if "wrapper" in options else names[0][family]
+        for family, options in VARIANTS.values()
+    }
+    assert {FAMILIES[name] for name in tested} == {*FAMILIES.values()} - {Idefics3}
 
 
 def test_rope_reads_the_same_in_the_older_spelling(tmp_path):
@@ -95,7 +86,7 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
         ),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
-        ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "use_sliding_window"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "in MXFP4.*a copy in bfloat16"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"intermediate_size": 8}, r"has shape \[64, 96\], but config.json implies \[64, 8\]"),
         ({"num_hidden_layers": 4}, "lacks 9 weights, such as layers.3"),

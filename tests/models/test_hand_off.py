@@ -1,10 +1,9 @@
-"""Each family's KV goes from one pool to another, by layer, through real cache messagers."""
+"""Each kind of KV goes from one pool to another, by layer, through real cache messagers."""
 
 from queue import SimpleQueue
 
 import pytest
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.kv_transfer import ChannelOpened, KVTransfer
@@ -12,9 +11,7 @@ from baton.core.node import Limits
 from baton.core.settings import Device, DType, EngineSettings, LoadFormat, TransferProtocol
 from baton.engine.step import NewSequence, Span, Step
 from baton.kernels.kv_layout import view_as_kv_cache
-from baton.models.idefics3 import Idefics3
 from baton.models.loader import load_model
-from baton.models.registry import FAMILIES
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import kv_layout_of
 from baton.worker.model_runner import ModelRunner
@@ -48,8 +45,8 @@ def node(model, config, device, folder):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_each_family_equals_transformers_after_a_hand_off(tmp_path, variant, device):
+@pytest.mark.parametrize("variant", ["qwen3", "deepseek", "gpt-oss"])
+def test_each_kind_of_cache_equals_transformers_after_a_hand_off(tmp_path, variant, device):
     family, options = VARIANTS[variant]
     config = ModelConfig.read(write_random(tmp_path, family, **options))
     model = load_model(config, LoadFormat.AUTO, 64, torch.float32, torch.device(device))
@@ -81,8 +78,3 @@ def test_each_family_equals_transformers_after_a_hand_off(tmp_path, variant, dev
     reference.assert_greedy(prompt, ids)
     truth = reference.logprobs(prompt, ids)[range(5), ids].tolist()
     assert [token.logprobs.chosen for token in answer] == pytest.approx(truth, abs=2e-4)
-
-
-def test_the_variants_leave_out_no_family_of_text_models():
-    tested = {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family] for family, _ in VARIANTS.values()}
-    assert {FAMILIES[name] for name in tested} == {*FAMILIES.values()} - {Idefics3}

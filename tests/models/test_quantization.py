@@ -24,7 +24,7 @@ from tests.support.fp8_weights import (
 )
 from tests.support.groups import on_each_rank
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import VARIANTS
+from tests.support.variants import VARIANTS, write_variant
 
 pytestmark = pytest.mark.model
 
@@ -38,6 +38,21 @@ def checkpoints(folder, variant, form):
     if form.endswith("blocks"):
         options = options | WIDE | {"moe_intermediate_size": 192}
     return write_fp8_checkpoint(write_random(folder / "model", family, **options), form)
+
+
+@pytest.mark.parametrize(
+    ("variant", "stored", "own"),
+    [
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.2.w3", "mlp.experts.gate_up_proj"),
+        ("gemma3-vision", "language_model.model.layers.1.mlp.down_proj", "mlp.down_proj.weight"),
+        ("gemma3-vision", "model.language_model.layers.1.mlp.down_proj", "mlp.down_proj.weight"),
+    ],
+)
+def test_a_module_is_left_unquantized_under_its_stored_name(tmp_path, variant, stored, own):
+    overrides = json.dumps({"quantization_config": compressed("channel", [stored])})
+    model = build_on_meta(ModelConfig.read(write_variant(tmp_path, variant), overrides), 8, CPU)
+    dtypes = [layer.get_parameter(own).dtype for layer in model.layers]
+    assert [dtype is torch.float8_e4m3fn for dtype in dtypes] == [True, False, True]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -56,6 +71,7 @@ def checkpoints(folder, variant, form):
         ("qwen3-moe", "compressed-blocks", 2, True),
         ("deepseek", "blocks", 1, False),
         ("deepseek-plain", "blocks", 2, False),
+        ("minimax", "blocks", 1, False),
     ],
 )
 def test_fp8_weights_equal_transformers_on_the_dequantized_weights(

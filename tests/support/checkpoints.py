@@ -1,11 +1,12 @@
 """Writes small checkpoints with random weights, and the configs of large models.
 
-As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B and DeepSeek-V3, in that order, to
-the folders that it is given.
+As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B, DeepSeek-V3, Gemma-3-12B and
+gpt-oss-20b, in that order, to the folders that it is given.
 """
 
 import json
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -90,6 +91,45 @@ DEEPSEEK_V3 = {
     "rope_scaling": None,
 }
 
+GEMMA_3_12B = {  # its language model
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "tokenizer_class": "PreTrainedTokenizerFast",  # and not Gemma's, which needs other tokens
+    "vocab_size": 262208,
+    "hidden_size": 3840,
+    "intermediate_size": 15360,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GPT_OSS_20B = {  # in bfloat16
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "rope_theta": 150000.0,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    },
+}
+SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B
+
 
 def write_tokenizer(folder, vocab_size=END + 1):
     """Writes a tokenizer with a token for each byte, an end token, and words to fill it up."""
@@ -113,10 +153,13 @@ def write_shape(folder, **changes):
     return write_tokenizer(folder, config["vocab_size"])
 
 
-def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
-    """Writes a tiny checkpoint of a transformers model type, with random weights."""
+def write_random(folder, family="llama", shard_size="1GB", seed=0, wrapper=None, **changes):
+    """Writes a tiny checkpoint of a transformers model type, with random weights.
+
+    `wrapper` is the config of a vision model to put around it, without its `text_config`.
+    """
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     sizes = {
         "vocab_size": VOCAB,
@@ -130,20 +173,27 @@ def write_random(folder, family="llama", shard_size="1GB", seed=0, **changes):
         "eos_token_id": END,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes))
+    config = AutoConfig.for_model(family, **sizes | changes)
+    if wrapper:
+        outer = AutoConfig.for_model(**deepcopy(wrapper), text_config=config)
+        model = AutoModelForImageTextToText.from_config(outer)
+    else:
+        model = AutoModelForCausalLM.from_config(config)
     # At the default scale attention is flat, and a wrong KV block would change no token.
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
         else:
-            weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            weight.data.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.2)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(1, 0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    return write_tokenizer(folder, model.config.vocab_size)
+    return write_tokenizer(folder, config.vocab_size)
 
 
 if __name__ == "__main__":
-    for name, shape in zip(sys.argv[1:], (LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3), strict=False):
+    for name, shape in zip(sys.argv[1:], SHAPES, strict=False):
         write_shape(Path(name), **shape)

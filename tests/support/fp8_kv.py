@@ -1,8 +1,9 @@
 """An independent implementation of the FP8 KV cache, and transformers with its rounding."""
 
+from unittest.mock import patch
+
 import torch
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import Cache
 
 from tests.support.reference import Reference
 
@@ -27,18 +28,21 @@ def packed(keys, values):
     return torch.nn.functional.pad(pieces, (0, -pieces.shape[2] % 16))
 
 
-def _attend_to_rounded(module, query, key, value, *args, **kwargs):
-    return sdpa_attention_forward(module, query, rounded(key), rounded(value), *args, **kwargs)
-
-
 class Fp8KVReference(Reference):
     """transformers, with keys and values rounded as an FP8 cache rounds them."""
 
     def __init__(self, model):
         super().__init__(model)
         self._exact = Reference(model)
-        AttentionInterface.register("rounded", _attend_to_rounded)
-        self.model.set_attn_implementation("rounded")
+
+    def logprobs(self, prompt, answer):
+        update = Cache.update
+
+        def store_rounded(cache, keys, values, *args, **kwargs):
+            return update(cache, rounded(keys), rounded(values), *args, **kwargs)
+
+        with patch.object(Cache, "update", store_rounded):
+            return super().logprobs(prompt, answer)
 
     def assert_near(self, prompt, answer, logprobs):
         """Allows a quarter of the effect of FP8: an element near a tie may round either way."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-PROJECTION_WEIGHTS = r"model\.layers\.\d+\..*_proj(_with_mqa)?\.weight"
+PROJECTION_WEIGHTS = r"model\.layers\.\d+\..*(_proj(_with_mqa)?|\.w[123])\.weight"
 
 
 def quantize_weight(weight, rows=1, columns=None):
@@ -19,6 +19,18 @@ def quantize_weight(weight, rows=1, columns=None):
     each = torch.kron(scales, torch.ones(rows, columns))[: weight.shape[0], : weight.shape[1]]
     data = (weight / each).to(torch.float8_e4m3fn)
     return data, scales, data.float() * each
+
+
+def with_rounded_weights(reference):
+    """Rounds the weights of transformers' model that `--quantization fp8` rounds, row by row."""
+    for name, weight in reference.model.named_parameters():
+        is_matrix = weight.ndim > 1 and "bias" not in name
+        if is_matrix and ".layers." in name and not re.search(r"router|\.gate\.|kv_b_proj", name):
+            is_transposed = weight.ndim == 3 and reference.model.config.model_type == "gpt_oss"
+            rows = weight.data.mT if is_transposed else weight.data
+            scales = rows.abs().amax(-1, keepdim=True) / 448
+            rows.copy_((rows / scales).to(torch.float8_e4m3fn).float() * scales)
+    return reference
 
 
 def fake_quantize_per_token(x):

@@ -5,11 +5,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import TINY_DEEPSEEK, write_random
-from tests.support.variants import ERNIE_EXPERTS
+from tests.support.variants import ERNIE_EXPERTS, GLM_EXPERTS
 
 OPTIONS = {
     "deepseek_v3": TINY_DEEPSEEK | {"first_k_dense_replace": 0},
     "ernie4_5_moe": ERNIE_EXPERTS | {"tie_word_embeddings": False},
+    "glm4_moe": GLM_EXPERTS | {"head_dim": 32, "first_k_dense_replace": 0},
 }
 # Of the token's norm, the hidden state's, the projection, the block and the final norm.
 NAMES = {
@@ -22,6 +23,7 @@ NAMES = {
         "model.norm",
     ],
 }
+NAMES["glm4_moe"] = NAMES["deepseek_v3"]
 
 
 def write_predicting(folder, family):
@@ -46,7 +48,7 @@ def write_predicting(folder, family):
     halves = torch.diag(0.2 / scale), torch.randn(size, size) * 0.0005
     weights[f"{projection}.weight"] = torch.cat(halves, 1)
     weights[f"{final_norm}.weight"] = weights["model.norm.weight"] + torch.randn(size) * 0.02
-    if family == "deepseek_v3":
+    if family != "ernie4_5_moe":
         weights[f"{block}.embed_tokens.weight"] = embeddings.clone()
         weights[f"{block}.shared_head.head.weight"] = weights["lm_head.weight"].clone()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

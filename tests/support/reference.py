@@ -3,7 +3,7 @@
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TIE = 1e-3  # two float32 scores this close may swap places
 
@@ -17,7 +17,9 @@ class Reference:
     """A checkpoint in transformers, which scores given answers."""
 
     def __init__(self, model, dtype=torch.float32, device="cpu"):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        has_vision = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+        auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+        self.model = auto_class.from_pretrained(model, dtype=dtype).to(device)
         self._known = {}
 
     @torch.inference_mode()
@@ -35,3 +37,12 @@ class Reference:
         logprobs = self.logprobs(prompt, answer)
         margins = logprobs.max(-1).values - logprobs[range(len(answer)), answer]
         assert margins.max() < TIE, f"{answer} is not {logprobs.argmax(-1).tolist()}"
+
+    def assert_scores(self, prompt, tokens, before=()):
+        """The tokens, which follow `before`, are greedy, with transformers' log-probabilities."""
+        ids = [*before, *(token.id for token in tokens)]
+        self.assert_greedy(prompt, ids)
+        for token, truth in zip(tokens, self.logprobs(prompt, ids)[len(before) :], strict=True):
+            ours = torch.tensor([token.logprobs.chosen, *token.logprobs.top_values])
+            theirs = truth[[token.id, *token.logprobs.top_ids]]
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)

@@ -1,6 +1,15 @@
-"""The options of a tiny checkpoint of each family, and of each kind within it."""
+"""The table of tiny checkpoints: one for each family, and for each kind within it.
 
-from tests.support.checkpoints import LLAMA_3_ROPE, TINY_DEEPSEEK, YARN
+A row is a model type of transformers, and the arguments of `write_random`. tests/families/ runs one
+set of checks over all rows.
+"""
+
+import re
+from copy import deepcopy
+
+import pytest
+
+from tests.support.checkpoints import LLAMA_3_ROPE, TINY_DEEPSEEK, VOCAB, YARN, write_random
 
 SHORT_ROPE = LLAMA_3_ROPE | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -15,6 +24,61 @@ PLAIN_DEEPSEEK = {
     "norm_topk_prob": False,
     "attention_bias": True,
 }
+WINDOW = {"sliding_window": 12}  # no multiple of a block, and less than a step's tokens
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 24}
+GRANITE = {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+GLM_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GLM = GLM_EXPERTS | {"head_dim": 32, "attention_bias": True, "routed_scaling_factor": 2.5}
+LATENT = {key: value for key, value in TINY_DEEPSEEK.items() if re.search("_(dim|rank|heads)", key)}
+MROPE = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
+KIMI = TINY_DEEPSEEK | {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+KIMI |= {"rope_parameters": YARN | {"beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
+GEMMA = WINDOW | {"head_dim": 24, "layer_types": [LOCAL, LOCAL, GLOBAL]}
+GEMMA_3_ROPE = {
+    LOCAL: {"rope_type": "default", "rope_theta": 100.0},
+    GLOBAL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+}
+GEMMA_3 = GEMMA | {"query_pre_attn_scalar": 200, "rope_parameters": GEMMA_3_ROPE}
+GEMMA_4 = GEMMA | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_MOE = GEMMA_4 | KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0}
+GEMMA_4_MOE |= {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+GEMMA_4_SHARED = GEMMA_4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB,
+}
+
+
+def wrapped(model_type, vision=None, **outer):
+    """Returns the option that puts a tiny vision tower beside a language model."""
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision = sizes | {"num_attention_heads": 2} if vision is None else vision
+    return {"wrapper": {"model_type": model_type, "vision_config": vision, **outer}}
+
+
+GLM_VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "intermediate_size": 16,
+}
 VARIANTS = {
     "llama": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama-3-sharded": ("llama", {"rope_parameters": SHORT_ROPE, "shard_size": "60KB"}),
@@ -27,4 +91,51 @@ VARIANTS = {
     "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": True}),
     "deepseek": ("deepseek_v3", TINY_DEEPSEEK),
     "deepseek-plain": ("deepseek_v3", TINY_DEEPSEEK | PLAIN_DEEPSEEK),
+    "mistral-window": ("mistral", WINDOW),
+    "ministral": ("ministral", WINDOW | {"head_dim": 16, "layer_types": [GLOBAL, LOCAL, LOCAL]}),
+    "mistral-vision": ("mistral", wrapped("mistral3", tie_word_embeddings=False)),
+    "qwen2-window": ("qwen2", QWEN_WINDOW | {"max_window_layers": 1}),
+    "qwen3-moe-window": ("qwen3_moe", QWEN_EXPERTS | QWEN_WINDOW),
+    "mixtral": ("mixtral", EXPERTS | WINDOW),
+    "granite": ("granite", GRANITE | {"mlp_bias": True, "attention_bias": True}),
+    "granite-moe": ("granitemoe", GRANITE | EXPERTS | {"tie_word_embeddings": True}),
+    "kimi": ("deepseek_v3", KIMI),
+    "kimi-vision": (
+        "deepseek_v3",
+        KIMI | wrapped("kimi_k25", projection_hidden_size=32, tie_word_embeddings=False),
+    ),
+    "glm": ("glm4_moe", GLM | {"use_qk_norm": True}),
+    "glm-lite": ("glm4_moe_lite", GLM_EXPERTS | LATENT),
+    "glm-vision": (
+        "glm4v_moe_text",
+        GLM | {"rope_parameters": MROPE} | wrapped("glm4v_moe", GLM_VISION),
+    ),
+    "minimax": ("minimax_m2", EXPERTS | {"head_dim": 24, "rotary_dim": 12}),
+    "gpt-oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 16, "swiglu_limit": 1.5}),
+    "gemma3": ("gemma3_text", GEMMA_3 | {"final_logit_softcapping": 4.0}),
+    "gemma3-vision": ("gemma3_text", GEMMA_3 | wrapped("gemma3")),
 }
+# Architectures that Baton has no family for, which run through transformers.
+FALLBACK_VARIANTS = {}
+TABLE = VARIANTS | FALLBACK_VARIANTS
+# By row: which of "ranks", "fp8 weights" and "fp8 kv" Baton refuses for it.
+REFUSED = {name: {"fp8 kv"} for name, (_, options) in TABLE.items() if "kv_lora_rank" in options}
+# Each compiles kernels of its own, so a GPU runs only enough rows to cover the kernels' options.
+ON_GPU = [
+    *("llama", "qwen3", "ernie-moe", "qwen3-moe", "deepseek", "deepseek-plain"),
+    *("minimax", "gpt-oss", "gemma3"),
+]
+# A cluster takes seconds to start, so it serves one row for each way of caching or of loading.
+IN_CLUSTER = [
+    *("gemma3-vision", "gpt-oss", "mixtral", "granite-moe"),
+    *("glm", "minimax", "kimi-vision", "mistral-window"),
+]
+VARIANTS_AND_DEVICES = [
+    *((name, "cpu") for name in VARIANTS),
+    *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ON_GPU),
+]
+
+
+def write_variant(folder, name, **changes):
+    family, options = TABLE[name]
+    return write_random(folder, family, **deepcopy(options) | changes)

@@ -149,9 +149,9 @@ class WeightStore:
             session.transport.close()
 
     def _write_slice(self, session: UpdateSession, part: TensorSlice) -> None:
-        if (rows := session.read(part)) is None:
+        name = self._model.weight_name(part.name)
+        if (rows := session.read(part, name)) is None:
             return
-        name = loader.strip_model_prefix(part.name)
         if session.needs_untied_head(self._model, name, rows):
             self._model.untie_head()
             self._track_untied_head()

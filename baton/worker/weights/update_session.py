@@ -10,7 +10,7 @@ from baton.core.errors import BatonError
 from baton.core.weight_updates import TensorSlice, TensorSpec
 from baton.distributed.weight_transports import WeightTransport
 from baton.layers.weight_loader import WeightLoader
-from baton.models import loader, tied_embeddings
+from baton.models import tied_embeddings
 from baton.models.base import CausalLM
 
 
@@ -33,11 +33,11 @@ class UpdateSession:
     def is_complete(self) -> bool:
         return all(self._written_rows[name] == each.shape[0] for name, each in self.loaders.items())
 
-    def read(self, part: TensorSlice) -> Tensor | None:
-        """Returns a view of the slice in the bucket, or None if the model ignores that tensor."""
+    def read(self, part: TensorSlice, name: str) -> Tensor | None:
+        """Returns a view of the slice in the bucket, or None if the model has no weight `name`."""
         if part.name not in self._dtypes:
             raise BatonError(f"{part.name} was not announced")
-        if (name := loader.strip_model_prefix(part.name)) not in self.loaders:
+        if name not in self.loaders:
             return None
         (num_rows, *row_shape), written = self.loaders[name].shape, self._written_rows[name]
         if part.first_row != written or part.first_row + part.rows > num_rows:

@@ -90,19 +90,21 @@ def test_an_update_brings_all_of_the_layer_or_leaves_it_even_after_sleep(
 ATTENTION = {
     "deepseek_v3": "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj",
     "ernie4_5_moe": "q_proj k_proj v_proj",
+    "glm4_moe": "q_proj k_proj v_proj",
 }
 
 
 @pytest.mark.parametrize("family", OPTIONS)
 def test_the_layer_is_read_under_its_published_names(folders, family):
-    """Those of DeepSeek-V3's layer 61, and of ERNIE-4.5-21B-A3B-PT."""
+    """Those of DeepSeek-V3's layer 61, GLM-4.5's layer 92, and ERNIE-4.5-21B-A3B-PT."""
     swiglu = [f"{part}_proj.weight" for part in ("gate", "up", "down")]
     block = [f"self_attn.{part}.weight" for part in (*ATTENTION[family].split(), "o_proj")]
     block += ["input_layernorm.weight", "post_attention_layernorm.weight"]
-    if family == "deepseek_v3":
+    if family != "ernie4_5_moe":
         block += [f"{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
         block += ["mlp.gate.weight", "mlp.gate.e_score_correction_bias"]
-        experts = ["shared_experts", *(f"experts.{expert}" for expert in range(12))]
+        routed = range(OPTIONS[family]["n_routed_experts"])
+        experts = ["shared_experts", *(f"experts.{expert}" for expert in routed)]
         block += [f"mlp.{expert}.{part}" for expert in experts for part in swiglu]
         published = {f"model.layers.2.{name}" for name in block}
     else:

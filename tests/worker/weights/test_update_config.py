@@ -37,13 +37,21 @@ def store_of(folder, overrides="{}"):
 
 
 def in_old_spelling(config):
+    if "rope_theta" not in config.get("rope_parameters", ()):  # it is nested, and has no other
+        return config
     rope = dict(config["rope_parameters"])
     theta, is_scaled = rope.pop("rope_theta"), rope["rope_type"] != "default"
     kept = {key: value for key, value in config.items() if key not in DERIVED and value != []}
     return kept | {"rope_theta": theta, "rope_scaling": rope if is_scaled else None}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *("llama-3-sharded", "qwen2-window", "mistral-yarn", "ernie-moe", "qwen3-moe", "deepseek"),
+        *("glm", "glm-lite", "minimax", "gpt-oss", "gemma3-vision"),
+    ],
+)
 def test_a_trainers_copy_of_the_same_model_is_taken(tmp_path, variant):
     family, options = VARIANTS[variant]
     options = {key: value for key, value in options.items() if key != "moe_layer_end_index"}

@@ -1,0 +1,36 @@
+"""Finds the language model in a checkpoint that wraps it with a vision or audio tower.
+
+The tower is not loaded, so the model is served for text alone.
+"""
+
+import json
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from baton.checkpoint.config import JsonObject, ModelConfig
+
+WRAPPER_RENAMES = (
+    ("language_model.model.blocks.", "model.layers."),  # as transformers saves Kimi-K2.5
+    ("language_model.model.", "model."),
+    ("language_model.lm_head", "lm_head"),
+    ("model.language_model.", "model."),  # in newer files, and in a trainer
+)
+TOWER_PREFIXES = (
+    *("vision_tower.", "visual.", "vision_embedder.", "embed_vision."),
+    *("multi_modal_projector.", "mm_projector.", "audio_tower.", "embed_audio."),
+)
+
+
+class _Wrapper(BaseModel):
+    text_config: JsonObject | None = None
+    tie_word_embeddings: bool | None = None  # it overrules the one in `text_config`
+
+
+def wrapped_config(model_config: ModelConfig) -> ModelConfig | None:
+    """Returns the config of the language model inside a wrapper, or None if there is no wrapper."""
+    wrapper = model_config.parse(_Wrapper)
+    if wrapper.text_config is None:
+        return None
+    outer = wrapper.model_dump(include={"tie_word_embeddings"}, exclude_none=True)
+    return replace(model_config, text=json.dumps(wrapper.text_config | outer))
