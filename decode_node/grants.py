@@ -10,8 +10,7 @@ from baton.core.messages import AddPeer, Grant, GrantId, RegisterPool, Revoke, T
 from baton.core.node import NodeInfo
 from baton.core.request import Request
 from baton.core.settings import TransferProtocol
-from baton.engine.scheduler import Reservation
-from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.manager import Allocation, KVCacheManager
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
     Action,
@@ -116,17 +115,17 @@ class GrantManager:
         return GrantId(self._info.incarnation, next(self._numbers))
 
     def issue(
-        self, grant_id: GrantId, incarnation: str, request: Request, reservation: Reservation
+        self, grant_id: GrantId, incarnation: str, request: Request, allocation: Allocation
     ) -> Iterator[Action]:
         """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
         assert self._pool
-        writer, blocks = self._writers[incarnation], reservation.blocks_to_fill
+        writer, blocks = self._writers[incarnation], allocation.blocks_to_fill
         yield from self._connect(writer)
         can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
         writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)
         yield AllowWrites(grant_id.number, blocks)
-        epoch, first_block = self._pool[0].epoch, reservation.num_cached_blocks
-        grant = Grant(grant_id, incarnation, epoch, self._fingerprint, request, blocks, first_block)
+        epoch, firsts = self._pool[0].epoch, allocation.first_blocks
+        grant = Grant(grant_id, incarnation, epoch, self._fingerprint, request, blocks, firsts)
         yield Send(incarnation, grant)
 
     def revoke(self, grant_id: GrantId, incarnation: str) -> Iterator[Action]:

@@ -116,7 +116,7 @@ class DecodeRole(Role):
             grant_id, deadline_s = self._grants.new_id(), self._now_s + GRANT_TIMEOUT_S
             attempt.hand_off = _HandOff(grant_id, prefill, reservation, deadline_s)
             self._by_grant[grant_id] = attempt
-            yield from self._grants.issue(grant_id, prefill, request, reservation)
+            yield from self._grants.issue(grant_id, prefill, request, reservation.allocation)
         else:
             self._scheduler.add(sequence, reservation)
         yield Send(router, Accepted(number))

@@ -57,8 +57,10 @@ class PrefillJob:
     grant: Grant
     peer: str
     sequence: Sequence
-    next_block: int  # the index in the sequence of the first block that is still to be sent
-    block_bytes: int  # in the decode node's pool, summed over its ranks
+    # For each cache group:
+    next_blocks: list[int]  # the index in the sequence of the first block that is still to be sent
+    next_targets: list[int]  # the index of that block's target in `grant.blocks`
+    block_bytes: list[int]  # that it uses of a block in the decode node's pool, over all its ranks
     machine: StateMachine[GrantState, Trigger] = field(
         default_factory=lambda: StateMachine(GRANT_TRANSITIONS, GrantState.QUEUED)
     )

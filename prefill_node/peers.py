@@ -32,9 +32,10 @@ class DecodePeers:
         bus.on_event(PoolChanged, self._on_pool_changed)
         bus.on_event(WeightsChanged, self._on_weights_changed)
 
-    def block_bytes(self, peer: str) -> int:
-        """Returns the size of a block in the peer's pool, summed over its ranks."""
-        return sum(handle.spec.block_bytes for handle in self._pools[peer])
+    def block_bytes(self, peer: str) -> list[int]:
+        """Returns the bytes that each group uses of a block in the peer's pool, over all ranks."""
+        by_rank = [handle.spec.group_bytes for handle in self._pools[peer]]
+        return [sum(sizes) for sizes in zip(*by_rank, strict=True)]
 
     def record_grant_id(self, grant_id: GrantId) -> bool:
         """Records a grant's number. Returns True if it is above all from that node so far."""
@@ -55,9 +56,10 @@ class DecodePeers:
             return "the offered pool does not have the fingerprint's layout"
         if error := self._info.limits.validate(grant.request):
             return error
-        needed = self._kv_cache.size_from(grant.first_block, grant.request)
-        if not 0 < len(grant.blocks) == needed.blocks:
-            num_tokens = len(grant.request.token_ids)
+        first_blocks, num_tokens = grant.first_blocks, len(grant.request.token_ids)
+        if not self._kv_cache.can_send_from(first_blocks, grant.request):
+            return f"blocks from {list(first_blocks)} on were granted for {num_tokens:,} tokens"
+        if len(grant.blocks) != sum(self._kv_cache.size_from(first_blocks, grant.request).blocks):
             return f"{len(grant.blocks):,} blocks were granted for {num_tokens:,} tokens"
         if max(grant.blocks) >= (num_blocks := pool[0].spec.probe_block):
             return f"block {max(grant.blocks):,} is outside a pool of {num_blocks:,}"

@@ -1,7 +1,7 @@
 """Computes a granted prompt, sends its blocks as they fill, and commits."""
 
 from collections import OrderedDict, defaultdict
-from itertools import count
+from itertools import accumulate, count
 
 from baton.core.kv_transfer import KVTransfer, TransferDone, TransferReport, TransferTimedOut
 from baton.core.messages import (
@@ -25,6 +25,8 @@ from prefill_node.grants import GrantState, PrefillJob, Trigger
 from prefill_node.peers import DecodePeers
 
 _REVOKED = "the grant was revoked"
+
+_FilledBlocks = dict[PrefillJob, list[list[int]]]  # each job's blocks, by cache group
 
 
 class PrefillRole(Role):
@@ -70,26 +72,33 @@ class PrefillRole(Role):
             self._fire(job, Trigger.SCHEDULED)
 
     def take_transfers(self) -> list[KVTransfer]:
-        filled: defaultdict[str, dict[PrefillJob, list[int]]] = defaultdict(dict)
+        filled: defaultdict[str, _FilledBlocks] = defaultdict(dict)
         for job in self._computing.values():
             # The blocks stay held until the transfer is done, even if their sequence ends first.
-            if blocks := self._kv_cache.hold_filled_blocks(job.sequence, job.next_block):
+            if any(blocks := self._kv_cache.hold_filled_blocks(job.sequence, job.next_blocks)):
                 filled[job.peer][job] = blocks
         return [self._start_transfer(peer, blocks) for peer, blocks in filled.items()]
 
-    def _start_transfer(self, peer: str, filled: dict[PrefillJob, list[int]]) -> KVTransfer:
+    def _start_transfer(self, peer: str, filled: _FilledBlocks) -> KVTransfer:
         sources: list[int] = []
         targets: list[int] = []
         grants: list[int] = []
-        for job, blocks in filled.items():
-            offset = job.next_block - job.grant.first_block
-            sources += blocks
-            targets += job.grant.blocks[offset : offset + len(blocks)]
-            grants += [job.grant.id.number] * len(blocks)
-            job.next_block += len(blocks)
+        group_sizes = []
+        for group, by_job in enumerate(zip(*filled.values(), strict=True)):
+            group_sizes.append(sum(map(len, by_job)))
+            for job, blocks in zip(filled, by_job, strict=True):
+                offset = job.next_targets[group]
+                sources += blocks
+                targets += job.grant.blocks[offset : offset + len(blocks)]
+                grants += [job.grant.id.number] * len(blocks)
+                job.next_blocks[group] += len(blocks)
+                job.next_targets[group] += len(blocks)
+        for job in filled:
             job.transfers_in_flight += 1
         number = next(self._transfer_numbers)
-        transfer = KVTransfer(number, peer, tuple(sources), tuple(targets), tuple(grants))
+        transfer = KVTransfer(
+            number, peer, tuple(sources), tuple(targets), tuple(grants), tuple(group_sizes)
+        )
         self._transfers[number] = transfer, list(filled)
         return transfer
 
@@ -103,9 +112,9 @@ class PrefillRole(Role):
             yield Send(peer, GrantDrained(grant.id, error))
         else:
             sequence = Sequence(grant.request, prefill_only=True)
-            job = PrefillJob(
-                grant, peer, sequence, grant.first_block, self._peers.block_bytes(peer)
-            )
+            counts = self._kv_cache.size_from(grant.first_blocks, grant.request).blocks
+            targets, block_bytes = [0, *accumulate(counts[:-1])], self._peers.block_bytes(peer)
+            job = PrefillJob(grant, peer, sequence, list(grant.first_blocks), targets, block_bytes)
             self._jobs[grant.id] = self._queued[grant.id] = job
             self._queued_tokens += len(grant.request.token_ids)
 
@@ -188,8 +197,8 @@ class PrefillRole(Role):
     def _commit(self, job: PrefillJob) -> Commit:
         grant, last = job.grant, job.last_transfer
         assert last, "a grant has at least one block"
-        sent = self._kv_cache.size_from(grant.first_block, grant.request)
-        sent_bytes = sent.blocks * job.block_bytes
+        sent = self._kv_cache.size_from(grant.first_blocks, grant.request)
+        sent_bytes = sum(n * size for n, size in zip(sent.blocks, job.block_bytes, strict=True))
         computed_ms, sent_ms = zip(*last.layers, strict=True) if last.layers else ((), ())
         report = TransferReport(last.transport, sent.tokens, sent_bytes, computed_ms, sent_ms)
         return Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)

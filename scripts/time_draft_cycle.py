@@ -29,7 +29,7 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.speculator import Speculator
-from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.kernels.kv_layout import KVCache
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.models.base import CausalLM
@@ -67,9 +67,8 @@ def median_step_s(model: CausalLM, speculation: SpeculativeConfig | None) -> flo
     settings = EngineSettings(dtype=DType.BFLOAT16, speculative_config=speculation)
     limits = Limits(MAX_MODEL_LEN, 16, PROMPT_TOKENS, model.vocab_size)
     layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
-    pool = torch.zeros(BLOCKS * layout.block_bytes, dtype=torch.uint8, device=device)
-    kv, draft_kv = view_as_kv_cache(pool, layout), view_as_draft_kv_cache(pool, layout)
-    runner = ModelRunner(model, kv, limits, None, settings, (), draft_kv)
+    pool = torch.zeros(BLOCKS * layout.block_bytes(), dtype=torch.uint8, device=device)
+    runner = ModelRunner(model, KVCache(pool, layout), limits, None, settings)
     if device.type == "cuda":
         runner.capture_graphs(lazily=True)
 

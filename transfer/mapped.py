@@ -22,31 +22,34 @@ class MappedChannel(Channel):
         self._source = source
         self.target = target
         self._unmap = unmap
-        # Source and target block ids. One buffer is enough, since transfers run one at a time.
-        shape = 2, source.spec.num_blocks
+        # Each group's source and target block ids. Transfers run one at a time, and share them.
+        shape = len(source.spec.group_bytes), 2, source.spec.num_blocks
         self._host_ids = torch.empty(shape, dtype=torch.int32, pin_memory=source.data.is_cuda)
-        self._host_views = [ids.data for ids in self._host_ids.numpy()]
+        self._host_views = [[ids.data for ids in group] for group in self._host_ids.numpy()]
         self._ids = self._host_ids.to(source.data.device)
         self._copies: dict[Segment, BlockCopy] = {}
 
     def plan(self, transfer: KVTransfer) -> SendSegments:
-        count = len(transfer.sources)
-        for view, ids in zip(self._host_views, (transfer.sources, transfer.targets), strict=True):
-            struct.pack_into(f"{count}i", view, 0, *ids)
+        counts = []
+        for group, views in enumerate(self._host_views):
+            part = transfer.of_group(group)
+            counts.append(part.stop - part.start)
+            for view, ids in zip(views, (transfer.sources, transfer.targets), strict=True):
+                struct.pack_into(f"{counts[-1]}i", view, 0, *ids[part])
         self._ids.copy_(self._host_ids, non_blocking=True)
 
         def send(segments: Sequence[Segment], after: DeviceEvent) -> None:
             if not after.is_reached():
                 after.wait_on_device()
             for segment in segments:
-                (self._copies.get(segment) or self._prepare(segment))(count)
+                (self._copies.get(segment) or self._prepare(segment))(counts[segment.group])
 
         return send
 
     def _prepare(self, segment: Segment) -> BlockCopy:
         source = self._source.rows(segment.regions, segment.source_offset, segment.size)
         target = self.target.rows(segment.regions, segment.target_offset, segment.size)
-        self._copies[segment] = prepare_copy(source, target, *self._ids)
+        self._copies[segment] = prepare_copy(source, target, *self._ids[segment.group])
         return self._copies[segment]
 
     def close(self) -> None:

@@ -28,10 +28,10 @@ class Pool:
     def rows(self, regions: range, offset: int, size: int) -> Tensor:
         """Returns a [regions, blocks, size] view of one byte range of every block.
 
-        The regions must have equal block sizes.
+        The regions must be a run, as `PoolSpec.is_run` defines it.
         """
-        blocks, block_bytes = self.spec.num_blocks, self.spec.regions[regions.start].block_bytes
-        shape, strides = (len(regions), blocks, size), (blocks * block_bytes, block_bytes, 1)
+        blocks, stride = self.spec.num_blocks, self.spec.region_strides[regions.start]
+        shape, strides = (len(regions), blocks, size), (blocks * stride, stride, 1)
         return self.data.as_strided(shape, strides, self.spec.region_starts[regions.start] + offset)
 
     def block(self, block: int) -> Tensor:

@@ -121,7 +121,7 @@ class RdmaTransport(Transport):
 
 
 class _RdmaChannel(Channel):
-    """Posts one NIXL write for each group of layers, and polls it to its end."""
+    """Posts one NIXL write for each batch of layers, and polls it to its end."""
 
     def __init__(
         self, transport: RdmaTransport, remote: str, allocation: _Allocation, target: PoolSpec
@@ -138,20 +138,19 @@ class _RdmaChannel(Channel):
         def send(segments: Sequence[Segment], after: DeviceEvent) -> None:
             if not segments:
                 return
-            source_ranges = [(s.regions, s.source_offset, s.size) for s in segments]
-            target_ranges = [(s.regions, s.target_offset, s.size) for s in segments]
+            parts = [(each, transfer.of_group(each.group)) for each in segments]
+            source_ranges = [(s.regions, s.source_offset, s.size, sources[at]) for s, at in parts]
+            target_ranges = [(s.regions, s.target_offset, s.size, targets[at]) for s, at in parts]
             with _as_transfer_error():  # NIXL merges descriptors that are adjacent on both sides
                 request = agent.createXferReq(
                     transport.nixl.NIXL_WRITE,
-                    self._descriptors(
-                        transport.allocation, transport.pool.spec, source_ranges, sources
-                    ),
-                    self._descriptors(self._allocation, self._target, target_ranges, targets),
+                    self._descriptors(transport.allocation, transport.pool.spec, source_ranges),
+                    self._descriptors(self._allocation, self._target, target_ranges),
                     self._remote,
                 )
             after.wait()
-            size_bytes = len(sources) * sum(
-                len(segment.regions) * segment.size for segment in segments
+            size_bytes = sum(
+                len(regions) * size * len(ids) for regions, _, size, ids in source_ranges
             )
             self._write(request, transport.timeout_s + size_bytes / _SLOWEST_BYTES_PER_S)
 
@@ -164,17 +163,16 @@ class _RdmaChannel(Channel):
         self,
         allocation: _Allocation,
         spec: PoolSpec,
-        ranges: list[tuple[range, int, int]],
-        blocks: NDArray[np.uint64],
+        ranges: list[tuple[range, int, int, NDArray[np.uint64]]],
     ) -> Any:
-        """Returns NIXL's (address, size, device) list for (regions, offset, size) ranges."""
+        """Returns NIXL's (address, size, device) list for (regions, offset, size, blocks)."""
         base, on_gpu, device = allocation
         tables = []
-        for regions, offset, size in ranges:
+        for regions, offset, size, blocks in ranges:
             for region in regions:
                 table = np.empty((len(blocks), 3), np.uint64)
                 start = base + spec.region_starts[region] + offset
-                table[:, 0] = start + blocks * spec.regions[region].block_bytes
+                table[:, 0] = start + blocks * spec.region_strides[region]
                 table[:, 1:] = size, device
                 tables.append(table)
         memory_type = self._transport.memory_type(on_gpu)

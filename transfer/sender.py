@@ -189,17 +189,18 @@ class Sender:
         return True
 
     def _send(self, channel: Channel, job: SendJob) -> tuple[LayerTiming, ...]:
-        """Sends each group of layers as it becomes ready. Returns when all have landed."""
-        layers, group = self._pool.spec.layers, self._layers_per_send(channel, job.transfer)
-        job.wait_for_layer(group - 1)  # planning earlier would delay the step's launch, by the GIL
-        send = channel.plan(job.transfer)
+        """Sends each batch of layers as it becomes ready. Returns when all have landed."""
+        layers, batch = self._pool.spec.layers, self._layers_per_send(channel, job.transfer)
+        job.wait_for_layer(batch - 1)  # planning earlier would delay the step's launch, by the GIL
+        send, sizes = channel.plan(job.transfer), job.transfer.group_sizes
         sent: list[DeviceEvent] = []
         while (first := len(sent)) < layers:
-            ready = job.wait_for_layer(last := min(first + group, layers) - 1)
-            end = job.latest_ready_layer(last) + 1  # when behind, send several groups at once
-            if end < layers:  # whole groups only, since a channel prepares each new range anew
-                end -= end % group
-            send(self._overlap.segments(range(first, end)), ready)
+            ready = job.wait_for_layer(last := min(first + batch, layers) - 1)
+            end = job.latest_ready_layer(last) + 1  # when behind, send several batches at once
+            if end < layers:  # whole batches only, since a channel prepares each new range anew
+                end -= end % batch
+            segments = self._overlap.segments(range(first, end))
+            send([each for each in segments if not sizes or sizes[each.group]], ready)
             sent += [record_event(self._pool.data.device)] * (end - first)
         start = job.wait_for_layer(-1)
         return tuple(  # reading an event's time waits for it, so every write has then landed

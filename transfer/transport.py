@@ -11,8 +11,9 @@ from baton.kernels.events import DeviceEvent
 from transfer.pool import Pool
 
 SendSegments = Callable[[Sequence[Segment], DeviceEvent], None]
-"""Writes segments of a transfer's blocks, after the device has reached the event. The writes have
-landed when the device reaches the next event that the calling thread records."""
+"""Writes segments of a transfer's blocks, after the device has reached the event. Each segment is
+of the blocks of its own cache group, which has at least one. The writes have landed when the device
+reaches the next event that the calling thread records."""
 
 
 @dataclass(frozen=True)

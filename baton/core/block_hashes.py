@@ -16,6 +16,8 @@ from baton.core.kv import Fingerprint
 from baton.core.packed_ids import PackedIds
 from baton.core.request import Request
 
+HASH_BYTES = 32
+
 
 class BlockHashes:
     """The block hashes of one sequence. Each is computed once, when it is first needed."""
@@ -50,6 +52,16 @@ class BlockHashes:
             for item in self._media
             if item.start < position + self._block_size and position < item.end
         )
+
+
+def group_suffix(group: int) -> bytes:
+    """Returns what follows a block's hash in the key under which a cache group's block is kept."""
+    return bytes([group]) if group else b""
+
+
+def group_routing_key(key: int, group: int) -> int:
+    """Returns the routing key of a cache group's block, given that of the block's hash."""
+    return key ^ group
 
 
 def routing_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:

@@ -1,46 +1,65 @@
 """The layout of a model's KV cache, and the fingerprint that two nodes need to share KV."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Self
 
+from baton.core.cache_groups import assign_groups
+from baton.core.cache_kinds import FullAttentionManager, KindManager, SlidingWindowManager
 from baton.core.desired_state import INITIAL_WEIGHTS_ID
 from baton.core.pool_spec import LayerRegion, PoolSpec
 from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import ceil_div
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 SCALE_BYTES = 2  # of the scale that each key and each value has in fp8
 _ALIGNMENT_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
+class CacheSpec:
+    """What one layer caches for a token, summed over all ranks, and for how long."""
+
+    kv_heads: int
+    head_dim: int  # of a key and of a value, or their mean if they differ
+    window: int | None = None  # a token attends to this many, itself included; None for all
+    is_latent: bool = False  # MLA: one head with only keys, which contain the values
+    is_replicated: bool = False  # every rank has all its heads, as for a draft model
+
+    def manager(self, block_size: int) -> KindManager:
+        if self.window is None:
+            return FullAttentionManager()
+        return SlidingWindowManager(ceil_div(self.window - 1, block_size))
+
+
+@dataclass(frozen=True)
 class KVLayout:
-    """The shape and dtype of a KV pool: [layers, blocks, kv_heads, 2, block_size, head_dim].
+    """What each layer keeps in a KV pool: [blocks, kv_heads, 2 (K and V), block_size, head_dim].
 
-    The 2 is for K and V. In fp8, each head's part of a block ends with its scales, so they move
-    with the block. A latent (MLA) cache has one head and only keys, which contain the values.
-
-    A draft model's layers follow the model's, in an array of their own shape with the same blocks.
-    Every rank has all their heads.
+    In fp8, each head's part of a block ends with its scales, so they move with the block. Only
+    layers with KV of their own count. A draft model's follow the model's.
     """
 
-    layers: int
-    kv_heads: int
-    head_dim: int
+    # Each grant carries a layout, so the layers that are equal share one spec.
+    specs: tuple[CacheSpec, ...]
+    spec_indices: tuple[int, ...]  # by layer
     block_size: int
     dtype: str  # such as "bfloat16", or "fp8 of bfloat16"
     element_bytes: int
-    is_latent: bool = False
-    draft_layers: int = 0
-    draft_kv_heads: int = 0
-    draft_head_dim: int = 0
+
+    @classmethod
+    def of(
+        cls, layers: Sequence[CacheSpec], block_size: int, dtype: str, element_bytes: int
+    ) -> Self:
+        specs = tuple(dict.fromkeys(layers))
+        return cls(specs, tuple(map(specs.index, layers)), block_size, dtype, element_bytes)
 
     @property
-    def draft(self) -> "KVLayout":
-        """The layout of the draft model's layers alone."""
-        shape = self.draft_layers, self.draft_kv_heads, self.draft_head_dim
-        return KVLayout(*shape, self.block_size, self.dtype, self.element_bytes)
+    def layers(self) -> list[CacheSpec]:
+        return [self.specs[index] for index in self.spec_indices]
 
     def in_fp8(self) -> Self:
         return replace(self, dtype=f"fp8 of {self.dtype}", element_bytes=1)
@@ -49,32 +68,71 @@ class KVLayout:
     def is_fp8(self) -> bool:
         return self.element_bytes == 1
 
-    @property
-    def head_bytes(self) -> int:
-        """The size of one head's keys and values in one block of one layer."""
-        row_bytes = self.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
-        rows = self.block_size * (1 if self.is_latent else 2)
+    # Groups. They do not depend on the tensor-parallel size, so any two nodes agree on them.
+
+    @cached_property
+    def layer_groups(self) -> list[int]:
+        """The cache group of each layer."""
+        kinds = [layer.manager(self.block_size) for layer in self.layers]
+        sizes_bytes = [layer.kv_heads * self.head_bytes(layer) for layer in self.layers]
+        return assign_groups(kinds, sizes_bytes, self.block_size)
+
+    @cached_property
+    def groups(self) -> list[KindManager]:
+        """The manager of each cache group. The first keeps the most blocks."""
+        layers = dict(zip(self.layer_groups, self.layers, strict=True))
+        return [layers[group].manager(self.block_size) for group in sorted(layers)]
+
+    @cached_property
+    def keeps_all_blocks(self) -> bool:
+        return all(kind.keeps_all_blocks for kind in self.groups)
+
+    @cached_property
+    def reported_groups(self) -> list[int]:
+        """The groups whose cached blocks routers hear of. Each stands for all of its kind."""
+        return [self.groups.index(kind) for kind in dict.fromkeys(self.groups)]
+
+    # Blocks.
+
+    def blocks_for(self, tokens: int) -> int:
+        """Returns the length of a block table for this many tokens."""
+        return ceil_div(tokens, self.block_size)
+
+    def chunk_blocks(self, chunk_tokens: int) -> int:
+        """Returns the most blocks of a group that a chunk writes to, wherever it starts."""
+        return self.blocks_for(chunk_tokens + self.block_size - 1)
+
+    def peak_blocks(self, tokens: int, chunk_tokens: int) -> int:
+        """Returns the blocks of all groups that it takes to compute `tokens` in such chunks."""
+        end, chunk_blocks = self.blocks_for(tokens), self.chunk_blocks(chunk_tokens)
+        return sum(len(kind.to_reserve(0, end, chunk_blocks)) for kind in self.groups)
+
+    def max_tokens(self, num_blocks: int, chunk_tokens: int, limit: int) -> int:
+        """Returns the length, up to `limit`, of the longest sequence that a pool can compute."""
+        lengths = range(1, limit + 1)
+        return bisect_right(lengths, num_blocks, key=lambda n: self.peak_blocks(n, chunk_tokens))
+
+    # Bytes.
+
+    def head_bytes(self, layer: CacheSpec) -> int:
+        """Returns the size of one head's keys and values in one block of such a layer."""
+        row_bytes = layer.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
+        rows = self.block_size * (1 if layer.is_latent else 2)
         return ceil_div(rows * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
-    @property
-    def block_bytes(self) -> int:
-        draft_bytes = self.draft.block_bytes if self.draft_layers else 0
-        return self.layers * self.kv_heads * self.head_bytes + draft_bytes
-
-    def for_shard(self, shard: Shard) -> Self:
-        """Returns the layout of the part that one tensor-parallel rank holds."""
-        return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
+    def block_bytes(self, shard: Shard = UNSHARDED) -> int:
+        """Returns the size of a block on one tensor-parallel rank."""
+        return self.pool_spec(0, shard).block_bytes
 
     def pool_spec(self, usable_blocks: int, shard: Shard = UNSHARDED) -> PoolSpec:
         """Returns the byte layout of one rank's pool, which has one more block for probes."""
-        heads = shard.kv_heads(self.kv_heads)
-        shapes = [(heads.start, len(heads), self.head_bytes)] * self.layers
-        shapes += [(0, self.draft_kv_heads, self.draft.head_bytes)] * self.draft_layers
-        regions = (LayerRegion(layer, *shape) for layer, shape in enumerate(shapes))
+        regions = []
+        for index, (layer, group) in enumerate(zip(self.layers, self.layer_groups, strict=True)):
+            heads = (UNSHARDED if layer.is_replicated else shard).kv_heads(layer.kv_heads)
+            regions.append(
+                LayerRegion(index, heads.start, len(heads), self.head_bytes(layer), group)
+            )
         return PoolSpec(usable_blocks + 1, tuple(regions))
-
-    def blocks_for(self, tokens: int) -> int:
-        return ceil_div(tokens, self.block_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +150,9 @@ class Fingerprint:
         if self.drafter != other.drafter:  # first, since it explains a different layer count
             here, there = self.drafter or "none", other.drafter or "none"
             return f"fingerprints differ in drafter: {here} here, {there} there"
+        layers, their_layers = (len(each.layout.spec_indices) for each in (self, other))
+        if layers != their_layers:
+            return f"fingerprints differ in layers: {layers} here, {their_layers} there"
         for ours, theirs in ((self.layout, other.layout), (self, other)):
             for name in (field.name for field in fields(ours)):
                 here, there = getattr(ours, name), getattr(theirs, name)

@@ -49,6 +49,15 @@ class KVTransfer:
     sources: tuple[int, ...]
     targets: tuple[int, ...]
     grants: tuple[int, ...]
+    # How many of the blocks each cache group has, in turn. If empty, all are sent for every group.
+    group_sizes: tuple[int, ...] = ()
+
+    def of_group(self, group: int) -> slice:
+        """Returns the part of `sources`, `targets` and `grants` that is a cache group's."""
+        if not self.group_sizes:
+            return slice(0, len(self.sources))
+        start = sum(self.group_sizes[:group])
+        return slice(start, start + self.group_sizes[group])
 
 
 class LayerTiming(NamedTuple):

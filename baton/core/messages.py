@@ -242,8 +242,9 @@ class Grant:
     pool_epoch: int
     fingerprint: Fingerprint
     request: Request
-    blocks: tuple[int, ...]
-    first_block: int = 0  # the decode node has the request's blocks before this one cached
+    blocks: tuple[int, ...]  # of each cache group in turn, from its first block to the last token
+    # For each group. The decode node has the blocks before that one cached, or does not need them.
+    first_blocks: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -188,10 +188,24 @@ class NodeStatus:
     non_finite_sequences: int = 0
 
 
-def blocks_to_reserve(request: Request, layout: KVLayout) -> int:
-    """Returns the blocks that a decode node reserves: the known tokens', plus one for each choice.
+def reserved_length(request: Request, layout: KVLayout) -> int:
+    """Returns the length of the block tables that a decode node starts a request with.
 
-    A single choice gets no more blocks than it can ever fill.
+    A single choice gets one block more than its known tokens take, if it can ever fill that.
+    Several choices each get a block besides those in the tables.
     """
-    blocks = layout.blocks_for(len(request.token_ids)) + len(request.choices)
-    return blocks if request.choices[1:] else min(blocks, layout.blocks_for(request.max_len))
+    known = layout.blocks_for(len(request.token_ids))
+    return known if request.choices[1:] else min(known + 1, layout.blocks_for(request.max_len))
+
+
+def blocks_to_reserve(
+    request: Request, layout: KVLayout, chunk_tokens: int, remote_prefill: bool
+) -> int:
+    """Returns the blocks, of all groups, that a decode node reserves if it has none cached.
+
+    `chunk_tokens` is the node's token budget.
+    """
+    index = (len(request.token_ids) - 1) // layout.block_size if remote_prefill else 0
+    end, chunk_blocks = reserved_length(request, layout), layout.chunk_blocks(chunk_tokens)
+    forks = len(request.choices) if request.choices[1:] else 0
+    return sum(len(kind.to_reserve(index, end, chunk_blocks)) + forks for kind in layout.groups)

@@ -1,8 +1,10 @@
 """Describes any KV pool as bytes, and works out which bytes of one pool belong in another."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 MAX_BLOCKS = 2**31 - 1  # kernels take their ids as int32
@@ -10,7 +12,7 @@ MAX_BLOCKS = 2**31 - 1  # kernels take their ids as int32
 
 @dataclass(frozen=True, slots=True)
 class LayerRegion:
-    """One layer's array in a pool: [blocks, heads, head_bytes], for the heads that a rank holds.
+    """One layer's part of a pool: [blocks, heads, head_bytes], for the heads that a rank holds.
 
     K and V share a region, and so do their scales in fp8. A latent cache is a region of one head.
     A drafter's KV is further layers.
@@ -20,15 +22,49 @@ class LayerRegion:
     first_head: int
     heads: int
     head_bytes: int
+    group: int = 0  # the cache group whose block table it follows
 
     @property
     def block_bytes(self) -> int:
         return self.heads * self.head_bytes
 
+    @property
+    def head_range(self) -> range:
+        return range(self.first_head, self.first_head + self.heads)
+
+
+class Packing(NamedTuple):
+    """Where regions lie in a pool, which is a row of arrays [blocks, row_bytes]."""
+
+    row_bytes: list[int]  # of each array
+    arrays: list[int]  # of each region
+    offsets: list[int]  # of each region, within a row of its array
+
+
+def pack_regions(sizes_bytes: Sequence[int], groups: Sequence[int]) -> Packing:
+    """Places regions in arrays, given the bytes that each has in a block and its group.
+
+    A block serves one group at a time, so different groups use the same bytes. With one group, each
+    region is an array of its own. A region that is smaller than its array's rows is strided.
+    """
+    widths: list[int] = []
+    used: defaultdict[tuple[int, int], int] = defaultdict(int)  # bytes, by array and group
+    arrays, offsets = [0] * len(groups), [0] * len(groups)
+    for region in sorted(range(len(groups)), key=lambda region: -sizes_bytes[region]):
+        size, group = sizes_bytes[region], groups[region]
+        with_room = (i for i, width in enumerate(widths) if used[i, group] + size <= width)
+        arrays[region] = array = next(with_room, len(widths))
+        if array == len(widths):
+            widths.append(size)
+        offsets[region] = used[array, group]
+        used[array, group] += size
+    in_order = list(dict.fromkeys(arrays))  # in which a step first touches them
+    return Packing([widths[i] for i in in_order], list(map(in_order.index, arrays)), offsets)
+
 
 @dataclass(frozen=True)
 class PoolSpec:
-    """The byte layout of one rank's pool: its regions, one after the other."""
+    """The byte layout of one rank's pool, which follows from its regions by `pack_regions`."""
 
     num_blocks: int
     regions: tuple[LayerRegion, ...]
@@ -38,27 +74,51 @@ class PoolSpec:
         """The last block. It never holds KV, so a peer can test a transport by writing to it."""
         return self.num_blocks - 1
 
-    @property
-    def heads(self) -> range:
-        """The model's KV heads that this rank holds."""
-        return range(self.regions[0].first_head, self.regions[0].first_head + self.regions[0].heads)
+    @cached_property
+    def packing(self) -> Packing:
+        regions = self.regions
+        return pack_regions([each.block_bytes for each in regions], [r.group for r in regions])
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return sum(self.packing.row_bytes)
 
     @property
-    def block_bytes(self) -> int:
-        return self.size_bytes // self.num_blocks
+    def size_bytes(self) -> int:
+        return self.num_blocks * self.block_bytes
 
     @cached_property
     def layers(self) -> int:
         return 1 + max(region.layer for region in self.regions)
 
     @cached_property
-    def region_starts(self) -> list[int]:
-        """The offset of each region, and of the pool's end."""
-        return list(accumulate((self.num_blocks * p.block_bytes for p in self.regions), initial=0))
+    def group_bytes(self) -> list[int]:
+        """The bytes of a block that each group uses."""
+        sizes = [0] * (1 + max(region.group for region in self.regions))
+        for region in self.regions:
+            sizes[region.group] += region.block_bytes
+        return sizes
 
-    @property
-    def size_bytes(self) -> int:
-        return self.region_starts[-1]
+    @cached_property
+    def region_starts(self) -> list[int]:
+        """The offset in the pool of each region's first block."""
+        row_bytes, arrays, offsets = self.packing
+        starts = list(accumulate((self.num_blocks * size for size in row_bytes), initial=0))
+        return [starts[array] + offset for array, offset in zip(arrays, offsets, strict=True)]
+
+    @cached_property
+    def region_strides(self) -> list[int]:
+        """The bytes from one block of each region to the next."""
+        return [self.packing.row_bytes[array] for array in self.packing.arrays]
+
+    def is_run(self, regions: range) -> bool:
+        """Whether these regions can be viewed together, as one tensor [regions, blocks, bytes]."""
+        if not 0 <= regions.start < regions.stop <= len(self.regions):
+            return False
+        starts, strides = self.region_starts, self.region_strides
+        shapes = {(self.regions[i].block_bytes, self.regions[i].group, strides[i]) for i in regions}
+        step = self.num_blocks * strides[regions.start]
+        return len(shapes) == 1 and all(starts[j] - starts[i] == step for i, j in pairwise(regions))
 
 
 class Segment(NamedTuple):
@@ -68,6 +128,7 @@ class Segment(NamedTuple):
     source_offset: int
     target_offset: int
     size: int
+    group: int
 
 
 class PoolOverlap:
@@ -77,8 +138,8 @@ class PoolOverlap:
     """
 
     def __init__(self, source: PoolSpec, target: PoolSpec) -> None:
-        def kinds(spec: PoolSpec) -> list[tuple[int, int]]:
-            return [(region.layer, region.head_bytes) for region in spec.regions]
+        def kinds(spec: PoolSpec) -> list[tuple[int, int, int]]:
+            return [(region.layer, region.head_bytes, region.group) for region in spec.regions]
 
         if kinds(source) != kinds(target):
             raise ValueError("the two pools do not have the same regions")
@@ -87,9 +148,10 @@ class PoolOverlap:
         self._by_layer: list[list[int]] = [[] for _ in range(source.layers)]
         for index, region in enumerate(source.regions):
             self._by_layer[region.layer].append(index)
-        self._shapes = [
-            (ours.first_head, ours.heads, theirs.first_head, theirs.heads, ours.head_bytes)
-            for ours, theirs in self._pairs
+        shapes = [(ours.head_range, theirs.head_range) for ours, theirs in self._pairs]
+        self._joins_next = [
+            shape == following and all(spec.is_run(range(i, i + 2)) for spec in (source, target))
+            for i, (shape, following) in enumerate(pairwise(shapes))
         ]
 
     def segments(self, layers: range) -> list[Segment]:
@@ -101,7 +163,7 @@ class PoolOverlap:
     def _find_segments(self, layers: range) -> list[Segment]:
         runs: list[range] = []
         for index in sorted(index for layer in layers for index in self._by_layer[layer]):
-            if runs and runs[-1].stop == index and self._shapes[index - 1] == self._shapes[index]:
+            if runs and runs[-1].stop == index and self._joins_next[index - 1]:
                 runs[-1] = range(runs[-1].start, index + 1)
             else:
                 runs.append(range(index, index + 1))
@@ -112,4 +174,5 @@ class PoolOverlap:
         first = max(ours.first_head, theirs.first_head)
         end = min(ours.first_head + ours.heads, theirs.first_head + theirs.heads)
         heads = (first - ours.first_head, first - theirs.first_head, end - first)
-        return Segment(regions, *(count * ours.head_bytes for count in heads))
+        source_offset, target_offset, size = (count * ours.head_bytes for count in heads)
+        return Segment(regions, source_offset, target_offset, size, ours.group)

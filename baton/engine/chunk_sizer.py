@@ -9,6 +9,7 @@ from typing import Self
 from baton.core.engine_stats import EngineStats
 from baton.core.node import PrefillHeadroom
 from baton.core.slo import Slo
+from baton.core.windows import NO_WINDOWS, Windows
 from baton.engine.chunk_policy import ChunkPolicy, ScheduledSpans
 from baton.engine.sequence import Sequence
 from baton.engine.step import SHORT_SPAN, Span, Step, StepTiming
@@ -36,11 +37,11 @@ def step_time_limit_s(target_s: float, decode_s: float, margin: float = 1.0) -> 
     return max(_USABLE_SHARE * target_s / margin, 2 * decode_s - target_s)
 
 
-def _decodes_of(step: Step) -> StepLoad:
+def _decodes_of(step: Step, windows: Windows) -> StepLoad:
     """Returns the load of a step's decodes. Drafts add tokens to them, and are no prefill."""
     if not step.has_drafts:
-        return StepLoad.of(span for span in step.spans if span.size == 1)
-    kv_tokens = sum(span.start + span.size for span in step.spans)
+        return StepLoad.of((span for span in step.spans if span.size == 1), windows)
+    kv_tokens = sum(windows.keys(span.start, span.size) for span in step.spans)
     return StepLoad(len(step.spans), sum(span.size for span in step.spans), kv_tokens)
 
 
@@ -52,11 +53,16 @@ class ChunkSizer(ChunkPolicy):
     """
 
     def __init__(
-        self, target_s: float, token_budget: int, paddings: abc.Sequence[int] = ()
+        self,
+        target_s: float,
+        token_budget: int,
+        paddings: abc.Sequence[int] = (),
+        windows: Windows = NO_WINDOWS,
     ) -> None:
         """`paddings` are the token counts of the CUDA graphs that mixed steps are padded to."""
         self._target_s = target_s
         self._token_budget = token_budget
+        self._windows = windows
         self._times = FittedStepCost(paddings)
         self._mixed_loads = deque[StepLoad](maxlen=WINDOW_STEPS)
         self._overruns = deque[float](maxlen=2 * WINDOW_STEPS)  # measured time / predicted time
@@ -70,10 +76,16 @@ class ChunkSizer(ChunkPolicy):
 
     @classmethod
     def of(
-        cls, slo: Slo | None, token_budget: int, paddings: abc.Sequence[int] = ()
+        cls,
+        slo: Slo | None,
+        token_budget: int,
+        paddings: abc.Sequence[int] = (),
+        windows: Windows = NO_WINDOWS,
     ) -> Self | None:
         """Returns a sizer if the SLO has a target for the time per output token."""
-        return cls(slo.tpot_s, token_budget, paddings) if slo and slo.tpot_s < inf else None
+        if slo and slo.tpot_s < inf:
+            return cls(slo.tpot_s, token_budget, paddings, windows)
+        return None
 
     def chunk_size(
         self, start: int, max_size: int, scheduled: ScheduledSpans, running: abc.Iterable[Sequence]
@@ -89,10 +101,11 @@ class ChunkSizer(ChunkPolicy):
         wait_s = 0.0 if step.new_sequences else min(timing.idle_s, timing.busy_s)
         self._waits_s.append(wait_s)
         time_s = timing.busy_s + median_low(self._waits_s)
-        self._last_decodes = decodes = _decodes_of(step)
+        self._last_decodes = decodes = _decodes_of(step, self._windows)
         if time_s <= 0 or step.encoder_inputs:  # tokens do not predict the vision encoder's time
             return
-        load = decodes if decodes.spans == len(step.spans) else StepLoad.of(step.spans)
+        only_decodes = decodes.spans == len(step.spans)
+        load = decodes if only_decodes else StepLoad.of(step.spans, self._windows)
         self._times.record(load, time_s)
         self._steps += 1
         self._steps_since_prompt = 0 if load.pairs else self._steps_since_prompt + 1
@@ -109,11 +122,12 @@ class ChunkSizer(ChunkPolicy):
         stats.prefill_headroom = self._headroom(self._last_decodes if stats.running else StepLoad())
 
     def _largest_chunk(self, spans: list[Span], start: int, max_size: int) -> int:
-        load, decodes = StepLoad.of(spans), StepLoad.of(span for span in spans if span.size == 1)
+        load = StepLoad.of(spans, self._windows)
+        decodes = StepLoad.of((span for span in spans if span.size == 1), self._windows)
         limit_s = step_time_limit_s(self._target_s, self._times.predict_s(decodes), self._margin)
 
         def is_too_large(size: int) -> bool:
-            total = load.plus(start, size)
+            total = load.plus(start, size, self._windows)
             return (
                 total.tokens - decodes.tokens > self._max_prompt_tokens
                 or total.pairs > self._max_pairs
@@ -136,6 +150,7 @@ class ChunkSizer(ChunkPolicy):
         if not self._has_seen_prompts or self._steps_since_prompt > _STALE_STEPS:
             return None
         sizes = range(1, self._token_budget - decodes.tokens + 1)
+        # Without the windows, as routers count pairs. That errs on the side of less headroom.
         tokens = bisect_left(sizes, True, key=lambda n: predict_s(decodes.plus(0, n)) > limit_s)
         near, far = (decodes.plus(start, max(tokens, 1)) for start in (0, _FAR_POSITION))
         pair_s = (predict_s(far) - predict_s(near)) / (far.pairs - near.pairs)

@@ -41,16 +41,6 @@ class Reservation:
     rows: tuple[int, ...]
     allocation: Allocation
 
-    @property
-    def num_cached_blocks(self) -> int:
-        return self.allocation.num_cached_blocks
-
-    @property
-    def blocks_to_fill(self) -> tuple[int, ...]:
-        """The blocks that the sequence's tokens need and the prefix cache did not supply."""
-        blocks, first, end = self.allocation
-        return blocks[first:end]
-
 
 class Scheduler:
     """Builds steps from the running sequences, and applies their results.
@@ -93,13 +83,14 @@ class Scheduler:
         num_rows = sequence.num_forks or 1
         if self._free_capacity().sequences < num_rows:
             return None
-        if (allocation := self.kv_cache.reserve(sequence, remote_prefill)) is None:
+        allocation = self.kv_cache.reserve(sequence, self._token_budget, remote_prefill)
+        if allocation is None:
             return None
         return Reservation(tuple(self._free_rows.pop() for _ in range(num_rows)), allocation)
 
     def cancel(self, reservation: Reservation) -> None:
         self._free_rows += reservation.rows
-        self.kv_cache.release_blocks(reservation.allocation.blocks)
+        self.kv_cache.cancel(reservation.allocation)
 
     def add(
         self, sequence: Sequence, reservation: Reservation, num_computed_tokens: int = 0
@@ -107,7 +98,7 @@ class Scheduler:
         """Starts a sequence. A peer may have filled its blocks, up to `num_computed_tokens`."""
         num_cached_tokens = self.kv_cache.assign(sequence, reservation.allocation)
         if num_computed_tokens:  # hand-offs that overlap each bring a copy of a shared prefix
-            self.kv_cache.deduplicate(sequence, reservation.num_cached_blocks)
+            self.kv_cache.deduplicate(sequence, reservation.allocation.first_blocks)
         self._start(sequence, reservation.rows, max(num_computed_tokens, num_cached_tokens))
 
     def fork(self, prompt: Sequence) -> list[Sequence]:
@@ -184,6 +175,9 @@ class Scheduler:
             sequence.num_spans_in_flight -= 1
             if sequence.released and not sequence.num_spans_in_flight:
                 self.kv_cache.free(sequence)
+        for sequence in self.kv_cache.free_passed_blocks(_next_positions(step, sequences)):
+            # At once, or a new sequence could take the blocks that its next chunk was to reuse.
+            self._extend_for_next_step(sequence)
         return outcomes
 
     def take_unprepared(self) -> list[Sequence]:
@@ -246,7 +240,7 @@ class Scheduler:
             self._unprepared.append(sequence)
 
     def _grow_or_preempt(self) -> bool:
-        """Gives running sequences blocks for their known tokens, preempting the youngest for them.
+        """Gives running sequences blocks for their next step, preempting the youngest for them.
 
         Returns False if the steps and swaps in flight must finish first. They may free enough
         blocks, and until they are done no preempted sequence's blocks could be reused.
@@ -254,11 +248,15 @@ class Scheduler:
         kv_cache, running = self.kv_cache, self.running
         growing = [each for each in running if not kv_cache.can_hold(each, each.num_known_tokens)]
         for sequence in [each for each in growing if each.num_tokens_to_compute]:
-            while sequence in running and not kv_cache.extend(sequence, sequence.num_known_tokens):
+            while sequence in running and not self._extend_for_next_step(sequence):
                 if self._in_flight or kv_cache.is_swapping:
                     return False
                 self._preempt(next(reversed(running)))
         return True
+
+    def _extend_for_next_step(self, sequence: Sequence) -> bool:
+        size = min(sequence.num_tokens_to_compute, self._token_budget)
+        return self.kv_cache.extend(sequence, sequence.num_computed_tokens + size)
 
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
@@ -270,7 +268,8 @@ class Scheduler:
 
     def _resume_preempted(self) -> None:
         while self.preempted:
-            if (num_cached_tokens := self.kv_cache.resume(self.preempted[0])) is None:
+            num_cached_tokens = self.kv_cache.resume(self.preempted[0], self._token_budget)
+            if num_cached_tokens is None:
                 return
             sequence = self.preempted.popleft()
             self.encoder_cache.drop_tiles(sequence)  # it may now need tiles that it had passed
@@ -292,10 +291,10 @@ class Scheduler:
         if start < (prompt_len := sequence.request.prompt_len):
             sequence.computed_prompt_tokens += min(end, prompt_len) - start
             self.encoder_cache.schedule_span(sequence, start, end)
-        first_block, blocks = self.kv_cache.schedule_span(sequence, start)
+        new_blocks = self.kv_cache.schedule_span(sequence, start)
         row, token_ids = sequence.rows[0], sequence.token_ids[start:end].tolist()
         continues_row = start > sequence.resumed_at
-        return Span(row, start, size, token_ids, first_block, blocks, samples, continues_row)
+        return Span(row, start, size, token_ids, new_blocks, samples, continues_row)
 
     def _build_step(self, scheduled: ScheduledSpans) -> Step:
         scheduled.sort(key=lambda pair: min(pair[1].size, SHORT_SPAN + 1))
@@ -356,3 +355,14 @@ class Scheduler:
         self.release(sequence)
         self._non_finite_sequences += 1
         return [SequenceFailed(sequence, _NON_FINITE, not shares_with_failed, is_non_finite=True)]
+
+
+def _next_positions(step: Step, sequences: tuple[Sequence, ...]) -> Iterator[tuple[Sequence, int]]:
+    """Yields a finished step's running sequences, each with the first position that it may compute.
+
+    After a span that samples, that is the last token: it is either new, or may be computed again.
+    """
+    for sequence, span in zip(sequences, step.spans, strict=True):
+        if not sequence.released:
+            position = len(sequence.token_ids) - 1 if span.samples else span.start + span.size
+            yield sequence, min(position, sequence.num_computed_tokens)

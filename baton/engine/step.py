@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.core.request import PromptOutput, Request, Token
+from baton.kv_cache.block_table import NewBlocks
 from baton.kv_cache.tiers.base import Swap
 
 # A span of up to this many tokens is bound by reading the KV, and takes the decode kernel.
@@ -18,8 +19,7 @@ class Span(NamedTuple):
     start: int  # the position of its first token, before any shift
     size: int  # with its drafts
     token_ids: list[int]  # empty if its one known token is on the device: the row's last sampled
-    first_new_block: int  # the index in the row's block table at which `new_blocks` go
-    new_blocks: list[int]
+    new_blocks: tuple[NewBlocks, ...]  # for the row's block tables
     samples: bool  # it reaches the last known token, so the next token is sampled from it
     continues_row: bool = False  # this row computed the token before it, not a peer or a cache
     # Guesses at the tokens after its one known token. A runner's proposer replaces them.

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.core.windows import NO_WINDOWS, Windows
 from baton.engine.step import SHORT_SPAN
 
 Floats = NDArray[np.float64]
@@ -30,7 +31,10 @@ class TokenRange(Protocol):
 
 
 class StepLoad(NamedTuple):
-    """The totals of a step that its time depends on. A chunk is a span longer than SHORT_SPAN."""
+    """The totals of a step that its time depends on. A chunk is a span longer than SHORT_SPAN.
+
+    With sliding windows, KV tokens and pairs are means over the layers, as `Windows` counts them.
+    """
 
     spans: int = 0
     tokens: int = 0
@@ -45,29 +49,28 @@ class StepLoad(NamedTuple):
         return cls(batch, batch, kv_tokens)
 
     @classmethod
-    def of(cls, spans: Iterable[TokenRange]) -> Self:
+    def of(cls, spans: Iterable[TokenRange], windows: Windows = NO_WINDOWS) -> Self:
         """Returns the load of a step. A span of one token counts as a decode."""
         batch = kv_tokens = 0
         prefills = []
         for span in spans:
             if span.size == 1:
-                batch, kv_tokens = batch + 1, kv_tokens + span.start + 1
+                batch, kv_tokens = batch + 1, kv_tokens + windows.keys(span.start)
             else:
                 prefills.append(span)
         load = cls(batch, batch, kv_tokens)
         for span in prefills:
-            load = load.plus(span.start, span.size)
+            load = load.plus(span.start, span.size, windows)
         return load
 
-    def plus(self, start: int, size: int) -> Self:
+    def plus(self, start: int, size: int, windows: Windows = NO_WINDOWS) -> Self:
         """Returns this load with the prefill of `size` tokens from position `start` added."""
         spans, tokens, short_kv, chunk_kv, pairs, chunk_pairs = self
-        end = start + size
-        new_pairs = size * (start + end + 1) // 2
+        keys, new_pairs = windows.keys(start, size), windows.pairs(start, size)
         if size <= SHORT_SPAN:
-            short_kv += end
+            short_kv += keys
         else:
-            chunk_kv, chunk_pairs = chunk_kv + end, chunk_pairs + new_pairs
+            chunk_kv, chunk_pairs = chunk_kv + keys, chunk_pairs + new_pairs
         return type(self)(
             spans + 1, tokens + size, short_kv, chunk_kv, pairs + new_pairs, chunk_pairs
         )

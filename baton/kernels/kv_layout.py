@@ -1,4 +1,4 @@
-"""Defines how the KV cache's tensor is laid out.
+"""Defines how the KV cache's tensors are laid out.
 
 A plain layer is [blocks, kv_heads, 2 (K and V), block_size, head_dim], in the model's dtype.
 A latent (MLA) layer is [blocks, 1, 1, block_size, head_dim].
@@ -9,34 +9,54 @@ the largest magnitude in its key or value, and an element's value is e4m3 * scal
 
 If values have another size than keys, `head_dim` here is the mean of the two. One head of one block
 still holds all of its keys and then all of its values.
+
+Where a model's cache groups have layers of unequal sizes, a layer's blocks may be strided.
 """
 
-import math
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.core.kv import SCALE_BYTES, KVLayout
+from baton.core.shard import UNSHARDED, Shard
 
 FP8_CAPABILITY = (8, 9)  # the lowest CUDA compute capability that converts e4m3
 
 
-def view_as_kv_cache(data: Tensor, layout: KVLayout) -> Tensor:
-    """Views the model's part of a pool's bytes as [layers, blocks, kv_heads, ...]."""
-    shape = layout.layers, len(data) // layout.block_bytes, layout.kv_heads, layout.head_bytes
-    by_head = data[: math.prod(shape)].view(shape)
-    if layout.is_fp8:
-        return by_head
-    elements = by_head.view(getattr(torch, layout.dtype))
-    return elements.view(*by_head.shape[:3], -1, layout.block_size, layout.head_dim)
+class LayerCache(NamedTuple):
+    """One layer's part of a pool."""
+
+    tensor: Tensor
+    group: int  # the cache group whose block table it follows
+    number: int  # among the pool's layers, which a step writes in this order
 
 
-def view_as_draft_kv_cache(data: Tensor, layout: KVLayout) -> Tensor | None:
-    """Views the draft model's part of a pool likewise, if there is one."""
-    if not layout.draft_layers:
-        return None
-    size_bytes = len(data) // layout.block_bytes * layout.draft.block_bytes
-    return view_as_kv_cache(data[-size_bytes:], layout.draft)
+class KVCache:
+    """Views the bytes of one rank's pool by layer, for attention, and by array, for copies."""
+
+    def __init__(self, data: Tensor, layout: KVLayout, shard: Shard = UNSHARDED) -> None:
+        """`data` is uint8, and a whole number of blocks."""
+        num_blocks = len(data) // layout.block_bytes(shard)
+        spec = layout.pool_spec(num_blocks - 1, shard)
+        self.data, self.layout = data, layout
+        self.layers: list[LayerCache] = []
+        for number, (layer, region) in enumerate(zip(layout.layers, spec.regions, strict=True)):
+            shape = num_blocks, region.heads, region.head_bytes
+            strides = spec.region_strides[number], region.head_bytes, 1
+            tensor = data[spec.region_starts[number] :].as_strided(shape, strides)
+            if not layout.is_fp8:
+                elements = tensor.view(getattr(torch, layout.dtype))
+                tensor = elements.unflatten(2, (-1, layout.block_size, layer.head_dim))
+            self.layers.append(LayerCache(tensor, region.group, number))
+
+        # Runs of arrays of one width, each [arrays, blocks, row_bytes]. Copying a block in all of
+        # them copies it for any group.
+        runs = [(len(list(run)), num_blocks, size) for size, run in groupby(spec.packing.row_bytes)]
+        parts = data.split([count * blocks * size for count, blocks, size in runs])
+        self.arrays = [part.view(shape) for part, shape in zip(parts, runs, strict=True)]
+        self.layer_arrays = spec.packing.arrays  # each layer's array, counted over all runs
 
 
 def is_fp8(cache: Tensor) -> bool:

@@ -1,41 +1,59 @@
 """Gives sequences their KV blocks. Nothing outside this package turns positions into blocks."""
 
 from collections import deque
-from collections.abc import Collection, Reversible, Sequence
+from collections.abc import Collection, Iterable, Reversible, Sequence
 from copy import copy
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 from baton.core.engine_stats import EngineStats
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
-from baton.core.node import BlockCounts, blocks_to_reserve
+from baton.core.node import BlockCounts, reserved_length
 from baton.core.request import Request
-from baton.core.units import ceil_div
 from baton.kv_cache.block_pool import BlockPool
-from baton.kv_cache.block_table import BlockTable, CacheableSequence
+from baton.kv_cache.block_table import (
+    NO_BLOCK,
+    BlockTable,
+    CacheableSequence,
+    GroupTable,
+    NewBlocks,
+    by_position,
+    held_blocks,
+)
 from baton.kv_cache.prefix_cache import PrefixCache
 from baton.kv_cache.tiers.base import KVTier, Swap
 
 BlockCopies = tuple[tuple[int, int], ...]  # (source, target)
+SequenceT = TypeVar("SequenceT", bound=CacheableSequence)
 
 
 class Allocation(NamedTuple):
     """Blocks that are held for a sequence, and are not in its block table yet."""
 
-    blocks: tuple[int, ...]
-    num_cached_blocks: int  # leading blocks that the prefix cache supplied, with their KV
+    groups: tuple[GroupTable, ...]
+    first_blocks: tuple[int, ...]  # of each group: the first that the prefix cache did not supply
     num_token_blocks: int  # leading blocks that its present tokens take; the rest are for growth
+
+    @property
+    def blocks_to_fill(self) -> tuple[int, ...]:
+        """The blocks of each group in turn that the tokens need, and that have no KV yet."""
+        pairs, end = zip(self.groups, self.first_blocks, strict=True), self.num_token_blocks
+        return tuple(chain.from_iterable(own.blocks[first:end] for own, first in pairs))
 
 
 class KVSize(NamedTuple):
     """The size of a part of a sequence's KV."""
 
-    blocks: int
-    tokens: int
+    blocks: tuple[int, ...]  # of each group
+    tokens: int  # that any group has in those
 
 
 class KVCacheManager:
-    """Allocates, shares and frees the blocks of sequences, and moves them to and from the tiers."""
+    """Allocates, shares and frees the blocks of sequences, and moves them to and from the tiers.
+
+    All cache groups draw on one pool. Each group's `KindManager` says which blocks it needs.
+    """
 
     def __init__(
         self,
@@ -48,6 +66,7 @@ class KVCacheManager:
         self._tiers = tiers
         self._prefix_cache = PrefixCache(fingerprint, pool, tiers, enable_prefix_caching)
         self._layout = fingerprint.layout
+        self._kinds = fingerprint.layout.groups
         self._block_size = fingerprint.layout.block_size
         self._copies: list[tuple[int, int]] = []  # for the next step
         self._next_step_awaits_swap = False
@@ -56,59 +75,91 @@ class KVCacheManager:
 
     # For the scheduler: a sequence's blocks, from first to last.
 
-    def reserve(self, sequence: CacheableSequence, remote_prefill: bool) -> Allocation | None:
-        """Holds all the blocks that a new sequence needs to start, or none."""
-        request = sequence.request
+    def reserve(
+        self, sequence: CacheableSequence, chunk_tokens: int, remote_prefill: bool
+    ) -> Allocation | None:
+        """Holds all the blocks that a new sequence needs to start, or none.
+
+        A window gets only enough for a chunk of `chunk_tokens`, and reuses them as it moves on.
+        """
         if sequence.prefill_only:
-            count = self._layout.blocks_for(len(request.token_ids))
+            length = self._layout.blocks_for(len(sequence.token_ids))
         else:
-            count = blocks_to_reserve(request, self._layout)
-        return self._allocate_with_prefix(sequence, count, remote_prefill)
+            length = reserved_length(sequence.request, self._layout)
+        if remote_prefill:
+            return self._allocate_for_peer(sequence, length, chunk_tokens)
+        return self._allocate_with_prefix(sequence, length, chunk_tokens)
+
+    def cancel(self, allocation: Allocation) -> None:
+        self.pool.release(held_blocks(allocation.groups))
 
     def assign(self, sequence: CacheableSequence, allocation: Allocation) -> int:
-        """Puts the blocks in the sequence's table. Returns the tokens whose KV they have."""
-        table, end = sequence.block_table, len(allocation.blocks) - sequence.num_forks
-        table.blocks, table.fork_blocks = [*allocation.blocks[:end]], [*allocation.blocks[end:]]
-        table.num_hashed_blocks = allocation.num_cached_blocks
-        return allocation.num_cached_blocks * self._block_size
+        """Puts the blocks in the sequence's table. Returns the tokens whose KV was cached."""
+        num_cached_blocks, groups = min(allocation.first_blocks), allocation.groups
+        length = min(len(own.blocks) for own in groups)
+        sequence.block_table = BlockTable(
+            groups, num_cached_blocks, sequence.block_table.hashes, length
+        )
+        return num_cached_blocks * self._block_size
 
     def extend(self, sequence: CacheableSequence, num_tokens: int) -> bool:
         """Gives the sequence blocks for `num_tokens`. Returns False if too few are available."""
-        blocks = sequence.block_table.blocks
-        missing = ceil_div(num_tokens, self._block_size) - len(blocks)
-        if missing > 0:
-            if missing > self.pool.available:
+        table, length = sequence.block_table, self._layout.blocks_for(num_tokens)
+        if length > table.length:
+            missing = [max(length - len(own.blocks), 0) for own in table.groups]
+            if sum(missing) > self.pool.available:
                 return False
-            blocks += self._allocate(missing)
+            new = iter(self._allocate(sum(missing)))
+            for own, count in zip(table.groups, missing, strict=True):
+                own.blocks += islice(new, count)
+            table.length, table.is_synced = length, False
         return True
 
     def can_hold(self, sequence: CacheableSequence, num_tokens: int) -> bool:
         """Whether the sequence's present blocks have room for `num_tokens`."""
-        return num_tokens <= len(sequence.block_table.blocks) * self._block_size
+        return num_tokens <= sequence.block_table.length * self._block_size
 
     def share_cached_blocks(self, sequence: CacheableSequence) -> int:
         """Replaces the sequence's next blocks with those that others have filled since it started.
 
         Returns the number of tokens that it no longer has to compute.
         """
-        first_block, offset = divmod(sequence.num_computed_tokens, self._block_size)
-        num_shared = 0 if offset else self.deduplicate(sequence, first_block) * self._block_size
+        start, offset = divmod(sequence.num_computed_tokens, self._block_size)
+        if offset:
+            return 0
+        end = self._prefix_cache.match(sequence, start, use_tiers=False).num_blocks
+        if end == start:
+            return 0
+        table, pool = sequence.block_table, self.pool
+        num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
+        for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
+            first = max(kind.first_needed(end), start)
+            keys = self._prefix_cache.keys(sequence, group, range(first, end))
+            pool.hold(shared := [pool.by_hash[key] for key in keys])
+            # Its empty blocks move behind the shared ones, as far as it can still use them.
+            empty, usable = own.blocks[start:], max(len(own.blocks), num_token_blocks) - end
+            pool.release(empty[:-usable])
+            own.blocks[start:] = [NO_BLOCK] * (first - start) + shared + empty[-usable:]
+            own.num_synced_blocks = min(own.num_synced_blocks, start)
+        table.length, table.is_synced = min(len(own.blocks) for own in table.groups), False
+        num_shared = (end - start) * self._block_size
         self._hit_tokens += num_shared
         return num_shared
 
-    def deduplicate(self, sequence: CacheableSequence, first_block: int) -> int:
-        """Replaces blocks from `first_block` on with equal ones from the cache. Returns how many.
+    def deduplicate(self, sequence: CacheableSequence, first_blocks: Sequence[int]) -> None:
+        """Replaces the blocks that a peer has filled with equal ones from the cache.
 
-        No step in flight may use the blocks that it gives up.
+        The sequence must not have had a step yet.
         """
-        table, pool = sequence.block_table, self.pool
-        hashes = self._prefix_cache.match_on_device(sequence, first_block)
-        for index, block_hash in enumerate(hashes, first_block):
-            pool.hold([block := pool.by_hash[block_hash]])
-            pool.release([table.blocks[index]])
-            table.blocks[index] = block
-            table.num_synced_blocks = min(table.num_synced_blocks, index)
-        return len(hashes)
+        pool = self.pool
+        for group, (own, first) in enumerate(
+            zip(sequence.block_table.groups, first_blocks, strict=True)
+        ):
+            keys = self._prefix_cache.run_on_device(sequence, group, first)
+            for index, key in enumerate(keys, first):
+                pool.hold([block := pool.by_hash[key]])
+                pool.release([own.blocks[index]])
+                own.blocks[index] = block
 
     def cache_full_blocks(self, sequence: CacheableSequence) -> None:
         """Offers the sequence's full blocks to the prefix cache."""
@@ -121,27 +172,32 @@ class KVCacheManager:
         """
         parent = prompt.block_table
         num_full, offset = divmod(prompt.num_computed_tokens, self._block_size)
-        self.pool.hold(parent.blocks * len(choices))
-        for choice, own_block in zip(choices, parent.fork_blocks, strict=True):
-            choice.block_table = BlockTable(
-                blocks=[*parent.blocks[:num_full], own_block],
-                cow_source=parent.blocks[-1] if offset else None,
-                hashes=copy(parent.hashes),
-            )
-        parent.fork_blocks = []
+        self.pool.hold(by_position([own.blocks for own in parent.groups]) * len(choices))
+        for number, choice in enumerate(choices):
+            groups = [
+                GroupTable(
+                    [*own.blocks[:num_full], own.fork_blocks[number]],
+                    own.first,
+                    cow_source=own.blocks[-1] if offset else None,
+                )
+                for own in parent.groups
+            ]
+            choice.block_table = BlockTable(groups, 0, copy(parent.hashes), num_full + 1)
+        for own in parent.groups:
+            own.fork_blocks = []
 
     def preempt(self, sequence: CacheableSequence) -> None:
         """Frees the sequence's blocks, and leaves the full ones cached for its return."""
         self._prefix_cache.cache_full_blocks(sequence, is_preempted=True)
         self.free(sequence)
 
-    def resume(self, sequence: CacheableSequence) -> int | None:
+    def resume(self, sequence: CacheableSequence, chunk_tokens: int) -> int | None:
         """Gives a preempted sequence all its blocks again, or none.
 
         Returns the tokens whose KV was still cached, or None if too few blocks are available.
         """
-        count = self._layout.blocks_for(len(sequence.token_ids)) + sequence.num_forks
-        allocation = self._allocate_with_prefix(sequence, count, remote_prefill=False)
+        length = self._layout.blocks_for(len(sequence.token_ids))
+        allocation = self._allocate_with_prefix(sequence, length, chunk_tokens)
         return None if allocation is None else self.assign(sequence, allocation)
 
     def discard(self, sequence: CacheableSequence) -> bool:
@@ -149,35 +205,71 @@ class KVCacheManager:
 
         Returns whether any of them had been discarded already, for another sequence.
         """
-        blocks = sequence.block_table.blocks
-        was_discarded = not self.pool.discarded.isdisjoint(blocks)
-        hashes = self.pool.discard(blocks)
+        table, pool = sequence.block_table, self.pool
+        blocks = by_position([own.blocks for own in table.groups])
+        was_discarded = not pool.discarded.isdisjoint(blocks)
+        keys = pool.discard(blocks)
+        for group, own in enumerate(table.groups):  # what a window has passed may still be cached
+            indices = range(min(own.first, table.num_hashed_blocks))
+            passed = self._prefix_cache.keys(sequence, group, indices)
+            pool.discard([pool.by_hash[key] for key in passed if key in pool.by_hash])
+            keys += passed
         for tier in self._tiers:
-            tier.discard(hashes)
+            tier.discard(keys)
         return was_discarded
 
     def free(self, sequence: CacheableSequence) -> None:
         """Releases all of the sequence's blocks. No step in flight may use them."""
         table = sequence.block_table
-        self.pool.release(table.blocks + table.fork_blocks)
-        if table.cow_source is not None:
-            self.pool.release([table.cow_source])
+        self.pool.release(held_blocks(table.groups))
         sequence.block_table = BlockTable(hashes=table.hashes)
+
+    def free_passed_blocks(self, progress: Iterable[tuple[SequenceT, int]]) -> list[SequenceT]:
+        """Releases the blocks that sequences have left behind, such as those before a window.
+
+        Each sequence comes with the first position that a step in flight, or any later one, may
+        compute. Full blocks stay cached, for prompts that end or differ near them. Returns the
+        sequences that have entered a new block.
+        """
+        moved = []
+        for sequence, position in () if self._layout.keeps_all_blocks else progress:
+            table, index = sequence.block_table, position // self._block_size
+            if index <= table.num_passed_blocks:
+                continue
+            table.num_passed_blocks = index
+            self._prefix_cache.cache_full_blocks(sequence)
+            passed = []
+            for kind, own in zip(self._kinds, table.groups, strict=True):
+                if (first := kind.first_needed(index)) > own.first:
+                    passed.append(own.blocks[own.first : first])
+                    own.blocks[own.first : first] = [NO_BLOCK] * (first - own.first)
+                    own.first = first
+            self.pool.release(by_position(passed))
+            moved.append(sequence)
+        return moved
 
     # For the scheduler: steps.
 
-    def schedule_span(self, sequence: CacheableSequence, start: int) -> tuple[int, list[int]]:
+    def schedule_span(self, sequence: CacheableSequence, start: int) -> tuple[NewBlocks, ...]:
         """Notes that the next step computes the sequence from `start` to `num_computed_tokens`.
 
-        Returns the update to the runner's block table: the first index, and the blocks from there.
+        Returns the updates to the runner's block tables.
         """
         table = sequence.block_table
-        if table.cow_source is not None:  # the step takes over the hold on the source
-            self._copies.append((table.cow_source, table.blocks[start // self._block_size]))
-            table.cow_source = None
         self._prefix_cache.cache_full_blocks(sequence)
-        first_new, table.num_synced_blocks = table.num_synced_blocks, len(table.blocks)
-        return first_new, table.blocks[first_new:]
+        if table.is_synced:  # as in most decode steps
+            return ()
+        index, updates = start // self._block_size, []
+        for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
+            if own.cow_source is not None:  # the step takes over the hold on the source
+                self._copies.append((own.cow_source, own.blocks[index]))
+                own.cow_source = None
+            first = max(own.num_synced_blocks, kind.first_needed(index))
+            if blocks := own.blocks[first:]:
+                updates.append(NewBlocks(group, first, blocks))
+            own.num_synced_blocks = len(own.blocks)
+        table.is_synced = True
+        return tuple(updates)
 
     def take_step_work(self) -> tuple[BlockCopies, bool]:
         """Returns the copies that the next step makes, and whether it must wait for a swap."""
@@ -191,26 +283,37 @@ class KVCacheManager:
 
     # For the roles: the hand-off.
 
-    def size_from(self, first_block: int, request: Request) -> KVSize:
-        """Returns the size of the KV of the request's tokens, from `first_block` on."""
+    def size_from(self, first_blocks: Sequence[int], request: Request) -> KVSize:
+        """Returns the size of the KV of the request's tokens, from each group's first block on."""
         num_tokens = len(request.token_ids)
-        blocks = self._layout.blocks_for(num_tokens) - first_block
-        return KVSize(blocks, num_tokens - first_block * self._block_size)
+        blocks = tuple(self._layout.blocks_for(num_tokens) - first for first in first_blocks)
+        return KVSize(blocks, num_tokens - min(first_blocks) * self._block_size)
 
-    def hold_filled_blocks(self, sequence: CacheableSequence, first_block: int) -> list[int]:
-        """Holds and returns a prompt's blocks from `first_block` on that scheduled steps complete.
+    def can_send_from(self, first_blocks: Sequence[int], request: Request) -> bool:
+        """Whether a prefill node will have each group's blocks from there to the last token's."""
+        last = (len(request.token_ids) - 1) // self._block_size
+        return len(first_blocks) == len(self._kinds) and all(
+            kind.first_needed(last) <= first <= last
+            for kind, first in zip(self._kinds, first_blocks, strict=True)
+        )
+
+    def hold_filled_blocks(
+        self, sequence: CacheableSequence, first_blocks: Sequence[int]
+    ) -> list[list[int]]:
+        """Holds and returns each group's blocks, from its first on, that scheduled steps complete.
 
         A partly filled block counts only at the prompt's end. The hold outlasts the sequence, until
         `release_blocks`.
         """
         num_tokens = sequence.num_computed_tokens
         if num_tokens == len(sequence.request.token_ids):
-            end_block = self._layout.blocks_for(num_tokens)
+            end = self._layout.blocks_for(num_tokens)
         else:
-            end_block = num_tokens // self._block_size
-        blocks = sequence.block_table.blocks[first_block:end_block]
-        self.pool.hold(blocks)
-        return blocks
+            end = num_tokens // self._block_size
+        groups = sequence.block_table.groups  # none while it is preempted
+        filled = [own.blocks[first:end] for own, first in zip(groups, first_blocks, strict=False)]
+        self.pool.hold(chain.from_iterable(filled))
+        return filled
 
     def release_blocks(self, blocks: Reversible[int]) -> None:
         self.pool.release(blocks)
@@ -269,39 +372,82 @@ class KVCacheManager:
         stats.blocks = self.pool.counts()
         stats.hit_tokens = self._hit_tokens
         for tier in self._tiers:
-            tier.add_stats(stats, self._block_size)
+            tier.add_stats(stats)
 
     def _allocate_with_prefix(
-        self, sequence: CacheableSequence, count: int, remote_prefill: bool
+        self, sequence: CacheableSequence, length: int, chunk_tokens: int
     ) -> Allocation | None:
-        """Holds `count` blocks or none. The leading ones come from the prefix cache if they can.
-
-        A remote prefill loads nothing from a tier. The peer has to compute those blocks anyway and
-        sends them beside the steps, whereas a load would hold up every sequence on this node.
-        """
-        pool = self.pool
-        hashes, tier = self._prefix_cache.match(sequence, use_tiers=not remote_prefill)
-        on_device = [pool.by_hash[each] for each in hashes if each in pool.by_hash]
-        to_load = [each for each in hashes if each not in pool.by_hash] if tier else []
-        num_new = count - len(on_device)
-        if num_new + pool.count_cached(on_device) > pool.available:
+        """Holds the blocks for tables of `length`, or none. A prefix hit supplies the first."""
+        pool, cache = self.pool, self._prefix_cache
+        end, tier = cache.match(sequence, 0, use_tiers=True)
+        ranges = self._ranges_to_reserve(end, length, chunk_tokens)
+        keys = [cache.keys(sequence, i, range(each.start, end)) for i, each in enumerate(ranges)]
+        hits = list(chain.from_iterable(keys))
+        on_device = [pool.by_hash[key] for key in hits if key in pool.by_hash]
+        to_load = [key for key in hits if key not in pool.by_hash] if tier else []
+        if (num_new := self._hold_cached(sequence, ranges, on_device)) is None:
             return None
 
-        pool.hold(on_device)
         if tier:
             tier.pin(to_load)  # or the saves that make room for them could evict them
-        new = self._allocate_unsaved(num_new) if remote_prefill else self._allocate(num_new)
-        cached = on_device
+        new = self._allocate(num_new)
+        # A token's KV may come from both, so they share the hit as they share its blocks.
+        loaded_tokens = end * self._block_size * len(to_load) // max(len(hits), 1)
+        self._hit_tokens += end * self._block_size - loaded_tokens
         if tier:
-            for block, block_hash in zip(new, to_load, strict=False):
-                pool.cache_block(block, block_hash)
-            tier.load(to_load, new[: len(to_load)])
+            for block, key in zip(new, to_load, strict=False):
+                pool.cache_block(block, key)
+            tier.load(to_load, new[: len(to_load)], loaded_tokens)
             self._next_step_awaits_swap = True
-            cached = [pool.by_hash[each] for each in hashes]
-        if not remote_prefill:
-            self._hit_tokens += len(on_device) * self._block_size
+        return self._build_allocation(sequence, ranges, keys, new[len(to_load) :])
+
+    def _allocate_for_peer(
+        self, sequence: CacheableSequence, length: int, chunk_tokens: int
+    ) -> Allocation | None:
+        """Holds the blocks that a sequence needs after a peer has computed its tokens, or none.
+
+        The peer can fill any block, so each group reuses what it has, whatever the others lack.
+        Nothing is loaded from a tier. The peer has to compute those blocks anyway and sends them
+        beside the steps, whereas a load would hold up every sequence on this node.
+        """
+        last = (len(sequence.token_ids) - 1) // self._block_size
+        ranges, cache = self._ranges_to_reserve(last, length, chunk_tokens), self._prefix_cache
+        keys = [cache.run_on_device(sequence, i, each.start) for i, each in enumerate(ranges)]
+        on_device = [self.pool.by_hash[key] for key in chain.from_iterable(keys)]
+        if (num_new := self._hold_cached(sequence, ranges, on_device)) is None:
+            return None
+        return self._build_allocation(sequence, ranges, keys, self._allocate_unsaved(num_new))
+
+    def _ranges_to_reserve(self, index: int, length: int, chunk_tokens: int) -> list[range]:
+        chunk_blocks = self._layout.chunk_blocks(chunk_tokens)
+        return [kind.to_reserve(index, length, chunk_blocks) for kind in self._kinds]
+
+    def _hold_cached(
+        self, sequence: CacheableSequence, ranges: list[range], cached: list[int]
+    ) -> int | None:
+        """Holds the cached blocks if the rest are available too. Returns how many those are."""
+        num_new = sum(len(each) + sequence.num_forks for each in ranges) - len(cached)
+        if num_new + self.pool.count_cached(cached) > self.pool.available:
+            return None
+        self.pool.hold(cached)
+        return num_new
+
+    def _build_allocation(
+        self,
+        sequence: CacheableSequence,
+        ranges: list[range],
+        keys: list[list[bytes]],
+        new_blocks: list[int],
+    ) -> Allocation:
+        """Fills each group's range with the blocks that have its keys, and then with new ones."""
+        groups, first_blocks, new = [], [], iter(new_blocks)
+        for indices, own_keys in zip(ranges, keys, strict=True):
+            blocks = [NO_BLOCK] * indices.start + [self.pool.by_hash[key] for key in own_keys]
+            first_blocks.append(len(blocks))
+            blocks += islice(new, indices.stop - len(blocks))
+            groups.append(GroupTable(blocks, indices.start, list(islice(new, sequence.num_forks))))
         num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
-        return Allocation((*cached, *new[len(to_load) :]), len(cached), num_token_blocks)
+        return Allocation(tuple(groups), tuple(first_blocks), num_token_blocks)
 
     def _allocate(self, count: int) -> list[int]:
         """Takes blocks for the next step. The tiers save the blocks that are evicted for it."""

@@ -66,11 +66,17 @@ class AttentionBase(nn.Module):
         super().__init__()
         self.layer_index = layer_index
         self.spec = spec
-        self._kv_layer = layer_index if spec.kv_source is None else spec.kv_source
+        self.kv_layer_index = layer_index if spec.kv_source is None else spec.kv_source
 
-    def cache_and_batch(self, context: ForwardContext) -> tuple[Tensor, AttentionMetadata]:
+    def cache_and_batch(
+        self, context: ForwardContext, last_tokens: LastTokens | None = None
+    ) -> tuple[Tensor, AttentionMetadata]:
         """Returns the cache that this layer reads, and where the batch's KV is in it."""
-        return context.kv_cache[self._kv_layer], context.attn_metadata
+        cache, group, _ = context.kv_cache[self.kv_layer_index]
+        return cache, (last_tokens or context).group_metadata[group]
+
+    def _report_write(self, context: ForwardContext) -> None:
+        context.on_kv_written(context.kv_cache[self.layer_index].number)
 
     @property
     def flops_per_pair(self) -> int:
@@ -104,7 +110,7 @@ class PagedAttention(AttentionBase):
         if self.spec.kv_source is None:
             qkv = QKV(queries, _with_contiguous_heads(keys), _with_contiguous_heads(values))
             backend.write_kv(qkv, cache, batch)
-            context.on_kv_written(self.layer_index)
+            self._report_write(context)
         if sinks is not None:
             sinks = sinks.to(queries.dtype).contiguous()
         return backend.attend(queries, cache, batch, self._options, sinks)
@@ -124,10 +130,12 @@ class Attention(AttentionBase, ABC):
         self, x: Activations, context: ForwardContext, last_tokens: LastTokens | None
     ) -> Tensor:
         """Caches the KV of all tokens, and attends from all of them or only from `last_tokens`."""
-        queries, (cache, batch) = self.write_kv(x, context), self.cache_and_batch(context)
+        queries, (cache, batch) = (
+            self.write_kv(x, context),
+            self.cache_and_batch(context, last_tokens),
+        )
         if last_tokens:
             queries = queries.index_select(0, last_tokens.logits_indices)
-            batch = last_tokens.attn_metadata
         return self._attend(select_backend(cache.device), queries, cache, batch)
 
     def write_kv(self, x: Activations, context: ForwardContext) -> Tensor:
@@ -135,7 +143,7 @@ class Attention(AttentionBase, ABC):
         cache, batch = self.cache_and_batch(context)
         queries = self._write_kv(select_backend(cache.device), x, cache, batch)
         if self.spec.kv_source is None:
-            context.on_kv_written(self.layer_index)
+            self._report_write(context)
         return queries
 
     @property

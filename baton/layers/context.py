@@ -1,11 +1,12 @@
 """What the model runner passes to a forward pass, besides the input embeddings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from baton.kernels.kv_layout import LayerCache
 from baton.kernels.metadata import AttentionMetadata
 
 
@@ -13,16 +14,26 @@ class LastTokens(NamedTuple):
     """The last token of each span, which is the only one whose logits are needed."""
 
     logits_indices: Tensor  # [spans]: their indices in the batch
-    attn_metadata: AttentionMetadata  # of a batch of only these tokens
+    group_metadata: Sequence[AttentionMetadata]  # of a batch of only these tokens
+
+    @property
+    def attn_metadata(self) -> AttentionMetadata:
+        return self.group_metadata[0]
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardContext:
     """The batch and the KV cache of one forward pass."""
 
-    attn_metadata: AttentionMetadata
-    kv_cache: Tensor  # [layers, blocks, ...], as `baton.kernels.kv_layout` lays it out
-    on_kv_written: Callable[[int], None]  # called with a layer's index once its KV write is queued
+    # For each cache group. They differ only in their block tables, slots and shared prefixes.
+    group_metadata: Sequence[AttentionMetadata]
+    kv_cache: Mapping[int, LayerCache]  # by `layer_index`, for the layers with KV of their own
+    on_kv_written: Callable[[int], None]  # called with `LayerCache.number` once a write is queued
     # If given, the model returns only these tokens' hidden states. It drops the other tokens as
     # soon as the last layer has written their KV.
     last_tokens: LastTokens | None
+
+    @property
+    def attn_metadata(self) -> AttentionMetadata:
+        """The batch, for a layer that reads its positions or spans and no KV."""
+        return self.group_metadata[0]

@@ -1,20 +1,25 @@
 """The interface between a model family and the worker that runs it."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.core.errors import BatonError
+from baton.core.kv import CacheSpec
 from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.attention import AttentionBase
+from baton.layers.attention import AttentionBase, AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.multimodal.idefics3 import Idefics3Processor
+
+T = TypeVar("T")
 
 NO_MTP_LAYER = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
@@ -23,14 +28,34 @@ NO_MTP_LAYER = (
 )
 
 
-class KVSpec(NamedTuple):
-    """What a whole model caches: its number of attention layers, and their `AttentionSpec`."""
+class KVSpec:
+    """What a whole model caches, summed over all ranks. Only layers with KV of their own count."""
 
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    is_latent: bool = False
+    def __init__(self, layers: Iterable[AttentionBase]) -> None:
+        readers: defaultdict[int, list[AttentionSpec]] = defaultdict(list)  # the writer is first
+        for layer in sorted(layers, key=lambda layer: layer.layer_index):
+            readers[layer.kv_layer_index].append(layer.spec)
+        self._layer_indices = list(readers)
+        self.cache_specs = tuple(map(_cache_spec, readers.values()))
+
+    @property
+    def layers(self) -> int:
+        return len(self.cache_specs)
+
+    @property
+    def is_latent(self) -> bool:
+        return any(spec.is_latent for spec in self.cache_specs)
+
+    def bind(self, pool_layers: Iterable[T]) -> dict[int, T]:
+        """Maps each `layer_index` to its layer of a pool that starts with this model's layers."""
+        return dict(zip(self._layer_indices, pool_layers, strict=False))
+
+
+def _cache_spec(readers: list[AttentionSpec]) -> CacheSpec:
+    """A layer keeps its KV for as long as any of the layers that read it needs it."""
+    writer, windows = readers[0], [each.window for each in readers if each.window]
+    window = max(windows) if len(windows) == len(readers) else None
+    return CacheSpec(writer.kv_heads, writer.cached_dim, window, writer.is_latent)
 
 
 class DraftLayer(Protocol):
@@ -119,11 +144,7 @@ class CausalLM(nn.Module, ABC):
     @cached_property
     def kv_spec(self) -> KVSpec:
         """What the layers of the finished model cache, summed over all ranks."""
-        layers = self.attention_layers
-        specs = [layer.spec for layer in layers if layer.spec.kv_source is None]
-        # A pool has one layout for all layers.
-        [shape] = {(spec.heads, spec.kv_heads, spec.cached_dim, spec.is_latent) for spec in specs}
-        return KVSpec(len(specs), *shape)
+        return KVSpec(self.attention_layers)
 
     @property
     def draft_weights(self) -> list[Tensor]:

@@ -78,7 +78,7 @@ def _build_eagle3(
         )
     has_embeddings = stores_embeddings or config.hidden_size != hidden_size
     with torch.device("meta"):
-        return Eagle3(config, model.kv_spec.layers, has_embeddings, max_len, device)
+        return Eagle3(config, len(model.attention_layers), has_embeddings, max_len, device)
 
 
 def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadFormat) -> Eagle3:

@@ -120,7 +120,7 @@ class Eagle3(nn.Module):
         # The model's id of each token in the head. A checkpoint's `d2t` is added to it.
         self.head_token_ids = torch.arange(head_size, device=device)
         self.layer_inputs = LayerInputs(aux_layers)
-        self.kv_spec = KVSpec(1, *config.attention_spec[:4])
+        self.kv_spec = KVSpec([self.midlayer.self_attn])
 
     def fuse_layer_inputs(self) -> Tensor:
         """Returns a hidden state for each token of the model's last forward pass."""

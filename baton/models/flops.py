@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from baton.core.windows import Windows, WindowShare
 from baton.layers.linear import Linear
 from baton.layers.moe import MoE
 from baton.models.base import CausalLM
@@ -34,3 +35,19 @@ def per_query_key_pair(model: CausalLM) -> int:
 def executed_per_query_key_pair(model: CausalLM) -> int:
     """Returns the FLOPs that Baton's kernels spend on such a pair, which for MLA are more."""
     return sum(layer.flops_per_pair for layer in model.attention_layers) // model.group.shard.size
+
+
+def windows(model: CausalLM) -> Windows:
+    """Returns the share of attention's reading and of its FLOPs that each size of window has."""
+    reads, flops = Counter[int | None](), Counter[int | None]()
+    for layer in model.attention_layers:
+        spec = layer.spec
+        reads[spec.window] += len(model.group.shard.kv_heads(spec.kv_heads)) * spec.cached_dim
+        flops[spec.window] += layer.flops_per_pair
+    return Windows(
+        tuple(
+            WindowShare(window, reads[window] / reads.total(), flops[window] / flops.total())
+            for window in reads
+            if window is not None
+        )
+    )

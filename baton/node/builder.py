@@ -92,7 +92,9 @@ def _build_engine_loop(
     pool = executor.state.pool
     assert pool
     size = gib(sum(handle.spec.size_bytes for handle in pool))
-    log.info(f"{worker.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}")
+    groups = len(worker.layout.groups)
+    shared = f", shared by {groups} cache groups" if groups > 1 else ""
+    log.info(f"{worker.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}{shared}")
 
     checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
     weights = WeightsInfo(executor.state.weights_id)
@@ -176,6 +178,7 @@ def _build_speculator(engine: EngineSettings) -> Speculator | None:
 def _build_chunk_policy(engine: EngineSettings, worker: Worker) -> ChunkPolicy | None:
     is_padded = engine.device is Device.CUDA and not engine.enforce_eager  # to a CUDA graph's size
     paddings = MIXED_GRAPH_SIZES if is_padded else ()
-    if sizer := ChunkSizer.of(engine.slo, worker.limits.max_num_batched_tokens, paddings):
+    budget = worker.limits.max_num_batched_tokens
+    if sizer := ChunkSizer.of(engine.slo, budget, paddings, worker.windows):
         return sizer
     return ChunkSpreader() if spreads_prompts(engine, engine.device, worker.has_experts) else None

@@ -42,9 +42,9 @@ def build_worker(
     layout = kv_layout_of(model.kv_spec, engine, model.draft_model)
     grammar_compiler = GrammarCompiler(config.model)
     num_blocks, limits = size_pool(
-        model, grammar_compiler, layout.for_shard(group.shard), limits, engine, config.budget_bytes
+        model, grammar_compiler, layout, limits, engine, config.budget_bytes
     )
-    block_bytes = sum(layout.for_shard(shard).block_bytes for shard in group.shard.all_shards)
+    block_bytes = sum(map(layout.block_bytes, group.shard.all_shards))
     host_blocks = int(engine.swap_space * GIB) // block_bytes
     worker = Worker(config, model, grammar_compiler, limits, layout, num_blocks, host_blocks)
     _check_same(weights_digest(), "weights", group, device)

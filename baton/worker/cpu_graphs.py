@@ -6,7 +6,7 @@ Between those calls, Python would take a quarter of a small model's step.
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class CpuGraphs:
     """Stands in for a model's `forward`, and replays a `CpuGraph` for each small decode step."""
 
     def __init__(self, model: CausalLM, persistent: Collection[Tensor]) -> None:
-        """`persistent` are the tensors that every step shares, such as the KV cache.
+        """`persistent` are the tensors that every step shares besides the KV cache.
 
         Every other tensor in a `ForwardContext` is an input, and is copied in before each replay.
         """
@@ -65,8 +65,8 @@ class CpuGraphs:
         return graph.hidden
 
     def _inputs(self, embeddings: Tensor, context: ForwardContext) -> list[Tensor]:
-        per_step = (each for each in _tensors(context) if _storage(each) not in self._persistent)
-        return [embeddings, *per_step]
+        distinct = {id(each): each for each in _tensors(replace(context, kv_cache={}))}
+        return [embeddings, *(x for x in distinct.values() if _storage(x) not in self._persistent)]
 
     def _record(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         # The graph needs input tensors of its own. `deepcopy` takes whatever is in its memo as

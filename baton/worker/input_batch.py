@@ -15,8 +15,9 @@ from baton.kernels.metadata import PREFIX_PART_FIELDS, PREFIX_PARTS, PREFIX_TILE
 from baton.worker.noise import choice_seed, noise_keys
 from baton.worker.shared_prefixes import PrefixGroup, plan_prefixes
 
-# The inputs of a token that a shift changes: position, slot, sequence length and two noise keys.
-SHIFTED_INPUTS = 5
+# A shift changes a token's position, sequence length and two noise keys, besides its slots.
+_SHIFTED_INPUTS = 4
+_ALIGNMENT = 4  # in int32. Triton would compile again for a pointer off 16 bytes
 
 
 class InputLayout(NamedTuple):
@@ -26,9 +27,9 @@ class InputLayout(NamedTuple):
     `logits_indices`, `logits_rows` and the sampling parameters are by row of logits.
     """
 
+    slot_mappings: tuple[slice, ...]  # one for each cache group
     token_ids: slice  # a negative id stands for the token last sampled in row `~id`
     positions: slice
-    slot_mapping: slice
     rows: slice
     query_start_loc: slice
     logits_indices: slice  # the token that is sampled from, among the step's tokens
@@ -49,23 +50,24 @@ class InputLayout(NamedTuple):
     # The rest is for the tokens of spans that shift, and is empty unless the shape has a shift.
     scratch: slice  # where the padding among those tokens writes
     shift_rows: slice  # [tokens]
-    shift_targets: slice  # [tokens, SHIFTED_INPUTS]: places in this array, up to `scratch`
-    shift_values: slice  # [tokens, SHIFTED_INPUTS, max_shift + 1]: their values after each shift
+    shift_targets: slice  # [tokens, shifted_inputs]: places in this array, up to `scratch`
+    shift_values: slice  # [tokens, shifted_inputs, max_shift + 1]: their values after each shift
+    shifted_inputs: int
     size: int
 
 
 @lru_cache(256)
-def input_layout(shape: StepShape) -> InputLayout:
+def input_layout(shape: StepShape, cache_groups: int) -> InputLayout:
     tokens, spans, shares = shape.tokens, shape.spans, shape.shares_prefixes
     short_tokens = min(tokens, shape.max_short_spans * shape.short_span_len)
     # A group has several spans, and only its last tile is not full.
     max_prefix_parts = PREFIX_PARTS + spans // 2 + short_tokens // PREFIX_TILE_TOKENS
     drafts = shape.max_drafts > 0
     shifted = min(spans, MAX_DRAFT_STEP_TOKENS) if shape.max_shift else 0
+    shifted_inputs = _SHIFTED_INPUTS + cache_groups
     sizes = {
         "token_ids": tokens,
         "positions": tokens,
-        "slot_mapping": tokens,
         "rows": spans,
         "query_start_loc": spans + 1,
         "logits_indices": spans,
@@ -84,25 +86,32 @@ def input_layout(shape: StepShape) -> InputLayout:
         "max_accepted": drafts * spans,
         "scratch": min(shifted, 1),
         "shift_rows": shifted,
-        "shift_targets": shifted * SHIFTED_INPUTS,
-        "shift_values": shifted * SHIFTED_INPUTS * (shape.max_shift + 1),
+        "shift_targets": shifted * shifted_inputs,
+        "shift_values": shifted * shifted_inputs * (shape.max_shift + 1),
     }
-    sections, offset = {}, 0
+    stride = _aligned(tokens)
+    slot_mappings = tuple(slice(i * stride, i * stride + tokens) for i in range(cache_groups))
+    sections, offset = {}, cache_groups * stride
     for name, size in sizes.items():
         sections[name] = slice(offset, offset + size)
-        offset += size + -size % 4  # Triton would compile again for a pointer off 16 bytes
+        offset += _aligned(size)
     if not drafts:
         sections["logits_rows"] = sections["rows"]
-    return InputLayout(**sections, size=offset)
+    return InputLayout(slot_mappings, **sections, shifted_inputs=shifted_inputs, size=offset)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 class InputBatch:
-    """The block table and sampling parameters of each sequence, by row. The last row is padding."""
+    """Each sequence's block tables and sampling parameters, by row. One more row is padding."""
 
-    def __init__(self, num_rows: int, max_blocks: int, block_size: int) -> None:
+    def __init__(self, num_rows: int, max_blocks: int, block_size: int, cache_groups: int) -> None:
         self._block_size = block_size
         self._padding_row = num_rows
-        self.block_tables = np.zeros((num_rows + 1, max_blocks), np.int32)
+        # Entries before a window are stale, but always name some block of the pool.
+        self.block_tables = np.zeros((cache_groups, _aligned(num_rows + 1), max_blocks), np.int32)
         self._temperature = np.zeros(num_rows + 1, np.float32)
         self._top_p = np.ones(num_rows + 1, np.float32)
         self._top_k = np.zeros(num_rows + 1, np.int32)
@@ -116,17 +125,18 @@ class InputBatch:
         self._seed[row] = choice_seed(params.seed, request.choices[0])
 
     def update_block_tables(self, step: Step) -> NDArray[np.int32] | None:
-        """Enters the step's new blocks. Returns their rows, columns and numbers, [3, blocks]."""
-        rows, columns, blocks = list[int](), list[int](), list[int]()
+        """Enters the step's new blocks. Returns their groups, rows, columns and numbers."""
+        groups, rows, columns, blocks = list[int](), list[int](), list[int](), list[int]()
         for span in step.spans:
-            if count := len(span.new_blocks):
-                rows += [span.row] * count
-                columns += range(span.first_new_block, span.first_new_block + count)
-                blocks += span.new_blocks
+            for group, first, new in span.new_blocks:
+                groups += [group] * len(new)
+                rows += [span.row] * len(new)
+                columns += range(first, first + len(new))
+                blocks += new
         if not blocks:
             return None
-        changes = np.array([rows, columns, blocks], np.int32)
-        self.block_tables[changes[0], changes[1]] = changes[2]
+        changes = np.array([groups, rows, columns, blocks], np.int32)
+        self.block_tables[changes[0], changes[1], changes[2]] = changes[3]
         return changes
 
     def pack(
@@ -142,7 +152,7 @@ class InputBatch:
         positions = np.arange(tokens) + (seq_lens - ends).repeat(sizes)
         token_rows = rows.repeat(sizes)
 
-        layout = input_layout(shape)
+        layout = input_layout(shape, len(self.block_tables))
         packed = np.zeros(layout.size, np.int32)
         ids: Iterable[Iterable[int]] = (span.token_ids or (~span.row,) for span in spans)
         # `lengths` are those of the sequences that the rows of logits continue.
@@ -156,8 +166,8 @@ class InputBatch:
             packed[layout.max_accepted] = np.maximum(sizes - 1, 0)
         packed[layout.token_ids][:tokens] = np.fromiter(chain.from_iterable(ids), np.int32, tokens)
         packed[layout.positions][:tokens] = positions
-        packed[layout.slot_mapping] = -1
-        packed[layout.slot_mapping][:tokens] = self._slots(token_rows, positions)
+        slots = packed[: layout.token_ids.start].reshape(len(self.block_tables), -1)
+        slots[:, :tokens], slots[:, tokens:] = self._slots(token_rows, positions), -1
         packed[layout.rows] = rows
         packed[layout.query_start_loc][1:] = ends
         packed[layout.logits_indices] = logits_indices
@@ -187,7 +197,7 @@ class InputBatch:
         Only spans that are sampled from at every token come before one that shifts. So a token's
         index is also that of its row of logits.
         """
-        layout = input_layout(shape)
+        layout = input_layout(shape, len(self.block_tables))
         packed[layout.shift_targets] = layout.scratch.start
         if not any(span.max_shift for span in spans):
             return
@@ -201,9 +211,10 @@ class InputBatch:
         seq_lens = packed[layout.seq_lens][span_indices, None] + shifts
         keys = noise_keys(self._seed[rows].repeat(shifts.shape[1]), positions.ravel() + 1)
         keys = keys.reshape(*shifts.shape, 2)
+        slots = zip(layout.slot_mappings, self._slots(rows[:, None], positions), strict=True)
         targets, values = zip(
             (layout.positions.start + tokens, positions),
-            (layout.slot_mapping.start + tokens, self._slots(rows[:, None], positions)),
+            *((section.start + tokens, each) for section, each in slots),
             (layout.seq_lens.start + span_indices, seq_lens),
             (layout.noise_keys.start + 2 * tokens, keys[:, :, 0]),
             (layout.noise_keys.start + 2 * tokens + 1, keys[:, :, 1]),
@@ -218,9 +229,12 @@ class InputBatch:
 
     def _slots(
         self, rows: NDArray[np.integer], positions: NDArray[np.integer]
-    ) -> NDArray[np.int64]:
+    ) -> NDArray[np.integer]:
+        """Returns the slots of these positions in each cache group: [groups, *positions.shape]."""
         columns, offsets = np.divmod(positions, self._block_size)
-        slots: NDArray[np.int64] = self.block_tables[rows, columns] * self._block_size + offsets
+        slots: NDArray[np.integer] = (
+            self.block_tables[:, rows, columns] * self._block_size + offsets
+        )
         return slots
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
-from baton.core.units import ceil_div
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import Step, StepShape
 from baton.kernels.metadata import AttentionMetadata, SamplingMetadata, SharedPrefixMetadata
 from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
-from baton.worker.input_batch import SHIFTED_INPUTS, InputBatch, InputLayout, input_layout
+from baton.worker.input_batch import InputBatch, InputLayout, input_layout
 from baton.worker.shared_prefixes import PrefixGroup
 
 
@@ -24,10 +24,7 @@ class StepInputs(NamedTuple):
 
     packed: Tensor
     shape: StepShape  # with padding, if the step runs as a CUDA graph
-
-    @property
-    def layout(self) -> InputLayout:
-        return input_layout(self.shape)
+    layout: InputLayout
 
     @property
     def token_ids(self) -> Tensor:
@@ -73,7 +70,7 @@ class InputBuffers:
     def __init__(
         self,
         limits: Limits,
-        block_size: int,
+        kv_layout: KVLayout,
         group: TensorParallelGroup,
         device: torch.device,
         max_drafts: int = 0,
@@ -84,12 +81,14 @@ class InputBuffers:
         self.max_draft_step_tokens = max_drafts and min(
             MAX_DRAFT_STEP_TOKENS, limits.max_num_batched_tokens, self.max_spans * (1 + max_drafts)
         )
-        max_blocks = ceil_div(limits.max_model_len, block_size)
-        self.batch = InputBatch(limits.max_num_seqs, max_blocks, block_size)
+        self._kinds = kinds = kv_layout.groups
+        max_blocks = kv_layout.blocks_for(limits.max_model_len)
+        self.batch = InputBatch(limits.max_num_seqs, max_blocks, kv_layout.block_size, len(kinds))
         shape = self.batch.block_tables.shape
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=device)
+        self._group_tables = self.block_tables.unbind()
         # A step takes its input from here when it is launched before the host has seen that token.
-        self.last_sampled = self.block_tables.new_zeros(len(self.block_tables))
+        self.last_sampled = self.block_tables.new_zeros(limits.max_num_seqs + 1)
         self._arange = torch.arange(self.max_spans + 1, dtype=torch.int32, device=device)
         # Likewise, how many drafts the row's last span had accepted, if its step had drafts.
         self.num_accepted = torch.zeros_like(self.last_sampled, dtype=torch.int64)
@@ -106,12 +105,13 @@ class InputBuffers:
 
     def update_block_tables(self, step: Step) -> None:
         if (changes := self.batch.update_block_tables(step)) is not None:
-            rows, columns, blocks = to_device(changes, self._device)
-            self.block_tables[rows, columns] = blocks
+            groups, rows, columns, blocks = to_device(changes, self._device)
+            self.block_tables[groups, rows, columns] = blocks
 
     def load(self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup] = ()) -> StepInputs:
         """Copies the step's inputs into a new tensor on the device."""
-        return StepInputs(to_device(self.batch.pack(step, shape, groups), self._device), shape)
+        packed = to_device(self.batch.pack(step, shape, groups), self._device)
+        return StepInputs(packed, shape, input_layout(shape, len(self._kinds)))
 
     def load_into(
         self, inputs: StepInputs, step: Step, groups: Sequence[PrefixGroup] = ()
@@ -135,34 +135,50 @@ class InputBuffers:
         token_ids.clamp_(min=0)  # a sequence that sampled NO_TOKEN already has a next step
         return self._group.broadcast(token_ids)  # only rank 0 has the sampling parameters
 
-    def attn_metadata(self, inputs: StepInputs) -> AttentionMetadata:
-        (packed, shape), layout = inputs, inputs.layout
-        return AttentionMetadata(
-            positions=packed[layout.positions],
-            slot_mapping=packed[layout.slot_mapping],
-            block_tables=self.block_tables,
-            rows=packed[layout.rows],
-            query_start_loc=packed[layout.query_start_loc],
-            seq_lens=packed[layout.seq_lens],
-            counts=packed[layout.counts],
-            max_short_spans=shape.max_short_spans,
-            short_span_len=shape.short_span_len,
-            chunks=shape.chunks,
-            shared_prefixes=inputs.shared_prefixes(),
+    def group_metadata(self, inputs: StepInputs) -> list[AttentionMetadata]:
+        """Describes the batch to the layers of each cache group."""
+        packed, shape, layout = inputs
+        positions, rows, starts = (
+            packed[each] for each in (layout.positions, layout.rows, layout.query_start_loc)
         )
+        seq_lens, counts = packed[layout.seq_lens], packed[layout.counts]
+        shared_prefixes = inputs.shared_prefixes()
+        groups = zip(self._kinds, self._group_tables, layout.slot_mappings, strict=True)
+        return [
+            AttentionMetadata(
+                positions=positions,
+                slot_mapping=packed[slots],
+                block_tables=block_tables,
+                rows=rows,
+                query_start_loc=starts,
+                seq_lens=seq_lens,
+                counts=counts,
+                max_short_spans=shape.max_short_spans,
+                short_span_len=shape.short_span_len,
+                chunks=shape.chunks,
+                shared_prefixes=shared_prefixes if kind.keeps_all_blocks else None,
+            )
+            for kind, block_tables, slots in groups
+        ]
 
-    def last_tokens(self, inputs: StepInputs, attn_metadata: AttentionMetadata) -> LastTokens:
+    def last_tokens(
+        self, inputs: StepInputs, group_metadata: Sequence[AttentionMetadata]
+    ) -> LastTokens:
         """Describes the batch that has only the last token of each span."""
         spans = inputs.shape.spans
-        of_last_tokens = replace(
-            attn_metadata,
-            query_start_loc=self._arange[: spans + 1],
-            counts=inputs.packed[inputs.layout.last_token_counts],
-            max_short_spans=spans,
-            short_span_len=1,
-            chunks=(),
-            shared_prefixes=None,
-        )
+        starts, counts = self._arange[: spans + 1], inputs.packed[inputs.layout.last_token_counts]
+        of_last_tokens = [
+            replace(
+                each,
+                query_start_loc=starts,
+                counts=counts,
+                max_short_spans=spans,
+                short_span_len=1,
+                chunks=(),
+                shared_prefixes=None,
+            )
+            for each in group_metadata
+        ]
         return LastTokens(inputs.logits_indices, of_last_tokens)
 
     def store_sampled(self, token_ids: Tensor, inputs: StepInputs) -> None:
@@ -189,8 +205,8 @@ class InputBuffers:
 
     def _shift(self, inputs: StepInputs) -> None:
         """Moves each span past the drafts that its row has just accepted, in place."""
-        (packed, shape), layout = inputs, inputs.layout
+        packed, shape, layout = inputs
         shifts = self._group.broadcast(self.num_accepted).index_select(0, packed[layout.shift_rows])
-        choices = packed[layout.shift_values].view(-1, SHIFTED_INPUTS, shape.max_shift + 1)
-        values = choices.gather(2, shifts[:, None, None].expand(-1, SHIFTED_INPUTS, 1))
+        choices = packed[layout.shift_values].view(-1, layout.shifted_inputs, shape.max_shift + 1)
+        values = choices.gather(2, shifts[:, None, None].expand(-1, layout.shifted_inputs, 1))
         packed[: layout.scratch.stop][packed[layout.shift_targets]] = values.view(-1)

@@ -11,7 +11,7 @@ from baton.core.node import Limits
 from baton.core.settings import EngineSettings, KVCacheDType
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.step import Step
-from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.kernels.kv_layout import KVCache
 from baton.models.base import CausalLM, DraftModel, KVSpec
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
@@ -33,19 +33,13 @@ def kv_layout_of(
     kv_spec: KVSpec, settings: EngineSettings, draft_model: DraftModel | None = None
 ) -> KVLayout:
     """Returns the layout of the whole model's KV blocks under these settings."""
-    layers, _, kv_heads, head_dim, is_latent = kv_spec
-    block_size, dtype = settings.block_size, settings.dtype
-    plain = KVLayout(
-        layers, kv_heads, head_dim, block_size, dtype.value, dtype.size_bytes, is_latent
-    )
-    if draft_model:
-        spec = draft_model.kv_spec
-        plain = replace(
-            plain,
-            draft_layers=spec.layers,
-            draft_kv_heads=spec.kv_heads,
-            draft_head_dim=spec.head_dim,
+    layers, dtype, is_latent = [*kv_spec.cache_specs], settings.dtype, kv_spec.is_latent
+    for layer in draft_model.kv_spec.cache_specs if draft_model else ():
+        # The latent kernels take no strided cache, which a second group could give them.
+        layers.append(
+            replace(layer, is_replicated=True, window=None if is_latent else layer.window)
         )
+    plain = KVLayout.of(layers, settings.block_size, dtype.value, dtype.size_bytes)
     if settings.kv_cache_dtype is not KVCacheDType.FP8:
         return plain
     if is_latent:
@@ -63,7 +57,7 @@ def size_pool(
 ) -> tuple[int, Limits]:
     """Returns the number of blocks, and limits under which every request fits the pool.
 
-    `layout` is this rank's. All ranks call it together, and get the same answer.
+    All ranks call it together, and get the same answer.
     """
     weight = model.output_embeddings
     if weight.is_cuda:
@@ -73,25 +67,28 @@ def size_pool(
         spare_bytes = budget_bytes - sum(
             p.nbytes for p in (*model.parameters(), *model.draft_weights)
         )
-    affordable = max(spare_bytes, 0) // layout.block_bytes
-    min_blocks = layout.blocks_for(settings.max_model_len or 2)
+    block_bytes, chunk_tokens = layout.block_bytes(model.group.shard), limits.max_num_batched_tokens
+    affordable = max(spare_bytes, 0) // block_bytes
+    min_blocks = layout.peak_blocks(settings.max_model_len or 2, chunk_tokens)
     needed = settings.num_gpu_blocks_override or min_blocks
     if affordable < needed:
         remedy = "raise --gpu-memory-utilization, " if weight.is_cuda else ""
         raise BatonError(
-            f"too little memory: {needed:,} KV blocks take {gib(needed * layout.block_bytes)}, and "
+            f"too little memory: {needed:,} KV blocks take {gib(needed * block_bytes)}, and "
             f"the model leaves {gib(max(spare_bytes, 0))} of this rank's {gib(budget_bytes)}; "
             f"{remedy}lower --max-model-len or --num-gpu-blocks-override, or run fewer nodes"
         )
 
     on_cpu = min(
-        max(CPU_POOL_BYTES // (layout.block_bytes * model.group.shard.size), min_blocks), affordable
+        max(CPU_POOL_BYTES // (block_bytes * model.group.shard.size), min_blocks), affordable
     )
     num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else on_cpu)
     num_blocks = model.group.min(num_blocks, weight.device)
-    capacity = num_blocks * layout.block_size
+    capacity = layout.max_tokens(num_blocks, chunk_tokens, max(limits.max_model_len, 2))
     if capacity < 2:
-        raise BatonError("a pool of one token fits no request; raise --num-gpu-blocks-override")
+        raise BatonError(
+            f"a pool of {num_blocks} blocks fits no request; raise --num-gpu-blocks-override"
+        )
     if capacity < limits.max_model_len and not model.group.shard.rank:
         log.warning(
             f"the KV pool holds {capacity:,} tokens, so a request is limited to that many and not "
@@ -108,9 +105,9 @@ def _peak_bytes(
     settings: EngineSettings,
 ) -> int:
     """Returns the peak GPU memory of the heaviest step, with a pool of one block."""
-    block = model.output_embeddings.new_zeros(layout.block_bytes, dtype=torch.uint8)
-    cache, draft_cache = view_as_kv_cache(block, layout), view_as_draft_kv_cache(block, layout)
-    runner = ModelRunner(model, cache, limits, grammar_compiler, settings, (), draft_cache)
+    shard = model.group.shard
+    block = model.output_embeddings.new_zeros(layout.block_bytes(shard), dtype=torch.uint8)
+    runner = ModelRunner(model, KVCache(block, layout, shard), limits, grammar_compiler, settings)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     runner.launch(_heaviest_step(layout, limits)).result()

@@ -12,7 +12,7 @@ from baton.core.settings import EngineSettings
 from baton.engine.step import EMPTY_STEP, LaunchedStep, LayerHook, Step, StepShape
 from baton.kernels.attention.selector import select_backend
 from baton.kernels.events import record_event
-from baton.kernels.kv_layout import block_size_of
+from baton.kernels.kv_layout import KVCache
 from baton.kernels.sampling import sample
 from baton.kv_cache.tiers.base import Swap
 from baton.layers.context import ForwardContext
@@ -39,36 +39,32 @@ class ModelRunner:
     def __init__(
         self,
         model: CausalLM,
-        kv_cache: Tensor,
+        kv_cache: KVCache,
         limits: Limits,
         grammar_compiler: GrammarCompiler,
         settings: EngineSettings | None = None,
         tiers: Iterable[TierStorage] = (),
-        draft_kv_cache: Tensor | None = None,
     ) -> None:
-        """The caches are [layers, blocks, ...], as `baton.kernels.kv_layout` lays them out."""
+        """`kv_cache` has the model's layers, and then those of its draft model."""
         self._model = model
         self._forward: Callable[[Tensor, ForwardContext], Tensor] = model.forward
         self._kv_cache = kv_cache
-        self._all_caches = [each for each in (kv_cache, draft_kv_cache) if each is not None]
-        self._device = kv_cache.device
+        self._layer_caches = model.kv_spec.bind(kv_cache.layers)
+        self._device = kv_cache.data.device
         self._max_tokens = limits.max_num_batched_tokens
-        block_size = block_size_of(kv_cache[0], model.kv_spec.head_dim)
         settings = settings or EngineSettings()
         max_drafts = settings.speculative_config.max_drafts if settings.speculative_config else 0
-        buffers = InputBuffers(limits, block_size, model.group, self._device, max_drafts)
+        buffers = InputBuffers(limits, kv_cache.layout, model.group, self._device, max_drafts)
         self._buffers = buffers
         self._logits = logits = model.output_embeddings.new_empty(
             max(buffers.max_spans, buffers.max_draft_step_tokens), model.vocab_size
         )
         self._prefix_groups: PrefixGroupFinder | None = None
         if select_backend(self._device).uses_shared_prefixes and not model.kv_spec.is_latent:
-            token_bytes = kv_cache[0, 0].nbytes // block_size
-            tables = buffers.batch.block_tables
-            self._prefix_groups = PrefixGroupFinder(tables, block_size, token_bytes)
+            self._prefix_groups = PrefixGroupFinder.of(kv_cache, buffers.batch.block_tables)
         self._sampler = Sampler(grammar_compiler)
         self._tiers = {tier.name: tier for tier in tiers}
-        shared = RunnerResources(model, kv_cache, draft_kv_cache, buffers, logits, settings)
+        shared = RunnerResources(model, kv_cache, buffers, logits, settings)
         self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
         self._graphs: CudaGraphs | None = None
         self._captured_head = model.head
@@ -86,8 +82,8 @@ class ModelRunner:
             self._add_row(row, request)
         self._buffers.update_block_tables(step)
         for source, target in step.copies:
-            for cache in self._all_caches:
-                cache[:, target] = cache[:, source]
+            for arrays in self._kv_cache.arrays:
+                arrays[:, target] = arrays[:, source]
 
         shape = self._buffers.shape_of(step)
         max_size = 1 + shape.max_drafts  # any graph takes such a span as a short one
@@ -128,12 +124,12 @@ class ModelRunner:
             extension.before_forward(step, embeddings)
 
         # Only a chunk's last token is sampled from. The model drops the others early if it may.
-        metadata, has_chunks = buffers.attn_metadata(inputs), not inputs.shape.samples_every_token
+        metadata, has_chunks = buffers.group_metadata(inputs), not inputs.shape.samples_every_token
         needs_all = any(extension.needs_all_hidden_states(step) for extension in extensions)
         last_tokens = (
             buffers.last_tokens(inputs, metadata) if has_chunks and not needs_all else None
         )
-        context = ForwardContext(metadata, self._kv_cache, on_kv_written, last_tokens)
+        context = ForwardContext(metadata, self._layer_caches, on_kv_written, last_tokens)
         hidden = self._forward(embeddings, context)
         for extension in extensions:
             extension.after_forward(step, inputs, token_ids, hidden, context)
@@ -188,7 +184,7 @@ class ModelRunner:
 
     def use_cpu_graphs(self) -> None:
         """Turns CPU graphs on, and forgets any that were recorded before."""
-        self._forward = CpuGraphs(self._model, (self._kv_cache, self._buffers.block_tables))
+        self._forward = CpuGraphs(self._model, (self._buffers.block_tables,))
 
     def _add_row(self, row: int, request: Request) -> None:
         self._buffers.batch.add_row(row, request)

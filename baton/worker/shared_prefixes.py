@@ -7,13 +7,14 @@ sequences came to share blocks: by the prefix cache, or as choices of one reques
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.core.units import ceil_div
 from baton.engine.step import Span
+from baton.kernels.kv_layout import KVCache
 from baton.kernels.metadata import PREFIX_MULTIPLE, PREFIX_PARTS, PREFIX_TILE_TOKENS
 
 MIN_PREFIX_TOKENS = 256
@@ -47,6 +48,18 @@ class PrefixGroupFinder:
         """`token_bytes` is the size of one token's KV in one layer, on this rank."""
         self._tables, self._block_size = block_tables, block_size
         self._min_saved_tokens = MIN_SAVED_BYTES // token_bytes
+
+    @classmethod
+    def of(cls, kv_cache: KVCache, block_tables: NDArray[np.int32]) -> Self | None:
+        """Returns a finder that reads the tables of cache group 0, unless that has a window.
+
+        Sequences that share blocks there have an equal prefix, which serves every full layer.
+        """
+        layout = kv_cache.layout
+        if not layout.groups[0].keeps_all_blocks:
+            return None
+        layer = next(each.tensor for each in kv_cache.layers if each.group == 0)
+        return cls(block_tables[0], layout.block_size, layer[0].nbytes // layout.block_size)
 
     def find(self, spans: Sequence[Span], max_size: int) -> list[PrefixGroup]:
         """Groups the spans of up to `max_size` tokens, unless that would not pay.

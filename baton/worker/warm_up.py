@@ -7,9 +7,15 @@ from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.engine.step import NewSequence, Span, Step
+from baton.kv_cache.block_table import NewBlocks
 from baton.worker.model_runner import ModelRunner
 
 _MAX_PREFIX_TOKENS = 16_384  # enough for sharing to pay, even in a narrow batch
+
+
+def _in_block_0(layout: KVLayout, tokens: int) -> tuple[NewBlocks, ...]:
+    blocks = [0] * layout.blocks_for(tokens)
+    return tuple(NewBlocks(group, 0, blocks) for group in range(len(layout.groups)))
 
 
 def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
@@ -29,7 +35,7 @@ def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
     return Step(
         tuple(NewSequence(row, Request(pack([0] * n), n, params)) for row, n in enumerate(sizes)),
         tuple(
-            Span(row, 0, size, [0] * size, 0, [0] * layout.blocks_for(size), samples=True)
+            Span(row, 0, size, [0] * size, _in_block_0(layout, size), samples=True)
             for row, size in enumerate(sizes)
         ),
     )
@@ -42,11 +48,11 @@ def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: b
     Only there does attention take short spans of several tokens.
     """
     requests = [Request(pack([0] * length), length, SamplingParams(max_tokens=1))] * decodes
-    blocks = [0] * layout.blocks_for(length)
-    spans = [Span(row, length - 1, 1, [0], 0, blocks, samples=True) for row in range(decodes)]
+    blocks = _in_block_0(layout, length)
+    spans = [Span(row, length - 1, 1, [0], blocks, samples=True) for row in range(decodes)]
     if with_prompt:
         requests.append(Request(pack([0, 0]), 2, SamplingParams(max_tokens=1, prompt_logprobs=0)))
-        spans.append(Span(decodes, 0, 2, [0, 0], 0, [0] * layout.blocks_for(2), samples=True))
+        spans.append(Span(decodes, 0, 2, [0, 0], _in_block_0(layout, 2), samples=True))
     return Step(tuple(NewSequence(row, each) for row, each in enumerate(requests)), tuple(spans))
 
 

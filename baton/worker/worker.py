@@ -21,8 +21,9 @@ from baton.core.weight_updates import (
     UpdateBucket,
     ValidateCheckpoint,
 )
-from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.kernels.kv_layout import KVCache
 from baton.layers.moe import MoE
+from baton.models import flops
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
@@ -71,11 +72,12 @@ class Worker:
         self._grammar_compiler = grammar_compiler
         self.processor = Idefics3Processor.for_model(config.model)
         self.has_experts = any(isinstance(module, MoE) for module in model.modules())
+        self.windows = flops.windows(model)
         self.limits = limits
         self.layout = layout
         self.num_blocks = num_blocks
         self.host_blocks = host_blocks
-        self.swap_policy = swap_policy(model, layout.for_shard(self._shard), limits, config.engine)
+        self.swap_policy = swap_policy(model, layout, limits, config.engine)
         self._on_gpu = config.engine.device is Device.CUDA
         self._weights = WeightStore(model, config.model, config.endpoint, config.token)
         self._epochs = count(1)
@@ -164,11 +166,10 @@ class Worker:
         config, engine, layout = self._config, self._config.engine, self.layout
         spec = layout.pool_spec(self.num_blocks, self._shard)
         pool = allocate(spec, engine.device, config.folder)
-        kv_cache = view_as_kv_cache(pool.data, layout.for_shard(self._shard))
-        draft_cache = view_as_draft_kv_cache(pool.data, layout.for_shard(self._shard))
-        tiers = [HostStorage(kv_cache, self.host_blocks, draft_cache)]
+        kv_cache = KVCache(pool.data, layout, self._shard)
+        tiers = [HostStorage(kv_cache, self.host_blocks)]
         runner = ModelRunner(
-            self._model, kv_cache, self.limits, self._grammar_compiler, engine, tiers, draft_cache
+            self._model, kv_cache, self.limits, self._grammar_compiler, engine, tiers
         )
         self._reset_graphs(runner, lazily)
         transport_config = TransportConfig(

@@ -56,7 +56,8 @@ def run(config: ServeConfig) -> Report:
 
 
 async def _first_tokens_ms(plan: LaunchPlan, length: int) -> dict[str, float]:
-    blocks = _PROMPTS_PER_TIER * ceil_div(length + 1, plan.engine.block_size)
+    table_length = ceil_div(length + 1, plan.engine.block_size)
+    blocks = _PROMPTS_PER_TIER * plan.device_info.cache_groups * table_length
     host_gib = blocks * plan.device_info.block_bytes / GIB
     async with running_cluster(
         plan, max_model_len=length + 1, num_gpu_blocks_override=blocks, swap_space=host_gib

@@ -65,9 +65,12 @@ async def measure(
     """Times a workload and works out its floor. A prompt is shortened to fit the model."""
     if isinstance(work, Decode):
         time_s, kv_tokens = await timer.time_decode(work)
-        floor_s = MemoryFloor(costs).predict_s(StepLoad.decode(work.batch, kv_tokens))
+        outside = (length := kv_tokens // work.batch) - costs.windows.keys(length - 1)
+        load = StepLoad.decode(work.batch, kv_tokens - work.batch * outside)
+        floor_s = MemoryFloor(costs).predict_s(load)
     else:
         work = work._replace(prompt_tokens=min(work.prompt_tokens, timer.max_model_len - 1))
-        time_s, load = await timer.time_prefill(work), StepLoad().plus(0, work.prompt_tokens)
+        time_s = await timer.time_prefill(work)
+        load = StepLoad().plus(0, work.prompt_tokens, costs.windows)
         floor_s = work.prompts * ComputeFloor(costs).predict_s(load)
     return Measurement(f"{work}{note}", 1e3 * time_s, 1e3 * floor_s)

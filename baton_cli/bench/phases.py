@@ -39,10 +39,11 @@ class PhasedWorkload:
         )
 
     def _prefill_s(self, prompt: int) -> float:
-        return self._shape.profile.predict_s(StepLoad().plus(0, prompt))
+        return self._shape.profile.predict_s(StepLoad().plus(0, prompt, self._shape.windows))
 
     def _decode_s(self, lengths: Lengths) -> float:
-        shape, context = self._shape, lengths.prompt + lengths.output // 2
+        shape = self._shape
+        context = shape.windows.keys(lengths.prompt + lengths.output // 2 - 1)
         for batch in range(min(shape.max_num_seqs, shape.pool_tokens // context), 0, -1):
             step_s = shape.profile.predict_s(StepLoad.decode(batch, batch * context))
             if step_s <= self._slo.tpot_s:

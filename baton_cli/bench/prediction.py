@@ -73,7 +73,10 @@ async def _compare(
 
     async with running_cluster(plan) as cluster:
         shapes = {  # with the pools that the nodes really have
-            node.role: replace(shape, pool_tokens=node.blocks["total"] * shape.block_size)
+            node.role: replace(
+                shape,
+                pool_tokens=node.blocks["total"] * shape.block_size // len(shape.layout.groups),
+            )
             for node in await cluster.nodes()
         }
         burst = [replace(request, arrival_s=0.0) for request in trace]

@@ -42,8 +42,12 @@ class NodeBounds:
         profile = shape.profile
         prompts, outputs = np.array([(r.prompt_tokens, r.output_tokens) for r in trace], float).T
         cached, steps = np.array(_cached_tokens(trace)), outputs - 1
-        fits, contexts = prompts + outputs <= shape.max_model_len, prompts + outputs / 2
-        pairs = (prompts**2 - cached**2) / 2
+        fits, windows = prompts + outputs <= shape.max_model_len, shape.windows
+        contexts = np.array([windows.keys(int(n) - 1) for n in prompts + outputs / 2], float)
+        starts_and_sizes = zip(
+            cached.tolist(), (prompts - cached).astype(int).tolist(), strict=True
+        )
+        pairs = np.array([windows.pairs(*each) for each in starts_and_sizes], float)
         prompts_s = (prompts - cached) * profile.token_s + pairs * profile.pair_s
         single_step_s, reads_s = shape.decode_steps_s[1], contexts * profile.kv_token_s
 

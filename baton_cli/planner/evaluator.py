@@ -146,7 +146,8 @@ class LayoutEvaluator:
                 elif not outcome.error and outcome.ttft_s > slo.ttft_s:
                     end, start = outcome.request.prompt_tokens, outcome.cached_tokens
                     # More nodes would not help a prompt that misses the target even alone.
-                    if profile.predict_s(StepLoad().plus(start, end - start)) < slo.ttft_s:
+                    load = StepLoad().plus(start, end - start, profile.costs.windows)
+                    if profile.predict_s(load) < slo.ttft_s:
                         misses_by_role[role_that_delayed(outcome.request.arrival_s)] += 1
                 yield outcome
 

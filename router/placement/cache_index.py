@@ -1,10 +1,13 @@
 """Indexes which nodes have which blocks cached, on the device or in the host tier."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from router.placement.nodes import Column
+from baton.core.block_hashes import group_routing_key
+from baton.core.kv import KVLayout
+from router.placement.nodes import Column, Mask
 
 
 class CacheIndex:
@@ -43,6 +46,28 @@ class CacheIndex:
         _fill(hits, matching, len(keys))
         return hits
 
+    def hits_with_windows(self, keys: Sequence[int], limits: Column, layout: KVLayout) -> Column:
+        """Returns each slot's longest prefix, up to its limit, whose windows its node caches.
+
+        As on the node, a missing block moves a prefix's end back to that block.
+        """
+        kinds = {group: layout.groups[group] for group in layout.reported_groups}
+        windows = [(group, kind) for group, kind in kinds.items() if not kind.keeps_all_blocks]
+        hits, reported, expected = np.zeros_like(limits), self._reported, self._expected
+        by_end = defaultdict(int, {end: _mask(limits == end) for end in set(limits.tolist())})
+        while by_end and (end := max(by_end)):
+            nodes = by_end.pop(end)
+            for group, kind in windows:
+                for depth in range(kind.first_needed(end), end):
+                    key = keys[depth]
+                    having = reported.get(group_routing_key(key, group), 0) | expected.get(key, 0)
+                    if lacking := nodes & ~having:
+                        by_end[depth] |= lacking
+                        if not (nodes := nodes ^ lacking):
+                            break
+            _fill(hits, nodes, end)
+        return hits
+
 
 def _set_bit(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
     bit = 1 << slot
@@ -55,6 +80,10 @@ def _clear_bit(index: dict[int, int], slot: int, keys: Iterable[int]) -> None:
     for key in keys:
         if nodes := index.pop(key, 0) & others:
             index[key] = nodes
+
+
+def _mask(slots: Mask) -> int:
+    return int.from_bytes(np.packbits(slots, bitorder="little").tobytes(), "little")
 
 
 def _fill(column: Column, nodes: int, value: int) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.cache_index import CacheIndex
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
@@ -27,6 +28,8 @@ class FingerprintGroup:
         self.running_prefixes = RunningPrefixes()
         self.slots: dict[NodeView, int] = {}
         self._fingerprint = first_node.fingerprint
+        self._layout = first_node.fingerprint.layout
+        self._token_budgets: set[int] = set()  # of the nodes that it has had
         self._disaggregate = settings.disaggregate
         self._policy = POLICIES[settings.policy]
         self._nodes: list[NodeView | None] = []  # by slot
@@ -40,6 +43,7 @@ class FingerprintGroup:
             self._columns = NodeColumns(*self._table)
         self.slots[node] = slot = self._nodes.index(None)
         self._nodes[slot] = node
+        self._token_budgets.add(node.info.limits.max_num_batched_tokens)
         self.refresh(node)
 
     def refresh(self, node: NodeView) -> None:
@@ -55,7 +59,8 @@ class FingerprintGroup:
         """Filters out the nodes that cannot take the request, and chooses among the rest."""
         nodes, request = self._columns, wanted.request
         sequences = len(request.choices)
-        blocks = blocks_to_reserve(request, self._fingerprint.layout)
+        # After a preemption, even a decode node has to compute the prompt itself.
+        blocks = self._blocks_to_reserve(request, remote_prefill=False)
         fits = nodes.max_model_len >= request.max_len
         fits_if_idle = fits & (nodes.max_sequences >= sequences) & (nodes.usable_blocks >= blocks)
         if wanted.is_isolated:
@@ -71,10 +76,26 @@ class FingerprintGroup:
             prefillers[:] = False
         if not _any(owners):
             return Delay.NO_NODE
-        owners &= (nodes.available_sequences >= sequences) & (nodes.available_blocks >= blocks)
-        return self._choose(wanted, owners, prefillers) if _any(owners) else Delay.BUSY
+        has_room = could_compute = nodes.available_blocks >= blocks
+        if not self._layout.keeps_all_blocks and _any(prefillers):
+            has_room = nodes.available_blocks >= self._blocks_to_reserve(request, True)
+        owners &= (nodes.available_sequences >= sequences) & has_room
+        if not _any(owners):
+            return Delay.BUSY
+        return self._choose(wanted, owners, prefillers, could_compute)
 
-    def _place_isolated(self, fits_if_idle: Mask, blocks: int) -> PlacementResult:
+    def _blocks_to_reserve(self, request: Request, remote_prefill: bool) -> Column | int:
+        """Returns what each node would reserve. With a window, that depends on its token budget."""
+        by_budget = {
+            budget: blocks_to_reserve(request, self._layout, budget, remote_prefill)
+            for budget in self._token_budgets
+        }
+        if len(counts := set(by_budget.values())) == 1:
+            return counts.pop()
+        budgets = self._columns.token_budget
+        return np.select([budgets == each for each in by_budget], list(by_budget.values()))
+
+    def _place_isolated(self, fits_if_idle: Mask, blocks: Column | int) -> PlacementResult:
         """Chooses the node with the fewest sequences. It will run the request once it is empty."""
         nodes = self._columns
         # An idle node that lacks the blocks has lost them to transfers that may never end.
@@ -84,8 +105,13 @@ class FingerprintGroup:
         slot = self._cheapest(nodes.sequences, hosts)
         return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
 
-    def _choose(self, wanted: PlacementRequest, owners: Mask, prefillers: Mask) -> PlacementResult:
-        """Chooses the node that computes the prompt, and then the one of `owners` that decodes."""
+    def _choose(
+        self, wanted: PlacementRequest, owners: Mask, prefillers: Mask, could_compute: Mask
+    ) -> PlacementResult:
+        """Chooses the node that computes the prompt, and then the one of `owners` that decodes.
+
+        The nodes of `could_compute` have the blocks to do both.
+        """
         nodes, policy, hands_off = self._columns, self._policy, _any(prefillers)
         candidates, soon = prefillers if hands_off else owners, nodes.can_start_soon == 1
         may_stay_local = hands_off and self._disaggregate is Disaggregate.AUTO
@@ -95,11 +121,12 @@ class FingerprintGroup:
         has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
         needs_hashes = may_stay_local or (has_choice and policy.is_cache_aware)
         keys = wanted.block_keys(self._fingerprint) if needs_hashes else ()
-        hits = self.cache_index.hits(keys, len(self._nodes))
-        cached = hits * self._fingerprint.layout.block_size
-        missing = len(wanted.request.token_ids) - cached
+        num_tokens, block_size = len(wanted.request.token_ids), self._layout.block_size
+        hits, hand_off_hits = self._hits(keys)
+        cached = hits * block_size
+        missing = num_tokens - cached
         if may_stay_local:
-            local = owners & soon & nodes.fits_in_headroom(missing, cached)
+            local = owners & could_compute & soon & nodes.fits_in_headroom(missing, cached)
             if _any(local):
                 candidates, hands_off = local, False
 
@@ -114,6 +141,9 @@ class FingerprintGroup:
                 return Delay.BUSY
             slot = self._cheapest(costs, candidates & soon)
 
+        if hands_off and hand_off_hits is not hits:
+            cached = hand_off_hits * block_size
+            prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
         owner = self._cheapest(policy.decode_cost(nodes, prompt), owners) if hands_off else slot
         return Placement(
             cost=int(costs[slot]),
@@ -125,12 +155,29 @@ class FingerprintGroup:
             shared_tokens=int(prompt.shared[owner]),
         )
 
+    def _hits(self, keys: tuple[int, ...]) -> tuple[Column, Column]:
+        """Returns the blocks that each node need not compute, and those that it need not be sent.
+
+        They differ where a node has a prefix in its full layers, and lacks the window at its end.
+        """
+        index, layout, slots = self.cache_index, self._layout, len(self._nodes)
+        if not layout.groups[0].keeps_all_blocks:
+            hits = index.hits_with_windows(keys, np.full(slots, len(keys)), layout)
+            return hits, hits
+        full = index.hits(keys, slots)
+        if layout.keeps_all_blocks:
+            return full, full
+        return index.hits_with_windows(keys, full, layout), full
+
     def _prompt_tokens(
         self, keys: tuple[int, ...], cached: Column, missing: Column
     ) -> PromptTokens:
-        running, block_size = self.running_prefixes, self._fingerprint.layout.block_size
+        running, block_size = self.running_prefixes, self._layout.block_size
         # Only the prefix cache shares blocks, so a hand-off that is under way has none to share.
         shared = np.minimum(running.hits(keys, len(cached)) * block_size, cached)
+        if not self._layout.keeps_all_blocks:  # only the full layers go on sharing a prefix
+            kinds = self._layout.groups
+            shared = shared * sum(kind.keeps_all_blocks for kind in kinds) // len(kinds)
         blocks, requests = running.longest_common(keys, POPULAR_REQUESTS)
         if not blocks:
             return PromptTokens(missing, shared, np.zeros_like(missing))

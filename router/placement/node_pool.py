@@ -94,7 +94,8 @@ class NodePool:
     def add_pending_load(self, nodes: Placement, wanted: PlacementRequest) -> PendingLoad:
         """Counts a placed request against its nodes. All three `clear_` methods must follow."""
         decode, prompt_node, request = nodes.decode, nodes.computes_prompt, wanted.request
-        blocks = blocks_to_reserve(request, decode.info.fingerprint.layout)
+        layout, budget = decode.info.fingerprint.layout, decode.info.limits.max_num_batched_tokens
+        blocks = blocks_to_reserve(request, layout, budget, nodes.prefill is not None)
         group = self._group_of[prompt_node]
         running, decode_slot = group.running_prefixes, group.slots[decode]
         load = PendingLoad(nodes, len(request.choices), blocks, running, decode_slot)

@@ -93,19 +93,23 @@ class NodeView:
     def column_values(self) -> tuple[int, ...]:
         """Returns this node's value for each field of `NodeColumns`, in order."""
         status, limits = self.status, self.info.limits
-        block_size, headroom = self.info.fingerprint.layout.block_size, status.prefill_headroom
+        layout, headroom = self.info.fingerprint.layout, status.prefill_headroom
+        # A token that all layers keep takes a place in a block of each cache group.
+        block_size, groups = layout.block_size, len(layout.groups)
+        held_tokens = (status.blocks.held + self.pending_blocks) * block_size // groups
         return (
             self.is_ready and limits.max_model_len,
             self.decodes,
             self.can_start_soon,
             limits.max_num_seqs,
+            limits.max_num_batched_tokens,
             self.usable_blocks,
             status.free_capacity.sequences - self.pending_sequences,
             status.free_capacity.blocks - self.pending_blocks,
             self.backlog + self.held_tokens,
-            (status.blocks.held + self.pending_blocks) * block_size - self.pending_shared_tokens,
+            held_tokens - self.pending_shared_tokens,
             self.shared_tokens,
-            max(status.blocks.free - status.spare_blocks, 0) * block_size,
+            max(status.blocks.free - status.spare_blocks, 0) * block_size // groups,
             status.running + status.waiting + self.pending_sequences,
             self.last_placed,
             headroom.tokens - self.backlog if headroom else LOCAL_TOKENS,
@@ -120,6 +124,7 @@ class NodeColumns(NamedTuple):
     decodes: Column
     can_start_soon: Column
     max_sequences: Column
+    token_budget: Column
     usable_blocks: Column
     available_sequences: Column  # that it could reserve now
     available_blocks: Column

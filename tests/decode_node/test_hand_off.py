@@ -40,7 +40,7 @@ def test_the_decode_node_computes_none_of_the_prompt(cluster, prompt, max_tokens
     assert cluster.nodes["decode-0"].scheduler.stats().computed_tokens == max_tokens - 1
     [attempt] = sequence.record.attempts
     assert attempt.decode_computed_prompt_tokens == 0
-    assert attempt.transfer.sent_bytes == LAYOUT.blocks_for(prompt) * LAYOUT.block_bytes
+    assert attempt.transfer.sent_bytes == LAYOUT.blocks_for(prompt) * LAYOUT.block_bytes()
     cluster.assert_idle()
 
 
@@ -236,7 +236,7 @@ def test_hand_offs_that_overlap_keep_one_copy_of_their_shared_prefix():
     assert blocks(cluster, "decode-0").held >= 2 * 4
     cluster.frozen.clear()
     cluster.settle(until=lambda: len(scheduler.running) == 2)
-    first, second = (sequence.block_table.blocks for sequence in scheduler.running)
+    first, second = (sequence.block_table.groups[0].blocks for sequence in scheduler.running)
     assert first[:3] == second[:3]
     assert first[3] != second[3]
     cluster.settle()

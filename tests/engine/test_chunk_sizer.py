@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams, Token
@@ -21,7 +21,7 @@ from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton_cli.planner.simulation.profile import LLAMA_8B_ON_H100
 
-LAYOUT = KVLayout(1, 1, 1, 512, "none", element_bytes=2)
+LAYOUT = KVLayout.of([CacheSpec(1, 1)], 512, "none", element_bytes=2)
 BUDGET, TARGET_S = 8192, 0.015
 
 

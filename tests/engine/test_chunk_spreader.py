@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams, Token
@@ -22,7 +22,7 @@ from baton.kv_cache.tiers.host import HostTier
 from tests.support.fakes import expected, oracle, request
 from tests.support.scheduler import FakeEngine
 
-LAYOUT = KVLayout(1, 1, 1, 16, "none", element_bytes=2)
+LAYOUT = KVLayout.of([CacheSpec(1, 1)], 16, "none", element_bytes=2)
 
 
 class Node:
@@ -113,7 +113,7 @@ def test_equal_prompts_still_compute_their_prefix_once():
 
 @pytest.mark.parametrize(("period", "first_step"), [(1, 3008), (2, 1024), (64, 1024)])
 def test_prompts_are_not_spread_while_most_steps_have_drafts(period, first_step):
-    node, plain = Node(), Span(0, 5, 1, [], 0, [], True)
+    node, plain = Node(), Span(0, 5, 1, [], (), True)
     for index in range(128):
         span = plain if index % period else plain._replace(size=3, drafts=(1, 2))
         node.spreader.observe(Step((), (span,)), StepTiming())

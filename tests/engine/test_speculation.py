@@ -81,7 +81,7 @@ def test_the_next_step_is_launched_before_the_drafts_are_verified():
     [ahead], [behind] = engine.in_flight[0].spans, engine.launch().spans
     assert (ahead.start, ahead.size, ahead.max_shift) == (3, 5, 0)
     assert (behind.start, behind.size, behind.max_shift, behind.token_ids) == (4, 5, 4, [])
-    assert len(sequence.block_table.blocks) * BLOCK >= 4 + 4 + 5
+    assert len(sequence.block_table.groups[0].blocks) * BLOCK >= 4 + 4 + 5
     assert [len(engine.finish()), len(engine.finish())] == [2, 1]
 
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from baton.core.kv import CacheSpec, KVLayout
 from baton.core.node import Limits
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import SHORT_SPAN, Span, Step, StepShape
 from baton.kernels.attention.selector import get_backend
 from baton.kernels.metadata import AttentionOptions
+from baton.kv_cache.block_table import NewBlocks
 from baton.worker.input_buffers import InputBuffers
 from baton.worker.shared_prefixes import MIN_SAVED_BYTES, PrefixGroupFinder
 
@@ -41,16 +43,16 @@ def compare(
         for own_tokens, size in members:
             length = len(prefix) * block + own_tokens
             own = range(num_blocks, num_blocks := num_blocks - (-own_tokens // block))
-            spans.append(
-                Span(len(spans), length - size, size, [0] * size, 0, [*prefix, *own], True)
-            )
+            blocks = (NewBlocks(0, 0, [*prefix, *own]),)
+            spans.append(Span(len(spans), length - size, size, [0] * size, blocks, True))
     spans = [spans[index] for index in torch.randperm(len(spans)).tolist()]
     step = Step((), tuple(sorted(spans, key=lambda span: span.size > SHORT_SPAN)))
 
     limits, device = Limits(16_384, len(spans) + padding, 4096, 1), torch.device(backend.device)
-    buffers = InputBuffers(limits, block, TensorParallelGroup(), device)
+    layout = KVLayout.of([CacheSpec(kv_heads, dim)], block, "float32", 4)
+    buffers = InputBuffers(limits, layout, TensorParallelGroup(), device)
     buffers.update_block_tables(step)
-    groups = PrefixGroupFinder(buffers.batch.block_tables, block, MIN_SAVED_BYTES).find(
+    groups = PrefixGroupFinder(buffers.batch.block_tables[0], block, MIN_SAVED_BYTES).find(
         step.spans, SHORT_SPAN
     )
     shape = step.shape()
@@ -60,7 +62,9 @@ def compare(
         shape = StepShape(tokens + padding, rows, rows, SHORT_SPAN, None)
     if drafts:
         shape = StepShape.with_drafts(tokens + padding, drafts)
-    batch = buffers.attn_metadata(buffers.load(step, shape._replace(shares_prefixes=True), groups))
+    [batch] = buffers.group_metadata(
+        buffers.load(step, shape._replace(shares_prefixes=True), groups)
+    )
 
     options = AttentionOptions(dim**-0.5, dim)._replace(**options)
     kv = [torch.randn(num_blocks, kv_heads, block, each) for each in (dim, options.value_dim)]

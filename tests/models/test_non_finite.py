@@ -12,7 +12,7 @@ from baton.core.request import BadWord, PoolingType, TokenBias
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.speculation.speculator import Speculator
-from baton.kernels.kv_layout import view_as_kv_cache
+from baton.kernels.kv_layout import KVCache
 from baton.models.loader import load_model
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
@@ -143,12 +143,9 @@ def broken_spans(folder, device, dtype, fp8_cache, name=None):
     model = load_model(config, LoadFormat.AUTO, 32, dtype, torch.device(device))
     if name:
         model.get_parameter(name).view(-1)[-1] = torch.nan
-    layers, _, kv_heads, dim, is_latent = model.kv_spec
-    plain = KVLayout(layers, kv_heads, dim, 8, str(dtype)[6:], dtype.itemsize, is_latent)
+    plain = KVLayout.of(model.kv_spec.cache_specs, 8, str(dtype)[6:], dtype.itemsize)
     layout = plain.in_fp8() if fp8_cache else plain
-    cache = view_as_kv_cache(
-        torch.zeros(layout.block_bytes, dtype=torch.uint8, device=device), layout
-    )
+    cache = KVCache(torch.zeros(layout.block_bytes(), dtype=torch.uint8, device=device), layout)
     runner = ModelRunner(model, cache, Limits(32, 1, 8, config.vocab_size), GrammarCompiler(config))
     return runner.launch(dummy_step(layout, [5])).result().non_finite
 
@@ -172,7 +169,7 @@ def test_one_key_of_nan_is_not_passed_over(tiny_model):
     engine = Engine(tiny_model)
     cache = engine.cache()
     engine.run(request(PROMPT, 1), cache=cache)
-    engine.kv[1, 0, 0, 0, 3, 0] = torch.nan  # a key of the first block
+    engine.kv[1][0, 0, 0, 3, 0] = torch.nan  # a key of the first block
     short, long = (request(PROMPT[:8] + rest, 1) for rest in ([1], PROMPT[20:36]))
     assert all(map(has_failed, engine.run(short, long, cache=cache)))
     assert engine.run(short, cache=cache)[0].failure is None

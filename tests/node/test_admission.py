@@ -59,7 +59,9 @@ def test_a_busy_node_takes_the_work_that_its_state_allows(history, state, grant_
     apply(*history)
     assert node.core.status().state == state
     assert apply(Submit(9, request(3, 9))) == [Accepted(9) if state == "ready" else Refused(9)]
-    grant = Grant(GrantId("decode", 1), "mixed-0", 1, node.info.fingerprint, request(3, 2), (0,))
+    grant = Grant(
+        GrantId("decode", 1), "mixed-0", 1, node.info.fingerprint, request(3, 2), (0,), (0,)
+    )
     assert apply(grant) == ([GrantDrained(grant.id, grant_refusal)] if grant_refusal else [])
 
 

@@ -8,7 +8,16 @@ from baton.core.kv_transfer import TransferTimedOut
 from baton.engine.chunk_spreader import ChunkSpreader
 from baton.kv_cache.tiers.host import SwapPolicy
 from decode_node.role import GRANT_TIMEOUT_S
-from tests.support.fakes import FakeCluster, FakeNode, answer, expected, oracle, request
+from tests.support.fakes import (
+    LAYOUT,
+    WINDOW_LAYOUTS,
+    FakeCluster,
+    FakeNode,
+    answer,
+    expected,
+    oracle,
+    request,
+)
 
 NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
 TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
@@ -17,7 +26,7 @@ TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
 class World:
     """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
-    def __init__(self, transports, budget, caching, miss_period, multiple):
+    def __init__(self, layout, transports, budget, caching, miss_period, multiple):
         """Nodes draft, and miss once in `miss_period` tokens. They spread prompts over steps of a
         `multiple` of tokens. 0 turns either off.
         """
@@ -25,9 +34,8 @@ class World:
         def make_node(name):
             speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
             spreader = ChunkSpreader(multiple) if multiple else None
-            return FakeNode(
-                name, transports, *caching, speculator, spreader, blocks=12, budget=budget
-            )
+            sizes = {"blocks": layout.peak_blocks(48, budget), "budget": budget, "layout": layout}
+            return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
         self.cluster = FakeCluster(list(map(make_node, NAMES)))
         self.sequences = []
@@ -122,6 +130,7 @@ EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
 @pytest.mark.model  # for its length
 @settings(max_examples=150, phases=[Phase.generate])  # a history takes minutes to shrink
 @given(
+    layout=st.sampled_from([LAYOUT, LAYOUT, *WINDOW_LAYOUTS.values()]),
     transports=st.sampled_from(TRANSPORTS),
     budget=st.integers(2, 9),
     caching=st.tuples(
@@ -134,9 +143,9 @@ EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
     history=st.lists(st.tuples(EVENTS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
 def test_no_history_changes_an_answer_or_leaks_a_block(
-    transports, budget, caching, miss_period, multiple, history
+    layout, transports, budget, caching, miss_period, multiple, history
 ):
-    world = World(transports, budget, caching, miss_period, multiple)
+    world = World(layout, transports, budget, caching, miss_period, multiple)
     for event, number in history:
         getattr(world, event)(number)
 

@@ -19,7 +19,9 @@ def test_a_prefill_nodes_step_costs_the_same_however_many_grants_wait():
         node = FakeNode("prefill-0")
         fingerprint = node.info.fingerprint
         messages = [RegisterPool((node.handle,))] + [
-            Grant(GrantId("decode-0", 1 + i), "prefill-0", 1, fingerprint, request(3, 2), (0,))
+            Grant(
+                GrantId("decode-0", 1 + i), "prefill-0", 1, fingerprint, request(3, 2), (0,), (0,)
+            )
             for i in range(grants)
         ]
         actions = node.core.handle_events([Received("decode-0", message) for message in messages])

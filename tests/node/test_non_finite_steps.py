@@ -18,7 +18,7 @@ class SpreadingRunner(FakeRunner):
         result, non_finite = super().run(step), set()
         for index, span in sorted(enumerate(step.spans), key=lambda pair: pair[1].start):
             slots = [
-                (self._tables[span.row][at // 4], at % 4) for at in range(span.start + span.size)
+                (self.tables[span.row, 0][at // 4], at % 4) for at in range(span.start + span.size)
             ]
             self._spoiled -= set(slots[span.start :])
             if POISON in span.token_ids or self._spoiled & set(slots):

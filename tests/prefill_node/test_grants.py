@@ -9,7 +9,7 @@ from baton.core.messages import Commit, Grant, GrantDrained, GrantId, RegisterPo
 from baton.core.request import Token
 from baton.engine.step import StepResult, StepTiming
 from baton.node.events import LaunchStep, Received, Send, StepDone
-from tests.support.fakes import LAYOUT, FakeNode, request
+from tests.support.fakes import LAYOUT, FakeNode, layout_of, request
 
 
 @pytest.fixture
@@ -21,7 +21,9 @@ def node():
 
 @pytest.fixture
 def grant(node):
-    return Grant(GrantId("decode", 5), "prefill-0", 1, node.info.fingerprint, request(5, 2), (3, 9))
+    return Grant(
+        GrantId("decode", 5), "prefill-0", 1, node.info.fingerprint, request(5, 2), (3, 9), (0,)
+    )
 
 
 def receive(node, *messages):
@@ -45,6 +47,8 @@ def test_a_grant_whose_revoke_came_first_never_starts(node, grant):
         ({"prefill_incarnation": "earlier"}, "another incarnation"),
         ({"pool_epoch": 2}, "epoch 2"),
         ({"blocks": (3,)}, "1 blocks were granted for 5 tokens"),
+        ({"first_blocks": ()}, "blocks from [] on"),
+        ({"first_blocks": (2,), "blocks": ()}, "blocks from [2] on were granted for 5 tokens"),
         ({"blocks": (3, 16)}, "block 16 is outside"),
         ({"request": request(64, 1)}, "growing to 65, do not fit"),
         ({"request": request([1, 2, 3, 4, 100], 1)}, "token id 100 is outside"),
@@ -56,9 +60,7 @@ def test_a_stale_or_malformed_grant_is_refused(node, grant, change, reason):
     assert reason in drained.reason
 
 
-@pytest.mark.parametrize(
-    "spec", [LAYOUT.pool_spec(2**32 - 2), replace(LAYOUT, kv_heads=2).pool_spec(16)]
-)
+@pytest.mark.parametrize("spec", [LAYOUT.pool_spec(2**32 - 2), layout_of(None, None).pool_spec(16)])
 def test_a_grant_into_a_pool_of_another_layout_is_refused(grant, spec):
     node = FakeNode("prefill-0")
     [(_, drained)] = receive(node, RegisterPool((replace(node.handle, spec=spec),)), grant)

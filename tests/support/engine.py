@@ -21,7 +21,7 @@ from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.step import StepTiming
-from baton.kernels.kv_layout import view_as_draft_kv_cache, view_as_kv_cache
+from baton.kernels.kv_layout import KVCache
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
@@ -119,7 +119,10 @@ class _InputRecorder(RunnerExtension):
 
 
 class Engine:
-    """A model with a pool of 64 blocks of 8 tokens, which starts full of NaN."""
+    """A model with a pool of 64 blocks of 8 tokens for each cache group, which starts full of NaN.
+
+    Its methods too count blocks for each group.
+    """
 
     def __init__(
         self,
@@ -155,22 +158,22 @@ class Engine:
             dtype=DType.FLOAT32, block_size=8, speculative_config=self.speculation
         )
         layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
-        self._layout = layout.for_shard(model.group.shard)
-        if fp8:
-            self._layout = self._layout.in_fp8()
+        self._layout = layout = layout.in_fp8() if fp8 else layout
+        self._groups, shard = len(layout.groups), model.group.shard
         self._limits = Limits(max_len, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
         self._tile_tokens = (
             processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0
         )
         self._encoder_cache = EncoderCacheManager()
-        nans = torch.full([64 * self._layout.block_bytes], 255, dtype=torch.uint8, device=device)
-        self.kv = cache = view_as_kv_cache(nans, self._layout)
+        size_bytes = 64 * self._groups * layout.block_bytes(shard)
+        nans = torch.full([size_bytes], 255, dtype=torch.uint8, device=device)
+        cache = KVCache(nans, layout, shard)
+        self.kv = [layer.tensor for layer in cache.layers]
         self.grammar_compiler = GrammarCompiler(config)
-        draft_cache = view_as_draft_kv_cache(nans, self._layout)
-        tiers = [HostStorage(cache, 64, draft_cache)]
+        tiers = [HostStorage(cache, 64 * self._groups)]
         self.runner = ModelRunner(
-            model, cache, self._limits, self.grammar_compiler, settings, tiers, draft_cache
+            model, cache, self._limits, self.grammar_compiler, settings, tiers
         )
         self.step_inputs = []  # of the last run: each step's shape, and its tokens if it has drafts
         self.runner._extensions.append(_InputRecorder(self.step_inputs))
@@ -178,9 +181,12 @@ class Engine:
             self.runner.capture_graphs()
 
     def cache(self, blocks=64, host_blocks=0, shares=True):
-        pool = BlockPool(blocks)
+        pool = BlockPool(blocks * self._groups)
         return KVCacheManager(
-            Fingerprint("", self._layout), pool, [HostTier(pool, host_blocks)], shares
+            Fingerprint("", self._layout),
+            pool,
+            [HostTier(pool, host_blocks * self._groups)],
+            shares,
         )
 
     def drafts_of(self, row):

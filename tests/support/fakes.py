@@ -3,12 +3,17 @@
 The fake KV of a token is a hash of all the tokens up to it, and the fake model reads every slot of
 a sequence. So any block that is wrong, stale or late changes the answer. An image's digest also
 serves as its file and as the pixels of each tile, which replace the tile's first token.
+
+With several cache groups, each keeps that hash under its own number, and reads every slot in its
+window. The answer is the same for any layout, unless a slot holds something else.
 """
 
 import random
 from collections import defaultdict, deque
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, product
+from operator import itemgetter
+from typing import NamedTuple
 from unittest.mock import patch
 
 from baton.core.checkpoint import Checkpoint
@@ -19,7 +24,7 @@ from baton.core.desired_state import (
     WeightsInfo,
     WorkerState,
 )
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.kv_transfer import LayerTiming, PoolAddress, PoolHandle, TransferDone
 from baton.core.messages import CallReply, MediaRequest, MediaUpload
 from baton.core.node import Limits, NodeInfo, NodeRole
@@ -45,9 +50,21 @@ from router.dispatch.records import RequestRecord
 from router.dispatch.sequence import RouterSequence
 
 BLOCK = 4
-LAYOUT = KVLayout(1, 1, 8, BLOCK, "float32", 4)
 VOCAB = 50
 NAN_DRAFT = 99  # as a draft, it spoils all the KV of its span, which then gives no token
+
+
+def layout_of(*windows):
+    """Returns the layout of a model with these layers. A window of None is full attention."""
+    return KVLayout.of([CacheSpec(1, 8, window) for window in windows], BLOCK, "float32", 4)
+
+
+LAYOUT = layout_of(None)
+WINDOW_LAYOUTS = {
+    "windows-and-full": layout_of(6, 6, None),
+    "only-windows": layout_of(5),
+    "two-windows": layout_of(2, 9, None),
+}
 
 
 def request(prompt, max_tokens, **params):
@@ -107,14 +124,25 @@ def oracle(errs_at, **options):
     return scripted_speculator(guess, **options)
 
 
+class Slot(NamedTuple):
+    """The fake KV of one token in one cache group."""
+
+    group: int = -1
+    value: int = -1
+    sequence_kv: tuple = ()  # of all tokens, for which a window has no blocks
+
+
 class FakeRunner:
     """Runs steps and swaps of the fake model on a pool of fake KV."""
 
-    def __init__(self):
-        self.blocks = defaultdict(lambda: [-1] * BLOCK)
+    def __init__(self, layout=LAYOUT):
+        groups = zip(layout.layer_groups, layout.layers, strict=True)
+        self._windows = {group: layer.window for group, layer in groups}
+        self._block_size = layout.block_size
+        self.blocks = defaultdict(lambda: [Slot()] * layout.block_size)
         self.weights_id = INITIAL_WEIGHTS_ID
         self._slots, self._encodings = {}, {}
-        self._tables = defaultdict(list)
+        self.tables = defaultdict(dict)  # by row and group
         self._requests, self._last, self._accepted, self._pixels = {}, {}, {}, {}
 
     def swap(self, swap):
@@ -149,18 +177,22 @@ class FakeRunner:
         return result.without(spoiled)._replace(deferred=spoiled) if spoiled else result
 
     def _run(self, span):
-        table = self._tables[span.row]
-        table[span.first_new_block : span.first_new_block + len(span.new_blocks)] = span.new_blocks
+        for group, first, blocks in span.new_blocks:
+            assert min(blocks) >= 0
+            self.tables[span.row, group].update(enumerate(blocks, first))
         start = span.start + (self._accepted[span.row] if span.max_shift else 0)
         assert start <= span.start + span.max_shift
-        kv = [self.blocks[table[at // BLOCK]][at % BLOCK] for at in range(start)]
+        kv = self._read(span.row, start)
         token_ids = [*(span.token_ids or [self._last[span.row]]), *span.drafts]
         assert len(token_ids) == span.size
         request = self._requests[span.row]
         assert start + span.size <= request.max_len
         for at, token in enumerate(token_ids, start):
             kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
-            self.blocks[table[at // BLOCK]][at % BLOCK] = -1 if NAN_DRAFT in span.drafts else kv[-1]
+        written = tuple(kv)
+        for group, at in product(self._windows, range(start, len(kv))):
+            slot = Slot() if NAN_DRAFT in span.drafts else Slot(group, kv[at], written)
+            self._block(span.row, group, at)[at % self._block_size] = slot
 
         known, seed, accepted = len(kv) - len(span.drafts), request.params.seed, []
         for draft in span.drafts:
@@ -171,24 +203,46 @@ class FakeRunner:
         self._last[span.row], self._accepted[span.row] = sampled[0], len(accepted)
         return tuple(map(Token, accepted + sampled)) if span.samples else ()
 
+    def _read(self, row, start):
+        """Returns the KV before `start`, or nonsense if a group's window has a wrong slot."""
+        if not start:
+            return []
+        size = self._block_size
+        kv = self._block(row, 0, start - 1)[(start - 1) % size].sequence_kv
+        for group, window in self._windows.items():
+            first, table = max(start - window + 1, 0) if window else 0, self.tables[row, group]
+            blocks = [self.blocks[table[i]] for i in range(first // size, (start - 1) // size + 1)]
+            slots = list(chain.from_iterable(blocks))[first % size :][: start - first]
+            if tuple(map(itemgetter(1), slots)) != kv[first:start] or {
+                *map(itemgetter(0), slots)
+            } != {group}:
+                return [-1] * start
+        return list(kv[:start])
 
+    def _block(self, row, group, position):
+        return self.blocks[self.tables[row, group][position // self._block_size]]
+
+
+_BLOCKS = 16
 _STARTS = count()  # a node is older than those made after it
 
 
 def node_info(
     name,
-    blocks=16,
+    blocks=_BLOCKS,
     budget=6,
     seqs=4,
     checkpoint="same",
     tokenizer="",
     tile_tokens=0,
     dtype="float32",
+    layout=LAYOUT,
 ):
     role = NodeRole(name.partition("-")[0])
-    limits = Limits(blocks * BLOCK, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
+    max_len = layout.max_tokens(blocks, budget, limit=16 * blocks * BLOCK)
+    limits = Limits(max_len, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
     started_from = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-    fingerprint = Fingerprint(started_from.id(WeightsInfo()), replace(LAYOUT, dtype=dtype))
+    fingerprint = Fingerprint(started_from.id(WeightsInfo()), replace(layout, dtype=dtype))
     info = NodeInfo(name, name, role, "host", name, 0, (), fingerprint, limits, tokenizer)
     return replace(info, checkpoint=started_from, started_unix_s=next(_STARTS))
 
@@ -209,14 +263,15 @@ class FakeNode(HarnessNode):
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
         info = replace(node_info(name, **options), caches_prefixes=shares)
-        blocks = info.limits.max_model_len // BLOCK
+        blocks = options.get("blocks", _BLOCKS)
+        self.layout = info.fingerprint.layout
         self.pool = BlockPool(blocks)
         self.host_tier = HostTier(self.pool, host_blocks, policy)
         cache = KVCacheManager(info.fingerprint, self.pool, [self.host_tier], shares)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
-        handle = PoolHandle(1, LAYOUT.pool_spec(blocks), addresses)
+        handle = PoolHandle(1, self.layout.pool_spec(blocks), addresses)
         super().__init__(info, Scheduler(cache, info.limits, speculator, chunk_policy), handle)
-        self.runner = FakeRunner()
+        self.runner = FakeRunner(self.layout)
         self.writes = deque()  # transfers whose step has run, with their target and transport
         self.worker_state = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))
         self.is_stuck = False  # its worker tasks never end, though it goes on answering
@@ -237,7 +292,7 @@ class FakeNode(HarnessNode):
                 if task.pool_asleep:
                     assert not self.channels
                     assert not self.pool.counts().quarantined
-                    self.runner, pool = FakeRunner(), None
+                    self.runner, pool = FakeRunner(self.layout), None
                 elif not pool:
                     self.handle = replace(self.handle, epoch=self.handle.epoch + 1)
                     pool = (self.handle,)
@@ -318,10 +373,13 @@ class FakeCluster(ClusterHarness):
         node = self.nodes[name]
         transfer, (target, transport) = node.writes.popleft()
         if target in self.nodes:
-            routes = zip(transfer.sources, transfer.targets, transfer.grants, strict=True)
-            for source, block, grant in list(routes)[: 1 if error else None]:
+            routes = list(zip(transfer.sources, transfer.targets, transfer.grants, strict=True))
+            groups = range(len(node.layout.groups))
+            routes = [(g, *route) for g in groups for route in routes[transfer.of_group(g)]]
+            for group, source, block, grant in routes[: 1 if error else None]:
                 if transport == "mapped" or grant in self.nodes[target].allowed:
-                    self.nodes[target].runner.blocks[block] = list(node.runner.blocks[source])
+                    slots = [s if s.group == group else Slot() for s in node.runner.blocks[source]]
+                    self.nodes[target].runner.blocks[block] = slots
         self.handle_events(
             name, [TransferDone(transfer.number, transport, (LayerTiming(1, 2),), error)]
         )

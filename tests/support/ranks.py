@@ -10,6 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from baton.core.kv_transfer import ChannelOpened, KVTransfer
 from baton.core.pool_spec import LayerRegion, PoolSpec
@@ -53,12 +54,13 @@ class Rank:
     def regions(self):
         """A copy of the pool: for each region, [blocks, heads, head_bytes]."""
         spec, data = self._pool.spec, self._pool.data.cpu().numpy().copy()
-        regions = []
-        for region in spec.regions:
-            size = spec.num_blocks * region.heads * region.head_bytes
-            regions.append(data[:size].reshape(spec.num_blocks, region.heads, region.head_bytes))
-            data = data[size:]
-        return regions
+        places = zip(spec.regions, spec.region_starts, spec.region_strides, strict=True)
+        return [
+            as_strided(
+                data[start:], (spec.num_blocks, r.heads, r.head_bytes), (stride, r.head_bytes, 1)
+            ).copy()
+            for r, start, stride in places
+        ]
 
     def allow(self, grant, blocks):
         self._messager.allow(grant, blocks)
@@ -72,10 +74,10 @@ class Rank:
     def close(self):
         self._messager.close("peer")
 
-    def send_blocks(self, sources, targets, grants=None, layers=None):
+    def send_blocks(self, sources, targets, grants=None, layers=None, group_sizes=()):
         """Starts a transfer, with this many layers written already: by default, all."""
         self._hook = self._messager.send_blocks(
-            [KVTransfer(1, "peer", sources, targets, grants or (1,) * len(targets))]
+            [KVTransfer(1, "peer", sources, targets, grants or (1,) * len(targets), group_sizes)]
         )
         self._hook.started()
         self.written(range(self._pool.spec.layers if layers is None else layers))

@@ -14,15 +14,22 @@ from tests.support.fakes import BLOCK, LAYOUT, FakeRunner
 
 class FakeEngine:
     def __init__(
-        self, blocks=32, budget=8, seqs=4, speculator=None, make_tiers=None, chunk_policy=None
+        self,
+        blocks=32,
+        budget=8,
+        seqs=4,
+        speculator=None,
+        make_tiers=None,
+        chunk_policy=None,
+        layout=LAYOUT,
     ):
         """It caches prefixes only if it has `make_tiers`, which is given the device's pool."""
         self.pool = BlockPool(blocks)
         tiers = make_tiers(self.pool) if make_tiers else ()
-        self.kv_cache = KVCacheManager(Fingerprint("", LAYOUT), self.pool, tiers, bool(tiers))
+        self.kv_cache = KVCacheManager(Fingerprint("", layout), self.pool, tiers, bool(tiers))
         limits = Limits(blocks * BLOCK, seqs, budget, 100)
         self.scheduler = Scheduler(self.kv_cache, limits, speculator, chunk_policy)
-        self.runner = FakeRunner()
+        self.runner = FakeRunner(layout)
         self.in_flight = deque()
 
     def add(self, request):

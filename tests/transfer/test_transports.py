@@ -6,8 +6,10 @@ from queue import Empty
 import numpy as np
 import pytest
 
+from baton.core.kv import CacheSpec, KVLayout
 from baton.core.kv_transfer import ChannelOpened, TransferDone
 from baton.core.pool_spec import LayerRegion, PoolSpec
+from baton.core.shard import Shard
 from tests.support.ranks import RemoteRank, plain_pool
 
 pytestmark = pytest.mark.model  # a peer in another process
@@ -78,6 +80,28 @@ def test_scattered_blocks_arrive_and_no_other_byte_changes(connect, writer, owne
     done = writer.outcome()
     assert (done.error, len(done.layers)) == (None, source_spec.layers)
     assert all(map(np.array_equal, owner.regions(), expected))
+
+
+@pytest.mark.parametrize("group_sizes", [(3, 1, 2), (4, 0, 2)], ids=str)
+def test_each_group_sends_its_own_blocks_between_ranks_of_unequal_sizes(
+    connect, writer, owner, group_sizes
+):
+    window, full = CacheSpec(4, 16, window=9), CacheSpec(1, 32)
+    layout = KVLayout.of([window, full, full, window], 4, "float32", 4)
+    assert layout.layer_groups == [1, 0, 0, 2]
+    source_spec, target_spec = layout.pool_spec(10), layout.pool_spec(12, Shard(1, 2))
+    connect(source_spec, target_spec)
+    before, sent = owner.regions(), writer.regions()
+    writer.send_blocks(SOURCES, TARGETS, group_sizes=group_sizes)
+    assert writer.outcome().error is None
+
+    ends, others = [0, *np.cumsum(group_sizes)], sorted({*range(12)} - {*TARGETS})
+    for region, source, old, new in zip(
+        target_spec.regions, sent, before, owner.regions(), strict=True
+    ):
+        own = slice(ends[region.group], ends[region.group + 1])
+        assert np.array_equal(new[[*TARGETS[own]]], source[[*SOURCES[own]]][:, region.head_range])
+        assert np.array_equal(new[others], old[others])
 
 
 def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import LoadFormat, Quantization
 from baton.engine.step import NewSequence, Span, Step
+from baton.kernels.kv_layout import KVCache
 from baton.kernels.norm import add_rms_norm
+from baton.kv_cache.block_table import NewBlocks
 from baton.models.llama import Llama
 from baton.models.loader import load_model
 from baton.worker.cpu_graphs import CpuGraphs
@@ -40,8 +43,9 @@ def open_model(folder, dtype=torch.float32, quantization=Quantization.NONE):
 
 def decode(model, use_graphs):
     """Each step's tokens with their log-probabilities, and the layers that it reported."""
-    layers, _, kv_heads, dim, _ = model.kv_spec
-    cache = model.output_embeddings.new_zeros(layers, 3 * BLOCKS_EACH, kv_heads, 2, BLOCK, dim)
+    dtype = model.output_embeddings.dtype
+    layout = KVLayout.of(model.kv_spec.cache_specs, BLOCK, str(dtype)[6:], dtype.itemsize)
+    cache = KVCache(torch.zeros(3 * BLOCKS_EACH * layout.block_bytes(), dtype=torch.uint8), layout)
     runner = ModelRunner(model, cache, Limits(BLOCK * BLOCKS_EACH, 3, 16, 272), None)
     if use_graphs:
         runner.use_cpu_graphs()
@@ -51,8 +55,8 @@ def decode(model, use_graphs):
     for rows in STEPS:
         spans = []
         for row in rows:
-            blocks = list(range(row * BLOCKS_EACH, (row + 1) * BLOCKS_EACH))
-            spans.append(Span(row, lengths[row], 1, [] if lengths[row] else [row], 0, blocks, True))
+            blocks = (NewBlocks(0, 0, list(range(row * BLOCKS_EACH, (row + 1) * BLOCKS_EACH))),)
+            spans.append(Span(row, lengths[row], 1, [] if lengths[row] else [row], blocks, True))
             lengths[row] += 1
         results.append(
             (runner.launch(Step(new_sequences, tuple(spans)), hook).result(), list(hook))
@@ -96,6 +100,7 @@ def test_a_tensor_that_is_added_to_the_context_is_refreshed_at_each_replay():
     class Context:
         attn_metadata: object
         added: tuple
+        kv_cache: tuple = ()
         last_tokens: None = None
         on_kv_written: object = id
 

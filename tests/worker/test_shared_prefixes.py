@@ -23,7 +23,7 @@ def batch(sequences, sizes=None):
         ]
         tables[row, : len(own)] = own
         size = sizes[row] if sizes else 1
-        spans.append(Span(row, len(own) * BLOCK - size, size, [0] * size, 0, [], True))
+        spans.append(Span(row, len(own) * BLOCK - size, size, [0] * size, (), True))
     return tables, spans
 
 
@@ -83,7 +83,7 @@ def test_a_plan_reads_each_shared_key_once_from_the_right_block_and_fits_its_buf
             position = end
         assert position == length
 
-    layout = input_layout(Step((), tuple(spans)).shape()._replace(shares_prefixes=True))
+    layout = input_layout(Step((), tuple(spans)).shape()._replace(shares_prefixes=True), 1)
     room = range(layout.size)
     assert len(plan.parts) * PREFIX_PART_FIELDS <= len(room[layout.prefix_parts])
     slots = len(room[layout.prefix_tokens]) + PREFIX_PARTS * PREFIX_TILE_TOKENS

@@ -50,10 +50,9 @@ class Frame(NamedTuple):
     def read(cls, connection: socket.socket, spec: PoolSpec) -> Self:
         """Reads a header. Raises `ValueError`, before allocating, if it does not fit the pool."""
         first, regions, offset, size, count = HEADER.unpack(read_exactly(connection, HEADER.size))
-        widths = {region.block_bytes for region in spec.regions[first : first + regions]}
-        if first + regions > len(spec.regions) or len(widths) != 1:
+        if not spec.is_run(range(first, first + regions)):
             raise ValueError(f"there is no run of {regions} equal regions from {first}")
-        if not 0 < size <= widths.pop() - offset:
+        if not 0 < size <= spec.regions[first].block_bytes - offset:
             raise ValueError(f"{size} bytes from {offset} are not inside a block")
         if not 0 < count <= spec.num_blocks:
             raise ValueError(f"{count} blocks do not fit a pool of {spec.num_blocks}")

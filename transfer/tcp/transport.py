@@ -94,14 +94,15 @@ class _TcpChannel(Channel):
         def send(segments: Sequence[Segment], after: DeviceEvent) -> None:
             after.wait()
             try:
-                for regions, source_offset, target_offset, size in segments:
-                    frame = frames.Frame(regions, target_offset, size, grants, targets)
+                for regions, source_offset, target_offset, size, group in segments:
+                    part = transfer.of_group(group)
+                    frame = frames.Frame(regions, target_offset, size, grants[part], targets[part])
                     connection.sendall(frame.to_bytes())
                     rows = self._pool.rows(regions, source_offset, size)
                     if self._buffers:
-                        self._buffers.send(descriptor, rows, sources)
+                        self._buffers.send(descriptor, rows, sources[part])
                     else:
-                        _native.send_rows(descriptor, rows.numpy(), sources, self._timeout_s)
+                        _native.send_rows(descriptor, rows.numpy(), sources[part], self._timeout_s)
                 frames.read_exactly(connection, len(segments) * len(frames.ACK))
             except OSError as error:
                 raise TransferError(f"the connection failed: {error}") from error

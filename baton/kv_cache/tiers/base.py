@@ -23,6 +23,7 @@ class KVTier(Protocol):
     """Keeps blocks that were evicted from the device, by hash, and brings them back.
 
     It gathers copies into its next swap, and holds their device blocks until that swap is done.
+    A block's hash also names its cache group, and a tier treats the blocks of all groups alike.
     """
 
     @property
@@ -39,8 +40,8 @@ class KVTier(Protocol):
     def pin(self, hashes: list[bytes]) -> None:
         """Keeps these blocks in the tier until the `load` that follows is done."""
 
-    def load(self, hashes: list[bytes], blocks: list[int]) -> None:
-        """Queues copies of pinned blocks into device blocks."""
+    def load(self, hashes: list[bytes], blocks: list[int], num_tokens: int) -> None:
+        """Queues copies of pinned blocks into device blocks, which saves computing `num_tokens`."""
 
     def save(self, evicted: list[EvictedBlock]) -> bool:
         """Queues copies of blocks that were just evicted. Returns whether it queued any."""
@@ -66,5 +67,5 @@ class KVTier(Protocol):
     def take_changed_hashes(self) -> set[bytes]:
         """Returns the hashes that were added or removed since the last call."""
 
-    def add_stats(self, stats: EngineStats, block_size: int) -> None:
-        """Fills in its counters. `block_size` is in tokens."""
+    def add_stats(self, stats: EngineStats) -> None:
+        """Fills in its counters."""

@@ -36,7 +36,7 @@ class HostTier(KVTier):
         self._queued = Swap(HOST_TIER, [], [])
         self._queued_slots: list[int] = []  # of the blocks that were evicted, in that order
         self._in_flight: deque[tuple[Swap, list[int]]] = deque()
-        self._loaded_blocks = 0
+        self._loaded_tokens = 0
 
     @property
     def hashes(self) -> Collection[bytes]:
@@ -52,10 +52,10 @@ class HostTier(KVTier):
     def pin(self, hashes: list[bytes]) -> None:
         self.slots.hold(self._slots_of(hashes))
 
-    def load(self, hashes: list[bytes], blocks: list[int]) -> None:
+    def load(self, hashes: list[bytes], blocks: list[int], num_tokens: int) -> None:
         self._device_pool.hold(blocks)
         self._queued.loads.extend(zip(self._slots_of(hashes), blocks, strict=True))
-        self._loaded_blocks += len(blocks)
+        self._loaded_tokens += num_tokens
 
     def save(self, evicted: list[EvictedBlock]) -> bool:
         """With too few slots, keeps the blocks that were evicted last: the starts of prompts."""
@@ -113,9 +113,9 @@ class HostTier(KVTier):
     def take_changed_hashes(self) -> set[bytes]:
         return self.slots.take_changed_hashes()
 
-    def add_stats(self, stats: EngineStats, block_size: int) -> None:
+    def add_stats(self, stats: EngineStats) -> None:
         stats.host_blocks = self.slots.counts()
-        stats.host_hit_tokens = self._loaded_blocks * block_size
+        stats.host_hit_tokens = self._loaded_tokens
         stats.spare_blocks = self._max_spare_blocks
 
     @property

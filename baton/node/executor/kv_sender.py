@@ -1,6 +1,5 @@
 """Sends a node's KV from all of its ranks, to a peer that may have another number of ranks."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -35,19 +34,24 @@ class RankMessager(Protocol):
 
 
 def rank_pairs(sources: Sequence[PoolSpec], targets: Sequence[PoolSpec]) -> list[tuple[int, int]]:
-    """Returns the (source rank, target rank) pairs that have KV heads in common.
+    """Returns the (source rank, target rank) pairs that give each target all its KV heads.
 
     Where several source ranks hold copies of the same heads, they share the targets among them.
     """
-    holders: defaultdict[range, list[int]] = defaultdict(list)
-    for rank, source in enumerate(sources):
-        holders[source.heads].append(rank)
-    return [
-        (ranks[target_rank % len(ranks)], target_rank)
-        for target_rank, target in enumerate(targets)
-        for heads, ranks in holders.items()
-        if heads.start < target.heads.stop and target.heads.start < heads.stop
-    ]
+    by_rank = [[region.head_range for region in spec.regions] for spec in (*sources, *targets)]
+    regions = zip(*by_rank, strict=True)  # the heads of each source rank, and then of each target
+    # The most finely divided come first, since the ranks that supply them may cover the others.
+    divisions = sorted(dict.fromkeys(regions), key=lambda heads: -len(set(heads[: len(sources)])))
+    pairs: list[tuple[int, int]] = []
+    for target in range(len(targets)):
+        writers: list[int] = []
+        for heads in divisions:
+            for head in heads[len(sources) + target]:
+                holders = [rank for rank in range(len(sources)) if head in heads[rank]]
+                if set(holders).isdisjoint(writers):
+                    writers.append(holders[target % len(holders)])
+        pairs += ((rank, target) for rank in writers)
+    return pairs
 
 
 @dataclass
@@ -99,7 +103,7 @@ class ShardedKVSender:
             messager.forbid(grant)
 
     def open(self, peer: str, pool: PoolHandles) -> None:
-        """Opens a channel for every pair of ranks that have heads in common."""
+        """Opens a channel for each of the `rank_pairs`."""
         channels = self._by_peer[peer] = []
         for rank, target in rank_pairs(self._specs, [handle.spec for handle in pool]):
             name = f"{peer}-{next(self._channel_numbers)}"

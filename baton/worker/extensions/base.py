@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.core.request import Request
 from baton.core.settings import EngineSettings
 from baton.engine.step import Step
+from baton.kernels.kv_layout import KVCache
 from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 from baton.worker.input_buffers import InputBuffers, StepInputs
@@ -18,8 +19,7 @@ class RunnerResources(NamedTuple):
     """What the model runner shares with its extensions."""
 
     model: CausalLM
-    kv_cache: Tensor
-    draft_kv_cache: Tensor | None  # of `model.draft_model`
+    kv_cache: KVCache
     buffers: InputBuffers
     logits: Tensor  # [at least max spans, vocabulary]; free to use until the model has run
     settings: EngineSettings

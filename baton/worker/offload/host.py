@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.kernels.block_copy import prepare_copy
 from baton.kernels.events import DeviceEvent, SideStream, record_event
+from baton.kernels.kv_layout import KVCache
 from baton.kv_cache.tiers.base import Swap
 from baton.kv_cache.tiers.host import HOST_TIER
 from baton.worker.device_copy import to_device
@@ -23,35 +24,34 @@ _LONG_RUN_BYTES = 2 << 20
 
 
 class HostStorage(TierStorage):
-    """Keeps KV blocks in pinned host memory, and swaps them layer by layer on side streams."""
+    """Keeps KV blocks in pinned host memory, and swaps them layer by layer on side streams.
+
+    It copies the pool's arrays, so it need not know which cache group a block serves.
+    """
 
     name = HOST_TIER
 
-    def __init__(
-        self, kv_cache: Tensor, num_slots: int, draft_kv_cache: Tensor | None = None
-    ) -> None:
-        """Both caches are [layers, blocks, ...]. A draft model's layers come last."""
-        self._device = device = kv_cache.device
-        caches = [kv_cache] if draft_kv_cache is None else [kv_cache, draft_kv_cache]
-        arrays = [cache.flatten(2).view(torch.uint8) for cache in caches]
+    def __init__(self, kv_cache: KVCache, num_slots: int) -> None:
+        self._device = device = kv_cache.data.device
+        self._layer_arrays, arrays = kv_cache.layer_arrays, kv_cache.arrays
         shapes = [(len(blocks), num_slots, blocks.shape[2]) for blocks in arrays]
         sizes = list(map(math.prod, shapes))
         remedy = "lower --swap-space, which each node takes for itself"
-        memory = allocate_pinned(sum(sizes), kv_cache.is_cuda, remedy)
+        memory = allocate_pinned(sum(sizes), kv_cache.data.is_cuda, remedy)
         slots = map(Tensor.view, memory.split(sizes), shapes)
         self._arrays = list(zip(arrays, slots, strict=True))  # (on the device, on the host)
         # Two streams, since the link carries both directions at once.
         self._save_stream, self._load_stream = SideStream(device), SideStream(device)
-        self._layers_done: Sequence[DeviceEvent] = [record_event(device)] * sum(map(len, caches))
+        self._arrays_done: Sequence[DeviceEvent] = [record_event(device)] * sum(map(len, arrays))
         if num_slots:  # compiles the kernel, while the pool is not in use yet
             self.start(Swap(HOST_TIER, [(0, 0)], [(0, 0)]))()
 
     def start(self, swap: Swap) -> Callable[[], None]:
-        self._layers_done = [done for array in self._arrays for done in self._copy(swap, *array)]
-        return self._layers_done[-1].wait
+        self._arrays_done = [done for array in self._arrays for done in self._copy(swap, *array)]
+        return self._arrays_done[-1].wait
 
     def _copy(self, swap: Swap, blocks: Tensor, slots: Tensor) -> list[DeviceEvent]:
-        """Queues the swap for the layers of one shape. Returns an event for each layer."""
+        """Queues the swap for the arrays of one width. Returns an event for each array."""
         with self._save_stream:
             saves = _BlockCopy(blocks, slots, swap.saves, self._device)
         with self._load_stream:
@@ -72,16 +72,17 @@ class HostStorage(TierStorage):
         return layers_done
 
     def wait_for_swaps(self, all_layers: bool) -> Callable[[int], None] | None:
-        done = self._layers_done[-1:] if all_layers else self._layers_done
-        if done[-1].is_reached():
+        last = self._arrays_done[-1]
+        if last.is_reached():
             return None
+        done = [last] if all_layers else [self._arrays_done[each] for each in self._layer_arrays]
         done[0].wait_on_device()
 
         def wait_for_next(layer: int) -> None:
             if layer + 1 < len(done) and done[layer + 1] is not done[layer]:
                 done[layer + 1].wait_on_device()
 
-        return None if done[0] is done[-1] else wait_for_next
+        return None if done[0] is last else wait_for_next
 
 
 class _BlockCopy:

@@ -26,9 +26,10 @@ class Proposer(RunnerExtension):
 
     def __init__(self, resources: RunnerResources) -> None:
         self._buffers, self._logits = resources.buffers, resources.logits
-        self._kv_cache, self._first_layer = resources.kv_cache, 0
-        if resources.draft_kv_cache is not None:
-            self._kv_cache, self._first_layer = resources.draft_kv_cache, len(resources.kv_cache)
+        model, layers = resources.model, resources.kv_cache.layers
+        self._kv_cache = model.kv_spec.bind(layers)
+        if model.draft_model:
+            self._kv_cache = model.draft_model.kv_spec.bind(layers[model.kv_spec.layers :])
         self._graphs: CudaGraphs | None = None
 
     @abstractmethod
@@ -65,11 +66,7 @@ class Proposer(RunnerExtension):
 
     def _draft_context(self, context: ForwardContext) -> ForwardContext:
         """Returns a step's context for a draft model, whose layers come after the model's."""
-
-        def on_kv_written(layer: int) -> None:
-            context.on_kv_written(self._first_layer + layer)
-
-        return replace(context, kv_cache=self._kv_cache, on_kv_written=on_kv_written)
+        return replace(context, kv_cache=self._kv_cache)
 
     def _run_pass(self, step: Step, token_ids: Tensor | None) -> Tensor:
         """Guesses what each of these spans of one token will sample."""
@@ -85,7 +82,7 @@ class Proposer(RunnerExtension):
 
     def _compute(self, inputs: StepInputs, on_kv_written: LayerCallback) -> Tensor:
         """Samples with the noise that the model will use, so similar logits give the same token."""
-        token_ids, metadata = self._buffers.resolve(inputs), self._buffers.attn_metadata(inputs)
+        token_ids, metadata = self._buffers.resolve(inputs), self._buffers.group_metadata(inputs)
         context = ForwardContext(metadata, self._kv_cache, on_kv_written, None)
         # A drafter that computes NaN only drafts badly, since the model verifies every draft.
         return sample(self.predict(token_ids, context), inputs.sampling_metadata()).clamp_(min=0)

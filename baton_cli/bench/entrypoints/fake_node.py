@@ -5,7 +5,7 @@ import os
 import random
 from contextlib import suppress
 
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.messages import Abort, Accepted, Ended, Message, Submit, TokenBatch, TokenOutput
 from baton.core.node import (
     BlockCounts,
@@ -90,7 +90,7 @@ class FakeNode:
             address=self.address,
             front_pid=os.getpid(),
             ranks=(),
-            fingerprint=Fingerprint(_NAME, KVLayout(0, 0, 0, 16, "none", 0)),
+            fingerprint=Fingerprint(_NAME, KVLayout.of([CacheSpec(1, 1)], 16, "none", 2)),
             limits=Limits(_PLENTY, _PLENTY, _PLENTY, self._vocab_size),
             tokenizer=self._tokenizer,
         )

@@ -45,7 +45,8 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
             size: _shard_bytes(spec, size, max_len, dtype) + draft_bytes for size in spec.sizes
         },
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
-        block_bytes=layout.block_bytes,
+        block_bytes=layout.block_bytes(),
+        cache_groups=len(layout.groups),
         has_fp8=has_fp8,
         without_peer_access=tuple(pairs_without_peer_access()) if device is Device.CUDA else (),
     )

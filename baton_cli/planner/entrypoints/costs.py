@@ -7,7 +7,6 @@ from math import ceil
 
 import torch
 
-from baton.core.kv import KVLayout
 from baton.core.settings import EngineSettings
 from baton.core.units import GIB
 from baton.kernels.events import record_event
@@ -40,28 +39,31 @@ def count_costs(
     model: CausalLM, engine: EngineSettings, read_bytes_per_s: float, flops_per_s: float
 ) -> ModelCosts:
     """Counts the bytes and FLOPs of one rank's shard of a model, which needs no weights."""
-    layout, dtype = rank_kv_layout(model, engine), getattr(torch, engine.dtype)
+    dtype = getattr(torch, engine.dtype)
     (linears, moe_layers), per_token = flops.matmul_layers(model), flops.per_token(model)
     return ModelCosts(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=flops_per_s,
-        layers=layout.layers,
+        layers=len(model.attention_layers),
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in moe_layers),
         expert_share=moe_layers[0].active_fraction if moe_layers else 0.0,
-        kv_bytes_per_token=layout.block_bytes // layout.block_size,
+        kv_bytes_per_token=_kv_bytes_per_token(model, engine),
         layer_flops_per_token=per_token.total(),
         fp8_flops_per_token=per_token[E4M3],
         head_flops=2 * model.output_embeddings.numel(),
         attention_flops_per_pair=flops.per_query_key_pair(model),
+        windows=flops.windows(model),
     )
 
 
-def rank_kv_layout(model: CausalLM, engine: EngineSettings) -> KVLayout:
-    """Returns the KV layout of the rank that holds this shard of the model."""
-    kv_heads = len(model.group.shard.kv_heads(model.kv_spec.kv_heads))
-    return kv_layout_of(model.kv_spec._replace(kv_heads=kv_heads), engine)
+def _kv_bytes_per_token(model: CausalLM, engine: EngineSettings) -> int:
+    """Returns what a rank reads of one token. A layer that shares another's KV reads it again."""
+    layout, shard = kv_layout_of(model.kv_spec, engine), model.group.shard
+    regions = model.kv_spec.bind(layout.pool_spec(0, shard).regions)
+    read = (regions[layer.kv_layer_index] for layer in model.attention_layers)
+    return sum(region.block_bytes for region in read) // layout.block_size
 
 
 def read_rate(device: torch.device) -> float:

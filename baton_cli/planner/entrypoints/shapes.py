@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from baton.core.errors import BatonError
+from baton.core.kv import KVLayout
 from baton.core.settings import Device, EngineSettings, KVCacheDType
 from baton.core.shard import Shard
 from baton.core.units import gib
@@ -14,9 +15,9 @@ from baton.layers.linear import Linear
 from baton.models import flops
 from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta, weight_size_bytes
-from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes
+from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes, kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child
-from baton_cli.planner.entrypoints.costs import count_costs, rank_kv_layout
+from baton_cli.planner.entrypoints.costs import count_costs
 from baton_cli.planner.simulation.profile import CollectiveCost, Profile
 from baton_cli.planner.simulation.shapes import NodeShape, ShapesSpec
 
@@ -30,24 +31,27 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
     """
     config, engine, hardware, shapes = spec.config, spec.engine, spec.hardware, {}
     max_len = engine.max_model_len or config.max_positions
-    _, heads, kv_heads, *_ = build_on_meta(config, max_len, torch.device("cpu")).kv_spec
+    layers = build_on_meta(config, max_len, torch.device("cpu")).attention_layers
+    heads = {(layer.spec.heads, layer.spec.kv_heads) for layer in layers}
     for ranks in range(1, spec.max_ranks + 1):
-        if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+        if any(query % ranks or (kv % ranks and ranks % kv) for query, kv in heads):
             continue
         model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(Shard(0, ranks)))
         weights_bytes = weight_size_bytes(model, getattr(torch, engine.dtype))
-        if blocks := _blocks(spec, model, weights_bytes):
+        layout = kv_layout_of(model.kv_spec, engine)
+        if blocks := _blocks(spec, model, layout, weights_bytes):
             profile = _profile(spec, model)
             has_experts = profile.costs.expert_bytes > 0
             shapes[ranks] = NodeShape(
                 profile,
-                blocks * engine.block_size,
+                blocks * engine.block_size // len(layout.groups),
                 engine.block_size,
                 engine.max_num_seqs,
                 spec.token_budget,
                 max_len,
                 slo=engine.slo,
                 spreads_prompts=spreads_prompts(engine, hardware.device, has_experts),
+                model_layout=layout,
             )
     if not blocks:  # not even at the largest size
         raise BatonError(
@@ -72,20 +76,20 @@ def _profile(spec: ShapesSpec, model: CausalLM) -> Profile:
     return profile.with_fp8_kv() if engine.kv_cache_dtype is KVCacheDType.FP8 else profile
 
 
-def _blocks(spec: ShapesSpec, model: CausalLM, weights_bytes: int) -> int:
+def _blocks(spec: ShapesSpec, model: CausalLM, layout: KVLayout, weights_bytes: int) -> int:
     """Returns the size of a rank's KV pool in blocks, or 0 if the node would not start."""
-    engine, layout = spec.engine, rank_kv_layout(model, spec.engine)
+    engine, block_bytes = spec.engine, layout.block_bytes(model.group.shard)
     spare_bytes = spec.hardware.memory_bytes - weights_bytes
     if spec.hardware.device is Device.CUDA:
         spare_bytes -= int((1 - engine.gpu_memory_utilization) * spec.hardware.memory_bytes)
         spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
         spare_bytes -= _activation_bytes(spec, model)
-    blocks = max(spare_bytes, 0) // layout.block_bytes
-    min_blocks = layout.blocks_for(engine.max_model_len or 2)
+    blocks = max(spare_bytes, 0) // block_bytes
+    min_blocks = layout.peak_blocks(engine.max_model_len or 2, spec.token_budget)
     if blocks < (engine.num_gpu_blocks_override or min_blocks):
         return 0
     if spec.hardware.device is Device.CPU:
-        blocks = min(max(CPU_POOL_BYTES // layout.block_bytes, min_blocks), blocks)
+        blocks = min(max(CPU_POOL_BYTES // block_bytes, min_blocks), blocks)
     return engine.num_gpu_blocks_override or blocks
 
 

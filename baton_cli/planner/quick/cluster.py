@@ -67,7 +67,7 @@ class QuickCluster(SimulatorBase):
         request, max_backlog = outcome.request, self._max_backlog_tokens
         if len(self._busy) == len(self._prefill_nodes or self._decode_nodes):
             return False
-        max_kv_tokens = self._pool_tokens - request.prompt_tokens
+        max_kv_tokens = self._pool_tokens - self._decode_nodes[0].prompt_kv_tokens(request)
 
         def has_room(node: QuickNode) -> bool:
             return node.kv_tokens < max_kv_tokens and node.sequences < self._max_sequences
@@ -114,7 +114,7 @@ class QuickCluster(SimulatorBase):
     ) -> None:
         request, cached = outcome.request, outcome.cached_tokens
         decode_node.sequences += 1
-        decode_node.kv_tokens += request.prompt_tokens
+        decode_node.kv_tokens += decode_node.prompt_kv_tokens(request)
         prefill_node.backlog_tokens += request.prompt_tokens - cached
         if prefill_node.backlog_tokens >= self._max_backlog_tokens:
             self._busy.add(prefill_node)
@@ -158,7 +158,8 @@ class QuickCluster(SimulatorBase):
 
     def _release(self, decode_node: QuickNode, outcome: SimulatedOutcome, at_s: float) -> None:
         decode_node.sequences -= 1
-        decode_node.kv_tokens -= outcome.request.prompt_tokens + outcome.request.output_tokens - 1
+        request = outcome.request
+        decode_node.kv_tokens -= decode_node.prompt_kv_tokens(request) + request.output_tokens - 1
         self._finish(outcome, at_s)
 
 

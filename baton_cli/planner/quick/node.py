@@ -54,7 +54,7 @@ class QuickNode:
         self.working_s, self.min_step_s = 0.0, inf
 
         self._shape, self._profile, self._clock = shape, shape.profile, clock
-        self._decode_steps_s = shape.decode_steps_s
+        self._decode_steps_s, self._windows = shape.decode_steps_s, shape.windows
         self._target_s = shape.slo.tpot_s if shape.slo else inf
         self._on_prefilled, self._on_answered = on_prefilled, on_answered
         self._inbox: deque[QuickRequest] = deque()
@@ -73,12 +73,22 @@ class QuickNode:
     def running(self) -> int:
         return len(self._batch)
 
+    def prompt_kv_tokens(self, request: TracedRequest) -> int:
+        """Returns the KV that a request starts with here. Each of its steps then adds one token.
+
+        All that windows free by the middle of its answer is taken off at the start.
+        """
+        if not self._windows.shares:
+            return request.prompt_tokens
+        half = request.output_tokens // 2
+        return max(self._windows.keys(request.prompt_tokens + half - 1) - half, 0)
+
     def evict_decodes(self) -> list[tuple[SimulatedOutcome, int]]:
         """Drops the requests that it decodes. Returns each with its number of missing tokens."""
         dropped = [(outcome, last_step - self.steps) for last_step, _, outcome in self._batch]
         for outcome, left in dropped:
             request = outcome.request
-            self.kv_tokens -= request.prompt_tokens + request.output_tokens - 1 - left
+            self.kv_tokens -= self.prompt_kv_tokens(request) + request.output_tokens - 1 - left
         self.sequences -= len(dropped)
         self._context_tokens = 0
         self._batch.clear()
@@ -117,7 +127,7 @@ class QuickNode:
         self._num_added += 1
         last_step = self.steps + placed.outcome.request.output_tokens - 1
         heappush(self._batch, (last_step, self._num_added, placed.outcome))
-        self._context_tokens += placed.prompt_tokens
+        self._context_tokens += self.prompt_kv_tokens(placed.outcome.request)
 
     def _start(self, scheduled_s: float) -> None:
         """Starts the next step, with the requests that had arrived by `scheduled_s`.
@@ -150,7 +160,7 @@ class QuickNode:
                     start += (repeats - 1) * size // 2  # size the middle repeat
                     size = self._chunk_size(0, 0, 0, start, size)
             chunks, chunk_tokens = chunks + 1, chunk_tokens + size
-            pairs += size * start + size * (size + 1) // 2
+            pairs += self._windows.pairs(start, size)
             placed.computed += repeats * size
             if placed.computed < placed.prompt_tokens:
                 break
@@ -180,7 +190,7 @@ class QuickNode:
         )
 
         def over_s(size: int) -> float:
-            all_pairs = pairs + size * start + size * (size + 1) // 2
+            all_pairs = pairs + self._windows.pairs(start, size)
             load = StepLoad(spans, tokens + size, kv_tokens, pairs=all_pairs, chunk_pairs=all_pairs)
             return profile.predict_s(load) - limit_s
 
@@ -216,7 +226,7 @@ class QuickNode:
         while batch and batch[0][0] == self.steps:
             outcome = heappop(batch)[2]
             request = outcome.request
-            self._context_tokens -= request.prompt_tokens + request.output_tokens - 1
+            self._context_tokens -= self.prompt_kv_tokens(request) + request.output_tokens - 1
             self._on_answered(self, outcome)
         while self._finishing_prompts:
             self._on_prefilled(self, self._finishing_prompts.pop(0))

@@ -104,7 +104,7 @@ class SimulatedNode(HarnessNode):
     ) -> None:
         """When a step ends, `on_events` is called with the node's id and the resulting events."""
         cache = KVCacheManager(info.fingerprint, BlockPool(shape.blocks))
-        sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens)
+        sizer = ChunkSizer.of(shape.slo, shape.max_num_batched_tokens, windows=shape.windows)
         addresses = (PoolAddress(SIMULATED, info.id.encode(), can_cut_off=False),)
         handle = PoolHandle(1, info.fingerprint.layout.pool_spec(shape.blocks), addresses)
         self._step_stats = _RepeatedStepStats()
@@ -129,7 +129,7 @@ class SimulatedNode(HarnessNode):
         repeats = self._count_repeats(queued.step.spans, ranges)
         if repeats > 1:  # contexts grow meanwhile
             ranges = [_Range(start + repeats // 2, size) for start, size in ranges]
-        step_s = self._shape.profile.predict_s(StepLoad.of(ranges))
+        step_s = self._shape.profile.predict_s(StepLoad.of(ranges, self._shape.windows))
         self._begin(_RunningStep(queued, self._clock.now_s, step_s, repeats))
 
     def interrupt(self) -> None:
@@ -146,7 +146,8 @@ class SimulatedNode(HarnessNode):
         if {span.row for span in following.spans} != {span.row for span in spans}:
             return 1
         # The pool must have room for the tokens of all repeats, with no preemption.
-        free_tokens = (self.scheduler.kv_cache.pool.available - len(spans)) * self._shape.block_size
+        free_blocks = self.scheduler.kv_cache.pool.available // len(self._shape.layout.groups)
+        free_tokens = (free_blocks - len(spans)) * self._shape.block_size
         tokens = min(free_tokens, int(_BUDGET_SHARE * self._shape.max_num_batched_tokens))
         repeats = min(self._max_repeats, tokens // len(spans))
         for span, (start, size) in zip(spans, ranges, strict=True):

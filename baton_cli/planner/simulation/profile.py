@@ -6,6 +6,7 @@ from math import cbrt
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from baton.core.windows import NO_WINDOWS, Windows
 from baton.engine.step_cost import StepCostModel, StepLoad
 from baton_cli.planner.simulation.hardware import BUILT_IN, read_roofline
 
@@ -23,7 +24,7 @@ class ModelCosts:
     burst_flops_per_s: float  # before the chip meets its power limit
     layers: int
     step_weight_bytes: int  # that every step reads
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # that all layers read of a token in their windows
     layer_flops_per_token: int
     head_flops: int
     attention_flops_per_pair: int  # of a query token and a key token
@@ -31,6 +32,7 @@ class ModelCosts:
     expert_share: float = 0.0  # of `expert_bytes`, read by one token
     fp8_flops_per_token: int = 0  # of `layer_flops_per_token`, those with e4m3 weights
     fp8_flops_per_s: float = 0.0  # sustained; 0 where they run at `flops_per_s`
+    windows: Windows = NO_WINDOWS
 
     def weight_bytes(self, tokens: int) -> float:
         """Returns the weight bytes that a step reads, if tokens pick experts uniformly."""

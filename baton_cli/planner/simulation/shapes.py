@@ -6,10 +6,11 @@ from functools import cached_property
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.kv import Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.settings import DEFAULT_TOKEN_BUDGET, DType, EngineSettings
 from baton.core.slo import Slo
+from baton.core.windows import Windows
 from baton.engine.step_cost import StepLoad
 from baton_cli.launch.child_process import query_child
 from baton_cli.planner.simulation.hardware import Hardware
@@ -24,7 +25,7 @@ class NodeShape:
     """A simulated node's cost model, KV pool size and scheduler limits."""
 
     profile: Profile
-    pool_tokens: int
+    pool_tokens: int  # that fit if every layer keeps them
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
@@ -32,14 +33,24 @@ class NodeShape:
     max_repeats: int = 64  # of a decode step; 1 takes each step through the scheduler
     slo: Slo | None = None  # if set, chunks are sized to its tpot
     spreads_prompts: bool = True  # without a tpot, as a dense model on a GPU does
+    model_layout: KVLayout | None = None  # without it, all layers keep all tokens
+
+    @cached_property
+    def layout(self) -> KVLayout:
+        return self.model_layout or KVLayout.of([CacheSpec(1, 1)], self.block_size, SIMULATED, 2)
+
+    @property
+    def windows(self) -> Windows:
+        return self.profile.costs.windows
 
     @property
     def blocks(self) -> int:
-        return self.pool_tokens // self.block_size
+        return self.pool_tokens * len(self.layout.groups) // self.block_size
 
-    @property
+    @cached_property
     def max_model_len(self) -> int:
-        return min(self.blocks * self.block_size, self.context_limit or self.pool_tokens)
+        limit = self.context_limit or self.pool_tokens
+        return self.layout.max_tokens(self.blocks, self.max_num_batched_tokens, limit)
 
     @cached_property
     def decode_steps_s(self) -> list[float]:
@@ -49,7 +60,6 @@ class NodeShape:
     def info(self, role: NodeRole, number: int) -> NodeInfo:
         """Returns what a node of this shape would tell a router about itself."""
         name = f"{role}-{number}"
-        layout = KVLayout(1, 1, 1, self.block_size, SIMULATED, element_bytes=2)
         return NodeInfo(
             id=name,
             incarnation=name,
@@ -58,7 +68,7 @@ class NodeShape:
             address=name,
             front_pid=0,
             ranks=(),
-            fingerprint=Fingerprint(SIMULATED, layout),
+            fingerprint=Fingerprint(SIMULATED, self.layout),
             limits=Limits(
                 self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens, _VOCAB_SIZE
             ),

@@ -5,13 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.core.kv import CacheSpec, KVLayout
 from baton.core.kv_transfer import ChannelOpened, KVTransfer, LayerTiming, TransferDone
 from baton.core.shard import Shard
 from baton.node.executor.kv_sender import ShardedKVSender, rank_pairs
 
 
-def shards(size, kv_heads):
-    return [SimpleNamespace(heads=Shard(rank, size).kv_heads(kv_heads)) for rank in range(size)]
+def shards(size, kv_heads, *others):
+    layout = KVLayout.of([CacheSpec(kv_heads, 8), *others], 4, "float32", 4)
+    return [layout.pool_spec(1, shard) for shard in Shard(size=size).all_shards]
+
+
+def heads(spec):
+    return {(region.layer, head) for region in spec.regions for head in region.head_range}
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 3, 8])
@@ -21,10 +27,26 @@ def test_every_head_of_every_target_has_exactly_one_writer(kv_heads):
         written = [
             (target, head)
             for source, target in rank_pairs(sources, targets)
-            for head in {*sources[source].heads} & {*targets[target].heads}
+            for head in heads(sources[source]) & heads(targets[target])
         ]
-        wanted = [(rank, head) for rank, each in enumerate(targets) for head in each.heads]
-        assert sorted(written) == wanted
+        wanted = [(rank, head) for rank, each in enumerate(targets) for head in heads(each)]
+        assert sorted(written) == sorted(wanted)
+
+
+@pytest.mark.parametrize("kv_heads", [(1, 8), (8, 2), (3, 4)])
+def test_layers_with_unequal_heads_all_reach_every_target(kv_heads):
+    layers = kv_heads[0], CacheSpec(kv_heads[1], 8, window=5)
+    for source_size, target_size in product(range(1, 9), repeat=2):
+        sources, targets = shards(source_size, *layers), shards(target_size, *layers)
+        missing = list(map(heads, targets))
+        for source, target in rank_pairs(sources, targets):
+            missing[target] -= heads(sources[source])
+        assert not any(missing)
+
+
+def test_layers_that_every_rank_has_add_no_channel():
+    with_draft = shards(2, 2, CacheSpec(4, 8, is_replicated=True))
+    assert rank_pairs(with_draft, with_draft) == [(0, 0), (1, 1)]
 
 
 def test_ranks_with_copies_of_a_head_share_the_writing():

@@ -74,7 +74,7 @@ def assert_drafts(engine, reference, row, tokens, resumed_at=0):
 
 def layers_kv(engine, cache):
     """The prediction layer's, of the full blocks in the order that they were filled."""
-    return engine.kv[-1, list(cache.pool.by_hash.values())]
+    return engine.kv[-1][list(cache.pool.by_hash.values())]
 
 
 @each_family
