@@ -128,11 +128,12 @@ def test_prompts_are_not_spread_while_most_steps_have_drafts(period, first_step)
     budget=st.integers(1, 24),
     multiple=st.integers(1, 4),
     miss_period=st.sampled_from([0, 1, 7]),
-    make_tiers=st.sampled_from([None, lambda pool: [HostTier(pool, 0)]]),
+    host_blocks=st.sampled_from([None, 0, 2, 40]),
 )
 def test_spreading_changes_no_answer_and_leaks_no_block(
-    sizes, blocks, budget, multiple, miss_period, make_tiers
+    sizes, blocks, budget, multiple, miss_period, host_blocks
 ):
+    make_tiers = None if host_blocks is None else lambda pool: [HostTier(pool, host_blocks)]
     speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
     engine = FakeEngine(blocks, budget, 5, speculator, make_tiers, ChunkSpreader(multiple))
     requests = [request(*size, seed=i, stop_token_ids=(7,)) for i, size in enumerate(sizes)]

@@ -41,13 +41,14 @@ class FakeEngine:
         return sequence
 
     def launch(self):
-        step = self.scheduler.schedule()
-        for swap in self.kv_cache.take_swaps():
+        """As a node does, it schedules again after a swap, whose blocks a step may wait for."""
+        step, swaps = self.scheduler.schedule(), self.kv_cache.take_swaps()
+        for swap in swaps:
             self.runner.swap(swap)
             self.kv_cache.finish_swap()
         if step:
             self.in_flight.append(step)
-        return step
+        return step or (self.launch() if swaps else None)
 
     def finish(self):
         step = self.in_flight.popleft()
