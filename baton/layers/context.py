@@ -1,7 +1,7 @@
 """What the model runner passes to a forward pass, besides the input embeddings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,3 +37,14 @@ class ForwardContext:
     def attn_metadata(self) -> AttentionMetadata:
         """The batch, for a layer that reads its positions or spans and no KV."""
         return self.group_metadata[0]
+
+    def of_last_tokens(self) -> "ForwardContext":
+        """Returns the context for layers that write no KV, once the other tokens are dropped."""
+        assert self.last_tokens
+        indices, groups = self.last_tokens
+        positions = self.attn_metadata.positions[indices]
+        group_metadata = [
+            replace(each, positions=positions, slot_mapping=each.slot_mapping[indices])
+            for each in groups
+        ]
+        return replace(self, group_metadata=group_metadata, last_tokens=None)

@@ -5,6 +5,7 @@ from baton.models.base import CausalLM
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
 from baton.models.gemma3 import Gemma3
+from baton.models.gemma4 import Gemma4, Gemma4Unified
 from baton.models.glm4_moe import Glm4Moe, Glm4MoeLite, Glm4vMoe
 from baton.models.gpt_oss import GptOss
 from baton.models.granite import Granite, GraniteMoe
@@ -24,6 +25,10 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
     "Glm4MoeForCausalLM": Glm4Moe,
     "Glm4MoeLiteForCausalLM": Glm4MoeLite,
     "Glm4vMoeForConditionalGeneration": Glm4vMoe,

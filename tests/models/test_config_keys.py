@@ -18,7 +18,7 @@ from tests.support.checkpoints import YARN
 from tests.support.config_keys import HARMLESS, assert_same_attention, keys_read_by
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import write_variant
+from tests.support.variants import KEYS_AS_VALUES, write_variant
 
 pytestmark = pytest.mark.model
 
@@ -125,6 +125,7 @@ OPEN_YARN = {"rope_type": "yarn", "factor": 8.0}
         ("gpt-oss", {"layer_types": ABSENT, "rope_parameters": ABSENT, "rope_theta": 500.0}),
         ("gemma3", OLD_GEMMA | {"rope_scaling": LINEAR, "rope_theta": 500.0}),
         ("gemma3", OLD_GEMMA | {"rope_local_base_freq": 50.0, "sliding_window_pattern": 2}),
+        ("gemma4-moe", {"per_layer_config": ABSENT, "global_head_dim": 32} | KEYS_AS_VALUES),
         ("glm", {"rope_parameters": ABSENT, "partial_rotary_factor": 0.25}),
         ("minimax", {"rope_parameters": ABSENT, "partial_rotary_factor": ABSENT, "rotary_dim": 8}),
     ],
@@ -190,6 +191,9 @@ def test_an_override_of_a_sub_config_keeps_its_other_keys(tmp_path):
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": YARN}, "rope_parameters.factor"),
+        ("gemma4-moe", {"per_layer_config": {"2": {"sliding_window": 4}}}, "per_layer_config"),
+        ("gemma4-moe", {"num_kv_shared_layers": 1}, "leaves layer 2 no KV"),
+        ("gemma4-moe", {"top_k_experts": None}, "enable_moe_block needs"),
         ("ernie-moe", {"num_experts_per_tok": 3}, "moe_k is 2 and num_experts_per_tok is 3"),
     ],
 )

@@ -54,7 +54,7 @@ def node(model, config, device, folder):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("variant", ["qwen3", "deepseek", "gpt-oss"])
+@pytest.mark.parametrize("variant", ["qwen3", "deepseek", "gpt-oss", "gemma4-shared"])
 def test_each_kind_of_cache_equals_transformers_after_a_hand_off(tmp_path, variant, device):
     family, options = VARIANTS[variant]
     config = ModelConfig.read(write_random(tmp_path, family, **options))

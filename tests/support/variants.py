@@ -114,6 +114,9 @@ VARIANTS = {
     "gpt-oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 16, "swiglu_limit": 1.5}),
     "gemma3": ("gemma3_text", GEMMA_3 | {"final_logit_softcapping": 4.0}),
     "gemma3-vision": ("gemma3_text", GEMMA_3 | wrapped("gemma3")),
+    "gemma4-moe": ("gemma4_text", GEMMA_4_MOE),
+    "gemma4-shared": ("gemma4_text", GEMMA_4_SHARED | wrapped("gemma4")),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
 }
 # Architectures that Baton has no family for, which run through transformers.
 FALLBACK_VARIANTS = {}
@@ -123,11 +126,11 @@ REFUSED = {name: {"fp8 kv"} for name, (_, options) in TABLE.items() if "kv_lora_
 # Each compiles kernels of its own, so a GPU runs only enough rows to cover the kernels' options.
 ON_GPU = [
     *("llama", "qwen3", "ernie-moe", "qwen3-moe", "deepseek", "deepseek-plain"),
-    *("minimax", "gpt-oss", "gemma3"),
+    *("minimax", "gpt-oss", "gemma3", "gemma4-moe", "gemma4-shared"),
 ]
 # A cluster takes seconds to start, so it serves one row for each way of caching or of loading.
 IN_CLUSTER = [
-    *("gemma3-vision", "gpt-oss", "mixtral", "granite-moe"),
+    *("gemma3-vision", "gpt-oss", "gemma4-moe", "gemma4-shared", "mixtral", "granite-moe"),
     *("glm", "minimax", "kimi-vision", "mistral-window"),
 ]
 VARIANTS_AND_DEVICES = [

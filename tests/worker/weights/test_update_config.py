@@ -49,7 +49,7 @@ def in_old_spelling(config):
     "variant",
     [
         *("llama-3-sharded", "qwen2-window", "mistral-yarn", "ernie-moe", "qwen3-moe", "deepseek"),
-        *("glm", "glm-lite", "minimax", "gpt-oss", "gemma3-vision"),
+        *("glm", "glm-lite", "minimax", "gpt-oss", "gemma3-vision", "gemma4-moe"),
     ],
 )
 def test_a_trainers_copy_of_the_same_model_is_taken(tmp_path, variant):
