@@ -32,10 +32,11 @@ class IpcTransport(Transport):
         self._scope = pid_scope().encode() + b"\0"
         with _as_transfer_error():
             self.address = self._scope + cuda_driver.export(pool.data)
-        # Copy the probe block onto itself, so that the copy kernel is compiled at startup.
+        # Copy the probe block onto itself, so that each layer's copy kernel is compiled at startup.
         probe = (pool.spec.probe_block,)
         send = MappedChannel(pool, pool, lambda: None).plan(KVTransfer(0, "", probe, probe, (0,)))
-        send(PoolOverlap(pool.spec, pool.spec).segments(range(1)), record_event(pool.data.device))
+        segments = PoolOverlap(pool.spec, pool.spec).segments(range(pool.spec.layers))
+        send(segments, record_event(pool.data.device))
         record_event(pool.data.device).wait()
 
     @staticmethod
