@@ -144,7 +144,11 @@ class CudaGraphs:
         """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
         shapes = self._shapes_by_kind[_kind(shape, piecewise)]
         index = bisect_left(shapes, shape.tokens, key=lambda each: each.tokens)
-        return self._get(shapes[index], compute, piecewise) if index < len(shapes) else None
+        if index == len(shapes):
+            return None
+        if not self._graphs:  # the largest comes first, so that the others reuse its memory
+            self._get(self._shapes[-1], compute, piecewise)
+        return self._get(shapes[index], compute, piecewise)
 
     def destroy(self) -> None:
         """Destroys every graph now, whoever still refers to it."""

@@ -6,7 +6,7 @@ from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
-from baton.engine.step import NewSequence, Span, Step
+from baton.engine.step import SHORT_SPAN, NewSequence, Span, Step
 from baton.kv_cache.block_table import NewBlocks
 from baton.worker.model_runner import ModelRunner
 
@@ -56,6 +56,13 @@ def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: b
     return Step(tuple(NewSequence(row, each) for row, each in enumerate(requests)), tuple(spans))
 
 
+def _late_chunk_step(layout: KVLayout, size: int, length: int) -> Step:
+    """Returns a step with the last chunk of a prompt, whose keys attention splits into parts."""
+    request = Request(pack([0] * length), length, SamplingParams(max_tokens=1))
+    span = Span(0, length - size, size, [0] * size, _in_block_0(layout, length), samples=True)
+    return Step((NewSequence(0, request),), (span,))
+
+
 def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
     """Returns a step of decodes that share a prefix, and each have one draft."""
     step = _short_span_step(layout, rows, length, with_prompt=False)
@@ -70,10 +77,11 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     lengths = {longest >> n for n in range(longest.bit_length())}
     steps = [dummy_step(layout, [1] * widest)]
     steps += [dummy_step(layout, [length]) for length in sorted(lengths, reverse=True)]
+    length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
+    steps.append(_late_chunk_step(layout, min(longest, SHORT_SPAN + 1), length))
     if longest > 1:
         steps.append(_short_span_step(layout, 0, 0, with_prompt=True))
     if runner.shares_prefixes:
-        length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
         steps.append(_short_span_step(layout, widest, length, with_prompt=False))
         if longest > 1:
             decodes = min(limits.max_num_batched_tokens - 2, limits.max_num_seqs - 1)

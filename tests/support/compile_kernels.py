@@ -79,7 +79,7 @@ def fake_gpu(capability):
 
     from baton.kernels.cuda import pdl
 
-    pdl.IS_HOPPER_OR_LATER = pdl.USE_PDL = capability >= 90
+    pdl.USE_PDL = capability >= 90
     pdl.IS_HOPPER = capability == 90
     pdl._USE_PDL = triton.language.constexpr(capability >= 90)
 

@@ -87,10 +87,16 @@ def _count_tiles(
     return tl.cdiv(keys, T.keys) + is_short.to(tl.int32)
 
 
+@triton.jit
+def _slot(program: tl.tensor, begins_span: tl.tensor) -> tl.tensor:
+    """Returns where a partial result goes. Only a program's first and last span can have one."""
+    return 2 * program + begins_span.to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def _decode_attention(
     out: tl.tensor,
-    partial_out: tl.tensor,  # [slots, tokens, heads, value_dim]. A part's slot is span + program
+    partial_out: tl.tensor,  # [slots, tokens, heads, value_dim]
     lse: tl.tensor,
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -115,10 +121,8 @@ def _decode_attention(
     total = tl.sum(all_tiles)
     share = tl.cdiv(total, T.programs)
     is_earlier = tl.cumsum(all_tiles) <= tl.program_id(1) * share
-    span, tiles_left = (
-        tl.sum(is_earlier.to(tl.int32)),
-        tl.minimum(share, total - tl.program_id(1) * share),
-    )
+    span = tl.sum(is_earlier.to(tl.int32))
+    tiles_left = tl.minimum(share, total - tl.program_id(1) * share)
     first_tile = tl.program_id(1) * share - tl.sum(tl.where(is_earlier, all_tiles, 0))  # in `span`
 
     index, d = tl.arange(0, QUERIES), tl.arange(0, S.padded_dim)[None, :]
@@ -132,10 +136,8 @@ def _decode_attention(
         length, start = tl.load(lengths + span), tl.load(starts + span)
         size = tl.load(starts + span + 1) - start
         table = block_tables + tl.load(rows + span).to(tl.int64) * table_width
-        tiles, begin = (
-            _count_tiles(span, starts, lengths, counts, prefix_spans, S, T),
-            first_tile * KEYS,
-        )
+        tiles = _count_tiles(span, starts, lengths, counts, prefix_spans, S, T)
+        begin = first_tile * KEYS
         if prefix_spans is not None:
             begin += tl.load(prefix_spans + 3 * span)
             first_slot = tl.load(prefix_spans + 3 * span + 1)
@@ -167,7 +169,7 @@ def _decode_attention(
             at = (start + token) * S.heads + head
             tl.store(out + at[:, None] * S.value_dim + value_d, acc / row_sum[:, None], mask)
         else:
-            at = ((span + tl.program_id(1)) * T.tokens + token) * S.heads + head
+            at = (_slot(tl.program_id(1), first_tile == 0) * T.tokens + token) * S.heads + head
             tl.store(
                 partial_out + at[:, None] * S.value_dim + value_d, acc / row_sum[:, None], mask
             )
@@ -197,14 +199,14 @@ def _merge_decode_splits(
     share = tl.cdiv(tl.sum(all_tiles), T.programs)
     first_tile = tl.sum(tl.where(all_spans < span, all_tiles, 0))
     last_tile = first_tile + _count_tiles(span, starts, lengths, counts, prefix_spans, S, T) - 1
-    first_slot, last_slot = span + first_tile // share, span + last_tile // share
+    first_program, last_program = first_tile // share, last_tile // share
     start, end = tl.load(starts + span), tl.load(starts + span + 1)
     HEADS: tl.constexpr = T.merged_heads
     head = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
     if sinks is not None:
         sink = load_sinks(sinks, head, S)
     pdl_wait()
-    if first_slot == last_slot:
+    if first_program == last_program:
         return
 
     d = tl.arange(0, S.padded_value_dim)[None, :]
@@ -212,11 +214,11 @@ def _merge_decode_splits(
     for token in range(tl.program_id(2), end - start, tl.num_programs(2)):
         merged = tl.zeros(mask.shape, tl.float32)
         row_max, row_sum = tl.full(head.shape, -1e30, tl.float32), tl.zeros(head.shape, tl.float32)
-        for first in range(first_slot, last_slot + 1, _MERGED_PARTS):
+        for first in range(first_program, last_program + 1, _MERGED_PARTS):
             for offset in tl.static_range(_MERGED_PARTS):  # so that all their loads are in flight
-                slot = tl.full(head.shape, first + offset, tl.int32)
-                at = (slot * T.tokens + token) * S.heads + head
-                is_real = (slot <= last_slot) & (head < S.heads)
+                program = tl.full(head.shape, first + offset, tl.int32)
+                at = (_slot(program, program == first_program) * T.tokens + token) * S.heads + head
+                is_real = (program <= last_program) & (head < S.heads)
                 part_lse = tl.load(lse + at, is_real, -1e30)
                 values = tl.load(partial_out + at * S.value_dim + d, is_real & mask, 0.0)
                 new_max = tl.maximum(row_max, part_lse)
@@ -251,7 +253,7 @@ def decode_attention(
         programs=min(max(config.programs // head_tiles, 1), _MAX_SPLITS),
         merged_heads=_MERGED_HEADS * 128 // max(shape.padded_value_dim, 128),
     )
-    slots = spans + tiling.programs
+    slots = 2 * tiling.programs
     partial_out = out.new_empty(slots, tokens, shape.heads, shape.value_dim, dtype=torch.float32)
     lse = partial_out.new_empty(slots, tokens, shape.heads)
     shares_prefixes = batch.shared_prefixes and not shape.window

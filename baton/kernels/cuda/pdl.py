@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-IS_HOPPER_OR_LATER = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+USE_PDL = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-USE_PDL = IS_HOPPER_OR_LATER
 _USE_PDL = tl.constexpr(USE_PDL)
 
 

@@ -131,14 +131,12 @@ def prefill_attention(
     batch: AttentionMetadata,
     shape: AttentionShape,
     sinks: Tensor | None,
-    **overrides: int,
 ) -> None:
-    """Fills `out` for the batch's chunks. `overrides` replaces fields of the tile config.
+    """Fills `out` for the batch's chunks.
 
     The kernels read the chunks' sizes on the device, so their grids are upper bounds.
     """
     kernel, config = _select_kernel(queries.device, queries.dtype, shape)
-    config = config._replace(**overrides)
     if batch.chunks is None:
         tokens, expected_chunks, may_split = len(queries), _TYPICAL_CHUNKS, True
     else:

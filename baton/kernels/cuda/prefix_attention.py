@@ -126,12 +126,11 @@ def prefix_attention(
     cache: Tensor,
     batch: AttentionMetadata,
     shape: AttentionShape,
-    **overrides: int,
 ) -> PrefixResults:
-    """Attends to the batch's shared prefixes. `overrides` replaces fields of the tile config."""
+    """Attends to the batch's shared prefixes."""
     shared, group = batch.shared_prefixes, shape.heads // shape.kv_heads
     assert shared
-    config = _tile_config(shape.largest_dim, queries.dtype)._replace(**overrides)
+    config = _tile_config(shape.largest_dim, queries.dtype)
     q_heads = min(triton.next_power_of_2(group), config.heads)
     slots = len(shared.tokens) + PREFIX_PARTS * PREFIX_TILE_TOKENS
     out = queries.new_empty(slots, shape.heads, shape.value_dim)
