@@ -90,7 +90,7 @@ def _count_tiles(
 @triton.jit
 def _slot(program: tl.tensor, begins_span: tl.tensor) -> tl.tensor:
     """Returns where a partial result goes. Only a program's first and last span can have one."""
-    return 2 * program + begins_span.to(tl.int32)
+    return 2 * program + tl.where(begins_span, 1, 0)
 
 
 @triton.jit(do_not_specialize=["table_width"])
