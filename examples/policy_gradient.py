@@ -2,7 +2,6 @@
 
 Baton generates the rollouts and transformers takes the gradient. It needs no GPU:
 
-    pip install transformers
     python examples/policy_gradient.py
 """
 

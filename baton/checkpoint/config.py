@@ -13,7 +13,7 @@ from baton.checkpoint.generation import EosTokens, SamplingDefaults, read_genera
 from baton.checkpoint.overrides import override
 from baton.checkpoint.quantization import Fp8Scheme, QuantizationSection, QuantScheme
 from baton.core.errors import BatonError
-from baton.core.settings import Quantization
+from baton.core.settings import ModelImpl, Quantization
 
 T = TypeVar("T")
 MODELOPT_FILE = "hf_quant_config.json"
@@ -33,12 +33,13 @@ _DEFAULT_POSITIONS = {
 }
 _LLAMA_POSITIONS = 2048
 _GEMMA_3_VOCAB_SIZE = 262208  # its published configs leave it out
+_POSITIONS_KEYS = AliasChoices("max_position_embeddings", "n_positions", "max_seq_len")
 
 
 class _CommonKeys(EosTokens):
     architectures: list[str] = Field(min_length=1)
     vocab_size: PositiveInt
-    max_position_embeddings: PositiveInt | None = None
+    max_position_embeddings: PositiveInt | None = Field(None, validation_alias=_POSITIONS_KEYS)
     dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
     # These two make transformers read other files than Baton does.
     transformers_weights: Literal["model.safetensors"] | None = None
@@ -64,10 +65,15 @@ class ModelConfig:
     quant_scheme: QuantScheme | None = None  # from config.json, or else from `--quantization`
     overrides: str = "{}"  # `--hf-overrides`
     draft_folder: Path | None = None  # of the `model` in `--speculative-config`
+    model_impl: ModelImpl = ModelImpl.AUTO
 
     @classmethod
     def read(
-        cls, folder: Path, overrides: str = "{}", quantization: Quantization = Quantization.NONE
+        cls,
+        folder: Path,
+        overrides: str = "{}",
+        quantization: Quantization = Quantization.NONE,
+        model_impl: ModelImpl = ModelImpl.AUTO,
     ) -> Self:
         if (folder / ADAPTER_FILE).exists():
             raise BatonError(
@@ -97,6 +103,7 @@ class ModelConfig:
             sampling=sampling,
             quant_scheme=scheme or (Fp8Scheme() if quantization is Quantization.FP8 else None),
             overrides=overrides,
+            model_impl=model_impl,
         )
 
     def with_config_json_of(self, folder: Path) -> Self:

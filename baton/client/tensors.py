@@ -113,7 +113,8 @@ def _fill_buckets(
 ) -> Iterator[tuple[list[TensorSlice], int]]:
     """Fills the bucket with whole rows, and yields its slices and size whenever it is full."""
     slices, used_bytes = list[TensorSlice](), 0
-    for name, tensor in tensors:
+    for name, whole in tensors:
+        tensor = torch.atleast_1d(whole)
         first, row_bytes = 0, _row_bytes(tensor)
         while first < len(tensor):
             if len(bucket) - used_bytes < row_bytes:

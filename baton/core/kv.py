@@ -144,12 +144,16 @@ class Fingerprint:
     protocol: int = PROTOCOL_VERSION
     weights: str = INITIAL_WEIGHTS_ID
     drafter: str = ""  # the speculative method whose KV is in the pool, and its draft model's id
+    implementation: str = "baton"  # or transformers and its version, which may order keys otherwise
 
     def difference(self, other: "Fingerprint") -> str | None:
         """Describes the first field that differs, with both values, or returns None."""
         if self.drafter != other.drafter:  # first, since it explains a different layer count
             here, there = self.drafter or "none", other.drafter or "none"
             return f"fingerprints differ in drafter: {here} here, {there} there"
+        if self.implementation != other.implementation:  # it may explain another layout
+            here, there = self.implementation, other.implementation
+            return f"fingerprints differ in implementation: {here} here, {there} there"
         layers, their_layers = (len(each.layout.spec_indices) for each in (self, other))
         if layers != their_layers:
             return f"fingerprints differ in layers: {layers} here, {their_layers} there"

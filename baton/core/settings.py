@@ -55,6 +55,14 @@ class Quantization(StrEnum):
     FP8 = "fp8"
 
 
+class ModelImpl(StrEnum):
+    """Whose code computes the model. `auto` takes Baton's own family if there is one."""
+
+    AUTO = "auto"
+    BATON = "baton"
+    TRANSFORMERS = "transformers"
+
+
 class LoadFormat(StrEnum):
     """Where the weights come from: the checkpoint (`auto`), or random numbers (`dummy`)."""
 
@@ -229,6 +237,9 @@ class ModelSettings:
         Quantization.NONE,
         "fp8 quantizes the layers' weights as they load. FP8 checkpoints need no flag.",
         short="-q",
+    )
+    model_impl: ModelImpl = flag(
+        ModelImpl.AUTO, "auto takes Baton's own family if there is one, and else transformers."
     )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations as Activations
 from baton.kernels.layer_options import GELU_TANH as GELU_TANH  # families choose one
-from baton.kernels.layer_options import SILU
+from baton.kernels.layer_options import SILU as SILU
 from baton.kernels.layer_options import GateActivation as GateActivation
 from baton.kernels.metadata import AttentionMetadata as AttentionMetadata
 from baton.layers.linear import Linear, MergedLinear

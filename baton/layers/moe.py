@@ -10,8 +10,9 @@ from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations
 from baton.kernels.layer_options import SILU, ExpertOptions, GateActivation
-from baton.kernels.metadata import AttentionMetadata, TopK
+from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.metadata import RoutingConfig as RoutingConfig  # families fill it in
+from baton.kernels.metadata import TopK as TopK
 from baton.kernels.moe_routing import select_experts
 from baton.layers.linear import Linear
 from baton.layers.mlp import FeedForward, GatedMLP
@@ -59,6 +60,7 @@ class Experts(ShardedModule):
 
     gate_up_proj: nn.Parameter  # [experts, 2 * intermediate, hidden]
     down_proj: nn.Parameter  # [experts, hidden, intermediate]
+    top_k: int  # the experts of one token, which whoever routes them sets
 
     def __init__(
         self,
@@ -74,6 +76,17 @@ class Experts(ShardedModule):
         self._hidden = ShardRange.full(hidden_size)
         self._intermediate = ShardRange.full(intermediate_size)
         self._create_weights()
+
+    @property
+    def active_fraction(self) -> float:
+        """The fraction of the experts that one token uses."""
+        return self.top_k / self.ids.full_size
+
+    def flops_per_token(self) -> dict[torch.dtype, int]:
+        """Returns this rank's average FLOPs, by the dtype of the weights."""
+        weights = self.gate_up_proj, self.down_proj
+        flops = sum(round(2 * weight.numel() * self.active_fraction) for weight in weights)
+        return {weights[0].dtype: flops}
 
     def shard_weights(self, shard: Shard) -> None:
         """Keeps a part of every expert, or with expert parallelism some whole experts."""
@@ -224,21 +237,11 @@ class MoE(FeedForward):
         self.gate = gate
         self.routing = routing
         self.experts = experts_type(num_experts, hidden_size, intermediate_size, activation)
+        self.experts.top_k = routing.top_k
         shared_size = num_shared_experts * intermediate_size  # they are stored as one wider block
         self.shared_experts = (
             GatedMLP(hidden_size, shared_size, False, activation) if shared_size else None
         )
-
-    @property
-    def active_fraction(self) -> float:
-        """The fraction of the routed experts that one token uses."""
-        return self.routing.top_k / self.experts.ids.full_size
-
-    def flops_per_token(self) -> dict[torch.dtype, int]:
-        """Returns this rank's average FLOPs in the routed experts, by the dtype of the weights."""
-        weights = self.experts.gate_up_proj, self.experts.down_proj
-        flops = sum(round(2 * weight.numel() * self.active_fraction) for weight in weights)
-        return {weights[0].dtype: flops}
 
     def shard_weights(self, shard: Shard) -> None:
         self.experts.shard_weights(shard)

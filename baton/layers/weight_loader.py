@@ -85,9 +85,17 @@ class WeightLoader(NamedTuple):
         window = tuple(slice(each.local.start, each.local.stop) for each in ranges)
         return cls(tuple(each.full_size for each in ranges), (ShardView(window, view),))
 
+    @property
+    def rows(self) -> int:
+        """The size of the first dimension. A scalar is one row."""
+        return self.shape[0] if self.shape else 1
+
     def fill(self, rows: Tensor, first_row: int = 0) -> None:
         """Copies this rank's part of the given rows of the tensor."""
         for part in self.parts:
+            if not self.shape:
+                part.view.copy_(rows[0])
+                continue
             local = part.window[0]
             start, stop = max(local.start, first_row), min(local.stop, first_row + len(rows))
             if start < stop:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
+from baton.checkpoint.quantization import QuantScheme
 from baton.core.errors import BatonError
 from baton.core.kv import CacheSpec
 from baton.core.units import gib
@@ -89,6 +90,7 @@ class DraftModel(NamedTuple):
 class CausalLM(nn.Module, ABC):
     """A causal language model. Its submodules have the names of their weights in a checkpoint."""
 
+    implementation = "baton"  # whose code computes it, which is part of the fingerprint
     group: TensorParallelGroup  # the loader sets it
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
     unused_prefixes: tuple[str, ...] = ()  # of stored weights that it never reads
@@ -122,6 +124,12 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def shard_weights(self, group: TensorParallelGroup) -> None:
         """Keeps one rank's part of the weights, before they are allocated."""
+
+    def quantize(self, scheme: QuantScheme) -> None:
+        """Quantizes the layers that are not in a `DecoderLayer`, before they are allocated."""
+
+    def on_allocated(self) -> None:
+        """Is called once the weights have their device and dtype."""
 
     @property
     @abstractmethod

@@ -1,7 +1,7 @@
 """The stack of pre-norm decoder layers that the text families share."""
 
 from collections.abc import Iterable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -90,10 +90,22 @@ class LayerInputs:
             self._hidden[layer] = residual.clone()
             norm.forward(self._hidden[layer], update)
 
+    def record_sum(self, layer: int, hidden: Tensor) -> None:
+        """Keeps a copy of hidden states that need no update."""
+        if layer in self._layers:
+            self._hidden[layer] = hidden.clone()
+
     def take(self) -> Tensor:
         """Returns those of the last forward pass side by side: [tokens, layers * hidden]."""
         hidden, self._hidden = self._hidden, {}
         return torch.cat([hidden[layer] for layer in self._layers], 1)
+
+
+@runtime_checkable
+class RecordsLayerInputs(Protocol):
+    """A language model that an EAGLE-3 drafter can read."""
+
+    def record_layer_inputs(self, layer_inputs: LayerInputs) -> None: ...
 
 
 class Decoder(CausalLM, Generic[ConfigT]):
@@ -157,6 +169,9 @@ class Decoder(CausalLM, Generic[ConfigT]):
         for module in self.modules():
             if isinstance(module, Embedding | DecoderLayer):
                 module.shard_weights(group)
+
+    def record_layer_inputs(self, layer_inputs: LayerInputs) -> None:
+        self.layer_inputs = layer_inputs
 
     @property
     def embeddings(self) -> Embedding:

@@ -11,7 +11,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.models.base import CausalLM, DraftModel, VisionLanguageModel
-from baton.models.decoder import Decoder
+from baton.models.decoder import RecordsLayerInputs
 from baton.models.eagle3 import Eagle3, Eagle3Config
 from baton.models.loader import build_on_meta, load_model, load_module, read_tensor_specs
 
@@ -96,8 +96,8 @@ def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadF
         token_ids += maps["d2t"].to(token_ids)
     if token_ids.min() < 0 or token_ids.max() >= model.vocab_size:
         raise BatonError(f"its head has tokens outside the model's {model.vocab_size:,}")
-    assert isinstance(model.language_model, Decoder)
-    model.language_model.layer_inputs = draft.layer_inputs
+    assert isinstance(model.language_model, RecordsLayerInputs)
+    model.language_model.record_layer_inputs(draft.layer_inputs)
     return draft
 
 

@@ -1,27 +1,34 @@
 """Adds up the FLOPs that a model's layers declare, for one rank."""
 
 from collections import Counter
+from typing import Protocol, runtime_checkable
 
 import torch
+from torch import nn
 
 from baton.core.windows import Windows, WindowShare
-from baton.layers.linear import Linear
-from baton.layers.moe import MoE
+from baton.layers.moe import Experts
 from baton.models.base import CausalLM
 
 
-def matmul_layers(model: CausalLM) -> tuple[list[Linear], list[MoE]]:
+@runtime_checkable
+class _Matmul(Protocol):
+    def flops_per_token(self) -> dict[torch.dtype, int]: ...
+
+
+def matmul_layers(model: CausalLM) -> tuple[list[nn.Module], list[Experts]]:
     """Returns the layers that multiply every token by weights, except for the LM head."""
     modules = list(model.language_model.modules())
-    linears = [module for module in modules if isinstance(module, Linear)]
-    return linears, [module for module in modules if isinstance(module, MoE)]
+    others = (module for module in modules if not isinstance(module, Experts))
+    dense: list[nn.Module] = [module for module in others if isinstance(module, _Matmul)]
+    return dense, [module for module in modules if isinstance(module, Experts)]
 
 
 def per_token(model: CausalLM) -> Counter[torch.dtype]:
     """Returns the FLOPs of `matmul_layers` for one token, by the dtype of the weights."""
     flops = Counter[torch.dtype]()
-    for layers in matmul_layers(model):
-        for layer in layers:
+    for layer in model.language_model.modules():
+        if isinstance(layer, _Matmul):
             flops.update(layer.flops_per_token())
     return flops
 

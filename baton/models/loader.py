@@ -1,5 +1,6 @@
 """Builds the family that a config names, and fills it with a checkpoint's weights."""
 
+import logging
 import re
 import zlib
 from collections.abc import Callable, Collection
@@ -25,6 +26,8 @@ from baton.models.base import CausalLM
 from baton.models.decoder import DecoderLayer
 from baton.models.registry import family_of
 
+log = logging.getLogger(__name__)
+
 _STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
@@ -38,7 +41,7 @@ def build_on_meta(
     with_mtp: bool = False,
 ) -> CausalLM:
     """Returns one rank's part of the model, with weights that have shapes and no memory."""
-    family = family_of(config.architecture)
+    family = family_of(config)
     with torch.device("meta"):
         model = family(config, max_len, device)
         if with_mtp:
@@ -50,6 +53,7 @@ def build_on_meta(
             model.untie_head()
         if config.quant_scheme:
             scheme = replace(config.quant_scheme, renames=model.weight_renames)
+            model.quantize(scheme)
             for path, module in model.named_modules(prefix="model"):
                 if isinstance(module, DecoderLayer):
                     module.quantize(scheme, path)
@@ -80,7 +84,13 @@ def load_model(
             f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
             f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
         )
+    if model.implementation != CausalLM.implementation and not model.group.shard.rank:
+        log.info(
+            f"{config.architecture} runs through {model.implementation}, with Baton's attention "
+            "and KV cache"
+        )
     _allocate(model, dtype, device)
+    model.on_allocated()
     if reads_files:
         load_weights(model, config.folder)
     else:
@@ -100,7 +110,7 @@ def load_module(
     `own_name` gives the module's name for a stored tensor. Returns the tensors that it gives None.
     """
     _allocate(module, dtype, device)
-    missing, others = _module_loaders(module), dict[str, Tensor]()
+    missing, others = module_loaders(module), dict[str, Tensor]()
     if folder is None:
         _init_dummy(missing, device)
         return others
@@ -121,12 +131,13 @@ def load_module(
 
 def weight_loaders(model: CausalLM, stacked_experts: bool = False) -> dict[str, WeightLoader]:
     """Returns a loader for each tensor of a checkpoint, by its `weight_name`."""
-    loaders = _module_loaders(model, stacked_experts)
+    loaders = module_loaders(model, stacked_experts)
     tied_embeddings.merge_head_loader(model, loaders)
     return loaders
 
 
-def _module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str, WeightLoader]:
+def module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str, WeightLoader]:
+    """Returns a loader for each tensor that fills a module, by its name inside that module."""
     loaders: dict[str, WeightLoader] = {}
     for path, module in root.named_modules():
         if isinstance(module, Experts) and stacked_experts:
@@ -318,7 +329,7 @@ def _init_dummy(loaders: dict[str, WeightLoader], device: torch.device) -> None:
             if part.is_quantized or full.shape != loader.shape:
                 dtype = torch.float32 if part.is_quantized else None
                 full = full.new_empty(loader.shape, dtype=dtype)
-            if full.ndim == 1:
+            if full.ndim <= 1:
                 full.normal_(1.0 if _GAIN.search(name) else 0.0, 0.02, generator=generator)
             else:
                 full.normal_(0.0, full[0].numel() ** -0.5, generator=generator)

@@ -1,6 +1,8 @@
 """Maps the `architectures` entry of a config.json to the family that implements it."""
 
+from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
+from baton.core.settings import ModelImpl
 from baton.models.base import CausalLM
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
@@ -50,9 +52,16 @@ FAMILIES: dict[str, type[CausalLM]] = {
 }
 
 
-def family_of(architecture: str) -> type[CausalLM]:
-    if architecture not in FAMILIES:
+def family_of(config: ModelConfig) -> type[CausalLM]:
+    """Returns Baton's own family or transformers' implementation, as `--model-impl` says."""
+    if config.model_impl is not ModelImpl.TRANSFORMERS and config.architecture in FAMILIES:
+        return FAMILIES[config.architecture]
+    if config.model_impl is ModelImpl.BATON:
         raise BatonError(
-            f"the architecture {architecture} is not supported; these are: {', '.join(FAMILIES)}"
+            f"Baton has no family for {config.architecture}; leave out --model-impl baton to run "
+            f"it through transformers. The families are: {', '.join(FAMILIES)}"
         )
-    return FAMILIES[architecture]
+    # Importing transformers takes seconds, which Baton's own families do without.
+    from baton.models.transformers_impl.model import TransformersModel
+
+    return TransformersModel

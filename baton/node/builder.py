@@ -108,7 +108,11 @@ def _build_engine_loop(
         front_pid=spec.front_pid,
         ranks=(identify_process(os.getpid()), *other_ranks),
         fingerprint=Fingerprint(
-            checkpoint.id(weights), worker.layout, weights=weights.id, drafter=drafter
+            checkpoint.id(weights),
+            worker.layout,
+            weights=weights.id,
+            drafter=drafter,
+            implementation=worker.implementation,
         ),
         limits=worker.limits,
         tokenizer=tokenizer_digest(node.config.folder),

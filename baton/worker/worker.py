@@ -22,7 +22,7 @@ from baton.core.weight_updates import (
     ValidateCheckpoint,
 )
 from baton.kernels.kv_layout import KVCache
-from baton.layers.moe import MoE
+from baton.layers.moe import Experts
 from baton.models import flops
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
@@ -71,7 +71,8 @@ class Worker:
         self._shard = model.group.shard
         self._grammar_compiler = grammar_compiler
         self.processor = Idefics3Processor.for_model(config.model)
-        self.has_experts = any(isinstance(module, MoE) for module in model.modules())
+        self.has_experts = any(isinstance(module, Experts) for module in model.modules())
+        self.implementation = model.implementation
         self.windows = flops.windows(model)
         self.limits = limits
         self.layout = layout

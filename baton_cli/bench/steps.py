@@ -61,7 +61,8 @@ def run(config: ServeConfig, settings: StepsSettings) -> Report:
     if settings.hardware:
         hardware = find_hardware(settings.hardware)
         folder = hub.fetch_metadata(config.model, config.checkpoint.revision)
-        model = ModelConfig.read(folder, config.checkpoint.hf_overrides)
+        checkpoint = config.checkpoint
+        model = ModelConfig.read(folder, checkpoint.hf_overrides, model_impl=checkpoint.model_impl)
         start_node = partial(_simulated_node, shape_on(hardware, model, config.engine))
         title = f"Simulated: 1 mixed on {hardware.device_name}, {settings.slo}"
     else:

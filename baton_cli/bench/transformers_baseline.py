@@ -1,7 +1,6 @@
 """Times one mixed node on the CPU against transformers' `generate`, on the same prompts."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 from statistics import median
 from typing import NamedTuple
 
@@ -46,8 +45,6 @@ def reason_to_skip(plan: LaunchPlan) -> str | None:
         return "the comparison takes a model that reads only text"
     if plan.config.quant_scheme:
         return "transformers has no FP8 on the CPU"
-    if find_spec("transformers") is None:
-        return "transformers is not installed; `pip install transformers` to compare with it"
     if (longest := plan.engine.max_model_len or plan.config.max_positions) < needed:
         return f"the comparison needs {needed} tokens; --max-model-len is {longest}"
     return None

@@ -63,7 +63,9 @@ class PlanningProblem:
         engine = replace(engine, slo=None)  # each layout decides whether nodes get --slo
         trace = _trace(settings, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        config = ModelConfig.read(folder, checkpoint.hf_overrides, checkpoint.quantization)
+        config = ModelConfig.read(
+            folder, checkpoint.hf_overrides, checkpoint.quantization, checkpoint.model_impl
+        )
         config.check_max_model_len(engine.max_model_len)
         check_plot(settings.plot)
 

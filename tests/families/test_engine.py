@@ -18,7 +18,7 @@ from baton.core.settings import DType, EngineSettings, KVCacheDType, LoadFormat,
 from baton.core.weight_updates import TensorSlice, TensorSpec, UpdateBucket, WeightTransportSpec
 from baton.engine.speculation.speculator import Speculator
 from baton.kernels.reference import reference_kernels
-from baton.models.decoder import Decoder, LayerInputs
+from baton.models.decoder import LayerInputs
 from baton.worker.memory_profile import kv_layout_of
 from baton.worker.weights.store import WeightStore
 from tests.support.engine import Engine, request
@@ -106,14 +106,13 @@ def test_as_its_own_draft_model(row):
     assert sum(len(result.tokens[0]) == 4 for _, result in engine.history) >= 4
 
 
-def test_the_hidden_states_that_eagle3_reads(row, monkeypatch):
-    if not isinstance(model := row.engine.model, Decoder):
-        pytest.skip("only Baton's own families record them")
-    monkeypatch.setattr(model, "layer_inputs", LayerInputs([0, 1, 2]))
-    row.engine.run(request(PROMPTS[1], 1))
+def test_the_hidden_states_that_eagle3_reads(row):
+    engine, layer_inputs = Engine(row.folder), LayerInputs([0, 1, 2])
+    engine.model.record_layer_inputs(layer_inputs)
+    engine.run(request(PROMPTS[1], 1))
     theirs = row.reference.model(torch.tensor([PROMPTS[1]]), output_hidden_states=True)
     expected = torch.cat(theirs.hidden_states[:3], 2)[0]
-    torch.testing.assert_close(model.layer_inputs.take(), expected, rtol=0, atol=2e-4)
+    torch.testing.assert_close(layer_inputs.take(), expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(("size", "expert_parallel"), [(2, True), (3, False)])

@@ -72,7 +72,7 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": ["NovelForCausalLM"]}, "has no class of that name"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type.*dynamic"),
         ({"rope_scaling": {"type": "yarn"}}, "yarn scaling needs a factor"),
         ({"sliding_window": 255}, "sliding_window is 255"),

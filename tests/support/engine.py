@@ -14,7 +14,7 @@ from baton.core.messages import MediaUpload
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
-from baton.core.settings import DType, EngineSettings, LoadFormat, Quantization
+from baton.core.settings import DType, EngineSettings, LoadFormat, ModelImpl, Quantization
 from baton.core.speculation import SpeculativeConfig
 from baton.engine.encoder_cache import EncoderCacheManager
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
@@ -139,6 +139,7 @@ class Engine:
         max_len=256,
         max_drafts=0,
         draft=None,
+        model_impl=ModelImpl.AUTO,
     ):
         """It takes a speculator only with `max_drafts`, `with_mtp` or `draft`: (method, folder)."""
         method, draft_folder = draft or ("mtp" if with_mtp else "ngram", None)
@@ -148,7 +149,7 @@ class Engine:
             self.speculation = SpeculativeConfig(
                 method=method, model=name, num_speculative_tokens=max_drafts or 3
             )
-        config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization)
+        config = ModelConfig.read(folder, json.dumps(overrides or {}), quantization, model_impl)
         config = replace(config, draft_folder=draft_folder)
         self.model = model = load_model(
             config, load_format, max_len, torch.float32, torch.device(device), group, with_mtp

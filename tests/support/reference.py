@@ -17,9 +17,12 @@ class Reference:
     """A checkpoint in transformers, which scores given answers."""
 
     def __init__(self, model, dtype=torch.float32, device="cpu"):
-        has_vision = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+        config = AutoConfig.from_pretrained(model)
+        has_vision = hasattr(config, "vision_config")
         auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
         self.model = auto_class.from_pretrained(model, dtype=dtype).to(device)
+        if getattr(config, "attn_logit_softcapping", None):  # torch's SDPA would leave it out
+            self.model.set_attn_implementation("eager")
         self._known = {}
 
     @torch.inference_mode()

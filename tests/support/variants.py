@@ -119,10 +119,27 @@ VARIANTS = {
     "gemma4-unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
 }
 # Architectures that Baton has no family for, which run through transformers.
-FALLBACK_VARIANTS = {}
+MHA = {"num_key_value_heads": 4}
+QWEN_2_MOE = QWEN_EXPERTS | {"shared_expert_intermediate_size": 32, "mlp_only_layers": [1]}
+GEMMA_2 = GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+FALLBACK_VARIANTS = {
+    "gpt2": ("gpt2", MHA),  # learned positions, transposed matrices
+    "gpt-neox": ("gpt_neox", MHA | {"rotary_pct": 0.5}),  # parallel blocks, a renamed head
+    "phi": ("phi", {"qk_layernorm": True}),  # a bias in the head
+    "phi3": ("phi3", WINDOW | {"pad_token_id": None}),  # every rank computes all heads
+    "gemma2": ("gemma2", GEMMA_2),  # soft caps, scaled embeddings
+    "olmo2": ("olmo2", {}),  # a norm across heads, and norms after the blocks
+    "cohere2": ("cohere2", GEMMA | {"logit_scale": 0.5}),  # neighbours rotate, or nothing does
+    "olmo-clipped": ("olmo", {"clip_qkv": 1.5}),  # looks like Llama's attention, and is not
+    "qwen2-moe": ("qwen2_moe", QWEN_2_MOE),  # experts, and a gated shared one
+    "apertus": ("apertus", {"rope_parameters": SHORT_ROPE}),  # weights that are scalars
+    "starcoder2": ("starcoder2", WINDOW),  # biases, layer norms
+    "llava": ("llama", wrapped("llava", tie_word_embeddings=False)),  # an unused vision tower
+}
 TABLE = VARIANTS | FALLBACK_VARIANTS
 # By row: which of "ranks", "fp8 weights" and "fp8 kv" Baton refuses for it.
-REFUSED = {name: {"fp8 kv"} for name, (_, options) in TABLE.items() if "kv_lora_rank" in options}
+REFUSED = {name: {"fp8 kv"} for name, (_, options) in VARIANTS.items() if "kv_lora_rank" in options}
+REFUSED["gpt2"] = {"ranks", "fp8 weights"}
 # Each compiles kernels of its own, so a GPU runs only enough rows to cover the kernels' options.
 ON_GPU = [
     *("llama", "qwen3", "ernie-moe", "qwen3-moe", "deepseek", "deepseek-plain"),
@@ -132,6 +149,7 @@ ON_GPU = [
 IN_CLUSTER = [
     *("gemma3-vision", "gpt-oss", "gemma4-moe", "gemma4-shared", "mixtral", "granite-moe"),
     *("glm", "minimax", "kimi-vision", "mistral-window"),
+    *("gpt2", "phi3"),
 ]
 VARIANTS_AND_DEVICES = [
     *((name, "cpu") for name in VARIANTS),

@@ -31,7 +31,7 @@ class UpdateSession:
 
     @property
     def is_complete(self) -> bool:
-        return all(self._written_rows[name] == each.shape[0] for name, each in self.loaders.items())
+        return all(self._written_rows[name] == each.rows for name, each in self.loaders.items())
 
     def read(self, part: TensorSlice, name: str) -> Tensor | None:
         """Returns a view of the slice in the bucket, or None if the model has no weight `name`."""
@@ -39,7 +39,8 @@ class UpdateSession:
             raise BatonError(f"{part.name} was not announced")
         if name not in self.loaders:
             return None
-        (num_rows, *row_shape), written = self.loaders[name].shape, self._written_rows[name]
+        num_rows, row_shape = self.loaders[name].rows, self.loaders[name].shape[1:]
+        written = self._written_rows[name]
         if part.first_row != written or part.first_row + part.rows > num_rows:
             raise BatonError(f"{part.name} needs its rows in order, from {written:,} on")
         dtype: torch.dtype = getattr(torch, self._dtypes[part.name])

@@ -47,7 +47,7 @@ def count_costs(
         burst_flops_per_s=flops_per_s,
         layers=len(model.attention_layers),
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
-        expert_bytes=sum(weight_size_bytes(m.experts, dtype) for m in moe_layers),
+        expert_bytes=sum(weight_size_bytes(m, dtype) for m in moe_layers),
         expert_share=moe_layers[0].active_fraction if moe_layers else 0.0,
         kv_bytes_per_token=_kv_bytes_per_token(model, engine),
         layer_flops_per_token=per_token.total(),

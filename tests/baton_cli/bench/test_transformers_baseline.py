@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,7 @@ from baton_cli.bench import transformers_baseline
 from baton_cli.bench.transformers_baseline import GenerateBatch
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
-from tests.support.checkpoints import VOCAB, write_shape
+from tests.support.checkpoints import VOCAB
 from tests.support.scripted_server import chunk, scripted_server, usage
 
 
@@ -57,12 +56,6 @@ def test_both_sides_get_the_same_new_prompts_and_the_fastest_warm_dtype_counts()
 def test_a_short_answer_is_an_error_and_not_speed():
     with scripted_server() as server, pytest.raises(BatonError, match="1 of 2 tokens"):
         compare(server, ScriptedBaseline(), answered_tokens=1)
-
-
-def test_without_transformers_it_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    plan = SimpleNamespace(config=ModelConfig.read(write_shape(tmp_path), "{}"))
-    assert "pip install transformers" in transformers_baseline.reason_to_skip(plan)
 
 
 @pytest.mark.model

@@ -134,8 +134,8 @@ def failure(*arguments, **variables):
     ("flags", "words"),
     [
         (
-            '--hf-overrides {"architectures":["GPT2LMHeadModel"]}',
-            "GPT2LMHeadModel is not supported",
+            '--hf-overrides {"architectures":["NovelForCausalLM"]}',
+            "NovelForCausalLM cannot run through transformers",
         ),
         ('--hf-overrides {"vocab_size":1000000000000}', "too little memory: a node needs"),
         ("--num-gpu-blocks-override 1000000000", "too little memory: 1,000,000,000 KV blocks"),

@@ -61,7 +61,7 @@ def test_the_probe_counts_its_weights_and_its_kv(target, drafts, method):
     ("method", "changes", "words"),
     [
         ("draft_model", {"vocab_size": 300}, "vocab_size is 300, and the model's is 272"),
-        ("draft_model", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ("draft_model", {"architectures": ["NovelForCausalLM"]}, "has no class of that name"),
         ("eagle3", {"hidden_size": 128}, "hidden states of size 128, and the model's have 64"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "the model has 4"),
         ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers"),

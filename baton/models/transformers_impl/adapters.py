@@ -1,0 +1,188 @@
+"""Baton's layers, in the form that transformers' code calls them.
+
+transformers calls a module, and Baton calls its `forward`. So an adapter is a subclass that
+overrides `__call__`, and its weights keep their names.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.layers.attention import GroupedQueryAttention
+from baton.layers.context import ForwardContext
+from baton.layers.embedding import Embedding
+from baton.layers.linear import Linear
+from baton.layers.mlp import GateActivation, GatedMLP
+from baton.layers.moe import Experts, TopK
+from baton.layers.norm import RMSNorm
+from baton.layers.weight_loader import NamedLoaders, WeightLoader
+from baton.models.transformers_impl.interface import Adapter, current_pass
+
+
+class LinearAdapter(Adapter, Linear):
+    """Replaces an `nn.Linear`. `in_features` and `out_features` are what its caller sees."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        super().__init__(in_features, out_features, bias)
+        self._group = TensorParallelGroup()
+
+    def shard_columns(
+        self, group: TensorParallelGroup, outputs: range, gathers_output: bool
+    ) -> None:
+        self.shard_outputs(outputs)
+        self._group = group
+        self.out_features = self.outputs.full_size if gathers_output else len(outputs)
+
+    def shard_rows(self, group: TensorParallelGroup, inputs: range, splits_input: bool) -> None:
+        self.shard_inputs(inputs)
+        self._group = group
+        self.in_features = self.inputs.full_size if splits_input else len(inputs)
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        inputs = self.inputs
+        if self.in_features > inputs.size:
+            x = x[:, inputs.local.start : inputs.local.stop]
+        y = self.forward(x.contiguous())
+        if inputs.size < inputs.full_size:
+            return self._group.all_reduce(y)
+        if self.out_features > self.outputs.size:
+            return torch.cat(self._group.all_gather(y).unbind(), 1)
+        return y
+
+
+class Conv1DAdapter(LinearAdapter):
+    """Replaces GPT-2's `Conv1D`, a linear layer whose weight is stored as [inputs, outputs].
+
+    It is never quantized: an update arrives in stored rows, and a scale needs a whole column.
+    """
+
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        assert self.bias is not None
+        yield f"{path}.weight", WeightLoader.into(self.weight.T, self.inputs, self.outputs)
+        yield f"{path}.bias", WeightLoader.into(self.bias, self.outputs)
+
+
+class EmbeddingAdapter(Adapter, Embedding):
+    """Replaces the token embeddings, which some models scale."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, scale: float) -> None:
+        super().__init__(vocab_size, hidden_size)
+        self.in_features, self.out_features, self._scale = 1, hidden_size, scale
+
+    def __call__(self, token_ids: Tensor, *routing: Tensor) -> Any:
+        return super().__call__(token_ids[..., None])
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        embeddings = self.forward(x[:, 0])
+        return embeddings if self._scale == 1 else embeddings * self._scale
+
+
+class HeadStandIn(nn.Module):
+    """Takes the LM head's place, and hands its input to the pass. The runner applies the head."""
+
+    def __init__(self, head: Callable[[], Embedding]) -> None:
+        super().__init__()
+        self._head = head
+
+    @property
+    def weight(self) -> Tensor:
+        return self._head().weight  # some models read its dtype
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        current = current_pass()
+        current.hidden = hidden.reshape(-1, hidden.shape[-1])
+        return current.logits(self._head().vocab.full_size)
+
+
+class RMSNormAdapter(RMSNorm):
+    """Replaces an RMS norm over the last dimension."""
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.to(self.weight.dtype).contiguous().view(-1, len(self.weight))
+        return self.forward(x).view(hidden_states.shape).to(hidden_states.dtype)
+
+
+class BlockAdapter(Adapter):
+    """An adapter that Baton shards in its own way, so that the ranks' outputs add up."""
+
+    group = TensorParallelGroup()
+
+    def shard(self, group: TensorParallelGroup) -> None:
+        self.group = group
+        cast(GatedMLP | Experts, self).shard_weights(group.shard)
+
+
+class MLPAdapter(BlockAdapter, GatedMLP):
+    """Replaces a gated feed-forward block."""
+
+    def __init__(self, down: Linear, activation: GateActivation) -> None:
+        self.in_features = self.out_features = hidden_size = down.outputs.size
+        super().__init__(hidden_size, down.inputs.size, down.bias is not None, activation)
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        return self.group.all_reduce(self.forward(x.contiguous(), context.attn_metadata))
+
+
+class AttentionAdapter(BlockAdapter, GroupedQueryAttention):
+    """Replaces a whole attention block, with its projections, norms and RoPE."""
+
+    def __call__(self, hidden_states: Tensor, *others: object, **options: object) -> Any:
+        return super().__call__(hidden_states), None
+
+    def shard(self, group: TensorParallelGroup) -> None:
+        self.group = group
+        self.shard_weights(group)
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        return self.group.all_reduce(self.forward(x.contiguous(), context, None))
+
+
+class ExpertsAdapter(BlockAdapter, Experts):
+    """Replaces a layer's experts. The model's own router selects them."""
+
+    def __init__(self, down_shape: torch.Size, activation: GateActivation) -> None:
+        self.num_experts, hidden_size, intermediate_size = down_shape
+        self.in_features = self.out_features = hidden_size
+        super().__init__(self.num_experts, hidden_size, intermediate_size, activation)
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        ids, weights = routing
+        topk = TopK(ids.int().contiguous(), weights.float().contiguous())
+        return self.group.all_reduce(self.forward(x.contiguous(), topk, None))
+
+
+class DenseExperts(Adapter):
+    """Replaces experts that Baton's kernels cannot compute. Every expert computes every token.
+
+    That takes more FLOPs than transformers' loop, but reads nothing on the host.
+    """
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self._parameters = original._parameters
+        self._is_transposed = bool(original.is_transposed)
+        self._apply_gate = cast(Callable[[Tensor], Tensor], original._apply_gate)
+        self.num_experts, rows, columns = self.get_parameter("down_proj").shape
+        self.in_features = self.out_features = columns if self._is_transposed else rows
+
+    def flops_per_token(self) -> dict[torch.dtype, int]:
+        gate_up, down = map(self.get_parameter, ("gate_up_proj", "down_proj"))
+        return {down.dtype: 2 * (gate_up.numel() + down.numel())}
+
+    def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
+        ids, weights = routing
+        gated = self._apply_gate(self._project("gate_up_proj", x))
+        outputs = self._project("down_proj", gated)  # [experts, tokens, hidden]
+        tokens = torch.arange(len(x), device=x.device)[:, None]
+        return (outputs[ids, tokens] * weights[..., None]).sum(1).to(x.dtype)
+
+    def _project(self, name: str, x: Tensor) -> Tensor:
+        weight, bias = self.get_parameter(name), self._parameters.get(f"{name}_bias")
+        product = torch.bmm(
+            x.expand(self.num_experts, -1, -1), weight if self._is_transposed else weight.mT
+        )
+        return product if bias is None else product + bias[:, None]
