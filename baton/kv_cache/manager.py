@@ -1,4 +1,4 @@
-"""Gives sequences their KV blocks. Nothing outside this package turns positions into blocks."""
+"""Gives sequences their KV blocks. Nothing outside this package changes a block table."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Reversible, Sequence

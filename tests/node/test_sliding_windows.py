@@ -179,6 +179,17 @@ def test_a_decode_node_that_lacks_a_prefixs_window_does_not_compute_it(monkeypat
     assert prefill_nodes == ["prefill-0", None]
 
 
+def test_the_router_knows_that_a_larger_token_budget_takes_more_blocks():
+    options = {"blocks": 24, "layout": WINDOW_LAYOUTS["only-windows"]}
+    nodes = [FakeNode("mixed-0", budget=80, **options), FakeNode("mixed-1", budget=8, **options)]
+    cluster = FakeCluster(nodes)
+    sequences = [cluster.submit(request([n] * 90, 2)) for n in range(4)]
+    pending = {view.info.id: view.pending_blocks for view in cluster.dispatcher.nodes.values()}
+    assert pending == {"mixed-0": 1 + 21, "mixed-1": 1 + 3}
+    cluster.settle()
+    assert list(map(answer, sequences)) == [expected(each.request) for each in sequences]
+
+
 def test_a_grant_of_blocks_that_the_window_has_passed_is_refused():
     node = FakeNode("prefill-0", layout=layout_of(5))
     grant = Grant(

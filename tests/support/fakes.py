@@ -12,7 +12,6 @@ import random
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import chain, count, product
-from operator import itemgetter
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -125,11 +124,15 @@ def oracle(errs_at, **options):
 
 
 class Slot(NamedTuple):
-    """The fake KV of one token in one cache group."""
+    """The fake KV of one token in a cache group. A full group 0 keeps the bare value, for speed."""
 
-    group: int = -1
-    value: int = -1
-    sequence_kv: tuple = ()  # of all tokens, for which a window has no blocks
+    group: int
+    value: int
+    sequence_kv: list  # of all tokens, since a window has no blocks for the earlier ones
+
+
+def _group_of(slot):
+    return slot.group if isinstance(slot, Slot) else 0
 
 
 class FakeRunner:
@@ -137,12 +140,13 @@ class FakeRunner:
 
     def __init__(self, layout=LAYOUT):
         groups = zip(layout.layer_groups, layout.layers, strict=True)
-        self._windows = {group: layer.window for group, layer in groups}
+        self._windows = dict(sorted({group: layer.window for group, layer in groups}.items()))
         self._block_size = layout.block_size
-        self.blocks = defaultdict(lambda: [Slot()] * layout.block_size)
+        self.blocks = defaultdict(lambda: [-1] * layout.block_size)
         self.weights_id = INITIAL_WEIGHTS_ID
         self._slots, self._encodings = {}, {}
         self.tables = defaultdict(dict)  # by row and group
+        self.window_blocks = set()  # that the last step's windows read
         self._requests, self._last, self._accepted, self._pixels = {}, {}, {}, {}
 
     def swap(self, swap):
@@ -152,7 +156,7 @@ class FakeRunner:
     def run(self, step):
         """Runs a step. A prompt token's logprob is its id, and the empty grammar always fails."""
         self._requests.update(step.new_sequences)
-        self._pixels = {}
+        self._pixels, self.window_blocks = {}, set()
         for tile in step.encoder_inputs:
             if tile.pixels is not None:
                 self._encodings[tile.slot] = tile.pixels
@@ -189,10 +193,10 @@ class FakeRunner:
         assert start + span.size <= request.max_len
         for at, token in enumerate(token_ids, start):
             kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
-        written = tuple(kv)
         for group, at in product(self._windows, range(start, len(kv))):
-            slot = Slot() if NAN_DRAFT in span.drafts else Slot(group, kv[at], written)
-            self._block(span.row, group, at)[at % self._block_size] = slot
+            slot = Slot(group, kv[at], kv) if group or self._windows[0] else kv[at]
+            block = self.blocks[self.tables[span.row, group][at // self._block_size]]
+            block[at % self._block_size] = -1 if NAN_DRAFT in span.drafts else slot
 
         known, seed, accepted = len(kv) - len(span.drafts), request.params.seed, []
         for draft in span.drafts:
@@ -205,22 +209,22 @@ class FakeRunner:
 
     def _read(self, row, start):
         """Returns the KV before `start`, or nonsense if a group's window has a wrong slot."""
-        if not start:
-            return []
-        size = self._block_size
-        kv = self._block(row, 0, start - 1)[(start - 1) % size].sequence_kv
-        for group, window in self._windows.items():
+        size, kv = self._block_size, None
+        for group, window in self._windows.items() if start else ():
             first, table = max(start - window + 1, 0) if window else 0, self.tables[row, group]
-            blocks = [self.blocks[table[i]] for i in range(first // size, (start - 1) // size + 1)]
-            slots = list(chain.from_iterable(blocks))[first % size :][: start - first]
-            if tuple(map(itemgetter(1), slots)) != kv[first:start] or {
-                *map(itemgetter(0), slots)
-            } != {group}:
+            blocks = list(map(table.__getitem__, range(first // size, (start - 1) // size + 1)))
+            self.window_blocks.update(blocks if window else ())
+            slots = list(chain.from_iterable(map(self.blocks.__getitem__, blocks)))
+            slots = slots[first % size :][: start - first]
+            if not (group or window):
+                kv = slots if Slot not in map(type, slots[::size]) else [-1] * start
+                continue
+            if not all(isinstance(slot, Slot) and slot.group == group for slot in slots):
                 return [-1] * start
-        return list(kv[:start])
-
-    def _block(self, row, group, position):
-        return self.blocks[self.tables[row, group][position // self._block_size]]
+            kv = kv or slots[-1].sequence_kv[:start]
+            if [slot.value for slot in slots] != kv[first:]:
+                return [-1] * start
+        return kv or []
 
 
 _BLOCKS = 16
@@ -360,6 +364,7 @@ class FakeCluster(ClusterHarness):
         while node.swaps and any(node.swaps[0] is swap for swap in awaited):
             self.swap(name)
         result = node.runner.run(step)
+        assert all(map(node.pool.is_held, node.runner.window_blocks))
         node.writes += writes
         self.handle_events(name, [events.StepDone(step, result, StepTiming())])
 
@@ -378,7 +383,7 @@ class FakeCluster(ClusterHarness):
             routes = [(g, *route) for g in groups for route in routes[transfer.of_group(g)]]
             for group, source, block, grant in routes[: 1 if error else None]:
                 if transport == "mapped" or grant in self.nodes[target].allowed:
-                    slots = [s if s.group == group else Slot() for s in node.runner.blocks[source]]
+                    slots = [s if _group_of(s) == group else -1 for s in node.runner.blocks[source]]
                     self.nodes[target].runner.blocks[block] = slots
         self.handle_events(
             name, [TransferDone(transfer.number, transport, (LayerTiming(1, 2),), error)]
