@@ -90,8 +90,9 @@ class CallGrammar(AnswerGrammar):
         return self._rules.lark(f"{_BLANK_LINES} {self._rules.json({'anyOf': branches})}")
 
     def text_then_calls(self) -> str:
-        trigger = self._format.trigger
-        text = self._rules.terminal(without(trigger) if trigger else self._no_call())
+        trigger, alias = self._format.trigger, self._format.trigger_alias
+        no_alias = f" & ~({json.dumps(alias)} {ANY_TEXT})" if alias else ""
+        text = self._rules.terminal(without(trigger) + no_alias if trigger else self._no_call())
         ids = list(filter(None, map(self._rules.token, self._answer_tags)))
         lead = f"({text}? ({' | '.join(ids)}))*" if ids else ""
         if not trigger:
@@ -101,6 +102,8 @@ class CallGrammar(AnswerGrammar):
                 f"{lead} {text}? | {self._prefix()} {head} {self._calls(start)}"
             )
         opening = self._rules.text_before(text, trigger)
+        if alias:
+            opening = f"({opening} | {json.dumps(alias)})"
         return self._rules.lark(f"{lead} ({text}? | {opening} {self._calls(after=trigger)})")
 
     def _bare_start(self) -> str:

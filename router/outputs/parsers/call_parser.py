@@ -72,6 +72,8 @@ class CallParser:
         """Reads all of the text, as content and calls."""
         reader, content, trigger = self._reader, self._output.content, self._format.trigger
         if trigger and self._options.exclusive_names is None:
+            if (alias := self._format.trigger_alias) and (yield from reader.is_next(alias)):
+                yield from self.read_calls("")
             while lead := (yield from reader.copy_before(trigger, content)):
                 yield from self.read_calls(lead.removesuffix(trigger))
         else:
@@ -112,7 +114,10 @@ class CallParser:
     def _expect(self, text: str) -> Parsing[bool]:
         """Reads `text`, with any white space before its words. The trigger may be repeated."""
         for word in self._words(text):
-            if not (yield from self._reader.take_word(word)):
+            alias = self._format.trigger_alias if word == self._format.trigger else ""
+            if not (yield from self._reader.take_word(word)) and not (
+                yield from self._reader.take(alias)
+            ):
                 return False
             while word == self._format.trigger and (yield from self._reader.take_word(word)):
                 pass

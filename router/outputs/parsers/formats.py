@@ -144,7 +144,12 @@ MINIMAX_M2 = ToolFormat(
     around_calls=("<minimax:tool_call>\n", "</minimax:tool_call>"),
     tags=("<minimax:tool_call>", "</minimax:tool_call>"),
 )
-GRANITE = replace(MISTRAL_LIST, around_calls=("<|tool_call|>[", "]"), tags=("<|tool_call|>",))
+GRANITE = replace(
+    MISTRAL_LIST,
+    around_calls=("<|tool_call|>[", "]"),
+    tags=("<|tool_call|>",),
+    trigger_alias="<tool_call>",  # Granite 3.1 writes this, whatever its template says
+)
 GEMMA4 = ToolFormat(
     NamedCall("", DelimitedArguments('<|"|>')),
     around_call=("<|tool_call>call:", "<tool_call|>"),

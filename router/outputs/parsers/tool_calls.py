@@ -93,6 +93,7 @@ class ToolFormat:
     tags: tuple[str, ...] = ()
     optional_prefix: str = ""  # a tag that the model may write before the calls
     optional_suffix: str = ""  # and one that it may write after them
+    trigger_alias: str = ""  # plain text that may stand for the trigger, at the answer's start
     stop_tags: tuple[str, ...] = ()  # tokens with which the model asks for the calls' results
     moves_text: bool = False  # its template puts a message's text after the calls' results
 

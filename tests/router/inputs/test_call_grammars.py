@@ -90,6 +90,18 @@ def test_under_auto_text_is_free_and_a_strict_call_is_not(served):
         assert not served.accepts("Let me see.\n" + sample.replace("go", "run"))
 
 
+@pytest.mark.parametrize("tags", [None, "add_special_tokens"])
+def test_granite_may_start_its_calls_with_plain_text(tmp_path, tags):
+    served = Served(tmp_path, "GRANITE", tags)
+    served.ask()
+    sample = SAMPLES["GRANITE"].replace("<|tool_call|>", "<tool_call>")
+    assert served.accepts(sample)
+    assert not served.accepts(sample.replace("[1]", "[2]"))
+    assert served.parse(sample) == ("", [(name, json.dumps(each)) for name, each in SAMPLE_CALLS])
+    for text in ("<tool_call> is a tag", f"Write {sample}"):
+        assert served.parse(text) == (text, [])
+
+
 def test_a_strict_tool_leaves_the_arguments_of_the_others_free(served):
     served.ask([Tool("go", GO), Tool("now", strict=True)])
     arguments = {"-n": 1, "fast": True, "to": "12345"}
