@@ -7,7 +7,11 @@ _SUB_CONFIGS = ("text_config", "vision_config")
 _ROPE_OBJECTS = ("rope_scaling", "rope_parameters")  # two names for one thing; the first wins
 _ROPE_NUMBERS = ("rope_theta", "partial_rotary_factor")  # inside that object, or else beside it
 # A vision-language model takes these from `text_config` alone.
-_TEXT_ONLY = (*_ROPE_OBJECTS, *_ROPE_NUMBERS, "rms_norm_eps", "hidden_act", "num_hidden_layers")
+_TEXT_ONLY = (
+    *_ROPE_OBJECTS,
+    *_ROPE_NUMBERS,
+    *("rms_norm_eps", "hidden_act", "num_hidden_layers", "sliding_window", "layer_types"),
+)
 
 
 def override(stored: JsonObject, changes: JsonObject) -> JsonObject:

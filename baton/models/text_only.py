@@ -24,7 +24,9 @@ TOWER_PREFIXES = (
 
 class _Wrapper(BaseModel):
     text_config: JsonObject | None = None
-    tie_word_embeddings: bool | None = None  # it overrules the one in `text_config`
+    # These overrule the same keys in `text_config`.
+    tie_word_embeddings: bool | None = None
+    max_position_embeddings: int | None = None
 
 
 def wrapped_config(model_config: ModelConfig) -> ModelConfig | None:
@@ -32,5 +34,5 @@ def wrapped_config(model_config: ModelConfig) -> ModelConfig | None:
     wrapper = model_config.parse(_Wrapper)
     if wrapper.text_config is None:
         return None
-    outer = wrapper.model_dump(include={"tie_word_embeddings"}, exclude_none=True)
+    outer = wrapper.model_dump(exclude={"text_config"}, exclude_none=True)
     return replace(model_config, text=json.dumps(wrapper.text_config | outer))
