@@ -273,3 +273,12 @@ def test_scales_that_do_not_fit_are_refused(tmp_path):
     save_file({}, folder / "second.safetensors")
     with pytest.raises(BatonError, match="is in FP8, but has no"):
         Engine(folder)
+
+
+def test_stacked_experts_in_fp8_are_refused(tmp_path):
+    path = write_variant(tmp_path, "gpt-oss") / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    name = "model.layers.0.mlp.experts.down_proj"
+    save_file(weights | {name: weights[name].to(torch.float8_e4m3fn)}, path)
+    with pytest.raises(BatonError, match="stacks all experts in FP8"):
+        Engine(tmp_path)

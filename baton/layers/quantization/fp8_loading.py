@@ -68,6 +68,11 @@ def is_auxiliary(name: str) -> bool:
 
 def check_scales(name: str, scales_shape: tuple[int, ...] | None, loader: WeightLoader) -> None:
     """Raises unless the stored FP8 tensor `name` has scales that its layer can hold."""
+    if len(loader.shape) > 2:
+        raise BatonError(
+            f"{name} stacks all experts in FP8, and Baton reads FP8 only with a tensor for each "
+            "expert; serve the unquantized checkpoint with --quantization fp8"
+        )
     if scales_shape is None:
         raise BatonError(f"{name} is in FP8, but has no {name}_scale or {name}_scale_inv")
     _, width = _block_shape(name, loader.shape, scales_shape)
