@@ -70,6 +70,10 @@ class Gemma4Config(GemmaConfig):
         """The first layers, which have KV of their own."""
         return self.num_hidden_layers - self.num_kv_shared_layers
 
+    @property
+    def expert_sizes(self) -> tuple[int | None, ...]:
+        return self.num_experts, self.top_k_experts, self.moe_intermediate_size
+
     def for_layer(self, layer_index: int) -> Self:
         heads = (self.per_layer_config or {}).get(layer_index, _LayerHeads())
         if self.per_layer_config is None and not self.is_sliding(layer_index):
@@ -94,8 +98,7 @@ class Gemma4Config(GemmaConfig):
     def check_sizes(self) -> None:
         for layer_index in range(self.num_hidden_layers):
             self.layer_spec(layer_index).check()
-        sizes = self.num_experts, self.top_k_experts, self.moe_intermediate_size
-        if self.enable_moe_block and not all(sizes):
+        if self.enable_moe_block and not all(self.expert_sizes):
             raise ValueError(
                 "enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size"
             )
@@ -107,14 +110,11 @@ class Gemma4MoE(MoE):
     """Experts whose router and input each have a norm, and whose outputs have learned scales."""
 
     def __init__(self, config: Gemma4Config) -> None:
-        assert config.num_experts and config.top_k_experts and config.moe_intermediate_size  # noqa: PT018
-        gate, routing = (
-            Gate(config.hidden_size, config.num_experts),
-            RoutingConfig(config.top_k_experts),
-        )
-        super().__init__(gate, routing, config.moe_intermediate_size, activation=GELU_TANH)
+        experts, top_k, size = cast(tuple[int, int, int], config.expert_sizes)
+        gate = Gate(config.hidden_size, experts)
+        super().__init__(gate, RoutingConfig(top_k), size, activation=GELU_TANH)
         self.router_norm, self.input_norm = config.rms_norm(), config.rms_norm()
-        self.per_expert_scale = empty_parameter(config.num_experts)
+        self.per_expert_scale = empty_parameter(experts)
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         assert isinstance(x, Tensor)

@@ -49,13 +49,12 @@ def test_an_absent_key_has_the_default_of_transformers(family):
     sizes = {"head_dim": 128} if family in ("glm4_moe", "glm4v_moe_text") else {}
     theirs = AutoConfig.for_model(family, **sizes)
     ours = CONFIGS[family].model_validate({"vocab_size": theirs.vocab_size, **sizes})
-    derived = {"model_type", "rope_parameters", "rope_scaling", "layer_types", "per_layer_config"}
-    derived |= {"head_dim", "num_key_value_heads", "num_nextn_predict_layers"}
-    derived |= {"mlp_only_layers", "moe_layer_end_index"}  # it resolves None and -1 at once
-    derived |= {"sliding_window", "mlp_layer_types", "partial_rotary_factor", "rope_theta"}
+    derived = {"model_type", "head_dim", "num_key_value_heads", "sliding_window"}
+    derived |= {"partial_rotary_factor", "num_nextn_predict_layers", "moe_layer_end_index"}
     for name, value in ours:
-        if name not in derived and name in vars(theirs):
-            assert value == vars(theirs)[name], name
+        expected = vars(theirs).get(name, value)
+        is_filled_in = value is None and isinstance(expected, list | dict)  # such as layer_types
+        assert value == expected or is_filled_in or name in derived, name
     with torch.device("meta"):
         model = AutoModel.from_config(theirs)
     assert_same_attention(ours, model)
