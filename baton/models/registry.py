@@ -19,6 +19,7 @@ from baton.models.mixtral import Mixtral
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
+from baton.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
@@ -49,6 +50,7 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "SmolLM3ForCausalLM": SmolLM3,
 }
 
 

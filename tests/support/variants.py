@@ -116,6 +116,7 @@ VARIANTS = {
     "gemma3-vision": ("gemma3_text", GEMMA_3 | wrapped("gemma3")),
     "gemma4-moe": ("gemma4_text", GEMMA_4_MOE),
     "gemma4-shared": ("gemma4_text", GEMMA_4_SHARED | wrapped("gemma4")),
+    "smollm3": ("smollm3", QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": None}),
     "gemma4-unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
 }
 # Architectures that Baton has no family for, which run through transformers.
