@@ -130,10 +130,8 @@ class Attention(AttentionBase, ABC):
         self, x: Activations, context: ForwardContext, last_tokens: LastTokens | None
     ) -> Tensor:
         """Caches the KV of all tokens, and attends from all of them or only from `last_tokens`."""
-        queries, (cache, batch) = (
-            self.write_kv(x, context),
-            self.cache_and_batch(context, last_tokens),
-        )
+        queries = self.write_kv(x, context)
+        cache, batch = self.cache_and_batch(context, last_tokens)
         if last_tokens:
             queries = queries.index_select(0, last_tokens.logits_indices)
         return self._attend(select_backend(cache.device), queries, cache, batch)

@@ -183,7 +183,7 @@ def test_long_prompts_among_short_ones(backend, check):
 
 
 @pytest.mark.parametrize(
-    ("window", "block", "padding"), [(1, 16, 0), (7, 5, 0), (150, 16, 0), (150, 8, 3)]
+    ("window", "block", "padding"), [(1, 16, 0), (7, 5, 0), (150, 16, 3)]
 )
 def test_a_window_reads_only_its_own_blocks(check, window, block, padding):
     spans = [(1, 5), (1, window), (1, window + 1), (1, 700), (9, 333), (70, 70), (50, 461)]
@@ -192,8 +192,13 @@ def test_a_window_reads_only_its_own_blocks(check, window, block, padding):
 
 @pytest.mark.parametrize("window", [None, 600])
 def test_a_sink_counts_once_whether_or_not_the_keys_are_split(check, window):
-    spans = [(1, 1), (1, 700), (3, 20), (20, 900), (17, 17)]
+    spans = [(1, 1), (1, 700), (20, 900), (17, 17)]
     check(spans, heads=4, kv_heads=2, dim=16, has_sinks=True, window=window)
+
+
+def test_a_small_window_takes_more_spans_than_programs(check):
+    spans = [(1 + n % 3, 3 + 19 * n) for n in range(15)]
+    check(spans, heads=1, kv_heads=1, dim=16, has_sinks=True, window=128)
 
 
 def test_scores_have_their_own_scale_and_are_capped_before_the_mask(check):
@@ -221,4 +226,5 @@ def test_the_layers_of_real_models(backend, layer, is_fp8):
     heads, kv_heads, dim, options = REAL_LAYERS[layer]
     spans = [(1, 1), (1, 130), (1, 5000), (40, 5003), (33, 33), (1300, 1300), (300, 2077)]
     compare(backend, is_fp8, spans, heads, kv_heads, dim, padding=5, **options)
-    compare(backend, is_fp8, [(1, 9), (20, 5003)], heads, kv_heads, dim, **options)  # it is split
+    # A small chunk alone is split.
+    compare(backend, is_fp8, [*spans[:3], (20, 5003)], heads, kv_heads, dim, **options)

@@ -13,13 +13,16 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from attention_layers import REAL_LAYERS
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.fp8_types import E4M3, Fp8Weight
 from baton.kernels.layer_options import GELU_TANH, SILU, ExpertOptions, GateActivation, ScaledUpdate
 from baton.kernels.metadata import (
+    QKV,
     AttentionMetadata,
     AttentionOptions,
+    QKNorm,
     RoutingConfig,
     SamplingMetadata,
     SharedPrefixMetadata,
@@ -207,6 +210,26 @@ def compile_shared_prefixes():
             paged_attention(torch.empty(64, 32, 128), cache, batch, AttentionOptions(0.1, 128))
 
 
+def compile_attention_options():
+    """Compiles the KV write, decodes and chunks for layers with windows, sinks and large heads."""
+    from baton.kernels.attention.triton_backend import TritonBackend
+
+    spans, backend = (ints(64), ints(65), ints(64), ints(2)), TritonBackend()
+    shared = SharedPrefixMetadata(ints(1), ints(512), ints(64), ints(192))
+    batch = AttentionMetadata(ints(384), ints(384), ints(64, 512), *spans, 64, 1, None, shared)
+    for heads, kv_heads, dim, fields in REAL_LAYERS.values():
+        fields = dict(fields)
+        sinks = torch.empty(heads) if fields.pop("has_sinks", False) else None
+        options = AttentionOptions(0.1, dim)._replace(**fields)
+        sizes = (heads, dim), (kv_heads, dim), (kv_heads, options.value_dim)
+        qkv = QKV(*(torch.empty(384, *size) for size in sizes))
+        cache = torch.empty(1, kv_heads, 2, 16, (dim + options.value_dim) // 2)
+        cos_sin = torch.empty(1, 2, 32, dtype=torch.float32)
+        norm = QKNorm(torch.empty(dim), torch.empty(dim), 1e-6, 1.0, norms_values=True)
+        backend.write_kv(qkv, cache, batch, cos_sin, False, norm)
+        backend.attend(qkv.queries, cache, batch, options, sinks)
+
+
 def compile_sampling():
     """Compiles sampling, and DeepSeek-V3's routing."""
     from baton.kernels.cuda.moe_routing import select_experts
@@ -235,4 +258,5 @@ if __name__ == "__main__":
     compile_mla()
     compile_prefill_attention()
     compile_shared_prefixes()
+    compile_attention_options()
     compile_sampling()

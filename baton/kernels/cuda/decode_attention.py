@@ -6,7 +6,8 @@ reads one KV head, for the query heads that share it. Where a span's keys are sp
 a second kernel merges the parts by their log-sum-exp (`lse`).
 
 A span with a shared prefix starts from the results of `prefix_attention`, and reads only the rest.
-With a window, a span's tiles start at the first key that its first token sees.
+With a window, a span's tiles start at the first key that its first token sees. A window of
+only one tile is never split, and needs no second kernel.
 """
 
 from typing import NamedTuple
@@ -45,9 +46,11 @@ class _LaunchConfig(NamedTuple):
 
 
 def _launch_config(queries: int, shape: AttentionShape) -> _LaunchConfig:
+    if shape.largest_dim > 256:  # the queries alone take half of a thread's registers
+        return _LaunchConfig(256, 4, 5 if shape.is_fp8 else 3)
     if shape.is_fp8:  # a tile has half the bytes, so more have to be in flight
         return _LaunchConfig(512, 2, 5)
-    if queries * shape.largest_dim > 16 * 128:
+    if queries > 16 and queries * shape.largest_dim > 16 * 128:
         return _LaunchConfig(256, 4, 3)
     return _LaunchConfig(384, 4, 3, max_registers=168)
 
@@ -60,6 +63,7 @@ class _Tiling(NamedTuple):
     q_heads: int  # the query heads of one KV head that a program takes
     keys: int
     programs: int  # that share the list of tiles
+    splits_spans: bool  # if not, each span counts as one tile
     merged_heads: int  # in a program of the second kernel
 
 
@@ -84,7 +88,7 @@ def _count_tiles(
     if S.window:
         size = tl.load(starts + span + 1, is_short, 0) - tl.load(starts + span, is_short, 0)
         keys = tl.minimum(keys, S.window + size - 1)
-    return tl.cdiv(keys, T.keys) + is_short.to(tl.int32)
+    return (tl.cdiv(keys, T.keys) if T.splits_spans else 0) + is_short.to(tl.int32)
 
 
 @triton.jit
@@ -144,7 +148,7 @@ def _decode_attention(
             slots = tl.load(prefix_spans + 3 * span + 2, first_tile == 0, 0)
         if S.window:
             begin += tl.maximum(length - size + 1 - S.window, 0)
-        end = tl.minimum(begin + tiles_left * KEYS, length)
+        end = tl.minimum(begin + tiles_left * KEYS, length) if T.splits_spans else length
         pdl_wait()
 
         is_real = (token < size) & (head_in_group < GROUP)
@@ -241,16 +245,22 @@ def decode_attention(
     """Fills `out` for the batch's short spans, whose number and lengths it reads on the device."""
     spans, tokens = batch.max_short_spans, batch.short_span_len
     group, head_bytes = shape.heads // shape.kv_heads, shape.largest_dim * queries.element_size()
-    max_queries = _MAX_QUERIES if head_bytes <= 256 else 16
+    max_queries = max(min(_TILE_BYTES // head_bytes, _MAX_QUERIES), 16)
+    if shape.is_fp8 and head_bytes > 256:  # two warps have too few registers for more
+        max_queries = 16
+    # With 32 keys, each of four warps has its own 8 columns of the scores.
+    min_keys = 32 if queries.element_size() == 2 else 16
     q_heads = max(min(triton.next_power_of_2(group), max_queries // tokens), 16 // tokens)
     head_tiles = shape.kv_heads * triton.cdiv(group, q_heads)
     config = _launch_config(tokens * q_heads, shape)
+    keys = min(max(_TILE_BYTES // head_bytes, min_keys), 128)
     tiling = _Tiling(
         spans=triton.next_power_of_2(len(batch.block_tables)),
         tokens=tokens,
         q_heads=q_heads,
-        keys=min(max(_TILE_BYTES // head_bytes, 16), 128),
+        keys=keys,
         programs=min(max(config.programs // head_tiles, 1), _MAX_SPLITS),
+        splits_spans=not 0 < shape.window <= keys,
         merged_heads=_MERGED_HEADS * 128 // max(shape.padded_value_dim, 128),
     )
     slots = 2 * tiling.programs
@@ -279,6 +289,8 @@ def decode_attention(
         maxnreg=config.max_registers,
         launch_pdl=USE_PDL,
     )
+    if not tiling.splits_spans:
+        return
     grid = triton.cdiv(shape.heads, tiling.merged_heads), spans, min(tokens, _MERGE_PROGRAMS)
     _merge_decode_splits[grid](
         out,

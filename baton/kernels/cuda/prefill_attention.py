@@ -50,11 +50,12 @@ def _select_kernel(
         # With heads of 256, `acc` takes 128 of a thread's 232 registers, and a stage 64 KB.
         keys, stages = (64, 2) if shape.dim == 256 else (128, 3)
         return prefill_attention_hopper, TileConfig(128, keys, 4, stages, 132, split_keys=768)
+    # In each of these, `acc` takes at most 128 registers of a thread.
     if shape.largest_dim <= 128:
         return _prefill_attention, TileConfig(256, 64, 8, 5, 132)
     if shape.largest_dim == 256:
         return _prefill_attention, TileConfig(128, 64, 8, 3, 132)
-    return _prefill_attention, TileConfig(32, 64, 8, 2, 132)
+    return _prefill_attention, TileConfig(64, 32, 8, 3, 132)
 
 
 @triton.jit(do_not_specialize=["table_width"])

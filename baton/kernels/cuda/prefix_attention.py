@@ -44,11 +44,15 @@ class _TileConfig(NamedTuple):
 
 
 def _tile_config(dim: int, dtype: torch.dtype) -> _TileConfig:
-    if dim * dtype.itemsize > 256:
-        return _TileConfig(1, 32, 4, 1)
     if IS_HOPPER and dtype.itemsize == 2:
-        return _TileConfig(4, 64, 8, 6)
-    return _TileConfig(2, 64, 4, 2)  # fits the 100 KB of shared memory that every card has
+        if dim <= 256:  # as many stages as shared memory holds
+            return _TileConfig(4, 64, 8, 6 if dim <= 128 else 3)
+        return _TileConfig(1, 32, 4, 3)
+    # These fit the 100 KB of shared memory that every card has.
+    head_bytes = dim * dtype.itemsize
+    if head_bytes <= 256:
+        return _TileConfig(2, 64, 4, 2)
+    return _TileConfig(1, 32 if head_bytes <= 1024 else 16, 4, 1)
 
 
 @triton.jit(do_not_specialize=["table_width"])

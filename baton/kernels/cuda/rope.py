@@ -88,13 +88,15 @@ def _normalize_and_rotate(
     positions: tl.tensor,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    # What is loaded once for each head has the layout of `x`, with no pass through shared memory.
+    each_head = tl.zeros(x.shape, tl.int32)
     if weight is not None:
         scale = _inverse_rms(x, y, S.dim, S)
-        x_weight, y_weight = _load(weight, pairs, pairs.exists)
+        x_weight, y_weight = _load(weight + each_head, pairs, pairs.exists)
         x *= scale * (x_weight + S.weight_offset)
         y *= scale * (y_weight + S.weight_offset)
     if cos_sin is not None:
-        pair = tl.arange(0, x.shape[1])[None, :]
+        pair = tl.arange(0, x.shape[1])[None, :] + each_head
         at = cos_sin + tl.load(positions + tl.program_id(0)).to(tl.int64) * 2 * S.rotated_pairs
         cos = tl.load(at + pair, pair < S.rotated_pairs, 1.0)
         sin = tl.load(at + S.rotated_pairs + pair, pair < S.rotated_pairs, 0.0)
