@@ -155,14 +155,15 @@ def _attend_plain(
         key_index = tile * KEYS + shift + tl.arange(0, KEYS)
         mask = key_index < end if MASKED else tl.full([KEYS], True, tl.int1)
         block = tl.load(table + key_index.to(tl.uint32) // S.block, mask, 0).to(tl.int64)
-        head_start = block * S.block_stride + kv_head * S.head_stride
         offset = key_index.to(tl.uint32) % S.block
-        key_at = cache + (head_start + offset * S.dim)[:, None] + d
-        if S.value_dim == S.dim:  # one address serves for both
+        if S.value_dim == S.dim and S.block_stride % S.dim == 0:  # all are rows of one matrix
+            row = block * (S.block_stride // S.dim) + kv_head * 2 * S.block + offset
+            key_at = cache + row[:, None] * S.dim + d
             value_at = key_at + S.block * S.dim
         else:
-            value_row = head_start + S.block * S.dim + offset * S.value_dim
-            value_at = cache + value_row[:, None] + value_d
+            head_start = cache + (block * S.block_stride + kv_head * S.head_stride)
+            key_at = (head_start + offset * S.dim)[:, None] + d
+            value_at = (head_start + S.block * S.dim + offset * S.value_dim)[:, None] + value_d
 
         keys = tl.load(key_at, mask[:, None] & (d < S.dim), 0.0)
         score = soft_cap(tl.dot(query, tl.trans(keys), input_precision="ieee"), S)
