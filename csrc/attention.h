@@ -36,6 +36,11 @@ struct Scoring {
 
   int first_key(int position) const { return std::max(position - window + 1, 0); }
 
+  // Whether `score` changes nothing, for the kKeys keys from `key` on and these queries' positions.
+  bool is_identity(int key, int first_position, int last_position) const {
+    return !softcap && key + kKeys - 1 <= first_position && key >= first_key(last_position);
+  }
+
   Floats score(Floats product, Ints key, Ints position) const {
     if (softcap) {  // softcap * tanh(product)
       const Floats small = exp_nonpositive(-2.0f * max(product, -product));
@@ -166,12 +171,15 @@ class DecodeGroup {
   static constexpr int kSide = kPairs < 4 || kIsAvx512 ? 4 : 2;
 
   void update_softmax(Floats (&products)[kPairs][kKeyVectors][kLanes], int first) {
+    const bool is_identity = scoring_.is_identity(first, position_[0], last_position());
     Floats new_max[kPairs];
     for (int i = 0; i < kPairs; ++i) {
       new_max[i] = row_max_[i];
       for (int v = 0; v < kKeyVectors; ++v) {
         const Ints key_position = lane_numbers(LaneIndices{}) + (first + v * kLanes);
-        probs_[i][v] = scoring_.score(row_sums(products[i][v]), key_position, Ints{} + position_[i]);
+        const Floats product = row_sums(products[i][v]);
+        probs_[i][v] =
+            is_identity ? product : scoring_.score(product, key_position, Ints{} + position_[i]);
         new_max[i] = max(new_max[i], probs_[i][v]);
       }
     }
@@ -285,8 +293,13 @@ BATON_HOT void attend_prefill(const Args<T>& p, const Task& task) {
         }
       }
       for (int i = 0; i < kTile; ++i) {
+        for (int v = 0; v < kPairVectors; ++v) prob[j + i][v] = score[i][v];
+      }
+    }
+    if (!scoring.is_identity(first, position[0][0], last)) {
+      for (int j = 0; j < kKeys; ++j) {
         for (int v = 0; v < kPairVectors; ++v) {
-          prob[j + i][v] = scoring.score(score[i][v], Ints{} + (first + j + i), position[v]);
+          prob[j][v] = scoring.score(prob[j][v], Ints{} + (first + j), position[v]);
         }
       }
     }

@@ -57,8 +57,8 @@ class AttentionMetadata:
 class QKV(NamedTuple):
     """A batch's queries, keys and values, each [tokens, heads or kv_heads, dim].
 
-    A token's heads are contiguous. Tokens may be any multiple of 16 bytes apart, so the three can
-    be views of one projection. A layer that reads another layer's KV has only queries.
+    A token's heads are contiguous. Tokens need not be adjacent, so the three can be views of one
+    projection. A layer that reads another layer's KV has only queries.
     """
 
     queries: Tensor
