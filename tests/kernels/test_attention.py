@@ -182,9 +182,7 @@ def test_long_prompts_among_short_ones(backend, check):
     check([(40, 5000), (300, 1700)], heads=4, kv_heads=4, dim=64)  # both are split
 
 
-@pytest.mark.parametrize(
-    ("window", "block", "padding"), [(1, 16, 0), (7, 5, 0), (150, 16, 3)]
-)
+@pytest.mark.parametrize(("window", "block", "padding"), [(1, 16, 0), (7, 5, 0), (150, 16, 3)])
 def test_a_window_reads_only_its_own_blocks(check, window, block, padding):
     spans = [(1, 5), (1, window), (1, window + 1), (1, 700), (9, 333), (70, 70), (50, 461)]
     check(spans, heads=2, kv_heads=1, dim=16, block=block, padding=padding, window=window)
