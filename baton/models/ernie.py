@@ -103,6 +103,7 @@ class ErnieMoe(Decoder[ErnieMoeConfig]):
 
     config_type = ErnieMoeConfig
     optional_prefixes = ("mtp_",)
+    weight_renames = ((".gate.moe_statics.", ".moe_statics."),)  # in a trainer
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         if self.config.has_experts(layer_index):

@@ -24,8 +24,8 @@ def quantize_weight(weight, rows=1, columns=None):
 def with_rounded_weights(reference):
     """Rounds the weights of transformers' model that `--quantization fp8` rounds, row by row."""
     for name, weight in reference.model.named_parameters():
-        is_matrix = weight.ndim > 1 and "bias" not in name
-        if is_matrix and ".layers." in name and not re.search(r"router|[._]gate\.|kv_b_proj", name):
+        stays = re.search(r"bias|router|(\.|expert_)gate\.|kv_b_proj", name)
+        if weight.ndim > 1 and ".layers." in name and not stays:
             is_transposed = weight.ndim == 3 and reference.model.config.model_type == "gpt_oss"
             rows = weight.data.mT if is_transposed else weight.data
             scales = rows.abs().amax(-1, keepdim=True) / 448
