@@ -4,6 +4,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import ModelImpl
 from baton.models.base import CausalLM
+from baton.models.decoder import Decoder
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
 from baton.models.gemma3 import Gemma3
@@ -20,6 +21,7 @@ from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
 from baton.models.smollm3 import SmolLM3
+from baton.models.text_only import wrapped_model_type
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
@@ -56,11 +58,20 @@ FAMILIES: dict[str, type[CausalLM]] = {
 
 def family_of(config: ModelConfig) -> type[CausalLM]:
     """Returns Baton's own family or transformers' implementation, as `--model-impl` says."""
-    if config.model_impl is not ModelImpl.TRANSFORMERS and config.architecture in FAMILIES:
-        return FAMILIES[config.architecture]
+    name, family = config.architecture, FAMILIES.get(config.architecture)
+    inner = wrapped_model_type(config)
+    if (
+        inner
+        and family
+        and issubclass(family, Decoder)
+        and inner not in family.config_type.model_types
+    ):
+        name, family = f"the {inner} inside {name}", None
+    if family and config.model_impl is not ModelImpl.TRANSFORMERS:
+        return family
     if config.model_impl is ModelImpl.BATON:
         raise BatonError(
-            f"Baton has no family for {config.architecture}; leave out --model-impl baton to run "
+            f"Baton has no family for {name}; leave out --model-impl baton to run "
             f"it through transformers. The families are: {', '.join(FAMILIES)}"
         )
     # Importing transformers takes seconds, which Baton's own families do without.

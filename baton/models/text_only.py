@@ -29,6 +29,11 @@ class _Wrapper(BaseModel):
     max_position_embeddings: int | None = None
 
 
+def wrapped_model_type(model_config: ModelConfig) -> object:
+    """Returns the `model_type` of the language model inside a wrapper, if it has one."""
+    return (model_config.parse(_Wrapper).text_config or {}).get("model_type")
+
+
 def wrapped_config(model_config: ModelConfig) -> ModelConfig | None:
     """Returns the config of the language model inside a wrapper, or None if there is no wrapper."""
     wrapper = model_config.parse(_Wrapper)

@@ -10,11 +10,11 @@ from transformers.models.auto.modeling_auto import (
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.settings import LoadFormat
+from baton.core.settings import LoadFormat, ModelImpl
 from baton.models.idefics3 import Idefics3
 from baton.models.loader import load_model
 from baton.models.registry import FAMILIES
-from tests.support.checkpoints import write_random
+from tests.support.checkpoints import YARN, write_random
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference, random_prompts
 from tests.support.variants import (
@@ -22,6 +22,7 @@ from tests.support.variants import (
     SHORT_ROPE,
     VARIANTS,
     VARIANTS_AND_DEVICES,
+    wrapped,
     write_variant,
 )
 
@@ -136,3 +137,13 @@ def test_an_mtp_layer_is_skipped_and_routing_stays_in_float32(
     for name in (f"{correction}.e_score_correction_bias", "layers.1.mlp.gate.weight"):
         assert torch.equal(model.get_parameter(name), weights[f"model.{name}"])
     assert model.layers[1].mlp.experts.down_proj.dtype is torch.bfloat16
+
+
+def test_a_wrapper_around_another_language_model_is_left_to_transformers(tmp_path):
+    rope = YARN | {"llama_4_scaling_beta": 0.5}  # queries grow from position 64 on
+    options = {"head_dim": 16, "rope_parameters": rope, **wrapped("mistral3")}
+    folder = write_random(tmp_path, "ministral3", **options)
+    with pytest.raises(BatonError, match="no family for the ministral3 inside Mistral3For"):
+        Engine(folder, model_impl=ModelImpl.BATON)
+    [answer] = Engine(folder).run(request(prompt := random_prompts([90])[0], 3))
+    Reference(folder).assert_scores(prompt, answer.tokens)
