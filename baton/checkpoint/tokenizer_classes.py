@@ -19,6 +19,11 @@ _QWEN2_SPLIT_PATTERN = (
 )
 # These use tokenizer.json as it is.
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
+_PLAIN_MODEL_TYPES = """
+    beam flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoeshared hyperclovax internlm3
+    iquestcoder llava llava_next mimo_v2_flash minicpm3 ministral3 modernbert-decoder nemotron olmo2
+    olmo3 persimmon phi3 phimoe smolvlm stablelm vipllava
+"""
 # The class that transformers registers for a `model_type`. Other supported types have none.
 _REGISTERED = {
     **dict.fromkeys(("ernie4_5", "ernie4_5_moe", "granite", "granitemoe"), "TokenizersBackend"),
@@ -29,6 +34,15 @@ _REGISTERED = {
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
+    # These run through transformers.
+    **dict.fromkeys(_PLAIN_MODEL_TYPES.split(), "TokenizersBackend"),
+    **dict.fromkeys(("aya_vision", "cohere", "cohere2"), "CohereTokenizer"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3n_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("codegen", "emu3", "gpt2", "gptj", "jais2"), "GPT2Tokenizer"),
+    **dict.fromkeys(("opt", "phi", "starcoder2"), "GPT2Tokenizer"),
+    **dict.fromkeys(("gpt_neox", "olmo", "olmoe"), "GPTNeoXTokenizer"),
+    **dict.fromkeys(("internvl", "qwen2_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
 }
 
 
@@ -65,6 +79,13 @@ def _code_llama(backend: Tokenizer, options: TokenizerOptions) -> None:
     _set_metaspace(backend, "never" if options.add_prefix_space is False else "first", strips=True)
 
 
+def _cohere(backend: Tokenizer, options: TokenizerOptions) -> None:
+    to_bytes = pre_tokenizers.ByteLevel(bool(options.add_prefix_space))
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), to_bytes])
+    backend.decoder = decoders.ByteLevel()
+
+
 def _gemma(backend: Tokenizer, options: TokenizerOptions) -> None:
     backend.normalizer = normalizers.Replace(" ", "▁")
     backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
@@ -97,6 +118,11 @@ _INFILLING_TOKENS = {
     "eot_token": "▁<EOT>",
     "fill_token": "<FILL_ME>",
 }
+_COHERE_TOKENS = {
+    **{f"{name}_token": f"<{name.upper()}>" for name in ("unk", "pad", "cls", "sep")},
+    **{f"{name}_token": f"<{name.upper()}_TOKEN>" for name in ("bos", "mask")},
+    "eos_token": "<|END_OF_TURN_TOKEN|>",
+}
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QWEN2_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
@@ -109,6 +135,7 @@ _CLASSES = {
         has_unknown_token=True,
         post_processor="bos",
     ),
+    "CohereTokenizer": TokenizerClass(_cohere, _COHERE_TOKENS),
     "GemmaTokenizer": TokenizerClass(
         _gemma, _GEMMA_TOKENS, has_byte_fallback=True, has_unknown_token=True
     ),

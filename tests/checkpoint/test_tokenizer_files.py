@@ -7,9 +7,11 @@ import tokenizers
 from llguidance import LLTokenizer
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoProcessor, AutoTokenizer
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from baton.checkpoint import hub
 from baton.checkpoint.tokenizer import Tokenizer, tokenizer_digest
+from baton.checkpoint.tokenizer_classes import _REGISTERED
 from baton.core.errors import BatonError
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.multimodal import write_vision_model
@@ -151,6 +153,10 @@ def test_added_and_special_tokens_are_those_of_transformers(tmp_path, case, name
         ("bytes", "qwen3", "PreTrainedTokenizerFast", {}),
         ("bytes", "qwen3", "GPT2Tokenizer", {}),
         ("bytes", "qwen3_moe", None, {}),
+        ("pieces", "phi3", "LlamaTokenizer", {}),
+        ("bytes", "cohere2", "CohereTokenizerFast", {}),
+        ("bytes", "gpt2", None, {}),
+        ("bytes", "olmo2", "GPT2Tokenizer", {}),
     ],
 )
 def test_the_tokenizers_class_decides_the_pipeline(
@@ -158,6 +164,13 @@ def test_the_tokenizers_class_decides_the_pipeline(
 ):
     options = options | {"tokenizer_class": name, "add_prefix_space": add_prefix_space}
     assert_as_in_transformers(write(tmp_path, kind, model_type, **options))
+
+
+def test_each_model_type_has_the_class_that_transformers_registers():
+    known = _REGISTERED.keys() & TOKENIZER_MAPPING_NAMES.keys()
+    assert {name: _REGISTERED[name] for name in known} == {
+        name: TOKENIZER_MAPPING_NAMES[name] for name in known
+    }
 
 
 def test_grammars_can_spell_with_a_rebuilt_llama_tokenizer(tmp_path):

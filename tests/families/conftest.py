@@ -2,16 +2,24 @@ from functools import cached_property
 
 import pytest
 
+from baton.checkpoint import hub
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference
-from tests.support.variants import REFUSED, TABLE, write_variant
+from tests.support.variants import PUBLISHED, REFUSED, TABLE, write_variant
+
+
+def fetch(model):
+    folder = hub.fetch_metadata(model, None)
+    hub.fetch_weights(model, folder)
+    return folder
 
 
 class Row:
-    """One tiny checkpoint of the table, in Baton and in transformers."""
+    """One checkpoint of the table, in Baton and in transformers."""
 
     def __init__(self, name, folder):
-        self.name, self.folder = name, write_variant(folder, name)
+        self.name = name
+        self.folder = fetch(PUBLISHED[name]) if name in PUBLISHED else write_variant(folder, name)
         self.refused = REFUSED.get(name, ())
 
     @cached_property
@@ -35,6 +43,6 @@ class Row:
         return answers
 
 
-@pytest.fixture(scope="module", params=TABLE)
+@pytest.fixture(scope="module", params=[*TABLE, *PUBLISHED])
 def row(request, tmp_path_factory):
     return Row(request.param, tmp_path_factory.mktemp(request.param))

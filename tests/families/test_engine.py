@@ -28,6 +28,7 @@ from tests.support.fp8_weights import with_rounded_weights
 from tests.support.graphs import graphs_on
 from tests.support.groups import on_each_rank
 from tests.support.reference import Reference, random_prompts
+from tests.support.variants import PUBLISHED
 
 pytestmark = [pytest.mark.model, pytest.mark.families]
 
@@ -150,7 +151,9 @@ def test_fp8_kv(row):
         return
     [answer] = Engine(row.folder, fp8=True).run(request(PROMPTS[-1], 24))
     scores = [token.logprobs.chosen for token in answer.tokens]
-    Fp8KVReference(row.folder).assert_near(PROMPTS[-1], answer.ids, scores)
+    # Over a real model's layers, transformers' eager and SDPA attention differ by a quarter too.
+    share = 0.5 if row.name in PUBLISHED else 0.25
+    Fp8KVReference(row.folder).assert_near(PROMPTS[-1], answer.ids, scores, share)
 
 
 @pytest.mark.parametrize("source", ["folder", "trainer"])

@@ -44,8 +44,8 @@ class Fp8KVReference(Reference):
         with patch.object(Cache, "update", store_rounded):
             return super().logprobs(prompt, answer)
 
-    def assert_near(self, prompt, answer, logprobs):
-        """Allows a quarter of the effect of FP8: an element near a tie may round either way."""
+    def assert_near(self, prompt, answer, logprobs, share=0.25):
+        """Allows this share of the effect of FP8: an element near a tie may round either way."""
         chosen = range(len(answer)), answer
         expected, exact = (each.logprobs(prompt, answer)[chosen] for each in (self, self._exact))
-        assert (torch.tensor(logprobs) - expected).norm() < 0.25 * (exact - expected).norm()
+        assert (torch.tensor(logprobs) - expected).norm() < share * (exact - expected).norm()

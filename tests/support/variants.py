@@ -138,9 +138,10 @@ FALLBACK_VARIANTS = {
     "llava": ("llama", wrapped("llava", tie_word_embeddings=False)),  # an unused vision tower
 }
 TABLE = VARIANTS | FALLBACK_VARIANTS
+PUBLISHED = {"gpt2-published": "openai-community/gpt2"}  # further rows, with real weights
 # By row: which of "ranks", "fp8 weights" and "fp8 kv" Baton refuses for it.
 REFUSED = {name: {"fp8 kv"} for name, (_, options) in VARIANTS.items() if "kv_lora_rank" in options}
-REFUSED["gpt2"] = {"ranks", "fp8 weights"}
+REFUSED["gpt2"] = REFUSED["gpt2-published"] = {"ranks", "fp8 weights"}
 # Each compiles kernels of its own, so a GPU runs only enough rows to cover the kernels' options.
 ON_GPU = [
     *("llama", "qwen3", "ernie-moe", "qwen3-moe", "deepseek", "deepseek-plain"),

@@ -84,18 +84,18 @@ class EmbeddingAdapter(Adapter, Embedding):
 class HeadStandIn(nn.Module):
     """Takes the LM head's place, and hands its input to the pass. The runner applies the head."""
 
-    def __init__(self, head: Callable[[], Embedding]) -> None:
+    def __init__(self, embeddings: Embedding, vocab_size: int) -> None:
         super().__init__()
-        self._head = head
+        self._embeddings, self._vocab_size = (embeddings,), vocab_size  # it is no submodule
 
     @property
     def weight(self) -> Tensor:
-        return self._head().weight  # some models read its dtype
+        return self._embeddings[0].weight  # some models read its dtype
 
     def forward(self, hidden: Tensor) -> Tensor:
         current = current_pass()
         current.hidden = hidden.reshape(-1, hidden.shape[-1])
-        return current.logits(self._head().vocab.full_size)
+        return current.logits(self._vocab_size)
 
 
 class RMSNormAdapter(RMSNorm):

@@ -51,7 +51,7 @@ def read_config(model_config: ModelConfig) -> PreTrainedConfig:
 
 
 def build_model(model_config: ModelConfig, max_len: int) -> PreTrainedModel:
-    """Returns the model. Its stored tensors are all parameters, and its buffers are computed."""
+    """Returns the model, with all its tensors on the meta device."""
     model_class, config = _model_class(model_config), read_config(model_config)
     _check_config(model_class, config, max_len)
     with _BUILDING, torch.device("meta"):
@@ -62,8 +62,6 @@ def build_model(model_config: ModelConfig, max_len: int) -> PreTrainedModel:
     if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
         raise UnsupportedModelError("its layers do not use transformers' attention interface")
     for module in model.modules():
-        if hasattr(module, "rope_type"):
-            _fix_rope(module, max_len)
         if isinstance(module, PreTrainedModel):  # this looks for padding, on the host
             module.warn_if_padding_and_no_attention_mask = lambda *_: None  # type: ignore[method-assign]
     model.eval()
@@ -100,6 +98,29 @@ def declare_weights(model: PreTrainedModel) -> list[tuple[nn.Module, str]]:
     return computed
 
 
+def freeze_rope(model: PreTrainedModel, max_len: int) -> None:
+    """Stops rotary embeddings from changing with the longest position in a batch.
+
+    Dynamic scaling starts only past `max_position_embeddings`, which no sequence reaches. Their
+    buffers must have been computed.
+    """
+    rotaries: list[Any] = [module for module in model.modules() if hasattr(module, "rope_type")]
+    for rotary in rotaries:
+        types, parameters = rotary.rope_type, rotary.config.rope_parameters
+        by_layer_type = dict(types) if isinstance(types, dict) else {None: types}
+        for layer_type, rope_type in by_layer_type.items():
+            if rope_type == "longrope":
+                own = parameters[layer_type] if layer_type else parameters
+                if (limit := own["original_max_position_embeddings"]) < max_len:
+                    raise UnsupportedModelError(
+                        "its longrope scaling changes every cached key once a sequence has more "
+                        f"than {limit:,} tokens; pass --max-model-len {limit}"
+                    )
+            if rope_type in ("dynamic", "longrope"):
+                by_layer_type[layer_type] = "default"
+        rotary.rope_type = by_layer_type.get(None, by_layer_type)
+
+
 def _model_class(model_config: ModelConfig) -> type[PreTrainedModel]:
     name, stored = model_config.architecture, json.loads(model_config.text)
     # transformers serves some models that came with their own code by a class of another name.
@@ -132,26 +153,6 @@ def _check_config(
         raise UnsupportedModelError(
             f"it has {positions:,} positions; pass --max-model-len {positions}"
         )
-
-
-def _fix_rope(rotary: Any, max_len: int) -> None:
-    """Stops a rotary embedding from changing with the longest position in a batch.
-
-    Dynamic scaling starts only past `max_position_embeddings`, which no sequence reaches.
-    """
-    types, parameters = rotary.rope_type, rotary.config.rope_parameters
-    by_layer_type = types if isinstance(types, dict) else {None: types}
-    for layer_type, rope_type in by_layer_type.items():
-        if rope_type == "longrope":
-            own = parameters[layer_type] if layer_type else parameters
-            if (limit := own["original_max_position_embeddings"]) < max_len:
-                raise UnsupportedModelError(
-                    f"its longrope scaling changes every cached key once a sequence has more than "
-                    f"{limit:,} tokens; pass --max-model-len {limit}"
-                )
-        if rope_type in ("dynamic", "longrope"):
-            by_layer_type[layer_type] = "default"
-    rotary.rope_type = by_layer_type.get(None, by_layer_type)
 
 
 def _without_withheld_keys(value: JsonValue) -> JsonValue:

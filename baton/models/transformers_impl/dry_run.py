@@ -23,7 +23,8 @@ _NOISE_SIZE = 1 << 22
 # On a GPU, these wait for the device or copy from the host. A CUDA graph can do neither.
 _HOST_READS = frozenset(
     "item tolist numpy cpu __bool__ __int__ __float__ __index__ __contains__ equal allclose "  # noqa: SIM905
-    "nonzero argwhere masked_select masked_scatter unique unique_consecutive bincount".split()
+    "nonzero argwhere masked_select masked_scatter unique unique_consecutive bincount "
+    "new_tensor".split()
 )
 _HOST_COPIES = frozenset(("tensor", "as_tensor"))
 
@@ -56,9 +57,15 @@ class DryRun(Pass):
         with ExitStack() as hooks:
             for module in model.modules():
                 hooks.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
-            self.torch_calls.watch(model)
+            self.torch_calls.watch(model, len(token_ids))
             with self.torch_calls:
                 self.output = self.run(model, token_ids, positions)
+        return self
+
+    def without_values(self) -> "DryRun":
+        """Frees the arguments of modules and adapters, which in a large model take gigabytes."""
+        self.calls.update({module: [] for module in self.calls})
+        self.inputs.update({module: [] for module in self.inputs})
         return self
 
     def attend(self, call: AttentionCall) -> Tensor:
@@ -81,7 +88,9 @@ class DryRun(Pass):
         return y * routing[1].square().sum(1, keepdim=True).tanh() if routing else y
 
     def logits(self, vocab_size: int) -> Tensor:
-        return torch.zeros(1, 1, vocab_size) if self._logits is None else self._logits.clone()
+        assert self.hidden is not None
+        zeros = self.hidden.new_zeros(1, 1, vocab_size)
+        return zeros if self._logits is None else self._logits.clone()
 
     def _note(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
@@ -96,10 +105,13 @@ class _TorchCalls(TorchFunctionMode):
         self.host_reads: list[str] = []
         self.inspected: set[nn.Module] = set()  # the owners of weights that were used in any way
         self.read: set[nn.Module] = set()  # and of those whose values were
+        self.first_count = 0  # what `torch.arange(tokens)` starts from
+        self._tokens = 0
         self._owners: dict[int, nn.Module] = {}
-        self._on_host: list[Tensor] = []
+        self._on_host: dict[int, Tensor] = {}
 
-    def watch(self, model: nn.Module) -> None:
+    def watch(self, model: nn.Module, tokens: int) -> None:
+        self._tokens = tokens
         for module in model.modules():
             self._owners |= {id(each): module for each in module.parameters(recurse=False)}
 
@@ -112,39 +124,44 @@ class _TorchCalls(TorchFunctionMode):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         result = func(*args, **kwargs)
-        for each in tree_leaves((args, kwargs)):
-            if (owner := self._owners.get(id(each))) is not None:
-                self.inspected.add(owner)
-                if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
-                    self.read.add(owner)
-        if name in _HOST_COPIES and not isinstance(args[0], Tensor):
-            self._on_host.append(result)
-        if self._involves_host(name, args, kwargs):
+        leaves = tree_leaves((args, kwargs))
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        for owner in (self._owners[id(each)] for each in tensors if id(each) in self._owners):
+            self.inspected.add(owner)
+            if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
+                self.read.add(owner)
+        if name == "arange" and args == (self._tokens,):
+            result += self.first_count
+
+        # A tensor that was made with no device would be on the host, as would what comes of it.
+        names_device = any(isinstance(each, torch.device) for each in leaves)
+        on_host = [each for each in tensors if id(each) in self._on_host]
+        if len(on_host) < len(tensors):
+            involves_host = _waits_for_device(name, args) or any(each.ndim for each in on_host)
+        else:
+            involves_host = names_device and (bool(tensors) or name in _HOST_COPIES)
+            if isinstance(result, Tensor) and not names_device:
+                self._on_host[id(result)] = result
+        if involves_host:
             self.host_reads.append(name.strip("_"))
         return result
 
-    def _involves_host(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if name in ("__getitem__", "__setitem__"):
-            if isinstance(args[1], Tensor) and isinstance(args[-1], int | float):
-                return False  # torch makes that a `masked_fill_`
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            return any(
-                isinstance(index, list) or getattr(index, "dtype", None) is torch.bool
-                for index in indices
-            )
-        names_device = any(isinstance(each, torch.device) for each in (*args, *kwargs.values()))
-        is_on_host = bool(args) and any(args[0] is each for each in self._on_host)
-        if name in _HOST_COPIES:
-            return names_device and not isinstance(args[0], Tensor)
-        if is_on_host:
-            return names_device
-        return name in (*_HOST_READS, "new_tensor") or (name == "where" and len(args) == 1)
+
+def _waits_for_device(name: str, args: Sequence[Any]) -> bool:
+    """Whether a GPU would have to finish its work, or copy from the host, in this call."""
+    if name not in ("__getitem__", "__setitem__"):
+        return name in _HOST_READS or (name == "where" and len(args) == 1)
+    if isinstance(args[1], Tensor) and isinstance(args[-1], int | float):
+        return False  # torch makes that a `masked_fill_`
+    indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+    return any(
+        isinstance(index, list) or getattr(index, "dtype", None) is torch.bool for index in indices
+    )
 
 
 @contextmanager
 def random_weights(root: nn.Module) -> Iterator[None]:
     """Gives modules on the meta device weights in float32 for a while, in almost no memory."""
-    # The adapters' weights are never read, but a model may still ask for their dtype or device.
     saved = [(module, dict(module._parameters)) for module in root.modules()]
     with torch.device("cpu"), torch.no_grad():
         try:

@@ -43,16 +43,17 @@ def inspect(model: nn.Module, vocab_size: int, max_len: int, max_positions: int)
     """Raises `UnsupportedModelError` unless steps would give transformers' results."""
     token_ids = torch.arange(1, _TOKENS + 1) * (vocab_size // (2 * _TOKENS + 1))
     use_attention(model, MASKED_ATTENTION)
-    plain = DryRun().record(model, token_ids, None)  # as transformers runs a prompt
+    plain = DryRun().record(model, token_ids, None).without_values()  # transformers numbers them
     specs = _attention_specs(plain.attention_calls, max_len, max_positions)
     if plain.hidden is None or len(plain.hidden) != _TOKENS:
         raise UnsupportedModelError("its logits do not come from one call to its LM head")
 
     use_attention(model, ATTENTION)
     positions = torch.tensor([0, 1, max_len // 7, max_len // 2, max_len]).clamp(max=max_len - 1)
-    numbered = DryRun().record(model, token_ids, torch.arange(_TOKENS))
+    numbered = DryRun().record(model, token_ids, torch.arange(_TOKENS)).without_values()
     sample = DryRun().record(model, token_ids, positions)
     alone = DryRun(logits=(logits := _test_logits(vocab_size)))
+    alone.torch_calls.first_count = max_len - 1  # a count may matter only late in a sequence
     alone.record(model, token_ids[-2:-1], positions[-2:-1])
     runs = numbered, sample, alone
     if reads := [name for run in runs for name in run.torch_calls.host_reads]:
@@ -66,8 +67,8 @@ def inspect(model: nn.Module, vocab_size: int, max_len: int, max_positions: int)
         raise UnsupportedModelError("it does not number a sequence's positions from 0")
     if not _agree(alone, sample, slice(-2, -1)):
         raise UnsupportedModelError(
-            "a token's result depends on more than its id, its position and attention, as with "
-            "recurrent layers, convolutions, or positions that are counted inside the model"
+            "a token's result depends on its place in the batch or on its neighbours there, as "
+            "with recurrent layers, convolutions, or code that ignores position_ids"
         )
     used = {
         module for run in runs for module in (*run.calls, *run.inputs, *run.torch_calls.inspected)

@@ -69,15 +69,17 @@ class TransformersModel(CausalLM):
             self.wrapped = wrapped = builder.build_model(model_config, max_len)
             self._names = WeightNames(wrapped)
             self._buffers_in_model_dtype = builder.declare_weights(wrapped)
+            builder.freeze_rope(wrapped, max_len)
             self._adapt_vocabulary(model_config.vocab_size)
             fusion.replace_modules(wrapped, fusion.adapt_matmul)
-            self._check_weights()
+            self._check_stacks()
             with random_weights(self):
                 found = inspect(wrapped, self.vocab_size, max_len, model_config.max_positions)
             if any(isinstance(each, Conv1DAdapter) for each in found.sample.torch_calls.read):
                 raise UnsupportedModelError("it reads the weight of a Conv1D layer itself")
             self._unused = self._drop_unused(found.used)
             self._names.check_conversions(wrapped, self._unused)
+            self._check_ties()
             fuser = fusion.Fusion(found, max_len, device)
             fusion.replace_modules(wrapped, fuser.adapt_norm)
             fusion.replace_modules(wrapped, fuser.adapt_block)
@@ -126,12 +128,9 @@ class TransformersModel(CausalLM):
                 calls = DryRun().record(self.wrapped, first, first).attention_calls
             for call, layer in zip(calls, self._paged_attention, strict=True):
                 spec, shard = layer.spec, group.shard
-                own = (
-                    len(shard.heads(spec.heads, spec.kv_heads)),
-                    len(shard.kv_heads(spec.kv_heads)),
-                )
-                heads = call.query.shape[1], call.value.shape[1]
-                if heads not in (own, (spec.heads, spec.kv_heads)):
+                own = shard.heads(spec.heads, spec.kv_heads), shard.kv_heads(spec.kv_heads)
+                given = call.query.shape[1], call.value.shape[1]
+                if given not in (tuple(map(len, own)), (spec.heads, spec.kv_heads)):
                     raise UnsupportedModelError("its plan does not divide attention by heads")
 
     def quantize(self, scheme: QuantScheme) -> None:
@@ -242,10 +241,10 @@ class TransformersModel(CausalLM):
             path, _, leaf = name.rpartition(".")
             setattr(wrapped.get_submodule(path), leaf, None)
         replacements: dict[nn.Module, nn.Module] = {table: embeddings}
-        replacements[head] = HeadStandIn(lambda: self.head)
+        replacements[head] = HeadStandIn(embeddings, vocab_size)
         fusion.replace_modules(wrapped, replacements.get)
 
-    def _check_weights(self) -> None:
+    def _check_stacks(self) -> None:
         for path, module in self.wrapped.named_modules():
             for name, weight in module.named_parameters(path, recurse=False):
                 is_stack = weight.ndim > 2 and weight.numel() > _MAX_STACK_ELEMENTS
@@ -253,6 +252,11 @@ class TransformersModel(CausalLM):
                     raise UnsupportedModelError(
                         f"{name} is not behind transformers' experts interface"
                     )
+
+    def _check_ties(self) -> None:
+        for name, source in self.wrapped.all_tied_weights_keys.items():
+            if name not in self._head_names and not name.startswith(self._unused):
+                raise UnsupportedModelError(f"it ties {name} to {source}; only a head can be tied")
 
     def _drop_unused(self, used: set[nn.Module]) -> tuple[str, ...]:
         """Removes weights that no text needs, such as a vision tower. Returns their prefixes."""

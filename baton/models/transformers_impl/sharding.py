@@ -48,7 +48,13 @@ def shard_model(
                 and style in (*_COLUMN_STYLES, *_ROW_STYLES)
                 and part not in whole
             }
-            if linears.keys() == divided.keys():
+            has_weights_by_head = block in attention_blocks and any(
+                weight.ndim > 1
+                for inner in block.modules()
+                if not isinstance(inner, LinearAdapter)
+                for weight in inner.parameters(recurse=False)
+            )
+            if linears.keys() == divided.keys() and not has_weights_by_head:
                 for name, linear in linears.items():
                     _shard_linear(linear, name, divided[name], group, attention_blocks.get(block))
 
