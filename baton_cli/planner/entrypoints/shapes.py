@@ -36,7 +36,13 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
     for ranks in range(1, spec.max_ranks + 1):
         if any(query % ranks or (kv % ranks and ranks % kv) for query, kv in heads):
             continue
-        model = build_on_meta(config, 1, torch.device("cpu"), TensorParallelGroup(Shard(0, ranks)))
+        group = TensorParallelGroup(Shard(0, ranks))
+        try:
+            model = build_on_meta(config, 1, torch.device("cpu"), group)
+        except BatonError:  # no node could have this size, as when transformers has no plan
+            if ranks == 1:
+                raise
+            continue
         weights_bytes = weight_size_bytes(model, getattr(torch, engine.dtype))
         layout = kv_layout_of(model.kv_spec, engine)
         if blocks := _blocks(spec, model, layout, weights_bytes):

@@ -71,6 +71,13 @@ def plan(folder, flags):
     return CliRunner().invoke(app, words, catch_exceptions=False).stdout
 
 
+@pytest.mark.model
+def test_a_model_that_transformers_cannot_shard_is_planned_on_one_rank(shapes_of):
+    found = shapes_of({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, max_ranks=2)
+    assert [*found] == [1]
+    assert found[1].profile.costs.layer_flops_per_token == 2 * 32 * 12 * 4096**2
+
+
 def test_a_plan_needs_only_a_config_and_gives_values_flags_and_a_plot(folder):
     text = plan(
         folder, f"--gpus 3 --slo ttft=.5s,tpot=8ms --max-num-seqs 64 --plot {folder}/plan.svg"
