@@ -38,7 +38,9 @@ class AttentionShape(NamedTuple):
 
 def attention_shape(queries: Tensor, cache: Tensor, options: AttentionOptions) -> AttentionShape:
     (_, heads, dim), (scale, value_dim, window, softcap) = queries.shape, options
-    min_dim = 32 if is_fp8(cache) else 16
+    padded_dim = max(32 if is_fp8(cache) else 16, 1 << (dim - 1).bit_length())
+    # On Hopper, Triton 3.6 gave wrong results for a narrow tile of values beside wider keys.
+    padded_value_dim = max(min(padded_dim, 128), 1 << (value_dim - 1).bit_length())
     return AttentionShape(
         heads,
         cache.shape[1],
@@ -47,9 +49,9 @@ def attention_shape(queries: Tensor, cache: Tensor, options: AttentionOptions) -
         cache.stride(1),
         is_fp8(cache),
         dim,
-        max(min_dim, 1 << (dim - 1).bit_length()),
+        padded_dim,
         value_dim,
-        max(min_dim, 1 << (value_dim - 1).bit_length()),
+        padded_value_dim,
         window or 0,
         scale / softcap if softcap else 0.0,
         (softcap or scale) * _LOG2_E.value,
