@@ -110,8 +110,11 @@ VARIANTS = {
         "glm4v_moe_text",
         GLM | {"rope_parameters": MROPE} | wrapped("glm4v_moe", GLM_VISION),
     ),
-    "minimax": ("minimax_m2", EXPERTS | {"head_dim": 24, "rotary_dim": 12}),
-    "gpt-oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 16, "swiglu_limit": 1.5}),
+    "minimax": ("minimax_m2", EXPERTS | {"head_dim": 24, "partial_rotary_factor": 0.5}),
+    "gpt-oss": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 16}),
+    # transformers 5.17 ignores `rotary_dim` and `swiglu_limit`, so these two need a later one.
+    "minimax-rotary-dim": ("minimax_m2", EXPERTS | {"head_dim": 24, "rotary_dim": 12}),
+    "gpt-oss-clamped": ("gpt_oss", EXPERTS | WINDOW | {"head_dim": 16, "swiglu_limit": 1.5}),
     "gemma3": ("gemma3_text", GEMMA_3 | {"final_logit_softcapping": 4.0}),
     "gemma3-vision": ("gemma3_text", GEMMA_3 | wrapped("gemma3")),
     "gemma4-moe": ("gemma4_text", GEMMA_4_MOE),
