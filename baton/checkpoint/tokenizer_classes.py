@@ -20,9 +20,10 @@ _QWEN2_SPLIT_PATTERN = (
 # These use tokenizer.json as it is.
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 _PLAIN_MODEL_TYPES = """
-    beam flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoeshared hyperclovax internlm3
-    iquestcoder llava llava_next mimo_v2_flash minicpm3 ministral3 modernbert-decoder nemotron olmo2
-    olmo3 persimmon phi3 phimoe smolvlm stablelm vipllava
+    aria beam flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoeshared hyperclovax
+    internlm3 iquestcoder llava llava_next mimo_v2_flash minicpm3 minicpm_ocr ministral3
+    mistral_large4 modernbert-decoder molmo2 nemotron olmo2 olmo3 paddleocr_vl persimmon
+    phi3 phimoe smolvlm stablelm vipllava
 """
 # The class that transformers registers for a `model_type`. Other supported types have none.
 _REGISTERED = {
@@ -37,7 +38,7 @@ _REGISTERED = {
     # These run through transformers.
     **dict.fromkeys(_PLAIN_MODEL_TYPES.split(), "TokenizersBackend"),
     **dict.fromkeys(("aya_vision", "cohere", "cohere2"), "CohereTokenizer"),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3n_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3n", "gemma3n_text"), "GemmaTokenizer"),
     **dict.fromkeys(("codegen", "emu3", "gpt2", "gptj", "jais2"), "GPT2Tokenizer"),
     **dict.fromkeys(("opt", "phi", "starcoder2"), "GPT2Tokenizer"),
     **dict.fromkeys(("gpt_neox", "olmo", "olmoe"), "GPTNeoXTokenizer"),

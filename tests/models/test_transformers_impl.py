@@ -2,12 +2,15 @@
 
 import json
 import logging
+import socket
 from collections import Counter
 
 import pytest
 import torch
+from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 from baton.checkpoint.config import ModelConfig
@@ -166,6 +169,8 @@ def test_it_costs_what_batons_own_family_does(tmp_path, name):
         ("LlamaForSequenceClassification", "llama", {}, "does not generate text"),
         ("GPT2LMHeadModel", "llama", {}, "model_type, llama, is that of another"),
         ("LlamaForCausalLM", "llama", {"head_dim": 20}, "head_dim is 20"),
+        ("LlamaForCausalLM", "llama", {"hidden_size": "x"}, "not accept its config.*expected int"),
+        ("LlamaForCausalLM", "llama", {"hidden_act": "novel"}, "cannot build it.*novel"),
         ("Phi3ForCausalLM", "phi3", PHI_3 | {"hidden_size": 512}, "--max-model-len 256"),
     ],
 )
@@ -208,6 +213,98 @@ def test_code_that_a_step_cannot_run_is_refused(tmp_path, monkeypatch, change, r
         build(write_random(tmp_path))
 
 
+def with_cached_weight(self, x):
+    if not hasattr(self, "doubled"):
+        self.doubled = 2 * self.weight
+    return self.doubled * x
+
+
+def needs_a_package(self, x):
+    raise ImportError("pip install novel")
+
+
+def needs_an_image(self, x):
+    raise ValueError("no pixel_values")
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (with_cached_weight, "keeps .*doubled from one forward pass to the next"),
+        (needs_a_package, "needs another package for it .*pip install novel"),
+        (needs_an_image, "fails on token ids alone .*no pixel_values"),
+    ],
+)
+def test_a_module_that_keeps_state_or_fails_is_refused(tmp_path, monkeypatch, forward, reason):
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", forward)
+    with pytest.raises(BatonError, match=reason):
+        build(write_random(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "reason"),
+    [
+        (lambda _, x: x.shape[1] ** -0.5, "scale or soft cap depends on the tokens"),
+        (lambda self, _: self.q_proj.weight[0, 0].abs(), "scaling is a tensor"),
+    ],
+    ids=["by length", "learned"],
+)
+def test_a_scale_that_is_no_constant_is_refused(tmp_path, monkeypatch, scaling, reason):
+    forward = modeling_llama.LlamaAttention.forward
+
+    def rescaled(self, hidden_states, **others):
+        self.scaling = scaling(self, hidden_states)
+        return forward(self, hidden_states, **others)
+
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", rescaled)
+    with pytest.raises(BatonError, match=reason):
+        build(write_random(tmp_path))
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "biogpt"])  # only Gemma rounds the scale
+def test_embeddings_in_bfloat16_are_scaled_exactly_as_in_transformers(tmp_path, model_type):
+    folder = write_random(tmp_path, model_type, hidden_size=96, num_hidden_layers=1, head_dim=24)
+    ours = load_model(ModelConfig.read(folder), LoadFormat.AUTO, 64, torch.bfloat16, CPU)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    token_ids = torch.arange(32)
+    with torch.inference_mode():
+        expected = theirs.get_input_embeddings()(token_ids)
+        assert torch.equal(ours.embeddings.compute(None, token_ids[:, None]), expected)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+def test_mistral_with_layer_types_has_windows_only_where_they_say(tmp_path):
+    names = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    assert_as_in_transformers(edit_config(write_variant(tmp_path, "ministral"), **names))
+
+
+def test_outputs_that_a_trainer_asked_for_are_not_computed(tmp_path):
+    folder = write_variant(tmp_path, "qwen2-moe")
+    config = build(edit_config(folder, return_dict=False, output_router_logits=True)).wrapped.config
+    assert (config.return_dict, config.output_router_logits) == (True, False)
+
+
+def test_building_a_model_does_not_reach_the_hub(tmp_path, monkeypatch):
+    hosts = []
+
+    def look_up(host, *_, **__):
+        hosts.append(host)
+        raise RuntimeError("no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+    backbone = {"backbone": "some/model", "use_timm_backbone": False}
+    with pytest.raises(BatonError, match="offline"):
+        build(write_config(tmp_path, "DetrForObjectDetection", "detr", **backbone))
+    assert not hosts
+    assert not hub_constants.HF_HUB_OFFLINE
+
+
 def test_a_checkpoints_own_code_is_never_run(tmp_path):
     (tmp_path / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code = {"AutoConfig": "novel.Config", "AutoModelForCausalLM": "novel.Model"}
@@ -239,12 +336,29 @@ def test_kv_does_not_move_between_implementations():
     assert "implementation: baton here, transformers 5" in Fingerprint("", layout).difference(other)
 
 
+def add_tensor(folder, name):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: torch.ones(2)}, folder / "more", {"format": "pt"})
+    (folder / "more").replace(path)
+    return folder
+
+
 def test_a_tensor_that_transformers_has_no_place_for_is_an_error(tmp_path):
-    path = write_variant(tmp_path, "gpt2") / "model.safetensors"
-    save_file(load_file(path) | {"transformer.h.0.gate": torch.ones(2)}, tmp_path / "more")
-    (tmp_path / "more").replace(path)
     with pytest.raises(BatonError, match=r"holds transformer\.h\.0\.gate"):
-        Engine(tmp_path)
+        Engine(add_tensor(write_variant(tmp_path, "gpt2"), "transformer.h.0.gate"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "name"),
+    [
+        ("llava", {}, "vision_tower.vision_model.head.probe"),
+        ("qwen2-moe", {"num_nextn_predict_layers": 1}, "model.layers.3.eh_proj.weight"),
+        ("gpt-neox", {}, "gpt_neox.layers.0.attention.rotary_emb.inv_freq"),
+    ],
+    ids=["in a tower", "in an MTP layer", "an old buffer"],
+)
+def test_a_tensor_that_no_text_needs_is_skipped(tmp_path, variant, keys, name):
+    assert_as_in_transformers(add_tensor(write_variant(tmp_path, variant, **keys), name))
 
 
 def test_a_config_for_an_update_is_compared_as_transformers_reads_it(tmp_path):

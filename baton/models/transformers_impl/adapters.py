@@ -67,18 +67,26 @@ class Conv1DAdapter(LinearAdapter):
 
 
 class EmbeddingAdapter(Adapter, Embedding):
-    """Replaces the token embeddings, which some models scale."""
+    """Replaces the token embeddings, which some models scale.
 
-    def __init__(self, vocab_size: int, hidden_size: int, scale: float) -> None:
+    Gemma rounds its scale to the weights' dtype first, and was trained that way.
+    """
+
+    def __init__(self, vocab_size: int, hidden_size: int, scale: float, rounds_scale: bool) -> None:
         super().__init__(vocab_size, hidden_size)
-        self.in_features, self.out_features, self._scale = 1, hidden_size, scale
+        self.in_features, self.out_features = 1, hidden_size
+        self._scales = {
+            dtype: float(torch.tensor(scale, dtype=dtype, device="cpu")) if rounds_scale else scale
+            for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        }
 
     def __call__(self, token_ids: Tensor, *routing: Tensor) -> Any:
         return super().__call__(token_ids[..., None])
 
     def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
         embeddings = self.forward(x[:, 0])
-        return embeddings if self._scale == 1 else embeddings * self._scale
+        scale = self._scales[embeddings.dtype]
+        return embeddings if scale == 1 else embeddings * scale
 
 
 class HeadStandIn(nn.Module):

@@ -1,47 +1,63 @@
 """Builds transformers' own class for an architecture, with no memory for its weights.
 
-No `Auto` class is given the checkpoint, so nothing imports code that comes with it.
+No `Auto` class is given the checkpoint, so nothing imports code that comes with it. The hub is
+offline while a model is built, because some of transformers' classes would download kernels.
 """
 
 import json
 import re
 import sys
-from threading import Lock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
 from typing import Any
 
 import torch
 import transformers
-from pydantic import JsonValue
+from huggingface_hub import constants as hub_constants
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.layers.parameter import empty_parameter
-from baton.models.transformers_impl.interface import UnsupportedModelError
+from baton.models.transformers_impl.refusal import UnsupportedModelError, failing_as
 
 # The model is built in this dtype. A tensor that has another one keeps it, whatever `--dtype` is.
 PLACEHOLDER_DTYPE = torch.bfloat16
 
-# These name code to download, or ask for a quantization, which is Baton's job.
 _WITHHELD_KEYS = re.compile(
-    r"_.*|auto_map|(attn|experts)_implementation|(quantization|compression)_config"
+    r"_.*|auto_map|(attn|experts)_implementation"  # these name code to download
+    r"|(quantization|compression)_config"  # Baton quantizes the weights itself
+    r"|return_dict|output_(attentions|hidden_states|router_logits)"  # left over from training
 )
 _STATELESS_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
-_BUILDING = Lock()  # transformers changes torch's default dtype for the whole process
+_BUILDING = RLock()  # the hub's offline mode and torch's default dtype are the whole process's
 
 
+@contextmanager
+def _offline() -> Iterator[None]:
+    with _BUILDING:
+        was_offline, hub_constants.HF_HUB_OFFLINE = hub_constants.HF_HUB_OFFLINE, True
+        try:
+            yield
+        finally:
+            hub_constants.HF_HUB_OFFLINE = was_offline
+
+
+@_offline()
 def read_config(model_config: ModelConfig) -> PreTrainedConfig:
     """Parses config.json with the config class of its architecture."""
-    stored = _without_withheld_keys(json.loads(model_config.text))
-    assert isinstance(stored, dict)
-    model_class = _model_class(model_config)
+    architecture, keys = _architecture_and_keys(model_config)
+    model_class, stored = _model_class(architecture, keys), _without_withheld_keys(keys)
     expected = model_class.config_class
     model_type = str(stored.get("model_type", getattr(expected, "model_type", None)))
     if model_type not in CONFIG_MAPPING:
         raise UnsupportedModelError(f"transformers has no model_type {model_type}")
     config_class = CONFIG_MAPPING[model_type]
-    config: PreTrainedConfig = config_class.from_dict(config_class._decode_special_floats(stored))
+    with failing_as("transformers does not accept its config.json"):
+        stored = config_class._decode_special_floats(stored)
+        config: PreTrainedConfig = config_class.from_dict(stored)
     for candidate in config, config.get_text_config():
         if type(candidate) is expected:
             return candidate
@@ -50,11 +66,13 @@ def read_config(model_config: ModelConfig) -> PreTrainedConfig:
     raise UnsupportedModelError(f"its model_type, {model_type}, is that of another architecture")
 
 
+@_offline()
 def build_model(model_config: ModelConfig, max_len: int) -> PreTrainedModel:
     """Returns the model, with all its tensors on the meta device."""
-    model_class, config = _model_class(model_config), read_config(model_config)
+    model_class = _model_class(*_architecture_and_keys(model_config))
+    config = read_config(model_config)
     _check_config(model_class, config, max_len)
-    with _BUILDING, torch.device("meta"):
+    with failing_as("transformers cannot build it from its config.json"), torch.device("meta"):
         model: PreTrainedModel = model_class._from_config(
             config, dtype=PLACEHOLDER_DTYPE, attn_implementation="eager"
         )
@@ -121,13 +139,20 @@ def freeze_rope(model: PreTrainedModel, max_len: int) -> None:
         rotary.rope_type = by_layer_type.get(None, by_layer_type)
 
 
-def _model_class(model_config: ModelConfig) -> type[PreTrainedModel]:
-    name, stored = model_config.architecture, json.loads(model_config.text)
+def _architecture_and_keys(model_config: ModelConfig) -> tuple[str, JsonObject]:
+    stored: JsonObject = json.loads(model_config.text)
+    # `AutoConfig` has the same rule. Mistral's class would give every layer the window.
+    if model_config.architecture == "MistralForCausalLM" and stored.get("layer_types"):
+        return "MinistralForCausalLM", stored | {"model_type": "ministral"}
+    return model_config.architecture, stored
+
+
+def _model_class(architecture: str, stored: JsonObject) -> type[PreTrainedModel]:
     # transformers serves some models that came with their own code by a class of another name.
-    model_type = str(stored.get("model_type"))
+    name, model_type = architecture, str(stored.get("model_type"))
     if name.lower() == re.sub("[-_]", "", model_type) + "forcausallm":
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, name)
-    found = getattr(transformers, model_config.architecture, getattr(transformers, name, None))
+    found = getattr(transformers, architecture, getattr(transformers, name, None))
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise UnsupportedModelError(
             f"transformers {transformers.__version__} has no class of that name"
@@ -155,12 +180,9 @@ def _check_config(
         )
 
 
-def _without_withheld_keys(value: JsonValue) -> JsonValue:
-    if not isinstance(value, dict):
-        return value
-    kept: JsonObject = {
-        key: _without_withheld_keys(inner)
-        for key, inner in value.items()
+def _without_withheld_keys(stored: JsonObject) -> JsonObject:
+    return {
+        key: _without_withheld_keys(value) if isinstance(value, dict) else value
+        for key, value in stored.items()
         if not _WITHHELD_KEYS.fullmatch(key)
     }
-    return kept

@@ -39,7 +39,8 @@ from baton.models.transformers_impl.dry_run import (
     random_weights,
 )
 from baton.models.transformers_impl.inspection import Inspection
-from baton.models.transformers_impl.interface import Adapter, UnsupportedModelError
+from baton.models.transformers_impl.interface import Adapter
+from baton.models.transformers_impl.refusal import UnsupportedModelError
 
 _MLP_PARTS = "gate_proj", "up_proj", "down_proj"
 _ATTENTION_PARTS = "q_proj", "k_proj", "v_proj", "o_proj"
@@ -76,7 +77,11 @@ def adapt_embeddings(original: nn.Module) -> EmbeddingAdapter:
         scale = float(looked_up.norm() / weight[token_ids].norm())
         if len([*original.parameters()]) > 1 or not is_close(looked_up, weight[token_ids] * scale):
             raise UnsupportedModelError("its token embeddings are more than a scaled table")
-    return EmbeddingAdapter(len(weight), weight.shape[1], scale)
+        # The rows of this table overlap, so that it takes no memory.
+        narrow = noise(sum(weight.shape)).bfloat16().as_strided(weight.shape, (1, 1))
+        scaled = functional_call(original, {"weight": narrow}, token_ids[None])[0]
+        rounds_scale = torch.equal(scaled, narrow[token_ids] * torch.tensor(scale).bfloat16())
+    return EmbeddingAdapter(len(weight), weight.shape[1], scale, rounds_scale)
 
 
 def adapt_matmul(module: nn.Module) -> Adapter | None:

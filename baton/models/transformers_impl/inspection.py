@@ -17,16 +17,18 @@ from baton.models.transformers_impl.interface import (
     MASKED_ATTENTION,
     AttentionCall,
     DescribedMask,
-    UnsupportedModelError,
     use_attention,
 )
+from baton.models.transformers_impl.refusal import UnsupportedModelError
 
 _TOKENS = 5
 _ROUNDING = 1e-3  # between two dry runs, whose matrix products have different shapes
+_SCORES_OPTIONS = "scaling", "softcap"
 # The arguments of the attention function that Baton implements, or that change no result. The
 # mask says what `sliding_window` and `is_causal` do.
-_KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"}
+_KNOWN_OPTIONS = {*_SCORES_OPTIONS, "s_aux", "sliding_window", "is_causal", "position_ids"}
 _KNOWN_OPTIONS |= {"use_cache", "return_dict", "logits_to_keep", "cache_position"}
+_HARMLESS_STATE = {"rope_deltas"}  # vision models set and read it only without `position_ids`
 
 
 class Inspection(NamedTuple):
@@ -42,6 +44,7 @@ class Inspection(NamedTuple):
 def inspect(model: nn.Module, vocab_size: int, max_len: int, max_positions: int) -> Inspection:
     """Raises `UnsupportedModelError` unless steps would give transformers' results."""
     token_ids = torch.arange(1, _TOKENS + 1) * (vocab_size // (2 * _TOKENS + 1))
+    state = _tensor_attributes(model)
     use_attention(model, MASKED_ATTENTION)
     plain = DryRun().record(model, token_ids, None).without_values()  # transformers numbers them
     specs = _attention_specs(plain.attention_calls, max_len, max_positions)
@@ -63,6 +66,8 @@ def inspect(model: nn.Module, vocab_size: int, max_len: int, max_positions: int)
         )
     if any(call.mask is not None for call in sample.attention_calls):
         raise UnsupportedModelError("it builds a mask or a bias of its own for attention")
+    if any(_scores_options(run) != _scores_options(plain) for run in runs):
+        raise UnsupportedModelError("its attention's scale or soft cap depends on the tokens")
     if not _agree(numbered, plain, slice(None)):
         raise UnsupportedModelError("it does not number a sequence's positions from 0")
     if not _agree(alone, sample, slice(-2, -1)):
@@ -70,10 +75,27 @@ def inspect(model: nn.Module, vocab_size: int, max_len: int, max_positions: int)
             "a token's result depends on its place in the batch or on its neighbours there, as "
             "with recurrent layers, convolutions, or code that ignores position_ids"
         )
+    for name, (tensor, version) in _tensor_attributes(model).items():
+        if name not in state or state[name][0] is not tensor or state[name][1] != version:
+            raise UnsupportedModelError(f"it keeps {name} from one forward pass to the next")
     used = {
         module for run in runs for module in (*run.calls, *run.inputs, *run.torch_calls.inspected)
     }
     return Inspection(specs, _fit_transform(logits, alone.output.logits), sample, positions, used)
+
+
+def _tensor_attributes(model: nn.Module) -> dict[str, tuple[Tensor, int]]:
+    """Returns the modules' tensors other than weights, and how often each was written in place."""
+    return {
+        f"{path}.{name}".lstrip("."): (value, 0 if value.is_inference() else value._version)
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | module._buffers).items()
+        if isinstance(value, Tensor) and name not in _HARMLESS_STATE
+    }
+
+
+def _scores_options(run: DryRun) -> list[object]:
+    return [call.options.get(name) for call in run.attention_calls for name in _SCORES_OPTIONS]
 
 
 def _attention_specs(
@@ -117,6 +139,8 @@ def _check_arguments(call: AttentionCall) -> None:
     for name, value in call.options.items():
         if name not in _KNOWN_OPTIONS and (isinstance(value, Tensor) or value):
             raise UnsupportedModelError(f"its attention takes {name}, which Baton's does not")
+        if name in _SCORES_OPTIONS and isinstance(value, Tensor):
+            raise UnsupportedModelError(f"its attention's {name} is a tensor, and not a constant")
     if not isinstance(call.mask, DescribedMask):
         raise UnsupportedModelError(
             "its attention is not causal"

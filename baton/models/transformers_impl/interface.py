@@ -22,10 +22,6 @@ MASKED_ATTENTION = "baton_masked"  # gets a `DescribedMask`
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class UnsupportedModelError(Exception):
-    """Says why a model cannot run through transformers, in words that follow "because"."""
-
-
 class AttentionCall(NamedTuple):
     """The arguments of one call to the attention function."""
 

@@ -1,8 +1,6 @@
 """The family of every architecture that transformers computes."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -33,13 +31,9 @@ from baton.models.transformers_impl.adapters import (
 )
 from baton.models.transformers_impl.dry_run import DryRun, random_weights
 from baton.models.transformers_impl.inspection import inspect
-from baton.models.transformers_impl.interface import (
-    Adapter,
-    AttentionCall,
-    Pass,
-    UnsupportedModelError,
-)
+from baton.models.transformers_impl.interface import Adapter, AttentionCall, Pass
 from baton.models.transformers_impl.names import WeightNames
+from baton.models.transformers_impl.refusal import UnsupportedModelError, failing_as, refusing
 from baton.models.transformers_impl.sharding import shard_model
 
 _PREFIX = "wrapped."  # of the names of transformers' weights in this module
@@ -65,7 +59,7 @@ class TransformersModel(CausalLM):
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
         self._architecture = model_config.architecture
-        with _refusing(self._architecture):
+        with refusing(self._architecture):
             self.wrapped = wrapped = builder.build_model(model_config, max_len)
             self._names = WeightNames(wrapped)
             self._buffers_in_model_dtype = builder.declare_weights(wrapped)
@@ -73,7 +67,7 @@ class TransformersModel(CausalLM):
             self._adapt_vocabulary(model_config.vocab_size)
             fusion.replace_modules(wrapped, fusion.adapt_matmul)
             self._check_stacks()
-            with random_weights(self):
+            with random_weights(self), failing_as("its forward pass fails on token ids alone"):
                 found = inspect(wrapped, self.vocab_size, max_len, model_config.max_positions)
             if any(isinstance(each, Conv1DAdapter) for each in found.sample.torch_calls.read):
                 raise UnsupportedModelError("it reads the weight of a Conv1D layer itself")
@@ -103,7 +97,7 @@ class TransformersModel(CausalLM):
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
-        with _refusing(model_config.architecture):
+        with refusing(model_config.architecture):
             config = builder.read_config(model_config).get_text_config()
         settings: JsonObject = json.loads(config.to_json_string(use_diff=False))
         return {
@@ -119,12 +113,12 @@ class TransformersModel(CausalLM):
         )
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
-        with _refusing(self._architecture, f" on {group.shard.size} ranks"):
+        with refusing(self._architecture, f" on {group.shard.size} ranks"):
             shard_model(self.wrapped, group, self._attention_blocks, self._read_directly)
             if self.lm_head:
                 self.lm_head.shard_weights(group)
             first = torch.zeros(2, dtype=torch.long, device="cpu")
-            with random_weights(self):  # code that counts on having every head fails here
+            with random_weights(self), failing_as("its code needs every head on each rank"):
                 calls = DryRun().record(self.wrapped, first, first).attention_calls
             for call, layer in zip(calls, self._paged_attention, strict=True):
                 spec, shard = layer.spec, group.shard
@@ -161,8 +155,7 @@ class TransformersModel(CausalLM):
     def weight_name(self, stored: str) -> str:
         if stored.startswith(_PREFIX) or stored in self._head_names.values():
             return stored
-        name = self._names.own_name(stored)
-        if name is None or name.startswith(self._unused):
+        if (name := self._names.own_name(stored, self._unused)) is None:
             return _UNUSED + stored
         return self._head_names.get(name, _PREFIX + name)
 
@@ -311,18 +304,3 @@ class _Step(Pass):
 
 def _as_slice(heads: range) -> slice:
     return slice(heads.start, heads.stop)
-
-
-@contextmanager
-def _refusing(architecture: str, where: str = "") -> Iterator[None]:
-    """Turns whatever goes wrong in transformers' code into a refusal."""
-    refusal = f"{architecture} cannot run through transformers{where}, because"
-    try:
-        yield
-    except UnsupportedModelError as error:
-        raise BatonError(f"{refusal} {error}") from error
-    except BatonError:
-        raise
-    except Exception as error:
-        problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise BatonError(f"{refusal} its code fails on this config ({problem})") from error

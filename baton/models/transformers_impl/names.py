@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from baton.models.mtp import MTP_LAYER_KEYS
 from baton.models.transformers_impl.adapters import ExpertsAdapter
-from baton.models.transformers_impl.interface import UnsupportedModelError
+from baton.models.transformers_impl.refusal import UnsupportedModelError
 
 # The operations that stack the experts' matrices. Baton loads each matrix in its place instead.
 _STACKING = {
@@ -31,6 +32,7 @@ class WeightNames:
         self._names = dict.fromkeys([*model.state_dict(), *dict(model.named_buffers())], True)
         self._computed = self._names.keys() - model.state_dict().keys()
         self._ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), _OLD_BUFFERS]
+        self._ignored += _mtp_layers(model.config.get_text_config())
 
     def check_conversions(self, model: PreTrainedModel, unused: Collection[str]) -> None:
         """Raises if a checkpoint stores a weight in a form that Baton cannot load in place."""
@@ -46,23 +48,34 @@ class WeightNames:
                     )
                 break
 
-    def own_name(self, stored: str) -> str | None:
-        """Returns the model's name for a stored tensor, or None if transformers ignores it."""
+    def own_name(self, stored: str, unused: tuple[str, ...]) -> str | None:
+        """Returns the model's name for a stored tensor, or None if the model needs no such tensor.
+
+        `unused` has the prefixes of the modules that were dropped.
+        """
         name, pattern = rename_source_key(
             stored, self._renamings, self._converters, self._prefix, self._names
         )
+        if name.startswith(unused):
+            return None
         if name not in self._names:
             name, pattern = rename_source_key(stored, [], [], self._prefix, self._names)
+        if name in self._computed or name.startswith(unused):
+            return None
         if name not in self._names:
             return None if any(re.search(each, name) for each in self._ignored) else stored
-        if name in self._computed:
-            return None
         if pattern and (expert := _EXPERT_INDEX.search(stored)):
             converter = next(each for each in self._converters if pattern in each.source_patterns)
             if projections := _projections(converter):
                 projection = projections[converter.source_patterns.index(pattern)]
                 return f"{name.rpartition('.')[0]}.{expert[1]}.{projection}.weight"
         return name
+
+
+def _mtp_layers(config: PreTrainedConfig) -> list[str]:
+    """Returns patterns for the MTP layers, which a checkpoint numbers on from its last layer."""
+    count = max(getattr(config, str(key), None) or 0 for key in MTP_LAYER_KEYS.choices)
+    return [rf"\blayers\.{config.num_hidden_layers + depth}\." for depth in range(count)]
 
 
 def _projections(converter: WeightConverter) -> tuple[str, ...]:

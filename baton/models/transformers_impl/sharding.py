@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionSpec
 from baton.models.transformers_impl.adapters import BlockAdapter, EmbeddingAdapter, LinearAdapter
-from baton.models.transformers_impl.interface import UnsupportedModelError
+from baton.models.transformers_impl.refusal import UnsupportedModelError
 
 _COLUMN_STYLES = "colwise", "colwise_gather_output"
 _ROW_STYLES = "rowwise", "rowwise_split_input"
