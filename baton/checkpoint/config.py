@@ -86,7 +86,9 @@ class ModelConfig:
         if "quantization_config" not in changes and not _declares_quantization(merged):
             merged |= _modelopt_settings(folder)
         text = json.dumps(merged, sort_keys=True)
-        flat = json.dumps(_text_settings(merged) | merged)
+        keys = _text_settings(merged) | merged
+        _check_vocabulary(keys)
+        flat = json.dumps(keys)
         common = files.parse(_CommonKeys, flat, "config.json")
         scheme = files.parse(QuantizationSection, flat, "config.json").scheme()
         sampling, end_ids = read_generation(folder, merged, changes, common.vocab_size)
@@ -125,6 +127,16 @@ class ModelConfig:
         return files.parse(kind, self.text, "config.json")
 
 
+def _check_vocabulary(keys: JsonObject) -> None:
+    match keys.get("architectures"):
+        case [name, *_] if "vocab_size" not in keys:
+            raise BatonError(
+                f"config.json has no vocab_size, nor a text_config with one, so {name} is not a "
+                "text decoder that Baton can run; if only that key is missing, add it with "
+                "--hf-overrides"
+            )
+
+
 def _declares_quantization(config: JsonObject) -> bool:
     flat = _text_settings(config) | config
     return bool(flat.get("quantization_config") or flat.get("compression_config"))
@@ -139,9 +151,8 @@ def _modelopt_settings(folder: Path) -> JsonObject:
         return {}
     method: JsonObject = {"quant_method": "modelopt", "ignore": stored.get("exclude_modules")}
     settings: JsonObject = {"quantization_config": method | stored}
-    files.parse(
-        QuantizationSection, json.dumps(settings), MODELOPT_FILE
-    )  # so that a refusal names this file
+    # Parsed here too, so that a refusal names this file.
+    files.parse(QuantizationSection, json.dumps(settings), MODELOPT_FILE)
     return settings
 
 

@@ -1,5 +1,6 @@
 """The config.json keys that all decoder families share, and the checks on them."""
 
+import json
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -83,9 +84,10 @@ class DecoderConfig(BaseModel):
             )
         if "sliding_attention" in (self.layer_types or ()) and not self.window:
             raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+        layer_types = self.layer_types
+        if self.window and layer_types is not None and len(layer_types) < self.num_hidden_layers:
             raise ValueError(
-                f"layer_types has {len(self.layer_types)} entries, but num_hidden_layers is "
+                f"layer_types has {len(layer_types)} entries, but num_hidden_layers is "
                 f"{self.num_hidden_layers}; give one for each layer"
             )
         return self
@@ -106,7 +108,8 @@ class DecoderConfig(BaseModel):
                 raise BatonError(
                     f"config.json: {key} is {window:,}, less than the model length of "
                     f"{max_len:,}, and this family has no such attention; pass "
-                    f"--max-model-len {window}"
+                    f"--max-model-len {window}, or if the key is a leftover, "
+                    f"--hf-overrides '{json.dumps({key: None})}'"
                 )
 
     def effective_config(self) -> JsonObject:
@@ -152,7 +155,7 @@ class DecoderConfig(BaseModel):
     def is_sliding(self, layer_index: int) -> bool:
         if self.layer_types is None:
             return self.is_sliding_by_default(layer_index)
-        return self.layer_types[layer_index] == "sliding_attention"
+        return bool(self.window) and self.layer_types[layer_index] == "sliding_attention"
 
     def is_sliding_by_default(self, layer_index: int) -> bool:
         """Returns whether the layer has the window, if config.json has no `layer_types`."""

@@ -119,7 +119,7 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
-        if wrapped := wrapped_config(model_config):
+        if wrapped := wrapped_config(model_config, self.config_type.model_types):
             self.weight_renames = WRAPPER_RENAMES + self.weight_renames
             self.unused_prefixes += TOWER_PREFIXES
         self.config = config = (wrapped or model_config).parse(self.config_type)
@@ -162,7 +162,7 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
-        config = wrapped_config(model_config) or model_config
+        config = wrapped_config(model_config, cls.config_type.model_types) or model_config
         return config.parse(cls.config_type).effective_config()
 
     def shard_weights(self, group: TensorParallelGroup) -> None:

@@ -119,9 +119,8 @@ class Gemma(Decoder[ConfigT]):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embeddings = super().embed(token_ids)
-        return embeddings.mul_(
-            self._embedding_scale.to(embeddings.dtype)
-        )  # rounded, as in training
+        # The scale is rounded to the model's dtype, as it was in training.
+        return embeddings.mul_(self._embedding_scale.to(embeddings.dtype))
 
     def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         return self._logit_scaler.forward(super().compute_logits(hidden, out))

@@ -1,7 +1,8 @@
 """Qwen2 and Qwen2.5."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from baton.checkpoint.config import JsonObject
 from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
@@ -18,6 +19,13 @@ class QwenConfig(DecoderConfig):
     use_sliding_window: bool = False
     sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28  # in spite of its name, the layers that have no window
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_window(cls, stored: JsonObject) -> JsonObject:
+        """Checkpoints without windows have all sorts of values in these keys."""
+        unused = () if stored.get("use_sliding_window") else ("sliding_window", "max_window_layers")
+        return {key: value for key, value in stored.items() if key not in unused}
 
     @property
     def window(self) -> int | None:

@@ -21,7 +21,7 @@ from baton.models.qwen2 import Qwen2
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
 from baton.models.smollm3 import SmolLM3
-from baton.models.text_only import wrapped_model_type
+from baton.models.text_only import foreign_model_type
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
@@ -59,12 +59,10 @@ FAMILIES: dict[str, type[CausalLM]] = {
 def family_of(config: ModelConfig) -> type[CausalLM]:
     """Returns Baton's own family or transformers' implementation, as `--model-impl` says."""
     name, family = config.architecture, FAMILIES.get(config.architecture)
-    inner = wrapped_model_type(config)
     if (
-        inner
-        and family
+        family
         and issubclass(family, Decoder)
-        and inner not in family.config_type.model_types
+        and (inner := foreign_model_type(config, family.config_type.model_types))
     ):
         name, family = f"the {inner} inside {name}", None
     if family and config.model_impl is not ModelImpl.TRANSFORMERS:

@@ -135,6 +135,19 @@ def test_a_stored_key_is_read_as_in_transformers(edited, variant, changes):
     assert_same(Engine(folder), folder)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_window_layers": None, "sliding_window": -1},
+        {"layer_types": ["full_attention"]},
+        {"text_config": {"model_type": "qwen3_vl_text", "rope_theta": 5.0}},
+    ],
+    ids="+".join,
+)
+def test_a_leftover_key_that_has_no_effect_is_accepted(edited, changes):
+    assert_same(Engine(edited("qwen3", changes)), edited("qwen3", {}))
+
+
 OLD_SPELLING = {"rope_parameters": ABSENT, "rope_theta": 500.0, "rope_scaling": LINEAR}
 
 
@@ -175,6 +188,7 @@ def test_an_override_of_a_sub_config_keeps_its_other_keys(tmp_path):
     ("variant", "changes", "words"),
     [
         ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"vocab_size": ABSENT}, "no vocab_size.*LlamaForCausalLM is not a text decoder"),
         ("llama", {"model_type": "granite"}, "model_type is granite"),
         ("llama", {"sliding_window": 8}, "sliding_window is 8"),
         ("llama", {"attention_chunk_size": 8}, "attention_chunk_size is 8"),
