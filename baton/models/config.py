@@ -10,6 +10,7 @@ from baton.checkpoint.config import JsonObject
 from baton.core.errors import BatonError
 from baton.layers.attention import AttentionSpec
 from baton.layers.norm import RMSNorm
+from baton.layers.qk_norm import QKNormSpec
 from baton.layers.rope import PartialRopeConfig, RopeConfig, RotaryEmbedding, cos_sin_table
 
 _NOT_IN_EFFECTIVE_CONFIG = {
@@ -166,6 +167,24 @@ class DecoderConfig(BaseModel):
         heads = self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // heads
         return AttentionSpec(heads, self.num_key_value_heads or heads, head_dim)
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def output_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def qk_norm(self) -> QKNormSpec | None:
+        return None
+
+    def keys_are_values(self, layer_index: int) -> bool:
+        return False
+
+    def has_rope(self, layer_index: int) -> bool:
+        return True
 
     @property
     def rope(self) -> RopeConfig:

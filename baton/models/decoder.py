@@ -149,10 +149,12 @@ class Decoder(CausalLM, Generic[ConfigT]):
         return GroupedQueryAttention(
             layer_index,
             config.layer_spec(layer_index),
-            self.rope_of(layer_index),
+            self.rope_of(layer_index) if config.has_rope(layer_index) else None,
             config.hidden_size,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
+            qkv_bias=config.qkv_bias,
+            output_bias=config.output_bias,
+            qk_norm=config.qk_norm,
+            keys_are_values=config.keys_are_values(layer_index),
         )
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:

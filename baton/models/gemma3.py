@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from baton.layers.attention import Attention, AttentionSpec, GroupedQueryAttention
+from baton.layers.attention import AttentionSpec
 from baton.layers.norm import RMSNorm
 from baton.layers.qk_norm import QKNormSpec
 from baton.models.gemma import Gemma, GemmaConfig
@@ -30,6 +30,10 @@ class Gemma3Config(GemmaConfig):
     def attention_spec(self) -> AttentionSpec:
         return super().attention_spec._replace(scale=self.query_pre_attn_scalar**-0.5)
 
+    @property
+    def qk_norm(self) -> QKNormSpec:
+        return QKNormSpec(self.rms_norm_eps, weight_offset=1.0)
+
     def rms_norm(self) -> RMSNorm:
         return RMSNorm(self.hidden_size, self.rms_norm_eps, offset=1.0)
 
@@ -38,15 +42,3 @@ class Gemma3(Gemma[Gemma3Config]):
     """Five local layers to each global one, with QK-norm. Every norm scales by 1 + weight."""
 
     config_type = Gemma3Config
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index),
-            config.hidden_size,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-            qk_norm=QKNormSpec(config.rms_norm_eps, weight_offset=1.0),
-        )

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu
 
 from baton.checkpoint.config import ModelConfig
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.attention import Attention, AttentionSpec, GroupedQueryAttention
+from baton.layers.attention import Attention, AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
@@ -64,6 +64,13 @@ class Gemma4Config(GemmaConfig):
     @property
     def rope_by_layer_type(self) -> RopeByLayerType:
         return self.rope_parameters or _DEFAULT_ROPE
+
+    @property
+    def qk_norm(self) -> QKNormSpec:
+        return QKNormSpec(self.rms_norm_eps, norms_values=True)
+
+    def keys_are_values(self, layer_index: int) -> bool:
+        return self.attention_k_eq_v and not self.is_sliding(layer_index)
 
     @property
     def num_kv_layers(self) -> int:
@@ -192,19 +199,6 @@ class Gemma4(Gemma[Gemma4Config]):
     def build_layer(self, layer_index: int) -> DecoderLayer:
         blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)
         return Gemma4Layer(self.config, *blocks)
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index),
-            config.hidden_size,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-            qk_norm=QKNormSpec(config.rms_norm_eps, norms_values=True),
-            keys_are_values=config.attention_k_eq_v and not config.is_sliding(layer_index),
-        )
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """Returns each token's embedding, followed by its input for each layer, if it has those."""

@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.checkpoint.config import JsonObject
-from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.qk_norm import QKNormSpec
 from baton.models.config import PartialRotaryConfig
 from baton.models.deepseek_moe import DeepseekMoEConfig, DeepseekMoEDecoder
@@ -35,22 +34,19 @@ class Glm4MoeConfig(PartialRotaryConfig, DeepseekMoEConfig):
     def default_rotary_factor(self) -> float:
         return 0.5
 
+    @property
+    def output_bias(self) -> bool:
+        return False
+
+    @property
+    def qk_norm(self) -> QKNormSpec | None:
+        return QKNormSpec(self.rms_norm_eps) if self.use_qk_norm else None
+
 
 class Glm4Moe(DeepseekMoEDecoder[Glm4MoeConfig]):
     """DeepSeek-V3's experts and MTP layer, with grouped-query attention and partial RoPE."""
 
     config_type: type[Glm4MoeConfig] = Glm4MoeConfig
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index),
-            config.hidden_size,
-            qkv_bias=config.attention_bias,
-            qk_norm=QKNormSpec(config.rms_norm_eps) if config.use_qk_norm else None,
-        )
 
 
 class Glm4vMoeConfig(Glm4MoeConfig):

@@ -4,7 +4,6 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.mlp import FeedForward
 from baton.layers.moe import RoutingConfig
 from baton.layers.qk_norm import QKNormSpec
@@ -44,22 +43,16 @@ class MiniMaxM2Config(PartialRotaryConfig):
     def default_rotary_factor(self) -> float:
         return (self.rotated_dims or self.head_dim) / self.head_dim
 
+    @property
+    def qk_norm(self) -> QKNormSpec:
+        return QKNormSpec(self.rms_norm_eps, across_heads=True)
+
 
 class MiniMaxM2(Decoder[MiniMaxM2Config]):
     """Attention with one QK-norm across all heads and partial RoPE, and sigmoid-routed experts."""
 
     config_type = MiniMaxM2Config
     weight_renames = (*MIXTRAL_RENAMES, (".mlp.e_score_", ".mlp.gate.e_score_"))
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index),
-            config.hidden_size,
-            qk_norm=QKNormSpec(config.rms_norm_eps, across_heads=True),
-        )
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config

@@ -3,7 +3,6 @@
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from baton.checkpoint.config import JsonObject
-from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
 
@@ -41,18 +40,12 @@ class Qwen2Config(QwenConfig):
     model_types = ("qwen2",)
     ignored_keys = ("attention_bias", "mlp_bias")
 
+    @property
+    def qkv_bias(self) -> bool:
+        return True
+
 
 class Qwen2(Decoder[Qwen2Config]):
     """Llama with a bias on the query, key and value projections."""
 
     config_type = Qwen2Config
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index),
-            config.hidden_size,
-            qkv_bias=True,
-        )

@@ -3,12 +3,11 @@
 from pydantic import PositiveInt
 
 from baton.checkpoint.config import JsonObject
-from baton.layers.attention import Attention
 from baton.layers.mlp import FeedForward
 from baton.layers.moe import Gate, MoE, RoutingConfig
+from baton.layers.qk_norm import QKNormSpec
 from baton.models.decoder import Decoder
 from baton.models.qwen2 import QwenConfig
-from baton.models.qwen3 import qwen3_attention
 
 
 class Qwen3MoeConfig(QwenConfig):
@@ -29,6 +28,10 @@ class Qwen3MoeConfig(QwenConfig):
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
 
+    @property
+    def qk_norm(self) -> QKNormSpec:
+        return QKNormSpec(self.rms_norm_eps)
+
     def is_sliding(self, layer_index: int) -> bool:
         return True  # whatever `layer_types` says, as in transformers
 
@@ -45,9 +48,6 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     """Qwen3 with experts, which are routed by the top-k of a softmax."""
 
     config_type = Qwen3MoeConfig
-
-    def build_attention(self, layer_index: int) -> Attention:
-        return qwen3_attention(self.config, self.rope_of(layer_index), layer_index)
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config

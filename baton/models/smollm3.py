@@ -3,7 +3,6 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from baton.checkpoint.config import JsonObject
-from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.models.config import DecoderConfig
 from baton.models.decoder import Decoder
 
@@ -51,14 +50,3 @@ class SmolLM3(Decoder[SmolLM3Config]):
     """Llama with no position embedding (NoPE) in every fourth layer."""
 
     config_type = SmolLM3Config
-
-    def build_attention(self, layer_index: int) -> Attention:
-        config = self.config
-        return GroupedQueryAttention(
-            layer_index,
-            config.layer_spec(layer_index),
-            self.rope_of(layer_index) if config.has_rope(layer_index) else None,
-            config.hidden_size,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-        )
