@@ -20,10 +20,11 @@ _QWEN2_SPLIT_PATTERN = (
 # These use tokenizer.json as it is.
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 _PLAIN_MODEL_TYPES = """
-    aria beam flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoeshared hyperclovax
-    internlm3 iquestcoder llava llava_next mimo_v2_flash minicpm3 minicpm_ocr ministral3
-    mistral_large4 modernbert-decoder molmo2 nemotron olmo2 olmo3 paddleocr_vl persimmon
-    phi3 phimoe smolvlm stablelm vipllava
+    aria beam bigbird_pegasus flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoehybrid
+    granitemoeshared hyperclovax internlm3 iquestcoder jamba kimi_linear kosmos-2 llava llava_next
+    mimo_v2_flash minicpm3 minicpm_ocr minicpmv4_6 minicpmv4_7 ministral3 mistral_large4
+    modernbert-decoder molmo2 nemotron olmo2 olmo3 olmo_hybrid paddleocr_vl persimmon phi3 phimoe
+    smolvlm stablelm vipllava xlm-roberta-xl
 """
 # The class that transformers registers for a `model_type`. Other supported types have none.
 _REGISTERED = {
@@ -136,6 +137,7 @@ _CLASSES = {
         has_unknown_token=True,
         post_processor="bos",
     ),
+    "CodeGenTokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
     "CohereTokenizer": TokenizerClass(_cohere, _COHERE_TOKENS),
     "GemmaTokenizer": TokenizerClass(
         _gemma, _GEMMA_TOKENS, has_byte_fallback=True, has_unknown_token=True

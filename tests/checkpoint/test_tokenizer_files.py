@@ -7,6 +7,7 @@ import tokenizers
 from llguidance import LLTokenizer
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoProcessor, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from baton.checkpoint import hub
@@ -157,6 +158,8 @@ def test_added_and_special_tokens_are_those_of_transformers(tmp_path, case, name
         ("bytes", "cohere2", "CohereTokenizerFast", {}),
         ("bytes", "gpt2", None, {}),
         ("bytes", "olmo2", "GPT2Tokenizer", {}),
+        ("bytes", "granitemoehybrid", "GPT2Tokenizer", {}),
+        ("bytes", "phi", "CodeGenTokenizer", {}),
     ],
 )
 def test_the_tokenizers_class_decides_the_pipeline(
@@ -170,6 +173,14 @@ def test_each_model_type_has_the_class_that_transformers_registers():
     known = _REGISTERED.keys() & TOKENIZER_MAPPING_NAMES.keys()
     assert {name: _REGISTERED[name] for name in known} == {
         name: TOKENIZER_MAPPING_NAMES[name] for name in known
+    }
+
+
+def test_each_decoder_whose_declared_class_transformers_overrules_is_listed():
+    # An architecture that is usually refused may run with another config, as Granite 4 does.
+    decoders = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - _REGISTERED.keys()
+    assert not {
+        each for each in decoders if TOKENIZER_MAPPING_NAMES.get(each) == "TokenizersBackend"
     }
 
 
