@@ -83,4 +83,5 @@ def test_a_placement_runs_no_more_python_in_a_larger_cluster():
         ask.block_keys(view.info.fingerprint)
         return lines_run(lambda: fleet.place(ask, Checkpoint()))
 
+    lines(2)  # the first placement of all fills caches
     assert lines(200) <= lines(20)

@@ -1,7 +1,6 @@
 """Loading and updating the MTP layer's weights."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from baton.worker.weights.store import WeightStore
 from baton_cli.launch.entrypoints.probe import probe_devices
 from baton_cli.launch.specs import ProbeSpec
 from tests.support.engine import DEVICES
-from tests.support.fakes import LAYOUT
+from tests.support.fakes import LAYOUT, layout_of
 from tests.support.predictors import NAMES, OPTIONS
 
 pytestmark = pytest.mark.model
@@ -117,5 +116,5 @@ def test_the_layer_is_read_under_its_published_names(folders, family):
 
 def test_nodes_with_and_without_the_layer_are_told_why_they_differ():
     plain = Fingerprint("", LAYOUT)
-    predicting = Fingerprint("", replace(LAYOUT, layers=LAYOUT.layers + 1), drafter="mtp")
+    predicting = Fingerprint("", layout_of(None, None), drafter="mtp")
     assert predicting.difference(plain) == "fingerprints differ in drafter: mtp here, none there"
