@@ -23,7 +23,8 @@ class MappedChannel(Channel):
         self.target = target
         self._unmap = unmap
         # Each group's source and target block ids. Transfers run one at a time, and share them.
-        shape = len(source.spec.group_bytes), 2, source.spec.num_blocks
+        # A transfer writes to a block only once, but reads a shared prefix once for each grant.
+        shape = len(target.spec.group_bytes), 2, target.spec.num_blocks
         self._host_ids = torch.empty(shape, dtype=torch.int32, pin_memory=source.data.is_cuda)
         self._host_views = [[ids.data for ids in group] for group in self._host_ids.numpy()]
         self._ids = self._host_ids.to(source.data.device)

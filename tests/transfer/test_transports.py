@@ -104,6 +104,17 @@ def test_each_group_sends_its_own_blocks_between_ranks_of_unequal_sizes(
         assert np.array_equal(new[others], old[others])
 
 
+def test_grants_that_share_a_prefix_may_take_more_blocks_than_the_sender_has(
+    connect, writer, owner
+):
+    connect(plain_pool(3), plain_pool(13))
+    sources = (0, 1) * 3
+    writer.send_blocks(sources, TARGETS)
+    assert writer.outcome().error is None
+    for ours, theirs in zip(writer.regions(), owner.regions(), strict=True):
+        assert np.array_equal(theirs[TARGETS,], ours[sources,])
+
+
 def test_a_layer_is_not_sent_before_it_is_written(connect, writer, owner):
     connect(plain_pool(11), plain_pool(13))
     writer.send_blocks(SOURCES, TARGETS, layers=2)
