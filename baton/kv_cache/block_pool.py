@@ -93,9 +93,18 @@ class BlockPool:
         self.release(blocks)
 
     def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Lets a full, held block be found by its hash, unless another block has that hash."""
-        if block_hash in self.by_hash or block in self._hashes or block in self.discarded:
+        """Lets a full, held block be found by its hash, unless another held block has that hash.
+
+        A cached block with that hash is freed. It would be evicted by its own last use, and so
+        earlier than the other blocks that have just been computed with this one.
+        """
+        if block in self._hashes or block in self.discarded:
             return
+        if (older := self.by_hash.get(block_hash)) is not None:
+            if self.is_held(older):
+                return
+            del self._cached[older], self._hashes[older]
+            self._set_free(older)
         self.by_hash[block_hash], self._hashes[block] = block, block_hash
         self._changed_hashes.add(block_hash)
 

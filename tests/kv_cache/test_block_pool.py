@@ -28,6 +28,18 @@ def test_quarantine_outlasts_the_holder():
     assert pool.counts() == BlockCounts(total=4, free=2, cached=0, held=2, quarantined=0)
 
 
+def test_a_block_takes_its_hash_over_from_a_cached_block_but_not_from_a_held_one():
+    pool = BlockPool(3)
+    old, beside, new = pool.allocate(3)
+    pool.cache_block(old, b"hash")
+    pool.cache_block(beside, b"hash")
+    assert pool.by_hash == {b"hash": old}
+    pool.release([old, beside])
+    pool.cache_block(new, b"hash")
+    assert pool.by_hash == {b"hash": new}
+    assert pool.counts() == BlockCounts(total=3, free=2, cached=0, held=1, quarantined=0)
+
+
 class PoolAgainstCounter(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()

@@ -102,6 +102,18 @@ def test_a_system_prompt_hits_though_each_window_has_moved_past_it(layout, names
     assert (first.cached_tokens, second.cached_tokens) == (0, 24)
 
 
+@each_topology
+def test_a_system_prompt_hits_again_after_only_its_windows_were_evicted(names):
+    """Its full layers' blocks are then computed again, and must not be evicted as the old ones."""
+    cluster, system = cluster_of(names, HYBRID, blocks=200), list(range(24))
+    run(cluster, request(system + [50] * 80, 1))
+    cached_tokens = []
+    for turn in range(4):
+        run(cluster, request([60 + turn] * 200, 1))  # passes through three quarters of the pool
+        cached_tokens.append(run(cluster, request([*system, 51 + turn], 1)).cached_tokens)
+    assert cached_tokens == [0, 24, 24, 24]
+
+
 @each_layout
 def test_a_chats_next_turn_hits_on_the_answer(layout):
     cluster = cluster_of("mixed-0", layout)
