@@ -57,8 +57,11 @@ def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: b
 
 
 def _late_chunk_step(layout: KVLayout, size: int, length: int) -> Step:
-    """Returns a step with the last chunk of a prompt, whose keys attention splits into parts."""
-    request = Request(pack([0] * length), length, SamplingParams(max_tokens=1))
+    """Returns a step with the last chunk of a prompt, whose keys attention splits into parts.
+
+    The prompt asks for its log-probabilities, so that the last layers attend from every token too.
+    """
+    request = Request(pack([0] * length), length, SamplingParams(max_tokens=1, prompt_logprobs=0))
     span = Span(0, length - size, size, [0] * size, _in_block_0(layout, length), samples=True)
     return Step((NewSequence(0, request),), (span,))
 

@@ -24,3 +24,17 @@ def test_every_variant_of_decode_attention_runs_although_graphs_take_the_small_s
         warm_up(engine.runner, engine._layout, engine._limits)
     variants = {(shape.short_span_len, shape.shares_prefixes) for shape, _ in engine.step_inputs}
     assert variants == {(1, False), (1, True), (16, False), (16, True)}
+
+
+def test_every_layer_attends_from_a_chunk_although_the_last_drops_tokens(tiny_model, monkeypatch):
+    """The last layer may be the only one of its kind, with a kernel of its own."""
+    engine, attend, caches = Engine(tiny_model, max_len=320), CpuBackend.attend, set()
+
+    def note_chunks(self, queries, cache, batch, *options):
+        if batch.chunks:
+            caches.add(cache.data_ptr())
+        return attend(self, queries, cache, batch, *options)
+
+    monkeypatch.setattr(CpuBackend, "attend", note_chunks)
+    warm_up(engine.runner, engine._layout, engine._limits)
+    assert caches == {layer.data_ptr() for layer in engine.kv}
