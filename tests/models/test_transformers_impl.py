@@ -2,15 +2,18 @@
 
 import json
 import logging
+import shutil
 import socket
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 import torch
 from huggingface_hub import constants as hub_constants
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Gemma3nConfig
+from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder
 from transformers.models.llama import modeling_llama
 
 from baton.checkpoint.config import ModelConfig
@@ -89,6 +92,30 @@ def test_options_that_the_table_lacks(tmp_path, model_type, options):
 def test_layers_that_share_kv_cache_it_once(tmp_path):
     model = assert_as_in_transformers(write_random(tmp_path, "gemma3n_text", **GEMMA_3N))
     assert [spec.window for spec in model.kv_spec.cache_specs] == [12, None, 12]
+
+
+def test_a_tower_that_needs_timm_is_left_out(tmp_path):
+    text = write_random(tmp_path / "text", "gemma3n_text", **GEMMA_3N)
+    text_config = AutoConfig.from_pretrained(text)
+    # The ids of images and sound start after the text's, so the text model is the reference.
+    media = {"hidden_size": 16, "vocab_offset": text_config.vocab_size, "vocab_size": 4}
+    config = Gemma3nConfig(text_config=text_config, vision_config=media, audio_config=media)
+    config.architectures = ["Gemma3nForConditionalGeneration"]
+    folder = shutil.copytree(text, tmp_path / "wrapper")
+    config.save_pretrained(folder)
+    weights = {
+        name.replace("model.", "model.language_model.", 1): weight
+        for name, weight in load_file(text / "model.safetensors").items()
+    }
+    embedder = Gemma3nMultimodalEmbedder(config.vision_config, text_config)
+    for kind in "vision", "audio":
+        weights |= deepcopy(embedder).state_dict(prefix=f"model.embed_{kind}.")
+    weights["model.vision_tower.timm_model.conv_stem.conv.weight"] = torch.ones(2)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    [answer] = Engine(folder).run(request(PROMPTS[1], 6, top_logprobs=3))
+    assert len(answer.tokens) == 6
+    Reference(text).assert_scores(PROMPTS[1], answer.tokens)
 
 
 def clamped_mlp(self, x):

@@ -22,6 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.layers.parameter import empty_parameter
 from baton.models.transformers_impl.refusal import UnsupportedModelError, failing_as
+from baton.models.transformers_impl.towers import leave_out_timm_towers
 
 # The model is built in this dtype. A tensor that has another one keeps it, whatever `--dtype` is.
 PLACEHOLDER_DTYPE = torch.bfloat16
@@ -72,6 +73,7 @@ def build_model(model_config: ModelConfig, max_len: int) -> PreTrainedModel:
     model_class = _model_class(*_architecture_and_keys(model_config))
     config = read_config(model_config)
     _check_config(model_class, config, max_len)
+    leave_out_timm_towers(config)
     with failing_as("transformers cannot build it from its config.json"), torch.device("meta"):
         model: PreTrainedModel = model_class._from_config(
             config, dtype=PLACEHOLDER_DTYPE, attn_implementation="eager"
