@@ -57,6 +57,14 @@ def fetch_metadata(model: str, revision: str | None) -> Path:
     return folder
 
 
+def fetch_index(model: str, folder: Path) -> None:
+    """Adds the index of shards, if the model has one, to a folder from `fetch_metadata`."""
+    if Path(model).expanduser().is_dir() or (folder / SINGLE_FILE).exists():
+        return
+    with _translate_hub_errors(model, None):
+        _fetch_if_present(model, INDEX_FILE, folder)
+
+
 def fetch_weights(model: str, folder: Path) -> None:
     """Completes a folder from `fetch_metadata`. Only safetensors are taken: pickles run code."""
     if Path(model).expanduser().is_dir():

@@ -92,6 +92,7 @@ class CausalLM(nn.Module, ABC):
 
     implementation = "baton"  # whose code computes it, which is part of the fingerprint
     group: TensorParallelGroup  # the loader sets it
+    overflows_float16 = False  # whether trained weights give activations beyond its range
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
     unused_prefixes: tuple[str, ...] = ()  # of stored weights that it never reads
     # (stored, own): the parts of a stored tensor's name that differ from the model's, in order

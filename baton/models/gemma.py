@@ -104,6 +104,8 @@ ConfigT = TypeVar("ConfigT", bound=GemmaConfig)
 class Gemma(Decoder[ConfigT]):
     """A decoder that scales its embeddings by sqrt(hidden), and may soft-cap its logits."""
 
+    overflows_float16 = True
+
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
         self._embedding_scale = torch.tensor(self.config.hidden_size**0.5, device=device)

@@ -54,6 +54,7 @@ class GptOss(Decoder[GptOssConfig]):
     """Attention with sinks, which is banded in every other layer, and experts with biases."""
 
     config_type = GptOssConfig
+    overflows_float16 = True
     weight_renames = ((".router.", ".gate."),)
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.weights import weight_file_names
+from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names, weight_file_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.weight_updates import TensorSpec
@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 _STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
+_STACK_SCALES = re.compile(r"experts\.(gate_up|down)_proj[._](weight_)?scale(_inv)?$")
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
+_UNSCALED_FP8 = "F8_E5M2"  # a copy of gpt-oss may store its experts in it; it is widened as read
 
 
 def build_on_meta(
@@ -79,15 +81,17 @@ def load_model(
     """Returns one rank's part of the model on `device`, ready to run."""
     model = build_on_meta(config, max_len, device, group, with_mtp)
     reads_files = load_format is LoadFormat.AUTO
-    if with_mtp and reads_files and _lacks_mtp_layer(model, read_tensor_specs(config.folder)):
-        raise BatonError(
-            f"--speculative-config: mtp needs a prediction layer, and {config.folder} has no "
-            f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
-        )
+    if with_mtp and reads_files:
+        _check_mtp_layer(model, _own_names(model, read_tensor_specs(config.folder)), config.folder)
     if model.implementation != CausalLM.implementation and not model.group.shard.rank:
         log.info(
             f"{config.architecture} runs through {model.implementation}, with Baton's attention "
             "and KV cache"
+        )
+    if dtype is torch.float16 and model.overflows_float16 and not model.group.shard.rank:
+        log.warning(
+            f"{config.architecture} has activations that overflow float16, so requests may fail; "
+            "pass --dtype bfloat16"
         )
     _allocate(model, dtype, device)
     model.on_allocated()
@@ -96,6 +100,28 @@ def load_model(
     else:
         _init_dummy(weight_loaders(model), device)
     return model
+
+
+def check_index(model: CausalLM, folder: Path) -> None:
+    """Raises if the index of shards shows that weights yet to be downloaded would not load."""
+    stored = {model.weight_name(name): name for name in awaited_tensor_names(folder)}
+    if not stored:
+        return
+    index = folder / INDEX_FILE
+    if model.mtp_layer:
+        _check_mtp_layer(model, stored, index)
+    loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(stored)), stored)
+    for own, name in stored.items():
+        if _STACK_SCALES.search(own) and not _is_unused(model, name):
+            raise BatonError(
+                f"{index} lists {name}, so it stacks all experts in FP8, and Baton reads FP8 only "
+                "with a tensor for each expert; serve the unquantized checkpoint with "
+                "--quantization fp8"
+            )
+        if own not in loaders and not _needs_no_loader(model, name):
+            raise BatonError(f"{index} lists {name}, which config.json has no place for")
+    if missing := [name for name in loaders if name not in stored]:
+        raise BatonError(f"{index} lacks {len(missing)} weights, such as {missing[0]}")
 
 
 def load_module(
@@ -166,9 +192,9 @@ def load_weights(model: CausalLM, folder: Path) -> None:
     """Fills the model from a checkpoint's files. It unties a head that is stored and differs."""
     if not model.lm_head and _stores_another_head(model, folder):
         model.untie_head()
-    specs = read_tensor_specs(folder)
-    loaders = weight_loaders(model, _has_stacked_experts(model, specs))
-    missing = dict(_required_loaders(model, loaders, specs))
+    names = _own_names(model, read_tensor_specs(folder))
+    loaders = weight_loaders(model, _has_stacked_experts(names))
+    missing = dict(_required_loaders(model, loaders, names))
     scales: dict[str, Tensor] = {}  # by the name of their weight
 
     def read_scales(path: Path, name: str, stored: StoredTensor) -> None:
@@ -205,11 +231,12 @@ class WeightMatcher:
 
         Only tensors that `are_files` may be in FP8.
         """
-        is_stacked = _has_stacked_experts(self._model, tensors)
-        loaders = self._stacked_loaders if is_stacked else self._loaders
-        loaders = _required_loaders(self._model, loaders, tensors)
+        names = _own_names(self._model, tensors)
+        loaders = self._stacked_loaders if _has_stacked_experts(names) else self._loaders
+        loaders = _required_loaders(self._model, loaders, names)
         missing = dict(loaders)
         scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
+        plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if are_files else [])}
         for tensor in tensors:
             if (loader := missing.pop(self._model.weight_name(tensor.name), None)) is None:
                 if not _needs_no_loader(self._model, tensor.name):
@@ -220,7 +247,7 @@ class WeightMatcher:
                 )
             elif tensor.dtype == fp8_loading.STORED_DTYPE and are_files:
                 fp8_loading.check_scales(tensor.name, scale_shapes.get(tensor.name), loader)
-            elif tensor.dtype not in _FLOAT_DTYPES.values():
+            elif tensor.dtype not in plain_dtypes:
                 known = ", ".join(_FLOAT_DTYPES.values())
                 raise BatonError(f"{tensor.name} has dtype {tensor.dtype}, not one of {known}")
             elif tensor.name in scale_shapes:
@@ -269,35 +296,47 @@ def _stores_another_head(model: CausalLM, folder: Path) -> bool:
     return not (is_comparable and torch.equal(found[0], found[1]))
 
 
-def _has_stacked_experts(model: CausalLM, tensors: Collection[TensorSpec]) -> bool:
-    return any(model.weight_name(each.name).endswith("experts.down_proj") for each in tensors)
+def _own_names(model: CausalLM, tensors: Collection[TensorSpec]) -> set[str]:
+    return {model.weight_name(tensor.name) for tensor in tensors}
 
 
-def _lacks_mtp_layer(model: CausalLM, tensors: Collection[TensorSpec]) -> bool:
-    names = (model.weight_name(tensor.name) for tensor in tensors)
-    return not any(name.startswith(model.optional_prefixes) for name in names)
+def _has_stacked_experts(own_names: Collection[str]) -> bool:
+    return any(name.endswith("experts.down_proj") for name in own_names)
+
+
+def _lacks_mtp_layer(model: CausalLM, own_names: Collection[str]) -> bool:
+    return not any(name.startswith(model.optional_prefixes) for name in own_names)
+
+
+def _check_mtp_layer(model: CausalLM, own_names: Collection[str], source: Path) -> None:
+    if _lacks_mtp_layer(model, own_names):
+        raise BatonError(
+            f"--speculative-config: mtp needs a prediction layer, and {source} has no "
+            f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
+        )
 
 
 def _required_loaders(
-    model: CausalLM, loaders: dict[str, WeightLoader], tensors: Collection[TensorSpec]
+    model: CausalLM, loaders: dict[str, WeightLoader], own_names: Collection[str]
 ) -> dict[str, WeightLoader]:
-    """Returns the loaders that these tensors have to fill.
+    """Returns the loaders that the tensors with these names have to fill.
 
     Few trainers have the MTP layer, so an update with none of its tensors leaves it as it is.
     """
-    names = {model.weight_name(tensor.name) for tensor in tensors}
-    loaders = tied_embeddings.adapt_loaders(model, loaders, names)
-    if not (model.mtp_layer and _lacks_mtp_layer(model, tensors)):
+    loaders = tied_embeddings.adapt_loaders(model, loaders, own_names)
+    if not (model.mtp_layer and _lacks_mtp_layer(model, own_names)):
         return loaders
     optional = model.optional_prefixes
     return {name: loader for name, loader in loaders.items() if not name.startswith(optional)}
 
 
+def _is_unused(model: CausalLM, name: str) -> bool:
+    return model.weight_name(name).startswith(model.optional_prefixes + model.unused_prefixes)
+
+
 def _needs_no_loader(model: CausalLM, name: str) -> bool:
     return (
-        fp8_loading.is_auxiliary(name)
-        or name.endswith(_STORED_INV_FREQ)
-        or model.weight_name(name).startswith(model.optional_prefixes + model.unused_prefixes)
+        fp8_loading.is_auxiliary(name) or name.endswith(_STORED_INV_FREQ) or _is_unused(model, name)
     )
 
 

@@ -10,6 +10,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import Device, DType, EngineSettings, KVCacheDType
 from baton.kernels.kv_layout import FP8_CAPABILITY
+from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta
 
 
@@ -36,11 +37,12 @@ def choose_dtype(wanted: DType, device: Device, config: ModelConfig) -> DType:
     if wanted is not DType.AUTO:
         return wanted
     if device is Device.CUDA:
-        return DType.FLOAT16 if config.dtype == DType.FLOAT16 else DType.BFLOAT16
+        keeps_float16 = config.dtype == DType.FLOAT16 and not _model_of(config).overflows_float16
+        return DType.FLOAT16 if keeps_float16 else DType.BFLOAT16
     if _native.instruction_set() == "avx2":
         # csrc/ widens bfloat16 in registers, so a checkpoint in it can stay half the size. Latent
         # attention multiplies with torch, which is very slow in bfloat16 on these processors.
-        keeps_bfloat16 = config.dtype == DType.BFLOAT16 and not _has_latent_attention(config)
+        keeps_bfloat16 = config.dtype == DType.BFLOAT16 and not _model_of(config).kv_spec.is_latent
         return DType.BFLOAT16 if keeps_bfloat16 else DType.FLOAT32
     # bfloat16 halves what a step reads, but torch's prefill is slow without its own instructions.
     features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -63,5 +65,5 @@ def check_fp8(device: Device, engine: EngineSettings, config: ModelConfig) -> bo
     return has_fp8
 
 
-def _has_latent_attention(config: ModelConfig) -> bool:
-    return build_on_meta(config, 1, torch.device("cpu")).kv_spec.is_latent
+def _model_of(config: ModelConfig) -> CausalLM:
+    return build_on_meta(config, 1, torch.device("cpu"))

@@ -116,6 +116,12 @@ def test_a_model_is_downloaded_once_without_pickles_and_then_works_offline(hub, 
     assert sorted(hub.downloads) == wanted
 
 
+def test_the_index_can_be_fetched_before_any_weights(fetch):
+    script = FETCH.replace("fetch_weights", "fetch_index")
+    weights = [name for name in fetch("org/open", script=script).split() if "safetensors" in name]
+    assert weights == ["model.safetensors.index.json"]
+
+
 def test_a_gated_model_needs_the_token(fetch):
     assert "is gated; accept its terms" in fetch("org/gated")
     assert "config.json" in fetch("org/gated", HF_TOKEN="hf_token").split()

@@ -12,7 +12,13 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels import fp8_linear
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.reference import reference_kernels
-from baton.models.loader import build_on_meta, load_model, weight_size_bytes
+from baton.models.loader import (
+    WeightMatcher,
+    build_on_meta,
+    load_model,
+    read_tensor_specs,
+    weight_size_bytes,
+)
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.fp8_weights import (
@@ -282,3 +288,23 @@ def test_stacked_experts_in_fp8_are_refused(tmp_path):
     save_file(weights | {name: weights[name].to(torch.float8_e4m3fn)}, path)
     with pytest.raises(BatonError, match="stacks all experts in FP8"):
         Engine(tmp_path)
+
+
+def test_experts_in_e5m2_without_scales_are_read_at_the_start_and_in_an_update(tmp_path):
+    path = write_variant(tmp_path / "narrow", "gpt-oss") / "model.safetensors"
+    weights = {
+        name: weight.to(torch.float8_e5m2) if name.endswith("_proj") else weight.clone()
+        for name, weight in load_file(path).items()
+    }
+    save_file(weights, path)
+    wide = write_variant(tmp_path / "wide", "gpt-oss")
+    save_file({name: weight.float() for name, weight in weights.items()}, wide / path.name)
+    narrow, expected = (
+        load_model(ModelConfig.read(folder), LoadFormat.AUTO, 16, torch.float32, CPU)
+        for folder in (path.parent, wide)
+    )
+    torch.testing.assert_close(narrow.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    specs = read_tensor_specs(path.parent)
+    WeightMatcher(narrow).match(specs, are_files=True)
+    with pytest.raises(BatonError, match="has dtype F8_E5M2"):
+        WeightMatcher(narrow).match(specs)

@@ -1,6 +1,7 @@
 """The family of every architecture that transformers computes."""
 
 import json
+import re
 from functools import partial
 
 import torch
@@ -40,6 +41,7 @@ _PREFIX = "wrapped."  # of the names of transformers' weights in this module
 _UNUSED = "unused."
 _MAX_STACK_ELEMENTS = 1 << 26  # of a weight with three dimensions, which a dry run has to copy
 _FP8_MULTIPLE = 16  # of a quantized layer's sizes
+_OVERFLOWS_FLOAT16 = re.compile("gemma|gpt_oss|^glm4(v_text)?$")  # in a text config's model_type
 # These do not change what given weights compute.
 _NOT_IN_EFFECTIVE_CONFIG = {
     *("architectures", "transformers_version", "dtype", "use_cache", "tie_word_embeddings"),
@@ -78,6 +80,8 @@ class TransformersModel(CausalLM):
             fusion.replace_modules(wrapped, fuser.adapt_norm)
             fusion.replace_modules(wrapped, fuser.adapt_block)
 
+        model_type = wrapped.config.get_text_config().model_type
+        self.overflows_float16 = bool(_OVERFLOWS_FLOAT16.search(model_type))
         self._logit_scaler = found.logit_scaler
         self._read_directly = found.sample.torch_calls.read
         calls = found.sample.attention_calls
