@@ -50,6 +50,7 @@ class CountedTiming(RequestTiming):
     """The timing of a whole answer, with the tokens that had arrived by each of its chunks."""
 
     token_counts: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
 
 
 AnyTimings = Sequence[RequestTiming | SimulatedOutcome]  # measured or simulated
@@ -150,6 +151,8 @@ def _count_tokens(
             timing.token_counts += [count] if count else []
             has_text.append(bool(chunk.choices[0].text))
         timing.output_tokens = count or timing.output_tokens
+        if chunk.usage and chunk.usage.prompt_tokens_details:
+            timing.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens or 0
     if timing.output_tokens != request.output_tokens or not has_text:
         raise ApiError(
             f"an answer's usage has {timing.output_tokens:,} of {request.output_tokens:,} tokens; "

@@ -87,7 +87,7 @@ def _chat_figures(rounds: Rounds) -> dict[str, float]:
 
 
 WARM_UP = chat(32, 32, 1000)
-WORKLOADS = {
+DEFAULT = {
     "decode-1x1k": decode(1, 1024, 256),
     "decode-8x1k": decode(8, 1024, 256),
     "decode-64x2k": decode(64, 1792, 448),
@@ -103,4 +103,4 @@ WORKLOADS = {
     "agents": chat(64, 192, 200, shared_tokens=8192),
 }
 # These run only by name. A sampled answer to a random prompt is text that drafts cannot guess.
-EXTRA_WORKLOADS = {f"sampled-{n}": decode(n, 128, 192, is_sampled=True) for n in (1, 16, 128)}
+EXTRA = {f"sampled-{n}": decode(n, 128, 192, is_sampled=True) for n in (1, 16, 128)}

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
 from baton_cli.api_client import ApiClient
-from baton_cli.bench import traffic
+from baton_cli.bench import traffic_workloads
 from baton_cli.bench.load import CountedTiming, send_closed_loop
 from baton_cli.bench.timer import DoesNotFitError
-from baton_cli.bench.traffic_workloads import WORKLOADS, chat, decode, first_token
+from baton_cli.bench.traffic_workloads import DEFAULT, chat, decode, first_token
 from baton_cli.flags import ServerSettings
 from baton_cli.main import app
 from baton_cli.planner.settings import LoadSettings
@@ -43,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.refuses(body):
             return self.reply(500, json.dumps({"error": {"message": "out of memory"}}))
         events = [counted("a", 1), counted("b", body["max_tokens"])]
+        events[-1]["usage"]["prompt_tokens_details"] = {"cached_tokens": self.server.cached_tokens}
         return self.reply(200, "".join(f"data: {json.dumps(each)}\n\n" for each in events))
 
     def reply(self, status, text):
@@ -62,10 +63,11 @@ def mock():
     """Starts mock servers, which share one log of (model, request)."""
     log = []
 
-    def start(model, key=None, max_model_len=None, refuses=lambda _: False):
+    def start(model, key=None, max_model_len=None, refuses=lambda _: False, cached_tokens=None):
         server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         server.model, server.max_model_len, server.refuses = model, max_model_len, refuses
         server.authorization, server.log = key and f"Bearer {key}", log
+        server.cached_tokens = cached_tokens
         Thread(target=server.serve_forever, args=(0.01,)).start()
         stack.callback(server.shutdown)
         return f"http://127.0.0.1:{server.server_port}"
@@ -77,8 +79,8 @@ def mock():
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.setattr(traffic, "WORKLOADS", SMALL)
-    monkeypatch.setattr(traffic, "WARM_UP", first_token(1, 9, repeats=0))
+    monkeypatch.setattr(traffic_workloads, "DEFAULT", SMALL)
+    monkeypatch.setattr(traffic_workloads, "WARM_UP", first_token(1, 9, repeats=0))
     monkeypatch.setenv("COLUMNS", "200")
     return lambda flags: CliRunner().invoke(app, f"bench traffic {flags}", catch_exceptions=False)
 
@@ -133,7 +135,7 @@ def test_a_saved_result_stands_in_for_the_baseline(bench, mock, tmp_path):
 
 def test_one_failed_request_leaves_its_server_no_figure_for_that_workload(bench, mock):
     def refuses(_):
-        return sum(model == "a" for model, _ in mock.log) == 1 + 3 + 2  # in the second run
+        return sum(model == "a" for model, _ in mock.log) == 2 + 3 + 2  # in the second run
 
     flags = f"--url {mock('a', refuses=refuses)} --baseline-url {mock('b')}"
     result = bench(f"{flags} --workloads agents,first-token-20 --json")
@@ -148,7 +150,7 @@ def test_a_workload_is_skipped_only_on_the_server_that_it_does_not_fit(bench, mo
     flags = f"--url {mock('a', max_model_len=5001)} --baseline-url {mock('b', max_model_len=5002)}"
     result = bench(f"{flags} --workloads first-token --runs 1")
     assert result.exit_code == 0
-    assert "it needs a context of 5,002 tokens; the server's is 5,001" in result.stdout
+    assert "it needs 5,002 tokens; the server's context is 5,001" in result.stdout
     assert {model for model, body in mock.log if len(body["prompt"]) == 5000} == {"b"}
 
 
@@ -159,6 +161,9 @@ def test_a_workload_is_skipped_only_on_the_server_that_it_does_not_fit(bench, mo
         ("--baseline-url {url}/v1", "would find its prompts cached"),
         ("--baseline-url {locked}", "HTTP 401.*check --baseline-api-key"),
         ("--baseline-url {locked} --baseline-json x", "not both"),
+        ("--baseline-url ''", "give a baseline a --baseline-url"),
+        ("--baseline-api-key key", "give a baseline a --baseline-url"),
+        ("--baseline-model-name b --baseline-json x", "give a baseline a --baseline-url"),
         ("--baseline-json {file}.gone", "cannot read"),
         ("--baseline-json {file}", "is not the output of"),
     ],
@@ -167,6 +172,21 @@ def test_bad_input_is_named(bench, mock, flags, complaint):
     url, locked = mock("a"), mock("b", "key")
     with pytest.raises(BatonError, match=complaint):
         bench(f"--url {url} " + flags.format(url=url, locked=locked, file=__file__))
+    assert all(len(body["prompt"]) != 9 for _, body in mock.log)  # before any warm-up
+
+
+@pytest.mark.parametrize("runs", [[], [{}], [{"tokens/s": -1}], [{"tokens/s": float("nan")}]])
+def test_a_damaged_saved_result_is_refused_before_any_request(bench, mock, tmp_path, runs):
+    results = {"url": "u", "model": "m", "max_model_len": None, "runs": {"agents": runs}}
+    (path := tmp_path / "old.json").write_text(json.dumps({"server": results}))
+    with pytest.raises(BatonError, match="is not the output of"):
+        bench(f"--url {mock('a')} --baseline-json {path}")
+    assert not mock.log
+
+
+def test_a_baseline_that_calls_every_prompt_cached_is_not_taken_for_the_server(bench, mock):
+    flags = f"--url {mock('a')} --baseline-url {mock('b', cached_tokens=299)}"
+    assert bench(f"{flags} --workloads first-token-20 --runs 1").exit_code == 0
 
 
 def send_one(events):
@@ -238,7 +258,7 @@ def test_a_batchs_first_token_is_its_last_and_the_first_round_does_not_count():
     [("chat-16", 55_609, 13_603), ("chat-128", 375_737, 75_024), ("agents", 1_613_342, 38_930)],
 )
 def test_the_lengths_stay_those_of_saved_results(name, prompt_tokens, output_tokens):
-    requests = WORKLOADS[name].requests
+    requests = DEFAULT[name].requests
     assert sum(each.prompt_tokens for each in requests) == prompt_tokens
     assert sum(each.output_tokens for each in requests) == output_tokens
 
@@ -247,6 +267,13 @@ def test_the_lengths_stay_those_of_saved_results(name, prompt_tokens, output_tok
 def test_a_real_server_is_measured(bench, tiny_server):
     found = json.loads(bench(f"--url {tiny_server.url} --vocab-size 256 --runs 1 --json").stdout)
     assert [row["figure"] for row in found["rows"]] == ["first token, ms", *CHAT_FIGURES]
-    assert "the server's is 4,096" in found["server"]["skipped"]["first-token-5k"]
+    assert "context is 4,096" in found["server"]["skipped"]["first-token-5k"]
     with pytest.raises(BatonError, match="set --vocab-size, now 32,000"):
         bench(f"--url {tiny_server.url}")
+
+
+@pytest.mark.model
+def test_one_server_under_two_names_is_refused(bench, tiny_server):
+    other_name = tiny_server.url.replace("127.0.0.1", "localhost")
+    with pytest.raises(BatonError, match="lead to one cache"):
+        bench(f"--url {tiny_server.url} --baseline-url {other_name} --vocab-size 256")
