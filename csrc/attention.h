@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kMaxDecodePairs = 8;
 constexpr int kMaxPairs = 16;  // in a task
+constexpr int kMaxDraftSpan = 6;  // a token, and the most drafts that any method has by default
 constexpr int kPairVectors = kMaxPairs / kLanes;
 constexpr int kHeadMultiple = 8;
 constexpr int kTile = 8 / kPairVectors;  // keys, or output dimensions, whose sums stay in registers
@@ -364,15 +365,23 @@ void paged_attention(const Buffer& out, const HeadsBuffer& queries, const Stride
   const int32_t *row = rows.elements<int32_t>(), *start = starts.elements<int32_t>();
   const int32_t* length = lengths.elements<int32_t>();
 
+  const int group = heads / kv_heads;
   std::vector<Task> tasks;
   for (int64_t s = 0; s < spans; ++s) {
     require(0 <= row[s] && row[s] < block_tables.shape(0), "a row is out of range");
     const int32_t* blocks = block_tables.elements<int32_t>() + row[s] * block_tables.shape(1);
-    const int size = start[s + 1] - start[s], pairs = size * (heads / kv_heads);
+    const int size = start[s + 1] - start[s];
+    // A token and its drafts take the path that each would take alone, and so round the same. They
+    // share a task only if their keys start at one position, since the tiles of keys count from it.
+    const int sharing = scoring.first_key(length[s] - 1) ? 1 : std::max(kMaxDecodePairs / group, 1);
+    const int piece = size <= kMaxDraftSpan ? sharing : size;
     for (int head = 0; head < kv_heads; ++head) {
-      for (int pair = 0; pair < pairs; pair += kMaxPairs) {
-        tasks.push_back(
-            {blocks, head, start[s], length[s] - size, pair, std::min(kMaxPairs, pairs - pair)});
+      for (int token = 0; token < size; token += piece) {
+        const int pairs = std::min(piece, size - token) * group;
+        for (int pair = 0; pair < pairs; pair += kMaxPairs) {
+          tasks.push_back({blocks, head, start[s] + token, length[s] - size + token, pair,
+                           std::min(kMaxPairs, pairs - pair)});
+        }
       }
     }
   }

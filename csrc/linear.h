@@ -16,7 +16,9 @@ namespace dense {
 
 constexpr int kStep = 2 * kLanes;  // inputs that one load of 16-bit weights covers
 constexpr int kRows = 4;           // of the weights, read side by side
-constexpr int kMinGemmTokens = 5;  // with fewer, a GEMM leaves too many lanes empty
+// With fewer tokens, a GEMM leaves too many lanes empty. It also sums in another order, so below
+// this a token's result is the same whether or not its drafts are in the step.
+constexpr int kMinGemmTokens = kIsAvx512 ? 5 : 7;
 
 // A tile's rows are neighbours, or else each is from another quarter of its task's rows. That gives
 // the hardware prefetcher four long streams, which a Zen 3 core reads 40% faster than one.

@@ -70,6 +70,40 @@ def test_a_tokens_nan_reaches_all_its_outputs_and_no_others(instruction_set, dty
     assert out[:-1].isfinite().all()
 
 
+@pytest.mark.parametrize("tokens", range(2, 7))
+def test_a_token_and_its_drafts_get_the_products_of_single_tokens(instruction_set, tokens):
+    """In float32, where any other order of summing shows."""
+    x, weight = torch.randn(tokens, 576), torch.randn(104, 576)
+
+    def multiply(x):
+        out = x.new_empty(len(x), 104)
+        _native.linear(*map(torch.to_dlpack, (out, x, weight)), None)
+        return out
+
+    assert torch.equal(multiply(x), torch.cat([multiply(each) for each in x.split(1)]))
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 12])
+@pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (34, 0.0), (20, 5.0), (99, 5.0)])
+def test_a_token_and_its_drafts_get_the_attention_of_single_tokens(
+    instruction_set, group, window, softcap
+):
+    """The spans cross from one tile of keys into the next, and out of the window of 34."""
+    cache, queries = torch.randn(3, 2, 2, 16, 32), torch.randn(6, 2 * group, 32)
+
+    def attend(first, end):
+        out = torch.empty_like(queries[first:end])
+        places = ([[2, 0, 1]], [0], [0, end - first], [30 + end])
+        places = [torch.tensor(each, dtype=torch.int32) for each in places]
+        buffers = map(torch.to_dlpack, (out, queries[first:end], cache, *places))
+        _native.paged_attention(*buffers, 0.2, window, softcap, None)
+        return out
+
+    alone = torch.cat([attend(token, token + 1) for token in range(6)])
+    for size in range(2, 7):
+        assert torch.equal(attend(0, size), alone[:size])
+
+
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
     with pytest.raises(ValueError, match=r"no instruction set 'mmx'; select one of \['baseline'"):
         _native.select_instruction_set("mmx")
