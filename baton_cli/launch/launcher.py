@@ -155,18 +155,20 @@ def prepare(
     )
     if (draft := engine.speculative_config) and draft.model:
         config = replace(config, draft_folder=hub.fetch_metadata(draft.model, draft.revision))
-    if checkpoint.load_format is LoadFormat.AUTO:
+    reads_files = checkpoint.load_format is LoadFormat.AUTO
+    if reads_files:
+        hub.fetch_index(serve_config.model, folder)
         with suppress(BatonError):  # the weights have yet to be fetched
             WeightsDigest(folder)  # starts hashing now; the ranks find the digests in the cache
     sharded_sizes = tuple({*tensor_parallel_sizes(topology, engine).values()} - {1})
-    probe = ProbeSpec(config, engine, serve_config.transfer, sharded_sizes)
+    probe = ProbeSpec(config, engine, serve_config.transfer, sharded_sizes, reads_files)
     info = asyncio.run(query_child("baton_cli.launch.entrypoints.probe", probe, DeviceInfo))
     if engine.distributed_backend is DistributedBackend.NCCL and info.device is Device.CPU:
         raise BatonError("--distributed-backend nccl needs GPUs; leave the flag out")
     config.check_max_model_len(engine.max_model_len)
     nodes = assign(info, engine) if assign else assign_topology(topology, info, engine)
     Tokenizer(folder, serve_config.router.chat_template)  # raises if it or the template is unusable
-    if checkpoint.load_format is LoadFormat.AUTO:
+    if reads_files:
         hub.fetch_weights(serve_config.model, folder)
         if draft and draft.model and config.draft_folder:
             hub.fetch_weights(draft.model, config.draft_folder)

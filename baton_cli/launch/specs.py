@@ -15,6 +15,7 @@ class ProbeSpec:
     engine: EngineSettings
     transfer: TransferSettings
     sizes: tuple[int, ...] = ()  # the tensor-parallel sizes above 1 that will be used
+    checks_index: bool = False  # whether the checkpoint's weights will be loaded
 
 
 @dataclass(frozen=True)

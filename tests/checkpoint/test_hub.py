@@ -12,7 +12,7 @@ from threading import Thread
 import pytest
 
 from tests.support.checkpoints import write_random
-from tests.support.server import environment
+from tests.support.server import Server, environment
 
 pytestmark = pytest.mark.model
 
@@ -120,6 +120,14 @@ def test_the_index_can_be_fetched_before_any_weights(fetch):
     script = FETCH.replace("fetch_weights", "fetch_index")
     weights = [name for name in fetch("org/open", script=script).split() if "safetensors" in name]
     assert weights == ["model.safetensors.index.json"]
+
+
+def test_baton_serve_downloads_no_shard_if_the_index_does_not_fit(hub, tmp_path):
+    variables = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+    flags = ["--hf-overrides", '{"num_hidden_layers": 2}']
+    with pytest.raises(AssertionError, match=r"lists model\.layers\.2\."):
+        Server("org/open", flags, **variables).__enter__()
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 def test_a_gated_model_needs_the_token(fetch):

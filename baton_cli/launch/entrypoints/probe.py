@@ -12,7 +12,7 @@ from baton.core.speculation import uses_mtp
 from baton.distributed.cuda_driver import pairs_without_peer_access
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.models.draft_loader import build_draft_on_meta
-from baton.models.loader import build_on_meta, weight_size_bytes
+from baton.models.loader import build_on_meta, check_index, weight_size_bytes
 from baton.worker.device_selection import check_fp8, choose_device, choose_dtype
 from baton.worker.memory_profile import kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child
@@ -26,6 +26,8 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
     max_len = spec.engine.max_model_len or spec.config.max_positions
     with_mtp = uses_mtp(spec.engine.speculative_config)
     model = build_on_meta(spec.config, max_len, device=torch.device("cpu"), with_mtp=with_mtp)
+    if spec.checks_index:
+        check_index(model, spec.config.folder)
     draft = build_draft_on_meta(model, spec.config, spec.engine.speculative_config, max_len)
     device = choose_device(spec.engine.device)
     dtype = choose_dtype(spec.engine.dtype, device, spec.config)
