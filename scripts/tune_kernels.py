@@ -99,11 +99,13 @@ def gemm_case(name: str, tokens: int) -> Case:
 
 ONE_TOKEN_TILES = [
     *("rows=2 depth=2048 warps=4", "rows=4 depth=512 warps=4", "rows=4 depth=2048 warps=8"),
+    *("rows=1 depth=1024 warps=1", "rows=1 depth=2048 warps=2"),
     *("rows=8 depth=512 warps=4", "rows=8 depth=1024 warps=4", "prefetched=0", "prefetched=4096"),
 ]
 SEVERAL_TOKEN_TILES = [
     *("rows=16 depth=512 warps=2 stages=3", "rows=32 depth=256 warps=4 stages=3"),
     *("rows=32 depth=256 warps=4 stages=6", "rows=64 depth=256 warps=4 stages=4"),
+    *("rows=64 depth=128 warps=4 stages=5", "rows=128 depth=64 warps=4 stages=4"),
     *("prefetched=0", "prefetched=2048"),
 ]
 
@@ -259,7 +261,7 @@ def compile_all(cases: list[Case]) -> None:
 
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "products": lambda: (gemm_case(name, tokens) for tokens in (1, 32) for name in SHAPES),
-    "small": lambda: (small_batch_case(name, tokens) for tokens in (1, 16) for name in SHAPES),
+    "small": lambda: (small_batch_case(name, tokens) for tokens in (1, 16, 64) for name in SHAPES),
     "prefill": lambda: map(prefill_case, SHAPES),
     "experts": moe_cases,
     "latent": mla_cases,

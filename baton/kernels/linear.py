@@ -55,7 +55,7 @@ def gated_linear(
         from baton.kernels.cuda import gated_linear as fused
         from baton.kernels.cuda import small_batch_linear as small
 
-        if small.is_faster(x, weight):
+        if small.is_faster(x, weight, gated=True):
             return small.small_batch_linear(x, weight, bias, activation=activation)
         if bias is None and fused.should_fuse(x, weight):
             return fused.gated_linear(x, weight, activation)

@@ -73,13 +73,16 @@ def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
     return replace(step, spans=spans)
 
 
+def _halvings(size: int) -> list[int]:
+    return [size >> n for n in range(size.bit_length())]
+
+
 def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
-    """Runs the widest decode step, prompts of each class of lengths, shared prefixes and drafts."""
+    """Runs batches and prompts of each class of sizes, shared prefixes and drafts."""
     longest = min(limits.max_num_batched_tokens, limits.max_model_len)
     widest = min(limits.max_num_batched_tokens, limits.max_num_seqs)
-    lengths = {longest >> n for n in range(longest.bit_length())}
-    steps = [dummy_step(layout, [1] * widest)]
-    steps += [dummy_step(layout, [length]) for length in sorted(lengths, reverse=True)]
+    steps = [dummy_step(layout, [1] * width) for width in _halvings(widest)]
+    steps += [dummy_step(layout, [length]) for length in _halvings(longest)]
     length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
     steps.append(_late_chunk_step(layout, min(longest, SHORT_SPAN + 1), length))
     if longest > 1:

@@ -4,8 +4,12 @@ import torch
 from baton.kernels.layer_options import GELU_TANH
 from baton.kernels.linear import gated_linear_reference, linear_reference
 
+# Tokens, inputs and outputs. The last ones take the tiles of wide layers.
+SHAPES = [(1, 1100, 21), (1, 8, 2), (1, 2048, 5), (3, 300, 37), (16, 64, 16), (17, 300, 37)]
+SHAPES += [(40, 72, 2200), (64, 72, 4300), (100, 72, 4300)]
 
-@pytest.mark.parametrize("shape", [(1, 1100, 21), (1, 8, 2), (3, 300, 37), (16, 64, 16)], ids=str)
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(("gated", "with_bias"), [(False, False), (False, True), (True, True)])
 def test_it_equals_the_reference_at_sizes_that_fill_no_tile(backend, shape, gated, with_bias):
     if backend.name != "triton" or (backend.dtype.itemsize > 2 and not backend.is_interpreted):

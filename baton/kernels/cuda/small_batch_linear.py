@@ -14,8 +14,11 @@ from baton.kernels.cuda.activation import apply_gate
 from baton.kernels.cuda.pdl import IS_HOPPER, USE_PDL, pdl_wait, prefetch
 from baton.kernels.layer_options import GateActivation
 
-MAX_TOKENS = 16  # with more, cuBLAS is about as fast
+# With more tokens, cuBLAS is faster. A wide gated layer has enough rows for larger tiles.
+MAX_TOKENS, MAX_GATED_TOKENS = 64, 128
 _MULTIPROCESSORS = 132
+_WIDE_ROWS = 64 * _MULTIPROCESSORS
+_PADDED_TOKENS = 1, 16, 64, 128  # 32 would miss the faster instructions, which take 64 rows
 _LINE = tl.constexpr(64)  # the elements in a cache line
 
 
@@ -30,25 +33,38 @@ class _TileConfig(NamedTuple):
 
 
 def _tile_config(tokens: int, rows: int, inputs: int, gated: bool) -> _TileConfig:
-    """These gave the fastest decode steps of the Llama-3.1-8B shape on an H200.
+    """These gave the fastest decode steps of Llama, Qwen3, Gemma 3 and gpt-oss shapes on an H200.
 
     `scripts/tune_kernels.py small` finds candidates. Time a whole step with each, since tiles that
     were nearly as fast alone made it a fifth slower.
     """
     if tokens == 1:
-        if inputs > rows:
-            return _TileConfig(4, 2048, 8, 1, 1024)
-        if inputs == rows:
-            return _TileConfig(8, 512, 4, 1, 1024)
-        return _TileConfig(4, 1024, 2, 1, 512 if gated else 1024)
-    if gated:
-        return _TileConfig(16, 512, 2, 3, 512)
+        return _one_token_tile(rows, inputs, gated)
+    if tokens > 64:
+        return _TileConfig(128, 64, 4, 3, 256)
+    if rows > _WIDE_ROWS:
+        if tokens > 16:
+            return _TileConfig(128, 64, 4, 4, 256)
+        return _TileConfig(16, 512, 2, 3, 512) if gated else _TileConfig(32, 256, 4, 3, 512)
     # Few programs each take over half of the shared memory, so that no two share a multiprocessor.
-    if rows <= 32 * _MULTIPROCESSORS:
-        return _TileConfig(32, 256, 4, 6, 512)
-    if rows <= 64 * _MULTIPROCESSORS:
-        return _TileConfig(64, 256, 4, 4, 512)
-    return _TileConfig(32, 256, 4, 3, 512)
+    if rows > 32 * _MULTIPROCESSORS:
+        return _TileConfig(64, 128, 4, 5, 512) if tokens > 16 else _TileConfig(64, 256, 4, 4, 512)
+    if rows > 16 * _MULTIPROCESSORS:
+        return _TileConfig(32, 256, 4, 4 if tokens > 16 else 6, 512)
+    return _TileConfig(16, 256, 4, 4, 512) if tokens > 16 else _TileConfig(16, 512, 2, 3, 512)
+
+
+def _one_token_tile(rows: int, inputs: int, gated: bool) -> _TileConfig:
+    """A tile of one or two warps is up to twice as slow if its last iteration needs a mask."""
+    if inputs > rows:
+        if inputs % 2048 or gated:
+            return _TileConfig(2, 2048, 4, 1, 1024)
+        return _TileConfig(1, 2048, 2, 1, 1024)
+    if inputs % 4096 and inputs != 1024:
+        return _TileConfig(8, 512, 4, 1, 1024)
+    if inputs == 4096 and rows <= _WIDE_ROWS and not gated:
+        return _TileConfig(1, 1024, 1, 1, 1024)
+    return _TileConfig(4, 1024, 2, 1, 512 if gated else 1024)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,11 +111,11 @@ def _small_batch_linear(
     tl.store(out + token * outputs + at, result, (token < tokens) & (at < outputs))
 
 
-def is_faster(x: Tensor, weight: Tensor) -> bool:
+def is_faster(x: Tensor, weight: Tensor, gated: bool = False) -> bool:
     """Returns whether this kernel supports the operands, and beats cuBLAS on them."""
     return (
         IS_HOPPER
-        and len(x) <= MAX_TOKENS
+        and len(x) <= (MAX_GATED_TOKENS if gated and len(weight) > _WIDE_ROWS else MAX_TOKENS)
         and x.element_size() == 2
         and x.is_contiguous()
         and weight.is_contiguous()
@@ -117,7 +133,8 @@ def small_batch_linear(
     """Computes `linear`, or `gated_linear` with an `activation`. `overrides` changes the tiles."""
     gated = activation is not None
     (tokens, inputs), outputs = x.shape, len(weight) // (1 + gated)
-    config = _tile_config(tokens, len(weight), inputs, gated)._replace(**overrides)
+    padded_tokens = next(size for size in _PADDED_TOKENS if size >= tokens)
+    config = _tile_config(padded_tokens, len(weight), inputs, gated)._replace(**overrides)
     out = x.new_empty(tokens, outputs) if out is None else out
     _small_batch_linear[triton.cdiv(len(weight), config.rows),](
         out,
@@ -128,7 +145,7 @@ def small_batch_linear(
         outputs,
         inputs,
         activation,
-        1 if tokens == 1 else max(triton.next_power_of_2(tokens), 16),
+        padded_tokens,
         config.rows,
         min(config.depth, max(triton.next_power_of_2(inputs), 16)),
         config.prefetched,
