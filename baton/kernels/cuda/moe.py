@@ -33,6 +33,8 @@ class _TileConfig(NamedTuple):
 
 def _tile_config(pairs_per_expert: float, element_bytes: int) -> _TileConfig:
     """Picks tile sizes. While memory-bound, a tile has room for twice an expert's mean pairs."""
+    if pairs_per_expert <= 0.25 and element_bytes == 2:  # wider tiles would leave the GPU half idle
+        return _TileConfig(16, 32, 128, 2, 6)
     if pairs_per_expert <= 8 or element_bytes > 2:
         return _TileConfig(16, 64, 256 // element_bytes, 4, 4)
     if pairs_per_expert <= 64:
