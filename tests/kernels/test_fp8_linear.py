@@ -86,12 +86,13 @@ def test_a_gemm_equals_that_of_the_dequantized_weights(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("group_size", [None, 128])
-@pytest.mark.parametrize("tokens", [1, 32, 101, 2501])
+@pytest.mark.parametrize("tokens", [1, 32, 51, 101, 2501])
 @BOTH_MODES
 def test_a_gemm_of_a_real_size(backend, tokens, group_size, quantize_activations):
     if backend.device != "cuda" or backend.dtype is not torch.bfloat16:
         pytest.skip("only the GPU's usual dtype is worth this size")
     compare(backend, tokens, 1024, 14336, group_size, quantize_activations)
+    compare(backend, tokens, 1536, 1024, group_size, quantize_activations)
 
 
 @pytest.mark.parametrize("tokens", [1, 100])

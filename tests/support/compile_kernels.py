@@ -115,7 +115,7 @@ def compile_dense():
     )
     for kind in FP8_KINDS:
         fp8_linear.fp8_linear(x, fp8_weight(2 * 14336, 4096, **kind))
-        for tokens in (1, 32, 128, 8192):  # Llama-3.1-8B's down_proj
+        for tokens in (1, 32, 64, 128, 8192):  # Llama-3.1-8B's down_proj
             fp8_linear.fp8_linear(torch.empty(tokens, 14336), fp8_weight(4096, 14336, **kind))
     prompt, gate_up = (
         fp8_activations.quantize_per_token(torch.empty(8192, 4096)),
@@ -126,9 +126,9 @@ def compile_dense():
 
 
 def compile_small_batches():
-    from baton.kernels.cuda.small_batch_linear import MAX_TOKENS, small_batch_linear
+    from baton.kernels.cuda.small_batch_linear import MAX_GATED_TOKENS, small_batch_linear
 
-    for tokens in (1, MAX_TOKENS):
+    for tokens in (1, 16, 64, MAX_GATED_TOKENS):
         for rows, inputs in (4096, 14336), (4096, 4096), (6144, 4096), (128256, 4096):
             small_batch_linear(torch.empty(tokens, inputs), torch.empty(rows, inputs))
         small_batch_linear(torch.empty(tokens, 4096), torch.empty(2 * 14336, 4096), activation=SILU)

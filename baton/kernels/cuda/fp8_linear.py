@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.fp8_activations import quantize_per_token
-from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
+from baton.kernels.cuda.pdl import IS_HOPPER, USE_PDL, pdl_wait, prefetch
 from baton.kernels.fp8_types import Activations, Fp8Activations, Fp8Weight
 
 _MAX_TRITON_TOKENS = 128  # with more, cuBLAS is used where it supports the operands
@@ -36,6 +36,7 @@ class Fp8TileConfig(NamedTuple):
     # With 2, a weight of few rows is read as twice as many rows of half the length, and so are the
     # tokens. That doubles the programs with no reduction across them, and costs only idle FLOPs.
     folds: int
+    prefetched: int = 256  # the bytes of each row that are fetched while the last kernel ends
 
     @property
     def warps(self) -> int:
@@ -62,7 +63,14 @@ def fp8_tile_config(
     folds = 2 if may_fold and is_narrow and tokens <= 32 and not inputs % (2 * depth) else 1
     columns = max(tokens * folds, 16)
     stages = min(_STAGED_BYTES // ((rows + columns * input_bytes) * depth), 8)
-    return Fp8TileConfig(outputs, inputs, group_size, rows, columns, depth, stages, folds)
+    config = Fp8TileConfig(outputs, inputs, group_size, rows, columns, depth, stages, folds)
+    is_plain_fp8 = input_bytes == 1 and group_size == inputs
+    if IS_HOPPER and may_fold and is_narrow and tokens == 64 and is_plain_fp8:
+        # With few programs, each needs more bytes in flight, which takes Hopper's shared memory.
+        if inputs > outputs and not inputs % 512:
+            return config._replace(folds=2, columns=128, depth=256, stages=4, prefetched=1024)
+        return config._replace(depth=256, stages=6, prefetched=1024)
+    return config
 
 
 @triton.jit
@@ -104,6 +112,15 @@ def fp8_matmul_tile(
     return tl.trans(acc), tile * (ROWS // FOLDS) + tl.arange(0, ROWS // FOLDS)[None, :]
 
 
+@triton.jit
+def _prefetch_weights(weights: tl.tensor, tile: tl.tensor, T: tl.constexpr) -> None:
+    LENGTH: tl.constexpr = T.inputs // T.folds
+    ROWS: tl.constexpr = T.rows
+    LINES: tl.constexpr = T.prefetched // 128
+    row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), T.outputs * T.folds - 1).to(tl.int64)
+    prefetch(weights + row[:, None] * LENGTH + tl.minimum(tl.arange(0, LINES) * 128, LENGTH - 1))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _fp8_gemm(
     out: tl.tensor,
@@ -124,6 +141,7 @@ def _fp8_gemm(
     first = (first_tile + in_group % group_tiles).to(tl.int64) * TOKENS
     tile, token_of_column = in_group // group_tiles, first + tl.arange(0, COLUMNS) // T.folds
     token = first + tl.arange(0, TOKENS)[:, None]
+    _prefetch_weights(weights, tile, T)
     pdl_wait()
     if x_scales is not None:
         token_scale = tl.load(x_scales + token, token < tokens, 0.0)
@@ -156,7 +174,7 @@ def fp8_linear(
         8 if tokens <= 8 else 32 if tokens <= 32 else 64 if tokens <= _MAX_TRITON_TOKENS else 128
     )
     config = fp8_tile_config(
-        outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=True
+        outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=tokens <= 64
     )
     config = config._replace(**overrides)
     out = data.new_empty(tokens, outputs, dtype=x.dtype)
