@@ -14,14 +14,21 @@ from baton.engine.step import Step, StepTiming
 _BACKLOG_DIVISOR = 3
 _TOKEN_MULTIPLE = 256  # its multiples are sizes of CUDA graphs, up to the largest
 _DRAFT_WINDOW_STEPS = 32
+# On an H200, even a small chunk adds 30 us to a layer, and reading this much takes as long. With
+# smaller layers, one more step with a chunk costs more than it saves.
+_MIN_LAYER_SIZE_BYTES = 128 << 20
 
 
-def spreads_prompts(engine: EngineSettings, device: Device, has_experts: bool) -> bool:
+def spreads_prompts(
+    engine: EngineSettings, device: Device, has_experts: bool, layer_size_bytes: int
+) -> bool:
     """Returns whether a node spreads prompts, if it has no target for the time per token.
 
     A CPU is compute-bound at a few tokens, and each chunk would read all routed experts again.
+    `layer_size_bytes` is one rank's weights divided by the number of layers.
     """
-    return engine.spread_prompts and device is Device.CUDA and not has_experts
+    is_large = layer_size_bytes >= _MIN_LAYER_SIZE_BYTES
+    return engine.spread_prompts and device is Device.CUDA and is_large and not has_experts
 
 
 def spread_prompt_tokens(decodes: int, backlog_tokens: int, multiple: int = _TOKEN_MULTIPLE) -> int:

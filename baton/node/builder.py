@@ -185,4 +185,6 @@ def _build_chunk_policy(engine: EngineSettings, worker: Worker) -> ChunkPolicy |
     budget = worker.limits.max_num_batched_tokens
     if sizer := ChunkSizer.of(engine.slo, budget, paddings, worker.windows):
         return sizer
-    return ChunkSpreader() if spreads_prompts(engine, engine.device, worker.has_experts) else None
+    if spreads_prompts(engine, engine.device, worker.has_experts, worker.layer_size_bytes):
+        return ChunkSpreader()
+    return None

@@ -72,6 +72,8 @@ class Worker:
         self._grammar_compiler = grammar_compiler
         self.processor = Idefics3Processor.for_model(config.model)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
+        weights_bytes = sum(weight.nbytes for weight in model.parameters())
+        self.layer_size_bytes = weights_bytes // len(model.attention_layers)
         self.implementation = model.implementation
         self.windows = flops.windows(model)
         self.limits = limits

@@ -141,9 +141,10 @@ def test_spreading_changes_no_answer_and_leaks_no_block(
     assert engine.pool.available == blocks
 
 
-def test_only_dense_models_on_a_gpu_spread_prompts_and_a_flag_turns_it_off():
-    default = EngineSettings()
-    assert spreads_prompts(default, Device.CUDA, has_experts=False)
-    assert not spreads_prompts(default, Device.CUDA, has_experts=True)
-    assert not spreads_prompts(default, Device.CPU, has_experts=False)
-    assert not spreads_prompts(EngineSettings(spread_prompts=False), Device.CUDA, False)
+def test_only_large_dense_models_on_a_gpu_spread_prompts_and_a_flag_turns_it_off():
+    default, llama_8b, qwen3_600m = EngineSettings(), 16_060_000_000 // 32, 1_190_000_000 // 28
+    assert spreads_prompts(default, Device.CUDA, False, llama_8b)
+    assert not spreads_prompts(default, Device.CUDA, False, qwen3_600m)
+    assert not spreads_prompts(default, Device.CUDA, True, llama_8b)
+    assert not spreads_prompts(default, Device.CPU, False, llama_8b)
+    assert not spreads_prompts(EngineSettings(spread_prompts=False), Device.CUDA, False, llama_8b)

@@ -48,6 +48,7 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
         if blocks := _blocks(spec, model, layout, weights_bytes):
             profile = _profile(spec, model)
             has_experts = profile.costs.expert_bytes > 0
+            layer_bytes = weights_bytes // len(layers)
             shapes[ranks] = NodeShape(
                 profile,
                 blocks * engine.block_size // len(layout.groups),
@@ -56,7 +57,7 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
                 spec.token_budget,
                 max_len,
                 slo=engine.slo,
-                spreads_prompts=spreads_prompts(engine, hardware.device, has_experts),
+                spreads_prompts=spreads_prompts(engine, hardware.device, has_experts, layer_bytes),
                 model_layout=layout,
             )
     if not blocks:  # not even at the largest size

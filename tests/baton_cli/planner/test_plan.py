@@ -269,3 +269,4 @@ def test_simulated_nodes_spread_prompts_only_where_real_ones_do(shapes_of):
     assert not shapes_of({}, 1, spread_prompts=False)[1].spreads_prompts
     assert not shapes_of({}, 1, replace(H100, device=Device.CPU))[1].spreads_prompts
     assert not shapes_of(QWEN3_30B_A3B, 1)[1].spreads_prompts
+    assert not shapes_of({"hidden_size": 1024, "intermediate_size": 3072}, 1)[1].spreads_prompts
