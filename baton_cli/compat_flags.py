@@ -70,7 +70,7 @@ COMPAT_FLAGS: dict[str, _Switch | _Value] = {
     "enable-chunked-prefill": _Switch("raise --max-num-batched-tokens instead", refused=False),
     "use-cudagraph": _Switch("use --enforce-eager", refused=False),
     "enable-expert-parallel": _Switch(_ENGINE_ONLY, refused=True),
-    "enable-lora": _Switch(_NO_LORA, refused=True),
+    "enable-lora": _Switch(),
     "tensor-parallel-size": _Value(_ENGINE_ONLY, ("1",), short=("-tp",)),
     "pipeline-parallel-size": _Value("use --tensor-parallel-size", ("1",), short=("-pp",)),
     "data-parallel-size": _Value(_NODES_ONLY, ("1",), short=("-dp",)),

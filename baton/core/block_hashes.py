@@ -1,7 +1,7 @@
 """Hashes each full KV block by all that its contents depend on, for prefix caching.
 
-A hash covers the fingerprint, the cache salt, and all tokens and media up to the block's end.
-Hashes are SHA-256, so a client cannot make two prompts collide.
+A hash covers the fingerprint, the adapter, the cache salt, and all tokens and media up to the
+block's end. Hashes are SHA-256, so a client cannot make two prompts collide.
 """
 
 import json
@@ -25,7 +25,8 @@ class BlockHashes:
     def __init__(self, fingerprint: Fingerprint, request: Request) -> None:
         self._block_size = fingerprint.layout.block_size
         self._media = request.media
-        self._running = sha256(_seed(fingerprint, request.cache_salt))
+        adapter_digest = request.adapter.digest if request.adapter else ""
+        self._running = sha256(_seed(fingerprint, request.cache_salt, adapter_digest))
         self._hashes: list[bytes] = []
 
     def __copy__(self) -> Self:
@@ -73,5 +74,6 @@ def routing_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:
 
 
 @lru_cache(64)
-def _seed(fingerprint: Fingerprint, salt: str) -> bytes:
-    return sha256(json.dumps([astuple(fingerprint), salt]).encode()).digest()
+def _seed(fingerprint: Fingerprint, salt: str, adapter_digest: str) -> bytes:
+    adapter = [adapter_digest] if adapter_digest else []
+    return sha256(json.dumps([astuple(fingerprint), salt, *adapter]).encode()).digest()

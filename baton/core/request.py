@@ -98,6 +98,14 @@ class MediaItem:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """One version of a LoRA adapter. Nodes know it by its digest, and only show its name."""
+
+    name: str
+    digest: str  # SHA-256 of its config and its weights, in hex
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """All that a node needs to start a request, or to resume a choice from what it emitted."""
 
@@ -108,6 +116,7 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share cached blocks
     media: tuple[MediaItem, ...] = ()
     traceparent: str = ""  # the router's span, if the request is traced
+    adapter: Adapter | None = None  # None for the base model
 
     @property
     def max_len(self) -> int:

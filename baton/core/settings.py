@@ -289,6 +289,11 @@ class EngineSettings:
         "drafts off.",
         parse=SpeculativeConfig.parse,
     )
+    enable_lora: bool = flag(False, "Serve LoRA adapters beside the base model.")
+    max_loras: int = flag(
+        1, "Most adapters in one step. More than that take turns.", low=1, high=256
+    )
+    max_lora_rank: int = flag(16, "The highest rank that an adapter may have.", low=1, high=512)
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU graphs.")
     tensor_parallel_size: int = flag(
         1, "Ranks that a node shards the model over, one GPU each.", low=1, short="-tp"

@@ -10,6 +10,7 @@ from baton.kv_cache.tiers.base import Swap
 
 # A span of up to this many tokens is bound by reading the KV, and takes the decode kernel.
 SHORT_SPAN = 16
+NO_ADAPTER = -1  # in place of a slot, for a span of the base model
 
 
 class Span(NamedTuple):
@@ -44,6 +45,13 @@ class EncoderInput(NamedTuple):
     end: int
     slot: int  # in the runner's encoder cache
     pixels: bytes | None  # to encode into the slot, or None if the slot has this tile already
+
+
+class AdapterLoad(NamedTuple):
+    """Tells the runner to copy one of its worker's LoRA adapters into a slot on the device."""
+
+    slot: int
+    digest: str
 
 
 class StepShape(NamedTuple):
@@ -82,6 +90,9 @@ class Step:
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
     awaits_swap: bool = False  # it may touch the blocks of swaps that were started before it
     encoder_inputs: tuple[EncoderInput, ...] = ()
+    adapter_loads: tuple[AdapterLoad, ...] = ()  # after the step before, and before the model runs
+    # Of each span, or empty if none has an adapter. A row's slot may change from step to step.
+    adapter_slots: tuple[int, ...] = ()
 
     @property
     def has_drafts(self) -> bool:

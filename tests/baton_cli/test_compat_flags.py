@@ -45,7 +45,7 @@ def test_quantization_is_fp8_or_none(serve):
 
 
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
-    flags = "a --enable_auto_tool_choice -pp 1 --no-enable-lora"
+    flags = "a --enable_auto_tool_choice -pp 1 --no-async-scheduling"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
     [line] = caplog.messages
     assert line.count("--") == 5
@@ -58,7 +58,6 @@ def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
         ("--splitwise-role decode", "", "--splitwise-role decode: only `baton node`"),
         ("--metrics-port 8181", "", "--metrics-port 8181: .* /metrics on --port"),
         ("--redis redis://:secret@host", "", "--redis: across hosts"),
-        ("--enable-lora", "", "--enable-lora"),
         ("", "enable-chunked-prefill: false", "--no-enable-chunked-prefill"),
         ("", "kv-transfer-config: {kv_role: kv_both}", "--kv-transfer-config"),
     ],
@@ -76,5 +75,5 @@ def test_they_are_in_the_manual_and_not_in_the_help():
     assert flags_in(manual) >= set(COMPAT_FLAGS)
     shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
     assert "port" in shown
-    refused_only_by_routers = {"tensor-parallel-size", "enable-expert-parallel"}
-    assert shown & set(COMPAT_FLAGS) == refused_only_by_routers
+    lacking_on_routers = {"tensor-parallel-size", "enable-expert-parallel", "enable-lora"}
+    assert shown & set(COMPAT_FLAGS) == lacking_on_routers
