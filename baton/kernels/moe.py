@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from baton.kernels import fp8_linear as fp8
+from baton.kernels import packed_linear as packed
 from baton.kernels.activation import act_and_mul_reference
 from baton.kernels.fp8_types import Fp8Weight
 from baton.kernels.layer_options import PLAIN_EXPERTS, ExpertOptions
 from baton.kernels.linear import gated_linear, gated_linear_reference, linear, linear_reference
 from baton.kernels.metadata import TopK
+from baton.kernels.packed_types import PackedWeight
 from baton.kernels.reference import upcast, uses_reference
 
 
@@ -104,6 +106,46 @@ def fp8_fused_moe_reference(
         gate_and_up = fp8.fp8_linear_reference(rows, gate_up.of_expert(expert), gate_up_bias)
         intermediate = act_and_mul_reference(gate_and_up, options.activation)
         return fp8.fp8_linear_reference(intermediate, down.of_expert(expert), down_bias)
+
+    return _sum_over_experts(x, run_expert, topk, shared)
+
+
+def packed_fused_moe(
+    x: Tensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
+) -> Tensor:
+    """Computes `fused_moe` with packed weights."""
+    if uses_reference():
+        return packed_fused_moe_reference(x, gate_up, down, topk, shared, options)
+
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
+        gate_up_bias, down_bias = options.biases_of(expert)
+        intermediate = packed.packed_gated_linear(
+            rows, gate_up.of_expert(expert), gate_up_bias, options.activation
+        )
+        return packed.packed_linear(intermediate, down.of_expert(expert), down_bias)
+
+    return _sum_over_experts(x, run_expert, topk, shared)
+
+
+def packed_fused_moe_reference(
+    x: Tensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    topk: TopK,
+    shared: Tensor | None,
+    options: ExpertOptions = PLAIN_EXPERTS,
+) -> Tensor:
+    def run_expert(rows: Tensor, expert: int) -> Tensor:
+        gate_up_bias, down_bias = options.biases_of(expert)
+        intermediate = packed.packed_gated_linear_reference(
+            rows, gate_up.of_expert(expert), gate_up_bias, options.activation
+        )
+        return packed.packed_linear_reference(intermediate, down.of_expert(expert), down_bias)
 
     return _sum_over_experts(x, run_expert, topk, shared)
 
