@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-fast test-families test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
+.PHONY: serve test test-fast test-families test-weights test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -21,6 +21,21 @@ test-fast: $(VENV)/.installed-dev
 test-families: $(VENV)/.installed-dev
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	$(BIN)/pytest -n 2 --dist loadfile -m families tests/families $(ARGS)
+
+# The libraries that write quantized checkpoints are kept out of the other tests' environment.
+QUANTIZERS ?= build/quantizers
+test-weights: $(VENV)/.installed-dev $(QUANTIZERS)/.installed
+	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
+	BATON_TEST_QUANTIZERS=$(abspath $(QUANTIZERS)) $(BIN)/pytest -n 2 --dist loadfile -m weights tests/weights $(ARGS)
+
+# AutoGPTQ's only wheels are for Python 3.11 and earlier, and the tests use none of their binaries.
+$(QUANTIZERS)/.installed: tests/weights/requirements.txt | $(VENV)/.installed-dev
+	rm -rf $(QUANTIZERS)
+	$(INSTALL) -q --no-deps --no-build-isolation --target $(QUANTIZERS) -r tests/weights/requirements.txt
+	$(INSTALL) -q --no-deps --target $(QUANTIZERS) --python-version 3.11 \
+		--platform manylinux2014_x86_64 auto-gptq==0.7.1
+	rm -rf $(QUANTIZERS)/tests
+	@touch $@
 
 # Each round has a new seed. SEED=N ROUNDS=1 repeats one that failed.
 ROUNDS ?= 20

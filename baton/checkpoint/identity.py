@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 RANDOM_WEIGHTS = "random"  # the digest of the weights under `--load-format dummy`
 _MAX_VALUE_CHARS = 64
+_MAX_KEYS = 256  # of an object. A quantization config may have one for each module
 
 
 def checkpoint_settings(config: ModelConfig) -> str:
@@ -81,7 +82,7 @@ def _digest_on_hub(model: str, config: ModelConfig) -> str:
 def _flatten(settings: JsonObject, prefix: str = "") -> Iterator[tuple[str, JsonValue]]:
     """Yields dotted keys. Long values are hashed, since a node sends these to every peer."""
     for name, value in settings.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and len(value) <= _MAX_KEYS:
             yield from _flatten(value, f"{prefix}{name}.")
         elif len(text := json.dumps(value, sort_keys=True)) > _MAX_VALUE_CHARS:
             yield prefix + name, f"sha256:{sha256(text.encode()).hexdigest()[:16]}"

@@ -16,6 +16,12 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
+def indexed_tensor_names(folder: Path) -> list[str]:
+    """Returns the names in the index of shards, if there is one."""
+    has_index = (folder / INDEX_FILE).exists()
+    return list(files.read(_Index, folder / INDEX_FILE).weight_map) if has_index else []
+
+
 def awaited_tensor_names(folder: Path) -> list[str]:
     """Returns the names in the index of shards, as long as none of the weights are there.
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from baton.checkpoint.quantization import QuantScheme
 from baton.kernels.fp8_types import Activations
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
-from baton.layers.quantization.registry import select_quant_method
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.quantization.unquantized import UNQUANTIZED
 from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
 
@@ -28,6 +27,11 @@ class Linear(ShardedModule):
         self._has_bias, self._quantizable = bias, quantizable
         self._create_weights()
 
+    @property
+    def output_size(self) -> int:
+        """This rank's outputs, of all projections."""
+        return sum(outputs.size for outputs in self._projections("").values())
+
     def shard_outputs(self, units: range, unit_size: int = 1) -> None:
         """Makes it column-parallel: it computes only these units of the output."""
         self.outputs = self.outputs.narrow(units, unit_size)
@@ -38,10 +42,10 @@ class Linear(ShardedModule):
         self.inputs = self.inputs.narrow(units, unit_size)
         self._create_weights()
 
-    def quantize(self, scheme: QuantScheme, path: str) -> None:
-        """Stores the weight as the scheme says for the module at `path` of the checkpoint."""
+    def quantize(self, selector: QuantMethodSelector, path: str) -> None:
+        """Stores the weight in the format that the checkpoint has for the module at `path`."""
         if self._quantizable:
-            self.quant_method = select_quant_method(scheme, [*self._projections(path)])
+            self.quant_method = selector.for_linear(self._projections(path))
             self._create_weights()
 
     def weight_loaders(self, path: str) -> NamedLoaders:
@@ -54,7 +58,8 @@ class Linear(ShardedModule):
 
     def flops_per_token(self) -> dict[torch.dtype, int]:
         """Returns this rank's FLOPs, by the dtype of the weight."""
-        return {self.weight.dtype: 2 * self.weight.numel()}
+        counts = self.quant_method.count_elements(self, "weight")
+        return {dtype: 2 * count for dtype, count in counts.items()}
 
     def forward(self, x: Activations) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
@@ -72,7 +77,7 @@ class Linear(ShardedModule):
             start += outputs.size
 
     def _create_weights(self) -> None:
-        rows = sum(outputs.size for outputs in self._projections("").values())
+        rows = self.output_size
         self.quant_method.create_weight(self, "weight", (rows,), self.inputs)
         self.bias = empty_parameter(rows) if self._has_bias else None
 

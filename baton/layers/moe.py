@@ -1,11 +1,11 @@
 """The mixture-of-experts block: a gate, routed experts and shared experts."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from baton.checkpoint.quantization import QuantScheme
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations
@@ -18,7 +18,7 @@ from baton.layers.linear import Linear
 from baton.layers.mlp import FeedForward, GatedMLP
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
-from baton.layers.quantization.registry import select_quant_method
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.quantization.unquantized import UNQUANTIZED
 from baton.layers.weight_loader import (
     NamedLoaders,
@@ -84,9 +84,11 @@ class Experts(ShardedModule):
 
     def flops_per_token(self) -> dict[torch.dtype, int]:
         """Returns this rank's average FLOPs, by the dtype of the weights."""
-        weights = self.gate_up_proj, self.down_proj
-        flops = sum(round(2 * weight.numel() * self.active_fraction) for weight in weights)
-        return {weights[0].dtype: flops}
+        flops = Counter[torch.dtype]()
+        for name in _PROJECTIONS:
+            for dtype, count in self.quant_method.count_elements(self, name).items():
+                flops[dtype] += round(2 * count * self.active_fraction)
+        return flops
 
     def shard_weights(self, shard: Shard) -> None:
         """Keeps a part of every expert, or with expert parallelism some whole experts."""
@@ -102,10 +104,9 @@ class Experts(ShardedModule):
             )
         self._create_weights()
 
-    def quantize(self, scheme: QuantScheme, path: str) -> None:
-        """Stores the weights as the scheme says for the experts at `path` of the checkpoint."""
-        modules = [module for module, *_ in self._stored_modules(path)]
-        self.quant_method = select_quant_method(scheme, modules)
+    def quantize(self, selector: QuantMethodSelector, path: str) -> None:
+        """Stores the weights in the format that the checkpoint has for the experts at `path`."""
+        self.quant_method = selector.for_experts(each[:3] for each in self._stored_modules(path))
         self._create_weights()
 
     def weight_loaders(self, path: str) -> NamedLoaders:

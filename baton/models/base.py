@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.checkpoint.quantization import QuantScheme
+from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.core.errors import BatonError
 from baton.core.kv import CacheSpec
 from baton.core.units import gib
@@ -18,6 +18,7 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionBase, AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.multimodal.idefics3 import Idefics3Processor
 
 T = TypeVar("T")
@@ -92,6 +93,7 @@ class CausalLM(nn.Module, ABC):
 
     implementation = "baton"  # whose code computes it, which is part of the fingerprint
     group: TensorParallelGroup  # the loader sets it
+    quant_scheme: QuantScheme | None = None  # likewise
     overflows_float16 = False  # whether trained weights give activations beyond its range
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
     unused_prefixes: tuple[str, ...] = ()  # of stored weights that it never reads
@@ -118,6 +120,10 @@ class CausalLM(nn.Module, ABC):
             stored_name = stored_name.replace(stored, own, 1)
         return stored_name.removeprefix("model.")
 
+    def module_path(self, own_name: str) -> str:
+        """Returns the path under which the module of a weight is quantized."""
+        return f"model.{own_name.rpartition('.')[0]}"
+
     def add_mtp_layer(self) -> None:
         """Builds the multi-token prediction layer, whose weights have `optional_prefixes`."""
         raise BatonError(NO_MTP_LAYER)
@@ -126,7 +132,7 @@ class CausalLM(nn.Module, ABC):
     def shard_weights(self, group: TensorParallelGroup) -> None:
         """Keeps one rank's part of the weights, before they are allocated."""
 
-    def quantize(self, scheme: QuantScheme) -> None:
+    def quantize(self, selector: QuantMethodSelector) -> None:
         """Quantizes the layers that are not in a `DecoderLayer`, before they are allocated."""
 
     def on_allocated(self) -> None:

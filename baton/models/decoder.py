@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.checkpoint.quantization import QuantScheme
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.context import ForwardContext
@@ -16,6 +15,7 @@ from baton.layers.linear import Linear
 from baton.layers.mlp import AttentionMetadata, FeedForward, GatedMLP
 from baton.layers.moe import Experts
 from baton.layers.norm import RMSNorm, Update
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.rope import RotaryEmbedding
 from baton.models.base import CausalLM
 from baton.models.config import DecoderConfig
@@ -42,11 +42,11 @@ class DecoderLayer(nn.Module):
         self.self_attn.shard_weights(group)
         self.mlp.shard_weights(group.shard)
 
-    def quantize(self, scheme: QuantScheme, path: str) -> None:
+    def quantize(self, selector: QuantMethodSelector, path: str) -> None:
         """Quantizes the projections and experts of the layer at `path`."""
         for name, module in self.named_modules(prefix=path):
             if isinstance(module, Linear | Experts):
-                module.quantize(scheme, name)
+                module.quantize(selector, name)
 
     def forward(
         self, residual: Tensor, update: Update | None, context: ForwardContext

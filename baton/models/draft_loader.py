@@ -6,7 +6,10 @@ from pathlib import Path
 
 import torch
 
+from baton.checkpoint import files
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.quantization.scheme import QuantScheme
+from baton.checkpoint.quantization.section import QuantizationSection
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
@@ -71,6 +74,7 @@ def _build_eagle3(
 ) -> Eagle3:
     config, hidden_size = Eagle3Config.read(folder), model.output_embeddings.shape[1]
     _check_vocabulary(config.vocab_size, model)
+    _scheme(folder)  # it raises for one that is not supported
     if (expected := config.target_hidden_size or config.hidden_size) != hidden_size:
         raise BatonError(
             f"it reads hidden states of size {expected:,}, and the model's have {hidden_size:,}; "
@@ -86,7 +90,7 @@ def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadF
     source, like = folder if load_format is LoadFormat.AUTO else None, model.output_embeddings
     names = {Eagle3.weight_name(each.name) for each in read_tensor_specs(folder)} if source else ()
     draft = _build_eagle3(model, folder, max_len, like.device, "embed_tokens.weight" in names)
-    maps = load_module(draft, source, Eagle3.weight_name, like.dtype, like.device)
+    maps = load_module(draft, source, _scheme(folder), Eagle3.weight_name, like.dtype, like.device)
     token_ids = draft.head_token_ids
     if source and ("d2t" in maps or len(token_ids) != model.vocab_size):
         if "d2t" not in maps or maps["d2t"].shape != token_ids.shape:
@@ -99,6 +103,10 @@ def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadF
     assert isinstance(model.language_model, RecordsLayerInputs)
     model.language_model.record_layer_inputs(draft.layer_inputs)
     return draft
+
+
+def _scheme(folder: Path) -> QuantScheme | None:
+    return files.read(QuantizationSection, folder / "config.json").scheme()
 
 
 _Build = Callable[[CausalLM, Path, int], CausalLM | Eagle3]

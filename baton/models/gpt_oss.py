@@ -1,4 +1,4 @@
-"""gpt-oss, with unquantized or FP8 weights."""
+"""gpt-oss."""
 
 from pydantic import PositiveFloat, PositiveInt
 

@@ -4,25 +4,34 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names, weight_file_names
+from baton.checkpoint.quantization.scheme import QuantScheme
+from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.moe import Experts
 from baton.layers.parameter import FixedDtypeParameter
-from baton.layers.quantization import fp8_loading
+from baton.layers.quantization import fp8_loading, packed_loading
+from baton.layers.quantization.layouts.base import StoredPackedWeight
+from baton.layers.quantization.packed_loading import PackedChecker, PackedShardView
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.weight_loader import ShardedModule, StoredTensor, WeightLoader
 from baton.models import tied_embeddings
 from baton.models.base import CausalLM
+from baton.models.checkpoint_tensors import (
+    CheckpointTensors,
+    TensorNames,
+    packed_formats,
+    visit_tensors,
+)
 from baton.models.decoder import DecoderLayer
 from baton.models.registry import family_of
 
@@ -53,12 +62,8 @@ def build_on_meta(
             model.shard_weights(model.group)
             # Untying later would make one rank capture its graphs again without the others.
             model.untie_head()
-        if config.quant_scheme:
-            scheme = replace(config.quant_scheme, renames=model.weight_renames)
-            model.quantize(scheme)
-            for path, module in model.named_modules(prefix="model"):
-                if isinstance(module, DecoderLayer):
-                    module.quantize(scheme, path)
+    if config.quant_scheme:
+        _quantize(model, config.quant_scheme, config.folder)
     return model
 
 
@@ -93,6 +98,12 @@ def load_model(
             f"{config.architecture} has activations that overflow float16, so requests may fail; "
             "pass --dtype bfloat16"
         )
+    if (scheme := config.quant_scheme) and scheme.packed_formats and not model.group.shard.rank:
+        types = " and ".join(sorted({each.number_type for each in scheme.packed_formats}))
+        log.info(
+            f"{types} weights run as weight-only: activations are not quantized, and any scales "
+            "that the checkpoint has for them or for KV are not used"
+        )
     _allocate(model, dtype, device)
     model.on_allocated()
     if reads_files:
@@ -104,8 +115,8 @@ def load_model(
 
 def check_index(model: CausalLM, folder: Path) -> None:
     """Raises if the index of shards shows that weights yet to be downloaded would not load."""
-    stored = {model.weight_name(name): name for name in awaited_tensor_names(folder)}
-    if not stored:
+    names = TensorNames(awaited_tensor_names(folder), model.quant_scheme)
+    if not (stored := {model.weight_name(name): name for name in names.weights}):
         return
     index = folder / INDEX_FILE
     if model.mtp_layer:
@@ -113,13 +124,19 @@ def check_index(model: CausalLM, folder: Path) -> None:
     loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(stored)), stored)
     for own, name in stored.items():
         if _STACK_SCALES.search(own) and not _is_unused(model, name):
+            kind = model.quant_scheme.name.upper() if model.quant_scheme else "FP8"
             raise BatonError(
-                f"{index} lists {name}, so it stacks all experts in FP8, and Baton reads FP8 only "
-                "with a tensor for each expert; serve the unquantized checkpoint with "
+                f"{index} lists {name}, so it stacks all experts in {kind}, and Baton reads that "
+                "only with a tensor for each expert; serve the unquantized checkpoint with "
                 "--quantization fp8"
             )
-        if own not in loaders and not _needs_no_loader(model, name):
-            raise BatonError(f"{index} lists {name}, which config.json has no place for")
+        if own not in loaders:
+            if not (_needs_no_loader(model, name) or names.is_packed_bias(name)):
+                raise BatonError(f"{index} lists {name}, which config.json has no place for")
+        elif packed := names.packed.get(name):
+            packed.layout.check_dimensions(packed.stem, packed.format, loaders[own].shape)
+        else:
+            packed_loading.check_takes_plain(name, loaders[own])
     if missing := [name for name in loaders if name not in stored]:
         raise BatonError(f"{index} lacks {len(missing)} weights, such as {missing[0]}")
 
@@ -127,6 +144,7 @@ def check_index(model: CausalLM, folder: Path) -> None:
 def load_module(
     module: nn.Module,
     folder: Path | None,
+    scheme: QuantScheme | None,
     own_name: Callable[[str], str | None],
     dtype: torch.dtype,
     device: torch.device,
@@ -136,22 +154,18 @@ def load_module(
     `own_name` gives the module's name for a stored tensor. Returns the tensors that it gives None.
     """
     _allocate(module, dtype, device)
-    missing, others = module_loaders(module), dict[str, Tensor]()
+    loaders, others = module_loaders(module), dict[str, Tensor]()
     if folder is None:
-        _init_dummy(missing, device)
+        _init_dummy(loaders, device)
         return others
 
-    def load(path: Path, name: str, stored: StoredTensor) -> None:
-        if (own := own_name(name)) is None:
+    def keep_other(path: Path, name: str, stored: StoredTensor) -> None:
+        if own_name(name) is None:
             others[name] = stored[...].clone()
-        elif own in missing:
-            _load_tensor(name, stored, None, missing.pop(own))
-        elif not name.endswith(_STORED_INV_FREQ):
-            raise BatonError(f"{path} holds {name}, which config.json has no place for")
 
-    _visit_tensors(folder, load)
-    if missing:
-        raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
+    tensors = CheckpointTensors(folder, scheme)
+    tensors.visit_plain(keep_other)
+    _fill(tensors, loaders, lambda name: own_name(name) or name, others.__contains__)
     return others
 
 
@@ -184,33 +198,26 @@ def read_tensor_specs(folder: Path) -> list[TensorSpec]:
         dtype = _FLOAT_DTYPES.get(stored.get_dtype(), stored.get_dtype())
         specs.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
 
-    _visit_tensors(folder, add_spec)
+    visit_tensors(folder, add_spec)
     return specs
 
 
 def load_weights(model: CausalLM, folder: Path) -> None:
     """Fills the model from a checkpoint's files. It unties a head that is stored and differs."""
-    if not model.lm_head and _stores_another_head(model, folder):
+    tensors = CheckpointTensors(folder, model.quant_scheme)
+    if not model.lm_head and _stores_another_head(model, tensors):
         model.untie_head()
-    names = _own_names(model, read_tensor_specs(folder))
-    loaders = weight_loaders(model, _has_stacked_experts(names))
-    missing = dict(_required_loaders(model, loaders, names))
-    scales: dict[str, Tensor] = {}  # by the name of their weight
-
-    def read_scales(path: Path, name: str, stored: StoredTensor) -> None:
-        if weight_name := fp8_loading.weight_of_scale(name):
-            scales[weight_name] = stored[...].clone()
-
-    def load(path: Path, name: str, stored: StoredTensor) -> None:
-        if (loader := missing.pop(model.weight_name(name), None)) is not None:
-            _load_tensor(name, stored, scales.get(name), loader)
-        elif not _needs_no_loader(model, name):
-            raise BatonError(f"{path} holds {name}, which config.json has no place for")
-
-    _visit_tensors(folder, read_scales)  # they may be in another file than their weight
-    _visit_tensors(folder, load)
-    if missing:
-        raise BatonError(f"{folder} lacks {len(missing)} weights, such as {next(iter(missing))}")
+    names = set(map(model.weight_name, tensors.weights))
+    loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(names)), names)
+    _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
+    widened = [
+        name
+        for name in tensors.packed
+        if (loader := loaders.get(model.weight_name(name)))
+        and packed_loading.is_dequantized(loader)
+    ]
+    if widened and not model.group.shard.rank:
+        log.info(f"{len(widened)} packed weights are kept dequantized, such as {widened[0]}")
 
 
 class WeightMatcher:
@@ -224,28 +231,52 @@ class WeightMatcher:
         self._loaders = weight_loaders(model)
         self._stacked_loaders = weight_loaders(model, stacked_experts=True)
 
-    def match(
-        self, tensors: Collection[TensorSpec], are_files: bool = False
-    ) -> dict[str, WeightLoader]:
-        """Returns the tensors' loaders. Raises unless they fill every weight and nothing else.
+    def check_folder(self, folder: Path) -> None:
+        """Raises unless the checkpoint fills every weight and nothing else."""
+        tensors = CheckpointTensors(folder, self._model.quant_scheme)
+        specs = [
+            each for each in read_tensor_specs(folder) if each.name not in tensors.packed_parts
+        ]
+        loaders, checker = self._match(specs, tensors), PackedChecker()
 
-        Only tensors that `are_files` may be in FP8.
-        """
-        names = _own_names(self._model, tensors)
+        def check(name: str, stored: StoredPackedWeight) -> None:
+            if loader := loaders.get(self._model.weight_name(name)):
+                checker.check(stored, loader)
+            elif not _is_unused(self._model, name):
+                raise BatonError(f"the model has no place for {name}")
+
+        tensors.visit_packed(check)
+
+    def match(self, tensors: Collection[TensorSpec]) -> dict[str, WeightLoader]:
+        """Returns the loaders of a trainer's tensors, which must fill every weight and no more."""
+        names = TensorNames([tensor.name for tensor in tensors], self._model.quant_scheme)
+        if names.packed:
+            raise BatonError(f"{min(names.packed)} is packed, and so can come only from a folder")
+        return self._match(tensors, None)
+
+    def _match(
+        self, tensors: Collection[TensorSpec], files: CheckpointTensors | None
+    ) -> dict[str, WeightLoader]:
+        """Checks the tensors that are not packed. Only those of `files` may be in FP8."""
+        packed = set(map(self._model.weight_name, files.packed if files else ()))
+        names = _own_names(self._model, tensors) | packed
         loaders = self._stacked_loaders if _has_stacked_experts(names) else self._loaders
         loaders = _required_loaders(self._model, loaders, names)
-        missing = dict(loaders)
+        missing = {name: loader for name, loader in loaders.items() if name not in packed}
         scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
-        plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if are_files else [])}
+        plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if files else [])}
         for tensor in tensors:
             if (loader := missing.pop(self._model.weight_name(tensor.name), None)) is None:
-                if not _needs_no_loader(self._model, tensor.name):
+                is_zeros = files and files.is_packed_bias(tensor.name)
+                if not (is_zeros or _needs_no_loader(self._model, tensor.name)):
                     raise BatonError(f"the model has no place for {tensor.name}")
-            elif tensor.shape != loader.shape:
+                continue
+            packed_loading.check_takes_plain(tensor.name, loader)
+            if tensor.shape != loader.shape:
                 raise BatonError(
                     f"{tensor.name} has shape {list(tensor.shape)}, not {list(loader.shape)}"
                 )
-            elif tensor.dtype == fp8_loading.STORED_DTYPE and are_files:
+            if tensor.dtype == fp8_loading.STORED_DTYPE and files:
                 fp8_loading.check_scales(tensor.name, scale_shapes.get(tensor.name), loader)
             elif tensor.dtype not in plain_dtypes:
                 known = ", ".join(_FLOAT_DTYPES.values())
@@ -255,6 +286,18 @@ class WeightMatcher:
         if missing:
             raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
         return loaders
+
+
+def _quantize(model: CausalLM, scheme: QuantScheme, folder: Path) -> None:
+    stored = packed_formats(folder, scheme) if scheme.packed_formats else {}
+    packed = {model.module_path(model.weight_name(name)): each for name, each in stored.items()}
+    selector = QuantMethodSelector(scheme, model.weight_renames, packed or None)
+    model.quant_scheme = scheme
+    with torch.device("meta"):
+        model.quantize(selector)
+        for path, module in model.named_modules(prefix="model"):
+            if isinstance(module, DecoderLayer):
+                module.quantize(selector, path)
 
 
 def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
@@ -269,26 +312,55 @@ def _allocated_dtype(weight: Tensor, model_dtype: torch.dtype) -> torch.dtype:
     return weight.dtype if type(weight) is FixedDtypeParameter else model_dtype
 
 
-def _visit_tensors(folder: Path, visit: Callable[[Path, str, StoredTensor], None]) -> None:
-    for path in (folder / name for name in weight_file_names(folder)):
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    visit(path, name, file.get_slice(name))
-        except (OSError, SafetensorError) as error:
-            raise BatonError(f"cannot read {path}: {error}") from error
+def _fill(
+    tensors: CheckpointTensors,
+    loaders: dict[str, WeightLoader],
+    own_name: Callable[[str], str],
+    is_unused: Callable[[str], bool],
+) -> None:
+    """Gives each loader its tensor. Raises if either is left over, except for unused tensors."""
+    missing, checker = dict(loaders), PackedChecker()
+    scales: dict[str, Tensor] = {}  # of FP8 weights, by the name of their weight
+
+    def read_scales(path: Path, name: str, stored: StoredTensor) -> None:
+        if weight_name := fp8_loading.weight_of_scale(name):
+            scales[weight_name] = stored[...].clone()
+
+    def is_absent_bias(name: str, stored: StoredTensor) -> bool:
+        return tensors.is_packed_bias(name) and not stored[...].any()
+
+    def load(path: Path, name: str, stored: StoredTensor) -> None:
+        if (loader := missing.pop(own_name(name), None)) is not None:
+            _load_tensor(name, stored, scales.get(name), loader)
+        elif not (_is_auxiliary(name) or is_unused(name) or is_absent_bias(name, stored)):
+            raise BatonError(f"{path} holds {name}, which config.json has no place for")
+
+    def load_packed(name: str, stored: StoredPackedWeight) -> None:
+        if (loader := missing.pop(own_name(name), None)) is not None:
+            packed_loading.load_packed(checker.check(stored, loader), loader)
+        elif not is_unused(name):
+            raise BatonError(f"{tensors.folder} holds {name}, which config.json has no place for")
+
+    tensors.visit_plain(read_scales)  # they may be in another file than their weight
+    tensors.visit_plain(load)
+    tensors.visit_packed(load_packed)
+    if missing:
+        first = next(iter(missing))
+        raise BatonError(f"{tensors.folder} lacks {len(missing)} weights, such as {first}")
 
 
-def _stores_another_head(model: CausalLM, folder: Path) -> bool:
+def _stores_another_head(model: CausalLM, tensors: CheckpointTensors) -> bool:
     """Returns whether the files hold both the embeddings and a head, and the two may differ."""
     names = tied_embeddings.embeddings_name(model), tied_embeddings.LM_HEAD_NAME
+    if any(model.weight_name(name) in names for name in tensors.packed):
+        return set(names) <= set(map(model.weight_name, tensors.weights))
     found: list[Tensor] = []
 
     def collect(path: Path, name: str, stored: StoredTensor) -> None:
         if model.weight_name(name) in names:
             found.append(stored[...])  # a view of the mapped file
 
-    _visit_tensors(folder, collect)
+    tensors.visit_plain(collect)
     if len(found) < 2:
         return False
     # In FP8, equal bytes may have different scales.
@@ -334,16 +406,19 @@ def _is_unused(model: CausalLM, name: str) -> bool:
     return model.weight_name(name).startswith(model.optional_prefixes + model.unused_prefixes)
 
 
+def _is_auxiliary(name: str) -> bool:
+    return fp8_loading.is_auxiliary(name) or name.endswith(_STORED_INV_FREQ)
+
+
 def _needs_no_loader(model: CausalLM, name: str) -> bool:
-    return (
-        fp8_loading.is_auxiliary(name) or name.endswith(_STORED_INV_FREQ) or _is_unused(model, name)
-    )
+    return _is_auxiliary(name) or _is_unused(model, name)
 
 
 def _load_tensor(
     name: str, stored: StoredTensor, scales: Tensor | None, loader: WeightLoader
 ) -> None:
     """Reads this rank's part of a stored tensor into the model."""
+    packed_loading.check_takes_plain(name, loader)
     if (shape := stored.get_shape()) != list(loader.shape):
         raise BatonError(f"{name} has shape {shape}, but config.json implies {list(loader.shape)}")
     if stored.get_dtype() == fp8_loading.STORED_DTYPE:
@@ -364,6 +439,9 @@ def _init_dummy(loaders: dict[str, WeightLoader], device: torch.device) -> None:
     for name, loader in loaders.items():
         for part in loader.parts:
             generator.manual_seed(zlib.crc32(name.encode()))
+            if isinstance(part, PackedShardView):
+                part.fill_random(loader.shape, generator)
+                continue
             full = part.view
             if part.is_quantized or full.shape != loader.shape:
                 dtype = torch.float32 if part.is_quantized else None

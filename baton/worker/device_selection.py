@@ -57,7 +57,7 @@ def check_fp8(device: Device, engine: EngineSettings, config: ModelConfig) -> bo
             f"--kv-cache-dtype fp8 needs an Ada, Hopper or later GPU, and this is "
             f"{torch.cuda.get_device_name()}; leave the flag out"
         )
-    if config.quant_scheme and not has_fp8:
+    if config.quant_scheme and config.quant_scheme.has_fp8 and not has_fp8:
         raise BatonError(
             f"FP8 weights need an Ada, Hopper or later GPU, and this is "
             f"{torch.cuda.get_device_name()}; serve unquantized weights"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.quantization import Fp8Scheme
+from baton.checkpoint.quantization.scheme import FP8_AT_LOAD, QuantScheme
 from baton.core.errors import BatonError
 from baton.core.settings import EngineSettings, ModelSettings, TopologySettings
 from baton.telemetry import logs
@@ -54,7 +54,7 @@ def run(
 
     add("latent attention", ask_child(list[_Row], "mla_decode", latent_config, dense_plan.engine))
     for kind, plan, works in workloads:
-        schemes = {plan.engine.dtype: None, "fp8": plan.config.quant_scheme or Fp8Scheme()}
+        schemes = {plan.engine.dtype: None, "fp8": plan.config.quant_scheme or FP8_AT_LOAD}
         unquantized, quantized = (
             add(name := f"{kind}, {weights}", _measure(name, plan, scheme, works))
             for weights, scheme in schemes.items()
@@ -66,7 +66,7 @@ def run(
 
 
 async def _measure(
-    name: str, plan: LaunchPlan, scheme: Fp8Scheme | None, works: list[Decode | Prefill]
+    name: str, plan: LaunchPlan, scheme: QuantScheme | None, works: list[Decode | Prefill]
 ) -> list[_Row]:
     plan = replace(plan, config=replace(plan.config, quant_scheme=scheme))
     costs = await measure_costs(plan)

@@ -44,7 +44,7 @@ def reason_to_skip(plan: LaunchPlan) -> str | None:
     if Idefics3Processor.for_model(plan.config):
         return "the comparison takes a model that reads only text"
     if plan.config.quant_scheme:
-        return "transformers has no FP8 on the CPU"
+        return "the comparison takes unquantized weights"
     if (longest := plan.engine.max_model_len or plan.config.max_positions) < needed:
         return f"the comparison needs {needed} tokens; --max-model-len is {longest}"
     return None

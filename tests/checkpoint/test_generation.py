@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from baton.checkpoint import generation
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.quantization.formats import Fp8Format
 from baton.core.errors import BatonError
 from baton.core.settings import RouterSettings
 from router.api.openai.schemas.generation import CompletionBody
@@ -154,7 +155,11 @@ def test_every_generation_setting_of_transformers_is_accounted_for():
         ("adapter_config.json", {"peft_type": "LORA"}, "adapter_config.json"),
         ("config.json", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("config.json", {"configuration_files": ["config.5.0.json"]}, "configuration_files"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "hf_quant.*NVFP4"),
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "W4A8_AWQ"}},
+            "hf_quant.*W4A8_AWQ",
+        ),
     ],
 )
 def test_a_file_that_changes_the_weights_is_refused_by_name(folder, name, values, words):
@@ -172,8 +177,6 @@ def test_modelopts_own_file_means_what_it_would_in_the_config(folder):
     change(folder / "hf_quant_config.json", producer={"name": "modelopt"}, quantization=settings)
     config = ModelConfig.read(folder)
     assert config.quant_scheme == expected
-    assert [config.quant_scheme.covers(f"model.layers.{at}.mlp.up_proj") for at in (0, 1)] == [
-        False,
-        True,
-    ]
+    first, second = (config.quant_scheme.format_of([f"model.layers.{at}.mlp"]) for at in (0, 1))
+    assert (first, second) == (None, Fp8Format(has_blocks=False))
     assert config.text != plain.text

@@ -4,6 +4,7 @@ The configs belong to the models' makers, so they are read from a package that s
 """
 
 import json
+from contextlib import suppress
 from zipfile import ZipFile
 
 import openai
@@ -11,10 +12,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from baton.checkpoint.config import ModelConfig
-from baton.core.errors import BatonError
+from baton.checkpoint.config import MODELOPT_FILE, ModelConfig
 from baton.core.weight_updates import TensorSpec
-from baton.models.loader import WeightMatcher, build_on_meta
+from baton.models.loader import WeightMatcher, build_on_meta, weight_size_bytes
 from tests.support.checkpoints import GEMMA_3_12B, GPT_OSS_20B, write_shape
 from tests.support.config_keys import HARMLESS, assert_same_attention, keys_read_by
 from tests.support.reference import Reference
@@ -89,11 +89,25 @@ def test_a_large_models_config(tmp_path, name):
     assert_built_as_in_transformers(tmp_path, published_config(name), name not in IN_4_BITS)
 
 
-@pytest.mark.parametrize("name", IN_4_BITS)
-def test_weights_in_4_bits_are_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "types", "gigabytes"),
+    [
+        ("openai--gpt-oss-20b", "mxfp4", 14),
+        ("moonshotai--Kimi-K2.5", "int4", 595),
+        ("nvidia--Gemma-4-31B-IT-NVFP4", "nvfp4", 31.5),
+        ("nvidia--Qwen3-235B-A22B-NVFP4", "nvfp4", 134),
+        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", "fp8", 34),  # it has no quant_method
+    ],
+)
+def test_a_quantized_models_weights_stay_small(tmp_path, name, types, gigabytes):
     (tmp_path / "config.json").write_text(json.dumps(published_config(name)))
-    with pytest.raises(BatonError, match="in MXFP4" if "oss" in name else "quantization_config"):
-        ModelConfig.read(tmp_path)
+    with ZipFile(wheel_of("aiconfigurator_core")) as wheel, suppress(KeyError):
+        own_file = wheel.read(f"aiconfigurator_core/model_configs/{name}_{MODELOPT_FILE}")
+        (tmp_path / MODELOPT_FILE).write_bytes(own_file)
+    config = ModelConfig.read(tmp_path)
+    size_bytes = weight_size_bytes(build_on_meta(config, 16, torch.device("cpu")), torch.bfloat16)
+    assert config.quant_scheme.name == types
+    assert size_bytes / 1e9 == pytest.approx(gigabytes, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_dummy_weights_are_the_same_on_every_node(tiny_model):
         ),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "in MXFP4.*a copy in bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"intermediate_size": 8}, r"has shape \[64, 96\], but config.json implies \[64, 8\]"),
         ({"num_hidden_layers": 4}, "lacks 9 weights, such as layers.3"),

@@ -248,13 +248,11 @@ def test_what_is_not_ignored_takes_a_byte_a_weight(tiny_model, form, kept):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"quant_method": "awq", "bits": 4}, "quantization_config.*'awq'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [1, 128]}, "weight_block_size"),
         ({"quant_method": "fp8", "ignored_layers": ["("]}, "ignored_layers.*regular expression"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo.*'NVFP4'"),
-        (compressed("channel", type="int"), "weights.type.*'int'"),
-        (compressed("channel", num_bits=4), "num_bits.*4"),
+        (compressed("channel", type="int"), "W8A8, with integer weights"),
+        (compressed("channel", num_bits=4), "num_bits 4"),
         (compressed("tensor") | {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "kv_cache"),
         (compressed("group"), "strategy.*'group'"),
         (compressed("tensor") | {"sparsity_config": {"format": "sparse-24"}}, "sparsity_config"),
@@ -305,6 +303,6 @@ def test_experts_in_e5m2_without_scales_are_read_at_the_start_and_in_an_update(t
     )
     torch.testing.assert_close(narrow.state_dict(), expected.state_dict(), rtol=0, atol=0)
     specs = read_tensor_specs(path.parent)
-    WeightMatcher(narrow).match(specs, are_files=True)
+    WeightMatcher(narrow).check_folder(path.parent)
     with pytest.raises(BatonError, match="has dtype F8_E5M2"):
         WeightMatcher(narrow).match(specs)

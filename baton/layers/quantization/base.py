@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 
 from baton.kernels.activation import act_and_mul
@@ -45,6 +46,11 @@ class QuantMethod(ABC):
         self, layer: nn.Module, x: Tensor, topk: TopK, shared: Tensor | None, options: ExpertOptions
     ) -> Tensor:
         """Returns the weighted sum of the selected experts' outputs, plus `shared`."""
+
+    def count_elements(self, layer: nn.Module, name: str) -> dict[torch.dtype, int]:
+        """Returns the number of a weight's elements, by the dtype that they are stored in."""
+        weight = layer.get_parameter(name)
+        return {weight.dtype: weight.numel()}
 
     # A format may override these two, to fuse kernels.
 

@@ -6,7 +6,7 @@ from math import gcd
 import torch
 from torch import Tensor, nn
 
-from baton.checkpoint.quantization import FP8_BLOCK_SIZE, Fp8Scheme
+from baton.checkpoint.quantization.formats import FP8_BLOCK_SIZE, Fp8Format
 from baton.core.errors import BatonError
 from baton.core.units import ceil_div
 from baton.kernels import fp8_linear as kernels
@@ -29,12 +29,13 @@ class Fp8Method(QuantMethod):
     merged anywhere.
     """
 
-    def __init__(self, scheme: Fp8Scheme, modules: Sequence[str]) -> None:
-        self._has_blocks = scheme.has_blocks
-        self._activation_limit = scheme.activation_limit
-        self._quantizes_activations = all(map(scheme.quantizes_activations, modules))
+    def __init__(self, formats: Sequence[Fp8Format]) -> None:
+        """`formats` are those of the checkpoint's modules that the layer merges."""
+        self._has_blocks = any(each.has_blocks for each in formats)
+        self._activation_limit = formats[0].activation_limit  # a checkpoint has only one
+        self._quantizes_activations = all(each.quantizes_activations for each in formats)
         # Activations that must be clamped first cannot be quantized by the kernel that makes them.
-        self._accepts_fp8 = self._quantizes_activations and not scheme.activation_limit
+        self._accepts_fp8 = self._quantizes_activations and not self._activation_limit
         self._group_sizes: dict[str, int] = {}  # by weight
 
     def create_weight(

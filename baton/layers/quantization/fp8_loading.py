@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from baton.checkpoint.quantization import FP8_BLOCK_SIZE
+from baton.checkpoint.quantization.formats import FP8_BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.units import ceil_div
 from baton.kernels.fp8_types import E4M3, FP8_MAX, MIN_SCALE
@@ -19,14 +19,14 @@ from baton.layers.weight_loader import ShardView, StoredTensor, WeightLoader
 STORED_DTYPE = "F8_E4M3"  # safetensors' name for it
 
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")  # in spite of the second name, both multiply the weight
-# Static scales of activations and KV, for which Baton computes a scale per token; and zero points,
-# which are zero.
+# Static scales and offsets of activations and KV, which Baton either leaves unquantized or gives a
+# scale per token; and FP8's zero points, which are zero.
 _UNUSED_SUFFIXES = (
     *(
         f".{of}_scale"
         for of in ("input", "activation", "output", "prob_output", "q", "k", "v", "kv")
     ),
-    ".input_scale_ub",
+    *(".input_scale_ub", ".input_global_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
     "_zero_point",
 )
 _MAX_ELEMENTS_AT_ONCE = 1 << 22  # to quantize: an update has little memory to spare
@@ -62,7 +62,7 @@ def weight_of_scale(name: str) -> str | None:
 
 
 def is_auxiliary(name: str) -> bool:
-    """Returns whether the tensor accompanies an FP8 weight, and so has no loader of its own."""
+    """Returns whether the tensor accompanies a quantized weight, and has no loader of its own."""
     return name.endswith(_UNUSED_SUFFIXES) or bool(weight_of_scale(name))
 
 

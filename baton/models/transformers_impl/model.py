@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.checkpoint.quantization import QuantScheme
 from baton.core.errors import BatonError
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionBase, PagedAttention
@@ -18,6 +17,7 @@ from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
 from baton.layers.moe import Experts
 from baton.layers.parameter import empty_parameter
+from baton.layers.quantization.registry import QuantMethodSelector
 from baton.models.base import CausalLM
 from baton.models.decoder import LayerInputs
 from baton.models.tied_embeddings import LM_HEAD_NAME
@@ -84,6 +84,7 @@ class TransformersModel(CausalLM):
         self.overflows_float16 = bool(_OVERFLOWS_FLOAT16.search(model_type))
         self._logit_scaler = found.logit_scaler
         self._read_directly = found.sample.torch_calls.read
+        self._inspected = found.sample.torch_calls.inspected
         calls = found.sample.attention_calls
         self._attention_blocks = {
             call.module: spec for call, spec in zip(calls, found.specs, strict=True)
@@ -131,19 +132,27 @@ class TransformersModel(CausalLM):
                 if given not in (tuple(map(len, own)), (spec.heads, spec.kv_heads)):
                     raise UnsupportedModelError("its plan does not divide attention by heads")
 
-    def quantize(self, scheme: QuantScheme) -> None:
+    def quantize(self, selector: QuantMethodSelector) -> None:
         """Quantizes the linear layers and the experts. Routers keep their precision."""
         modules = dict(self.wrapped.named_modules())
         experts = (m for m in modules.values() if isinstance(m, ExpertsAdapter | DenseExperts))
         router_sizes = {module.num_experts for module in experts}
+        is_packed = bool(selector.scheme.packed_formats)
+        # Packed codes have neither the shape nor the dtype that a model's code may ask them for.
+        unquantizable = self._inspected if is_packed else self._read_directly
         layers = {
             path: module
             for path, module in modules.items()
             if isinstance(module, Linear | Experts)
             and not isinstance(module, Conv1DAdapter)
-            and module not in self._read_directly
+            and module not in unquantizable
         }
-        if not layers:
+        if is_packed and any(isinstance(module, Conv1DAdapter) for module in modules.values()):
+            raise BatonError(
+                f"{self._architecture} cannot have weights in {selector.scheme.name}, because it "
+                "stores its matrices transposed; serve an unquantized checkpoint"
+            )
+        if not layers and not is_packed:
             raise BatonError(
                 f"{self._architecture} cannot have FP8 weights, because it stores its matrices "
                 "transposed or multiplies them itself; serve it without --quantization"
@@ -154,7 +163,7 @@ class TransformersModel(CausalLM):
                 or layer.outputs.full_size % _FP8_MULTIPLE
                 or layer.inputs.full_size % _FP8_MULTIPLE
             ):
-                layer.quantize(scheme, path)
+                layer.quantize(selector, path)
 
     def weight_name(self, stored: str) -> str:
         if stored.startswith(_PREFIX) or stored in self._head_names.values():
@@ -162,6 +171,9 @@ class TransformersModel(CausalLM):
         if (name := self._names.own_name(stored, self._unused)) is None:
             return _UNUSED + stored
         return self._head_names.get(name, _PREFIX + name)
+
+    def module_path(self, own_name: str) -> str:
+        return own_name.removeprefix(_PREFIX).rpartition(".")[0]
 
     def on_allocated(self) -> None:
         like = self.output_embeddings

@@ -93,7 +93,7 @@ class WeightStore:
     def validate_checkpoint(self, folder: str) -> str:
         """Raises unless the checkpoint fits the model. Returns the digest of its weights."""
         path = self._resolve(folder)
-        self._matcher.match(loader.read_tensor_specs(path), are_files=True)
+        self._matcher.check_folder(path)
         if (path / "config.json").exists():
             self._check_config(path)
         return weights_digest(path)
@@ -209,6 +209,14 @@ class WeightStore:
                     f"{folder / 'config.json'} has {key} {json.dumps(offered.get(key))}, but the "
                     f"served model has {json.dumps(value)}. An update changes only weights; "
                     "restart the cluster from that folder"
+                )
+        if (scheme := self._config.quant_scheme) and scheme.packed_formats:
+            # Files of the same shapes may mean other values, as GPTQ's two kinds of zero points do.
+            declared = ModelConfig.read(folder, self._config.overrides).quant_scheme
+            if declared and not declared.packed_formats <= scheme.packed_formats:
+                raise BatonError(
+                    f"{folder / 'config.json'} has another quantization_config than the served "
+                    "model. An update changes only weights; restart the cluster from that folder"
                 )
 
     def _check_digest(self, folder: str, digest: str) -> None:

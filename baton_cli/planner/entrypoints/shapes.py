@@ -103,7 +103,7 @@ def _blocks(spec: ShapesSpec, model: CausalLM, layout: KVLayout, weights_bytes: 
 def _activation_bytes(spec: ShapesSpec, model: CausalLM) -> int:
     """Estimates the peak activation memory that a node measures when it starts."""
     engine, hidden_size = spec.engine, model.output_embeddings.shape[1]
-    widest = max(len(m.weight) for m in model.modules() if isinstance(m, Linear))
+    widest = max(m.output_size for m in model.modules() if isinstance(m, Linear))
     token_bytes = (2 * widest + 4 * hidden_size) * engine.dtype.size_bytes
     logits_bytes = engine.max_num_seqs * spec.config.vocab_size * 4 * _LOGITS_COPIES
     return spec.token_budget * token_bytes + logits_bytes
