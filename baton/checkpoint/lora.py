@@ -62,7 +62,7 @@ class LoraUpdate(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """The matrices, outputs and inputs of the weight that it fits."""
-        return self.a.shape[0] // self.rank, self.b.shape[0], self.a.shape[1]
+        return self.a.shape[0] // self.rank, self.b.shape[0], math.prod(self.a.shape[1:])
 
 
 class LoraAdapter(NamedTuple):
@@ -144,8 +144,9 @@ def _update(config: LoraConfig, module: str, pair: dict[str, AdapterTensor]) -> 
     weight_name = f"{module}.{parameters[-1 - depth] if parameters else 'weight'}"
     key = weight_name if parameters else module
     rank = config.rank_of(key)
-    are_matrices = len(a.shape) == len(b.shape) == 2 and all(a.shape + b.shape)
-    if not are_matrices or a.shape[0] != b.shape[1]:
+    # Those of a vision tower's convolution have further dimensions.
+    are_matrices = len(a.shape) == len(b.shape) >= 2 and all(a.shape + b.shape)
+    if not are_matrices or a.shape[0] != math.prod(b.shape[1:]):
         raise BatonError(
             f"{a.name} has shape {list(a.shape)} and its lora_B {list(b.shape)}; they must be "
             "[rank, inputs] and [outputs, rank]"

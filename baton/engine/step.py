@@ -65,6 +65,7 @@ class StepShape(NamedTuple):
     shares_prefixes: bool = False  # attention reads the blocks that short spans share only once
     max_drafts: int = 0  # of a span. Unless it is 0, every token is sampled from
     max_shift: int = 0  # of a span
+    variant: int = 0  # which further kernels and inputs a runner extension adds; 0 is none
 
     @classmethod
     def with_drafts(cls, tokens: int, max_drafts: int) -> "StepShape":

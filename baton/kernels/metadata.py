@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from baton.kernels.lora_types import LoraBatch
+
 NO_TOKEN = -1  # what `sample` returns for a row whose logits are not finite
 
 PREFIX_MULTIPLE = 128  # a shared prefix and its parts have a multiple of this many keys
@@ -52,6 +54,7 @@ class AttentionMetadata:
     short_span_len: int  # the most tokens in a short span; a power of two
     chunks: tuple[tuple[int, int], ...] | None  # (tokens, seq_len) of the others; None if unknown
     shared_prefixes: SharedPrefixMetadata | None = None  # changes the speed, and not the result
+    lora: LoraBatch | None = None  # each token's adapter, if any token has one
 
 
 class QKV(NamedTuple):

@@ -238,7 +238,7 @@ class GroupedQueryAttention(Attention, ShardedModule):
     def _write_kv(
         self, backend: AttentionBackend, x: Activations, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        tokens, parts = len(x), self.qkv_proj.forward(x).split_with_sizes(self._sizes, 1)
+        tokens, parts = len(x), self.qkv_proj.forward(x, batch).split_with_sizes(self._sizes, 1)
         heads = [part.view(tokens, -1, dim) for part, dim in zip(parts, self._dims, strict=True)]
         qkv = QKV(heads[0], heads[1], heads[-1]) if heads[1:] else QKV(heads[0])
         spec, q_norm, k_norm, fused_norm = self._qk_norm, self.q_norm, self.k_norm, None
@@ -256,7 +256,7 @@ class GroupedQueryAttention(Attention, ShardedModule):
         self, backend: AttentionBackend, queries: Tensor, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
         out = backend.attend(queries, cache, batch, self._options, self.sinks)
-        return self.o_proj.forward(out.flatten(1))
+        return self.o_proj.forward(out.flatten(1), batch)
 
 
 def check_dim(name: str, size: int, max_size: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from baton.kernels.kv_layout import LayerCache
+from baton.kernels.lora_types import LoraBatch
 from baton.kernels.metadata import AttentionMetadata
 
 
@@ -32,11 +33,18 @@ class ForwardContext:
     # If given, the model returns only these tokens' hidden states. It drops the other tokens as
     # soon as the last layer has written their KV.
     last_tokens: LastTokens | None
+    logits_lora: LoraBatch | None = None  # the adapter of each row of logits, if any row has one
 
     @property
     def attn_metadata(self) -> AttentionMetadata:
         """The batch, for a layer that reads its positions or spans and no KV."""
         return self.group_metadata[0]
+
+    def narrow_logits(self, start: int, length: int) -> "ForwardContext":
+        """Returns the context for computing only these rows of logits."""
+        if not self.logits_lora:
+            return self
+        return replace(self, logits_lora=self.logits_lora.narrow(start, length))
 
     def of_last_tokens(self) -> "ForwardContext":
         """Returns the context for layers that write no KV, once the other tokens are dropped."""

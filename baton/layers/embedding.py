@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.linear import linear
+from baton.kernels.lora import add_lora
+from baton.kernels.metadata import AttentionMetadata
+from baton.layers.lora import LoraBatch, LoraEntries, LoraLayer, LoraTarget, NamedTargets
 from baton.layers.parameter import empty_parameter
 from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
 
@@ -17,6 +20,9 @@ class Embedding(ShardedModule):
         self.weight = empty_parameter(vocab_size, hidden_size)
         self.vocab = ShardRange.full(vocab_size)
         self._group: TensorParallelGroup | None = None  # None while it is not sharded
+        # An adapter changes a tied matrix's two uses apart, as it did in training.
+        self._lookup_lora: LoraLayer | None = None
+        self._head_lora: LoraLayer | None = None
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
         """Keeps this rank's part of the vocabulary.
@@ -31,26 +37,52 @@ class Embedding(ShardedModule):
     def clone(self) -> "Embedding":
         copy = Embedding(0, 0)
         copy.weight = nn.Parameter(self.weight.clone(), requires_grad=False)
-        copy.vocab, copy._group = self.vocab, self._group
+        copy.vocab, copy._group, copy._head_lora = self.vocab, self._group, self._head_lora
         return copy
 
     def weight_loaders(self, path: str) -> NamedLoaders:
         yield f"{path}.weight", WeightLoader.into(self.weight, self.vocab)
 
-    def forward(self, token_ids: Tensor) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        hidden = ShardRange.full(self.weight.shape[1])
+        self._lookup_lora = entries.add(self.vocab.size, hidden.size)
+        target = LoraTarget.of_matrix(self._lookup_lora.first_entry, hidden, self.vocab)
+        yield f"{path}.weight", target._replace(is_embedding=True)
+
+    def enable_head_lora(self, entries: LoraEntries) -> LoraTarget:
+        hidden = ShardRange.full(self.weight.shape[1])
+        self._head_lora = entries.add(hidden.size, self.vocab.size, follows_linear=True)
+        return LoraTarget.of_matrix(self._head_lora.first_entry, self.vocab, hidden)
+
+    def forward(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
+        """[tokens] -> [tokens, hidden]. `batch` tells each token's LoRA adapter."""
         if not self._group:
-            return nn.functional.embedding(token_ids, self.weight)
+            return self._with_lora(
+                nn.functional.embedding(token_ids, self.weight), token_ids, batch
+            )
         rows = token_ids - self.vocab.local.start
         local_rows = rows.clamp(0, self.vocab.size - 1)
         embeddings = nn.functional.embedding(local_rows, self.weight)
-        return self._group.all_reduce(embeddings.masked_fill_((local_rows != rows)[:, None], 0))
+        embeddings.masked_fill_((local_rows != rows)[:, None], 0)
+        return self._group.all_reduce(self._with_lora(embeddings, rows, batch))
 
-    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+    def logits(
+        self, hidden: Tensor, out: Tensor | None = None, lora: LoraBatch | None = None
+    ) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]"""
+        logits = linear(hidden, self.weight, out=None if self._group else out)
+        if self._head_lora and lora:
+            add_lora(logits, hidden, self._head_lora, lora)
         if not self._group:
-            return linear(hidden, self.weight, out=out)
-        return torch.cat(self._group.all_gather(linear(hidden, self.weight)).unbind(), 1, out=out)
+            return logits
+        return torch.cat(self._group.all_gather(logits).unbind(), 1, out=out)
+
+    def _with_lora(
+        self, embeddings: Tensor, rows: Tensor, batch: AttentionMetadata | None
+    ) -> Tensor:
+        if self._lookup_lora and batch and batch.lora:
+            add_lora(embeddings, rows, self._lookup_lora, batch.lora)
+        return embeddings
 
 
 class PatchEmbedding(nn.Module):

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from baton.kernels.fp8_types import Activations
+from baton.kernels.lora import add_lora
+from baton.kernels.metadata import AttentionMetadata
+from baton.layers.lora import LoraEntries, LoraLayer, LoraTarget, NamedTargets
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
 from baton.layers.quantization.registry import QuantMethodSelector
@@ -24,6 +27,10 @@ class Linear(ShardedModule):
         super().__init__()
         self.inputs, self.outputs = ShardRange.full(input_size), ShardRange.full(output_size)
         self.quant_method: QuantMethod = UNQUANTIZED
+        self.takes_lora = (
+            True  # False if its `forward` is bypassed, or not given a row for each token
+        )
+        self.lora: LoraLayer | None = None
         self._has_bias, self._quantizable = bias, quantizable
         self._create_weights()
 
@@ -56,15 +63,25 @@ class Linear(ShardedModule):
             for name, rows, outputs in self._rows_by_projection(path):
                 yield f"{name}.bias", WeightLoader.into(self.bias[rows], outputs)
 
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        if not self.takes_lora:
+            return
+        projections = self._projections(path)
+        sizes = (outputs.size for outputs in projections.values())
+        self.lora = entries.add(self.inputs.size, *sizes, follows_linear=True)
+        for entry, (name, outputs) in enumerate(projections.items(), self.lora.first_entry):
+            yield f"{name}.weight", LoraTarget.of_matrix(entry, outputs, self.inputs)
+
     def flops_per_token(self) -> dict[torch.dtype, int]:
         """Returns this rank's FLOPs, by the dtype of the weight."""
         counts = self.quant_method.count_elements(self, "weight")
         return {dtype: 2 * count for dtype, count in counts.items()}
 
-    def forward(self, x: Activations) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]"""
+    def forward(self, x: Activations, batch: AttentionMetadata | None = None) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]. `batch` tells each token's LoRA adapter."""
         bias = None if self.inputs.local.start else self.bias  # if row-parallel, rank 0 adds it
-        return self.quant_method.apply(self, x, bias)
+        y = self.quant_method.apply(self, x, bias)
+        return add_lora(y, x, self.lora, batch.lora) if self.lora and batch and batch.lora else y
 
     def _projections(self, path: str) -> Mapping[str, ShardRange]:
         """Returns the checkpoint's modules that make up this one, and our outputs of each."""

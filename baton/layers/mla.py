@@ -8,9 +8,11 @@ from torch import Tensor
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.attention.backend import MAX_KV_LORA_RANK, MAX_MLA_ROPE_DIM, AttentionBackend
 from baton.kernels.fp8_types import Activations
+from baton.kernels.lora import add_lora
 from baton.kernels.metadata import AttentionMetadata
 from baton.layers.attention import Attention, AttentionSpec, check_dim
 from baton.layers.linear import Linear
+from baton.layers.lora import LoraEntries, LoraLayer, LoraPiece, LoraTarget, NamedTargets, local
 from baton.layers.norm import RMSNorm
 from baton.layers.rope import RotaryEmbedding
 
@@ -74,6 +76,8 @@ class MultiHeadLatentAttention(Attention):
         # rows would not factor out of the sum. So they are never quantized.
         kv_size = heads * (sizes.qk_nope_head_dim + sizes.v_head_dim)
         self.kv_b_proj = Linear(sizes.kv_lora_rank, kv_size, bias=False, quantizable=False)
+        self.kv_b_proj.takes_lora = False
+        self._lora: tuple[LoraLayer, LoraLayer] | None = None  # of W_UK and W_UV, as absorbed
         self.o_proj = Linear(heads * sizes.v_head_dim, hidden_size, bias)
         self._sizes, self._softmax_scale = sizes, softmax_scale
         self._local_heads = heads
@@ -96,11 +100,26 @@ class MultiHeadLatentAttention(Attention):
         self.o_proj.shard_inputs(heads, sizes.v_head_dim)
         self._local_heads = len(heads)
 
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        """Absorbs an update B @ A of `kv_b_proj` too. For W_UK, A and B change places."""
+        sizes, heads, outputs = self._sizes, self._local_heads, self.kv_b_proj.outputs
+        latent, dims = sizes.kv_lora_rank, [sizes.qk_nope_head_dim, sizes.v_head_dim]
+        keys = entries.add(dims[0], latent, matrices=heads)
+        values = entries.add(latent, dims[1], matrices=heads)
+        self._lora = keys, values
+
+        def split(a: Tensor, b: Tensor) -> list[LoraPiece]:
+            a, by_head = a.expand(heads, -1, -1), local(b[0], outputs).unflatten(1, (heads, -1))
+            b_uk, b_uv = by_head.transpose(0, 1).split_with_sizes(dims, 2)
+            return [LoraPiece(keys.first_entry, b_uk, a), LoraPiece(values.first_entry, a, b_uv)]
+
+        yield f"{path}.kv_b_proj.weight", LoraTarget((1, outputs.full_size, latent), split)
+
     def _write_kv(
         self, backend: AttentionBackend, x: Activations, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        queries = self._project_queries(x).view(len(x), self._local_heads, -1)
-        latent_kv = self.kv_a_proj_with_mqa.forward(x)
+        queries = self._project_queries(x, batch).view(len(x), self._local_heads, -1)
+        latent_kv = self.kv_a_proj_with_mqa.forward(x, batch)
         norm, (cos_sin, interleaved) = self.kv_a_layernorm, self.rope
         backend.write_latent_kv(
             queries, latent_kv, norm.weight, norm.eps, cos_sin, cache, batch, interleaved
@@ -117,13 +136,19 @@ class MultiHeadLatentAttention(Attention):
         w_uk, w_uv = up_projections.split([sizes.qk_nope_head_dim, sizes.v_head_dim], 1)
         q_nope, q_rope = queries.split([sizes.qk_nope_head_dim, sizes.qk_rope_head_dim], 2)
         q_latent = _matmul_per_head(q_nope, w_uk)
+        if self._lora and batch.lora:
+            add_lora(q_latent, q_nope, self._lora[0], batch.lora)
         out_latent = backend.attend_latent(q_latent, q_rope, cache, batch, self._softmax_scale)
-        return self.o_proj.forward(_matmul_per_head(out_latent, w_uv.mT).flatten(1).contiguous())
+        out = _matmul_per_head(out_latent, w_uv.mT)
+        if self._lora and batch.lora:
+            add_lora(out, out_latent, self._lora[1], batch.lora)
+        return self.o_proj.forward(out.flatten(1).contiguous(), batch)
 
-    def _project_queries(self, x: Activations) -> Tensor:
+    def _project_queries(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         if not self._sizes.q_lora_rank:
-            return self.q_proj.forward(x)
-        return self.q_b_proj.forward(self.q_a_layernorm.forward(self.q_a_proj.forward(x)))
+            return self.q_proj.forward(x, batch)
+        compressed = self.q_a_layernorm.forward(self.q_a_proj.forward(x, batch))
+        return self.q_b_proj.forward(compressed, batch)
 
 
 def _matmul_per_head(x: Tensor, matrices: Tensor) -> Tensor:

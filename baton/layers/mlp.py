@@ -9,6 +9,7 @@ from baton.kernels.fp8_types import Activations as Activations
 from baton.kernels.layer_options import GELU_TANH as GELU_TANH  # families choose one
 from baton.kernels.layer_options import SILU as SILU
 from baton.kernels.layer_options import GateActivation as GateActivation
+from baton.kernels.lora import add_lora_and_gate
 from baton.kernels.metadata import AttentionMetadata as AttentionMetadata
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.quantization.base import QuantMethod
@@ -29,7 +30,7 @@ class FeedForward(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]. `batch` tells which tokens are padding."""
+        """[tokens, hidden] -> [tokens, hidden]. `batch` tells of padding and LoRA adapters."""
 
 
 class GatedMLP(FeedForward):
@@ -59,6 +60,11 @@ class GatedMLP(FeedForward):
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         gate_up, down = self.gate_up_proj, self.down_proj
+        if gate_up.lora and batch.lora:  # the update comes between the product and the gate
+            y = gate_up.forward(x)
+            return down.forward(
+                add_lora_and_gate(y, x, gate_up.lora, batch.lora, self._activation), batch
+            )
         gated = gate_up.quant_method.apply_gated(
             gate_up, x, gate_up.bias, self._activation, down.quant_method
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,23 @@ from torch import Tensor, nn
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
 from baton.kernels.fp8_types import Activations
+from baton.kernels.grouped_linear import sum_pairs
 from baton.kernels.layer_options import SILU, ExpertOptions, GateActivation
+from baton.kernels.lora import add_lora, add_lora_and_gate, group_pairs
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.metadata import RoutingConfig as RoutingConfig  # families fill it in
 from baton.kernels.metadata import TopK as TopK
 from baton.kernels.moe_routing import select_experts
 from baton.layers.linear import Linear
+from baton.layers.lora import (
+    LoraBatch,
+    LoraEntries,
+    LoraLayer,
+    LoraPiece,
+    LoraTarget,
+    NamedTargets,
+    local,
+)
 from baton.layers.mlp import FeedForward, GatedMLP
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
@@ -50,9 +62,9 @@ class Float32Gate(Gate):
         super().__init__(hidden_size, num_experts)
         self.weight = empty_parameter(num_experts, hidden_size, dtype=torch.float32)
 
-    def forward(self, x: Activations) -> Tensor:
+    def forward(self, x: Activations, batch: AttentionMetadata | None = None) -> Tensor:
         assert isinstance(x, Tensor)
-        return super().forward(x.float())
+        return super().forward(x.float(), batch)
 
 
 class Experts(ShardedModule):
@@ -73,6 +85,7 @@ class Experts(ShardedModule):
         self._activation = activation
         self.ids = ShardRange.full(num_experts)
         self.quant_method: QuantMethod = UNQUANTIZED
+        self._lora: dict[str, LoraLayer] = {}  # by parameter
         self._hidden = ShardRange.full(hidden_size)
         self._intermediate = ShardRange.full(intermediate_size)
         self._create_weights()
@@ -130,13 +143,53 @@ class Experts(ShardedModule):
             parts = tuple(part for loader in loaders for part in loader.parts)
             yield f"{path}.{name}", WeightLoader(loaders[0].shape, parts)
 
-    def forward(self, x: Tensor, topk: TopK, shared: Tensor | None) -> Tensor:
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        """An adapter may have a module for each expert's projection, or an update of each stack."""
+        for name, projections in _PROJECTIONS.items():
+            outputs, inputs = self._ranges(name)
+            sizes = [outputs.size] * len(projections)
+            self._lora[name] = entries.add(inputs.size, *sizes, matrices=self.ids.size)
+            shape = self.ids.full_size, len(sizes) * outputs.full_size, inputs.full_size
+            split = partial(self._split_stacked_lora, name)
+            yield f"{path}.{name}", LoraTarget(shape, split, is_routed=True)
+        for module, name, expert, projection in self._stored_modules(path):
+            entry, matrix = self._lora[name].first_entry + projection, expert - self.ids.local.start
+            target = LoraTarget.of_matrix(entry, *self._ranges(name), matrix)
+            if expert not in self.ids.local:
+                target = target._replace(split=lambda a, b: ())
+            yield f"{module}.weight", target._replace(is_routed=True)
+
+    def forward(
+        self, x: Tensor, topk: TopK, shared: Tensor | None, batch: AttentionMetadata | None = None
+    ) -> Tensor:
         """Returns the weighted sum of this rank's experts' outputs, plus `shared`."""
         if self.ids.size < self.ids.full_size:
             local_ids = topk.ids - self.ids.local.start
             is_local = (local_ids >= 0) & (local_ids < self.ids.size)
             topk = topk._replace(ids=local_ids.where(is_local, -1))
+        if self._lora and batch and batch.lora and batch.lora.adapts_experts:
+            return sum_pairs(self._outputs_with_lora(x, topk, batch.lora), topk, shared)
         return self.quant_method.apply_experts(self, x, topk, shared, self._options())
+
+    def _outputs_with_lora(self, x: Tensor, topk: TopK, lora: LoraBatch) -> Tensor:
+        """Returns the output of each pair of a token and one of its experts."""
+        activation, gate_up_bias, down_bias = self._options()
+        pairs, multiply = group_pairs(lora, topk.ids, self.ids.size), self.quant_method.apply_pairs
+        gate_up = multiply(self, "gate_up_proj", x, topk, gate_up_bias)
+        gated = add_lora_and_gate(gate_up, x, self._lora["gate_up_proj"], pairs, activation)
+        outputs = multiply(self, "down_proj", gated, topk, down_bias)
+        return add_lora(outputs, gated, self._lora["down_proj"], pairs)
+
+    def _split_stacked_lora(self, name: str, a: Tensor, b: Tensor) -> Iterator[LoraPiece]:
+        outputs, inputs = self._ranges(name)
+        a, b = local(a, self.ids, 0), local(b, self.ids, 0)
+        projections = self._split_outputs(b, len(_PROJECTIONS[name]))
+        for entry, projection in enumerate(projections, self._lora[name].first_entry):
+            yield LoraPiece(entry, local(a, inputs), local(projection, outputs))
+
+    def _split_outputs(self, stored: Tensor, projections: int) -> tuple[Tensor, ...]:
+        """Splits the last dimension, which has the outputs of a stored stack, by projection."""
+        return stored.chunk(projections, -1)
 
     def _options(self) -> ExpertOptions:
         return ExpertOptions(self._activation)
@@ -201,6 +254,9 @@ class InterleavedExperts(Experts):
             yield f"{path}.{name}", WeightLoader((count, inputs.full_size, width), tuple(weights))
             yield f"{path}.{name}_bias", WeightLoader((count, width), tuple(biases))
 
+    def _split_outputs(self, stored: Tensor, projections: int) -> tuple[Tensor, ...]:
+        return tuple(stored[..., index::projections] for index in range(projections))
+
     def _options(self) -> ExpertOptions:
         # Of the ranks that share an expert, only the first adds its down projection's bias.
         down_bias = None if self._intermediate.local.start else self.down_proj_bias
@@ -254,10 +310,12 @@ class MoE(FeedForward):
         return None
 
     def route(self, x: Tensor, batch: AttentionMetadata) -> TopK:
-        return select_experts(self.gate.forward(x), self.correction_bias(), self.routing, batch)
+        return select_experts(
+            self.gate.forward(x, batch), self.correction_bias(), self.routing, batch
+        )
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         assert isinstance(x, Tensor)
         topk = self.route(x, batch)
         shared = self.shared_experts.forward(x, batch) if self.shared_experts else None
-        return self.experts.forward(x, topk, shared)
+        return self.experts.forward(x, topk, shared, batch)

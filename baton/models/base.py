@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,12 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionBase, AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
+from baton.layers.mlp import AttentionMetadata
 from baton.layers.quantization.registry import QuantMethodSelector
 from baton.multimodal.idefics3 import Idefics3Processor
+
+if TYPE_CHECKING:
+    from baton.models.lora import AdapterStore
 
 T = TypeVar("T")
 
@@ -101,6 +105,7 @@ class CausalLM(nn.Module, ABC):
     weight_renames: tuple[tuple[str, str], ...] = ()
     mtp_layer: DraftLayer | None = None
     draft_model: DraftModel | None = None
+    adapters: "AdapterStore | None" = None  # with --enable-lora
     ties_head: bool  # `tie_word_embeddings`; see `baton.models.tied_embeddings`
     lm_head: Embedding | None  # None while the embeddings serve as the head
 
@@ -179,13 +184,18 @@ class CausalLM(nn.Module, ABC):
     def vocab_size(self) -> int:
         return self.head.vocab.full_size
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """Returns the input of `forward`: [tokens, hidden], or wider if layers have inputs too."""
-        return self.embeddings.forward(token_ids)
+    def embed(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
+        """Returns the input of `forward`: [tokens, hidden], or wider if layers have inputs too.
 
-    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        Here and in `compute_logits`, leaving out the last argument leaves out LoRA adapters.
+        """
+        return self.embeddings.forward(token_ids, batch)
+
+    def compute_logits(
+        self, hidden: Tensor, out: Tensor | None = None, context: ForwardContext | None = None
+    ) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]"""
-        return self.head.logits(hidden, out)
+        return self.head.logits(hidden, out, context.logits_lora if context else None)
 
     def untie_head(self) -> None:
         """Gives the head a matrix of its own, which starts as a copy of the embeddings."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.layers.attention import Attention
+from baton.layers.context import ForwardContext
 from baton.layers.logits import LogitScaler
 from baton.layers.mlp import GELU_TANH, AttentionMetadata, FeedForward, GatedMLP
 from baton.layers.norm import ScaledUpdate
@@ -119,10 +120,12 @@ class Gemma(Decoder[ConfigT]):
         config = self.config.for_layer(layer_index)
         return GatedMLP(config.hidden_size, config.intermediate_size, False, GELU_TANH)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        embeddings = super().embed(token_ids)
+    def embed(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
+        embeddings = super().embed(token_ids, batch)
         # The scale is rounded to the model's dtype, as it was in training.
         return embeddings.mul_(self._embedding_scale.to(embeddings.dtype))
 
-    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._logit_scaler.forward(super().compute_logits(hidden, out))
+    def compute_logits(
+        self, hidden: Tensor, out: Tensor | None = None, context: ForwardContext | None = None
+    ) -> Tensor:
+        return self._logit_scaler.forward(super().compute_logits(hidden, out, context))

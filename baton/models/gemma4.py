@@ -127,7 +127,7 @@ class Gemma4MoE(MoE):
         assert isinstance(x, Tensor)
         topk = self.route(self.router_norm.forward(x).mul_(x.shape[1] ** -0.5), batch)
         topk.weights.mul_(self.per_expert_scale[topk.ids])
-        return self.experts.forward(self.input_norm.forward(x), topk, None)
+        return self.experts.forward(self.input_norm.forward(x), topk, None, batch)
 
 
 class Gemma4Layer(GemmaLayer):
@@ -161,11 +161,13 @@ class Gemma4Layer(GemmaLayer):
             output += self.post_feedforward_layernorm_2.forward(routed)
         return ScaledUpdate(output, norm_weight, sum_scale=self.layer_scalar)
 
-    def add_input(self, residual: Tensor, update: ScaledUpdate, own_input: Tensor) -> ScaledUpdate:
+    def add_input(
+        self, residual: Tensor, update: ScaledUpdate, own_input: Tensor, batch: AttentionMetadata
+    ) -> ScaledUpdate:
         """Follows `forward`, and gates this layer's embedding by the hidden states."""
         residual += self.post_feedforward_layernorm.forward(update.values)
-        gate = gelu(self.per_layer_input_gate.forward(residual), approximate="tanh")
-        output = self.per_layer_projection.forward(gate.mul_(own_input))
+        gate = gelu(self.per_layer_input_gate.forward(residual, batch), approximate="tanh")
+        output = self.per_layer_projection.forward(gate.mul_(own_input), batch)
         return update._replace(values=output, norm_weight=self.post_per_layer_input_norm.weight)
 
 
@@ -200,15 +202,15 @@ class Gemma4(Gemma[Gemma4Config]):
         blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)
         return Gemma4Layer(self.config, *blocks)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
         """Returns each token's embedding, followed by its input for each layer, if it has those."""
-        embeddings, size = super().embed(token_ids), self.config.hidden_size_per_layer_input
+        embeddings, size = super().embed(token_ids, batch), self.config.hidden_size_per_layer_input
         if not size:
             return embeddings
-        projected = self.per_layer_model_projection.forward(embeddings)
+        projected = self.per_layer_model_projection.forward(embeddings, batch)
         projected *= self.config.hidden_size**-0.5
         inputs = self.per_layer_projection_norm.forward(projected.view(-1, size)).view_as(projected)
-        inputs.add_(self.embed_tokens_per_layer.forward(token_ids), alpha=size**0.5)
+        inputs.add_(self.embed_tokens_per_layer.forward(token_ids, batch), alpha=size**0.5)
         return torch.cat([embeddings, inputs.mul_(2**-0.5)], 1)
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
@@ -226,7 +228,7 @@ class Gemma4(Gemma[Gemma4Config]):
                 context = context.of_last_tokens()
             if size:
                 own_input = embeddings[:, hidden_size + index * size :][:, :size]
-                update = layer.add_input(residual, update, own_input)
+                update = layer.add_input(residual, update, own_input, context.attn_metadata)
         return self.norm.forward(residual, update)
 
 

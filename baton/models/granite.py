@@ -4,6 +4,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from baton.layers.attention import Attention, AttentionSpec
+from baton.layers.context import ForwardContext
 from baton.layers.logits import LogitScaler
 from baton.layers.mlp import AttentionMetadata, FeedForward
 from baton.layers.moe import Gate, MoE, RoutingConfig
@@ -49,12 +50,14 @@ class Granite(Decoder[GraniteConfig]):
         blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)
         return GraniteLayer(self.config, *blocks)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return super().embed(token_ids).mul_(self.config.embedding_multiplier)
+    def embed(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
+        return super().embed(token_ids, batch).mul_(self.config.embedding_multiplier)
 
-    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+    def compute_logits(
+        self, hidden: Tensor, out: Tensor | None = None, context: ForwardContext | None = None
+    ) -> Tensor:
         scaler = LogitScaler(1 / self.config.logits_scaling)
-        return scaler.forward(super().compute_logits(hidden, out))
+        return scaler.forward(super().compute_logits(hidden, out, context))
 
 
 class GraniteMoeConfig(GraniteConfig):

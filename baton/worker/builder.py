@@ -13,6 +13,7 @@ from baton.core.units import GIB
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
+from baton.models.lora import AdapterStore
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
@@ -33,6 +34,8 @@ def build_worker(
     model = load_model(
         config.model, config.load_format, limits.max_model_len, dtype, device, group, with_mtp
     )
+    if engine.enable_lora:
+        model.adapters = AdapterStore(model, engine.max_lora_rank)
     model.draft_model = load_draft_model(
         model, config.model, engine.speculative_config, config.load_format, limits.max_model_len
     )

@@ -44,7 +44,8 @@ class CpuGraphs:
         """
         self._model = model
         self._persistent = {_storage(tensor) for tensor in persistent}
-        self._graphs: dict[int, CpuGraph | None] = {}  # by tokens; None if it cannot be replayed
+        # By tokens, and by whether they have no adapters. None if it cannot be replayed.
+        self._graphs: dict[tuple[int, bool], CpuGraph | None] = {}
         self._memory: dict[int, Tensor] = {}  # bytes for the nth activation of every graph
 
     def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
@@ -52,9 +53,9 @@ class CpuGraphs:
         tokens = len(embeddings)
         if tokens > min(len(context.attn_metadata.rows), MAX_TOKENS) or context.last_tokens:
             return self._model.forward(embeddings, context)
-        if tokens not in self._graphs:
-            return self._record(embeddings, context)
-        if (graph := self._graphs[tokens]) is None:
+        if (key := (tokens, context.attn_metadata.lora is None)) not in self._graphs:
+            return self._record(key, embeddings, context)
+        if (graph := self._graphs[key]) is None:
             return self._model.forward(embeddings, context)
 
         for recorded, current in zip(graph.inputs, self._inputs(embeddings, context), strict=True):
@@ -68,7 +69,7 @@ class CpuGraphs:
         distinct = {id(each): each for each in _tensors(replace(context, kv_cache={}))}
         return [embeddings, *(x for x in distinct.values() if _storage(x) not in self._persistent)]
 
-    def _record(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+    def _record(self, key: tuple[int, bool], embeddings: Tensor, context: ForwardContext) -> Tensor:
         # The graph needs input tensors of its own. `deepcopy` takes whatever is in its memo as
         # already copied, so this rebuilds the context around clones and shares the rest.
         memo: dict[int, object] = {id(tensor): tensor for tensor in _tensors(context)}
@@ -82,10 +83,10 @@ class CpuGraphs:
             hidden = tape.record(lambda: self._model.forward(embeddings, context))
         if torch_calls.names:
             log.debug("steps of %d tokens stay in Python: they call %s", tokens, torch_calls.names)
-            self._graphs[tokens] = None
+            self._graphs[key] = None
         else:
             self._memory = memory
-            self._graphs[tokens] = CpuGraph(tape, self._inputs(embeddings, context), hidden)
+            self._graphs[key] = CpuGraph(tape, self._inputs(embeddings, context), hidden)
         return hidden
 
 

@@ -47,7 +47,9 @@ def mixed_shapes(max_spans: int, max_tokens: int) -> list[StepShape]:
     return [StepShape(size, n, n, 1, None) for size, n in zip(sizes, spans, strict=True)]
 
 
-def model_shapes(buffers: InputBuffers, max_tokens: int, shares_prefixes: bool) -> list[StepShape]:
+def model_shapes(
+    buffers: InputBuffers, max_tokens: int, shares_prefixes: bool, max_variant: int = 0
+) -> list[StepShape]:
     """Returns the shapes of all the model's graphs."""
     shapes = decode_shapes(buffers.max_spans)
     if buffers.max_drafts:
@@ -57,14 +59,19 @@ def model_shapes(buffers: InputBuffers, max_tokens: int, shares_prefixes: bool) 
         sharing = [each for each in shapes if each.spans >= MIN_GROUP_SPANS]
         shapes += [each._replace(shares_prefixes=True) for each in sharing]
     mixed = mixed_shapes(buffers.max_spans, max_tokens)
-    return shapes + [each._replace(shares_prefixes=shares_prefixes) for each in mixed]
+    shapes += [each._replace(shares_prefixes=shares_prefixes) for each in mixed]
+    return [each._replace(variant=variant) for variant in range(max_variant + 1) for each in shapes]
 
 
-def _kind(shape: StepShape, piecewise: bool = False) -> tuple[bool, bool] | None:
-    """Returns which graphs take such a step: by drafts and shared prefixes. None is mixed."""
-    if shape.max_drafts or (shape.is_decode_only and not piecewise):
-        return shape.max_drafts > 0, shape.shares_prefixes
-    return None
+def _is_mixed(shape: StepShape, piecewise: bool = False) -> bool:
+    return not shape.max_drafts and (piecewise or not shape.is_decode_only)
+
+
+def _kind(shape: StepShape, piecewise: bool = False) -> tuple[int, ...]:
+    """Returns which graphs take such a step: by variant, and if not mixed by drafts and sharing."""
+    if _is_mixed(shape, piecewise):
+        return (shape.variant,)
+    return shape.variant, shape.max_drafts > 0, shape.shares_prefixes
 
 
 def _up_to(largest: int, sizes: list[int]) -> list[int]:
@@ -137,8 +144,9 @@ class CudaGraphs:
     def capture_all(self, compute: Compute) -> None:
         # From the largest down, so that the others reuse its memory.
         for shape in reversed(self._shapes):
-            self._get(shape, compute, piecewise=False)
-            self._get(shape, compute, piecewise=True)
+            if shape.variant <= 1:  # few deployments use the others, which would slow every start
+                self._get(shape, compute, piecewise=False)
+                self._get(shape, compute, piecewise=True)
 
     def find(self, shape: StepShape, compute: Compute, piecewise: bool = False) -> StepGraph | None:
         """Returns the smallest graph that takes such a step, if any. Captures it on first use."""
@@ -156,7 +164,7 @@ class CudaGraphs:
             self._graphs.popitem()[1].destroy()
 
     def _get(self, shape: StepShape, compute: Compute, piecewise: bool) -> StepGraph:
-        piecewise &= _kind(shape) is None
+        piecewise &= _is_mixed(shape)
         if (graph := self._graphs.get((shape, piecewise))) is None:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):

@@ -1,10 +1,12 @@
 """Copies a step's inputs to the device, and presents them there as the kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.core.kv import KVLayout
@@ -17,6 +19,8 @@ from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
 from baton.worker.input_batch import InputBatch, InputLayout, input_layout
 from baton.worker.shared_prefixes import PrefixGroup
+
+PackVariant = Callable[[Step, StepShape], NDArray[np.int32]]
 
 
 class StepInputs(NamedTuple):
@@ -42,6 +46,11 @@ class StepInputs(NamedTuple):
     @property
     def max_accepted(self) -> Tensor:
         return self.packed[self.layout.max_accepted]
+
+    @property
+    def variant_inputs(self) -> Tensor:
+        """What a runner extension packed for the shape's variant."""
+        return self.packed[self.layout.size :]
 
     def sampling_metadata(self) -> SamplingMetadata:
         packed, layout = self.packed, self.layout
@@ -92,6 +101,7 @@ class InputBuffers:
         self._arange = torch.arange(self.max_spans + 1, dtype=torch.int32, device=device)
         # Likewise, how many drafts the row's last span had accepted, if its step had drafts.
         self.num_accepted = torch.zeros_like(self.last_sampled, dtype=torch.int64)
+        self.pack_variant: PackVariant | None = None  # for the shapes that have a variant
         self._span_offsets = torch.arange(max_drafts + 1, device=device)
 
     def shape_of(self, step: Step) -> StepShape:
@@ -110,16 +120,25 @@ class InputBuffers:
 
     def load(self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup] = ()) -> StepInputs:
         """Copies the step's inputs into a new tensor on the device."""
-        packed = to_device(self.batch.pack(step, shape, groups), self._device)
+        packed = to_device(self._pack(step, shape, groups), self._device)
         return StepInputs(packed, shape, input_layout(shape, len(self._kinds)))
 
     def load_into(
         self, inputs: StepInputs, step: Step, groups: Sequence[PrefixGroup] = ()
     ) -> StepInputs:
         """Copies the step's inputs over those of a CUDA graph."""
-        staged = stage_for_device(self.batch.pack(step, inputs.shape, groups), self._device)
+        staged = stage_for_device(self._pack(step, inputs.shape, groups), self._device)
         inputs.packed.copy_(staged, non_blocking=True)
         return inputs
+
+    def _pack(
+        self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup]
+    ) -> NDArray[np.int32]:
+        packed = self.batch.pack(step, shape, groups)
+        if not shape.variant:
+            return packed
+        assert self.pack_variant
+        return np.concatenate([packed, self.pack_variant(step, shape)])
 
     # The methods below only queue work on the device, so a CUDA graph can capture them.
 

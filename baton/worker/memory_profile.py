@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = GIB  # the default size of a node's pool on a CPU
 _CONTEXT_BYTES = 3 * GIB // 2  # the CUDA context, loaded kernels and graphs
+_VARIANT_BYTES = GIB // 2  # an estimate of the graphs of one further variant of the steps
 _NCCL_BYTES = GIB  # an estimate of a communicator's buffers
 
 
@@ -60,13 +61,19 @@ def size_pool(
     All ranks call it together, and get the same answer.
     """
     weight = model.output_embeddings
+    spare_bytes = budget_bytes - sum(p.nbytes for p in (*model.parameters(), *model.draft_weights))
+    if model.adapters:
+        slots_bytes = settings.max_loras * model.adapters.slot_elements * weight.itemsize
+        if slots_bytes > spare_bytes:
+            raise BatonError(
+                f"too little memory: {settings.max_loras} LoRA slots take {gib(slots_bytes)}, and "
+                f"the model leaves {gib(max(spare_bytes, 0))} of this rank's {gib(budget_bytes)}; "
+                "lower --max-loras or --max-lora-rank"
+            )
+        spare_bytes -= slots_bytes
     if weight.is_cuda:
         spare_bytes = budget_bytes - _peak_bytes(model, grammar_compiler, layout, limits, settings)
         spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
-    else:
-        spare_bytes = budget_bytes - sum(
-            p.nbytes for p in (*model.parameters(), *model.draft_weights)
-        )
     block_bytes, chunk_tokens = layout.block_bytes(model.group.shard), limits.max_num_batched_tokens
     affordable = max(spare_bytes, 0) // block_bytes
     min_blocks = layout.peak_blocks(settings.max_model_len or 2, chunk_tokens)
@@ -110,9 +117,10 @@ def _peak_bytes(
     runner = ModelRunner(model, KVCache(block, layout, shard), limits, grammar_compiler, settings)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    runner.launch(_heaviest_step(layout, limits)).result()
+    for variant in range(runner.max_variant + 1):
+        runner.launch(_heaviest_step(layout, limits), None, variant).result()
     runner.warm_up_extensions()
-    peak_bytes = torch.cuda.max_memory_reserved()
+    peak_bytes = torch.cuda.max_memory_reserved() + runner.max_variant * _VARIANT_BYTES
     del runner
     torch.cuda.empty_cache()
     return peak_bytes

@@ -66,6 +66,10 @@ class ModelRunner:
         self._tiers = {tier.name: tier for tier in tiers}
         shared = RunnerResources(model, kv_cache, buffers, logits, settings)
         self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
+        with_variants = max(self._extensions, key=lambda extension: extension.max_variant)
+        self.max_variant = int(with_variants.max_variant)
+        if self.max_variant:
+            buffers.pack_variant = with_variants.pack_variant_inputs
         self._graphs: CudaGraphs | None = None
         self._captured_head = model.head
         no_time = StepEvents(*[record_event(self._device)] * 3)
@@ -74,9 +78,14 @@ class ModelRunner:
         )
 
     @torch.inference_mode()
-    def launch(self, step: Step, hook: LayerHook | None = None) -> LaunchedStep:
-        """Queues a step on the device, behind those that were launched before it."""
+    def launch(self, step: Step, hook: LayerHook | None = None, variant: int = 0) -> LaunchedStep:
+        """Queues a step on the device, behind those that were launched before it.
+
+        A warm-up gives a `variant`, to run kernels that its step does not need.
+        """
         self._drop_stale_graphs()
+        for extension in self._extensions:
+            variant = max(variant, extension.start_step(step))
         on_kv_written = self._start_layer_hooks(step, hook)
         for row, request in step.new_sequences:
             self._add_row(row, request)
@@ -88,7 +97,7 @@ class ModelRunner:
         shape = self._buffers.shape_of(step)
         max_size = 1 + shape.max_drafts  # any graph takes such a span as a short one
         groups = self._prefix_groups.find(step.spans, max_size) if self._prefix_groups else []
-        shape = shape._replace(shares_prefixes=bool(groups))
+        shape = shape._replace(shares_prefixes=bool(groups), variant=variant)
         # Every rank has to pad alike, so how far its own swap has got must not matter.
         if graph := self._find_graph(step, shape, piecewise=bool(hook) or step.awaits_swap):
             inputs = self._buffers.load_into(graph.inputs, step, groups)
@@ -119,10 +128,6 @@ class ModelRunner:
         """Runs the model, and samples after each span and each draft. A CUDA graph holds this."""
         model, buffers, extensions = self._model, self._buffers, self._extensions
         token_ids = buffers.resolve(inputs)
-        embeddings = model.embed(token_ids)
-        for extension in extensions:
-            extension.before_forward(step, embeddings)
-
         # Only a chunk's last token is sampled from. The model drops the others early if it may.
         metadata, has_chunks = buffers.group_metadata(inputs), not inputs.shape.samples_every_token
         needs_all = any(extension.needs_all_hidden_states(step) for extension in extensions)
@@ -130,13 +135,19 @@ class ModelRunner:
             buffers.last_tokens(inputs, metadata) if has_chunks and not needs_all else None
         )
         context = ForwardContext(metadata, self._layer_caches, on_kv_written, last_tokens)
+        for extension in extensions:
+            context = extension.extend_context(inputs, context)
+
+        embeddings = model.embed(token_ids, context.attn_metadata)
+        for extension in extensions:
+            extension.before_forward(step, embeddings)
         hidden = self._forward(embeddings, context)
         for extension in extensions:
             extension.after_forward(step, inputs, token_ids, hidden, context)
         if has_chunks and needs_all:
             hidden = hidden[inputs.logits_indices]
 
-        logits = model.compute_logits(hidden, out=self._logits[: len(hidden)])
+        logits = model.compute_logits(hidden, self._logits[: len(hidden)], context)
         sampled = sample(logits, inputs.sampling_metadata())
         buffers.store_sampled(sampled, inputs)
         return sampled
@@ -168,7 +179,9 @@ class ModelRunner:
     def capture_graphs(self, lazily: bool = False) -> None:
         """Turns CUDA graphs on. Capturing all takes seconds; `lazily` leaves each to first use."""
         self._captured_head = self._model.head
-        shapes = model_shapes(self._buffers, self._max_tokens, self.shares_prefixes)
+        shapes = model_shapes(
+            self._buffers, self._max_tokens, self.shares_prefixes, self.max_variant
+        )
         self._graphs = CudaGraphs(self._buffers, shapes)
         if not lazily:
             self._graphs.capture_all(self._compute)
@@ -184,7 +197,10 @@ class ModelRunner:
 
     def use_cpu_graphs(self) -> None:
         """Turns CPU graphs on, and forgets any that were recorded before."""
-        self._forward = CpuGraphs(self._model, (self._buffers.block_tables,))
+        persistent = [
+            each for extension in self._extensions for each in extension.persistent_tensors
+        ]
+        self._forward = CpuGraphs(self._model, (self._buffers.block_tables, *persistent))
 
     def _add_row(self, row: int, request: Request) -> None:
         self._buffers.batch.add_row(row, request)

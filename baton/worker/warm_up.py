@@ -96,6 +96,7 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     max_rows = min(widest, runner.max_draft_step_tokens // 2) if longest > 1 else 0
     for rows in sorted({min(rows, max_rows) for rows in (1, 2, max_rows)} - {0}):
         steps.append(_draft_step(layout, rows, longest))
-    for step in steps:
-        runner.launch(step).result()
+    for variant in range(runner.max_variant + 1):
+        for step in steps:
+            runner.launch(step, None, variant).result()
     runner.warm_up_extensions()

@@ -74,6 +74,7 @@ class Worker:
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         weights_bytes = sum(weight.nbytes for weight in model.parameters())
         self.layer_size_bytes = weights_bytes // len(model.attention_layers)
+        self.adapters = model.adapters
         self.implementation = model.implementation
         self.windows = flops.windows(model)
         self.limits = limits

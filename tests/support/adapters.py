@@ -1,42 +1,122 @@
-"""Has PEFT write LoRA adapters with random weights, and merge them into their base."""
+"""Has PEFT write LoRA adapters with random weights and merge them, and runs them in an engine."""
 
+import re
+import shutil
 import warnings
+from dataclasses import replace
 
 import torch
+from safetensors.torch import load_file, save_file
 
+from baton.checkpoint.lora import adapter_files
+from baton.core.request import Adapter
+from baton.engine.step import NO_ADAPTER, AdapterLoad
+from tests.support.engine import Engine, request
 from tests.support.reference import Reference
 
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TOWER = re.compile("vision|visual|projector|connector|audio")
+
+
+def _with_adapter(model, seed, options):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    model = get_peft_model(model, config)
+    torch.manual_seed(seed)
+    # PEFT starts B at zero. These weights change most tokens. A tower's stay untrained.
+    for name, weight in model.named_parameters():
+        if ".lora_" in name and not TOWER.search(name):
+            weight.data.normal_(0, weight.shape[-1] ** -0.5 if "lora_A" in name else 0.2)
+    return model
 
 
 def write_adapter(folder, base, seed=0, dtype=torch.float32, **options):
     """Writes an adapter for the checkpoint `base`. `options` are those of PEFT's `LoraConfig`."""
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
     with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(Reference(base).model, config)
-        torch.manual_seed(seed)
-        # PEFT starts B at zero. These weights change most tokens. A tower's stay untrained.
-        for name, weight in model.named_parameters():
-            if ".lora_" in name and not any(part in name for part in _TOWER_PARTS):
-                is_a = "lora_A" in name
-                weight.data.normal_(0, weight.shape[-1] ** -0.5 if is_a else 0.2)
-        model.to(dtype).save_pretrained(folder)
+        _with_adapter(Reference(base).model, seed, options).to(dtype).save_pretrained(folder)
     return folder
 
 
-_TOWER_PARTS = "vision", "visual", "projector", "connector", "audio"
-
-
-def merged_reference(base, adapter):
-    """Returns the `Reference` of PEFT's merged model."""
+def merged_reference(base, adapter, reference=None):
+    """Returns the `Reference` of PEFT's merged model. It changes `reference`, if given one."""
     from peft import PeftModel
 
-    reference = Reference(base)
+    reference = reference or Reference(base)
     # An update of the embeddings is none of a tied head, while PEFT trains it.
     head = reference.model.get_output_embeddings()
     head.weight = torch.nn.Parameter(head.weight.clone())
     with warnings.catch_warnings(action="ignore"):
         reference.model = PeftModel.from_pretrained(reference.model, adapter).merge_and_unload()
     return reference
+
+
+def write_adapter_by_stored_names(folder, base, **options):
+    """Writes an adapter as PEFT did with transformers 4, whose modules had the checkpoint's names.
+
+    So each expert has modules of its own. Returns the `Reference` of PEFT's merged weights.
+    """
+    weights, model = load_file(base / "model.safetensors"), torch.nn.Module()
+    for name, weight in weights.items():
+        if weight.ndim == 2 and ".layers." in name and not TOWER.search(name):
+            *path, leaf, _ = name.split(".")
+            parent = model
+            for part in path:
+                parent = parent._modules.setdefault(part, torch.nn.Module())
+            parent.add_module(leaf, torch.nn.Linear(*reversed(weight.shape), bias=False))
+            parent._modules[leaf].weight.data = weight
+    with warnings.catch_warnings(action="ignore"):
+        adapted = _with_adapter(model, 0, options)
+        adapted.save_pretrained(folder)
+    merged = shutil.copytree(base, folder / "merged")
+    save_file(weights | adapted.merge_and_unload().state_dict(), merged / "model.safetensors")
+    return Reference(merged)
+
+
+def read_adapter(folder):
+    return [path.read_bytes() for path in adapter_files(folder)]
+
+
+class AdaptedEngine(Engine):
+    """An engine with a slot for each of some adapters. A request names one by its index."""
+
+    def __init__(self, base, adapters, **options):
+        super().__init__(base, max_loras=len(adapters), **options)
+        for index, folder in enumerate(adapters):
+            self.model.adapters.add(f"{index:064x}", *read_adapter(folder))
+        loads, slots, launch = (
+            [AdapterLoad(i, f"{i:064x}") for i in range(len(adapters))],
+            {},
+            self.runner.launch,
+        )
+
+        def with_slots(step):
+            for row, new in step.new_sequences:
+                slots[row] = int(new.adapter.name) if new.adapter else NO_ADAPTER
+            by_span = tuple(slots[span.row] for span in step.spans)
+            step = replace(step, adapter_loads=tuple(loads), adapter_slots=by_span)
+            loads.clear()
+            return launch(step)
+
+        self.runner.launch = with_slots
+
+    def check(self, prompts, references, max_tokens=6, **options):
+        """Runs each prompt with the base and each adapter, and compares with their `references`."""
+        cases = [(prompt, index) for prompt in prompts for index in range(len(references))]
+        requests = [
+            adapted_request(prompt, index - 1, max_tokens, top_logprobs=3)
+            for prompt, index in cases
+        ]
+        answers = self.run(*requests, **options)
+        for (prompt, index), answer in zip(cases, answers, strict=True):
+            assert len(answer.tokens) == max_tokens
+            references[index].assert_scores(prompt, answer.tokens)
+        first_scores = {answer.tokens[0].logprobs.chosen for answer in answers}
+        assert len(first_scores) == len(answers), "an adapter changes nothing"
+        return answers
+
+
+def adapted_request(prompt, index, max_tokens, **params):
+    """Returns a request for an `AdaptedEngine`'s adapter, or for the base if `index` is -1."""
+    adapter = Adapter(str(index), f"{index:064x}") if index >= 0 else None
+    return replace(request(prompt, max_tokens, **params), adapter=adapter)

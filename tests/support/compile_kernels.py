@@ -173,6 +173,42 @@ def compile_layer_options(is_hopper):
     fp8_moe.fp8_fused_moe(x, *(fp8_weight(*shape) for shape in shapes), topk, None, options)
 
 
+def compile_lora():
+    """Compiles for Llama-3.1-8B's merged projections, an embedding, MLA's heads and experts."""
+    from baton.kernels.cuda import fp8_activations, lora, lora_pairs
+    from baton.kernels.lora_types import LoraBatch, LoraLayer, LoraSlots
+
+    qkv, gate_up = (
+        LoraLayer(0, 1, 4096, (4096, 1024, 1024), True),
+        LoraLayer(3, 1, 4096, (14336, 14336), True),
+    )
+    for tokens, tile, max_rank in (64, 16, 16), (128, 16, 64), (8192, 64, 16), (8192, 64, 64):
+        slots = LoraSlots(torch.empty(8, 1 << 20), ints(8, 5, 3).long(), max_rank)
+        batch, x = (
+            LoraBatch(slots, ints(tokens), ints(12), ints(12, tile)),
+            torch.empty(tokens, 4096),
+        )
+        for inputs in x, fp8_activations.quantize_per_token(x):
+            lora.add_lora(torch.empty(tokens, 6144), inputs, qkv, batch)
+        lora.add_lora_and_gate(torch.empty(tokens, 2 * 14336), x, gate_up, batch, SILU)
+    for tokens, tile in (64, 16), (8192, 64):
+        batch, x = (
+            LoraBatch(slots, ints(tokens), ints(12), ints(12, tile)),
+            torch.empty(tokens, 4096),
+        )
+        lora.add_lora(x, ints(tokens), LoraLayer(0, 1, 128256, (4096,)), batch)
+        lora.add_lora(
+            torch.empty(tokens, 256).float(), x.float(), LoraLayer(0, 1, 4096, (256,), True), batch
+        )
+        heads = torch.empty(tokens, 16, 512), torch.empty(tokens, 16, 128)
+        lora.add_lora(*heads, LoraLayer(0, 16, 128, (512,)), batch)
+    pairs, experts = (
+        lora_pairs.group_pairs(batch, ints(tokens, 8), 128),
+        LoraLayer(0, 128, 4096, (768, 768)),
+    )
+    lora.add_lora_and_gate(torch.empty(8 * tokens, 2 * 768), x, experts, pairs, SILU)
+
+
 def compile_mla():
     """Compiles for DeepSeek-V3's sizes, whole and on one of 8 ranks."""
     from baton.kernels.cuda.mla import mla_attention
@@ -255,6 +291,7 @@ if __name__ == "__main__":
         compile_small_batches()
     compile_moe()
     compile_layer_options(is_hopper=sys.argv[1] == "90")
+    compile_lora()
     compile_mla()
     compile_prefill_attention()
     compile_shared_prefixes()

@@ -27,6 +27,7 @@ from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
 from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
+from baton.models.lora import AdapterStore
 from baton.multimodal.idefics3 import Idefics3Processor
 from baton.node.event_bus import EventBus
 from baton.node.events import PrepareSequence, PreprocessDone, Received
@@ -140,6 +141,8 @@ class Engine:
         max_drafts=0,
         draft=None,
         model_impl=ModelImpl.AUTO,
+        max_loras=0,
+        max_lora_rank=16,
     ):
         """It takes a speculator only with `max_drafts`, `with_mtp` or `draft`: (method, folder)."""
         method, draft_folder = draft or ("mtp" if with_mtp else "ngram", None)
@@ -158,6 +161,11 @@ class Engine:
         settings = EngineSettings(
             dtype=DType.FLOAT32, block_size=8, speculative_config=self.speculation
         )
+        if max_loras:
+            model.adapters = AdapterStore(model, max_lora_rank)
+            settings = replace(
+                settings, enable_lora=True, max_loras=max_loras, max_lora_rank=max_lora_rank
+            )
         layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
         self._layout = layout = layout.in_fp8() if fp8 else layout
         self._groups, shard = len(layout.groups), model.group.shard

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from baton.kernels import sampling
+from baton.kernels import lora, sampling
 from baton.kernels.attention.torch_backend import TorchBackend
 from baton.kernels.reference import reference_kernels
 from baton.layers import moe
@@ -25,6 +25,8 @@ _KERNELS = [
     *((TorchBackend, name) for name in ("write_kv", "attend", "write_latent_kv", "attend_latent")),
     (moe, "select_experts"),
     (unquantized, "fused_moe"),
+    (unquantized, "grouped_linear"),
+    (lora, "add_lora_reference"),
     (sampling, "sample_reference"),
 ]
 

@@ -54,6 +54,46 @@ def _grouped_gemm(
     tl.store(out + pair[:, None] * T.outputs + at, acc, is_real[:, None] & (at < T.outputs))
 
 
+def grouped_linear(
+    x: Activations,
+    weight: Fp8Weight,
+    biases: Tensor | None,
+    grouped: tuple[Tensor, Tensor],
+    topk: TopK,
+    **overrides: int,
+) -> Tensor:
+    """Multiplies each pair's row by its expert's weight, given `group_pairs_by_expert`."""
+    if isinstance(x, Tensor) and weight.quantize_activations:
+        x = quantize_per_token(x)
+    (data, x_scales), (experts, outputs, inputs) = data_and_scales(x), weight.data.shape
+    pairs = topk.ids.numel()
+    tile_tokens = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
+    config = fp8_tile_config(
+        outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=False
+    )
+    config = config._replace(**overrides)
+    max_tiles = min(pairs, experts + pairs // config.columns)
+    out = data.new_empty(pairs, config.outputs, dtype=x.dtype)
+    _grouped_gemm[max_tiles * config.output_tiles,](
+        out,
+        data,
+        x_scales,
+        weight.data,
+        weight.scales,
+        biases,
+        *grouped,
+        len(topk.ids),
+        *weight.scales.shape[:2],
+        triton.next_power_of_2(experts),
+        pairs // len(x),
+        config.output_tiles,
+        config,
+        num_warps=config.warps,
+        launch_pdl=USE_PDL,
+    )
+    return out
+
+
 def fp8_fused_moe(
     x: Tensor,
     gate_up: Fp8Weight,
@@ -64,44 +104,12 @@ def fp8_fused_moe(
     **overrides: int,
 ) -> Tensor:
     """Implements `baton.kernels.moe.fp8_fused_moe`. `overrides` applies to both tile configs."""
-    experts, pairs = len(down.data), topk.ids.numel()
-    expert_pairs, counts = group_pairs_by_expert(topk, experts)
-    tile_tokens = 16 if pairs <= 8 * experts else 64 if pairs <= 64 * experts else 128
-
-    def grouped_gemm(rows: Activations, weight: Fp8Weight, biases: Tensor | None) -> Tensor:
-        (data, x_scales), (outputs, inputs) = data_and_scales(rows), weight.data.shape[1:]
-        config = fp8_tile_config(
-            outputs, inputs, weight.group_size, tile_tokens, data.itemsize, may_fold=False
-        )
-        config = config._replace(**overrides)
-        max_tiles = min(pairs, experts + pairs // config.columns)
-        out = x.new_empty(pairs, config.outputs)
-        _grouped_gemm[max_tiles * config.output_tiles,](
-            out,
-            data,
-            x_scales,
-            weight.data,
-            weight.scales,
-            biases,
-            expert_pairs,
-            counts,
-            len(x),
-            *weight.scales.shape[:2],
-            triton.next_power_of_2(experts),
-            pairs // len(rows),
-            config.output_tiles,
-            config,
-            num_warps=config.warps,
-            launch_pdl=USE_PDL,
-        )
-        return out
-
-    gate_and_up = grouped_gemm(
-        quantize_per_token(x) if gate_up.quantize_activations else x, gate_up, options.gate_up_bias
-    )
+    grouped = group_pairs_by_expert(topk, len(down.data))
+    gate_and_up = grouped_linear(x, gate_up, options.gate_up_bias, grouped, topk, **overrides)
     intermediate = (
         quantize_per_token(gate_and_up, options.activation)
         if down.quantize_activations
         else act_and_mul(gate_and_up, options.activation)
     )
-    return sum_pairs(grouped_gemm(intermediate, down, options.down_bias), topk, shared)
+    outputs = grouped_linear(intermediate, down, options.down_bias, grouped, topk, **overrides)
+    return sum_pairs(outputs, topk, shared)

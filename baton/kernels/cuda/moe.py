@@ -196,6 +196,41 @@ def sum_pairs(outputs: Tensor, topk: TopK, shared: Tensor | None) -> Tensor:
     return out
 
 
+def grouped_linear(
+    x: Tensor,
+    weights: Tensor,
+    biases: Tensor | None,
+    grouped: tuple[Tensor, Tensor],
+    topk: TopK,
+    activation: GateActivation | None = None,
+    **overrides: int,
+) -> Tensor:
+    """Multiplies each pair's row by its expert's weight, given `group_pairs_by_expert`."""
+    (experts, outputs, _), pairs = weights.shape, topk.ids.numel()
+    config = _tile_config(pairs / experts, x.element_size())._replace(**overrides)
+    max_tiles = min(pairs, experts + pairs // config.pairs)
+    out = x.new_empty(pairs, outputs // 2 if activation else outputs)
+    _grouped_gemm[max_tiles * triton.cdiv(outputs, config.outputs),](
+        out,
+        x,
+        weights,
+        biases,
+        *grouped,
+        len(topk.ids),
+        *weights.shape,
+        triton.next_power_of_2(experts),
+        pairs // len(x),
+        activation,
+        config.pairs,
+        config.outputs,
+        config.inputs,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        launch_pdl=USE_PDL,
+    )
+    return out
+
+
 def fused_moe(
     x: Tensor,
     gate_up: Tensor,
@@ -206,36 +241,7 @@ def fused_moe(
     **overrides: int,
 ) -> Tensor:
     """Implements `baton.kernels.moe.fused_moe`. `overrides` replaces fields of the tile config."""
-    tokens, experts, pairs = len(x), len(down), topk.ids.numel()
-    expert_pairs, counts = group_pairs_by_expert(topk, experts)
-    config = _tile_config(pairs / experts, x.element_size())._replace(**overrides)
-    max_tiles = min(pairs, experts + pairs // config.pairs)
-
-    def grouped_gemm(
-        rows: Tensor, weights: Tensor, biases: Tensor | None, activation: GateActivation | None
-    ) -> Tensor:
-        outputs = weights.shape[1]
-        out = x.new_empty(pairs, outputs // 2 if activation else outputs)
-        _grouped_gemm[max_tiles * triton.cdiv(outputs, config.outputs),](
-            out,
-            rows,
-            weights,
-            biases,
-            expert_pairs,
-            counts,
-            tokens,
-            *weights.shape,
-            triton.next_power_of_2(experts),
-            pairs // len(rows),
-            activation,
-            config.pairs,
-            config.outputs,
-            config.inputs,
-            num_warps=config.warps,
-            num_stages=config.stages,
-            launch_pdl=USE_PDL,
-        )
-        return out
-
-    intermediate = grouped_gemm(x, gate_up, options.gate_up_bias, options.activation)
-    return sum_pairs(grouped_gemm(intermediate, down, options.down_bias, None), topk, shared)
+    grouped, (activation, gate_up_bias, down_bias) = group_pairs_by_expert(topk, len(down)), options
+    gated = grouped_linear(x, gate_up, gate_up_bias, grouped, topk, activation, **overrides)
+    outputs = grouped_linear(gated, down, down_bias, grouped, topk, None, **overrides)
+    return sum_pairs(outputs, topk, shared)

@@ -28,3 +28,10 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
         )
+
+
+@triton.jit
+def pdl_release() -> None:
+    """Lets the next kernel start before this one waits. That one must expect it."""
+    if _USE_PDL:
+        cuda.gdc_launch_dependents()

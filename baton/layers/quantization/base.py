@@ -52,6 +52,12 @@ class QuantMethod(ABC):
         weight = layer.get_parameter(name)
         return {weight.dtype: weight.numel()}
 
+    @abstractmethod
+    def apply_pairs(
+        self, layer: nn.Module, name: str, x: Tensor, topk: TopK, biases: Tensor | None
+    ) -> Tensor:
+        """Returns the `grouped_linear` of one weight of `Experts`, for a LoRA update to follow."""
+
     # A format may override these two, to fuse kernels.
 
     def apply_gated(

@@ -11,6 +11,7 @@ from baton.core.errors import BatonError
 from baton.core.units import ceil_div
 from baton.kernels import fp8_linear as kernels
 from baton.kernels.fp8_types import E4M3, Activations, Fp8Weight
+from baton.kernels.grouped_linear import fp8_grouped_linear
 from baton.kernels.layer_options import ExpertOptions, GateActivation, Update
 from baton.kernels.metadata import TopK
 from baton.kernels.moe import fp8_fused_moe
@@ -91,6 +92,11 @@ class Fp8Method(QuantMethod):
         gate_up = self._weight(layer, "gate_up_proj", self._accepts_fp8)
         down = self._weight(layer, "down_proj", self._accepts_fp8)
         return fp8_fused_moe(x, gate_up, down, topk, shared, options)
+
+    def apply_pairs(
+        self, layer: nn.Module, name: str, x: Tensor, topk: TopK, biases: Tensor | None
+    ) -> Tensor:
+        return fp8_grouped_linear(x, self._weight(layer, name, self._accepts_fp8), topk, biases)
 
     def add_rms_norm(
         self, residual: Tensor, update: Update | None, weight: Tensor, eps: float, offset: float

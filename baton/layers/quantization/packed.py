@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from baton.checkpoint.quantization.formats import NumberType, PackedFormat
 from baton.kernels.fp8_types import Activations
+from baton.kernels.grouped_linear import packed_grouped_linear
 from baton.kernels.layer_options import ExpertOptions, GateActivation
 from baton.kernels.metadata import TopK
 from baton.kernels.moe import packed_fused_moe
@@ -97,6 +98,11 @@ class PackedMethod(QuantMethod):
     ) -> Tensor:
         gate_up, down = self.weight(layer, "gate_up_proj"), self.weight(layer, "down_proj")
         return packed_fused_moe(x, gate_up, down, topk, shared, options)
+
+    def apply_pairs(
+        self, layer: nn.Module, name: str, x: Tensor, topk: TopK, biases: Tensor | None
+    ) -> Tensor:
+        return packed_grouped_linear(x, self.weight(layer, name), topk, biases)
 
     def weight(self, layer: nn.Module, name: str) -> PackedWeight:
         names = self._parameter_names[name]

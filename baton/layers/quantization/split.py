@@ -70,6 +70,11 @@ class SplitMethod(QuantMethod):
     ) -> Tensor:
         raise TypeError("experts are never split")
 
+    def apply_pairs(
+        self, layer: nn.Module, name: str, x: Tensor, topk: TopK, biases: Tensor | None
+    ) -> Tensor:
+        raise TypeError("experts are never split")
+
     def _with_modules(self, layer: nn.Module) -> Iterator[tuple[Part, nn.Module]]:
         return zip(self._parts, cast(nn.ModuleList, layer.parts), strict=True)
 

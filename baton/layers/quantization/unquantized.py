@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from baton.kernels.fp8_types import Activations
+from baton.kernels.grouped_linear import grouped_linear
 from baton.kernels.layer_options import ExpertOptions, GateActivation
 from baton.kernels.linear import gated_linear, linear
 from baton.kernels.metadata import TopK
@@ -51,6 +52,11 @@ class UnquantizedMethod(QuantMethod):
     ) -> Tensor:
         gate_up, down = cast(Tensor, layer.gate_up_proj), cast(Tensor, layer.down_proj)
         return fused_moe(x, gate_up, down, topk, shared, options)
+
+    def apply_pairs(
+        self, layer: nn.Module, name: str, x: Tensor, topk: TopK, biases: Tensor | None
+    ) -> Tensor:
+        return grouped_linear(x, getattr(layer, name), topk, biases)
 
 
 UNQUANTIZED = UnquantizedMethod()  # it has no state, so all layers share it

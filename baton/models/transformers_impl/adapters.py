@@ -5,6 +5,7 @@ overrides `__call__`, and its weights keep their names.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,15 @@ from baton.layers.attention import GroupedQueryAttention
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
+from baton.layers.lora import (
+    LoraBatch,
+    LoraEntries,
+    LoraLayer,
+    LoraPiece,
+    LoraTarget,
+    NamedTargets,
+    add_lora,
+)
 from baton.layers.mlp import GateActivation, GatedMLP
 from baton.layers.moe import Experts, TopK
 from baton.layers.norm import RMSNorm
@@ -46,7 +56,7 @@ class LinearAdapter(Adapter, Linear):
         inputs = self.inputs
         if self.in_features > inputs.size:
             x = x[:, inputs.local.start : inputs.local.stop]
-        y = self.forward(x.contiguous())
+        y = self.forward(x.contiguous(), context.attn_metadata)
         if inputs.size < inputs.full_size:
             return self._group.all_reduce(y)
         if self.out_features > self.outputs.size:
@@ -84,7 +94,7 @@ class EmbeddingAdapter(Adapter, Embedding):
         return super().__call__(token_ids[..., None])
 
     def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
-        embeddings = self.forward(x[:, 0])
+        embeddings = self.forward(x[:, 0], context.attn_metadata)
         scale = self._scales[embeddings.dtype]
         return embeddings if scale == 1 else embeddings * scale
 
@@ -160,7 +170,9 @@ class ExpertsAdapter(BlockAdapter, Experts):
     def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
         ids, weights = routing
         topk = TopK(ids.int().contiguous(), weights.float().contiguous())
-        return self.group.all_reduce(self.forward(x.contiguous(), topk, None))
+        return self.group.all_reduce(
+            self.forward(x.contiguous(), topk, None, context.attn_metadata)
+        )
 
 
 class DenseExperts(Adapter):
@@ -176,6 +188,17 @@ class DenseExperts(Adapter):
         self._apply_gate = cast(Callable[[Tensor], Tensor], original._apply_gate)
         self.num_experts, rows, columns = self.get_parameter("down_proj").shape
         self.in_features = self.out_features = columns if self._is_transposed else rows
+        self._lora: dict[str, LoraLayer] = {}  # by parameter
+
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        def split(entry: int, a: Tensor, b: Tensor) -> list[LoraPiece]:
+            return [LoraPiece(entry, a, b)]
+
+        for name in "gate_up_proj", "down_proj":
+            experts, inputs, outputs = self._matrices(name).shape
+            self._lora[name] = layer = entries.add(inputs, outputs, matrices=experts)
+            target = LoraTarget((experts, outputs, inputs), partial(split, layer.first_entry))
+            yield f"{path}.{name}", target._replace(is_routed=True)
 
     def flops_per_token(self) -> dict[torch.dtype, int]:
         gate_up, down = map(self.get_parameter, ("gate_up_proj", "down_proj"))
@@ -183,14 +206,23 @@ class DenseExperts(Adapter):
 
     def compute(self, context: ForwardContext, x: Tensor, *routing: Tensor) -> Tensor:
         ids, weights = routing
-        gated = self._apply_gate(self._project("gate_up_proj", x))
-        outputs = self._project("down_proj", gated)  # [experts, tokens, hidden]
+        lora = context.attn_metadata.lora
+        gated = self._apply_gate(self._project("gate_up_proj", x, lora))
+        outputs = self._project("down_proj", gated, lora)  # [experts, tokens, hidden]
         tokens = torch.arange(len(x), device=x.device)[:, None]
         return (outputs[ids, tokens] * weights[..., None]).sum(1).to(x.dtype)
 
-    def _project(self, name: str, x: Tensor) -> Tensor:
-        weight, bias = self.get_parameter(name), self._parameters.get(f"{name}_bias")
-        product = torch.bmm(
-            x.expand(self.num_experts, -1, -1), weight if self._is_transposed else weight.mT
+    def _matrices(self, name: str) -> Tensor:
+        """Returns a view of a weight: [experts, inputs, outputs]."""
+        weight = self.get_parameter(name)
+        return weight if self._is_transposed else weight.mT
+
+    def _project(self, name: str, x: Tensor, lora: LoraBatch | None) -> Tensor:
+        x, bias = (
+            x.contiguous().expand(self.num_experts, -1, -1),
+            self._parameters.get(f"{name}_bias"),
         )
+        product = torch.bmm(x, self._matrices(name))
+        if self._lora and lora and lora.adapts_experts:  # as if each expert were a head
+            add_lora(product.transpose(0, 1), x.transpose(0, 1), self._lora[name], lora)
         return product if bias is None else product + bias[:, None]

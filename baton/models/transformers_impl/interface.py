@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from baton.layers.context import ForwardContext
+from baton.layers.lora import LoraBatch
 
 ATTENTION = "baton"  # transformers builds no mask for it, and so reads no position on the host
 MASKED_ATTENTION = "baton_masked"  # gets a `DescribedMask`
@@ -69,6 +70,7 @@ class Pass(ABC):
     """One forward pass through transformers' model, which does the parts that are Baton's."""
 
     hidden: Tensor | None = None  # the input of the LM head: [tokens, hidden]
+    lora: LoraBatch | None = None
 
     def run(self, model: nn.Module, token_ids: Tensor, positions: Tensor | None) -> Any:
         """Runs the tokens as one row, and returns transformers' output."""

@@ -15,6 +15,8 @@ from baton.layers.attention import AttentionBase, PagedAttention
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
+from baton.layers.lora import LoraEntries, NamedTargets
+from baton.layers.mlp import AttentionMetadata
 from baton.layers.moe import Experts
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.registry import QuantMethodSelector
@@ -33,6 +35,7 @@ from baton.models.transformers_impl.adapters import (
 from baton.models.transformers_impl.dry_run import DryRun, random_weights
 from baton.models.transformers_impl.inspection import inspect
 from baton.models.transformers_impl.interface import Adapter, AttentionCall, Pass
+from baton.models.transformers_impl.lora import LoraSupport
 from baton.models.transformers_impl.names import WeightNames
 from baton.models.transformers_impl.refusal import UnsupportedModelError, failing_as, refusing
 from baton.models.transformers_impl.sharding import shard_model
@@ -85,6 +88,7 @@ class TransformersModel(CausalLM):
         self._logit_scaler = found.logit_scaler
         self._read_directly = found.sample.torch_calls.read
         self._inspected = found.sample.torch_calls.inspected
+        self._lora_support = LoraSupport(found.sample, len(found.positions))
         calls = found.sample.attention_calls
         self._attention_blocks = {
             call.module: spec for call, spec in zip(calls, found.specs, strict=True)
@@ -165,6 +169,9 @@ class TransformersModel(CausalLM):
             ):
                 layer.quantize(selector, path)
 
+    def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
+        return self._lora_support.enable_lora(self, entries)
+
     def weight_name(self, stored: str) -> str:
         if stored.startswith(_PREFIX) or stored in self._head_names.values():
             return stored
@@ -203,7 +210,7 @@ class TransformersModel(CausalLM):
     def attention_layers(self) -> list[AttentionBase]:
         return sorted(super().attention_layers, key=lambda layer: layer.layer_index)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
+    def embed(self, token_ids: Tensor, batch: AttentionMetadata | None = None) -> Tensor:
         """Returns the ids. transformers embeds them itself, since some models read them twice."""
         return token_ids
 
@@ -215,8 +222,10 @@ class TransformersModel(CausalLM):
             return step.hidden.index_select(0, context.last_tokens.logits_indices)
         return step.hidden.contiguous()
 
-    def compute_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        logits = super().compute_logits(hidden, out)
+    def compute_logits(
+        self, hidden: Tensor, out: Tensor | None = None, context: ForwardContext | None = None
+    ) -> Tensor:
+        logits = super().compute_logits(hidden, out, context)
         if self.head_bias is not None:
             logits += self.head_bias
         return self._logit_scaler.forward(logits)
@@ -290,6 +299,7 @@ class _Step(Pass):
         self, context: ForwardContext, layers: list[PagedAttention], group: TensorParallelGroup
     ) -> None:
         self._context, self._layers, self._group = context, iter(layers), group
+        self.lora = context.attn_metadata.lora
 
     def attend(self, call: AttentionCall) -> Tensor:
         layer, shard = next(self._layers), self._group.shard

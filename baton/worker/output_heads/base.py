@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.core.request import PromptOutput, Request, SamplingParams
 from baton.engine.step import Span
+from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 
 PendingPromptOutput = Callable[[], PromptOutput]  # to call once the step is done
@@ -24,5 +25,8 @@ class OutputHead(ABC):
     def __init__(self, model: CausalLM, request: Request) -> None: ...
 
     @abstractmethod
-    def forward(self, span: Span, hidden: Tensor) -> PendingPromptOutput:
-        """Queues the work on `hidden`, [span.size, hidden], and the copy to the host."""
+    def forward(self, span: Span, hidden: Tensor, context: ForwardContext) -> PendingPromptOutput:
+        """Queues the work on `hidden`, [span.size, hidden], and the copy to the host.
+
+        `context` is for computing the logits of those rows.
+        """

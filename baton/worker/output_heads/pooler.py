@@ -5,6 +5,7 @@ from torch import Tensor
 
 from baton.core.request import PoolingType, PromptOutput, Request, SamplingParams
 from baton.engine.step import Span
+from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 from baton.worker.output_heads.base import OutputHead, PendingPromptOutput
 
@@ -20,7 +21,7 @@ class Pooler(OutputHead):
         self._is_mean = request.params.pooling is PoolingType.MEAN
         self._sum: Tensor | float = 0.0
 
-    def forward(self, span: Span, hidden: Tensor) -> PendingPromptOutput:
+    def forward(self, span: Span, hidden: Tensor, context: ForwardContext) -> PendingPromptOutput:
         if self._is_mean:
             earlier = self._sum if span.start else 0.0  # a preempted prompt starts again
             self._sum = earlier + hidden.sum(0, dtype=torch.float32)

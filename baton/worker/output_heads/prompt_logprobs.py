@@ -5,6 +5,7 @@ from torch import Tensor
 
 from baton.core.request import PromptOutput, Request, SamplingParams
 from baton.engine.step import Span
+from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 from baton.worker.device_copy import to_device
 from baton.worker.logprobs import LogprobsTensors
@@ -23,12 +24,16 @@ class PromptLogprobs(OutputHead):
     def __init__(self, model: CausalLM, request: Request) -> None:
         self._model, self._request = model, request
 
-    def forward(self, span: Span, hidden: Tensor) -> PendingPromptOutput:
+    def forward(self, span: Span, hidden: Tensor, context: ForwardContext) -> PendingPromptOutput:
         request, batches = self._request, []
         first, end = span.start + 1, min(span.start + span.size + 1, request.prompt_len)
         for start in range(first, end, _BATCH_TOKENS):
             ids = np.array(request.token_ids[start : min(start + _BATCH_TOKENS, end)], np.int64)
-            logits = self._model.compute_logits(hidden[start - first :][: len(ids)])
+            rows, own = (
+                hidden[start - first :][: len(ids)],
+                context.narrow_logits(start - first, len(ids)),
+            )
+            logits = self._model.compute_logits(rows, None, own)
             num_top = [request.params.prompt_logprobs] * len(ids)
             batches.append(LogprobsTensors(logits, to_device(ids, hidden.device), num_top))
         return lambda: PromptOutput(

@@ -1,5 +1,6 @@
 """Runs the output heads that the requests in a step have asked for."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from math import isfinite, isnan
@@ -55,9 +56,14 @@ class OutputHeadRunner(RunnerExtension):
     ) -> None:
         if spans := self._prompt_spans(step):
             offsets = [0, *accumulate(span.size for span in step.spans)]
+            context = replace(context, logits_lora=context.attn_metadata.lora)  # of every token
             for index, span in spans.items():
                 head, _ = self._heads[span.row]
-                self._pending[index] = head.forward(span, hidden[offsets[index] :][: span.size])
+                rows, own = (
+                    hidden[offsets[index] :][: span.size],
+                    context.narrow_logits(offsets[index], span.size),
+                )
+                self._pending[index] = head.forward(span, rows, own)
 
     def take_output(self) -> PendingOutput | None:
         pending, self._pending = self._pending, {}

@@ -11,8 +11,10 @@ from baton.core.settings import Device, DType
 from baton.core.speculation import uses_mtp
 from baton.distributed.cuda_driver import pairs_without_peer_access
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.models.base import CausalLM
 from baton.models.draft_loader import build_draft_on_meta
 from baton.models.loader import build_on_meta, check_index, weight_size_bytes
+from baton.models.lora_targets import planned_slots_bytes
 from baton.worker.device_selection import check_fp8, choose_device, choose_dtype
 from baton.worker.memory_profile import kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child
@@ -42,7 +44,7 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
         transports=tuple(
             transports.candidates(spec.transfer.cache_transfer_protocol, transport_config)
         ),
-        weights_bytes=weight_size_bytes(model, getattr(torch, dtype)) + draft_bytes,
+        weights_bytes=_held_bytes(model, spec, dtype) + draft_bytes,
         shard_bytes={
             size: _shard_bytes(spec, size, max_len, dtype) + draft_bytes for size in spec.sizes
         },
@@ -59,7 +61,13 @@ def _shard_bytes(spec: ProbeSpec, size: int, max_len: int, dtype: DType) -> int:
     group = TensorParallelGroup(replace(spec.engine, tensor_parallel_size=size).shard(0))
     with_mtp = uses_mtp(spec.engine.speculative_config)
     model = build_on_meta(spec.config, max_len, torch.device("cpu"), group, with_mtp)
-    return weight_size_bytes(model, getattr(torch, dtype))
+    return _held_bytes(model, spec, dtype)
+
+
+def _held_bytes(model: CausalLM, spec: ProbeSpec, dtype: DType) -> int:
+    """Returns the size of a rank's weights, with its slots for LoRA adapters."""
+    slots_bytes = planned_slots_bytes(model, replace(spec.engine, dtype=dtype))
+    return weight_size_bytes(model, getattr(torch, dtype)) + slots_bytes
 
 
 def _gpu_memories() -> tuple[DeviceMemory, ...]:
