@@ -235,7 +235,7 @@ class ModelSettings:
     load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy uses random weights.")
     quantization: Quantization = flag(
         Quantization.NONE,
-        "fp8 quantizes the layers' weights as they load. FP8 checkpoints need no flag.",
+        "fp8 quantizes the layers' weights as they load. Quantized checkpoints need no flag.",
         short="-q",
     )
     model_impl: ModelImpl = flag(

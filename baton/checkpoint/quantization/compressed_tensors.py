@@ -5,7 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
-from baton.checkpoint.quantization.fields import Fp8Block, GroupSize, Pattern, group_size_or_none
+from baton.checkpoint.quantization.fields import (
+    Fp8Block,
+    GroupSize,
+    Pattern,
+    Unsupported,
+    group_size_or_none,
+)
 from baton.checkpoint.quantization.formats import (
     MXFP4_GROUP_SIZE,
     NVFP4_GROUP_SIZE,
@@ -67,6 +73,14 @@ class _IntWeights(BaseModel):
     # With "weight" and "static", the order mattered only while the weights were quantized.
     actorder: Literal["group", "dynamic", "weight", "static"] | bool | None = None
 
+    @model_validator(mode="after")
+    def _check_granularity(self) -> Self:
+        if (self.strategy == "group") != bool(group_size_or_none(self.group_size)):
+            raise ValueError(
+                f"the strategy {self.strategy!r} cannot have group_size {self.group_size}"
+            )
+        return self
+
     def weight_format(self, quantizes_activations: bool) -> WeightFormat:
         group_size = group_size_or_none(self.group_size)
         return PackedFormat(
@@ -107,8 +121,8 @@ class _Sparsity(BaseModel):
 class CompressedTensorsConfig(BaseModel):
     quant_method: Literal["compressed-tensors"]
     sparsity_config: _Sparsity | None = None
-    moe_sparsity_config: None = None
-    transform_config: dict[str, JsonValue] | None = Field(None, max_length=0)
+    moe_sparsity_config: Unsupported = None
+    transform_config: Unsupported = None
     config_groups: dict[str, _ConfigGroup] = Field(min_length=1)
     format: Literal[_Format, "mixed-precision"]
     ignore: list[Pattern] | None = None

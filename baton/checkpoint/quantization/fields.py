@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, JsonValue
 
 _GROUP_SIZE_MULTIPLE = 16
 
@@ -22,6 +22,13 @@ def _check_group_size(size: int) -> int:
     return size
 
 
+def _check_unset(value: JsonValue) -> JsonValue:
+    if value:
+        raise ValueError("it changes what the layers compute, in a way that is not supported")
+    return value
+
+
+Unsupported = Annotated[JsonValue, AfterValidator(_check_unset)]
 Pattern = Annotated[str, AfterValidator(_check_regex)]
 GroupSize = Annotated[int, AfterValidator(_check_group_size)]  # of integer weights
 Fp8Block = tuple[Literal[128], Literal[128]]

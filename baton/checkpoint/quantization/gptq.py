@@ -5,11 +5,19 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel
 
-from baton.checkpoint.quantization.fields import LOWER_CASE, GroupSize, Pattern, group_size_or_none
+from baton.checkpoint.quantization.fields import (
+    LOWER_CASE,
+    GroupSize,
+    Pattern,
+    Unsupported,
+    group_size_or_none,
+)
 from baton.checkpoint.quantization.formats import Layout, NumberType, PackedFormat
 from baton.checkpoint.quantization.scheme import QuantScheme, Rule, for_all_modules
+
+_Format = Annotated[Literal["gptq", "gptq_v2"], LOWER_CASE]
 
 
 class Overrides(BaseModel):
@@ -27,10 +35,9 @@ class GptqModelKeys(BaseModel):
 
     dynamic: dict[Pattern, Overrides] | None = None
     pack_dtype: Literal["int32"] = "int32"
-    # With any of these, the weights alone do not say what a layer computes.
-    rotation: None = None
-    activation: None = None
-    adapter: None = None
+    rotation: Unsupported = None
+    activation: Unsupported = None
+    adapter: Unsupported = None
 
     @abstractmethod
     def _format(self, overrides: Overrides) -> PackedFormat: ...
@@ -49,9 +56,8 @@ class GptqConfig(GptqModelKeys):
     sym: bool = True
     desc_act: bool = False
     static_groups: bool = False  # the groups were fixed before the inputs were reordered
-    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], LOWER_CASE] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
-    )
+    checkpoint_format: _Format | None = None
+    format: _Format = "gptq"  # its later name
     is_marlin_format: Literal[False] = False
     modules_in_block_to_quantize: list[list[str]] | None = None
 
@@ -66,7 +72,7 @@ class GptqConfig(GptqModelKeys):
         own = self.model_copy(update=overrides.model_dump(exclude_none=True))
         group_size = group_size_or_none(own.group_size)
         return PackedFormat(
-            Layout(self.checkpoint_format),
+            Layout(self.checkpoint_format or self.format),
             NumberType.integer(own.bits),
             group_size,
             has_zero_points=not own.sym,
