@@ -1,6 +1,6 @@
 """The C++ kernels and socket loops in csrc/, which run without the GIL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +35,51 @@ def fp8_linear(
     /,
 ) -> None: ...
 def dequantize(out: _Buffer, data: _Buffer, scales: _Buffer, group_size: int, /) -> None: ...
+def packed_linear(
+    out: _Buffer, x: _Buffer, weight: PackedWeight, bias: _Buffer | None, /
+) -> None: ...
+def packed_dequantize(out: _Buffer, weight: PackedWeight, /) -> None: ...
+def packed_experts(
+    out: _Buffer,
+    x: _Buffer,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    ids: _Buffer,
+    weights: _Buffer,
+    shared: _Buffer | None,
+    gate_up_bias: _Buffer | None,
+    down_bias: _Buffer | None,
+    alpha: float,
+    beta: float,
+    up_offset: float,
+    limit: float,
+    /,
+) -> None: ...
+def select_experts(
+    ids: _Buffer,
+    weights: _Buffer,
+    logits: _Buffer,
+    correction_bias: _Buffer | None,
+    query_start_loc: _Buffer,
+    top_k: int,
+    use_sigmoid: bool,
+    renormalize: bool,
+    min_weight_sum: float,
+    scaling_factor: float,
+    num_groups: int,
+    topk_groups: int,
+    /,
+) -> None: ...
+def add_lora(
+    out: _Buffer,
+    x: _Buffer,
+    token_slots: _Buffer,
+    weights: _Buffer,
+    table: _Buffer,
+    first_entry: int,
+    output_sizes: Sequence[int],
+    /,
+) -> None: ...
 def add_rms_norm(
     out: _Buffer,
     residual: _Buffer,
@@ -97,6 +142,24 @@ def send_rows(socket: int, rows: NDArray[np.uint8], blocks: _Ints, timeout_s: fl
 def receive_rows(
     socket: int, rows: NDArray[np.uint8], blocks: _Ints, timeout_s: float, /
 ) -> None: ...
+
+class PackedWeight:
+    """The tensors of a packed matrix, or of a stack of them, checked against each other."""
+
+    def __init__(
+        self,
+        codes: _Buffer,
+        scales: _Buffer,
+        row_scales: _Buffer | None,  # FP4 has them, and integers do not
+        order: _Buffer | None,
+        bits: int,
+        group_size: int,
+        has_zero_points: bool,
+        first_column: int,
+        outputs: int,
+        inputs: int,
+        /,
+    ) -> None: ...
 
 class Tape:
     """Records the kernel calls that a function makes, to replay them on the same memory."""

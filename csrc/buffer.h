@@ -13,6 +13,7 @@ namespace baton {
 // DLPack's type code, and the bits of an element.
 enum class Type : uint16_t {
   kInt32 = 0x2000,
+  kInt64 = 0x4000,
   kUInt8 = 0x0801,
   kFloat16 = 0x1002,
   kFloat32 = 0x2002,
@@ -20,6 +21,7 @@ enum class Type : uint16_t {
 };
 
 constexpr Type type_of(const int32_t*) { return Type::kInt32; }
+constexpr Type type_of(const int64_t*) { return Type::kInt64; }
 constexpr Type type_of(const uint8_t*) { return Type::kUInt8; }
 constexpr Type type_of(const float*) { return Type::kFloat32; }
 constexpr Type type_of(const Float16*) { return Type::kFloat16; }

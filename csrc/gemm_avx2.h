@@ -28,23 +28,6 @@ struct Panel {
   int first_token, vectors;  // one or two
 };
 
-inline void transpose_square(Floats (&rows)[kLanes]) {
-  __m256 pairs[kLanes], fours[kLanes];
-  for (int i = 0; i < kLanes; i += 2) {
-    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-  }
-  for (int i = 0; i < kLanes; i += 2) {
-    const int low = i / 4 * 4 + i / 2 % 2;
-    fours[i] = _mm256_shuffle_ps(pairs[low], pairs[low + 2], 0x44);
-    fours[i + 1] = _mm256_shuffle_ps(pairs[low], pairs[low + 2], 0xee);
-  }
-  for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-    rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-  }
-}
-
 // Fills a panel. Spare lanes repeat the last token.
 template <typename T>
 BATON_HOT void pack(const Gemm<T> p, const Panel panel) {
@@ -121,13 +104,6 @@ __attribute__((noinline, flatten)) void tile(const T* weight, int64_t stride, co
   for (int i = 0; i < kSums; ++i) totals[i].lanes = sums[i];
 }
 
-// Rounds two rows to bfloat16, and puts each token's two values in one word. Sums of bfloat16
-// products need no check for NaN: a NaN's lower half is zero, so rounding leaves it as it is.
-inline Floats pair_up(Floats even, Floats odd) {
-  const Words low = round_upper(even) >> 16, high = round_upper(odd);
-  return Floats(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
-}
-
 // Writes `totals` [rows, kVectors] to the output, from `first_row` on.
 template <int kVectors, typename T>
 BATON_HOT void store(const Gemm<T> p, const Vector* totals, int first_token, int first_row,
@@ -170,13 +146,14 @@ inline void prefetch_output(const Gemm<T>& p, const Panel& panel, int first_row)
 }
 
 // Multiplies a panel with the `kTaskRows` rows from `first_row` on, or as many as are left.
+// `last_rows` are the `kTaskRows` rows of the weight that end where those do.
 template <int kVectors, typename T>
-void multiply(const Gemm<T>& p, const Panel& panel, int first_row) {
+void multiply(const Gemm<T>& p, const T* last_rows, const Panel& panel, int first_row) {
   constexpr int kRows = kSums / kVectors;
   // If the rows do not fill their tiles, the tiles start early and compute some rows in vain.
   const int rows = std::min(kTaskRows, p.outputs - first_row), spare = (kTaskRows - rows) % kRows;
   const int64_t stride = p.inputs;
-  const T* weight = p.weight + (first_row - spare) * stride;
+  const T* weight = last_rows + (kTaskRows - rows - spare) * stride;
   prefetch_output(p, panel, first_row);
   Vector totals[kTaskRows * kVectors];
   for (int row = 0; row < spare + rows; ++row) {
@@ -209,9 +186,16 @@ void gemm(const Gemm<T>& p) {
       return Panel{&packed[2 * index * p.inputs], first * kLanes, std::min(2, vectors - first)};
     };
     parallel_for(count, [&](int index) { pack(p, panel(index)); });
-    parallel_for((p.outputs + kTaskRows - 1) / kTaskRows * count, [&](int task) {
-      const Panel tokens = panel(task % count);
-      (tokens.vectors == 2 ? multiply<2, T> : multiply<1, T>)(p, tokens, task / count * kTaskRows);
+    // Rows that a reader has to unpack are multiplied with all panels in one task.
+    const int in_task = p.reader ? count : 1, row_tasks = count / in_task;
+    parallel_for((p.outputs + kTaskRows - 1) / kTaskRows * row_tasks, [&](int task) {
+      const int first_row = task / row_tasks * kTaskRows;
+      const int end_row = std::min(first_row + kTaskRows, p.outputs);
+      const T* rows = p.rows(end_row - kTaskRows, end_row);
+      for (int index = 0; index < in_task; ++index) {
+        const Panel tokens = panel(task % row_tasks + index);
+        (tokens.vectors == 2 ? multiply<2, T> : multiply<1, T>)(p, rows, tokens, first_row);
+      }
     });
     done += count;
   }

@@ -58,12 +58,11 @@ BATON_AVX512_BF16 inline void store(const Gemm<BFloat16>& p, const __m512* sums,
 
 // `ahead` moves through the weights that come next, by `stride` bytes for each four inputs.
 template <int kVectors>
-BATON_AVX512_BF16 void tile(const Gemm<BFloat16>& p, const Pairs* packed, int row, int first,
-                     const char* ahead, int stride) {
+BATON_AVX512_BF16 void tile(const Gemm<BFloat16>& p, const BFloat16* weight, const Pairs* packed,
+                            int row, int first, const char* ahead, int stride) {
   // With one vector, eight sums would wait for each other: even and odd pairs get their own.
   constexpr int kSets = kVectors == 1 ? 2 : 1;
   const int64_t inputs = p.inputs, pairs = inputs / 2;
-  const BFloat16* weight = p.weight + row * inputs;
   __m512 sums[kSets * kVectors][kRows] = {};
   for (int64_t even = 0; even < pairs; even += 2, ahead += stride) {
     __builtin_prefetch(ahead);
@@ -92,16 +91,16 @@ BATON_AVX512_BF16 void tile(const Gemm<BFloat16>& p, const Pairs* packed, int ro
   }
 }
 
-// Multiplies `kRows` rows with all the packed tokens, and meanwhile fetches the next rows.
-void multiply_rows(const Gemm<BFloat16>& p, const Pairs* packed, int vectors, int row,
-                   int first) {
+// Multiplies `kRows` rows at `weight` with all the packed tokens, and meanwhile fetches the next.
+void multiply_rows(const Gemm<BFloat16>& p, const BFloat16* weight, const Pairs* packed,
+                   int vectors, int row, int first) {
   const int tiles = (vectors + kMaxVectors - 1) / kMaxVectors;
   const int stride = (4 * kRows * sizeof(BFloat16) + tiles - 1) / tiles;
-  const char* ahead = reinterpret_cast<const char*>(p.weight + int64_t{row + kRows} * p.inputs);
+  const char* ahead = reinterpret_cast<const char*>(weight + int64_t{kRows} * p.inputs);
   for (int left = tiles, done = 0; left; --left, ahead += stride * (p.inputs / 4)) {
     const int width = (vectors - done) / left;
     const auto multiply = width == 1 ? tile<1> : width == 2 ? tile<2> : tile<3>;
-    multiply(p, packed + done * (p.inputs / 2), row, first + done * kLanes, ahead, stride);
+    multiply(p, weight, packed + done * (p.inputs / 2), row, first + done * kLanes, ahead, stride);
     done += width;
   }
 }
@@ -115,9 +114,10 @@ void gemm(const Gemm<BFloat16>& p) {
     const int count = (vectors - done) / left;
     parallel_for(count, [&](int v) { pack(p, (done + v) * kLanes, &packed[v * pairs]); });
     parallel_for(p.tasks(), [&](int task) {
-      const int end = std::min((task + 1) * kRowsInTask, p.outputs);
-      for (int row = task * kRowsInTask; row < end; row += kRows) {
-        multiply_rows(p, packed.get(), count, row, done * kLanes);
+      const int first_row = task * kRowsInTask, end = std::min(first_row + kRowsInTask, p.outputs);
+      const BFloat16* weight = p.rows(first_row, end);
+      for (int row = first_row; row < end; row += kRows, weight += int64_t{kRows} * p.inputs) {
+        multiply_rows(p, weight, packed.get(), count, row, done * kLanes);
       }
     });
     done += count;

@@ -2,17 +2,33 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "fp8_linear.h"
 #include "fused.h"
 #include "linear.h"
 #include "logits.h"
+#include "lora.h"
+#include "packed_linear.h"
 
 namespace baton {
 namespace {
 
-constexpr Kernels kKernelTable{dense::linear,   fp8::fp8_linear, fp8::dequantize,
-                               add_rms_norm,    act_and_mul,     rotate_and_store,
-                               paged_attention, widen_row,       argmax};
+constexpr Kernels kKernelTable{
+    dense::linear,
+    fp8::fp8_linear,
+    fp8::dequantize,
+    packed::packed_linear,
+    packed::packed_dequantize,
+    experts::packed_experts,
+    experts::select_experts,
+    lora::add_lora,
+    add_rms_norm,
+    act_and_mul,
+    rotate_and_store,
+    paged_attention,
+    widen_row,
+    argmax,
+};
 
 }  // namespace
 }  // namespace baton

@@ -71,9 +71,17 @@ const Kernels& selected_kernels() {
 }
 
 void bind_kernels(py::module_& module) {
+  py::class_<PackedWeight>(module, "PackedWeight")
+      .def(py::init<Buffer, Buffer, std::optional<Buffer>, std::optional<Buffer>, int, int, bool,
+                    int, int, int>());
   define_kernel(module, "linear", &Kernels::linear);
   define_kernel(module, "fp8_linear", &Kernels::fp8_linear);
   define_kernel(module, "dequantize", &Kernels::dequantize);
+  define_kernel(module, "packed_linear", &Kernels::packed_linear);
+  define_kernel(module, "packed_dequantize", &Kernels::packed_dequantize);
+  define_kernel(module, "packed_experts", &Kernels::packed_experts);
+  define_kernel(module, "select_experts", &Kernels::select_experts);
+  define_kernel(module, "add_lora", &Kernels::add_lora);
   define_kernel(module, "add_rms_norm", &Kernels::add_rms_norm);
   define_kernel(module, "act_and_mul", &Kernels::act_and_mul);
   define_kernel(module, "rotate_and_store", &Kernels::rotate_and_store);

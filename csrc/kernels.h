@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "packed_weight.h"
 #include "thread_pool.h"
 
 #if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
@@ -36,10 +37,17 @@ struct Kernels {
   using Cache = const StridedBuffer&;
   using Heads = const HeadsBuffer&;
   using OptionalHeads = const std::optional<HeadsBuffer>&;
+  using Packed = const PackedWeight&;
 
   void (*linear)(Out, In, In, Optional);
   void (*fp8_linear)(Out, In, In, In, int, Optional);
   void (*dequantize)(Out, In, In, int);
+  void (*packed_linear)(Out, In, Packed, Optional);
+  void (*packed_dequantize)(Out, Packed);
+  void (*packed_experts)(Out, In, Packed, Packed, In, In, Optional, Optional, Optional, float,
+                         float, float, float);
+  void (*select_experts)(Out, Out, In, Optional, In, int, bool, bool, float, float, int, int);
+  void (*add_lora)(Out, In, In, In, In, int, const std::vector<int>&);
   void (*add_rms_norm)(Out, Out, Optional, Optional, float, Optional, In, float, float);
   void (*act_and_mul)(Out, In, float, float, float, float);
   void (*rotate_and_store)(Heads, OptionalHeads, OptionalHeads, Cache, In, In, Optional, bool,

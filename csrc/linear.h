@@ -128,6 +128,20 @@ void multiply_as_floats(const Gemm<T>& p) {
   });
 }
 
+// Multiplies with the instruction set's GEMM. Returns false if it has none for these operands.
+template <typename T>
+bool try_gemm([[maybe_unused]] const Gemm<T>& p) {
+#if BATON_LANES == 8
+  if (p.outputs >= avx2::kTaskRows) return avx2::gemm(p), true;
+#elif BATON_LANES == 16
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const bool has_dot_product = selected_instruction_set() == InstructionSet::kAvx512Bf16;
+    if (has_dot_product) return avx512_bf16::gemm(p), true;
+  }
+#endif
+  return false;
+}
+
 void linear(const Buffer& out, const Buffer& x, const Buffer& weight,
             const std::optional<Buffer>& bias) {
   require(x.ndim() == 2 && weight.ndim() == 2 && x.shape(1) == weight.shape(1), "shapes differ");
@@ -139,15 +153,7 @@ void linear(const Buffer& out, const Buffer& x, const Buffer& weight,
     using T = std::remove_pointer_t<decltype(type)>;
     const Gemm<T> p{out.elements<T>(), x.elements<T>(), weight.elements<T>(),
                     elements_or_null<T>(bias), tokens, inputs, outputs};
-#if BATON_LANES == 8
-    if (tokens >= kMinGemmTokens && outputs >= avx2::kTaskRows) return avx2::gemm(p);
-#elif BATON_LANES == 16
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      const bool has_dot_product = selected_instruction_set() == InstructionSet::kAvx512Bf16;
-      if (tokens >= kMinGemmTokens && has_dot_product) return avx512_bf16::gemm(p);
-    }
-#endif
-    multiply_as_floats(p);
+    if (tokens < kMinGemmTokens || !try_gemm(p)) multiply_as_floats(p);
   });
 }
 

@@ -88,6 +88,27 @@ __attribute__((always_inline)) inline void transpose(Vector (&rows)[kCount]) {
   }
 }
 
+inline void transpose_square(Floats (&rows)[kLanes]) {
+#if BATON_LANES == 8
+  __m256 pairs[kLanes], fours[kLanes];
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  for (int i = 0; i < kLanes; i += 2) {
+    const int low = i / 4 * 4 + i / 2 % 2;
+    fours[i] = _mm256_shuffle_ps(pairs[low], pairs[low + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[low], pairs[low + 2], 0xee);
+  }
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
+#else
+  transpose(rows);
+#endif
+}
+
 // Returns each row's sum in its own lane. It overwrites the rows.
 inline Floats row_sums(Floats (&rows)[kLanes]) {
 #if BATON_LANES == 8  // AVX2 is slow to move lanes between a register's halves, so do that once
@@ -175,9 +196,32 @@ inline Floats load_widened(const T* from) {
   }
 }
 
+// Loads `kLanes` bytes, each into a word.
+inline Words load_bytes(const uint8_t* from) {
+#if BATON_LANES == 16
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+#elif BATON_LANES == 8
+  return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#else
+  return Words{from[0], from[1], from[2], from[3]};
+#endif
+}
+
 // Returns words whose upper halves are the values in bfloat16, to nearest with ties to even.
 inline Words round_upper(Floats values) {
   return Words(values) + 0x7fff + (Words(values) >> 16 & 1);
+}
+
+// Rounds two vectors to bfloat16, and puts each lane's two values in one word. Results of bfloat16
+// operands need no check for NaN: a NaN's lower half is zero, so rounding leaves it as it is.
+inline Floats pair_up(Floats even, Floats odd) {
+  const Words low = round_upper(even) >> 16, high = round_upper(odd);
+#if BATON_LANES == 8
+  return Floats(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
+#else
+  return Floats(low | (high & 0xffff0000u));
+#endif
 }
 
 // Stores `kLanes` floats as elements, rounded as the element's constructor does.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels import fp8_linear as fp8
+from baton.kernels import packed_cpu
 from baton.kernels import packed_linear as packed
 from baton.kernels.activation import act_and_mul_reference
 from baton.kernels.fp8_types import Fp8Weight
@@ -121,6 +122,8 @@ def packed_fused_moe(
     """Computes `fused_moe` with packed weights."""
     if uses_reference():
         return packed_fused_moe_reference(x, gate_up, down, topk, shared, options)
+    if not gate_up.has_gpu_layout and packed_cpu.prefers_native(x):
+        return packed_cpu.fused_moe(x, gate_up, down, topk, shared, options)
 
     def run_expert(rows: Tensor, expert: int) -> Tensor:
         gate_up_bias, down_bias = options.biases_of(expert)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from baton import _native
+from baton.kernels.buffers import buffer, optional_buffer
 from baton.kernels.metadata import AttentionMetadata, RoutingConfig, TopK
 from baton.kernels.reference import uses_reference
 
@@ -15,11 +17,23 @@ def select_experts(
     logits: [tokens, experts]
     correction_bias: [experts] float32. It is added to the scores to select, but not to weigh.
     """
-    if logits.is_cuda and not uses_reference():
+    if uses_reference():
+        return select_experts_reference(logits, correction_bias, config, batch)
+    if logits.is_cuda:
         from baton.kernels.cuda import moe_routing
 
         return moe_routing.select_experts(logits, correction_bias, config, batch)
-    return select_experts_reference(logits, correction_bias, config, batch)
+    ids = logits.new_empty(len(logits), config.top_k, dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    _native.select_experts(
+        buffer(ids),
+        buffer(weights),
+        buffer(logits),
+        optional_buffer(correction_bias),
+        buffer(batch.query_start_loc),
+        *config,
+    )
+    return TopK(ids, weights)
 
 
 def select_experts_reference(

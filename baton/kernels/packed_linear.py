@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from baton.kernels import packed_cpu
 from baton.kernels.activation import act_and_mul, act_and_mul_reference
 from baton.kernels.layer_options import SILU, GateActivation
 from baton.kernels.linear import linear, linear_reference
@@ -15,6 +16,8 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
     """Returns x @ weight.T + bias. [tokens, inputs], [outputs, inputs] -> [tokens, outputs]"""
     if uses_reference():
         return packed_linear_reference(x, weight, bias)
+    if not weight.has_gpu_layout and packed_cpu.prefers_native(x):
+        return packed_cpu.linear(x, weight, bias)
     return linear(x, dequantize(weight, x.dtype), bias)
 
 
@@ -41,4 +44,6 @@ def packed_gated_linear_reference(
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """Returns the values of one matrix: [outputs, inputs]."""
-    return dequantize_reference(weight, dtype)
+    if weight.has_gpu_layout or uses_reference():
+        return dequantize_reference(weight, dtype)
+    return packed_cpu.dequantize(weight, dtype)

@@ -1,7 +1,9 @@
 """Steps that replay recorded CPU kernels, against steps that run the model."""
 
+import json
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -82,6 +84,25 @@ def test_replayed_steps_equal_plain_ones_and_skip_the_model(
     monkeypatch.setattr(model, "forward", counted)
     assert decode(model, use_graphs=True) == expected
     assert sizes == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        ("llama", {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True}),
+        ("qwen3_moe", {"quant_method": "awq", "bits": 4, "group_size": 16}),
+        ("gpt_oss", {"quant_method": "mxfp4"}),
+    ],
+)
+def test_steps_with_packed_weights_are_replayed(tmp_path, monkeypatch, family, quantization):
+    overrides = json.dumps({"quantization_config": quantization})
+    config = ModelConfig.read(write_random(tmp_path, family), overrides)
+    model = load_model(config, LoadFormat.DUMMY, 32, torch.float32, torch.device("cpu"))
+    assert any(each.dtype is torch.int32 for each in model.parameters())
+    expected, forward = decode(model, use_graphs=False), Mock(wraps=model.forward)
+    monkeypatch.setattr(model, "forward", forward)
+    assert decode(model, use_graphs=True) == expected
+    assert forward.call_count == 3
 
 
 @pytest.mark.parametrize(
