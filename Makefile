@@ -24,7 +24,7 @@ test-families: $(VENV)/.installed-dev
 
 # The libraries that write quantized checkpoints are kept out of the other tests' environment.
 QUANTIZERS ?= build/quantizers
-test-weights: $(VENV)/.installed-dev $(QUANTIZERS)/.installed
+test-weights: $(VENV)/.installed-dev $(QUANTIZERS)/.installed redis
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	BATON_TEST_QUANTIZERS=$(abspath $(QUANTIZERS)) $(BIN)/pytest -n 2 --dist loadfile -m weights tests/weights $(ARGS)
 

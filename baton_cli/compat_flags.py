@@ -42,7 +42,6 @@ _NODES_ONLY = "only `baton node` takes it; `baton serve` has --prefill, --decode
 _ENGINE_ONLY = "a router holds no model; give it to `baton node`"
 _ONE_HOST = "only `baton node` spans hosts"
 _BUILT_IN = "the hand-off is built in; see --prefill, --decode and --cache-transfer-protocol"
-_NO_LORA = "Baton has no LoRA adapters; merge the adapter into the weights"
 _OWN_TOKENIZER = "the tokenizer is MODEL's tokenizer.json"
 _NO_HTTPS = "the endpoint is plain HTTP; put a proxy in front of it"
 
@@ -55,8 +54,10 @@ COMPAT_FLAGS: dict[str, _Switch | _Value] = {
     "enable-auto-tool-choice": _Switch(),
     "enable-custom-all-reduce": _Switch(),
     "enable-logprob": _Switch(),
+    "enable-lora": _Switch(),
     "enable-prompt-tokens-details": _Switch(),
     "enable-reasoning": _Switch(),
+    "fully-sharded-loras": _Switch(),
     "trust-remote-code": _Switch(),
     "cache-queue-port": _Value(),
     "distributed-executor-backend": _Value(),
@@ -64,13 +65,15 @@ COMPAT_FLAGS: dict[str, _Switch | _Value] = {
     "guided-decoding-backend": _Value(),
     "kv-cache-ratio": _Value(),
     "load-choices": _Value(),
+    "max-cpu-loras": _Value(),
+    "max-lora-rank": _Value(),
+    "max-loras": _Value(),
     "max-num-partial-prefills": _Value(),
     "use-warmup": _Value(),
     "uvicorn-log-level": _Value(),
     "enable-chunked-prefill": _Switch("raise --max-num-batched-tokens instead", refused=False),
     "use-cudagraph": _Switch("use --enforce-eager", refused=False),
     "enable-expert-parallel": _Switch(_ENGINE_ONLY, refused=True),
-    "enable-lora": _Switch(),
     "tensor-parallel-size": _Value(_ENGINE_ONLY, ("1",), short=("-tp",)),
     "pipeline-parallel-size": _Value("use --tensor-parallel-size", ("1",), short=("-pp",)),
     "data-parallel-size": _Value(_NODES_ONLY, ("1",), short=("-dp",)),
@@ -79,7 +82,8 @@ COMPAT_FLAGS: dict[str, _Switch | _Value] = {
     "download-dir": _Value("set HF_HUB_CACHE instead"),
     "generation-config": _Value("Baton reads MODEL's generation_config.json", ("auto",)),
     "kv-transfer-config": _Value(_BUILT_IN),
-    "lora-modules": _Value(_NO_LORA),
+    "lora-dtype": _Value("adapters take the model's --dtype", ("auto",)),
+    "lora-modules": _Value("give it to `baton router`, which sends the adapters to every node"),
     "metrics-port": _Value("only `baton node` takes it; a router has /metrics on --port"),
     "redis": _Value("across hosts, run `baton router` and `baton node`; one host needs no Redis"),
     "seed": _Value("send a seed with each request"),

@@ -42,8 +42,10 @@ def _read_settings(loader: yaml.SafeLoader, path: Path, names: Collection[str]) 
         if name in settings:
             raise BatonError(f"{where}: {key.value} is set twice")
         if isinstance(value, yaml.SequenceNode):
-            raise BatonError(f"{where}: {key.value} takes one value, not a list")
-        if isinstance(value, yaml.MappingNode):
+            if name != "lora_modules":
+                raise BatonError(f"{where}: {key.value} takes one value, not a list")
+            settings[name] = json.dumps(loader.construct_sequence(value, deep=True), default=str)
+        elif isinstance(value, yaml.MappingNode):
             settings[name] = json.dumps(loader.construct_mapping(value, deep=True), default=str)
         elif not value.tag.endswith(":null"):
             settings[name] = value.value  # as typed: YAML would read a key of 0123 as 83

@@ -1,5 +1,6 @@
 """Turns the settings' fields into flags. A flag overrides its variable, and that `--config`."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, fields, is_dataclass
@@ -34,14 +35,32 @@ class ServerSettings:
 
 
 class ModelCommand(TyperCommand):
-    """A command that also accepts its MODEL argument as `--model NAME`."""
+    """A command that also accepts MODEL as `--model NAME`, and several `--lora-modules`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = [word.removeprefix("--model=") for word in args]
         if "--model" in words[:-1]:
             at = words.index("--model")
             words = [words[at + 1], *words[:at], *words[at + 2 :]]
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, _join_lora_modules(words))
+
+
+def _join_lora_modules(words: list[str]) -> list[str]:
+    """Makes one JSON list of the values of `--lora-modules`, since an option takes one word."""
+    others, modules = list[str](), list[str]()
+    is_in_list = needs_value = False
+    for index, word in enumerate(words):
+        name, has_value, value = word.partition("=")
+        if name.replace("_", "-") == "--lora-modules" and (has_value or words[index + 1 :]):
+            modules += [value] if has_value else []
+            is_in_list, needs_value = True, not has_value
+        elif is_in_list and (needs_value or (word[:1] != "-" and (has_value or word[:1] == "{"))):
+            modules.append(word)
+            needs_value = False
+        else:
+            others.append(word)
+            is_in_list = False
+    return [f"--lora-modules={json.dumps(modules)}", *others] if modules else others
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -17,7 +17,7 @@ from router.api.anthropic.routes import ANTHROPIC
 from router.api.errors import ErrorEncoder, error_response
 from router.api.handler import EndpointHandler
 from router.api.openai.routes import OPENAI
-from router.api.operator import nodes, overview, requests, rollouts
+from router.api.operator import adapters, nodes, overview, requests, rollouts
 from router.api.operator.schemas import OPERATOR_BODIES
 from router.api.protocol import ApiProtocol
 from router.api.request_ids import REQUEST_ID_HEADER, with_request_id_header
@@ -25,6 +25,7 @@ from router.api.request_parser import RequestParser
 from router.api.responses.routes import responses_protocol
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
+from router.control.adapter_control import AdapterControl
 from router.control.cluster_control import ClusterControl
 from router.control.role_changer import RoleChanger
 from router.inputs.served_model import ServedModel
@@ -43,6 +44,7 @@ def create_app(
     table: RequestTable,
     peers: PeerRouters,
     control: ClusterControl,
+    adapter_control: AdapterControl,
     role_changer: RoleChanger,
     metrics: RouterMetrics,
     store: RecordStore,
@@ -69,6 +71,7 @@ def create_app(
         nodes.routes(cluster, role_changer, parser, settings.grace_period),
         requests.routes(table, peers),
         rollouts.routes(cluster, control, parser),
+        adapters.routes(adapter_control, parser),
     ):
         app.include_router(routes, dependencies=[Depends(check_operator)])
 

@@ -13,12 +13,16 @@ from threading import Thread
 
 from baton.checkpoint.identity import find_checkpoint
 from baton.checkpoint.tokenizer import tokenizer_digest
+from baton.core.errors import BatonError
 from baton.registry.base import MemberKind, Registry
 from baton.telemetry import otlp
 from router.api.operator.requests import describe_request
 from router.app import create_app, error_encoder_for
+from router.cluster.adapter_transfers import AdapterTransfers
 from router.cluster.connection import ClusterConnection
 from router.cluster.peer_routers import PeerRouters
+from router.control.adapter_control import AdapterControl
+from router.control.adapter_sync import AdapterSyncer
 from router.control.cluster_control import ClusterControl
 from router.control.role_changer import RoleChanger
 from router.control.weight_sync import WeightSyncer
@@ -60,6 +64,9 @@ class RouterProcess:
         self.cluster = cluster = ClusterConnection(
             spec.settings, spec.credentials, tokenizer, table.abort, waits_for_all
         )
+        model.adapter_names = cluster.adapters.by_name
+        self._adapter_syncer = AdapterSyncer(cluster, AdapterTransfers(spec.credentials))
+        self._adapters = AdapterControl(model, cluster, registry, self._adapter_syncer)
         self.peers = PeerRouters(spec.credentials, partial(describe_request, table))
         self._role_changer = role_changer = RoleChanger(cluster, registry, spec.settings)
         self._metrics = metrics = RouterMetrics(
@@ -69,12 +76,19 @@ class RouterProcess:
         decoders = DecoderFactory(model.tokenizer, model.answer_format)
         manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
         control = ClusterControl(cluster, registry)
-        self._http = HttpServer(
-            create_app(
-                model, cluster, manager, table, self.peers, control, role_changer, metrics, store
-            ),
-            error_encoder_for=error_encoder_for,
+        app = create_app(
+            model,
+            cluster,
+            manager,
+            table,
+            self.peers,
+            control,
+            self._adapters,
+            role_changer,
+            metrics,
+            store,
         )
+        self._http = HttpServer(app, error_encoder_for=error_encoder_for)
 
     def drain(self) -> bool:
         """Refuses new requests, and makes `run` return when the running ones have ended."""
@@ -95,7 +109,11 @@ class RouterProcess:
     async def run(self, on_started: Callable[[], None]) -> None:
         """Serves until drained. Calls `on_started` when the nodes are up."""
         with self._exit_stack:
-            await self._serve(on_started)
+            try:
+                await self._serve(on_started)
+            except ExceptionGroup as failures:
+                first = failures.exceptions[0]
+                raise first if isinstance(first, BatonError) else failures from None
 
     def _other_observers(self, model: ServedModel) -> list[RequestObserver]:
         """Returns the tracer and the request log, if the settings ask for them."""
@@ -116,8 +134,10 @@ class RouterProcess:
             async for addresses in self._registry.watch(kind):
                 set_addresses(addresses)
 
-        async def report_start() -> None:
-            await self.cluster.started.wait()
+        async def start() -> None:
+            await self._adapters.load_modules(self._spec.settings.lora_modules or ())
+            await self.cluster.has_nodes.wait()
+            self.cluster.started.set()
             # Not earlier, so that a start that fails prints only its error.
             log.info("using --tool-call-parser %s and --reasoning-parser %s", *self._parsers)
             on_started()
@@ -128,10 +148,11 @@ class RouterProcess:
                 tasks.create_task(self.cluster.run_clock()),
                 tasks.create_task(self._metrics.record_history()),
                 tasks.create_task(WeightSyncer(self.cluster).run()),
+                tasks.create_task(self._adapter_syncer.run()),
                 tasks.create_task(self._role_changer.run()),
                 tasks.create_task(watch(MemberKind.NODES, self.cluster.set_addresses)),
                 tasks.create_task(watch(MemberKind.ROUTERS, self.peers.set_addresses)),
-                tasks.create_task(report_start()),
+                tasks.create_task(start()),
             ]
             await self.cluster.draining.wait()
             if await self._http.finish_requests(self._spec.settings.shutdown_timeout):

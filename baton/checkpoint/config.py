@@ -78,8 +78,8 @@ class ModelConfig:
     ) -> Self:
         if (folder / ADAPTER_FILE).exists():
             raise BatonError(
-                f"{folder} has {ADAPTER_FILE}, and Baton loads no adapters; merge the adapter "
-                "into the weights, and serve a folder without that file"
+                f"{folder} has {ADAPTER_FILE}, so it is an adapter; serve its base model, with "
+                "--enable-lora --lora-modules NAME=PATH"
             )
         stored = files.read(JsonObject, folder / "config.json")
         changes = files.parse(JsonObject, overrides, "--hf-overrides")

@@ -14,6 +14,7 @@ from huggingface_hub import (
     hf_hub_url,
 )
 
+from baton.checkpoint import lora
 from baton.checkpoint.config import ADAPTER_FILE, MODELOPT_FILE
 from baton.checkpoint.generation import GENERATION_FILE
 from baton.checkpoint.template_files import TEMPLATE_FILES
@@ -76,6 +77,24 @@ def fetch_weights(model: str, folder: Path) -> None:
                 hf_hub_download(model, name, revision=folder.name)
 
 
+def fetch_adapter(adapter: str) -> Path:
+    """Returns the folder of a LoRA adapter, with its config and any safetensors file."""
+    try:
+        path = Path(adapter).expanduser()
+        if path.is_dir():
+            return path.absolute()
+        is_path = path.exists() or adapter.startswith(("/", ".", "~"))
+    except (OSError, RuntimeError):  # too long a name, a folder that is closed, an unknown ~user
+        is_path = True
+    if is_path:
+        raise BatonError(f"{adapter} is not a folder that the router can read")
+    with _translate_hub_errors(adapter, None, ADAPTER_FILE):
+        folder = Path(hf_hub_download(adapter, ADAPTER_FILE)).parent
+        with suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(adapter, lora.WEIGHTS_FILE, revision=folder.name)
+    return folder
+
+
 def _fetch_if_present(model: str, name: str, folder: Path) -> bool:
     """Downloads a file. Returns False only if the hub says, or has said, that it is absent."""
     if (folder / name).exists():
@@ -128,7 +147,9 @@ def _http_status(error: BaseException) -> int | None:
 
 
 @contextmanager
-def _translate_hub_errors(model: str, revision: str | None) -> Iterator[None]:
+def _translate_hub_errors(
+    model: str, revision: str | None, config: str = "config.json"
+) -> Iterator[None]:
     name = json.dumps(model, ensure_ascii=False)
     unknown = f"there is no folder or Hugging Face model {name}; if it is private, set HF_TOKEN"
     try:
@@ -142,7 +163,7 @@ def _translate_hub_errors(model: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise BatonError(f"{name} has no revision {revision}") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise BatonError(f"{name} lacks config.json, or a file that it lists") from error
+        raise BatonError(f"{name} lacks {config}, or a file that it lists") from error
     except errors.LocalEntryNotFoundError as error:
         if constants.HF_HUB_OFFLINE:
             problem = "is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"

@@ -1,4 +1,4 @@
-"""The client of a running cluster: generation, pause, sleep and weight updates."""
+"""The client of a running cluster: generation, pause, sleep, weight updates and adapters."""
 
 import os
 import time
@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
+from baton.client import adapters
 from baton.client.http import ClusterError, JsonClient
 from baton.client.launching import launch_server
 from baton.client.samples import Sample
@@ -111,6 +113,41 @@ class Cluster:
         from baton.client.tensors import send_weights
 
         send_weights(self._admin, weights, options, via, host, bucket_bytes)
+
+    def load_adapter(
+        self,
+        name: str,
+        adapter: object,
+        config: object = None,
+        *,
+        version: str | None = None,
+    ) -> None:
+        """Loads a LoRA adapter under `name`, in place of any that has that name. Nothing pauses.
+
+        `adapter` is a PEFT model, a state dict with its `config`, a folder, or a Hugging Face name.
+        A folder on this machine is uploaded, and any other is read by the router. With DTensors,
+        every rank of the trainer must call this, and rank 0 sends.
+        """
+        options = {"lora_name": name, "version": version, "timeout_s": self._admin.timeout_s}
+        options |= {"load_inplace": True}
+        if isinstance(adapter, Mapping) != (config is not None):
+            raise TypeError("a state dict needs its config, and nothing else takes one")
+        if isinstance(adapter, Mapping):
+            files = adapters.files_of_state(adapter, config)
+        elif not isinstance(adapter, str | os.PathLike):
+            files = adapters.files_of_model(adapter)
+        elif (folder := Path(adapter).expanduser()).is_dir():
+            files = adapters.files_of_folder(folder)
+        else:
+            self._admin.send("/v1/load_lora_adapter", options | {"lora_path": os.fspath(adapter)})
+            return
+        if files:
+            query = options | {"config_bytes": len(files.config)}
+            self._admin.upload("/v1/upload_lora_adapter", query, files)
+
+    def unload_adapter(self, name: str) -> None:
+        """Unloads a LoRA adapter. The requests that have begun on it finish."""
+        self._admin.send("/v1/unload_lora_adapter", {"lora_name": name})
 
     def _sample(
         self, path: str, bodies: Iterable[Mapping[str, object]], fields: Mapping[str, object]

@@ -1,11 +1,11 @@
 """JSON calls to a router."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from baton.core.errors import BatonError
 
@@ -28,13 +28,28 @@ class JsonClient:
 
     def __call__(self, path: str, body: Mapping[str, object] | None = None) -> Any:
         """POSTs `body`, or GETs if there is none. Returns the parsed response."""
+        return json.loads(self.send(path, body))
+
+    def send(self, path: str, body: Mapping[str, object] | None = None) -> bytes:
+        """Makes the same request, and returns the response as it is."""
+        data = None if body is None else json.dumps(body).encode()
+        return self._request(path, data, {"content-type": "application/json"})
+
+    def upload(self, path: str, query: Mapping[str, object], parts: Iterable[bytes]) -> None:
+        """POSTs the parts one after the other, with the values of `query` that are not None."""
+        given = {name: value for name, value in query.items() if value is not None}
+        headers = {"content-type": "application/octet-stream"}
+        self._request(f"{path}?{urlencode(given)}", parts, headers)
+
+    def _request(
+        self, path: str, data: bytes | Iterable[bytes] | None, headers: dict[str, str]
+    ) -> bytes:
         parts = urlsplit(self.url)
         connection_type = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         connection = connection_type(parts.netloc, timeout=self.timeout_s)
-        headers = {"content-type": "application/json"}
         if self.key:
             headers["authorization"] = f"Bearer {self.key}"
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        method = "GET" if data is None else "POST"
         try:
             connection.request(method, parts.path.rstrip("/") + path, data, headers)
             response = connection.getresponse()
@@ -45,7 +60,7 @@ class JsonClient:
             connection.close()
         if response.status != 200:
             raise ClusterError(error_message(answer), response.status)
-        return json.loads(answer)
+        return answer
 
 
 def error_message(answer: bytes) -> str:

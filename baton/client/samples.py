@@ -15,6 +15,7 @@ class Sample:
     finish_reason: str
     weight_version: str  # of its last token
     weight_versions: list[tuple[int, str]]  # each version's first token, and its name
+    adapter_version: str | None = None  # of the LoRA adapter that all its tokens came from
 
     @classmethod
     def of(cls, reply: Any, choice: Any) -> Self:
@@ -29,4 +30,6 @@ class Sample:
         versions = [(each["first_token"], each["version"]) for each in choice["weight_versions"]]
         last = versions[-1][1] if versions else reply["weight_version"]
         ids, reason = choice["token_ids"], choice["finish_reason"]
-        return cls(prompt, ids, logprobs, text, reason, last, versions)
+        return cls(
+            prompt, ids, logprobs, text, reason, last, versions, reply.get("adapter_version")
+        )

@@ -1,7 +1,6 @@
 """Sends a trainer's tensors to a cluster through one bucket, whatever their size."""
 
 import logging
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from baton.client.http import ClusterError, JsonClient
+from baton.client.names import unwrapped
 from baton.core.units import ceil_div
 from baton.core.weight_updates import (
     TensorSlice,
@@ -35,10 +35,6 @@ BUCKET_BYTES = {
     WeightTransportKind.NCCL: 512 << 20,
 }
 _ALIGNMENT_BYTES = 256
-# What DDP, FSDP, torch.compile and activation checkpointing add to a name.
-_WRAPPERS = re.compile(
-    r"^(_orig_mod\.)?module\.|_(fsdp_wrapped_module|checkpoint_wrapped_module|orig_mod)\."
-)
 
 
 def send_weights(
@@ -51,7 +47,7 @@ def send_weights(
 ) -> None:
     """Runs one update: begins it, sends the tensors bucket by bucket, and finishes it."""
     pairs = weights.items() if isinstance(weights, Mapping) else weights
-    tensors = {_WRAPPERS.sub("", name): tensor.detach() for name, tensor in pairs}
+    tensors = {unwrapped(name): tensor.detach() for name, tensor in pairs}
     full_tensors = ((name, _full_tensor(tensor)) for name, tensor in tensors.items())
     is_sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
 

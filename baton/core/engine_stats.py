@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.core.adapters import AdapterSlotStatus
 from baton.core.node import BlockCounts, FreeCapacity, PrefillHeadroom
 
 _NO_BLOCKS = BlockCounts(0, 0, 0, 0, 0)
@@ -40,3 +41,6 @@ class EngineStats:
 
     # The chunk policy.
     prefill_headroom: PrefillHeadroom | None = None
+
+    # The step gate.
+    adapter_slots: AdapterSlotStatus | None = None

@@ -8,6 +8,7 @@ attempt. A *call* is a message with a `number`, which its `CallReply` repeats.
 from dataclasses import dataclass
 from enum import StrEnum
 
+from baton.core.adapters import AdapterCall, AdapterCatalog, AdaptersInUse, StoredAdapters
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
@@ -59,6 +60,7 @@ class CommandType(StrEnum):
     LEAVE = "leave"  # drain, and then exit
     PING = "ping"
     WAIT_CONVERGED = "wait_converged"  # reply once the node has reached the desired state
+    WAIT_CATALOG = "wait_catalog"  # reply once all the node's routers act on its adapter catalog
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +81,7 @@ class SetRole:
     grace_s: float
 
 
-Call = Command | SetRole | WeightUpdateRequest
+Call = Command | SetRole | WeightUpdateRequest | AdapterCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,6 +344,9 @@ Message = (
     | MediaUpload
     | AbortRequests
     | DesiredState
+    | AdapterCatalog
+    | AdaptersInUse
+    | StoredAdapters
     | NodeInfo
     | NodeStatus
     | RoleChange

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from baton.core.adapters import AdapterSlotStatus
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.packed_ids import max_token_id
@@ -38,6 +39,8 @@ class Limits:
     max_num_batched_tokens: int
     vocab_size: int
     tile_tokens: int = 0  # the tokens of one image tile; 0 if the model reads only text
+    max_loras: int = 0  # its adapter slots; both are 0 without --enable-lora
+    max_lora_rank: int = 0
 
     def validate(self, request: Request) -> str | None:
         """Returns why the request cannot run on this node, or None if it can.
@@ -51,6 +54,8 @@ class Limits:
             return f"it needs from 1 to {MAX_CHOICES} distinct choices"
         if request.media and not self._media_fits(request):
             return "its images do not fit its prompt, or this model"
+        if request.adapter and not self.max_loras:
+            return "it names an adapter, and this node lacks --enable-lora"
         return _validate_params(request.params) or self._validate_vocabulary(request)
 
     def _validate_vocabulary(self, request: Request) -> str | None:
@@ -186,6 +191,7 @@ class NodeStatus:
     prefill_headroom: PrefillHeadroom | None = None
     spare_blocks: int = 0
     non_finite_sequences: int = 0
+    adapter_slots: AdapterSlotStatus | None = None
 
 
 def reserved_length(request: Request, layout: KVLayout) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from baton.core.errors import BatonError
+from baton.core.lora_modules import LoraModule, parse_lora_modules
 from baton.core.node import NodeRole
 from baton.core.request import PoolingType
 from baton.core.shard import Shard
@@ -194,7 +195,7 @@ def flag(
 ) -> T:
     """Declares a field with its help text.
 
-    `parse` converts the flag's text to the field's type, and `str` of the value must convert back.
+    `parse` converts the flag's text to the field's type, and `str` of a default must convert back.
     """
     metadata = {"help": text, "min": low, "max": high, "short": short, "parse": parse}
     return field(default=default, metadata=metadata)
@@ -447,6 +448,14 @@ class RouterSettings:
         1 << 26, "Most pixels in an image, or in a video's frame.", low=1, high=89_000_000
     )
     max_video_frames: int = flag(32, "Most frames that are sampled from a video.", low=1)
+    lora_modules: tuple[LoraModule, ...] | None = flag(
+        None,
+        "LoRA adapters to load at the start, each as NAME=PATH: a folder or a Hugging Face name.",
+        parse=parse_lora_modules,
+    )
+    lora_store_size: float = flag(
+        16.0, "GiB that the files of all LoRA adapters may take together.", low=0, high=1 << 16
+    )
     response_store_size: float = flag(
         0.125, "GiB for the stored responses of /v1/responses; 0 stores none.", low=0, high=1024
     )

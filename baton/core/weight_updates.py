@@ -64,10 +64,11 @@ class WeightSource:
 
 @dataclass(frozen=True, slots=True)
 class TaskResult:
-    """What a call returns. Only `ValidateCheckpoint` and `ServeWeights` return anything."""
+    """What a call returns. Most calls return nothing."""
 
     checkpoint_digest: str = ""  # from `ValidateCheckpoint`
     sources: tuple[WeightSource, ...] = ()  # from `ServeWeights`, in rank order
+    chunk: bytes = b""  # from `ReadAdapter`
 
 
 NO_RESULT = TaskResult()

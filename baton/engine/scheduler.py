@@ -20,6 +20,7 @@ from baton.engine.outcomes import (
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.speculator import Speculator
 from baton.engine.step import SHORT_SPAN, NewSequence, Span, Step, StepResult, StepTiming
+from baton.engine.step_gate import StepGate
 from baton.kv_cache.manager import Allocation, KVCacheManager
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
@@ -56,9 +57,11 @@ class Scheduler:
         speculator: Speculator | None = None,
         chunk_policy: ChunkPolicy | None = None,
         encoder_cache: EncoderCacheManager | None = None,
+        gate: StepGate | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.encoder_cache = encoder_cache or EncoderCacheManager()
+        self.gate = gate or StepGate()
         self._speculator = speculator or Speculator()
         self._chunk_policy = chunk_policy or ChunkPolicy()
         self._token_budget = limits.max_num_batched_tokens
@@ -134,8 +137,9 @@ class Scheduler:
             return None
         self._resume_preempted()
 
-        # Sequences that lack a single token go first, so a long prompt never stalls a decode.
         ready = [(each, wanted) for each in self.running if (wanted := each.num_tokens_to_compute)]
+        ready = self.gate.admit(ready)
+        # Sequences that lack a single token go first, so a long prompt never stalls a decode.
         ready.sort(key=lambda pair: pair[1] > 1)
         budget = self._token_budget
         drafts = self._speculator.draft(ready, budget, self.kv_cache)
@@ -193,6 +197,14 @@ class Scheduler:
         """Forgets all cached KV and encodings. After a weight update, pass the new fingerprint."""
         self.kv_cache.reset(fingerprint)
         self.encoder_cache.reset()
+        self.gate.reset()
+
+    def live_sequences(self) -> Iterator[Sequence]:
+        """Yields each sequence that is added, or that a step in flight computes, at least once."""
+        yield from self.running
+        yield from self.preempted
+        for _, sequences in self._in_flight:
+            yield from sequences
 
     @property
     def steps_in_flight(self) -> int:
@@ -214,7 +226,7 @@ class Scheduler:
             started_sequences=self._started_sequences,
             non_finite_sequences=self._non_finite_sequences,
         )
-        for part in (self.kv_cache, self._speculator, self._chunk_policy):
+        for part in (self.kv_cache, self._speculator, self._chunk_policy, self.gate):
             part.add_stats(stats)
         return stats
 
@@ -305,6 +317,7 @@ class Scheduler:
         self._new_sequences.clear()
         copies, awaits_swap = self.kv_cache.take_step_work()
         step = Step(new_sequences, spans, copies, awaits_swap, self.encoder_cache.take_inputs())
+        step = self.gate.complete(step, sequences)
         self._in_flight.append((step, sequences))
         return step
 

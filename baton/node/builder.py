@@ -23,6 +23,7 @@ from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.core.units import GIB, gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.chunk_policy import ChunkPolicy
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.chunk_spreader import ChunkSpreader, spreads_prompts
@@ -136,6 +137,7 @@ def _build_scheduler(engine: EngineSettings, worker: Worker, fingerprint: Finger
         _build_speculator(engine),
         _build_chunk_policy(engine, worker),
         EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
+        AdapterSlots(limits.max_loras) if limits.max_loras else None,
     )
 
 

@@ -7,6 +7,7 @@ incarnation that it was meant for. Any other stream gets a name that is never us
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from baton.core.adapters import AdapterTask
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.kv_transfer import KVTransfer, PoolHandles, TransferEvent
 from baton.core.messages import Message
@@ -215,9 +216,12 @@ class CancelPreprocess:
 
 @dataclass(frozen=True, slots=True)
 class WorkerTask:
-    """Has every rank change its memory or weights. Tasks run in order; `WorkerTaskDone` follows."""
+    """Has every rank change its memory, weights or adapters. `WorkerTaskDone` follows.
 
-    request: DesiredState | WeightUpdateRequest
+    Tasks run in order. Those for adapters run beside the steps.
+    """
+
+    request: DesiredState | WeightUpdateRequest | AdapterTask
     peer: str = ""  # the router that gets the reply
 
 

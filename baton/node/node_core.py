@@ -16,6 +16,7 @@ from baton.core.messages import (
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.role_change import RoleChange, RoleChangeState
 from baton.engine.scheduler import Scheduler
+from baton.node.adapter_keeper import AdapterKeeper
 from baton.node.admission import AdmissionController
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
@@ -87,6 +88,7 @@ class NodeCore:
         for role in self._roles:
             role.register(self._bus)
         self._media_loader.register(self._bus)
+        AdapterKeeper(scheduler).register(self._bus)
         self._reporter.register(self._bus)
 
     def handle_events(self, events: Iterable[Event]) -> list[Action]:

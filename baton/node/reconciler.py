@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import get_args
 
+from baton.core.adapters import AdapterTask
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo, WorkerState
 from baton.core.kv_transfer import PoolHandles
 from baton.core.messages import CallReply, Command, CommandType
@@ -126,7 +127,9 @@ class Reconciler:
         return None
 
     def _on_task_done(self, done: WorkerTaskDone) -> Effects:
-        request, self._worker_state = done.task.request, done.state
+        if isinstance(request := done.task.request, AdapterTask):
+            return
+        self._worker_state = done.state
         if isinstance(request, LoadWeights | UpdateBucket):
             self._loading.remove(request.weights)
         if isinstance(request, DesiredState):

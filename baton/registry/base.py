@@ -29,6 +29,7 @@ class LockName(StrEnum):
 
     DESIRED_STATE = "lock"  # pauses, sleep and weight updates
     ROLES = "roles-lock"
+    ADAPTERS = "adapters-lock"
 
 
 class Registry(ABC):

@@ -3,7 +3,8 @@
 Both describe a single server, so a router reports its own requests and the sum of its nodes' pools.
 """
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple, dataclass
 
 from baton.core.node import BlockCounts
@@ -24,6 +25,7 @@ class ServerStats:
     waiting: int
     nodes: Sequence[NodeSnapshot]  # those whose KV pools limit the requests that it can take
     totals: RequestTotals | None = None  # only a router has them
+    queued_adapters: Collection[str] = ()  # of the requests in a router's queue
 
     @property
     def blocks(self) -> BlockCounts:
@@ -37,6 +39,7 @@ def add_compat_metrics(page: MetricsPage, style: MetricsStyle, server: ServerSta
 
 
 def _vllm(page: MetricsPage, server: ServerStats) -> None:
+    _add_vllm_lora(page, server)
     page = page.section("vllm:", model_name=server.model, engine="0")
     _add_shared(page, server)
     page.gauge("kv_cache_usage_perc", _HELP, server.blocks.usage)
@@ -55,6 +58,21 @@ def _vllm(page: MetricsPage, server: ServerStats) -> None:
         page.counter("prefix_cache_hits", _HELP, totals.cached_tokens)
         for reason, count in totals.finish_reasons.items():
             page.counter("request_success", _HELP, count, finished_reason=reason)
+
+
+def _add_vllm_lora(page: MetricsPage, server: ServerStats) -> None:
+    """Adds the one series from which gateways learn a server's adapters. Its value is the time."""
+    if statuses := [slots for _, status in server.nodes if (slots := status.adapter_slots)]:
+        running = {adapter.name for slots in statuses for adapter in slots.running}
+        waiting = {adapter.name for slots in statuses for adapter in slots.waiting}
+        page.gauge(
+            "vllm:lora_requests_info",
+            _HELP,
+            time.time(),
+            max_lora=str(sum(info.limits.max_loras for info, _ in server.nodes)),
+            running_lora_adapters=",".join(sorted(running)),
+            waiting_lora_adapters=",".join(sorted(waiting.union(server.queued_adapters))),
+        )
 
 
 def _fastdeploy(page: MetricsPage, server: ServerStats) -> None:

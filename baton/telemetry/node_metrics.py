@@ -54,3 +54,8 @@ def add_node_metrics(page: MetricsPage, snapshot: NodeSnapshot) -> None:
     if status.drafted_tokens:
         share = status.accepted_tokens / status.drafted_tokens
         node.gauge("draft_acceptance_ratio", "Share of draft tokens that were accepted.", share)
+    if slots := status.adapter_slots:
+        node.gauge("lora_slots", "Slots for LoRA adapters.", info.limits.max_loras)
+        for state, adapters in (("running", slots.running), ("waiting", slots.waiting)):
+            node.gauge("lora_adapters", "Adapters with sequences.", len(adapters), state=state)
+        node.counter("lora_loads", "Copies of an adapter into a slot.", slots.loads)

@@ -22,90 +22,91 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from baton.wire import adapters_pb2 as baton_dot_wire_dot_adapters__pb2
 from baton.wire import control_pb2 as baton_dot_wire_dot_control__pb2
 from baton.wire import request_pb2 as baton_dot_wire_dot_request__pb2
 from baton.wire import state_pb2 as baton_dot_wire_dot_state__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/wire/node.proto\x12\nbaton.wire\x1a\x18\x62\x61ton/wire/control.proto\x1a\x18\x62\x61ton/wire/request.proto\x1a\x16\x62\x61ton/wire/state.proto\"1\n\x08\x45nvelope\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.baton.wire.Message\"\xf5\x0f\n\x07Message\x12*\n\tsubscribe\x18\x01 \x01(\x0b\x32\x15.baton.wire.SubscribeH\x00\x12\'\n\x08\x61\x64\x64_peer\x18\x02 \x01(\x0b\x32\x13.baton.wire.AddPeerH\x00\x12$\n\x06submit\x18\x03 \x01(\x0b\x32\x12.baton.wire.SubmitH\x00\x12\"\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x11.baton.wire.AbortH\x00\x12&\n\x07\x63ommand\x18\x18 \x01(\x0b\x32\x13.baton.wire.CommandH\x00\x12/\n\x0cmedia_upload\x18( \x01(\x0b\x32\x17.baton.wire.MediaUploadH\x00\x12\'\n\x08set_role\x18\x46 \x01(\x0b\x32\x13.baton.wire.SetRoleH\x00\x12/\n\x0cqueue_length\x18G \x01(\x0b\x32\x17.baton.wire.QueueLengthH\x00\x12)\n\tnode_info\x18\x05 \x01(\x0b\x32\x14.baton.wire.NodeInfoH\x00\x12-\n\x0bnode_status\x18\x06 \x01(\x0b\x32\x16.baton.wire.NodeStatusH\x00\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x14.baton.wire.AcceptedH\x00\x12&\n\x07refused\x18\x08 \x01(\x0b\x32\x13.baton.wire.RefusedH\x00\x12+\n\nhanded_off\x18\t \x01(\x0b\x32\x15.baton.wire.HandedOffH\x00\x12/\n\x0ctoken_output\x18\n \x01(\x0b\x32\x17.baton.wire.TokenOutputH\x00\x12\"\n\x05\x65nded\x18\x0b \x01(\x0b\x32\x11.baton.wire.EndedH\x00\x12-\n\x0btoken_batch\x18\x15 \x01(\x0b\x32\x16.baton.wire.TokenBatchH\x00\x12@\n\x15\x61ttempt_prompt_output\x18\x16 \x01(\x0b\x32\x1f.baton.wire.AttemptPromptOutputH\x00\x12\x36\n\x10prefix_cache_hit\x18\x19 \x01(\x0b\x32\x1a.baton.wire.PrefixCacheHitH\x00\x12+\n\ncall_reply\x18\x1a \x01(\x0b\x32\x15.baton.wire.CallReplyH\x00\x12)\n\tkv_events\x18\x1b \x01(\x0b\x32\x14.baton.wire.KVEventsH\x00\x12\x31\n\rmedia_request\x18) \x01(\x0b\x32\x18.baton.wire.MediaRequestH\x00\x12-\n\x0brole_change\x18H \x01(\x0b\x32\x16.baton.wire.RoleChangeH\x00\x12\x31\n\rregister_pool\x18\x0c \x01(\x0b\x32\x18.baton.wire.RegisterPoolH\x00\x12\"\n\x05grant\x18\r \x01(\x0b\x32\x11.baton.wire.GrantH\x00\x12$\n\x06revoke\x18\x0e \x01(\x0b\x32\x12.baton.wire.RevokeH\x00\x12$\n\x06\x63ommit\x18\x0f \x01(\x0b\x32\x12.baton.wire.CommitH\x00\x12\x31\n\rgrant_drained\x18\x10 \x01(\x0b\x32\x18.baton.wire.GrantDrainedH\x00\x12;\n\x12transport_selected\x18\x11 \x01(\x0b\x32\x1d.baton.wire.TransportSelectedH\x00\x12\x35\n\x0fgrant_abandoned\x18\x12 \x01(\x0b\x32\x1a.baton.wire.GrantAbandonedH\x00\x12<\n\x13grant_prompt_output\x18\x17 \x01(\x0b\x32\x1d.baton.wire.GrantPromptOutputH\x00\x12\x33\n\x0eprobe_transfer\x18\x13 \x01(\x0b\x32\x19.baton.wire.ProbeTransferH\x00\x12>\n\x14probe_transfer_reply\x18\x14 \x01(\x0b\x32\x1e.baton.wire.ProbeTransferReplyH\x00\x12\x34\n\x0flook_up_request\x18\x32 \x01(\x0b\x32\x19.baton.wire.LookUpRequestH\x00\x12\x30\n\rlook_up_reply\x18\x33 \x01(\x0b\x32\x17.baton.wire.LookUpReplyH\x00\x12\x31\n\rdesired_state\x18< \x01(\x0b\x32\x18.baton.wire.DesiredStateH\x00\x12\x33\n\x0e\x61\x62ort_requests\x18= \x01(\x0b\x32\x19.baton.wire.AbortRequestsH\x00\x12=\n\x13validate_checkpoint\x18> \x01(\x0b\x32\x1e.baton.wire.ValidateCheckpointH\x00\x12/\n\x0cload_weights\x18? \x01(\x0b\x32\x17.baton.wire.LoadWeightsH\x00\x12\x31\n\rserve_weights\x18@ \x01(\x0b\x32\x18.baton.wire.ServeWeightsH\x00\x12/\n\x0c\x62\x65gin_update\x18\x41 \x01(\x0b\x32\x17.baton.wire.BeginUpdateH\x00\x12\x31\n\rupdate_bucket\x18\x42 \x01(\x0b\x32\x18.baton.wire.UpdateBucketH\x00\x12+\n\nend_update\x18\x43 \x01(\x0b\x32\x15.baton.wire.EndUpdateH\x00\x42\x06\n\x04kind\"#\n\rLookUpRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"-\n\x0bLookUpReply\x12\x13\n\x06record\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_record\"\x0b\n\tSubscribe\"-\n\x07\x41\x64\x64Peer\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.baton.wire.NodeInfo\"\x9e\x01\n\x06Submit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12$\n\x07request\x18\x02 \x01(\x0b\x32\x13.baton.wire.Request\x12 \n\x13prefill_incarnation\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07isolate\x18\x04 \x01(\x08\x12\x12\n\nweights_id\x18\x05 \x01(\tB\x16\n\x14_prefill_incarnation\"8\n\x05\x41\x62ort\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x06\x63hoice\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"[\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12-\n\x0c\x63ommand_type\x18\x02 \x01(\x0e\x32\x17.baton.wire.CommandType\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\"R\n\x07SetRole\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12&\n\x06\x63hange\x18\x02 \x01(\x0b\x32\x16.baton.wire.RoleChange\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"\x1f\n\x0bQueueLength\x12\x10\n\x08requests\x18\x01 \x01(\x04\"g\n\tCallReply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\x05\x65rror\x18\x02 \x01(\tH\x00\x88\x01\x01\x12&\n\x06result\x18\x04 \x01(\x0b\x32\x16.baton.wire.TaskResultB\x08\n\x06_errorJ\x04\x08\x03\x10\x04\"*\n\x08KVEvents\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x06\x12\x0f\n\x07removed\x18\x02 \x03(\x06\"\x1e\n\x0cMediaRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"+\n\x0bMediaUpload\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"1\n\x0ePrefixCacheHit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"\x1a\n\x07Refused\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"J\n\tHandedOff\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12,\n\x08transfer\x18\x02 \x01(\x0b\x32\x1a.baton.wire.TransferReport\"\xaa\x01\n\x0bTokenOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12 \n\x05token\x18\x03 \x01(\x0b\x32\x11.baton.wire.Token\x12\x34\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.baton.wire.FinishReasonH\x00\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\rB\x10\n\x0e_finish_reason\"U\n\nTokenBatch\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\"P\n\x13\x41ttemptPromptOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\xa3\x01\n\x05\x45nded\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bpreemptions\x18\x03 \x01(\r\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x12,\n\x05\x63\x61use\x18\x05 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x01\x88\x01\x01\x42\x08\n\x06_errorB\x08\n\x06_cause\"4\n\x0cRegisterPool\x12$\n\x04pool\x18\x01 \x03(\x0b\x32\x16.baton.wire.PoolHandle\"5\n\x07GrantId\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xd9\x01\n\x05Grant\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x12\n\npool_epoch\x18\x03 \x01(\x04\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12$\n\x07request\x18\x05 \x01(\x0b\x32\x13.baton.wire.Request\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x14\n\x0c\x66irst_blocks\x18\x08 \x03(\rJ\x04\x08\x07\x10\x08\")\n\x06Revoke\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\"^\n\x11GrantPromptOutput\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\x97\x01\n\x06\x43ommit\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\'\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x11.baton.wire.Token\x12,\n\x08transfer\x18\x03 \x01(\x0b\x32\x1a.baton.wire.TransferReport\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"w\n\x0cGrantDrained\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12,\n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x00\x88\x01\x01\x42\x08\n\x06_cause\"&\n\x11TransportSelected\x12\x11\n\ttransport\x18\x01 \x01(\t\"A\n\x0eGrantAbandoned\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x0f\n\rProbeTransfer\"O\n\x12ProbeTransferReply\x12$\n\x04pool\x18\x01 \x01(\x0b\x32\x16.baton.wire.PoolHandle\x12\x13\n\x0bprobe_crc32\x18\x02 \x01(\r*\xcb\x01\n\x0b\x43ommandType\x12\x1c\n\x18\x43OMMAND_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x43OMMAND_TYPE_RESET_CACHE\x10\x01\x12\x16\n\x12\x43OMMAND_TYPE_DRAIN\x10\x02\x12\x18\n\x14\x43OMMAND_TYPE_UNDRAIN\x10\x03\x12\x16\n\x12\x43OMMAND_TYPE_LEAVE\x10\x04\x12\x15\n\x11\x43OMMAND_TYPE_PING\x10\x05\x12\x1f\n\x1b\x43OMMAND_TYPE_WAIT_CONVERGED\x10\x06*\x9a\x01\n\x0c\x46\x61ilureCause\x12\x1d\n\x19\x46\x41ILURE_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x46\x41ILURE_CAUSE_REQUEST\x10\x01\x12\x1e\n\x1a\x46\x41ILURE_CAUSE_LOST_PREFILL\x10\x02\x12\x17\n\x13\x46\x41ILURE_CAUSE_DRAIN\x10\x03\x12\x17\n\x13\x46\x41ILURE_CAUSE_MODEL\x10\x04\x32x\n\x04Node\x12\x39\n\x07\x43onnect\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelope(\x01\x30\x01\x12\x35\n\x07\x44\x65liver\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelopeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/wire/node.proto\x12\nbaton.wire\x1a\x19\x62\x61ton/wire/adapters.proto\x1a\x18\x62\x61ton/wire/control.proto\x1a\x18\x62\x61ton/wire/request.proto\x1a\x16\x62\x61ton/wire/state.proto\"1\n\x08\x45nvelope\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.baton.wire.Message\"\xac\x12\n\x07Message\x12*\n\tsubscribe\x18\x01 \x01(\x0b\x32\x15.baton.wire.SubscribeH\x00\x12\'\n\x08\x61\x64\x64_peer\x18\x02 \x01(\x0b\x32\x13.baton.wire.AddPeerH\x00\x12$\n\x06submit\x18\x03 \x01(\x0b\x32\x12.baton.wire.SubmitH\x00\x12\"\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x11.baton.wire.AbortH\x00\x12&\n\x07\x63ommand\x18\x18 \x01(\x0b\x32\x13.baton.wire.CommandH\x00\x12/\n\x0cmedia_upload\x18( \x01(\x0b\x32\x17.baton.wire.MediaUploadH\x00\x12\'\n\x08set_role\x18\x46 \x01(\x0b\x32\x13.baton.wire.SetRoleH\x00\x12/\n\x0cqueue_length\x18G \x01(\x0b\x32\x17.baton.wire.QueueLengthH\x00\x12\x34\n\x0f\x61\x64\x61pters_in_use\x18Q \x01(\x0b\x32\x19.baton.wire.AdaptersInUseH\x00\x12)\n\tnode_info\x18\x05 \x01(\x0b\x32\x14.baton.wire.NodeInfoH\x00\x12-\n\x0bnode_status\x18\x06 \x01(\x0b\x32\x16.baton.wire.NodeStatusH\x00\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x14.baton.wire.AcceptedH\x00\x12&\n\x07refused\x18\x08 \x01(\x0b\x32\x13.baton.wire.RefusedH\x00\x12+\n\nhanded_off\x18\t \x01(\x0b\x32\x15.baton.wire.HandedOffH\x00\x12/\n\x0ctoken_output\x18\n \x01(\x0b\x32\x17.baton.wire.TokenOutputH\x00\x12\"\n\x05\x65nded\x18\x0b \x01(\x0b\x32\x11.baton.wire.EndedH\x00\x12-\n\x0btoken_batch\x18\x15 \x01(\x0b\x32\x16.baton.wire.TokenBatchH\x00\x12@\n\x15\x61ttempt_prompt_output\x18\x16 \x01(\x0b\x32\x1f.baton.wire.AttemptPromptOutputH\x00\x12\x36\n\x10prefix_cache_hit\x18\x19 \x01(\x0b\x32\x1a.baton.wire.PrefixCacheHitH\x00\x12+\n\ncall_reply\x18\x1a \x01(\x0b\x32\x15.baton.wire.CallReplyH\x00\x12)\n\tkv_events\x18\x1b \x01(\x0b\x32\x14.baton.wire.KVEventsH\x00\x12\x31\n\rmedia_request\x18) \x01(\x0b\x32\x18.baton.wire.MediaRequestH\x00\x12-\n\x0brole_change\x18H \x01(\x0b\x32\x16.baton.wire.RoleChangeH\x00\x12\x35\n\x0fstored_adapters\x18R \x01(\x0b\x32\x1a.baton.wire.StoredAdaptersH\x00\x12\x31\n\rregister_pool\x18\x0c \x01(\x0b\x32\x18.baton.wire.RegisterPoolH\x00\x12\"\n\x05grant\x18\r \x01(\x0b\x32\x11.baton.wire.GrantH\x00\x12$\n\x06revoke\x18\x0e \x01(\x0b\x32\x12.baton.wire.RevokeH\x00\x12$\n\x06\x63ommit\x18\x0f \x01(\x0b\x32\x12.baton.wire.CommitH\x00\x12\x31\n\rgrant_drained\x18\x10 \x01(\x0b\x32\x18.baton.wire.GrantDrainedH\x00\x12;\n\x12transport_selected\x18\x11 \x01(\x0b\x32\x1d.baton.wire.TransportSelectedH\x00\x12\x35\n\x0fgrant_abandoned\x18\x12 \x01(\x0b\x32\x1a.baton.wire.GrantAbandonedH\x00\x12<\n\x13grant_prompt_output\x18\x17 \x01(\x0b\x32\x1d.baton.wire.GrantPromptOutputH\x00\x12\x33\n\x0eprobe_transfer\x18\x13 \x01(\x0b\x32\x19.baton.wire.ProbeTransferH\x00\x12>\n\x14probe_transfer_reply\x18\x14 \x01(\x0b\x32\x1e.baton.wire.ProbeTransferReplyH\x00\x12\x34\n\x0flook_up_request\x18\x32 \x01(\x0b\x32\x19.baton.wire.LookUpRequestH\x00\x12\x30\n\rlook_up_reply\x18\x33 \x01(\x0b\x32\x17.baton.wire.LookUpReplyH\x00\x12\x31\n\rdesired_state\x18< \x01(\x0b\x32\x18.baton.wire.DesiredStateH\x00\x12\x33\n\x0e\x61\x62ort_requests\x18= \x01(\x0b\x32\x19.baton.wire.AbortRequestsH\x00\x12\x35\n\x0f\x61\x64\x61pter_catalog\x18P \x01(\x0b\x32\x1a.baton.wire.AdapterCatalogH\x00\x12=\n\x13validate_checkpoint\x18> \x01(\x0b\x32\x1e.baton.wire.ValidateCheckpointH\x00\x12/\n\x0cload_weights\x18? \x01(\x0b\x32\x17.baton.wire.LoadWeightsH\x00\x12\x31\n\rserve_weights\x18@ \x01(\x0b\x32\x18.baton.wire.ServeWeightsH\x00\x12/\n\x0c\x62\x65gin_update\x18\x41 \x01(\x0b\x32\x17.baton.wire.BeginUpdateH\x00\x12\x31\n\rupdate_bucket\x18\x42 \x01(\x0b\x32\x18.baton.wire.UpdateBucketH\x00\x12+\n\nend_update\x18\x43 \x01(\x0b\x32\x15.baton.wire.EndUpdateH\x00\x12\x31\n\rwrite_adapter\x18S \x01(\x0b\x32\x18.baton.wire.WriteAdapterH\x00\x12-\n\x0b\x61\x64\x64_adapter\x18T \x01(\x0b\x32\x16.baton.wire.AddAdapterH\x00\x12/\n\x0cread_adapter\x18U \x01(\x0b\x32\x17.baton.wire.ReadAdapterH\x00\x42\x06\n\x04kind\"#\n\rLookUpRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"-\n\x0bLookUpReply\x12\x13\n\x06record\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_record\"\x0b\n\tSubscribe\"-\n\x07\x41\x64\x64Peer\x12\"\n\x04node\x18\x01 \x01(\x0b\x32\x14.baton.wire.NodeInfo\"\x9e\x01\n\x06Submit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12$\n\x07request\x18\x02 \x01(\x0b\x32\x13.baton.wire.Request\x12 \n\x13prefill_incarnation\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07isolate\x18\x04 \x01(\x08\x12\x12\n\nweights_id\x18\x05 \x01(\tB\x16\n\x14_prefill_incarnation\"8\n\x05\x41\x62ort\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x13\n\x06\x63hoice\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_choice\"[\n\x07\x43ommand\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12-\n\x0c\x63ommand_type\x18\x02 \x01(\x0e\x32\x17.baton.wire.CommandType\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\"R\n\x07SetRole\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12&\n\x06\x63hange\x18\x02 \x01(\x0b\x32\x16.baton.wire.RoleChange\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\"\x1f\n\x0bQueueLength\x12\x10\n\x08requests\x18\x01 \x01(\x04\"g\n\tCallReply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x12\n\x05\x65rror\x18\x02 \x01(\tH\x00\x88\x01\x01\x12&\n\x06result\x18\x04 \x01(\x0b\x32\x16.baton.wire.TaskResultB\x08\n\x06_errorJ\x04\x08\x03\x10\x04\"*\n\x08KVEvents\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x06\x12\x0f\n\x07removed\x18\x02 \x03(\x06\"\x1e\n\x0cMediaRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"+\n\x0bMediaUpload\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"1\n\x0ePrefixCacheHit\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\x1b\n\x08\x41\x63\x63\x65pted\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"\x1a\n\x07Refused\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\"J\n\tHandedOff\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12,\n\x08transfer\x18\x02 \x01(\x0b\x32\x1a.baton.wire.TransferReport\"\xaa\x01\n\x0bTokenOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12 \n\x05token\x18\x03 \x01(\x0b\x32\x11.baton.wire.Token\x12\x34\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.baton.wire.FinishReasonH\x00\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\rB\x10\n\x0e_finish_reason\"U\n\nTokenBatch\x12\x10\n\x08\x61ttempts\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\"P\n\x13\x41ttemptPromptOutput\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\xa3\x01\n\x05\x45nded\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x02 \x01(\r\x12\x13\n\x0bpreemptions\x18\x03 \x01(\r\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x12,\n\x05\x63\x61use\x18\x05 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x01\x88\x01\x01\x42\x08\n\x06_errorB\x08\n\x06_cause\"4\n\x0cRegisterPool\x12$\n\x04pool\x18\x01 \x03(\x0b\x32\x16.baton.wire.PoolHandle\"5\n\x07GrantId\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"\xd9\x01\n\x05Grant\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x12\n\npool_epoch\x18\x03 \x01(\x04\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12$\n\x07request\x18\x05 \x01(\x0b\x32\x13.baton.wire.Request\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x14\n\x0c\x66irst_blocks\x18\x08 \x03(\rJ\x04\x08\x07\x10\x08\")\n\x06Revoke\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\"^\n\x11GrantPromptOutput\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12(\n\x06output\x18\x02 \x01(\x0b\x32\x18.baton.wire.PromptOutput\"\x97\x01\n\x06\x43ommit\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\'\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x11.baton.wire.Token\x12,\n\x08transfer\x18\x03 \x01(\x0b\x32\x1a.baton.wire.TransferReport\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"w\n\x0cGrantDrained\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12,\n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x18.baton.wire.FailureCauseH\x00\x88\x01\x01\x42\x08\n\x06_cause\"&\n\x11TransportSelected\x12\x11\n\ttransport\x18\x01 \x01(\t\"A\n\x0eGrantAbandoned\x12\x1f\n\x02id\x18\x01 \x01(\x0b\x32\x13.baton.wire.GrantId\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x0f\n\rProbeTransfer\"O\n\x12ProbeTransferReply\x12$\n\x04pool\x18\x01 \x01(\x0b\x32\x16.baton.wire.PoolHandle\x12\x13\n\x0bprobe_crc32\x18\x02 \x01(\r*\xea\x01\n\x0b\x43ommandType\x12\x1c\n\x18\x43OMMAND_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x43OMMAND_TYPE_RESET_CACHE\x10\x01\x12\x16\n\x12\x43OMMAND_TYPE_DRAIN\x10\x02\x12\x18\n\x14\x43OMMAND_TYPE_UNDRAIN\x10\x03\x12\x16\n\x12\x43OMMAND_TYPE_LEAVE\x10\x04\x12\x15\n\x11\x43OMMAND_TYPE_PING\x10\x05\x12\x1f\n\x1b\x43OMMAND_TYPE_WAIT_CONVERGED\x10\x06\x12\x1d\n\x19\x43OMMAND_TYPE_WAIT_CATALOG\x10\x07*\x9a\x01\n\x0c\x46\x61ilureCause\x12\x1d\n\x19\x46\x41ILURE_CAUSE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x46\x41ILURE_CAUSE_REQUEST\x10\x01\x12\x1e\n\x1a\x46\x41ILURE_CAUSE_LOST_PREFILL\x10\x02\x12\x17\n\x13\x46\x41ILURE_CAUSE_DRAIN\x10\x03\x12\x17\n\x13\x46\x41ILURE_CAUSE_MODEL\x10\x04\x32x\n\x04Node\x12\x39\n\x07\x43onnect\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelope(\x01\x30\x01\x12\x35\n\x07\x44\x65liver\x12\x14.baton.wire.Envelope\x1a\x14.baton.wire.Envelopeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COMMANDTYPE']._serialized_start=4644
-  _globals['_COMMANDTYPE']._serialized_end=4847
-  _globals['_FAILURECAUSE']._serialized_start=4850
-  _globals['_FAILURECAUSE']._serialized_end=5004
-  _globals['_ENVELOPE']._serialized_start=113
-  _globals['_ENVELOPE']._serialized_end=162
-  _globals['_MESSAGE']._serialized_start=165
-  _globals['_MESSAGE']._serialized_end=2202
-  _globals['_LOOKUPREQUEST']._serialized_start=2204
-  _globals['_LOOKUPREQUEST']._serialized_end=2239
-  _globals['_LOOKUPREPLY']._serialized_start=2241
-  _globals['_LOOKUPREPLY']._serialized_end=2286
-  _globals['_SUBSCRIBE']._serialized_start=2288
-  _globals['_SUBSCRIBE']._serialized_end=2299
-  _globals['_ADDPEER']._serialized_start=2301
-  _globals['_ADDPEER']._serialized_end=2346
-  _globals['_SUBMIT']._serialized_start=2349
-  _globals['_SUBMIT']._serialized_end=2507
-  _globals['_ABORT']._serialized_start=2509
-  _globals['_ABORT']._serialized_end=2565
-  _globals['_COMMAND']._serialized_start=2567
-  _globals['_COMMAND']._serialized_end=2658
-  _globals['_SETROLE']._serialized_start=2660
-  _globals['_SETROLE']._serialized_end=2742
-  _globals['_QUEUELENGTH']._serialized_start=2744
-  _globals['_QUEUELENGTH']._serialized_end=2775
-  _globals['_CALLREPLY']._serialized_start=2777
-  _globals['_CALLREPLY']._serialized_end=2880
-  _globals['_KVEVENTS']._serialized_start=2882
-  _globals['_KVEVENTS']._serialized_end=2924
-  _globals['_MEDIAREQUEST']._serialized_start=2926
-  _globals['_MEDIAREQUEST']._serialized_end=2956
-  _globals['_MEDIAUPLOAD']._serialized_start=2958
-  _globals['_MEDIAUPLOAD']._serialized_end=3001
-  _globals['_PREFIXCACHEHIT']._serialized_start=3003
-  _globals['_PREFIXCACHEHIT']._serialized_end=3052
-  _globals['_ACCEPTED']._serialized_start=3054
-  _globals['_ACCEPTED']._serialized_end=3081
-  _globals['_REFUSED']._serialized_start=3083
-  _globals['_REFUSED']._serialized_end=3109
-  _globals['_HANDEDOFF']._serialized_start=3111
-  _globals['_HANDEDOFF']._serialized_end=3185
-  _globals['_TOKENOUTPUT']._serialized_start=3188
-  _globals['_TOKENOUTPUT']._serialized_end=3358
-  _globals['_TOKENBATCH']._serialized_start=3360
-  _globals['_TOKENBATCH']._serialized_end=3445
-  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_start=3447
-  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_end=3527
-  _globals['_ENDED']._serialized_start=3530
-  _globals['_ENDED']._serialized_end=3693
-  _globals['_REGISTERPOOL']._serialized_start=3695
-  _globals['_REGISTERPOOL']._serialized_end=3747
-  _globals['_GRANTID']._serialized_start=3749
-  _globals['_GRANTID']._serialized_end=3802
-  _globals['_GRANT']._serialized_start=3805
-  _globals['_GRANT']._serialized_end=4022
-  _globals['_REVOKE']._serialized_start=4024
-  _globals['_REVOKE']._serialized_end=4065
-  _globals['_GRANTPROMPTOUTPUT']._serialized_start=4067
-  _globals['_GRANTPROMPTOUTPUT']._serialized_end=4161
-  _globals['_COMMIT']._serialized_start=4164
-  _globals['_COMMIT']._serialized_end=4315
-  _globals['_GRANTDRAINED']._serialized_start=4317
-  _globals['_GRANTDRAINED']._serialized_end=4436
-  _globals['_TRANSPORTSELECTED']._serialized_start=4438
-  _globals['_TRANSPORTSELECTED']._serialized_end=4476
-  _globals['_GRANTABANDONED']._serialized_start=4478
-  _globals['_GRANTABANDONED']._serialized_end=4543
-  _globals['_PROBETRANSFER']._serialized_start=4545
-  _globals['_PROBETRANSFER']._serialized_end=4560
-  _globals['_PROBETRANSFERREPLY']._serialized_start=4562
-  _globals['_PROBETRANSFERREPLY']._serialized_end=4641
-  _globals['_NODE']._serialized_start=5006
-  _globals['_NODE']._serialized_end=5126
+  _globals['_COMMANDTYPE']._serialized_start=4982
+  _globals['_COMMANDTYPE']._serialized_end=5216
+  _globals['_FAILURECAUSE']._serialized_start=5219
+  _globals['_FAILURECAUSE']._serialized_end=5373
+  _globals['_ENVELOPE']._serialized_start=140
+  _globals['_ENVELOPE']._serialized_end=189
+  _globals['_MESSAGE']._serialized_start=192
+  _globals['_MESSAGE']._serialized_end=2540
+  _globals['_LOOKUPREQUEST']._serialized_start=2542
+  _globals['_LOOKUPREQUEST']._serialized_end=2577
+  _globals['_LOOKUPREPLY']._serialized_start=2579
+  _globals['_LOOKUPREPLY']._serialized_end=2624
+  _globals['_SUBSCRIBE']._serialized_start=2626
+  _globals['_SUBSCRIBE']._serialized_end=2637
+  _globals['_ADDPEER']._serialized_start=2639
+  _globals['_ADDPEER']._serialized_end=2684
+  _globals['_SUBMIT']._serialized_start=2687
+  _globals['_SUBMIT']._serialized_end=2845
+  _globals['_ABORT']._serialized_start=2847
+  _globals['_ABORT']._serialized_end=2903
+  _globals['_COMMAND']._serialized_start=2905
+  _globals['_COMMAND']._serialized_end=2996
+  _globals['_SETROLE']._serialized_start=2998
+  _globals['_SETROLE']._serialized_end=3080
+  _globals['_QUEUELENGTH']._serialized_start=3082
+  _globals['_QUEUELENGTH']._serialized_end=3113
+  _globals['_CALLREPLY']._serialized_start=3115
+  _globals['_CALLREPLY']._serialized_end=3218
+  _globals['_KVEVENTS']._serialized_start=3220
+  _globals['_KVEVENTS']._serialized_end=3262
+  _globals['_MEDIAREQUEST']._serialized_start=3264
+  _globals['_MEDIAREQUEST']._serialized_end=3294
+  _globals['_MEDIAUPLOAD']._serialized_start=3296
+  _globals['_MEDIAUPLOAD']._serialized_end=3339
+  _globals['_PREFIXCACHEHIT']._serialized_start=3341
+  _globals['_PREFIXCACHEHIT']._serialized_end=3390
+  _globals['_ACCEPTED']._serialized_start=3392
+  _globals['_ACCEPTED']._serialized_end=3419
+  _globals['_REFUSED']._serialized_start=3421
+  _globals['_REFUSED']._serialized_end=3447
+  _globals['_HANDEDOFF']._serialized_start=3449
+  _globals['_HANDEDOFF']._serialized_end=3523
+  _globals['_TOKENOUTPUT']._serialized_start=3526
+  _globals['_TOKENOUTPUT']._serialized_end=3696
+  _globals['_TOKENBATCH']._serialized_start=3698
+  _globals['_TOKENBATCH']._serialized_end=3783
+  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_start=3785
+  _globals['_ATTEMPTPROMPTOUTPUT']._serialized_end=3865
+  _globals['_ENDED']._serialized_start=3868
+  _globals['_ENDED']._serialized_end=4031
+  _globals['_REGISTERPOOL']._serialized_start=4033
+  _globals['_REGISTERPOOL']._serialized_end=4085
+  _globals['_GRANTID']._serialized_start=4087
+  _globals['_GRANTID']._serialized_end=4140
+  _globals['_GRANT']._serialized_start=4143
+  _globals['_GRANT']._serialized_end=4360
+  _globals['_REVOKE']._serialized_start=4362
+  _globals['_REVOKE']._serialized_end=4403
+  _globals['_GRANTPROMPTOUTPUT']._serialized_start=4405
+  _globals['_GRANTPROMPTOUTPUT']._serialized_end=4499
+  _globals['_COMMIT']._serialized_start=4502
+  _globals['_COMMIT']._serialized_end=4653
+  _globals['_GRANTDRAINED']._serialized_start=4655
+  _globals['_GRANTDRAINED']._serialized_end=4774
+  _globals['_TRANSPORTSELECTED']._serialized_start=4776
+  _globals['_TRANSPORTSELECTED']._serialized_end=4814
+  _globals['_GRANTABANDONED']._serialized_start=4816
+  _globals['_GRANTABANDONED']._serialized_end=4881
+  _globals['_PROBETRANSFER']._serialized_start=4883
+  _globals['_PROBETRANSFER']._serialized_end=4898
+  _globals['_PROBETRANSFERREPLY']._serialized_start=4900
+  _globals['_PROBETRANSFERREPLY']._serialized_end=4979
+  _globals['_NODE']._serialized_start=5375
+  _globals['_NODE']._serialized_end=5495
 # @@protoc_insertion_point(module_scope)

@@ -22,53 +22,54 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from baton.wire import adapters_pb2 as baton_dot_wire_dot_adapters__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/wire/state.proto\x12\nbaton.wire\"\xfd\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\tfront_pid\x18\x06 \x01(\r\x12$\n\x05ranks\x18\x07 \x03(\x0b\x32\x15.baton.wire.ProcessId\x12,\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12\"\n\x06limits\x18\t \x01(\x0b\x32\x12.baton.wire.Limits\x12\x11\n\ttokenizer\x18\n \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x0b \x01(\x08\x12\x12\n\ntransports\x18\x14 \x03(\t\x12*\n\ncheckpoint\x18\x0c \x01(\x0b\x32\x16.baton.wire.Checkpoint\x12\x16\n\x0estarted_unix_s\x18\r \x01(\x01\"6\n\nCheckpoint\x12\x16\n\x0eweights_digest\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\"\xcc\x01\n\nRoleChange\x12\r\n\x05nonce\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12$\n\x06source\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12$\n\x06target\x18\x04 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x16\n\x0eordered_unix_s\x18\x06 \x01(\x01\x12*\n\x05state\x18\x07 \x01(\x0e\x32\x1b.baton.wire.RoleChangeState\"8\n\tProcessId\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07started\x18\x02 \x01(\x01\x12\r\n\x05scope\x18\x03 \x01(\t\"~\n\x06Limits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0btile_tokens\x18\x05 \x01(\r\"\x9e\x05\n\nNodeStatus\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.baton.wire.NodeState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\'\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12/\n\rfree_capacity\x18\x05 \x01(\x0b\x32\x18.baton.wire.FreeCapacity\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x0e\n\x06\x62usy_s\x18\x08 \x01(\x01\x12\x0e\n\x06idle_s\x18\t \x01(\x01\x12\x12\n\nhit_tokens\x18\n \x01(\x04\x12\x17\n\x0fhost_hit_tokens\x18\x0b \x01(\x04\x12,\n\x0bhost_blocks\x18\x0c \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\r \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x14 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x15 \x01(\x04\x12\x1c\n\x14\x61pplied_state_number\x18\x1e \x01(\x04\x12\r\n\x05steps\x18\x46 \x01(\x04\x12\x11\n\tworking_s\x18J \x01(\x01\x12\x1b\n\x13single_token_step_s\x18G \x01(\x01\x12\x19\n\x11started_sequences\x18H \x01(\x04\x12\x19\n\x11queued_in_routers\x18I \x01(\x04\x12\x35\n\x10prefill_headroom\x18- \x01(\x0b\x32\x1b.baton.wire.PrefillHeadroom\x12\x14\n\x0cspare_blocks\x18\x0e \x01(\r\x12\x1c\n\x14non_finite_sequences\x18\x0f \x01(\x04\"0\n\x0fPrefillHeadroom\x12\x0e\n\x06tokens\x18\x01 \x01(\x04\x12\r\n\x05pairs\x18\x02 \x01(\x04\"]\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0c\n\x04held\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\"1\n\x0c\x46reeCapacity\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\"\x93\x01\n\x0b\x46ingerprint\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.baton.wire.KVLayout\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x0f\n\x07\x64rafter\x18\x06 \x01(\t\x12\x16\n\x0eimplementation\x18\x07 \x01(\t\"\x8c\x01\n\x08KVLayout\x12$\n\x05specs\x18\x0b \x03(\x0b\x32\x15.baton.wire.CacheSpec\x12\x14\n\x0cspec_indices\x18\x0c \x03(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x15\n\relement_bytes\x18\x06 \x01(\rJ\x04\x08\x01\x10\x04J\x04\x08\x07\x10\x0b\"y\n\tCacheSpec\x12\x10\n\x08kv_heads\x18\x01 \x01(\r\x12\x10\n\x08head_dim\x18\x02 \x01(\r\x12\x13\n\x06window\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tis_latent\x18\x04 \x01(\x08\x12\x15\n\ris_replicated\x18\x05 \x01(\x08\x42\t\n\x07_window\"k\n\nPoolHandle\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.baton.wire.PoolSpec\x12*\n\taddresses\x18\x03 \x03(\x0b\x32\x17.baton.wire.PoolAddress\"C\n\x0bPoolAddress\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61n_cut_off\x18\x03 \x01(\x08\"H\n\x08PoolSpec\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12(\n\x07regions\x18\x02 \x03(\x0b\x32\x17.baton.wire.LayerRegion\"b\n\x0bLayerRegion\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x12\n\nhead_bytes\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\r\"r\n\x0eTransferReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x13\n\x0bsent_tokens\x18\x02 \x01(\r\x12\x12\n\nsent_bytes\x18\x03 \x01(\x04\x12\x13\n\x0b\x63omputed_ms\x18\x05 \x03(\x01\x12\x0f\n\x07sent_ms\x18\x06 \x03(\x01*g\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02\x12\x13\n\x0fNODE_ROLE_MIXED\x10\x03*\x8e\x01\n\x0fRoleChangeState\x12!\n\x1dROLE_CHANGE_STATE_UNSPECIFIED\x10\x00\x12\x1e\n\x1aROLE_CHANGE_STATE_DRAINING\x10\x01\x12\x1a\n\x16ROLE_CHANGE_STATE_DONE\x10\x02\x12\x1c\n\x18ROLE_CHANGE_STATE_FAILED\x10\x03*\xcb\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x16\n\x12NODE_STATE_STALLED\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x17\n\x13NODE_STATE_ISOLATED\x10\x04\x12\x15\n\x11NODE_STATE_PAUSED\x10\x05\x12\x15\n\x11NODE_STATE_ASLEEP\x10\x06\x12\x14\n\x10NODE_STATE_STALE\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/wire/state.proto\x12\nbaton.wire\x1a\x19\x62\x61ton/wire/adapters.proto\"\xfd\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\tfront_pid\x18\x06 \x01(\r\x12$\n\x05ranks\x18\x07 \x03(\x0b\x32\x15.baton.wire.ProcessId\x12,\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x17.baton.wire.Fingerprint\x12\"\n\x06limits\x18\t \x01(\x0b\x32\x12.baton.wire.Limits\x12\x11\n\ttokenizer\x18\n \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x0b \x01(\x08\x12\x12\n\ntransports\x18\x14 \x03(\t\x12*\n\ncheckpoint\x18\x0c \x01(\x0b\x32\x16.baton.wire.Checkpoint\x12\x16\n\x0estarted_unix_s\x18\r \x01(\x01\"6\n\nCheckpoint\x12\x16\n\x0eweights_digest\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\"\xcc\x01\n\nRoleChange\x12\r\n\x05nonce\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12$\n\x06source\x18\x03 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12$\n\x06target\x18\x04 \x01(\x0e\x32\x14.baton.wire.NodeRole\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x16\n\x0eordered_unix_s\x18\x06 \x01(\x01\x12*\n\x05state\x18\x07 \x01(\x0e\x32\x1b.baton.wire.RoleChangeState\"8\n\tProcessId\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07started\x18\x02 \x01(\x01\x12\r\n\x05scope\x18\x03 \x01(\t\"\xa8\x01\n\x06Limits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0btile_tokens\x18\x05 \x01(\r\x12\x11\n\tmax_loras\x18\x06 \x01(\r\x12\x15\n\rmax_lora_rank\x18\x07 \x01(\r\"\xd4\x05\n\nNodeStatus\x12$\n\x05state\x18\x01 \x01(\x0e\x32\x15.baton.wire.NodeState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\'\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12/\n\rfree_capacity\x18\x05 \x01(\x0b\x32\x18.baton.wire.FreeCapacity\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x0e\n\x06\x62usy_s\x18\x08 \x01(\x01\x12\x0e\n\x06idle_s\x18\t \x01(\x01\x12\x12\n\nhit_tokens\x18\n \x01(\x04\x12\x17\n\x0fhost_hit_tokens\x18\x0b \x01(\x04\x12,\n\x0bhost_blocks\x18\x0c \x01(\x0b\x32\x17.baton.wire.BlockCounts\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\r \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x14 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x15 \x01(\x04\x12\x1c\n\x14\x61pplied_state_number\x18\x1e \x01(\x04\x12\r\n\x05steps\x18\x46 \x01(\x04\x12\x11\n\tworking_s\x18J \x01(\x01\x12\x1b\n\x13single_token_step_s\x18G \x01(\x01\x12\x19\n\x11started_sequences\x18H \x01(\x04\x12\x19\n\x11queued_in_routers\x18I \x01(\x04\x12\x35\n\x10prefill_headroom\x18- \x01(\x0b\x32\x1b.baton.wire.PrefillHeadroom\x12\x14\n\x0cspare_blocks\x18\x0e \x01(\r\x12\x1c\n\x14non_finite_sequences\x18\x0f \x01(\x04\x12\x34\n\radapter_slots\x18P \x01(\x0b\x32\x1d.baton.wire.AdapterSlotStatus\"0\n\x0fPrefillHeadroom\x12\x0e\n\x06tokens\x18\x01 \x01(\x04\x12\r\n\x05pairs\x18\x02 \x01(\x04\"]\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0c\n\x04held\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\"1\n\x0c\x46reeCapacity\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\"\x93\x01\n\x0b\x46ingerprint\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.baton.wire.KVLayout\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x0f\n\x07\x64rafter\x18\x06 \x01(\t\x12\x16\n\x0eimplementation\x18\x07 \x01(\t\"\x8c\x01\n\x08KVLayout\x12$\n\x05specs\x18\x0b \x03(\x0b\x32\x15.baton.wire.CacheSpec\x12\x14\n\x0cspec_indices\x18\x0c \x03(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x15\n\relement_bytes\x18\x06 \x01(\rJ\x04\x08\x01\x10\x04J\x04\x08\x07\x10\x0b\"y\n\tCacheSpec\x12\x10\n\x08kv_heads\x18\x01 \x01(\r\x12\x10\n\x08head_dim\x18\x02 \x01(\r\x12\x13\n\x06window\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tis_latent\x18\x04 \x01(\x08\x12\x15\n\ris_replicated\x18\x05 \x01(\x08\x42\t\n\x07_window\"k\n\nPoolHandle\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.baton.wire.PoolSpec\x12*\n\taddresses\x18\x03 \x03(\x0b\x32\x17.baton.wire.PoolAddress\"C\n\x0bPoolAddress\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61n_cut_off\x18\x03 \x01(\x08\"H\n\x08PoolSpec\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12(\n\x07regions\x18\x02 \x03(\x0b\x32\x17.baton.wire.LayerRegion\"b\n\x0bLayerRegion\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\x12\x12\n\nhead_bytes\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\r\"r\n\x0eTransferReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x13\n\x0bsent_tokens\x18\x02 \x01(\r\x12\x12\n\nsent_bytes\x18\x03 \x01(\x04\x12\x13\n\x0b\x63omputed_ms\x18\x05 \x03(\x01\x12\x0f\n\x07sent_ms\x18\x06 \x03(\x01*g\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02\x12\x13\n\x0fNODE_ROLE_MIXED\x10\x03*\x8e\x01\n\x0fRoleChangeState\x12!\n\x1dROLE_CHANGE_STATE_UNSPECIFIED\x10\x00\x12\x1e\n\x1aROLE_CHANGE_STATE_DRAINING\x10\x01\x12\x1a\n\x16ROLE_CHANGE_STATE_DONE\x10\x02\x12\x1c\n\x18ROLE_CHANGE_STATE_FAILED\x10\x03*\xcb\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x16\n\x12NODE_STATE_STALLED\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x17\n\x13NODE_STATE_ISOLATED\x10\x04\x12\x15\n\x11NODE_STATE_PAUSED\x10\x05\x12\x15\n\x11NODE_STATE_ASLEEP\x10\x06\x12\x14\n\x10NODE_STATE_STALE\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.state_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NODEROLE']._serialized_start=2624
-  _globals['_NODEROLE']._serialized_end=2727
-  _globals['_ROLECHANGESTATE']._serialized_start=2730
-  _globals['_ROLECHANGESTATE']._serialized_end=2872
-  _globals['_NODESTATE']._serialized_start=2875
-  _globals['_NODESTATE']._serialized_end=3078
-  _globals['_NODEINFO']._serialized_start=39
-  _globals['_NODEINFO']._serialized_end=420
-  _globals['_CHECKPOINT']._serialized_start=422
-  _globals['_CHECKPOINT']._serialized_end=476
-  _globals['_ROLECHANGE']._serialized_start=479
-  _globals['_ROLECHANGE']._serialized_end=683
-  _globals['_PROCESSID']._serialized_start=685
-  _globals['_PROCESSID']._serialized_end=741
-  _globals['_LIMITS']._serialized_start=743
-  _globals['_LIMITS']._serialized_end=869
-  _globals['_NODESTATUS']._serialized_start=872
-  _globals['_NODESTATUS']._serialized_end=1542
-  _globals['_PREFILLHEADROOM']._serialized_start=1544
-  _globals['_PREFILLHEADROOM']._serialized_end=1592
-  _globals['_BLOCKCOUNTS']._serialized_start=1594
-  _globals['_BLOCKCOUNTS']._serialized_end=1687
-  _globals['_FREECAPACITY']._serialized_start=1689
-  _globals['_FREECAPACITY']._serialized_end=1738
-  _globals['_FINGERPRINT']._serialized_start=1741
-  _globals['_FINGERPRINT']._serialized_end=1888
-  _globals['_KVLAYOUT']._serialized_start=1891
-  _globals['_KVLAYOUT']._serialized_end=2031
-  _globals['_CACHESPEC']._serialized_start=2033
-  _globals['_CACHESPEC']._serialized_end=2154
-  _globals['_POOLHANDLE']._serialized_start=2156
-  _globals['_POOLHANDLE']._serialized_end=2263
-  _globals['_POOLADDRESS']._serialized_start=2265
-  _globals['_POOLADDRESS']._serialized_end=2332
-  _globals['_POOLSPEC']._serialized_start=2334
-  _globals['_POOLSPEC']._serialized_end=2406
-  _globals['_LAYERREGION']._serialized_start=2408
-  _globals['_LAYERREGION']._serialized_end=2506
-  _globals['_TRANSFERREPORT']._serialized_start=2508
-  _globals['_TRANSFERREPORT']._serialized_end=2622
+  _globals['_NODEROLE']._serialized_start=2748
+  _globals['_NODEROLE']._serialized_end=2851
+  _globals['_ROLECHANGESTATE']._serialized_start=2854
+  _globals['_ROLECHANGESTATE']._serialized_end=2996
+  _globals['_NODESTATE']._serialized_start=2999
+  _globals['_NODESTATE']._serialized_end=3202
+  _globals['_NODEINFO']._serialized_start=66
+  _globals['_NODEINFO']._serialized_end=447
+  _globals['_CHECKPOINT']._serialized_start=449
+  _globals['_CHECKPOINT']._serialized_end=503
+  _globals['_ROLECHANGE']._serialized_start=506
+  _globals['_ROLECHANGE']._serialized_end=710
+  _globals['_PROCESSID']._serialized_start=712
+  _globals['_PROCESSID']._serialized_end=768
+  _globals['_LIMITS']._serialized_start=771
+  _globals['_LIMITS']._serialized_end=939
+  _globals['_NODESTATUS']._serialized_start=942
+  _globals['_NODESTATUS']._serialized_end=1666
+  _globals['_PREFILLHEADROOM']._serialized_start=1668
+  _globals['_PREFILLHEADROOM']._serialized_end=1716
+  _globals['_BLOCKCOUNTS']._serialized_start=1718
+  _globals['_BLOCKCOUNTS']._serialized_end=1811
+  _globals['_FREECAPACITY']._serialized_start=1813
+  _globals['_FREECAPACITY']._serialized_end=1862
+  _globals['_FINGERPRINT']._serialized_start=1865
+  _globals['_FINGERPRINT']._serialized_end=2012
+  _globals['_KVLAYOUT']._serialized_start=2015
+  _globals['_KVLAYOUT']._serialized_end=2155
+  _globals['_CACHESPEC']._serialized_start=2157
+  _globals['_CACHESPEC']._serialized_end=2278
+  _globals['_POOLHANDLE']._serialized_start=2280
+  _globals['_POOLHANDLE']._serialized_end=2387
+  _globals['_POOLADDRESS']._serialized_start=2389
+  _globals['_POOLADDRESS']._serialized_end=2456
+  _globals['_POOLSPEC']._serialized_start=2458
+  _globals['_POOLSPEC']._serialized_end=2530
+  _globals['_LAYERREGION']._serialized_start=2532
+  _globals['_LAYERREGION']._serialized_end=2630
+  _globals['_TRANSFERREPORT']._serialized_start=2632
+  _globals['_TRANSFERREPORT']._serialized_end=2746
 # @@protoc_insertion_point(module_scope)

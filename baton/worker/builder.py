@@ -63,6 +63,8 @@ def _requested_limits(config: WorkerConfig) -> Limits:
         max_num_batched_tokens=engine.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[engine.device],
         vocab_size=config.model.vocab_size,
         tile_tokens=processor.tile_tokens if processor else 0,
+        max_loras=engine.max_loras if engine.enable_lora else 0,
+        max_lora_rank=engine.max_lora_rank if engine.enable_lora else 0,
     )
 
 

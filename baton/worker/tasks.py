@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from baton.core.adapters import AdapterTask
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
 
-WorkerRequest = DesiredState | WeightUpdateRequest
+WorkerRequest = DesiredState | WeightUpdateRequest | AdapterTask
 
 
 class WorkerReply(NamedTuple):

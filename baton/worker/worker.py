@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from baton.core.adapters import AdapterTask
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
@@ -26,6 +27,7 @@ from baton.layers.moe import Experts
 from baton.models import flops
 from baton.models.base import CausalLM
 from baton.multimodal.idefics3 import Idefics3Processor
+from baton.worker.adapter_receiver import AdapterReceiver
 from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
@@ -74,7 +76,9 @@ class Worker:
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         weights_bytes = sum(weight.nbytes for weight in model.parameters())
         self.layer_size_bytes = weights_bytes // len(model.attention_layers)
-        self.adapters = model.adapters
+        self._adapter_receiver: AdapterReceiver | None = None
+        if model.adapters is not None:
+            self._adapter_receiver = AdapterReceiver(model.adapters, not self._shard.rank)
         self.implementation = model.implementation
         self.windows = flops.windows(model)
         self.limits = limits
@@ -106,7 +110,7 @@ class Worker:
         return WorkerState(self._weights.id, self._weights.is_asleep, pool)
 
     def run_task(self, task: WorkerRequest) -> WorkerReply:
-        """Runs a sleep, a wake or one call of a weight update. A failure is returned in the reply.
+        """Runs a sleep, a wake, or a call for weights or an adapter. The reply has any failure.
 
         The node stays up after a failure, and takes no work unless its state is the desired one.
         """
@@ -134,6 +138,9 @@ class Worker:
                 self._weights.write_bucket(task)
             case EndUpdate():
                 self._weights.end_update()
+            case _ if isinstance(task, AdapterTask):
+                assert self._adapter_receiver, "only a node with slots takes adapters"
+                return self._adapter_receiver.run(task)
         return TaskResult()
 
     def apply_state(self, desired_state: DesiredState) -> None:

@@ -8,6 +8,7 @@ import socket
 from functools import partial
 
 from baton.core.addresses import is_loopback
+from baton.core.errors import BatonError
 from baton.core.settings import (
     Device,
     Disaggregate,
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 def run(config: launcher.ServeConfig) -> None:
     """Runs the cluster until it has drained, or a signal stops it."""
     launcher.start_telemetry("launcher", config.telemetry)
+    if config.router.lora_modules and not config.engine.enable_lora:
+        raise BatonError("--lora-modules needs slots on the nodes; add --enable-lora")
     host, port = config.router.host, config.router.port
     with signals.interruptible(), launcher.listen(host, port) as listener:
         asyncio.run(_serve(launcher.prepare(config, partial(assign_devices, config)), listener))

@@ -24,6 +24,17 @@ def describe_body(body_type: type[Body]) -> dict[str, object]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
+def describe_upload(query_type: type[Body]) -> dict[str, object]:
+    """Returns the `openapi_extra` of a route that takes these query parameters, and raw bytes."""
+    schema = query_type.model_json_schema()
+    parameters = [
+        {"name": name, "in": "query", "required": name in schema["required"], "schema": field}
+        for name, field in schema["properties"].items()
+    ]
+    content = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    return {"parameters": parameters, "requestBody": {"required": True, "content": content}}
+
+
 def routes(
     fastapi_routes: Sequence[BaseRoute],
     endpoints: Sequence[Endpoint[Any]],

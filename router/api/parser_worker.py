@@ -68,9 +68,11 @@ class ParserWorker:
         type_name: str,
         data: bytes,
         max_model_len: int,
+        adapter_names: list[str],
         downloads: list[bytes],
         history: History | None,
     ) -> WorkerReply:
+        self._processor.model.adapter_names = adapter_names
         body: QueuedBody | LocalBody = resolve_name(type_name).parse(data)
         if isinstance(body, QueuedBody) and (query := body.history_query):
             if history is None:

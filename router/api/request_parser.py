@@ -161,8 +161,16 @@ class RequestParser:
         history: History | None = None
 
         def submit(pool: _WorkerPool, budget: CallBudget) -> SandboxCall[WorkerReply]:
+            adapters = list(self._processor.model.adapter_names)
             return pool.submit(
-                budget, ParserWorker.process, name, data, max_model_len, downloads, history
+                budget,
+                ParserWorker.process,
+                name,
+                data,
+                max_model_len,
+                adapters,
+                downloads,
+                history,
             )
 
         with ExitStack() as held:
@@ -217,6 +225,11 @@ class RequestParser:
                 "too many costly ones; try again later",
                 status=HTTPStatus.TOO_MANY_REQUESTS,
             ) from None
+
+
+def parse_query(http: Request, query_type: type[B]) -> B:
+    """Parses the query of a route whose body is not JSON. The limit on headers bounds its cost."""
+    return query_type.parse(_query_as_json(http))
 
 
 async def while_connected(http: Request, work: Awaitable[T]) -> T:

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from itertools import count
 from typing import Literal, NoReturn
 
+from baton.core.adapters import AdapterCatalog, StoredAdapters
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import DesiredState
 from baton.core.errors import RequestError
@@ -31,6 +32,7 @@ from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from baton.wire import codec, streams
 from baton.wire.credentials import Credentials
+from router.cluster.adapters import RouterAdapters
 from router.cluster.backlog import Backlog
 from router.cluster.uploads import MediaUploader
 from router.dispatch.dispatcher import Dispatcher
@@ -72,7 +74,7 @@ class ClusterConnection:
     ) -> None:
         """`on_abort` aborts this router's requests, whichever router the order came from.
 
-        `started` is set once a node can decode, or with `waits_for_all`, once all nodes are up.
+        `has_nodes` is set once a node can decode, or with `waits_for_all`, once all nodes are up.
         """
         self._credentials = credentials
         self._on_abort = on_abort
@@ -97,7 +99,9 @@ class ClusterConnection:
         self.role_changes = self._dispatcher.role_changes
         self.token_stats = self._dispatcher.token_stats
         self.uploader = MediaUploader(credentials)
-        self.started = asyncio.Event()
+        self.adapters = RouterAdapters()
+        self.has_nodes = asyncio.Event()
+        self.started = asyncio.Event()  # its owner sets it after `has_nodes`, to take requests
         self.draining = asyncio.Event()  # the router is shutting down
         self.changed = asyncio.Event()  # a node joined or has new weights, or the desired state did
         self.max_model_len = 0  # the smallest among the usable nodes
@@ -122,6 +126,11 @@ class ClusterConnection:
     @property
     def checkpoint_id(self) -> str | None:
         return self._dispatcher.checkpoint_id
+
+    @property
+    def has_all_nodes(self) -> bool:
+        """Whether the cluster is one that no further node will join."""
+        return self._waits_for_all and self.has_nodes.is_set()
 
     @property
     def state(self) -> RouterState:
@@ -170,6 +179,11 @@ class ClusterConnection:
     def adopt(self, desired_state: DesiredState) -> None:
         self._dispatcher.adopt(desired_state)
         self.changed.set()
+
+    def send(self, node: NodeView, message: Message) -> None:
+        """Sends a message that gets no reply, unless the node is gone."""
+        self._dispatcher.send(node, message)
+        self._flush_soon()
 
     def abort_requests(self, request_ids: Iterable[str] = (), only_started: bool = False) -> None:
         """Aborts these requests, or all: here at once, and on other routers by way of the nodes."""
@@ -298,6 +312,7 @@ class ClusterConnection:
     def _add_node(self, info: NodeInfo, status: NodeStatus, outbox: asyncio.Queue[bytes]) -> None:
         self._outboxes[info.incarnation] = outbox
         self._dispatcher.node_up(info, status)
+        self.adapters.changed.set()
         self.changed.set()
         self._update_readiness()
 
@@ -307,6 +322,7 @@ class ClusterConnection:
                 self._resolve_call(incarnation, CallReply(number, NODE_LOST))
         self._dispatcher.node_down(incarnation)
         del self._outboxes[incarnation]
+        self.adapters.changed.set()
         self._wake_role_change_waiters()
         self._update_readiness()
         self._flush()
@@ -319,6 +335,12 @@ class ClusterConnection:
                 self.uploader.upload(info, digest)
             case AbortRequests():
                 self._abort_once(message)
+            case AdapterCatalog():
+                self.adapters.adopt(message)
+            case StoredAdapters(digests):
+                self._dispatcher.nodes[info.incarnation].adapters = frozenset(digests)
+                self._dispatcher.retry_unplaceable()
+                self.adapters.changed.set()
             case NodeInfo() | DesiredState():
                 self._dispatcher.receive(info.incarnation, message)
                 self.changed.set()
@@ -342,18 +364,18 @@ class ClusterConnection:
             pending.set_result(reply)
 
     def _update_readiness(self) -> None:
-        """Updates `max_model_len`, and sets `started` when enough nodes are up."""
+        """Updates `max_model_len`, and sets `has_nodes` when enough nodes are up."""
         usable = self._dispatcher.usable_nodes()
         lengths = (node.info.limits.max_model_len for node in usable)
         self.max_model_len = min(lengths, default=self.max_model_len)
         all_connected = len(self.nodes) == len(self._connections)
         if self._waits_for_all:
-            has_started = all_connected and bool(self.nodes)
+            has_enough = all_connected and bool(self.nodes)
         else:
             all_agree = all_connected and len(usable) == len(self.nodes)
-            has_started = bool(self.served.current) and (all_agree or self._discovery_left_s <= 0)
-        if has_started:
-            self.started.set()
+            has_enough = bool(self.served.current) and (all_agree or self._discovery_left_s <= 0)
+        if has_enough:
+            self.has_nodes.set()
 
     def _flush_soon(self) -> None:
         """Flushes after this turn of the event loop, so that its requests share an envelope."""

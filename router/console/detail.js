@@ -7,6 +7,7 @@ import { figures, waterfall } from "./waterfall.js";
 
 export const linkTo = (id) => `#${new URLSearchParams({ request: id })}`;
 const linkedId = () => new URLSearchParams(location.hash.slice(1)).get("request");
+const adapterOf = (record) => `Adapter ${record.adapter}, version ${record.adapter_version}`;
 
 /** Opens the drawer for the request that the URL names, and keeps it up to date. */
 export class Detail {
@@ -43,6 +44,7 @@ export class Detail {
       h("div.heading", null, h("h2", null, id), record && badge(record.state), close),
       problem(failure?.message),
       record && [figures(record), problem(record.error), waterfall(record)],
+      record?.adapter && h("p.dim.adapter", null, adapterOf(record)),
       record?.trace_id && h("p.dim", null, "Trace ", h("code", null, record.trace_id)),
     );
   }

@@ -1,5 +1,6 @@
 // A node's card: its state, its blocks, its load, and the button that drains it.
 
+import { slotUse } from "./adapters.js";
 import { h } from "./dom.js";
 import { count, percent, rate } from "./format.js";
 import { badge, figure, nodeName } from "./parts.js";
@@ -37,6 +38,7 @@ export function nodeCard(node, rates, { drain, undrain, highlight }) {
       figure("tokens/s", rate(rates.tokensPerS)),
     ),
     h("button.quiet", button, verb),
+    slotUse(node.lora),
     node.mismatch ? h("p.mismatch", null, "Has another checkpoint: ", node.mismatch) : null,
   );
 }

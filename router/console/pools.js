@@ -1,5 +1,6 @@
 // The panel that shows the nodes by role, and the KV transfers between them.
 
+import { adapterList } from "./adapters.js";
 import { h, render } from "./dom.js";
 import { flowCaption, flowBands } from "./flow.js";
 import { count, counted, percent, sum } from "./format.js";
@@ -54,6 +55,7 @@ export class Pools {
             h("div.side", null, decode, mixed, !decode && !mixed && NO_DECODE),
           )
         : empty("No nodes yet", "They appear here as soon as they have loaded the model."),
+      adapterList(cluster.adapters),
       moveList(cluster.moves),
     ];
     render(this.#root, view(this.#paths));

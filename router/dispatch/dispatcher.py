@@ -191,6 +191,11 @@ class Dispatcher:
             case _:
                 self._attempts.receive(message)
 
+    def retry_unplaceable(self) -> None:
+        """Has the next `flush` try the sequences that no node could take, since one may now."""
+        self._queue.unpark(None)
+        self._stranded.clear()
+
     def flush(self) -> dict[str, list[Message]]:
         """Places queued sequences in order, and returns the messages for each incarnation."""
         self.token_stats.flush()
@@ -229,17 +234,13 @@ class Dispatcher:
         if began_on and not self.served.can_decode(began_on, self.desired_state.weights):
             self._stranded[sequence] = began_on
 
-    def _retry_unplaceable(self) -> None:
-        self._queue.unpark(None)
-        self._stranded.clear()
-
     def _update_status(self, node: NodeView, status: NodeStatus) -> None:
         blocks_before, was_in_service = node.is_ready * node.usable_blocks, node.is_in_service
         self._node_pool.update_status(node, status)
         if node.is_in_service != was_in_service:
             self._choose_checkpoint()
         if node.is_ready * node.usable_blocks > blocks_before:
-            self._retry_unplaceable()
+            self.retry_unplaceable()
         if status.state is NodeState.STALLED:
             self._attempts.node_lost(node)
         if self._stragglers and not node.is_behind:
@@ -266,12 +267,12 @@ class Dispatcher:
         self.send(decode, AddPeer(prefill.info))
 
     def _requeue(self, sequence: RouterSequence) -> None:
-        self._retry_unplaceable()  # the request's other sequences may now use another checkpoint
+        self.retry_unplaceable()  # the request's other sequences may now use another checkpoint
         self.enqueue(sequence, first=True)
 
     def _choose_checkpoint(self) -> None:
         self.served.choose(self.nodes.values(), self.desired_state)
-        self._retry_unplaceable()
+        self.retry_unplaceable()
 
     def _fail_stranded(self, elapsed_s: float) -> None:
         """Fails the sequences that began on a checkpoint which no node has any longer."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from baton.core.adapters import AdapterInfo
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv_transfer import TransferReport
 
@@ -54,6 +55,7 @@ class RequestRecord:
     trace_id: str | None = None
     state: RequestState = RequestState.QUEUED
     attempts: list[AttemptRecord] = field(default_factory=list)
+    adapter: AdapterInfo | None = None  # the version that it began with, and keeps
 
     @property
     def checkpoint(self) -> Checkpoint | None:

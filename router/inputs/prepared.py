@@ -32,3 +32,4 @@ class PreparedRequest:
     # With `return_token_ids`: the text that each prompt was tokenized from, if it was a text.
     prompt_texts: tuple[str | None, ...] = ()
     second_thought: BadWord | None = None  # for a reasoning budget that is set later
+    adapter_name: str | None = None  # its version is chosen when the request joins the queue

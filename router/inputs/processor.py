@@ -1,6 +1,7 @@
 """Processes a neutral request: renders, tokenizes, places media, and builds the parameters."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from json.encoder import encode_basestring_ascii
 
 from baton.core.errors import ContextLengthError, RequestError
@@ -69,14 +70,16 @@ class InputProcessor:
         downloads: Sequence[bytes] = (),
     ) -> PreparedRequest:
         """Returns the request in the form that the queue takes, or raises `RequestError`."""
-        self.model.check_name(request.model)
+        adapter_name = self.model.check_name(request.model)
         if isinstance(request, EmbeddingRequest):
-            return self._prepare_embedding(request, max_model_len)
-        try:
-            return self._prepare_generation(request, max_model_len, downloads)
-        except ContextLengthError as error:  # only the error comes back from a worker
-            error.overflow = error.overflow._replace(is_streamed=request.output.stream)
-            raise
+            prepared = self._prepare_embedding(request, max_model_len)
+        else:
+            try:
+                prepared = self._prepare_generation(request, max_model_len, downloads)
+            except ContextLengthError as error:  # only the error comes back from a worker
+                error.overflow = error.overflow._replace(is_streamed=request.output.stream)
+                raise
+        return replace(prepared, adapter_name=adapter_name) if adapter_name else prepared
 
     def tokenize(
         self, request: InputRequest, max_model_len: int, downloads: Sequence[bytes] = ()

@@ -1,5 +1,6 @@
 """What the router knows about the model that it serves."""
 
+from collections.abc import Collection
 from http import HTTPStatus
 
 from baton.checkpoint.config import ModelConfig
@@ -15,6 +16,7 @@ class ServedModel:
     def __init__(self, root: str, config: ModelConfig, settings: RouterSettings) -> None:
         """`root` is the MODEL argument: a folder or a hub id."""
         self.name = settings.served_model_name or root
+        self.adapter_names: Collection[str] = ()  # its owner keeps them up to date
         self.root = root
         self.config = config
         self.settings = settings
@@ -30,11 +32,15 @@ class ServedModel:
             settings.reasoning_parser, settings.tool_call_parser
         )
 
-    def check_name(self, name: str | None) -> None:
-        """Raises a 404 if the request names another model."""
-        if name and name != self.name:
+    def check_name(self, name: str | None) -> str | None:
+        """Returns the adapter that a request names, or None for the base. Else raises a 404."""
+        if not name or name == self.name:
+            return None
+        if name not in self.adapter_names:
+            others = ", with the adapters in /v1/models" if self.adapter_names else ""
             raise RequestError(
-                f"the model {name[:200]!r} is not served here; {self.name!r} is",
+                f"the model {name[:200]!r} is not served here; {self.name!r} is{others}",
                 param="model",
                 status=HTTPStatus.NOT_FOUND,
             )
+        return name

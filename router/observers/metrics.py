@@ -104,7 +104,9 @@ class RouterMetrics(RequestObserver):
                 page.section("baton_").gauge("node_mismatch", text, 1, **labels)
             elif node.decodes:
                 decoders.append(snapshot)
-        stats = ServerStats(self._model_name, running, waiting, decoders, totals)
+        stats = ServerStats(
+            self._model_name, running, waiting, decoders, totals, self._queued_adapters()
+        )
         add_compat_metrics(page, self._style, stats)
         return page.render()
 
@@ -125,8 +127,18 @@ class RouterMetrics(RequestObserver):
         own.counter("replays", "Failed attempts that were replayed.", cluster.token_stats.replays)
         text = "Bytes of images and videos sent to nodes."
         own.counter("media_upload_bytes", text, cluster.uploader.sent_bytes)
+        own.gauge("lora_adapters", "LoRA adapters that are loaded.", len(cluster.adapters.by_name))
+        text = "Versions of adapters that this router keeps: loaded, loading, or still in use."
+        own.gauge("lora_versions", text, len(cluster.adapters.versions))
+        missing = sum(not version.archive for version in cluster.adapters.versions.values())
+        own.gauge("lora_missing_versions", "Those whose files it has yet to get.", missing)
+        own.gauge("lora_store_bytes", "The size of all their files.", cluster.adapters.size_bytes)
         for role, count in (self._role_changer.wanted_nodes() or {}).items():
             own.gauge("wanted_nodes", "Nodes that the pool needs to meet --slo.", count, role=role)
+
+    def _queued_adapters(self) -> set[str]:
+        queued = (each.record for each in self._live if each.record.state is RequestState.QUEUED)
+        return {record.adapter.name for record in queued if record.adapter}
 
     def _collect_sent_bytes(self) -> None:
         by_transport = self._totals.sent_bytes

@@ -26,6 +26,8 @@ class RequestLog(RequestObserver):
             request_id=record.id,
             trace_id=record.trace_id,
             outcome=outcome_of(stream).value,
+            adapter=record.adapter.name if record.adapter else None,
+            adapter_version=record.adapter.version if record.adapter else None,
             prompt_tokens=record.prompt_tokens,
             cached_tokens=stream.cached_tokens,
             completion_tokens=record.completion_tokens,

@@ -36,7 +36,7 @@ class RequestTracer(RequestObserver):
         attributes = {
             "http.request.method": call.method,
             "http.route": call.path,
-            "gen_ai.request.model": self._model_name,
+            "gen_ai.request.model": stream.model_name(self._model_name),
             "gen_ai.response.id": record.id,
         }
         span = self._tracer.start_span(

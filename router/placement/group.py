@@ -5,6 +5,7 @@ import numpy as np
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
+from router.placement.adapters import adapter_costs, stores_adapter
 from router.placement.cache_index import CacheIndex
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.nodes import Column, Mask, NodeColumns, NodeView
@@ -62,6 +63,8 @@ class FingerprintGroup:
         # After a preemption, even a decode node has to compute the prompt itself.
         blocks = self._blocks_to_reserve(request, remote_prefill=False)
         fits = nodes.max_model_len >= request.max_len
+        if request.adapter:
+            fits &= stores_adapter(self._nodes, request.adapter)
         fits_if_idle = fits & (nodes.max_sequences >= sequences) & (nodes.usable_blocks >= blocks)
         if wanted.is_isolated:
             return self._place_isolated(fits_if_idle, blocks)
@@ -131,7 +134,9 @@ class FingerprintGroup:
                 candidates, hands_off = local, False
 
         prompt = self._prompt_tokens(keys, cached, missing)
-        costs = policy.prefill_cost(nodes, prompt)
+        adapter = wanted.request.adapter if policy.is_cache_aware else None
+        for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
+        costs = policy.prefill_cost(nodes, prompt) + for_adapter
         slot = self._cheapest(costs, candidates)
         if not soon[slot]:
             least_busy = self._cheapest(nodes.tokens_ahead, candidates)
@@ -144,7 +149,9 @@ class FingerprintGroup:
         if hands_off and hand_off_hits is not hits:
             cached = hand_off_hits * block_size
             prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
-        owner = self._cheapest(policy.decode_cost(nodes, prompt), owners) if hands_off else slot
+        owner = slot
+        if hands_off:
+            owner = self._cheapest(policy.decode_cost(nodes, prompt) + for_adapter, owners)
         return Placement(
             cost=int(costs[slot]),
             decode=self._node(owner),

@@ -1,5 +1,6 @@
 """All the nodes that a router can place requests on, and the load that it has sent them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
@@ -25,6 +26,7 @@ class PendingLoad:
     # Where the prompt counts as running. The decode node may leave its group before the end.
     running_prefixes: RunningPrefixes
     decode_slot: int
+    adapter_digest: str | None
     blocks_cleared: bool = False  # the decode node has accepted the attempt, or it has ended
     prompt_cleared: bool = False  # the first token has arrived, or the attempt has ended
 
@@ -98,7 +100,8 @@ class NodePool:
         blocks = blocks_to_reserve(request, layout, budget, nodes.prefill is not None)
         group = self._group_of[prompt_node]
         running, decode_slot = group.running_prefixes, group.slots[decode]
-        load = PendingLoad(nodes, len(request.choices), blocks, running, decode_slot)
+        digest = request.adapter.digest if request.adapter else None
+        load = PendingLoad(nodes, len(request.choices), blocks, running, decode_slot, digest)
         running.add(decode_slot, nodes.keys)
         decode.is_isolation_pending = wanted.is_isolated
         decode.pending_sequences += load.sequences
@@ -110,6 +113,8 @@ class NodePool:
         if prompt_node.info.caches_prefixes:
             group.cache_index.expect(group.slots[prompt_node], nodes.missing_keys)
         for node in {decode, prompt_node}:
+            if digest:
+                node.pending_adapters[digest] += 1
             group.refresh(node)
         return load
 
@@ -127,6 +132,9 @@ class NodePool:
         if not load.prompt_cleared:
             load.prompt_cleared, prompt_node = True, load.nodes.computes_prompt
             prompt_node.backlog_tokens -= load.nodes.missing_tokens
+            if load.adapter_digest:
+                for node in {load.nodes.decode, prompt_node}:
+                    node.pending_adapters -= Counter([load.adapter_digest])
             if group := self._group_of.get(prompt_node):
                 group.cache_index.stop_expecting(group.slots[prompt_node], load.nodes.missing_keys)
                 group.refresh(prompt_node)

@@ -1,5 +1,6 @@
 """What a router knows about each node, as an object and as numpy columns over many nodes."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +39,9 @@ class NodeView:
     desired_state: DesiredState = field(default_factory=DesiredState)  # the router's newest
     is_isolation_pending: bool = False  # an isolated attempt was sent after the last status
     mismatch: str | None = None  # how its checkpoint differs from the one that the router serves
+    adapters: frozenset[str] = frozenset()  # the digests that it stores
+    # By digest: the attempts that were placed on it with an adapter, and have no token yet.
+    pending_adapters: Counter[str] = field(default_factory=Counter)
 
     @property
     def is_ready(self) -> bool:

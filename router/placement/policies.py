@@ -34,7 +34,8 @@ class Policy(NamedTuple):
 
     prefill_cost: CostFunction  # of computing the prompt
     decode_cost: CostFunction  # of generating after a hand-off
-    # Whether it looks up prefix hits, and may hold a request for the busy node that has them.
+    # Whether it looks up prefix hits, and may hold a request for the busy node that has them. It
+    # then also prefers the nodes that have a request's adapter in a slot.
     is_cache_aware: bool = False
 
 

@@ -2,7 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from http import HTTPStatus
 
+from baton.core.adapters import AdapterInfo
+from baton.core.errors import RequestError
+from baton.core.request import Adapter
 from router.cluster.connection import ClusterConnection
 from router.dispatch.sequence import RouterSequence
 from router.inputs.prepared import PreparedRequest
@@ -41,14 +46,20 @@ class RequestManager:
         cluster = self._cluster
         self._table.check_unused(prepared.id)
         cluster.check_admission(len(prepared.requests))
+        if adapter := self._current_version(prepared.adapter_name):
+            version = Adapter(adapter.name, adapter.digest)
+            requests = [replace(request, adapter=version) for request in prepared.requests]
+            prepared = replace(prepared, requests=requests)
         stream = RequestStream(
             prepared, self._decoders, self, cluster.desired_state, cluster.checkpoint_id or "", sink
         )
-        stream.record.arrived_s = time.monotonic()
+        stream.record.arrived_s, stream.record.adapter = time.monotonic(), adapter
         self._table.add(stream)
         for observer in self._observers:
             observer.on_queued(stream, call)
         cluster.uploader.hold(stream.files)
+        if adapter:
+            cluster.adapters.hold(adapter)
         for leader in stream.leaders:
             cluster.enqueue(leader)
         return stream
@@ -69,6 +80,21 @@ class RequestManager:
     def on_ended(self, stream: RequestStream) -> None:
         stream.record.ended_s = time.monotonic()
         self._cluster.uploader.release(stream.files)
+        if stream.record.adapter:
+            self._cluster.adapters.release(stream.record.adapter)
         self._table.retire(stream)
         for observer in self._observers:
             observer.on_ended(stream)
+
+    def _current_version(self, name: str | None) -> AdapterInfo | None:
+        if name is None:
+            return None
+        cluster = self._cluster
+        if not (adapter := cluster.adapters.by_name.get(name)):
+            reason = f"the adapter {name!r} has just been unloaded"
+            raise RequestError(reason, param="model", status=HTTPStatus.NOT_FOUND)
+        has_archive = cluster.adapters.versions[adapter.digest].archive
+        if not (has_archive or any(adapter.digest in node.adapters for node in cluster.nodes)):
+            reason = f"no node has the adapter {name!r} any longer; load it with load_inplace"
+            raise RequestError(reason, param="model", status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return adapter

@@ -114,6 +114,18 @@ class RequestStream:
         newest = max(spans, key=lambda s: s.desired_state.number, default=self._initial_weights)
         return WeightsUsed(newest.checkpoint_id, newest.desired_state.weights.version)
 
+    def model_name(self, base_name: str) -> str:
+        """Returns the `model` of the response."""
+        return self.record.adapter.name if self.record.adapter else base_name
+
+    def weights_fields(self, choices: Iterable[ChoiceState]) -> dict[str, str]:
+        """Returns the fields by which every protocol names the weights behind these choices."""
+        checkpoint_id, version = self.weights_used(choices)
+        fields = {"system_fingerprint": checkpoint_id, "weight_version": version}
+        if adapter := self.record.adapter:
+            fields["adapter_version"] = adapter.version
+        return fields
+
     def take(self) -> Collection[OutputDelta]:
         """Returns the buffered deltas, at most one for each choice, or raises `error`."""
         if self.error:

@@ -44,6 +44,30 @@ def test_quantization_is_fp8_or_none(serve):
     assert serve("a --quantization awq") == 2
 
 
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("m --lora-modules a=x b=org/y=z --port 1", ""),
+        ("--lora_modules=a=x --port 1 --lora-modules b=org/y=z m", ""),
+        ('m --port 1 --lora-modules a=x {"name":"b","path":"org/y=z","base_model_name":"m"}', ""),
+        ('m --port 1 --lora-modules={"a":"x","b":"org/y=z"}', ""),
+        ("m --port 1", "lora-modules: [a=x, {name: b, path: org/y=z}]"),
+        ("m --port 1", "lora-modules: a=x b=org/y=z"),
+    ],
+)
+def test_lora_modules_takes_several_values(serve, flags, config):
+    started = serve(flags, config)
+    modules = [(module.name, module.path) for module in started.router.lora_modules]
+    assert (started.model, started.router.port) == ("m", 1)
+    assert modules == [("a", "x"), ("b", "org/y=z")]
+
+
+@pytest.mark.parametrize("value", ["a", "a=", "=x", '{"name":"a"}', "{", "[1]", "a=x a=y"])
+def test_lora_modules_refuses_what_is_not_a_name_and_a_path(serve, value):
+    with pytest.raises(BatonError, match="--lora-modules"):
+        serve(f"m --lora-modules {value}")
+
+
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
     flags = "a --enable_auto_tool_choice -pp 1 --no-async-scheduling"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
@@ -76,4 +100,5 @@ def test_they_are_in_the_manual_and_not_in_the_help():
     shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
     assert "port" in shown
     lacking_on_routers = {"tensor-parallel-size", "enable-expert-parallel", "enable-lora"}
-    assert shown & set(COMPAT_FLAGS) == lacking_on_routers
+    lacking_on_routers |= {"max-loras", "max-lora-rank"}
+    assert shown & set(COMPAT_FLAGS) == lacking_on_routers | {"lora-modules"}  # nodes lack that

@@ -209,6 +209,21 @@ def test_targets_go_to_all_and_rebalancing_to_the_routers():
     ]
 
 
+def test_lora_slots_go_to_the_nodes_and_the_adapters_to_the_routers():
+    lora = {"enabled": True, "maxLoras": 4, "modules": {"sql": "org/sql", "a b": "org/other"}}
+    found = pods(render("cpu-trial", lora=lora))
+    [one_host] = pods(render("one-host-ipc", lora=lora)).values()
+    for pod in (found["baton-prefill"], found["baton-decode"], one_host):
+        assert "--enable-lora" in container(pod)["args"]
+        assert (flag(pod, "--max-loras"), flag(pod, "--max-lora-rank")) == ("4", "16")
+    for pod in (found["baton-router"], one_host):
+        words = [word for word in container(pod)["args"] if word.startswith("--lora-modules=")]
+        modules = [json.loads(word.partition("=")[2]) for word in words]
+        assert {module["name"]: module["path"] for module in modules} == lora["modules"]
+    with pytest.raises(RefusedError, match=r"set lora\.enabled"):
+        render("cpu-trial", lora={"modules": lora["modules"]})
+
+
 def test_scaling_queries_count_each_node_once_and_only_this_release(tmp_path):
     mixed = {"replicas": 1, "autoscaling": {"enabled": True, "metric": "wantedNodes"}}
     objects = render("many-hosts-rdma", mixed=mixed, slo={"ttft": "1s"})

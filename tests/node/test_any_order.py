@@ -1,10 +1,13 @@
 """Hypothesis drives both sides of the hand-off through lost, late and repeated messages."""
 
+from itertools import count
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton.core.kv_transfer import TransferTimedOut
+from baton.engine.adapter_slots import MIN_STEP_TOKENS
 from baton.engine.chunk_spreader import ChunkSpreader
 from baton.kv_cache.tiers.host import SwapPolicy
 from decode_node.role import GRANT_TIMEOUT_S
@@ -26,25 +29,42 @@ TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
 class World:
     """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
-    def __init__(self, layout, transports, budget, caching, miss_period, multiple):
+    def __init__(self, layout, transports, budget, caching, miss_period, multiple, lora):
         """Nodes draft, and miss once in `miss_period` tokens. They spread prompts over steps of a
-        `multiple` of tokens. 0 turns either off.
+        `multiple` of tokens. 0 turns either off. `lora` is their slots and a slice's steps.
         """
+
+        max_loras, slice_steps = lora
 
         def make_node(name):
             speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
             spreader = ChunkSpreader(multiple) if multiple else None
             sizes = {"blocks": layout.peak_blocks(48, budget), "budget": budget, "layout": layout}
+            sizes |= {"max_loras": max_loras, "slice_tokens": slice_steps * MIN_STEP_TOKENS}
             return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
         self.cluster = FakeCluster(list(map(make_node, NAMES)))
         self.sequences = []
         self.delayed = []
+        self.adapters = ["a", "b", "c"] if max_loras else []
+        self._replacements = count()
+        self.store_adapters_in_use()
+        self.cluster.settle()
+
+    def store_adapters_in_use(self):
+        live = [each.request.adapter for each in self.sequences if not each.finish_reason]
+        self.cluster.store_adapters(sorted({*self.adapters, *(a.digest for a in live if a)}))
+
+    def replace_adapter(self, n):
+        if self.adapters:
+            self.adapters[n % 3] = f"v{next(self._replacements)}"
+            self.store_adapters_in_use()
 
     def submit(self, n):
         prompt = range(n % 4, n % 4 + 1 + n % 19)
+        adapter = [None, *self.adapters][(n // 5 + len(self.sequences)) % (1 + len(self.adapters))]
         wanted = request(
-            prompt, 1 + n % 23, seed=len(self.sequences), grammar="any" if n % 3 else None
+            prompt, 1 + n % 23, adapter, seed=len(self.sequences), grammar="any" if n % 3 else None
         )
         self.sequences += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
@@ -124,7 +144,7 @@ class World:
 FAULTS = (
     "abort lose delay repeat deliver_late deliver_late cut fail_or_hang kill freeze_or_thaw tick"
 )
-EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
+EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + ["replace_adapter"] + FAULTS.split())
 
 
 @pytest.mark.model  # for its length
@@ -140,12 +160,13 @@ EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + FAULTS.split())
     ),
     miss_period=st.sampled_from([0, 0, 2, 5, 11]),
     multiple=st.sampled_from([0, 1, 4]),
+    lora=st.tuples(st.sampled_from([0, 0, 1, 2]), st.sampled_from([1, 3, 100])),
     history=st.lists(st.tuples(EVENTS, st.integers(0, 10_000)), min_size=100, max_size=200),
 )
 def test_no_history_changes_an_answer_or_leaks_a_block(
-    layout, transports, budget, caching, miss_period, multiple, history
+    layout, transports, budget, caching, miss_period, multiple, lora, history
 ):
-    world = World(layout, transports, budget, caching, miss_period, multiple)
+    world = World(layout, transports, budget, caching, miss_period, multiple, lora)
     for event, number in history:
         getattr(world, event)(number)
 
@@ -162,3 +183,6 @@ def test_no_history_changes_an_answer_or_leaks_a_block(
         expected(sequence.request) for sequence in sequences
     ]
     cluster.assert_idle()
+    cluster.store_adapters(world.adapters)
+    cluster.settle()
+    assert all(node.host_adapters == set(world.adapters) for node in cluster.nodes.values())

@@ -6,6 +6,9 @@ serves as its file and as the pixels of each tile, which replace the tile's firs
 
 With several cache groups, each keeps that hash under its own number, and reads every slot in its
 window. The answer is the same for any layout, unless a slot holds something else.
+
+The KV also depends on the adapter that the runner finds in a span's adapter slot. So a wrong slot,
+a missed load, or a block of another adapter changes the answer too.
 """
 
 import random
@@ -15,6 +18,14 @@ from itertools import chain, count, product
 from typing import NamedTuple
 from unittest.mock import patch
 
+from baton.core.adapters import (
+    AdaptersInUse,
+    AdapterTask,
+    AddAdapter,
+    RemoveAdapter,
+    StoredAdapters,
+    WriteAdapter,
+)
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import (
     INITIAL_WEIGHTS_ID,
@@ -28,16 +39,17 @@ from baton.core.kv_transfer import LayerTiming, PoolAddress, PoolHandle, Transfe
 from baton.core.messages import CallReply, MediaRequest, MediaUpload
 from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.packed_ids import pack
-from baton.core.request import Logprobs, PromptOutput, Request, SamplingParams, Token
+from baton.core.request import Adapter, Logprobs, PromptOutput, Request, SamplingParams, Token
 from baton.core.settings import RouterSettings
 from baton.core.speculation import SpeculativeConfig
 from baton.core.weight_updates import LoadWeights
+from baton.engine.adapter_slots import SLICE_TOKENS, AdapterSlots
 from baton.engine.scheduler import Scheduler
 from baton.engine.speculation.ngram import NgramDrafter
 from baton.engine.speculation.policy import SpeculationPolicy
 from baton.engine.speculation.registry import DRAFTERS
 from baton.engine.speculation.speculator import Speculator
-from baton.engine.step import StepResult, StepTiming
+from baton.engine.step import NO_ADAPTER, StepResult, StepTiming
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
@@ -66,9 +78,11 @@ WINDOW_LAYOUTS = {
 }
 
 
-def request(prompt, max_tokens, **params):
+def request(prompt, max_tokens, adapter=None, **params):
+    """`adapter` is a digest. All versions have the same name."""
     prompt = pack(range(1, prompt + 1) if isinstance(prompt, int) else prompt)
-    return Request(prompt, len(prompt), SamplingParams(max_tokens, **params))
+    version = Adapter("tuned", adapter) if adapter else None
+    return Request(prompt, len(prompt), SamplingParams(max_tokens, **params), adapter=version)
 
 
 def _next_token(kv, seed, choice):
@@ -83,6 +97,7 @@ def expected(request, weights_id=INITIAL_WEIGHTS_ID):
     """Returns the fake model's answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
     kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
+    weights_id += request.adapter.digest if request.adapter else ""
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
             kv.append(_kv(kv, pixels.get(len(kv), token), weights_id))
@@ -138,7 +153,9 @@ def _group_of(slot):
 class FakeRunner:
     """Runs steps and swaps of the fake model on a pool of fake KV."""
 
-    def __init__(self, layout=LAYOUT):
+    def __init__(self, layout=LAYOUT, host_adapters=(), max_loras=0):
+        self._host_adapters, self._max_loras = host_adapters, max_loras
+        self._adapter_slots, self._adapter_of = {NO_ADAPTER: ""}, {}  # by slot, and by row
         groups = zip(layout.layer_groups, layout.layers, strict=True)
         self._windows = dict(sorted({group: layer.window for group, layer in groups}.items()))
         self._block_size = layout.block_size
@@ -161,6 +178,13 @@ class FakeRunner:
             if tile.pixels is not None:
                 self._encodings[tile.slot] = tile.pixels
             self._pixels[tile.row, tile.start] = self._encodings[tile.slot]
+        for slot, digest in step.adapter_loads:
+            assert 0 <= slot < self._max_loras
+            assert digest in self._host_adapters
+            self._adapter_slots[slot] = digest
+        slots = step.adapter_slots or [NO_ADAPTER] * len(step.spans)
+        for span, slot in zip(step.spans, slots, strict=True):
+            self._adapter_of[span.row] = self._adapter_slots.get(slot, "empty")
         for source, target in step.copies:
             self.blocks[target] = list(self.blocks[source])
         prompt_outputs, failures = {}, {}
@@ -191,8 +215,9 @@ class FakeRunner:
         assert len(token_ids) == span.size
         request = self._requests[span.row]
         assert start + span.size <= request.max_len
+        weights = self.weights_id + self._adapter_of[span.row]
         for at, token in enumerate(token_ids, start):
-            kv.append(_kv(kv, self._pixels.get((span.row, at), token), self.weights_id))
+            kv.append(_kv(kv, self._pixels.get((span.row, at), token), weights))
         for group, at in product(self._windows, range(start, len(kv))):
             slot = Slot(group, kv[at], kv) if group or self._windows[0] else kv[at]
             block = self.blocks[self.tables[span.row, group][at // self._block_size]]
@@ -241,10 +266,11 @@ def node_info(
     tile_tokens=0,
     dtype="float32",
     layout=LAYOUT,
+    max_loras=0,
 ):
     role = NodeRole(name.partition("-")[0])
     max_len = layout.max_tokens(blocks, budget, limit=16 * blocks * BLOCK)
-    limits = Limits(max_len, seqs, budget, vocab_size=100, tile_tokens=tile_tokens)
+    limits = Limits(max_len, seqs, budget, 100, tile_tokens, max_loras, 16 * bool(max_loras))
     started_from = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
     fingerprint = Fingerprint(started_from.id(WeightsInfo()), replace(layout, dtype=dtype))
     info = NodeInfo(name, name, role, "host", name, 0, (), fingerprint, limits, tokenizer)
@@ -263,6 +289,7 @@ class FakeNode(HarnessNode):
         policy=None,
         speculator=None,
         chunk_policy=None,
+        slice_tokens=SLICE_TOKENS,
         **options,
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
@@ -274,15 +301,27 @@ class FakeNode(HarnessNode):
         cache = KVCacheManager(info.fingerprint, self.pool, [self.host_tier], shares)
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         handle = PoolHandle(1, self.layout.pool_spec(blocks), addresses)
-        super().__init__(info, Scheduler(cache, info.limits, speculator, chunk_policy), handle)
-        self.runner = FakeRunner(self.layout)
+        gate = AdapterSlots(info.limits.max_loras, slice_tokens) if info.limits.max_loras else None
+        scheduler = Scheduler(cache, info.limits, speculator, chunk_policy, gate=gate)
+        super().__init__(info, scheduler, handle)
+        self.host_adapters = set()
+        self.runner = self._new_runner()
         self.writes = deque()  # transfers whose step has run, with their target and transport
         self.worker_state = WorkerState(INITIAL_WEIGHTS_ID, False, (handle,))
         self.is_stuck = False  # its worker tasks never end, though it goes on answering
         self.task_error = None  # if set, its worker tasks fail with this and change nothing
 
+    def _new_runner(self):
+        return FakeRunner(self.layout, self.host_adapters, self.info.limits.max_loras)
+
     def run_task(self, task):
-        """Carries out a worker task: loads weights, or sleeps and wakes."""
+        """Carries out a worker task: loads weights or an adapter, or sleeps and wakes."""
+        if isinstance(task, AddAdapter):
+            self.host_adapters.add(task.digest)
+        if isinstance(task, RemoveAdapter):
+            self.host_adapters.discard(task.digest)
+        if isinstance(task, AdapterTask):
+            return
         assert not any((self.launched, self.swaps, self.writes)), (
             "a worker task ran beside other work"
         )
@@ -296,7 +335,7 @@ class FakeNode(HarnessNode):
                 if task.pool_asleep:
                     assert not self.channels
                     assert not self.pool.counts().quarantined
-                    self.runner, pool = FakeRunner(self.layout), None
+                    self.runner, pool = self._new_runner(), None
                 elif not pool:
                     self.handle = replace(self.handle, epoch=self.handle.epoch + 1)
                     pool = (self.handle,)
@@ -328,6 +367,14 @@ class FakeCluster(ClusterHarness):
         self.dispatcher.enqueue(sequences[0])
         self.flush_router()
         return sequences
+
+    def store_adapters(self, digests, names=None):
+        """Has these nodes, or all, keep exactly these versions, as a router's syncer would."""
+        for name in self.nodes if names is None else names:
+            messages, view = [AdaptersInUse(0, tuple(digests))], self.dispatcher.nodes.get(name)
+            for digest in digests if view and view.info.limits.max_loras else ():
+                messages += WriteAdapter(0, digest, 0, b""), AddAdapter(0, digest)
+            self.send(ROUTER, name, messages)
 
     def next_events(self):
         """Returns all that could happen next, as pairs of a method and its argument."""
@@ -417,9 +464,13 @@ class FakeCluster(ClusterHarness):
             assert not status.host_blocks.held
             assert status.free_capacity.sequences == node.info.limits.max_num_seqs
             assert status.running == status.waiting == len(node.allowed) == 0
+            if slots := status.adapter_slots:
+                assert slots.running == slots.waiting == ()
+                assert len(slots.digests) <= node.info.limits.max_loras
         for view in self.dispatcher.nodes.values():
             assert view.pending_sequences == view.pending_blocks == view.backlog_tokens == 0
             assert view.shared_tokens == view.pending_shared_tokens == 0
+            assert not view.pending_adapters
 
     def _queue_delivery(self, end, delivery):
         if isinstance(delivery, list):
@@ -431,7 +482,10 @@ class FakeCluster(ClusterHarness):
     def _receive_at_router(self, name, message):
         if isinstance(message, CallReply):
             self.answers[name, message.number] = message.error
-        if isinstance(message, MediaRequest):
+        if isinstance(message, StoredAdapters):
+            self.dispatcher.nodes[name].adapters = frozenset(message.digests)
+            self.dispatcher.retry_unplaceable()
+        elif isinstance(message, MediaRequest):
             self.send(ROUTER, name, [MediaUpload(message.digest, message.digest)])
         else:
             super()._receive_at_router(name, message)

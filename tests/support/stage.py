@@ -76,7 +76,7 @@ class Stage:
     def __init__(self, page, nodes=(), flows=(), samples=(), records=()):
         self.nodes, self.flows, self.samples = list(nodes), list(flows), list(samples)
         self.records = list(records)
-        self.moves, self.wanted_nodes = [], None
+        self.moves, self.wanted_nodes, self.adapters = [], None, []
         self.model, self.router = "a-model", "first"
         self.errors = {}  # by the start of a path: a status and a message, or None for no answer
         self.chunks = []  # of the chat's answer
@@ -106,5 +106,9 @@ class Stage:
         if path.startswith("/requests/"):
             return next(r for r in self.records if r["id"] == path.removeprefix("/requests/"))
         cluster = {"model": self.model, "weight_version": "0", "state": "serving"}
-        cluster |= {"moves": self.moves, "wanted_nodes": self.wanted_nodes}
+        cluster |= {
+            "moves": self.moves,
+            "wanted_nodes": self.wanted_nodes,
+            "adapters": self.adapters,
+        }
         return cluster | {"queued": 0, "queued_tokens": 0, "nodes": self.nodes}

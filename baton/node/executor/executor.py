@@ -152,7 +152,7 @@ def _merge(replies: Sequence[WorkerReply]) -> WorkerReply:
     error = next(filter(None, errors), None)
     if other_digests and not error:
         error = "its hosts see different checkpoints there"
-    return WorkerReply(node_state, TaskResult(digest, sources), error)
+    return WorkerReply(node_state, TaskResult(digest, sources, results[0].chunk), error)
 
 
 def _without_sampling_state(sequence: NewSequence) -> NewSequence:

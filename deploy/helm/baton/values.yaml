@@ -54,6 +54,14 @@ slo: {}
 # Lets routers move nodes between roles. It needs slo.
 rebalance: false
 
+# LoRA adapters.
+lora:
+  enabled: false
+  maxLoras: 1
+  maxLoraRank: 16
+  # To load at the start, by name: a Hugging Face name, or a folder under /models.
+  modules: {}
+
 # For routers and nodes alike. A variable is a value, or {valueFrom: ...}.
 args: []
 env: {}

@@ -147,7 +147,7 @@ class MessageEncoder(ResponseEncoder):
             "id": self._stream.record.id,
             "type": "message",
             "role": "assistant",
-            "model": self._model.name,
+            "model": self._stream.model_name(self._model.name),
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -179,9 +179,8 @@ class MessageEncoder(ResponseEncoder):
             "output_tokens_details": {"thinking_tokens": self._choice.reasoning_tokens},
         }
 
-    def _weights_fields(self) -> Json:
-        checkpoint_id, version = self._stream.weights_used([self._choice])
-        return {"system_fingerprint": checkpoint_id, "weight_version": version}
+    def _weights_fields(self) -> dict[str, str]:
+        return self._stream.weights_fields([self._choice])
 
     def _context_fields(self) -> Json:
         was_asked = self._body.context_management is not None

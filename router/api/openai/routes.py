@@ -28,15 +28,24 @@ def _local_routes(
     api, created = APIRouter(), int(time.time())
     tokenizer_json = encode(describe_tokenizer(model))  # now, since the files may change
 
+    def describe_model(name: str) -> Json:
+        adapter_name = model.check_name(name)
+        card: Json = {"id": model.name, "object": "model", "created": created, "owned_by": "baton"}
+        card |= {"root": model.root, "max_model_len": cluster.require_max_model_len()}
+        if adapter_name:
+            adapter = cluster.adapters.by_name[adapter_name]
+            card |= {"id": name, "created": int(adapter.loaded_unix_s), "parent": model.name}
+            card |= {"root": adapter.source or name, "adapter_version": adapter.version}
+        return card
+
     @api.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [await show_model(model.name)]}
+        names = model.name, *sorted(model.adapter_names)
+        return {"object": "list", "data": [describe_model(name) for name in names]}
 
     @api.get("/v1/models/{name:path}")
     async def show_model(name: str) -> Json:
-        model.check_name(name)
-        card = {"id": model.name, "object": "model", "created": created, "owned_by": "baton"}
-        return card | {"root": model.root, "max_model_len": cluster.require_max_model_len()}
+        return describe_model(name)
 
     @api.post("/tokenize", openapi_extra=describe_body(TokenizeBody))
     async def tokenize(http: Request) -> Response:

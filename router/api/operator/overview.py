@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Response
 
+from baton.core.adapters import AdapterInfo
 from baton.core.desired_state import NO_WEIGHTS_ID
 from baton.core.role_change import RoleChange
 from router.api.json_encoding import Json, encode
@@ -31,6 +32,7 @@ def routes(
             "queued": cluster.queued,
             "queued_tokens": cluster.queued_tokens,
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
+            "adapters": [_adapter(each, cluster) for each in cluster.adapters.catalog.adapters],
             "moves": [_role_change(change) for change in cluster.role_changes.recent()],
             "wanted_nodes": role_changer.wanted_nodes(),
         }
@@ -73,6 +75,34 @@ def _node(node: NodeView) -> Json:
         "preemptions": status.preemptions,
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
+        "lora": _lora(node),
+    }
+
+
+def _lora(node: NodeView) -> Json | None:
+    if not (slots := node.status.adapter_slots):
+        return None
+    return {
+        "max_loras": node.info.limits.max_loras,
+        "max_lora_rank": node.info.limits.max_lora_rank,
+        "stored_versions": len(node.adapters),
+        "running": [adapter.name for adapter in slots.running],
+        "waiting": [adapter.name for adapter in slots.waiting],
+        "loads": slots.loads,
+    }
+
+
+def _adapter(adapter: AdapterInfo, cluster: ClusterConnection) -> Json:
+    nodes = [node for node in cluster.nodes if adapter.digest in node.adapters]
+    return {
+        "name": adapter.name,
+        "version": adapter.version,
+        "digest": adapter.digest,
+        "rank": adapter.rank,
+        "size_bytes": adapter.size_bytes,
+        "source": adapter.source or None,
+        "loaded_at": adapter.loaded_unix_s,
+        "nodes": sorted(node.info.id for node in nodes),
     }
 
 

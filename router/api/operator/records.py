@@ -45,6 +45,8 @@ def summary(record: RequestRecord) -> Json:
         "id": record.id,
         "state": record.state,
         "error": record.error,
+        "adapter": record.adapter and record.adapter.name,
+        "adapter_version": record.adapter and record.adapter.version,
         "prompt_tokens": record.prompt_tokens,
         "cached_tokens": record.cached_tokens,
         "completion_tokens": record.completion_tokens,

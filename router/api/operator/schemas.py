@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from baton.checkpoint.adapter_archive import MAX_CONFIG_BYTES
 from baton.core.errors import RequestError
 from baton.core.node import NodeRole
 from baton.core.weight_updates import WeightTransportKind
 from router.api.body import Body, Schema
 from router.api.limits import MAX_ID_CHARACTERS
+from router.control.adapter_control import MAX_NAME_CHARACTERS, LoadOptions
 from router.control.cluster_control import DEFAULT_TIMEOUT_S, PauseMode
 from router.control.weight_updates import UpdateOptions
 
@@ -132,6 +134,38 @@ class BucketBody(Body):
     size_bytes: _Size
 
 
+class _AdapterChange(ChangeBody):
+    """Names an adapter. As in vLLM, whose clients send more fields, unknown ones are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    lora_name: str = Field(min_length=1, max_length=MAX_NAME_CHARACTERS)
+
+
+class UnloadAdapterBody(_AdapterChange):
+    """Unloads a LoRA adapter. Requests that have begun finish on it."""
+
+
+class _AdapterLoad(_AdapterChange):
+    load_inplace: bool = False
+    version: str | None = Field(None, min_length=1, max_length=MAX_NAME_CHARACTERS)
+
+    def options(self, source: str = "") -> LoadOptions:
+        return LoadOptions(self.lora_name, self.load_inplace, self.version, source, self.timeout_s)
+
+
+class LoadAdapterBody(_AdapterLoad):
+    """Loads a LoRA adapter from a folder that the router can read, or from the model hub."""
+
+    lora_path: str = Field(min_length=1, max_length=MAX_ID_CHARACTERS, pattern=r"^[^\x00]*$")
+
+
+class UploadAdapterQuery(_AdapterLoad):
+    """Describes a body that has `adapter_config.json`, and then `adapter_model.safetensors`."""
+
+    config_bytes: int = Field(gt=0, le=MAX_CONFIG_BYTES)
+
+
 OPERATOR_BODIES = (
     RoleBody,
     ChangeBody,
@@ -143,6 +177,8 @@ OPERATOR_BODIES = (
     FolderBody,
     BeginBody,
     BucketBody,
+    LoadAdapterBody,
+    UnloadAdapterBody,
 )
 
 

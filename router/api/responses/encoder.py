@@ -56,7 +56,7 @@ class ResponsesEncoder(ResponseEncoder):
         self._save = save
         self._is_stored = save is not None  # as far as is known
         self._id = stream.record.id
-        self._head = _head(self._id, model_name)
+        self._head = _head(self._id, stream.model_name(model_name))
         self._events = _EventWriter()
         self._has_started = False
         self._items: list[OutputItem] = []
@@ -153,7 +153,6 @@ class ResponsesEncoder(ResponseEncoder):
 
     def _end(self, reason: FinishReason) -> None:
         stream, [choice] = self._stream, self._stream.choices
-        checkpoint_id, version = stream.weights_used([choice])
         usage = {
             "input_tokens": stream.record.prompt_tokens,
             "input_tokens_details": {
@@ -164,11 +163,7 @@ class ResponsesEncoder(ResponseEncoder):
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": stream.record.prompt_tokens + choice.completion_tokens,
         }
-        self._ending = {
-            "usage": usage,
-            "system_fingerprint": checkpoint_id,
-            "weight_version": version,
-        }
+        self._ending = {"usage": usage, **stream.weights_fields([choice])}
         if reason is FinishReason.STOP:
             self._status, self._ending["completed_at"] = "completed", int(time.time())
         else:  # the protocol has no reason for an operator's abort

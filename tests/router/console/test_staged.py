@@ -191,3 +191,22 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page, server):
     page.get_by_role("button", name="Light theme").click()
     page.reload()
     expect(page.locator("html")).to_have_css("background-color", light)
+
+
+@pytest.mark.parametrize("width", [1440, 360])
+def test_adapters_show_in_the_pools_on_their_nodes_and_on_their_requests(page, server, width):
+    lora = {"max_loras": 2, "running": ["sql", HOSTILE], "waiting": ["other"]}
+    tuned = record("tuned", adapter=HOSTILE, adapter_version="7")
+    stage = Stage(page, [node("prefill-0"), node("decode-0", lora=lora)], records=[tuned])
+    adapter = {"version": "7", "rank": 16, "size_bytes": 84e6, "nodes": ["decode-0"]}
+    stage.adapters = [adapter | {"name": name} for name in ("sql", HOSTILE)]
+    page.set_viewport_size({"width": width, "height": 900})
+    page.goto(server.url)
+    expect(page.locator(".slots")).to_have_text("2 of 2 adapter slots · 1 waiting")
+    page.get_by_text("2 adapters").click()
+    stage.adapters = [*stage.adapters, adapter | {"name": "third"}]
+    expect(page.get_by_text("third")).to_be_visible()  # so a refresh leaves the list open
+    expect(page.locator(".adapters li").last).to_contain_text("version 7 · rank 16 · 84 MB")
+    assert fits(page)
+    page.get_by_role("link", name="tuned").click()
+    expect(page.locator("#detail .adapter")).to_have_text(f"Adapter {HOSTILE}, version 7")

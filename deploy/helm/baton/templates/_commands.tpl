@@ -44,11 +44,21 @@
 {{- if .Values.rebalance }}
 - --rebalance
 {{- end }}
+{{- range $name, $path := (.Values.lora | default dict).modules }}
+- {{ print "--lora-modules=" (dict "name" $name "path" $path | toJson) | quote }}
+{{- end }}
 {{- end }}
 
 {{- define "baton.engineArgs" -}}
 - --device={{ .Values.device }}
 - --cache-transfer-protocol={{ .Values.transport }}
+{{- with .Values.lora }}
+{{- if .enabled }}
+- --enable-lora
+- --max-loras={{ int .maxLoras }}
+- --max-lora-rank={{ int .maxLoraRank }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{- define "baton.routerCommand" -}}

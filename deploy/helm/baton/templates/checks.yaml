@@ -30,6 +30,16 @@
   {{- fail (printf "%s.podSpec.volumes would replace Baton's; use %s.volumes" $name $name) }}
 {{- end }}
 {{- end }}
+{{- with .lora }}
+{{- if and .modules (not .enabled) }}
+  {{- fail "lora.modules needs slots on the nodes; set lora.enabled" }}
+{{- end }}
+{{- range $name, $path := .modules }}
+{{- if and (hasPrefix "/models/" $path) (not $.Values.model.volume) }}
+  {{- fail (printf "lora.modules.%s is %s, and nothing is mounted there; set model.volume" $name $path) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if and .rebalance (not .slo) }}
   {{- fail "rebalance needs targets; set slo.ttft and slo.tpot" }}
 {{- end }}

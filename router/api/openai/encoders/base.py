@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Awaitable, Collection
 from json.encoder import encode_basestring_ascii
 from typing import Generic, NamedTuple, TypeVar
 
@@ -36,12 +36,6 @@ class _Template(NamedTuple):
     tail: bytes  # with continuous usage, it has a %d for each count
 
 
-def weights_fields(stream: RequestStream, choices: Iterable[ChoiceState]) -> dict[str, str]:
-    """Returns the fields that name the weights behind these choices."""
-    checkpoint_id, version = stream.weights_used(choices)
-    return {"system_fingerprint": checkpoint_id, "weight_version": version}
-
-
 class OpenAIEncoder(ResponseEncoder, Generic[B]):
     """Encodes OpenAI's envelope around the choices. A subclass fills in each choice."""
 
@@ -60,7 +54,8 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         self._model = model
         self._stream = stream
         self._logprobs = LogprobEncoder(model.tokenizer, body.return_tokens_as_token_ids)
-        self._head = {"id": stream.record.id, "created": int(time.time()), "model": model.name}
+        name = stream.model_name(model.name)
+        self._head = {"id": stream.record.id, "created": int(time.time()), "model": name}
         self._options = body.stream_options or _DEFAULT_STREAM_OPTIONS
         self._has_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
         self.may_be_large = self._has_prompt or body.wanted_logprobs is not None
@@ -80,7 +75,7 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         ordered = sorted(deltas, key=lambda delta: delta.choice.index)
         choices = [self._choice(delta, is_first=True) for delta in ordered]
         fields = {"object": self.document_object, "choices": choices, "usage": self._usage()}
-        fields |= weights_fields(self._stream, self._stream.choices)
+        fields |= self._stream.weights_fields(self._stream.choices)
         return encode_json({**self._head, **fields, **self._top_level_fields(ordered[0].choice)})
 
     def event(self, delta: OutputDelta, encode_json: JsonEncoder = encode) -> bytes:
@@ -102,7 +97,7 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
         if not self._options.include_usage:
             return done
         fields = {"object": self.chunk_object, "choices": [], "usage": self._usage()}
-        fields |= weights_fields(self._stream, self._stream.choices)
+        fields |= self._stream.weights_fields(self._stream.choices)
         return _event(encode({**self._head, **fields})) + done
 
     def error_event(self, error: RequestError) -> bytes:
@@ -172,7 +167,7 @@ class OpenAIEncoder(ResponseEncoder, Generic[B]):
 
     def _chunk(self, delta: OutputDelta, is_first: bool) -> Json:
         chunk = {**self._head, "object": self.chunk_object}
-        chunk |= weights_fields(self._stream, [delta.choice])
+        chunk |= self._stream.weights_fields([delta.choice])
         chunk["choices"] = [self._choice(delta, is_first)]
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()

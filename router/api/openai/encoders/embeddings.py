@@ -9,7 +9,6 @@ import numpy as np
 
 from baton.core.errors import RequestError
 from router.api.json_encoding import encode
-from router.api.openai.encoders.base import weights_fields
 from router.api.openai.schemas.embeddings import EmbeddingBody
 from router.api.sending import ResponseWriter
 from router.inputs.served_model import ServedModel
@@ -29,7 +28,7 @@ async def send_embeddings(
     headers = [(b"content-type", b"application/json")]
     await writer.send({"type": "http.response.start", "status": 200, "headers": headers})
     data = b""
-    for piece in _json_pieces(body, model.name, stream):
+    for piece in _json_pieces(body, stream.model_name(model.name), stream):
         data += piece
         if len(data) >= _SEND_BYTES:
             await writer.send({"type": "http.response.body", "body": data, "more_body": True})
@@ -41,7 +40,7 @@ async def send_embeddings(
 def _json_pieces(body: EmbeddingBody, model_name: str, stream: RequestStream) -> Iterator[bytes]:
     tokens = stream.record.prompt_tokens
     head = {"id": stream.record.id, "created": int(time.time()), "model": model_name}
-    head |= weights_fields(stream, stream.choices)
+    head |= stream.weights_fields(stream.choices)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     yield encode({**head, "object": "list", "usage": usage, "data": []}).removesuffix(b"]}")
     for choice in stream.choices:
