@@ -72,6 +72,7 @@ class LoraAdapter(NamedTuple):
     # By their names in the model. PEFT adds copies of the embeddings and the head, if it adapts
     # either. A rank accepts only those that equal the model's.
     base_weights: dict[str, AdapterTensor]
+    peft_version: tuple[int, ...] | None
 
     @property
     def rank(self) -> int:
@@ -128,7 +129,7 @@ def parse_adapter(config: bytes, weights: bytes | memoryview) -> LoraAdapter:
     if not factors:
         raise BatonError(f"{WEIGHTS_FILE} has no tensor named lora_A or lora_B")
     updates = [_update(settings, module, pair) for module, pair in factors.items()]
-    return LoraAdapter(updates, base_weights)
+    return LoraAdapter(updates, base_weights, settings.version)
 
 
 def _update(config: LoraConfig, module: str, pair: dict[str, AdapterTensor]) -> LoraUpdate:

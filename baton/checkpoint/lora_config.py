@@ -33,6 +33,7 @@ class LoraConfig(BaseModel, extra="allow"):
     """The keys that decide what an adapter computes. Its tensors say which modules it changes."""
 
     peft_type: Literal["LORA"]
+    peft_version: str | None = None  # PEFT writes it from 0.18 on
     task_type: Literal["CAUSAL_LM", "FEATURE_EXTRACTION"] | None = None
     r: PositiveInt = 8
     lora_alpha: FiniteFloat = 8
@@ -68,6 +69,12 @@ class LoraConfig(BaseModel, extra="allow"):
                 "into the model"
             )
         return self
+
+    @property
+    def version(self) -> tuple[int, ...] | None:
+        """The release of PEFT that saved it, if known."""
+        match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.peft_version or "")
+        return tuple(map(int, match.groups())) if match else None
 
     def rank_of(self, name: str) -> int:
         """Returns the rank of a module, or of a parameter in `target_parameters`."""

@@ -66,6 +66,7 @@ class LoraTarget(NamedTuple):
     split: Callable[[Tensor, Tensor], Iterable[LoraPiece]]
     is_embedding: bool = False
     is_routed: bool = False  # it belongs to routed experts
+    is_transposed: bool = False  # transformers stacks it as [experts, inputs, outputs]
 
     @classmethod
     def of_matrix(

@@ -73,6 +73,7 @@ class Experts(ShardedModule):
     gate_up_proj: nn.Parameter  # [experts, 2 * intermediate, hidden]
     down_proj: nn.Parameter  # [experts, hidden, intermediate]
     top_k: int  # the experts of one token, which whoever routes them sets
+    _is_transposed = False  # whether a stored stack is [experts, inputs, outputs]
 
     def __init__(
         self,
@@ -151,7 +152,10 @@ class Experts(ShardedModule):
             self._lora[name] = entries.add(inputs.size, *sizes, matrices=self.ids.size)
             shape = self.ids.full_size, len(sizes) * outputs.full_size, inputs.full_size
             split = partial(self._split_stacked_lora, name)
-            yield f"{path}.{name}", LoraTarget(shape, split, is_routed=True)
+            yield (
+                f"{path}.{name}",
+                LoraTarget(shape, split, is_routed=True, is_transposed=self._is_transposed),
+            )
         for module, name, expert, projection in self._stored_modules(path):
             entry, matrix = self._lora[name].first_entry + projection, expert - self.ids.local.start
             target = LoraTarget.of_matrix(entry, *self._ranges(name), matrix)
@@ -229,6 +233,7 @@ class InterleavedExperts(Experts):
 
     gate_up_proj_bias: nn.Parameter  # [experts, 2 * intermediate]
     down_proj_bias: nn.Parameter  # [experts, hidden]
+    _is_transposed = True
 
     def weight_loaders(self, path: str) -> NamedLoaders:
         yield from super().weight_loaders(path)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.checkpoint.lora import AdapterTensor, LoraUpdate, parse_adapter
+from baton.checkpoint.lora import CONFIG_FILE, AdapterTensor, LoraUpdate, parse_adapter
 from baton.core.errors import BatonError
 from baton.layers.lora import ENTRY_FIELDS, LoraEntries, LoraPiece, LoraTarget
 from baton.layers.weight_loader import ShardRange
@@ -73,6 +73,10 @@ class AdapterStore:
             a, b = self._read_factors(update, weights)
             if (target := self._find_target(update, b)) is None:
                 continue
+            if _is_swapped(update, target, adapter.peft_version):
+                a, b = b, a
+            else:
+                self._check_shape(update, target)
             adapts_experts |= target.is_routed
             for piece in target.split(a, b):
                 pieces[piece.entry].append(piece)
@@ -112,7 +116,9 @@ class AdapterStore:
                     f"{update.a.name} is for a layer that takes no adapter, such as a vision "
                     "tower's; adapt only the language model's projections, or merge the adapter"
                 )
-            return None
+        return target
+
+    def _check_shape(self, update: LoraUpdate, target: LoraTarget) -> None:
         if update.shape != target.shape or update.is_embedding != target.is_embedding:
             (matrices, outputs, inputs), rank = target.shape, update.rank
             kind = "an embedding" if target.is_embedding else "a projection"
@@ -120,9 +126,8 @@ class AdapterStore:
                 f"{update.a.name} has shape {list(update.a.shape)} and its B "
                 f"{list(update.b.shape)}, but this model has {kind} there that takes "
                 f"{[matrices * rank, inputs]} and {[outputs, matrices * rank]}; "
-                + _remedy(name in self._sketches)
+                + _remedy(self._weight_name(update.weight_name) in self._sketches)
             )
-        return target
 
     def _check_base_weight(self, name: str, tensor: AdapterTensor, weights: Weights) -> None:
         if (sketch := self._sketches.get(self._weight_name(name))) is None:
@@ -194,6 +199,25 @@ def _sketch_vocabulary(model: CausalLM) -> dict[str, _Sketch]:
     for name, bias in model.named_parameters(recurse=False):  # the head's, if it has one
         sketches[name] = _Sketch(bias, ShardRange.full(len(bias)))
     return sketches
+
+
+def _is_swapped(update: LoraUpdate, target: LoraTarget, version: tuple[int, ...] | None) -> bool:
+    """Returns whether A has a stack's outputs and B its inputs.
+
+    PEFT before 0.19 saved that for stacks that are not transposed, and 0.19.0 for all. The shapes
+    show it, unless the matrices are square.
+    """
+    matrices, outputs, inputs = target.shape
+    if matrices == 1 or update.shape != (matrices, inputs, outputs):
+        return False
+    if inputs != outputs or version == (0, 19, 0):
+        return True
+    if version is None and not target.is_transposed:
+        raise BatonError(
+            f"{update.a.name} is for square experts, whose A and B changed places in PEFT 0.19.1; "
+            f"add the peft_version that saved it to {CONFIG_FILE}"
+        )
+    return not target.is_transposed and version is not None and version < (0, 19, 0)
 
 
 def _remedy(is_vocabulary: bool) -> str:

@@ -198,7 +198,10 @@ class DenseExperts(Adapter):
             experts, inputs, outputs = self._matrices(name).shape
             self._lora[name] = layer = entries.add(inputs, outputs, matrices=experts)
             target = LoraTarget((experts, outputs, inputs), partial(split, layer.first_entry))
-            yield f"{path}.{name}", target._replace(is_routed=True)
+            yield (
+                f"{path}.{name}",
+                target._replace(is_routed=True, is_transposed=self._is_transposed),
+            )
 
     def flops_per_token(self) -> dict[torch.dtype, int]:
         gate_up, down = map(self.get_parameter, ("gate_up_proj", "down_proj"))
