@@ -5,11 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from baton import _native
 from baton.kernels.activation import act_and_mul
+from baton.kernels.buffers import buffer
 from baton.kernels.fp8_types import Activations, Fp8Activations
 from baton.kernels.layer_options import GateActivation
 from baton.kernels.lora_types import LoraBatch, LoraLayer
 from baton.kernels.reference import upcast, uses_reference
+
+_MAX_NATIVE_TOKENS = 32  # with more, torch's GEMM is faster
 
 
 def add_lora(out: Tensor, x: Activations, layer: LoraLayer, batch: LoraBatch) -> Tensor:
@@ -25,7 +29,14 @@ def add_lora(out: Tensor, x: Activations, layer: LoraLayer, batch: LoraBatch) ->
         from baton.kernels.cuda import lora as kernel
 
         return kernel.add_lora(out, x, layer, batch)
-    return add_lora_reference(out, x, layer, batch)
+    assert isinstance(x, Tensor)
+    weights, table, _ = batch.slots
+    is_plain = x.ndim == 2 and layer.matrices == 1 and x.dtype is weights.dtype
+    if not (is_plain and len(x) == len(out) <= _MAX_NATIVE_TOKENS and x.is_contiguous()):
+        return add_lora_reference(out, x, layer, batch)
+    operands = map(buffer, (out, x, batch.row_groups, weights, table))
+    _native.add_lora(*operands, layer.first_entry, [*layer.output_sizes])
+    return out
 
 
 def add_lora_reference(out: Tensor, x: Activations, layer: LoraLayer, batch: LoraBatch) -> Tensor:

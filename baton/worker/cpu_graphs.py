@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 MAX_TOKENS = 16
 _ALLOCATIONS = frozenset(("new_empty", "empty_like", "empty"))
 
+_GraphKey = tuple[int, bool | None]  # the tokens, and with adapters whether those change experts
+
 
 class CpuGraph(NamedTuple):
     """The native kernel calls of one forward pass, and the tensors that they read and write."""
@@ -44,8 +46,7 @@ class CpuGraphs:
         """
         self._model = model
         self._persistent = {_storage(tensor) for tensor in persistent}
-        # By tokens, and by whether they have no adapters. None if it cannot be replayed.
-        self._graphs: dict[tuple[int, bool], CpuGraph | None] = {}
+        self._graphs: dict[_GraphKey, CpuGraph | None] = {}  # None if it cannot be replayed
         self._memory: dict[int, Tensor] = {}  # bytes for the nth activation of every graph
 
     def __call__(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
@@ -53,7 +54,8 @@ class CpuGraphs:
         tokens = len(embeddings)
         if tokens > min(len(context.attn_metadata.rows), MAX_TOKENS) or context.last_tokens:
             return self._model.forward(embeddings, context)
-        if (key := (tokens, context.attn_metadata.lora is None)) not in self._graphs:
+        lora = context.attn_metadata.lora
+        if (key := (tokens, lora.adapts_experts if lora else None)) not in self._graphs:
             return self._record(key, embeddings, context)
         if (graph := self._graphs[key]) is None:
             return self._model.forward(embeddings, context)
@@ -69,7 +71,7 @@ class CpuGraphs:
         distinct = {id(each): each for each in _tensors(replace(context, kv_cache={}))}
         return [embeddings, *(x for x in distinct.values() if _storage(x) not in self._persistent)]
 
-    def _record(self, key: tuple[int, bool], embeddings: Tensor, context: ForwardContext) -> Tensor:
+    def _record(self, key: _GraphKey, embeddings: Tensor, context: ForwardContext) -> Tensor:
         # The graph needs input tensors of its own. `deepcopy` takes whatever is in its memo as
         # already copied, so this rebuilds the context around clones and shares the rest.
         memo: dict[int, object] = {id(tensor): tensor for tensor in _tensors(context)}
@@ -116,7 +118,14 @@ class _SharedActivations(TorchFunctionMode):
 class _TorchCalls(TorchFunctionMode):
     """Collects the torch functions that may touch a tensor's values, which a replay would skip."""
 
-    _HARMLESS = _ALLOCATIONS | {"__get__", "__len__", "size", "dim", "split_with_sizes"}
+    _HARMLESS = _ALLOCATIONS | {
+        "__get__",
+        "__len__",
+        "size",
+        "dim",
+        "is_contiguous",
+        "split_with_sizes",
+    }
     _VIEWS = frozenset(("__getitem__", "view", "flatten", "unflatten", "reshape"))
 
     def __init__(self) -> None:
