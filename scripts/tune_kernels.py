@@ -1,4 +1,4 @@
-"""Checks and times tile settings for the GEMMs, fused MoE and MLA, on one GPU.
+"""Checks and times tile settings for the GEMMs, fused MoE, MLA and LoRA, on one GPU.
 
 Its arguments name some of the groups at the end; by default it runs all. Under TRITON_INTERPRET=1
 it runs at tiny sizes on the CPU, where only the checks mean anything.
@@ -9,24 +9,30 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 
+from baton.kernels import linear as linear_kernels
 from baton.kernels.cuda.activation import act_and_mul
 from baton.kernels.cuda.fp8_activations import quantize_per_token
 from baton.kernels.cuda.fp8_linear import fp8_linear, torch_scaled_mm
 from baton.kernels.cuda.fp8_moe import fp8_fused_moe
 from baton.kernels.cuda.gated_linear import fp8_gated_linear, gated_linear
+from baton.kernels.cuda.lora import add_lora, add_lora_and_gate
 from baton.kernels.cuda.mla import mla_attention
 from baton.kernels.cuda.moe import fused_moe
 from baton.kernels.cuda.norm import add_rms_norm
-from baton.kernels.cuda.small_batch_linear import small_batch_linear
+from baton.kernels.cuda.small_batch_linear import MAX_TOKENS, small_batch_linear
 from baton.kernels.fp8_types import E4M3, Fp8Activations, Fp8Weight
 from baton.kernels.layer_options import SILU
+from baton.kernels.lora_types import LoraLayer, LoraSlots
 from baton.kernels.metadata import AttentionMetadata, TopK
+from baton.worker.lora.tiles import tile_layout
 from baton_cli.planner.entrypoints.costs import median_s, read_rate
 
 ON_GPU = not triton.knobs.runtime.interpret
@@ -50,6 +56,7 @@ class Case(NamedTuple):
     tolerance: float = 0.02  # of the worst row's relative error
     size_bytes: int = 0  # that the default has to read
     flops: int = 0  # instead, where those are the cost
+    baseline: Variant | None = None  # what the operation is added to; it is timed and not checked
 
 
 def with_overrides(kernel: Callable[..., Tensor], *candidates: str) -> dict[str, Variant]:
@@ -211,6 +218,65 @@ def mla_cases() -> Iterator[Case]:
     yield mla_case(128 if ON_GPU else 20, "programs=264", "programs=528")
 
 
+LORA_OUTPUTS = {"qkv": (4096, 1024, 1024)}  # of each projection, where they are not equal
+
+
+def lora_case(name: str, tokens: int) -> Case:
+    """Times a layer's norm and product with 8 adapters of rank 16, and without any."""
+    (_, weight), x = weights(*SHAPES[name]), random(tokens, SHAPES[name][1])
+    (outputs, inputs), is_gated, rank = weight.shape, name == "gate_up", 16
+    sizes = LORA_OUTPUTS.get(name, (outputs // (1 + is_gated),) * (1 + is_gated))
+    copies = [weight.clone() for _ in range(min(ROTATED_BYTES // weight.nbytes + 1, CALLS))]
+    normed = partial(add_rms_norm, x, None, x.new_ones(inputs), 0)
+    slots = np.arange(tokens, dtype=np.int32) % 8
+    factors = [random(8, rank, size) / 32 for each in sizes for size in (inputs, each)]
+    starts = [0, *accumulate(factor[0].numel() for factor in factors)]
+    table = [[[starts[2 * i], starts[2 * i + 1], rank] for i in range(len(sizes))]] * 8
+    packed, layout = torch.cat([each.flatten(1) for each in factors], 1), tile_layout(tokens, 8)
+    tiles = torch.from_numpy(layout.pack(slots)).to(DEVICE)
+    batches = [
+        layout.view(tiles, LoraSlots(packed.clone(), torch.tensor(table, device=DEVICE), rank))
+        for _ in copies
+    ]
+
+    def ours(call: int, overlaps: int = 1, **overrides: int) -> Tensor:
+        given, layer = normed(), LoraLayer(0, 1, inputs, sizes, bool(overlaps))
+        weight, batch = copies[call % len(copies)], batches[call % len(copies)]
+        y = small_batch_linear(given, weight) if tokens <= MAX_TOKENS else given @ weight.T
+        if is_gated:
+            return add_lora_and_gate(y, given, layer, batch, SILU, **overrides)
+        return add_lora(y, given, layer, batch, **overrides)
+
+    def base(call: int) -> Tensor:
+        return (linear_kernels.gated_linear if is_gated else linear_kernels.linear)(
+            normed(), copies[call % len(copies)]
+        )
+
+    expected = normed().float() @ weight.float().T
+    for slot in range(8):
+        rows, pairs = normed()[slot::8].float(), zip(factors[::2], factors[1::2], strict=True)
+        expected[slot::8] += torch.cat(
+            [rows @ a[slot].float().T @ b[slot].float() for a, b in pairs], 1
+        )
+    variants = with_overrides(
+        ours,
+        *("overlaps=0", "splits=2", "splits=4", "splits=16", "depth=64", "depth=256", "stages=2"),
+        *(
+            "columns=64 warps=2",
+            "columns=128 warps=4",
+            "columns=256 warps=8",
+            "columns=512 warps=8",
+        ),
+    )
+    return Case(
+        f"{name} with LoRA, batch {tokens}",
+        variants,
+        gated(expected) if is_gated else expected,
+        size_bytes=weight.nbytes + packed[:tokens].nbytes,
+        baseline=base,
+    )
+
+
 def error_of(variant: Variant, expected: Tensor) -> float:
     out = variant(0)
     actual = out.data.float() * out.scales if isinstance(out, Fp8Activations) else out.float()
@@ -246,6 +312,9 @@ def report(case: Case, ceiling: float) -> bool:
         share = f"{case.size_bytes / each_s / ceiling:.2f}"
         rate = f"{case.flops / each_s / 1e12:,.0f} TFLOP/s" if case.flops else share
         print(f"  {1e6 * each_s:7.1f} us  {rate}  {error:.4f}  {name}", flush=True)
+    if case.baseline:
+        case.baseline(0)
+        print(f"  {1e6 * time_s(case.baseline):7.1f} us  without it", flush=True)
     return DEFAULT in correct
 
 
@@ -265,6 +334,9 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "prefill": lambda: map(prefill_case, SHAPES),
     "experts": moe_cases,
     "latent": mla_cases,
+    "lora": lambda: (
+        lora_case(name, n) for n in ((1, 64, 2048) if ON_GPU else (3,)) for name in SHAPES
+    ),
 }
 
 

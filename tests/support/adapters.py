@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model, import_utils
 from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.lora import adapter_files
@@ -17,10 +18,11 @@ from tests.support.reference import Reference
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TOWER = re.compile("vision|visual|projector|connector|audio")
 
+# PEFT keeps this answer. Later it would find the part of GPTQModel that quantizers.py imports.
+import_utils.is_gptqmodel_available()
+
 
 def _with_adapter(model, seed, options):
-    from peft import LoraConfig, get_peft_model
-
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
     model = get_peft_model(model, config)
     torch.manual_seed(seed)
@@ -40,8 +42,6 @@ def write_adapter(folder, base, seed=0, dtype=torch.float32, **options):
 
 def merged_reference(base, adapter, reference=None):
     """Returns the `Reference` of PEFT's merged model. It changes `reference`, if given one."""
-    from peft import PeftModel
-
     reference = reference or Reference(base)
     # An update of the embeddings is none of a tied head, while PEFT trains it.
     head = reference.model.get_output_embeddings()
@@ -78,27 +78,32 @@ def read_adapter(folder):
 
 
 class AdaptedEngine(Engine):
-    """An engine with a slot for each of some adapters. A request names one by its index."""
+    """An engine with some adapters. A request names one by its index, which also gives its slot."""
 
-    def __init__(self, base, adapters, **options):
-        super().__init__(base, max_loras=len(adapters), **options)
+    def __init__(self, base, adapters, slots=None, **options):
+        slots = slots or len(adapters)
+        super().__init__(base, max_loras=slots, **options)
         for index, folder in enumerate(adapters):
-            self.model.adapters.add(f"{index:064x}", *read_adapter(folder))
-        loads, slots, launch = (
-            [AdapterLoad(i, f"{i:064x}") for i in range(len(adapters))],
-            {},
-            self.runner.launch,
-        )
+            self.add(index, *read_adapter(folder))
+        by_row, by_slot, launch = {}, {}, self.runner.launch
 
-        def with_slots(step):
-            for row, new in step.new_sequences:
-                slots[row] = int(new.adapter.name) if new.adapter else NO_ADAPTER
-            by_span = tuple(slots[span.row] for span in step.spans)
-            step = replace(step, adapter_loads=tuple(loads), adapter_slots=by_span)
-            loads.clear()
-            return launch(step)
+        def with_slots(step, *others):
+            by_row.update((row, new.adapter) for row, new in step.new_sequences)
+            used = [by_row[span.row] for span in step.spans]
+            if any(used):
+                by_span = tuple(int(each.name) % slots if each else NO_ADAPTER for each in used)
+                needed = {
+                    slot: each.digest for slot, each in zip(by_span, used, strict=True) if each
+                }
+                loads = tuple(AdapterLoad(*each) for each in needed.items() - by_slot.items())
+                by_slot.update(needed)
+                step = replace(step, adapter_loads=loads, adapter_slots=by_span)
+            return launch(step, *others)
 
         self.runner.launch = with_slots
+
+    def add(self, index, config, weights):
+        self.model.adapters.add(f"{index:064x}", config, weights)
 
     def check(self, prompts, references, max_tokens=6, **options):
         """Runs each prompt with the base and each adapter, and compares with their `references`."""
