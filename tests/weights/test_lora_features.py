@@ -58,7 +58,7 @@ def test_on_4_bit_weights(name, tmp_path):
 
 def test_an_adapter_for_experts_does_not_replay_the_cpu_graph_of_one_that_has_none(tmp_path):
     packed, plain = quantizers.write_awq(
-        write_variant(tmp_path / "base", "qwen3-moe", moe_intermediate_size=64)
+        write_variant(tmp_path / "base", "qwen3-moe", moe_intermediate_size=64, num_experts=16)
     )
     adapters = [
         write_adapter(tmp_path / "attention", plain, target_modules=["o_proj"]),
