@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from baton.kernels import fp8_linear as fp8
+from baton.kernels import packed_linear as packed
 from baton.kernels.fp8_types import Fp8Weight
 from baton.kernels.linear import linear
 from baton.kernels.metadata import TopK
-from baton.kernels.packed_linear import packed_linear
 from baton.kernels.packed_types import PackedWeight
 from baton.kernels.reference import upcast, uses_reference
 
@@ -58,12 +58,18 @@ def fp8_grouped_linear(x: Tensor, weight: Fp8Weight, topk: TopK, biases: Tensor 
 def packed_grouped_linear(
     x: Tensor, weight: PackedWeight, topk: TopK, biases: Tensor | None
 ) -> Tensor:
+    if x.is_cuda and not uses_reference():
+        if not packed.has_packed_kernels(x):
+            return grouped_linear(x, packed.dequantize(weight, x.dtype), topk, biases)
+        from baton.kernels.cuda import packed_moe
+
+        return packed_moe.expert_products(topk, len(weight.codes))(x, weight, biases, None)
     return _by_expert(
         x,
         weight.spec.outputs,
         topk,
         biases,
-        lambda rows, expert, bias: packed_linear(rows, weight.of_expert(expert), bias),
+        lambda rows, expert, bias: packed.packed_linear(rows, weight.of_expert(expert), bias),
     )
 
 

@@ -122,6 +122,13 @@ def packed_fused_moe(
     """Computes `fused_moe` with packed weights."""
     if uses_reference():
         return packed_fused_moe_reference(x, gate_up, down, topk, shared, options)
+    if packed.has_packed_kernels(x):
+        from baton.kernels.cuda import packed_moe
+
+        return packed_moe.packed_fused_moe(x, gate_up, down, topk, shared, options)
+    if x.is_cuda:
+        dequantized = packed.dequantize(gate_up, x.dtype), packed.dequantize(down, x.dtype)
+        return fused_moe(x, *dequantized, topk, shared, options)
     if not gate_up.has_gpu_layout and packed_cpu.prefers_native(x):
         return packed_cpu.fused_moe(x, gate_up, down, topk, shared, options)
 

@@ -65,7 +65,8 @@ def column_values(weight: PackedWeight) -> Tensor:
         values, scales = codes.float() - scales[:, 1::2, None], scales[:, ::2]
     else:
         values = codes.float() - (8 if spec.code_type is CodeType.INT4 else 128)
-    return (values * scales[:, : codes.shape[1], None]).flatten(1)
+    scaled: Tensor = values * scales[:, : codes.shape[1], None]
+    return scaled.flatten(1)
 
 
 def _arrange_columns(spec: PackedSpec, groups: Tensor | None) -> tuple[Tensor, Tensor]:

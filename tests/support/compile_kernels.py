@@ -9,11 +9,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import cycle
 from types import SimpleNamespace
 
 import torch
 import triton
 from attention_layers import REAL_LAYERS
+from packed_weights import FORMATS, empty_weight, spec_of
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.fp8_types import E4M3, Fp8Weight
@@ -72,6 +74,9 @@ def fake_gpu(capability):
             assert kernel.metadata.shared <= SHARED_BYTES[capability]
             if kernel.name == "_sample":  # it branches on sums, so all threads must round alike
                 assert not re.search(FMA_OF_A_SHUFFLE, kernel.asm["ptx"], re.DOTALL)
+            if kernel.name == "_packed_gemm" and capability == 90:  # its products must overlap
+                sass = kernel.asm["sass"]
+                assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA")
             if sum(getattr(each, "dtype", None) is E4M3 for each in args) == 2:
                 assert any("e4m3" in each for each in mma_instructions)
             elif kernel.name.endswith("_gemm"):
@@ -209,6 +214,33 @@ def compile_lora():
     lora.add_lora_and_gate(torch.empty(8 * tokens, 2 * 768), x, experts, pairs, SILU)
 
 
+def compile_packed():
+    """Compiles Llama-3.1-8B's INT4 layers, gpt-oss-20b's experts, and every format at odd sizes."""
+    from baton.kernels.cuda.packed_codes import Matrix, format_of
+    from baton.kernels.cuda.packed_linear import dequantize_columns, packed_linear
+    from baton.kernels.cuda.packed_moe import packed_fused_moe
+
+    def weight(name, *shape, dtype=torch.bfloat16, stack=()):
+        return empty_weight(spec_of(name, *shape), dtype, "meta", stack, has_gpu_layout=True)
+
+    down, gate_up = weight("int4", 4096, 14336), weight("int4", 2 * 14336, 4096)
+    for tokens in (1, 8, 16, 64):
+        packed_linear(torch.empty(tokens, 14336), down)
+    dequantize_columns(Matrix.of(down), format_of(down.spec), torch.bfloat16)
+    for tokens in (1, 4, 1024):
+        packed_linear(torch.empty(tokens, 4096), gate_up, activation=SILU)
+    shapes = (2 * 2880, 2880), (2880, 2880)
+    options = ExpertOptions(SILU, *(torch.empty(32, outputs) for outputs, _ in shapes))
+    for tokens in (1, 64, 8192):
+        x, topk = torch.empty(tokens, 2880), TopK(ints(tokens, 4), ints(tokens, 4).float())
+        experts = (weight("mxfp4", *shape, stack=(32,)) for shape in shapes)
+        packed_fused_moe(x, *experts, topk, None, options)
+    for name, dtype in zip(FORMATS, cycle([torch.float16, torch.bfloat16])):
+        share = weight(name, 2 * 37, 2880, range(720, 1440), dtype=dtype)
+        for tokens in (1, 128):
+            packed_linear(torch.empty(tokens, 720, dtype=dtype), share, activation=SILU)
+
+
 def compile_mla():
     """Compiles for DeepSeek-V3's sizes, whole and on one of 8 ranks."""
     from baton.kernels.cuda.mla import mla_attention
@@ -292,6 +324,7 @@ if __name__ == "__main__":
     compile_moe()
     compile_layer_options(is_hopper=sys.argv[1] == "90")
     compile_lora()
+    compile_packed()
     compile_mla()
     compile_prefill_attention()
     compile_shared_prefixes()
