@@ -22,7 +22,8 @@ def write_rows(weight: PackedWeight, first_row: int, rows: PlainRows) -> None:
     step = _MAX_ELEMENTS_AT_ONCE // spec.columns or 1
     for start in range(0, len(rows.codes), step):
         chunk = slice(start, start + step)
-        codes = rows.codes[chunk].to(device).index_select(1, order.clamp(min=0))
+        codes = rows.codes[chunk].to(device)
+        codes = codes.gather(1, order.clamp(min=0).expand(len(codes), -1))
         scales = rows.scales[chunk].to(device).float()[:, groups]
         target = slice(first_row + start, first_row + start + len(codes))
         if weight.row_scales is not None:
