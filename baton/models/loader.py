@@ -15,6 +15,7 @@ from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
+from baton.core.units import gib
 from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.moe import Experts
@@ -210,14 +211,8 @@ def load_weights(model: CausalLM, folder: Path) -> None:
     names = set(map(model.weight_name, tensors.weights))
     loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(names)), names)
     _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
-    widened = [
-        name
-        for name in tensors.packed
-        if (loader := loaders.get(model.weight_name(name)))
-        and packed_loading.is_dequantized(loader)
-    ]
-    if widened and not model.group.shard.rank:
-        log.info(f"{len(widened)} packed weights are kept dequantized, such as {widened[0]}")
+    if not model.group.shard.rank:
+        _log_dequantized(model, tensors, loaders)
 
 
 class WeightMatcher:
@@ -347,6 +342,22 @@ def _fill(
     if missing:
         first = next(iter(missing))
         raise BatonError(f"{tensors.folder} lacks {len(missing)} weights, such as {first}")
+
+
+def _log_dequantized(
+    model: CausalLM, tensors: CheckpointTensors, loaders: dict[str, WeightLoader]
+) -> None:
+    sizes = {
+        name: size_bytes
+        for name in tensors.packed
+        if (loader := loaders.get(model.weight_name(name)))
+        and (size_bytes := packed_loading.dequantized_bytes(loader))
+    }
+    if sizes:
+        log.info(
+            f"{len(sizes):,} of {len(tensors.packed):,} packed weights are kept dequantized, in "
+            f"{gib(sum(sizes.values()))}; one is {max(sizes, key=sizes.__getitem__)}"
+        )
 
 
 def _stores_another_head(model: CausalLM, tensors: CheckpointTensors) -> bool:

@@ -130,9 +130,9 @@ def load_packed(stored: StoredPackedWeight, loader: WeightLoader) -> None:
                     part.fill(on_device.dequantize(chunk), chunk.start - rows.start)
 
 
-def is_dequantized(loader: WeightLoader) -> bool:
-    """Returns whether `load_packed` dequantizes a weight for this loader."""
-    return any(not _target(part).is_quantized for part in loader.parts)
+def dequantized_bytes(loader: WeightLoader) -> int:
+    """Returns the size of what `load_packed` dequantizes for this loader."""
+    return sum(part.view.nbytes for part in loader.parts if not _target(part).is_quantized)
 
 
 def _target(part: ShardView) -> ShardView:
