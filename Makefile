@@ -31,7 +31,7 @@ test-weights: $(VENV)/.installed-dev $(QUANTIZERS)/.installed redis
 # AutoGPTQ's only wheels are for Python 3.11 and earlier, and the tests use none of their binaries.
 $(QUANTIZERS)/.installed: tests/weights/requirements.txt | $(VENV)/.installed-dev
 	rm -rf $(QUANTIZERS)
-	$(INSTALL) -q --no-deps --no-build-isolation --target $(QUANTIZERS) -r tests/weights/requirements.txt
+	$(INSTALL) -q --no-deps --target $(QUANTIZERS) -r tests/weights/requirements.txt
 	$(INSTALL) -q --no-deps --target $(QUANTIZERS) --python-version 3.11 \
 		--platform manylinux2014_x86_64 auto-gptq==0.7.1
 	rm -rf $(QUANTIZERS)/tests

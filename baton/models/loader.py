@@ -3,7 +3,7 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -122,15 +122,9 @@ def check_index(model: CausalLM, folder: Path) -> None:
     index = folder / INDEX_FILE
     if model.mtp_layer:
         _check_mtp_layer(model, stored, index)
+    _check_stack_scales(model, stored, index)
     loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(stored)), stored)
     for own, name in stored.items():
-        if _STACK_SCALES.search(own) and not _is_unused(model, name):
-            kind = model.quant_scheme.name.upper() if model.quant_scheme else "FP8"
-            raise BatonError(
-                f"{index} lists {name}, so it stacks all experts in {kind}, and Baton reads that "
-                "only with a tensor for each expert; serve the unquantized checkpoint with "
-                "--quantization fp8"
-            )
         if own not in loaders:
             if not (_needs_no_loader(model, name) or names.is_packed_bias(name)):
                 raise BatonError(f"{index} lists {name}, which config.json has no place for")
@@ -208,7 +202,8 @@ def load_weights(model: CausalLM, folder: Path) -> None:
     tensors = CheckpointTensors(folder, model.quant_scheme)
     if not model.lm_head and _stores_another_head(model, tensors):
         model.untie_head()
-    names = set(map(model.weight_name, tensors.weights))
+    names = {model.weight_name(name): name for name in tensors.weights}
+    _check_stack_scales(model, names, folder)
     loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(names)), names)
     _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
     if not model.group.shard.rank:
@@ -397,6 +392,18 @@ def _check_mtp_layer(model: CausalLM, own_names: Collection[str], source: Path) 
             f"--speculative-config: mtp needs a prediction layer, and {source} has no "
             f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
         )
+
+
+def _check_stack_scales(model: CausalLM, stored: Mapping[str, str], source: Path) -> None:
+    """Raises if a tensor has the scales of stacked experts. `stored` maps own names to stored."""
+    for own, name in stored.items():
+        if _STACK_SCALES.search(own) and not _is_unused(model, name):
+            kind = model.quant_scheme.name.upper() if model.quant_scheme else "FP8"
+            raise BatonError(
+                f"{source} lists {name}, so it stacks all experts in {kind}, and Baton reads that "
+                "only with a tensor for each expert; serve the unquantized checkpoint with "
+                "--quantization fp8"
+            )
 
 
 def _required_loaders(

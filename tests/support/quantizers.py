@@ -24,6 +24,7 @@ PROJECTIONS = (
     r"(?!.*(vision|visual|router|eh_proj|mtp_linear)).*\b(layers|blocks|mtp_block)\.\d+\..*"
     r"(_proj(_with_mqa)?|\.w[123]|dense\w*|query_key_value|fc[12])$"
 )
+_STACK = r"(.*)\.(experts\.\w+|\w+_linear\.weight)$"
 # These packages import all their models, for other versions of transformers. Their layers do not.
 _SKIPPED_INITS = "awq", "awq.modules.linear", "auto_gptq", "gptqmodel", "gptqmodel.models"
 
@@ -271,14 +272,25 @@ def write_modelopt(source, fp8=None, skipped=None, in_config_json=True):
 
     stored, meant = read_tensors(folder), read_tensors(source)
     tensor_type = library("modelopt.torch.quantization.qtensor").NVFP4QTensor
+
+    def dequantize(name):
+        weight, scales, global_scale = (
+            stored.get(name + end) for end in ("", "_scale", "_scale_2")
+        )
+        if global_scale is None:
+            return weight if scales is None else weight.float() * scales
+        codes = tensor_type((len(weight), 2 * weight.shape[1]), torch.float32, weight)
+        return codes.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16})
+
     for name, weight in meant.items():
-        scales, global_scale = (stored.get(name + each) for each in ("_scale", "_scale_2"))
-        if global_scale is not None:
-            meant[name] = tensor_type(weight.shape, weight.dtype, stored[name]).dequantize(
-                scale=scales, double_scale=global_scale, block_sizes={-1: 16}
-            )
-        elif scales is not None:
-            meant[name] = stored[name].float() * scales
+        if name in stored and weight.ndim < 3:
+            meant[name] = dequantize(name)
+        elif name not in stored and (stack := re.match(_STACK, name)):
+            # ModelOpt has given each expert tensors of its own.
+            parts = ["down"] if re.search("down|output", stack[2]) else ["gate", "up"]
+            names = [f"{expert}.{part}" for expert in range(len(weight)) for part in parts]
+            matrices = [dequantize(f"{stack[1]}.experts.{each}_proj.weight") for each in names]
+            meant[name] = torch.cat(matrices).view(weight.shape)
     return Quantized(folder, write_copy(source, "dequantized", meant))
 
 

@@ -1,16 +1,19 @@
 """Checkpoints that each format's own library wrote, against transformers on their values."""
 
+import logging
 import re
 from functools import partial
 
 import pytest
 import torch
 
+from baton.core.errors import BatonError
 from baton.core.settings import ModelImpl
 from baton.layers.linear import Linear
 from baton.layers.moe import Experts
 from tests.support.engine import Engine, request
 from tests.support.groups import on_each_rank
+from tests.support.multimodal import write_vision_model
 from tests.support.quantizers import (
     PROJECTIONS,
     with_actorder,
@@ -143,6 +146,8 @@ def assert_equals_transformers(quantized, size=1, expert_parallel=False, plain="
         ("nvfp4-and-fp8", "qwen3-moe", 2, "^$"),
         ("mxfp4", "llama", 2, "^$"),
         ("modelopt", "qwen3-moe", 2, "^$"),
+        ("modelopt", "gemma4-moe", 2, "^$"),
+        ("modelopt", "granite-moe", 1, "^$"),
         ("modelopt-own-file", "llama", 1, r"1\.self_attn"),
         ("modelopt-and-fp8", "qwen3", 2, "^$"),
         *(("gpt-oss", "gpt-oss", size, "self_attn") for size in (1, 2, 4)),
@@ -169,6 +174,20 @@ FAMILIES = [
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_a_family_stays_packed(tmp_path, variant):
     assert_equals_transformers(quantized_variant(tmp_path, variant, "w4a16"), 2)
+
+
+def test_smolvlm_has_a_packed_language_model_and_a_dequantized_encoder(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "baton")
+    quantized = write_gptq_model(write_vision_model(tmp_path / "model"), r".*(_proj|fc1)$")
+    assert_equals_transformers(quantized)
+    assert "10 of 24 packed weights are kept dequantized" in caplog.text
+    tiles = torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8)
+    torch.testing.assert_close(*(Engine(folder).model.encode(tiles) for folder in quantized))
+
+
+def test_experts_that_modelopt_leaves_stacked_are_refused(tmp_path):
+    with pytest.raises(BatonError, match="stacks all experts in NVFP4"):
+        Engine(quantized_variant(tmp_path, "gpt-oss", "modelopt").folder)
 
 
 @pytest.mark.parametrize("variant", ["granite-moe", "gemma4-moe"])
