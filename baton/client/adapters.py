@@ -4,7 +4,7 @@ It imports no torch, and calls only the methods of the tensors that it is given.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,8 @@ def files_of_model(model: Any) -> AdapterFiles | None:
         raise ValueError(f"the model has {len(active)} active adapters; set_adapter chooses one")
     # With "auto", PEFT would ask the model hub whether the embeddings have been resized.
     state = get_peft_model_state_dict(model, adapter_name=active[0], save_embedding_layers=False)
-    return files_of_state(state, model.peft_config[active[0]])
+    files = files_of_state(state, model.peft_config[active[0]])
+    return files if _is_sender(model.parameters()) else None  # PEFT may have gathered them itself
 
 
 def files_of_state(state: Mapping[str, Any], config: Any) -> AdapterFiles | None:
@@ -50,10 +51,10 @@ def files_of_state(state: Mapping[str, Any], config: Any) -> AdapterFiles | None
 
     With DTensors, every rank of the trainer must call it, and all but rank 0 get None.
     """
-    tensors, is_sender = {}, True
+    tensors, is_sender = {}, _is_sender(state.values())
     for name, tensor in state.items():
         if hasattr(tensor, "full_tensor"):
-            is_sender, tensor = tensor.device_mesh.get_rank() == 0, tensor.full_tensor()
+            tensor = tensor.full_tensor()
         if is_sender:
             tensors[unwrapped(name)] = tensor
     if not is_sender:
@@ -62,6 +63,10 @@ def files_of_state(state: Mapping[str, Any], config: Any) -> AdapterFiles | None
     # Sorted, sets too, so that equal adapters have equal digests.
     text = json.dumps(settings, sort_keys=True, default=sorted)
     return AdapterFiles(text.encode(), _to_safetensors(tensors))
+
+
+def _is_sender(tensors: Iterable[Any]) -> bool:
+    return all(each.device_mesh.get_rank() == 0 for each in tensors if hasattr(each, "device_mesh"))
 
 
 def _to_safetensors(tensors: Mapping[str, Any]) -> bytes:

@@ -116,6 +116,18 @@ def test_a_model_is_downloaded_once_without_pickles_and_then_works_offline(hub, 
     assert sorted(hub.downloads) == wanted
 
 
+def test_an_adapter_is_downloaded_without_its_other_files(hub, fetch, tmp_path):
+    hub.folder = tmp_path / "published"
+    hub.folder.mkdir()
+    wanted = ["adapter_config.json", "adapter_model.safetensors"]
+    for name in (*wanted, "adapter_model.bin", "optimizer.pt"):
+        (hub.folder / name).write_text(name)
+    script = FETCH.replace("fetch_metadata(*sys.argv[1:])", "fetch_adapter(sys.argv[1])")
+    script = script.replace("hub.fetch_weights(sys.argv[1], folder)", "")
+    assert fetch("org/open", script=script).split() == wanted
+    assert fetch("org/pickled", script=script).split() == wanted[:1]
+
+
 def test_the_index_can_be_fetched_before_any_weights(fetch):
     script = FETCH.replace("fetch_weights", "fetch_index")
     weights = [name for name in fetch("org/open", script=script).split() if "safetensors" in name]

@@ -119,12 +119,13 @@ def test_an_outage_of_redis_refuses_changes_and_loses_nothing(hosts, folders, me
     assert models(hosts.routers[1]) == ["tiny", "fixed", "pushed"]
 
 
-def test_an_adapter_outlives_every_process_that_had_it(hosts, merged):
+def test_an_adapter_outlives_every_process_that_had_it(hosts, folders, merged):
     for router in hosts.routers:
         assert "Traceback" not in router.log
         router.signal_all(signal.SIGKILL)
     hosts.routers.clear()
-    router = hosts.add_router().wait()
+    # A module replaces what a module loaded, and not what an operator did.
+    router = hosts.add_router(f"--lora-modules fixed={folders[2]} pushed={folders[0]}").wait()
     eventually(lambda: router.call("/v1/models/pushed")[0] == 200)
     eventually(lambda: scrape(router)("baton_lora_missing_versions") == 0)
     for node in hosts.nodes.values():
@@ -133,4 +134,4 @@ def test_an_adapter_outlives_every_process_that_had_it(hosts, merged):
     hosts.add_node("mixed-0", LORA)
     hosts.wait_until_ready()
     assert assert_answers_as(router, "pushed", merged[1]) == (None, "mixed-0")
-    assert_answers_as(router, "fixed", merged[0])
+    assert_answers_as(router, "fixed", merged[2])
