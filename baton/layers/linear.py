@@ -81,7 +81,10 @@ class Linear(ShardedModule):
         """[tokens, inputs] -> [tokens, outputs]. `batch` tells each token's LoRA adapter."""
         bias = None if self.inputs.local.start else self.bias  # if row-parallel, rank 0 adds it
         y = self.quant_method.apply(self, x, bias)
-        return add_lora(y, x, self.lora, batch.lora) if self.lora and batch and batch.lora else y
+        if not self.lora:
+            return y
+        assert batch, "a layer that takes LoRA adapters must be given its batch"
+        return add_lora(y, x, self.lora, batch.lora) if batch.lora else y
 
     def _projections(self, path: str) -> Mapping[str, ShardRange]:
         """Returns the checkpoint's modules that make up this one, and our outputs of each."""

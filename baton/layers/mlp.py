@@ -60,12 +60,10 @@ class GatedMLP(FeedForward):
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         gate_up, down = self.gate_up_proj, self.down_proj
+        method, activation = gate_up.quant_method, self._activation
         if gate_up.lora and batch.lora:  # the update comes between the product and the gate
-            y = gate_up.forward(x)
-            return down.forward(
-                add_lora_and_gate(y, x, gate_up.lora, batch.lora, self._activation), batch
-            )
-        gated = gate_up.quant_method.apply_gated(
-            gate_up, x, gate_up.bias, self._activation, down.quant_method
-        )
-        return down.forward(gated)
+            y = method.apply(gate_up, x, gate_up.bias)
+            gated: Activations = add_lora_and_gate(y, x, gate_up.lora, batch.lora, activation)
+        else:
+            gated = method.apply_gated(gate_up, x, gate_up.bias, activation, down.quant_method)
+        return down.forward(gated, batch)
