@@ -104,6 +104,7 @@ bench-gpu: $(VENV)/.installed
 	$(BIN)/baton bench prediction build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench models build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape \
 		--load-format dummy --device cuda
+	$(BIN)/baton bench lora build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench steps build/llama-8b-shape --load-format dummy --device cuda
 
 lint: $(VENV)/.installed-dev

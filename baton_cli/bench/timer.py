@@ -6,7 +6,7 @@ import random
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -97,13 +97,16 @@ class ClusterTimer:
             times_s.append(max(_token_times_s(stream)[0] for stream in streams) - started_s)
         return median(times_s[1:])
 
-    async def time_decode(self, work: Decode) -> DecodeTiming:
-        """Starts the streams, and times windows of steps in each of them once all are running."""
+    async def time_decode(self, work: Decode, models: Sequence[str] = ()) -> DecodeTiming:
+        """Starts the streams, and times windows of steps in each of them once all are running.
+
+        The streams take turns at naming the `models`, if there are any.
+        """
         batch, prompt_tokens, *sampling = work
         steps = _WINDOWS * _WINDOW_STEPS
         if (needed := prompt_tokens + _DECODE_MAX_TOKENS) > self.max_model_len:
             raise DoesNotFitError(f"it needs a --max-model-len of {needed:,}")
-        bodies = self._bodies(batch, prompt_tokens, _DECODE_MAX_TOKENS, *sampling)
+        bodies = self._bodies(batch, prompt_tokens, _DECODE_MAX_TOKENS, *sampling, models)
         streams = [RecordedStream() for _ in bodies]
         readers = asyncio.gather(*map(self.client.record, [COMPLETIONS] * batch, bodies, streams))
         for stream in streams:
@@ -135,12 +138,19 @@ class ClusterTimer:
         return DecodeTiming(median(windows_s) / _WINDOW_STEPS, round(batch * context))
 
     def _bodies(
-        self, count: int, length: int, max_tokens: int, temperature: float = 0.0, top_p: float = 1.0
+        self,
+        count: int,
+        length: int,
+        max_tokens: int,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        models: Sequence[str] = (),
     ) -> list[bytes]:
         fields = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         fields |= {"ignore_eos": True, "return_token_ids": True, "stream": True}
-        prompts = (self.random_prompt(length) for _ in range(count))
-        return [json.dumps({"prompt": prompt, **fields}).encode() for prompt in prompts]
+        names = islice(cycle([{"model": model} for model in models] or [{}]), count)
+        bodies = ({"prompt": self.random_prompt(length), **name, **fields} for name in names)
+        return [json.dumps(body).encode() for body in bodies]
 
 
 def _token_times_s(stream: RecordedStream) -> list[float]:

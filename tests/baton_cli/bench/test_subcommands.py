@@ -136,7 +136,16 @@ def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_
 
 @pytest.mark.parametrize(
     "words",
-    ["roofline m", "cache m", "sleep m", "bodies m", "prediction m", "steps m", "models m m m"],
+    [
+        "roofline m",
+        "cache m",
+        "sleep m",
+        "bodies m",
+        "prediction m",
+        "steps m",
+        "lora m",
+        "models m m m",
+    ],
 )
 @pytest.mark.parametrize("method", [None, "ngram"])
 def test_a_benchmark_has_drafts_only_if_they_are_asked_for(monkeypatch, tiny_model, words, method):
