@@ -4,18 +4,22 @@ import re
 import shutil
 import warnings
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, import_utils
 from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
 
 from baton.checkpoint.lora import adapter_files
 from baton.core.request import Adapter
 from baton.engine.step import NO_ADAPTER, AdapterLoad
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference
+from tests.support.variants import REFUSED, write_variant
 
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+FUSED = r".*\.gate_up_proj"
 TOWER = re.compile("vision|visual|projector|connector|audio")
 
 # PEFT keeps this answer. Later it would find the part of GPTQModel that quantizers.py imports.
@@ -125,3 +129,39 @@ def adapted_request(prompt, index, max_tokens, **params):
     """Returns a request for an `AdaptedEngine`'s adapter, or for the base if `index` is -1."""
     adapter = Adapter(str(index), f"{index:064x}") if index >= 0 else None
     return replace(request(prompt, max_tokens, **params), adapter=adapter)
+
+
+def every_weight(model):
+    """Returns PEFT's options for all matrices of the language model, whatever their modules are."""
+    modules, parameters = [], []
+    for path, module in model.named_modules():
+        names = [name for name, weight in module.named_parameters(path, False) if weight.ndim > 1]
+        if TOWER.search(path) or path.endswith(("wpe", "moe_statics")):
+            continue
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
+            modules.append(path)
+        else:
+            parameters += [name for name in names if not name.endswith("bias")]
+    # PEFT gives a fused stack twice the rank when it loads an adapter, if not always before.
+    doubled = {"rank_pattern": {FUSED: 6}, "alpha_pattern": {FUSED: 12}}
+    return {"r": 3, "target_modules": modules, "target_parameters": parameters} | doubled
+
+
+class AdaptedRow:
+    """A checkpoint with two adapters: one for every weight, and one for `all-linear` modules."""
+
+    def __init__(self, name, folder):
+        self.name, self.base = name, write_variant(folder / "base", name)
+        self.refused, self._reference = REFUSED.get(name, ()), Reference(self.base)
+        everything = every_weight(self._reference.model)
+        self.adapters = [
+            write_adapter(folder / "every", self.base, **everything),
+            write_adapter(folder / "linear", self.base, 1, torch.bfloat16, r=5, use_rslora=True),
+        ]
+
+    @cached_property
+    def references(self):
+        return [self._reference, *(merged_reference(self.base, each) for each in self.adapters)]
+
+    def engine(self, **options):
+        return AdaptedEngine(self.base, self.adapters, **options)

@@ -1,23 +1,19 @@
 """Adapters give the tokens of PEFT's merged model in a mixed batch, for every row of the table."""
 
-from functools import cached_property
-
 import pytest
-import torch
 
 from baton.core.settings import ModelImpl, Quantization
 from tests.support.adapters import (
-    TOWER,
     AdaptedEngine,
+    AdaptedRow,
     merged_reference,
-    write_adapter,
     write_adapter_by_stored_names,
 )
 from tests.support.fp8_weights import with_rounded_weights
 from tests.support.graphs import graphs_on
 from tests.support.groups import on_each_rank
 from tests.support.reference import Reference, random_prompts
-from tests.support.variants import REFUSED, TABLE, write_variant
+from tests.support.variants import TABLE, write_variant
 
 pytestmark = [pytest.mark.model, pytest.mark.weights]
 
@@ -27,7 +23,6 @@ SIMILAR = {
     *("llama-3-sharded", "llama-linear", "mistral-yarn", "mistral-window", "qwen2-window"),
     *("qwen3-moe-window", "kimi", "minimax-rotary-dim", "gpt-oss"),
 }
-FUSED = r".*\.gate_up_proj"
 EXPERTS_BY_NAME = {
     "qwen3-moe": {"target_modules": "all-linear"},
     "mixtral": {
@@ -40,47 +35,9 @@ EXPERTS_BY_NAME = {
 }
 
 
-def every_weight(model):
-    """Returns PEFT's options for all matrices of the language model, whatever their modules are."""
-    from transformers.pytorch_utils import Conv1D
-
-    modules, parameters = [], []
-    for path, module in model.named_modules():
-        names = [name for name, weight in module.named_parameters(path, False) if weight.ndim > 1]
-        if TOWER.search(path) or path.endswith(("wpe", "moe_statics")):
-            continue
-        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
-            modules.append(path)
-        else:
-            parameters += [name for name in names if not name.endswith("bias")]
-    # PEFT gives a fused stack twice the rank when it loads an adapter, if not always before.
-    doubled = {"rank_pattern": {FUSED: 6}, "alpha_pattern": {FUSED: 12}}
-    return {"r": 3, "target_modules": modules, "target_parameters": parameters} | doubled
-
-
-class Row:
-    """A checkpoint with two adapters: one for every weight, and one for `all-linear` modules."""
-
-    def __init__(self, name, folder):
-        self.name, self.base = name, write_variant(folder / "base", name)
-        self.refused, self._reference = REFUSED.get(name, ()), Reference(self.base)
-        everything = every_weight(self._reference.model)
-        self.adapters = [
-            write_adapter(folder / "every", self.base, **everything),
-            write_adapter(folder / "linear", self.base, 1, torch.bfloat16, r=5, use_rslora=True),
-        ]
-
-    @cached_property
-    def references(self):
-        return [self._reference, *(merged_reference(self.base, each) for each in self.adapters)]
-
-    def engine(self, **options):
-        return AdaptedEngine(self.base, self.adapters, **options)
-
-
 @pytest.fixture(scope="module", params=[name for name in TABLE if name not in SIMILAR])
 def row(request, tmp_path_factory):
-    return Row(request.param, tmp_path_factory.mktemp(request.param))
+    return AdaptedRow(request.param, tmp_path_factory.mktemp(request.param))
 
 
 def test_chunks_beside_decodes_and_from_cpu_graphs(row):
@@ -97,7 +54,7 @@ def test_on_unequal_ranks(row):
 
 @pytest.mark.parametrize("name", ["deepseek", "gpt-oss", "gemma4-shared", "qwen2-moe"])
 def test_from_graphs_on_fp8_weights_and_with_expert_parallelism(name, tmp_path):
-    row = Row(name, tmp_path)
+    row = AdaptedRow(name, tmp_path)
     with graphs_on(engine := row.engine()):
         engine.check(PROMPTS, row.references, 3, late=1)
     on_each_rank(
@@ -112,7 +69,7 @@ def test_from_graphs_on_fp8_weights_and_with_expert_parallelism(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "gpt-oss", "deepseek"])
 def test_a_family_s_checkpoint_through_transformers(name, tmp_path):
-    row = Row(name, tmp_path)
+    row = AdaptedRow(name, tmp_path)
     row.engine(model_impl=ModelImpl.TRANSFORMERS).check(PROMPTS, row.references, 2)
 
 

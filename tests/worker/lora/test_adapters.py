@@ -7,8 +7,11 @@ import torch
 from safetensors.torch import load, save
 
 from baton.core.request import PoolingType
+from baton.kernels.attention.cpu_backend import CpuBackend
+from baton.kernels.attention.torch_backend import TorchBackend
+from baton.worker import shared_prefixes
 from baton.worker.warm_up import warm_up
-from tests.support.adapters import AdaptedEngine, adapted_request, read_adapter
+from tests.support.adapters import AdaptedEngine, AdaptedRow, adapted_request, read_adapter
 from tests.support.engine import DEVICES
 from tests.support.fakes import scripted_speculator
 from tests.support.graphs import graphs_on
@@ -29,6 +32,27 @@ def test_a_mixed_batch_from_graphs_and_then_the_base_from_graphs_without_lora(tu
         assert {shape.variant for shape, _ in engine.step_inputs} == {1}
         engine.check(PROMPTS, tuned.references[:1])
         assert {shape.variant for shape, _ in engine.step_inputs} == {0}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["deepseek", "gpt-oss"])
+def test_experts_and_latent_attention_from_cuda_graphs(name, tmp_path):
+    row = AdaptedRow(name, tmp_path)
+    row.engine(device="cuda").check(PROMPTS, row.references, late=1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_choices_that_share_a_prefix_in_attention(tuned, device, monkeypatch):
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES", 1024)
+    for backend in (CpuBackend, TorchBackend):
+        monkeypatch.setattr(backend, "uses_shared_prefixes", True)
+    engine = AdaptedEngine(tuned.base, tuned.adapters, device=device, max_len=320, budget=160)
+    [prompt] = random_prompts([270])
+    with graphs_on(engine):
+        [answer] = engine.run(adapted_request(prompt, 0, 3, choices=(0, 1, 2, 3)))
+    assert any(shape.shares_prefixes and shape.is_decode_only for shape, _ in engine.step_inputs)
+    for tokens in answer.choices.values():
+        tuned.references[1].assert_scores(prompt, tokens)
 
 
 def test_cpu_graphs_follow_the_slots_of_each_step(tuned):
