@@ -34,8 +34,8 @@ def add_lora(out: Tensor, x: Activations, layer: LoraLayer, batch: LoraBatch) ->
     is_plain = x.ndim == 2 and layer.matrices == 1 and x.dtype is weights.dtype
     if not (is_plain and len(x) == len(out) <= _MAX_NATIVE_TOKENS and x.is_contiguous()):
         return add_lora_reference(out, x, layer, batch)
-    operands = map(buffer, (out, x, batch.row_groups, weights, table))
-    _native.add_lora(*operands, layer.first_entry, [*layer.output_sizes])
+    operands = buffer(out), buffer(x), buffer(batch.row_groups), buffer(weights), buffer(table)
+    _native.add_lora(*operands, layer.first_entry, layer.output_sizes)
     return out
 
 

@@ -102,11 +102,11 @@ class ClusterTimer:
 
         The streams take turns at naming the `models`, if there are any.
         """
-        batch, prompt_tokens, *sampling = work
+        batch, prompt_tokens, temperature, top_p = work
         steps = _WINDOWS * _WINDOW_STEPS
         if (needed := prompt_tokens + _DECODE_MAX_TOKENS) > self.max_model_len:
             raise DoesNotFitError(f"it needs a --max-model-len of {needed:,}")
-        bodies = self._bodies(batch, prompt_tokens, _DECODE_MAX_TOKENS, *sampling, models)
+        bodies = self._bodies(batch, prompt_tokens, _DECODE_MAX_TOKENS, temperature, top_p, models)
         streams = [RecordedStream() for _ in bodies]
         readers = asyncio.gather(*map(self.client.record, [COMPLETIONS] * batch, bodies, streams))
         for stream in streams:

@@ -49,9 +49,11 @@ class _TileConfig(NamedTuple):
 
 def _tile_config(x: Tensor, batch: LoraBatch) -> _TileConfig:
     """A small batch's shrink takes little shared memory, to fit beside the layer's product."""
-    is_small = batch.tile_rows.shape[1] == SMALL_TILE_ROWS
-    depth = 32 if x.dtype is torch.float32 else 128
-    config = _TileConfig(8, depth, 3, 256, 4) if is_small else _TileConfig(4, depth, 3, 128, 8)
+    config = _TileConfig(4, 128, 3, 128, 8)
+    if batch.tile_rows.shape[1] == SMALL_TILE_ROWS:
+        config = _TileConfig(8, 128, 3, 256 if batch.slots.max_rank <= 16 else 128, 4)
+    if x.dtype is torch.float32:  # without tensor cores, larger tiles would spill registers
+        config = config._replace(depth=32, columns=64)
     if x.ndim != 2:  # a lookup has nothing to split, and heads are programs enough
         return config._replace(splits=1)
     return config._replace(splits=4) if batch.experts > 1 else config
