@@ -20,6 +20,7 @@ from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.kv import CacheSpec, Fingerprint, KVLayout
 from baton.core.settings import LoadFormat, ModelImpl
+from baton.layers.context import ForwardContext
 from baton.models import flops
 from baton.models.loader import build_on_meta, load_model
 from tests.support.checkpoints import LLAMA_8B, write_random, write_shape
@@ -296,7 +297,8 @@ def test_embeddings_in_bfloat16_are_scaled_exactly_as_in_transformers(tmp_path, 
     token_ids = torch.arange(32)
     with torch.inference_mode():
         expected = theirs.get_input_embeddings()(token_ids)
-        assert torch.equal(ours.embeddings.compute(None, token_ids[:, None]), expected)
+        context = ForwardContext([None], {}, id, None)
+        assert torch.equal(ours.embeddings.compute(context, token_ids[:, None]), expected)
 
 
 def edit_config(folder, **changes):
