@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
-_STACK_SCALES = re.compile(r"experts\.(gate_up|down)_proj[._](weight_)?scale(_inv)?$")
+_STACK_SCALES = re.compile(r"\bexperts\.(gate_up|down)_proj[._](weight_)?scale(_inv)?$")
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 _UNSCALED_FP8 = "F8_E5M2"  # a copy of gpt-oss may store its experts in it; it is widened as read
 
