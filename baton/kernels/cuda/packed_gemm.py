@@ -39,7 +39,7 @@ from baton.kernels.layer_options import GateActivation
 from baton.kernels.packed_types import BLOCK_COLUMNS
 
 # With more tokens, a dense weight is dequantized first, which takes as long as 200 tokens do. No
-# CUDA graph has more, so only the memory profile's eager steps ever hold a dequantized weight.
+# CUDA graph has more, so no graph keeps such a copy, and the memory profile counts it.
 MAX_TOKENS = 2048
 _PADDED_TOKENS = 16, 32, 64, 128, 256, MAX_TOKENS
 _MULTIPROCESSORS = 132
@@ -57,6 +57,11 @@ class GemmConfig(NamedTuple):
     stages: int  # of shared memory, at least 3. All but two are being filled
     splits: int = 1  # of the columns among programs. A second kernel adds up their results
 
+    @property
+    def max_registers(self) -> int | None:
+        """Small tiles leave room for a second program on the multiprocessor."""
+        return 128 if self.tokens <= 32 and self.rows == 16 * self.warps else None
+
 
 class _Stages(NamedTuple):
     """The buffers in shared memory."""
@@ -70,11 +75,10 @@ class _Stages(NamedTuple):
 def _tile_config(tokens: int, weight: Format) -> GemmConfig:
     """Picks a tile for a power of two of tokens, with as many stages as shared memory allows."""
     tokens = min(tokens, 128 if IS_HOPPER else 64)
-    # Every card has 96 KB. Hopper has room for that twice, and the registers up to 32 tokens.
+    # Every card has 96 KB. Hopper has twice that, for two small tiles or for one large one.
     shared_bytes = (208 if IS_HOPPER and tokens > 32 else 96) << 10
-    scale_words = (
-        1 if weight.covered >= BLOCK_COLUMNS else 8 if weight.covered == 16 else weight.bits
-    )
+    covering = BLOCK_COLUMNS // weight.covered  # if over 1, each chunk gets its own words
+    scale_words = max(covering, weight.bits) if covering > 1 else 1
     for rows in 128, 64:
         stage_bytes = 2 * BLOCK_COLUMNS * tokens + 4 * rows * (4 * weight.bits + scale_words)
         if (stages := shared_bytes // stage_bytes) >= 3:
@@ -177,7 +181,10 @@ def _next(stage: gl.tensor, T: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _await_copies(PENDING: gl.constexpr) -> None:
-    """Waits for all threads' copies, but for those of the last PENDING stages."""
+    """Waits for all threads' copies, but for those of the last PENDING stages.
+
+    As in Triton's own pipelines, the tensor cores then read the stage with no further fence.
+    """
     async_copy.wait_group(PENDING)
     sync_warps()
 
@@ -336,7 +343,9 @@ def packed_gemm(
     config = _dense_config(padded_tokens, weight)._replace(**overrides)
     out = x.new_empty(tokens, rows // 2 if activation else rows)
     grid = triton.cdiv(rows, config.rows), triton.cdiv(tokens, config.tokens), config.splits
-    launch = partial(_packed_gemm[grid], num_warps=config.warps, launch_pdl=USE_PDL)
+    launch = partial(
+        _packed_gemm[grid], num_warps=config.warps, maxnreg=config.max_registers, launch_pdl=USE_PDL
+    )
     if config.splits == 1:
         launch(out, x, matrix, None, None, tokens, 1, 1, activation, weight, config)
         return out
@@ -375,6 +384,7 @@ def packed_grouped_gemm(
         weight,
         config,
         num_warps=config.warps,
+        maxnreg=config.max_registers,
         launch_pdl=USE_PDL,
     )
     return out

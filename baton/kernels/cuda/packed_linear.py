@@ -112,6 +112,8 @@ def packed_linear(
     **overrides: int,
 ) -> Tensor:
     """Computes `packed_linear`, or with an `activation` the gated one. `overrides` is for tiles."""
+    if not len(x):
+        return x.new_empty(0, weight.spec.outputs // (2 if activation else 1))
     x, matrix, shape = gather_columns(x, weight), Matrix.of(weight, bias), format_of(weight.spec)
     if len(x) <= packed_gemv.MAX_TOKENS:
         return packed_gemv.packed_gemv(x, matrix, shape, activation, None, False, **overrides)
