@@ -65,8 +65,8 @@ _add(
 _add("speculation", "Time answers with and without speculative decoding.", _NODE)
 _add(
     "models",
-    "Time FP8 weights, experts and latent attention, on one mixed node.",
-    dense=Annotated[str, typer.Argument(help="A model to time with and without FP8 weights.")],
+    "Time quantized weights, experts and latent attention, on one mixed node.",
+    dense=Annotated[str, typer.Argument(help="A model to time plain and quantized.")],
     experts=Annotated[str, typer.Argument(help="One with experts, to decode at batch 32.")],
     latent=Annotated[str, typer.Argument(help="One with latent attention: only its config.")],
     checkpoint=ModelSettings,

@@ -1,4 +1,4 @@
-"""`baton bench models`: FP8 against unquantized weights, and experts and MLA against floors."""
+"""`baton bench models`: quantized against plain weights, and experts and MLA against floors."""
 
 import asyncio
 import logging
@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from baton.checkpoint import hub
 from baton.checkpoint.config import ModelConfig
-from baton.checkpoint.quantization.scheme import FP8_AT_LOAD, QuantScheme
+from baton.checkpoint.quantization.formats import Layout, NumberType, PackedFormat
+from baton.checkpoint.quantization.scheme import FP8_AT_LOAD, QuantScheme, for_all_modules
 from baton.core.errors import BatonError
-from baton.core.settings import EngineSettings, ModelSettings, TopologySettings
+from baton.core.settings import Device, EngineSettings, LoadFormat, ModelSettings, TopologySettings
 from baton.telemetry import logs
 from baton_cli.bench.floors import LONG_PROMPT_TOKENS, Measurement, measure, measure_costs
 from baton_cli.bench.harness import Report, Skipped, ask_child, column, running_cluster
@@ -19,10 +20,12 @@ from baton_cli.launch.launcher import LaunchPlan, ServeConfig
 
 log = logging.getLogger(__name__)
 
+_W4A16 = QuantScheme((for_all_modules(PackedFormat(Layout.GPTQ, NumberType.INT4, 128)),))
+
 
 @dataclass
 class _Row(Measurement):
-    """A measurement, and for FP8 weights its gain over unquantized ones."""
+    """A measurement, and for quantized weights its gain over unquantized ones."""
 
     speed_up: float | None = column("Speed-up", "{:.2f}", default=None)
 
@@ -35,9 +38,10 @@ def run(
     latent_config = ModelConfig.read(hub.fetch_metadata(latent, None))
     config = ServeConfig(dense, TopologySettings(mixed=1), checkpoint=checkpoint, engine=engine)
     dense_plan, experts_plan = map(launcher.prepare, (config, replace(config, model=experts)))
-    long_prefill = Prefill(1, LONG_PROMPT_TOKENS[dense_plan.device_info.device])
+    device = dense_plan.device_info.device
+    batch = [Decode(64, 2048)] if device is Device.CUDA else []
     workloads: list[tuple[str, LaunchPlan, list[Decode | Prefill]]] = [
-        ("dense", dense_plan, [Decode(1, 1024), long_prefill]),
+        ("dense", dense_plan, [Decode(1, 1024), *batch, Prefill(1, LONG_PROMPT_TOKENS[device])]),
         ("experts", experts_plan, [Decode(32, 1024)]),
     ]
     rows, skipped = list[_Row](), list[Skipped]()
@@ -54,15 +58,21 @@ def run(
 
     add("latent attention", ask_child(list[_Row], "mla_decode", latent_config, dense_plan.engine))
     for kind, plan, works in workloads:
-        schemes = {plan.engine.dtype: None, "fp8": plan.config.quant_scheme or FP8_AT_LOAD}
-        unquantized, quantized = (
-            add(name := f"{kind}, {weights}", _measure(name, plan, scheme, works))
-            for weights, scheme in schemes.items()
-        )
-        for before, row in zip(unquantized, quantized, strict=False):  # either may have failed
-            row.speed_up = before.measured_ms / row.measured_ms
+        unquantized = add(name := f"{kind}, {plan.engine.dtype}", _measure(name, plan, None, works))
+        for scheme in _schemes(plan):
+            quantized = add(name := f"{kind}, {scheme.name}", _measure(name, plan, scheme, works))
+            for before, row in zip(unquantized, quantized, strict=False):  # either may have failed
+                row.speed_up = before.measured_ms / row.measured_ms
     report = Report.of_rows(launcher.describe(dense_plan), rows, skipped=skipped)
     return replace(report, succeeded=not skipped)
+
+
+def _schemes(plan: LaunchPlan) -> list[QuantScheme]:
+    """Returns the checkpoint's own scheme, or else FP8. Only random weights can be made INT4."""
+    if plan.config.quant_scheme:
+        return [plan.config.quant_scheme]
+    is_random = plan.serve_config.checkpoint.load_format is LoadFormat.DUMMY
+    return [FP8_AT_LOAD, _W4A16] if is_random else [FP8_AT_LOAD]
 
 
 async def _measure(

@@ -54,7 +54,7 @@ class GemvConfig(NamedTuple):
 
 @cache
 def _gemv_config(tokens: int, weight: Format, is_expert: bool) -> GemvConfig:
-    """Picks tiles that about fill the registers, with which most layers' programs all start at once."""
+    """Picks tiles that about fill the registers, and with which a narrow layer starts at once."""
     programs = triton.cdiv(weight.outputs, 16)
     warps = 4 if is_expert or programs > 2 * _MULTIPROCESSORS or weight.blocks <= 4 else 8
     # Twice the rows read the activations half as often.

@@ -106,20 +106,22 @@ def test_a_prediction_stands_beside_what_a_real_node_did(bench, tiny_model):
         assert row["quick"] == pytest.approx(row["simulated"], rel=0.25)
 
 
-def test_each_model_is_timed_with_and_without_fp8_weights(
+def test_each_model_is_timed_with_plain_and_with_quantized_weights(
     bench, clusters, tiny_model, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(models, "Decode", lambda batch, _: timer.Decode(min(batch, 2), 16))
     monkeypatch.setitem(models.LONG_PROMPT_TOKENS, "cpu", 16)
     latent = write_shape(tmp_path, **DEEPSEEK_V3 | {"num_attention_heads": 8, "kv_lora_rank": 64})
-    rows = bench("models", tiny_model, tiny_model, latent)["rows"]
-    latent_rows, (*dense, experts, experts_fp8) = rows[:2], rows[2:]
+    rows = bench("models", tiny_model, tiny_model, latent, "--load-format", "dummy")["rows"]
+    latent_rows, dense, experts = rows[:2], rows[2:8], rows[8:]
     assert ["8 heads" in row["work"] for row in latent_rows] == [True, False]
-    for plain, fp8 in [dense[::2], dense[1::2], (experts, experts_fp8)]:
-        assert fp8["work"] == plain["work"].replace("float32", "fp8")
+    for plain, *quantized in [dense[::2], dense[1::2], experts]:
         assert plain["speed_up"] is None
-        assert fp8["speed_up"] == plain["measured_ms"] / fp8["measured_ms"]
-    assert [plan.config.quant_scheme is not None for plan, _ in clusters] == [False, True] * 2
+        for name, row in zip(["fp8", "int4"], quantized, strict=True):
+            assert row["work"] == plain["work"].replace("float32", name)
+            assert row["speed_up"] == plain["measured_ms"] / row["measured_ms"]
+    schemes = [plan.config.quant_scheme for plan, _ in clusters]
+    assert [scheme and scheme.name for scheme in schemes] == [None, "fp8", "int4"] * 2
 
 
 def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_model, monkeypatch):
