@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
-from baton.core.cache_kinds import KindManager
+from baton.core.cache_kinds import KindManager, StateManager
 from baton.core.pool_spec import pack_regions
 
 # Each group adds a block table, and work for the scheduler at each block.
@@ -25,8 +25,8 @@ def assign_groups(
 ) -> list[int]:
     """Returns each layer's group, given its kind and the bytes that it has in a block.
 
-    Group 0 is of the kind that keeps the most blocks. Layers that are all of one kind form one
-    group, whatever their sizes.
+    Group 0 is of the kind that keeps the most blocks, and recurrent states come last. Layers that
+    are all of one kind form one group, whatever their sizes.
     """
     end = _TYPICAL_TOKENS // block_size + 1
     layers_by_kind: defaultdict[KindManager, list[int]] = defaultdict(list)
@@ -34,7 +34,10 @@ def assign_groups(
         layers_by_kind[kind].append(layer)
     if len(layers_by_kind) <= 1:
         return [0] * len(kinds)
-    in_order = sorted(layers_by_kind, key=lambda k: (not k.keeps_all_blocks, k.first_needed(end)))
+    in_order = sorted(
+        layers_by_kind,
+        key=lambda k: (isinstance(k, StateManager), not k.keeps_all_blocks, k.first_needed(end)),
+    )
 
     def divide(max_bytes: int) -> list[int]:
         groups, group = [0] * len(kinds), -1
@@ -49,7 +52,7 @@ def assign_groups(
 
     def held_bytes(groups: list[int]) -> int:
         kind_by_group = dict(zip(groups, kinds, strict=True))
-        blocks = sum(end - kind.first_needed(end) for kind in kind_by_group.values())
+        blocks = sum(kind.num_held(end) for kind in kind_by_group.values())
         return blocks * sum(pack_regions(sizes_bytes, groups).row_bytes)
 
     limits = {

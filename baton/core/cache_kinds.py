@@ -27,6 +27,10 @@ class KindManager(ABC):
         That many must be enough all the way, if each step writes to at most `chunk_blocks`.
         """
 
+    def num_held(self, end: int) -> int:
+        """Returns the blocks that a sequence holds while it generates, at block `end`."""
+        return end - self.first_needed(end)
+
 
 @dataclass(frozen=True)
 class FullAttentionManager(KindManager):
@@ -53,3 +57,30 @@ class SlidingWindowManager(KindManager):
     def to_reserve(self, index: int, end: int, chunk_blocks: int) -> range:
         first = self.first_needed(index)
         return range(first, min(end, first + self.window_blocks + chunk_blocks))
+
+
+@dataclass(frozen=True)
+class StateManager(KindManager):
+    """Recurrent layers. A sequence has their state at one block border, and a log of later inputs.
+
+    The model runner's table has the blocks of the state that a span reads, then those of the state
+    that it writes, and then those of the log.
+    """
+
+    state_blocks: int
+    log_blocks: int
+
+    @property
+    def table_length(self) -> int:
+        return 2 * self.state_blocks + self.log_blocks
+
+    def first_needed(self, index: int) -> int:
+        """A state is cached under the hash of the block at whose end it stands."""
+        return max(index - 1, 0)
+
+    def to_reserve(self, index: int, end: int, chunk_blocks: int) -> range:
+        """A sequence may read a state that is shared, and write one of its own."""
+        return range(self.table_length)
+
+    def num_held(self, end: int) -> int:
+        return self.state_blocks + self.log_blocks

@@ -7,8 +7,14 @@ from functools import cached_property
 from typing import Self
 
 from baton.core.cache_groups import assign_groups
-from baton.core.cache_kinds import FullAttentionManager, KindManager, SlidingWindowManager
+from baton.core.cache_kinds import (
+    FullAttentionManager,
+    KindManager,
+    SlidingWindowManager,
+    StateManager,
+)
 from baton.core.desired_state import INITIAL_WEIGHTS_ID
+from baton.core.errors import BatonError
 from baton.core.pool_spec import LayerRegion, PoolSpec
 from baton.core.shard import UNSHARDED, Shard
 from baton.core.units import ceil_div
@@ -17,6 +23,8 @@ PROTOCOL_VERSION = 3
 
 SCALE_BYTES = 2  # of the scale that each key and each value has in fp8
 _ALIGNMENT_BYTES = 16
+# Besides a block's tokens, a recurrent layer's log has room for those that may be computed again.
+_UNSETTLED_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,31 +43,57 @@ class CacheSpec:
         return SlidingWindowManager(ceil_div(self.window - 1, block_size))
 
 
+@dataclass(frozen=True, slots=True)
+class StateSpec:
+    """What one recurrent layer keeps for a sequence, summed over all ranks.
+
+    A state cannot go back, so the stored one lags: it stands at a block border that no later step
+    starts before. The inputs of the tokens after it are in a log, which a step replays.
+    """
+
+    heads: int  # ranks divide them as they do KV heads
+    rows: int  # of one head's state. A row lies within one block
+    row_bytes: int  # a multiple of 16
+    log_token_bytes: int  # of one token's entry in one head's log
+
+
+LayerSpec = CacheSpec | StateSpec
+
+
 @dataclass(frozen=True)
 class KVLayout:
     """What each layer keeps in a KV pool: [blocks, kv_heads, 2 (K and V), block_size, head_dim].
 
     In fp8, each head's part of a block ends with its scales, so they move with the block. Only
     layers with KV of their own count. A draft model's follow the model's.
+
+    A recurrent layer keeps [blocks, heads, rows_per_block, row_bytes]. Each block has some rows of
+    every head, so a state takes the same number of blocks with any number of ranks.
     """
 
     # Each grant carries a layout, so the layers that are equal share one spec.
     specs: tuple[CacheSpec, ...]
-    spec_indices: tuple[int, ...]  # by layer
+    spec_indices: tuple[int, ...]  # by layer, in `specs` followed by `state_specs`
     block_size: int
     dtype: str  # such as "bfloat16", or "fp8 of bfloat16"
     element_bytes: int
+    state_specs: tuple[StateSpec, ...] = ()
 
     @classmethod
     def of(
-        cls, layers: Sequence[CacheSpec], block_size: int, dtype: str, element_bytes: int
+        cls, layers: Sequence[LayerSpec], block_size: int, dtype: str, element_bytes: int
     ) -> Self:
-        specs = tuple(dict.fromkeys(layers))
-        return cls(specs, tuple(map(specs.index, layers)), block_size, dtype, element_bytes)
+        specs = tuple(each for each in dict.fromkeys(layers) if isinstance(each, CacheSpec))
+        states = tuple(each for each in dict.fromkeys(layers) if isinstance(each, StateSpec))
+        if states and not specs:
+            raise BatonError("the model has only recurrent layers; it needs an attention layer too")
+        indices = tuple(map((specs + states).index, layers))
+        return cls(specs, indices, block_size, dtype, element_bytes, states)
 
     @property
-    def layers(self) -> list[CacheSpec]:
-        return [self.specs[index] for index in self.spec_indices]
+    def layers(self) -> list[LayerSpec]:
+        specs = self.specs + self.state_specs
+        return [specs[index] for index in self.spec_indices]
 
     def in_fp8(self) -> Self:
         return replace(self, dtype=f"fp8 of {self.dtype}", element_bytes=1)
@@ -73,15 +107,24 @@ class KVLayout:
     @cached_property
     def layer_groups(self) -> list[int]:
         """The cache group of each layer."""
-        kinds = [layer.manager(self.block_size) for layer in self.layers]
-        sizes_bytes = [layer.kv_heads * self.head_bytes(layer) for layer in self.layers]
-        return assign_groups(kinds, sizes_bytes, self.block_size)
+        kinds = list(map(self._manager, self.layers))
+        return assign_groups(kinds, list(map(self._layer_bytes, self.layers)), self.block_size)
 
     @cached_property
     def groups(self) -> list[KindManager]:
         """The manager of each cache group. The first keeps the most blocks."""
         layers = dict(zip(self.layer_groups, self.layers, strict=True))
-        return [layers[group].manager(self.block_size) for group in sorted(layers)]
+        return [self._manager(layers[group]) for group in sorted(layers)]
+
+    @cached_property
+    def token_groups(self) -> list[KindManager]:
+        """The first of `groups`: those of attention layers, whose blocks hold tokens."""
+        return [kind for kind in self.groups if not isinstance(kind, StateManager)]
+
+    @cached_property
+    def state_groups(self) -> list[StateManager]:
+        """The rest of `groups`: those of recurrent layers."""
+        return [kind for kind in self.groups if isinstance(kind, StateManager)]
 
     @cached_property
     def keeps_all_blocks(self) -> bool:
@@ -91,6 +134,28 @@ class KVLayout:
     def reported_groups(self) -> list[int]:
         """The groups whose cached blocks routers hear of. Each stands for all of its kind."""
         return [self.groups.index(kind) for kind in dict.fromkeys(self.groups)]
+
+    def _manager(self, layer: LayerSpec) -> KindManager:
+        if isinstance(layer, CacheSpec):
+            return layer.manager(self.block_size)
+        rows = self.rows_per_block(layer)
+        return StateManager(ceil_div(layer.rows, rows), ceil_div(self.log_rows(layer), rows))
+
+    # Recurrent states.
+
+    @property
+    def log_tokens(self) -> int:
+        """The size of a recurrent layer's log, in which position p has slot p % log_tokens."""
+        return self.block_size + _UNSETTLED_TOKENS
+
+    def log_rows(self, layer: StateSpec) -> int:
+        """Returns the rows of one head's log."""
+        return ceil_div(self.log_tokens * layer.log_token_bytes, layer.row_bytes)
+
+    def rows_per_block(self, layer: StateSpec) -> int:
+        """Returns how many rows of each head fill the room of an attention layer in a block."""
+        room_bytes = max(map(self._layer_bytes, self.specs))
+        return max(room_bytes // (layer.heads * layer.row_bytes), 1)
 
     # Blocks.
 
@@ -114,11 +179,16 @@ class KVLayout:
 
     # Bytes.
 
-    def head_bytes(self, layer: CacheSpec) -> int:
-        """Returns the size of one head's keys and values in one block of such a layer."""
+    def head_bytes(self, layer: LayerSpec) -> int:
+        """Returns the size of one head's part of one block of such a layer."""
+        if isinstance(layer, StateSpec):
+            return self.rows_per_block(layer) * layer.row_bytes
         row_bytes = layer.head_dim * self.element_bytes + (SCALE_BYTES if self.is_fp8 else 0)
         rows = self.block_size * (1 if layer.is_latent else 2)
         return ceil_div(rows * row_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+    def _layer_bytes(self, layer: LayerSpec) -> int:
+        return len(_heads(layer, UNSHARDED)) * self.head_bytes(layer)
 
     def block_bytes(self, shard: Shard = UNSHARDED) -> int:
         """Returns the size of a block on one tensor-parallel rank."""
@@ -128,11 +198,17 @@ class KVLayout:
         """Returns the byte layout of one rank's pool, which has one more block for probes."""
         regions = []
         for index, (layer, group) in enumerate(zip(self.layers, self.layer_groups, strict=True)):
-            heads = (UNSHARDED if layer.is_replicated else shard).kv_heads(layer.kv_heads)
+            heads = _heads(layer, shard)
             regions.append(
                 LayerRegion(index, heads.start, len(heads), self.head_bytes(layer), group)
             )
         return PoolSpec(usable_blocks + 1, tuple(regions))
+
+
+def _heads(layer: LayerSpec, shard: Shard) -> range:
+    if isinstance(layer, StateSpec):
+        return shard.kv_heads(layer.heads)
+    return (UNSHARDED if layer.is_replicated else shard).kv_heads(layer.kv_heads)
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,12 @@ class Span(NamedTuple):
     # The drafts of the row's span in the step before, if they were not verified yet. The runner
     # shifts this span by as many positions as it accepted of them.
     max_shift: int = 0
+    # Block borders, for recurrent layers. They start from the source state, which is at
+    # `state_from` (or zeros, at 0), and replay their log from there to the span's start. If
+    # `state_to` is later, they write the state at that position to the target. They log the span's
+    # tokens from `state_to` on.
+    state_from: int = 0
+    state_to: int = 0
 
 
 class NewSequence(NamedTuple):

@@ -10,6 +10,8 @@ the largest magnitude in its key or value, and an element's value is e4m3 * scal
 If values have another size than keys, `head_dim` here is the mean of the two. One head of one block
 still holds all of its keys and then all of its values.
 
+A recurrent layer is [blocks, heads, rows_per_block, row_bytes], in uint8.
+
 Where a model's cache groups have layers of unequal sizes, a layer's blocks may be strided.
 """
 
@@ -19,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.core.kv import SCALE_BYTES, KVLayout
+from baton.core.kv import SCALE_BYTES, KVLayout, StateSpec
 from baton.core.shard import UNSHARDED, Shard
 
 FP8_CAPABILITY = (8, 9)  # the lowest CUDA compute capability that converts e4m3
@@ -46,7 +48,9 @@ class KVCache:
             shape = num_blocks, region.heads, region.head_bytes
             strides = spec.region_strides[number], region.head_bytes, 1
             tensor = data[spec.region_starts[number] :].as_strided(shape, strides)
-            if not layout.is_fp8:
+            if isinstance(layer, StateSpec):
+                tensor = tensor.unflatten(2, (-1, layer.row_bytes))
+            elif not layout.is_fp8:
                 elements = tensor.view(getattr(torch, layout.dtype))
                 tensor = elements.unflatten(2, (-1, layout.block_size, layer.head_dim))
             self.layers.append(LayerCache(tensor, region.group, number))
