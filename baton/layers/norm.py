@@ -6,6 +6,7 @@ from baton.kernels.fp8_types import Activations
 from baton.kernels.layer_options import ScaledUpdate as ScaledUpdate  # families build these
 from baton.kernels.layer_options import Update as Update
 from baton.kernels.norm import add_rms_norm
+from baton.kernels.vision import add_layer_norm
 from baton.layers.parameter import empty_parameter
 from baton.layers.quantization.base import QuantMethod
 
@@ -30,7 +31,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Layer norm with a weight and a bias."""
+    """Layer norm with a weight and a bias, fused with the residual addition before it."""
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -38,5 +39,6 @@ class LayerNorm(nn.Module):
         self.bias = empty_parameter(size)
         self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+    def forward(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the norm of the sum."""
+        return add_layer_norm(residual, update, self.weight, self.bias, self.eps)

@@ -5,11 +5,11 @@ from typing import Literal, cast
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from baton.layers.embedding import Embedding, PatchEmbedding
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.norm import LayerNorm
+from baton.layers.vision import Segments, VisionMLP, attend_in_segments, gelu_tanh
 
 
 class SiglipConfig(BaseModel):
@@ -53,25 +53,9 @@ class SiglipAttention(nn.Module):
         self.out_proj = Linear(hidden_size, hidden_size, bias=True)
         self._heads = heads
 
-    def forward(self, x: Tensor) -> Tensor:
-        tiles, patches, hidden_size = x.shape
-        qkv = self.qkv_proj.forward(x.flatten(0, 1)).view(tiles, patches, 3, self._heads, -1)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        out = scaled_dot_product_attention(q, k, v).transpose(1, 2)
-        return self.out_proj.forward(out.reshape(-1, hidden_size)).view_as(x)
-
-
-class SiglipMLP(nn.Module):
-    """Computes fc2(gelu(fc1(x)))."""
-
-    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
-        super().__init__()
-        self.fc1 = Linear(hidden_size, intermediate_size, bias=True)
-        self.fc2 = Linear(intermediate_size, hidden_size, bias=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        intermediate = gelu(self.fc1.forward(x.flatten(0, 1)), approximate="tanh")
-        return self.fc2.forward(intermediate).view_as(x)
+    def forward(self, x: Tensor, tiles: Segments) -> Tensor:
+        qkv = self.qkv_proj.forward(x).view(len(x), 3, self._heads, -1)
+        return self.out_proj.forward(attend_in_segments(qkv, [tiles]))
 
 
 class SiglipEncoderLayer(nn.Module):
@@ -82,11 +66,13 @@ class SiglipEncoderLayer(nn.Module):
         self.layer_norm1 = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.self_attn = SiglipAttention(config.hidden_size, config.num_attention_heads)
         self.layer_norm2 = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.mlp = SiglipMLP(config.hidden_size, config.intermediate_size)
+        sizes = config.hidden_size, config.intermediate_size, config.hidden_size
+        self.mlp = VisionMLP(sizes, gelu_tanh)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.self_attn.forward(self.layer_norm1.forward(x))
-        return x + self.mlp.forward(self.layer_norm2.forward(x))
+    def forward(self, residual: Tensor, update: Tensor | None, tiles: Segments) -> Tensor:
+        """Adds `update` and then attention to `residual` in place, and returns the next update."""
+        attended = self.self_attn.forward(self.layer_norm1.forward(residual, update), tiles)
+        return self.mlp.forward(self.layer_norm2.forward(residual, attended))
 
 
 class SiglipVisionModel(nn.Module):
@@ -101,7 +87,8 @@ class SiglipVisionModel(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Normalized pixels [tiles, height, width, 3] -> [tiles, patches, hidden]"""
-        x = self.embeddings.forward(pixels)
+        embeddings = self.embeddings.forward(pixels)
+        residual, update, tiles = embeddings.flatten(0, 1), None, Segments(*embeddings.shape[:2])
         for layer in cast(Iterable[SiglipEncoderLayer], self.encoder["layers"]):
-            x = layer.forward(x)
-        return self.post_layernorm.forward(x)
+            update = layer.forward(residual, update, tiles)
+        return self.post_layernorm.forward(residual, update).view_as(embeddings)

@@ -314,6 +314,16 @@ def compile_sampling():
     )
 
 
+def compile_vision():
+    from baton.kernels.cuda import vision
+
+    for heads, dim in (16, 72), (16, 80):
+        x, gain = torch.empty(4096, heads * dim), torch.empty(heads * dim)
+        vision.add_layer_norm(x, x, gain, gain, 1e-6)
+        cos_sin = torch.empty(4096, 2, dim // 2, dtype=torch.float32)
+        vision.rotate_patches(torch.empty(4096, 3, heads, dim), cos_sin)
+
+
 if __name__ == "__main__":
     fake_gpu(int(sys.argv[1]))
     torch.set_default_dtype(torch.bfloat16)
@@ -330,3 +340,4 @@ if __name__ == "__main__":
     compile_shared_prefixes()
     compile_attention_options()
     compile_sampling()
+    compile_vision()
