@@ -224,6 +224,19 @@ class Experts(ShardedModule):
         return self.quant_method.weight_loader(self, name, (experts, rows), ranges)
 
 
+class TransposableExperts(Experts):
+    """Experts whose stacks are [experts, inputs, outputs] in some checkpoints, as shapes show."""
+
+    def stacked_weight_loaders(self, path: str) -> NamedLoaders:
+        for name, loader in super().stacked_weight_loaders(path):
+            count, outputs, inputs = loader.shape
+            parts = tuple(
+                TransposedShardView(part.window[:1], part.view, part, slice(None))
+                for part in loader.parts
+            )
+            yield name, loader._replace(transposed=WeightLoader((count, inputs, outputs), parts))
+
+
 class InterleavedExperts(Experts):
     """Experts with biases, which are stacked as in gpt-oss.
 

@@ -4,7 +4,7 @@ The same mapping serves for loading files, for tensor parallelism, and for updat
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -77,6 +77,7 @@ class WeightLoader(NamedTuple):
 
     shape: tuple[int, ...]  # of the whole tensor, as it is stored
     parts: tuple[ShardView, ...] = ()  # none if only other ranks hold the tensor
+    transposed: "WeightLoader | None" = None  # if some checkpoints swap its last two dimensions
 
     @classmethod
     def into(cls, view: Tensor, *ranges: ShardRange) -> Self:
@@ -89,6 +90,12 @@ class WeightLoader(NamedTuple):
     def rows(self) -> int:
         """The size of the first dimension. A scalar is one row."""
         return self.shape[0] if self.shape else 1
+
+    def for_shape(self, shape: Sequence[int]) -> "WeightLoader":
+        """Returns the loader for a tensor that is stored in this shape."""
+        if self.transposed and self.shape != tuple(shape) == self.transposed.shape:
+            return self.transposed
+        return self
 
     def fill(self, rows: Tensor, first_row: int = 0) -> None:
         """Copies this rank's part of the given rows of the tensor."""
@@ -114,3 +121,7 @@ class ShardedModule(nn.Module, ABC):
     @abstractmethod
     def weight_loaders(self, path: str) -> NamedLoaders:
         """Yields the name and loader of each tensor that fills the module at `path`."""
+
+    def stacked_weight_loaders(self, path: str) -> NamedLoaders:
+        """Does the same for weights that stack all experts, as transformers has them in memory."""
+        return self.weight_loaders(path)

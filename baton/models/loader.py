@@ -18,7 +18,6 @@ from baton.core.settings import LoadFormat
 from baton.core.units import gib
 from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.moe import Experts
 from baton.layers.parameter import FixedDtypeParameter
 from baton.layers.quantization import fp8_loading, packed_loading
 from baton.layers.quantization.layouts.base import StoredPackedWeight
@@ -175,7 +174,7 @@ def module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str, 
     """Returns a loader for each tensor that fills a module, by its name inside that module."""
     loaders: dict[str, WeightLoader] = {}
     for path, module in root.named_modules():
-        if isinstance(module, Experts) and stacked_experts:
+        if isinstance(module, ShardedModule) and stacked_experts:
             loaders.update(module.stacked_weight_loaders(path))
         elif isinstance(module, ShardedModule):
             loaders.update(module.weight_loaders(path))
@@ -251,7 +250,11 @@ class WeightMatcher:
         packed = set(map(self._model.weight_name, files.packed if files else ()))
         names = _own_names(self._model, tensors) | packed
         loaders = self._stacked_loaders if _has_stacked_experts(names) else self._loaders
-        loaders = _required_loaders(self._model, loaders, names)
+        shapes = {self._model.weight_name(tensor.name): tensor.shape for tensor in tensors}
+        loaders = {
+            name: loader.for_shape(shapes.get(name, ()))
+            for name, loader in _required_loaders(self._model, loaders, names).items()
+        }
         missing = {name: loader for name, loader in loaders.items() if name not in packed}
         scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
         plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if files else [])}
@@ -321,7 +324,7 @@ def _fill(
 
     def load(path: Path, name: str, stored: StoredTensor) -> None:
         if (loader := missing.pop(own_name(name), None)) is not None:
-            _load_tensor(name, stored, scales.get(name), loader)
+            _load_tensor(name, stored, scales.get(name), loader.for_shape(stored.get_shape()))
         elif not (_is_auxiliary(name) or is_unused(name) or is_absent_bias(name, stored)):
             raise BatonError(f"{path} holds {name}, which config.json has no place for")
 

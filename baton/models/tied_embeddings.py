@@ -31,7 +31,7 @@ def adapt_loaders(
     if not model.ties_head or LM_HEAD_NAME not in names:
         return loaders
     adapted, name = dict(loaders), embeddings_name(model)
-    shape, parts = adapted[LM_HEAD_NAME] = adapted.pop(name)
+    shape, parts, _ = adapted[LM_HEAD_NAME] = adapted.pop(name)
     if name in names:
         adapted[name] = WeightLoader(shape, parts[:1])
         adapted[LM_HEAD_NAME] = WeightLoader(shape, parts[-1:])
