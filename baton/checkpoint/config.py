@@ -27,14 +27,23 @@ _DEFAULT_POSITIONS = {
     "Ernie4_5_MoeForCausalLM": 131072,
     "Gemma3ForCausalLM": 131072,
     "Gemma3ForConditionalGeneration": 131072,
+    "KimiLinearForCausalLM": 1048576,
     "MistralForCausalLM": 131072,
+    "NemotronHForCausalLM": 4096,
     "Qwen2ForCausalLM": 32768,
     "Qwen3ForCausalLM": 32768,
     "Qwen3MoeForCausalLM": 32768,
+    "Qwen3NextForCausalLM": 32768,
+    "Qwen3_5ForCausalLM": 32768,
+    "Qwen3_5ForConditionalGeneration": 32768,
+    "Qwen3_5MoeForCausalLM": 32768,
+    "Qwen3_5MoeForConditionalGeneration": 32768,
 }
 _LLAMA_POSITIONS = 2048
 _GEMMA_3_VOCAB_SIZE = 262208  # its published configs leave it out
-_POSITIONS_KEYS = AliasChoices("max_position_embeddings", "n_positions", "max_seq_len")
+_POSITIONS_KEYS = AliasChoices(
+    "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length"
+)
 
 
 class _CommonKeys(EosTokens):

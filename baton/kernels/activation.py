@@ -1,4 +1,4 @@
-"""The activation of a gated feed-forward layer."""
+"""The activations of feed-forward layers, and the gates on a block's output."""
 
 from torch import Tensor
 
@@ -28,3 +28,33 @@ def act_and_mul_reference(gate_up: Tensor, activation: GateActivation = SILU) ->
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     gated = gate * (gate * (alpha + beta * gate * gate)).sigmoid() * (up + up_offset)
     return gated.to(gate_up.dtype)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """Replaces a contiguous x with max(x, 0) ** 2, in place."""
+    if x.is_cuda and not uses_reference():
+        from baton.kernels.cuda import activation as kernel
+
+        return kernel.squared_relu(x)
+    return squared_relu_reference(x)
+
+
+def squared_relu_reference(x: Tensor) -> Tensor:
+    return x.relu_().square_()
+
+
+def mul_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
+    """Multiplies a contiguous x by sigmoid(gate), in place.
+
+    x: [tokens, size]
+    gate: [tokens, size or 1], whose tokens need not be adjacent
+    """
+    if x.is_cuda and not uses_reference():
+        from baton.kernels.cuda import activation as kernel
+
+        return kernel.mul_sigmoid(x, gate)
+    return mul_sigmoid_reference(x, gate)
+
+
+def mul_sigmoid_reference(x: Tensor, gate: Tensor) -> Tensor:
+    return x.mul_(upcast(gate).sigmoid())

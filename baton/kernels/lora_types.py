@@ -29,7 +29,7 @@ class LoraLayer(NamedTuple):
     first_entry: int
     matrices: int  # of a projection: one, or one for each expert or head
     inputs: int
-    output_sizes: tuple[int, ...]  # of up to three projections
+    output_sizes: tuple[int, ...]  # of each projection
     # The update is queued right behind the layer's own `linear`, so a GPU may run the two at once.
     follows_linear: bool = False
 

@@ -126,6 +126,8 @@ def _with_contiguous_heads(x: Tensor) -> Tensor:
 class Attention(AttentionBase, ABC):
     """Attention from hidden states to hidden states. A subclass supplies the projections."""
 
+    stored_name = "self_attn"  # of this module, in a checkpoint's layer
+
     def forward(
         self, x: Activations, context: ForwardContext, last_tokens: LastTokens | None
     ) -> Tensor:
@@ -216,8 +218,7 @@ class GroupedQueryAttention(Attention, ShardedModule):
         heads, kv_heads = shard.heads(spec.heads, spec.kv_heads), shard.kv_heads(spec.kv_heads)
         self._heads = self._heads.narrow(heads)
         self._sizes = self._projection_sizes(len(heads), len(kv_heads))
-        local = zip((heads, kv_heads, kv_heads), self._dims, strict=False)
-        self.qkv_proj.shard_projections([range(h.start * dim, h.stop * dim) for h, dim in local])
+        self._shard_qkv_proj(heads, kv_heads)
         self.o_proj.shard_inputs(heads, self._options.value_dim)
         if spec.has_sinks:
             self.sinks = empty_parameter(len(heads))
@@ -232,13 +233,23 @@ class GroupedQueryAttention(Attention, ShardedModule):
         if self.sinks is not None:
             yield f"{path}.sinks", WeightLoader.into(self.sinks, self._heads)
 
+    def _shard_qkv_proj(self, heads: range, kv_heads: range) -> None:
+        local = zip((heads, kv_heads, kv_heads), self._dims, strict=False)
+        self.qkv_proj.shard_projections([range(h.start * dim, h.stop * dim) for h, dim in local])
+
     def _projection_sizes(self, heads: int, kv_heads: int) -> list[int]:
         return [n * dim for n, dim in zip((heads, kv_heads, kv_heads), self._dims, strict=False)]
 
     def _write_kv(
         self, backend: AttentionBackend, x: Activations, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        tokens, parts = len(x), self.qkv_proj.forward(x, batch).split_with_sizes(self._sizes, 1)
+        return self._write_projected(backend, self.qkv_proj.forward(x, batch), cache, batch)
+
+    def _write_projected(
+        self, backend: AttentionBackend, projected: Tensor, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
+        """Normalizes and rotates the queries and keys in place, and writes the KV."""
+        tokens, parts = len(projected), projected.split_with_sizes(self._sizes, 1)
         heads = [part.view(tokens, -1, dim) for part, dim in zip(parts, self._dims, strict=True)]
         qkv = QKV(heads[0], heads[1], heads[-1]) if heads[1:] else QKV(heads[0])
         spec, q_norm, k_norm, fused_norm = self._qk_norm, self.q_norm, self.k_norm, None

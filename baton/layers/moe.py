@@ -1,14 +1,16 @@
 """The mixture-of-experts block: a gate, routed experts and shared experts."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from baton.core.errors import BatonError
 from baton.core.shard import Shard
+from baton.kernels.activation import mul_sigmoid, squared_relu
 from baton.kernels.fp8_types import Activations
 from baton.kernels.grouped_linear import sum_pairs
 from baton.kernels.layer_options import SILU, ExpertOptions, GateActivation
@@ -41,9 +43,6 @@ from baton.layers.weight_loader import (
     WeightLoader,
 )
 
-# The projections of an expert that each parameter of `Experts` stacks, by their stored names.
-_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
 
 class Gate(Linear):
     """Computes each token's logits for the experts.
@@ -74,6 +73,11 @@ class Experts(ShardedModule):
     down_proj: nn.Parameter  # [experts, hidden, intermediate]
     top_k: int  # the experts of one token, which whoever routes them sets
     _is_transposed = False  # whether a stored stack is [experts, inputs, outputs]
+    # The projections of an expert that each parameter stacks, by their stored names.
+    _projections: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "gate_up_proj": ("gate_proj", "up_proj"),
+        "down_proj": ("down_proj",),
+    }
 
     def __init__(
         self,
@@ -99,7 +103,7 @@ class Experts(ShardedModule):
     def flops_per_token(self) -> dict[torch.dtype, int]:
         """Returns this rank's average FLOPs, by the dtype of the weights."""
         flops = Counter[torch.dtype]()
-        for name in _PROJECTIONS:
+        for name in self._projections:
             for dtype, count in self.quant_method.count_elements(self, name).items():
                 flops[dtype] += round(2 * count * self.active_fraction)
         return flops
@@ -134,7 +138,7 @@ class Experts(ShardedModule):
 
     def stacked_weight_loaders(self, path: str) -> NamedLoaders:
         """Yields loaders for tensors that stack all experts, as transformers has them in memory."""
-        for name, projections in _PROJECTIONS.items():
+        for name, projections in self._projections.items():
             outputs, inputs = self._ranges(name)
             full_rows, loaders = len(projections) * outputs.full_size, []
             for projection in range(len(projections)):
@@ -146,7 +150,7 @@ class Experts(ShardedModule):
 
     def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
         """An adapter may have a module for each expert's projection, or an update of each stack."""
-        for name, projections in _PROJECTIONS.items():
+        for name, projections in self._projections.items():
             outputs, inputs = self._ranges(name)
             sizes = [outputs.size] * len(projections)
             self._lora[name] = entries.add(inputs.size, *sizes, matrices=self.ids.size)
@@ -171,8 +175,14 @@ class Experts(ShardedModule):
             local_ids = topk.ids - self.ids.local.start
             is_local = (local_ids >= 0) & (local_ids < self.ids.size)
             topk = topk._replace(ids=local_ids.where(is_local, -1))
-        if self._lora and batch and batch.lora and batch.lora.adapts_experts:
-            return sum_pairs(self._outputs_with_lora(x, topk, batch.lora), topk, shared)
+        is_adapted = self._lora and batch and batch.lora and batch.lora.adapts_experts
+        return self._compute(x, topk, shared, batch.lora if batch and is_adapted else None)
+
+    def _compute(
+        self, x: Tensor, topk: TopK, shared: Tensor | None, lora: LoraBatch | None
+    ) -> Tensor:
+        if lora:
+            return sum_pairs(self._outputs_with_lora(x, topk, lora), topk, shared)
         return self.quant_method.apply_experts(self, x, topk, shared, self._options())
 
     def _outputs_with_lora(self, x: Tensor, topk: TopK, lora: LoraBatch) -> Tensor:
@@ -187,7 +197,7 @@ class Experts(ShardedModule):
     def _split_stacked_lora(self, name: str, a: Tensor, b: Tensor) -> Iterator[LoraPiece]:
         outputs, inputs = self._ranges(name)
         a, b = local(a, self.ids, 0), local(b, self.ids, 0)
-        projections = self._split_outputs(b, len(_PROJECTIONS[name]))
+        projections = self._split_outputs(b, len(self._projections[name]))
         for entry, projection in enumerate(projections, self._lora[name].first_entry):
             yield LoraPiece(entry, local(a, inputs), local(projection, outputs))
 
@@ -199,20 +209,20 @@ class Experts(ShardedModule):
         return ExpertOptions(self._activation)
 
     def _create_weights(self) -> None:
-        for name, projections in _PROJECTIONS.items():
+        for name, projections in self._projections.items():
             outputs, inputs = self._ranges(name)
             leading_shape = self.ids.size, len(projections) * outputs.size
             self.quant_method.create_weight(self, name, leading_shape, inputs)
 
     def _ranges(self, name: str) -> tuple[ShardRange, ShardRange]:
         """Returns this rank's outputs and inputs of one projection in the parameter `name`."""
-        if name == "gate_up_proj":
-            return self._intermediate, self._hidden
-        return self._hidden, self._intermediate
+        if name == "down_proj":
+            return self._hidden, self._intermediate
+        return self._intermediate, self._hidden
 
     def _stored_modules(self, path: str) -> Iterator[tuple[str, str, int, int]]:
         """Yields each stored projection's path, our parameter, and its expert and index in that."""
-        for name, projections in _PROJECTIONS.items():
+        for name, projections in self._projections.items():
             for expert in range(self.ids.full_size):
                 for index, projection in enumerate(projections):
                     yield f"{path}.{expert}.{projection}", name, expert, index
@@ -259,7 +269,7 @@ class InterleavedExperts(Experts):
             yield f"{module}.bias", loader
 
     def stacked_weight_loaders(self, path: str) -> NamedLoaders:
-        for name, projections in _PROJECTIONS.items():
+        for name, projections in self._projections.items():
             (outputs, inputs), step = self._ranges(name), len(projections)
             weights, biases = list[ShardView](), list[ShardView]()
             for index in range(step):
@@ -287,7 +297,27 @@ class InterleavedExperts(Experts):
 
     def _bias(self, name: str, projection: int) -> Tensor:
         """Returns a view of one projection's biases: [experts, outputs]."""
-        return self.get_parameter(f"{name}_bias").chunk(len(_PROJECTIONS[name]), 1)[projection]
+        return self.get_parameter(f"{name}_bias").chunk(len(self._projections[name]), 1)[projection]
+
+
+class SquaredReluExperts(Experts):
+    """Experts with no gate, each of which computes down(max(up(x), 0) ** 2)."""
+
+    _projections: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "up_proj": ("up_proj",),
+        "down_proj": ("down_proj",),
+    }
+
+    def _compute(
+        self, x: Tensor, topk: TopK, shared: Tensor | None, lora: LoraBatch | None
+    ) -> Tensor:
+        pairs = group_pairs(lora, topk.ids, self.ids.size) if lora else None
+
+        def project(name: str, inputs: Tensor) -> Tensor:
+            outputs = self.quant_method.apply_pairs(self, name, inputs, topk, None)
+            return add_lora(outputs, inputs, self._lora[name], pairs) if pairs else outputs
+
+        return sum_pairs(project("down_proj", squared_relu(project("up_proj", x))), topk, shared)
 
 
 class MoE(FeedForward):
@@ -302,6 +332,7 @@ class MoE(FeedForward):
         *,
         activation: GateActivation = SILU,
         experts_type: type[Experts] = Experts,
+        latent_size: int | None = None,  # of the experts' inputs and outputs, if not the gate's
     ) -> None:
         super().__init__()
         num_experts, hidden_size = gate.weight.shape
@@ -311,10 +342,12 @@ class MoE(FeedForward):
             )
         self.gate = gate
         self.routing = routing
-        self.experts = experts_type(num_experts, hidden_size, intermediate_size, activation)
+        self.experts = experts_type(
+            num_experts, latent_size or hidden_size, intermediate_size, activation
+        )
         self.experts.top_k = routing.top_k
         shared_size = num_shared_experts * intermediate_size  # they are stored as one wider block
-        self.shared_experts = (
+        self.shared_experts: FeedForward | None = (
             GatedMLP(hidden_size, shared_size, False, activation) if shared_size else None
         )
 
@@ -334,6 +367,26 @@ class MoE(FeedForward):
 
     def forward(self, x: Activations, batch: AttentionMetadata) -> Tensor:
         assert isinstance(x, Tensor)
-        topk = self.route(x, batch)
-        shared = self.shared_experts.forward(x, batch) if self.shared_experts else None
-        return self.experts.forward(x, topk, shared, batch)
+        return self.experts.forward(x, self.route(x, batch), self._shared_output(x, batch), batch)
+
+    def _shared_output(self, x: Tensor, batch: AttentionMetadata) -> Tensor | None:
+        return self.shared_experts.forward(x, batch) if self.shared_experts else None
+
+
+class GatedSharedMoE(MoE):
+    """Experts beside one shared expert, whose output is multiplied by a sigmoid gate."""
+
+    def __init__(
+        self, gate: Gate, routing: RoutingConfig, intermediate_size: int, shared_size: int
+    ) -> None:
+        super().__init__(gate, routing, intermediate_size)
+        self.shared_expert = GatedMLP(gate.inputs.size, shared_size, bias=False)
+        self.shared_expert_gate = Gate(gate.inputs.size, 1)
+
+    def shard_weights(self, shard: Shard) -> None:
+        super().shard_weights(shard)
+        self.shared_expert.shard_weights(shard)
+
+    def _shared_output(self, x: Tensor, batch: AttentionMetadata) -> Tensor:
+        gate = self.shared_expert_gate.forward(x, batch)
+        return mul_sigmoid(self.shared_expert.forward(x, batch), gate)

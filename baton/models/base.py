@@ -29,8 +29,8 @@ T = TypeVar("T")
 
 NO_MTP_LAYER = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
-    "DeepSeek-V3, GLM or ERNIE 4.5 with experts, with num_nextn_predict_layers above 0 in "
-    "config.json; ngram takes any model"
+    "DeepSeek-V3, GLM, ERNIE 4.5 with experts or Nemotron-H, with num_nextn_predict_layers above "
+    "0 in config.json, or Qwen3-Next or Qwen3.5; ngram takes any model"
 )
 
 
@@ -138,7 +138,7 @@ class CausalLM(nn.Module, ABC):
         """Keeps one rank's part of the weights, before they are allocated."""
 
     def quantize(self, selector: QuantMethodSelector) -> None:
-        """Quantizes the layers that are not in a `DecoderLayer`, before they are allocated."""
+        """Quantizes the layers that are not in a decoder's `Layer`, before they are allocated."""
 
     def on_allocated(self) -> None:
         """Is called once the weights have their device and dtype."""

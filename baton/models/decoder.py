@@ -1,7 +1,8 @@
 """The stack of pre-norm decoder layers that the text families share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import Generic, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import Attention, GroupedQueryAttention
-from baton.layers.context import ForwardContext
+from baton.layers.context import ForwardContext, LastTokens
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.layers.mlp import AttentionMetadata, FeedForward, GatedMLP
+from baton.layers.mlp import Activations, AttentionMetadata, FeedForward, GatedMLP
 from baton.layers.moe import Experts
 from baton.layers.norm import RMSNorm, Update
+from baton.layers.quantization.base import QuantMethod
 from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.rope import RotaryEmbedding
 from baton.models.base import CausalLM
@@ -24,23 +26,32 @@ from baton.models.text_only import TOWER_PREFIXES, WRAPPER_RENAMES, wrapped_conf
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig)
 
 
-class DecoderLayer(nn.Module):
-    """One transformer layer: h += attention(norm(h)), and then h += mlp(norm(h))."""
+class Mixer(Protocol):
+    """The block through which a token sees earlier ones: attention, or a recurrent layer."""
 
-    def __init__(self, config: DecoderConfig, attention: Attention, mlp: FeedForward) -> None:
-        super().__init__()
-        self.input_layernorm = config.rms_norm()
-        self.self_attn = attention
-        self.post_attention_layernorm = config.rms_norm()
-        self.mlp = mlp
-        # Whether only `context.last_tokens` go on, once this layer has written its KV.
-        self.drops_tokens = attention.layer_index == config.num_hidden_layers - 1
-        self._group = TensorParallelGroup()
+    layer_index: int
+    stored_name: str  # of the module, in a checkpoint's layer
 
-    def shard_weights(self, group: TensorParallelGroup) -> None:
-        self._group = group
-        self.self_attn.shard_weights(group)
-        self.mlp.shard_weights(group.shard)
+    @property
+    def input_quant_method(self) -> QuantMethod: ...
+
+    def shard_weights(self, group: TensorParallelGroup) -> None: ...
+
+    def forward(
+        self, x: Activations, context: ForwardContext, last_tokens: LastTokens | None
+    ) -> Tensor:
+        """Caches what all tokens leave, and returns the outputs of all or of `last_tokens`."""
+
+
+class Layer(nn.Module, ABC):
+    """One layer of a `Decoder`, whose blocks add to the residual."""
+
+    @property
+    @abstractmethod
+    def first_norm(self) -> RMSNorm: ...
+
+    @abstractmethod
+    def shard_weights(self, group: TensorParallelGroup) -> None: ...
 
     def quantize(self, selector: QuantMethodSelector, path: str) -> None:
         """Quantizes the projections and experts of the layer at `path`."""
@@ -48,11 +59,46 @@ class DecoderLayer(nn.Module):
             if isinstance(module, Linear | Experts):
                 module.quantize(selector, name)
 
+    @abstractmethod
     def forward(
         self, residual: Tensor, update: Update | None, context: ForwardContext
     ) -> tuple[Tensor, Update]:
         """Takes and returns the hidden states as residual + update: the next norm adds the two."""
-        attention = self.self_attn
+
+
+class DecoderLayer(Layer):
+    """One transformer layer: h += attention(norm(h)), and then h += mlp(norm(h))."""
+
+    self_attn: Attention  # absent if its mixer has another `stored_name`
+
+    def __init__(self, config: DecoderConfig, attention: Mixer, mlp: FeedForward) -> None:
+        super().__init__()
+        self.input_layernorm = config.rms_norm()
+        self.add_module(attention.stored_name, cast(nn.Module, attention))
+        self._mixer_name = attention.stored_name
+        self.post_attention_layernorm = config.rms_norm()
+        self.mlp = mlp
+        # Whether only `context.last_tokens` go on, once this layer has written its KV.
+        self.drops_tokens = attention.layer_index == config.num_hidden_layers - 1
+        self._group = TensorParallelGroup()
+
+    @property
+    def first_norm(self) -> RMSNorm:
+        return self.input_layernorm
+
+    @property
+    def mixer(self) -> Mixer:
+        return cast(Mixer, self._modules[self._mixer_name])
+
+    def shard_weights(self, group: TensorParallelGroup) -> None:
+        self._group = group
+        self.mixer.shard_weights(group)
+        self.mlp.shard_weights(group.shard)
+
+    def forward(
+        self, residual: Tensor, update: Update | None, context: ForwardContext
+    ) -> tuple[Tensor, Update]:
+        attention = self.mixer
         last_tokens = context.last_tokens if self.drops_tokens else None
         x = self.input_layernorm.forward_for(attention.input_quant_method, residual, update)
         attended = self._group.all_reduce(attention.forward(x, context, last_tokens))
@@ -140,11 +186,11 @@ class Decoder(CausalLM, Generic[ConfigT]):
             self._ropes[config.rope_key] = config.rotary_embedding(self._max_len, self._device)
         return self._ropes[config.rope_key]
 
-    def build_layer(self, layer_index: int) -> DecoderLayer:
+    def build_layer(self, layer_index: int) -> Layer:
         blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)
         return DecoderLayer(self.config, *blocks)
 
-    def build_attention(self, layer_index: int) -> Attention:
+    def build_attention(self, layer_index: int) -> Mixer:
         config = self.config
         return GroupedQueryAttention(
             layer_index,
@@ -169,7 +215,7 @@ class Decoder(CausalLM, Generic[ConfigT]):
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
         for module in self.modules():
-            if isinstance(module, Embedding | DecoderLayer):
+            if isinstance(module, Embedding | Layer):
                 module.shard_weights(group)
 
     def record_layer_inputs(self, layer_inputs: LayerInputs) -> None:
@@ -184,6 +230,6 @@ class Decoder(CausalLM, Generic[ConfigT]):
         update: Update | None = None
         for index, layer in enumerate(self._decoder_layers):
             if self.layer_inputs:
-                self.layer_inputs.record(index, layer.input_layernorm, residual, update)
+                self.layer_inputs.record(index, layer.first_norm, residual, update)
             residual, update = layer.forward(residual, update, context)
         return self.norm.forward(residual, update)

@@ -14,7 +14,7 @@ from baton.layers.parameter import empty_parameter
 from baton.layers.weight_loader import NamedLoaders, WeightLoader
 from baton.models.base import NO_MTP_LAYER
 from baton.models.config import DecoderConfig
-from baton.models.decoder import Decoder
+from baton.models.decoder import Decoder, DecoderLayer
 from baton.models.mtp import MTP_LAYER_KEYS, MtpLayer
 
 
@@ -111,6 +111,7 @@ class DeepseekMoEDecoder(Decoder[ConfigT]):
         if not self.config.num_nextn_predict_layers:
             raise BatonError(NO_MTP_LAYER)
         layer, final_norm = self.build_layer(len(self.layers)), self.config.rms_norm()
+        assert isinstance(layer, DecoderLayer)
         self.mtp_layer = mtp = MtpLayer.around(layer, final_norm)
         layer.enorm, layer.hnorm = mtp.embedding_norm, mtp.hidden_norm
         layer.eh_proj = mtp.projection

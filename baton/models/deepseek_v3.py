@@ -4,8 +4,9 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from baton.layers.attention import Attention, AttentionSpec
+from baton.layers.attention import AttentionSpec
 from baton.layers.mla import MlaSizes, MultiHeadLatentAttention
+from baton.models.decoder import Mixer
 from baton.models.deepseek_moe import DeepseekMoEConfig, DeepseekMoEDecoder
 
 
@@ -57,7 +58,7 @@ class DeepseekV3(DeepseekMoEDecoder[DeepseekV3Config]):
 
     config_type = DeepseekV3Config
 
-    def build_attention(self, layer_index: int) -> Attention:
+    def build_attention(self, layer_index: int) -> Mixer:
         config = self.config
         return MultiHeadLatentAttention(
             layer_index,

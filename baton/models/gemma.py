@@ -7,14 +7,13 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from torch import Tensor
 
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.layers.attention import Attention
 from baton.layers.context import ForwardContext
 from baton.layers.logits import LogitScaler
 from baton.layers.mlp import GELU_TANH, AttentionMetadata, FeedForward, GatedMLP
 from baton.layers.norm import ScaledUpdate
 from baton.layers.rope import PartialRopeConfig, RopeConfig
 from baton.models.config import DecoderConfig
-from baton.models.decoder import Decoder, DecoderLayer
+from baton.models.decoder import Decoder, DecoderLayer, Mixer
 
 
 class RopeByLayerType(BaseModel, extra="forbid"):
@@ -86,7 +85,7 @@ class GemmaConfig(DecoderConfig):
 class GemmaLayer(DecoderLayer):
     """A layer with sandwich norms: h += norm(block(norm(h))), for both blocks."""
 
-    def __init__(self, config: GemmaConfig, attention: Attention, mlp: FeedForward) -> None:
+    def __init__(self, config: GemmaConfig, attention: Mixer, mlp: FeedForward) -> None:
         super().__init__(config, attention, mlp)
         self.pre_feedforward_layernorm = config.rms_norm()
         self.post_feedforward_layernorm = config.rms_norm()

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu
 
 from baton.checkpoint.config import ModelConfig
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.layers.attention import Attention, AttentionSpec
+from baton.layers.attention import AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
@@ -19,7 +19,7 @@ from baton.layers.norm import RMSNorm, ScaledUpdate
 from baton.layers.parameter import empty_parameter
 from baton.layers.qk_norm import QKNormSpec
 from baton.layers.rope import PartialRopeConfig
-from baton.models.decoder import DecoderLayer
+from baton.models.decoder import DecoderLayer, Mixer
 from baton.models.gemma import Gemma, GemmaConfig, GemmaLayer, RopeByLayerType
 
 _DEFAULT_ROPE = RopeByLayerType(
@@ -133,7 +133,7 @@ class Gemma4MoE(MoE):
 class Gemma4Layer(GemmaLayer):
     """Gemma's layer, with experts beside the dense block, and a third block for its own input."""
 
-    def __init__(self, config: Gemma4Config, attention: Attention, mlp: FeedForward) -> None:
+    def __init__(self, config: Gemma4Config, attention: Mixer, mlp: FeedForward) -> None:
         super().__init__(config, attention, mlp)
         self.drops_tokens = attention.layer_index == config.num_kv_layers - 1
         self.layer_scalar = empty_parameter(1)

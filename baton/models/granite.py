@@ -3,14 +3,14 @@
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from baton.layers.attention import Attention, AttentionSpec
+from baton.layers.attention import AttentionSpec
 from baton.layers.context import ForwardContext
 from baton.layers.logits import LogitScaler
 from baton.layers.mlp import AttentionMetadata, FeedForward
 from baton.layers.moe import Gate, MoE, RoutingConfig
 from baton.layers.norm import ScaledUpdate, Update
 from baton.models.config import DecoderConfig
-from baton.models.decoder import Decoder, DecoderLayer
+from baton.models.decoder import Decoder, DecoderLayer, Mixer
 
 
 class GraniteConfig(DecoderConfig):
@@ -31,7 +31,7 @@ class GraniteConfig(DecoderConfig):
 class GraniteLayer(DecoderLayer):
     """A layer that multiplies each block's output by a constant before it is added."""
 
-    def __init__(self, config: GraniteConfig, attention: Attention, mlp: FeedForward) -> None:
+    def __init__(self, config: GraniteConfig, attention: Mixer, mlp: FeedForward) -> None:
         super().__init__(config, attention, mlp)
         self._multiplier = config.residual_multiplier
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -32,14 +32,14 @@ from baton.models.checkpoint_tensors import (
     packed_formats,
     visit_tensors,
 )
-from baton.models.decoder import DecoderLayer
+from baton.models.decoder import Layer
 from baton.models.registry import family_of
 
 log = logging.getLogger(__name__)
 
 _STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
-_STACK_SCALES = re.compile(r"\bexperts\.(gate_up|down)_proj[._](weight_)?scale(_inv)?$")
+_STACK_SCALES = re.compile(r"\bexperts\.(gate_up|up|down)_proj[._](weight_)?scale(_inv)?$")
 _FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 _UNSCALED_FP8 = "F8_E5M2"  # a copy of gpt-oss may store its experts in it; it is widened as read
 
@@ -122,7 +122,7 @@ def check_index(model: CausalLM, folder: Path) -> None:
     if model.mtp_layer:
         _check_mtp_layer(model, stored, index)
     _check_stack_scales(model, stored, index)
-    loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(stored)), stored)
+    loaders = _required_loaders(model, partial(weight_loaders, model), stored)
     for own, name in stored.items():
         if own not in loaders:
             if not (_needs_no_loader(model, name) or names.is_packed_bias(name)):
@@ -203,7 +203,7 @@ def load_weights(model: CausalLM, folder: Path) -> None:
         model.untie_head()
     names = {model.weight_name(name): name for name in tensors.weights}
     _check_stack_scales(model, names, folder)
-    loaders = _required_loaders(model, weight_loaders(model, _has_stacked_experts(names)), names)
+    loaders = _required_loaders(model, partial(weight_loaders, model), names)
     _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
     if not model.group.shard.rank:
         _log_dequantized(model, tensors, loaders)
@@ -217,8 +217,7 @@ class WeightMatcher:
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model
-        self._loaders = weight_loaders(model)
-        self._stacked_loaders = weight_loaders(model, stacked_experts=True)
+        self._loaders = {stacked: weight_loaders(model, stacked) for stacked in (False, True)}
 
     def check_folder(self, folder: Path) -> None:
         """Raises unless the checkpoint fills every weight and nothing else."""
@@ -249,12 +248,9 @@ class WeightMatcher:
         """Checks the tensors that are not packed. Only those of `files` may be in FP8."""
         packed = set(map(self._model.weight_name, files.packed if files else ()))
         names = _own_names(self._model, tensors) | packed
-        loaders = self._stacked_loaders if _has_stacked_experts(names) else self._loaders
+        required = _required_loaders(self._model, self._loaders.__getitem__, names)
         shapes = {self._model.weight_name(tensor.name): tensor.shape for tensor in tensors}
-        loaders = {
-            name: loader.for_shape(shapes.get(name, ()))
-            for name, loader in _required_loaders(self._model, loaders, names).items()
-        }
+        loaders = {name: each.for_shape(shapes.get(name, ())) for name, each in required.items()}
         missing = {name: loader for name, loader in loaders.items() if name not in packed}
         scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
         plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if files else [])}
@@ -289,7 +285,7 @@ def _quantize(model: CausalLM, scheme: QuantScheme, folder: Path) -> None:
     with torch.device("meta"):
         model.quantize(selector)
         for path, module in model.named_modules(prefix="model"):
-            if isinstance(module, DecoderLayer):
+            if isinstance(module, Layer):
                 module.quantize(selector, path)
 
 
@@ -381,7 +377,7 @@ def _own_names(model: CausalLM, tensors: Collection[TensorSpec]) -> set[str]:
     return {model.weight_name(tensor.name) for tensor in tensors}
 
 
-def _has_stacked_experts(own_names: Collection[str]) -> bool:
+def _has_stacked_experts(own_names: Iterable[str]) -> bool:
     return any(name.endswith("experts.down_proj") for name in own_names)
 
 
@@ -410,17 +406,25 @@ def _check_stack_scales(model: CausalLM, stored: Mapping[str, str], source: Path
 
 
 def _required_loaders(
-    model: CausalLM, loaders: dict[str, WeightLoader], own_names: Collection[str]
+    model: CausalLM,
+    loaders_of: Callable[[bool], dict[str, WeightLoader]],
+    own_names: Collection[str],
 ) -> dict[str, WeightLoader]:
-    """Returns the loaders that the tensors with these names have to fill.
+    """Returns the loaders that these names have to fill. `loaders_of` takes `stacked_experts`.
 
     Few trainers have the MTP layer, so an update with none of its tensors leaves it as it is.
+    Qwen3.5 stacks the experts of every layer but that one.
     """
-    loaders = tied_embeddings.adapt_loaders(model, loaders, own_names)
-    if not (model.mtp_layer and _lacks_mtp_layer(model, own_names)):
-        return loaders
     optional = model.optional_prefixes
-    return {name: loader for name, loader in loaders.items() if not name.startswith(optional)}
+    is_stacked = _has_stacked_experts(name for name in own_names if not name.startswith(optional))
+    loaders = tied_embeddings.adapt_loaders(model, loaders_of(is_stacked), own_names)
+    if not model.mtp_layer:
+        return loaders
+    required = {name: loader for name, loader in loaders.items() if not name.startswith(optional)}
+    if mtp_names := [name for name in own_names if name.startswith(optional)]:
+        mtp_loaders = loaders_of(_has_stacked_experts(mtp_names)).items()
+        required |= {name: loader for name, loader in mtp_loaders if name.startswith(optional)}
+    return required
 
 
 def _is_unused(model: CausalLM, name: str) -> bool:

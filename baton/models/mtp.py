@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) layer of DeepSeek-V3, GLM and ERNIE 4.5, which drafts tokens."""
+"""The multi-token prediction (MTP) layer of DeepSeek-V3 and later families, which drafts tokens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -38,7 +38,8 @@ class MtpLayer:
         """Creates the input norms and the projection, to go before `layer`."""
         size, eps = len(final_norm.weight), final_norm.eps
         projection = Linear(2 * size, size, bias=False, quantizable=False)
-        return cls(RMSNorm(size, eps), RMSNorm(size, eps), projection, layer, final_norm)
+        embedding_norm, hidden_norm = (RMSNorm(size, eps, final_norm.offset) for _ in range(2))
+        return cls(embedding_norm, hidden_norm, projection, layer, final_norm)
 
     def write_kv(
         self, embeddings: Tensor, previous_hidden: Tensor, context: ForwardContext

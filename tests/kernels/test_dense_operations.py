@@ -86,6 +86,21 @@ def test_the_first_half_gates_the_second(backend, activation):
     assert out.isnan().nonzero().tolist() == [[3, 0], [4, 1114]]
 
 
+def test_squared_relu_keeps_nan(backend):
+    x = backend.random(3, 1115) * 3
+    x[2, 7] = torch.nan
+    out = backend.kernel("activation", "squared_relu")(x.clone())
+    backend.assert_close(out[:2], x[:2].double().clamp(min=0) ** 2)
+    assert out.isnan().nonzero().tolist() == [[2, 7]]
+
+
+@pytest.mark.parametrize("gates", [1, 1115])
+def test_a_sigmoid_gate_for_each_token_or_each_element(backend, gates):
+    x, gate = backend.random(3, 1115), backend.random(3, 1200)[:, 8 : 8 + gates]
+    out = backend.kernel("activation", "mul_sigmoid")(x.clone(), gate)
+    backend.assert_close(out, x.double() / (1 + (-gate.double()).exp()))
+
+
 @pytest.mark.parametrize(
     ("tokens", "activation"), [(3, SILU), (3, CLAMPED), (2200, GELU_TANH)], ids=["3", "3c", "2200"]
 )

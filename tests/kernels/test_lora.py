@@ -11,7 +11,7 @@ from baton.kernels.lora_types import LoraLayer, LoraSlots
 from baton.worker.lora.tiles import tile_layout
 
 # Of each slot, by projection. Slot 1 overflows, and no row that is compared uses it.
-RANKS = [(3, 0, 16), (2, 2, 2), (37, 16, 1), (0, 0, 0)]
+RANKS = [(3, 0, 16, 2, 5), (2, 2, 2, 2, 2), (37, 16, 1, 0, 9), (0, 0, 0, 0, 0)]
 
 
 class Adapters:
@@ -21,7 +21,7 @@ class Adapters:
         self.backend, self.layer = backend, LoraLayer(2, matrices, inputs, sizes, True)
         capacity = sum(matrices * max_rank * (inputs + size) + 32 for size in sizes)
         weights = backend.random(len(RANKS), capacity + -capacity % 16).fill_(torch.nan)
-        table = torch.zeros(len(RANKS), 5, 3, dtype=torch.int64)
+        table = torch.zeros(len(RANKS), 7, 3, dtype=torch.int64)
         self.updates = torch.zeros(len(RANKS), matrices, inputs, sum(sizes), dtype=torch.float64)
         for slot, ranks in enumerate(RANKS):
             end = 0
@@ -53,7 +53,12 @@ class Adapters:
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "sizes", "max_rank"),
-    [(1, 1100, (300,), 16), (9, 72, (272, 24, 40), 37), (260, 40, (24, 136), 16)],
+    [
+        (1, 1100, (300,), 16),
+        (9, 72, (272, 24, 40), 37),
+        (260, 40, (24, 136), 16),
+        (5, 40, (48, 16, 4, 4, 20), 16),
+    ],
 )
 def test_each_row_gets_the_update_of_its_own_adapter(backend, tokens, inputs, sizes, max_rank):
     adapters = Adapters(backend, inputs, sizes, max_rank=max_rank)

@@ -164,6 +164,9 @@ def compile_layer_options(is_hopper):
     activation.act_and_mul(torch.empty(64, 2 * 15360), GELU_TANH)
     fp8_activations.quantize_per_token(torch.empty(64, 2 * 15360), GELU_TANH)
     logits.scale_logits(torch.empty(64, 262144), 1.0, 30.0)
+    activation.squared_relu(x)
+    for gate in (x, torch.empty(16, 1)):
+        activation.mul_sigmoid(x, gate)
     if is_hopper:
         gated_linear(torch.empty(8192, 3840), gate_up, GELU_TANH)
         for tokens in (1, 16):

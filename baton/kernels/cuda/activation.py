@@ -1,4 +1,4 @@
-"""The Triton kernel of `baton.kernels.activation`."""
+"""The Triton kernels of `baton.kernels.activation`."""
 
 import triton
 import triton.language as tl
@@ -47,3 +47,49 @@ def act_and_mul(gate_up: Tensor, activation: GateActivation = SILU) -> Tensor:
         out, gate_up, activation, size, _TILE, launch_pdl=USE_PDL
     )
     return out
+
+
+@triton.jit
+def _squared_relu(x: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+    pdl_wait()
+    tiles = tl.cdiv(SIZE, TILE)
+    column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    x += (tl.program_id(0) // tiles).to(tl.int64) * SIZE + column
+    value = tl.load(x, column < SIZE).to(tl.float32)
+    tl.store(x, tl.where(value < 0, 0.0, value * value), column < SIZE)  # NaN passes through
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    assert x.is_contiguous()
+    tokens, size = x.shape
+    _squared_relu[tokens * triton.cdiv(size, _TILE),](x, size, _TILE, launch_pdl=USE_PDL)
+    return x
+
+
+@triton.jit
+def _mul_sigmoid(
+    x: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    HAS_ONE_GATE: tl.constexpr,  # for each token
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    pdl_wait()
+    tiles = tl.cdiv(SIZE, TILE)
+    token = (tl.program_id(0) // tiles).to(tl.int64)
+    column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    mask = column < SIZE
+    gate += token * gate_stride
+    logit = tl.load(gate) if HAS_ONE_GATE else tl.load(gate + column, mask)
+    x += token * SIZE + column
+    tl.store(x, tl.load(x, mask).to(tl.float32) * tl.sigmoid(logit.to(tl.float32)), mask)
+
+
+def mul_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
+    assert x.is_contiguous()
+    tokens, size = x.shape
+    _mul_sigmoid[tokens * triton.cdiv(size, _TILE),](
+        x, gate, gate.stride(0), gate.shape[1] == 1, size, _TILE, launch_pdl=USE_PDL
+    )
+    return x

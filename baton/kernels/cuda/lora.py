@@ -34,6 +34,7 @@ from baton.kernels.lora_types import (
 _ENTRY_FIELDS, _ALIGNMENT = tl.constexpr(ENTRY_FIELDS), tl.constexpr(FACTOR_ALIGNMENT)
 _LINE = tl.constexpr(64)  # the elements in a cache line
 _PREFETCHED_LINES = tl.constexpr(32)  # of each row of A
+_MAX_PROJECTIONS = 3  # of one launch
 _UNSPECIALIZED = ["first_row", "rows", "first_entry", "slot_entries", "experts", "projections"]
 
 
@@ -297,7 +298,14 @@ def add_lora(
     out: Tensor, x: Activations, layer: LoraLayer, batch: LoraBatch, **overrides: int
 ) -> Tensor:
     """Implements `baton.kernels.lora.add_lora`. `overrides` replaces fields of the tile config."""
-    _launch(None, out, x, layer, batch, None, overrides)
+    own, others = layer.output_sizes[:_MAX_PROJECTIONS], layer.output_sizes[_MAX_PROJECTIONS:]
+    _launch(
+        None, out, x, layer._replace(output_sizes=own) if others else layer, batch, None, overrides
+    )
+    if others:
+        first_entry = layer.first_entry + len(own)
+        rest = layer._replace(first_entry=first_entry, output_sizes=others, follows_linear=False)
+        add_lora(out[..., sum(own) :], x, rest, batch, **overrides)
     return out
 
 

@@ -32,11 +32,16 @@ class QuantMethodSelector:
     # What the files hold packed, if that is known. Few configs list all that they leave out.
     packed: Mapping[str, ModuleFormat] | None = None
 
-    def for_linear(self, projections: Mapping[str, ShardRange]) -> QuantMethod:
-        """Returns the method for a layer, given this rank's outputs of each module in it."""
+    def for_linear(
+        self, projections: Mapping[str, ShardRange], splits_fp8: bool = False
+    ) -> QuantMethod:
+        """Returns the method for a layer, given this rank's outputs of each module in it.
+
+        With `splits_fp8`, modules in FP8 stay in FP8 even if others are unquantized.
+        """
         modules = {path: self._format_of(path) for path in projections}
         formats = [each.format for each in modules.values()]
-        if not any(isinstance(each, PackedFormat) for each in formats):
+        if not (splits_fp8 or any(isinstance(each, PackedFormat) for each in formats)):
             return _fp8_or_unquantized(formats)
         parts, start = list[Part](), 0
         for (stored, _), paths in groupby(modules, modules.__getitem__):
