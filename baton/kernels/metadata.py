@@ -32,6 +32,22 @@ class SharedPrefixMetadata:
     spans: Tensor
 
 
+class StateMetadata(NamedTuple):
+    """Says what the recurrent layers of a cache group do with each span's state.
+
+    A span's row of the block tables has the blocks of its source state, of its target state and of
+    its log. The source is the state at the span's first border, and is not read if that is 0. The
+    log has the positions from there to the span's start. If the second border is later than the
+    first, the state at the second is written to the target. The span's tokens from the second
+    border on are logged.
+    """
+
+    borders: Tensor  # [spans, 2] int32, flattened: `Span.state_from` and `Span.state_to`
+    state_blocks: int
+    log_blocks: int
+    log_tokens: int  # position p has slot p % log_tokens
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """Says which sequence each token of a batch belongs to, and where that sequence's KV is.
@@ -55,6 +71,7 @@ class AttentionMetadata:
     chunks: tuple[tuple[int, int], ...] | None  # (tokens, seq_len) of the others; None if unknown
     shared_prefixes: SharedPrefixMetadata | None = None  # changes the speed, and not the result
     lora: LoraBatch | None = None  # each token's adapter, if any token has one
+    states: StateMetadata | None = None  # if the group's layers are recurrent
 
 
 class QKV(NamedTuple):

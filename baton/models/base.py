@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from baton.checkpoint.config import JsonObject, ModelConfig
 from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.core.errors import BatonError
-from baton.core.kv import CacheSpec
+from baton.core.kv import CacheSpec, LayerSpec
 from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionBase, AttentionSpec
@@ -20,6 +20,7 @@ from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.mlp import AttentionMetadata
 from baton.layers.quantization.registry import QuantMethodSelector
+from baton.layers.recurrent import RecurrentLayer
 from baton.multimodal.idefics3 import Idefics3Processor
 
 if TYPE_CHECKING:
@@ -35,18 +36,34 @@ NO_MTP_LAYER = (
 
 
 class KVSpec:
-    """What a whole model caches, summed over all ranks. Only layers with KV of their own count."""
+    """What a whole model caches, summed over all ranks. Only layers with KV or a state count."""
 
-    def __init__(self, layers: Iterable[AttentionBase]) -> None:
+    def __init__(
+        self, layers: Iterable[AttentionBase], recurrent_layers: Iterable[RecurrentLayer] = ()
+    ) -> None:
         readers: defaultdict[int, list[AttentionSpec]] = defaultdict(list)  # the writer is first
         for layer in sorted(layers, key=lambda layer: layer.layer_index):
             readers[layer.kv_layer_index].append(layer.spec)
-        self._layer_indices = list(readers)
-        self.cache_specs = tuple(map(_cache_spec, readers.values()))
+        self._attention = {index: _cache_spec(each) for index, each in readers.items()}
+        self._recurrent = {layer.layer_index: layer for layer in recurrent_layers}
+        self._layer_indices = sorted([*self._attention, *self._recurrent])
+        self.cache_specs = tuple(self._attention.values())  # of the attention layers
 
     @property
     def layers(self) -> int:
-        return len(self.cache_specs)
+        return len(self._layer_indices)
+
+    @property
+    def conv_width(self) -> int:
+        """The widest convolution of its recurrent layers, or 0 if it has none."""
+        return max((layer.spec.conv_width for layer in self._recurrent.values()), default=0)
+
+    def layer_specs(self, element_bytes: int) -> list[LayerSpec]:
+        """Returns what each layer keeps, in order, given the size of the model's dtype."""
+        return [
+            self._attention.get(index) or self._recurrent[index].state_spec(element_bytes)
+            for index in self._layer_indices
+        ]
 
     @property
     def is_latent(self) -> bool:
@@ -161,10 +178,14 @@ class CausalLM(nn.Module, ABC):
     def attention_layers(self) -> list[AttentionBase]:
         return [module for module in self.modules() if isinstance(module, AttentionBase)]
 
+    @property
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return [module for module in self.modules() if isinstance(module, RecurrentLayer)]
+
     @cached_property
     def kv_spec(self) -> KVSpec:
         """What the layers of the finished model cache, summed over all ranks."""
-        return KVSpec(self.attention_layers)
+        return KVSpec(self.attention_layers, self.recurrent_layers)
 
     @property
     def draft_weights(self) -> list[Tensor]:

@@ -53,6 +53,8 @@ def _build_language_model(model: CausalLM, folder: Path, max_len: int) -> Causal
     draft = build_on_meta(ModelConfig.read(folder), max_len, _CPU)
     if isinstance(draft, VisionLanguageModel) or draft.kv_spec.is_latent:
         raise BatonError("it must be a text model without latent attention")
+    if draft.recurrent_layers:
+        raise BatonError("it has recurrent layers, which a draft model cannot; use mtp or ngram")
     _check_vocabulary(draft.vocab_size, model)
     return draft
 
@@ -81,8 +83,9 @@ def _build_eagle3(
             "choose a draft model that was trained for this model"
         )
     has_embeddings = stores_embeddings or config.hidden_size != hidden_size
+    layers = len(model.attention_layers) + len(model.recurrent_layers)
     with torch.device("meta"):
-        return Eagle3(config, len(model.attention_layers), has_embeddings, max_len, device)
+        return Eagle3(config, layers, has_embeddings, max_len, device)
 
 
 def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadFormat) -> Eagle3:

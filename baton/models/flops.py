@@ -25,11 +25,13 @@ def matmul_layers(model: CausalLM) -> tuple[list[nn.Module], list[Experts]]:
 
 
 def per_token(model: CausalLM) -> Counter[torch.dtype]:
-    """Returns the FLOPs of `matmul_layers` for one token, by the dtype of the weights."""
+    """Returns the FLOPs of `matmul_layers` and of scans for one token, by the weights' dtype."""
     flops = Counter[torch.dtype]()
     for layer in model.language_model.modules():
         if isinstance(layer, _Matmul):
             flops.update(layer.flops_per_token())
+    for recurrent in model.recurrent_layers:
+        flops[recurrent.conv_weight.dtype] += recurrent.scan_flops_per_token
     return flops
 
 

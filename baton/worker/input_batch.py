@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.core.kv import KVLayout
 from baton.core.request import Request
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.engine.step import Span, Step, StepShape
@@ -27,7 +28,7 @@ class InputLayout(NamedTuple):
     `logits_indices`, `logits_rows` and the sampling parameters are by row of logits.
     """
 
-    slot_mappings: tuple[slice, ...]  # one for each cache group
+    slot_mappings: tuple[slice, ...]  # one for each cache group of attention layers
     token_ids: slice  # a negative id stands for the token last sampled in row `~id`
     positions: slice
     rows: slice
@@ -40,6 +41,7 @@ class InputLayout(NamedTuple):
     noise_keys: slice
     last_token_counts: slice  # `counts`, for a batch of only the last token of each span
     counts: slice  # the number of short spans, and of all spans, without padding
+    state_borders: slice  # [spans, 2], if the model has recurrent layers
     # The fields of `SharedPrefixMetadata`. They are empty unless the shape shares prefixes.
     num_prefix_parts: slice
     prefix_parts: slice
@@ -57,14 +59,14 @@ class InputLayout(NamedTuple):
 
 
 @lru_cache(256)
-def input_layout(shape: StepShape, cache_groups: int) -> InputLayout:
+def input_layout(shape: StepShape, token_groups: int, has_states: bool) -> InputLayout:
     tokens, spans, shares = shape.tokens, shape.spans, shape.shares_prefixes
     short_tokens = min(tokens, shape.max_short_spans * shape.short_span_len)
     # A group has several spans, and only its last tile is not full.
     max_prefix_parts = PREFIX_PARTS + spans // 2 + short_tokens // PREFIX_TILE_TOKENS
     drafts = shape.max_drafts > 0
     shifted = min(spans, MAX_DRAFT_STEP_TOKENS) if shape.max_shift else 0
-    shifted_inputs = _SHIFTED_INPUTS + cache_groups
+    shifted_inputs = _SHIFTED_INPUTS + token_groups
     sizes = {
         "token_ids": tokens,
         "positions": tokens,
@@ -78,6 +80,7 @@ def input_layout(shape: StepShape, cache_groups: int) -> InputLayout:
         "noise_keys": 2 * spans,
         "last_token_counts": 2,
         "counts": 2,
+        "state_borders": has_states * 2 * spans,
         "num_prefix_parts": shares * 1,
         "prefix_parts": shares * max_prefix_parts * PREFIX_PART_FIELDS,
         "prefix_tokens": shares * short_tokens,
@@ -90,8 +93,8 @@ def input_layout(shape: StepShape, cache_groups: int) -> InputLayout:
         "shift_values": shifted * shifted_inputs * (shape.max_shift + 1),
     }
     stride = _aligned(tokens)
-    slot_mappings = tuple(slice(i * stride, i * stride + tokens) for i in range(cache_groups))
-    sections, offset = {}, cache_groups * stride
+    slot_mappings = tuple(slice(i * stride, i * stride + tokens) for i in range(token_groups))
+    sections, offset = {}, token_groups * stride
     for name, size in sizes.items():
         sections[name] = slice(offset, offset + size)
         offset += _aligned(size)
@@ -107,15 +110,22 @@ def _aligned(size: int) -> int:
 class InputBatch:
     """Each sequence's block tables and sampling parameters, by row. One more row is padding."""
 
-    def __init__(self, num_rows: int, max_blocks: int, block_size: int, cache_groups: int) -> None:
-        self._block_size = block_size
+    def __init__(self, num_rows: int, max_len: int, kv_layout: KVLayout) -> None:
+        self._block_size = kv_layout.block_size
         self._padding_row = num_rows
+        self._token_groups = len(kv_layout.token_groups)
+        self._has_states = bool(kv_layout.state_groups)
+        lengths = [kv_layout.blocks_for(max_len), *(k.table_length for k in kv_layout.state_groups)]
+        shape = len(kv_layout.groups), _aligned(num_rows + 1), max(lengths)
         # Entries before a window are stale, but always name some block of the pool.
-        self.block_tables = np.zeros((cache_groups, _aligned(num_rows + 1), max_blocks), np.int32)
+        self.block_tables = np.zeros(shape, np.int32)
         self._temperature = np.zeros(num_rows + 1, np.float32)
         self._top_p = np.ones(num_rows + 1, np.float32)
         self._top_k = np.zeros(num_rows + 1, np.int32)
         self._seed = np.zeros(num_rows + 1, np.uint64)
+
+    def layout(self, shape: StepShape) -> InputLayout:
+        return input_layout(shape, self._token_groups, self._has_states)
 
     def add_row(self, row: int, request: Request) -> None:
         params = request.params
@@ -152,7 +162,7 @@ class InputBatch:
         positions = np.arange(tokens) + (seq_lens - ends).repeat(sizes)
         token_rows = rows.repeat(sizes)
 
-        layout = input_layout(shape, len(self.block_tables))
+        layout = self.layout(shape)
         packed = np.zeros(layout.size, np.int32)
         ids: Iterable[Iterable[int]] = (span.token_ids or (~span.row,) for span in spans)
         # `lengths` are those of the sequences that the rows of logits continue.
@@ -166,7 +176,7 @@ class InputBatch:
             packed[layout.max_accepted] = np.maximum(sizes - 1, 0)
         packed[layout.token_ids][:tokens] = np.fromiter(chain.from_iterable(ids), np.int32, tokens)
         packed[layout.positions][:tokens] = positions
-        slots = packed[: layout.token_ids.start].reshape(len(self.block_tables), -1)
+        slots = packed[: layout.token_ids.start].reshape(self._token_groups, -1)
         slots[:, :tokens], slots[:, tokens:] = self._slots(token_rows, positions), -1
         packed[layout.rows] = rows
         packed[layout.query_start_loc][1:] = ends
@@ -179,6 +189,9 @@ class InputBatch:
         packed[layout.last_token_counts] = len(spans)
         short_spans = np.count_nonzero(sizes[: len(spans)] <= shape.short_span_len)
         packed[layout.counts] = short_spans, len(spans)
+        if self._has_states:
+            borders = chain.from_iterable((span.state_from, span.state_to) for span in spans)
+            _fill_start(packed[layout.state_borders], borders)
         if groups and shape.shares_prefixes:
             plan = plan_prefixes(spans, groups)
             packed[layout.num_prefix_parts] = len(plan.parts)
@@ -197,7 +210,7 @@ class InputBatch:
         Only spans that are sampled from at every token come before one that shifts. So a token's
         index is also that of its row of logits.
         """
-        layout = input_layout(shape, len(self.block_tables))
+        layout = self.layout(shape)
         packed[layout.shift_targets] = layout.scratch.start
         if not any(span.max_shift for span in spans):
             return
@@ -230,10 +243,10 @@ class InputBatch:
     def _slots(
         self, rows: NDArray[np.integer], positions: NDArray[np.integer]
     ) -> NDArray[np.integer]:
-        """Returns the slots of these positions in each cache group: [groups, *positions.shape]."""
+        """Returns the slots of these positions in each token group: [groups, *positions.shape]."""
         columns, offsets = np.divmod(positions, self._block_size)
         slots: NDArray[np.integer] = (
-            self.block_tables[:, rows, columns] * self._block_size + offsets
+            self.block_tables[: self._token_groups, rows, columns] * self._block_size + offsets
         )
         return slots
 

@@ -14,10 +14,15 @@ from baton.core.node import Limits
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.engine.step import Step, StepShape
-from baton.kernels.metadata import AttentionMetadata, SamplingMetadata, SharedPrefixMetadata
+from baton.kernels.metadata import (
+    AttentionMetadata,
+    SamplingMetadata,
+    SharedPrefixMetadata,
+    StateMetadata,
+)
 from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
-from baton.worker.input_batch import InputBatch, InputLayout, input_layout
+from baton.worker.input_batch import InputBatch, InputLayout
 from baton.worker.shared_prefixes import PrefixGroup
 
 PackVariant = Callable[[Step, StepShape], NDArray[np.int32]]
@@ -90,9 +95,8 @@ class InputBuffers:
         self.max_draft_step_tokens = max_drafts and min(
             MAX_DRAFT_STEP_TOKENS, limits.max_num_batched_tokens, self.max_spans * (1 + max_drafts)
         )
-        self._kinds = kinds = kv_layout.groups
-        max_blocks = kv_layout.blocks_for(limits.max_model_len)
-        self.batch = InputBatch(limits.max_num_seqs, max_blocks, kv_layout.block_size, len(kinds))
+        self._kv_layout = kv_layout
+        self.batch = InputBatch(limits.max_num_seqs, limits.max_model_len, kv_layout)
         shape = self.batch.block_tables.shape
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=device)
         self._group_tables = self.block_tables.unbind()
@@ -121,7 +125,7 @@ class InputBuffers:
     def load(self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup] = ()) -> StepInputs:
         """Copies the step's inputs into a new tensor on the device."""
         packed = to_device(self._pack(step, shape, groups), self._device)
-        return StepInputs(packed, shape, input_layout(shape, len(self._kinds)))
+        return StepInputs(packed, shape, self.batch.layout(shape))
 
     def load_into(
         self, inputs: StepInputs, step: Step, groups: Sequence[PrefixGroup] = ()
@@ -162,8 +166,9 @@ class InputBuffers:
         )
         seq_lens, counts = packed[layout.seq_lens], packed[layout.counts]
         shared_prefixes = inputs.shared_prefixes()
-        groups = zip(self._kinds, self._group_tables, layout.slot_mappings, strict=True)
-        return [
+        kv_layout, tables = self._kv_layout, self._group_tables
+        groups = zip(kv_layout.token_groups, tables, layout.slot_mappings, strict=False)
+        metadata = [
             AttentionMetadata(
                 positions=positions,
                 slot_mapping=packed[slots],
@@ -179,6 +184,11 @@ class InputBuffers:
             )
             for kind, block_tables, slots in groups
         ]
+        for kind, block_tables in zip(kv_layout.state_groups, tables[len(metadata) :], strict=True):
+            sizes = kind.state_blocks, kind.log_blocks, kv_layout.log_tokens
+            states = StateMetadata(packed[layout.state_borders], *sizes)
+            metadata.append(replace(metadata[0], block_tables=block_tables, states=states))
+        return metadata
 
     def last_tokens(
         self, inputs: StepInputs, group_metadata: Sequence[AttentionMetadata]

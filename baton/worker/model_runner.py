@@ -1,8 +1,9 @@
 """Runs the scheduler's steps through a model, on one rank's device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from baton.layers.context import ForwardContext
 from baton.models.base import CausalLM
 from baton.worker.cpu_graphs import CpuGraphs
 from baton.worker.cuda_graphs import CudaGraphs, LayerCallback, StepGraph, model_shapes
+from baton.worker.device_copy import to_device
 from baton.worker.extensions.base import RunnerResources
 from baton.worker.extensions.registry import EXTENSIONS
 from baton.worker.grammar.compiler import GrammarCompiler
@@ -27,6 +29,8 @@ from baton.worker.offload.base import TierStorage
 from baton.worker.pending_result import PendingOutput, PendingResult, StepEvents
 from baton.worker.sampler import Sampler
 from baton.worker.shared_prefixes import PrefixGroupFinder
+
+_BLOCKS_IN_A_COPY = 16  # they pass through temporary memory
 
 
 class ModelRunner:
@@ -90,9 +94,8 @@ class ModelRunner:
         for row, request in step.new_sequences:
             self._add_row(row, request)
         self._buffers.update_block_tables(step)
-        for source, target in step.copies:
-            for arrays in self._kv_cache.arrays:
-                arrays[:, target] = arrays[:, source]
+        if step.copies:
+            self._copy_blocks(step.copies)
 
         shape = self._buffers.shape_of(step)
         max_size = 1 + shape.max_drafts  # any graph takes such a span as a short one
@@ -207,6 +210,15 @@ class ModelRunner:
         self._sampler.add_row(row, request)
         for extension in self._extensions:
             extension.add_row(row, request)
+
+    def _copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        """No block is both a source and a target, so the copies may run in any order."""
+        for first in range(0, len(copies), _BLOCKS_IN_A_COPY):
+            pairs = np.array(copies[first : first + _BLOCKS_IN_A_COPY])
+            sources, targets = to_device(pairs, self._device).T
+            for arrays in self._kv_cache.arrays:
+                words = arrays.view(torch.int64)
+                words[:, targets] = words[:, sources]
 
     def _drop_stale_graphs(self) -> None:
         """A weight update can untie the LM head from the embeddings, which moves its weights."""

@@ -13,9 +13,15 @@ from baton.worker.model_runner import ModelRunner
 _MAX_PREFIX_TOKENS = 16_384  # enough for sharing to pay, even in a narrow batch
 
 
-def _in_block_0(layout: KVLayout, tokens: int) -> tuple[NewBlocks, ...]:
-    blocks = [0] * layout.blocks_for(tokens)
-    return tuple(NewBlocks(group, 0, blocks) for group in range(len(layout.groups)))
+def _span(layout: KVLayout, row: int, start: int, size: int) -> Span:
+    """Returns a span whose KV, states and log are all in block 0."""
+    lengths = [layout.blocks_for(start + size)] * len(layout.token_groups)
+    lengths += [kind.table_length for kind in layout.state_groups]
+    blocks = tuple(NewBlocks(group, 0, [0] * length) for group, length in enumerate(lengths))
+    state_from, state_to = (n - n % layout.block_size for n in (start, start + size - 1))
+    return Span(
+        row, start, size, [0] * size, blocks, True, state_from=state_from, state_to=state_to
+    )
 
 
 def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
@@ -34,10 +40,7 @@ def dummy_step(layout: KVLayout, sizes: list[int]) -> Step:
     )
     return Step(
         tuple(NewSequence(row, Request(pack([0] * n), n, params)) for row, n in enumerate(sizes)),
-        tuple(
-            Span(row, 0, size, [0] * size, _in_block_0(layout, size), samples=True)
-            for row, size in enumerate(sizes)
-        ),
+        tuple(_span(layout, row, 0, size) for row, size in enumerate(sizes)),
     )
 
 
@@ -48,11 +51,10 @@ def _short_span_step(layout: KVLayout, decodes: int, length: int, with_prompt: b
     Only there does attention take short spans of several tokens.
     """
     requests = [Request(pack([0] * length), length, SamplingParams(max_tokens=1))] * decodes
-    blocks = _in_block_0(layout, length)
-    spans = [Span(row, length - 1, 1, [0], blocks, samples=True) for row in range(decodes)]
+    spans = [_span(layout, row, length - 1, 1) for row in range(decodes)]
     if with_prompt:
         requests.append(Request(pack([0, 0]), 2, SamplingParams(max_tokens=1, prompt_logprobs=0)))
-        spans.append(Span(decodes, 0, 2, [0, 0], _in_block_0(layout, 2), samples=True))
+        spans.append(_span(layout, decodes, 0, 2))
     return Step(tuple(NewSequence(row, each) for row, each in enumerate(requests)), tuple(spans))
 
 
@@ -62,15 +64,15 @@ def _late_chunk_step(layout: KVLayout, size: int, length: int) -> Step:
     The prompt asks for its log-probabilities, so that the last layers attend from every token too.
     """
     request = Request(pack([0] * length), length, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    span = Span(0, length - size, size, [0] * size, _in_block_0(layout, length), samples=True)
+    span = _span(layout, 0, length - size, size)
     return Step((NewSequence(0, request),), (span,))
 
 
 def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
     """Returns a step of decodes that share a prefix, and each have one draft."""
     step = _short_span_step(layout, rows, length, with_prompt=False)
-    spans = tuple(span._replace(start=length - 2, size=2, drafts=(0,)) for span in step.spans)
-    return replace(step, spans=spans)
+    spans = (_span(layout, row, length - 2, 2) for row in range(rows))
+    return replace(step, spans=tuple(each._replace(token_ids=[0], drafts=(0,)) for each in spans))
 
 
 def _halvings(size: int) -> list[int]:

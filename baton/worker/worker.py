@@ -75,7 +75,8 @@ class Worker:
         self.processor = Idefics3Processor.for_model(config.model)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         weights_bytes = sum(weight.nbytes for weight in model.parameters())
-        self.layer_size_bytes = weights_bytes // len(model.attention_layers)
+        layers = len(model.attention_layers) + len(model.recurrent_layers)
+        self.layer_size_bytes = weights_bytes // layers
         self._adapter_receiver: AdapterReceiver | None = None
         if model.adapters is not None:
             self._adapter_receiver = AdapterReceiver(model.adapters, not self._shard.rank)

@@ -83,7 +83,7 @@ def test_a_plan_reads_each_shared_key_once_from_the_right_block_and_fits_its_buf
             position = end
         assert position == length
 
-    layout = input_layout(Step((), tuple(spans)).shape()._replace(shares_prefixes=True), 1)
+    layout = input_layout(Step((), tuple(spans)).shape()._replace(shares_prefixes=True), 1, False)
     room = range(layout.size)
     assert len(plan.parts) * PREFIX_PART_FIELDS <= len(room[layout.prefix_parts])
     slots = len(room[layout.prefix_tokens]) + PREFIX_PARTS * PREFIX_TILE_TOKENS

@@ -1,0 +1,93 @@
+"""A scan in steps, with its state and log in a pool, gives what one pass over the sequence does."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from baton.kernels.scan_types import ScanShape
+from tests.support.scans import StatePool, StateSpan, input_sizes, random_weights, split_inputs
+
+SHAPES = {
+    "delta": ScanShape(3, 2, 16, 24, 4, heads_per_key=2, first_head=1),
+    "kda": ScanShape(2, 2, 24, 16, 3, heads_per_key=1, decay_dim=24),
+    "mamba": ScanShape(2, 1, 16, 8, 4, 2, is_delta=False, min_step=0.1, max_step=2.0),
+}
+# Of a token. Where the terms of a head's output cancel, the norm magnifies their rounding.
+TOLERANCES = {torch.float32: 5e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+
+
+def in_one_pass(projected, weights, norm, shape):
+    """Computes one whole sequence in float64, head by head."""
+    inputs = split_inputs(shape, projected.cpu().double())
+    conv, bias, a_log, dt_bias, skip = (None if x is None else x.cpu().double() for x in weights)
+    raw = functional.pad(torch.cat(inputs[:3], 1).T, (shape.conv_width - 1, 0))
+    mixed = functional.silu(functional.conv1d(raw, conv.T[:, None], bias, groups=len(raw))).T
+    q, k, v = mixed.split(input_sizes(shape)[:3], 1)
+    q, k = (x.unflatten(1, (-1, shape.key_dim)) for x in (q, k))
+    if shape.is_delta:
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        q = q / shape.key_dim**0.5
+    steps = functional.softplus(inputs.decay + dt_bias).clamp(shape.min_step, shape.max_step)
+    v, steps = (x.unflatten(1, (shape.heads, -1)) for x in (v, steps))
+    out = torch.empty_like(v)
+    for head in range(shape.heads):
+        shared = (head + shape.first_head) // shape.heads_per_key
+        state = v.new_zeros(shape.value_dim, shape.key_dim)
+        for t in range(len(v)):
+            state = state * torch.exp(-a_log[head].exp() * steps[t, head])
+            if shape.is_delta:
+                update = inputs.beta[t, head].sigmoid() * (v[t, head] - state @ k[t, shared])
+            else:
+                update = steps[t, head] * v[t, head]
+            state = state + torch.outer(update, k[t, shared])
+            out[t, head] = state @ q[t, shared] + (0 if skip is None else skip[head] * v[t, head])
+    gate = inputs.gate.sigmoid() if norm.uses_sigmoid else functional.silu(inputs.gate)
+    before, after = (gate, 1) if norm.gates_first else (1, gate)
+    groups = (out.flatten(1) * before).unflatten(1, (-1, norm.size))
+    groups = groups / (groups.square().mean(2, keepdim=True) + norm.eps).sqrt()
+    return (groups * norm.weight.cpu().view(-1, norm.size)).flatten(1) * after
+
+
+# Each span is (row, start, end, state_to, wrong): its last `wrong` tokens are rejected drafts.
+# Blocks have 8 tokens, so the log has 24.
+STEPS = [
+    [(0, 0, 1, 0, 0), (1, 0, 11, 8, 0), (2, 0, 83, 72, 0)],
+    [(0, 1, 2, 0, 0), (1, 11, 17, 8, 3), (2, 83, 103, 80, 0)],  # a chunk's border is in its log
+    [(1, 14, 15, 8, 0), (2, 103, 108, 96, 2), (0, 2, 24, 0, 0)],
+    [(0, 24, 26, 24, 0), (2, 106, 107, 104, 0), (1, 15, 40, 40, 0)],  # a full log; an empty one
+    [(0, 26, 27, 24, 0), (1, 40, 41, 40, 0), (2, 107, 121, 112, 1)],
+    [(1, 41, 42, 40, 0), (2, 120, 121, 120, 0), (0, 27, 29, 24, 0)],
+]
+
+
+@pytest.mark.parametrize("rule", SHAPES)
+def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backend, rule):
+    if backend.is_interpreted:
+        pytest.skip("no Triton kernel yet")
+    shape, scan = SHAPES[rule], backend.kernel("scan", "scan")
+    weights, norm = random_weights(shape, backend.device, backend.dtype)
+    pool = StatePool(shape.state_spec(backend.dtype.itemsize), 3, backend.device, block_size=8)
+    sequences = [backend.random(length, sum(input_sizes(shape))) for length in (29, 42, 121)]
+    expected = [in_one_pass(each, weights, norm, shape) for each in sequences]
+
+    borders = [0, 0, 0]
+    for index, step in enumerate(STEPS):
+        spans = [StateSpan(row, start, end, borders[row], to) for row, start, end, to, _ in step]
+        parts = [sequences[row][start:end].clone() for row, start, end, *_ in step]
+        for part, (*_, wrong) in zip(parts, step, strict=True):
+            part[len(part) - wrong :] = torch.nan
+        # The last step has a mixed graph's form, with padding.
+        form = {"short_span_len": 1, "padding": 2} if index == len(STEPS) - 1 else {}
+        padding = backend.random(form.get("padding", 0), parts[0].shape[1])
+        inputs = split_inputs(shape, torch.cat([*parts, padding]))
+        out = scan(inputs, weights, shape, pool.cache, pool.batch(spans, **form), norm)
+
+        for (row, start, end, state_to, wrong), own in zip(
+            step, out.split([*map(len, parts), len(padding)]), strict=False
+        ):
+            wanted = expected[row][start : end - wrong]
+            errors = (own[: len(wanted)].cpu() - wanted).norm(dim=1) / wanted.norm(dim=1)
+            assert errors.max() < TOLERANCES[backend.dtype], (index, row)
+            if state_to > borders[row]:
+                borders[row] = state_to
+                pool.read_target(row)
