@@ -7,7 +7,15 @@ from baton.core.adapters import AdapterSlotStatus
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv import Fingerprint, KVLayout
 from baton.core.packed_ids import max_token_id
-from baton.core.request import MAX_BIAS, MAX_CHOICES, REPETITION_PENALTIES, Request, SamplingParams
+from baton.core.request import (
+    MAX_BIAS,
+    MAX_CHOICES,
+    MAX_TILE_TIME,
+    REPETITION_PENALTIES,
+    Request,
+    SamplingParams,
+    Tile,
+)
 
 
 class NodeRole(StrEnum):
@@ -38,7 +46,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
-    tile_tokens: int = 0  # the tokens of one image tile; 0 if the model reads only text
+    max_tile_tokens: int = 0  # of an image or a video; 0 if the model reads only text
     max_loras: int = 0  # its adapter slots; both are 0 without --enable-lora
     max_lora_rank: int = 0
 
@@ -74,13 +82,18 @@ class Limits:
         return None
 
     def _media_fits(self, request: Request) -> bool:
-        """Whether all items and tiles lie in order within the prompt, with no overlap."""
+        """Whether all items and tiles lie in order within the prompt, whose last token is text."""
         borders: list[int] = []
         for item in request.media:
-            tiles = [at for start in item.tile_starts for at in (start, start + self.tile_tokens)]
+            if not (item.tiles and all(map(self._tile_fits, item.tiles))):
+                return False
+            tiles = [at for tile in item.tiles for at in (tile.start, tile.end)]
             borders += item.start, *tiles, item.end
         borders.append(request.prompt_len)
-        return self.tile_tokens > 0 and borders == sorted(borders)
+        return borders == sorted(borders) and request.media[-1].tiles[-1].end < request.prompt_len
+
+    def _tile_fits(self, tile: Tile) -> bool:
+        return 0 < tile.num_tokens <= self.max_tile_tokens and tile.time <= MAX_TILE_TIME
 
 
 def _validate_params(params: SamplingParams) -> str | None:

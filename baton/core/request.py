@@ -6,6 +6,7 @@ from enum import StrEnum
 from baton.core.packed_ids import PackedIds
 
 MAX_CHOICES = 128
+MAX_TILE_TIME = 1 << 20  # so that M-RoPE positions stay within 32 bits
 # Beyond these, logits could overflow.
 MAX_BIAS = 100.0
 REPETITION_PENALTIES = 0.01, 100.0
@@ -87,14 +88,43 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """What the vision encoder computes by itself: an image, a part of one, or a few frames.
+
+    Its features replace a run of placeholder tokens, row by row.
+    """
+
+    rows: int  # of tokens
+    columns: int
+    height: int  # in pixels
+    width: int
+    num_frames: int = 1
+    time: int = 0  # on M-RoPE's time axis, after the first of the tiles that it directly follows
+    start: int = 0  # the position of its first token
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def size_bytes(self) -> int:
+        return self.num_frames * self.height * self.width * 3
+
+
+@dataclass(frozen=True, slots=True)
 class MediaItem:
     """An image or a video in a prompt. A node requests the file itself separately, by digest."""
 
-    digest: bytes  # SHA-256 of all that its embeddings depend on, besides the model
-    start: int  # its placeholder tokens are within [start, end) of the prompt
+    digest: bytes  # SHA-256 of all that its features and positions depend on, besides the model
+    start: int  # its tiles, with their tags and timestamps, are within [start, end) of the prompt
     end: int
-    tile_starts: tuple[int, ...] = ()  # where the tokens of each tile begin
-    frames: tuple[int, ...] = ()  # of a video: the number of the frame that each tile shows
+    tiles: tuple[Tile, ...] = ()
+    frames: tuple[int, ...] = ()  # of a video: the numbers of the frames of each tile in turn
+    times_s: tuple[float, ...] = ()  # of those frames
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ class Device(StrEnum):
 
 
 DEFAULT_TOKEN_BUDGET = {Device.CUDA: 8192, Device.CPU: 512}  # without --max-num-batched-tokens
+DEFAULT_ENCODER_BUDGET = 2048  # without --max-num-encoder-tokens
 
 
 class DType(StrEnum):
@@ -283,6 +284,12 @@ class EngineSettings:
     )
     max_encoder_cache: int = flag(
         16384, "Image tokens whose encoder outputs each node caches.", low=0
+    )
+    max_num_encoder_tokens: int | None = flag(
+        None,
+        "Most image tokens that one step encodes. By default "
+        f"{DEFAULT_ENCODER_BUDGET:,}, or --max-num-batched-tokens if that is less.",
+        low=1,
     )
     speculative_config: SpeculativeConfig | None = flag(
         SpeculativeConfig.parse('{"method": "ngram"}'),

@@ -102,7 +102,7 @@ class ChunkSizer(ChunkPolicy):
         self._waits_s.append(wait_s)
         time_s = timing.busy_s + median_low(self._waits_s)
         self._last_decodes = decodes = _decodes_of(step, self._windows)
-        if time_s <= 0 or step.encoder_inputs:  # tokens do not predict the vision encoder's time
+        if time_s <= 0 or step.encoder_tasks:  # tokens do not predict the vision encoder's time
             return
         only_decodes = decodes.spans == len(step.spans)
         load = decodes if only_decodes else StepLoad.of(step.spans, self._windows)

@@ -152,6 +152,7 @@ class Scheduler:
                 wanted = self._skip_cached_tokens(sequence)
                 start, max_size = sequence.num_computed_tokens, min(wanted, budget)
                 size = self._chunk_policy.chunk_size(start, max_size, scheduled, self.running)
+                size = self.encoder_cache.fit_chunk(sequence, size, max_size, bool(scheduled))
                 if not size:
                     break
             scheduled.append((sequence, self._advance(sequence, size, size == wanted)))
@@ -316,7 +317,7 @@ class Scheduler:
         new_sequences = tuple(self._new_sequences.values())
         self._new_sequences.clear()
         copies, awaits_swap = self.kv_cache.take_step_work()
-        step = Step(new_sequences, spans, copies, awaits_swap, self.encoder_cache.take_inputs())
+        step = Step(new_sequences, spans, copies, awaits_swap, *self.encoder_cache.take_step_work())
         step = self.gate.complete(step, sequences)
         self._in_flight.append((step, sequences))
         return step

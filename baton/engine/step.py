@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.core.request import PromptOutput, Request, Token
+from baton.core.request import PromptOutput, Request, Tile, Token
 from baton.kv_cache.block_table import NewBlocks
 from baton.kv_cache.tiers.base import Swap
 
@@ -43,14 +43,22 @@ class NewSequence(NamedTuple):
     request: Request  # as it was added; spans bring the later tokens
 
 
+class EncoderTask(NamedTuple):
+    """Tells the runner to encode a tile into pages of its encoder cache."""
+
+    tile: Tile
+    pages: tuple[int, ...]
+    pixels: bytes | None  # None goes on with the tile that an earlier step left unfinished
+    done: float = 1.0  # the share of the encoder's layers that the tile has passed after this step
+
+
 class EncoderInput(NamedTuple):
-    """An image tile whose embeddings replace those of a row's tokens from `start` to `end`."""
+    """A tile whose features replace the embeddings of a row's tokens from `start` to `end`."""
 
     row: int
     start: int
     end: int
-    slot: int  # in the runner's encoder cache
-    pixels: bytes | None  # to encode into the slot, or None if the slot has this tile already
+    pages: tuple[int, ...]  # of the runner's encoder cache
 
 
 class AdapterLoad(NamedTuple):
@@ -72,6 +80,7 @@ class StepShape(NamedTuple):
     max_drafts: int = 0  # of a span. Unless it is 0, every token is sampled from
     max_shift: int = 0  # of a span
     variant: int = 0  # which further kernels and inputs a runner extension adds; 0 is none
+    looks_ahead: bool = False  # some tokens attend to later tokens of their chunk
 
     @classmethod
     def with_drafts(cls, tokens: int, max_drafts: int) -> "StepShape":
@@ -96,6 +105,7 @@ class Step:
     spans: tuple[Span, ...]  # the short ones first, in order of size
     copies: tuple[tuple[int, int], ...] = ()  # (source, target) blocks, before the model runs
     awaits_swap: bool = False  # it may touch the blocks of swaps that were started before it
+    encoder_tasks: tuple[EncoderTask, ...] = ()  # before the model runs
     encoder_inputs: tuple[EncoderInput, ...] = ()
     adapter_loads: tuple[AdapterLoad, ...] = ()  # after the step before, and before the model runs
     # Of each span, or empty if none has an adapter. A row's slot may change from step to step.

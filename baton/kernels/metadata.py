@@ -48,6 +48,13 @@ class StateMetadata(NamedTuple):
     log_tokens: int  # position p has slot p % log_tokens
 
 
+class TokenRope(NamedTuple):
+    """RoPE's angles for one batch, where they do not follow from `positions`, as in M-RoPE."""
+
+    cos_sin: Tensor  # [rows, 2, rotary_dim / 2], float32
+    indices: Tensor  # [tokens]: each token's row
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """Says which sequence each token of a batch belongs to, and where that sequence's KV is.
@@ -72,6 +79,15 @@ class AttentionMetadata:
     shared_prefixes: SharedPrefixMetadata | None = None  # changes the speed, and not the result
     lora: LoraBatch | None = None  # each token's adapter, if any token has one
     states: StateMetadata | None = None  # if the group's layers are recurrent
+    rope: TokenRope | None = None  # grouped-query attention reads it in place of a layer's table
+    token_types: Tensor | None = None  # [tokens]: 1 within an image or a video, and 0 for text
+    # [tokens]: how many later tokens each attends to as well. They are in its own span, which is a
+    # chunk, and no token sees less far than one before it.
+    lookahead: Tensor | None = None
+
+    def rope_rows(self, table: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """Returns the table that a layer with this one rotates by, and each token's row in it."""
+        return (table, self.positions) if self.rope is None or table is None else self.rope
 
 
 class QKV(NamedTuple):

@@ -34,11 +34,21 @@ class ForwardContext:
     # soon as the last layer has written their KV.
     last_tokens: LastTokens | None
     logits_lora: LoraBatch | None = None  # the adapter of each row of logits, if any row has one
+    # A vision encoder's features for after each of the first layers: [tokens, hidden], 0 for text.
+    inner_features: Sequence[Tensor] = ()
 
     @property
     def attn_metadata(self) -> AttentionMetadata:
         """The batch, for a layer that reads its positions or spans and no KV."""
         return self.group_metadata[0]
+
+    def add_inner_features(self, layer: int, hidden: Tensor, has_dropped_tokens: bool) -> None:
+        """Adds the features for after this layer, if there are any, to `hidden` in place."""
+        if layer < len(self.inner_features):
+            features = self.inner_features[layer]
+            if has_dropped_tokens and self.last_tokens:
+                features = features.index_select(0, self.last_tokens.logits_indices)
+            hidden += features
 
     def narrow_logits(self, start: int, length: int) -> "ForwardContext":
         """Returns the context for computing only these rows of logits."""

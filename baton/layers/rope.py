@@ -15,6 +15,23 @@ class RotaryEmbedding(NamedTuple):
     interleaved: bool  # pairs are neighbours (GPT-J), and not one from each half (GPT-NeoX)
 
 
+class MRope(NamedTuple):
+    """Multimodal RoPE: a token has a time, a row and a column, and each pair turns with one.
+
+    It has no table, since a video's times may exceed the length of any sequence.
+    """
+
+    inv_freq: Tensor  # [rotary_dim / 2], float32
+    axes: Tensor  # [rotary_dim / 2]: 0 for time, 1 for the row, 2 for the column
+    scale: float  # on the cosines and sines
+
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """[3, tokens] -> [tokens, 2, rotary_dim / 2]"""
+        angles = positions.T.index_select(1, self.axes) * self.inv_freq
+        cos_sin = torch.stack((angles.cos(), angles.sin()), dim=1)
+        return cos_sin if self.scale == 1 else cos_sin * self.scale
+
+
 class RopeConfig(BaseModel):
     """The `rope_scaling` or `rope_parameters` object of config.json."""
 
@@ -74,15 +91,16 @@ class PartialRopeConfig(RopeConfig):
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
 
 
-def cos_sin_table(
-    rope: RopeConfig,
-    theta: float,
-    original_context: int,
-    rotary_dim: int,
-    positions: int,
-    device: torch.device,
+def cos_sin_table(inv_freq: Tensor, positions: int, scale: float) -> Tensor:
+    """Returns `RotaryEmbedding.cos_sin`."""
+    angles = torch.arange(positions, dtype=torch.float32, device=inv_freq.device).outer(inv_freq)
+    return torch.stack((angles.cos(), angles.sin()), dim=1) * scale
+
+
+def inverse_frequencies(
+    rope: RopeConfig, theta: float, original_context: int, rotary_dim: int, device: torch.device
 ) -> Tensor:
-    """Returns `RotaryEmbedding.cos_sin`. `original_context` is the length before any scaling."""
+    """Returns each pair's angle for one position. `original_context` is before any scaling."""
     exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device=device) / rotary_dim
     inv_freq = 1.0 / theta**exponents
     interpolated = inv_freq / rope.factor
@@ -109,5 +127,4 @@ def cos_sin_table(
         low, high = max(low, 0), min(high, rotary_dim - 1)
         ramp = (torch.arange(rotary_dim // 2, device=device) - low) / (high - low or 1e-3)
         inv_freq = torch.lerp(inv_freq, interpolated, ramp.clamp(0, 1))
-    angles = torch.arange(positions, dtype=torch.float32, device=device).outer(inv_freq)
-    return torch.stack((angles.cos(), angles.sin()), dim=1) * rope.cos_sin_scale
+    return inv_freq

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
@@ -21,12 +21,15 @@ from baton.layers.embedding import Embedding
 from baton.layers.mlp import AttentionMetadata
 from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.recurrent import RecurrentLayer
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.layers.rope import MRope
+from baton.multimodal.processor import MultiModalProcessor
 
 if TYPE_CHECKING:
     from baton.models.lora import AdapterStore
 
 T = TypeVar("T")
+# A pass through a vision encoder. It yields after each layer, and returns the features.
+Encoding = Generator[None, None, Tensor]
 
 NO_MTP_LAYER = (
     "--speculative-config: mtp needs a prediction layer, and this model has none. It takes "
@@ -232,8 +235,27 @@ class CausalLM(nn.Module, ABC):
 class VisionLanguageModel(CausalLM):
     """A causal language model with a vision encoder, whose outputs replace placeholder tokens."""
 
-    processor: Idefics3Processor
+    processor: MultiModalProcessor
+    num_encoder_layers: int  # how often `encode` yields
+    num_inner_features: int = 0  # further features, which are added after the first layers
+    mrope: MRope | None = None  # takes the place of the RoPE table of all its layers
+    reads_token_types = False  # whether its layers need `AttentionMetadata.token_types`
 
     @abstractmethod
-    def encode(self, tiles: Tensor) -> Tensor:
-        """[tiles, tile_size, tile_size, 3] uint8 -> embeddings [tiles, tile_tokens, hidden]"""
+    def encode(self, tiles: Sequence[Tensor]) -> Encoding:
+        """Encodes tiles, each uint8 [frames, height, width, 3], and each by itself.
+
+        Returns the features of their tokens in turn: [tokens, (1 + num_inner_features) * hidden],
+        with those that replace the embeddings first. It must not wait for the device. Other steps
+        may run whenever it yields.
+        """
+
+
+def finish_encoding(encoding: Encoding) -> Tensor:
+    """Runs the layers that are left, and returns the features."""
+    try:
+        while True:
+            next(encoding)
+    except StopIteration as stop:
+        features: Tensor = stop.value
+        return features

@@ -1,6 +1,7 @@
 """The config.json keys that all decoder families share, and the checks on them."""
 
 import json
+from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -11,7 +12,14 @@ from baton.core.errors import BatonError
 from baton.layers.attention import AttentionSpec
 from baton.layers.norm import RMSNorm
 from baton.layers.qk_norm import QKNormSpec
-from baton.layers.rope import PartialRopeConfig, RopeConfig, RotaryEmbedding, cos_sin_table
+from baton.layers.rope import (
+    MRope,
+    PartialRopeConfig,
+    RopeConfig,
+    RotaryEmbedding,
+    cos_sin_table,
+    inverse_frequencies,
+)
 
 _NOT_IN_EFFECTIVE_CONFIG = {
     # `effective_config` gives these in another form.
@@ -204,10 +212,23 @@ class DecoderConfig(BaseModel):
         return self.rope.model_dump_json(), self._theta, self.rotary_dim
 
     def rotary_embedding(self, max_len: int, device: torch.device) -> RotaryEmbedding:
-        cos_sin = cos_sin_table(
-            self.rope, self._theta, self._original_context, self.rotary_dim, max_len, device
-        )
+        cos_sin = cos_sin_table(self._inv_freq(device), max_len, self.rope.cos_sin_scale)
         return RotaryEmbedding(cos_sin, self.is_rope_interleaved)
+
+    def mrope(self, axes: Sequence[int], device: torch.device) -> MRope:
+        """Returns the M-RoPE in which each pair of a head turns with one of these axes."""
+        inv_freq = self._inv_freq(device)
+        if len(axes) != len(inv_freq):
+            raise BatonError(
+                f"config.json: mrope_section covers {len(axes)} pairs of a head, "
+                f"and RoPE rotates {len(inv_freq)}"
+            )
+        return MRope(inv_freq, torch.tensor(axes, device=device), self.rope.cos_sin_scale)
+
+    def _inv_freq(self, device: torch.device) -> torch.Tensor:
+        return inverse_frequencies(
+            self.rope, self._theta, self._original_context, self.rotary_dim, device
+        )
 
     @property
     def _theta(self) -> float:

@@ -232,4 +232,6 @@ class Decoder(CausalLM, Generic[ConfigT]):
             if self.layer_inputs:
                 self.layer_inputs.record(index, layer.first_norm, residual, update)
             residual, update = layer.forward(residual, update, context)
+            if context.inner_features:
+                context.add_inner_features(index, residual, layer.drops_tokens)
         return self.norm.forward(residual, update)

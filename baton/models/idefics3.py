@@ -1,6 +1,7 @@
 """Idefics3 and SmolVLM."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, cast
 
@@ -14,7 +15,7 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.models.base import VisionLanguageModel
+from baton.models.base import Encoding, VisionLanguageModel
 from baton.models.llama import Llama
 from baton.models.siglip import SiglipConfig, SiglipVisionModel
 from baton.multimodal.idefics3 import Idefics3Processor
@@ -57,8 +58,7 @@ class Idefics3(VisionLanguageModel):
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
         config = model_config.parse(Idefics3Config)
-        processor = Idefics3Processor.for_model(model_config)
-        assert processor
+        processor = Idefics3Processor(model_config)
         if (family := config.text_config.get("model_type", "llama")) != "llama":
             raise BatonError(f"config.json: text_config.model_type must be llama, not {family}")
         # The head is stored outside the text model, which is built tied so that it has none.
@@ -69,7 +69,8 @@ class Idefics3(VisionLanguageModel):
         self.lm_head = None if self.ties_head else Embedding(vocab_size, hidden_size)
         self.vision_model = SiglipVisionModel(config.vision_config)
         self.connector = Idefics3Connector(config.vision_config, config.scale_factor, hidden_size)
-        self.processor = processor
+        self.processor, self._rescale_factor = processor, processor.config.rescale_factor
+        self.num_encoder_layers = config.vision_config.num_hidden_layers
         self._mean = torch.tensor(processor.config.image_mean, device=device)
         self._std = torch.tensor(processor.config.image_std, device=device)
 
@@ -89,10 +90,10 @@ class Idefics3(VisionLanguageModel):
         if self.lm_head:
             self.lm_head.shard_weights(group)
 
-    def encode(self, tiles: Tensor) -> Tensor:
-        pixels = (tiles * self.processor.config.rescale_factor - self._mean) / self._std
-        patches = self.vision_model.forward(pixels.to(self.output_embeddings.dtype))
-        return self.connector.forward(patches)
+    def encode(self, tiles: Sequence[Tensor]) -> Encoding:
+        pixels = (torch.cat([*tiles]) * self._rescale_factor - self._mean) / self._std
+        patches = yield from self.vision_model.encode(pixels.to(self.output_embeddings.dtype))
+        return self.connector.forward(patches).flatten(0, 1)
 
     @property
     def language_model(self) -> nn.Module:

@@ -10,6 +10,7 @@ from baton.layers.embedding import Embedding, PatchEmbedding
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.norm import LayerNorm
 from baton.layers.vision import Segments, VisionMLP, attend_in_segments, gelu_tanh
+from baton.models.base import Encoding
 
 
 class SiglipConfig(BaseModel):
@@ -85,10 +86,11 @@ class SiglipVisionModel(nn.Module):
         self.encoder = nn.ModuleDict({"layers": layers})
         self.post_layernorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def encode(self, pixels: Tensor) -> Encoding:
         """Normalized pixels [tiles, height, width, 3] -> [tiles, patches, hidden]"""
         embeddings = self.embeddings.forward(pixels)
         residual, update, tiles = embeddings.flatten(0, 1), None, Segments(*embeddings.shape[:2])
         for layer in cast(Iterable[SiglipEncoderLayer], self.encoder["layers"]):
             update = layer.forward(residual, update, tiles)
+            yield
         return self.post_layernorm.forward(residual, update).view_as(embeddings)

@@ -1,8 +1,7 @@
 """The processor of Idefics3 and SmolVLM, which splits an image into square tiles."""
 
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal, Self
+from typing import Literal
 
 from PIL import Image
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
@@ -10,11 +9,11 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from baton.checkpoint import files
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.core.request import MediaItem
+from baton.core.request import MediaItem, Tile
 from baton.core.units import ceil_div
 from baton.multimodal import images, videos
+from baton.multimodal.processor import MediaLayout, MultiModalProcessor, Pixels
 
-ARCHITECTURE = "Idefics3ForConditionalGeneration"
 _FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
 _IMAGE_TOKEN = "<image>"
 
@@ -53,26 +52,18 @@ class _VisionConfig(BaseModel):
 
 class _ModelKeys(BaseModel):
     vision_config: _VisionConfig
-    image_token_id: int
     scale_factor: PositiveInt = 2
 
 
-@dataclass(frozen=True)
-class Idefics3Processor:
-    """Turns an image or a video into placeholder text, and into pixels for the vision encoder.
+class Idefics3Processor(MultiModalProcessor):
+    """Shows an image as a grid of tiles and one more of the whole, and a frame as one tile."""
 
-    The router makes the text and a node makes the pixels. Both use this class, so they agree.
-    """
+    image_token = video_token = _IMAGE_TOKEN
+    image_markers = (_IMAGE_TOKEN,)
+    template_knows_video = False
+    joins_prompt_text = False
 
-    config: ImageProcessorConfig
-    placeholder_id: int  # a chat template writes one for each image or video
-    tile_tokens: int  # the placeholders that one tile's embeddings replace
-
-    @classmethod
-    def for_model(cls, model_config: ModelConfig) -> Self | None:
-        """Returns the model's processor, or None for a text-only model."""
-        if model_config.architecture != ARCHITECTURE:
-            return None
+    def __init__(self, model_config: ModelConfig) -> None:
         folder, model = model_config.folder, model_config.parse(_ModelKeys)
         nested = files.read(_ProcessorConfig, folder / "processor_config.json", if_missing="{}")
         image_config = nested.image_processor or files.read(
@@ -84,44 +75,45 @@ class Idefics3Processor:
                 f"the image processor makes tiles of {processed_size} pixels, but the vision "
                 f"encoder takes {tile_size}"
             )
-        return cls(
-            image_config, model.image_token_id, (tile_size // patch_size // model.scale_factor) ** 2
-        )
+        side = tile_size // patch_size // model.scale_factor
+        self.config, self.tile_size, self.resample = image_config, tile_size, image_config.resample
+        self._tile = Tile(side, side, tile_size, tile_size)
+        self.max_tile_tokens = side * side
 
-    @property
-    def tile_size(self) -> int:
-        return self.config.max_image_size.longest_edge
-
-    def image_prompt(self, width: int, height: int, in_detail: bool) -> str:
-        """Returns the placeholder text for a grid of tiles, if any, and then the global image."""
+    def image_layout(self, width: int, height: int, in_detail: bool) -> MediaLayout:
         columns, rows = self._grid(width, height) if in_detail else (0, 0)
         lines = [
-            "".join(
-                self._tile_prompt(f"<row_{row + 1}_col_{column + 1}>") for column in range(columns)
-            )
+            "".join(_tile_text(f"<row_{row + 1}_col_{column + 1}>") for column in range(columns))
             for row in range(rows)
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
-        return grid + self._tile_prompt("<global-img>") + _FAKE_IMAGE_TOKEN
+        text = grid + _tile_text("<global-img>") + _FAKE_IMAGE_TOKEN
+        return MediaLayout(text, (self._tile,) * (rows * columns + 1))
 
-    def video_prompt(self, video: videos.SampledFrames) -> str:
-        """Returns the placeholder text for one tile per frame, worded as in SmolVLM's training."""
-        duration, frame = timedelta(seconds=round(video.duration_s)), self.image_prompt(1, 1, False)
-        stamps = (divmod(int(time_s), 60) for time_s in video.times_s)
-        return (
-            f"You are provided the following series of {len(video.frames)} frames "
+    def video_layout(self, video: videos.VideoInfo, max_frames: int) -> MediaLayout:
+        """Takes a frame a second from the middles of equal intervals, worded as in training."""
+        total, seconds = video.num_frames, round(video.duration_s)
+        count = max(min(seconds, max_frames, total), 1)
+        frames = tuple((2 * interval + 1) * total // (2 * count) for interval in range(count))
+        duration, frame = timedelta(seconds=seconds), self.image_layout(1, 1, False).text
+        stamps = (divmod(int(video.times_s[number]), 60) for number in frames)
+        text = (
+            f"You are provided the following series of {count} frames "
             f"from a {duration} [H:MM:SS] video.\n"
             + "".join(f"\nFrame from {minute:02}:{second:02}:{frame}" for minute, second in stamps)
             + "\n\n"
         )
+        return MediaLayout(text, (self._tile,) * count, frames)
 
-    def preprocess(self, item: MediaItem, data: bytes) -> tuple[bytes, ...]:
-        """Decodes the file, and returns each tile as [tile_size, tile_size, 3] RGB bytes."""
+    def sample_tile(self, num_tokens: int) -> Tile:
+        return self._tile
+
+    def preprocess(self, item: MediaItem, data: bytes) -> Pixels:
         if item.frames:
-            return tuple(map(self._resize_to_tile, videos.read(data, item.frames)))
-        tile_size, resample = self.tile_size, self.config.resample
+            return super().preprocess(item, data)
+        tile_size, resample = self.tile_size, self.resample
         image, size = images.read(data, self._scaled_size, resample)
-        columns, rows = self._grid(*size) if item.tile_starts[1:] else (0, 0)
+        columns, rows = self._grid(*size) if item.tiles[1:] else (0, 0)
         if rows:
             image = image.resize((columns * tile_size, rows * tile_size), resample)
         corners = [
@@ -130,13 +122,7 @@ class Idefics3Processor:
             for column in range(columns)
         ]
         tiles = [image.crop((x, y, x + tile_size, y + tile_size)).tobytes() for x, y in corners]
-        return (*tiles, self._resize_to_tile(image))
-
-    def _tile_prompt(self, label: str) -> str:
-        return _FAKE_IMAGE_TOKEN + label + _IMAGE_TOKEN * self.tile_tokens
-
-    def _resize_to_tile(self, image: Image.Image) -> bytes:
-        return image.resize((self.tile_size, self.tile_size), self.config.resample).tobytes()
+        return (*tiles, image.resize((tile_size, tile_size), resample).tobytes())
 
     def _scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """Returns the size that an image is first scaled to, with an even short side."""
@@ -155,6 +141,10 @@ class Idefics3Processor:
         if long_tiles == 1 or not self.config.do_image_splitting:
             return 0, 0
         return (long_tiles, short_tiles) if width >= height else (short_tiles, long_tiles)
+
+
+def _tile_text(label: str) -> str:
+    return _FAKE_IMAGE_TOKEN + label + _IMAGE_TOKEN
 
 
 def _short_side(long_side: int, width: int, height: int) -> int:

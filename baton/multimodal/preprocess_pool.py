@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 
+from baton.checkpoint.config import ModelConfig
 from baton.core.errors import MediaError, RequestError
 from baton.core.request import MediaItem
 from baton.multimodal import images, videos
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.processor import Pixels
+from baton.multimodal.registry import processor_for, reads_media
 from baton.sandbox.pool import SandboxCall, SandboxPool
 from baton.sandbox.process import ForkServer, SandboxError
 from baton.sandbox.protocol import CallBudget
-
-Pixels = tuple[bytes, ...]  # of each tile
 
 IMAGE_BUDGET = CallBudget(20.0, 448 << 20)
 VIDEO_BUDGET = CallBudget(100.0, 448 << 20)  # every frame up to the last sampled one is decoded
@@ -20,7 +20,9 @@ VIDEO_BUDGET = CallBudget(100.0, 448 << 20)  # every frame up to the last sample
 class PreprocessWorker:
     """Runs in a sandboxed process, and turns a media file into tiles."""
 
-    def __init__(self, processor: Idefics3Processor) -> None:
+    def __init__(self, model_config: ModelConfig) -> None:
+        processor = processor_for(model_config)
+        assert processor
         self._processor = processor
         images.load_decoders()
         videos.load_decoders()
@@ -38,11 +40,12 @@ class PreprocessPool:
     Videos have their own workers, so that no image waits for a video.
     """
 
-    def __init__(self, processor: Idefics3Processor | None) -> None:
+    def __init__(self, model_config: ModelConfig) -> None:
         self._pools = None
-        if processor:
-            server = ForkServer(PreprocessWorker, processor)
+        if reads_media(model_config):
+            server = ForkServer(PreprocessWorker, model_config)
             self._pools = SandboxPool(server, 4), SandboxPool(server, 2)
+            self._pools[0].start()
         self._calls: dict[bytes, SandboxCall[Pixels]] = {}
 
     def start(

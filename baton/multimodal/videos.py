@@ -1,9 +1,11 @@
-"""Samples a video's frames without decoding it, and then decodes the sampled ones."""
+"""Measures a video without decoding all of it, and decodes the frames that were sampled."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from io import BytesIO
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
@@ -13,6 +15,7 @@ from baton.multimodal.images import check_pixels
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.video.stream import VideoStream
 
 # FFmpeg also reads playlists, and would open the files and addresses that they name.
 _CONTAINERS = "mov,matroska,avi"
@@ -20,14 +23,24 @@ _CONTAINERS = "mov,matroska,avi"
 MAX_DECODED_PIXELS = 1920 * 1080 * 30 * 300
 MAX_DECODED_FRAMES = 100_000
 _MAX_FRAME_PIXELS = 8192 * 4352  # whatever a header said: a stream may change its size midway
+_DEFAULT_FPS = 24  # what transformers assumes
 
 
-class SampledFrames(NamedTuple):
-    """The frames of a video that the model will see."""
+class VideoInfo(NamedTuple):
+    """What a processor knows of a video when it samples frames."""
 
-    duration_s: float
-    frames: tuple[int, ...]  # their numbers, in the order that they are shown
-    times_s: tuple[float, ...]
+    width: int  # once it is upright
+    height: int
+    fps: float  # the average rate that its container states
+    times_s: Sequence[float]  # of every frame in the order that they are shown, from 0
+
+    @property
+    def num_frames(self) -> int:
+        return len(self.times_s)
+
+    @property
+    def duration_s(self) -> float:
+        return self.times_s[-1] * self.num_frames / max(self.num_frames - 1, 1)
 
 
 def load_decoders() -> None:
@@ -36,13 +49,14 @@ def load_decoders() -> None:
         import_module("av")
 
 
-def sample_frames(data: bytes, max_frames: int, max_pixels: int) -> SampledFrames:
-    """Picks one frame per second, up to `max_frames`, from the middles of equal intervals."""
+def measure(data: bytes, max_pixels: int) -> VideoInfo:
+    """Reads every frame's time. It decodes only the first frame, which says how it is turned."""
     with _open(data) as container:
         stream = container.streams.video[0]
         width, height = stream.codec_context.width, stream.codec_context.height
         check_pixels(width, height, min(max_pixels, _MAX_FRAME_PIXELS))
         max_decoded = min(MAX_DECODED_PIXELS // max(width * height, 1), MAX_DECODED_FRAMES)
+        fps = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
         times_s: list[float] = []
         for packet in container.demux(stream):
             if packet.size and not packet.is_discard:
@@ -53,26 +67,35 @@ def sample_frames(data: bytes, max_frames: int, max_pixels: int) -> SampledFrame
     if not times_s:
         raise MediaError("the video has no frames")
     times_s.sort()
-    total = len(times_s)
-    duration_s = (times_s[-1] - times_s[0]) * total / max(total - 1, 1)
-    count = max(min(round(duration_s), max_frames, total), 1)
-    frames = tuple((2 * interval + 1) * total // (2 * count) for interval in range(count))
-    return SampledFrames(duration_s, frames, tuple(times_s[frame] - times_s[0] for frame in frames))
+    if _is_sideways(data):
+        width, height = height, width
+    return VideoInfo(width, height, fps, [time_s - times_s[0] for time_s in times_s])
+
+
+def _is_sideways(data: bytes) -> bool:
+    with _open(data) as container:
+        _limit_decoder(stream := container.streams.video[0])
+        return any(frame.rotation % 180 == 90 for frame in islice(container.decode(stream), 1))
 
 
 def read(data: bytes, frames: Sequence[int]) -> Iterator[Image.Image]:
-    """Yields these frames, rotated upright, one at a time."""
+    """Yields these frames, rotated upright, one at a time. `frames` never decrease."""
+    counts = Counter(frames)
     with _open(data) as container:
         stream = container.streams.video[0]
-        stream.codec_context.options = {"max_pixels": str(_MAX_FRAME_PIXELS)}
-        stream.codec_context.thread_count = 1  # stacks count against a worker's budget
+        _limit_decoder(stream)
         for number, frame in enumerate(container.decode(stream)):
-            if number in frames:
+            if repeats := counts[number]:
                 image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=1))
-                yield image.rotate(frame.rotation, expand=True)
+                yield from [image.rotate(frame.rotation, expand=True)] * repeats
             if number == frames[-1]:
                 return
     raise MediaError("the video is broken: it ends early")
+
+
+def _limit_decoder(stream: "VideoStream") -> None:
+    stream.codec_context.options = {"max_pixels": str(_MAX_FRAME_PIXELS)}
+    stream.codec_context.thread_count = 1  # stacks count against a worker's budget
 
 
 @contextmanager

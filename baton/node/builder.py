@@ -27,7 +27,7 @@ from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.chunk_policy import ChunkPolicy
 from baton.engine.chunk_sizer import ChunkSizer
 from baton.engine.chunk_spreader import ChunkSpreader, spreads_prompts
-from baton.engine.encoder_cache import EncoderCacheManager
+from baton.engine.encoder_cache import EncoderCacheManager, EncoderLimits
 from baton.engine.scheduler import Scheduler
 from baton.engine.speculation.speculator import Speculator
 from baton.kv_cache.block_pool import BlockPool
@@ -136,7 +136,7 @@ def _build_scheduler(engine: EngineSettings, worker: Worker, fingerprint: Finger
         limits,
         _build_speculator(engine),
         _build_chunk_policy(engine, worker),
-        EncoderCacheManager(limits.tile_tokens, engine.max_encoder_cache),
+        EncoderCacheManager(EncoderLimits.of(worker.processor, engine, limits)),
         AdapterSlots(limits.max_loras) if limits.max_loras else None,
     )
 

@@ -86,7 +86,7 @@ class EngineLoop:
         self._launched_steps: SimpleQueue[tuple[Step, LaunchedStep]] = SimpleQueue()
         self._launched_swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()  # waits for each
         self._prepare_threads = ThreadPoolExecutor(4, "prepare")
-        self._preprocess_pool = PreprocessPool(executor.worker.processor)
+        self._preprocess_pool = PreprocessPool(executor.worker.model_config)
         self._task_thread = ThreadPoolExecutor(1, "task")
         self._link = RankLink(folder)
         self._turn_lock = Lock()

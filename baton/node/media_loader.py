@@ -11,10 +11,11 @@ from cachetools import LRUCache
 
 from baton.core.messages import MediaRequest, MediaUpload
 from baton.core.request import MediaItem
-from baton.engine.encoder_cache import Tile
+from baton.engine.encoder_cache import LoadedTile
 from baton.engine.outcomes import SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
+from baton.multimodal.processor import Pixels
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
     CancelPreprocess,
@@ -24,8 +25,6 @@ from baton.node.events import (
     Tick,
 )
 from baton.node.internal_events import Broadcast, EngineOutcomes
-
-Pixels = tuple[bytes, ...]  # one entry for each tile
 
 # The time that a file has to arrive and be preprocessed.
 MEDIA_TIMEOUT_S = 120.0
@@ -44,9 +43,8 @@ class _PendingFile:
 class MediaLoader:
     """Fetches and preprocesses each file once, for all the sequences that need it."""
 
-    def __init__(self, scheduler: Scheduler, tile_tokens: int, cache_bytes: int) -> None:
+    def __init__(self, scheduler: Scheduler, cache_bytes: int) -> None:
         self._scheduler = scheduler
-        self._tile_tokens = tile_tokens
         self._cache = LRUCache[bytes, Pixels](cache_bytes, _size_bytes)
         self._pending: dict[bytes, _PendingFile] = {}  # by digest
         # A waiting sequence keeps the pixels that it has so far, even if the cache evicts them.
@@ -121,14 +119,13 @@ class MediaLoader:
             return
         tiles = []
         for item in sequence.request.media:
-            if pixels := loaded.get(item.digest):
-                if len(pixels) != len(item.tile_starts):
-                    reason = f"a file makes {len(pixels)} tiles, not {len(item.tile_starts)}"
+            if (pixels := loaded.get(item.digest)) is not None:
+                if [*map(len, pixels)] != [tile.size_bytes for tile in item.tiles]:
+                    reason = "a file does not have the size that the router measured"
                     yield from self._fail([sequence], reason)
                     return
-                for index, start in enumerate(item.tile_starts):
-                    key = item.digest + index.to_bytes(4)
-                    tiles.append(Tile(key, pixels[index], start, start + self._tile_tokens))
+                for index, tile in enumerate(item.tiles):
+                    tiles.append(LoadedTile(item.digest + index.to_bytes(4), tile, pixels[index]))
         del self._loaded[sequence]
         self._scheduler.encoder_cache.set_tiles(sequence, tiles)
         yield PrepareSequence(sequence)

@@ -24,35 +24,37 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/wire/request.proto\x12\nbaton.wire\"\xe2\x01\n\x07Request\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x12\n\nprompt_len\x18\x02 \x01(\r\x12*\n\x06params\x18\x03 \x01(\x0b\x32\x1a.baton.wire.SamplingParams\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12$\n\x05media\x18\x06 \x03(\x0b\x32\x15.baton.wire.MediaItem\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12$\n\x07\x61\x64\x61pter\x18\x08 \x01(\x0b\x32\x13.baton.wire.Adapter\"\'\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\\\n\tMediaItem\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x13\n\x0btile_starts\x18\x04 \x03(\r\x12\x0e\n\x06\x66rames\x18\x05 \x03(\r\"\xe2\x04\n\x0eSamplingParams\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x19\n\x0ctop_logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12processed_logprobs\x18\x08 \x01(\x08\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x01\x12%\n\x06\x62iases\x18\x0e \x03(\x0b\x32\x15.baton.wire.TokenBias\x12&\n\tbad_words\x18\x0f \x03(\x0b\x32\x13.baton.wire.BadWord\x12\x14\n\x07grammar\x18\x10 \x01(\tH\x01\x88\x01\x01\x12.\n\treasoning\x18\x11 \x01(\x0b\x32\x1b.baton.wire.ReasoningConfig\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\rH\x02\x88\x01\x01\x12-\n\x07pooling\x18\x13 \x01(\x0e\x32\x17.baton.wire.PoolingTypeH\x03\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\rB\x0f\n\r_top_logprobsB\n\n\x08_grammarB\x12\n\x10_prompt_logprobsB\n\n\x08_pooling\"-\n\tTokenBias\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x01\"\x1c\n\x07\x42\x61\x64Word\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"f\n\x0fReasoningConfig\x12\r\n\x05start\x18\x01 \x01(\t\x12\x0b\n\x03\x65nd\x18\x02 \x01(\t\x12\x0f\n\x07is_open\x18\x03 \x01(\x08\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_tokens\"X\n\x0cPromptOutput\x12\r\n\x05start\x18\x01 \x01(\r\x12&\n\x08logprobs\x18\x02 \x03(\x0b\x32\x14.baton.wire.Logprobs\x12\x11\n\tembedding\x18\x03 \x03(\x02\";\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12&\n\x08logprobs\x18\x02 \x01(\x0b\x32\x14.baton.wire.Logprobs\"M\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x12\n\ntop_values\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r*Y\n\x0bPoolingType\x12\x1c\n\x18POOLING_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11POOLING_TYPE_LAST\x10\x01\x12\x15\n\x11POOLING_TYPE_MEAN\x10\x02*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/wire/request.proto\x12\nbaton.wire\"\xe2\x01\n\x07Request\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x12\n\nprompt_len\x18\x02 \x01(\r\x12*\n\x06params\x18\x03 \x01(\x0b\x32\x1a.baton.wire.SamplingParams\x12\x0f\n\x07\x63hoices\x18\x04 \x03(\r\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12$\n\x05media\x18\x06 \x03(\x0b\x32\x15.baton.wire.MediaItem\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12$\n\x07\x61\x64\x61pter\x18\x08 \x01(\x0b\x32\x13.baton.wire.Adapter\"\'\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\x7f\n\tMediaItem\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x1f\n\x05tiles\x18\x07 \x03(\x0b\x32\x10.baton.wire.Tile\x12\x0e\n\x06\x66rames\x18\x05 \x03(\r\x12\x0f\n\x07times_s\x18\x06 \x03(\x01J\x04\x08\x04\x10\x05\"u\n\x04Tile\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\x0e\n\x06height\x18\x03 \x01(\r\x12\r\n\x05width\x18\x04 \x01(\r\x12\x12\n\nnum_frames\x18\x05 \x01(\r\x12\x0c\n\x04time\x18\x06 \x01(\r\x12\r\n\x05start\x18\x07 \x01(\r\"\xe2\x04\n\x0eSamplingParams\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x19\n\x0ctop_logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12processed_logprobs\x18\x08 \x01(\x08\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x01\x12%\n\x06\x62iases\x18\x0e \x03(\x0b\x32\x15.baton.wire.TokenBias\x12&\n\tbad_words\x18\x0f \x03(\x0b\x32\x13.baton.wire.BadWord\x12\x14\n\x07grammar\x18\x10 \x01(\tH\x01\x88\x01\x01\x12.\n\treasoning\x18\x11 \x01(\x0b\x32\x1b.baton.wire.ReasoningConfig\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\rH\x02\x88\x01\x01\x12-\n\x07pooling\x18\x13 \x01(\x0e\x32\x17.baton.wire.PoolingTypeH\x03\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\rB\x0f\n\r_top_logprobsB\n\n\x08_grammarB\x12\n\x10_prompt_logprobsB\n\n\x08_pooling\"-\n\tTokenBias\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x01\"\x1c\n\x07\x42\x61\x64Word\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"f\n\x0fReasoningConfig\x12\r\n\x05start\x18\x01 \x01(\t\x12\x0b\n\x03\x65nd\x18\x02 \x01(\t\x12\x0f\n\x07is_open\x18\x03 \x01(\x08\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_tokens\"X\n\x0cPromptOutput\x12\r\n\x05start\x18\x01 \x01(\r\x12&\n\x08logprobs\x18\x02 \x03(\x0b\x32\x14.baton.wire.Logprobs\x12\x11\n\tembedding\x18\x03 \x03(\x02\";\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12&\n\x08logprobs\x18\x02 \x01(\x0b\x32\x14.baton.wire.Logprobs\"M\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x12\n\ntop_values\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r*Y\n\x0bPoolingType\x12\x1c\n\x18POOLING_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11POOLING_TYPE_LAST\x10\x01\x12\x15\n\x11POOLING_TYPE_MEAN\x10\x02*x\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.wire.request_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_POOLINGTYPE']._serialized_start=1428
-  _globals['_POOLINGTYPE']._serialized_end=1517
-  _globals['_FINISHREASON']._serialized_start=1519
-  _globals['_FINISHREASON']._serialized_end=1639
+  _globals['_POOLINGTYPE']._serialized_start=1582
+  _globals['_POOLINGTYPE']._serialized_end=1671
+  _globals['_FINISHREASON']._serialized_start=1673
+  _globals['_FINISHREASON']._serialized_end=1793
   _globals['_REQUEST']._serialized_start=41
   _globals['_REQUEST']._serialized_end=267
   _globals['_ADAPTER']._serialized_start=269
   _globals['_ADAPTER']._serialized_end=308
   _globals['_MEDIAITEM']._serialized_start=310
-  _globals['_MEDIAITEM']._serialized_end=402
-  _globals['_SAMPLINGPARAMS']._serialized_start=405
-  _globals['_SAMPLINGPARAMS']._serialized_end=1015
-  _globals['_TOKENBIAS']._serialized_start=1017
-  _globals['_TOKENBIAS']._serialized_end=1062
-  _globals['_BADWORD']._serialized_start=1064
-  _globals['_BADWORD']._serialized_end=1092
-  _globals['_REASONINGCONFIG']._serialized_start=1094
-  _globals['_REASONINGCONFIG']._serialized_end=1196
-  _globals['_PROMPTOUTPUT']._serialized_start=1198
-  _globals['_PROMPTOUTPUT']._serialized_end=1286
-  _globals['_TOKEN']._serialized_start=1288
-  _globals['_TOKEN']._serialized_end=1347
-  _globals['_LOGPROBS']._serialized_start=1349
-  _globals['_LOGPROBS']._serialized_end=1426
+  _globals['_MEDIAITEM']._serialized_end=437
+  _globals['_TILE']._serialized_start=439
+  _globals['_TILE']._serialized_end=556
+  _globals['_SAMPLINGPARAMS']._serialized_start=559
+  _globals['_SAMPLINGPARAMS']._serialized_end=1169
+  _globals['_TOKENBIAS']._serialized_start=1171
+  _globals['_TOKENBIAS']._serialized_end=1216
+  _globals['_BADWORD']._serialized_start=1218
+  _globals['_BADWORD']._serialized_end=1246
+  _globals['_REASONINGCONFIG']._serialized_start=1248
+  _globals['_REASONINGCONFIG']._serialized_end=1350
+  _globals['_PROMPTOUTPUT']._serialized_start=1352
+  _globals['_PROMPTOUTPUT']._serialized_end=1440
+  _globals['_TOKEN']._serialized_start=1442
+  _globals['_TOKEN']._serialized_end=1501
+  _globals['_LOGPROBS']._serialized_start=1503
+  _globals['_LOGPROBS']._serialized_end=1580
 # @@protoc_insertion_point(module_scope)

@@ -14,7 +14,7 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
 from baton.models.lora import AdapterStore
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import processor_for
 from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.memory_profile import kv_layout_of, size_pool
@@ -56,13 +56,13 @@ def build_worker(
 
 def _requested_limits(config: WorkerConfig) -> Limits:
     """Returns the limits that the settings ask for. Sizing the pool may lower them."""
-    engine, processor = config.engine, Idefics3Processor.for_model(config.model)
+    engine, processor = config.engine, processor_for(config.model)
     return Limits(
         max_model_len=engine.max_model_len or config.model.max_positions,
         max_num_seqs=engine.max_num_seqs,
         max_num_batched_tokens=engine.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[engine.device],
         vocab_size=config.model.vocab_size,
-        tile_tokens=processor.tile_tokens if processor else 0,
+        max_tile_tokens=processor.max_tile_tokens if processor else 0,
         max_loras=engine.max_loras if engine.enable_lora else 0,
         max_lora_rank=engine.max_lora_rank if engine.enable_lora else 0,
     )

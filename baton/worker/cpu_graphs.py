@@ -54,6 +54,8 @@ class CpuGraphs:
         tokens = len(embeddings)
         if tokens > min(len(context.attn_metadata.rows), MAX_TOKENS) or context.last_tokens:
             return self._model.forward(embeddings, context)
+        if context.attn_metadata.chunks is None:  # its context may have further inputs
+            return self._model.forward(embeddings, context)
         lora = context.attn_metadata.lora
         if (key := (tokens, lora.adapts_experts if lora else None)) not in self._graphs:
             return self._record(key, embeddings, context)

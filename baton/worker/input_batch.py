@@ -92,18 +92,18 @@ def input_layout(shape: StepShape, token_groups: int, has_states: bool) -> Input
         "shift_targets": shifted * shifted_inputs,
         "shift_values": shifted * shifted_inputs * (shape.max_shift + 1),
     }
-    stride = _aligned(tokens)
+    stride = aligned(tokens)
     slot_mappings = tuple(slice(i * stride, i * stride + tokens) for i in range(token_groups))
     sections, offset = {}, token_groups * stride
     for name, size in sizes.items():
         sections[name] = slice(offset, offset + size)
-        offset += _aligned(size)
+        offset += aligned(size)
     if not drafts:
         sections["logits_rows"] = sections["rows"]
     return InputLayout(slot_mappings, **sections, shifted_inputs=shifted_inputs, size=offset)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
@@ -116,7 +116,7 @@ class InputBatch:
         self._token_groups = len(kv_layout.token_groups)
         self._has_states = bool(kv_layout.state_groups)
         lengths = [kv_layout.blocks_for(max_len), *(k.table_length for k in kv_layout.state_groups)]
-        shape = len(kv_layout.groups), _aligned(num_rows + 1), max(lengths)
+        shape = len(kv_layout.groups), aligned(num_rows + 1), max(lengths)
         # Entries before a window are stale, but always name some block of the pool.
         self.block_tables = np.zeros(shape, np.int32)
         self._temperature = np.zeros(num_rows + 1, np.float32)

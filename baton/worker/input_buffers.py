@@ -1,5 +1,6 @@
 """Copies a step's inputs to the device, and presents them there as the kernels take them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from baton.kernels.metadata import (
 )
 from baton.layers.context import LastTokens
 from baton.worker.device_copy import stage_for_device, to_device
-from baton.worker.input_batch import InputBatch, InputLayout
+from baton.worker.input_batch import InputBatch, InputLayout, aligned
 from baton.worker.shared_prefixes import PrefixGroup
 
 PackVariant = Callable[[Step, StepShape], NDArray[np.int32]]
@@ -78,6 +79,26 @@ class StepInputs(NamedTuple):
         )
 
 
+class TokenInputs(ABC):
+    """Further int32 inputs for each token of every step and of every drafter's pass."""
+
+    num_fields: int
+
+    @abstractmethod
+    def shape_of(self, step: Step, shape: StepShape) -> StepShape:
+        """Returns the shape that the step needs in place of its usual one."""
+
+    @abstractmethod
+    def pack(self, step: Step, fields: NDArray[np.int32]) -> None:
+        """Fills in `fields`: [num_fields, tokens with padding], which start as zeros."""
+
+    @abstractmethod
+    def describe(
+        self, fields: Tensor, shape: StepShape, groups: list[AttentionMetadata]
+    ) -> list[AttentionMetadata]:
+        """Adds what the layers read of the fields on the device. A CUDA graph captures this."""
+
+
 class InputBuffers:
     """The device tensors that outlive a step: block tables, and what each row last sampled."""
 
@@ -106,6 +127,7 @@ class InputBuffers:
         # Likewise, how many drafts the row's last span had accepted, if its step had drafts.
         self.num_accepted = torch.zeros_like(self.last_sampled, dtype=torch.int64)
         self.pack_variant: PackVariant | None = None  # for the shapes that have a variant
+        self.token_inputs: TokenInputs | None = None
         self._span_offsets = torch.arange(max_drafts + 1, device=device)
 
     def shape_of(self, step: Step) -> StepShape:
@@ -115,7 +137,7 @@ class InputBuffers:
             shape = StepShape.with_drafts(shape.tokens, self.max_drafts)
         if self.max_drafts and any(span.max_shift for span in step.spans):
             shape = shape._replace(max_shift=self.max_drafts)
-        return shape
+        return self.token_inputs.shape_of(step, shape) if self.token_inputs else shape
 
     def update_block_tables(self, step: Step) -> None:
         if (changes := self.batch.update_block_tables(step)) is not None:
@@ -139,10 +161,15 @@ class InputBuffers:
         self, step: Step, shape: StepShape, groups: Sequence[PrefixGroup]
     ) -> NDArray[np.int32]:
         packed = self.batch.pack(step, shape, groups)
-        if not shape.variant:
-            return packed
-        assert self.pack_variant
-        return np.concatenate([packed, self.pack_variant(step, shape)])
+        if shape.variant:
+            assert self.pack_variant
+            packed = np.concatenate([packed, self.pack_variant(step, shape)])
+        if self.token_inputs:
+            fields = np.zeros((self.token_inputs.num_fields, aligned(shape.tokens)), np.int32)
+            self.token_inputs.pack(step, fields)
+            padding = np.zeros(aligned(len(packed)) - len(packed), np.int32)
+            packed = np.concatenate([packed, padding, fields.ravel()])
+        return packed
 
     # The methods below only queue work on the device, so a CUDA graph can capture them.
 
@@ -188,7 +215,15 @@ class InputBuffers:
             sizes = kind.state_blocks, kind.log_blocks, kv_layout.log_tokens
             states = StateMetadata(packed[layout.state_borders], *sizes)
             metadata.append(replace(metadata[0], block_tables=block_tables, states=states))
+        if self.token_inputs:
+            return self.token_inputs.describe(self.token_fields(inputs), shape, metadata)
         return metadata
+
+    def token_fields(self, inputs: StepInputs) -> Tensor:
+        """Returns what `token_inputs` packed: [num_fields, tokens]."""
+        assert self.token_inputs
+        count, tokens = self.token_inputs.num_fields, inputs.shape.tokens
+        return inputs.packed[-count * aligned(tokens) :].view(count, -1)[:, :tokens]
 
     def last_tokens(
         self, inputs: StepInputs, group_metadata: Sequence[AttentionMetadata]

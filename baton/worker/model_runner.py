@@ -68,7 +68,7 @@ class ModelRunner:
             self._prefix_groups = PrefixGroupFinder.of(kv_cache, buffers.batch.block_tables)
         self._sampler = Sampler(grammar_compiler)
         self._tiers = {tier.name: tier for tier in tiers}
-        shared = RunnerResources(model, kv_cache, buffers, logits, settings)
+        shared = RunnerResources(model, kv_cache, buffers, logits, settings, limits)
         self._extensions = [kind(shared) for kind in EXTENSIONS if kind.applies(shared)]
         with_variants = max(self._extensions, key=lambda extension: extension.max_variant)
         self.max_variant = int(with_variants.max_variant)

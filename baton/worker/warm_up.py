@@ -5,8 +5,9 @@ from dataclasses import replace
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
 from baton.core.packed_ids import pack
-from baton.core.request import Request, SamplingParams
-from baton.engine.step import SHORT_SPAN, NewSequence, Span, Step
+from baton.core.request import MediaItem, Request, SamplingParams, Tile
+from baton.engine.encoder_cache import ZERO_PAGE
+from baton.engine.step import SHORT_SPAN, EncoderInput, NewSequence, Span, Step
 from baton.kv_cache.block_table import NewBlocks
 from baton.worker.model_runner import ModelRunner
 
@@ -68,6 +69,15 @@ def _late_chunk_step(layout: KVLayout, size: int, length: int) -> Step:
     return Step((NewSequence(0, request),), (span,))
 
 
+def _with_tile(step: Step) -> Step:
+    """Returns a step of one prompt, in which the span's first token has features."""
+    [(row, request)], [span] = step.new_sequences, step.spans
+    tile = Tile(1, 1, 0, 0, start=span.start)
+    request = replace(request, media=(MediaItem(b"", tile.start, tile.end, (tile,)),))
+    features = EncoderInput(row, tile.start, tile.end, (ZERO_PAGE,))
+    return replace(step, new_sequences=(NewSequence(row, request),), encoder_inputs=(features,))
+
+
 def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
     """Returns a step of decodes that share a prefix, and each have one draft."""
     step = _short_span_step(layout, rows, length, with_prompt=False)
@@ -87,6 +97,8 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     steps += [dummy_step(layout, [length]) for length in _halvings(longest)]
     length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
     steps.append(_late_chunk_step(layout, min(longest, SHORT_SPAN + 1), length))
+    if limits.max_tile_tokens:
+        steps.append(_with_tile(steps[-1]))
     if longest > 1:
         steps.append(_short_span_step(layout, 0, 0, with_prompt=True))
     if runner.shares_prefixes:

@@ -26,7 +26,7 @@ from baton.kernels.kv_layout import KVCache
 from baton.layers.moe import Experts
 from baton.models import flops
 from baton.models.base import CausalLM
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import processor_for
 from baton.worker.adapter_receiver import AdapterReceiver
 from baton.worker.config import WorkerConfig
 from baton.worker.grammar.compiler import GrammarCompiler
@@ -72,7 +72,7 @@ class Worker:
         self._model = model
         self._shard = model.group.shard
         self._grammar_compiler = grammar_compiler
-        self.processor = Idefics3Processor.for_model(config.model)
+        self.model_config, self.processor = config.model, processor_for(config.model)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         weights_bytes = sum(weight.nbytes for weight in model.parameters())
         layers = len(model.attention_layers) + len(model.recurrent_layers)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from baton.core.errors import BatonError
 from baton.core.settings import DType
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import reads_media
 from baton_cli.bench.harness import running_child, running_cluster, with_mixed_nodes
 from baton_cli.bench.load import require_success, send_workload
 from baton_cli.bench.timer import ClusterTimer
@@ -41,7 +41,7 @@ class BaselineComparison(NamedTuple):
 def reason_to_skip(plan: LaunchPlan) -> str | None:
     """Says why the comparison cannot run for this model, or returns None."""
     needed = max(work.input_len + work.output_len for work in WORKLOADS)
-    if Idefics3Processor.for_model(plan.config):
+    if reads_media(plan.config):
         return "the comparison takes a model that reads only text"
     if plan.config.quant_scheme:
         return "the comparison takes unquantized weights"

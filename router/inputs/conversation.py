@@ -91,9 +91,11 @@ class Message(NamedTuple):
         return {"role": self.role, "content": content} | present
 
     def _parts_for_template(self, suffix: str) -> list[dict[str, str]]:
-        """A vision model's template takes parts. It marks a video's place like an image's."""
+        """A vision model's template takes parts."""
         parts = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if part.is_video else "image"}
             for part in self.parts
         ]
         return [*parts, {"type": "text", "text": suffix}] if suffix or not parts else parts

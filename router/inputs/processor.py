@@ -8,7 +8,7 @@ from baton.core.errors import ContextLengthError, RequestError
 from baton.core.packed_ids import PackedIds
 from baton.core.request import MediaItem, ReasoningConfig, Request, SamplingParams
 from baton.core.settings import ToolCallParser
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import processor_for
 from baton.sandbox.fork_server import set_current_field
 from router.inputs.chat_template import PromptRenderer
 from router.inputs.conversation import Conversation
@@ -40,7 +40,7 @@ class InputProcessor:
     def __init__(self, model: ServedModel) -> None:
         self.model = model
         tokenizer, settings = model.tokenizer, model.settings
-        media_processor = Idefics3Processor.for_model(model.config)
+        media_processor = processor_for(model.config)
         self._renderer = PromptRenderer(
             tokenizer,
             settings.trust_request_chat_template,
@@ -87,7 +87,7 @@ class InputProcessor:
         """Returns the token ids of the request's one prompt or conversation, of any length."""
         self.model.check_name(request.model)
         media = self._resolve_media(request, max_model_len, downloads)
-        [prompt], field = self._sources(request)
+        [prompt], field = self._sources(request, media)
         return self._media.insert(self._token_ids(prompt, field, request), media, field)[0]
 
     def detokenize(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool) -> str:
@@ -107,7 +107,7 @@ class InputProcessor:
     ) -> PreparedRequest:
         options, output, chat = request.sampling, request.output, request.conversation
         media = self._resolve_media(request, max_model_len, downloads)
-        sources, prompt_field = self._sources(request)
+        sources, prompt_field = self._sources(request, media)
         prompts = self._encode_prompts(sources, prompt_field, request, max_model_len)
         items: tuple[MediaItem, ...] = ()
         if media:  # only a conversation has any, so there is one prompt
@@ -163,14 +163,18 @@ class InputProcessor:
             return []
         return self._media.resolve(links, request.cache_salt, max_model_len, downloads)
 
-    def _sources(self, request: InputRequest) -> tuple[Sequence[Prompt], str]:
+    def _sources(
+        self, request: InputRequest, media: Sequence[ResolvedMedia] = ()
+    ) -> tuple[Sequence[Prompt], str]:
         """Returns the prompts, or else the rendered conversation, and the field they came from."""
         sources, field = request.prompts, request.prompts_field
         if not sources:
             if not (chat := request.conversation):
                 raise RequestError(f"{field} is required", param=field)
             set_current_field(chat.template.field if chat.template else chat.messages_field)
-            sources, field = [self._renderer.render(chat, request.constraint)], chat.messages_field
+            text = self._renderer.render(self._media.for_template(chat), request.constraint)
+            field = chat.messages_field
+            sources = [self._media.replace_markers(text, media, field)]
         set_current_field(field)
         return sources, field
 

@@ -8,9 +8,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import MediaError
-from baton.core.request import MediaItem
+from baton.core.request import MediaItem, Tile
 from baton.multimodal import images
-from baton.multimodal.idefics3 import Idefics3Processor
 from baton.multimodal.preprocess_pool import PreprocessPool
 from baton.sandbox.protocol import CallBudget
 from tests.support.multimodal import saved, write_vision_model
@@ -29,12 +28,12 @@ def test_a_side_has_a_limit(tall_image):
 @pytest.mark.model
 def test_a_node_refuses_a_file_that_needs_too_much_memory(tmp_path, tall_image, monkeypatch):
     monkeypatch.setattr("baton.multimodal.preprocess_pool.IMAGE_BUDGET", CallBudget(60, 32 << 20))
-    pool = PreprocessPool(
-        Idefics3Processor.for_model(ModelConfig.read(write_vision_model(tmp_path)))
-    )
+    pool = PreprocessPool(ModelConfig.read(write_vision_model(tmp_path)))
     results, outcomes = SimpleQueue(), []
     for data in (tall_image, saved(Image.new("RGB", (9, 9), "red"), "PNG")):
-        pool.start(MediaItem(b"", 0, 0, (0,)), data, lambda *outcome: results.put(outcome))
+        pool.start(
+            MediaItem(b"", 0, 0, (Tile(4, 4, 32, 32),)), data, lambda *outcome: results.put(outcome)
+        )
         outcomes.append(results.get())
     assert outcomes == [
         ((), "its decoder ran past the limit of 32 MiB of memory"),

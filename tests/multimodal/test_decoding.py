@@ -13,7 +13,7 @@ from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import MediaError
 from baton.core.request import MediaItem
 from baton.multimodal import images, videos
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import processor_for
 from tests.support.multimodal import REAL_VISION_MODEL, noise, saved, video
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
@@ -113,9 +113,11 @@ def test_the_real_models_tokens_and_pixels_are_those_of_transformers(real_proces
     processor, tokenizer, reference = real_processor
     image = noise(0, *size)
     wanted = reference(images=[image], text="<image>", return_tensors="np")
-    token_ids = tokenizer.encode(processor.image_prompt(*size, True), add_special_tokens=False)
+    layout = processor.image_layout(*size, True)
+    text = layout.text.replace("<image>", "<image>" * layout.tiles[0].num_tokens)
+    token_ids = tokenizer.encode(text, add_special_tokens=False)
     assert token_ids == wanted["input_ids"][0].tolist()
-    tiles = processor.preprocess(MediaItem(b"", 0, 0, tile_starts=(0, 64)), saved(image, "BMP"))
+    tiles = processor.preprocess(MediaItem(b"", 0, 0, layout.tiles), saved(image, "BMP"))
     pixels = np.frombuffer(b"".join(tiles), np.uint8).reshape(-1, 512, 512, 3)
     assert np.array_equal(
         pixels.transpose(0, 3, 1, 2), np.rint((wanted["pixel_values"][0] + 1) * 127.5)
@@ -128,7 +130,7 @@ def real_processor():
 
     folder = hub.fetch_metadata(REAL_VISION_MODEL, None)
     return (
-        Idefics3Processor.for_model(ModelConfig.read(folder)),
+        processor_for(ModelConfig.read(folder)),
         Tokenizer(folder),
         AutoProcessor.from_pretrained(folder),
     )
@@ -138,12 +140,15 @@ def real_processor():
     ("kind", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9"), ("avi", "mpeg4")]
 )
 @pytest.mark.parametrize(("most", "wanted"), [(8, (2, 7, 12, 17)), (2, (5, 15))])
-def test_a_video_gives_a_frame_a_second_up_to_the_limit(kind, codec, most, wanted):
+@pytest.mark.model
+def test_a_video_gives_a_frame_a_second_up_to_the_limit(real_processor, kind, codec, most, wanted):
     greys = [Image.new("RGB", (64, 32), (12 * number,) * 3) for number in range(20)]
     data = video(greys, 5, kind, codec, "yuv420p")
-    clip = videos.sample_frames(data, most, 2048)
+    info = videos.measure(data, 2048)
+    clip = real_processor[0].video_layout(info, most)
     assert clip.frames == wanted
-    assert [clip.duration_s, *clip.times_s] == pytest.approx([4, *(n / 5 for n in wanted)])
+    assert (info.width, info.height, info.fps, info.duration_s) == pytest.approx((64, 32, 5, 4))
+    assert info.times_s == pytest.approx([n / 5 for n in range(20)])
     shown = [frame.getpixel((9, 9))[0] for frame in videos.read(data, clip.frames)]
     assert shown == pytest.approx([12 * number for number in wanted], abs=4)
 
@@ -151,25 +156,25 @@ def test_a_video_gives_a_frame_a_second_up_to_the_limit(kind, codec, most, wante
 def test_a_video_is_refused_for_its_size_its_length_or_its_container(monkeypatch):
     data = video([noise(0)] * 4, 1)
     with pytest.raises(MediaError, match="50 x 40 pixels"):
-        videos.sample_frames(data, 8, 1999)
+        videos.measure(data, 1999)
     with pytest.raises(MediaError, match="not a whole MP4"):
-        videos.sample_frames(video([noise(0)] * 4, 1, "nut"), 8, 2000)
+        videos.measure(video([noise(0)] * 4, 1, "nut"), 2000)
     monkeypatch.setattr(videos, "MAX_DECODED_PIXELS", 3 * 2000)
     with pytest.raises(MediaError, match="may have 3 frames"):
-        videos.sample_frames(data, 8, 2000)
+        videos.measure(data, 2000)
 
 
 def test_a_videos_tags_may_be_in_any_encoding():
     data = video([noise(0)], 1, "avi")
     assert b"Lavf" in data
-    assert videos.sample_frames(
-        data.replace(b"Lavf", "Café".encode("latin-1")), 8, 2000
-    ).frames == (0,)
+    assert videos.measure(data.replace(b"Lavf", "Café".encode("latin-1")), 2000).num_frames == 1
 
 
 def test_a_video_is_turned_as_its_track_says():
     data = video([halves(RED, BLUE).rotate(90, expand=True)], 1)
     matrix = data.index(b"tkhd") + 44
     clockwise = struct.pack(">5i", 0, 1 << 16, 0, -1 << 16, 0)  # as a phone held upright writes
-    [frame] = videos.read(data[:matrix] + clockwise + data[matrix + 20 :], [0])
-    assert frame.tobytes() == halves(RED, BLUE).tobytes()
+    data = data[:matrix] + clockwise + data[matrix + 20 :]
+    frames = [frame.tobytes() for frame in videos.read(data, [0, 0])]
+    assert frames == [halves(RED, BLUE).tobytes()] * 2
+    assert videos.measure(data, 2048)[:2] == halves(RED, BLUE).size

@@ -13,7 +13,6 @@ from baton.core.messages import (
     Submit,
     Subscribe,
 )
-from baton.core.request import MediaItem
 from baton.engine.sequence import Sequence
 from baton.node.event_bus import EventBus
 from baton.node.events import (
@@ -28,9 +27,10 @@ from baton.node.events import (
     Tick,
 )
 from baton.node.media_loader import MEDIA_TIMEOUT_S, MediaLoader
-from tests.support.fakes import FakeCluster, FakeNode, answer, expected, request
+from tests.support.fakes import FakeCluster, FakeNode, answer, expected, image, request
 
-IMAGE = MediaItem(b"digest", 1, 5, tile_starts=(2,))
+IMAGE = image(b"digest", 1, 2)
+PIXELS = bytes(IMAGE.tiles[0].size_bytes)
 
 
 @pytest.fixture
@@ -64,14 +64,12 @@ def test_a_node_asks_until_the_file_comes_and_preprocesses_it_once(core):
         [PreprocessMedia(IMAGE, b"file")],
         [],
     )
-    ready = only(core.handle_events([PreprocessDone(b"digest", (b"tile",))]), PrepareSequence)
+    ready = only(core.handle_events([PreprocessDone(b"digest", (PIXELS,))]), PrepareSequence)
     launches = only(
         core.handle_events([SequencePrepared(each.sequence) for each in ready]), LaunchStep
     )
-    assert [tile.pixels for each in launches for tile in each.step.encoder_inputs] == [
-        b"tile",
-        None,
-    ]
+    assert [task.pixels for each in launches for task in each.step.encoder_tasks] == [PIXELS]
+    assert sum(len(each.step.encoder_inputs) for each in launches) == 2
 
 
 def test_other_requests_run_meanwhile(core):
@@ -83,7 +81,8 @@ def test_other_requests_run_meanwhile(core):
     [
         (Tick(MEDIA_TIMEOUT_S), False),
         (PreprocessDone(b"digest", error="broken"), True),
-        (PreprocessDone(b"digest", (b"one", b"too many")), True),
+        (PreprocessDone(b"digest", (PIXELS, PIXELS)), True),
+        (PreprocessDone(b"digest", (b"too few",)), True),
     ],
 )
 def test_a_file_that_is_late_or_bad_ends_its_requests(core, event, is_permanent):
@@ -107,8 +106,18 @@ def test_decoding_stops_once_nobody_waits(core):
     ]
 
 
-def test_a_tile_outside_its_image_never_reaches_the_model(core):
-    wanted = replace(request(6, 1), media=(replace(IMAGE, tile_starts=(4,)),))
+@pytest.mark.parametrize(
+    "item",
+    [
+        replace(IMAGE, end=3),
+        replace(IMAGE, tiles=()),
+        image(b"digest", 0, 3),
+        replace(image(b"digest", 3, 2), end=6),
+    ],
+    ids=["outside its image", "missing", "too large", "at the prompt's end"],
+)
+def test_a_wrong_tile_never_reaches_the_model(core, item):
+    wanted = replace(request(6, 1), media=(item,))
     [end] = sent(core.handle_events([Received("b", Submit(1, wanted))]), Ended)
     assert "do not fit" in end.message.error
 
@@ -127,7 +136,7 @@ def test_an_answer_about_an_image_goes_on_when_its_decode_node_dies(names, share
 
 
 def test_the_pixel_cache_drops_the_least_recently_used():
-    bus, loader = EventBus(), MediaLoader(FakeNode("mixed-0").scheduler, 2, cache_bytes=10)
+    bus, loader = EventBus(), MediaLoader(FakeNode("mixed-0").scheduler, cache_bytes=60)
     loader.register(bus)
 
     def preprocess(digest, size_bytes):
@@ -138,9 +147,9 @@ def test_the_pixel_cache_drops_the_least_recently_used():
         bus.apply(loader.load(Sequence(wanted)))
         return bool(only(bus.take_actions(), PrepareSequence))
 
-    preprocess(b"a", 4)
-    preprocess(b"b", 4)
+    preprocess(b"a", 24)
+    preprocess(b"b", 24)
     assert is_cached(b"a")
-    preprocess(b"c", 4)
-    preprocess(b"d", 11)
+    preprocess(b"c", 24)
+    preprocess(b"d", 61)
     assert [name for name in "abcd" if is_cached(name.encode())] == ["a", "c"]

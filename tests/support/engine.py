@@ -16,7 +16,7 @@ from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import DType, EngineSettings, LoadFormat, ModelImpl, Quantization
 from baton.core.speculation import SpeculativeConfig
-from baton.engine.encoder_cache import EncoderCacheManager
+from baton.engine.encoder_cache import EncoderCacheManager, EncoderLimits
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
@@ -28,7 +28,7 @@ from baton.kv_cache.tiers.host import HostTier
 from baton.models.draft_loader import load_draft_model
 from baton.models.loader import load_model
 from baton.models.lora import AdapterStore
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.registry import processor_for
 from baton.node.event_bus import EventBus
 from baton.node.events import PrepareSequence, PreprocessDone, Received
 from baton.node.media_loader import MediaLoader
@@ -143,6 +143,7 @@ class Engine:
         model_impl=ModelImpl.AUTO,
         max_loras=0,
         max_lora_rank=16,
+        encoder_budget=None,
     ):
         """It takes a speculator only with `max_drafts`, `with_mtp` or `draft`: (method, folder)."""
         method, draft_folder = draft or ("mtp" if with_mtp else "ngram", None)
@@ -171,10 +172,9 @@ class Engine:
         self._groups, shard = len(layout.groups), model.group.shard
         self._limits = Limits(max_len, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
-        self._tile_tokens = (
-            processor.tile_tokens if (processor := Idefics3Processor.for_model(config)) else 0
-        )
-        self._encoder_cache = EncoderCacheManager()
+        settings = replace(settings, max_encoder_cache=128, max_num_encoder_tokens=encoder_budget)
+        encoder_limits = EncoderLimits.of(processor_for(config), settings, self._limits)
+        self._encoder_cache = EncoderCacheManager(encoder_limits)
         size_bytes = 64 * self._groups * layout.block_bytes(shard)
         nans = torch.full([size_bytes], 255, dtype=torch.uint8, device=device)
         cache = KVCache(nans, layout, shard)
@@ -211,7 +211,7 @@ class Engine:
                 first += span.size
 
     def _prepare(self, scheduler, sequence):
-        bus, loader = EventBus(), MediaLoader(scheduler, self._tile_tokens, 0)
+        bus, loader = EventBus(), MediaLoader(scheduler, 0)
         loader.register(bus)
         bus.apply(loader.load(sequence))
         for digest, data in self.files.items():

@@ -14,7 +14,7 @@ a missed load, or a block of another adapter changes the answer too.
 import random
 from collections import defaultdict, deque
 from dataclasses import replace
-from itertools import chain, count, product
+from itertools import accumulate, chain, count, product
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -39,11 +39,21 @@ from baton.core.kv_transfer import LayerTiming, PoolAddress, PoolHandle, Transfe
 from baton.core.messages import CallReply, MediaRequest, MediaUpload
 from baton.core.node import Limits, NodeInfo, NodeRole
 from baton.core.packed_ids import pack
-from baton.core.request import Adapter, Logprobs, PromptOutput, Request, SamplingParams, Token
+from baton.core.request import (
+    Adapter,
+    Logprobs,
+    MediaItem,
+    PromptOutput,
+    Request,
+    SamplingParams,
+    Tile,
+    Token,
+)
 from baton.core.settings import RouterSettings
 from baton.core.speculation import SpeculativeConfig
 from baton.core.weight_updates import LoadWeights
 from baton.engine.adapter_slots import SLICE_TOKENS, AdapterSlots
+from baton.engine.encoder_cache import PAGE_TOKENS, EncoderCacheManager, EncoderLimits
 from baton.engine.scheduler import Scheduler
 from baton.engine.speculation.ngram import NgramDrafter
 from baton.engine.speculation.policy import SpeculationPolicy
@@ -93,10 +103,25 @@ def _kv(before, token, weights_id):
     return hash((before[-1] if before else 0, token, *weights_id.encode()))
 
 
+def image(digest, start, *sizes):
+    """Returns an image with a tile of each size, between two tags. Its file is its digest."""
+    starts = accumulate(sizes, initial=start + 1)
+    tiles = tuple(Tile(1, size, 1, 8, start=at) for size, at in zip(sizes, starts, strict=False))
+    return MediaItem(digest, start, tiles[-1].end + 1, tiles)
+
+
+def _features_of(request):
+    """Yields each position that an image fills, and the fake encoder's feature for it."""
+    for item in request.media:
+        for tile in item.tiles:
+            for index in range(tile.num_tokens):
+                yield tile.start + index, (item.digest.ljust(tile.size_bytes), index)
+
+
 def expected(request, weights_id=INITIAL_WEIGHTS_ID):
     """Returns the fake model's answer, computed with no blocks or steps."""
     tokens, params = list(request.token_ids), request.params
-    kv, pixels = [], {at: item.digest for item in request.media for at in item.tile_starts}
+    kv, pixels = [], dict(_features_of(request))
     weights_id += request.adapter.digest if request.adapter else ""
     while len(tokens) < request.max_len:
         for token in tokens[len(kv) :]:
@@ -161,7 +186,7 @@ class FakeRunner:
         self._block_size = layout.block_size
         self.blocks = defaultdict(lambda: [-1] * layout.block_size)
         self.weights_id = INITIAL_WEIGHTS_ID
-        self._slots, self._encodings = {}, {}
+        self._slots, self._encodings, self._unfinished = {}, {}, None
         self.tables = defaultdict(dict)  # by row and group
         self.window_blocks = set()  # that the last step's windows read
         self._requests, self._last, self._accepted, self._pixels = {}, {}, {}, {}
@@ -174,10 +199,15 @@ class FakeRunner:
         """Runs a step. A prompt token's logprob is its id, and the empty grammar always fails."""
         self._requests.update(step.new_sequences)
         self._pixels, self.window_blocks = {}, set()
-        for tile in step.encoder_inputs:
-            if tile.pixels is not None:
-                self._encodings[tile.slot] = tile.pixels
-            self._pixels[tile.row, tile.start] = self._encodings[tile.slot]
+        for tile, pages, pixels, done in step.encoder_tasks:
+            self._unfinished = pixels or self._unfinished
+            for index in range(tile.num_tokens):
+                feature = (self._unfinished, index) if done == 1 else "unfinished"
+                self._encodings[pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = feature
+        for row, start, end, pages in step.encoder_inputs:
+            for index in range(end - start):
+                at = pages[index // PAGE_TOKENS], index % PAGE_TOKENS
+                self._pixels[row, start + index] = self._encodings[at]
         for slot, digest in step.adapter_loads:
             assert 0 <= slot < self._max_loras
             assert digest in self._host_adapters
@@ -290,6 +320,7 @@ class FakeNode(HarnessNode):
         speculator=None,
         chunk_policy=None,
         slice_tokens=SLICE_TOKENS,
+        encoder_budget=4,
         **options,
     ):
         """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
@@ -302,7 +333,9 @@ class FakeNode(HarnessNode):
         addresses = tuple(PoolAddress(kind, name.encode(), kind == "gated") for kind in transports)
         handle = PoolHandle(1, self.layout.pool_spec(blocks), addresses)
         gate = AdapterSlots(info.limits.max_loras, slice_tokens) if info.limits.max_loras else None
-        scheduler = Scheduler(cache, info.limits, speculator, chunk_policy, gate=gate)
+        largest = info.limits.max_tile_tokens
+        encoder = EncoderCacheManager(EncoderLimits(largest, encoder_budget, 2 * PAGE_TOKENS))
+        scheduler = Scheduler(cache, info.limits, speculator, chunk_policy, encoder, gate)
         super().__init__(info, scheduler, handle)
         self.host_adapters = set()
         self.runner = self._new_runner()

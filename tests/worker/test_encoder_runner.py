@@ -74,7 +74,7 @@ def test_a_hit_that_ends_inside_an_image_keeps_all_before_it(engine, ask, host_b
         engine.stats.host_hit_tokens if host_blocks else engine.stats.hit_tokens,
         request.media,
     )
-    assert any(start < hit < start + 16 for start in image.tile_starts)
+    assert any(tile.start < hit < tile.end for tile in image.tiles)
     assert hit >= 48
 
 

@@ -51,7 +51,7 @@ class AttentionBackend(ABC):
         options: AttentionOptions,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attends from each token to its sequence up to itself, after `write_kv`.
+        """Attends from each token to its sequence up to itself or its `lookahead`.
 
         It reads no block that lies wholly before the window of a span's first token.
 

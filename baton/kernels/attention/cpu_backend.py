@@ -11,7 +11,10 @@ _NO_NORM = None, None, 0.0, 0.0, False
 
 
 class CpuBackend(TorchBackend):
-    """Runs grouped-query attention in C++, reading the blocks in place. MLA stays in torch."""
+    """Runs grouped-query attention in C++, reading the blocks in place.
+
+    MLA stays in torch, and so do the chunks in which tokens attend to later ones.
+    """
 
     def write_kv(
         self,
@@ -23,12 +26,13 @@ class CpuBackend(TorchBackend):
         qk_norm: QKNorm | None = None,
     ) -> None:
         query_weight, key_weight, eps, offset, norms_values = qk_norm or _NO_NORM
+        cos_sin, angle_rows = batch.rope_rows(cos_sin)
         _native.rotate_and_store(
             buffer(qkv.queries),
             optional_buffer(qkv.keys),
             optional_buffer(qkv.values),
             buffer(cache),
-            buffer(batch.positions),
+            buffer(angle_rows),
             buffer(batch.slot_mapping),
             optional_buffer(cos_sin),
             interleaved,
@@ -61,4 +65,10 @@ class CpuBackend(TorchBackend):
             options.softcap or 0.0,
             optional_buffer(sinks),
         )
+        if (lookahead := batch.lookahead) is not None:
+
+            def looks_ahead(tokens: range) -> bool:
+                return bool(lookahead[tokens.start : tokens.stop].any())
+
+            self._attend_spans(out, queries, cache, batch, options, sinks, looks_ahead)
         return out

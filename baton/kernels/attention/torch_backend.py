@@ -1,6 +1,6 @@
 """The attention back end in plain torch, which is the reference for the others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class TorchBackend(AttentionBackend):
         interleaved: bool = False,
         qk_norm: QKNorm | None = None,
     ) -> None:
+        cos_sin, angle_rows = batch.rope_rows(cos_sin)
+
         def transform(heads: Tensor, weight: Tensor | None) -> Tensor:
             x = upcast(heads)
             if qk_norm and weight is not None:
@@ -36,9 +38,7 @@ class TorchBackend(AttentionBackend):
                 x = torch.rms_norm(x, x.shape[2:], weight, qk_norm.eps)
             if cos_sin is not None:
                 rotated, rest = x.tensor_split([2 * cos_sin.shape[2]], 2)
-                x = torch.cat(
-                    [_apply_rope(rotated, cos_sin[batch.positions], interleaved), rest], 2
-                )
+                x = torch.cat([_apply_rope(rotated, cos_sin[angle_rows], interleaved), rest], 2)
             return x.to(heads.dtype)
 
         queries, keys, values = qkv
@@ -68,19 +68,36 @@ class TorchBackend(AttentionBackend):
         options: AttentionOptions,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        tokens_in_batch, heads, head_dim = queries.shape
-        out = queries.new_zeros(tokens_in_batch, heads, options.value_dim)
+        out = queries.new_zeros(*queries.shape[:2], options.value_dim)
+        self._attend_spans(out, queries, cache, batch, options, sinks)
+        return out
+
+    def _attend_spans(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        options: AttentionOptions,
+        sinks: Tensor | None,
+        is_wanted: Callable[[range], bool] = bool,
+    ) -> None:
+        """Fills `out` for the spans whose tokens in the batch are wanted."""
+        _, heads, head_dim = queries.shape
         queries = upcast(queries).unflatten(1, (cache.shape[1], -1)) * options.scale
         stored = _split(cache, head_dim, options.value_dim)
         block_size = stored[0].data.shape[2]
         for tokens, seq_len, blocks in _spans(batch, block_size):
+            if not is_wanted(tokens):
+                continue
             window = options.window or seq_len
             seen = torch.arange(max(seq_len - len(tokens) - window + 1, 0), seq_len).to(
                 cache.device
             )
             at = blocks[seen // block_size], seen % block_size
             keys, values = (each.read(*at).to(queries.dtype) for each in stored)
-            for rows, is_hidden in _causal_masks(tokens, len(seen), heads, cache.device, window):
+            masks = _causal_masks(tokens, len(seen), heads, cache.device, window, batch.lookahead)
+            for rows, is_hidden in masks:
                 scores = torch.einsum("qhgd,khd->qhgk", queries[rows], keys)
                 if options.softcap:
                     scores = options.softcap * torch.tanh(scores / options.softcap)
@@ -90,7 +107,6 @@ class TorchBackend(AttentionBackend):
                     scores = torch.cat([scores, column], 3)
                 probs = scores.softmax(3)[..., : len(seen)]
                 out[rows] = torch.einsum("qhgk,khd->qhgd", probs, values).flatten(1, 2)
-        return out
 
     def write_latent_kv(
         self,
@@ -148,7 +164,12 @@ def _spans(batch: AttentionMetadata, block_size: int) -> Iterator[tuple[range, i
 
 
 def _causal_masks(
-    tokens: range, keys: int, heads: int, device: torch.device, window: int | None = None
+    tokens: range,
+    keys: int,
+    heads: int,
+    device: torch.device,
+    window: int | None = None,
+    lookahead: Tensor | None = None,
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yields a span's tokens in slices, each with a mask [tokens, keys] of what it must not see.
 
@@ -157,8 +178,9 @@ def _causal_masks(
     positions, step = torch.arange(keys, device=device), ceil_div(_MAX_SCORES, heads * keys)
     for first in range(0, len(tokens), step):
         distance = positions[-len(tokens) :][first : first + step, None] - positions
-        start = tokens[first]
-        yield slice(start, start + len(distance)), (distance < 0) | (distance >= (window or keys))
+        rows = slice(tokens[first], tokens[first] + len(distance))
+        ahead = 0 if lookahead is None else lookahead[rows, None]
+        yield rows, (distance < -ahead) | (distance >= (window or keys))
 
 
 class _Stored(NamedTuple):

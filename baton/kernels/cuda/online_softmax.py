@@ -30,6 +30,7 @@ class AttentionShape(NamedTuple):
     window: int  # or 0
     tanh_scale: float  # with a soft cap, the factor on a product of Q and K before tanh; or 0
     scale: float  # the factor on that product, or on its tanh; it includes log2(e), for exp2
+    looks_ahead: bool = False  # a query's `position` is then a pair: its own, and its last key's
 
     @property
     def largest_dim(self) -> int:
@@ -71,9 +72,13 @@ def mask_scores(
     score: tl.tensor, key: tl.tensor, position: tl.tensor, end: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Hides the keys that a query does not see, and those from `end` on."""
-    is_seen = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+    if S.looks_ahead:
+        own, last = position
+    else:
+        own, last = position, position
+    is_seen = key[None, :] <= tl.minimum(last, end - 1)[:, None]
     if S.window:
-        is_seen &= key[None, :] > (position - S.window)[:, None]
+        is_seen &= key[None, :] > (own - S.window)[:, None]
     return tl.where(is_seen, score, -1e30)
 
 

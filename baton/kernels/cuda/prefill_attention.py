@@ -44,6 +44,7 @@ def _select_kernel(
         return _prefill_attention, TileConfig(size, size, 4, 1, 128)
 
     fits_gluon = shape.dim == shape.value_dim and shape.dim in (64, 128, 256)
+    fits_gluon &= not shape.looks_ahead
     if fits_gluon and not shape.is_fp8 and shape.block % KEY_RUN.value == 0:
         from baton.kernels.cuda.prefill_hopper import prefill_attention_hopper
 
@@ -76,6 +77,7 @@ def _prefill_attention(
     S: tl.constexpr,
     T: tl.constexpr,
     SLOTS: tl.constexpr,
+    lookahead: tl.tensor = None,
 ) -> None:
     QUERIES: tl.constexpr = T.queries
     KEYS: tl.constexpr = T.keys
@@ -90,11 +92,20 @@ def _prefill_attention(
         table = block_tables + tl.load(rows + part.span).to(tl.int64) * table_width
         at, is_real = query_offsets(query_index, chunk, query_stride, S.dim, S)
         query = tl.load(queries + at[:, None] + d, is_real[:, None] & (d < S.dim), 0.0)
-        position = chunk.length - chunk.size + query_index // (S.heads // S.kv_heads)
+        token = query_index // (S.heads // S.kv_heads)
+        own = chunk.length - chunk.size + token
+        if S.looks_ahead:
+            last = own + tl.load(lookahead + chunk.start + token, is_real, 0)
+            position = own, last
+            # The part that ends with the tile's own keys takes the later ones too.
+            is_last = (part.begin < part.end) & (part.end > tl.max(tl.where(is_real, own, 0)))
+            end = tl.where(is_last, tl.max(tl.where(is_real, last, 0)) + 1, part.end)
+        else:
+            position, end = own, part.end
 
         acc, row_max, row_sum = start_softmax(QUERIES, S)
         # The keys at the window's start need a mask, the next ones none, and the last ones a mask.
-        bounds = part.begin, part.unmasked_begin, part.unmasked_end, part.end
+        bounds = part.begin, part.unmasked_begin, part.unmasked_end, end
         for phase in tl.static_range(0 if S.window else 1, 3):
             acc, row_max, row_sum = attend_to_keys(
                 query,
@@ -137,6 +148,8 @@ def prefill_attention(
 
     The kernels read the chunks' sizes on the device, so their grids are upper bounds.
     """
+    ahead = () if batch.lookahead is None else (batch.lookahead,)
+    shape = shape._replace(looks_ahead=True) if ahead else shape
     kernel, config = _select_kernel(queries.device, queries.dtype, shape)
     if batch.chunks is None:
         tokens, expected_chunks, may_split = len(queries), _TYPICAL_CHUNKS, True
@@ -161,6 +174,7 @@ def prefill_attention(
         batch.block_tables.shape[1],
         batch.rows,
         *work,
+        *ahead,
         num_warps=config.warps,
         num_stages=config.stages,
         launch_pdl=USE_PDL,

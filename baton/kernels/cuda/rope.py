@@ -180,6 +180,7 @@ def rotate_and_store(
     qk_norm: QKNorm | None,
 ) -> None:
     tokens, heads, dim = qkv.queries.shape
+    cos_sin, angle_rows = batch.rope_rows(cos_sin)
     kv_heads, value_dim = (0, dim) if qkv.values is None else qkv.values.shape[1:]
     query_weight, key_weight, eps, offset, norms_values = qk_norm or (None, None, 0.0, 0.0, False)
     largest_dim = 1 << (max(dim, value_dim) - 1).bit_length()
@@ -206,7 +207,7 @@ def rotate_and_store(
         *qkv,
         *(0 if each is None else each.stride(0) for each in qkv),
         cache,
-        batch.positions,
+        angle_rows,
         batch.slot_mapping,
         cos_sin,
         query_weight,

@@ -168,7 +168,6 @@ def _without_sampling_state(sequence: NewSequence) -> NewSequence:
         # These two outputs need collectives, so every rank has to compute them.
         params=SamplingParams(1, prompt_logprobs=params.prompt_logprobs, pooling=params.pooling),
         choices=(0,),
-        media=(),
     )
     return sequence._replace(request=cleared)
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.core.node import Limits
 from baton.core.request import Request
 from baton.core.settings import EngineSettings
 from baton.engine.step import Step, StepShape
@@ -25,6 +26,7 @@ class RunnerResources(NamedTuple):
     buffers: InputBuffers
     logits: Tensor  # [at least max spans, vocabulary]; free to use until the model has run
     settings: EngineSettings
+    limits: Limits
 
 
 class RunnerExtension(ABC):

@@ -28,6 +28,7 @@ class Proposer(RunnerExtension):
         self._buffers, self._logits = resources.buffers, resources.logits
         model, layers = resources.model, resources.kv_cache.layers
         self._kv_cache = model.kv_spec.bind(layers)
+        self._has_draft_model = model.draft_model is not None
         if model.draft_model:
             self._kv_cache = model.draft_model.kv_spec.bind(layers[model.kv_spec.layers :])
         self._graphs: CudaGraphs | None = None
@@ -66,7 +67,11 @@ class Proposer(RunnerExtension):
 
     def _draft_context(self, context: ForwardContext) -> ForwardContext:
         """Returns a step's context for a draft model, whose layers come after the model's."""
-        return replace(context, kv_cache=self._kv_cache)
+        context = replace(context, kv_cache=self._kv_cache, inner_features=())
+        if context.attn_metadata.rope:  # it has its own RoPE, and no M-RoPE
+            groups = [replace(each, rope=None) for each in context.group_metadata]
+            context = replace(context, group_metadata=groups)
+        return context
 
     def _run_pass(self, step: Step, token_ids: Tensor | None) -> Tensor:
         """Guesses what each of these spans of one token will sample."""
@@ -84,6 +89,8 @@ class Proposer(RunnerExtension):
         """Samples with the noise that the model will use, so similar logits give the same token."""
         token_ids, metadata = self._buffers.resolve(inputs), self._buffers.group_metadata(inputs)
         context = ForwardContext(metadata, self._kv_cache, on_kv_written, None)
+        if self._has_draft_model:
+            context = self._draft_context(context)
         # A drafter that computes NaN only drafts badly, since the model verifies every draft.
         return sample(self.predict(token_ids, context), inputs.sampling_metadata()).clamp_(min=0)
 

@@ -118,7 +118,7 @@ class ClusterHarness(Generic[NodeT]):
                 case events.PrepareSequence(sequence):
                     self._post((name, "prepared"), events.SequencePrepared(sequence))
                 case events.PreprocessMedia(item, data):
-                    tiles = (data,) * len(item.tile_starts)
+                    tiles = tuple(data.ljust(tile.size_bytes) for tile in item.tiles)
                     self._post((name, "prepared"), events.PreprocessDone(item.digest, tiles))
                 case events.Dial(incarnation):
                     self._connect(name, incarnation)

@@ -1,40 +1,46 @@
 """Turns a request's images and videos into placeholder tokens in its prompt."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from hashlib import sha256
 
 from baton.checkpoint.tokenizer import Tokenizer
 from baton.core.errors import ContextLengthError, ContextOverflow, MediaError, RequestError
-from baton.core.request import MediaItem
+from baton.core.request import MAX_TILE_TIME, MediaItem, Tile
 from baton.core.settings import RouterSettings
 from baton.multimodal import images, videos
-from baton.multimodal.idefics3 import Idefics3Processor
+from baton.multimodal.processor import MultiModalProcessor
 from baton.sandbox.fork_server import set_current_field
+from router.inputs.conversation import Conversation
 from router.inputs.media.links import MediaLink, check_size, decode_data_url
 
 
 @dataclass(frozen=True)
 class ResolvedMedia:
-    """One image or video: its file, its digest, and the tokens that stand for it."""
+    """One image or video: its file, and the text and the tokens that stand for it."""
 
     data: bytes = field(repr=False)
-    digest: bytes
+    item: MediaItem  # as if `token_ids` began the prompt, and were all of its tokens
+    text: str  # for the prompt. Its one placeholder stands for `token_ids`
     token_ids: list[int]
-    tile_starts: list[int]  # offsets into `token_ids`
-    frames: tuple[int, ...]  # the sampled frames of a video
+    margins: tuple[int, int]  # the tokens of `text` before and after that placeholder
 
-    def item_at(self, start: int) -> MediaItem:
-        tile_starts = tuple(start + offset for offset in self.tile_starts)
-        return MediaItem(self.digest, start, start + len(self.token_ids), tile_starts, self.frames)
+    @property
+    def digest(self) -> bytes:
+        return self.item.digest
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) + sum(self.margins)
 
 
 class MediaResolver:
     """Measures each image or video, works out its tokens, and inserts them into the prompt."""
 
     def __init__(
-        self, processor: Idefics3Processor | None, tokenizer: Tokenizer, settings: RouterSettings
+        self, processor: MultiModalProcessor | None, tokenizer: Tokenizer, settings: RouterSettings
     ) -> None:
         self._processor = processor
         self._tokenizer = tokenizer
@@ -49,6 +55,17 @@ class MediaResolver:
         with link.named_in_errors():
             if not self._processor:
                 raise MediaError("this model reads only text")
+
+    def for_template(self, chat: Conversation) -> Conversation:
+        """Returns the conversation with its videos as images, if the template knows no videos."""
+        if not self._processor or self._processor.template_knows_video:
+            return chat
+
+        def as_image(part: str | MediaLink) -> str | MediaLink:
+            return part if isinstance(part, str) else part._replace(is_video=False)
+
+        messages = [each._replace(parts=[*map(as_image, each.parts)]) for each in chat.messages]
+        return replace(chat, messages=messages)
 
     def resolve(
         self,
@@ -68,7 +85,7 @@ class MediaResolver:
                 data = decode_data_url(link.url) if link.is_data_url else next(files)
                 check_size(size_bytes := size_bytes + len(data), self._settings.max_media_bytes)
                 resolved.append(self._read(self._processor, link, data, salt))
-            if (tokens := tokens + len(resolved[-1].token_ids)) >= max_model_len:
+            if (tokens := tokens + resolved[-1].num_tokens) >= max_model_len:
                 raise ContextLengthError(
                     f"{link.field}: with it, pictures take {tokens:,} tokens; "
                     f"--max-model-len is {max_model_len:,}",
@@ -77,46 +94,91 @@ class MediaResolver:
                 )
         return resolved
 
+    def replace_markers(self, prompt: str, media: Sequence[ResolvedMedia], field: str) -> str:
+        """Replaces each marker that the chat template wrote with its image's or video's text."""
+        if not (media and self._processor):
+            return prompt
+        markers = {*self._processor.image_markers, *self._processor.video_markers}
+        pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        first, *others = re.split(pattern, prompt)
+        _check_count(len(others), media, " or ".join(sorted(markers)), field)
+        return first + "".join(each.text + text for each, text in zip(media, others, strict=True))
+
     def insert(
         self, token_ids: Sequence[int], media: Sequence[ResolvedMedia], field: str
     ) -> tuple[list[int], tuple[MediaItem, ...]]:
-        """Replaces each placeholder that the chat template wrote with the media's tokens."""
+        """Replaces each placeholder that `replace_markers` wrote with the media's tokens."""
         if not (media and self._processor):
             return list(token_ids), ()
-        placeholder = self._processor.placeholder_id
-        positions = [index for index, token_id in enumerate(token_ids) if token_id == placeholder]
-        if len(positions) != len(media):
-            name = self._tokenizer.backend.id_to_token(placeholder)
-            raise RequestError(
-                f"the prompt has {len(positions)} of the token {name} for {len(media)} "
-                "images and videos; leave that out of the text",
-                param=field,
-            )
-        prompt, items, done = list[int](), list[MediaItem](), 0
-        for position, each in zip(positions, media, strict=True):
-            prompt += token_ids[done:position]
-            items.append(each.item_at(len(prompt)))
+        names = {self._processor.image_token, self._processor.video_token or ""} - {""}
+        placeholders = set(map(self._tokenizer.backend.token_to_id, names))
+        positions = [index for index, token_id in enumerate(token_ids) if token_id in placeholders]
+        _check_count(len(positions), media, " or ".join(sorted(names)), field)
+
+        prompt, items = list(token_ids[: positions[0]]), list[MediaItem]()
+        ends = [*positions[1:], len(token_ids)]
+        for position, end, each in zip(positions, ends, media, strict=True):
+            # A margin may have shrunk, where its text and the prompt's became one token.
+            first, (before, after) = len(prompt), each.margins
+            start = max(first - before, items[-1].end if items else 0)
             prompt += each.token_ids
-            done = position + 1
-        return [*prompt, *token_ids[done:]], tuple(items)
+            stop = len(prompt) + min(after, end - position - 1)
+            tiles = tuple(replace(tile, start=first + tile.start) for tile in each.item.tiles)
+            items.append(replace(each.item, start=start, end=stop, tiles=tiles))
+            prompt += token_ids[position + 1 : end]
+        if items[-1].tiles[-1].end == len(prompt):
+            raise RequestError(
+                "the chat template ends the prompt inside an image; add text after it", param=field
+            )
+        return prompt, tuple(items)
 
     def _read(
-        self, processor: Idefics3Processor, link: MediaLink, data: bytes, salt: str
+        self, processor: MultiModalProcessor, link: MediaLink, data: bytes, salt: str
     ) -> ResolvedMedia:
-        max_pixels, frames = self._settings.max_pixels, tuple[int, ...]()
+        max_pixels, times_s = self._settings.max_pixels, tuple[float, ...]()
         if link.is_video:
-            clip = videos.sample_frames(data, self._settings.max_video_frames, max_pixels)
-            text, frames = processor.video_prompt(clip), clip.frames
+            video = videos.measure(data, max_pixels)
+            layout = processor.video_layout(video, self._settings.max_video_frames)
+            times_s = tuple(video.times_s[frame] for frame in layout.frames)
+            if any(tile.time > MAX_TILE_TIME for tile in layout.tiles):
+                raise MediaError(f"it lasts {video.duration_s:,.0f} s, too long for its positions")
         else:
-            text = processor.image_prompt(*images.measure(data, max_pixels), link.high_detail)
-        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
-        positions = [
-            index
-            for index, token_id in enumerate(token_ids)
-            if token_id == processor.placeholder_id
-        ]
-        tile_starts = positions[:: processor.tile_tokens]
+            layout = processor.image_layout(*images.measure(data, max_pixels), link.high_detail)
+        name = processor.video_token if link.is_video else processor.image_token
+        assert name
+
+        before, body, after = "", layout.text, ""
+        if processor.joins_prompt_text:
+            start, end = body.index(name), body.rindex(name) + len(name)
+            before, body, after = body[:start], body[start:end], body[end:]
+        token_ids, tiles, placeholder = list[int](), list[Tile](), self._placeholder_id(name)
+        for token_id in self._encode(body):
+            if token_id == placeholder:
+                tiles.append(replace(layout.tiles[len(tiles)], start=len(token_ids)))
+            token_ids += [token_id] * (tiles[-1].num_tokens if token_id == placeholder else 1)
         # The digest includes the salt, so that the nodes' media caches keep tenants apart.
-        recipe = json.dumps([salt, len(tile_starts), frames]).encode()
+        recipe = json.dumps([salt, [*map(astuple, tiles)], layout.frames, times_s]).encode()
         digest = sha256(sha256(data).digest() + recipe).digest()
-        return ResolvedMedia(data, digest, token_ids, tile_starts, frames)
+        item = MediaItem(digest, 0, len(token_ids), tuple(tiles), layout.frames, times_s)
+        margins = len(self._encode(before)), len(self._encode(after))
+        return ResolvedMedia(data, item, before + name + after, token_ids, margins)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _placeholder_id(self, name: str) -> int:
+        token_id: int | None = self._tokenizer.backend.token_to_id(name)
+        if token_id is None:
+            raise MediaError(f"the model's tokenizer lacks the placeholder {name}")
+        return token_id
+
+
+def _check_count(found: int, media: Sequence[ResolvedMedia], name: str, field: str) -> None:
+    if found != len(media):
+        is_extra = found > len(media)
+        remedy = "leave that out of the text" if is_extra else "the chat template must write each"
+        raise RequestError(
+            f"the prompt has {found} of the token {name} for {len(media)} images and videos; "
+            + remedy,
+            param=field,
+        )
