@@ -119,7 +119,7 @@ class GrantManager:
     ) -> Iterator[Action]:
         """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
         assert self._pool
-        writer, blocks = self._writers[incarnation], allocation.blocks_to_fill
+        writer, blocks = self._writers[incarnation], self._kv_cache.blocks_to_fill(allocation)
         yield from self._connect(writer)
         can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
         writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)

@@ -60,6 +60,7 @@ class PrefillJob:
     # For each cache group:
     next_blocks: list[int]  # the index in the sequence of the first block that is still to be sent
     next_targets: list[int]  # the index of that block's target in `grant.blocks`
+    unsent_blocks: list[int]  # it cannot commit until all are 0
     block_bytes: list[int]  # that it uses of a block in the decode node's pool, over all its ranks
     machine: StateMachine[GrantState, Trigger] = field(
         default_factory=lambda: StateMachine(GRANT_TRANSITIONS, GrantState.QUEUED)

@@ -93,6 +93,7 @@ class PrefillRole(Role):
                 grants += [job.grant.id.number] * len(blocks)
                 job.next_blocks[group] += len(blocks)
                 job.next_targets[group] += len(blocks)
+                job.unsent_blocks[group] -= len(blocks)
         for job in filled:
             job.transfers_in_flight += 1
         number = next(self._transfer_numbers)
@@ -114,7 +115,8 @@ class PrefillRole(Role):
             sequence = Sequence(grant.request, prefill_only=True)
             counts = self._kv_cache.size_from(grant.first_blocks, grant.request).blocks
             targets, block_bytes = [0, *accumulate(counts[:-1])], self._peers.block_bytes(peer)
-            job = PrefillJob(grant, peer, sequence, list(grant.first_blocks), targets, block_bytes)
+            firsts = list(grant.first_blocks)
+            job = PrefillJob(grant, peer, sequence, firsts, targets, list(counts), block_bytes)
             self._jobs[grant.id] = self._queued[grant.id] = job
             self._queued_tokens += len(grant.request.token_ids)
 
@@ -126,6 +128,8 @@ class PrefillRole(Role):
                         yield Send(job.peer, GrantPromptOutput(job.grant.id, output))
                     case SequenceFailed():
                         yield from self._stop(job, outcome.reason, outcome.cause)
+                    case FirstTokens() if any(job.unsent_blocks):
+                        yield from self._stop(job, _describe_unsent(job))
                     case FirstTokens(_, tokens):
                         job.first_tokens = tokens
                         self._fire(job, Trigger.FIRST_TOKENS)
@@ -202,3 +206,8 @@ class PrefillRole(Role):
         computed_ms, sent_ms = zip(*last.layers, strict=True) if last.layers else ((), ())
         report = TransferReport(last.transport, sent.tokens, sent_bytes, computed_ms, sent_ms)
         return Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)
+
+
+def _describe_unsent(job: PrefillJob) -> str:
+    groups = [group for group, count in enumerate(job.unsent_blocks) if count]
+    return f"the prompt was computed, but cache groups {groups} were not sent in full"

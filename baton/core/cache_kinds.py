@@ -7,6 +7,9 @@ They have no state, so a node and a router get the same answers from them.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+# Saving a recurrent state where prompts part costs a step, so a hit must gain this many blocks.
+MIN_PARTING_BLOCKS = 2
+
 
 class KindManager(ABC):
     """Says which of a sequence's blocks the layers of one kind need. Equal kinds compare equal."""
@@ -30,6 +33,11 @@ class KindManager(ABC):
     def num_held(self, end: int) -> int:
         """Returns the blocks that a sequence holds while it generates, at block `end`."""
         return end - self.first_needed(end)
+
+    @property
+    def fork_blocks(self) -> int:
+        """The blocks that each choice needs for itself, when a prompt is forked."""
+        return 1
 
 
 @dataclass(frozen=True)
@@ -83,4 +91,8 @@ class StateManager(KindManager):
         return range(self.table_length)
 
     def num_held(self, end: int) -> int:
+        return self.fork_blocks
+
+    @property
+    def fork_blocks(self) -> int:
         return self.state_blocks + self.log_blocks

@@ -25,6 +25,8 @@ SCALE_BYTES = 2  # of the scale that each key and each value has in fp8
 _ALIGNMENT_BYTES = 16
 # Besides a block's tokens, a recurrent layer's log has room for those that may be computed again.
 _UNSETTLED_TOKENS = 16
+# A chat's next turn may differ in this many last tokens of a prompt, which open the answer.
+_REWRITTEN_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,8 +134,12 @@ class KVLayout:
 
     @cached_property
     def reported_groups(self) -> list[int]:
-        """The groups whose cached blocks routers hear of. Each stands for all of its kind."""
-        return [self.groups.index(kind) for kind in dict.fromkeys(self.groups)]
+        """The groups whose cached blocks routers hear of. Each stands for all of its kind.
+
+        The last group stands for all recurrent layers.
+        """
+        reported = [self.groups.index(kind) for kind in dict.fromkeys(self.token_groups)]
+        return [*reported, len(self.groups) - 1] if self.state_groups else reported
 
     def _manager(self, layer: LayerSpec) -> KindManager:
         if isinstance(layer, CacheSpec):
@@ -147,6 +153,15 @@ class KVLayout:
     def log_tokens(self) -> int:
         """The size of a recurrent layer's log, in which position p has slot p % log_tokens."""
         return self.block_size + _UNSETTLED_TOKENS
+
+    @cached_property
+    def sequence_state_blocks(self) -> int:
+        """The blocks of one sequence's state and log, over all groups."""
+        return sum(kind.state_blocks + kind.log_blocks for kind in self.state_groups)
+
+    def prompt_state_index(self, num_tokens: int) -> int:
+        """Returns the block at whose start a prompt's last state stands."""
+        return max(num_tokens - _REWRITTEN_TOKENS, 0) // self.block_size
 
     def log_rows(self, layer: StateSpec) -> int:
         """Returns the rows of one head's log."""

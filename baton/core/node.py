@@ -227,4 +227,7 @@ def blocks_to_reserve(
     index = (len(request.token_ids) - 1) // layout.block_size if remote_prefill else 0
     end, chunk_blocks = reserved_length(request, layout), layout.chunk_blocks(chunk_tokens)
     forks = len(request.choices) if request.choices[1:] else 0
-    return sum(len(kind.to_reserve(index, end, chunk_blocks)) + forks for kind in layout.groups)
+    return sum(
+        len(kind.to_reserve(index, end, chunk_blocks)) + forks * kind.fork_blocks
+        for kind in layout.groups
+    )

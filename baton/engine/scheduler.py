@@ -121,7 +121,7 @@ class Scheduler:
         sequence.released = True
         if sequence in self.running:
             del self.running[sequence]
-            self.kv_cache.cache_full_blocks(sequence)
+            self.kv_cache.cache_last_blocks(sequence)
         else:
             self.preempted.remove(sequence)
         self.encoder_cache.drop_tiles(sequence)
@@ -150,7 +150,9 @@ class Scheduler:
             size = 1
             if wanted > 1:
                 wanted = self._skip_cached_tokens(sequence)
-                start, max_size = sequence.num_computed_tokens, min(wanted, budget)
+                if not (max_size := self.kv_cache.max_chunk(sequence, min(wanted, budget))):
+                    continue
+                start = sequence.num_computed_tokens
                 size = self._chunk_policy.chunk_size(start, max_size, scheduled, self.running)
                 size = self.encoder_cache.fit_chunk(sequence, size, max_size, bool(scheduled))
                 if not size:
@@ -167,7 +169,7 @@ class Scheduler:
         oldest, sequences = self._in_flight.popleft()
         assert step is oldest, "steps finish in the order they were scheduled"
         self._chunk_policy.observe(step, timing)
-        self.kv_cache.finish_copies(step.copies)
+        self.kv_cache.finish_step(step.copies)
 
         if self._void:
             result = result.without({i for i, each in enumerate(sequences) if each in self._void})
@@ -304,10 +306,22 @@ class Scheduler:
         if start < (prompt_len := sequence.request.prompt_len):
             sequence.computed_prompt_tokens += min(end, prompt_len) - start
             self.encoder_cache.schedule_span(sequence, start, end)
-        new_blocks = self.kv_cache.schedule_span(sequence, start)
+        new_blocks, state_from, state_to = self.kv_cache.schedule_span(sequence, start)
         row, token_ids = sequence.rows[0], sequence.token_ids[start:end].tolist()
         continues_row = start > sequence.resumed_at
-        return Span(row, start, size, token_ids, new_blocks, samples, continues_row)
+        return Span(
+            row,
+            start,
+            size,
+            token_ids,
+            new_blocks,
+            samples,
+            continues_row,
+            (),
+            0,
+            state_from,
+            state_to,
+        )
 
     def _build_step(self, scheduled: ScheduledSpans) -> Step:
         scheduled.sort(key=lambda pair: min(pair[1].size, SHORT_SPAN + 1))

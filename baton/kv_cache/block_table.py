@@ -25,16 +25,42 @@ class GroupTable:
 
 
 @dataclass(slots=True)
+class StateTable:
+    """The blocks that one sequence holds for recurrent layers. Each list has the groups in turn."""
+
+    own: list[int]  # a state that only it writes. Empty if it will write none
+    log: list[int]
+    index: int = 0  # after the scheduled steps, its state stands at the start of this block
+    shared: list[int] = field(default_factory=list)  # that state, unless it is `own`
+    parting: int = 0  # the index at which it parts from an earlier prompt, or 0
+    saved_hashes: list[bytes] = field(default_factory=list)  # of the states that it has cached
+    forks: list["StateTable"] = field(default_factory=list)  # one for each choice, until the fork
+    log_source: list[int] = field(default_factory=list)  # after a fork, until its first step
+    is_synced: bool = False  # the model runner has these blocks in its tables
+
+    @property
+    def current(self) -> list[int]:
+        """The state at `index`."""
+        return self.shared or self.own
+
+    @property
+    def held_blocks(self) -> list[int]:
+        of_forks = (block for fork in self.forks for block in fork.held_blocks)
+        return [*self.shared, *self.own, *self.log, *self.log_source, *of_forks]
+
+
+@dataclass(slots=True)
 class BlockTable:
     """The blocks that one sequence holds. Only `baton.kv_cache` changes it."""
 
-    groups: Sequence[GroupTable] = ()
+    groups: Sequence[GroupTable] = ()  # those of attention layers
     num_hashed_blocks: int = 0  # leading blocks that the prefix cache has been told of
     hashes: BlockHashes | None = None
     # These sum the groups up, so that most steps need not look at them.
     length: int = 0  # of the shortest group
     is_synced: bool = False  # the model runner has been told of every block
     num_passed_blocks: int = 0  # leading blocks that no step will write to again
+    state: StateTable | None = None
 
 
 class NewBlocks(NamedTuple):
@@ -45,14 +71,22 @@ class NewBlocks(NamedTuple):
     blocks: list[int]
 
 
-def held_blocks(groups: Sequence[GroupTable]) -> list[int]:
+class SpanBlocks(NamedTuple):
+    """What the model runner must know of a span's blocks. `Span` explains the fields."""
+
+    new_blocks: tuple[NewBlocks, ...] = ()
+    state_from: int = 0
+    state_to: int = 0
+
+
+def held_blocks(groups: Sequence[GroupTable], state: StateTable | None) -> list[int]:
     """Lists all the blocks of these tables, in order of position."""
     blocks = by_position([each.blocks for each in groups])
     for each in groups:
         blocks += each.fork_blocks
         if each.cow_source is not None:
             blocks.append(each.cow_source)
-    return blocks
+    return blocks + state.held_blocks if state else blocks
 
 
 def by_position(groups: Sequence[list[int]]) -> list[int]:
@@ -67,6 +101,7 @@ class CacheableSequence(Protocol):
     request: Request
     token_ids: PackedIds
     block_table: BlockTable
+    max_len: int
     num_computed_tokens: int
     unverified_drafts: tuple[int, ...]
     num_forks: int

@@ -1,9 +1,10 @@
 """Gives sequences their KV blocks. Nothing outside this package changes a block table."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Reversible, Sequence
+from collections.abc import Collection, Container, Iterable, Reversible, Sequence
 from copy import copy
 from itertools import chain, islice
+from operator import contains
 from typing import NamedTuple, TypeVar
 
 from baton.core.engine_stats import EngineStats
@@ -18,14 +19,18 @@ from baton.kv_cache.block_table import (
     CacheableSequence,
     GroupTable,
     NewBlocks,
+    SpanBlocks,
+    StateTable,
     by_position,
     held_blocks,
 )
-from baton.kv_cache.prefix_cache import PrefixCache
+from baton.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from baton.kv_cache.states import StateKeeper
 from baton.kv_cache.tiers.base import KVTier, Swap
 
 BlockCopies = tuple[tuple[int, int], ...]  # (source, target)
 SequenceT = TypeVar("SequenceT", bound=CacheableSequence)
+_NO_CHANGE = SpanBlocks()
 
 
 class Allocation(NamedTuple):
@@ -34,12 +39,7 @@ class Allocation(NamedTuple):
     groups: tuple[GroupTable, ...]
     first_blocks: tuple[int, ...]  # of each group: the first that the prefix cache did not supply
     num_token_blocks: int  # leading blocks that its present tokens take; the rest are for growth
-
-    @property
-    def blocks_to_fill(self) -> tuple[int, ...]:
-        """The blocks of each group in turn that the tokens need, and that have no KV yet."""
-        pairs, end = zip(self.groups, self.first_blocks, strict=True), self.num_token_blocks
-        return tuple(chain.from_iterable(own.blocks[first:end] for own, first in pairs))
+    state: StateTable | None
 
 
 class KVSize(NamedTuple):
@@ -53,6 +53,7 @@ class KVCacheManager:
     """Allocates, shares and frees the blocks of sequences, and moves them to and from the tiers.
 
     All cache groups draw on one pool. Each group's `KindManager` says which blocks it needs.
+    The groups of recurrent layers come last, and a `StateKeeper` has their blocks.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class KVCacheManager:
         self._tiers = tiers
         self._prefix_cache = PrefixCache(fingerprint, pool, tiers, enable_prefix_caching)
         self._layout = fingerprint.layout
-        self._kinds = fingerprint.layout.groups
+        self._kinds = fingerprint.layout.token_groups
+        self._has_windows = not all(kind.keeps_all_blocks for kind in self._kinds)
+        self._states = StateKeeper(self._layout, pool, self._prefix_cache, self._allocate)
         self._block_size = fingerprint.layout.block_size
         self._copies: list[tuple[int, int]] = []  # for the next step
         self._next_step_awaits_swap = False
@@ -91,14 +94,15 @@ class KVCacheManager:
         return self._allocate_with_prefix(sequence, length, chunk_tokens)
 
     def cancel(self, allocation: Allocation) -> None:
-        self.pool.release(held_blocks(allocation.groups))
+        self.pool.release(held_blocks(allocation.groups, allocation.state))
 
     def assign(self, sequence: CacheableSequence, allocation: Allocation) -> int:
         """Puts the blocks in the sequence's table. Returns the tokens whose KV was cached."""
-        num_cached_blocks, groups = min(allocation.first_blocks), allocation.groups
+        groups = allocation.groups
+        num_cached_blocks = min(allocation.first_blocks[: len(groups)])
         length = min(len(own.blocks) for own in groups)
         sequence.block_table = BlockTable(
-            groups, num_cached_blocks, sequence.block_table.hashes, length
+            groups, num_cached_blocks, sequence.block_table.hashes, length, state=allocation.state
         )
         return num_cached_blocks * self._block_size
 
@@ -119,6 +123,20 @@ class KVCacheManager:
         """Whether the sequence's present blocks have room for `num_tokens`."""
         return num_tokens <= sequence.block_table.length * self._block_size
 
+    def max_chunk(self, sequence: CacheableSequence, size: int) -> int:
+        """Returns how many of its next `size` tokens the sequence should compute in the next step.
+
+        0 means that it will have a prefix hit after that step.
+        """
+        state = sequence.block_table.state
+        return self._states.max_chunk(sequence, state, size) if state else size
+
+    def max_draft_length(self, sequence: CacheableSequence) -> int:
+        """Returns the length that drafts may bring the sequence to, until more tokens are known."""
+        if sequence.block_table.state:
+            return min(self._states.max_length(sequence), sequence.max_len)
+        return sequence.max_len
+
     def share_cached_blocks(self, sequence: CacheableSequence) -> int:
         """Replaces the sequence's next blocks with those that others have filled since it started.
 
@@ -127,10 +145,14 @@ class KVCacheManager:
         start, offset = divmod(sequence.num_computed_tokens, self._block_size)
         if offset:
             return 0
-        end = self._prefix_cache.match(sequence, start, use_tiers=False).num_blocks
+        match = self._prefix_cache.match(sequence, start, use_tiers=False)
+        table, pool, end = sequence.block_table, self.pool, match.num_blocks
+        if table.state:
+            self._states.note_parting(table.state, match)
         if end == start:
             return 0
-        table, pool = sequence.block_table, self.pool
+        if table.state:
+            self._states.skip_to(sequence, table.state, end)
         num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
         for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
             first = max(kind.first_needed(end), start)
@@ -151,19 +173,26 @@ class KVCacheManager:
 
         The sequence must not have had a step yet.
         """
-        pool = self.pool
-        for group, (own, first) in enumerate(
-            zip(sequence.block_table.groups, first_blocks, strict=True)
-        ):
+        table, pool = sequence.block_table, self.pool
+        for group, (own, first) in enumerate(zip(table.groups, first_blocks, strict=False)):
             keys = self._prefix_cache.run_on_device(sequence, group, first)
             for index, key in enumerate(keys, first):
                 pool.hold([block := pool.by_hash[key]])
                 pool.release([own.blocks[index]])
                 own.blocks[index] = block
+        if table.state:
+            self._states.save_received(sequence, table.state)
 
     def cache_full_blocks(self, sequence: CacheableSequence) -> None:
         """Offers the sequence's full blocks to the prefix cache."""
         self._prefix_cache.cache_full_blocks(sequence)
+
+    def cache_last_blocks(self, sequence: CacheableSequence, is_preempted: bool = False) -> None:
+        """Offers the prefix cache all that it can use of a sequence that gets no further step."""
+        cache, state = self._prefix_cache, sequence.block_table.state
+        cache.cache_full_blocks(sequence, is_preempted)
+        if state and cache.keeps(sequence, is_preempted):
+            self._states.save_last(sequence, state)
 
     def fork(self, prompt: CacheableSequence, choices: Sequence[CacheableSequence]) -> None:
         """Gives each choice the prompt's full blocks, shared, and a last block of its own.
@@ -183,12 +212,14 @@ class KVCacheManager:
                 for own in parent.groups
             ]
             choice.block_table = BlockTable(groups, 0, copy(parent.hashes), num_full + 1)
+            if parent.state:
+                choice.block_table.state = self._states.fork(parent.state)
         for own in parent.groups:
             own.fork_blocks = []
 
     def preempt(self, sequence: CacheableSequence) -> None:
         """Frees the sequence's blocks, and leaves the full ones cached for its return."""
-        self._prefix_cache.cache_full_blocks(sequence, is_preempted=True)
+        self.cache_last_blocks(sequence, is_preempted=True)
         self.free(sequence)
 
     def resume(self, sequence: CacheableSequence, chunk_tokens: int) -> int | None:
@@ -207,21 +238,24 @@ class KVCacheManager:
         """
         table, pool = sequence.block_table, self.pool
         blocks = by_position([own.blocks for own in table.groups])
+        passed: list[bytes] = []  # what it has left behind may still be cached
+        for group, own in enumerate(table.groups):
+            indices = range(min(own.first, table.num_hashed_blocks))
+            passed += self._prefix_cache.keys(sequence, group, indices)
+        if state := table.state:
+            blocks += state.shared + state.own
+            passed += chain.from_iterable(map(self._prefix_cache.keys_of_state, state.saved_hashes))
         was_discarded = not pool.discarded.isdisjoint(blocks)
         keys = pool.discard(blocks)
-        for group, own in enumerate(table.groups):  # what a window has passed may still be cached
-            indices = range(min(own.first, table.num_hashed_blocks))
-            passed = self._prefix_cache.keys(sequence, group, indices)
-            pool.discard([pool.by_hash[key] for key in passed if key in pool.by_hash])
-            keys += passed
+        pool.discard({pool.by_hash[key] for key in passed if key in pool.by_hash})
         for tier in self._tiers:
-            tier.discard(keys)
+            tier.discard(keys + passed)
         return was_discarded
 
     def free(self, sequence: CacheableSequence) -> None:
         """Releases all of the sequence's blocks. No step in flight may use them."""
         table = sequence.block_table
-        self.pool.release(held_blocks(table.groups))
+        self.pool.release(held_blocks(table.groups, table.state))
         sequence.block_table = BlockTable(hashes=table.hashes)
 
     def free_passed_blocks(self, progress: Iterable[tuple[SequenceT, int]]) -> list[SequenceT]:
@@ -232,7 +266,7 @@ class KVCacheManager:
         sequences that have entered a new block.
         """
         moved = []
-        for sequence, position in () if self._layout.keeps_all_blocks else progress:
+        for sequence, position in progress if self._has_windows else ():
             table, index = sequence.block_table, position // self._block_size
             if index <= table.num_passed_blocks:
                 continue
@@ -250,15 +284,14 @@ class KVCacheManager:
 
     # For the scheduler: steps.
 
-    def schedule_span(self, sequence: CacheableSequence, start: int) -> tuple[NewBlocks, ...]:
-        """Notes that the next step computes the sequence from `start` to `num_computed_tokens`.
-
-        Returns the updates to the runner's block tables.
-        """
-        table = sequence.block_table
+    def schedule_span(self, sequence: CacheableSequence, start: int) -> SpanBlocks:
+        """Notes that the next step computes the sequence from `start` to `num_computed_tokens`."""
+        table, span = sequence.block_table, _NO_CHANGE
         self._prefix_cache.cache_full_blocks(sequence)
+        if table.state:
+            span = self._states.schedule_span(sequence, table.state, self._copies)
         if table.is_synced:  # as in most decode steps
-            return ()
+            return span
         index, updates = start // self._block_size, []
         for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
             if own.cow_source is not None:  # the step takes over the hold on the source
@@ -269,49 +302,59 @@ class KVCacheManager:
                 updates.append(NewBlocks(group, first, blocks))
             own.num_synced_blocks = len(own.blocks)
         table.is_synced = True
-        return tuple(updates)
+        return SpanBlocks((*updates, *span.new_blocks), span.state_from, span.state_to)
 
     def take_step_work(self) -> tuple[BlockCopies, bool]:
         """Returns the copies that the next step makes, and whether it must wait for a swap."""
         work = tuple(self._copies), self._next_step_awaits_swap
+        self._states.close_step()
         self._copies.clear()
         self._next_step_awaits_swap = False
         return work
 
-    def finish_copies(self, copies: BlockCopies) -> None:
+    def finish_step(self, copies: BlockCopies) -> None:
+        """Releases the blocks that only the oldest step in flight still needed."""
+        self._states.finish_step()
         self.pool.release([source for source, _ in copies])
 
     # For the roles: the hand-off.
 
+    def blocks_to_fill(self, allocation: Allocation) -> tuple[int, ...]:
+        """Returns the blocks of each group in turn that the tokens need, and that lack KV."""
+        groups, first_blocks, end, state = allocation
+        return tuple(chain.from_iterable(self._blocks_between(groups, state, first_blocks, end)))
+
     def size_from(self, first_blocks: Sequence[int], request: Request) -> KVSize:
         """Returns the size of the KV of the request's tokens, from each group's first block on."""
         num_tokens = len(request.token_ids)
-        blocks = tuple(self._layout.blocks_for(num_tokens) - first for first in first_blocks)
-        return KVSize(blocks, num_tokens - min(first_blocks) * self._block_size)
+        ends = [self._layout.blocks_for(num_tokens)] * len(self._kinds)
+        ends += [kind.state_blocks + kind.log_blocks for kind in self._layout.state_groups]
+        blocks = tuple(end - first for end, first in zip(ends, first_blocks, strict=True))
+        return KVSize(blocks, num_tokens - min(first_blocks[: len(self._kinds)]) * self._block_size)
 
     def can_send_from(self, first_blocks: Sequence[int], request: Request) -> bool:
         """Whether a prefill node will have each group's blocks from there to the last token's."""
         last = (len(request.token_ids) - 1) // self._block_size
-        return len(first_blocks) == len(self._kinds) and all(
-            kind.first_needed(last) <= first <= last
-            for kind, first in zip(self._kinds, first_blocks, strict=True)
-        )
+        allowed: list[Container[int]] = [
+            *(range(kind.first_needed(last), last + 1) for kind in self._kinds),
+            *((0, kind.state_blocks) for kind in self._layout.state_groups),
+        ]
+        return len(first_blocks) == len(allowed) and all(map(contains, allowed, first_blocks))
 
     def hold_filled_blocks(
         self, sequence: CacheableSequence, first_blocks: Sequence[int]
     ) -> list[list[int]]:
         """Holds and returns each group's blocks, from its first on, that scheduled steps complete.
 
-        A partly filled block counts only at the prompt's end. The hold outlasts the sequence, until
-        `release_blocks`.
+        A partly filled block, or a recurrent state, counts only at the prompt's end. The hold
+        outlasts the sequence, until `release_blocks`.
         """
-        num_tokens = sequence.num_computed_tokens
+        table, num_tokens = sequence.block_table, sequence.num_computed_tokens
         if num_tokens == len(sequence.request.token_ids):
-            end = self._layout.blocks_for(num_tokens)
+            end, state = self._layout.blocks_for(num_tokens), table.state
         else:
-            end = num_tokens // self._block_size
-        groups = sequence.block_table.groups  # none while it is preempted
-        filled = [own.blocks[first:end] for own, first in zip(groups, first_blocks, strict=False)]
+            end, state = num_tokens // self._block_size, None
+        filled = self._blocks_between(table.groups, state, first_blocks, end)
         self.pool.hold(chain.from_iterable(filled))
         return filled
 
@@ -374,18 +417,33 @@ class KVCacheManager:
         for tier in self._tiers:
             tier.add_stats(stats)
 
+    def _blocks_between(
+        self,
+        groups: Sequence[GroupTable],
+        state: StateTable | None,
+        first_blocks: Sequence[int],
+        end: int,
+    ) -> list[list[int]]:
+        """Returns each group's blocks from its first on. A group that has no table has none."""
+        blocks = [own.blocks[first:end] for own, first in zip(groups, first_blocks, strict=False)]
+        if state:
+            blocks += self._states.hand_off_blocks(state, first_blocks[len(groups) :])
+        return blocks + [[] for _ in first_blocks[len(blocks) :]]
+
     def _allocate_with_prefix(
         self, sequence: CacheableSequence, length: int, chunk_tokens: int
     ) -> Allocation | None:
         """Holds the blocks for tables of `length`, or none. A prefix hit supplies the first."""
         pool, cache = self.pool, self._prefix_cache
-        end, tier = cache.match(sequence, 0, use_tiers=True)
+        match = cache.match(sequence, 0, use_tiers=True)
+        end, tier = match.num_blocks, match.tier
         ranges = self._ranges_to_reserve(end, length, chunk_tokens)
         keys = [cache.keys(sequence, i, range(each.start, end)) for i, each in enumerate(ranges)]
-        hits = list(chain.from_iterable(keys))
+        state_keys = cache.state_keys(sequence, end)
+        hits = list(chain(*keys, state_keys))
         on_device = [pool.by_hash[key] for key in hits if key in pool.by_hash]
         to_load = [key for key in hits if key not in pool.by_hash] if tier else []
-        if (num_new := self._hold_cached(sequence, ranges, on_device)) is None:
+        if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:
             return None
 
         if tier:
@@ -399,7 +457,9 @@ class KVCacheManager:
                 pool.cache_block(block, key)
             tier.load(to_load, new[: len(to_load)], loaded_tokens)
             self._next_step_awaits_swap = True
-        return self._build_allocation(sequence, ranges, keys, new[len(to_load) :])
+        return self._build_allocation(
+            sequence, ranges, keys, match, state_keys, new[len(to_load) :]
+        )
 
     def _allocate_for_peer(
         self, sequence: CacheableSequence, length: int, chunk_tokens: int
@@ -413,20 +473,28 @@ class KVCacheManager:
         last = (len(sequence.token_ids) - 1) // self._block_size
         ranges, cache = self._ranges_to_reserve(last, length, chunk_tokens), self._prefix_cache
         keys = [cache.run_on_device(sequence, i, each.start) for i, each in enumerate(ranges)]
-        on_device = [self.pool.by_hash[key] for key in chain.from_iterable(keys)]
-        if (num_new := self._hold_cached(sequence, ranges, on_device)) is None:
+        index = self._layout.prompt_state_index(len(sequence.token_ids))
+        state_keys = cache.reusable_state_keys(sequence, index) if self._layout.state_groups else []
+        on_device = [self.pool.by_hash[key] for key in chain(*keys, state_keys)]
+        if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:
             return None
-        return self._build_allocation(sequence, ranges, keys, self._allocate_unsaved(num_new))
+        match, new = PrefixMatch(index, None), self._allocate_unsaved(num_new)
+        return self._build_allocation(sequence, ranges, keys, match, state_keys, new)
 
     def _ranges_to_reserve(self, index: int, length: int, chunk_tokens: int) -> list[range]:
         chunk_blocks = self._layout.chunk_blocks(chunk_tokens)
         return [kind.to_reserve(index, length, chunk_blocks) for kind in self._kinds]
 
     def _hold_cached(
-        self, sequence: CacheableSequence, ranges: list[range], cached: list[int]
+        self,
+        sequence: CacheableSequence,
+        ranges: list[range],
+        state_keys: list[bytes],
+        cached: list[int],
     ) -> int | None:
         """Holds the cached blocks if the rest are available too. Returns how many those are."""
         num_new = sum(len(each) + sequence.num_forks for each in ranges) - len(cached)
+        num_new += len(state_keys) + self._states.num_own_blocks(sequence)
         if num_new + self.pool.count_cached(cached) > self.pool.available:
             return None
         self.pool.hold(cached)
@@ -437,6 +505,8 @@ class KVCacheManager:
         sequence: CacheableSequence,
         ranges: list[range],
         keys: list[list[bytes]],
+        match: PrefixMatch,
+        state_keys: list[bytes],
         new_blocks: list[int],
     ) -> Allocation:
         """Fills each group's range with the blocks that have its keys, and then with new ones."""
@@ -447,7 +517,11 @@ class KVCacheManager:
             blocks += islice(new, indices.stop - len(blocks))
             groups.append(GroupTable(blocks, indices.start, list(islice(new, sequence.num_forks))))
         num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
-        return Allocation(tuple(groups), tuple(first_blocks), num_token_blocks)
+        state = None
+        if self._layout.state_groups:
+            state = self._states.new_table(sequence, match, state_keys, new)
+            first_blocks += self._states.first_blocks(state)
+        return Allocation(tuple(groups), tuple(first_blocks), num_token_blocks, state)
 
     def _allocate(self, count: int) -> list[int]:
         """Takes blocks for the next step. The tiers save the blocks that are evicted for it."""

@@ -24,6 +24,8 @@ class PrefixMatch(NamedTuple):
 
     num_blocks: int
     tier: KVTier | None  # has those that the device lacks
+    # The prefix that the attention layers have. It is longer if no state was saved at its end.
+    num_seen_blocks: int = 0
 
 
 class PrefixCache:
@@ -31,6 +33,10 @@ class PrefixCache:
 
     The pool and the tiers keep a block under its *key*: its hash, and then its cache group. When
     the cache is not enabled, it keeps only the blocks of preempted sequences, for their own return.
+
+    A recurrent state is kept under the hash of the block at whose end it stands, and the key of
+    each of its blocks ends with a number. Its last block has the last group's plain key: it is
+    evicted first, so it stands for the whole state.
     """
 
     def __init__(
@@ -39,9 +45,15 @@ class PrefixCache:
         self.fingerprint = fingerprint
         self._pool = pool
         self._tiers = tiers
-        self._is_enabled = is_enabled
+        self.is_enabled = is_enabled
         self._layout = fingerprint.layout
         self._block_size = fingerprint.layout.block_size
+        state_blocks = sum(kind.state_blocks for kind in self._layout.state_groups)
+        suffix = group_suffix(len(self._layout.groups) - 1)
+        self._state_suffixes = [
+            suffix + number.to_bytes(4) if number else suffix
+            for number in reversed(range(state_blocks))
+        ]
 
     def keys(self, sequence: CacheableSequence, group: int, indices: range) -> list[bytes]:
         """Returns the keys of some of the sequence's full blocks."""
@@ -53,14 +65,19 @@ class PrefixCache:
         The sequence has its own blocks before `start`.
         """
         hashes, on_device = self._reusable_hashes(sequence), self._pool.by_hash
-        best = PrefixMatch(self._longest_hit(hashes, start, on_device.__contains__), None)
-        for tier in self._tiers if use_tiers and best.num_blocks < len(hashes) else ():
+        if self._state_suffixes:
+            del hashes[self.last_state_index(sequence) :]
+        best, seen = self._longest_hit(hashes, start, on_device.__contains__)
+        best_tier = None
+        for tier in self._tiers if use_tiers and best < len(hashes) else ():
             if sequence.preemptions and not tier.is_worth_swapping(len(sequence.token_ids)):
                 continue
             if in_tier := tier.hashes:
-                end = self._longest_hit(hashes, start, _is_in_either(on_device, in_tier))
-                best = PrefixMatch(end, tier) if end > best.num_blocks else best
-        return best
+                end, in_both = self._longest_hit(hashes, start, _is_in_either(on_device, in_tier))
+                seen = max(seen, in_both)
+                if end > best:
+                    best, best_tier = end, tier
+        return PrefixMatch(best, best_tier, seen)
 
     def run_on_device(self, sequence: CacheableSequence, group: int, start: int) -> list[bytes]:
         """Returns the keys of the run of one group's blocks from `start` that the device has."""
@@ -79,10 +96,7 @@ class PrefixCache:
         # The last token may share a span with a draft, from which a NaN would spread to its KV.
         num_final = num_tokens - bool(sequence.unverified_drafts)
         num_full = min(sequence.num_computed_tokens, num_final) // self._block_size
-        if num_full > table.num_hashed_blocks and (
-            self._is_enabled
-            or (is_preempted and any(tier.is_worth_swapping(num_tokens) for tier in self._tiers))
-        ):
+        if num_full > table.num_hashed_blocks and self.keeps(sequence, is_preempted):
             first = table.num_hashed_blocks
             hashes = self._hashes(sequence, range(first, num_full))
             for group, own in enumerate(table.groups):
@@ -93,17 +107,65 @@ class PrefixCache:
                         self._pool.cache_block(block, key)
             table.num_hashed_blocks = num_full
 
+    def keeps(self, sequence: CacheableSequence, is_preempted: bool) -> bool:
+        """Whether the sequence's blocks are to be cached."""
+        num_tokens = len(sequence.token_ids)
+        return self.is_enabled or (
+            is_preempted and any(tier.is_worth_swapping(num_tokens) for tier in self._tiers)
+        )
+
+    # Recurrent states.
+
+    def last_state_index(self, sequence: CacheableSequence) -> int:
+        """Returns the last block at whose start the sequence's state may stand for now.
+
+        The last known token may be computed again, so the state must not include it.
+        """
+        num_tokens = len(sequence.token_ids)
+        if num_tokens == len(sequence.request.token_ids):
+            return self._layout.prompt_state_index(num_tokens)
+        return (num_tokens - 1) // self._block_size
+
+    def hash_before(self, sequence: CacheableSequence, index: int) -> bytes:
+        """Returns the hash of the state that stands at the start of this block."""
+        return self._hashes(sequence, range(index - 1, index))[0]
+
+    def state_keys(self, sequence: CacheableSequence, index: int) -> list[bytes]:
+        """Returns the keys of the state at the start of this block, if the model has one there."""
+        if not (index and self._state_suffixes):
+            return []
+        return self.keys_of_state(self.hash_before(sequence, index))
+
+    def keys_of_state(self, block_hash: bytes) -> list[bytes]:
+        return [block_hash + suffix for suffix in self._state_suffixes]
+
+    def has_state(self, block_hash: bytes) -> bool:
+        """Whether the device has every block of this state."""
+        return self._is_whole(block_hash, self._pool.by_hash.__contains__)
+
+    def reusable_state_keys(self, sequence: CacheableSequence, index: int) -> list[bytes]:
+        """Returns `state_keys` if the device has that state, and the sequence may use it."""
+        hashes = self._reusable_hashes(sequence)
+        has_state = 0 < index <= len(hashes) and self.has_state(hashes[index - 1])
+        return self.state_keys(sequence, index) if has_state else []
+
+    def cache_state(self, block_hash: bytes, blocks: list[int]) -> None:
+        for block, key in zip(blocks, self.keys_of_state(block_hash), strict=True):
+            self._pool.cache_block(block, key)
+
+    # Reports for routers.
+
     def snapshot(self) -> KVEvents:
         """Lists all that is cached, for a router that has just subscribed."""
         keys = {*self._pool.by_hash, *chain.from_iterable(tier.hashes for tier in self._tiers)}
-        return KVEvents(self._routing_keys(keys if self._is_enabled else ()), ())
+        return KVEvents(self._routing_keys(keys if self.is_enabled else ()), ())
 
     def take_events(self) -> KVEvents | None:
         """Lists what was added and removed since the last call, if anything was."""
         changed = self._pool.take_changed_hashes()
         for tier in self._tiers:
             changed |= tier.take_changed_hashes()
-        if not (changed and self._is_enabled):
+        if not (changed and self.is_enabled):
             return None
         removed = changed.difference(self._pool.by_hash)
         for tier in self._tiers:
@@ -120,13 +182,29 @@ class PrefixCache:
             reported += (group_routing_key(key, group) for key in routing_keys(hashes))
         return tuple(reported)
 
-    def _longest_hit(self, hashes: list[bytes], start: int, has: Callable[[bytes], bool]) -> int:
-        """Returns the last index from which every group has the blocks that it needs to go on.
+    def _longest_hit(
+        self, hashes: list[bytes], start: int, has: Callable[[bytes], bool]
+    ) -> tuple[int, int]:
+        """Returns the last index from which all layers can go on, and the attention layers can."""
+        end = seen = self._attention_hit(hashes, start, has)
+        while self._state_suffixes and end > start and not self._is_whole(hashes[end - 1], has):
+            earlier = range(end - 1, start, -1)
+            end = next((at for at in earlier if self._is_whole(hashes[at - 1], has)), start)
+            end = self._attention_hit(hashes[:end], start, has)
+        return end, seen
+
+    def _is_whole(self, block_hash: bytes, has: Callable[[bytes], bool]) -> bool:
+        return has(block_hash + self._state_suffixes[-1]) and all(
+            map(has, self.keys_of_state(block_hash))
+        )
+
+    def _attention_hit(self, hashes: list[bytes], start: int, has: Callable[[bytes], bool]) -> int:
+        """Returns the last index from which every token group has the blocks that it needs.
 
         A group that lacks a block moves the end back to that block, so that a window may then need
         earlier ones. No block is looked up twice.
         """
-        end, groups = max(len(hashes), start), self._layout.groups
+        end, groups = max(len(hashes), start), self._layout.token_groups
         present_from = [end] * len(groups)  # each group has its blocks from there to `end`
         while True:
             last_end = end
@@ -144,7 +222,7 @@ class PrefixCache:
         params = sequence.request.params
         if params.prompt_logprobs is not None or params.pooling is PoolingType.MEAN:
             return []  # these read every token's hidden state, which no block holds
-        if not (self._is_enabled or sequence.preemptions):
+        if not (self.is_enabled or sequence.preemptions):
             return []
         # The last token is always computed, since the next one is sampled from it.
         end_block = (len(sequence.token_ids) - 1) // self._block_size

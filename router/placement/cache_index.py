@@ -49,7 +49,8 @@ class CacheIndex:
     def hits_with_windows(self, keys: Sequence[int], limits: Column, layout: KVLayout) -> Column:
         """Returns each slot's longest prefix, up to its limit, whose windows its node caches.
 
-        As on the node, a missing block moves a prefix's end back to that block.
+        As on the node, a missing block moves a prefix's end back to that block. A recurrent state
+        is a window of one block.
         """
         kinds = {group: layout.groups[group] for group in layout.reported_groups}
         windows = [(group, kind) for group, kind in kinds.items() if not kind.keeps_all_blocks]

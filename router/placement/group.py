@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from baton.core.cache_kinds import MIN_PARTING_BLOCKS
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
@@ -125,7 +126,7 @@ class FingerprintGroup:
         needs_hashes = may_stay_local or (has_choice and policy.is_cache_aware)
         keys = wanted.block_keys(self._fingerprint) if needs_hashes else ()
         num_tokens, block_size = len(wanted.request.token_ids), self._layout.block_size
-        hits, hand_off_hits = self._hits(keys)
+        hits, hand_off_hits = self._hits(keys, num_tokens)
         cached = hits * block_size
         missing = num_tokens - cached
         if may_stay_local:
@@ -133,7 +134,8 @@ class FingerprintGroup:
             if _any(local):
                 candidates, hands_off = local, False
 
-        prompt = self._prompt_tokens(keys, cached, missing)
+        credited = self._credited_hits(hits, hand_off_hits, candidates) * block_size
+        prompt = self._prompt_tokens(keys, credited, num_tokens - credited)
         adapter = wanted.request.adapter if policy.is_cache_aware else None
         for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
         costs = policy.prefill_cost(nodes, prompt) + for_adapter
@@ -162,12 +164,15 @@ class FingerprintGroup:
             shared_tokens=int(prompt.shared[owner]),
         )
 
-    def _hits(self, keys: tuple[int, ...]) -> tuple[Column, Column]:
+    def _hits(self, keys: tuple[int, ...], num_tokens: int) -> tuple[Column, Column]:
         """Returns the blocks that each node need not compute, and those that it need not be sent.
 
-        They differ where a node has a prefix in its full layers, and lacks the window at its end.
+        They differ where a node has a prefix in its full layers, and lacks the window or the
+        recurrent state at its end.
         """
         index, layout, slots = self.cache_index, self._layout, len(self._nodes)
+        if layout.state_groups:
+            keys = keys[: layout.prompt_state_index(num_tokens)]
         if not layout.groups[0].keeps_all_blocks:
             hits = index.hits_with_windows(keys, np.full(slots, len(keys)), layout)
             return hits, hits
@@ -176,6 +181,17 @@ class FingerprintGroup:
             return full, full
         return index.hits_with_windows(keys, full, layout), full
 
+    def _credited_hits(self, hits: Column, seen: Column, candidates: Mask) -> Column:
+        """Returns the hits that lower a node's cost.
+
+        A node that has seen a prefix saves a recurrent state at its end when it sees it again. So
+        while no node has that state, the request goes where it will gain later requests their hit.
+        """
+        if not self._layout.state_groups:
+            return hits
+        saves_state = seen[candidates].max() >= hits[candidates].max() + MIN_PARTING_BLOCKS
+        return seen if saves_state else hits
+
     def _prompt_tokens(
         self, keys: tuple[int, ...], cached: Column, missing: Column
     ) -> PromptTokens:
@@ -183,7 +199,7 @@ class FingerprintGroup:
         # Only the prefix cache shares blocks, so a hand-off that is under way has none to share.
         shared = np.minimum(running.hits(keys, len(cached)) * block_size, cached)
         if not self._layout.keeps_all_blocks:  # only the full layers go on sharing a prefix
-            kinds = self._layout.groups
+            kinds = self._layout.token_groups
             shared = shared * sum(kind.keeps_all_blocks for kind in kinds) // len(kinds)
         blocks, requests = running.longest_common(keys, POPULAR_REQUESTS)
         if not blocks:

@@ -98,8 +98,9 @@ class NodeView:
         """Returns this node's value for each field of `NodeColumns`, in order."""
         status, limits = self.status, self.info.limits
         layout, headroom = self.info.fingerprint.layout, status.prefill_headroom
-        # A token that all layers keep takes a place in a block of each cache group.
-        block_size, groups = layout.block_size, len(layout.groups)
+        # A token that all layers keep takes a place in a block of each token group.
+        # A recurrent state counts as the tokens that would fill its blocks.
+        block_size, groups = layout.block_size, len(layout.token_groups)
         held_tokens = (status.blocks.held + self.pending_blocks) * block_size // groups
         return (
             self.is_ready and limits.max_model_len,

@@ -12,7 +12,9 @@ from baton.engine.chunk_spreader import ChunkSpreader
 from baton.kv_cache.tiers.host import SwapPolicy
 from decode_node.role import GRANT_TIMEOUT_S
 from tests.support.fakes import (
+    LATE_GRAMMAR,
     LAYOUT,
+    STATE_LAYOUTS,
     WINDOW_LAYOUTS,
     FakeCluster,
     FakeNode,
@@ -39,7 +41,8 @@ class World:
         def make_node(name):
             speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
             spreader = ChunkSpreader(multiple) if multiple else None
-            sizes = {"blocks": layout.peak_blocks(48, budget), "budget": budget, "layout": layout}
+            blocks = layout.peak_blocks(48, budget) + 4 * layout.sequence_state_blocks
+            sizes = {"blocks": blocks, "budget": budget, "layout": layout}
             sizes |= {"max_loras": max_loras, "slice_tokens": slice_steps * MIN_STEP_TOKENS}
             return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
@@ -63,9 +66,8 @@ class World:
     def submit(self, n):
         prompt = range(n % 4, n % 4 + 1 + n % 19)
         adapter = [None, *self.adapters][(n // 5 + len(self.sequences)) % (1 + len(self.adapters))]
-        wanted = request(
-            prompt, 1 + n % 23, adapter, seed=len(self.sequences), grammar="any" if n % 3 else None
-        )
+        grammar = (None, "any", LATE_GRAMMAR)[n % 3]
+        wanted = request(prompt, 1 + n % 23, adapter, seed=len(self.sequences), grammar=grammar)
         self.sequences += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
     def abort(self, n):
@@ -150,7 +152,7 @@ EVENTS = st.sampled_from(["advance"] * 12 + ["submit"] * 4 + ["replace_adapter"]
 @pytest.mark.model  # for its length
 @settings(max_examples=150, phases=[Phase.generate])  # a history takes minutes to shrink
 @given(
-    layout=st.sampled_from([LAYOUT, LAYOUT, *WINDOW_LAYOUTS.values()]),
+    layout=st.sampled_from([LAYOUT, LAYOUT, *WINDOW_LAYOUTS.values(), *STATE_LAYOUTS.values()]),
     transports=st.sampled_from(TRANSPORTS),
     budget=st.integers(2, 9),
     caching=st.tuples(

@@ -7,12 +7,15 @@ serves as its file and as the pixels of each tile, which replace the tile's firs
 With several cache groups, each keeps that hash under its own number, and reads every slot in its
 window. The answer is the same for any layout, unless a slot holds something else.
 
+A recurrent layer computes the same hash from nothing but its stored state and its log, as the
+spans' positions tell it to. If it comes to another value, the answer is nonsense.
+
 The KV also depends on the adapter that the runner finds in a span's adapter slot. So a wrong slot,
 a missed load, or a block of another adapter changes the answer too.
 """
 
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from itertools import accumulate, chain, count, product
 from typing import NamedTuple
@@ -34,7 +37,7 @@ from baton.core.desired_state import (
     WeightsInfo,
     WorkerState,
 )
-from baton.core.kv import CacheSpec, Fingerprint, KVLayout
+from baton.core.kv import CacheSpec, Fingerprint, KVLayout, StateSpec
 from baton.core.kv_transfer import LayerTiming, PoolAddress, PoolHandle, TransferDone
 from baton.core.messages import CallReply, MediaRequest, MediaUpload
 from baton.core.node import Limits, NodeInfo, NodeRole
@@ -73,11 +76,14 @@ from router.dispatch.sequence import RouterSequence
 BLOCK = 4
 VOCAB = 50
 NAN_DRAFT = 99  # as a draft, it spoils all the KV of its span, which then gives no token
+LATE_GRAMMAR = "late"  # its mask is late at every third position, the first time
+STATE = StateSpec(1, 2, 256, 16)  # two blocks for the state, and two for the log
 
 
-def layout_of(*windows):
-    """Returns the layout of a model with these layers. A window of None is full attention."""
-    return KVLayout.of([CacheSpec(1, 8, window) for window in windows], BLOCK, "float32", 4)
+def layout_of(*layers, block_size=BLOCK):
+    """Returns a model's layout. A layer is a `StateSpec`, a window, or None for full attention."""
+    specs = [each if isinstance(each, StateSpec) else CacheSpec(1, 8, each) for each in layers]
+    return KVLayout.of(specs, block_size, "float32", 4)
 
 
 LAYOUT = layout_of(None)
@@ -85,6 +91,10 @@ WINDOW_LAYOUTS = {
     "windows-and-full": layout_of(6, 6, None),
     "only-windows": layout_of(5),
     "two-windows": layout_of(2, 9, None),
+}
+STATE_LAYOUTS = {
+    "states-and-full": layout_of(STATE, STATE, None),
+    "two-states-and-a-window": layout_of(STATE, 6, StateSpec(1, 3, 256, 8), None),
 }
 
 
@@ -175,6 +185,50 @@ def _group_of(slot):
     return slot.group if isinstance(slot, Slot) else 0
 
 
+class FakeRecurrentGroup:
+    """One cache group of recurrent layers. Each block of a state holds its number and the hash."""
+
+    def __init__(self, layout, group, blocks):
+        self.group, self._kind, self._blocks = group, layout.groups[group], blocks
+        self._log_tokens = layout.log_tokens
+
+    def run(self, span, start, table, inputs):
+        """Returns the hash before `start`, the blocks that it reads, and what it writes to which.
+
+        `inputs` has each token with the weights, or None where a NaN has spread.
+        """
+        size, blocks = self._kind.state_blocks, [table[i] for i in range(self._kind.table_length)]
+        source, target, log = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
+        end, state = start + len(inputs), []
+        assert span.state_from <= min(start, span.state_to) <= span.state_to <= end
+        if span.state_from:
+            parts = [self._read(block, 0) for block in source]
+            is_whole = all(part and part == (i, parts[0][1]) for i, part in enumerate(parts))
+            state = [parts[0][1] if is_whole else -1]
+
+        def slot(at):
+            index, block = divmod(at % self._log_tokens, len(log))
+            return log[block], index
+
+        logged = [self._read(*slot(at)) for at in range(span.state_from, start)]
+        states = {span.state_from: state}
+        for at, entry in enumerate(logged + inputs, span.state_from + 1):
+            states[at] = state = [_kv(state, *entry) if entry and isinstance(entry[1], str) else -1]
+        writes = {slot(at): inputs[at - start] for at in range(max(start, span.state_to), end)}
+        if span.state_to > span.state_from:
+            writes |= {(block, 0): (i, *states[span.state_to]) for i, block in enumerate(target)}
+        return states[start], source + log, writes
+
+    def write(self, writes):
+        for (block, index), value in writes.items():
+            self._blocks[block] += [-1] * (index + 1 - len(self._blocks[block]))
+            self._blocks[block][index] = Slot(self.group, value, None)
+
+    def _read(self, block, index):
+        [slot] = self._blocks[block][index : index + 1] or [-1]
+        return slot.value if isinstance(slot, Slot) and slot.group == self.group else None
+
+
 class FakeRunner:
     """Runs steps and swaps of the fake model on a pool of fake KV."""
 
@@ -182,13 +236,20 @@ class FakeRunner:
         self._host_adapters, self._max_loras = host_adapters, max_loras
         self._adapter_slots, self._adapter_of = {NO_ADAPTER: ""}, {}  # by slot, and by row
         groups = zip(layout.layer_groups, layout.layers, strict=True)
-        self._windows = dict(sorted({group: layer.window for group, layer in groups}.items()))
+        windows = {group: layer.window for group, layer in groups if isinstance(layer, CacheSpec)}
+        self._windows = dict(sorted(windows.items()))
         self._block_size = layout.block_size
         self.blocks = defaultdict(lambda: [-1] * layout.block_size)
+        self._recurrent = [
+            FakeRecurrentGroup(layout, group, self.blocks)
+            for group in range(len(windows), len(layout.groups))
+        ]
+        self._state_accesses = []  # of the step that is running: (group, blocks read, writes)
+        self._late = set()  # the rows and positions whose mask has been late
         self.weights_id = INITIAL_WEIGHTS_ID
         self._slots, self._encodings, self._unfinished = {}, {}, None
         self.tables = defaultdict(dict)  # by row and group
-        self.window_blocks = set()  # that the last step's windows read
+        self.window_blocks = set()  # that the last step's windows and recurrent layers used
         self._requests, self._last, self._accepted, self._pixels = {}, {}, {}, {}
 
     def swap(self, swap):
@@ -230,9 +291,29 @@ class FakeRunner:
         # A span may read what an earlier one of its sequence's prefix writes in this very step.
         in_order = sorted(step.spans, key=lambda span: span.start)
         tokens = {id(span): self._run(span) for span in in_order}
+        self._write_states()
         result = StepResult([tokens[id(span)] for span in step.spans], prompt_outputs, failures)
-        spoiled = frozenset(i for i, span in enumerate(step.spans) if NAN_DRAFT in span.drafts)
+        spoiled = frozenset(i for i, span in enumerate(step.spans) if self._is_deferred(span))
         return result.without(spoiled)._replace(deferred=spoiled) if spoiled else result
+
+    def _is_deferred(self, span):
+        place = span.row, span.start + span.size
+        is_slow = self._requests[span.row].params.grammar == LATE_GRAMMAR and span.samples
+        if is_slow and place[1] % 3 == 0 and place not in self._late:
+            self._late.add(place)
+            return True
+        return NAN_DRAFT in span.drafts
+
+    def _write_states(self):
+        """Spans run side by side, so none may use a block that another writes."""
+        accesses, self._state_accesses = self._state_accesses, []
+        users = Counter[int]()
+        for _, read, writes in accesses:
+            users.update({*read, *(block for block, _ in writes)})
+        self.window_blocks.update(users)
+        for group, _, writes in accesses:
+            assert all(users[block] == 1 for block, _ in writes)
+            group.write(writes)
 
     def _run(self, span):
         for group, first, blocks in span.new_blocks:
@@ -246,8 +327,17 @@ class FakeRunner:
         request = self._requests[span.row]
         assert start + span.size <= request.max_len
         weights = self.weights_id + self._adapter_of[span.row]
-        for at, token in enumerate(token_ids, start):
-            kv.append(_kv(kv, self._pixels.get((span.row, at), token), weights))
+        inputs = [
+            (self._pixels.get((span.row, at), token), weights)
+            for at, token in enumerate(token_ids, start)
+        ]
+        for group in self._recurrent:
+            logged = [None] * len(inputs) if NAN_DRAFT in span.drafts else inputs
+            state, *access = group.run(span, start, self.tables[span.row, group.group], logged)
+            self._state_accesses.append((group, *access))
+            kv = kv if state == kv[-1:] else [-1] * start
+        for each in inputs:
+            kv.append(_kv(kv, *each))
         for group, at in product(self._windows, range(start, len(kv))):
             slot = Slot(group, kv[at], kv) if group or self._windows[0] else kv[at]
             block = self.blocks[self.tables[span.row, group][at // self._block_size]]
@@ -269,7 +359,7 @@ class FakeRunner:
             first, table = max(start - window + 1, 0) if window else 0, self.tables[row, group]
             blocks = list(map(table.__getitem__, range(first // size, (start - 1) // size + 1)))
             self.window_blocks.update(blocks if window else ())
-            slots = list(chain.from_iterable(map(self.blocks.__getitem__, blocks)))
+            slots = list(chain.from_iterable(self.blocks[block][:size] for block in blocks))
             slots = slots[first % size :][: start - first]
             if not (group or window):
                 kv = slots if Slot not in map(type, slots[::size]) else [-1] * start

@@ -104,6 +104,6 @@ class Speculator:
             return ()
         # The length if all is accepted. The step after this one may compute the last of those.
         longest = known + len(sequence.unverified_drafts) + 1
-        count = min(self._max_drafts, budget, sequence.max_len - longest)
+        count = min(self._max_drafts, budget, kv_cache.max_draft_length(sequence) - longest)
         own = tuple(self._drafter.draft(sequence, count, batch_size)) if count > 0 else ()
         return own if own and kv_cache.extend(sequence, longest + len(own)) else ()
