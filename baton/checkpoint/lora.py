@@ -7,9 +7,9 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, NonNegativeInt
+import msgspec
 
 from baton.checkpoint import files
 from baton.checkpoint.lora_config import LoraConfig
@@ -30,6 +30,7 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_NAME_CHARACTERS = 512  # errors and logs quote the names of tensors
 _PEFT_PREFIX = "base_model.model."
 _WRAPPER = ".base_layer"
 # A trainer's own state dict has the adapter's name after the factor's. A saved one does not.
@@ -87,10 +88,13 @@ class LoraAdapter(NamedTuple):
             )
 
 
-class _HeaderEntry(BaseModel):
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _HeaderEntry(msgspec.Struct):
     dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
 
 
 def adapter_files(folder: Path) -> tuple[Path, Path]:
@@ -108,12 +112,23 @@ def adapter_files(folder: Path) -> tuple[Path, Path]:
     raise BatonError(f"{folder} has no {WEIGHTS_FILE}")
 
 
-def parse_adapter(config: bytes, weights: bytes | memoryview) -> LoraAdapter:
-    """Describes the adapter whose two files have these contents."""
+def header_size_bytes(weights: bytes | memoryview) -> int:
+    """Returns the size of all that comes before the tensors in a safetensors file."""
+    json_bytes = int.from_bytes(weights[:_LENGTH_BYTES], "little")
+    if _LENGTH_BYTES + json_bytes > len(weights) or json_bytes > _MAX_HEADER_BYTES:
+        raise BatonError(f"{WEIGHTS_FILE} is not a safetensors file, or is cut short")
+    return _LENGTH_BYTES + json_bytes
+
+
+def parse_adapter(config: bytes, weights: bytes | memoryview, size_bytes: int = 0) -> LoraAdapter:
+    """Describes the adapter whose two files have these contents.
+
+    `weights` may be only the header, if `size_bytes` gives the size of its whole file.
+    """
     settings = files.parse(LoraConfig, config.decode("utf-8-sig", "replace"), CONFIG_FILE)
     factors: defaultdict[str, dict[str, AdapterTensor]] = defaultdict(dict)  # by module
     base_weights = {}
-    for tensor in _read_header(weights):
+    for tensor in _read_header(weights, size_bytes or len(weights)):
         name = tensor.name.removeprefix(_PEFT_PREFIX)
         if match := _FACTOR.fullmatch(name):
             pair, factor = factors[match["module"]], match["factor"] or match["embedding_factor"]
@@ -159,23 +174,28 @@ def _update(config: LoraConfig, module: str, pair: dict[str, AdapterTensor]) -> 
     return LoraUpdate(weight_name, a, b, rank, config.scale_of(key), ".lora_embedding_" in a.name)
 
 
-def _read_header(weights: bytes | memoryview) -> list[AdapterTensor]:
-    header_bytes = int.from_bytes(weights[:_LENGTH_BYTES], "little")
-    data_start = _LENGTH_BYTES + header_bytes
-    if data_start > len(weights) or header_bytes > _MAX_HEADER_BYTES:
-        raise BatonError(f"{WEIGHTS_FILE} is not a safetensors file, or is cut short")
-    text = bytes(weights[_LENGTH_BYTES:data_start]).decode(errors="replace")
-    header = files.parse(dict[str, _HeaderEntry | dict[str, str] | None], text, WEIGHTS_FILE)
+def _read_header(weights: bytes | memoryview, size_bytes: int) -> list[AdapterTensor]:
+    """Decodes one entry at a time. A single call would hold the GIL, which a rank's steps need."""
+    data_start = header_size_bytes(weights)
+    try:
+        text = bytes(weights[_LENGTH_BYTES:data_start])
+        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise BatonError(f"{WEIGHTS_FILE} has a damaged header: {error}") from error
     header.pop("__metadata__", None)
     tensors = []
-    for name, entry in header.items():
-        if not isinstance(entry, _HeaderEntry):
-            raise BatonError(f"{WEIGHTS_FILE} gives {name} no dtype, shape or place")
+    for name, raw in header.items():
+        if len(name) > _MAX_NAME_CHARACTERS or not name.isprintable():
+            raise BatonError(f"{WEIGHTS_FILE} has {name[:100]!r}, which cannot name a tensor")
+        try:
+            entry = msgspec.json.decode(raw, type=_HeaderEntry)
+        except (ValueError, RecursionError) as error:
+            raise BatonError(f"{WEIGHTS_FILE} gives {name} no dtype, shape or place") from error
         if entry.dtype not in _DTYPES:
             raise BatonError(f"{name} has dtype {entry.dtype}, not one of {', '.join(_DTYPES)}")
         dtype, element_bytes = _DTYPES[entry.dtype]
         start, stop = (data_start + offset for offset in entry.data_offsets)
-        if stop > len(weights) or stop - start != math.prod(entry.shape) * element_bytes:
+        if stop > size_bytes or stop - start != math.prod(entry.shape) * element_bytes:
             raise BatonError(f"{WEIGHTS_FILE} is damaged or cut short: it lacks part of {name}")
         tensors.append(AdapterTensor(name, dtype, entry.shape, start, stop))
     return tensors

@@ -2,7 +2,8 @@
 
 import math
 import re
-from typing import Literal, Self, TypeVar
+from functools import cached_property
+from typing import Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, FiniteFloat, PositiveInt, field_validator, model_validator
 
@@ -27,6 +28,30 @@ _TRAINING_OPTIONS = {
 }
 # The values of `init_lora_weights` that leave the base's weights as they are.
 _PLAIN_INITIALIZATIONS = "gaussian", "eva", "orthogonal", "mica", "nora"
+# A pattern that spells out a path through a numbered layer. EVA writes one for each module.
+_MODULE_PATH = re.compile(r"(?:\w+\.)+\d+(?:\.\w+)+")
+
+
+class _Patterns(Generic[T]):
+    """Finds the value of the first pattern that matches a name, or its end after a dot."""
+
+    def __init__(self, patterns: dict[str, T] | None, default: T) -> None:
+        self._values = [*(patterns or {}).values(), default]
+        # Both give a pattern's index. Trying every path on every name would take quadratic time.
+        self._paths: dict[str, int] = {}
+        self._expressions: dict[re.Pattern[str], int] = {}
+        for index, key in enumerate(patterns or ()):
+            if _MODULE_PATH.fullmatch(key):
+                self._paths[key] = index
+            else:
+                self._expressions[_compile(key)] = index
+
+    def __getitem__(self, name: str) -> T:
+        parts = name.split(".")
+        ends = (".".join(parts[start:]) for start in range(len(parts)))
+        matches = [self._paths[end] for end in ends if end in self._paths]
+        matches += (index for each, index in self._expressions.items() if each.fullmatch(name))
+        return self._values[min(matches, default=-1)]
 
 
 class LoraConfig(BaseModel, extra="allow"):
@@ -49,8 +74,9 @@ class LoraConfig(BaseModel, extra="allow"):
     def _check_patterns(cls, patterns: dict[str, T] | None) -> dict[str, T] | None:
         for pattern in patterns or ():
             try:
-                _compile(pattern)
-            except re.error as error:
+                if not _MODULE_PATH.fullmatch(pattern):
+                    _compile(pattern)
+            except (re.error, OverflowError, RecursionError) as error:
                 raise ValueError(f"{pattern!r} is not a regular expression: {error}") from error
         return patterns
 
@@ -76,13 +102,21 @@ class LoraConfig(BaseModel, extra="allow"):
         match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.peft_version or "")
         return tuple(map(int, match.groups())) if match else None
 
+    @cached_property
+    def _ranks(self) -> _Patterns[int]:
+        return _Patterns(self.rank_pattern, self.r)
+
+    @cached_property
+    def _alphas(self) -> _Patterns[float]:
+        return _Patterns(self.alpha_pattern, self.lora_alpha)
+
     def rank_of(self, name: str) -> int:
         """Returns the rank of a module, or of a parameter in `target_parameters`."""
-        return _look_up(self.rank_pattern, name, self.r)
+        return self._ranks[name]
 
     def scale_of(self, name: str) -> float:
         """Returns the factor of its update B @ A."""
-        alpha, rank = _look_up(self.alpha_pattern, name, self.lora_alpha), self.rank_of(name)
+        alpha, rank = self._alphas[name], self.rank_of(name)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def parameters_of(self, module: str) -> list[str]:
@@ -100,9 +134,3 @@ class LoraConfig(BaseModel, extra="allow"):
 
 def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:.*\.)?(?:{pattern})")
-
-
-def _look_up(patterns: dict[str, T] | None, name: str, default: T) -> T:
-    """Returns the value of the first pattern that matches the name, or its end after a dot."""
-    matches = (value for key, value in (patterns or {}).items() if _compile(key).fullmatch(name))
-    return next(matches, default)

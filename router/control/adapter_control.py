@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from baton.checkpoint.adapter_archive import AdapterArchive
-from baton.checkpoint.lora import parse_adapter
 from baton.core.adapters import AdapterCatalog, AdapterInfo
 from baton.core.errors import BatonError, RequestError
 from baton.core.lora_modules import LoraModule
@@ -24,6 +23,7 @@ from baton.registry.base import LockedError, LockName, Registry
 from router.cluster.adapters import discard
 from router.cluster.connection import TIMED_OUT, ClusterConnection
 from router.control import adapter_sources
+from router.control.adapter_checker import AdapterChecker
 from router.control.adapter_sync import AdapterSyncer, has_room_for
 from router.control.cluster_control import DEFAULT_TIMEOUT_S
 from router.inputs.served_model import ServedModel
@@ -68,6 +68,7 @@ class AdapterControl:
         self._adapters = cluster.adapters
         self._registry = registry
         self._syncer = syncer
+        self._checker = AdapterChecker()
         self._local_lock = asyncio.Lock()
         self._incoming: set[AdapterArchive] = set()
 
@@ -131,7 +132,7 @@ class AdapterControl:
                     if not options.is_from_flag:  # a full store must not stop a router's start
                         self._check_room(len(chunk))
                     await asyncio.to_thread(archive.append, chunk)
-                rank = await asyncio.to_thread(lambda: parse_adapter(*archive.files()).rank)
+                rank = await self._checker.check(archive)
             except BaseException:
                 discard(archive)
                 raise

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save
 
 from baton.checkpoint.lora import adapter_files, parse_adapter
+from baton.checkpoint.lora_config import LoraConfig
 from baton.core.errors import BatonError
 
 MODULE = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -42,6 +43,7 @@ def files(tensors=None, **options):
         ),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern: '\\(' is not a regular expression"),
+        ({"rank_pattern": {"a{99999999999}": 1}}, "is not a regular expression"),
         ({"r": 1}, r"q_proj.lora_A.weight has shape \[2, 8\], but .* rank 1"),
         ({"rank_pattern": {"q_proj": 4}}, "gives it rank 4"),
     ],
@@ -56,6 +58,7 @@ def test_an_option_that_is_not_supported_is_named(options, message):
     [
         ({B: None}, "lora_A.weight has no lora_B"),
         ({A: None, B: None, "x": ones(1)}, "no tensor named lora_A"),
+        ({"a\nb": ones(1)}, "cannot name a tensor"),
         ({B: ones(6, 3)}, r"\[2, 8\] and its lora_B \[6, 3\]"),
         ({B: ones(6)}, r"lora_B \[6\]"),
         ({A: ones(2, 8, dtype=np.int8)}, "lora_A.weight has dtype I8"),
@@ -68,6 +71,32 @@ def test_an_option_that_is_not_supported_is_named(options, message):
 def test_a_tensor_that_has_no_use_is_named(tensors, message):
     with pytest.raises(BatonError, match=message):
         parse_adapter(*files(tensors))
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_module_takes_the_pattern_that_peft_gives_it(order):
+    from peft.utils.other import get_pattern_key  # it imports torch
+
+    keys = [
+        "layers.1.mlp.up_proj",
+        "._proj",
+        r"^model\.layers\.11.*",
+        "model.layers.11.mlp.up_proj",
+    ]
+    keys += ["layers.1.mlp", "ayers.2.mlp.up_proj", "model.layers.2.self_attn.q_proj", "down_proj"]
+    ranks = {key: rank for rank, key in enumerate(keys[::order], 1)}
+    config = LoraConfig(peft_type="LORA", r=99, rank_pattern=ranks)
+    for layer in (1, 2, 11, 21):
+        for module in ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj"):
+            name = f"model.layers.{layer}.{module}"
+            assert config.rank_of(name) == ranks.get(get_pattern_key(ranks, name), 99)
+
+
+@pytest.mark.parametrize("header", [b"", b"[]", b'{"\xff": 1}', b'{"a": {"dtype": "F32"}}'])
+def test_a_damaged_header_is_refused(header):
+    with pytest.raises(BatonError, match=r"damaged header|gives a no dtype"):
+        parse_adapter(files()[0], len(header).to_bytes(8, "little") + header)
 
 
 def test_a_file_that_is_cut_anywhere_is_refused():
