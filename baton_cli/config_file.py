@@ -42,7 +42,7 @@ def _read_settings(loader: yaml.SafeLoader, path: Path, names: Collection[str]) 
         if name in settings:
             raise BatonError(f"{where}: {key.value} is set twice")
         if isinstance(value, yaml.SequenceNode):
-            if name != "lora_modules":
+            if name not in ("lora_modules", "lora_target_modules"):
                 raise BatonError(f"{where}: {key.value} takes one value, not a list")
             settings[name] = json.dumps(loader.construct_sequence(value, deep=True), default=str)
         elif isinstance(value, yaml.MappingNode):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter, Signature, signature
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,14 +36,24 @@ class ServerSettings:
 
 
 class ModelCommand(TyperCommand):
-    """A command that also accepts MODEL as `--model NAME`, and several `--lora-modules`."""
+    """A command that also accepts MODEL as `--model NAME`, and vLLM's lists of values."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = [word.removeprefix("--model=") for word in args]
         if "--model" in words[:-1]:
             at = words.index("--model")
             words = [words[at + 1], *words[:at], *words[at + 2 :]]
-        return super().parse_args(ctx, _join_lora_modules(words))
+        return super().parse_args(ctx, _join_lora_modules(_join_target_modules(words)))
+
+
+def _join_target_modules(words: list[str]) -> list[str]:
+    """Makes one word of the values of `--lora-target-modules`, which run up to the next flag."""
+    for start, word in enumerate(words, 1):
+        if word.replace("_", "-") == "--lora-target-modules":
+            names = [*takewhile(lambda each: not each.startswith("-"), words[start:])]
+            if names:
+                return [*words[:start], ",".join(names), *words[start + len(names) :]]
+    return words
 
 
 def _join_lora_modules(words: list[str]) -> list[str]:

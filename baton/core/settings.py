@@ -298,10 +298,17 @@ class EngineSettings:
         parse=SpeculativeConfig.parse,
     )
     enable_lora: bool = flag(False, "Serve LoRA adapters beside the base model.")
-    max_loras: int = flag(
-        1, "Most adapters in one step. More than that take turns.", low=1, high=256
+    max_loras: int | None = flag(
+        None,
+        "Most adapters in one step. More than that take turns. By default, as many as fit in "
+        "1 GiB, from 1 to 8.",
+        low=1,
+        high=256,
     )
     max_lora_rank: int = flag(16, "The highest rank that an adapter may have.", low=1, high=512)
+    lora_target_modules: str | None = flag(
+        None, "The modules that adapters may change, such as qkv_proj o_proj. By default, all."
+    )
     enforce_eager: bool = flag(False, "Do not replay steps from CUDA graphs or CPU graphs.")
     tensor_parallel_size: int = flag(
         1, "Ranks that a node shards the model over, one GPU each.", low=1, short="-tp"

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from baton.checkpoint.lora import CONFIG_FILE, AdapterTensor, LoraUpdate, parse_adapter
 from baton.core.errors import BatonError
-from baton.layers.lora import ENTRY_FIELDS, LoraEntries, LoraPiece, LoraTarget
+from baton.core.settings import EngineSettings
+from baton.layers.lora import ENTRY_FIELDS, LoraPiece, LoraTarget
 from baton.layers.weight_loader import ShardRange
 from baton.models.base import CausalLM
 from baton.models.loader import weight_loaders
-from baton.models.lora_targets import enable_lora
+from baton.models.lora_targets import LoraLayout
 from baton.models.tied_embeddings import LM_HEAD_NAME, embeddings_name
 
 _SKETCH_COLUMNS = 8
@@ -39,13 +40,14 @@ class AdapterStore:
     another thread than the steps, and during a sleep.
     """
 
-    def __init__(self, model: CausalLM, max_rank: int) -> None:
-        """Makes the layers of a loaded model take adapters."""
-        self.max_rank = max_rank
-        self._entries = LoraEntries()
-        self._targets = enable_lora(model, self._entries)
-        self.slot_elements = self._entries.slot_elements(max_rank)
-        self.has_experts = any(target.is_routed for target in self._targets.values())
+    def __init__(self, model: CausalLM, settings: EngineSettings) -> None:
+        """Makes the layers of a loaded model take adapters. All ranks call it together."""
+        layout = LoraLayout(model, settings)
+        self.max_rank = settings.max_lora_rank
+        self.num_slots = model.group.min(layout.num_slots, model.output_embeddings.device)
+        self.slot_elements, self.has_experts = layout.slot_elements, layout.has_experts
+        self._entries, self._targets = layout.entries, layout.targets
+        self._left_out = layout.left_out
         self._weight_name = model.weight_name
         self._weight_names = {*weight_loaders(model)}
         self._unused_prefixes = model.unused_prefixes
@@ -108,6 +110,8 @@ class AdapterStore:
         Training on text leaves such updates in a vision tower whose modules match the targets.
         """
         name = self._weight_name(update.weight_name)
+        if name in self._left_out:
+            raise BatonError(f"{update.a.name} is for a module that --lora-target-modules lacks")
         if (target := self._targets.get(name)) is None:
             if name not in self._weight_names and not name.startswith(self._unused_prefixes):
                 raise BatonError(f"{update.a.name} matches no layer of this model")

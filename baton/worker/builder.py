@@ -1,6 +1,7 @@
 """Builds a rank's worker: loads its shard of the model, and sizes its KV pool."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -35,7 +36,9 @@ def build_worker(
         config.model, config.load_format, limits.max_model_len, dtype, device, group, with_mtp
     )
     if engine.enable_lora:
-        model.adapters = AdapterStore(model, engine.max_lora_rank)
+        model.adapters = AdapterStore(model, engine)
+        slots = model.adapters.num_slots
+        limits = replace(limits, max_loras=slots, max_lora_rank=engine.max_lora_rank)
     model.draft_model = load_draft_model(
         model, config.model, engine.speculative_config, config.load_format, limits.max_model_len
     )
@@ -63,8 +66,6 @@ def _requested_limits(config: WorkerConfig) -> Limits:
         max_num_batched_tokens=engine.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[engine.device],
         vocab_size=config.model.vocab_size,
         max_tile_tokens=processor.max_tile_tokens if processor else 0,
-        max_loras=engine.max_loras if engine.enable_lora else 0,
-        max_lora_rank=engine.max_lora_rank if engine.enable_lora else 0,
     )
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = GIB  # the default size of a node's pool on a CPU
 _CONTEXT_BYTES = 3 * GIB // 2  # the CUDA context, loaded kernels and graphs
-_VARIANT_BYTES = GIB // 2  # an estimate of the graphs of one further variant of the steps
+VARIANT_BYTES = GIB // 2  # an estimate of the graphs of one further variant of the steps
 _NCCL_BYTES = GIB  # an estimate of a communicator's buffers
 
 
@@ -84,13 +84,13 @@ def size_pool(
     """
     weight = model.output_embeddings
     spare_bytes = budget_bytes - sum(p.nbytes for p in (*model.parameters(), *model.draft_weights))
-    if model.adapters:
-        slots_bytes = settings.max_loras * model.adapters.slot_elements * weight.itemsize
+    if adapters := model.adapters:
+        slots_bytes = adapters.num_slots * adapters.slot_elements * weight.itemsize
         if slots_bytes > spare_bytes:
             raise BatonError(
-                f"too little memory: {settings.max_loras} LoRA slots take {gib(slots_bytes)}, and "
+                f"too little memory: {adapters.num_slots} LoRA slots take {gib(slots_bytes)}, and "
                 f"the model leaves {gib(max(spare_bytes, 0))} of this rank's {gib(budget_bytes)}; "
-                "lower --max-loras or --max-lora-rank"
+                "lower --max-loras or --max-lora-rank, or give --lora-target-modules"
             )
         spare_bytes -= slots_bytes
     if weight.is_cuda:
@@ -142,7 +142,7 @@ def _peak_bytes(
     for variant in range(runner.max_variant + 1):
         runner.launch(_heaviest_step(layout, limits), None, variant).result()
     runner.warm_up_extensions()
-    peak_bytes = torch.cuda.max_memory_reserved() + runner.max_variant * _VARIANT_BYTES
+    peak_bytes = torch.cuda.max_memory_reserved() + runner.max_variant * VARIANT_BYTES
     del runner
     torch.cuda.empty_cache()
     return peak_bytes

@@ -68,6 +68,27 @@ def test_lora_modules_refuses_what_is_not_a_name_and_a_path(serve, value):
         serve(f"m --lora-modules {value}")
 
 
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--lora-target-modules qkv_proj o_proj --port 1", ""),
+        ("--lora_target_modules=qkv_proj,o_proj", ""),
+        ("", "lora-target-modules: [qkv_proj, o_proj]"),
+    ],
+)
+def test_lora_target_modules_takes_several_values(serve, flags, config):
+    given = serve(f"m {flags}", config).engine.lora_target_modules
+    assert re.findall(r"\w+", given) == ["qkv_proj", "o_proj"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--enable-lora", "--max-loras 4", "--max-lora-rank 8", "--lora-target-modules a b"]
+)
+def test_a_router_refuses_the_lora_flags_of_nodes(flags):
+    error = CliRunner().invoke(app, f"router m --redis redis://127.0.0.1:0 {flags}").exception
+    assert re.match(f"cannot honour {flags.split()[0]}.*give it to `baton node`", str(error))
+
+
 def test_harmless_flags_change_nothing_and_share_one_line(serve, caplog):
     flags = "a --enable_auto_tool_choice -pp 1 --no-async-scheduling"
     assert serve(flags, "trust-remote-code: true\nkv_cache_ratio: 0.7") == serve("a")
@@ -100,5 +121,5 @@ def test_they_are_in_the_manual_and_not_in_the_help():
     shown = flags_in(CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output)
     assert "port" in shown
     lacking_on_routers = {"tensor-parallel-size", "enable-expert-parallel", "enable-lora"}
-    lacking_on_routers |= {"max-loras", "max-lora-rank"}
+    lacking_on_routers |= {"max-loras", "max-lora-rank", "lora-target-modules"}
     assert shown & set(COMPAT_FLAGS) == lacking_on_routers | {"lora-modules"}  # nodes lack that

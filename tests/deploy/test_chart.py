@@ -220,6 +220,8 @@ def test_lora_slots_go_to_the_nodes_and_the_adapters_to_the_routers():
         words = [word for word in container(pod)["args"] if word.startswith("--lora-modules=")]
         modules = [json.loads(word.partition("=")[2]) for word in words]
         assert {module["name"]: module["path"] for module in modules} == lora["modules"]
+    [by_default] = pods(render("one-host-ipc", lora={"enabled": True})).values()
+    assert not any(word.startswith("--max-loras") for word in container(by_default)["args"])
     with pytest.raises(RefusedError, match=r"set lora\.enabled"):
         render("cpu-trial", lora={"modules": lora["modules"]})
 

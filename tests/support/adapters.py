@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from baton.checkpoint.lora import adapter_files
 from baton.core.request import Adapter
+from baton.engine.adapter_slots import MIN_STEP_TOKENS, AdapterSlots
 from baton.engine.step import NO_ADAPTER, AdapterLoad
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference
@@ -94,7 +95,7 @@ class AdaptedEngine(Engine):
         def with_slots(step, *others):
             by_row.update((row, new.adapter) for row, new in step.new_sequences)
             used = [by_row[span.row] for span in step.spans]
-            if any(used):
+            if any(used) and not self.gate:
                 by_span = tuple(int(each.name) % slots if each else NO_ADAPTER for each in used)
                 needed = {
                     slot: each.digest for slot, each in zip(by_span, used, strict=True) if each
@@ -108,6 +109,11 @@ class AdaptedEngine(Engine):
 
     def add(self, index, config, weights):
         self.model.adapters.add(f"{index:064x}", config, weights)
+
+    def take_turns(self, count, slice_steps):
+        """Has that many adapters share one slot as they do on a node, from the next run on."""
+        self.gate = AdapterSlots(1, slice_steps * MIN_STEP_TOKENS)
+        self.gate.stored |= {f"{index:064x}" for index in range(count)}
 
     def check(self, prompts, references, max_tokens=6, **options):
         """Runs each prompt with the base and each adapter, and compares with their `references`."""

@@ -163,15 +163,16 @@ class Engine:
             dtype=DType.FLOAT32, block_size=8, speculative_config=self.speculation
         )
         if max_loras:
-            model.adapters = AdapterStore(model, max_lora_rank)
             settings = replace(
                 settings, enable_lora=True, max_loras=max_loras, max_lora_rank=max_lora_rank
             )
+            model.adapters = AdapterStore(model, settings)
         layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
         self._layout = layout = layout.in_fp8() if fp8 else layout
         self._groups, shard = len(layout.groups), model.group.shard
         self._limits = Limits(max_len, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
+        self.gate = None
         settings = replace(settings, max_encoder_cache=128, max_num_encoder_tokens=encoder_budget)
         encoder_limits = EncoderLimits.of(processor_for(config), settings, self._limits)
         self._encoder_cache = EncoderCacheManager(encoder_limits)
@@ -228,7 +229,7 @@ class Engine:
         The last `late` of them join after the third step.
         """
         cache = cache or self.cache(blocks, shares=False)
-        scheduler = Scheduler(cache, self._limits, speculator, None, self._encoder_cache)
+        scheduler = Scheduler(cache, self._limits, speculator, None, self._encoder_cache, self.gate)
         answers = {Sequence(each): Answer() for each in requests}
         waiting, launched, swaps = deque(answers), deque(), deque()
         wanted, self.history = list(answers.values()), []

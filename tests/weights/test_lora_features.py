@@ -73,7 +73,7 @@ def test_an_adapter_for_experts_does_not_replay_the_cpu_graph_of_one_that_has_no
 
 
 @pytest.mark.parametrize("method", ["mtp", "draft_model", "eagle3"])
-def test_a_drafter_that_has_no_adapter_changes_no_answer(method, tmp_path):
+def test_a_drafter_changes_no_answer_also_while_adapters_take_turns(method, tmp_path):
     if method == "mtp":
         base, options = write_predicting(tmp_path / "base", "deepseek_v3"), {"with_mtp": True}
     else:
@@ -83,14 +83,14 @@ def test_a_drafter_that_has_no_adapter_changes_no_answer(method, tmp_path):
         )
         (tmp_path / "draft").mkdir()
         options = {"draft": (method, write(tmp_path / "draft", base))}
-    adapter = write_adapter(
-        tmp_path / "adapter", base, target_modules=["embed_tokens", "o_proj", "lm_head"]
-    )
-    engine = AdaptedEngine(base, [adapter], **options)
+    modules = ["embed_tokens", "o_proj", "lm_head"]
+    adapters = [write_adapter(tmp_path / f"a{n}", base, n, target_modules=modules) for n in (0, 1)]
+    references = [Reference(base), *(merged_reference(base, each) for each in adapters)]
+    engine = AdaptedEngine(base, adapters, slots=1, **options)
+    engine.take_turns(len(adapters), slice_steps=2)
     speculator = Speculator(engine.speculation, 64, AlwaysDraft())
-    engine.check(
-        PROMPTS, [Reference(base), merged_reference(base, adapter)], 12, speculator=speculator
-    )
+    engine.check(PROMPTS, references, 12, speculator=speculator)
+    assert sum(len(step.adapter_loads) for step, _ in engine.history) > 3
     assert any(step.has_drafts for step, _ in engine.history)
 
 

@@ -44,7 +44,7 @@ def hosts(tiny_model, folders, tmp_path_factory):
         hosts.add_node("prefill-0", "--enable-lora --max-lora-rank 4")
         hosts.add_node("decode-0", LORA)
         hosts.add_node("decode-plain")
-        for flags in (f"--enable-lora --lora-modules fixed={module}", ""):
+        for flags in (f"--lora-modules fixed={module}", ""):
             hosts.add_router(flags).wait()
         hosts.wait_until_ready()
         eventually(lambda: all(router.call("/ready")[0] == 200 for router in hosts.routers))

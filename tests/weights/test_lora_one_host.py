@@ -44,6 +44,7 @@ def adapters(tiny_model, tmp_path_factory):
 def server(tiny_model, adapters):
     flags = "--served-model-name tiny --max-num-batched-tokens 32 --prefill-tensor-parallel-size 2"
     flags += " --enable-lora --max-loras 2 --max-lora-rank 8 --lora-store-size 0.02"
+    flags += " --lora-target-modules qkv_proj o_proj gate_up_proj down_proj"
     modules = " ".join(f"{name}={each.folder}" for name, each in adapters.items())
     with Server(tiny_model, f"{flags} --metrics-style vllm --lora-modules {modules}") as server:
         yield server

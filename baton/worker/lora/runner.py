@@ -35,7 +35,7 @@ class LoraRunner(RunnerExtension):
     def __init__(self, resources: RunnerResources) -> None:
         assert resources.model.adapters
         self._store = store = resources.model.adapters
-        like, count = resources.logits, resources.settings.max_loras
+        like, count = resources.logits, store.num_slots
         self._slots = LoraSlots(
             like.new_empty(count, store.slot_elements),
             like.new_zeros(count, store.num_entries, ENTRY_FIELDS, dtype=torch.int64),

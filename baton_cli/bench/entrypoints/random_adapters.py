@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.lora import CONFIG_FILE, WEIGHTS_FILE
-from baton.layers.lora import LoraEntries
+from baton.core.settings import DType, EngineSettings
 from baton.models.loader import build_on_meta
-from baton.models.lora_targets import enable_lora
+from baton.models.lora_targets import LoraLayout
 from baton.models.tied_embeddings import LM_HEAD_NAME
 from baton_cli.launch.child_process import ParentPipe
 
@@ -18,7 +18,8 @@ from baton_cli.launch.child_process import ParentPipe
 def main(parent: ParentPipe, config: ModelConfig, folders: list[Path], rank: int) -> None:
     """Answers with the size of one adapter in bytes."""
     parent.exit_with_parent()
-    targets = enable_lora(build_on_meta(config, 1, torch.device("cpu")), LoraEntries())
+    model = build_on_meta(config, 1, torch.device("cpu"))
+    targets = LoraLayout(model, EngineSettings(dtype=DType.BFLOAT16)).targets
     del targets[LM_HEAD_NAME]
     for folder in folders:
         tensors = {}

@@ -15,7 +15,13 @@ from baton.layers.linear import Linear
 from baton.models import flops
 from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta, weight_size_bytes
-from baton.worker.memory_profile import CPU_POOL_BYTES, cuda_overhead_bytes, kv_layout_of
+from baton.models.lora_targets import LoraLayout
+from baton.worker.memory_profile import (
+    CPU_POOL_BYTES,
+    VARIANT_BYTES,
+    cuda_overhead_bytes,
+    kv_layout_of,
+)
 from baton_cli.launch.child_process import ParentPipe, run_child
 from baton_cli.planner.entrypoints.costs import count_costs
 from baton_cli.planner.simulation.profile import CollectiveCost, Profile
@@ -86,7 +92,7 @@ def _profile(spec: ShapesSpec, model: CausalLM) -> Profile:
 def _blocks(spec: ShapesSpec, model: CausalLM, layout: KVLayout, weights_bytes: int) -> int:
     """Returns the size of a rank's KV pool in blocks, or 0 if the node would not start."""
     engine, block_bytes = spec.engine, layout.block_bytes(model.group.shard)
-    spare_bytes = spec.hardware.memory_bytes - weights_bytes
+    spare_bytes = spec.hardware.memory_bytes - weights_bytes - _lora_bytes(spec, model)
     if spec.hardware.device is Device.CUDA:
         spare_bytes -= int((1 - engine.gpu_memory_utilization) * spec.hardware.memory_bytes)
         spare_bytes -= cuda_overhead_bytes(model.group.shard.size)
@@ -98,6 +104,15 @@ def _blocks(spec: ShapesSpec, model: CausalLM, layout: KVLayout, weights_bytes: 
     if spec.hardware.device is Device.CPU:
         blocks = min(max(CPU_POOL_BYTES // block_bytes, min_blocks), blocks)
     return engine.num_gpu_blocks_override or blocks
+
+
+def _lora_bytes(spec: ShapesSpec, model: CausalLM) -> int:
+    """Returns the memory of the adapters' slots, and on a GPU of the graphs that use them."""
+    if not spec.engine.enable_lora:
+        return 0
+    lora = LoraLayout(model, spec.engine)
+    variants = 1 + lora.has_experts if spec.hardware.device is Device.CUDA else 0
+    return lora.num_slots * lora.slot_bytes + variants * VARIANT_BYTES
 
 
 def _activation_bytes(spec: ShapesSpec, model: CausalLM) -> int:
@@ -114,6 +129,7 @@ def _remedies(engine: EngineSettings) -> str:
     helps = {
         "lower --max-model-len": engine.max_model_len,
         "lower --num-gpu-blocks-override": engine.num_gpu_blocks_override,
+        "lower --max-loras or --max-lora-rank": engine.enable_lora,
         "raise --gpu-memory-utilization": (
             engine.gpu_memory_utilization < EngineSettings.gpu_memory_utilization
         ),

@@ -57,7 +57,8 @@ rebalance: false
 # LoRA adapters.
 lora:
   enabled: false
-  maxLoras: 1
+  # The slots of each node. By default, as many as fit in 1 GiB, from 1 to 8.
+  maxLoras: null
   maxLoraRank: 16
   # To load at the start, by name: a Hugging Face name, or a folder under /models.
   modules: {}

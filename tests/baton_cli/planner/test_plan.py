@@ -226,6 +226,13 @@ def test_memory_decides_the_sizes_and_the_pools(shapes_of):
     assert list(shapes_of(LLAMA_70B, max_ranks=4, max_model_len=131_072)) == [4]
 
 
+def test_lora_slots_and_their_graphs_come_out_of_the_pool(shapes_of):
+    [plain] = shapes_of({}, max_ranks=1).values()
+    [with_slots] = shapes_of({}, max_ranks=1, enable_lora=True, max_loras=32).values()
+    lost_mib = (plain.pool_tokens - with_slots.pool_tokens) / 8  # a token has 128 KiB of KV
+    assert lost_mib == pytest.approx(32 * 88 + 512, rel=0.01)
+
+
 def test_kv_heads_are_divided_down_to_one_and_a_latent_cache_is_copied(shapes_of):
     def kv_bytes(shape):
         sizes = shapes_of(shape | {"num_hidden_layers": 4}, dtype=DType.BFLOAT16)

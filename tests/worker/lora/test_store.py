@@ -1,5 +1,6 @@
 """What a rank refuses of an adapter, and the memory that its slots take."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -12,10 +13,11 @@ from baton.core.node import Limits
 from baton.core.settings import DType, EngineSettings, LoadFormat
 from baton.models.loader import build_on_meta, load_model
 from baton.models.lora import AdapterStore
-from baton.models.lora_targets import planned_slots_bytes
+from baton.models.lora_targets import LoraLayout, planned_slots_bytes
 from baton.worker.memory_profile import kv_layout_of, size_pool
 from baton.worker.weights.sleep import free_storage
 from tests.support.adapters import read_adapter
+from tests.support.checkpoints import LLAMA_8B, QWEN3_30B_A3B
 
 pytestmark = pytest.mark.model
 
@@ -30,7 +32,8 @@ COPY = f"{EMBEDDINGS}.base_layer.weight"
 def add(tuned):
     """Adds a changed adapter to a model in float16, whose weights are asleep."""
     model = load_model(ModelConfig.read(tuned.base), LoadFormat.AUTO, 8, torch.float16, CPU)
-    store, (config, weights) = AdapterStore(model, 16), read_adapter(tuned.adapters[0])
+    store = AdapterStore(model, EngineSettings(dtype=DType.FLOAT16))
+    config, weights = read_adapter(tuned.adapters[0])
     free_storage([*model.parameters()])
 
     def add(change):
@@ -101,7 +104,45 @@ def test_slots_come_out_of_the_pool_s_memory(tuned):
     model = load_model(config, LoadFormat.AUTO, 64, torch.float32, CPU)
     layout, budget_bytes = kv_layout_of(model.kv_spec, settings), 4 << 20
     plain = size_pool(model, None, layout, limits, settings, budget_bytes - slots_bytes)
-    model.adapters = AdapterStore(model, 8)
+    model.adapters = AdapterStore(model, settings)
     assert size_pool(model, None, layout, limits, settings, budget_bytes) == plain
+    model.adapters = AdapterStore(model, replace(settings, max_loras=64))
     with pytest.raises(BatonError, match=r"64 LoRA slots take .* lower --max-loras"):
-        size_pool(model, None, layout, limits, replace(settings, max_loras=64), budget_bytes)
+        size_pool(model, None, layout, limits, settings, budget_bytes)
+
+
+@pytest.mark.parametrize(("rank", "slots"), [(16, 8), (64, 2), (256, 1)])
+def test_by_default_the_slots_that_fit_in_a_gib_are_made(tmp_path, rank, slots):
+    settings = EngineSettings(dtype=DType.BFLOAT16, max_lora_rank=rank)
+    layout = LoraLayout(on_meta(tmp_path, LLAMA_8B), settings)
+    assert (layout.num_slots, layout.slot_bytes >> 20) == (slots, pytest.approx(5.5 * rank, abs=2))
+
+
+def test_target_modules_leave_the_others_out_of_the_slots(tmp_path):
+    def layout_for(modules):
+        settings = EngineSettings(dtype=DType.BFLOAT16, lora_target_modules=modules)
+        return LoraLayout(on_meta(tmp_path, QWEN3_30B_A3B), settings)
+
+    # Inputs plus outputs of q_proj, k_proj, v_proj and o_proj, in 48 layers.
+    elements = 48 * 16 * (2 * (2048 + 4096) + 2 * (2048 + 512))
+    for modules in ("qkv_proj,o_proj", '["q_proj", "v_proj", "o_proj"]', "qkv_proj o_proj"):
+        layout = layout_for(modules)
+        assert (layout.slot_elements, layout.has_experts) == (elements, False)
+    assert layout_for("experts").has_experts
+    with pytest.raises(BatonError, match=r"has 'wq', and .* experts, gate, k_proj, lm_head"):
+        layout_for("o_proj,wq")
+
+
+def test_only_an_adapter_within_the_target_modules_is_taken(tuned):
+    model = load_model(ModelConfig.read(tuned.base), LoadFormat.AUTO, 8, torch.float32, CPU)
+    settings = EngineSettings(dtype=DType.FLOAT32, lora_target_modules="k_proj,up_proj,down_proj")
+    store = AdapterStore(model, settings)
+    store.add("narrow", *read_adapter(tuned.adapters[1]))
+    assert 0 < len(store["narrow"].weights) <= store.slot_elements
+    with pytest.raises(BatonError, match=r"lora_.* --lora-target-modules lacks"):
+        store.add("wide", *read_adapter(tuned.adapters[0]))
+
+
+def on_meta(folder, shape):
+    (folder / "config.json").write_text(json.dumps(shape))
+    return build_on_meta(ModelConfig.read(folder), 8, CPU)

@@ -55,7 +55,9 @@
 {{- with .Values.lora }}
 {{- if .enabled }}
 - --enable-lora
-- --max-loras={{ int .maxLoras }}
+{{- with .maxLoras }}
+- --max-loras={{ int . }}
+{{- end }}
 - --max-lora-rank={{ int .maxLoraRank }}
 {{- end }}
 {{- end }}
