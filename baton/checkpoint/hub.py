@@ -17,6 +17,13 @@ from huggingface_hub import (
 from baton.checkpoint import lora
 from baton.checkpoint.config import ADAPTER_FILE, MODELOPT_FILE
 from baton.checkpoint.generation import GENERATION_FILE
+from baton.checkpoint.processor_files import (
+    IMAGE_FILE,
+    PROCESSOR_FILE,
+    VIDEO_FILE,
+    font_file_name,
+    has_image_processor,
+)
 from baton.checkpoint.template_files import TEMPLATE_FILES
 from baton.checkpoint.tiktoken_file import TIKTOKEN_CLASS, TIKTOKEN_FILE
 from baton.checkpoint.tokenizer_config import (
@@ -26,7 +33,7 @@ from baton.checkpoint.tokenizer_config import (
     TokenizerConfig,
 )
 from baton.checkpoint.tokenizer_loader import TOKENIZER_FILE
-from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
+from baton.checkpoint.weights import INDEX_FILE, SINGLE_FILE, weight_file_names
 from baton.core.errors import BatonError
 
 _OPTIONAL_FILES = (
@@ -38,7 +45,8 @@ _OPTIONAL_FILES = (
     SPECIAL_TOKENS_FILE,
     ADDED_TOKENS_FILE,
     *TEMPLATE_FILES,
-    *PROCESSOR_FILES,
+    IMAGE_FILE,
+    PROCESSOR_FILE,
 )
 
 
@@ -55,6 +63,10 @@ def fetch_metadata(model: str, revision: str | None) -> Path:
             _fetch_if_present(model, name, folder)
         if TokenizerConfig.read(folder).options.tokenizer_class == TIKTOKEN_CLASS:
             _fetch_if_present(model, TIKTOKEN_FILE, folder)
+        if has_image_processor(folder):
+            _fetch_if_present(model, VIDEO_FILE, folder)
+            if font := font_file_name(folder):
+                _fetch_if_present(model, font, folder)
     return folder
 
 

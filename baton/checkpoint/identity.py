@@ -10,7 +10,8 @@ from pydantic import JsonValue
 
 from baton.checkpoint import digests, files
 from baton.checkpoint.config import JsonObject, ModelConfig
-from baton.checkpoint.weights import INDEX_FILE, PROCESSOR_FILES, SINGLE_FILE, weight_file_names
+from baton.checkpoint.processor_files import PROCESSOR_FILES
+from baton.checkpoint.weights import INDEX_FILE, SINGLE_FILE, weight_file_names
 from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import WeightsInfo
 from baton.core.errors import BatonError

@@ -42,11 +42,6 @@ class PatchGrid(NamedTuple):
     columns: int
     merge: int
 
-    @property
-    def segments(self) -> list[Segments]:
-        """The segments in which a patch attends to its whole frame."""
-        return [Segments(self.frames, self.rows * self.columns)]
-
     def arrange(self, table: Tensor) -> Tensor:
         """Puts a value for each patch of a frame in the tower's order.
 

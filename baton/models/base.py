@@ -121,6 +121,7 @@ class CausalLM(nn.Module, ABC):
     overflows_float16 = False  # whether trained weights give activations beyond its range
     optional_prefixes: tuple[str, ...] = ()  # of stored weights that the model can do without
     unused_prefixes: tuple[str, ...] = ()  # of stored weights that it never reads
+    tower_prefixes: tuple[str, ...] = ()  # of a vision tower's weights, which a trainer may freeze
     # (stored, own): the parts of a stored tensor's name that differ from the model's, in order
     weight_renames: tuple[tuple[str, str], ...] = ()
     mtp_layer: DraftLayer | None = None

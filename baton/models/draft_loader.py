@@ -50,7 +50,7 @@ def load_draft_model(
 
 
 def _build_language_model(model: CausalLM, folder: Path, max_len: int) -> CausalLM:
-    draft = build_on_meta(ModelConfig.read(folder), max_len, _CPU)
+    draft = build_on_meta(_text_config(folder), max_len, _CPU)
     if isinstance(draft, VisionLanguageModel) or draft.kv_spec.is_latent:
         raise BatonError("it must be a text model without latent attention")
     if draft.recurrent_layers:
@@ -64,7 +64,12 @@ def _load_language_model(
 ) -> CausalLM:
     _build_language_model(model, folder, max_len)
     like = model.output_embeddings
-    return load_model(ModelConfig.read(folder), load_format, max_len, like.dtype, like.device)
+    return load_model(_text_config(folder), load_format, max_len, like.dtype, like.device)
+
+
+def _text_config(folder: Path) -> ModelConfig:
+    """A draft model sees no images, so its tower is left out."""
+    return ModelConfig.read(folder, '{"language_model_only": true}')
 
 
 def _build_eagle3(
@@ -103,8 +108,9 @@ def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadF
         token_ids += maps["d2t"].to(token_ids)
     if token_ids.min() < 0 or token_ids.max() >= model.vocab_size:
         raise BatonError(f"its head has tokens outside the model's {model.vocab_size:,}")
-    assert isinstance(model.language_model, RecordsLayerInputs)
-    model.language_model.record_layer_inputs(draft.layer_inputs)
+    decoder = model if isinstance(model, RecordsLayerInputs) else model.language_model
+    assert isinstance(decoder, RecordsLayerInputs)
+    decoder.record_layer_inputs(draft.layer_inputs)
     return draft
 
 

@@ -122,6 +122,7 @@ def check_index(model: CausalLM, folder: Path) -> None:
     if model.mtp_layer:
         _check_mtp_layer(model, stored, index)
     _check_stack_scales(model, stored, index)
+    _check_tower(model, stored, index)
     loaders = _required_loaders(model, partial(weight_loaders, model), stored)
     for own, name in stored.items():
         if own not in loaders:
@@ -203,6 +204,7 @@ def load_weights(model: CausalLM, folder: Path) -> None:
         model.untie_head()
     names = {model.weight_name(name): name for name in tensors.weights}
     _check_stack_scales(model, names, folder)
+    _check_tower(model, names, folder)
     loaders = _required_loaders(model, partial(weight_loaders, model), names)
     _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
     if not model.group.shard.rank:
@@ -249,6 +251,11 @@ class WeightMatcher:
         packed = set(map(self._model.weight_name, files.packed if files else ()))
         names = _own_names(self._model, tensors) | packed
         required = _required_loaders(self._model, self._loaders.__getitem__, names)
+        if not files and _lacks_tower(self._model, names):  # the trainer has left it as it is
+            towers = self._model.tower_prefixes
+            required = {
+                name: each for name, each in required.items() if not name.startswith(towers)
+            }
         shapes = {self._model.weight_name(tensor.name): tensor.shape for tensor in tensors}
         loaders = {name: each.for_shape(shapes.get(name, ())) for name, each in required.items()}
         missing = {name: loader for name, loader in loaders.items() if name not in packed}
@@ -390,6 +397,19 @@ def _check_mtp_layer(model: CausalLM, own_names: Collection[str], source: Path) 
         raise BatonError(
             f"--speculative-config: mtp needs a prediction layer, and {source} has no "
             f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
+        )
+
+
+def _lacks_tower(model: CausalLM, own_names: Collection[str]) -> bool:
+    towers = model.tower_prefixes
+    return bool(towers) and not any(name.startswith(towers) for name in own_names)
+
+
+def _check_tower(model: CausalLM, own_names: Collection[str], source: Path) -> None:
+    if _lacks_tower(model, own_names):
+        raise BatonError(
+            f"{source} has no weights for the vision tower, {model.tower_prefixes[0]}*; pass "
+            "--language-model-only"
         )
 
 

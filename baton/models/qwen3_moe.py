@@ -4,7 +4,7 @@ from pydantic import PositiveInt
 
 from baton.checkpoint.config import JsonObject
 from baton.layers.mlp import FeedForward
-from baton.layers.moe import Gate, MoE, RoutingConfig
+from baton.layers.moe import Experts, Gate, MoE, RoutingConfig
 from baton.layers.qk_norm import QKNormSpec
 from baton.models.decoder import Decoder
 from baton.models.qwen2 import QwenConfig
@@ -48,6 +48,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     """Qwen3 with experts, which are routed by the top-k of a softmax."""
 
     config_type = Qwen3MoeConfig
+    experts_type = Experts
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config
@@ -55,4 +56,4 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
             return super().build_feed_forward(layer_index)
         routing = RoutingConfig(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
         gate = Gate(config.hidden_size, config.num_experts)
-        return MoE(gate, routing, config.moe_intermediate_size)
+        return MoE(gate, routing, config.moe_intermediate_size, experts_type=self.experts_type)

@@ -7,7 +7,10 @@ from baton.models.base import CausalLM
 from baton.models.decoder import Decoder
 from baton.models.deepseek_v3 import DeepseekV3
 from baton.models.ernie import Ernie, ErnieMoe
+from baton.models.ernie_vl import ErnieVL
+from baton.models.ernie_vl_text import ErnieVLText
 from baton.models.gemma3 import Gemma3
+from baton.models.gemma3_vision import Gemma3Vision
 from baton.models.gemma4 import Gemma4, Gemma4Unified
 from baton.models.glm4_moe import Glm4Moe, Glm4MoeLite, Glm4vMoe
 from baton.models.gpt_oss import GptOss
@@ -18,16 +21,21 @@ from baton.models.minimax_m2 import MiniMaxM2
 from baton.models.mistral import Mistral
 from baton.models.mixtral import Mixtral
 from baton.models.qwen2 import Qwen2
+from baton.models.qwen2_5_vl import Qwen2_5VL, Qwen2_5VLText
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_moe import Qwen3Moe
+from baton.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
 from baton.models.smollm3 import SmolLM3
 from baton.models.text_only import foreign_model_type
+from baton.multimodal.registry import reads_media
 
 FAMILIES: dict[str, type[CausalLM]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
     "Ernie4_5ForCausalLM": Ernie,
     "Ernie4_5_ForCausalLM": Ernie,
     "Ernie4_5_MoeForCausalLM": ErnieMoe,
+    "Ernie4_5_VLMoeForConditionalGeneration": ErnieVLText,
+    "Ernie4_5_VL_MoeForConditionalGeneration": ErnieVLText,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
     "Gemma4ForCausalLM": Gemma4,
@@ -50,9 +58,20 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "Qwen2ForCausalLM": Qwen2,
+    "Qwen2_5_VLForConditionalGeneration": Qwen2_5VLText,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3VLForConditionalGeneration": Qwen3VLText,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoeText,
     "SmolLM3ForCausalLM": SmolLM3,
+}
+# What takes a family's place if the model `reads_media`.
+WITH_TOWER: dict[type[CausalLM], type[CausalLM]] = {
+    ErnieVLText: ErnieVL,
+    Gemma3: Gemma3Vision,
+    Qwen2_5VLText: Qwen2_5VL,
+    Qwen3VLText: Qwen3VL,
+    Qwen3VLMoeText: Qwen3VLMoe,
 }
 
 
@@ -66,12 +85,14 @@ def family_of(config: ModelConfig) -> type[CausalLM]:
     ):
         name, family = f"the {inner} inside {name}", None
     if family and config.model_impl is not ModelImpl.TRANSFORMERS:
-        return family
+        return WITH_TOWER.get(family, family) if reads_media(config) else family
     if config.model_impl is ModelImpl.BATON:
         raise BatonError(
             f"Baton has no family for {name}; leave out --model-impl baton to run "
             f"it through transformers. The families are: {', '.join(FAMILIES)}"
         )
+    if reads_media(config):
+        raise BatonError(f"Baton has no vision family for {name}; pass --language-model-only")
     # Importing transformers takes seconds, which Baton's own families do without.
     from baton.models.transformers_impl.model import TransformersModel
 

@@ -6,9 +6,10 @@ from typing import Literal, cast
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from baton.layers.embedding import Embedding, PatchEmbedding
+from baton.layers.embedding import PatchEmbedding
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.norm import LayerNorm
+from baton.layers.parameter import empty_parameter
 from baton.layers.vision import Segments, VisionMLP, attend_in_segments, gelu_tanh
 from baton.models.base import Encoding
 
@@ -37,10 +38,11 @@ class SiglipEmbeddings(nn.Module):
     def __init__(self, config: SiglipConfig) -> None:
         super().__init__()
         self.patch_embedding = PatchEmbedding(config.hidden_size, config.patch_size)
-        self.position_embedding = Embedding(config.patches_per_side**2, config.hidden_size)
+        positions = empty_parameter(config.patches_per_side**2, config.hidden_size)
+        self.position_embedding = nn.ParameterDict({"weight": positions})
 
     def forward(self, pixels: Tensor) -> Tensor:
-        positions = self.position_embedding.weight
+        positions: Tensor = self.position_embedding["weight"]
         return self.patch_embedding.forward(pixels).view(-1, *positions.shape) + positions
 
 

@@ -79,6 +79,19 @@ GLM_VISION = {
     "out_hidden_size": 64,
     "intermediate_size": 16,
 }
+TOWER = {"depth": 3, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48, "patch_size": 4}
+QWEN_TOWER = TOWER | {"out_hidden_size": 64}
+WINDOWS = {"window_size": 24, "fullatt_block_indexes": [1], "tokens_per_second": 5}
+QWEN_3_TOWER = QWEN_TOWER | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+
+
+def mrope(*sections):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [*sections]}
+    return {"rope_parameters": rope}
+
+
+QWEN_3_VL = mrope(4, 2, 2) | {"head_dim": 16}
+ERNIE_VL = ERNIE_EXPERTS | mrope(3, 3, 2) | {"moe_intermediate_size": [32, 16]}
 VARIANTS = {
     "llama": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama-3-sharded": ("llama", {"rope_parameters": SHORT_ROPE, "shard_size": "60KB"}),
@@ -119,6 +132,13 @@ VARIANTS = {
     "gemma3-vision": ("gemma3_text", GEMMA_3 | wrapped("gemma3")),
     "gemma4-moe": ("gemma4_text", GEMMA_4_MOE),
     "gemma4-shared": ("gemma4_text", GEMMA_4_SHARED | wrapped("gemma4")),
+    "qwen2.5-vl": ("qwen2_5_vl_text", mrope(2, 3, 3) | wrapped("qwen2_5_vl", QWEN_TOWER | WINDOWS)),
+    "qwen3-vl": ("qwen3_vl_text", QWEN_3_VL | wrapped("qwen3_vl", QWEN_3_TOWER)),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe_text",
+        QWEN_3_VL | QWEN_EXPERTS | wrapped("qwen3_vl_moe", QWEN_3_TOWER),
+    ),
+    "ernie-vl": ("ernie4_5_vl_moe_text", ERNIE_VL | wrapped("ernie4_5_vl_moe", TOWER)),
     "smollm3": ("smollm3", QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": None}),
     "gemma4-unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
 }
