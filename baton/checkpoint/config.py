@@ -14,7 +14,7 @@ from baton.checkpoint.overrides import override
 from baton.checkpoint.quantization.scheme import FP8_AT_LOAD, QuantScheme
 from baton.checkpoint.quantization.section import QuantizationSection
 from baton.core.errors import BatonError
-from baton.core.settings import ModelImpl, Quantization
+from baton.core.settings import ModelImpl, ModelSettings, Quantization
 
 T = TypeVar("T")
 MODELOPT_FILE = "hf_quant_config.json"
@@ -126,6 +126,15 @@ class ModelConfig:
             overrides=overrides,
             model_impl=model_impl,
         )
+
+    @classmethod
+    def with_settings(cls, folder: Path, settings: ModelSettings) -> Self:
+        """Reads the folder as the command's flags say."""
+        overrides = settings.hf_overrides
+        if settings.language_model_only:  # config.json has a key of that name
+            changes = files.parse(JsonObject, overrides, "--hf-overrides")
+            overrides = json.dumps(changes | {"language_model_only": True})
+        return cls.read(folder, overrides, settings.quantization, settings.model_impl)
 
     def with_config_json_of(self, folder: Path) -> Self:
         """Returns a copy whose `text` is that folder's config.json, under the same overrides."""

@@ -243,6 +243,9 @@ class ModelSettings:
     model_impl: ModelImpl = flag(
         ModelImpl.AUTO, "auto takes Baton's own family if there is one, and else transformers."
     )
+    language_model_only: bool = flag(
+        False, "Serve a vision-language model for text alone, without its vision encoder."
+    )
 
 
 _SLO_HELP = "Latency targets, such as ttft=1s,tpot=15ms."

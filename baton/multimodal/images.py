@@ -1,6 +1,7 @@
 """Decodes an image file as a viewer would show it: upright, in sRGB, and on white."""
 
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
@@ -28,6 +29,10 @@ _BOTTOM_FIRST = (3, 4, 7, 8)  # those whose top row is stored last
 MAX_SIDE = 65_535  # JPEG's own limit. Decoding and scaling cost by the row, as well as by the pixel
 _MAX_PIXELS_AT_ONCE = 1 << 24  # a larger image is converted in strips: each step makes a copy
 _STRIP_PIXELS = 1 << 21
+_JPEG_END = b"\xff\xd9"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_PNG_SIGNATURE_BYTES = 8
+_PNG_CHUNK_BYTES = 12  # its size, its kind and its checksum
 
 
 def load_decoders() -> None:
@@ -37,15 +42,34 @@ def load_decoders() -> None:
 
 
 def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """Returns the upright width and height. It decodes the file, to check that it is whole."""
+    """Returns the upright width and height. It decodes a file that may not be whole."""
     with _open(data) as image:
         check_pixels(*image.size, max_pixels)
         size = stored = image.size
+        if _ends_after_its_pixels(image, data):
+            return size[::-1] if _orientation(image) in _SIDEWAYS else size
         if not image.draft(None, (1, 1)):  # a JPEG can be decoded at an eighth of its size
             image.load()
             size = image.size  # a TIFF turns itself upright as it loads
         image.load()
         return (stored[1], stored[0]) if _orientation(image) in _SIDEWAYS else size
+
+
+def _ends_after_its_pixels(image: Image.Image, data: bytes) -> bool:
+    """Whether it is a JPEG or a PNG that is plainly whole, and has all its tags in its header."""
+    if image.format == "JPEG":
+        return data.endswith(_JPEG_END)
+    if image.format != "PNG" or not data.endswith(_PNG_END):
+        return False
+    view, at, has_pixels = memoryview(data), _PNG_SIGNATURE_BYTES, False
+    while at + _PNG_CHUNK_BYTES <= len(data) - len(_PNG_END):
+        size, kind = struct.unpack_from(">I4s", data, at)
+        end = at + _PNG_CHUNK_BYTES + size
+        is_sound = zlib.crc32(view[at + 4 : end - 4]).to_bytes(4) == data[end - 4 : end]
+        if not is_sound or (has_pixels and kind != b"IDAT"):
+            return False
+        at, has_pixels = end, kind == b"IDAT"
+    return has_pixels and at == len(data) - len(_PNG_END)
 
 
 def read(
@@ -119,8 +143,8 @@ def _open(data: bytes) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    try:  # PNG's own method would decode the image, to look for tags after the pixels
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):  # viewers ignore broken tags too
         return 1
 

@@ -9,7 +9,15 @@ from typing import TypeVar
 import msgspec
 
 from baton.core.errors import BatonError
-from baton_cli.api_client import COMPLETIONS, ApiClient, ApiError, RecordedStream, StreamChunk
+from baton_cli.api_client import (
+    CHAT_COMPLETIONS,
+    COMPLETIONS,
+    ApiClient,
+    ApiError,
+    RecordedStream,
+    StreamChunk,
+)
+from baton_cli.bench.image_chat import image_chat
 from baton_cli.bench.timer import ClusterTimer
 from baton_cli.flags import ServerSettings
 from baton_cli.planner.settings import LoadSettings
@@ -110,17 +118,27 @@ async def send_workload(
 
 
 async def send_closed_loop(
-    client: ApiClient, workload: Workload, clients: int, sampling: Mapping[str, float]
+    client: ApiClient,
+    workload: Workload,
+    clients: int,
+    sampling: Mapping[str, float],
+    image_side: int = 0,
 ) -> list[CountedTiming]:
     """Keeps `clients` requests in flight. Raises unless every answer has its full length.
 
     Bodies are encoded before the clock starts and answers are parsed after it stops, so that the
-    client's own work delays no stream.
+    client's own work delays no stream. With `image_side`, each request is a chat about an image.
     """
     fields = {"model": await client.model_name(), "ignore_eos": True, "stream": True, **sampling}
     fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    route = CHAT_COMPLETIONS if image_side else COMPLETIONS
+
+    def prompt_fields(index: int) -> Mapping[str, object]:
+        prompt = workload.prompt(index)
+        return {"messages": image_chat(prompt, image_side)} if image_side else {"prompt": prompt}
+
     bodies = [
-        msgspec.json.encode(fields | {"prompt": workload.prompt(n), "max_tokens": r.output_tokens})
+        msgspec.json.encode({**fields, **prompt_fields(n), "max_tokens": r.output_tokens})
         for n, r in enumerate(workload.requests)
     ]
     unsent = zip(workload.requests, bodies, strict=True)
@@ -128,7 +146,7 @@ async def send_closed_loop(
 
     async def send_in_turn() -> None:
         for request, body in unsent:
-            answers.append((request, time.perf_counter(), await client.record(COMPLETIONS, body)))
+            answers.append((request, time.perf_counter(), await client.record(route, body)))
 
     started_s = time.perf_counter()
     try:

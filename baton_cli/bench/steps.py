@@ -62,7 +62,7 @@ def run(config: ServeConfig, settings: StepsSettings) -> Report:
         hardware = find_hardware(settings.hardware)
         folder = hub.fetch_metadata(config.model, config.checkpoint.revision)
         checkpoint = config.checkpoint
-        model = ModelConfig.read(folder, checkpoint.hf_overrides, model_impl=checkpoint.model_impl)
+        model = ModelConfig.with_settings(folder, checkpoint)
         start_node = partial(_simulated_node, shape_on(hardware, model, config.engine))
         title = f"Simulated: 1 mixed on {hardware.device_name}, {settings.slo}"
     else:

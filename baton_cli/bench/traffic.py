@@ -104,7 +104,8 @@ class _Target:
         loads = (replace(self.load, seed=seed + n) for n in range(traffic.rounds))
         rounds = (Workload(load, traffic.requests) for load in loads)
         async with self._client() as client:
-            return [await send_closed_loop(client, r, traffic.clients, sampling) for r in rounds]
+            clients, side = traffic.clients, traffic.image_side
+            return [await send_closed_loop(client, r, clients, sampling, side) for r in rounds]
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[ApiClient]:

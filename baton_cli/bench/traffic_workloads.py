@@ -6,7 +6,7 @@ Saved results are matched by name, so a workload that changes needs a new name.
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean, median
 
 from baton_cli.bench.load import CountedTiming
@@ -18,6 +18,7 @@ from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
 THROUGHPUT = "tokens/s"  # the other figures are times, where less is faster
 _SETTLING_S = 0.03  # after a batch's last prefill, before its steps are timed
 _MIN_TIMED_CHUNKS = 6
+_QUESTION_TOKENS = 8
 _SIGMA, _LOG_NORMAL_MEAN = 0.8, 1.38  # the mean is exp(sigma^2 / 2)
 
 Rounds = list[list[CountedTiming]]
@@ -32,6 +33,7 @@ class Traffic:
     figures: Callable[[Rounds], dict[str, float]]
     is_sampled: bool = False
     rounds: int = 1
+    image_side: int = 0  # in pixels. If set, each prompt is a new square image and a question
 
 
 def decode(batch: int, prompt_tokens: int, output_tokens: int, is_sampled: bool = False) -> Traffic:
@@ -42,6 +44,11 @@ def decode(batch: int, prompt_tokens: int, output_tokens: int, is_sampled: bool 
 def first_token(batch: int, prompt_tokens: int, repeats: int) -> Traffic:
     requests = [TracedRequest(0, prompt_tokens, 2)] * batch
     return Traffic(requests, batch, _first_token_figures, rounds=1 + repeats)
+
+
+def first_token_of_image(side: int, repeats: int) -> Traffic:
+    """Its request counts only the question, since the server decides on the image's tokens."""
+    return replace(first_token(1, _QUESTION_TOKENS, repeats), image_side=side)
 
 
 def chat(clients: int, count: int, mean_prompt_tokens: int, shared_tokens: int = 0) -> Traffic:
@@ -104,3 +111,4 @@ DEFAULT = {
 }
 # These run only by name. A sampled answer to a random prompt is text that drafts cannot guess.
 EXTRA = {f"sampled-{n}": decode(n, 128, 192, is_sampled=True) for n in (1, 16, 128)}
+EXTRA["image-1024"] = first_token_of_image(1024, repeats=9)

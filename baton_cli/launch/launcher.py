@@ -150,9 +150,7 @@ def prepare(
     checkpoint, engine = serve_config.checkpoint, serve_config.engine
     topology = serve_config.topology
     folder = hub.fetch_metadata(serve_config.model, checkpoint.revision)
-    config = ModelConfig.read(
-        folder, checkpoint.hf_overrides, checkpoint.quantization, checkpoint.model_impl
-    )
+    config = ModelConfig.with_settings(folder, checkpoint)
     if (draft := engine.speculative_config) and draft.model:
         config = replace(config, draft_folder=hub.fetch_metadata(draft.model, draft.revision))
     reads_files = checkpoint.load_format is LoadFormat.AUTO

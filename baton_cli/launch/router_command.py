@@ -26,7 +26,7 @@ def run(config: launcher.ServeConfig, cluster: ClusterSettings, peer_port: int) 
     with signals.interruptible(), launcher.listen(settings.host, settings.port) as listener:
         url = launcher.url_of(listener)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        model_config = ModelConfig.read(folder, checkpoint.hf_overrides)
+        model_config = ModelConfig.with_settings(folder, checkpoint)
         spec = config.router_spec(model_config, listener.detach(), membership.credentials)
         uvloop.run(_serve(spec, membership, url))
 

@@ -63,9 +63,7 @@ class PlanningProblem:
         engine = replace(engine, slo=None)  # each layout decides whether nodes get --slo
         trace = _trace(settings, engine.enable_prefix_caching)
         folder = hub.fetch_metadata(model, checkpoint.revision)
-        config = ModelConfig.read(
-            folder, checkpoint.hf_overrides, checkpoint.quantization, checkpoint.model_impl
-        )
+        config = ModelConfig.with_settings(folder, checkpoint)
         config.check_max_model_len(engine.max_model_len)
         check_plot(settings.plot)
 

@@ -19,11 +19,13 @@ def check(request, backend):
     return partial(compare, backend, request.param == "fp8")
 
 
-def dense_attention(queries, keys, values, options, sinks):
+def dense_attention(queries, keys, values, options, sinks, images=()):
     """Attends from a sequence's last tokens. A sink is a further key, whose value is zero."""
     q, k, v = (x.double().transpose(0, 1) for x in (queries, keys, values))
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     is_visible = torch.ones(len(keys), len(keys), dtype=torch.bool).tril()
+    for start, end in images:
+        is_visible[start:end, start:end] = True
     is_visible = is_visible.triu(1 - (options.window or len(keys)))[-len(queries) :]
     scores = q @ k.mT * options.scale
     capped = (scores / options.softcap).tanh() * options.softcap if options.softcap else scores
@@ -45,13 +47,15 @@ def compare(
     padding=0,
     has_sinks=False,
     gap=0,
+    images=(),
     **options,
 ):
     """Compares a back end with the reference, and the reference with dense attention.
 
     `spans` holds (tokens, seq_len). Every slot that no sequence owns is NaN, as is every block
     before a window. With `padding`, the batch is as a CUDA graph has it: too large, and unknown to
-    the host. The cache has `gap` unused elements between its blocks.
+    the host. The cache has `gap` unused elements between its blocks. In every sequence, the tokens
+    of each (start, end) in `images` attend to each other.
     """
     options = AttentionOptions(dim**-0.5, dim)._replace(**options)
     sinks = 2 + 2 * backend.random(heads) if has_sinks else None
@@ -73,10 +77,13 @@ def compare(
         pieces.append((2 * torch.randn(size, heads, dim)).to(backend.dtype))
         if backend.name == "torch":
             kv = map(fp8_kv.rounded, kv) if is_fp8 else kv
-            dense.append(dense_attention(pieces[-1], *kv, options, sinks))
+            dense.append(dense_attention(pieces[-1], *kv, options, sinks, images))
 
     short = [size for size, _ in spans if size <= (1 if padding else 16)]
     padded = spans + [(0, 0)] * padding
+    last_seen = {at: end - 1 for start, end in images for at in range(start, end)}
+    positions = [at for size, length in spans for at in range(length - size, length)]
+    lookahead = [last_seen.get(at, at) - at for at in positions] + [0] * padding
     batch = AttentionMetadata(
         positions=None,
         slot_mapping=None,
@@ -88,6 +95,7 @@ def compare(
         max_short_spans=len(padded) if padding else len(short),
         short_span_len=16 if max(short, default=1) > 1 else 1,
         chunks=None if padding else tuple(spans[len(short) :]),
+        lookahead=backend.ints(lookahead) if images else None,
     )
     qkv = pad(torch.cat(pieces), (0, 0, 0, 2 * kv_heads, 0, padding)).to(backend.device)
     queries, cache = qkv[:, :heads], backend.cache(*stored, is_fp8, gap)
@@ -192,6 +200,14 @@ def test_a_window_reads_only_its_own_blocks(check, window, block, padding):
 def test_a_sink_counts_once_whether_or_not_the_keys_are_split(check, window):
     spans = [(1, 1), (1, 700), (20, 900), (17, 17)]
     check(spans, heads=4, kv_heads=2, dim=16, has_sinks=True, window=window)
+
+
+@pytest.mark.parametrize("window", [None, 30])
+def test_the_tokens_of_an_image_attend_to_each_other(check, window):
+    """One chunk has no image, one begins inside an image, and the last one's keys are split."""
+    images, spans = [(3, 8), (10, 90), (1010, 1060)], [(1, 95), (2, 2), (93, 93), (3, 90)]
+    spans.append((60, 1062))
+    check(spans, heads=2, kv_heads=1, dim=16, padding=1, images=images, window=window)
 
 
 def test_a_small_window_takes_more_spans_than_programs(check):

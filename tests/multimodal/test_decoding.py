@@ -1,6 +1,7 @@
 """Files as phones and editors save them, and the tiles that they become."""
 
 import struct
+import zlib
 from io import BytesIO
 
 import numpy as np
@@ -91,6 +92,21 @@ def test_every_orientation_is_undone_as_pillow_would(kind, orientation):
     assert unscaled(data).tobytes() == wanted.tobytes()
 
 
+def test_a_pngs_orientation_may_follow_its_pixels():
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    chunk, data = b"eXIf" + exif.tobytes()[6:], saved(noise(0))
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    data = data[:-12] + chunk + data[-12:]
+    assert images.measure(data, 2000) == unscaled(data).size == (40, 50)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_whole_file_is_measured_without_decoding_it(kind, monkeypatch):
+    data = saved(noise(0), kind)
+    monkeypatch.delattr(Image, "_getdecoder")
+    assert images.measure(data, 2000) == (50, 40)
+
+
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [
@@ -98,9 +114,17 @@ def test_every_orientation_is_undone_as_pillow_would(kind, orientation):
         (saved(noise(0), "EPS"), "not an image"),
         (saved(noise(0))[:-500], "broken"),
         (saved(noise(0), "JPEG")[:-500], "broken"),
+        (saved(noise(0))[:500] + bytes(9) + saved(noise(0))[509:], "broken"),
         (saved(noise(0, 51, 40))[:100], "51 x 40 pixels; --max-pixels is 2,000"),
     ],
-    ids=["empty", "PostScript", "half a PNG", "half a JPEG", "too large, by its header alone"],
+    ids=[
+        "empty",
+        "PostScript",
+        "half a PNG",
+        "half a JPEG",
+        "a hole",
+        "too large, by its header alone",
+    ],
 )
 def test_a_bad_image_is_refused(data, complaint):
     with pytest.raises(MediaError, match=complaint):

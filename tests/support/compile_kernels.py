@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -299,6 +300,10 @@ def compile_attention_options():
         norm = QKNorm(torch.empty(dim), torch.empty(dim), 1e-6, 1.0, norms_values=True)
         backend.write_kv(qkv, cache, batch, cos_sin, False, norm)
         backend.attend(qkv.queries, cache, batch, options, sinks)
+    for heads, kv_heads, dim in (8, 4, 256), (32, 16, 128):  # Gemma 3's 4B and 27B, with an image
+        queries, cache = torch.empty(384, heads, dim), torch.empty(1, kv_heads, 2, 16, dim)
+        options = AttentionOptions(0.1, dim, window=1024)
+        backend.attend(queries, cache, replace(batch, lookahead=ints(384)), options)
 
 
 def compile_sampling():
