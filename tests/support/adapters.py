@@ -21,7 +21,7 @@ from tests.support.variants import REFUSED, write_variant
 
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 FUSED = r".*\.gate_up_proj"
-TOWER = re.compile("vision|visual|projector|connector|audio")
+TOWER = re.compile("vision|visual|projector|connector|resampler|audio")
 
 # PEFT keeps this answer. Later it would find the part of GPTQModel that quantizers.py imports.
 import_utils.is_gptqmodel_available()

@@ -58,7 +58,7 @@ class Fp8Method(QuantMethod):
         index: tuple[int | slice, ...],
         ranges: tuple[ShardRange, ...],
     ) -> WeightLoader:
-        shape, (part,) = WeightLoader.into(layer.get_parameter(name)[index], *ranges)
+        shape, (part,), _ = WeightLoader.into(layer.get_parameter(name)[index], *ranges)
         scales = layer.get_parameter(f"{name}_scale").mT[index]
         view = Fp8ShardView(part.window, part.view, scales, self._block_width(ranges[-1]))
         return WeightLoader(shape, (view,))
