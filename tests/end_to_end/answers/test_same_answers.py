@@ -95,7 +95,8 @@ def test_a_chat_equals_generate_up_to_its_end_token(real_server, tokenizer, refe
 
 
 def test_the_prompt_is_computed_elsewhere_and_sent_layer_by_layer(real_server, prompts):
-    [attempt] = real_server.attempts(real_server.complete(prompts[-1][:128], max_tokens=3))
+    uncached = prompts[-1][:128][::-1]
+    [attempt] = real_server.attempts(real_server.complete(uncached, max_tokens=3))
     assert (attempt["prefill_node"], attempt["decode_node"]) == ("prefill-0", "decode-0")
     assert (attempt["sent_tokens"], attempt["decode_computed_prompt_tokens"]) == (128, 0)
     layers = attempt["layers"]
