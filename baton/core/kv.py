@@ -155,13 +155,14 @@ class KVLayout:
         return self.block_size + _UNSETTLED_TOKENS
 
     @cached_property
+    def state_blocks(self) -> int:
+        """The blocks of one state, over all groups."""
+        return sum(kind.state_blocks for kind in self.state_groups)
+
+    @cached_property
     def sequence_state_blocks(self) -> int:
         """The blocks of one sequence's state and log, over all groups."""
         return sum(kind.state_blocks + kind.log_blocks for kind in self.state_groups)
-
-    def prompt_state_index(self, num_tokens: int) -> int:
-        """Returns the block at whose start a prompt's last state stands."""
-        return max(num_tokens - _REWRITTEN_TOKENS, 0) // self.block_size
 
     def log_rows(self, layer: StateSpec) -> int:
         """Returns the rows of one head's log."""
@@ -177,6 +178,11 @@ class KVLayout:
     def blocks_for(self, tokens: int) -> int:
         """Returns the length of a block table for this many tokens."""
         return ceil_div(tokens, self.block_size)
+
+    def reusable_blocks(self, num_tokens: int) -> int:
+        """Returns the longest prefix hit that a prompt can have. Its last state stands there."""
+        always_computed = _REWRITTEN_TOKENS if self.state_groups else 1
+        return max(num_tokens - always_computed, 0) // self.block_size
 
     def chunk_blocks(self, chunk_tokens: int) -> int:
         """Returns the most blocks of a group that a chunk writes to, wherever it starts."""

@@ -473,7 +473,7 @@ class KVCacheManager:
         last = (len(sequence.token_ids) - 1) // self._block_size
         ranges, cache = self._ranges_to_reserve(last, length, chunk_tokens), self._prefix_cache
         keys = [cache.run_on_device(sequence, i, each.start) for i, each in enumerate(ranges)]
-        index = self._layout.prompt_state_index(len(sequence.token_ids))
+        index = self._layout.reusable_blocks(len(sequence.token_ids))
         state_keys = cache.reusable_state_keys(sequence, index) if self._layout.state_groups else []
         on_device = [self.pool.by_hash[key] for key in chain(*keys, state_keys)]
         if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:

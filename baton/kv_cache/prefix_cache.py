@@ -48,11 +48,10 @@ class PrefixCache:
         self.is_enabled = is_enabled
         self._layout = fingerprint.layout
         self._block_size = fingerprint.layout.block_size
-        state_blocks = sum(kind.state_blocks for kind in self._layout.state_groups)
         suffix = group_suffix(len(self._layout.groups) - 1)
         self._state_suffixes = [
             suffix + number.to_bytes(4) if number else suffix
-            for number in reversed(range(state_blocks))
+            for number in reversed(range(self._layout.state_blocks))
         ]
 
     def keys(self, sequence: CacheableSequence, group: int, indices: range) -> list[bytes]:
@@ -123,7 +122,7 @@ class PrefixCache:
         """
         num_tokens = len(sequence.token_ids)
         if num_tokens == len(sequence.request.token_ids):
-            return self._layout.prompt_state_index(num_tokens)
+            return self._layout.reusable_blocks(num_tokens)
         return (num_tokens - 1) // self._block_size
 
     def hash_before(self, sequence: CacheableSequence, index: int) -> bytes:

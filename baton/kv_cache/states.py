@@ -31,8 +31,8 @@ class StateKeeper:
         self._prefix_cache = prefix_cache
         self._allocate = allocate
         self._kinds = layout.state_groups
-        self._state_blocks = sum(kind.state_blocks for kind in self._kinds)
-        self._log_blocks = sum(kind.log_blocks for kind in self._kinds)
+        self._state_blocks = layout.state_blocks
+        self._log_blocks = layout.sequence_state_blocks - layout.state_blocks
         # The states that the next step writes and saves, by the hash of their last block. A step
         # computes its spans side by side, so only the step after it can read them.
         self._saving: dict[bytes, list[int]] = {}
@@ -153,7 +153,7 @@ class StateKeeper:
         return StateTable(own, list(islice(new, self._log_blocks)))
 
     def _prompt_index(self, sequence: CacheableSequence) -> int:
-        return self._layout.prompt_state_index(len(sequence.request.token_ids))
+        return self._layout.reusable_blocks(len(sequence.request.token_ids))
 
     def _unsaved_hash(self, sequence: CacheableSequence, state: StateTable) -> bytes | None:
         """Returns the hash for the sequence's own state, unless there is nothing to save."""

@@ -9,7 +9,7 @@ from statistics import median
 
 from baton.core.errors import BatonError
 from baton.core.settings import Device, KVCacheDType, TopologySettings
-from baton.core.units import GIB, ceil_div
+from baton.core.units import GIB
 from baton_cli.api_client import COMPLETIONS
 from baton_cli.bench.floors import LONG_PROMPT_TOKENS
 from baton_cli.bench.harness import Report, Skipped, column, running_cluster, with_mixed_nodes
@@ -56,20 +56,25 @@ def run(config: ServeConfig) -> Report:
 
 
 async def _first_tokens_ms(plan: LaunchPlan, length: int) -> dict[str, float]:
-    table_length = ceil_div(length + 1, plan.engine.block_size)
-    blocks = _PROMPTS_PER_TIER * plan.device_info.cache_groups * table_length
+    layout = plan.device_info.kv_layout
+    assert layout
+    prompt_blocks = len(layout.token_groups) * layout.blocks_for(length + 1) + layout.state_blocks
+    blocks = _PROMPTS_PER_TIER * prompt_blocks
+    reusable = layout.reusable_blocks(length) * layout.block_size
     host_gib = blocks * plan.device_info.block_bytes / GIB
     async with running_cluster(
         plan, max_model_len=length + 1, num_gpu_blocks_override=blocks, swap_space=host_gib
     ) as timer:
-        return await time_tiers_ms(timer, length, plan.engine.block_size, _TIMED_RUNS)
+        return await time_tiers_ms(timer, length, reusable, _TIMED_RUNS)
 
 
 async def time_tiers_ms(
-    timer: ClusterTimer, length: int, block_size: int, runs: int
+    timer: ClusterTimer, length: int, reusable: int, runs: int
 ) -> dict[str, float]:
-    """Returns each tier's median time to a first token. Raises if a hit is from another tier."""
-    reusable = (length - 1) // block_size * block_size
+    """Returns each tier's median time to a first token. Raises if a hit is from another tier.
+
+    A prompt of `length` tokens has a hit of `reusable` tokens when it is repeated.
+    """
     # No `return_token_ids`: the first chunk would then repeat the prompt's ids.
     fields = {"max_tokens": 1, "temperature": 0, "stream": True}
 

@@ -52,6 +52,12 @@ _add(
     settings=settings.TrafficSettings,
 )
 _add(
+    "conversations",
+    "Count the prefix hits of chats with a shared system prompt, on any OpenAI-compatible server.",
+    server=ServerSettings,
+    settings=settings.ConversationSettings,
+)
+_add(
     "roofline",
     "Time a cluster over HTTP, against what the device's measured ceilings allow.",
     _CLUSTER,

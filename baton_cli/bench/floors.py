@@ -35,6 +35,7 @@ class MemoryFloor(StepCostModel):
 
     def predict_s(self, load: StepLoad) -> float:
         kv_bytes = (load.short_kv_tokens + load.chunk_kv_tokens) * self.costs.kv_bytes_per_token
+        kv_bytes += load.spans * self.costs.state_bytes
         return (self.costs.weight_bytes(load.tokens) + kv_bytes) / self.costs.read_bytes_per_s
 
 

@@ -75,7 +75,7 @@ async def _compare(
         shapes = {  # with the pools that the nodes really have
             node.role: replace(
                 shape,
-                pool_tokens=node.blocks["total"] * shape.block_size // len(shape.layout.groups),
+                pool_tokens=shape.tokens_in(node.blocks["total"]),
             )
             for node in await cluster.nodes()
         }

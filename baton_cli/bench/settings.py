@@ -61,6 +61,23 @@ class TrafficSettings:
 
 
 @dataclass(frozen=True)
+class ConversationSettings:
+    """The chats of `baton bench conversations`."""
+
+    conversations: int = flag(8, "Conversations, which all run at once.", low=1)
+    turns: int = flag(20, "Requests in each conversation.", low=1)
+    system_len: int = flag(1000, "Tokens in the system prompt that they share.", low=0)
+    input_len: int = flag(100, "New prompt tokens in each turn.", low=1)
+    output_len: int = flag(100, "Tokens in each answer.", low=1)
+    rewritten_len: int = flag(
+        0,
+        "Last prompt tokens that the next turn drops, as a reasoning model's template does.",
+        low=0,
+    )
+    vocab_size: int = flag(32_000, "Prompts are random token ids below this.", low=2)
+
+
+@dataclass(frozen=True)
 class PlacementSettings:
     """The trace and the simulated cluster of `baton bench placement`."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from baton.checkpoint.config import ModelConfig
+from baton.core.kv import KVLayout
 from baton.core.node import ProcessId
 from baton.core.settings import Device, DType, EngineSettings, TransferProtocol, TransferSettings
 
@@ -40,7 +41,7 @@ class DeviceInfo:
     has_fp8: bool
     shard_bytes: dict[int, int] = field(default_factory=dict)  # rank 0's weights, by TP size
     without_peer_access: tuple[tuple[int, int], ...] = ()  # (source GPU, target GPU)
-    cache_groups: int = 1
+    kv_layout: KVLayout | None = None
 
     def rank_weights_bytes(self, size: int) -> int:
         """Returns the size of the largest shard of the weights at this tensor-parallel size."""

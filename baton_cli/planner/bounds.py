@@ -61,7 +61,8 @@ class NodeBounds:
 
         max_batch = shape.max_num_seqs
         prompt_s, read_s = mean(prompts_s), mean(steps * reads_s)
-        batch = min(max_batch, shape.pool_tokens * mean(steps) / mean(steps * contexts))
+        held_tokens = mean(steps * contexts) / mean(steps) + shape.state_tokens
+        batch = min(max_batch, shape.pool_tokens / held_tokens)
         fixed_s = profile.predict_s(StepLoad.decode(_TYPICAL_BATCH))
 
         def likely_per_s(work_s: float) -> float:

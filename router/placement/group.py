@@ -171,8 +171,7 @@ class FingerprintGroup:
         recurrent state at its end.
         """
         index, layout, slots = self.cache_index, self._layout, len(self._nodes)
-        if layout.state_groups:
-            keys = keys[: layout.prompt_state_index(num_tokens)]
+        keys = keys[: layout.reusable_blocks(num_tokens)]
         if not layout.groups[0].keeps_all_blocks:
             hits = index.hits_with_windows(keys, np.full(slots, len(keys)), layout)
             return hits, hits

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.core.cache_groups import MAX_GROUPS
-from baton.core.kv import CacheSpec, KVLayout
+from baton.core.kv import CacheSpec, KVLayout, StateSpec
 from baton.core.shard import Shard
 
 
@@ -47,6 +47,25 @@ def test_a_long_sequence_holds_little_more_than_its_layers_need(model):
     needed = sum(4 * each.kv_heads * each.head_dim * (each.window or tokens) for each in layers)
     assert needed <= layout.peak_blocks(tokens, 1) * layout.block_bytes() <= limit * needed
     assert len(layout.groups) <= MAX_GROUPS
+
+
+@pytest.mark.parametrize(
+    ("state", "num_states", "attention", "num_attention", "limit"),
+    [
+        (StateSpec(32, 1060, 64, 1284), 24, CacheSpec(4, 256), 8, 1.03),
+        (StateSpec(32, 1060, 64, 1284), 24, CacheSpec(4, 256), 9, 1.16),
+        (StateSpec(32, 1060, 64, 1540), 20, CacheSpec(1, 576, is_latent=True), 7, 1.1),
+        (StateSpec(64, 542, 64, 900), 23, CacheSpec(2, 128), 6, 1.1),
+    ],
+    ids=["qwen3.5-9b", "with-a-prediction-layer", "kimi-linear", "nemotron-3-nano"],
+)
+def test_a_state_takes_little_more_than_its_size_and_leaves_attention_its_blocks(
+    state, num_states, attention, num_attention, limit
+):
+    layout = bfloat16([state] * num_states + [attention] * num_attention)
+    needed = num_states * state.heads * state.rows * state.row_bytes
+    assert needed <= layout.state_blocks * layout.block_bytes() <= limit * needed
+    assert layout.block_bytes() == bfloat16([attention] * num_attention).block_bytes()
 
 
 def test_layers_of_one_kind_are_one_group_with_no_padding():

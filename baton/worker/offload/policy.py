@@ -1,6 +1,6 @@
 """Works out when swapping KV to the host beats computing it again, for one model and device."""
 
-from math import ceil
+from math import ceil, sqrt
 
 from baton.core.kv import KVLayout
 from baton.core.node import Limits
@@ -18,11 +18,13 @@ def swap_policy(
 ) -> SwapPolicy:
     """Returns the host tier's policy, which keeps one step's blocks free."""
     copies = 1 if settings.enable_prefix_caching else 2  # a cache saves what it evicts anyway
-    groups = len(layout.groups)
-    token_bytes = groups * layout.block_bytes(model.group.shard) / layout.block_size
-    swap_flops = copies * token_bytes * _FLOPS_PER_BYTE[settings.device]
-    # In a sequence of n tokens, the average one attends to n / 2. A window makes both
-    # computing and swapping cheaper, and is left out.
-    min_tokens = 2 * (swap_flops - flops.per_token(model).total()) / flops.per_query_key_pair(model)
+    block_flops = copies * layout.block_bytes(model.group.shard) * _FLOPS_PER_BYTE[settings.device]
+    groups, pair_flops = len(layout.token_groups), flops.per_query_key_pair(model)
+    # Swapping n tokens and a state is cheaper once
+    #     pair_flops * n^2 / 2 > extra_flops * n + state_flops.
+    # A window makes both computing and swapping cheaper, and is left out.
+    extra_flops = groups * block_flops / layout.block_size - flops.per_token(model).total()
+    state_flops = layout.state_blocks * block_flops
+    min_tokens = (extra_flops + sqrt(extra_flops**2 + 2 * pair_flops * state_flops)) / pair_flops
     step_blocks = groups * layout.blocks_for(limits.max_num_batched_tokens)
-    return SwapPolicy(step_blocks, max(ceil(min_tokens), 0))
+    return SwapPolicy(step_blocks + layout.sequence_state_blocks, ceil(min_tokens))

@@ -50,7 +50,7 @@ def probe_devices(spec: ProbeSpec) -> DeviceInfo:
         },
         memories=_gpu_memories() if device is Device.CUDA else (_host_memory(),),
         block_bytes=layout.block_bytes(),
-        cache_groups=len(layout.groups),
+        kv_layout=layout,
         has_fp8=has_fp8,
         without_peer_access=tuple(pairs_without_peer_access()) if device is Device.CUDA else (),
     )

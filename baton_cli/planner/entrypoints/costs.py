@@ -7,6 +7,7 @@ from math import ceil
 
 import torch
 
+from baton.core.kv import StateSpec
 from baton.core.settings import EngineSettings
 from baton.core.units import GIB
 from baton.kernels.events import record_event
@@ -45,7 +46,7 @@ def count_costs(
         read_bytes_per_s=read_bytes_per_s,
         flops_per_s=flops_per_s,
         burst_flops_per_s=flops_per_s,
-        layers=len(model.attention_layers),
+        layers=len(model.attention_layers) + len(model.recurrent_layers),
         step_weight_bytes=sum(weight_size_bytes(m, dtype) for m in (*linears, model.head)),
         expert_bytes=sum(weight_size_bytes(m, dtype) for m in moe_layers),
         expert_share=moe_layers[0].active_fraction if moe_layers else 0.0,
@@ -55,6 +56,7 @@ def count_costs(
         head_flops=2 * model.output_embeddings.numel(),
         attention_flops_per_pair=flops.per_query_key_pair(model),
         windows=flops.windows(model),
+        state_bytes=_state_bytes(model, engine),
     )
 
 
@@ -64,6 +66,13 @@ def _kv_bytes_per_token(model: CausalLM, engine: EngineSettings) -> int:
     regions = model.kv_spec.bind(layout.pool_spec(0, shard).regions)
     read = (regions[layer.kv_layer_index] for layer in model.attention_layers)
     return sum(region.block_bytes for region in read) // layout.block_size
+
+
+def _state_bytes(model: CausalLM, engine: EngineSettings) -> int:
+    """Returns the size of a sequence's recurrent state on one rank, without its log."""
+    layers, shard = kv_layout_of(model.kv_spec, engine).layers, model.group.shard
+    states = (layer for layer in layers if isinstance(layer, StateSpec))
+    return sum(len(shard.kv_heads(each.heads)) * each.rows * each.row_bytes for each in states)
 
 
 def read_rate(device: torch.device) -> float:

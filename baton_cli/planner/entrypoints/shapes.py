@@ -54,10 +54,10 @@ def node_shapes(spec: ShapesSpec) -> dict[int, NodeShape]:
         if blocks := _blocks(spec, model, layout, weights_bytes):
             profile = _profile(spec, model)
             has_experts = profile.costs.expert_bytes > 0
-            layer_bytes = weights_bytes // len(layers)
+            layer_bytes = weights_bytes // profile.costs.layers
             shapes[ranks] = NodeShape(
                 profile,
-                blocks * engine.block_size // len(layout.groups),
+                blocks * engine.block_size // len(layout.token_groups),
                 engine.block_size,
                 engine.max_num_seqs,
                 spec.token_budget,

@@ -10,6 +10,7 @@ It shares that one's cost model and constants, and tests keep their latencies wi
 from collections import deque
 from collections.abc import Mapping
 from http import HTTPStatus
+from itertools import takewhile
 from operator import attrgetter
 
 from baton.core.errors import RequestError
@@ -46,7 +47,10 @@ class QuickCluster(SimulatorBase):
         budget = self._shapes.get(NodeRole.PREFILL, shape).max_num_batched_tokens
         self._max_backlog_tokens = BACKLOG_STEPS * budget
         self._max_sequences = min(shape.max_num_seqs, shape.max_num_batched_tokens)
-        self._pool_tokens = shape.pool_tokens
+        # The router admits a request only if there is room for a second recurrent state too.
+        self._pool_tokens = shape.pool_tokens - shape.tokens_in(shape.layout.state_blocks)
+        self._state_tokens = shape.state_tokens
+        self._seen_ids: set[int] = set()
         self._queue: deque[SimulatedOutcome] = deque()
         self._placements = self._num_held = 0
         self._busy: set[QuickNode] = set()  # nodes that cannot start a prompt soon
@@ -70,7 +74,8 @@ class QuickCluster(SimulatorBase):
         max_kv_tokens = self._pool_tokens - self._decode_nodes[0].prompt_kv_tokens(request)
 
         def has_room(node: QuickNode) -> bool:
-            return node.kv_tokens < max_kv_tokens and node.sequences < self._max_sequences
+            held_tokens = node.kv_tokens + (node.sequences + 1) * self._state_tokens
+            return held_tokens < max_kv_tokens and node.sequences < self._max_sequences
 
         decode_nodes, decode_load = self._decode_nodes, _KV_TOKENS if self._prefill_nodes else _LOAD
         decode_node = min(decode_nodes, key=decode_load)
@@ -119,7 +124,9 @@ class QuickCluster(SimulatorBase):
         if prefill_node.backlog_tokens >= self._max_backlog_tokens:
             self._busy.add(prefill_node)
         if request.prefix_ids:
-            prefill_node.cache(request, cached)
+            prefill_node.cache(
+                self._reusable_ids(request.prefix_ids), request.prompt_tokens, cached
+            )
         self._placements += 1
         prefill_node.tie_break = self._placements * _TIE_BREAK
         prefill_node.update_load()
@@ -127,6 +134,14 @@ class QuickCluster(SimulatorBase):
         prefill_node.receive(
             QuickRequest(outcome, request.prompt_tokens, decode_node, cached, at_s)
         )
+
+    def _reusable_ids(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns those that a later request can hit. A state is saved where a prefix recurs."""
+        if not self._state_tokens:
+            return ids
+        seen = tuple(takewhile(self._seen_ids.__contains__, ids))
+        self._seen_ids.update(ids)
+        return seen
 
     def _on_prefilled(self, node: QuickNode, placed: QuickRequest) -> None:
         outcome, decode_node = placed.outcome, placed.decode_node

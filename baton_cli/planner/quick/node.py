@@ -48,6 +48,8 @@ class QuickNode:
         # pool's worth of tokens has been added since its last use.
         self.prefix_ages: dict[int, int] = {}  # by prefix id: the age at its last use
         self.min_age = self._cache_age = 0
+        # A request saves about two recurrent states: at its prompt's end, and one more.
+        self._saved_state_tokens = 2 * shape.tokens_in(shape.layout.state_blocks)
 
         # What a node reports for the rebalancer.
         self.steps = self.started = 0
@@ -105,13 +107,11 @@ class QuickNode:
         gone = (at for at, key in enumerate(ids) if self.prefix_ages.get(key, -1) < self.min_age)
         return next(gone, len(ids))
 
-    def cache(self, request: TracedRequest, cached_tokens: int) -> None:
+    def cache(self, ids: tuple[int, ...], prompt_tokens: int, cached_tokens: int) -> None:
         """Adds a request's prefix ids to the cache, which evicts the oldest."""
-        self._cache_age += request.prompt_tokens - cached_tokens
-        self.prefix_ages |= dict.fromkeys(request.prefix_ids, self._cache_age)
-        self.min_age = max(
-            self._cache_age + request.prompt_tokens // 2 - self._shape.pool_tokens, 0
-        )
+        self._cache_age += prompt_tokens - cached_tokens + self._saved_state_tokens
+        self.prefix_ages |= dict.fromkeys(ids, self._cache_age)
+        self.min_age = max(self._cache_age + prompt_tokens // 2 - self._shape.pool_tokens, 0)
 
     def receive(self, placed: QuickRequest) -> None:
         """Queues a request, and ends a run of repeated decode steps in time for it."""

@@ -91,7 +91,10 @@ class RebalancedQuickCluster(QuickCluster):
             node.steps,
             node.started,
             node.running,
-            max(node.kv_tokens / shape.pool_tokens, node.running / shape.max_num_seqs),
+            max(
+                (node.kv_tokens + node.sequences * shape.state_tokens) / shape.pool_tokens,
+                node.running / shape.max_num_seqs,
+            ),
             node.min_step_s if node.steps else 0.0,
         )
 

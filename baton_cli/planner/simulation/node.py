@@ -146,7 +146,7 @@ class SimulatedNode(HarnessNode):
         if {span.row for span in following.spans} != {span.row for span in spans}:
             return 1
         # The pool must have room for the tokens of all repeats, with no preemption.
-        free_blocks = self.scheduler.kv_cache.pool.available // len(self._shape.layout.groups)
+        free_blocks = self.scheduler.kv_cache.pool.available // len(self._shape.layout.token_groups)
         free_tokens = (free_blocks - len(spans)) * self._shape.block_size
         tokens = min(free_tokens, int(_BUDGET_SHARE * self._shape.max_num_batched_tokens))
         repeats = min(self._max_repeats, tokens // len(spans))

@@ -33,6 +33,7 @@ class ModelCosts:
     fp8_flops_per_token: int = 0  # of `layer_flops_per_token`, those with e4m3 weights
     fp8_flops_per_s: float = 0.0  # sustained; 0 where they run at `flops_per_s`
     windows: Windows = NO_WINDOWS
+    state_bytes: int = 0  # of a sequence's recurrent state, which each of its spans reads
 
     def weight_bytes(self, tokens: int) -> float:
         """Returns the weight bytes that a step reads, if tokens pick experts uniformly."""
@@ -121,6 +122,7 @@ class Profile(StepCostModel):
         return (
             cbrt(weights_s**3 + products_s**3)  # the slower of the two, with a rounded corner
             + kv_tokens * self.kv_token_s
+            + spans * costs.state_bytes / (self.kv_read_share * costs.read_bytes_per_s)
             + (costs.layers * self.chunks_s_per_layer + pairs * self.pair_s if pairs else 0.0)
             + costs.layers * self.small_operations_s_per_layer
             + (collectives_s + tokens * token_s + spans * span_s)

@@ -45,7 +45,16 @@ class NodeShape:
 
     @property
     def blocks(self) -> int:
-        return self.pool_tokens * len(self.layout.groups) // self.block_size
+        return self.pool_tokens * len(self.layout.token_groups) // self.block_size
+
+    def tokens_in(self, blocks: int) -> int:
+        """Returns the part of `pool_tokens` that this many blocks are."""
+        return blocks * self.block_size // len(self.layout.token_groups)
+
+    @cached_property
+    def state_tokens(self) -> int:
+        """The part of `pool_tokens` that a running sequence's recurrent state and log take."""
+        return self.tokens_in(self.layout.sequence_state_blocks)
 
     @cached_property
     def max_model_len(self) -> int:

@@ -124,6 +124,19 @@ def test_each_model_is_timed_with_plain_and_with_quantized_weights(
     assert [scheme and scheme.name for scheme in schemes] == [None, "fp8", "int4"] * 2
 
 
+@pytest.mark.parametrize(("rewritten", "from_answers"), [(0, 2 * 2 * 10), (3, 0)])
+def test_conversations_count_what_they_repeat(tiny_server, rewritten, from_answers):
+    sizes = {"conversations": 2, "turns": 3, "system-len": 48, "input-len": 40, "output-len": 10}
+    flags = sizes | {"rewritten-len": rewritten, "vocab-size": 200, "url": tiny_server.url}
+    words = ["bench", "conversations", "--json", *(f"--{k}={v}" for k, v in flags.items())]
+    [row] = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)["rows"]
+    prompts = [48 + 40 + turn * (50 - rewritten) for turn in range(3)]
+    assert row["prompt_tokens"] == 2 * sum(prompts)
+    assert row["from_prompts"] == 48 + 2 * sum(each - rewritten for each in prompts[:2])
+    assert row["from_answers"] == from_answers
+    assert row["from_prompts"] - 4 * 16 < row["cached_tokens"] <= row["from_prompts"] + from_answers
+
+
 def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_model, monkeypatch):
     def running_cluster(plan, **changes):
         return (harness if "swap_space" in changes else models).running_cluster(plan, **changes)

@@ -39,7 +39,7 @@ def test_the_benchmark_refuses_a_hit_from_the_wrong_tier(server):
     async def run():
         async with ApiClient(ServerSettings(server.url)) as client:
             timer = ClusterTimer(client, 200, 96)
-            assert set(await time_tiers_ms(timer, 90, 16, runs=1)) == set(TIERS)
+            assert set(await time_tiers_ms(timer, 90, 80, runs=1)) == set(TIERS)
             with pytest.raises(BatonError, match="host figure had 16 cached tokens: 16 from the"):
                 await time_tiers_ms(timer, 17, 16, runs=1)  # too short to evict each other
 
