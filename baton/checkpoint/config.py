@@ -11,7 +11,7 @@ from baton.checkpoint import files
 from baton.checkpoint.files import JsonObject as JsonObject
 from baton.checkpoint.generation import EosTokens, SamplingDefaults, read_generation
 from baton.checkpoint.overrides import override
-from baton.checkpoint.quantization.scheme import FP8_AT_LOAD, QuantScheme
+from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.checkpoint.quantization.section import QuantizationSection
 from baton.core.errors import BatonError
 from baton.core.settings import ModelImpl, ModelSettings, Quantization
@@ -104,12 +104,7 @@ class ModelConfig:
         _check_vocabulary(keys)
         flat = json.dumps(keys)
         common = files.parse(_CommonKeys, flat, "config.json")
-        scheme = files.parse(QuantizationSection, flat, "config.json").scheme()
-        if quantization is Quantization.FP8 and scheme and scheme.packed_formats:
-            raise BatonError(
-                f"--quantization fp8 was given, but the checkpoint is already in {scheme.name}; "
-                "leave the flag out"
-            )
+        scheme = files.parse(QuantizationSection, flat, "config.json").scheme(quantization)
         sampling, end_ids = read_generation(folder, merged, changes, common.vocab_size)
         architecture = common.architectures[0]
         default_positions = _DEFAULT_POSITIONS.get(architecture, _LLAMA_POSITIONS)
@@ -122,7 +117,7 @@ class ModelConfig:
             dtype=common.dtype,
             eos_token_ids=tuple(sorted({*common.ids(), *end_ids})),
             sampling=sampling,
-            quant_scheme=scheme or (FP8_AT_LOAD if quantization is Quantization.FP8 else None),
+            quant_scheme=scheme,
             overrides=overrides,
             model_impl=model_impl,
         )

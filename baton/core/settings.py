@@ -51,10 +51,24 @@ class KVCacheDType(StrEnum):
 
 
 class Quantization(StrEnum):
-    """How the weights are quantized as they load."""
+    """`fp8` quantizes the weights as they load. The rest are vLLM's names for stored formats."""
 
     NONE = "none"
     FP8 = "fp8"
+    AWQ = "awq"
+    AWQ_MARLIN = "awq_marlin"
+    AUTO_AWQ = "auto_awq"
+    GPTQ = "gptq"
+    GPTQ_MARLIN = "gptq_marlin"
+    AUTO_GPTQ = "auto_gptq"
+    MOE_WNA16 = "moe_wna16"
+    COMPRESSED_TENSORS = "compressed-tensors"
+    FBGEMM_FP8 = "fbgemm_fp8"
+    MODELOPT = "modelopt"
+    MODELOPT_FP4 = "modelopt_fp4"
+    MODELOPT_MIXED = "modelopt_mixed"
+    MXFP4 = "mxfp4"
+    GPT_OSS_MXFP4 = "gpt_oss_mxfp4"
 
 
 class ModelImpl(StrEnum):
@@ -237,7 +251,8 @@ class ModelSettings:
     load_format: LoadFormat = flag(LoadFormat.AUTO, "dummy uses random weights.")
     quantization: Quantization = flag(
         Quantization.NONE,
-        "fp8 quantizes the layers' weights as they load. Quantized checkpoints need no flag.",
+        "fp8 quantizes the layers' weights as they load. Quantized checkpoints need no flag; "
+        "another value, such as awq, only checks their format.",
         short="-q",
     )
     model_impl: ModelImpl = flag(

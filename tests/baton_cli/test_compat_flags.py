@@ -37,11 +37,12 @@ def test_a_model_flag_needs_one_value(serve, flags):
     assert serve(flags) == 2
 
 
-def test_quantization_is_fp8_or_none(serve):
+def test_quantization_takes_the_names_of_supported_formats(serve):
     assert serve("a -q fp8").checkpoint.quantization == "fp8"
     assert serve("a", "quantization: fp8") == serve("a --quantization fp8") == serve("a -q fp8")
     assert serve("a --quantization None") == serve("a")
-    assert serve("a --quantization awq") == 2
+    assert serve("a --quantization awq_marlin").checkpoint.quantization == "awq_marlin"
+    assert serve("a --quantization gguf") == 2
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,8 @@ MIXED_LAYERS = {
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.1"]}, "-, -, -"),
         ({"quant_algo": "NVFP4", "ignore": ["*.1.self_attn*"]}, "NVFP4/16, -, NVFP4/16"),
         (modelopt("MIXED_PRECISION", quantized_layers=MIXED_LAYERS), "FP8, -, NVFP4/16"),
+        (modelopt("NVFP4", quant_method="modelopt_fp4"), "NVFP4/16, NVFP4/16, NVFP4/16"),
+        ({"quantization": {"quant_algo": "FP8", "exclude_modules": [Q_PROJ]}}, "-, FP8, FP8"),
     ],
 )
 def test_each_module_has_the_format_that_is_declared(read, config, formats):
@@ -129,6 +131,28 @@ def test_a_scheme_that_is_not_supported_is_refused_by_name(read, config, words):
 def test_packed_weights_are_not_quantized_to_fp8(read):
     with pytest.raises(BatonError, match=r"--quantization fp8 .* already in int4"):
         read(AWQ, Quantization.FP8)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (None, ""),
+        (AWQ, "awq awq_marlin auto_awq moe_wna16"),
+        (GPTQ, "gptq gptq_marlin auto_gptq moe_wna16"),
+        (compressed(), "compressed-tensors"),
+        ({"quant_method": "fp8"}, ""),
+        ({"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
+        (modelopt("NVFP4"), "modelopt modelopt_fp4 modelopt_mixed"),
+        ({"quant_method": "mxfp4"}, "mxfp4 gpt_oss_mxfp4"),
+    ],
+)
+def test_a_flag_that_names_a_format_changes_nothing_and_must_match(read, config, flags):
+    for flag in {*Quantization} - {Quantization.NONE, Quantization.FP8}:
+        if flag in flags.split():
+            assert read(config, flag) == read(config)
+        else:
+            with pytest.raises(BatonError, match=f"--quantization {flag} was given, but"):
+                read(config, flag)
 
 
 def test_the_fingerprint_follows_the_config_and_stays_short(read):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.model
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
 
-@pytest.mark.parametrize("quantization", Quantization)
+@pytest.mark.parametrize("quantization", [Quantization.NONE, Quantization.FP8])
 @pytest.mark.parametrize(
     ("family", "changes"), [("llama", {"tie_word_embeddings": True}), ("qwen3_moe", EXPERTS)]
 )
