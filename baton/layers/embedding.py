@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from baton.checkpoint.quantization.formats import PackedFormat
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels.linear import linear
 from baton.kernels.lora import add_lora
 from baton.kernels.metadata import AttentionMetadata
 from baton.layers.lora import LoraBatch, LoraEntries, LoraLayer, LoraTarget, NamedTargets
 from baton.layers.parameter import empty_parameter
+from baton.layers.quantization.packed import PackedMethod
 from baton.layers.weight_loader import NamedLoaders, ShardedModule, ShardRange, WeightLoader
 
 
@@ -18,7 +20,7 @@ class Embedding(ShardedModule):
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
         self.weight = empty_parameter(vocab_size, hidden_size)
-        self.vocab = ShardRange.full(vocab_size)
+        self.vocab, self.hidden_size = ShardRange.full(vocab_size), hidden_size
         self._group: TensorParallelGroup | None = None  # None while it is not sharded
         # An adapter changes a tied matrix's two uses apart, as it did in training.
         self._lookup_lora: LoraLayer | None = None
@@ -32,10 +34,10 @@ class Embedding(ShardedModule):
         if self.vocab.full_size % group.shard.size == 0:
             self._group = group
             self.vocab = self.vocab.narrow(group.shard.local_range(self.vocab.full_size))
-            self.weight = empty_parameter(self.vocab.size, self.weight.shape[1])
+            self.weight = empty_parameter(self.vocab.size, self.hidden_size)
 
     def clone(self) -> "Embedding":
-        copy = Embedding(0, 0)
+        copy = Embedding(0, self.hidden_size)
         copy.weight = nn.Parameter(self.weight.clone(), requires_grad=False)
         copy.vocab, copy._group, copy._head_lora = self.vocab, self._group, self._head_lora
         return copy
@@ -44,13 +46,13 @@ class Embedding(ShardedModule):
         yield f"{path}.weight", WeightLoader.into(self.weight, self.vocab)
 
     def enable_lora(self, path: str, entries: LoraEntries) -> NamedTargets:
-        hidden = ShardRange.full(self.weight.shape[1])
+        hidden = ShardRange.full(self.hidden_size)
         self._lookup_lora = entries.add(self.vocab.size, hidden.size)
         target = LoraTarget.of_matrix(self._lookup_lora.first_entry, hidden, self.vocab)
         yield f"{path}.weight", target._replace(is_embedding=True)
 
     def enable_head_lora(self, entries: LoraEntries) -> LoraTarget:
-        hidden = ShardRange.full(self.weight.shape[1])
+        hidden = ShardRange.full(self.hidden_size)
         self._head_lora = entries.add(hidden.size, self.vocab.size, follows_linear=True)
         return LoraTarget.of_matrix(self._head_lora.first_entry, self.vocab, hidden)
 
@@ -70,12 +72,16 @@ class Embedding(ShardedModule):
         self, hidden: Tensor, out: Tensor | None = None, lora: LoraBatch | None = None
     ) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]"""
-        logits = linear(hidden, self.weight, out=None if self._group else out)
+        logits = self.multiply(hidden, None if self._group else out)
         if self._head_lora and lora:
             add_lora(logits, hidden, self._head_lora, lora)
         if not self._group:
             return logits
         return torch.cat(self._group.all_gather(logits).unbind(), 1, out=out)
+
+    def multiply(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] -> [tokens, this rank's part of the vocabulary], without adapters"""
+        return linear(hidden, self.weight, out=out)
 
     def _with_lora(
         self, embeddings: Tensor, rows: Tensor, batch: AttentionMetadata | None
@@ -83,6 +89,32 @@ class Embedding(ShardedModule):
         if self._lookup_lora and batch and batch.lora:
             add_lora(embeddings, rows, self._lookup_lora, batch.lora)
         return embeddings
+
+
+class PackedHead(Embedding):
+    """An LM head whose weight is packed. It cannot look tokens up."""
+
+    def __init__(self, head: Embedding, stored: PackedFormat) -> None:
+        """Takes the place of `head`, which is already sharded and not yet allocated."""
+        super().__init__(0, head.hidden_size)
+        self.vocab, self._group = head.vocab, head._group
+        self._method = PackedMethod({"weight": stored})
+        hidden = ShardRange.full(self.hidden_size)
+        self._method.create_weight(self, "weight", (self.vocab.size,), hidden)
+
+    def weight_loaders(self, path: str) -> NamedLoaders:
+        rows, ranges = slice(0, self.vocab.size), (self.vocab, ShardRange.full(self.hidden_size))
+        yield f"{path}.weight", self._method.weight_loader(self, "weight", (rows,), ranges)
+
+    def logits(
+        self, hidden: Tensor, out: Tensor | None = None, lora: LoraBatch | None = None
+    ) -> Tensor:
+        logits = super().logits(hidden, out, lora)
+        return logits if out is None or logits is out else out.copy_(logits)
+
+    def multiply(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """The kernels allocate their own result, so it leaves `out` to `logits`."""
+        return self._method.apply(self, hidden, None)
 
 
 class PatchEmbedding(nn.Module):

@@ -17,7 +17,7 @@ from baton.core.units import gib
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import AttentionBase, AttentionSpec
 from baton.layers.context import ForwardContext
-from baton.layers.embedding import Embedding
+from baton.layers.embedding import Embedding, PackedHead
 from baton.layers.mlp import AttentionMetadata
 from baton.layers.quantization.registry import QuantMethodSelector
 from baton.layers.recurrent import RecurrentLayer
@@ -202,8 +202,11 @@ class CausalLM(nn.Module, ABC):
 
     @property
     def output_embeddings(self) -> Tensor:
-        """The head's weight: [this rank's part of the vocabulary, hidden], in the model's dtype."""
-        return self.head.weight
+        """The head's weight: [this rank's part of the vocabulary, hidden], in the model's dtype.
+
+        A packed head has no such tensor. The input embeddings then stand in, which have its shape.
+        """
+        return (self.embeddings if isinstance(self.head, PackedHead) else self.head).weight
 
     @property
     def vocab_size(self) -> int:

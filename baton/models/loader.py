@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
+from baton.checkpoint.quantization.formats import PackedFormat
 from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names
 from baton.core.errors import BatonError
@@ -18,6 +19,7 @@ from baton.core.settings import LoadFormat
 from baton.core.units import gib
 from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
+from baton.layers.embedding import PackedHead
 from baton.layers.parameter import FixedDtypeParameter
 from baton.layers.quantization import fp8_loading, packed_loading
 from baton.layers.quantization.layouts.base import StoredPackedWeight
@@ -294,6 +296,11 @@ def _quantize(model: CausalLM, scheme: QuantScheme, folder: Path) -> None:
         for path, module in model.named_modules(prefix="model"):
             if isinstance(module, Layer):
                 module.quantize(selector, path)
+        # A tied head stays unquantized, because an update may fill it from the embeddings.
+        if not model.ties_head and model.head.weight.shape == model.embeddings.weight.shape:
+            head = packed.get(model.module_path(tied_embeddings.LM_HEAD_NAME))
+            if head and isinstance(head.format, PackedFormat):
+                model.lm_head = PackedHead(model.head, head.format)
 
 
 def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.checkpoint.lora import CONFIG_FILE, AdapterTensor, LoraUpdate, parse_adapter
 from baton.core.errors import BatonError
 from baton.core.settings import EngineSettings
+from baton.layers.embedding import Embedding, PackedHead
 from baton.layers.lora import ENTRY_FIELDS, LoraPiece, LoraTarget
 from baton.layers.weight_loader import ShardRange
 from baton.models.base import CausalLM
@@ -178,15 +179,18 @@ class _Sketch:
     The weight itself cannot serve for that, since it may be asleep when an adapter arrives.
     """
 
-    def __init__(self, weight: Tensor, vocab: ShardRange) -> None:
+    def __init__(self, weight: Tensor, vocab: ShardRange, head: Embedding | None = None) -> None:
+        """If the weight is that of a packed `head`, `weight` only gives its shape and dtype."""
         self.vocab, self.shape = vocab, (vocab.full_size, *weight.shape[1:])
         generator = torch.Generator().manual_seed(0)
         self._projection = torch.randn(weight[0].numel(), _SKETCH_COLUMNS, generator=generator)
         self._projection /= _SKETCH_COLUMNS**0.5  # so that it keeps a row's norm
         projection, rows = self._projection.to(weight.device), weight.view(len(weight), -1)
-        self._rows = torch.cat(
-            [each.float() @ projection for each in rows.split(_SKETCH_ROWS)]
-        ).cpu()
+        if isinstance(head, PackedHead):
+            projected = head.multiply(projection.T.contiguous().to(weight.dtype)).T
+        else:
+            projected = torch.cat([each.float() @ projection for each in rows.split(_SKETCH_ROWS)])
+        self._rows = projected.float().cpu()
 
     def matches(self, rows: Tensor, first_row: int) -> bool:
         rows = rows.view(len(rows), -1)
@@ -198,7 +202,9 @@ def _sketch_vocabulary(model: CausalLM) -> dict[str, _Sketch]:
     """Returns sketches of the weights that PEFT may save beside an adapter, by their names."""
     embeddings, head = model.embeddings, model.head
     sketch = _Sketch(embeddings.weight, embeddings.vocab)
-    head_sketch = sketch if head is embeddings else _Sketch(head.weight, head.vocab)
+    head_sketch = (
+        sketch if head is embeddings else _Sketch(model.output_embeddings, head.vocab, head)
+    )
     sketches = {embeddings_name(model): sketch, LM_HEAD_NAME: head_sketch}
     for name, bias in model.named_parameters(recurse=False):  # the head's, if it has one
         sketches[name] = _Sketch(bias, ShardRange.full(len(bias)))

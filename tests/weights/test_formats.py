@@ -126,7 +126,6 @@ def assert_equals_transformers(quantized, size=1, expert_parallel=False, plain="
     [
         ("awq", "llama", 3, "^$"),
         ("awq-rows", "qwen2-tied", 2, r"1\.mlp"),
-        ("awq-head", "llama-linear", 2, "^$"),
         ("awq-undeclared", "deepseek", 2, r"\.1\.|kv_a_proj|\.experts"),  # also expert 1
         ("auto-gptq", "llama-3-sharded", 1, "^$"),
         ("auto-gptq-8-bits", "qwen2-tied", 2, "^$"),
@@ -162,6 +161,20 @@ def test_a_format_gives_the_tokens_of_transformers(tmp_path, form, variant, size
 )
 def test_expert_parallelism(tmp_path, form, variant, plain):
     assert_equals_transformers(quantized_variant(tmp_path, variant, form), 2, True, plain)
+
+
+@pytest.mark.parametrize(
+    ("form", "variant", "size"),
+    [
+        ("awq-head", "llama-linear", 2),
+        ("w4a16-zero-points", "llama", 1),
+        ("w4a16-zero-points", "phi", 2),  # through transformers, and with a bias
+    ],
+)
+def test_an_lm_head_stays_packed(tmp_path, form, variant, size):
+    quantized = quantized_variant(tmp_path, variant, form)
+    assert Engine(quantized.folder).model.head.weight.dtype is torch.int32
+    assert_equals_transformers(quantized, size)
 
 
 FAMILIES = [

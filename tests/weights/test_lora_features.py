@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load, save
 
 from baton.core.errors import BatonError
@@ -54,6 +55,17 @@ def test_on_4_bit_weights(name, tmp_path):
     on_each_rank(
         2, lambda group: AdaptedEngine(packed, [adapter], group=group).check(PROMPTS, references, 2)
     )
+
+
+def test_an_adapter_changes_a_packed_head_and_may_hold_a_copy_of_it(tmp_path):
+    base = write_variant(tmp_path / "base", "llama-linear", vocab_size=288)
+    packed, plain = quantizers.write_awq(base, f"{quantizers.PROJECTIONS}|lm_head")
+    adapter = write_adapter(tmp_path / "adapter", plain, target_modules=["lm_head"])
+    assert "base_model.model.lm_head.base_layer.weight" in quantizers.read_tensors(adapter)
+    engine = AdaptedEngine(packed, [adapter])
+    assert engine.model.head.weight.dtype is torch.int32
+    [answer] = engine.run(adapted_request(PROMPTS[0], 0, 4))
+    merged_reference(plain, adapter).assert_scores(PROMPTS[0], answer.tokens)
 
 
 def test_an_adapter_for_experts_does_not_replay_the_cpu_graph_of_one_that_has_none(tmp_path):

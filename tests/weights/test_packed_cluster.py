@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from baton.client import Cluster, ClusterError
-from tests.support.quantizers import write_gptq_model, write_mxfp4
+from tests.support.quantizers import PROJECTIONS, write_gptq_model, write_mxfp4
 from tests.support.reference import Reference, random_prompts
 from tests.support.server import Server, tokens
 from tests.support.variants import write_variant
@@ -13,12 +13,13 @@ from tests.support.variants import write_variant
 pytestmark = [pytest.mark.model, pytest.mark.weights]
 
 FLAGS = "--max-num-batched-tokens 32 --max-model-len 256 --block-size 8"
+write_with_head = partial(write_gptq_model, modules=f"{PROJECTIONS}|lm_head", desc_act=True)
 
 
 @pytest.mark.parametrize(
     ("variant", "write", "flags"),
     [
-        ("llama", partial(write_gptq_model, desc_act=True), "--prefill-tensor-parallel-size 2"),
+        ("llama", write_with_head, "--prefill-tensor-parallel-size 2"),
         ("gpt-oss", write_mxfp4, "--decode-tensor-parallel-size 2"),
     ],
     ids=["gptq", "mxfp4"],
