@@ -9,6 +9,7 @@
 #include "logits.h"
 #include "lora.h"
 #include "packed_linear.h"
+#include "scan.h"
 
 namespace baton {
 namespace {
@@ -26,6 +27,8 @@ constexpr Kernels kKernelTable{
     act_and_mul,
     rotate_and_store,
     paged_attention,
+    recurrent::scan,
+    recurrent::gated_norm,
     widen_row,
     argmax,
 };

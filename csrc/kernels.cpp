@@ -86,6 +86,8 @@ void bind_kernels(py::module_& module) {
   define_kernel(module, "act_and_mul", &Kernels::act_and_mul);
   define_kernel(module, "rotate_and_store", &Kernels::rotate_and_store);
   define_kernel(module, "paged_attention", &Kernels::paged_attention);
+  define_kernel(module, "scan", &Kernels::scan);
+  define_kernel(module, "gated_norm", &Kernels::gated_norm);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return kNames[static_cast<int>(selected.load())]; });
   module.def("select_instruction_set", select_instruction_set);

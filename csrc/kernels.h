@@ -35,6 +35,8 @@ struct Kernels {
   using Out = const Buffer&;
   using Optional = const std::optional<Buffer>&;
   using Cache = const StridedBuffer&;
+  using Strided = const StridedBuffer&;
+  using OptionalStrided = const std::optional<StridedBuffer>&;
   using Heads = const HeadsBuffer&;
   using OptionalHeads = const std::optional<HeadsBuffer>&;
   using Packed = const PackedWeight&;
@@ -53,6 +55,9 @@ struct Kernels {
   void (*rotate_and_store)(Heads, OptionalHeads, OptionalHeads, Cache, In, In, Optional, bool,
                            Optional, Optional, float, float, bool);
   void (*paged_attention)(Out, Heads, Cache, In, In, In, In, float, int, float, Optional);
+  void (*scan)(Out, Strided, Strided, Strided, Strided, OptionalStrided, In, Optional, In, In,
+               Optional, Cache, In, In, In, In, In, int, int, int, int, int, int, float, float);
+  void (*gated_norm)(Out, Strided, In, float, int, bool, bool);
   void (*widen_row)(In logits, int64_t row, float* out);
   int (*argmax)(const float* logits, int vocab);
 };

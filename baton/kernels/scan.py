@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton import _native
+from baton.kernels.buffers import buffer, optional_buffer
 from baton.kernels.metadata import AttentionMetadata
-from baton.kernels.reference import upcast
+from baton.kernels.reference import upcast, uses_reference
 from baton.kernels.scan_types import L2_NORM_EPS, GatedNorm, ScanInputs, ScanShape, ScanWeights
 
 
@@ -23,8 +25,39 @@ def scan(
 
     `cache` is the layer's part of the pool. `baton.kernels.scan_types` has the formulas.
     """
-    out = scan_reference(inputs, weights, shape, cache, batch)
-    return gated_norm_reference(out, inputs.gate, norm) if norm else out
+    if uses_reference() or cache.is_cuda:
+        out = scan_reference(inputs, weights, shape, cache, batch)
+        return gated_norm_reference(out, inputs.gate, norm) if norm else out
+    assert batch.states
+    out = inputs.values.new_empty(inputs.values.shape)
+    _native.scan(
+        buffer(out),
+        buffer(inputs.queries),
+        buffer(inputs.keys),
+        buffer(inputs.values),
+        buffer(inputs.decay),
+        optional_buffer(inputs.beta),
+        buffer(weights.conv),
+        optional_buffer(weights.conv_bias),
+        buffer(weights.a_log),
+        buffer(weights.dt_bias),
+        optional_buffer(weights.skip),
+        buffer(cache),
+        buffer(batch.block_tables),
+        buffer(batch.rows),
+        buffer(batch.query_start_loc),
+        buffer(batch.seq_lens),
+        buffer(batch.states.borders),
+        *batch.states[1:],
+        shape.key_dim,
+        shape.heads_per_key,
+        shape.first_head,
+        shape.min_step,
+        shape.max_step,
+    )
+    if norm:
+        _native.gated_norm(buffer(out), buffer(inputs.gate), buffer(norm.weight), *norm[1:])
+    return out
 
 
 def gated_norm_reference(x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
