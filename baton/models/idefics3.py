@@ -15,7 +15,7 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.context import ForwardContext
 from baton.layers.embedding import Embedding
 from baton.layers.linear import Linear
-from baton.models.base import Encoding, VisionLanguageModel
+from baton.models.base import CausalLM, Encoding, VisionLanguageModel
 from baton.models.llama import Llama
 from baton.models.siglip import SiglipConfig, SiglipVisionModel
 from baton.multimodal.idefics3 import Idefics3Processor
@@ -52,27 +52,21 @@ class Idefics3Connector(nn.Module):
         return tokens.view(tiles, side**2, -1)
 
 
-class Idefics3(VisionLanguageModel):
-    """A Llama language model with a SigLIP vision encoder, which encodes an image tile by tile."""
+class Idefics3Text(CausalLM):
+    """The Llama language model of an Idefics3 checkpoint."""
+
+    unused_prefixes: tuple[str, ...] = ("vision_model.", "connector.")
 
     def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
         super().__init__(model_config, max_len, device)
         config = model_config.parse(Idefics3Config)
-        processor = Idefics3Processor(model_config)
         if (family := config.text_config.get("model_type", "llama")) != "llama":
             raise BatonError(f"config.json: text_config.model_type must be llama, not {family}")
         # The head is stored outside the text model, which is built tied so that it has none.
         headless = json.dumps(config.text_config | {"tie_word_embeddings": True})
         self.text_model = Llama(replace(model_config, text=headless), max_len, device)
-        vocab_size, hidden_size = self.text_model.output_embeddings.shape
         self.ties_head = config.tie_word_embeddings
-        self.lm_head = None if self.ties_head else Embedding(vocab_size, hidden_size)
-        self.vision_model = SiglipVisionModel(config.vision_config)
-        self.connector = Idefics3Connector(config.vision_config, config.scale_factor, hidden_size)
-        self.processor, self._rescale_factor = processor, processor.config.rescale_factor
-        self.num_encoder_layers = config.vision_config.num_hidden_layers
-        self._mean = torch.tensor(processor.config.image_mean, device=device)
-        self._std = torch.tensor(processor.config.image_std, device=device)
+        self.lm_head = None if self.ties_head else Embedding(*self.embeddings.weight.shape)
 
     @classmethod
     def effective_config(cls, model_config: ModelConfig) -> JsonObject:
@@ -85,15 +79,9 @@ class Idefics3(VisionLanguageModel):
         )
 
     def shard_weights(self, group: TensorParallelGroup) -> None:
-        """Shards the language model. Every rank keeps the whole vision encoder."""
         self.text_model.shard_weights(group)
         if self.lm_head:
             self.lm_head.shard_weights(group)
-
-    def encode(self, tiles: Sequence[Tensor]) -> Encoding:
-        pixels = (torch.cat([*tiles]) * self._rescale_factor - self._mean) / self._std
-        patches = yield from self.vision_model.encode(pixels.to(self.output_embeddings.dtype))
-        return self.connector.forward(patches).flatten(0, 1)
 
     @property
     def language_model(self) -> nn.Module:
@@ -105,3 +93,25 @@ class Idefics3(VisionLanguageModel):
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         return self.text_model.forward(embeddings, context)
+
+
+class Idefics3(Idefics3Text, VisionLanguageModel):
+    """The same with its SigLIP vision encoder, which every rank keeps whole."""
+
+    unused_prefixes = ()
+
+    def __init__(self, model_config: ModelConfig, max_len: int, device: torch.device) -> None:
+        super().__init__(model_config, max_len, device)
+        config, hidden_size = model_config.parse(Idefics3Config), self.output_embeddings.shape[1]
+        self.vision_model = SiglipVisionModel(config.vision_config)
+        self.connector = Idefics3Connector(config.vision_config, config.scale_factor, hidden_size)
+        self.num_encoder_layers = config.vision_config.num_hidden_layers
+        self.processor = processor = Idefics3Processor(model_config)
+        self._rescale_factor = processor.config.rescale_factor
+        self._mean = torch.tensor(processor.config.image_mean, device=device)
+        self._std = torch.tensor(processor.config.image_std, device=device)
+
+    def encode(self, tiles: Sequence[Tensor]) -> Encoding:
+        pixels = (torch.cat([*tiles]) * self._rescale_factor - self._mean) / self._std
+        patches = yield from self.vision_model.encode(pixels.to(self.output_embeddings.dtype))
+        return self.connector.forward(patches).flatten(0, 1)

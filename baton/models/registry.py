@@ -15,7 +15,7 @@ from baton.models.gemma4 import Gemma4, Gemma4Unified
 from baton.models.glm4_moe import Glm4Moe, Glm4MoeLite, Glm4vMoe
 from baton.models.gpt_oss import GptOss
 from baton.models.granite import Granite, GraniteMoe
-from baton.models.idefics3 import Idefics3
+from baton.models.idefics3 import Idefics3, Idefics3Text
 from baton.models.llama import Llama
 from baton.models.minimax_m2 import MiniMaxM2
 from baton.models.mistral import Mistral
@@ -48,7 +48,7 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "GptOssForCausalLM": GptOss,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
-    "Idefics3ForConditionalGeneration": Idefics3,
+    "Idefics3ForConditionalGeneration": Idefics3Text,
     "KimiK25ForConditionalGeneration": DeepseekV3,
     "Kimi_K25ForConditionalGeneration": DeepseekV3,
     "LlamaForCausalLM": Llama,
@@ -69,6 +69,7 @@ FAMILIES: dict[str, type[CausalLM]] = {
 WITH_TOWER: dict[type[CausalLM], type[CausalLM]] = {
     ErnieVLText: ErnieVL,
     Gemma3: Gemma3Vision,
+    Idefics3Text: Idefics3,
     Qwen2_5VLText: Qwen2_5VL,
     Qwen3VLText: Qwen3VL,
     Qwen3VLMoeText: Qwen3VLMoe,

@@ -60,6 +60,7 @@ class Idefics3Processor(MultiModalProcessor):
 
     image_token = video_token = _IMAGE_TOKEN
     image_markers = (_IMAGE_TOKEN,)
+    template_needs_parts = True
     template_knows_video = False
     joins_prompt_text = False
 

@@ -34,6 +34,7 @@ class MultiModalProcessor(ABC):
     # The texts with which a chat template may mark an image or a video.
     image_markers: tuple[str, ...]
     video_markers: tuple[str, ...] = ()
+    template_needs_parts = False  # whether it cannot take a message's content as one string
     template_knows_video = True  # otherwise it gets a video as an image, and marks it as one
     # Whether a layout's first and last text is tokenized together with the prompt's text around it.
     joins_prompt_text = True

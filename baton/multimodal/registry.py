@@ -36,6 +36,12 @@ def reads_media(config: ModelConfig) -> bool:
     )
 
 
+def takes_content_parts(config: ModelConfig) -> bool:
+    """Whether the chat template gets each message's content as a list of parts."""
+    kind = PROCESSORS.get(config.architecture)
+    return kind is not None and (kind.template_needs_parts or reads_media(config))
+
+
 def processor_for(config: ModelConfig) -> MultiModalProcessor | None:
     """Returns the model's processor, or None if it reads only text."""
     return PROCESSORS[config.architecture](config) if reads_media(config) else None

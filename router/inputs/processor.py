@@ -8,7 +8,7 @@ from baton.core.errors import ContextLengthError, RequestError
 from baton.core.packed_ids import PackedIds
 from baton.core.request import MediaItem, ReasoningConfig, Request, SamplingParams
 from baton.core.settings import ToolCallParser
-from baton.multimodal.registry import processor_for
+from baton.multimodal.registry import processor_for, takes_content_parts
 from baton.sandbox.fork_server import set_current_field
 from router.inputs.chat_template import PromptRenderer
 from router.inputs.conversation import Conversation
@@ -40,15 +40,14 @@ class InputProcessor:
     def __init__(self, model: ServedModel) -> None:
         self.model = model
         tokenizer, settings = model.tokenizer, model.settings
-        media_processor = processor_for(model.config)
         self._renderer = PromptRenderer(
             tokenizer,
             settings.trust_request_chat_template,
-            bool(media_processor),
+            takes_content_parts(model.config),
             model.answer_format,
         )
         self._tokenizer = PromptTokenizer(tokenizer, model.config.vocab_size)
-        self._media = MediaResolver(media_processor, tokenizer, settings)
+        self._media = MediaResolver(processor_for(model.config), tokenizer, settings)
         self._grammars = GrammarBuilder(tokenizer)
         self._sampling = SamplingParamsBuilder(model, self._tokenizer)
 

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat, ModelImpl
-from baton.models.idefics3 import Idefics3
+from baton.models.idefics3 import Idefics3Text
 from baton.models.loader import load_model
 from baton.models.registry import FAMILIES
 from tests.support.checkpoints import YARN, write_random
@@ -50,7 +50,7 @@ def test_the_table_leaves_out_no_family_of_text_models():
         names[1][options["wrapper"]["model_type"]] if "wrapper" in options else names[0][family]
         for family, options in VARIANTS.values()
     }
-    assert {FAMILIES[name] for name in tested} == {*FAMILIES.values()} - {Idefics3}
+    assert {FAMILIES[name] for name in tested} == {*FAMILIES.values()} - {Idefics3Text}
 
 
 def test_rope_reads_the_same_in_the_older_spelling(tmp_path):

@@ -4,7 +4,14 @@ import json
 
 import pytest
 
+from baton.checkpoint.config import ModelConfig
+from baton.core.errors import RequestError
+from baton.core.packed_ids import pack
+from baton.core.request import Request, SamplingParams
+from baton.core.settings import ModelSettings, RouterSettings
 from router.api.openai.schemas.generation import ChatBody
+from router.inputs.processor import InputProcessor
+from router.inputs.served_model import ServedModel
 from tests.support.engine import DEVICES, Engine
 from tests.support.multimodal import VisionReference, messages, noise, write_vision_model
 from tests.support.streams import Frontend
@@ -76,6 +83,23 @@ def test_a_hit_that_ends_inside_an_image_keeps_all_before_it(engine, ask, host_b
     )
     assert any(tile.start < hit < tile.end for tile in image.tiles)
     assert hit >= 48
+
+
+def test_language_model_only_gives_the_same_text_and_refuses_images(vision_model, reference):
+    config = ModelConfig.with_settings(vision_model, ModelSettings(language_model_only=True))
+    inputs = InputProcessor(ServedModel("model", config, RouterSettings()))
+
+    def tokenize(*parts):
+        body = ChatBody.parse(json.dumps({"messages": messages(*parts)}).encode())
+        return inputs.tokenize(body.to_request(), 256)
+
+    with pytest.raises(RequestError, match="reads only text"):
+        tokenize(CAT)
+    engine, prompt = Engine(vision_model, json.loads(config.overrides)), tokenize("no picture")
+    [answer] = engine.run(Request(pack(prompt), len(prompt), SamplingParams(4, top_logprobs=0)))
+    logprobs = [token.logprobs.chosen for token in answer.tokens]
+    reference.assert_same(reference.inputs("no picture"), prompt, answer.ids, logprobs)
+    assert not any("vision" in name for name, _ in engine.model.named_parameters())
 
 
 def test_a_preempted_sequence_computes_its_image_again(engine, ask):

@@ -1,13 +1,16 @@
 """`baton bench traffic`, on a real server and on mocks that stream in other ways or fail."""
 
 import json
+from base64 import b64decode
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
 from statistics import median
 from threading import Thread
 
 import pytest
 import uvloop
+from PIL import Image
 from typer.testing import CliRunner
 
 from baton.core.errors import BatonError
@@ -113,6 +116,18 @@ def test_the_sampled_workloads_run_only_by_name(bench, mock):
 
     assert names("") == set(SMALL)
     assert names("--workloads sampled-1,sampled-16") == {"sampled-1", "sampled-16"}
+
+
+def test_both_servers_get_the_same_images_and_each_image_once(bench, mock):
+    flags = f"--url {mock('a')} --baseline-url {mock('b')} --workloads image --runs 1 --json"
+    [row] = json.loads(bench(flags).stdout)["rows"]
+    assert (row["workload"], row["figure"]) == ("image-1024", "first token, ms")
+    urls = {"a": [], "b": []}
+    for model, body in mock.log:
+        urls[model] += [each["content"][0]["image_url"]["url"] for each in body.get("messages", ())]
+    assert urls["a"] == urls["b"]
+    assert len(set(urls["a"])) == 10
+    assert Image.open(BytesIO(b64decode(urls["a"][0].partition(",")[2]))).size == (1024, 1024)
 
 
 def test_a_saved_result_stands_in_for_the_baseline(bench, mock, tmp_path):
