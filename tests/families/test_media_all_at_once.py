@@ -8,8 +8,6 @@ from itertools import islice
 import pytest
 from transformers.utils import is_torchvision_available
 
-from baton.checkpoint.config import ModelConfig
-from tests.support.checkpoints import END
 from tests.support.hosts import with_faults
 from tests.support.multimodal import messages, noise
 from tests.support.reference import random_prompts
@@ -22,6 +20,7 @@ pytestmark = pytest.mark.model
 CHAT = "/v1/chat/completions"
 FLAGS = "--max-num-batched-tokens 24 --max-num-encoder-tokens 12 --max-model-len 400"
 CACHES = "--block-size 8 --swap-space 0.05 --num-gpu-blocks-override 200"
+ALLOWED = [3, 5, 8]  # with so few tokens, n-gram drafts are often right and often wrong
 # A checkpoint, the ranks of the prefill and the decode node, and the transport.
 CASES = [
     pytest.param("qwen3-vl", 2, 1, "shm", marks=pytest.mark.families),
@@ -48,12 +47,12 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
     tmp_path, name, prefill_ranks, decode_ranks, transport
 ):
     folder = write_tower(tmp_path / "model", name)
-    reference, vocab_size = TowerReference(folder), ModelConfig.read(folder).vocab_size
+    reference = TowerReference(folder)
     flags = f"{FLAGS} {CACHES} --cache-transfer-protocol {transport}"
     flags += f" --prefill-tensor-parallel-size {prefill_ranks}"
     flags += f" --decode-tensor-parallel-size {decode_ranks}"
     options = {"temperature": 0, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
-    options["logit_bias"] = dict.fromkeys(range(END + 1, vocab_size), -100)
+    options["logit_bias"] = dict.fromkeys(ALLOWED, 50)
     # Its frames keep their size, since torchvision scales unlike Pillow.
     clips = [Clip()] if TOWERS[name].video and is_torchvision_available() else []
 
@@ -65,7 +64,8 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
         choices = [chunk["choices"][0] for chunk in chunks]
         ids = [token for each in choices for token in each["token_ids"]]
         scores = [entry["logprob"] for each in choices for entry in each["logprobs"]["content"]]
-        reference.assert_same(reference.inputs(*parts), chunks[0]["prompt_token_ids"], ids, scores)
+        prompt = chunks[0]["prompt_token_ids"]
+        reference.assert_same(reference.inputs(*parts), prompt, ids, scores, ALLOWED)
         return ids
 
     with Server(folder, flags, **with_faults(tmp_path, STEP_S="0.002")) as server:

@@ -204,7 +204,7 @@ class TowerReference:
         return self.processor(text=text, return_tensors="pt", **media)
 
     @torch.inference_mode()
-    def assert_same(self, inputs, prompt, answer, logprobs):
+    def assert_same(self, inputs, prompt, answer, logprobs, allowed=range(END + 1)):
         """Checks the prompt's tokens, and that the answer is greedy with these logprobs.
 
         The answer must have no placeholder, which transformers would take for part of an image.
@@ -218,7 +218,7 @@ class TowerReference:
         self.model.model.rope_deltas = None
         scores = self.model(**arguments).logits[0, -len(answer) :].log_softmax(-1)
         assert logprobs == pytest.approx(scores[range(len(answer)), answer].tolist(), abs=3e-4)
-        assert logprobs == pytest.approx(scores[:, : END + 1].max(-1).values.tolist(), abs=1e-3)
+        assert logprobs == pytest.approx(scores[:, allowed].max(-1).values.tolist(), abs=1e-3)
 
 
 class Asker:
