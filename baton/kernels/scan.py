@@ -25,9 +25,13 @@ def scan(
 
     `cache` is the layer's part of the pool. `baton.kernels.scan_types` has the formulas.
     """
-    if uses_reference() or cache.is_cuda:
+    if uses_reference():
         out = scan_reference(inputs, weights, shape, cache, batch)
         return gated_norm_reference(out, inputs.gate, norm) if norm else out
+    if cache.is_cuda:
+        from baton.kernels.cuda import scan
+
+        return scan.scan(inputs, weights, shape, cache, batch, norm)
     assert batch.states
     out = inputs.values.new_empty(inputs.values.shape)
     _native.scan(

@@ -62,8 +62,6 @@ STEPS = [
 
 @pytest.mark.parametrize("rule", SHAPES)
 def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backend, rule):
-    if backend.is_interpreted:
-        pytest.skip("no Triton kernel yet")
     shape, scan = SHAPES[rule], backend.kernel("scan", "scan")
     weights, norm = random_weights(shape, backend.device, backend.dtype)
     pool = StatePool(shape.state_spec(backend.dtype.itemsize), 3, backend.device, block_size=8)

@@ -17,6 +17,7 @@ import torch
 import triton
 from attention_layers import REAL_LAYERS
 from packed_weights import FORMATS, empty_weight, spec_of
+from scans import REAL_SCANS, StatePool, StateSpan, input_sizes, random_weights, split_inputs
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.fp8_types import E4M3, Fp8Weight
@@ -306,6 +307,18 @@ def compile_attention_options():
         backend.attend(queries, cache, replace(batch, lookahead=ints(384)), options)
 
 
+def compile_scans():
+    """Compiles the decodes and chunks of recurrent layers, with the pages of a real pool."""
+    from baton.kernels.cuda.scan import scan
+
+    for shape, rows_per_block in REAL_SCANS.values():
+        pool = StatePool(shape.state_spec(2), 1, "meta", rows_per_block=rows_per_block)
+        batch = pool.batch([StateSpan(0, 0, 1, 0, 0), StateSpan(0, 0, 8191, 0, 8176)])
+        inputs = split_inputs(shape, torch.empty(8192, sum(input_sizes(shape))))
+        weights, norm = random_weights(shape, "meta", torch.bfloat16)
+        scan(inputs, weights, shape, pool.cache, batch, norm)
+
+
 def compile_sampling():
     """Compiles sampling, and DeepSeek-V3's routing."""
     from baton.kernels.cuda.moe_routing import select_experts
@@ -347,5 +360,6 @@ if __name__ == "__main__":
     compile_prefill_attention()
     compile_shared_prefixes()
     compile_attention_options()
+    compile_scans()
     compile_sampling()
     compile_vision()

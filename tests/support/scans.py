@@ -8,10 +8,11 @@ import torch
 from baton.kernels.metadata import AttentionMetadata, StateMetadata
 from baton.kernels.scan_types import GatedNorm, ScanInputs, ScanShape, ScanWeights
 
+# Each with the rows of a head that a block of 16 tokens holds.
 REAL_SCANS = {
-    "Qwen3.5-9B": ScanShape(32, 16, 128, 128, 4, heads_per_key=2),
-    "Kimi-Linear": ScanShape(32, 32, 128, 128, 4, heads_per_key=1, decay_dim=128),
-    "Nemotron-H-8B": ScanShape(128, 8, 128, 64, 4, heads_per_key=16, is_delta=False),
+    "Qwen3.5-9B": (ScanShape(32, 16, 128, 128, 4, heads_per_key=2), 32),
+    "Kimi-Linear": (ScanShape(32, 32, 128, 128, 4, heads_per_key=1, decay_dim=128), 9),
+    "Nemotron-H-8B": (ScanShape(128, 8, 128, 64, 4, heads_per_key=16, is_delta=False), 8),
 }
 
 

@@ -15,7 +15,11 @@ _USE_PDL = tl.constexpr(USE_PDL)
 
 @triton.jit
 def pdl_wait() -> None:
-    """Waits for the earlier kernels. Before this, a kernel may read only weights and metadata."""
+    """Waits for the earlier kernels.
+
+    Before this, a kernel may touch only weights, metadata, and a pool's blocks that no other kernel
+    of its step writes.
+    """
     if _USE_PDL:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
