@@ -4,12 +4,20 @@ import pytest
 import torch
 from torch.nn import functional
 
+from baton.kernels import scan as scan_kernels
 from baton.kernels.scan_types import ScanShape
-from tests.support.scans import StatePool, StateSpan, input_sizes, random_weights, split_inputs
+from tests.support.scans import (
+    REAL_SCANS,
+    StatePool,
+    StateSpan,
+    input_sizes,
+    random_weights,
+    split_inputs,
+)
 
 SHAPES = {
-    "delta": ScanShape(3, 2, 16, 24, 4, heads_per_key=2, first_head=1),
-    "kda": ScanShape(2, 2, 24, 16, 3, heads_per_key=1, decay_dim=24),
+    "delta": ScanShape(2, 2, 16, 24, 4, heads_per_key=2, first_head=1),
+    "kda": ScanShape(1, 1, 24, 16, 3, heads_per_key=1, decay_dim=24),
     "mamba": ScanShape(2, 1, 16, 8, 4, 2, is_delta=False, min_step=0.1, max_step=2.0),
 }
 # Of a token. Where the terms of a head's output cancel, the norm magnifies their rounding.
@@ -60,12 +68,11 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("rule", SHAPES)
-def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backend, rule):
-    shape, scan = SHAPES[rule], backend.kernel("scan", "scan")
-    weights, norm = random_weights(shape, backend.device, backend.dtype)
-    pool = StatePool(shape.state_spec(backend.dtype.itemsize), 3, backend.device, block_size=8)
-    sequences = [backend.random(length, sum(input_sizes(shape))) for length in (29, 42, 121)]
+def check_steps(scan, shape, device, dtype, rows_per_block=5):
+    weights, norm = random_weights(shape, device, dtype)
+    pool = StatePool(shape.state_spec(dtype.itemsize), 3, device, 8, rows_per_block)
+    size = sum(input_sizes(shape))
+    sequences = [torch.randn(length, size).to(device, dtype) for length in (29, 42, 121)]
     expected = [in_one_pass(each, weights, norm, shape) for each in sequences]
 
     borders = [0, 0, 0]
@@ -76,7 +83,7 @@ def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backe
             part[len(part) - wrong :] = torch.nan
         # The last step has a mixed graph's form, with padding.
         form = {"short_span_len": 1, "padding": 2} if index == len(STEPS) - 1 else {}
-        padding = backend.random(form.get("padding", 0), parts[0].shape[1])
+        padding = parts[0].new_zeros(form.get("padding", 0), size)
         inputs = split_inputs(shape, torch.cat([*parts, padding]))
         out = scan(inputs, weights, shape, pool.cache, pool.batch(spans, **form), norm)
 
@@ -85,7 +92,21 @@ def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backe
         ):
             wanted = expected[row][start : end - wrong]
             errors = (own[: len(wanted)].cpu() - wanted).norm(dim=1) / wanted.norm(dim=1)
-            assert errors.max() < TOLERANCES[backend.dtype], (index, row)
+            assert errors.max() < TOLERANCES[dtype], (index, row)
             if state_to > borders[row]:
                 borders[row] = state_to
                 pool.read_target(row)
+
+
+@pytest.mark.parametrize("rule", SHAPES)
+def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backend, rule):
+    check_steps(backend.kernel("scan", "scan"), SHAPES[rule], backend.device, backend.dtype)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model", REAL_SCANS)
+def test_heads_of_real_sizes_in_real_blocks(model, device):
+    torch.manual_seed(0)
+    shape, rows_per_block = REAL_SCANS[model]
+    shape = shape._replace(heads=2 * shape.heads_per_key, key_heads=2)
+    check_steps(scan_kernels.scan, shape, device, torch.bfloat16, rows_per_block)

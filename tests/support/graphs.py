@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from baton.kernels import lora, sampling
+from baton.kernels import lora, sampling, scan
 from baton.kernels.attention.torch_backend import TorchBackend
 from baton.kernels.reference import reference_kernels
 from baton.layers import moe
@@ -28,6 +28,7 @@ _KERNELS = [
     (unquantized, "grouped_linear"),
     (lora, "add_lora_reference"),
     (sampling, "sample_reference"),
+    (scan, "scan_reference"),
 ]
 
 
