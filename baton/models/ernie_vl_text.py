@@ -95,6 +95,8 @@ class _ExpertsOfKind(MoE):
         routing = RoutingConfig(config.moe_k, min_weight_sum=config.moe_norm_min)
         gate = _Gate(config.hidden_size, config.moe_num_experts)
         super().__init__(gate, routing, config.moe_intermediate_size[kind])
+        if kind:
+            self.experts.top_k = 0  # costs are reckoned for text, whose tokens take none of these
         self._source = biases, kind  # in a tuple, so that `biases` is not its submodule
 
     def correction_bias(self) -> Tensor:

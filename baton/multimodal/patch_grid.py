@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 from baton.checkpoint.config import ModelConfig
@@ -157,7 +158,8 @@ class GridProcessor(MultiModalProcessor, Generic[VideoConfigT]):
 
 def starts_of_intervals(total: int, count: float) -> list[int]:
     """Returns the first frame of each of `count` equal intervals. The last may be a part of one."""
-    return [int(interval * total / count) for interval in range(math.ceil(count))]
+    starts = np.arange(0, total, total / count).astype(np.float32)  # so 4.999999999 becomes 5
+    return [int(start) for start in starts if start < total]
 
 
 def in_whole_tiles(frames: Sequence[int]) -> tuple[int, ...]:

@@ -172,12 +172,15 @@ class TowerReference:
         return AutoModelForImageTextToText.from_pretrained(self._folder, dtype=torch.float32)
 
     @cached_property
+    def images(self):
+        return AutoImageProcessor.from_pretrained(self._folder, backend="pil")
+
+    @cached_property
     def processor(self):
         """It resizes images with Pillow, and takes videos only if there is torchvision."""
-        images = AutoImageProcessor.from_pretrained(self._folder, backend="pil")
         if is_torchvision_available():
             processor = transformers.AutoProcessor.from_pretrained(self._folder)
-            processor.image_processor = images
+            processor.image_processor = self.images
             return processor
         stored = json.loads((self._folder / "preprocessor_config.json").read_text())
         kind = getattr(transformers, stored["processor_class"])
@@ -185,7 +188,7 @@ class TowerReference:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kind, "check_argument_for_proper_class", lambda *_: None)
             tokenizer = AutoTokenizer.from_pretrained(self._folder)
-            return kind(images, tokenizer, chat_template=tokenizer.chat_template, **options)
+            return kind(self.images, tokenizer, chat_template=tokenizer.chat_template, **options)
 
     def inputs(self, *parts, **video_options):
         """Processes a message of texts, images and clips."""
@@ -227,14 +230,18 @@ class Asker:
     def __init__(self, frontend, reference):
         self.frontend, self.reference = frontend, reference
 
-    def request(self, engine, parts, max_tokens=4):
-        """Its answer is greedy among the tokens of text."""
+    def prepare(self, parts, max_tokens=4):
+        """Returns a request, whose answer is greedy among the tokens of text, and its files."""
         config = self.frontend.model.config
         bias = dict.fromkeys(range(END + 1, config.vocab_size), -100)
         fields = {"temperature": 0, "logprobs": True, "ignore_eos": True, "logit_bias": bias}
         prepared = self.frontend.prepare(chat_body(*parts, max_tokens=max_tokens, **fields), 256)
-        engine.files |= prepared.files
-        return prepared.requests[0]
+        return prepared.requests[0], prepared.files
+
+    def request(self, engine, parts, max_tokens=4):
+        request, files = self.prepare(parts, max_tokens)
+        engine.files |= files
+        return request
 
     def check(self, parts, request, answer):
         logprobs = [token.logprobs.chosen for token in answer.tokens]
