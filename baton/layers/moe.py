@@ -244,7 +244,8 @@ class TransposableExperts(Experts):
                 TransposedShardView(part.window[:1], part.view, part, slice(None))
                 for part in loader.parts
             )
-            yield name, loader._replace(transposed=WeightLoader((count, inputs, outputs), parts))
+            transposed = WeightLoader((count, inputs, outputs), parts, loader)
+            yield name, loader._replace(transposed=transposed)
 
 
 class InterleavedExperts(Experts):

@@ -20,6 +20,7 @@ from baton.core.units import gib
 from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.embedding import PackedHead
+from baton.layers.moe import TransposableExperts
 from baton.layers.parameter import FixedDtypeParameter
 from baton.layers.quantization import fp8_loading, packed_loading
 from baton.layers.quantization.layouts.base import StoredPackedWeight
@@ -421,8 +422,11 @@ def _check_tower(model: CausalLM, own_names: Collection[str], source: Path) -> N
 
 
 def _check_stack_scales(model: CausalLM, stored: Mapping[str, str], source: Path) -> None:
-    """Raises if a tensor has the scales of stacked experts. `stored` maps own names to stored."""
+    """Raises if stacked experts have scales that no layer reads. `stored` is by own name."""
+    has_readers = any(isinstance(module, TransposableExperts) for module in model.modules())
     for own, name in stored.items():
+        if has_readers and own.endswith(fp8_loading.STACK_SCALES):
+            continue
         if _STACK_SCALES.search(own) and not _is_unused(model, name):
             kind = model.quant_scheme.name.upper() if model.quant_scheme else "FP8"
             raise BatonError(

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton.checkpoint.config import ModelConfig
@@ -17,6 +18,7 @@ from baton.core.settings import LoadFormat, Quantization
 from baton.core.weight_updates import TensorSlice, TensorSpec, UpdateBucket, WeightTransportSpec
 from baton.engine.speculation.speculator import Speculator
 from baton.models import flops
+from baton.models.loader import WeightMatcher
 from baton.worker.weights.store import WeightStore
 from tests.support.adapters import (
     TOWER,
@@ -27,7 +29,7 @@ from tests.support.adapters import (
 )
 from tests.support.engine import Engine, request
 from tests.support.fakes import AlwaysDraft
-from tests.support.fp8_weights import quantize_weight, with_rounded_weights
+from tests.support.fp8_weights import FORMATS, quantize_weight, with_rounded_weights
 from tests.support.graphs import graphs_on
 from tests.support.groups import on_each_rank
 from tests.support.multimodal import noise
@@ -176,6 +178,33 @@ def test_qwen3_vls_experts_as_they_are_published(tmp_path):
     stored |= {name: each.mT.contiguous() for name, each in stored.items() if ".experts." in name}
     published = shutil.copytree(folder, tmp_path / "published")
     save_file(stored, published / "model.safetensors")
+    for is_expert_parallel in (False, True):
+        check_on_ranks(published, ask, 2, is_expert_parallel)
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_qwen3_vls_experts_as_they_are_published_in_fp8(tmp_path, is_transposed):
+    """Each stack has scales for blocks of 128 by 128. Here the first has 3 by 2 of them."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 192, "num_hidden_layers": 2}
+    folder = write_tower(tmp_path / "saved", "qwen3-vl-moe", **sizes)
+    ask = Asker(Frontend(folder), TowerReference(folder))
+    stored = dict(ask.reference.model.state_dict())
+    for name in [each for each in stored if ".experts." in each]:
+        matrices = (quantize_weight(each, 128, 128) for each in stored[name])
+        data, scales, rounded = map(torch.stack, zip(*matrices, strict=True))
+        stored[name].copy_(rounded)  # it is the reference's own
+        for key, each in (name, data), (f"{name}_scale_inv", scales):
+            stored[key] = each.mT.contiguous() if is_transposed else each
+    published = shutil.copytree(folder, tmp_path / "published")
+    save_file(stored, published / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    plain = [name.removesuffix(".weight") for name in stored if ".self_attn." in name]
+    config["quantization_config"] = FORMATS["blocks"].config | {"ignored_layers": plain}
+    (published / "config.json").write_text(json.dumps(config))
+
+    engine = Engine(published)
+    assert engine.model.layers[0].mlp.experts.down_proj.dtype is torch.float8_e4m3fn
+    WeightMatcher(engine.model).check_folder(published)
     for is_expert_parallel in (False, True):
         check_on_ranks(published, ask, 2, is_expert_parallel)
 

@@ -215,7 +215,7 @@ def test_a_video_of_any_length_and_size_has_transformers_frames_and_grid(tmp_pat
 @pytest.mark.parametrize("name", GRIDS)
 def test_a_videos_tokens_and_pixels(tmp_path, name):
     """A level of a pixel is at least 0.013, and torchvision's scaling rounds unlike Pillow's."""
-    folder, clips = write_files(tmp_path, name), (Clip(21, 4, 150, 110), Clip(3, 1, 6, 20))
+    folder, clips = write_files(tmp_path, name), (Clip(21, 4, 150, 110), Clip(3, 1, 10, 10))
     prompt, items = prepare(folder, "a", *clips, "b")
     theirs = TowerReference(folder).inputs("a", *clips, "b")
     assert prompt == theirs["input_ids"][0].tolist()

@@ -132,6 +132,8 @@ def write_tower(folder, name, **changes):
     model_type, options = deepcopy(TABLE[name])
     family, wrapper = TOWERS[name], options["wrapper"]
     wrapper |= {f"{token}_id": number for number, token in enumerate(family.tokens, END + 1)}
+    if "out_hidden_size" in wrapper["vision_config"] and "hidden_size" in changes:
+        wrapper["vision_config"]["out_hidden_size"] = changes["hidden_size"]
     if family is GEMMA_3:
         wrapper["mm_tokens_per_image"] = GEMMA_TILE_TOKENS
         wrapper["vision_config"] |= {"image_size": 32, "patch_size": 4, "num_hidden_layers": 2}

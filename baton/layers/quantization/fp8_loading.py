@@ -4,7 +4,7 @@ A checkpoint and a layer need not agree. An unquantized tensor is quantized on i
 layer, and an FP8 tensor is dequantized on its way into an unquantized one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -14,9 +14,11 @@ from baton.checkpoint.quantization.formats import FP8_BLOCK_SIZE
 from baton.core.errors import BatonError
 from baton.core.units import ceil_div
 from baton.kernels.fp8_types import E4M3, FP8_MAX, MIN_SCALE
-from baton.layers.weight_loader import ShardView, StoredTensor, WeightLoader
+from baton.layers.weight_loader import ShardView, StoredTensor, TransposedShardView, WeightLoader
 
 STORED_DTYPE = "F8_E4M3"  # safetensors' name for it
+# The scales of stacked experts, as Qwen3-VL has them. Only `TransposableExperts` read these.
+STACK_SCALES = ("experts.gate_up_proj_scale_inv", "experts.down_proj_scale_inv")
 
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")  # in spite of the second name, both multiply the weight
 # Static scales and offsets of activations and KV, which Baton either leaves unquantized or gives a
@@ -57,6 +59,8 @@ class Fp8ShardView(ShardView):
 
 def weight_of_scale(name: str) -> str | None:
     """Returns the name of the weight whose scales the tensor `name` holds, if it holds any."""
+    if name.endswith(STACK_SCALES):
+        return name.removesuffix("_scale_inv")
     module, separator, suffix = name.rpartition(".weight")
     return module + separator if separator and suffix in _SCALE_SUFFIXES else None
 
@@ -68,6 +72,10 @@ def is_auxiliary(name: str) -> bool:
 
 def check_scales(name: str, scales_shape: tuple[int, ...] | None, loader: WeightLoader) -> None:
     """Raises unless the stored FP8 tensor `name` has scales that its layer can hold."""
+    if loader.transposed and scales_shape and scales_shape[:-2] == loader.shape[:-2] != ():
+        matrix_scales = scales_shape[:0:-1] if _is_transposed(loader) else scales_shape[1:]
+        check_scales(name, matrix_scales, _expert_loader(loader, 0))
+        return
     if len(loader.shape) > 2:
         raise BatonError(
             f"{name} stacks all experts in FP8, and Baton reads FP8 only with a tensor for each "
@@ -88,6 +96,37 @@ def load_fp8(name: str, stored: StoredTensor, scales: Tensor | None, loader: Wei
     """Loads the stored FP8 tensor `name`, as it is into an FP8 layer or else dequantized."""
     check_scales(name, None if scales is None else tuple(scales.shape), loader)
     assert scales is not None
+    if len(loader.shape) == 2:
+        _load_matrix(name, stored, scales, loader)
+        return
+    experts = loader.parts[0].window[0]
+    for local, expert in enumerate(range(experts.start, experts.stop)):
+        matrix, own_scales = stored[expert], scales[expert]
+        if _is_transposed(loader):
+            matrix, own_scales = matrix.T, own_scales.T.contiguous()
+        _load_matrix(name, matrix, own_scales, _expert_loader(loader, local))
+
+
+def _is_transposed(stack: WeightLoader) -> bool:
+    return isinstance(stack.parts[0], TransposedShardView)
+
+
+def _expert_loader(stack: WeightLoader, local_expert: int) -> WeightLoader:
+    """Returns the loader for one of this rank's matrices in a stack, as [outputs, inputs]."""
+    parts = []
+    for stored_part in stack.parts:
+        part = stored_part.target if isinstance(stored_part, TransposedShardView) else stored_part
+        part = replace(part, window=part.window[1:], view=part.view[local_expert])
+        if isinstance(part, Fp8ShardView):
+            part = replace(part, scales=part.scales[local_expert])
+        parts.append(part)
+    shape = stack.shape[:0:-1] if _is_transposed(stack) else stack.shape[1:]
+    return WeightLoader(shape, tuple(parts))
+
+
+def _load_matrix(
+    name: str, stored: StoredTensor | Tensor, scales: Tensor, loader: WeightLoader
+) -> None:
     for part in loader.parts:
         if not isinstance(part, Fp8ShardView):
             element_scales = _expand_scales(name, loader.shape, scales, part.window, 1)
