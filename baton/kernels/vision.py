@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
-from baton.kernels.linear import linear
+from baton.kernels.linear import linear, linear_reference
 from baton.kernels.reference import upcast, uses_reference
 
 # cuDNN's is left out. It builds a kernel for each new length, and images come in any size.
@@ -41,11 +41,16 @@ def add_layer_norm_reference(
     return layer_norm(residual, weight.shape, weight, bias, eps)
 
 
+def patch_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes `linear`. A GPU uses cuBLAS even for few rows, so that no size compiles a kernel."""
+    return (linear_reference if x.is_cuda else linear)(x, weight, bias)
+
+
 def linear_gelu_tanh(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Returns gelu(x @ weight.T + bias), with the tanh approximation."""
     if x.is_cuda and not uses_reference():  # cuBLAS applies it before it writes the product
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-    return gelu(linear(x, weight, bias), approximate="tanh")
+    return gelu(patch_linear(x, weight, bias), approximate="tanh")
 
 
 def rotate_patches(qkv: Tensor, cos_sin: Tensor) -> None:

@@ -6,13 +6,27 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from baton.kernels.linear import gated_linear, linear
+from baton.kernels.activation import act_and_mul
+from baton.kernels.fp8_types import Activations
+from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.vision import Segments as Segments  # towers with windows build these
 from baton.kernels.vision import attend_in_segments as attend_in_segments
-from baton.kernels.vision import linear_gelu_tanh, rotate_patches
+from baton.kernels.vision import linear_gelu_tanh, patch_linear, rotate_patches
 from baton.layers.linear import Linear, MergedLinear
 from baton.layers.norm import LayerNorm, RMSNorm
 from baton.layers.parameter import empty_parameter
+
+
+class VisionLinear(Linear):
+    """A linear layer with a bias, which is never quantized and takes no adapter."""
+
+    def __init__(self, input_size: int, output_size: int) -> None:
+        super().__init__(input_size, output_size, bias=True, quantizable=False)
+
+    def forward(self, x: Activations, batch: AttentionMetadata | None = None) -> Tensor:
+        assert isinstance(x, Tensor)
+        return patch_linear(x, self.weight, self.bias)
+
 
 Projection = Callable[[Linear, Tensor], Tensor]  # a linear layer, and then an activation
 
@@ -74,7 +88,7 @@ class PatchProjection(nn.Module):
         squares = pixels.unflatten(3, (grid.columns // grid.merge, grid.merge, -1))
         squares = squares.unflatten(2, (grid.rows // grid.merge, grid.merge, -1))
         patches = squares.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(0, 4)
-        return linear(patches, self.weight.flatten(1), self.bias)
+        return patch_linear(patches, self.weight.flatten(1), self.bias)
 
 
 class VisionAttention(nn.Module):
@@ -82,8 +96,8 @@ class VisionAttention(nn.Module):
 
     def __init__(self, hidden_size: int, heads: int) -> None:
         super().__init__()
-        self.qkv = Linear(hidden_size, 3 * hidden_size, bias=True)
-        self.proj = Linear(hidden_size, hidden_size, bias=True)
+        self.qkv = VisionLinear(hidden_size, 3 * hidden_size)
+        self.proj = VisionLinear(hidden_size, hidden_size)
         self._heads = heads
 
     def forward(self, x: Tensor, cos_sin: Tensor, segments: Sequence[Segments]) -> Tensor:
@@ -98,8 +112,8 @@ class VisionMLP(nn.Module):
     def __init__(self, sizes: tuple[int, int, int], activation: Projection) -> None:
         """`sizes` are those of the input, of the middle and of the output."""
         super().__init__()
-        self.fc1 = Linear(sizes[0], sizes[1], bias=True)
-        self.fc2 = Linear(sizes[1], sizes[2], bias=True)
+        self.fc1 = VisionLinear(sizes[0], sizes[1])
+        self.fc2 = VisionLinear(sizes[1], sizes[2])
         self._activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -113,11 +127,11 @@ class VisionGatedMLP(nn.Module):
         super().__init__()
         sizes = dict.fromkeys(("gate_proj", "up_proj"), intermediate_size)
         self.gate_up_proj = MergedLinear(hidden_size, sizes, bias=True)
-        self.down_proj = Linear(intermediate_size, hidden_size, bias=True)
+        self.down_proj = VisionLinear(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate_up = self.gate_up_proj
-        return self.down_proj.forward(gated_linear(x, gate_up.weight, gate_up.bias))
+        gate_up = patch_linear(x, self.gate_up_proj.weight, self.gate_up_proj.bias)
+        return self.down_proj.forward(act_and_mul(gate_up))
 
 
 class _NormType(Protocol):

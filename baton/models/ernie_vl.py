@@ -9,9 +9,15 @@ from torch import Tensor, nn
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError
-from baton.layers.linear import Linear
 from baton.layers.norm import LayerNorm, RMSNorm
-from baton.layers.vision import PatchProjection, VisionBlock, VisionMLP, gelu, quick_gelu
+from baton.layers.vision import (
+    PatchProjection,
+    VisionBlock,
+    VisionLinear,
+    VisionMLP,
+    gelu,
+    quick_gelu,
+)
 from baton.models.base import Encoding
 from baton.models.ernie_vl_text import ErnieVLText
 from baton.models.patch_tower import PatchTower, PatchTowerConfig
@@ -76,7 +82,7 @@ class ErnieResampler(nn.Module):
         size = config.merged_size
         self.spatial_linear = _NormedMLP(size, size, config.rms_norm_eps)
         self.temporal_linear = _NormedMLP(2 * size, size, config.rms_norm_eps)
-        self.mlp = Linear(size, hidden_size, bias=True)
+        self.mlp = VisionLinear(size, hidden_size)
         self.after_norm = RMSNorm(hidden_size, eps)
         self._size, self._token_pixels = size, (config.patch_size * config.spatial_merge_size) ** 2
 

@@ -47,7 +47,10 @@ def test_every_key_of_a_towers_config_is_read_with_transformers_default(tmp_path
     ours = keys.model_fields["vision_config"].annotation()
     theirs = type(AutoConfig.from_pretrained(tmp_path).vision_config)().to_dict()
     declared = {key for key in theirs if key != "model_type" and not key.startswith("_")}
-    assert declared - keys_read_by(type(ours)) - HARMLESS <= {"is_encoder_decoder", "output_attentions"}
+    assert declared - keys_read_by(type(ours)) - HARMLESS <= {
+        "is_encoder_decoder",
+        "output_attentions",
+    }
     for key, value in ours.model_dump(mode="json").items():
         assert value == theirs.get(key, value), key
 
@@ -80,7 +83,9 @@ def test_a_published_template(tmp_path, name, template):
     [ours] = frontend.prepare(ChatBody.parse(json.dumps({"messages": chat}).encode())).requests
     processor = TowerReference(tmp_path).processor
     plain = json.loads(json.dumps(chat).replace('"type": "image_url"', '"type": "image"'))
-    text = processor.tokenizer.apply_chat_template(plain, add_generation_prompt=True, tokenize=False)
+    text = processor.tokenizer.apply_chat_template(
+        plain, add_generation_prompt=True, tokenize=False
+    )
     assert list(ours.token_ids) == processor(text=text, images=images)["input_ids"][0]
 
     call = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
