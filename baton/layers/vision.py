@@ -61,7 +61,7 @@ class PatchGrid(NamedTuple):
 
         [rows, columns, ...] -> [rows * columns, ...]
         """
-        squares = table.unflatten(1, (-1, self.merge)).unflatten(0, (-1, self.merge))
+        squares: Tensor = table.unflatten(1, (-1, self.merge)).unflatten(0, (-1, self.merge))
         return squares.transpose(1, 2).flatten(0, 3)
 
     def cos_sin(self, head_dim: int, theta: float, device: torch.device) -> Tensor:

@@ -54,7 +54,8 @@ class ErnieVLTextConfig(ErnieConfig):
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         layers = self.num_hidden_layers
-        self.mlp_layer_types = self.mlp_layer_types or ["dense", *["sparse"] * (layers - 1)]
+        if not self.mlp_layer_types:
+            self.mlp_layer_types = ["sparse" if index else "dense" for index in range(layers)]
         if len(self.mlp_layer_types) < layers:
             raise ValueError(f"mlp_layer_types needs an entry for each of the {layers} layers")
         return self

@@ -1,5 +1,7 @@
 """Qwen3."""
 
+from typing import ClassVar
+
 from pydantic import PositiveInt
 
 from baton.layers.qk_norm import QKNormSpec
@@ -11,7 +13,7 @@ class Qwen3Config(QwenConfig):
     """Qwen3's config.json."""
 
     model_types = ("qwen3",)
-    ignored_keys = ("mlp_bias",)
+    ignored_keys: ClassVar[tuple[str, ...]] = ("mlp_bias",)
 
     head_dim: PositiveInt = 128
 

@@ -47,8 +47,8 @@ class Qwen3MoeConfig(QwenConfig):
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     """Qwen3 with experts, which are routed by the top-k of a softmax."""
 
-    config_type = Qwen3MoeConfig
-    experts_type = Experts
+    config_type: type[Qwen3MoeConfig] = Qwen3MoeConfig
+    experts_type: type[Experts] = Experts
 
     def build_feed_forward(self, layer_index: int) -> FeedForward:
         config = self.config

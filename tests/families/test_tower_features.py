@@ -37,7 +37,7 @@ from tests.support.reference import Reference, random_prompts
 from tests.support.streams import Frontend
 from tests.support.towers import TOWERS, Asker, TowerReference, write_tower
 
-pytestmark = [pytest.mark.model, pytest.mark.families]
+pytestmark = [pytest.mark.model, pytest.mark.hybrids]
 
 PARTS = ["Look: ", noise(1, 60, 42), " and ", noise(2, 20, 33), "?"]
 TEXT_ONLY = {"language_model_only": True}

@@ -90,6 +90,44 @@ DEEPSEEK_V3 = {
     "moe_intermediate_size": 2048,
     "rope_scaling": None,
 }
+QWEN3_VL_8B = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "dtype": "bfloat16",
+    "text_config": {
+        "model_type": "qwen3_vl_text",
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 262144,
+        "rope_theta": 5e6,
+        "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "patch_size": 16,
+        "out_hidden_size": 4096,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
+QWEN3_VL_TAGS = {
+    151652: "<|vision_start|>",
+    151653: "<|vision_end|>",
+    151655: "<|image_pad|>",
+    151656: "<|video_pad|>",
+}
+QWEN3_VL_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ message.content }}",
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}",
+)
 
 GEMMA_3_12B = {  # its language model
     "architectures": ["Gemma3ForCausalLM"],
@@ -131,14 +169,18 @@ GPT_OSS_20B = {  # in bfloat16
 SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B
 
 
-def write_tokenizer(folder, vocab_size=END + 1):
-    """Writes a tokenizer with a token for each byte, an end token, and words to fill it up."""
+def write_tokenizer(folder, vocab_size=END + 1, tags=None):
+    """Writes a tokenizer with a token for each byte, an end token, and words to fill it up.
+
+    `tags` are special tokens that take the place of words, by id.
+    """
+    tags = tags or {}
     names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
-    names += [f"Ġw{i}" for i in range(len(names), vocab_size)]
+    names += [tags.get(i, f"Ġw{i}") for i in range(len(names), vocab_size)]
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.add_special_tokens(["<end>", *tags.values()])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "<end>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -147,10 +189,24 @@ def write_tokenizer(folder, vocab_size=END + 1):
 
 def write_shape(folder, **changes):
     """Writes a config and a tokenizer, for `--load-format dummy`."""
-    config = LLAMA_8B | changes
+    is_qwen3_vl = changes.get("model_type") == "qwen3_vl"
+    config = changes if is_qwen3_vl else LLAMA_8B | changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
+    if is_qwen3_vl:
+        return write_qwen3_vl_files(folder)
     return write_tokenizer(folder, config["vocab_size"])
+
+
+def write_qwen3_vl_files(folder):
+    """Writes a tokenizer with Qwen3-VL's tags, a chat template, and its processors' settings."""
+    write_tokenizer(folder, QWEN3_VL_8B["text_config"]["vocab_size"], QWEN3_VL_TAGS)
+    (folder / "chat_template.jinja").write_text(QWEN3_VL_TEMPLATE)
+    shared = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    for name, fewest, most in ("", 65536, 16777216), ("video_", 4096, 25165824):
+        settings = shared | {"size": {"shortest_edge": fewest, "longest_edge": most}}
+        (folder / f"{name}preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
 
 
 def write_random(folder, family="llama", shard_size="1GB", seed=0, wrapper=None, **changes):

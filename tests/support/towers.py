@@ -24,11 +24,14 @@ from tests.support.checkpoints import END, write_random, write_tokenizer
 from tests.support.multimodal import data_url, messages, noise, video
 from tests.support.variants import TABLE
 
-needs_torchvision = pytest.mark.skipif(
-    not is_torchvision_available(), reason="transformers' video processors need torchvision"
-)
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 FONT_FILE = "font.ttf"
+
+
+def needs_torchvision(test):
+    reason = "transformers' video processors need torchvision"
+    skip = pytest.mark.skipif(not is_torchvision_available(), reason=reason)
+    return pytest.mark.hybrids(skip(test))
 
 
 def pixel_range(fewest, most, side=8):
