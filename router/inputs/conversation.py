@@ -91,7 +91,9 @@ class Message(NamedTuple):
         return {"role": self.role, "content": content} | present
 
     def _parts_for_template(self, suffix: str) -> list[dict[str, str]]:
-        """A vision model's template takes parts."""
+        """A vision model's template takes parts. Some treat any part beside calls as text."""
+        if self.tool_calls and not (suffix or any(self.parts)):
+            return []
         parts = [
             {"type": "text", "text": part}
             if isinstance(part, str)

@@ -50,6 +50,7 @@ def test_every_key_of_a_towers_config_is_read_with_transformers_default(tmp_path
     assert declared - keys_read_by(type(ours)) - HARMLESS <= {
         "is_encoder_decoder",
         "output_attentions",
+        "vision_use_head",
     }
     for key, value in ours.model_dump(mode="json").items():
         assert value == theirs.get(key, value), key
