@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-fast test-families test-weights test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
+.PHONY: serve test test-fast test-families test-hybrids test-weights test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -20,7 +20,11 @@ test-fast: $(VENV)/.installed-dev
 
 test-families: $(VENV)/.installed-dev
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
-	$(BIN)/pytest -n 2 --dist loadfile -m families tests/families $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'families and not hybrids' tests/families $(ARGS)
+
+test-hybrids: $(VENV)/.installed-dev redis
+	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
+	$(BIN)/pytest -n 2 --dist loadfile -m hybrids $(ARGS)
 
 # The libraries that write quantized checkpoints are kept out of the other tests' environment.
 QUANTIZERS ?= build/quantizers

@@ -6,6 +6,7 @@ pre-tokenizer and decoder, and defaults for the special tokens.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -17,11 +18,17 @@ _QWEN2_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN3_5_SPLIT_PATTERN = (  # combining marks stay with their letters
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# For these model types, and those with a plain class, transformers distrusts the declared class.
+_OVERRULING_MODEL_TYPES = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 # These use tokenizer.json as it is.
 _PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 _PLAIN_MODEL_TYPES = """
-    aria beam bigbird_pegasus flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode granitemoehybrid
-    granitemoeshared hyperclovax internlm3 iquestcoder jamba kimi_linear kosmos-2 llava llava_next
+    aria beam bigbird_pegasus flex_olmo fuyu glm glm4 glm4v got_ocr2 gpt_bigcode
+    granitemoeshared hyperclovax internlm3 iquestcoder jamba kosmos-2 llava llava_next
     mimo_v2_flash minicpm3 minicpm_ocr minicpmv4_6 minicpmv4_7 ministral3 mistral_large4
     modernbert-decoder molmo2 nemotron olmo2 olmo3 olmo_hybrid paddleocr_vl persimmon phi3 phimoe
     smolvlm stablelm vipllava xlm-roberta-xl
@@ -36,6 +43,10 @@ _REGISTERED = {
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
+    "qwen3_next": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("granitemoehybrid", "kimi_linear"), "TokenizersBackend"),
     # These run through transformers.
     **dict.fromkeys(_PLAIN_MODEL_TYPES.split(), "TokenizersBackend"),
     **dict.fromkeys(("aya_vision", "cohere", "cohere2"), "CohereTokenizer"),
@@ -104,8 +115,8 @@ def _gpt_neox(backend: Tokenizer, options: TokenizerOptions) -> None:
     backend.normalizer = normalizers.NFC()
 
 
-def _qwen2(backend: Tokenizer, options: TokenizerOptions) -> None:
-    split = pre_tokenizers.Split(Regex(_QWEN2_SPLIT_PATTERN), "isolated")
+def _qwen(pattern: str, backend: Tokenizer, options: TokenizerOptions) -> None:
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(bool(options.add_prefix_space), use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
@@ -146,7 +157,10 @@ _CLASSES = {
     "GPTNeoXTokenizer": TokenizerClass(
         _gpt_neox, _GPT2_TOKENS | {"pad_token": "<|padding|>"}, post_processor="none"
     ),
-    "Qwen2Tokenizer": TokenizerClass(_qwen2, _QWEN2_TOKENS, resets_special_tokens=True),
+    "Qwen2Tokenizer": TokenizerClass(
+        partial(_qwen, _QWEN2_SPLIT_PATTERN), _QWEN2_TOKENS, resets_special_tokens=True
+    ),
+    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, _QWEN3_5_SPLIT_PATTERN), _QWEN2_TOKENS),
 }
 
 
@@ -156,8 +170,7 @@ def choose_class(
     """Returns the class that `AutoTokenizer` takes, or None if that leaves the pipeline alone."""
     registered = _REGISTERED.get(model_type or "")
     name = (declared or registered or _PLAIN_CLASSES[0]).removesuffix("Fast")
-    # For these model types transformers distrusts the declared class.
-    is_overruled = model_type == "qwen2" or registered in _PLAIN_CLASSES
+    is_overruled = model_type in _OVERRULING_MODEL_TYPES or registered in _PLAIN_CLASSES
     if registered and is_overruled and not (has_own_code and name in (*_CLASSES, *_PLAIN_CLASSES)):
         name = registered
     if name in _PLAIN_CLASSES or (name == "LlamaTokenizer" and is_byte_level):

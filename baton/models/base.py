@@ -183,6 +183,11 @@ class CausalLM(nn.Module, ABC):
         return [module for module in self.modules() if isinstance(module, AttentionBase)]
 
     @property
+    def num_layers(self) -> int:
+        """The decoder's layers, whatever blocks they have. An MTP layer counts too."""
+        return len(self.attention_layers) + len(self.recurrent_layers)
+
+    @property
     def recurrent_layers(self) -> list[RecurrentLayer]:
         return [module for module in self.modules() if isinstance(module, RecurrentLayer)]
 

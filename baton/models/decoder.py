@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.checkpoint.config import JsonObject, ModelConfig
+from baton.core.errors import BatonError
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.attention import Attention, GroupedQueryAttention
 from baton.layers.context import ForwardContext, LastTokens
@@ -46,6 +47,8 @@ class Mixer(Protocol):
 class Layer(nn.Module, ABC):
     """One layer of a `Decoder`, whose blocks add to the residual."""
 
+    drops_tokens: bool  # whether only `context.last_tokens` go on from it
+
     @property
     @abstractmethod
     def first_norm(self) -> RMSNorm: ...
@@ -78,7 +81,6 @@ class DecoderLayer(Layer):
         self._mixer_name = attention.stored_name
         self.post_attention_layernorm = config.rms_norm()
         self.mlp = mlp
-        # Whether only `context.last_tokens` go on, once this layer has written its KV.
         self.drops_tokens = attention.layer_index == config.num_hidden_layers - 1
         self._group = TensorParallelGroup()
 
@@ -175,6 +177,8 @@ class Decoder(CausalLM, Generic[ConfigT]):
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self._decoder_layers = tuple(map(self.build_layer, range(config.num_hidden_layers)))
         self.layers = nn.ModuleList(self._decoder_layers)  # a family may append its MTP layer
+        if not self.attention_layers:
+            raise BatonError("config.json has no layer of attention, and Baton needs at least one")
         self.norm = config.rms_norm()
         self.ties_head = config.tie_word_embeddings
         self.lm_head = None if self.ties_head else Embedding(config.vocab_size, config.hidden_size)

@@ -56,7 +56,7 @@ class DeepseekV3Config(DeepseekMoEConfig):
 class DeepseekV3(DeepseekMoEDecoder[DeepseekV3Config]):
     """A decoder with multi-head latent attention, DeepSeekMoE and multi-token prediction."""
 
-    config_type = DeepseekV3Config
+    config_type: type[DeepseekV3Config] = DeepseekV3Config
 
     def build_attention(self, layer_index: int) -> Mixer:
         config = self.config

@@ -88,9 +88,8 @@ def _build_eagle3(
             "choose a draft model that was trained for this model"
         )
     has_embeddings = stores_embeddings or config.hidden_size != hidden_size
-    layers = len(model.attention_layers) + len(model.recurrent_layers)
     with torch.device("meta"):
-        return Eagle3(config, layers, has_embeddings, max_len, device)
+        return Eagle3(config, model.num_layers, has_embeddings, max_len, device)
 
 
 def _load_eagle3(model: CausalLM, folder: Path, max_len: int, load_format: LoadFormat) -> Eagle3:

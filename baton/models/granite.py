@@ -44,7 +44,7 @@ class GraniteLayer(DecoderLayer):
 class Granite(Decoder[GraniteConfig]):
     """Llama with the four multipliers of maximal update parametrization (muP)."""
 
-    config_type = GraniteConfig
+    config_type: type[GraniteConfig] = GraniteConfig
 
     def build_layer(self, layer_index: int) -> DecoderLayer:
         blocks = self.build_attention(layer_index), self.build_feed_forward(layer_index)

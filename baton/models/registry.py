@@ -15,15 +15,20 @@ from baton.models.gemma4 import Gemma4, Gemma4Unified
 from baton.models.glm4_moe import Glm4Moe, Glm4MoeLite, Glm4vMoe
 from baton.models.gpt_oss import GptOss
 from baton.models.granite import Granite, GraniteMoe
+from baton.models.granite4 import Granite4
 from baton.models.idefics3 import Idefics3, Idefics3Text
+from baton.models.kimi_linear import KimiLinear
 from baton.models.llama import Llama
 from baton.models.minimax_m2 import MiniMaxM2
 from baton.models.mistral import Mistral
 from baton.models.mixtral import Mixtral
+from baton.models.nemotron_h import NemotronH
 from baton.models.qwen2 import Qwen2
 from baton.models.qwen2_5_vl import Qwen2_5VL, Qwen2_5VLText
 from baton.models.qwen3 import Qwen3
+from baton.models.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from baton.models.qwen3_moe import Qwen3Moe
+from baton.models.qwen3_next import Qwen3Next
 from baton.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
 from baton.models.smollm3 import SmolLM3
 from baton.models.text_only import foreign_model_type
@@ -48,8 +53,10 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "GptOssForCausalLM": GptOss,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
+    "GraniteMoeHybridForCausalLM": Granite4,
     "Idefics3ForConditionalGeneration": Idefics3Text,
     "KimiK25ForConditionalGeneration": DeepseekV3,
+    "KimiLinearForCausalLM": KimiLinear,
     "Kimi_K25ForConditionalGeneration": DeepseekV3,
     "LlamaForCausalLM": Llama,
     "MiniMaxM2ForCausalLM": MiniMaxM2,
@@ -57,12 +64,18 @@ FAMILIES: dict[str, type[CausalLM]] = {
     "Mistral3ForConditionalGeneration": Mistral,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
+    "NemotronHForCausalLM": NemotronH,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen2_5_VLForConditionalGeneration": Qwen2_5VLText,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "Qwen3VLForConditionalGeneration": Qwen3VLText,
     "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoeText,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen3_5,
+    "Qwen3_5ForConditionalGeneration": Qwen3_5,
+    "Qwen3_5MoeForCausalLM": Qwen3_5Moe,
+    "Qwen3_5MoeForConditionalGeneration": Qwen3_5Moe,
     "SmolLM3ForCausalLM": SmolLM3,
 }
 # What takes a family's place if the model `reads_media`.

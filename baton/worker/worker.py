@@ -75,8 +75,7 @@ class Worker:
         self.model_config, self.processor = config.model, processor_for(config.model)
         self.has_experts = any(isinstance(module, Experts) for module in model.modules())
         weights_bytes = sum(weight.nbytes for weight in model.parameters())
-        layers = len(model.attention_layers) + len(model.recurrent_layers)
-        self.layer_size_bytes = weights_bytes // layers
+        self.layer_size_bytes = weights_bytes // model.num_layers
         self._adapter_receiver: AdapterReceiver | None = None
         if model.adapters is not None:
             self._adapter_receiver = AdapterReceiver(model.adapters, not self._shard.rank)

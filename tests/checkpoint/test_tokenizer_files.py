@@ -154,6 +154,9 @@ def test_added_and_special_tokens_are_those_of_transformers(tmp_path, case, name
         ("bytes", "qwen3", "PreTrainedTokenizerFast", {}),
         ("bytes", "qwen3", "GPT2Tokenizer", {}),
         ("bytes", "qwen3_moe", None, {}),
+        ("bytes", "qwen3_next", None, {}),
+        ("bytes", "qwen3_5", "Qwen2Tokenizer", {}),
+        ("bytes", "qwen3_5_text", "Qwen2Tokenizer", {}),
         ("pieces", "phi3", "LlamaTokenizer", {}),
         ("bytes", "cohere2", "CohereTokenizerFast", {}),
         ("bytes", "gpt2", None, {}),
@@ -177,7 +180,7 @@ def test_each_model_type_has_the_class_that_transformers_registers():
 
 
 def test_each_decoder_whose_declared_class_transformers_overrules_is_listed():
-    # An architecture that is usually refused may run with another config, as Granite 4 does.
+    # An architecture that is usually refused may run with another config.
     decoders = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - _REGISTERED.keys()
     assert not {
         each for each in decoders if TOKENIZER_MAPPING_NAMES.get(each) == "TokenizersBackend"

@@ -5,7 +5,14 @@ import pytest
 from baton.checkpoint import hub
 from tests.support.engine import Engine, request
 from tests.support.reference import Reference
-from tests.support.variants import PUBLISHED, REFUSED, TABLE, write_variant
+from tests.support.variants import HYBRIDS, PUBLISHED, REFUSED, TABLE, write_variant
+
+# `make test-families` leaves the recurrent rows but this one to `make test-hybrids`.
+LONGER = HYBRIDS.keys() - {"qwen3.5-moe"}
+ROWS = [
+    pytest.param(name, marks=[pytest.mark.hybrids] if name in LONGER else [])
+    for name in (*TABLE, *PUBLISHED)
+]
 
 
 def fetch(model):
@@ -30,6 +37,11 @@ class Row:
     def engine(self):
         return Engine(self.folder)
 
+    @property
+    def state_lag(self):
+        """A prompt's recurrent state is saved a block early, as a next turn may differ there."""
+        return 8 if self.engine.model.recurrent_layers else 0
+
     @staticmethod
     def requests(prompts, max_tokens=8):
         return [request(prompt, max_tokens, top_logprobs=3) for prompt in prompts]
@@ -43,6 +55,6 @@ class Row:
         return answers
 
 
-@pytest.fixture(scope="module", params=[*TABLE, *PUBLISHED])
+@pytest.fixture(scope="module", params=ROWS)
 def row(request, tmp_path_factory):
     return Row(request.param, tmp_path_factory.mktemp(request.param))

@@ -59,20 +59,24 @@ def test_cache_hits_for_a_next_turn_and_a_shared_system_prompt(row):
     row.check([system + first + answer.ids + more], cache=cache)
     assert row.engine.stats.hit_tokens == 80
     row.check([system + second], cache=cache)
-    assert row.engine.stats.hit_tokens == 80 + 64
+    assert row.engine.stats.hit_tokens == 80 + 64 - row.state_lag
 
 
 def test_cache_hits_from_host_memory(row):
-    cache, (prompt, *crowd) = row.engine.cache(16, host_blocks=64), random_prompts([70, 110, 110])
+    lengths = [70, *[110] * (4 if row.state_lag else 2)]
+    cache, (prompt, *crowd) = row.engine.cache(16, host_blocks=64), random_prompts(lengths)
     for each in (prompt, *crowd, prompt):
         row.check([each], cache=cache)
     assert row.engine.stats.host_hit_tokens > 0
-    assert row.engine.stats.hit_tokens + row.engine.stats.host_hit_tokens == 64
+    assert row.engine.stats.hit_tokens + row.engine.stats.host_hit_tokens == 64 - row.state_lag
 
 
 def test_preemption(row):
     """The prompts fit in the pool together, and then outgrow it, even if windows are freed."""
-    row.check(random_prompts([3, 4, 5, 6, 7, 7]), max_tokens=30, blocks=12)
+    if row.state_lag:  # the pool has the states of only two, and KV may fill their spare blocks
+        row.check(random_prompts([27, 30]), max_tokens=160, blocks=9)
+    else:
+        row.check(random_prompts([3, 4, 5, 6, 7, 7]), max_tokens=30, blocks=12)
     assert row.engine.stats.preemptions
 
 
@@ -98,8 +102,8 @@ def test_drafts_of_which_some_are_wrong(row):
 
 def test_as_its_own_draft_model(row):
     """Such drafts are accepted only if the draft model's KV is right."""
-    if row.engine.model.kv_spec.is_latent:
-        pytest.skip("a draft model cannot have latent attention")
+    if row.engine.model.kv_spec.is_latent or row.engine.model.recurrent_layers:
+        pytest.skip("a draft model cannot have latent attention or recurrent layers")
     engine = Engine(row.folder, draft=("draft_model", row.folder))
     row.check(
         PROMPTS[-1:], engine, 24, speculator=Speculator(engine.speculation, 64, AlwaysDraft())

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from baton.checkpoint.config import MODELOPT_FILE, ModelConfig
 from baton.core.weight_updates import TensorSpec
 from baton.models.loader import WeightMatcher, build_on_meta, weight_size_bytes
-from tests.support.checkpoints import GEMMA_3_12B, GPT_OSS_20B, write_shape
+from tests.support.checkpoints import GEMMA_3_12B, GPT_OSS_20B, QWEN3_5_9B, write_shape
 from tests.support.config_keys import HARMLESS, assert_same_attention, keys_read_by
 from tests.support.reference import Reference
 from tests.support.server import Server
@@ -43,10 +43,13 @@ IN_FP8 = [
 UNQUANTIZED = [
     *("google--gemma-4-26B-A4B", "mistralai--Mixtral-8x7B-v0.1", "mistralai--Mixtral-8x22B-v0.1"),
     *("meta-llama--Meta-Llama-3.1-8B", "Qwen--Qwen3-32B"),
+    *("Qwen--Qwen3.5-27B", "Qwen--Qwen3.5-35B-A3B", "nvidia--Nemotron-H-56B-Base-8K"),
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
 ]
 IN_4_BITS = [
     *("openai--gpt-oss-20b", "openai--gpt-oss-120b", "moonshotai--Kimi-K2.5"),
-    "nvidia--Gemma-4-31B-IT-NVFP4",
+    *("nvidia--Gemma-4-31B-IT-NVFP4", "nvidia--Qwen3.6-27B-NVFP4"),
+    "nvidia--NVIDIA-Nemotron-3-Ultra-550B-A55B-NVFP4",
 ]
 # Keys that neither transformers nor Baton reads.
 UNREAD = {
@@ -55,6 +58,8 @@ UNREAD = {
     *("experts_per_token", "initial_context_length"),  # gpt-oss repeats two settings
     "expert_intermediate_size",  # null in dense Gemma 4
     *("use_mtp", "num_mtp_modules", "mtp_transformer_layers"),  # MiniMax's are not loaded
+    "mlp_only_layers",  # empty in Qwen3.5
+    *("norm_eps", "attention_head_dim", "time_step_rank"),  # Nemotron repeats two settings
 }
 
 
@@ -96,6 +101,8 @@ def test_a_large_models_config(tmp_path, name):
         ("moonshotai--Kimi-K2.5", "int4", 595),
         ("nvidia--Gemma-4-31B-IT-NVFP4", "nvfp4", 31.5),
         ("nvidia--Qwen3-235B-A22B-NVFP4", "nvfp4", 134),
+        ("nvidia--Qwen3.6-27B-NVFP4", "fp8 and nvfp4", 22),
+        ("nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4", "nvfp4", 19.3),
         ("Qwen--Qwen3-32B-FP8-Static-PerTensor", "fp8", 34),  # it has no quant_method
     ],
 )
@@ -111,7 +118,9 @@ def test_a_quantized_models_weights_stay_small(tmp_path, name, types, gigabytes)
 
 
 @pytest.mark.parametrize(
-    ("shape", "billions"), [(GEMMA_3_12B, 11.77), (GPT_OSS_20B, 20.91)], ids=["gemma", "gpt-oss"]
+    ("shape", "billions"),
+    [(GEMMA_3_12B, 11.77), (GPT_OSS_20B, 20.91), (QWEN3_5_9B, 8.95)],
+    ids=["gemma", "gpt-oss", "qwen3.5"],
 )
 def test_the_shapes_for_benchmarks_have_the_published_sizes(tmp_path, shape, billions):
     model = build_on_meta(ModelConfig.read(write_shape(tmp_path, **shape)), 16, torch.device("cpu"))

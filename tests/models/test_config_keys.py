@@ -51,6 +51,7 @@ def test_an_absent_key_has_the_default_of_transformers(family):
     ours = CONFIGS[family].model_validate({"vocab_size": theirs.vocab_size, **sizes})
     derived = {"model_type", "head_dim", "num_key_value_heads", "sliding_window"}
     derived |= {"partial_rotary_factor", "num_nextn_predict_layers", "moe_layer_end_index"}
+    derived |= {"mamba_d_head", "time_step_limit"}
     for name, value in ours:
         expected = vars(theirs).get(name, value)
         is_filled_in = value is None and isinstance(expected, list | dict)  # such as layer_types
@@ -104,6 +105,19 @@ def assert_same(engine, folder):
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 THETA = {"rope_type": "default", "rope_theta": 500.0}
 OLD_GEMMA = {"rope_parameters": ABSENT, "layer_types": ABSENT}
+MOONSHOT = {  # how Kimi-Linear's makers spell it
+    **dict.fromkeys(("layer_types", "mlp_layer_types", "linear_head_dim"), ABSENT),
+    **dict.fromkeys(("linear_num_heads", "num_experts_per_tok", "norm_topk_prob"), ABSENT),
+    "num_experts_per_token": 3,
+    "moe_renormalize": False,
+    "first_k_dense_replace": 1,
+    "linear_attn_config": {
+        "kda_layers": [1, 2],
+        "full_attn_layers": [3],
+        "head_dim": 16,
+        "num_heads": 4,
+    },
+}
 OPEN_YARN = {"rope_type": "yarn", "factor": 8.0}
 
 
@@ -129,6 +143,10 @@ OPEN_YARN = {"rope_type": "yarn", "factor": 8.0}
         ("gemma4-moe", {"per_layer_config": ABSENT, "global_head_dim": 32} | KEYS_AS_VALUES),
         ("glm", {"rope_parameters": ABSENT, "partial_rotary_factor": 0.25}),
         ("minimax", {"rope_parameters": ABSENT, "partial_rotary_factor": ABSENT, "rotary_dim": 8}),
+        ("qwen3-next", {"layer_types": ABSENT, "full_attention_interval": 2}),
+        ("nemotron-h", {"layers_block_type": ABSENT, "hybrid_override_pattern": "M-*M-"}),
+        ("granite4", {"layer_types": ["mamba", "attention", "mamba"], "time_step_limit": ABSENT}),
+        ("kimi-linear", MOONSHOT),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -209,6 +227,14 @@ def test_an_override_of_a_sub_config_keeps_its_other_keys(tmp_path):
         ("gemma4-moe", {"per_layer_config": {"2": {"sliding_window": 4}}}, "per_layer_config"),
         ("gemma4-moe", {"num_kv_shared_layers": 1}, "leaves layer 2 no KV"),
         ("gemma4-moe", {"top_k_experts": None}, "enable_moe_block needs"),
+        ("qwen3-next", {"layer_types": ["linear_attention"]}, "layer_types has 1 entries"),
+        ("qwen3-next", {"linear_num_key_heads": 3}, "4 recurrent heads cannot share 3"),
+        ("qwen3-next", {"attn_output_gate": False}, "attn_output_gate"),
+        ("granite4", {"mamba_n_groups": 2}, "mamba_n_groups"),
+        ("granite4", {"mamba_d_head": 8}, r"mamba_d_head \(8\)"),
+        ("granite4", {"layer_types": ["mamba"] * 3}, "no layer of attention"),
+        ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, r"\?"),
+        ("kimi-linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "gate_lower_bound"),
         ("ernie-moe", {"num_experts_per_tok": 3}, "moe_k is 2 and num_experts_per_tok is 3"),
     ],
 )

@@ -187,7 +187,7 @@ def test_it_costs_what_batons_own_family_does(tmp_path, name):
     ("architecture", "model_type", "keys", "reason"),
     [
         ("MambaForCausalLM", "mamba", {}, "linear_attention|attention interface"),
-        ("Qwen3NextForCausalLM", "qwen3_next", {}, "layers of type linear_attention"),
+        ("MiniMaxForCausalLM", "minimax", {}, "layers of type linear_attention"),
         ("BloomForCausalLM", "bloom", {}, "attention interface"),
         ("FalconForCausalLM", "falcon", {"alibi": True}, "bias of its own|attention interface"),
         ("DogeForCausalLM", "doge", {}, "a mask or a bias of its own"),

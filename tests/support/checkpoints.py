@@ -1,7 +1,7 @@
 """Writes small checkpoints with random weights, and the configs of large models.
 
-As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B, DeepSeek-V3, Gemma-3-12B and
-gpt-oss-20b, in that order, to the folders that it is given.
+As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B, DeepSeek-V3, Gemma-3-12B,
+gpt-oss-20b and Qwen3.5-9B, in that order, to the folders that it is given.
 """
 
 import json
@@ -166,7 +166,30 @@ GPT_OSS_20B = {  # in bfloat16
         "original_max_position_embeddings": 4096,
     },
 }
-SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B
+QWEN3_5_9B = {  # its language model
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e7,
+    "rope_scaling": None,
+    "partial_rotary_factor": 0.25,
+}
+SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B, QWEN3_5_9B
 
 
 def write_tokenizer(folder, vocab_size=END + 1, tags=None):
@@ -237,7 +260,9 @@ def write_random(folder, family="llama", shard_size="1GB", seed=0, wrapper=None,
         model = AutoModelForCausalLM.from_config(config)
     # At the default scale attention is flat, and a wrong KV block would change no token.
     for name, weight in model.named_parameters():
-        if weight.ndim > 1:
+        if name.endswith("A_log"):  # and a recurrent state would fade within a few tokens
+            weight.data.normal_(-4, 1)
+        elif weight.ndim > 1:
             weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
         else:
             weight.data.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.2)

@@ -16,6 +16,7 @@ from baton.core.packed_ids import pack
 from baton.core.request import Request, SamplingParams
 from baton.core.settings import DType, EngineSettings, LoadFormat, ModelImpl, Quantization
 from baton.core.speculation import SpeculativeConfig
+from baton.core.units import ceil_div
 from baton.engine.encoder_cache import EncoderCacheManager, EncoderLimits
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SampledToken, SequenceFailed
 from baton.engine.scheduler import Scheduler
@@ -122,7 +123,8 @@ class _InputRecorder(RunnerExtension):
 class Engine:
     """A model with a pool of 64 blocks of 8 tokens for each cache group, which starts full of NaN.
 
-    Its methods too count blocks for each group.
+    Its methods too count blocks for each group. For every 8 of those, a pool also has room for one
+    sequence's recurrent states.
     """
 
     def __init__(
@@ -169,19 +171,19 @@ class Engine:
             model.adapters = AdapterStore(model, settings)
         layout = kv_layout_of(model.kv_spec, settings, model.draft_model)
         self._layout = layout = layout.in_fp8() if fp8 else layout
-        self._groups, shard = len(layout.groups), model.group.shard
+        shard = model.group.shard
         self._limits = Limits(max_len, seqs, budget, config.vocab_size)
         self.files = {}  # by digest
         self.gate = None
         settings = replace(settings, max_encoder_cache=128, max_num_encoder_tokens=encoder_budget)
         encoder_limits = EncoderLimits.of(processor_for(config), settings, self._limits)
         self._encoder_cache = EncoderCacheManager(encoder_limits)
-        size_bytes = 64 * self._groups * layout.block_bytes(shard)
+        size_bytes = self._pool_blocks(64) * layout.block_bytes(shard)
         nans = torch.full([size_bytes], 255, dtype=torch.uint8, device=device)
         cache = KVCache(nans, layout, shard)
         self.kv = [layer.tensor for layer in cache.layers]
         self.grammar_compiler = GrammarCompiler(config)
-        tiers = [HostStorage(cache, 64 * self._groups)]
+        tiers = [HostStorage(cache, self._pool_blocks(64))]
         self.runner = ModelRunner(
             model, cache, self._limits, self.grammar_compiler, settings, tiers
         )
@@ -190,12 +192,16 @@ class Engine:
         if device == "cuda" and not group:
             self.runner.capture_graphs()
 
+    def _pool_blocks(self, blocks):
+        states = sum(kind.table_length for kind in self._layout.state_groups)
+        return blocks * len(self._layout.token_groups) + ceil_div(blocks, 8) * states
+
     def cache(self, blocks=64, host_blocks=0, shares=True):
-        pool = BlockPool(blocks * self._groups)
+        pool = BlockPool(self._pool_blocks(blocks))
         return KVCacheManager(
             Fingerprint("", self._layout),
             pool,
-            [HostTier(pool, host_blocks * self._groups)],
+            [HostTier(pool, self._pool_blocks(host_blocks))],
             shares,
         )
 
@@ -237,7 +243,10 @@ class Engine:
 
         while waiting or not scheduler.is_idle:
             while len(waiting) > (late if len(self.history) < 3 else 0):
-                scheduler.add(waiting[0], scheduler.reserve(waiting.popleft()))
+                if not (reservation := scheduler.reserve(waiting[0])):
+                    assert not scheduler.is_idle, "the pool is too small for it"
+                    break
+                scheduler.add(waiting.popleft(), reservation)
             for sequence in scheduler.take_unprepared():
                 self._prepare(scheduler, sequence)
                 scheduler.mark_prepared(sequence)

@@ -27,6 +27,7 @@ _KERNELS = [
     (unquantized, "fused_moe"),
     (unquantized, "grouped_linear"),
     (lora, "add_lora_reference"),
+    (scan, "scan_reference"),
     (sampling, "sample_reference"),
     (scan, "scan_reference"),
 ]

@@ -1,11 +1,22 @@
 """Tiny checkpoints with an MTP layer, and a reference for that layer in plain torch."""
 
+import re
+from copy import deepcopy
+
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import TINY_DEEPSEEK, write_random
-from tests.support.variants import ERNIE_EXPERTS, GLM_EXPERTS
+from tests.support.variants import (
+    DELTA_NET,
+    DELTA_NET_MOE,
+    ERNIE_EXPERTS,
+    GLM_EXPERTS,
+    GLOBAL,
+    NEMOTRON_MOE,
+    RECURRENT,
+)
 
 OPTIONS = {
     "deepseek_v3": TINY_DEEPSEEK | {"first_k_dense_replace": 0},
@@ -81,7 +92,7 @@ class PredictorReference:
         before = model.model(tokens[None, : len(known)]).last_hidden_state[0].roll(1, 0)
         before[resumed_at] = 0
         for end in range(len(known), len(tokens)):
-            embeddings = model.model.embed_tokens(tokens[:end])
+            embeddings = model.get_input_embeddings()(tokens[:end])
             halves = self._norm(embeddings, self._token_norm), self._norm(before, self._hidden_norm)
             x = torch.cat(halves, 1) @ self._projection.T
             x[0] = 0
@@ -91,4 +102,64 @@ class PredictorReference:
 
     def _norm(self, x, weight):
         eps = self._model.config.rms_norm_eps
+        return x * (x.square().mean(1, keepdim=True) + eps).rsqrt() * weight
+
+
+# The last layer is recurrent. The MTP layer is like those before it.
+HYBRID_OPTIONS = {
+    "qwen3_5_text": DELTA_NET | {"layer_types": [GLOBAL, RECURRENT]},
+    "qwen3_5_moe_text": DELTA_NET_MOE | {"layer_types": [GLOBAL, RECURRENT]},
+    "qwen3_next": DELTA_NET_MOE | {"layer_types": [GLOBAL, RECURRENT]},
+    "nemotron_h": NEMOTRON_MOE
+    | {"layers_block_type": [GLOBAL, "moe", RECURRENT], "num_nextn_predict_layers": 1},
+}
+
+
+class HybridPredictor(PredictorReference):
+    """Writes what `write_predicting` does for a hybrid family, and is its reference.
+
+    As in Qwen3.5's published files, the model's experts are stacked and the MTP layer's are not.
+    """
+
+    def __init__(self, folder, family):
+        is_qwen = family.startswith("qwen")
+        write_random(folder, family, num_hidden_layers=2, **deepcopy(HYBRID_OPTIONS[family]))
+        stored = {n: w.clone() for n, w in load_file(folder / "model.safetensors").items()}
+        self._model = model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+        embeddings = model.get_input_embeddings().weight
+        embeddings *= 0.2 / embeddings.square().mean(1, keepdim=True).sqrt()
+        for name, weight in model.model.layers[-1].named_parameters():
+            if re.search("(out|down)_proj", name):
+                weight *= 0.01
+
+        self._block = deepcopy(model.model)
+        del self._block.layers[-1]
+        final_norm = (self._block.norm if is_qwen else self._block.norm_f).weight
+        final_norm += torch.randn(64) * 0.02
+        self._token_norm, self._hidden_norm = torch.rand(2, 64) + 0.5
+        halves = torch.diag(0.2 / self._token_norm), torch.randn(64, 64) * 0.0005
+        self._projection = torch.cat(halves, 1)
+
+        names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
+        if not is_qwen:
+            names = (
+                "layers.0.enorm",
+                "layers.0.hnorm",
+                "layers.0.eh_proj",
+                "layers.1.final_layernorm",
+            )
+        # Qwen's norms multiply by 1 + weight.
+        norms = self._token_norm - int(is_qwen), self._hidden_norm - int(is_qwen)
+        parts = zip(names, (*norms, self._projection, final_norm), strict=True)
+        weights = model.state_dict() | {f"mtp.{name}.weight": part for name, part in parts}
+        for name, weight in stored.items():
+            if (found := re.search(r"layers\.(\d).*", name)) and int(found[1]) < len(
+                self._block.layers
+            ):
+                weights[f"mtp.{found[0]}"] = weight
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    def _norm(self, x, weight):
+        config = self._model.config
+        eps = getattr(config, "layer_norm_epsilon", None) or config.rms_norm_eps
         return x * (x.square().mean(1, keepdim=True) + eps).rsqrt() * weight

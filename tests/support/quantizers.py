@@ -22,7 +22,7 @@ from torch import nn
 # The linear layers of the language model, without routers and prediction layers' projections.
 PROJECTIONS = (
     r"(?!.*(vision|visual|router|eh_proj|mtp_linear)).*\b(layers|blocks|mtp_block)\.\d+\..*"
-    r"(_proj(_with_mqa)?|\.w[123]|dense\w*|query_key_value|fc[12])$"
+    r"(_proj(_with_mqa|_[a-z]+)?|\.w[123]|dense\w*|query_key_value|fc[12])$"
 )
 _STACK = r"(.*)\.(experts\.\w+|\w+_linear\.weight)$"
 # These packages import all their models, for other versions of transformers. Their layers do not.

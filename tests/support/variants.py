@@ -92,6 +92,67 @@ def mrope(*sections):
 
 QWEN_3_VL = mrope(4, 2, 2) | {"head_dim": 16}
 ERNIE_VL = ERNIE_EXPERTS | mrope(3, 3, 2) | {"moe_intermediate_size": [32, 16]}
+RECURRENT = "linear_attention"
+# Keys and values differ in size, and two heads share each key. Three ranks cut through such a pair.
+DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": [RECURRENT, GLOBAL, RECURRENT],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+DELTA_NET_MOE = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}
+QWEN_3_5_MROPE = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+GRANITE_4 = GRANITE | {
+    "layer_types": [RECURRENT, GLOBAL, RECURRENT],
+    "shared_intermediate_size": 32,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+}
+GRANITE_4_DENSE = {"num_local_experts": 0, "position_embedding_type": "rope"}
+GRANITE_4_DENSE |= {
+    "mamba_proj_bias": True,
+    "mamba_conv_bias": False,
+    "time_step_limit": (0.2, 1.5),
+}
+NEMOTRON = {
+    "layers_block_type": [RECURRENT, "mlp", GLOBAL, RECURRENT, "mlp"],
+    "head_dim": 24,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "time_step_min": 1e-9,  # transformers 5.17 clamps the time steps to it
+}
+NEMOTRON_MOE = NEMOTRON | GLM_EXPERTS | {"moe_shared_expert_intermediate_size": 32}
+NEMOTRON_MOE |= {"layers_block_type": [RECURRENT, "moe", RECURRENT, GLOBAL, "moe"]}
+KIMI_LINEAR = LATENT | {
+    "layer_types": [RECURRENT, RECURRENT, GLOBAL],
+    "q_lora_rank": None,
+    "linear_num_heads": 4,
+    "linear_head_dim": 16,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "pad_token_id": None,
+}
+HYBRIDS = {
+    "qwen3.5": (
+        "qwen3_5_text",
+        DELTA_NET
+        | {"rope_parameters": QWEN_3_5_MROPE, "attention_bias": True}
+        | wrapped("qwen3_5", GLM_VISION),
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET_MOE | {"tie_word_embeddings": True}),
+    "qwen3-next": ("qwen3_next", DELTA_NET_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"mlp_bias": True}),
+    "nemotron-h-moe": ("nemotron_h", NEMOTRON_MOE | {"routed_scaling_factor": 2.5}),
+    "nemotron-h-latent": ("nemotron_h", NEMOTRON_MOE | {"moe_latent_size": 32}),
+    "granite4": ("granitemoehybrid", GRANITE_4 | GRANITE_4_DENSE | {"tie_word_embeddings": True}),
+    "granite4-moe": ("granitemoehybrid", GRANITE_4 | EXPERTS),
+    "kimi-linear": ("kimi_linear", KIMI_LINEAR),
+}
 VARIANTS = {
     "llama": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama-3-sharded": ("llama", {"rope_parameters": SHORT_ROPE, "shard_size": "60KB"}),
@@ -141,6 +202,7 @@ VARIANTS = {
     "ernie-vl": ("ernie4_5_vl_moe_text", ERNIE_VL | wrapped("ernie4_5_vl_moe", TOWER)),
     "smollm3": ("smollm3", QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": None}),
     "gemma4-unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
+    **HYBRIDS,
 }
 # Architectures that Baton has no family for, which run through transformers.
 MHA = {"num_key_value_heads": 4}
@@ -169,6 +231,7 @@ REFUSED["gpt2"] = REFUSED["gpt2-published"] = {"ranks", "fp8 weights"}
 ON_GPU = [
     *("llama", "qwen3", "ernie-moe", "qwen3-moe", "deepseek", "deepseek-plain"),
     *("minimax", "gpt-oss", "gemma3", "gemma4-moe", "gemma4-shared"),
+    *("qwen3.5-moe", "nemotron-h-latent", "kimi-linear"),
 ]
 # A cluster takes seconds to start, so it serves one row for each way of caching or of loading.
 IN_CLUSTER = [

@@ -36,6 +36,7 @@ SIZES = {
     "shared_expert_intermediate_size": 32,
     "intermediate_size": 96,
     "kv_lora_rank": 64,
+    "linear_head_dim": 32,
     "hidden_size_per_layer_input": 32,
 }
 
@@ -147,6 +148,11 @@ def assert_equals_transformers(quantized, size=1, expert_parallel=False, plain="
         ("modelopt", "qwen3-moe", 2, "^$"),
         ("modelopt", "gemma4-moe", 2, "^$"),
         ("modelopt", "granite-moe", 1, "^$"),
+        ("modelopt", "nemotron-h-latent", 2, "^$"),
+        ("w4a16", "qwen3.5", 3, "^$"),
+        ("gptq", "qwen3-next", 2, "^$"),
+        ("w4a16", "kimi-linear", 1, "^$"),
+        ("modelopt", "granite4", 2, "^$"),
         ("modelopt-own-file", "llama", 1, r"1\.self_attn"),
         ("modelopt-and-fp8", "qwen3", 2, "^$"),
         *(("gpt-oss", "gpt-oss", size, "self_attn") for size in (1, 2, 4)),

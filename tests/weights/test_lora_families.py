@@ -23,6 +23,7 @@ SIMILAR = {
     *("llama-3-sharded", "llama-linear", "mistral-yarn", "mistral-window", "qwen2-window"),
     *("qwen3-moe-window", "kimi", "minimax-rotary-dim", "gpt-oss"),
 }
+SIMILAR |= {"qwen3.5-moe", "nemotron-h", "nemotron-h-moe", "granite4"}  # others have their blocks
 EXPERTS_BY_NAME = {
     "qwen3-moe": {"target_modules": "all-linear"},
     "mixtral": {
@@ -52,7 +53,9 @@ def test_on_unequal_ranks(row):
     on_each_rank(3, lambda group: row.engine(group=group).check(PROMPTS[:1], row.references, 2))
 
 
-@pytest.mark.parametrize("name", ["deepseek", "gpt-oss", "gemma4-shared", "qwen2-moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek", "gpt-oss", "gemma4-shared", "qwen2-moe", "nemotron-h-latent"]
+)
 def test_from_graphs_on_fp8_weights_and_with_expert_parallelism(name, tmp_path):
     row = AdaptedRow(name, tmp_path)
     with graphs_on(engine := row.engine()):

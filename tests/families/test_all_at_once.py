@@ -1,0 +1,102 @@
+"""One cluster for each recurrent family, in which every feature moves or rebuilds its states."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from tests.support.hosts import with_faults
+from tests.support.predictors import HybridPredictor
+from tests.support.reference import TIE, Reference, random_prompts
+from tests.support.rollouts import Stream
+from tests.support.scrapes import scrape
+from tests.support.server import Server, tokens
+from tests.support.variants import write_variant
+
+pytestmark = pytest.mark.model
+
+FLAGS = "--max-num-batched-tokens 32 --max-model-len 400 --block-size 8 --swap-space 0.05"
+POOL = "--num-gpu-blocks-override 300"
+# With so few tokens, n-grams repeat, and their drafts are often right and often wrong.
+ALLOWED = [3, 5, 8]
+OPTIONS = {"logit_bias": dict.fromkeys(ALLOWED, 50), "logprobs": 0}
+# A checkpoint, the ranks of the prefill and the decode node, and the transport.
+CASES = [
+    pytest.param("qwen3.5", 2, 1, "shm", marks=pytest.mark.families),
+    *(
+        pytest.param(*case, marks=pytest.mark.hybrids)
+        for case in [
+            ("qwen3.5-moe", 1, 2, "tcp"),
+            ("qwen3-next", 3, 2, "shm"),
+            ("nemotron-h-moe", 2, 3, "tcp"),
+            ("granite4-moe", 1, 2, "shm"),
+            ("kimi-linear", 2, 1, "tcp"),
+            ("mtp", 1, 2, "shm"),
+        ]
+    ),
+]
+
+
+def check(reference, prompt, ids, scores):
+    truth = reference.logprobs(prompt, ids)
+    chosen = truth[range(len(ids)), ids]
+    assert (truth[:, ALLOWED].max(1).values - chosen).max() < TIE
+    torch.testing.assert_close(torch.tensor(scores), chosen, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("name", "prefill_ranks", "decode_ranks", "transport"), CASES)
+def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
+    tmp_path, name, prefill_ranks, decode_ranks, transport
+):
+    folder, flags = tmp_path / "model", f"{FLAGS} {POOL} --cache-transfer-protocol {transport}"
+    flags += f" --prefill-tensor-parallel-size {prefill_ranks}"
+    flags += f" --decode-tensor-parallel-size {decode_ranks}"
+    if name == "mtp":
+        HybridPredictor(folder, "qwen3_5_moe_text")
+        flags += ' --speculative-config {"method":"mtp","num_speculative_tokens":3}'
+    else:
+        write_variant(folder, name)
+    reference = Reference(folder)
+
+    with Server(folder, flags, **with_faults(tmp_path, STEP_S="0.002")) as server:
+
+        def ask(prompt, max_tokens=24):
+            """Returns the answer's tokens, and how many of the prompt's were cached."""
+            answer = server.complete(prompt, max_tokens=max_tokens, **OPTIONS)
+            scores = answer["choices"][0]["logprobs"]["token_logprobs"]
+            check(reference, prompt, tokens(answer), scores)
+            [attempt] = server.attempts(answer)
+            assert attempt["transport"] == transport
+            assert attempt["decode_computed_prompt_tokens"] == 0
+            return tokens(answer), answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        for prompt in random_prompts([1, 8, 17]):
+            ask(prompt)
+
+        system, *questions = random_prompts([100, 21, 11, 31, 40], seed=1)
+        *_, (answer, cached) = (ask(system + each) for each in questions[:3])
+        assert cached == 96, "a system prompt hits from its third use"
+        turn = system + questions[2] + answer + questions[3]
+        assert ask(turn)[1] >= 120, "a next turn hits"
+
+        for prompt in random_prompts([300] * 8, seed=2):  # they fill the pool
+            ask(prompt, max_tokens=2)
+        assert ask(turn + questions[0])[1] > len(turn) - 16
+        assert server.nodes()["prefill-0"]["host_hit_tokens"] > 0
+
+        drafts = scrape(server)
+        for outcome in ("accepted", "rejected"):
+            assert drafts("baton_node_draft_tokens_total", outcome=outcome) > 0, outcome
+
+        victim = server.nodes()["decode-0"]["pids"][1]
+        stream = Stream(server, turn, max_tokens=200, **OPTIONS)
+        stream.until(lambda _: len(stream.chunks) == 12)
+        os.kill(victim, signal.SIGKILL)
+        choices = [chunk["choices"][0] for chunk in stream.end().chunks]
+        ids = [token for each in choices for token in each["token_ids"]]
+        scores = [score for each in choices for score in each["logprobs"]["token_logprobs"]]
+        assert len(ids) == 200
+        check(reference, turn, ids, scores)
+        assert server.get(f"/requests/{stream.chunks[0]['id']}")["replays"] == 1
+        server.wait_until_idle()
