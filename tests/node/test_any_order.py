@@ -1,5 +1,6 @@
 """Hypothesis drives both sides of the hand-off through lost, late and repeated messages."""
 
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -20,12 +21,14 @@ from tests.support.fakes import (
     FakeNode,
     answer,
     expected,
+    image,
     oracle,
     request,
 )
 
 NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
 TRANSPORTS = [("mapped",), ("gated",), ("mapped", "gated")]
+TILES = [(1,), (2, 2, 2), (7,), (4, 1, 5)]  # of images. Some are above the encoder's budget
 
 
 class World:
@@ -44,6 +47,7 @@ class World:
             blocks = layout.peak_blocks(48, budget) + 4 * layout.sequence_state_blocks
             sizes = {"blocks": blocks, "budget": budget, "layout": layout}
             sizes |= {"max_loras": max_loras, "slice_tokens": slice_steps * MIN_STEP_TOKENS}
+            sizes |= {"tile_tokens": max(map(max, TILES)), "encoder_budget": 3}
             return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
         self.cluster = FakeCluster(list(map(make_node, NAMES)))
@@ -68,6 +72,9 @@ class World:
         adapter = [None, *self.adapters][(n // 5 + len(self.sequences)) % (1 + len(self.adapters))]
         grammar = (None, "any", LATE_GRAMMAR)[n % 3]
         wanted = request(prompt, 1 + n % 23, adapter, seed=len(self.sequences), grammar=grammar)
+        sizes, digest = TILES[n // 7 % 4], bytes([n // 7 % 8])
+        if n // 2 % 2 and (item := image(digest, n % 3, *sizes)).end <= len(prompt):
+            wanted = replace(wanted, media=(item,))
         self.sequences += self.cluster.submit_choices(wanted, (1, 1, 1, 2, 3, 5)[n // 3 % 6])
 
     def abort(self, n):
