@@ -35,7 +35,8 @@ class EncoderRunner(RunnerExtension):
         self._model = model = resources.model
         self._limits = EncoderLimits.of(model.processor, resources.settings, resources.limits)
         weight, num_rows = model.output_embeddings, self._limits.num_pages * PAGE_TOKENS
-        self._cache = weight.new_zeros(num_rows, 1 + model.num_inner_features, weight.shape[1])
+        self._cache = weight.new_empty(num_rows, 1 + model.num_inner_features, weight.shape[1])
+        self._cache[:PAGE_TOKENS] = 0
         self._inputs = MediaInputs(model, resources.limits.max_num_batched_tokens)
         self._buffers = resources.buffers
         self._buffers.token_inputs = self._inputs

@@ -1,5 +1,6 @@
 """The inputs that each token has in a vision model, besides its id and its place in the cache."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -63,16 +64,16 @@ class _PromptMedia:
     def fill(self, fields: NDArray[np.int32], start: int) -> None:
         """Writes the offsets and the types of the tokens from `start` on, one in each column."""
         end = start + fields.shape[1]
-        fields[:_AXES] = 0
-        for tile, origin, offset in self._origins:
+        passed = bisect_right(self._origins, start, key=lambda each: each[0].end)
+        fields[:_AXES] = self._origins[passed - 1][2] if passed else 0
+        for tile, origin, offset in self._origins[passed:]:
             if tile.start >= end:
                 break
-            fields[:_AXES, max(tile.end - start, 0) :] = offset
-            if tile.end > start:
-                positions = np.arange(max(tile.start, start), min(tile.end, end))
-                rows, columns = np.divmod(positions - tile.start, tile.columns)
-                axes = np.stack([np.full_like(rows, tile.time), rows, columns])
-                fields[:_AXES, positions - start] = origin + axes - positions
+            positions = np.arange(max(tile.start, start), min(tile.end, end))
+            rows, columns = np.divmod(positions - tile.start, tile.columns)
+            axes = np.stack([np.full_like(rows, tile.time), rows, columns])
+            fields[:_AXES, positions - start] = origin + axes - positions
+            fields[:_AXES, tile.end - start :] = offset
         for item in self._media:
             fields[Field.TOKEN_TYPE, max(item.start - start, 0) : max(item.end - start, 0)] = 1
 

@@ -69,13 +69,14 @@ def _late_chunk_step(layout: KVLayout, size: int, length: int) -> Step:
     return Step((NewSequence(0, request),), (span,))
 
 
-def _with_tile(step: Step) -> Step:
-    """Returns a step of one prompt, in which the span's first token has features."""
-    [(row, request)], [span] = step.new_sequences, step.spans
-    tile = Tile(1, 1, 0, 0, start=span.start)
+def with_tile(step: Step) -> Step:
+    """Returns the step with features for the first token of its last prompt."""
+    *others, (row, request) = step.new_sequences
+    tile = Tile(1, 1, 0, 0, start=step.spans[-1].start)
     request = replace(request, media=(MediaItem(b"", tile.start, tile.end, (tile,)),))
     features = EncoderInput(row, tile.start, tile.end, (ZERO_PAGE,))
-    return replace(step, new_sequences=(NewSequence(row, request),), encoder_inputs=(features,))
+    new_sequences = (*others, NewSequence(row, request))
+    return replace(step, new_sequences=new_sequences, encoder_inputs=(features,))
 
 
 def _draft_step(layout: KVLayout, rows: int, length: int) -> Step:
@@ -98,7 +99,7 @@ def warm_up(runner: ModelRunner, layout: KVLayout, limits: Limits) -> None:
     length = min(limits.max_model_len, _MAX_PREFIX_TOKENS)
     steps.append(_late_chunk_step(layout, min(longest, SHORT_SPAN + 1), length))
     if limits.max_tile_tokens:
-        steps.append(_with_tile(steps[-1]))
+        steps.append(with_tile(steps[-1]))
     if longest > 1:
         steps.append(_short_span_step(layout, 0, 0, with_prompt=True))
     if runner.shares_prefixes:

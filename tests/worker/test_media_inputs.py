@@ -10,7 +10,7 @@ import pytest
 from baton.core.errors import BatonError
 from baton.core.packed_ids import pack
 from baton.engine.speculation.speculator import Speculator
-from baton.worker.warm_up import warm_up
+from baton.worker.warm_up import dummy_step, warm_up, with_tile
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine
 from tests.support.fakes import AlwaysDraft, scripted_speculator
@@ -105,8 +105,9 @@ def test_a_draft_model_has_its_own_rope_and_no_features(folder, ask, tmp_path):
 def test_the_warm_up_runs_a_step_with_features(folder):
     engine = Engine(folder, max_len=64)
     warm_up(engine.runner, engine._layout, replace(engine._limits, max_tile_tokens=16))
+    engine.runner.launch(with_tile(dummy_step(engine._layout, [3] * 6))).result()  # as in a profile
     shapes = [shape for shape, _ in engine.step_inputs if shape.chunks is None]
-    assert [shape.looks_ahead for shape in shapes] == [engine.model.processor.is_bidirectional]
+    assert [shape.looks_ahead for shape in shapes] == [engine.model.processor.is_bidirectional] * 2
 
 
 def test_a_token_budget_below_a_bidirectional_image_is_refused(tmp_path):
