@@ -129,7 +129,7 @@ class LoraConfig(BaseModel, extra="allow"):
             owner, _, parameter = target.rpartition(".")
             if f".{module}".endswith(f".{owner or 'experts'}") or target == "weight":
                 found.add(parameter)
-        return sorted(found, key=lambda name: (name != "gate_up_proj", name))
+        return sorted(found, key=lambda name: (not name.endswith("up_proj"), name))
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

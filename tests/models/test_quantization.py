@@ -61,6 +61,13 @@ def test_a_module_is_left_unquantized_under_its_stored_name(tmp_path, variant, s
     assert [dtype is torch.float8_e4m3fn for dtype in dtypes] == [True, False, True]
 
 
+def test_a_recurrent_layer_stays_in_fp8_beside_its_unquantized_projections(tmp_path):
+    folder, _ = checkpoints(tmp_path, "qwen3.5", "blocks-as-qwen3.5")
+    in_proj = build_on_meta(ModelConfig.read(folder), 8, CPU).layers[0].linear_attn.in_proj
+    rows = {part.weight.dtype: len(part.weight) for part in in_proj.parts}
+    assert rows == {torch.float8_e4m3fn: 2 * 32 + 2 * 96, torch.float32: 2 * 4}
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("variant", "form", "size", "expert_parallel"),
@@ -78,6 +85,7 @@ def test_a_module_is_left_unquantized_under_its_stored_name(tmp_path, variant, s
         ("deepseek", "blocks", 1, False),
         ("deepseek-plain", "blocks", 2, False),
         ("minimax", "blocks", 1, False),
+        ("qwen3.5", "blocks-as-qwen3.5", 1, False),
     ],
 )
 def test_fp8_weights_equal_transformers_on_the_dequantized_weights(

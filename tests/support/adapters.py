@@ -29,6 +29,8 @@ import_utils.is_gptqmodel_available()
 
 def _with_adapter(model, seed, options):
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    if getattr(getattr(model, "config", None), "model_type", "") == "nemotron_h":
+        config.exclude_modules = {"out_proj"}  # PEFT refuses it for this family
     model = get_peft_model(model, config)
     torch.manual_seed(seed)
     # PEFT starts B at zero. These weights change most tokens. A tower's stay untrained.
@@ -142,7 +144,7 @@ def every_weight(model):
     modules, parameters = [], []
     for path, module in model.named_modules():
         names = [name for name, weight in module.named_parameters(path, False) if weight.ndim > 1]
-        if TOWER.search(path) or path.endswith(("wpe", "moe_statics")):
+        if TOWER.search(path) or path.endswith(("wpe", "moe_statics", "conv1d", "forget_gate")):
             continue
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
             modules.append(path)

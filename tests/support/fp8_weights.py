@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-PROJECTION_WEIGHTS = r"model\.layers\.\d+\..*(_proj(_with_mqa)?|\.w[123])\.weight"
+PROJECTION_WEIGHTS = r"model\.(language_model\.)?layers\.\d+\..*(_proj(_\w+)?|\.w[123])\.weight"
 
 
 def quantize_weight(weight, rows=1, columns=None):
@@ -94,6 +94,20 @@ FORMATS = {
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
         (128, 128),
         "weight_scale_inv",
+    ),
+    "blocks-as-qwen3.5": Format(
+        {
+            "quant_method": "fp8",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": [
+                f"model.language_model.layers.{index}.linear_attn.in_proj_{name}"
+                for index in (0, 2)
+                for name in "ab"
+            ],
+        },
+        (128, 128),
+        "weight_scale_inv",
+        plain=r"in_proj_[ab]\.",
     ),
     "fbgemm": Format(
         {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["model.layers.0", "o_proj"]},
