@@ -22,9 +22,18 @@ test-families: $(VENV)/.installed-dev
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	$(BIN)/pytest -n 2 --dist loadfile -m 'families and not hybrids' tests/families $(ARGS)
 
-test-hybrids: $(VENV)/.installed-dev redis
+# transformers' video processors need torchvision. PyPI's does not load beside a CPU build of torch.
+TORCHVISION ?= build/torchvision
+test-hybrids: $(VENV)/.installed-dev redis $(TORCHVISION)
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
-	$(BIN)/pytest -n 2 --dist loadfile -m hybrids $(ARGS)
+	LD_LIBRARY_PATH=$(abspath $(TORCHVISION))/lib PYTHONPATH=$(abspath $(TORCHVISION))/packages \
+		$(BIN)/pytest -n 2 --dist loadfile -m hybrids $(ARGS)
+
+$(TORCHVISION): | $(VENV)/.installed
+	python=$$($(BIN)/python -c 'import sys; print(sys.version_info.minor)') && \
+	micromamba create -qy -p $(abspath $@) -c conda-forge --no-deps \
+		"torchvision=0.28.0=cpu_py3$$python*" libstdcxx && \
+	ln -s lib/python3.$$python/site-packages $@/packages
 
 # The libraries that write quantized checkpoints are kept out of the other tests' environment.
 QUANTIZERS ?= build/quantizers

@@ -27,6 +27,7 @@ from baton.models.qwen2 import Qwen2
 from baton.models.qwen2_5_vl import Qwen2_5VL, Qwen2_5VLText
 from baton.models.qwen3 import Qwen3
 from baton.models.qwen3_5 import Qwen3_5, Qwen3_5Moe
+from baton.models.qwen3_5_vision import Qwen3_5MoeVision, Qwen3_5Vision
 from baton.models.qwen3_moe import Qwen3Moe
 from baton.models.qwen3_next import Qwen3Next
 from baton.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, Qwen3VLMoeText, Qwen3VLText
@@ -84,6 +85,8 @@ WITH_TOWER: dict[type[CausalLM], type[CausalLM]] = {
     Gemma3: Gemma3Vision,
     Idefics3Text: Idefics3,
     Qwen2_5VLText: Qwen2_5VL,
+    Qwen3_5: Qwen3_5Vision,
+    Qwen3_5Moe: Qwen3_5MoeVision,
     Qwen3VLText: Qwen3VL,
     Qwen3VLMoeText: Qwen3VLMoe,
 }

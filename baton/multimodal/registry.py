@@ -17,6 +17,8 @@ PROCESSORS: dict[str, type[MultiModalProcessor]] = {
     "Gemma3ForConditionalGeneration": Gemma3Processor,
     "Idefics3ForConditionalGeneration": Idefics3Processor,
     "Qwen2_5_VLForConditionalGeneration": Qwen2_5VLProcessor,
+    "Qwen3_5ForConditionalGeneration": Qwen3VLProcessor,
+    "Qwen3_5MoeForConditionalGeneration": Qwen3VLProcessor,
     "Qwen3VLForConditionalGeneration": Qwen3VLProcessor,
     "Qwen3VLMoeForConditionalGeneration": Qwen3VLProcessor,
 }

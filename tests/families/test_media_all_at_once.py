@@ -28,6 +28,7 @@ CASES = [
         pytest.param(*case, marks=pytest.mark.hybrids)
         for case in [
             ("qwen3-vl-moe", 1, 2, "tcp"),
+            ("qwen3.5", 2, 1, "shm"),
             ("qwen2.5-vl", 1, 2, "tcp"),
             ("ernie-vl", 2, 1, "shm"),
             ("gemma3-vision", 2, 1, "tcp"),
@@ -87,12 +88,13 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
         ends_in_image = ["Look here", noise(3, 64, 32)]
         ask(*ends_in_image)
         tags = 2 if TOWERS[name].video else 4  # the tokens after the image
-        assert tags < ask(*ends_in_image)[1] <= 8, "the hit ends inside the image"
+        most = 16 if name == "qwen3.5" else 8  # a state is saved 8 or more tokens before the end
+        assert tags < ask(*ends_in_image)[1] <= most, "the hit ends inside the image"
         assert ask("Look here", noise(4, 64, 32))[0] <= 8, "another image shares only the text"
 
         for prompt in random_prompts([300] * 6, seed=2):  # they fill the pool
             server.complete(prompt, max_tokens=2)
-        assert ask(*ends_in_image)[1] <= 8
+        assert ask(*ends_in_image)[1] <= most
         assert server.nodes()["prefill-0"]["host_hit_tokens"] > 0
 
         victim = server.nodes()["decode-0"]["pids"][1]

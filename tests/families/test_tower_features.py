@@ -18,7 +18,7 @@ from baton.core.settings import LoadFormat, Quantization
 from baton.core.weight_updates import TensorSlice, TensorSpec, UpdateBucket, WeightTransportSpec
 from baton.engine.speculation.speculator import Speculator
 from baton.models import flops
-from baton.models.loader import WeightMatcher
+from baton.models.loader import WeightMatcher, load_weights
 from baton.worker.weights.store import WeightStore
 from tests.support.adapters import (
     TOWER,
@@ -168,6 +168,18 @@ def test_the_language_model_alone_needs_none_of_the_towers_weights(folder, tmp_p
     assert not any(map(TOWER.search, engine.model.state_dict()))
     whole = flops.per_token(Engine(folder).model)  # ERNIE's second gate takes every token
     assert whole == pytest.approx(flops.per_token(engine.model), rel=0.01)
+
+
+def test_qwen3_5s_prediction_layer_drafts_after_images(tmp_path):
+    """The layer's weights are random, so the model has to reject its drafts."""
+    folder = write_tower(tmp_path, "qwen3.5")
+    engine = Engine(folder, load_format=LoadFormat.DUMMY, with_mtp=True)
+    load_weights(engine.model, folder)
+    speculator = Speculator(engine.speculation, 64, AlwaysDraft())
+    Asker(Frontend(folder), TowerReference(folder))(
+        engine, PARTS, max_tokens=12, speculator=speculator
+    )
+    assert any(step.has_drafts for step, _ in engine.history)
 
 
 def test_qwen3_vls_experts_as_they_are_published(tmp_path):

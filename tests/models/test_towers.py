@@ -10,7 +10,11 @@ from tests.support.towers import TOWERS, Asker, Clip, TowerReference, needs_torc
 pytestmark = pytest.mark.model
 
 
-@pytest.fixture(scope="module", params=TOWERS)
+# A family with experts has the tower of its dense one.
+ROWS = [pytest.param(name, marks=pytest.mark.hybrids if "moe" in name else ()) for name in TOWERS]
+
+
+@pytest.fixture(scope="module", params=ROWS)
 def folder(request, tmp_path_factory):
     return write_tower(tmp_path_factory.mktemp(request.param), request.param)
 

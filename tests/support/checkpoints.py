@@ -1,7 +1,7 @@
 """Writes small checkpoints with random weights, and the configs of large models.
 
 As a script it writes the configs of Llama-3.1-8B, Qwen3-30B-A3B, DeepSeek-V3, Gemma-3-12B,
-gpt-oss-20b and Qwen3.5-9B, in that order, to the folders that it is given.
+gpt-oss-20b, Qwen3.5-9B and Qwen3-VL-8B, in that order, to the folders that it is given.
 """
 
 import json
@@ -189,7 +189,7 @@ QWEN3_5_9B = {  # its language model
     "rope_scaling": None,
     "partial_rotary_factor": 0.25,
 }
-SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B, QWEN3_5_9B
+SHAPES = LLAMA_8B, QWEN3_30B_A3B, DEEPSEEK_V3, GEMMA_3_12B, GPT_OSS_20B, QWEN3_5_9B, QWEN3_VL_8B
 
 
 def write_tokenizer(folder, vocab_size=END + 1, tags=None):

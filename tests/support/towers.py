@@ -97,6 +97,8 @@ GEMMA_3 = Family(
 TOWERS = {
     "qwen3-vl": QWEN_3,
     "qwen3-vl-moe": QWEN_3,
+    "qwen3.5": QWEN_3,
+    "qwen3.5-moe": QWEN_3,
     "qwen2.5-vl": QWEN_2_5,
     "gemma3-vision": GEMMA_3,
     "ernie-vl": ERNIE,
@@ -133,6 +135,10 @@ def write_processor(folder, family):
 def write_tower(folder, name, **changes):
     """Writes a row of the table as a checkpoint that reads media. A token has 8 x 8 pixels."""
     model_type, options = deepcopy(TABLE[name])
+    if name == "qwen3.5-moe":  # its row has no tower
+        dense = deepcopy(TABLE["qwen3.5"][1])
+        options["rope_parameters"] = dense["rope_parameters"]
+        options["wrapper"] = dense["wrapper"] | {"model_type": "qwen3_5_moe"}
     family, wrapper = TOWERS[name], options["wrapper"]
     wrapper |= {f"{token}_id": number for number, token in enumerate(family.tokens, END + 1)}
     if "out_hidden_size" in wrapper["vision_config"] and "hidden_size" in changes:

@@ -142,7 +142,7 @@ HYBRIDS = {
         "qwen3_5_text",
         DELTA_NET
         | {"rope_parameters": QWEN_3_5_MROPE, "attention_bias": True}
-        | wrapped("qwen3_5", GLM_VISION),
+        | wrapped("qwen3_5", QWEN_TOWER | {"num_position_embeddings": 25}),
     ),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET_MOE | {"tie_word_embeddings": True}),
     "qwen3-next": ("qwen3_next", DELTA_NET_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),

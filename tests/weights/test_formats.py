@@ -11,6 +11,7 @@ from baton.core.errors import BatonError
 from baton.core.settings import ModelImpl
 from baton.layers.linear import Linear
 from baton.layers.moe import Experts
+from baton.models.base import finish_encoding
 from tests.support.engine import Engine, request
 from tests.support.groups import on_each_rank
 from tests.support.multimodal import write_vision_model
@@ -185,7 +186,7 @@ def test_an_lm_head_stays_packed(tmp_path, form, variant, size):
 
 FAMILIES = [
     *("mistral-vision", "ernie", "granite", "glm-lite", "glm-vision", "minimax", "smollm3"),
-    *("gemma3-vision", "gemma4-shared", "gemma4-unified"),
+    *("gemma3-vision", "gemma4-shared", "gemma4-unified", "qwen2.5-vl", "ernie-vl"),
     *("gpt-neox", "phi", "phi3", "gemma2", "olmo2", "qwen2-moe", "llava"),
 ]
 
@@ -201,7 +202,8 @@ def test_smolvlm_has_a_packed_language_model_and_a_dequantized_encoder(tmp_path,
     assert_equals_transformers(quantized)
     assert "10 of 24 packed weights are kept dequantized" in caplog.text
     tiles = torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8)
-    torch.testing.assert_close(*(Engine(folder).model.encode(tiles) for folder in quantized))
+    encodings = (Engine(folder).model.encode([tiles]) for folder in quantized)
+    torch.testing.assert_close(*map(finish_encoding, encodings))
 
 
 def test_experts_that_modelopt_leaves_stacked_are_refused(tmp_path):

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.model
 
 WIDE, TALL = noise(1, 64, 32), noise(2, 24, 40)  # 32 and 15 tokens, or 16 each for Gemma
 PROMPTS = ["See ", WIDE], ["only text"], [TALL, " and ", noise(3), "?"]
-FAMILIES = ["qwen3-vl", "gemma3-vision", pytest.param("ernie-vl", marks=pytest.mark.hybrids)]
+FAMILIES = ["qwen3-vl", "gemma3-vision"]
+FAMILIES += [pytest.param(name, marks=pytest.mark.hybrids) for name in ("ernie-vl", "qwen3.5")]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -58,6 +59,8 @@ def test_a_hit_may_end_inside_an_image(engine, ask):
 
 
 def test_a_replay_goes_on_from_cached_blocks_without_the_file(engine, ask):
+    if engine.model.recurrent_layers:
+        pytest.skip("no state is saved in the middle of an answer")
     cache, parts = engine.cache(), PROMPTS[0]
     [answer], first = ask(engine, parts, max_tokens=16, cache=cache), ask.request(engine, parts, 16)
     engine.files.clear()
