@@ -115,39 +115,42 @@ class Qwen2_5Tower(PatchTower):
     def encode(self, batches: Sequence[Tensor]) -> Encoding:
         patches = self.embed([each.expand(-1, 2, -1, -1, -1) for each in batches])
         order, windows = self._windows(patches.grids, patches.hidden.device)
-        residual, cos_sin = (
-            each.unflatten(0, (len(order), -1)).index_select(0, order).flatten(0, 1)
-            for each in (patches.hidden, patches.cos_sin)
-        )
-        update = None
+        inverse, windowed_cos_sin = order.argsort(), _in_order(patches.cos_sin, order)
+        residual, is_in_windows = patches.hidden, False
+        update: Tensor | None = None
         for index, block in enumerate(self.layers):
-            segments = patches.frames if index in self._full_blocks else windows
-            update = block.forward(residual, update, cos_sin, segments)
+            if is_in_windows == (index in self._full_blocks):
+                total = residual if update is None else residual + update
+                residual, update = _in_order(total, inverse if is_in_windows else order), None
+                is_in_windows = not is_in_windows
+            if is_in_windows:
+                update = block.forward(residual, update, windowed_cos_sin, windows)
+            else:
+                update = block.forward(residual, update, patches.cos_sin, patches.frames)
             yield
         norm, mlp = self._merger
         features = mlp.forward(norm.forward(residual, update).view(len(order), -1))
-        return torch.empty_like(features).index_copy_(0, order, features)
+        return _in_order(features, inverse) if is_in_windows else features
 
     def _windows(
         self, grids: Sequence[PatchGrid], device: torch.device
     ) -> tuple[Tensor, list[Segments]]:
         """Returns an order of the tokens in which each window's are adjacent, and the windows.
 
-        Windows at the right and bottom edges are smaller. Those of one size come together.
+        Windows at the right and bottom edges are smaller. A grid's windows of one size come
+        together, so that one kernel computes them.
         """
         orders, windows, first = [], [], 0
-        for frames, *size, merge in grids:
-            rows, columns = (each // merge for each in size)
-            tokens = torch.arange(first, first := first + frames * rows * columns, device=device)
-            parts, frame_windows = [], []
-            for band, height in self._split(tokens.view(frames, rows, columns), 1):
+        for frames, patch_rows, patch_columns, merge in grids:
+            shape = torch.Size((frames, patch_rows // merge, patch_columns // merge))
+            tokens = torch.arange(first, first + shape.numel(), device=device).view(shape)
+            first += shape.numel()
+            for band, height in self._split(tokens, 1):
                 for region, width in self._split(band, 2):
                     cut = region.unflatten(2, (-1, width)).unflatten(1, (-1, height))
-                    parts.append(cut.transpose(2, 3).flatten(1))
-                    count = parts[-1].shape[1] // (height * width)
-                    frame_windows.append(Segments(count, height * width * merge**2))
-            orders.append(torch.cat(parts, 1).flatten())
-            windows += frame_windows * frames
+                    orders.append(cut.transpose(2, 3).flatten())
+                    count = region.numel() // (height * width)
+                    windows.append(Segments(count, height * width * merge**2))
         return torch.cat(orders), windows
 
     def _split(self, tokens: Tensor, dim: int) -> Iterator[tuple[Tensor, int]]:
@@ -157,6 +160,11 @@ class Qwen2_5Tower(PatchTower):
             yield tokens.narrow(dim, 0, whole), side
         if rest := length % side:
             yield tokens.narrow(dim, whole, rest), rest
+
+
+def _in_order(rows: Tensor, order: Tensor) -> Tensor:
+    """Puts tokens in this order. Each token has the same number of adjacent rows."""
+    return rows.reshape(len(order), -1).index_select(0, order).view(rows.shape)
 
 
 class Qwen2_5VL(WithTower, Qwen2_5VLText):

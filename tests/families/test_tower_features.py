@@ -227,6 +227,7 @@ def test_qwen2_5_vls_config_as_it_is_published(tmp_path):
     config = json.loads(path.read_text())
     config = config.pop("text_config") | config
     rope = config.pop("rope_parameters")
+    config["vision_config"]["fullatt_block_indexes"] = [0, 2]  # its last block has no windows
     config |= {"rope_theta": rope["rope_theta"]}
     config |= {"rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
     path.write_text(json.dumps(config))

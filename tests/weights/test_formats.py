@@ -91,6 +91,8 @@ FORMATS = {
 def quantized_variant(folder, variant, form):
     options = TABLE[variant][1]
     sizes = {key: size for key, size in SIZES.items() if options.get(key)}
+    if variant == "ernie-vl":  # it has a size for each kind of experts
+        sizes["moe_intermediate_size"] = [sizes["moe_intermediate_size"]] * 2
     if form == "awq-head":
         sizes["vocab_size"] = 288  # AutoAWQ packs 32 outputs at a time
     return FORMATS[form](write_variant(folder / "model", variant, **sizes))
