@@ -56,7 +56,7 @@ class ErnieVLTextConfig(ErnieConfig):
         layers = self.num_hidden_layers
         if not self.mlp_layer_types:
             self.mlp_layer_types = ["sparse" if index else "dense" for index in range(layers)]
-        if len(self.mlp_layer_types) < layers:
+        elif len(self.mlp_layer_types) < layers:
             raise ValueError(f"mlp_layer_types needs an entry for each of the {layers} layers")
         return self
 

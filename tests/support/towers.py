@@ -29,8 +29,9 @@ FONT_FILE = "font.ttf"
 
 
 def needs_torchvision(test):
-    reason = "transformers' video processors need torchvision"
-    skip = pytest.mark.skipif(not is_torchvision_available(), reason=reason)
+    reason = "transformers' video processors need torchvision, and 5.17 lays out Qwen's differently"
+    is_old = transformers.__version__.startswith("5.17.")
+    skip = pytest.mark.skipif(is_old or not is_torchvision_available(), reason=reason)
     return pytest.mark.hybrids(skip(test))
 
 
