@@ -19,8 +19,7 @@ pytestmark = pytest.mark.model
 FLAGS = "--max-num-batched-tokens 32 --max-model-len 400 --block-size 8 --swap-space 0.05"
 POOL = "--num-gpu-blocks-override 300"
 # With so few tokens, n-grams repeat, and their drafts are often right and often wrong.
-ALLOWED = [3, 5, 8]
-OPTIONS = {"logit_bias": dict.fromkeys(ALLOWED, 50), "logprobs": 0}
+FEW_TOKENS = dict.fromkeys([3, 5, 8], 50)
 # A checkpoint, the ranks of the prefill and the decode node, and the transport.
 CASES = [
     pytest.param("qwen3.5", 2, 1, "shm", marks=pytest.mark.families),
@@ -38,10 +37,10 @@ CASES = [
 ]
 
 
-def check(reference, prompt, ids, scores):
+def check(reference, bias, prompt, ids, scores):
     truth = reference.logprobs(prompt, ids)
     chosen = truth[range(len(ids)), ids]
-    assert (truth[:, ALLOWED].max(1).values - chosen).max() < TIE
+    assert (truth[:, [*bias] or slice(None)].max(1).values - chosen).max() < TIE
     torch.testing.assert_close(torch.tensor(scores), chosen, rtol=0, atol=2e-4)
 
 
@@ -57,15 +56,16 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
         flags += ' --speculative-config {"method":"mtp","num_speculative_tokens":3}'
     else:
         write_variant(folder, name)
-    reference = Reference(folder)
+    reference, bias = Reference(folder), {} if name == "mtp" else FEW_TOKENS
+    options = {"logit_bias": bias, "logprobs": 0}
 
     with Server(folder, flags, **with_faults(tmp_path, STEP_S="0.002")) as server:
 
         def ask(prompt, max_tokens=24):
             """Returns the answer's tokens, and how many of the prompt's were cached."""
-            answer = server.complete(prompt, max_tokens=max_tokens, **OPTIONS)
+            answer = server.complete(prompt, max_tokens=max_tokens, **options)
             scores = answer["choices"][0]["logprobs"]["token_logprobs"]
-            check(reference, prompt, tokens(answer), scores)
+            check(reference, bias, prompt, tokens(answer), scores)
             [attempt] = server.attempts(answer)
             assert attempt["transport"] == transport
             assert attempt["decode_computed_prompt_tokens"] == 0
@@ -90,13 +90,13 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
             assert drafts("baton_node_draft_tokens_total", outcome=outcome) > 0, outcome
 
         victim = server.nodes()["decode-0"]["pids"][1]
-        stream = Stream(server, turn, max_tokens=200, **OPTIONS)
+        stream = Stream(server, turn, max_tokens=200, **options)
         stream.until(lambda _: len(stream.chunks) == 12)
         os.kill(victim, signal.SIGKILL)
         choices = [chunk["choices"][0] for chunk in stream.end().chunks]
         ids = [token for each in choices for token in each["token_ids"]]
         scores = [score for each in choices for score in each["logprobs"]["token_logprobs"]]
         assert len(ids) == 200
-        check(reference, turn, ids, scores)
+        check(reference, bias, turn, ids, scores)
         assert server.get(f"/requests/{stream.chunks[0]['id']}")["replays"] == 1
         server.wait_until_idle()
