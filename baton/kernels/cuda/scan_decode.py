@@ -21,6 +21,7 @@ from baton.kernels.cuda.scan_state import (
     Operands,
     Span,
     activate,
+    as_row,
     first_channel,
     load_beta,
     load_decay,
@@ -81,12 +82,6 @@ def _next_token(
 
 
 @triton.jit
-def _as_row(x: tl.tensor) -> tl.tensor:
-    """With `x[None, :]`, Triton would move the whole state into x's layout for each sum."""
-    return tl.trans(x[:, None])
-
-
-@triton.jit
 def _scan_span(
     out: tl.tensor,
     norm_weight: tl.tensor,
@@ -121,12 +116,12 @@ def _scan_span(
 
         # The log has keys and updates in the model's dtype, so this token uses them so too.
         k = k.to(DTYPE)
-        key = _as_row(k.to(tl.float32))
-        state *= _as_row(tl.exp(log_decay))
+        key = as_row(k.to(tl.float32))
+        state *= as_row(tl.exp(log_decay))
         error = v - tl.sum(state * key, 1) if S.is_delta else v
         update = (strength * error).to(DTYPE)
         state += update.to(tl.float32)[:, None] * key
-        y = tl.sum(state * _as_row(q), 1)
+        y = tl.sum(state * as_row(q), 1)
         if not S.is_delta:
             y += tl.load(ops.skip + head) * v
         if norm_weight is not None:

@@ -145,6 +145,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
+@triton.jit
+def as_row(x: tl.tensor) -> tl.tensor:
+    """Broadcasts against a state. With `x[None, :]`, Triton moves the state into x's layout."""
+    return tl.trans(x[:, None])
+
+
 # A head's channels.
 
 
@@ -260,14 +266,24 @@ def _addresses(
     SIZE: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth // 8
     PAGE: tl.constexpr = S.page_bytes // SIZE
     STRIDE: tl.constexpr = S.block_stride // SIZE
+    PAGES: tl.constexpr = _pages_of_a_row(FIRST_BYTE, COLUMNS * SIZE, S.page_bytes)
     first = FIRST_BYTE // SIZE + row * COLUMNS
     offset = first - first // PAGE * PAGE  # after %, Triton would not know that it is aligned
-    pages, within = table + first // PAGE, offset + column
+    pages = table + first // PAGE
     base = tl.load(pages, is_real, 0).to(tl.int64) * STRIDE
-    for i in tl.static_range(1, _pages_of_a_row(FIRST_BYTE, COLUMNS * SIZE, S.page_bytes)):
+    for i in tl.static_range(1, PAGES):
         block = tl.load(pages + i, is_real & (offset + COLUMNS > i * PAGE), 0)
-        base = tl.where(within // PAGE == i, block.to(tl.int64) * STRIDE - i * PAGE, base)
-    return cache + head * PAGE + base + within
+        base = tl.where(offset + column >= i * PAGE, block.to(tl.int64) * STRIDE - i * PAGE, base)
+    at = base + (offset + column)
+    if PAGES > 1:  # Triton cannot tell that a row changes blocks only at multiples of 16 bytes
+        RUN: tl.constexpr = 16 // SIZE
+        if len(at.shape) == 1:
+            at = tl.max_contiguous(tl.multiple_of(at, RUN), RUN)
+        elif column.shape[-1] > 1:
+            at = tl.max_contiguous(tl.multiple_of(at, [1, RUN]), [1, RUN])
+        else:
+            at = tl.max_contiguous(tl.multiple_of(at, [RUN, 1]), [RUN, 1])
+    return cache + head * PAGE + at
 
 
 @triton.jit
@@ -405,7 +421,7 @@ def restore_matrix(
             at, mask = _logged_decays(ops, span, head, row, row >= first, key, S)
             log_decays = _load(at, mask)
             later = tl.cumsum(log_decays, 0) - log_decays
-            total = tl.sum(log_decays, 0, keep_dims=True)
+            total = as_row(tl.sum(log_decays, 0))
         state = dot(updates, (keys * tl.exp(later)).to(keys.dtype), state * tl.exp(total))
         if stop == span.state_to:
             store_matrix(state, ops, span, head, value, S)
