@@ -132,6 +132,39 @@ void act_and_mul(const Buffer& out, const Buffer& gate_up, float alpha, float be
   });
 }
 
+void squared_relu(const Buffer& x) {
+  require(x.ndim() == 2, "shapes differ");
+  const int size = x.shape(1);
+  with_type_of(x, [&](auto* type) {
+    auto* first = x.elements<std::remove_pointer_t<decltype(type)>>();
+    for_each_token(x.shape(0), [&](int64_t token) {
+      auto* row = first + token * size;
+      for_each_vector(size, [&](int i, auto load, auto store) {
+        const Floats positive = max(Floats{}, load(row + i));  // NaN passes through
+        store(row + i, positive * positive);
+      });
+    });
+  });
+}
+
+void mul_sigmoid(const Buffer& x, const StridedBuffer& gate) {
+  require(x.ndim() == 2 && gate.ndim() == 2 && gate.shape(0) == x.shape(0) &&
+              (gate.shape(1) == 1 || gate.shape(1) == x.shape(1)),
+          "shapes differ");
+  const int size = x.shape(1);
+  const bool is_by_token = gate.shape(1) == 1;
+  with_type_of(x, [&](auto* type) {
+    using T = std::remove_pointer_t<decltype(type)>;
+    T *first = x.elements<T>(), *first_gate = gate.elements<T>();
+    for_each_token(x.shape(0), [&](int64_t token) {
+      T *row = first + token * size, *gates = first_gate + token * gate.first_stride();
+      for_each_vector(size, [&](int i, auto load, auto store) {
+        store(row + i, load(row + i) * sigmoid(is_by_token ? splat(*gates) : load(gates + i)));
+      });
+    });
+  });
+}
+
 // What is done to a head before it is used: an RMS norm and then RoPE, each if it is asked for.
 template <typename T>
 struct HeadTransform {

@@ -25,6 +25,8 @@ constexpr Kernels kKernelTable{
     lora::add_lora,
     add_rms_norm,
     act_and_mul,
+    squared_relu,
+    mul_sigmoid,
     rotate_and_store,
     paged_attention,
     recurrent::scan,

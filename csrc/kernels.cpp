@@ -84,6 +84,8 @@ void bind_kernels(py::module_& module) {
   define_kernel(module, "add_lora", &Kernels::add_lora);
   define_kernel(module, "add_rms_norm", &Kernels::add_rms_norm);
   define_kernel(module, "act_and_mul", &Kernels::act_and_mul);
+  define_kernel(module, "squared_relu", &Kernels::squared_relu);
+  define_kernel(module, "mul_sigmoid", &Kernels::mul_sigmoid);
   define_kernel(module, "rotate_and_store", &Kernels::rotate_and_store);
   define_kernel(module, "paged_attention", &Kernels::paged_attention);
   define_kernel(module, "scan", &Kernels::scan);

@@ -52,6 +52,8 @@ struct Kernels {
   void (*add_lora)(Out, In, In, In, In, int, const std::vector<int>&);
   void (*add_rms_norm)(Out, Out, Optional, Optional, float, Optional, In, float, float);
   void (*act_and_mul)(Out, In, float, float, float, float);
+  void (*squared_relu)(Out);
+  void (*mul_sigmoid)(Out, Strided);
   void (*rotate_and_store)(Heads, OptionalHeads, OptionalHeads, Cache, In, In, Optional, bool,
                            Optional, Optional, float, float, bool);
   void (*paged_attention)(Out, Heads, Cache, In, In, In, In, float, int, float, Optional);

@@ -14,11 +14,6 @@ namespace recurrent {
 constexpr int kRunTokens = 32;
 constexpr float kL2NormEps = 1e-6f;
 
-inline Floats sigmoid(Floats x) {
-  const Floats small = exp_nonpositive(-max(x, -x));
-  return (x > 0.0f ? splat(1.0f) : small) / (small + 1.0f);
-}
-
 // One head's state or log: a run of bytes that goes on from block to block.
 struct PagedBytes {
   uint8_t* first;  // the head's part of block 0

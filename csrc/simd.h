@@ -167,6 +167,11 @@ inline Floats exp_nonpositive(Floats x) {
   return one[0];
 }
 
+inline Floats sigmoid(Floats x) {
+  const Floats small = exp_nonpositive(-max(x, -x));
+  return (x > 0.0f ? splat(1.0f) : small) / (small + 1.0f);
+}
+
 // Converts 16-bit values that are in the upper halves of their words.
 template <typename T>
 inline Floats widen_upper(Words upper) {

@@ -32,11 +32,14 @@ def act_and_mul_reference(gate_up: Tensor, activation: GateActivation = SILU) ->
 
 def squared_relu(x: Tensor) -> Tensor:
     """Replaces a contiguous x with max(x, 0) ** 2, in place."""
-    if x.is_cuda and not uses_reference():
+    if uses_reference():
+        return squared_relu_reference(x)
+    if x.is_cuda:
         from baton.kernels.cuda import activation as kernel
 
         return kernel.squared_relu(x)
-    return squared_relu_reference(x)
+    _native.squared_relu(buffer(x))
+    return x
 
 
 def squared_relu_reference(x: Tensor) -> Tensor:
@@ -49,11 +52,14 @@ def mul_sigmoid(x: Tensor, gate: Tensor) -> Tensor:
     x: [tokens, size]
     gate: [tokens, size or 1], whose tokens need not be adjacent
     """
-    if x.is_cuda and not uses_reference():
+    if uses_reference():
+        return mul_sigmoid_reference(x, gate)
+    if x.is_cuda:
         from baton.kernels.cuda import activation as kernel
 
         return kernel.mul_sigmoid(x, gate)
-    return mul_sigmoid_reference(x, gate)
+    _native.mul_sigmoid(buffer(x), buffer(gate))
+    return x
 
 
 def mul_sigmoid_reference(x: Tensor, gate: Tensor) -> Tensor:
