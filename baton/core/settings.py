@@ -169,6 +169,7 @@ class ToolCallParser(StrEnum):
     MINIMAX_M2 = "minimax_m2"
     GRANITE = "granite"
     GRANITE4 = "granite4"
+    NEMOTRON_JSON = "nemotron_json"
     ERNIE = "ernie"
     ERNIE45 = "ernie45"
     ERNIE_X1 = "ernie-x1"

@@ -173,6 +173,7 @@ def compile_layer_options(is_hopper):
         gated_linear(torch.empty(8192, 3840), gate_up, GELU_TANH)
         for tokens in (1, 16):
             small_batch_linear(x[:tokens], gate_up, activation=GELU_TANH)
+            small_batch_linear(x[:tokens], gate_up[:1])  # a shared expert's gate
 
     shapes = (32, 2 * 2880, 2880), (32, 2880, 2880)
     biases = (torch.empty(shape[:2]) for shape in shapes)

@@ -51,6 +51,7 @@ SAMPLES = {
         "<tool_call>go<arg_key>to</arg_key><arg_value>Oslo</arg_value><arg_key>by</arg_key>"
         "<arg_value>[1]</arg_value></tool_call><tool_call>now</tool_call>"
     ),
+    "NEMOTRON_JSON": f"<TOOLCALL>[{_GO}, {_NOW}]</TOOLCALL>",
     "MINIMAX": f"<tool_calls>\n{_GO}\n{_NOW}\n</tool_calls>",
     "MINIMAX_M2": (
         '<minimax:tool_call>\n<invoke name="go">\n<parameter name="to">Oslo</parameter>\n'

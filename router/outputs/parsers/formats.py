@@ -150,6 +150,9 @@ GRANITE = replace(
     tags=("<|tool_call|>",),
     trigger_alias="<tool_call>",  # Granite 3.1 writes this, whatever its template says
 )
+NEMOTRON_JSON = replace(
+    MISTRAL_LIST, around_calls=("<TOOLCALL>[", "]</TOOLCALL>"), tags=("<TOOLCALL>", "</TOOLCALL>")
+)
 GEMMA4 = ToolFormat(
     NamedCall("", DelimitedArguments('<|"|>')),
     around_call=("<|tool_call>call:", "<tool_call|>"),
@@ -180,6 +183,7 @@ TOOL_FORMATS = {
     ToolCallParser.MINIMAX: (MINIMAX,),
     ToolCallParser.MINIMAX_M2: (MINIMAX_M2,),
     ToolCallParser.GRANITE: (GRANITE,),
+    ToolCallParser.NEMOTRON_JSON: (NEMOTRON_JSON,),
     ToolCallParser.GEMMA4: (GEMMA4,),
     ToolCallParser.LLAMA3_JSON: (LLAMA3_JSON,),
     ToolCallParser.LLAMA4_JSON: (LLAMA3_JSON,),

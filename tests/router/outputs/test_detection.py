@@ -33,6 +33,7 @@ KIMI = each_call(
     "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
     "{{ f.arguments | tojson }}<|tool_call_end|><|tool_calls_section_end|>"
 )
+NEMOTRON = each_call("<TOOLCALL>[{{ f | tojson }}]</TOOLCALL>")
 MINIMAX = each_call(
     '<minimax:tool_call><invoke name="{{ f.name }}"><parameter name="key">{{ f.arguments.key }}'
     "</parameter></invoke></minimax:tool_call>"
@@ -52,6 +53,7 @@ MINIMAX = each_call(
         (each_call('[probe(key="batonprobe")]'), ["<|python_start|>"], "llama4_pythonic", "none"),
         (each_call("<CALLS>[{{ f | tojson }}]</CALLS>"), [], "none", "none"),
         (KIMI, [], "kimi_k2", "none"),
+        (NEMOTRON + "<think>", [], "nemotron_json", "qwen3"),
         (MINIMAX + "<think><response></response>", [], "minimax_m2", "minimax_m2"),
         (each_call("<tool_call>{{ f.name }} with {{ f.arguments }}"), [], "none", "none"),
     ],
