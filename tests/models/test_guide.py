@@ -21,7 +21,7 @@ GUIDE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
 def test_the_guides_family_equals_transformers(tmp_path, monkeypatch, ranks):
     layer_code, family_code = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
     exec(layer_code, names := {"__name__": __name__})
-    monkeypatch.setattr(mlp, "SquaredReluMLP", names["SquaredReluMLP"], raising=False)
+    monkeypatch.setattr(mlp, "SquaredReluMLP", names["SquaredReluMLP"])
     exec(family_code, names)
     monkeypatch.setitem(FAMILIES, "ArceeForCausalLM", names["Arcee"])
     folder, [prompt] = write_random(tmp_path, "arcee", mlp_bias=True), random_prompts([30])
