@@ -100,7 +100,18 @@ def check_steps(scan, shape, device, dtype, rows_per_block=5):
 
 @pytest.mark.parametrize("rule", SHAPES)
 def test_steps_continue_a_state_through_chunks_decodes_and_rejected_drafts(backend, rule):
+    if backend.is_interpreted and rule != "delta":
+        pytest.skip("`make test-hybrids` runs it")
     check_steps(backend.kernel("scan", "scan"), SHAPES[rule], backend.device, backend.dtype)
+
+
+@pytest.mark.hybrids
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are compiled here")
+@pytest.mark.parametrize("rule", ["kda", "mamba"])
+def test_the_other_rules_in_tritons_interpreter(rule):
+    torch.manual_seed(0)
+    kernels = pytest.importorskip("baton.kernels.cuda.scan")
+    check_steps(kernels.scan, SHAPES[rule], "cpu", torch.float32)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
