@@ -164,7 +164,8 @@ class RecurrentLayer(ShardedModule):
         squares[:, own] = gated.square().mean(2)
         by_group = self._group.all_reduce(squares).unflatten(1, (spec.key_heads, -1))
         scales = (by_group.mean(2, keepdim=True) + self._eps).rsqrt().expand_as(by_group).flatten(1)
-        return ((gated * scales[:, own, None]).flatten(1) * self.norm_weight).to(out.dtype)
+        normed: Tensor = (gated * scales[:, own, None]).flatten(1) * self.norm_weight
+        return normed.to(out.dtype)
 
 
 class GatedDeltaRule(RecurrentLayer):

@@ -1,7 +1,5 @@
 """Sends each span of a batch to the scan kernel that is fastest for it, and applies the norm."""
 
-from functools import partial
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -75,10 +73,15 @@ def scan(
 ) -> Tensor:
     """Implements `baton.kernels.scan.scan`. `overrides` are for a batch with one kind of span."""
     out = inputs.values.new_empty(inputs.values.shape)
-    work = out, *kernel_arguments(inputs, weights, shape, cache, batch), batch
+    operands, compiled = kernel_arguments(inputs, weights, shape, cache, batch)
     is_by_head = bool(norm and not norm.gates_first and len(norm.weight) == shape.value_dim)
-    short_spans = partial(scan_short_spans, *work, norm if is_by_head else None, **overrides)
-    run_spans(out, batch, short_spans, partial(scan_chunks, *work, **overrides))
+    fused_norm = norm if is_by_head else None
+    run_spans(
+        out,
+        batch,
+        lambda: scan_short_spans(out, operands, compiled, batch, fused_norm, **overrides),
+        lambda: scan_chunks(out, operands, compiled, batch, **overrides),
+    )
     if norm and (not is_by_head or has_chunks(out, batch)):
         _apply_norm(out, inputs.gate, norm, batch, is_by_head)
     return out

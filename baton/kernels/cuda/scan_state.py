@@ -100,32 +100,49 @@ def kernel_arguments(
     batch: AttentionMetadata,
 ) -> tuple[Operands, KernelShape]:
     assert batch.states
-    tokens = [inputs.decay if each is None else each for each in inputs]
+    beta = inputs.decay if inputs.beta is None else inputs.beta
     operands = Operands(
-        *tokens,
-        *(weights.conv if each is None else each for each in weights),
-        cache,
-        batch.block_tables,
-        batch.rows,
-        batch.query_start_loc,
-        batch.seq_lens,
-        batch.states.borders,
-        batch.counts,
+        raw_queries=inputs.queries,
+        raw_keys=inputs.keys,
+        raw_values=inputs.values,
+        decay=inputs.decay,
+        beta=beta,
+        gate=inputs.gate,
+        conv=weights.conv,
+        conv_bias=weights.conv if weights.conv_bias is None else weights.conv_bias,
+        a_log=weights.a_log,
+        dt_bias=weights.dt_bias,
+        skip=weights.a_log if weights.skip is None else weights.skip,
+        cache=cache,
+        tables=batch.block_tables,
+        rows=batch.rows,
+        starts=batch.query_start_loc,
+        lengths=batch.seq_lens,
+        borders=batch.states.borders,
+        counts=batch.counts,
     )
-    key_dim, value_dim = (
-        max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim)
-    )
-    return operands, KernelShape._make(
-        (
-            *shape,
-            *(key_dim, value_dim, key_dim if shape.decay_dim > 1 else 1),
-            triton.next_power_of_2(shape.conv_width),
-            *(each.stride(0) for each in tokens),
-            weights.conv_bias is not None,
-            *(inputs.values.itemsize, shape.channels, weights.conv.shape[1]),
-            *(cache.stride(1), cache.stride(0), batch.block_tables.stride(0)),
-            *(batch.states.state_blocks, batch.states.log_tokens),
-        )
+    padded_key_dim = max(triton.next_power_of_2(shape.key_dim), 16)
+    return operands, KernelShape(
+        *shape,
+        padded_key_dim=padded_key_dim,
+        padded_value_dim=max(triton.next_power_of_2(shape.value_dim), 16),
+        padded_decay_dim=padded_key_dim if shape.decay_dim > 1 else 1,
+        padded_width=triton.next_power_of_2(shape.conv_width),
+        query_stride=inputs.queries.stride(0),
+        key_stride=inputs.keys.stride(0),
+        value_stride=inputs.values.stride(0),
+        decay_stride=inputs.decay.stride(0),
+        beta_stride=beta.stride(0),
+        gate_stride=inputs.gate.stride(0),
+        has_bias=weights.conv_bias is not None,
+        element_bytes=inputs.values.itemsize,
+        channels=shape.channels,
+        all_channels=weights.conv.shape[1],
+        page_bytes=cache.stride(1),
+        block_stride=cache.stride(0),
+        table_stride=batch.block_tables.stride(0),
+        state_blocks=batch.states.state_blocks,
+        log_tokens=batch.states.log_tokens,
     )
 
 
