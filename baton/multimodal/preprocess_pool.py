@@ -15,6 +15,7 @@ from baton.sandbox.protocol import CallBudget
 
 IMAGE_BUDGET = CallBudget(20.0, 448 << 20)
 VIDEO_BUDGET = CallBudget(100.0, 448 << 20)  # every frame up to the last sampled one is decoded
+_RESULT_COPIES = 4  # a worker holds the tiles, and encodes them twice into buffers that overgrow
 
 
 class PreprocessWorker:
@@ -69,6 +70,10 @@ class PreprocessPool:
         pool, budget = (
             (self._pools[1], VIDEO_BUDGET) if item.frames else (self._pools[0], IMAGE_BUDGET)
         )
+        # The tiles' size comes on top. The context's length bounds it, whatever the file is.
+        size_bytes = sum(tile.size_bytes for tile in item.tiles)
+        memory_bytes = budget.memory_bytes + _RESULT_COPIES * size_bytes
+        budget = CallBudget(budget.cpu_s, memory_bytes, budget.result_bytes + size_bytes)
         self._calls = {key: call for key, call in self._calls.items() if not call.future.done()}
         call = self._calls[item.digest] = pool.submit(
             budget, PreprocessWorker.preprocess, item, data

@@ -33,7 +33,6 @@ from baton.sandbox.protocol import (
     Channel,
 )
 
-MAX_RESULT_BYTES = 80 << 20
 _MAX_ERROR_CHARACTERS = 4000
 _YOUNG_OBJECTS = 20_000  # a call's objects die when it ends, so collecting earlier is wasted
 _RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -118,10 +117,10 @@ def _run(handler: object, request: CallRequest, resident_bytes: int) -> CallRepl
     try:
         arguments = protocol.decode(request.arguments, protocol.signature(method)[0])
         value = protocol.encode(method(handler, *arguments))
-        if len(value) > MAX_RESULT_BYTES:
+        if len(value) > (limit := request.budget.result_bytes):
             raise RequestError(
                 f"the request comes to {len(value):,} bytes once it is prepared; "
-                f"the limit is {MAX_RESULT_BYTES >> 20} MiB"
+                f"the limit is {limit >> 20} MiB"
             )
         return protocol.Result(value, _peak_bytes() - resident_bytes)
     except BaseException as error:  # a panic in a Rust library is no `Exception`

@@ -26,10 +26,11 @@ _ENCODER = msgpack.Encoder(enc_hook=packed_ids.PackedIds.tobytes)
 
 @dataclass(frozen=True)
 class CallBudget:
-    """The processor time and memory that one call may use."""
+    """The processor time and memory that one call may use, and the size of its result."""
 
     cpu_s: float
     memory_bytes: int  # how far the process may have grown since it was forked
+    result_bytes: int = 80 << 20
 
 
 class CallRequest(Struct):

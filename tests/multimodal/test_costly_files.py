@@ -12,7 +12,7 @@ from baton.core.request import MediaItem, Tile
 from baton.multimodal import images
 from baton.multimodal.preprocess_pool import PreprocessPool
 from baton.sandbox.protocol import CallBudget
-from tests.support.multimodal import saved, write_vision_model
+from tests.support.multimodal import saved, video, write_vision_model
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,19 @@ def test_a_node_refuses_a_file_that_needs_too_much_memory(tmp_path, tall_image, 
         ((), "its decoder ran past the limit of 32 MiB of memory"),
         ((b"\xff\0\0" * 32 * 32,), None),
     ]
+
+
+@pytest.mark.model
+def test_a_workers_budget_grows_with_the_tiles(tmp_path, monkeypatch):
+    """These are Qwen2.5-VL's tiles for 32 frames of 720p, which take 86 MiB."""
+    monkeypatch.setattr("baton.multimodal.preprocess_pool.VIDEO_BUDGET", CallBudget(60, 64 << 20))
+    pool, results = PreprocessPool(ModelConfig.read(write_vision_model(tmp_path))), SimpleQueue()
+    item = MediaItem(b"", 0, 0, (Tile(26, 46, 728, 1288, 2),) * 16, (0,) * 32, (0.0,) * 32)
+    data = video([Image.new("RGB", (1288, 728), "red")], 1)
+    pool.start(item, data, lambda *outcome: results.put(outcome))
+    pixels, error = results.get()
+    assert (len(pixels), error) == (16, None)
+    assert all(each == b"\xff\0\0" * 2 * 728 * 1288 for each in pixels)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
