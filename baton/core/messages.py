@@ -203,6 +203,11 @@ class FailureCause(StrEnum):
     MODEL = "model"  # the model computed NaN or infinity, and would again
 
 
+def file_error_prefix(digest: bytes) -> str:
+    """Returns how an attempt's error begins if this image or video is at fault."""
+    return f"file {digest.hex()}: "
+
+
 @dataclass(frozen=True, slots=True)
 class Ended:
     """The last message about an attempt, whether it finished, was aborted or failed."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from baton.core.messages import MediaRequest, MediaUpload
+from baton.core.messages import MediaRequest, MediaUpload, file_error_prefix
 from baton.core.request import MediaItem
 from baton.engine.encoder_cache import LoadedTile
 from baton.engine.outcomes import SequenceFailed
@@ -80,7 +80,8 @@ class MediaLoader:
         pending = self._pending.pop(done.digest, None)
         sequences = self._waiting_for(pending) if pending else []
         if done.error is not None:
-            yield from self._fail(sequences, f"a file cannot be read: {done.error}")
+            reason = f"{file_error_prefix(done.digest)}a file cannot be read: {done.error}"
+            yield from self._fail(sequences, reason)
             return
         if _size_bytes(done.pixels) <= self._cache.maxsize:
             self._cache[done.digest] = done.pixels

@@ -26,8 +26,10 @@ class PreparedRequest:
     text_options: TextOptions | None  # None if only the prompts' results are wanted
     n: int = 1  # choices for each prompt
     priority: int = 0
-    error_field: str | None = None  # that the error names if a node rejects the grammar or a file
+    error_field: str | None = None  # that the error names if a node rejects the request
     files: Mapping[bytes, bytes] = field(default_factory=dict)  # images and videos, by digest
+    # By digest too: the field that the error names if a node cannot read that file.
+    file_fields: Mapping[bytes, str] = field(default_factory=dict)
     buffer_limit: BufferLimit = BufferLimit()
     # With `return_token_ids`: the text that each prompt was tokenized from, if it was a text.
     prompt_texts: tuple[str | None, ...] = ()

@@ -150,6 +150,9 @@ class InputProcessor:
             request.priority,
             error_field=structure.field or (prompt_field if media else None),
             files={each.digest: each.data for each in media},
+            file_fields={
+                each.digest: prompt_field if each.item.frames else each.part for each in media[::-1]
+            },
             buffer_limit=buffer_limit(request, requests, echo_bytes, text_bytes),
             prompt_texts=texts,
             second_thought=self._sampling.second_thought,

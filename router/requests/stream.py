@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from baton.core.desired_state import DesiredState
 from baton.core.errors import RequestError
+from baton.core.messages import file_error_prefix
 from baton.core.request import Logprobs, Request
 from router.dispatch.records import RequestRecord, RequestState
 from router.dispatch.sequence import RouterSequence, WeightVersionSpan
@@ -76,7 +77,7 @@ class RequestStream:
         self.choices: list[ChoiceState] = []
         self.leaders = [self._add_prompt(each, prepared, decoders) for each in prepared.requests]
         self._choices_per_prompt = prepared.n
-        self._error_field = prepared.error_field
+        self._error_field, self._file_fields = prepared.error_field, prepared.file_fields
         self._buffer_limit = prepared.buffer_limit
         self._owner = owner
         self._sink = sink
@@ -245,6 +246,9 @@ class RequestStream:
 
     def _with_field(self, error: RequestError) -> RequestError:
         if error.status is HTTPStatus.BAD_REQUEST:
+            for digest, name in self._file_fields.items():
+                if (reason := str(error).removeprefix(file_error_prefix(digest))) != str(error):
+                    return RequestError(f"{name}: {reason}", param=name)
             error.param = error.param or self._error_field
         return error
 

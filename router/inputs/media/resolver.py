@@ -22,6 +22,7 @@ class ResolvedMedia:
     """One image or video: its file, and the text and the tokens that stand for it."""
 
     data: bytes = field(repr=False)
+    part: str  # the field of the body that has it
     item: MediaItem  # as if `token_ids` began the prompt, and were all of its tokens
     text: str  # for the prompt. Its one placeholder stands for `token_ids`
     token_ids: list[int]
@@ -161,7 +162,7 @@ class MediaResolver:
         digest = sha256(sha256(data).digest() + recipe).digest()
         item = MediaItem(digest, 0, len(token_ids), tuple(tiles), layout.frames, times_s)
         margins = len(self._encode(before)), len(self._encode(after))
-        return ResolvedMedia(data, item, before + name + after, token_ids, margins)
+        return ResolvedMedia(data, link.field, item, before + name + after, token_ids, margins)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

@@ -176,6 +176,17 @@ def test_a_video_that_only_a_node_finds_broken_fails_alone(server, stream):
     assert chat(server, noise(0))[0] == 200
 
 
+def test_an_image_that_only_a_node_finds_broken_is_named_among_others(server):
+    data = saved(noise(0), "JPEG")
+    table = data.index(b"\xff\xc4") + 5  # the first Huffman table's counts
+    broken = link("image", data[:table] + b"\xff" * 16 + data[table + 16 :])
+    parts = noise(1), broken, noise(2)
+    status, answer = chat(server, *parts, response_format={"type": "json_object"}, ignore_eos=False)
+    part = "messages.0.content.1.image_url"
+    assert (status, answer["error"]["param"]) == (400, part)
+    assert answer["error"]["message"].startswith(f"{part}: a file cannot be read")
+
+
 def test_an_image_in_a_stored_response_is_shown_again(server):
     image, options = saved(noise(31)), {"temperature": 0, "max_output_tokens": 4}
     part = {"type": "input_image", "image_url": data_url(image)}
