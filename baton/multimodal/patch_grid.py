@@ -72,11 +72,7 @@ class GridConfig(PixelConfig):
 
         The arithmetic is in transformers' order, so that it rounds alike.
         """
-        if max(width, height) / min(width, height) > MAX_ASPECT_RATIO:
-            raise MediaError(
-                f"it has {width:,} x {height:,} pixels; for this model, one side may be at most "
-                f"{MAX_ASPECT_RATIO} times the other"
-            )
+        check_aspect_ratio(width, height)
         (fewest, most), side, pixels = pixel_range, self.token_side, frames * height * width
         rows, columns = round(height / side), round(width / side)
         if (rounded := frames * rows * columns * side**2) > most:
@@ -154,6 +150,14 @@ class GridProcessor(MultiModalProcessor, Generic[VideoConfigT]):
         rows, side = math.isqrt(num_tokens), self.config.token_side
         columns = ceil_div(num_tokens, rows)
         return Tile(rows, columns, rows * side, columns * side, FRAMES_PER_TILE)
+
+
+def check_aspect_ratio(width: int, height: int) -> None:
+    if max(width, height) / min(width, height) > MAX_ASPECT_RATIO:
+        raise MediaError(
+            f"it has {width:,} x {height:,} pixels; for this model, one side may be at most "
+            f"{MAX_ASPECT_RATIO} times the other"
+        )
 
 
 def starts_of_intervals(total: int, count: float) -> list[int]:

@@ -16,6 +16,7 @@ from baton.multimodal.patch_grid import (
     GridProcessor,
     PixelRange,
     VideoGridConfig,
+    check_aspect_ratio,
     in_whole_tiles,
     starts_of_intervals,
 )
@@ -136,7 +137,9 @@ class Qwen2_5VLProcessor(GridProcessor[Qwen2VideoConfig]):
         # In float32, so that a time on the border between two positions rounds as in transformers.
         seconds_per_tile = np.float32(FRAMES_PER_TILE / (count / total * video.fps))
         step = np.float32(self._tokens_per_second) * seconds_per_tile
-        times = np.arange(len(frames) // FRAMES_PER_TILE, dtype=np.float32) * step
+        times = list(np.arange(len(frames) // FRAMES_PER_TILE, dtype=np.float32) * step)
+        if not video.has_constant_rate:
+            times = [self._tokens_per_second * video.times_s[n] for n in frames[::FRAMES_PER_TILE]]
         tiles = tuple(replace(tile, num_frames=FRAMES_PER_TILE, time=int(each)) for each in times)
         return MediaLayout(_VIDEO_TOKEN * len(tiles), tiles, frames)
 
@@ -153,12 +156,15 @@ class Qwen3VLProcessor(GridProcessor[Qwen3VideoConfig]):
         config = self.video_config
         count = config.count_frames(video, max_frames)
         frames = in_whole_tiles([*map(round, np.linspace(0, video.num_frames - 1, count))])
-        width, height = video.width, video.height
+        check_aspect_ratio(width := video.width, height := video.height)
         if (growth := config.token_side / min(width, height)) > 1:
             width, height = int(width * growth), int(height * growth)
         tile = config.fit(width, height, config.range_for(max(count, 2)), len(frames))
-        pairs = list(zip(frames[::2], frames[1::2], strict=True))
-        times_s = ((first / video.fps + second / video.fps) / 2 for first, second in pairs)
+        shown_s = [number / video.fps for number in frames]  # so that they round as in transformers
+        if not video.has_constant_rate:
+            shown_s = [video.times_s[number] for number in frames]
+        pairs = list(zip(shown_s[::2], shown_s[1::2], strict=True))
+        times_s = ((first + second) / 2 for first, second in pairs)
         text = "".join(f"<{time_s:.1f} seconds>{_TAGGED_VIDEO_TOKEN}" for time_s in times_s)
         return MediaLayout(text, (replace(tile, num_frames=FRAMES_PER_TILE),) * len(pairs), frames)
 

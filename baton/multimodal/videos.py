@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from io import BytesIO
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
@@ -15,6 +14,7 @@ from baton.multimodal.images import check_pixels
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.video.frame import VideoFrame
     from av.video.stream import VideoStream
 
 # FFmpeg also reads playlists, and would open the files and addresses that they name.
@@ -24,6 +24,8 @@ MAX_DECODED_PIXELS = 1920 * 1080 * 30 * 300
 MAX_DECODED_FRAMES = 100_000
 _MAX_FRAME_PIXELS = 8192 * 4352  # whatever a header said: a stream may change its size midway
 _DEFAULT_FPS = 24  # what transformers assumes
+# Some packets give no picture, such as VP8's hidden frames and those before the first key frame.
+_MIN_DECODED_SHARE = 0.9
 
 
 class VideoInfo(NamedTuple):
@@ -31,12 +33,18 @@ class VideoInfo(NamedTuple):
 
     width: int  # once it is upright
     height: int
-    fps: float  # the average rate that its container states
+    fps: float  # the average rate
     times_s: Sequence[float]  # of every frame in the order that they are shown, from 0
 
     @property
     def num_frames(self) -> int:
         return len(self.times_s)
+
+    @property
+    def has_constant_rate(self) -> bool:
+        """Whether `fps` gives each frame's time to within half a frame, or frames have no times."""
+        errors = (abs(time_s * self.fps - number) for number, time_s in enumerate(self.times_s))
+        return not self.times_s[-1] or max(errors) <= 0.5
 
     @property
     def duration_s(self) -> float:
@@ -50,7 +58,7 @@ def load_decoders() -> None:
 
 
 def measure(data: bytes, max_pixels: int) -> VideoInfo:
-    """Reads every frame's time. It decodes only the first frame, which says how it is turned."""
+    """Reads every frame's time. It decodes only the first frame, for the upright size."""
     with _open(data) as container:
         stream = container.streams.video[0]
         width, height = stream.codec_context.width, stream.codec_context.height
@@ -67,30 +75,46 @@ def measure(data: bytes, max_pixels: int) -> VideoInfo:
     if not times_s:
         raise MediaError("the video has no frames")
     times_s.sort()
-    if _is_sideways(data):
-        width, height = height, width
-    return VideoInfo(width, height, fps, [time_s - times_s[0] for time_s in times_s])
+    width, height = _upright_size(data)
+    check_pixels(width, height, max_pixels)
+    video = VideoInfo(width, height, fps, [time_s - times_s[0] for time_s in times_s])
+    if video.has_constant_rate:
+        return video
+    # The stated rate may then be anything, such as the 1,000 ticks a second of a WebM's clock.
+    return video._replace(fps=video.num_frames / video.duration_s)
 
 
-def _is_sideways(data: bytes) -> bool:
+def _upright_size(data: bytes) -> tuple[int, int]:
     with _open(data) as container:
         _limit_decoder(stream := container.streams.video[0])
-        return any(frame.rotation % 180 == 90 for frame in islice(container.decode(stream), 1))
+        for frame in container.decode(stream):
+            size = frame.width, frame.height
+            return size[::-1] if frame.rotation % 180 == 90 else size
+    raise MediaError("the video is broken: none of its frames can be decoded")
 
 
 def read(data: bytes, frames: Sequence[int]) -> Iterator[Image.Image]:
-    """Yields these frames, rotated upright, one at a time. `frames` never decrease."""
-    counts = Counter(frames)
+    """Yields these frames, rotated upright, one at a time. `frames` never decrease.
+
+    If the decoder gives a few frames less than `measure` counted, its last stands in for them.
+    """
+    counts, number = Counter(frames), -1
     with _open(data) as container:
         stream = container.streams.video[0]
         _limit_decoder(stream)
         for number, frame in enumerate(container.decode(stream)):
-            if repeats := counts[number]:
-                image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=1))
-                yield from [image.rotate(frame.rotation, expand=True)] * repeats
-            if number == frames[-1]:
+            if repeats := counts.pop(number, 0):
+                yield from [_upright(frame)] * repeats
+            if not counts:
                 return
-    raise MediaError("the video is broken: it ends early")
+        if number + 1 < _MIN_DECODED_SHARE * (frames[-1] + 1):
+            raise MediaError("the video is broken: it ends early")
+        yield from [_upright(frame)] * counts.total()
+
+
+def _upright(frame: "VideoFrame") -> Image.Image:
+    image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=1))
+    return image.rotate(frame.rotation, expand=True)
 
 
 def _limit_decoder(stream: "VideoStream") -> None:

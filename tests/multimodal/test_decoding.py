@@ -4,6 +4,7 @@ import struct
 import zlib
 from io import BytesIO
 
+import av
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
@@ -186,6 +187,26 @@ def test_a_video_is_refused_for_its_size_its_length_or_its_container(monkeypatch
     monkeypatch.setattr(videos, "MAX_DECODED_PIXELS", 3 * 2000)
     with pytest.raises(MediaError, match="may have 3 frames"):
         videos.measure(data, 2000)
+
+
+def test_a_video_that_was_cut_before_a_key_frame_still_has_a_last_frame():
+    def cut(first, last):
+        with av.open(file := BytesIO(), "w", "matroska") as container:
+            options = {"x264-params": "keyint=5:scenecut=0:bframes=0"}
+            stream = container.add_stream("libx264", 10, options, width=64, height=32)
+            greys = (Image.new("RGB", (64, 32), (4 * number,) * 3) for number in range(last + 1))
+            frames = [*map(av.VideoFrame.from_image, greys), None]
+            container.mux([packet for each in frames for packet in stream.encode(each)][first:])
+        return file.getvalue()
+
+    data = cut(2, 49)
+    assert videos.measure(data, 2048).num_frames == 48
+    shown = [frame.getpixel((9, 9))[0] for frame in videos.read(data, [0, 47, 47])]
+    assert shown == pytest.approx([4 * 5, 4 * 49, 4 * 49], abs=3)
+    with pytest.raises(MediaError, match="ends early"):
+        list(videos.read(cut(2, 9), [7]))
+    with pytest.raises(MediaError, match="none of its frames"):
+        videos.measure(cut(2, 4), 2048)
 
 
 def test_a_videos_tags_may_be_in_any_encoding():

@@ -1,6 +1,7 @@
 """The processors of the families with towers give transformers' tokens, grids and pixels."""
 
 import json
+import re
 import shutil
 from io import BytesIO
 
@@ -15,10 +16,11 @@ from transformers.video_utils import VideoMetadata
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.errors import BatonError, MediaError, RequestError
+from baton.multimodal import videos
 from baton.multimodal.registry import processor_for
 from baton.multimodal.videos import VideoInfo
 from tests.support.checkpoints import VOCAB, write_tokenizer
-from tests.support.multimodal import data_url, noise, saved
+from tests.support.multimodal import data_url, noise, saved, video
 from tests.support.streams import Frontend
 from tests.support.towers import (
     ERNIE,
@@ -200,9 +202,9 @@ def test_a_video_of_any_length_and_size_has_transformers_frames_and_grid(tmp_pat
         if name.startswith("qwen"):
             keys = ("size", "cap_pixels_per_frame", "max_video_tokens")
             settings = {key: getattr(theirs, key) for key in keys}
-            video = torch.empty(1, count, 3, height, width, device="meta")
+            clip = torch.empty(1, count, 3, height, width, device="meta")
             side = 2 * theirs.patch_size
-            scaled = theirs.resize(video, resample=3, factor=side, temporal_factor=2, **settings)
+            scaled = theirs.resize(clip, resample=3, factor=side, temporal_factor=2, **settings)
             assert tile == tuple(each // side for each in scaled.shape[-2:])
         else:
             patches = theirs.get_num_of_video_patches(count, height, width)
@@ -245,6 +247,24 @@ def test_a_video_of_one_frame_repeats_it(tmp_path, name):
     _, [(_, item, [pixels])] = prepare(write_files(tmp_path, name), Clip(1), "?")
     assert item.frames == (0, 0)
     assert pixels[: len(pixels) // 2] == pixels[len(pixels) // 2 :]
+
+
+def test_a_video_with_a_variable_rate_has_its_frames_own_times(tmp_path):
+    """The file states 1,000 frames a second. It has 10 in its first second, and 2 much later."""
+    times_ms = [*range(0, 1000, 100), 9000, 11_000]
+    data = video(Clip(12).frames, 1000, "webm", "libvpx", "yuv420p", times_ms)
+    measured = videos.measure(data, 1000)
+    qwen2_5, qwen3 = (
+        processor_for(ModelConfig.read(write_files(tmp_path / name, name))) for name in GRIDS[:2]
+    )
+    assert [tile.time for tile in qwen2_5.video_layout(measured, 32).tiles] == [0, 0, 1, 2, 3, 36]
+    stamps = re.findall(r"<([\d.]+) seconds>", qwen3.video_layout(measured, 32).text)
+    assert (len(stamps), stamps[-1]) == (6, "10.0")
+
+
+def test_a_video_that_is_too_thin_is_refused_with_its_own_size(tmp_path):
+    with pytest.raises(RequestError, match="600 x 2 pixels"):
+        prepare(write_files(tmp_path, "qwen3_vl"), Clip(2, 2, 600, 2), "?")
 
 
 def test_gemma_refuses_a_video(tmp_path):

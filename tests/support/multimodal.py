@@ -2,6 +2,7 @@
 
 import base64
 import json
+from fractions import Fraction
 from io import BytesIO
 
 import av
@@ -71,12 +72,15 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
-def video(frames, rate, kind="mov", codec="png", pixels="rgb24"):
-    """Encodes the frames, by default without loss."""
+def video(frames, rate, kind="mov", codec="png", pixels="rgb24", times_ms=()):
+    """Encodes the frames, by default without loss and at the rate that the file states."""
     with av.open(file := BytesIO(), "w", kind) as container:
         stream = container.add_stream(codec, rate)
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pixels
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
+        frames = [*map(av.VideoFrame.from_image, frames)]
+        for frame, time_ms in zip(frames, times_ms, strict=False):
+            frame.pts, frame.time_base = time_ms, Fraction(1, 1000)
+        for frame in [*frames, None]:
             container.mux(stream.encode(frame))
     return file.getvalue()
 
