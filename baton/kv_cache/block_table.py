@@ -33,7 +33,7 @@ class StateTable:
     index: int = 0  # after the scheduled steps, its state stands at the start of this block
     shared: list[int] = field(default_factory=list)  # that state, unless it is `own`
     parting: int = 0  # the index at which it parts from an earlier prompt, or 0
-    saved_hashes: list[bytes] = field(default_factory=list)  # of the states that it has cached
+    cached_hashes: list[bytes] = field(default_factory=list)  # of the states that it read or saved
     forks: list["StateTable"] = field(default_factory=list)  # one for each choice, until the fork
     log_source: list[int] = field(default_factory=list)  # after a fork, until its first step
     is_synced: bool = False  # the model runner has these blocks in its tables

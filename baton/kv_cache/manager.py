@@ -244,7 +244,8 @@ class KVCacheManager:
             passed += self._prefix_cache.keys(sequence, group, indices)
         if state := table.state:
             blocks += state.shared + state.own
-            passed += chain.from_iterable(map(self._prefix_cache.keys_of_state, state.saved_hashes))
+            for block_hash in state.cached_hashes:
+                passed += self._prefix_cache.keys_of_state(block_hash)
         was_discarded = not pool.discarded.isdisjoint(blocks)
         keys = pool.discard(blocks)
         pool.discard({pool.by_hash[key] for key in passed if key in pool.by_hash})
@@ -519,7 +520,7 @@ class KVCacheManager:
         num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
         state = None
         if self._layout.state_groups:
-            state = self._states.new_table(sequence, match, state_keys, new)
+            state = self._states.new_table(sequence, match, bool(state_keys), new)
             first_blocks += self._states.first_blocks(state)
         return Allocation(tuple(groups), tuple(first_blocks), num_token_blocks, state)
 

@@ -46,12 +46,13 @@ class StateKeeper:
         return (1 + sequence.num_forks) * self._layout.sequence_state_blocks
 
     def new_table(
-        self, sequence: CacheableSequence, match: PrefixMatch, keys: list[bytes], new: Iterator[int]
+        self, sequence: CacheableSequence, match: PrefixMatch, is_cached: bool, new: Iterator[int]
     ) -> StateTable:
-        """Takes `num_own_blocks` from `new`. `keys` are those of a held state at the match."""
+        """Takes `num_own_blocks` from `new`. If `is_cached`, the state at the match is held."""
         state, *forks = (self._empty_table(new) for _ in range(1 + sequence.num_forks))
         state.index, state.forks = match.num_blocks, forks
-        state.shared = [self._pool.by_hash[key] for key in keys]
+        if is_cached:
+            self._read_cached(sequence, state)
         self.note_parting(state, match)
         return state
 
@@ -66,15 +67,15 @@ class StateKeeper:
             self._last_reads[-2] += state.shared
         else:
             self._pool.release(state.shared)
-        keys = self._prefix_cache.state_keys(sequence, index)
-        state.shared = [self._pool.by_hash[key] for key in keys]
-        self._pool.hold(state.shared)
         state.index, state.is_synced = index, False
+        self._read_cached(sequence, state)
+        self._pool.hold(state.shared)
 
     def fork(self, parent: StateTable) -> StateTable:
         """Returns the next choice's table. It shares the state, and will copy the log."""
         state = parent.forks.pop()
         state.index, state.shared, state.log_source = parent.index, parent.current, parent.log
+        state.cached_hashes = list(parent.cached_hashes)
         self._pool.hold(state.shared + parent.log)
         return state
 
@@ -86,7 +87,7 @@ class StateKeeper:
     def save_last(self, sequence: CacheableSequence, state: StateTable) -> None:
         """Saves the state of a sequence that gets no further step."""
         if block_hash := self._unsaved_hash(sequence, state):
-            state.saved_hashes.append(block_hash)
+            state.cached_hashes.append(block_hash)
             self._prefix_cache.cache_state(block_hash, state.own)
 
     # Steps.
@@ -152,6 +153,12 @@ class StateKeeper:
         own = list(islice(new, self._state_blocks))
         return StateTable(own, list(islice(new, self._log_blocks)))
 
+    def _read_cached(self, sequence: CacheableSequence, state: StateTable) -> None:
+        """Makes the cached state at the table's index its source."""
+        cache = self._prefix_cache
+        state.cached_hashes.append(block_hash := cache.hash_before(sequence, state.index))
+        state.shared = [self._pool.by_hash[key] for key in cache.keys_of_state(block_hash)]
+
     def _prompt_index(self, sequence: CacheableSequence) -> int:
         return self._layout.reusable_blocks(len(sequence.request.token_ids))
 
@@ -175,7 +182,7 @@ class StateKeeper:
             return None
         if block_hash := self._unsaved_hash(sequence, state):
             state.shared, state.own, state.is_synced = state.own, self._allocate(num_new), False
-            state.saved_hashes.append(block_hash)
+            state.cached_hashes.append(block_hash)
         return block_hash
 
     def _sync(self, state: StateTable, copies: list[tuple[int, int]]) -> tuple[NewBlocks, ...]:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from baton.core.block_hashes import HASH_BYTES
 from baton.core.kv import CacheSpec, KVLayout, StateSpec
 from baton.core.messages import Commit, Grant, GrantDrained, GrantId, RegisterPool
 from baton.core.settings import Disaggregate, RouterSettings
@@ -307,6 +308,22 @@ def test_saved_states_are_discarded_after_a_nan():
     engine.drain()
     assert not engine.pool.by_hash
     assert engine.pool.free == 64
+
+
+@pytest.mark.parametrize("arrives_together", [False, True])
+def test_the_state_that_a_sequence_started_from_is_discarded_after_a_nan(arrives_together):
+    """Otherwise it would be a hit again once another request had cached its prefix's KV."""
+    engine = caching_engine(blocks=96, layout=HYBRID)
+    engine.add(request(30, 1))
+    if not arrives_together:
+        engine.drain()
+    reader = engine.add(request(30, 20))
+    while len(scheduler.answer(reader)) < 9:
+        engine.step()
+    assert reader.cached_tokens == 20
+    finish_with(engine, lambda result: result._replace(non_finite=frozenset([0])))
+    engine.drain()
+    assert all(len(key) == HASH_BYTES for key in engine.pool.by_hash)  # the first request's own KV
 
 
 def test_drafts_stay_within_the_log():
