@@ -1,4 +1,4 @@
-"""One cluster for each recurrent family, in which every feature moves or rebuilds its states."""
+"""Clusters of recurrent families, in which every feature moves or rebuilds their states."""
 
 import os
 import signal
@@ -99,4 +99,64 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
         assert len(ids) == 200
         check(reference, bias, turn, ids, scores)
         assert server.get(f"/requests/{stream.chunks[0]['id']}")["replays"] == 1
+        server.wait_until_idle()
+
+
+@pytest.mark.hybrids
+@pytest.mark.parametrize("topology", ["--prefill 1 --decode 1 --disaggregate always", "--mixed 1"])
+def test_choices_prompt_outputs_an_update_and_a_sleep_with_odd_blocks(tmp_path, topology):
+    folders = [write_variant(tmp_path / str(seed), "qwen3-next", seed=seed) for seed in (0, 1)]
+    old, new = map(Reference, folders)
+    flags = "--block-size 5 --max-num-batched-tokens 24 --max-model-len 400 --slo tpot=50ms"
+    options = {"logit_bias": FEW_TOKENS, "logprobs": 0}
+
+    with Server(
+        folders[0], f"{flags} {topology}", **with_faults(tmp_path, STEP_S="0.002")
+    ) as server:
+
+        def ask(reference, prompt, **more):
+            """Checks the scores of three sampled choices."""
+            sampling = {"n": 3, "temperature": 1, "seed": 1, "max_tokens": 23}
+            answer = server.complete(prompt, **options | sampling | more)
+            for choice in answer["choices"]:
+                ids, scores = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+                truth = reference.logprobs(prompt, ids)[range(len(ids)), ids]
+                torch.testing.assert_close(torch.tensor(scores), truth, rtol=0, atol=2e-4)
+            return answer
+
+        def cached(answer):
+            return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        def operate(route, **fields):
+            status, answer = server.call(f"/v1/{route}", fields)
+            assert status == 200, answer
+
+        *short, prompt, fresh = random_prompts([1, 5, 13, 60, 60])
+        for each in short:
+            ask(old, each)
+        assert [cached(ask(old, prompt)) for _ in range(2)] == [0, 50]
+        assert scrape(server)("baton_node_draft_tokens_total", outcome="accepted") > 0
+
+        _, *scored = ask(old, prompt, prompt_logprobs=0)["choices"][0]["prompt_logprobs"]
+        scores = [
+            each[str(token)]["logprob"] for each, token in zip(scored, prompt[1:], strict=True)
+        ]
+        truth = old.logprobs(prompt[:1], prompt[1:])[range(len(scores)), prompt[1:]]
+        torch.testing.assert_close(torch.tensor(scores), truth, rtol=0, atol=2e-4)
+
+        cold, hit = (server.call("/v1/embeddings", {"input": fresh})[1] for _ in range(2))
+        assert hit["data"][0]["embedding"] == pytest.approx(cold["data"][0]["embedding"], abs=1e-5)
+
+        stream = Stream(server, prompt, max_tokens=300, **options).begin()
+        operate("pause", mode="keep")
+        operate("update_weights", path=str(folders[1]), mode="keep")
+        operate("resume")
+        ids, last_scores = stream.end().tokens, stream.last["logprobs"]["token_logprobs"]
+        kept = len(ids) - len(last_scores)
+        check(new, FEW_TOKENS, prompt + ids[:kept], ids[kept:], last_scores)
+        assert cached(ask(new, fresh)) == 0
+
+        operate("sleep", level=1)
+        operate("wakeup")
+        assert [cached(ask(new, fresh)) for _ in range(2)] == [0, 50]
         server.wait_until_idle()
