@@ -96,6 +96,8 @@ def _build_engine_loop(
     groups = len(worker.layout.groups)
     shared = f", shared by {groups} cache groups" if groups > 1 else ""
     log.info(f"{worker.num_blocks:,} KV blocks of {engine.block_size} tokens, {size}{shared}")
+    if state_blocks := worker.layout.sequence_state_blocks:
+        log.info(f"each running sequence holds {state_blocks:,} of them for its recurrent state")
 
     checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
     weights = WeightsInfo(executor.state.weights_id)

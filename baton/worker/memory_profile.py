@@ -9,6 +9,7 @@ from baton.core.errors import BatonError
 from baton.core.kv import CacheSpec, KVLayout
 from baton.core.node import Limits
 from baton.core.settings import EngineSettings, KVCacheDType
+from baton.core.shard import Shard
 from baton.core.units import GIB, ceil_div, gib
 from baton.engine.step import Step
 from baton.kernels.kv_layout import KVCache
@@ -19,7 +20,8 @@ from baton.worker.warm_up import dummy_step, with_tile
 
 log = logging.getLogger(__name__)
 
-CPU_POOL_BYTES = GIB  # the default size of a node's pool on a CPU
+_CPU_KV_BYTES = GIB  # by default, a node's pool on a CPU has this much for KV,
+_CPU_STATE_SEQUENCES = 16  # and room for the recurrent states of this many sequences
 _CONTEXT_BYTES = 3 * GIB // 2  # the CUDA context, loaded kernels and graphs
 VARIANT_BYTES = GIB // 2  # an estimate of the graphs of one further variant of the steps
 _NCCL_BYTES = GIB  # an estimate of a communicator's buffers
@@ -28,6 +30,17 @@ _NCCL_BYTES = GIB  # an estimate of a communicator's buffers
 def cuda_overhead_bytes(ranks: int) -> int:
     """Returns the GPU memory of a rank that torch's allocator does not count."""
     return _CONTEXT_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
+
+
+def cpu_pool_blocks(layout: KVLayout, shard: Shard, max_num_seqs: int, affordable: int) -> int:
+    """Returns the default size of a pool on a CPU, given the blocks that there is memory for.
+
+    States take at most half of what KV leaves, since steps need memory that nobody has measured.
+    """
+    kv_blocks = min(_CPU_KV_BYTES // (layout.block_bytes(shard) * shard.size), affordable)
+    sequences = min(max_num_seqs, _CPU_STATE_SEQUENCES)
+    state_blocks = sequences * sum(kind.table_length for kind in layout.state_groups)
+    return kv_blocks + min(state_blocks, (affordable - kv_blocks) // 2)
 
 
 def kv_layout_of(
@@ -108,8 +121,8 @@ def size_pool(
             f"{remedy}lower --max-model-len or --num-gpu-blocks-override, or run fewer nodes"
         )
 
-    on_cpu = min(
-        max(CPU_POOL_BYTES // (block_bytes * model.group.shard.size), min_blocks), affordable
+    on_cpu = max(
+        cpu_pool_blocks(layout, model.group.shard, limits.max_num_seqs, affordable), min_blocks
     )
     num_blocks = settings.num_gpu_blocks_override or (affordable if weight.is_cuda else on_cpu)
     num_blocks = model.group.min(num_blocks, weight.device)

@@ -17,8 +17,8 @@ from baton.models.base import CausalLM
 from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.models.lora_targets import LoraLayout
 from baton.worker.memory_profile import (
-    CPU_POOL_BYTES,
     VARIANT_BYTES,
+    cpu_pool_blocks,
     cuda_overhead_bytes,
     kv_layout_of,
 )
@@ -102,7 +102,8 @@ def _blocks(spec: ShapesSpec, model: CausalLM, layout: KVLayout, weights_bytes: 
     if blocks < (engine.num_gpu_blocks_override or min_blocks):
         return 0
     if spec.hardware.device is Device.CPU:
-        blocks = min(max(CPU_POOL_BYTES // block_bytes, min_blocks), blocks)
+        default = cpu_pool_blocks(layout, model.group.shard, engine.max_num_seqs, blocks)
+        blocks = max(default, min_blocks)
     return engine.num_gpu_blocks_override or blocks
 
 
