@@ -135,6 +135,8 @@ def test_a_tensor_that_is_added_to_the_context_is_refreshed_at_each_replay():
     graphs = CpuGraphs(model, persistent=())
     for _ in range(3):
         embeddings, weight = torch.randn(1, 16), torch.randn(16)
-        hidden = graphs(embeddings, Context(SimpleNamespace(lora=None, rows=[0]), (weight,)))
+        hidden = graphs(
+            embeddings, Context(SimpleNamespace(lora=None, rows=[0], chunks=()), (weight,))
+        )
         torch.testing.assert_close(hidden, torch.rms_norm(embeddings, [16], weight, 1e-6))
     assert len(calls) == 1

@@ -182,4 +182,4 @@ def test_cpu_graphs_replay_steps_with_drafts(tiny_model):
     drafting.runner.use_cpu_graphs()
     plain = drafting.run(*wanted)
     assert_same(drafting.run(*wanted, speculator=knowing(wanted, plain)), plain)
-    assert drafting.runner._forward._graphs[4]
+    assert drafting.runner._forward._graphs[4, None]
