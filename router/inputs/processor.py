@@ -177,6 +177,12 @@ class InputProcessor:
             text = self._renderer.render(self._media.for_template(chat), request.constraint)
             field = chat.messages_field
             sources = [self._media.replace_markers(text, media, field)]
+        elif part := next((each.part for each in media if any(each.margins)), None):
+            raise RequestError(
+                f"this model puts text around {part}, which only a rendered prompt can take; "
+                f"leave out {field}",
+                param=field,
+            )
         set_current_field(field)
         return sources, field
 

@@ -306,3 +306,11 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(tmp_path, name, file,
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(BatonError, match=words):
         processor_for(ModelConfig.read(tmp_path))
+
+
+def test_token_ids_cannot_stand_for_a_prompt_that_needs_timestamps(tmp_path):
+    frontend = Frontend(write_files(tmp_path, "qwen3_vl"))
+    placeholder = frontend.model.tokenizer.backend.token_to_id("<|video_pad|>")
+    body = chat_body(Clip(), "?", prompt_token_ids=[placeholder, 5])
+    with pytest.raises(RequestError, match="leave out prompt_token_ids"):
+        frontend.prepare(body, 4096)
