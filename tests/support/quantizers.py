@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import PreTrainedModel
 
 # The linear layers of the language model, without routers and prediction layers' projections.
 PROJECTIONS = (
@@ -41,7 +42,11 @@ def library(name):
         for package in _SKIPPED_INITS:
             sys.modules[package] = module = ModuleType(package)
             module.__path__, module.DEBUG_ON = [str(Path(root, *package.split(".")))], False
-    return importlib.import_module(name)
+    # Importing GPTQModel changes how transformers ties weights, and with that the references.
+    tie_weights = PreTrainedModel.get_expanded_tied_weights_keys
+    module = importlib.import_module(name)
+    PreTrainedModel.get_expanded_tied_weights_keys = tie_weights
+    return module
 
 
 def read_tensors(folder):
