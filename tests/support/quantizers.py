@@ -14,11 +14,12 @@ import zlib
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import PreTrainedModel
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 # The linear layers of the language model, without routers and prediction layers' projections.
 PROJECTIONS = (
@@ -42,11 +43,9 @@ def library(name):
         for package in _SKIPPED_INITS:
             sys.modules[package] = module = ModuleType(package)
             module.__path__, module.DEBUG_ON = [str(Path(root, *package.split(".")))], False
-    # Importing GPTQModel changes how transformers ties weights, and with that the references.
-    tie_weights = PreTrainedModel.get_expanded_tied_weights_keys
-    module = importlib.import_module(name)
-    PreTrainedModel.get_expanded_tied_weights_keys = tie_weights
-    return module
+    # GPTQModel adds a "default" RoPE to this table, which would replace ERNIE-4.5-VL's own.
+    with patch.dict(ROPE_INIT_FUNCTIONS):
+        return importlib.import_module(name)
 
 
 def read_tensors(folder):
