@@ -27,7 +27,7 @@ TORCHVISION ?= build/torchvision
 test-hybrids: $(VENV)/.installed-dev redis $(TORCHVISION)
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	LD_LIBRARY_PATH=$(abspath $(TORCHVISION))/lib PYTHONPATH=$(abspath $(TORCHVISION))/packages \
-		$(BIN)/pytest -n 2 --dist loadfile -m hybrids $(ARGS)
+		$(BIN)/pytest -n 2 --dist loadfile -m 'hybrids and not gpu' $(ARGS)
 
 $(TORCHVISION): | $(VENV)/.installed
 	python=$$($(BIN)/python -c 'import sys; print(sys.version_info.minor)') && \
