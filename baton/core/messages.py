@@ -13,6 +13,7 @@ from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
 from baton.core.node import NodeInfo, NodeStatus
+from baton.core.rates import Rates
 from baton.core.request import FinishReason, PromptOutput, Request, Token
 from baton.core.role_change import RoleChange
 from baton.core.weight_updates import NO_RESULT, TaskResult, WeightUpdateRequest
@@ -108,7 +109,7 @@ class AbortRequests:
     only_started: bool = False  # keep the requests that have never left the queue
 
 
-# From a node to a router, besides NodeInfo, NodeStatus, DesiredState and RoleChange.
+# From a node to a router, besides NodeInfo, NodeStatus, Rates, DesiredState and RoleChange.
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,10 +130,11 @@ class MediaRequest:
 
 @dataclass(frozen=True, slots=True)
 class KVEvents:
-    """The routing keys of the blocks that have entered and left a node's prefix cache."""
+    """The routing keys of the blocks whose place on a node has changed, by where they are now."""
 
-    added: tuple[int, ...]
-    removed: tuple[int, ...]
+    added: tuple[int, ...]  # on the device
+    removed: tuple[int, ...]  # in no tier
+    offloaded: tuple[int, ...] = ()  # only in the host tier
 
 
 @dataclass(frozen=True, slots=True)
@@ -358,6 +360,7 @@ Message = (
     | CallReply
     | MediaRequest
     | KVEvents
+    | Rates
     | Accepted
     | Refused
     | HandedOff

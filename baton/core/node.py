@@ -139,6 +139,7 @@ class NodeInfo:
     transports: tuple[str, ...] = ()
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     started_unix_s: float = 0.0
+    has_kv_store: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -157,19 +157,22 @@ class PrefixCache:
     def snapshot(self) -> KVEvents:
         """Lists all that is cached, for a router that has just subscribed."""
         keys = {*self._pool.by_hash, *chain.from_iterable(tier.hashes for tier in self._tiers)}
-        return KVEvents(self._routing_keys(keys if self.is_enabled else ()), ())
+        return self._events(keys if self.is_enabled else set())
 
     def take_events(self) -> KVEvents | None:
         """Lists what was added and removed since the last call, if anything was."""
         changed = self._pool.take_changed_hashes()
         for tier in self._tiers:
             changed |= tier.take_changed_hashes()
-        if not (changed and self.is_enabled):
-            return None
-        removed = changed.difference(self._pool.by_hash)
+        return self._events(changed) if changed and self.is_enabled else None
+
+    def _events(self, keys: set[bytes]) -> KVEvents:
+        """Sorts the keys by where their blocks are now."""
+        removed = off_device = keys.difference(self._pool.by_hash)
         for tier in self._tiers:
             removed = removed.difference(tier.hashes)
-        return KVEvents(self._routing_keys(changed - removed), self._routing_keys(removed))
+        places = keys - off_device, removed, off_device - removed
+        return KVEvents(*map(self._routing_keys, places))
 
     def _routing_keys(self, keys: Collection[bytes]) -> tuple[int, ...]:
         if len(self._layout.groups) == 1:

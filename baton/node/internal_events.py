@@ -74,6 +74,15 @@ class WriterKilled:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadTimed:
+    """KV has been loaded from a source. A load that ran out of time counts with its deadline."""
+
+    source: str  # a peer's incarnation, or `STORE`
+    size_bytes: int  # over all ranks
+    time_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Broadcast:
     """A message must go to every router that has subscribed to this node."""
 
@@ -90,5 +99,6 @@ InternalEvent = (
     | PoolChanged
     | QuarantineOverdue
     | WriterKilled
+    | LoadTimed
     | Broadcast
 )

@@ -41,6 +41,7 @@ from baton.node.internal_events import (
 )
 from baton.node.lifecycle import Drain, Lifecycle
 from baton.node.media_loader import MediaLoader
+from baton.node.rate_meter import RateMeter
 from baton.node.reconciler import Reconciler
 from baton.node.role import Role
 from baton.node.status_reporter import StatusReporter
@@ -89,6 +90,7 @@ class NodeCore:
             role.register(self._bus)
         self._media_loader.register(self._bus)
         AdapterKeeper(scheduler).register(self._bus)
+        RateMeter().register(self._bus)
         self._reporter.register(self._bus)
 
     def handle_events(self, events: Iterable[Event]) -> list[Action]:

@@ -10,6 +10,7 @@ from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState
 from baton.core.errors import RequestError
 from baton.core.messages import AddPeer, KVEvents, Message, QueueLength
 from baton.core.node import NodeInfo, NodeState, NodeStatus
+from baton.core.rates import Rates
 from baton.core.role_change import RoleChange
 from baton.core.settings import RouterSettings
 from router.dispatch.attempts import AttemptTracker
@@ -186,6 +187,8 @@ class Dispatcher:
                 self.role_changes.record(incarnation, message)
             case DesiredState():
                 self.adopt(message)
+            case Rates():
+                self.nodes[incarnation].rates = message
             case KVEvents():
                 self._node_pool.update_cache_index(self.nodes[incarnation], message)
             case _:

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
 from baton.core.block_hashes import group_routing_key
 from baton.core.kv import KVLayout
+from baton.core.messages import KVEvents
 from router.placement.nodes import Column, Mask
 
 
@@ -17,12 +19,16 @@ class CacheIndex:
     """
 
     def __init__(self) -> None:
-        self._reported: dict[int, int] = {}
+        self._reported: dict[int, int] = {}  # in any tier
+        self._offloaded: dict[int, int] = {}  # only in the host tier
         self._expected: dict[int, int] = {}  # blocks of prompts that are placed, and not computed
 
-    def update(self, slot: int, added: Iterable[int], removed: Iterable[int]) -> None:
-        _set_bit(self._reported, slot, added)
-        _clear_bit(self._reported, slot, removed)
+    def update(self, slot: int, events: KVEvents) -> None:
+        _set_bit(self._reported, slot, chain(events.added, events.offloaded))
+        _clear_bit(self._reported, slot, events.removed)
+        if self._offloaded:
+            _clear_bit(self._offloaded, slot, chain(events.added, events.removed))
+        _set_bit(self._offloaded, slot, events.offloaded)
 
     def expect(self, slot: int, keys: Iterable[int]) -> None:
         _set_bit(self._expected, slot, keys)
@@ -31,7 +37,7 @@ class CacheIndex:
         _clear_bit(self._expected, slot, keys)
 
     def remove_slot(self, slot: int) -> None:
-        for index in (self._reported, self._expected):
+        for index in (self._reported, self._offloaded, self._expected):
             _clear_bit(index, slot, [key for key, nodes in index.items() if nodes >> slot & 1])
 
     def hits(self, keys: Sequence[int], slots: int) -> Column:

@@ -40,6 +40,7 @@ class Placement(NamedTuple):
     missing_keys: tuple[int, ...]  # of the blocks that it will add to its cache
     keys: tuple[int, ...] = ()  # of all the prompt's blocks, if placement looked them up
     shared_tokens: int = 0  # prompt tokens that the decode node holds for running sequences
+    cluster_tokens: int = 0  # the longest usable prefix that any node has, if `keys` were looked up
 
     @property
     def computes_prompt(self) -> NodeView:

@@ -162,6 +162,7 @@ class FingerprintGroup:
             missing_keys=keys[hits[slot] :],
             keys=keys,
             shared_tokens=int(prompt.shared[owner]),
+            cluster_tokens=int(hits.max()) * block_size,
         )
 
     def _hits(self, keys: tuple[int, ...], num_tokens: int) -> tuple[Column, Column]:

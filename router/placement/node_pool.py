@@ -72,7 +72,7 @@ class NodePool:
 
     def update_cache_index(self, node: NodeView, events: KVEvents) -> None:
         if group := self._group_of.get(node):
-            group.cache_index.update(group.slots[node], events.added, events.removed)
+            group.cache_index.update(group.slots[node], events)
 
     def place(self, wanted: PlacementRequest, checkpoint: Checkpoint) -> PlacementResult:
         """Returns the cheapest result among the groups that have `checkpoint`. Changes nothing."""

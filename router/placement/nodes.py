@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from baton.core.desired_state import DesiredState
 from baton.core.node import NodeInfo, NodeRole, NodeState, NodeStatus
+from baton.core.rates import Rates
 
 # A node gets prompts until it has this many steps' worth. That is enough to keep it busy, and the
 # other prompts wait in the router, where they hold no blocks and can still go to any node.
@@ -28,6 +29,7 @@ class NodeView:
 
     info: NodeInfo
     status: NodeStatus  # exactly as the node sent it
+    rates: Rates = field(default_factory=Rates)
     pending_sequences: int = 0  # submitted, and not yet accepted or refused
     pending_blocks: int = 0  # that those sequences need
     pending_shared_tokens: int = 0  # in those blocks, but already held for other sequences

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
+from baton.core.messages import KVEvents
 from router.placement.cache_index import CacheIndex
 from router.placement.nodes import Column
 
@@ -26,13 +27,14 @@ class RunningPrefixes:
     def add(self, slot: int, keys: Sequence[int]) -> None:
         """Counts a request, by the keys of its prompt's blocks, until `remove`."""
         if indexed := _indexed(keys):
-            self._index.update(slot, indexed, ())
+            self._index.update(slot, KVEvents(tuple(indexed), ()))
             self._by_slot[slot].update(indexed)
             self._totals.update(indexed)
 
     def remove(self, slot: int, keys: Sequence[int]) -> None:
         if indexed := _indexed(keys):
-            self._index.update(slot, (), _count_down(self._by_slot[slot], indexed))
+            unused = _count_down(self._by_slot[slot], indexed)
+            self._index.update(slot, KVEvents((), tuple(unused)))
             _count_down(self._totals, indexed)
 
     def hits(self, keys: Sequence[int], slots: int) -> Column:

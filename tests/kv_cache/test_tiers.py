@@ -49,8 +49,10 @@ def test_routers_are_told_of_a_block_until_no_tier_has_it():
     engine.run([request(5 * BLOCK + 1, 1)])
     first = set(engine.kv_cache.take_events().added)
     engine.run([request(range(40, 40 + 7 * BLOCK), 3)])
-    assert not engine.kv_cache.take_events().removed
+    events, snapshot = engine.kv_cache.take_events(), engine.kv_cache.snapshot()
+    assert not events.removed
     assert len(first) == 5
-    assert first <= set(engine.kv_cache.snapshot().added)
+    assert first == set(events.offloaded) == set(snapshot.offloaded)
+    assert first.isdisjoint(events.added + snapshot.added)
     engine.scheduler.reset_caches()
     assert first <= set(engine.kv_cache.take_events().removed)
