@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.core.cache_sources import CacheHits
 from baton.core.kv_transfer import PoolHandles
 from baton.core.messages import (
     Abort,
@@ -141,7 +142,7 @@ class DecodeRole(Role):
         del self._by_grant[commit.id]
         yield ForbidWrites(commit.id.number)
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
-        yield from self._report_cache_hit(attempt, commit.cached_tokens)
+        yield from self._report_cache_hit(attempt, commit.hits)
         yield from self._send_outcomes(self._start_choices(attempt, tokens))
 
     def _on_grant_drained(self, peer: str, drained: GrantDrained) -> Effects:
@@ -152,10 +153,10 @@ class DecodeRole(Role):
         if attempt := self._by_grant.get(abandoned.id):
             yield from self._end(attempt, abandoned.reason)
 
-    def _report_cache_hit(self, attempt: _Attempt, cached_tokens: int) -> Effects:
+    def _report_cache_hit(self, attempt: _Attempt, hits: CacheHits) -> Effects:
         attempt.has_first_token = True
-        if cached_tokens:
-            yield Send(attempt.router, PrefixCacheHit(attempt.number, cached_tokens))
+        if hits.total:
+            yield Send(attempt.router, PrefixCacheHit(attempt.number, hits))
 
     def _start_choices(self, attempt: _Attempt, tokens: tuple[Token, ...]) -> list[SequenceOutcome]:
         """Forks the prompt if it has several choices, and gives each choice its first token."""
@@ -176,7 +177,7 @@ class DecodeRole(Role):
             if not (attempt := self._by_sequence.get(sequence := outcome.sequence)):
                 continue
             if not attempt.has_first_token and isinstance(outcome, SampledToken | FirstTokens):
-                yield from self._report_cache_hit(attempt, sequence.cached_tokens)
+                yield from self._report_cache_hit(attempt, sequence.cache_hits)
             if isinstance(outcome, SampledToken):  # for each token, so not a `match`, which is slow
                 samples.append((attempt.router, attempt.number, outcome))
                 if outcome.finish_reason:

@@ -205,7 +205,7 @@ class PrefillRole(Role):
         sent_bytes = sum(n * size for n, size in zip(sent.blocks, job.block_bytes, strict=True))
         computed_ms, sent_ms = zip(*last.layers, strict=True) if last.layers else ((), ())
         report = TransferReport(last.transport, sent.tokens, sent_bytes, computed_ms, sent_ms)
-        return Commit(grant.id, job.first_tokens, report, job.sequence.cached_tokens)
+        return Commit(grant.id, job.first_tokens, report, job.sequence.cache_hits)
 
 
 def _describe_unsent(job: PrefillJob) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from baton.core.adapters import AdapterCall, AdapterCatalog, AdaptersInUse, StoredAdapters
+from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
@@ -161,10 +162,10 @@ class HandedOff:
 
 @dataclass(frozen=True, slots=True)
 class PrefixCacheHit:
-    """The number of an attempt's prompt tokens that no node had to compute."""
+    """The tokens of an attempt's request that no node had to compute."""
 
     attempt: int
-    tokens: int
+    hits: CacheHits
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,7 +289,7 @@ class Commit:
     id: GrantId
     first_tokens: tuple[Token, ...]
     transfer: TransferReport
-    cached_tokens: int = 0  # that the prefill node did not have to compute
+    hits: CacheHits = NO_HITS  # the tokens that the prefill node did not have to compute
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from baton.core.cache_sources import CacheSource
 from baton.core.engine_stats import EngineStats
 from baton.core.kv import Fingerprint
 from baton.core.node import FreeCapacity, Limits
@@ -303,9 +304,11 @@ class Scheduler:
         start = sequence.num_computed_tokens
         sequence.num_computed_tokens = end = start + size
         sequence.num_pending_tokens += samples
-        if start < (prompt_len := sequence.request.prompt_len):
-            sequence.computed_prompt_tokens += min(end, prompt_len) - start
-            self.encoder_cache.schedule_span(sequence, start, end)
+        if start < len(sequence.request.token_ids):
+            sequence.sources.add(CacheSource.COMPUTED, start, end)
+            if start < (prompt_len := sequence.request.prompt_len):
+                sequence.computed_prompt_tokens += min(end, prompt_len) - start
+                self.encoder_cache.schedule_span(sequence, start, end)
         new_blocks, state_from, state_to = self.kv_cache.schedule_span(sequence, start)
         row, token_ids = sequence.rows[0], sequence.token_ids[start:end].tolist()
         continues_row = start > sequence.resumed_at

@@ -1,5 +1,6 @@
 """The scheduler's record of one sequence."""
 
+from baton.core.cache_sources import CacheHits, TokenSources
 from baton.core.request import FinishReason, MediaItem, Request
 from baton.kv_cache.block_table import BlockTable
 
@@ -31,6 +32,7 @@ class Sequence:
         self.is_prepared = request.params.grammar is None  # it gets no step until then
         self.released = False
 
+        self.sources = TokenSources()
         self.computed_prompt_tokens = 0
         self.preemptions = 0
 
@@ -45,9 +47,9 @@ class Sequence:
         return known - self.num_computed_tokens if known < self.max_len and self.is_prepared else 0
 
     @property
-    def cached_tokens(self) -> int:
-        """The prompt tokens that this node did not compute. Valid from the first sampled token."""
-        return max(self.request.prompt_len - self.computed_prompt_tokens, 0)
+    def cache_hits(self) -> CacheHits:
+        """The request's tokens that this node did not compute. Valid from its first new token."""
+        return self.sources.hits(len(self.request.token_ids))
 
     @property
     def uncomputed_media(self) -> list[MediaItem]:

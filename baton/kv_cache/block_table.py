@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 from typing import NamedTuple, Protocol
 
 from baton.core.block_hashes import BlockHashes
+from baton.core.cache_sources import TokenSources
 from baton.core.packed_ids import PackedIds
 from baton.core.request import Request
 
@@ -107,3 +108,4 @@ class CacheableSequence(Protocol):
     num_forks: int
     prefill_only: bool
     preemptions: int
+    sources: TokenSources

@@ -451,12 +451,14 @@ class KVCacheManager:
             tier.pin(to_load)  # or the saves that make room for them could evict them
         new = self._allocate(num_new)
         # A token's KV may come from both, so they share the hit as they share its blocks.
-        loaded_tokens = end * self._block_size * len(to_load) // max(len(hits), 1)
-        self._hit_tokens += end * self._block_size - loaded_tokens
+        hit_tokens = end * self._block_size
+        loaded_tokens = hit_tokens * len(to_load) // max(len(hits), 1)
+        self._hit_tokens += hit_tokens - loaded_tokens
         if tier:
             for block, key in zip(new, to_load, strict=False):
                 pool.cache_block(block, key)
             tier.load(to_load, new[: len(to_load)], loaded_tokens)
+            sequence.sources.add(tier.source, hit_tokens - loaded_tokens, hit_tokens)
             self._next_step_awaits_swap = True
         return self._build_allocation(
             sequence, ranges, keys, match, state_keys, new[len(to_load) :]

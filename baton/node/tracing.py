@@ -81,9 +81,9 @@ class NodeTracer:
                     attempt.root.set_attribute("baton.computed_prompt_tokens", computed)
                     attempt.root.set_attribute("baton.preemptions", message.preemptions)
                     _end(attempt.phase, attempt.root, error=message.error)
-                case Commit(grant, _, transfer, cached) if span := grants.pop(grant, None):
+                case Commit(grant, _, transfer, hits) if span := grants.pop(grant, None):
                     set_transfer_attributes(span, transfer)
-                    span.set_attribute("baton.cached_tokens", cached)
+                    span.set_attribute("baton.cached_tokens", hits.total)
                     _end(span)
                 case GrantDrained(grant, reason) | GrantAbandoned(grant, reason) if grant in grants:
                     _end(grants.pop(grant), error=reason)

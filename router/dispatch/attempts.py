@@ -7,6 +7,7 @@ from functools import cache
 from http import HTTPStatus
 from itertools import count
 
+from baton.core.cache_sources import NO_HITS
 from baton.core.errors import RequestError
 from baton.core.messages import (
     Abort,
@@ -88,7 +89,9 @@ class AttemptTracker:
         sequences = {sequence.choice: sequence for sequence in (leader, *leader.siblings)}
         record = AttemptRecord(decode.id, prefill.id if prefill else None, self._clock())
         record.requeued_s, record.resumed_tokens = leader.requeued_s, len(leader.tokens)
-        record.checkpoint = decode.checkpoint
+        record.checkpoint, record.num_tokens = decode.checkpoint, len(wanted.request.token_ids)
+        if not leader.tokens:
+            leader.hits = NO_HITS
         load = self._node_pool.add_pending_load(nodes, wanted)
         attempt = _Attempt(number, leader, sequences, load, record, wanted.is_isolated)
         self._attempts[number] = attempt
@@ -138,8 +141,10 @@ class AttemptTracker:
                 self._add_token(attempt, choice, position, token, finish_reason)
             case AttemptPromptOutput(_, output):
                 leader.add_prompt_output(output)
-            case PrefixCacheHit(_, tokens) if not leader.tokens:  # a replay's hits do not count
-                leader.cached_tokens = tokens
+            case PrefixCacheHit(_, hits):
+                attempt.record.hits = hits
+                if not leader.tokens:  # the hits of a replay or a move are not the prompt's
+                    leader.hits = hits
             case Accepted():
                 self._node_pool.clear_pending_blocks(attempt.load)
             case HandedOff(_, transfer):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from baton.core.adapters import AdapterInfo
+from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv_transfer import TransferReport
 
@@ -30,6 +31,8 @@ class AttemptRecord:
     # For a replay: when the previous attempt ended, and how many tokens had been generated.
     requeued_s: float | None = None
     resumed_tokens: int = 0
+    num_tokens: int = 0  # that it was submitted with: the prompt, and the resumed tokens
+    hits: CacheHits = NO_HITS  # among those. Known from the first token on
     transfer: TransferReport | None = None
     # These three are known once the decode node has ended the attempt.
     decode_computed_prompt_tokens: int | None = None

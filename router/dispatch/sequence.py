@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.desired_state import DesiredState
 from baton.core.errors import RequestError
 from baton.core.packed_ids import pack
@@ -47,7 +48,7 @@ class RouterSequence:
     # Only a leader gets these three. They are complete when the first token arrives.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     embedding: tuple[float, ...] = ()
-    cached_tokens: int = 0  # prefix cache hits; tokens that were handed off do not count
+    hits: CacheHits = NO_HITS  # tokens that were only handed off do not count
 
     failed_prefills: set[NodeView] = field(default_factory=set)  # not to be tried again
     failures: int = 0  # attempts that failed with no other node to blame
@@ -60,6 +61,10 @@ class RouterSequence:
     @property
     def choice(self) -> int:
         return self.request.choices[0]
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.hits.total
 
     def add_prompt_output(self, output: PromptOutput) -> None:
         """Stores prompt log-probabilities or an embedding, and skips what a replay repeats."""

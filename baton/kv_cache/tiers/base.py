@@ -7,6 +7,7 @@ same name (`baton/worker/offload/`) moves the bytes on every rank. They talk thr
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
+from baton.core.cache_sources import CacheSource
 from baton.core.engine_stats import EngineStats
 from baton.kv_cache.block_pool import EvictedBlock
 
@@ -25,6 +26,8 @@ class KVTier(Protocol):
     It gathers copies into its next swap, and holds their device blocks until that swap is done.
     A block's hash also names its cache group, and a tier treats the blocks of all groups alike.
     """
+
+    source: CacheSource  # what the tokens that it loads count as
 
     @property
     def hashes(self) -> Collection[bytes]:

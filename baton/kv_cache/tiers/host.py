@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
+from baton.core.cache_sources import CacheSource
 from baton.core.engine_stats import EngineStats
 from baton.core.units import ceil_div
 from baton.kv_cache.block_pool import BlockPool, EvictedBlock
@@ -23,6 +24,8 @@ class SwapPolicy(NamedTuple):
 
 class HostTier(KVTier):
     """Tracks which blocks are in host memory. Its slots are a second `BlockPool`."""
+
+    source = CacheSource.HOST
 
     def __init__(
         self, device_pool: BlockPool, num_slots: int, policy: SwapPolicy | None = None

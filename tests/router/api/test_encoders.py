@@ -9,6 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from baton.core.cache_sources import CacheHits
 from baton.core.errors import RequestError
 from baton.core.settings import ReasoningParser, ToolCallParser
 from router.api.openai.encoders.chat import ChatEncoder
@@ -199,7 +200,7 @@ def test_a_chunk_from_a_template_is_the_one_that_json_gives(
         quick, plain = (encoder_type(body, frontend.model, stream) for _ in range(2))
         plain.may_be_large = True  # which rules out templates
         for token_id in [token_id for text in texts for token_id in spell(text)]:
-            stream.leaders[0].cached_tokens += 1
+            stream.leaders[0].hits = CacheHits(device=stream.cached_tokens + 1)
             for choice in stream.choices:
                 feed(choice.sequence, token_id)
                 deltas = stream.take()
