@@ -12,6 +12,7 @@ from baton.core.adapters import AdapterCall, AdapterCatalog, AdaptersInUse, Stor
 from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
+from baton.core.kv_sources import PrefixSource
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.rates import Rates
@@ -43,6 +44,8 @@ class Submit:
     prefill_incarnation: str | None = None  # None has the node compute the prompt itself
     isolate: bool = False  # run it with no other request on the node
     weights_id: str = INITIAL_WEIGHTS_ID  # a node that has other weights refuses
+    # Where the node that computes the prompt looks for what it lacks, in this order.
+    sources: tuple[PrefixSource, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,6 +258,7 @@ class Grant:
     blocks: tuple[int, ...]  # of each cache group in turn, from its first block to the last token
     # For each group. The decode node has the blocks before that one cached, or does not need them.
     first_blocks: tuple[int, ...]
+    sources: tuple[PrefixSource, ...] = ()  # those of the `Submit`
 
 
 @dataclass(frozen=True, slots=True)

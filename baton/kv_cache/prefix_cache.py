@@ -1,6 +1,6 @@
 """Finds a sequence's leading blocks by their hashes, on the device or in a tier."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, takewhile
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from baton.core.messages import KVEvents
 from baton.core.request import PoolingType
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.block_table import NO_BLOCK, CacheableSequence
+from baton.kv_cache.prefix_keys import HasKey, PrefixKeys, group_keys
 from baton.kv_cache.tiers.base import KVTier
 
 
@@ -31,12 +32,8 @@ class PrefixMatch(NamedTuple):
 class PrefixCache:
     """Hashes full blocks, looks prefixes up, and tells routers which hashes this node has.
 
-    The pool and the tiers keep a block under its *key*: its hash, and then its cache group. When
-    the cache is not enabled, it keeps only the blocks of preempted sequences, for their own return.
-
-    A recurrent state is kept under the hash of the block at whose end it stands, and the key of
-    each of its blocks ends with a number. Its last block has the last group's plain key: it is
-    evicted first, so it stands for the whole state.
+    The pool and the tiers keep a block under its key, which `PrefixKeys` defines. When the cache is
+    not enabled, it keeps only the blocks of sequences that are preempted or that move.
     """
 
     def __init__(
@@ -48,39 +45,42 @@ class PrefixCache:
         self.is_enabled = is_enabled
         self._layout = fingerprint.layout
         self._block_size = fingerprint.layout.block_size
-        suffix = group_suffix(len(self._layout.groups) - 1)
-        self._state_suffixes = [
-            suffix + number.to_bytes(4) if number else suffix
-            for number in reversed(range(self._layout.state_blocks))
-        ]
+        self.prefix_keys = PrefixKeys(self._layout)
+        self._has_states = bool(self._layout.state_groups)
 
     def keys(self, sequence: CacheableSequence, group: int, indices: range) -> list[bytes]:
         """Returns the keys of some of the sequence's full blocks."""
-        return list(_keys(self._hashes(sequence, indices), group)) if indices else []
+        return list(group_keys(self._hashes(sequence, indices), group)) if indices else []
 
     def match(self, sequence: CacheableSequence, start: int, use_tiers: bool) -> PrefixMatch:
         """Matches on the device, and extends the match with the tier that takes it furthest.
 
         The sequence has its own blocks before `start`.
         """
-        hashes, on_device = self._reusable_hashes(sequence), self._pool.by_hash
-        if self._state_suffixes:
-            del hashes[self.last_state_index(sequence) :]
-        best, seen = self._longest_hit(hashes, start, on_device.__contains__)
+        hashes, on_device = self.matchable_hashes(sequence), self._pool.by_hash
+        hits, first_blocks = self.prefix_keys.hits, [start] * len(self._layout.groups)
+        best, seen = hits(hashes, first_blocks, on_device.__contains__)
         best_tier = None
         for tier in self._tiers if use_tiers and best < len(hashes) else ():
             if sequence.preemptions and not tier.is_worth_swapping(len(sequence.token_ids)):
                 continue
             if in_tier := tier.hashes:
-                end, in_both = self._longest_hit(hashes, start, _is_in_either(on_device, in_tier))
+                end, in_both = hits(hashes, first_blocks, is_in_either(on_device, in_tier))
                 seen = max(seen, in_both)
                 if end > best:
                     best, best_tier = end, tier
         return PrefixMatch(best, best_tier, seen)
 
+    def matchable_hashes(self, sequence: CacheableSequence) -> list[bytes]:
+        """Returns the hashes of the longest prefix that a cache could supply to the sequence."""
+        hashes = self._reusable_hashes(sequence)
+        if self._has_states:
+            del hashes[self.last_state_index(sequence) :]
+        return hashes
+
     def run_on_device(self, sequence: CacheableSequence, group: int, start: int) -> list[bytes]:
         """Returns the keys of the run of one group's blocks from `start` that the device has."""
-        keys = _keys(self._reusable_hashes(sequence)[start:], group)
+        keys = group_keys(self._reusable_hashes(sequence)[start:], group)
         return list(takewhile(self._pool.by_hash.__contains__, keys))
 
     def cache_full_blocks(self, sequence: CacheableSequence, is_preempted: bool = False) -> None:
@@ -101,7 +101,7 @@ class PrefixCache:
             for group, own in enumerate(table.groups):
                 skipped = max(own.first - first, 0)
                 blocks = own.blocks[first + skipped : num_full]
-                for block, key in zip(blocks, _keys(hashes[skipped:], group), strict=True):
+                for block, key in zip(blocks, group_keys(hashes[skipped:], group), strict=True):
                     if block != NO_BLOCK:
                         self._pool.cache_block(block, key)
             table.num_hashed_blocks = num_full
@@ -131,16 +131,16 @@ class PrefixCache:
 
     def state_keys(self, sequence: CacheableSequence, index: int) -> list[bytes]:
         """Returns the keys of the state at the start of this block, if the model has one there."""
-        if not (index and self._state_suffixes):
+        if not (index and self._has_states):
             return []
         return self.keys_of_state(self.hash_before(sequence, index))
 
     def keys_of_state(self, block_hash: bytes) -> list[bytes]:
-        return [block_hash + suffix for suffix in self._state_suffixes]
+        return self.prefix_keys.of_state(block_hash)
 
     def has_state(self, block_hash: bytes) -> bool:
         """Whether the device has every block of this state."""
-        return self._is_whole(block_hash, self._pool.by_hash.__contains__)
+        return self.prefix_keys.has_state(block_hash, self._pool.by_hash.__contains__)
 
     def reusable_state_keys(self, sequence: CacheableSequence, index: int) -> list[bytes]:
         """Returns `state_keys` if the device has that state, and the sequence may use it."""
@@ -184,41 +184,6 @@ class PrefixCache:
             reported += (group_routing_key(key, group) for key in routing_keys(hashes))
         return tuple(reported)
 
-    def _longest_hit(
-        self, hashes: list[bytes], start: int, has: Callable[[bytes], bool]
-    ) -> tuple[int, int]:
-        """Returns the last index from which all layers can go on, and the attention layers can."""
-        end = seen = self._attention_hit(hashes, start, has)
-        while self._state_suffixes and end > start and not self._is_whole(hashes[end - 1], has):
-            earlier = range(end - 1, start, -1)
-            end = next((at for at in earlier if self._is_whole(hashes[at - 1], has)), start)
-            end = self._attention_hit(hashes[:end], start, has)
-        return end, seen
-
-    def _is_whole(self, block_hash: bytes, has: Callable[[bytes], bool]) -> bool:
-        return has(block_hash + self._state_suffixes[-1]) and all(
-            map(has, self.keys_of_state(block_hash))
-        )
-
-    def _attention_hit(self, hashes: list[bytes], start: int, has: Callable[[bytes], bool]) -> int:
-        """Returns the last index from which every token group has the blocks that it needs.
-
-        A group that lacks a block moves the end back to that block, so that a window may then need
-        earlier ones. No block is looked up twice.
-        """
-        end, groups = max(len(hashes), start), self._layout.token_groups
-        present_from = [end] * len(groups)  # each group has its blocks from there to `end`
-        while True:
-            last_end = end
-            for group, kind in enumerate(groups):
-                first, stop = max(kind.first_needed(end), start), min(present_from[group], end)
-                found = len(list(takewhile(has, _keys(hashes[first:stop], group))))
-                if first + found < stop:
-                    end = first + found
-                present_from[group] = first
-            if end == last_end:
-                return end
-
     def _reusable_hashes(self, sequence: CacheableSequence) -> list[bytes]:
         """Returns the hashes of the blocks that the sequence need not compute itself."""
         params = sequence.request.params
@@ -236,10 +201,5 @@ class PrefixCache:
         return table.hashes.for_blocks(sequence.token_ids, indices)
 
 
-def _keys(hashes: list[bytes], group: int) -> Iterable[bytes]:
-    suffix = group_suffix(group)
-    return (each + suffix for each in hashes) if suffix else hashes
-
-
-def _is_in_either(first: Collection[bytes], second: Collection[bytes]) -> Callable[[bytes], bool]:
+def is_in_either(first: Collection[bytes], second: Collection[bytes]) -> HasKey:
     return lambda key: key in first or key in second

@@ -1,5 +1,6 @@
 """The events that the parts of a node's state machine raise for each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.core.kv import Fingerprint
@@ -74,6 +75,16 @@ class WriterKilled:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadDone:
+    """A `KVSource` has ended a load, and no write can land in its blocks any more."""
+
+    number: int
+    # The key of what each of the load's first blocks now holds. It is empty for one with nothing.
+    keys: Sequence[bytes] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class LoadTimed:
     """KV has been loaded from a source. A load that ran out of time counts with its deadline."""
 
@@ -99,6 +110,7 @@ InternalEvent = (
     | PoolChanged
     | QuarantineOverdue
     | WriterKilled
+    | LoadDone
     | LoadTimed
     | Broadcast
 )
