@@ -29,6 +29,7 @@ class EngineStats:
     # The KV cache manager.
     blocks: BlockCounts = _NO_BLOCKS
     hit_tokens: int = 0
+    cache_age_s: float = 0.0
 
     # The host tier.
     host_blocks: BlockCounts = _NO_BLOCKS

@@ -204,6 +204,7 @@ class NodeStatus:
     queued_in_routers: int = 0
     prefill_headroom: PrefillHeadroom | None = None
     spare_blocks: int = 0
+    cache_age_s: float = 0.0
     non_finite_sequences: int = 0
     adapter_slots: AdapterSlotStatus | None = None
 

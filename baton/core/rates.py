@@ -6,8 +6,8 @@ STORE = "store"  # the source that is the KV store. Any other source is a peer's
 
 # A load leaves the device free for other requests, so it may be this much slower than computing.
 MAX_LOAD_DELAY_S = 0.1
-# A small load's time is mostly latency. So a rate says nothing against a load that is more than
-# this many times the largest one that was measured.
+# The time of a load that is shorter than that may be mostly latency. So a rate from such loads says
+# nothing against one that is more than this many times as large.
 MAX_EXTRAPOLATION = 4
 
 
@@ -39,7 +39,10 @@ class Rates:
     def is_worth_loading(self, source: str, size_bytes: int, compute_s: float) -> bool:
         """Returns False only if measurements show the load to be too much slower than computing."""
         rate = self._rate(source)
-        if not (rate and self.token_s) or size_bytes > MAX_EXTRAPOLATION * rate.largest_bytes:
+        if not (rate and self.token_s):
+            return True
+        were_short = rate.largest_bytes / rate.bytes_per_s < MAX_LOAD_DELAY_S
+        if were_short and size_bytes > MAX_EXTRAPOLATION * rate.largest_bytes:
             return True
         return size_bytes / rate.bytes_per_s <= compute_s + MAX_LOAD_DELAY_S
 

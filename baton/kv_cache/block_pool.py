@@ -25,7 +25,9 @@ class BlockPool:
         self._is_free = bytearray(_FREE * total)
         self.by_hash: dict[bytes, int] = {}  # held and cached blocks
         self._hashes: dict[int, bytes] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
+        # In order of eviction, each with the time of its last use.
+        self._cached: OrderedDict[int, float] = OrderedDict()
+        self._now_s = 0.0
         self._changed_hashes: set[bytes] = set()
         self.discarded: set[int] = set()  # held blocks that must not be cached until they are freed
 
@@ -33,6 +35,14 @@ class BlockPool:
     def available(self) -> int:
         """The number of blocks that are free or can be evicted."""
         return self.free + len(self._cached)
+
+    @property
+    def cache_age_s(self) -> float:
+        """The time since the last use of the block that would be evicted next."""
+        return self._now_s - next(iter(self._cached.values()), self._now_s)
+
+    def tick(self, elapsed_s: float) -> None:
+        self._now_s += elapsed_s
 
     def counts(self) -> BlockCounts:
         held = self.total - self.available - self._quarantined
@@ -79,7 +89,7 @@ class BlockPool:
             if self._holders[block]:
                 continue
             if block in self._hashes:
-                self._cached[block] = None
+                self._cached[block] = self._now_s
             else:
                 self._set_free(block)
 

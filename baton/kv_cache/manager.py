@@ -413,7 +413,7 @@ class KVCacheManager:
         return self.pool.counts()
 
     def add_stats(self, stats: EngineStats) -> None:
-        stats.blocks = self.pool.counts()
+        stats.blocks, stats.cache_age_s = self.pool.counts(), self.pool.cache_age_s
         stats.hit_tokens = self._hit_tokens
         for tier in self._tiers:
             tier.add_stats(stats)

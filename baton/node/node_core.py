@@ -31,6 +31,7 @@ from baton.node.events import (
     SequencePrepared,
     StepDone,
     SwapDone,
+    Tick,
 )
 from baton.node.internal_events import (
     Broadcast,
@@ -166,6 +167,7 @@ class NodeCore:
 
     def _register(self, bus: EventBus) -> None:
         bus.on_event(StepDone, self._on_step_done)
+        bus.on_event(Tick, lambda tick: self._kv_cache.pool.tick(tick.elapsed_s))
         bus.on_event(SwapDone, lambda _: self._kv_cache.finish_swap())
         bus.on_event(SequencePrepared, lambda event: self._scheduler.mark_prepared(event.sequence))
         bus.on_event(WeightsChanged, self._on_weights_changed)

@@ -101,7 +101,9 @@ class AttemptTracker:
         leader.record.state = RequestState.RUNNING
         leader.record.attempts.append(record)
         writer, weights_id = prefill.incarnation if prefill else None, desired_state.weights.id
-        submit = Submit(number, wanted.request, writer, wanted.is_isolated, weights_id)
+        submit = Submit(
+            number, wanted.request, writer, wanted.is_isolated, weights_id, nodes.sources
+        )
         self._send(nodes.decode, submit)
 
     def withdraw(self, sequence: RouterSequence) -> None:

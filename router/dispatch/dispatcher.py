@@ -188,7 +188,7 @@ class Dispatcher:
             case DesiredState():
                 self.adopt(message)
             case Rates():
-                self.nodes[incarnation].rates = message
+                self._node_pool.update_rates(self.nodes[incarnation], message)
             case KVEvents():
                 self._node_pool.update_cache_index(self.nodes[incarnation], message)
             case _:

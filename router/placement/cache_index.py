@@ -40,9 +40,19 @@ class CacheIndex:
         for index in (self._reported, self._offloaded, self._expected):
             _clear_bit(index, slot, [key for key, nodes in index.items() if nodes >> slot & 1])
 
-    def hits(self, keys: Sequence[int], slots: int) -> Column:
+    def expects_any(self, keys: Iterable[int]) -> bool:
+        return not self._expected.keys().isdisjoint(keys)
+
+    def offloaded(self, key: int, slots: int) -> Column:
+        """Returns 1 for each slot whose node has this block only in its host tier."""
+        column = np.zeros(slots, np.int64)
+        _fill(column, self._offloaded.get(key, 0), 1)
+        return column
+
+    def hits(self, keys: Sequence[int], slots: int, with_expected: bool = True) -> Column:
         """Returns, for each slot, the length of the prefix of `keys` that its node caches."""
-        hits, reported, expected = np.zeros(slots, np.int64), self._reported, self._expected
+        hits, reported = np.zeros(slots, np.int64), self._reported
+        expected = self._expected if with_expected else {}
         matching = (1 << slots) - 1
         for depth, key in enumerate(keys):
             if (remaining := matching & (reported.get(key, 0) | expected.get(key, 0))) != matching:
@@ -52,7 +62,9 @@ class CacheIndex:
         _fill(hits, matching, len(keys))
         return hits
 
-    def hits_with_windows(self, keys: Sequence[int], limits: Column, layout: KVLayout) -> Column:
+    def hits_with_windows(
+        self, keys: Sequence[int], limits: Column, layout: KVLayout, with_expected: bool = True
+    ) -> Column:
         """Returns each slot's longest prefix, up to its limit, whose windows its node caches.
 
         As on the node, a missing block moves a prefix's end back to that block. A recurrent state
@@ -60,7 +72,8 @@ class CacheIndex:
         """
         kinds = {group: layout.groups[group] for group in layout.reported_groups}
         windows = [(group, kind) for group, kind in kinds.items() if not kind.keeps_all_blocks]
-        hits, reported, expected = np.zeros_like(limits), self._reported, self._expected
+        hits, reported = np.zeros_like(limits), self._reported
+        expected = self._expected if with_expected else {}
         by_end = defaultdict(int, {end: _mask(limits == end) for end in set(limits.tolist())})
         while by_end and (end := max(by_end)):
             nodes = by_end.pop(end)

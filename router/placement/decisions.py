@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from baton.core.block_hashes import BlockHashes, routing_keys
 from baton.core.kv import Fingerprint
+from baton.core.kv_sources import PrefixSource
 from baton.core.request import Request
 from router.placement.nodes import NodeView
 
@@ -36,11 +37,12 @@ class Placement(NamedTuple):
     cost: int
     decode: NodeView
     prefill: NodeView | None
-    missing_tokens: int  # prompt tokens that are not in the computing node's cache
+    missing_tokens: int  # prompt tokens that the computing node neither has nor reads from a peer
     missing_keys: tuple[int, ...]  # of the blocks that it will add to its cache
     keys: tuple[int, ...] = ()  # of all the prompt's blocks, if placement looked them up
     shared_tokens: int = 0  # prompt tokens that the decode node holds for running sequences
-    cluster_tokens: int = 0  # the longest usable prefix that any node has, if `keys` were looked up
+    cluster_tokens: int = 0  # the longest usable prefix on any node but the one that computes
+    sources: tuple[PrefixSource, ...] = ()  # for the node that computes, the cheapest first
 
     @property
     def computes_prompt(self) -> NodeView:

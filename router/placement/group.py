@@ -3,7 +3,9 @@
 import numpy as np
 
 from baton.core.cache_kinds import MIN_PARTING_BLOCKS
+from baton.core.kv_sources import PrefixSource
 from baton.core.node import NodeInfo, blocks_to_reserve
+from baton.core.rates import STORE
 from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.adapters import adapter_costs, stores_adapter
@@ -12,6 +14,7 @@ from router.placement.decisions import Delay, Hold, Placement, PlacementRequest,
 from router.placement.nodes import Column, Mask, NodeColumns, NodeView
 from router.placement.policies import POLICIES, PromptTokens
 from router.placement.running_prefixes import RunningPrefixes
+from router.placement.sources import PeerHits, SourceChooser
 
 # A prefix that this many running requests share will probably be used by as many more. So each
 # request pays only a part of what it costs to compute that prefix on another node.
@@ -35,6 +38,7 @@ class FingerprintGroup:
         self._disaggregate = settings.disaggregate
         self._policy = POLICIES[settings.policy]
         self._nodes: list[NodeView | None] = []  # by slot
+        self.sources = SourceChooser(self._layout, self._nodes)
         self._table = np.zeros((len(NodeColumns._fields), 0), np.int64)  # [fields, slots]
         self._columns = NodeColumns(*self._table)
 
@@ -45,6 +49,7 @@ class FingerprintGroup:
             self._columns = NodeColumns(*self._table)
         self.slots[node] = slot = self._nodes.index(None)
         self._nodes[slot] = node
+        self.sources.slots_by_name[node.info.incarnation] = slot
         self._token_budgets.add(node.info.limits.max_num_batched_tokens)
         self.refresh(node)
 
@@ -54,6 +59,7 @@ class FingerprintGroup:
 
     def remove(self, node: NodeView) -> None:
         slot = self.slots.pop(node)
+        del self.sources.slots_by_name[node.info.incarnation]
         self._nodes[slot], self._table[:, slot] = None, 0
         self.cache_index.remove_slot(slot)
 
@@ -122,9 +128,7 @@ class FingerprintGroup:
         if not may_stay_local and not _any(candidates & soon):
             return Delay.BUSY
 
-        has_choice = np.count_nonzero(owners | prefillers) > 1 + hands_off
-        needs_hashes = may_stay_local or (has_choice and policy.is_cache_aware)
-        keys = wanted.block_keys(self._fingerprint) if needs_hashes else ()
+        keys = wanted.block_keys(self._fingerprint) if len(self.slots) > 1 else ()
         num_tokens, block_size = len(wanted.request.token_ids), self._layout.block_size
         hits, hand_off_hits = self._hits(keys, num_tokens)
         cached = hits * block_size
@@ -135,7 +139,9 @@ class FingerprintGroup:
                 candidates, hands_off = local, False
 
         credited = self._credited_hits(hits, hand_off_hits, candidates) * block_size
-        prompt = self._prompt_tokens(keys, credited, num_tokens - credited)
+        peer_hits = self._peer_hits(keys, num_tokens, hits)
+        readable = np.maximum(peer_hits.max() * block_size - credited, 0)
+        prompt = self._prompt_tokens(keys, credited, num_tokens - credited, readable)
         adapter = wanted.request.adapter if policy.is_cache_aware else None
         for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
         costs = policy.prefill_cost(nodes, prompt) + for_adapter
@@ -150,22 +156,48 @@ class FingerprintGroup:
 
         if hands_off and hand_off_hits is not hits:
             cached = hand_off_hits * block_size
-            prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
+            prompt = self._prompt_tokens(keys, cached, num_tokens - cached, readable)
         owner = slot
         if hands_off:
             owner = self._cheapest(policy.decode_cost(nodes, prompt) + for_adapter, owners)
+        sources = self._sources(slot, int(hits[slot]), keys, num_tokens, peer_hits)
+        read_ends = [source.num_tokens for source in sources if source.name != STORE]
         return Placement(
             cost=int(costs[slot]),
             decode=self._node(owner),
             prefill=self._node(slot) if hands_off else None,
-            missing_tokens=int(missing[slot]),
+            missing_tokens=num_tokens - read_ends[-1] if read_ends else int(missing[slot]),
             missing_keys=keys[hits[slot] :],
             keys=keys,
             shared_tokens=int(prompt.shared[owner]),
-            cluster_tokens=int(hits.max()) * block_size,
+            cluster_tokens=int(hits.max(initial=0, where=np.arange(len(hits)) != slot))
+            * block_size,
+            sources=sources,
         )
 
-    def _hits(self, keys: tuple[int, ...], num_tokens: int) -> tuple[Column, Column]:
+    def _peer_hits(self, keys: tuple[int, ...], num_tokens: int, hits: Column) -> Column:
+        """Returns the blocks that each node could send now, and so not those it has to compute."""
+        if self.cache_index.expects_any(keys[end - 1] for end in set(hits.tolist()) if end):
+            hits, _ = self._hits(keys, num_tokens, with_expected=False)
+        return hits * self._columns.serves_reads
+
+    def _sources(
+        self, slot: int, own_blocks: int, keys: tuple[int, ...], num_tokens: int, peer_hits: Column
+    ) -> tuple[PrefixSource, ...]:
+        """Returns where the node in this slot should load what follows its own blocks."""
+        nodes, reader, peers = self._columns, self._node(slot), None
+        if not reader.info.caches_prefixes:
+            return ()
+        if (longest := peer_hits.max()) > own_blocks:
+            # A node evicts a prefix's end first, so the last block shows if all are on its device.
+            offloaded = self.cache_index.offloaded(keys[longest - 1], len(peer_hits))
+            is_remote = nodes.host != nodes.host[slot]
+            peers = PeerHits(peer_hits, (nodes.sequences, offloaded, is_remote))
+        return self.sources.choose(reader, own_blocks, num_tokens, peers)
+
+    def _hits(
+        self, keys: tuple[int, ...], num_tokens: int, with_expected: bool = True
+    ) -> tuple[Column, Column]:
         """Returns the blocks that each node need not compute, and those that it need not be sent.
 
         They differ where a node has a prefix in its full layers, and lacks the window or the
@@ -174,12 +206,12 @@ class FingerprintGroup:
         index, layout, slots = self.cache_index, self._layout, len(self._nodes)
         keys = keys[: layout.reusable_blocks(num_tokens)]
         if not layout.groups[0].keeps_all_blocks:
-            hits = index.hits_with_windows(keys, np.full(slots, len(keys)), layout)
+            hits = index.hits_with_windows(keys, np.full(slots, len(keys)), layout, with_expected)
             return hits, hits
-        full = index.hits(keys, slots)
+        full = index.hits(keys, slots, with_expected)
         if layout.keeps_all_blocks:
             return full, full
-        return index.hits_with_windows(keys, full, layout), full
+        return index.hits_with_windows(keys, full, layout, with_expected), full
 
     def _credited_hits(self, hits: Column, seen: Column, candidates: Mask) -> Column:
         """Returns the hits that lower a node's cost.
@@ -193,7 +225,7 @@ class FingerprintGroup:
         return seen if saves_state else hits
 
     def _prompt_tokens(
-        self, keys: tuple[int, ...], cached: Column, missing: Column
+        self, keys: tuple[int, ...], cached: Column, missing: Column, readable: Column
     ) -> PromptTokens:
         running, block_size = self.running_prefixes, self._layout.block_size
         # Only the prefix cache shares blocks, so a hand-off that is under way has none to share.
@@ -203,9 +235,10 @@ class FingerprintGroup:
             shared = shared * sum(kind.keeps_all_blocks for kind in kinds) // len(kinds)
         blocks, requests = running.longest_common(keys, POPULAR_REQUESTS)
         if not blocks:
-            return PromptTokens(missing, shared, np.zeros_like(missing))
+            return PromptTokens(missing, shared, np.zeros_like(missing), readable)
         lacking = np.maximum(blocks * block_size - cached, 0)
-        return PromptTokens(missing, shared, lacking - lacking * POPULAR_REQUESTS // requests)
+        amortized = lacking - lacking * POPULAR_REQUESTS // requests
+        return PromptTokens(missing, shared, amortized, readable)
 
     def _cheapest(self, costs: Column, among: Mask) -> int:
         """Returns the slot with the lowest cost. A tie goes to the least recently used node."""

@@ -9,10 +9,11 @@ from baton.core.desired_state import DesiredState
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
 from baton.core.node import NodeStatus, blocks_to_reserve
+from baton.core.rates import Rates
 from baton.core.settings import RouterSettings
 from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
 from router.placement.group import FingerprintGroup
-from router.placement.nodes import NodeView
+from router.placement.nodes import UNMEASURED_READ_SHARE, NodeView
 from router.placement.running_prefixes import RunningPrefixes
 
 
@@ -69,6 +70,12 @@ class NodePool:
     def update_status(self, node: NodeView, status: NodeStatus) -> None:
         node.status, node.is_isolation_pending = status, False
         self.refresh(node)
+
+    def update_rates(self, node: NodeView, rates: Rates) -> None:
+        node.rates = rates
+        if group := self._group_of.get(node):
+            node.read_share = group.sources.read_share(rates) or UNMEASURED_READ_SHARE
+            group.refresh(node)
 
     def update_cache_index(self, node: NodeView, events: KVEvents) -> None:
         if group := self._group_of.get(node):

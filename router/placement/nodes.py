@@ -18,6 +18,8 @@ BACKLOG_STEPS = 3
 # many prompt tokens itself. They share a memory-bound step, so they cost less than a hand-off.
 LOCAL_TOKENS = 256
 _UNLIMITED_PAIRS = -1
+# Until a node has measured both, reading a token from a peer counts as this much of computing it.
+UNMEASURED_READ_SHARE = 0.125
 
 Column = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -30,6 +32,9 @@ class NodeView:
     info: NodeInfo
     status: NodeStatus  # exactly as the node sent it
     rates: Rates = field(default_factory=Rates)
+    read_share: float = (
+        UNMEASURED_READ_SHARE  # a token's time from a peer, over its time to compute
+    )
     pending_sequences: int = 0  # submitted, and not yet accepted or refused
     pending_blocks: int = 0  # that those sequences need
     pending_shared_tokens: int = 0  # in those blocks, but already held for other sequences
@@ -63,6 +68,11 @@ class NodeView:
     def is_serving(self) -> bool:
         """Whether the node runs requests now, even if only an isolated one."""
         return not self.is_behind and self.status.state in (NodeState.READY, NodeState.ISOLATED)
+
+    @property
+    def serves_reads(self) -> bool:
+        """Whether peers may be told to read its cached blocks."""
+        return self.is_serving or self.status.state is NodeState.DRAINING
 
     @property
     def is_in_service(self) -> bool:
@@ -121,6 +131,10 @@ class NodeView:
             self.last_placed,
             headroom.tokens - self.backlog if headroom else LOCAL_TOKENS,
             headroom.pairs if headroom else _UNLIMITED_PAIRS,
+            self.serves_reads,
+            hash(self.info.host),
+            int(100 * min(self.read_share, 1)) if self.info.caches_prefixes else 100,
+            self.is_ready and 1 + int(1000 * status.cache_age_s),
         )
 
 
@@ -143,6 +157,10 @@ class NodeColumns(NamedTuple):
     last_placed: Column
     headroom_tokens: Column  # see `PrefillHeadroom`
     headroom_pairs: Column
+    serves_reads: Column
+    host: Column  # equal for the nodes of one host
+    read_percent: Column  # what reading a token from a peer costs it, if computing one costs 100
+    cache_age_ms: Column  # since the last use of the block that it would evict next
 
     def fits_in_headroom(self, missing: Column, cached: Column) -> Mask:
         """Returns which nodes could compute the missing tokens in one step, within the target."""

@@ -10,6 +10,9 @@ from router.placement.nodes import Column, NodeColumns
 
 # A token that a node must compute also delays every later request there, so it counts this much.
 MISSING_TOKEN_WEIGHT = 4
+# Nodes that evict blocks of one age act as one LRU cache. So a token that evicts another counts as
+# 1 on the node with the oldest blocks, and as up to this much more on a node with newer ones.
+EARLY_EVICTION_WEIGHT = 8
 # Over a whole answer, reading this many tokens of KV at each step costs as much as computing one.
 KV_TOKENS_PER_COMPUTED = 4
 # A step reads a shared prefix once, but computes each sequence's attention over it. That costs
@@ -23,6 +26,7 @@ class PromptTokens(NamedTuple):
     missing: Column  # not in its cache
     shared: Column  # in the blocks of sequences that it runs
     amortized: Column  # the part of `missing` that later requests are expected to pay for
+    readable: Column  # the part of `missing` that a peer has
 
 
 # It returns the cost on each node.
@@ -41,11 +45,22 @@ class Policy(NamedTuple):
 
 def _tokens_to_compute(nodes: NodeColumns, prompt: PromptTokens) -> Column:
     decoding = nodes.decodes * _tokens_to_read(nodes, prompt) // KV_TOKENS_PER_COMPUTED
-    # Without this term, a shared system prompt would keep all requests off nodes with empty pools.
-    evicted = np.maximum(prompt.missing - nodes.free_tokens, 0)
-    missing = prompt.missing - nodes.decodes * prompt.amortized
-    cost: Column = MISSING_TOKEN_WEIGHT * missing + evicted + nodes.tokens_ahead + decoding
-    return cost
+    saved_by_reading = prompt.readable * (100 - nodes.read_percent) // 100
+    missing = prompt.missing - np.maximum(saved_by_reading, nodes.decodes * prompt.amortized)
+    cost: Column = MISSING_TOKEN_WEIGHT * missing + nodes.tokens_ahead + decoding
+    return cost + _eviction_cost(nodes, prompt)
+
+
+def _eviction_cost(nodes: NodeColumns, prompt: PromptTokens) -> Column:
+    """Prices the room for the missing tokens. Those from a peer are copies, and take room too.
+
+    Without this term, a shared system prompt would keep all requests off nodes with empty pools.
+    """
+    evicted, ages_ms = np.maximum(prompt.missing - nodes.free_tokens, 0), nodes.cache_age_ms
+    # Prefill nodes compete only with each other, and so do the nodes that decode.
+    oldest_ms = np.array([ages_ms.max(initial=1, where=nodes.decodes == each) for each in (0, 1)])
+    early: Column = evicted - evicted * ages_ms // oldest_ms[nodes.decodes]
+    return evicted + EARLY_EVICTION_WEIGHT * early
 
 
 def _tokens_to_decode(nodes: NodeColumns, prompt: PromptTokens) -> Column:
