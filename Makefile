@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-fast test-families test-hybrids test-weights test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
+.PHONY: serve test test-fast test-families test-hybrids test-weights test-cluster-cache test-properties test-gpu test-compile test-rdma test-netns test-chaos test-install test-deploy test-monitoring test-console test-clients bench-gpu lint proto redis
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -49,6 +49,10 @@ $(QUANTIZERS)/.installed: tests/weights/requirements.txt | $(VENV)/.installed-de
 		--platform manylinux2014_x86_64 auto-gptq==0.7.1
 	rm -rf $(QUANTIZERS)/tests
 	@touch $@
+
+test-cluster-cache: $(VENV)/.installed-dev redis
+	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
+	$(BIN)/pytest -n 2 --dist loadfile -m 'cluster_cache and not gpu' $(ARGS)
 
 # Each round has a new seed. SEED=N ROUNDS=1 repeats one that failed.
 ROUNDS ?= 20
