@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from baton.core.cache_sources import CacheHits
-from baton.core.kv_transfer import PoolHandles
 from baton.core.messages import (
     Abort,
     Accepted,
@@ -32,9 +31,9 @@ from baton.engine.scheduler import Reservation, Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import ForbidWrites, PeerExited, PeerLost, Send, Tick
-from baton.node.internal_events import EngineOutcomes, EvictRequests, RequestAdmitted
+from baton.node.internal_events import EngineOutcomes, EvictRequests, GrantAnswered, RequestAdmitted
+from baton.node.peers.grants import GrantManager
 from baton.node.role import Role
-from decode_node.grants import GrantManager
 from decode_node.outputs import pack_tokens
 
 # A last resort: a dead prefill node is noticed long before, and a slow one must not be cut off.
@@ -69,23 +68,21 @@ class DecodeRole(Role):
     The prompt is computed by the prefill node that the request names, or else by this node.
     """
 
-    def __init__(self, info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> None:
+    def __init__(self, info: NodeInfo, scheduler: Scheduler, grants: GrantManager) -> None:
         self._limits = info.limits
         self._scheduler = scheduler
-        self._grants = GrantManager(info, scheduler.kv_cache, pool)
+        self._grants = grants
         self._now_s = 0.0
         self._attempts: dict[tuple[str, int], _Attempt] = {}  # by router and number
         self._by_sequence: dict[Sequence, _Attempt] = {}
         self._by_grant: dict[GrantId, _Attempt] = {}
 
     def register(self, bus: EventBus) -> None:
-        self._grants.register(bus)
         bus.on_event(RequestAdmitted, self._on_request)
         bus.on_event(EngineOutcomes, lambda event: self._send_outcomes(event.outcomes))
         bus.on_message(Abort, self._on_abort)
         bus.on_message(GrantPromptOutput, self._on_prompt_output)
-        bus.on_message(Commit, self._on_commit)
-        bus.on_message(GrantDrained, self._on_grant_drained)
+        bus.on_event(GrantAnswered, self._on_grant_answered)
         bus.on_message(GrantAbandoned, self._on_grant_abandoned)
         bus.on_event(EvictRequests, self._on_evict)
         bus.on_event(PeerLost, self._on_peer_lost)
@@ -105,7 +102,7 @@ class DecodeRole(Role):
         if error or (prefill and (error := self._grants.validate_writer(prefill))):
             yield Send(router, Ended(number, error=error))
             return
-        sequence = Sequence(request)
+        sequence = Sequence(request, prefix_sources=() if prefill else event.submit.sources)
         reservation = self._scheduler.reserve(sequence, remote_prefill=bool(prefill))
         if reservation is None:
             yield Send(router, Refused(number))
@@ -117,7 +114,7 @@ class DecodeRole(Role):
             grant_id, deadline_s = self._grants.new_id(), self._now_s + GRANT_TIMEOUT_S
             attempt.hand_off = _HandOff(grant_id, prefill, reservation, deadline_s)
             self._by_grant[grant_id] = attempt
-            yield from self._grants.issue(grant_id, prefill, request, reservation.allocation)
+            yield from self._grants.issue(grant_id, prefill, event.submit, reservation.allocation)
         else:
             self._scheduler.add(sequence, reservation)
         yield Send(router, Accepted(number))
@@ -126,11 +123,19 @@ class DecodeRole(Role):
         if attempt := self._by_grant.get(message.id):
             yield Send(attempt.router, AttemptPromptOutput(attempt.number, message.output))
 
-    def _on_commit(self, peer: str, commit: Commit) -> Effects:
+    def _on_grant_answered(self, event: GrantAnswered) -> Effects:
+        if attempt := self._by_grant.get(event.answer.id):
+            match event.answer:
+                case Commit() as commit:
+                    yield from self._on_commit(attempt, commit)
+                case GrantDrained(_, reason, cause):
+                    yield from self._end(attempt, reason, cause)
+                case _:
+                    yield from self._end(attempt, "the prefill node answered as if to a read")
+
+    def _on_commit(self, attempt: _Attempt, commit: Commit) -> Effects:
         """Starts to generate. The granted blocks are first read after this."""
-        if not self._grants.record_answer(commit.id, peer):
-            return
-        attempt, tokens = self._by_grant[commit.id], commit.first_tokens
+        tokens = commit.first_tokens
         assert attempt.hand_off
         [sequence] = attempt.sequences
         in_vocabulary = all(token.id < self._limits.vocab_size for token in tokens)
@@ -144,10 +149,6 @@ class DecodeRole(Role):
         yield Send(attempt.router, HandedOff(attempt.number, commit.transfer))
         yield from self._report_cache_hit(attempt, commit.hits)
         yield from self._send_outcomes(self._start_choices(attempt, tokens))
-
-    def _on_grant_drained(self, peer: str, drained: GrantDrained) -> Effects:
-        if self._grants.record_answer(drained.id, peer):
-            yield from self._end(self._by_grant[drained.id], drained.reason, drained.cause)
 
     def _on_grant_abandoned(self, _: str, abandoned: GrantAbandoned) -> Effects:
         if attempt := self._by_grant.get(abandoned.id):

@@ -1,7 +1,7 @@
 """Computes a granted prompt, sends its blocks as they fill, and commits."""
 
 from collections import OrderedDict, defaultdict
-from itertools import accumulate, count
+from itertools import accumulate
 
 from baton.core.kv_transfer import KVTransfer, TransferDone, TransferReport, TransferTimedOut
 from baton.core.messages import (
@@ -13,18 +13,15 @@ from baton.core.messages import (
     GrantPromptOutput,
     Revoke,
 )
-from baton.core.node import NodeInfo
 from baton.engine.outcomes import FirstTokens, PromptOutputReady, SequenceFailed
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import PeerLost, Send
 from baton.node.internal_events import EngineOutcomes, EvictRequests, GrantArrived
+from baton.node.peers.pools import REVOKED_REASON, PeerPools
 from baton.node.role import Role
 from prefill_node.grants import GrantState, PrefillJob, Trigger
-from prefill_node.peers import DecodePeers
-
-_REVOKED = "the grant was revoked"
 
 _FilledBlocks = dict[PrefillJob, list[list[int]]]  # each job's blocks, by cache group
 
@@ -32,16 +29,15 @@ _FilledBlocks = dict[PrefillJob, list[list[int]]]  # each job's blocks, by cache
 class PrefillRole(Role):
     """Runs each grant through the table in `grants.py`, and answers it exactly once."""
 
-    def __init__(self, info: NodeInfo, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, pools: PeerPools) -> None:
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
-        self._peers = DecodePeers(info, scheduler.kv_cache)
+        self._pools = pools
         self._jobs: dict[GrantId, PrefillJob] = {}
         # A plain dict would find its first entry by walking over all the deleted ones.
         self._queued: OrderedDict[GrantId, PrefillJob] = OrderedDict()
         self._queued_tokens = 0
         self._computing: dict[Sequence, PrefillJob] = {}
-        self._transfer_numbers = count()
         self._transfers: dict[int, tuple[KVTransfer, list[PrefillJob]]] = {}  # those in flight
 
     def register(self, bus: EventBus) -> None:
@@ -52,7 +48,6 @@ class PrefillRole(Role):
         bus.on_message(Revoke, self._on_revoke)
         bus.on_event(EvictRequests, self._on_evict)
         bus.on_event(PeerLost, self._on_peer_lost)
-        self._peers.register(bus)
 
     @property
     def num_waiting(self) -> int:
@@ -96,7 +91,7 @@ class PrefillRole(Role):
                 job.unsent_blocks[group] -= len(blocks)
         for job in filled:
             job.transfers_in_flight += 1
-        number = next(self._transfer_numbers)
+        number = self._pools.new_transfer_number()
         transfer = KVTransfer(
             number, peer, tuple(sources), tuple(targets), tuple(grants), tuple(group_sizes)
         )
@@ -107,14 +102,12 @@ class PrefillRole(Role):
         peer, grant = event.peer, event.grant
         if grant.id in self._jobs:
             return
-        if not self._peers.record_grant_id(grant.id):
-            yield Send(peer, GrantDrained(grant.id, "the grant came too late"))
-        elif error := event.refusal or self._peers.validate(peer, grant):
+        if error := self._pools.admit(peer, grant, event.refusal):
             yield Send(peer, GrantDrained(grant.id, error))
         else:
-            sequence = Sequence(grant.request, prefill_only=True)
+            sequence = Sequence(grant.request, prefill_only=True, prefix_sources=grant.sources)
             counts = self._kv_cache.size_from(grant.first_blocks, grant.request).blocks
-            targets, block_bytes = [0, *accumulate(counts[:-1])], self._peers.block_bytes(peer)
+            targets, block_bytes = [0, *accumulate(counts[:-1])], self._pools.block_bytes(peer)
             firsts = list(grant.first_blocks)
             job = PrefillJob(grant, peer, sequence, firsts, targets, list(counts), block_bytes)
             self._jobs[grant.id] = self._queued[grant.id] = job
@@ -136,6 +129,8 @@ class PrefillRole(Role):
                         yield from self._answer_if_writes_ended(job)
 
     def _on_transfer_done(self, done: TransferDone) -> Effects:
+        if done.number not in self._transfers:  # it is a read's
+            return
         transfer, jobs = self._transfers.pop(done.number)
         self._kv_cache.release_blocks(transfer.sources)
         for job in jobs:
@@ -147,18 +142,15 @@ class PrefillRole(Role):
                 yield from self._answer_if_writes_ended(job)
 
     def _on_transfer_timed_out(self, event: TransferTimedOut) -> Effects:
-        _, jobs = self._transfers[event.number]
+        _, jobs = self._transfers.get(event.number, (None, []))
         for job in jobs:
             yield from self._stop(job, event.error)
             yield Send(job.peer, GrantAbandoned(job.grant.id, event.error))
 
     def _on_revoke(self, peer: str, revoke: Revoke) -> Effects:
-        self._peers.record_grant_id(revoke.id)  # so that a grant that it overtook never starts
         if job := self._jobs.get(revoke.id):
             job.peer = peer  # the stream that brought the grant may have closed
-            yield from self._stop(job, _REVOKED)
-        else:
-            yield Send(peer, GrantDrained(revoke.id, _REVOKED))
+            yield from self._stop(job, REVOKED_REASON)
 
     def _on_evict(self, event: EvictRequests) -> Effects:
         for job in list(self._jobs.values()):
@@ -193,6 +185,7 @@ class PrefillRole(Role):
         if job.transfers_in_flight or not job.machine.allows(Trigger.WRITES_ENDED):
             return
         del self._jobs[job.grant.id]
+        self._pools.close(job.grant.id)
         if self._fire(job, Trigger.WRITES_ENDED) is GrantState.COMMITTED:
             yield Send(job.peer, self._commit(job))
         else:

@@ -24,17 +24,13 @@ class StepHook:
     jobs: list[SendJob]
 
     def started(self) -> None:
-        self._record(1)
+        self._record()
 
     def written(self, layer: int) -> None:
-        self._record(1)  # layers come in order
+        self._record()  # layers come in order
 
-    def all_written(self, layers: int) -> None:
-        """Reports the start and all layers at once, for blocks that are already filled."""
-        self._record(1 + layers)
-
-    def _record(self, count: int) -> None:
-        events = [record_event(self.device)] * count
+    def _record(self) -> None:
+        events = [record_event(self.device)]
         for job in self.jobs:
             job.record(events)
 
@@ -98,3 +94,7 @@ class CacheMessager:
         for job in jobs:
             self._senders[job.transfer.peer].add(job)
         return StepHook(self._pool.data.device, jobs)
+
+    def send_filled(self, transfer: KVTransfer) -> None:
+        """Queues a transfer of blocks that the device has finished writing."""
+        self._senders[transfer.peer].add(SendJob(transfer, is_filled=True))

@@ -20,7 +20,6 @@ class TransportProbe:
     def __init__(self, messager: CacheMessager, target: PoolHandle, transport: str) -> None:
         self._messager = messager
         self._peer = transport
-        self._layers = target.spec.layers
         self._events: SimpleQueue[TransferEvent] = SimpleQueue()
         addresses = tuple(address for address in target.addresses if address.transport == transport)
         messager.open(self._peer, replace(target, addresses=addresses), self._events.put)
@@ -30,7 +29,7 @@ class TransportProbe:
         transfer = KVTransfer(
             0, self._peer, tuple(sources), tuple(targets), (grant,) * len(targets)
         )
-        self._messager.send_blocks([transfer]).all_written(self._layers)
+        self._messager.send_filled(transfer)
         while isinstance(event := self._events.get(), ChannelOpened):
             pass
         if isinstance(event, TransferDone) and not event.error:

@@ -34,8 +34,9 @@ _MIN_SENDS = 4
 class SendJob:
     """One transfer, and the progress of the step that is filling its blocks."""
 
-    def __init__(self, transfer: KVTransfer) -> None:
+    def __init__(self, transfer: KVTransfer, is_filled: bool = False) -> None:
         self.transfer = transfer
+        self.is_filled = is_filled  # its blocks wait for no step
         # One event for the start of the step, and then one for each layer whose KV is written.
         self._events: list[DeviceEvent] = []
         self._num_awaited = 0
@@ -127,6 +128,10 @@ class Sender:
         _close(self._channel)
 
     def _run_job(self, job: SendJob) -> TransferDone:
+        if job.is_filled:
+            # On this thread's stream. On any other, the event would wait for the steps in flight.
+            (ready := record_event(self._pool.data.device)).wait()
+            job.record([ready] * (1 + self._pool.spec.layers))
         while True:
             channel = self._channel or self._connect()
             try:
@@ -161,7 +166,7 @@ class Sender:
                 if self._fall_back(error):
                     continue
                 raise TransferError(str(error)) from error  # a late probe can corrupt no KV
-            log.info("sending KV to a decode node over %s", name)
+            log.info("sending KV to a peer over %s", name)
             self._on_event(ChannelOpened(self._peer, name))
             return self._channel
 
@@ -182,7 +187,7 @@ class Sender:
 
         Thread(target=close, daemon=True).start()
         if len(self._addresses) == 1:
-            log.warning("%s to a decode node failed: %s", self._addresses[0].transport, error)
+            log.warning("%s to a peer failed: %s", self._addresses[0].transport, error)
             return False
         failed = self._addresses.pop(0).transport
         log.warning("moving from %s to %s: %s", failed, self._addresses[0].transport, error)
@@ -221,4 +226,4 @@ def _close(channel: Channel | None) -> None:
         if channel:
             channel.close()
     except TransferError as error:
-        log.warning("could not release a decode node's pool: %s", error)
+        log.warning("could not release a peer's pool: %s", error)

@@ -46,6 +46,10 @@ class BlockHashes:
             hashes.append(self._running.digest())
         return hashes[blocks.start : blocks.stop]
 
+    def known_from(self, index: int) -> list[bytes]:
+        """Returns the hashes that have been computed so far, from this block on."""
+        return self._hashes[index:]
+
     def _media_digests(self, position: int) -> bytes:
         """Identifies the media in a block, since placeholder tokens are equal for all images."""
         return b"".join(

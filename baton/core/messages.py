@@ -12,7 +12,7 @@ from baton.core.adapters import AdapterCall, AdapterCatalog, AdaptersInUse, Stor
 from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.desired_state import INITIAL_WEIGHTS_ID, DesiredState
 from baton.core.kv import Fingerprint
-from baton.core.kv_sources import PrefixSource
+from baton.core.kv_sources import PrefixSource, WantedPrefix
 from baton.core.kv_transfer import PoolHandle, PoolHandles, TransferReport
 from baton.core.node import NodeInfo, NodeStatus
 from baton.core.rates import Rates
@@ -30,7 +30,7 @@ class Subscribe:
 
 @dataclass(frozen=True, slots=True)
 class AddPeer:
-    """Tells a decode node about a prefill node that a later `Submit` may name."""
+    """Tells a node about another that a later `Submit` or `Grant` may name."""
 
     node: NodeInfo
 
@@ -225,20 +225,20 @@ class Ended:
     cause: FailureCause | None = None
 
 
-# From a decode node to a prefill node.
+# From a node that grants blocks to the node that writes to them.
 
 
 @dataclass(frozen=True, slots=True)
 class GrantId:
-    """Identifies a grant in the cluster. A decode node numbers its grants in rising order."""
+    """Identifies a grant in the cluster. A node numbers its grants in rising order."""
 
-    decode_incarnation: str
+    decode_incarnation: str  # of the node that grants, whatever its role
     number: int
 
 
 @dataclass(frozen=True, slots=True)
 class RegisterPool:
-    """The first message on a stream to a prefill node: the pool that its grants refer to."""
+    """The first message on a stream to a writer: the pool that its grants refer to."""
 
     pool: PoolHandles
 
@@ -262,18 +262,33 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadGrant:
+    """Asks a node for as much of a prefix as it has cached, and lets it write to these blocks.
+
+    The node answers with `ReadCommit`, `GrantAbandoned` or `GrantDrained`.
+    """
+
+    id: GrantId
+    source_incarnation: str
+    pool_epoch: int
+    fingerprint: Fingerprint
+    wanted: WantedPrefix
+    blocks: tuple[int, ...]  # one for each of the whole prefix's `PrefixKeys.keys`
+
+
+@dataclass(frozen=True, slots=True)
 class Revoke:
-    """Takes a grant back. Its blocks may stay in quarantine until the prefill node answers."""
+    """Takes a grant back. Its blocks may stay in quarantine until the writer answers."""
 
     id: GrantId
 
 
-# From a prefill node to a decode node.
+# From a writer to the node that granted the blocks.
 
 
 @dataclass(frozen=True, slots=True)
 class TransportSelected:
-    """Names the transport that the prefill node writes with from now on, unless it falls back."""
+    """Names the transport that the writer uses from now on, unless it falls back."""
 
     transport: str
 
@@ -294,6 +309,15 @@ class Commit:
     first_tokens: tuple[Token, ...]
     transfer: TransferReport
     hits: CacheHits = NO_HITS  # the tokens that the prefill node did not have to compute
+
+
+@dataclass(frozen=True, slots=True)
+class ReadCommit:
+    """Completes a read: the first granted blocks hold the `PrefixKeys.keys` for this end."""
+
+    id: GrantId
+    end: int  # in blocks
+    time_s: float  # of the writes
 
 
 @dataclass(frozen=True, slots=True)
@@ -376,10 +400,12 @@ Message = (
     | Ended
     | RegisterPool
     | Grant
+    | ReadGrant
     | Revoke
     | TransportSelected
     | GrantPromptOutput
     | Commit
+    | ReadCommit
     | GrantDrained
     | GrantAbandoned
     | ProbeTransfer

@@ -68,6 +68,8 @@ class Scheduler:
         self._token_budget = limits.max_num_batched_tokens
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first
+        # Those that have their blocks and wait for KV from elsewhere, with the tokens they have.
+        self.loading: dict[Sequence, int] = {}
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
         self._new_sequences: dict[int, NewSequence] = {}  # for the next step, by row
         self._unprepared: list[Sequence] = []
@@ -103,6 +105,9 @@ class Scheduler:
         num_cached_tokens = self.kv_cache.assign(sequence, reservation.allocation)
         if num_computed_tokens:  # hand-offs that overlap each bring a copy of a shared prefix
             self.kv_cache.deduplicate(sequence, reservation.allocation.first_blocks)
+        elif sequence.prefix_sources:
+            sequence.rows, self.loading[sequence] = reservation.rows, num_cached_tokens
+            return
         self._start(sequence, reservation.rows, max(num_computed_tokens, num_cached_tokens))
 
     def fork(self, prompt: Sequence) -> list[Sequence]:
@@ -123,6 +128,8 @@ class Scheduler:
         if sequence in self.running:
             del self.running[sequence]
             self.kv_cache.cache_last_blocks(sequence)
+        elif sequence in self.loading:
+            del self.loading[sequence]
         else:
             self.preempted.remove(sequence)
         self.encoder_cache.drop_tiles(sequence)
@@ -188,6 +195,35 @@ class Scheduler:
             self._extend_for_next_step(sequence)
         return outcomes
 
+    def match_again(self, sequence: Sequence, loaded_until: int) -> bool:
+        """Gives a loading sequence new blocks, after a load that was its own up to `loaded_until`.
+
+        Returns False if too few are available. It then waits for them as if it had been preempted.
+        """
+        counted_tokens = max(self.loading[sequence], loaded_until)
+        num_tokens = self.kv_cache.reserve_again(sequence, self._token_budget, counted_tokens)
+        if num_tokens is None:
+            del self.loading[sequence]
+            self._assign_rows(sequence, sequence.rows)
+            self.preempted.append(sequence)
+            return False
+        self.loading[sequence] = num_tokens
+        return True
+
+    def end_loading(self, sequence: Sequence) -> None:
+        """Starts a loading sequence, with the KV that it has."""
+        self._start(sequence, sequence.rows, self.loading.pop(sequence))
+
+    def unsettled_hashes(self) -> set[bytes]:
+        """Returns hashes that include those of all cached blocks that steps in flight write."""
+        unsettled: set[bytes] = set()
+        for step, sequences in self._in_flight:
+            for span, sequence in zip(step.spans, sequences, strict=True):
+                moves_state = span.state_to > span.state_from
+                first = min(span.start, span.state_to - 1) if moves_state else span.start
+                unsettled.update(self.kv_cache.known_hashes(sequence, first))
+        return unsettled
+
     def take_unprepared(self) -> list[Sequence]:
         """Returns the new and resumed sequences that wait for a grammar or for their media."""
         unprepared, self._unprepared = self._unprepared, []
@@ -207,6 +243,7 @@ class Scheduler:
         """Yields each sequence that is added, or that a step in flight computes, at least once."""
         yield from self.running
         yield from self.preempted
+        yield from self.loading
         for _, sequences in self._in_flight:
             yield from sequences
 
@@ -216,13 +253,14 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.running or self.preempted or self._in_flight)
+        return not (self.running or self.preempted or self.loading or self._in_flight)
 
     def stats(self) -> EngineStats:
         backlogs = [each.num_known_tokens - each.num_computed_tokens for each in self.running]
+        backlogs += (len(each.token_ids) - cached for each, cached in self.loading.items())
         stats = EngineStats(
             running=len(self.running),
-            waiting=len(self.preempted),
+            waiting=len(self.preempted) + len(self.loading),
             free_capacity=self._free_capacity(),
             backlog_tokens=sum(tokens for tokens in backlogs if tokens > 1),
             computed_tokens=self._computed_tokens,
@@ -242,11 +280,14 @@ class Scheduler:
         return FreeCapacity(len(self._free_rows), self.kv_cache.pool.available)
 
     def _start(self, sequence: Sequence, rows: tuple[int, ...], num_computed_tokens: int) -> None:
+        self._assign_rows(sequence, rows)
+        self._set_running(sequence, num_computed_tokens)
+        self.kv_cache.cache_full_blocks(sequence)
+
+    def _assign_rows(self, sequence: Sequence, rows: tuple[int, ...]) -> None:
         sequence.rows = rows
         self._new_sequences[rows[0]] = NewSequence(rows[0], sequence.request)
         self._started_sequences += 1
-        self._set_running(sequence, num_computed_tokens)
-        self.kv_cache.cache_full_blocks(sequence)
 
     def _set_running(self, sequence: Sequence, num_computed_tokens: int) -> None:
         sequence.resume_at(num_computed_tokens)

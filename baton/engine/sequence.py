@@ -1,6 +1,7 @@
 """The scheduler's record of one sequence."""
 
 from baton.core.cache_sources import CacheHits, TokenSources
+from baton.core.kv_sources import PrefixSource
 from baton.core.request import FinishReason, MediaItem, Request
 from baton.kv_cache.block_table import BlockTable
 
@@ -11,8 +12,17 @@ class Sequence:
     It has *known* tokens and *computed* tokens. Each step computes some of the difference.
     """
 
-    def __init__(self, request: Request, prefill_only: bool = False) -> None:
-        """With `prefill_only`, it ends once the first token of each choice has been sampled."""
+    def __init__(
+        self,
+        request: Request,
+        prefill_only: bool = False,
+        prefix_sources: tuple[PrefixSource, ...] = (),
+    ) -> None:
+        """With `prefill_only`, it ends once the first token of each choice has been sampled.
+
+        It starts only after its `prefix_sources` have been asked for the KV that the node lacks.
+        """
+        self.prefix_sources = prefix_sources
         self.request = request
         self.token_ids = request.token_ids[:]
         self.prefill_only = prefill_only

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from baton.core.block_hashes import BlockHashes
 from baton.core.cache_sources import TokenSources
+from baton.core.kv_sources import PrefixSource
 from baton.core.packed_ids import PackedIds
 from baton.core.request import Request
 
@@ -108,4 +109,5 @@ class CacheableSequence(Protocol):
     num_forks: int
     prefill_only: bool
     preemptions: int
+    prefix_sources: tuple[PrefixSource, ...]
     sources: TokenSources

@@ -24,7 +24,9 @@ from baton.kv_cache.block_table import (
     by_position,
     held_blocks,
 )
+from baton.kv_cache.loads import LoadPlanner
 from baton.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from baton.kv_cache.reads import PrefixFinder
 from baton.kv_cache.states import StateKeeper
 from baton.kv_cache.tiers.base import KVTier, Swap
 
@@ -71,6 +73,8 @@ class KVCacheManager:
         self._has_windows = not all(kind.keeps_all_blocks for kind in self._kinds)
         self._states = StateKeeper(self._layout, pool, self._prefix_cache, self._allocate)
         self._block_size = fingerprint.layout.block_size
+        self.loads = LoadPlanner(self._layout, pool, self._prefix_cache, self._allocate)
+        self.reads = PrefixFinder(self._prefix_cache.prefix_keys, pool, tiers)
         self._copies: list[tuple[int, int]] = []  # for the next step
         self._next_step_awaits_swap = False
         self._swapping: deque[KVTier] = deque()  # the tier of each swap in flight, oldest first
@@ -92,6 +96,20 @@ class KVCacheManager:
         if remote_prefill:
             return self._allocate_for_peer(sequence, length, chunk_tokens)
         return self._allocate_with_prefix(sequence, length, chunk_tokens)
+
+    def reserve_again(
+        self, sequence: CacheableSequence, chunk_tokens: int, counted_tokens: int
+    ) -> int | None:
+        """Gives a sequence that has had no step new blocks, with the prefix that is cached by now.
+
+        Returns that prefix's tokens, or None if too few blocks are available and it now has none.
+        The first `counted_tokens` do not count as hits again.
+        """
+        self.free(sequence)
+        hit_tokens = self._hit_tokens
+        allocation = self.reserve(sequence, chunk_tokens, remote_prefill=False)
+        self._hit_tokens = max(self._hit_tokens - counted_tokens, hit_tokens)
+        return None if allocation is None else self.assign(sequence, allocation)
 
     def cancel(self, allocation: Allocation) -> None:
         self.pool.release(held_blocks(allocation.groups, allocation.state))
@@ -305,6 +323,11 @@ class KVCacheManager:
         table.is_synced = True
         return SpanBlocks((*updates, *span.new_blocks), span.state_from, span.state_to)
 
+    def known_hashes(self, sequence: CacheableSequence, position: int) -> list[bytes]:
+        """Returns the hashes that the sequence has so far, from this position's block on."""
+        hashes = sequence.block_table.hashes
+        return hashes.known_from(position // self._block_size) if hashes else []
+
     def take_step_work(self) -> tuple[BlockCopies, bool]:
         """Returns the copies that the next step makes, and whether it must wait for a swap."""
         work = tuple(self._copies), self._next_step_awaits_swap
@@ -374,6 +397,10 @@ class KVCacheManager:
     @property
     def is_swapping(self) -> bool:
         return any(tier.is_busy for tier in self._tiers)
+
+    @property
+    def swaps_in_flight(self) -> int:
+        return len(self._swapping)
 
     def take_swaps(self, save_ahead: bool = False) -> list[Swap]:
         """Returns the tiers' queued copies, which must be started before the next step.
@@ -447,8 +474,7 @@ class KVCacheManager:
         if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:
             return None
 
-        if tier:
-            tier.pin(to_load)  # or the saves that make room for them could evict them
+        slots = tier.pin(to_load) if tier else []  # or the saves that make room could evict them
         new = self._allocate(num_new)
         # A token's KV may come from both, so they share the hit as they share its blocks.
         hit_tokens = end * self._block_size
@@ -457,7 +483,7 @@ class KVCacheManager:
         if tier:
             for block, key in zip(new, to_load, strict=False):
                 pool.cache_block(block, key)
-            tier.load(to_load, new[: len(to_load)], loaded_tokens)
+            tier.load(slots, new[: len(to_load)], loaded_tokens)
             sequence.sources.add(tier.source, hit_tokens - loaded_tokens, hit_tokens)
             self._next_step_awaits_swap = True
         return self._build_allocation(

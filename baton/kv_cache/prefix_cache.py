@@ -189,7 +189,7 @@ class PrefixCache:
         params = sequence.request.params
         if params.prompt_logprobs is not None or params.pooling is PoolingType.MEAN:
             return []  # these read every token's hidden state, which no block holds
-        if not (self.is_enabled or sequence.preemptions):
+        if not (self.is_enabled or sequence.preemptions or sequence.prefix_sources):
             return []
         # The last token is always computed, since the next one is sampled from it.
         end_block = (len(sequence.token_ids) - 1) // self._block_size

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -17,7 +17,6 @@ from baton.core.checkpoint import Checkpoint
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WeightsInfo
 from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
-from baton.core.kv_transfer import PoolHandles
 from baton.core.node import NodeInfo
 from baton.core.settings import Device, EngineSettings, LoadFormat
 from baton.core.speculation import MAX_DRAFT_STEP_TOKENS
@@ -38,7 +37,7 @@ from baton.node.executor import init_distributed
 from baton.node.executor.executor import Executor
 from baton.node.executor.worker_loop import WorkerLoop
 from baton.node.node_core import NodeCore
-from baton.node.role import Role
+from baton.node.role import RoleFactory
 from baton.node.spec import NodeSpec, RankSpec
 from baton.telemetry.processes import identify_process
 from baton.worker.builder import build_worker
@@ -50,9 +49,6 @@ log = logging.getLogger(__name__)
 
 # A step of up to this many tokens is bound by reading the weights, so drafts in it cost little.
 _MEMORY_BOUND_TOKENS = {Device.CUDA: MAX_DRAFT_STEP_TOKENS, Device.CPU: 16}
-
-# Creates the roles that share a node's scheduler. They live in packages above this one.
-RoleFactory = Callable[[NodeInfo, Scheduler, PoolHandles], Iterable[Role]]
 
 
 def build_rank(spec: RankSpec, make_roles: RoleFactory) -> tuple[EngineLoop | WorkerLoop, str]:
@@ -125,8 +121,7 @@ def _build_engine_loop(
         started_unix_s=time.time(),
     )
     scheduler = _build_scheduler(engine, worker, info.fingerprint)
-    roles = make_roles(info, scheduler, pool)
-    core = NodeCore(info, pool, scheduler, roles, int(engine.mm_processor_cache_gb * GIB))
+    core = NodeCore(info, pool, scheduler, make_roles, int(engine.mm_processor_cache_gb * GIB))
     return EngineLoop(node.folder, core, executor)
 
 

@@ -54,6 +54,7 @@ from baton.node.events import (
     Received,
     Restart,
     Send,
+    SendBlocks,
     SequencePrepared,
     StepDone,
     SwapDone,
@@ -175,6 +176,8 @@ class EngineLoop:
                 case LaunchStep(step, transfers):
                     hook = self._kv_sender.send_blocks(transfers) if transfers else None
                     self._to_launch.put((step, hook))
+                case SendBlocks(transfer):
+                    self._kv_sender.send_filled(transfer)
                 case Swap():
                     self._to_launch.put(action)
                 case AllowWrites(grant, blocks):

@@ -115,7 +115,7 @@ class Send(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Dial:
-    """Opens a stream to a prefill node. `PeerLost` follows if that fails."""
+    """Opens a stream to another node. `PeerLost` follows if that fails."""
 
     incarnation: str
     address: str
@@ -138,7 +138,7 @@ class WatchExit:
 
 @dataclass(frozen=True, slots=True)
 class KillWriter:
-    """Kills the ranks of a frozen prefill node on this host. `PeerExited` follows."""
+    """Kills the ranks of a frozen writer on this host. `PeerExited` follows."""
 
     node_id: str
     ranks: tuple[ProcessId, ...]
@@ -146,7 +146,7 @@ class KillWriter:
 
 @dataclass(frozen=True, slots=True)
 class OpenChannel:
-    """Connects the cache messager to a decode node's pool. `ChannelOpened` follows."""
+    """Connects the cache messager to a peer's pool. `ChannelOpened` follows."""
 
     peer: str
     pool: PoolHandles
@@ -190,6 +190,13 @@ class LaunchStep:
 
     step: Step
     transfers: tuple[KVTransfer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SendBlocks:
+    """Sends blocks that are filled already, beside the steps. `TransferDone` follows."""
+
+    transfer: KVTransfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +254,7 @@ Action = (
     | ForbidWrites
     | AnswerProbe
     | LaunchStep
+    | SendBlocks
     | Swap
     | PrepareSequence
     | PreprocessMedia

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from baton.core.kv import Fingerprint
 from baton.core.kv_transfer import PoolHandles
-from baton.core.messages import Grant, Message, Submit
+from baton.core.messages import Commit, Grant, GrantDrained, Message, ReadCommit, Submit
 from baton.core.role_change import RoleChange
 from baton.engine.outcomes import SequenceOutcome
 
@@ -25,6 +25,13 @@ class GrantArrived:
     peer: str
     grant: Grant
     refusal: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class GrantAnswered:
+    """A writer has answered one of this node's grants that was still active, and has stopped."""
+
+    answer: Commit | ReadCommit | GrantDrained
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +73,12 @@ class PoolChanged:
 class QuarantineOverdue:
     """The quarantine has been over its limit for too long."""
 
-    writer_silence_s: float  # a prefill node that has been silent for this long counts as frozen
+    writer_silence_s: float  # a writer that has been silent for this long counts as frozen
 
 
 @dataclass(frozen=True, slots=True)
 class WriterKilled:
-    """A frozen prefill node is being killed. Its exit will release its quarantined blocks."""
+    """A frozen writer is being killed. Its exit will release its quarantined blocks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +110,7 @@ class Broadcast:
 InternalEvent = (
     RequestAdmitted
     | GrantArrived
+    | GrantAnswered
     | EngineOutcomes
     | EvictRequests
     | RoleChangeUpdated

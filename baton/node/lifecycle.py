@@ -195,6 +195,12 @@ class Lifecycle:
         """The reason why the node refuses new grants, or None if it takes them."""
         return next((r.grant_refusal for r in self._restrictions() if r.grant_refusal), None)
 
+    @property
+    def read_refusal(self) -> str | None:
+        """The reason why no peer may read the node's cache, or None. A drain is no such reason."""
+        restriction = RESTRICTIONS.get(self.readiness)
+        return restriction.grant_refusal if restriction else None
+
     def _restrictions(self) -> list[Restriction]:
         states = (
             self.progress.state,

@@ -1,6 +1,6 @@
 """A whole node as a state machine: events go in and actions come out, with no I/O and no clock."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from baton.core.kv_transfer import PoolHandles
@@ -40,11 +40,17 @@ from baton.node.internal_events import (
     RoleChangeUpdated,
     WeightsChanged,
 )
+from baton.node.kv_loader import KVLoader
+from baton.node.kv_source import KVSource
 from baton.node.lifecycle import Drain, Lifecycle
 from baton.node.media_loader import MediaLoader
+from baton.node.peers.grants import GrantManager
+from baton.node.peers.pools import PeerPools
+from baton.node.peers.read_server import ReadServer
+from baton.node.peers.reader import PeerReader
 from baton.node.rate_meter import RateMeter
 from baton.node.reconciler import Reconciler
-from baton.node.role import Role
+from baton.node.role import RoleFactory
 from baton.node.status_reporter import StatusReporter
 from baton.node.step_stats import StepStats
 from baton.node.watchdog import Watchdog
@@ -64,14 +70,19 @@ class NodeCore:
         info: NodeInfo,
         pool: PoolHandles,
         scheduler: Scheduler,
-        roles: Iterable[Role],
+        make_roles: RoleFactory,
         pixel_cache_bytes: int = 0,
         step_stats: StepStats | None = None,
+        sources: Iterable[KVSource] = (),
     ) -> None:
+        """`sources` are the node's sources of KV besides its peers."""
         self.info = info
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
-        self._roles = tuple(roles)
+        grants, pools = GrantManager(info, self._kv_cache, pool), PeerPools(info, self._kv_cache)
+        self._roles = tuple(make_roles(info, scheduler, grants, pools))
+        peer_reader = PeerReader(info.fingerprint.layout, grants)
+        self._kv_loader = KVLoader(info, scheduler, (peer_reader, *sources))
         self._lifecycle = Lifecycle()
         self._reconciler = Reconciler(self._lifecycle, info, pool)
         self._admission = AdmissionController(self._lifecycle, info.fingerprint.weights)
@@ -87,8 +98,12 @@ class NodeCore:
         self._reconciler.register(self._bus)
         self._admission.register(self._bus)
         self._watchdog.register(self._bus)
+        grants.register(self._bus)
+        pools.register(self._bus)
         for role in self._roles:
             role.register(self._bus)
+        self._kv_loader.register(self._bus)
+        ReadServer(scheduler, pools, self._lifecycle).register(self._bus)
         self._media_loader.register(self._bus)
         AdapterKeeper(scheduler).register(self._bus)
         RateMeter().register(self._bus)
@@ -153,9 +168,11 @@ class NodeCore:
             is_empty = self._is_idle() and not blocks.held
             self._bus.apply(self._reconciler.reconcile(is_empty, blocks.quarantined))
 
-    def _launch_steps(self) -> Iterator[Action]:
+    def _launch_steps(self) -> Effects:
         for role in self._roles:
             role.before_schedule()
+        if self._scheduler.loading:
+            yield from self._kv_loader.advance()
         while step := self._scheduler.schedule():
             yield from self._kv_cache.take_swaps()
             transfers = (each for role in self._roles for each in role.take_transfers())

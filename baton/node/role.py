@@ -1,9 +1,14 @@
 """The interface by which the prefill and decode roles plug into a node."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
 from baton.core.kv_transfer import KVTransfer
+from baton.core.node import NodeInfo
+from baton.engine.scheduler import Scheduler
 from baton.node.event_bus import EventBus
+from baton.node.peers.grants import GrantManager
+from baton.node.peers.pools import PeerPools
 
 
 class Role(ABC):
@@ -30,3 +35,7 @@ class Role(ABC):
     def take_transfers(self) -> list[KVTransfer]:
         """Returns the blocks to send to peers while the step that was just scheduled runs."""
         return []
+
+
+# Creates the roles that share a node's scheduler. They live in packages above this one.
+RoleFactory = Callable[[NodeInfo, Scheduler, GrantManager, PeerPools], Iterable[Role]]

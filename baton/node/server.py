@@ -149,7 +149,7 @@ class NodeServer:
                 await self._relay(incarnation, stream)
         except streams.StreamClosedError as error:
             if self._last_dial_error != (address, str(error)):  # it may dial every second
-                log.warning("lost the prefill node at %s: %s", address, error)
+                log.warning("lost the node at %s: %s", address, error)
             self._last_dial_error = address, str(error)
 
     async def _relay(self, name: str, stream: streams.Stream) -> None:

@@ -255,19 +255,19 @@ class Dispatcher:
         if not self.served.shares_tokenizer(node):
             return
         for other in filter(self.served.shares_tokenizer, self.nodes.values()):
-            if node.decodes and not other.decodes:
+            if other is not node:  # any node may read the KV that another has cached
                 self._introduce(node, other)
-            elif other.decodes and not node.decodes:
                 self._introduce(other, node)
         self._node_pool.add(node)
 
-    def _introduce(self, decode: NodeView, prefill: NodeView) -> None:
-        ours, theirs = decode.info.fingerprint, prefill.info.fingerprint
+    def _introduce(self, node: NodeView, writer: NodeView) -> None:
+        ours, theirs = node.info.fingerprint, writer.info.fingerprint
         is_current = ours.weights == theirs.weights == self.desired_state.weights.id
-        is_served = not (decode.mismatch or prefill.mismatch)
-        if is_current and is_served and (difference := ours.difference(theirs)):
-            log.warning("%s cannot use %s: %s", decode.info.id, prefill.info.id, difference)
-        self.send(decode, AddPeer(prefill.info))
+        is_served = not (node.mismatch or writer.mismatch)
+        is_hand_off = node.decodes and not writer.decodes
+        if is_hand_off and is_current and is_served and (difference := ours.difference(theirs)):
+            log.warning("%s cannot use %s: %s", node.info.id, writer.info.id, difference)
+        self.send(node, AddPeer(writer.info))
 
     def _requeue(self, sequence: RouterSequence) -> None:
         self.retry_unplaceable()  # the request's other sequences may now use another checkpoint

@@ -445,7 +445,7 @@ class FakeNode(HarnessNode):
             self.host_adapters.discard(task.digest)
         if isinstance(task, AdapterTask):
             return
-        assert not any((self.launched, self.swaps, self.writes)), (
+        assert not any((self.launched, self.swaps, self.writes, self.reads)), (
             "a worker task ran beside other work"
         )
         now = self.worker_state
@@ -511,6 +511,7 @@ class FakeCluster(ClusterHarness):
                 moves += [(self.compute, name)] * bool(node.launched)
                 moves += [(self.swap, name)] * bool(node.swaps)
                 moves += [(self.write, name)] * bool(node.writes)
+                moves += [(self.serve_read, name)] * bool(node.reads)
                 moves += [(self.do_task, name)] * bool(node.tasks and not node.is_stuck)
         return moves
 
@@ -545,8 +546,14 @@ class FakeCluster(ClusterHarness):
 
     def write(self, name, error=None):
         """Carries out a node's oldest KV transfer. With `error`, only one block is written."""
-        node = self.nodes[name]
-        transfer, (target, transport) = node.writes.popleft()
+        self._transfer(name, *self.nodes[name].writes.popleft(), error)
+
+    def serve_read(self, name, error=None):
+        """As `write`, for the oldest transfer that serves a peer's read."""
+        self._transfer(name, *self.nodes[name].reads.popleft(), error)
+
+    def _transfer(self, name, transfer, channel, error):
+        node, (target, transport) = self.nodes[name], channel
         if target in self.nodes:
             routes = list(zip(transfer.sources, transfer.targets, transfer.grants, strict=True))
             groups = range(len(node.layout.groups))

@@ -113,7 +113,7 @@ def test_a_silent_peer_costs_one_time_out_and_not_one_for_each_transfer(writer, 
         for _ in range(6):
             writer.send_blocks((0, 1), (5, 2))
         assert all("it is silent" in writer.outcome().error for _ in range(6))
-    assert caplog.text.count("tcp to a decode node failed") <= 3
+    assert caplog.text.count("tcp to a peer failed") <= 3
 
 
 def test_a_timed_out_probe_is_waited_for_once_and_fails_a_transfer_that_never_started(

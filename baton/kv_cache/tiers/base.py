@@ -40,11 +40,14 @@ class KVTier(Protocol):
     def is_worth_swapping(self, num_tokens: int) -> bool:
         """Whether swapping a preempted sequence of this length beats computing it again."""
 
-    def pin(self, hashes: list[bytes]) -> None:
-        """Keeps these blocks in the tier until the `load` that follows is done."""
+    def pin(self, hashes: list[bytes]) -> list[int]:
+        """Returns the slots of these blocks, and keeps each until it is loaded or unpinned."""
 
-    def load(self, hashes: list[bytes], blocks: list[int], num_tokens: int) -> None:
-        """Queues copies of pinned blocks into device blocks, which saves computing `num_tokens`."""
+    def unpin(self, slots: list[int]) -> None:
+        """Releases pinned slots that will not be loaded."""
+
+    def load(self, slots: list[int], blocks: list[int], num_tokens: int) -> None:
+        """Queues copies of pinned slots into device blocks, which saves computing `num_tokens`."""
 
     def save(self, evicted: list[EvictedBlock]) -> bool:
         """Queues copies of blocks that were just evicted. Returns whether it queued any."""

@@ -52,12 +52,16 @@ class HostTier(KVTier):
     def is_worth_swapping(self, num_tokens: int) -> bool:
         return self.slots.total > 0 and num_tokens >= self._min_tokens
 
-    def pin(self, hashes: list[bytes]) -> None:
-        self.slots.hold(self._slots_of(hashes))
+    def pin(self, hashes: list[bytes]) -> list[int]:
+        self.slots.hold(slots := self._slots_of(hashes))
+        return slots
 
-    def load(self, hashes: list[bytes], blocks: list[int], num_tokens: int) -> None:
+    def unpin(self, slots: list[int]) -> None:
+        self.slots.release(slots)
+
+    def load(self, slots: list[int], blocks: list[int], num_tokens: int) -> None:
         self._device_pool.hold(blocks)
-        self._queued.loads.extend(zip(self._slots_of(hashes), blocks, strict=True))
+        self._queued.loads.extend(zip(slots, blocks, strict=True))
         self._loaded_tokens += num_tokens
 
     def save(self, evicted: list[EvictedBlock]) -> bool:

@@ -10,7 +10,7 @@ from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.distributed.sockets import RankConnection
 from baton.engine.step import Step
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
 from baton.worker.tasks import WorkerReply, WorkerRequest
 
 
@@ -23,7 +23,7 @@ class OpenPeerPool:
 
 
 @dataclass(frozen=True, slots=True)
-class SendBlocks:
+class SendStepBlocks:
     """Gives a rank's messager the transfers of the next step that has a layer hook."""
 
     transfers: tuple[KVTransfer, ...]
@@ -34,7 +34,7 @@ class ExecuteStep:
     """Tells a rank's runner to launch a step."""
 
     step: Step
-    has_hook: bool  # a `SendBlocks` came for this step
+    has_hook: bool  # a `SendStepBlocks` came for this step
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,9 @@ class Barrier:
     """A rank sends this back once its messager has handled every earlier message."""
 
 
-MessagerCommand = AllowWrites | ForbidWrites | OpenPeerPool | CloseChannel | SendBlocks | Barrier
+MessagerCommand = (
+    AllowWrites | ForbidWrites | OpenPeerPool | CloseChannel | SendStepBlocks | SendBlocks | Barrier
+)
 RunnerCommand = ExecuteStep | Swap | WorkerRequest
 WorkerMessage = MessagerCommand | RunnerCommand | WorkerReply | SwapDone | TransferEvent
 

@@ -13,12 +13,12 @@ from baton.core.request import SamplingParams
 from baton.core.weight_updates import BeginUpdate, LoadWeights, TaskResult
 from baton.engine.step import LaunchedStep, LayerHook, NewSequence, Step
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
 from baton.node.executor.channel import (
     Barrier,
     ExecuteStep,
     OpenPeerPool,
-    SendBlocks,
+    SendStepBlocks,
     WorkerChannel,
 )
 from baton.node.executor.kv_sender import RankMessager
@@ -55,7 +55,10 @@ class RemoteWorker:
         self.send(CloseChannel(peer))
 
     def send_blocks(self, transfers: Sequence[KVTransfer]) -> None:
-        self.send(SendBlocks(tuple(transfers)))
+        self.send(SendStepBlocks(tuple(transfers)))
+
+    def send_filled(self, transfer: KVTransfer) -> None:
+        self.send(SendBlocks(transfer))
 
     def _receive(self, channel: WorkerChannel) -> None:
         while True:

@@ -31,6 +31,7 @@ class RankMessager(Protocol):
     def open(self, peer: str, pool: PoolHandle, on_event: OnEvent) -> None: ...
     def close(self, peer: str) -> None: ...
     def send_blocks(self, transfers: Sequence[KVTransfer]) -> LayerHook | None: ...
+    def send_filled(self, transfer: KVTransfer) -> None: ...
 
 
 def rank_pairs(sources: Sequence[PoolSpec], targets: Sequence[PoolSpec]) -> list[tuple[int, int]]:
@@ -120,15 +121,18 @@ class ShardedKVSender:
         """Queues the transfers on every rank that takes part. Returns rank 0's layer hook."""
         by_rank: list[list[KVTransfer]] = [[] for _ in self._specs]
         for transfer in transfers:
-            channels = self._by_peer[transfer.peer]
-            self._pending[transfer.number] = _PendingTransfer(len(channels))
-            for channel in channels:
-                by_rank[channel.rank].append(replace(transfer, peer=channel.name))
+            for rank, part in self._divide(transfer):
+                by_rank[rank].append(part)
         hooks = [
             messager.send_blocks(own)
             for messager, own in zip(self._messagers(), by_rank, strict=True)
         ]
         return hooks[0]
+
+    def send_filled(self, transfer: KVTransfer) -> None:
+        """Queues a transfer that waits for no step, on every rank that takes part."""
+        for rank, part in self._divide(transfer):
+            self._messagers()[rank].send_filled(part)
 
     def merge_event(self, event: TransferEvent) -> Iterator[TransferEvent]:
         """Takes one rank's event, and yields the node's event if that completes one."""
@@ -145,6 +149,12 @@ class ShardedKVSender:
                 pending.parts.append(event)
                 if len(pending.parts) == pending.num_parts:
                     yield self._merge_parts(self._pending.pop(number).parts)
+
+    def _divide(self, transfer: KVTransfer) -> list[tuple[int, KVTransfer]]:
+        """Returns the transfer for each channel to its peer, with the rank that writes."""
+        channels = self._by_peer[transfer.peer]
+        self._pending[transfer.number] = _PendingTransfer(len(channels))
+        return [(channel.rank, replace(transfer, peer=channel.name)) for channel in channels]
 
     def _merge_parts(self, parts: list[TransferDone]) -> TransferDone:
         """Returns the first failure, or else the worst transport and each layer's latest times."""

@@ -8,13 +8,13 @@ from typing import NoReturn
 
 from baton.engine.step import LayerHook
 from baton.kv_cache.tiers.base import Swap
-from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SwapDone
+from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
 from baton.node.executor.channel import (
     Barrier,
     ExecuteStep,
     OpenPeerPool,
     RunnerCommand,
-    SendBlocks,
+    SendStepBlocks,
     WorkerChannel,
 )
 from baton.worker.tasks import WorkerReply, WorkerRequest
@@ -64,8 +64,10 @@ class WorkerLoop:
                     self._worker.messager.open(peer, pool, self._channel.send)
                 case CloseChannel(peer):
                     self._worker.messager.close(peer)
-                case SendBlocks(transfers):
+                case SendStepBlocks(transfers):
                     self._hooks.append(self._worker.messager.send_blocks(transfers))
+                case SendBlocks(transfer):
+                    self._worker.messager.send_filled(transfer)
                 case Barrier():
                     self._channel.send(command)
                 case _:

@@ -4,9 +4,10 @@ import shutil
 import signal
 from functools import partial
 
-from baton.core.kv_transfer import PoolHandles
 from baton.core.node import NodeInfo
 from baton.engine.scheduler import Scheduler
+from baton.node.peers.grants import GrantManager
+from baton.node.peers.pools import PeerPools
 from baton.node.role import Role
 from baton.node.spec import RankSpec
 from baton_cli.launch.child_process import ParentPipe, run_child
@@ -31,8 +32,10 @@ def main(parent: ParentPipe) -> None:
     parent.send(False)
 
 
-def _make_roles(info: NodeInfo, scheduler: Scheduler, pool: PoolHandles) -> list[Role]:
-    return [DecodeRole(info, scheduler, pool), PrefillRole(info, scheduler)]
+def _make_roles(
+    info: NodeInfo, scheduler: Scheduler, grants: GrantManager, pools: PeerPools
+) -> list[Role]:
+    return [DecodeRole(info, scheduler, grants), PrefillRole(scheduler, pools)]
 
 
 if __name__ == "__main__":

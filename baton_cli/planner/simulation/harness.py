@@ -16,7 +16,11 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.step import Step
 from baton.kv_cache.tiers.base import Swap
 from baton.node import events
+from baton.node.kv_source import KVSource
 from baton.node.node_core import NodeCore
+from baton.node.peers.grants import GrantManager
+from baton.node.peers.pools import PeerPools
+from baton.node.role import Role
 from baton.node.step_stats import StepStats
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
@@ -45,18 +49,26 @@ class HarnessNode:
         scheduler: Scheduler,
         handle: PoolHandle,
         step_stats: StepStats | None = None,
+        sources: Iterable[KVSource] = (),
     ) -> None:
         """The data of each address in `handle` must be the node's id."""
         self.info, self.scheduler, self.handle = info, scheduler, handle
-        roles = DecodeRole(info, scheduler, (handle,)), PrefillRole(info, scheduler)
-        self.core = NodeCore(info, (handle,), scheduler, roles, step_stats=step_stats)
+        self.core = NodeCore(info, (handle,), scheduler, _make_roles, 0, step_stats, sources)
         self.launched: deque[QueuedStep] = deque()
+        # The transfers that serve the reads of peers, each with its target node and transport.
+        self.reads: deque[tuple[KVTransfer, tuple[str, str]]] = deque()
         self.swaps: deque[Swap] = deque()
         self.tasks: deque[events.WorkerTask] = deque()
         self.transport = handle.addresses[-1].transport  # for the next channel that it opens
         self.channels: dict[str, tuple[str, str]] = {}  # by peer: the target node and transport
         self.allowed: set[int] = set()  # the grants under which peers may write to its pool
         self.wants_exit = self.wants_restart = False
+
+
+def _make_roles(
+    info: NodeInfo, scheduler: Scheduler, grants: GrantManager, pools: PeerPools
+) -> list[Role]:
+    return [DecodeRole(info, scheduler, grants), PrefillRole(scheduler, pools)]
 
 
 NodeT = TypeVar("NodeT", bound=HarnessNode)
@@ -111,6 +123,8 @@ class ClusterHarness(Generic[NodeT]):
                     writes = [(transfer, node.channels[transfer.peer]) for transfer in transfers]
                     awaited_swaps = list(node.swaps) if step.awaits_swap else []
                     node.launched.append(QueuedStep(step, writes, awaited_swaps))
+                case events.SendBlocks(transfer):
+                    node.reads.append((transfer, node.channels[transfer.peer]))
                 case Swap():
                     node.swaps.append(action)
                 case events.WorkerTask():

@@ -1,14 +1,26 @@
-"""The decode side of the hand-off: which prefill node may write to which blocks, and until when."""
+"""Tracks which peer may write to which of this node's blocks, and until when."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 
+from baton.core.kv_sources import WantedPrefix
 from baton.core.kv_transfer import PoolHandles
-from baton.core.messages import AddPeer, Grant, GrantId, RegisterPool, Revoke, TransportSelected
+from baton.core.messages import (
+    AddPeer,
+    Commit,
+    Grant,
+    GrantDrained,
+    GrantId,
+    ReadCommit,
+    ReadGrant,
+    RegisterPool,
+    Revoke,
+    Submit,
+    TransportSelected,
+)
 from baton.core.node import NodeInfo
-from baton.core.request import Request
 from baton.core.settings import TransferProtocol
 from baton.kv_cache.manager import Allocation, KVCacheManager
 from baton.node.event_bus import Effects, EventBus
@@ -25,14 +37,20 @@ from baton.node.events import (
     Tick,
     WatchExit,
 )
-from baton.node.internal_events import PoolChanged, QuarantineOverdue, WeightsChanged, WriterKilled
+from baton.node.internal_events import (
+    GrantAnswered,
+    PoolChanged,
+    QuarantineOverdue,
+    WeightsChanged,
+    WriterKilled,
+)
 from baton.node.state_machine import StateMachine, Transitions
 
 
 class GrantState(Enum):
-    """Where a grant stands on the decode node."""
+    """Where a grant stands on the node that gave it."""
 
-    ACTIVE = auto()  # the writer may write, and a request waits for the commit
+    ACTIVE = auto()  # the writer may write, and a request or a load waits for the commit
     QUARANTINED = auto()  # revoked, but writes may still land, so its blocks cannot be reused
     CLOSED = auto()  # no write can land
 
@@ -42,7 +60,7 @@ class Trigger(Enum):
 
     REVOKED = auto()
     CUT_OFF = auto()  # revoked, over a transport that rejects the writes
-    ANSWERED = auto()  # by `Commit` or `GrantDrained`, which both promise that writes have ended
+    ANSWERED = auto()  # by a commit or `GrantDrained`, which all promise that writes have ended
     WRITER_EXITED = auto()
 
 
@@ -74,7 +92,7 @@ class _OpenGrant:
 
 @dataclass
 class _Writer:
-    """A prefill node that this node may give grants to."""
+    """A node that this node may give grants to."""
 
     info: NodeInfo
     is_connected: bool = False
@@ -98,6 +116,8 @@ class GrantManager:
     def register(self, bus: EventBus) -> None:
         bus.on_message(AddPeer, self._on_add_peer)
         bus.on_message(TransportSelected, self._on_transport_selected)
+        for answer in (Commit, ReadCommit, GrantDrained):
+            bus.on_message(answer, self._on_answer)
         bus.on_event(PeerLost, self._on_peer_lost)
         bus.on_event(PeerExited, self._on_peer_exited)
         bus.on_event(WeightsChanged, self._on_weights_changed)
@@ -106,26 +126,34 @@ class GrantManager:
         bus.on_event(QuarantineOverdue, self._kill_frozen_writers)
 
     def validate_writer(self, incarnation: str) -> str | None:
-        """Returns why that prefill node cannot be given a grant, or None if it can."""
+        """Returns why that node cannot be given a grant, or None if it can."""
         if incarnation not in self._writers:
             return "the prefill node is gone"
         return self._fingerprint.difference(self._writers[incarnation].info.fingerprint)
+
+    def has_quarantine(self, incarnation: str) -> bool:
+        """Whether a writer has yet to confirm that it has stopped under a revoked grant."""
+        return bool(self._writers[incarnation].quarantined)
 
     def new_id(self) -> GrantId:
         return GrantId(self._info.incarnation, next(self._numbers))
 
     def issue(
-        self, grant_id: GrantId, incarnation: str, request: Request, allocation: Allocation
+        self, grant_id: GrantId, incarnation: str, submit: Submit, allocation: Allocation
     ) -> Iterator[Action]:
         """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
-        assert self._pool
-        writer, blocks = self._writers[incarnation], self._kv_cache.blocks_to_fill(allocation)
-        yield from self._connect(writer)
-        can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
-        writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)
-        yield AllowWrites(grant_id.number, blocks)
-        epoch, firsts = self._pool[0].epoch, allocation.first_blocks
-        grant = Grant(grant_id, incarnation, epoch, self._fingerprint, request, blocks, firsts)
+        blocks = self._kv_cache.blocks_to_fill(allocation)
+        yield from self._open(grant_id, incarnation, blocks)
+        header = grant_id, incarnation, self._epoch, self._fingerprint
+        grant = Grant(*header, submit.request, blocks, allocation.first_blocks, submit.sources)
+        yield Send(incarnation, grant)
+
+    def issue_read(
+        self, grant_id: GrantId, incarnation: str, wanted: WantedPrefix, blocks: tuple[int, ...]
+    ) -> Iterator[Action]:
+        """Grants a node empty blocks, to fill with what it has cached of a prefix."""
+        yield from self._open(grant_id, incarnation, blocks)
+        grant = ReadGrant(grant_id, incarnation, self._epoch, self._fingerprint, wanted, blocks)
         yield Send(incarnation, grant)
 
     def revoke(self, grant_id: GrantId, incarnation: str) -> Iterator[Action]:
@@ -135,14 +163,28 @@ class GrantManager:
             self._fire(writer, grant_id, Trigger.CUT_OFF if grant.can_cut_off else Trigger.REVOKED)
             yield Send(incarnation, Revoke(grant_id))
 
-    def record_answer(self, grant_id: GrantId, incarnation: str) -> bool:
-        """Closes a grant that its writer has answered. Returns True if it was active until now."""
-        if not (writer := self._writers.get(incarnation)):
-            return False
+    @property
+    def _epoch(self) -> int:
+        assert self._pool
+        return self._pool[0].epoch
+
+    def _open(
+        self, grant_id: GrantId, incarnation: str, blocks: tuple[int, ...]
+    ) -> Iterator[Action]:
+        assert self._pool
+        yield from self._connect(writer := self._writers[incarnation])
+        can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
+        writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)
+        yield AllowWrites(grant_id.number, blocks)
+
+    def _on_answer(self, peer: str, answer: Commit | ReadCommit | GrantDrained) -> Effects:
+        """Closes a grant. Its owner hears of the answer only if it had not revoked the grant."""
+        if not (writer := self._writers.get(peer)):
+            return
         writer.silent_s = 0.0
-        if grant_id not in writer.grants:
-            return False
-        return self._fire(writer, grant_id, Trigger.ANSWERED) is GrantState.ACTIVE
+        is_open = answer.id in writer.grants
+        if is_open and self._fire(writer, answer.id, Trigger.ANSWERED) is GrantState.ACTIVE:
+            yield GrantAnswered(answer)
 
     def _fire(self, writer: _Writer, grant_id: GrantId, trigger: Trigger) -> GrantState:
         """Takes a transition and applies its effect on the blocks. Returns the old state."""

@@ -1,20 +1,32 @@
-"""Tracks the pools that decode nodes have registered, and checks grants against them."""
+"""Tracks the pools that other nodes have registered, and checks grants against them."""
 
 from collections import defaultdict
+from itertools import count
 
 from baton.core.kv_transfer import ChannelOpened, PoolHandles
-from baton.core.messages import Grant, GrantId, RegisterPool, TransportSelected
+from baton.core.messages import (
+    Grant,
+    GrantDrained,
+    GrantId,
+    ReadGrant,
+    RegisterPool,
+    Revoke,
+    TransportSelected,
+)
 from baton.core.node import NodeInfo
 from baton.core.pool_spec import MAX_BLOCKS
 from baton.core.shard import Shard
 from baton.kv_cache.manager import KVCacheManager
+from baton.kv_cache.prefix_keys import PrefixKeys
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import CloseChannel, OpenChannel, PeerLost, Send
 from baton.node.internal_events import PoolChanged, WeightsChanged
 
+REVOKED_REASON = "the grant was revoked"
 
-class DecodePeers:
-    """Keeps a channel open to each decode node's pool, and validates the grants that it sends."""
+
+class PeerPools:
+    """Keeps a channel open to each peer's pool, and decides which of its grants may start."""
 
     def __init__(self, info: NodeInfo, kv_cache: KVCacheManager) -> None:
         self._info = info
@@ -23,10 +35,15 @@ class DecodePeers:
         self._has_own_pool = True  # a node that sleeps has no pool, and so no channels
         self._pools: dict[str, PoolHandles] = {}  # by peer
         self._usable: set[str] = set()  # the peers whose pools have this node's layout
-        self._highest_grant: defaultdict[str, int] = defaultdict(int)  # by decode incarnation
+        self._highest_grant: defaultdict[str, int] = defaultdict(int)  # by incarnation
+        self._open_grants: set[GrantId] = set()  # admitted, and not yet answered
+        self._prefix_keys = PrefixKeys(info.fingerprint.layout)
+        self._transfer_numbers = count()
 
     def register(self, bus: EventBus) -> None:
+        """Call it before that of any handler of `Revoke`, which may close the grant."""
         bus.on_message(RegisterPool, self._on_register_pool)
+        bus.on_message(Revoke, self._on_revoke)
         bus.on_event(ChannelOpened, self._on_channel_opened)
         bus.on_event(PeerLost, self._on_peer_lost)
         bus.on_event(PoolChanged, self._on_pool_changed)
@@ -37,16 +54,35 @@ class DecodePeers:
         by_rank = [handle.spec.group_bytes for handle in self._pools[peer]]
         return [sum(sizes) for sizes in zip(*by_rank, strict=True)]
 
-    def record_grant_id(self, grant_id: GrantId) -> bool:
+    def new_transfer_number(self) -> int:
+        return next(self._transfer_numbers)
+
+    def admit(self, peer: str, grant: Grant | ReadGrant, refusal: str | None) -> str | None:
+        """Returns why this node must not write under a new grant, or None if it may.
+
+        The caller then has to answer the grant and its revokes, until it calls `close`.
+        """
+        if not self._record_number(grant.id):
+            return "the grant came too late"
+        if error := refusal or self._validate(peer, grant):
+            return error
+        self._open_grants.add(grant.id)
+        return None
+
+    def close(self, grant_id: GrantId) -> None:
+        """Notes that no write under an admitted grant is in flight, and that none will follow."""
+        self._open_grants.remove(grant_id)
+
+    def _record_number(self, grant_id: GrantId) -> bool:
         """Records a grant's number. Returns True if it is above all from that node so far."""
         highest = self._highest_grant[grant_id.decode_incarnation]
         self._highest_grant[grant_id.decode_incarnation] = max(highest, grant_id.number)
         return grant_id.number > highest
 
-    def validate(self, peer: str, grant: Grant) -> str | None:
-        """Returns why this node must not write under the grant, or None if it may."""
+    def _validate(self, peer: str, grant: Grant | ReadGrant) -> str | None:
         pool = self._pools.get(peer)
-        if grant.prefill_incarnation != self._info.incarnation:
+        writer = grant.prefill_incarnation if isinstance(grant, Grant) else grant.source_incarnation
+        if writer != self._info.incarnation:
             return "the grant is for another incarnation"
         if not pool or pool[0].epoch != grant.pool_epoch:
             return f"no pool of epoch {grant.pool_epoch} was offered"
@@ -54,6 +90,15 @@ class DecodePeers:
             return difference
         if peer not in self._usable:
             return "the offered pool does not have the fingerprint's layout"
+        if (last := max(grant.blocks, default=0)) >= (num_blocks := pool[0].spec.probe_block):
+            return f"block {last:,} is outside a pool of {num_blocks:,}"
+        if len(grant.blocks) > num_blocks:
+            return f"{len(grant.blocks):,} blocks were granted in a pool of {num_blocks:,}"
+        if isinstance(grant, Grant):
+            return self._validate_prompt(grant)
+        return self._validate_read(grant)
+
+    def _validate_prompt(self, grant: Grant) -> str | None:
         if error := self._info.limits.validate(grant.request):
             return error
         first_blocks, num_tokens = grant.first_blocks, len(grant.request.token_ids)
@@ -61,9 +106,20 @@ class DecodePeers:
             return f"blocks from {list(first_blocks)} on were granted for {num_tokens:,} tokens"
         if len(grant.blocks) != sum(self._kv_cache.size_from(first_blocks, grant.request).blocks):
             return f"{len(grant.blocks):,} blocks were granted for {num_tokens:,} tokens"
-        if max(grant.blocks) >= (num_blocks := pool[0].spec.probe_block):
-            return f"block {max(grant.blocks):,} is outside a pool of {num_blocks:,}"
         return None
+
+    def _validate_read(self, grant: ReadGrant) -> str | None:
+        first_blocks, end = grant.wanted.first_blocks, len(grant.wanted.hashes)
+        if len(first_blocks) != len(self._fingerprint.layout.groups) or max(first_blocks) > end:
+            return f"blocks from {list(first_blocks)} on were granted for a prefix of {end:,}"
+        if len(grant.blocks) != sum(map(len, self._prefix_keys.keys(grant.wanted, end))):
+            return f"{len(grant.blocks):,} blocks were granted for a prefix of {end:,}"
+        return None
+
+    def _on_revoke(self, peer: str, revoke: Revoke) -> Effects:
+        self._record_number(revoke.id)  # so that a grant that it overtook never starts
+        if revoke.id not in self._open_grants:
+            yield Send(peer, GrantDrained(revoke.id, REVOKED_REASON))
 
     def _on_register_pool(self, peer: str, message: RegisterPool) -> Effects:
         if peer in self._pools:
