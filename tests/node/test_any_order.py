@@ -50,13 +50,16 @@ class World:
             sizes |= {"tile_tokens": max(map(max, TILES)), "encoder_budget": 3}
             return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
-        self.cluster = FakeCluster(list(map(make_node, NAMES)))
+        self.cluster = self.make_cluster(list(map(make_node, NAMES)))
         self.sequences = []
         self.delayed = []
         self.adapters = ["a", "b", "c"] if max_loras else []
         self._replacements = count()
         self.store_adapters_in_use()
         self.cluster.settle()
+
+    def make_cluster(self, nodes):
+        return FakeCluster(nodes)
 
     def store_adapters_in_use(self):
         live = [each.request.adapter for each in self.sequences if not each.finish_reason]
@@ -135,6 +138,25 @@ class World:
     def tick(self, n):
         self.cluster.tick(GRANT_TIMEOUT_S if n % 5 == 0 else 1.0)
 
+    def check_outcome(self):
+        """Lets all faults end, and checks the answers and that nothing has leaked."""
+        cluster = self.cluster
+        cluster.frozen.clear()
+        for _ in range(3):  # whatever waits for a lost message runs into its deadline
+            while self.delayed:
+                self.deliver_late(0)
+            cluster.settle()
+            cluster.tick(GRANT_TIMEOUT_S)
+            cluster.settle()
+        sequences = [sequence for sequence in self.sequences if sequence.node_crashes < 3]
+        assert [answer(sequence) for sequence in sequences] == [
+            expected(sequence.request) for sequence in sequences
+        ]
+        cluster.assert_idle()
+        cluster.store_adapters(self.adapters)
+        cluster.settle()
+        assert all(node.host_adapters == set(self.adapters) for node in cluster.nodes.values())
+
     def _take(self, n):
         """Takes one message that is on its way between two nodes, if there is any."""
         found = [
@@ -178,20 +200,4 @@ def test_no_history_changes_an_answer_or_leaks_a_block(
     world = World(layout, transports, budget, caching, miss_period, multiple, lora)
     for event, number in history:
         getattr(world, event)(number)
-
-    cluster = world.cluster
-    cluster.frozen.clear()
-    for _ in range(3):  # whatever waits for a lost message runs into its deadline
-        while world.delayed:
-            world.deliver_late(0)
-        cluster.settle()
-        cluster.tick(GRANT_TIMEOUT_S)
-        cluster.settle()
-    sequences = [sequence for sequence in world.sequences if sequence.node_crashes < 3]
-    assert [answer(sequence) for sequence in sequences] == [
-        expected(sequence.request) for sequence in sequences
-    ]
-    cluster.assert_idle()
-    cluster.store_adapters(world.adapters)
-    cluster.settle()
-    assert all(node.host_adapters == set(world.adapters) for node in cluster.nodes.values())
+    world.check_outcome()
