@@ -41,7 +41,8 @@ def test_the_next_turn_finds_the_answer_on_the_decode_node():
     cluster = cluster_of()
     first = run(cluster, request(10, 11))
     second = run(cluster, request([*first.request.token_ids, *answer(first), 1, 2], 2))
-    assert (second.cached_tokens, sent_tokens(second)) == (8, 3)
+    assert (second.cached_tokens, sent_tokens(second)) == (20, 3)
+    assert (second.hits.device, second.hits.peer) == (8, 12)
 
 
 @pytest.mark.parametrize("names", ["prefill-0 decode-0", "mixed-0"])

@@ -320,7 +320,7 @@ def test_the_state_that_a_sequence_started_from_is_discarded_after_a_nan(arrives
     reader = engine.add(request(30, 20))
     while len(scheduler.answer(reader)) < 9:
         engine.step()
-    assert reader.cached_tokens == 20
+    assert reader.cache_hits.total == 20
     finish_with(engine, lambda result: result._replace(non_finite=frozenset([0])))
     engine.drain()
     assert all(len(key) == HASH_BYTES for key in engine.pool.by_hash)  # the first request's own KV
