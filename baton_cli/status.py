@@ -1,4 +1,4 @@
-"""`baton status`: a cluster's nodes, queues, blocks and rates, as a table."""
+"""`baton status`: a cluster's nodes, queues, blocks, rates and cache hits."""
 
 import asyncio
 import time
@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from baton.core.cache_sources import CacheSource
 from baton.core.errors import BatonError
 from baton.core.node import BlockCounts
 
@@ -36,10 +37,16 @@ class _Node(BaseModel):
     busy_s: float
 
 
+class _Cache(BaseModel):
+    tokens: dict[str, int]
+    misses: dict[str, int]
+
+
 class _Cluster(BaseModel):
     model: str
     state: str
     queued: int
+    cache: _Cache
     nodes: list[_Node]
 
 
@@ -115,4 +122,17 @@ def _render(before: _Snapshot, now: _Snapshot) -> RenderableType:
         for node in cluster.nodes
         if node.mismatch
     ]
-    return Group(title, table, *mismatches)
+    return Group(title, table, *mismatches, *map(Text, _cache_lines(cluster.cache)))
+
+
+def _cache_lines(cache: _Cache) -> list[str]:
+    """Describes the router's prompts since it started, if it has had any."""
+    if not (total := sum(cache.tokens.values())):
+        return []
+    hits = {name: count for name, count in cache.tokens.items() if name != CacheSource.COMPUTED}
+    shares = ", ".join(f"{name} {count / total:.1%}" for name, count in hits.items())
+    misses = ", ".join(f"{reason} {count:,}" for reason, count in cache.misses.items())
+    return [
+        f"Cache hits: {sum(hits.values()) / total:.1%} of {total:,} prompt tokens ({shares})",
+        f"Cache misses: {misses}",
+    ]

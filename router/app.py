@@ -67,7 +67,7 @@ def create_app(
         access.check_operator(http)
 
     for routes in (
-        overview.routes(model.name, cluster, role_changer, metrics.history),
+        overview.routes(model.name, cluster, role_changer, metrics),
         nodes.routes(cluster, role_changer, parser, settings.grace_period),
         requests.routes(table, peers),
         rollouts.routes(cluster, control, parser),

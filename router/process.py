@@ -28,6 +28,7 @@ from router.control.role_changer import RoleChanger
 from router.control.weight_sync import WeightSyncer
 from router.http.server import HttpServer
 from router.inputs.served_model import ServedModel
+from router.observers.cache_reporter import CacheReporter
 from router.observers.metrics import RouterMetrics
 from router.observers.request_log import RequestLog
 from router.outputs.decoders import DecoderFactory
@@ -74,7 +75,8 @@ class RouterProcess:
         )
         self._parsers = model.tool_call_parser, model.reasoning_parser
         decoders = DecoderFactory(model.tokenizer, model.answer_format)
-        manager = RequestManager(cluster, table, decoders, [metrics, *self._other_observers(model)])
+        observers = [CacheReporter(metrics.cache_totals), metrics, *self._other_observers(model)]
+        manager = RequestManager(cluster, table, decoders, observers)
         control = ClusterControl(cluster, registry)
         app = create_app(
             model,

@@ -3,5 +3,6 @@
 from baton.client.cluster import Cluster
 from baton.client.http import ClusterError
 from baton.client.samples import Sample
+from baton.core.cache_report import CacheReport
 
-__all__ = ["Cluster", "ClusterError", "Sample"]
+__all__ = ["CacheReport", "Cluster", "ClusterError", "Sample"]

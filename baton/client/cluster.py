@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
+from urllib.parse import quote
 
 from baton.client import adapters
 from baton.client.http import ClusterError, JsonClient
 from baton.client.launching import launch_server
 from baton.client.samples import Sample
+from baton.core.cache_report import CacheMiss, CacheReport, MissReason
+from baton.core.cache_sources import CacheSource
 from baton.core.retry import jittered
 
 if TYPE_CHECKING:
@@ -61,6 +64,17 @@ class Cluster:
         """Returns `n` samples of each conversation, with the fields of /v1/chat/completions."""
         bodies = ({"messages": messages, "logprobs": True} for messages in conversations)
         return self._sample("/v1/chat/completions", bodies, fields)
+
+    def cache_report(self, request_id: str) -> CacheReport | None:
+        """Says where a recent request's KV came from, and why reuse ended.
+
+        Returns None if its prompt has not been computed.
+        """
+        if not (cache := self._admin(f"/requests/{quote(request_id, safe='')}")["cache"]):
+            return None
+        tokens = {CacheSource(name): count for name, count in cache["tokens"].items()}
+        miss = cache["miss"]
+        return CacheReport(tokens, miss and CacheMiss(MissReason(miss["reason"]), miss["at_token"]))
 
     @property
     def is_paused(self) -> bool:

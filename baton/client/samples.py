@@ -1,6 +1,6 @@
 """The result type of `Cluster.generate` and `Cluster.chat`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 
@@ -16,6 +16,7 @@ class Sample:
     weight_version: str  # of its last token
     weight_versions: list[tuple[int, str]]  # each version's first token, and its name
     adapter_version: str | None = None  # of the LoRA adapter that all its tokens came from
+    request_id: str = field(default="", compare=False)  # for `Cluster.cache_report`
 
     @classmethod
     def of(cls, reply: Any, choice: Any) -> Self:
@@ -30,6 +31,5 @@ class Sample:
         versions = [(each["first_token"], each["version"]) for each in choice["weight_versions"]]
         last = versions[-1][1] if versions else reply["weight_version"]
         ids, reason = choice["token_ids"], choice["finish_reason"]
-        return cls(
-            prompt, ids, logprobs, text, reason, last, versions, reply.get("adapter_version")
-        )
+        adapter = reply.get("adapter_version")
+        return cls(prompt, ids, logprobs, text, reason, last, versions, adapter, reply["id"])

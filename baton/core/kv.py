@@ -26,7 +26,7 @@ _ALIGNMENT_BYTES = 16
 # Besides a block's tokens, a recurrent layer's log has room for those that may be computed again.
 _UNSETTLED_TOKENS = 16
 # A chat's next turn may differ in this many last tokens of a prompt, which open the answer.
-_REWRITTEN_TOKENS = 8
+REWRITTEN_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +181,7 @@ class KVLayout:
 
     def reusable_blocks(self, num_tokens: int) -> int:
         """Returns the longest prefix hit that a prompt can have. Its last state stands there."""
-        always_computed = _REWRITTEN_TOKENS if self.state_groups else 1
+        always_computed = REWRITTEN_TOKENS if self.state_groups else 1
         return max(num_tokens - always_computed, 0) // self.block_size
 
     def chunk_blocks(self, chunk_tokens: int) -> int:

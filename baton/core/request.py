@@ -86,6 +86,11 @@ class SamplingParams:
 
     allowed_token_ids: tuple[int, ...] = ()  # for a logits processor; if empty, all are allowed
 
+    @property
+    def reads_every_position(self) -> bool:
+        """Whether the request needs each prompt token's hidden state, which no cache holds."""
+        return self.prompt_logprobs is not None or self.pooling is PoolingType.MEAN
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from baton.core.cache_report import CacheReport, MissReason
+from baton.core.cache_sources import CacheSource
 from baton.core.request import FinishReason
 from baton.core.settings import TransferProtocol
 from baton.telemetry.metrics import SHORT_SECONDS_BUCKETS, TOKEN_BUCKETS, Histogram, MetricsPage
@@ -16,6 +18,20 @@ class RequestOutcome(StrEnum):
     INVALID = "invalid"  # a 4xx other than 429
     REJECTED = "rejected"  # 429 or 503: there was no room for it, or no node
     FAILED = "failed"
+
+
+@dataclass
+class CacheTotals:
+    """The sum of the cache reports of a router's prompts."""
+
+    tokens: dict[CacheSource, int] = field(default_factory=lambda: dict.fromkeys(CacheSource, 0))
+    misses: dict[MissReason, int] = field(default_factory=lambda: dict.fromkeys(MissReason, 0))
+
+    def add(self, report: CacheReport) -> None:
+        for source, count in report.tokens.items():
+            self.tokens[source] += count
+        if report.miss:
+            self.misses[report.miss.reason] += 1
 
 
 @dataclass
@@ -37,6 +53,7 @@ class RequestTotals:
     )
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    cache: CacheTotals = field(default_factory=CacheTotals)
     generated_tokens: int = 0
     preparation: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)
@@ -60,6 +77,12 @@ def add_request_metrics(page: MetricsPage, totals: RequestTotals) -> None:
         section.counter("transfer_bytes", "KV bytes handed off.", count, transport=transport)
     section.counter("prompt_tokens", "Prompt tokens, as of the first token.", totals.prompt_tokens)
     section.counter("cached_prompt_tokens", "Prompt tokens that were cached.", totals.cached_tokens)
+    text = "Prompt tokens, by where their KV came from."
+    for source, count in totals.cache.tokens.items():
+        section.counter("prompt_tokens_by_source", text, count, source=source)
+    text = "Prompts that reused less than a cache could have supplied."
+    for miss_reason, count in totals.cache.misses.items():
+        section.counter("cache_misses", text, count, reason=miss_reason)
     section.counter("generation_tokens", "Tokens generated.", totals.generated_tokens)
     for name, text, values in (
         ("prepare_time_seconds", "From a request's headers to the queue.", totals.preparation),

@@ -1,6 +1,7 @@
 // The chat panel. Each answer is shown with the waterfall of its request.
 
 import { apiKey, getModels, streamChat } from "./api.js";
+import { cacheReport } from "./cache.js";
 import { linkTo } from "./detail.js";
 import { h, render, submitted } from "./dom.js";
 import { counted, duration } from "./format.js";
@@ -158,6 +159,7 @@ function turnView({ question, reasoning, answer, failure, lookup }) {
         "div.trace",
         null,
         h("a", { href: linkTo(id) }, `${latency} · ${counted(record.completion_tokens, "token")}`),
+        record.cache && cacheReport(record.cache),
         waterfall(record),
       ),
   );

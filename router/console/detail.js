@@ -1,5 +1,6 @@
 // The drawer with one request's waterfall. The URL holds the request's id, so it can be shared.
 
+import { cacheReport } from "./cache.js";
 import { h, render } from "./dom.js";
 import { Lookup } from "./lookup.js";
 import { badge, problem } from "./parts.js";
@@ -43,7 +44,9 @@ export class Detail {
       this.#dialog,
       h("div.heading", null, h("h2", null, id), record && badge(record.state), close),
       problem(failure?.message),
-      record && [figures(record), problem(record.error), waterfall(record)],
+      record && [figures(record), problem(record.error)],
+      record?.cache && cacheReport(record.cache),
+      record && waterfall(record),
       record?.adapter && h("p.dim.adapter", null, adapterOf(record)),
       record?.trace_id && h("p.dim", null, "Trace ", h("code", null, record.trace_id)),
     );

@@ -91,7 +91,8 @@ class AttemptTracker:
         record.requeued_s, record.resumed_tokens = leader.requeued_s, len(leader.tokens)
         record.checkpoint, record.num_tokens = decode.checkpoint, len(wanted.request.token_ids)
         if not leader.tokens:
-            leader.hits = NO_HITS
+            leader.hits, leader.prompt_node = NO_HITS, nodes.computes_prompt.info
+            leader.elsewhere_tokens = nodes.cluster_tokens
         load = self._node_pool.add_pending_load(nodes, wanted)
         attempt = _Attempt(number, leader, sequences, load, record, wanted.is_isolated)
         self._attempts[number] = attempt

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from baton.core.adapters import AdapterInfo
+from baton.core.cache_report import CacheReport
 from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.checkpoint import Checkpoint
 from baton.core.kv_transfer import TransferReport
@@ -54,6 +55,7 @@ class RequestRecord:
     completion_tokens: int = 0
     longest_choice_tokens: int = 0
     cached_tokens: int = 0
+    cache: CacheReport | None = None  # once its prompts have been computed
     error: str | None = None
     trace_id: str | None = None
     state: RequestState = RequestState.QUEUED

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from baton.core.cache_sources import NO_HITS, CacheHits
 from baton.core.desired_state import DesiredState
 from baton.core.errors import RequestError
+from baton.core.node import NodeInfo
 from baton.core.packed_ids import pack
 from baton.core.request import FinishReason, Logprobs, PromptOutput, Request, Token
 from router.dispatch.records import RequestRecord
@@ -45,10 +46,12 @@ class RouterSequence:
     weight_spans: list[WeightVersionSpan] = field(default_factory=list)  # the last may be empty
     last_token_s: float | None = None
 
-    # Only a leader gets these three. They are complete when the first token arrives.
+    # Only a leader gets these. They are complete when the first token arrives.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     embedding: tuple[float, ...] = ()
     hits: CacheHits = NO_HITS  # tokens that were only handed off do not count
+    prompt_node: NodeInfo | None = None  # the node that computed the prompt
+    elsewhere_tokens: int = 0  # the longest prefix that another node had, when it was placed
 
     failed_prefills: set[NodeView] = field(default_factory=set)  # not to be tried again
     failures: int = 0  # attempts that failed with no other node to blame

@@ -38,6 +38,7 @@ class RouterMetrics(RequestObserver):
         self._model_name = model_name
         self._style = style
         self._totals = RequestTotals(cluster.token_stats.between_tokens)
+        self.cache_totals = self._totals.cache
         self.history = MetricsHistory(time.monotonic(), self._totals)
 
     def on_queued(self, stream: RequestStream, call: HttpCall) -> None:

@@ -22,6 +22,7 @@ class RequestLog(RequestObserver):
         record, phases = stream.record, PhaseTimes.of(stream.record)
         last = record.attempts[-1] if record.attempts else None
         transfer = last.transfer if last else None
+        miss = record.cache.miss if record.cache else None
         fields = logs.fields(
             request_id=record.id,
             trace_id=record.trace_id,
@@ -30,6 +31,8 @@ class RequestLog(RequestObserver):
             adapter_version=record.adapter.version if record.adapter else None,
             prompt_tokens=record.prompt_tokens,
             cached_tokens=stream.cached_tokens,
+            cache_miss=miss.reason.value if miss else None,
+            cache_miss_at_token=miss.at_token if miss else None,
             completion_tokens=record.completion_tokens,
             queue_ms=_ms(phases.queue_s),
             prefill_ms=_ms(phases.prefill_s),

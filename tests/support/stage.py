@@ -60,6 +60,7 @@ def record(name, **changes):
         "error": None,
         "prompt_tokens": 512,
         "cached_tokens": 0,
+        "cache": None,
         "trace_id": None,
         "completion_tokens": 71,
         "replays": 0,

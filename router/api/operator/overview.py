@@ -13,14 +13,14 @@ from router.api.operator.schemas import parse_count
 from router.api.sending import json_response
 from router.cluster.connection import ClusterConnection
 from router.control.role_changer import RoleChanger
-from router.observers.history import MetricsHistory
+from router.observers.metrics import RouterMetrics
 from router.placement.nodes import NodeView
 
 
 def routes(
-    model_name: str, cluster: ClusterConnection, role_changer: RoleChanger, history: MetricsHistory
+    model_name: str, cluster: ClusterConnection, role_changer: RoleChanger, metrics: RouterMetrics
 ) -> APIRouter:
-    api = APIRouter()
+    api, history = APIRouter(), metrics.history
 
     @api.get("/cluster")
     async def show_cluster() -> Json:
@@ -31,6 +31,7 @@ def routes(
             "state": cluster.state,
             "queued": cluster.queued,
             "queued_tokens": cluster.queued_tokens,
+            "cache": asdict(metrics.cache_totals),
             "nodes": [_node(node) for node in sorted(cluster.nodes, key=lambda n: n.info.id)],
             "adapters": [_adapter(each, cluster) for each in cluster.adapters.catalog.adapters],
             "moves": [_role_change(change) for change in cluster.role_changes.recent()],

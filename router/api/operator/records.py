@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from heapq import nlargest
 
 from baton.core.kv_transfer import TransferReport
@@ -60,12 +61,14 @@ def summary(record: RequestRecord) -> Json:
 
 
 def details(record: RequestRecord) -> Json:
-    """Returns the summary, with the trace id and every attempt."""
+    """Returns the summary, with the trace id, the cache report and every attempt."""
     attempts = [_attempt(record, attempt) for attempt in record.attempts]
-    return summary(record) | {"trace_id": record.trace_id, "attempts": attempts}
+    cache = asdict(record.cache) if record.cache else None
+    return summary(record) | {"trace_id": record.trace_id, "cache": cache, "attempts": attempts}
 
 
 def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
+    has_started = attempt.first_token_s is not None
     return {
         "decode_node": attempt.decode_node,
         "prefill_node": attempt.prefill_node,
@@ -74,6 +77,7 @@ def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
         "first_token_ms": _ms(record, attempt.first_token_s),
         "ended_ms": _ms(record, attempt.ended_s),
         "resumed_tokens": attempt.resumed_tokens,
+        "tokens_by_source": attempt.hits.by_source(attempt.num_tokens) if has_started else None,
         "decode_computed_prompt_tokens": attempt.decode_computed_prompt_tokens,
         "preemptions": attempt.preemptions,
         "error": attempt.error,

@@ -203,7 +203,11 @@ def test_the_status_has_a_row_for_each_node_and_the_rate_of_the_busy_one(hosts):
     router, command = hosts.routers[1], [*BATON, "status", "--url", hosts.routers[1].url]
     body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}
     with router.send("/v1/completions", body).getresponse():
-        title, _, *rows = subprocess.check_output(command, env=environment()).decode().splitlines()
+        output = subprocess.check_output(command, env=environment()).decode()
+    title, _, *rows, hits, misses = output.splitlines()
+    cache = router.get("/cluster")["cache"]
+    assert f"of {sum(cache['tokens'].values()):,} prompt tokens (device " in hits
+    assert misses.startswith(f"Cache misses: new {cache['misses']['new']}, diverged ")
     assert title == "tiny: serving, 0 queued"
     assert [row.split()[0] for row in rows] == sorted(NODES)
     [busy] = [row.split() for row in rows if row.split()[4] == "1"]

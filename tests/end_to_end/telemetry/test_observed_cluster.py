@@ -4,10 +4,12 @@ import json
 import re
 import secrets
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from baton.client import Cluster
 from tests.support.collector import Collector
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.scrapes import growth_since, scrape
@@ -154,6 +156,38 @@ def test_metrics_count_what_happened(router):
     waited_ms = sum(line["queue_ms"] + line["prefill_ms"] for line in lines)
     first_token_ms = 1000 * growth("baton_time_to_first_token_seconds_sum")
     assert first_token_ms == pytest.approx(waited_ms, abs=0.3)  # lines round to a tenth
+
+
+def test_a_timestamp_is_found_and_every_view_agrees(router):
+    growth, before = growth_since(router), router.get("/cluster")["cache"]
+    client, salt = Cluster(router.url), secrets.token_hex(4)
+    prompts = [[*range(5, 42), timestamp, *range(50, 92)] for timestamp in (1, 2, 3, 3)]
+    samples = [client.generate([each], max_tokens=2, cache_salt=salt)[0] for each in prompts]
+    records = [router.get(f"/requests/{sample.request_id}") for sample in samples]
+    assert [record["cache"]["miss"] for record in records] == [
+        {"reason": "new", "at_token": 0},
+        {"reason": "diverged", "at_token": 32},
+        {"reason": "diverged", "at_token": 37},
+        None,
+    ]
+    tokens = {"device": 32, "host": 0, "peer": 0, "store": 0, "computed": 48}
+    assert records[2]["cache"]["tokens"] == records[2]["attempts"][0]["tokens_by_source"] == tokens
+    assert asdict(client.cache_report(samples[2].request_id)) == records[2]["cache"]
+    [line] = logged(router, request_id=samples[2].request_id)
+    assert (line["cache_miss"], line["cache_miss_at_token"]) == ("diverged", 37)
+
+    batch = ask(router, prompt=[prompts[3], [9] * 20, [4]], cache_salt=salt, n=2)
+    assert router.get(f"/requests/{batch['id']}")["cache"] == {
+        "tokens": tokens | {"device": 64, "computed": 16 + 20 + 1},
+        "miss": {"reason": "new", "at_token": 80},
+    }
+    after = router.get("/cluster")["cache"]
+    for source, count in {"device": 192, "peer": 0, "computed": 229}.items():
+        assert growth("baton_prompt_tokens_by_source_total", source=source) == count
+        assert after["tokens"][source] - before["tokens"][source] == count
+    for reason, count in {"new": 2, "diverged": 2, "evicted": 0}.items():
+        assert growth("baton_cache_misses_total", reason=reason) == count
+        assert after["misses"][reason] - before["misses"][reason] == count
 
 
 def test_tokens_and_blocks_show_while_a_request_runs(hosts, router, collector):

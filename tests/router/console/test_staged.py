@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.core.cache_report import MissReason
 from tests.support.stage import Stage, flow, move, node, record, sample
 
 pytestmark = pytest.mark.console
@@ -124,6 +125,27 @@ def test_a_waterfall_is_drawn_to_scale_and_names_what_slowed_the_request(page, s
              [bar.offsetLeft, bar.offsetWidth].map(px => px / bar.parentNode.offsetWidth))"""
     )
     assert shares == pytest.approx([0, 0.1, 0.1, 0.2, 0.3, 0.7], abs=0.01)
+
+
+@pytest.mark.parametrize("width", [1440, 360])
+def test_a_prompts_sources_are_drawn_to_scale_with_its_miss(page, server, width):
+    tokens = {"device": 128, "host": 0, "peer": 64, "store": 64, "computed": 256}
+    misses = [None, *({"reason": reason, "at_token": 261} for reason in MissReason)]
+    records = [record(str(i), cache={"tokens": tokens, "miss": m}) for i, m in enumerate(misses)]
+    Stage(page, records=records)
+    page.set_viewport_size({"width": width, "height": 900})
+    page.goto(f"{server.url}/#request=0")
+    figure = page.locator("#detail .cache")
+    expect(figure.locator("li")).to_have_text(["device 128", "peer 64", "store 64", "computed 256"])
+    expect(figure.locator("b")).to_have_text(["50% of the prompt was cached"])
+    for number, reason in enumerate(MissReason, 1):
+        page.goto(f"{server.url}/#request={number}")
+        expect(figure).to_contain_text(f"{reason.capitalize().replace('_', ' ')} at token 261.")
+    starts = figure.locator(".sources > *").evaluate_all(
+        "parts => parts.map(part => part.offsetLeft / part.parentNode.offsetWidth)"
+    )
+    assert starts == pytest.approx([0, 0.25, 0.375, 0.5, 261 / 512], abs=0.01)
+    assert page.locator("#detail").evaluate("drawer => drawer.scrollWidth <= drawer.clientWidth")
 
 
 def test_an_empty_cluster_an_outage_and_a_lock_are_explained(page, server):
