@@ -64,6 +64,7 @@ class SimulatedCluster(SimulatorBase):
             self._last_progress_s = last_s = clock.now_s
             if len(sequence.tokens) == 1:
                 outcome.first_token_s, outcome.cached_tokens = clock.now_s, sequence.cached_tokens
+                outcome.peer_tokens = sequence.hits.peer
             if sequence.finish_reason or sequence.error:
                 sequence.close()
                 self._num_sequences -= 1

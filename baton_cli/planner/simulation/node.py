@@ -11,7 +11,7 @@ from functools import partial
 from math import ceil
 from typing import NamedTuple
 
-from baton.core.kv_transfer import PoolAddress, PoolHandle, TransferDone
+from baton.core.kv_transfer import KVTransfer, LayerTiming, PoolAddress, PoolHandle, TransferDone
 from baton.core.node import NodeInfo
 from baton.core.request import Request, Token
 from baton.engine.chunk_policy import ScheduledSpans
@@ -117,9 +117,12 @@ class SimulatedNode(HarnessNode):
         self._rows: dict[int, _Row] = {}
         self._current: _RunningStep | None = None
         self._ended_s = 0.0
+        self._link_free_s = 0.0  # when the reads that it is sending will have landed
 
     def start_next(self) -> None:
-        """Starts the next launched step, if the device is idle."""
+        """Sends what peers want to read, and starts the next step if the device is idle."""
+        while self.reads:
+            self._send_read(self.reads.popleft()[0])
         if self._current or not self.launched:
             return
         queued = self.launched.popleft()
@@ -138,6 +141,15 @@ class SimulatedNode(HarnessNode):
             started = max(ceil((self._clock.now_s - current.started_s) / current.step_s), 1)
             if started < current.repeats:
                 self._begin(replace(current, repeats=started))
+
+    def _send_read(self, transfer: KVTransfer) -> None:
+        """Reads take turns on the node's link, and do not slow its steps."""
+        now_s, profile = self._clock.now_s, self._shape.profile
+        size_bytes = self._shape.tokens_in(len(transfer.sources)) * profile.costs.kv_bytes_per_token
+        self._link_free_s = max(self._link_free_s, now_s) + size_bytes / profile.peer_bytes_per_s
+        timing = LayerTiming(0.0, 1e3 * (self._link_free_s - now_s))
+        done: list[Event] = [TransferDone(transfer.number, SIMULATED, (timing,))]
+        self._clock.at(self._link_free_s, partial(self._on_events, self.info.id, done))
 
     def _count_repeats(self, spans: tuple[Span, ...], ranges: list[_Range]) -> int:
         """Returns how often to run a step: until the batch changes or an answer nearly ends."""

@@ -15,6 +15,7 @@ class SimulatedOutcome:
     first_token_s: float = inf
     ended_s: float = inf
     cached_tokens: int = 0
+    peer_tokens: int = 0  # of the cached ones
     error: RequestError | None = None
 
     @property

@@ -81,6 +81,8 @@ class Profile(StepCostModel):
     chunks_s_per_layer: float = 1.4e-3 / 32  # only in a step that has a chunk
     hop_s: float = 2e-3  # a message between two processes; a disaggregated first token takes four
     intake_s_per_token: float = 0.8e-6  # for the router to receive and parse a prompt
+    # What a rank sends for the reads of peers. It is the line rate of a 400 Gb/s NIC, not measured.
+    peer_bytes_per_s: float = 50e9
 
     @classmethod
     def read(cls, path: Path) -> Self:
