@@ -36,6 +36,11 @@ class EngineStats:
     host_hit_tokens: int = 0
     spare_blocks: int = 0  # the most device blocks that saving ahead keeps free
 
+    # The node's loader of KV from elsewhere.
+    peer_hit_tokens: int = 0
+    store_hit_tokens: int = 0
+    failed_loads: int = 0
+
     # The speculator.
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -207,6 +207,9 @@ class NodeStatus:
     cache_age_s: float = 0.0
     non_finite_sequences: int = 0
     adapter_slots: AdapterSlotStatus | None = None
+    peer_hit_tokens: int = 0
+    store_hit_tokens: int = 0
+    failed_loads: int = 0
 
 
 def reserved_length(request: Request, layout: KVLayout) -> int:

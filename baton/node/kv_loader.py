@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from baton.core.cache_sources import CacheSource
+from baton.core.engine_stats import EngineStats
 from baton.core.kv_sources import PrefixSource
 from baton.core.liveness import HEARTBEAT_S
 from baton.core.node import NodeInfo, blocks_to_reserve
@@ -72,6 +73,8 @@ class KVLoader:
         self._loads: dict[int, _Load] = {}  # by number
         self._waiters: dict[Sequence, _Waiter] = {}  # oldest first
         self._now_s = 0.0
+        self._loaded_tokens = {CacheSource.PEER: 0, CacheSource.STORE: 0}
+        self._failed_loads = 0
 
     def register(self, bus: EventBus) -> None:
         """Call it after the roles' `register`, so that they evict their sequences first."""
@@ -90,6 +93,11 @@ class KVLoader:
             for sequence in ready:
                 if sequence in loading:
                     yield from self._use_next_source(sequence)
+
+    def add_stats(self, stats: EngineStats) -> None:
+        stats.peer_hit_tokens = self._loaded_tokens[CacheSource.PEER]
+        stats.store_hit_tokens = self._loaded_tokens[CacheSource.STORE]
+        stats.failed_loads = self._failed_loads
 
     def _use_next_source(self, sequence: Sequence) -> Effects:
         waiter = self._waiters.setdefault(sequence, _Waiter(deque(sequence.prefix_sources)))
@@ -174,11 +182,14 @@ class KVLoader:
         """Caches what has arrived, and matches the load's sequences again. Each load ends here."""
         name, wanted = load.spec.source, load.spec.wanted
         if done.error:
+            self._failed_loads += 1
             log.warning("could not load KV from %s: %s", name, done.error)
         end = self._kv_cache.loads.finish(wanted, load.blocks, done.keys)
         if any(done.keys):
             source = CacheSource.STORE if name == STORE else CacheSource.PEER
-            load.owner.sources.add(source, wanted.start * self._layout.block_size, end)
+            start = wanted.start * self._layout.block_size
+            load.owner.sources.add(source, start, end)
+            self._loaded_tokens[source] += end - start
         missing = load.keys.difference(done.keys)
         waiting = [each for each, waiter in self._waiters.items() if waiter.load is load]
         for sequence in sorted(waiting, key=lambda each: each is not load.owner):

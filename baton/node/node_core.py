@@ -134,6 +134,7 @@ class NodeCore:
         for role in self._roles:
             engine.waiting += role.num_waiting
             engine.backlog_tokens += role.num_waiting_tokens
+        self._kv_loader.add_stats(engine)
         return NodeStatus(
             **vars(engine),
             state=self._lifecycle.state,

@@ -42,8 +42,15 @@ def add_node_metrics(page: MetricsPage, snapshot: NodeSnapshot) -> None:
             if state != "total":
                 node.gauge(name, text, count, state=state)
     node.counter("computed_tokens", "Tokens run through the model.", status.computed_tokens)
-    for tier, tokens in (("device", status.hit_tokens), ("host", status.host_hit_tokens)):
-        node.counter("cache_hit_tokens", "Tokens found in the prefix cache.", tokens, tier=tier)
+    for tier, tokens in (
+        ("device", status.hit_tokens),
+        ("host", status.host_hit_tokens),
+        ("peer", status.peer_hit_tokens),
+        ("store", status.store_hit_tokens),
+    ):
+        node.counter("cache_hit_tokens", "Tokens whose KV was found cached.", tokens, tier=tier)
+    text = "Loads of KV from a peer or the store that failed or were late."
+    node.counter("failed_loads", text, status.failed_loads)
     node.counter("preemptions", "Sequences that gave up their blocks.", status.preemptions)
     node.counter("busy_seconds", "Time that the device spent in steps.", status.busy_s)
     text = "Sequences that ended because the model computed NaN or infinity."
