@@ -1,6 +1,9 @@
 """The data that asks for KV from outside a node: from a peer, or from the store."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from baton.core.rates import STORE
 
 DEFAULT_LOAD_TIMEOUT_S = 10.0
 
@@ -26,3 +29,8 @@ class WantedPrefix:
     def start(self) -> int:
         """The block from which the node can go on without a source."""
         return min(self.first_blocks)
+
+
+def expected_tokens(sources: Iterable[PrefixSource]) -> int:
+    """Returns the prefix that the sources are known to have. Nobody knows what the store has."""
+    return max((source.num_tokens for source in sources if source.name != STORE), default=0)

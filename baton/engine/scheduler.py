@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from baton.core.cache_sources import CacheSource
 from baton.core.engine_stats import EngineStats
 from baton.core.kv import Fingerprint
+from baton.core.kv_sources import expected_tokens
 from baton.core.node import FreeCapacity, Limits
 from baton.core.request import Token
 from baton.engine.chunk_policy import ChunkPolicy, ScheduledSpans
@@ -22,7 +23,8 @@ from baton.engine.sequence import Sequence
 from baton.engine.speculation.speculator import Speculator
 from baton.engine.step import SHORT_SPAN, NewSequence, Span, Step, StepResult, StepTiming
 from baton.engine.step_gate import StepGate
-from baton.kv_cache.manager import Allocation, KVCacheManager
+from baton.kv_cache.allocator import Allocation
+from baton.kv_cache.manager import KVCacheManager
 
 # One step runs while the next waits behind it, so the device never waits for the scheduler.
 MAX_STEPS_IN_FLIGHT = 2
@@ -257,7 +259,8 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         backlogs = [each.num_known_tokens - each.num_computed_tokens for each in self.running]
-        backlogs += (len(each.token_ids) - cached for each, cached in self.loading.items())
+        for each, cached in self.loading.items():
+            backlogs.append(len(each.token_ids) - max(cached, expected_tokens(each.prefix_sources)))
         stats = EngineStats(
             running=len(self.running),
             waiting=len(self.preempted) + len(self.loading),

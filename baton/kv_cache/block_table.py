@@ -63,6 +63,7 @@ class BlockTable:
     is_synced: bool = False  # the model runner has been told of every block
     num_passed_blocks: int = 0  # leading blocks that no step will write to again
     state: StateTable | None = None
+    awaits_swap: bool = False  # its first step must, as in `Allocation`
 
 
 class NewBlocks(NamedTuple):

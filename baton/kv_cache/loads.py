@@ -1,12 +1,13 @@
 """Sets blocks aside for KV that comes from outside the node, and caches them once they are full."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from baton.core.kv import KVLayout
 from baton.core.kv_sources import WantedPrefix
 from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.block_supply import BlockSupply
 from baton.kv_cache.block_table import CacheableSequence
 from baton.kv_cache.prefix_cache import PrefixCache
 
@@ -34,16 +35,12 @@ class LoadPlanner:
     """
 
     def __init__(
-        self,
-        layout: KVLayout,
-        pool: BlockPool,
-        prefix_cache: PrefixCache,
-        allocate: Callable[[int], list[int]],
+        self, layout: KVLayout, pool: BlockPool, supply: BlockSupply, prefix_cache: PrefixCache
     ) -> None:
         self._layout = layout
         self._pool = pool
         self._prefix_cache = prefix_cache
-        self._allocate = allocate
+        self._supply = supply
 
     def plan(self, sequence: CacheableSequence, num_tokens: int) -> LoadPlan | None:
         """Returns what a sequence that has had no step lacks of its first tokens, if anything."""
@@ -65,7 +62,10 @@ class LoadPlanner:
         return LoadPlan(wanted, keys, present)
 
     def hold(self, sequence: CacheableSequence, plan: LoadPlan) -> LoadBlocks | None:
-        """Holds an empty block for each key of the plan, or none if too few are available."""
+        """Holds an empty block for each key of the plan, or none if too few are available.
+
+        They may be written to once the swaps that are queued by then have finished.
+        """
         table, pool = sequence.block_table, self._pool
         empty = [own.blocks[table.num_hashed_blocks :] for own in table.groups]
         empty += [table.state.own, table.state.log] if table.state else ()
@@ -74,7 +74,8 @@ class LoadPlanner:
         if num_new + pool.count_cached(plan.present) > pool.available:
             return None
         pool.hold(borrowed + plan.present)
-        return LoadBlocks((*borrowed, *self._allocate(num_new)), plan.present)
+        new, _ = self._supply.take(num_new)
+        return LoadBlocks((*borrowed, *new), plan.present)
 
     def finish(self, wanted: WantedPrefix, blocks: LoadBlocks, keys: Sequence[bytes]) -> int:
         """Caches the targets that have a key, and releases all blocks.

@@ -12,7 +12,9 @@ from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
 from baton.core.node import BlockCounts, reserved_length
 from baton.core.request import Request
+from baton.kv_cache.allocator import Allocation, Allocator
 from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.block_supply import BlockSupply
 from baton.kv_cache.block_table import (
     NO_BLOCK,
     BlockTable,
@@ -25,7 +27,7 @@ from baton.kv_cache.block_table import (
     held_blocks,
 )
 from baton.kv_cache.loads import LoadPlanner
-from baton.kv_cache.prefix_cache import PrefixCache, PrefixMatch
+from baton.kv_cache.prefix_cache import PrefixCache
 from baton.kv_cache.reads import PrefixFinder
 from baton.kv_cache.states import StateKeeper
 from baton.kv_cache.tiers.base import KVTier, Swap
@@ -33,15 +35,6 @@ from baton.kv_cache.tiers.base import KVTier, Swap
 BlockCopies = tuple[tuple[int, int], ...]  # (source, target)
 SequenceT = TypeVar("SequenceT", bound=CacheableSequence)
 _NO_CHANGE = SpanBlocks()
-
-
-class Allocation(NamedTuple):
-    """Blocks that are held for a sequence, and are not in its block table yet."""
-
-    groups: tuple[GroupTable, ...]
-    first_blocks: tuple[int, ...]  # of each group: the first that the prefix cache did not supply
-    num_token_blocks: int  # leading blocks that its present tokens take; the rest are for growth
-    state: StateTable | None
 
 
 class KVSize(NamedTuple):
@@ -71,14 +64,14 @@ class KVCacheManager:
         self._layout = fingerprint.layout
         self._kinds = fingerprint.layout.token_groups
         self._has_windows = not all(kind.keeps_all_blocks for kind in self._kinds)
-        self._states = StateKeeper(self._layout, pool, self._prefix_cache, self._allocate)
+        self._supply = supply = BlockSupply(pool, tiers)
+        self._states = StateKeeper(self._layout, pool, self._prefix_cache, supply.take_for_step)
+        self._allocator = Allocator(self._layout, pool, supply, self._prefix_cache, self._states)
         self._block_size = fingerprint.layout.block_size
-        self.loads = LoadPlanner(self._layout, pool, self._prefix_cache, self._allocate)
-        self.reads = PrefixFinder(self._prefix_cache.prefix_keys, pool, tiers)
+        self.loads = LoadPlanner(self._layout, pool, supply, self._prefix_cache)
+        self.reads = PrefixFinder(self._prefix_cache.prefix_keys, pool, supply, tiers)
         self._copies: list[tuple[int, int]] = []  # for the next step
-        self._next_step_awaits_swap = False
         self._swapping: deque[KVTier] = deque()  # the tier of each swap in flight, oldest first
-        self._hit_tokens = 0
 
     # For the scheduler: a sequence's blocks, from first to last.
 
@@ -94,8 +87,8 @@ class KVCacheManager:
         else:
             length = reserved_length(sequence.request, self._layout)
         if remote_prefill:
-            return self._allocate_for_peer(sequence, length, chunk_tokens)
-        return self._allocate_with_prefix(sequence, length, chunk_tokens)
+            return self._allocator.for_peer(sequence, length, chunk_tokens)
+        return self._allocator.with_prefix(sequence, length, chunk_tokens)
 
     def reserve_again(
         self, sequence: CacheableSequence, chunk_tokens: int, counted_tokens: int
@@ -106,9 +99,9 @@ class KVCacheManager:
         The first `counted_tokens` do not count as hits again.
         """
         self.free(sequence)
-        hit_tokens = self._hit_tokens
+        hit_tokens = self._allocator.hit_tokens
         allocation = self.reserve(sequence, chunk_tokens, remote_prefill=False)
-        self._hit_tokens = max(self._hit_tokens - counted_tokens, hit_tokens)
+        self._allocator.hit_tokens = max(self._allocator.hit_tokens - counted_tokens, hit_tokens)
         return None if allocation is None else self.assign(sequence, allocation)
 
     def cancel(self, allocation: Allocation) -> None:
@@ -122,6 +115,7 @@ class KVCacheManager:
         sequence.block_table = BlockTable(
             groups, num_cached_blocks, sequence.block_table.hashes, length, state=allocation.state
         )
+        sequence.block_table.awaits_swap = allocation.awaits_swap
         return num_cached_blocks * self._block_size
 
     def extend(self, sequence: CacheableSequence, num_tokens: int) -> bool:
@@ -131,7 +125,7 @@ class KVCacheManager:
             missing = [max(length - len(own.blocks), 0) for own in table.groups]
             if sum(missing) > self.pool.available:
                 return False
-            new = iter(self._allocate(sum(missing)))
+            new = iter(self._supply.take_for_step(sum(missing)))
             for own, count in zip(table.groups, missing, strict=True):
                 own.blocks += islice(new, count)
             table.length, table.is_synced = length, False
@@ -183,7 +177,7 @@ class KVCacheManager:
             own.num_synced_blocks = min(own.num_synced_blocks, start)
         table.length, table.is_synced = min(len(own.blocks) for own in table.groups), False
         num_shared = (end - start) * self._block_size
-        self._hit_tokens += num_shared
+        self._allocator.hit_tokens += num_shared
         return num_shared
 
     def deduplicate(self, sequence: CacheableSequence, first_blocks: Sequence[int]) -> None:
@@ -192,6 +186,7 @@ class KVCacheManager:
         The sequence must not have had a step yet.
         """
         table, pool = sequence.block_table, self.pool
+        table.awaits_swap = False  # the grant has waited for that
         for group, (own, first) in enumerate(zip(table.groups, first_blocks, strict=False)):
             keys = self._prefix_cache.run_on_device(sequence, group, first)
             for index, key in enumerate(keys, first):
@@ -246,7 +241,7 @@ class KVCacheManager:
         Returns the tokens whose KV was still cached, or None if too few blocks are available.
         """
         length = self._layout.blocks_for(len(sequence.token_ids))
-        allocation = self._allocate_with_prefix(sequence, length, chunk_tokens)
+        allocation = self._allocator.with_prefix(sequence, length, chunk_tokens)
         return None if allocation is None else self.assign(sequence, allocation)
 
     def discard(self, sequence: CacheableSequence) -> bool:
@@ -311,6 +306,8 @@ class KVCacheManager:
             span = self._states.schedule_span(sequence, table.state, self._copies)
         if table.is_synced:  # as in most decode steps
             return span
+        self._supply.next_step_awaits_swap |= table.awaits_swap
+        table.awaits_swap = False
         index, updates = start // self._block_size, []
         for group, (kind, own) in enumerate(zip(self._kinds, table.groups, strict=True)):
             if own.cow_source is not None:  # the step takes over the hold on the source
@@ -330,10 +327,10 @@ class KVCacheManager:
 
     def take_step_work(self) -> tuple[BlockCopies, bool]:
         """Returns the copies that the next step makes, and whether it must wait for a swap."""
-        work = tuple(self._copies), self._next_step_awaits_swap
+        work = tuple(self._copies), self._supply.next_step_awaits_swap
         self._states.close_step()
         self._copies.clear()
-        self._next_step_awaits_swap = False
+        self._supply.next_step_awaits_swap = False
         return work
 
     def finish_step(self, copies: BlockCopies) -> None:
@@ -345,7 +342,7 @@ class KVCacheManager:
 
     def blocks_to_fill(self, allocation: Allocation) -> tuple[int, ...]:
         """Returns the blocks of each group in turn that the tokens need, and that lack KV."""
-        groups, first_blocks, end, state = allocation
+        groups, first_blocks, end, state, _ = allocation
         return tuple(chain.from_iterable(self._blocks_between(groups, state, first_blocks, end)))
 
     def size_from(self, first_blocks: Sequence[int], request: Request) -> KVSize:
@@ -441,7 +438,7 @@ class KVCacheManager:
 
     def add_stats(self, stats: EngineStats) -> None:
         stats.blocks, stats.cache_age_s = self.pool.counts(), self.pool.cache_age_s
-        stats.hit_tokens = self._hit_tokens
+        stats.hit_tokens = self._allocator.hit_tokens
         for tier in self._tiers:
             tier.add_stats(stats)
 
@@ -457,115 +454,3 @@ class KVCacheManager:
         if state:
             blocks += self._states.hand_off_blocks(state, first_blocks[len(groups) :])
         return blocks + [[] for _ in first_blocks[len(blocks) :]]
-
-    def _allocate_with_prefix(
-        self, sequence: CacheableSequence, length: int, chunk_tokens: int
-    ) -> Allocation | None:
-        """Holds the blocks for tables of `length`, or none. A prefix hit supplies the first."""
-        pool, cache = self.pool, self._prefix_cache
-        match = cache.match(sequence, 0, use_tiers=True)
-        end, tier = match.num_blocks, match.tier
-        ranges = self._ranges_to_reserve(end, length, chunk_tokens)
-        keys = [cache.keys(sequence, i, range(each.start, end)) for i, each in enumerate(ranges)]
-        state_keys = cache.state_keys(sequence, end)
-        hits = list(chain(*keys, state_keys))
-        on_device = [pool.by_hash[key] for key in hits if key in pool.by_hash]
-        to_load = [key for key in hits if key not in pool.by_hash] if tier else []
-        if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:
-            return None
-
-        slots = tier.pin(to_load) if tier else []  # or the saves that make room could evict them
-        new = self._allocate(num_new)
-        # A token's KV may come from both, so they share the hit as they share its blocks.
-        hit_tokens = end * self._block_size
-        loaded_tokens = hit_tokens * len(to_load) // max(len(hits), 1)
-        self._hit_tokens += hit_tokens - loaded_tokens
-        if tier:
-            for block, key in zip(new, to_load, strict=False):
-                pool.cache_block(block, key)
-            tier.load(slots, new[: len(to_load)], loaded_tokens)
-            sequence.sources.add(tier.source, hit_tokens - loaded_tokens, hit_tokens)
-            self._next_step_awaits_swap = True
-        return self._build_allocation(
-            sequence, ranges, keys, match, state_keys, new[len(to_load) :]
-        )
-
-    def _allocate_for_peer(
-        self, sequence: CacheableSequence, length: int, chunk_tokens: int
-    ) -> Allocation | None:
-        """Holds the blocks that a sequence needs after a peer has computed its tokens, or none.
-
-        The peer can fill any block, so each group reuses what it has, whatever the others lack.
-        Nothing is loaded from a tier. The peer has to compute those blocks anyway and sends them
-        beside the steps, whereas a load would hold up every sequence on this node.
-        """
-        last = (len(sequence.token_ids) - 1) // self._block_size
-        ranges, cache = self._ranges_to_reserve(last, length, chunk_tokens), self._prefix_cache
-        keys = [cache.run_on_device(sequence, i, each.start) for i, each in enumerate(ranges)]
-        index = self._layout.reusable_blocks(len(sequence.token_ids))
-        state_keys = cache.reusable_state_keys(sequence, index) if self._layout.state_groups else []
-        on_device = [self.pool.by_hash[key] for key in chain(*keys, state_keys)]
-        if (num_new := self._hold_cached(sequence, ranges, state_keys, on_device)) is None:
-            return None
-        match, new = PrefixMatch(index, None), self._allocate_unsaved(num_new)
-        return self._build_allocation(sequence, ranges, keys, match, state_keys, new)
-
-    def _ranges_to_reserve(self, index: int, length: int, chunk_tokens: int) -> list[range]:
-        chunk_blocks = self._layout.chunk_blocks(chunk_tokens)
-        return [kind.to_reserve(index, length, chunk_blocks) for kind in self._kinds]
-
-    def _hold_cached(
-        self,
-        sequence: CacheableSequence,
-        ranges: list[range],
-        state_keys: list[bytes],
-        cached: list[int],
-    ) -> int | None:
-        """Holds the cached blocks if the rest are available too. Returns how many those are."""
-        num_new = sum(len(each) + sequence.num_forks for each in ranges) - len(cached)
-        num_new += len(state_keys) + self._states.num_own_blocks(sequence)
-        if num_new + self.pool.count_cached(cached) > self.pool.available:
-            return None
-        self.pool.hold(cached)
-        return num_new
-
-    def _build_allocation(
-        self,
-        sequence: CacheableSequence,
-        ranges: list[range],
-        keys: list[list[bytes]],
-        match: PrefixMatch,
-        state_keys: list[bytes],
-        new_blocks: list[int],
-    ) -> Allocation:
-        """Fills each group's range with the blocks that have its keys, and then with new ones."""
-        groups, first_blocks, new = [], [], iter(new_blocks)
-        for indices, own_keys in zip(ranges, keys, strict=True):
-            blocks = [NO_BLOCK] * indices.start + [self.pool.by_hash[key] for key in own_keys]
-            first_blocks.append(len(blocks))
-            blocks += islice(new, indices.stop - len(blocks))
-            groups.append(GroupTable(blocks, indices.start, list(islice(new, sequence.num_forks))))
-        num_token_blocks = self._layout.blocks_for(len(sequence.token_ids))
-        state = None
-        if self._layout.state_groups:
-            state = self._states.new_table(sequence, match, bool(state_keys), new)
-            first_blocks += self._states.first_blocks(state)
-        return Allocation(tuple(groups), tuple(first_blocks), num_token_blocks, state)
-
-    def _allocate(self, count: int) -> list[int]:
-        """Takes blocks for the next step. The tiers save the blocks that are evicted for it."""
-        evicted = self.pool.evict_until_free(count)
-        blocks = self.pool.allocate(count)
-        for tier in self._tiers if evicted else ():
-            self._next_step_awaits_swap |= tier.save(evicted)
-        return blocks
-
-    def _allocate_unsaved(self, count: int) -> list[int]:
-        """Takes blocks for a peer to write to, and drops the blocks that are evicted for it.
-
-        The grant would have to wait for a save, and no later hand-off would load what was saved.
-        """
-        remaining = self.pool.available - count
-        spare = max((tier.num_spare_blocks(remaining) for tier in self._tiers), default=0)
-        self.pool.evict_until_free(count + spare)
-        return self.pool.allocate(count)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from baton.core.kv_sources import WantedPrefix
 from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.block_supply import BlockSupply
 from baton.kv_cache.block_table import by_position
 from baton.kv_cache.prefix_cache import is_in_either
 from baton.kv_cache.prefix_keys import PrefixKeys
@@ -43,9 +44,12 @@ class HeldPrefix:
 class PrefixFinder:
     """The part of `KVCacheManager` for the reads of peers. No step waits for what it does."""
 
-    def __init__(self, prefix_keys: PrefixKeys, pool: BlockPool, tiers: Sequence[KVTier]) -> None:
+    def __init__(
+        self, prefix_keys: PrefixKeys, pool: BlockPool, supply: BlockSupply, tiers: Sequence[KVTier]
+    ) -> None:
         self._prefix_keys = prefix_keys
         self._pool = pool
+        self._supply = supply
         self._tiers = tiers
 
     def hold(self, wanted: WantedPrefix, spare_blocks: int) -> HeldPrefix:
@@ -120,7 +124,4 @@ class PrefixFinder:
         prefix.slot_places = [at for at, key in enumerate(keys) if key not in pool.by_hash]
         prefix.tier, prefix.slots = tier, tier.pin([keys[at] for at in prefix.slot_places])
         count = min(len(prefix.slots), MAX_STAGING_BLOCKS, max(room // 2, 1))
-        evicted = pool.evict_until_free(count)
-        prefix.staging = pool.allocate(count)
-        if evicted:
-            tier.save(evicted)
+        prefix.staging, _ = self._supply.take(count)

@@ -51,7 +51,7 @@ def test_hand_offs_and_a_next_turn(row, server):
     *_, prompt = prompts = random_prompts([1, 16, 41, 100])
     *_, answer = (check(server, row.reference, each) for each in prompts)
     again = check(server, row.reference, prompt + tokens(answer) + prompt[:50])
-    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 112  # the answer's too
 
 
 def test_an_image_is_refused(row, server):

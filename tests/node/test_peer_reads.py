@@ -169,14 +169,16 @@ def test_a_sources_host_tier_is_read_in_batches_that_no_step_waits_for(layout, m
 
 
 def test_a_read_lands_only_after_the_reader_has_saved_what_it_evicts():
-    pair = Pair(blocks=12, host_blocks=50).warm(PROMPT)
+    pair = Pair(blocks=13, host_blocks=50).warm(PROMPT)
     pair.choose_sources, sources = (lambda *_: []), pair.choose_sources
     [evicted] = pair.run(request(range(50, 95), 1))
     pair.choose_sources = sources
+    pair.handle_events(READER, [Received("other", Submit(99, request([9], 6)))])
     sequence = pair.submit(request(PROMPT, 1))
     while moves := [each for each in pair.next_events() if each[0] != pair.swap]:
         moves[0][0](moves[0][1])
-    assert pair.reader.swaps
+    assert pair.reader.swaps  # and the other request has run to its end beside them
+    assert not pair.reader.scheduler.running
     assert not pair.blocks_read
     pair.settle()
     [again] = pair.run(evicted.request)
@@ -212,11 +214,11 @@ def test_other_requests_run_on_both_nodes_while_a_read_waits():
     waiting = pair.submit(request(PROMPT, 2))
     pair.settle(until=lambda: pair.source.reads)
     write, before = pair.source.reads.pop(), computed(pair.source)
-    pair.give_to_source(request([9], 5))
-    other = pair.submit(request([8, 9], 5))
+    for name in pair.nodes:
+        pair.handle_events(name, [Received("other", Submit(99, request([9], 5)))])
     pair.settle()
-    assert (answer(other), answer(waiting)) == (expected(other.request), [])
-    assert computed(pair.source) == before + 5
+    assert (computed(pair.source), computed(pair.reader), answer(waiting)) == (before + 5, 5, [])
+    assert pair.reader.core.status().backlog_tokens == 0
     pair.source.reads.append(write)
     pair.settle()
     pair.check(waiting)

@@ -99,8 +99,8 @@ EVENTS = (
 )
 
 
-@pytest.mark.model  # for its length
-@settings(max_examples=20, phases=[Phase.generate])  # a history takes minutes to shrink
+@pytest.mark.cluster_cache
+@settings(max_examples=50, phases=[Phase.generate])  # a history takes minutes to shrink
 @given(
     layout=st.sampled_from([LAYOUT, LAYOUT, *WINDOW_LAYOUTS.values(), *STATE_LAYOUTS.values()]),
     transports=st.sampled_from(TRANSPORTS),

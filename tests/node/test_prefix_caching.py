@@ -166,13 +166,17 @@ def test_a_prompt_that_needs_the_whole_pool_starts_once_a_save_ends(names):
     run(cluster, request(range(50, 97), 1))
 
 
-def test_a_hand_off_drops_what_it_evicts_and_leaves_the_spare_blocks():
-    cluster = cluster_of(blocks=24, host_blocks=64, policy=SwapPolicy(4))
-    for start in range(0, 80, 10):
-        run(cluster, request(range(start, start + 21), 1))
-    prefill, decode = cluster.nodes.values()
-    assert min(prefill.pool.free, decode.pool.free) >= 4
-    assert (bool(prefill.host_tier.hashes), bool(decode.host_tier.hashes)) == (True, False)
+def test_an_answer_that_a_hand_off_evicts_is_saved_first_and_read_from_the_host_tier():
+    cluster = cluster_of(blocks=12, host_blocks=64)
+    first = run(cluster, request(10, 15))
+    evicting = cluster.submit(request(range(50, 95), 1))
+    while moves := [each for each in cluster.next_events() if each[0] != cluster.swap]:
+        moves[0][0](moves[0][1])
+    assert not cluster.nodes["decode-0"].allowed
+    cluster.settle()
+    assert answer(evicting) == expected(evicting.request)
+    second = run(cluster, request([*first.request.token_ids, *answer(first), 1, 2], 2))
+    assert (second.hits.total, second.hits.peer) == (24, 16)
 
 
 @pytest.mark.model  # for its length

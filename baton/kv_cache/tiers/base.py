@@ -55,9 +55,6 @@ class KVTier(Protocol):
     def save_ahead(self) -> None:
         """May evict and save blocks before they are needed, so that no step waits for a save."""
 
-    def num_spare_blocks(self, available: int) -> int:
-        """Returns how many of `available` device blocks it wants to be free and not cached."""
-
     def take_swap(self) -> Swap | None:
         """Returns the queued copies, if there are any."""
 

@@ -88,15 +88,12 @@ class HostTier(KVTier):
     def save_ahead(self) -> None:
         """Saves the next blocks to be evicted, but only while no other swap uses the link."""
         pool = self._device_pool
-        while pool.free < self.num_spare_blocks(pool.available) and not self.is_busy:
+        # At least two thirds of the available blocks always stay cached.
+        while pool.free < min(self._spare_blocks, pool.available // 3) and not self.is_busy:
             count = min(self._save_ahead_blocks, self._max_spare_blocks - pool.free)
             evicted = pool.evict_and_hold(count)
             self.save(evicted)
             pool.release([block for block, _ in evicted])
-
-    def num_spare_blocks(self, available: int) -> int:
-        """At least two thirds of the available blocks always stay cached."""
-        return min(self._spare_blocks, available // 3)
 
     def take_swap(self) -> Swap | None:
         if not self._has_queued_copies:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import count
+from itertools import count, takewhile
 
 from baton.core.kv_sources import WantedPrefix
 from baton.core.kv_transfer import PoolHandles
@@ -22,7 +22,8 @@ from baton.core.messages import (
 )
 from baton.core.node import NodeInfo
 from baton.core.settings import TransferProtocol
-from baton.kv_cache.manager import Allocation, KVCacheManager
+from baton.kv_cache.allocator import Allocation
+from baton.kv_cache.manager import KVCacheManager
 from baton.node.event_bus import Effects, EventBus
 from baton.node.events import (
     Action,
@@ -34,6 +35,7 @@ from baton.node.events import (
     PeerExited,
     PeerLost,
     Send,
+    SwapDone,
     Tick,
     WatchExit,
 )
@@ -91,6 +93,14 @@ class _OpenGrant:
 
 
 @dataclass
+class _UnsentGrant:
+    """A grant that waits until the blocks' earlier contents have been saved to a tier."""
+
+    grant: Grant | ReadGrant
+    awaited_swaps: int
+
+
+@dataclass
 class _Writer:
     """A node that this node may give grants to."""
 
@@ -98,6 +108,8 @@ class _Writer:
     is_connected: bool = False
     transports: set[str] = field(default_factory=set)  # that it has selected on this stream
     grants: dict[GrantId, _OpenGrant] = field(default_factory=dict)
+    # In order, since a writer starts no grant after one with a higher number.
+    unsent: dict[GrantId, _UnsentGrant] = field(default_factory=dict)
     quarantined: dict[GrantId, None] = field(default_factory=dict)  # an ordered subset of `grants`
     silent_s: float = 0.0  # how long it has had revokes to answer and has answered no grant
 
@@ -122,6 +134,7 @@ class GrantManager:
         bus.on_event(PeerExited, self._on_peer_exited)
         bus.on_event(WeightsChanged, self._on_weights_changed)
         bus.on_event(PoolChanged, self._on_pool_changed)
+        bus.on_event(SwapDone, self._on_swap_done)
         bus.on_event(Tick, self._repeat_revokes)
         bus.on_event(QuarantineOverdue, self._kill_frozen_writers)
 
@@ -143,23 +156,29 @@ class GrantManager:
     ) -> Iterator[Action]:
         """Grants a prefill node the reserved prompt blocks that the prefix cache did not supply."""
         blocks = self._kv_cache.blocks_to_fill(allocation)
-        yield from self._open(grant_id, incarnation, blocks)
         header = grant_id, incarnation, self._epoch, self._fingerprint
         grant = Grant(*header, submit.request, blocks, allocation.first_blocks, submit.sources)
-        yield Send(incarnation, grant)
+        awaited_swaps = 0
+        if allocation.awaits_swap:
+            yield from self._kv_cache.take_swaps()
+            awaited_swaps = self._kv_cache.swaps_in_flight
+        yield from self._send(self._writers[incarnation], _UnsentGrant(grant, awaited_swaps))
 
     def issue_read(
         self, grant_id: GrantId, incarnation: str, wanted: WantedPrefix, blocks: tuple[int, ...]
     ) -> Iterator[Action]:
         """Grants a node empty blocks, to fill with what it has cached of a prefix."""
-        yield from self._open(grant_id, incarnation, blocks)
         grant = ReadGrant(grant_id, incarnation, self._epoch, self._fingerprint, wanted, blocks)
-        yield Send(incarnation, grant)
+        yield from self._send(self._writers[incarnation], _UnsentGrant(grant, 0))
 
     def revoke(self, grant_id: GrantId, incarnation: str) -> Iterator[Action]:
         """Ends a grant without a commit. The grant may already be closed."""
         yield ForbidWrites(grant_id.number)  # bytes in a socket's buffer can outlive their writer
-        if (writer := self._writers.get(incarnation)) and (grant := writer.grants.get(grant_id)):
+        if not (writer := self._writers.get(incarnation)):
+            return
+        if writer.unsent.pop(grant_id, None):
+            yield from self._send_ready(writer)
+        elif grant := writer.grants.get(grant_id):
             self._fire(writer, grant_id, Trigger.CUT_OFF if grant.can_cut_off else Trigger.REVOKED)
             yield Send(incarnation, Revoke(grant_id))
 
@@ -168,14 +187,26 @@ class GrantManager:
         assert self._pool
         return self._pool[0].epoch
 
-    def _open(
-        self, grant_id: GrantId, incarnation: str, blocks: tuple[int, ...]
-    ) -> Iterator[Action]:
-        assert self._pool
-        yield from self._connect(writer := self._writers[incarnation])
-        can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
-        writer.grants[grant_id] = _OpenGrant(blocks, can_cut_off)
-        yield AllowWrites(grant_id.number, blocks)
+    def _send(self, writer: _Writer, unsent: _UnsentGrant) -> Iterator[Action]:
+        writer.unsent[unsent.grant.id] = unsent
+        yield from self._send_ready(writer)
+
+    def _send_ready(self, writer: _Writer) -> Iterator[Action]:
+        """Opens and sends the writer's first grants that wait for no swap."""
+        for ready in list(takewhile(lambda x: x.awaited_swaps <= 0, writer.unsent.values())):
+            assert self._pool
+            grant = writer.unsent.pop(ready.grant.id).grant
+            yield from self._connect(writer)
+            can_cut_off = all(handle.can_cut_off(writer.transports) for handle in self._pool)
+            writer.grants[grant.id] = _OpenGrant(grant.blocks, can_cut_off)
+            yield AllowWrites(grant.id.number, grant.blocks)
+            yield Send(writer.info.incarnation, grant)
+
+    def _on_swap_done(self, _: SwapDone) -> Effects:
+        for writer in [writer for writer in self._writers.values() if writer.unsent]:
+            for unsent in writer.unsent.values():
+                unsent.awaited_swaps -= 1
+            yield from self._send_ready(writer)
 
     def _on_answer(self, peer: str, answer: Commit | ReadCommit | GrantDrained) -> Effects:
         """Closes a grant. Its owner hears of the answer only if it had not revoked the grant."""

@@ -133,12 +133,9 @@ def test_a_death_at_any_step_loses_no_request_or_block(large_cluster, tiny_refer
 
     eventually(lambda: server.nodes().keys() == before.keys() - {name})
     server.wait_until_idle()
-    ranks = {
-        role: [n["pids"][1] for n in server.nodes().values() if n["role"] == role]
-        for role in ("prefill", "decode")
-    }
-    mapped = 1 + len(ranks["decode"]) * (server.transport == "shm")  # and none of a dead node
-    eventually(lambda: all(len(pools_mapped_by(pid)) == mapped for pid in ranks["prefill"]))
+    ranks = [node["pids"][1] for node in server.nodes().values()]
+    mapped = len(ranks) if server.transport == "shm" else 1  # and none of a dead node
+    eventually(lambda: all(len(pools_mapped_by(pid)) == mapped for pid in ranks))
 
 
 def _find_busy_node(server, before, role, stopped):
