@@ -15,6 +15,7 @@ from baton.core.messages import (
     GrantId,
     GrantPromptOutput,
     HandedOff,
+    KeptKV,
     PrefixCacheHit,
     Refused,
 )
@@ -34,6 +35,7 @@ from baton.node.events import ForbidWrites, PeerExited, PeerLost, Send, Tick
 from baton.node.internal_events import EngineOutcomes, EvictRequests, GrantAnswered, RequestAdmitted
 from baton.node.peers.grants import GrantManager
 from baton.node.role import Role
+from decode_node.moves import MoveKeeper
 from decode_node.outputs import pack_tokens
 
 # A last resort: a dead prefill node is noticed long before, and a slow one must not be cut off.
@@ -72,12 +74,14 @@ class DecodeRole(Role):
         self._limits = info.limits
         self._scheduler = scheduler
         self._grants = grants
+        self._moves = MoveKeeper(scheduler.kv_cache.pinner, info.fingerprint.layout.block_size)
         self._now_s = 0.0
         self._attempts: dict[tuple[str, int], _Attempt] = {}  # by router and number
         self._by_sequence: dict[Sequence, _Attempt] = {}
         self._by_grant: dict[GrantId, _Attempt] = {}
 
     def register(self, bus: EventBus) -> None:
+        self._moves.register(bus)
         bus.on_event(RequestAdmitted, self._on_request)
         bus.on_event(EngineOutcomes, lambda event: self._send_outcomes(event.outcomes))
         bus.on_message(Abort, self._on_abort)
@@ -218,7 +222,9 @@ class DecodeRole(Role):
     def _on_evict(self, event: EvictRequests) -> Effects:
         # Newest first, because a router puts each one back at the head of its queue.
         for attempt in reversed(list(self._attempts.values())):
-            yield from self._end(attempt, event.reason, FailureCause.DRAIN)
+            sequences = attempt.sequences if event.keeps_kv and not attempt.hand_off else ()
+            kept = self._moves.keep(attempt.router, attempt.number, sequences)
+            yield from self._end(attempt, event.reason, FailureCause.DRAIN, kept)
 
     def _on_peer_lost(self, event: PeerLost) -> Effects:
         return self._end_attempts_of(event.peer, "the stream to the prefill node closed")
@@ -241,7 +247,11 @@ class DecodeRole(Role):
                 yield from self._end(attempt, f"no commit within {GRANT_TIMEOUT_S:.0f} s")
 
     def _end(
-        self, attempt: _Attempt, error: str | None = None, cause: FailureCause | None = None
+        self,
+        attempt: _Attempt,
+        error: str | None = None,
+        cause: FailureCause | None = None,
+        kept: tuple[KeptKV, ...] = (),
     ) -> Effects:
         """Frees all that an attempt holds, and tells its router. Every attempt ends here."""
         del self._attempts[attempt.router, attempt.number]
@@ -255,5 +265,5 @@ class DecodeRole(Role):
                 self._scheduler.release(sequence)
         computed_tokens = sum(sequence.computed_prompt_tokens for sequence in attempt.sequences)
         preemptions = sum(sequence.preemptions for sequence in attempt.sequences)
-        ended = Ended(attempt.number, computed_tokens, preemptions, error, cause)
+        ended = Ended(attempt.number, computed_tokens, preemptions, error, cause, kept)
         yield Send(attempt.router, ended)

@@ -38,7 +38,7 @@ x-node: &node
     <<: [*environment, *redis]
     BATON_METRICS_PORT: 9000
     BATON_CACHE_TRANSFER_PROTOCOL: tcp  # containers cannot open each other's memory
-  stop_grace_period: 70s  # --grace-period, 30 s to hand requests back, and time to exit
+  stop_grace_period: 70s  # --grace-period, 30 s to move sequences, and time to exit
   healthcheck:
     <<: *health
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/health')"]

@@ -7,7 +7,7 @@ A request goes down this list, and its tokens come back up:
     requests/   starts the request, and buffers its output until the client takes it
     outputs/    turns tokens into text, reasoning and tool calls
     cluster/    holds the gRPC streams to the nodes
-    dispatch/   queues sequences, submits them to nodes, and replays them after a failure
+    dispatch/   queues sequences, submits them to nodes, and moves or replays them
     placement/  chooses the nodes
 
 Beside that path, `observers/` produces metrics, traces and logs. `control/` pauses nodes and

@@ -16,6 +16,11 @@ FRONT_STARTUP_S = 600
 # A node whose step has not finished after this long is stalled. This is far above any real step,
 # including a long chunk of a large model on a laptop.
 STALL_AFTER_S = 300.0
+# A node keeps the KV of a sequence that its drain has evicted for this long, for another to read.
+MOVE_TIMEOUT_S = 20.0
+# A drain may take this long beyond its grace period: for those moves, for the steps in flight, and
+# for a rank that is frozen or whose writes do not end.
+DRAIN_OVERTIME_S = MOVE_TIMEOUT_S + 10.0
 
 # gRPC pings each stream this often, and closes it if the answer takes longer than the time-out.
 GRPC_KEEPALIVE_S = 10

@@ -50,7 +50,7 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Stops one choice of an attempt, or all of them if `choice` is None."""
+    """Stops one choice of an attempt, or all of them if `choice` is None. It frees kept KV too."""
 
     attempt: int
     choice: int | None = None
@@ -215,6 +215,14 @@ def file_error_prefix(digest: bytes) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class KeptKV:
+    """The first blocks of an evicted choice, which its node holds until an `Abort` names it."""
+
+    choice: int
+    num_blocks: int
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     """The last message about an attempt, whether it finished, was aborted or failed."""
 
@@ -223,6 +231,7 @@ class Ended:
     preemptions: int = 0
     error: str | None = None
     cause: FailureCause | None = None
+    kept: tuple[KeptKV, ...] = ()  # after a drain: the choices that can move with their KV
 
 
 # From a node that grants blocks to the node that writes to them.

@@ -27,6 +27,7 @@ from baton.kv_cache.block_table import (
     held_blocks,
 )
 from baton.kv_cache.loads import LoadPlanner
+from baton.kv_cache.pinning import PrefixPinner
 from baton.kv_cache.prefix_cache import PrefixCache
 from baton.kv_cache.reads import PrefixFinder
 from baton.kv_cache.states import StateKeeper
@@ -68,6 +69,7 @@ class KVCacheManager:
         self._states = StateKeeper(self._layout, pool, self._prefix_cache, supply.take_for_step)
         self._allocator = Allocator(self._layout, pool, supply, self._prefix_cache, self._states)
         self._block_size = fingerprint.layout.block_size
+        self.pinner = PrefixPinner(self._layout, pool, self._prefix_cache)
         self.loads = LoadPlanner(self._layout, pool, supply, self._prefix_cache)
         self.reads = PrefixFinder(self._prefix_cache.prefix_keys, pool, supply, tiers)
         self._copies: list[tuple[int, int]] = []  # for the next step

@@ -120,8 +120,11 @@ class PrefixCache:
 
         The last known token may be computed again, so the state must not include it.
         """
-        num_tokens = len(sequence.token_ids)
-        if num_tokens == len(sequence.request.token_ids):
+        return self.state_index_at(len(sequence.token_ids), sequence.request.prompt_len)
+
+    def state_index_at(self, num_tokens: int, prompt_len: int) -> int:
+        """Returns `last_state_index` for a sequence of `num_tokens`, whichever node made them."""
+        if num_tokens == prompt_len:
             return self._layout.reusable_blocks(num_tokens)
         return (num_tokens - 1) // self._block_size
 

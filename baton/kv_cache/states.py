@@ -160,7 +160,8 @@ class StateKeeper:
         state.shared = [self._pool.by_hash[key] for key in cache.keys_of_state(block_hash)]
 
     def _prompt_index(self, sequence: CacheableSequence) -> int:
-        return self._layout.reusable_blocks(len(sequence.request.token_ids))
+        request = sequence.request
+        return self._prefix_cache.state_index_at(len(request.token_ids), request.prompt_len)
 
     def _unsaved_hash(self, sequence: CacheableSequence, state: StateTable) -> bytes | None:
         """Returns the hash for the sequence's own state, unless there is nothing to save."""

@@ -155,7 +155,7 @@ class AdmissionController:
         """Runs down a drain's grace period, and evicts the remaining requests when it ends."""
         if self._drain.state is Drain.NONE:
             return
-        evict = EvictRequests(DRAINING_REASON)
+        evict = EvictRequests(DRAINING_REASON, keeps_kv=True)
         yield from self._evict_isolated_request(evict)  # it has not started, so it gets no grace
         self._drain_grace_s -= elapsed_s
         self._role_change_grace_s -= elapsed_s

@@ -43,9 +43,10 @@ class EngineOutcomes:
 
 @dataclass(frozen=True, slots=True)
 class EvictRequests:
-    """Every request and grant on this node must end, so that routers can replay them elsewhere."""
+    """Every request and grant on this node must end, so that routers can resume them elsewhere."""
 
     reason: str
+    keeps_kv: bool = False  # the running sequences can then move to other nodes with their KV
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,10 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanag
 from dataclasses import dataclass, replace
 
 from baton.core.errors import BatonError
-from baton.core.liveness import HEARTBEAT_S
+from baton.core.liveness import DRAIN_OVERTIME_S, HEARTBEAT_S
 from baton.core.node import NodeState
 from baton.node.health import HealthState
-from baton.node.server import DRAIN_OVERTIME_S, Interceptor, NodeServer
+from baton.node.server import Interceptor, NodeServer
 from baton.node.spec import NodeSpec, RankSpec
 from baton.node.waiting import until_first
 from baton.telemetry import otlp

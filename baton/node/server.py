@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from baton.core.addresses import Endpoint
+from baton.core.liveness import DRAIN_OVERTIME_S
 from baton.core.messages import Command, CommandType
 from baton.core.node import NodeInfo, NodeState, NodeStatus
 from baton.node.health import HealthState
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 
 # How long a node that leaves waits for its last messages to be sent.
 _FLUSH_TIMEOUT_S = 2.0
-# How long it waits beyond its grace period, for a rank that is frozen or whose writes do not end.
-DRAIN_OVERTIME_S = 30.0
 
 
 class Interceptor(Protocol):

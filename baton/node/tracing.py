@@ -80,7 +80,7 @@ class NodeTracer:
                     computed = message.computed_prompt_tokens
                     attempt.root.set_attribute("baton.computed_prompt_tokens", computed)
                     attempt.root.set_attribute("baton.preemptions", message.preemptions)
-                    _end(attempt.phase, attempt.root, error=message.error)
+                    _end(attempt.phase, attempt.root, error=None if message.kept else message.error)
                 case Commit(grant, _, transfer, hits) if span := grants.pop(grant, None):
                     set_transfer_attributes(span, transfer)
                     span.set_attribute("baton.cached_tokens", hits.total)

@@ -31,7 +31,7 @@ export class Drain {
           "p",
           null,
           "It takes no new work. What it has not finished ",
-          "when the grace period ends is replayed elsewhere.",
+          "when the grace period ends moves to other nodes.",
         ),
         isLast &&
           h("p.notice", null, "No other node can decode. Requests will wait, and then fail."),

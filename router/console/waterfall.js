@@ -24,14 +24,11 @@ export function waterfall(record) {
   const { attempts, duration_ms: totalMs } = record;
   const bar = (kind, label, fromMs, toMs) => phaseBar(kind, label, fromMs, toMs, totalMs);
   const shown = attempts.slice(0, MAX_ATTEMPTS);
-  const isReplay = (attempt) => attempt.requeued_ms !== null;
   const title = (attempt, index) => {
-    const number = attempts
-      .slice(0, index + 1)
-      .filter((a) => isReplay(a) === isReplay(attempt)).length;
-    if (!isReplay(attempt)) return `Attempt ${number}`;
+    const kind = kindOf(attempt);
+    const number = attempts.slice(0, index + 1).filter((a) => kindOf(a) === kind).length;
     const resumed = attempt.resumed_tokens;
-    return `Replay ${number}${resumed ? `, after ${counted(resumed, "token")}` : ""}`;
+    return `${kind} ${number}${resumed ? `, after ${counted(resumed, "token")}` : ""}`;
   };
   // A request that is queued now, or that ended in the queue, gets a last queue bar.
   const lastEndMs = Math.max(...attempts.map((attempt) => attempt.ended_ms ?? totalMs), 0);
@@ -70,12 +67,19 @@ export function waterfall(record) {
   );
 }
 
+function kindOf(attempt) {
+  if (attempt.moved_from) return "Move";
+  return attempt.requeued_ms === null ? "Attempt" : "Replay";
+}
+
 function phases(attempt, totalMs, bar) {
   const { placed_ms, first_token_ms, prefill_node, decode_node, preemptions } = attempt;
   const endMs = Math.min(attempt.ended_ms ?? totalMs, totalMs);
+  const { moved_from } = attempt;
+  const start = moved_from ? ["KV from", moved_from] : ["Prefill", prefill_node ?? decode_node];
   return [
     bar("queue", ["Queue", "router"], attempt.requeued_ms ?? 0, placed_ms),
-    bar("prefill", ["Prefill", prefill_node ?? decode_node], placed_ms, first_token_ms ?? endMs),
+    bar("prefill", start, placed_ms, first_token_ms ?? endMs),
     first_token_ms !== null && bar("decode", ["Decode", decode_node], first_token_ms, endMs),
     preemptions > 0 &&
       h("p.notice", null, `${counted(preemptions, "preemption")}: the node ran out of blocks.`),

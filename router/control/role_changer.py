@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import NoReturn
 
 from baton.core.errors import RequestError
+from baton.core.liveness import DRAIN_OVERTIME_S
 from baton.core.messages import SetRole
 from baton.core.node import NodeRole, NodeState
 from baton.core.role_change import RoleChange, RoleChangeState
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 
 TICK_S = 1.0
 _CALL_TIMEOUT_S = 10.0
-_OVERTIME_S = 30.0  # past the grace period, for the steps in flight
 
 
 class RoleChanger:
@@ -54,7 +54,7 @@ class RoleChanger:
             return
         history = self._cluster.role_changes
         with suppress(TimeoutError):
-            async with asyncio.timeout(grace_s + _OVERTIME_S):
+            async with asyncio.timeout(grace_s + DRAIN_OVERTIME_S):
                 while history.state_of(change) is RoleChangeState.DRAINING:
                     await self._cluster.wait_for_role_change_report()
         if (state := history.state_of(change)) is RoleChangeState.DRAINING:

@@ -16,6 +16,7 @@ from baton.core.messages import (
     Ended,
     FailureCause,
     HandedOff,
+    KeptKV,
     Message,
     PrefixCacheHit,
     Refused,
@@ -23,9 +24,11 @@ from baton.core.messages import (
     TokenBatch,
     TokenOutput,
 )
+from baton.core.node import NodeState
 from baton.core.request import FinishReason, Token
 from baton.telemetry import logs
-from router.dispatch.records import AttemptRecord, RequestState
+from router.dispatch.moves import Move, MoveTracker
+from router.dispatch.records import AttemptRecord, RequestRecord, RequestState
 from router.dispatch.sequence import CRASHES_BEFORE_ISOLATION, RouterSequence
 from router.dispatch.token_stats import TokenStats
 from router.placement.decisions import Placement, PlacementRequest
@@ -62,6 +65,16 @@ class _Attempt:
     def unfinished(self) -> list[RouterSequence]:
         return [sequence for sequence in self.sequences.values() if not sequence.finish_reason]
 
+    @property
+    def shares_prompt(self) -> bool:
+        """Whether its choices can go on together, since all are left and none has a token."""
+        unfinished = self.unfinished()
+        has_tokens = any(sequence.tokens for sequence in unfinished)
+        return len(unfinished) == self.load.sequences and not has_tokens
+
+    def to_requeue(self) -> list[RouterSequence]:
+        return [self.leader] if self.shares_prompt else self.unfinished()
+
 
 class AttemptTracker:
     """Submits sequences to nodes, appends their tokens, and requeues or fails them on errors."""
@@ -74,6 +87,7 @@ class AttemptTracker:
         clock: Callable[[], float],
     ) -> None:
         self.token_stats = TokenStats()
+        self.moves = MoveTracker(send)
         self._node_pool = node_pool
         self._send = send
         self._requeue = requeue
@@ -93,6 +107,8 @@ class AttemptTracker:
         if not leader.tokens:
             leader.hits, leader.prompt_node = NO_HITS, nodes.computes_prompt.info
             leader.elsewhere_tokens = nodes.cluster_tokens
+        if wanted.move:
+            record.moved_from = wanted.move.source.info.id
         load = self._node_pool.add_pending_load(nodes, wanted)
         attempt = _Attempt(number, leader, sequences, load, record, wanted.is_isolated)
         self._attempts[number] = attempt
@@ -109,20 +125,37 @@ class AttemptTracker:
 
     def withdraw(self, sequence: RouterSequence) -> None:
         """Takes a sequence out of its attempt, if any, and aborts it on the node if unfinished."""
+        self.moves.release(sequence)
         if attempt := self._attempt_of.pop(sequence, None):
             del attempt.sequences[sequence.choice]
             if not sequence.finish_reason:
                 abort = Abort(attempt.number, sequence.choice if attempt.sequences else None)
                 self._send(attempt.load.nodes.decode, abort)
 
+    def cancel_move(self, sequence: RouterSequence) -> None:
+        """Has a queued sequence be replayed, since no node can take it with its KV."""
+        move = self.moves.by_sequence[sequence]
+        self.moves.release(sequence)
+        if not move.record.error:  # another choice of that attempt may have been first
+            self._record_failure(sequence.record, move.record, move.reason)
+            self.token_stats.replays += 1
+
     def node_lost(self, node: NodeView) -> None:
         """Ends every attempt that still depends on the node."""
+        is_draining = node.status.state is NodeState.DRAINING
         for attempt in reversed(list(self._attempts.values())):
             decode, prefill = attempt.load.nodes.decode, attempt.load.nodes.prefill
-            if node is decode or (node is prefill and not attempt.load.prompt_cleared):
+            if node is decode and is_draining and not attempt.load.blocks_cleared:
+                self._handle(attempt, Refused(attempt.number))  # it left before it could refuse
+            elif node is decode or (node is prefill and not attempt.load.prompt_cleared):
                 self._send(decode, Abort(attempt.number))
                 self._count_crash(attempt)
                 self._close_failed(attempt, f"lost {node.info.id}", exclude_prefill=node is prefill)
+            elif (move := self.moves.by_sequence.get(attempt.leader)) and node is move.source:
+                # Or else the decode node would wait for its read, and then compute all the KV.
+                self._send(decode, Abort(attempt.number))
+                self.moves.release(attempt.leader)
+                self._close_failed(attempt, f"lost {node.info.id}", exclude_prefill=False)
 
     def receive(self, message: Message) -> None:
         """Handles a decode node's message. Messages about a closed attempt are dropped."""
@@ -156,9 +189,11 @@ class AttemptTracker:
             case Refused():  # the node's status was out of date, so this counts as no attempt
                 leader.record.attempts.remove(attempt.record)
                 self._close(attempt, was_refused=True)
-            case Ended(_, computed_prompt_tokens, preemptions, error, cause):
+            case Ended(_, computed_prompt_tokens, preemptions, error, cause, kept):
                 attempt.record.decode_computed_prompt_tokens = computed_prompt_tokens
                 attempt.record.preemptions = preemptions
+                if cause is FailureCause.DRAIN and self._start_moves(attempt, kept, error or ""):
+                    error = None  # a move is no failure
                 self._handle_end(attempt, error, cause)
 
     def _add_token(
@@ -172,12 +207,26 @@ class AttemptTracker:
         if not attempt.load.prompt_cleared:
             self._node_pool.clear_pending_prompt(attempt.load)
             attempt.record.first_token_s = self._clock()
+            self.token_stats.moves += attempt.record.moved_from is not None
+            self.moves.release(attempt.leader)
         if (sequence := attempt.sequences.get(choice)) and position == len(sequence.tokens):
             sequence.tokens.append(token)
             sequence.finish_reason = finish_reason
             self.token_stats.previous_s.append(sequence.last_token_s)
             sequence.last_token_s = self.token_stats.now_s
             sequence.on_update()
+
+    def _start_moves(self, attempt: _Attempt, kept: tuple[KeptKV, ...], reason: str) -> bool:
+        """Takes on the KV that a draining node has kept. Returns True if every choice can move."""
+        source, unfinished = attempt.load.nodes.decode, attempt.unfinished()
+        can_move = self._node_pool.desired_state.is_open
+        for each in reversed(kept):
+            if can_move and (sequence := attempt.sequences.get(each.choice)) in unfinished:
+                move = Move(source, attempt.number, each.num_blocks, attempt.record, reason)
+                self.moves.add(sequence, move)
+            else:
+                self._send(source, Abort(attempt.number, each.choice))
+        return all(each in self.moves.by_sequence for each in attempt.to_requeue())
 
     def _handle_end(self, attempt: _Attempt, error: str | None, cause: FailureCause | None) -> None:
         """Closes an attempt that its node has ended. The cause decides whether it is replayed."""
@@ -193,7 +242,7 @@ class AttemptTracker:
             self._fail_sequences(attempt, error, HTTPStatus.INTERNAL_SERVER_ERROR)
         elif cause is FailureCause.LOST_PREFILL:
             self._count_crash(attempt, presumed_dead=prefill)
-        elif cause is None and not prefill:
+        elif cause is None and not prefill and leader not in self.moves.by_sequence:
             leader.failures += 1
             if leader.failures >= MAX_FAILURES:
                 self._fail_sequences(attempt, error, HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -224,16 +273,18 @@ class AttemptTracker:
             sequence.fail(error)
 
     def _close_failed(self, attempt: _Attempt, error: str, exclude_prefill: bool) -> None:
-        record = attempt.leader.record
-        ids = logs.fields(request_id=record.id, trace_id=record.trace_id)
-        log.warning("an attempt failed: %s", error, extra=ids)
+        self._record_failure(attempt.leader.record, attempt.record, error)
         self.token_stats.replays += bool(attempt.unfinished())
-        attempt.record.error = error
         attempt.leader.deadline_s = None
         if exclude_prefill and (prefill := attempt.load.nodes.prefill):
             for sequence in attempt.sequences.values():
                 sequence.failed_prefills.add(prefill)
         self._close(attempt)
+
+    def _record_failure(self, request: RequestRecord, attempt: AttemptRecord, error: str) -> None:
+        ids = logs.fields(request_id=request.id, trace_id=request.trace_id)
+        log.warning("an attempt failed: %s", error, extra=ids)
+        attempt.error = error
 
     def _close(self, attempt: _Attempt, was_refused: bool = False) -> None:
         """Removes an attempt, however it ended, and requeues its unfinished sequences."""
@@ -246,11 +297,9 @@ class AttemptTracker:
             del self._attempt_of[sequence]
             if not was_refused:
                 sequence.requeued_s = attempt.record.ended_s
-        unfinished = attempt.unfinished()
-        has_tokens = any(sequence.tokens for sequence in unfinished)
-        if len(unfinished) == attempt.load.sequences and not has_tokens:
-            unfinished = [attempt.leader]  # the choices can still share the prompt
-        else:
+        if move := self.moves.by_sequence.get(attempt.leader):
+            move.tried.add(attempt.load.nodes.decode)
+        if not attempt.shares_prompt:
             attempt.leader.split()
-        for sequence in reversed(unfinished):
+        for sequence in reversed(attempt.to_requeue()):
             self._requeue(sequence)

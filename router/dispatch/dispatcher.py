@@ -18,7 +18,7 @@ from router.dispatch.queue import SequenceQueue
 from router.dispatch.records import RequestState
 from router.dispatch.sequence import RouterSequence
 from router.placement.checkpoints import ServedCheckpoint
-from router.placement.decisions import Delay, Hold, Placement
+from router.placement.decisions import Delay, Hold, MoveRequest, Placement
 from router.placement.node_pool import NodePool
 from router.placement.nodes import NodeView
 from router.rebalance.demand import LoadReport
@@ -206,10 +206,28 @@ class Dispatcher:
             if node.can_start_soon or not node.is_ready:
                 self._node_pool.clear_holds(node)
                 self._queue.unpark(node)
+        if self._attempts.moves.by_sequence:
+            self._place_moves()
         if self.desired_state.is_open and not (self._stragglers and self._straggler_wait_s > 0):
             self._place_queued()
         outbox, self._outbox = self._outbox, defaultdict(list)
         return outbox
+
+    def _place_moves(self) -> None:
+        """Places each move ahead of the queue, or else leaves its sequence there to be replayed."""
+        moves = self._attempts.moves.by_sequence
+        waiting = [sequence for sequence in reversed(moves) if sequence in self._queue]
+        for sequence in sorted(waiting, key=lambda each: each.priority):
+            move, wanted = moves[sequence], sequence.placement_request()
+            wanted.move = MoveRequest(move.source, move.num_blocks, move.tried)
+            checkpoint = sequence.record.checkpoint or self.served.current
+            can_move = self.desired_state.is_open and not wanted.is_isolated
+            match self._node_pool.place(wanted, checkpoint) if checkpoint and can_move else None:
+                case Placement() as nodes:
+                    self._queue.discard(sequence)
+                    self._attempts.start(sequence, wanted, nodes)
+                case _:
+                    self._attempts.cancel_move(sequence)
 
     def _place_queued(self) -> None:
         while head := self._queue.head():

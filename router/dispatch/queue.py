@@ -30,6 +30,9 @@ class SequenceQueue:
     def __len__(self) -> int:
         return len(self._deadlines_s)
 
+    def __contains__(self, sequence: RouterSequence) -> bool:
+        return sequence in self._deadlines_s
+
     def add(self, sequence: RouterSequence, first: bool = False) -> None:
         self._push(sequence, wanted := sequence.placement_request(), first)
         if sequence.deadline_s is None:

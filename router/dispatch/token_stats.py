@@ -17,14 +17,14 @@ class TransferRoute(NamedTuple):
 
 
 class TokenStats:
-    """Counts inter-token latencies, replays and transferred bytes for the metrics.
+    """Counts inter-token latencies, replays, moves and transferred bytes for the metrics.
 
     A step's tokens arrive together, and most have the same gap to their previous token. So a token
     only appends a time stamp, and `flush` adds each distinct gap to the histogram once.
     """
 
     def __init__(self) -> None:
-        self.replays = 0
+        self.replays = self.moves = 0
         self.between_tokens = Histogram()
         self.now_s = 0.0  # when the current batch of tokens arrived
         self.previous_s: list[float | None] = []  # for each of them: when its previous token did

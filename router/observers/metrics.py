@@ -126,6 +126,8 @@ class RouterMetrics(RequestObserver):
         own.gauge("queued_requests", "Requests waiting for a node.", cluster.queued)
         own.gauge("queued_tokens", "Tokens of the waiting requests.", cluster.queued_tokens)
         own.counter("replays", "Failed attempts that were replayed.", cluster.token_stats.replays)
+        text = "Sequences that a drain moved to another node, with their KV."
+        own.counter("moved_sequences", text, cluster.token_stats.moves)
         text = "Bytes of images and videos sent to nodes."
         own.counter("media_upload_bytes", text, cluster.uploader.sent_bytes)
         own.gauge("lora_adapters", "LoRA adapters that are loaded.", len(cluster.adapters.by_name))

@@ -71,6 +71,8 @@ class RequestTracer(RequestObserver):
             child.set_attribute("baton.resumed_tokens", attempt.resumed_tokens)
             if attempt.prefill_node:
                 child.set_attribute("baton.prefill_node", attempt.prefill_node)
+            if attempt.moved_from:
+                child.set_attribute("baton.moved_from", attempt.moved_from)
             if attempt.first_token_s:
                 child.add_event("first token", timestamp=_epoch_ns(attempt.first_token_s))
             if attempt.error:

@@ -12,6 +12,14 @@ from baton.core.request import Request
 from router.placement.nodes import NodeView
 
 
+class MoveRequest(NamedTuple):
+    """The first blocks of a request, which a draining node keeps for another to read."""
+
+    source: NodeView
+    num_blocks: int
+    excluded: Collection[NodeView]  # the source among them
+
+
 @dataclass
 class PlacementRequest:
     """A request that needs nodes, with the limits on where it may go."""
@@ -19,6 +27,7 @@ class PlacementRequest:
     request: Request
     excluded_prefills: Collection[NodeView] = ()
     is_isolated: bool = False  # it needs a node to itself, because nodes have crashed under it
+    move: MoveRequest | None = None  # it then goes to a node that can read that KV, or to none
     _block_keys: dict[Fingerprint, tuple[int, ...]] = field(default_factory=dict)
 
     def block_keys(self, fingerprint: Fingerprint) -> tuple[int, ...]:

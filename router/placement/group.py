@@ -4,13 +4,21 @@ import numpy as np
 
 from baton.core.cache_kinds import MIN_PARTING_BLOCKS
 from baton.core.kv_sources import PrefixSource
+from baton.core.liveness import MOVE_TIMEOUT_S
 from baton.core.node import NodeInfo, blocks_to_reserve
 from baton.core.rates import STORE
 from baton.core.request import Request
 from baton.core.settings import Disaggregate, RouterSettings
 from router.placement.adapters import adapter_costs, stores_adapter
 from router.placement.cache_index import CacheIndex
-from router.placement.decisions import Delay, Hold, Placement, PlacementRequest, PlacementResult
+from router.placement.decisions import (
+    Delay,
+    Hold,
+    MoveRequest,
+    Placement,
+    PlacementRequest,
+    PlacementResult,
+)
 from router.placement.nodes import Column, Mask, NodeColumns, NodeView
 from router.placement.policies import POLICIES, PromptTokens
 from router.placement.running_prefixes import RunningPrefixes
@@ -92,6 +100,8 @@ class FingerprintGroup:
         owners &= (nodes.available_sequences >= sequences) & has_room
         if not _any(owners):
             return Delay.BUSY
+        if wanted.move:
+            return self._place_move(wanted, wanted.move, owners & could_compute)
         return self._choose(wanted, owners, prefillers, could_compute)
 
     def _blocks_to_reserve(self, request: Request, remote_prefill: bool) -> Column | int:
@@ -114,6 +124,37 @@ class FingerprintGroup:
             return Delay.BUSY if _any(fits_if_idle) else Delay.NO_NODE
         slot = self._cheapest(nodes.sequences, hosts)
         return Placement(int(nodes.sequences[slot]), self._node(slot), None, 0, ())
+
+    def _place_move(
+        self, wanted: PlacementRequest, move: MoveRequest, owners: Mask
+    ) -> PlacementResult:
+        """Chooses the node that reads a draining node's KV, as it would for a hand-off."""
+        nodes, policy, request = self._columns, self._policy, wanted.request
+        for excluded in move.excluded:
+            if excluded in self.slots:
+                owners[self.slots[excluded]] = False
+        if not (move.source in self.slots and _any(owners)):
+            return Delay.NO_NODE
+        keys, num_tokens = wanted.block_keys(self._fingerprint), len(request.token_ids)
+        _, hits = self._hits(keys, num_tokens)
+        block_size = self._layout.block_size
+        cached, kept = hits * block_size, move.num_blocks * block_size
+        prompt = self._prompt_tokens(keys, cached, num_tokens - cached, np.zeros_like(cached))
+        adapter = request.adapter if policy.is_cache_aware else None
+        for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
+        costs = policy.decode_cost(nodes, prompt) + for_adapter
+        slot = self._cheapest(costs, owners)
+        source = PrefixSource(move.source.info.incarnation, kept, MOVE_TIMEOUT_S)
+        return Placement(
+            cost=int(costs[slot]),
+            decode=self._node(slot),
+            prefill=None,
+            missing_tokens=num_tokens - kept,
+            missing_keys=keys[hits[slot] :],
+            keys=keys,
+            shared_tokens=int(prompt.shared[slot]),
+            sources=(source,) if kept else (),
+        )
 
     def _choose(
         self, wanted: PlacementRequest, owners: Mask, prefillers: Mask, could_compute: Mask

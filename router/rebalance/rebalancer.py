@@ -33,7 +33,7 @@ _NEW_SHARE = 0.1  # a load is new if prefill's share is this far outside its ear
 AMPLE_HEADROOM = 1.5
 # A change is not reversed for this long. The time doubles when roles flap under the same load.
 FIRST_HOLD_S, LONGEST_HOLD_S = 120.0, 3600.0
-# The grace period of a node that changes role. Replaying long answers costs less than waiting.
+# The grace period of a node that changes role. Moving long answers costs less than waiting.
 GRACE_S = 5.0
 # A prefill node becomes a decode node after requests have waited this long with no decode node.
 RESCUE_AFTER_S = 10.0

@@ -6,6 +6,7 @@ import re
 import pytest
 import yaml
 
+from baton.core.liveness import DRAIN_OVERTIME_S
 from tests.support import charts
 from tests.support.charts import RefusedError, container, pods, render, selected
 
@@ -54,7 +55,8 @@ def test_a_rollout_needs_no_spare_gpu(many_hosts):
 def test_kubernetes_waits_longer_than_a_load_or_a_drain(many_hosts):
     for name in ("baton-prefill", "baton-decode", "baton-decode-worker"):
         pod = pods(many_hosts)[name]
-        assert pod["spec"]["terminationGracePeriodSeconds"] > int(flag(pod, "--grace-period")) + 30
+        drain_s = int(flag(pod, "--grace-period")) + DRAIN_OVERTIME_S
+        assert pod["spec"]["terminationGracePeriodSeconds"] > drain_s
         probe = container(pod)["startupProbe"]
         assert probe["periodSeconds"] * probe["failureThreshold"] == 3600
     router = pods(many_hosts)["baton-router"]

@@ -34,6 +34,8 @@ TILES = [(1,), (2, 2, 2), (7,), (4, 1, 5)]  # of images. Some are above the enco
 class World:
     """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
+    pool_scale = 1
+
     def __init__(self, layout, transports, budget, caching, miss_period, multiple, lora):
         """Nodes draft, and miss once in `miss_period` tokens. They spread prompts over steps of a
         `multiple` of tokens. 0 turns either off. `lora` is their slots and a slice's steps.
@@ -45,6 +47,7 @@ class World:
             speculator = oracle(lambda at: at % miss_period == 0) if miss_period else None
             spreader = ChunkSpreader(multiple) if multiple else None
             blocks = layout.peak_blocks(48, budget) + 4 * layout.sequence_state_blocks
+            blocks *= self.pool_scale
             sizes = {"blocks": blocks, "budget": budget, "layout": layout}
             sizes |= {"max_loras": max_loras, "slice_tokens": slice_steps * MIN_STEP_TOKENS}
             sizes |= {"tile_tokens": max(map(max, TILES)), "encoder_budget": 3}

@@ -52,6 +52,7 @@ def summary(record: RequestRecord) -> Json:
         "cached_tokens": record.cached_tokens,
         "completion_tokens": record.completion_tokens,
         "replays": record.replays,
+        "moves": record.moves,
         "age_s": round(now_s - record.arrived_s, 3),
         "placed_ms": _ms(record, record.attempts[0].placed_s if record.attempts else None),
         "first_token_ms": _ms(record, record.first_token_s),
@@ -72,6 +73,7 @@ def _attempt(record: RequestRecord, attempt: AttemptRecord) -> Json:
     return {
         "decode_node": attempt.decode_node,
         "prefill_node": attempt.prefill_node,
+        "moved_from": attempt.moved_from,
         "requeued_ms": _ms(record, attempt.requeued_s),
         "placed_ms": _ms(record, attempt.placed_s),
         "first_token_ms": _ms(record, attempt.first_token_s),

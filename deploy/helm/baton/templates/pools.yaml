@@ -1,7 +1,7 @@
 {{- if not .Values.singleHost }}
 {{- range $role, $pool := include "baton.pools" . | fromJson }}
 {{- $command := include "baton.nodeCommand" (dict "root" $ "role" $role "pool" $pool) }}
-{{- /* A node may take 30 s past its grace period to hand its requests back. */}}
+{{- /* A node may take 30 s past its grace period to move its sequences to other nodes. */}}
 {{- $pod := dict "root" $ "component" $role "settings" $pool "command" $command
   "ranks" (div $pool.tensorParallelSize $pool.podsPerNode) "started" "/health" "live" "/health"
   "loadSeconds" $pool.loadTimeoutSeconds "exitSeconds" (add $pool.gracePeriodSeconds 30) }}
