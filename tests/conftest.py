@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -30,6 +31,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.fast:
         config.option.markexpr = f"({config.option.markexpr}) and not model"
+
+
+def pytest_collection_finish():
+    """Spares every full collection the million objects of torch, transformers and the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -129,7 +129,12 @@ def roomy_cluster(names):
 def start(cluster, prompt):
     """Starts a long answer, and returns its decode node."""
     sequence = cluster.submit(request(prompt, 2000))
-    cluster.settle(until=lambda: sequence.tokens)
+    while not sequence.tokens:
+        # Messages go first. In a random order they pile up behind thousands of steps.
+        events = cluster.next_events()
+        assert events
+        for handle, argument in [each for each in events if each[0] == cluster.deliver] or events:
+            handle(argument)
     return sequence.record.attempts[0].decode_node
 
 
