@@ -1,5 +1,6 @@
 """A rank process. It sends its weights' digest once it has loaded, and False if it stops."""
 
+import gc
 import shutil
 import signal
 from functools import partial
@@ -23,8 +24,11 @@ def main(parent: ParentPipe) -> None:
         parent.clean_up = partial(shutil.rmtree, spec.node.folder, ignore_errors=True)
     parent.exit_with_parent()
     # Importing torch takes seconds. From here on, the parent's exit can cut that short.
+    gc.disable()  # the imports make little garbage, and looking for it takes a tenth of their time
     from baton.node.builder import build_rank
 
+    gc.freeze()
+    gc.enable()
     loop, weights_digest = build_rank(spec, _make_roles)
     parent.send(weights_digest)
     loop.run()
