@@ -112,6 +112,18 @@ def test_the_counts_are_what_the_nodes_did(names, layout, choices):
     assert reports[1].miss is reports[-1].miss is None
 
 
+@each_layout
+def test_an_answer_that_the_prefill_node_reads_counts_as_peer(layout):
+    site, prompt = Site("prefill-0 decode-0", layout=layout), text(0, 42)
+    site.ask(prompt, 40)
+    computed_before = site.cluster.nodes["prefill-0"].scheduler.stats().computed_tokens
+    report = site.ask(prompt + answer(site.last) + text(1, 30))
+    computed = site.cluster.nodes["prefill-0"].scheduler.stats().computed_tokens - computed_before
+    assert report.tokens["computed"] == computed < 42
+    assert report.tokens["peer"] >= 36
+    assert report.miss == CacheMiss("new", 112 - computed)
+
+
 def test_a_replay_has_its_own_counts_and_leaves_the_prompts_alone():
     site, prompt = Site("mixed-0 mixed-1"), text(0, 42)
     site.ask(prompt)
