@@ -13,7 +13,6 @@ from baton.core.block_hashes import (
 )
 from baton.core.kv import Fingerprint
 from baton.core.messages import KVEvents
-from baton.core.request import PoolingType
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.block_table import NO_BLOCK, CacheableSequence
 from baton.kv_cache.prefix_keys import HasKey, PrefixKeys, group_keys
@@ -189,9 +188,8 @@ class PrefixCache:
 
     def _reusable_hashes(self, sequence: CacheableSequence) -> list[bytes]:
         """Returns the hashes of the blocks that the sequence need not compute itself."""
-        params = sequence.request.params
-        if params.prompt_logprobs is not None or params.pooling is PoolingType.MEAN:
-            return []  # these read every token's hidden state, which no block holds
+        if sequence.request.params.reads_every_position:
+            return []
         if not (self.is_enabled or sequence.preemptions or sequence.prefix_sources):
             return []
         # The last token is always computed, since the next one is sampled from it.
