@@ -32,7 +32,7 @@ class PrefixCache:
     """Hashes full blocks, looks prefixes up, and tells routers which hashes this node has.
 
     The pool and the tiers keep a block under its key, which `PrefixKeys` defines. When the cache is
-    not enabled, it keeps only the blocks of sequences that are preempted or that move.
+    not enabled, it keeps only the blocks of sequences that are preempted, move or have sources.
     """
 
     def __init__(
