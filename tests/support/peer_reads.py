@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from baton.core.messages import Submit
+from baton.kv_cache.block_table import held_blocks
 from tests.support.fakes import FakeCluster
 
 
@@ -23,8 +24,20 @@ class ReadingCluster(FakeCluster):
         super().send(owner, peer, list(map(with_sources, messages)))
 
     def serve_read(self, name, error=None):
-        node = self.nodes[name]
-        transfer, _ = node.reads[0]
-        assert all(map(node.pool.is_held, transfer.sources))
-        self.blocks_read += len(transfer.sources)
+        self.blocks_read += len(self.nodes[name].reads[0][0].sources)
         super().serve_read(name, error)
+
+    def _transfer(self, name, transfer, channel, error):
+        """Checks each write, since a stray one changes an answer only if its block is read."""
+        assert all(map(self.nodes[name].pool.is_held, transfer.sources))
+        target, transport = channel
+        if node := self.nodes.get(target):
+            routes = zip(transfer.targets, transfer.grants, strict=True)
+            written = {at for at, grant in routes if transport == "mapped" or grant in node.allowed}
+            in_use = {*node.pool.by_hash.values()}
+            in_use.update(block for swap in node.swaps for block, _ in swap.saves)
+            for table in (sequence.block_table for sequence in node.scheduler.running):
+                in_use.update(held_blocks(table.groups, table.state))
+            assert all(map(node.pool.is_held, written))
+            assert in_use.isdisjoint(written)
+        super()._transfer(name, transfer, channel, error)

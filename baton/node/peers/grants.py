@@ -128,8 +128,9 @@ class GrantManager:
     def register(self, bus: EventBus) -> None:
         bus.on_message(AddPeer, self._on_add_peer)
         bus.on_message(TransportSelected, self._on_transport_selected)
-        for answer in (Commit, ReadCommit, GrantDrained):
-            bus.on_message(answer, self._on_answer)
+        bus.on_message(Commit, self._on_answer)
+        bus.on_message(ReadCommit, self._on_answer)
+        bus.on_message(GrantDrained, self._on_answer)
         bus.on_event(PeerLost, self._on_peer_lost)
         bus.on_event(PeerExited, self._on_peer_exited)
         bus.on_event(WeightsChanged, self._on_weights_changed)
