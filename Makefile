@@ -50,7 +50,9 @@ $(QUANTIZERS)/.installed: tests/weights/requirements.txt | $(VENV)/.installed-de
 	rm -rf $(QUANTIZERS)/tests
 	@touch $@
 
+# Mooncake loads Debian's libibverbs1, libcurl4 and libnuma1.
 test-cluster-cache: $(VENV)/.installed-dev redis
+	$(INSTALL) -q mooncake-transfer-engine-non-cuda==0.3.13.post1
 	@$(BIN)/python -m compileall -q baton baton_cli router prefill_node decode_node transfer
 	$(BIN)/pytest -n 2 --dist loadfile -m 'cluster_cache and not gpu' $(ARGS)
 

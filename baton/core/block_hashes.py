@@ -1,16 +1,17 @@
 """Hashes each full KV block by all that its contents depend on, for prefix caching.
 
 A hash covers the fingerprint, the adapter, the cache salt, and all tokens and media up to the
-block's end. Hashes are SHA-256, so a client cannot make two prompts collide.
+block's end. It leaves out the protocol version. Hashes are SHA-256, so a client cannot make two
+prompts collide.
 """
 
 import json
 import struct
 from collections.abc import Iterable
-from dataclasses import astuple
+from dataclasses import fields
 from functools import lru_cache
 from hashlib import sha256
-from typing import Self
+from typing import Any, Self
 
 from baton.core.kv import Fingerprint
 from baton.core.packed_ids import PackedIds
@@ -79,5 +80,21 @@ def routing_keys(hashes: Iterable[bytes]) -> tuple[int, ...]:
 
 @lru_cache(64)
 def _seed(fingerprint: Fingerprint, salt: str, adapter_digest: str) -> bytes:
-    adapter = [adapter_digest] if adapter_digest else []
-    return sha256(json.dumps([astuple(fingerprint), salt, *adapter]).encode()).digest()
+    return sha256(json.dumps([_describe(fingerprint), salt, adapter_digest]).encode()).digest()
+
+
+@lru_cache(16)
+def _describe(fingerprint: Fingerprint) -> str:
+    """Returns the fingerprint as a text that an upgrade keeps, so that the KV store still hits.
+
+    It has the cache groups too, since another version may divide the layers in another way.
+    """
+    described = _set_fields(fingerprint) | {"layer_groups": fingerprint.layout.layer_groups}
+    described.pop("protocol", None)
+    return json.dumps(described, default=_set_fields, sort_keys=True)
+
+
+def _set_fields(instance: Any) -> dict[str, object]:
+    """Leaves out a dataclass's fields that have their defaults, so a new field changes no hash."""
+    values = ((field, getattr(instance, field.name)) for field in fields(instance))
+    return {field.name: value for field, value in values if value != field.default}

@@ -178,6 +178,17 @@ class PrefillHeadroom:
 
 
 @dataclass(frozen=True, slots=True)
+class StoreStatus:
+    """What one node has done with the store. All but the first count up from its start."""
+
+    pending_blocks: int = 0  # that wait to be written, or are being written
+    written_blocks: int = 0
+    dropped_blocks: int = 0  # that it gave up writing
+    damaged_entries: int = 0
+    errors: int = 0  # calls that failed or ran out of time
+
+
+@dataclass(frozen=True, slots=True)
 class NodeStatus:
     """A node's state, load and counters. `proto/baton/wire/state.proto` explains each field."""
 
@@ -210,6 +221,7 @@ class NodeStatus:
     peer_hit_tokens: int = 0
     store_hit_tokens: int = 0
     failed_loads: int = 0
+    store: StoreStatus | None = None
 
 
 def reserved_length(request: Request, layout: KVLayout) -> int:

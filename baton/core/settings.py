@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from math import isfinite
 from pathlib import Path
 from typing import TypeVar
 
 from baton.core.errors import BatonError
+from baton.core.kv_store import DEFAULT_FOLDER_GIB, mooncake_master
 from baton.core.lora_modules import LoraModule, parse_lora_modules
 from baton.core.node import NodeRole
 from baton.core.request import PoolingType
@@ -298,6 +300,15 @@ class EngineSettings:
     swap_space: float = flag(
         0.0, "GiB of host memory on each node, for KV blocks evicted from its pool.", low=0
     )
+    kv_store: str | None = flag(
+        None, "A folder, or mooncake://HOST:PORT, that keeps KV for all nodes and across restarts."
+    )
+    kv_store_size: float | None = flag(
+        None,
+        f"GiB that the folder of --kv-store may hold. Default {DEFAULT_FOLDER_GIB:g}. "
+        "With Mooncake, GiB of host memory that each node lends to it. Default 0.",
+        low=0,
+    )
     mm_processor_cache_gb: float = flag(
         1.0, "GiB of host memory on each node, for preprocessed images and videos.", low=0
     )
@@ -338,6 +349,24 @@ class EngineSettings:
     distributed_backend: DistributedBackend = flag(
         DistributedBackend.AUTO, "auto is nccl on GPUs. gloo is slow, but lets ranks share a GPU."
     )
+
+    def __post_init__(self) -> None:
+        size = self.kv_store_size
+        if not self.kv_store:
+            if size is not None:
+                raise BatonError("--kv-store-size needs a store; add --kv-store DIR")
+            return
+        is_folder = not mooncake_master(self.kv_store)
+        if size is not None and not (isfinite(size) and (size > 0 or not is_folder)):
+            raise BatonError(f"--kv-store-size is {size:g}; give a number of GiB above 0")
+        if not self.enable_prefix_caching:
+            raise BatonError("--kv-store needs the prefix cache; drop --no-enable-prefix-caching")
+
+    @property
+    def kv_store_bytes(self) -> int:
+        """A folder's limit, or the memory that a node lends to Mooncake."""
+        default = 0 if mooncake_master(self.kv_store or "") else DEFAULT_FOLDER_GIB
+        return int((self.kv_store_size or default) * GIB)
 
     def shard(self, rank: int) -> Shard:
         """Returns the part of the model that this rank holds."""

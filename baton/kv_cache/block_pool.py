@@ -2,12 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Reversible
+from dataclasses import dataclass, field
 
 from baton.core.node import BlockCounts
 
 _FREE = b"\x01"
 
 EvictedBlock = tuple[int, bytes]  # a block, and the hash of the KV that is still in it
+
+
+@dataclass
+class PoolJournal:
+    """The hashes that a pool has cached and discarded, in order. Its reader empties it."""
+
+    cached: list[bytes] = field(default_factory=list)
+    discarded: list[bytes] = field(default_factory=list)
 
 
 class BlockPool:
@@ -30,6 +39,7 @@ class BlockPool:
         self._now_s = 0.0
         self._changed_hashes: set[bytes] = set()
         self.discarded: set[int] = set()  # held blocks that must not be cached until they are freed
+        self.journal: PoolJournal | None = None
 
     @property
     def available(self) -> int:
@@ -117,6 +127,8 @@ class BlockPool:
             self._set_free(older)
         self.by_hash[block_hash], self._hashes[block] = block, block_hash
         self._changed_hashes.add(block_hash)
+        if self.journal:
+            self.journal.cached.append(block_hash)
 
     def evict_until_free(self, count: int) -> list[EvictedBlock]:
         """Evicts and frees cached blocks until `count` blocks are free."""
@@ -138,6 +150,8 @@ class BlockPool:
         for block_hash in hashes:
             del self.by_hash[block_hash]
         self._changed_hashes.update(hashes)
+        if self.journal:
+            self.journal.discarded += hashes
         self.hold(blocks)
         self.discarded.update(blocks)
         self.release(list(blocks))

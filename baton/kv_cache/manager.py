@@ -73,7 +73,7 @@ class KVCacheManager:
         self.loads = LoadPlanner(self._layout, pool, supply, self._prefix_cache)
         self.reads = PrefixFinder(self._prefix_cache.prefix_keys, pool, supply, tiers)
         self._copies: list[tuple[int, int]] = []  # for the next step
-        self._swapping: deque[KVTier] = deque()  # the tier of each swap in flight, oldest first
+        self._swapping: deque[tuple[KVTier, Swap]] = deque()  # those in flight, oldest first
 
     # For the scheduler: a sequence's blocks, from first to last.
 
@@ -401,6 +401,10 @@ class KVCacheManager:
     def swaps_in_flight(self) -> int:
         return len(self._swapping)
 
+    def blocks_swapping_in(self) -> set[int]:
+        """Returns the blocks that the swaps in flight fill. They are cached already."""
+        return {block for _, swap in self._swapping for _, block in swap.loads}
+
     def take_swaps(self, save_ahead: bool = False) -> list[Swap]:
         """Returns the tiers' queued copies, which must be started before the next step.
 
@@ -412,12 +416,13 @@ class KVCacheManager:
                 tier.save_ahead()
             if swap := tier.take_swap():
                 swaps.append(swap)
-                self._swapping.append(tier)
+                self._swapping.append((tier, swap))
         return swaps
 
     def finish_swap(self) -> None:
         """Notes that the oldest swap in flight is done."""
-        self._swapping.popleft().finish_swap()
+        tier, _ = self._swapping.popleft()
+        tier.finish_swap()
 
     def reset(self, fingerprint: Fingerprint | None = None) -> None:
         """Empties the prefix cache and the tiers. A new fingerprint seeds all later hashes."""

@@ -39,6 +39,7 @@ from baton.node.executor.worker_loop import WorkerLoop
 from baton.node.node_core import NodeCore
 from baton.node.role import RoleFactory
 from baton.node.spec import NodeSpec, RankSpec
+from baton.node.store.source import StoreSource
 from baton.telemetry.processes import identify_process
 from baton.worker.builder import build_worker
 from baton.worker.config import WorkerConfig
@@ -79,6 +80,11 @@ def _start_hashing(node: NodeSpec) -> Callable[[], str]:
     return cache(WeightsDigest(node.config.folder).result)
 
 
+def _checkpoint(node: NodeSpec, digest: Callable[[], str]) -> Checkpoint:
+    """Returns the checkpoint that the node first started from."""
+    return Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
+
+
 def _build_engine_loop(
     spec: RankSpec, digest: Callable[[], str], make_roles: RoleFactory
 ) -> EngineLoop:
@@ -95,7 +101,7 @@ def _build_engine_loop(
     if state_blocks := worker.layout.sequence_state_blocks:
         log.info(f"each running sequence holds {state_blocks:,} of them for its recurrent state")
 
-    checkpoint = Checkpoint(node.weights_digest or digest(), checkpoint_settings(node.config))
+    checkpoint = _checkpoint(node, digest)
     weights = WeightsInfo(executor.state.weights_id)
     drafter = drafter_id(node.config, engine.speculative_config, node.load_format)
     info = NodeInfo(
@@ -119,9 +125,12 @@ def _build_engine_loop(
         transports=tuple(address.transport for address in pool[0].addresses),
         checkpoint=checkpoint,
         started_unix_s=time.time(),
+        has_kv_store=bool(worker.store),
     )
     scheduler = _build_scheduler(engine, worker, info.fingerprint)
-    core = NodeCore(info, pool, scheduler, make_roles, int(engine.mm_processor_cache_gb * GIB))
+    store = StoreSource(worker.layout, scheduler, len(pool)) if worker.store else None
+    pixel_cache_bytes = int(engine.mm_processor_cache_gb * GIB)
+    core = NodeCore(info, pool, scheduler, make_roles, pixel_cache_bytes, store=store)
     return EngineLoop(node.folder, core, executor)
 
 
@@ -156,6 +165,8 @@ def _load_worker(node: NodeSpec, group: TensorParallelGroup, digest: Callable[[]
         folder=node.folder,
     )
     worker = build_worker(config, group, digest)
+    if node.engine.kv_store:
+        worker.open_store(node.engine.kv_store, _checkpoint(node, digest).id(WeightsInfo()))
     if node.weights_digest not in (None, digest()):
         log.warning(
             "the weights in %s have changed since %s first started; it takes no work until it has "

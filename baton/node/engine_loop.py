@@ -26,6 +26,7 @@ from threading import Lock, Thread
 
 import psutil
 
+from baton.core.kv_store import StoreCommand
 from baton.core.kv_transfer import TransferEvent
 from baton.core.liveness import HEARTBEAT_S
 from baton.core.messages import Message, ProbeTransferReply
@@ -91,6 +92,7 @@ class EngineLoop:
         self._task_thread = ThreadPoolExecutor(1, "task")
         self._link = RankLink(folder)
         self._turn_lock = Lock()
+        self._finished_steps = 0
 
     def run(self) -> None:
         """Serves until the node must restart with a new pool, and then returns.
@@ -124,6 +126,7 @@ class EngineLoop:
     def _finish_step(self, step: Step, launched: LaunchedStep) -> None:
         done = StepDone(step, launched.result(), launched.timing())
         with self._turn_lock:
+            self._finished_steps += 1
             self._take_turn([done])
 
     def _serve_inbox(self) -> None:
@@ -180,6 +183,8 @@ class EngineLoop:
                     self._kv_sender.send_filled(transfer)
                 case Swap():
                     self._to_launch.put(action)
+                case StoreCommand():
+                    self._executor.use_store(action, self._finished_steps, self._inbox.put)
                 case AllowWrites(grant, blocks):
                     self._kv_sender.allow(grant, blocks)
                     has_new_grants = True

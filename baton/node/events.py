@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from baton.core.adapters import AdapterTask
 from baton.core.desired_state import DesiredState, WorkerState
+from baton.core.kv_store import StoreCommand, StoreEvent
 from baton.core.kv_transfer import KVTransfer, PoolHandles, TransferEvent
 from baton.core.messages import Message
 from baton.core.node import ProcessId
@@ -101,6 +102,7 @@ Event = (
     | PreprocessDone
     | WorkerTaskDone
     | TransferEvent
+    | StoreEvent
 )
 
 # Actions.
@@ -256,6 +258,7 @@ Action = (
     | LaunchStep
     | SendBlocks
     | Swap
+    | StoreCommand
     | PrepareSequence
     | PreprocessMedia
     | CancelPreprocess

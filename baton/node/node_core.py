@@ -41,7 +41,6 @@ from baton.node.internal_events import (
     WeightsChanged,
 )
 from baton.node.kv_loader import KVLoader
-from baton.node.kv_source import KVSource
 from baton.node.lifecycle import Drain, Lifecycle
 from baton.node.media_loader import MediaLoader
 from baton.node.peers.grants import GrantManager
@@ -53,6 +52,7 @@ from baton.node.reconciler import Reconciler
 from baton.node.role import RoleFactory
 from baton.node.status_reporter import StatusReporter
 from baton.node.step_stats import StepStats
+from baton.node.store.source import StoreSource
 from baton.node.watchdog import Watchdog
 
 # A router that subscribes is told of this many past role changes.
@@ -73,16 +73,16 @@ class NodeCore:
         make_roles: RoleFactory,
         pixel_cache_bytes: int = 0,
         step_stats: StepStats | None = None,
-        sources: Iterable[KVSource] = (),
+        store: StoreSource | None = None,
     ) -> None:
-        """`sources` are the node's sources of KV besides its peers."""
         self.info = info
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
         grants, pools = GrantManager(info, self._kv_cache, pool), PeerPools(info, self._kv_cache)
         self._roles = tuple(make_roles(info, scheduler, grants, pools))
         peer_reader = PeerReader(info.fingerprint.layout, grants)
-        self._kv_loader = KVLoader(info, scheduler, (peer_reader, *sources))
+        self._store = store
+        self._kv_loader = KVLoader(info, scheduler, [peer_reader, *([store] if store else [])])
         self._lifecycle = Lifecycle()
         self._reconciler = Reconciler(self._lifecycle, info, pool)
         self._admission = AdmissionController(self._lifecycle, info.fingerprint.weights)
@@ -125,7 +125,8 @@ class NodeCore:
         # Reports go last, so that nothing on a request's path waits behind them.
         actions += self._reports(status, actions)
         is_leaving = self._lifecycle.drain.state is Drain.LEAVING
-        if is_leaving and self._is_idle() and not status.blocks.held:
+        is_drained = is_leaving and self._is_idle() and not status.blocks.held
+        if is_drained and not (self._store and self._store.delays_exit()):
             actions.append(Exit())
         return actions
 
@@ -145,6 +146,7 @@ class NodeCore:
             idle_s=steps.idle_s,
             working_s=steps.working_s,
             single_token_step_s=steps.single_token_step_s,
+            store=self._store.status() if self._store else None,
         )
 
     def _reports(self, status: NodeStatus, actions: list[Action]) -> list[Send]:
@@ -180,6 +182,8 @@ class NodeCore:
             yield LaunchStep(step, tuple(transfers))
         # A node that takes no requests may be waiting until no block is held, and a save holds one.
         yield from self._kv_cache.take_swaps(save_ahead=self._lifecycle.takes_requests)
+        if self._store:
+            yield from self._store.writer.advance()
         if not self._scheduler.steps_in_flight:
             self._step_stats.mark_idle()
 
@@ -246,7 +250,10 @@ class NodeCore:
 
     def _on_reset_cache(self, peer: str, command: Command) -> Effects:
         self._scheduler.reset_caches()
-        yield Send(peer, CallReply(command.number))
+        if self._store:
+            yield from self._store.clear(peer, command.number)
+        else:
+            yield Send(peer, CallReply(command.number))
 
     def _on_ping(self, peer: str, command: Command) -> Effects:
         yield Send(peer, CallReply(command.number))

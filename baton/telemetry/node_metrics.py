@@ -61,6 +61,16 @@ def add_node_metrics(page: MetricsPage, snapshot: NodeSnapshot) -> None:
     if status.drafted_tokens:
         share = status.accepted_tokens / status.drafted_tokens
         node.gauge("draft_acceptance_ratio", "Share of draft tokens that were accepted.", share)
+    if store := status.store:
+        node.gauge("store_pending_blocks", "Blocks yet to be written.", store.pending_blocks)
+        for outcome, count in (
+            ("written", store.written_blocks),
+            ("dropped", store.dropped_blocks),
+        ):
+            node.counter("store_blocks", "Blocks for the KV store.", count, outcome=outcome)
+        text = "Entries of the KV store that were damaged, truncated or foreign."
+        node.counter("store_damaged_entries", text, store.damaged_entries)
+        node.counter("store_errors", "Calls to the KV store that failed.", store.errors)
     if slots := status.adapter_slots:
         node.gauge("lora_slots", "Slots for LoRA adapters.", info.limits.max_loras)
         for state, adapters in (("running", slots.running), ("waiting", slots.waiting)):

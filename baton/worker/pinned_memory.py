@@ -10,7 +10,7 @@ from baton.core.units import gib
 
 
 class _Mapping(mmap.mmap):
-    """An anonymous mapping that unpins itself when it is freed."""
+    """A mapping that unpins itself when it is freed."""
 
     pinned_at = 0
 
@@ -19,15 +19,17 @@ class _Mapping(mmap.mmap):
             torch.cuda.cudart().cudaHostUnregister(self.pinned_at)
 
 
-def allocate_pinned(size_bytes: int, for_gpu: bool, remedy: str) -> Tensor:
+def allocate_pinned(size_bytes: int, for_gpu: bool, remedy: str, descriptor: int = -1) -> Tensor:
     """Returns a uint8 tensor, which is freed with its last view. It is pinned only `for_gpu`.
 
-    `remedy` tells the user what to do if there is too little memory.
+    `remedy` tells the user what to do if there is too little memory. With a `descriptor`, the
+    tensor is that shared memory.
     """
     if not size_bytes:
         return torch.empty(0, dtype=torch.uint8)
+    flags = mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED
     try:
-        mapping = _Mapping(-1, size_bytes, mmap.MAP_PRIVATE)
+        mapping = _Mapping(descriptor, size_bytes, flags)
     except (OSError, OverflowError) as error:
         raise BatonError(f"too little host memory for {gib(size_bytes)}; {remedy}") from error
     memory = torch.frombuffer(mapping, dtype=torch.uint8)

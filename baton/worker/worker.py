@@ -11,6 +11,7 @@ from baton.core.adapters import AdapterTask
 from baton.core.desired_state import DesiredState, WorkerState
 from baton.core.errors import BatonError
 from baton.core.kv import KVLayout
+from baton.core.kv_store import mooncake_master
 from baton.core.node import Limits
 from baton.core.settings import Device, DistributedBackend
 from baton.core.weight_updates import (
@@ -23,6 +24,7 @@ from baton.core.weight_updates import (
     ValidateCheckpoint,
 )
 from baton.kernels.kv_layout import KVCache
+from baton.kv_store.protocol import StoreConfig
 from baton.layers.moe import Experts
 from baton.models import flops
 from baton.models.base import CausalLM
@@ -33,6 +35,7 @@ from baton.worker.grammar.compiler import GrammarCompiler
 from baton.worker.model_runner import ModelRunner
 from baton.worker.offload.host import HostStorage
 from baton.worker.offload.policy import swap_policy
+from baton.worker.offload.store import StoreWorker
 from baton.worker.tasks import WorkerReply, WorkerRequest
 from baton.worker.warm_up import warm_up
 from baton.worker.weights.store import WeightStore
@@ -45,10 +48,11 @@ log = logging.getLogger(__name__)
 
 
 class _PoolUsers(NamedTuple):
-    """The two objects that refer to a KV pool, and so keep its memory allocated."""
+    """The objects that refer to a KV pool, and so keep its memory allocated."""
 
     runner: ModelRunner
     messager: CacheMessager
+    kv_cache: KVCache
 
 
 class Worker:
@@ -89,6 +93,7 @@ class Worker:
         self._on_gpu = config.engine.device is Device.CUDA
         self._weights = WeightStore(model, config.model, config.endpoint, config.token)
         self._epochs = count(1)
+        self.store: StoreWorker | None = None
         self._pool_users: _PoolUsers | None = self._allocate_pool(lazily=False)
         if self._on_gpu:
             warm_up(self.runner, layout, limits)
@@ -108,6 +113,18 @@ class Worker:
         """What this rank has in memory now."""
         pool = (self.messager.handle,) if self._pool_users else None
         return WorkerState(self._weights.id, self._weights.is_asleep, pool)
+
+    def open_store(self, location: str, model: str) -> None:
+        """Starts this rank's store process. `model` names the entries that are this node's."""
+        assert self._pool_users, "the node has just started"
+        config, shard = self._config, self._shard
+        size_bytes = config.engine.kv_store_bytes // (
+            shard.size if mooncake_master(location) else 1
+        )
+        host = config.endpoint.advertised_host
+        store = StoreConfig(location, size_bytes, model, self.layout, shard, host, self._on_gpu)
+        self.store = StoreWorker(store)
+        self.store.set_pool(self._pool_users.kv_cache)
 
     def run_task(self, task: WorkerRequest) -> WorkerReply:
         """Runs a sleep, a wake, or a call for weights or an adapter. The reply has any failure.
@@ -191,7 +208,10 @@ class Worker:
             advertised_host=config.endpoint.advertised_host,
         )
         started = transports.start(config.transfer.cache_transfer_protocol, pool, transport_config)
-        return _PoolUsers(runner, CacheMessager(pool, started, next(self._epochs)))
+        messager = CacheMessager(pool, started, next(self._epochs))
+        if self.store:
+            self.store.set_pool(kv_cache)
+        return _PoolUsers(runner, messager, kv_cache)
 
     def _reset_graphs(self, runner: ModelRunner, lazily: bool) -> None:
         """Drops any captured graphs. New ones are captured now, or `lazily` on first use."""
@@ -217,6 +237,8 @@ class Worker:
             self.messager.shutdown()
         finally:
             self._pool_users = None
+            if self.store:
+                self.store.set_pool(None)
         if is_first_pool:  # `gc.freeze` at startup hid the first runner from the collector
             gc.unfreeze()
         gc.collect()

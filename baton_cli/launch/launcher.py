@@ -28,6 +28,7 @@ from baton.core.settings import (
     TopologySettings,
     TransferSettings,
 )
+from baton.kv_store.check import check_location
 from baton.node.spec import NodeSpec
 from baton.telemetry import logs, otlp
 from baton.wire import sockets
@@ -149,6 +150,8 @@ def prepare(
     credentials = Credentials(token, Tls.load(serve_config.tls))
     checkpoint, engine = serve_config.checkpoint, serve_config.engine
     topology = serve_config.topology
+    if engine.kv_store:
+        check_location(engine.kv_store)
     folder = hub.fetch_metadata(serve_config.model, checkpoint.revision)
     config = ModelConfig.with_settings(folder, checkpoint)
     if (draft := engine.speculative_config) and draft.model:

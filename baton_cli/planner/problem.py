@@ -21,6 +21,7 @@ from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID, Workload
 _FIXED_REQUESTS = 10_000  # arrivals to draw for fixed lengths
 _NOT_SIMULATED = (  # a plan takes these only at their defaults, or turned off
     "swap_space",
+    "kv_store",
     "speculative_config",
     "enforce_eager",
     "enable_expert_parallel",

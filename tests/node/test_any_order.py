@@ -35,6 +35,7 @@ class World:
     """A fake cluster. Each public method is an event, whose details the number `n` selects."""
 
     pool_scale = 1
+    store_ranks = 0
 
     def __init__(self, layout, transports, budget, caching, miss_period, multiple, lora):
         """Nodes draft, and miss once in `miss_period` tokens. They spread prompts over steps of a
@@ -51,6 +52,7 @@ class World:
             sizes = {"blocks": blocks, "budget": budget, "layout": layout}
             sizes |= {"max_loras": max_loras, "slice_tokens": slice_steps * MIN_STEP_TOKENS}
             sizes |= {"tile_tokens": max(map(max, TILES)), "encoder_budget": 3}
+            sizes |= {"store_ranks": self.store_ranks}
             return FakeNode(name, transports, *caching, speculator, spreader, **sizes)
 
         self.cluster = self.make_cluster(list(map(make_node, NAMES)))

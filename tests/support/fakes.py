@@ -67,6 +67,7 @@ from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.manager import KVCacheManager
 from baton.kv_cache.tiers.host import HostTier
 from baton.node import events
+from baton.node.store.source import StoreSource
 from baton.wire import codec
 from baton_cli.planner.simulation.harness import ROUTER, ClusterHarness, HarnessNode
 from router.dispatch.dispatcher import Dispatcher
@@ -411,10 +412,15 @@ class FakeNode(HarnessNode):
         chunk_policy=None,
         slice_tokens=SLICE_TOKENS,
         encoder_budget=4,
+        store_ranks=0,
         **options,
     ):
-        """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot."""
-        info = replace(node_info(name, **options), caches_prefixes=shares)
+        """Of the fake transports, "gated" can cut a writer off, and "mapped" cannot.
+
+        With `store_ranks` it uses a KV store, which a `StoringCluster` has.
+        """
+        info = node_info(name, **options)
+        info = replace(info, caches_prefixes=shares, has_kv_store=bool(store_ranks))
         blocks = options.get("blocks", _BLOCKS)
         self.layout = info.fingerprint.layout
         self.pool = BlockPool(blocks)
@@ -426,7 +432,9 @@ class FakeNode(HarnessNode):
         largest = info.limits.max_tile_tokens
         encoder = EncoderCacheManager(EncoderLimits(largest, encoder_budget, 2 * PAGE_TOKENS))
         scheduler = Scheduler(cache, info.limits, speculator, chunk_policy, encoder, gate)
-        super().__init__(info, scheduler, handle)
+        self.store_ranks = store_ranks
+        store = StoreSource(self.layout, scheduler, store_ranks) if store_ranks else None
+        super().__init__(info, scheduler, handle, store=store)
         self.host_adapters = set()
         self.runner = self._new_runner()
         self.writes = deque()  # transfers whose step has run, with their target and transport

@@ -6,6 +6,7 @@ from typing import get_args
 from msgspec import Raw, msgpack
 
 from baton.core import packed_ids
+from baton.core.kv_store import StoreCommand, StoreEvent
 from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.distributed.sockets import RankConnection
 from baton.engine.step import Step
@@ -38,6 +39,14 @@ class ExecuteStep:
 
 
 @dataclass(frozen=True, slots=True)
+class UseStore:
+    """Gives a rank a command for the KV store."""
+
+    command: StoreCommand
+    finished_steps: int  # on rank 0. The command must not touch the pool before those have run
+
+
+@dataclass(frozen=True, slots=True)
 class Barrier:
     """A rank sends this back once its messager has handled every earlier message."""
 
@@ -45,8 +54,10 @@ class Barrier:
 MessagerCommand = (
     AllowWrites | ForbidWrites | OpenPeerPool | CloseChannel | SendStepBlocks | SendBlocks | Barrier
 )
-RunnerCommand = ExecuteStep | Swap | WorkerRequest
-WorkerMessage = MessagerCommand | RunnerCommand | WorkerReply | SwapDone | TransferEvent
+RunnerCommand = ExecuteStep | Swap | UseStore | WorkerRequest
+WorkerMessage = (
+    MessagerCommand | RunnerCommand | WorkerReply | SwapDone | TransferEvent | StoreEvent
+)
 
 # A message is [its class name, its fields]. Only a request's token ids need the hooks.
 _ENCODER = msgpack.Encoder(enc_hook=packed_ids.PackedIds.tobytes)

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from threading import Thread
 
 from baton.core.desired_state import NO_WEIGHTS_ID, DesiredState, WorkerState
+from baton.core.kv_store import StoreCommand, StoreCopied, StoreReply
 from baton.core.kv_transfer import KVTransfer, PoolHandle, TransferEvent
 from baton.core.packed_ids import pack
 from baton.core.request import SamplingParams
@@ -19,9 +20,11 @@ from baton.node.executor.channel import (
     ExecuteStep,
     OpenPeerPool,
     SendStepBlocks,
+    UseStore,
     WorkerChannel,
 )
 from baton.node.executor.kv_sender import RankMessager
+from baton.worker.offload.store import OnStoreEvent
 from baton.worker.tasks import WorkerReply, WorkerRequest
 from baton.worker.worker import Worker
 from transfer.sender import OnEvent
@@ -60,6 +63,10 @@ class RemoteWorker:
     def send_filled(self, transfer: KVTransfer) -> None:
         self.send(SendBlocks(transfer))
 
+    def use_store(self, command: UseStore, on_event: OnStoreEvent) -> None:
+        self._on_store_event = on_event
+        self.send(command)
+
     def _receive(self, channel: WorkerChannel) -> None:
         while True:
             match message := channel.receive():
@@ -69,6 +76,8 @@ class RemoteWorker:
                     self.finished_swaps.put(message)
                 case Barrier():
                     self.barriers.put(message)
+                case StoreCopied() | StoreReply():
+                    self._on_store_event(message)
                 case _:
                     assert isinstance(message, TransferEvent)
                     self._on_transfer_event(message)
@@ -119,6 +128,13 @@ class Executor:
                 remote.finished_swaps.get()
 
         return wait
+
+    def use_store(self, command: StoreCommand, finished_steps: int, on_event: OnStoreEvent) -> None:
+        """Starts a command for the KV store on every rank. Each reports to `on_event`."""
+        for remote in self._remote_workers:
+            remote.use_store(UseStore(command, finished_steps), on_event)
+        assert self.worker.store
+        self.worker.store.start(command, on_event)
 
     def run_task(self, task: WorkerRequest) -> WorkerReply:
         """Runs a task on every rank, and merges their replies."""

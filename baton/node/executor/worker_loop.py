@@ -6,7 +6,10 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import NoReturn
 
+from baton.core.kv_store import StoreCommand, StoreOp
+from baton.engine.scheduler import MAX_STEPS_IN_FLIGHT
 from baton.engine.step import LayerHook
+from baton.kernels.events import DeviceEvent, record_event
 from baton.kv_cache.tiers.base import Swap
 from baton.node.events import AllowWrites, CloseChannel, ForbidWrites, SendBlocks, SwapDone
 from baton.node.executor.channel import (
@@ -15,6 +18,7 @@ from baton.node.executor.channel import (
     OpenPeerPool,
     RunnerCommand,
     SendStepBlocks,
+    UseStore,
     WorkerChannel,
 )
 from baton.worker.tasks import WorkerReply, WorkerRequest
@@ -34,6 +38,8 @@ class WorkerLoop:
         self._commands: SimpleQueue[RunnerCommand] = SimpleQueue()
         self._swaps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._tasks: SimpleQueue[WorkerRequest] = SimpleQueue()
+        self._launched_steps = 0
+        self._step_ends: dict[int, DeviceEvent] = {}  # of the last steps, counted from 1
         # Receive before building, to notice if rank 0 dies meanwhile: NCCL would not report it.
         # No command arrives before `run` has sent the first reply.
         Thread(target=self._receive, daemon=True).start()
@@ -48,6 +54,9 @@ class WorkerLoop:
             match command := self._commands.get():
                 case ExecuteStep(step, has_hook):
                     self._worker.runner.launch(step, self._hooks.popleft() if has_hook else None)
+                    self._note_launch()
+                case UseStore(store_command, finished_steps):
+                    self._use_store(store_command, self._step_ends.get(finished_steps))
                 case Swap():
                     self._swaps.put(self._worker.runner.swap(command))
                 case _:  # a task waits here for the last step, which rank 0 may finish sooner
@@ -68,11 +77,24 @@ class WorkerLoop:
                     self._hooks.append(self._worker.messager.send_blocks(transfers))
                 case SendBlocks(transfer):
                     self._worker.messager.send_filled(transfer)
+                case UseStore(StoreCommand(op=StoreOp.FIND | StoreOp.TOUCH) as look_up):
+                    self._use_store(look_up)
                 case Barrier():
                     self._channel.send(command)
                 case _:
                     assert isinstance(command, RunnerCommand)
                     self._commands.put(command)
+
+    def _note_launch(self) -> None:
+        """Rank 0 may finish a step before this rank has written a drafter's KV for it."""
+        self._launched_steps += 1
+        if store := self._worker.store:
+            self._step_ends[self._launched_steps] = record_event(store.device)
+            self._step_ends.pop(self._launched_steps - MAX_STEPS_IN_FLIGHT - 1, None)
+
+    def _use_store(self, command: StoreCommand, after: DeviceEvent | None = None) -> None:
+        assert self._worker.store
+        self._worker.store.start(command, self._channel.send, after)
 
     def _report_swaps(self) -> None:
         while True:

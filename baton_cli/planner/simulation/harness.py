@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
+from baton.core.kv_store import StoreCommand
 from baton.core.kv_transfer import ChannelOpened, KVTransfer, PoolHandle
 from baton.core.messages import Message, Subscribe
 from baton.core.node import NodeInfo, NodeStatus
@@ -16,12 +17,12 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.step import Step
 from baton.kv_cache.tiers.base import Swap
 from baton.node import events
-from baton.node.kv_source import KVSource
 from baton.node.node_core import NodeCore
 from baton.node.peers.grants import GrantManager
 from baton.node.peers.pools import PeerPools
 from baton.node.role import Role
 from baton.node.step_stats import StepStats
+from baton.node.store.source import StoreSource
 from decode_node.role import DecodeRole
 from prefill_node.role import PrefillRole
 from router.dispatch.dispatcher import Dispatcher
@@ -49,15 +50,16 @@ class HarnessNode:
         scheduler: Scheduler,
         handle: PoolHandle,
         step_stats: StepStats | None = None,
-        sources: Iterable[KVSource] = (),
+        store: StoreSource | None = None,
     ) -> None:
         """The data of each address in `handle` must be the node's id."""
         self.info, self.scheduler, self.handle = info, scheduler, handle
-        self.core = NodeCore(info, (handle,), scheduler, _make_roles, 0, step_stats, sources)
+        self.core = NodeCore(info, (handle,), scheduler, _make_roles, 0, step_stats, store)
         self.launched: deque[QueuedStep] = deque()
         # The transfers that serve the reads of peers, each with its target node and transport.
         self.reads: deque[tuple[KVTransfer, tuple[str, str]]] = deque()
         self.swaps: deque[Swap] = deque()
+        self.store_commands: deque[StoreCommand] = deque()
         self.tasks: deque[events.WorkerTask] = deque()
         self.transport = handle.addresses[-1].transport  # for the next channel that it opens
         self.channels: dict[str, tuple[str, str]] = {}  # by peer: the target node and transport
@@ -127,6 +129,8 @@ class ClusterHarness(Generic[NodeT]):
                     node.reads.append((transfer, node.channels[transfer.peer]))
                 case Swap():
                     node.swaps.append(action)
+                case StoreCommand():
+                    node.store_commands.append(action)
                 case events.WorkerTask():
                     node.tasks.append(action)
                 case events.PrepareSequence(sequence):

@@ -80,6 +80,7 @@ def _node(node: NodeView) -> Json:
         "busy_s": status.busy_s,
         "idle_s": status.idle_s,
         "lora": _lora(node),
+        "store": asdict(status.store) if status.store else None,
     }
 
 

@@ -28,6 +28,8 @@ ASLEEP = WorkerState(INITIAL_WEIGHTS_ID, True, None)
 class StubWorker:
     """Starts asleep, and records the steps that it is given."""
 
+    store = None
+
     def __init__(self, can_wake=True):
         self.can_wake, self.state, self.steps = can_wake, ASLEEP, SimpleQueue()
         self.runner = SimpleNamespace(launch=lambda step, hook: self.steps.put(step))
