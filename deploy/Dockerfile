@@ -37,8 +37,14 @@ ENV EXTRAS=tracing,video,rdma \
 
 # hadolint ignore=DL3006
 FROM ${DEVICE}
+ARG MOONCAKE=
+RUN if [ -n "${MOONCAKE}" ]; then \
+        apt-get update && apt-get install -y --no-install-recommends libibverbs1 libcurl4 libnuma1 \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir -c /opt/constraints.txt "$(echo /wheel/*.whl)[${EXTRAS}]"
+    pip install --no-cache-dir -c /opt/constraints.txt \
+        "$(echo /wheel/*.whl)[${EXTRAS}${MOONCAKE:+,mooncake}]"
 # torch asks for the user's name, and a pod may run under an id that has none.
 ENV USER=baton HOME=/tmp HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
 USER 10001:10001

@@ -211,6 +211,25 @@ def test_targets_go_to_all_and_rebalancing_to_the_routers():
     ]
 
 
+@pytest.mark.parametrize("example", ["many-hosts-rdma", "one-host-ipc"])
+def test_every_pod_with_ranks_gets_the_kv_store_and_no_other_does(example):
+    claim = {"persistentVolumeClaim": {"claimName": "kv"}}
+    for pod in pods(render(example, kvStore={"volume": claim, "sizeGiB": 1000000})).values():
+        has_ranks = container(pod)["args"][0] in ("node", "serve")
+        mounts = {x["mountPath"]: x["name"] for x in container(pod).get("volumeMounts", ())}
+        assert ("/kv-store" in mounts) == ("--kv-store=/kv-store" in container(pod)["args"])
+        assert ("/kv-store" in mounts) == has_ranks
+        if has_ranks:
+            assert {"name": mounts["/kv-store"], **claim} in pod["spec"]["volumes"]
+            assert flag(pod, "--kv-store-size") == "1000000"
+
+
+def test_a_mooncake_master_needs_no_volume():
+    [pod] = pods(render("one-host-ipc", kvStore={"mooncakeMaster": "master.kv:50051"})).values()
+    assert flag(pod, "--kv-store") == "mooncake://master.kv:50051"
+    assert "kv-store" not in {volume["name"] for volume in pod["spec"]["volumes"]}
+
+
 def test_lora_slots_go_to_the_nodes_and_the_adapters_to_the_routers():
     lora = {"enabled": True, "maxLoras": 4, "modules": {"sql": "org/sql", "a b": "org/other"}}
     found = pods(render("cpu-trial", lora=lora))
@@ -289,6 +308,9 @@ KEDA = {"keda": {"prometheusUrl": "http://prometheus:9090", "selector": 'job="ba
         ({"model": {"name": ""}}, "set model.name"),
         ({"model": {"name": "/models/a"}}, "set model.volume"),
         ({"model": {"cache": {"size": "1Gi", "volume": {"emptyDir": {}}}}}, "not both"),
+        ({"kvStore": {"volume": {"emptyDir": {}}, "mooncakeMaster": "m:1"}}, "not both"),
+        ({"kvStore": {"mooncakeMaster": "mooncake://m:1"}}, "mooncakeMaster"),
+        ({"kvStore": {"sizeGiB": 8}}, "needs a store"),
         ({"decode": {"replicas": 0}}, "no node would generate"),
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": -1}}, "decode.replicas"),

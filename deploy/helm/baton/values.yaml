@@ -63,6 +63,15 @@ lora:
   # To load at the start, by name: a Hugging Face name, or a folder under /models.
   modules: {}
 
+# The KV store, which outlives nodes. Set a volume or a master.
+kvStore:
+  # A volume that all nodes share, such as {persistentVolumeClaim: {claimName: kv}}.
+  volume: {}
+  # HOST:PORT of your own Mooncake master. The image needs --build-arg MOONCAKE=1.
+  mooncakeMaster: ""
+  # The most that the volume holds (32), or the memory that each node lends to Mooncake (0).
+  sizeGiB: null
+
 # For routers and nodes alike. A variable is a value, or {valueFrom: ...}.
 args: []
 env: {}

@@ -52,6 +52,16 @@
 {{- define "baton.engineArgs" -}}
 - --device={{ .Values.device }}
 - --cache-transfer-protocol={{ .Values.transport }}
+{{- with .Values.kvStore }}
+{{- if .volume }}
+- --kv-store=/kv-store
+{{- else if .mooncakeMaster }}
+- {{ print "--kv-store=mooncake://" .mooncakeMaster | quote }}
+{{- end }}
+{{- with .sizeGiB }}
+- --kv-store-size={{ toJson . }}
+{{- end }}
+{{- end }}
 {{- with .Values.lora }}
 {{- if .enabled }}
 - --enable-lora

@@ -92,6 +92,9 @@ containers:
       - {name: cache, mountPath: /cache}
       {{- if .ranks }}
       - {name: shm, mountPath: /dev/shm}
+      {{- if ($values.kvStore | default dict).volume }}
+      - {name: kv-store, mountPath: /kv-store}
+      {{- end }}
       {{- end }}
       {{- if $values.model.volume }}
       - {name: models, mountPath: /models, readOnly: true}
@@ -143,6 +146,10 @@ imagePullSecrets:
   {{- end }}
 {{- if .ranks }}
 - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .settings.shmSize }}}}
+{{- with (.root.Values.kvStore | default dict).volume }}
+- name: kv-store
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- with $model.volume | default dict | deepCopy }}
 {{- /* Without readOnly, the kubelet would change the files' group to `fsGroup`. */}}

@@ -40,6 +40,14 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- with .kvStore }}
+{{- if and .volume .mooncakeMaster }}
+  {{- fail "set kvStore.volume or kvStore.mooncakeMaster, not both" }}
+{{- end }}
+{{- if and .sizeGiB (not (or .volume .mooncakeMaster)) }}
+  {{- fail "kvStore.sizeGiB needs a store; set kvStore.volume or kvStore.mooncakeMaster" }}
+{{- end }}
+{{- end }}
 {{- if and .rebalance (not .slo) }}
   {{- fail "rebalance needs targets; set slo.ttft and slo.tpot" }}
 {{- end }}
