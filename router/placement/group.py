@@ -181,8 +181,14 @@ class FingerprintGroup:
 
         credited = self._credited_hits(hits, hand_off_hits, candidates) * block_size
         peer_hits = self._peer_hits(keys, num_tokens, hits)
-        readable = np.maximum(peer_hits.max() * block_size - credited, 0)
-        prompt = self._prompt_tokens(keys, credited, num_tokens - credited, readable)
+        prompt = self._prompt_tokens(keys, credited, num_tokens - credited)
+        elsewhere = np.maximum(hits.max() * block_size - credited, 0)
+        is_readable = peer_hits.max() == hits.max()
+        prompt = (
+            prompt._replace(readable=elsewhere)
+            if is_readable
+            else prompt._replace(pending=elsewhere)
+        )
         adapter = wanted.request.adapter if policy.is_cache_aware else None
         for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
         costs = policy.prefill_cost(nodes, prompt) + for_adapter
@@ -197,7 +203,7 @@ class FingerprintGroup:
 
         if hands_off and hand_off_hits is not hits:
             cached = hand_off_hits * block_size
-            prompt = self._prompt_tokens(keys, cached, num_tokens - cached, readable)
+            prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
         owner = slot
         if hands_off:
             owner = self._cheapest(policy.decode_cost(nodes, prompt) + for_adapter, owners)
@@ -266,7 +272,7 @@ class FingerprintGroup:
         return seen if saves_state else hits
 
     def _prompt_tokens(
-        self, keys: tuple[int, ...], cached: Column, missing: Column, readable: Column
+        self, keys: tuple[int, ...], cached: Column, missing: Column
     ) -> PromptTokens:
         running, block_size = self.running_prefixes, self._layout.block_size
         # Only the prefix cache shares blocks, so a hand-off that is under way has none to share.
@@ -276,10 +282,9 @@ class FingerprintGroup:
             shared = shared * sum(kind.keeps_all_blocks for kind in kinds) // len(kinds)
         blocks, requests = running.longest_common(keys, POPULAR_REQUESTS)
         if not blocks:
-            return PromptTokens(missing, shared, np.zeros_like(missing), readable)
+            return PromptTokens(missing, shared, np.zeros_like(missing))
         lacking = np.maximum(blocks * block_size - cached, 0)
-        amortized = lacking - lacking * POPULAR_REQUESTS // requests
-        return PromptTokens(missing, shared, amortized, readable)
+        return PromptTokens(missing, shared, lacking - lacking * POPULAR_REQUESTS // requests)
 
     def _cheapest(self, costs: Column, among: Mask) -> int:
         """Returns the slot with the lowest cost. A tie goes to the least recently used node."""

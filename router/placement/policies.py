@@ -12,7 +12,10 @@ from router.placement.nodes import Column, NodeColumns
 MISSING_TOKEN_WEIGHT = 4
 # Nodes that evict blocks of one age act as one LRU cache. So a token that evicts another counts as
 # 1 on the node with the oldest blocks, and as up to this much more on a node with newer ones.
-EARLY_EVICTION_WEIGHT = 8
+EARLY_EVICTION_WEIGHT = 16
+# A token counts this much more if it evicts another only to become a second copy, or if a prefill
+# node computes it while another node does.
+COPY_WEIGHT = 4
 # Over a whole answer, reading this many tokens of KV at each step costs as much as computing one.
 KV_TOKENS_PER_COMPUTED = 4
 # A step reads a shared prefix once, but computes each sequence's attention over it. That costs
@@ -26,7 +29,8 @@ class PromptTokens(NamedTuple):
     missing: Column  # not in its cache
     shared: Column  # in the blocks of sequences that it runs
     amortized: Column  # the part of `missing` that later requests are expected to pay for
-    readable: Column  # the part of `missing` that a peer has
+    readable: Column | int = 0  # the part of `missing` that a peer has
+    pending: Column | int = 0  # the part that a peer is still computing, and so cannot send yet
 
 
 # It returns the cost on each node.
@@ -47,20 +51,23 @@ def _tokens_to_compute(nodes: NodeColumns, prompt: PromptTokens) -> Column:
     decoding = nodes.decodes * _tokens_to_read(nodes, prompt) // KV_TOKENS_PER_COMPUTED
     saved_by_reading = prompt.readable * (100 - nodes.read_percent) // 100
     missing = prompt.missing - np.maximum(saved_by_reading, nodes.decodes * prompt.amortized)
-    cost: Column = MISSING_TOKEN_WEIGHT * missing + nodes.tokens_ahead + decoding
-    return cost + _eviction_cost(nodes, prompt)
+    computing = MISSING_TOKEN_WEIGHT * missing + COPY_WEIGHT * (1 - nodes.decodes) * prompt.pending
+    cost: Column = computing + _eviction_cost(nodes, prompt) + nodes.tokens_ahead + decoding
+    return cost
 
 
 def _eviction_cost(nodes: NodeColumns, prompt: PromptTokens) -> Column:
-    """Prices the room for the missing tokens. Those from a peer are copies, and take room too.
+    """Prices the room that the missing tokens take, whether they are computed or read.
 
     Without this term, a shared system prompt would keep all requests off nodes with empty pools.
     """
     evicted, ages_ms = np.maximum(prompt.missing - nodes.free_tokens, 0), nodes.cache_age_ms
     # Prefill nodes compete only with each other, and so do the nodes that decode.
     oldest_ms = np.array([ages_ms.max(initial=1, where=nodes.decodes == each) for each in (0, 1)])
-    early: Column = evicted - evicted * ages_ms // oldest_ms[nodes.decodes]
-    return evicted + EARLY_EVICTION_WEIGHT * early
+    early = evicted - evicted * ages_ms // oldest_ms[nodes.decodes]
+    copies = np.minimum(np.maximum(prompt.readable - prompt.amortized, 0), evicted)
+    cost: Column = evicted + EARLY_EVICTION_WEIGHT * early + COPY_WEIGHT * copies
+    return cost
 
 
 def _tokens_to_decode(nodes: NodeColumns, prompt: PromptTokens) -> Column:

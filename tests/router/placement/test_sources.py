@@ -159,3 +159,15 @@ def test_a_new_prompt_evicts_the_oldest_blocks_in_the_cluster(oldest):
         full = replace(node.status.blocks, free=0, cached=512)
         cluster.report(name, blocks=full, cache_age_s=60.0 if name == oldest else 50.0)
     assert cluster.place().decode.info.id == oldest
+
+
+def test_a_request_waits_for_a_prefix_that_is_being_computed_and_may_then_read_it():
+    cluster = Cluster("prefill-0 prefill-1 decode-0")
+    load = cluster.pool.add_pending_load(cluster.place(), cluster.wanted)
+    cluster.cache("prefill-0", CACHED // 2)
+    cluster.report("prefill-0", backlog_tokens=5 * CACHED)
+    assert cluster.place().prefill.info.id == "prefill-0"
+    cluster.cache("prefill-0")
+    cluster.pool.clear_pending_prompt(load)
+    assert cluster.place().prefill.info.id == "prefill-1"
+    assert cluster.sources() == [("prefill-0", CACHED)]
