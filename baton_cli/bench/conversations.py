@@ -35,6 +35,7 @@ class _Row:
     from_answers: int = column("From the last answer", "{:,}")
     cached_tokens: int = column("Cached", "{:,}")
     hit_share: float = column("Cached / repeated", "{:.3f}")
+    computed_share: float = column("Computed / new", "{:.3f}")  # of prompts and answers together
     first_token_ms: float = column("First token p50", "{:,.1f} ms")
 
 
@@ -43,9 +44,9 @@ def run(server: ServerSettings, settings: ConversationSettings) -> Report:
     *counts, times_s = zip(*turns, strict=True)
     prompt_tokens, from_prompts, from_answers, cached_tokens = map(sum, counts)
     share = cached_tokens / max(from_prompts + from_answers, 1)
-    row = _Row(
-        prompt_tokens, from_prompts, from_answers, cached_tokens, share, 1e3 * median(times_s)
-    )
+    tokens = prompt_tokens + len(turns) * settings.output_len
+    computed_share = (tokens - cached_tokens) / (tokens - from_prompts - from_answers)
+    row = _Row(*map(sum, counts), share, computed_share, 1e3 * median(times_s))
     title = f"{settings.conversations} conversations of {settings.turns} turns, on {server.url}"
     return Report.of_rows(title, [row])
 

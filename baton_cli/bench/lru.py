@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import count, islice, takewhile
 
 from baton_cli.planner.traces import TracedRequest
 from baton_cli.planner.workload import TOKENS_PER_PREFIX_ID
@@ -22,12 +22,22 @@ class LruPrefixCache(OrderedDict[int, None]):
         return tuple(self.popitem(last=False)[0] for _ in range(len(self) - self._capacity))
 
 
-def lru_hit_tokens(trace: Iterable[TracedRequest], capacity_tokens: int) -> int:
-    """Counts the hits of one cache. As on a node, a partial block or a last token misses."""
-    block_size = TOKENS_PER_PREFIX_ID
+def lru_hit_tokens(
+    trace: Iterable[TracedRequest], capacity_tokens: int, block_size: int, keeps_answers: bool
+) -> int:
+    """Counts the hits of one cache. As on a node, a partial block or a last token misses.
+
+    A trace does not show which prompt repeats an answer, so answers take room and never hit.
+    """
     cache, hit_blocks = LruPrefixCache(capacity_tokens // block_size), 0
+    unused_keys = count(-1, -1)
     for request in trace:
-        reusable = request.prefix_ids[: (request.prompt_tokens - 1) // block_size]
-        hit_blocks += len(list(takewhile(cache.__contains__, reusable)))
-        cache.insert(request.prefix_ids[: request.prompt_tokens // block_size])
+        ids, length = request.prefix_ids, request.prompt_tokens
+        last_tokens = range(
+            block_size - 1, min(length, len(ids) * TOKENS_PER_PREFIX_ID), block_size
+        )
+        keys = [abs(hash((ids[at // TOKENS_PER_PREFIX_ID], at))) for at in last_tokens]
+        hit_blocks += len(list(takewhile(cache.__contains__, keys[: (length - 1) // block_size])))
+        stored_tokens = length + (request.output_tokens - 1) * keeps_answers
+        cache.insert([*keys, *islice(unused_keys, stored_tokens // block_size - len(keys))])
     return hit_blocks * block_size

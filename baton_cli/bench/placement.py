@@ -27,7 +27,8 @@ class _PolicyResult:
     """How one placement policy did on the trace."""
 
     policy: str = column("Policy")
-    hit_share: float = column("Prefill hits", "{:.1%}")  # of the prompt tokens
+    hit_share: float = column("Hits", "{:.1%}")  # of the prompt tokens
+    peer_share: float = column("From peers", "{:.1%}")  # of the prompt tokens too
     share_of_lru: float | None = column("Of the LRU's", "{:.3f}")  # None if the LRU has no hits
     ttft_p50_ms: float = column("First token, p50", "{:,.0f} ms")
     ttft_p99_ms: float = column("p99", "{:,.0f} ms")
@@ -50,8 +51,20 @@ def run(settings: PlacementSettings) -> Report:
     if not trace:
         raise BatonError(f"no request fits a node; --pool-tokens is {settings.pool_tokens:,}")
     prompt_tokens = sum(request.prompt_tokens for request in trace)
-    lru_hits = lru_hit_tokens(trace, settings.prefill * settings.pool_tokens)
     roles = {NodeRole.PREFILL: settings.prefill, NodeRole.DECODE: settings.decode}
+    roles = {NodeRole.MIXED: settings.mixed} if settings.mixed else roles
+
+    def hits_of_lru(pools: int, keeps_answers: bool) -> int:
+        return lru_hit_tokens(trace, pools * shape.pool_tokens, shape.block_size, keeps_answers)
+
+    lru_hits = all_pools_hits = hits_of_lru(sum(roles.values()), keeps_answers=True)
+    baselines = f"One LRU cache as large as all pools hits {lru_hits / prompt_tokens:.1%} of them"
+    if not settings.mixed:
+        lru_hits = hits_of_lru(settings.prefill, keeps_answers=False)
+        baselines += (
+            ". The table compares with one as large as the prefill pools, which hits "
+            f"{lru_hits / prompt_tokens:.1%}"
+        )
 
     def simulate(policy: PlacementPolicy, progress: Progress) -> _PolicyResult:
         advance = partial(progress.advance, progress.add_task(policy, total=len(trace)))
@@ -60,16 +73,21 @@ def run(settings: PlacementSettings) -> Report:
         hits = sum(outcome.cached_tokens for outcome in served)
         p50_ms, p99_ms = np.percentile([1e3 * each.ttft_s for each in served], [50, 99]).tolist()
         of_lru, failed = hits / lru_hits if lru_hits else None, len(trace) - len(served)
-        return _PolicyResult(policy, hits / prompt_tokens, of_lru, p50_ms, p99_ms, failed)
+        shares = hits / prompt_tokens, sum(each.peer_tokens for each in served) / prompt_tokens
+        return _PolicyResult(policy, *shares, of_lru, p50_ms, p99_ms, failed)
 
     console = Console(stderr=True)
+    chosen = [settings.policy] if settings.policy else list(PlacementPolicy)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        policies = [simulate(policy, progress) for policy in PlacementPolicy]
+        policies = [simulate(policy, progress) for policy in chosen]
         progress.add_task("timing placements", total=None)
         times = time_placements(trace, shape, _TIMED_CLUSTER_SIZES)
 
+    nodes = (
+        f"{settings.mixed} mixed" if settings.mixed else f"{settings.prefill} + {settings.decode}"
+    )
     cluster = (
-        f"{settings.prefill} + {settings.decode} nodes of {settings.pool_tokens:,} tokens, "
+        f"{nodes} nodes of {settings.pool_tokens:,} tokens, "
         f"{profile.name}, {settings.speed_up:g} times the trace's rate"
     )
     too_long = len(whole_trace) - len(trace)
@@ -77,8 +95,7 @@ def run(settings: PlacementSettings) -> Report:
     policy_table = make_table(
         policies,
         f"Simulated: {cluster}",
-        f"{len(trace):,} requests. One LRU cache as large as all prefill pools hits "
-        f"{lru_hits / prompt_tokens:.1%} of their prompt tokens"
+        f"{len(trace):,} requests of {prompt_tokens:,} prompt tokens. {baselines}"
         + (f". Another {too_long:,} would not fit a node" if too_long else ""),
     )
     time_table = make_table(
@@ -88,5 +105,6 @@ def run(settings: PlacementSettings) -> Report:
     )
     data = {"simulated": True, "cluster": cluster, "requests": len(trace), "too_long": too_long}
     data |= {"lru_hit_share": lru_hits / prompt_tokens, "policies": policies}
+    data |= {"all_pools_lru_hit_share": all_pools_hits / prompt_tokens}
     data |= {"placement_times": times, "time_ratio": time_ratio}
     return Report(data, [policy_table, time_table])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.core import settings as serve_settings
-from baton.core.settings import Device, flag
+from baton.core.settings import Device, PlacementPolicy, flag
 from baton.core.speculation import SpeculativeConfig
 
 _PROFILE_HELP = "The output of baton bench roofline --json. Default: Llama-3.1-8B on an H100."
@@ -78,6 +78,15 @@ class ConversationSettings:
 
 
 @dataclass(frozen=True)
+class SourceSettings:
+    """The requests of `baton bench sources`."""
+
+    input_len: int = flag(32_000, "Prompt tokens.", low=64)
+    output_len: int = flag(512, "Tokens in an answer that is moved. It must outlast 1 s.", low=64)
+    runs: int = flag(3, "Runs after one to warm up. A figure is their median.", low=1)
+
+
+@dataclass(frozen=True)
 class PlacementSettings:
     """The trace and the simulated cluster of `baton bench placement`."""
 
@@ -86,6 +95,8 @@ class PlacementSettings:
     speed_up: float = flag(2.0, "Multiplies the trace's rate.", low=0)
     prefill: int = flag(8, "Prefill nodes.", low=1)
     decode: int = flag(8, "Decode nodes.", low=1)
+    mixed: int | None = flag(None, "Mixed nodes, in place of prefill and decode nodes.", low=1)
+    policy: PlacementPolicy | None = flag(None, "Simulate only this policy. Default: each.")
     pool_tokens: int = flag(420_000, "Tokens in each node's KV pool.", low=1)
     block_size: int = flag(512, "Tokens in a KV block. Small ones are slow to simulate.", low=1)
     profile: Path | None = flag(None, _PROFILE_HELP)

@@ -51,7 +51,8 @@ def test_placing_by_cost_nears_one_large_cache_and_beats_the_other_policies(benc
     cost, *others = found["policies"]
     assert found["simulated"]
     assert found["lru_hit_share"] == pytest.approx((120 - 12) * 2048 / (120 * 2100))
-    assert cost["share_of_lru"] > 0.9 > max(other["share_of_lru"] for other in others)
+    assert cost["share_of_lru"] > 0.98 > max(other["share_of_lru"] for other in others)
+    assert cost["peer_share"] < 0.1 < min(other["peer_share"] for other in others)
     assert cost["ttft_p50_ms"] < min(other["ttft_p50_ms"] for other in others)
     assert [row["nodes"] for row in found["placement_times"]] == [20, 200]
 
@@ -68,7 +69,24 @@ def test_a_run_that_cannot_work_names_the_flag(bench, flag):
 
 def test_the_lru_baseline_evicts_the_end_of_the_prompt_that_was_used_longest_ago():
     trace = [TracedRequest(0, 1025, 1, ids) for ids in [(1, 2, 9), (3, 4, 9), (1, 2, 9)]]
-    assert [lru_hit_tokens(trace, 512 * pieces) for pieces in (2, 3, 4)] == [0, 512, 1024]
+    assert [lru_hit_tokens(trace, size, 512, False) for size in (1024, 1536, 2048)] == [
+        0,
+        512,
+        1024,
+    ]
+    assert lru_hit_tokens(trace, 1024 + 640, 128, False) == 640
+
+
+def test_answers_take_room_in_the_lru_baseline_of_nodes_that_decode():
+    trace = [TracedRequest(0, 1025, 512, ids) for ids in [(1, 2, 9), (3, 4, 9), (1, 2, 9)]]
+    assert [lru_hit_tokens(trace, 2048, 512, keeps) for keeps in (False, True)] == [1024, 512]
+
+
+def test_mixed_nodes_are_compared_with_one_cache_as_large_as_all_their_pools(bench):
+    found = json.loads(bench("--json", "--mixed", "4", "--policy", "cost"))
+    [cost] = found["policies"]
+    assert found["lru_hit_share"] == found["all_pools_lru_hit_share"]
+    assert cost["share_of_lru"] > 0.98
 
 
 @pytest.mark.model
