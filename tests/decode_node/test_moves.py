@@ -8,7 +8,6 @@ import pytest
 from baton.core.desired_state import DesiredState
 from baton.core.liveness import MOVE_TIMEOUT_S
 from baton.core.messages import Abort, Command, CommandType, Ended, Submit
-from baton.core.settings import Disaggregate, RouterSettings
 from baton.node.events import PeerLost, Received, Send
 from router.dispatch.records import RequestRecord
 from router.dispatch.sequence import RouterSequence
@@ -28,7 +27,6 @@ from tests.support.fakes import (
 from tests.support.moves import DrainingCluster, assert_blameless, route_of
 
 LAYOUTS = {"full": LAYOUT, **WINDOW_LAYOUTS, **STATE_LAYOUTS}
-HANDS_OFF = RouterSettings(disaggregate=Disaggregate.ALWAYS)
 
 
 def cluster_of(names="prefill-0 decode-0 decode-1", drafts=False, blocks=200, **options):
@@ -36,7 +34,7 @@ def cluster_of(names="prefill-0 decode-0 decode-1", drafts=False, blocks=200, **
         speculator = oracle(lambda at: at % 5 == 0) if drafts else None
         return FakeNode(name, speculator=speculator, blocks=blocks, **options)
 
-    return DrainingCluster(list(map(node, names.split())), HANDS_OFF)
+    return DrainingCluster(list(map(node, names.split())))
 
 
 def generating(cluster, wanted=None, tokens=3):

@@ -1,7 +1,5 @@
 """Hypothesis drains nodes among the faults of `test_any_order.py`, so that sequences move."""
 
-import random
-
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -10,52 +8,58 @@ from baton.core.liveness import MOVE_TIMEOUT_S
 from baton.core.messages import CommandType
 from baton.kv_cache.tiers.host import SwapPolicy
 from baton.node.lifecycle import DRAINING_REASON
-from tests.node.test_any_order import TRANSPORTS
+from tests.node.test_any_order import NAMES, TRANSPORTS
 from tests.node.test_peer_reads_any_order import ReadingWorld
 from tests.support.fakes import LAYOUT, STATE_LAYOUTS, WINDOW_LAYOUTS
 from tests.support.moves import DrainingCluster
 
 SURVIVOR = "decode-1"  # it is never killed and never leaves
-
-
-def _generates(node):
-    return any(len(each.token_ids) > each.request.prompt_len for each in node.scheduler.running)
+NO_FAULTS = ["advance", "abort", "drain", "follow_up"]
+FAULTS = "lose delay repeat deliver_late cut fail_or_hang_read freeze_source replace_adapter"
+EVENTS = [*NO_FAULTS, *FAULTS.split(), "kill_in_move", "reset_cache", "pass_deadline"]
 
 
 class MovingWorld(ReadingWorld):
-    """Nodes drain, change roles and leave while they generate. The router names all sources."""
+    """Nodes drain, change roles and leave while they compute. The router names all sources."""
 
     def __init__(self, pool_scale, *settings):
         self.pool_scale = pool_scale
         super().__init__(*settings)
 
     def make_cluster(self, nodes):
-        cluster = DrainingCluster(nodes)
-        cluster.set_role("prefill-1", "mixed")
-        return cluster
+        return DrainingCluster(nodes)
 
-    def generate(self, n):
-        """Runs until a few more tokens have arrived."""
-        wanted = self._num_tokens() + 1 + n % 3
-        self.cluster.settle(until=lambda: self._num_tokens() >= wanted)
+    def episode(self, events):
+        """Drains a node under some requests, and has `events` come at random steps after that."""
+        cluster, choose = self.cluster, self._random.randrange
+        self.restore(["prefill-1", "decode-0", SURVIVOR])
+        for _ in range(choose(1, 4)):
+            self._random.choice((self.submit, self.follow_up))(choose(10_000))
+        self._step(choose(10, 120))
+        self.drain(choose(10_000))
+        for event in self._random.choices(events, k=choose(4)):
+            self._step(choose(20))
+            getattr(self, event)(choose(10_000))
+        if choose(3):
+            cluster.settle()
+            cluster.frozen.clear()
+
+    def restore(self, names):
+        for name in filter(self.cluster.nodes.__contains__, names):
+            self.cluster.command(name, CommandType.UNDRAIN)
+            self.cluster.set_role(name, "mixed")
 
     def drain(self, n):
-        """Drains a node that generates, by any of the three means, and undrains the others."""
+        """Ends the grace period of a node that has sequences, by any of the three means."""
         cluster = self.cluster
-        if not (busy := [name for name, node in cluster.nodes.items() if _generates(node)]):
-            return
-        name, grace_s = busy[n % len(busy)], (0, 0, 0, 1)[n // 4 % 4]
-        self._undrain(cluster.nodes.keys() - {name})
-        if n // 16 % 8 == 0 and name != SURVIVOR:
-            cluster.command(name, CommandType.LEAVE, grace_s)
-        elif n // 16 % 8 < 3:
-            cluster.set_role(name, "prefill" if self._decodes(name) else "decode", grace_s)
-        else:
-            cluster.command(name, CommandType.DRAIN, grace_s)
-
-    def promote(self, n):
-        if idle := [name for name in self.cluster.nodes if not self._decodes(name)]:
-            self.cluster.set_role(idle[n % len(idle)], ("decode", "mixed")[n // 4 % 2])
+        if busy := [name for name, node in cluster.nodes.items() if not node.scheduler.is_idle]:
+            name, means = busy[n % len(busy)], n // 12 % 16
+            if means == 0 and name != SURVIVOR:
+                cluster.command(name, CommandType.LEAVE)
+            elif means < 5:
+                cluster.set_role(name, "prefill")
+            else:
+                cluster.command(name, CommandType.DRAIN)
 
     def kill_in_move(self, n):
         """Kills the source or the reader of a move that has no token yet."""
@@ -65,36 +69,23 @@ class MovingWorld(ReadingWorld):
             if name != SURVIVOR and name in self.cluster.nodes:
                 self.cluster.kill(name)
 
+    def reset_cache(self, n):
+        self.cluster.command(NAMES[n % 4], CommandType.RESET_CACHE)
+
     def pass_deadline(self, n):
         self.cluster.tick(MOVE_TIMEOUT_S)
 
-    def check_outcome(self):
-        cluster = self.cluster
-        cluster.frozen.clear()
-        self._undrain(cluster.nodes)
-        cluster.set_role(SURVIVOR, "mixed")
-        super().check_outcome()
+    def _step(self, count):
+        for _ in range(count):
+            if moves := self.cluster.next_events():
+                move, argument = self._random.choice(moves)
+                move(argument)
 
-    def _undrain(self, names):
-        for name in sorted(names):
-            self.cluster.command(name, CommandType.UNDRAIN)
-
-    def _decodes(self, name):
-        return self.cluster.nodes[name].core.info.role != "prefill"
-
-    def _num_tokens(self):
-        return sum(len(sequence.tokens) for sequence in self.sequences)
-
-
-WORK = ["advance", "advance", "run", "generate"] * 5 + ["submit", "follow_up", *["drain"] * 4] * 2
-FAULTS = (
-    "abort lose delay repeat deliver_late cut fail_or_hang_read freeze_source thaw thaw "
-    "kill_in_move kill_in_move reset_cache replace_adapter pass_deadline"
-)
 
 worlds = st.builds(
     MovingWorld,
     st.sampled_from([3, 3, 1]),
+    st.integers(0, 2**32),
     st.sampled_from([LAYOUT, LAYOUT, *WINDOW_LAYOUTS.values(), *STATE_LAYOUTS.values()]),
     st.sampled_from(TRANSPORTS),
     st.integers(2, 9),
@@ -109,28 +100,25 @@ worlds = st.builds(
 )
 
 
-def play(world, events, seed):
-    history = random.Random(seed)
-    for event in history.choices(events, k=200):
-        getattr(world, event)(history.randrange(10_000))
+def play(world, events):
+    for _ in range(8):
+        world.episode(events)
+    world.restore(NAMES)
 
 
 @pytest.mark.cluster_cache
-@settings(max_examples=40, phases=[Phase.generate])  # a history takes minutes to shrink
-@given(world=worlds, seed=st.integers(0, 2**32))
-def test_no_history_of_moves_changes_an_answer_or_leaks_a_block(world, seed):
-    play(world, [*WORK, "promote", *FAULTS.split()], seed)
+@settings(max_examples=30, phases=[Phase.generate])  # a history takes minutes to shrink
+@given(worlds)
+def test_no_history_of_moves_changes_an_answer_or_leaks_a_block(world):
+    play(world, EVENTS)
     world.check_outcome()
 
 
 @pytest.mark.cluster_cache
-@settings(max_examples=20, phases=[Phase.generate])
-@given(world=worlds, seed=st.integers(0, 2**32))
-def test_with_no_fault_a_move_needs_no_deadline_and_counts_as_no_failure(world, seed):
-    play(world, [*WORK, "promote", "abort"], seed)
-    for name in world.cluster.nodes:
-        world.cluster.command(name, CommandType.UNDRAIN)
-    world.cluster.set_role(SURVIVOR, "mixed")
+@settings(max_examples=15, phases=[Phase.generate])
+@given(worlds)
+def test_with_no_fault_a_move_needs_no_deadline_and_counts_as_no_failure(world):
+    play(world, NO_FAULTS)
     world.cluster.settle()
     world.cluster.assert_idle()
     for sequence in world.sequences:

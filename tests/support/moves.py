@@ -1,4 +1,4 @@
-"""Drains the nodes of a fake cluster, and checks what their sequences' moves have cost."""
+"""Drains the nodes of a fake cluster, so that their sequences move."""
 
 from itertools import count
 
@@ -6,16 +6,16 @@ from baton.core.messages import Command, CommandType, SetRole
 from baton.core.node import NodeRole
 from baton.core.role_change import RoleChange
 from baton_cli.planner.simulation.harness import ROUTER
-from tests.support.fakes import FakeCluster
+from tests.support.peer_reads import ReadingCluster
 
 
-class DrainingCluster(FakeCluster):
+class DrainingCluster(ReadingCluster):
     """A node that has left exits, and its last messages still arrive."""
 
-    def __init__(self, nodes, settings=None):
+    def __init__(self, nodes):
         self.exited = {}
         self._nonces = count()
-        super().__init__(nodes, settings)
+        super().__init__(nodes)
 
     def command(self, name, command_type, grace_s=0.0):
         self.send(ROUTER, name, [Command(0, command_type, grace_s)])
