@@ -42,7 +42,7 @@ def test_a_request_shows_in_every_part_and_nothing_comes_from_outside(page, serv
     assert all(url.startswith(server.url) for url in urls)
 
 
-def test_the_keyboard_drains_a_node_and_opens_the_replay_that_follows(page, server):
+def test_the_keyboard_drains_a_node_and_opens_the_move_that_follows(page, server):
     body = {"prompt": "a" * 40, "max_tokens": 4000, "ignore_eos": True, "request_id": "moved/?#"}
     connection = server.send("/v1/completions", body | {"stream": True})
     connection.getresponse()
@@ -66,17 +66,21 @@ def test_the_keyboard_drains_a_node_and_opens_the_replay_that_follows(page, serv
     assert server.nodes()[first]["state"] == "ready"
     connection.close()
 
+    link = page.get_by_role("link", name="cmpl-moved/?#")
     tab_to(page, page.get_by_role("button", name="Troubled"))
     page.keyboard.press("Enter")
-    link = page.locator("tbody a")
-    expect(link).to_have_text(["cmpl-moved/?#"])
+    expect(link).to_have_count(0)
+    tab_to(page, page.get_by_role("button", name="Recent"))
+    page.keyboard.press("Enter")
+    expect(link).to_be_visible()
     tab_to(page, link)
     page.keyboard.press("Enter")
-    replay, attempts = server.get(path)["attempts"][1], page.locator("#detail .attempt")
-    expect(attempts.nth(0)).to_contain_text("The node is draining")
+    move, attempts = server.get(path)["attempts"][1], page.locator("#detail .attempt")
     expect(attempts.nth(0).locator("h3")).to_contain_text(first)
-    expect(attempts.nth(1)).to_contain_text(f"Replay 1, after {replay['resumed_tokens']:,} token")
-    expect(attempts.nth(1)).to_contain_text(replay["decode_node"])
+    expect(attempts.nth(1)).to_contain_text(f"Move 1, after {move['resumed_tokens']:,} token")
+    expect(attempts.nth(1)).to_contain_text(move["decode_node"])
+    expect(attempts.nth(1)).to_contain_text(f"KV from {first}")
+    expect(page.locator("#detail .problem")).to_have_count(0)
     expect(page.locator("#detail .badge")).to_have_text("aborted")
     lefts = page.locator("#detail .track i").evaluate_all("bars => bars.map(i => i.offsetLeft)")
     assert (len(lefts), lefts) == (6, sorted(lefts))
