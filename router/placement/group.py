@@ -139,7 +139,7 @@ class FingerprintGroup:
         _, hits = self._hits(keys, num_tokens)
         block_size = self._layout.block_size
         cached, kept = hits * block_size, move.num_blocks * block_size
-        prompt = self._prompt_tokens(keys, cached, num_tokens - cached, np.zeros_like(cached))
+        prompt = self._prompt_tokens(keys, cached, num_tokens - cached)
         adapter = request.adapter if policy.is_cache_aware else None
         for_adapter = adapter_costs(self._nodes, adapter) if adapter else 0
         costs = policy.decode_cost(nodes, prompt) + for_adapter
