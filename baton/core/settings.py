@@ -308,6 +308,7 @@ class EngineSettings:
         f"GiB that the folder of --kv-store may hold. Default {DEFAULT_FOLDER_GIB:g}. "
         "With Mooncake, GiB of host memory that each node lends to it. Default 0.",
         low=0,
+        high=1 << 30,
     )
     mm_processor_cache_gb: float = flag(
         1.0, "GiB of host memory on each node, for preprocessed images and videos.", low=0

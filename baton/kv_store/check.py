@@ -3,7 +3,8 @@
 import errno
 import logging
 import os
-from importlib.util import find_spec
+import subprocess
+import sys
 from multiprocessing import TimeoutError as NoResultError
 from multiprocessing.pool import ThreadPool
 
@@ -37,9 +38,13 @@ def check_location(location: str) -> None:
 
 
 def _check_mooncake() -> None:
-    if not find_spec("mooncake"):
+    # In another process, to keep its native libraries out of this one.
+    command = [sys.executable, "-P", "-c", "import mooncake.store"]
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        reason = result.stderr.strip().rpartition("\n")[2]
         raise BatonError(
-            "Mooncake needs the mooncake extra; run pip install 'baton-serve[mooncake]'"
+            f"--kv-store cannot load Mooncake ({reason}); run pip install 'baton-serve[mooncake]', "
+            "and install libibverbs, libcurl and libnuma"
         )
     log.warning(
         "Mooncake's client listens on every interface, with no authentication, and KV reveals "

@@ -92,6 +92,8 @@ class FolderBackend(StoreBackend):
         """Makes a temporary file for each of the first entries that fit, and adds it to `paths`."""
         while sum(map(_on_disk, sizes_bytes)) > self._limit_bytes:
             sizes_bytes.pop()
+        if not sizes_bytes:
+            raise OSError("one block is larger than --kv-store-size; raise that")
         folder = os.path.join(self._folder, _TEMPORARY)
         if not os.path.isdir(folder):  # at the first write, or after the folder has vanished
             make_root(os.path.dirname(self._root))

@@ -62,6 +62,8 @@ def test_of_a_batch_above_the_limit_the_first_entries_are_kept(tmp_path):
     backend = FolderBackend(str(tmp_path), MODEL, 3 * SIZE)
     assert write(backend, range(5)) == [True] * 3 + [False] * 2
     assert present(backend, range(5)) == [0, 1, 2]
+    with pytest.raises(OSError, match="larger than --kv-store-size"):
+        write(FolderBackend(str(tmp_path), MODEL, SIZE - 1), [9])
 
 
 def test_the_limit_holds_for_writers_that_run_at_once(tmp_path):

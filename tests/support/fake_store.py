@@ -74,6 +74,8 @@ class StoringCluster(ReadingCluster):
                 self.entries.clear()
             case StoreOp.WRITE if call.staged is None:
                 assert all(map(node.pool.is_held, command.blocks))
+                loading = {block for swap in node.swaps for _, block in swap.loads}
+                assert loading.isdisjoint(command.blocks)
                 call.staged = [list(node.runner.blocks[block]) for block in command.blocks]
                 return self.handle_events(name, [StoreCopied(command.number)])
             case StoreOp.WRITE if call.position < len(command.keys):

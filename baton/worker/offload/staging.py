@@ -54,6 +54,11 @@ class StagingCopier:
             self._saves.append(prepare_copy(blocks, rows.transpose(0, 1), block_ids, slot_ids))
             self._loads.append(prepare_copy(rows.transpose(0, 1), blocks, slot_ids, block_ids))
             start += count * row_bytes
+        if on_gpu:  # loads the kernels now, with the pool's last block, which never holds KV
+            with self._stream:
+                for copies in (self._saves, self._loads):
+                    self._copy(copies, 0, [0], [kv_cache.arrays[0].shape[1] - 1])
+                record_event(self._device).wait()
 
     def save(self, buffer: int, blocks: Sequence[int]) -> None:
         """Copies blocks into the first slots of a buffer."""

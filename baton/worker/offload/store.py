@@ -79,9 +79,6 @@ class StoreWorker:
     def set_pool(self, kv_cache: KVCache | None) -> None:
         """Uses a new pool, or lets go of the old one. No read or write may be without a reply."""
         self._copier = StagingCopier(kv_cache, self._staging) if kv_cache else None
-        if self._copier and self.device.type == "cuda":  # loads the kernels, while no step runs
-            self._copier.save(0, [0])
-            self._copier.load(0, [0], [0])
 
     def start(
         self, command: StoreCommand, on_event: OnStoreEvent, after: DeviceEvent | None = None
