@@ -119,6 +119,7 @@ bench-gpu: $(VENV)/.installed
 	$(BIN)/python tests/support/checkpoints.py build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape
 	$(BIN)/baton bench roofline build/llama-8b-shape --load-format dummy --device cuda $(ARGS)
 	$(BIN)/baton bench cache build/llama-8b-shape --load-format dummy --device cuda
+	$(BIN)/baton bench sources build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench transfer --device cuda
 	$(BIN)/baton bench prediction build/llama-8b-shape --load-format dummy --device cuda
 	$(BIN)/baton bench models build/llama-8b-shape build/qwen3-30b-a3b-shape build/deepseek-v3-shape \

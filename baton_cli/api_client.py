@@ -61,6 +61,7 @@ class _ChunkUsage(BaseModel):
 class StreamChunk(BaseModel):
     """One server-sent event of a text or chat completion, from any OpenAI-compatible server."""
 
+    id: JsonValue = None
     choices: list[_ChunkChoice] | None = None
     usage: _ChunkUsage | None = None
     weight_version: str | None = None

@@ -68,6 +68,12 @@ _add(
     "Time a first token from each tier of the prefix cache, and decoding with fp8 KV.",
     {**_NODE, "transfer": TransferSettings},
 )
+_add(
+    "sources",
+    "Time a first token with KV from a peer and from the store, and a move, against computing.",
+    {**_NODE, "transfer": TransferSettings},
+    settings=settings.SourceSettings,
+)
 _add("speculation", "Time answers with and without speculative decoding.", _NODE)
 _add(
     "models",

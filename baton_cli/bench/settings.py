@@ -81,8 +81,8 @@ class ConversationSettings:
 class SourceSettings:
     """The requests of `baton bench sources`."""
 
-    input_len: int = flag(32_000, "Prompt tokens.", low=64)
-    output_len: int = flag(512, "Tokens in an answer that is moved. It must outlast 1 s.", low=64)
+    input_len: int = flag(32_000, "Prompt tokens.", low=512)
+    output_len: int = flag(256, "Tokens in an answer that is moved or replayed.", low=64)
     runs: int = flag(3, "Runs after one to warm up. A figure is their median.", low=1)
 
 

@@ -10,7 +10,7 @@ from itertools import cycle, islice, pairwise
 from statistics import mean, median
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from baton.core.errors import BatonError
 from baton.core.node import NodeRole
@@ -58,13 +58,16 @@ class DecodeTiming(NamedTuple):
 class NodeCounters(BaseModel):
     """The fields of a node's entry in `/cluster` that benchmarks read."""
 
+    id: str
     role: NodeRole
+    pids: list[int]
     blocks: dict[str, int]
     busy_s: float
     idle_s: float
     preemptions: int
     hit_tokens: int
     host_hit_tokens: int
+    store: dict[str, JsonValue] | None = None
 
 
 class _ClusterCounters(BaseModel):

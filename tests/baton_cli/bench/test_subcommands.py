@@ -1,7 +1,7 @@
 """Subcommands of `baton bench`, on the CPU.
 
 Starting processes takes most of their time. So only `transfer` runs as a command, and only `cache`
-starts clusters, for its small pools. The others time the shared server.
+and `sources` start clusters, for their small pools. The others time the shared server.
 """
 
 import json
@@ -149,11 +149,20 @@ def test_the_cache_bench_has_every_tier_and_skips_what_does_not_fit(bench, tiny_
     assert ["--max-model-len" in each["reason"] for each in result["skipped"]] == [True]
 
 
+@pytest.mark.cluster_cache
+def test_the_sources_bench_times_a_peer_the_store_and_a_move(bench, tiny_model):
+    result = bench("sources", tiny_model, "--input-len", 512, "--output-len", 1024, "--runs", 1)
+    rows = result["rows"]
+    assert [row["kv"] for row in rows] == ["computed", "peer", "store", "computed", "moved"]
+    assert rows[4]["share"] == rows[4]["measured_ms"] / rows[3]["measured_ms"]
+
+
 @pytest.mark.parametrize(
     "words",
     [
         "roofline m",
         "cache m",
+        "sources m",
         "sleep m",
         "bodies m",
         "prediction m",
