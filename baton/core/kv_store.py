@@ -11,6 +11,7 @@ from baton.core.kv_sources import WantedPrefix
 from baton.core.shard import Shard
 
 DEFAULT_FOLDER_GIB = 32.0
+LAST_WRITES_S = 3.0  # how long a node that has drained waits for its writes, before it exits
 
 # Entries outlive upgrades. Raise this whenever an entry's name would come to mean other bytes: by a
 # change to the store's format, or to how a layer lays out or computes its KV.

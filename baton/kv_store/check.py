@@ -31,7 +31,8 @@ def check_location(location: str) -> None:
     except NoResultError:
         log.warning("--kv-store %s does not answer; starting without it", location)
     except OSError as error:
-        problem = f"cannot write to --kv-store {location}: {error.strerror or error}"
+        reason = "it is a file" if error.errno == errno.EEXIST else error.strerror or error
+        problem = f"cannot write to --kv-store {location}: {reason}"
         if error.errno not in _MAY_PASS:
             raise BatonError(f"{problem}; give a folder that this user may write to") from error
         log.warning("%s", problem)

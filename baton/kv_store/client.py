@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # A call that takes longer marks the store as down. Requests wait only for the first two.
 TIMEOUTS_S = {
     StoreOp.FIND: 1.0,
-    StoreOp.READ: 5.0,  # of one staging buffer
+    StoreOp.READ: 15.0,  # of one staging buffer, which shares a slow disk with all the others
     StoreOp.PING: 10.0,
     StoreOp.TOUCH: 30.0,
     StoreOp.WRITE: 120.0,  # which may have to list a large folder, as a clear does

@@ -6,10 +6,9 @@ import pytest
 
 from baton.core.desired_state import WeightsInfo
 from baton.core.kv_sources import DEFAULT_LOAD_TIMEOUT_S
-from baton.core.kv_store import StoreOp
+from baton.core.kv_store import LAST_WRITES_S, StoreOp
 from baton.core.messages import Command, CommandType
 from baton.core.weight_updates import LoadWeights
-from baton.node.store.source import LAST_WRITES_S
 from tests.node.test_non_finite_steps import POISON, SpreadingRunner
 from tests.node.test_reconciler import ASLEEP, converge, send
 from tests.support.fake_store import StoringCluster
@@ -89,6 +88,23 @@ def test_blocks_that_the_store_has_evicted_are_written_again_at_their_next_use()
     cluster.entries.clear()
     assert run(cluster, request(40, 1)).hits.device == 28
     assert run(start(cluster.entries), request(40, 1)).hits.store == 36
+
+
+def test_a_block_is_not_written_before_it_is_back_from_the_host_tier():
+    cluster = start(blocks=16, host_blocks=32)
+    for first in (1, 2, 3, 4):
+        run(cluster, request(range(first, first + 30), 1))
+    cluster.entries.clear()
+    sequence = cluster.submit(request(30, 1))
+    while moves := [
+        each for each in cluster.next_events() if each[0] in (cluster.deliver, cluster.use_store)
+    ]:
+        moves[0][0](moves[0][1])
+    assert cluster.store_status(NODE).pending_blocks
+    assert not cluster.entries
+    cluster.settle()
+    assert sequence.hits.host == 28
+    assert run(start(cluster.entries), request(30, 1)).hits.store == 28
 
 
 def test_a_hung_read_holds_up_no_other_stream_and_ends_at_its_deadline():

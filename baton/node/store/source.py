@@ -5,7 +5,7 @@ from itertools import chain
 
 from baton.core.kv import KVLayout
 from baton.core.kv_sources import WantedPrefix
-from baton.core.kv_store import StoreCommand, StoreOp, StoreReply, blocks_per_buffer
+from baton.core.kv_store import LAST_WRITES_S, StoreCommand, StoreOp, StoreReply, blocks_per_buffer
 from baton.core.messages import CallReply
 from baton.core.node import StoreStatus
 from baton.core.rates import STORE
@@ -18,8 +18,6 @@ from baton.node.internal_events import LoadDone, LoadTimed
 from baton.node.kv_source import KVLoad, KVSource
 from baton.node.store.calls import StoreCalls
 from baton.node.store.writer import StoreWriter
-
-LAST_WRITES_S = 3.0  # how long a node that has drained waits for its writes, before it exits
 
 
 class StoreSource(KVSource):

@@ -6,6 +6,7 @@ import time
 from functools import partial
 from threading import Thread
 
+from baton.core.kv_store import LAST_WRITES_S
 from baton.core.liveness import HEARTBEAT_S
 from baton.node.health import HealthState
 from baton.node.process import NodeProcess
@@ -26,7 +27,13 @@ def main(parent: ParentPipe) -> None:
 async def _serve(parent: ParentPipe, node: NodeSpec) -> None:
     loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
     assert this_task
-    parent.exit_with_parent(on_exit=partial(call_in_loop, loop, this_task.cancel))
+
+    def stop() -> None:
+        """With a KV store, the node leaves by itself if its last writes end in time."""
+        is_leaving = bool(node.engine.kv_store) and process.drain()
+        loop.call_later(LAST_WRITES_S if is_leaving else 0, this_task.cancel)
+
+    parent.exit_with_parent(on_exit=partial(call_in_loop, loop, stop))
     health = HealthState()
     # On a thread, because the write blocks once a suspended launcher has let the pipe fill up.
     Thread(target=_send_heartbeats, args=(parent, health), daemon=True).start()

@@ -75,8 +75,7 @@ def yesterday(model, reference, adapters, tmp_path_factory):
         of_one_prompt = entries_in(store) - before
         server.complete(TUNED, model="tuned", max_tokens=1)
         server.complete(SALTED, cache_salt="ours", max_tokens=1)
-        chat = CHAT + tokens(server.complete(CHAT, max_tokens=30))
-        wait_for_writes(server)
+        chat = CHAT + tokens(server.complete(CHAT, max_tokens=30))  # and it stops at once
     return store, chat, of_one_prompt
 
 
@@ -118,6 +117,7 @@ def test_damaged_entries_are_computed_and_counted(server, reference, yesterday):
     assert loaded(server, reference, DAMAGED) == 0
     assert total(server, "damaged_entries") >= 4
     assert "baton_node_store_damaged_entries_total" in server.get("/metrics")
+    wait_for_writes(server)
 
 
 def test_a_hung_store_stops_no_request_and_no_sleep(server, reference):
