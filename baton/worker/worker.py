@@ -118,10 +118,9 @@ class Worker:
         """Starts this rank's store process. `model` names the entries that are this node's."""
         assert self._pool_users, "the node has just started"
         config, shard = self._config, self._shard
-        size_bytes = config.engine.kv_store_bytes // (
-            shard.size if mooncake_master(location) else 1
-        )
-        host = config.endpoint.advertised_host
+        size_bytes, host = config.engine.kv_store_bytes, config.endpoint.advertised_host
+        if mooncake_master(location):  # each rank lends its share
+            size_bytes //= shard.size
         store = StoreConfig(location, size_bytes, model, self.layout, shard, host, self._on_gpu)
         self.store = StoreWorker(store)
         self.store.set_pool(self._pool_users.kv_cache)
