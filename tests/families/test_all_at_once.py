@@ -78,7 +78,7 @@ def test_hand_offs_chunks_hits_the_host_tier_drafts_and_a_killed_node(
         *_, (answer, cached) = (ask(system + each) for each in questions[:3])
         assert cached == 96, "a system prompt hits from its third use"
         turn = system + questions[2] + answer + questions[3]
-        assert ask(turn)[1] >= 120, "a next turn hits"
+        assert ask(turn)[1] >= 144, "a next turn hits on the decode node's state"
 
         for prompt in random_prompts([300] * 8, seed=2):  # they fill the pool
             ask(prompt, max_tokens=2)
