@@ -80,7 +80,7 @@ def test_sleep_unmaps_every_pool_and_waking_restores_the_hand_off(server, cluste
         return sum("baton-kv" in each.path for rank in ranks for each in rank.memory_maps(False))
 
     stream = Stream(server).begin()
-    assert pools() == 3  # each node's own, and the prefill node's view of the other
+    eventually(lambda: pools() == 4)  # each node's own, and its view of the other
     cluster.sleep()
     cluster.sleep()
     assert pools() == 0
