@@ -207,13 +207,13 @@ class FingerprintGroup:
         owner = slot
         if hands_off:
             owner = self._cheapest(policy.decode_cost(nodes, prompt) + for_adapter, owners)
-        sources = self._sources(slot, int(hits[slot]), keys, num_tokens, peer_hits)
+        sources = self._sources(slot, keys, num_tokens, peer_hits)
         read_ends = [source.num_tokens for source in sources if source.name != STORE]
         return Placement(
             cost=int(costs[slot]),
             decode=self._node(owner),
             prefill=self._node(slot) if hands_off else None,
-            missing_tokens=num_tokens - read_ends[-1] if read_ends else int(missing[slot]),
+            missing_tokens=min(int(missing[slot]), num_tokens - max(read_ends, default=0)),
             missing_keys=keys[hits[slot] :],
             keys=keys,
             shared_tokens=int(prompt.shared[owner]),
@@ -229,12 +229,16 @@ class FingerprintGroup:
         return hits * self._columns.serves_reads
 
     def _sources(
-        self, slot: int, own_blocks: int, keys: tuple[int, ...], num_tokens: int, peer_hits: Column
+        self, slot: int, keys: tuple[int, ...], num_tokens: int, peer_hits: Column
     ) -> tuple[PrefixSource, ...]:
-        """Returns where the node in this slot should load what follows its own blocks."""
+        """Returns where the node in this slot should load what follows the blocks that it has now.
+
+        If it is loading them for another request, this one waits for that load and adds none.
+        """
         nodes, reader, peers = self._columns, self._node(slot), None
         if not reader.info.caches_prefixes:
             return ()
+        own_blocks = int(peer_hits[slot])
         if (longest := peer_hits.max()) > own_blocks:
             # A node evicts a prefix's end first, so the last block shows if all are on its device.
             offloaded = self.cache_index.offloaded(keys[longest - 1], len(peer_hits))

@@ -12,7 +12,7 @@ from baton.core.settings import PlacementPolicy, RouterSettings
 from router.placement.decisions import PlacementRequest
 from router.placement.node_pool import NodePool
 from router.placement.nodes import NodeView
-from tests.support.fakes import BLOCK, LAYOUT, FakeNode, request
+from tests.support.fakes import BLOCK, LAYOUT, FakeCluster, FakeNode, answer, request
 
 CACHED = 1000  # tokens, which take 1 s to compute
 TOKEN_S, TOKEN_BYTES = 1e-3, LAYOUT.block_bytes() // BLOCK
@@ -171,3 +171,17 @@ def test_a_request_waits_for_a_prefix_that_is_being_computed_and_may_then_read_i
     cluster.pool.clear_pending_prompt(load)
     assert cluster.place().prefill.info.id == "prefill-1"
     assert cluster.sources() == [("prefill-0", CACHED)]
+
+
+def test_requests_that_arrive_together_all_reuse_the_prefix_that_the_first_one_reads():
+    nodes = [
+        FakeNode(name, shares=True, blocks=64, budget=64) for name in ("prefill-0", "decode-0")
+    ]
+    cluster = FakeCluster(nodes)
+    first = cluster.submit(request(4, 30))
+    cluster.settle()
+    history = [*first.request.token_ids, *answer(first)]
+    followers = [cluster.submit(request([*history, n], 2)) for n in range(3)]
+    cluster.settle()
+    assert [each.cached_tokens for each in followers] == [32] * 3
+    assert [each.hits.peer for each in followers] == [28, 0, 0]
