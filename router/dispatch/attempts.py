@@ -180,7 +180,8 @@ class AttemptTracker:
             case PrefixCacheHit(_, hits):
                 attempt.record.hits = hits
                 if not leader.tokens:  # the hits of a replay or a move are not the prompt's
-                    leader.hits = hits
+                    move = self.moves.by_sequence.get(leader)
+                    leader.hits = move.prompt_hits(hits) if move else hits
             case Accepted():
                 self._node_pool.clear_pending_blocks(attempt.load)
             case HandedOff(_, transfer):

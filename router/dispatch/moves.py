@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from baton.core.cache_sources import CacheHits
 from baton.core.messages import Abort, Message
 from router.dispatch.records import AttemptRecord
 from router.dispatch.sequence import RouterSequence
@@ -19,6 +20,11 @@ class Move:
     record: AttemptRecord
     reason: str  # the attempt's error, if the sequence has to be replayed after all
     tried: set[NodeView] = field(default_factory=set)  # the nodes that gave it no token
+
+    def prompt_hits(self, hits: CacheHits) -> CacheHits:
+        """Returns the hits of a prompt that has moved, without what the source had computed."""
+        computed_tokens = self.record.decode_computed_prompt_tokens or 0
+        return CacheHits(peer=max(hits.total - computed_tokens, 0))
 
 
 class MoveTracker:

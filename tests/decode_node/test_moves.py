@@ -74,6 +74,7 @@ def test_a_sequence_moves_from_any_place_in_a_block(layout, shares, drafts):
         cluster = cluster_of(layout=layout, shares=shares, drafts=drafts)
         sequence, source = generating(cluster, request(22, 24), tokens)
         cluster.evict_now(source)
+        cluster.settle_but_for_steps()  # those in flight may write the state that is to be read
         assert_finishes(cluster, sequence)
         assert_moved(sequence, source)
         assert sequence.record.attempts[1].hits.peer >= 24
@@ -126,10 +127,23 @@ def test_a_prompt_moves_if_most_of_it_is_computed(computed, prompt_logprobs, mov
     [(source, _)] = route_of(choices[0])
     cluster.settle(until=lambda: cluster.nodes[source].core.status().computed_tokens >= computed)
     cluster.evict_now(source)
+    cluster.settle_but_for_steps()
     assert_finishes(cluster, *choices)
     record = choices[0].record
     assert (record.moves, record.replays) == (moves, 1 - moves)
     assert record.attempts[1].hits.peer >= 40 * moves
+    assert choices[0].cached_tokens == 0
+
+
+def test_the_kv_of_a_prompt_whose_first_choice_was_aborted_is_freed():
+    cluster = cluster_of("mixed-0 mixed-1")
+    aborted, other = cluster.submit_choices(request(60, 4), 2)
+    [(source, _)] = route_of(other)
+    cluster.settle(until=lambda: cluster.nodes[source].core.status().computed_tokens >= 42)
+    cluster.dispatcher.withdraw(aborted)
+    cluster.flush_router()
+    cluster.evict_now(source)
+    assert_finishes(cluster, other)
 
 
 def test_a_sequence_moves_when_its_node_changes_role():

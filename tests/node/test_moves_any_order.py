@@ -37,6 +37,8 @@ class MovingWorld(ReadingWorld):
             self._random.choice((self.submit, self.follow_up))(choose(10_000))
         self._step(choose(10, 120))
         self.drain(choose(10_000))
+        if not choose(3):
+            cluster.settle_but_for_steps()
         for event in self._random.choices(events, k=choose(4)):
             self._step(choose(20))
             getattr(self, event)(choose(10_000))

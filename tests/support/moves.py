@@ -32,6 +32,12 @@ class DrainingCluster(ReadingCluster):
         while self.inboxes[end]:
             self.deliver(end)
 
+    def settle_but_for_steps(self):
+        """Makes all happen that does not wait for a device, as if every step were very slow."""
+        while moves := [each for each in self.next_events() if each[0] != self.compute]:
+            move, argument = moves[0]
+            move(argument)
+
     def next_events(self):
         leaving = [name for name, node in self.nodes.items() if node.wants_exit]
         flushed = [name for name in leaving if not self.inboxes[ROUTER, name]]

@@ -1,5 +1,7 @@
 """Real nodes of unequal ranks drain and change roles in the middle of an answer."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Semaphore
 
@@ -69,6 +71,7 @@ def answer_under(server, body, orders):
 
     with ThreadPoolExecutor() as threads:
         stream = threads.submit(stream_answer, server, body, chunks.release)
+        stream.add_done_callback(lambda _: chunks.release(3))  # in case it fails
         assert all(chunks.acquire(timeout=60) for _ in range(3))
         for number, order in enumerate(orders):
             eventually(lambda number=number: has_tokens(1 + number * choices))
@@ -131,17 +134,19 @@ def test_an_answer_moves_to_two_ranks_and_back_with_the_same_tokens(tiny_model, 
         pytest.param("cuda", "ipc", marks=pytest.mark.gpu),
     ],
 )
-def test_a_moved_answer_is_that_of_transformers(
+def test_an_answer_that_sigterm_moves_is_that_of_transformers(
     tiny_model, tiny_reference, tmp_path, device, transport
 ):
     [prompt] = random_prompts([150])
     flags = f"--mixed 2 --device {device} --cache-transfer-protocol {transport} --max-num-seqs 4"
-    flags += " --gpu-memory-utilization 0.3 --num-gpu-blocks-override 200"
-    with Server(tiny_model, flags, **with_faults(tmp_path, STEP_S="0.02")) as server:
+    flags += " --gpu-memory-utilization 0.3 --num-gpu-blocks-override 200 --grace-period 0"
+    variables = with_faults(tmp_path, STEP_S="0.02", BACK_OFF_S="3600")  # no node is restarted
+    with Server(tiny_model, flags, **variables) as server:
         stream = Stream(server, prompt, max_tokens=150).begin()
         [first] = server.attempts(stream.chunks[0])
-        post(server, first["decode_node"], "drain?grace_s=0")
+        os.kill(server.nodes()[first["decode_node"]]["pids"][0], signal.SIGTERM)
         stream.end()
+        eventually(lambda: len(server.nodes()) == 1)
         _, moved = server.attempts(stream.chunks[0])
         server.wait_until_idle()
     assert (moved["moved_from"], len(stream.tokens)) == (first["decode_node"], 150)

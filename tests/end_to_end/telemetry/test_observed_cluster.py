@@ -244,6 +244,6 @@ def test_a_replay_shows_in_the_metrics_the_log_and_the_trace(router, collector):
         eventually(lambda: growth("baton_replays_total") == 1)
         assert router.call("/cluster/nodes/decode-0/undrain", {})[0] == 200
     spans = collector.trace(trace_id, ROOT, "decode")
-    assert {s.name for s in spans if s.error == "the node is draining"} >= {"attempt", "decode"}
+    assert {s.name for s in spans if s.error == "the node is draining"} == {"attempt"}
     [warning] = logged(router, request_id="cmpl-replayed", level="warning")
     assert warning["trace_id"] == trace_id
