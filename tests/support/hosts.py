@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -93,7 +94,8 @@ class MultiHostCluster(ExitStack):
 
     def __init__(self, model, redis, folder):
         super().__init__()
-        self.model, self.redis = model, redis
+        self.model, self.redis, self.folder = model, redis, folder
+        self.events = Counter()  # that `chaos` has seen
         self.nodes, self.routers, self._node_arguments = {}, [], {}
         self._variables = with_faults(
             folder, STEP_S="0.005", BATON_REDIS=redis.url, BATON_CLUSTER_TOKEN="secret"

@@ -84,5 +84,7 @@ def expected_choices(server, requests):
     return answers
 
 
-def was_replayed(server, streamed):
-    return any(a["error"] for a in server.get(f"/requests/{streamed.id}")["attempts"])
+def was_resumed(server, streamed):
+    """Whether the request was replayed or moved."""
+    record = server.get(f"/requests/{streamed.id}")
+    return record["replays"] + record["moves"] > 0

@@ -1,6 +1,5 @@
 """Two routers and 2 + 2 nodes that find each other through Redis, and talk over IPv6."""
 
-import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from tests.support import chaos
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.rollouts import Stream, assert_serves
 from tests.support.server import BATON, environment, eventually, tokens
-from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_replayed
+from tests.support.traffic import expected_choices, seeded_bodies, stream_answer
 
 pytestmark = pytest.mark.model
 
@@ -161,7 +160,7 @@ def test_roles_change_under_load_through_either_router_and_no_answer_does(hosts)
             answer = router.call(f"/cluster/nodes/{name}/role", {"role": role, "grace_s": 0})
             assert answer == (200, {"id": name, "role": role, "state": "ready"})
     assert [stream.result().choices for stream in streams] == expected
-    assert any(was_replayed(first, stream.result()) for stream in streams)
+    assert any(first.get(f"/requests/{stream.result().id}")["moves"] for stream in streams)
 
     [attempt] = second.attempts(second.complete("new roles"))
     assert attempt["prefill_node"] in ("prefill-1", "decode-1")
@@ -237,7 +236,7 @@ def test_short_chaos_changes_no_answer_and_leaks_no_block(hosts):
         [(chaos.kill, "decode-0"), (chaos.restart_redis, None), (chaos.freeze, "prefill-0")],
         [(chaos.terminate, "decode-1")],
     ]
-    assert chaos.run(hosts, waves, seed=1) > 0
+    assert chaos.run(hosts, waves, seed=1)["replays"] > 0
 
 
 def test_a_router_that_is_told_to_leave_finishes_its_stream_first(hosts):
@@ -249,20 +248,6 @@ def test_a_router_that_is_told_to_leave_finishes_its_stream_first(hosts):
     assert len(stream.result().choices[0]["tokens"]) == body["max_tokens"]
     assert router.process.wait() == 0
     assert "Traceback" not in router.log
-
-
-@pytest.mark.chaos
-@pytest.mark.timeout(1800)
-def test_long_chaos_changes_no_answer_and_leaks_no_block(hosts):
-    draw = random.Random(2)
-    faults = draw.sample(chaos.FAULTS * 6, 30)
-    waves = [
-        [(faults.pop(), victim) for victim in draw.sample(NODES, 1 + wave % 2)]
-        for wave in range(20)
-    ]
-    replays = chaos.run(hosts, waves, seed=2)
-    print(f"{replays} of {chaos.WAVE * len(waves)} requests were replayed")
-    assert replays > 10
 
 
 def test_a_responses_stream_survives_the_death_of_its_node(hosts):

@@ -32,5 +32,8 @@ def test_chaos_changes_no_answer_and_leaks_no_block(tmp_path):
             [(chaos.kill, "decode-0"), (chaos.restart_redis, None), (chaos.freeze, "prefill-0")],
             [(chaos.terminate, "decode-1"), (chaos.kill, "prefill-1")],
             [(chaos.freeze, "decode-0"), (chaos.kill_rank, "decode-1")],
+            [(chaos.drain, "decode-0"), (chaos.drain, "decode-1")],
         ]
-        assert chaos.run(hosts, waves, seed=3) > 0
+        events = chaos.run(hosts, waves, seed=3)
+        assert events["replays"] > 0
+        assert events["moves"] > 0

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.hosts import MultiHostCluster, RedisServer
 from tests.support.server import eventually
-from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_replayed
+from tests.support.traffic import expected_choices, seeded_bodies, stream_answer, was_resumed
 
 pytestmark = [pytest.mark.netns, pytest.mark.timeout(900)]
 
@@ -90,7 +90,7 @@ def load(router, cases):
             is_over.set()
     for outcome in outcomes:
         outcome.result()
-    assert any(was_replayed(router, streamed) for streamed in answers)
+    assert any(was_resumed(router, streamed) for streamed in answers)
 
 
 def cut_off_the_west(router):

@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this lets a test stop a rank at a chosen step of the hand-off.
+"""On PYTHONPATH, this lets a test stop a rank at a chosen step of a hand-off or a peer read.
 
 The first rank to come to a step whose name is a file in $STOP_AT removes it, and stops itself.
 A file named `busy` makes one step outlast the routers' time-out, and $STEP_S slows them all.
@@ -90,6 +90,8 @@ if "serve" in sys.orig_argv:
 
 if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
     from baton.node import watchdog
+    from baton.node.kv_loader import KVLoader
+    from baton.node.peers.read_server import ReadServer
     from baton.worker.model_runner import ModelRunner
     from decode_node.role import DecodeRole
     from prefill_node.role import PrefillRole
@@ -107,4 +109,7 @@ if "baton_cli.launch.entrypoints.rank" in sys.orig_argv:
         stop_before(SendJob, "wait_for_layer", "rank 1 mid-transfer", when=lambda layer: layer == 1)
     stop_before(PrefillRole, "_on_transfer_done", "landed")
     stop_before(DecodeRole, "_on_commit", "committed")
+    stop_before(ReadServer, "_on_grant", "read granted")
+    stop_before(ReadServer, "_answer", "read landed")
+    stop_before(KVLoader, "_on_load_done", "read committed")
     watchdog.QUARANTINE_LIMIT_S = float(os.environ.get("QUARANTINE_S", watchdog.QUARANTINE_LIMIT_S))
