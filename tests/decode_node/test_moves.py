@@ -187,7 +187,7 @@ def test_a_leaving_node_exits_only_after_its_kv_has_been_read():
     cluster.evict_now(source, CommandType.LEAVE)
     assert_finishes(cluster, sequence)
     assert_moved(sequence, source)
-    assert list(cluster.exited) == [source]
+    assert cluster.exited == [source]
 
 
 def test_a_leaving_node_waits_for_a_frozen_reader_until_the_deadline():
@@ -198,7 +198,7 @@ def test_a_leaving_node_waits_for_a_frozen_reader_until_the_deadline():
     for elapsed_s, exited in ((MOVE_TIMEOUT_S - 1, []), (1, [source])):
         cluster.tick(elapsed_s)
         cluster.settle()
-        assert list(cluster.exited) == exited
+        assert cluster.exited == exited
     cluster.frozen.clear()
     assert_finishes(cluster, sequence)
     assert_blameless(sequence)

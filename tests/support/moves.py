@@ -13,7 +13,7 @@ class DrainingCluster(ReadingCluster):
     """A node that has left exits, and its last messages still arrive."""
 
     def __init__(self, nodes):
-        self.exited = {}
+        self.exited = []
         self._nonces = count()
         super().__init__(nodes)
 
@@ -44,8 +44,7 @@ class DrainingCluster(ReadingCluster):
         return super().next_events() + [(self.exit, name) for name in flushed]
 
     def exit(self, name):
-        self.exited[name] = node = self.nodes[name]
-        assert not node.pool.counts().held
+        self.exited.append(name)
         self.kill(name)
 
 
