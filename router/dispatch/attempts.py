@@ -151,7 +151,7 @@ class AttemptTracker:
                 self._send(decode, Abort(attempt.number))
                 self._count_crash(attempt)
                 self._close_failed(attempt, f"lost {node.info.id}", exclude_prefill=node is prefill)
-            elif (move := self.moves.by_sequence.get(attempt.leader)) and node is move.source:
+            elif self.moves.reads_from(attempt.leader, node):
                 # Or else the decode node would wait for its read, and then compute all the KV.
                 self._send(decode, Abort(attempt.number))
                 self.moves.release(attempt.leader)

@@ -42,6 +42,11 @@ class MoveTracker:
         self.release(sequence)
         self.by_sequence[sequence] = move
 
+    def reads_from(self, sequence: RouterSequence, node: NodeView) -> bool:
+        """Whether the sequence's move needs this node. One with no full block reads nothing."""
+        move = self.by_sequence.get(sequence)
+        return bool(move and move.source is node and move.num_blocks)
+
     def release(self, sequence: RouterSequence) -> None:
         """Ends the sequence's move, if it has one, and lets the source free its KV."""
         if move := self.by_sequence.pop(sequence, None):

@@ -190,6 +190,18 @@ def test_a_leaving_node_exits_only_after_its_kv_has_been_read():
     assert cluster.exited == [source]
 
 
+def test_a_sequence_with_no_full_block_moves_after_its_node_has_exited():
+    cluster = cluster_of()
+    sequence, source = generating(cluster, request(1, 16), tokens=1)
+    cluster.evict_now(source, CommandType.LEAVE)
+    cluster.frozen = {"decode-0", "decode-1"} - {source}
+    cluster.settle()
+    assert cluster.exited == [source]
+    cluster.frozen.clear()
+    assert_finishes(cluster, sequence)
+    assert_moved(sequence, source)
+
+
 def test_a_leaving_node_waits_for_a_frozen_reader_until_the_deadline():
     cluster = cluster_of()
     sequence, source = generating(cluster)
