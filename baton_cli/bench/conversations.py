@@ -46,7 +46,8 @@ def run(server: ServerSettings, settings: ConversationSettings) -> Report:
     share = cached_tokens / max(from_prompts + from_answers, 1)
     tokens = prompt_tokens + len(turns) * settings.output_len
     computed_share = (tokens - cached_tokens) / (tokens - from_prompts - from_answers)
-    row = _Row(*map(sum, counts), share, computed_share, 1e3 * median(times_s))
+    totals = prompt_tokens, from_prompts, from_answers, cached_tokens
+    row = _Row(*totals, share, computed_share, 1e3 * median(times_s))
     title = f"{settings.conversations} conversations of {settings.turns} turns, on {server.url}"
     return Report.of_rows(title, [row])
 
