@@ -62,11 +62,10 @@ def _eviction_cost(nodes: NodeColumns, prompt: PromptTokens) -> Column:
     Without this term, a shared system prompt would keep all requests off nodes with empty pools.
     """
     evicted, ages_ms = np.maximum(prompt.missing - nodes.free_tokens, 0), nodes.cache_age_ms
-    # Prefill nodes compete only with each other, and so do the nodes that decode.
-    oldest_ms = np.array([ages_ms.max(initial=1, where=nodes.decodes == each) for each in (0, 1)])
-    early = evicted - evicted * ages_ms // oldest_ms[nodes.decodes]
+    early = evicted - evicted * ages_ms // max((nodes.decodes * ages_ms).max(), 1)
     copies = np.minimum(np.maximum(prompt.readable - prompt.amortized, 0), evicted)
-    cost: Column = evicted + EARLY_EVICTION_WEIGHT * early + COPY_WEIGHT * copies
+    # What a prefill node evicts, a decode node has received too. So its choice matters little.
+    cost: Column = evicted + nodes.decodes * (EARLY_EVICTION_WEIGHT * early + COPY_WEIGHT * copies)
     return cost
 
 
