@@ -9,9 +9,11 @@ Sharing prefixes takes one more kernel in each layer. So a decode or draft graph
 without. A mixed step hardly notices an idle kernel, so its graph always has it.
 """
 
+import gc
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -78,6 +80,18 @@ def _up_to(largest: int, sizes: list[int]) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Keeps the garbage collector from running. Freeing another graph would end a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class StepGraph:
     """A computation that was captured for one step shape, as one CUDA graph or one per layer."""
 
@@ -105,9 +119,10 @@ class StepGraph:
         on_kv_written: LayerCallback = split if piecewise else ignore_layer
         if inputs.shape.max_drafts:
             on_kv_written = self._layers_in_last_piece.append
-        begin_piece()
-        self._output = compute(inputs, on_kv_written)
-        self._pieces[-1].capture_end()
+        with _without_collection():
+            begin_piece()
+            self._output = compute(inputs, on_kv_written)
+            self._pieces[-1].capture_end()
 
     def replay(self, on_kv_written: LayerCallback) -> Tensor:
         """Runs the computation on whatever `inputs` holds. The next replay reuses the result."""
@@ -128,7 +143,7 @@ class CudaGraphs:
     """The graphs of one computation, by step shape. They share one memory pool.
 
     It takes the computation with each call and does not keep it. That would make a reference cycle
-    with its owner, whose memory would then be freed at any time, even during a capture.
+    with its owner, whose memory would then outlive it until the next collection.
     """
 
     def __init__(self, buffers: InputBuffers, shapes: Iterable[StepShape]) -> None:

@@ -4,6 +4,7 @@ As on a GPU, a replay runs no Python of the captured code. It repeats the record
 the same tensors and with the same scalars.
 """
 
+import gc
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -29,7 +30,6 @@ _KERNELS = [
     (lora, "add_lora_reference"),
     (scan, "scan_reference"),
     (sampling, "sample_reference"),
-    (scan, "scan_reference"),
 ]
 
 
@@ -41,6 +41,7 @@ class _RecordedGraph(TorchDispatchMode):
         self._calls = []
 
     def capture_begin(self, *options):
+        assert not gc.isenabled(), "a collection could free another graph, which ends a capture"
         _RecordedGraph.capturing = self.__enter__()
 
     def capture_end(self):
