@@ -48,11 +48,12 @@ class _TileConfig(NamedTuple):
     warps: int  # of the expand
 
 
-def _tile_config(x: Tensor, batch: LoraBatch) -> _TileConfig:
+def _tile_config(x: Tensor, layer: LoraLayer, batch: LoraBatch) -> _TileConfig:
     """A small batch's shrink takes little shared memory, to fit beside the layer's product."""
     config = _TileConfig(4, 128, 3, 128, 8)
     if batch.tile_rows.shape[1] == SMALL_TILE_ROWS:
-        config = _TileConfig(8, 128, 3, 256 if batch.slots.max_rank <= 16 else 128, 4)
+        splits = 4 if len(layer.output_sizes) == 1 else 2  # more would slow that product
+        config = _TileConfig(splits, 128, 3, 256 if batch.slots.max_rank <= 16 else 128, 4)
     if x.dtype is torch.float32:  # without tensor cores, larger tiles would spill registers
         config = config._replace(depth=32, columns=64)
     if x.ndim != 2:  # a lookup has nothing to split, and heads are programs enough
@@ -334,7 +335,7 @@ def _launch(
     data, x_scales = (x.data, x.scales) if isinstance(x, Fp8Activations) else (x, None)
     assert y.stride(-1) == 1
     assert data.ndim == 1 or data.stride(-1) == 1
-    config = _tile_config(data, batch)._replace(**overrides)
+    config = _tile_config(data, layer, batch)._replace(**overrides)
     (weights, table, max_rank), (tiles, tile) = batch.slots, batch.tile_rows.shape
     heads, projections = y.shape[1] if y.ndim == 3 else 1, len(layer.output_sizes)
     ranks = 16 if max_rank <= 16 else 32

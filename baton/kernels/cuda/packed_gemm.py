@@ -42,6 +42,7 @@ from baton.kernels.packed_types import BLOCK_COLUMNS
 # CUDA graph has more, so no graph keeps such a copy, and the memory profile counts it.
 MAX_TOKENS = 2048
 _PADDED_TOKENS = 16, 32, 64, 128, 256, MAX_TOKENS
+_EXPERT_TILES = (16, 8), (32, 32), (64, 64)  # a tile's tokens, and its most pairs for each expert
 _MULTIPROCESSORS = 132
 _MIN_SPLIT_BLOCKS, _MAX_SPLITS = 4, 8
 _SUM_COLUMNS = 512
@@ -59,7 +60,7 @@ class GemmConfig(NamedTuple):
 
     @property
     def max_registers(self) -> int | None:
-        """Small tiles leave room for a second program on the multiprocessor."""
+        """Small tiles leave room for more programs on the multiprocessor."""
         return 128 if self.tokens <= 32 and self.rows == 16 * self.warps else None
 
 
@@ -76,22 +77,22 @@ def _tile_config(tokens: int, weight: Format) -> GemmConfig:
     """Picks a tile for a power of two of tokens, with as many stages as shared memory allows."""
     tokens = min(tokens, 128 if IS_HOPPER else 64)
     # Every card has 96 KB. Hopper has twice that, for two small tiles or for one large one.
-    shared_bytes = (208 if IS_HOPPER and tokens > 32 else 96) << 10
+    shared_bytes = (208 if IS_HOPPER and tokens > 64 else 96) << 10
     covering = BLOCK_COLUMNS // weight.covered  # if over 1, each chunk gets its own words
     scale_words = max(covering, weight.bits) if covering > 1 else 1
-    for rows in 128, 64:
+    for rows in (128, 64) if tokens > 64 else (64,):
         stage_bytes = 2 * BLOCK_COLUMNS * tokens + 4 * rows * (4 * weight.bits + scale_words)
         if (stages := shared_bytes // stage_bytes) >= 3:
             break
-    return GemmConfig(rows, tokens, rows // 16, min(stages, 6))
+    return GemmConfig(rows, tokens, rows // 16, min(stages, 6 if tokens > 64 else 4))
 
 
 @cache
 def _dense_config(tokens: int, weight: Format) -> GemmConfig:
-    """Splits the columns until the programs fill an H200. Fewer rows would read x more often."""
+    """Splits the columns until the programs fill an H200."""
     config = _tile_config(triton.next_power_of_2(tokens), weight)
     programs = triton.cdiv(weight.outputs, config.rows) * triton.cdiv(tokens, config.tokens)
-    target = _MULTIPROCESSORS * (2 if tokens <= 32 else 1)
+    target = _MULTIPROCESSORS * (4 if tokens <= 32 else 2 if tokens <= 64 else 1)
     splits = min(target // programs, weight.blocks // _MIN_SPLIT_BLOCKS, _MAX_SPLITS)
     return config._replace(splits=max(splits, 1))
 
@@ -366,9 +367,9 @@ def packed_grouped_gemm(
     pairs: int,
     **overrides: int,
 ) -> Tensor:
-    """Multiplies each pair with its expert. A small tile has room for twice the mean pairs."""
+    """Multiplies each pair with its expert."""
     experts, tokens = groups[0].shape
-    tile_tokens = next((size for size in (16, 32, 64) if 2 * pairs <= size * experts), 128)
+    tile_tokens = next((size for size, mean in _EXPERT_TILES if pairs <= mean * experts), 128)
     config = _tile_config(tile_tokens, weight)._replace(**overrides)
     out = x.new_empty(pairs, weight.outputs // 2 if activation else weight.outputs)
     max_tiles = min(pairs, experts + pairs // config.tokens)

@@ -25,7 +25,6 @@ from baton.kernels.cuda.packed_codes import (
     BLOCK,
     Format,
     Matrix,
-    code_pointers,
     convert_block,
     finish_rows,
     halves,
@@ -33,7 +32,7 @@ from baton.kernels.cuda.packed_codes import (
     load_row_terms,
     row_of,
 )
-from baton.kernels.cuda.pdl import USE_PDL, pdl_wait, prefetch
+from baton.kernels.cuda.pdl import USE_PDL, pdl_wait
 from baton.kernels.layer_options import GateActivation
 
 MAX_TOKENS = 8
@@ -49,7 +48,6 @@ class GemvConfig(NamedTuple):
     warps: int
     folds: int  # a power of two: eight over the most tokens
     ahead: int  # the blocks that each warp has in registers or on the way there
-    prefetched: int  # further blocks of each warp, fetched into L2: 0 or a power of two
 
 
 @cache
@@ -59,10 +57,15 @@ def _gemv_config(tokens: int, weight: Format, is_expert: bool) -> GemvConfig:
     warps = 4 if is_expert or programs > 2 * _MULTIPROCESSORS or weight.blocks <= 4 else 8
     # Twice the rows read the activations half as often.
     rows = 32 if tokens > 1 and weight.bits == 4 and programs > 4 * _MULTIPROCESSORS else 16
-    ahead = 4 if tokens == 1 and weight.bits == 4 else 2
-    remaining = max(triton.cdiv(weight.blocks, warps) - ahead, 1)
-    prefetched = min(triton.next_power_of_2(remaining), 32 // weight.bits)
-    return GemvConfig(rows, warps, MAX_TOKENS // tokens, ahead, prefetched)
+    ahead = 2
+    if tokens == 1 and weight.bits == 4:  # as measured on an H200
+        if is_expert:
+            ahead = 4
+        elif programs > 8 * _MULTIPROCESSORS:
+            warps, ahead = 2, 4
+        elif warps == 8:
+            ahead = 3
+    return GemvConfig(rows, warps, MAX_TOKENS // tokens, ahead)
 
 
 @gluon.constexpr_function
@@ -112,18 +115,6 @@ def _load_weights(
     warp, index, chunk, word = _indices(T.rows, 4, F, T)
     row = row_of(gl.program_id(0) * T.rows + index, F, ACTIVATION)
     return load_block(matrix, expert, row, _block_of(warp, TURN, F, T), chunk, word, F)
-
-
-@gluon.jit
-def _prefetch_weights(
-    matrix: Matrix, expert: gl.tensor, ACTIVATION: gl.constexpr, F: gl.constexpr, T: gl.constexpr
-) -> None:
-    STEP: gl.constexpr = 8 // F.bits  # the rows in a cache line
-    LINES: gl.constexpr = T.prefetched * T.warps * T.rows // STEP
-    index = STEP * gl.arange(0, LINES, gl.BlockedLayout([1], [32], [T.warps], [0]))
-    row = row_of(gl.program_id(0) * T.rows + index % T.rows, F, ACTIVATION)
-    block = gl.minimum(T.ahead * T.warps + index // T.rows, F.blocks - 1)
-    prefetch(code_pointers(matrix, expert, row, block, F))
 
 
 @gluon.jit
@@ -208,8 +199,6 @@ def _packed_gemv(
         weights += (_load_weights(matrix, expert, turn, ACTIVATION, F, T),)
     row = row_of(first_row + gl.arange(0, T.rows, gl.SliceLayout(1, RESULT)), F, ACTIVATION)
     row_terms = load_row_terms(matrix, expert, row[:, None], F, DTYPE)
-    if T.prefetched and AHEAD < TURNS:
-        _prefetch_weights(matrix, expert, ACTIVATION, F, T)
     if not AWAITS_IDS:
         pdl_wait()
 
