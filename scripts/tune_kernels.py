@@ -309,10 +309,10 @@ def packed_bytes(weight: PackedWeight) -> int:
 
 
 GEMV_TILES = [
-    *("prefetched=0", "prefetched=2", "prefetched=16", "warps=4", "warps=8", "warps=16"),
-    *("ahead=2", "ahead=3", "ahead=6", "rows=16", "rows=32 ahead=2"),
+    *("warps=2", "warps=4", "warps=8", "warps=16"),
+    *("ahead=2", "ahead=3", "ahead=4", "ahead=6", "rows=16", "rows=32 ahead=2"),
 ]
-GEMM_TILES = ["stages=3", "stages=4", "rows=64 warps=4", "rows=128 warps=4 stages=4"]
+GEMM_TILES = ["stages=3", "stages=6", "rows=128 warps=8", "rows=128 warps=4 stages=4"]
 LARGE_TILES = ["stages=3", "stages=4", "tokens=64 rows=256 stages=4", "tokens=256 stages=3"]
 
 
@@ -437,6 +437,9 @@ def scan_case(name: str, spans: int, size: int) -> Case:
     inputs, batch = step(_SPAN_START, end, _STATE_AT, _STATE_AT if size <= 16 else end)
     expected = scan_reference(inputs, weights, shape, cache, batch)
     candidates = ["registers=168", "warps=8 registers=128", "warps=8 registers=255"]
+    if spans > 1:
+        candidates = ["streams=0", "streams=1", "streams=1 keys=8"]
+        candidates += ["streams=1 streaming_registers=168"]
     if size > 16:
         candidates = ["tile=64 values=64 stages=2", "values=32", "tile=32", "tile=32 values=32"]
         candidates += ["values=128 warps=8 stages=2", "prepare_warps=8", "conv_warps=16"]
@@ -515,7 +518,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "prefill": lambda: map(prefill_case, SHAPES),
     "experts": moe_cases,
     "latent": mla_cases,
-    "scan": lambda: scan_cases((1, 1), (1, 6), (64 if ON_GPU else 2, 1)),
+    "scan": lambda: scan_cases((1, 1), (1, 6), (16 if ON_GPU else 2, 1), (64 if ON_GPU else 3, 1)),
     "scan-prefill": lambda: scan_cases((1, 512), (1, 8192)) if ON_GPU else scan_cases((1, 90)),
     "lora": lambda: (
         lora_case(name, n) for n in ((1, 64, 2048) if ON_GPU else (3,)) for name in SHAPES

@@ -1,5 +1,7 @@
 """A scan in steps, with its state and log in a pool, gives what one pass over the sequence does."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch.nn import functional
@@ -64,15 +66,23 @@ STEPS = [
     [(1, 14, 15, 8, 0), (2, 103, 108, 96, 2), (0, 2, 24, 0, 0)],
     [(0, 24, 26, 24, 0), (2, 106, 107, 104, 0), (1, 15, 40, 40, 0)],  # a full log; an empty one
     [(0, 26, 27, 24, 0), (1, 40, 41, 40, 0), (2, 107, 121, 112, 1)],
-    [(1, 41, 42, 40, 0), (2, 120, 121, 120, 0), (0, 27, 29, 24, 0)],
+    [(1, 41, 42, 40, 0), (2, 120, 121, 120, 0), (0, 27, 45, 24, 0)],
+    [(0, 45, 46, 24, 0), (1, 42, 43, 40, 0), (2, 121, 123, 120, 0)],  # a token after a long log
 ]
+
+
+@pytest.fixture(autouse=True)
+def large_batches(monkeypatch):
+    """Makes the GPU's kernels treat three spans as a large batch, so that both of them run."""
+    if find_spec("triton"):
+        monkeypatch.setattr("baton.kernels.cuda.scan_decode._RESIDENT_PROGRAMS", 1)
 
 
 def check_steps(scan, shape, device, dtype, rows_per_block=5):
     weights, norm = random_weights(shape, device, dtype)
     pool = StatePool(shape.state_spec(dtype.itemsize), 3, device, 8, rows_per_block)
     size = sum(input_sizes(shape))
-    sequences = [torch.randn(length, size).to(device, dtype) for length in (29, 42, 121)]
+    sequences = [torch.randn(length, size).to(device, dtype) for length in (46, 43, 123)]
     expected = [in_one_pass(each, weights, norm, shape) for each in sequences]
 
     borders = [0, 0, 0]

@@ -318,6 +318,9 @@ def compile_scans():
         inputs = split_inputs(shape, torch.empty(8192, sum(input_sizes(shape))))
         weights, norm = random_weights(shape, "meta", torch.bfloat16)
         scan(inputs, weights, shape, pool.cache, batch, norm)
+        decodes = pool.batch([StateSpan(0, 0, 1, 0, 0)] * 64)
+        inputs = split_inputs(shape, torch.empty(64, sum(input_sizes(shape))))
+        scan(inputs, weights, shape, pool.cache, decodes, norm)
 
 
 def compile_sampling():

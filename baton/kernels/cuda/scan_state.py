@@ -321,9 +321,13 @@ def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _matrix(
-    ops: Operands, table: tl.tensor, head: tl.tensor, value: tl.tensor, S: tl.constexpr
+    ops: Operands,
+    table: tl.tensor,
+    head: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    key, value = tl.arange(0, S.padded_key_dim)[None, :], value[:, None]
     at = _addresses(_as_float32(ops), table, head, key, key < S.key_dim, value, 0, S.value_dim, S)
     return at, (key < S.key_dim) & (value < S.value_dim)
 
@@ -407,8 +411,54 @@ def load_past(
 def store_matrix(
     state: tl.tensor, ops: Operands, span: Span, head: tl.tensor, value: tl.tensor, S: tl.constexpr
 ) -> None:
-    at, mask = _matrix(ops, span.target, head, value, S)
+    at, mask = _matrix(
+        ops, span.target, head, tl.arange(0, S.padded_key_dim)[None, :], value[:, None], S
+    )
     tl.store(at, state, mask)
+
+
+@triton.jit
+def load_matrix(
+    ops: Operands, span: Span, head: tl.tensor, key: tl.tensor, value: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Returns some of the source's matrix, which is zeros at a sequence's start."""
+    source, in_matrix = _matrix(ops, span.source, head, key, value, S)
+    return _load(source, in_matrix & (tl.broadcast_to(span.state_from, key.shape) > 0))
+
+
+@triton.jit
+def load_log(
+    ops: Operands,
+    span: Span,
+    head: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    value: tl.tensor,
+    ENTRIES: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Loads the log's entries before `stop`, latest first, with zeros for those before `first`.
+
+    Returns keys [entries, keys], updates [values, entries], the log of the decay from each entry to
+    `stop`, and that of all entries as a row.
+    """
+    key, position = tl.arange(0, S.padded_key_dim)[None, :], stop - 1 - tl.arange(0, ENTRIES)
+    row, column = position[:, None], position[None, :]
+    at, mask = _logged(ops, span, head, row, row >= first, key, KEYS, S)
+    keys = _load(at, mask)
+    at, mask = _logged(ops, span, head, column, column >= first, value[:, None], VALUES, S)
+    updates = _load(at, mask)
+    if S.decay_dim == 1:  # Triton cannot compile a cumulative sum of one column
+        at, mask = _logged_decays(ops, span, head, column, column >= first, 0 * column, S)
+        log_decays = _load(at, mask)
+        later = tl.sum(tl.where(column > row, log_decays, 0.0), 1, keep_dims=True)
+        total = tl.sum(log_decays)
+    else:
+        at, mask = _logged_decays(ops, span, head, row, row >= first, key, S)
+        log_decays = _load(at, mask)
+        later = tl.cumsum(log_decays, 0) - log_decays
+        total = as_row(tl.sum(log_decays, 0))
+    return keys, updates, later, total
 
 
 @triton.jit
@@ -416,29 +466,12 @@ def restore_matrix(
     ops: Operands, span: Span, head: tl.tensor, value: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Returns some rows of the state at the span's start, and writes a target before that."""
-    key = tl.arange(0, S.padded_key_dim)[None, :]
-    source, in_matrix = _matrix(ops, span.source, head, value, S)
-    state = _load(source, in_matrix & (tl.broadcast_to(span.state_from, key.shape) > 0))
+    state = load_matrix(ops, span, head, tl.arange(0, S.padded_key_dim)[None, :], value[:, None], S)
     first = span.state_from
     while first < span.start:
         limit = tl.where(first < span.state_to, tl.minimum(span.state_to, span.start), span.start)
         stop = tl.minimum(first + LOG_TILE, limit)
-        position = stop - 1 - tl.arange(0, LOG_TILE)  # the latest first
-        row, column = position[:, None], position[None, :]
-        at, mask = _logged(ops, span, head, row, row >= first, key, KEYS, S)
-        keys = _load(at, mask)
-        at, mask = _logged(ops, span, head, column, column >= first, value[:, None], VALUES, S)
-        updates = _load(at, mask)
-        if S.decay_dim == 1:  # Triton cannot compile a cumulative sum of one column
-            at, mask = _logged_decays(ops, span, head, column, column >= first, 0 * column, S)
-            log_decays = _load(at, mask)
-            later = tl.sum(tl.where(column > row, log_decays, 0.0), 1, keep_dims=True)
-            total = tl.sum(log_decays)
-        else:
-            at, mask = _logged_decays(ops, span, head, row, row >= first, key, S)
-            log_decays = _load(at, mask)
-            later = tl.cumsum(log_decays, 0) - log_decays
-            total = as_row(tl.sum(log_decays, 0))
+        keys, updates, later, total = load_log(ops, span, head, first, stop, value, LOG_TILE, S)
         state = dot(updates, (keys * tl.exp(later)).to(keys.dtype), state * tl.exp(total))
         if stop == span.state_to:
             store_matrix(state, ops, span, head, value, S)
