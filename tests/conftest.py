@@ -39,6 +39,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report the frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def restore_log_levels():
     """A command that a test runs in this process may set them, which would silence later tests."""
