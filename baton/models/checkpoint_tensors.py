@@ -11,12 +11,15 @@ from torch import Tensor
 from baton.checkpoint.quantization.scheme import QuantScheme
 from baton.checkpoint.weights import indexed_tensor_names, weight_file_names
 from baton.core.errors import BatonError
+from baton.core.weight_updates import TensorSpec
 from baton.layers.quantization.layouts.base import StoredPackedWeight
 from baton.layers.quantization.layouts.registry import find_packed
 from baton.layers.quantization.registry import ModuleFormat
 from baton.layers.weight_loader import StoredTensor
 
 Visitor = Callable[[Path, str, StoredTensor], None]
+
+FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 
 
 def visit_tensors(folder: Path, visit: Visitor) -> None:
@@ -27,6 +30,18 @@ def visit_tensors(folder: Path, visit: Visitor) -> None:
                     visit(path, name, file.get_slice(name))
         except (OSError, SafetensorError) as error:
             raise BatonError(f"cannot read {path}: {error}") from error
+
+
+def read_tensor_specs(folder: Path) -> list[TensorSpec]:
+    """Lists a checkpoint's tensors, reading only the files' headers."""
+    specs = []
+
+    def add_spec(path: Path, name: str, stored: StoredTensor) -> None:
+        dtype = FLOAT_DTYPES.get(stored.get_dtype(), stored.get_dtype())
+        specs.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
+
+    visit_tensors(folder, add_spec)
+    return specs
 
 
 class TensorNames:

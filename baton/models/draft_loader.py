@@ -14,9 +14,10 @@ from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.speculation import SpeculativeConfig
 from baton.models.base import CausalLM, DraftModel, VisionLanguageModel
+from baton.models.checkpoint_tensors import read_tensor_specs
 from baton.models.decoder import RecordsLayerInputs
 from baton.models.eagle3 import Eagle3, Eagle3Config
-from baton.models.loader import build_on_meta, load_model, load_module, read_tensor_specs
+from baton.models.loader import build_on_meta, load_model, load_module
 
 _CPU = torch.device("cpu")
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -13,38 +13,41 @@ from torch import Tensor, nn
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.quantization.formats import PackedFormat
 from baton.checkpoint.quantization.scheme import QuantScheme
-from baton.checkpoint.weights import INDEX_FILE, awaited_tensor_names
 from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.units import gib
-from baton.core.weight_updates import TensorSpec
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.layers.embedding import PackedHead
-from baton.layers.moe import TransposableExperts
 from baton.layers.parameter import FixedDtypeParameter
 from baton.layers.quantization import fp8_loading, packed_loading
 from baton.layers.quantization.layouts.base import StoredPackedWeight
 from baton.layers.quantization.packed_loading import PackedChecker, PackedShardView
 from baton.layers.quantization.registry import QuantMethodSelector
-from baton.layers.weight_loader import ShardedModule, StoredTensor, WeightLoader
+from baton.layers.weight_loader import StoredTensor, WeightLoader
 from baton.models import tied_embeddings
 from baton.models.base import CausalLM
 from baton.models.checkpoint_tensors import (
     CheckpointTensors,
-    TensorNames,
     packed_formats,
-    visit_tensors,
+    read_tensor_specs,
 )
 from baton.models.decoder import Layer
 from baton.models.registry import family_of
+from baton.models.weight_names import (
+    check_mtp_layer,
+    check_stack_scales,
+    check_tower,
+    is_auxiliary,
+    is_unused_weight,
+    module_loaders,
+    own_names_of,
+    required_loaders,
+    weight_loaders,
+)
 
 log = logging.getLogger(__name__)
 
-_STORED_INV_FREQ = "rotary_emb.inv_freq"  # some checkpoints store RoPE's frequencies
 _GAIN = re.compile("norm|scal")  # in the name of a vector that multiplies activations
-_STACK_SCALES = re.compile(r"\bexperts\.(gate_up|up|down)_proj[._](weight_)?scale(_inv)?$")
-_FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
-_UNSCALED_FP8 = "F8_E5M2"  # a copy of gpt-oss may store its experts in it; it is widened as read
 
 
 def build_on_meta(
@@ -90,7 +93,7 @@ def load_model(
     model = build_on_meta(config, max_len, device, group, with_mtp)
     reads_files = load_format is LoadFormat.AUTO
     if with_mtp and reads_files:
-        _check_mtp_layer(model, _own_names(model, read_tensor_specs(config.folder)), config.folder)
+        check_mtp_layer(model, own_names_of(model, read_tensor_specs(config.folder)), config.folder)
     if model.implementation != CausalLM.implementation and not model.group.shard.rank:
         log.info(
             f"{config.architecture} runs through {model.implementation}, with Baton's attention "
@@ -114,29 +117,6 @@ def load_model(
     else:
         _init_dummy(weight_loaders(model), device)
     return model
-
-
-def check_index(model: CausalLM, folder: Path) -> None:
-    """Raises if the index of shards shows that weights yet to be downloaded would not load."""
-    names = TensorNames(awaited_tensor_names(folder), model.quant_scheme)
-    if not (stored := {model.weight_name(name): name for name in names.weights}):
-        return
-    index = folder / INDEX_FILE
-    if model.mtp_layer:
-        _check_mtp_layer(model, stored, index)
-    _check_stack_scales(model, stored, index)
-    _check_tower(model, stored, index)
-    loaders = _required_loaders(model, partial(weight_loaders, model), stored)
-    for own, name in stored.items():
-        if own not in loaders:
-            if not (_needs_no_loader(model, name) or names.is_packed_bias(name)):
-                raise BatonError(f"{index} lists {name}, which config.json has no place for")
-        elif packed := names.packed.get(name):
-            packed.layout.check_dimensions(packed.stem, packed.format, loaders[own].shape)
-        else:
-            packed_loading.check_takes_plain(name, loaders[own])
-    if missing := [name for name in loaders if name not in stored]:
-        raise BatonError(f"{index} lacks {len(missing)} weights, such as {missing[0]}")
 
 
 def load_module(
@@ -167,124 +147,18 @@ def load_module(
     return others
 
 
-def weight_loaders(model: CausalLM, stacked_experts: bool = False) -> dict[str, WeightLoader]:
-    """Returns a loader for each tensor of a checkpoint, by its `weight_name`."""
-    loaders = module_loaders(model, stacked_experts)
-    tied_embeddings.merge_head_loader(model, loaders)
-    return loaders
-
-
-def module_loaders(root: nn.Module, stacked_experts: bool = False) -> dict[str, WeightLoader]:
-    """Returns a loader for each tensor that fills a module, by its name inside that module."""
-    loaders: dict[str, WeightLoader] = {}
-    for path, module in root.named_modules():
-        if isinstance(module, ShardedModule) and stacked_experts:
-            loaders.update(module.stacked_weight_loaders(path))
-        elif isinstance(module, ShardedModule):
-            loaders.update(module.weight_loaders(path))
-        else:
-            for name, weight in module.named_parameters(path, recurse=False):
-                loaders[name] = WeightLoader.into(weight)
-    return loaders
-
-
-def read_tensor_specs(folder: Path) -> list[TensorSpec]:
-    """Lists a checkpoint's tensors, reading only the files' headers."""
-    specs = []
-
-    def add_spec(path: Path, name: str, stored: StoredTensor) -> None:
-        dtype = _FLOAT_DTYPES.get(stored.get_dtype(), stored.get_dtype())
-        specs.append(TensorSpec(name, tuple(stored.get_shape()), dtype))
-
-    visit_tensors(folder, add_spec)
-    return specs
-
-
 def load_weights(model: CausalLM, folder: Path) -> None:
     """Fills the model from a checkpoint's files. It unties a head that is stored and differs."""
     tensors = CheckpointTensors(folder, model.quant_scheme)
     if not model.lm_head and _stores_another_head(model, tensors):
         model.untie_head()
     names = {model.weight_name(name): name for name in tensors.weights}
-    _check_stack_scales(model, names, folder)
-    _check_tower(model, names, folder)
-    loaders = _required_loaders(model, partial(weight_loaders, model), names)
-    _fill(tensors, loaders, model.weight_name, partial(_is_unused, model))
+    check_stack_scales(model, names, folder)
+    check_tower(model, names, folder)
+    loaders = required_loaders(model, partial(weight_loaders, model), names)
+    _fill(tensors, loaders, model.weight_name, partial(is_unused_weight, model))
     if not model.group.shard.rank:
         _log_dequantized(model, tensors, loaders)
-
-
-class WeightMatcher:
-    """Checks that the tensors of a weight update fit the model, before any is written.
-
-    It holds views of the weights. They outlive a sleep, but cannot be made during one.
-    """
-
-    def __init__(self, model: CausalLM) -> None:
-        self._model = model
-        self._loaders = {stacked: weight_loaders(model, stacked) for stacked in (False, True)}
-
-    def check_folder(self, folder: Path) -> None:
-        """Raises unless the checkpoint fills every weight and nothing else."""
-        tensors = CheckpointTensors(folder, self._model.quant_scheme)
-        specs = [
-            each for each in read_tensor_specs(folder) if each.name not in tensors.packed_parts
-        ]
-        loaders, checker = self._match(specs, tensors), PackedChecker()
-
-        def check(name: str, stored: StoredPackedWeight) -> None:
-            if loader := loaders.get(self._model.weight_name(name)):
-                checker.check(stored, loader)
-            elif not _is_unused(self._model, name):
-                raise BatonError(f"the model has no place for {name}")
-
-        tensors.visit_packed(check)
-
-    def match(self, tensors: Collection[TensorSpec]) -> dict[str, WeightLoader]:
-        """Returns the loaders of a trainer's tensors, which must fill every weight and no more."""
-        names = TensorNames([tensor.name for tensor in tensors], self._model.quant_scheme)
-        if names.packed:
-            raise BatonError(f"{min(names.packed)} is packed, and so can come only from a folder")
-        return self._match(tensors, None)
-
-    def _match(
-        self, tensors: Collection[TensorSpec], files: CheckpointTensors | None
-    ) -> dict[str, WeightLoader]:
-        """Checks the tensors that are not packed. Only those of `files` may be in FP8."""
-        packed = set(map(self._model.weight_name, files.packed if files else ()))
-        names = _own_names(self._model, tensors) | packed
-        required = _required_loaders(self._model, self._loaders.__getitem__, names)
-        if not files and _lacks_tower(self._model, names):  # the trainer has left it as it is
-            towers = self._model.tower_prefixes
-            required = {
-                name: each for name, each in required.items() if not name.startswith(towers)
-            }
-        shapes = {self._model.weight_name(tensor.name): tensor.shape for tensor in tensors}
-        loaders = {name: each.for_shape(shapes.get(name, ())) for name, each in required.items()}
-        missing = {name: loader for name, loader in loaders.items() if name not in packed}
-        scale_shapes = {fp8_loading.weight_of_scale(each.name): each.shape for each in tensors}
-        plain_dtypes = {*_FLOAT_DTYPES.values(), *([_UNSCALED_FP8] if files else [])}
-        for tensor in tensors:
-            if (loader := missing.pop(self._model.weight_name(tensor.name), None)) is None:
-                is_zeros = files and files.is_packed_bias(tensor.name)
-                if not (is_zeros or _needs_no_loader(self._model, tensor.name)):
-                    raise BatonError(f"the model has no place for {tensor.name}")
-                continue
-            packed_loading.check_takes_plain(tensor.name, loader)
-            if tensor.shape != loader.shape:
-                raise BatonError(
-                    f"{tensor.name} has shape {list(tensor.shape)}, not {list(loader.shape)}"
-                )
-            if tensor.dtype == fp8_loading.STORED_DTYPE and files:
-                fp8_loading.check_scales(tensor.name, scale_shapes.get(tensor.name), loader)
-            elif tensor.dtype not in plain_dtypes:
-                known = ", ".join(_FLOAT_DTYPES.values())
-                raise BatonError(f"{tensor.name} has dtype {tensor.dtype}, not one of {known}")
-            elif tensor.name in scale_shapes:
-                raise BatonError(f"{tensor.name} has scales, but is in {tensor.dtype}")
-        if missing:
-            raise BatonError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
-        return loaders
 
 
 def _quantize(model: CausalLM, scheme: QuantScheme, folder: Path) -> None:
@@ -336,7 +210,7 @@ def _fill(
     def load(path: Path, name: str, stored: StoredTensor) -> None:
         if (loader := missing.pop(own_name(name), None)) is not None:
             _load_tensor(name, stored, scales.get(name), loader.for_shape(stored.get_shape()))
-        elif not (_is_auxiliary(name) or is_unused(name) or is_absent_bias(name, stored)):
+        elif not (is_auxiliary(name) or is_unused(name) or is_absent_bias(name, stored)):
             raise BatonError(f"{path} holds {name}, which config.json has no place for")
 
     def load_packed(name: str, stored: StoredPackedWeight) -> None:
@@ -386,88 +260,6 @@ def _stores_another_head(model: CausalLM, tensors: CheckpointTensors) -> bool:
     # In FP8, equal bytes may have different scales.
     is_comparable = found[0].dtype is found[1].dtype is not torch.float8_e4m3fn
     return not (is_comparable and torch.equal(found[0], found[1]))
-
-
-def _own_names(model: CausalLM, tensors: Collection[TensorSpec]) -> set[str]:
-    return {model.weight_name(tensor.name) for tensor in tensors}
-
-
-def _has_stacked_experts(own_names: Iterable[str]) -> bool:
-    return any(name.endswith("experts.down_proj") for name in own_names)
-
-
-def _lacks_mtp_layer(model: CausalLM, own_names: Collection[str]) -> bool:
-    return not any(name.startswith(model.optional_prefixes) for name in own_names)
-
-
-def _check_mtp_layer(model: CausalLM, own_names: Collection[str], source: Path) -> None:
-    if _lacks_mtp_layer(model, own_names):
-        raise BatonError(
-            f"--speculative-config: mtp needs a prediction layer, and {source} has no "
-            f"weights named model.{model.optional_prefixes[0]}*; ngram needs none"
-        )
-
-
-def _lacks_tower(model: CausalLM, own_names: Collection[str]) -> bool:
-    towers = model.tower_prefixes
-    return bool(towers) and not any(name.startswith(towers) for name in own_names)
-
-
-def _check_tower(model: CausalLM, own_names: Collection[str], source: Path) -> None:
-    if _lacks_tower(model, own_names):
-        raise BatonError(
-            f"{source} has no weights for the vision tower, {model.tower_prefixes[0]}*; pass "
-            "--language-model-only"
-        )
-
-
-def _check_stack_scales(model: CausalLM, stored: Mapping[str, str], source: Path) -> None:
-    """Raises if stacked experts have scales that no layer reads. `stored` is by own name."""
-    has_readers = any(isinstance(module, TransposableExperts) for module in model.modules())
-    for own, name in stored.items():
-        if has_readers and own.endswith(fp8_loading.STACK_SCALES):
-            continue
-        if _STACK_SCALES.search(own) and not _is_unused(model, name):
-            kind = model.quant_scheme.name.upper() if model.quant_scheme else "FP8"
-            raise BatonError(
-                f"{source} lists {name}, so it stacks all experts in {kind}, and Baton reads that "
-                "only with a tensor for each expert; serve the unquantized checkpoint with "
-                "--quantization fp8"
-            )
-
-
-def _required_loaders(
-    model: CausalLM,
-    loaders_of: Callable[[bool], dict[str, WeightLoader]],
-    own_names: Collection[str],
-) -> dict[str, WeightLoader]:
-    """Returns the loaders that these names have to fill. `loaders_of` takes `stacked_experts`.
-
-    Few trainers have the MTP layer, so an update with none of its tensors leaves it as it is.
-    Qwen3.5 stacks the experts of every layer but that one.
-    """
-    optional = model.optional_prefixes
-    is_stacked = _has_stacked_experts(name for name in own_names if not name.startswith(optional))
-    loaders = tied_embeddings.adapt_loaders(model, loaders_of(is_stacked), own_names)
-    if not model.mtp_layer:
-        return loaders
-    required = {name: loader for name, loader in loaders.items() if not name.startswith(optional)}
-    if mtp_names := [name for name in own_names if name.startswith(optional)]:
-        mtp_loaders = loaders_of(_has_stacked_experts(mtp_names)).items()
-        required |= {name: loader for name, loader in mtp_loaders if name.startswith(optional)}
-    return required
-
-
-def _is_unused(model: CausalLM, name: str) -> bool:
-    return model.weight_name(name).startswith(model.optional_prefixes + model.unused_prefixes)
-
-
-def _is_auxiliary(name: str) -> bool:
-    return fp8_loading.is_auxiliary(name) or name.endswith(_STORED_INV_FREQ)
-
-
-def _needs_no_loader(model: CausalLM, name: str) -> bool:
-    return _is_auxiliary(name) or _is_unused(model, name)
 
 
 def _load_tensor(

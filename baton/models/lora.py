@@ -14,9 +14,9 @@ from baton.layers.embedding import Embedding, PackedHead
 from baton.layers.lora import ENTRY_FIELDS, LoraPiece, LoraTarget
 from baton.layers.weight_loader import ShardRange
 from baton.models.base import CausalLM
-from baton.models.loader import weight_loaders
 from baton.models.lora_targets import LoraLayout
 from baton.models.tied_embeddings import LM_HEAD_NAME, embeddings_name
+from baton.models.weight_names import weight_loaders
 
 _SKETCH_COLUMNS = 8
 _SKETCH_ROWS = 4096  # at a time, so that their float32 copy stays small

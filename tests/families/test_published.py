@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from baton.checkpoint.config import MODELOPT_FILE, ModelConfig
 from baton.core.weight_updates import TensorSpec
-from baton.models.loader import WeightMatcher, build_on_meta, weight_size_bytes
+from baton.models.loader import build_on_meta, weight_size_bytes
+from baton.models.weight_matcher import WeightMatcher
 from tests.support.checkpoints import GEMMA_3_12B, GPT_OSS_20B, QWEN3_5_9B, write_shape
 from tests.support.config_keys import HARMLESS, assert_same_attention, keys_read_by
 from tests.support.reference import Reference

@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from baton.checkpoint.config import ModelConfig
 from baton.core.weight_updates import TensorSpec
-from baton.models.loader import WeightMatcher, build_on_meta
+from baton.models.loader import build_on_meta
+from baton.models.weight_matcher import WeightMatcher
 from router.api.openai.schemas.generation import ChatBody
 from tests.families.test_published import WEATHER, published_config
 from tests.support.checkpoints import QWEN3_VL_8B, write_qwen3_vl_files, write_shape

@@ -18,7 +18,8 @@ from baton.core.settings import LoadFormat, Quantization
 from baton.core.weight_updates import TensorSlice, TensorSpec, UpdateBucket, WeightTransportSpec
 from baton.engine.speculation.speculator import Speculator
 from baton.models import flops
-from baton.models.loader import WeightMatcher, load_weights
+from baton.models.loader import load_weights
+from baton.models.weight_matcher import WeightMatcher
 from baton.worker.weights.store import WeightStore
 from tests.support.adapters import (
     TOWER,

@@ -8,7 +8,8 @@ import torch
 from baton.checkpoint.config import ModelConfig
 from baton.checkpoint.weights import INDEX_FILE
 from baton.core.errors import BatonError
-from baton.models.loader import build_on_meta, check_index
+from baton.models.loader import build_on_meta
+from baton.models.weight_names import check_index
 from tests.support.variants import TABLE, write_variant
 
 pytestmark = pytest.mark.model

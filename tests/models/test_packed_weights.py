@@ -13,7 +13,8 @@ from baton.checkpoint.weights import INDEX_FILE
 from baton.core.errors import BatonError
 from baton.core.settings import DType, EngineSettings, LoadFormat
 from baton.kernels.packed_linear import dequantize
-from baton.models.loader import build_on_meta, check_index, load_model, weight_size_bytes
+from baton.models.loader import build_on_meta, load_model, weight_size_bytes
+from baton.models.weight_names import check_index
 from baton_cli.planner.entrypoints.costs import count_costs
 from tests.support.checkpoints import GPT_OSS_20B, write_shape
 from tests.support.engine import DEVICES, Engine, assert_same, request

@@ -12,13 +12,9 @@ from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.kernels import fp8_linear
 from baton.kernels.metadata import AttentionMetadata
 from baton.kernels.reference import reference_kernels
-from baton.models.loader import (
-    WeightMatcher,
-    build_on_meta,
-    load_model,
-    read_tensor_specs,
-    weight_size_bytes,
-)
+from baton.models.checkpoint_tensors import read_tensor_specs
+from baton.models.loader import build_on_meta, load_model, weight_size_bytes
+from baton.models.weight_matcher import WeightMatcher
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.fp8_weights import (

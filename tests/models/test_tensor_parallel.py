@@ -8,7 +8,8 @@ from baton.core.errors import BatonError
 from baton.core.settings import LoadFormat
 from baton.core.shard import Shard
 from baton.distributed.tensor_parallel import TensorParallelGroup
-from baton.models.loader import build_on_meta, load_model, weight_loaders
+from baton.models.loader import build_on_meta, load_model
+from baton.models.weight_names import weight_loaders
 from tests.support.checkpoints import write_random
 from tests.support.engine import DEVICES, Engine, request
 from tests.support.groups import on_each_rank

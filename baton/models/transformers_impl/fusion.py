@@ -20,7 +20,6 @@ from baton.layers.mlp import GELU_TANH, SILU, GateActivation
 from baton.layers.parameter import FixedDtypeParameter
 from baton.layers.qk_norm import QKNormSpec
 from baton.layers.rope import RotaryEmbedding
-from baton.models.loader import module_loaders
 from baton.models.transformers_impl.adapters import (
     AttentionAdapter,
     Conv1DAdapter,
@@ -41,6 +40,7 @@ from baton.models.transformers_impl.dry_run import (
 from baton.models.transformers_impl.inspection import Inspection
 from baton.models.transformers_impl.interface import Adapter
 from baton.models.transformers_impl.refusal import UnsupportedModelError
+from baton.models.weight_names import module_loaders
 
 _MLP_PARTS = "gate_proj", "up_proj", "down_proj"
 _ATTENTION_PARTS = "q_proj", "k_proj", "v_proj", "o_proj"

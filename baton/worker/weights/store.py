@@ -28,6 +28,7 @@ from baton.distributed.weight_transports import WEIGHT_TRANSPORTS
 from baton.kernels.events import record_event
 from baton.models import loader
 from baton.models.base import CausalLM
+from baton.models.weight_matcher import WeightMatcher
 from baton.worker.weights import peer_weights
 from baton.worker.weights.sleep import WeightBackup, free_storage
 from baton.worker.weights.update_session import UpdateSession
@@ -50,7 +51,7 @@ class WeightStore:
         self._host = endpoint.advertised_host
         self._token = token
         self._weights: list[Tensor] = list(model.parameters())
-        self._matcher = loader.WeightMatcher(model)
+        self._matcher = WeightMatcher(model)
         self._device = self._weights[0].device
         self._backup = WeightBackup(model, self._device)
         self._lock = Lock()  # held by threads that serve peers, while they read a weight
@@ -195,7 +196,7 @@ class WeightStore:
         if len(weights := list[Tensor](self._model.parameters())) > len(self._weights):
             self._weights = weights
             self._backup.discard()
-            self._matcher = loader.WeightMatcher(self._model)
+            self._matcher = WeightMatcher(self._model)
             if self._session:
                 self._session.loaders = self._matcher.match(self._session.tensors)
 

@@ -15,7 +15,8 @@ from baton.checkpoint.config import ModelConfig
 from baton.client import Cluster
 from baton.core.errors import BatonError
 from baton.core.settings import Device, EngineSettings, LoadFormat
-from baton.models.loader import load_model, weight_loaders
+from baton.models.loader import load_model
+from baton.models.weight_names import weight_loaders
 from baton_cli.api_client import COMPLETIONS, ApiClient
 from baton_cli.bench.sleep import ROUNDS, SleepRound
 from baton_cli.flags import ServerSettings

@@ -13,8 +13,9 @@ from baton.distributed.cuda_driver import pairs_without_peer_access
 from baton.distributed.tensor_parallel import TensorParallelGroup
 from baton.models.base import CausalLM
 from baton.models.draft_loader import build_draft_on_meta
-from baton.models.loader import build_on_meta, check_index, weight_size_bytes
+from baton.models.loader import build_on_meta, weight_size_bytes
 from baton.models.lora_targets import planned_slots_bytes
+from baton.models.weight_names import check_index
 from baton.worker.device_selection import check_fp8, choose_device, choose_dtype
 from baton.worker.memory_profile import kv_layout_of
 from baton_cli.launch.child_process import ParentPipe, run_child

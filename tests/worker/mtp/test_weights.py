@@ -13,7 +13,8 @@ from baton.core.errors import BatonError
 from baton.core.kv import Fingerprint
 from baton.core.settings import EngineSettings, LoadFormat, TransferSettings
 from baton.core.speculation import SpeculativeConfig
-from baton.models.loader import load_model, weight_loaders
+from baton.models.loader import load_model
+from baton.models.weight_names import weight_loaders
 from baton.worker.weights.store import WeightStore
 from baton_cli.launch.entrypoints.probe import probe_devices
 from baton_cli.launch.specs import ProbeSpec
